@@ -1,0 +1,1 @@
+"""Explain, diagnose and repair forgetting."""

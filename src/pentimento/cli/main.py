@@ -1,0 +1,44 @@
+"""The `pentimento` command. Each subcommand is the function `command` in the module of its name."""
+
+import sys
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Annotated
+
+import typer
+
+from pentimento.cli.common import note
+from pentimento.core.errors import InputError, MissingExtraError
+from pentimento.core.version import __version__
+
+app = typer.Typer(
+    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+
+for name in ("demo", "diagnose", "repair", "train", "simulate", "mix", "reproduce"):
+    if find_spec(f"pentimento.cli.{name}"):
+        app.command(name)(import_module(f"pentimento.cli.{name}").command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"pentimento {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Explain, diagnose and repair forgetting in neural networks that keep learning."""
+
+
+def main() -> None:
+    """Run the command. Bad input ends with one message and exit status 2."""
+    try:
+        app(prog_name="pentimento")
+    except (InputError, MissingExtraError, OSError) as error:
+        note(f"Error: {error}")
+        sys.exit(2)

@@ -1,0 +1,1 @@
+"""Errors, versioned saving and the sweep runner. Nothing here knows about forgetting."""

@@ -1,0 +1,20 @@
+"""What Pentimento raises and warns."""
+
+from importlib.util import find_spec
+
+
+class InputError(ValueError):
+    """Something given to Pentimento cannot be used. The message names the cause."""
+
+
+class MissingExtraError(ImportError):
+    """An optional dependency is not installed. The message names the extra that brings it."""
+
+
+def require(module: str, extra: str) -> None:
+    """Raise `MissingExtraError` unless `module` can be imported."""
+    if find_spec(module) is None:
+        raise MissingExtraError(
+            f"This needs {module}, which comes with Pentimento's '{extra}' extra. "
+            f'In a checkout, run: pip install ".[{extra}]"'
+        )

@@ -1,0 +1,78 @@
+"""Results are `xarray.Dataset`s that carry their kind, settings and versions, and are saved as NetCDF."""
+
+import json
+from collections.abc import Mapping
+from importlib.metadata import version
+from typing import Any
+
+import pandas as pd
+import xarray as xr
+
+from pentimento.core.errors import InputError
+from pentimento.core.files import PathLike, atomic
+from pentimento.core.version import __version__
+
+FORMAT_VERSION = 1
+
+
+def stamp(result: xr.Dataset, kind: str, settings: Mapping[str, Any], warnings: Any = ()) -> xr.Dataset:
+    """Label a result. `kind` names the module of `pentimento.report` that draws it.
+
+    NetCDF attributes cannot nest, so the settings, versions and warnings are JSON text.
+    """
+    versions = {"pentimento": __version__} | {name: version(name) for name in ("numpy", "scipy")}
+    return result.assign_attrs(
+        kind=kind,
+        format_version=FORMAT_VERSION,
+        settings=json.dumps(dict(settings)),
+        versions=json.dumps(versions),
+        warnings=json.dumps(list(dict.fromkeys(warnings))),
+    )
+
+
+def settings_of(result: xr.Dataset) -> dict[str, Any]:
+    """The settings that `stamp` stored."""
+    return json.loads(result.attrs["settings"])
+
+
+def warnings_of(result: xr.Dataset) -> list[str]:
+    """The warnings that `stamp` stored."""
+    return json.loads(result.attrs["warnings"])
+
+
+def save_result(result: xr.Dataset, path: PathLike) -> None:
+    """Write a result as NetCDF."""
+    with atomic(path) as temporary:
+        result.to_netcdf(temporary, engine="h5netcdf")
+
+
+def load_result(path: PathLike) -> xr.Dataset:
+    """Read a `result.nc` written by this or any earlier release."""
+    try:
+        result = xr.load_dataset(path, engine="h5netcdf")
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path} is not a readable NetCDF result: {error}") from error
+    if "kind" not in result.attrs or "format_version" not in result.attrs:
+        raise InputError(f"{path} is a NetCDF file, but not a Pentimento result.")
+    check_version(path, result.attrs["format_version"], FORMAT_VERSION)
+    return result
+
+
+def check_version(source: object, found: object, newest: int) -> None:
+    """Refuse a stored format that this release does not know."""
+    if found not in range(1, newest + 1):
+        raise InputError(
+            f"{source} has format_version {found}, and this release reads up to {newest}. Upgrade Pentimento."
+        )
+
+
+def save_csv(table: pd.DataFrame, path: PathLike) -> None:
+    """Write a table, marking text that a spreadsheet would run as a formula with a leading apostrophe."""
+
+    def as_text(cell: object) -> object:
+        return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
+
+    text = table.select_dtypes(exclude="number").columns
+    table = table.assign(**{name: table[name].map(as_text) for name in text})
+    with atomic(path) as temporary:
+        table.rename(columns=as_text).to_csv(temporary, index=False)

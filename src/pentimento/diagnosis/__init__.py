@@ -1,0 +1,1 @@
+"""Arrays in, labelled results out; and the feature store."""

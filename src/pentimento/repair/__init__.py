@@ -1,0 +1,1 @@
+"""Arrays in, a readout out."""

@@ -1,0 +1,26 @@
+"""One look for every figure. Figures never touch pyplot or the caller's Matplotlib settings."""
+
+from typing import Any
+
+from matplotlib.figure import Figure
+
+# Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
+BLUE, ORANGE, GREEN, VERMILION = "#0072B2", "#E69F00", "#009E73", "#D55E00"
+SKY, PURPLE, YELLOW, GREY = "#56B4E9", "#CC79A7", "#F0E442", "#666666"
+PALETTE = (BLUE, ORANGE, GREEN, VERMILION, SKY, PURPLE, GREY, YELLOW)
+
+
+def panels(rows: int = 1, columns: int = 1, size: tuple[float, float] = (4.2, 3.2), **shared: Any) -> Any:
+    """A figure and its flat list of axes, each `size` inches."""
+    figure = Figure(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
+    axes = list(figure.subplots(rows, columns, squeeze=False, **shared).flat)
+    for axis in axes:
+        axis.spines[["top", "right"]].set_visible(False)
+        axis.set_prop_cycle(color=PALETTE)
+    return figure, axes
+
+
+def plain(text: object) -> str:
+    """A user's text as a plot label that Matplotlib neither reads as mathematics nor hides from a legend."""
+    escaped = str(text).replace("$", r"\$")
+    return f" {escaped}" if escaped.startswith("_") else escaped

@@ -1,0 +1,1 @@
+"""The papers' figures and claims, the strategy comparison and the demo."""

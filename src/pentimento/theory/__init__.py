@@ -1,0 +1,1 @@
+"""Teacher-student theory and data mixing (Lee et al. 2022)."""

@@ -1,0 +1,33 @@
+import json
+import sys
+from dataclasses import dataclass
+
+import pytest
+
+from pentimento.cli.main import main
+
+
+@dataclass
+class Outcome:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.code == 0, self.err
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Run the command in this process: `cli("diagnose", path, "--json").json`."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["pentimento", *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return Outcome(stop.value.code or 0, *capsys.readouterr())
+
+    return run
