@@ -1,1 +1,5 @@
 """Everything that touches PyTorch."""
+
+from pentimento.core.errors import require
+
+require("torch", "torch")

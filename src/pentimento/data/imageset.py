@@ -1,0 +1,53 @@
+"""A labelled image set held in memory."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import IO
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from pentimento.core.errors import InputError
+from pentimento.core.files import PathLike
+
+SIDE = 32
+
+
+@dataclass(frozen=True)
+class ImageSet:
+    """Images of shape (n, height, width, channels) as uint8, and their integer labels of shape (n,)."""
+
+    train_images: np.ndarray
+    train_labels: np.ndarray
+    test_images: np.ndarray
+    test_labels: np.ndarray
+
+    def __post_init__(self) -> None:
+        for split in ("train", "test"):
+            images, labels = getattr(self, f"{split}_images"), getattr(self, f"{split}_labels")
+            if len(images) != len(labels) or not len(images):
+                raise InputError(f"The {split} split has {len(images)} images and {len(labels)} labels.")
+        unseen = np.setdiff1d(self.test_labels, self.train_labels)
+        if unseen.size:
+            raise InputError(f"The test split has label {unseen[0]}, which no training image has.")
+
+    def fingerprint(self) -> str:
+        """A digest of every pixel and label, so that stored results are tied to their data."""
+        digest = hashlib.sha256()
+        for array in (self.train_images, self.train_labels, self.test_images, self.test_labels):
+            digest.update(np.ascontiguousarray(array).data)
+        return digest.hexdigest()[:16]
+
+
+def as_network_input(image: Image.Image) -> np.ndarray:
+    """An image as (32, 32, 3) uint8."""
+    return np.asarray(image.convert("RGB").resize((SIDE, SIDE), Image.Resampling.BILINEAR))
+
+
+def decode(file: PathLike | IO[bytes], name: str) -> np.ndarray:
+    """An image file, upright, as (32, 32, 3) uint8."""
+    try:
+        with Image.open(file) as image:
+            return as_network_input(ImageOps.exif_transpose(image))
+    except (OSError, Image.DecompressionBombError) as error:
+        raise InputError(f"{name} is not a readable image: {error}") from error

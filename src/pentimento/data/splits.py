@@ -1,0 +1,48 @@
+"""Cutting an image set into a sequence of tasks."""
+
+import numpy as np
+
+from pentimento.core.errors import InputError
+from pentimento.data.imageset import ImageSet
+
+
+def split_tasks(
+    images: ImageSet,
+    *,
+    tasks: int,
+    seed: int,
+    classes_per_task: int | None = None,
+    images_per_class: int | None = None,
+    validation: bool = False,
+) -> list[ImageSet]:
+    """Deal the classes out to tasks at random. Each task's labels are renumbered from 0.
+
+    With `validation`, a fifth of each class's training images stands in for the test images,
+    which are then never read.
+    """
+    rng = np.random.default_rng(seed)
+    classes = rng.permutation(np.unique(images.train_labels))
+    each = classes_per_task or max(len(classes) // tasks, 2)
+    if each * tasks > len(classes):
+        raise InputError(
+            f"{tasks} tasks of {each} classes need {each * tasks} classes, and the data has {len(classes)}. "
+            "Ask for fewer tasks."
+        )
+    result = []
+    for chosen in np.sort(classes[: each * tasks].reshape(tasks, each)):
+        members = [rng.permutation(np.flatnonzero(images.train_labels == label)) for label in chosen]
+        held = [len(rows) // 5 if validation else 0 for rows in members]
+        train = np.sort(
+            np.concatenate([rows[n:][:images_per_class] for rows, n in zip(members, held, strict=True)])
+        )
+        if validation:
+            test = np.sort(np.concatenate([rows[:n] for rows, n in zip(members, held, strict=True)]))
+            test_images, test_labels = images.train_images[test], images.train_labels[test]
+        else:
+            test = np.isin(images.test_labels, chosen)
+            test_images, test_labels = images.test_images[test], images.test_labels[test]
+        train_labels = chosen.searchsorted(images.train_labels[train])
+        result.append(
+            ImageSet(images.train_images[train], train_labels, test_images, chosen.searchsorted(test_labels))
+        )
+    return result
