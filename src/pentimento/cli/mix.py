@@ -1,0 +1,92 @@
+"""`pentimento mix`."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+
+from pentimento.cli.common import Json, Out, print_json, print_table, progress_bar, warn, write_outputs
+from pentimento.core.errors import InputError
+
+
+def command(
+    data: Annotated[
+        Path | None, Option(help="A folder of IDX files. By default, Debian's Fashion-MNIST.")
+    ] = None,
+    alpha: Annotated[
+        str, Option(help="Shares of the first data set in the second task.")
+    ] = "0,0.2,0.4,0.6,0.8,1",
+    pairing: Annotated[str, Option(help="Blend images with the same 'label', or 'random' ones.")] = "random",
+    whiten: Annotated[bool, Option(help="Whiten each task by its own PCA.")] = False,
+    first_classes: Annotated[str, Option(help="The two classes of the first data set.")] = "0,5",
+    second_classes: Annotated[str, Option(help="The two classes of the second.")] = "2,7",
+    image_size: Annotated[int, Option(help="Resize images to this side.")] = 32,
+    hidden: Annotated[int, Option(help="Sigmoid units.")] = 8,
+    lr: Annotated[float, Option(help="Learning rate of both layers.")] = 0.001,
+    epochs: Annotated[int, Option(help="Epochs per task.")] = 50,
+    validation: Annotated[float, Option(help="Share held out for early stopping; 0 turns it off.")] = 0.1,
+    seeds: Annotated[int, Option(help="How many networks to train.")] = 4,
+    seed: Annotated[int, Option(help="The first network's seed.")] = 0,
+    store: Annotated[Path | None, Option(file_okay=False, help="Keep finished work here, to resume.")] = None,
+    workers: Annotated[int | None, Option(help="Local processes. By default, one per core.")] = None,
+    scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None,
+    out: Out = None,
+    as_json: Json = False,
+) -> None:
+    """Measure forgetting on images, when the second task is a blend of the first with new data."""
+    from pentimento.core.results import settings_of, warnings_of
+    from pentimento.report.mixing import headline, summary
+    from pentimento.theory.mixing import MixingSettings, mix
+
+    settings = MixingSettings(
+        alpha=_numbers("--alpha", alpha, float),
+        pairing=pairing,  # type: ignore[arg-type]
+        whiten=whiten,
+        first_classes=_numbers("--first-classes", first_classes, int),
+        second_classes=_numbers("--second-classes", second_classes, int),
+        image_size=image_size,
+        hidden=hidden,
+        lr=lr,
+        epochs=epochs,
+        validation=validation,
+        seeds=seeds,
+        seed=seed,
+    )
+    if out is not None:
+        out.mkdir(parents=True, exist_ok=True)  # If this fails, let it fail before the work is done.
+    with progress_bar("Training") as progress:
+        result = mix(data, settings, store=store, workers=workers, scheduler=scheduler, progress=progress)
+
+    runs = (
+        result[["stopped", "forgetting", "reuse"]]
+        .assign(
+            switch_error=result.old_error.isel(epoch=0, drop=True),
+            old_error=result.old_error.isel(epoch=-1, drop=True),
+            new_error=result.new_error.isel(epoch=-1, drop=True),
+        )
+        .to_dataframe(["seed", "alpha"])
+        .reset_index()
+    )
+    write_outputs(out, result, runs)
+    if as_json:
+        print_json(
+            {
+                "runs": runs.to_dict("records"),
+                "settings": settings_of(result),
+                "warnings": warnings_of(result),
+            }
+        )
+    else:
+        typer.echo(headline(result))
+        print_table(summary(result))
+        warn(warnings_of(result))
+
+
+def _numbers(option: str, text: str, kind: Callable[[str], Any]) -> list[Any]:
+    try:
+        return [kind(item) for item in text.replace(",", " ").split()]
+    except ValueError:
+        what = "whole numbers" if kind is int else "numbers"
+        raise InputError(f"{option} takes {what} separated by commas, not {text!r}.") from None

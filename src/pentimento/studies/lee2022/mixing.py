@@ -1,0 +1,59 @@
+"""Figures 4 and 8 of Lee et al.: data mixing on Fashion-MNIST, under each choice the paper leaves open."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+import pandas as pd
+import xarray as xr
+
+from pentimento.core.errors import InputError
+from pentimento.core.files import PathLike
+from pentimento.core.sweep import Progress
+from pentimento.studies.claims import Claim
+from pentimento.studies.lee2022.mixing_claims import judge
+from pentimento.theory.mixing import MixingSettings, mix
+
+# The first is what the authors' code does.
+CONDITIONS = {
+    "paired by label, whitened": MixingSettings(pairing="label", whiten=True),
+    "paired by label, not whitened": MixingSettings(pairing="label", whiten=False),
+    "paired at random, whitened": MixingSettings(pairing="random", whiten=True),
+    "paired at random, not whitened": MixingSettings(pairing="random", whiten=False),
+}
+# Epochs per task, and the number of seeds in each condition.
+PRESETS = {"paper": (50, (200, 20, 20, 20)), "quick": (5, (6, 6, 6, 6))}
+
+
+def run(
+    data: Path | None,
+    *,
+    preset: Literal["paper", "quick"] = "paper",
+    store: PathLike | None = None,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    progress: Progress | None = None,
+) -> tuple[xr.Dataset, list[Claim]]:
+    """Run every condition and judge the claims. Every name in the result starts with `mix_`."""
+    if preset not in PRESETS:
+        raise InputError(f"preset must be 'paper' or 'quick', not {preset!r}.")
+    epochs, counts = PRESETS[preset]
+    runs: dict[str, xr.Dataset] = {}
+
+    def report(done: int, total: int) -> None:
+        if progress:
+            progress(sum(counts[: len(runs)]) + counts[len(runs)] * done // total, sum(counts))
+
+    for (name, settings), seeds in zip(CONDITIONS.items(), counts, strict=True):
+        settings = replace(settings, epochs=epochs, seeds=seeds)
+        runs[name] = mix(data, settings, store=store, workers=workers, scheduler=scheduler, progress=report)
+
+    tests, claims = judge(runs)
+    curves = ("first_error", "old_error")
+    parts = [
+        one.drop_vars("new_error").assign({name: one[name].mean("seed") for name in curves})
+        for one in runs.values()
+    ]
+    result = xr.concat(parts, pd.Index(list(runs), name="condition", dtype=object), join="outer").merge(tests)
+    result = result.rename({name: f"mix_{name}" for name in result.variables}).drop_attrs()
+    return result.assign(mix_preset=preset), claims
