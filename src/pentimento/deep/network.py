@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
+from pentimento.deep.pooled_conv import PooledConv
+
 
 class _Pixels(nn.Module):
     """(n, 32, 32, 3) bytes to (n, 3, 32, 32) in [0, 1]. The memory stays channels-last, which is faster."""
@@ -22,9 +24,9 @@ class Network(nn.Module):
         self.body = nn.Sequential(
             _Pixels(),
             *(nn.Conv2d(3, 32, 3, padding=1), nn.ReLU(inplace=True)),  # (32, 32, 32)
-            *(nn.Conv2d(32, 32, 3), nn.MaxPool2d(2), nn.ReLU(), nn.Dropout(0.25)),  # (32, 15, 15)
+            *(PooledConv(32, 32), nn.ReLU(), nn.Dropout(0.25)),  # (32, 15, 15)
             *(nn.Conv2d(32, 64, 3, padding=1), nn.ReLU(inplace=True)),  # (64, 15, 15)
-            *(nn.Conv2d(64, 64, 3), nn.MaxPool2d(2), nn.ReLU(), nn.Dropout(0.25)),  # (64, 6, 6)
+            *(PooledConv(64, 64), nn.ReLU(), nn.Dropout(0.25)),  # (64, 6, 6)
             *(nn.Flatten(), nn.Linear(64 * 6 * 6, width), nn.ReLU(), nn.Dropout(0.5)),
         )
         self.heads = nn.ModuleList(nn.Linear(width, count) for count in classes)
