@@ -1,0 +1,167 @@
+"""The teacher-student engines beside the plain programs that they replace, on one core.
+
+Run `python benchmarks/theory.py`. It needs PyTorch, takes about a minute and a half, and exits with 1 if
+a target is missed. Times are process CPU time, and each engine's includes all of `simulate`.
+"""
+
+import math
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import tracemalloc
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+from scipy.integrate import solve_ivp
+from threadpoolctl import threadpool_limits
+
+from pentimento.theory.experiment import Experiment
+from pentimento.theory.simulate import simulate
+
+D, RATE, TAU = 1000, 0.1, 1500
+
+
+def timed(function: Callable[[], Any], repeats: int = 3) -> float:
+    """The least CPU time of several calls."""
+    times = []
+    for _ in range(repeats):
+        begin = time.process_time()
+        function()
+        times.append(time.process_time() - begin)
+    return min(times)
+
+
+def autograd_loop(steps: int) -> None:
+    """One example a step through autograd, with no modules, optimiser object, logging or testing."""
+    weights = (0.03 * torch.randn(2, D)).requires_grad_()
+    head = (0.03 * torch.randn(2)).requires_grad_()
+    teacher, scale = torch.randn(D), 1 / math.sqrt(2 * D)
+    for _ in range(steps):
+        x = scale * torch.randn(D)
+        loss = 0.5 * (head @ torch.erf(weights @ x) - torch.erf(teacher @ x)) ** 2
+        of_weights, of_head = torch.autograd.grad(loss, (weights, head))
+        with torch.no_grad():
+            weights.sub_(of_weights, alpha=RATE)
+            head.sub_(of_head, alpha=RATE / D)
+
+
+def field(C: np.ndarray, h: np.ndarray, task: int) -> tuple[np.ndarray, np.ndarray]:
+    """dC/dτ and dh/dτ by the paper's integrals, vectorised, for C over two student and two teacher units."""
+    c = np.array([h[0], h[1], task - 1.0, -task])
+    d = 1 + C.diagonal()
+    pair = d[:, None] * d - C * C
+    I2 = 2 / np.pi * np.arcsin(C / np.sqrt(d[:, None] * d))
+    S = C[:2]
+    I3 = 2 / np.pi * (C - S[:, :, None] * S[:, None] / d[:2, None, None]) / np.sqrt(pair[:2, None])
+    ia, ka = S[:, None, :, None], S[None, :, :, None]
+    ib, kb = ia.swapaxes(2, 3), ka.swapaxes(2, 3)
+    L4, ik = pair[:2, :2, None, None], C[:2, :2, None, None]
+    L0 = L4 * C - ka * kb * d[:2, None, None, None] - ia * ib * d[:2, None, None] + ik * (ia * kb + ib * ka)
+    L1 = L0.diagonal(axis1=2, axis2=3) + L4[..., 0]
+    I4 = 4 / np.pi**2 / np.sqrt(L4) * np.arcsin(L0 / np.sqrt(L1[..., None] * L1[..., None, :]))
+    G = np.zeros((4, 4))
+    G[:2] = -RATE * h[:, None] * (I3 @ c)
+    dC = G + G.T
+    dC[:2, :2] += RATE**2 * h[:, None] * h * (I4 @ c @ c)
+    return dC, -RATE * I2[:2] @ c
+
+
+def euler(C: np.ndarray, h: np.ndarray, task: int) -> tuple[np.ndarray, np.ndarray]:
+    """One task in fixed steps of 0.01."""
+    for _ in range(100 * TAU):
+        dC, dh = field(C, h, task)
+        C, h = C + 0.01 * dC, h + 0.01 * dh
+    return C, h
+
+
+def reference(C: np.ndarray, h: np.ndarray, task: int) -> tuple[np.ndarray, np.ndarray]:
+    """One task by an eighth-order method at a tolerance of 1e-12."""
+
+    def flat(_: float, y: np.ndarray) -> np.ndarray:
+        return np.concatenate(field(y[:16].reshape(4, 4), y[16:], task), axis=None)
+
+    end = solve_ivp(flat, (0, TAU), np.r_[C.ravel(), h], "DOP853", rtol=1e-12, atol=1e-15).y[:, -1]
+    return end[:16].reshape(4, 4), end[16:]
+
+
+def gram(run: xr.Dataset) -> np.ndarray:
+    """The Gram matrix of a run at one time."""
+    Q, R, U, T, S, V = (run[name].values for name in "QRUTSV")
+    return np.block([[Q, R, U], [R.T, T, V], [U.T, V.T, S]])
+
+
+def both_tasks(solver: Callable[..., Any], start: xr.Dataset) -> np.ndarray:
+    """The Gram matrix after two tasks."""
+    C = gram(start)
+    for task in range(2):
+        C, _ = solver(C, start.heads.values[task], task)
+    return C
+
+
+def first_call(engine: str) -> float:
+    """CPU seconds of the whole command with nothing compiled."""
+    with tempfile.TemporaryDirectory() as cache:
+        command = [sys.executable, "-m", "pentimento", "simulate", "--engine", engine, "--steps", "1000"]
+        before = sum(os.times()[2:4])
+        subprocess.run(command, env=os.environ | {"NUMBA_CACHE_DIR": cache}, check=True, capture_output=True)
+    return sum(os.times()[2:4]) - before
+
+
+def peak_memory(steps: int) -> int:
+    """The most bytes allocated at once during an `sgd` run."""
+    tracemalloc.start()
+    simulate(Experiment(steps=steps), engine="sgd")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
+
+
+def main() -> int:
+    """Print each figure beside its target."""
+    torch.set_num_threads(1)
+    threadpool_limits(1)
+    missed = 0
+
+    def show(name: str, measured: str, value: float, low: float = 0, high: float = math.inf) -> None:
+        nonlocal missed
+        missed += not low <= value <= high
+        target = f"at least {low:g}" if low else f"at most {high:g}"
+        print(f"{name:34}{measured:34}{value:10.4g}  {target}{'' if low <= value <= high else '  MISSED'}")
+
+    baseline = 5000 / timed(lambda: autograd_loop(5000))
+    print(f"{'PyTorch autograd loop':34}{baseline:,.0f} steps/s")
+    for name, engine, dim, steps, seeds, target in (
+        ("sgd, one run", "sgd", D, 1_500_000, 1, 1000),
+        ("sgd, one run, D = 1e6", "sgd", 10**6, 1_500_000, 1, 1000),
+        ("sgd, 16 seeds", "sgd", D, 1_500_000, 16, 3000),
+        ("sgd, 16 seeds, D = 1e6", "sgd", 10**6, 1_500_000, 16, 3000),
+        ("weights", "weights", D, 100_000, 1, 30),
+    ):
+        options: dict[str, Any] = {"engine": engine, "seeds": seeds, "workers": 1}
+        experiment = Experiment(dim=dim, steps=steps)
+        speed = 2 * steps * seeds / timed(lambda: simulate(experiment, **options))  # noqa: B023
+        show(name, f"{speed:,.0f} steps/s", speed / baseline, low=target)
+
+    sweep = {"similarity": np.linspace(0, 1, 11)}
+    ours, run = timed(lambda: simulate(sweep=sweep)), simulate(sweep=sweep).sel(similarity=0.5, seed=0)
+    ends = []
+    theirs = timed(lambda: ends.append(both_tasks(euler, run.isel(time=0))), repeats=1)
+    show("ode, 11 values of V; Euler, one", f"{ours:.3f} s; {theirs:.1f} s", theirs / ours, low=100)
+    truth = both_tasks(reference, run.isel(time=0))
+    ours, theirs = (np.abs(end - truth).max() for end in (gram(run.isel(time=-1)), ends[0]))
+    show("worst overlap's error: ode; Euler", f"{ours:.1e}; {theirs:.1e}", theirs / ours, low=1)
+
+    short, long = peak_memory(10**4), peak_memory(10**7)
+    show("memory, 1e7 steps; 1e4 steps", f"{long / 1e3:.0f} kB; {short / 1e3:.0f} kB", long / short, high=1.2)
+    for engine in ("ode", "sgd", "weights"):
+        show(f"first call, {engine}", "seconds", first_call(engine), high=20)
+    return int(missed > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,148 @@
+"""A Numba type that holds one number from each of several runs, so that one instruction advances them all.
+
+A kernel written with it reads like scalar code. Nothing here reorders arithmetic, so a run gives the same
+bits whether it has the kernel to itself or shares it.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import extending, types
+from numba.core import cgutils
+from numba.extending import models, overload, register_model
+from numba.np.arrayobj import populate_array
+
+intrinsic: Any = extending.intrinsic  # Its stubs count the typing context as an argument of each call.
+
+
+class Lanes(types.Type):
+    """`width` doubles in SIMD registers."""
+
+    def __init__(self, width: int) -> None:
+        self.width = width
+        super().__init__(name=f"Lanes{width}")
+
+
+@register_model(Lanes)
+class _Model(models.PrimitiveModel):
+    def __init__(self, manager: Any, lanes: Lanes) -> None:
+        super().__init__(manager, lanes, ir.VectorType(ir.DoubleType(), lanes.width))
+
+
+@intrinsic
+def as_lanes(_: Any, array: Any, width: Any) -> Any:
+    """View a C-ordered float array (..., len(width)) as an array (...) of lanes. `width` is any tuple."""
+    viewed = types.Array(Lanes(len(width)), array.ndim - 1, "C", aligned=False)
+
+    def build(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        source = context.make_array(array)(context, builder, arguments[0])
+        view = context.make_array(viewed)(context, builder)
+        populate_array(
+            view,
+            data=builder.bitcast(source.data, view.data.type),
+            shape=cgutils.unpack_tuple(builder, source.shape)[:-1],
+            strides=cgutils.unpack_tuple(builder, source.strides)[:-1],
+            itemsize=8 * len(width),
+            meminfo=None,  # The caller's array outlives the view.
+        )
+        return view._getvalue()
+
+    return viewed(array, width), build
+
+
+def _lanewise(emit: Callable[..., Any]) -> Callable[..., Any]:
+    """The typing of an operation on lanes and scalars. Each scalar is copied into every lane."""
+
+    def typing(*kinds: Any) -> Any:
+        lanes = next(kind for kind in kinds if isinstance(kind, Lanes))
+
+        def build(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+            def spread(value: Any, kind: Any) -> Any:
+                scalar, vector = (
+                    context.cast(builder, value, kind, types.float64),
+                    context.get_value_type(lanes)(None),
+                )
+                for lane in range(lanes.width):
+                    vector = builder.insert_element(vector, scalar, ir.IntType(32)(lane))
+                return vector
+
+            pairs = zip(arguments, kinds, strict=True)
+            return emit(builder, *(value if kind == lanes else spread(value, kind) for value, kind in pairs))
+
+        return lanes(*kinds), build
+
+    return typing
+
+
+def _llvm(name: str) -> Callable[..., Any]:
+    def emit(builder: Any, *values: Any) -> Any:
+        vector = values[0].type
+        signature = ir.FunctionType(vector, [vector] * len(values))
+        function = cgutils.get_or_insert_function(
+            builder.module, signature, f"llvm.{name}.v{vector.count}f64"
+        )
+        return builder.call(function, values)
+
+    return emit
+
+
+def _operator(symbol: Any, instruction: str) -> None:
+    @intrinsic
+    def apply(_: Any, a: Any, b: Any) -> Any:
+        return _lanewise(lambda builder, x, y: getattr(builder, instruction)(x, y))(a, b)
+
+    @overload(symbol)
+    def _(a: Any, b: Any) -> Any:
+        def call(a: Any, b: Any) -> Any:
+            return apply(a, b)
+
+        return call if isinstance(a, Lanes) or isinstance(b, Lanes) else None
+
+
+_operator(operator.add, "fadd")
+_operator(operator.sub, "fsub")
+_operator(operator.mul, "fmul")
+_operator(operator.truediv, "fdiv")
+
+
+@intrinsic
+def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
+    """a·b + c."""
+    return _lanewise(_llvm("fmuladd"))(a, b, c)
+
+
+@intrinsic
+def sqrt(_: Any, a: Any) -> Any:
+    """√a."""
+    return _lanewise(_llvm("sqrt"))(a)
+
+
+@intrinsic
+def fabs(_: Any, a: Any) -> Any:
+    """|a|."""
+    return _lanewise(_llvm("fabs"))(a)
+
+
+@intrinsic
+def if_above(_: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
+    """`then` where a > b, and `otherwise` elsewhere."""
+
+    def emit(builder: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
+        return builder.select(builder.fcmp_ordered(">", a, b), then, otherwise)
+
+    return _lanewise(emit)(a, b, then, otherwise)
+
+
+@intrinsic
+def low_bits_as_exponent(_: Any, a: Any) -> Any:
+    """The double whose sign and exponent fields are the lowest twelve bits of a."""
+
+    def emit(builder: Any, a: Any) -> Any:
+        integers = ir.VectorType(ir.IntType(64), a.type.count)
+        return builder.bitcast(
+            builder.shl(builder.bitcast(a, integers), integers([52] * a.type.count)), a.type
+        )
+
+    return _lanewise(emit)(a)

@@ -1,0 +1,236 @@
+"""The one description of a teacher-student experiment that all engines read."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
+from difflib import get_close_matches
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pentimento.core.errors import InputError
+
+MAX_STEPS = 10**15
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experiment:
+    """A two-layer student learns two-layer teachers, one after another, by online SGD on ½Δ².
+
+    A network computes Σ_k h_k g(w_k·x/√D) for x ~ N(0, I). The defaults are the set-up of Fig. 3 of
+    Lee et al. (2022). A setting marked "per task" takes one value, or one for each task.
+
+    Attributes:
+        dim: The input dimension D. Time is τ = step/D.
+        student, teacher: The number of hidden units in the student, and in each teacher.
+        tasks: The number of teachers.
+        activation: "erf" (meaning erf(z/√2)), "relu" or "linear".
+        teacher_activation: The teachers' activation, if it is not the student's.
+        similarity: V. Each teacher's weights are V times the previous one's plus √(1 − V²) times new ones.
+        relation: "rotation" takes new weights that are exactly orthonormal, so overlaps are exactly V.
+            "interpolation" takes Gaussian ones (the paper's eq. 61), so overlaps stray by about 1/√D.
+        shared_units: How many units each teacher copies unchanged from the one before.
+        readout_similarity: The cosine between successive teachers' heads.
+        teacher_head: The first teacher's head: "ones", random "signs", or "normal".
+        init_variance, head_variance: Of the student's first weights and heads. The heads follow the weights.
+        heads: "separate" for each task, one "shared" by all, or "fixed" at 1 (a soft committee).
+        copy_head: Start each new task's head as a copy of the last one trained.
+        lr, head_lr: η and η_h. A weight moves by η times its gradient, a head by η_h/D times. η_h follows η.
+        frozen: Per task, how many units keep their first-layer weights.
+        freeze: Whether those are the "first" units, or the most "important" for the task just left.
+        noise: Per task, the standard deviation of noise added to training labels.
+        input_noise: Per task, that of noise added to the student's training inputs.
+        labels: The teacher's "output", or its "sign".
+        batch_size: Examples per step. The loss is their mean.
+        examples: The size of each task's training set; by default every example is new.
+        time, steps: Per task, its length in τ (1,500 by default) or in steps. Give one of the two.
+        threshold: Per task, an error at which it ends early. It is checked every 0.1 τ.
+        cycles: How many times the whole sequence of tasks is run.
+        ewc: λ in the penalty (λ/2) Σ F (w − w*)² on the first layer.
+        fisher: F is the "model" Fisher ⟨(∂φ/∂w)²⟩, or the "empirical" one ⟨Δ² (∂φ/∂w)²⟩.
+        fisher_samples: Estimate F for each weight from this many inputs, not exactly for each unit.
+        l2: λ for a plain anchor, F = 1/D.
+        node: λ for an anchor weighted by the unit's head, F = h²/D.
+        si, si_damping: λ and ξ for synaptic intelligence, F = ω/((w_end − w_start)² + ξ).
+        replay_period, replay_duration: After every `replay_period` new examples, replay this many old ones.
+        reinitialise: Draw the student and its heads afresh at each switch.
+        points: How many times each task is recorded: half evenly spaced, half logarithmically.
+        horizons: Numbers of steps after each switch at which to report forgetting and transfer.
+    """
+
+    dim: int = 1000
+    student: int = 2
+    teacher: int = 1
+    tasks: int = 2
+    activation: str = "erf"
+    teacher_activation: str | None = None
+    similarity: float = 0.5
+    relation: str = "rotation"
+    shared_units: int = 0
+    readout_similarity: float = 1.0
+    teacher_head: str = "ones"
+    init_variance: float = 0.001
+    head_variance: float | None = None
+    heads: str = "separate"
+    copy_head: bool = False
+    lr: float = 0.1
+    head_lr: float | None = None
+    frozen: int | tuple[int, ...] = 0
+    freeze: str = "first"
+    noise: float | tuple[float, ...] = 0.0
+    input_noise: float | tuple[float, ...] = 0.0
+    labels: str = "output"
+    batch_size: int = 1
+    examples: int | None = None
+    time: float | tuple[float, ...] | None = None
+    steps: int | tuple[int, ...] | None = None
+    threshold: float | tuple[float, ...] | None = None
+    cycles: int = 1
+    ewc: float = 0.0
+    fisher: str = "model"
+    fisher_samples: int | None = None
+    l2: float = 0.0
+    node: float = 0.0
+    si: float = 0.0
+    si_damping: float = 0.1
+    replay_period: int | None = None
+    replay_duration: int = 1
+    reinitialise: bool = False
+    points: int = 100
+    horizons: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if value is not None or field.default is not None:
+                object.__setattr__(self, field.name, self._checked(field.name, value))
+        self._check_together()
+
+    def of_task(self, name: str, task: int) -> Any:
+        """The value that a per-task setting has for one task, counted from 0."""
+        value = getattr(self, name)
+        return value[task] if isinstance(value, tuple) else value
+
+    def length(self, task: int) -> int:
+        """The most steps that a task is trained for at a stretch."""
+        if self.steps is not None:
+            return self.of_task("steps", task)
+        return round(self.dim * (1500 if self.time is None else self.of_task("time", task)))
+
+    @property
+    def consolidates(self) -> bool:
+        """Whether any penalty ties the student to its earlier weights."""
+        return bool(self.ewc or self.l2 or self.node or self.si)
+
+    def _checked(self, name: str, value: Any) -> Any:
+        value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+        if name in _CHOICES:
+            if not any(value == choice and type(value) is type(choice) for choice in _CHOICES[name]):
+                choices = ", ".join(str(choice).lower() for choice in _CHOICES[name])
+                raise InputError(f"{name} must be one of {choices}; not {value!r}.")
+            return value
+        several = isinstance(value, list | tuple | range)
+        if name == "horizons":
+            return tuple(
+                sorted({_RANGES[name].check(name, item) for item in (value if several else [value])})
+            )
+        if several and name in _PER_TASK:
+            if len(value) != self.tasks:
+                raise InputError(
+                    f"{name} has {len(value)} values for {self.tasks} tasks. Give one, or one each."
+                )
+            return tuple(_RANGES[name].check(name, item) for item in value)
+        if several:
+            raise InputError(f"{name} takes one value, not {value!r}. To run several, put them in the sweep.")
+        return _RANGES[name].check(name, value)
+
+    def _check_together(self) -> None:
+        tasks = range(self.tasks)
+        if self.time is not None and self.steps is not None:
+            raise InputError("Give the length of a task as time or as steps, not both.")
+        lengths = [self.length(task) for task in tasks]
+        if min(lengths) < 1 or sum(lengths) * self.cycles > MAX_STEPS:
+            raise InputError(
+                f"Tasks of {lengths} steps cannot be run: each needs 1, and all fit in {MAX_STEPS:.0e}."
+            )
+        if self.horizons and self.horizons[-1] > (shortest := min(lengths[1:] or lengths)):
+            raise InputError(f"The horizon {self.horizons[-1]} lies beyond a task of {shortest} steps.")
+        anchors = self.student * self.consolidates
+        if self.dim < (units := self.student + self.tasks * self.teacher + anchors):
+            raise InputError(
+                f"dim is {self.dim}, smaller than the {units} units it must hold: "
+                f"{self.student} in the student{', as many anchors' * self.consolidates} "
+                f"and {self.teacher} in each of {self.tasks} teachers."
+            )
+        if self.shared_units > self.teacher:
+            raise InputError(f"shared_units is {self.shared_units}, but a teacher has {self.teacher}.")
+        if (frozen := max(self.of_task("frozen", task) for task in tasks)) > self.student:
+            raise InputError(f"frozen is {frozen}, but the student has {self.student} units.")
+        if self.teacher == 1 and abs(self.readout_similarity) != 1:
+            raise InputError(
+                f"With one teacher unit readout_similarity is 1 or -1, not {self.readout_similarity}."
+            )
+        if self.replay_duration != 1 and self.replay_period is None:
+            raise InputError("replay_duration needs a replay_period.")
+
+
+class Range(NamedTuple):
+    """The numbers that a setting may take."""
+
+    kind: type
+    low: float
+    high: float
+
+    def check(self, name: str, value: Any) -> Any:
+        """`value` as this range's kind of number. 1e6 counts as a whole number."""
+        number: Any = value
+        if isinstance(value, bool) or not isinstance(value, Real):
+            raise InputError(f"{name} must be a number, not {value!r}.")
+        if not self.low <= number <= self.high:
+            raise InputError(f"{name} must lie in [{self.low:g}, {self.high:g}], not {value}.")
+        if self.kind is int and number != int(number):
+            raise InputError(f"{name} must be a whole number, not {value}.")
+        return self.kind(value)
+
+
+def _each(names: str, rule: Any) -> dict[str, Any]:
+    return dict.fromkeys(names.split(), rule)
+
+
+_PER_TASK = ("frozen", "noise", "input_noise", "time", "steps", "threshold")
+_CHOICES = {
+    **_each("activation teacher_activation", ("erf", "relu", "linear")),
+    **_each("copy_head reinitialise", (True, False)),
+    "relation": ("rotation", "interpolation"),
+    "teacher_head": ("ones", "signs", "normal"),
+    "heads": ("separate", "shared", "fixed"),
+    "freeze": ("first", "important"),
+    "labels": ("output", "sign"),
+    "fisher": ("model", "empirical"),
+}
+_RANGES = {
+    **_each("student teacher tasks", Range(int, 1, 1024)),
+    **_each("shared_units frozen", Range(int, 0, 1024)),
+    **_each("similarity readout_similarity", Range(float, -1, 1)),
+    **_each("init_variance head_variance lr head_lr noise input_noise threshold", Range(float, 0, 1e6)),
+    **_each("ewc l2 node si", Range(float, 0, 1e15)),
+    **_each("steps examples replay_period replay_duration horizons", Range(int, 1, MAX_STEPS)),
+    **_each("batch_size cycles fisher_samples", Range(int, 1, 1e6)),
+    "dim": Range(int, 1, 1e12),
+    "time": Range(float, 0, MAX_STEPS),
+    "si_damping": Range(float, 1e-12, 1e6),
+    "points": Range(int, 1, 1e6),
+}
+SETTINGS = tuple(field.name for field in fields(Experiment))
+
+
+def check_names(
+    names: Iterable[str] | Mapping[str, Any], where: str, known: Iterable[str] = SETTINGS
+) -> None:
+    """Refuse a name that is not a setting, and suggest the one that was meant."""
+    known = list(known)
+    for name in names:
+        if name not in known:
+            close = get_close_matches(str(name).lower().replace("learning_rate", "lr"), known, n=1)
+            hint = f"Did you mean {close[0]!r}?" if close else f"The settings are: {', '.join(known)}."
+            raise InputError(f"{where}: there is no setting {name!r}. {hint}")

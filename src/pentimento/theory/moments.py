@@ -1,0 +1,75 @@
+"""Generalisation errors from overlaps. Each is a quadratic form in the head, so no data set is needed."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from pentimento.theory.consolidation import activate
+from pentimento.theory.experiment import Experiment
+from pentimento.theory.integrals import ACTIVATIONS, output_moments
+from pentimento.theory.start import Draw
+
+_TEST_SET = 50_000  # Only sign labels need one.
+
+
+class Moments(NamedTuple):
+    """Second moments of the student's hidden outputs g and each task's label y, at n times."""
+
+    hidden: np.ndarray  # (n, K, K): ⟨g gᵀ⟩
+    cross: np.ndarray  # (n, tasks, K): ⟨y g⟩
+    label: np.ndarray  # (n, tasks): ⟨y²⟩
+
+    def error(self, heads: np.ndarray) -> np.ndarray:
+        """½⟨(h·g − y)²⟩ (n, tasks), for heads (n, tasks, K)."""
+        return (0.5 * (self.label + np.sum(heads * (heads @ self.hidden - 2 * self.cross), -1))).clip(0)
+
+    def best_error(self) -> np.ndarray:
+        """The error of the least-squares head, ½(⟨y²⟩ − ⟨yg⟩ᵀ⟨ggᵀ⟩⁺⟨yg⟩). A unit's scale does not matter."""
+        scale = np.sqrt(np.einsum("nkk->nk", self.hidden).clip(1e-100))[:, None]
+        variances, axes = np.linalg.eigh(self.hidden / scale / scale.mT)
+        weights = np.where(variances > 1e-13, 1 / variances.clip(1e-13), 0)[:, None]
+        return (0.5 * (self.label - np.sum((self.cross / scale @ axes) ** 2 * weights, -1))).clip(0)
+
+    def importance(self, heads: np.ndarray) -> np.ndarray:
+        """The rise in error (n, tasks, K) when one unit is masked (the paper's eq. 62)."""
+        own = np.einsum("nkk->nk", self.hidden)[:, None]
+        return heads * (0.5 * heads * own - (heads @ self.hidden - self.cross))
+
+
+def kinds_of(experiment: Experiment) -> tuple[int, int]:
+    """The codes of the student's and the teachers' activations."""
+    student = experiment.activation
+    return ACTIVATIONS.index(student), ACTIVATIONS.index(experiment.teacher_activation or student)
+
+
+def gram_of(along: np.ndarray, overlap: np.ndarray, teachers: np.ndarray) -> np.ndarray:
+    """The Gram matrices (n, K + F, K + F) of the student and of teachers (tasks, M, F) in their own frame."""
+    rows = teachers.reshape(-1, teachers.shape[-1])
+    cross, among = along @ rows.T, np.broadcast_to(rows @ rows.T, (len(along), len(rows), len(rows)))
+    return np.concatenate([np.concatenate([overlap, cross], 2), np.concatenate([cross.mT, among], 2)], 1)
+
+
+def moments_of(experiment: Experiment, grams: np.ndarray, teacher_heads: np.ndarray) -> Moments:
+    """The moments for Gram matrices of the student's units followed by those of each teacher."""
+    (student, teacher), (tasks, size) = kinds_of(experiment), teacher_heads.shape
+    units = grams.shape[-1] - tasks * size
+    readout = (np.eye(tasks)[:, :, None] * teacher_heads).reshape(tasks, -1)  # (tasks, F), block diagonal
+    if experiment.labels == "sign":
+        return _sampled_moments(student, teacher, grams, readout)
+    outputs = output_moments(np.repeat([student, teacher], [units, tasks * size]), grams)
+    label = np.sum(readout @ outputs[:, units:, units:] * readout, -1)
+    return Moments(outputs[:, :units, :units], readout @ outputs[:, units:, :units], label)
+
+
+def _sampled_moments(student: int, teacher: int, grams: np.ndarray, readout: np.ndarray) -> Moments:
+    """One fixed test set, drawn as fields rather than inputs, so that its cost does not depend on D."""
+    units = grams.shape[-1] - readout.shape[-1]
+    sample = Draw.TEST.generator(0).standard_normal((grams.shape[-1], _TEST_SET))
+    hidden, cross = [], []
+    for variances, axes in zip(*np.linalg.eigh(grams), strict=True):
+        fields = axes * np.sqrt(variances.clip(0)) @ axes.T @ sample
+        outputs = activate(student, fields[:units])[0]
+        labels = np.where(readout @ activate(teacher, fields[units:])[0] > 0, 1.0, -1.0)
+        hidden.append(outputs @ outputs.T / _TEST_SET)
+        cross.append(labels @ outputs.T / _TEST_SET)
+    return Moments(np.array(hidden), np.array(cross), np.ones((len(grams), len(readout))))

@@ -1,0 +1,131 @@
+"""`pentimento simulate`, as people and scripts call it."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from pentimento.core.results import load_result, settings_of
+from pentimento.theory.experiment import Experiment
+from pentimento.theory.simulate import simulate
+
+CONFIG = """\
+engine = "sgd"
+dim = 1e2
+time = [5, 10]
+seeds = 2
+activation = "relu"  # η is left alone
+
+[sweep]
+similarity = [0, 1]
+ewc = [0, 2.5]
+"""
+
+
+def test_defaults_show_the_hump(cli):
+    runs = cli("simulate", "--json").json["runs"]
+    assert [run["similarity"] for run in runs] == [tenths / 10 for tenths in range(11)]
+    assert set(runs[0]) == {"similarity", "seed", "step", "error", "best_error"}
+    steps = runs[0]["step"]
+    assert {0, 1_500_000, 3_000_000} <= set(steps)
+    assert steps == sorted(set(steps))
+    assert np.shape(runs[0]["best_error"]) == (2, len(steps))
+    final = [run["error"][0][-1] for run in runs]
+    assert max(final) > 3 * max(final[0], final[-1])
+
+
+def test_flags_reach_the_experiment(cli):
+    flags = "--engine weights --dim 30 --student 3 --teacher 2 --similarity -0.5 --steps 40 --lr 0.7 --seed 5"
+    flags += " --ewc 9 --fisher empirical --replay-period 3 --set noise=[0.1,0] --set copy_head=true"
+    (run,) = cli("simulate", *flags.split(), "--json").json["runs"]
+    sizes = {"dim": 30, "student": 3, "teacher": 2, "similarity": -0.5, "steps": 40, "lr": 0.7}
+    experiment = Experiment(
+        **sizes, ewc=9, fisher="empirical", replay_period=3, noise=(0.1, 0), copy_head=True
+    )
+    assert run["error"] == simulate(experiment, engine="weights", seeds=[5]).error.squeeze().values.tolist()
+
+
+def test_a_file_however_it_is_saved_and_flags_that_override_it(cli, tmp_path):
+    path = tmp_path / "run.toml"
+    path.write_text(CONFIG, encoding="utf-8")
+    runs = cli("simulate", path, "--json").json["runs"]
+    assert [(run["ewc"], run["similarity"], run["seed"]) for run in runs][:3] == [
+        (0, 0, 0),
+        (0, 0, 1),
+        (0, 1, 0),
+    ]
+    assert runs[0]["step"][-1] == 1500
+    path.write_text(CONFIG, encoding="utf-8-sig", newline="\r\n")
+    assert cli("simulate", path, "--json").json["runs"] == runs
+    (run,) = cli("simulate", path, "--steps", 7, "--seed", 3, "--ewc", 1, "--similarity", 0.2, "--json").json[
+        "runs"
+    ]
+    assert (run["step"][-1], run["seed"], run["similarity"]) == (14, 3, 0.2)
+
+
+def test_outputs(cli, tmp_path):
+    outcome = cli("simulate", "--similarity", "0,0.5,1", "--seeds", 2, "--time", 300, "--out", tmp_path)
+    assert "misalignment" in outcome.out
+    result, table = load_result(tmp_path / "result.nc"), pd.read_csv(tmp_path / "result.csv")
+    assert settings_of(result)["sweep"] == {"similarity": [0, 0.5, 1]}
+    np.testing.assert_allclose(table.error, result.error.values.ravel())
+    assert (tmp_path / "report.html").read_text(encoding="utf-8").count("<img") == 4
+
+
+def test_a_start_file(cli, tmp_path):
+    teachers = 3 * np.array([[[1, 0, 0, 0, 0, 0, 0, 0, 0]], [[0.6, 0.8, 0, 0, 0, 0, 0, 0, 0]]])
+    path = tmp_path / "start.npz"
+    np.savez(path, teachers=teachers, teacher_heads=[[1], [1]], student=teachers[:, 0], heads=np.eye(2))
+    (run,) = cli("simulate", "--start", path, "--time", 2, "--json").json["runs"]
+    assert (run["similarity"], run["step"][-1]) == (0.6, 36)
+    assert np.max(run["error"]) < 1e-14
+    assert "fixes dim at 9" in cli("simulate", "--start", path, "--dim", 1000).err
+    assert "fixes similarity at 0.6" in cli("simulate", "--start", path, "--similarity", 0.5).err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "text", "message"),
+    [
+        (["--similarity", "0,1.5"], "", "not 1.5"),
+        (["--similarity", "0;1"], "", "must be a number, not '0;1'"),
+        (["--dim", "3"], "", "smaller than the 4 units"),
+        (["--time", "1", "--steps", "1"], "", "not both"),
+        (["--set", "nois=1"], "", "Did you mean 'noise'"),
+        (["--set", "noise"], "", "NAME=VALUE"),
+        (["--start", __file__], "", "not a readable .npz"),
+        ([], "replay_perod = 2", "Did you mean 'replay_period'"),
+        ([], "[sweep]\nlearning_rate = [1]", "Did you mean 'lr'"),
+        ([], "[sweep]\nlr = [1]\nseeds = 3", "Move it above [sweep]"),
+        ([], "lr = 0,1", "line 1"),
+        ([], "lr = 1\n[sweep]\nlr = [1]", "both set and swept"),
+        ([], "format_version = 2", "format_version 2"),
+    ],
+)
+def test_bad_input_exits_with_one_message(cli, tmp_path, arguments, text, message):
+    (tmp_path / "run.toml").write_text(text)
+    outcome = cli("simulate", tmp_path / "run.toml", *arguments, "--json")
+    assert (outcome.code, outcome.out) == (2, "")
+    assert message in outcome.err
+
+
+def test_only_the_first_call_compiles_and_it_says_so(tmp_path):
+    command = [
+        sys.executable,
+        "-m",
+        "pentimento",
+        "simulate",
+        "--engine",
+        "weights",
+        "--steps",
+        "5",
+        "--json",
+    ]
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    first, second = (
+        subprocess.run(command, env=environment, capture_output=True, check=True) for _ in range(2)
+    )
+    assert b"Compiling" in first.stderr
+    assert (second.stderr, second.stdout) == (b"", first.stdout)
