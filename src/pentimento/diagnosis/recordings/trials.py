@@ -1,0 +1,175 @@
+"""From a table to each animal's recording, with the same neurons, stimuli and trial counts on every day."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from pentimento.core.errors import InputError
+from pentimento.diagnosis.recordings.columns import find_neurons, ignored
+from pentimento.diagnosis.recordings.days import order_days
+from pentimento.diagnosis.recordings.table import find_column, listed, text_of
+
+MAX_MISSING = 0.2
+"""A neuron that lacks more than this share of a day's trials counts as absent that day."""
+
+
+@dataclass(frozen=True)
+class Recording:
+    """One animal. Row i of every day has the stimulus `labels[i]`, and is in time block `blocks[i]`."""
+
+    responses: np.ndarray  # (days, trials, neurons)
+    labels: np.ndarray
+    blocks: np.ndarray
+    days: list[str]
+    stimuli: list[str]
+    recorded_trials: np.ndarray  # (days,)
+    recorded_neurons: np.ndarray  # (days,)
+    roles: dict[str, str]
+    warnings: list[str]
+
+
+def recordings(
+    table: pd.DataFrame, keys: Sequence[str], ignore: Sequence[str], blocks: int, seed: int
+) -> tuple[dict[str, Recording], list[str]]:
+    """Each group's recording, and warnings. `keys` are the columns of day, stimulus and any group."""
+    keys = [find_column(key, table.columns) for key in keys]
+    if len(set(keys)) < len(keys):
+        raise InputError(f"The day, stimulus and group need a column each, not {listed(keys)}.")
+    left_out = ignored(ignore, list(table.columns)) - set(keys)
+    # A spreadsheet may write the same whole number as 45 on one day and 45.0 on another.
+    named = pd.DataFrame(
+        {key: text_of(table[key]).str.replace(r"^(-?\d+)[.,]0+$", r"\1", regex=True) for key in keys}
+    )
+    warnings = _check_names(named)
+    named = named[named[keys[1]] != ""]
+    positions, days = order_days(named[keys[0]])
+    groups = named[keys[2]] if len(keys) > 2 else pd.Series("", named.index)
+    stimuli = named[keys[1]]
+    sessions = pd.factorize(groups)[0] * len(days) + positions.to_numpy()
+    rest = table.loc[named.index].drop(columns=[*keys, *left_out])
+    neurons, roles, noted = find_neurons(rest, sessions, pd.factorize(stimuli)[0])
+    roles |= dict.fromkeys(left_out, "was ignored") | dict(
+        zip(keys, ("day", "stimulus", "group"), strict=False)
+    )
+    roles = {name: roles[name] for name in table.columns}
+
+    found = {}
+    for group in groups.unique():
+        rows = (groups == group).to_numpy(bool)
+        day = pd.Series(pd.Categorical.from_codes(positions[rows], days), named.index[rows])
+        try:
+            found[group] = _matched(neurons[rows], day, stimuli[rows], roles, blocks, seed)
+        except InputError as error:
+            raise InputError(f"{keys[2]} {group!r}: {error}" if group else str(error)) from None
+    return found, warnings + noted
+
+
+def _check_names(named: pd.DataFrame) -> list[str]:
+    """Rows without a stimulus are not trials. Any other must have its day and group."""
+    empty, unit = named == "", named.index.name
+    blank = empty.iloc[:, 1]
+    if blank.all():
+        raise InputError(f"There are no trials: no {unit} has a value in column {named.columns[1]!r}.")
+    for key in named:
+        if (lacking := empty[key] & ~blank).any():
+            raise InputError(
+                f"Column {key!r} is empty in {unit} {lacking.idxmax()}. Fill it in for every trial."
+            )
+    warnings = []
+    if (skipped := blank & ~empty.all(axis=1)).any():
+        warnings.append(f"Left out for having no stimulus: {unit} {listed(named.index[skipped])}.")
+    for key in named.columns[1:]:
+        values = pd.Series(named[key].unique())
+        if (alike := values.str.lower().duplicated(keep=False)).any():
+            warnings.append(
+                f"Kept apart in column {key!r}, though only their case differs: {listed(values[alike])}."
+            )
+    return warnings
+
+
+def _matched(
+    neurons: pd.DataFrame, day: pd.Series, stimuli: pd.Series, roles: dict[str, str], blocks: int, seed: int
+) -> Recording:
+    warnings: list[str] = []
+    if (empty := neurons.isna().all(axis=1)).any():
+        warnings.append(f"Left out for having no responses: {day.index.name} {listed(day.index[empty])}.")
+    neurons, day, stimuli = neurons[~empty], day[~empty].cat.remove_unused_categories(), stimuli[~empty]
+    days, position = list(day.cat.categories), day.cat.codes.to_numpy()
+    if len(days) < 2:
+        raise InputError(f"Drift needs trials from two days or more, and there are trials from {len(days)}.")
+
+    present = neurons.isna().groupby(position).mean() <= MAX_MISSING  # (days, neurons)
+    responses = _shared_neurons(neurons, position, present, days, warnings)
+    roles = roles | {
+        name: "is missing on some days" if present[name].any() else "was not recorded"
+        for name in present.columns[~present.all()]
+    }
+
+    codes, names = pd.factorize(stimuli)
+    counts = pd.crosstab(position, codes).min().to_numpy()  # The fewest trials of each stimulus on any day.
+    kept = np.flatnonzero(counts >= blocks)
+    if len(kept) < 2:
+        raise InputError(
+            f"Two stimuli must have at least {blocks} trials on every day, one for each block of time. "
+            f"Of {len(names)} stimuli on {len(days)} days, {len(kept)} do."
+        )
+    if len(kept) < len(names):
+        warnings.append(
+            f"Left out for having under {blocks} trials on some day: {listed(names.delete(kept))}."
+        )
+    if np.mean(codes[1:] == codes[:-1]) > (1 + np.sum((np.bincount(codes) / len(codes)) ** 2)) / 2:
+        warnings.append(
+            "Trials of one stimulus come in long runs. If the table was sorted, restore the order of time. "
+            "If they were shown so, slow changes within a day can pass for a stimulus code."
+        )
+    rng = np.random.default_rng(seed)
+    rows = [
+        np.concatenate(
+            [
+                np.sort(rng.permutation(np.flatnonzero((position == at) & (codes == k)))[: counts[k]])
+                for k in kept
+            ]
+        )
+        for at in range(len(days))
+    ]
+    return Recording(
+        responses=responses[np.array(rows)],
+        labels=np.repeat(np.arange(len(kept)), counts[kept]),
+        blocks=np.concatenate([np.arange(count) * blocks // count for count in counts[kept]]),
+        days=days,
+        stimuli=list(names[kept]),
+        recorded_trials=np.bincount(position),
+        recorded_neurons=present.sum(axis=1).to_numpy(),
+        roles=roles,
+        warnings=warnings,
+    )
+
+
+def _shared_neurons(
+    neurons: pd.DataFrame, position: np.ndarray, present: pd.DataFrame, days: list[str], warnings: list[str]
+) -> np.ndarray:
+    """The responses of the neurons present on every day, with stray gaps filled by that day's mean."""
+    shared, seen = present.all(), present.any()
+    if not shared.any():
+        tally = ", ".join(
+            f"{count} on day {day}" for day, count in zip(days, present.sum(axis=1), strict=True)
+        )
+        raise InputError(f"No neuron was recorded on every day (there are {tally}). Use fewer days.")
+    if (lost := seen & ~shared).any():
+        warnings.append(
+            f"{lost.sum()} of {seen.sum()} neurons are missing on some days, and were left out of all days: "
+            f"{listed(present.columns[lost])}."
+        )
+    neurons = neurons.loc[:, shared]
+    by_day = neurons.groupby(position)
+    if gaps := int(neurons.isna().to_numpy().sum()):
+        warnings.append(f"Missing responses filled with that neuron's mean on that day: {gaps}.")
+    flat = by_day.max() == by_day.min()
+    if (silent := flat.any() & ~flat.all()).any():
+        warnings.append(
+            f"Constant for a whole day, and taken as silent: {listed(neurons.columns[silent])}. "
+            "If they were not recorded that day, leave their cells empty."
+        )
+    return np.where(neurons.isna(), by_day.transform("mean"), neurons)
