@@ -17,6 +17,7 @@ from pentimento.report.simulation_tables import runs, summary
 from pentimento.theory.engines import ode
 from pentimento.theory.experiment import Experiment
 from pentimento.theory.simulate import simulate
+from pentimento.theory.start import draw_student
 
 BRISK = Experiment(dim=50, lr=0.5, init_variance=0.3, time=10, points=6)
 
@@ -50,12 +51,18 @@ def test_measures_of_a_given_start_against_a_test_set(engine):
 
 
 def test_a_drawn_student_has_the_overlaps_of_gaussian_weights():
-    start = simulate(Experiment(dim=6, init_variance=2, steps=1, points=1), engine="sgd", seeds=600).isel(
-        time=0
-    )
-    np.testing.assert_allclose(start.Q.mean("seed").squeeze(), 2 * np.eye(2), atol=0.13)
-    np.testing.assert_allclose(start.Q.var("seed").squeeze(), 4 / 6 * (1 + np.eye(2)), rtol=0.25)
-    np.testing.assert_allclose(start.U.var("seed"), 2 / 6, rtol=0.2)
+    experiment = Experiment(dim=6, init_variance=2)
+    students = np.array([draw_student(experiment, seed, 0, np.eye(2), False) for seed in range(6000)])
+    Q = students @ students.mT
+    np.testing.assert_allclose(Q.mean(0), 2 * np.eye(2), atol=0.05)
+    np.testing.assert_allclose(Q.var(0), 4 / 6 * (1 + np.eye(2)), rtol=0.1)
+    np.testing.assert_allclose(students[..., :2].var(0), 2 / 6, rtol=0.07)
+
+
+def test_an_unequal_start():
+    start = simulate(BRISK, sweep={"spare_scale": [1, 0.1]}).isel(time=0).squeeze()
+    np.testing.assert_allclose(start.Q[1] / start.Q[0], [[1, 0.1], [0.1, 0.01]])
+    np.testing.assert_allclose(start.heads[1] / start.heads[0], [[1, 0.1], [1, 1]])
 
 
 def test_how_teachers_are_related():

@@ -40,7 +40,7 @@ def check_engine(engine: str, e: Experiment) -> None:
     weights = e.dim * (e.student + e.tasks * e.teacher + e.batch_size)
     if engine == "weights" and weights > _MAX_WEIGHTS:
         raise InputError(
-            f"The weights engine holds up to {_MAX_WEIGHTS:,} weights and inputs, and this needs {weights:,}. "
+            f"The weights engine holds up to {_MAX_WEIGHTS:,} weights and inputs, not {weights:,}. "
             "The sgd engine can run any dim."
         )
 

@@ -33,6 +33,7 @@ class Experiment:
         readout_similarity: The cosine between successive teachers' heads.
         teacher_head: The first teacher's head: "ones", random "signs", or "normal".
         init_variance, head_variance: Of the student's first weights and heads. The heads follow the weights.
+        spare_scale: An unequal start. It scales the weights and the first head of all units but the first M.
         heads: "separate" for each task, one "shared" by all, or "fixed" at 1 (a soft committee).
         copy_head: Start each new task's head as a copy of the last one trained.
         lr, head_lr: η and η_h. A weight moves by η times its gradient, a head by η_h/D times. η_h follows η.
@@ -71,6 +72,7 @@ class Experiment:
     teacher_head: str = "ones"
     init_variance: float = 0.001
     head_variance: float | None = None
+    spare_scale: float = 1.0
     heads: str = "separate"
     copy_head: bool = False
     lr: float = 0.1
@@ -216,6 +218,7 @@ _RANGES = {
     **_each("ewc l2 node si", Range(float, 0, 1e15)),
     **_each("steps examples replay_period replay_duration horizons", Range(int, 1, MAX_STEPS)),
     **_each("batch_size cycles fisher_samples", Range(int, 1, 1e6)),
+    "spare_scale": Range(float, 0, 1e3),
     "dim": Range(int, 1, 1e12),
     "time": Range(float, 0, MAX_STEPS),
     "si_damping": Range(float, 1e-12, 1e6),

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from numba import njit
+from numba.extending import register_jitable
 
 ACTIVATIONS = ("erf", "relu", "linear")
 ERF, RELU, LINEAR = range(3)
@@ -20,7 +21,7 @@ _T, _T_WEIGHT = 1 - ((_U + 1) / 2) ** 4, 2 * _U_WEIGHT * ((_U + 1) / 2) ** 3
 _UNTIE = 1 - 1e-12  # Shrinks correlations, so that fields which coincide have a well-defined order.
 
 
-@njit(error_model="numpy")
+@register_jitable(error_model="numpy")
 def _arcsin(numerator: float, squared_denominator: float) -> float:
     if squared_denominator <= 0:
         return 0.0
@@ -54,7 +55,7 @@ def stein(kind: int, ii: float, bb: float, ib: float) -> tuple[float, float]:
     return 0.0, 1.0
 
 
-@njit(error_model="numpy")
+@register_jitable(error_model="numpy")
 def _given(
     C: Any, i: int, k: int, ii: float, kk: float, ik: float, ia: float, ib: float, a: int, b: int
 ) -> float:
@@ -62,7 +63,7 @@ def _given(
     return (ii * kk - ik * ik) * C[a, b] - ia * (kk * ib - ik * C[k, b]) - C[k, a] * (ii * C[k, b] - ik * ib)
 
 
-@njit(error_model="numpy")
+@register_jitable(error_model="numpy")
 def _partial_angle(C: Any, i: int, k: int, a: int, b: int, t: float, ridge: float) -> float:
     """arcsin of a and b's correlation given i and k, with C_i· scaled by t and `ridge` on the diagonal."""
     ii, kk, ik, ia, ib = C[i, i] + ridge, C[k, k] + ridge, t * C[i, k], t * C[i, a], t * C[i, b]
@@ -74,7 +75,7 @@ def _partial_angle(C: Any, i: int, k: int, a: int, b: int, t: float, ridge: floa
     return _arcsin(_given(C, i, k, ii, kk, ik, ia, ib, a, b), aa * bb)
 
 
-@njit(error_model="numpy")
+@register_jitable(error_model="numpy")
 def _relu_i4(C: Any, i: int, k: int, a: int, b: int) -> float:
     """⟨λ_a λ_b; all fields positive⟩. Stein's lemma, twice, leaves C_ab P(orthant) and a term for each pair.
 
@@ -164,6 +165,6 @@ def output_moments(kinds: np.ndarray, grams: np.ndarray) -> np.ndarray:
     return moments
 
 
-@njit(error_model="numpy")
+@register_jitable(error_model="numpy")
 def _mean_slope(kind: int, variance: float) -> float:
     return math.sqrt(2 / math.pi / (1 + variance)) if kind == ERF else 0.5 if kind == RELU else 1.0

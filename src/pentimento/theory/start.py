@@ -86,6 +86,7 @@ def draw_student(experiment: Experiment, seed: int, phase: int, held: np.ndarray
     if full:
         others = Draw.FRAME.generator(seed, phase + 1).standard_normal((units, dim))
         student = student @ orthonormalise(np.vstack([held, others]))[1]
+    student[experiment.teacher :] *= experiment.spare_scale if phase == 0 else 1
     return np.sqrt(experiment.init_variance) * student
 
 
@@ -95,7 +96,9 @@ def draw_heads(experiment: Experiment, seed: int, phase: int) -> np.ndarray:
     variance = experiment.init_variance if experiment.head_variance is None else experiment.head_variance
     if experiment.heads == "fixed":
         return np.ones(shape)
-    return np.sqrt(variance) * Draw.HEADS.generator(seed, phase).standard_normal(shape)
+    heads = np.sqrt(variance) * Draw.HEADS.generator(seed, phase).standard_normal(shape)
+    heads[0, experiment.teacher :] *= experiment.spare_scale if phase == 0 else 1
+    return heads
 
 
 def orthonormalise(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
-from numba import njit
+from numba.extending import register_jitable
 from numpy.polynomial import Chebyshev, Polynomial
 from scipy.special import erfcx
 
@@ -26,7 +26,7 @@ _POWER_OF_TWO = tuple(math.log(2) ** k / math.factorial(k) for k in range(16))
 _TAIL = _interpolate(lambda y: erfcx(_PIVOT * (1 + y) / (1 - y) / math.sqrt(2)), -1, 0.3)
 
 
-@njit(forceinline=True)
+@register_jitable(forceinline=True)
 def _polynomial(c: Any, x: Any) -> Any:
     """Estrin's scheme for degree 15: four dependent operations where Horner's has fifteen."""
     x2 = x * x
@@ -38,7 +38,7 @@ def _polynomial(c: Any, x: Any) -> Any:
     return fma(fma(fourth, x4, third), x4 * x4, fma(second, x4, first))
 
 
-@njit(forceinline=True)
+@register_jitable(forceinline=True)
 def activate(kind: int, z: Any) -> tuple[Any, Any]:
     """g(z) and g'(z). For erf, g = ±(1 − e^(−z²/2) erfcx(|z|/√2)), which shares its exponential with g'."""
     if kind == ERF:

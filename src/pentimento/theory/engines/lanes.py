@@ -11,7 +11,7 @@ from typing import Any
 from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
-from numba.extending import models, overload, register_model
+from numba.extending import lower_builtin, models, register_model, type_callable
 from numba.np.arrayobj import populate_array
 
 intrinsic: Any = extending.intrinsic  # Its stubs count the typing context as an argument of each call.
@@ -89,16 +89,17 @@ def _llvm(name: str) -> Callable[..., Any]:
 
 
 def _operator(symbol: Any, instruction: str) -> None:
-    @intrinsic
-    def apply(_: Any, a: Any, b: Any) -> Any:
-        return _lanewise(lambda builder, x, y: getattr(builder, instruction)(x, y))(a, b)
+    typing = _lanewise(lambda builder, a, b: getattr(builder, instruction)(a, b))
 
-    @overload(symbol)
-    def _(a: Any, b: Any) -> Any:
-        def call(a: Any, b: Any) -> Any:
-            return apply(a, b)
+    @type_callable(symbol)
+    def _(_: Any) -> Any:
+        return lambda a, b: next((kind for kind in (a, b) if isinstance(kind, Lanes)), None)
 
-        return call if isinstance(a, Lanes) or isinstance(b, Lanes) else None
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return typing(*signature.args)[1](context, builder, signature, arguments)
+
+    for kinds in ((Lanes, Lanes), (Lanes, types.Float), (types.Float, Lanes)):
+        lower_builtin(symbol, *kinds)(lower)
 
 
 _operator(operator.add, "fadd")

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
+from numba.extending import register_jitable
 
 RUNAWAY = 1e10
 
@@ -105,7 +105,7 @@ def trace_of(lesson: Lesson, fixed: np.ndarray, rest: np.ndarray, heads: np.ndar
     return Trace(fixed[..., : len(lesson.frame)], fixed @ fixed.mT + rest, heads, learner)
 
 
-@njit(forceinline=True, error_model="numpy")
+@register_jitable(forceinline=True, error_model="numpy")
 def task_at(step: int, tasks: int, period: int, duration: int) -> int:
     """Which of a lesson's tasks supplies this step's example. Earlier tasks take turns, a burst each."""
     if tasks == 1 or step % (period + duration) < period:

@@ -8,7 +8,7 @@ import math
 from typing import Any
 
 import numpy as np
-from numba import njit
+from numba.extending import register_jitable
 
 _EDGE = 3.6541528853610088  # Where the tail begins if 256 layers of equal area are to cover the bell.
 
@@ -25,7 +25,7 @@ _WIDTH = _layer_widths()
 _HEIGHT = np.exp(-(_WIDTH**2) / 2)
 
 
-@njit(forceinline=True)
+@register_jitable(forceinline=True)
 def bits(stream: Any) -> tuple[Any, Any]:
     """64 random bits."""
     stream += np.uint64(0x9E3779B97F4A7C15)
@@ -34,21 +34,21 @@ def bits(stream: Any) -> tuple[Any, Any]:
     return mixed ^ (mixed >> np.uint64(31)), stream
 
 
-@njit(forceinline=True)
+@register_jitable(forceinline=True)
 def _uniform(stream: Any) -> tuple[float, Any]:
     """A number in (0, 1]."""
     word, stream = bits(stream)
     return (np.int64(word >> np.uint64(11)) + 1) * 2.0**-53, stream
 
 
-@njit(forceinline=True)
+@register_jitable(forceinline=True)
 def _point(stream: Any) -> tuple[float, Any, Any]:
     word, stream = bits(stream)
     layer = word & np.uint64(255)
     return (np.int64(word) >> 11) * 2.0**-52 * _WIDTH[layer], layer, stream
 
 
-@njit(error_model="numpy")
+@register_jitable(error_model="numpy")
 def _finish_normal(x: float, layer: Any, stream: Any) -> tuple[float, Any]:
     """The one draw in seventy that falls in a layer's overhang or in the tail."""
     while abs(x) >= _WIDTH[layer + np.uint64(1)]:
@@ -65,7 +65,7 @@ def _finish_normal(x: float, layer: Any, stream: Any) -> tuple[float, Any]:
     return x, stream
 
 
-@njit(forceinline=True)
+@register_jitable(forceinline=True)
 def normal(stream: Any) -> tuple[float, Any]:
     """A standard normal."""
     x, layer, stream = _point(stream)
@@ -74,7 +74,7 @@ def normal(stream: Any) -> tuple[float, Any]:
     return _finish_normal(x, layer, stream)
 
 
-@njit(forceinline=True, error_model="numpy")
+@register_jitable(forceinline=True, error_model="numpy")
 def chi_square(freedom: int, stream: Any) -> tuple[float, Any]:
     """The sum of `freedom` squared normals, at a cost that does not depend on their number."""
     if freedom < 2:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from numba import njit
+from numba.extending import register_jitable
 
 from pentimento.theory.engines.lesson import Learner, Lesson, Trace, check, task_at
 from pentimento.theory.engines.sampling import bits, normal
@@ -121,7 +122,7 @@ def step(
             unit[j] = anchor[k, j] + kept[k, j] * (unit[j] - anchor[k, j])
 
 
-@njit(fastmath=_REORDER)
+@register_jitable(fastmath=_REORDER)
 def _dot(a: np.ndarray, b: np.ndarray) -> float:
     total = 0.0
     for j in range(len(a)):
@@ -129,7 +130,7 @@ def _dot(a: np.ndarray, b: np.ndarray) -> float:
     return total
 
 
-@njit
+@register_jitable
 def _activate(kind: int, z: float) -> tuple[float, float]:
     if kind == ERF:
         return math.erf(z / math.sqrt(2)), math.sqrt(2 / math.pi) * math.exp(-z * z / 2)

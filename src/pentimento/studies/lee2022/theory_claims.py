@@ -1,0 +1,305 @@
+"""The claims of Lee et al. about teacher and student, each tested in every set-up.
+
+A statistic is computed for each seed, and a claim holds where the whole 95% interval of its mean is above
+the bar. Where the paper says "monotonically", the bar for a rank correlation is 0.8; otherwise it is 0.
+"""
+
+from collections.abc import Callable
+from itertools import takewhile
+from typing import NamedTuple
+
+import numpy as np
+import xarray as xr
+from scipy import stats
+
+from pentimento.studies.claims import FAILS, HOLDS, Claim, interval
+
+Estimate = tuple[float, float, float]
+
+_FLOOR = 1e-12  # Smaller errors are at the limit of what the solver resolves, and count as equal.
+_MIDDLE = slice(0.25, 0.75)
+_SPECIALISED = 0.9
+
+
+def trend(values: xr.DataArray, axis: str = "similarity") -> xr.DataArray:
+    """Spearman's correlation with `axis`; 0 where the values are constant."""
+    ranks = values.copy(data=stats.rankdata(values, axis=values.get_axis_num(axis)))
+    return xr.corr(ranks, values[axis].copy(data=stats.rankdata(values[axis])), axis).fillna(0)
+
+
+def hump(values: xr.DataArray) -> xr.DataArray:
+    """The value at the worst inner similarity, less that at the worse end."""
+    return _inner(values).max("similarity") - _ends(values).max("similarity")
+
+
+def _inner(values: xr.DataArray) -> xr.DataArray:
+    return values.isel(similarity=slice(1, -1))
+
+
+def _ends(values: xr.DataArray) -> xr.DataArray:
+    return values.isel(similarity=[0, -1])
+
+
+def _plain(runs: xr.Dataset, measure: str) -> xr.DataArray:
+    return runs.plain.sel(measure=measure, drop=True)
+
+
+def _log(values: xr.DataArray, measure: str = "first error") -> xr.DataArray:
+    return xr.apply_ufunc(np.log10, values.sel(measure=measure, drop=True).clip(min=_FLOOR))
+
+
+def _relative_hump(values: xr.DataArray) -> Estimate:
+    return interval(hump(values) / abs(values).max("similarity"))
+
+
+def _unremedied(runs: xr.Dataset) -> xr.DataArray:
+    """The plain runs of the seeds that also had remedies."""
+    return runs.plain.sel(seed=runs.remedy_seed).drop_vars("seed")
+
+
+def _deciles(runs: xr.Dataset) -> Estimate:
+    """The lowest trend among the nine deciles, with a bootstrap interval over seeds."""
+    overlap = _plain(runs, "importance overlap").drop_vars("seed")
+    seeds = overlap.sizes["seed"]
+    draws = np.vstack([np.arange(seeds), np.random.default_rng(0).integers(seeds, size=(1000, seeds))])
+    samples = overlap.isel(seed=xr.DataArray(draws, dims=("draw", "member")))
+    lowest = trend(samples.quantile(np.arange(1, 10) / 10, "member", skipna=False)).min("quantile").values
+    return float(lowest[0]), float(np.quantile(lowest[1:], 0.025)), float(np.quantile(lowest[1:], 0.975))
+
+
+def _collapse(runs: xr.Dataset) -> Estimate:
+    """The paper excepts V = 1."""
+    strong, none = (
+        _log(each).isel(similarity=slice(-1)) for each in (runs.ewc.isel(level=-1), _unremedied(runs))
+    )
+    return interval(1 - strong.std("similarity") / none.std("similarity"))
+
+
+def _dissimilar_first(runs: xr.Dataset) -> Estimate:
+    """The share of forgetting left, averaged over log λ, is a smooth form of the λ that halves it."""
+    left = (runs.ewc / _unremedied(runs)).sel(measure="forgetting").isel(similarity=slice(-1))
+    return interval(trend(left.clip(0, 1).mean("level")))
+
+
+def _replay(runs: xr.Dataset, measure: str = "first error") -> xr.DataArray:
+    return _log(runs.replay.sel(replay_period=1), measure)
+
+
+def _ewc_lead(runs: xr.Dataset) -> xr.DataArray:
+    """By how many decades the strongest EWC beats replay at T = 1."""
+    return _replay(runs) - _log(runs.ewc.isel(level=-1))
+
+
+def _ewc_where_replay_is_worst(runs: xr.Dataset) -> Estimate:
+    return interval(_inner(_ewc_lead(runs)).isel(_inner(_replay(runs)).argmax(["similarity"])))
+
+
+def _restart_lead(runs: xr.Dataset, measure: str = "first error") -> xr.DataArray:
+    """By how many decades re-initialising beats carrying on, both with replay at T = 1."""
+    return _replay(runs, measure) - _log(runs.restart, measure)
+
+
+def _misaligned_share(runs: xr.Dataset) -> Estimate:
+    peak = _plain(runs, "forgetting").argmax(["similarity"])
+    return interval((_plain(runs, "misalignment") / _plain(runs, "forgetting")).isel(peak))
+
+
+class _Test(NamedTuple):
+    claim: str
+    statistic: str
+    bar: float
+    estimate: Callable[[xr.Dataset], Estimate]
+
+
+_HUMP = "forgetting at the worst inner V minus that at the worse end, over the largest"
+_TESTS = (
+    _Test(
+        "Fig. 1b: middling similarity is worst, 10,000 steps after the switch",
+        _HUMP,
+        0,
+        lambda runs: _relative_hump(_plain(runs, "forgetting soon")),
+    ),
+    _Test(
+        "Middling similarity is worst at the end of training",
+        _HUMP,
+        0,
+        lambda runs: _relative_hump(_plain(runs, "forgetting")),
+    ),
+    _Test(
+        "Fig. 3a-c: one unit specialises and the other stays idle",
+        "share of importance in the top unit at the switch",
+        _SPECIALISED,
+        lambda runs: interval(_plain(runs, "concentration").isel(similarity=0)),
+    ),
+    _Test(
+        "Fig. 3d: the specialised unit moves faster as similarity rises",
+        "rank correlation of V with its |ΔQ| after 10,000 steps",
+        0.8,
+        lambda runs: interval(trend(_plain(runs, "specialised movement soon"))),
+    ),
+    _Test(
+        "Fig. 3e: the spare unit moves more slowly as similarity rises",
+        "rank correlation of −V with its |ΔQ| after 10,000 steps",
+        0.8,
+        lambda runs: interval(-trend(_plain(runs, "spare movement soon"))),
+    ),
+    _Test(
+        "The spare unit is activated less in all as similarity rises",
+        "rank correlation of −V with its ΔQ at the end",
+        0,
+        lambda runs: interval(-trend(_plain(runs, "spare growth"))),
+    ),
+    _Test(
+        "Fig. 3f: the cost of re-use falls with similarity",
+        "rank correlation of −V with eq. 3",
+        0.8,
+        lambda runs: interval(-trend(_plain(runs, "reuse cost"))),
+    ),
+    _Test(
+        "Fig. 3g: I¹·I² rises with similarity",
+        "rank correlation with V",
+        0,
+        lambda runs: interval(trend(_plain(runs, "importance overlap"))),
+    ),
+    _Test("I¹·I² rises with similarity in every decile", "lowest rank correlation with V", 0, _deciles),
+    _Test(
+        "Fig. 5: strong EWC collapses the curves",
+        "share of the spread of log error over V < 1 that the strongest λ removes",
+        0.5,
+        _collapse,
+    ),
+    _Test(
+        "Fig. 5: EWC reaches dissimilar tasks first",
+        "rank correlation of V < 1 with the share of forgetting left, averaged over log λ",
+        0,
+        _dissimilar_first,
+    ),
+    _Test(
+        "Fig. 6: more frequent replay forgets less",
+        "rank correlation of T with log error, averaged over V",
+        0,
+        lambda runs: interval(trend(_log(runs.replay).mean("similarity"), "replay_period")),
+    ),
+    _Test(
+        "Fig. 6: replay leaves middling similarity worst",
+        "decades of error at the worst inner V above the worse end, at T = 1",
+        0,
+        lambda runs: interval(hump(_replay(runs))),
+    ),
+    _Test(
+        "Fig. 7a: EWC beats replay at middling similarity",
+        "decades by which the strongest λ beats T = 1, at the inner V that is worst for replay",
+        0,
+        _ewc_where_replay_is_worst,
+    ),
+    _Test(
+        "Fig. 7a: replay beats EWC at both extremes",
+        "decades by which T = 1 beats the strongest λ, at the closer of V = 0 and 1",
+        0,
+        lambda runs: interval(-_ends(_ewc_lead(runs)).max("similarity")),
+    ),
+    _Test(
+        "Fig. 7b: catastrophic slowing; re-initialising beats replay alone at middling similarity",
+        "decades of the first task's error gained, averaged over V = 0.3 to 0.7",
+        0,
+        lambda runs: interval(_restart_lead(runs).sel(similarity=_MIDDLE).mean("similarity")),
+    ),
+    _Test(
+        "Fig. 16: re-initialising there is also better for the second task",
+        "decades of the second task's error gained, averaged over V = 0.3 to 0.7",
+        0,
+        lambda runs: interval(_restart_lead(runs, "second error").sel(similarity=_MIDDLE).mean("similarity")),
+    ),
+    _Test(
+        "Fig. 7b: re-initialising is worse at both extremes",
+        "decades of the first task's error lost, at the closer of V = 0 and 1",
+        0,
+        lambda runs: interval(-_ends(_restart_lead(runs)).max("similarity")),
+    ),
+    _Test(
+        "Fig. 17: early transfer rises with similarity",
+        "rank correlation of V with transfer after 10,000 steps",
+        0,
+        lambda runs: interval(trend(_plain(runs, "transfer soon"))),
+    ),
+    _Test(
+        "Both papers: most of the hump is misalignment",
+        "misalignment's share of forgetting at the worst V",
+        0.5,
+        _misaligned_share,
+    ),
+)
+
+
+def judge(runs: xr.Dataset) -> tuple[xr.Dataset, list[Claim]]:
+    """Every test in every set-up, and a claim for each, whose value is that of the first set-up."""
+    setups = runs.setup.values.tolist()
+    estimates = np.array([[test.estimate(runs.sel(setup=setup)) for setup in setups] for test in _TESTS])
+    claims = []
+    for test, values in zip(_TESTS, estimates, strict=True):
+        holds = {setup: low > test.bar for setup, (_, low, _) in zip(setups, values, strict=True)}
+        others = zip(setups[1:], values[1:], strict=True)
+        note = " ".join(
+            f"{name.capitalize()}: {value:.2f} ({low:.2f} to {high:.2f})."
+            for name, (value, low, high) in others
+        )
+        value, low, high = values[0].tolist()
+        claims.append(
+            Claim(test.claim, f"{test.statistic}; above {test.bar}", value, low, high, _verdict(holds), note)
+        )
+    claims.insert(5, _idle_enough(runs.idle))
+    claims.insert(3, _always_specialises(runs.concentration))
+    coordinates = {
+        "test": [test.claim for test in _TESTS],
+        "setup": setups,
+        "bound": ["value", "low", "high"],
+    }
+    return xr.Dataset({"estimate": (list(coordinates), estimates)}, coordinates), claims
+
+
+def _idle_enough(moved: xr.DataArray) -> Claim:
+    """The test of Fig. 3e as the spare unit's start shrinks. The value is that of the smallest start."""
+    found = {
+        scale: interval(-trend(moved.sel(spare_scale=scale))) for scale in moved.spare_scale.values.tolist()
+    }
+    passing = list(takewhile(lambda scale: found[scale][1] > 0.8, sorted(found)))
+    verdict = HOLDS if len(passing) == len(found) else FAILS
+    if 0 < len(passing) < len(found):
+        verdict = f"holds only when the spare unit starts at {passing[-1]:g} of its size or less"
+    return Claim(
+        "Fig. 3e again, as the spare unit's start shrinks (a follow-up, on fresh seeds)",
+        f"the same rank correlation, starting at {min(found):g} of its size; above 0.8",
+        *found[min(found)],
+        verdict,
+        "; ".join(f"{scale:g}: {value:.2f}" for scale, (value, _, _) in found.items()) + ".",
+    )
+
+
+def _always_specialises(concentration: xr.DataArray) -> Claim:
+    """The value is that of the worst case. An activation and width pass if they do at every noise."""
+    estimates, holds = [], {}
+    for activation in concentration.activation.values:
+        for width in concentration.width.values:
+            case = concentration.sel(activation=activation, width=width)
+            found = [interval(case.sel(noise=noise)) for noise in case.noise]
+            estimates += found
+            holds[f"{activation} with {width} units"] = all(low > _SPECIALISED for _, low, _ in found)
+    means = concentration.mean("remedy_seed")
+    spans = (
+        f"{name}: {values.min():.2f} to {values.max():.2f}"
+        for name, values in zip(
+            means.activation.values, means.transpose("activation", ...).values, strict=True
+        )
+    )
+    return Claim(
+        "Appendix B: the student specialises whatever the activation, width or noise",
+        f"share of importance in the top M units, worst of {len(estimates)} cases; above {_SPECIALISED}",
+        *min(estimates),
+        _verdict({f"it is {case}": held for case, held in holds.items()}),
+        f"Range over widths (student:teacher) and noise. {'; '.join(spans)}.",
+    )
+
+
+def _verdict(holds: dict[str, bool]) -> str:
+    where = [name for name, held in holds.items() if held]
+    return HOLDS if len(where) == len(holds) else f"holds only when {', or '.join(where)}" if where else FAILS
