@@ -1,0 +1,209 @@
+"""A plugin that records an Avalanche run."""
+
+# ruff: noqa: E402
+
+import warnings
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pentimento.core.errors import InputError, require
+
+require("avalanche", "avalanche")
+
+import torch
+from avalanche.benchmarks.scenarios import OnlineCLExperience
+from avalanche.core import SupervisedPlugin
+from avalanche.models import IncrementalClassifier, MultiHeadClassifier, TrainEvalModel
+from avalanche.models.utils import avalanche_forward, is_multi_task_module
+from avalanche.training.templates.problem_type import SupervisedProblem
+from torch import nn
+from torch.utils.data import DataLoader
+
+from pentimento.core.files import PathLike
+from pentimento.deep.features import OUTPUT, Pool, find_module
+from pentimento.deep.recorder import Recorder
+from pentimento.deep.state import kept_randomness
+from pentimento.integrations.masked_head import masked_head
+
+_BATCH = 128
+
+
+class _Test(NamedTuple):
+    dataset: Any
+    task_label: int
+
+
+class RecorderPlugin(SupervisedPlugin):
+    """Records every training experience as a task, for `diagnose` and `realign`.
+
+    >>> strategy = Naive(..., plugins=[RecorderPlugin("runs/mine", benchmark.test_stream)])
+
+    Training goes exactly as it would without the plugin.
+
+    Args:
+        test_stream: The test experience for each training experience, or a single one for all.
+        head: The name of the classifier module. By default it is Avalanche's own, or the last `nn.Linear`.
+            Its input is always recorded.
+        layers: Further layers to record.
+        pool, max_examples, shared_head, resume: As for `Recorder`.
+    """
+
+    def __init__(
+        self,
+        path: PathLike,
+        test_stream: Sequence[Any],
+        *,
+        head: str | None = None,
+        layers: str | Sequence[str] = (),
+        pool: Pool = "mean",
+        max_examples: int | None = 10_000,
+        shared_head: bool | None = None,
+        resume: bool = False,
+    ) -> None:
+        super().__init__()
+        self.path = Path(path)
+        self._tests = {
+            test.current_experience: _Test(test.dataset, int(min(getattr(test, "task_labels", [0]))))
+            for test in test_stream
+        }
+        if not self._tests:
+            raise InputError("test_stream has no experiences.")
+        if shared_head is None and len({test.task_label for test in self._tests.values()}) > 1:
+            shared_head = False
+        self._head, self._layers = head, [layers] if isinstance(layers, str) else list(layers)
+        self._options: dict[str, Any] = {
+            "pool": pool,
+            "max_examples": max_examples,
+            "shared_head": shared_head,
+        }
+        self._resume = resume
+        self._current: int | None = None  # The experience in training,
+        self._parts, self._complete = 0, False  # and how far an online stream has got through it.
+
+    # Other plugins reset the model before an experience, or correct its head afterwards. So this one goes
+    # first, and ends a task only when the next begins or `train` returns.
+
+    def before_training(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        strategy.plugins.remove(self)
+        strategy.plugins.insert(0, self)
+
+    def before_train_dataset_adaptation(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        if self._complete or self._current != _origin(strategy.experience).current_experience:
+            self._end(strategy)
+        if not is_multi_task_module(strategy.model):
+            self._begin(strategy)
+
+    def before_training_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        self._begin(strategy)  # Only now can a multi-task model run the new task.
+
+    def after_training_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        part, self._parts = strategy.experience, self._parts + 1
+        self._complete = (
+            not isinstance(part, OnlineCLExperience)
+            or part.is_last_subexp
+            or self._parts == part.sub_stream_length
+        )
+
+    def after_training(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        if self._complete:
+            self._end(strategy)
+
+    def _begin(self, strategy: Any) -> None:
+        if self._current is not None:
+            return
+        experience = _origin(strategy.experience)
+        number = experience.current_experience
+        test, label = self._test(number)
+        if is_multi_task_module(strategy.model) and (labels := set(experience.task_labels)) != {label}:
+            raise InputError(
+                f"Experience {number} has the task labels {sorted(labels)} and its test experience {label}. "
+                "Recording a multi-task model needs one label for both."
+            )
+        if len(self._tests) == 1:
+            classes = set(map(int, experience.classes_in_this_experience))
+            test = test.subset([at for at, target in enumerate(test.targets) if int(target) in classes])
+        self._recorder(strategy).watch(
+            f"experience {number}",
+            _loader(experience.dataset),
+            _loader(test),
+            forward=self._forward(strategy, number),
+        )
+        self._current = number
+
+    def _end(self, strategy: Any) -> None:
+        if self._current is None:
+            return
+        recorder, name = self._recorder(strategy), f"experience {self._current}"
+        for each in {*recorder.learned, name}:
+            number = int(each.split()[-1])
+            forward = self._forward(strategy, number)
+            recorder.watch(each, None, None, head=self._readout(strategy, number), forward=forward)
+        if name in recorder.learned:
+            recorder.snapshot()
+        else:
+            with recorder.task(name, None, None):
+                pass
+        self._current, self._parts, self._complete = None, 0, False
+
+    def _recorder(self, strategy: Any) -> Recorder:
+        """A new one each time, since a strategy may replace its model, and checkpoints pickle the plugin."""
+        head = self._classifier(strategy)
+        layers = [*self._layers, OUTPUT if head is None else f"{head}:input"]
+        settings = {"strategy": type(strategy).__name__}
+        recorder = Recorder(
+            strategy.model, self.path, layers=layers, resume=self._resume, settings=settings, **self._options
+        )
+        self._resume = True
+        return recorder
+
+    def _classifier(self, strategy: Any) -> str | None:
+        if self._head is not None:
+            return self._head
+        if type(strategy).forward is not SupervisedProblem.forward:  # The strategy classifies, as in SLDA.
+            return None
+        if isinstance(strategy.model, TrainEvalModel):
+            return "eval_classifier"
+        for kind in (MultiHeadClassifier, IncrementalClassifier, nn.Linear):
+            if names := [name for name, module in strategy.model.named_modules() if isinstance(module, kind)]:
+                return names[-1] or OUTPUT
+        return None
+
+    def _readout(self, strategy: Any, number: int) -> Any:
+        """The head that scores experience `number` now, or None if it is not linear."""
+        name, arrays = self._classifier(strategy), None
+        if name is not None:
+            with kept_randomness():
+                inputs = next(iter(_loader(self._test(number).dataset)))[0].to(strategy.device)
+            classifier = strategy.model if name == OUTPUT else find_module(strategy.model, name)
+            arrays = masked_head(strategy.model, classifier, partial(self._forward(strategy, number), inputs))
+        if arrays is None:
+            warnings.warn(
+                "The strategy's predictions do not come from a linear layer, so a probe stands in, "
+                "and live accuracies differ from Avalanche's. If there is such a layer, name it with head=.",
+                stacklevel=1,
+            )
+        return arrays and (lambda: arrays)
+
+    def _forward(self, strategy: Any, number: int) -> Any:
+        label = self._test(number).task_label
+        return lambda x: avalanche_forward(strategy.model, x, torch.full((len(x),), label, device=x.device))
+
+    def _test(self, number: int) -> _Test:
+        if len(self._tests) == 1:
+            return next(iter(self._tests.values()))
+        if number not in self._tests:
+            raise InputError(f"test_stream has no experience {number}, which is being trained.")
+        return self._tests[number]
+
+
+def _origin(experience: Any) -> Any:
+    """The whole experience that a part of an online stream was cut from."""
+    if isinstance(experience, OnlineCLExperience) and (experience := experience.origin_experience) is None:
+        raise InputError("This online stream was not cut from experiences, so it has no tasks to record.")
+    return experience
+
+
+def _loader(dataset: Any) -> DataLoader[Any]:
+    return DataLoader(dataset.eval(), batch_size=_BATCH, collate_fn=dataset.collate_fn)

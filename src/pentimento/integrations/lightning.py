@@ -1,0 +1,140 @@
+"""A callback that records successive Lightning `fit` calls."""
+
+# ruff: noqa: E402
+
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pentimento.core.errors import InputError, require
+
+require("lightning", "lightning")
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from pentimento.core.files import PathLike
+from pentimento.core.results import check_version
+from pentimento.deep.features import OUTPUT, Forward, Pool
+from pentimento.deep.heads import Head
+from pentimento.deep.recorder import MANIFEST, Recorder
+
+
+class RecorderCallback(Callback):
+    """Records each `fit` as a task, for `diagnose` and `realign`.
+
+    >>> callback = RecorderCallback("runs/mine", layers="backbone")
+    >>> for name, (train, test) in tasks.items():
+    ...     callback.set_task(name, train, test, head=f"heads.{name}")
+    ...     Trainer(max_epochs=5, callbacks=[callback]).fit(model, train)
+
+    Training goes exactly as it would without the callback. A `fit` that is interrupted adds no phase, and
+    `fit(ckpt_path=...)` carries on with the run in `path`. The arguments are those of `Recorder`.
+    """
+
+    def __init__(
+        self,
+        path: PathLike,
+        *,
+        layers: str | Sequence[str] = OUTPUT,
+        pool: Pool = "mean",
+        max_examples: int | None = 10_000,
+        shared_head: bool | None = None,
+        resume: bool = False,
+    ) -> None:
+        self.path = Path(path)
+        self._options: dict[str, Any] = {
+            "layers": layers,
+            "pool": pool,
+            "max_examples": max_examples,
+            "shared_head": shared_head,
+        }
+        self._resume = resume or not (self.path / MANIFEST).exists()
+        self._tasks: dict[str, dict[str, Any]] = {}
+        self._name: str | None = None
+        self._learned: tuple[str, ...] = ()  # When this fit began.
+        self._restored: dict[str, Any] | None = None  # The state in this fit's checkpoint.
+        self._trained = False
+
+    def set_task(
+        self,
+        name: object,
+        train: Any,
+        test: Any,
+        *,
+        head: Head | None = None,
+        classes: Any = None,
+        forward: Forward | None = None,
+    ) -> None:
+        """Say which task the next `fit` learns. The arguments are those of `Recorder.task`."""
+        self._name = str(name)
+        self._tasks[self._name] = {
+            "train": train,
+            "test": test,
+            "head": head,
+            "classes": classes,
+            "forward": forward,
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"format_version": 1, "task": self._name, "learned": list(self._learned)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        check_version("This checkpoint's recorder", state_dict["format_version"], 1)
+        self._restored, self._resume = state_dict, True
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._restored, self._trained = None, False
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._name is None:
+            raise InputError("Call set_task() on the RecorderCallback before fit().")
+        if not trainer.is_global_zero:
+            return
+        recorder = self._recorder(pl_module)
+        self._learned = recorder.learned
+        if self._restored and (lacking := set(self._restored["learned"]) - set(self._learned)):
+            raise InputError(
+                f"The checkpoint follows task '{min(lacking)}', which {self.path} has not recorded. "
+                "Give the callback the folder of the run that made the checkpoint."
+            )
+        recorder.watch(self._name, **self._tasks[self._name])
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
+        if self._restored and not self._trained:
+            known = {*self._restored["learned"], self._restored["task"]}
+            if later := [name for name in self._learned if name not in known]:
+                raise InputError(
+                    f"{self.path} has recorded task '{later[0]}', which came after this checkpoint. "
+                    "Resume from a later one, or record in a copy of the run made at that time."
+                )
+        self._trained = True
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """This comes after `on_train_end`, where other callbacks may still change the weights."""
+        resumed = self._restored is not None and self._restored["task"] == self._name
+        if not trainer.is_global_zero or (self._name in self._learned and not self._trained):
+            return
+        if not (self._trained or resumed):
+            warnings.warn(
+                f"fit() took no steps, so task '{self._name}' is not marked as learned. A reused Trainer or "
+                "a checkpoint keeps its count of epochs: raise max_epochs.",
+                stacklevel=1,
+            )
+            return
+        device = pl_module.device  # Lightning has moved it to the CPU by now.
+        try:
+            recorder = self._recorder(pl_module.to(trainer.strategy.root_device))
+            for name in self._tasks.keys() & {*recorder.learned, self._name}:
+                recorder.watch(name, **self._tasks[name])
+            if self._name in recorder.learned:
+                recorder.snapshot()
+            else:
+                with recorder.task(self._name, None, None):
+                    pass
+        finally:
+            pl_module.to(device)
+
+    def _recorder(self, model: LightningModule) -> Recorder:
+        """A new one each time, since each `fit` may be given another model object."""
+        return Recorder(model, self.path, resume=self._resume, **self._options)

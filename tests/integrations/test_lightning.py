@@ -1,0 +1,149 @@
+import lightning
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import pentimento
+from pentimento.diagnosis.store import Store
+from pentimento.integrations.lightning import RecorderCallback
+
+pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore::UserWarning:lightning")]
+NAMES = ("a", "b", "c")
+
+
+class Model(lightning.LightningModule):
+    def __init__(self, dropout=0.0, crash=None):
+        super().__init__()
+        torch.manual_seed(0)
+        self.body = nn.Sequential(nn.Linear(8, 12), nn.BatchNorm1d(12), nn.ReLU(), nn.Dropout(dropout))
+        self.heads = nn.ModuleDict({name: nn.Linear(12, 3) for name in NAMES})
+        self.task, self.crash = "a", crash
+
+    def forward(self, x):
+        return self.heads[self.task](self.body(x))
+
+    def training_step(self, batch, index):
+        if (self.task, self.current_epoch) == self.crash:
+            raise MemoryError
+        return nn.functional.cross_entropy(self(batch[0]), batch[1])
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.3, momentum=0.5)
+
+
+def data(name, shuffle=False):
+    generator = torch.Generator().manual_seed(ord(name))
+    labels = torch.arange(240) % 3
+    inputs = torch.randn(3, 8, generator=generator)[labels] + 1.5 * torch.randn(240, 8, generator=generator)
+    return DataLoader(TensorDataset(inputs[:120], labels[:120]), 20, shuffle), (inputs[120:], labels[120:])
+
+
+def trainer(callbacks, folder=None):
+    saving = [ModelCheckpoint(folder, save_last=True)] if folder else []
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    return lightning.Trainer(
+        max_epochs=3,
+        accelerator="cpu",
+        callbacks=callbacks + saving,
+        enable_checkpointing=bool(folder),
+        **quiet,
+    )
+
+
+def fit(model, callback, name, folder=None, checkpoint=None, shuffle=False):
+    train, test = data(name, shuffle)
+    model.task = name
+    if callback:
+        callback.set_task(name, train, test, head=model.heads[name])
+    trainer([callback] if callback else [], folder).fit(model, train, ckpt_path=checkpoint)
+
+
+def script(folder, crash=None):
+    """A whole run that can be started again after a kill."""
+    model, callback = Model(crash=crash), RecorderCallback(folder / "run", layers="body", resume=True)
+    for name in NAMES:
+        last = folder / name / "last.ckpt"
+        fit(model, callback, name, folder / name, last if last.exists() else None)
+
+
+def test_live_accuracies_are_the_models_own_and_training_is_untouched(tmp_path):
+    weights = []
+    for callback in (None, RecorderCallback(tmp_path, layers="body")):
+        model = Model(dropout=0.3)
+        for name in NAMES:
+            fit(model, callback, name, shuffle=True)
+        weights.append(model.state_dict())
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+    result = pentimento.diagnose(tmp_path, repair=False)
+    assert result.onset.values.ravel().tolist() == [1, 2, 3]
+    for name in NAMES:
+        inputs, labels = data(name)[1]
+        expected = (model.heads[name](model.eval().body(inputs)).argmax(1) == labels).double().mean()
+        assert result.live.sel(task=name, phase=3).item() == pytest.approx(expected.item())
+
+
+@pytest.mark.parametrize("crash", [("b", 0), ("b", 2), ("c", 1), None])
+def test_a_killed_run_resumes_to_the_same_record(crash, tmp_path):
+    script(tmp_path / "whole")
+    if crash:
+        with pytest.raises(MemoryError):
+            script(tmp_path / "killed", crash)
+    else:
+        script(tmp_path / "killed")
+    script(tmp_path / "killed")
+    whole, killed = (Store(tmp_path / name / "run").layer("body") for name in ("whole", "killed"))
+    assert set(whole) == set(killed)
+    for key in whole:
+        np.testing.assert_array_equal(whole[key], killed[key])
+
+
+def test_a_kill_after_the_last_checkpoint_still_ends_the_task(tmp_path):
+    class Kill(lightning.Callback):
+        def on_train_end(self, *_):
+            raise MemoryError
+
+    model, callback = Model(), RecorderCallback(tmp_path / "run", layers="body")
+    callback.set_task("a", *data("a"), head="heads.a")
+    with pytest.raises(MemoryError):
+        trainer([callback, Kill()], tmp_path).fit(model, data("a")[0])
+    assert "a/onset" not in Store(tmp_path / "run").layer("body")
+    fit(Model(), RecorderCallback(tmp_path / "run", layers="body"), "a", checkpoint=tmp_path / "last.ckpt")
+    expected = model.eval().body(data("a")[1][0]).detach()
+    np.testing.assert_allclose(Store(tmp_path / "run").layer("body")["a/1/test"], expected, atol=1e-6)
+
+
+def test_fitting_a_task_again_adds_a_phase_and_fitting_nothing_does_not(tmp_path):
+    model, callback = Model(), RecorderCallback(tmp_path, layers="body")
+    fit(model, callback, "a")
+    reused = trainer([callback])
+    reused.fit(model, data("a")[0])
+    callback.set_task("b", *data("b"))
+    with pytest.warns(UserWarning, match="took no steps"):
+        reused.fit(model, data("b")[0])
+    store = Store(tmp_path)
+    assert (store.notes["phase"], store.layer("body")["a/onset"]) == (2, 1)
+    assert "b/onset" not in store.layer("body")
+
+
+def test_runs_are_never_mixed_up(tmp_path):
+    script(tmp_path)
+    with pytest.raises(pentimento.InputError, match="Call set_task"):
+        trainer([RecorderCallback(tmp_path / "new")]).fit(Model(), data("a")[0])
+    with pytest.raises(pentimento.InputError, match="already holds a run"):
+        fit(Model(), RecorderCallback(tmp_path / "run", layers="body"), "a")
+    with pytest.raises(pentimento.InputError, match="follows task 'a'"):
+        fit(
+            Model(),
+            RecorderCallback(tmp_path / "new", layers="body"),
+            "b",
+            checkpoint=tmp_path / "b/last.ckpt",
+        )
+    callback = RecorderCallback(tmp_path / "run", layers="body")
+    callback.set_task("a", *data("a"))
+    longer = trainer([callback])
+    longer.fit_loop.max_epochs = 5
+    with pytest.raises(pentimento.InputError, match="task 'b', which came after this checkpoint"):
+        longer.fit(Model(), data("a")[0], ckpt_path=tmp_path / "a/last.ckpt")
