@@ -8,7 +8,6 @@ import pandas as pd
 from scipy.linalg import expm
 
 import pentimento
-from pentimento.diagnosis.recordings import diagnose_trials
 
 rng = np.random.default_rng(0)
 preferred = rng.uniform(0, 2 * np.pi, 60)
@@ -23,6 +22,8 @@ for day, turn, gain in [(1, 0.0, 2.0), (2, 0.5, 2.0), (5, 1.2, 2.0), (10, 2.0, 1
     days.append(trials.assign(day=day, stimulus=direction, speed=rng.gamma(2, 5, len(trials))))
 pd.concat(days).to_csv("trials.csv", index=False)
 
-result = diagnose_trials("trials.csv", phase_column="day", label_column="stimulus", ignore_columns=["speed"])
+result = pentimento.diagnose_trials(
+    "trials.csv", phase_column="day", label_column="stimulus", ignore_columns=["speed"]
+)
 print(result.final_split.to_series().round(2))
 pentimento.write_report(result, "recordings.html")

@@ -14,7 +14,7 @@ from pentimento.diagnosis.recordings.trials import recordings
 
 KEYS = ["day", "stimulus"]
 CLEAN = trials([cloud(3, 4)] * 2, repeats=10, days=[2, 10])
-CLEAN["stimulus"] = CLEAN.stimulus.map({0: "45°", 1: "None", 2: "a, b; c"})
+CLEAN["stimulus"] = CLEAN.stimulus.map({0: "45°", 1: "None", 2: "é, b; c"})
 CSV = CLEAN.to_csv(index=False)
 
 
@@ -42,6 +42,7 @@ SAVED = {
     "padded header": CSV.replace("day,stimulus", " Day , STIMULUS").encode(),
     "joined files": "".join(day.to_csv(index=False) for _, day in CLEAN.groupby("day")).encode(),
     "minus signs": CSV.replace("-", "−").encode(),
+    "decomposed accents": CSV.replace("é", "e\u0301", 3).encode(),
     "days as floats": CLEAN.astype({"day": float}).to_csv(index=False).encode(),
     "Parquet": CLEAN.set_index("day").to_parquet(),
 }
@@ -52,6 +53,12 @@ def test_every_form_reads_the_same(form, tmp_path):
     path = tmp_path / ("trials.parquet" if form == "Parquet" else "trials.csv")
     path.write_bytes(SAVED[form])
     assert_same(read(path)[0], read(CLEAN)[0])
+
+
+def test_utf_8_is_never_taken_for_another_encoding(tmp_path):
+    table = trials([cloud(3, 4)] * 2, repeats=6)
+    (tmp_path / "trials.tsv").write_bytes(table.to_csv(index=False, sep="\t").replace("-", "−").encode())
+    assert_same(read(tmp_path / "trials.tsv")[0], read(table)[0])
 
 
 def test_responses_keep_their_stimulus_and_order():

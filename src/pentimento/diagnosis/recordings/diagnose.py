@@ -130,7 +130,7 @@ def _doubts(recording: Recording, found: xr.Dataset) -> list[str]:
     only_sum = "Rigid change and deformation are given only as their sum"
     if recovery < MIN_RECOVERY:
         return [
-            f"{only_sum}. These stimuli cannot part them: after a known rotation "
+            XX
             f"of the first day, aligning wins back {max(recovery, 0):.0%} of its accuracy above chance, and "
             f"{MIN_RECOVERY:.0%} is needed."
         ]
@@ -138,7 +138,7 @@ def _doubts(recording: Recording, found: xr.Dataset) -> list[str]:
         day for day, p in zip(recording.days, found.geometry_p.values, strict=True) if p > MAX_P
     ]:
         return [
-            f"{only_sum} on day {listed(unrelated)}, where the stimuli's arrangement is not shown to match the "
+            f"{only_sum} on day {listed(unrelated)}, where the stimuli's layout is not shown to match the "
             f"first day's better than a shuffled one does (p > {MAX_P})."
         ]
     return []

@@ -65,10 +65,10 @@ def listed(items: Iterable[Any], most: int = 8) -> str:
 def _read_text(path: Path, keys: Sequence[str]) -> pd.DataFrame:
     if path.stat().st_size > MAX_BYTES:
         raise InputError("Text tables are read up to 1 GiB. Save this one as Parquet.")
-    decoded = from_bytes(path.read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=10).best()
-    text = "" if decoded is None else str(decoded)
+    readings = from_bytes(path.read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=10)
+    text = str(min(readings, key=lambda reading: reading.encoding == "cp1252", default=""))
     if not text.strip() or "\0" in text:
-        raise InputError("This file is empty, or is not text. Save it as CSV in UTF-8.")
+        raise InputError("This file is empty, or holds bytes that are not text. Save it as CSV in UTF-8.")
     lines = io.StringIO(text, newline="")
     try:
         title, delimiter = _find_header(list(islice(lines, _TITLE_LINES)), keys)

@@ -38,10 +38,7 @@ def recordings(
     if len(set(keys)) < len(keys):
         raise InputError(f"The day, stimulus and group need a column each, not {listed(keys)}.")
     left_out = ignored(ignore, list(table.columns)) - set(keys)
-    # A spreadsheet may write the same whole number as 45 on one day and 45.0 on another.
-    named = pd.DataFrame(
-        {key: text_of(table[key]).str.replace(r"^(-?\d+)[.,]0+$", r"\1", regex=True) for key in keys}
-    )
+    named = pd.DataFrame({key: _one_spelling(table[key]) for key in keys})
     warnings = _check_names(named)
     named = named[named[keys[1]] != ""]
     positions, days = order_days(named[keys[0]])
@@ -64,6 +61,11 @@ def recordings(
         except InputError as error:
             raise InputError(f"{keys[2]} {group!r}: {error}" if group else str(error)) from None
     return found, warnings + noted
+
+
+def _one_spelling(column: pd.Series) -> pd.Series:
+    """Files from different machines may write 45 as 45.0, or an accent apart from its letter."""
+    return text_of(column).str.normalize("NFC").str.replace(r"^(-?\d+)[.,]0+$", r"\1", regex=True)
 
 
 def _check_names(named: pd.DataFrame) -> list[str]:
