@@ -130,7 +130,7 @@ def _doubts(recording: Recording, found: xr.Dataset) -> list[str]:
     only_sum = "Rigid change and deformation are given only as their sum"
     if recovery < MIN_RECOVERY:
         return [
-            XX
+            f"{only_sum}. These stimuli cannot part them: after a known rotation "
             f"of the first day, aligning wins back {max(recovery, 0):.0%} of its accuracy above chance, and "
             f"{MIN_RECOVERY:.0%} is needed."
         ]
