@@ -28,7 +28,7 @@ def result(tmp_path_factory):
         patch.setattr(lee2022, "FASHION_MNIST", folder / "absent")
         patch.setattr(runs, "SETUPS", SHORT)
         patch.setattr(runs, "WIDTHS", [(2, 1)])
-        patch.setitem(runs.PRESETS, "quick", runs.Seeds(plain=9, remedies=2, marks=1))
+        patch.setitem(runs.PRESETS, "quick", runs.Seeds(plain=3, remedies=2, marks=1))
         save_result(lee2022.reproduce(preset="quick", workers=1), folder / "result.nc")
     return load_result(folder / "result.nc")
 

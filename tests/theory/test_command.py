@@ -1,14 +1,12 @@
 """`pentimento simulate`, as people and scripts call it."""
 
-import os
-import subprocess
-import sys
-
 import numpy as np
 import pandas as pd
 import pytest
+from numba import njit
 
 from pentimento.core.results import load_result, settings_of
+from pentimento.theory import moments
 from pentimento.theory.experiment import Experiment
 from pentimento.theory.simulate import simulate
 
@@ -111,21 +109,12 @@ def test_bad_input_exits_with_one_message(cli, tmp_path, arguments, text, messag
     assert message in outcome.err
 
 
-def test_only_the_first_call_compiles_and_it_says_so(tmp_path):
-    command = [
-        sys.executable,
-        "-m",
-        "pentimento",
-        "simulate",
-        "--engine",
-        "weights",
-        "--steps",
-        "5",
-        "--json",
-    ]
-    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
-    first, second = (
-        subprocess.run(command, env=environment, capture_output=True, check=True) for _ in range(2)
-    )
-    assert b"Compiling" in first.stderr
-    assert (second.stderr, second.stdout) == (b"", first.stdout)
+def test_only_a_call_that_compiles_says_so(monkeypatch, caplog):
+    simulate(Experiment(steps=5))
+    monkeypatch.setattr(
+        moments, "output_moments", njit(moments.output_moments.py_func)
+    )  # As if never cached.
+    for notices in (1, 0):
+        caplog.clear()
+        simulate(Experiment(steps=5))
+        assert caplog.text.count("Compiling") == notices

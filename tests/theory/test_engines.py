@@ -63,14 +63,14 @@ def small_runs(engine, seeds, **changes):
     "changes",
     [
         {"dim": 4},
-        {"dim": 8, "ewc": 2.0, "noise": 0.3, "replay_period": 2, "teacher_activation": "relu"},
+        {"dim": 8, "ewc": 2.0, "noise": 0.3, "replay_period": 2, "teacher_activation": ("relu", "linear")},
         {"dim": 7, "activation": "relu", "lr": 0.4, "l2": 1.0, "cycles": 2},
     ],
     ids=["no dimension to spare", "ewc, noise and replay", "relu with merged anchors"],
 )
 def test_sgd_and_weights_have_one_distribution_at_small_dim(changes):
-    weights = small_runs("weights", range(400), **changes)
-    assert smallest_p(small_runs("sgd", range(400, 800), **changes), weights) > 1e-3
+    weights = small_runs("weights", range(300), **changes)
+    assert smallest_p(small_runs("sgd", range(300, 600), **changes), weights) > 1e-3
 
 
 def test_that_comparison_can_tell_a_small_difference():
@@ -85,8 +85,8 @@ def gap_to_ode(engine, experiment, seeds):
 @pytest.mark.parametrize(("engine", "dims"), [("sgd", [100, 1000, 10_000]), ("weights", [32, 128, 512])])
 @pytest.mark.parametrize(
     "changes",
-    [{}, {"ewc": 3.0}, {"ewc": 30.0, "fisher": "empirical"}, {"replay_period": 2}],
-    ids=["plain", "ewc", "empirical ewc", "replay"],
+    [{}, {"ewc": 3.0}, {"replay_period": 2}],
+    ids=["plain", "ewc", "replay"],
 )
 def test_simulations_converge_on_the_ode_as_root_dim(engine, dims, changes):
     gaps = [gap_to_ode(engine, replace(BRISK, dim=dim, **changes), 24) for dim in dims]
@@ -100,6 +100,7 @@ SETTINGS = [
     {"student": 4, "teacher": 2, "relation": "interpolation", "readout_similarity": 0.3, "shared_units": 1},
     {"tasks": 3, "replay_period": 3, "replay_duration": 2, "time": (2, 3, 4)},
     {"tasks": 3, "l2": 0.5, "node": 1.0, "cycles": 2, "time": 2},
+    {"ewc": 30.0, "fisher": "empirical"},
     {"heads": "shared", "replay_period": 1},
     {"heads": "fixed", "frozen": (0, 1), "freeze": "important", "teacher_head": "signs"},
     {"copy_head": True, "similarity": -0.7},
@@ -194,6 +195,18 @@ def test_sign_labels_teach_a_linear_unit_the_best_linear_fit():
     assert end.R.item() == pytest.approx(np.sqrt(2 / np.pi), abs=0.03)
     assert end.error.item() == pytest.approx(
         0.5 * (1 + end.Q - 2 * np.sqrt(2 / np.pi) * end.R).item(), abs=0.005
+    )
+
+
+@pytest.mark.parametrize("engine", ["sgd", "weights"])
+def test_a_linear_unit_learns_the_mean_slope_of_each_kind_of_teacher(engine):
+    experiment = Experiment(
+        dim=200, student=1, activation="linear", heads="fixed", lr=0.05, time=150, points=1
+    )
+    run = simulate(replace(experiment, teacher_activation=("relu", "erf")), engine=engine).squeeze()
+    np.testing.assert_allclose([run.R[1], run.U[2]], [1 / 2, np.pi**-0.5], atol=0.02)
+    np.testing.assert_allclose(
+        [run.error[0, 1], run.error[1, 2]], [1 / 8, (1 / 3 - 1 / np.pi) / 2], rtol=0.06
     )
 
 

@@ -131,6 +131,7 @@ def remedy(result: xr.Dataset, name: str, curves: Sequence[str]) -> Figure:
         for axis, (title, column) in zip(row, columns.items(), strict=True):
             _draw_curves(axis, column, colour)
             axis.set_title(title, fontsize=10)
+        row[0].set_ylabel(f"{_name(setup)}\n{_quantity(curves[0])}")
     return figure
 
 
@@ -143,7 +144,7 @@ def against_replay(result: xr.Dataset, other: str, curve: str) -> Figure:
         _draw_curves(axis, setup.replay_curves.sel(replay_period=1, curve=[curve]), colour)
         _draw_curves(axis, rival.sel(curve=[curve]), colour, styles=["--"])
         axis.set_title(_name(setup), fontsize=10)
-    axes[0].set_ylabel(curve.replace(" ", " task's "))
+    axes[0].set_ylabel(_quantity(curve))
     return figure
 
 
@@ -153,6 +154,10 @@ def _setups(result: xr.Dataset) -> Iterator[xr.Dataset]:
 
 def _name(setup: xr.Dataset) -> str:
     return str(setup.setup.item()).removeprefix("set up ")
+
+
+def _quantity(curve: str) -> str:
+    return curve.replace(" error", " task's error").removesuffix(" specialised")
 
 
 def _grid(result: xr.Dataset, columns: int, **shared: Any) -> tuple[Figure, Any, Any]:

@@ -23,7 +23,7 @@ def check_engine(engine: str, e: Experiment) -> None:
     for setting, used in needs_weights.items():
         if used and engine != "weights":
             raise InputError(f"The {engine} engine cannot run {setting}. The weights engine can.")
-    mixed = e.teacher_activation not in (None, e.activation)
+    mixed = any(e.of_task("teacher_activation", task) not in (None, e.activation) for task in range(e.tasks))
     if e.ewc and e.fisher == "empirical" and not e.fisher_samples and (mixed or e.labels == "sign"):
         raise InputError(
             "The empirical Fisher has no closed form for sign labels or a separate teacher_activation. "

@@ -62,7 +62,7 @@ def _sampled_fisher(
         outputs, slopes = activate(rules.activation, inputs @ student.T)
         if empirical:
             labels = (
-                activate(rules.teacher_activation, inputs @ lesson.teachers[0].T)[0] @ lesson.teacher_heads[0]
+                activate(lesson.teacher_kinds[0], inputs @ lesson.teachers[0].T)[0] @ lesson.teacher_heads[0]
             )
             labels += lesson.noise[0] * rng.standard_normal(len(inputs))
             slopes *= (outputs @ head - (np.where(labels > 0, 1, -1) if rules.sign_labels else labels))[

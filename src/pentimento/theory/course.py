@@ -72,13 +72,15 @@ class Course:
             )
         rate = np.full(e.student, e.lr)
         rate[order[: e.of_task("frozen", task)]] = 0
+        student_kind, teacher_kinds = kinds_of(e)
         return Lesson(
             learner=self.learner,
-            rules=Rules(e.dim, *kinds_of(e), *replay, e.labels == "sign", e.batch_size, e.examples or 0),
+            rules=Rules(e.dim, student_kind, *replay, e.labels == "sign", e.batch_size, e.examples or 0),
             steps=_recorded_steps(e, e.length(task)),
             frame=self.frame,
             teachers=self.teachers[tasks],
             teacher_heads=self.start.teacher_heads[tasks],
+            teacher_kinds=teacher_kinds[tasks],
             head_of=tasks % len(self.learner.heads),
             noise=np.array([e.of_task("noise", each) for each in tasks]),
             input_noise=np.array([e.of_task("input_noise", each) for each in tasks]),

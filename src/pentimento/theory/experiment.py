@@ -1,6 +1,6 @@
 """The one description of a teacher-student experiment that all engines read."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from difflib import get_close_matches
 from numbers import Real
@@ -25,7 +25,7 @@ class Experiment:
         student, teacher: The number of hidden units in the student, and in each teacher.
         tasks: The number of teachers.
         activation: "erf" (meaning erf(z/√2)), "relu" or "linear".
-        teacher_activation: The teachers' activation, if it is not the student's.
+        teacher_activation: Per task, the teacher's activation, if it is not the student's.
         similarity: V. Each teacher's weights are V times the previous one's plus √(1 − V²) times new ones.
         relation: "rotation" takes new weights that are exactly orthonormal, so overlaps are exactly V.
             "interpolation" takes Gaussian ones (the paper's eq. 61), so overlaps stray by about 1/√D.
@@ -64,7 +64,7 @@ class Experiment:
     teacher: int = 1
     tasks: int = 2
     activation: str = "erf"
-    teacher_activation: str | None = None
+    teacher_activation: str | tuple[str, ...] | None = None
     similarity: float = 0.5
     relation: str = "rotation"
     shared_units: int = 0
@@ -126,25 +126,19 @@ class Experiment:
 
     def _checked(self, name: str, value: Any) -> Any:
         value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
-        if name in _CHOICES:
-            if not any(value == choice and type(value) is type(choice) for choice in _CHOICES[name]):
-                choices = ", ".join(str(choice).lower() for choice in _CHOICES[name])
-                raise InputError(f"{name} must be one of {choices}; not {value!r}.")
-            return value
+        rule = _RULES[name]
         several = isinstance(value, list | tuple | range)
         if name == "horizons":
-            return tuple(
-                sorted({_RANGES[name].check(name, item) for item in (value if several else [value])})
-            )
+            return tuple(sorted({rule.check(name, item) for item in (value if several else [value])}))
         if several and name in _PER_TASK:
             if len(value) != self.tasks:
                 raise InputError(
                     f"{name} has {len(value)} values for {self.tasks} tasks. Give one, or one each."
                 )
-            return tuple(_RANGES[name].check(name, item) for item in value)
+            return tuple(rule.check(name, item) for item in value)
         if several:
             raise InputError(f"{name} takes one value, not {value!r}. To run several, put them in the sweep.")
-        return _RANGES[name].check(name, value)
+        return rule.check(name, value)
 
     def _check_together(self) -> None:
         tasks = range(self.tasks)
@@ -195,22 +189,34 @@ class Range(NamedTuple):
         return self.kind(value)
 
 
+class Choice(NamedTuple):
+    """The words, or truth values, that a setting may take."""
+
+    options: tuple[Any, ...]
+
+    def check(self, name: str, value: Any) -> Any:
+        """`value`, if it is one of the options."""
+        if not any(type(value) is type(option) and value == option for option in self.options):
+            raise InputError(
+                f"{name} must be one of {', '.join(map(str, self.options)).lower()}; not {value!r}."
+            )
+        return value
+
+
 def _each(names: str, rule: Any) -> dict[str, Any]:
     return dict.fromkeys(names.split(), rule)
 
 
-_PER_TASK = ("frozen", "noise", "input_noise", "time", "steps", "threshold")
-_CHOICES = {
-    **_each("activation teacher_activation", ("erf", "relu", "linear")),
-    **_each("copy_head reinitialise", (True, False)),
-    "relation": ("rotation", "interpolation"),
-    "teacher_head": ("ones", "signs", "normal"),
-    "heads": ("separate", "shared", "fixed"),
-    "freeze": ("first", "important"),
-    "labels": ("output", "sign"),
-    "fisher": ("model", "empirical"),
-}
-_RANGES = {
+_PER_TASK = ("teacher_activation", "frozen", "noise", "input_noise", "time", "steps", "threshold")
+_RULES = {
+    **_each("activation teacher_activation", Choice(("erf", "relu", "linear"))),
+    **_each("copy_head reinitialise", Choice((True, False))),
+    "relation": Choice(("rotation", "interpolation")),
+    "teacher_head": Choice(("ones", "signs", "normal")),
+    "heads": Choice(("separate", "shared", "fixed")),
+    "freeze": Choice(("first", "important")),
+    "labels": Choice(("output", "sign")),
+    "fisher": Choice(("model", "empirical")),
     **_each("student teacher tasks", Range(int, 1, 1024)),
     **_each("shared_units frozen", Range(int, 0, 1024)),
     **_each("similarity readout_similarity", Range(float, -1, 1)),
@@ -227,9 +233,7 @@ _RANGES = {
 SETTINGS = tuple(field.name for field in fields(Experiment))
 
 
-def check_names(
-    names: Iterable[str] | Mapping[str, Any], where: str, known: Iterable[str] = SETTINGS
-) -> None:
+def check_names(names: Iterable[str], where: str, known: Iterable[str] = SETTINGS) -> None:
     """Refuse a name that is not a setting, and suggest the one that was meant."""
     known = list(known)
     for name in names:

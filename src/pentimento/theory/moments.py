@@ -36,10 +36,11 @@ class Moments(NamedTuple):
         return heads * (0.5 * heads * own - (heads @ self.hidden - self.cross))
 
 
-def kinds_of(experiment: Experiment) -> tuple[int, int]:
-    """The codes of the student's and the teachers' activations."""
-    student = experiment.activation
-    return ACTIVATIONS.index(student), ACTIVATIONS.index(experiment.teacher_activation or student)
+def kinds_of(experiment: Experiment) -> tuple[int, np.ndarray]:
+    """The codes of the student's activation and of each teacher's."""
+    names = [experiment.of_task("teacher_activation", task) for task in range(experiment.tasks)]
+    student = ACTIVATIONS.index(experiment.activation)
+    return student, np.array([student if name is None else ACTIVATIONS.index(name) for name in names])
 
 
 def gram_of(along: np.ndarray, overlap: np.ndarray, teachers: np.ndarray) -> np.ndarray:
@@ -51,25 +52,26 @@ def gram_of(along: np.ndarray, overlap: np.ndarray, teachers: np.ndarray) -> np.
 
 def moments_of(experiment: Experiment, grams: np.ndarray, teacher_heads: np.ndarray) -> Moments:
     """The moments for Gram matrices of the student's units followed by those of each teacher."""
-    (student, teacher), (tasks, size) = kinds_of(experiment), teacher_heads.shape
+    (student, teachers), (tasks, size) = kinds_of(experiment), teacher_heads.shape
     units = grams.shape[-1] - tasks * size
     readout = (np.eye(tasks)[:, :, None] * teacher_heads).reshape(tasks, -1)  # (tasks, F), block diagonal
+    kinds = np.repeat([student, *teachers[:tasks]], [units, *[size] * tasks])
     if experiment.labels == "sign":
-        return _sampled_moments(student, teacher, grams, readout)
-    outputs = output_moments(np.repeat([student, teacher], [units, tasks * size]), grams)
+        return _sampled_moments(kinds, grams, readout)
+    outputs = output_moments(kinds, grams)
     label = np.sum(readout @ outputs[:, units:, units:] * readout, -1)
     return Moments(outputs[:, :units, :units], readout @ outputs[:, units:, :units], label)
 
 
-def _sampled_moments(student: int, teacher: int, grams: np.ndarray, readout: np.ndarray) -> Moments:
+def _sampled_moments(kinds: np.ndarray, grams: np.ndarray, readout: np.ndarray) -> Moments:
     """One fixed test set, drawn as fields rather than inputs, so that its cost does not depend on D."""
     units = grams.shape[-1] - readout.shape[-1]
     sample = Draw.TEST.generator(0).standard_normal((grams.shape[-1], _TEST_SET))
     hidden, cross = [], []
     for variances, axes in zip(*np.linalg.eigh(grams), strict=True):
         fields = axes * np.sqrt(variances.clip(0)) @ axes.T @ sample
-        outputs = activate(student, fields[:units])[0]
-        labels = np.where(readout @ activate(teacher, fields[units:])[0] > 0, 1.0, -1.0)
+        every = np.array([activate(kind, field)[0] for kind, field in zip(kinds, fields, strict=True)])
+        outputs, labels = every[:units], np.where(readout @ every[units:] > 0, 1.0, -1.0)
         hidden.append(outputs @ outputs.T / _TEST_SET)
         cross.append(labels @ outputs.T / _TEST_SET)
     return Moments(np.array(hidden), np.array(cross), np.ones((len(grams), len(readout))))

@@ -36,7 +36,6 @@ class Rules(NamedTuple):
 
     dim: int
     activation: int
-    teacher_activation: int
     period: int  # After this many examples of the current task...
     duration: int  # ...come this many of an earlier one.
     sign_labels: bool
@@ -54,6 +53,7 @@ class Lesson:
     frame: np.ndarray  # (F, d): an orthonormal basis of all teachers.
     teachers: np.ndarray  # (A, M, d)
     teacher_heads: np.ndarray  # (A, M)
+    teacher_kinds: np.ndarray  # (A,): each teacher's activation.
     head_of: np.ndarray  # (A,): the row of `heads` that each task uses.
     noise: np.ndarray  # (A,)
     input_noise: np.ndarray  # (A,)

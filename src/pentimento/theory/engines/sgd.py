@@ -30,7 +30,8 @@ def train(lessons: Sequence[Lesson]) -> list[Trace]:
     for lesson in lessons:
         shapes = lesson.teachers.shape, lesson.learner.student.shape, lesson.learner.heads.shape
         noisy = bool(lesson.noise.any())
-        alike[lesson.rules, shapes, noisy, lesson.steps.tobytes(), lesson.head_of.tobytes()].append(lesson)
+        layout = np.r_[lesson.steps, lesson.head_of, lesson.teacher_kinds].tobytes()
+        alike[lesson.rules, shapes, noisy, layout].append(lesson)
     traces: dict[Lesson, Trace] = {}
     for waiting in alike.values():
         while waiting:
@@ -63,7 +64,7 @@ def _train_together(group: list[Lesson], width: int) -> list[Trace]:
     ]
     streams = np.array([lesson.learner.stream for lesson in group], np.uint64)
     scratch = np.zeros((_BLOCK, size + 2, width)), np.zeros((units + 5, units, width))
-    settings = *rules[:5], bool(first.noise.any()), first.head_of, (0,) * width
+    settings = *rules[:4], bool(first.noise.any()), first.head_of, first.teacher_kinds, (0,) * width
     arguments: list[Any] = [streams, *arrays, *scratch, *settings]
     records = [np.empty((len(first.steps) - 1, *array.shape)) for array in arrays[:3]]
     for index, (begin, end) in enumerate(zip(first.steps, first.steps[1:], strict=False)):
@@ -100,8 +101,8 @@ def _advance(
     begin: int, end: int, streams: Any,
     fixed: Any, rest: Any, heads: Any, teachers: Any, teacher_heads: Any, noise: Any,
     rates: Any, kept: Any, drawn: Any, draws: Any, scratch: Any,
-    dim: int, activation: int, teacher_activation: int, period: int, duration: int,
-    noisy: bool, head_of: Any, width: Any,
+    dim: int, activation: int, period: int, duration: int,
+    noisy: bool, head_of: Any, teacher_kinds: Any, width: Any,
 ) -> None:  # fmt: skip
     """Take steps `begin` to `end` in place. Only the lower triangle of P is kept up."""
     A, P, h = as_lanes(fixed, width), as_lanes(rest, width), as_lanes(heads, width)
@@ -122,7 +123,7 @@ def _advance(
                 field = B[task, m, 0] * x[s, 0]
                 for f in range(1, F):
                     field = fma(B[task, m, f], x[s, f], field)
-                label = fma(v[task, m], activate(teacher_activation, field)[0], label)
+                label = fma(v[task, m], activate(teacher_kinds[task], field)[0], label)
 
             delta = 0.0 - label
             for i in range(K):

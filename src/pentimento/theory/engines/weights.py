@@ -27,7 +27,8 @@ def _train(lesson: Lesson) -> Trace:
     stream = np.array([start.stream], np.uint64)
     kept = np.broadcast_to(lesson.kept(), student.shape)[:, : None if lesson.pull.any() else 0].copy()
     inputs, labels = np.empty((rules.batch_size, rules.dim)), np.empty(rules.batch_size)
-    source = lesson.teachers, lesson.teacher_heads, lesson.noise, lesson.input_noise, lesson.training_sets
+    teachers = lesson.teachers, lesson.teacher_heads, lesson.teacher_kinds
+    source = *teachers, lesson.noise, lesson.input_noise, lesson.training_sets
     update = lesson.rate, lesson.head_rate, lesson.anchor, kept, path
     stride = max(1, _WORK_PER_CALL // inputs.size)
     records = []
@@ -46,7 +47,7 @@ def _advance(
     begin: int, end: int, streams: Any, student: Any, heads: Any, head_of: Any,
     inputs: Any, labels: Any, source: Any, update: Any, rules: Any,
 ) -> None:  # fmt: skip
-    teachers, teacher_heads, noise, input_noise, training_sets = source
+    teachers, teacher_heads, teacher_kinds, noise, input_noise, training_sets = source
     rate, head_rate, anchor, kept, path = update
     for now in range(begin, end):
         task = task_at(now, len(head_of), rules.period, rules.duration)
@@ -59,7 +60,7 @@ def _advance(
             for j in range(len(x)):
                 x[j], stream = normal(stream)
             for m in range(teachers.shape[1]):
-                output = _activate(rules.teacher_activation, _dot(teachers[task, m], x))[0]
+                output = _activate(teacher_kinds[task], _dot(teachers[task, m], x))[0]
                 label += teacher_heads[task, m] * output
             error, stream = normal(stream)
             label += noise[task] * error
