@@ -1,9 +1,13 @@
 """L2-regularised multinomial logistic regression by preconditioned L-BFGS."""
 
 from collections import deque
+from collections.abc import Callable
 
 import numpy as np
 
+Operator = Callable[[np.ndarray], np.ndarray]
+
+_EXACT_SIZE = 120  # How many weights get their exact Hessian in the preconditioner.
 _MEMORY = 12
 _MAX_ITERATIONS = 2000
 
@@ -11,9 +15,9 @@ _MAX_ITERATIONS = 2000
 class Logistic:
     """Minimises mean cross-entropy + strength/2 · ‖weights‖², leaving the bias free.
 
-    `design` is (examples, columns) in float32: nearly uncorrelated columns, and last a column of ones.
-    The Hessian is then close to curvature · variance + strength in each column, and starting L-BFGS from
-    the inverse of that removes the features' conditioning from the problem.
+    `design` is (examples, columns) in float32, best in Fortran order: nearly uncorrelated columns of rising
+    variance, and last a column of ones. The Hessian then has a cheap approximation, and starting L-BFGS from
+    that takes the features' conditioning out of the problem.
     """
 
     def __init__(self, design: np.ndarray, targets: np.ndarray, classes: int) -> None:
@@ -36,11 +40,12 @@ class Logistic:
         objective = loss + np.vdot(weights, penalty * weights) / 2
         gradient = self._gradient(residual) + penalty * weights
         history: deque[tuple[np.ndarray, np.ndarray, float]] = deque(maxlen=_MEMORY)
-        for _ in range(_MAX_ITERATIONS):
-            diagonal = 1 / (self._curvature(residual) * self._variance + penalty)
-            direction = -_inverse_hessian_times(gradient, history, diagonal)
+        for iteration in range(_MAX_ITERATIONS):
+            if iteration in (0, 3) or iteration % 20 == 10:
+                precondition = self._preconditioner(residual, penalty)
+            direction = -_inverse_hessian_times(gradient, history, precondition)
             slope = np.vdot(gradient, direction)
-            if max(-slope, np.vdot(gradient, diagonal * gradient)) <= 2 * tolerance * objective:
+            if -slope <= 2 * tolerance * objective:
                 return weights, True
             # Logits are linear in the weights, so the line search needs no further pass over the features.
             change = self._logits(direction)
@@ -72,7 +77,7 @@ class Logistic:
         return weights.astype(np.float32) @ self.design.T
 
     def _gradient(self, residual: np.ndarray) -> np.ndarray:
-        gradient = (residual @ self.design).astype(float) / len(self.design)
+        gradient = (self.design.T @ residual.T).T.astype(float, order="C") / len(self.design)
         return gradient - gradient.mean(
             0
         )  # Adding the same to every class changes nothing; keep rounding out.
@@ -91,24 +96,60 @@ class Logistic:
         residual /= right + wrong
         return float(np.mean(np.log1p(right - 1 + wrong) - true, dtype=float)), residual
 
-    def _curvature(self, residual: np.ndarray) -> float:
-        """The mean non-zero eigenvalue of diag(p) − ppᵀ. Its trace 1 − Σp² equals −2 r_true − Σr²."""
-        trace = (-2 * residual.take(self._true).sum() - np.vdot(residual, residual)) / len(self.design)
-        return max(float(trace), 1e-8) / max(self.classes - 1, 1)
+    def _preconditioner(self, residual: np.ndarray, penalty: np.ndarray) -> Operator:
+        """An approximate inverse Hessian. Each example adds (diag(p) − ppᵀ) ⊗ xxᵀ to the true one.
+
+        On the last columns, which have the most variance, it is exact. On each of the others it is the mean of
+        diag(p) − ppᵀ times that column's variance.
+        """
+        classes, count = residual.shape
+        p = residual.copy()
+        p.put(self._true, p.take(self._true) + 1)
+        p[p < 1e-7] = 0
+        between = (p @ p.T).astype(float) / count
+        curvature, axes = np.linalg.eigh(np.diag(between.sum(1)) - between)
+        diagonal = 1 / (np.maximum(curvature, 1e-8)[:, None] * self._variance + penalty)
+        diagonal[np.abs(axes.sum(0)).argmax()] = 0  # Nothing depends on what all classes have in common.
+        exact = min(_EXACT_SIZE // classes, len(penalty))
+        inverse = self._inverse_block(p, penalty[-exact:], max(curvature[-1], 1e-8)) if exact else None
+
+        def apply(vector: np.ndarray) -> np.ndarray:
+            result = axes @ (diagonal * (axes.T @ vector))
+            if inverse is not None:
+                result[:, -exact:] = (inverse @ vector[:, -exact:].ravel()).reshape(classes, exact)
+            return result
+
+        return apply
+
+    def _inverse_block(self, p: np.ndarray, penalty: np.ndarray, curvature: float) -> np.ndarray:
+        """The inverse Hessian of the last `len(penalty)` columns' weights, given probabilities `p`."""
+        (classes, count), exact = p.shape, len(penalty)
+        x = self.design[:, -exact:].T
+        sums = np.zeros((classes * exact, classes * exact))
+        for at in range(0, count, 8192):
+            px = (p[:, None, at : at + 8192] * x[:, at : at + 8192]).reshape(len(sums), -1)
+            sums += px @ px.T
+        block, own = -sums.reshape(classes, exact, classes, exact) / count, np.arange(classes)
+        block[own, :, own] -= block.sum(2)  # p sums to one, so diag(p) is the row sums of ppᵀ.
+        # Stiffen the direction common to all classes, which is flat, and damp the rest a little.
+        stiffness = np.kron(
+            1 / classes + 1e-4 * np.eye(classes), np.diag(curvature * self._variance[-exact:])
+        )
+        return np.linalg.inv(block.reshape(sums.shape) + stiffness + np.diag(np.tile(penalty, classes)))
 
 
 def _inverse_hessian_times(
-    vector: np.ndarray, history: deque[tuple[np.ndarray, np.ndarray, float]], diagonal: np.ndarray
+    vector: np.ndarray, history: deque[tuple[np.ndarray, np.ndarray, float]], precondition: Operator
 ) -> np.ndarray:
-    """The two-loop recursion of L-BFGS, starting from `diagonal` scaled to fit the latest step."""
+    """The two-loop recursion of L-BFGS, starting from `precondition` scaled to fit the latest step."""
     result, factors = vector.copy(), []
     for moved, turned, inverse in reversed(history):
         factors.append(inverse * np.vdot(moved, result))
         result -= factors[-1] * turned
-    result *= diagonal
+    result = precondition(result)
     if history:
         _, turned, inverse = history[-1]
-        result /= inverse * np.vdot(turned, diagonal * turned)
+        result /= inverse * np.vdot(turned, precondition(turned))
     for (moved, turned, inverse), factor in zip(history, reversed(factors), strict=True):
         result += (factor - inverse * np.vdot(turned, result)) * moved
     return result

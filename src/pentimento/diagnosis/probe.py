@@ -52,11 +52,11 @@ def principal_design(cloud: Cloud) -> tuple[np.ndarray, np.ndarray]:
     values, vectors = np.linalg.eigh(cloud.gram)
     kept = values > 1e-13 * values[-1]
     basis = cloud.centred.T @ (vectors[:, kept] / np.sqrt(values[kept])) if cloud.wide else vectors[:, kept]
-    basis *= np.sqrt(cloud.examples) / cloud.norm
-    design = np.ones((cloud.examples, basis.shape[1] + 1), np.float32)
+    scale, turn = np.sqrt(cloud.examples) / cloud.norm, basis.T.astype(np.float32)
+    design = np.ones((len(turn) + 1, cloud.examples), np.float32)
     for at in range(0, cloud.examples, 1024):
-        design[at : at + 1024, :-1] = cloud.centred[at : at + 1024] @ basis
-    return design, basis
+        design[:-1, at : at + 1024] = turn @ (scale * cloud.centred[at : at + 1024]).astype(np.float32).T
+    return design.T, scale * basis
 
 
 def held_out(targets: np.ndarray, seed: int) -> np.ndarray:
@@ -105,7 +105,9 @@ def _tune(
     guess, held = first_guess(design, targets, classes), held_out(targets, seed)
     if not held.any():
         return float(STRENGTHS[guess]), None
-    fit, check = (Logistic(design[rows], targets[rows], classes) for rows in (~held, held))
+    fit, check = (
+        Logistic(design.T.compress(rows, axis=1).T, targets[rows], classes) for rows in (~held, held)
+    )
     solved: dict[int, np.ndarray] = {}
 
     def loss(index: int) -> float:

@@ -68,10 +68,10 @@ class Run:
             for phase in task.phases:
                 self.head(task, phase)
 
-    def features(self, task: Task, phase: int, split: str) -> np.ndarray:
-        """(examples, units) for `split`, "train" or "test"."""
+    def features(self, task: Task, phase: int, split: str, rows: np.ndarray | None = None) -> np.ndarray:
+        """(examples, units) for `split`, "train" or "test"; or just the given `rows` of that."""
         key = task.keys[phase, split]
-        features, count = self._numbers(key), len(task.labels[split])
+        features, count = self._read(key), len(task.labels[split])
         if features.ndim != 2 or len(features) != count or not features.shape[1]:
             raise self._error(
                 key, f"has shape {features.shape}, but must be ({count}, units) to match its labels"
@@ -80,7 +80,7 @@ class Run:
             raise self._error(
                 key, f"has {features.shape[1]} units, and the limit is {MAX_UNITS}. Pool the layer"
             )
-        return features
+        return self._finite(key, features if rows is None else features[rows])
 
     def both_splits(self, task: Task, phase: int) -> tuple[np.ndarray, np.ndarray]:
         """Training and test features, checked against each other and against a head given for this phase."""
@@ -240,7 +240,9 @@ class Run:
             raise self._error(key, f"is truncated or cannot be read as an array ({error})") from error
 
     def _numbers(self, key: str) -> np.ndarray:
-        array = self._read(key)
+        return self._finite(key, self._read(key))
+
+    def _finite(self, key: str, array: np.ndarray) -> np.ndarray:
         if array.dtype.kind not in "biuf":
             raise self._error(key, f"must hold real numbers, not {array.dtype}")
         if not np.isfinite(array).all():

@@ -1,0 +1,155 @@
+"""The whole diagnosis of a run, against scikit-learn's LogisticRegression with SciPy's Procrustes.
+
+    python benchmarks/diagnosis.py RUN        a run recorded by `pentimento train`
+    python benchmarks/diagnosis.py --memory   peak memory on synthetic runs of growing size
+
+The peer solves the same problems: the same scaled features, held-out examples, strengths and search, with warm
+starts and without dead units. Its first guess of the strength comes free, and it does not have to draw the
+bootstrap, CKA, MDS or unit importances. Times are CPU seconds on one thread.
+"""
+
+import argparse
+import tempfile
+import time
+import tracemalloc
+
+import numpy as np
+from scipy.linalg import orthogonal_procrustes
+from scipy.special import log_softmax
+from sklearn.linear_model import LogisticRegression
+from threadpoolctl import threadpool_limits
+
+import pentimento
+from pentimento.diagnosis import probe
+from pentimento.diagnosis.cloud import Cloud
+from pentimento.diagnosis.sources import open_runs
+from pentimento.diagnosis.store import Store
+
+
+def cross_entropy(logits: np.ndarray, targets: np.ndarray) -> float:
+    return -log_softmax(logits.astype(float), axis=1)[np.arange(len(targets)), targets].mean()
+
+
+def peer_probe(train: np.ndarray, targets: np.ndarray, guess: int, tolerance: float, dtype: str) -> tuple:
+    alive = train.std(0) > 0
+    mean, scale = train[:, alive].mean(0), np.sqrt(train.var(0, dtype=float).sum())
+    x, held = ((train[:, alive] - mean) / scale).astype(dtype), probe.held_out(targets, 0)
+    fit, model, solved = x[~held], LogisticRegression(warm_start=True, max_iter=10_000), {}
+
+    def loss(index: int) -> float:
+        if start := solved.get(index - 1, solved.get(index + 1)):
+            model.coef_, model.intercept_ = start
+        model.set_params(C=1 / (probe.STRENGTHS[index] * len(fit)), tol=30 * tolerance).fit(
+            fit, targets[~held]
+        )
+        solved[index] = model.coef_.copy(), model.intercept_.copy()
+        return cross_entropy(model.decision_function(x[held]), targets[held])
+
+    best = probe.descend(loss, guess)
+    model.coef_, model.intercept_ = solved[best]
+    model.set_params(C=1 / (probe.STRENGTHS[best] * len(x)), tol=tolerance).fit(x, targets)
+    weight = np.zeros((len(model.coef_), train.shape[1]))
+    weight[:, alive] = model.coef_ / scale
+    return weight, model.intercept_ - weight[:, alive] @ mean, probe.STRENGTHS[best]
+
+
+def objective(
+    weight: np.ndarray, bias: np.ndarray, strength: float, train: np.ndarray, targets: np.ndarray
+) -> float:
+    return (
+        cross_entropy(train @ weight.T + bias, targets)
+        + strength / 2 * (weight**2).sum() * train.var(0, dtype=float).sum()
+    )
+
+
+def peer_procrustes(now: np.ndarray, onset: np.ndarray, test: np.ndarray) -> np.ndarray:
+    x, y = now - now.mean(0, dtype=float), onset - onset.mean(0, dtype=float)
+    rotation, overlap = orthogonal_procrustes(x, y)
+    return overlap / (x**2).sum() * (test - now.mean(0)) @ rotation + onset.mean(0)
+
+
+def speed(path: str, tolerance: float, dtype: str, tasks: int | None) -> None:
+    ((run,),) = open_runs(path)
+    arrays = Store(path).layer(run.layer)
+    chosen = run.tasks[:tasks]
+    subset = {key: arrays[key] for task in chosen for key in task.keys.values()} if tasks else path
+    pentimento.diagnose  # noqa: B018 (imports are not timed)
+    started = time.process_time()
+    ours = pentimento.diagnose(subset, repair=False).squeeze(["run", "layer"])
+    our_time, peer_time, differences, gaps = time.process_time() - started, 0.0, [], []
+    for task in chosen:
+        targets, truth, head = task.labels["train"], task.labels["test"], run.head(task, task.onset)
+        for phase in task.phases:
+            train, test = run.both_splits(task, phase)
+            guess = probe.first_guess(probe.principal_design(Cloud(train))[0], targets, len(task.classes))
+            started = time.process_time()
+            weight, bias, strength = peer_probe(train, targets, guess, tolerance, dtype)
+            predicted = {"diagnostic": (test @ weight.T + bias).argmax(1)}
+            if phase > task.onset:
+                predicted["continual"] = head.predict(test)
+                predicted["procrustes"] = head.predict(
+                    peer_procrustes(train, run.features(task, task.onset, "train"), test)
+                )
+            peer_time += time.process_time() - started
+            cell = ours.sel(task=task.name, phase=phase)
+            differences += [
+                abs(np.mean(labels == truth) - float(cell[name])) for name, labels in predicted.items()
+            ]
+            if phase in (task.onset, task.phases[-1]):
+                own = probe.fit_probe(train, targets, strength=strength)
+                gaps.append(
+                    objective(weight, bias, strength, train, targets)
+                    / objective(own.weight, own.bias, strength, train, targets)
+                    - 1
+                )
+    print(f"{len(chosen)} tasks, {len(run.phases)} phases, {train.shape[1]} features, {len(train)} examples")
+    print(f"pentimento {our_time:.1f} s, peer {peer_time:.1f} s: {peer_time / our_time:.1f} times faster")
+    print(f"accuracies differ by {np.mean(differences):.5f} on average and {max(differences):.4f} at most")
+    print(
+        f"the peer's objective is above ours by a fraction {np.median(gaps):.1e} (median), {min(gaps):.1e} (least)"
+    )
+
+
+def memory() -> None:
+    """Peak allocated memory. Pages of the memory-mapped store belong to the system's cache, and are not counted."""
+    rng = np.random.default_rng(0)
+    pentimento.diagnose  # noqa: B018 (imports are not counted)
+    for tasks, examples in ((2, 5000), (5, 5000), (2, 50_000)):
+        with tempfile.TemporaryDirectory() as folder:
+            store = Store.create(folder, ["features"], {})
+            for task in range(tasks):
+                store.put("features", f"{task}/onset", np.array(task))
+                means = rng.normal(0, 0.1, (10, 512)).astype(np.float32)
+                for split, count in (("train", examples), ("test", examples // 5)):
+                    labels = np.arange(count) % 10
+                    store.put("features", f"{task}/labels_{split}", labels)
+                    for phase in range(tasks):
+                        store.put(
+                            "features",
+                            f"{task}/{phase}/{split}",
+                            means[labels] + rng.standard_normal((count, 512), np.float32),
+                        )
+            store.commit()
+            tracemalloc.start()
+            pentimento.diagnose(folder, repair=False)
+            peak, one = tracemalloc.get_traced_memory()[1] / 1e6, 1.2 * examples * 512 * 4 / 1e6
+            tracemalloc.stop()
+        print(
+            f"{tasks} tasks and phases, {examples} examples: run {tasks**2 * one:.0f} MB, "
+            f"peak {peak:.0f} MB, which is {peak / one:.1f} times one task in one phase"
+        )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("run", nargs="?")
+    parser.add_argument("--memory", action="store_true")
+    parser.add_argument("--tasks", type=int, help="use only the first tasks")
+    parser.add_argument("--tolerance", type=float, default=1e-6, help="of the peer's final fit")
+    parser.add_argument("--dtype", default="float32", help="of the peer's features")
+    arguments = parser.parse_args()
+    with threadpool_limits(1):
+        if arguments.run:
+            speed(arguments.run, arguments.tolerance, arguments.dtype, arguments.tasks)
+        if arguments.memory:
+            memory()
