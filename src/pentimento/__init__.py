@@ -1,1 +1,73 @@
-"""Explain, diagnose and repair forgetting."""
+"""Explain, diagnose and repair forgetting in neural networks that keep learning.
+
+The names in `__all__` are the whole public interface. Each is imported on first use, so `import pentimento`
+is instant, and only `Recorder`, `Realigner` and `diagnose_finetuning` need PyTorch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from pentimento.core.errors import InputError
+from pentimento.core.version import __version__
+
+if TYPE_CHECKING:
+    from pentimento.api.diagnose import diagnose
+    from pentimento.api.finetuning import diagnose_finetuning
+    from pentimento.api.realign import realign
+    from pentimento.core.results import load_result, save_result
+    from pentimento.deep.realigner import Realigner
+    from pentimento.deep.recorder import Recorder
+    from pentimento.diagnosis.recordings import diagnose_trials
+    from pentimento.repair.export import save_heads
+    from pentimento.report.page import figures, write_report
+    from pentimento.theory.experiment import Experiment
+    from pentimento.theory.mixing import MixingSettings, mix
+    from pentimento.theory.simulate import simulate
+
+__all__ = [
+    "Experiment",
+    "InputError",
+    "MixingSettings",
+    "Realigner",
+    "Recorder",
+    "__version__",
+    "diagnose",
+    "diagnose_finetuning",
+    "diagnose_trials",
+    "figures",
+    "load_result",
+    "mix",
+    "realign",
+    "save_heads",
+    "save_result",
+    "simulate",
+    "write_report",
+]
+
+_HOMES = {
+    "Experiment": "theory.experiment",
+    "MixingSettings": "theory.mixing",
+    "Realigner": "deep.realigner",
+    "Recorder": "deep.recorder",
+    "diagnose": "api.diagnose",
+    "diagnose_finetuning": "api.finetuning",
+    "diagnose_trials": "diagnosis.recordings",
+    "figures": "report.page",
+    "load_result": "core.results",
+    "mix": "theory.mixing",
+    "realign": "api.realign",
+    "save_heads": "repair.export",
+    "save_result": "core.results",
+    "simulate": "theory.simulate",
+    "write_report": "report.page",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'pentimento' has no attribute {name!r}")
+    return getattr(import_module(f"pentimento.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

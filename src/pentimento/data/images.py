@@ -20,6 +20,22 @@ _TEST_NAMES = ("test", "validation", "val")
 _IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm"}
 
 
+def read_protocol_data(
+    root: Path, pretrain_folder: Path | None, *, pretrain: bool
+) -> tuple[ImageSet, ImageSet | None]:
+    """The images to cut tasks from and, if asked, those to pretrain on."""
+    tasks_folder, cifar10 = find_cifar(root)
+    pretrain_folder = pretrain_folder or cifar10
+    images = read_images(tasks_folder)
+    if not pretrain:
+        return images, None
+    if pretrain_folder is None:
+        raise InputError(
+            f"{root} has no cifar10 folder to pretrain on. Give --pretrain-data, or --pretrain-epochs 0. {WHERE}"
+        )
+    return images, read_images(pretrain_folder)
+
+
 def find_cifar(root: Path) -> tuple[Path, Path | None]:
     """The folders of the task data and the pretraining data.
 

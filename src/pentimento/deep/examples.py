@@ -23,13 +23,16 @@ _BATCH = 128
 _LABEL_KEYS = ("labels", "label", "y", "target")
 
 
-def draw(data: Any, name: str, limit: int | None) -> Iterator[tuple[Inputs, np.ndarray]]:
+def draw(
+    data: Any, name: str, limit: int | None, labelled: bool = True
+) -> Iterator[tuple[Inputs, np.ndarray]]:
     """One pass over `data` as (inputs, labels) batches, leaving every random state as it was.
 
     `data` is a loader, a `Dataset`, a list of batches or an `(inputs, labels)` pair. If it has more
     than `limit` examples, about that many are kept at random, since a loader may be sorted by class.
+    Unless it must be `labelled`, labels that are absent or not classes come back as zeros.
     """
-    batches = _as_batches(data, name)
+    batches = _as_batches(data if labelled or not torch.is_tensor(data) else (data, data), name)
     samplers = (
         getattr(batches, "sampler", None),
         getattr(getattr(batches, "batch_sampler", None), "sampler", None),
@@ -38,7 +41,7 @@ def draw(data: Any, name: str, limit: int | None) -> Iterator[tuple[Inputs, np.n
     rng, share, count = np.random.default_rng(0), None, 0
     with kept_randomness(*(each for each in generators if isinstance(each, torch.Generator))):
         for batch in batches:
-            inputs, labels = _unpack(batch, name)
+            inputs, labels = _unpack(batch, name, labelled)
             if share is None:
                 share = _share_to_keep(batches, len(labels), limit)
             rows = np.flatnonzero(rng.random(len(labels)) < share)
@@ -47,6 +50,12 @@ def draw(data: Any, name: str, limit: int | None) -> Iterator[tuple[Inputs, np.n
                 yield {key: value[rows].contiguous() for key, value in inputs.items()}, labels[rows]
     if not count:
         raise InputError(f"{name} has no examples.")
+
+
+def check_limit(limit: int | None) -> None:
+    """Refuse a `max_examples` that would keep nothing."""
+    if limit is not None and limit < 1:
+        raise InputError(f"max_examples is {limit}; it must be at least 1, or None.")
 
 
 def freeze(batches: Iterable[tuple[Inputs, np.ndarray]], folder: Path) -> np.ndarray:
@@ -100,29 +109,37 @@ def _as_batches(data: Any, name: str) -> Iterable[Any]:
     return data
 
 
-def _unpack(batch: Any, name: str) -> tuple[Inputs, np.ndarray]:
-    label_key = (
-        next((key for key in _LABEL_KEYS if key in batch), None) if isinstance(batch, Mapping) else None
-    )
-    if label_key:
+def _unpack(batch: Any, name: str, labelled: bool) -> tuple[Inputs, np.ndarray]:
+    inputs, labels = batch, None
+    if isinstance(batch, Mapping):
+        label_key = next((key for key in _LABEL_KEYS if key in batch), None)
         inputs = {key: value for key, value in batch.items() if key != label_key and torch.is_tensor(value)}
-        labels = batch[label_key]
-    elif isinstance(batch, tuple | list) and len(batch) >= 2:
-        inputs, labels = batch[:2]
-    else:
-        raise InputError(f"Each batch of {name} must be (inputs, labels, ...) or a dictionary with 'labels'.")
+        labels = batch.get(label_key)
+    elif isinstance(batch, tuple | list):
+        inputs, labels = (*batch, None)[:2]
     if not isinstance(inputs, Mapping):
         inputs = {
             str(at): part for at, part in enumerate(inputs if isinstance(inputs, tuple | list) else [inputs])
         }
-    labels = labels.detach().cpu().numpy() if torch.is_tensor(labels) else np.asarray(labels)
+    if not inputs or not all(
+        isinstance(value, torch.Tensor | np.ndarray) and value.ndim for value in inputs.values()
+    ):
+        raise InputError(f"The inputs of {name} must be tensors, with one row for each example.")
+    if labelled and labels is None:
+        raise InputError(f"Each batch of {name} must be (inputs, labels, ...) or a dictionary with 'labels'.")
+    classes = torch.is_tensor(labels) and labels.ndim == 1 and not labels.is_floating_point()
+    labels = (
+        _class_labels(labels, name) if labelled or classes else np.zeros(len(next(iter(inputs.values()))))
+    )
+    for key, value in inputs.items():
+        if len(value) != len(labels):
+            raise InputError(f"Input {key} of {name} has {len(value)} rows for {len(labels)} labels.")
+    return {key: torch.as_tensor(value).detach().cpu() for key, value in inputs.items()}, labels
+
+
+def _class_labels(given: Any, name: str) -> np.ndarray:
+    labels = given.detach().cpu().numpy() if torch.is_tensor(given) else np.asarray(given)
     labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
-    labels = labels.astype(str) if labels.dtype == object else labels
     if labels.ndim != 1:
         raise InputError(f"The labels of {name} have shape {labels.shape}; give one class per example.")
-    for key, value in inputs.items():
-        if not isinstance(value, torch.Tensor | np.ndarray) or value.shape[:1] != labels.shape:
-            raise InputError(
-                f"Input {key} of {name} must be a tensor with one row for each of {len(labels)} labels."
-            )
-    return {key: torch.as_tensor(value).detach().cpu() for key, value in inputs.items()}, labels
+    return labels.astype(str) if labels.dtype == object else labels

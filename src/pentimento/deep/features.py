@@ -2,7 +2,8 @@
 
 import difflib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -65,13 +66,17 @@ class Tap:
             and np.allclose(values, seen, rtol=1e-2, atol=1e-3 * np.abs(seen).max())
         ]
 
+    def usable(self, inputs: Inputs, forward: Forward | None = None) -> list[str]:
+        """The layers that run and give one vector for each example, in the order that they run."""
+        return list(self._run(inputs, forward, strict=False))
+
     def _module(self, layer: str) -> nn.Module:
         name = layer.removesuffix(":input")
         if name == OUTPUT and OUTPUT not in self.model._modules:
             return self.model
         return find_module(self.model, name)
 
-    def _run(self, inputs: Inputs, forward: Forward | None) -> dict[str, np.ndarray]:
+    def _run(self, inputs: Inputs, forward: Forward | None, strict: bool = True) -> dict[str, np.ndarray]:
         device = next((tensor.device for tensor in self.model.parameters()), torch.device("cpu"))
         count = len(next(iter(inputs.values())))
         given = {
@@ -79,8 +84,8 @@ class Tap:
         }  # Models may work in place.
         captured: dict[str, np.ndarray] = {}
 
-        def hook(layer: str) -> Callable[..., None]:
-            def capture(module: nn.Module, arguments: tuple[Any, ...], *output: Any) -> None:
+        def capture(layer: str, module: nn.Module, arguments: tuple[Any, ...], *output: Any) -> None:
+            with suppress(*([] if strict else [InputError])):
                 value = _first_tensor(output or arguments, layer).float()
                 pooled = self._pooled(value, module, given.get("attention_mask"))
                 if pooled.ndim != 2 or len(pooled) != count:
@@ -90,8 +95,6 @@ class Tap:
                     )
                 captured[layer] = pooled.cpu().numpy().copy()
 
-            return capture
-
         with ExitStack() as stack, evaluating(self.model), kept_randomness(), torch.no_grad():
             for layer in self.layers:
                 module = self._module(layer)
@@ -100,11 +103,11 @@ class Tap:
                     if layer.endswith(":input")
                     else module.register_forward_hook
                 )
-                stack.enter_context(register(hook(layer)))
+                stack.enter_context(register(partial(capture, layer)))
             positional = [given[key] for key in sorted(filter(str.isdigit, given), key=int)]
             keywords = {key: value for key, value in given.items() if not key.isdigit()}
             (forward or self.model)(*positional, **keywords)
-        if idle := [layer for layer in self.layers if layer not in captured]:
+        if strict and (idle := [layer for layer in self.layers if layer not in captured]):
             raise InputError(f"Layer '{idle[0]}' did not run in the forward pass.")
         return captured
 

@@ -16,19 +16,27 @@ class Protocol:
     epochs: int = 60
     pretrain_epochs: int = 60
     batch_size: int = 256
+    task_batch_size: int | None = None  # For the tasks alone, so that pretraining can still be shared.
     lr: float = 1e-3
     seed: int = 0
     tasks: int = 10
     classes_per_task: int | None = None
     images_per_class: int | None = None
     validation: bool = False
+    transfer: bool = True  # Record tasks from the start, not just from the phase before their onset.
     strategy: str = "none"
     strength: float | None = None
     memory: int = 20
 
     def __post_init__(self) -> None:
         least = {"width": 1, "epochs": 1, "pretrain_epochs": 0, "batch_size": 1, "seed": 0, "tasks": 2}
-        least |= {"classes_per_task": 2, "images_per_class": 2, "strength": 0, "memory": 1}
+        least |= {
+            "classes_per_task": 2,
+            "images_per_class": 2,
+            "task_batch_size": 1,
+            "strength": 0,
+            "memory": 1,
+        }
         for name, bound in least.items():
             value = getattr(self, name)
             if value is not None and not bound <= value < math.inf:

@@ -12,7 +12,7 @@ from torch import nn
 
 from pentimento.core.errors import InputError
 from pentimento.core.files import PathLike
-from pentimento.deep.examples import draw, freeze, thaw
+from pentimento.deep.examples import check_limit, draw, freeze, thaw
 from pentimento.deep.features import OUTPUT, Forward, Pool, Tap
 from pentimento.deep.heads import Head, check_classes, head_arrays, resolve
 from pentimento.diagnosis.store import MANIFEST, Store
@@ -63,8 +63,7 @@ class Recorder:
         resume: bool = False,
         settings: Mapping[str, Any] | None = None,
     ) -> None:
-        if max_examples is not None and max_examples < 1:
-            raise InputError(f"max_examples is {max_examples}; it must be at least 1, or None.")
+        check_limit(max_examples)
         self.path = Path(path)
         self._tap = Tap(model, layers, pool)
         self._limit = max_examples

@@ -66,25 +66,27 @@ def train(
     )
     _keep_freed_memory()
     with kept_randomness(), torch.backends.cudnn.flags(enabled=True, deterministic=True):
-        session = _Trainer(protocol, tasks, pretraining, folder / CHECKPOINT, _usable(device), progress)
+        trainer = _Trainer(protocol, tasks, pretraining, folder / CHECKPOINT, _usable(device), progress)
         recorder = Recorder(
-            session.network, folder, layers="body", max_examples=None, resume=True, settings=settings
+            trainer.network, folder, layers="body", max_examples=None, resume=True, settings=settings
         )
         key = hashlib.sha256(
             json.dumps([settings[name] for name in _PRETRAINING_SETTINGS]).encode()
         ).hexdigest()
-        session.pretrain(cache / f"pretrained-{key[:16]}.safetensors" if cache else None)
+        trainer.pretrain(cache / f"pretrained-{key[:16]}.safetensors" if cache else None)
         names = [f"task {number}" for number in range(1, len(tasks) + 1)]
-        for name, task, head in zip(names, tasks, session.network.heads, strict=True):
-            data = (task.train_images, task.train_labels), (task.test_images, task.test_labels)
-            recorder.watch(name, *data, head=head)
+        data = [
+            ((task.train_images, task.train_labels), (task.test_images, task.test_labels)) for task in tasks
+        ]
+        for number in range(len(tasks) if protocol.transfer else len(recorder.learned)):
+            recorder.watch(names[number], *data[number], head=trainer.network.heads[number])
         for number in range(len(recorder.learned), len(tasks)):
-            with recorder.task(names[number], None, None):
-                session.learn(number + 1)
+            with recorder.task(names[number], *data[number], head=trainer.network.heads[number]):
+                trainer.learn(number + 1)
     shutil.rmtree(folder / "inputs", ignore_errors=True)
     return {
-        "seconds": session.seconds,
-        "bytes": sum(tensor.nbytes for tensor in session.strategy.state.values()),
+        "seconds": trainer.seconds,
+        "bytes": sum(tensor.nbytes for tensor in trainer.strategy.state.values()),
     }
 
 
@@ -161,13 +163,14 @@ class _Trainer:
             epochs * len(each.train_labels) if each else 0
             for epochs, each in zip(self.epochs, self.data, strict=True)
         ]
+        batch_size = (self.protocol.task_batch_size if phase else None) or self.protocol.batch_size
         while self.epoch < self.epochs[phase]:
             clock = time.process_time if self.device == "cpu" else time.perf_counter
             started, done = clock(), sum(work[:phase]) + self.epoch * len(labels)
             self._seed(phase, self.epoch + 1)
             if self.epoch == 0:
                 strategy.begin(task, images)
-            for rows in torch.randperm(len(labels)).split(self.protocol.batch_size):
+            for rows in torch.randperm(len(labels)).split(batch_size):
                 optimizer.zero_grad()
                 features = self.network(images[rows])
                 loss = F.cross_entropy(head(features), labels[rows]) + strategy.loss(task, features, rows)

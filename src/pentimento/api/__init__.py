@@ -1,0 +1,1 @@
+"""The public calls that chain folders together."""

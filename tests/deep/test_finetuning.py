@@ -1,0 +1,74 @@
+import copy
+
+import pytest
+import torch
+import xarray as xr
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+from pentimento import InputError, diagnose_finetuning, save_heads
+
+X = torch.randn(900, 6, generator=torch.Generator().manual_seed(0))
+TRAIN, TEST = ((x, (x[:, 0] > 0).long()) for x in (X[:300], X[300:600]))
+
+
+def network(first, second, classes=2):
+    model = nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6), nn.Dropout(), nn.Linear(6, classes))
+    for layer, weight in zip(
+        (model[0], model[1], model[3]), (first, second, torch.arange(classes)[:, None] * torch.eye(1, 6)), strict=True
+    ):
+        layer.weight.data, layer.bias.data = weight.clone(), torch.zeros(len(weight))
+    return model
+
+
+BEFORE = network(torch.eye(6), torch.eye(6))
+
+
+def test_finds_the_layer_where_information_is_lost(tmp_path):
+    after = network(-torch.eye(6), torch.eye(6) * (torch.arange(6) > 0), classes=5)
+    result = diagnose_finetuning(BEFORE, after, TRAIN, TEST, head="3", report=tmp_path / "report.html")
+    forgotten = result["final_split"].sel(part="forgotten").to_series()
+    assert forgotten.to_dict() == pytest.approx({"0": 0, "1": 0.5}, abs=0.07)
+    assert "Layer by layer" in (tmp_path / "report.html").read_text()
+    assert BEFORE.training
+
+
+def test_models_state_dicts_and_files_agree_and_the_saved_head_works(tmp_path):
+    after = network(torch.eye(6).roll(1, 0), torch.eye(6), classes=5)
+    save_file(after.state_dict(), tmp_path / "after.safetensors")
+    template = network(torch.zeros(6, 6), torch.zeros(6, 6))
+    kept = copy.deepcopy(template.state_dict())
+    result = diagnose_finetuning(BEFORE, after, TRAIN, TEST, head=BEFORE[3], new_data=X[600:])
+    loaded = diagnose_finetuning(
+        BEFORE.state_dict(),
+        tmp_path / "after.safetensors",
+        TRAIN,
+        TEST,
+        head="3",
+        model=template,
+        new_data=X[600:],
+    )
+    xr.testing.assert_equal(result, loaded)
+    torch.testing.assert_close(template.state_dict(), kept)
+    save_heads(result, tmp_path / "head.safetensors")
+    after[3] = nn.Linear(6, 2)
+    after[3].load_state_dict(
+        {key.rpartition(".")[2]: value for key, value in load_file(tmp_path / "head.safetensors").items()}
+    )
+    score = (after.eval()(TEST[0]).argmax(1) == TEST[1]).double().mean().item()
+    assert score == result["repaired"].sel(exemplars=0) > 0.95 > result["continual"].min() + 0.3
+
+
+def test_a_separate_head_and_a_custom_forward():
+    result = diagnose_finetuning(
+        BEFORE[:2], BEFORE[:2], TRAIN, TEST, head=copy.deepcopy(BEFORE[3]), forward=lambda model, x: model(-x)
+    )
+    assert result["continual"].sel(layer="output").max() == 0
+
+
+def test_pickles_and_wrong_weights_are_refused(tmp_path):
+    torch.save(BEFORE.state_dict(), tmp_path / "after.pt")
+    with pytest.raises(InputError, match="Pickles are never opened"):
+        diagnose_finetuning(BEFORE, tmp_path / "after.pt", TRAIN, TEST)
+    with pytest.raises(InputError, match="'after' do not fit"):
+        diagnose_finetuning(BEFORE, {"module.0.weight": torch.eye(6)}, TRAIN, TEST)
