@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     import pandas as pd
     import xarray as xr
 
+    from pentimento.report.page import Page
+
 Out = Annotated[
     Path | None,
     typer.Option("--out", file_okay=False, help="Folder for report.html, result.nc and result.csv."),
@@ -62,16 +64,18 @@ def print_table(table: "pd.DataFrame", title: str | None = None) -> None:
     Console(markup=False, emoji=False, highlight=False).print(shown)
 
 
-def write_outputs(out: Path | None, result: "xr.Dataset", table: "pd.DataFrame") -> None:
+def write_outputs(
+    out: Path | None, result: "xr.Dataset", table: "pd.DataFrame", page: "Page | None" = None
+) -> None:
     """Write `result.nc`, `result.csv` (from `table`) and `report.html` into `out`, if it is given."""
     if out is None:
         return
     from pentimento.core.results import save_csv, save_result
-    from pentimento.report.page import write_report
+    from pentimento.report.page import page_of, write_page
 
     save_result(result, out / "result.nc")
     save_csv(table, out / "result.csv")
-    write_report(result, out / "report.html")
+    write_page(page or page_of(result), out / "report.html")
     note(f"Report: {out / 'report.html'}")
 
 

@@ -2,7 +2,6 @@
 
 import sys
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Annotated
 
 import typer
@@ -16,8 +15,7 @@ app = typer.Typer(
 )
 
 for name in ("demo", "diagnose", "repair", "train", "simulate", "mix", "reproduce"):
-    if find_spec(f"pentimento.cli.{name}"):
-        app.command(name)(import_module(f"pentimento.cli.{name}").command)
+    app.command(name)(import_module(f"pentimento.cli.{name}").command)
 
 
 def _print_version(asked: bool) -> None:

@@ -31,3 +31,9 @@ def verdict_counts(result: xr.Dataset) -> str:
     rest = len(verdicts) - holds - fails - partly
     undecided = f" These runs cannot decide {rest}." if rest else ""
     return f"Claims tested: {len(verdicts)}. Holding: {holds}. Holding only in part: {partly}. Failing: {fails}.{undecided}"
+
+
+def claim_records(result: xr.Dataset) -> pd.DataFrame:
+    """The claims with every number as a number, for CSV and JSON."""
+    names = ("claim", "statistic", "value", "low", "high", "verdict", "note")
+    return pd.DataFrame({name: result[f"claim_{name}"].values for name in names})

@@ -28,22 +28,31 @@ class Plot:
 
 
 @dataclass(frozen=True)
+class Folded:
+    """A table that opens on a click."""
+
+    title: str
+    table: pd.DataFrame
+
+
+@dataclass(frozen=True)
 class Section:
     """A heading, then paragraphs, plots and tables in order. All text is escaped."""
 
     title: str
-    blocks: Sequence[str | Plot | pd.DataFrame]
+    blocks: Sequence[str | Plot | pd.DataFrame | Folded]
 
 
 @dataclass(frozen=True)
 class Page:
-    """A report: the answer in plain words, then the evidence."""
+    """A report: the answer in plain words, the evidence, the settings, and any `closing` sections."""
 
     title: str
     answer: Sequence[str]
     sections: Sequence[Section]
     warnings: Sequence[str] = ()
     settings: Mapping[str, Any] = field(default_factory=dict)
+    closing: Sequence[Section] = ()
 
     @classmethod
     def about(
@@ -64,7 +73,8 @@ def page_of(result: xr.Dataset) -> Page:
 
 def figures(result: xr.Dataset) -> dict[str, Figure]:
     """The figures of a result's report, by name, as Matplotlib objects to restyle or save."""
-    blocks = (block for section in page_of(result).sections for block in section.blocks)
+    page = page_of(result)
+    blocks = (block for section in (*page.sections, *page.closing) for block in section.blocks)
     return {block.name: block.figure for block in blocks if isinstance(block, Plot)}
 
 
@@ -77,7 +87,9 @@ def write_page(page: Page, path: PathLike) -> None:
     """Render a page to `path`."""
     templates = jinja2.Environment(loader=jinja2.PackageLoader("pentimento.report", "."), autoescape=True)
     templates.filters.update(png=_png, cell=format_cell)
-    templates.tests.update(plot=lambda block: isinstance(block, Plot))
+    templates.tests.update(
+        plot=lambda block: isinstance(block, Plot), folded=lambda block: isinstance(block, Folded)
+    )
     with atomic(path) as temporary:
         temporary.write_text(templates.get_template("page.html").render(page=page), encoding="utf-8")
 

@@ -1,0 +1,37 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+.PHONY: demo test test-all lint
+
+demo: $(VENV)/.installed
+	$(BIN)/pentimento demo --out out/demo
+
+test: $(VENV)/.installed-dev
+	$(BIN)/pytest
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Avalanche and timm need torchvision, which needs another build of PyTorch, so they get their own environment.
+test-all: test .venv-all/.installed
+	.venv-all/bin/pytest -m heavy
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.installed-dev: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+.venv-all/.installed: pyproject.toml constraints-all.txt
+	$(PYTHON) -m venv .venv-all
+	.venv-all/bin/pip install --quiet --constraint constraints-all.txt --editable ".[avalanche,lightning]" \
+		build pytest timm transformers
+	touch $@

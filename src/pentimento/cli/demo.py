@@ -1,0 +1,24 @@
+"""`pentimento demo`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pentimento.cli.common import Json
+from pentimento.cli.diagnose import show
+
+
+def command(
+    out: Annotated[
+        Path, typer.Option(file_okay=False, help="Folder for the report and the demo's run.")
+    ] = Path("out/demo"),
+    seed: Annotated[int, typer.Option(min=0)] = 0,
+    as_json: Json = False,
+) -> None:
+    """Explain, diagnose and repair forgetting on bundled digits, offline."""
+    from pentimento.report.demo import story
+    from pentimento.studies.demo import run_demo
+
+    theory, diagnosis = run_demo(out, seed)
+    show(diagnosis, out, as_json, story(theory, diagnosis))

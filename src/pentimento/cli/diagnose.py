@@ -1,0 +1,108 @@
+"""`pentimento diagnose`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from pentimento.cli.common import Json, Out, print_json, print_table, progress_bar, warn, write_outputs
+from pentimento.core.errors import InputError
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+    from pentimento.report.page import Page
+
+_TABLES = {".csv", ".tsv", ".txt", ".parquet"}
+
+
+def command(
+    inputs: Annotated[
+        list[Path],
+        typer.Argument(
+            metavar="INPUT...", help="A recorded run, an .npz or a table of trials. Several are repetitions."
+        ),
+    ],
+    scaling: Annotated[
+        str, typer.Option(help="The Procrustes scale: least-squares or variance.")
+    ] = "least-squares",
+    shared_head: Annotated[
+        bool | None, typer.Option(help="One head serves all classes: set confusion between tasks apart.")
+    ] = None,
+    repair: Annotated[bool, typer.Option(help="Measure what repair wins back, for the report.")] = True,
+    seed: Annotated[int, typer.Option(min=0, help="For held-out examples and the bootstrap.")] = 0,
+    phase_column: Annotated[
+        str | None, typer.Option(help="Tables: the column with the recording day.")
+    ] = None,
+    label_column: Annotated[str | None, typer.Option(help="Tables: the column with the stimulus.")] = None,
+    group_column: Annotated[str | None, typer.Option(help="Tables: the column with the animal.")] = None,
+    ignore_columns: Annotated[
+        list[str] | None, typer.Option(help="Tables: columns that are not neurons, separated by commas.")
+    ] = None,
+    blocks: Annotated[int, typer.Option(help="Tables: blocks of time to cross-validate over.")] = 5,
+    out: Out = None,
+    as_json: Json = False,
+) -> None:
+    """Split the accuracy lost into rigid misalignment, deformation and true forgetting."""
+    tables = [path.suffix.lower() in _TABLES for path in inputs]
+    if all(tables):
+        from pentimento.cli import recordings
+
+        recordings.run(
+            inputs,
+            phase_column=phase_column,
+            label_column=label_column,
+            group_column=group_column,
+            ignore_columns=ignore_columns or [],
+            blocks=blocks,
+            seed=seed,
+            out=out,
+            as_json=as_json,
+        )
+        return
+    if any(tables) or phase_column or label_column or group_column or ignore_columns:
+        raise InputError(
+            f"{inputs[tables.index(False)]} is not a table, so it cannot go with tables or column options."
+        )
+
+    from pentimento.api.diagnose import diagnose
+
+    with progress_bar("Diagnosing") as progress:
+        measured = repair and out is not None
+        result = diagnose(
+            inputs, scaling=scaling, shared_head=shared_head, repair=measured, seed=seed, progress=progress
+        )
+    show(result, out, as_json)
+
+
+def show(result: "xr.Dataset", out: Path | None, as_json: bool, page: "Page | None" = None) -> None:
+    """Write and print a diagnosis."""
+    from pentimento.core.results import warnings_of
+    from pentimento.report import diagnosis_tables as tables
+    from pentimento.report.repair import budget_table
+
+    records, main = tables.records(result), tables.headline(result)
+    write_outputs(out, result, records, page)
+    if as_json:
+        names = {
+            "final": "final_split",
+            "mean": "mean_split",
+            "metrics": "metrics",
+            "shared_head": "shared_split",
+        }
+        summaries = {key: main[name].to_series().to_dict() for key, name in names.items() if name in main}
+        columns = ["run", "layer", "task", "phase", *result["curve"].values]
+        content = {"records": records[columns].to_dict("records"), "warnings": warnings_of(result)}
+        print_json(
+            content | summaries | {"layer": result.attrs["readout_layer"], "edge": float(main["edge"])}
+        )
+        return
+    warn(warnings_of(result))
+    typer.echo(tables.answer(result)[0])
+    if "shared_split" in result:
+        print_table(tables.shared_table(result))
+    print_table(tables.split_table(result))
+    if result.sizes["layer"] > 1:
+        print_table(tables.layer_table(result).drop(columns=["probe at onset", "probe at the end"]))
+    if "repaired" in result:
+        print_table(budget_table(result).iloc[:, :5])

@@ -1,0 +1,77 @@
+"""`pentimento reproduce`."""
+
+from enum import StrEnum
+from importlib import import_module
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pentimento.cli.common import Json, print_json, print_table, progress_bar, warn, write_outputs
+
+
+class Study(StrEnum):
+    """Each is a module of `pentimento.studies` with a function `reproduce`."""
+
+    lee2022 = "lee2022"
+    anthes2023 = "anthes2023"
+    strategies = "strategies"
+
+
+class Preset(StrEnum):
+    """How much of a study to run."""
+
+    paper = "paper"
+    quick = "quick"
+
+
+def command(
+    study: Annotated[
+        Study, typer.Argument(help="A paper, or the comparison of repair with EWC, SI, LwF and replay.")
+    ],
+    preset: Annotated[
+        Preset | None, typer.Option(help="By default paper for lee2022, and quick for the others.")
+    ] = None,
+    data: Annotated[
+        Path | None,
+        typer.Option(help="Fashion-MNIST for lee2022; else a folder with cifar10 and cifar100 folders."),
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(file_okay=False, help="Folder for the report.  [default: out/STUDY]")
+    ] = None,
+    store: Annotated[
+        Path | None,
+        typer.Option(file_okay=False, help="Folder for finished runs, to resume from.  [default: OUT/store]"),
+    ] = None,
+    workers: Annotated[
+        int | None, typer.Option(min=1, help="Local processes.  [default: one per core]")
+    ] = None,
+    scheduler: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask cluster.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Redraw a paper's figures from new runs, and judge each of its claims."""
+    from pentimento.core.results import warnings_of
+    from pentimento.report.claims import claim_records, claims_table
+
+    out = out or Path("out", study.value)
+    chosen = preset or (Preset.paper if study is Study.lee2022 else Preset.quick)
+    with progress_bar("Running") as progress:
+        result = import_module(f"pentimento.studies.{study.value}").reproduce(
+            preset=chosen.value,
+            data=data,
+            store=store or out / "store",
+            workers=workers,
+            scheduler=scheduler,
+            progress=progress,
+        )
+    records = claim_records(result)
+    write_outputs(out, result, records)
+    if as_json:
+        print_json(
+            {"preset": chosen.value, "claims": records.to_dict("records"), "warnings": warnings_of(result)}
+        )
+        return
+    warn(warnings_of(result))
+    print_table(claims_table(result).drop(columns=["statistic", "note"]))

@@ -1,0 +1,97 @@
+"""Figure 1 of Anthes et al. (2023), and the verdicts on its claims."""
+
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from matplotlib.figure import Figure
+
+from pentimento.core.results import settings_of
+from pentimento.report.claims import claims_table, verdict_counts
+from pentimento.report.diagnosis_figures import CURVE_STYLES, draw_curves, draw_means
+from pentimento.report.page import Page, Plot, Section
+from pentimento.report.style import GREY, panels
+
+
+def page(result: xr.Dataset) -> Page:
+    """The verdicts, then panels A to D."""
+    settings, width = settings_of(result), result.attrs["main_width"]
+    made = f" Preset: {settings['preset']}. Data: {', '.join(settings['data folders'])}."
+    main = result.isel(run=result["width"].values == width)
+    spread = " Dots are runs; bars are standard errors where a width has several."
+    plots = [
+        Plot(
+            "1A",
+            _curves(main),
+            f"Fig. 1A. Width {width}; bands are standard errors over {main.sizes['run']} runs.{made}",
+        ),
+        Plot(
+            "1B",
+            _means(main),
+            f"Fig. 1B. The first task's class means in one shared MDS space; grey marks the onset.{made}",
+        ),
+        Plot("1C", _onset(result), f"Fig. 1C. Accuracy at onset.{spread}{made}"),
+        Plot(
+            "1D",
+            _losses(result),
+            f"Fig. 1D. Accuracy at onset minus its mean over later phases.{spread}{made}",
+        ),
+    ]
+    runs = result["loss"].transpose("run", "curve").to_pandas().add_prefix("loss of ")
+    runs = (
+        runs.assign(width=result["width"].values, seed=result["seed"].values)
+        .set_index(["width", "seed"])
+        .reset_index()
+    )
+    sections = [
+        Section("Verdicts", [claims_table(result)]),
+        Section("Figures", plots),
+        Section("Runs", [runs]),
+    ]
+    return Page.about(
+        result, "Anthes et al. (2023), reproduced", [verdict_counts(result), made.strip()], sections
+    )
+
+
+def _curves(main: xr.Dataset) -> Figure:
+    by_run = main["accuracy"].mean("task")
+    error = by_run.to_series().groupby(["curve", "t"]).sem().to_xarray()
+    figure, (axis,) = panels(size=(7, 3.8))
+    draw_curves(axis, by_run.mean("run"), by_run.mean("run") - error, by_run.mean("run") + error)
+    return figure
+
+
+def _means(main: xr.Dataset) -> Figure:
+    plane = main["mds"].isel(run=0).dropna("t", how="all").transpose("t", ...)
+    figure, axes = panels(1, 3, (2.8, 2.8), sharex=True, sharey=True)
+    for axis, step in zip(axes, (0, len(plane) // 2, len(plane) - 1), strict=True):
+        draw_means(axis, plane.values[0], plane.values[step], [""] * plane.sizes["member"])
+        axis.set_title(f"t = {step}", fontsize=10)
+    return figure
+
+
+def _onset(result: xr.Dataset) -> Figure:
+    figure, (axis,) = panels(size=(4.6, 3.2))
+    _draw_by_width(axis, result["accuracy"].sel(curve="continual", t=0).mean("task"), color=GREY, marker="o")
+    axis.set(ylabel="accuracy at onset", ylim=(0, 1))
+    return figure
+
+
+def _losses(result: xr.Dataset) -> Figure:
+    figure, (axis,) = panels(size=(4.6, 3.2))
+    for curve in result["curve"].values:
+        _, colour, marker = CURVE_STYLES[curve]
+        _draw_by_width(axis, result["loss"].sel(curve=curve), color=colour, marker=marker, label=curve)
+    axis.set_ylabel("accuracy lost")
+    axis.legend(frameon=False, fontsize=8)
+    return figure
+
+
+def _draw_by_width(axis: Any, values: xr.DataArray, **style: Any) -> None:
+    groups = values.to_series().groupby(values["width"].values)
+    means = groups.mean()
+    axis.errorbar(means.index, means, np.nan_to_num(groups.sem()), capsize=3, **style)
+    axis.plot(values["width"], values, ".", color=style["color"], alpha=0.4)
+    axis.set_xscale("log", base=2)
+    axis.set_xticks(means.index, means.index)
+    axis.set_xlabel("width of the last hidden layer")

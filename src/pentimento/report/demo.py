@@ -1,0 +1,31 @@
+"""The demo's report: a diagnosis, with the theory before it."""
+
+from dataclasses import replace
+
+import xarray as xr
+
+from pentimento.report import diagnosis, simulation
+from pentimento.report.page import Page, Section
+
+
+def story(theory: xr.Dataset, digits: xr.Dataset) -> Page:
+    """Explain, diagnose and repair on one page."""
+    whole = diagnosis.page(digits)
+    worst = float(theory["forgetting"].sel(task=1).isel(time=-1).mean("seed").idxmax())
+    explain = (
+        "In the simplest network that forgets, a student with two hidden units learns one teacher and then another. "
+        "For an unrelated teacher it wakes its spare unit, and for the same teacher it keeps the unit it has. In "
+        f"between it drags the old unit along. Solved exactly, forgetting peaks here at similarity {worst:g}."
+    )
+    setting = (
+        "A small network learned five pairs of handwritten digits, one after another, with a new head for each. The "
+        "digits are those of Alpaydin and Kaynak (1998), which come with scikit-learn."
+    )
+    first, *rest = whole.sections
+    sections = [
+        Section("Explain: why networks forget", [explain, simulation.hump_plot(theory)]),
+        Section("Diagnose: a real network", [setting, *first.blocks]),
+        *rest,
+    ]
+    closing = [replace(section, title="Repair: what to do next") for section in whole.closing]
+    return replace(whole, title="A network learns digits, and forgets", sections=sections, closing=closing)

@@ -1,0 +1,158 @@
+"""The figures of a diagnosis."""
+
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from pentimento.report.diagnosis_tables import PART_NAMES, headline
+from pentimento.report.style import BLUE, GREEN, GREY, ORANGE, PALETTE, PURPLE, SKY, VERMILION, panels, plain
+
+CURVE_STYLES = {
+    "diagnostic": ("diagnostic: a new probe", GREEN, "o"),
+    "procrustes": ("Procrustes: old head, features realigned", BLUE, "s"),
+    "continual": ("continual: the old head", VERMILION, "^"),
+    "live": ("live: the head as it is now", PURPLE, "D"),
+    "joint": ("one probe over all classes seen", SKY, "v"),
+}
+PART_COLOURS = {"rigid": BLUE, "deformation": ORANGE, "forgotten": "#333333"}
+_MARKERS = "os^Dv<>PX"
+
+
+def draw_curves(axis: Any, values: xr.DataArray, low: xr.DataArray, high: xr.DataArray) -> None:
+    """Accuracy by (curve, t) in a band. The live curve is left out where it is the continual one."""
+    t = values["t"].values
+    lines = [(curve, t >= 0, *style) for curve, style in CURVE_STYLES.items() if curve in values["curve"]]
+    if "live" in values["curve"] and np.allclose(
+        values.sel(curve="live"), values.sel(curve="continual"), equal_nan=True
+    ):
+        lines = [line for line in lines if line[0] != "live"]
+    lines.append(("diagnostic", t < 0, "feature transfer: a probe before onset", GREY, "o"))
+    for curve, side, label, colour, marker in lines:
+        if (shown := side & values.sel(curve=curve).notnull().values).any():
+            middle, bottom, top = (each.sel(curve=curve).values[shown] for each in (values, low, high))
+            axis.plot(t[shown], middle, color=colour, marker=marker, markersize=4, label=label)
+            axis.fill_between(t[shown], bottom, top, color=colour, alpha=0.15, linewidth=0)
+    axis.axvline(0, color=GREY, linewidth=0.6, linestyle=":")
+    axis.set(xlabel="phases since the task was learned", ylabel="test accuracy")
+    axis.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axis.legend(frameon=False, fontsize=8)
+
+
+def draw_split(axis: Any, split: xr.DataArray, places: np.ndarray) -> None:
+    """Stacked bars of `split` (part, place) in points. Negative parts hang below zero, and a dot marks the sum."""
+    above, below = np.zeros(len(places)), np.zeros(len(places))
+    for part, colour in PART_COLOURS.items():
+        height = 100 * split.sel(part=part).fillna(0).values
+        axis.bar(
+            places, height, 0.7, np.where(height < 0, below, above), color=colour, label=PART_NAMES[part]
+        )
+        above, below = above + height.clip(min=0), below + height.clip(max=0)
+    total = 100 * split.sel(part="lost").values
+    axis.plot(
+        places, total, "o", color="white", markeredgecolor="black", markersize=5, label=PART_NAMES["lost"]
+    )
+    axis.axhline(0, color="black", linewidth=0.6)
+    axis.set_ylabel("points of accuracy lost")
+    axis.use_sticky_edges = False
+    axis.legend(frameon=False, fontsize=8, ncols=2, loc="lower center", bbox_to_anchor=(0.5, 1))
+
+
+def draw_means(axis: Any, onset: np.ndarray, now: np.ndarray, names: list[str]) -> None:
+    """Up to 50 class means, (classes, 2), each joined to where it was at onset."""
+    for at, name in enumerate(names[:50]):
+        axis.plot(*np.transpose([onset[at], now[at]]), ".-", color="#d0d0d0", linewidth=0.7, zorder=0)
+        axis.plot(*now[at], _MARKERS[at % len(_MARKERS)], color=PALETTE[at % 7], label=plain(name[:24]))
+    axis.set(xticks=[], yticks=[], aspect="equal")
+
+
+def curves_figure(result: xr.Dataset) -> Figure:
+    """The curves aligned to onset. Bands are standard errors, or for one run bootstrap intervals."""
+    main = headline(result)
+    values, low, high = main["aligned"], main["aligned_low"], main["aligned_high"]
+    if "aligned_se" in main:
+        low, high = values - main["aligned_se"], values + main["aligned_se"]
+    figure, (axis,) = panels(size=(7.5, 3.8))
+    draw_curves(axis, values, low, high)
+    return figure
+
+
+def split_figure(result: xr.Dataset) -> Figure:
+    """The three parts against phases since onset."""
+    figure, (axis,) = panels(size=(7.5, 3.4))
+    split = headline(result)["aligned_split"].sel(t=slice(1, None))
+    draw_split(axis, split, split["t"].values)
+    axis.set_xlabel("phases since the task was learned")
+    axis.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    return figure
+
+
+def layers_figure(result: xr.Dataset) -> Figure:
+    """What a probe reads from each layer at onset and at the end, and each layer's split."""
+    figure, (left, right) = panels(1, 2, (4.8, 4))
+    places, now = np.arange(result.sizes["layer"]), result["final_accuracy"].sel(curve="diagnostic")
+    left.plot(places, now + result["final_split"].sel(part="forgotten"), "o--", color=GREY, label="at onset")
+    left.plot(places, now, "s-", color=GREEN, label="at the end")
+    left.set_ylabel("accuracy of a new probe")
+    left.legend(frameon=False, fontsize=8)
+    draw_split(right, result["final_split"], places)
+    for axis in (left, right):
+        axis.set_xticks(
+            places, [plain(name) for name in result["layer"].values], rotation=35, ha="right", fontsize=8
+        )
+    return figure
+
+
+def mds_figure(result: xr.Dataset, tasks: int = 2) -> Figure:
+    """Class means of the first tasks of the first run: at onset, about halfway, and at the end."""
+    first = headline(result).isel(run=0)
+    planes = {
+        str(name): first["mds"].sel(task=name).dropna("phase", how="all") for name in first["task"].values
+    }
+    planes = dict([(name, plane) for name, plane in planes.items() if plane.sizes["phase"] > 1][:tasks])
+    columns = min(3, max(plane.sizes["phase"] for plane in planes.values()))
+    figure, axes = panels(len(planes), columns, (3.1, 2.8), sharex="row", sharey="row")
+    for row, (name, plane) in enumerate(planes.items()):
+        names = [label for label in first["class_name"].sel(task=name).values if label]
+        steps = np.ceil(np.linspace(0, plane.sizes["phase"] - 1, columns)).astype(int)
+        for axis, step in zip(axes[row * columns :], steps, strict=False):
+            draw_means(axis, plane.values[0], plane.values[step], names)
+            axis.set_title(f"{plain(name[:30])}, phase {int(plane['phase'][step])}", fontsize=9)
+        if len(names) <= 12:
+            axis.legend(frameon=False, fontsize=7, loc="center left", bbox_to_anchor=(1, 0.5))
+    return figure
+
+
+def matrix_figure(result: xr.Dataset) -> Figure:
+    """Live accuracy by task and phase, in the first run."""
+    live = headline(result)["live"].isel(run=0).dropna("task", how="all").dropna("phase", how="all")
+    tasks, phases = live.shape
+    figure, (axis,) = panels(size=(min(2.6 + 0.5 * phases, 10), min(1.2 + 0.32 * tasks, 8)))
+    figure.colorbar(axis.imshow(live, cmap="cividis", vmin=0, vmax=1, aspect="auto"), label="accuracy")
+    for (row, column), value in np.ndenumerate(live.values if max(live.shape) <= 15 else np.empty((0, 0))):
+        if value == value:
+            axis.text(
+                column, row, f"{value:.2f}", ha="center", va="center", size=8, c="k" if value > 0.55 else "w"
+            )
+    rows, columns = (range(0, count, 1 + count // 25) for count in live.shape)
+    axis.set_yticks(rows, [plain(name[:30]) for name in live["task"].values[rows]])
+    axis.set_xticks(columns, live["phase"].values[columns])
+    axis.set_xlabel("phase")
+    return figure
+
+
+def reuse_figure(result: xr.Dataset) -> Figure:
+    """Each pair's forgetting against its re-use index, raw and as a cosine."""
+    main = headline(result)
+    figure, axes = panels(1, 2, sharey=True)
+    for axis, name, label in zip(
+        axes, ("reuse", "reuse_cosine"), ("re-use index I¹·I²", "cosine of I¹ and I²"), strict=True
+    ):
+        axis.scatter(main[name].values, 100 * main["pair_forgetting"].values, s=16, color=BLUE, alpha=0.7)
+        axis.axhline(0, color=GREY, linewidth=0.6)
+        axis.set_xlabel(label)
+        axis.xaxis.set_major_locator(MaxNLocator(4))
+    axes[0].set_ylabel("points the earlier task lost")
+    return figure

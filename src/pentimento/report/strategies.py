@@ -1,0 +1,86 @@
+"""The comparison of repair with EWC, synaptic intelligence, learning without forgetting and replay."""
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from matplotlib.figure import Figure
+
+from pentimento.core.results import settings_of
+from pentimento.report.claims import claims_table, verdict_counts
+from pentimento.report.diagnosis_figures import draw_split
+from pentimento.report.page import Page, Plot, Section
+from pentimento.report.style import BLUE, GREY, SKY, VERMILION, panels
+
+_NAMES = {"none": "none", "ewc": "EWC", "si": "SI", "lwf": "LwF", "replay": "replay"}
+
+
+def page(result: xr.Dataset) -> Page:
+    """The verdicts, each strategy with and without repair, the costs, and how strengths were chosen."""
+    settings = settings_of(result)
+    made = f"Preset: {settings['preset']}, {settings['seeds']} seeds. Data: {', '.join(settings['data folders'])}."
+    caption = f"Left: mean accuracy over all tasks, with standard errors. Right: the split, under the heads at onset. {made}"
+    costs = (
+        "Memory is for the whole sequence; repair's stored images come on top. Repair's time is for all four "
+        "budgets together, given the features."
+    )
+    tuning = result[["tried_strength", "tried_score"]].to_dataframe().reset_index().drop(columns="trial")
+    tuning.columns = pd.Index(["strategy", "strength", "validation accuracy at the end"])
+    sections = [
+        Section("Verdicts", [claims_table(result)]),
+        Section("Accuracy", [Plot("strategies", _figure(result), caption), accuracy_table(result)]),
+        Section("Memory and time", [cost_table(result), costs]),
+        Section("Choice of strengths", [tuning]),
+    ]
+    return Page.about(result, "Repair against restricted learning", [verdict_counts(result), made], sections)
+
+
+def accuracy_table(result: xr.Dataset) -> pd.DataFrame:
+    """Means over seeds: accuracy at onset, at the end, after each repair, and the split."""
+    mean = result[["onset", "end", "repaired", "split"]].mean("seed")
+    columns = {"strategy": _labels(result), "at onset": mean["onset"], "at the end": mean["end"]}
+    columns |= {
+        f"repair, {count}": mean["repaired"].sel(exemplars=count) for count in result["exemplars"].values
+    }
+    columns |= {str(part): mean["split"].sel(part=part) for part in result["part"].values[1:]}
+    return pd.DataFrame(columns)
+
+
+def cost_table(result: xr.Dataset) -> pd.DataFrame:
+    """Means over seeds of what each strategy, and repair on top of it, costs."""
+    mean = result[["strategy_bytes", "repair_bytes", "train_seconds", "repair_seconds"]].mean("seed")
+    return pd.DataFrame(
+        {
+            "strategy": _labels(result),
+            "strength": [f"{value:g}" for value in result["strength"].values],
+            "its memory, MB": mean["strategy_bytes"] / 1e6,
+            "repair's memory, MB": mean["repair_bytes"].sel(exemplars=0) / 1e6,
+            "training, s": mean["train_seconds"].round().astype(int),
+            "repair, s": mean["repair_seconds"].round().astype(int),
+        }
+    )
+
+
+def _labels(result: xr.Dataset) -> list[str]:
+    return [_NAMES[name] for name in result["strategy"].values]
+
+
+def _figure(result: xr.Dataset) -> Figure:
+    figure, (left, right) = panels(1, 2, (4.8, 3.7))
+    places = np.arange(result.sizes["strategy"])
+    series = [
+        ("at onset", result["onset"], GREY, "o"),
+        ("at the end", result["end"], VERMILION, "^"),
+        ("repaired, no old examples", result["repaired"].sel(exemplars=0), SKY, "s"),
+        ("repaired, 20 per class", result["repaired"].sel(exemplars=20), BLUE, "D"),
+    ]
+    for offset, (label, values, colour, marker) in enumerate(series):
+        table = pd.DataFrame(values.transpose("seed", "strategy").values)
+        left.errorbar(
+            places + 0.16 * (offset - 1.5), table.mean(), table.sem(), fmt=marker, color=colour, label=label
+        )
+    left.set_ylabel("test accuracy")
+    left.legend(frameon=False, fontsize=8, ncols=2, loc="lower center", bbox_to_anchor=(0.5, 1))
+    draw_split(right, result["split"].mean("seed"), places)
+    for axis in (left, right):
+        axis.set_xticks(places, _labels(result))
+    return figure

@@ -1,0 +1,74 @@
+"""Training runs as cells of a sweep, shared by the studies on CIFAR."""
+
+import hashlib
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
+from functools import partial, update_wrapper
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from pentimento.core.errors import InputError
+from pentimento.core.sweep import Progress, sweep
+from pentimento.data.images import WHERE, read_protocol_data
+from pentimento.data.imageset import ImageSet
+from pentimento.deep.protocol import Protocol
+from pentimento.deep.trainer import train
+
+Measure = Callable[[Path, dict[str, float]], xr.Dataset]
+"""Takes a finished run's folder, and the costs that `train` returned."""
+
+
+class ImageRuns:
+    """The data of a study, and where and how its runs are made."""
+
+    def __init__(
+        self,
+        data: Path | None,
+        store: Path,
+        workers: int | None,
+        scheduler: str | None,
+        progress: Progress | None,
+    ) -> None:
+        if data is None:
+            raise InputError(f"Give --data, a folder that holds a cifar10 and a cifar100 folder. {WHERE}")
+        sets = zip(("tasks", "pretraining"), read_protocol_data(data, None, pretrain=True), strict=True)
+        self._arrays = {
+            f"{role}_{name}": array for role, images in sets for name, array in vars(images).items()
+        }
+        self._store = store.resolve()
+        self._options: dict[str, Any] = {"workers": workers, "scheduler": scheduler, "progress": progress}
+        self.described = {
+            "data folders": sorted(child.name for child in data.iterdir() if "cifar" in child.name.lower())
+        }
+
+    def measure(self, function: Measure, protocols: Sequence[Protocol]) -> list[xr.Dataset]:
+        """Train and measure each protocol. A killed run carries on from its last epoch."""
+        cell = update_wrapper(
+            partial(_cell, function, self._store), function
+        )  # The key is made from this name.
+        cells = [asdict(protocol) for protocol in protocols]
+        return sweep(cell, cells, arrays=self._arrays, store=self._store / "cells", **self._options)
+
+
+def run_folder(store: Path, protocol: Protocol, images: ImageSet, pretraining: ImageSet) -> Path:
+    """Where a run is recorded: a readable name, and a digest of all that decides the run."""
+    key = json.dumps([asdict(protocol), images.fingerprint(), pretraining.fingerprint()])
+    name = f"{protocol.strategy}-width{protocol.width}-seed{protocol.seed}"
+    return store / "runs" / f"{name}-{hashlib.sha256(key.encode()).hexdigest()[:10]}"
+
+
+def _cell(function: Measure, store: Path, settings: Mapping[str, Any], **arrays: np.ndarray) -> xr.Dataset:
+    protocol = Protocol(**settings)
+    images, pretraining = (
+        ImageSet(
+            **{name.removeprefix(role): array for name, array in arrays.items() if name.startswith(role)}
+        )
+        for role in ("tasks_", "pretraining_")
+    )
+    folder = run_folder(store, protocol, images, pretraining)
+
+    return function(folder, train(protocol, images, pretraining, folder, cache=store / "pretrained"))

@@ -1,0 +1,106 @@
+"""Can forgetting be undone by realigning readouts, without restricting learning? Repair against four strategies."""
+
+import time
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import numpy as np
+import xarray as xr
+
+from pentimento.api.diagnose import diagnose
+from pentimento.core.results import stamp
+from pentimento.core.sweep import Progress
+from pentimento.deep.protocol import PRESETS
+from pentimento.diagnosis.sources import open_runs
+from pentimento.repair.score import final_accuracy, try_budgets
+from pentimento.studies.claims import claims_dataset
+from pentimento.studies.image_runs import ImageRuns
+from pentimento.studies.strategies_claims import judge
+
+PROTOCOLS = {
+    "paper": PRESETS["paper"],
+    "quick": replace(
+        PRESETS["quick"], tasks=4, classes_per_task=5, images_per_class=200, epochs=6, task_batch_size=32
+    ),
+}
+SEEDS = {"paper": 5, "quick": 3}
+STRENGTHS = {
+    "ewc": (10.0, 100.0, 1000.0),
+    "si": (0.1, 1.0, 10.0),
+    "lwf": (0.3, 1.0, 3.0),
+    "replay": (0.3, 1.0, 3.0),
+}
+
+
+def reproduce(
+    *,
+    preset: str,
+    data: Path | None,
+    store: Path,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    progress: Progress | None = None,
+) -> xr.Dataset:
+    """Choose each strategy's strength on validation images with seed 0, then run every seed on test images."""
+    base, seeds = replace(PROTOCOLS[preset], transfer=False), range(SEEDS[preset])
+    runs = ImageRuns(data, store, workers, scheduler, progress)
+    trials = [
+        replace(base, strategy=name, strength=each, validation=True)
+        for name in STRENGTHS
+        for each in STRENGTHS[name]
+    ]
+    scores = np.reshape(
+        [float(cell["end"]) for cell in runs.measure(strategy_trial, trials)], (len(STRENGTHS), -1)
+    )
+    chosen = {"none": 0.0} | {
+        name: STRENGTHS[name][row.argmax()] for name, row in zip(STRENGTHS, scores, strict=True)
+    }
+    finals = [
+        replace(base, strategy=name, strength=chosen[name], seed=seed) for seed in seeds for name in chosen
+    ]
+    cells = runs.measure(strategy_run, finals)
+    grid = [cells[seed * len(chosen) : (seed + 1) * len(chosen)] for seed in seeds]
+    result = xr.combine_nested(grid, ["seed", "strategy"]).assign_coords(
+        seed=list(seeds), strategy=list(chosen)
+    )
+    result = result.assign(
+        strength=("strategy", list(chosen.values())),
+        tried_strength=(("tuned", "trial"), list(STRENGTHS.values())),
+        tried_score=(("tuned", "trial"), scores),
+    ).assign_coords(tuned=list(STRENGTHS))
+    warnings = [
+        f"The best strength for {name}, {chosen[name]:g}, is at the edge of those tried."
+        for name, tried in STRENGTHS.items()
+        if chosen[name] in (tried[0], tried[-1])
+    ]
+    shared = {name: value for name, value in asdict(base).items() if value and name != "strategy"}
+    settings = {"preset": preset, "seeds": len(seeds)} | shared | runs.described
+    return stamp(result.assign(claims_dataset(judge(result))), "strategies", settings, warnings)
+
+
+def strategy_trial(folder: Path, costs: dict[str, float]) -> xr.Dataset:
+    """The mean live accuracy of all tasks at the end."""
+    ((run,),) = open_runs(folder)
+    heads = [(task, run.head(task, run.phases[-1])) for task in run.learned]
+    return xr.Dataset({"end": np.mean([final_accuracy(run, task, head) for task, head in heads if head])})
+
+
+def strategy_run(folder: Path, costs: dict[str, float]) -> xr.Dataset:
+    """Accuracies over all tasks (`onset`, `end`, and `repaired` by budget), the split, and the costs."""
+    found = diagnose(folder, repair=False).isel(run=0, layer=0, drop=True)
+    started = time.process_time()
+    repair = try_budgets(open_runs(folder)[0], seed=0)
+    seconds = time.process_time() - started
+    earlier, newest = found.sizes["task"] - 1, float(found["live"][-1, -1])
+    return xr.Dataset(
+        {
+            "onset": found["live"].sel(phase=found["onset"].astype(int)).mean(),
+            "end": found["live"].isel(phase=-1, drop=True).mean(),
+            "repaired": (earlier * repair["repaired"] + newest) / (earlier + 1),
+            "split": found["final_split"],
+            "strategy_bytes": costs["bytes"],
+            "repair_bytes": repair["repair_bytes"] * (earlier + 1),
+            "train_seconds": costs["seconds"],
+            "repair_seconds": seconds,
+        }
+    )

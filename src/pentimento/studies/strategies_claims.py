@@ -1,0 +1,63 @@
+"""The closing hypothesis of Anthes et al. (2023) as tests. Differences are paired by seed."""
+
+import xarray as xr
+
+from pentimento.studies.claims import FAILS, HOLDS, Claim, interval
+
+MARGIN = 0.02
+"""How far behind, in accuracy, still counts as no worse."""
+
+
+def judge(result: xr.Dataset) -> list[Claim]:
+    """Whether repair alone undoes forgetting, matches each strategy, and spares plasticity."""
+    plain = result.sel(strategy="none")
+    claims = [
+        _no_worse(
+            "Repair alone undoes forgetting", "its accuracy at onset", plain["repaired"] - plain["onset"]
+        )
+    ]
+    for name, label in (("ewc", "EWC"), ("si", "SI"), ("lwf", "LwF"), ("replay", "replay")):
+        lead = plain["repaired"] - result["end"].sel(strategy=name)
+        budget = 20 if name == "replay" else 0
+        claims.append(_no_worse(f"Repair alone is no worse than {label}", f"that of {label}", lead, budget))
+    cost = plain["onset"] - result["onset"].sel(strategy=["ewc", "si", "lwf"])
+    value, low, high = interval(cost.mean("strategy"))
+    note = (
+        "By strategy: "
+        + ", ".join(f"{mean:.3f} for {name}" for name, mean in cost.mean("seed").to_series().items())
+        + "."
+    )
+    statistic = (
+        "onset accuracy without a strategy minus that under EWC, SI and LwF; its interval must lie above 0"
+    )
+    return [
+        *claims,
+        Claim(
+            "Restricting learning costs plasticity",
+            statistic,
+            value,
+            low,
+            high,
+            HOLDS if low > 0 else FAILS,
+            note,
+        ),
+    ]
+
+
+def _no_worse(claim: str, rival: str, lead: xr.DataArray, budget: int = 0) -> Claim:
+    by_budget = {int(count): interval(lead.sel(exemplars=count)) for count in lead["exemplars"]}
+    enough = [count for count, (_, low, _) in by_budget.items() if count >= budget and low > -MARGIN]
+    verdict = (
+        HOLDS
+        if budget in enough
+        else f"holds only when {enough[0]} examples per class are stored"
+        if enough
+        else FAILS
+    )
+    statistic = f"final accuracy after repair with {budget} examples per class, minus {rival}; its interval must lie above −{MARGIN}"
+    note = (
+        "By examples per class: "
+        + ", ".join(f"{mean:+.3f} with {count}" for count, (mean, _, _) in by_budget.items())
+        + "."
+    )
+    return Claim(claim, statistic, *by_budget[budget], verdict, note)
