@@ -99,11 +99,12 @@ def test_a_start_file(cli, tmp_path):
         ([], "[sweep]\nlr = [1]\nseeds = 3", "Move it above [sweep]"),
         ([], "lr = 0,1", "line 1"),
         ([], "lr = 1\n[sweep]\nlr = [1]", "both set and swept"),
+        ([], "# lr = 1", "holds no settings"),
         ([], "format_version = 2", "format_version 2"),
     ],
 )
 def test_bad_input_exits_with_one_message(cli, tmp_path, arguments, text, message):
-    (tmp_path / "run.toml").write_text(text)
+    (tmp_path / "run.toml").write_text(text or "points = 3")
     outcome = cli("simulate", tmp_path / "run.toml", *arguments, "--json")
     assert (outcome.code, outcome.out) == (2, "")
     assert message in outcome.err

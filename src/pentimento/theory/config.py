@@ -21,6 +21,8 @@ def read_config(path: Path) -> dict[str, Any]:
         content = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise InputError(f"{path} is not valid TOML in UTF-8: {error}") from error
+    if not content:
+        raise InputError(f"{path} holds no settings. To run the defaults, leave the file out.")
     check_version(path, content.pop("format_version", 1), 1)
     check_names(content, str(path), [*SETTINGS, *_OF_THE_RUN, "sweep"])
     if not isinstance(sweep := content.get("sweep", {}), dict):
