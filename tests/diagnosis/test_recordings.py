@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import runpy
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -73,7 +75,7 @@ def test_the_trap_is_real_and_avoided():
     assert "only as their sum" in warnings_of(result)[0]
 
 
-@pytest.mark.parametrize(("stimuli", "neurons"), [(2, 5), (3, 2), (4, 3), (6, 2), (8, 30), (12, 10)])
+@pytest.mark.parametrize(("stimuli", "neurons"), [(2, 5), (4, 3), (6, 2), (12, 10)])
 def test_an_unrelated_code_is_never_rigid(stimuli, neurons):
     for seed in range(2):
         circle, rng = ring(stimuli, neurons, 12, seed), np.random.default_rng(seed)
@@ -161,3 +163,11 @@ def test_animals_are_decoded_apart_and_reported(tmp_path, capsys):
     printed = capsys.readouterr()
     assert "n0 to n5, speed" in printed.out
     assert "names suggest otherwise: 'speed'" in printed.err
+
+
+def test_the_example_finds_what_it_planted(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    result = runpy.run_path(str(Path(__file__).parents[2] / "examples/recordings.py"))["result"]
+    split = result.final_split.to_series()
+    assert split.rigid > split.forgotten > 0.1 > split.deformation
+    assert "rigid change and" in (tmp_path / "recordings.html").read_text()

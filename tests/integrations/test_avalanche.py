@@ -1,4 +1,6 @@
 import pickle
+import runpy
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -196,3 +198,9 @@ def test_a_missing_test_experience_is_named_before_training(tmp_path):
     with pytest.raises(pentimento.InputError, match="test_stream has no experience 2"):
         strategy.train(streams.train_stream[2])
     assert strategy.clock.train_iterations == 0
+
+
+def test_the_example(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    result = runpy.run_path(str(Path(__file__).parents[2] / "examples/avalanche_plugin.py"))["result"]
+    assert result.shared_split.sel(shared_part="confusion") > 0.5

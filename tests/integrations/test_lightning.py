@@ -1,3 +1,6 @@
+import runpy
+from pathlib import Path
+
 import lightning
 import numpy as np
 import pytest
@@ -147,3 +150,11 @@ def test_runs_are_never_mixed_up(tmp_path):
     longer.fit_loop.max_epochs = 5
     with pytest.raises(pentimento.InputError, match="task 'b', which came after this checkpoint"):
         longer.fit(Model(), data("a")[0], ckpt_path=tmp_path / "a/last.ckpt")
+
+
+def test_the_example_can_be_run_twice(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    example = str(Path(__file__).parents[2] / "examples/lightning_callback.py")
+    first, second = (runpy.run_path(example)["result"] for _ in range(2))
+    assert first.live.sel(task="high", phase=3) > 0.9
+    assert first.live.equals(second.live)

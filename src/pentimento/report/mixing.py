@@ -58,7 +58,6 @@ def headline(result: xr.Dataset) -> str:
 def summary(result: xr.Dataset) -> pd.DataFrame:
     """Means over seeds, one row for each α."""
     columns = {
-        "α": [f"{alpha:g}" for alpha in result.alpha.values],
         "error at switch": result.old_error[..., 0].mean("seed"),
         "error at end": result.old_error[..., -1].mean("seed"),
         "forgetting": result.forgetting.mean("seed"),
@@ -66,7 +65,10 @@ def summary(result: xr.Dataset) -> pd.DataFrame:
         "new task's error": result.new_error[..., -1].mean("seed"),
         "I¹·I²": result.reuse.mean("seed"),
     }
-    return pd.DataFrame({name: np.asarray(values) for name, values in columns.items()})
+    table = pd.DataFrame({name: np.asarray(values) for name, values in columns.items()})
+    table = table.map(lambda value: "–" if np.isnan(value) else f"{value:.5f}")  # Errors are small.
+    table.insert(0, "α", [f"{alpha:g}" for alpha in result.alpha.values])
+    return table
 
 
 def draw_errors(axis: Axes, first: xr.DataArray, old: xr.DataArray) -> None:
