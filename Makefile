@@ -33,5 +33,5 @@ $(VENV)/.installed-dev: pyproject.toml constraints.txt
 .venv-all/.installed: pyproject.toml constraints-all.txt
 	$(PYTHON) -m venv .venv-all
 	.venv-all/bin/pip install --quiet --constraint constraints-all.txt --editable ".[avalanche,lightning]" \
-		build pytest timm transformers
+		pytest timm transformers
 	touch $@

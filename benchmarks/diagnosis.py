@@ -39,9 +39,7 @@ def peer_probe(train: np.ndarray, targets: np.ndarray, guess: int, tolerance: fl
     def loss(index: int) -> float:
         if start := solved.get(index - 1, solved.get(index + 1)):
             model.coef_, model.intercept_ = start
-        model.set_params(C=1 / (probe.STRENGTHS[index] * len(fit)), tol=30 * tolerance).fit(
-            fit, targets[~held]
-        )
+        model.set_params(C=1 / (probe.STRENGTHS[index] * len(fit)), tol=30 * tolerance).fit(fit, targets[~held])
         solved[index] = model.coef_.copy(), model.intercept_.copy()
         return cross_entropy(model.decision_function(x[held]), targets[held])
 
@@ -53,9 +51,7 @@ def peer_probe(train: np.ndarray, targets: np.ndarray, guess: int, tolerance: fl
     return weight, model.intercept_ - weight[:, alive] @ mean, probe.STRENGTHS[best]
 
 
-def objective(
-    weight: np.ndarray, bias: np.ndarray, strength: float, train: np.ndarray, targets: np.ndarray
-) -> float:
+def objective(weight: np.ndarray, bias: np.ndarray, strength: float, train: np.ndarray, targets: np.ndarray) -> float:
     return (
         cross_entropy(train @ weight.T + bias, targets)
         + strength / 2 * (weight**2).sum() * train.var(0, dtype=float).sum()
@@ -92,9 +88,7 @@ def speed(path: str, tolerance: float, dtype: str, tasks: int | None) -> None:
                 )
             peer_time += time.process_time() - started
             cell = ours.sel(task=task.name, phase=phase)
-            differences += [
-                abs(np.mean(labels == truth) - float(cell[name])) for name, labels in predicted.items()
-            ]
+            differences += [abs(np.mean(labels == truth) - float(cell[name])) for name, labels in predicted.items()]
             if phase in (task.onset, task.phases[-1]):
                 own = probe.fit_probe(train, targets, strength=strength)
                 gaps.append(
@@ -105,9 +99,7 @@ def speed(path: str, tolerance: float, dtype: str, tasks: int | None) -> None:
     print(f"{len(chosen)} tasks, {len(run.phases)} phases, {train.shape[1]} features, {len(train)} examples")
     print(f"pentimento {our_time:.1f} s, peer {peer_time:.1f} s: {peer_time / our_time:.1f} times faster")
     print(f"accuracies differ by {np.mean(differences):.5f} on average and {max(differences):.4f} at most")
-    print(
-        f"the peer's objective is above ours by a fraction {np.median(gaps):.1e} (median), {min(gaps):.1e} (least)"
-    )
+    print(f"the peer's objective is above ours by a fraction {np.median(gaps):.1e} (median), {min(gaps):.1e} (least)")
 
 
 def memory() -> None:

@@ -46,9 +46,7 @@ def main() -> None:
 
     fast, slow = statistics.median(ours), statistics.median(theirs)
     gap = np.abs(network.weight - model[0].weight.detach().numpy()).max()
-    print(
-        f"Pentimento {fast:12,.0f} steps/s\nPyTorch    {slow:12,.0f} steps/s\nratio      {fast / slow:12.0f}"
-    )
+    print(f"Pentimento {fast:12,.0f} steps/s\nPyTorch    {slow:12,.0f} steps/s\nratio      {fast / slow:12.0f}")
     print(f"largest difference in a weight after {5 * COUNT:,} steps: {gap:.1e}")
     if gap > 1e-4 or fast < 30 * slow:
         raise SystemExit("The trainer must match PyTorch's weights, and be at least 30 times as fast.")

@@ -61,9 +61,7 @@ def chased_means(budget: Budget, rows: dict, move: Callable) -> list[np.ndarray]
                 for name in means
                 if len(rows[name])
             ]
-            before, after = (
-                np.concatenate(part) for part in zip(budget.current(phase)[:2], *stored, strict=True)
-            )
+            before, after = (np.concatenate(part) for part in zip(budget.current(phase)[:2], *stored, strict=True))
             moved = move(np.concatenate(list(means.values())), before, after)
             means = dict(
                 zip(
@@ -76,24 +74,17 @@ def chased_means(budget: Budget, rows: dict, move: Callable) -> list[np.ndarray]
     return list(means.values())
 
 
-def candidates(
-    run: Run, count: int, wanted: Callable[[str, str], bool]
-) -> Iterator[tuple[str, str, list[Readout]]]:
+def candidates(run: Run, count: int, wanted: Callable[[str, str], bool]) -> Iterator[tuple[str, str, list[Readout]]]:
     """(method, setting, each old task's readout)."""
     budget = Budget(run)
     tasks = budget.old_tasks
     memories = follow(budget, count)
     yield "pentimento", "", [memory.readout() for memory in memories.values()]
-    rows = {
-        task.name: herd(run.features(task, task.onset, "train"), task.labels["train"], count)
-        for task in tasks
-    }
+    rows = {task.name: herd(run.features(task, task.onset, "train"), task.labels["train"], count) for task in tasks}
     movers = [("SDC", each, partial(sdc, width=each)) for each in (0.1, 0.2, 0.3)]
     movers += [("LDC", each, partial(ldc, ridge=each)) for each in (0.001, 0.03)]
     families = {
-        (name, value): chased_means(budget, rows, move)
-        for name, value, move in movers
-        if wanted(name, f"{value} ")
+        (name, value): chased_means(budget, rows, move) for name, value, move in movers if wanted(name, f"{value} ")
     }
     if count:
         stored = [
@@ -112,10 +103,7 @@ def candidates(
             )
     else:
         families["nearest class mean", "onset"] = chased_means(budget, rows, lambda means, *_: means)
-        true = [
-            class_statistics(run.features(task, run.phases[-1], "train"), task.labels["train"])
-            for task in tasks
-        ]
+        true = [class_statistics(run.features(task, run.phases[-1], "train"), task.labels["train"]) for task in tasks]
         oracles = [
             Readout(*discriminant(means, padded(cov, 0.25)), task.classes)
             for task, (means, cov) in zip(tasks, true, strict=True)
@@ -123,9 +111,7 @@ def candidates(
         yield "(true means and covariance)", "", oracles
     for (name, value), means in families.items():
         for cosine in (False, True):
-            readouts = [
-                nearest_mean(each, task.classes, cosine) for each, task in zip(means, tasks, strict=True)
-            ]
+            readouts = [nearest_mean(each, task.classes, cosine) for each, task in zip(means, tasks, strict=True)]
             yield name, f"{value} {'cosine' if cosine else 'Euclidean'}", readouts
 
 
@@ -140,9 +126,7 @@ def main(paths: list[str]) -> None:
             return np.mean([final_accuracy(run, *pair) for pair in zip(tasks, readouts, strict=True)])
 
         low = score([run.head(task, task.onset) for task in tasks])
-        high = score(
-            [fit_probe(run.features(task, run.phases[-1], "train"), task.labels["train"]) for task in tasks]
-        )
+        high = score([fit_probe(run.features(task, run.phases[-1], "train"), task.labels["train"]) for task in tasks])
         print(f"{path}: continual {low:.3f}, diagnostic {high:.3f}", flush=True)
         for count in BUDGETS:
 

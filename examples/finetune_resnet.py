@@ -24,9 +24,7 @@ def load(split: str, first: int, count: int) -> tuple[torch.Tensor, torch.Tensor
     """`count` images of each of ten classes, enlarged to 64 × 64."""
     table = pd.concat(map(pd.read_parquet, sorted(Path(sys.argv[1]).rglob(f"{split}*.parquet"))))
     table = table[table.fine_label.between(first, first + 9)].groupby("fine_label").head(count)
-    images = np.stack(
-        [Image.open(io.BytesIO(cell["bytes"])).convert("RGB").resize((64, 64)) for cell in table.img]
-    )
+    images = np.stack([Image.open(io.BytesIO(cell["bytes"])).convert("RGB").resize((64, 64)) for cell in table.img])
     return (torch.tensor(images).permute(0, 3, 1, 2) / 255 - 0.45) / 0.225, torch.tensor(
         table.fine_label.values - first
     )

@@ -25,9 +25,7 @@ def batches(nouns: slice, label: str) -> list[dict]:
     rows = [
         {"text": f"{opening} {noun} was {word}.", "topic": topic, "mood": mood}
         for topic, mood in itertools.product(range(3), range(2))
-        for opening, noun, word in itertools.product(
-            ["The", "I thought that the"], TOPICS[topic][nouns], MOODS[mood]
-        )
+        for opening, noun, word in itertools.product(["The", "I thought that the"], TOPICS[topic][nouns], MOODS[mood])
     ]
     groups = [[rows[at] for at in group] for group in torch.randperm(len(rows)).split(24)]
     return [

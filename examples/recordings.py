@@ -22,8 +22,6 @@ for day, turn, gain in [(1, 0.0, 2.0), (2, 0.5, 2.0), (5, 1.2, 2.0), (10, 2.0, 1
     days.append(trials.assign(day=day, stimulus=direction, speed=rng.gamma(2, 5, len(trials))))
 pd.concat(days).to_csv("trials.csv", index=False)
 
-result = pentimento.diagnose_trials(
-    "trials.csv", phase_column="day", label_column="stimulus", ignore_columns=["speed"]
-)
+result = pentimento.diagnose_trials("trials.csv", phase_column="day", label_column="stimulus", ignore_columns=["speed"])
 print(result.final_split.to_series().round(2))
 pentimento.write_report(result, "recordings.html")

@@ -25,7 +25,5 @@ def trials(codes, repeats=25, days=None, seed=0):
     for day, code in zip(days or range(1, len(codes) + 1), codes, strict=True):
         stimulus = rng.permutation(np.repeat(np.arange(len(code)), repeats))
         responses = pd.DataFrame(code[stimulus] + rng.normal(size=(len(stimulus), code.shape[1])))
-        tables.append(
-            pd.DataFrame({"day": day, "stimulus": stimulus}).join(responses.round(4).add_prefix("n"))
-        )
+        tables.append(pd.DataFrame({"day": day, "stimulus": stimulus}).join(responses.round(4).add_prefix("n")))
     return pd.concat(tables, ignore_index=True)

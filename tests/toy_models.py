@@ -27,9 +27,7 @@ class Net(nn.Module):
 def examples(task, count=150, split=0):
     means = torch.randn(3, 1, 4, 4, generator=torch.Generator().manual_seed(task))
     labels = torch.arange(count) % 3
-    return means[labels] + torch.randn(
-        count, 1, 4, 4, generator=torch.Generator().manual_seed(99 + split)
-    ), labels
+    return means[labels] + torch.randn(count, 1, 4, 4, generator=torch.Generator().manual_seed(99 + split)), labels
 
 
 def loader(task, **options):

@@ -16,9 +16,7 @@ def saved(tmp_path, run, name="run.npz"):
 
 
 def test_json_follows_the_contract(cli, tmp_path):
-    found = cli(
-        "diagnose", saved(tmp_path, sequence()), saved(tmp_path, sequence(seed=1), "b.npz"), "--json"
-    ).json
+    found = cli("diagnose", saved(tmp_path, sequence()), saved(tmp_path, sequence(seed=1), "b.npz"), "--json").json
     assert len(found["records"]) == 2 * 3 * 4
     first = found["records"][0]
     assert list(first) == ["run", "layer", "task", "phase", "live", "continual", "procrustes", "diagnostic"]

@@ -42,9 +42,7 @@ def folders(folder):
 
 
 def cifar100(folder):
-    records = np.column_stack([LABELS + 7, LABELS, IMAGES.transpose(0, 3, 1, 2).reshape(10, -1)]).astype(
-        np.uint8
-    )
+    records = np.column_stack([LABELS + 7, LABELS, IMAGES.transpose(0, 3, 1, 2).reshape(10, -1)]).astype(np.uint8)
     for name in ("train.bin", "test.bin"):
         records.tofile(folder / name)
 
@@ -72,9 +70,7 @@ def test_every_layout_gives_the_same_images_and_notices_truncation(tmp_path, wri
     for images, labels in ((found.train_images, found.train_labels), (found.test_images, found.test_labels)):
         np.testing.assert_array_equal(images, IMAGES[..., [0, 0, 0]] if write is idx else IMAGES)
         np.testing.assert_array_equal(labels, LABELS)
-    largest = max(
-        (file for file in tmp_path.rglob("*") if file.is_file()), key=lambda file: file.stat().st_size
-    )
+    largest = max((file for file in tmp_path.rglob("*") if file.is_file()), key=lambda file: file.stat().st_size)
     largest.write_bytes(largest.read_bytes()[:1000])
     with pytest.raises(InputError, match=f"{largest.name}.*truncated"):
         read_images(tmp_path)
@@ -98,8 +94,6 @@ def test_tasks_partition_the_classes_and_validation_never_reads_test_images():
     used = np.concatenate([part for task in tasks for part in (task.train_images, task.test_images)])
     np.testing.assert_array_equal(np.sort(used), numbers)
     for task in tasks:
-        np.testing.assert_array_equal(
-            np.unique(task.test_images % 6, return_inverse=True)[1], task.test_labels
-        )
+        np.testing.assert_array_equal(np.unique(task.test_images % 6, return_inverse=True)[1], task.test_labels)
     with pytest.raises(InputError, match="need 8 classes"):
         split_tasks(whole, tasks=4, seed=0)

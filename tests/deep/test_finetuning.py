@@ -15,7 +15,9 @@ TRAIN, TEST = ((x, (x[:, 0] > 0).long()) for x in (X[:300], X[300:600]))
 def network(first, second, classes=2):
     model = nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6), nn.Dropout(), nn.Linear(6, classes))
     for layer, weight in zip(
-        (model[0], model[1], model[3]), (first, second, torch.arange(classes)[:, None] * torch.eye(1, 6)), strict=True
+        (model[0], model[1], model[3]),
+        (first, second, torch.arange(classes)[:, None] * torch.eye(1, 6)),
+        strict=True,
     ):
         layer.weight.data, layer.bias.data = weight.clone(), torch.zeros(len(weight))
     return model

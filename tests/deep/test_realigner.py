@@ -22,9 +22,7 @@ def train_all(realigner_of):
 def test_old_heads_improve_and_nothing_else_changes():
     plain, _ = train_all(lambda model: None)
     repaired, realigner = train_all(lambda model: Realigner(model, layer="body", exemplars=5))
-    changed = {
-        key for key, value in plain.state_dict().items() if not torch.equal(value, repaired.state_dict()[key])
-    }
+    changed = {key for key, value in plain.state_dict().items() if not torch.equal(value, repaired.state_dict()[key])}
     assert changed == {f"heads.{task}.{part}" for task in (0, 1) for part in ("weight", "bias")}
     assert sum(accuracy(repaired, task) - accuracy(plain, task) for task in (0, 1)) > 0.1
     _, frugal = train_all(lambda model: Realigner(model, layer="body"))

@@ -45,9 +45,7 @@ def test_recording_does_not_change_training(tmp_path, own_generator):
         model.body[3].eval()
         recorder = Recorder(model, tmp_path, layers="body") if recording else None
         for task in range(2):
-            batches = DataLoader(
-                Augmented(), 32, shuffle=True, generator=torch.Generator() if own_generator else None
-            )
+            batches = DataLoader(Augmented(), 32, shuffle=True, generator=torch.Generator() if own_generator else None)
             with recorder.task(task, batches, batches, head=model.heads[task]) if recorder else nullcontext():
                 fit(model, batches, task, epochs=1)
         assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
@@ -91,8 +89,7 @@ def test_pooling():
         "attention_mask": torch.tensor([[1, 1, 0], [0, 1, 1]]),
     }
     pooled = [
-        Tap(Tokens(), "output", pool).read([batch])["output"].ravel().tolist()
-        for pool in ("mean", "first", "last")
+        Tap(Tokens(), "output", pool).read([batch])["output"].ravel().tolist() for pool in ("mean", "first", "last")
     ]
     assert pooled == [[2, 5], [1, 4], [3, 6]]
 
@@ -168,3 +165,16 @@ def test_a_layer_that_the_head_does_not_read_is_not_passed_off_as_its_input(tmp_
     ):
         pass
     assert "0/weight" not in Store(tmp_path).layer("body.4")
+
+
+def test_a_false_start_can_be_repeated_and_a_users_own_folders_are_safe(tmp_path):
+    model, (inputs, labels) = Net(), examples(0)
+    recorder = Recorder(model, tmp_path / "run", layers="conv")
+    with pytest.raises(InputError, match="label 3"):
+        recorder.watch("a", (inputs, labels + 1), (inputs, labels + 1), head=model.heads[0])
+    recorder.watch("a", (inputs, labels), (inputs, labels))
+    assert Store(recorder).layer("conv")["a/labels_train"].max() == 2
+    assert list(Store(Recorder(model, tmp_path / "run", layers="body")).files) == ["body"]
+    (tmp_path / "inputs").mkdir()
+    with pytest.raises(InputError, match="in the way"):
+        Recorder(model, tmp_path)

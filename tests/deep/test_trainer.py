@@ -18,9 +18,9 @@ from pentimento.diagnosis.store import Store
 
 TINY = Protocol(width=16, epochs=2, pretrain_epochs=1, batch_size=8, tasks=2, memory=4)
 LABELS = np.arange(32) % 4
-PIXELS = (
-    np.random.default_rng(0).integers(0, 80, (32, 32, 32, 3)) + 170 * np.eye(4, 3)[LABELS][:, None, None]
-).astype(np.uint8)
+PIXELS = (np.random.default_rng(0).integers(0, 80, (32, 32, 32, 3)) + 170 * np.eye(4, 3)[LABELS][:, None, None]).astype(
+    np.uint8
+)
 IMAGES = ImageSet(PIXELS, LABELS, PIXELS[:8], LABELS[:8])
 
 
@@ -37,9 +37,7 @@ def test_the_sparse_backward_pass_matches_autograd(shape):
     layer, images = PooledConv(shape[1], 4), torch.randn(shape, requires_grad=True)
     dense = nn.functional.max_pool2d(nn.functional.conv2d(images, layer.weight, layer.bias), 2)
     upstream = torch.randn_like(dense).relu()
-    ours, theirs = (
-        torch.autograd.grad(y, [images, *layer.parameters()], upstream) for y in (layer(images), dense)
-    )
+    ours, theirs = (torch.autograd.grad(y, [images, *layer.parameters()], upstream) for y in (layer(images), dense))
     torch.testing.assert_close(ours, theirs)
 
 
@@ -122,9 +120,7 @@ def test_the_command_survives_a_kill_in_the_middle_of_a_write(cli, tmp_path):
     records = np.column_stack([LABELS, LABELS, PIXELS.transpose(0, 3, 1, 2).reshape(32, -1)]).astype(np.uint8)
     for name in ("train.bin", "test.bin"):
         records.tofile(tmp_path / name)
-    command = (
-        f"train --data {tmp_path} --tasks 2 --epochs 1 --pretrain-epochs 0 --width 8 --json --out".split()
-    )
+    command = f"train --data {tmp_path} --tasks 2 --epochs 1 --pretrain-epochs 0 --width 8 --json --out".split()
     killed = subprocess.run([sys.executable, "-c", KILLED_IN_A_WRITE, *command, tmp_path / "killed"])
     assert killed.returncode == -signal.SIGKILL
     assert Store(tmp_path / "killed").notes["phase"] == 1
@@ -133,9 +129,7 @@ def test_the_command_survives_a_kill_in_the_middle_of_a_write(cli, tmp_path):
     assert (tmp_path / "killed/report.html").exists()
 
 
-@pytest.mark.parametrize(
-    "option", ["--width 0", "--strategy ewx", "--preset fast", "--lr nan", "--strength 3"]
-)
+@pytest.mark.parametrize("option", ["--width 0", "--strategy ewx", "--preset fast", "--lr nan", "--strength 3"])
 def test_bad_settings_are_refused_at_once(cli, option):
     outcome = cli("train", *option.split())
     assert outcome.code == 2

@@ -29,9 +29,7 @@ def project(x):
     return x * (np.arange(12) >= 4)
 
 
-@pytest.mark.parametrize(
-    ("change", "part"), [(turn, "rigid"), (shear, "deformation"), (project, "forgotten")]
-)
+@pytest.mark.parametrize(("change", "part"), [(turn, "rigid"), (shear, "deformation"), (project, "forgotten")])
 def test_each_planted_change_lands_in_its_own_part(change, part):
     split = final_split(diagnose(one_task(change, train=2000, test=4000)))
     lost = split.pop("lost")
@@ -66,15 +64,11 @@ def rename_labels(run):
 
 
 def add_dead_units(run):
-    return {
-        key: np.pad(value, [(0, 0), (3, 0)]) if np.ndim(value) == 2 else value for key, value in run.items()
-    }
+    return {key: np.pad(value, [(0, 0), (3, 0)]) if np.ndim(value) == 2 else value for key, value in run.items()}
 
 
 def renumber_phases(run):
-    return {key.replace("/0/", "/-3/").replace("/1/", "/10/"): value for key, value in run.items()} | {
-        "a/onset": -3
-    }
+    return {key.replace("/0/", "/-3/").replace("/1/", "/10/"): value for key, value in run.items()} | {"a/onset": -3}
 
 
 def rename_task(run):
@@ -85,9 +79,7 @@ def halve_precision(run):
     return {key: value.astype(np.float16) if np.ndim(value) == 2 else value for key, value in run.items()}
 
 
-@pytest.mark.parametrize(
-    "rewrite", [rename_labels, add_dead_units, renumber_phases, rename_task, halve_precision]
-)
+@pytest.mark.parametrize("rewrite", [rename_labels, add_dead_units, renumber_phases, rename_task, halve_precision])
 def test_other_ways_of_writing_a_run_give_the_same_split(rewrite):
     run = one_task(lambda x: turn(shear(x)))
     assert final_split(diagnose(rewrite(run))) == pytest.approx(final_split(diagnose(run)), abs=0.004)
@@ -121,9 +113,7 @@ def test_live_follows_the_latest_head_and_continual_does_not():
 
 
 def test_the_probe_stands_in_for_a_missing_head():
-    result = diagnose(
-        {key: value for key, value in one_task(turn).items() if key not in ("a/weight", "a/bias")}
-    )
+    result = diagnose({key: value for key, value in one_task(turn).items() if key not in ("a/weight", "a/bias")})
     assert result["edge"].item() == 0
     assert "stands in" in warnings_of(result)[0]
 
@@ -151,9 +141,7 @@ def test_summaries_by_hand():
 
 def test_bootstrap_interval_matches_the_paired_standard_error():
     run = one_task(shear)
-    right = [
-        (run[f"a/{phase}/test"] @ run["a/weight"].T).argmax(1) == run["a/labels_test"] for phase in (0, 1)
-    ]
+    right = [(run[f"a/{phase}/test"] @ run["a/weight"].T).argmax(1) == run["a/labels_test"] for phase in (0, 1)]
     error = np.std(right[0] * 1.0 - right[1]) / np.sqrt(600)
     lost = diagnose(run, resamples=2000).sel(part="lost")
     assert (lost["final_split_high"] - lost["final_split_low"]).item() == pytest.approx(3.92 * error, rel=0.1)

@@ -22,9 +22,7 @@ def test_alignment_matches_scipy(examples, units):
     assert found.distance**2 == pytest.approx(procrustes(target, source)[2])
     kernels = x @ x.T, y @ y.T
     assert found.cka == pytest.approx(np.vdot(*kernels) / np.prod([np.linalg.norm(k) for k in kernels]))
-    assert align(source, target, scaling="variance")(source).var(0).sum() == pytest.approx(
-        target.var(0).sum()
-    )
+    assert align(source, target, scaling="variance")(source).var(0).sum() == pytest.approx(target.var(0).sum())
 
 
 @pytest.mark.parametrize("examples", [5, 30, 200])

@@ -21,9 +21,7 @@ def test_probabilities_match_scikit_learn(examples, units, classes, strength):
     features[:, 1] = 3.0
     scaled = (features - features.mean(0)) / np.sqrt(features.var(0).sum())
     two_rows = 2 if classes == 2 else 1  # scikit-learn has one row for two classes.
-    peer = LogisticRegression(
-        C=two_rows / (strength * examples), solver="newton-cholesky", tol=1e-12, max_iter=500
-    )
+    peer = LogisticRegression(C=two_rows / (strength * examples), solver="newton-cholesky", tol=1e-12, max_iter=500)
     probe = fit_probe(features, labels, strength=strength)
     ours = np.exp(probe.logits(features))
     assert probe.converged
@@ -53,9 +51,7 @@ def test_tuning_is_as_good_as_the_best_fixed_strength():
     features, labels = load_digits(return_X_y=True)
 
     def score(strength):
-        return np.mean(
-            fit_probe(features[::2], labels[::2], strength=strength).predict(features[1::2]) == labels[1::2]
-        )
+        return np.mean(fit_probe(features[::2], labels[::2], strength=strength).predict(features[1::2]) == labels[1::2])
 
     assert score(None) >= max(map(score, np.logspace(-7, 0, 8))) - 0.01
 

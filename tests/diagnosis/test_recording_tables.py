@@ -187,6 +187,4 @@ def with_days(first, second):
 def test_bad_tables_name_the_cause(text, options, message, tmp_path):
     (tmp_path / "trials.csv").write_text(text, encoding="utf-8")
     with pytest.raises(InputError, match=f"trials.csv: .*{message}|^{message}"):
-        diagnose_trials(
-            tmp_path / "trials.csv", **{"phase_column": "day", "label_column": "stimulus"} | options
-        )
+        diagnose_trials(tmp_path / "trials.csv", **{"phase_column": "day", "label_column": "stimulus"} | options)

@@ -92,9 +92,7 @@ def test_the_null_equals_a_count_over_all_matchings():
     rng = np.random.default_rng(0)
     first = rng.normal(size=(6, 3))
     later = first + rng.normal(size=(6, 3))
-    scores = [
-        np.corrcoef(pdist(first), pdist(later[list(p)]))[0, 1] for p in itertools.permutations(range(6))
-    ]
+    scores = [np.corrcoef(pdist(first), pdist(later[list(p)]))[0, 1] for p in itertools.permutations(range(6))]
     assert geometry_p(first, later, rng) == pytest.approx(np.mean(np.array(scores) >= scores[0]), abs=0.03)
 
 

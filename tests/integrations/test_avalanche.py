@@ -75,9 +75,7 @@ def accuracies(strategy, tests, learned):
 
 def live(path):
     result = pentimento.diagnose(path, repair=False)
-    return result, result.live.isel(run=0, layer=-1).sel(phase=slice(1, None)).transpose(
-        "phase", "task"
-    ).values
+    return result, result.live.isel(run=0, layer=-1).sel(phase=slice(1, None)).transpose("phase", "task").values
 
 
 TASKS, CLASSES = {"task_labels": True}, {"task_labels": False}
@@ -133,9 +131,7 @@ def test_the_features_before_a_task_are_taken_before_the_model_is_reset(tmp_path
     inputs = torch.stack([example[0] for example in streams.test_stream[1].dataset])
     expected = strategy.model.features[0](inputs).detach()
     strategy.train(streams.train_stream[1])
-    np.testing.assert_allclose(
-        Store(tmp_path).layer("features.0")["experience 1/1/test"], expected, atol=1e-5
-    )
+    np.testing.assert_allclose(Store(tmp_path).layer("features.0")["experience 1/1/test"], expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("size", [40, 50])
@@ -167,9 +163,7 @@ def test_a_run_resumes_from_a_pickled_strategy_or_with_a_new_plugin(pickled, tmp
     if pickled:
         strategy = pickle.loads(pickle.dumps(strategy))
     else:
-        strategy = build(
-            Naive, lambda: strategy.model, [RecorderPlugin(tmp_path, streams.test_stream, resume=True)]
-        )
+        strategy = build(Naive, lambda: strategy.model, [RecorderPlugin(tmp_path, streams.test_stream, resume=True)])
     strategy.train(streams.train_stream[1:])
     np.testing.assert_allclose(live(tmp_path)[1][-1], accuracies(strategy, streams.test_stream, 3))
 

@@ -112,10 +112,7 @@ def test_exported_heads_keep_their_shape_and_row_order(cli, tmp_path):
     np.savez(tmp_path / "run.npz", **run)
     final = cli("repair", tmp_path / "run.npz", "--exemplars", 1, "--out", tmp_path, "--json").json["final"]
     heads = load_file(tmp_path / "heads.safetensors")
-    logits = {
-        task: run[f"{task}/3/test"] @ heads[f"{task}.weight"].T + heads[f"{task}.bias"]
-        for task in ("t0", "t1")
-    }
+    logits = {task: run[f"{task}/3/test"] @ heads[f"{task}.weight"].T + heads[f"{task}.bias"] for task in ("t0", "t1")}
     right = [
         (logits["t0"][:, 0] > 0) == run["t0/labels_test"],
         names[logits["t1"].argmax(1)] == run["t1/labels_test"],

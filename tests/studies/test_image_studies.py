@@ -42,9 +42,7 @@ def test_strategies_are_tuned_on_validation_runs_and_scored_on_others(cli, data,
         "train",
         lambda protocol, *rest, **options: (seen.append(protocol), train(protocol, *rest, **options))[1],
     )
-    found = cli(
-        "reproduce", "strategies", "--data", data, "--out", data / "out", "--workers", 1, "--json"
-    ).json
+    found = cli("reproduce", "strategies", "--data", data, "--out", data / "out", "--workers", 1, "--json").json
     assert [protocol.validation for protocol in seen] == [True] * 4 + [False] * 5
     assert len(found["claims"]) == 6
 

@@ -67,9 +67,7 @@ def test_verdicts_follow_the_data(result):
 
 
 def test_statistics():
-    values = xr.DataArray(
-        [[1, 4, 2, 2, 3], [5, 4, 3, 2, 1], [1] * 5], {"seed": range(3), "similarity": range(5)}
-    )
+    values = xr.DataArray([[1, 4, 2, 2, 3], [5, 4, 3, 2, 1], [1] * 5], {"seed": range(3), "similarity": range(5)})
     np.testing.assert_array_equal(hump(values), [1, -1, 0])
     np.testing.assert_allclose(trend(values), [stats.spearmanr(range(5), values[0])[0], -1, 0])
 

@@ -40,9 +40,7 @@ def test_flags_reach_the_experiment(cli):
     flags += " --ewc 9 --fisher empirical --replay-period 3 --set noise=[0.1,0] --set copy_head=true"
     (run,) = cli("simulate", *flags.split(), "--json").json["runs"]
     sizes = {"dim": 30, "student": 3, "teacher": 2, "similarity": -0.5, "steps": 40, "lr": 0.7}
-    experiment = Experiment(
-        **sizes, ewc=9, fisher="empirical", replay_period=3, noise=(0.1, 0), copy_head=True
-    )
+    experiment = Experiment(**sizes, ewc=9, fisher="empirical", replay_period=3, noise=(0.1, 0), copy_head=True)
     assert run["error"] == simulate(experiment, engine="weights", seeds=[5]).error.squeeze().values.tolist()
 
 
@@ -58,9 +56,7 @@ def test_a_file_however_it_is_saved_and_flags_that_override_it(cli, tmp_path):
     assert runs[0]["step"][-1] == 1500
     path.write_text(CONFIG, encoding="utf-8-sig", newline="\r\n")
     assert cli("simulate", path, "--json").json["runs"] == runs
-    (run,) = cli("simulate", path, "--steps", 7, "--seed", 3, "--ewc", 1, "--similarity", 0.2, "--json").json[
-        "runs"
-    ]
+    (run,) = cli("simulate", path, "--steps", 7, "--seed", 3, "--ewc", 1, "--similarity", 0.2, "--json").json["runs"]
     assert (run["step"][-1], run["seed"], run["similarity"]) == (14, 3, 0.2)
 
 
@@ -112,9 +108,7 @@ def test_bad_input_exits_with_one_message(cli, tmp_path, arguments, text, messag
 
 def test_only_a_call_that_compiles_says_so(monkeypatch, caplog):
     simulate(Experiment(steps=5))
-    monkeypatch.setattr(
-        moments, "output_moments", njit(moments.output_moments.py_func)
-    )  # As if never cached.
+    monkeypatch.setattr(moments, "output_moments", njit(moments.output_moments.py_func))  # As if never cached.
     for notices in (1, 0):
         caplog.clear()
         simulate(Experiment(steps=5))

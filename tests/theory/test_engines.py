@@ -127,14 +127,10 @@ def test_replay_schedule():
 
 def test_ode_against_the_exact_solution_for_a_linear_unit():
     lr, noise = 0.4, 0.3
-    experiment = Experiment(
-        student=1, tasks=1, activation="linear", heads="fixed", lr=lr, noise=noise, time=20
-    )
+    experiment = Experiment(student=1, tasks=1, activation="linear", heads="fixed", lr=lr, noise=noise, time=20)
     error = simulate(experiment).error.squeeze()
     floor = lr * noise**2 / (2 * (2 - lr))
-    np.testing.assert_allclose(
-        error, floor + (error[0].item() - floor) * np.exp(-lr * (2 - lr) * error.tau), 1e-6
-    )
+    np.testing.assert_allclose(error, floor + (error[0].item() - floor) * np.exp(-lr * (2 - lr) * error.tau), 1e-6)
 
 
 @pytest.mark.parametrize("engine", ["ode", "sgd", "weights"])
@@ -154,9 +150,7 @@ def test_ode_runs_to_convergence_where_the_overlaps_are_singular(activation):
 
 def test_one_seed_gives_the_same_start_in_every_engine():
     experiment = replace(BRISK, dim=30, student=3, teacher=2, relation="interpolation", teacher_head="normal")
-    first, *others = (
-        simulate(experiment, engine=name, seeds=2).isel(time=0) for name in ("ode", "sgd", "weights")
-    )
+    first, *others = (simulate(experiment, engine=name, seeds=2).isel(time=0) for name in ("ode", "sgd", "weights"))
     for other in others:
         for name in ("Q", "student_teacher", "teacher_teacher", "heads", "teacher_heads"):
             xr.testing.assert_allclose(first[name], other[name], atol=1e-13)
@@ -180,34 +174,24 @@ def test_a_sampled_fisher_tends_to_the_exact_one(fisher):
 
 
 def test_input_noise_shrinks_a_linear_unit_as_ridge_regression_does():
-    experiment = Experiment(
-        dim=200, student=1, tasks=1, activation="linear", heads="fixed", lr=0.05, time=100
-    )
+    experiment = Experiment(dim=200, student=1, tasks=1, activation="linear", heads="fixed", lr=0.05, time=100)
     result = simulate(replace(experiment, input_noise=0.8), engine="weights")
     assert result.R.squeeze()[-20:].mean() == pytest.approx(1 / (1 + 0.8**2), abs=0.015)
 
 
 def test_sign_labels_teach_a_linear_unit_the_best_linear_fit():
-    experiment = Experiment(
-        dim=200, student=1, tasks=1, activation="linear", heads="fixed", lr=0.05, time=150
-    )
+    experiment = Experiment(dim=200, student=1, tasks=1, activation="linear", heads="fixed", lr=0.05, time=150)
     end = simulate(replace(experiment, labels="sign", points=2), engine="weights").isel(time=-1).squeeze()
     assert end.R.item() == pytest.approx(np.sqrt(2 / np.pi), abs=0.03)
-    assert end.error.item() == pytest.approx(
-        0.5 * (1 + end.Q - 2 * np.sqrt(2 / np.pi) * end.R).item(), abs=0.005
-    )
+    assert end.error.item() == pytest.approx(0.5 * (1 + end.Q - 2 * np.sqrt(2 / np.pi) * end.R).item(), abs=0.005)
 
 
 @pytest.mark.parametrize("engine", ["sgd", "weights"])
 def test_a_linear_unit_learns_the_mean_slope_of_each_kind_of_teacher(engine):
-    experiment = Experiment(
-        dim=200, student=1, activation="linear", heads="fixed", lr=0.05, time=150, points=1
-    )
+    experiment = Experiment(dim=200, student=1, activation="linear", heads="fixed", lr=0.05, time=150, points=1)
     run = simulate(replace(experiment, teacher_activation=("relu", "erf")), engine=engine).squeeze()
     np.testing.assert_allclose([run.R[1], run.U[2]], [1 / 2, np.pi**-0.5], atol=0.02)
-    np.testing.assert_allclose(
-        [run.error[0, 1], run.error[1, 2]], [1 / 8, (1 / 3 - 1 / np.pi) / 2], rtol=0.06
-    )
+    np.testing.assert_allclose([run.error[0, 1], run.error[1, 2]], [1 / 8, (1 / 3 - 1 / np.pi) / 2], rtol=0.06)
 
 
 def test_a_finite_training_set_teaches_only_its_span():
@@ -218,9 +202,7 @@ def test_a_finite_training_set_teaches_only_its_span():
 
 
 def test_a_batch_divides_the_noise_floor():
-    experiment = Experiment(
-        dim=100, student=1, tasks=1, activation="linear", heads="fixed", noise=1.0, time=400
-    )
+    experiment = Experiment(dim=100, student=1, tasks=1, activation="linear", heads="fixed", noise=1.0, time=400)
     error = simulate(replace(experiment, batch_size=4), engine="weights").error.squeeze()
     assert error[-30:].mean() == pytest.approx(0.1 / 4 / (2 * (2 - 0.1 / 4)), rel=0.1)
 

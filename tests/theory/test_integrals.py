@@ -61,12 +61,8 @@ def test_relu_i4_in_a_plane_is_a_one_dimensional_integral():
     angles = np.array([0.0, 0.4, -0.3, 0.9])
     low, high = angles.max() - np.pi / 2, angles.min() + np.pi / 2
     total = angles[2] + angles[3]
-    exact = (high - low) * np.cos(angles[2] - angles[3]) + (
-        np.sin(2 * high - total) - np.sin(2 * low - total)
-    ) / 2
-    assert i4(RELU, np.cos(angles[:, None] - angles), 0, 1, 2, 3) == pytest.approx(
-        exact / (2 * np.pi), abs=3e-6
-    )
+    exact = (high - low) * np.cos(angles[2] - angles[3]) + (np.sin(2 * high - total) - np.sin(2 * low - total)) / 2
+    assert i4(RELU, np.cos(angles[:, None] - angles), 0, 1, 2, 3) == pytest.approx(exact / (2 * np.pi), abs=3e-6)
 
 
 def test_relu_i4_is_symmetric_though_its_quadrature_is_not():

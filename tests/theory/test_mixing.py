@@ -33,9 +33,7 @@ def idx_folder(tmp_path):
             ("labels", np.arange(200) % 10),
         ):
             header = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes()
-            (tmp_path / f"{split}-{content}-idx{array.ndim}-ubyte").write_bytes(
-                header + array.astype("u1").tobytes()
-            )
+            (tmp_path / f"{split}-{content}-idx{array.ndim}-ubyte").write_bytes(header + array.astype("u1").tobytes())
     return tmp_path
 
 
@@ -55,9 +53,7 @@ def run(data=None, **settings):
 def random_case(units, dim):
     rng = np.random.default_rng([units, dim])
     examples = Examples(rng.standard_normal((30, dim), np.float32), rng.random(30, np.float32))
-    return Network(
-        initial(rng, (units, dim), 3), initial(rng, units, 1), initial(rng, units + 1, 1)
-    ), examples
+    return Network(initial(rng, (units, dim), 3), initial(rng, units, 1), initial(rng, units + 1, 1)), examples
 
 
 @pytest.mark.parametrize(("units", "dim"), [(1, 2), (3, 7), (8, 784), (13, 67)])
@@ -67,9 +63,7 @@ def test_steps_equal_autograd(units, dim):
     order = np.random.default_rng(0).integers(30, size=60)
     found = start.after(examples, order, 0.03)
 
-    parameters = [
-        torch.tensor(p, dtype=float, requires_grad=True) for p in (start.weight, start.bias, start.head)
-    ]
+    parameters = [torch.tensor(p, dtype=float, requires_grad=True) for p in (start.weight, start.bias, start.head)]
     weight, bias, head = parameters
     x, y = (torch.tensor(array, dtype=float) for array in examples)
     for row in order:
@@ -97,9 +91,7 @@ def test_importance_is_the_rise_in_error_without_the_unit():
 @pytest.mark.parametrize(("shape", "size"), [((28, 28), 32), ((9, 14), 12), ((10, 10), 4)])
 def test_resizing_keeps_every_dot_product_of_pillows_images(shape, size):
     images = np.random.default_rng(0).random((5, *shape), np.float32)
-    full = np.array(
-        [np.ravel(Image.fromarray(i).resize((size, size), Image.Resampling.BILINEAR)) for i in images]
-    )
+    full = np.array([np.ravel(Image.fromarray(i).resize((size, size), Image.Resampling.BILINEAR)) for i in images])
     short = resized(images, size)
     np.testing.assert_allclose(short @ short.T, full @ full.T, rtol=1e-5)
 
@@ -111,9 +103,7 @@ def test_pairing_and_blending():
         assert not warnings
         for side, source in enumerate(sources):  # Every example is there once, with its own label.
             found = np.column_stack([pairs["x_train"][side], pairs["y_train"][side]])
-            np.testing.assert_array_equal(
-                np.unique(found, axis=0), np.unique(np.column_stack(source.train), axis=0)
-            )
+            np.testing.assert_array_equal(np.unique(found, axis=0), np.unique(np.column_stack(source.train), axis=0))
         task = blend(pairs, 0.25, held_out=100, whiten=False)
         assert np.isin(task.train.y, (0.25, 0.75)).mean() == pytest.approx(conflicts, abs=0.04)
         one, two = pairs["x_train"]
@@ -125,9 +115,7 @@ def test_whitening_is_pca_fitted_on_training_examples_alone():
     pairs, _ = paired(*from_arrays((data_set(0), data_set(1))), "label")
     raw, white = (blend(pairs, 0.3, held_out=20, whiten=whiten) for whiten in (False, True))
     expected = PCA(whiten=True, svd_solver="full").fit(raw.train.x).transform(raw.test.x)[:, ::-1]
-    np.testing.assert_allclose(
-        white.test.x - white.train.x.mean(axis=0), expected * np.sqrt(180 / 179), atol=1e-3
-    )
+    np.testing.assert_allclose(white.test.x - white.train.x.mean(axis=0), expected * np.sqrt(180 / 179), atol=1e-3)
 
 
 def test_a_seed_does_not_depend_on_its_company():
@@ -283,9 +271,7 @@ def test_the_study_can_be_saved_merged_and_drawn(idx_folder, tmp_path, monkeypat
     assert seen[-1] == (9, 9)
     assert all(name.startswith("mix_") for name in (*result.variables, *result.dims))
     alone = mix(idx_folder, MixingSettings(epochs=1, seeds=2), workers=1)
-    np.testing.assert_array_equal(
-        result.mix_reuse.sel(mix_condition="paired at random, not whitened")[:2], alone.reuse
-    )
+    np.testing.assert_array_equal(result.mix_reuse.sel(mix_condition="paired at random, not whitened")[:2], alone.reuse)
     save_result(stamp(result.assign(other=("seed", [1, 2])), "lee2022", {}), tmp_path / "result.nc")
     _, figure_4, _, table = sections(load_result(tmp_path / "result.nc"))[0].blocks
     assert "quick preset" in figure_4.caption

@@ -145,9 +145,7 @@ def test_a_shared_first_phase_is_solved_once(monkeypatch):
     monkeypatch.setattr(ode, "train", lambda lessons: solved.append(len(lessons)) or train(lessons))
     result = simulate(BRISK, sweep={"ewc": [0, 1], "similarity": [0, 0.5, 1]})
     assert solved == [1, 6]
-    xr.testing.assert_equal(
-        result.error.sel(ewc=1, similarity=[0.5], drop=True), simulate(replace(BRISK, ewc=1)).error
-    )
+    xr.testing.assert_equal(result.error.sel(ewc=1, similarity=[0.5], drop=True), simulate(replace(BRISK, ewc=1)).error)
 
 
 def test_results_do_not_depend_on_workers_or_on_the_store(tmp_path, monkeypatch):
@@ -175,9 +173,7 @@ def test_any_setting_can_be_swept_and_saved(sweep, tmp_path):
     assert all(np.isfinite(values).all() for values in result.data_vars.values())
     for corner in (0, -1):
         alone = simulate(replace(BRISK, **{name: values[corner] for name, values in sweep.items()})).error
-        np.testing.assert_array_equal(
-            result.error[corner, corner, ..., : alone.sizes["task"], -1], alone[..., -1]
-        )
+        np.testing.assert_array_equal(result.error[corner, corner, ..., : alone.sizes["task"], -1], alone[..., -1])
     save_result(result, tmp_path / "result.nc")
     xr.testing.assert_equal(load_result(tmp_path / "result.nc"), result)
     assert len(summary(result)) == len(runs(result)) == 4

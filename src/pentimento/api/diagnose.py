@@ -50,9 +50,7 @@ def diagnose(
     return with_repair(result, [readout_layer(layers) for layers in opened], seed)
 
 
-def with_repair(
-    result: xr.Dataset, runs: Sequence[Run], seed: int, current: Current | None = None
-) -> xr.Dataset:
+def with_repair(result: xr.Dataset, runs: Sequence[Run], seed: int, current: Current | None = None) -> xr.Dataset:
     """Add what repair wins back, or the reason why these runs cannot be repaired."""
     try:
         repaired = try_budgets(runs, seed, current)

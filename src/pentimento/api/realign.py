@@ -35,15 +35,9 @@ def realign(
     """
     check_budget(exemplars, seed)
     (layers,) = open_runs([run])
-    chosen = (
-        readout_layer(layers)
-        if layer is None
-        else next((each for each in layers if each.layer == layer), None)
-    )
+    chosen = readout_layer(layers) if layer is None else next((each for each in layers if each.layer == layer), None)
     if chosen is None:
-        raise InputError(
-            f"{layers[0].name} has no layer '{layer}'. Its layers are {[each.layer for each in layers]}."
-        )
+        raise InputError(f"{layers[0].name} has no layer '{layer}'. Its layers are {[each.layer for each in layers]}.")
     shared, warnings = is_shared(chosen, None), list(chosen.warnings)
     if shared or chosen.looks_shared():
         warnings.append(

@@ -64,9 +64,7 @@ def print_table(table: "pd.DataFrame", title: str | None = None) -> None:
     Console(markup=False, emoji=False, highlight=False).print(shown)
 
 
-def write_outputs(
-    out: Path | None, result: "xr.Dataset", table: "pd.DataFrame", page: "Page | None" = None
-) -> None:
+def write_outputs(out: Path | None, result: "xr.Dataset", table: "pd.DataFrame", page: "Page | None" = None) -> None:
     """Write `result.nc`, `result.csv` (from `table`) and `report.html` into `out`, if it is given."""
     if out is None:
         return
@@ -87,9 +85,7 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
 
     console = Console(stderr=True)
     tenths = 0
-    with Progress(
-        console=console, transient=True, disable=not console.is_terminal, redirect_stdout=False
-    ) as bar:
+    with Progress(console=console, transient=True, disable=not console.is_terminal, redirect_stdout=False) as bar:
         task = bar.add_task(label, total=None)
 
         def progress(done: int, total: int) -> None:

@@ -10,9 +10,9 @@ from pentimento.cli.diagnose import show
 
 
 def command(
-    out: Annotated[
-        Path, typer.Option(file_okay=False, help="Folder for the report and the demo's run.")
-    ] = Path("out/demo"),
+    out: Annotated[Path, typer.Option(file_okay=False, help="Folder for the report and the demo's run.")] = Path(
+        "out/demo"
+    ),
     seed: Annotated[int, typer.Option(min=0)] = 0,
     as_json: Json = False,
 ) -> None:

@@ -23,17 +23,13 @@ def command(
             metavar="INPUT...", help="A recorded run, an .npz or a table of trials. Several are repetitions."
         ),
     ],
-    scaling: Annotated[
-        str, typer.Option(help="The Procrustes scale: least-squares or variance.")
-    ] = "least-squares",
+    scaling: Annotated[str, typer.Option(help="The Procrustes scale: least-squares or variance.")] = "least-squares",
     shared_head: Annotated[
         bool | None, typer.Option(help="One head serves all classes: set confusion between tasks apart.")
     ] = None,
     repair: Annotated[bool, typer.Option(help="Measure what repair wins back, for the report.")] = True,
     seed: Annotated[int, typer.Option(min=0, help="For held-out examples and the bootstrap.")] = 0,
-    phase_column: Annotated[
-        str | None, typer.Option(help="Tables: the column with the recording day.")
-    ] = None,
+    phase_column: Annotated[str | None, typer.Option(help="Tables: the column with the recording day.")] = None,
     label_column: Annotated[str | None, typer.Option(help="Tables: the column with the stimulus.")] = None,
     group_column: Annotated[str | None, typer.Option(help="Tables: the column with the animal.")] = None,
     ignore_columns: Annotated[
@@ -93,9 +89,7 @@ def show(result: "xr.Dataset", out: Path | None, as_json: bool, page: "Page | No
         summaries = {key: main[name].to_series().to_dict() for key, name in names.items() if name in main}
         columns = ["run", "layer", "task", "phase", *result["curve"].values]
         content = {"records": records[columns].to_dict("records"), "warnings": warnings_of(result)}
-        print_json(
-            content | summaries | {"layer": result.attrs["readout_layer"], "edge": float(main["edge"])}
-        )
+        print_json(content | summaries | {"layer": result.attrs["readout_layer"], "edge": float(main["edge"])})
         return
     warn(warnings_of(result))
     typer.echo(tables.answer(result)[0])

@@ -10,9 +10,7 @@ from pentimento.cli.common import note
 from pentimento.core.errors import InputError, MissingExtraError
 from pentimento.core.version import __version__
 
-app = typer.Typer(
-    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
-)
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 for name in ("demo", "diagnose", "repair", "train", "simulate", "mix", "reproduce"):
     app.command(name)(import_module(f"pentimento.cli.{name}").command)
@@ -26,9 +24,7 @@ def _print_version(asked: bool) -> None:
 
 @app.callback()
 def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
-    ] = False,
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
     """Explain, diagnose and repair forgetting in neural networks that keep learning."""
 

@@ -12,12 +12,8 @@ from pentimento.core.errors import InputError
 
 
 def command(
-    data: Annotated[
-        Path | None, Option(help="A folder of IDX files. By default, Debian's Fashion-MNIST.")
-    ] = None,
-    alpha: Annotated[
-        str, Option(help="Shares of the first data set in the second task.")
-    ] = "0,0.2,0.4,0.6,0.8,1",
+    data: Annotated[Path | None, Option(help="A folder of IDX files. By default, Debian's Fashion-MNIST.")] = None,
+    alpha: Annotated[str, Option(help="Shares of the first data set in the second task.")] = "0,0.2,0.4,0.6,0.8,1",
     pairing: Annotated[str, Option(help="Blend images with the same 'label', or 'random' ones.")] = "random",
     whiten: Annotated[bool, Option(help="Whiten each task by its own PCA.")] = False,
     first_classes: Annotated[str, Option(help="The two classes of the first data set.")] = "0,5",

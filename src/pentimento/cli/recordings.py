@@ -25,9 +25,7 @@ def run(
 ) -> None:
     """Diagnose the tables and print the result. Commas in `ignore_columns` separate names."""
     if phase_column is None or label_column is None:
-        raise InputError(
-            "A table needs --phase-column and --label-column, to name the columns of days and of stimuli."
-        )
+        raise InputError("A table needs --phase-column and --label-column, to name the columns of days and of stimuli.")
     from pentimento.core.results import warnings_of
     from pentimento.diagnosis.recordings import diagnose_trials
     from pentimento.report.recordings import answer, by_day, columns_table, split_table
@@ -45,9 +43,7 @@ def run(
             progress=progress,
         )
     days = by_day(result)
-    records = days.rename(columns={"day": "phase"}).assign(
-        layer="neurons", task=label_column, live=days.continual
-    )
+    records = days.rename(columns={"day": "phase"}).assign(layer="neurons", task=label_column, live=days.continual)
     records = records[["run", "layer", "task", "phase", "live", "continual", "procrustes", "diagnostic"]]
     write_outputs(out, result, records)
 
@@ -56,16 +52,12 @@ def run(
         roles = result.role.to_pandas()
         print_json(
             {
-                "records": [
-                    record | {"phase": _phase(record["phase"])} for record in records.to_dict("records")
-                ],
+                "records": [record | {"phase": _phase(record["phase"])} for record in records.to_dict("records")],
                 "warnings": warnings_of(result),
                 "misalignment": {name: split.pop("misalignment") for name, split in splits.items()},
                 **splits,
                 "neurons": {run: list(row.index[row == "neuron"]) for run, row in roles.iterrows()},
-                "other_columns": {
-                    run: row[~row.isin(["neuron", ""])].to_dict() for run, row in roles.iterrows()
-                },
+                "other_columns": {run: row[~row.isin(["neuron", ""])].to_dict() for run, row in roles.iterrows()},
             }
         )
         return

@@ -11,15 +11,11 @@ from pentimento.cli.common import Json, note, print_json, print_table, progress_
 def command(
     run: Annotated[Path, typer.Argument(metavar="INPUT", help="A recorded run or an .npz.")],
     exemplars: Annotated[int, typer.Option(min=0, help="Stored examples per class.")] = 0,
-    layer: Annotated[
-        str | None, typer.Option(help="The layer to read out; by default the one the heads read.")
-    ] = None,
+    layer: Annotated[str | None, typer.Option(help="The layer to read out; by default the one the heads read.")] = None,
     seed: Annotated[int, typer.Option(min=0)] = 0,
     out: Annotated[
         Path | None,
-        typer.Option(
-            file_okay=False, help="Folder for heads.safetensors, report.html, result.nc and result.csv."
-        ),
+        typer.Option(file_okay=False, help="Folder for heads.safetensors, report.html, result.nc and result.csv."),
     ] = None,
     as_json: Json = False,
 ) -> None:

@@ -26,9 +26,7 @@ class Preset(StrEnum):
 
 
 def command(
-    study: Annotated[
-        Study, typer.Argument(help="A paper, or the comparison of repair with EWC, SI, LwF and replay.")
-    ],
+    study: Annotated[Study, typer.Argument(help="A paper, or the comparison of repair with EWC, SI, LwF and replay.")],
     preset: Annotated[
         Preset | None, typer.Option(help="By default paper for lee2022, and quick for the others.")
     ] = None,
@@ -43,12 +41,8 @@ def command(
         Path | None,
         typer.Option(file_okay=False, help="Folder for finished runs, to resume from.  [default: OUT/store]"),
     ] = None,
-    workers: Annotated[
-        int | None, typer.Option(min=1, help="Local processes.  [default: one per core]")
-    ] = None,
-    scheduler: Annotated[
-        str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask cluster.")
-    ] = None,
+    workers: Annotated[int | None, typer.Option(min=1, help="Local processes.  [default: one per core]")] = None,
+    scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None,
     as_json: Json = False,
 ) -> None:
     """Redraw a paper's figures from new runs, and judge each of its claims."""
@@ -69,9 +63,7 @@ def command(
     records = claim_records(result)
     write_outputs(out, result, records)
     if as_json:
-        print_json(
-            {"preset": chosen.value, "claims": records.to_dict("records"), "warnings": warnings_of(result)}
-        )
+        print_json({"preset": chosen.value, "claims": records.to_dict("records"), "warnings": warnings_of(result)})
         return
     warn(warnings_of(result))
     print_table(claims_table(result).drop(columns=["statistic", "note"]))

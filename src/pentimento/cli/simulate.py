@@ -21,9 +21,7 @@ def command(
     dim: Annotated[str | None, _option("D", "Input dimension.  [default: 1000]")] = None,
     student: Annotated[str | None, _option("K", "Student units.  [default: 2]")] = None,
     teacher: Annotated[str | None, _option("M", "Units in each teacher.  [default: 1]")] = None,
-    similarity: Annotated[
-        str | None, _option("V", "Overlap of the teachers.  [default: 0,0.1,...,1]")
-    ] = None,
+    similarity: Annotated[str | None, _option("V", "Overlap of the teachers.  [default: 0,0.1,...,1]")] = None,
     time: Annotated[str | None, _option("TAU", "Length of each task in steps/D.  [default: 1500]")] = None,
     steps: Annotated[str | None, _option("N", "Length of each task in steps.")] = None,
     lr: Annotated[str | None, _option("RATE", "Learning rate of both layers.  [default: 0.1]")] = None,
@@ -31,17 +29,13 @@ def command(
     seeds: Annotated[str | None, _option("N", "Run the seeds 0 to N-1.")] = None,
     ewc: Annotated[str | None, _option("LAMBDA", "Strength of elastic weight consolidation.")] = None,
     fisher: Annotated[str | None, _option("model|empirical", "EWC's Fisher.  [default: model]")] = None,
-    replay_period: Annotated[
-        str | None, _option("T", "Replay one old example after every T new ones.")
-    ] = None,
+    replay_period: Annotated[str | None, _option("T", "Replay one old example after every T new ones.")] = None,
     start: Annotated[Path | None, _option("FILE.npz", "Teachers and student to start from.")] = None,
     others: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="NAME=VALUE", help="Any other setting; may be repeated."),
     ] = None,
-    workers: Annotated[
-        int | None, typer.Option(min=1, help="Processes to use.  [default: all cores]")
-    ] = None,
+    workers: Annotated[int | None, typer.Option(min=1, help="Processes to use.  [default: all cores]")] = None,
     scheduler: Annotated[str | None, _option("ADDRESS", "Run on this Dask cluster.")] = None,
     store: Annotated[Path | None, _option("DIR", "Keep finished runs here, so that a sweep resumes.")] = None,
     out: Out = None,
@@ -76,9 +70,7 @@ def command(
             raise InputError(f"{name} is given twice.")
         flags[name] = text
     typed = {name: parse_values(name, text) for name, text in flags.items() if text is not None}
-    arguments = arguments_of(
-        read_config(config) if config else {}, typed | ({"start": [start]} if start else {})
-    )
+    arguments = arguments_of(read_config(config) if config else {}, typed | ({"start": [start]} if start else {}))
     with progress_bar("Simulating") as progress:
         result = simulate(**arguments, workers=workers, scheduler=scheduler, store=store, progress=progress)
     if out is not None:

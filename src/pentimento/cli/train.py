@@ -15,50 +15,28 @@ def command(
     data: Annotated[
         Path | None, typer.Option(help="A folder that holds cifar10 and cifar100 folders, or one image set.")
     ] = None,
-    pretrain_data: Annotated[
-        Path | None, typer.Option(help="The image set to pretrain on, if not CIFAR-10.")
-    ] = None,
+    pretrain_data: Annotated[Path | None, typer.Option(help="The image set to pretrain on, if not CIFAR-10.")] = None,
     preset: Annotated[str, typer.Option(help="quick, or paper (which wants a GPU).")] = "quick",
     width: Annotated[int | None, typer.Option(help="Units in the last hidden layer.  [default: 512]")] = None,
     epochs: Annotated[int | None, typer.Option(help="Epochs per task.  [quick: 10, paper: 60]")] = None,
-    pretrain_epochs: Annotated[
-        int | None, typer.Option(help="0 skips pretraining.  [quick: 3, paper: 60]")
-    ] = None,
+    pretrain_epochs: Annotated[int | None, typer.Option(help="0 skips pretraining.  [quick: 3, paper: 60]")] = None,
     batch_size: Annotated[int | None, typer.Option(help="[quick: 128, paper: 256]")] = None,
-    task_batch_size: Annotated[
-        int | None, typer.Option(help="A different batch size after pretraining.")
-    ] = None,
+    task_batch_size: Annotated[int | None, typer.Option(help="A different batch size after pretraining.")] = None,
     lr: Annotated[float | None, typer.Option(help="Adam's learning rate.  [default: 0.001]")] = None,
     tasks: Annotated[int | None, typer.Option(help="[default: 10]")] = None,
-    classes_per_task: Annotated[
-        int | None, typer.Option(help="By default, an equal share of all classes.")
-    ] = None,
+    classes_per_task: Annotated[int | None, typer.Option(help="By default, an equal share of all classes.")] = None,
     images_per_class: Annotated[int | None, typer.Option(help="Train on at most this many.")] = None,
-    validation: Annotated[
-        bool, typer.Option(help="Score on held-out training images, not on test images.")
-    ] = False,
-    transfer: Annotated[
-        bool, typer.Option(help="Record every task from the start, for feature transfer.")
-    ] = True,
+    validation: Annotated[bool, typer.Option(help="Score on held-out training images, not on test images.")] = False,
+    transfer: Annotated[bool, typer.Option(help="Record every task from the start, for feature transfer.")] = True,
     strategy: Annotated[str, typer.Option(help="none, ewc, si, lwf or replay.")] = "none",
-    strength: Annotated[
-        float | None, typer.Option(help="The weight of the strategy's term in the loss.")
-    ] = None,
-    memory: Annotated[
-        int | None, typer.Option(help="Images per class that replay keeps.  [default: 20]")
-    ] = None,
+    strength: Annotated[float | None, typer.Option(help="The weight of the strategy's term in the loss.")] = None,
+    memory: Annotated[int | None, typer.Option(help="Images per class that replay keeps.  [default: 20]")] = None,
     seed: int = 0,
-    device: Annotated[
-        str | None, typer.Option(help="By default cuda where there is a GPU, else cpu.")
-    ] = None,
-    cache: Annotated[
-        Path | None, typer.Option(help="A folder in which runs share their pretraining.")
-    ] = None,
+    device: Annotated[str | None, typer.Option(help="By default cuda where there is a GPU, else cpu.")] = None,
+    cache: Annotated[Path | None, typer.Option(help="A folder in which runs share their pretraining.")] = None,
     out: Annotated[
         Path,
-        typer.Option(
-            file_okay=False, help="Folder for the recorded run and its report. Run again to resume."
-        ),
+        typer.Option(file_okay=False, help="Folder for the recorded run and its report. Run again to resume."),
     ] = Path("runs/train"),
     as_json: Json = False,
 ) -> None:

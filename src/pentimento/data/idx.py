@@ -42,7 +42,5 @@ def _read(file: Path, axes: int) -> np.ndarray:
         raise InputError(f"{file} is not an IDX file of unsigned bytes with {axes} axes.")
     shape = np.frombuffer(content, ">u4", axes, 4).tolist()
     if len(content) - header != math.prod(shape):
-        raise InputError(
-            f"{file} is truncated or damaged: it holds {len(content) - header} bytes for shape {shape}."
-        )
+        raise InputError(f"{file} is truncated or damaged: it holds {len(content) - header} bytes for shape {shape}.")
     return np.frombuffer(content, np.uint8, offset=header).reshape(shape).copy()

@@ -20,9 +20,7 @@ _TEST_NAMES = ("test", "validation", "val")
 _IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm"}
 
 
-def read_protocol_data(
-    root: Path, pretrain_folder: Path | None, *, pretrain: bool
-) -> tuple[ImageSet, ImageSet | None]:
+def read_protocol_data(root: Path, pretrain_folder: Path | None, *, pretrain: bool) -> tuple[ImageSet, ImageSet | None]:
     """The images to cut tasks from and, if asked, those to pretrain on."""
     tasks_folder, cifar10 = find_cifar(root)
     pretrain_folder = pretrain_folder or cifar10
@@ -49,9 +47,7 @@ def find_cifar(root: Path) -> tuple[Path, Path | None]:
     ten = [child for child in ten if child not in hundred]
     for found in (hundred, ten):
         if len(found) > 1:
-            raise InputError(
-                f"{found[0]} and {found[1]} could both be meant. Name each data set's own folder."
-            )
+            raise InputError(f"{found[0]} and {found[1]} could both be meant. Name each data set's own folder.")
     return (hundred[0], ten[0] if ten else None) if hundred else (root, None)
 
 
@@ -77,9 +73,7 @@ def read_images(folder: Path) -> ImageSet:
         return _read_folders(folder)
     if (folder / "data_batch_1").exists() or (folder / "meta").exists():
         raise InputError(f"{folder} holds CIFAR's Python version, whose pickles are never opened. {WHERE}")
-    raise InputError(
-        f"{folder} holds no Parquet, CIFAR binary or IDX files, and no train/<class>/ folders. {WHERE}"
-    )
+    raise InputError(f"{folder} holds no Parquet, CIFAR binary or IDX files, and no train/<class>/ folders. {WHERE}")
 
 
 def _cifar_records(files: list[Path], label_bytes: int) -> tuple[np.ndarray, np.ndarray]:
@@ -115,13 +109,9 @@ def _read_parquet(folder: Path) -> ImageSet:
             except (pa.ArrowInvalid, OSError) as error:
                 raise InputError(f"{file} is truncated or not Parquet: {error}") from error
             image = next((name for name in ("img", "image") if name in table.column_names), None)
-            label = next(
-                (name for name in ("fine_label", "label", "labels") if name in table.column_names), None
-            )
+            label = next((name for name in ("fine_label", "label", "labels") if name in table.column_names), None)
             if image is None or label is None or not pa.types.is_struct(table[image].type):
-                raise InputError(
-                    f"{file} needs an 'img' or 'image' struct and a label; it has {table.column_names}."
-                )
+                raise InputError(f"{file} needs an 'img' or 'image' struct and a label; it has {table.column_names}.")
             if table[label].null_count:
                 raise InputError(f"{file}: column '{label}' has empty cells.")
             for row, cell in enumerate(table[image].to_pylist()):

@@ -32,9 +32,7 @@ def split_tasks(
     for chosen in np.sort(classes[: each * tasks].reshape(tasks, each)):
         members = [rng.permutation(np.flatnonzero(images.train_labels == label)) for label in chosen]
         held = [len(rows) // 5 if validation else 0 for rows in members]
-        train = np.sort(
-            np.concatenate([rows[n:][:images_per_class] for rows, n in zip(members, held, strict=True)])
-        )
+        train = np.sort(np.concatenate([rows[n:][:images_per_class] for rows, n in zip(members, held, strict=True)]))
         if validation:
             test = np.sort(np.concatenate([rows[:n] for rows, n in zip(members, held, strict=True)]))
             test_images, test_labels = images.train_images[test], images.train_labels[test]
@@ -42,7 +40,5 @@ def split_tasks(
             test = np.isin(images.test_labels, chosen)
             test_images, test_labels = images.test_images[test], images.test_labels[test]
         train_labels = chosen.searchsorted(images.train_labels[train])
-        result.append(
-            ImageSet(images.train_images[train], train_labels, test_images, chosen.searchsorted(test_labels))
-        )
+        result.append(ImageSet(images.train_images[train], train_labels, test_images, chosen.searchsorted(test_labels)))
     return result

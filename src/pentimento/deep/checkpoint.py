@@ -17,9 +17,7 @@ FORMAT_VERSION = 1
 Groups = dict[str, dict[str, torch.Tensor]]
 
 
-def save_checkpoint(
-    path: Path, groups: Mapping[str, Mapping[str, torch.Tensor]], notes: dict[str, Any]
-) -> None:
+def save_checkpoint(path: Path, groups: Mapping[str, Mapping[str, torch.Tensor]], notes: dict[str, Any]) -> None:
     """Write named groups of named tensors."""
     tensors = {
         f"{group}/{name}": tensor.detach().cpu().contiguous()

@@ -23,9 +23,7 @@ _BATCH = 128
 _LABEL_KEYS = ("labels", "label", "y", "target")
 
 
-def draw(
-    data: Any, name: str, limit: int | None, labelled: bool = True
-) -> Iterator[tuple[Inputs, np.ndarray]]:
+def draw(data: Any, name: str, limit: int | None, labelled: bool = True) -> Iterator[tuple[Inputs, np.ndarray]]:
     """One pass over `data` as (inputs, labels) batches, leaving every random state as it was.
 
     `data` is a loader, a `Dataset`, a list of batches or an `(inputs, labels)` pair. If it has more
@@ -118,19 +116,13 @@ def _unpack(batch: Any, name: str, labelled: bool) -> tuple[Inputs, np.ndarray]:
     elif isinstance(batch, tuple | list):
         inputs, labels = (*batch, None)[:2]
     if not isinstance(inputs, Mapping):
-        inputs = {
-            str(at): part for at, part in enumerate(inputs if isinstance(inputs, tuple | list) else [inputs])
-        }
-    if not inputs or not all(
-        isinstance(value, torch.Tensor | np.ndarray) and value.ndim for value in inputs.values()
-    ):
+        inputs = {str(at): part for at, part in enumerate(inputs if isinstance(inputs, tuple | list) else [inputs])}
+    if not inputs or not all(isinstance(value, torch.Tensor | np.ndarray) and value.ndim for value in inputs.values()):
         raise InputError(f"The inputs of {name} must be tensors, with one row for each example.")
     if labelled and labels is None:
         raise InputError(f"Each batch of {name} must be (inputs, labels, ...) or a dictionary with 'labels'.")
     classes = torch.is_tensor(labels) and labels.ndim == 1 and not labels.is_floating_point()
-    labels = (
-        _class_labels(labels, name) if labelled or classes else np.zeros(len(next(iter(inputs.values()))))
-    )
+    labels = _class_labels(labels, name) if labelled or classes else np.zeros(len(next(iter(inputs.values()))))
     for key, value in inputs.items():
         if len(value) != len(labels):
             raise InputError(f"Input {key} of {name} has {len(value)} rows for {len(labels)} labels.")

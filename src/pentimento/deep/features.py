@@ -44,17 +44,13 @@ class Tap:
         features = {layer: np.concatenate([part[layer] for part in parts]) for layer in self.layers}
         for layer, values in features.items():
             if not np.isfinite(values).all():
-                raise InputError(
-                    f"Layer '{layer}' gives NaN or infinite features. Training may have diverged."
-                )
+                raise InputError(f"Layer '{layer}' gives NaN or infinite features. Training may have diverged.")
         return features
 
     def read_by(self, head: nn.Module, inputs: Inputs, forward: Forward | None = None) -> list[str] | None:
         """The layers whose features are what `head` receives, or None if the model never calls it."""
         received: list[torch.Tensor] = []
-        with head.register_forward_pre_hook(
-            lambda _, given: received.extend(x.float().cpu() for x in given[:1])
-        ):
+        with head.register_forward_pre_hook(lambda _, given: received.extend(x.float().cpu() for x in given[:1])):
             features = self._run(inputs, forward)
         if not received:
             return None
@@ -62,8 +58,7 @@ class Tap:
         return [
             layer
             for layer, values in features.items()
-            if values.shape == seen.shape
-            and np.allclose(values, seen, rtol=1e-2, atol=1e-3 * np.abs(seen).max())
+            if values.shape == seen.shape and np.allclose(values, seen, rtol=1e-2, atol=1e-3 * np.abs(seen).max())
         ]
 
     def usable(self, inputs: Inputs, forward: Forward | None = None) -> list[str]:
@@ -79,9 +74,7 @@ class Tap:
     def _run(self, inputs: Inputs, forward: Forward | None, strict: bool = True) -> dict[str, np.ndarray]:
         device = next((tensor.device for tensor in self.model.parameters()), torch.device("cpu"))
         count = len(next(iter(inputs.values())))
-        given = {
-            key: value.to(device, copy=True) for key, value in inputs.items()
-        }  # Models may work in place.
+        given = {key: value.to(device, copy=True) for key, value in inputs.items()}  # Models may work in place.
         captured: dict[str, np.ndarray] = {}
 
         def capture(layer: str, module: nn.Module, arguments: tuple[Any, ...], *output: Any) -> None:
@@ -99,9 +92,7 @@ class Tap:
             for layer in self.layers:
                 module = self._module(layer)
                 register = (
-                    module.register_forward_pre_hook
-                    if layer.endswith(":input")
-                    else module.register_forward_hook
+                    module.register_forward_pre_hook if layer.endswith(":input") else module.register_forward_hook
                 )
                 stack.enter_context(register(partial(capture, layer)))
             positional = [given[key] for key in sorted(filter(str.isdigit, given), key=int)]

@@ -43,9 +43,7 @@ def two_phases(
     check_limit(max_examples)
     template = next((each for each in (model, before, after) if isinstance(each, nn.Module)), None)
     head_name = _name_of(head, [before, model, after])
-    models = [
-        _as_model(each, template, role, head_name) for each, role in ((before, "before"), (after, "after"))
-    ]
+    models = [_as_model(each, template, role, head_name) for each, role in ((before, "before"), (after, "after"))]
     if isinstance(head, nn.Module) and head_name and not isinstance(before, nn.Module):
         head = head_name  # The head's weights are then those in the state dict.
     forwards = [None if forward is None else _bound(forward, each) for each in models]
@@ -57,9 +55,7 @@ def two_phases(
         }
         batch = next(thaw(folders["train"]))
         names = (
-            _default_layers(models[0], batch, pool, forwards[0])
-            if layers is None
-            else Tap(models[0], layers).layers
+            _default_layers(models[0], batch, pool, forwards[0]) if layers is None else Tap(models[0], layers).layers
         )
         readout = {} if head is None else head_arrays(models[0], head, classes)
         if head is not None:
@@ -68,9 +64,7 @@ def two_phases(
             read = read or (OUTPUT if layers is None else names[-1])
             names = [*(name for name in names if name != read), read]
         features = {
-            (split, phase): Tap(each, names[-1:] if split == "new" else names, pool).read(
-                thaw(folder), forwards[phase]
-            )
+            (split, phase): Tap(each, names[-1:] if split == "new" else names, pool).read(thaw(folder), forwards[phase])
             for split, folder in folders.items()
             for phase, each in enumerate(models)
         }
@@ -108,9 +102,7 @@ def _as_model(given: Any, template: nn.Module | None, role: str, head_name: str 
                 "checkpoints yourself, and pass the state dict."
             ) from error
     if not isinstance(given, Mapping) or template is None:
-        raise InputError(
-            f"'{role}' must be a model, or a state dict or safetensors file together with model=."
-        )
+        raise InputError(f"'{role}' must be a model, or a state dict or safetensors file together with model=.")
     model = copy.deepcopy(template)
     state = dict(given)
     if role == "after" and head_name:
@@ -139,7 +131,8 @@ def _default_layers(model: nn.Module, batch: Inputs, pool: Pool, forward: Forwar
     def blocks(module: nn.Module, prefix: str) -> list[str]:
         names = []
         for name, child in module.named_children():
-            container = isinstance(child, nn.ModuleList | nn.ModuleDict) or _size(child) > 0.8 * total
+            container = any(isinstance(each, nn.ModuleList | nn.ModuleDict) for each in child.modules())
+            container = (container and not isinstance(module, nn.ModuleList)) or _size(child) > 0.8 * total
             if container and any(map(_size, child.children())):
                 names += blocks(child, f"{prefix}{name}.")
             elif _size(child):

@@ -51,9 +51,7 @@ def check_classes(task: str, arrays: dict[str, np.ndarray], labels: np.ndarray) 
     """Refuse a head that has no row for one of the task's labels."""
     classes = arrays["classes"].tolist()
     if len(classes) != max(len(arrays["weight"]), 2):
-        raise InputError(
-            f"The head of task '{task}' has {len(arrays['weight'])} rows but {len(classes)} classes."
-        )
+        raise InputError(f"The head of task '{task}' has {len(arrays['weight'])} rows but {len(classes)} classes.")
     if strays := set(labels.tolist()) - set(classes):
         raise InputError(
             f"Task '{task}' has label {min(strays)!r}, but its head's rows stand for {classes[0]!r} to "

@@ -35,14 +35,11 @@ class _SparseBackward(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         images, weight, winners, gradient = (
-            tensor.detach().permute(0, 2, 3, 1).contiguous().numpy()
-            for tensor in (*ctx.saved_tensors, gradients[0])
+            tensor.detach().permute(0, 2, 3, 1).contiguous().numpy() for tensor in (*ctx.saved_tensors, gradients[0])
         )
         to_images, to_weight = np.empty_like(images), np.zeros_like(weight)
         _scatter(images, weight, winners, gradient, to_images, to_weight)
-        by_images, by_weight = (
-            torch.from_numpy(array).permute(0, 3, 1, 2) for array in (to_images, to_weight)
-        )
+        by_images, by_weight = (torch.from_numpy(array).permute(0, 3, 1, 2) for array in (to_images, to_weight))
         return by_images, by_weight, gradients[0].sum((0, 2, 3))
 
 

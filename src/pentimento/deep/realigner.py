@@ -66,8 +66,7 @@ class Realigner:
     def bytes_kept(self) -> dict[str, int]:
         """For each task, the size of its statistics and stored examples."""
         return {
-            name: task.memory.nbytes
-            + sum(value.nbytes for batch in task.examples for value in batch.values())
+            name: task.memory.nbytes + sum(value.nbytes for batch in task.examples for value in batch.values())
             for name, task in self._old.items()
         }
 
@@ -91,16 +90,12 @@ class Realigner:
             linear, arrays = self._checked(name, head, classes, labels, next(thaw(folder)), forward)
             after = self._read(thaw(folder), forward)
             if before is not None:
-                stored = [
-                    self._read(task.examples, task.forward) if task.examples else None for task in others
-                ]
+                stored = [self._read(task.examples, task.forward) if task.examples else None for task in others]
                 advance([task.memory for task in others], Current(before, after, labels), stored)
                 for task in others:
                     _overwrite(task)
             memory = Memory(after, labels, Readout.from_head(**arrays), self._exemplars)
-            self._old[name] = _OldTask(
-                memory, linear, arrays["classes"], _pick(thaw(folder), memory.rows), forward
-            )
+            self._old[name] = _OldTask(memory, linear, arrays["classes"], _pick(thaw(folder), memory.rows), forward)
 
     def _read(self, batches: Any, forward: Forward | None) -> np.ndarray:
         return self._tap.read(batches, forward)[self._tap.layers[0]]
@@ -111,14 +106,10 @@ class Realigner:
         """The task's head and a copy of its arrays, once it is known that repair can write to it."""
         linear, layer = resolve(self._tap.model, head), self._tap.layers[0]
         if not isinstance(linear, nn.Linear) or linear.bias is None:
-            raise InputError(
-                f"The head of task '{name}' must be an nn.Linear with a bias, for repair to write to."
-            )
+            raise InputError(f"The head of task '{name}' must be an nn.Linear with a bias, for repair to write to.")
         for other, task in self._old.items():
             if other != name and task.head.weight is linear.weight:
-                raise InputError(
-                    f"Tasks '{other}' and '{name}' share a head. Repair needs one for each task."
-                )
+                raise InputError(f"Tasks '{other}' and '{name}' share a head. Repair needs one for each task.")
         arrays = head_arrays(self._tap.model, linear, classes)
         check_classes(name, arrays, labels)
         units = self._read([batch], forward).shape[1]

@@ -1,5 +1,6 @@
 """Recording a model's features and heads around each task of a user's own training loop."""
 
+import shutil
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -68,16 +69,24 @@ class Recorder:
         self._tap = Tap(model, layers, pool)
         self._limit = max_examples
         self._open: str | None = None
-        if not (self.path / MANIFEST).exists():
+        found = Store(self.path) if (self.path / MANIFEST).exists() else None
+        if found and resume:
+            self._store = found
+            if list(found.files) != self._tap.layers:
+                raise InputError(f"{path} records layers {list(found.files)}, not {self._tap.layers}.")
+        elif found and found.notes["phase"]:
+            raise InputError(f"{path} already holds a run. Choose another folder, or pass resume=True.")
+        else:  # A run that never finished a phase holds nothing worth keeping.
+            for folder in (self.path / "inputs", self.path / "arrays"):
+                if folder.exists() and not found:
+                    raise InputError(f"{folder} is in the way of the recorder's own files. Choose another folder.")
+                shutil.rmtree(folder, ignore_errors=True)
             notes = {"phase": 0, "tasks": {}, "shared_head": shared_head, "settings": dict(settings or {})}
             self._store = Store.create(self.path, self._tap.layers, notes)
-        elif resume:
-            self._store = Store(self.path)
-            if list(self._store.files) != self._tap.layers:
-                raise InputError(f"{path} records layers {list(self._store.files)}, not {self._tap.layers}.")
-        else:
-            raise InputError(f"{path} already holds a run. Choose another folder, or pass resume=True.")
         self._handles = {name: _Handles(task["head_name"]) for name, task in self._tasks.items()}
+
+    def __fspath__(self) -> str:
+        return str(self.path)
 
     @property
     def learned(self) -> tuple[str, ...]:
@@ -100,27 +109,17 @@ class Recorder:
         The arguments are those of `task`. For a task that the run already has, the stored examples stay.
         """
         name = str(name)
-        known = self._handles.get(name, _Handles())
+        known = self._handles[name] if name in self._tasks else _Handles()
         self._handles[name] = _Handles(
             known.head if head is None else head,
             known.classes if classes is None else classes,
             forward or known.forward,
         )
-        if name in self._tasks:
-            return
         with self._transaction():
-            self._tasks[name] = {
-                "number": len(self._tasks),
-                "onset": None,
-                "head_name": None,
-                "head_layers": [],
-            }
-            for split, data in (("train", train), ("test", test)):
-                batches = draw(data, f"the {split} data of task '{name}'", self._limit)
-                labels = freeze(batches, self._inputs(name, split))
-                for layer in self._tap.layers:
-                    self._store.put(layer, f"{name}/labels_{split}", labels)
-            self._record(name)
+            if name not in self._tasks:
+                self._add(name, train, test)
+            if isinstance(head, nn.Module):  # Names and functions may stand for a head that is not built yet.
+                self._head_layers(name)
 
     @contextmanager
     def task(
@@ -147,13 +146,9 @@ class Recorder:
         if self._open is not None:
             raise InputError(f"Task '{name}' was started inside the block of task '{self._open}'.")
         if name in self.learned:
-            raise InputError(
-                f"Task '{name}' has been learned already. To train on it again, call snapshot() after."
-            )
+            raise InputError(f"Task '{name}' has been learned already. To train on it again, call snapshot() after.")
         self._check_heads_present()
         self.watch(name, train, test, head=head, classes=classes, forward=forward)
-        if isinstance(head, nn.Module):  # Names and functions may stand for a head that the block will build.
-            self._head_layers(name)
         self._open = name
         try:
             yield
@@ -164,15 +159,27 @@ class Recorder:
     def snapshot(self) -> None:
         """Record every task as a new phase, after training that was not a new task."""
         if self._open is not None:
-            raise InputError(
-                f"snapshot() was called inside the block of task '{self._open}'; call it between tasks."
-            )
+            raise InputError(f"snapshot() was called inside the block of task '{self._open}'; call it between tasks.")
         self._check_heads_present()
         self._next_phase(None)
 
     @property
     def _tasks(self) -> dict[str, dict[str, Any]]:
         return self._store.notes["tasks"]
+
+    def _add(self, name: str, train: Any, test: Any) -> None:
+        self._tasks[name] = {
+            "number": len(self._tasks),
+            "onset": None,
+            "head_name": None,
+            "head_layers": [],
+        }
+        for split, data in (("train", train), ("test", test)):
+            batches = draw(data, f"the {split} data of task '{name}'", self._limit)
+            labels = freeze(batches, self._inputs(name, split))
+            for layer in self._tap.layers:
+                self._store.put(layer, f"{name}/labels_{split}", labels)
+        self._record(name)
 
     def _inputs(self, name: str, split: str) -> Path:
         return self.path / "inputs" / f"{self._tasks[name]['number']}-{split}"
@@ -188,9 +195,7 @@ class Recorder:
     def _check_heads_present(self) -> None:
         for name, task in self._tasks.items():
             if task["head_layers"] and self._handles[name].head is None:
-                raise InputError(
-                    f"The resumed run needs the head of task '{name}': call watch() with head= first."
-                )
+                raise InputError(f"The resumed run needs the head of task '{name}': call watch() with head= first.")
 
     def _next_phase(self, learned: str | None) -> None:
         with self._transaction():
@@ -222,9 +227,7 @@ class Recorder:
             arrays = head_arrays(self._tap.model, handles.head, handles.classes)
             onset_classes = self._store.layer(layer).get(f"{name}/classes")
             if handles.classes is None and task.get("named_classes") and onset_classes is not None:
-                arrays["classes"] = np.array(
-                    onset_classes
-                )  # A resumed run remembers the classes it was told.
+                arrays["classes"] = np.array(onset_classes)  # A resumed run remembers the classes it was told.
             task["named_classes"] = task.get("named_classes") or handles.classes is not None
             prefix = name if phase == task["onset"] else f"{name}/{phase}"
             for part, array in arrays.items():
@@ -242,12 +245,8 @@ class Recorder:
         observed = self._tap.read_by(head, batch, handles.forward) if isinstance(head, nn.Module) else None
         if observed is not None:
             return observed
-        widths = {
-            layer: values.shape[1] for layer, values in self._tap.read([batch], handles.forward).items()
-        }
+        widths = {layer: values.shape[1] for layer, values in self._tap.read([batch], handles.forward).items()}
         units = arrays["weight"].shape[1]
         if units not in widths.values():
-            raise InputError(
-                f"The head of task '{name}' takes {units} features, but the layers have {widths}."
-            )
+            raise InputError(f"The head of task '{name}' takes {units} features, but the layers have {widths}.")
         return [layer for layer, width in widths.items() if width == units][-1:]

@@ -90,11 +90,7 @@ class SynapticIntelligence(_Anchored):
             self.state[f"path/{name}"] = torch.zeros_like(value)
 
     def step(self, optimizer: torch.optim.Optimizer) -> None:
-        before = [
-            (name, x, x.detach().clone(), x.grad.clone())
-            for name, x in self._parameters()
-            if x.grad is not None
-        ]
+        before = [(name, x, x.detach().clone(), x.grad.clone()) for name, x in self._parameters() if x.grad is not None]
         super().step(optimizer)
         for name, value, old, gradient in before:
             self.state[f"path/{name}"].addcmul_(gradient, old.sub_(value.detach()))
@@ -123,9 +119,7 @@ class LwF(Strategy):
 
     def loss(self, task: int, features: Tensor, rows: Tensor) -> Tensor | float:
         divergences = [
-            F.kl_div(
-                self._soft(old, features), self.state[str(old)][rows], reduction="batchmean", log_target=True
-            )
+            F.kl_div(self._soft(old, features), self.state[str(old)][rows], reduction="batchmean", log_target=True)
             for old in range(task)
         ]
         return self.strength * self.temperature**2 * sum(divergences) / max(task, 1)

@@ -67,17 +67,11 @@ def train(
     _keep_freed_memory()
     with kept_randomness(), torch.backends.cudnn.flags(enabled=True, deterministic=True):
         trainer = _Trainer(protocol, tasks, pretraining, folder / CHECKPOINT, _usable(device), progress)
-        recorder = Recorder(
-            trainer.network, folder, layers="body", max_examples=None, resume=True, settings=settings
-        )
-        key = hashlib.sha256(
-            json.dumps([settings[name] for name in _PRETRAINING_SETTINGS]).encode()
-        ).hexdigest()
+        recorder = Recorder(trainer.network, folder, layers="body", max_examples=None, resume=True, settings=settings)
+        key = hashlib.sha256(json.dumps([settings[name] for name in _PRETRAINING_SETTINGS]).encode()).hexdigest()
         trainer.pretrain(cache / f"pretrained-{key[:16]}.safetensors" if cache else None)
         names = [f"task {number}" for number in range(1, len(tasks) + 1)]
-        data = [
-            ((task.train_images, task.train_labels), (task.test_images, task.test_labels)) for task in tasks
-        ]
+        data = [((task.train_images, task.train_labels), (task.test_images, task.test_labels)) for task in tasks]
         for number in range(len(tasks) if protocol.transfer else len(recorder.learned)):
             recorder.watch(names[number], *data[number], head=trainer.network.heads[number])
         for number in range(len(recorder.learned), len(tasks)):
@@ -106,9 +100,7 @@ class _Trainer:
         self.data = [pretraining, *tasks]
         self.epochs = [protocol.pretrain_epochs] + [protocol.epochs] * len(tasks)
         torch.manual_seed(protocol.seed)
-        self.network = Network(protocol.width, [int(task.train_labels.max()) + 1 for task in tasks]).to(
-            device
-        )
+        self.network = Network(protocol.width, [int(task.train_labels.max()) + 1 for task in tasks]).to(device)
         self._seed(0)
         classes = int(pretraining.train_labels.max()) + 1 if pretraining else 1
         self.first_head = nn.Linear(protocol.width, classes).to(device)
@@ -145,9 +137,7 @@ class _Trainer:
             self.phase, self.epoch, self.adam = phase, 0, {}
         data, task = self.data[phase], phase - 1
         assert data is not None
-        images, labels = (
-            torch.as_tensor(array).to(self.device) for array in (data.train_images, data.train_labels)
-        )
+        images, labels = (torch.as_tensor(array).to(self.device) for array in (data.train_images, data.train_labels))
         head = self.network.heads[task] if phase else self.first_head
         strategy = self.strategy if phase else Strategy(self.network.body, self.network.heads)
         parameters = [*self.network.parameters(), *self.first_head.parameters()]
@@ -156,12 +146,9 @@ class _Trainer:
             number, name = key.split("/")
             parameter = parameters[int(number)]
             # The fused update needs each moment laid out in memory as its parameter is.
-            optimizer.state[parameter][name] = (
-                torch.empty_like(parameter).copy_(value) if value.ndim else value
-            )
+            optimizer.state[parameter][name] = torch.empty_like(parameter).copy_(value) if value.ndim else value
         work = [
-            epochs * len(each.train_labels) if each else 0
-            for epochs, each in zip(self.epochs, self.data, strict=True)
+            epochs * len(each.train_labels) if each else 0 for epochs, each in zip(self.epochs, self.data, strict=True)
         ]
         batch_size = (self.protocol.task_batch_size if phase else None) or self.protocol.batch_size
         while self.epoch < self.epochs[phase]:
@@ -179,9 +166,7 @@ class _Trainer:
                 done += len(rows)
                 self.progress(done, sum(work))
             if not loss.isfinite():
-                raise InputError(
-                    f"Training diverged in phase {phase}. Lower the learning rate or the strength."
-                )
+                raise InputError(f"Training diverged in phase {phase}. Lower the learning rate or the strength.")
             self.epoch += 1
             if self.epoch == self.epochs[phase]:
                 strategy.end(task, images, labels)
@@ -189,15 +174,11 @@ class _Trainer:
             self._save(optimizer)
 
     def _seed(self, *place: int) -> None:
-        torch.manual_seed(
-            int(np.random.SeedSequence(self.protocol.seed, spawn_key=place).generate_state(1)[0])
-        )
+        torch.manual_seed(int(np.random.SeedSequence(self.protocol.seed, spawn_key=place).generate_state(1)[0]))
 
     def _save(self, optimizer: torch.optim.Optimizer) -> None:
         moments = optimizer.state_dict()["state"]
-        adam = {
-            f"{number}/{name}": value for number, state in moments.items() for name, value in state.items()
-        }
+        adam = {f"{number}/{name}": value for number, state in moments.items() for name, value in state.items()}
         groups = {name: part.state_dict() for name, part in self.parts.items()}
         notes = {"phase": self.phase, "epoch": self.epoch, "seconds": self.seconds}
         save_checkpoint(self.checkpoint, groups | {"strategy": self.strategy.state, "adam": adam}, notes)

@@ -55,14 +55,10 @@ def diagnose_layer(
     if bootstrap:
         rng = np.random.default_rng(settings.seed)
         draws = [_resample(found[task.name], settings.resamples, rng) for task in run.learned]
-        resampled = _summarise(
-            {curve: _grid(draws, curve, run.phases, settings.resamples) for curve in curves}, onsets
-        )
-        for name, values in resampled.items():
-            bounds = np.quantile(values.values, [0.025, 0.975], axis=values.get_axis_num("draw"))
-            summaries[f"{name}_low"], summaries[f"{name}_high"] = (
-                summaries[name].copy(data=each) for each in bounds
-            )
+        resampled = _summarise({curve: _grid(draws, curve, run.phases, settings.resamples) for curve in curves}, onsets)
+        for name in map(str, resampled):
+            bounds = np.quantile(resampled[name].values, [0.025, 0.975], axis=resampled[name].get_axis_num("draw"))
+            summaries[f"{name}_low"], summaries[f"{name}_high"] = (summaries[name].copy(data=each) for each in bounds)
     return cells, summaries, _warnings(run, found)
 
 
@@ -133,9 +129,7 @@ def _reuse(run: Run, found: dict[str, Measured], live: np.ndarray, onsets: np.nd
             cost = live[first, onset - 1] - live[first, onset]
             pairs[:, first, second] = *reuse(vectors[first], vectors[second]), cost
     names = ("reuse", "reuse_cosine", "pair_forgetting")
-    result = xr.Dataset(
-        {name: (("task", "later_task"), values) for name, values in zip(names, pairs, strict=True)}
-    )
+    result = xr.Dataset({name: (("task", "later_task"), values) for name, values in zip(names, pairs, strict=True)})
     result["importance"] = ("task", "unit"), importance
     return result.assign_coords(later_task=list(found), unit=np.arange(importance.shape[1]))
 
@@ -143,9 +137,7 @@ def _reuse(run: Run, found: dict[str, Measured], live: np.ndarray, onsets: np.nd
 def _warnings(run: Run, found: dict[str, Measured]) -> list[str]:
     warnings = run.warnings + [warning for each in found.values() for warning in each.warnings]
     if headless := [name for name, each in found.items() if each.stand_in]:
-        which = (
-            "any task" if len(headless) == len(run.learned) else ", ".join(f"'{name}'" for name in headless)
-        )
+        which = "any task" if len(headless) == len(run.learned) else ", ".join(f"'{name}'" for name in headless)
         warnings.append(
             f"Layer '{run.layer}' has no linear readout for {which}, so the probe fitted at onset stands in."
         )

@@ -22,9 +22,7 @@ class Logistic:
 
     def __init__(self, design: np.ndarray, targets: np.ndarray, classes: int) -> None:
         self.design, self.classes = design, classes
-        self._true = targets * len(targets) + np.arange(
-            len(targets)
-        )  # Flat indices into (classes, examples).
+        self._true = targets * len(targets) + np.arange(len(targets))  # Flat indices into (classes, examples).
         self._variance = np.einsum("ij,ij->j", design, design) / len(design)
 
     def loss(self, weights: np.ndarray) -> float:
@@ -54,9 +52,7 @@ class Logistic:
                 new_weights, new_logits = weights + step * direction, logits + np.float32(step) * change
                 loss, residual = self._softmax(new_logits)
                 new_objective = loss + np.vdot(new_weights, penalty * new_weights) / 2
-                new_slope = np.vdot(residual, change) / len(self.design) + np.vdot(
-                    penalty * new_weights, direction
-                )
+                new_slope = np.vdot(residual, change) / len(self.design) + np.vdot(penalty * new_weights, direction)
                 if new_slope < 0.7 * slope:
                     short = step
                 elif new_slope > -0.7 * slope or new_objective > objective * (1 + 1e-5):
@@ -78,17 +74,13 @@ class Logistic:
 
     def _gradient(self, residual: np.ndarray) -> np.ndarray:
         gradient = (self.design.T @ residual.T).T.astype(float, order="C") / len(self.design)
-        return gradient - gradient.mean(
-            0
-        )  # Adding the same to every class changes nothing; keep rounding out.
+        return gradient - gradient.mean(0)  # Adding the same to every class changes nothing; keep rounding out.
 
     def _softmax(self, logits: np.ndarray) -> tuple[float, np.ndarray]:
         """The mean cross-entropy, and probabilities minus one-hot targets, (classes, examples)."""
         shifted = logits - logits.max(0)
         true = shifted.take(self._true)
-        residual = np.exp(
-            np.maximum(shifted, -40, out=shifted), out=shifted
-        )  # The floor avoids slow denormals.
+        residual = np.exp(np.maximum(shifted, -40, out=shifted), out=shifted)  # The floor avoids slow denormals.
         right = residual.take(self._true)
         residual.put(self._true, 0)
         wrong = residual.sum(0)  # Summed apart from the true class, to stay precise when it is tiny.
@@ -132,9 +124,7 @@ class Logistic:
         block, own = -sums.reshape(classes, exact, classes, exact) / count, np.arange(classes)
         block[own, :, own] -= block.sum(2)  # p sums to one, so diag(p) is the row sums of ppᵀ.
         # Stiffen the direction common to all classes, which is flat, and damp the rest a little.
-        stiffness = np.kron(
-            1 / classes + 1e-4 * np.eye(classes), np.diag(curvature * self._variance[-exact:])
-        )
+        stiffness = np.kron(1 / classes + 1e-4 * np.eye(classes), np.diag(curvature * self._variance[-exact:]))
         return np.linalg.inv(block.reshape(sums.shape) + stiffness + np.diag(np.tile(penalty, classes)))
 
 

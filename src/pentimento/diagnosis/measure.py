@@ -68,9 +68,7 @@ def measure_task(run: Run, task: Task, settings: Settings, shared: bool) -> Meas
                 predictions["live_seen"] = live.only(np.concatenate(seen)).predict(test)
                 predictions["live_within"] = live.only(task.classes).predict(test)
             means[phase] = class_means(train, train_labels)
-        found.correct |= {
-            (curve, phase): predicted == test_labels for curve, predicted in predictions.items()
-        }
+        found.correct |= {(curve, phase): predicted == test_labels for curve, predicted in predictions.items()}
         del cloud, train, test
     if means:
         found.plane = dict(zip(means, shared_plane(list(means.values())), strict=True))

@@ -98,16 +98,12 @@ def descend(loss: Callable[[int], float], start: int) -> int:
     return best
 
 
-def _tune(
-    design: np.ndarray, targets: np.ndarray, classes: int, seed: int
-) -> tuple[float, np.ndarray | None]:
+def _tune(design: np.ndarray, targets: np.ndarray, classes: int, seed: int) -> tuple[float, np.ndarray | None]:
     """The best strength, and the weights that it gave without the held-out examples."""
     guess, held = first_guess(design, targets, classes), held_out(targets, seed)
     if not held.any():
         return float(STRENGTHS[guess]), None
-    fit, check = (
-        Logistic(design.T.compress(rows, axis=1).T, targets[rows], classes) for rows in (~held, held)
-    )
+    fit, check = (Logistic(design.T.compress(rows, axis=1).T, targets[rows], classes) for rows in (~held, held))
     solved: dict[int, np.ndarray] = {}
 
     def loss(index: int) -> float:

@@ -41,9 +41,7 @@ class Alignment:
         return self.scale * mapped[:, : len(self.target_mean)] + self.target_mean
 
 
-def align(
-    source: np.ndarray | Cloud, target: np.ndarray | Cloud, *, scaling: str = "least-squares"
-) -> Alignment:
+def align(source: np.ndarray | Cloud, target: np.ndarray | Cloud, *, scaling: str = "least-squares") -> Alignment:
     """The translation, orthogonal map and scale that bring the rows of `source` closest to those of `target`.
 
     Where the examples leave the map open (fewer examples than units, or dead units), it is the optimal map

@@ -43,9 +43,7 @@ def diagnose_runs(
         if progress:
             progress(next(done), total)
 
-    found = [
-        [diagnose_layer(run, settings, shared, len(runs) == 1, advance) for run in each] for each in runs
-    ]
+    found = [[diagnose_layer(run, settings, shared, len(runs) == 1, advance) for run in each] for each in runs]
     names = [each[0].name for each in runs]
     cells = join([join([layer[0] for layer in each], "layer", layers) for each in found], "run", names)
     summaries = join([join([layer[1] for layer in each], "layer", layers) for each in found], "run", names)

@@ -73,13 +73,9 @@ class Run:
         key = task.keys[phase, split]
         features, count = self._read(key), len(task.labels[split])
         if features.ndim != 2 or len(features) != count or not features.shape[1]:
-            raise self._error(
-                key, f"has shape {features.shape}, but must be ({count}, units) to match its labels"
-            )
+            raise self._error(key, f"has shape {features.shape}, but must be ({count}, units) to match its labels")
         if features.shape[1] > MAX_UNITS:
-            raise self._error(
-                key, f"has {features.shape[1]} units, and the limit is {MAX_UNITS}. Pool the layer"
-            )
+            raise self._error(key, f"has {features.shape[1]} units, and the limit is {MAX_UNITS}. Pool the layer")
         return self._finite(key, features if rows is None else features[rows])
 
     def both_splits(self, task: Task, phase: int) -> tuple[np.ndarray, np.ndarray]:
@@ -87,15 +83,11 @@ class Run:
         train, test = self.features(task, phase, "train"), self.features(task, phase, "test")
         key = task.keys[phase, "train"]
         if test.shape[1] != train.shape[1]:
-            raise self._error(
-                task.keys[phase, "test"], f"has {test.shape[1]} units, but '{key}' has {train.shape[1]}"
-            )
+            raise self._error(task.keys[phase, "test"], f"has {test.shape[1]} units, but '{key}' has {train.shape[1]}")
         head = self.head(task, phase)
         if head is not None and head.weight.shape[1] != train.shape[1]:
             weight_key = task.keys[self._head_place(task, phase), "weight"]
-            raise self._error(
-                weight_key, f"has {head.weight.shape[1]} columns, but '{key}' has {train.shape[1]} units"
-            )
+            raise self._error(weight_key, f"has {head.weight.shape[1]} columns, but '{key}' has {train.shape[1]} units")
         return train, test
 
     def head(self, task: Task, phase: int) -> Readout | None:
@@ -164,28 +156,20 @@ class Run:
             else:
                 self.warnings.append(f"The key '{key}' is not part of the format, and was ignored.")
         if not tasks:
-            raise InputError(
-                f"{self.name} has no task: no key ends in '/labels_train'. Its keys begin {keys[:5]}."
-            )
+            raise InputError(f"{self.name} has no task: no key ends in '/labels_train'. Its keys begin {keys[:5]}.")
         return list(tasks.values())
 
     def _check_task(self, task: Task) -> None:
         def need(phase: int | None, part: str, why: str = "") -> None:
             if (phase, part) not in task.keys:
-                raise self._error(
-                    f"{task.name}/{'' if phase is None else f'{phase}/'}{part}", f"is missing{why}"
-                )
+                raise self._error(f"{task.name}/{'' if phase is None else f'{phase}/'}{part}", f"is missing{why}")
 
         need(None, "labels_test")
         task.labels = {split: self._labels(task.keys[None, f"labels_{split}"]) for split in ("train", "test")}
         if len(task.classes) < 2:
-            raise self._error(
-                task.keys[None, "labels_train"], "has only one class, so there is nothing to tell apart"
-            )
+            raise self._error(task.keys[None, "labels_train"], "has only one class, so there is nothing to tell apart")
         if unseen := set(task.labels["test"].tolist()) - set(task.classes.tolist()):
-            raise self._error(
-                task.keys[None, "labels_test"], f"has the label {min(unseen)!r}, unseen in training"
-            )
+            raise self._error(task.keys[None, "labels_test"], f"has the label {min(unseen)!r}, unseen in training")
         if (None, "onset") in task.keys:
             task.onset = self._integer(task.keys[None, "onset"])
             need(task.onset, "train", f": the task's onset is phase {task.onset}")
@@ -198,9 +182,7 @@ class Run:
 
     def _check_phases(self) -> None:
         if not self.learned:
-            raise self._error(
-                f"{self.tasks[0].name}/onset", "is missing, and no other task has an onset either"
-            )
+            raise self._error(f"{self.tasks[0].name}/onset", "is missing, and no other task has an onset either")
         if all(task.onset == self.phases[-1] for task in self.learned):
             raise InputError(
                 f"{self.name}: '{self.learned[0].name}/onset' is {self.phases[-1]}, the last phase. "
@@ -210,13 +192,9 @@ class Run:
             later = [phase for phase in self.phases if phase > task.onset]  # type: ignore[operator]
             missing = [phase for phase in later if phase not in task.phases]
             if missing and missing == later:
-                raise self._error(
-                    f"{task.name}/{later[-1]}/train", "is missing: a task needs a phase after its onset"
-                )
+                raise self._error(f"{task.name}/{later[-1]}/train", "is missing: a task needs a phase after its onset")
             if missing:
-                ending = (
-                    f" Its final figures are from phase {task.phases[-1]}." if later[-1] in missing else ""
-                )
+                ending = f" Its final figures are from phase {task.phases[-1]}." if later[-1] in missing else ""
                 self.warnings.append(
                     f"'{task.name}/{missing[0]}/train' is missing: the task skips phases {missing}.{ending}"
                 )
@@ -234,9 +212,7 @@ class Run:
             zlib.error,
         ) as error:
             if "pickle" in str(error) or "Python objects" in str(error):
-                raise self._error(
-                    key, "holds pickled objects, which are never loaded. Save numbers or text"
-                ) from None
+                raise self._error(key, "holds pickled objects, which are never loaded. Save numbers or text") from None
             raise self._error(key, f"is truncated or cannot be read as an array ({error})") from error
 
     def _numbers(self, key: str) -> np.ndarray:

@@ -15,9 +15,7 @@ def is_shared(run: Run, asked: bool | None) -> bool:
     shared = run.notes.get("shared_head", False) if asked is None else asked
     shared = run.looks_shared() if shared is None else shared
     if shared and len({task.classes.dtype.kind for task in run.learned}) > 1:
-        raise InputError(
-            f"{run.name}: with a shared head, all tasks' labels must be integers or all must be text."
-        )
+        raise InputError(f"{run.name}: with a shared head, all tasks' labels must be integers or all must be text.")
     return shared
 
 
@@ -36,9 +34,7 @@ def joint_probe(run: Run, phase: int, seed: int) -> dict[str, np.ndarray]:
         raise InputError(f"{run.name}: with a shared head, all tasks need the same width in phase {phase}.")
     labels = np.concatenate([task.labels["train"][chosen] for task, chosen in zip(seen, rows, strict=True)])
     probe = fit_probe(np.concatenate(parts), labels, seed=seed)
-    return {
-        task.name: probe.predict(run.features(task, phase, "test")) == task.labels["test"] for task in seen
-    }
+    return {task.name: probe.predict(run.features(task, phase, "test")) == task.labels["test"] for task in seen}
 
 
 def _sample(task: Task, each: int, seed: int) -> np.ndarray:

@@ -65,7 +65,7 @@ class Store:
 def _write_manifest(path: Path, files: dict[str, dict[str, str]], notes: dict[str, Any]) -> None:
     with atomic(path / MANIFEST) as temporary:
         temporary.write_text(
-            json.dumps({"format_version": FORMAT_VERSION, "notes": notes, "layers": files}, indent=1)
+            json.dumps({"format_version": FORMAT_VERSION, "notes": notes, "layers": files}, indent=1, default=str)
         )
 
 

@@ -29,9 +29,7 @@ def shared_split(accuracy: Accuracy, onsets: np.ndarray) -> np.ndarray:
 
     `head_change` is how much of `within` comes from the head having moved; the rest of it is `split`'s `lost`.
     """
-    seen, within, continual = (
-        _loss(accuracy[name], onsets) for name in ("live_seen", "live_within", "continual")
-    )
+    seen, within, continual = (_loss(accuracy[name], onsets) for name in ("live_seen", "live_within", "continual"))
     return np.stack([seen, within, seen - within, within - continual])
 
 

@@ -101,9 +101,7 @@ class RecorderPlugin(SupervisedPlugin):
     def after_training_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
         part, self._parts = strategy.experience, self._parts + 1
         self._complete = (
-            not isinstance(part, OnlineCLExperience)
-            or part.is_last_subexp
-            or self._parts == part.sub_stream_length
+            not isinstance(part, OnlineCLExperience) or part.is_last_subexp or self._parts == part.sub_stream_length
         )
 
     def after_training(self, strategy: Any, *args: Any, **kwargs: Any) -> None:

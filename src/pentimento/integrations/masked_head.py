@@ -23,9 +23,7 @@ def masked_head(
     with ExitStack() as stack, evaluating(model), kept_randomness(), torch.no_grad():
         for module in classifier.modules():
             if module is classifier or isinstance(module, nn.Linear):
-                stack.enter_context(
-                    module.register_forward_pre_hook(lambda m, given: calls.append((m, given[0])))
-                )
+                stack.enter_context(module.register_forward_pre_hook(lambda m, given: calls.append((m, given[0]))))
         logits = run()
         if not calls or not isinstance(logits, torch.Tensor) or logits.ndim != 2:
             return None

@@ -80,9 +80,7 @@ def fit_drift(current: Current, stored: Sequence[tuple[np.ndarray, np.ndarray]] 
     It shrinks towards the best multiple of the identity, by `RIDGE` times the penalty that generalised
     cross-validation picks for the features themselves. Drift that is exactly affine is therefore followed exactly.
     """
-    weight = np.concatenate(
-        [_weights(current), *(_stored_weights(len(x), len(current.labels)) for x, _ in stored)]
-    )
+    weight = np.concatenate([_weights(current), *(_stored_weights(len(x), len(current.labels)) for x, _ in stored)])
     weight /= weight.sum()
     before, after = (lift(np.concatenate(part)) for part in zip(current[:2], *stored, strict=True))
     sources, targets = (np.flatnonzero((each != each[0]).any(0)) for each in (before, after))
@@ -92,9 +90,7 @@ def fit_drift(current: Current, stored: Sequence[tuple[np.ndarray, np.ndarray]] 
     y = root * (after.take(targets, axis=1) - after_mean[targets])
     xx, same = x.T @ x, np.nonzero(sources[:, None] == targets)
     if not np.trace(xx):
-        return Drift(
-            before_mean, after_mean, 1.0, sources, targets, np.zeros((len(sources), len(targets))), y.T @ y
-        )
+        return Drift(before_mean, after_mean, 1.0, sources, targets, np.zeros((len(sources), len(targets))), y.T @ y)
     unmoved = np.zeros_like(y)
     unmoved[:, same[1]] = x[:, same[0]]
     gain = float(np.vdot(unmoved, y) / np.trace(xx))
@@ -103,9 +99,7 @@ def fit_drift(current: Current, stored: Sequence[tuple[np.ndarray, np.ndarray]] 
     variance, axes = np.linalg.eigh(xx)
     variance, cross, yy, plain = variance.clip(min=0), axes.T @ (x.T @ y), y.T @ y, targets % 2 == 0
     penalties = variance.mean() * np.logspace(-7, 2, 37)[:, None]
-    explained = (
-        (cross[:, plain] ** 2).sum(1) * (variance + 2 * penalties) / (variance + penalties) ** 2
-    ).sum(1)
+    explained = ((cross[:, plain] ** 2).sum(1) * (variance + 2 * penalties) / (variance + penalties) ** 2).sum(1)
     # The share of the examples' freedom that the fit leaves. Its square turns training error into test error.
     freedom = (1 - ((variance / (variance + penalties)).sum(1) + 1) / len(x)).clip(min=0.05)
     best = np.argmin((np.diag(yy)[plain].sum() - explained) / freedom**2)

@@ -41,9 +41,7 @@ def save_heads(result: xr.Dataset, path: PathLike) -> None:
         save_file(tensors, temporary, metadata)
 
 
-def heads_dataset(
-    heads: dict[str, tuple[np.ndarray, np.ndarray]], classes: dict[str, np.ndarray]
-) -> xr.Dataset:
+def heads_dataset(heads: dict[str, tuple[np.ndarray, np.ndarray]], classes: dict[str, np.ndarray]) -> xr.Dataset:
     """Heads by task as `weight` (task, row, feature) and `bias` (task, row), padded with NaN."""
     rows, units = np.max([weight.shape for weight, _ in heads.values()], axis=0)
     weights, biases = np.full((len(heads), rows, units), np.nan), np.full((len(heads), rows), np.nan)

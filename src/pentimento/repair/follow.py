@@ -6,9 +6,7 @@ from pentimento.repair.budget import Budget
 from pentimento.repair.memory import Memory, advance
 
 
-def follow(
-    budget: Budget, exemplars: int, progress: Callable[[int, int], None] | None = None
-) -> dict[str, Memory]:
+def follow(budget: Budget, exemplars: int, progress: Callable[[int, int], None] | None = None) -> dict[str, Memory]:
     """Every old task's memory at the last phase, with `exemplars` stored examples per class."""
     memories: dict[str, Memory] = {}
     for done, phase in enumerate(budget.phases, 1):

@@ -8,12 +8,14 @@ import numpy as np
 from pentimento.core.errors import InputError
 from pentimento.diagnosis.readout import Readout
 from pentimento.repair.drift import Current, Drift, fit_drift, lift
-from pentimento.repair.exemplars import herd
+from pentimento.repair.exemplars import Stored, contrasts, herd
 from pentimento.repair.gaussian import class_statistics
-from pentimento.repair.rebuild import Belief, Stored, contrasts, new_head
+from pentimento.repair.rebuild import Belief, new_head
 
 RESIDUAL_SHARE = 0.5
 """How much of each map's residual covariance is added to the classes'. Chosen on one CIFAR run."""
+
+MAX_UNITS = 8192
 
 
 def check_budget(exemplars: int, seed: int = 0) -> None:
@@ -31,6 +33,8 @@ class Memory:
     """
 
     def __init__(self, features: np.ndarray, labels: np.ndarray, head: Readout, exemplars: int) -> None:
+        if features.shape[1] > MAX_UNITS:
+            raise InputError(f"The layer has {features.shape[1]} units, and repair's limit is {MAX_UNITS}. Pool it.")
         classes, targets = np.unique(labels, return_inverse=True)
         order, lifted = head.rows_of(classes), lift(features)
         self.head = Readout(head.weight[order], head.bias[order], classes)

@@ -2,14 +2,13 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg
 
 from pentimento.diagnosis.readout import Readout
 from pentimento.repair.drift import resized
-from pentimento.repair.exemplars import refine
+from pentimento.repair.exemplars import Stored, contrasts, refine
 from pentimento.repair.gaussian import discriminant, padded
 
 # Chosen on one CIFAR run; the manual reports on others.
@@ -19,14 +18,6 @@ OLD_HEAD_SHARE = 0.15
 TEMPERATURE = 0.6
 METRIC_PADDING = 5.0
 TRUSTED, DISTRUSTED = 0.005, 0.05  # Errors in the old logits, as shares of their variance.
-
-
-class Stored(NamedTuple):
-    """The stored examples: their features now, their classes' numbers, and their logits at onset."""
-
-    features: np.ndarray
-    targets: np.ndarray
-    logits: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -81,11 +72,6 @@ def new_head(head: Readout, belief: Belief, stored: Stored | None) -> Readout:
     return whole(weight, bias)
 
 
-def contrasts(logits: np.ndarray) -> np.ndarray:
-    """(examples, classes) less their mean over classes, which no prediction depends on."""
-    return logits - logits.mean(1, keepdims=True)
-
-
 def _rebuilt(kept: Readout, belief: Belief, stored: Stored | None) -> tuple[np.ndarray, np.ndarray]:
     """Discriminant analysis, plus a little of the old head as far as it is still right; then the stored examples."""
     means = belief.centre + SPREAD * (belief.means[:, belief.units] - belief.centre)
@@ -97,11 +83,8 @@ def _rebuilt(kept: Readout, belief: Belief, stored: Stored | None) -> tuple[np.n
         weight, bias = weight + share * old, bias + share * (belief.logit_mean - old @ belief.centre)
     if stored is None:
         return weight, bias
-    features, metric = (
-        stored.features[:, belief.units].astype(float),
-        padded(belief.covariance, METRIC_PADDING),
-    )
-    return refine(TEMPERATURE * weight, TEMPERATURE * bias, features, stored.targets, metric)
+    varying = stored._replace(features=stored.features[:, belief.units].astype(float))
+    return refine(TEMPERATURE * weight, TEMPERATURE * bias, varying, padded(belief.covariance, METRIC_PADDING))
 
 
 def _error(readout: Readout, belief: Belief, stored: Stored | None) -> float:
@@ -111,9 +94,7 @@ def _error(readout: Readout, belief: Belief, stored: Stored | None) -> float:
     """
     weight = contrasts(readout.weight.T).T[:, belief.units]
     shift = belief.shares @ contrasts(readout.logits(belief.means)) - belief.logit_mean
-    error = (
-        belief.variance(weight) - 2 * np.vdot(weight.T, belief.cross) + belief.logit_variance + shift @ shift
-    )
+    error = belief.variance(weight) - 2 * np.vdot(weight.T, belief.cross) + belief.logit_variance + shift @ shift
     if stored is not None:
         error = max(error, ((contrasts(readout.logits(stored.features)) - stored.logits) ** 2).sum(1).mean())
     return float(error / belief.logit_variance)

@@ -38,18 +38,14 @@ def repair_run(
         assert task.onset is not None
         memory, labels = memories[task.name], task.labels["train"]
         readout = memory.readout()
-        original = run.head(task, task.onset) or fit_probe(
-            run.features(task, task.onset, "train"), labels, seed=seed
-        )
+        original = run.head(task, task.onset) or fit_probe(run.features(task, task.onset, "train"), labels, seed=seed)
         probe = fit_probe(run.features(task, run.phases[-1], "train"), labels, seed=seed)
         classes[task.name] = original.classes
         heads[task.name] = as_head(readout, original.classes, run.logit_rows(task) or len(original.classes))
         scored = (original.only(task.classes) if shared else original, readout, probe)
         rows.append([*(final_accuracy(run, task, each) for each in scored), memory.nbytes, len(memory.rows)])
     names = ("continual", "repaired", "diagnostic", "bytes_kept", "examples_kept")
-    columns = {
-        name: ("task", list(column)) for name, column in zip(names, zip(*rows, strict=True), strict=True)
-    }
+    columns = {name: ("task", list(column)) for name, column in zip(names, zip(*rows, strict=True), strict=True)}
     return heads_dataset(heads, classes).assign(columns).assign_attrs(exemplars=exemplars)
 
 
@@ -68,6 +64,4 @@ def try_budgets(runs: Sequence[Run], seed: int, current: Current | None = None) 
 
 def _mean_score(run: Run, budget: Budget, exemplars: int) -> np.ndarray:
     pairs = zip(budget.old_tasks, follow(budget, exemplars).values(), strict=True)
-    return np.mean(
-        [(final_accuracy(run, task, memory.readout()), memory.nbytes) for task, memory in pairs], axis=0
-    )
+    return np.mean([(final_accuracy(run, task, memory.readout()), memory.nbytes) for task, memory in pairs], axis=0)

@@ -39,18 +39,14 @@ def page(result: xr.Dataset) -> Page:
     ]
     runs = result["loss"].transpose("run", "curve").to_pandas().add_prefix("loss of ")
     runs = (
-        runs.assign(width=result["width"].values, seed=result["seed"].values)
-        .set_index(["width", "seed"])
-        .reset_index()
+        runs.assign(width=result["width"].values, seed=result["seed"].values).set_index(["width", "seed"]).reset_index()
     )
     sections = [
         Section("Verdicts", [claims_table(result)]),
         Section("Figures", plots),
         Section("Runs", [runs]),
     ]
-    return Page.about(
-        result, "Anthes et al. (2023), reproduced", [verdict_counts(result), made.strip()], sections
-    )
+    return Page.about(result, "Anthes et al. (2023), reproduced", [verdict_counts(result), made.strip()], sections)
 
 
 def _curves(main: xr.Dataset) -> Figure:

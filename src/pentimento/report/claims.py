@@ -30,7 +30,10 @@ def verdict_counts(result: xr.Dataset) -> str:
     partly = sum(verdict.startswith("holds only") for verdict in verdicts)
     rest = len(verdicts) - holds - fails - partly
     undecided = f" These runs cannot decide {rest}." if rest else ""
-    return f"Claims tested: {len(verdicts)}. Holding: {holds}. Holding only in part: {partly}. Failing: {fails}.{undecided}"
+    return (
+        f"Claims tested: {len(verdicts)}. Holding: {holds}. Holding only in part: {partly}. Failing: "
+        f"{fails}.{undecided}"
+    )
 
 
 def claim_records(result: xr.Dataset) -> pd.DataFrame:

@@ -24,9 +24,7 @@ def page(result: xr.Dataset) -> Page:
         plot = Plot("layers", draw.layers_figure(result), caption)
         sections.append(Section("Layer by layer", [plot, tables.layer_table(result)]))
     sections += [_geometry(result), _tasks(result), _matrix(result), *_reuse(result)]
-    whole = Page.about(
-        result, "What was forgotten, and what was only misplaced", tables.answer(result), sections
-    )
+    whole = Page.about(result, "What was forgotten, and what was only misplaced", tables.answer(result), sections)
     return replace(whole, closing=[next_steps(result)])
 
 
@@ -62,7 +60,10 @@ def _geometry(result: xr.Dataset) -> Section:
 
 
 def _tasks(result: xr.Dataset) -> Section:
-    text = "At the last phase. CKA (1 is alike) and Procrustes distance (0 is alike) compare its features with those at onset."
+    text = (
+        "At the last phase. CKA (1 is alike) and Procrustes distance (0 is alike) compare its features "
+        "with those at onset."
+    )
     folded = [Folded(f"{name}, phase by phase", table) for name, table in tables.task_tables(result).items()]
     return Section("Task by task", [text, tables.last_phase_table(result), *folded])
 
@@ -87,6 +88,4 @@ def _reuse(result: xr.Dataset) -> list[Section]:
         "Forgetting is the live accuracy that the earlier task lost in the phase that taught the later one."
     )
     plot = Plot("reuse", draw.reuse_figure(result), "Each point is one pair of tasks.")
-    return [
-        Section("Re-use of units", [text, plot, Folded("Every pair", pairs) if len(pairs) > 10 else pairs])
-    ]
+    return [Section("Re-use of units", [text, plot, Folded("Every pair", pairs) if len(pairs) > 10 else pairs])]

@@ -46,14 +46,10 @@ def draw_split(axis: Any, split: xr.DataArray, places: np.ndarray) -> None:
     above, below = np.zeros(len(places)), np.zeros(len(places))
     for part, colour in PART_COLOURS.items():
         height = 100 * split.sel(part=part).fillna(0).values
-        axis.bar(
-            places, height, 0.7, np.where(height < 0, below, above), color=colour, label=PART_NAMES[part]
-        )
+        axis.bar(places, height, 0.7, np.where(height < 0, below, above), color=colour, label=PART_NAMES[part])
         above, below = above + height.clip(min=0), below + height.clip(max=0)
     total = 100 * split.sel(part="lost").values
-    axis.plot(
-        places, total, "o", color="white", markeredgecolor="black", markersize=5, label=PART_NAMES["lost"]
-    )
+    axis.plot(places, total, "o", color="white", markeredgecolor="black", markersize=5, label=PART_NAMES["lost"])
     axis.axhline(0, color="black", linewidth=0.6)
     axis.set_ylabel("points of accuracy lost")
     axis.use_sticky_edges = False
@@ -99,18 +95,14 @@ def layers_figure(result: xr.Dataset) -> Figure:
     left.legend(frameon=False, fontsize=8)
     draw_split(right, result["final_split"], places)
     for axis in (left, right):
-        axis.set_xticks(
-            places, [plain(name) for name in result["layer"].values], rotation=35, ha="right", fontsize=8
-        )
+        axis.set_xticks(places, [plain(name) for name in result["layer"].values], rotation=35, ha="right", fontsize=8)
     return figure
 
 
 def mds_figure(result: xr.Dataset, tasks: int = 2) -> Figure:
     """Class means of the first tasks of the first run: at onset, about halfway, and at the end."""
     first = headline(result).isel(run=0)
-    planes = {
-        str(name): first["mds"].sel(task=name).dropna("phase", how="all") for name in first["task"].values
-    }
+    planes = {str(name): first["mds"].sel(task=name).dropna("phase", how="all") for name in first["task"].values}
     planes = dict([(name, plane) for name, plane in planes.items() if plane.sizes["phase"] > 1][:tasks])
     columns = min(3, max(plane.sizes["phase"] for plane in planes.values()))
     figure, axes = panels(len(planes), columns, (3.1, 2.8), sharex="row", sharey="row")
@@ -133,9 +125,7 @@ def matrix_figure(result: xr.Dataset) -> Figure:
     figure.colorbar(axis.imshow(live, cmap="cividis", vmin=0, vmax=1, aspect="auto"), label="accuracy")
     for (row, column), value in np.ndenumerate(live.values if max(live.shape) <= 15 else np.empty((0, 0))):
         if value == value:
-            axis.text(
-                column, row, f"{value:.2f}", ha="center", va="center", size=8, c="k" if value > 0.55 else "w"
-            )
+            axis.text(column, row, f"{value:.2f}", ha="center", va="center", size=8, c="k" if value > 0.55 else "w")
     rows, columns = (range(0, count, 1 + count // 25) for count in live.shape)
     axis.set_yticks(rows, [plain(name[:30]) for name in live["task"].values[rows]])
     axis.set_xticks(columns, live["phase"].values[columns])

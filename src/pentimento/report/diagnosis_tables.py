@@ -33,17 +33,13 @@ def headline(result: xr.Dataset) -> xr.Dataset:
 def interval_kind(result: xr.Dataset) -> str:
     """What the intervals of this result are over."""
     runs = result.sizes["run"]
-    return (
-        f"95% intervals over {runs} repetitions" if runs > 1 else "95% bootstrap intervals over test examples"
-    )
+    return f"95% intervals over {runs} repetitions" if runs > 1 else "95% bootstrap intervals over test examples"
 
 
 def answer(result: xr.Dataset) -> list[str]:
     """How much was lost, and how much of that is still in the network."""
     main = headline(result)
-    lost, rigid, deformation, forgotten = (
-        100 * float(main["final_split"].sel(part=part)) for part in PART_NAMES
-    )
+    lost, rigid, deformation, forgotten = (100 * float(main["final_split"].sel(part=part)) for part in PART_NAMES)
     end = 100 * float(main["final_accuracy"].sel(curve="continual"))
     kept, span = rigid + deformation, f"from {end + lost:.1f}% when just learned to {end:.1f}% at the end"
     if lost < 0.05:
@@ -68,11 +64,10 @@ def answer(result: xr.Dataset) -> list[str]:
         total, within, confusion = (
             100 * float(main["shared_split"].sel(shared_part=part)) for part in list(_SHARED_NAMES)[:3]
         )
-        now, joint = (
-            100 * float(main["final_accuracy"].sel(curve=curve)) for curve in ("live_seen", "joint")
-        )
+        now, joint = (100 * float(main["final_accuracy"].sel(curve=curve)) for curve in ("live_seen", "joint"))
         sentences = [
-            f"Over all classes seen so far, earlier tasks lost {total:.1f} points: {confusion:.1f} to confusion between "
+            f"Over all classes seen so far, earlier tasks lost {total:.1f} points: {confusion:.1f} to "
+            "confusion between "
             f"tasks and {within:.1f} within their own task. The shared head scores {now:.1f}% on them, where one "
             f"probe over all classes scores {joint:.1f}%.",
             "Choosing only among a task's own classes, with the head as it was at onset: " + sentences[0],
@@ -107,9 +102,7 @@ def shared_table(result: xr.Dataset) -> pd.DataFrame:
 
 def metric_table(result: xr.Dataset) -> pd.DataFrame:
     """The field's usual summaries of the accuracy matrix."""
-    return pd.DataFrame(
-        {"metric": list(_METRIC_NAMES.values()), "points": _points(headline(result), "metrics")}
-    )
+    return pd.DataFrame({"metric": list(_METRIC_NAMES.values()), "points": _points(headline(result), "metrics")})
 
 
 def layer_table(result: xr.Dataset) -> pd.DataFrame:
@@ -119,9 +112,7 @@ def layer_table(result: xr.Dataset) -> pd.DataFrame:
     now = result["final_accuracy"].sel(curve="diagnostic").values
     table.insert(0, "probe at onset", now + table["forgotten"])
     table.insert(1, "probe at the end", now)
-    table["readout"] = [
-        "probe" if probe else "head" for probe in result["stand_in"].max(["run", "task"]).values
-    ]
+    table["readout"] = ["probe" if probe else "head" for probe in result["stand_in"].max(["run", "task"]).values]
     return table.reset_index()
 
 

@@ -26,9 +26,7 @@ _UNITS = "Solid lines are the specialised unit, dashed lines the spare one."
 def page(result: xr.Dataset) -> Page:
     """The report of a result of `pentimento.studies.lee2022.reproduce`."""
     made = f"Made by the {settings_of(result)['preset']} preset."
-    means = (
-        f"Lines are the ODE and crosses are SGD, both as means of {result.sizes['marked_seed']} seeds. {made}"
-    )
+    means = f"Lines are the ODE and crosses are SGD, both as means of {result.sizes['marked_seed']} seeds. {made}"
     single = f"Lines are the ODE and crosses are SGD, for one seed. {made}"
 
     def panels(name: str, remedy: str, curves: tuple[str, ...], caption: str) -> Plot:
@@ -61,9 +59,7 @@ def page(result: xr.Dataset) -> Page:
     replay = [
         panels("fig6", "replay", ("first error",), "Figure 6. The first task under replay."),
         panels("fig11", "replay", ("Q specialised", "Q spare"), f"Figure 11. Self-overlaps. {_UNITS}"),
-        panels(
-            "fig12", "replay", ("R specialised", "R spare"), f"Figure 12. Overlaps with teacher 1. {_UNITS}"
-        ),
+        panels("fig12", "replay", ("R specialised", "R spare"), f"Figure 12. Overlaps with teacher 1. {_UNITS}"),
         versus(
             "fig7a",
             "ewc",

@@ -120,13 +120,11 @@ def remedy(result: xr.Dataset, name: str, curves: Sequence[str]) -> Figure:
         values = setup[f"{name}_curves"].sel(curve=list(curves))
         if name == "ewc":
             columns = {
-                f"λ = {level.item():g}": values.isel(drawn_level=i)
-                for i, level in enumerate(setup.drawn_strength)
+                f"λ = {level.item():g}": values.isel(drawn_level=i) for i, level in enumerate(setup.drawn_strength)
             }
         else:
             columns = {
-                f"T = {period}": values.sel(replay_period=period)
-                for period in sorted(setup.replay_period.values)[::-1]
+                f"T = {period}": values.sel(replay_period=period) for period in sorted(setup.replay_period.values)[::-1]
             }
         for axis, (title, column) in zip(row, columns.items(), strict=True):
             _draw_curves(axis, column, colour)
@@ -199,8 +197,6 @@ def _draw_curves(axis: Any, curves: xr.DataArray, colour: Any, styles: Sequence[
     for style, family in zip(styles, values, strict=False):
         for similarity, (ode, sgd) in zip(curves.drawn_similarity.values, family, strict=True):
             axis.plot(steps, ode, style, color=colour(similarity), linewidth=1.1)
-            axis.plot(
-                steps[marked], sgd[marked], "x", color=colour(similarity), markersize=3, markeredgewidth=0.6
-            )
+            axis.plot(steps[marked], sgd[marked], "x", color=colour(similarity), markersize=3, markeredgewidth=0.6)
     axis.ticklabel_format(axis="x", scilimits=(-3, 4))
     axis.set_xlabel("step")

@@ -16,8 +16,7 @@ def sections(result: xr.Dataset) -> list[Section]:
     mixing = result[[name for name in result.data_vars if str(name).startswith("mix_")]]
     mixing = mixing.rename({name: str(name).removeprefix("mix_") for name in mixing.variables})
     runs = {
-        str(name): mixing.sel(condition=name).dropna("seed", subset=["forgetting"])
-        for name in mixing.condition.values
+        str(name): mixing.sel(condition=name).dropna("seed", subset=["forgetting"]) for name in mixing.condition.values
     }
     made = f" Made by the {mixing.preset.item()} preset, with {int(mixing.epoch[-1])} epochs per task."
     blocks = [_INTRODUCTION, Plot("fig4", _figure_4(runs), _FIGURE_4 + made)]
@@ -55,9 +54,7 @@ def _figure_8(runs: dict[str, xr.Dataset]) -> Figure:
     figure, axes = panels(1, len(runs), size=(3.0, 3.0))
     for (name, run), axis in zip(runs.items(), axes, strict=True):
         for level in np.arange(1, 10) / 10:
-            axis.plot(
-                run.alpha, run.reuse.quantile(level, "seed"), ".-", color=colormaps["magma"](0.9 * level)
-            )
+            axis.plot(run.alpha, run.reuse.quantile(level, "seed"), ".-", color=colormaps["magma"](0.9 * level))
         axis.set(xlabel="α (1 is the same task)", ylabel="I¹·I²")
         axis.set_title(_title(name, run), loc="left")
     return figure

@@ -6,6 +6,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import jinja2
@@ -55,9 +56,7 @@ class Page:
     closing: Sequence[Section] = ()
 
     @classmethod
-    def about(
-        cls, result: xr.Dataset, title: str, answer: Sequence[str], sections: Sequence[Section]
-    ) -> "Page":
+    def about(cls, result: xr.Dataset, title: str, answer: Sequence[str], sections: Sequence[Section]) -> "Page":
         """A page that also shows the warnings, settings and versions of `result`."""
         versions = {f"{name} version": text for name, text in json.loads(result.attrs["versions"]).items()}
         return cls(title, answer, sections, warnings_of(result), settings_of(result) | versions)
@@ -66,8 +65,8 @@ class Page:
 def page_of(result: xr.Dataset) -> Page:
     """The page of any result: `pentimento.report.<kind>.page(result)`."""
     kind = str(getattr(result, "attrs", {}).get("kind", ""))
-    if not kind.isidentifier():
-        raise InputError("This is not a Pentimento result: it has no 'kind' attribute.")
+    if not kind.isidentifier() or not find_spec(f"pentimento.report.{kind}"):
+        raise InputError(f"This is not a result that Pentimento can draw: its 'kind' attribute is {kind!r}.")
     return import_module(f"pentimento.report.{kind}").page(result)
 
 
@@ -87,9 +86,7 @@ def write_page(page: Page, path: PathLike) -> None:
     """Render a page to `path`."""
     templates = jinja2.Environment(loader=jinja2.PackageLoader("pentimento.report", "."), autoescape=True)
     templates.filters.update(png=_png, cell=format_cell)
-    templates.tests.update(
-        plot=lambda block: isinstance(block, Plot), folded=lambda block: isinstance(block, Folded)
-    )
+    templates.tests.update(plot=lambda block: isinstance(block, Plot), folded=lambda block: isinstance(block, Folded))
     with atomic(path) as temporary:
         temporary.write_text(templates.get_template("page.html").render(page=page), encoding="utf-8")
 

@@ -62,9 +62,7 @@ def answer(result: xr.Dataset) -> list[str]:
     )
     if np.isnan(split["rigid"]):
         return [first, second + "These data cannot split misalignment into rigid change and deformation."]
-    parts = "Of the misalignment, {rigid:.1f} is rigid change and {deformation:.1f} deformation.".format_map(
-        split
-    )
+    parts = "Of the misalignment, {rigid:.1f} is rigid change and {deformation:.1f} deformation.".format_map(split)
     return [first, second + parts]
 
 
@@ -73,9 +71,7 @@ def split_table(result: xr.Dataset) -> pd.DataFrame:
     parts = result.sel(part=["lost", "misalignment", "rigid", "deformation", "forgotten"])
     columns = {"last day": "final_split", "low": "final_split_low", "high": "final_split_high"}
     columns["mean of later days"] = "mean_split"
-    return pd.DataFrame(
-        {"part": parts.part.values} | {title: parts[name].values for title, name in columns.items()}
-    )
+    return pd.DataFrame({"part": parts.part.values} | {title: parts[name].values for title, name in columns.items()})
 
 
 def by_day(result: xr.Dataset) -> pd.DataFrame:
@@ -116,9 +112,7 @@ def _interval_note(result: xr.Dataset) -> str:
 def _days(result: xr.Dataset) -> Figure:
     runs = result.run.values[:_MAX_PANELS]
     columns = min(len(runs), 3)
-    figure, axes = panels(
-        -(-len(runs) // columns), columns, size=(6.4 if columns == 1 else 3.8, 3.4), sharey=True
-    )
+    figure, axes = panels(-(-len(runs) // columns), columns, size=(6.4 if columns == 1 else 3.8, 3.4), sharey=True)
     for name, axis in zip(runs, axes, strict=False):
         run = result.sel(run=name).dropna("session", subset=["continual"])
         for curve, (label, colour) in _CURVES.items():
@@ -128,9 +122,7 @@ def _days(result: xr.Dataset) -> Figure:
         ticks = run.isel(session=slice(None, None, -(-run.sizes["session"] // 10)))
         slant = {"rotation": 30, "ha": "right"} if max(map(len, ticks.day.values)) > 4 else {}
         axis.set_xticks(ticks.session, [plain(day) for day in ticks.day.values], **slant)
-        axis.set(
-            xlabel="day", ylabel="accuracy", ylim=(0, 1.03), title=plain(name[-40:]) if len(runs) > 1 else ""
-        )
+        axis.set(xlabel="day", ylabel="accuracy", ylim=(0, 1.03), title=plain(name[-40:]) if len(runs) > 1 else "")
     for axis in axes[len(runs) :]:
         axis.set_visible(False)
     lines = {line.get_label(): line for axis in axes for line in axis.lines}

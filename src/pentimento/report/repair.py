@@ -11,7 +11,9 @@ from pentimento.report.style import BLUE, GREEN, VERMILION, panels, plain
 
 def page(result: xr.Dataset) -> Page:
     """What one budget wins back, task by task."""
-    caption = "Test accuracy at the last phase. The probe, fitted on all the old training examples, is the mark to reach."
+    caption = (
+        "Test accuracy at the last phase. The probe, fitted on all the old training examples, is the mark to reach."
+    )
     sections = [Section("Task by task", [Plot("repair", _tasks_figure(result), caption), task_table(result)])]
     return Page.about(result, "What realigning the readouts wins back", [answer(result)], sections)
 
@@ -24,11 +26,7 @@ def final(result: xr.Dataset) -> dict[str, float]:
 def answer(result: xr.Dataset) -> str:
     """One sentence on a repair."""
     before, after, probe = final(result).values()
-    share = (
-        f" That closes {(after - before) / (probe - before):.0%} of the gap."
-        if probe - before > 0.005
-        else ""
-    )
+    share = f" That closes {(after - before) / (probe - before):.0%} of the gap." if probe - before > 0.005 else ""
     return (
         f"With {_budget(int(result.attrs['exemplars']))}, repair takes the earlier tasks from {before:.1%} to "
         f"{after:.1%}, where a probe with all the old data scores {probe:.1%}.{share}"
@@ -71,10 +69,14 @@ def next_steps(result: xr.Dataset) -> Section:
         count = int(result["exemplars"][at])
         advice = (
             f"Realign the readouts with {_budget(count)}: on this run that wins back {100 * (after[at] - before):.1f} "
-            f"points, and no larger budget adds more than one. Run “pentimento repair RUN --exemplars {count} --out DIR” "
+            "points, and no larger budget adds more than one. Run “pentimento repair RUN --exemplars "
+            f"{count} --out DIR” "
             "for the new heads, or use pentimento.Realigner to update them as you train."
         )
-    note = "Mean test accuracy of the earlier tasks at the last phase. Repair itself sees no test data, and leaves the backbone alone."
+    note = (
+        "Mean test accuracy of the earlier tasks at the last phase. Repair itself sees no test data, and "
+        "leaves the backbone alone."
+    )
     return Section("What to do next", [advice, budget_table(result), note])
 
 
@@ -89,9 +91,7 @@ def _budget(exemplars: int) -> str:
 def _tasks_figure(result: xr.Dataset) -> Figure:
     figure, (axis,) = panels(size=(7.5, 3.4))
     places = np.arange(result.sizes["task"])
-    for offset, (name, colour) in enumerate(
-        {"continual": VERMILION, "repaired": BLUE, "diagnostic": GREEN}.items()
-    ):
+    for offset, (name, colour) in enumerate({"continual": VERMILION, "repaired": BLUE, "diagnostic": GREEN}.items()):
         axis.bar(places + (offset - 1) * 0.27, result[name], 0.25, color=colour, label=name)
     axis.set_xticks(places, [plain(name[:30]) for name in result["task"].values], rotation=30, ha="right")
     axis.set_ylabel("test accuracy")

@@ -126,16 +126,12 @@ def _errors_plot(part: xr.Dataset, suffix: str) -> Plot:
     for run, colour in _runs(part, figure, axes):
         for axis, task in zip(axes, tasks, strict=False):
             axis.semilogy(run.step, run.error.sel(task=task).clip(FLOOR), color=colour)
-            axis.semilogy(
-                run.step, run.best_error.sel(task=task).clip(FLOOR), "--", color=colour, linewidth=0.7
-            )
+            axis.semilogy(run.step, run.best_error.sel(task=task).clip(FLOOR), "--", color=colour, linewidth=0.7)
             axis.set_title(f"task {task}")
     for axis in axes[len(tasks) :]:
         axis.set_visible(False)
     axes[0].set_ylabel("generalisation error")
-    caption = (
-        f"Each task's error for seed {int(part.seed[0])}. Dashed lines are the error under the best head."
-    )
+    caption = f"Each task's error for seed {int(part.seed[0])}. Dashed lines are the error under the best head."
     return Plot(f"errors{suffix}", figure, caption)
 
 
@@ -151,9 +147,7 @@ def _overlaps_plot(part: xr.Dataset, suffix: str) -> Plot:
                 style = "-" if unit == int(run.get("specialised_unit", unit)) else "--"
                 axis.plot(run.step, values[:, unit, :4], style, color=colour, linewidth=1)
             axis.set_title(titles[name])
-    caption = (
-        "Overlaps of the student's units. Solid lines are the unit that mattered most for the first task."
-    )
+    caption = "Overlaps of the student's units. Solid lines are the unit that mattered most for the first task."
     return Plot(f"overlaps{suffix}", figure, caption)
 
 

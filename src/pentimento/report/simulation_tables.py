@@ -47,9 +47,7 @@ def summary(result: xr.Dataset) -> pd.DataFrame:
     )
     columns = {name.replace("_", " "): first[name] for name in ("forgetting", "misalignment", "true_loss")}
     columns["last error"] = last
-    means = xr.Dataset(
-        {name: values.reset_coords(drop=True).mean("seed") for name, values in columns.items()}
-    )
+    means = xr.Dataset({name: values.reset_coords(drop=True).mean("seed") for name, values in columns.items()})
     table = means.to_dataframe(swept(result)).reset_index()
     for column in table:  # Errors span many decades, so they keep three digits, not three decimals.
         table[column] = table[column].map("{:.2e}".format if column in columns else label)

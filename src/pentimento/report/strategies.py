@@ -18,7 +18,9 @@ def page(result: xr.Dataset) -> Page:
     """The verdicts, each strategy with and without repair, the costs, and how strengths were chosen."""
     settings = settings_of(result)
     made = f"Preset: {settings['preset']}, {settings['seeds']} seeds. Data: {', '.join(settings['data folders'])}."
-    caption = f"Left: mean accuracy over all tasks, with standard errors. Right: the split, under the heads at onset. {made}"
+    caption = (
+        f"Left: mean accuracy over all tasks, with standard errors. Right: the split, under the heads at onset. {made}"
+    )
     costs = (
         "Memory is for the whole sequence; repair's stored images come on top. Repair's time is for all four "
         "budgets together, given the features."
@@ -38,9 +40,7 @@ def accuracy_table(result: xr.Dataset) -> pd.DataFrame:
     """Means over seeds: accuracy at onset, at the end, after each repair, and the split."""
     mean = result[["onset", "end", "repaired", "split"]].mean("seed")
     columns = {"strategy": _labels(result), "at onset": mean["onset"], "at the end": mean["end"]}
-    columns |= {
-        f"repair, {count}": mean["repaired"].sel(exemplars=count) for count in result["exemplars"].values
-    }
+    columns |= {f"repair, {count}": mean["repaired"].sel(exemplars=count) for count in result["exemplars"].values}
     columns |= {str(part): mean["split"].sel(part=part) for part in result["part"].values[1:]}
     return pd.DataFrame(columns)
 
@@ -75,9 +75,7 @@ def _figure(result: xr.Dataset) -> Figure:
     ]
     for offset, (label, values, colour, marker) in enumerate(series):
         table = pd.DataFrame(values.transpose("seed", "strategy").values)
-        left.errorbar(
-            places + 0.16 * (offset - 1.5), table.mean(), table.sem(), fmt=marker, color=colour, label=label
-        )
+        left.errorbar(places + 0.16 * (offset - 1.5), table.mean(), table.sem(), fmt=marker, color=colour, label=label)
     left.set_ylabel("test accuracy")
     left.legend(frameon=False, fontsize=8, ncols=2, loc="lower center", bbox_to_anchor=(0.5, 1))
     draw_split(right, result["split"].mean("seed"), places)

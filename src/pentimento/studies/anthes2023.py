@@ -43,9 +43,7 @@ def reproduce(
         width=("run", [each.width for each in protocols]), seed=("run", [each.seed for each in protocols])
     ).assign_attrs(main_width=protocols[0].width)
     result["loss"] = curve_losses(result)
-    shared = {
-        name: value for name, value in asdict(protocols[0]).items() if value and name not in ("width", "seed")
-    }
+    shared = {name: value for name, value in asdict(protocols[0]).items() if value and name not in ("width", "seed")}
     settings = {"preset": preset, "repetitions by width": plan} | shared | runs.described
     return stamp(result.assign(claims_dataset(judge(result))), "anthes2023", settings)
 
@@ -59,7 +57,5 @@ def anthes_run(folder: Path, costs: dict[str, float]) -> xr.Dataset:
         values = values.isel(task=task, drop=True).rename(phase="t")
         return values.assign_coords(t=values["t"] - int(found["onset"][task]))
 
-    accuracy = xr.concat(
-        [since_onset(curves, task) for task in range(found.sizes["task"])], "task", join="outer"
-    )
+    accuracy = xr.concat([since_onset(curves, task) for task in range(found.sizes["task"])], "task", join="outer")
     return xr.Dataset({"accuracy": accuracy, "mds": since_onset(found["mds"], 0).reindex(t=accuracy["t"])})

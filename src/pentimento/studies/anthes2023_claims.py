@@ -45,8 +45,13 @@ def _misalignment(accuracy: xr.DataArray) -> Claim:
     forgotten = _after_onset(probe.sel(t=0, drop=True) - probe)
     edge = (probe - accuracy.sel(curve="continual")).sel(t=0).mean()
     value, low, high = interval(gap - forgotten)
-    note = f"Misalignment {gap.mean():.3f}, of which {edge:.3f} is the probe's edge at onset; true forgetting {forgotten.mean():.3f}."
-    statistic = "(diagnostic − continual) minus the loss of diagnostic accuracy, over t > 0; its interval must lie above 0"
+    note = (
+        f"Misalignment {gap.mean():.3f}, of which {edge:.3f} is the probe's edge at onset; true "
+        f"forgetting {forgotten.mean():.3f}."
+    )
+    statistic = (
+        "(diagnostic − continual) minus the loss of diagnostic accuracy, over t > 0; its interval must lie above 0"
+    )
     return Claim(
         "Misalignment is the largest part of the loss",
         statistic,
@@ -69,9 +74,7 @@ def _half(accuracy: xr.DataArray) -> Claim:
     verdict = HOLDS
     if not ABOUT_HALF[0] <= value <= ABOUT_HALF[1]:
         verdict = f"holds only when t is {_listed(by_t['t'][inside].values)}" if inside.any() else FAILS
-    statistic = (
-        "(Procrustes − continual) / (diagnostic − continual), over t > 0; it must be between 1/3 and 2/3"
-    )
+    statistic = "(Procrustes − continual) / (diagnostic − continual), over t > 0; it must be between 1/3 and 2/3"
     note = "By t, from 1: " + ", ".join(f"{share:.2f}" for share in by_t.values) + "."
     return Claim("Procrustes closes about half of the gap", statistic, value, low, high, verdict, note)
 
@@ -81,32 +84,26 @@ def _stays_above(accuracy: xr.DataArray) -> Claim:
     gain = (probe - probe.sel(t=-1, drop=True)).sel(t=slice(1, None)).mean("task")
     by_t = {int(t): interval(gain.sel(t=t)) for t in gain["t"]}
     above = [t for t, (_, low, _) in by_t.items() if low > 0]
-    verdict = (
-        HOLDS if len(above) == len(by_t) else f"holds only when t is {_listed(above)}" if above else FAILS
+    verdict = HOLDS if len(above) == len(by_t) else f"holds only when t is {_listed(above)}" if above else FAILS
+    statistic = (
+        "diagnostic at t minus diagnostic at t = −1, at its weakest t; the interval must lie above 0 at every t > 0"
     )
-    statistic = "diagnostic at t minus diagnostic at t = −1, at its weakest t; the interval must lie above 0 at every t > 0"
     note = "Means by t, from 1: " + ", ".join(f"{mean:.3f}" for mean, _, _ in by_t.values()) + "."
     weakest = min(by_t.values(), key=lambda bounds: bounds[1])
-    return Claim(
-        "Diagnostic accuracy stays above its value just before learning", statistic, *weakest, verdict, note
-    )
+    return Claim("Diagnostic accuracy stays above its value just before learning", statistic, *weakest, verdict, note)
 
 
 def _onset(runs: xr.Dataset) -> Claim:
     onset = runs["accuracy"].sel(curve="continual", t=0).mean("task")
     means = onset.groupby("width").mean()
     widths = means["width"].values
-    level = [
-        width for width in widths[:-1] if np.ptp(means.sel(width=slice(width, None)).values) <= SAME_ACCURACY
-    ]
+    level = [width for width in widths[:-1] if np.ptp(means.sel(width=slice(width, None)).values) <= SAME_ACCURACY]
     verdict = (
-        FAILS
-        if not level
-        else HOLDS
-        if level[0] == widths[0]
-        else f"holds only when the width is {level[0]} or more"
+        FAILS if not level else HOLDS if level[0] == widths[0] else f"holds only when the width is {level[0]} or more"
     )
-    statistic = f"change in onset accuracy for each doubling of width; the widths' means must lie within {SAME_ACCURACY}"
+    statistic = (
+        f"change in onset accuracy for each doubling of width; the widths' means must lie within {SAME_ACCURACY}"
+    )
     return Claim("Width leaves onset accuracy alone", statistic, *_slope(onset), verdict, _by_width(onset))
 
 

@@ -37,6 +37,4 @@ def interval(values: ArrayLike) -> tuple[float, float, float]:
 def claims_dataset(claims: Sequence[Claim]) -> xr.Dataset:
     """The claims as variables `claim_<field>` along the axis `claim`, to merge into a study's result."""
     names = [field.name for field in fields(Claim)]
-    return xr.Dataset(
-        {f"claim_{name}": ("claim", [getattr(claim, name) for claim in claims]) for name in names}
-    )
+    return xr.Dataset({f"claim_{name}": ("claim", [getattr(claim, name) for claim in claims]) for name in names})

@@ -15,7 +15,7 @@ from pentimento.theory.simulate import simulate
 def run_demo(folder: Path, seed: int = 0) -> tuple[xr.Dataset, xr.Dataset]:
     """The simulation and the diagnosis. `folder` gets `theory.nc`, and the digits run as `digits.npz`."""
     with atomic(folder / "digits.npz") as temporary:
-        np.savez(temporary, allow_pickle=False, **record_digits(seed))
+        np.savez(temporary, **record_digits(seed))  # type: ignore[arg-type]
     theory = simulate(sweep={"similarity": np.linspace(0, 1, 11).round(1).tolist()}, seeds=[seed], workers=1)
     save_result(theory, folder / "theory.nc")
     return theory, diagnose(folder / "digits.npz", seed=seed)

@@ -1,5 +1,7 @@
 """A small NumPy network that learns scikit-learn's digits two classes at a time, and forgets."""
 
+from itertools import pairwise
+
 import numpy as np
 from sklearn.datasets import load_digits
 
@@ -16,14 +18,12 @@ def record_digits(seed: int = 0) -> dict[str, np.ndarray]:
     rng = np.random.default_rng(seed)
     pixels, digits = load_digits(return_X_y=True)
     pixels = pixels / 16 - 0.3
-    body = [_layer(rng, *shape) for shape in zip(WIDTHS, WIDTHS[1:], strict=False)]
+    body = [_layer(rng, *shape) for shape in pairwise(WIDTHS)]
     run: dict[str, np.ndarray] = {}
     tasks = {}
     for pair in PAIRS:
         rows = rng.permutation(np.flatnonzero(np.isin(digits, pair)))
-        tasks[f"{pair[0]} or {pair[1]}"] = dict(
-            zip(("test", "train"), np.split(rows, [len(rows) // 3]), strict=True)
-        )
+        tasks[f"{pair[0]} or {pair[1]}"] = dict(zip(("test", "train"), np.split(rows, [len(rows) // 3]), strict=True))
 
     def record(phase: int) -> None:
         for name, splits in tasks.items():

@@ -36,9 +36,7 @@ class ImageRuns:
         if data is None:
             raise InputError(f"Give --data, a folder that holds a cifar10 and a cifar100 folder. {WHERE}")
         sets = zip(("tasks", "pretraining"), read_protocol_data(data, None, pretrain=True), strict=True)
-        self._arrays = {
-            f"{role}_{name}": array for role, images in sets for name, array in vars(images).items()
-        }
+        self._arrays = {f"{role}_{name}": array for role, images in sets for name, array in vars(images).items()}
         self._store = store.resolve()
         self._options: dict[str, Any] = {"workers": workers, "scheduler": scheduler, "progress": progress}
         self.described = {
@@ -47,9 +45,7 @@ class ImageRuns:
 
     def measure(self, function: Measure, protocols: Sequence[Protocol]) -> list[xr.Dataset]:
         """Train and measure each protocol. A killed run carries on from its last epoch."""
-        cell = update_wrapper(
-            partial(_cell, function, self._store), function
-        )  # The key is made from this name.
+        cell = update_wrapper(partial(_cell, function, self._store), function)  # The key is made from this name.
         cells = [asdict(protocol) for protocol in protocols]
         return sweep(cell, cells, arrays=self._arrays, store=self._store / "cells", **self._options)
 
@@ -64,9 +60,7 @@ def run_folder(store: Path, protocol: Protocol, images: ImageSet, pretraining: I
 def _cell(function: Measure, store: Path, settings: Mapping[str, Any], **arrays: np.ndarray) -> xr.Dataset:
     protocol = Protocol(**settings)
     images, pretraining = (
-        ImageSet(
-            **{name.removeprefix(role): array for name, array in arrays.items() if name.startswith(role)}
-        )
+        ImageSet(**{name.removeprefix(role): array for name, array in arrays.items() if name.startswith(role)})
         for role in ("tasks_", "pretraining_")
     )
     folder = run_folder(store, protocol, images, pretraining)

@@ -19,9 +19,7 @@ from pentimento.studies.strategies_claims import judge
 
 PROTOCOLS = {
     "paper": PRESETS["paper"],
-    "quick": replace(
-        PRESETS["quick"], tasks=4, classes_per_task=5, images_per_class=200, epochs=6, task_batch_size=32
-    ),
+    "quick": replace(PRESETS["quick"], tasks=4, classes_per_task=5, images_per_class=100, epochs=6, task_batch_size=16),
 }
 SEEDS = {"paper": 5, "quick": 3}
 STRENGTHS = {
@@ -45,24 +43,14 @@ def reproduce(
     base, seeds = replace(PROTOCOLS[preset], transfer=False), range(SEEDS[preset])
     runs = ImageRuns(data, store, workers, scheduler, progress)
     trials = [
-        replace(base, strategy=name, strength=each, validation=True)
-        for name in STRENGTHS
-        for each in STRENGTHS[name]
+        replace(base, strategy=name, strength=each, validation=True) for name in STRENGTHS for each in STRENGTHS[name]
     ]
-    scores = np.reshape(
-        [float(cell["end"]) for cell in runs.measure(strategy_trial, trials)], (len(STRENGTHS), -1)
-    )
-    chosen = {"none": 0.0} | {
-        name: STRENGTHS[name][row.argmax()] for name, row in zip(STRENGTHS, scores, strict=True)
-    }
-    finals = [
-        replace(base, strategy=name, strength=chosen[name], seed=seed) for seed in seeds for name in chosen
-    ]
+    scores = np.reshape([float(cell["end"]) for cell in runs.measure(strategy_trial, trials)], (len(STRENGTHS), -1))
+    chosen = {"none": 0.0} | {name: STRENGTHS[name][row.argmax()] for name, row in zip(STRENGTHS, scores, strict=True)}
+    finals = [replace(base, strategy=name, strength=chosen[name], seed=seed) for seed in seeds for name in chosen]
     cells = runs.measure(strategy_run, finals)
     grid = [cells[seed * len(chosen) : (seed + 1) * len(chosen)] for seed in seeds]
-    result = xr.combine_nested(grid, ["seed", "strategy"]).assign_coords(
-        seed=list(seeds), strategy=list(chosen)
-    )
+    result = xr.combine_nested(grid, ["seed", "strategy"]).assign_coords(seed=list(seeds), strategy=list(chosen))
     result = result.assign(
         strength=("strategy", list(chosen.values())),
         tried_strength=(("tuned", "trial"), list(STRENGTHS.values())),

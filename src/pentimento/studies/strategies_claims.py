@@ -11,11 +11,7 @@ MARGIN = 0.02
 def judge(result: xr.Dataset) -> list[Claim]:
     """Whether repair alone undoes forgetting, matches each strategy, and spares plasticity."""
     plain = result.sel(strategy="none")
-    claims = [
-        _no_worse(
-            "Repair alone undoes forgetting", "its accuracy at onset", plain["repaired"] - plain["onset"]
-        )
-    ]
+    claims = [_no_worse("Repair alone undoes forgetting", "its accuracy at onset", plain["repaired"] - plain["onset"])]
     for name, label in (("ewc", "EWC"), ("si", "SI"), ("lwf", "LwF"), ("replay", "replay")):
         lead = plain["repaired"] - result["end"].sel(strategy=name)
         budget = 20 if name == "replay" else 0
@@ -27,9 +23,7 @@ def judge(result: xr.Dataset) -> list[Claim]:
         + ", ".join(f"{mean:.3f} for {name}" for name, mean in cost.mean("seed").to_series().items())
         + "."
     )
-    statistic = (
-        "onset accuracy without a strategy minus that under EWC, SI and LwF; its interval must lie above 0"
-    )
+    statistic = "onset accuracy without a strategy minus that under EWC, SI and LwF; its interval must lie above 0"
     return [
         *claims,
         Claim(
@@ -48,13 +42,12 @@ def _no_worse(claim: str, rival: str, lead: xr.DataArray, budget: int = 0) -> Cl
     by_budget = {int(count): interval(lead.sel(exemplars=count)) for count in lead["exemplars"]}
     enough = [count for count, (_, low, _) in by_budget.items() if count >= budget and low > -MARGIN]
     verdict = (
-        HOLDS
-        if budget in enough
-        else f"holds only when {enough[0]} examples per class are stored"
-        if enough
-        else FAILS
+        HOLDS if budget in enough else f"holds only when {enough[0]} examples per class are stored" if enough else FAILS
     )
-    statistic = f"final accuracy after repair with {budget} examples per class, minus {rival}; its interval must lie above −{MARGIN}"
+    statistic = (
+        f"final accuracy after repair with {budget} examples per class, minus {rival}; its interval must "
+        f"lie above −{MARGIN}"
+    )
     note = (
         "By examples per class: "
         + ", ".join(f"{mean:+.3f} with {count}" for count, (mean, _, _) in by_budget.items())

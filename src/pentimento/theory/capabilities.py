@@ -34,8 +34,7 @@ def check_engine(engine: str, e: Experiment) -> None:
     equations = e.student * (e.tasks * (e.teacher + 1) + e.student * (1 + e.consolidates))
     if engine == "ode" and equations > _MAX_EQUATIONS:
         raise InputError(
-            f"The ode engine solves up to {_MAX_EQUATIONS:,} equations, not {equations:,}. "
-            "The sgd engine can run it."
+            f"The ode engine solves up to {_MAX_EQUATIONS:,} equations, not {equations:,}. The sgd engine can run it."
         )
     weights = e.dim * (e.student + e.tasks * e.teacher + e.batch_size)
     if engine == "weights" and weights > _MAX_WEIGHTS:
@@ -49,7 +48,5 @@ def seconds(engine: str, e: Experiment) -> float:
     """The order of magnitude of one run's time, which only decides how a sweep is shared out."""
     steps, units = e.cycles * sum(map(e.length, range(e.tasks))), e.student + e.teacher
     if engine == "ode":
-        return (
-            e.cycles * e.tasks * (e.student * units) ** 2 * (2e-3 if e.activation == "relu" else 1e-4) + 2e-3
-        )
+        return e.cycles * e.tasks * (e.student * units) ** 2 * (2e-3 if e.activation == "relu" else 1e-4) + 2e-3
     return (steps + 50) * units * (2e-8 if engine == "sgd" else 2e-9 * e.dim * e.batch_size) + 2e-3

@@ -16,9 +16,7 @@ def activate(kind: int, fields: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return fields * slope, slope
 
 
-def pull_after(
-    experiment: Experiment, lesson: Lesson, learner: Learner, rng: np.random.Generator
-) -> np.ndarray:
+def pull_after(experiment: Experiment, lesson: Lesson, learner: Learner, rng: np.random.Generator) -> np.ndarray:
     """The pull (K, 1) or (K, D) that the task of `lesson` adds, now that it has left `learner` behind."""
     head = learner.heads[lesson.head_of[0]]
     pull = (experiment.l2 + experiment.node * head**2)[:, None]
@@ -31,9 +29,7 @@ def pull_after(
         pull = pull + experiment.ewc * fisher
     if experiment.si:
         travelled = experiment.dim * (learner.student - lesson.learner.student) ** 2
-        pull = pull + experiment.si * experiment.dim * learner.path.clip(0) / (
-            travelled + experiment.si_damping
-        )
+        pull = pull + experiment.si * experiment.dim * learner.path.clip(0) / (travelled + experiment.si_damping)
     return pull
 
 
@@ -61,12 +57,8 @@ def _sampled_fisher(
         inputs = rng.standard_normal((min(chunk, samples - done), rules.dim))
         outputs, slopes = activate(rules.activation, inputs @ student.T)
         if empirical:
-            labels = (
-                activate(lesson.teacher_kinds[0], inputs @ lesson.teachers[0].T)[0] @ lesson.teacher_heads[0]
-            )
+            labels = activate(lesson.teacher_kinds[0], inputs @ lesson.teachers[0].T)[0] @ lesson.teacher_heads[0]
             labels += lesson.noise[0] * rng.standard_normal(len(inputs))
-            slopes *= (outputs @ head - (np.where(labels > 0, 1, -1) if rules.sign_labels else labels))[
-                :, None
-            ]
+            slopes *= (outputs @ head - (np.where(labels > 0, 1, -1) if rules.sign_labels else labels))[:, None]
         total += (head * slopes).T ** 2 @ inputs**2
     return total / samples

@@ -20,16 +20,12 @@ _CHECKS_PER_TAU, _CHECKS_PER_CALL = 10, 200
 class Course:
     """One run. `steps` and `traces` grow by one entry a phase, after a first one for step 0."""
 
-    def __init__(
-        self, experiment: Experiment, seed: int, given: Mapping[str, np.ndarray], full: bool
-    ) -> None:
+    def __init__(self, experiment: Experiment, seed: int, given: Mapping[str, np.ndarray], full: bool) -> None:
         self.experiment, self.seed, self.full = experiment, seed, full
         self.start = start = make_start(experiment, seed, given, full)
         self.frame, self.teachers, units = start.frame, start.teachers, experiment.student
         self.teacher_coordinates = start.teachers @ start.frame.T  # (tasks, M, F)
-        self.streams = Draw.EXAMPLES.generator(seed).integers(
-            2**64, size=1 + experiment.tasks, dtype=np.uint64
-        )
+        self.streams = Draw.EXAMPLES.generator(seed).integers(2**64, size=1 + experiment.tasks, dtype=np.uint64)
         path = np.zeros((units, experiment.dim if experiment.si else 0))
         self.learner = Learner(start.student, start.heads, int(self.streams[0]), path)
         self.anchor, self.pull = np.zeros_like(start.student), np.zeros((units, 1))
@@ -49,9 +45,7 @@ class Course:
 
     def heads_of(self, trace: Trace) -> np.ndarray:
         """Each task's head (n, tasks, K)."""
-        return np.broadcast_to(
-            trace.heads, (len(trace.heads), self.experiment.tasks, self.experiment.student)
-        )
+        return np.broadcast_to(trace.heads, (len(trace.heads), self.experiment.tasks, self.experiment.student))
 
     def moments(self, trace: Trace) -> Moments:
         """The moments from which a trace's errors follow."""
@@ -67,9 +61,7 @@ class Course:
         order = np.arange(e.student)
         if e.freeze == "important" and self.phase:
             last = self.traces[-1]
-            order = np.argsort(
-                -self.moments(last).importance(self.heads_of(last))[-1, task - 1], kind="stable"
-            )
+            order = np.argsort(-self.moments(last).importance(self.heads_of(last))[-1, task - 1], kind="stable")
         rate = np.full(e.student, e.lr)
         rate[order[: e.of_task("frozen", task)]] = 0
         student_kind, teacher_kinds = kinds_of(e)
@@ -146,9 +138,7 @@ def run_courses(courses: Sequence[Course], train: Train) -> None:
         for index, course in enumerate(courses):
             if course.experiment.threshold is not None:
                 lessons[index] = course.cut_at_threshold(lessons[index], train)
-        for course, lesson, trace in zip(
-            courses, lessons, _train_distinct(courses, lessons, train), strict=True
-        ):
+        for course, lesson, trace in zip(courses, lessons, _train_distinct(courses, lessons, train), strict=True):
             course.complete(lesson, trace)
 
 

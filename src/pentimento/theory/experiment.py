@@ -132,9 +132,7 @@ class Experiment:
             return tuple(sorted({rule.check(name, item) for item in (value if several else [value])}))
         if several and name in _PER_TASK:
             if len(value) != self.tasks:
-                raise InputError(
-                    f"{name} has {len(value)} values for {self.tasks} tasks. Give one, or one each."
-                )
+                raise InputError(f"{name} has {len(value)} values for {self.tasks} tasks. Give one, or one each.")
             return tuple(rule.check(name, item) for item in value)
         if several:
             raise InputError(f"{name} takes one value, not {value!r}. To run several, put them in the sweep.")
@@ -146,9 +144,7 @@ class Experiment:
             raise InputError("Give the length of a task as time or as steps, not both.")
         lengths = [self.length(task) for task in tasks]
         if min(lengths) < 1 or sum(lengths) * self.cycles > MAX_STEPS:
-            raise InputError(
-                f"Tasks of {lengths} steps cannot be run: each needs 1, and all fit in {MAX_STEPS:.0e}."
-            )
+            raise InputError(f"Tasks of {lengths} steps cannot be run: each needs 1, and all fit in {MAX_STEPS:.0e}.")
         if self.horizons and self.horizons[-1] > (shortest := min(lengths[1:] or lengths)):
             raise InputError(f"The horizon {self.horizons[-1]} lies beyond a task of {shortest} steps.")
         anchors = self.student * self.consolidates
@@ -163,9 +159,7 @@ class Experiment:
         if (frozen := max(self.of_task("frozen", task) for task in tasks)) > self.student:
             raise InputError(f"frozen is {frozen}, but the student has {self.student} units.")
         if self.teacher == 1 and abs(self.readout_similarity) != 1:
-            raise InputError(
-                f"With one teacher unit readout_similarity is 1 or -1, not {self.readout_similarity}."
-            )
+            raise InputError(f"With one teacher unit readout_similarity is 1 or -1, not {self.readout_similarity}.")
         if self.replay_duration != 1 and self.replay_period is None:
             raise InputError("replay_duration needs a replay_period.")
 
@@ -197,9 +191,7 @@ class Choice(NamedTuple):
     def check(self, name: str, value: Any) -> Any:
         """`value`, if it is one of the options."""
         if not any(type(value) is type(option) and value == option for option in self.options):
-            raise InputError(
-                f"{name} must be one of {', '.join(map(str, self.options)).lower()}; not {value!r}."
-            )
+            raise InputError(f"{name} must be one of {', '.join(map(str, self.options)).lower()}; not {value!r}.")
         return value
 
 

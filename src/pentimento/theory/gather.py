@@ -22,9 +22,7 @@ _RENAMED = {"time": "task_time", "heads": "head_mode"}  # Settings whose names t
 
 def stack(runs: Sequence[Mapping[str, np.ndarray]]) -> xr.Dataset:
     """Several runs along a first axis, `run`."""
-    return xr.Dataset(
-        _join([{name: np.asarray(values)[None] for name, values in run.items()} for run in runs])
-    )
+    return xr.Dataset(_join([{name: np.asarray(values)[None] for name, values in run.items()} for run in runs]))
 
 
 def gather(
@@ -49,9 +47,7 @@ def gather(
         for axis, size in zip(AXES[name], joined[name][1].shape[1:], strict=True):
             if axis in _COUNTED_FROM:
                 coordinates[axis] = _COUNTED_FROM[axis] + np.arange(size)
-    return xr.Dataset(
-        variables, coordinates | {"seed": seeds} | ({"horizon": list(horizons)} if horizons else {})
-    )
+    return xr.Dataset(variables, coordinates | {"seed": seeds} | ({"horizon": list(horizons)} if horizons else {}))
 
 
 def _join(parts: Sequence[Mapping[str, np.ndarray]]) -> dict[str, tuple[tuple[str, ...], np.ndarray]]:
@@ -68,14 +64,10 @@ def _join(parts: Sequence[Mapping[str, np.ndarray]]) -> dict[str, tuple[tuple[st
         for index, axis in enumerate(AXES[name], start=1):
             if missing := sizes[axis] - values.shape[index]:
                 widths = [(0, missing * (other == index)) for other in range(values.ndim)]
-                values = (
-                    np.pad(values, widths, "edge") if axis in ("time", "phase") else np.pad(values, widths)
-                )
+                values = np.pad(values, widths, "edge") if axis in ("time", "phase") else np.pad(values, widths)
         return values
 
-    return {
-        name: (("run", *AXES[name]), np.concatenate([padded(name, part) for part in parts])) for name in names
-    }
+    return {name: (("run", *AXES[name]), np.concatenate([padded(name, part) for part in parts])) for name in names}
 
 
 def _labels(values: list[Any]) -> list[Any]:

@@ -34,9 +34,7 @@ def i2(kind: int, aa: float, bb: float, ab: float) -> float:
     if kind == ERF:
         return 2 / math.pi * _arcsin(ab, (1 + aa) * (1 + bb))
     if kind == RELU:
-        return (math.sqrt(max(aa * bb - ab * ab, 0.0)) + ab * (math.pi / 2 + _arcsin(ab, aa * bb))) / (
-            2 * math.pi
-        )
+        return (math.sqrt(max(aa * bb - ab * ab, 0.0)) + ab * (math.pi / 2 + _arcsin(ab, aa * bb))) / (2 * math.pi)
     return ab
 
 
@@ -49,16 +47,12 @@ def stein(kind: int, ii: float, bb: float, ib: float) -> tuple[float, float]:
     if kind == RELU:
         if ii <= 0 or bb <= 0:
             return 0.0, 0.0
-        return math.sqrt(max(ii * bb - ib * ib, 0.0)) / (2 * math.pi * ii), 0.25 + _arcsin(ib, ii * bb) / (
-            2 * math.pi
-        )
+        return math.sqrt(max(ii * bb - ib * ib, 0.0)) / (2 * math.pi * ii), 0.25 + _arcsin(ib, ii * bb) / (2 * math.pi)
     return 0.0, 1.0
 
 
 @register_jitable(error_model="numpy")
-def _given(
-    C: Any, i: int, k: int, ii: float, kk: float, ik: float, ia: float, ib: float, a: int, b: int
-) -> float:
+def _given(C: Any, i: int, k: int, ii: float, kk: float, ik: float, ia: float, ib: float, a: int, b: int) -> float:
     """The covariance of fields a and b given fields i and k, times the determinant of those two."""
     return (ii * kk - ik * ik) * C[a, b] - ia * (kk * ib - ik * C[k, b]) - C[k, a] * (ii * C[k, b] - ik * ib)
 
@@ -159,9 +153,7 @@ def output_moments(kinds: np.ndarray, grams: np.ndarray) -> np.ndarray:
             for b in range(a + 1):
                 aa, bb, ab = grams[t, a, a], grams[t, b, b], grams[t, a, b]
                 mixed = ab * _mean_slope(kinds[a], aa) * _mean_slope(kinds[b], bb)
-                moments[t, a, b] = moments[t, b, a] = (
-                    i2(kinds[a], aa, bb, ab) if kinds[a] == kinds[b] else mixed
-                )
+                moments[t, a, b] = moments[t, b, a] = i2(kinds[a], aa, bb, ab) if kinds[a] == kinds[b] else mixed
     return moments
 
 

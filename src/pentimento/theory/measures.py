@@ -11,9 +11,7 @@ AXES = {
     "step": ("time",),
     "tau": ("time",),
     "end_step": ("phase",),
-    **dict.fromkeys(
-        ["error", "best_error", "forgetting", "misalignment", "true_loss", "transfer"], ("task", "time")
-    ),
+    **dict.fromkeys(["error", "best_error", "forgetting", "misalignment", "true_loss", "transfer"], ("task", "time")),
     **dict.fromkeys(["horizon_forgetting", "horizon_transfer"], ("task", "horizon")),
     **dict.fromkeys(["heads", "importance"], ("task", "time", "unit")),
     "teacher_heads": ("task", "teacher_unit"),
@@ -41,9 +39,7 @@ def measure(course: Course) -> dict[str, np.ndarray]:
     student_teacher = grams[:, :units, units:].reshape(-1, units, tasks, size).transpose(2, 0, 1, 3)
     teacher_teacher = grams[0, units:, units:].reshape(tasks, size, tasks, size).swapaxes(1, 2)
 
-    bounds = (
-        np.cumsum([len(steps) for steps in course.steps]) - 1
-    )  # The records at which phases begin and end.
+    bounds = np.cumsum([len(steps) for steps in course.steps]) - 1  # The records at which phases begin and end.
     begun, learned = bounds[:tasks], bounds[1 : tasks + 1]
 
     def change_since(values: np.ndarray, marks: np.ndarray) -> np.ndarray:
@@ -75,13 +71,9 @@ def measure(course: Course) -> dict[str, np.ndarray]:
         "teacher_teacher": teacher_teacher,
     }
     if e.horizons:
-        ends = step[
-            np.append(bounds, bounds[-1])
-        ]  # A horizon stops at the end of the phase that it falls in.
+        ends = step[np.append(bounds, bounds[-1])]  # A horizon stops at the end of the phase that it falls in.
         for name, values, first in (("forgetting", forgetting, 1), ("transfer", transfer, 0)):
-            wanted = np.minimum(
-                ends[first : first + tasks, None] + e.horizons, ends[first + 1 :][:tasks, None]
-            )
+            wanted = np.minimum(ends[first : first + tasks, None] + e.horizons, ends[first + 1 :][:tasks, None])
             found[f"horizon_{name}"] = np.take_along_axis(values, np.searchsorted(step, wanted), 1)
     if tasks > 1:
         switch = learned[0]
@@ -116,9 +108,7 @@ def _reuse_cost(course: Course, gram: np.ndarray, head: np.ndarray, importance: 
     for unit in np.argsort(importance, kind="stable"):
         target = nearest[unit]
         sign = 1 if e.activation == "relu" else np.sign(cosines[unit, target])
-        carried[target] = (
-            head[unit] * sign * (1 if e.activation == "erf" else lengths[unit] / lengths[first[target]])
-        )
+        carried[target] = head[unit] * sign * (1 if e.activation == "erf" else lengths[unit] / lengths[first[target]])
     order = np.r_[second, first]
     moments = moments_of(e, gram[np.ix_(order, order)][None], course.start.teacher_heads[:1])
     return moments.error(carried[None, None])[0, 0]

@@ -124,9 +124,7 @@ def vary(experiment: Experiment, changes: Mapping[str, Any]) -> Experiment:
 
 def _run_cell(cell: Mapping[str, Any], **given: np.ndarray) -> xr.Dataset:
     engine = cell["engine"]
-    courses = [
-        Course(Experiment(**settings), seed, given, engine == "weights") for seed, settings in cell["runs"]
-    ]
+    courses = [Course(Experiment(**settings), seed, given, engine == "weights") for seed, settings in cell["runs"]]
     run_courses(courses, import_module(f"pentimento.theory.engines.{engine}").train)
     return stack([measure(course) for course in courses])
 
@@ -145,9 +143,7 @@ class _CompileNotice(event.Listener):
     def on_start(self, _: event.Event) -> None:
         if not self.said:
             self.said = True
-            logging.getLogger("pentimento").warning(
-                "Compiling the engine. It takes some seconds, and is cached."
-            )
+            logging.getLogger("pentimento").warning("Compiling the engine. It takes some seconds, and is cached.")
 
     def on_end(self, _: event.Event) -> None:
         """Nothing more needs saying."""
@@ -183,9 +179,7 @@ def _fit_to_start(
         asked = swept.get(name, [getattr(experiment, name)])
         if asked != [fixed.get(name)] and (name in swept or asked != [getattr(Experiment, name)]):
             found = f" at {fixed[name]:g}" if name in fixed else ""
-            raise InputError(
-                f"The start fixes {name}{found}, so it cannot also be {', '.join(map(str, asked))}."
-            )
+            raise InputError(f"The start fixes {name}{found}, so it cannot also be {', '.join(map(str, asked))}.")
     return replace(experiment, **fixed)
 
 

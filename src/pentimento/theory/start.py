@@ -51,9 +51,7 @@ def make_start(experiment: Experiment, seed: int, given: Mapping[str, np.ndarray
     size = count + experiment.student
     if "teachers" in given:
         rows = given["teachers"].reshape(count, dim) / np.sqrt(dim)
-        teachers, frame = (
-            (rows, orthonormalise(rows)[1]) if full else (orthonormalise(rows)[0], np.eye(count))
-        )
+        teachers, frame = (rows, orthonormalise(rows)[1]) if full else (orthonormalise(rows)[0], np.eye(count))
     else:
         teachers, frame = _draw_teachers(experiment, seed), np.eye(count)
         if full:
@@ -70,13 +68,9 @@ def make_start(experiment: Experiment, seed: int, given: Mapping[str, np.ndarray
     heads = given["heads"] if "heads" in given else draw_heads(experiment, seed, 0)
     if experiment.heads == "shared" and (heads != heads[0]).any():
         raise InputError("The heads are to be shared, but the start gives each task a different one.")
-    teacher_heads = (
-        given["teacher_heads"] if "teacher_heads" in given else _draw_teacher_heads(experiment, seed)
-    )
+    teacher_heads = given["teacher_heads"] if "teacher_heads" in given else _draw_teacher_heads(experiment, seed)
     teachers = teachers.reshape(experiment.tasks, experiment.teacher, -1)
-    return Start(
-        frame, teachers, teacher_heads, student, heads[:1] if experiment.heads == "shared" else heads
-    )
+    return Start(frame, teachers, teacher_heads, student, heads[:1] if experiment.heads == "shared" else heads)
 
 
 def draw_student(experiment: Experiment, seed: int, phase: int, held: np.ndarray, full: bool) -> np.ndarray:
@@ -110,9 +104,7 @@ def orthonormalise(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def widen(coordinates: np.ndarray, size: int) -> np.ndarray:
     """The same vectors in a frame with `size` directions."""
-    return np.concatenate(
-        [coordinates, np.zeros((*coordinates.shape[:-1], size - coordinates.shape[-1]))], -1
-    )
+    return np.concatenate([coordinates, np.zeros((*coordinates.shape[:-1], size - coordinates.shape[-1]))], -1)
 
 
 def _gaussian_rows(rng: np.random.Generator, rows: int, held: int, dim: int) -> np.ndarray:
@@ -141,9 +133,7 @@ def _draw_teachers(experiment: Experiment, seed: int) -> np.ndarray:
 def _draw_teacher_heads(experiment: Experiment, seed: int) -> np.ndarray:
     rng, cosine = Draw.TEACHER_HEADS.generator(seed), experiment.readout_similarity
     normal = rng.standard_normal(experiment.teacher)
-    heads = [
-        {"ones": np.ones_like(normal), "signs": np.sign(normal), "normal": normal}[experiment.teacher_head]
-    ]
+    heads = [{"ones": np.ones_like(normal), "signs": np.sign(normal), "normal": normal}[experiment.teacher_head]]
     for _ in range(1, experiment.tasks):
         across = orthonormalise(np.vstack([heads[-1], rng.standard_normal(experiment.teacher)]))[1][-1]
         heads.append(cosine * heads[-1] + np.sqrt(1 - cosine**2) * np.linalg.norm(heads[-1]) * across)
@@ -175,9 +165,7 @@ def read_start(source: PathLike | Mapping[str, Any]) -> tuple[dict[str, np.ndarr
             raise InputError(f"{where}: {name!r} has shape {array.shape}, and needs ({', '.join(axes)}).")
         for axis, size in zip(axes, array.shape, strict=True):
             if sizes.setdefault(axis, size) != size:
-                raise InputError(
-                    f"{where}: {name!r} has {axis} = {size}, but another array has {sizes[axis]}."
-                )
+                raise InputError(f"{where}: {name!r} has {axis} = {size}, but another array has {sizes[axis]}.")
         arrays[name] = np.ascontiguousarray(array, float)
     return arrays, sizes
 

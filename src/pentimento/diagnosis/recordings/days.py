@@ -30,9 +30,7 @@ def order_days(column: pd.Series) -> tuple[pd.Series, list[str]]:
         )
     names = dict(sorted(days.values()))
     positions = {key: position for position, key in enumerate(names)}
-    return column.map({text: positions[key] for text, (key, _) in days.items()}).astype(int), list(
-        names.values()
-    )
+    return column.map({text: positions[key] for text, (key, _) in days.items()}).astype(int), list(names.values())
 
 
 def _as_numbers(texts: list[str]) -> dict[str, tuple[Any, str]]:
@@ -53,9 +51,7 @@ def _as_numbers(texts: list[str]) -> dict[str, tuple[Any, str]]:
 
 
 def _as_dates(texts: list[str]) -> dict[str, tuple[Any, str]]:
-    readings = [
-        {text: day for text in texts if (day := _date(text, day_first))} for day_first in (True, False)
-    ]
+    readings = [{text: day for text in texts if (day := _date(text, day_first))} for day_first in (True, False)]
     one, other = sorted(readings, key=len, reverse=True)
     if len(other) < len(one) or one == other:
         return {text: (day, day.isoformat()) for text, day in one.items()}
@@ -64,9 +60,7 @@ def _as_dates(texts: list[str]) -> dict[str, tuple[Any, str]]:
             f"The dates {listed(texts, 4)} fall in one order if the day comes first, and in another if the "
             "month does. Write them as YYYY-MM-DD."
         )
-    return {
-        text: (day, text) for text, day in one.items()
-    }  # Only their order is certain, so they stay as typed.
+    return {text: (day, text) for text, day in one.items()}  # Only their order is certain, so they stay as typed.
 
 
 def _date(text: str, day_first: bool) -> date | None:

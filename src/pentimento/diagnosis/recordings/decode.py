@@ -49,9 +49,7 @@ def decode(recording: Recording, seed: int, advance: Callable[[], None]) -> xr.D
         # so favour the stimuli that the map was fitted on over the one held out.
         target = class_means(responses[0][test], labels[test])
         control[block], *procrustes[1:, block] = (
-            _aligned(
-                probes[0], class_means(day[~test], labels[~test]), target, day[test], labels[test], folds
-            )
+            _aligned(probes[0], class_means(day[~test], labels[~test]), target, day[test], labels[test], folds)
             for day in (turned, *responses[1:])
         )
         advance()

@@ -68,18 +68,14 @@ def diagnose_trials(
 
     done, parts = count(1), []
     for name, recording in runs.items():
-        found = decode(
-            recording, seed, lambda: progress(next(done), blocks * len(runs)) if progress else None
-        )
+        found = decode(recording, seed, lambda: progress(next(done), blocks * len(runs)) if progress else None)
         parts.append(found.merge(_description(recording)))
         noted = recording.warnings + _doubts(recording, found)
         warnings += [f"{name}: {warning}" if len(runs) > 1 else warning for warning in noted]
     names = pd.Index(list(runs), name="run", dtype=object)
     result = xr.concat(parts, names, join="outer", fill_value={"day": ""})
     roles = pd.DataFrame([recording.roles for recording in runs.values()], names).fillna("")
-    result["role"] = xr.DataArray(
-        roles.to_numpy(object), {"run": names, "column": roles.columns.to_numpy(object)}
-    )
+    result["role"] = xr.DataArray(roles.to_numpy(object), {"run": names, "column": roles.columns.to_numpy(object)})
     settings = dict(zip(("phase_column", "label_column", "group_column"), keys, strict=False))
     settings_used = settings | {"ignore_columns": ignore, "blocks": int(blocks), "seed": int(seed)}
     return stamp(result.merge(_splits(parts)), "recordings", settings_used, warnings)
@@ -134,9 +130,7 @@ def _doubts(recording: Recording, found: xr.Dataset) -> list[str]:
             f"of the first day, aligning wins back {max(recovery, 0):.0%} of its accuracy above chance, and "
             f"{MIN_RECOVERY:.0%} is needed."
         ]
-    if unrelated := [
-        day for day, p in zip(recording.days, found.geometry_p.values, strict=True) if p > MAX_P
-    ]:
+    if unrelated := [day for day, p in zip(recording.days, found.geometry_p.values, strict=True) if p > MAX_P]:
         return [
             f"{only_sum} on day {listed(unrelated)}, where the stimuli's layout is not shown to match the "
             f"first day's better than a shuffled one does (p > {MAX_P})."
@@ -150,8 +144,7 @@ def _splits(runs: list[xr.Dataset]) -> xr.Dataset:
     splits = []
     for run in runs:
         continual, procrustes, diagnostic = (
-            run[curve].values[0] - run[curve].values[1:]
-            for curve in ("continual", "procrustes", "diagnostic")
+            run[curve].values[0] - run[curve].values[1:] for curve in ("continual", "procrustes", "diagnostic")
         )
         losses = [
             continual,

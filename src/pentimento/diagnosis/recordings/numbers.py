@@ -27,9 +27,7 @@ def read_numbers(table: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
 
     needs_point, needs_comma = by_point & ~by_comma, by_comma & ~by_point
     if needs_point.any() and needs_comma.any():
-        raise InputError(
-            f"Both decimal marks are used: {first(needs_point)} and {first(needs_comma)}. Use one."
-        )
+        raise InputError(f"Both decimal marks are used: {first(needs_point)} and {first(needs_comma)}. Use one.")
     either = by_point & by_comma & cells.str.contains(",", regex=False).to_numpy(bool)
     if either.any() and not (needs_point.any() or needs_comma.any()):
         raise InputError(

@@ -78,21 +78,15 @@ def _read_text(path: Path, keys: Sequence[str]) -> pd.DataFrame:
         rows, numbers, width = [], [], len(header)
         for row in reader:
             if any(cell.strip() for cell in row[width:]):
-                raise InputError(
-                    f"Line {title + reader.line_num} has {len(row)} cells, and the header {width}."
-                )
+                raise InputError(f"Line {title + reader.line_num} has {len(row)} cells, and the header {width}.")
             if row != header:  # Files that were joined end to end repeat it.
                 rows.append(pa.array(row[:width] + [""] * (width - len(row)), pa.large_string()))
                 numbers.append(title + reader.line_num)
     except csv.Error as error:
-        raise InputError(
-            f"This is not a readable table; a quotation mark may be unclosed ({error})."
-        ) from error
+        raise InputError(f"This is not a readable table; a quotation mark may be unclosed ({error}).") from error
     cells = pa.chunked_array(rows, pa.large_string()).combine_chunks()
     columns = [cells.take(np.arange(column, len(cells), width)) for column in range(width)]
-    table = pa.table(columns, names=_names(header)).to_pandas(
-        types_mapper=lambda _: pd.StringDtype("pyarrow")
-    )
+    table = pa.table(columns, names=_names(header)).to_pandas(types_mapper=lambda _: pd.StringDtype("pyarrow"))
     return table.set_axis(pd.Index(numbers, name="line"), axis=0)
 
 

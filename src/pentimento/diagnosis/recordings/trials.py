@@ -47,9 +47,7 @@ def recordings(
     sessions = pd.factorize(groups)[0] * len(days) + positions.to_numpy()
     rest = table.loc[named.index].drop(columns=[*keys, *left_out])
     neurons, roles, noted = find_neurons(rest, sessions, pd.factorize(stimuli)[0])
-    roles |= dict.fromkeys(left_out, "was ignored") | dict(
-        zip(keys, ("day", "stimulus", "group"), strict=False)
-    )
+    roles |= dict.fromkeys(left_out, "was ignored") | dict(zip(keys, ("day", "stimulus", "group"), strict=False))
     roles = {name: roles[name] for name in table.columns}
 
     found = {}
@@ -76,18 +74,14 @@ def _check_names(named: pd.DataFrame) -> list[str]:
         raise InputError(f"There are no trials: no {unit} has a value in column {named.columns[1]!r}.")
     for key in named:
         if (lacking := empty[key] & ~blank).any():
-            raise InputError(
-                f"Column {key!r} is empty in {unit} {lacking.idxmax()}. Fill it in for every trial."
-            )
+            raise InputError(f"Column {key!r} is empty in {unit} {lacking.idxmax()}. Fill it in for every trial.")
     warnings = []
     if (skipped := blank & ~empty.all(axis=1)).any():
         warnings.append(f"Left out for having no stimulus: {unit} {listed(named.index[skipped])}.")
     for key in named.columns[1:]:
         values = pd.Series(named[key].unique())
         if (alike := values.str.lower().duplicated(keep=False)).any():
-            warnings.append(
-                f"Kept apart in column {key!r}, though only their case differs: {listed(values[alike])}."
-            )
+            warnings.append(f"Kept apart in column {key!r}, though only their case differs: {listed(values[alike])}.")
     return warnings
 
 
@@ -118,9 +112,7 @@ def _matched(
             f"Of {len(names)} stimuli on {len(days)} days, {len(kept)} do."
         )
     if len(kept) < len(names):
-        warnings.append(
-            f"Left out for having under {blocks} trials on some day: {listed(names.delete(kept))}."
-        )
+        warnings.append(f"Left out for having under {blocks} trials on some day: {listed(names.delete(kept))}.")
     if np.mean(codes[1:] == codes[:-1]) > (1 + np.sum((np.bincount(codes) / len(codes)) ** 2)) / 2:
         warnings.append(
             "Trials of one stimulus come in long runs. If the table was sorted, restore the order of time. "
@@ -129,10 +121,7 @@ def _matched(
     rng = np.random.default_rng(seed)
     rows = [
         np.concatenate(
-            [
-                np.sort(rng.permutation(np.flatnonzero((position == at) & (codes == k)))[: counts[k]])
-                for k in kept
-            ]
+            [np.sort(rng.permutation(np.flatnonzero((position == at) & (codes == k)))[: counts[k]]) for k in kept]
         )
         for at in range(len(days))
     ]
@@ -155,9 +144,7 @@ def _shared_neurons(
     """The responses of the neurons present on every day, with stray gaps filled by that day's mean."""
     shared, seen = present.all(), present.any()
     if not shared.any():
-        tally = ", ".join(
-            f"{count} on day {day}" for day, count in zip(days, present.sum(axis=1), strict=True)
-        )
+        tally = ", ".join(f"{count} on day {day}" for day, count in zip(days, present.sum(axis=1), strict=True))
         raise InputError(f"No neuron was recorded on every day (there are {tally}). Use fewer days.")
     if (lost := seen & ~shared).any():
         warnings.append(

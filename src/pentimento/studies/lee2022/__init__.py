@@ -50,9 +50,7 @@ def reproduce(
     theory = runs.run(runs.PRESETS[preset], progress=between(switch, 1000), **where)
     tests, claims = theory_claims.judge(theory)
 
-    result = xr.merge(
-        [theory, tests, mixed, claims_dataset(claims + mixed_claims)], join="exact", compat="equals"
-    )
+    result = xr.merge([theory, tests, mixed, claims_dataset(claims + mixed_claims)], join="exact", compat="equals")
     settings: dict[str, Any] = {"preset": preset, "seeds": runs.PRESETS[preset]._asdict()}
     stated, *_ = described = [asdict(experiment) for experiment in runs.SETUPS.values()]
     for name, each in zip(runs.SETUPS, described, strict=True):

@@ -51,8 +51,7 @@ def run(
     tests, claims = judge(runs)
     curves = ("first_error", "old_error")
     parts = [
-        one.drop_vars("new_error").assign({name: one[name].mean("seed") for name in curves})
-        for one in runs.values()
+        one.drop_vars("new_error").assign({name: one[name].mean("seed") for name in curves}) for one in runs.values()
     ]
     result = xr.concat(parts, pd.Index(list(runs), name="condition", dtype=object), join="outer").merge(tests)
     result = result.rename({name: f"mix_{name}" for name in result.variables}).drop_attrs()

@@ -82,9 +82,7 @@ def run(
     brief = replace(SETUPS[stated], time=(1500, SOON / 1000), points=1)
     add("idle", stated, brief, "ode", seeds.remedies, spare_scale=_SPARE_SCALES, similarity=_SIMILARITIES)
     for (student, teacher), activation in product(WIDTHS, ("erf", "relu", "linear")):
-        one = replace(
-            SETUPS[stated], tasks=1, student=student, teacher=teacher, activation=activation, points=1
-        )
+        one = replace(SETUPS[stated], tasks=1, student=student, teacher=teacher, activation=activation, points=1)
         add("concentration", stated, one, "sgd", seeds.remedies, noise=[0, 0.3])
 
     parts = sweep(_cell, cells, store=store, workers=workers, scheduler=scheduler, progress=progress)
@@ -107,9 +105,7 @@ def _cell(cell: Mapping[str, Any]) -> xr.Dataset:
     if name == "concentration":
         importance = result.importance.isel(task=0, time=-1, similarity=0).reset_coords(drop=True)
         width = f"{experiment.student}:{experiment.teacher}"
-        values = _share(importance, experiment.teacher).expand_dims(
-            width=[width], activation=[experiment.activation]
-        )
+        values = _share(importance, experiment.teacher).expand_dims(width=[width], activation=[experiment.activation])
         return values.rename(seed="remedy_seed").to_dataset(name=name)
     if name == "idle":
         moved = abs(result.spare_movement.isel(time=-1)).reset_coords(drop=True)
@@ -157,14 +153,12 @@ def _curves(result: xr.Dataset) -> xr.DataArray:
 
 
 def _along(axis: str, arrays: Mapping[str, xr.DataArray]) -> xr.DataArray:
-    return xr.Dataset({name: array.reset_coords(drop=True) for name, array in arrays.items()}).to_dataarray(
-        axis
-    )
+    return xr.Dataset({name: array.reset_coords(drop=True) for name, array in arrays.items()}).to_dataarray(axis)
 
 
 def _share(importance: xr.DataArray, units: int) -> xr.DataArray:
     """The share of all positive importance that the most important `units` hold."""
     positive = importance.clip(min=1e-300)
-    return positive.reduce(
-        lambda values, axis: np.sort(values, axis)[..., -units:].sum(axis), "unit"
-    ) / positive.sum("unit")
+    return positive.reduce(lambda values, axis: np.sort(values, axis)[..., -units:].sum(axis), "unit") / positive.sum(
+        "unit"
+    )

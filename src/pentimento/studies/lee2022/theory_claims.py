@@ -69,9 +69,7 @@ def _deciles(runs: xr.Dataset) -> Estimate:
 
 def _collapse(runs: xr.Dataset) -> Estimate:
     """The paper excepts V = 1."""
-    strong, none = (
-        _log(each).isel(similarity=slice(-1)) for each in (runs.ewc.isel(level=-1), _unremedied(runs))
-    )
+    strong, none = (_log(each).isel(similarity=slice(-1)) for each in (runs.ewc.isel(level=-1), _unremedied(runs)))
     return interval(1 - strong.std("similarity") / none.std("similarity"))
 
 
@@ -240,13 +238,10 @@ def judge(runs: xr.Dataset) -> tuple[xr.Dataset, list[Claim]]:
         holds = {setup: low > test.bar for setup, (_, low, _) in zip(setups, values, strict=True)}
         others = zip(setups[1:], values[1:], strict=True)
         note = " ".join(
-            f"{name.capitalize()}: {value:.2f} ({low:.2f} to {high:.2f})."
-            for name, (value, low, high) in others
+            f"{name.capitalize()}: {value:.2f} ({low:.2f} to {high:.2f})." for name, (value, low, high) in others
         )
         value, low, high = values[0].tolist()
-        claims.append(
-            Claim(test.claim, f"{test.statistic}; above {test.bar}", value, low, high, _verdict(holds), note)
-        )
+        claims.append(Claim(test.claim, f"{test.statistic}; above {test.bar}", value, low, high, _verdict(holds), note))
     claims.insert(5, _idle_enough(runs.idle))
     claims.insert(3, _always_specialises(runs.concentration))
     coordinates = {
@@ -259,9 +254,7 @@ def judge(runs: xr.Dataset) -> tuple[xr.Dataset, list[Claim]]:
 
 def _idle_enough(moved: xr.DataArray) -> Claim:
     """The test of Fig. 3e as the spare unit's start shrinks. The value is that of the smallest start."""
-    found = {
-        scale: interval(-trend(moved.sel(spare_scale=scale))) for scale in moved.spare_scale.values.tolist()
-    }
+    found = {scale: interval(-trend(moved.sel(spare_scale=scale))) for scale in moved.spare_scale.values.tolist()}
     passing = list(takewhile(lambda scale: found[scale][1] > 0.8, sorted(found)))
     verdict = HOLDS if len(passing) == len(found) else FAILS
     if 0 < len(passing) < len(found):
@@ -287,9 +280,7 @@ def _always_specialises(concentration: xr.DataArray) -> Claim:
     means = concentration.mean("remedy_seed")
     spans = (
         f"{name}: {values.min():.2f} to {values.max():.2f}"
-        for name, values in zip(
-            means.activation.values, means.transpose("activation", ...).values, strict=True
-        )
+        for name, values in zip(means.activation.values, means.transpose("activation", ...).values, strict=True)
     )
     return Claim(
         "Appendix B: the student specialises whatever the activation, width or noise",

@@ -80,9 +80,7 @@ def _llvm(name: str) -> Callable[..., Any]:
     def emit(builder: Any, *values: Any) -> Any:
         vector = values[0].type
         signature = ir.FunctionType(vector, [vector] * len(values))
-        function = cgutils.get_or_insert_function(
-            builder.module, signature, f"llvm.{name}.v{vector.count}f64"
-        )
+        function = cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}.v{vector.count}f64")
         return builder.call(function, values)
 
     return emit
@@ -142,8 +140,6 @@ def low_bits_as_exponent(_: Any, a: Any) -> Any:
 
     def emit(builder: Any, a: Any) -> Any:
         integers = ir.VectorType(ir.IntType(64), a.type.count)
-        return builder.bitcast(
-            builder.shl(builder.bitcast(a, integers), integers([52] * a.type.count)), a.type
-        )
+        return builder.bitcast(builder.shl(builder.bitcast(a, integers), integers([52] * a.type.count)), a.type)
 
     return _lanewise(emit)(a)

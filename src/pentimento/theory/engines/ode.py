@@ -62,9 +62,7 @@ def _solve(lesson: Lesson) -> Trace:
                 raise Diverged(lesson) from error
         states[inside], state = solved[1:-1], solved[-1]
     parts = np.split(states, [fixed.size, fixed.size + rest.size], axis=1)
-    fixed, rest, heads = (
-        part.reshape(-1, *like.shape) for part, like in zip(parts, (fixed, rest, heads), strict=True)
-    )
+    fixed, rest, heads = (part.reshape(-1, *like.shape) for part, like in zip(parts, (fixed, rest, heads), strict=True))
     return trace_of(lesson, fixed, (rest + rest.mT) / 2, heads, lesson.learner.stream)
 
 

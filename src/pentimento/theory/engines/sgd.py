@@ -59,9 +59,7 @@ def _train_together(group: list[Lesson], width: int) -> list[Trace]:
         )
 
     padded = group + [first] * (width - len(group))
-    arrays = [
-        np.ascontiguousarray(np.stack(part, axis=-1)) for part in zip(*map(per_lane, padded), strict=True)
-    ]
+    arrays = [np.ascontiguousarray(np.stack(part, axis=-1)) for part in zip(*map(per_lane, padded), strict=True)]
     streams = np.array([lesson.learner.stream for lesson in group], np.uint64)
     scratch = np.zeros((_BLOCK, size + 2, width)), np.zeros((units + 5, units, width))
     settings = *rules[:4], bool(first.noise.any()), first.head_of, first.teacher_kinds, (0,) * width
@@ -75,9 +73,7 @@ def _train_together(group: list[Lesson], width: int) -> list[Trace]:
     traces = []
     for lane, lesson in enumerate(group):
         fixed, lower, heads = (np.ascontiguousarray(record[..., lane]) for record in records)
-        traces.append(
-            trace_of(lesson, fixed, np.tril(lower) + np.tril(lower, -1).mT, heads, int(streams[lane]))
-        )
+        traces.append(trace_of(lesson, fixed, np.tril(lower) + np.tril(lower, -1).mT, heads, int(streams[lane])))
     return traces
 
 

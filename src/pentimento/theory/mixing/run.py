@@ -79,9 +79,7 @@ def mix(
         mixing_cell, cells, arrays=pairs, store=store, workers=workers, scheduler=scheduler, progress=progress
     )
     result = xr.concat(parts, "seed")
-    result["forgetting"] = result.old_error[..., -1].drop_vars("epoch") - result.old_error[..., 0].drop_vars(
-        "epoch"
-    )
+    result["forgetting"] = result.old_error[..., -1].drop_vars("epoch") - result.old_error[..., 0].drop_vars("epoch")
     result["reuse"] = (result.first_importance * result.second_importance).sum("unit")
     if (result.old_error[:, 0, 0] >= pairs["y_test"][0].var() / 2).any():
         warnings.append(
@@ -121,9 +119,7 @@ def mixing_cell(cell: dict[str, Any], **pairs: np.ndarray) -> xr.Dataset:
     for column, alpha in enumerate(settings.alpha):
         second = blend(pairs, alpha, held_out=held_out, whiten=settings.whiten)
         for row, (seed, old) in enumerate(zip(seeds, learned, strict=True)):
-            rng = np.random.default_rng(
-                [seed, 1]
-            )  # One new head and one order at every α, to compare like with like.
+            rng = np.random.default_rng([seed, 1])  # One new head and one order at every α, to compare like with like.
             start = replace(old, head=initial(rng, units + 1, units))
             for epoch, network in enumerate(_epochs(start, second, rng, settings)):
                 old_error[row, column, epoch] = replace(network, head=old.head).error(first.test)
@@ -148,9 +144,7 @@ def mixing_cell(cell: dict[str, Any], **pairs: np.ndarray) -> xr.Dataset:
     )
 
 
-def _epochs(
-    network: Network, task: Task, rng: np.random.Generator, settings: MixingSettings
-) -> Iterator[Network]:
+def _epochs(network: Network, task: Task, rng: np.random.Generator, settings: MixingSettings) -> Iterator[Network]:
     """The network as it starts, and after each pass over the task in a new order."""
     yield network
     for _ in range(settings.epochs):

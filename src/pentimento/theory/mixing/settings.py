@@ -64,14 +64,10 @@ class MixingSettings:
 
         alpha = _items(self.alpha)
         valid = bool(alpha) and all(isinstance(share, Real) and 0 <= float(share) <= 1 for share in alpha)
-        settle(
-            "alpha", valid, "one or more numbers from 0 to 1", lambda _: tuple(sorted({*map(float, alpha)}))
-        )
+        settle("alpha", valid, "one or more numbers from 0 to 1", lambda _: tuple(sorted({*map(float, alpha)})))
         for name in ("first_classes", "second_classes"):
             pair = _items(getattr(self, name))
-            valid = (
-                len(pair) == 2 and all(isinstance(label, Integral) for label in pair) and pair[0] != pair[1]
-            )
+            valid = len(pair) == 2 and all(isinstance(label, Integral) for label in pair) and pair[0] != pair[1]
             settle(name, valid, "two different class numbers", lambda value: tuple(map(int, value)))
 
 

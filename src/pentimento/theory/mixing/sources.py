@@ -35,9 +35,7 @@ def read_images(folder: PathLike | None, settings: MixingSettings) -> tuple[Sour
     def examples(pixels: np.ndarray, labels: np.ndarray, classes: Sequence[int], split: str) -> Examples:
         for label in classes:
             if label not in labels:
-                raise InputError(
-                    f"No {split} image has class {label}. There are {np.unique(labels).tolist()}."
-                )
+                raise InputError(f"No {split} image has class {label}. There are {np.unique(labels).tolist()}.")
         chosen = np.isin(labels, classes)
         grey = pixels[chosen].mean(axis=3, dtype=np.float32) / 255
         return Examples(resized(grey, settings.image_size), (labels[chosen] == classes[1]).astype(np.float32))
@@ -75,9 +73,7 @@ def from_arrays(data: Any) -> tuple[Source, Source]:
     first, second = _source("first", *data[0]), _source("second", *data[1])
     sizes = [examples.x.shape[1] for examples in (*first, *second)]
     if len(set(sizes)) > 1:
-        raise InputError(
-            f"Inputs must all have one size, but x_train and x_test of the two sets have {sizes}."
-        )
+        raise InputError(f"Inputs must all have one size, but x_train and x_test of the two sets have {sizes}.")
     return first, second
 
 
@@ -89,9 +85,7 @@ def _source(name: str, x_train: Any, y_train: Any, x_test: Any, y_test: Any) -> 
     if len(values) == 2:
         labels = [y == values[1] for y in labels]
     elif values.dtype.kind != "f":
-        raise InputError(
-            f"The {name} data set has {len(values)} classes. Give two, or floats as regression targets."
-        )
+        raise InputError(f"The {name} data set has {len(values)} classes. Give two, or floats as regression targets.")
 
     def examples(split: str, inputs: Any, y: np.ndarray) -> Examples:
         where = f"x_{split} of the {name} data set"
@@ -128,9 +122,7 @@ def paired(first: Source, second: Source, pairing: str) -> tuple[dict[str, np.nd
         if not len(rows):
             raise InputError(f"No two {split} examples have the same label. Use pairing='random'.")
         if unpaired := len(one.y) + len(two.y) - 2 * len(rows):
-            warnings.append(
-                f"{unpaired} {split} examples had no partner in the other data set, and were left out."
-            )
+            warnings.append(f"{unpaired} {split} examples had no partner in the other data set, and were left out.")
         arrays[f"x_{split}"] = np.stack([one.x[rows], two.x[partners]])
         arrays[f"y_{split}"] = np.stack([one.y[rows], two.y[partners]])
     return arrays, warnings

@@ -21,15 +21,12 @@ class Task(NamedTuple):
 def blend(pairs: Mapping[str, np.ndarray], alpha: float, *, held_out: int, whiten: bool) -> Task:
     """The task at `alpha`. The first `held_out` training pairs are kept for validation."""
     x, y, x_test, y_test = (
-        alpha * pairs[name][0] + (1 - alpha) * pairs[name][1]
-        for name in ("x_train", "y_train", "x_test", "y_test")
+        alpha * pairs[name][0] + (1 - alpha) * pairs[name][1] for name in ("x_train", "y_train", "x_test", "y_test")
     )
     if whiten:
         matrix = whitening(x[held_out:])
         x, x_test = x @ matrix, x_test @ matrix
-    return Task(
-        Examples(x[held_out:], y[held_out:]), Examples(x[:held_out], y[:held_out]), Examples(x_test, y_test)
-    )
+    return Task(Examples(x[held_out:], y[held_out:]), Examples(x[:held_out], y[:held_out]), Examples(x_test, y_test))
 
 
 def whitening(x: np.ndarray) -> np.ndarray:
