@@ -41,7 +41,7 @@ def peer_probe(train: np.ndarray, targets: np.ndarray, guess: int, tolerance: fl
             model.coef_, model.intercept_ = start
         model.set_params(C=1 / (probe.STRENGTHS[index] * len(fit)), tol=30 * tolerance).fit(fit, targets[~held])
         solved[index] = model.coef_.copy(), model.intercept_.copy()
-        return cross_entropy(model.decision_function(x[held]), targets[held])
+        return probe.calibrated_loss(model.decision_function(x[held]).T, targets[held])
 
     best = probe.descend(loss, guess)
     model.coef_, model.intercept_ = solved[best]

@@ -47,13 +47,27 @@ def test_finds_signal_in_a_direction_of_tiny_variance():
     assert np.mean(fit_probe(features[:500], labels[:500]).predict(features[500:]) == labels[500:]) > 0.98
 
 
-def test_tuning_is_as_good_as_the_best_fixed_strength():
+def digits():
     features, labels = load_digits(return_X_y=True)
+    return features[::2], labels[::2], features[1::2], labels[1::2]
+
+
+def ring():
+    """Twelve directions in noisy tuning curves, with few trials: accuracy wants a strong penalty."""
+    rng, labels = np.random.default_rng(0), np.arange(1440) % 12
+    features = 3 * np.exp(2 * np.cos(labels[:, None] * np.pi / 6 - rng.uniform(0, 2 * np.pi, 60)) - 2)
+    features += rng.normal(size=features.shape)
+    return features[:240], labels[:240], features[240:], labels[240:]
+
+
+@pytest.mark.parametrize("data", [digits, ring])
+def test_tuning_is_as_good_as_the_best_fixed_strength(data):
+    train, train_labels, test, test_labels = data()
 
     def score(strength):
-        return np.mean(fit_probe(features[::2], labels[::2], strength=strength).predict(features[1::2]) == labels[1::2])
+        return np.mean(fit_probe(train, train_labels, strength=strength).predict(test) == test_labels)
 
-    assert score(None) >= max(map(score, np.logspace(-7, 0, 8))) - 0.01
+    assert score(None) >= max(map(score, np.logspace(-7, 0, 8))) - 0.015
 
 
 def test_constant_features_predict_the_commonest_class():

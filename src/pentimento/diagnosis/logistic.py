@@ -25,15 +25,15 @@ class Logistic:
         self._true = targets * len(targets) + np.arange(len(targets))  # Flat indices into (classes, examples).
         self._variance = np.einsum("ij,ij->j", design, design) / len(design)
 
-    def loss(self, weights: np.ndarray) -> float:
-        """The mean cross-entropy under `weights` of shape (classes, columns)."""
-        return self._softmax(self._logits(weights))[0]
+    def logits(self, weights: np.ndarray) -> np.ndarray:
+        """(classes, examples) under `weights` of shape (classes, columns)."""
+        return weights.astype(np.float32) @ self.design.T
 
     def solve(self, strength: float, start: np.ndarray | None, tolerance: float) -> tuple[np.ndarray, bool]:
         """The minimiser, and whether the estimated gap to the minimum fell below `tolerance` × the objective."""
         penalty = np.append(np.full(self.design.shape[1] - 1, strength), 0.0)
         weights = np.zeros((self.classes, len(penalty))) if start is None else start.copy()
-        logits = self._logits(weights)
+        logits = self.logits(weights)
         loss, residual = self._softmax(logits)
         objective = loss + np.vdot(weights, penalty * weights) / 2
         gradient = self._gradient(residual) + penalty * weights
@@ -46,7 +46,7 @@ class Logistic:
             if -slope <= 2 * tolerance * objective:
                 return weights, True
             # Logits are linear in the weights, so the line search needs no further pass over the features.
-            change = self._logits(direction)
+            change = self.logits(direction)
             step, short, long = 1.0, 0.0, np.inf
             for _ in range(40):
                 new_weights, new_logits = weights + step * direction, logits + np.float32(step) * change
@@ -68,9 +68,6 @@ class Logistic:
                 history.append((moved, turned, 1 / curvature))
             weights, logits, gradient, objective = new_weights, new_logits, new_gradient, new_objective
         return weights, False
-
-    def _logits(self, weights: np.ndarray) -> np.ndarray:
-        return weights.astype(np.float32) @ self.design.T
 
     def _gradient(self, residual: np.ndarray) -> np.ndarray:
         gradient = (self.design.T @ residual.T).T.astype(float, order="C") / len(self.design)

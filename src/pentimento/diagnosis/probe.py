@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.optimize import minimize_scalar
 
 from pentimento.diagnosis.cloud import Cloud, as_cloud
 from pentimento.diagnosis.logistic import Logistic
@@ -30,7 +31,7 @@ def fit_probe(
 
     It minimises mean cross-entropy + strength/2 · ‖W‖² on features that are centred and divided by one
     number, so rotating, shifting or rescaling them as a whole changes no prediction. Unless `strength` is
-    given, it is the one with the least cross-entropy on a fifth of each class held out from the fit, and
+    given, it is the one with the least `calibrated_loss` on a fifth of each class held out from the fit, and
     the probe is then refitted on all examples.
     """
     cloud = as_cloud(features)
@@ -87,6 +88,21 @@ def first_guess(design: np.ndarray, targets: np.ndarray, classes: int) -> int:
     return int(np.argmax(score <= 1.01 * score.min()))
 
 
+def calibrated_loss(logits: np.ndarray, targets: np.ndarray) -> float:
+    """The mean cross-entropy of (classes, examples) logits at their best temperature.
+
+    Plain cross-entropy would favour weak penalties just for their confidence, at a cost in accuracy.
+    """
+    shifted = (logits - logits.max(0)).astype(float)
+    true = shifted[targets, np.arange(len(targets))].mean()
+
+    def loss(log_scale: float) -> float:
+        scale = np.exp(log_scale)
+        return np.log(np.exp(scale * shifted).sum(0)).mean() - scale * true
+
+    return float(minimize_scalar(loss, bounds=(-5, 10), method="bounded", options={"xatol": 0.01}).fun)
+
+
 def descend(loss: Callable[[int], float], start: int) -> int:
     """Walk along `STRENGTHS` from `start` for as long as the held-out `loss` falls by more than 0.001."""
     best, least = start, loss(start)
@@ -109,7 +125,7 @@ def _tune(design: np.ndarray, targets: np.ndarray, classes: int, seed: int) -> t
     def loss(index: int) -> float:
         nearest = solved.get(index - 1, solved.get(index + 1))
         solved[index] = fit.solve(STRENGTHS[index], nearest, SEARCH_TOLERANCE)[0]
-        return check.loss(solved[index])
+        return calibrated_loss(check.logits(solved[index]), targets[held])
 
     best = descend(loss, guess)
     return float(STRENGTHS[best]), solved[best]
