@@ -118,7 +118,8 @@ class Recorder:
         with self._transaction():
             if name not in self._tasks:
                 self._add(name, train, test)
-            if isinstance(head, nn.Module):  # Names and functions may stand for a head that is not built yet.
+            # Names and functions may stand for a head that is not built yet.
+            if isinstance(head, nn.Module) and name not in self.learned:
                 self._head_layers(name)
 
     @contextmanager
