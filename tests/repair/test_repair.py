@@ -88,8 +88,20 @@ def test_stored_examples_catch_drift_that_the_current_task_does_not_show():
     assert after - before > 0.7 * (probe - before) > 0.3
 
 
-def test_a_real_network_gains():
-    before, after, probe = means(pentimento.realign(record_digits(), exemplars=5))
+@pytest.mark.parametrize("examples", [40, 60, 120, 240])
+def test_noisy_drift_seen_through_about_as_many_examples_as_units_does_no_harm(examples):
+    rng = np.random.default_rng(0)
+    run = sequence(lambda x, phase: np.maximum(x + 0.3 * rng.normal(size=x.shape), 0), units=60, train=examples)
+    run |= {f"t{task}/weight": 2.8 * rotation(60, 100 + task)[:4] for task in range(3)}
+    run |= {f"t{task}/bias": -run[f"t{task}/weight"] @ run[f"t{task}/0/test"].mean(0) for task in range(3)}
+    before, after, probe = means(pentimento.realign(run))
+    assert before > 0.7
+    assert after > min(before, probe) - 0.05
+
+
+@pytest.mark.parametrize("exemplars", [0, 5])
+def test_a_real_network_gains(exemplars):
+    before, after, probe = means(pentimento.realign(record_digits(), exemplars=exemplars))
     assert after - before > 0.6 * (probe - before) > 0.1
 
 

@@ -16,6 +16,7 @@ STORED_WEIGHT = 0.017
 LIFT = 2.0
 RIDGE = 3.0
 MAX_LIFTED_UNITS = 1024
+MIN_LIFTED_EXAMPLES = 2000  # From fewer, a map that reads the concave copies extrapolates wildly.
 
 
 class Current(NamedTuple):
@@ -88,21 +89,23 @@ def fit_drift(current: Current, stored: Sequence[tuple[np.ndarray, np.ndarray]] 
     before_mean, after_mean, root = weight @ before, weight @ after, np.sqrt(weight)[:, None]
     x = root * (before.take(sources, axis=1) - before_mean[sources])
     y = root * (after.take(targets, axis=1) - after_mean[targets])
-    xx, same = x.T @ x, np.nonzero(sources[:, None] == targets)
-    if not np.trace(xx):
+    if not x.any():
         return Drift(before_mean, after_mean, 1.0, sources, targets, np.zeros((len(sources), len(targets))), y.T @ y)
-    unmoved = np.zeros_like(y)
+    unmoved, same = np.zeros_like(y), np.nonzero(sources[:, None] == targets)
     unmoved[:, same[1]] = x[:, same[0]]
-    gain = float(np.vdot(unmoved, y) / np.trace(xx))
+    gain = float(np.vdot(unmoved, y) / np.vdot(x, x))
     y -= gain * unmoved
+    if len(current.labels) < max(MIN_LIFTED_EXAMPLES, 2.5 * len(sources)):
+        x, sources = x[:, sources % 2 == 0], sources[sources % 2 == 0]
 
-    variance, axes = np.linalg.eigh(xx)
+    variance, axes = np.linalg.eigh(x.T @ x)
     variance, cross, yy, plain = variance.clip(min=0), axes.T @ (x.T @ y), y.T @ y, targets % 2 == 0
     penalties = variance.mean() * np.logspace(-7, 2, 37)[:, None]
     explained = ((cross[:, plain] ** 2).sum(1) * (variance + 2 * penalties) / (variance + penalties) ** 2).sum(1)
     # The share of the examples' freedom that the fit leaves. Its square turns training error into test error.
-    freedom = (1 - ((variance / (variance + penalties)).sum(1) + 1) / len(x)).clip(min=0.05)
-    best = np.argmin((np.diag(yy)[plain].sum() - explained) / freedom**2)
+    freedom = (1 - ((variance / (variance + penalties)).sum(1) + 1) / len(x)).clip(min=1e-3)
+    error = (np.diag(yy)[plain].sum() - explained) / freedom**2
+    best = np.argmin(np.where(freedom >= min(0.25, freedom[-1]), error, np.inf))  # Near interpolation it misleads.
     penalty = RIDGE * penalties[best]
     solution = cross / (variance + penalty)[:, None]
     residual = (yy - solution.T @ (solution * (variance + 2 * penalty)[:, None])) / freedom[best] ** 2
