@@ -81,7 +81,7 @@ def test_the_verdicts_on_repair_follow_the_data():
     assert [claim.verdict for claim in strategies_claims.judge(result)] == [
         "does not hold",
         "holds",
-        "holds only when 20 examples per class are stored",
+        "holds only when examples are stored: 20 per class",
         "does not hold",
         "holds",
         "holds",
