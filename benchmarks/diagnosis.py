@@ -20,10 +20,14 @@ from sklearn.linear_model import LogisticRegression
 from threadpoolctl import threadpool_limits
 
 import pentimento
-from pentimento.diagnosis import probe
-from pentimento.diagnosis.cloud import Cloud
-from pentimento.diagnosis.sources import open_runs
-from pentimento.diagnosis.store import Store
+from pentimento.linear import search
+from pentimento.linear.cloud import Cloud
+from pentimento.linear.softmax import Softmax
+from pentimento.objectives import CLASSIFICATION
+from pentimento.runs.keys import Key
+from pentimento.runs.manifest import Manifest
+from pentimento.runs.sources import open_runs
+from pentimento.runs.store import Store
 
 
 def cross_entropy(logits: np.ndarray, targets: np.ndarray) -> float:
@@ -33,22 +37,22 @@ def cross_entropy(logits: np.ndarray, targets: np.ndarray) -> float:
 def peer_probe(train: np.ndarray, targets: np.ndarray, guess: int, tolerance: float, dtype: str) -> tuple:
     alive = train.std(0) > 0
     mean, scale = train[:, alive].mean(0), np.sqrt(train.var(0, dtype=float).sum())
-    x, held = ((train[:, alive] - mean) / scale).astype(dtype), probe.held_out(targets, 0)
+    x, held = ((train[:, alive] - mean) / scale).astype(dtype), search.held_out(targets, 0)
     fit, model, solved = x[~held], LogisticRegression(warm_start=True, max_iter=10_000), {}
 
     def loss(index: int) -> float:
         if start := solved.get(index - 1, solved.get(index + 1)):
             model.coef_, model.intercept_ = start
-        model.set_params(C=1 / (probe.STRENGTHS[index] * len(fit)), tol=30 * tolerance).fit(fit, targets[~held])
+        model.set_params(C=1 / (search.STRENGTHS[index] * len(fit)), tol=30 * tolerance).fit(fit, targets[~held])
         solved[index] = model.coef_.copy(), model.intercept_.copy()
-        return probe.calibrated_loss(model.decision_function(x[held]).T, targets[held])
+        return Softmax(targets[held], len(model.coef_)).held_out_loss(model.decision_function(x[held]).T)
 
-    best = probe.descend(loss, guess)
+    best = search.descend(loss, guess)
     model.coef_, model.intercept_ = solved[best]
-    model.set_params(C=1 / (probe.STRENGTHS[best] * len(x)), tol=tolerance).fit(x, targets)
+    model.set_params(C=1 / (search.STRENGTHS[best] * len(x)), tol=tolerance).fit(x, targets)
     weight = np.zeros((len(model.coef_), train.shape[1]))
     weight[:, alive] = model.coef_ / scale
-    return weight, model.intercept_ - weight[:, alive] @ mean, probe.STRENGTHS[best]
+    return weight, model.intercept_ - weight[:, alive] @ mean, search.STRENGTHS[best]
 
 
 def objective(weight: np.ndarray, bias: np.ndarray, strength: float, train: np.ndarray, targets: np.ndarray) -> float:
@@ -66,18 +70,18 @@ def peer_procrustes(now: np.ndarray, onset: np.ndarray, test: np.ndarray) -> np.
 
 def speed(path: str, tolerance: float, dtype: str, tasks: int | None) -> None:
     ((run,),) = open_runs(path)
-    arrays = Store(path).layer(run.layer)
     chosen = run.tasks[:tasks]
-    subset = {key: arrays[key] for task in chosen for key in task.keys.values()} if tasks else path
+    names = {task.name for task in chosen}
+    subset = {str(key): run.arrays[key] for key in run.arrays if key.task in names} if tasks else path
     pentimento.diagnose  # noqa: B018 (imports are not timed)
     started = time.process_time()
     ours = pentimento.diagnose(subset, repair=False).squeeze(["run", "layer"])
     our_time, peer_time, differences, gaps = time.process_time() - started, 0.0, [], []
     for task in chosen:
-        targets, truth, head = task.labels["train"], task.labels["test"], run.head(task, task.onset)
+        targets, truth, head = task.targets["train"], task.targets["test"], run.head(task, task.onset)
         for phase in task.phases:
             train, test = run.both_splits(task, phase)
-            guess = probe.first_guess(probe.principal_design(Cloud(train))[0], targets, len(task.classes))
+            guess = search.first_guess(search.principal_design(Cloud(train))[0], Softmax(targets, len(task.labels)))
             started = time.process_time()
             weight, bias, strength = peer_probe(train, targets, guess, tolerance, dtype)
             predicted = {"diagnostic": (test @ weight.T + bias).argmax(1)}
@@ -90,7 +94,7 @@ def speed(path: str, tolerance: float, dtype: str, tasks: int | None) -> None:
             cell = ours.sel(task=task.name, phase=phase)
             differences += [abs(np.mean(labels == truth) - float(cell[name])) for name, labels in predicted.items()]
             if phase in (task.onset, task.phases[-1]):
-                own = probe.fit_probe(train, targets, strength=strength)
+                own = CLASSIFICATION.fit_probe(train, targets, strength=strength)
                 gaps.append(
                     objective(weight, bias, strength, train, targets)
                     / objective(own.weight, own.bias, strength, train, targets)
@@ -108,20 +112,17 @@ def memory() -> None:
     pentimento.diagnose  # noqa: B018 (imports are not counted)
     for tasks, examples in ((2, 5000), (5, 5000), (2, 50_000)):
         with tempfile.TemporaryDirectory() as folder:
-            store = Store.create(folder, ["features"], {})
-            for task in range(tasks):
-                store.put("features", f"{task}/onset", np.array(task))
-                means = rng.normal(0, 0.1, (10, 512)).astype(np.float32)
-                for split, count in (("train", examples), ("test", examples // 5)):
-                    labels = np.arange(count) % 10
-                    store.put("features", f"{task}/labels_{split}", labels)
-                    for phase in range(tasks):
-                        store.put(
-                            "features",
-                            f"{task}/{phase}/{split}",
-                            means[labels] + rng.standard_normal((count, 512), np.float32),
-                        )
-            store.commit()
+            store = Store.create(folder, Manifest({"features": {}}))
+            with store.transaction():
+                for task in range(tasks):
+                    store.put("features", Key(str(task), "onset"), task)
+                    means = rng.normal(0, 0.1, (10, 512)).astype(np.float32)
+                    for split, count in (("train", examples), ("test", examples // 5)):
+                        labels = np.arange(count) % 10
+                        store.put("features", Key.targets(str(task), split), labels)
+                        for phase in range(tasks):
+                            features = means[labels] + rng.standard_normal((count, 512), np.float32)
+                            store.put("features", Key(str(task), split, phase), features)
             tracemalloc.start()
             pentimento.diagnose(folder, repair=False)
             peak, one = tracemalloc.get_traced_memory()[1] / 1e6, 1.2 * examples * 512 * 4 / 1e6

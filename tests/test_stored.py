@@ -9,7 +9,7 @@ import torch
 from safetensors.numpy import load_file
 
 import pentimento
-from pentimento.deep.checkpoint import load_checkpoint
+from pentimento.training.checkpoint import load_checkpoint
 
 STORED = Path(__file__).parent / "stored"
 

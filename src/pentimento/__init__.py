@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from pentimento.core.results import load_result, save_result
     from pentimento.deep.realigner import Realigner
     from pentimento.deep.recorder import Recorder
-    from pentimento.diagnosis.recordings import diagnose_trials
+    from pentimento.recordings import diagnose_trials
     from pentimento.repair.export import save_heads
     from pentimento.report.page import figures, write_report
     from pentimento.theory.experiment import Experiment
@@ -51,7 +51,7 @@ _HOMES = {
     "Recorder": "deep.recorder",
     "diagnose": "api.diagnose",
     "diagnose_finetuning": "api.finetuning",
-    "diagnose_trials": "diagnosis.recordings",
+    "diagnose_trials": "recordings",
     "figures": "report.page",
     "load_result": "core.results",
     "mix": "theory.mixing",

@@ -59,7 +59,7 @@ def test_nothing_stale_is_reused(tmp_path, monkeypatch):
     for path in (tmp_path / "store").iterdir():
         path.write_bytes(path.read_bytes()[:500])
     assert runs({"seed": 0})
-    monkeypatch.setattr("pentimento.core.sweep.__version__", "99")
+    monkeypatch.setattr("pentimento.core.sweep.REVISION", "99")
     assert runs({"seed": 0})
 
 
@@ -101,10 +101,10 @@ def test_a_script_needs_no_main_guard(tmp_path):
         "def square(settings):\n"
         "    return xr.Dataset({'y': settings['x'] ** 2, 'pid': os.getpid()})\n"
         "results = sweep(square, [{'x': 2}, {'x': 3}], workers=2)\n"
-        "print([int(r.y) for r in results], len({os.getpid(), *(int(r.pid) for r in results)}))\n"
+        "print([int(r.y) for r in results], os.getpid() in [r.pid for r in results])\n"
     )
     run = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True)
-    assert (run.stdout, run.stderr) == ("[4, 9] 3\n", "")
+    assert (run.stdout, run.stderr) == ("[4, 9] False\n", "")
 
 
 def test_a_cluster_that_loses_a_worker_gives_the_same_numbers(tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 import torch
+from recorded import arrays_in
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 from toy_models import Net, accuracy, examples, fit, loader
@@ -11,7 +12,7 @@ from toy_models import Net, accuracy, examples, fit, loader
 import pentimento
 from pentimento import InputError, Recorder
 from pentimento.deep.features import Tap
-from pentimento.diagnosis.store import Store
+from pentimento.runs.store import Store
 
 
 class Augmented(Dataset):
@@ -34,7 +35,7 @@ def test_live_accuracy_is_the_models_own_and_only_the_heads_layer_has_a_head(tmp
     assert result["live"].sel(layer="body", task="0", phase=[1, 2, 3]).values.tolist() == scores
     assert result["stand_in"].sel(task="0").values.tolist() == [0, 1]
     assert "repaired" in result
-    assert isinstance(Store(tmp_path).layer("conv")["0/1/train"], np.memmap)
+    assert isinstance(arrays_in(tmp_path, "conv")["0/1/train"].base, np.memmap)
 
 
 @pytest.mark.parametrize("own_generator", [False, True])
@@ -63,14 +64,14 @@ def test_shuffled_and_augmented_examples_stay_paired(tmp_path):
     with recorder.task("a", batches, batches):
         pass
     recorder.snapshot()
-    arrays = Store(tmp_path).layer("body")
+    arrays = arrays_in(tmp_path, "body")
     np.testing.assert_array_equal(arrays["a/0/train"], arrays["a/2/train"])
 
 
 def test_a_limit_samples_every_class_of_a_sorted_loader(tmp_path):
     data = torch.randn(3000, 2), torch.arange(3000) // 1000
     Recorder(nn.Linear(2, 2), tmp_path, max_examples=300).watch("a", data, data)
-    assert np.bincount(Store(tmp_path).layer("output")["a/labels_train"]) == pytest.approx([100] * 3, abs=35)
+    assert np.bincount(arrays_in(tmp_path, "output")["a/labels_train"]) == pytest.approx([100] * 3, abs=35)
 
 
 def test_pooling():
@@ -101,7 +102,7 @@ def test_an_interrupted_write_leaves_the_last_phase_and_resumes(tmp_path, monkey
         with recorder.task(task, loader(task), loader(task), head=model.heads[task]):
             pass
     recorder.watch(2, loader(2), loader(2))
-    whole, save, calls = dict(Store(tmp_path).files["body"]), np.save, iter(range(99))
+    whole, save, calls = dict(Store(tmp_path).manifest.files["body"]), np.save, iter(range(99))
 
     def dying(path, array, **options):
         save(path, array, **options)
@@ -112,7 +113,7 @@ def test_an_interrupted_write_leaves_the_last_phase_and_resumes(tmp_path, monkey
         patch.setattr(np, "save", dying)
         with pytest.raises(KeyboardInterrupt), recorder.task(2, None, None):
             pass
-    assert Store(tmp_path).files["body"] == whole
+    assert Store(tmp_path).manifest.files["body"] == whole
     with pytest.raises(InputError, match="resume=True"):
         Recorder(model, tmp_path, layers="body")
     resumed = Recorder(model, tmp_path, layers="body", resume=True)
@@ -164,7 +165,7 @@ def test_a_layer_that_the_head_does_not_read_is_not_passed_off_as_its_input(tmp_
         recorder.task(0, loader(0), loader(0), head=model.heads[0]),
     ):
         pass
-    assert "0/weight" not in Store(tmp_path).layer("body.4")
+    assert "0/weight" not in arrays_in(tmp_path, "body.4")
 
 
 def test_a_false_start_can_be_repeated_and_a_users_own_folders_are_safe(tmp_path):
@@ -173,8 +174,8 @@ def test_a_false_start_can_be_repeated_and_a_users_own_folders_are_safe(tmp_path
     with pytest.raises(InputError, match="label 3"):
         recorder.watch("a", (inputs, labels + 1), (inputs, labels + 1), head=model.heads[0])
     recorder.watch("a", (inputs, labels), (inputs, labels))
-    assert Store(recorder).layer("conv")["a/labels_train"].max() == 2
-    assert list(Store(Recorder(model, tmp_path / "run", layers="body")).files) == ["body"]
+    assert arrays_in(recorder, "conv")["a/labels_train"].max() == 2
+    assert Store(Recorder(model, tmp_path / "run", layers="body")).layers == ["body"]
     (tmp_path / "inputs").mkdir()
     with pytest.raises(InputError, match="in the way"):
         Recorder(model, tmp_path)

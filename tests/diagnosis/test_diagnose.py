@@ -132,8 +132,12 @@ def test_transfer_onset_order_and_probed_tasks():
 def test_summaries_by_hand():
     nan = np.nan
     live, onsets = np.array([[0.8, 0.9, 0.5], [nan, 0.7, 0.6], [nan, nan, 1.0]]), np.arange(3)
-    np.testing.assert_allclose(summary.metrics(live, onsets), [0.7, -0.2, 0.2, 0.25])
-    parts = summary.split({"continual": live, "procrustes": live / 2, "diagnostic": live / 10}, onsets)
+    scores = {"live": live, "continual": live, "procrustes": live / 2, "diagnostic": live / 10}
+    np.testing.assert_allclose(summary.Curves(scores, onsets).metrics(), [0.7, -0.2, 0.2, 0.25])
+    parts = summary.Curves(scores, onsets).split()
+    errors = summary.Curves({name: 1 - values for name, values in scores.items()}, onsets, sign=-1)
+    np.testing.assert_allclose(errors.metrics(), [0.3, -0.2, 0.2, 0.25])
+    np.testing.assert_allclose(errors.split(), parts, atol=1e-12)
     np.testing.assert_allclose(summary.at_end(parts, onsets), [0.2, 0.1, 0.08, 0.02])
     assert summary.after_onset(parts, onsets)[0] == pytest.approx(((-0.1 + 0.3) / 2 + 0.1) / 2)
     np.testing.assert_allclose(summary.aligned(live, onsets), [nan, nan, 2.5 / 3, 0.75, 0.5])

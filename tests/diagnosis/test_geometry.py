@@ -9,7 +9,8 @@ from sklearn.metrics import log_loss
 from pentimento.diagnosis.geometry import shared_plane
 from pentimento.diagnosis.importance import reuse, unit_importance
 from pentimento.diagnosis.procrustes import align
-from pentimento.diagnosis.readout import Readout
+from pentimento.linear.readout import Readout
+from pentimento.objectives import CLASSIFICATION
 
 
 @pytest.mark.parametrize(("examples", "units"), [(80, 6), (10, 15), (8, 40)])
@@ -60,5 +61,5 @@ def test_importance_is_the_rise_in_log_loss_under_masking():
         return log_loss(labels, odds / odds.sum(1, keepdims=True))
 
     expected = [loss(features * mask) - loss(features) for mask in 1 - np.eye(4)]
-    np.testing.assert_allclose(unit_importance(head, features, labels), expected)
+    np.testing.assert_allclose(unit_importance(CLASSIFICATION, head, features, labels), expected)
     assert reuse(np.array([3.0, 4.0]), np.array([2.0, 0.0])) == (6, 0.6)

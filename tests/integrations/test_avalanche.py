@@ -11,11 +11,11 @@ from avalanche.evaluation.metrics import accuracy_metrics
 from avalanche.models import PNN, IncrementalClassifier, MTSimpleMLP, SimpleMLP, as_multitask
 from avalanche.training import EWC, CWRStar, GDumb, Naive, Replay, StreamingLDA
 from avalanche.training.plugins import EvaluationPlugin
+from recorded import arrays_in
 from torch import nn
 from torch.utils.data import TensorDataset
 
 import pentimento
-from pentimento.diagnosis.store import Store
 from pentimento.integrations.avalanche import RecorderPlugin
 
 pytestmark = [
@@ -131,7 +131,7 @@ def test_the_features_before_a_task_are_taken_before_the_model_is_reset(tmp_path
     inputs = torch.stack([example[0] for example in streams.test_stream[1].dataset])
     expected = strategy.model.features[0](inputs).detach()
     strategy.train(streams.train_stream[1])
-    np.testing.assert_allclose(Store(tmp_path).layer("features.0")["experience 1/1/test"], expected, atol=1e-5)
+    np.testing.assert_allclose(arrays_in(tmp_path, "features.0")["experience 1/1/test"], expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("size", [40, 50])

@@ -6,14 +6,15 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from recorded import arrays_in
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import pentimento
-from pentimento.diagnosis.store import Store
 from pentimento.integrations.lightning import RecorderCallback
+from pentimento.runs.store import Store
 
-pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore::UserWarning:lightning")]
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning")
 NAMES = ("a", "b", "c")
 
 
@@ -97,7 +98,7 @@ def test_a_killed_run_resumes_to_the_same_record(crash, tmp_path):
     else:
         script(tmp_path / "killed")
     script(tmp_path / "killed")
-    whole, killed = (Store(tmp_path / name / "run").layer("body") for name in ("whole", "killed"))
+    whole, killed = (arrays_in(tmp_path / name / "run", "body") for name in ("whole", "killed"))
     assert set(whole) == set(killed)
     for key in whole:
         np.testing.assert_array_equal(whole[key], killed[key])
@@ -112,10 +113,10 @@ def test_a_kill_after_the_last_checkpoint_still_ends_the_task(tmp_path):
     callback.set_task("a", *data("a"), head="heads.a")
     with pytest.raises(MemoryError):
         trainer([callback, Kill()], tmp_path).fit(model, data("a")[0])
-    assert "a/onset" not in Store(tmp_path / "run").layer("body")
+    assert "a/onset" not in arrays_in(tmp_path / "run", "body")
     fit(Model(), RecorderCallback(tmp_path / "run", layers="body"), "a", checkpoint=tmp_path / "last.ckpt")
     expected = model.eval().body(data("a")[1][0]).detach()
-    np.testing.assert_allclose(Store(tmp_path / "run").layer("body")["a/1/test"], expected, atol=1e-6)
+    np.testing.assert_allclose(arrays_in(tmp_path / "run", "body")["a/1/test"], expected, atol=1e-6)
 
 
 def test_fitting_a_task_again_adds_a_phase_and_fitting_nothing_does_not(tmp_path):
@@ -126,9 +127,9 @@ def test_fitting_a_task_again_adds_a_phase_and_fitting_nothing_does_not(tmp_path
     callback.set_task("b", *data("b"))
     with pytest.warns(UserWarning, match="took no steps"):
         reused.fit(model, data("b")[0])
-    store = Store(tmp_path)
-    assert (store.notes["phase"], store.layer("body")["a/onset"]) == (2, 1)
-    assert "b/onset" not in store.layer("body")
+    arrays = arrays_in(tmp_path, "body")
+    assert (Store(tmp_path).manifest.phase, arrays["a/onset"]) == (2, 1)
+    assert "b/onset" not in arrays
 
 
 def test_runs_are_never_mixed_up(tmp_path):

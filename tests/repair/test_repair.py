@@ -9,9 +9,9 @@ from safetensors.numpy import load_file
 
 import pentimento
 from pentimento import InputError
-from pentimento.diagnosis.run import Run
 from pentimento.repair.budget import Budget
-from pentimento.repair.follow import follow
+from pentimento.repair.tracker import Tracker
+from pentimento.runs.sources import open_runs
 from pentimento.studies.digits import record_digits
 
 
@@ -60,7 +60,8 @@ def test_slight_drift_keeps_a_head_that_class_means_could_not_replace(size):
 @pytest.mark.parametrize("exemplars", [0, 3])
 def test_scrambling_everything_beyond_the_budget_changes_no_head(exemplars):
     run, rng = sequence(bend), np.random.default_rng(0)
-    stored = {name: memory.rows for name, memory in follow(Budget(Run(run)), exemplars).items()}
+    tracker = Budget(open_runs(run)[0][0]).follow(Tracker(exemplars))
+    stored = {name: tracker.rows(name) for name in tracker.state}
     assert all(
         np.bincount(run[f"{name}/labels_train"][rows], minlength=4).tolist() == [exemplars] * 4
         for name, rows in stored.items()

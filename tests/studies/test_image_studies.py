@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import xarray as xr
 
-from pentimento.deep.protocol import Protocol
 from pentimento.studies import anthes2023, anthes2023_claims, image_runs, strategies, strategies_claims
+from pentimento.training.settings import TrainingSettings
 
-TINY = Protocol(width=8, epochs=1, pretrain_epochs=1, batch_size=16, tasks=2)
+TINY = TrainingSettings(width=8, epochs=1, pretrain_epochs=1, batch_size=16, tasks=2)
 
 
 @pytest.fixture

@@ -175,7 +175,7 @@ def changed(index, value):
         (None, {"alpha": ()}, "alpha must be"),
         (None, {"lr": float("nan")}, "lr must be a positive number"),
         (None, {"lr": 1e4}, "diverged at lr=10000"),
-        (None, {"epochs": 2.5}, "epochs must be a whole number"),
+        (None, {"epochs": 2.5}, "epochs is 2.5; it must be a whole number"),
         (None, {"pairing": "class"}, "'label' or 'random', not 'class'"),
         (None, {"first_classes": (1, 1)}, "two different class numbers"),
         (None, {"validation": 0.001}, "holds out 0 of 200"),

@@ -1,16 +1,21 @@
 """`pentimento.diagnose`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import xarray as xr
 
 from pentimento.core.errors import InputError
+from pentimento.core.notices import Code, notice
+from pentimento.core.progress import Progress
 from pentimento.diagnosis.repetitions import diagnose_runs
-from pentimento.diagnosis.run import Run
 from pentimento.diagnosis.settings import Settings
-from pentimento.diagnosis.sources import Source, open_runs, readout_layer
-from pentimento.repair.drift import Current
+from pentimento.objectives.base import Objective
+from pentimento.repair.budget import Budget
+from pentimento.repair.method import Current
 from pentimento.repair.score import try_budgets
+from pentimento.runs.run import Run
+from pentimento.runs.selection import common_objective, readout_layer
+from pentimento.runs.sources import Source, open_runs
 
 
 def diagnose(
@@ -18,12 +23,13 @@ def diagnose(
     *,
     scaling: str = "least-squares",
     shared_head: bool | None = None,
+    objective: str | None = None,
     repair: bool = True,
     resamples: int = 1000,
     seed: int = 0,
-    progress: Callable[[int, int], None] | None = None,
+    progress: Progress | None = None,
 ) -> xr.Dataset:
-    """Split the accuracy that earlier tasks lost into rigid misalignment, deformation and true forgetting.
+    """Split what earlier tasks lost into rigid misalignment, deformation and true forgetting.
 
     Nothing is fitted or tuned on test examples.
 
@@ -33,27 +39,33 @@ def diagnose(
         scaling: The Procrustes scale: `"least-squares"`, or `"variance"` to match the total variance.
         shared_head: Whether one head serves all tasks' classes, so that confusion between tasks is
             reported apart from the loss within them. None follows what the recorder found.
+        objective: Which tasks to report on, if the earlier ones have different objectives. Scores in
+            different units are never averaged.
         repair: Also measure what `realign` wins back at each budget, where the run allows it.
         resamples: Bootstrap resamples of the test examples, for the intervals of a single run.
         seed: For the probe's held-out examples, and the bootstrap.
         progress: Called with `(done, total)`.
 
     Returns:
-        A dataset with the accuracies `live`, `continual`, `procrustes` and `diagnostic` by (run, layer,
-        task, phase), and the headline `final_split` by (layer, part). The manual lists the rest.
+        A dataset with the scores `live`, `continual`, `procrustes` and `diagnostic` by (run, layer, task,
+        phase), and the headline `final_split` by (layer, part). Its attribute `unit` names the score.
     """
     settings = Settings(scaling=scaling, shared_head=shared_head, resamples=resamples, seed=seed)
     opened = open_runs(runs)
-    result = diagnose_runs(opened, settings, progress)
+    mains = [readout_layer(layers) for layers in opened]
+    chosen = common_objective(mains, objective)
+    result = diagnose_runs(opened, chosen, settings, progress)
     if not repair:
-        return result.assign_attrs(repair_skipped="It was not asked for.")
-    return with_repair(result, [readout_layer(layers) for layers in opened], seed)
+        return result.assign_attrs(repair_skipped=str(notice(Code.REPAIR_NOT_ASKED)))
+    return with_repair(result, mains, chosen, settings.seed)
 
 
-def with_repair(result: xr.Dataset, runs: Sequence[Run], seed: int, current: Current | None = None) -> xr.Dataset:
+def with_repair(
+    result: xr.Dataset, runs: Sequence[Run], objective: Objective, seed: int, current: Current | None = None
+) -> xr.Dataset:
     """Add what repair wins back, or the reason why these runs cannot be repaired."""
     try:
-        repaired = try_budgets(runs, seed, current)
+        repaired = try_budgets([Budget(run, seed, current) for run in runs], objective)
     except InputError as error:
         return result.assign_attrs(repair_skipped=str(error))
     return result.assign(repaired)

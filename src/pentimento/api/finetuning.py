@@ -1,33 +1,44 @@
 """`pentimento.diagnose_finetuning`."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import xarray as xr
 
 from pentimento.api.diagnose import with_repair
+from pentimento.core.checks import whole_number
 from pentimento.core.files import PathLike
-from pentimento.deep.finetuning import two_phases
+from pentimento.core.notices import Code, notice
+from pentimento.deep.examples import Data
+from pentimento.deep.features import Forward, Pool
+from pentimento.deep.finetuning import Finetuning
+from pentimento.deep.heads import Classes, Head
+from pentimento.deep.weights import Weights
 from pentimento.diagnosis.repetitions import diagnose_runs
 from pentimento.diagnosis.settings import Settings
-from pentimento.repair.memory import check_budget
+from pentimento.objectives import objective_named
+from pentimento.repair.budget import Budget
 from pentimento.repair.score import repair_run
 from pentimento.report.page import write_report
 
+if TYPE_CHECKING:
+    from torch import nn
+
 
 def diagnose_finetuning(
-    before: Any,
-    after: Any,
-    train: Any,
-    test: Any,
+    before: Weights,
+    after: Weights,
+    train: Data,
+    test: Data,
     *,
-    head: Any = None,
-    new_data: Any = None,
-    model: Any = None,
+    head: Head | None = None,
+    new_data: Data | None = None,
+    model: "nn.Module | None" = None,
+    objective: str = "classification",
     layers: str | Sequence[str] | None = None,
-    classes: Any = None,
-    pool: str | Callable[..., Any] = "mean",
-    forward: Callable[..., Any] | None = None,
+    classes: Classes | None = None,
+    pool: Pool = "mean",
+    forward: Forward | None = None,
     max_examples: int | None = 10_000,
     exemplars: int = 0,
     seed: int = 0,
@@ -42,35 +53,25 @@ def diagnose_finetuning(
         train, test: The old task's data, in any form that `Recorder.task` takes.
         head: The old task's `nn.Linear`, or its name in `before`. Without one, a probe stands in.
         new_data: The data that was fine-tuned on, with or without labels. With it, the result also has what
-            repair wins back at each budget, and for `save_heads` the new head that `exemplars` stored
-            examples per class give.
+            repair wins back at each budget, and for `save_heads` the new head under the budget
+            `exemplars`, which is as for `realign`.
+        objective: The old task's: `"classification"`, `"regression"` or `"multilabel"`.
         layers: Which modules to look at; by default up to eight blocks. What the head reads is always added.
         classes, pool, max_examples: As for `Recorder`.
         forward: Called as `forward(model, *inputs)` in place of `model(*inputs)`.
         report: Where to write the HTML report, if anywhere.
     """
-    settings = Settings(seed=seed)
-    check_budget(exemplars, seed)
+    settings, exemplars, kind = Settings(seed=seed), whole_number("exemplars", exemplars), objective_named(objective)
     data = {"train": train, "test": test} | ({} if new_data is None else {"new": new_data})
-    runs, current = two_phases(
-        before,
-        after,
-        data,
-        head=head,
-        model=model,
-        layers=layers,
-        classes=classes,
-        pool=pool,
-        forward=forward,
-        max_examples=max_examples,
-    )
-    result = diagnose_runs([runs], settings)
+    finetuning = Finetuning.load(before, after, model, head, pool, forward)
+    runs, current = finetuning.record(data, kind, layers, classes, max_examples)
+    result = diagnose_runs([runs], kind, settings)
     if current is None:
-        result.attrs["repair_skipped"] = "It needs the data that was fine-tuned on, as new_data."
+        result.attrs["repair_skipped"] = str(notice(Code.REPAIR_NEEDS_DATA))
     else:
-        result = with_repair(result, runs[-1:], seed, current)
+        result = with_repair(result, runs[-1:], kind, seed, current)
         if "repaired" in result:
-            heads = repair_run(runs[-1], exemplars, seed, current=current)[["weight", "bias"]]
+            heads = repair_run(Budget(runs[-1], seed, current), kind, exemplars, seed)[["weight", "bias"]]
             result = result.assign(heads).assign_attrs(heads.attrs)
     if report is not None:
         write_report(result, report)

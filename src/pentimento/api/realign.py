@@ -1,15 +1,17 @@
 """`pentimento.realign`."""
 
-from collections.abc import Callable
-
 import xarray as xr
 
+from pentimento.core.checks import check_seed, whole_number
 from pentimento.core.errors import InputError
+from pentimento.core.notices import Code, notice
+from pentimento.core.progress import Progress
 from pentimento.core.results import stamp
-from pentimento.diagnosis.shared_head import is_shared
-from pentimento.diagnosis.sources import Source, open_runs, readout_layer
-from pentimento.repair.memory import check_budget
+from pentimento.diagnosis.layer import stand_in_notices
+from pentimento.repair.budget import Budget
 from pentimento.repair.score import repair_run
+from pentimento.runs.selection import common_objective, is_shared, looks_shared, readout_layer, scored_by
+from pentimento.runs.sources import Source, open_runs
 
 
 def realign(
@@ -17,33 +19,38 @@ def realign(
     *,
     exemplars: int = 0,
     layer: str | None = None,
+    objective: str | None = None,
     seed: int = 0,
-    progress: Callable[[int, int], None] | None = None,
+    progress: Progress | None = None,
 ) -> xr.Dataset:
     """New readouts for the old tasks of a recorded run, fit for the network as it is at the last phase.
 
     The repair sees each task's training features at its own onset, the current task's before and after each
-    phase, and `exemplars` stored examples per class. Test data serves only to score the outcome.
+    phase, and the stored examples. Test data serves only to score the outcome.
 
     Args:
         run: As for `diagnose`. It needs each task's features from the phase before its onset too.
+        exemplars: How many examples to store of each class, label, or quintile of a regression's targets.
         layer: The layer to read out; by default the one that the heads read.
+        objective, seed, progress: As for `diagnose`.
 
     Returns:
-        A dataset by task: the new `weight` and `bias` (see `save_heads`); the accuracies `continual`,
+        A dataset by task: the new `weight` and `bias` (see `save_heads`); the scores `continual`,
         `repaired` and `diagnostic`; and `bytes_kept` and `examples_kept`.
     """
-    check_budget(exemplars, seed)
+    exemplars, seed = whole_number("exemplars", exemplars), check_seed(seed)
     (layers,) = open_runs([run])
-    chosen = readout_layer(layers) if layer is None else next((each for each in layers if each.layer == layer), None)
-    if chosen is None:
+    whole = readout_layer(layers) if layer is None else next((each for each in layers if each.layer == layer), None)
+    if whole is None:
         raise InputError(f"{layers[0].name} has no layer '{layer}'. Its layers are {[each.layer for each in layers]}.")
-    shared, warnings = is_shared(chosen, None), list(chosen.warnings)
-    if shared or chosen.looks_shared():
-        warnings.append(
-            "The tasks share a head. Each new readout tells its own task's classes apart, not one task from another."
-        )
-    if not all(map(chosen.logit_rows, chosen.learned)):
-        warnings.append("Where a task has no linear readout, the probe fitted at onset stands in.")
-    settings = {"run": chosen.name, "layer": chosen.layer, "exemplars": int(exemplars), "seed": int(seed)}
-    return stamp(repair_run(chosen, exemplars, seed, shared, progress=progress), "repair", settings, warnings)
+    chosen = common_objective([whole], objective)
+    scored = scored_by(whole, chosen)
+    shared = is_shared(scored, None)
+    result = repair_run(Budget(whole, seed), chosen, exemplars, seed, shared, progress)
+
+    notices = list(scored.notices)
+    if shared or looks_shared(scored):
+        notices.append(notice(Code.REPAIRED_WITHIN_TASKS))
+    notices += stand_in_notices(scored, [task.name for task in scored.learned if task.onset not in task.heads])
+    settings = {"run": whole.name, "layer": whole.layer, "exemplars": exemplars, "seed": seed}
+    return stamp(result, "repair", settings, notices)

@@ -2,12 +2,14 @@
 
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+from pentimento.core.progress import Progress
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -18,6 +20,12 @@ if TYPE_CHECKING:
 Out = Annotated[
     Path | None,
     typer.Option("--out", file_okay=False, help="Folder for report.html, result.nc and result.csv."),
+]
+ObjectiveName = Annotated[
+    str | None,
+    typer.Option(
+        "--objective", help="Which tasks to report on, if they differ: classification, regression or multilabel."
+    ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 
@@ -33,10 +41,10 @@ def warn(warnings: Iterable[str]) -> None:
         note(f"Warning: {warning}")
 
 
-def print_json(content: dict[str, Any]) -> None:
+def print_json(content: Mapping[str, object]) -> None:
     """Print one strict JSON object, with null for undefined numbers."""
 
-    def strict(value: Any) -> Any:
+    def strict(value: object) -> object:
         if hasattr(value, "tolist"):
             value = value.tolist()
         if isinstance(value, dict):
@@ -78,14 +86,14 @@ def write_outputs(out: Path | None, result: "xr.Dataset", table: "pd.DataFrame",
 
 
 @contextmanager
-def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
+def progress_bar(label: str) -> Iterator[Progress]:
     """Yield a `progress(done, total)` callback: a bar on a terminal, or a line per tenth in a log."""
     from rich.console import Console
-    from rich.progress import Progress
+    from rich.progress import Progress as Bar
 
     console = Console(stderr=True)
     tenths = 0
-    with Progress(console=console, transient=True, disable=not console.is_terminal, redirect_stdout=False) as bar:
+    with Bar(console=console, transient=True, disable=not console.is_terminal, redirect_stdout=False) as bar:
         task = bar.add_task(label, total=None)
 
         def progress(done: int, total: int) -> None:

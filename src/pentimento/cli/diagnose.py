@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from pentimento.cli.common import Json, Out, print_json, print_table, progress_bar, warn, write_outputs
+from pentimento.cli.common import Json, ObjectiveName, Out, print_json, print_table, progress_bar, warn, write_outputs
 from pentimento.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ def command(
     shared_head: Annotated[
         bool | None, typer.Option(help="One head serves all classes: set confusion between tasks apart.")
     ] = None,
+    objective: ObjectiveName = None,
     repair: Annotated[bool, typer.Option(help="Measure what repair wins back, for the report.")] = True,
     seed: Annotated[int, typer.Option(min=0, help="For held-out examples and the bootstrap.")] = 0,
     phase_column: Annotated[str | None, typer.Option(help="Tables: the column with the recording day.")] = None,
@@ -39,9 +40,11 @@ def command(
     out: Out = None,
     as_json: Json = False,
 ) -> None:
-    """Split the accuracy lost into rigid misalignment, deformation and true forgetting."""
+    """Split what was lost into rigid misalignment, deformation and true forgetting."""
     tables = [path.suffix.lower() in _TABLES for path in inputs]
     if all(tables):
+        if objective is not None:
+            raise InputError("--objective is for runs. A table of trials is always scored by accuracy.")
         from pentimento.cli import recordings
 
         recordings.run(
@@ -66,7 +69,13 @@ def command(
     with progress_bar("Diagnosing") as progress:
         measured = repair and out is not None
         result = diagnose(
-            inputs, scaling=scaling, shared_head=shared_head, repair=measured, seed=seed, progress=progress
+            inputs,
+            scaling=scaling,
+            shared_head=shared_head,
+            objective=objective,
+            repair=measured,
+            seed=seed,
+            progress=progress,
         )
     show(result, out, as_json)
 
@@ -88,7 +97,11 @@ def show(result: "xr.Dataset", out: Path | None, as_json: bool, page: "Page | No
         }
         summaries = {key: main[name].to_series().to_dict() for key, name in names.items() if name in main}
         columns = ["run", "layer", "task", "phase", *result["curve"].values]
-        content = {"records": records[columns].to_dict("records"), "warnings": warnings_of(result)}
+        content = {
+            "records": records[columns].to_dict("records"),
+            "warnings": warnings_of(result),
+            "unit": result.attrs["unit"],
+        }
         print_json(content | summaries | {"layer": result.attrs["readout_layer"], "edge": float(main["edge"])})
         return
     warn(warnings_of(result))

@@ -5,13 +5,14 @@ from typing import Annotated
 
 import typer
 
-from pentimento.cli.common import Json, note, print_json, print_table, progress_bar, warn, write_outputs
+from pentimento.cli.common import Json, ObjectiveName, note, print_json, print_table, progress_bar, warn, write_outputs
 
 
 def command(
     run: Annotated[Path, typer.Argument(metavar="INPUT", help="A recorded run or an .npz.")],
-    exemplars: Annotated[int, typer.Option(min=0, help="Stored examples per class.")] = 0,
+    exemplars: Annotated[int, typer.Option(min=0, help="Stored examples per class, label or quintile.")] = 0,
     layer: Annotated[str | None, typer.Option(help="The layer to read out; by default the one the heads read.")] = None,
+    objective: ObjectiveName = None,
     seed: Annotated[int, typer.Option(min=0)] = 0,
     out: Annotated[
         Path | None,
@@ -26,7 +27,7 @@ def command(
     from pentimento.report import repair as report
 
     with progress_bar("Repairing") as progress:
-        result = realign(run, exemplars=exemplars, layer=layer, seed=seed, progress=progress)
+        result = realign(run, exemplars=exemplars, layer=layer, objective=objective, seed=seed, progress=progress)
     table = report.task_table(result)
     if out is not None:
         save_heads(result, out / "heads.safetensors")
@@ -34,7 +35,7 @@ def command(
     write_outputs(out, result, table)
     if as_json:
         content = {"final": report.final(result), "exemplars": exemplars, "tasks": table.to_dict("records")}
-        print_json(content | {"warnings": warnings_of(result)})
+        print_json(content | {"warnings": warnings_of(result), "unit": result.attrs["unit"]})
         return
     warn(warnings_of(result))
     typer.echo(report.answer(result))

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from pentimento.cli.allocator import keep_freed_memory
 from pentimento.cli.common import Json, print_json, print_table, progress_bar, warn, write_outputs
 
 
@@ -51,6 +52,8 @@ def command(
 
     out = out or Path("out", study.value)
     chosen = preset or (Preset.paper if study is Study.lee2022 else Preset.quick)
+    if study is not Study.lee2022:
+        keep_freed_memory()
     with progress_bar("Running") as progress:
         result = import_module(f"pentimento.studies.{study.value}").reproduce(
             preset=chosen.value,

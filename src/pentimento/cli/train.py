@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from pentimento.cli.allocator import keep_freed_memory
 from pentimento.cli.common import Json, note, progress_bar
 from pentimento.cli.diagnose import show
 from pentimento.core.errors import InputError
@@ -43,8 +44,8 @@ def command(
     """Train the network of Anthes et al. on a sequence of image tasks, record it, and diagnose it."""
     from pentimento.api.diagnose import diagnose
     from pentimento.data.images import WHERE, read_protocol_data
-    from pentimento.deep.protocol import PRESETS
-    from pentimento.deep.trainer import train
+    from pentimento.training.settings import PRESETS
+    from pentimento.training.trainer import train
 
     if preset not in PRESETS:
         raise InputError(f"--preset is {preset!r}; choose from {', '.join(PRESETS)}.")
@@ -70,6 +71,7 @@ def command(
         raise InputError(f"Give the folder of the images with --data. {WHERE}")
     note("Reading the images.")
     images, pretraining = read_protocol_data(data, pretrain_data, pretrain=protocol.pretrain_epochs > 0)
+    keep_freed_memory()
     with progress_bar("Training") as progress:
         train(protocol, images, pretraining, out, device=device, cache=cache, progress=progress)
     with progress_bar("Diagnosing") as progress:

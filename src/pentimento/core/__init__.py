@@ -1,1 +1,1 @@
-"""Errors, versioned saving and the sweep runner. Nothing here knows about forgetting."""
+"""What every folder needs: errors and notices, versioned results, intervals, compiled kernels and sweeps."""

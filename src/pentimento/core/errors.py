@@ -1,5 +1,6 @@
-"""What Pentimento raises and warns."""
+"""What Pentimento raises."""
 
+from collections.abc import Iterable
 from importlib.util import find_spec
 
 
@@ -18,3 +19,9 @@ def require(module: str, extra: str) -> None:
             f"This needs {module}, which comes with Pentimento's '{extra}' extra. "
             f'In a checkout, run: pip install ".[{extra}]"'
         )
+
+
+def listed(items: Iterable[object], most: int = 8) -> str:
+    """The first few items, for a message."""
+    shown = [repr(item) if isinstance(item, str) else str(item) for item in items]
+    return ", ".join(shown[:most]) + (f" and {len(shown) - most} more" if len(shown) > most else "")

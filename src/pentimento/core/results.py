@@ -1,7 +1,7 @@
 """Results are `xarray.Dataset`s that carry their kind, settings and versions, and are saved as NetCDF."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from importlib.metadata import version
 from typing import Any
 
@@ -10,23 +10,27 @@ import xarray as xr
 
 from pentimento.core.errors import InputError
 from pentimento.core.files import PathLike, atomic
+from pentimento.core.notices import Notice, said_once
 from pentimento.core.version import __version__
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""In version 1 every score was an accuracy. Version 2 names the unit, and keeps each warning as data too."""
 
 
-def stamp(result: xr.Dataset, kind: str, settings: Mapping[str, Any], warnings: Any = ()) -> xr.Dataset:
+def stamp(result: xr.Dataset, kind: str, settings: Mapping[str, object], notices: Iterable[Notice] = ()) -> xr.Dataset:
     """Label a result. `kind` names the module of `pentimento.report` that draws it.
 
-    NetCDF attributes cannot nest, so the settings, versions and warnings are JSON text.
+    NetCDF attributes cannot nest, so the settings, versions, notices and their wording are JSON text.
     """
     versions = {"pentimento": __version__} | {name: version(name) for name in ("numpy", "scipy")}
+    said = said_once(notices)
     return result.assign_attrs(
         kind=kind,
         format_version=FORMAT_VERSION,
         settings=json.dumps(dict(settings)),
         versions=json.dumps(versions),
-        warnings=json.dumps(list(dict.fromkeys(warnings))),
+        notices=json.dumps([each.record() for each in said]),
+        warnings=json.dumps([str(each) for each in said]),
     )
 
 
@@ -36,12 +40,12 @@ def settings_of(result: xr.Dataset) -> dict[str, Any]:
 
 
 def warnings_of(result: xr.Dataset) -> list[str]:
-    """The warnings that `stamp` stored."""
+    """The notices that `stamp` stored, in words."""
     return json.loads(result.attrs["warnings"])
 
 
 def save_result(result: xr.Dataset, path: PathLike) -> None:
-    """Write a result as NetCDF."""
+    """Write a result as NetCDF, for `load_result` or any other reader. The file appears whole or not at all."""
     with atomic(path) as temporary:
         result.to_netcdf(temporary, engine="h5netcdf")
 

@@ -13,11 +13,13 @@ import xarray as xr
 
 from pentimento.core.errors import InputError
 from pentimento.core.files import PathLike
-from pentimento.core.results import FORMAT_VERSION, load_result, save_result
-from pentimento.core.version import __version__
+from pentimento.core.progress import Progress
+from pentimento.core.results import load_result, save_result
 from pentimento.core.workers import Failure, run_jobs
 
-Progress = Callable[[int, int], None]
+FORMAT_VERSION = 1
+REVISION = "0.1.0"
+"""Part of every cell's key: the last release that changed what a cell computes. Other upgrades keep stored cells."""
 
 
 class SweepError(RuntimeError):
@@ -48,7 +50,7 @@ def sweep(
         cells: One dictionary of settings for each call, holding only what JSON can.
         arrays: Data that every cell needs. Its content is part of each key.
         store: A folder that keeps each finished cell as NetCDF, under a key made from the function's name,
-            the settings, the arrays and Pentimento's version. Without it nothing is written.
+            the settings, the arrays and `REVISION`. Without it nothing is written.
         workers: How many local processes to use; by default one per core. Each has one BLAS thread.
             One worker, or one cell to compute, runs in this process.
         scheduler: The address of a Dask scheduler to use in place of local processes.
@@ -82,14 +84,17 @@ def sweep(
 
 
 def _paths(
-    store: Path, function: Any, cells: Sequence[Mapping[str, Any]], arrays: Mapping[str, np.ndarray]
+    store: Path,
+    function: Callable[..., xr.Dataset],
+    cells: Sequence[Mapping[str, Any]],
+    arrays: Mapping[str, np.ndarray],
 ) -> list[Path]:
     store.mkdir(parents=True, exist_ok=True)
     contents = {
         name: [array.dtype.str, array.shape, hashlib.sha256(array.tobytes()).hexdigest()]
         for name, array in arrays.items()
     }
-    common = [function.__module__, function.__qualname__, __version__, contents]
+    common = [function.__module__, function.__qualname__, REVISION, contents]
     keys = (hashlib.sha256(_json([*common, dict(settings)]).encode()).hexdigest() for settings in cells)
     return [store / f"{function.__name__.strip('_<>')}-{key[:24]}.nc" for key in keys]
 

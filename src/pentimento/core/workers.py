@@ -2,24 +2,22 @@
 
 import traceback
 import warnings
-from collections import deque
 from collections.abc import Callable, Generator, Mapping
-from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
+from concurrent.futures import BrokenExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TypeVar
 
-from joblib import cpu_count
-from joblib.externals.loky import ProcessPoolExecutor
+from joblib import Parallel, cpu_count, delayed, parallel_config
 from threadpoolctl import threadpool_limits
 
 from pentimento.core.errors import InputError, MissingExtraError, require
 
-Outcomes = Generator[tuple[int, Any], None, None]
+Job = TypeVar("Job")
+Result = TypeVar("Result")
 
-_ONE_THREAD = {f"{name}_NUM_THREADS": "1" for name in ("OMP", "OPENBLAS", "MKL", "NUMBA")}
 _CONNECT_SECONDS = 10
-_IDLE_SECONDS = 20  # After this long without work a worker exits, so a killed sweep leaves none behind.
 
 
 @dataclass(frozen=True)
@@ -33,10 +31,12 @@ class Failure:
 
 _DIED = Failure("The process running this cell kept dying, perhaps for lack of memory. Try fewer workers.")
 
+Outcomes = Generator[tuple[int, Result | Failure], None, None]
+
 
 def run_jobs(
-    function: Callable[[Any], Any], jobs: Mapping[int, Any], workers: int | None, scheduler: str | None
-) -> Outcomes:
+    function: Callable[[Job], Result], jobs: Mapping[int, Job], workers: int | None, scheduler: str | None
+) -> Outcomes[Result]:
     """Yield `(index, function(jobs[index]))` as each ends, with a `Failure` in place of any exception."""
     count = min(workers or cpu_count(), len(jobs))
     if jobs and scheduler is not None:
@@ -50,7 +50,7 @@ def run_jobs(
             yield index, outcome
 
 
-def _attempt(function: Callable[[Any], Any], job: Any) -> Any:
+def _attempt(function: Callable[[Job], Result], job: Job) -> Result | Failure:
     threadpool_limits(1)  # Sums are then taken in one order, wherever the cell runs.
     try:
         return function(job)
@@ -60,46 +60,37 @@ def _attempt(function: Callable[[Any], Any], job: Any) -> Any:
         return Failure(f"{type(error).__name__}: {error}", traceback=traceback.format_exc())
 
 
-def _in_processes(function: Callable[[Any], Any], jobs: Mapping[int, Any], count: int) -> Outcomes:
-    """Each worker is a pool of its own, so its death touches only its own cell, which gets a second try.
-
-    Loky starts workers without importing `__main__`, so scripts need no guard and notebooks work.
-    """
-    start = partial(ProcessPoolExecutor, max_workers=1, timeout=_IDLE_SECONDS, env=_ONE_THREAD)
-    waiting, retried = deque(jobs), set()
-    idle = [start() for _ in range(count)]
-    running: dict[Future[Any], tuple[int, Any]] = {}
-    try:
-        while waiting or running:
-            while waiting and idle:
-                index, pool = waiting.popleft(), idle.pop()
-                try:
-                    future = pool.submit(_attempt, function, jobs[index])
-                except BrokenExecutor:  # It died between two cells.
-                    pool = start()
-                    future = pool.submit(_attempt, function, jobs[index])
-                running[future] = index, pool
-            for future in wait(running, return_when=FIRST_COMPLETED).done:
-                index, pool = running.pop(future)
-                idle.append(pool)
-                error = future.exception()
-                if error is None:
-                    yield index, future.result()
-                elif not isinstance(error, BrokenExecutor):
-                    yield index, Failure(f"{type(error).__name__}: {error}")
-                elif index in retried:
-                    yield index, _DIED
-                else:
-                    retried.add(index)
-                    waiting.appendleft(index)
-    finally:
-        for _, pool in running.values():
-            pool.shutdown(kill_workers=True)
-        for pool in idle:
-            pool.shutdown()
+def _in_processes(function: Callable[[Job], Result], jobs: Mapping[int, Job], count: int) -> Outcomes[Result]:
+    """A worker's death ends the whole pool. The cells that may have caused it then run alone, and the rest go on."""
+    left = dict(jobs)
+    while left:
+        with suppress(BrokenExecutor):
+            for index, outcome in _in_pool(function, dict(left), count):
+                del left[index]
+                yield index, outcome
+        for index in list(left)[:count]:
+            yield index, _alone(function, left.pop(index), count)
 
 
-def _on_cluster(function: Callable[[Any], Any], jobs: Mapping[int, Any], address: str) -> Outcomes:
+def _alone(function: Callable[[Job], Result], job: Job, count: int) -> Result | Failure:
+    for _ in range(2):
+        with suppress(BrokenExecutor):
+            return dict(_in_pool(function, {0: job}, count))[0]
+    return _DIED
+
+
+def _in_pool(function: Callable[[Job], Result], jobs: Mapping[int, Job], count: int) -> Outcomes[Result]:
+    """Loky starts workers without importing `__main__`, so scripts need no guard and notebooks work."""
+
+    def numbered(index: int, job: Job) -> tuple[int, Result | Failure]:
+        return index, _attempt(function, job)
+
+    with parallel_config("loky", inner_max_num_threads=1):
+        pool = Parallel(count, return_as="generator_unordered", batch_size=1, max_nbytes=None)
+        return pool(delayed(numbered)(index, job) for index, job in jobs.items())
+
+
+def _on_cluster(function: Callable[[Job], Result], jobs: Mapping[int, Job], address: str) -> Outcomes[Result]:
     """Results come back over the network, so workers need no shared disk. Dask reruns a dead one's cells."""
     require("distributed", "dask")
     from distributed import Client, KilledWorker, as_completed

@@ -1,4 +1,4 @@
-"""Everything that touches PyTorch."""
+"""Reading and writing other people's PyTorch models."""
 
 from pentimento.core.errors import require
 

@@ -2,19 +2,24 @@
 
 import copy
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias, cast
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, default_collate
 
 from pentimento.core.errors import InputError
 from pentimento.core.files import atomic
 from pentimento.deep.state import kept_randomness
+from pentimento.objectives.base import Objective, blaming
+
+Data: TypeAlias = Dataset | Iterable[object]
+"""A `DataLoader`, a `Dataset`, a list of batches, or one pair `(inputs, labels)`."""
 
 Inputs = dict[str, torch.Tensor]
 """A batch's inputs. Keys that are digits are positional arguments; the others are keywords."""
@@ -23,31 +28,33 @@ _BATCH = 128
 _LABEL_KEYS = ("labels", "label", "y", "target")
 
 
-def draw(data: Any, name: str, limit: int | None, labelled: bool = True) -> Iterator[tuple[Inputs, np.ndarray]]:
-    """One pass over `data` as (inputs, labels) batches, leaving every random state as it was.
+def freeze(data: Data | None, name: str, limit: int | None, objective: Objective | None, folder: Path) -> np.ndarray:
+    """Write the inputs of one pass over `data` into `folder`, and return their targets.
 
-    `data` is a loader, a `Dataset`, a list of batches or an `(inputs, labels)` pair. If it has more
-    than `limit` examples, about that many are kept at random, since a loader may be sorted by class.
-    Unless it must be `labelled`, labels that are absent or not classes come back as zeros.
+    If there are more than `limit` examples, about that many are kept at random, since a loader may be sorted by
+    class. Without an `objective` the data needs no targets: any that are not classes come back as zeros. Every
+    random state is left as it was.
     """
-    batches = _as_batches(data if labelled or not torch.is_tensor(data) else (data, data), name)
-    samplers = (
-        getattr(batches, "sampler", None),
-        getattr(getattr(batches, "batch_sampler", None), "sampler", None),
-    )
-    generators = [getattr(owner, "generator", None) for owner in (batches, *samplers)]
-    rng, share, count = np.random.default_rng(0), None, 0
-    with kept_randomness(*(each for each in generators if isinstance(each, torch.Generator))):
-        for batch in batches:
-            inputs, labels = _unpack(batch, name, labelled)
-            if share is None:
-                share = _share_to_keep(batches, len(labels), limit)
-            rows = np.flatnonzero(rng.random(len(labels)) < share)
-            if rows.size:
-                count += rows.size
-                yield {key: value[rows].contiguous() for key, value in inputs.items()}, labels[rows]
-    if not count:
+    shutil.rmtree(folder, ignore_errors=True)
+    targets: list[np.ndarray] = []
+    for number, (inputs, batch_targets) in enumerate(_draw(data, name, limit, objective)):
+        if targets and batch_targets.shape[1:] != targets[0].shape[1:]:
+            raise InputError(
+                f"The batches of {name} have labels of shape {targets[0].shape} and {batch_targets.shape}."
+            )
+        with atomic(folder / f"{number:07}.safetensors") as temporary:
+            save_file(inputs, temporary)
+        targets.append(batch_targets)
+    if not targets:
         raise InputError(f"{name} has no examples.")
+    return np.concatenate(targets)
+
+
+def check_targets(objective: Objective, train: np.ndarray, test: np.ndarray, owner: str) -> None:
+    """Refuse now the targets that a diagnosis would refuse later."""
+    for split, targets in (("train", train), ("test", test)):
+        with blaming(f"The {split} data of {owner}"):
+            objective.check(targets, train)
 
 
 def check_limit(limit: int | None) -> None:
@@ -56,15 +63,12 @@ def check_limit(limit: int | None) -> None:
         raise InputError(f"max_examples is {limit}; it must be at least 1, or None.")
 
 
-def freeze(batches: Iterable[tuple[Inputs, np.ndarray]], folder: Path) -> np.ndarray:
-    """Write the inputs of `batches` into `folder`, and return their labels."""
-    shutil.rmtree(folder, ignore_errors=True)
-    labels = []
-    for number, (inputs, batch_labels) in enumerate(batches):
-        with atomic(folder / f"{number:07}.safetensors") as temporary:
-            save_file(inputs, temporary)
-        labels.append(batch_labels)
-    return np.concatenate(labels)
+def as_array(value: torch.Tensor | ArrayLike) -> np.ndarray:
+    """A copy on the CPU. NumPy has no bfloat16, so half precision is widened."""
+    if isinstance(value, torch.Tensor):
+        value = value.detach().cpu()
+        return (value.float() if value.is_floating_point() and value.element_size() < 4 else value).numpy().copy()
+    return np.array(value)
 
 
 def thaw(folder: Path) -> Iterator[Inputs]:
@@ -79,15 +83,44 @@ def thaw(folder: Path) -> Iterator[Inputs]:
             raise InputError(f"{file} is damaged: {error}") from error
 
 
-def _share_to_keep(batches: Any, batch_size: int, limit: int | None) -> float:
+def _draw(
+    data: Data | None, name: str, limit: int | None, objective: Objective | None
+) -> Iterator[tuple[Inputs, np.ndarray]]:
+    bare = objective is None and isinstance(data, torch.Tensor)
+    batches = _as_batches((data, data) if bare else data, name)
+    collated = getattr(batches, "collate_fn", None) is default_collate
+    rng, share = np.random.default_rng(0), None
+    with kept_randomness(*_generators(batches)):
+        for batch in batches:
+            inputs, labels = _unpack(batch, name)
+            if collated and isinstance(labels, list) and labels and isinstance(labels[0], torch.Tensor):
+                labels = torch.stack(labels, 1)  # PyTorch collates each example's list into one tensor a column.
+            targets = _targets(labels, inputs, name, objective)
+            if share is None:
+                share = _share_to_keep(batches, len(targets), limit)
+            if (rows := np.flatnonzero(rng.random(len(targets)) < share)).size:
+                yield {key: value[rows].contiguous() for key, value in inputs.items()}, targets[rows]
+
+
+def _generators(batches: object) -> list[torch.Generator]:
+    """The random generators that a loader has of its own."""
+    owners = (
+        batches,
+        getattr(batches, "sampler", None),
+        getattr(getattr(batches, "batch_sampler", None), "sampler", None),
+    )
+    return [each for owner in owners if isinstance(each := getattr(owner, "generator", None), torch.Generator)]
+
+
+def _share_to_keep(batches: Iterable[object], batch_size: int, limit: int | None) -> float:
     try:
-        full = (len(batches) - 1) * batch_size
+        full = (len(cast(Sized, batches)) - 1) * batch_size
     except TypeError:  # A stream of unknown length is kept whole.
         return 1.0
     return 1.0 if limit is None or full <= limit else limit / full
 
 
-def _as_batches(data: Any, name: str) -> Iterable[Any]:
+def _as_batches(data: Data | None, name: str) -> Iterable[object]:
     if isinstance(data, DataLoader):
         twin = copy.copy(data)  # The original's persistent workers keep their own random state.
         vars(twin).update(persistent_workers=False, _iterator=None)
@@ -95,7 +128,7 @@ def _as_batches(data: Any, name: str) -> Iterable[Any]:
     if isinstance(data, Dataset):
         return DataLoader(data, batch_size=_BATCH)
     if isinstance(data, tuple | list) and len(data) == 2 and isinstance(data[0], torch.Tensor | np.ndarray):
-        inputs, labels = data
+        inputs, labels = cast(tuple[np.ndarray, np.ndarray], data)
         if len(inputs) != len(labels):
             raise InputError(f"{name} has {len(inputs)} inputs and {len(labels)} labels.")
         return [(inputs[at : at + _BATCH], labels[at : at + _BATCH]) for at in range(0, len(labels), _BATCH)]
@@ -107,7 +140,8 @@ def _as_batches(data: Any, name: str) -> Iterable[Any]:
     return data
 
 
-def _unpack(batch: Any, name: str, labelled: bool) -> tuple[Inputs, np.ndarray]:
+def _unpack(batch: object, name: str) -> tuple[Inputs, torch.Tensor | ArrayLike | None]:
+    """A batch's inputs, and its labels if it has any."""
     inputs, labels = batch, None
     if isinstance(batch, Mapping):
         label_key = next((key for key in _LABEL_KEYS if key in batch), None)
@@ -119,19 +153,21 @@ def _unpack(batch: Any, name: str, labelled: bool) -> tuple[Inputs, np.ndarray]:
         inputs = {str(at): part for at, part in enumerate(inputs if isinstance(inputs, tuple | list) else [inputs])}
     if not inputs or not all(isinstance(value, torch.Tensor | np.ndarray) and value.ndim for value in inputs.values()):
         raise InputError(f"The inputs of {name} must be tensors, with one row for each example.")
-    if labelled and labels is None:
-        raise InputError(f"Each batch of {name} must be (inputs, labels, ...) or a dictionary with 'labels'.")
-    classes = torch.is_tensor(labels) and labels.ndim == 1 and not labels.is_floating_point()
-    labels = _class_labels(labels, name) if labelled or classes else np.zeros(len(next(iter(inputs.values()))))
-    for key, value in inputs.items():
-        if len(value) != len(labels):
-            raise InputError(f"Input {key} of {name} has {len(value)} rows for {len(labels)} labels.")
     return {key: torch.as_tensor(value).detach().cpu() for key, value in inputs.items()}, labels
 
 
-def _class_labels(given: Any, name: str) -> np.ndarray:
-    labels = given.detach().cpu().numpy() if torch.is_tensor(given) else np.asarray(given)
-    labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
-    if labels.ndim != 1:
-        raise InputError(f"The labels of {name} have shape {labels.shape}; give one class per example.")
-    return labels.astype(str) if labels.dtype == object else labels
+def _targets(
+    labels: torch.Tensor | ArrayLike | None, inputs: Inputs, name: str, objective: Objective | None
+) -> np.ndarray:
+    if objective is None:
+        classes = isinstance(labels, torch.Tensor) and labels.ndim == 1 and not labels.is_floating_point()
+        targets = as_array(labels) if labels is not None and classes else np.zeros(len(next(iter(inputs.values()))))
+    elif labels is None:
+        raise InputError(f"Each batch of {name} must be (inputs, labels, ...) or a dictionary with 'labels'.")
+    else:
+        with blaming(f"A batch of labels in {name}"):
+            targets = objective.read(as_array(labels))
+    for key, value in inputs.items():
+        if len(value) != len(targets):
+            raise InputError(f"Input {key} of {name} has {len(value)} rows for {len(targets)} labels.")
+    return targets

@@ -4,7 +4,6 @@ import difflib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +14,7 @@ from pentimento.deep.examples import Inputs
 from pentimento.deep.state import evaluating, kept_randomness
 
 Pool = str | Callable[[torch.Tensor], torch.Tensor]
-Forward = Callable[..., Any]
+Forward = Callable[..., object]
 
 OUTPUT = "output"
 """The layer name that stands for whatever the model returns."""
@@ -77,7 +76,7 @@ class Tap:
         given = {key: value.to(device, copy=True) for key, value in inputs.items()}  # Models may work in place.
         captured: dict[str, np.ndarray] = {}
 
-        def capture(layer: str, module: nn.Module, arguments: tuple[Any, ...], *output: Any) -> None:
+        def capture(layer: str, module: nn.Module, arguments: tuple[object, ...], *output: object) -> None:
             with suppress(*([] if strict else [InputError])):
                 value = _first_tensor(output or arguments, layer).float()
                 pooled = self._pooled(value, module, given.get("attention_mask"))
@@ -135,7 +134,7 @@ def find_module(model: nn.Module, name: str) -> nn.Module:
         raise InputError(f"The model has no module '{name}'. The nearest names are {nearest}.") from None
 
 
-def _first_tensor(value: Any, layer: str) -> torch.Tensor:
+def _first_tensor(value: object, layer: str) -> torch.Tensor:
     while isinstance(value, tuple | list | Mapping) and len(value):
         value = next(iter(value.values() if isinstance(value, Mapping) else value))
     if not isinstance(value, torch.Tensor):

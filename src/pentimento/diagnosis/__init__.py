@@ -1,1 +1,1 @@
-"""Arrays in, labelled results out; and the feature store."""
+"""Arrays in, labelled results out."""

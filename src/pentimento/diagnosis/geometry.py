@@ -1,17 +1,12 @@
-"""Class means from many phases in one plane."""
+"""Group means from many phases in one plane."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 
-def class_means(features: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """(classes, units), in the order of the sorted labels."""
-    return np.stack([features[labels == label].mean(0, dtype=float) for label in np.unique(labels)])
-
-
 def shared_plane(means: Sequence[np.ndarray]) -> np.ndarray:
-    """Classical MDS (Torgerson) of all phases' class means together: (phases, classes, 2).
+    """Classical MDS (Torgerson) of all phases' means together: (phases, groups, 2).
 
     On Euclidean distances it equals the points' first two principal components, which avoids the distance matrix.
     """

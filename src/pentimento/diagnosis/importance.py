@@ -2,38 +2,32 @@
 
 import numpy as np
 
-from pentimento.diagnosis.readout import Readout
+from pentimento.linear.readout import Readout
+from pentimento.objectives.base import Objective
 
 MAX_EXAMPLES = 2000
 
 
-def unit_importance(head: Readout, features: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """For each unit, the rise in mean cross-entropy when it is set to zero: (units,).
+def unit_importance(objective: Objective, head: Readout, features: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """For each unit, the rise in the objective's mean loss when it is set to zero: (units,).
 
     At most `MAX_EXAMPLES` examples, drawn at random, are used.
     """
-    chosen = np.random.default_rng(0).permutation(len(labels))[:MAX_EXAMPLES]
-    features, rows = features[chosen], head.rows_of(labels[chosen])
-    logits = np.ascontiguousarray(head.logits(features).T)  # (classes, examples)
-    whole = _cross_entropy(logits, rows)
+    chosen = np.random.default_rng(0).permutation(len(targets))[:MAX_EXAMPLES]
+    features, loss = features[chosen], objective.loss(head, targets[chosen])
+    logits = np.ascontiguousarray(head.logits(features).T)  # (rows, examples)
+    whole = loss(logits, np.arange(len(chosen)))
     importance = np.zeros(features.shape[1])
     for unit, values in enumerate(np.ascontiguousarray(features.T)):
         if (active := np.flatnonzero(values)).size:
             masked = logits.take(active, axis=1) - np.outer(head.weight[:, unit], values[active])
-            importance[unit] = (_cross_entropy(masked, rows[active]) - whole[active]).sum() / len(rows)
+            importance[unit] = (loss(masked, active) - whole[active]).sum() / len(chosen)
     return importance
 
 
 def reuse(first: np.ndarray, second: np.ndarray) -> tuple[float, float]:
     """The re-use index I¹·I², and its cosine, which does not grow with the size of the importances."""
     units = min(len(first), len(second))
-    product, norms = (
-        float(first[:units] @ second[:units]),
-        float(np.linalg.norm(first) * np.linalg.norm(second)),
-    )
+    product = float(first[:units] @ second[:units])
+    norms = float(np.linalg.norm(first) * np.linalg.norm(second))
     return product, product / norms if norms else np.nan
-
-
-def _cross_entropy(logits: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    shifted = logits - logits.max(0)
-    return np.log(np.exp(shifted).sum(0)) - shifted[rows, np.arange(len(rows))]

@@ -1,69 +1,78 @@
 """The diagnosis of one layer of one run, as a labelled dataset."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from itertools import combinations
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
 
-from pentimento.diagnosis import summary
+from pentimento.core.notices import Code, Notice, notice
+from pentimento.diagnosis.bootstrap import resampled_scores
 from pentimento.diagnosis.importance import reuse
-from pentimento.diagnosis.measure import CURVES, Measured, measure_task
-from pentimento.diagnosis.run import Run
+from pentimento.diagnosis.measure import CURVES, Cell, Measured, measure_task
 from pentimento.diagnosis.settings import Settings
 from pentimento.diagnosis.shared_head import SHARED_CURVES, joint_probe
+from pentimento.diagnosis.split import PARTS
+from pentimento.diagnosis.summary import Curves, summarise
+from pentimento.runs.run import Learned, Run
 
 _CELL = ("task", "phase")
+_OTHER_MEASURES = ("cka", "procrustes_distance", "probe_strength")
+
+
+class LayerDiagnosis(NamedTuple):
+    """The measurements by task and phase, their summaries over tasks, and what to warn of."""
+
+    cells: xr.Dataset
+    summaries: xr.Dataset
+    notices: list[Notice]
 
 
 def diagnose_layer(
     run: Run, settings: Settings, shared: bool, bootstrap: bool, advance: Callable[[], None]
-) -> tuple[xr.Dataset, xr.Dataset, list[str]]:
-    """The per-task measurements, their summaries over tasks, and warnings. `advance` is called after each task.
+) -> LayerDiagnosis:
+    """Diagnose a run whose tasks have one objective. `advance` is called after each task.
 
     With `bootstrap`, each summary `x` comes with `x_low` and `x_high`: its 95% interval over test examples.
     """
-    found = {}
-    for task in run.tasks:
-        found[task.name] = measure_task(run, task, settings, shared)
-        advance()
-    for phase in run.phases if shared else ():
-        for name, correct in joint_probe(run, phase, settings.seed).items():
-            found[name].correct["joint", phase] = correct
-    curves = CURVES + SHARED_CURVES * shared
-    learned = len(run.learned)
-    onsets = np.searchsorted(run.phases, [task.onset for task in run.learned])  # type: ignore[arg-type]
-
-    means = [{key: correct.mean() for key, correct in each.correct.items()} for each in found.values()]
-    accuracy = {curve: _grid(means, curve, run.phases) for curve in curves}
-    cells = xr.Dataset({curve: (_CELL, values) for curve, values in accuracy.items()})
-    for name in ("cka", "procrustes_distance", "probe_strength"):
-        cells[name] = _CELL, _grid([each.values for each in found.values()], name, run.phases)
-    cells["onset"] = "task", [np.nan if task.onset is None else float(task.onset) for task in run.tasks]
-    cells["stand_in"] = "task", [float(each.stand_in) for each in found.values()]
-    cells = cells.assign_coords(task=list(found), phase=run.phases, part=list(summary.PARTS))
-    accuracy = {curve: values[:learned] for curve, values in accuracy.items()}
-    unlearned = [(0, 0), (0, len(found) - learned), (0, 0)]
-    cells["split"] = (
-        ("part", *_CELL),
-        np.pad(summary.split(accuracy, onsets), unlearned, constant_values=np.nan),
-    )
-    cells = cells.assign(_planes(run, found)).assign(_reuse(run, found, accuracy["live"], onsets))
-
-    summaries = _summarise(accuracy, onsets)
+    found, draws = _measure(run, settings, shared, bootstrap, advance)
+    names = CURVES + SHARED_CURVES * shared
+    curves = _curves(run, [each.values for each in found[: len(run.learned)]], names)
+    cells = _cells(run, found, names, curves).assign(_planes(run, found)).assign(_reuse(run, found, curves))
+    summaries = summarise(curves)
     if bootstrap:
-        rng = np.random.default_rng(settings.seed)
-        draws = [_resample(found[task.name], settings.resamples, rng) for task in run.learned]
-        resampled = _summarise({curve: _grid(draws, curve, run.phases, settings.resamples) for curve in curves}, onsets)
-        for name in map(str, resampled):
-            bounds = np.quantile(resampled[name].values, [0.025, 0.975], axis=resampled[name].get_axis_num("draw"))
-            summaries[f"{name}_low"], summaries[f"{name}_high"] = (summaries[name].copy(data=each) for each in bounds)
-    return cells, summaries, _warnings(run, found)
+        summaries = _with_bounds(summaries, summarise(_curves(run, draws, names, settings.resamples)))
+    return LayerDiagnosis(cells, summaries, _notices(run, found))
 
 
-def _grid(tasks: list[dict[tuple[str, int], Any]], name: str, phases: list[int], *draws: int) -> np.ndarray:
-    """(*draws, tasks, phases) from each task's values by (name, phase)."""
+def _measure(
+    run: Run, settings: Settings, shared: bool, bootstrap: bool, advance: Callable[[], None]
+) -> tuple[list[Measured], list[dict[Cell, np.ndarray]]]:
+    """Every task's measurements, and the learned tasks' resampled scores. Tallies are held for one task at a time."""
+    joint = {phase: joint_probe(run, phase, settings.seed) for phase in run.phases if shared}
+    rng, found, draws = np.random.default_rng(settings.seed), [], []
+    for task in run.tasks:
+        tallies, measured = measure_task(run, task, settings, shared)
+        tallies |= {("joint", phase): by_task[task.name] for phase, by_task in joint.items() if task.name in by_task}
+        measured.values |= {cell: task.objective.score_of(each) for cell, each in tallies.items()}
+        found.append(measured)
+        if bootstrap and isinstance(task, Learned):
+            draws.append(resampled_scores(task.objective, tallies, settings.resamples, rng))
+        advance()
+    return found, draws
+
+
+def _curves(run: Run, tasks: Sequence[Mapping[Cell, float | np.ndarray]], names: Sequence[str], *draws: int) -> Curves:
+    onsets = np.searchsorted(run.phases, [task.onset for task in run.learned])
+    scores = {name: _grid(tasks, name, run.phases, *draws) for name in names}
+    return Curves(scores, onsets, run.tasks[0].objective.terms.sign)
+
+
+def _grid(
+    tasks: Sequence[Mapping[Cell, float | np.ndarray]], name: str, phases: Sequence[int], *draws: int
+) -> np.ndarray:
+    """(*draws, tasks, phases) of one measure."""
     grid = np.full((*draws, len(tasks), len(phases)), np.nan)
     for row, values in enumerate(tasks):
         for column, phase in enumerate(phases):
@@ -71,74 +80,61 @@ def _grid(tasks: list[dict[tuple[str, int], Any]], name: str, phases: list[int],
     return grid
 
 
-def _resample(found: Measured, count: int, rng: np.random.Generator) -> dict[tuple[str, int], np.ndarray]:
-    """Accuracies on `count` resamples of the test examples. All curves and phases share each resample."""
-    correct = np.array(list(found.correct.values()), np.float32)  # (curves × phases, examples)
-    examples = correct.shape[1]
-    weights = (np.bincount(rng.integers(examples, size=examples), minlength=examples) for _ in range(count))
-    draws = np.array([correct @ weight.astype(np.float32) for weight in weights], float) / examples
-    return dict(zip(found.correct, draws.T, strict=True))
+def _cells(run: Run, found: Sequence[Measured], names: Sequence[str], curves: Curves) -> xr.Dataset:
+    values = [each.values for each in found]
+    cells = xr.Dataset({name: (_CELL, _grid(values, name, run.phases)) for name in (*names, *_OTHER_MEASURES)})
+    cells["onset"] = "task", [float(task.onset) if isinstance(task, Learned) else np.nan for task in run.tasks]
+    cells["stand_in"] = "task", [float(each.stand_in) for each in found]
+    only_probed = [(0, 0), (0, len(run.tasks) - len(run.learned)), (0, 0)]
+    cells["split"] = ("part", *_CELL), np.pad(curves.split(), only_probed, constant_values=np.nan)
+    return cells.assign_coords(task=[task.name for task in run.tasks], phase=list(run.phases), part=list(PARTS))
 
 
-def _summarise(accuracy: summary.Accuracy, onsets: np.ndarray) -> xr.Dataset:
-    draw = ("draw",) * (accuracy["live"].ndim - 2)
-    parts, curves = summary.split(accuracy, onsets), np.stack(list(accuracy.values()))
-    after = np.where(np.isnan(accuracy["live"]), np.nan, curves)
-    result = xr.Dataset(
-        {
-            "final_split": (("part", *draw), summary.at_end(parts, onsets)),
-            "mean_split": (("part", *draw), summary.after_onset(parts, onsets)),
-            "aligned_split": (("part", *draw, "t"), summary.aligned(parts, onsets)),
-            "aligned": (("curve", *draw, "t"), summary.aligned(curves, onsets)),
-            "final_accuracy": (("curve", *draw), summary.at_end(after, onsets)),
-            "edge": (draw, summary.edge(accuracy, onsets)),
-            "metrics": (("metric", *draw), summary.metrics(accuracy["live"], onsets)),
-        },
-        {"part": list(summary.PARTS), "curve": list(accuracy), "metric": list(summary.METRICS)},
-    )
-    if "joint" in accuracy:
-        result["shared_split"] = (
-            ("shared_part", *draw),
-            summary.at_end(summary.shared_split(accuracy, onsets), onsets),
-        )
-        result = result.assign_coords(shared_part=list(summary.SHARED_PARTS))
-    return result.assign_coords(t=np.arange(result.sizes["t"]) - onsets.max())
+def _with_bounds(summaries: xr.Dataset, resampled: xr.Dataset) -> xr.Dataset:
+    bounds: dict[str, xr.DataArray] = {}
+    for name, draws in resampled.items():
+        low, high = np.quantile(draws.values, [0.025, 0.975], axis=draws.get_axis_num("draw"))
+        bounds |= {f"{name}_low": summaries[name].copy(data=low), f"{name}_high": summaries[name].copy(data=high)}
+    return summaries.assign(bounds)
 
 
-def _planes(run: Run, found: dict[str, Measured]) -> xr.Dataset:
-    most = max(len(task.classes) for task in run.tasks)
+def _planes(run: Run, found: Sequence[Measured]) -> xr.Dataset:
+    """Each task's group means in its own plane, and the groups' names."""
+    groups = [task.objective.groups(task.targets["train"]).names for task in run.tasks]
+    most = max(map(len, groups))
     plane = np.full((len(found), len(run.phases), most, 2), np.nan)
-    names = np.full((len(found), most), "", object)
-    for row, task in enumerate(run.tasks):
-        names[row, : len(task.classes)] = [str(label) for label in task.classes.tolist()]
-        for phase, points in found[task.name].plane.items():
+    for row, each in enumerate(found):
+        for phase, points in each.plane.items():
             plane[row, run.phases.index(phase), : len(points)] = points
+    names = np.array([each + [""] * (most - len(each)) for each in groups], object)
     variables = {"mds": ((*_CELL, "member", "axis"), plane), "class_name": (("task", "member"), names)}
     return xr.Dataset(variables, {"member": np.arange(most)})
 
 
-def _reuse(run: Run, found: dict[str, Measured], live: np.ndarray, onsets: np.ndarray) -> xr.Dataset:
+def _reuse(run: Run, found: Sequence[Measured], curves: Curves) -> xr.Dataset:
     """Each task's unit importances at its onset; and for each pair, I¹·I² and what the later cost the earlier."""
-    vectors = [each.importance for each in found.values() if each.importance is not None]
+    vectors = [each.importance for each in found if each.importance is not None]
     importance = np.full((len(found), max(map(len, vectors))), np.nan)
     for row, vector in enumerate(vectors):
         importance[row, : len(vector)] = vector
-    pairs = np.full((3, len(found), len(found)), np.nan)
+    pairs, live = np.full((3, len(found), len(found)), np.nan), curves.sign * curves.scores["live"]
     for first, second in combinations(range(len(vectors)), 2):
-        if (onset := onsets[second]) > onsets[first]:
+        if (onset := curves.onsets[second]) > curves.onsets[first]:
             cost = live[first, onset - 1] - live[first, onset]
             pairs[:, first, second] = *reuse(vectors[first], vectors[second]), cost
     names = ("reuse", "reuse_cosine", "pair_forgetting")
     result = xr.Dataset({name: (("task", "later_task"), values) for name, values in zip(names, pairs, strict=True)})
     result["importance"] = ("task", "unit"), importance
-    return result.assign_coords(later_task=list(found), unit=np.arange(importance.shape[1]))
+    return result.assign_coords(later_task=[task.name for task in run.tasks], unit=np.arange(importance.shape[1]))
 
 
-def _warnings(run: Run, found: dict[str, Measured]) -> list[str]:
-    warnings = run.warnings + [warning for each in found.values() for warning in each.warnings]
-    if headless := [name for name, each in found.items() if each.stand_in]:
-        which = "any task" if len(headless) == len(run.learned) else ", ".join(f"'{name}'" for name in headless)
-        warnings.append(
-            f"Layer '{run.layer}' has no linear readout for {which}, so the probe fitted at onset stands in."
-        )
-    return warnings
+def _notices(run: Run, found: Sequence[Measured]) -> list[Notice]:
+    headless = [task.name for task, each in zip(run.tasks, found, strict=True) if each.stand_in]
+    return [*run.notices, *(said for each in found for said in each.notices), *stand_in_notices(run, headless)]
+
+
+def stand_in_notices(run: Run, headless: Sequence[str]) -> list[Notice]:
+    """What to say of the tasks, if any, for which a probe stands in."""
+    if len(headless) == len(run.learned):
+        return [notice(Code.NO_HEADS, [run.layer])]
+    return [notice(Code.SOME_HEADS, headless, layer=run.layer)] if headless else []

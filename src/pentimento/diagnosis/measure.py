@@ -4,87 +4,109 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from pentimento.diagnosis.cloud import Cloud
-from pentimento.diagnosis.geometry import class_means, shared_plane
+from pentimento.core.notices import Code, Notice, notice
+from pentimento.diagnosis.geometry import shared_plane
 from pentimento.diagnosis.importance import unit_importance
-from pentimento.diagnosis.probe import fit_probe
 from pentimento.diagnosis.procrustes import align
-from pentimento.diagnosis.readout import Readout
-from pentimento.diagnosis.run import Run, Task
 from pentimento.diagnosis.settings import Settings
+from pentimento.linear.cloud import Cloud
+from pentimento.linear.gaussian import class_means
+from pentimento.linear.readout import Readout
+from pentimento.runs.keys import Key
+from pentimento.runs.run import Learned, Run, Task
 
 CURVES = ("live", "continual", "procrustes", "diagnostic")
+
+Cell = tuple[str, int]
+"""The name of a curve or another measure, and a phase."""
 
 
 @dataclass
 class Measured:
-    """What was found for one task. Keys are (name, phase)."""
+    """What was found for one task."""
 
-    correct: dict[tuple[str, int], np.ndarray] = field(default_factory=dict)  # (test examples,) of bool
-    values: dict[tuple[str, int], float] = field(default_factory=dict)
-    plane: dict[int, np.ndarray] = field(default_factory=dict)  # phase: (classes, 2)
+    values: dict[Cell, float] = field(default_factory=dict)
+    plane: dict[int, np.ndarray] = field(default_factory=dict)  # phase: (groups, 2)
     importance: np.ndarray | None = None
     stand_in: bool = False
-    warnings: list[str] = field(default_factory=list)
+    notices: list[Notice] = field(default_factory=list)
 
 
-def measure_task(run: Run, task: Task, settings: Settings, shared: bool) -> Measured:
-    """Score every readout of `task` at every phase. Test features are only ever predicted from.
+def measure_task(run: Run, task: Task, settings: Settings, shared: bool) -> tuple[dict[Cell, np.ndarray], Measured]:
+    """The tallies of every readout of `task` at every phase, and all else. Test features are only predicted from.
 
     With a `shared` head, the continual and Procrustes readouts choose among the task's own classes.
     """
-    found, means = Measured(), {}
-    train_labels, test_labels = task.labels["train"], task.labels["test"]
-    onset: Cloud | None = None
+    walk = _Walk(run, task, settings, shared)
     for phase in task.phases:
-        train, test = run.both_splits(task, phase)
+        walk.visit(phase)
+    if walk.means:
+        walk.found.plane = dict(zip(walk.means, shared_plane(list(walk.means.values())), strict=True))
+    return walk.tallies, walk.found
+
+
+class _Walk:
+    """One task's way through its phases, and what has to be carried from its onset."""
+
+    onset: Cloud
+    head: Readout  # As at onset.
+    live: Readout  # The latest that the run has given.
+
+    def __init__(self, run: Run, task: Task, settings: Settings, shared: bool) -> None:
+        self.run, self.task, self.settings, self.shared = run, task, settings, shared
+        self.groups = task.objective.groups(task.targets["train"]).numbers
+        self.found = Measured()
+        self.tallies: dict[Cell, np.ndarray] = {}
+        self.means: dict[int, np.ndarray] = {}
+
+    def visit(self, phase: int) -> None:
+        task, (train, test) = self.task, self.run.both_splits(self.task, phase)
         cloud = Cloud(train)
-        probe = fit_probe(cloud, train_labels, seed=settings.seed)
-        predictions = {"diagnostic": probe.predict(test)}
-        found.values["probe_strength", phase] = probe.strength
-        if not probe.converged:
-            found.warnings.append(f"The probe for '{task.name}/{phase}/train' did not converge.")
+        probe = self._probe(phase, cloud, test)
+        if not isinstance(task, Learned) or phase < task.onset:
+            return
         if phase == task.onset:
-            given = run.head(task, phase)
-            live: Readout = given or probe
-            head = live.only(task.classes) if shared else live
-            onset, found.stand_in = cloud, given is None
-            found.importance = unit_importance(head, test, test_labels)
-            found.values["cka", phase], found.values["procrustes_distance", phase] = 1.0, 0.0
-            predictions["procrustes"] = head.predict(test)
-        elif onset is not None:
-            alignment = align(cloud, onset, scaling=settings.scaling)
-            found.values["cka", phase], found.values["procrustes_distance", phase] = (
-                alignment.cka,
-                alignment.distance,
-            )
-            predictions["procrustes"] = head.predict(alignment(test))
-            found.warnings += _cautions(task, onset, cloud)
-        if onset is not None:
-            live = run.head(task, phase) or live
-            predictions |= {"live": live.predict(test), "continual": head.predict(test)}
-            if shared:
-                seen = [other.classes for other in run.learned if other.onset <= phase]  # type: ignore[operator]
-                predictions["live_seen"] = live.only(np.concatenate(seen)).predict(test)
-                predictions["live_within"] = live.only(task.classes).predict(test)
-            means[phase] = class_means(train, train_labels)
-        found.correct |= {(curve, phase): predicted == test_labels for curve, predicted in predictions.items()}
-        del cloud, train, test
-    if means:
-        found.plane = dict(zip(means, shared_plane(list(means.values())), strict=True))
-    return found
+            self._begin(task, cloud, test, probe)
+        else:
+            self._align(phase, cloud, test)
+        self._score_heads(task, phase, test)
+        self.means[phase] = class_means(train, self.groups)
 
+    def _probe(self, phase: int, cloud: Cloud, test: np.ndarray) -> Readout:
+        probe = self.task.objective.fit_probe(cloud, self.task.targets["train"], seed=self.settings.seed)
+        self._score("diagnostic", phase, probe, test)
+        self.found.values["probe_strength", phase] = probe.strength
+        if not probe.converged:
+            self.found.notices.append(notice(Code.NOT_CONVERGED, [str(Key(self.task.name, "train", phase))]))
+        return probe
 
-def _cautions(task: Task, onset: Cloud, now: Cloud) -> list[str]:
-    cautions = []
-    if onset.wide or now.wide:
-        cautions.append(
-            f"Task '{task.name}' has fewer training examples ({now.examples}) than it takes to fix a rotation of its "
-            "features, so the rigid share is not identified. Trust the sum of rigid and deformation."
-        )
-    if now.units != onset.units:
-        cautions.append(
-            f"The width of task '{task.name}' changes from {onset.units} to {now.units}. Its old head is applied as "
-            "if units were added or removed at the end. Procrustes and diagnostic accuracy do not rely on that."
-        )
-    return cautions
+    def _begin(self, task: Learned, cloud: Cloud, test: np.ndarray, probe: Readout) -> None:
+        given = self.run.head(task, task.onset)
+        self.onset, self.live = cloud, given or probe
+        self.head = self.live.only(task.labels) if self.shared else self.live
+        self.found.stand_in = given is None
+        self.found.importance = unit_importance(task.objective, self.head, test, task.targets["test"])
+        self.found.values |= {("cka", task.onset): 1.0, ("procrustes_distance", task.onset): 0.0}
+        self._score("procrustes", task.onset, self.head, test)
+
+    def _align(self, phase: int, cloud: Cloud, test: np.ndarray) -> None:
+        alignment = align(cloud, self.onset, scaling=self.settings.scaling)
+        self.found.values |= {("cka", phase): alignment.cka, ("procrustes_distance", phase): alignment.distance}
+        self._score("procrustes", phase, self.head, alignment(test))
+        notices, name = self.found.notices, [self.task.name]
+        if self.onset.wide or cloud.wide:
+            notices.append(notice(Code.FEW_EXAMPLES, name, examples=cloud.examples))
+        if cloud.units != self.onset.units:
+            notices.append(notice(Code.WIDTH_CHANGES, name, before=self.onset.units, after=cloud.units))
+
+    def _score_heads(self, task: Learned, phase: int, test: np.ndarray) -> None:
+        self.live = self.run.head(task, phase) or self.live
+        self._score("live", phase, self.live, test)
+        self._score("continual", phase, self.head, test)
+        if self.shared:
+            seen = np.concatenate([other.labels for other in self.run.learned if other.onset <= phase])
+            self._score("live_seen", phase, self.live.only(seen), test)
+            self._score("live_within", phase, self.live.only(task.labels), test)
+
+    def _score(self, curve: str, phase: int, readout: Readout, test: np.ndarray) -> None:
+        self.tallies[curve, phase] = self.task.objective.tallies(readout, test, self.task.targets["test"])

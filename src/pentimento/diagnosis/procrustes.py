@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pentimento.diagnosis.cloud import Cloud, as_cloud
+from pentimento.linear.cloud import Cloud, as_cloud
 
 SCALINGS = ("least-squares", "variance")
 

@@ -1,66 +1,50 @@
 """The diagnosis of every layer of every repetition, joined into one result."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import asdict
-from itertools import count
+from collections.abc import Sequence
+from dataclasses import asdict, replace
 
 import numpy as np
 import pandas as pd
 import xarray as xr
-from scipy import stats
 
 from pentimento.core.errors import InputError
+from pentimento.core.intervals import half_width, standard_error
+from pentimento.core.notices import Code, notice
+from pentimento.core.progress import Progress, stepper
 from pentimento.core.results import stamp
-from pentimento.diagnosis.layer import diagnose_layer
-from pentimento.diagnosis.run import Run
+from pentimento.diagnosis.layer import LayerDiagnosis, diagnose_layer
 from pentimento.diagnosis.settings import Settings
-from pentimento.diagnosis.shared_head import is_shared
-from pentimento.diagnosis.sources import readout_layer
+from pentimento.objectives.base import Objective
+from pentimento.runs.checks import check_features
+from pentimento.runs.run import Run
+from pentimento.runs.selection import is_shared, looks_shared, readout_layer, scored_by
+
+Repetitions = Sequence[Sequence[Run]]
+"""For each repetition of an experiment, its layers."""
 
 
 def diagnose_runs(
-    runs: list[list[Run]], settings: Settings, progress: Callable[[int, int], None] | None = None
+    runs: Repetitions, objective: Objective, settings: Settings, progress: Progress | None = None
 ) -> xr.Dataset:
-    """Diagnose repetitions, each a list of layers. Summaries are means over them; see `with_uncertainty`."""
-    layers = [run.layer for run in runs[0]]
-    for other in runs[1:]:
-        if len(other) == len(layers) == 1:
-            other[0].layer = layers[0]
-        elif [run.layer for run in other] != layers:
-            raise InputError(
-                f"{other[0].name} has layers {[run.layer for run in other]}, but {runs[0][0].name} has {layers}."
-            )
+    """Diagnose the tasks that have `objective`. Summaries are means over repetitions; see `with_uncertainty`."""
+    runs = [[scored_by(run, objective) for run in layers] for layers in _with_same_layers(runs)]
     main = readout_layer(runs[0])
     shared = is_shared(main, settings.shared_head)
-    every = [run for repetition in runs for run in repetition]
-    for run in every:  # Find bad input now, not after minutes of fitting.
-        for task in run.tasks:
-            for phase in task.phases:
-                run.both_splits(task, phase)
-    done, total = count(1), sum(len(run.tasks) for run in every)
+    every = [run for layers in runs for run in layers]
+    for run in every:
+        check_features(run)
+    advance = stepper(progress, sum(len(run.tasks) for run in every))
+    found = [[diagnose_layer(run, settings, shared, len(runs) == 1, advance) for run in layers] for layers in runs]
 
-    def advance() -> None:
-        if progress:
-            progress(next(done), total)
-
-    found = [[diagnose_layer(run, settings, shared, len(runs) == 1, advance) for run in each] for each in runs]
-    names = [each[0].name for each in runs]
-    cells = join([join([layer[0] for layer in each], "layer", layers) for each in found], "run", names)
-    summaries = join([join([layer[1] for layer in each], "layer", layers) for each in found], "run", names)
-    for name in ("onset", "class_name"):
-        cells[name] = cells[name].isel(layer=0, drop=True)
-    cells["class_name"] = cells["class_name"].fillna("").astype(str)
-    by_run = {f"{name}_by_run": summaries[name] for name in ("final_split", "mean_split", "aligned")}
-    result = cells.assign(with_uncertainty(summaries)).assign(by_run)
-
-    warnings = [warning for each in found for layer in each for warning in layer[2]]
-    if settings.shared_head is None and not main.notes and main.looks_shared():
-        warnings.append(
-            "The tasks seem to share one head. --shared-head (shared_head=True) sets confusion between tasks apart."
-        )
+    notices = [said for layers in found for layer in layers for said in layer.notices]
+    if settings.shared_head is None and not main.manifest and looks_shared(main):
+        notices.append(notice(Code.LOOKS_SHARED))
+    names = [layers[0].name for layers in runs]
     described = asdict(settings) | {"shared_head": shared, "runs": names}
-    described |= {f"training {name}": value for name, value in main.notes.get("settings", {}).items()}
-    return stamp(result, "diagnosis", described, warnings).assign_attrs(readout_layer=main.layer)
+    if main.manifest:
+        described |= {f"training {name}": value for name, value in main.manifest.settings.items()}
+    result = stamp(_joined(found, names, [run.layer for run in runs[0]]), "diagnosis", described, notices)
+    return result.assign_attrs(objective.terms.attributes(), readout_layer=main.layer)
 
 
 def join(datasets: Sequence[xr.Dataset], axis: str, labels: Sequence[str]) -> xr.Dataset:
@@ -79,10 +63,27 @@ def with_uncertainty(summaries: xr.Dataset) -> xr.Dataset:
         return summaries.isel(run=0, drop=True)
     result = summaries.mean("run")
     for name, values in summaries.items():
-        runs = values.count("run").where(lambda counted: counted > 1)
-        error = np.sqrt(((values - result[name]) ** 2).sum("run") / (runs - 1) / runs)
-        half = error * stats.t.ppf(0.975, runs - 1)
-        result = result.assign(
-            {f"{name}_se": error, f"{name}_low": result[name] - half, f"{name}_high": result[name] + half}
-        )
+        mean, sample = result[name], values.transpose("run", ...).values
+        half = half_width(sample)
+        result[f"{name}_se"] = mean.copy(data=standard_error(sample))
+        result[f"{name}_low"], result[f"{name}_high"] = mean - half, mean + half
     return result
+
+
+def _with_same_layers(runs: Repetitions) -> Repetitions:
+    """Repetitions of a single layer may call it differently, and get the first one's name."""
+    names = [run.layer for run in runs[0]]
+    for other in runs[1:]:
+        if (theirs := [run.layer for run in other]) != names and not len(theirs) == len(names) == 1:
+            raise InputError(f"{other[0].name} has layers {theirs}, but {runs[0][0].name} has {names}.")
+    return [[replace(run, layer=name) for run, name in zip(layers, names, strict=True)] for layers in runs]
+
+
+def _joined(found: Sequence[Sequence[LayerDiagnosis]], runs: Sequence[str], layers: Sequence[str]) -> xr.Dataset:
+    cells = join([join([layer.cells for layer in each], "layer", layers) for each in found], "run", runs)
+    summaries = join([join([layer.summaries for layer in each], "layer", layers) for each in found], "run", runs)
+    for name in ("onset", "class_name"):
+        cells[name] = cells[name].isel(layer=0, drop=True)
+    cells["class_name"] = cells["class_name"].fillna("").astype(str)
+    by_run = {f"{name}_by_run": summaries[name] for name in ("final_split", "mean_split", "aligned")}
+    return cells.assign(with_uncertainty(summaries)).assign(by_run)

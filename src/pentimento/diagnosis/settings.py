@@ -1,8 +1,8 @@
 """The settings of a diagnosis."""
 
 from dataclasses import dataclass
-from numbers import Integral
 
+from pentimento.core.checks import check_seed, whole_number
 from pentimento.core.errors import InputError
 from pentimento.diagnosis.procrustes import SCALINGS
 
@@ -19,8 +19,5 @@ class Settings:
     def __post_init__(self) -> None:
         if self.scaling not in SCALINGS:
             raise InputError(f"scaling is {self.scaling!r}; choose from {', '.join(SCALINGS)}.")
-        for name, least, most in (("resamples", 20, 100_000), ("seed", 0, 2**63)):
-            value = getattr(self, name)
-            if not isinstance(value, Integral) or not least <= int(value) <= most:
-                raise InputError(f"{name} is {value!r}; it must be a whole number from {least} to {most}.")
-            object.__setattr__(self, name, int(value))
+        object.__setattr__(self, "resamples", whole_number("resamples", self.resamples, 20, 100_000))
+        object.__setattr__(self, "seed", check_seed(self.seed))

@@ -2,7 +2,6 @@
 
 # ruff: noqa: E402
 
-import warnings
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -13,16 +12,20 @@ from pentimento.core.errors import InputError, require
 require("avalanche", "avalanche")
 
 import torch
-from avalanche.benchmarks.scenarios import OnlineCLExperience
+from avalanche.benchmarks.scenarios import DatasetExperience, OnlineCLExperience
+from avalanche.benchmarks.utils import AvalancheDataset
 from avalanche.core import SupervisedPlugin
 from avalanche.models import IncrementalClassifier, MultiHeadClassifier, TrainEvalModel
 from avalanche.models.utils import avalanche_forward, is_multi_task_module
+from avalanche.training.templates import SupervisedTemplate
 from avalanche.training.templates.problem_type import SupervisedProblem
 from torch import nn
 from torch.utils.data import DataLoader
 
 from pentimento.core.files import PathLike
-from pentimento.deep.features import OUTPUT, Pool, find_module
+from pentimento.core.notices import Code, notice, warn
+from pentimento.deep.features import OUTPUT, Forward, Pool, find_module
+from pentimento.deep.heads import Head
 from pentimento.deep.recorder import Recorder
 from pentimento.deep.state import kept_randomness
 from pentimento.integrations.masked_head import masked_head
@@ -31,7 +34,7 @@ _BATCH = 128
 
 
 class _Test(NamedTuple):
-    dataset: Any
+    dataset: AvalancheDataset
     task_label: int
 
 
@@ -53,7 +56,7 @@ class RecorderPlugin(SupervisedPlugin):
     def __init__(
         self,
         path: PathLike,
-        test_stream: Sequence[Any],
+        test_stream: Sequence[DatasetExperience],
         *,
         head: str | None = None,
         layers: str | Sequence[str] = (),
@@ -85,30 +88,30 @@ class RecorderPlugin(SupervisedPlugin):
     # Other plugins reset the model before an experience, or correct its head afterwards. So this one goes
     # first, and ends a task only when the next begins or `train` returns.
 
-    def before_training(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+    def before_training(self, strategy: SupervisedTemplate, *args: object, **kwargs: object) -> None:
         strategy.plugins.remove(self)
         strategy.plugins.insert(0, self)
 
-    def before_train_dataset_adaptation(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+    def before_train_dataset_adaptation(self, strategy: SupervisedTemplate, *args: object, **kwargs: object) -> None:
         if self._complete or self._current != _origin(strategy.experience).current_experience:
             self._end(strategy)
         if not is_multi_task_module(strategy.model):
             self._begin(strategy)
 
-    def before_training_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+    def before_training_exp(self, strategy: SupervisedTemplate, *args: object, **kwargs: object) -> None:
         self._begin(strategy)  # Only now can a multi-task model run the new task.
 
-    def after_training_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+    def after_training_exp(self, strategy: SupervisedTemplate, *args: object, **kwargs: object) -> None:
         part, self._parts = strategy.experience, self._parts + 1
         self._complete = (
             not isinstance(part, OnlineCLExperience) or part.is_last_subexp or self._parts == part.sub_stream_length
         )
 
-    def after_training(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+    def after_training(self, strategy: SupervisedTemplate, *args: object, **kwargs: object) -> None:
         if self._complete:
             self._end(strategy)
 
-    def _begin(self, strategy: Any) -> None:
+    def _begin(self, strategy: SupervisedTemplate) -> None:
         if self._current is not None:
             return
         experience = _origin(strategy.experience)
@@ -130,7 +133,7 @@ class RecorderPlugin(SupervisedPlugin):
         )
         self._current = number
 
-    def _end(self, strategy: Any) -> None:
+    def _end(self, strategy: SupervisedTemplate) -> None:
         if self._current is None:
             return
         recorder, name = self._recorder(strategy), f"experience {self._current}"
@@ -138,14 +141,10 @@ class RecorderPlugin(SupervisedPlugin):
             number = int(each.split()[-1])
             forward = self._forward(strategy, number)
             recorder.watch(each, None, None, head=self._readout(strategy, number), forward=forward)
-        if name in recorder.learned:
-            recorder.snapshot()
-        else:
-            with recorder.task(name, None, None):
-                pass
+        recorder.finish(name)
         self._current, self._parts, self._complete = None, 0, False
 
-    def _recorder(self, strategy: Any) -> Recorder:
+    def _recorder(self, strategy: SupervisedTemplate) -> Recorder:
         """A new one each time, since a strategy may replace its model, and checkpoints pickle the plugin."""
         head = self._classifier(strategy)
         layers = [*self._layers, OUTPUT if head is None else f"{head}:input"]
@@ -156,7 +155,7 @@ class RecorderPlugin(SupervisedPlugin):
         self._resume = True
         return recorder
 
-    def _classifier(self, strategy: Any) -> str | None:
+    def _classifier(self, strategy: SupervisedTemplate) -> str | None:
         if self._head is not None:
             return self._head
         if type(strategy).forward is not SupervisedProblem.forward:  # The strategy classifies, as in SLDA.
@@ -168,7 +167,7 @@ class RecorderPlugin(SupervisedPlugin):
                 return names[-1] or OUTPUT
         return None
 
-    def _readout(self, strategy: Any, number: int) -> Any:
+    def _readout(self, strategy: SupervisedTemplate, number: int) -> Head | None:
         """The head that scores experience `number` now, or None if it is not linear."""
         name, arrays = self._classifier(strategy), None
         if name is not None:
@@ -177,14 +176,11 @@ class RecorderPlugin(SupervisedPlugin):
             classifier = strategy.model if name == OUTPUT else find_module(strategy.model, name)
             arrays = masked_head(strategy.model, classifier, partial(self._forward(strategy, number), inputs))
         if arrays is None:
-            warnings.warn(
-                "The strategy's predictions do not come from a linear layer, so a probe stands in, "
-                "and live accuracies differ from Avalanche's. If there is such a layer, name it with head=.",
-                stacklevel=1,
-            )
-        return arrays and (lambda: arrays)
+            warn(notice(Code.HEAD_NOT_LINEAR))
+            return None
+        return lambda: arrays
 
-    def _forward(self, strategy: Any, number: int) -> Any:
+    def _forward(self, strategy: SupervisedTemplate, number: int) -> Forward:
         label = self._test(number).task_label
         return lambda x: avalanche_forward(strategy.model, x, torch.full((len(x),), label, device=x.device))
 
@@ -196,12 +192,12 @@ class RecorderPlugin(SupervisedPlugin):
         return self._tests[number]
 
 
-def _origin(experience: Any) -> Any:
+def _origin(experience: DatasetExperience) -> DatasetExperience:
     """The whole experience that a part of an online stream was cut from."""
     if isinstance(experience, OnlineCLExperience) and (experience := experience.origin_experience) is None:
         raise InputError("This online stream was not cut from experiences, so it has no tasks to record.")
     return experience
 
 
-def _loader(dataset: Any) -> DataLoader[Any]:
+def _loader(dataset: AvalancheDataset) -> DataLoader[object]:
     return DataLoader(dataset.eval(), batch_size=_BATCH, collate_fn=dataset.collate_fn)

@@ -2,10 +2,9 @@
 
 # ruff: noqa: E402
 
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from pentimento.core.errors import InputError, require
 
@@ -14,10 +13,30 @@ require("lightning", "lightning")
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from pentimento.core.files import PathLike
+from pentimento.core.notices import Code, notice, warn
 from pentimento.core.results import check_version
+from pentimento.deep.examples import Data
 from pentimento.deep.features import OUTPUT, Forward, Pool
-from pentimento.deep.heads import Head
-from pentimento.deep.recorder import MANIFEST, Recorder
+from pentimento.deep.heads import Classes, Head
+from pentimento.deep.recorder import Recorder, has_run
+
+FORMAT_VERSION = 1
+
+
+class _Options(TypedDict):
+    layers: str | Sequence[str]
+    pool: Pool
+    max_examples: int | None
+    shared_head: bool | None
+
+
+class _Task(TypedDict):
+    train: Data
+    test: Data
+    head: Head | None
+    classes: Classes | None
+    forward: Forward | None
+    objective: str | None
 
 
 class RecorderCallback(Callback):
@@ -43,14 +62,14 @@ class RecorderCallback(Callback):
         resume: bool = False,
     ) -> None:
         self.path = Path(path)
-        self._options: dict[str, Any] = {
+        self._options: _Options = {
             "layers": layers,
             "pool": pool,
             "max_examples": max_examples,
             "shared_head": shared_head,
         }
-        self._resume = resume or not (self.path / MANIFEST).exists()
-        self._tasks: dict[str, dict[str, Any]] = {}
+        self._resume = resume or not has_run(path)
+        self._tasks: dict[str, _Task] = {}
         self._name: str | None = None
         self._learned: tuple[str, ...] = ()  # When this fit began.
         self._restored: dict[str, Any] | None = None  # The state in this fit's checkpoint.
@@ -59,12 +78,13 @@ class RecorderCallback(Callback):
     def set_task(
         self,
         name: object,
-        train: Any,
-        test: Any,
+        train: Data,
+        test: Data,
         *,
         head: Head | None = None,
-        classes: Any = None,
+        classes: Classes | None = None,
         forward: Forward | None = None,
+        objective: str | None = None,
     ) -> None:
         """Say which task the next `fit` learns. The arguments are those of `Recorder.task`."""
         self._name = str(name)
@@ -74,13 +94,14 @@ class RecorderCallback(Callback):
             "head": head,
             "classes": classes,
             "forward": forward,
+            "objective": objective,
         }
 
     def state_dict(self) -> dict[str, Any]:
-        return {"format_version": 1, "task": self._name, "learned": list(self._learned)}
+        return {"format_version": FORMAT_VERSION, "task": self._name, "learned": list(self._learned)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        check_version("This checkpoint's recorder", state_dict["format_version"], 1)
+        check_version("This checkpoint's recorder", state_dict["format_version"], FORMAT_VERSION)
         self._restored, self._resume = state_dict, True
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -100,7 +121,7 @@ class RecorderCallback(Callback):
             )
         recorder.watch(self._name, **self._tasks[self._name])
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *args: object) -> None:
         if self._restored and not self._trained:
             known = {*self._restored["learned"], self._restored["task"]}
             if later := [name for name in self._learned if name not in known]:
@@ -116,22 +137,15 @@ class RecorderCallback(Callback):
         if not trainer.is_global_zero or (self._name in self._learned and not self._trained):
             return
         if not (self._trained or resumed):
-            warnings.warn(
-                f"fit() took no steps, so task '{self._name}' is not marked as learned. A reused Trainer or "
-                "a checkpoint keeps its count of epochs: raise max_epochs.",
-                stacklevel=1,
-            )
+            warn(notice(Code.NO_STEPS, task=self._name))
             return
         device = pl_module.device  # Lightning has moved it to the CPU by now.
         try:
             recorder = self._recorder(pl_module.to(trainer.strategy.root_device))
-            for name in self._tasks.keys() & {*recorder.learned, self._name}:
-                recorder.watch(name, **self._tasks[name])
-            if self._name in recorder.learned:
-                recorder.snapshot()
-            else:
-                with recorder.task(self._name, None, None):
-                    pass
+            for name, task in self._tasks.items():
+                if name in (*recorder.learned, self._name):
+                    recorder.watch(name, **task)
+            recorder.finish(self._name)
         finally:
             pl_module.to(device)
 

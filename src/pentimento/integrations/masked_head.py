@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
 
 import torch
 from torch import nn
@@ -11,7 +10,7 @@ from pentimento.deep.state import evaluating, kept_randomness
 
 
 def masked_head(
-    model: nn.Module, classifier: nn.Module, run: Callable[[], Any]
+    model: nn.Module, classifier: nn.Module, run: Callable[[], object]
 ) -> tuple[torch.Tensor, torch.Tensor] | None:
     """The `(weight, bias)` that give the logits of `run()` from the input of `classifier`; None if none do.
 
@@ -19,7 +18,7 @@ def masked_head(
     of zeros and that constant as its bias. Avalanche sets inactive logits to −1000, and pads narrow heads
     with zeros, which can win the argmax and so count in its accuracy.
     """
-    calls: list[tuple[Any, torch.Tensor]] = []
+    calls: list[tuple[nn.Module, torch.Tensor]] = []
     with ExitStack() as stack, evaluating(model), kept_randomness(), torch.no_grad():
         for module in classifier.modules():
             if module is classifier or isinstance(module, nn.Linear):

@@ -1,1 +1,1 @@
-"""Arrays in, a readout out."""
+"""Arrays in, readouts out."""

@@ -4,27 +4,17 @@ Repair methods never get the run. They get what this file hands out: a task's tr
 onset, the current task's training features before and after each phase, and the stored examples.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
 
 from pentimento.core.errors import InputError
-from pentimento.diagnosis.probe import fit_probe
-from pentimento.diagnosis.readout import Readout
-from pentimento.diagnosis.run import Run, Task
-from pentimento.repair.drift import Current
-
-
-@dataclass(frozen=True)
-class Onset:
-    """A task that has just been learned, while its training data is still at hand."""
-
-    name: str
-    features: np.ndarray
-    labels: np.ndarray
-    head: Readout
+from pentimento.core.progress import Progress, stepper
+from pentimento.linear.readout import Readout
+from pentimento.repair.method import Current, Onset
+from pentimento.repair.tracker import Tracker
+from pentimento.runs.keys import Key
+from pentimento.runs.run import Learned, Run
 
 
 class Budget:
@@ -34,59 +24,73 @@ class Budget:
     """
 
     def __init__(self, run: Run, seed: int = 0, current: Current | None = None) -> None:
-        self._run, self._seed, self._given = run, seed, current
-        self.old_tasks = [task for task in run.learned if task.onset != run.phases[-1]]
-        self.phases = [phase for phase in run.phases if phase >= run.learned[0].onset]  # type: ignore[operator]
-        steps = pairwise(self.phases) if current is None else ()
-        self._current = {after: (before, self._current_task(before, after)) for before, after in steps}
+        self.run, self._seed, self._given = run, seed, current
+        self._phases = [phase for phase in run.phases if phase >= run.learned[0].onset]
+        steps = pairwise(self._phases) if current is None else ()
+        self._steps = {after: (before, self._current_task(before, after)) for before, after in steps}
         self._widths: dict[int, int] = {}
-        for task in self.old_tasks:
-            self._need(task, self.phases[-1], "to be scored at the last phase")
+        self._stand_ins: dict[str, Readout] = {}
+        for task in run.old_tasks:
+            self._need(task, self._phases[-1], "to be scored at the last phase")
 
-    def onsets(self, phase: int) -> Iterator[Onset]:
-        """The tasks, other than the last, that were learned in `phase`."""
-        for task in self.old_tasks:
-            if task.onset == phase:
-                features, labels = self._features(task, phase), task.labels["train"]
-                head = self._run.head(task, phase) or fit_probe(features, labels, seed=self._seed)
-                if head.weight.shape[1] != features.shape[1]:
-                    self._run.both_splits(task, phase)
-                yield Onset(task.name, features, labels, head)
+    def follow(self, tracker: Tracker, progress: Progress | None = None) -> Tracker:
+        """Take a new `tracker` through every phase, and return it."""
+        advance = stepper(progress, len(self._phases))
+        for phase in self._phases:
+            if tracked := [task for task in self.run.old_tasks if task.onset < phase]:
+                stored = {task.name: self._stored(task, phase, tracker.rows(task.name)) for task in tracked}
+                tracker.advance(self._current(phase), stored)
+            for task in self.run.old_tasks:
+                if task.onset == phase:
+                    tracker.learn(task.name, self._onset(task))
+            advance()
+        return tracker
 
-    def current(self, phase: int) -> Current:
-        """The features of the data being learned in `phase`, before and after."""
+    def old_head(self, task: Learned) -> Readout:
+        """The task's head at onset, or else the probe that stands in for it."""
+        if head := self.run.head(task, task.onset):
+            return head
+        if task.name not in self._stand_ins:
+            features = self._features(task, task.onset)
+            self._stand_ins[task.name] = task.objective.fit_probe(features, task.targets["train"], seed=self._seed)
+        return self._stand_ins[task.name]
+
+    def _onset(self, task: Learned) -> Onset:
+        features, head = self._features(task, task.onset), self.old_head(task)
+        self.run.check_head(task, task.onset, features.shape[1])
+        return Onset(task.objective, features, task.targets["train"], head)
+
+    def _current(self, phase: int) -> Current:
         if self._given is not None:
             return self._given
-        before, task = self._current[phase]
-        features = [self._features(task, each) for each in (before, phase)]
-        return Current(features[0], features[1], task.labels["train"])
+        before, task = self._steps[phase]
+        return Current.of(
+            task.objective, self._features(task, before), self._features(task, phase), task.targets["train"]
+        )
 
-    def exemplars(self, name: str, rows: np.ndarray, phase: int) -> np.ndarray | None:
-        """The features of a task's stored examples, or None if `phase` was not recorded for it."""
-        task = next(task for task in self.old_tasks if task.name == name)
+    def _stored(self, task: Learned, phase: int, rows: np.ndarray) -> np.ndarray | None:
         return self._features(task, phase, rows) if len(rows) and phase in task.phases else None
 
-    def _features(self, task: Task, phase: int, rows: np.ndarray | None = None) -> np.ndarray:
-        features = self._run.features(task, phase, "train", rows)
+    def _features(self, task: Learned, phase: int, rows: np.ndarray | None = None) -> np.ndarray:
+        features = self.run.features(task, phase, "train", rows)
         if (width := self._widths.setdefault(phase, features.shape[1])) != features.shape[1]:
             raise InputError(
-                f"{self._run.name}: '{task.name}/{phase}/train' has {features.shape[1]} units, and another task has "
-                f"{width} in that phase. Repair needs all tasks to come from one layer."
+                f"{self.run.name}: '{Key(task.name, 'train', phase)}' has {features.shape[1]} units, and another task "
+                f"has {width} in that phase. Repair needs all tasks to come from one layer."
             )
         return features
 
-    def _current_task(self, before: int, after: int) -> Task:
+    def _current_task(self, before: int, after: int) -> Learned:
         """The task learned in this step; else the next, if its recording has begun; else the latest."""
-        onsets = [(task, task.onset) for task in self._run.learned if task.onset is not None]
-        coming = [task for task, onset in onsets if onset >= after][:1]
-        latest = [task for task, onset in onsets if onset <= before][-1]
+        coming = [task for task in self.run.learned if task.onset >= after][:1]
+        latest = [task for task in self.run.learned if task.onset <= before][-1]
         task = coming[0] if coming and (coming[0].onset == after or before in coming[0].phases) else latest
         for phase in (before, after):
             self._need(task, phase, "before and after each phase of learning it")
         return task
 
-    def _need(self, task: Task, phase: int, why: str) -> None:
+    def _need(self, task: Learned, phase: int, why: str) -> None:
         if phase not in task.phases:
-            raise InputError(
-                f"{self._run.name}: '{task.name}/{phase}/train' is missing. Repair needs a task's features {why}."
+            raise self.run.arrays.error(
+                Key(task.name, "train", phase), f"is missing. Repair needs a task's features {why}"
             )

@@ -1,6 +1,7 @@
 """Repaired readouts in the shape of the heads that they replace."""
 
 import json
+from collections.abc import Mapping
 
 import numpy as np
 import xarray as xr
@@ -8,25 +9,33 @@ from safetensors.numpy import save_file
 
 from pentimento.core.errors import InputError
 from pentimento.core.files import PathLike, atomic
-from pentimento.diagnosis.readout import Readout
+from pentimento.linear.readout import Readout, resized
+from pentimento.objectives.base import Objective
 
 FORMAT_VERSION = 1
 _NEVER = -1e4  # A logit that never wins, and that float16 can hold.
 
 
-def as_head(readout: Readout, classes: np.ndarray, rows: int) -> tuple[np.ndarray, np.ndarray]:
-    """`weight` and `bias` for a head of `rows` rows that stand for `classes`; one row is a two-class logit."""
-    weight, bias = np.zeros((len(classes), readout.weight.shape[1])), np.full(len(classes), _NEVER)
-    known = np.isin(classes, readout.classes)
-    sources = readout.rows_of(classes[known])
-    weight[known], bias[known] = readout.weight[sources], readout.bias[sources]
-    return (np.diff(weight, axis=0), np.diff(bias)) if rows == 1 else (weight, bias)
+def like_head(new: Readout, old: Readout, objective: Objective, *, single_logit: bool) -> Readout:
+    """`new` with the rows of `old`, in their order. If `old` was a `single_logit` for two classes, so is this.
+
+    Of the rows that the task does not use, a class is made to lose, and any other output stays as it was.
+    """
+    weight, bias = resized(old.weight, new.weight.shape[1]), old.bias.copy()
+    if objective.exclusive:
+        weight[:], bias[:] = 0, _NEVER
+    rows = old.rows_of(new.classes)
+    weight[rows], bias[rows] = new.weight, new.bias
+    if single_logit and objective.exclusive:
+        weight, bias = np.diff(weight, axis=0), np.diff(bias)
+    return Readout(weight, bias, old.classes)
 
 
 def save_heads(result: xr.Dataset, path: PathLike) -> None:
     """Write the repaired heads of a result as safetensors: `<task>.weight` and `<task>.bias`, in float32.
 
-    Rows are in the order of the original heads. The metadata's `classes` is JSON: each task's row labels.
+    Rows are in the order of the original heads. The metadata's `classes` is JSON: for each task, the class
+    or the column of the targets that each row stands for.
     """
     if "classes" not in getattr(result, "attrs", {}):
         raise InputError("save_heads takes the result of realign, or of diagnose_finetuning with new_data.")
@@ -41,12 +50,12 @@ def save_heads(result: xr.Dataset, path: PathLike) -> None:
         save_file(tensors, temporary, metadata)
 
 
-def heads_dataset(heads: dict[str, tuple[np.ndarray, np.ndarray]], classes: dict[str, np.ndarray]) -> xr.Dataset:
+def heads_dataset(heads: Mapping[str, Readout]) -> xr.Dataset:
     """Heads by task as `weight` (task, row, feature) and `bias` (task, row), padded with NaN."""
-    rows, units = np.max([weight.shape for weight, _ in heads.values()], axis=0)
+    rows, units = np.max([head.weight.shape for head in heads.values()], axis=0)
     weights, biases = np.full((len(heads), rows, units), np.nan), np.full((len(heads), rows), np.nan)
-    for at, (weight, bias) in enumerate(heads.values()):
-        weights[at, : len(weight), : weight.shape[1]], biases[at, : len(bias)] = weight, bias
-    labels = json.dumps({name: each.tolist() for name, each in classes.items()})
+    for at, head in enumerate(heads.values()):
+        weights[at, : len(head.weight), : head.weight.shape[1]], biases[at, : len(head.bias)] = head.weight, head.bias
+    labels = json.dumps({name: head.classes.tolist() for name, head in heads.items()})
     variables = {"weight": (("task", "row", "feature"), weights), "bias": (("task", "row"), biases)}
     return xr.Dataset(variables, {"task": list(heads)}, {"classes": labels})

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from pentimento.core.results import settings_of
@@ -83,7 +84,7 @@ def _losses(result: xr.Dataset) -> Figure:
     return figure
 
 
-def _draw_by_width(axis: Any, values: xr.DataArray, **style: Any) -> None:
+def _draw_by_width(axis: Axes, values: xr.DataArray, **style: Any) -> None:
     groups = values.to_series().groupby(values["width"].values)
     means = groups.mean()
     axis.errorbar(means.index, means, np.nan_to_num(groups.sem()), capsize=3, **style)

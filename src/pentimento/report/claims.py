@@ -3,6 +3,7 @@
 import pandas as pd
 import xarray as xr
 
+from pentimento.core.verdicts import FAILS, HOLDS, holds_in_part
 from pentimento.report.page import format_cell
 
 
@@ -26,8 +27,8 @@ def claims_table(result: xr.Dataset) -> pd.DataFrame:
 def verdict_counts(result: xr.Dataset) -> str:
     """One sentence that counts the verdicts."""
     verdicts = [str(verdict) for verdict in result["claim_verdict"].values]
-    holds, fails = verdicts.count("holds"), verdicts.count("does not hold")
-    partly = sum(verdict.startswith("holds only") for verdict in verdicts)
+    holds, fails = verdicts.count(HOLDS), verdicts.count(FAILS)
+    partly = sum(map(holds_in_part, verdicts))
     rest = len(verdicts) - holds - fails - partly
     undecided = f" These runs cannot decide {rest}." if rest else ""
     return (

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import xarray as xr
 
+from pentimento.core.terms import terms_of
 from pentimento.report import diagnosis_figures as draw
 from pentimento.report import diagnosis_tables as tables
 from pentimento.report.page import Folded, Page, Plot, Section
@@ -29,21 +30,21 @@ def page(result: xr.Dataset) -> Page:
 
 
 def _curves(result: xr.Dataset) -> Section:
-    runs = result.sizes["run"]
+    runs, unit = result.sizes["run"], terms_of(result).unit
     bands = f"standard errors over {runs} repetitions" if runs > 1 else tables.interval_kind(result)
     caption = (
-        f"Test accuracy in layer '{result.attrs['readout_layer']}', averaged over tasks after aligning them to their "
+        f"Test {unit} in layer '{result.attrs['readout_layer']}', averaged over tasks after aligning them to their "
         f"onset. Fewer tasks reach the points far from zero. Bands are {bands}."
     )
-    return Section("Accuracy over time", [Plot("curves", draw.curves_figure(result), caption)])
+    return Section(f"{unit[0].upper()}{unit[1:]} over time", [Plot("curves", draw.curves_figure(result), caption)])
 
 
 def _split(result: xr.Dataset) -> Section:
-    edge = 100 * float(tables.headline(result)["edge"])
+    edge = terms_of(result).change(float(tables.headline(result)["edge"]))
     caption = "The three parts add up to the loss. A part is negative where its step made things worse."
     text = (
         f"Brackets give {tables.interval_kind(result)}. Each curve's loss is counted from its own value at onset, "
-        f"where the probe's edge over the head is {edge:+z.1f} points; that edge is in no part."
+        f"where the probe's edge over the head is {edge}; that edge is in no part."
     )
     return Section(
         "Where the loss went",
@@ -53,10 +54,10 @@ def _split(result: xr.Dataset) -> Section:
 
 def _geometry(result: xr.Dataset) -> Section:
     caption = (
-        "Class means by classical multidimensional scaling. Each row shares one space over all its phases, and "
-        "grey marks where the means were at onset."
+        f"The mean features of each {terms_of(result).group}, by classical multidimensional scaling. Each row shares "
+        "one space over all its phases, and grey marks where the means were at onset."
     )
-    return Section("How the classes moved", [Plot("mds", draw.mds_figure(result), caption)])
+    return Section("How the features moved", [Plot("mds", draw.mds_figure(result), caption)])
 
 
 def _tasks(result: xr.Dataset) -> Section:
@@ -69,11 +70,10 @@ def _tasks(result: xr.Dataset) -> Section:
 
 
 def _matrix(result: xr.Dataset) -> Section:
-    caption = "Live accuracy of each task after each phase" + (
-        ", in the first run." if result.sizes["run"] > 1 else "."
-    )
+    unit, which = terms_of(result).unit, ", in the first run" * (result.sizes["run"] > 1)
+    caption = f"Live {unit} of each task after each phase{which}."
     return Section(
-        "The accuracy matrix",
+        f"The {unit} matrix",
         [Plot("matrix", draw.matrix_figure(result), caption), tables.metric_table(result)],
     )
 
@@ -82,10 +82,11 @@ def _reuse(result: xr.Dataset) -> list[Section]:
     pairs = tables.pair_table(result)
     if pairs.empty:
         return []
+    terms = terms_of(result)
     text = (
-        "A unit's importance to a task is the rise in that task's cross-entropy, at its onset, when the unit is "
+        f"A unit's importance to a task is the rise in that task's {terms.loss}, at its onset, when the unit is "
         "masked. I¹·I² is large when a later task leans on the units that an earlier one needed (Lee et al. 2022). "
-        "Forgetting is the live accuracy that the earlier task lost in the phase that taught the later one."
+        f"Forgetting is what the earlier task lost in live {terms.unit}, in the phase that taught the later one."
     )
     plot = Plot("reuse", draw.reuse_figure(result), "Each point is one pair of tasks.")
     return [Section("Re-use of units", [text, plot, Folded("Every pair", pairs) if len(pairs) > 10 else pairs])]

@@ -1,14 +1,27 @@
 """The figures of a diagnosis."""
 
-from typing import Any
-
 import numpy as np
 import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from pentimento.report.diagnosis_tables import PART_NAMES, headline
-from pentimento.report.style import BLUE, GREEN, GREY, ORANGE, PALETTE, PURPLE, SKY, VERMILION, panels, plain
+from pentimento.core.terms import ACCURACY, Terms, terms_of
+from pentimento.report.diagnosis_tables import PART_NAMES, headline, probe_scores
+from pentimento.report.style import (
+    BLUE,
+    GREEN,
+    GREY,
+    ORANGE,
+    PALETTE,
+    PURPLE,
+    SKY,
+    VERMILION,
+    panels,
+    plain,
+    squeeze_negatives,
+)
 
 CURVE_STYLES = {
     "diagnostic": ("diagnostic: a new probe", GREEN, "o"),
@@ -21,8 +34,10 @@ PART_COLOURS = {"rigid": BLUE, "deformation": ORANGE, "forgotten": "#333333"}
 _MARKERS = "os^Dv<>PX"
 
 
-def draw_curves(axis: Any, values: xr.DataArray, low: xr.DataArray, high: xr.DataArray) -> None:
-    """Accuracy by (curve, t) in a band. The live curve is left out where it is the continual one."""
+def draw_curves(
+    axis: Axes, values: xr.DataArray, low: xr.DataArray, high: xr.DataArray, terms: Terms = ACCURACY
+) -> None:
+    """Scores by (curve, t) in a band. The live curve is left out where it is the continual one."""
     t = values["t"].values
     lines = [(curve, t >= 0, *style) for curve, style in CURVE_STYLES.items() if curve in values["curve"]]
     if "live" in values["curve"] and np.allclose(
@@ -36,28 +51,29 @@ def draw_curves(axis: Any, values: xr.DataArray, low: xr.DataArray, high: xr.Dat
             axis.plot(t[shown], middle, color=colour, marker=marker, markersize=4, label=label)
             axis.fill_between(t[shown], bottom, top, color=colour, alpha=0.15, linewidth=0)
     axis.axvline(0, color=GREY, linewidth=0.6, linestyle=":")
-    axis.set(xlabel="phases since the task was learned", ylabel="test accuracy")
+    axis.set(xlabel="phases since the task was learned", ylabel=f"test {terms.unit}")
+    squeeze_negatives(axis, terms)
     axis.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axis.legend(frameon=False, fontsize=8)
 
 
-def draw_split(axis: Any, split: xr.DataArray, places: np.ndarray) -> None:
-    """Stacked bars of `split` (part, place) in points. Negative parts hang below zero, and a dot marks the sum."""
+def draw_split(axis: Axes, split: xr.DataArray, places: np.ndarray, terms: Terms = ACCURACY) -> None:
+    """Stacked bars of `split` (part, place). Negative parts hang below zero, and a dot marks the sum."""
     above, below = np.zeros(len(places)), np.zeros(len(places))
     for part, colour in PART_COLOURS.items():
-        height = 100 * split.sel(part=part).fillna(0).values
+        height = terms.factor * split.sel(part=part).fillna(0).values
         axis.bar(places, height, 0.7, np.where(height < 0, below, above), color=colour, label=PART_NAMES[part])
         above, below = above + height.clip(min=0), below + height.clip(max=0)
-    total = 100 * split.sel(part="lost").values
+    total = terms.factor * split.sel(part="lost").values
     axis.plot(places, total, "o", color="white", markeredgecolor="black", markersize=5, label=PART_NAMES["lost"])
     axis.axhline(0, color="black", linewidth=0.6)
-    axis.set_ylabel("points of accuracy lost")
+    axis.set_ylabel(f"{terms.measure} lost")
     axis.use_sticky_edges = False
     axis.legend(frameon=False, fontsize=8, ncols=2, loc="lower center", bbox_to_anchor=(0.5, 1))
 
 
-def draw_means(axis: Any, onset: np.ndarray, now: np.ndarray, names: list[str]) -> None:
-    """Up to 50 class means, (classes, 2), each joined to where it was at onset."""
+def draw_means(axis: Axes, onset: np.ndarray, now: np.ndarray, names: list[str]) -> None:
+    """Up to 50 group means, (groups, 2), each joined to where it was at onset."""
     for at, name in enumerate(names[:50]):
         axis.plot(*np.transpose([onset[at], now[at]]), ".-", color="#d0d0d0", linewidth=0.7, zorder=0)
         axis.plot(*now[at], _MARKERS[at % len(_MARKERS)], color=PALETTE[at % 7], label=plain(name[:24]))
@@ -71,7 +87,7 @@ def curves_figure(result: xr.Dataset) -> Figure:
     if "aligned_se" in main:
         low, high = values - main["aligned_se"], values + main["aligned_se"]
     figure, (axis,) = panels(size=(7.5, 3.8))
-    draw_curves(axis, values, low, high)
+    draw_curves(axis, values, low, high, terms_of(result))
     return figure
 
 
@@ -79,7 +95,7 @@ def split_figure(result: xr.Dataset) -> Figure:
     """The three parts against phases since onset."""
     figure, (axis,) = panels(size=(7.5, 3.4))
     split = headline(result)["aligned_split"].sel(t=slice(1, None))
-    draw_split(axis, split, split["t"].values)
+    draw_split(axis, split, split["t"].values, terms_of(result))
     axis.set_xlabel("phases since the task was learned")
     axis.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     return figure
@@ -88,19 +104,19 @@ def split_figure(result: xr.Dataset) -> Figure:
 def layers_figure(result: xr.Dataset) -> Figure:
     """What a probe reads from each layer at onset and at the end, and each layer's split."""
     figure, (left, right) = panels(1, 2, (4.8, 4))
-    places, now = np.arange(result.sizes["layer"]), result["final_accuracy"].sel(curve="diagnostic")
-    left.plot(places, now + result["final_split"].sel(part="forgotten"), "o--", color=GREY, label="at onset")
+    places, terms, (onset, now) = np.arange(result.sizes["layer"]), terms_of(result), probe_scores(result)
+    left.plot(places, onset, "o--", color=GREY, label="at onset")
     left.plot(places, now, "s-", color=GREEN, label="at the end")
-    left.set_ylabel("accuracy of a new probe")
+    left.set_ylabel(f"{terms.unit} of a new probe")
     left.legend(frameon=False, fontsize=8)
-    draw_split(right, result["final_split"], places)
+    draw_split(right, result["final_split"], places, terms)
     for axis in (left, right):
         axis.set_xticks(places, [plain(name) for name in result["layer"].values], rotation=35, ha="right", fontsize=8)
     return figure
 
 
 def mds_figure(result: xr.Dataset, tasks: int = 2) -> Figure:
-    """Class means of the first tasks of the first run: at onset, about halfway, and at the end."""
+    """Group means of the first tasks of the first run: at onset, about halfway, and at the end."""
     first = headline(result).isel(run=0)
     planes = {str(name): first["mds"].sel(task=name).dropna("phase", how="all") for name in first["task"].values}
     planes = dict([(name, plane) for name, plane in planes.items() if plane.sizes["phase"] > 1][:tasks])
@@ -118,14 +134,17 @@ def mds_figure(result: xr.Dataset, tasks: int = 2) -> Figure:
 
 
 def matrix_figure(result: xr.Dataset) -> Figure:
-    """Live accuracy by task and phase, in the first run."""
+    """Live scores by task and phase, in the first run."""
     live = headline(result)["live"].isel(run=0).dropna("task", how="all").dropna("phase", how="all")
     tasks, phases = live.shape
     figure, (axis,) = panels(size=(min(2.6 + 0.5 * phases, 10), min(1.2 + 0.32 * tasks, 8)))
-    figure.colorbar(axis.imshow(live, cmap="cividis", vmin=0, vmax=1, aspect="auto"), label="accuracy")
+    terms, shade = terms_of(result), Normalize(0, max(1, float(live.max())))
+    image = axis.imshow(live, cmap="cividis", norm=shade, aspect="auto")
+    figure.colorbar(image, label=terms.unit, extend="min" if live.min() < 0 else "neither")
     for (row, column), value in np.ndenumerate(live.values if max(live.shape) <= 15 else np.empty((0, 0))):
         if value == value:
-            axis.text(column, row, f"{value:.2f}", ha="center", va="center", size=8, c="k" if value > 0.55 else "w")
+            text, ink = f"{value:z.2f}" if abs(value) < 10 else f"{value:.0f}", "k" if shade(value) > 0.55 else "w"
+            axis.text(column, row, text, ha="center", va="center", size=8, c=ink)
     rows, columns = (range(0, count, 1 + count // 25) for count in live.shape)
     axis.set_yticks(rows, [plain(name[:30]) for name in live["task"].values[rows]])
     axis.set_xticks(columns, live["phase"].values[columns])
@@ -135,14 +154,14 @@ def matrix_figure(result: xr.Dataset) -> Figure:
 
 def reuse_figure(result: xr.Dataset) -> Figure:
     """Each pair's forgetting against its re-use index, raw and as a cosine."""
-    main = headline(result)
+    main, terms = headline(result), terms_of(result)
     figure, axes = panels(1, 2, sharey=True)
     for axis, name, label in zip(
         axes, ("reuse", "reuse_cosine"), ("re-use index I¹·I²", "cosine of I¹ and I²"), strict=True
     ):
-        axis.scatter(main[name].values, 100 * main["pair_forgetting"].values, s=16, color=BLUE, alpha=0.7)
+        axis.scatter(main[name].values, terms.factor * main["pair_forgetting"].values, s=16, color=BLUE, alpha=0.7)
         axis.axhline(0, color=GREY, linewidth=0.6)
         axis.set_xlabel(label)
         axis.xaxis.set_major_locator(MaxNLocator(4))
-    axes[0].set_ylabel("points the earlier task lost")
+    axes[0].set_ylabel(f"{terms.measure} that the earlier task lost")
     return figure

@@ -3,6 +3,8 @@
 import pandas as pd
 import xarray as xr
 
+from pentimento.core.terms import Terms, terms_of
+
 CURVES = ["live", "continual", "procrustes", "diagnostic"]
 SHARED_CURVES = ["live_seen", "live_within", "joint"]
 PART_NAMES = {
@@ -18,7 +20,7 @@ _SHARED_NAMES = {
     "head_change": "of the loss within, from the head's own change",
 }
 _METRIC_NAMES = {
-    "average_accuracy": "Average accuracy: all tasks, at the end",
+    "average_accuracy": "Average {unit}: all tasks, at the end",
     "backward_transfer": "Backward transfer: last minus onset",
     "forgetting_from_onset": "Forgetting from onset: onset minus last (as in Avalanche)",
     "forgetting_from_best": "Forgetting from best: best before the end minus last (Chaudhry et al.)",
@@ -38,42 +40,65 @@ def interval_kind(result: xr.Dataset) -> str:
 
 def answer(result: xr.Dataset) -> list[str]:
     """How much was lost, and how much of that is still in the network."""
-    main = headline(result)
-    lost, rigid, deformation, forgotten = (100 * float(main["final_split"].sel(part=part)) for part in PART_NAMES)
-    end = 100 * float(main["final_accuracy"].sel(curve="continual"))
-    kept, span = rigid + deformation, f"from {end + lost:.1f}% when just learned to {end:.1f}% at the end"
-    if lost < 0.05:
-        sentences = [f"Earlier tasks lost no accuracy under their own readouts: they went {span}."]
-    else:
-        still = (
-            f"{kept:.1f} of those points ({kept / lost:.0%}) are"
-            if 0 < kept < lost
-            else "All of that is"
-            if kept > 0
-            else "None of that is"
-        )
-        sentences = [
-            f"Earlier tasks lost {lost:.1f} points of accuracy, {span}. {still} still in the network.",
-            f"Rigid misalignment accounts for {rigid:.1f} points: the features turned and shifted under the old "
-            f"readouts. Deformation accounts for {deformation:.1f}: they changed shape, but a new linear readout "
-            f"still finds the classes. True forgetting, which no linear readout wins back, is {forgotten:.1f}.",
-        ]
-        if float(main["final_split_low"].sel(part="lost")) <= 0:
-            sentences.append("The loss is within the uncertainty of the measurement.")
-    if "shared_split" in main:
-        total, within, confusion = (
-            100 * float(main["shared_split"].sel(shared_part=part)) for part in list(_SHARED_NAMES)[:3]
-        )
-        now, joint = (100 * float(main["final_accuracy"].sel(curve=curve)) for curve in ("live_seen", "joint"))
-        sentences = [
-            f"Over all classes seen so far, earlier tasks lost {total:.1f} points: {confusion:.1f} to "
-            "confusion between "
-            f"tasks and {within:.1f} within their own task. The shared head scores {now:.1f}% on them, where one "
-            f"probe over all classes scores {joint:.1f}%.",
-            "Choosing only among a task's own classes, with the head as it was at onset: " + sentences[0],
-            *sentences[1:],
-        ]
+    main, terms = headline(result), terms_of(result)
+    sentences = _own_readouts(main, terms)
+    if "shared_split" not in main:
+        return sentences
+    within_task = "Choosing only among a task's own classes, with the head as it was at onset: "
+    return [_all_classes(main, terms), within_task + sentences[0], *sentences[1:]]
+
+
+def at_end(result: xr.Dataset, curve: str) -> float:
+    """The earlier tasks' mean score at the last phase, in the headline layer."""
+    return float(headline(result)["final_accuracy"].sel(curve=curve))
+
+
+def probe_scores(result: xr.Dataset) -> tuple[xr.DataArray, xr.DataArray]:
+    """What a probe reads of the earlier tasks, at their onset and at the end."""
+    now = result["final_accuracy"].sel(curve="diagnostic", drop=True)
+    return now + terms_of(result).sign * result["final_split"].sel(part="forgotten", drop=True), now
+
+
+def _own_readouts(main: xr.Dataset, terms: Terms) -> list[str]:
+    lost, rigid, deformation, forgotten = (float(main["final_split"].sel(part=part)) for part in PART_NAMES)
+    end = float(main["final_accuracy"].sel(curve="continual"))
+    span = f"from {terms.level(end + terms.sign * lost)} when just learned to {terms.level(end)} at the end"
+    if lost < 0.0005:
+        nothing = f"no {terms.unit}" if terms.percent else f"nothing in {terms.unit}"
+        return [f"Earlier tasks lost {nothing} under their own readouts: they went {span}."]
+    still = _share_kept(lost, rigid + deformation, terms) if terms.percent else _probe_reads(main, terms)
+    sentences = [
+        f"Earlier tasks lost {terms.quantity(lost)}, {span}. {still}",
+        f"Rigid misalignment accounts for {terms.change(rigid)}: the features turned and shifted under the old "
+        f"readouts. Deformation accounts for {terms.amount(deformation)}: they changed shape, but a new linear "
+        f"readout still finds the answers. True forgetting, which no linear readout wins back, is "
+        f"{terms.amount(forgotten)}.",
+    ]
+    if float(main["final_split_low"].sel(part="lost")) <= 0:
+        sentences.append("The loss is within the uncertainty of the measurement.")
     return sentences
+
+
+def _share_kept(lost: float, kept: float, terms: Terms) -> str:
+    if 0 < kept < lost:
+        return f"{terms.amount(kept)} of those points ({kept / lost:.0%}) are still in the network."
+    return f"{'All' if kept > 0 else 'None'} of that is still in the network."
+
+
+def _probe_reads(main: xr.Dataset, terms: Terms) -> str:
+    """A share of the loss would flatter a score that can fall without bound, so the probe's own scores are given."""
+    onset, now = (terms.level(float(score)) for score in probe_scores(main))
+    return f"What is still in the network gives a new readout {now}, against {onset} at onset."
+
+
+def _all_classes(main: xr.Dataset, terms: Terms) -> str:
+    total, within, confusion = (float(main["shared_split"].sel(shared_part=part)) for part in list(_SHARED_NAMES)[:3])
+    now, joint = (terms.level(float(main["final_accuracy"].sel(curve=curve))) for curve in ("live_seen", "joint"))
+    return (
+        f"Over all classes seen so far, earlier tasks lost {terms.change(total)}: {terms.amount(confusion)} to "
+        f"confusion between tasks and {terms.amount(within)} within their own task. The shared head scores {now} on "
+        f"them, where one probe over all classes scores {joint}."
+    )
 
 
 def records(result: xr.Dataset) -> pd.DataFrame:
@@ -85,33 +110,36 @@ def records(result: xr.Dataset) -> pd.DataFrame:
 
 
 def split_table(result: xr.Dataset) -> pd.DataFrame:
-    """The split in points of accuracy, at the last phase and on average."""
+    """The split at the last phase and on average."""
     main = headline(result)
     columns = {
-        "at the last phase": _points(main, "final_split"),
-        "mean after onset": _points(main, "mean_split"),
+        "at the last phase": _with_intervals(main, "final_split"),
+        "mean after onset": _with_intervals(main, "mean_split"),
     }
-    return pd.DataFrame({"points of accuracy": list(PART_NAMES.values())} | columns)
+    return pd.DataFrame({terms_of(result).measure: list(PART_NAMES.values())} | columns)
 
 
 def shared_table(result: xr.Dataset) -> pd.DataFrame:
     """Confusion between tasks apart from the loss within them."""
-    points = _points(headline(result), "shared_split")
-    return pd.DataFrame({"points of accuracy": list(_SHARED_NAMES.values()), "at the last phase": points})
+    points = _with_intervals(headline(result), "shared_split")
+    return pd.DataFrame({terms_of(result).measure: list(_SHARED_NAMES.values()), "at the last phase": points})
 
 
 def metric_table(result: xr.Dataset) -> pd.DataFrame:
-    """The field's usual summaries of the accuracy matrix."""
-    return pd.DataFrame({"metric": list(_METRIC_NAMES.values()), "points": _points(headline(result), "metrics")})
+    """The field's usual summaries of the matrix of live scores."""
+    terms = terms_of(result)
+    names = [name.format(unit=terms.unit) for name in _METRIC_NAMES.values()]
+    values = _with_intervals(headline(result), "metrics")
+    return pd.DataFrame({"metric": names, "points" if terms.percent else terms.unit: values})
 
 
 def layer_table(result: xr.Dataset) -> pd.DataFrame:
     """The split at the last phase in each layer, beside what a probe reads from it."""
     table = result["final_split"].transpose("layer", "part").to_pandas()
     assert isinstance(table, pd.DataFrame)
-    now = result["final_accuracy"].sel(curve="diagnostic").values
-    table.insert(0, "probe at onset", now + table["forgotten"])
-    table.insert(1, "probe at the end", now)
+    onset, now = probe_scores(result)
+    table.insert(0, "probe at onset", onset.values)
+    table.insert(1, "probe at the end", now.values)
     table["readout"] = ["probe" if probe else "head" for probe in result["stand_in"].max(["run", "task"]).values]
     return table.reset_index()
 
@@ -127,7 +155,7 @@ def task_tables(result: xr.Dataset) -> dict[str, pd.DataFrame]:
 
 
 def last_phase_table(result: xr.Dataset) -> pd.DataFrame:
-    """One row for each task: its accuracy at onset, and the measurements at its last phase."""
+    """One row for each task: its score at onset, and the measurements at its last phase."""
     shown = [
         "continual",
         "procrustes",
@@ -159,6 +187,7 @@ def pair_table(result: xr.Dataset) -> pd.DataFrame:
     return table.drop(columns=["run"] * (result.sizes["run"] == 1)).rename(columns=names)
 
 
-def _points(result: xr.Dataset, name: str) -> list[str]:
-    rows = zip(*(100 * result[name + end].values for end in ("", "_low", "_high")), strict=True)
-    return [f"{value:z.1f} ({low:z.1f} to {high:z.1f})" for value, low, high in rows]
+def _with_intervals(result: xr.Dataset, name: str) -> list[str]:
+    amount = terms_of(result).amount
+    rows = zip(*(result[name + end].values for end in ("", "_low", "_high")), strict=True)
+    return [f"{amount(value)} ({amount(low)} to {amount(high)})" for value, low, high in rows]

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 import xarray as xr
 from matplotlib import colormaps
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from pentimento.report.simulation import FLOOR, similarity_colours
-from pentimento.report.style import BLUE, GREY, ORANGE, PALETTE, VERMILION, panels
+from pentimento.report.style import BLUE, GREY, ORANGE, PALETTE, VERMILION, Colours, panels
 
 _CROSSES = 14  # On each curve.
 _JUST_AFTER = 30_000  # Steps.
@@ -158,10 +159,10 @@ def _quantity(curve: str) -> str:
     return curve.replace(" error", " task's error").removesuffix(" specialised")
 
 
-def _grid(result: xr.Dataset, columns: int, **shared: Any) -> tuple[Figure, Any, Any]:
+def _grid(result: xr.Dataset, columns: int, **shared: Any) -> tuple[Figure, np.ndarray, Colours]:
     """A row of axes for each set-up, and the colour of each similarity."""
     figure, axes = panels(result.sizes["setup"], columns, (2.7 if columns > 2 else 3.8, 2.3), **shared)
-    rows = np.reshape(axes, (-1, columns))
+    rows = np.array(axes).reshape(-1, columns)
     for row, setup in zip(rows, _setups(result), strict=True):
         row[0].set_ylabel(_name(setup))
     return figure, rows, similarity_colours(figure, axes, result.drawn_similarity.values)
@@ -169,7 +170,7 @@ def _grid(result: xr.Dataset, columns: int, **shared: Any) -> tuple[Figure, Any,
 
 def _by_similarity(result: xr.Dataset, rows: dict[str, str]) -> Figure:
     figure, axes = panels(len(rows), result.sizes["setup"], (3.3, 2.5))
-    for row, (measure, label) in zip(np.reshape(axes, (len(rows), -1)), rows.items(), strict=True):
+    for row, (measure, label) in zip(np.array(axes).reshape(len(rows), -1), rows.items(), strict=True):
         for axis, setup in zip(row, _setups(result), strict=True):
             _draw_means(axis, setup, measure, BLUE)
             axis.set_title(_name(setup) if axis in axes[: len(row)] else "", fontsize=10)
@@ -177,7 +178,7 @@ def _by_similarity(result: xr.Dataset, rows: dict[str, str]) -> Figure:
     return figure
 
 
-def _draw_means(axis: Any, setup: xr.Dataset, measure: str, colour: str) -> None:
+def _draw_means(axis: Axes, setup: xr.Dataset, measure: str, colour: str) -> None:
     marks = setup.marks.sel(measure=measure)
     line = setup.plain.sel(measure=measure, seed=marks.marked_seed).mean("marked_seed")
     axis.plot(line.similarity, line, color=colour, label=measure.replace("_", " "))
@@ -186,7 +187,7 @@ def _draw_means(axis: Any, setup: xr.Dataset, measure: str, colour: str) -> None
     axis.set_xlabel("teacher similarity V")
 
 
-def _draw_curves(axis: Any, curves: xr.DataArray, colour: Any, styles: Sequence[str] = ("-", "--")) -> None:
+def _draw_curves(axis: Axes, curves: xr.DataArray, colour: Colours, styles: Sequence[str] = ("-", "--")) -> None:
     """Draw values with axes (engine, curve, drawn_similarity, step). Errors get a log scale."""
     steps = curves.step.values
     marked = np.unique(np.searchsorted(steps, np.linspace(steps[0], steps[-1], _CROSSES)))

@@ -39,7 +39,7 @@ _FIGURE_8 = "Figure 8. The deciles of I¹·I² over seeds, from the first (dark)
 
 def _figure_4(runs: dict[str, xr.Dataset]) -> Figure:
     figure, axes = panels(len(runs), 4, size=(3.0, 2.6))
-    for (name, run), row in zip(runs.items(), np.reshape(axes, (-1, 4)), strict=True):
+    for (name, run), row in zip(runs.items(), np.array(axes).reshape((-1, 4)), strict=True):
         draw_errors(row[0], run.first_error, run.old_error)
         draw_mean(row[1], run.forgetting, "(a) forgetting")
         draw_importance(row[2], run.first_importance[0], run.second_importance[0])

@@ -5,8 +5,8 @@ import pandas as pd
 import xarray as xr
 from matplotlib import colormaps
 from matplotlib.axes import Axes
-from scipy import stats
 
+from pentimento.core.intervals import half_width
 from pentimento.report.page import Page, Plot, Section
 from pentimento.report.style import BLUE, GREY, panels
 
@@ -92,15 +92,19 @@ def draw_importance(axis: Axes, first: xr.DataArray, second: xr.DataArray) -> No
 
 def draw_mean(axis: Axes, values: xr.DataArray, label: str) -> None:
     """The mean of `values` (seed, alpha) against α, with its 95% interval."""
-    axis.errorbar(values.alpha, values.mean("seed"), _half_width(values), fmt="o-", color=BLUE, capsize=2)
+    axis.errorbar(
+        values.alpha,
+        values.mean("seed"),
+        _half_width(values),
+        fmt="o-",
+        color=BLUE,
+        capsize=2,
+    )
     axis.set(xlabel="α (1 is the same task)", ylabel=label)
 
 
 def _half_width(values: xr.DataArray) -> np.ndarray:
-    seeds = values.sizes["seed"]
-    if seeds < 2:
-        return np.full(values.sizes["alpha"], np.nan)
-    return stats.t.ppf(0.975, seeds - 1) * values.std("seed", ddof=1).values / np.sqrt(seeds)
+    return half_width(values.transpose("seed", ...).values)
 
 
 def _colour(line: xr.DataArray) -> tuple[float, ...]:

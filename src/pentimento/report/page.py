@@ -6,8 +6,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
-from importlib.util import find_spec
-from typing import Any
+from typing import TypeAlias
 
 import jinja2
 import pandas as pd
@@ -17,6 +16,8 @@ from matplotlib.figure import Figure
 from pentimento.core.errors import InputError
 from pentimento.core.files import PathLike, atomic
 from pentimento.core.results import settings_of, warnings_of
+
+KINDS = ("diagnosis", "repair", "recordings", "simulation", "mixing", "lee2022", "anthes2023", "strategies")
 
 
 @dataclass(frozen=True)
@@ -36,12 +37,15 @@ class Folded:
     table: pd.DataFrame
 
 
+Block: TypeAlias = str | Plot | pd.DataFrame | Folded
+
+
 @dataclass(frozen=True)
 class Section:
     """A heading, then paragraphs, plots and tables in order. All text is escaped."""
 
     title: str
-    blocks: Sequence[str | Plot | pd.DataFrame | Folded]
+    blocks: Sequence[Block]
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,7 @@ class Page:
     answer: Sequence[str]
     sections: Sequence[Section]
     warnings: Sequence[str] = ()
-    settings: Mapping[str, Any] = field(default_factory=dict)
+    settings: Mapping[str, object] = field(default_factory=dict)
     closing: Sequence[Section] = ()
 
     @classmethod
@@ -65,7 +69,7 @@ class Page:
 def page_of(result: xr.Dataset) -> Page:
     """The page of any result: `pentimento.report.<kind>.page(result)`."""
     kind = str(getattr(result, "attrs", {}).get("kind", ""))
-    if not kind.isidentifier() or not find_spec(f"pentimento.report.{kind}"):
+    if kind not in KINDS:
         raise InputError(f"This is not a result that Pentimento can draw: its 'kind' attribute is {kind!r}.")
     return import_module(f"pentimento.report.{kind}").page(result)
 

@@ -2,6 +2,7 @@
 
 import re
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -120,12 +121,12 @@ def _days(result: xr.Dataset) -> Figure:
                 axis.plot(run.session, run[curve].mean("block"), "o-", color=colour, label=label)
         axis.axhline(float(run.chance), color=GREY, linestyle=":", label="chance")
         ticks = run.isel(session=slice(None, None, -(-run.sizes["session"] // 10)))
-        slant = {"rotation": 30, "ha": "right"} if max(map(len, ticks.day.values)) > 4 else {}
+        slant: dict[str, Any] = {"rotation": 30, "ha": "right"} if max(map(len, ticks.day.values)) > 4 else {}
         axis.set_xticks(ticks.session, [plain(day) for day in ticks.day.values], **slant)
         axis.set(xlabel="day", ylabel="accuracy", ylim=(0, 1.03), title=plain(name[-40:]) if len(runs) > 1 else "")
     for axis in axes[len(runs) :]:
         axis.set_visible(False)
-    lines = {line.get_label(): line for axis in axes for line in axis.lines}
+    lines = {str(line.get_label()): line for axis in axes for line in axis.lines}
     figure.legend(lines.values(), lines, loc="outside upper center", ncols=2, frameon=False)
     return figure
 

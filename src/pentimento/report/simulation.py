@@ -7,13 +7,16 @@ from typing import Any
 import numpy as np
 import xarray as xr
 from matplotlib import colormaps
+from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
+from matplotlib.figure import Figure
+from matplotlib.typing import ColorType
 
 from pentimento.core.results import settings_of
-from pentimento.report.page import Page, Plot, Section
+from pentimento.report.page import Block, Page, Plot, Section
 from pentimento.report.simulation_tables import label, summary, swept
-from pentimento.report.style import BLUE, GREY, ORANGE, VERMILION, panels
+from pentimento.report.style import BLUE, GREY, ORANGE, VERMILION, Colours, panels
 
 FLOOR = 1e-12  # Log axes stop here: smaller errors are at the limit of what the overlaps resolve.
 _MOST_SETTINGS = 8
@@ -22,7 +25,7 @@ _MOST_SETTINGS = 8
 def page(result: xr.Dataset) -> Page:
     """The report of a result of `simulate`."""
     several = result.sizes["task"] > 1
-    blocks: list[Any] = [hump_plot(result)] if several and result.sizes["similarity"] > 1 else []
+    blocks: list[Block] = [hump_plot(result)] if several and result.sizes["similarity"] > 1 else []
     sections = [Section("What was forgotten", [*blocks, _EXPLANATION, summary(result)])]
     for index, (name, part) in enumerate(_settings(result)):
         suffix = f"-{index + 1}" if name else ""
@@ -52,13 +55,13 @@ def hump_plot(result: xr.Dataset) -> Plot:
     return Plot("hump", figure, caption + " Bands span the middle 80% of seeds." * (result.sizes["seed"] > 1))
 
 
-def draw_split(axis: Any, end: xr.Dataset) -> None:
+def draw_split(axis: Axes, end: xr.Dataset) -> None:
     """Draw forgetting and its two parts, each with axes (similarity, seed)."""
     for name, colour in (("forgetting", VERMILION), ("misalignment", ORANGE), ("true_loss", BLUE)):
         draw_band(axis, end[name], color=colour, label=name.replace("_", " "), marker="o", markersize=3)
 
 
-def draw_band(axis: Any, values: xr.DataArray, **style: Any) -> None:
+def draw_band(axis: Axes, values: xr.DataArray, **style: Any) -> None:
     """Draw the mean over seeds against similarity, in a band from the first decile to the last."""
     (line,) = axis.plot(values.similarity, values.mean("seed"), **style)
     low, high = np.quantile(values.transpose("seed", "similarity"), [0.1, 0.9], axis=0)
@@ -66,7 +69,7 @@ def draw_band(axis: Any, values: xr.DataArray, **style: Any) -> None:
     axis.set_xlabel("teacher similarity V")
 
 
-def similarity_colours(figure: Any, axes: Any, similarities: Any) -> Any:
+def similarity_colours(figure: Figure, axes: list[Axes], similarities: np.ndarray) -> Colours:
     """Add a colour bar for V, and return the function from V to its colour."""
     scale: Any = ScalarMappable(Normalize(min(0, float(min(similarities))), 1), colormaps["viridis"])
     figure.colorbar(scale, ax=axes, label="teacher similarity V", aspect=30, pad=0.02)
@@ -107,7 +110,7 @@ def _answer(result: xr.Dataset) -> list[str]:
     ]
 
 
-def _runs(part: xr.Dataset, figure: Any, axes: Any) -> Iterator[tuple[xr.Dataset, Any]]:
+def _runs(part: xr.Dataset, figure: Figure, axes: list[Axes]) -> Iterator[tuple[xr.Dataset, ColorType]]:
     """The first seed's run at each similarity, and its colour. Also marks the switches."""
     colour = similarity_colours(figure, axes, part.similarity.values)
     for similarity in part.similarity.values:

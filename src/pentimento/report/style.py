@@ -1,8 +1,13 @@
 """One look for every figure. Figures never touch pyplot or the caller's Matplotlib settings."""
 
+from collections.abc import Callable
 from typing import Any
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.typing import ColorType
+
+from pentimento.core.terms import Terms
 
 # Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
 BLUE, ORANGE, GREEN, VERMILION = "#0072B2", "#E69F00", "#009E73", "#D55E00"
@@ -10,7 +15,13 @@ SKY, PURPLE, YELLOW, GREY = "#56B4E9", "#CC79A7", "#F0E442", "#666666"
 PALETTE = (BLUE, ORANGE, GREEN, VERMILION, SKY, PURPLE, GREY, YELLOW)
 
 
-def panels(rows: int = 1, columns: int = 1, size: tuple[float, float] = (4.2, 3.2), **shared: Any) -> Any:
+Colours = Callable[[float], ColorType]
+"""Gives the colour that stands for a value."""
+
+
+def panels(
+    rows: int = 1, columns: int = 1, size: tuple[float, float] = (4.2, 3.2), **shared: Any
+) -> tuple[Figure, list[Axes]]:
     """A figure and its flat list of axes, each `size` inches."""
     figure = Figure(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
     axes = list(figure.subplots(rows, columns, squeeze=False, **shared).flat)
@@ -24,3 +35,13 @@ def plain(text: object) -> str:
     """A user's text as a plot label that Matplotlib neither reads as mathematics nor hides from a legend."""
     escaped = str(text).replace("$", r"\$")
     return f" {escaped}" if escaped.startswith("_") else escaped
+
+
+def squeeze_negatives(axis: Axes, terms: Terms) -> None:
+    """Mark a constant answer's score. Below −1 the scale turns logarithmic, so that 0 to 1 stays readable."""
+    if terms.constant is not None:
+        axis.axhline(terms.constant, color=GREY, linewidth=0.8, linestyle="--", label="a constant answer")
+    low, high = axis.get_ylim()
+    if low < -3:
+        axis.set_yscale("symlog", linthresh=1, linscale=1.5)
+        axis.set_ylim(1.2 * low, min(high, 1.1))

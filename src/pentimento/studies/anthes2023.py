@@ -6,12 +6,12 @@ from pathlib import Path
 import xarray as xr
 
 from pentimento.api.diagnose import diagnose
+from pentimento.core.progress import Progress
 from pentimento.core.results import stamp
-from pentimento.core.sweep import Progress
-from pentimento.deep.protocol import PRESETS
 from pentimento.studies.anthes2023_claims import curve_losses, judge
 from pentimento.studies.claims import claims_dataset
 from pentimento.studies.image_runs import ImageRuns
+from pentimento.training.settings import PRESETS
 
 REPETITIONS = {
     "paper": {512: 5, 32: 3, 64: 3, 128: 3, 1024: 3, 2048: 3},

@@ -7,7 +7,10 @@ import numpy as np
 import xarray as xr
 from scipy import stats
 
-from pentimento.studies.claims import FAILS, HOLDS, Claim, interval
+from pentimento.core.intervals import interval, student_factor
+from pentimento.core.verdicts import FAILS, HOLDS, only_when
+from pentimento.diagnosis.split import SPLIT_CURVES, split_loss
+from pentimento.studies.claims import Claim
 
 ABOUT_HALF = (1 / 3, 2 / 3)
 SAME_ACCURACY = 0.03
@@ -16,15 +19,14 @@ SAME_ACCURACY = 0.03
 def judge(runs: xr.Dataset) -> list[Claim]:
     """Every claim. Those about width use all runs, and the others those at the main width."""
     main = runs["accuracy"].isel(run=runs["width"].values == runs.attrs["main_width"])
-    continual, procrustes, diagnostic = (
-        curve_losses(runs).sel(curve=name) for name in ("continual", "procrustes", "diagnostic")
-    )
+    continual, procrustes, diagnostic = (curve_losses(runs).sel(curve=name) for name in SPLIT_CURVES)
+    parts = split_loss(continual, procrustes, diagnostic)
     losses = {
         "the loss of continual accuracy": continual,
         "the loss of Procrustes accuracy": procrustes,
         "the loss of diagnostic accuracy, which is true forgetting": diagnostic,
-        "rigid misalignment": continual - procrustes,
-        "deformation": procrustes - diagnostic,
+        "rigid misalignment": parts["rigid"],
+        "deformation": parts["deformation"],
     }
     claims = [_misalignment(main), _half(main), _stays_above(main), _onset(runs)]
     return claims + [_shrinks(name, loss) for name, loss in losses.items()]
@@ -73,7 +75,7 @@ def _half(accuracy: xr.DataArray) -> Claim:
     inside = (ABOUT_HALF[0] <= by_t) & (by_t <= ABOUT_HALF[1])
     verdict = HOLDS
     if not ABOUT_HALF[0] <= value <= ABOUT_HALF[1]:
-        verdict = f"holds only when t is {_listed(by_t['t'][inside].values)}" if inside.any() else FAILS
+        verdict = only_when(f"t is {_listed(by_t['t'][inside].values)}") if inside.any() else FAILS
     statistic = "(Procrustes − continual) / (diagnostic − continual), over t > 0; it must be between 1/3 and 2/3"
     note = "By t, from 1: " + ", ".join(f"{share:.2f}" for share in by_t.values) + "."
     return Claim("Procrustes closes about half of the gap", statistic, value, low, high, verdict, note)
@@ -84,7 +86,7 @@ def _stays_above(accuracy: xr.DataArray) -> Claim:
     gain = (probe - probe.sel(t=-1, drop=True)).sel(t=slice(1, None)).mean("task")
     by_t = {int(t): interval(gain.sel(t=t)) for t in gain["t"]}
     above = [t for t, (_, low, _) in by_t.items() if low > 0]
-    verdict = HOLDS if len(above) == len(by_t) else f"holds only when t is {_listed(above)}" if above else FAILS
+    verdict = HOLDS if len(above) == len(by_t) else only_when(f"t is {_listed(above)}") if above else FAILS
     statistic = (
         "diagnostic at t minus diagnostic at t = −1, at its weakest t; the interval must lie above 0 at every t > 0"
     )
@@ -98,9 +100,7 @@ def _onset(runs: xr.Dataset) -> Claim:
     means = onset.groupby("width").mean()
     widths = means["width"].values
     level = [width for width in widths[:-1] if np.ptp(means.sel(width=slice(width, None)).values) <= SAME_ACCURACY]
-    verdict = (
-        FAILS if not level else HOLDS if level[0] == widths[0] else f"holds only when the width is {level[0]} or more"
-    )
+    verdict = FAILS if not level else HOLDS if level[0] == widths[0] else only_when(f"the width is {level[0]} or more")
     statistic = (
         f"change in onset accuracy for each doubling of width; the widths' means must lie within {SAME_ACCURACY}"
     )
@@ -118,7 +118,7 @@ def _shrinks(name: str, loss: xr.DataArray) -> Claim:
 
 def _slope(values: xr.DataArray) -> tuple[float, float, float]:
     line = stats.linregress(np.log2(values["width"].values), values.values)
-    half = line.stderr * stats.t.ppf(0.975, values.size - 2)
+    half = line.stderr * student_factor(values.size - 2)
     return float(line.slope), float(line.slope - half), float(line.slope + half)
 
 

@@ -3,17 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
-import numpy as np
 import xarray as xr
-from numpy.typing import ArrayLike
-from scipy import stats
-
-HOLDS, FAILS = "holds", "does not hold"
 
 
 @dataclass(frozen=True)
 class Claim:
-    """`verdict` is "holds", "does not hold" or "holds only when …". `low` and `high` bound `value` over seeds."""
+    """`verdict` is one of `core.verdicts`. `low` and `high` bound `value` over seeds."""
 
     claim: str
     statistic: str
@@ -22,16 +17,6 @@ class Claim:
     high: float
     verdict: str
     note: str = ""
-
-
-def interval(values: ArrayLike) -> tuple[float, float, float]:
-    """The mean over seeds and its 95% Student interval, which is NaN for a single seed."""
-    sample = np.asarray(values, float).ravel()
-    mean = float(sample.mean())
-    if sample.size < 2:
-        return mean, np.nan, np.nan
-    half = float(stats.t.ppf(0.975, sample.size - 1) * sample.std(ddof=1) / np.sqrt(sample.size))
-    return mean, mean - half, mean + half
 
 
 def claims_dataset(claims: Sequence[Claim]) -> xr.Dataset:

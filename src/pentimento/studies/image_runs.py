@@ -12,11 +12,12 @@ import numpy as np
 import xarray as xr
 
 from pentimento.core.errors import InputError
-from pentimento.core.sweep import Progress, sweep
+from pentimento.core.progress import Progress
+from pentimento.core.sweep import sweep
 from pentimento.data.images import WHERE, read_protocol_data
 from pentimento.data.imageset import ImageSet
-from pentimento.deep.protocol import Protocol
-from pentimento.deep.trainer import train
+from pentimento.training.settings import TrainingSettings
+from pentimento.training.trainer import train
 
 Measure = Callable[[Path, dict[str, float]], xr.Dataset]
 """Takes a finished run's folder, and the costs that `train` returned."""
@@ -43,14 +44,14 @@ class ImageRuns:
             "data folders": sorted(child.name for child in data.iterdir() if "cifar" in child.name.lower())
         }
 
-    def measure(self, function: Measure, protocols: Sequence[Protocol]) -> list[xr.Dataset]:
+    def measure(self, function: Measure, protocols: Sequence[TrainingSettings]) -> list[xr.Dataset]:
         """Train and measure each protocol. A killed run carries on from its last epoch."""
         cell = update_wrapper(partial(_cell, function, self._store), function)  # The key is made from this name.
         cells = [asdict(protocol) for protocol in protocols]
         return sweep(cell, cells, arrays=self._arrays, store=self._store / "cells", **self._options)
 
 
-def run_folder(store: Path, protocol: Protocol, images: ImageSet, pretraining: ImageSet) -> Path:
+def run_folder(store: Path, protocol: TrainingSettings, images: ImageSet, pretraining: ImageSet) -> Path:
     """Where a run is recorded: a readable name, and a digest of all that decides the run."""
     key = json.dumps([asdict(protocol), images.fingerprint(), pretraining.fingerprint()])
     name = f"{protocol.strategy}-width{protocol.width}-seed{protocol.seed}"
@@ -58,7 +59,7 @@ def run_folder(store: Path, protocol: Protocol, images: ImageSet, pretraining: I
 
 
 def _cell(function: Measure, store: Path, settings: Mapping[str, Any], **arrays: np.ndarray) -> xr.Dataset:
-    protocol = Protocol(**settings)
+    protocol = TrainingSettings(**settings)
     images, pretraining = (
         ImageSet(**{name.removeprefix(role): array for name, array in arrays.items() if name.startswith(role)})
         for role in ("tasks_", "pretraining_")

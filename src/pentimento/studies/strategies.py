@@ -8,14 +8,17 @@ import numpy as np
 import xarray as xr
 
 from pentimento.api.diagnose import diagnose
+from pentimento.core.notices import Code, notice
+from pentimento.core.progress import Progress
 from pentimento.core.results import stamp
-from pentimento.core.sweep import Progress
-from pentimento.deep.protocol import PRESETS
-from pentimento.diagnosis.sources import open_runs
-from pentimento.repair.score import final_accuracy, try_budgets
+from pentimento.objectives import CLASSIFICATION
+from pentimento.repair.budget import Budget
+from pentimento.repair.score import final_score, try_budgets
+from pentimento.runs.sources import open_runs
 from pentimento.studies.claims import claims_dataset
 from pentimento.studies.image_runs import ImageRuns
 from pentimento.studies.strategies_claims import judge
+from pentimento.training.settings import PRESETS
 
 PROTOCOLS = {
     "paper": PRESETS["paper"],
@@ -56,28 +59,28 @@ def reproduce(
         tried_strength=(("tuned", "trial"), list(STRENGTHS.values())),
         tried_score=(("tuned", "trial"), scores),
     ).assign_coords(tuned=list(STRENGTHS))
-    warnings = [
-        f"The best strength for {name}, {chosen[name]:g}, is at the edge of those tried."
+    notices = [
+        notice(Code.STRENGTH_AT_EDGE, strategy=name, strength=chosen[name])
         for name, tried in STRENGTHS.items()
         if chosen[name] in (tried[0], tried[-1])
     ]
     shared = {name: value for name, value in asdict(base).items() if value and name != "strategy"}
     settings = {"preset": preset, "seeds": len(seeds)} | shared | runs.described
-    return stamp(result.assign(claims_dataset(judge(result))), "strategies", settings, warnings)
+    return stamp(result.assign(claims_dataset(judge(result))), "strategies", settings, notices)
 
 
 def strategy_trial(folder: Path, costs: dict[str, float]) -> xr.Dataset:
     """The mean live accuracy of all tasks at the end."""
     ((run,),) = open_runs(folder)
     heads = [(task, run.head(task, run.phases[-1])) for task in run.learned]
-    return xr.Dataset({"end": np.mean([final_accuracy(run, task, head) for task, head in heads if head])})
+    return xr.Dataset({"end": np.mean([final_score(run, task, head) for task, head in heads if head])})
 
 
 def strategy_run(folder: Path, costs: dict[str, float]) -> xr.Dataset:
     """Accuracies over all tasks (`onset`, `end`, and `repaired` by budget), the split, and the costs."""
     found = diagnose(folder, repair=False).isel(run=0, layer=0, drop=True)
     started = time.process_time()
-    repair = try_budgets(open_runs(folder)[0], seed=0)
+    repair = try_budgets([Budget(open_runs(folder)[0][0])], CLASSIFICATION)
     seconds = time.process_time() - started
     earlier, newest = found.sizes["task"] - 1, float(found["live"][-1, -1])
     return xr.Dataset(

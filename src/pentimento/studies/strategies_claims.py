@@ -2,7 +2,9 @@
 
 import xarray as xr
 
-from pentimento.studies.claims import FAILS, HOLDS, Claim, interval
+from pentimento.core.intervals import interval
+from pentimento.core.verdicts import FAILS, HOLDS, only_when
+from pentimento.studies.claims import Claim
 
 MARGIN = 0.02
 """How far behind, in accuracy, still counts as no worse."""
@@ -42,11 +44,7 @@ def _no_worse(claim: str, rival: str, lead: xr.DataArray, budget: int = 0) -> Cl
     by_budget = {int(count): interval(lead.sel(exemplars=count)) for count in lead["exemplars"]}
     enough = [count for count, (_, low, _) in by_budget.items() if count >= budget and low > -MARGIN]
     verdict = (
-        HOLDS
-        if budget in enough
-        else f"holds only when examples are stored: {enough[0]} per class"
-        if enough
-        else FAILS
+        HOLDS if budget in enough else only_when(f"examples are stored: {enough[0]} per class") if enough else FAILS
     )
     statistic = (
         f"final accuracy after repair with {budget} examples per class, minus {rival}; its interval must "

@@ -9,8 +9,9 @@ import math
 from typing import Any
 
 import numpy as np
-from numba import njit
 from numba.extending import register_jitable
+
+from pentimento.core.kernels import kernel
 
 ACTIVATIONS = ("erf", "relu", "linear")
 ERF, RELU, LINEAR = range(3)
@@ -28,7 +29,7 @@ def _arcsin(numerator: float, squared_denominator: float) -> float:
     return math.asin(max(-1.0, min(1.0, numerator / math.sqrt(squared_denominator))))
 
 
-@njit(cache=True, error_model="numpy")
+@kernel()
 def i2(kind: int, aa: float, bb: float, ab: float) -> float:
     """⟨g_a g_b⟩, from the two variances and the covariance."""
     if kind == ERF:
@@ -38,7 +39,7 @@ def i2(kind: int, aa: float, bb: float, ab: float) -> float:
     return ab
 
 
-@njit(cache=True, error_model="numpy")
+@kernel()
 def stein(kind: int, ii: float, bb: float, ib: float) -> tuple[float, float]:
     """⟨g''_i g_b⟩ and ⟨g'_i g'_b⟩. By Stein's lemma, I3(i, a, b) = C_ia·first + C_ab·second."""
     if kind == ERF:
@@ -112,7 +113,7 @@ def _relu_i4(C: Any, i: int, k: int, a: int, b: int) -> float:
     return math.sqrt(C[a, a] * C[b, b]) * (R[p, q] * orthant + pairs)
 
 
-@njit(cache=True, error_model="numpy")
+@kernel()
 def i4(kind: int, C: np.ndarray, i: int, k: int, a: int, b: int) -> float:
     """⟨g'_i g'_k g_a g_b⟩, for indices into C."""
     if kind == ERF:
@@ -121,7 +122,7 @@ def i4(kind: int, C: np.ndarray, i: int, k: int, a: int, b: int) -> float:
     return _relu_i4(C, i, k, a, b) if kind == RELU else C[a, b]
 
 
-@njit(cache=True, error_model="numpy")
+@kernel()
 def gradient_moments(kind: int, C: np.ndarray, c: np.ndarray, units: int, noise: float) -> np.ndarray:
     """⟨g'_i g'_k Δ²⟩ (units, units), for Δ = Σ_a c_a g_a plus label noise of standard deviation `noise`."""
     moments, square = np.zeros((units, units)), 0.0
@@ -140,7 +141,7 @@ def gradient_moments(kind: int, C: np.ndarray, c: np.ndarray, units: int, noise:
     return moments
 
 
-@njit(cache=True, error_model="numpy")
+@kernel()
 def output_moments(kinds: np.ndarray, grams: np.ndarray) -> np.ndarray:
     """⟨g_a g_b⟩ (n, units, units) for a stack of Gram matrices, where unit a has activation `kinds[a]`.
 

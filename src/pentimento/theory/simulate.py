@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from importlib import import_module
 from itertools import product
@@ -14,6 +14,7 @@ from numba.core import event
 
 from pentimento.core.errors import InputError
 from pentimento.core.files import PathLike
+from pentimento.core.progress import Progress
 from pentimento.core.results import stamp
 from pentimento.core.sweep import sweep as run_cells
 from pentimento.theory.capabilities import check_engine, seconds
@@ -40,7 +41,7 @@ def simulate(
     workers: int | None = None,
     scheduler: str | None = None,
     store: PathLike | None = None,
-    progress: Callable[[int, int], None] | None = None,
+    progress: Progress | None = None,
 ) -> xr.Dataset:
     """Train a student on a sequence of teachers, and measure what it forgets.
 

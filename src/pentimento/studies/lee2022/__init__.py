@@ -7,8 +7,9 @@ from typing import Any, Literal
 import xarray as xr
 
 from pentimento.core.errors import InputError
+from pentimento.core.notices import Code, notice
+from pentimento.core.progress import Progress
 from pentimento.core.results import stamp
-from pentimento.core.sweep import Progress
 from pentimento.data.idx import WHERE
 from pentimento.studies.claims import Claim, claims_dataset
 from pentimento.studies.lee2022 import mixing, runs, theory_claims
@@ -56,5 +57,5 @@ def reproduce(
     for name, each in zip(runs.SETUPS, described, strict=True):
         shown = ("dim", "student", "teacher", "lr", "init_variance", "fisher")
         settings[name] = {key: value for key, value in each.items() if key in shown or value != stated[key]}
-    warnings = [] if with_images else [f"Figures 4 and 8 are left out, for lack of their data. {WHERE}"]
-    return stamp(result, "lee2022", settings, warnings)
+    notices = [] if with_images else [notice(Code.NO_IMAGES, source=WHERE)]
+    return stamp(result, "lee2022", settings, notices)

@@ -9,7 +9,7 @@ import xarray as xr
 
 from pentimento.core.errors import InputError
 from pentimento.core.files import PathLike
-from pentimento.core.sweep import Progress
+from pentimento.core.progress import Progress
 from pentimento.studies.claims import Claim
 from pentimento.studies.lee2022.mixing_claims import judge
 from pentimento.theory.mixing import MixingSettings, mix

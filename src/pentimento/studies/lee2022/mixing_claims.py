@@ -7,7 +7,9 @@ import numpy as np
 import xarray as xr
 from scipy import stats
 
-from pentimento.studies.claims import FAILS, HOLDS, Claim, interval
+from pentimento.core.intervals import half_width, interval
+from pentimento.core.verdicts import FAILS, HOLDS, only_when
+from pentimento.studies.claims import Claim
 
 Estimate = tuple[float, float, float]
 
@@ -19,8 +21,7 @@ def hump(run: xr.Dataset) -> Estimate:
     """
     forgetting = run.forgetting.values
     rises = forgetting[:, 1:-1, None] - forgetting[:, None, [0, -1]]  # (seed, inner α, end)
-    seeds, inner, _ = rises.shape
-    half = stats.t.ppf(1 - 0.025 / inner, seeds - 1) * stats.sem(rises)
+    half = half_width(rises, miss=0.05 / rises.shape[1])
     value, low, high = (float((rises.mean(axis=0) + side * half).min(axis=1).max()) for side in (0, -1, 1))
     return value, low, high
 
@@ -95,7 +96,7 @@ def judge(runs: Mapping[str, xr.Dataset]) -> tuple[xr.Dataset, list[Claim]]:
     claims = []
     for test, values, held in zip(_TESTS, estimates, holds, strict=True):
         where = "; or ".join(name for name, yes in zip(names, held, strict=True) if yes)
-        verdict = HOLDS if held.all() else f"holds only when {where}" if held.any() else FAILS
+        verdict = HOLDS if held.all() else only_when(where) if held.any() else FAILS
         others = " ".join(
             f"{name.capitalize()}: {value:.3g} ({low:.3g} to {high:.3g})."
             for name, (value, low, high) in zip(names[1:], values[1:], strict=True)

@@ -9,7 +9,8 @@ import numpy as np
 import xarray as xr
 
 from pentimento.core.files import PathLike
-from pentimento.core.sweep import Progress, sweep
+from pentimento.core.progress import Progress
+from pentimento.core.sweep import sweep
 from pentimento.theory.experiment import Experiment
 from pentimento.theory.simulate import simulate
 

@@ -12,7 +12,9 @@ import numpy as np
 import xarray as xr
 from scipy import stats
 
-from pentimento.studies.claims import FAILS, HOLDS, Claim, interval
+from pentimento.core.intervals import interval
+from pentimento.core.verdicts import FAILS, HOLDS, only_when
+from pentimento.studies.claims import Claim
 
 Estimate = tuple[float, float, float]
 
@@ -258,7 +260,7 @@ def _idle_enough(moved: xr.DataArray) -> Claim:
     passing = list(takewhile(lambda scale: found[scale][1] > 0.8, sorted(found)))
     verdict = HOLDS if len(passing) == len(found) else FAILS
     if 0 < len(passing) < len(found):
-        verdict = f"holds only when the spare unit starts at {passing[-1]:g} of its size or less"
+        verdict = only_when(f"the spare unit starts at {passing[-1]:g} of its size or less")
     return Claim(
         "Fig. 3e again, as the spare unit's start shrinks (a follow-up, on fresh seeds)",
         f"the same rank correlation, starting at {min(found):g} of its size; above 0.8",
@@ -293,4 +295,4 @@ def _always_specialises(concentration: xr.DataArray) -> Claim:
 
 def _verdict(holds: dict[str, bool]) -> str:
     where = [name for name, held in holds.items() if held]
-    return HOLDS if len(where) == len(holds) else f"holds only when {', or '.join(where)}" if where else FAILS
+    return HOLDS if len(where) == len(holds) else only_when(", or ".join(where)) if where else FAILS

@@ -15,9 +15,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from numba import njit
 from scipy.integrate import ODEintWarning, odeint
 
+from pentimento.core.kernels import kernel
 from pentimento.theory.engines.lesson import RUNAWAY, Diverged, Lesson, Trace, split, trace_of
 from pentimento.theory.integrals import RELU, gradient_moments, i2, stein
 
@@ -83,7 +83,7 @@ def _stretches(lesson: Lesson) -> Iterator[tuple[int, int, np.ndarray]]:
             begin = stop
 
 
-@njit(cache=True, error_model="numpy")
+@kernel()
 def velocity(
     state: Any, _: float, shares: Any, teachers: Any, teacher_heads: Any, head_of: Any, noise: Any,
     rate: Any, head_rate: float, anchor: Any, pull: Any, activation: int,

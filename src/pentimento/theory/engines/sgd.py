@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numba import njit
 
+from pentimento.core.kernels import kernel
 from pentimento.theory.engines.activations import activate
 from pentimento.theory.engines.lanes import as_lanes, fma, if_above, sqrt
 from pentimento.theory.engines.lesson import Lesson, Trace, split, task_at, trace_of
@@ -77,7 +77,7 @@ def _train_together(group: list[Lesson], width: int) -> list[Trace]:
     return traces
 
 
-@njit(cache=True, error_model="numpy")
+@kernel()
 def _draw(draws: np.ndarray, steps: int, streams: np.ndarray, dim: int, noisy: bool) -> None:
     """Fill draws[step, :, lane] with z and y, then χ², then the label's noise."""
     size = draws.shape[1] - 2
@@ -92,7 +92,7 @@ def _draw(draws: np.ndarray, steps: int, streams: np.ndarray, dim: int, noisy: b
         streams[lane] = stream
 
 
-@njit(cache=True, error_model="numpy")
+@kernel()
 def _advance(
     begin: int, end: int, streams: Any,
     fixed: Any, rest: Any, heads: Any, teachers: Any, teacher_heads: Any, noise: Any,

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numba import njit
 from numba.extending import register_jitable
 
+from pentimento.core.kernels import kernel
 from pentimento.theory.engines.lesson import Learner, Lesson, Trace, check, task_at
 from pentimento.theory.engines.sampling import bits, normal
 from pentimento.theory.integrals import ERF, RELU
@@ -42,7 +42,7 @@ def _train(lesson: Lesson) -> Trace:
     return Trace(along, overlap, recorded_heads, Learner(student, heads, int(stream[0]), path))
 
 
-@njit(cache=True, error_model="numpy")
+@kernel()
 def _advance(
     begin: int, end: int, streams: Any, student: Any, heads: Any, head_of: Any,
     inputs: Any, labels: Any, source: Any, update: Any, rules: Any,
@@ -85,7 +85,7 @@ def _advance(
         )
 
 
-@njit(cache=True, error_model="numpy", fastmath=_REORDER)
+@kernel(fastmath=_REORDER)
 def step(
     student: Any, head: Any, inputs: Any, labels: Any, activation: int,
     rate: Any, head_rate: float, anchor: Any, kept: Any, path: Any,

@@ -5,9 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
-from numba import float32, njit, types
+from numba import float32, types
 from numba.extending import intrinsic
 from scipy.special import expit
+
+from pentimento.core.kernels import kernel
 
 _GROUP = 4  # Units that share one pass over an example.
 _LINE = 16  # Numbers in a cache line.
@@ -65,7 +67,7 @@ def _prefetch(_: Any, address: Any) -> Any:
     return types.void(address), emit
 
 
-@njit(cache=True, nogil=True, fastmath={"reassoc", "contract"}, error_model="numpy")
+@kernel(nogil=True, fastmath={"reassoc", "contract"})
 def _descend(
     weight: np.ndarray,
     bias: np.ndarray,

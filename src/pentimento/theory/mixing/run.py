@@ -11,8 +11,10 @@ from numpy.typing import ArrayLike
 
 from pentimento.core.errors import InputError
 from pentimento.core.files import PathLike
+from pentimento.core.notices import Code, notice
+from pentimento.core.progress import Progress
 from pentimento.core.results import stamp
-from pentimento.core.sweep import Progress, sweep
+from pentimento.core.sweep import sweep
 from pentimento.theory.mixing.network import Network, initial
 from pentimento.theory.mixing.settings import MixingSettings
 from pentimento.theory.mixing.sources import from_arrays, paired, read_images
@@ -62,7 +64,7 @@ def mix(
         sources = from_arrays(data)
         fan_in = sources[0].train.x.shape[1]
         recorded = {name: value for name, value in recorded.items() if not name.endswith(("classes", "size"))}
-    pairs, warnings = paired(*sources, settings.pairing)
+    pairs, notices = paired(*sources, settings.pairing)
     _, count, dim = pairs["x_train"].shape
     held_out = round(settings.validation * count)
     if settings.validation and held_out in (0, count):
@@ -82,11 +84,8 @@ def mix(
     result["forgetting"] = result.old_error[..., -1].drop_vars("epoch") - result.old_error[..., 0].drop_vars("epoch")
     result["reuse"] = (result.first_importance * result.second_importance).sum("unit")
     if (result.old_error[:, 0, 0] >= pairs["y_test"][0].var() / 2).any():
-        warnings.append(
-            "Some networks did no better on the first task than a constant would, so they had nothing to "
-            "forget. Try more epochs or another learning rate, and inputs of about unit size."
-        )
-    return stamp(result, "mixing", recorded, warnings)
+        notices.append(notice(Code.NOTHING_LEARNED))
+    return stamp(result, "mixing", recorded, notices)
 
 
 def mixing_cell(cell: dict[str, Any], **pairs: np.ndarray) -> xr.Dataset:

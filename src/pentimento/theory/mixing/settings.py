@@ -1,15 +1,22 @@
 """The settings of a data-mixing run."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, Literal
 
+from pentimento.core.checks import whole_number
 from pentimento.core.errors import InputError
 
 # The smallest and largest value of each whole number.
-_RANGES = {"hidden": (1, 4096), "epochs": (1, 10_000), "seeds": (1, 100_000), "seed": (0, 2**62)}
+_RANGES = {
+    "hidden": (1, 4096),
+    "epochs": (1, 10_000),
+    "seeds": (1, 100_000),
+    "seed": (0, 2**62),
+    "image_size": (1, 1024),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,15 +54,13 @@ class MixingSettings:
     image_size: int = 32
 
     def __post_init__(self) -> None:
-        def settle(name: str, valid: bool, rule: str, convert: Any) -> None:
+        def settle(name: str, valid: bool, rule: str, convert: Callable[[Any], object]) -> None:
             if not valid:
                 raise InputError(f"{name} must be {rule}, not {getattr(self, name)!r}.")
             object.__setattr__(self, name, convert(getattr(self, name)))
 
-        for name, (low, high) in (_RANGES | {"image_size": (1, 1024)}).items():
-            value = getattr(self, name)
-            valid = isinstance(value, Integral) and low <= int(value) <= high
-            settle(name, valid, f"a whole number from {low} to {high:,}", int)
+        for name, bounds in _RANGES.items():
+            object.__setattr__(self, name, whole_number(name, getattr(self, name), *bounds))
         settle("lr", isinstance(self.lr, Real) and 0 < self.lr < math.inf, "a positive number", float)
         valid = isinstance(self.validation, Real) and 0 <= self.validation < 1
         settle("validation", valid, "at least 0 and below 1", float)

@@ -5,10 +5,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 from PIL import Image
 
 from pentimento.core.errors import InputError
 from pentimento.core.files import PathLike
+from pentimento.core.notices import Code, Notice, notice
 from pentimento.data.idx import read_idx
 from pentimento.theory.mixing.network import Examples
 from pentimento.theory.mixing.settings import MixingSettings
@@ -64,7 +66,7 @@ def resized(images: np.ndarray, size: int) -> np.ndarray:
     return (factor(images.shape[1]) @ images @ factor(images.shape[2]).T).reshape(len(images), -1)
 
 
-def from_arrays(data: Any) -> tuple[Source, Source]:
+def from_arrays(data: object) -> tuple[Source, Source]:
     """Check a pair of `(x_train, y_train, x_test, y_test)`, flatten inputs, and make two labels 0 and 1."""
     if not (isinstance(data, Sequence) and len(data) == 2) or any(
         not isinstance(arrays, Sequence) or len(arrays) != 4 for arrays in data
@@ -77,7 +79,7 @@ def from_arrays(data: Any) -> tuple[Source, Source]:
     return first, second
 
 
-def _source(name: str, x_train: Any, y_train: Any, x_test: Any, y_test: Any) -> Source:
+def _source(name: str, x_train: ArrayLike, y_train: ArrayLike, x_test: ArrayLike, y_test: ArrayLike) -> Source:
     labels = [np.ravel(y_train), np.ravel(y_test)]
     if any(y.dtype.kind == "f" and not np.isfinite(y).all() for y in labels):
         raise InputError(f"The targets of the {name} data set hold NaN or infinity.")
@@ -87,7 +89,7 @@ def _source(name: str, x_train: Any, y_train: Any, x_test: Any, y_test: Any) -> 
     elif values.dtype.kind != "f":
         raise InputError(f"The {name} data set has {len(values)} classes. Give two, or floats as regression targets.")
 
-    def examples(split: str, inputs: Any, y: np.ndarray) -> Examples:
+    def examples(split: str, inputs: ArrayLike, y: np.ndarray) -> Examples:
         where = f"x_{split} of the {name} data set"
         try:
             x = np.asarray(inputs, dtype=np.float32)
@@ -102,14 +104,14 @@ def _source(name: str, x_train: Any, y_train: Any, x_test: Any, y_test: Any) -> 
     return Source(examples("train", x_train, labels[0]), examples("test", x_test, labels[1]))
 
 
-def paired(first: Source, second: Source, pairing: str) -> tuple[dict[str, np.ndarray], list[str]]:
-    """Shuffled pairs, the same for every seed, and warnings.
+def paired(first: Source, second: Source, pairing: str) -> tuple[dict[str, np.ndarray], list[Notice]]:
+    """Shuffled pairs, the same for every seed, and notices.
 
     The arrays are `x_train` and `x_test`, (2, pairs, d), and `y_train` and `y_test`, (2, pairs).
     """
     if pairing == "label" and not all(np.isin(part.y, (0, 1)).all() for part in (*first, *second)):
         raise InputError("Pairing by label needs two classes in each data set. Use pairing='random'.")
-    arrays, warnings = {}, []
+    arrays, notices = {}, []
     for split, one, two in zip(("train", "test"), first, second, strict=True):
         rng = np.random.default_rng(0)
         rows, partners = rng.permutation(len(one.y)), np.full(len(one.y), -1)
@@ -122,7 +124,7 @@ def paired(first: Source, second: Source, pairing: str) -> tuple[dict[str, np.nd
         if not len(rows):
             raise InputError(f"No two {split} examples have the same label. Use pairing='random'.")
         if unpaired := len(one.y) + len(two.y) - 2 * len(rows):
-            warnings.append(f"{unpaired} {split} examples had no partner in the other data set, and were left out.")
+            notices.append(notice(Code.UNPAIRED, count=unpaired, split=split))
         arrays[f"x_{split}"] = np.stack([one.x[rows], two.x[partners]])
         arrays[f"y_{split}"] = np.stack([one.y[rows], two.y[partners]])
-    return arrays, warnings
+    return arrays, notices

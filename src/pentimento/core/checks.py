@@ -1,0 +1,19 @@
+"""Checks on settings."""
+
+import math
+from numbers import Integral
+
+from pentimento.core.errors import InputError
+
+
+def whole_number(name: str, value: object, least: int = 0, most: float = math.inf) -> int:
+    """`value` as a plain `int`, if it is an integer from `least` to `most`."""
+    if not isinstance(value, Integral) or not least <= int(value) <= most:
+        span = f"of at least {least}" if most == math.inf else f"from {least} to {most:,}"
+        raise InputError(f"{name} is {value!r}; it must be a whole number {span}.")
+    return int(value)
+
+
+def check_seed(seed: object) -> int:
+    """A seed that NumPy's generators take."""
+    return whole_number("seed", seed)

@@ -1,0 +1,35 @@
+"""Compiling with Numba, under a cache that follows every file that a kernel is made from."""
+
+import hashlib
+import sys
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from numba import njit
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def kernel(*, fastmath: bool | set[str] = False, nogil: bool = False) -> Callable[[Function], Function]:
+    """Compile a function at its first call, and keep the machine code on disk.
+
+    Numba notices a change to the function's own file, but not to a file that it calls. It names its cache
+    after the function, so the name is given a digest of all the sources in the function's top folder, such
+    as `theory/`. A kernel may therefore call only code in that folder.
+    """
+
+    def compiled(function: Function) -> Function:
+        folder = ".".join(function.__module__.split(".")[:2])
+        function.__qualname__ += f"_{_digest(folder)}"
+        options: dict[str, Any] = {"fastmath": fastmath, "nogil": nogil}
+        return cast(Function, njit(cache=True, error_model="numpy", **options)(function))
+
+    return compiled
+
+
+@cache
+def _digest(package: str) -> str:
+    sources = sorted(Path(sys.modules[package].__path__[0]).rglob("*.py"))
+    return hashlib.sha256(b"\0".join(source.read_bytes() for source in sources)).hexdigest()[:12]

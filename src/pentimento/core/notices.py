@@ -1,0 +1,170 @@
+"""Warnings as data. A computation says what it found with a `Notice`, and only this file has the words."""
+
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from enum import Enum, unique
+from typing import Any
+
+from pentimento.core.errors import listed
+
+
+@unique
+class Code(Enum):
+    """What a notice says.
+
+    In the wording, `{about}` lists its subjects, and `{n:one|many}` picks the form that suits their number.
+    """
+
+    # Runs
+    IGNORED_KEY = "The {n:key|keys} {about} {n:is|are} not part of the format, and {n:was|were} ignored."
+    SKIPPED_PHASES = "'{key}' is missing: the task skips phases {phases}."
+    ENDS_EARLY = "'{key}' is missing: the task skips phases {phases}. Its final figures are from phase {last}."
+    CONSTANT_TARGETS = (
+        "{n:Column|Columns} {about} of '{key}' never {n:varies|vary}, so {n:it is|they are} left out of the score."
+    )
+    OTHER_OBJECTIVE = "{n:Task|Tasks} {about} {n:is|are} not scored by {unit}, and {n:is|are} left out of the figures."
+
+    # Diagnosis
+    NOT_CONVERGED = "The {n:probe|probes} for {about} did not converge."
+    FEW_EXAMPLES = (
+        "{n:Task|Tasks} {about} {n:has|have} fewer training examples ({examples}) than it takes to fix a rotation of "
+        "{n:its|their} features, so the rigid share is not identified. Trust the sum of rigid and deformation."
+    )
+    WIDTH_CHANGES = (
+        "The width of {n:task|tasks} {about} changes from {before} to {after}. {n:Its old head is|Their old heads are} "
+        "applied as if units were added or removed at the end. Procrustes and diagnostic scores do not rely on that."
+    )
+    NO_HEADS = (
+        "{n:Layer|Layers} {about} {n:has|have} no linear readout for any task, so the probe fitted at onset stands in."
+    )
+    SOME_HEADS = (
+        "Layer '{layer}' has no linear readout for {about}, so the probe fitted at onset stands in for {n:it|them}."
+    )
+    LOOKS_SHARED = (
+        "The tasks seem to share one head. --shared-head (shared_head=True) sets confusion between tasks apart."
+    )
+
+    # Repair
+    REPAIRED_WITHIN_TASKS = (
+        "The tasks share a head. Each new readout tells its own task's classes apart, not one task from another."
+    )
+    REPAIR_NOT_ASKED = "It was not asked for."
+    REPAIR_NEEDS_DATA = "It needs the data that was fine-tuned on, as new_data."
+
+    # While recording
+    HEAD_READS_NO_LAYER = (
+        "The head of task '{task}' reads none of the layers {layers}, so a probe will stand in for it. "
+        "To record what it reads, name the layer '<head name>:input'."
+    )
+    HEAD_NOT_LINEAR = (
+        "The strategy's predictions do not come from a linear layer, so a probe stands in, and live accuracies "
+        "differ from Avalanche's. If there is such a layer, name it with head=."
+    )
+    NO_STEPS = (
+        "fit() took no steps, so task '{task}' is not marked as learned. A reused Trainer or a checkpoint keeps its "
+        "count of epochs: raise max_epochs."
+    )
+
+    # Tables of trials
+    NOT_A_NEURON = "Not used as a neuron, since it {reason}: {about}."
+    DOUBTFUL_NEURON = (
+        "Used as neurons, though their names suggest otherwise: {about:30}. "
+        "Leave out any that are not, with --ignore-columns."
+    )
+    NO_STIMULUS = "Left out for having no stimulus: {counted_in} {about}."
+    NO_RESPONSES = "Left out for having no responses: {counted_in} {about}."
+    CASE_DIFFERS = "Kept apart in column {column!r}, though only their case differs: {about}."
+    FEW_TRIALS = "Left out for having under {blocks} trials on some day: {about}."
+    SORTED_TRIALS = (
+        "Trials of one stimulus come in long runs. If the table was sorted, restore the order of time. "
+        "If they were shown so, slow changes within a day can pass for a stimulus code."
+    )
+    MISSING_NEURONS = "{n} of {total} neurons are missing on some days, and were left out of all days: {about}."
+    FILLED_GAPS = "Missing responses filled with that neuron's mean on that day: {gaps}."
+    SILENT_NEURONS = (
+        "Constant for a whole day, and taken as silent: {about}. "
+        "If they were not recorded that day, leave their cells empty."
+    )
+    NEAR_CHANCE = "The first day decodes at {accuracy:.2f} and chance is {chance:.2f}: there was little to lose."
+    CONTROL_FAILED = (
+        "Rigid change and deformation are given only as their sum. These stimuli cannot part them: after a known "
+        "rotation of the first day, aligning wins back {recovery:.0%} of its accuracy above chance, and "
+        "{needed:.0%} is needed."
+    )
+    UNRELATED_LAYOUT = (
+        "Rigid change and deformation are given only as their sum on day {about}, where the stimuli's layout is not "
+        "shown to match the first day's better than a shuffled one does (p > {p})."
+    )
+
+    # Theory and studies
+    UNPAIRED = "{count} {split} examples had no partner in the other data set, and were left out."
+    NOTHING_LEARNED = (
+        "Some networks did no better on the first task than a constant would, so they had nothing to forget. "
+        "Try more epochs or another learning rate, and inputs of about unit size."
+    )
+    NO_IMAGES = "Figures 4 and 8 are left out, for lack of their data. {source}"
+    STRENGTH_AT_EDGE = "The best strength for {strategy}, {strength:g}, is at the edge of those tried."
+
+
+@dataclass(frozen=True)
+class Notice:
+    """One finding: its subjects (tasks, layers, columns), other `fields`, and the tables or animals it is from.
+
+    Everything in it is plain data that JSON can hold.
+    """
+
+    code: Code
+    about: tuple[object, ...] = ()
+    fields: Mapping[str, object] = field(default_factory=dict)
+    places: tuple[str, ...] = ()
+
+    def at(self, place: str) -> "Notice":
+        """The same finding, said to be from `place`."""
+        return replace(self, places=(place,))
+
+    def record(self) -> dict[str, object]:
+        """The notice as a result stores it."""
+        return {"code": self.code.name.lower(), "about": self.about, "places": self.places, **self.fields}
+
+    def __str__(self) -> str:
+        text = self.code.value.format(about=_Subjects(self.about), n=_Number(len(self.about)), **self.fields)
+        return f"{', '.join(self.places)}: {text}" if self.places else text
+
+
+def notice(code: Code, about: Iterable[object] = (), **fields: object) -> Notice:
+    """A `Notice`, from any collection of subjects."""
+    return Notice(code, tuple(about), fields)
+
+
+def said_once(notices: Iterable[Notice]) -> list[Notice]:
+    """Join the notices that differ only in their subjects, and then those that differ only in their places."""
+    return _joined(_joined(notices, "about"), "places")
+
+
+def warn(finding: Notice, stacklevel: int = 1) -> None:
+    """Say something at once, where there is no result yet to carry it."""
+    warnings.warn(str(finding), stacklevel=stacklevel + 1)
+
+
+def _joined(notices: Iterable[Notice], part: str) -> list[Notice]:
+    joined: dict[str, Notice] = {}
+    for each in notices:
+        rest = repr(each.record() | {part: ()})
+        both = (*getattr(joined.get(rest, each), part), *getattr(each, part))
+        changed: dict[str, Any] = {part: tuple(dict.fromkeys(both))}
+        joined[rest] = replace(each, **changed)
+    return list(joined.values())
+
+
+@dataclass(frozen=True)
+class _Subjects:
+    items: tuple[object, ...]
+
+    def __format__(self, most: str) -> str:
+        return listed(self.items, int(most)) if most else listed(self.items)
+
+
+class _Number(int):
+    def __format__(self, forms: str) -> str:
+        return forms.split("|")[self != 1] if forms else str(int(self))

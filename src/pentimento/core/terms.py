@@ -1,0 +1,87 @@
+"""How an objective's scores are named and written. A result carries its terms, so reports know no objective."""
+
+import json
+from dataclasses import asdict, dataclass
+
+import xarray as xr
+
+_NO_GAP = 0.005  # A smaller gap is too small to speak of a share of it.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Terms:
+    """The words of one objective.
+
+    Attributes:
+        objective: Its name, as `<task>/objective` gives it.
+        unit: What its score is called.
+        group: What one of the groups that it sorts examples into is called.
+        loss: What the loss behind a unit's importance is called.
+        percent: Whether scores are written as percentages, and their differences as points.
+        higher_is_better: If not, a loss is a rise in the score.
+        constant: The best score of an answer that ignores the input, if that is the same for all tasks.
+    """
+
+    objective: str
+    unit: str
+    group: str
+    loss: str
+    percent: bool = False
+    higher_is_better: bool = True
+    constant: float | None = None
+
+    @property
+    def sign(self) -> int:
+        """A score times this grows as the model gets better."""
+        return 1 if self.higher_is_better else -1
+
+    @property
+    def factor(self) -> int:
+        """What a difference in the score is multiplied by, to be shown."""
+        return 100 if self.percent else 1
+
+    @property
+    def measure(self) -> str:
+        """What shown differences are in: "points of accuracy", or "R²"."""
+        return f"points of {self.unit}" if self.percent else self.unit
+
+    def level(self, score: float) -> str:
+        """A score: "72.5%", or "0.725"."""
+        return f"{score:.1%}" if self.percent else f"{score:z.3f}"
+
+    def amount(self, difference: float) -> str:
+        """A difference as a bare number: "23.6", or "0.236"."""
+        return f"{100 * difference:z.1f}" if self.percent else f"{difference:z.3f}"
+
+    def change(self, difference: float) -> str:
+        """A difference where the unit is known: "23.6 points", or "0.236"."""
+        return self.amount(difference) + " points" * self.percent
+
+    def quantity(self, difference: float) -> str:
+        """A difference with its unit: "23.6 points of accuracy", or "0.236 in R²"."""
+        return f"{self.change(difference)} {'of' if self.percent else 'in'} {self.unit}"
+
+    def below_constant(self, score: float) -> bool:
+        """Whether an answer that ignores the input is known to do better."""
+        return self.constant is not None and self.sign * (score - self.constant) < 0
+
+    def share_closed(self, start: float, reached: float, goal: float) -> float | None:
+        """How much of the way from `start` to `goal` was covered; None if there was hardly a gap.
+
+        The way starts no lower than a constant answer. R² has no floor, and from −50 any head would close 98%.
+        """
+        if self.constant is not None and self.below_constant(start):
+            start = self.constant
+        return (reached - start) / (goal - start) if self.sign * (goal - start) > _NO_GAP else None
+
+    def attributes(self) -> dict[str, str]:
+        """The terms as attributes of a result."""
+        return {"objective": self.objective, "unit": self.unit, "terms": json.dumps(asdict(self))}
+
+
+ACCURACY = Terms(objective="classification", unit="accuracy", group="class", loss="cross-entropy", percent=True)
+
+
+def terms_of(result: xr.Dataset) -> Terms:
+    """The terms of a diagnosis or a repair. Results of version 1 have none, and are all of accuracy."""
+    return Terms(**json.loads(result.attrs["terms"])) if "terms" in result.attrs else ACCURACY

@@ -1,5 +1,0 @@
-"""Representational drift in neural recordings: a table of trials in, the split of the lost accuracy out."""
-
-from pentimento.diagnosis.recordings.diagnose import diagnose_trials
-
-__all__ = ["diagnose_trials"]

@@ -1,0 +1,58 @@
+"""Centred features, prepared once for the probe, the alignment and the similarity measures."""
+
+from functools import cached_property
+
+import numpy as np
+
+
+class Cloud:
+    """Features of shape (examples, units), centred in float64 and without the units that never vary.
+
+    `centred` has one column for each index in `alive`.
+    """
+
+    def __init__(self, features: np.ndarray) -> None:
+        features = np.asarray(features)
+        self.examples, self.units = features.shape
+        self.alive = np.flatnonzero((features != features[0]).any(0))
+        self.centred = features.take(self.alive, axis=1).astype(float, copy=False)
+        self.mean = features[0].astype(float)
+        self.mean[self.alive] = self.centred.mean(0)
+        self.centred -= self.mean[self.alive]
+
+    @property
+    def wide(self) -> bool:
+        """Whether there are too few examples to span the living units."""
+        return self.examples <= len(self.alive)
+
+    @cached_property
+    def gram(self) -> np.ndarray:
+        """XᵀX, or XXᵀ if that is smaller. Both have the same non-zero eigenvalues."""
+        return self.centred @ self.centred.T if self.wide else self.centred.T @ self.centred
+
+    @property
+    def norm(self) -> float:
+        """The Frobenius norm of the centred features."""
+        return float(np.sqrt(np.trace(self.gram)))
+
+    def principal_axes(self) -> np.ndarray:
+        """The directions in which `centred` varies, (living units, axes), in order of rising variance."""
+        values, vectors = np.linalg.eigh(self.gram)
+        kept = values > 1e-13 * values[-1]
+        return self.centred.T @ (vectors[:, kept] / np.sqrt(values[kept])) if self.wide else vectors[:, kept]
+
+    @property
+    def scale(self) -> float:
+        """The factor that gives the features a total variance of one."""
+        return float(np.sqrt(self.examples) / self.norm)
+
+    def in_units(self, weight: np.ndarray, bias: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A readout of `centred`, as the weight and bias that read the features themselves."""
+        whole = np.zeros((len(weight), self.units))
+        whole[:, self.alive] = weight
+        return whole, bias - whole @ self.mean
+
+
+def as_cloud(features: "np.ndarray | Cloud") -> Cloud:
+    """`features` as a `Cloud`, unless they are one."""
+    return features if isinstance(features, Cloud) else Cloud(features)

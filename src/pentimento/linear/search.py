@@ -1,0 +1,95 @@
+"""Fitting a probe under any loss, with the strength of its penalty chosen on held-out training examples."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from pentimento.linear.cloud import Cloud
+from pentimento.linear.readout import Probe
+from pentimento.linear.solver import Design, Loss, minimise
+
+STRENGTHS = np.logspace(0, -10, 21)
+"""Candidate penalties, for features scaled to a total variance of one."""
+
+SEARCH_TOLERANCE, FINAL_TOLERANCE = 1e-5, 1e-8
+
+
+def fit_by_descent(cloud: Cloud, loss: Loss, held: np.ndarray, strength: float | None = None) -> Probe:
+    """Minimise mean loss + strength/2 · ‖W‖², on features that are centred and divided by one number.
+
+    Rotating, shifting or rescaling the features as a whole therefore changes no output. Unless `strength` is
+    given, it is the one that does best on the `held` examples when they are left out of the fit, and the probe is
+    then refitted on all. Its rows are numbered from 0.
+    """
+    design, basis = principal_design(cloud)
+    start = np.zeros((len(loss.wanted), design.columns))
+    if strength is None:
+        strength, start = _tune(design, loss, held, start)
+    solution, converged = minimise(design, loss, strength, start, FINAL_TOLERANCE)
+    weight, bias = cloud.in_units(solution[:, :-1] @ basis.T, solution[:, -1])
+    return Probe(weight, bias, np.arange(len(bias)), strength, converged)
+
+
+def principal_design(cloud: Cloud) -> tuple[Design, np.ndarray]:
+    """The scaled features along their principal axes with a column of ones, and the map `basis` that gives them."""
+    axes = cloud.principal_axes()
+    scale, turn = cloud.scale, axes.T.astype(np.float32)
+    matrix = np.ones((len(turn) + 1, cloud.examples), np.float32)
+    for at in range(0, cloud.examples, 1024):
+        matrix[:-1, at : at + 1024] = turn @ (scale * cloud.centred[at : at + 1024]).astype(np.float32).T
+    return Design(matrix.T), scale * axes
+
+
+def held_out(groups: np.ndarray, seed: int) -> np.ndarray:
+    """A mask of a random fifth of each group. A group of one or two examples stays whole in the fit."""
+    order = np.random.default_rng(seed).permutation(len(groups))
+    order = order[np.argsort(groups[order], kind="stable")]
+    counts = np.bincount(groups)
+    rank = np.arange(len(groups)) - np.repeat(np.cumsum(counts) - counts, counts)
+    mask = np.zeros(len(groups), bool)
+    mask[order] = rank % 5 == 2
+    return mask
+
+
+def first_guess(design: Design, loss: Loss) -> int:
+    """The index in `STRENGTHS` at which to start looking.
+
+    Ridge regression on the targets has a closed-form cross-validation error (GCV) for every strength. Its
+    best one finds signal even in directions of tiny variance, which a search from the top would stop short of.
+    """
+    count, columns, wanted = design.examples, design.matrix[:, :-1], loss.wanted
+    variance = np.einsum("ij,ij->j", columns, columns, dtype=float) / count
+    explained = (((wanted @ columns).astype(float) / count) ** 2).sum(0) / variance
+    total = wanted.var(1, dtype=float).sum()
+    share = variance / (variance + STRENGTHS[:, None] / loss.curvature)
+    error = np.maximum(total - (explained * share * (2 - share)).sum(1), 1e-4 * total)
+    score = error / np.maximum(1 - (share.sum(1) + 1) / count, 0.05) ** 2
+    return int(np.argmax(score <= 1.01 * score.min()))
+
+
+def descend(loss: Callable[[int], float], start: int) -> int:
+    """Walk along `STRENGTHS` from `start` for as long as the held-out `loss` falls by more than 0.001."""
+    best, least = start, loss(start)
+    for step in (1, -1):
+        while 0 <= best + step < len(STRENGTHS) and (value := loss(best + step)) < least - 1e-3:
+            best, least = best + step, value
+        if best != start:
+            break
+    return best
+
+
+def _tune(design: Design, loss: Loss, held: np.ndarray, start: np.ndarray) -> tuple[float, np.ndarray]:
+    """The best strength, and the weights that it gave without the held-out examples."""
+    guess = first_guess(design, loss)
+    if not held.any():
+        return float(STRENGTHS[guess]), start
+    fitting, checking = (design.on(~held), loss.on(~held)), (design.on(held), loss.on(held))
+    solved: dict[int, np.ndarray] = {}
+
+    def held_out_loss(index: int) -> float:
+        nearest = solved.get(index - 1, solved.get(index + 1, start))
+        solved[index] = minimise(*fitting, STRENGTHS[index], nearest, SEARCH_TOLERANCE)[0]
+        return checking[1].held_out_loss(checking[0].logits(solved[index]))
+
+    best = descend(held_out_loss, guess)
+    return float(STRENGTHS[best]), solved[best]

@@ -1,0 +1,18 @@
+"""What a task is: how its targets are checked, probed, scored and named. Nothing above this folder knows more."""
+
+import re
+
+from pentimento.core.errors import InputError
+from pentimento.objectives.base import Objective
+from pentimento.objectives.classification import Classification
+from pentimento.objectives.regression import Regression
+
+CLASSIFICATION = Classification()
+OBJECTIVES: dict[str, Objective] = {each.name: each for each in (CLASSIFICATION, Regression())}
+
+
+def objective_named(name: object, where: str = "objective") -> Objective:
+    """The objective that a user named, in any case, and with or without a hyphen. `where` is for the error."""
+    if (found := OBJECTIVES.get(re.sub(r"[-_\s]", "", str(name)).lower())) is None:
+        raise InputError(f"{where} is {name!r}; choose from {', '.join(OBJECTIVES)}.")
+    return found

@@ -1,0 +1,102 @@
+"""The interface of an objective."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from pentimento.core.errors import InputError
+from pentimento.core.terms import Terms
+from pentimento.linear.cloud import Cloud
+from pentimento.linear.readout import Probe, Readout
+
+ExampleLoss = Callable[[np.ndarray, np.ndarray], np.ndarray]
+"""Takes a readout's logits (rows, examples) and those examples' numbers, and gives each one's loss."""
+
+
+class TargetError(ValueError):
+    """What is wrong with some targets, in words that follow their name: "must hold integers"."""
+
+
+@contextmanager
+def blaming(subject: str) -> Iterator[None]:
+    """Turn a `TargetError` into an error for the user, about `subject`."""
+    try:
+        yield
+    except TargetError as problem:
+        raise InputError(f"{subject} {problem}.") from None
+
+
+class Groups(NamedTuple):
+    """A partition of examples: each group's name, and the number of each example's group. No group is empty."""
+
+    names: list[str]
+    numbers: np.ndarray
+
+
+class Objective(ABC):
+    """One kind of task. It has no state, and `tests/objectives/test_battery.py` holds every one to the same checks.
+
+    Attributes:
+        terms: What its scores are called, and which way is better.
+        exclusive: Whether a head's rows are classes that compete, so that only differences between logits matter.
+            If not, each row answers one column of the targets.
+    """
+
+    terms: ClassVar[Terms]
+    exclusive: ClassVar[bool]
+
+    @property
+    def name(self) -> str:
+        """As users write it."""
+        return self.terms.objective
+
+    @abstractmethod
+    def read(self, values: np.ndarray) -> np.ndarray:
+        """A user's targets in the one form that the other methods take. Raises `TargetError`."""
+
+    @abstractmethod
+    def check(self, targets: np.ndarray, train: np.ndarray) -> None:
+        """Raise `TargetError` unless a readout fitted to `train` can be scored on `targets`."""
+
+    @abstractmethod
+    def labels(self, targets: np.ndarray) -> np.ndarray:
+        """What a head needs a row for, sorted: the classes, or the numbers of the columns."""
+
+    @abstractmethod
+    def groups(self, targets: np.ndarray) -> Groups:
+        """Examples with like targets. Held-out and stored examples are drawn from each group, and each is plotted."""
+
+    @abstractmethod
+    def fit_probe(self, features: np.ndarray | Cloud, targets: np.ndarray, *, seed: int = 0) -> Probe:
+        """The best linear readout. Rotating, shifting or rescaling the features as a whole changes no output."""
+
+    @abstractmethod
+    def tallies(self, readout: Readout, features: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        """What the score needs to know of each example, along the first axis."""
+
+    @abstractmethod
+    def summarise(self, means: np.ndarray) -> np.ndarray:
+        """Scores, from tallies that were averaged over examples. The first axis has one entry for each sample."""
+
+    @abstractmethod
+    def loss(self, readout: Readout, targets: np.ndarray) -> ExampleLoss:
+        """The smooth loss by which a unit's importance is measured."""
+
+    def unscored(self, targets: np.ndarray) -> list[int]:
+        """The columns of `targets` that the score leaves out."""
+        return []
+
+    def answers(self, rows: int) -> int:
+        """How many labels a head with so many rows stands for. One logit tells two classes apart."""
+        return max(rows, 2) if self.exclusive else rows
+
+    def score(self, readout: Readout, features: np.ndarray, targets: np.ndarray) -> float:
+        """How well `readout` does on these examples."""
+        return self.score_of(self.tallies(readout, features, targets))
+
+    def score_of(self, tallies: np.ndarray) -> float:
+        """The score of all the examples tallied."""
+        return float(self.summarise(tallies.mean(0, dtype=float, keepdims=True))[0])

@@ -1,0 +1,70 @@
+"""One class for each example, scored by accuracy."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from pentimento.core.terms import ACCURACY
+from pentimento.linear.cloud import Cloud, as_cloud
+from pentimento.linear.readout import Probe, Readout
+from pentimento.linear.search import fit_by_descent, held_out
+from pentimento.linear.softmax import Softmax
+from pentimento.objectives.base import ExampleLoss, Groups, Objective, TargetError
+
+_OTHERS = "For other targets, set the task's objective"
+
+
+class Classification(Objective):
+    """Targets are (examples,), of integers or text. The probe is multinomial logistic regression."""
+
+    terms, exclusive = ACCURACY, True
+
+    def read(self, values: np.ndarray) -> np.ndarray:
+        labels = values[:, 0] if values.shape[1:] == (1,) else values
+        if labels.ndim != 1 or not labels.size:
+            raise TargetError(f"has shape {labels.shape}, but must hold one label for each example. {_OTHERS}")
+        labels = np.array(labels.tolist()) if labels.dtype == object else labels
+        if labels.dtype.kind in "SU":
+            return np.char.decode(labels, "utf-8", "replace") if labels.dtype.kind == "S" else labels
+        if labels.dtype.kind not in "biuf" or not np.isfinite(labels).all():
+            raise TargetError("must hold integers or text, with no NaN")
+        return labels if (labels != labels // 1).any() else labels.astype(np.int64)
+
+    def check(self, targets: np.ndarray, train: np.ndarray) -> None:
+        if targets.dtype.kind == "f":
+            raise TargetError(f"must hold integers or text, not fractions. {_OTHERS}")
+        if (train == train[0]).all():
+            raise TargetError("has only one class, so there is nothing to tell apart")
+        if unseen := set(targets.tolist()) - set(train.tolist()):
+            raise TargetError(f"has the label {min(unseen)!r}, unseen in training")
+
+    def labels(self, targets: np.ndarray) -> np.ndarray:
+        return np.unique(targets)
+
+    def groups(self, targets: np.ndarray) -> Groups:
+        classes, index = np.unique(targets, return_inverse=True)
+        return Groups([str(label) for label in classes.tolist()], index)
+
+    def fit_probe(
+        self, features: np.ndarray | Cloud, targets: np.ndarray, *, seed: int = 0, strength: float | None = None
+    ) -> Probe:
+        cloud, (classes, index) = as_cloud(features), np.unique(targets, return_inverse=True)
+        if not cloud.alive.size or len(classes) == 1:
+            return Probe(np.zeros((len(classes), cloud.units)), np.log(np.bincount(index) / len(index)), classes)
+        probe = fit_by_descent(cloud, Softmax(index, len(classes)), held_out(index, seed), strength)
+        return replace(probe, classes=classes)
+
+    def tallies(self, readout: Readout, features: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        return readout.predict(features) == targets
+
+    def summarise(self, means: np.ndarray) -> np.ndarray:
+        return means
+
+    def loss(self, readout: Readout, targets: np.ndarray) -> ExampleLoss:
+        rows = readout.rows_of(targets)
+
+        def cross_entropy(logits: np.ndarray, examples: np.ndarray) -> np.ndarray:
+            shifted = logits - logits.max(0)
+            return np.log(np.exp(shifted).sum(0)) - shifted[rows[examples], np.arange(len(examples))]
+
+        return cross_entropy

@@ -1,0 +1,84 @@
+"""Deciding which columns are neurons, and saying so."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+import numpy as np
+import pandas as pd
+
+from pentimento.core.errors import InputError
+from pentimento.core.notices import Code, Notice, notice
+from pentimento.recordings.reading.numbers import read_numbers
+from pentimento.recordings.reading.table import find_column
+
+NEURON = "neuron"
+_BEHAVIOUR = re.compile(
+    r"trial|time|speed|veloc|running|pupil|lick|reward|choice|correct|position|session|block|repeat|frame"
+    r"|contrast|weight|animal|mouse|subject|\b(?:age|rt|id|index)\b",
+    re.IGNORECASE,
+)
+
+
+def ignored(patterns: Sequence[str], names: Sequence[str]) -> set[str]:
+    """The columns that `patterns` name, outright or with wildcards. One that names none is an error."""
+    found: set[str] = set()
+    for pattern in map(str, patterns):
+        matches = [pattern] if pattern in names else [name for name in names if fnmatchcase(name, pattern)]
+        found.update(matches or [find_column(pattern, names)])
+    return found
+
+
+def find_neurons(
+    table: pd.DataFrame, sessions: np.ndarray, stimuli: np.ndarray
+) -> tuple[pd.DataFrame, dict[str, str], list[Notice]]:
+    """The neurons' responses, the role of every column, and notices.
+
+    `sessions` numbers each row's day and animal, and `stimuli` its stimulus.
+    """
+    values, is_text = read_numbers(table)
+    numbers = pd.DataFrame(values, table.index, table.columns)
+    counts, texts = numbers.count().to_numpy(), is_text.sum(axis=0)
+    if (bad := (is_text & (texts <= counts)) | np.isinf(values)).any():
+        row, column = np.argwhere(bad)[0]
+        raise InputError(
+            f"Column {table.columns[column]!r} has {str(table.iat[row, column])!r} in {table.index.name} "
+            f"{table.index[row]}, which is not a finite number. Correct it, empty it, or ignore the column."
+        )
+
+    steps = numbers.groupby(sessions).diff()
+    by_stimulus = numbers.groupby(stimuli)
+    reasons = {
+        "is text": texts > counts,
+        "is empty": counts == 0,
+        "has no name": table.columns.str.fullmatch(r"Unnamed: \d+"),
+        "never changes within a day": ~(steps.abs() > 0).any(),
+        "only counts up": ~(steps < 0).any() & ((steps > 0).sum() > steps.count() / 2),
+        "only restates the stimulus": ~(by_stimulus.max() > by_stimulus.min()).any(),
+    }
+    found = np.select([np.asarray(mask) for mask in reasons.values()], list(reasons), NEURON)
+    roles = dict(zip(table.columns, found.tolist(), strict=True))
+    notices = [
+        notice(Code.NOT_A_NEURON, table.columns[found == reason], reason=reason)
+        for reason in reasons
+        if reason in found and reason != "is empty"
+    ]
+    if NEURON not in found:
+        raise InputError(" ".join(["No column holds a neuron's responses.", *map(str, notices)]))
+    if suspects := _suspects(list(table.columns[found == NEURON])):
+        notices.append(notice(Code.DOUBTFUL_NEURON, suspects))
+    return numbers.loc[:, found == NEURON], roles, notices
+
+
+def _suspects(names: list[str]) -> list[str]:
+    """Names that stand out from a numbered majority, or that sound like behaviour or bookkeeping."""
+    stems = [re.sub(r"\d+", "#", name) for name in names]
+    counts = Counter(stems)
+    numbered = sum(count for count in counts.values() if count > 2) > len(names) / 2
+    return [
+        name
+        for name, stem in zip(names, stems, strict=True)
+        if counts[stem] <= len(names) / 2
+        and ((numbered and counts[stem] <= 2) or _BEHAVIOUR.search(name.replace("_", " ")))
+    ]

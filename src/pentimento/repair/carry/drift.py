@@ -1,0 +1,177 @@
+"""How features moved in one phase: an affine map, and the covariance of what it leaves unexplained."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import expit
+
+from pentimento.linear.cloud import Cloud
+from pentimento.linear.gaussian import class_statistics, discriminant, padded
+from pentimento.linear.readout import resized
+from pentimento.repair.carry.tuning import Tuning
+from pentimento.repair.method import Current, Moved
+
+MAX_LIFTED_UNITS = 1024
+
+
+@dataclass(frozen=True)
+class Drift:
+    """For lifted features, after ≈ (before − before_mean) · A + after_mean, with an error of covariance `residual`.
+
+    A is `gain` × the identity, plus `matrix` from the columns `sources` to the columns `targets`. Others
+    never varied, so nothing more is known of them.
+    """
+
+    before_mean: np.ndarray
+    after_mean: np.ndarray
+    gain: float
+    sources: np.ndarray
+    targets: np.ndarray
+    matrix: np.ndarray
+    residual: np.ndarray
+
+    def restricted(self, units: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For features that vary only in `units`: where they may vary next, A between the two, and the residual."""
+        reached = np.union1d(units[units < len(self.after_mean)], self.targets)
+        matrix, residual = self.gain * (units[:, None] == reached), np.zeros((len(reached), len(reached)))
+        _, rows, known = np.intersect1d(units, self.sources, return_indices=True)
+        columns = reached.searchsorted(self.targets)
+        matrix[np.ix_(rows, columns)] += self.matrix[known]
+        residual[np.ix_(columns, columns)] = self.residual
+        return reached, matrix, residual
+
+    def __call__(self, features: np.ndarray) -> np.ndarray:
+        """Where (examples, units) are expected to be after the phase."""
+        centred = features - self.before_mean
+        moved = self.gain * resized(centred, len(self.after_mean)) + self.after_mean
+        moved[:, self.targets] += centred[:, self.sources] @ self.matrix
+        return moved
+
+
+def lift(features: np.ndarray, size: float) -> np.ndarray:
+    """(examples, 2 × units): each unit, followed by a concave copy that grows in proportion with the example.
+
+    With the copies an affine map can follow some of what a ReLU does. Wide layers get zeros in their place,
+    which cost nothing.
+    """
+    lifted = np.zeros((len(features), 2 * features.shape[1]), np.result_type(features, np.float32))
+    lifted[:, ::2] = features
+    if features.shape[1] <= MAX_LIFTED_UNITS:
+        rms = np.sqrt(np.mean(np.square(features, dtype=float), axis=1, keepdims=True))
+        lifted[:, 1::2] = size * np.sqrt(features.clip(min=0) * rms)
+    return lifted
+
+
+def is_plain(columns: np.ndarray) -> np.ndarray:
+    """Which of these columns of lifted features are units themselves, and not their copies."""
+    return columns % 2 == 0
+
+
+def varying_columns(lifted: np.ndarray) -> np.ndarray:
+    """The numbers of the columns that hold more than one value."""
+    return np.flatnonzero((lifted != lifted[0]).any(0))
+
+
+def fit_drift(current: Current, moved: Sequence[Moved], tuning: Tuning) -> Drift:
+    """Weighted ridge regression on the current data and the stored examples.
+
+    It shrinks towards the best multiple of the identity, by a multiple of the penalty that generalised
+    cross-validation picks for the features themselves. Drift that is exactly affine is therefore followed exactly.
+    """
+    before, after = _both_sides(current, moved, tuning)
+    sources, x = before.columns, before.values
+    if x.any():
+        gain, y = _beyond_identity(before, after)
+        if len(current.before) < max(tuning.min_lifted_examples, 2.5 * len(sources)):
+            sources, x = sources[is_plain(sources)], x[:, is_plain(sources)]
+        matrix, residual = _ridge(x, y, is_plain(after.columns), tuning.ridge)
+    else:
+        gain, matrix, residual = 1.0, np.zeros((len(sources), len(after.columns))), after.values.T @ after.values
+    return Drift(before.mean, after.mean, gain, sources, after.columns, matrix, residual)
+
+
+class _Side(NamedTuple):
+    """Lifted features: their weighted `mean`, and the `values` of some `columns`, centred and times √weight."""
+
+    mean: np.ndarray
+    columns: np.ndarray
+    values: np.ndarray
+
+    @classmethod
+    def of(cls, lifted: np.ndarray, columns: np.ndarray, weight: np.ndarray) -> "_Side":
+        mean = weight @ lifted
+        return cls(mean, columns, np.sqrt(weight)[:, None] * (lifted.take(columns, axis=1) - mean[columns]))
+
+
+def _both_sides(current: Current, moved: Sequence[Moved], tuning: Tuning) -> tuple[_Side, _Side]:
+    """All examples before and after. A column that has stopped varying stays a target, to be sent to its constant."""
+    stored = (_stored_weights(len(each.before), len(current.before), tuning.stored_weight) for each in moved)
+    weight = np.concatenate([_current_weights(current, tuning.doubt), *stored])
+    weight /= weight.sum()
+    before = lift(np.concatenate([current.before, *(each.before for each in moved)]), tuning.lift)
+    after = lift(np.concatenate([current.after, *(each.after for each in moved)]), tuning.lift)
+    sources = varying_columns(before)
+    targets = np.union1d(varying_columns(after), sources[sources < after.shape[1]])
+    return _Side.of(before, sources, weight), _Side.of(after, targets, weight)
+
+
+def _current_weights(current: Current, doubt: float) -> np.ndarray:
+    """Less weight on the examples that now show their own class most strongly; the mean weight is about one.
+
+    Training amplifies exactly those, and a map that followed them would exaggerate what happens to old classes.
+    """
+    even = np.ones(len(current.after))
+    if current.classes is None:
+        return even
+    classes, index = np.unique(current.classes, return_inverse=True)
+    features = Cloud(current.after).centred
+    if len(classes) < 2 or not features.size:
+        return even
+    means, covariance = class_statistics(features, index)
+    evidence = (features * discriminant(means, padded(covariance, 1.0))[0][index]).sum(1)
+    return 2 * expit(-doubt * (evidence - evidence.mean()) / (evidence.std() or 1.0))
+
+
+def _stored_weights(count: int, current: int, extra: float) -> np.ndarray:
+    """A stored example is of the very task to be followed, so it counts for more than a current one."""
+    return np.full(count, 1 + extra * current / np.sqrt(max(count, 50)))
+
+
+def _beyond_identity(before: _Side, after: _Side) -> tuple[float, np.ndarray]:
+    """The multiple of the identity that fits best, and what it leaves of the values after."""
+    _, sources, targets = np.intersect1d(before.columns, after.columns, return_indices=True)
+    unmoved = np.zeros_like(after.values)
+    unmoved[:, targets] = before.values[:, sources]
+    gain = float(np.vdot(unmoved, after.values) / np.vdot(before.values, before.values))
+    unmoved *= -gain
+    return gain, np.add(unmoved, after.values, out=unmoved)
+
+
+def _ridge(x: np.ndarray, y: np.ndarray, judged: np.ndarray, caution: float) -> tuple[np.ndarray, np.ndarray]:
+    """The map from `x` to `y`, and the covariance of its error on new examples.
+
+    The penalty is `caution` times the best one for the columns of `y` that the mask `judged` selects.
+    """
+    variance, axes = np.linalg.eigh(x.T @ x)
+    variance, cross, total = variance.clip(min=0), axes.T @ (x.T @ y), y.T @ y
+    best, freedom = _best_penalty(variance, (cross[:, judged] ** 2).sum(1), np.diag(total)[judged].sum(), len(x))
+    penalty = caution * best
+    solution = cross / (variance + penalty)[:, None]
+    explained = solution.T @ (solution * (variance + 2 * penalty)[:, None])
+    return axes @ solution, (total - explained) / freedom**2
+
+
+def _best_penalty(variance: np.ndarray, signal: np.ndarray, total: float, examples: int) -> tuple[float, float]:
+    """Generalised cross-validation, from each principal axis's `variance` and squared covariance with the targets.
+
+    With the penalty comes the share of the examples' freedom that its fit leaves. Dividing by the square of that
+    turns training error into test error.
+    """
+    penalties = variance.mean() * np.logspace(-7, 2, 37)[:, None]
+    explained = (signal * (variance + 2 * penalties) / (variance + penalties) ** 2).sum(1)
+    freedom = (1 - ((variance / (variance + penalties)).sum(1) + 1) / examples).clip(min=1e-3)
+    error = (total - explained) / freedom**2
+    best = np.argmin(np.where(freedom >= min(0.25, freedom[-1]), error, np.inf))  # Near interpolation it misleads.
+    return float(penalties[best, 0]), float(freedom[best])

@@ -1,0 +1,68 @@
+"""From what is believed about an old task's features now, to its new head."""
+
+import numpy as np
+from scipy import linalg
+
+from pentimento.linear.cloud import Cloud
+from pentimento.linear.gaussian import discriminant, padded
+from pentimento.linear.readout import Readout
+from pentimento.linear.ridge import fit_ridge
+from pentimento.repair.carry.belief import Belief, Rows
+from pentimento.repair.carry.refine import refine
+from pentimento.repair.carry.tuning import Tuning
+
+
+def new_head(belief: Belief, tuning: Tuning) -> Readout:
+    """While the old logits can still be read from the features, the old head, or else that head carried through
+    the drift. As that fails, it gives way to one that is rebuilt with more caution.
+    """
+    if not belief.units.size or not belief.logit_variance or belief.error(belief.old_head) <= tuning.trusted:
+        return belief.old_head
+    carried = _regressed(belief, 1e-5)
+    error = belief.error(belief.whole(carried))
+    doubt = float(np.clip((error - tuning.trusted) / (tuning.distrusted - tuning.trusted), 0, 1))
+    if not doubt:
+        return belief.whole(carried)
+    rebuilt = _for_classes(belief, tuning) if belief.exclusive else _for_outputs(belief, tuning)
+    return belief.whole(Rows(*((1 - doubt) * old + doubt * new for old, new in zip(carried, rebuilt, strict=True))))
+
+
+def _regressed(belief: Belief, shrinkage: float) -> Rows:
+    """The regression of the logits at onset on the features now."""
+    weight = linalg.solve(padded(belief.total, shrinkage), belief.cross, assume_a="sym").T
+    return Rows(weight, belief.logit_mean - weight @ belief.centre)
+
+
+def _for_outputs(belief: Belief, tuning: Tuning) -> Rows:
+    """A shrunken regression; then a ridge regression of what it misses in the stored examples."""
+    weight, bias = _regressed(belief, tuning.output_shrinkage)
+    if belief.stored is None or len(belief.stored.features) < 3:
+        return Rows(weight, bias)
+    features = belief.stored.features[:, belief.units]
+    correction = fit_ridge(Cloud(features), belief.stored.logits - features @ weight.T - bias)
+    return Rows(weight + correction.weight, bias + correction.bias)
+
+
+def _for_classes(belief: Belief, tuning: Tuning) -> Rows:
+    """Discriminant analysis with a little of the old head, refined on the stored examples."""
+    weight, bias = _with_old_head(_discriminant(belief, tuning), belief, tuning)
+    if belief.stored is not None:
+        weight, bias = refine(Rows(tuning.temperature * weight, tuning.temperature * bias), belief, tuning)
+    size = np.sqrt(belief.logit_variance / (belief.variance(weight) or 1.0))  # That of the old logits, to be blended.
+    return Rows(size * weight, size * bias)
+
+
+def _discriminant(belief: Belief, tuning: Tuning) -> Rows:
+    means = belief.centre + tuning.spread * (belief.means[:, belief.units] - belief.centre)
+    weight, bias = discriminant(means, padded(belief.covariance, tuning.shrinkage))
+    return Rows(weight, bias + np.log(belief.shares))
+
+
+def _with_old_head(rows: Rows, belief: Belief, tuning: Tuning) -> Rows:
+    """Add the old head, in proportion as its logits still agree with those at onset."""
+    old = belief.telling_weight(belief.old_head)
+    if not (old_variance := belief.variance(old)):
+        return rows
+    agreement = max(np.vdot(old.T, belief.cross) / np.sqrt(old_variance * belief.logit_variance), 0)
+    share = tuning.old_head_share * agreement * np.sqrt(belief.variance(rows.weight) / old_variance)
+    return Rows(rows.weight + share * old, rows.bias + share * (belief.logit_mean - old @ belief.centre))

@@ -1,0 +1,45 @@
+"""The constants of our repair method."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tuning:
+    """Each was chosen on one run, and the manual reports on others. `tests/repair/test_tuning.py` has, for each,
+    a problem that is repaired worse without it.
+
+    Attributes:
+        lift: The size of each unit's concave copy.
+        min_lifted_examples: From fewer examples, a map that reads the copies extrapolates wildly.
+        doubt: How much less the map heeds examples that show their own class strongly.
+        stored_weight: How much more it heeds a stored example.
+        ridge: Its penalty, as a multiple of the one that suits the current data.
+        residual_share: How much of its residual covariance is added to the groups'.
+        trusted, distrusted: Errors in the old logits, as shares of their variance. Up to the first, a head that
+            gives them is used. From the second on, a rebuilt one is.
+        shrinkage: The share of the mean variance that discriminant analysis adds in every direction.
+        spread: What the distances between class means are multiplied by. Chained maps overstate them.
+        old_head_share: How much of the old head is added to the rebuilt one, if it is still wholly right.
+        temperature: What the rebuilt logits are multiplied by, before stored examples refine them.
+        prior_variance: How far the stored examples may move a typical example's logit.
+        metric_padding: Like `shrinkage`, for the covariance that says in which directions they may.
+        logit_weight: The weight of their logits at onset, beside that of their labels.
+        output_shrinkage: Like `shrinkage`, for rebuilding a head whose rows are not classes.
+    """
+
+    lift: float = 2.0
+    min_lifted_examples: float = 2000
+    doubt: float = 1.5
+    stored_weight: float = 0.017
+    ridge: float = 3.0
+    residual_share: float = 0.5
+    trusted: float = 0.005
+    distrusted: float = 0.05
+    shrinkage: float = 0.25
+    spread: float = 0.7
+    old_head_share: float = 0.15
+    temperature: float = 0.6
+    prior_variance: float = 1.3
+    metric_padding: float = 5.0
+    logit_weight: float = 0.06
+    output_shrinkage: float = 0.05

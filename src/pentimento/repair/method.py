@@ -1,0 +1,61 @@
+"""What a repair method is given, and what it must do. Ours and its rivals share this interface."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from pentimento.linear.readout import Readout
+from pentimento.objectives.base import Objective
+
+State = dict[str, np.ndarray]
+"""All that a method keeps of one task. The arrays hold numbers or text, never objects."""
+
+
+class Onset(NamedTuple):
+    """A task that has just been learned, while its training data is still at hand."""
+
+    objective: Objective
+    features: np.ndarray
+    targets: np.ndarray
+    head: Readout
+
+
+class Current(NamedTuple):
+    """The data being learned: its features (examples, units) before and after the phase, and any class labels."""
+
+    before: np.ndarray
+    after: np.ndarray
+    classes: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, objective: Objective, before: np.ndarray, after: np.ndarray, targets: np.ndarray) -> "Current":
+        """A task's data, whose targets count only if they are classes."""
+        return cls(before, after, targets if objective.exclusive else None)
+
+
+class Moved(NamedTuple):
+    """One task's stored examples: their features before and after the phase."""
+
+    before: np.ndarray
+    after: np.ndarray
+
+
+class Stored(NamedTuple):
+    """One task's stored examples: their features now, and their targets."""
+
+    features: np.ndarray
+    targets: np.ndarray
+
+
+class Method(Protocol):
+    """A way to keep old readouts right. It holds only its settings, and changes none of its arguments."""
+
+    def learn(self, onset: Onset, rows: np.ndarray) -> State:
+        """What to keep of a task. `rows` are the examples that will be stored."""
+
+    def advance(self, states: Sequence[State], current: Current, moved: Sequence[Moved]) -> list[State]:
+        """All old tasks' states after one more phase. `moved` has an entry for each task with stored examples."""
+
+    def readout(self, objective: Objective, state: State, stored: Stored | None) -> Readout:
+        """A head for the features as they are now, with a row for each of the task's labels."""

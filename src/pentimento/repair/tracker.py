@@ -1,0 +1,80 @@
+"""Following old tasks from phase to phase. Recorded runs and `Realigner` both drive this one tracker."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from pentimento.core.checks import whole_number
+from pentimento.linear.readout import Readout
+from pentimento.objectives import objective_named
+from pentimento.repair.carry import Carry
+from pentimento.repair.herding import SHARPNESS, herd
+from pentimento.repair.method import Current, Method, Moved, Onset, State, Stored
+
+_OWN = ("objective", "rows", "stored_targets", "stored_features")
+
+
+@dataclass
+class Tracker:
+    """Keeps what `method` wants of each old task, and `exemplars` examples of each of its groups.
+
+    `state[task]` is a dictionary of plain arrays, and is all that changes: a new tracker with the same settings
+    and a copy of the state carries on exactly as this one would. Beside the method's own arrays it has
+    `objective`, and the stored examples' `rows`, `stored_targets` and latest `stored_features`.
+    """
+
+    exemplars: int = 0
+    method: Method = field(default_factory=Carry)
+    state: dict[str, State] = field(default_factory=dict)
+    sharpness: float = SHARPNESS
+
+    def __post_init__(self) -> None:
+        self.exemplars = whole_number("exemplars", self.exemplars)
+
+    def learn(self, name: str, onset: Onset) -> None:
+        """Start to follow a task, or start again."""
+        rows = herd(onset.features, onset.objective.groups(onset.targets).numbers, self.exemplars, self.sharpness)
+        own = {"objective": np.array(onset.objective.name), "rows": rows, "stored_targets": onset.targets[rows]}
+        self.state[name] = self.method.learn(onset, rows) | own | _features(onset.features[rows])
+
+    def forget(self, name: str) -> None:
+        """Stop following a task, if it was followed."""
+        self.state.pop(name, None)
+
+    def advance(self, current: Current, stored: Mapping[str, np.ndarray | None]) -> None:
+        """Carry every task through one phase. `stored` has the stored examples' features after it, where known."""
+        moved = [
+            Moved(state["stored_features"], now)
+            for name, state in self.state.items()
+            if "stored_features" in state and (now := stored.get(name)) is not None
+        ]
+        carried = self.method.advance([_of_method(state) for state in self.state.values()], current, moved)
+        self.state = {
+            name: new | {key: old[key] for key in _OWN[:-1]} | _features(stored.get(name))
+            for (name, old), new in zip(self.state.items(), carried, strict=True)
+        }
+
+    def readouts(self) -> dict[str, Readout]:
+        """Each task's head for the features as they are now."""
+        return {name: self._readout(state) for name, state in self.state.items()}
+
+    def rows(self, name: str) -> np.ndarray:
+        """Which of the task's training examples are stored, in order."""
+        return self.state[name]["rows"]
+
+    def nbytes(self, name: str) -> int:
+        """The size of the task's arrays, without single numbers and without the stored examples' inputs."""
+        return sum(array.nbytes for array in self.state[name].values() if array.ndim)
+
+    def _readout(self, state: State) -> Readout:
+        stored = Stored(state["stored_features"], state["stored_targets"]) if "stored_features" in state else None
+        return self.method.readout(objective_named(state["objective"].item()), _of_method(state), stored)
+
+
+def _features(stored: np.ndarray | None) -> State:
+    return {} if stored is None or not len(stored) else {"stored_features": np.array(stored)}
+
+
+def _of_method(state: State) -> State:
+    return {key: array for key, array in state.items() if key not in _OWN}

@@ -1,0 +1,114 @@
+"""From keyed arrays to a `Run`, refusing what is missing or does not fit together."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from pentimento.core.errors import InputError
+from pentimento.core.notices import Code, Notice, notice
+from pentimento.objectives import CLASSIFICATION, objective_named
+from pentimento.objectives.base import Objective, blaming
+from pentimento.runs.arrays import Arrays
+from pentimento.runs.keys import SPLITS, Key, Split
+from pentimento.runs.manifest import Manifest
+from pentimento.runs.run import Learned, Run, Task
+
+
+def checked_run(
+    arrays: Arrays, layer: str = "features", manifest: Manifest | None = None, notices: Iterable[Notice] = ()
+) -> Run:
+    """Check everything but the features, which are large; `check_features` does that."""
+    by_task: dict[str, list[Key]] = defaultdict(list, {key.task: [] for key in arrays if key.part == "labels_train"})
+    for key in arrays:
+        by_task[key.task].append(key)
+    if not by_task:
+        raise InputError(f"{arrays.source} has no task yet.")
+    tasks = sorted((_task(arrays, name, keys) for name, keys in by_task.items()), key=_onset)
+    phases = sorted({phase for task in tasks for phase in task.phases})
+    learned = [task for task in tasks if isinstance(task, Learned)]
+    if not learned:
+        raise arrays.error(Key(tasks[0].name, "onset"), "is missing, and no other task has an onset either")
+    found = [*notices, *_check_phases(arrays, learned, phases), *_unscored(tasks)]
+    run = Run(arrays, layer, tasks, phases, found, manifest)
+    for task in learned:
+        for phase in task.heads:
+            run.head(task, phase)
+    return run
+
+
+def check_features(run: Run) -> None:
+    """Read all features once, to find bad ones now and not after minutes of fitting."""
+    for task in run.tasks:
+        for phase in task.phases:
+            run.both_splits(task, phase)
+
+
+def objective_of(arrays: Arrays, task: str) -> Objective:
+    """The objective that a task names, or else classification."""
+    key = Key(task, "objective")
+    return objective_named(arrays.text(key), arrays.describe(key)) if key in arrays else CLASSIFICATION
+
+
+def _task(arrays: Arrays, name: str, keys: Sequence[Key]) -> Task:
+    objective = objective_of(arrays, name)
+    targets = _targets(arrays, name, objective)
+    onset = arrays.integer(Key(name, "onset")) if Key(name, "onset") in arrays else None
+    if onset is not None:
+        _need(arrays, Key(name, "train", onset), f": the task's onset is phase {onset}")
+    _check_companions(arrays, keys)
+    phases = sorted({key.phase for key in keys if key.phase is not None})
+    if onset is None:
+        return Task(name, objective, targets, phases)
+    heads = {key.phase: key for key in keys if key.part == "weight" and key.phase is not None}
+    if Key(name, "weight") in arrays:
+        heads[onset] = Key(name, "weight")
+    return Learned(name, objective, targets, phases, onset, heads)
+
+
+def _targets(arrays: Arrays, name: str, objective: Objective) -> dict[Split, np.ndarray]:
+    targets: dict[Split, np.ndarray] = {}
+    for split in SPLITS:
+        key = Key.targets(name, split)
+        _need(arrays, key)
+        with blaming(arrays.describe(key)):
+            targets[split] = objective.read(arrays[key])
+            objective.check(targets[split], targets["train"])
+    return targets
+
+
+def _check_companions(arrays: Arrays, keys: Iterable[Key]) -> None:
+    """A bias needs its weight, and anything of a phase needs both splits' features."""
+    for key in keys:
+        needed = ["weight"] * (key.part == "bias") + [*SPLITS] * (key.phase is not None)
+        for part in needed:
+            _need(arrays, key.sibling(part), f", though '{key}' is there")
+
+
+def _check_phases(arrays: Arrays, learned: Sequence[Learned], phases: Sequence[int]) -> Iterator[Notice]:
+    if all(task.onset == phases[-1] for task in learned):
+        problem = f"is {phases[-1]}, the last phase. Forgetting can be measured only with features from a later phase"
+        raise arrays.error(Key(learned[0].name, "onset"), problem)
+    for task in learned:
+        later = [phase for phase in phases if phase > task.onset]
+        if not (missing := [phase for phase in later if phase not in task.phases]):
+            continue
+        if missing == later:
+            raise arrays.error(Key(task.name, "train", later[-1]), "is missing: a task needs a phase after its onset")
+        code = Code.ENDS_EARLY if later[-1] in missing else Code.SKIPPED_PHASES
+        yield notice(code, key=str(Key(task.name, "train", missing[0])), phases=missing, last=task.phases[-1])
+
+
+def _unscored(tasks: Iterable[Task]) -> Iterator[Notice]:
+    for task in tasks:
+        if columns := task.objective.unscored(task.targets["test"]):
+            yield notice(Code.CONSTANT_TARGETS, columns, key=str(Key.targets(task.name, "test")))
+
+
+def _need(arrays: Arrays, key: Key, why: str = "") -> None:
+    if key not in arrays:
+        raise arrays.error(key, f"is missing{why}")
+
+
+def _onset(task: Task) -> float:
+    return task.onset if isinstance(task, Learned) else np.inf

@@ -1,0 +1,73 @@
+"""Choosing what of a run a figure is about: the layer, the objective, and whether the head is shared."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from pentimento.core.errors import InputError, listed
+from pentimento.core.notices import Code, notice
+from pentimento.objectives import objective_named
+from pentimento.objectives.base import Objective
+from pentimento.runs.run import Run
+
+
+def readout_layer(layers: Sequence[Run]) -> Run:
+    """The layer that the network's own heads read: the last one that has a head, or else the last one."""
+    with_heads = [run for run in layers if any(task.onset in task.heads for task in run.learned)]
+    return (with_heads or layers)[-1]
+
+
+def common_objective(runs: Sequence[Run], asked: str | None) -> Objective:
+    """The objective to report on: as asked, or else the one that all earlier tasks have.
+
+    Scores in different units are never averaged.
+    """
+    tasks: dict[Objective, list[str]] = {}
+    for run in runs:
+        for task in run.old_tasks:
+            tasks.setdefault(task.objective, []).append(task.name)
+    if asked is None and len(tasks) > 1:
+        kinds = "; ".join(f"{each.name}: {listed(dict.fromkeys(names), 3)}" for each, names in tasks.items())
+        raise InputError(
+            f"The earlier tasks are scored in different units, which cannot be averaged ({kinds}). "
+            "Choose which to report on with --objective (objective=)."
+        )
+    objective = next(iter(tasks)) if asked is None else objective_named(asked)
+    for run in runs:
+        if all(task.objective is not objective for task in run.old_tasks):
+            raise InputError(f"{run.name} has no {objective.name} task that was learned before the last phase.")
+    return objective
+
+
+def scored_by(run: Run, objective: Objective) -> Run:
+    """The run with only the tasks that have `objective`."""
+    if not (others := [task.name for task in run.tasks if task.objective is not objective]):
+        return run
+    left_out = notice(Code.OTHER_OBJECTIVE, others, unit=objective.terms.unit)
+    return replace(
+        run, tasks=[task for task in run.tasks if task.objective is objective], notices=[*run.notices, left_out]
+    )
+
+
+def is_shared(run: Run, asked: bool | None) -> bool:
+    """Whether to treat the run's head as shared: as asked, else as recorded, else as a recorded run's heads suggest."""
+    if not all(task.objective.exclusive for task in run.learned):
+        if asked:
+            raise InputError(f"{run.name}: confusion between tasks under a shared head is defined only for classes.")
+        return False
+    shared = asked
+    if shared is None and run.manifest:
+        shared = looks_shared(run) if run.manifest.shared_head is None else run.manifest.shared_head
+    if shared and len({task.labels.dtype.kind for task in run.learned}) > 1:
+        raise InputError(f"{run.name}: with a shared head, all tasks' labels must be integers or all must be text.")
+    return bool(shared)
+
+
+def looks_shared(run: Run) -> bool:
+    """Whether tasks have different classes, and each head has rows for the earlier tasks' classes too."""
+    seen: set[object] = set()
+    for task in run.learned:
+        own, head = set(task.labels.tolist()), run.head(task, task.onset)
+        if head is None or own & seen or not seen <= set(head.classes.tolist()):
+            return False
+        seen |= own
+    return len(run.learned) > 1

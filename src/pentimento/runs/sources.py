@@ -1,0 +1,70 @@
+"""Opening whatever holds a run: a recorder's folder, an `.npz` file or a dictionary of arrays."""
+
+import os
+import zipfile
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from pentimento.core.errors import InputError
+from pentimento.core.files import PathLike
+from pentimento.core.notices import Code, notice
+from pentimento.core.results import check_version
+from pentimento.runs.arrays import Arrays, load
+from pentimento.runs.checks import checked_run
+from pentimento.runs.keys import VERSION_KEY, parse_keys
+from pentimento.runs.run import Run
+from pentimento.runs.store import Store
+
+FORMAT_VERSION = 1
+
+Source = PathLike | Mapping[str, ArrayLike]
+
+
+def open_runs(sources: Source | Sequence[Source]) -> list[list[Run]]:
+    """For each repetition, its layers."""
+    many = list(sources) if isinstance(sources, list | tuple) else [sources]
+    if not many:
+        raise InputError("No run was given.")
+    runs: list[list[Run]] = []
+    names: list[str] = []
+    for number, source in enumerate(many, 1):
+        if not isinstance(source, str | os.PathLike | Mapping):
+            raise InputError(f"A run is a path or a dictionary of arrays, not a {type(source).__name__}.")
+        name = f"run {number}" if isinstance(source, Mapping) else os.fspath(source)
+        runs.append(_layers(source, f"{name} ({number})" if name in names else name))  # A path may be given twice.
+        names.append(name)
+    return runs
+
+
+def _layers(source: Source, name: str) -> list[Run]:
+    if isinstance(source, Mapping):
+        return [_from_text_keys(source, name)]
+    path = Path(source)
+    if not path.exists():
+        raise InputError(f"{path} does not exist.")
+    if path.is_dir():
+        store = Store(path)
+        return [checked_run(store.layer(layer, name), layer, store.manifest) for layer in store.layers]
+    if not zipfile.is_zipfile(path):
+        raise InputError(
+            f"{path} is not a whole .npz file: it is truncated, or a pickle or other format, which is never loaded."
+        )
+    try:
+        return [_from_text_keys(np.load(path, allow_pickle=False), name)]
+    except zipfile.BadZipFile as error:
+        raise InputError(f"{path} is truncated or damaged: {error}") from error
+
+
+def _from_text_keys(given: Mapping[str, ArrayLike], name: str) -> Run:
+    if VERSION_KEY in given:
+        version = load(partial(given.__getitem__, VERSION_KEY), name, VERSION_KEY)
+        check_version(name, version.item() if version.size == 1 else version.tolist(), FORMAT_VERSION)
+    keys, strays = parse_keys(map(str, given), name)
+    if not keys:
+        raise InputError(f"{name} has no task: no key ends in '/labels_train'. Its keys begin {strays[:5]}.")
+    arrays = Arrays(name, {key: partial(given.__getitem__, text) for key, text in keys.items()})
+    return checked_run(arrays, notices=[notice(Code.IGNORED_KEY, strays)] if strays else [])

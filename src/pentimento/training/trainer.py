@@ -1,0 +1,207 @@
+"""Training the network on a task sequence, recording as it goes."""
+
+import hashlib
+import json
+import shutil
+import time
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from pentimento.core.errors import InputError
+from pentimento.core.files import atomic
+from pentimento.core.progress import Progress
+from pentimento.data.imageset import ImageSet
+from pentimento.data.splits import split_tasks
+from pentimento.deep.recorder import Recorder
+from pentimento.deep.state import kept_randomness
+from pentimento.runs.store import Store
+from pentimento.training.checkpoint import load_checkpoint, save_checkpoint
+from pentimento.training.network import Network
+from pentimento.training.settings import DEFAULT_STRENGTH, TrainingSettings
+from pentimento.training.strategies import EWC, LwF, Replay, Strategy, SynapticIntelligence
+
+CHECKPOINT = "checkpoint.safetensors"
+_PRETRAINING_SETTINGS = ("width", "pretrain_epochs", "batch_size", "lr", "seed", "pretrain_data")
+
+
+def train(
+    protocol: TrainingSettings,
+    images: ImageSet,
+    pretraining: ImageSet | None,
+    folder: Path,
+    *,
+    device: str | None = None,
+    cache: Path | None = None,
+    progress: Progress = lambda done, total: None,
+) -> dict[str, float]:
+    """Pretrain, then learn tasks cut from `images`, recording the run in `folder`.
+
+    Phase 0 is the end of pretraining, whose task is not recorded. Every epoch is seeded by its place in the
+    run and ends in a checkpoint, so calling this again after a kill gives the same result to the bit, on the
+    same device and thread count. Runs given the same `cache` folder share their pretraining.
+
+    Returns the `seconds` spent learning the tasks and the `bytes` that the strategy keeps.
+    """
+    if protocol.pretrain_epochs and pretraining is None:
+        raise InputError("There is no data to pretrain on. Give --pretrain-data, or --pretrain-epochs 0.")
+    pretraining = pretraining if protocol.pretrain_epochs else None
+    settings = asdict(protocol) | {"data": images.fingerprint()}
+    settings["pretrain_data"] = pretraining.fingerprint() if pretraining else None
+    _check_same_run(folder, settings)
+    tasks = split_tasks(
+        images,
+        tasks=protocol.tasks,
+        seed=protocol.seed,
+        classes_per_task=protocol.classes_per_task,
+        images_per_class=protocol.images_per_class,
+        validation=protocol.validation,
+    )
+    with kept_randomness(), torch.backends.cudnn.flags(enabled=True, deterministic=True):
+        trainer = _Trainer(protocol, tasks, pretraining, folder / CHECKPOINT, _usable(device), progress)
+        recorder = Recorder(trainer.network, folder, layers="body", max_examples=None, resume=True, settings=settings)
+        key = hashlib.sha256(json.dumps([settings[name] for name in _PRETRAINING_SETTINGS]).encode()).hexdigest()
+        trainer.pretrain(cache / f"pretrained-{key[:16]}.safetensors" if cache else None)
+        names = [f"task {number}" for number in range(1, len(tasks) + 1)]
+        data = [((task.train_images, task.train_labels), (task.test_images, task.test_labels)) for task in tasks]
+        for number in range(len(tasks) if protocol.transfer else len(recorder.learned)):
+            recorder.watch(names[number], *data[number], head=trainer.network.heads[number])
+        for number in range(len(recorder.learned), len(tasks)):
+            with recorder.task(names[number], *data[number], head=trainer.network.heads[number]):
+                trainer.learn(number + 1)
+    shutil.rmtree(folder / "inputs", ignore_errors=True)
+    return {
+        "seconds": trainer.seconds,
+        "bytes": sum(tensor.nbytes for tensor in trainer.strategy.state.values()),
+    }
+
+
+class _Trainer:
+    """The network, its strategy and their place in the run: `epoch` epochs of `phase` are done."""
+
+    def __init__(
+        self,
+        protocol: TrainingSettings,
+        tasks: list[ImageSet],
+        pretraining: ImageSet | None,
+        checkpoint: Path,
+        device: str,
+        progress: Progress,
+    ) -> None:
+        self.protocol, self.checkpoint, self.device, self.progress = protocol, checkpoint, device, progress
+        self.data = [pretraining, *tasks]
+        self.epochs = [protocol.pretrain_epochs] + [protocol.epochs] * len(tasks)
+        torch.manual_seed(protocol.seed)
+        self.network = Network(protocol.width, [int(task.train_labels.max()) + 1 for task in tasks]).to(device)
+        self._seed(0)
+        classes = int(pretraining.train_labels.max()) + 1 if pretraining else 1
+        self.first_head = nn.Linear(protocol.width, classes).to(device)
+        self.parts: dict[str, nn.Module] = {
+            "body": self.network.body,
+            "heads": self.network.heads,
+            "first_head": self.first_head,
+        }
+        self.strategy = _strategy(protocol, self.network)
+        self.phase, self.epoch, self.seconds = 0, 0, 0.0
+        self.adam: dict[str, torch.Tensor] = {}
+        if checkpoint.exists():
+            groups, notes = load_checkpoint(checkpoint, device)
+            for name, part in self.parts.items():
+                part.load_state_dict(groups[name])
+            self.strategy.state, self.adam = groups.get("strategy", {}), groups.get("adam", {})
+            self.phase, self.epoch, self.seconds = notes["phase"], notes["epoch"], notes["seconds"]
+
+    def pretrain(self, shared: Path | None) -> None:
+        """Finish phase 0, or take it from the file `shared`."""
+        if self.phase > 0 or not self.epochs[0]:
+            return
+        if shared and shared.exists():
+            self.network.body.load_state_dict(load_checkpoint(shared, self.device)[0]["body"])
+            return
+        self.learn(0)
+        if shared:
+            with atomic(shared) as temporary:
+                shutil.copyfile(self.checkpoint, temporary)
+
+    def learn(self, phase: int) -> None:
+        """Run the epochs of `phase` that are still to do, with a fresh Adam for each phase."""
+        if phase != self.phase:
+            self.phase, self.epoch, self.adam = phase, 0, {}
+        data, task = self.data[phase], phase - 1
+        assert data is not None
+        images, labels = (torch.as_tensor(array).to(self.device) for array in (data.train_images, data.train_labels))
+        head = self.network.heads[task] if phase else self.first_head
+        strategy = self.strategy if phase else Strategy(self.network.body, self.network.heads)
+        parameters = [*self.network.parameters(), *self.first_head.parameters()]
+        optimizer = torch.optim.Adam(parameters, self.protocol.lr, fused=True)
+        for key, value in self.adam.items():
+            number, name = key.split("/")
+            parameter = parameters[int(number)]
+            # The fused update needs each moment laid out in memory as its parameter is.
+            optimizer.state[parameter][name] = torch.empty_like(parameter).copy_(value) if value.ndim else value
+        work = [
+            epochs * len(each.train_labels) if each else 0 for epochs, each in zip(self.epochs, self.data, strict=True)
+        ]
+        batch_size = (self.protocol.task_batch_size if phase else None) or self.protocol.batch_size
+        while self.epoch < self.epochs[phase]:
+            clock = time.process_time if self.device == "cpu" else time.perf_counter
+            started, done = clock(), sum(work[:phase]) + self.epoch * len(labels)
+            self._seed(phase, self.epoch + 1)
+            if self.epoch == 0:
+                strategy.begin(task, images)
+            for rows in torch.randperm(len(labels)).split(batch_size):
+                optimizer.zero_grad()
+                features = self.network(images[rows])
+                loss = F.cross_entropy(head(features), labels[rows]) + strategy.loss(task, features, rows)
+                loss.backward()
+                strategy.step(optimizer)
+                done += len(rows)
+                self.progress(done, sum(work))
+            if not loss.isfinite():
+                raise InputError(f"Training diverged in phase {phase}. Lower the learning rate or the strength.")
+            self.epoch += 1
+            if self.epoch == self.epochs[phase]:
+                strategy.end(task, images, labels)
+            self.seconds += clock() - started if phase else 0.0
+            self._save(optimizer)
+
+    def _seed(self, *place: int) -> None:
+        torch.manual_seed(int(np.random.SeedSequence(self.protocol.seed, spawn_key=place).generate_state(1)[0]))
+
+    def _save(self, optimizer: torch.optim.Optimizer) -> None:
+        moments = optimizer.state_dict()["state"]
+        adam = {f"{number}/{name}": value for number, state in moments.items() for name, value in state.items()}
+        groups = {name: part.state_dict() for name, part in self.parts.items()}
+        notes = {"phase": self.phase, "epoch": self.epoch, "seconds": self.seconds}
+        save_checkpoint(self.checkpoint, groups | {"strategy": self.strategy.state, "adam": adam}, notes)
+
+
+def _strategy(protocol: TrainingSettings, network: Network) -> Strategy:
+    strength = DEFAULT_STRENGTH[protocol.strategy] if protocol.strength is None else protocol.strength
+    if protocol.strategy == "replay":
+        return Replay(network.body, network.heads, strength, protocol.memory)
+    kind = {"none": Strategy, "ewc": EWC, "si": SynapticIntelligence, "lwf": LwF}[protocol.strategy]
+    return kind(network.body, network.heads, strength)
+
+
+def _usable(device: str | None) -> str:
+    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        torch.empty(1, device=device)
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(f"Device '{device}' cannot be used: {error}") from error
+    return device
+
+
+def _check_same_run(folder: Path, settings: dict[str, object]) -> None:
+    stored = Store(folder).manifest.settings if Store.exists(folder) else settings
+    for name, value in settings.items():
+        if stored.get(name) != value:
+            raise InputError(
+                f"{folder} holds a run with {name} = {stored.get(name)}, not {value}. "
+                "Use the same settings to resume it, or another folder."
+            )

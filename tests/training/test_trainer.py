@@ -1,0 +1,137 @@
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from recorded import arrays_in
+from torch import nn
+
+from pentimento import InputError
+from pentimento.data.imageset import ImageSet
+from pentimento.runs.store import Store
+from pentimento.training.network import Network
+from pentimento.training.pooled_conv import PooledConv
+from pentimento.training.settings import TrainingSettings
+from pentimento.training.trainer import train
+
+TINY = TrainingSettings(width=16, epochs=2, pretrain_epochs=1, batch_size=8, tasks=2, memory=4)
+LABELS = np.arange(32) % 4
+PIXELS = (np.random.default_rng(0).integers(0, 80, (32, 32, 32, 3)) + 170 * np.eye(4, 3)[LABELS][:, None, None]).astype(
+    np.uint8
+)
+IMAGES = ImageSet(PIXELS, LABELS, PIXELS[:8], LABELS[:8])
+
+
+def assert_same_run(first, second):
+    first, second = arrays_in(first, "body"), arrays_in(second, "body")
+    assert set(first) == set(second)
+    for key in first:
+        np.testing.assert_array_equal(first[key], second[key], key)
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 8, 8), (3, 5, 7, 12)])
+def test_the_sparse_backward_pass_matches_autograd(shape):
+    torch.manual_seed(0)
+    layer, images = PooledConv(shape[1], 4), torch.randn(shape, requires_grad=True)
+    dense = nn.functional.max_pool2d(nn.functional.conv2d(images, layer.weight, layer.bias), 2)
+    upstream = torch.randn_like(dense).relu()
+    ours, theirs = (torch.autograd.grad(y, [images, *layer.parameters()], upstream) for y in (layer(images), dense))
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_the_network_has_the_size_of_zenkes():
+    assert sum(parameter.numel() for parameter in Network(512, [10]).parameters()) == 1_250_858
+
+
+@pytest.mark.parametrize("strategy", ["si", "lwf", "replay"])
+def test_resuming_after_every_few_steps_gives_the_same_run(tmp_path, strategy):
+    protocol = replace(TINY, strategy=strategy)
+    train(protocol, IMAGES, IMAGES, tmp_path / "whole")
+    for stop in (16, 56, 72, 88):
+
+        def interrupt(done, total, stop=stop):
+            if done == stop:
+                raise KeyboardInterrupt
+
+        with pytest.raises(KeyboardInterrupt):
+            train(protocol, IMAGES, IMAGES, tmp_path / "pieces", progress=interrupt)
+    for _ in range(2):
+        train(protocol, IMAGES, IMAGES, tmp_path / "pieces")
+    assert_same_run(tmp_path / "whole", tmp_path / "pieces")
+
+
+def test_shared_pretraining_changes_nothing_and_other_settings_are_refused(tmp_path):
+    for name in "ab":
+        train(TINY, IMAGES, IMAGES, tmp_path / name, cache=tmp_path)
+    assert_same_run(tmp_path / "a", tmp_path / "b")
+    with pytest.raises(InputError, match="epochs = 2, not 3"):
+        train(replace(TINY, epochs=3), IMAGES, IMAGES, tmp_path / "a")
+
+
+def margin(arrays, task, phase):
+    """The first task's logit difference on a task's images, under its head as it was in `phase`."""
+    head = "task 1" if phase == 1 else f"task 1/{phase}"
+    return arrays[f"{task}/{phase}/train"] @ np.diff(arrays[f"{head}/weight"], axis=0)[0] + np.diff(
+        arrays[f"{head}/bias"]
+    )
+
+
+def test_each_strategy_holds_the_old_task_steadier_than_plain_training(tmp_path):
+    def drift(strategy, strength=None):
+        train(
+            replace(TINY, epochs=4, pretrain_epochs=0, strategy=strategy, strength=strength),
+            IMAGES,
+            None,
+            tmp_path / strategy,
+        )
+        arrays = arrays_in(tmp_path / strategy, "body")
+        margins = [margin(arrays, "task 1", phase) for phase in (1, 2)]
+        signs = 1 - 2 * arrays["task 1/labels_train"]
+        on_new_images = np.abs(margin(arrays, "task 2", 2) - margin(arrays, "task 2", 1)).mean()
+        return (
+            np.abs(margins[1] - margins[0]).mean(),
+            on_new_images,
+            np.logaddexp(0, signs * margins[1]).mean(),
+        )
+
+    plain = drift("none")
+    for strategy, strength, measure in (("ewc", 1e6, 0), ("si", 1e3, 0), ("lwf", 100, 1), ("replay", 1, 2)):
+        assert drift(strategy, strength)[measure] < 0.7 * plain[measure], strategy
+
+
+KILLED_IN_A_WRITE = """
+import itertools, os, signal, numpy
+from pentimento.cli.main import main
+save, calls = numpy.save, itertools.count()
+def dying(path, array, **options):
+    save(path, array, **options)
+    if next(calls) == 18:
+        os.truncate(path, 100)
+        os.kill(os.getpid(), signal.SIGKILL)
+numpy.save = dying
+main()
+"""
+
+
+@pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="needs SIGKILL")
+def test_the_command_survives_a_kill_in_the_middle_of_a_write(cli, tmp_path):
+    records = np.column_stack([LABELS, LABELS, PIXELS.transpose(0, 3, 1, 2).reshape(32, -1)]).astype(np.uint8)
+    for name in ("train.bin", "test.bin"):
+        records.tofile(tmp_path / name)
+    command = f"train --data {tmp_path} --tasks 2 --epochs 1 --pretrain-epochs 0 --width 8 --json --out".split()
+    killed = subprocess.run([sys.executable, "-c", KILLED_IN_A_WRITE, *command, tmp_path / "killed"])
+    assert killed.returncode == -signal.SIGKILL
+    assert Store(tmp_path / "killed").manifest.phase == 1
+    assert cli(*command, tmp_path / "killed").json["final"] == cli(*command, tmp_path / "whole").json["final"]
+    assert_same_run(tmp_path / "killed", tmp_path / "whole")
+    assert (tmp_path / "killed/report.html").exists()
+
+
+@pytest.mark.parametrize("option", ["--width 0", "--strategy ewx", "--preset fast", "--lr nan", "--strength 3"])
+def test_bad_settings_are_refused_at_once(cli, option):
+    outcome = cli("train", *option.split())
+    assert outcome.code == 2
+    assert option.split()[0][2:] in outcome.err
