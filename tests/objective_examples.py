@@ -11,6 +11,7 @@ from pentimento.core.terms import Terms
 from pentimento.objectives.regression import Regression
 
 HEAD = 3 * np.eye(4, 12)
+RARITY = np.array([1.0, 0, -2, -4])
 
 
 class Example(NamedTuple):
@@ -49,6 +50,12 @@ EXAMPLES = {
             lambda truth, logits: metrics.accuracy_score(truth, logits.argmax(1)),
         ),
         Example("regression", noisy, metrics.r2_score),
+        Example(
+            "multilabel",
+            lambda logits, rng: (logits + RARITY + rng.logistic(size=logits.shape) > 0).astype(int),
+            lambda truth, logits: np.mean(list(map(metrics.matthews_corrcoef, truth.T, logits.T > 0))),
+            RARITY,
+        ),
         Example("absoluteerror", noisy, lambda truth, logits: metrics.mean_absolute_error(truth, logits) / 3),
     )
 }
