@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-all lint
+.PHONY: demo test test-all test-lowest lint reference
 
 demo: $(VENV)/.installed
 	$(BIN)/pentimento demo --out out/demo
@@ -21,6 +21,13 @@ lint: $(VENV)/.installed-dev
 test-all: test .venv-all/.installed
 	.venv-all/bin/pytest -m heavy
 
+# Every `>=` in pyproject.toml becomes `==`. The oldest PyTorch is a CUDA build of several gigabytes.
+test-lowest: .venv-lowest/.installed
+	OMP_NUM_THREADS=1 .venv-lowest/bin/pytest
+
+reference: $(VENV)/.installed-dev
+	$(BIN)/python docs/reference.py > docs/reference.md
+
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --editable .
@@ -35,4 +42,10 @@ $(VENV)/.installed-dev: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-all
 	.venv-all/bin/pip install --quiet --constraint constraints-all.txt --editable ".[avalanche,lightning]" \
 		pytest timm transformers
+	touch $@
+
+.venv-lowest/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-lowest
+	grep -oE '[a-z0-9-]+>=[0-9.]+' pyproject.toml | sed 's/>=/==/' | sort -u > .venv-lowest/constraints.txt
+	.venv-lowest/bin/pip install --quiet --constraint .venv-lowest/constraints.txt --editable ".[test]"
 	touch $@

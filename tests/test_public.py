@@ -1,95 +1,38 @@
-"""What a release promises to keep. Add to these lists freely; never remove from them."""
+"""What a release promises to keep, as `promised.toml` lists it."""
 
-import inspect
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
 
+import interface
 import pytest
-import typer.main
 
 import pentimento
-from pentimento.cli.main import app
 
-SIGNATURES = {
-    "Experiment": (
-        "* dim student teacher tasks activation teacher_activation similarity relation "
-        "shared_units readout_similarity teacher_head init_variance head_variance spare_scale "
-        "heads copy_head lr head_lr frozen freeze noise input_noise labels batch_size examples "
-        "time steps threshold cycles ewc fisher fisher_samples l2 node si si_damping "
-        "replay_period replay_duration reinitialise points horizons"
-    ),
-    "MixingSettings": (
-        "* alpha pairing whiten hidden lr epochs validation seeds seed first_classes second_classes image_size"
-    ),
-    "Realigner": "model * layer exemplars pool max_examples",
-    "Recorder": "model path * layers pool max_examples shared_head resume settings",
-    "diagnose": "runs * scaling shared_head repair resamples seed progress",
-    "diagnose_finetuning": (
-        "before after train test * head new_data model layers classes pool forward max_examples exemplars seed report"
-    ),
-    "diagnose_trials": "table * phase_column label_column group_column ignore_columns blocks seed progress",
-    "figures": "result",
-    "load_result": "path",
-    "mix": "data settings * store workers scheduler progress",
-    "realign": "run * exemplars layer seed progress",
-    "save_heads": "result path",
-    "save_result": "result path",
-    "simulate": "experiment * engine sweep seeds start workers scheduler store progress",
-    "write_report": "result path",
-    "Recorder.task": "self name train test * head classes forward",
-    "Recorder.watch": "self name train test * head classes forward",
-    "Recorder.snapshot": "self",
-    "Realigner.task": "self name train * head classes forward",
-}
-OPTIONS = {
-    "demo": "--out --seed --json",
-    "diagnose": (
-        "--scaling --shared-head --repair --seed --phase-column --label-column --group-column "
-        "--ignore-columns --blocks --out --json"
-    ),
-    "repair": "--exemplars --layer --seed --out --json",
-    "train": (
-        "--data --pretrain-data --preset --width --epochs --pretrain-epochs --batch-size "
-        "--task-batch-size --lr --tasks --classes-per-task --images-per-class --validation "
-        "--transfer --strategy --strength --memory --seed --device --cache --out --json"
-    ),
-    "simulate": (
-        "--engine --dim --student --teacher --similarity --time --steps --lr --seed --seeds "
-        "--ewc --fisher --replay-period --start --set --workers --scheduler --store --out "
-        "--json"
-    ),
-    "mix": (
-        "--data --alpha --pairing --whiten --first-classes --second-classes --image-size "
-        "--hidden --lr --epochs --validation --seeds --seed --store --workers --scheduler "
-        "--out --json"
-    ),
-    "reproduce": "--preset --data --out --store --workers --scheduler --json",
-}
+PROMISED = tomllib.loads(Path(__file__).with_name("promised.toml").read_text())
 
 
-def test_the_public_names():
-    assert set(pentimento.__all__) == {name for name in SIGNATURES if "." not in name} | {
-        "InputError",
-        "__version__",
-    }
+def test_nothing_is_public_without_being_promised():
+    assert set(interface.calls()) == set(PROMISED["calls"])
+    assert set(interface.commands()) == set(PROMISED["commands"])
+    assert {"InputError", "__version__"} <= set(pentimento.__all__)
     assert issubclass(pentimento.InputError, ValueError)
 
 
-@pytest.mark.parametrize(("name", "promised"), SIGNATURES.items())
-def test_arguments_keep_their_names_and_places(name, promised):
-    target = pentimento
-    for part in name.split("."):
-        target = getattr(target, part)
-    parameters = inspect.signature(target).parameters
-    positional, _, keywords = (part.split() for part in promised.partition("*"))
-    assert [key for key, each in parameters.items() if each.kind is not each.KEYWORD_ONLY] == positional
-    assert set(keywords) <= set(parameters)
+def placed_and_named(arguments):
+    star = arguments.index("*") if "*" in arguments else len(arguments)
+    return arguments[:star], set(arguments[star + 1 :])
 
 
-@pytest.mark.parametrize(("command", "promised"), OPTIONS.items())
-def test_commands_keep_their_options(command, promised):
-    parameters = typer.main.get_command(app).commands[command].params
-    assert set(promised.split()) <= {option for each in parameters for option in each.opts}
+@pytest.mark.parametrize("name", PROMISED["calls"])
+def test_arguments_keep_their_names_places_and_defaults(name):
+    assert placed_and_named(interface.calls()[name]) == placed_and_named(PROMISED["calls"][name])
+
+
+@pytest.mark.parametrize("name", PROMISED["commands"])
+def test_options_keep_their_spellings_and_defaults(name):
+    assert set(interface.commands()[name]) == set(PROMISED["commands"][name])
 
 
 def python(code, *arguments, **options):

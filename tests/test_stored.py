@@ -1,14 +1,19 @@
 """One tiny file for each version of each stored format. These files never change."""
 
+import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from safetensors.numpy import load_file
+import xarray as xr
+from safetensors import safe_open
+from safetensors.torch import load_file
 
 import pentimento
+from pentimento.integrations.lightning import RecorderCallback
 from pentimento.training.checkpoint import load_checkpoint
 
 STORED = Path(__file__).parent / "stored"
@@ -30,14 +35,72 @@ def test_a_recorded_run_resumes(tmp_path):
     assert pentimento.diagnose(recorder, repair=False)["live"].sel(phase=[1, 2, 3]).values.ravel().tolist() == [1, 0, 1]
 
 
-def test_a_result_opens_and_draws():
-    result = pentimento.load_result(STORED / "result-v1.nc")
-    assert result["final_split"].values.tolist() == [[1, 1, 0, 0]]
-    assert "curves" in pentimento.figures(result)
+@pytest.mark.parametrize(("version", "unit", "lost"), [(1, "accuracy", 1), (2, "R²", 4)])
+def test_a_result_opens_and_draws(version, unit, lost, tmp_path):
+    result = pentimento.load_result(STORED / f"result-v{version}.nc")
+    assert result["final_split"].values.tolist() == [[lost, lost, 0, 0]]
+    assert (result.format_version, result.attrs["unit"], json.loads(result.notices)) == (2, unit, [])
+    assert pentimento.figures(result)["curves"].axes[0].get_ylabel() == f"test {unit}"
+    pentimento.save_result(result, tmp_path / "again.nc")
+    xr.testing.assert_identical(pentimento.load_result(tmp_path / "again.nc"), result)
 
 
-def test_heads_and_checkpoints_open():
-    assert load_file(STORED / "heads-v1.safetensors")["a.weight"].item() == pytest.approx(-1, abs=1e-3)
+def test_a_regression_run_opens():
+    """Its one output is its one feature, which changes sign."""
+    result = pentimento.diagnose(STORED / "regression-v1.npz", repair=False)
+    np.testing.assert_allclose(result["final_split"], [[4, 4, 0, 0]], atol=1e-6)
+
+
+def test_heads_are_still_written_as_they_were(tmp_path):
+    """Only users' programs read these files, so it is the writer that has to stay the same."""
+    pentimento.save_heads(pentimento.realign(STORED / "features-v1.npz"), tmp_path / "heads.safetensors")
+    old, new = STORED / "heads-v1.safetensors", tmp_path / "heads.safetensors"
+    assert safe_open(new, "pt").metadata() == safe_open(old, "pt").metadata()
+    torch.testing.assert_close(load_file(new), load_file(old), atol=1e-4, rtol=0)
+
+
+def test_a_checkpoint_opens():
     groups, notes = load_checkpoint(STORED / "checkpoint-v1.safetensors", "cpu")
     assert groups["body"]["1.bias"].tolist() == [0, 1]
     assert notes == {"phase": 1, "epoch": 2, "seconds": 3.0}
+
+
+def test_a_toml_file_its_start_and_its_sweep_cell_open(cli, tmp_path, monkeypatch):
+    fresh = cli("simulate", STORED / "simulation-v1.toml", "--json").json["runs"][0]
+    shutil.copytree(STORED / "cells-v1", tmp_path / "store")
+    monkeypatch.setattr("pentimento.core.workers._attempt", lambda *_: pytest.fail("The stored cell was not used."))
+    kept = cli("simulate", STORED / "simulation-v1.toml", "--store", tmp_path / "store", "--json").json["runs"][0]
+    assert (kept["similarity"], kept["step"][-1]) == (0.6, 640)
+    np.testing.assert_allclose(kept["error"], fresh["error"], rtol=1e-5)
+
+
+def test_a_lightning_checkpoints_state_is_written_and_read_as_it_was(tmp_path):
+    """It was saved while task b was being learned, after task a of `run-v1`."""
+    stored = json.loads((STORED / "lightning-v1.json").read_text())
+    shutil.copytree(STORED / "run-v1", tmp_path / "run")
+    data, trainer = (torch.tensor([[-1.0], [1.0]]), torch.arange(2)), SimpleNamespace(is_global_zero=True)
+
+    def restart(folder):
+        callback = RecorderCallback(folder)
+        callback.set_task("b", data, data)
+        callback.load_state_dict(stored[callback.state_key])
+        callback.on_fit_start(trainer, torch.nn.Identity())
+        return {callback.state_key: callback.state_dict()}
+
+    with pytest.raises(pentimento.InputError, match="follows task 'a'"):
+        restart(tmp_path / "empty")
+    assert restart(tmp_path / "run") == stored
+
+
+def test_a_later_version_of_any_file_is_refused(tmp_path):
+    later = xr.load_dataset(STORED / "result-v2.nc").assign_attrs(format_version=3)
+    later.to_netcdf(tmp_path / "result.nc", engine="h5netcdf")
+    manifest = json.loads((STORED / "run-v1/manifest.json").read_text())
+    (tmp_path / "manifest.json").write_text(json.dumps(manifest | {"format_version": 2}))
+    for opening in (
+        lambda: pentimento.load_result(tmp_path / "result.nc"),
+        lambda: pentimento.diagnose(tmp_path),
+        lambda: RecorderCallback(tmp_path).load_state_dict({"format_version": 2}),
+    ):
+        with pytest.raises(pentimento.InputError, match="Upgrade Pentimento"):
+            opening()

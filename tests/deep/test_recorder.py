@@ -161,10 +161,11 @@ def test_a_layer_that_the_head_does_not_read_is_not_passed_off_as_its_input(tmp_
     model = Net()
     recorder = Recorder(model, tmp_path, layers="body.4")
     with (
-        pytest.warns(UserWarning, match="reads none"),
+        pytest.warns(UserWarning, match="reads none") as warned,
         recorder.task(0, loader(0), loader(0), head=model.heads[0]),
     ):
         pass
+    assert warned[0].filename == __file__
     assert "0/weight" not in arrays_in(tmp_path, "body.4")
 
 
@@ -179,3 +180,28 @@ def test_a_false_start_can_be_repeated_and_a_users_own_folders_are_safe(tmp_path
     (tmp_path / "inputs").mkdir()
     with pytest.raises(InputError, match="in the way"):
         Recorder(model, tmp_path)
+
+
+def test_begin_and_finish_record_what_the_block_does(tmp_path):
+    model = Net()
+    block, apart = (Recorder(model, tmp_path / name, layers="body") for name in ("block", "apart"))
+    for task in range(2):
+        apart.begin(task, examples(task), examples(task), head=f"heads.{task}")
+        with block.task(task, examples(task), examples(task), head=f"heads.{task}"):
+            fit(model, loader(task), task, epochs=1)
+        apart = Recorder(model, apart.path, layers="body", resume=True)
+        apart.finish(task)
+    block.snapshot()
+    apart.begin(0, None, None), apart.begin(0, None, None), apart.finish(0)
+    np.testing.assert_equal(arrays_in(block, "body"), arrays_in(apart, "body"))
+    assert (apart.learned, Store(apart).manifest.phase) == (("0", "1"), 3)
+
+
+def test_tasks_cannot_overlap_or_end_unbegun(tmp_path):
+    recorder, data = Recorder(Net(), tmp_path, layers="body"), examples(0)
+    with pytest.raises(InputError, match="never begun"):
+        recorder.finish("a")
+    recorder.watch("b", data, data), recorder.begin("a", data, data)
+    for step in (recorder.snapshot, lambda: recorder.begin("b", None, None), lambda: recorder.finish("b")):
+        with pytest.raises(InputError, match="inside the block of task 'a'"):
+            step()

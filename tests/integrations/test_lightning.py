@@ -7,6 +7,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from recorded import arrays_in
+from sklearn.metrics import r2_score
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -159,3 +160,17 @@ def test_the_example_can_be_run_twice(tmp_path, monkeypatch):
     first, second = (runpy.run_path(example)["result"] for _ in range(2))
     assert first.live.sel(task="high", phase=3) > 0.9
     assert first.live.equals(second.live)
+
+
+def test_a_regression_task_is_scored_as_the_model_scores_it(tmp_path):
+    class Regressor(Model):
+        def training_step(self, batch, index):
+            return nn.functional.mse_loss(self(batch[0]), batch[1]) / 4
+
+    model, callback, inputs = Regressor(), RecorderCallback(tmp_path, layers="body"), torch.randn(200, 8)
+    for name, targets in (("a", inputs[:, :3]), ("b", inputs[:, 3:6])):
+        train, model.task = DataLoader(TensorDataset(inputs, targets), 20), name
+        callback.set_task(name, train, (inputs, targets), head=f"heads.{name}", objective="regression")
+        trainer([callback]).fit(model, train)
+    expected = r2_score(inputs[:, :3], model.heads["a"](model.eval().body(inputs)).detach())
+    assert pentimento.diagnose(tmp_path).live.sel(task="a", phase=2).item() == pytest.approx(expected, abs=1e-5)

@@ -55,9 +55,14 @@ def test_every_form_reads_the_same(form, tmp_path):
     assert_same(read(path)[0], read(CLEAN)[0])
 
 
-def test_utf_8_is_never_taken_for_another_encoding(tmp_path):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("suffix", ["", "é", "°", "µm", " Gerät"])
+def test_no_encoding_is_taken_for_another(encoding, suffix, tmp_path):
+    """Statistical guessers misread these, since a table of numbers has so little text to go by."""
     table = trials([cloud(3, 4)] * 2, repeats=6)
-    (tmp_path / "trials.tsv").write_bytes(table.to_csv(index=False, sep="\t").replace("-", "−").encode())
+    table["stimulus"] = table["stimulus"].astype(str) + suffix
+    text = table.to_csv(index=False, sep="\t").replace("-", "-" if encoding == "cp1252" else "−")
+    (tmp_path / "trials.tsv").write_bytes(text.encode(encoding))
     assert_same(read(tmp_path / "trials.tsv")[0], read(table)[0])
 
 

@@ -100,10 +100,13 @@ def test_noisy_drift_seen_through_about_as_many_examples_as_units_does_no_harm(e
     assert after > min(before, probe) - 0.05
 
 
-@pytest.mark.parametrize("exemplars", [0, 5])
-def test_a_real_network_gains(exemplars):
-    before, after, probe = means(pentimento.realign(record_digits(), exemplars=exemplars))
-    assert after - before > 0.6 * (probe - before) > 0.1
+def test_real_networks_gain():
+    """One network closes 35 to 91% of the gap with no examples, and 75 to 96% with five, so four are pooled."""
+    runs = [record_digits(seed) for seed in range(4)]
+    for exemplars, share in ((0, 0.45), (5, 0.72)):
+        before, after, probe = np.transpose([means(pentimento.realign(run, exemplars=exemplars)) for run in runs])
+        assert (after > before + 0.03).all()
+        assert (after - before).sum() > share * (probe - before).sum()
 
 
 def test_a_layer_that_widens_and_a_rare_class():

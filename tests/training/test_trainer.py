@@ -1,7 +1,9 @@
+import os
 import signal
 import subprocess
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -116,12 +118,17 @@ main()
 """
 
 
-@pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="needs SIGKILL")
-def test_the_command_survives_a_kill_in_the_middle_of_a_write(cli, tmp_path):
+def tiny_command(folder):
+    """A whole command but for the folder after `--out`."""
     records = np.column_stack([LABELS, LABELS, PIXELS.transpose(0, 3, 1, 2).reshape(32, -1)]).astype(np.uint8)
     for name in ("train.bin", "test.bin"):
-        records.tofile(tmp_path / name)
-    command = f"train --data {tmp_path} --tasks 2 --epochs 1 --pretrain-epochs 0 --width 8 --json --out".split()
+        records.tofile(folder / name)
+    return f"train --data {folder} --tasks 2 --epochs 1 --pretrain-epochs 0 --width 8 --json --out".split()
+
+
+@pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="needs SIGKILL")
+def test_the_command_survives_a_kill_in_the_middle_of_a_write(cli, tmp_path):
+    command = tiny_command(tmp_path)
     killed = subprocess.run([sys.executable, "-c", KILLED_IN_A_WRITE, *command, tmp_path / "killed"])
     assert killed.returncode == -signal.SIGKILL
     assert Store(tmp_path / "killed").manifest.phase == 1
@@ -135,3 +142,14 @@ def test_bad_settings_are_refused_at_once(cli, option):
     outcome = cli("train", *option.split())
     assert outcome.code == 2
     assert option.split()[0][2:] in outcome.err
+
+
+def test_only_the_command_tunes_the_allocator(cli, tmp_path, monkeypatch):
+    calls = []
+    monkeypatch.setattr("platform.libc_ver", lambda: ("glibc", ""))
+    monkeypatch.setattr("ctypes.CDLL", lambda _: SimpleNamespace(mallopt=lambda *given: calls.append(given)))
+    monkeypatch.setattr(os, "environ", {name: text for name, text in os.environ.items() if "MALLOC" not in name})
+    train(TINY, IMAGES, IMAGES, tmp_path / "library")
+    assert not calls
+    assert cli(*tiny_command(tmp_path), tmp_path / "command").code == 0
+    assert len(calls) == 2

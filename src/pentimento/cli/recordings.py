@@ -27,7 +27,6 @@ def run(
     if phase_column is None or label_column is None:
         raise InputError("A table needs --phase-column and --label-column, to name the columns of days and of stimuli.")
     from pentimento.core.results import warnings_of
-    from pentimento.core.terms import ACCURACY
     from pentimento.recordings import diagnose_trials
     from pentimento.report.recordings import answer, by_day, columns_table, split_table
 
@@ -55,7 +54,7 @@ def run(
             {
                 "records": [record | {"phase": _phase(record["phase"])} for record in records.to_dict("records")],
                 "warnings": warnings_of(result),
-                "unit": ACCURACY.unit,
+                "unit": result.attrs["unit"],
                 "misalignment": {name: split.pop("misalignment") for name, split in splits.items()},
                 **splits,
                 "neurons": {run: list(row.index[row == "neuron"]) for run, row in roles.iterrows()},

@@ -11,6 +11,7 @@ import xarray as xr
 from pentimento.core.errors import InputError
 from pentimento.core.files import PathLike, atomic
 from pentimento.core.notices import Notice, said_once
+from pentimento.core.terms import ACCURACY
 from pentimento.core.version import __version__
 
 FORMAT_VERSION = 2
@@ -51,7 +52,7 @@ def save_result(result: xr.Dataset, path: PathLike) -> None:
 
 
 def load_result(path: PathLike) -> xr.Dataset:
-    """Read a `result.nc` written by this or any earlier release."""
+    """Read a `result.nc` written by this or any earlier release, in today's form. The file is not changed."""
     try:
         result = xr.load_dataset(path, engine="h5netcdf")
     except (OSError, ValueError) as error:
@@ -59,7 +60,13 @@ def load_result(path: PathLike) -> xr.Dataset:
     if "kind" not in result.attrs or "format_version" not in result.attrs:
         raise InputError(f"{path} is a NetCDF file, but not a Pentimento result.")
     check_version(path, result.attrs["format_version"], FORMAT_VERSION)
-    return result
+    return _from_version_1(result) if result.attrs["format_version"] == 1 else result
+
+
+def _from_version_1(result: xr.Dataset) -> xr.Dataset:
+    """Its scores were accuracies, and its warnings stay words alone."""
+    terms = ACCURACY.attributes() if result.attrs["kind"] in ("diagnosis", "repair", "recordings") else {}
+    return result.assign_attrs(terms, notices="[]", format_version=2)
 
 
 def check_version(source: object, found: object, newest: int) -> None:

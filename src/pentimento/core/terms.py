@@ -83,5 +83,5 @@ ACCURACY = Terms(objective="classification", unit="accuracy", group="class", los
 
 
 def terms_of(result: xr.Dataset) -> Terms:
-    """The terms of a diagnosis or a repair. Results of version 1 have none, and are all of accuracy."""
+    """The terms of a diagnosis or a repair. A file of version 1 that another reader opened has none."""
     return Terms(**json.loads(result.attrs["terms"])) if "terms" in result.attrs else ACCURACY

@@ -148,7 +148,8 @@ class Recorder:
     def finish(self, name: object) -> None:
         """The end of `task`: record every task so far as a new phase, which is this task's onset unless it has one.
 
-        The task may have been begun or watched by an earlier recorder of the same folder.
+        An earlier recorder of the same folder may have begun the task. Only a head's name outlives that one, so
+        give anything else again with `watch` first.
         """
         name = str(name)
         if name not in self._tasks:
@@ -185,6 +186,8 @@ class Recorder:
         with self._store.transaction():
             if name not in self._tasks:
                 self._add(name, train, test, asked or CLASSIFICATION)
+            if head is not None and name not in self.learned:
+                self._tasks[name].head_name = head if isinstance(head, str) else None
             # Names and functions may stand for a head that is not built yet.
             if isinstance(head, nn.Module) and name not in self.learned:
                 self._head_layers(name)
@@ -247,7 +250,6 @@ class Recorder:
     def _mark_onset(self, name: str) -> None:
         task, head = self._tasks[name], self._handles[name].head
         task.onset, task.head_layers = self._store.manifest.phase, self._head_layers(name)
-        task.head_name = head if isinstance(head, str) else None
         if head is not None and not task.head_layers:
             warn(notice(Code.HEAD_READS_NO_LAYER, task=name, layers=self._tap.layers), stacklevel=6)
         self._put_in_every_layer(Key(name, "onset"), task.onset)

@@ -16,6 +16,7 @@ from pentimento.core.intervals import half_width
 from pentimento.core.notices import Code, Notice, notice
 from pentimento.core.progress import Progress, stepper
 from pentimento.core.results import stamp
+from pentimento.core.terms import ACCURACY
 from pentimento.diagnosis.split import PARTS, SPLIT_CURVES, split_loss
 from pentimento.recordings.decode import MAX_P, MIN_RECOVERY, decode
 from pentimento.recordings.reading.table import read_table
@@ -78,7 +79,7 @@ def diagnose_trials(
     result["role"] = xr.DataArray(roles.to_numpy(object), {"run": names, "column": roles.columns.to_numpy(object)})
     settings = dict(zip(("phase_column", "label_column", "group_column"), keys, strict=False))
     settings_used = settings | {"ignore_columns": ignore, "blocks": blocks, "seed": seed}
-    return stamp(result.merge(_splits(parts)), "recordings", settings_used, notices)
+    return stamp(result.merge(_splits(parts)), "recordings", settings_used, notices).assign_attrs(ACCURACY.attributes())
 
 
 def _read(

@@ -42,4 +42,4 @@ class Tuning:
     prior_variance: float = 1.3
     metric_padding: float = 5.0
     logit_weight: float = 0.06
-    output_shrinkage: float = 0.05
+    output_shrinkage: float = 0.001

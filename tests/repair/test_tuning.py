@@ -1,0 +1,108 @@
+"""Every constant of our repair method earns its place: some problem is repaired worse without it."""
+
+from dataclasses import fields
+
+import numpy as np
+import pytest
+from drifting_layer import drifting_layer
+from planted import sequence
+
+from pentimento.repair.budget import Budget
+from pentimento.repair.carry import Carry
+from pentimento.repair.carry.tuning import Tuning
+from pentimento.repair.herding import herd
+from pentimento.repair.score import final_score
+from pentimento.repair.tracker import Tracker
+from pentimento.runs.sources import open_runs
+
+RELU, LONG, TEN = {"threshold": 0.0}, {"tasks": 4}, {"classes": 10}
+FEW = {"train": 60, "turn": 1.5, "amplify": 2.0, "unseen": 0.7, "noise": 0.6}
+UNSEEN = LONG | TEN | FEW | {"units": 12, "train": 2000, "apart": 5.0, "own_place": 1.0}
+FAR = {"apart": 8.0, "spectrum": 1.0, "own_place": 8.0, "turn": 0.1, "noise": 0.1}
+
+# The value that switches a constant off, the stored examples, the problem, and the least that the constant must add.
+# That is at most half of the smallest gain in four sets of six seeds.
+NEEDS = {
+    "lift": (0, 0, LONG | RELU | {"train": 2000, "own_place": 1.0, "turn": 1.5, "noise": 0.1, "amplify": 2.0}, 0.02),
+    "min_lifted_examples": (0, 0, FAR | {"units": 12, "train": 200, "amplify": 2.0}, 0.05),
+    "doubt": (0, 0, LONG | TEN | RELU | {"units": 12, "train": 200, "spectrum": 1.0, "amplify": 2.0}, 0.02),
+    "stored_weight": (0, 1, TEN | FEW | {"train": 400, "apart": 5.0, "amplify": 5.0}, 0.004),
+    "ridge": (1, 0, FAR | TEN | RELU | {"amplify": 5.0}, 0.01),
+    "residual_share": (
+        0,
+        0,
+        TEN | {"units": 60, "apart": 5.0, "spectrum": 1.0, "turn": 1.5, "noise": 0.1, "unseen": 0.7},
+        0.14,
+    ),
+    "distrusted": (1e9, 20, UNSEEN, 0.08),
+    "shrinkage": (1e-9, 1, FEW | RELU | {"units": 60, "apart": 5.0}, 0.1),
+    "spread": (1, 1, FEW | TEN | {"apart": 8.0, "threshold": 1.0}, 0.012),
+    "old_head_share": (
+        0,
+        1,
+        TEN | RELU | {"tasks": 3, "train": 2000, "apart": 2.0, "spectrum": 1.0, "turn": 0.1},
+        0.009,
+    ),
+    "temperature": (
+        1,
+        5,
+        FEW
+        | TEN
+        | {"tasks": 3, "units": 60, "apart": 5.0, "own_place": 1.0, "threshold": 1.0, "noise": 0.1, "turn": 0.5},
+        0.01,
+    ),
+    "prior_variance": (1e-9, 20, UNSEEN, 0.08),
+    "metric_padding": (
+        1e-9,
+        20,
+        LONG | {"units": 60, "turn": 1.5, "threshold": 1.0, "amplify": 5.0, "unseen": 0.3},
+        0.015,
+    ),
+    "logit_weight": (0, 20, LONG | TEN | RELU | {"train": 2000, "spectrum": 1.0, "unseen": 0.3}, 0.006),
+    "output_shrinkage": (
+        1e-5,
+        0,
+        FEW | {"units": 12, "apart": 5.0, "spectrum": 1.0, "noise": 0.0, "unseen": 0.3, "objective": "regression"},
+        0.015,
+    ),
+}
+
+
+def repaired(run, exemplars, tuning):
+    budget = Budget(open_runs(run)[0][0])
+    return budget.run, budget.follow(Tracker(exemplars, Carry(tuning))).readouts()
+
+
+def score(run, exemplars, tuning):
+    run, readouts = repaired(run, exemplars, tuning)
+    return np.mean([final_score(run, task, readouts[task.name]) for task in run.old_tasks])
+
+
+def test_every_constant_has_a_test():
+    assert {each.name for each in fields(Tuning)} == {*NEEDS, "trusted"}
+
+
+@pytest.mark.parametrize("name", NEEDS)
+def test_repair_is_worse_without(name):
+    off, exemplars, problem, least = NEEDS[name]
+    runs = [drifting_layer(seed, **problem) for seed in range(6)]
+    assert (
+        np.mean([score(run, exemplars, Tuning()) - score(run, exemplars, Tuning(**{name: off})) for run in runs])
+        > least
+    )
+
+
+def test_only_trust_leaves_a_head_alone_that_still_works():
+    run = sequence(lambda x, phase: x + 0.01 * phase * np.roll(x, 1, axis=1))
+    trusting, wary = (repaired(run, 0, tuning)[1]["t0"].weight for tuning in (Tuning(), Tuning(trusted=0)))
+    np.testing.assert_array_equal(trusting, run["t0/weight"])
+    assert np.abs(wary - run["t0/weight"]).max() > 0.01
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_only_a_sharp_kernel_stores_an_example_of_every_cluster(seed):
+    """The mean direction of opposite clusters is matched as well by taking the same two again and again."""
+    rng, clusters = np.random.default_rng(seed), np.arange(400) % 8
+    features = np.vstack([np.eye(4), -np.eye(4)])[clusters] + 0.05 * rng.normal(size=(400, 4))
+    sharp, flat = (set(clusters[herd(features, 0 * clusters, 8, **option)]) for option in ({}, {"sharpness": 1e-3}))
+    assert len(flat) < len(sharp) == 8
