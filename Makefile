@@ -26,7 +26,7 @@ test-lowest: .venv-lowest/.installed
 	OMP_NUM_THREADS=1 .venv-lowest/bin/pytest
 
 reference: $(VENV)/.installed-dev
-	$(BIN)/python docs/reference.py > docs/reference.md
+	$(BIN)/python tools/reference.py > docs/reference.md
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

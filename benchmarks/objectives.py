@@ -19,7 +19,6 @@ from sklearn.datasets import load_digits
 from torch import nn
 
 import pentimento
-from pentimento.core.terms import terms_of
 from pentimento.data.images import read_protocol_data
 
 LOSSES = {"regression": nn.functional.mse_loss, "multilabel": nn.functional.binary_cross_entropy_with_logits}
@@ -112,8 +111,7 @@ def figures(folder: Path) -> dict[str, float]:
     end, probe = (float(result["final_accuracy"].sel(curve=curve)) for curve in ("continual", "diagnostic"))
     split = result["final_split"].to_series().to_dict()
     repaired = {f"repair {count}": score for count, score in result["repaired"].to_series().items()}
-    closed = {"share at 0": terms_of(result).share_closed(end, repaired["repair 0"], probe)}
-    return {"onset": end + split.pop("lost"), "end": end} | split | repaired | {"probe": probe} | closed
+    return {"onset": end + split.pop("lost"), "end": end} | split | repaired | {"probe": probe}
 
 
 if __name__ == "__main__":
@@ -132,4 +130,5 @@ if __name__ == "__main__":
                     shutil.rmtree(folder.with_suffix(".partial"), ignore_errors=True)
                     record(make, arguments.data, objective, seed, folder)
                 table[network, objective, seed] = figures(folder)
-    print(pd.DataFrame(table).T.astype(float).round(3).to_string())
+    runs = pd.DataFrame(table).T
+    print(runs.round(3).to_string(), runs.groupby(level=[0, 1], sort=False).mean().round(2).to_string(), sep="\n\n")

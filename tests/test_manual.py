@@ -4,20 +4,20 @@ import re
 import runpy
 import shlex
 import sys
-from pathlib import Path
 
 import pytest
+import reference
+import torch
 import typer.main
+from manual import ROOT, blocks, run_fragment
+from toy_models import examples
 
+import pentimento
 from pentimento.cli.main import app
+from pentimento.objectives import OBJECTIVES
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 CIFAR100 = ROOT.parent / "shared/data/cifar100"
-
-
-def blocks(page):
-    return re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
 
 
 def commands(text):
@@ -25,10 +25,15 @@ def commands(text):
     return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("pentimento ")]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+def runnable(page):
+    return any(language in ("python", "console") or commands(text) for language, text in blocks(page))
+
+
+@pytest.mark.parametrize("page", list(filter(runnable, PAGES)), ids=lambda page: page.name)
 def test_snippets(page, cli, tmp_path, monkeypatch):
     """`python` and `console` blocks are run in order. `sh` blocks need data or hours, so they are only parsed."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(OBJECTIVES, "rmse", None)  # The page for contributors registers it.
     names = {}
     for language, text in blocks(page):
         if language == "python":
@@ -43,10 +48,36 @@ def test_snippets(page, cli, tmp_path, monkeypatch):
                 assert {word for word in arguments if word.startswith("--")} <= known | {"--help"}
 
 
+def test_every_fragment_has_a_test_that_runs_it():
+    """They are the next test, and `test_the_manuals_fragment` in each file of `integrations/`."""
+    pages = [page.name for page in PAGES for language, _ in blocks(page) if language == "py"]
+    assert pages == ["README.md", "integrations.md", "integrations.md"]
+
+
+def test_the_readmes_fragment(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = torch.nn.Module()
+    model.backbone, model.heads = torch.nn.Flatten(), {name: torch.nn.Linear(16, 3) for name in "ab"}
+    model.forward = lambda x: model.backbone(x)
+    tasks = {name: (examples(at), examples(at, split=1)) for at, name in enumerate("ab")}
+    run_fragment("README.md", "Recorder", pentimento=pentimento, model=model, tasks=tasks, fit=lambda *_: None)
+    assert "Earlier tasks lost no accuracy" in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+def test_the_reference_is_up_to_date_and_whole():
+    page = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
+    assert page == reference.page(), "Run `make reference`."
+    assert set(re.findall(r"^#+ `(.*)`$", page, re.MULTILINE)) == set(reference.public())
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#\s]+)", page.read_text(encoding="utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for path, heading in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if heading:
+            titles = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert heading in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
 
 
 @pytest.fixture

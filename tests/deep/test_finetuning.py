@@ -74,3 +74,15 @@ def test_pickles_and_wrong_weights_are_refused(tmp_path):
         diagnose_finetuning(BEFORE, tmp_path / "after.pt", TRAIN, TEST)
     with pytest.raises(InputError, match="'after' do not fit"):
         diagnose_finetuning(BEFORE, {"module.0.weight": torch.eye(6)}, TRAIN, TEST)
+
+
+def test_a_new_head_that_is_worse_is_named():
+    """Fine-tuning flips the features only far from the old task, where the new data lies."""
+
+    def forward(model, x):
+        return model(x * (1 - 2 * (model is after) * (x[:, -1:] > 50)))
+
+    after, far = copy.deepcopy(BEFORE), X[600:] + 100 * torch.eye(6)[-1]
+    result = diagnose_finetuning(BEFORE, after, TRAIN, TEST, head="3", new_data=far, forward=forward)
+    assert result["repaired"].sel(exemplars=0) < 0.5
+    assert "The new head of 'old task' does worse" in result.warnings

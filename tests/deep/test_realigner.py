@@ -55,3 +55,15 @@ def test_heads_that_repair_cannot_write_to_are_refused_before_training():
     ):
         with pytest.raises(InputError, match=message), realigner.task(1, examples(1), head=head):
             pytest.fail("Training began.")
+
+
+def test_a_regression_with_few_stored_examples_is_warned_of_once():
+    realigner, x = Realigner(nn.Identity(), exemplars=1), torch.randn(50, 3)
+
+    def learn(name):
+        with realigner.task(name, (x, x), head=nn.Linear(3, 3), objective="regression"):
+            pass
+
+    with pytest.warns(UserWarning, match="fewer than 5 stored examples for each quintile") as warned:
+        learn("a"), learn("b")
+    assert [each.filename for each in warned] == [__file__]

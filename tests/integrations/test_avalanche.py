@@ -11,6 +11,7 @@ from avalanche.evaluation.metrics import accuracy_metrics
 from avalanche.models import PNN, IncrementalClassifier, MTSimpleMLP, SimpleMLP, as_multitask
 from avalanche.training import EWC, CWRStar, GDumb, Naive, Replay, StreamingLDA
 from avalanche.training.plugins import EvaluationPlugin
+from manual import run_fragment
 from recorded import arrays_in
 from torch import nn
 from torch.utils.data import TensorDataset
@@ -198,3 +199,12 @@ def test_the_example(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     result = runpy.run_path(str(Path(__file__).parents[2] / "examples/avalanche_plugin.py"))["result"]
     assert result.shared_split.sel(shared_part="confusion") > 0.5
+
+
+def test_the_manuals_fragment(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = mlp()
+    given = {"optimizer": torch.optim.SGD(model.parameters(), 0.05), "criterion": nn.CrossEntropyLoss(), "model": model}
+    given |= {"benchmark": benchmark(task_labels=False), "Replay": Replay, "pentimento": pentimento}
+    result = run_fragment("docs/integrations.md", "RecorderPlugin", **given)["result"]
+    assert result.onset.values.ravel().tolist() == [1, 2, 3]

@@ -1,4 +1,5 @@
 import runpy
+from functools import partial
 from pathlib import Path
 
 import lightning
@@ -6,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from manual import run_fragment
 from recorded import arrays_in
 from sklearn.metrics import r2_score
 from torch import nn
@@ -172,5 +174,14 @@ def test_a_regression_task_is_scored_as_the_model_scores_it(tmp_path):
         train, model.task = DataLoader(TensorDataset(inputs, targets), 20), name
         callback.set_task(name, train, (inputs, targets), head=f"heads.{name}", objective="regression")
         trainer([callback]).fit(model, train)
-    expected = r2_score(inputs[:, :3], model.heads["a"](model.eval().body(inputs)).detach())
+    expected = r2_score(inputs[:, :3].numpy(), model.heads["a"](model.eval().body(inputs)).detach().numpy())
     assert pentimento.diagnose(tmp_path).live.sel(task="a", phase=2).item() == pytest.approx(expected, abs=1e-5)
+
+
+def test_the_manuals_fragment(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tasks, quiet = {name: data(name) for name in NAMES}, partial(lightning.Trainer, enable_progress_bar=False)
+    run_fragment("docs/integrations.md", "RecorderCallback", model=Model(), tasks=tasks, Trainer=quiet)
+    result = pentimento.diagnose("runs/mine", repair=False)
+    assert result.onset.values.ravel().tolist() == [1, 2, 3]
+    assert result.live.sel(task="a", phase=1) > 0.6

@@ -171,7 +171,7 @@ def test_repair_sees_nothing_beyond_its_budget(example):
     run, rng = drifting(example, bend), np.random.default_rng(0)
     scrambled = run | {"t0/labels_test": rng.permutation(run["t0/labels_test"])}
     scrambled |= {key: rng.normal(size=run[key].shape) for key in ("t0/2/train", "t0/3/train", "t0/3/test")}
-    xr.testing.assert_identical(*(pentimento.realign(each)[["weight", "bias"]] for each in (run, scrambled)))
+    xr.testing.assert_equal(*(pentimento.realign(each)[["weight", "bias"]] for each in (run, scrambled)))
 
 
 def test_the_commands_speak_in_the_objectives_unit(example, objective, cli, tmp_path):
@@ -210,7 +210,7 @@ def own_score(example, model, data):
 def test_the_recorder_and_the_realigner_agree_with_the_model(example, objective, tmp_path):
     run, body = one_task(example), linear(np.eye(12))
     train, test, heads = tensors(run, "train"), tensors(run, "test"), [linear(HEAD, run["a/bias"]) for _ in "ab"]
-    recorder, realigner = pentimento.Recorder(body, tmp_path), pentimento.Realigner(body, exemplars=2)
+    recorder, realigner = pentimento.Recorder(body, tmp_path), pentimento.Realigner(body, exemplars=5)
     model, scores = nn.Sequential(body, heads[0]), []
     for name, head in zip("ab", heads, strict=True):
         options = {"head": head, "objective": example.name}
@@ -223,7 +223,7 @@ def test_the_recorder_and_the_realigner_agree_with_the_model(example, objective,
     np.testing.assert_allclose(result["live"].sel(task="a", phase=[1, 2]), scores, atol=1e-5)
     assert abs(scores[1] - scores[0]) > 0.3
     assert own_score(example, model, test) == pytest.approx(scores[0], abs=0.01)
-    offline = pentimento.realign(tmp_path, exemplars=2)["weight"].sel(task="a")
+    offline = pentimento.realign(tmp_path, exemplars=5)["weight"].sel(task="a")
     np.testing.assert_allclose(heads[0].weight.detach(), offline, atol=1e-4)
 
 
@@ -243,3 +243,11 @@ def test_finetuning_is_diagnosed_and_repaired(example, objective, tmp_path):
     after[1] = linear(head["old task.weight"], head["old task.bias"])
     assert own_score(example, after, test) == pytest.approx(scores[0], abs=0.01)
     assert (warnings_of(result), json.loads(result.attrs["classes"])) == ([], {"old task": [0, 1, 2, 3]})
+
+
+def test_a_head_that_repair_made_worse_is_named(example):
+    """Only the last task's features turn, so following them misleads."""
+    run = drifting(example, lambda x, phase: x)
+    run |= {key: run[key] @ rotation(12) for key in ("t2/3/train", "t2/3/test")}
+    (warning,) = warnings_of(pentimento.realign(run))
+    assert warning.startswith("The new heads of 't0', 't1' do worse")

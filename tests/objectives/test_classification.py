@@ -22,7 +22,7 @@ def test_probabilities_match_scikit_learn(examples, units, classes, strength):
     features[:, 1] = 3.0
     scaled = (features - features.mean(0)) / np.sqrt(features.var(0).sum())
     two_rows = 2 if classes == 2 else 1  # scikit-learn has one row for two classes.
-    peer = LogisticRegression(C=two_rows / (strength * examples), solver="newton-cholesky", tol=1e-12, max_iter=500)
+    peer = LogisticRegression(C=two_rows / (strength * examples), solver="newton-cg", tol=1e-12, max_iter=500)
     probe = CLASSIFICATION.fit_probe(features, labels, strength=strength)
     ours = np.exp(probe.logits(features))
     assert probe.converged

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from planted import sequence
+from planted import rotation, sequence
 
 from pentimento.repair.budget import Budget
 from pentimento.repair.carry import Carry
@@ -22,7 +22,8 @@ METHODS = {
     "SDC": NearestMean(partial(sdc, width=0.3)),
     "stored probe": StoredProbe(0.01),
 }
-RUN = open_runs(sequence(lambda x, phase: x + 3 * phase * np.arange(12) / 12))[0][0]
+ACROSS = rotation(12, 100)[0]  # Towards the first class of the first task.
+RUN = open_runs(sequence(lambda x, phase: x + 3 * phase * ACROSS))[0][0]
 
 
 @pytest.fixture(params=METHODS)

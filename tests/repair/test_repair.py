@@ -76,7 +76,7 @@ def test_scrambling_everything_beyond_the_budget_changes_no_head(exemplars):
             if split == "train" and int(phase[0]) > run[f"{name}/onset"]:
                 scrambled[key][stored[name]] = value[stored[name]]
     heads = [pentimento.realign(each, exemplars=exemplars)[["weight", "bias"]] for each in (run, scrambled)]
-    xr.testing.assert_identical(*heads)
+    xr.testing.assert_equal(*heads)
     allowed = run | {"t2/3/train": rng.permutation(run["t2/3/train"])}
     assert not np.allclose(pentimento.realign(allowed, exemplars=exemplars)["weight"], heads[0]["weight"])
 

@@ -9,6 +9,7 @@ from pentimento.api.diagnose import with_repair
 from pentimento.core.checks import whole_number
 from pentimento.core.files import PathLike
 from pentimento.core.notices import Code, notice
+from pentimento.core.results import with_notices
 from pentimento.deep.examples import Data
 from pentimento.deep.features import Forward, Pool
 from pentimento.deep.finetuning import Finetuning
@@ -18,7 +19,7 @@ from pentimento.diagnosis.repetitions import diagnose_runs
 from pentimento.diagnosis.settings import Settings
 from pentimento.objectives import objective_named
 from pentimento.repair.budget import Budget
-from pentimento.repair.score import repair_run
+from pentimento.repair.score import harm_notices, repair_run
 from pentimento.report.page import write_report
 
 if TYPE_CHECKING:
@@ -71,8 +72,9 @@ def diagnose_finetuning(
     else:
         result = with_repair(result, runs[-1:], kind, seed, current)
         if "repaired" in result:
-            heads = repair_run(Budget(runs[-1], seed, current), kind, exemplars, seed)[["weight", "bias"]]
-            result = result.assign(heads).assign_attrs(heads.attrs)
+            heads = repair_run(Budget(runs[-1], seed, current), kind, exemplars, seed)
+            result = result.assign(heads[["weight", "bias"]]).assign_attrs(heads.attrs)
+            result = with_notices(result, harm_notices(heads))
     if report is not None:
         write_report(result, report)
     return result

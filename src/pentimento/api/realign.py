@@ -9,7 +9,7 @@ from pentimento.core.progress import Progress
 from pentimento.core.results import stamp
 from pentimento.diagnosis.layer import stand_in_notices
 from pentimento.repair.budget import Budget
-from pentimento.repair.score import repair_run
+from pentimento.repair.score import harm_notices, repair_run
 from pentimento.runs.selection import common_objective, is_shared, looks_shared, readout_layer, scored_by
 from pentimento.runs.sources import Source, open_runs
 
@@ -48,7 +48,7 @@ def realign(
     shared = is_shared(scored, None)
     result = repair_run(Budget(whole, seed), chosen, exemplars, seed, shared, progress)
 
-    notices = list(scored.notices)
+    notices = [*scored.notices, *harm_notices(result)]
     if shared or looks_shared(scored):
         notices.append(notice(Code.REPAIRED_WITHIN_TASKS))
     notices += stand_in_notices(scored, [task.name for task in scored.learned if task.onset not in task.heads])

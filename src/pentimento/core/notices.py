@@ -49,6 +49,14 @@ class Code(Enum):
     REPAIRED_WITHIN_TASKS = (
         "The tasks share a head. Each new readout tells its own task's classes apart, not one task from another."
     )
+    REPAIR_HARMS = (
+        "The new {n:head|heads} of {about} {n:does|do} worse on the test examples than the old. "
+        "Keep the old, or store more examples."
+    )
+    REPAIR_UNCHECKED = (
+        "With fewer than {enough} stored examples for each {group}, a repaired {objective} head can be far worse than "
+        "the old one, and Realigner has no data to check that on. Test the old tasks yourself, or store more."
+    )
     REPAIR_NOT_ASKED = "It was not asked for."
     REPAIR_NEEDS_DATA = "It needs the data that was fine-tuned on, as new_data."
 

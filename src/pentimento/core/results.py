@@ -24,14 +24,23 @@ def stamp(result: xr.Dataset, kind: str, settings: Mapping[str, object], notices
     NetCDF attributes cannot nest, so the settings, versions, notices and their wording are JSON text.
     """
     versions = {"pentimento": __version__} | {name: version(name) for name in ("numpy", "scipy")}
-    said = said_once(notices)
-    return result.assign_attrs(
+    labelled = result.assign_attrs(
         kind=kind,
         format_version=FORMAT_VERSION,
         settings=json.dumps(dict(settings)),
         versions=json.dumps(versions),
-        notices=json.dumps([each.record() for each in said]),
-        warnings=json.dumps([str(each) for each in said]),
+        notices="[]",
+        warnings="[]",
+    )
+    return with_notices(labelled, notices)
+
+
+def with_notices(result: xr.Dataset, notices: Iterable[Notice]) -> xr.Dataset:
+    """A stamped result with more to warn of, both as data and in words."""
+    said = said_once(notices)
+    return result.assign_attrs(
+        notices=json.dumps(json.loads(result.attrs["notices"]) + [each.record() for each in said]),
+        warnings=json.dumps(warnings_of(result) + [str(each) for each in said]),
     )
 
 

@@ -5,7 +5,8 @@ from dataclasses import asdict, dataclass
 
 import xarray as xr
 
-_NO_GAP = 0.005  # A smaller gap is too small to speak of a share of it.
+LITTLE = 0.005
+"""A difference in a score that is not worth acting on, nor speaking of a share of."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +73,7 @@ class Terms:
         """
         if self.constant is not None and self.below_constant(start):
             start = self.constant
-        return (reached - start) / (goal - start) if self.sign * (goal - start) > _NO_GAP else None
+        return (reached - start) / (goal - start) if self.sign * (goal - start) > LITTLE else None
 
     def attributes(self) -> dict[str, str]:
         """The terms as attributes of a result."""

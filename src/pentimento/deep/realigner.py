@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from pentimento.core.errors import InputError
+from pentimento.core.notices import Code, notice, warn
 from pentimento.deep.examples import Data, Inputs, check_limit, freeze, thaw
 from pentimento.deep.features import OUTPUT, Forward, Pool, Tap
 from pentimento.deep.heads import Classes, Head, check_rows, head_arrays, resolve
@@ -20,6 +21,8 @@ from pentimento.objectives.base import Objective
 from pentimento.repair.export import like_head
 from pentimento.repair.method import Current, Onset
 from pentimento.repair.tracker import Tracker
+
+_ENOUGH = 5  # Stored examples for each group. With fewer, benchmarks/objectives.py finds great harm.
 
 
 @dataclass
@@ -64,6 +67,7 @@ class Realigner:
         self._tap = Tap(model, [layer], pool)
         self._tracker, self._limit = Tracker(exemplars), max_examples
         self._old: dict[str, _OldTask] = {}
+        self._warned = False
 
     @property
     def bytes_kept(self) -> dict[str, int]:
@@ -100,6 +104,9 @@ class Realigner:
                 self._check_reads_layer(name, linear, next(thaw(folder)), forward)
                 return _OldTask(linear, arrays.classes, kind, [], forward)
 
+            if not kind.exclusive and self._tracker.exemplars < _ENOUGH and not self._warned:
+                warn(notice(Code.REPAIR_UNCHECKED, enough=_ENOUGH, group=kind.terms.group, objective=kind.name), 3)
+                self._warned = True
             if isinstance(head, nn.Module):  # Names and functions may stand for a head that is not built yet.
                 checked()
             before = self._read(thaw(folder), forward) if self._old.keys() - {name} else None

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 import xarray as xr
 
+from pentimento.core.notices import Code, Notice, notice
 from pentimento.core.progress import Progress
+from pentimento.core.terms import LITTLE, terms_of
 from pentimento.linear.readout import Readout
 from pentimento.objectives.base import Objective
 from pentimento.repair.budget import Budget
@@ -52,6 +54,12 @@ def repair_run(
         )
     columns = {name: ("task", [row[name] for row in rows]) for name in rows[0]}
     return heads_dataset(heads).assign(columns).assign_attrs(objective.terms.attributes(), exemplars=exemplars)
+
+
+def harm_notices(repaired: xr.Dataset) -> list[Notice]:
+    """What to say of the heads, if any, that `repair_run` made worse."""
+    worse = terms_of(repaired).sign * (repaired["continual"] - repaired["repaired"]) > LITTLE
+    return [notice(Code.REPAIR_HARMS, repaired["task"][worse].values.tolist())] if worse.any() else []
 
 
 def try_budgets(budgets: Sequence[Budget], objective: Objective) -> xr.Dataset:

@@ -9,7 +9,7 @@ from pentimento.core.checks import whole_number
 from pentimento.linear.readout import Readout
 from pentimento.objectives import objective_named
 from pentimento.repair.carry import Carry
-from pentimento.repair.herding import SHARPNESS, herd
+from pentimento.repair.herding import herd
 from pentimento.repair.method import Current, Method, Moved, Onset, State, Stored
 
 _OWN = ("objective", "rows", "stored_targets", "stored_features")
@@ -27,14 +27,13 @@ class Tracker:
     exemplars: int = 0
     method: Method = field(default_factory=Carry)
     state: dict[str, State] = field(default_factory=dict)
-    sharpness: float = SHARPNESS
 
     def __post_init__(self) -> None:
         self.exemplars = whole_number("exemplars", self.exemplars)
 
     def learn(self, name: str, onset: Onset) -> None:
         """Start to follow a task, or start again."""
-        rows = herd(onset.features, onset.objective.groups(onset.targets).numbers, self.exemplars, self.sharpness)
+        rows = herd(onset.features, onset.objective.groups(onset.targets).numbers, self.exemplars)
         own = {"objective": np.array(onset.objective.name), "rows": rows, "stored_targets": onset.targets[rows]}
         self.state[name] = self.method.learn(onset, rows) | own | _features(onset.features[rows])
 

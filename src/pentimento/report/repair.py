@@ -5,12 +5,10 @@ import pandas as pd
 import xarray as xr
 from matplotlib.figure import Figure
 
-from pentimento.core.terms import Terms, terms_of
+from pentimento.core.terms import LITTLE, Terms, terms_of
 from pentimento.report.diagnosis_tables import at_end
 from pentimento.report.page import Page, Plot, Section
 from pentimento.report.style import BLUE, GREEN, VERMILION, panels, plain, squeeze_negatives
-
-_LITTLE = 0.005  # A change in a score that is not worth acting on.
 
 
 def page(result: xr.Dataset) -> Page:
@@ -37,7 +35,7 @@ def answer(result: xr.Dataset) -> str:
         f"with all the old data scores {terms.level(probe)}."
     )
     if (share := terms.share_closed(before, after, probe)) is None or share < 0:
-        return sentence + " Repair made them worse: keep the old heads." * (terms.sign * (before - after) > _LITTLE)
+        return sentence
     return f"{sentence} That closes {share:.0%} of the {_gap(before, terms)}."
 
 
@@ -77,13 +75,13 @@ def next_steps(result: xr.Dataset) -> Section:
 def _advice(result: xr.Dataset) -> str:
     terms = terms_of(result)
     gains = terms.sign * (result["repaired"].values - at_end(result, "continual"))
-    if gains.max() < _LITTLE:
-        return f"Repair gains less than {terms.change(_LITTLE)} here, so leave the readouts as they are."
-    at = int(np.argmax(gains >= gains.max() - 2 * _LITTLE))
+    if gains.max() < LITTLE:
+        return f"Repair gains less than {terms.change(LITTLE)} here, so leave the readouts as they are."
+    at = int(np.argmax(gains >= gains.max() - 2 * LITTLE))
     count = int(result["exemplars"][at])
     return (
         f"Realign the readouts with {_budget(count, terms)}: on this run that wins back {terms.change(gains[at])}, "
-        f"and no larger budget adds more than {terms.amount(2 * _LITTLE)}. Run “pentimento repair RUN --exemplars "
+        f"and no larger budget adds more than {terms.amount(2 * LITTLE)}. Run “pentimento repair RUN --exemplars "
         f"{count} --out DIR” for the new heads, or use pentimento.Realigner to update them as you train."
     )
 
