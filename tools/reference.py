@@ -20,7 +20,8 @@ CHAPTERS = {
 OPENING = """# API reference
 
 Everything that is public in Python. `RecorderCallback` is in `pentimento.integrations.lightning`, `RecorderPlugin` in
-`pentimento.integrations.avalanche`, and the rest in `pentimento`. `make reference` writes this page from the docstrings."""
+`pentimento.integrations.avalanche`, and the rest in `pentimento`.
+`make reference` writes this page from the docstrings."""
 
 
 def public() -> dict[str, object]:

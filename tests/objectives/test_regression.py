@@ -167,3 +167,12 @@ def test_targets_as_datasets_give_them(tmp_path):
         pass
     resumed.snapshot()
     assert pentimento.diagnose(tmp_path).attrs["unit"] == "R²"
+
+
+def test_a_repair_that_stays_below_a_constant_answer_is_not_passed_off_as_a_success():
+    run = drifting(REGRESSION, lambda x, phase: x + 9 * (phase == 3))
+    run |= {f"t{task}/3/test": run[f"t{task}/3/test"] + 2 for task in range(2)}  # No training example shows this.
+    repaired = pentimento.realign(run)
+    assert repaired["continual"].mean() < repaired["repaired"].mean() < 0
+    for text in (repair.answer(repaired), repair.next_steps(pentimento.diagnose(run)).blocks[0]):
+        assert "still worse than a constant answer" in text

@@ -10,6 +10,8 @@ from pentimento.report.diagnosis_tables import at_end
 from pentimento.report.page import Page, Plot, Section
 from pentimento.report.style import BLUE, GREEN, VERMILION, panels, plain, squeeze_negatives
 
+_USELESS = "That is still worse than a constant answer."
+
 
 def page(result: xr.Dataset) -> Page:
     """What one budget wins back, task by task."""
@@ -34,6 +36,8 @@ def answer(result: xr.Dataset) -> str:
         f"{terms.level(before)} to {terms.level(after)}{'' if terms.percent else f' in {terms.unit}'}, where a probe "
         f"with all the old data scores {terms.level(probe)}."
     )
+    if terms.below_constant(after):
+        return f"{sentence} {_USELESS}"
     if (share := terms.share_closed(before, after, probe)) is None or share < 0:
         return sentence
     return f"{sentence} That closes {share:.0%} of the {_gap(before, terms)}."
@@ -79,6 +83,8 @@ def _advice(result: xr.Dataset) -> str:
         return f"Repair gains less than {terms.change(LITTLE)} here, so leave the readouts as they are."
     at = int(np.argmax(gains >= gains.max() - 2 * LITTLE))
     count = int(result["exemplars"][at])
+    if terms.below_constant(best := float(result["repaired"][at])):
+        return f"The best repair scores {terms.level(best)}. {_USELESS} Store more examples, or fit new heads."
     return (
         f"Realign the readouts with {_budget(count, terms)}: on this run that wins back {terms.change(gains[at])}, "
         f"and no larger budget adds more than {terms.amount(2 * LITTLE)}. Run “pentimento repair RUN --exemplars "

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.typing import ColorType
@@ -44,4 +45,5 @@ def squeeze_negatives(axis: Axes, terms: Terms) -> None:
     low, high = axis.get_ylim()
     if low < -3:
         axis.set_yscale("symlog", linthresh=1, linscale=1.5)
+        axis.set_yticks([1, 0.5, 0, *-np.logspace(0, 6, 7)], ["1", "0.5", "0", *(f"−{10**n:,}" for n in range(7))])
         axis.set_ylim(1.2 * low, min(high, 1.1))

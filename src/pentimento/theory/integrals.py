@@ -6,7 +6,6 @@ erf means erf(z/√2), and ReLU has slope 0 at 0.
 """
 
 import math
-from typing import Any
 
 import numpy as np
 from numba.extending import register_jitable
@@ -53,13 +52,15 @@ def stein(kind: int, ii: float, bb: float, ib: float) -> tuple[float, float]:
 
 
 @register_jitable(error_model="numpy")
-def _given(C: Any, i: int, k: int, ii: float, kk: float, ik: float, ia: float, ib: float, a: int, b: int) -> float:
+def _given(
+    C: np.ndarray, i: int, k: int, ii: float, kk: float, ik: float, ia: float, ib: float, a: int, b: int
+) -> float:
     """The covariance of fields a and b given fields i and k, times the determinant of those two."""
     return (ii * kk - ik * ik) * C[a, b] - ia * (kk * ib - ik * C[k, b]) - C[k, a] * (ii * C[k, b] - ik * ib)
 
 
 @register_jitable(error_model="numpy")
-def _partial_angle(C: Any, i: int, k: int, a: int, b: int, t: float, ridge: float) -> float:
+def _partial_angle(C: np.ndarray, i: int, k: int, a: int, b: int, t: float, ridge: float) -> float:
     """arcsin of a and b's correlation given i and k, with C_i· scaled by t and `ridge` on the diagonal."""
     ii, kk, ik, ia, ib = C[i, i] + ridge, C[k, k] + ridge, t * C[i, k], t * C[i, a], t * C[i, b]
     extra = ridge * (ii * kk - ik * ik)
@@ -71,7 +72,7 @@ def _partial_angle(C: Any, i: int, k: int, a: int, b: int, t: float, ridge: floa
 
 
 @register_jitable(error_model="numpy")
-def _relu_i4(C: Any, i: int, k: int, a: int, b: int) -> float:
+def _relu_i4(C: np.ndarray, i: int, k: int, a: int, b: int) -> float:
     """⟨λ_a λ_b; all fields positive⟩. Stein's lemma, twice, leaves C_ab P(orthant) and a term for each pair.
 
     With up to three distinct fields that is closed. With four, P(orthant) is Plackett's integral along the

@@ -58,9 +58,9 @@ def text_of(column: pd.Series) -> pd.Series:
 def _read_text(path: Path, keys: Sequence[str]) -> pd.DataFrame:
     if path.stat().st_size > MAX_BYTES:
         raise InputError("Text tables are read up to 1 GiB. Save this one as Parquet.")
-    decoded = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"])
-    text = decoded.unicode_markup or ""
-    if not text.strip() or "\0" in text or decoded.contains_replacement_characters:
+    content = path.read_bytes() or b" "  # The decoder would log an empty file as undecodable.
+    text = UnicodeDammit(content, user_encodings=["utf-8", "cp1252", "latin-1"]).unicode_markup or ""
+    if not text.strip() or "\0" in text:
         raise InputError("This file is empty, or holds bytes that are not text. Save it as CSV in UTF-8.")
     lines = io.StringIO(text, newline="")
     try:

@@ -12,7 +12,6 @@ does not depend on the teachers still to come, which is what lets a sweep share 
 
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 from scipy.integrate import ODEintWarning, odeint
@@ -85,8 +84,9 @@ def _stretches(lesson: Lesson) -> Iterator[tuple[int, int, np.ndarray]]:
 
 @kernel()
 def velocity(
-    state: Any, _: float, shares: Any, teachers: Any, teacher_heads: Any, head_of: Any, noise: Any,
-    rate: Any, head_rate: float, anchor: Any, pull: Any, activation: int,
+    state: np.ndarray, _: float, shares: np.ndarray, teachers: np.ndarray, teacher_heads: np.ndarray,
+    head_of: np.ndarray, noise: np.ndarray,
+    rate: np.ndarray, head_rate: float, anchor: np.ndarray, pull: np.ndarray, activation: int,
 ) -> np.ndarray:  # fmt: skip
     """d/dτ of the flattened A, P and heads, when task t supplies `shares[t]` of the examples."""
     for value in state:

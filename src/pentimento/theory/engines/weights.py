@@ -44,8 +44,8 @@ def _train(lesson: Lesson) -> Trace:
 
 @kernel()
 def _advance(
-    begin: int, end: int, streams: Any, student: Any, heads: Any, head_of: Any,
-    inputs: Any, labels: Any, source: Any, update: Any, rules: Any,
+    begin: int, end: int, streams: np.ndarray, student: np.ndarray, heads: np.ndarray, head_of: np.ndarray,
+    inputs: np.ndarray, labels: np.ndarray, source: tuple[np.ndarray, ...], update: Any, rules: Any,
 ) -> None:  # fmt: skip
     teachers, teacher_heads, teacher_kinds, noise, input_noise, training_sets = source
     rate, head_rate, anchor, kept, path = update
@@ -87,8 +87,8 @@ def _advance(
 
 @kernel(fastmath=_REORDER)
 def step(
-    student: Any, head: Any, inputs: Any, labels: Any, activation: int,
-    rate: Any, head_rate: float, anchor: Any, kept: Any, path: Any,
+    student: np.ndarray, head: np.ndarray, inputs: np.ndarray, labels: np.ndarray, activation: int,
+    rate: np.ndarray, head_rate: float, anchor: np.ndarray, kept: np.ndarray, path: np.ndarray,
 ) -> None:  # fmt: skip
     """One step in place on the mean of ½Δ² over `inputs` (batch, D), then the penalty's proximal step.
 
