@@ -46,6 +46,11 @@ class Terms:
         """What shown differences are in: "points of accuracy", or "R²"."""
         return f"points of {self.unit}" if self.percent else self.unit
 
+    @property
+    def subject(self) -> str:
+        """What a readout has to find in the features."""
+        return "classes" if self.group == "class" else "targets"
+
     def level(self, score: float) -> str:
         """A score: "72.5%", or "0.725"."""
         return f"{score:.1%}" if self.percent else f"{score:z.3f}"

@@ -12,7 +12,7 @@ from pentimento.repair.carry import Carry
 from pentimento.repair.herding import herd
 from pentimento.repair.method import Current, Method, Moved, Onset, State, Stored
 
-_OWN = ("objective", "rows", "stored_targets", "stored_features")
+_FIXED = ("objective", "rows", "stored_targets")  # The tracker's own arrays that no phase changes.
 
 
 @dataclass
@@ -50,7 +50,7 @@ class Tracker:
         ]
         carried = self.method.advance([_of_method(state) for state in self.state.values()], current, moved)
         self.state = {
-            name: new | {key: old[key] for key in _OWN[:-1]} | _features(stored.get(name))
+            name: new | {key: old[key] for key in _FIXED} | _features(stored.get(name))
             for (name, old), new in zip(self.state.items(), carried, strict=True)
         }
 
@@ -76,4 +76,4 @@ def _features(stored: np.ndarray | None) -> State:
 
 
 def _of_method(state: State) -> State:
-    return {key: array for key, array in state.items() if key not in _OWN}
+    return {key: array for key, array in state.items() if key not in (*_FIXED, "stored_features")}

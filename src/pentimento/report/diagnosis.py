@@ -57,7 +57,7 @@ def _geometry(result: xr.Dataset) -> Section:
         f"The mean features of each {terms_of(result).group}, by classical multidimensional scaling. Each row shares "
         "one space over all its phases, and grey marks where the means were at onset."
     )
-    return Section("How the features moved", [Plot("mds", draw.mds_figure(result), caption)])
+    return Section(f"How the {terms_of(result).subject} moved", [Plot("mds", draw.mds_figure(result), caption)])
 
 
 def _tasks(result: xr.Dataset) -> Section:

@@ -71,7 +71,7 @@ def _own_readouts(main: xr.Dataset, terms: Terms) -> list[str]:
         f"Earlier tasks lost {terms.quantity(lost)}, {span}. {still}",
         f"Rigid misalignment accounts for {terms.change(rigid)}: the features turned and shifted under the old "
         f"readouts. Deformation accounts for {terms.amount(deformation)}: they changed shape, but a new linear "
-        f"readout still finds the answers. True forgetting, which no linear readout wins back, is "
+        f"readout still finds the {terms.subject}. True forgetting, which no linear readout wins back, is "
         f"{terms.amount(forgotten)}.",
     ]
     if float(main["final_split_low"].sel(part="lost")) <= 0:
