@@ -8,6 +8,21 @@ def rotation(units, seed=0):
     return special_ortho_group.rvs(units, random_state=seed)
 
 
+def turn(x):
+    return 2.5 * x @ rotation(x.shape[1]) + 3
+
+
+def project(x):
+    return x * (np.arange(12) >= 4)
+
+
+def bend(x, phase):
+    """Drift that no linear map follows exactly, in features that are rectified as a ReLU's are."""
+    for step in range(phase + 1):
+        x = np.maximum(x @ rotation(x.shape[1], step) + 1.5, 0)
+    return x
+
+
 def gaussian_task(name="a", onset=0, *, units=12, classes=4, train=600, test=600, spread=2.8, seed=0):
     """A task's keys without its features, and those features. The classes differ in the first units only."""
     rng = np.random.default_rng(seed)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import xarray as xr
-from planted import final_split, one_task, rotation, sequence
+from planted import final_split, one_task, project, rotation, sequence, turn
 from scipy.linalg import sqrtm
 
 import pentimento
@@ -13,20 +13,12 @@ def diagnose(runs, **options):
     return pentimento.diagnose(runs, repair=False, **{"resamples": 50} | options)
 
 
-def turn(x):
-    return 2.5 * x @ rotation(x.shape[1]) + 3
-
-
 def shear(x):
     """Mix noise units into the informative ones. In whitened coordinates it is symmetric: no rotation helps."""
     means = 2.8 * np.eye(4, 12)
     root = sqrtm(np.eye(12) + np.cov(means.T, bias=True))
     stretch = np.kron([[1, 1.2, 0], [1.2, 2, 0], [0, 0, 1]], np.eye(4))
     return (x - means.mean(0)) @ np.linalg.solve(root, stretch @ root) + means.mean(0)
-
-
-def project(x):
-    return x * (np.arange(12) >= 4)
 
 
 @pytest.mark.parametrize(("change", "part"), [(turn, "rigid"), (shear, "deformation"), (project, "forgotten")])

@@ -8,7 +8,7 @@ import pytest
 import torch
 import xarray as xr
 from objective_examples import EXAMPLES, HEAD, LowerIsBetter, drifting, one_task
-from planted import final_split, rotation
+from planted import bend, final_split, project, rotation, turn
 from safetensors.numpy import load_file
 from torch import nn
 
@@ -39,18 +39,10 @@ def diagnose(run, **options):
     return pentimento.diagnose(run, **{"repair": False, "resamples": 50} | options)
 
 
-def turn(x):
-    return 2.5 * x @ rotation(12) + 3
-
-
 def shear(x):
     """Mix noise units into those that the head reads. It is symmetric, and sized so that no rescaling helps."""
     stretch = np.kron([[1, 1.2, 0], [1.2, 2, 0], [0, 0, 1]], np.eye(4))
     return x @ stretch * np.trace(stretch) / np.trace(stretch @ stretch)
-
-
-def project(x):
-    return x * (np.arange(12) >= 4)
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -150,12 +142,6 @@ def test_unusable_targets_are_refused(example, objective):
     same = objective.read(good[[0] * 9])
     with pytest.raises(TargetError, match="nothing to"):
         objective.check(same, same)
-
-
-def bend(x, phase):
-    for step in range(phase + 1):
-        x = np.maximum(x @ rotation(12, step) + 1.5, 0)
-    return x
 
 
 @pytest.mark.parametrize("exemplars", [0, 5])

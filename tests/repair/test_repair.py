@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 import xarray as xr
-from planted import rotation, sequence
+from planted import bend, rotation, sequence
 from safetensors import safe_open
 from safetensors.numpy import load_file
 
@@ -17,13 +17,6 @@ from pentimento.studies.digits import record_digits
 
 def means(result):
     return [result[name].mean().item() for name in ("continual", "repaired", "diagnostic")]
-
-
-def bend(x, phase):
-    """Drift that no linear map follows exactly, in features that are rectified as a ReLU's are."""
-    for step in range(phase + 1):
-        x = np.maximum(x @ rotation(x.shape[1], step) + 1.5, 0)
-    return x
 
 
 @pytest.mark.parametrize("exemplars", [0, 1, 5, 20])

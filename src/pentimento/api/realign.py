@@ -51,6 +51,6 @@ def realign(
     notices = [*scored.notices, *harm_notices(result)]
     if shared or looks_shared(scored):
         notices.append(notice(Code.REPAIRED_WITHIN_TASKS))
-    notices += stand_in_notices(scored, [task.name for task in scored.learned if task.onset not in task.heads])
+    notices += stand_in_notices(scored)
     settings = {"run": whole.name, "layer": whole.layer, "exemplars": exemplars, "seed": seed}
     return stamp(result, "repair", settings, notices)

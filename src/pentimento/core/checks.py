@@ -1,7 +1,9 @@
-"""Checks on settings."""
+"""Checks on settings and arrays."""
 
 import math
 from numbers import Integral
+
+import numpy as np
 
 from pentimento.core.errors import InputError
 
@@ -17,3 +19,13 @@ def whole_number(name: str, value: object, least: int = 0, most: float = math.in
 def check_seed(seed: object) -> int:
     """A seed that NumPy's generators take."""
     return whole_number("seed", seed)
+
+
+def why_not_finite(array: np.ndarray) -> str | None:
+    """What keeps `array` from being finite real numbers, in words that follow its name; None if nothing does."""
+    if array.dtype.kind not in "biuf":
+        return f"must hold real numbers, not {array.dtype}"
+    if not np.isfinite(array).all():
+        place = np.argwhere(~np.isfinite(np.atleast_1d(array)))[0].tolist()
+        return f"has NaN or infinite values, first at index {place}"
+    return None

@@ -81,7 +81,8 @@ class Finetuning:
                     for name in names:
                         arrays[name][Key(TASK, split, phase)] = features[name]
             current = self._current(names[-1], folder / "new", targets["new"]) if "new" in data else None
-        return [checked_run(Arrays.in_memory("fine-tuning", arrays[name]), name) for name in names], current
+        runs = [checked_run(Arrays("fine-tuning", each, each.__getitem__), name) for name, each in arrays.items()]
+        return runs, current
 
     def _head_arrays(self, classes: Classes | None, objective: Objective, targets: np.ndarray) -> dict[Key, np.ndarray]:
         if self.head is None:

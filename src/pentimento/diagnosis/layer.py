@@ -43,7 +43,8 @@ def diagnose_layer(
     summaries = summarise(curves)
     if bootstrap:
         summaries = _with_bounds(summaries, summarise(_curves(run, draws, names, settings.resamples)))
-    return LayerDiagnosis(cells, summaries, _notices(run, found))
+    notices = [*run.notices, *(said for each in found for said in each.notices), *stand_in_notices(run)]
+    return LayerDiagnosis(cells, summaries, notices)
 
 
 def _measure(
@@ -84,7 +85,7 @@ def _cells(run: Run, found: Sequence[Measured], names: Sequence[str], curves: Cu
     values = [each.values for each in found]
     cells = xr.Dataset({name: (_CELL, _grid(values, name, run.phases)) for name in (*names, *_OTHER_MEASURES)})
     cells["onset"] = "task", [float(task.onset) if isinstance(task, Learned) else np.nan for task in run.tasks]
-    cells["stand_in"] = "task", [float(each.stand_in) for each in found]
+    cells["stand_in"] = "task", [float(task in run.headless) for task in run.tasks]
     only_probed = [(0, 0), (0, len(run.tasks) - len(run.learned)), (0, 0)]
     cells["split"] = ("part", *_CELL), np.pad(curves.split(), only_probed, constant_values=np.nan)
     return cells.assign_coords(task=[task.name for task in run.tasks], phase=list(run.phases), part=list(PARTS))
@@ -128,13 +129,8 @@ def _reuse(run: Run, found: Sequence[Measured], curves: Curves) -> xr.Dataset:
     return result.assign_coords(later_task=[task.name for task in run.tasks], unit=np.arange(importance.shape[1]))
 
 
-def _notices(run: Run, found: Sequence[Measured]) -> list[Notice]:
-    headless = [task.name for task, each in zip(run.tasks, found, strict=True) if each.stand_in]
-    return [*run.notices, *(said for each in found for said in each.notices), *stand_in_notices(run, headless)]
-
-
-def stand_in_notices(run: Run, headless: Sequence[str]) -> list[Notice]:
+def stand_in_notices(run: Run) -> list[Notice]:
     """What to say of the tasks, if any, for which a probe stands in."""
-    if len(headless) == len(run.learned):
+    if run.headless == run.learned:
         return [notice(Code.NO_HEADS, [run.layer])]
-    return [notice(Code.SOME_HEADS, headless, layer=run.layer)] if headless else []
+    return [notice(Code.SOME_HEADS, [task.name for task in run.headless], layer=run.layer)] if run.headless else []

@@ -28,7 +28,6 @@ class Measured:
     values: dict[Cell, float] = field(default_factory=dict)
     plane: dict[int, np.ndarray] = field(default_factory=dict)  # phase: (groups, 2)
     importance: np.ndarray | None = None
-    stand_in: bool = False
     notices: list[Notice] = field(default_factory=list)
 
 
@@ -81,10 +80,8 @@ class _Walk:
         return probe
 
     def _begin(self, task: Learned, cloud: Cloud, test: np.ndarray, probe: Readout) -> None:
-        given = self.run.head(task, task.onset)
-        self.onset, self.live = cloud, given or probe
+        self.onset, self.live = cloud, self.run.head(task, task.onset) or probe
         self.head = self.live.only(task.labels) if self.shared else self.live
-        self.found.stand_in = given is None
         self.found.importance = unit_importance(task.objective, self.head, test, task.targets["test"])
         self.found.values |= {("cka", task.onset): 1.0, ("procrustes_distance", task.onset): 0.0}
         self._score("procrustes", task.onset, self.head, test)

@@ -14,7 +14,7 @@ class Cloud:
     def __init__(self, features: np.ndarray) -> None:
         features = np.asarray(features)
         self.examples, self.units = features.shape
-        self.alive = np.flatnonzero((features != features[0]).any(0))
+        self.alive = np.flatnonzero(varying(features))
         self.centred = features.take(self.alive, axis=1).astype(float, copy=False)
         self.mean = features[0].astype(float)
         self.mean[self.alive] = self.centred.mean(0)
@@ -51,6 +51,11 @@ class Cloud:
         whole = np.zeros((len(weight), self.units))
         whole[:, self.alive] = weight
         return whole, bias - whole @ self.mean
+
+
+def varying(table: np.ndarray) -> np.ndarray:
+    """A mask of the columns that hold more than one value."""
+    return (table != table[0]).any(0)
 
 
 def as_cloud(features: "np.ndarray | Cloud") -> Cloud:

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from pentimento.core.checks import why_not_finite
+from pentimento.linear.cloud import varying
 from pentimento.linear.readout import Readout
 from pentimento.objectives.base import Objective, TargetError
 
@@ -16,11 +18,8 @@ class Columns(Objective):
         if table.ndim != 2 or not table.size:
             raise TargetError(f"has shape {values.shape}, but must be (examples, outputs)")
         table = np.array(table.tolist()) if table.dtype == object else table
-        if table.dtype.kind not in "biuf":
-            raise TargetError(f"must hold real numbers, not {table.dtype}")
-        if not np.isfinite(table).all():
-            place = np.argwhere(~np.isfinite(table))[0].tolist()
-            raise TargetError(f"has NaN or infinite values, first at index {place}")
+        if problem := why_not_finite(table):
+            raise TargetError(problem)
         return np.array(table, float)
 
     def check(self, targets: np.ndarray, train: np.ndarray) -> None:
@@ -38,8 +37,3 @@ class Columns(Objective):
     def outputs(self, readout: Readout, features: np.ndarray, targets: np.ndarray) -> np.ndarray:
         """The readout's answers, laid out as `targets` are."""
         return readout.ordered(self.labels(targets)).logits(features)
-
-
-def varying(targets: np.ndarray) -> np.ndarray:
-    """A mask of the columns that hold more than one value."""
-    return (targets != targets[0]).any(0)

@@ -5,12 +5,12 @@ from scipy.special import expit, logit
 
 from pentimento.core.intervals import mean_of
 from pentimento.core.terms import Terms
-from pentimento.linear.cloud import Cloud, as_cloud
+from pentimento.linear.cloud import Cloud, as_cloud, varying
 from pentimento.linear.readout import Probe, Readout
 from pentimento.linear.search import fit_by_descent, held_out
 from pentimento.linear.solver import Design, Operator
 from pentimento.objectives.base import ExampleLoss, Groups, TargetError
-from pentimento.objectives.columns import Columns, varying
+from pentimento.objectives.columns import Columns
 
 
 class Multilabel(Columns):

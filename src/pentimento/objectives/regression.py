@@ -4,11 +4,11 @@ import numpy as np
 
 from pentimento.core.intervals import mean_of
 from pentimento.core.terms import Terms
-from pentimento.linear.cloud import Cloud, as_cloud
+from pentimento.linear.cloud import Cloud, as_cloud, varying
 from pentimento.linear.readout import Probe, Readout
 from pentimento.linear.ridge import fit_ridge
 from pentimento.objectives.base import ExampleLoss, Groups
-from pentimento.objectives.columns import Columns, varying
+from pentimento.objectives.columns import Columns
 
 _QUINTILES = ("lowest fifth", "second fifth", "middle fifth", "fourth fifth", "highest fifth")
 

@@ -35,7 +35,7 @@ class Current(NamedTuple):
 
 
 class Moved(NamedTuple):
-    """One task's stored examples: their features before and after the phase."""
+    """Some examples' features before and after the phase."""
 
     before: np.ndarray
     after: np.ndarray
@@ -46,6 +46,14 @@ class Stored(NamedTuple):
 
     features: np.ndarray
     targets: np.ndarray
+
+
+def pooled(current: Current, moved: Sequence[Moved]) -> Moved:
+    """All the examples that show a phase's drift: the current ones, and then the stored."""
+    everything: list[Current | Moved] = [current, *moved]
+    return Moved(
+        np.concatenate([each.before for each in everything]), np.concatenate([each.after for each in everything])
+    )
 
 
 class Method(Protocol):

@@ -10,7 +10,7 @@ from pentimento.linear.gaussian import class_means, padded
 from pentimento.linear.readout import Readout
 from pentimento.objectives import CLASSIFICATION
 from pentimento.objectives.base import Objective
-from pentimento.repair.method import Current, Moved, Onset, State, Stored
+from pentimento.repair.method import Current, Moved, Onset, State, Stored, pooled
 
 Compensation = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
 """Takes class means, and other examples' features before and after a phase. Gives the means after it."""
@@ -46,8 +46,7 @@ class NearestMean:
     def advance(self, states: Sequence[State], current: Current, moved: Sequence[Moved]) -> list[State]:
         if self.compensation is None:
             return list(states)
-        before = np.concatenate([current.before, *(each.before for each in moved)])
-        after = np.concatenate([current.after, *(each.after for each in moved)])
+        before, after = pooled(current, moved)
         means = self.compensation(np.concatenate([state["means"] for state in states]), before, after)
         parts = np.split(means, np.cumsum([len(state["means"]) for state in states])[:-1])
         return [state | {"means": part} for state, part in zip(states, parts, strict=True)]

@@ -2,16 +2,14 @@
 
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from collections.abc import Callable, Collection, Iterator
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from pentimento.core.checks import why_not_finite
 from pentimento.core.errors import InputError
 from pentimento.runs.keys import Key
-
-Loader = Callable[[], ArrayLike]
 
 _UNREADABLE = (ValueError, TypeError, RuntimeError, OSError, EOFError, zipfile.BadZipFile, zlib.error)
 
@@ -19,22 +17,17 @@ _UNREADABLE = (ValueError, TypeError, RuntimeError, OSError, EOFError, zipfile.B
 class Arrays:
     """Nothing that is loaded is kept. Every error names the `source` and the key."""
 
-    def __init__(self, source: str, loaders: Mapping[Key, Loader]) -> None:
-        self.source, self._loaders = source, loaders
-
-    @classmethod
-    def in_memory(cls, source: str, arrays: Mapping[Key, ArrayLike]) -> "Arrays":
-        """Arrays that are at hand already."""
-        return cls(source, {key: partial(arrays.__getitem__, key) for key in arrays})
+    def __init__(self, source: str, keys: Collection[Key], fetch: Callable[[Key], ArrayLike]) -> None:
+        self.source, self._keys, self._fetch = source, keys, fetch
 
     def __contains__(self, key: Key) -> bool:
-        return key in self._loaders
+        return key in self._keys
 
     def __iter__(self) -> Iterator[Key]:
-        return iter(self._loaders)
+        return iter(self._keys)
 
     def __getitem__(self, key: Key) -> np.ndarray:
-        return load(self._loaders[key], self.source, key)
+        return load(lambda: self._fetch(key), self.source, key)
 
     def numbers(self, key: Key) -> np.ndarray:
         """An array of finite real numbers."""
@@ -42,11 +35,8 @@ class Arrays:
 
     def finite(self, key: Key, array: np.ndarray) -> np.ndarray:
         """`array`, which is all or part of `key`, if it holds finite real numbers. Half precision is widened."""
-        if array.dtype.kind not in "biuf":
-            raise self.error(key, f"must hold real numbers, not {array.dtype}")
-        if not np.isfinite(array).all():
-            place = np.argwhere(~np.isfinite(np.atleast_1d(array)))[0].tolist()
-            raise self.error(key, f"has NaN or infinite values, first at index {place}")
+        if problem := why_not_finite(array):
+            raise self.error(key, problem)
         return array.astype(np.float32) if array.dtype == np.float16 else array
 
     def integer(self, key: Key) -> int:
@@ -72,7 +62,7 @@ class Arrays:
         return InputError(f"{self.describe(key)} {problem}.")
 
 
-def load(loader: Loader, source: str, key: Key | str) -> np.ndarray:
+def load(loader: Callable[[], ArrayLike], source: str, key: Key | str) -> np.ndarray:
     """What `loader` gives, as an array."""
     try:
         return np.asarray(loader())

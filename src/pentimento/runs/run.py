@@ -82,6 +82,11 @@ class Run:
         """The tasks that could be forgotten: those learned before the last phase."""
         return [task for task in self.learned if task.onset != self.phases[-1]]
 
+    @cached_property
+    def headless(self) -> list[Learned]:
+        """The learned tasks that give no head at their onset, so that a probe has to stand in."""
+        return [task for task in self.learned if task.onset not in task.heads]
+
     def features(self, task: Task, phase: int, split: Split, rows: np.ndarray | None = None) -> np.ndarray:
         """(examples, units), or just the given `rows` of that."""
         key, count = Key(task.name, split, phase), len(task.targets[split])

@@ -12,7 +12,7 @@ from pentimento.runs.run import Run
 
 def readout_layer(layers: Sequence[Run]) -> Run:
     """The layer that the network's own heads read: the last one that has a head, or else the last one."""
-    with_heads = [run for run in layers if any(task.onset in task.heads for task in run.learned)]
+    with_heads = [run for run in layers if run.headless != run.learned]
     return (with_heads or layers)[-1]
 
 

@@ -3,7 +3,6 @@
 import os
 import zipfile
 from collections.abc import Mapping, Sequence
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -61,10 +60,10 @@ def _layers(source: Source, name: str) -> list[Run]:
 
 def _from_text_keys(given: Mapping[str, ArrayLike], name: str) -> Run:
     if VERSION_KEY in given:
-        version = load(partial(given.__getitem__, VERSION_KEY), name, VERSION_KEY)
+        version = load(lambda: given[VERSION_KEY], name, VERSION_KEY)
         check_version(name, version.item() if version.size == 1 else version.tolist(), FORMAT_VERSION)
     keys, strays = parse_keys(map(str, given), name)
     if not keys:
         raise InputError(f"{name} has no task: no key ends in '/labels_train'. Its keys begin {strays[:5]}.")
-    arrays = Arrays(name, {key: partial(given.__getitem__, text) for key, text in keys.items()})
+    arrays = Arrays(name, keys, lambda key: given[keys[key]])
     return checked_run(arrays, notices=[notice(Code.IGNORED_KEY, strays)] if strays else [])

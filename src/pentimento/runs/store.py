@@ -7,7 +7,6 @@ is one atomic step. A kill at any moment therefore leaves the last committed sta
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -65,8 +64,8 @@ class Store:
 
     def layer(self, layer: str, source: str | None = None) -> Arrays:
         """One layer's arrays, each memory-mapped when it is asked for. Errors call the run `source`."""
-        loaders = {key: partial(self._mapped, name) for key, name in self.manifest.files[layer].items()}
-        return Arrays(source or str(self.path), loaders)
+        files = self.manifest.files[layer]
+        return Arrays(source or str(self.path), files, lambda key: self._mapped(files[key]))
 
     def _mapped(self, name: str) -> np.ndarray:
         return np.load(self.path / "arrays" / Path(name).name, mmap_mode="r", allow_pickle=False)

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import expit
 
-from pentimento.linear.cloud import Cloud
+from pentimento.linear.cloud import Cloud, varying
 from pentimento.linear.gaussian import class_statistics, discriminant, padded
 from pentimento.linear.readout import resized
 from pentimento.repair.carry.tuning import Tuning
-from pentimento.repair.method import Current, Moved
+from pentimento.repair.method import Current, Moved, pooled
 
 MAX_LIFTED_UNITS = 1024
 
@@ -69,11 +69,6 @@ def is_plain(columns: np.ndarray) -> np.ndarray:
     return columns % 2 == 0
 
 
-def varying_columns(lifted: np.ndarray) -> np.ndarray:
-    """The numbers of the columns that hold more than one value."""
-    return np.flatnonzero((lifted != lifted[0]).any(0))
-
-
 def fit_drift(current: Current, moved: Sequence[Moved], tuning: Tuning) -> Drift:
     """Weighted ridge regression on the current data and the stored examples.
 
@@ -110,10 +105,9 @@ def _both_sides(current: Current, moved: Sequence[Moved], tuning: Tuning) -> tup
     stored = (_stored_weights(len(each.before), len(current.before), tuning.stored_weight) for each in moved)
     weight = np.concatenate([_current_weights(current, tuning.doubt), *stored])
     weight /= weight.sum()
-    before = lift(np.concatenate([current.before, *(each.before for each in moved)]), tuning.lift)
-    after = lift(np.concatenate([current.after, *(each.after for each in moved)]), tuning.lift)
-    sources = varying_columns(before)
-    targets = np.union1d(varying_columns(after), sources[sources < after.shape[1]])
+    before, after = (lift(features, tuning.lift) for features in pooled(current, moved))
+    sources = np.flatnonzero(varying(before))
+    targets = np.union1d(np.flatnonzero(varying(after)), sources[sources < after.shape[1]])
     return _Side.of(before, sources, weight), _Side.of(after, targets, weight)
 
 

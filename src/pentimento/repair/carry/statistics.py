@@ -5,10 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from pentimento.core.errors import InputError
+from pentimento.linear.cloud import varying
 from pentimento.linear.gaussian import class_statistics
 from pentimento.linear.readout import Readout, resized
 from pentimento.repair.carry.belief import Belief, Examples, contrasts
-from pentimento.repair.carry.drift import Drift, is_plain, lift, varying_columns
+from pentimento.repair.carry.drift import Drift, is_plain, lift
 from pentimento.repair.carry.tuning import Tuning
 from pentimento.repair.method import Onset, Stored
 
@@ -43,10 +44,10 @@ class Statistics(NamedTuple):
             raise InputError(f"The layer has {units} units, and repair's limit is {MAX_UNITS}. Pool it.")
         head, scale, logits = _standard_head(onset)
         groups, lifted = onset.objective.groups(onset.targets).numbers, lift(onset.features, tuning.lift)
-        columns, shares = varying_columns(lifted), np.bincount(groups) / len(groups)
-        varying = lifted.take(columns, axis=1).astype(float)
+        columns, shares = np.flatnonzero(varying(lifted)), np.bincount(groups) / len(groups)
+        values = lifted.take(columns, axis=1).astype(float)
         means = np.tile(lifted[0].astype(float), (len(shares), 1))
-        means[:, columns], covariance = class_statistics(varying, groups)
+        means[:, columns], covariance = class_statistics(values, groups)
         return cls(
             weight=head.weight,
             bias=head.bias,
@@ -56,7 +57,7 @@ class Statistics(NamedTuple):
             means=means,
             columns=columns,
             **_packed(covariance),
-            cross=varying.T @ (logits - logits.mean(0)) / len(logits),
+            cross=values.T @ (logits - logits.mean(0)) / len(logits),
             logit_mean=logits.mean(0),
             logit_variance=np.array(logits.var(0).sum()),
             stored_logits=logits[rows],
@@ -100,7 +101,7 @@ def _standard_head(onset: Onset) -> tuple[Readout, np.ndarray, np.ndarray]:
     logits = head.logits(onset.features)
     if onset.objective.exclusive:
         return head, np.array(1.0), contrasts(logits)
-    scale = np.where((logits != logits[0]).any(0), logits.std(0), 1.0)
+    scale = np.where(varying(logits), logits.std(0), 1.0)
     return Readout(head.weight / scale[:, None], head.bias / scale, head.classes), scale, logits / scale
 
 
