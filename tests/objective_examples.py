@@ -49,6 +49,11 @@ EXAMPLES = {
             lambda logits, rng: (logits + rng.gumbel(size=logits.shape)).argmax(1),
             lambda truth, logits: metrics.accuracy_score(truth, logits.argmax(1)),
         ),
+        Example(
+            "balanced",
+            lambda logits, rng: (logits + RARITY / 8 + rng.gumbel(size=logits.shape)).argmax(1),
+            lambda truth, logits: metrics.balanced_accuracy_score(truth, logits.argmax(1)),
+        ),
         Example("regression", noisy, metrics.r2_score),
         Example(
             "multilabel",

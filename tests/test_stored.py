@@ -3,12 +3,12 @@
 import json
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import xarray as xr
+from lightning.pytorch import LightningModule, Trainer
 from safetensors import safe_open
 from safetensors.torch import load_file
 
@@ -78,13 +78,20 @@ def test_a_lightning_checkpoints_state_is_written_and_read_as_it_was(tmp_path):
     """It was saved while task b was being learned, after task a of `run-v1`."""
     stored = json.loads((STORED / "lightning-v1.json").read_text())
     shutil.copytree(STORED / "run-v1", tmp_path / "run")
-    data, trainer = (torch.tensor([[-1.0], [1.0]]), torch.arange(2)), SimpleNamespace(is_global_zero=True)
+    data, trainer = (torch.tensor([[-1.0], [1.0]]), torch.arange(2)), Trainer(logger=False, accelerator="cpu")
+
+    class Model(LightningModule):
+        def forward(self, x):
+            return x
 
     def restart(folder):
-        callback = RecorderCallback(folder)
+        callback, model = RecorderCallback(folder), Model()
+        trainer.strategy.connect(model)
+        model.trainer = trainer
+        callback.set_task("a", data, data, head=lambda: (np.ones((1, 1)), None))
         callback.set_task("b", data, data)
         callback.load_state_dict(stored[callback.state_key])
-        callback.on_fit_start(trainer, torch.nn.Identity())
+        callback.on_fit_start(trainer, model)
         return {callback.state_key: callback.state_dict()}
 
     with pytest.raises(pentimento.InputError, match="follows task 'a'"):
@@ -96,7 +103,7 @@ def test_a_later_version_of_any_file_is_refused(tmp_path):
     later = xr.load_dataset(STORED / "result-v2.nc").assign_attrs(format_version=3)
     later.to_netcdf(tmp_path / "result.nc", engine="h5netcdf")
     manifest = json.loads((STORED / "run-v1/manifest.json").read_text())
-    (tmp_path / "manifest.json").write_text(json.dumps(manifest | {"format_version": 2}))
+    (tmp_path / "manifest.json").write_text(json.dumps(manifest | {"format_version": 3}))
     for opening in (
         lambda: pentimento.load_result(tmp_path / "result.nc"),
         lambda: pentimento.diagnose(tmp_path),

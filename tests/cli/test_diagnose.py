@@ -68,7 +68,7 @@ def with_nan(array):
         ("a/labels_train", lambda x: x + 0.5, "integers or text"),
         ("a/labels_train", lambda x: x.astype(object), "pickled"),
         ("a/classes", lambda _: np.array([0, 1, 2, 9]), "lacks the label 3"),
-        ("format_version", lambda _: 2, "Upgrade"),
+        ("format_version", lambda _: 3, "Upgrade"),
     ],
 )
 def test_bad_arrays_are_named_with_their_cause(cli, tmp_path, key, change, cause):

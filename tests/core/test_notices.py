@@ -1,3 +1,4 @@
+import copy
 import json
 import re
 from pathlib import Path
@@ -35,8 +36,9 @@ def test_users_text_is_never_taken_for_wording():
 
 def test_what_holds_for_every_layer_is_said_once():
     model = torch.nn.Sequential(*(torch.nn.Linear(20, 20) for _ in range(3)))
-    data = torch.randn(10, 20), torch.arange(10) % 2
-    result = pentimento.diagnose_finetuning(model, model, data, data, layers=["0", "1", "2"])
+    labels = torch.arange(10) % 2
+    train, test = ((torch.randn(10, 20) + 9 * labels[:, None], labels) for _ in range(2))
+    result = pentimento.diagnose_finetuning(model, copy.deepcopy(model), train, test, layers=["0", "1", "2"])
     assert json.loads(result.attrs["notices"]) == [
         {"code": "few_examples", "about": ["old task"], "places": [], "examples": 10},
         {"code": "no_heads", "about": ["0", "1", "2"], "places": []},

@@ -1,5 +1,6 @@
 import copy
 
+import numpy as np
 import pytest
 import torch
 import xarray as xr
@@ -76,7 +77,7 @@ def test_pickles_and_wrong_weights_are_refused(tmp_path):
         diagnose_finetuning(BEFORE, {"module.0.weight": torch.eye(6)}, TRAIN, TEST)
 
 
-def test_a_new_head_that_is_worse_is_named():
+def test_a_new_head_that_is_worse_is_not_saved():
     """Fine-tuning flips the features only far from the old task, where the new data lies."""
 
     def forward(model, x):
@@ -85,4 +86,6 @@ def test_a_new_head_that_is_worse_is_named():
     after, far = copy.deepcopy(BEFORE), X[600:] + 100 * torch.eye(6)[-1]
     result = diagnose_finetuning(BEFORE, after, TRAIN, TEST, head="3", new_data=far, forward=forward)
     assert result["repaired"].sel(exemplars=0) < 0.5
-    assert "The new head of 'old task' does worse" in result.warnings
+    assert (result["saved_head"], result["saved"]) == ("live", result["live"].sel(phase=1).max())
+    np.testing.assert_array_equal(result["weight"][0], BEFORE[3].weight.detach())
+    assert "The new head of 'old task' did no better" in result.warnings

@@ -3,10 +3,10 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 import torch
+from recorded import within_budget
 from torch import nn
 from toy_models import Net, accuracy, examples, fit, loader
 
-import pentimento
 from pentimento import InputError, Realigner, Recorder
 
 
@@ -33,13 +33,13 @@ def test_repair_in_place_is_repair_of_the_recorded_run(tmp_path):
     model = Net()
     recorder, realigner = (
         Recorder(model, tmp_path, layers="body"),
-        Realigner(model, layer="body", exemplars=2),
+        Realigner(model, layer="body", exemplars=20),
     )
     for task, head in enumerate(model.heads):
         data = examples(task)
         with recorder.task(task, data, data, head=head), realigner.task(task, data, head=head):
             fit(model, loader(task), task)
-    offline = pentimento.realign(tmp_path, exemplars=2)["weight"].sel(task="0")
+    offline = within_budget(tmp_path, 20)["0"][0]
     np.testing.assert_allclose(model.heads[0].weight.detach(), offline, atol=0.02 * abs(offline).max().item())
 
 
@@ -50,20 +50,8 @@ def test_heads_that_repair_cannot_write_to_are_refused_before_training():
         pass
     for head, message in (
         (model.heads[0], "share a head"),
-        (nn.Linear(10, 3, bias=False), "with a bias"),
+        (nn.utils.parametrizations.spectral_norm(nn.Linear(10, 3)), "does not keep the weights"),
         (nn.Linear(4, 3), "does not read"),
     ):
         with pytest.raises(InputError, match=message), realigner.task(1, examples(1), head=head):
             pytest.fail("Training began.")
-
-
-def test_a_regression_with_few_stored_examples_is_warned_of_once():
-    realigner, x = Realigner(nn.Identity(), exemplars=1), torch.randn(50, 3)
-
-    def learn(name):
-        with realigner.task(name, (x, x), head=nn.Linear(3, 3), objective="regression"):
-            pass
-
-    with pytest.warns(UserWarning, match="fewer than 5 stored examples for each quintile") as warned:
-        learn("a"), learn("b")
-    assert [each.filename for each in warned] == [__file__]

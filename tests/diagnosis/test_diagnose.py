@@ -125,14 +125,22 @@ def test_summaries_by_hand():
     nan = np.nan
     live, onsets = np.array([[0.8, 0.9, 0.5], [nan, 0.7, 0.6], [nan, nan, 1.0]]), np.arange(3)
     scores = {"live": live, "continual": live, "procrustes": live / 2, "diagnostic": live / 10}
-    np.testing.assert_allclose(summary.Curves(scores, onsets).metrics(), [0.7, -0.2, 0.2, 0.25])
-    parts = summary.Curves(scores, onsets).split()
-    errors = summary.Curves({name: 1 - values for name, values in scores.items()}, onsets, sign=-1)
-    np.testing.assert_allclose(errors.metrics(), [0.3, -0.2, 0.2, 0.25])
-    np.testing.assert_allclose(errors.split(), parts, atol=1e-12)
-    np.testing.assert_allclose(summary.at_end(parts, onsets), [0.2, 0.1, 0.08, 0.02])
-    assert summary.after_onset(parts, onsets)[0] == pytest.approx(((-0.1 + 0.3) / 2 + 0.1) / 2)
-    np.testing.assert_allclose(summary.aligned(live, onsets), [nan, nan, 2.5 / 3, 0.75, 0.5])
+    scores["diagnostic"][2, 1] = 0.04  # Before that task's onset.
+
+    def means(scores, sign):
+        total = summary.Summary(scores, onsets, 3)
+        for task in onsets:
+            total.add(summary.Curves({name: each[task] for name, each in scores.items()}, np.array(0.01), task, sign))
+        return total.means()
+
+    found, errors = means(scores, 1), means({name: 1 - values for name, values in scores.items()}, -1)
+    np.testing.assert_allclose(found["metrics"], [0.7, -0.2, 0.2, 0.25])
+    np.testing.assert_allclose(errors["metrics"], [0.3, -0.2, 0.2, 0.25])
+    np.testing.assert_allclose(errors["aligned_split"], found["aligned_split"], atol=1e-12)
+    np.testing.assert_allclose(found["final_split"], [0.2, 0.1, 0.08, 0.02])
+    assert found["mean_split"][0] == pytest.approx(((-0.1 + 0.3) / 2 + 0.1) / 2)
+    np.testing.assert_allclose(found["aligned"].sel(curve="live"), [nan, nan, 2.5 / 3, 0.75, 0.5])
+    assert (found["learning_added"], found["learning_kept"]) == pytest.approx((0.065, 0.045))
 
 
 def test_bootstrap_interval_matches_the_paired_standard_error():

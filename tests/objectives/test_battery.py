@@ -9,6 +9,7 @@ import torch
 import xarray as xr
 from objective_examples import EXAMPLES, HEAD, LowerIsBetter, drifting, one_task
 from planted import bend, final_split, project, rotation, turn
+from recorded import within_budget
 from safetensors.numpy import load_file
 from torch import nn
 
@@ -157,7 +158,7 @@ def test_repair_sees_nothing_beyond_its_budget(example):
     run, rng = drifting(example, bend), np.random.default_rng(0)
     scrambled = run | {"t0/labels_test": rng.permutation(run["t0/labels_test"])}
     scrambled |= {key: rng.normal(size=run[key].shape) for key in ("t0/2/train", "t0/3/train", "t0/3/test")}
-    xr.testing.assert_equal(*(pentimento.realign(each)[["weight", "bias"]] for each in (run, scrambled)))
+    np.testing.assert_equal(*map(within_budget, (run, scrambled)))
 
 
 def test_the_commands_speak_in_the_objectives_unit(example, objective, cli, tmp_path):
@@ -231,9 +232,12 @@ def test_finetuning_is_diagnosed_and_repaired(example, objective, tmp_path):
     assert (warnings_of(result), json.loads(result.attrs["classes"])) == ([], {"old task": [0, 1, 2, 3]})
 
 
-def test_a_head_that_repair_made_worse_is_named(example):
+def test_a_head_that_repair_made_worse_is_not_saved(example, objective):
     """Only the last task's features turn, so following them misleads."""
     run = drifting(example, lambda x, phase: x)
     run |= {key: run[key] @ rotation(12) for key in ("t2/3/train", "t2/3/test")}
-    (warning,) = warnings_of(pentimento.realign(run))
-    assert warning.startswith("The new heads of 't0', 't1' do worse")
+    result = pentimento.realign(run)
+    assert warnings_of(result)[0].startswith("The new heads of 't0', 't1' did no better")
+    assert (objective.terms.sign * (result["live"] - result["repaired"]) > 0.1).all()
+    np.testing.assert_array_equal(result["saved"], result["live"])
+    np.testing.assert_array_equal(result["weight"].sel(task="t0"), run["t0/weight"])

@@ -58,7 +58,7 @@ def test_other_ways_of_writing_one_output_agree():
     assert splits[0]["rigid"] == pytest.approx(2 * 9 / 9.49, abs=0.2)  # The head reads another unit of equal variance.
 
 
-def test_classes_say_which_column_each_row_answers_and_other_rows_are_kept():
+def test_classes_say_which_column_each_row_answers_and_other_rows_are_carried():
     run = drifting(REGRESSION, squash)
     extra = np.full((1, 12), 0.5)
     wide = run | {"t0/weight": np.vstack([run["t0/weight"][::-1], extra]), "t0/bias": np.r_[run["t0/bias"][::-1], 2]}
@@ -66,8 +66,9 @@ def test_classes_say_which_column_each_row_answers_and_other_rows_are_kept():
         pentimento.realign(wide)
     plain, named = (pentimento.realign(each).sel(task="t0") for each in (run, wide | {"t0/classes": [3, 2, 1, 0, -1]}))
     assert named["repaired"] == plain["repaired"]
-    np.testing.assert_allclose(named["weight"], np.vstack([plain["weight"][::-1], extra]))
-    assert named["bias"][4] == 2
+    np.testing.assert_allclose(named["weight"][:4], plain["weight"][::-1])
+    then, now = run["t0/1/test"] @ extra[0] + 2, run["t0/3/test"] @ named["weight"][4].values + named["bias"][4].item()
+    assert np.mean((now - then) ** 2) < 0.2 * then.var()
 
 
 def test_a_constant_output_is_left_out_and_said_so():
@@ -123,7 +124,11 @@ def test_a_last_task_of_another_kind_only_moves_the_features():
 @pytest.mark.parametrize(
     ("change", "options", "message"),
     [
-        ({"a/objective": "ranking"}, {}, "'a/objective' is 'ranking'; choose from classification, regression"),
+        (
+            {"a/objective": "ranking"},
+            {},
+            "'a/objective' is 'ranking'; choose from classification, balanced, regression",
+        ),
         ({"a/objective": 1}, {}, "'a/objective' must be one word"),
         ({"a/objective": "classification"}, {}, r"shape \(600, 4\).*set the task's objective"),
         ({"a/labels_test": np.eye(600, 3)}, {}, "'a/labels_test' has 3 columns, but the training targets have 4"),

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import xarray as xr
 from planted import bend, rotation, sequence
+from recorded import within_budget
 from safetensors import safe_open
 from safetensors.numpy import load_file
 
@@ -68,10 +69,10 @@ def test_scrambling_everything_beyond_the_budget_changes_no_head(exemplars):
             scrambled[key] = rng.normal(size=value.shape)
             if split == "train" and int(phase[0]) > run[f"{name}/onset"]:
                 scrambled[key][stored[name]] = value[stored[name]]
-    heads = [pentimento.realign(each, exemplars=exemplars)[["weight", "bias"]] for each in (run, scrambled)]
-    xr.testing.assert_equal(*heads)
+    heads = within_budget(run, exemplars)
+    np.testing.assert_equal(within_budget(scrambled, exemplars), heads)
     allowed = run | {"t2/3/train": rng.permutation(run["t2/3/train"])}
-    assert not np.allclose(pentimento.realign(allowed, exemplars=exemplars)["weight"], heads[0]["weight"])
+    assert not np.allclose(within_budget(allowed, exemplars)["t0"][0], heads["t0"][0])
 
 
 def test_stored_examples_catch_drift_that_the_current_task_does_not_show():
@@ -93,13 +94,13 @@ def test_noisy_drift_seen_through_about_as_many_examples_as_units_does_no_harm(e
     assert after > min(before, probe) - 0.05
 
 
-def test_real_networks_gain():
-    """One network closes 35 to 91% of the gap with no examples, and 75 to 96% with five, so four are pooled."""
-    runs = [record_digits(seed) for seed in range(4)]
-    for exemplars, share in ((0, 0.45), (5, 0.72)):
-        before, after, probe = np.transpose([means(pentimento.realign(run, exemplars=exemplars)) for run in runs])
-        assert (after > before + 0.03).all()
-        assert (after - before).sum() > share * (probe - before).sum()
+def test_the_demos_network_needs_learning_and_gains_from_repair():
+    runs = [record_digits(seed) for seed in range(2)]
+    result = pentimento.diagnose(runs).squeeze()
+    assert result["probe_before"] < 0.65 < 0.8 < result["probe_before"] + result["learning_added"]
+    before, probe = (result["final_accuracy"].sel(curve=curve) for curve in ("live", "diagnostic"))
+    assert (result["repaired"] - before > 0.4 * (probe - before)).all()
+    assert probe - before > 0.08
 
 
 def test_a_layer_that_widens_and_a_rare_class():

@@ -1,6 +1,6 @@
 """Every constant of our repair method earns its place: some problem is repaired worse without it."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 
 import numpy as np
 import pytest
@@ -66,6 +66,19 @@ NEEDS = {
         0.015,
     ),
 }
+UNLIKE = {"threshold": 0.5, "apart": 6.0, "train": 60}
+JUDGEMENT = {
+    "near": (1e9, 0, UNLIKE | {"own_place": 1.0, "turn": 0.3, "amplify": 2.0, "spectrum": 1.0}, 0.002),
+    "far": (1e9, 0, UNLIKE | {"own_place": 4.0, "turn": 0.1, "amplify": 2.0, "spectrum": 1.0}, 0.006),
+    "least_trust": (0, 0, UNLIKE | RELU | {"own_place": 1.0, "turn": 1.5}, 0.035),
+    "enough_stored": (
+        1e-9,
+        1,
+        {"threshold": 0.5, "own_place": 2.0, "turn": 1.5, "train": 200, "objective": "regression"},
+        0.4,
+    ),
+}
+NEEDS |= JUDGEMENT
 
 
 def repaired(run, exemplars, tuning):
@@ -86,10 +99,9 @@ def test_every_constant_has_a_test():
 def test_repair_is_worse_without(name):
     off, exemplars, problem, least = NEEDS[name]
     runs = [drifting_layer(seed, **problem) for seed in range(6)]
-    assert (
-        np.mean([score(run, exemplars, Tuning()) - score(run, exemplars, Tuning(**{name: off})) for run in runs])
-        > least
-    )
+    tuning = Tuning() if name in JUDGEMENT else Tuning(near=1e9, far=1e9)  # The others shape the new head itself.
+    gains = [score(run, exemplars, tuning) - score(run, exemplars, replace(tuning, **{name: off})) for run in runs]
+    assert np.mean(gains) > least
 
 
 def test_only_trust_leaves_a_head_alone_that_still_works():

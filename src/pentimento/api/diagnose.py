@@ -14,7 +14,7 @@ from pentimento.repair.budget import Budget
 from pentimento.repair.method import Current
 from pentimento.repair.score import try_budgets
 from pentimento.runs.run import Run
-from pentimento.runs.selection import common_objective, readout_layer
+from pentimento.runs.selection import common_objective, readout_layer, rescored
 from pentimento.runs.sources import Source, open_runs
 
 
@@ -40,7 +40,7 @@ def diagnose(
         shared_head: Whether one head serves all tasks' classes, so that confusion between tasks is
             reported apart from the loss within them. None follows what the recorder found.
         objective: Which tasks to report on, if the earlier ones have different objectives. Scores in
-            different units are never averaged.
+            different units are never averaged. `"balanced"` scores tasks with classes by balanced accuracy.
         repair: Also measure what `realign` wins back at each budget, where the run allows it.
         resamples: Bootstrap resamples of the test examples, for the intervals of a single run.
         seed: For the probe's held-out examples, and the bootstrap.
@@ -51,7 +51,7 @@ def diagnose(
         phase), and the headline `final_split` by (layer, part). Its attribute `unit` names the score.
     """
     settings = Settings(scaling=scaling, shared_head=shared_head, resamples=resamples, seed=seed)
-    opened = open_runs(runs)
+    opened = [[rescored(run, objective) for run in layers] for layers in open_runs(runs)]
     mains = [readout_layer(layers) for layers in opened]
     chosen = common_objective(mains, objective)
     result = diagnose_runs(opened, chosen, settings, progress)
@@ -65,7 +65,7 @@ def with_repair(
 ) -> xr.Dataset:
     """Add what repair wins back, or the reason why these runs cannot be repaired."""
     try:
-        repaired = try_budgets([Budget(run, seed, current) for run in runs], objective)
+        repaired = try_budgets([Budget(run, seed, current) for run in runs], objective, "shared_split" in result)
     except InputError as error:
         return result.assign_attrs(repair_skipped=str(error))
     return result.assign(repaired)

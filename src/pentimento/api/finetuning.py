@@ -1,25 +1,27 @@
 """`pentimento.diagnose_finetuning`."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import xarray as xr
 
 from pentimento.api.diagnose import with_repair
 from pentimento.core.checks import whole_number
-from pentimento.core.files import PathLike
+from pentimento.core.files import PathLike, check_writable
 from pentimento.core.notices import Code, notice
 from pentimento.core.results import with_notices
+from pentimento.deep.calling import Forward
 from pentimento.deep.examples import Data
-from pentimento.deep.features import Forward, Pool
-from pentimento.deep.finetuning import Finetuning
+from pentimento.deep.features import Pool
+from pentimento.deep.finetuning import Finetuning, load_sides
 from pentimento.deep.heads import Classes, Head
 from pentimento.deep.weights import Weights
 from pentimento.diagnosis.repetitions import diagnose_runs
 from pentimento.diagnosis.settings import Settings
 from pentimento.objectives import objective_named
 from pentimento.repair.budget import Budget
-from pentimento.repair.score import harm_notices, repair_run
+from pentimento.repair.score import repair_notices, repair_run
 from pentimento.report.page import write_report
 
 if TYPE_CHECKING:
@@ -50,13 +52,15 @@ def diagnose_finetuning(
     Neither model is changed. The result is that of `diagnose`, for a run of two phases.
 
     Args:
-        before, after: Two PyTorch models; or state dicts or safetensors files, to load into copies of `model`.
+        before, after: Two PyTorch models; or state dicts, safetensors files or `save_pretrained` folders, to load
+            into copies of `model`.
         train, test: The old task's data, in any form that `Recorder.task` takes.
-        head: The old task's `nn.Linear`, or its name in `before`. Without one, a probe stands in.
+        head: The old task's linear or cosine module, or its name. It is looked up in both models, and what its
+            own change cost is `head_change`. Without one, a probe stands in.
         new_data: The data that was fine-tuned on, with or without labels. With it, the result also has what
-            repair wins back at each budget, and for `save_heads` the new head under the budget
-            `exemplars`, which is as for `realign`.
-        objective: The old task's: `"classification"`, `"regression"` or `"multilabel"`.
+            repair wins back at each budget, and for `save_heads` the head that `realign` would save under the
+            budget `exemplars`: `saved_head` says which it is, and `saved` what it scores.
+        objective: The old task's: `"classification"`, `"balanced"`, `"regression"` or `"multilabel"`.
         layers: Which modules to look at; by default up to eight blocks. What the head reads is always added.
         classes, pool, max_examples: As for `Recorder`.
         forward: Called as `forward(model, *inputs)` in place of `model(*inputs)`.
@@ -64,8 +68,10 @@ def diagnose_finetuning(
     """
     settings, exemplars, kind = Settings(seed=seed), whole_number("exemplars", exemplars), objective_named(objective)
     data = {"train": train, "test": test} | ({} if new_data is None else {"new": new_data})
-    finetuning = Finetuning.load(before, after, model, head, pool, forward)
-    runs, current = finetuning.record(data, kind, layers, classes, max_examples)
+    if report is not None:
+        check_writable(Path(report).parent)
+    first, second, notices = load_sides(before, after, model, head, forward)
+    runs, current = Finetuning((first, second), kind, pool, notices).record(data, layers, classes, max_examples)
     result = diagnose_runs([runs], kind, settings)
     if current is None:
         result.attrs["repair_skipped"] = str(notice(Code.REPAIR_NEEDS_DATA))
@@ -74,7 +80,8 @@ def diagnose_finetuning(
         if "repaired" in result:
             heads = repair_run(Budget(runs[-1], seed, current), kind, exemplars, seed)
             result = result.assign(heads[["weight", "bias"]]).assign_attrs(heads.attrs)
-            result = with_notices(result, harm_notices(heads))
+            result = result.assign(heads[["saved", "saved_head"]].isel(task=0, drop=True))
+            result = with_notices(result, repair_notices(heads))
     if report is not None:
         write_report(result, report)
     return result

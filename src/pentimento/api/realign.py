@@ -9,8 +9,8 @@ from pentimento.core.progress import Progress
 from pentimento.core.results import stamp
 from pentimento.diagnosis.layer import stand_in_notices
 from pentimento.repair.budget import Budget
-from pentimento.repair.score import harm_notices, repair_run
-from pentimento.runs.selection import common_objective, is_shared, looks_shared, readout_layer, scored_by
+from pentimento.repair.score import repair_notices, repair_run
+from pentimento.runs.selection import common_objective, is_shared, looks_shared, readout_layer, rescored, scored_by
 from pentimento.runs.sources import Source, open_runs
 
 
@@ -26,7 +26,8 @@ def realign(
     """New readouts for the old tasks of a recorded run, fit for the network as it is at the last phase.
 
     The repair sees each task's training features at its own onset, the current task's before and after each
-    phase, and the stored examples. Test data serves only to score the outcome.
+    phase, and the stored examples. Each new head is then checked on the task's training examples at the last
+    phase, and the best of it, the old head and the live one is kept. Test data serves only to score the outcome.
 
     Args:
         run: As for `diagnose`. It needs each task's features from the phase before its onset too.
@@ -35,20 +36,21 @@ def realign(
         objective, seed, progress: As for `diagnose`.
 
     Returns:
-        A dataset by task: the new `weight` and `bias` (see `save_heads`); the scores `continual`,
-        `repaired` and `diagnostic`; and `bytes_kept` and `examples_kept`.
+        A dataset by task: the `weight` and `bias` to save (see `save_heads`), and which head that is, `saved_head`;
+        the scores `live`, `continual`, `repaired` (within the budget), `saved` and `diagnostic`; the new head's
+        share in the repair, `trust`; and `bytes_kept` and `examples_kept`.
     """
     exemplars, seed = whole_number("exemplars", exemplars), check_seed(seed)
-    (layers,) = open_runs([run])
+    layers = [rescored(each, objective) for each in open_runs([run])[0]]
     whole = readout_layer(layers) if layer is None else next((each for each in layers if each.layer == layer), None)
     if whole is None:
         raise InputError(f"{layers[0].name} has no layer '{layer}'. Its layers are {[each.layer for each in layers]}.")
     chosen = common_objective([whole], objective)
     scored = scored_by(whole, chosen)
-    shared = is_shared(scored, None)
+    shared = is_shared(scored, None) or (not scored.manifest and chosen.exclusive and looks_shared(scored))
     result = repair_run(Budget(whole, seed), chosen, exemplars, seed, shared, progress)
 
-    notices = [*scored.notices, *harm_notices(result)]
+    notices = [*scored.notices, *repair_notices(result)]
     if shared or looks_shared(scored):
         notices.append(notice(Code.REPAIRED_WITHIN_TASKS))
     notices += stand_in_notices(scored)

@@ -9,22 +9,35 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from pentimento.core.files import check_writable
 from pentimento.core.progress import Progress
 
 if TYPE_CHECKING:
     import pandas as pd
     import xarray as xr
+    from typer.models import OptionInfo
 
     from pentimento.report.page import Page
 
-Out = Annotated[
-    Path | None,
-    typer.Option("--out", file_okay=False, help="Folder for report.html, result.nc and result.csv."),
-]
+
+def folder_option(purpose: str) -> "OptionInfo":
+    """An option that names a folder to write in, which is tried before the command starts."""
+
+    def writable(folder: Path | None) -> Path | None:
+        if folder is not None:
+            check_writable(folder)
+        return folder
+
+    return typer.Option(file_okay=False, callback=writable, help=purpose)
+
+
+Out = Annotated[Path | None, folder_option("Folder for report.html, result.nc and result.csv.")]
 ObjectiveName = Annotated[
     str | None,
     typer.Option(
-        "--objective", help="Which tasks to report on, if they differ: classification, regression or multilabel."
+        "--objective",
+        help="balanced scores classes by balanced accuracy. If tasks differ, which to report on: classification, "
+        "regression or multilabel.",
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]

@@ -5,14 +5,12 @@ from typing import Annotated
 
 import typer
 
-from pentimento.cli.common import Json
+from pentimento.cli.common import Json, folder_option
 from pentimento.cli.diagnose import show
 
 
 def command(
-    out: Annotated[Path, typer.Option(file_okay=False, help="Folder for the report and the demo's run.")] = Path(
-        "out/demo"
-    ),
+    out: Annotated[Path, folder_option("Folder for the report and the demo's run.")] = Path("out/demo"),
     seed: Annotated[int, typer.Option(min=0)] = 0,
     as_json: Json = False,
 ) -> None:

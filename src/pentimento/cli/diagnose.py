@@ -102,10 +102,18 @@ def show(result: "xr.Dataset", out: Path | None, as_json: bool, page: "Page | No
             "warnings": warnings_of(result),
             "unit": result.attrs["unit"],
         }
-        print_json(content | summaries | {"layer": result.attrs["readout_layer"], "edge": float(main["edge"])})
+        numbers = ("edge", "head_change", "floor", "probe_before", "learning_added", "learning_kept")
+        print_json(
+            content
+            | summaries
+            | {"layer": result.attrs["readout_layer"]}
+            | {name: float(main[name]) for name in numbers}
+        )
         return
     warn(warnings_of(result))
-    typer.echo(tables.answer(result)[0])
+    for sentence in tables.answer(result):
+        if not sentence.startswith("Rigid"):  # The table has those figures.
+            typer.echo(sentence)
     if "shared_split" in result:
         print_table(tables.shared_table(result))
     print_table(tables.split_table(result))

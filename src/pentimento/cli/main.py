@@ -36,3 +36,6 @@ def main() -> None:
     except (InputError, MissingExtraError, OSError) as error:
         note(f"Error: {error}")
         sys.exit(2)
+    except MemoryError as error:
+        note(f"Error: this needs more memory than there is. {error}")
+        sys.exit(2)

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from pentimento.cli.common import Json, Out, print_json, print_table, progress_bar, warn, write_outputs
+from pentimento.cli.common import Json, Out, folder_option, print_json, print_table, progress_bar, warn, write_outputs
 from pentimento.core.errors import InputError
 
 
@@ -25,7 +25,7 @@ def command(
     validation: Annotated[float, Option(help="Share held out for early stopping; 0 turns it off.")] = 0.1,
     seeds: Annotated[int, Option(help="How many networks to train.")] = 4,
     seed: Annotated[int, Option(help="The first network's seed.")] = 0,
-    store: Annotated[Path | None, Option(file_okay=False, help="Keep finished work here, to resume.")] = None,
+    store: Annotated[Path | None, folder_option("Keep finished work here, to resume.")] = None,
     workers: Annotated[int | None, Option(help="Local processes. By default, one per core.")] = None,
     scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None,
     out: Out = None,
@@ -50,8 +50,6 @@ def command(
         seeds=seeds,
         seed=seed,
     )
-    if out is not None:
-        out.mkdir(parents=True, exist_ok=True)  # If this fails, let it fail before the work is done.
     with progress_bar("Training") as progress:
         result = mix(data, settings, store=store, workers=workers, scheduler=scheduler, progress=progress)
 

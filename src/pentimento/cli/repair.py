@@ -5,7 +5,17 @@ from typing import Annotated
 
 import typer
 
-from pentimento.cli.common import Json, ObjectiveName, note, print_json, print_table, progress_bar, warn, write_outputs
+from pentimento.cli.common import (
+    Json,
+    ObjectiveName,
+    folder_option,
+    note,
+    print_json,
+    print_table,
+    progress_bar,
+    warn,
+    write_outputs,
+)
 
 
 def command(
@@ -16,7 +26,7 @@ def command(
     seed: Annotated[int, typer.Option(min=0)] = 0,
     out: Annotated[
         Path | None,
-        typer.Option(file_okay=False, help="Folder for heads.safetensors, report.html, result.nc and result.csv."),
+        folder_option("Folder for heads.safetensors, report.html, result.nc and result.csv."),
     ] = None,
     as_json: Json = False,
 ) -> None:
@@ -35,8 +45,10 @@ def command(
     write_outputs(out, result, table)
     if as_json:
         content = {"final": report.final(result), "exemplars": exemplars, "tasks": table.to_dict("records")}
-        print_json(content | {"warnings": warnings_of(result), "unit": result.attrs["unit"]})
+        print_json(
+            content | report.beyond_budget(result) | {"warnings": warnings_of(result), "unit": result.attrs["unit"]}
+        )
         return
     warn(warnings_of(result))
     typer.echo(report.answer(result))
-    print_table(table)
+    print_table(report.score_table(result))

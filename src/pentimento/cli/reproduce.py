@@ -8,7 +8,9 @@ from typing import Annotated
 import typer
 
 from pentimento.cli.allocator import keep_freed_memory
-from pentimento.cli.common import Json, print_json, print_table, progress_bar, warn, write_outputs
+from pentimento.cli.common import Json, folder_option, print_json, print_table, progress_bar, warn, write_outputs
+from pentimento.core.errors import InputError
+from pentimento.core.files import check_writable
 
 
 class Study(StrEnum):
@@ -35,15 +37,17 @@ def command(
         Path | None,
         typer.Option(help="Fashion-MNIST for lee2022; else a folder with cifar10 and cifar100 folders."),
     ] = None,
-    out: Annotated[
-        Path | None, typer.Option(file_okay=False, help="Folder for the report.  [default: out/STUDY]")
-    ] = None,
+    out: Annotated[Path | None, folder_option("Folder for the report.  [default: out/STUDY]")] = None,
     store: Annotated[
         Path | None,
-        typer.Option(file_okay=False, help="Folder for finished runs, to resume from.  [default: OUT/store]"),
+        folder_option("Folder for finished runs, to resume from.  [default: OUT/store]"),
     ] = None,
-    workers: Annotated[int | None, typer.Option(min=1, help="Local processes.  [default: one per core]")] = None,
+    workers: Annotated[int | None, typer.Option(min=1, help="Processes.  [default: one per core or GPU]")] = None,
     scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None,
+    device: Annotated[
+        str | None,
+        typer.Option(help="cpu, cuda (every GPU), cuda:1 or mps.  [default: cuda, if any]"),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Redraw a paper's figures from new runs, and judge each of its claims."""
@@ -52,8 +56,12 @@ def command(
 
     out = out or Path("out", study.value)
     chosen = preset or (Preset.paper if study is Study.lee2022 else Preset.quick)
-    if study is not Study.lee2022:
+    check_writable(out)
+    on_device = {} if study is Study.lee2022 else {"device": device}
+    if on_device:
         keep_freed_memory()
+    elif device not in (None, "cpu"):
+        raise InputError("lee2022 runs on the CPU alone, so --device does nothing for it.")
     with progress_bar("Running") as progress:
         result = import_module(f"pentimento.studies.{study.value}").reproduce(
             preset=chosen.value,
@@ -62,6 +70,7 @@ def command(
             workers=workers,
             scheduler=scheduler,
             progress=progress,
+            **on_device,
         )
     records = claim_records(result)
     write_outputs(out, result, records)

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from pentimento.cli.common import Json, Out, print_json, print_table, progress_bar, write_outputs
+from pentimento.cli.common import Json, Out, folder_option, print_json, print_table, progress_bar, write_outputs
 from pentimento.core.errors import InputError
 
 
@@ -37,7 +37,7 @@ def command(
     ] = None,
     workers: Annotated[int | None, typer.Option(min=1, help="Processes to use.  [default: all cores]")] = None,
     scheduler: Annotated[str | None, _option("ADDRESS", "Run on this Dask cluster.")] = None,
-    store: Annotated[Path | None, _option("DIR", "Keep finished runs here, so that a sweep resumes.")] = None,
+    store: Annotated[Path | None, folder_option("Keep finished runs here, so that a sweep resumes.")] = None,
     out: Out = None,
     as_json: Json = False,
 ) -> None:

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from pentimento.cli.allocator import keep_freed_memory
-from pentimento.cli.common import Json, note, progress_bar
+from pentimento.cli.common import Json, folder_option, note, progress_bar
 from pentimento.cli.diagnose import show
 from pentimento.core.errors import InputError
 
@@ -34,10 +34,10 @@ def command(
     memory: Annotated[int | None, typer.Option(help="Images per class that replay keeps.  [default: 20]")] = None,
     seed: int = 0,
     device: Annotated[str | None, typer.Option(help="By default cuda where there is a GPU, else cpu.")] = None,
-    cache: Annotated[Path | None, typer.Option(help="A folder in which runs share their pretraining.")] = None,
+    cache: Annotated[Path | None, folder_option("A folder in which runs share their pretraining.")] = None,
     out: Annotated[
         Path,
-        typer.Option(file_okay=False, help="Folder for the recorded run and its report. Run again to resume."),
+        folder_option("Folder for the recorded run and its report. Run again to resume."),
     ] = Path("runs/train"),
     as_json: Json = False,
 ) -> None:

@@ -13,7 +13,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def kernel(*, fastmath: bool | set[str] = False, nogil: bool = False) -> Callable[[Function], Function]:
-    """Compile a function at its first call, and keep the machine code on disk.
+    """Compile a function at its first call, and keep the machine code on disk if that can be written.
 
     Numba notices a change to the function's own file, but not to a file that it calls. It names its cache
     after the function, so the name is given a digest of all the sources in the function's top folder, such
@@ -24,7 +24,10 @@ def kernel(*, fastmath: bool | set[str] = False, nogil: bool = False) -> Callabl
         folder = ".".join(function.__module__.split(".")[:2])
         function.__qualname__ += f"_{_digest(folder)}"
         options: dict[str, Any] = {"fastmath": fastmath, "nogil": nogil}
-        return cast(Function, njit(cache=True, error_model="numpy", **options)(function))
+        try:
+            return cast(Function, njit(cache=True, error_model="numpy", **options)(function))
+        except RuntimeError:  # Neither the installation nor the home folder can be written to.
+            return cast(Function, njit(error_model="numpy", **options)(function))
 
     return compiled
 

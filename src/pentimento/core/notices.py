@@ -1,9 +1,13 @@
 """Warnings as data. A computation says what it found with a `Notice`, and only this file has the words."""
 
+import contextlib
+import inspect
+import traceback
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, unique
+from pathlib import Path
 from typing import Any
 
 from pentimento.core.errors import listed
@@ -44,27 +48,104 @@ class Code(Enum):
     LOOKS_SHARED = (
         "The tasks seem to share one head. --shared-head (shared_head=True) sets confusion between tasks apart."
     )
+    SPIKES = (
+        "A few training examples of {about} have far larger features than the rest, and were left out of the probes, "
+        "the alignment and the measures of likeness. All test examples count."
+    )
+    LOUD_DIRECTIONS = (
+        "The features of {about} have a few loud directions that say little about the task. "
+        "The alignment was kept from following them."
+    )
+    LEAK = (
+        "{share:.0%} of the test examples of {about} are also in the training examples, to judge by their identical "
+        "features. Probes then score too high, and forgetting looks too small."
+    )
+    OUT_OF_ORDER = (
+        "The rows of {about} seem to be out of order: they do not pair with the labels or with the onset's rows, "
+        "though the other split's do. Every phase needs the same examples in the same order."
+    )
+    HEAD_AT_FLOOR = (
+        "At onset the {n:head|heads} of {about} {n:scores|score} no clearly better than chance or a constant answer, "
+        "so there was little to lose. If learning did succeed, check the onset, the head and the order of its classes."
+    )
+    PROBE_AT_FLOOR = (
+        "At the end a probe reads {about} no clearly better than a constant answer (the floor), so nothing is shown to "
+        "be left in the network. Rows out of order would look the same."
+    )
+    IMBALANCED = (
+        "In {about} the commonest class alone scores far above chance, which hides losses in the others. "
+        "--objective balanced (objective='balanced') scores all classes alike."
+    )
+    IGNORED_LABEL = "The label -100 in {about} is taken as a class. If it marks unlabelled examples, leave them out."
+    OUTPUT_DIFFERS = (
+        "The model's own score on {about} is not what its recorded head gives. Live scores are the model's; the "
+        "difference is counted as a change of the head."
+    )
 
     # Repair
     REPAIRED_WITHIN_TASKS = (
-        "The tasks share a head. Each new readout tells its own task's classes apart, not one task from another."
+        "The tasks share a head. Each new readout tells its own task's classes apart, not one task from another: "
+        "use only that task's rows of it, and do not load it as the shared head."
+    )
+    REPAIR_DECLINED = (
+        "Repair kept the old {n:head|heads} of {about}: {n:its|their} features lie too far from the data on which the "
+        "drift was seen to be followed. One stored example of each kind (exemplars=1) is often enough."
+    )
+    REPAIR_HEDGED = (
+        "Repair went only part of the way for {about}, whose features lie away from the data on which the drift was "
+        "seen. Stored examples would let it go further."
+    )
+    REPAIR_REJECTED = (
+        "The new {n:head|heads} of {about} did no better on the old training examples than the live or the old head, "
+        "which is saved in {n:its|their} place."
     )
     REPAIR_HARMS = (
-        "The new {n:head|heads} of {about} {n:does|do} worse on the test examples than the old. "
-        "Keep the old, or store more examples."
+        "The {n:head|heads} saved for {about} {n:does|do} worse on the test examples than the model as it is. "
+        "Keep that, or store more examples."
     )
     REPAIR_UNCHECKED = (
-        "With fewer than {enough} stored examples for each {group}, a repaired {objective} head can be far worse than "
-        "the old one, and Realigner has no data to check that on. Test the old tasks yourself, or store more."
+        "Realigner wrote {n:a new head|new heads} for {about} that it had too few stored examples to check. "
+        "Test the old tasks yourself; undo() puts the heads back."
+    )
+    REPAIR_NOT_WRITTEN = (
+        "The new {n:head|heads} of {about} did worse on the stored examples than {n:the one|those} in the model, "
+        "and {n:was|were} not written."
     )
     REPAIR_NOT_ASKED = "It was not asked for."
     REPAIR_NEEDS_DATA = "It needs the data that was fine-tuned on, as new_data."
 
     # While recording
     HEAD_READS_NO_LAYER = (
-        "The head of task '{task}' reads none of the layers {layers}, so a probe will stand in for it. "
+        "The head of {about} reads none of the layers {layers}, so a probe stands in for it. "
         "To record what it reads, name the layer '<head name>:input'."
     )
+    HEAD_UNEXPLAINED = (
+        "The head of {about} could not be made to give the model's own output, so a probe stands in for it. "
+        "Give the module that makes the final logits, or a forward= that returns this head's."
+    )
+    HEAD_NOT_RUN = (
+        "The model never calls the head of {about}, so it could not be checked that the head reads {layers}. "
+        "That was taken from its width. To check it, give a forward= that calls the head."
+    )
+    HEAD_FINISHED = (
+        "The model scales, shifts, masks or selects the logits of the head of {about}. The recorded head includes "
+        "that, and so does one that is saved from it: undo it before loading such a head."
+    )
+    HEAD_NOT_READY = "{problem} Unless the head is built or grown in the task's block, that task cannot be recorded."
+    HEAD_REPLACED = (
+        "'after' has no head '{name}' of the old shape, so the old head stands in for it, and live scores after "
+        "fine-tuning are not the model's own."
+    )
+    SHARED_WEIGHTS = (
+        "'before' and 'after' share {share:.0%} of the trainable weights of 'before' in memory, so any change to those "
+        "is in both and cannot be seen. Keep copy.deepcopy(model.state_dict()) before fine-tuning."
+    )
+    MOVED_SINCE = (
+        "The resumed model's features of {about} differ from those recorded in phase {phase}. "
+        "The difference is counted in the next phase."
+    )
+    UNLABELLED = "Examples with the label -100 were taken as unlabelled, and left out of {about}."
+    STREAM_CUT = "Only the first {count:,} examples of {about} were sampled from, since it has no length."
     HEAD_NOT_LINEAR = (
         "The strategy's predictions do not come from a linear layer, so a probe stands in, and live accuracies "
         "differ from Avalanche's. If there is such a layer, name it with head=."
@@ -135,6 +216,12 @@ class Notice:
         """The notice as a result stores it."""
         return {"code": self.code.name.lower(), "about": self.about, "places": self.places, **self.fields}
 
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> "Notice":
+        """The notice that `record` gave."""
+        fields = {name: value for name, value in record.items() if name not in ("code", "about", "places")}
+        return cls(Code[record["code"].upper()], tuple(record["about"]), fields, tuple(record["places"]))
+
     def __str__(self) -> str:
         text = self.code.value.format(about=_Subjects(self.about), n=_Number(len(self.about)), **self.fields)
         return f"{', '.join(self.places)}: {text}" if self.places else text
@@ -150,9 +237,13 @@ def said_once(notices: Iterable[Notice]) -> list[Notice]:
     return _joined(_joined(notices, "about"), "places")
 
 
-def warn(finding: Notice, stacklevel: int = 1) -> None:
-    """Say something at once, where there is no result yet to carry it."""
-    warnings.warn(str(finding), stacklevel=stacklevel + 1)
+def warn(finding: Notice) -> None:
+    """Say something at once, where there is no result yet to carry it. It is pinned on the user's own line."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    inside = str(Path(__file__).parents[1]), contextlib.__file__
+    warnings.warn(
+        str(finding), stacklevel=next((at for at, file in enumerate(files, 1) if not file.startswith(inside)), 1)
+    )
 
 
 def _joined(notices: Iterable[Notice], part: str) -> list[Notice]:

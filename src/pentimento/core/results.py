@@ -1,5 +1,6 @@
 """Results are `xarray.Dataset`s that carry their kind, settings and versions, and are saved as NetCDF."""
 
+import io
 import json
 from collections.abc import Iterable, Mapping
 from importlib.metadata import version
@@ -9,7 +10,7 @@ import pandas as pd
 import xarray as xr
 
 from pentimento.core.errors import InputError
-from pentimento.core.files import PathLike, atomic
+from pentimento.core.files import PathLike, atomic, write_whole
 from pentimento.core.notices import Notice, said_once
 from pentimento.core.terms import ACCURACY
 from pentimento.core.version import __version__
@@ -56,8 +57,9 @@ def warnings_of(result: xr.Dataset) -> list[str]:
 
 def save_result(result: xr.Dataset, path: PathLike) -> None:
     """Write a result as NetCDF, for `load_result` or any other reader. The file appears whole or not at all."""
-    with atomic(path) as temporary:
-        result.to_netcdf(temporary, engine="h5netcdf")
+    content = io.BytesIO()
+    result.to_netcdf(content, engine="h5netcdf")
+    write_whole(path, content.getbuffer())
 
 
 def load_result(path: PathLike) -> xr.Dataset:

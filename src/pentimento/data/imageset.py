@@ -48,6 +48,19 @@ def decode(file: PathLike | IO[bytes], name: str) -> np.ndarray:
     """An image file, upright, as (32, 32, 3) uint8."""
     try:
         with Image.open(file) as image:
-            return as_network_input(ImageOps.exif_transpose(image))
+            return as_network_input(_in_bytes(ImageOps.exif_transpose(image), name))
     except (OSError, Image.DecompressionBombError) as error:
         raise InputError(f"{name} is not a readable image: {error}") from error
+
+
+def _in_bytes(image: Image.Image, name: str) -> Image.Image:
+    """Pillow would clip 16-bit and floating-point pixels at 255, so they are scaled first."""
+    if not image.mode.startswith(("I", "F")):
+        return image
+    pixels, white = np.asarray(image, float), 1 if image.mode == "F" else 65_535
+    if not 0 <= pixels.min() <= pixels.max() <= white:
+        raise InputError(
+            f"{name} has pixels from {pixels.min():g} to {pixels.max():g}, so it is not clear what is black and what "
+            "is white. Save it with 8 or 16 bits, or as fractions from 0 to 1."
+        )
+    return Image.fromarray((pixels * (255 / white)).round().astype(np.uint8))

@@ -1,7 +1,7 @@
 """Recording a run of two phases from a model before and after fine-tuning."""
 
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,11 +9,16 @@ from pathlib import Path
 import numpy as np
 from torch import nn
 
-from pentimento.deep.examples import Data, Inputs, check_limit, check_targets, freeze, thaw
-from pentimento.deep.features import OUTPUT, Forward, Pool, Tap
-from pentimento.deep.heads import Classes, Head, check_rows, head_arrays, resolve
+from pentimento.core.notices import Code, Notice, notice
+from pentimento.deep.answers import Answers
+from pentimento.deep.calling import Forward, Inputs
+from pentimento.deep.examples import Data, check_limit, check_targets
+from pentimento.deep.features import OUTPUT, Pool, Tap
+from pentimento.deep.frozen import first_batch, freeze, thaw
+from pentimento.deep.heads import Classes, Head, Parts, named_classes, resolve
 from pentimento.deep.layers import default_layers
-from pentimento.deep.weights import Weights, as_model
+from pentimento.deep.reading import Reading, answers_the_task, own_answers, read_head
+from pentimento.deep.weights import Weights, as_model, has_head, shared_share
 from pentimento.objectives.base import Objective
 from pentimento.repair.method import Current
 from pentimento.runs.arrays import Arrays
@@ -25,105 +30,140 @@ TASK = "old task"
 
 
 @dataclass(frozen=True)
-class Finetuning:
-    """A model before and after fine-tuning, the old task's head in the first, and how to run both."""
+class Side:
+    """The model before or after fine-tuning, how to run it, and its head for the old task if it has one."""
 
-    before: nn.Module
-    after: nn.Module
-    head: Head | None
-    pool: Pool
+    model: nn.Module
     forward: Forward | None
+    head: nn.Module | Parts | None
 
-    @classmethod
-    def load(
-        cls,
-        before: Weights,
-        after: Weights,
-        model: nn.Module | None,
-        head: Head | None,
-        pool: Pool,
-        forward: Forward | None,
-    ) -> "Finetuning":
-        """Load what is given as weights into copies of `model`. Fine-tuning may have replaced the head."""
-        template = next((each for each in (model, before, after) if isinstance(each, nn.Module)), None)
-        head_name = _name_of(head, [before, model, after])
-        if isinstance(head, nn.Module) and head_name and not isinstance(before, nn.Module):
-            head = head_name  # The head's weights are then those in the state dict.
-        models = as_model(before, template, "before"), as_model(after, template, "after", keep=head_name)
-        return cls(*models, head, pool, forward)
+
+def load_sides(
+    before: Weights, after: Weights, model: nn.Module | None, head: Head | None, forward: Forward | None
+) -> tuple[Side, Side, list[Notice]]:
+    """Load what is given as weights into copies of `model`. A head that is part of either is looked up in both."""
+    owners = [each for each in (model, before, after) if isinstance(each, nn.Module)]
+    first = as_model(before, next(iter(owners), None), "before")
+    old = None if head is None else resolve(first, head)
+    name = head if isinstance(head, str) else next(filter(None, (_name_in(each, old) for each in owners)), None)
+    if name is not None and not isinstance(head, str) and name not in dict(first.named_modules()):
+        name = None
+    second, notices = as_model(after, next(iter(owners), None), "after", name), []
+    if name is None:
+        new = old
+    elif has_head(after, first, name):
+        old, new = resolve(first, name), resolve(second, name)
+    else:
+        old, new, notices = resolve(first, name), None, [notice(Code.HEAD_REPLACED, name=name)]
+    if share := shared_share(before, after):
+        notices.append(notice(Code.SHARED_WEIGHTS, share=round(share, 2)))
+    runs = [forward and partial(forward, each) for each in (first, second)]
+    return Side(first, runs[0], old), Side(second, runs[1], new), notices
+
+
+class Finetuning:
+    """What the two models make of the old task's examples."""
+
+    def __init__(self, sides: Sequence[Side], objective: Objective, pool: Pool, notices: list[Notice]) -> None:
+        self._sides, self._objective, self._pool, self._notices = sides, objective, pool, list(notices)
+        self._pools: dict[str, str] = {}
 
     def record(
-        self,
-        data: Mapping[str, Data],
-        objective: Objective,
-        layers: str | Sequence[str] | None,
-        classes: Classes | None,
-        max_examples: int | None,
+        self, data: Mapping[str, Data], layers: str | Sequence[str] | None, classes: Classes | None, limit: int | None
     ) -> tuple[list[Run], Current | None]:
         """A run for each layer, the head's last; and that layer's features of `data["new"]`, before and after.
 
         `data` has "train" and "test" for the old task, and optionally "new".
         """
-        check_limit(max_examples)
+        check_limit(limit)
         with tempfile.TemporaryDirectory(prefix="pentimento-") as scratch:
             folder, targets = Path(scratch), {}
             for split, examples in data.items():
-                kind = None if split == "new" else objective
-                targets[split] = freeze(examples, f"the {split} data", max_examples, kind, folder / split)
-            check_targets(objective, targets["train"], targets["test"], "the old task")
-            head = self._head_arrays(classes, objective, targets["train"])
-            names = self._layers(layers, next(thaw(folder / "train")))
-            shared = {Key(TASK, "onset"): np.array(0), Key(TASK, "objective"): np.array(objective.name)}
+                kind = None if split == "new" else self._objective
+                targets[split], said = freeze(examples, f"the {split} data", limit, kind, folder / split)
+                self._notices += said
+            check_targets(self._objective, targets["train"], targets["test"], "the old task")
+            batch = first_batch(folder / "train")
+            names = self._layers(layers, batch)
+            shared = {Key(TASK, "onset"): np.array(0), Key(TASK, "objective"): np.array(self._objective.name)}
             arrays = {name: shared | {Key.targets(TASK, split): targets[split] for split in SPLITS} for name in names}
-            arrays[names[-1]] |= head
-            for split in SPLITS:
-                for phase, features in enumerate(self._read(names, folder / split)):
-                    for name in names:
-                        arrays[name][Key(TASK, split, phase)] = features[name]
+            answers = self._heads(arrays[names[-1]], names[-1], batch, classes, targets["train"])
+            self._features(arrays, answers, folder, targets["train"])
             current = self._current(names[-1], folder / "new", targets["new"]) if "new" in data else None
-        runs = [checked_run(Arrays("fine-tuning", each, each.__getitem__), name) for name, each in arrays.items()]
-        return runs, current
+        held = {name: Arrays("fine-tuning", each, each.__getitem__) for name, each in arrays.items()}
+        return [checked_run(each, name, notices=self._notices) for name, each in held.items()], current
 
-    def _head_arrays(self, classes: Classes | None, objective: Objective, targets: np.ndarray) -> dict[Key, np.ndarray]:
-        if self.head is None:
-            return {}
-        head = head_arrays(self.before, self.head, classes, objective)
-        check_rows(TASK, head, objective, targets)
-        return {Key(TASK, part): array for part, array in head.by_part().items()}
+    def _tap(self, side: Side, layers: str | Sequence[str]) -> Tap:
+        tap = Tap(side.model, layers, self._pool)
+        tap.pools = self._pools
+        return tap
+
+    def _reading(self, side: Side, layers: Sequence[str], batch: Inputs, repool: bool = False) -> Reading:
+        assert side.head is not None
+        return read_head(self._tap(side, layers), side.head, self._objective, batch, side.forward, repool)
 
     def _layers(self, asked: str | Sequence[str] | None, batch: Inputs) -> list[str]:
-        """The layers to look at, ending in the one that the head reads."""
-        forward = self._forward_of(self.before)
+        """The layers to look at, ending in the one that the head reads; which may have to be its own input."""
+        side = self._sides[0]
         names = (
-            default_layers(self.before, batch, self.pool, forward) if asked is None else Tap(self.before, asked).layers
+            default_layers(side.model, batch, self._pool, side.forward)
+            if asked is None
+            else Tap(side.model, asked).layers
         )
-        if self.head is None:
+        if side.head is None:
             return names
-        read = _layer_read_by(Tap(self.before, names, self.pool), self.head, batch, forward)
-        read = read or (OUTPUT if asked is None else names[-1])
+        own = _name_in(side.model, side.head)
+        others = [f"{own}:input"] * (own is not None) + [OUTPUT] * (asked is None)
+        reading = self._reading(side, [*names, *others], batch)
+        if not reading.layers and own is not None:
+            reading = self._reading(side, others[:1], batch, repool=True)
+            self._pools = dict.fromkeys(reading.layers, reading.pool) if reading.pool else {}
+        read = ([each for each in reading.layers if each in names] or reading.layers or names)[-1]
+        self._notices += reading.notices(TASK, names)
         return [*(name for name in names if name != read), read]
 
-    def _read(self, layers: Sequence[str], folder: Path) -> list[dict[str, np.ndarray]]:
-        """Each layer's features, before and after."""
-        models = self.before, self.after
-        return [Tap(model, layers, self.pool).read(thaw(folder), self._forward_of(model)) for model in models]
+    def _heads(
+        self, arrays: dict[Key, np.ndarray], layer: str, batch: Inputs, classes: Classes | None, targets: np.ndarray
+    ) -> list[Answers | None]:
+        """Add both models' heads to the last layer's `arrays`, and say where each model's own answers are."""
+        answers: list[Answers | None] = []
+        for phase, side in enumerate(self._sides):
+            reading = None if side.head is None else self._reading(side, [layer], batch)
+            if reading and (reading.layers or Key(TASK, "weight", 0) in arrays):
+                rows = reading.classes(TASK, named_classes(side.head, classes), self._objective, targets)
+                parts = {"weight": reading.linear.weight, "bias": reading.linear.bias, "classes": rows}
+                arrays |= {Key(TASK, part, phase): array for part, array in parts.items()}
+                arrays.setdefault(Key(TASK, "form"), np.array(reading.linear.form.name))
+                answers.append(reading.answers)
+            elif Key(TASK, "weight", 0) in arrays:
+                answers.append(None)
+            else:
+                labels = self._objective.labels(targets)
+                answers.append(own_answers(self._tap(side, layer), self._objective, batch, side.forward, labels))
+        return answers
+
+    def _features(
+        self, arrays: dict[str, dict[Key, np.ndarray]], answers: list[Answers | None], folder: Path, targets: np.ndarray
+    ) -> None:
+        last = list(arrays.values())[-1]
+        believed = Key(TASK, "weight", 0) in last  # Without a head, the output has to show that it answers the task.
+        for phase, (side, pick) in enumerate(zip(self._sides, answers, strict=True)):
+            tap = self._tap(side, list(arrays))
+            for split in SPLITS:
+                features, table = tap.see(thaw(folder / split), side.forward, pick)
+                for name, values in features.items():
+                    arrays[name][Key(TASK, split, phase)] = values
+                if pick is None or table is None:
+                    continue
+                if (phase, split) == (0, "train"):
+                    believed = believed or answers_the_task(pick.logits(table), self._objective, targets)
+                if split == "test" and believed:
+                    last[Key(TASK, "output", phase)] = pick.logits(table)
 
     def _current(self, layer: str, folder: Path, classes: np.ndarray) -> Current:
-        before, after = self._read([layer], folder)
-        return Current(before[layer], after[layer], classes)
-
-    def _forward_of(self, model: nn.Module) -> Forward | None:
-        return None if self.forward is None else partial(self.forward, model)
+        before, after = (self._tap(side, layer).read(thaw(folder), side.forward)[layer] for side in self._sides)
+        return Current(before, after, classes)
 
 
-def _name_of(head: Head | None, owners: Iterable[Weights | None]) -> str | None:
-    modules = (pair for owner in owners if isinstance(owner, nn.Module) for pair in owner.named_modules())
-    return head if isinstance(head, str) else next((name for name, module in modules if module is head), None)
-
-
-def _layer_read_by(tap: Tap, head: Head, batch: Inputs, forward: Forward | None) -> str | None:
-    """The layer that the head reads, which may have to be its own input; None if the model never calls it."""
-    linear = resolve(tap.model, head)
-    if not isinstance(linear, nn.Linear) or (matches := tap.read_by(linear, batch, forward)) is None:
-        return None
-    return matches[-1] if matches else f"{_name_of(linear, [tap.model])}:input"
+def _name_in(model: nn.Module, head: object) -> str | None:
+    return next((name for name, module in model.named_modules() if module is head and name), None)

@@ -3,8 +3,8 @@
 import numpy as np
 from torch import nn
 
-from pentimento.deep.examples import Inputs
-from pentimento.deep.features import OUTPUT, Forward, Pool, Tap
+from pentimento.deep.calling import Forward, Inputs
+from pentimento.deep.features import OUTPUT, Pool, Tap
 
 _MOST_LAYERS = 8
 

@@ -1,37 +1,23 @@
 """Recording a model's features and heads around each task of a user's own training loop."""
 
-import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
-import numpy as np
-from numpy.typing import ArrayLike
 from torch import nn
 
 from pentimento.core.errors import InputError
-from pentimento.core.files import PathLike
+from pentimento.core.files import PathLike, check_writable
 from pentimento.core.notices import Code, notice, warn
-from pentimento.deep.examples import Data, check_limit, check_targets, freeze, thaw
-from pentimento.deep.features import OUTPUT, Forward, Pool, Tap
-from pentimento.deep.heads import Classes, Head, HeadArrays, check_rows, head_arrays, resolve
+from pentimento.deep.calling import Context, Forward
+from pentimento.deep.examples import Data, check_limit
+from pentimento.deep.features import OUTPUT, Pool, Tap
+from pentimento.deep.folder import Claim, open_store
+from pentimento.deep.heads import Classes, Head
+from pentimento.deep.phases import Handles, Phases
 from pentimento.objectives import CLASSIFICATION, objective_named
-from pentimento.objectives.base import Objective
-from pentimento.runs.arrays import Arrays
-from pentimento.runs.checks import objective_of
-from pentimento.runs.keys import SPLITS, Key, Split
 from pentimento.runs.manifest import Manifest, TaskEntry
 from pentimento.runs.store import Store
-
-
-@dataclass
-class _Handles:
-    """What a task needs that cannot be stored."""
-
-    head: Head | None = None
-    classes: Classes | None = None
-    forward: Forward | None = None
 
 
 class Recorder:
@@ -51,10 +37,11 @@ class Recorder:
             `"output"` what the model returns. A module that runs twice gives its last value.
         pool: How tokens become one vector: `"mean"`, `"first"` or `"last"` (padding is skipped), under
             which convolutional maps are averaged; `"flatten"`; or a function to (examples, units).
-        max_examples: About how many examples to keep of each split of each task; None keeps all.
+        max_examples: About how many examples to keep of each split of each task, with every class; None keeps all.
         shared_head: Whether one head serves tasks with different classes. None infers it.
         resume: Carry on with the run in `path`, if there is one. Skip the tasks in `learned`, and hand
-            their heads back with `watch` unless they were given by name.
+            their heads back with `watch` unless they were given by name, and any `forward` too. A batch is
+            compared with the stored features before the next task begins.
         settings: Anything JSON can hold, to show in the report.
     """
 
@@ -72,11 +59,16 @@ class Recorder:
     ) -> None:
         check_limit(max_examples)
         self.path = Path(path)
-        self._tap = Tap(model, layers, pool)
-        self._limit = max_examples
+        check_writable(self.path)
+        tap = Tap(model, layers, pool)
+        new = Manifest({layer: {} for layer in tap.layers}, shared_head=shared_head, settings=dict(settings or {}))
+        self._claim = Claim(self.path, resume)
+        with self._claim.briefly():
+            self._store = open_store(self.path, new, resume)
+        self._phases = Phases(self._store, tap, max_examples)
         self._open: str | None = None
-        self._store = _open_store(self.path, self._tap.layers, resume, shared_head, settings or {})
-        self._handles = {name: _Handles(task.head_name) for name, task in self._tasks.items()}
+        self._unchecked = bool(self._tasks)  # Whether the model has yet to be compared with what is stored.
+        self._warned = False
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -84,8 +76,7 @@ class Recorder:
     @property
     def learned(self) -> tuple[str, ...]:
         """The names of the tasks that have been finished, in order."""
-        onsets = {name: task.onset for name, task in self._tasks.items() if task.onset is not None}
-        return tuple(sorted(onsets, key=onsets.__getitem__))
+        return self._store.manifest.learned
 
     @contextmanager
     def task(
@@ -104,24 +95,26 @@ class Recorder:
         Args:
             train, test: A DataLoader, Dataset, list of batches or `(inputs, labels)` pair. A batch is
                 `(inputs, labels, ...)`, or a dictionary with `"labels"`. None for a task that is being watched.
-            head: The task's `nn.Linear`; or its name in the model; or a function that returns it,
+            head: The task's linear or cosine module; or its name in the model; or a function that returns it,
                 `(weight, bias)` or `(weight, bias, classes)`. Without one, a probe stands in.
             classes: The label of each of the head's rows, where that is not 0, 1, 2, … If the labels are a
                 table, it is the number of the column that each row answers.
             forward: Called on each batch's inputs in place of the model, as in `lambda x: model(x, task=3)`.
-            objective: `"classification"`, `"regression"` or `"multilabel"`. By default it is the first, or the
-                one that the task is being watched with.
+            objective: `"classification"`, `"balanced"`, `"regression"` or `"multilabel"`. By default it is the
+                first, or the one that the task is being watched with.
         """
         name = str(name)
         self._refuse_inside_a_task(f"Task '{name}' was started")
         if name in self.learned:
             raise InputError(f"Task '{name}' has been learned already. To train on it again, call snapshot() after.")
         self.begin(name, train, test, head=head, classes=classes, forward=forward, objective=objective)
+        self._claim.firm = True
         try:
             yield
+            self.finish(name)
         finally:
             self._open = None
-        self.finish(name)
+            self._claim.release()
 
     def begin(
         self,
@@ -142,7 +135,15 @@ class Recorder:
         if name != self._open:
             self._refuse_inside_a_task(f"Task '{name}' was started")
         self._check_heads_present()
-        self.watch(name, train, test, head=head, classes=classes, forward=forward, objective=objective)
+        with self._writing():
+            if name in self._tasks:
+                self._hand_over(name, Handles(head, classes, forward))
+            self._check_resumed(strictly=not self._store.manifest.training)
+            self._watch(name, train, test, Handles(head, classes, forward), objective)
+            self._store.manifest.training = True
+        if isinstance(head, str) and not self._warned and name not in self.learned:
+            self._try_head(name)
+        self._claim.take()
         self._open = name
 
     def finish(self, name: object) -> None:
@@ -158,6 +159,7 @@ class Recorder:
             self._refuse_inside_a_task(f"Task '{name}' was finished")
         self._next_phase(None if name in self.learned else name)
         self._open = None
+        self._claim.release()
 
     def watch(
         self,
@@ -174,23 +176,8 @@ class Recorder:
 
         The arguments are those of `task`. For a task that the run already has, the stored examples stay.
         """
-        name, asked = str(name), None if objective is None else objective_named(objective)
-        if name in self._tasks and asked not in (None, self._objective(name)):
-            raise InputError(f"Task '{name}' is being recorded as {self._objective(name).name}, not {objective}.")
-        known = self._handles[name] if name in self._tasks else _Handles()
-        self._handles[name] = _Handles(
-            known.head if head is None else head,
-            known.classes if classes is None else classes,
-            forward or known.forward,
-        )
-        with self._store.transaction():
-            if name not in self._tasks:
-                self._add(name, train, test, asked or CLASSIFICATION)
-            if head is not None and name not in self.learned:
-                self._tasks[name].head_name = head if isinstance(head, str) else None
-            # Names and functions may stand for a head that is not built yet.
-            if isinstance(head, nn.Module) and name not in self.learned:
-                self._head_layers(name)
+        with self._writing():
+            self._watch(str(name), train, test, Handles(head, classes, forward), objective)
 
     def snapshot(self) -> None:
         """Record every task as a new phase, after training that was not a new task."""
@@ -201,16 +188,34 @@ class Recorder:
     def _tasks(self) -> dict[str, TaskEntry]:
         return self._store.manifest.tasks
 
-    @property
-    def _arrays(self) -> Arrays:
-        """The first layer's, for what all layers have alike."""
-        return self._store.layer(self._tap.layers[0])
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        with self._claim.briefly(), self._store.transaction():
+            yield
 
-    def _objective(self, name: str) -> Objective:
-        return objective_of(self._arrays, name)
+    def _watch(self, name: str, train: Data | None, test: Data | None, given: Handles, objective: str | None) -> None:
+        asked = None if objective is None else objective_named(objective)
+        if name not in self._tasks:
+            self._phases.handles[name] = given
+            self._phases.add(name, train, test, asked or CLASSIFICATION)
+        elif asked not in (None, known := self._phases.objective(name)):
+            raise InputError(f"Task '{name}' is being recorded as {known.name}, not {objective}.")
+        self._hand_over(name, given)
+        if given.head is not None and name not in self.learned:
+            self._tasks[name].head_name = given.head if isinstance(given.head, str) else None
+            if isinstance(given.head, nn.Module):  # Names and functions may stand for a head that is not built yet.
+                self._phases.checked_head(name)
 
-    def _inputs(self, name: str, split: Split) -> Path:
-        return self.path / "inputs" / f"{self._tasks[name].number}-{split}"
+    def _hand_over(self, name: str, given: Handles) -> None:
+        vars(self._phases.handles[name]).update({part: each for part, each in vars(given).items() if each is not None})
+        self._tasks[name].own_forward |= given.forward is not None
+
+    def _try_head(self, name: str) -> None:
+        try:
+            self._phases.checked_head(name)
+        except InputError as problem:
+            warn(notice(Code.HEAD_NOT_READY, problem=str(problem)))
+            self._warned = True
 
     def _refuse_inside_a_task(self, what: str) -> None:
         if self._open is not None:
@@ -218,100 +223,30 @@ class Recorder:
 
     def _check_heads_present(self) -> None:
         for name, task in self._tasks.items():
-            if task.head_layers and self._handles[name].head is None:
+            if task.head_layers and self._phases.handles[name].head is None:
                 raise InputError(f"The resumed run needs the head of task '{name}': call watch() with head= first.")
 
-    def _put_in_every_layer(self, key: Key, array: ArrayLike) -> None:
-        for layer in self._tap.layers:
-            self._store.put(layer, key, array)
-
-    def _add(self, name: str, train: Data | None, test: Data | None, objective: Objective) -> None:
-        self._tasks[name] = TaskEntry(number=len(self._tasks))
-        targets = [
-            freeze(data, f"the {split} data of task '{name}'", self._limit, objective, self._inputs(name, split))
-            for split, data in zip(SPLITS, (train, test), strict=True)
-        ]
-        check_targets(objective, targets[0], targets[1], f"task '{name}'")
-        for split, values in zip(SPLITS, targets, strict=True):
-            self._put_in_every_layer(Key.targets(name, split), values)
-        if objective is not CLASSIFICATION:
-            self._put_in_every_layer(Key(name, "objective"), objective.name)
-        self._record(name)
+    def _check_resumed(self, strictly: bool) -> None:
+        self._phases.check_resumed(strictly and self._unchecked)
+        self._unchecked = False
 
     def _next_phase(self, learned: str | None) -> None:
         self._check_heads_present()
-        with self._store.transaction():
-            self._store.manifest.phase += 1
-            if learned is not None:
-                self._mark_onset(learned)
-            for name in self._tasks:
-                self._record(name)
-
-    def _mark_onset(self, name: str) -> None:
-        task, head = self._tasks[name], self._handles[name].head
-        task.onset, task.head_layers = self._store.manifest.phase, self._head_layers(name)
-        if head is not None and not task.head_layers:
-            warn(notice(Code.HEAD_READS_NO_LAYER, task=name, layers=self._tap.layers), stacklevel=6)
-        self._put_in_every_layer(Key(name, "onset"), task.onset)
-
-    def _record(self, name: str) -> None:
-        task, phase = self._tasks[name], self._store.manifest.phase
-        for split in SPLITS:
-            for layer, features in self._tap.read(thaw(self._inputs(name, split)), self._handles[name].forward).items():
-                self._store.put(layer, Key(name, split, phase), features)
-        for layer in task.head_layers:
-            for part, array in self._head_now(name, layer).by_part().items():
-                self._store.put(layer, Key(name, part, None if phase == task.onset else phase), array)
-
-    def _head_now(self, name: str, layer: str) -> HeadArrays:
-        """A resumed run remembers the classes that it was told."""
-        task, handles = self._tasks[name], self._handles[name]
-        assert handles.head is not None
-        head = head_arrays(self._tap.model, handles.head, handles.classes, self._objective(name))
-        if handles.classes is None and task.named_classes:
-            head = head._replace(classes=np.array(self._store.layer(layer)[Key(name, "classes")]))
-        task.named_classes |= handles.classes is not None
-        return head
-
-    def _head_layers(self, name: str) -> list[str]:
-        """The recorded layers that the task's head reads, once the head is known to fit the task."""
-        handles, model, objective = self._handles[name], self._tap.model, self._objective(name)
-        if handles.head is None:
-            return []
-        arrays = head_arrays(model, handles.head, handles.classes, objective)
-        check_rows(name, arrays, objective, self._arrays[Key.targets(name, "train")])
-        batch = next(thaw(self._inputs(name, "train")))
-        head = resolve(model, handles.head)
-        observed = self._tap.read_by(head, batch, handles.forward) if isinstance(head, nn.Module) else None
-        if observed is not None:
-            return observed
-        widths = {layer: values.shape[1] for layer, values in self._tap.read([batch], handles.forward).items()}
-        units = arrays.weight.shape[1]
-        if units not in widths.values():
-            raise InputError(f"The head of task '{name}' takes {units} features, but the layers have {widths}.")
-        return [layer for layer, width in widths.items() if width == units][-1:]
+        with self._writing():
+            self._check_resumed(strictly=False)
+            self._phases.advance(learned)
 
 
-def has_run(path: PathLike) -> bool:
-    """Whether a recorder has started a run in `path`."""
-    return Store.exists(path)
+def for_trainer(recorder: Recorder, *, carried_on: bool, context: Context = nullcontext) -> Recorder:
+    """For integrations, which make a recorder for each step of a run, and run the model in their own `context`.
+
+    Once a run is being `carried_on`, the model may rightly have changed between two recorders.
+    """
+    recorder._unchecked &= not carried_on
+    recorder._phases.tap.context = context
+    return recorder
 
 
-def _open_store(
-    path: Path, layers: list[str], resume: bool, shared_head: bool | None, settings: Mapping[str, object]
-) -> Store:
-    """The run in `path` to carry on with, or a new one. A run that never finished a phase is not worth keeping."""
-    found = Store(path) if Store.exists(path) else None
-    if found and resume:
-        if found.layers != layers:
-            raise InputError(f"{path} records layers {found.layers}, not {layers}.")
-        return found
-    if found and found.manifest.phase:
-        raise InputError(f"{path} already holds a run. Choose another folder, or pass resume=True.")
-    for folder in (path / "inputs", path / "arrays"):
-        if folder.exists() and not found:
-            raise InputError(f"{folder} is in the way of the recorder's own files. Choose another folder.")
-        shutil.rmtree(folder, ignore_errors=True)
-    return Store.create(
-        path, Manifest({layer: {} for layer in layers}, shared_head=shared_head, settings=dict(settings))
-    )
+def learned_in(path: PathLike) -> tuple[str, ...] | None:
+    """The tasks that the run in `path` has finished, in order; None if no recorder has started one there."""
+    return Store(path).manifest.learned if Store.exists(path) else None

@@ -3,7 +3,9 @@
 import copy
 import os
 from collections.abc import Mapping
-from typing import TypeAlias
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeAlias
 
 import torch
 from safetensors import SafetensorError
@@ -12,32 +14,96 @@ from torch import nn
 
 from pentimento.core.errors import InputError
 from pentimento.core.files import PathLike
+from pentimento.deep.features import find_module
+from pentimento.deep.state import kept_randomness
 
 Weights: TypeAlias = nn.Module | Mapping[str, torch.Tensor] | PathLike
-"""A model, a state dict, or a safetensors file."""
+"""A model, a state dict, a safetensors file, or a folder that `save_pretrained` wrote."""
 
 
-def as_model(given: Weights, template: nn.Module | None, role: str, keep: str | None = None) -> nn.Module:
-    """`given` itself, or a copy of `template` with those weights in all but its module `keep`."""
+def as_model(given: Weights, template: nn.Module | None, role: str, head: str | None = None) -> nn.Module:
+    """`given` itself, or a copy of `template` with those weights. If they have no such `head`, it keeps its own."""
     if isinstance(given, nn.Module):
         return given
-    state = _read(given) if isinstance(given, str | os.PathLike) else given
+    state = _read(Path(given)) if isinstance(given, str | os.PathLike) else given
     if not isinstance(state, Mapping) or template is None:
         raise InputError(f"'{role}' must be a model, or a state dict or safetensors file together with model=.")
-    model = copy.deepcopy(template)
-    if keep:
-        others = {key: value for key, value in state.items() if not key.startswith(f"{keep}.")}
-        state = others | model.get_submodule(keep).state_dict(prefix=f"{keep}.")
+    model, state = copy.deepcopy(template), dict(state)
+    if head and not has_head(state, model, head):
+        others = {key: value for key, value in state.items() if not key.startswith(f"{head}.")}
+        state = others | model.get_submodule(head).state_dict(prefix=f"{head}.")
+    state = _with_tied(state, model)
+    if state.keys() != model.state_dict().keys() and hasattr(model, "save_pretrained"):
+        state = _as_transformers_reads(state, model)
     try:
-        model.load_state_dict(dict(state))
+        model.load_state_dict(state)
     except RuntimeError as error:
         raise InputError(f"The weights given as '{role}' do not fit the model. {error!s:.600}") from error
     return model
 
 
-def _read(path: PathLike) -> dict[str, torch.Tensor]:
+def has_head(given: Weights, model: nn.Module, head: str) -> bool:
+    """Whether the weights have a module `head` that can stand where the model's does, even if it has been wrapped."""
+    own = find_module(model, head).state_dict(prefix=f"{head}.")
+    if isinstance(given, nn.Module):
+        theirs = dict(given.named_modules(remove_duplicate=False)).get(head)
+        sizes = [] if theirs is None else [each.shape for each in theirs.state_dict().values()]
+        return theirs is not None and all(value.shape in sizes for value in own.values() if value.ndim > 1)
+    state = _with_tied(dict(given) if isinstance(given, Mapping) else _read(Path(given)), model)
+    return all(key in state and state[key].shape == value.shape for key, value in own.items())
+
+
+def shared_share(before: Weights, after: Weights) -> float:
+    """How much of the trainable weights of `before` are the very memory that `after` has."""
+
+    def tensors(given: Weights) -> list[torch.Tensor]:
+        if isinstance(given, nn.Module):
+            return list(given.parameters())
+        return [each for each in given.values() if torch.is_tensor(each)] if isinstance(given, Mapping) else []
+
+    frozen = {
+        _address(each)
+        for given in (before, after)
+        if isinstance(given, nn.Module)
+        for each in tensors(given)
+        if not each.requires_grad
+    }
+    first, second = (
+        {_address(each): each.numel() for each in tensors(given) if not each.is_meta} for given in (before, after)
+    )
+    if first and first.keys() <= second.keys():  # Frozen or not, nothing then tells the two apart.
+        return 1.0
+    trainable = {key: size for key, size in first.items() if key not in frozen}
+    return sum(size for key, size in trainable.items() if key in second) / (sum(trainable.values()) or 1)
+
+
+def _address(tensor: torch.Tensor) -> tuple[torch.device, int]:
+    return tensor.device, tensor.data_ptr()
+
+
+def _with_tied(state: dict[str, torch.Tensor], model: nn.Module) -> dict[str, torch.Tensor]:
+    """Safetensors keeps a tied weight under only one of its names."""
+    own = model.state_dict(keep_vars=True)
+    given = {id(own[key]): value for key, value in state.items() if key in own}
+    return {key: given[id(value)] for key, value in own.items() if id(value) in given} | state
+
+
+def _as_transformers_reads(state: dict[str, torch.Tensor], model: Any) -> dict[str, torch.Tensor]:
+    """Transformers saves some weights under other names than its models have, and only it knows which."""
+    with kept_randomness(), suppress(RuntimeError, ValueError, TypeError, AttributeError):
+        loaded, found = type(model).from_pretrained(
+            None, config=copy.deepcopy(model.config), state_dict=dict(state), output_loading_info=True
+        )
+        if not (found["missing_keys"] or found["mismatched_keys"]):
+            return loaded.state_dict()
+    return state
+
+
+def _read(path: Path) -> dict[str, torch.Tensor]:
+    """One file, or all the shards in a folder."""
+    files = sorted(path.glob("model*.safetensors")) if path.is_dir() else [path]
     try:
-        return load_file(path)
+        return {key: value for file in files or [path / "model.safetensors"] for key, value in load_file(file).items()}
     except (SafetensorError, OSError) as error:
         raise InputError(
             f"{path} is not a readable safetensors file ({error}). Pickles are never opened: load other "

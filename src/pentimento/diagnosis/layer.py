@@ -8,17 +8,19 @@ import numpy as np
 import xarray as xr
 
 from pentimento.core.notices import Code, Notice, notice
-from pentimento.diagnosis.bootstrap import resampled_scores
+from pentimento.core.terms import Terms
+from pentimento.diagnosis.bootstrap import floor_notices, plausible_scores
 from pentimento.diagnosis.importance import reuse
 from pentimento.diagnosis.measure import CURVES, Cell, Measured, measure_task
 from pentimento.diagnosis.settings import Settings
 from pentimento.diagnosis.shared_head import SHARED_CURVES, joint_probe
 from pentimento.diagnosis.split import PARTS
-from pentimento.diagnosis.summary import Curves, summarise
+from pentimento.diagnosis.summary import Curves, Summary
 from pentimento.runs.run import Learned, Run
 
 _CELL = ("task", "phase")
 _OTHER_MEASURES = ("cka", "procrustes_distance", "probe_strength")
+_LEVELS = ("aligned", "final_accuracy", "floor", "probe_before")
 
 
 class LayerDiagnosis(NamedTuple):
@@ -34,67 +36,66 @@ def diagnose_layer(
 ) -> LayerDiagnosis:
     """Diagnose a run whose tasks have one objective. `advance` is called after each task.
 
-    With `bootstrap`, each summary `x` comes with `x_low` and `x_high`: its 95% interval over test examples.
+    With `bootstrap`, each summary `x` comes with `x_low` and `x_high`: its 95% interval over examples.
     """
-    found, draws = _measure(run, settings, shared, bootstrap, advance)
-    names = CURVES + SHARED_CURVES * shared
-    curves = _curves(run, [each.values for each in found[: len(run.learned)]], names)
-    cells = _cells(run, found, names, curves).assign(_planes(run, found)).assign(_reuse(run, found, curves))
-    summaries = summarise(curves)
-    if bootstrap:
-        summaries = _with_bounds(summaries, summarise(_curves(run, draws, names, settings.resamples)))
-    notices = [*run.notices, *(said for each in found for said in each.notices), *stand_in_notices(run)]
-    return LayerDiagnosis(cells, summaries, notices)
-
-
-def _measure(
-    run: Run, settings: Settings, shared: bool, bootstrap: bool, advance: Callable[[], None]
-) -> tuple[list[Measured], list[dict[Cell, np.ndarray]]]:
-    """Every task's measurements, and the learned tasks' resampled scores. Tallies are held for one task at a time."""
+    names, onsets = CURVES + SHARED_CURVES * shared, np.searchsorted(run.phases, [task.onset for task in run.learned])
     joint = {phase: joint_probe(run, phase, settings.seed) for phase in run.phases if shared}
-    rng, found, draws = np.random.default_rng(settings.seed), [], []
-    for task in run.tasks:
+    summary, resampled = (Summary(names, onsets, len(run.phases)) for _ in range(2))
+    found, curves = [], []
+    for task in run.tasks:  # Tallies and resamples are held for one task at a time.
         tallies, measured = measure_task(run, task, settings, shared)
         tallies |= {("joint", phase): by_task[task.name] for phase, by_task in joint.items() if task.name in by_task}
         measured.values |= {cell: task.objective.score_of(each) for cell, each in tallies.items()}
         found.append(measured)
-        if bootstrap and isinstance(task, Learned):
-            draws.append(resampled_scores(task.objective, tallies, settings.resamples, rng))
+        if isinstance(task, Learned):
+            measured.notices += floor_notices(task, tallies)
+            curves.append(_curves(run, task, measured.values, names))
+            summary.add(curves[-1])
+            if bootstrap:
+                draws = plausible_scores(run, task, tallies, measured, settings, shared)
+                resampled.add(_curves(run, task, draws, names))
         advance()
-    return found, draws
+    cells = _cells(run, found, names, curves).assign(_planes(run, found)).assign(_reuse(run, found, curves))
+    summaries = summary.means()
+    if bootstrap:
+        summaries = _with_bounds(summaries, resampled.means("draw"), run.tasks[0].objective.terms)
+    notices = [*run.notices, *(said for each in found for said in each.notices), *stand_in_notices(run)]
+    return LayerDiagnosis(cells, summaries, notices)
 
 
-def _curves(run: Run, tasks: Sequence[Mapping[Cell, float | np.ndarray]], names: Sequence[str], *draws: int) -> Curves:
-    onsets = np.searchsorted(run.phases, [task.onset for task in run.learned])
-    scores = {name: _grid(tasks, name, run.phases, *draws) for name in names}
-    return Curves(scores, onsets, run.tasks[0].objective.terms.sign)
+def _curves(run: Run, task: Learned, values: Mapping[Cell, float | np.ndarray], names: Sequence[str]) -> Curves:
+    floor = np.asarray(values["floor", task.onset])
+    scores = {name: _by_phase(values, name, run.phases, floor.shape) for name in names}
+    return Curves(scores, floor, run.phases.index(task.onset), task.objective.terms.sign)
 
 
-def _grid(
-    tasks: Sequence[Mapping[Cell, float | np.ndarray]], name: str, phases: Sequence[int], *draws: int
+def _by_phase(
+    values: Mapping[Cell, float | np.ndarray], name: str, phases: Sequence[int], draws: tuple[int, ...] = ()
 ) -> np.ndarray:
-    """(*draws, tasks, phases) of one measure."""
-    grid = np.full((*draws, len(tasks), len(phases)), np.nan)
-    for row, values in enumerate(tasks):
-        for column, phase in enumerate(phases):
-            grid[..., row, column] = values.get((name, phase), np.nan)
+    """(*draws, phases) of one measure."""
+    grid = np.full((*draws, len(phases)), np.nan)
+    for column, phase in enumerate(phases):
+        grid[..., column] = values.get((name, phase), np.nan)
     return grid
 
 
-def _cells(run: Run, found: Sequence[Measured], names: Sequence[str], curves: Curves) -> xr.Dataset:
-    values = [each.values for each in found]
-    cells = xr.Dataset({name: (_CELL, _grid(values, name, run.phases)) for name in (*names, *_OTHER_MEASURES)})
+def _cells(run: Run, found: Sequence[Measured], names: Sequence[str], curves: Sequence[Curves]) -> xr.Dataset:
+    grids = {name: [_by_phase(each.values, name, run.phases) for each in found] for name in (*names, *_OTHER_MEASURES)}
+    cells = xr.Dataset({name: (_CELL, np.stack(grid)) for name, grid in grids.items()})
     cells["onset"] = "task", [float(task.onset) if isinstance(task, Learned) else np.nan for task in run.tasks]
     cells["stand_in"] = "task", [float(task in run.headless) for task in run.tasks]
-    only_probed = [(0, 0), (0, len(run.tasks) - len(run.learned)), (0, 0)]
-    cells["split"] = ("part", *_CELL), np.pad(curves.split(), only_probed, constant_values=np.nan)
+    split, only_probed = np.stack([each.split() for each in curves], 1), len(run.tasks) - len(run.learned)
+    cells["split"] = ("part", *_CELL), np.pad(split, [(0, 0), (0, only_probed), (0, 0)], constant_values=np.nan)
+    cells["task_floor"] = "task", [float(each.floor) for each in curves] + [np.nan] * only_probed
     return cells.assign_coords(task=[task.name for task in run.tasks], phase=list(run.phases), part=list(PARTS))
 
 
-def _with_bounds(summaries: xr.Dataset, resampled: xr.Dataset) -> xr.Dataset:
+def _with_bounds(summaries: xr.Dataset, resampled: xr.Dataset, terms: Terms) -> xr.Dataset:
     bounds: dict[str, xr.DataArray] = {}
     for name, draws in resampled.items():
         low, high = np.quantile(draws.values, [0.025, 0.975], axis=draws.get_axis_num("draw"))
+        if terms.percent and name in _LEVELS:
+            low, high = low.clip(min=0), high.clip(max=1)
         bounds |= {f"{name}_low": summaries[name].copy(data=low), f"{name}_high": summaries[name].copy(data=high)}
     return summaries.assign(bounds)
 
@@ -112,16 +113,16 @@ def _planes(run: Run, found: Sequence[Measured]) -> xr.Dataset:
     return xr.Dataset(variables, {"member": np.arange(most)})
 
 
-def _reuse(run: Run, found: Sequence[Measured], curves: Curves) -> xr.Dataset:
+def _reuse(run: Run, found: Sequence[Measured], curves: Sequence[Curves]) -> xr.Dataset:
     """Each task's unit importances at its onset; and for each pair, I¹·I² and what the later cost the earlier."""
     vectors = [each.importance for each in found if each.importance is not None]
     importance = np.full((len(found), max(map(len, vectors))), np.nan)
     for row, vector in enumerate(vectors):
         importance[row, : len(vector)] = vector
-    pairs, live = np.full((3, len(found), len(found)), np.nan), curves.sign * curves.scores["live"]
+    pairs = np.full((3, len(found), len(found)), np.nan)
     for first, second in combinations(range(len(vectors)), 2):
-        if (onset := curves.onsets[second]) > curves.onsets[first]:
-            cost = live[first, onset - 1] - live[first, onset]
+        if (onset := curves[second].onset) > curves[first].onset:
+            cost = np.diff(curves[first].loss("live"))[onset - 1]
             pairs[:, first, second] = *reuse(vectors[first], vectors[second]), cost
     names = ("reuse", "reuse_cosine", "pair_forgetting")
     result = xr.Dataset({name: (("task", "later_task"), values) for name, values in zip(names, pairs, strict=True)})

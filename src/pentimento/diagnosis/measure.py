@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from pentimento.core.notices import Code, Notice, notice
+from pentimento.diagnosis.fitted import Examples
 from pentimento.diagnosis.geometry import shared_plane
 from pentimento.diagnosis.importance import unit_importance
-from pentimento.diagnosis.procrustes import align
+from pentimento.diagnosis.sanity import Likeness, label_notices, leaked_share, misordered
 from pentimento.diagnosis.settings import Settings
-from pentimento.linear.cloud import Cloud
 from pentimento.linear.gaussian import class_means
 from pentimento.linear.readout import Readout
 from pentimento.runs.keys import Key
@@ -19,6 +19,8 @@ CURVES = ("live", "continual", "procrustes", "diagnostic")
 
 Cell = tuple[str, int]
 """The name of a curve or another measure, and a phase."""
+
+_SAME_SCORE = 0.02  # Half precision alone moves a score by less.
 
 
 @dataclass
@@ -47,63 +49,86 @@ def measure_task(run: Run, task: Task, settings: Settings, shared: bool) -> tupl
 class _Walk:
     """One task's way through its phases, and what has to be carried from its onset."""
 
-    onset: Cloud
+    onset: Examples
     head: Readout  # As at onset.
     live: Readout  # The latest that the run has given.
 
     def __init__(self, run: Run, task: Task, settings: Settings, shared: bool) -> None:
         self.run, self.task, self.settings, self.shared = run, task, settings, shared
-        self.groups = task.objective.groups(task.targets["train"]).numbers
-        self.found = Measured()
+        self.groups = {split: task.objective.groups(targets).numbers for split, targets in task.targets.items()}
+        self.found = Measured(notices=list(label_notices(task)))
         self.tallies: dict[Cell, np.ndarray] = {}
         self.means: dict[int, np.ndarray] = {}
+        self.likeness: dict[str, Likeness] | None = None  # At onset.
 
     def visit(self, phase: int) -> None:
         task, (train, test) = self.task, self.run.both_splits(self.task, phase)
-        cloud = Cloud(train)
-        probe = self._probe(phase, cloud, test)
+        examples = Examples(task.objective, train, task.targets["train"], self.groups["train"])
+        probe = self._probe(phase, examples, test)
         if not isinstance(task, Learned) or phase < task.onset:
             return
         if phase == task.onset:
-            self._begin(task, cloud, test, probe)
+            self._begin(task, examples, test, probe)
         else:
-            self._align(phase, cloud, test)
+            self._align(phase, examples, test)
+        self._check_order(phase, train, test)
         self._score_heads(task, phase, test)
-        self.means[phase] = class_means(train, self.groups)
+        self.means[phase] = class_means(train, examples.groups, examples.calm[0])
 
-    def _probe(self, phase: int, cloud: Cloud, test: np.ndarray) -> Readout:
-        probe = self.task.objective.fit_probe(cloud, self.task.targets["train"], seed=self.settings.seed)
+    def _probe(self, phase: int, examples: Examples, test: np.ndarray) -> Readout:
+        probe = examples.probe(self.settings.seed)
         self._score("diagnostic", phase, probe, test)
         self.found.values["probe_strength", phase] = probe.strength
         if not probe.converged:
             self.found.notices.append(notice(Code.NOT_CONVERGED, [str(Key(self.task.name, "train", phase))]))
+        if not examples.calm[0].all():
+            self._say(Code.SPIKES)
         return probe
 
-    def _begin(self, task: Learned, cloud: Cloud, test: np.ndarray, probe: Readout) -> None:
-        self.onset, self.live = cloud, self.run.head(task, task.onset) or probe
+    def _begin(self, task: Learned, examples: Examples, test: np.ndarray, probe: Readout) -> None:
+        self.onset, self.live = examples, self.run.head(task, task.onset) or probe
         self.head = self.live.only(task.labels) if self.shared else self.live
         self.found.importance = unit_importance(task.objective, self.head, test, task.targets["test"])
         self.found.values |= {("cka", task.onset): 1.0, ("procrustes_distance", task.onset): 0.0}
         self._score("procrustes", task.onset, self.head, test)
+        self._score("floor", task.onset, task.objective.constant(examples.targets), test)
+        if share := leaked_share(examples.features, test):
+            self._say(Code.LEAK, share=round(share, 2))
 
-    def _align(self, phase: int, cloud: Cloud, test: np.ndarray) -> None:
-        alignment = align(cloud, self.onset, scaling=self.settings.scaling)
-        self.found.values |= {("cka", phase): alignment.cka, ("procrustes_distance", phase): alignment.distance}
-        self._score("procrustes", phase, self.head, alignment(test))
-        notices, name = self.found.notices, [self.task.name]
-        if self.onset.wide or cloud.wide:
-            notices.append(notice(Code.FEW_EXAMPLES, name, examples=cloud.examples))
-        if cloud.units != self.onset.units:
-            notices.append(notice(Code.WIDTH_CHANGES, name, before=self.onset.units, after=cloud.units))
+    def _align(self, phase: int, examples: Examples, test: np.ndarray) -> None:
+        readout, plain, avoided_loud = examples.realigned(self.onset, self.head, self.settings.scaling)
+        self.found.values |= {("cka", phase): plain.cka, ("procrustes_distance", phase): plain.distance}
+        self._score("procrustes", phase, readout, test)
+        now, onset = examples.calm[1], self.onset.calm[1]
+        if avoided_loud:
+            self._say(Code.LOUD_DIRECTIONS)
+        if onset.wide or now.wide:
+            self._say(Code.FEW_EXAMPLES, examples=len(examples.targets))
+        if now.units != onset.units:
+            self._say(Code.WIDTH_CHANGES, before=onset.units, after=now.units)
+
+    def _check_order(self, phase: int, train: np.ndarray, test: np.ndarray) -> None:
+        now = {"train": Likeness.of(train, self.groups["train"]), "test": Likeness.of(test, self.groups["test"])}
+        if splits := misordered(now, self.likeness):
+            self.found.notices.append(notice(Code.OUT_OF_ORDER, (str(Key(self.task.name, at, phase)) for at in splits)))
+        self.likeness = self.likeness or now
 
     def _score_heads(self, task: Learned, phase: int, test: np.ndarray) -> None:
         self.live = self.run.head(task, phase) or self.live
-        self._score("live", phase, self.live, test)
+        live, read = self.run.output(task, phase) or (self.live, test)
+        self._score("live", phase, live, read)
         self._score("continual", phase, self.head, test)
+        if read is not test and task.heads:
+            by_head = task.objective.score(self.live, test, task.targets["test"])
+            if not np.isclose(task.objective.score_of(self.tallies["live", phase]), by_head, _SAME_SCORE, _SAME_SCORE):
+                self._say(Code.OUTPUT_DIFFERS)
         if self.shared:
             seen = np.concatenate([other.labels for other in self.run.learned if other.onset <= phase])
-            self._score("live_seen", phase, self.live.only(seen), test)
-            self._score("live_within", phase, self.live.only(task.labels), test)
+            self._score("live_seen", phase, live.only(seen), read)
+            self._score("live_within", phase, live.only(task.labels), read)
 
     def _score(self, curve: str, phase: int, readout: Readout, test: np.ndarray) -> None:
         self.tallies[curve, phase] = self.task.objective.tallies(readout, test, self.task.targets["test"])
+
+    def _say(self, code: Code, **fields: object) -> None:
+        self.found.notices.append(notice(code, [self.task.name], **fields))

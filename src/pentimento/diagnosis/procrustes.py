@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pentimento.linear.cloud import Cloud, as_cloud
+from pentimento.linear.readout import Readout, resized
 
 SCALINGS = ("least-squares", "variance")
 
@@ -39,6 +40,18 @@ class Alignment:
             inside = mapped[:, self.moving] @ self.basis
             mapped[:, self.moving] += (inside @ self.rotation - inside) @ self.basis.T
         return self.scale * mapped[:, : len(self.target_mean)] + self.target_mean
+
+    def before(self, head: Readout) -> Readout:
+        """The readout of source features that maps them, and then applies `head`."""
+        weight = resized(head.weight, len(self.target_mean))
+        turned = resized(weight, max(len(self.source_mean), len(self.target_mean)))
+        if self.basis is None:
+            turned[:, self.moving] = turned[:, self.moving] @ self.rotation.T
+        else:
+            inside = turned[:, self.moving] @ self.basis
+            turned[:, self.moving] += (inside @ self.rotation.T - inside) @ self.basis.T
+        turned = self.scale * turned[:, : len(self.source_mean)]
+        return Readout(turned, head.bias + weight @ self.target_mean - turned @ self.source_mean, head.classes)
 
 
 def align(source: np.ndarray | Cloud, target: np.ndarray | Cloud, *, scaling: str = "least-squares") -> Alignment:

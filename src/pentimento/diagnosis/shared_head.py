@@ -3,7 +3,6 @@
 import numpy as np
 
 from pentimento.core.errors import InputError
-from pentimento.objectives import CLASSIFICATION
 from pentimento.runs.run import Run, Task
 
 MAX_EXAMPLES = 20_000
@@ -24,10 +23,10 @@ def joint_probe(run: Run, phase: int, seed: int) -> dict[str, np.ndarray]:
     if len({part.shape[1] for part in parts}) > 1:
         raise InputError(f"{run.name}: with a shared head, all tasks need the same width in phase {phase}.")
     labels = np.concatenate([task.targets["train"][rows[task]] for task in seen])
-    probe = CLASSIFICATION.fit_probe(np.concatenate(parts), labels, seed=seed)
+    objective = seen[0].objective
+    probe = objective.probe(np.concatenate(parts), labels, seed)
     return {
-        task.name: CLASSIFICATION.tallies(probe, run.features(task, phase, "test"), task.targets["test"])
-        for task in seen
+        task.name: objective.tallies(probe, run.features(task, phase, "test"), task.targets["test"]) for task in seen
     }
 
 

@@ -1,10 +1,10 @@
 """From scores to the split, the curves aligned to onset, and the usual metrics.
 
-Each array is (..., tasks, phases), with NaN where it is undefined; a leading axis carries bootstrap resamples.
-`onsets` gives the index of each task's onset along the phases.
+Every summary is a mean over tasks, so tasks are added one at a time, and only sums are kept. A task's scores are
+(..., phases), with NaN where they are undefined; a leading axis carries bootstrap resamples.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,99 +15,120 @@ from pentimento.diagnosis.split import PARTS, SPLIT_CURVES, split_loss
 
 SHARED_PARTS = ("lost", "within", "confusion", "head_change")
 METRICS = ("average_accuracy", "backward_transfer", "forgetting_from_onset", "forgetting_from_best")
+_AXES = {
+    "final_split": ("part",),
+    "mean_split": ("part",),
+    "aligned_split": ("part", "t"),
+    "aligned": ("curve", "t"),
+    "final_accuracy": ("curve",),
+    "metrics": ("metric",),
+    "shared_split": ("shared_part",),
+}
 
 
 @dataclass(frozen=True)
 class Curves:
-    """The learned tasks' `scores` by curve. `sign` is −1 if lower is better; a loss is positive either way."""
+    """One learned task's `scores` by curve, its `floor`, and the index of its `onset` along the phases.
+
+    `sign` is −1 if lower is better; a loss is positive either way.
+    """
 
     scores: Mapping[str, np.ndarray]
-    onsets: np.ndarray
+    floor: np.ndarray
+    onset: int
     sign: int = 1
 
+    @property
+    def recorded(self) -> np.ndarray:
+        """The indices of the phases that have the task's features."""
+        probe = self.scores["diagnostic"]
+        return np.flatnonzero(~np.isnan(probe.reshape(-1, probe.shape[-1])[0]))
+
     def loss(self, curve: str) -> np.ndarray:
-        """How much worse each task's score is than at its onset."""
+        """How much worse the score is than at onset."""
         values = self.sign * self.scores[curve]
-        return _at(values, self.onsets)[..., None] - values
+        return values[..., self.onset, None] - values
 
     def split(self) -> np.ndarray:
         """`PARTS` along a new first axis."""
         parts = split_loss(*map(self.loss, SPLIT_CURVES))
         return np.where(np.isnan(parts["lost"]), np.nan, np.stack(list(parts.values())))
 
-    def shared_split(self) -> np.ndarray:
-        """`SHARED_PARTS`: the loss over all classes seen is the loss `within` the task plus new `confusion`.
+    def summaries(self, times: np.ndarray) -> dict[str, np.ndarray]:
+        """This task's share in every summary. `times` are the phases since onset that any task reaches."""
+        parts, scores = self.split(), np.stack(list(self.scores.values()))
+        own_classes = "live_within" if "joint" in self.scores else "live"
+        found = {
+            "final_split": self._at_end(parts),
+            "mean_split": mean_of(parts[..., self.onset + 1 :]),
+            "aligned_split": self._aligned(parts, times),
+            "aligned": self._aligned(scores, times),
+            "final_accuracy": self._at_end(scores),
+            "edge": self.sign * (self.scores["diagnostic"] - self.scores["continual"])[..., self.onset],
+            "head_change": self._at_end(self.loss(own_classes) - self.loss("continual")),
+            "metrics": self._metrics(),
+        }
+        if "joint" in self.scores:
+            # The loss over all classes seen is the loss within the task, plus new confusion.
+            seen, within, continual = map(self.loss, ("live_seen", "live_within", "continual"))
+            found["shared_split"] = self._at_end(np.stack([seen, within, seen - within, within - continual]))
+        return found | self._against_baseline()
 
-        `head_change` is how much of `within` comes from the head having moved; the rest of it is `split`'s `lost`.
-        """
-        seen, within, continual = map(self.loss, ("live_seen", "live_within", "continual"))
-        return np.stack([seen, within, seen - within, within - continual])
+    def _against_baseline(self) -> dict[str, np.ndarray]:
+        """The baseline is the probe just before onset where that was recorded, and otherwise the floor."""
+        probe, earlier = self.scores["diagnostic"], self.recorded[self.recorded < self.onset]
+        floor = np.broadcast_to(self.floor[..., None], probe.shape)
+        before = np.broadcast_to(probe[..., earlier[-1:]] if earlier.size else np.nan, probe.shape)
+        gain = self.sign * (probe - (before if earlier.size else floor))
+        return {
+            "floor": self._at_end(floor),
+            "probe_before": self._at_end(before),
+            "learning_added": self._at_end(np.broadcast_to(gain[..., self.onset, None], probe.shape)),
+            "learning_kept": self._at_end(gain),
+        }
 
-    def edge(self) -> np.ndarray:
-        """How much better than the network's own head the probe already is at onset."""
-        return self.sign * mean_of(_at(self.scores["diagnostic"] - self.scores["continual"], self.onsets))
-
-    def metrics(self) -> np.ndarray:
+    def _metrics(self) -> np.ndarray:
         """`METRICS` along a new first axis.
 
         Forgetting from onset is Avalanche's definition, and minus the backward transfer of Lopez-Paz and Ranzato.
         Forgetting from best is that of Chaudhry et al.: the best score before the last phase, against the last.
         """
-        live = self.sign * self.scores["live"]
-        last = _last_phase(live)
-        earlier = np.where(np.arange(live.shape[-1]) < last[:, None], live, np.nan)
-        from_onset = at_end(self.loss("live"), self.onsets)
-        from_best = at_end(np.fmax.reduce(earlier, axis=-1)[..., None] - live, self.onsets)
-        return np.stack([mean_of(_at(self.scores["live"], last)), -from_onset, from_onset, from_best])
+        live, last = self.sign * self.scores["live"], self.recorded[-1]
+        best = np.fmax.reduce(live[..., :last], axis=-1, initial=-np.inf)
+        from_onset, from_best = self._at_end(self.loss("live")), self._at_end(best[..., None] - live)
+        return np.stack([self.scores["live"][..., last], -from_onset, from_onset, from_best])
+
+    def _at_end(self, values: np.ndarray) -> np.ndarray:
+        """The last value, or NaN for a task with no phase after its onset."""
+        last = self.recorded[-1]
+        return values[..., last] if last > self.onset else np.full(values.shape[:-1], np.nan)
+
+    def _aligned(self, values: np.ndarray, times: np.ndarray) -> np.ndarray:
+        shifted, start = np.full((*values.shape[:-1], len(times)), np.nan), -self.onset - times[0]
+        shifted[..., start : start + values.shape[-1]] = values
+        return shifted
 
 
-def summarise(curves: Curves) -> xr.Dataset:
-    """Every summary over tasks. Resamples come out along the axis `draw`."""
-    onsets, live = curves.onsets, curves.scores["live"]
-    draw = ("draw",) * (live.ndim - 2)
-    parts, scores = curves.split(), np.stack(list(curves.scores.values()))
-    result = xr.Dataset(
-        {
-            "final_split": (("part", *draw), at_end(parts, onsets)),
-            "mean_split": (("part", *draw), after_onset(parts, onsets)),
-            "aligned_split": (("part", *draw, "t"), aligned(parts, onsets)),
-            "aligned": (("curve", *draw, "t"), aligned(scores, onsets)),
-            "final_accuracy": (("curve", *draw), at_end(np.where(np.isnan(live), np.nan, scores), onsets)),
-            "edge": (draw, curves.edge()),
-            "metrics": (("metric", *draw), curves.metrics()),
-        },
-        {"part": list(PARTS), "curve": list(curves.scores), "metric": list(METRICS)},
-    )
-    if "joint" in curves.scores:
-        result["shared_split"] = ("shared_part", *draw), at_end(curves.shared_split(), onsets)
-        result = result.assign_coords(shared_part=list(SHARED_PARTS))
-    return result.assign_coords(t=np.arange(result.sizes["t"]) - onsets.max())
+class Summary:
+    """Running means over tasks, of the curves `names`. `onsets` are all tasks' indices along the `phases`."""
 
+    def __init__(self, names: Sequence[str], onsets: np.ndarray, phases: int) -> None:
+        self._names, self._times = list(names), np.arange(-onsets.max(), phases - onsets.min())
+        self._sums: dict[str, np.ndarray] = {}
+        self._counts: dict[str, np.ndarray] = {}
 
-def at_end(values: np.ndarray, onsets: np.ndarray) -> np.ndarray:
-    """The mean over tasks of each one's last value, leaving out those with no phase after their onset."""
-    last = _last_phase(values)
-    return mean_of(np.where(last > onsets, _at(values, last), np.nan))
+    def add(self, curves: Curves) -> None:
+        """Count one more task."""
+        for name, values in curves.summaries(self._times).items():
+            defined = ~np.isnan(values)
+            self._sums[name] = self._sums.get(name, 0.0) + np.where(defined, values, 0)
+            self._counts[name] = self._counts.get(name, 0) + defined.astype(np.int32)
 
-
-def after_onset(values: np.ndarray, onsets: np.ndarray) -> np.ndarray:
-    """The mean over the phases after onset within each task, then over tasks."""
-    return mean_of(mean_of(np.where(np.arange(values.shape[-1]) > onsets[:, None], values, np.nan)))
-
-
-def aligned(values: np.ndarray, onsets: np.ndarray) -> np.ndarray:
-    """The mean over tasks at each t from −max(onsets) to phases − 1 − min(onsets): (..., t)."""
-    phases, latest = values.shape[-1], onsets.max()
-    shifted = np.full((*values.shape[:-2], phases + latest - onsets.min(), len(onsets)), np.nan)
-    for task, onset in enumerate(onsets):
-        shifted[..., latest - onset : latest - onset + phases, task] = values[..., task, :]
-    return mean_of(shifted)
-
-
-def _at(values: np.ndarray, phases: np.ndarray) -> np.ndarray:
-    return values[..., np.arange(len(phases)), phases]
-
-
-def _last_phase(values: np.ndarray) -> np.ndarray:
-    defined = ~np.isnan(values.reshape(-1, *values.shape[-2:])[0])
-    return defined.shape[1] - 1 - defined[:, ::-1].argmax(1)
+    def means(self, *draw: str) -> xr.Dataset:
+        """Every summary. If the scores were resamples, `draw` names their axis."""
+        variables = {}
+        for name, sums in self._sums.items():
+            axes, counts = _AXES.get(name, ()), self._counts[name]
+            variables[name] = (*axes[:1], *draw, *axes[1:]), sums / np.where(counts, counts, np.nan)
+        labels = {"part": list(PARTS), "curve": self._names, "metric": list(METRICS), "t": self._times}
+        return xr.Dataset(variables, labels | ({"shared_part": list(SHARED_PARTS)} if "joint" in self._names else {}))

@@ -19,14 +19,15 @@ from avalanche.models import IncrementalClassifier, MultiHeadClassifier, TrainEv
 from avalanche.models.utils import avalanche_forward, is_multi_task_module
 from avalanche.training.templates import SupervisedTemplate
 from avalanche.training.templates.problem_type import SupervisedProblem
-from torch import nn
+from torch import distributed, nn
 from torch.utils.data import DataLoader
 
 from pentimento.core.files import PathLike
 from pentimento.core.notices import Code, notice, warn
-from pentimento.deep.features import OUTPUT, Forward, Pool, find_module
+from pentimento.deep.calling import Forward
+from pentimento.deep.features import OUTPUT, Pool, find_module
 from pentimento.deep.heads import Head
-from pentimento.deep.recorder import Recorder
+from pentimento.deep.recorder import Recorder, for_trainer
 from pentimento.deep.state import kept_randomness
 from pentimento.integrations.masked_head import masked_head
 
@@ -112,7 +113,7 @@ class RecorderPlugin(SupervisedPlugin):
             self._end(strategy)
 
     def _begin(self, strategy: SupervisedTemplate) -> None:
-        if self._current is not None:
+        if self._current is not None or not _is_rank_zero():
             return
         experience = _origin(strategy.experience)
         number = experience.current_experience
@@ -153,7 +154,7 @@ class RecorderPlugin(SupervisedPlugin):
             strategy.model, self.path, layers=layers, resume=self._resume, settings=settings, **self._options
         )
         self._resume = True
-        return recorder
+        return for_trainer(recorder, carried_on=True)
 
     def _classifier(self, strategy: SupervisedTemplate) -> str | None:
         if self._head is not None:
@@ -190,6 +191,11 @@ class RecorderPlugin(SupervisedPlugin):
         if number not in self._tests:
             raise InputError(f"test_stream has no experience {number}, which is being trained.")
         return self._tests[number]
+
+
+def _is_rank_zero() -> bool:
+    """In distributed training all ranks have the same model, so the first records for all."""
+    return not (distributed.is_available() and distributed.is_initialized()) or distributed.get_rank() == 0
 
 
 def _origin(experience: DatasetExperience) -> DatasetExperience:

@@ -11,14 +11,17 @@ from pentimento.core.errors import InputError, require
 require("lightning", "lightning")
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.trainer.states import RunningStage
 
 from pentimento.core.files import PathLike
 from pentimento.core.notices import Code, notice, warn
 from pentimento.core.results import check_version
-from pentimento.deep.examples import Data
-from pentimento.deep.features import OUTPUT, Forward, Pool
+from pentimento.deep.calling import Forward
+from pentimento.deep.examples import Data, Prepared
+from pentimento.deep.features import OUTPUT, Pool
 from pentimento.deep.heads import Classes, Head
-from pentimento.deep.recorder import Recorder, has_run
+from pentimento.deep.recorder import Recorder, for_trainer, learned_in
+from pentimento.deep.state import observing
 
 FORMAT_VERSION = 1
 
@@ -68,12 +71,14 @@ class RecorderCallback(Callback):
             "max_examples": max_examples,
             "shared_head": shared_head,
         }
-        self._resume = resume or not has_run(path)
+        self._resume = resume or learned_in(path) is None
         self._tasks: dict[str, _Task] = {}
         self._name: str | None = None
         self._learned: tuple[str, ...] = ()  # When this fit began.
         self._restored: dict[str, Any] | None = None  # The state in this fit's checkpoint.
         self._trained = False
+        self._begun: Recorder | None = None  # It keeps other writers out of the folder during a fit.
+        self._has_recorded = False
 
     def set_task(
         self,
@@ -105,34 +110,41 @@ class RecorderCallback(Callback):
         self._restored, self._resume = state_dict, True
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._restored, self._trained = None, False
+        # Tuners save and restore a checkpoint before `on_fit_start`, so the state must be right by now.
+        self._restored, self._trained, self._learned = None, False, learned_in(self.path) or ()
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._name is None:
             raise InputError("Call set_task() on the RecorderCallback before fit().")
         if not trainer.is_global_zero:
             return
-        recorder = self._recorder(pl_module)
+        recorder = self._recorder(trainer, pl_module)
         self._learned = recorder.learned
         if self._restored and (lacking := set(self._restored["learned"]) - set(self._learned)):
             raise InputError(
                 f"The checkpoint follows task '{min(lacking)}', which {self.path} has not recorded. "
                 "Give the callback the folder of the run that made the checkpoint."
             )
-        recorder.watch(self._name, **self._tasks[self._name])
+        self._hand_over(trainer, pl_module, recorder)
+        # A script that is run again passes through fits that are over, before it has given every head.
+        start = recorder.watch if self._name in self._learned or self._after_checkpoint() else recorder.begin
+        start(self._name, **self._arguments(trainer, pl_module, self._name))
+        self._begun, self._has_recorded = recorder, True
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._begun = None
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *args: object) -> None:
-        if self._restored and not self._trained:
-            known = {*self._restored["learned"], self._restored["task"]}
-            if later := [name for name in self._learned if name not in known]:
-                raise InputError(
-                    f"{self.path} has recorded task '{later[0]}', which came after this checkpoint. "
-                    "Resume from a later one, or record in a copy of the run made at that time."
-                )
+        if not self._trained and (later := self._after_checkpoint()):
+            raise InputError(
+                f"{self.path} has recorded task '{later[0]}', which came after this checkpoint. "
+                "Resume from a later one, or record in a copy of the run made at that time."
+            )
         self._trained = True
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """This comes after `on_train_end`, where other callbacks may still change the weights."""
+        self._begun = None
         resumed = self._restored is not None and self._restored["task"] == self._name
         if not trainer.is_global_zero or (self._name in self._learned and not self._trained):
             return
@@ -141,14 +153,41 @@ class RecorderCallback(Callback):
             return
         device = pl_module.device  # Lightning has moved it to the CPU by now.
         try:
-            recorder = self._recorder(pl_module.to(trainer.strategy.root_device))
-            for name, task in self._tasks.items():
-                if name in (*recorder.learned, self._name):
-                    recorder.watch(name, **task)
+            recorder = self._recorder(trainer, pl_module.to(trainer.strategy.root_device))
+            self._hand_over(trainer, pl_module, recorder, self._name)
             recorder.finish(self._name)
         finally:
             pl_module.to(device)
 
-    def _recorder(self, model: LightningModule) -> Recorder:
+    def _after_checkpoint(self) -> list[str]:
+        """The recorded tasks that this fit's checkpoint, if it has one, knows nothing of."""
+        known = {*self._restored["learned"], self._restored["task"]} if self._restored else set(self._learned)
+        return [name for name in self._learned if name not in known]
+
+    def _recorder(self, trainer: Trainer, model: LightningModule) -> Recorder:
         """A new one each time, since each `fit` may be given another model object."""
-        return Recorder(model, self.path, resume=self._resume, **self._options)
+        recorder = Recorder(model, self.path, resume=self._resume, **self._options)
+        carried_on = self._has_recorded or self._restored is not None
+        return for_trainer(recorder, carried_on=carried_on, context=trainer.precision_plugin.forward_context)
+
+    def _hand_over(self, trainer: Trainer, model: LightningModule, recorder: Recorder, *also: str | None) -> None:
+        """Give a new recorder the earlier tasks' heads and forward functions."""
+        for name in self._tasks:
+            if name in (*recorder.learned, *also):
+                recorder.watch(name, **self._arguments(trainer, model, name))
+
+    def _arguments(self, trainer: Trainer, model: LightningModule, name: str) -> _Task:
+        """The task, with the batch hooks that the trainer would apply in validation."""
+        task = self._tasks[name].copy()
+
+        def prepare(batch: object) -> object:
+            stage, trainer.state.stage = trainer.state.stage, RunningStage.VALIDATING  # Hooks augment only in training.
+            try:
+                with observing(model):
+                    batch = model._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch))
+                    return model._apply_batch_transfer_handler(batch, trainer.strategy.root_device)
+            finally:
+                trainer.state.stage = stage
+
+        task["train"], task["test"] = Prepared(task["train"], prepare), Prepared(task["test"], prepare)
+        return task

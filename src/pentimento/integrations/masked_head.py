@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import torch
 from torch import nn
 
-from pentimento.deep.state import evaluating, kept_randomness
+from pentimento.deep.state import observing
 
 
 def masked_head(
@@ -19,7 +19,7 @@ def masked_head(
     with zeros, which can win the argmax and so count in its accuracy.
     """
     calls: list[tuple[nn.Module, torch.Tensor]] = []
-    with ExitStack() as stack, evaluating(model), kept_randomness(), torch.no_grad():
+    with ExitStack() as stack, observing(model):
         for module in classifier.modules():
             if module is classifier or isinstance(module, nn.Linear):
                 stack.enter_context(module.register_forward_pre_hook(lambda m, given: calls.append((m, given[0]))))

@@ -35,11 +35,17 @@ class Cloud:
         """The Frobenius norm of the centred features."""
         return float(np.sqrt(np.trace(self.gram)))
 
+    @cached_property
+    def spectrum(self) -> tuple[np.ndarray, np.ndarray]:
+        """The sum of squares along each direction in which `centred` varies, rising; and those directions."""
+        values, vectors = np.linalg.eigh(self.gram)
+        kept = values > 1e-13 * values.max(initial=0)
+        values, vectors = values[kept], vectors[:, kept]
+        return values, self.centred.T @ (vectors / np.sqrt(values)) if self.wide else vectors
+
     def principal_axes(self) -> np.ndarray:
         """The directions in which `centred` varies, (living units, axes), in order of rising variance."""
-        values, vectors = np.linalg.eigh(self.gram)
-        kept = values > 1e-13 * values[-1]
-        return self.centred.T @ (vectors[:, kept] / np.sqrt(values[kept])) if self.wide else vectors[:, kept]
+        return self.spectrum[1]
 
     @property
     def scale(self) -> float:

@@ -21,6 +21,11 @@ class Readout:
             weight, bias = np.vstack([-weight, weight]) / 2, np.concatenate([-bias, bias]) / 2
         return cls(weight, bias, np.asarray(classes))
 
+    @classmethod
+    def of_outputs(cls, rows: int, classes: np.ndarray) -> "Readout":
+        """The readout whose features are a model's own logits."""
+        return cls.from_head(np.eye(rows), np.zeros(rows), classes)
+
     def logits(self, features: np.ndarray) -> np.ndarray:
         """(examples, rows). If the widths differ, units are taken to be added or removed at the end."""
         units = min(features.shape[1], self.weight.shape[1])

@@ -42,13 +42,16 @@ def principal_design(cloud: Cloud) -> tuple[Design, np.ndarray]:
 
 def held_out(groups: np.ndarray, seed: int) -> np.ndarray:
     """A mask of a random fifth of each group. A group of one or two examples stays whole in the fit."""
-    order = np.random.default_rng(seed).permutation(len(groups))
+    return ranks_in_groups(groups, np.random.default_rng(seed)) % 5 == 2
+
+
+def ranks_in_groups(groups: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Each example's place, from 0, in a random order of its own group."""
+    order = rng.permutation(len(groups))
     order = order[np.argsort(groups[order], kind="stable")]
-    counts = np.bincount(groups)
-    rank = np.arange(len(groups)) - np.repeat(np.cumsum(counts) - counts, counts)
-    mask = np.zeros(len(groups), bool)
-    mask[order] = rank % 5 == 2
-    return mask
+    counts, rank = np.bincount(groups), np.zeros(len(groups), int)
+    rank[order] = np.arange(len(groups)) - np.repeat(np.cumsum(counts) - counts, counts)
+    return rank
 
 
 def first_guess(design: Design, loss: Loss) -> int:

@@ -3,13 +3,14 @@
 import re
 
 from pentimento.core.errors import InputError
+from pentimento.objectives.balanced import Balanced
 from pentimento.objectives.base import Objective
 from pentimento.objectives.classification import Classification
 from pentimento.objectives.multilabel import Multilabel
 from pentimento.objectives.regression import Regression
 
-CLASSIFICATION = Classification()
-OBJECTIVES: dict[str, Objective] = {each.name: each for each in (CLASSIFICATION, Regression(), Multilabel())}
+CLASSIFICATION, BALANCED = Classification(), Balanced()
+OBJECTIVES: dict[str, Objective] = {each.name: each for each in (CLASSIFICATION, BALANCED, Regression(), Multilabel())}
 
 
 def objective_named(name: object, where: str = "objective") -> Objective:

@@ -10,6 +10,7 @@ import numpy as np
 from pentimento.core.errors import InputError
 from pentimento.core.terms import Terms
 from pentimento.linear.cloud import Cloud
+from pentimento.linear.outliers import calm
 from pentimento.linear.readout import Probe, Readout
 
 ExampleLoss = Callable[[np.ndarray, np.ndarray], np.ndarray]
@@ -43,10 +44,12 @@ class Objective(ABC):
         terms: What its scores are called, and which way is better.
         exclusive: Whether a head's rows are classes that compete, so that only differences between logits matter.
             If not, each row answers one column of the targets.
+        balanced: Whether all classes count alike, however many examples each has.
     """
 
     terms: ClassVar[Terms]
     exclusive: ClassVar[bool]
+    balanced: ClassVar[bool] = False
 
     @property
     def name(self) -> str:
@@ -70,8 +73,13 @@ class Objective(ABC):
         """Examples with like targets. Held-out and stored examples are drawn from each group, and each is plotted."""
 
     @abstractmethod
-    def fit_probe(self, features: np.ndarray | Cloud, targets: np.ndarray, *, seed: int = 0) -> Probe:
-        """The best linear readout. Rotating, shifting or rescaling the features as a whole changes no output."""
+    def fit_probe(
+        self, features: np.ndarray | Cloud, targets: np.ndarray, *, seed: int = 0, strength: float | None = None
+    ) -> Probe:
+        """The best linear readout, with the penalty that suits unless a `strength` is given.
+
+        Rotating, shifting or rescaling the features as a whole changes no output.
+        """
 
     @abstractmethod
     def tallies(self, readout: Readout, features: np.ndarray, targets: np.ndarray) -> np.ndarray:
@@ -84,6 +92,27 @@ class Objective(ABC):
     @abstractmethod
     def loss(self, readout: Readout, targets: np.ndarray) -> ExampleLoss:
         """The smooth loss by which a unit's importance is measured."""
+
+    def probe(self, features: np.ndarray, targets: np.ndarray, seed: int = 0) -> Probe:
+        """`fit_probe`, on the examples that are not spikes."""
+        rows, cloud = calm(features, self.groups(targets).numbers)
+        return self.fit_probe(cloud, targets[rows], seed=seed)
+
+    def constant(self, targets: np.ndarray) -> Readout:
+        """The best answer that ignores the input, such as the commonest class. Its score is the floor."""
+        return self.fit_probe(np.zeros((len(targets), 1)), targets)
+
+    def as_logits(self, outputs: np.ndarray) -> np.ndarray:
+        """A model's outputs (examples, rows) as a head would give them, if they are probabilities."""
+        return outputs
+
+    def carriers(self, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each example's number, once for each label that it has; and those labels. Sampling must lose no label."""
+        return np.zeros(0, int), np.zeros(0, int)
+
+    def strata(self, targets: np.ndarray) -> np.ndarray:
+        """A number for each example. A resample keeps the count of each."""
+        return np.zeros(len(targets), int)
 
     def unscored(self, targets: np.ndarray) -> list[int]:
         """The columns of `targets` that the score leaves out."""

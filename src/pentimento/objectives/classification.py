@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+from scipy.special import logit
 
 from pentimento.core.terms import ACCURACY
 from pentimento.linear.cloud import Cloud, as_cloud
@@ -11,6 +12,7 @@ from pentimento.linear.search import fit_by_descent, held_out
 from pentimento.linear.softmax import Softmax
 from pentimento.objectives.base import ExampleLoss, Groups, Objective, TargetError
 
+MAX_CLASSES = 10_000
 _OTHERS = "For other targets, set the task's objective"
 
 
@@ -35,6 +37,12 @@ class Classification(Objective):
             raise TargetError(f"must hold integers or text, not fractions. {_OTHERS}")
         if (train == train[0]).all():
             raise TargetError("has only one class, so there is nothing to tell apart")
+        classes = len(np.unique(train))
+        if classes > MAX_CLASSES or (classes > 2000 and len(train) < 2 * classes):
+            raise TargetError(
+                f"has {classes:,} different labels among {len(train):,} training examples. The limit is "
+                f"{MAX_CLASSES:,} classes, or 2,000 if most have one example. Are they identifiers? {_OTHERS}"
+            )
         if unseen := set(targets.tolist()) - set(train.tolist()):
             raise TargetError(f"has the label {min(unseen)!r}, unseen in training")
 
@@ -59,6 +67,14 @@ class Classification(Objective):
 
     def summarise(self, means: np.ndarray) -> np.ndarray:
         return means
+
+    def as_logits(self, outputs: np.ndarray) -> np.ndarray:
+        if not 0 <= outputs.min() <= outputs.max() <= 1:
+            return outputs
+        return logit(outputs.clip(1e-7, 1 - 1e-7)) if outputs.shape[1] == 1 else np.log(outputs.clip(min=1e-37))
+
+    def carriers(self, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return np.arange(len(targets)), targets
 
     def loss(self, readout: Readout, targets: np.ndarray) -> ExampleLoss:
         rows = readout.rows_of(targets)

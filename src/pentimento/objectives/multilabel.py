@@ -62,6 +62,13 @@ class Multilabel(Columns):
         correlation = (both - said * true) / np.where(spread > 0, spread, np.inf)
         return mean_of(np.where((true > 0) & (true < 1), correlation, np.nan))
 
+    def as_logits(self, outputs: np.ndarray) -> np.ndarray:
+        return logit(outputs.clip(1e-7, 1 - 1e-7)) if 0 <= outputs.min() <= outputs.max() <= 1 else outputs
+
+    def carriers(self, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        examples, labels = np.nonzero(targets)
+        return examples, labels
+
     def loss(self, readout: Readout, targets: np.ndarray) -> ExampleLoss:
         rows, wrong_way = readout.rows_of(self.labels(targets)), 1.0 - 2.0 * targets.T
         return lambda logits, examples: np.logaddexp(0, wrong_way[:, examples] * logits[rows]).mean(0)

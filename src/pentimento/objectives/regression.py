@@ -32,8 +32,10 @@ class Regression(Columns):
         present, index = np.unique(quintile, return_inverse=True)
         return Groups([_QUINTILES[at] for at in present], index)
 
-    def fit_probe(self, features: np.ndarray | Cloud, targets: np.ndarray, *, seed: int = 0) -> Probe:
-        return fit_ridge(as_cloud(features), targets)
+    def fit_probe(
+        self, features: np.ndarray | Cloud, targets: np.ndarray, *, seed: int = 0, strength: float | None = None
+    ) -> Probe:
+        return fit_ridge(as_cloud(features), targets, strength)
 
     def tallies(self, readout: Readout, features: np.ndarray, targets: np.ndarray) -> np.ndarray:
         """The squared error, the target and its square, each in standard deviations: (examples, 3, outputs)."""

@@ -30,8 +30,14 @@ class Budget:
         self._steps = {after: (before, self._current_task(before, after)) for before, after in steps}
         self._widths: dict[int, int] = {}
         self._stand_ins: dict[str, Readout] = {}
+        self._form = max((task.form for task in run.learned), key=lambda form: form.normalised)
         for task in run.old_tasks:
             self._need(task, self._phases[-1], "to be scored at the last phase")
+            if task.form.normalised != self._form.normalised:
+                raise InputError(
+                    f"{run.name}: some heads scale the features to length one, and that of task '{task.name}' does "
+                    "not. Repair needs all heads to read the same features."
+                )
 
     def follow(self, tracker: Tracker, progress: Progress | None = None) -> Tracker:
         """Take a new `tracker` through every phase, and return it."""
@@ -52,17 +58,18 @@ class Budget:
             return head
         if task.name not in self._stand_ins:
             features = self._features(task, task.onset)
-            self._stand_ins[task.name] = task.objective.fit_probe(features, task.targets["train"], seed=self._seed)
+            self._stand_ins[task.name] = task.objective.probe(features, task.targets["train"], self._seed)
         return self._stand_ins[task.name]
 
     def _onset(self, task: Learned) -> Onset:
         features, head = self._features(task, task.onset), self.old_head(task)
         self.run.check_head(task, task.onset, features.shape[1])
-        return Onset(task.objective, features, task.targets["train"], head)
+        return Onset(task.objective, features, task.targets["train"], head, task.form)
 
     def _current(self, phase: int) -> Current:
         if self._given is not None:
-            return self._given
+            given = self._given
+            return Current(self._form.reads(given.before), self._form.reads(given.after), given.classes)
         before, task = self._steps[phase]
         return Current.of(
             task.objective, self._features(task, before), self._features(task, phase), task.targets["train"]
@@ -72,7 +79,7 @@ class Budget:
         return self._features(task, phase, rows) if len(rows) and phase in task.phases else None
 
     def _features(self, task: Learned, phase: int, rows: np.ndarray | None = None) -> np.ndarray:
-        features = self.run.features(task, phase, "train", rows)
+        features = self._form.reads(self.run.features(task, phase, "train", rows))
         if (width := self._widths.setdefault(phase, features.shape[1])) != features.shape[1]:
             raise InputError(
                 f"{self.run.name}: '{Key(task.name, 'train', phase)}' has {features.shape[1]} units, and another task "

@@ -5,30 +5,23 @@ from collections.abc import Mapping
 
 import numpy as np
 import xarray as xr
-from safetensors.numpy import save_file
+from safetensors.numpy import save
 
 from pentimento.core.errors import InputError
-from pentimento.core.files import PathLike, atomic
+from pentimento.core.files import PathLike, write_whole
 from pentimento.linear.readout import Readout, resized
-from pentimento.objectives.base import Objective
 
 FORMAT_VERSION = 1
-_NEVER = -1e4  # A logit that never wins, and that float16 can hold.
 
 
-def like_head(new: Readout, old: Readout, objective: Objective, *, single_logit: bool) -> Readout:
-    """`new` with the rows of `old`, in their order. If `old` was a `single_logit` for two classes, so is this.
-
-    Of the rows that the task does not use, a class is made to lose, and any other output stays as it was.
-    """
-    weight, bias = resized(old.weight, new.weight.shape[1]), old.bias.copy()
-    if objective.exclusive:
-        weight[:], bias[:] = 0, _NEVER
-    rows = old.rows_of(new.classes)
-    weight[rows], bias[rows] = new.weight, new.bias
-    if single_logit and objective.exclusive:
-        weight, bias = np.diff(weight, axis=0), np.diff(bias)
-    return Readout(weight, bias, old.classes)
+def as_saved(head: Readout, units: int, *, single_logit: bool) -> Readout:
+    """`head` for a layer of so many `units`; as a `single_logit` for two classes, if the original was one."""
+    weight, bias = resized(head.weight, units), head.bias
+    return (
+        Readout(np.diff(weight, axis=0), np.diff(bias), head.classes)
+        if single_logit
+        else Readout(weight, bias, head.classes)
+    )
 
 
 def save_heads(result: xr.Dataset, path: PathLike) -> None:
@@ -46,8 +39,7 @@ def save_heads(result: xr.Dataset, path: PathLike) -> None:
         tensors[f"{task}.weight"] = np.ascontiguousarray(weight[rows][:, units], np.float32)
         tensors[f"{task}.bias"] = bias[rows].astype(np.float32)
     metadata = {"format_version": str(FORMAT_VERSION), "classes": result.attrs["classes"]}
-    with atomic(path) as temporary:
-        save_file(tensors, temporary, metadata)
+    write_whole(path, save(tensors, metadata))
 
 
 def heads_dataset(heads: Mapping[str, Readout]) -> xr.Dataset:

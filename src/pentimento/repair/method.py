@@ -1,10 +1,12 @@
 """What a repair method is given, and what it must do. Ours and its rivals share this interface."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from pentimento.linear.forms import AFFINE, Form
 from pentimento.linear.readout import Readout
 from pentimento.objectives.base import Objective
 
@@ -19,6 +21,7 @@ class Onset(NamedTuple):
     features: np.ndarray
     targets: np.ndarray
     head: Readout
+    form: Form = AFFINE
 
 
 class Current(NamedTuple):
@@ -32,6 +35,24 @@ class Current(NamedTuple):
     def of(cls, objective: Objective, before: np.ndarray, after: np.ndarray, targets: np.ndarray) -> "Current":
         """A task's data, whose targets count only if they are classes."""
         return cls(before, after, targets if objective.exclusive else None)
+
+    @property
+    def groups(self) -> np.ndarray:
+        """The classes, numbered from 0; all 0 if there are none."""
+        return (
+            np.zeros(len(self.before), int) if self.classes is None else np.unique(self.classes, return_inverse=True)[1]
+        )
+
+    def only(self, rows: np.ndarray) -> "Current":
+        """The examples in a mask."""
+        return Current(self.before[rows], self.after[rows], None if self.classes is None else self.classes[rows])
+
+
+@dataclass(frozen=True)
+class Repaired(Readout):
+    """A head from a method that judges itself. Below a `trust` of 1 it is partly the old head, and at 0 wholly."""
+
+    trust: float = 1.0
 
 
 class Moved(NamedTuple):
@@ -66,4 +87,4 @@ class Method(Protocol):
         """All old tasks' states after one more phase. `moved` has an entry for each task with stored examples."""
 
     def readout(self, objective: Objective, state: State, stored: Stored | None) -> Readout:
-        """A head for the features as they are now, with a row for each of the task's labels."""
+        """A head for the features as they are now, with a row for each of the task's labels at least."""

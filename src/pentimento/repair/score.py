@@ -1,6 +1,6 @@
 """Scoring finished repairs on test data, which the repair itself never sees."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import xarray as xr
@@ -11,7 +11,8 @@ from pentimento.core.terms import LITTLE, terms_of
 from pentimento.linear.readout import Readout
 from pentimento.objectives.base import Objective
 from pentimento.repair.budget import Budget
-from pentimento.repair.export import heads_dataset, like_head
+from pentimento.repair.check import best_on_old_examples
+from pentimento.repair.export import as_saved, heads_dataset
 from pentimento.repair.tracker import Tracker
 from pentimento.runs.run import Learned, Run
 from pentimento.runs.selection import scored_by
@@ -19,14 +20,22 @@ from pentimento.runs.selection import scored_by
 BUDGETS = (0, 1, 5, 20)
 
 
-def final_score(run: Run, task: Learned, readout: Readout) -> float:
-    """The task's test score at the last phase."""
-    return task.objective.score(readout, run.both_splits(task, run.phases[-1]).test, task.targets["test"])
+def final_score(run: Run, task: Learned, readout: Readout, shared: bool = False) -> float:
+    """The task's test score at the last phase. A `shared` head chooses among the task's own classes."""
+    features = run.features(task, run.phases[-1], "test")
+    return task.objective.score(readout.only(task.labels) if shared else readout, features, task.targets["test"])
 
 
 def final_probe(run: Run, task: Learned, seed: int) -> Readout:
     """The mark to reach: a probe on all of the task's training examples at the last phase."""
-    return task.objective.fit_probe(run.features(task, run.phases[-1], "train"), task.targets["train"], seed=seed)
+    return task.objective.probe(run.both_splits(task, run.phases[-1]).train, task.targets["train"], seed)
+
+
+def live_score(budget: Budget, task: Learned, shared: bool) -> float:
+    """What the model scores at the last phase as it is: by its own output where that is given."""
+    if (output := budget.run.output(task, budget.run.phases[-1])) is None:
+        return final_score(budget.run, task, _live_head(budget, task), shared)
+    return task.objective.score(output[0].only(task.labels) if shared else output[0], output[1], task.targets["test"])
 
 
 def repair_run(
@@ -37,17 +46,25 @@ def repair_run(
     shared: bool = False,
     progress: Progress | None = None,
 ) -> xr.Dataset:
-    """New heads for the old tasks that have `objective`, and each one's last score without and with them."""
+    """The heads to save for the old tasks that have `objective`, and each task's last score under every candidate."""
     run, tracker = scored_by(budget.run, objective), budget.follow(Tracker(exemplars), progress)
     readouts, heads, rows = tracker.readouts(), {}, []
     for task in run.old_tasks:
         old, new = budget.old_head(task), readouts[task.name]
-        heads[task.name] = like_head(new, old, objective, single_logit=run.head_rows(task) == 1)
+        candidates = {"live": _live_head(budget, task), "old": old, "new": new.ordered(old.classes)}
+        choice = best_on_old_examples(run, task, candidates, tracker.rows(task.name), shared)
+        chosen = candidates[choice]
+        single_logit = run.head_rows(task) == 1 and len(chosen.classes) == 2
+        heads[task.name] = as_saved(chosen, new.weight.shape[1], single_logit=single_logit and objective.exclusive)
         rows.append(
             {
-                "continual": final_score(run, task, old.only(task.labels) if shared else old),
-                "repaired": final_score(run, task, new),
+                "live": live_score(budget, task, shared),
+                "continual": final_score(run, task, old, shared),
+                "repaired": final_score(run, task, new, shared),
+                "saved": final_score(run, task, chosen, shared),
                 "diagnostic": final_score(run, task, final_probe(run, task, seed)),
+                "saved_head": choice,
+                "trust": getattr(new, "trust", 1.0),
                 "bytes_kept": tracker.nbytes(task.name),
                 "examples_kept": len(tracker.rows(task.name)),
             }
@@ -56,23 +73,43 @@ def repair_run(
     return heads_dataset(heads).assign(columns).assign_attrs(objective.terms.attributes(), exemplars=exemplars)
 
 
-def harm_notices(repaired: xr.Dataset) -> list[Notice]:
-    """What to say of the heads, if any, that `repair_run` made worse."""
-    worse = terms_of(repaired).sign * (repaired["continual"] - repaired["repaired"]) > LITTLE
-    return [notice(Code.REPAIR_HARMS, repaired["task"][worse].values.tolist())] if worse.any() else []
+def repair_notices(repaired: xr.Dataset) -> Iterator[Notice]:
+    """What to say of the tasks that `repair_run` could not follow, or did not improve."""
+    sign, trust = terms_of(repaired).sign, repaired["trust"]
+    differs = abs(repaired["repaired"] - repaired["saved"]) > 0
+    findings = {
+        Code.REPAIR_DECLINED: trust == 0,
+        Code.REPAIR_HEDGED: (trust > 0) & (trust < 1),
+        Code.REPAIR_REJECTED: (repaired["saved_head"] != "new") & differs & (trust > 0),
+        Code.REPAIR_HARMS: sign * (repaired["live"] - repaired["saved"]) > LITTLE,
+    }
+    for code, which in findings.items():
+        if which.any():
+            yield notice(code, repaired["task"][which].values.tolist())
 
 
-def try_budgets(budgets: Sequence[Budget], objective: Objective) -> xr.Dataset:
-    """For each of `BUDGETS`, the mean over runs of the score after repair and of a task's bytes of statistics."""
-    scores = [[_mean_score(budget, objective, count) for count in BUDGETS] for budget in budgets]
-    repaired, size = np.mean(scores, axis=0).T
-    return xr.Dataset(
-        {"repaired": ("exemplars", repaired), "repair_bytes": ("exemplars", size)}, {"exemplars": list(BUDGETS)}
-    )
+def try_budgets(budgets: Sequence[Budget], objective: Objective, shared: bool = False) -> xr.Dataset:
+    """For each of `BUDGETS`: the mean score after repair, the least gain of any task over the live model, and the
+    bytes of a task's statistics. No check on old examples has a part in these.
+    """
+    found = [[_scores(budget, objective, count, shared) for budget in budgets] for count in BUDGETS]
+    repaired, _, size = np.array([np.mean([run.mean(0) for run in runs], axis=0) for runs in found]).T
+    least = [min(run[:, 1].min() for run in runs) for runs in found]
+    columns = {"repaired": repaired, "repair_least_gain": least, "repair_bytes": size}
+    return xr.Dataset({name: ("exemplars", values) for name, values in columns.items()}, {"exemplars": list(BUDGETS)})
 
 
-def _mean_score(budget: Budget, objective: Objective, exemplars: int) -> np.ndarray:
+def _scores(budget: Budget, objective: Objective, exemplars: int, shared: bool) -> np.ndarray:
+    """For each task: its score after repair, its gain, and its bytes."""
     run, tracker = scored_by(budget.run, objective), budget.follow(Tracker(exemplars))
-    readouts = tracker.readouts()
-    pairs = [(final_score(run, task, readouts[task.name]), tracker.nbytes(task.name)) for task in run.old_tasks]
-    return np.mean(pairs, axis=0)
+    readouts, rows = tracker.readouts(), []
+    for task in run.old_tasks:
+        score = final_score(run, task, readouts[task.name], shared)
+        rows.append(
+            (score, objective.terms.sign * (score - live_score(budget, task, shared)), tracker.nbytes(task.name))
+        )
+    return np.array(rows)
+
+
+def _live_head(budget: Budget, task: Learned) -> Readout:
+    return budget.run.live_head(task, budget.run.phases[-1]) or budget.old_head(task)

@@ -18,8 +18,9 @@ def story(theory: xr.Dataset, digits: xr.Dataset) -> Page:
         f"between it drags the old unit along. Solved exactly, forgetting peaks here at similarity {worst:g}."
     )
     setting = (
-        "A small network learned five pairs of handwritten digits, one after another, with a new head for each. The "
-        "digits are those of Alpaydin and Kaynak (1998), which come with scikit-learn."
+        "A small network is shown two handwritten digits. It learned four questions in turn, each with a new head: "
+        "are the two alike in parity, in being under five, in having a loop, and in being prime? The digits are "
+        "those of Alpaydin and Kaynak (1998), which come with scikit-learn."
     )
     first, *rest = whole.sections
     sections = [
@@ -28,4 +29,4 @@ def story(theory: xr.Dataset, digits: xr.Dataset) -> Page:
         *rest,
     ]
     closing = [replace(section, title="Repair: what to do next") for section in whole.closing]
-    return replace(whole, title="A network learns digits, and forgets", sections=sections, closing=closing)
+    return replace(whole, title="A network learns to compare digits, and forgets", sections=sections, closing=closing)

@@ -87,6 +87,10 @@ def curves_figure(result: xr.Dataset) -> Figure:
     if "aligned_se" in main:
         low, high = values - main["aligned_se"], values + main["aligned_se"]
     figure, (axis,) = panels(size=(7.5, 3.8))
+    if "floor" in main:
+        axis.axhline(
+            float(main["floor"]), color="black", linewidth=0.8, linestyle="--", label="floor: a constant answer"
+        )
     draw_curves(axis, values, low, high, terms_of(result))
     return figure
 

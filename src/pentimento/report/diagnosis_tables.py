@@ -3,7 +3,7 @@
 import pandas as pd
 import xarray as xr
 
-from pentimento.core.terms import Terms, terms_of
+from pentimento.core.terms import LITTLE, Terms, terms_of
 
 CURVES = ["live", "continual", "procrustes", "diagnostic"]
 SHARED_CURVES = ["live_seen", "live_within", "joint"]
@@ -35,7 +35,7 @@ def headline(result: xr.Dataset) -> xr.Dataset:
 def interval_kind(result: xr.Dataset) -> str:
     """What the intervals of this result are over."""
     runs = result.sizes["run"]
-    return f"95% intervals over {runs} repetitions" if runs > 1 else "95% bootstrap intervals over test examples"
+    return f"95% intervals over {runs} repetitions" if runs > 1 else "95% bootstrap intervals over examples"
 
 
 def answer(result: xr.Dataset) -> list[str]:
@@ -43,7 +43,7 @@ def answer(result: xr.Dataset) -> list[str]:
     main, terms = headline(result), terms_of(result)
     sentences = _own_readouts(main, terms)
     if "shared_split" not in main:
-        return sentences
+        return _with_head_change(main, terms, sentences)
     within_task = "Choosing only among a task's own classes, with the head as it was at onset: "
     return [_all_classes(main, terms), within_task + sentences[0], *sentences[1:]]
 
@@ -65,8 +65,13 @@ def _own_readouts(main: xr.Dataset, terms: Terms) -> list[str]:
     span = f"from {terms.level(end + terms.sign * lost)} when just learned to {terms.level(end)} at the end"
     if lost < 0.0005:
         nothing = f"no {terms.unit}" if terms.percent else f"nothing in {terms.unit}"
-        return [f"Earlier tasks lost {nothing} under their own readouts: they went {span}."]
+        first = f"Earlier tasks lost {nothing} under their own readouts: they went {span}."
+        if _head_change(main) >= 0.0005:
+            first = f"The features still suit the heads as they were at onset, which go {span}."
+        return [first, *_baselines(main, terms)]
     still = _share_kept(lost, rigid + deformation, terms) if terms.percent else _probe_reads(main, terms)
+    if _at_floor(main, terms):
+        still = "Nothing of the tasks is shown to be left in the network: a new readout does no better than a constant."
     sentences = [
         f"Earlier tasks lost {terms.quantity(lost)}, {span}. {still}",
         f"Rigid misalignment accounts for {terms.change(rigid)}: the features turned and shifted under the old "
@@ -76,7 +81,58 @@ def _own_readouts(main: xr.Dataset, terms: Terms) -> list[str]:
     ]
     if float(main["final_split_low"].sel(part="lost")) <= 0:
         sentences.append("The loss is within the uncertainty of the measurement.")
-    return sentences
+    return sentences + _baselines(main, terms)
+
+
+def _head_change(main: xr.Dataset) -> float:
+    """Results of earlier releases have the curves, but not this summary."""
+    if "head_change" in main:
+        return float(main["head_change"])
+    ends = main["final_accuracy"]
+    return float(ends.sel(curve="continual") - ends.sel(curve="live_within" if "joint" in main else "live"))
+
+
+def _with_head_change(main: xr.Dataset, terms: Terms, sentences: list[str]) -> list[str]:
+    """If the heads have changed too, the model's own loss comes first."""
+    if abs(change := _head_change(main)) < 0.0005:
+        return sentences
+    whole, end = change + float(main["final_split"].sel(part="lost")), float(main["final_accuracy"].sel(curve="live"))
+    first = (
+        f"The model itself went from {terms.level(end + terms.sign * whole)} to {terms.level(end)} on its earlier "
+        f"tasks. The change of its heads {'cost' if change > 0 else 'won back'} {terms.quantity(abs(change))}."
+    )
+    return [
+        first,
+        sentences[0].replace("Earlier tasks", "With the heads as they were at onset, they", 1),
+        *sentences[1:],
+    ]
+
+
+def _at_floor(main: xr.Dataset, terms: Terms) -> bool:
+    """Whether the last probe is within a twentieth of its way up from the floor, or below it."""
+    if "floor" not in main:
+        return False
+    onset, now = (terms.sign * float(score - main["floor"]) for score in probe_scores(main))
+    return now <= max(0.05 * onset, 0)
+
+
+def _baselines(main: xr.Dataset, terms: Terms) -> list[str]:
+    """What a probe would score without any learning, and how much of what learning added is kept."""
+    if "floor" not in main:
+        return []
+    onset, now = (terms.level(float(score)) for score in probe_scores(main))
+    before, added, kept = (float(main[name]) for name in ("probe_before", "learning_added", "learning_kept"))
+    constant = "chance, or the commonest class," if terms.percent else "a constant answer"
+    text = f"The floor: {constant} scores {terms.level(float(main['floor']))}. A new probe scores "
+    if recorded := before == before:
+        text += f"{terms.level(before)} just before a task is learned, "
+    text += f"{onset} at onset and {now} at the end."
+    if added < 2 * LITTLE or float(main["learning_added_low"]) <= 0:
+        cause = "was there before learning, which added nothing clear" if recorded else "is not clearly above the floor"
+        return [f"{text} So what it finds {cause}."]
+    share = "none is" if kept <= 0 else "all is" if kept >= added else f"{kept / added:.0%} is"
+    source = "that learning added" if recorded else "above the floor at onset"
+    return [f"{text} Of the {terms.change(added)} {source}, {share} kept."]
 
 
 def _share_kept(lost: float, kept: float, terms: Terms) -> str:
@@ -116,7 +172,11 @@ def split_table(result: xr.Dataset) -> pd.DataFrame:
         "at the last phase": _with_intervals(main, "final_split"),
         "mean after onset": _with_intervals(main, "mean_split"),
     }
-    return pd.DataFrame({terms_of(result).measure: list(PART_NAMES.values())} | columns)
+    table = pd.DataFrame({terms_of(result).measure: list(PART_NAMES.values())} | columns)
+    if "head_change" in main and "shared_split" not in main and abs(main["head_change"]) >= 0.0005:
+        table.iloc[0, 0] = "lost under the old heads"
+        table.loc[len(table)] = ["and from the heads' change", *_with_intervals(main, "head_change"), "–"]
+    return table
 
 
 def shared_table(result: xr.Dataset) -> pd.DataFrame:
@@ -189,5 +249,5 @@ def pair_table(result: xr.Dataset) -> pd.DataFrame:
 
 def _with_intervals(result: xr.Dataset, name: str) -> list[str]:
     amount = terms_of(result).amount
-    rows = zip(*(result[name + end].values for end in ("", "_low", "_high")), strict=True)
+    rows = zip(*(result[name + end].values.ravel() for end in ("", "_low", "_high")), strict=True)
     return [f"{amount(value)} ({amount(low)} to {amount(high)})" for value, low, high in rows]

@@ -6,10 +6,11 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 from pentimento.core.terms import LITTLE, Terms, terms_of
-from pentimento.report.diagnosis_tables import at_end
+from pentimento.report.diagnosis_tables import at_end, headline
 from pentimento.report.page import Page, Plot, Section
-from pentimento.report.style import BLUE, GREEN, VERMILION, panels, plain, squeeze_negatives
+from pentimento.report.style import BLUE, GREEN, PURPLE, SKY, VERMILION, panels, plain, squeeze_negatives
 
+_SCORES = ("live", "continual", "repaired", "saved", "diagnostic")
 _USELESS = "That is still worse than a constant answer."
 
 
@@ -28,30 +29,53 @@ def final(result: xr.Dataset) -> dict[str, float]:
     return {name: float(result[name].mean()) for name in ("continual", "repaired", "diagnostic")}
 
 
+def beyond_budget(result: xr.Dataset) -> dict[str, float]:
+    """The same of the model as it is, and of the heads that are saved. Results of earlier releases have neither."""
+    return {name: float(result[name].mean()) for name in ("live", "saved") if name in result}
+
+
 def answer(result: xr.Dataset) -> str:
-    """One sentence on a repair."""
-    terms, (before, after, probe) = terms_of(result), final(result).values()
-    sentence = (
+    """A repair in a few sentences."""
+    terms, scores = terms_of(result), final(result) | beyond_budget(result)
+    before, after, probe = scores.get("live", scores["continual"]), scores["repaired"], scores["diagnostic"]
+    text = (
         f"With {_budget(int(result.attrs['exemplars']), terms)}, repair takes the earlier tasks from "
         f"{terms.level(before)} to {terms.level(after)}{'' if terms.percent else f' in {terms.unit}'}, where a probe "
         f"with all the old data scores {terms.level(probe)}."
     )
     if terms.below_constant(after):
-        return f"{sentence} {_USELESS}"
-    if (share := terms.share_closed(before, after, probe)) is None or share < 0:
-        return sentence
-    return f"{sentence} That closes {share:.0%} of the {_gap(before, terms)}."
+        text += f" {_USELESS}"
+    elif (share := terms.share_closed(before, after, probe)) is not None and share >= 0:
+        text += f" That closes {share:.0%} of the {_gap(before, terms)}."
+    if terms.level(scores.get("saved", after)) != terms.level(after):
+        text += f" After a check on the old training examples, the saved heads score {terms.level(scores['saved'])}."
+    return text
 
 
 def task_table(result: xr.Dataset) -> pd.DataFrame:
     """Each earlier task's scores, and what repair keeps of it."""
-    columns = ["continual", "repaired", "diagnostic", "bytes_kept", "examples_kept"]
-    return result[columns].to_dataframe().reset_index()
+    columns = [
+        "continual",
+        "repaired",
+        "diagnostic",
+        "bytes_kept",
+        "examples_kept",
+        "live",
+        "saved",
+        "saved_head",
+        "trust",
+    ]
+    return result[[name for name in columns if name in result]].to_dataframe().reset_index()
+
+
+def score_table(result: xr.Dataset) -> pd.DataFrame:
+    """The part of `task_table` that fits a terminal."""
+    return task_table(result)[["task", *_SCORES, "saved_head"]].rename(columns={"saved_head": "saved head"})
 
 
 def budget_table(result: xr.Dataset) -> pd.DataFrame:
     """What repair wins back at each budget, from a diagnosis that measured it."""
-    terms, before, probe = terms_of(result), at_end(result, "continual"), at_end(result, "diagnostic")
+    terms, before, probe = terms_of(result), _live(result), at_end(result, "diagnostic")
     shares = [terms.share_closed(before, after, probe) for after in result["repaired"].values]
     return pd.DataFrame(
         {
@@ -70,26 +94,46 @@ def next_steps(result: xr.Dataset) -> Section:
     if "repaired" not in result:
         return Section("What to do next", [f"Repair was not measured. {result.attrs['repair_skipped']}"])
     note = (
-        f"Mean test {terms_of(result).unit} of the earlier tasks at the last phase. Repair itself sees no test data, "
-        "and leaves the backbone alone."
+        f"Mean test {terms_of(result).unit} of the earlier tasks at the last phase"
+        f"{', each among its own classes' * ('shared_split' in result)}. “Before” is the model as it is. Repair itself "
+        "sees no test data, and leaves the backbone alone."
     )
     return Section("What to do next", [_advice(result), budget_table(result), note])
 
 
+def _live(result: xr.Dataset) -> float:
+    """The model as it is, on the classes that a repaired head chooses among."""
+    return at_end(result, "live_within" if "shared_split" in result else "live")
+
+
 def _advice(result: xr.Dataset) -> str:
     terms = terms_of(result)
-    gains = terms.sign * (result["repaired"].values - at_end(result, "continual"))
+    gains = terms.sign * (result["repaired"].values - _live(result))
     if gains.max() < LITTLE:
         return f"Repair gains less than {terms.change(LITTLE)} here, so leave the readouts as they are."
-    at = int(np.argmax(gains >= gains.max() - 2 * LITTLE))
+    at = int(np.argmax(gains >= max(gains.max() - 2 * LITTLE, LITTLE)))
     count = int(result["exemplars"][at])
     if terms.below_constant(best := float(result["repaired"][at])):
         return f"The best repair scores {terms.level(best)}. {_USELESS} Store more examples, or fit new heads."
     return (
         f"Realign the readouts with {_budget(count, terms)}: on this run that wins back {terms.change(gains[at])}, "
-        f"and no larger budget adds more than {terms.amount(2 * LITTLE)}. Run “pentimento repair RUN --exemplars "
-        f"{count} --out DIR” for the new heads, or use pentimento.Realigner to update them as you train."
+        f"and no larger budget adds more than {terms.amount(2 * LITTLE)}. {_how(result, count)}"
     )
+
+
+def _how(result: xr.Dataset, count: int) -> str:
+    """The ways to get that repair which this run allows."""
+    if "weight" in result:
+        return f"Give diagnose_finetuning exemplars={count}, and its result to pentimento.save_heads."
+    balanced = " --objective balanced" * (terms_of(result).objective == "balanced")
+    run = f"Run “pentimento repair RUN --exemplars {count}{balanced} --out DIR” for the new heads"
+    if "shared_split" in result:
+        return f"{run}. They need to be told each example's task, so they cannot replace the shared head."
+    if headline(result)["stand_in"].max():
+        return f"{run}. Where no head was recorded, they replace the probe that stood in for it."
+    if "repair_least_gain" in result and result["repair_least_gain"].sel(exemplars=count) < -2 * LITTLE:
+        return f"{run}. It checks each one, which matters here: unchecked, some task would get worse."
+    return f"{run}, or use pentimento.Realigner to update them as you train."
 
 
 def _gap(before: float, terms: Terms) -> str:
@@ -103,10 +147,20 @@ def _budget(exemplars: int, terms: Terms) -> str:
 def _tasks_figure(result: xr.Dataset) -> Figure:
     figure, (axis,) = panels(size=(7.5, 3.4))
     places = np.arange(result.sizes["task"])
-    for offset, (name, colour) in enumerate({"continual": VERMILION, "repaired": BLUE, "diagnostic": GREEN}.items()):
-        axis.bar(places + (offset - 1) * 0.27, result[name], 0.25, color=colour, label=name)
+    colours = {"live": PURPLE, "continual": VERMILION, "repaired": BLUE, "saved": SKY, "diagnostic": GREEN}
+    for name, twin in (("live", "continual"), ("saved", "repaired")):
+        if name not in result or np.allclose(result[name], result[twin]):
+            del colours[name]
+    for at, (name, colour) in enumerate(colours.items()):
+        axis.bar(
+            places + 0.8 * ((at + 0.5) / len(colours) - 0.5),
+            result[name],
+            0.75 / len(colours),
+            color=colour,
+            label=name,
+        )
     axis.set_xticks(places, [plain(name[:30]) for name in result["task"].values], rotation=30, ha="right")
     axis.set_ylabel(f"test {terms_of(result).unit}")
     squeeze_negatives(axis, terms_of(result))
-    axis.legend(frameon=False, ncols=4, loc="lower center", bbox_to_anchor=(0.5, 1))
+    axis.legend(frameon=False, ncols=5, loc="lower center", bbox_to_anchor=(0.5, 1))
     return figure

@@ -19,6 +19,7 @@ class Arrays:
 
     def __init__(self, source: str, keys: Collection[Key], fetch: Callable[[Key], ArrayLike]) -> None:
         self.source, self._keys, self._fetch = source, keys, fetch
+        self._finite: set[Key] = set()
 
     def __contains__(self, key: Key) -> bool:
         return key in self._keys
@@ -33,10 +34,13 @@ class Arrays:
         """An array of finite real numbers."""
         return self.finite(key, self[key])
 
-    def finite(self, key: Key, array: np.ndarray) -> np.ndarray:
-        """`array`, which is all or part of `key`, if it holds finite real numbers. Half precision is widened."""
-        if problem := why_not_finite(array):
+    def finite(self, key: Key, array: np.ndarray, rows: np.ndarray | None = None) -> np.ndarray:
+        """`array`, or some `rows` of it, if they hold finite real numbers. Half precision is widened."""
+        array = array if rows is None else array[rows]
+        if key not in self._finite and (problem := why_not_finite(array)):
             raise self.error(key, problem)
+        if rows is None:
+            self._finite.add(key)
         return array.astype(np.float32) if array.dtype == np.float16 else array
 
     def integer(self, key: Key) -> int:

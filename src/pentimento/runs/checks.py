@@ -7,6 +7,7 @@ import numpy as np
 
 from pentimento.core.errors import InputError
 from pentimento.core.notices import Code, Notice, notice
+from pentimento.linear.forms import AFFINE, FORMS, Form
 from pentimento.objectives import CLASSIFICATION, objective_named
 from pentimento.objectives.base import Objective, blaming
 from pentimento.runs.arrays import Arrays
@@ -42,6 +43,8 @@ def check_features(run: Run) -> None:
     for task in run.tasks:
         for phase in task.phases:
             run.both_splits(task, phase)
+            if isinstance(task, Learned):
+                run.output(task, phase)
 
 
 def objective_of(arrays: Arrays, task: str) -> Objective:
@@ -63,7 +66,13 @@ def _task(arrays: Arrays, name: str, keys: Sequence[Key]) -> Task:
     heads = {key.phase: key for key in keys if key.part == "weight" and key.phase is not None}
     if Key(name, "weight") in arrays:
         heads[onset] = Key(name, "weight")
-    return Learned(name, objective, targets, phases, onset, heads)
+    return Learned(name, objective, targets, phases, onset, heads, _form(arrays, Key(name, "form")))
+
+
+def _form(arrays: Arrays, key: Key) -> Form:
+    if (name := arrays.text(key).strip().lower() if key in arrays else AFFINE.name) not in FORMS:
+        raise arrays.error(key, f"is {name!r}; choose from {', '.join(FORMS)}")
+    return FORMS[name]
 
 
 def _targets(arrays: Arrays, name: str, objective: Objective) -> dict[Split, np.ndarray]:

@@ -10,8 +10,8 @@ Split = Literal["train", "test"]
 SPLITS: tuple[Split, Split] = ("train", "test")
 VERSION_KEY = "format_version"
 
-_OF_TASK = re.compile(r"(.*)/(onset|objective|labels_train|labels_test|weight|bias|classes)", re.DOTALL)
-_OF_PHASE = re.compile(r"(.*)/(-?\d+)/(train|test|weight|bias|classes)", re.DOTALL)
+_OF_TASK = re.compile(r"(.*)/(onset|objective|form|labels_train|labels_test|weight|bias|classes)", re.DOTALL)
+_OF_PHASE = re.compile(r"(.*)/(-?\d+)/(train|test|output|weight|bias|classes)", re.DOTALL)
 
 
 class Key(NamedTuple):
@@ -55,3 +55,11 @@ def parse_keys(texts: Iterable[str], source: str) -> tuple[dict[Key, str], list[
         else:
             strays.append(text)
     return keys, strays
+
+
+def check_task_names(names: Iterable[str]) -> None:
+    """Refuse a task whose keys would be taken for those of another task's phase."""
+    names = set(names)
+    for name in names:
+        if (match := re.fullmatch(r"(.*)/-?\d+", name, re.DOTALL)) and match[1] in names:
+            raise InputError(f"Task '{name}' would be taken for a phase of task '{match[1]}'. Rename either.")

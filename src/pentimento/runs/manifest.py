@@ -1,15 +1,16 @@
 """The manifest of a run's folder: which files count, and what the recorder needs to carry on."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from pentimento.core.errors import InputError
-from pentimento.core.files import atomic
+from pentimento.core.notices import Notice
 from pentimento.core.results import check_version
 from pentimento.runs.keys import Key, parse_keys
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 2 adds the keys `form` and `output`, and the notes after `named_classes` and `settings`."""
 
 
 @dataclass
@@ -22,6 +23,8 @@ class TaskEntry:
         head_name: Its head's name in the model, if it was given by name.
         head_layers: The recorded layers that its head reads.
         named_classes: Whether the user said what the head's rows stand for.
+        own_forward: Whether the user gave a function to run the model with.
+        own_output: Whether, though it has no head, the model's output was found to answer it.
     """
 
     number: int
@@ -29,23 +32,42 @@ class TaskEntry:
     head_name: str | None = None
     head_layers: list[str] = field(default_factory=list)
     named_classes: bool = False
+    own_forward: bool = False
+    own_output: bool = False
 
 
 @dataclass
 class Manifest:
-    """`files[layer][key]` is the name of an array's file. `phase` is the latest that was recorded."""
+    """What a run's folder holds.
+
+    Attributes:
+        files: By layer and key, the name of each array's file.
+        phase: The latest that was recorded.
+        training: Whether a task has been begun since then.
+        pools: For the layers whose tokens a head pools in its own way, that way.
+        notices: What the recorder warned of, for the diagnosis to repeat.
+    """
 
     files: dict[str, dict[Key, str]]
     phase: int = 0
     tasks: dict[str, TaskEntry] = field(default_factory=dict)
     shared_head: bool | None = None
     settings: dict[str, object] = field(default_factory=dict)
+    training: bool = False
+    pools: dict[str, str] = field(default_factory=dict)
+    notices: list[Notice] = field(default_factory=list)
+
+    @property
+    def learned(self) -> tuple[str, ...]:
+        """The tasks that have been finished, in order."""
+        onsets = {name: task.onset for name, task in self.tasks.items() if task.onset is not None}
+        return tuple(sorted(onsets, key=onsets.__getitem__))
 
     @classmethod
-    def read(cls, file: Path) -> "Manifest":
+    def decode(cls, text: bytes, file: Path) -> "Manifest":
         """A manifest of this or any earlier version."""
         try:
-            content = json.loads(file.read_bytes())
+            content = json.loads(text)
             check_version(file.parent, content["format_version"], FORMAT_VERSION)
             notes = content["notes"]
             tasks = {name: TaskEntry(**entry) for name, entry in notes["tasks"].items()}
@@ -53,15 +75,19 @@ class Manifest:
                 layer: {key: names[text] for key, text in parse_keys(names, str(file.parent))[0].items()}
                 for layer, names in content["layers"].items()
             }
-            return cls(files, notes["phase"], tasks, notes["shared_head"], notes["settings"])
+            manifest = cls(files, notes["phase"], tasks, notes["shared_head"], notes["settings"])
+            if content["format_version"] == 1:  # It did not tell a task that was begun from one that was watched.
+                return replace(manifest, training=any(task.onset is None for task in tasks.values()))
+            notices = [Notice.from_record(each) for each in notes["notices"]]
+            return replace(manifest, training=notes["training"], pools=notes["pools"], notices=notices)
         except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError, AttributeError) as error:
             raise InputError(f"{file} is damaged: {error!r}") from error
 
-    def write(self, file: Path) -> None:
-        """Replace `file` in one atomic step."""
-        tasks = {name: asdict(entry) for name, entry in self.tasks.items()}
-        notes = {"phase": self.phase, "tasks": tasks, "shared_head": self.shared_head, "settings": self.settings}
+    def encode(self) -> bytes:
+        """The file's content."""
+        notes = {name: value for name, value in vars(self).items() if name != "files"}
+        notes["tasks"] = {name: asdict(entry) for name, entry in self.tasks.items()}
+        notes["notices"] = [each.record() for each in self.notices]
         layers = {layer: {str(key): name for key, name in names.items()} for layer, names in self.files.items()}
         content = {"format_version": FORMAT_VERSION, "notes": notes, "layers": layers}
-        with atomic(file) as temporary:
-            temporary.write_text(json.dumps(content, indent=1, default=str))
+        return json.dumps(content, indent=1, default=str).encode()

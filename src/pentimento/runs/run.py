@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pentimento.core.notices import Notice
+from pentimento.linear.forms import Form
 from pentimento.linear.readout import Readout
 from pentimento.objectives import CLASSIFICATION
 from pentimento.objectives.base import Objective, blaming
@@ -37,11 +38,12 @@ class Task:
 class Learned(Task):
     """A task that had just been learned at the end of the phase `onset`.
 
-    `heads` has the key of its head's weight, for each phase that gives one.
+    `heads` has the key of its head's weight, for each phase that gives one, and `form` is the kind of that head.
     """
 
     onset: int
     heads: Mapping[int, Key]
+    form: Form
 
 
 class Features(NamedTuple):
@@ -88,7 +90,7 @@ class Run:
         return [task for task in self.learned if task.onset not in task.heads]
 
     def features(self, task: Task, phase: int, split: Split, rows: np.ndarray | None = None) -> np.ndarray:
-        """(examples, units), or just the given `rows` of that."""
+        """(examples, units), or just the given `rows` of that, as the task's head reads them."""
         key, count = Key(task.name, split, phase), len(task.targets[split])
         features = self.arrays[key]
         if features.ndim != 2 or len(features) != count or not features.shape[1]:
@@ -97,7 +99,8 @@ class Run:
             )
         if features.shape[1] > MAX_UNITS:
             raise self.arrays.error(key, f"has {features.shape[1]} units, and the limit is {MAX_UNITS}. Pool the layer")
-        return self.arrays.finite(key, features if rows is None else features[rows])
+        features = self.arrays.finite(key, features, rows)
+        return task.form.reads(features) if isinstance(task, Learned) else features
 
     def both_splits(self, task: Task, phase: int) -> Features:
         """Training and test features, checked against each other and against a head given for this phase."""
@@ -126,7 +129,23 @@ class Run:
         bias = np.atleast_1d(self.arrays.numbers(bias_key)) if bias_key in self.arrays else np.zeros(len(weight))
         if bias.shape != (len(weight),):
             raise self.arrays.error(bias_key, f"has shape {bias.shape}, but '{key}' has {len(weight)} rows")
-        return Readout.from_head(weight, bias, self._row_labels(task, key, task.objective.answers(len(weight))))
+        classes = self._row_labels(task, key, task.objective.answers(len(weight)))
+        return Readout.from_head(task.form.weight(weight), bias, classes)
+
+    def live_head(self, task: Learned, phase: int) -> Readout | None:
+        """The latest readout given by this phase, if any."""
+        return self.head(task, max((at for at in task.heads if task.onset <= at <= phase), default=task.onset))
+
+    def output(self, task: Learned, phase: int) -> tuple[Readout, np.ndarray] | None:
+        """What the model itself answered on the test examples, if that is given: a readout, and what it reads."""
+        if (key := Key(task.name, "output", phase)) not in self.arrays:
+            return None
+        output, count = self.arrays.numbers(key), len(task.targets["test"])
+        if output.ndim not in (1, 2) or len(output) != count or not output.size:
+            raise self.arrays.error(key, f"has shape {output.shape}, but must be ({count}, rows) to match its labels")
+        output = output.reshape(count, -1)
+        classes = self._row_labels(task, key, task.objective.answers(output.shape[1]))
+        return Readout.of_outputs(output.shape[1], classes), output
 
     def head_rows(self, task: Learned) -> int | None:
         """How many rows the task's head was given with at onset: 1 for a single logit, None without a head."""

@@ -16,6 +16,14 @@ def readout_layer(layers: Sequence[Run]) -> Run:
     return (with_heads or layers)[-1]
 
 
+def rescored(run: Run, asked: str | None) -> Run:
+    """Tasks with classes can be scored by either accuracy. If one is `asked` for, they all are."""
+    if asked is None or not (objective := objective_named(asked)).exclusive:
+        return run
+    tasks = [replace(task, objective=objective) if task.objective.exclusive else task for task in run.tasks]
+    return replace(run, tasks=tasks)
+
+
 def common_objective(runs: Sequence[Run], asked: str | None) -> Objective:
     """The objective to report on: as asked, or else the one that all earlier tasks have.
 

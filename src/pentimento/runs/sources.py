@@ -18,7 +18,7 @@ from pentimento.runs.keys import VERSION_KEY, parse_keys
 from pentimento.runs.run import Run
 from pentimento.runs.store import Store
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Source = PathLike | Mapping[str, ArrayLike]
 
@@ -47,7 +47,10 @@ def _layers(source: Source, name: str) -> list[Run]:
         raise InputError(f"{path} does not exist.")
     if path.is_dir():
         store = Store(path)
-        return [checked_run(store.layer(layer, name), layer, store.manifest) for layer in store.layers]
+        return [
+            checked_run(store.layer(layer, name), layer, store.manifest, store.manifest.notices)
+            for layer in store.layers
+        ]
     if not zipfile.is_zipfile(path):
         raise InputError(
             f"{path} is not a whole .npz file: it is truncated, or a pickle or other format, which is never loaded."

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pentimento.core.errors import InputError
-from pentimento.core.files import PathLike, atomic
+from pentimento.core.files import PathLike, atomic, write_whole
 from pentimento.runs.arrays import Arrays
 from pentimento.runs.keys import Key
 from pentimento.runs.manifest import Manifest
@@ -28,7 +28,9 @@ class Store:
         self.path = Path(path)
         if not self.exists(path):
             raise InputError(f"{self.path} is not a recorded run: it has no {_MANIFEST}.")
-        self.manifest = Manifest.read(self.path / _MANIFEST)
+        self._file = self.path / _MANIFEST
+        self._committed = self._file.read_bytes()
+        self.manifest = Manifest.decode(self._committed, self._file)
 
     @staticmethod
     def exists(path: PathLike) -> bool:
@@ -38,7 +40,7 @@ class Store:
     @classmethod
     def create(cls, path: PathLike, manifest: Manifest) -> "Store":
         """Start a store."""
-        manifest.write(Path(path, _MANIFEST))
+        write_whole(Path(path, _MANIFEST), manifest.encode())
         return cls(path)
 
     @property
@@ -49,11 +51,20 @@ class Store:
     @contextmanager
     def transaction(self) -> Iterator[None]:
         """Publish all that the block puts or changes in the manifest; or none of it, if the block raises."""
+        if not self.exists(self.path) or self._file.read_bytes() != self._committed:
+            raise InputError(
+                f"{self.path} has been changed by another recorder since this one opened it. "
+                "Use that one, or make a new one with resume=True."
+            )
         try:
             yield
-            self.manifest.write(self.path / _MANIFEST)
-        finally:
-            self.manifest = Manifest.read(self.path / _MANIFEST)
+            if (content := self.manifest.encode()) != self._committed:
+                write_whole(self._file, content)
+                self._committed = content
+        except BaseException:
+            self._committed = self._file.read_bytes()
+            self.manifest = Manifest.decode(self._committed, self._file)
+            raise
 
     def put(self, layer: str, key: Key, array: ArrayLike) -> None:
         """Write an array, inside a transaction."""

@@ -28,6 +28,7 @@ def reproduce(
     store: Path,
     workers: int | None = None,
     scheduler: str | None = None,
+    device: str | None = None,
     progress: Progress | None = None,
 ) -> xr.Dataset:
     """Run every repetition at every width, and judge the paper's claims."""
@@ -37,7 +38,7 @@ def reproduce(
         for width in plan
         for seed in range(plan[width])
     ]
-    runs = ImageRuns(data, store, workers, scheduler, progress)
+    runs = ImageRuns(data, store, workers, scheduler, device, progress)
     result = xr.concat(runs.measure(anthes_run, protocols), "run", data_vars="all", join="outer")
     result = result.assign_coords(
         width=("run", [each.width for each in protocols]), seed=("run", [each.seed for each in protocols])

@@ -16,6 +16,7 @@ from pentimento.core.progress import Progress
 from pentimento.core.sweep import sweep
 from pentimento.data.images import WHERE, read_protocol_data
 from pentimento.data.imageset import ImageSet
+from pentimento.training.devices import claimed, usable, workers_for
 from pentimento.training.settings import TrainingSettings
 from pentimento.training.trainer import train
 
@@ -32,13 +33,16 @@ class ImageRuns:
         store: Path,
         workers: int | None,
         scheduler: str | None,
+        device: str | None,
         progress: Progress | None,
     ) -> None:
         if data is None:
             raise InputError(f"Give --data, a folder that holds a cifar10 and a cifar100 folder. {WHERE}")
+        if scheduler is None:  # A cluster's machines have devices of their own.
+            workers = workers or workers_for(usable(device))
         sets = zip(("tasks", "pretraining"), read_protocol_data(data, None, pretrain=True), strict=True)
         self._arrays = {f"{role}_{name}": array for role, images in sets for name, array in vars(images).items()}
-        self._store = store.resolve()
+        self._store, self._device = store.resolve(), device
         self._options: dict[str, Any] = {"workers": workers, "scheduler": scheduler, "progress": progress}
         self.described = {
             "data folders": sorted(child.name for child in data.iterdir() if "cifar" in child.name.lower())
@@ -46,7 +50,8 @@ class ImageRuns:
 
     def measure(self, function: Measure, protocols: Sequence[TrainingSettings]) -> list[xr.Dataset]:
         """Train and measure each protocol. A killed run carries on from its last epoch."""
-        cell = update_wrapper(partial(_cell, function, self._store), function)  # The key is made from this name.
+        # A cell's key is made from the function's name.
+        cell = update_wrapper(partial(_cell, function, self._store, self._device), function)
         cells = [asdict(protocol) for protocol in protocols]
         return sweep(cell, cells, arrays=self._arrays, store=self._store / "cells", **self._options)
 
@@ -58,12 +63,15 @@ def run_folder(store: Path, protocol: TrainingSettings, images: ImageSet, pretra
     return store / "runs" / f"{name}-{hashlib.sha256(key.encode()).hexdigest()[:10]}"
 
 
-def _cell(function: Measure, store: Path, settings: Mapping[str, Any], **arrays: np.ndarray) -> xr.Dataset:
+def _cell(
+    function: Measure, store: Path, device: str | None, settings: Mapping[str, Any], **arrays: np.ndarray
+) -> xr.Dataset:
     protocol = TrainingSettings(**settings)
     images, pretraining = (
         ImageSet(**{name.removeprefix(role): array for name, array in arrays.items() if name.startswith(role)})
         for role in ("tasks_", "pretraining_")
     )
     folder = run_folder(store, protocol, images, pretraining)
-
-    return function(folder, train(protocol, images, pretraining, folder, cache=store / "pretrained"))
+    with claimed(usable(device), store) as own:
+        costs = train(protocol, images, pretraining, folder, device=own, cache=store / "pretrained")
+    return function(folder, costs)

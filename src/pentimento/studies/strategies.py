@@ -40,11 +40,12 @@ def reproduce(
     store: Path,
     workers: int | None = None,
     scheduler: str | None = None,
+    device: str | None = None,
     progress: Progress | None = None,
 ) -> xr.Dataset:
     """Choose each strategy's strength on validation images with seed 0, then run every seed on test images."""
     base, seeds = replace(PROTOCOLS[preset], transfer=False), range(SEEDS[preset])
-    runs = ImageRuns(data, store, workers, scheduler, progress)
+    runs = ImageRuns(data, store, workers, scheduler, device, progress)
     trials = [
         replace(base, strategy=name, strength=each, validation=True) for name in STRENGTHS for each in STRENGTHS[name]
     ]

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save
 
 from pentimento.core.errors import InputError
-from pentimento.core.files import atomic
+from pentimento.core.files import write_whole
 from pentimento.core.results import check_version
 
 FORMAT_VERSION = 1
@@ -24,8 +24,7 @@ def save_checkpoint(path: Path, groups: Mapping[str, Mapping[str, torch.Tensor]]
         for group, members in groups.items()
         for name, tensor in members.items()
     }
-    with atomic(path) as temporary:
-        save_file(tensors, temporary, {"format_version": str(FORMAT_VERSION), "notes": json.dumps(notes)})
+    write_whole(path, save(tensors, {"format_version": str(FORMAT_VERSION), "notes": json.dumps(notes)}))
 
 
 def load_checkpoint(path: Path, device: str) -> tuple[Groups, dict[str, Any]]:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from pentimento.core.errors import InputError
+from pentimento.runs.run import MAX_UNITS
 
 DEFAULT_STRENGTH = {"none": 0.0, "ewc": 100.0, "si": 0.1, "lwf": 1.0, "replay": 1.0}
 
@@ -41,6 +42,8 @@ class TrainingSettings:
             value = getattr(self, name)
             if value is not None and not bound <= value < math.inf:
                 raise InputError(f"{name} is {value}; it must be at least {bound}.")
+        if self.width > MAX_UNITS:
+            raise InputError(f"width is {self.width:,}, and the widest layer that can be diagnosed has {MAX_UNITS:,}.")
         if not 0 < self.lr < math.inf:
             raise InputError(f"lr is {self.lr}; it must be positive.")
         if self.strategy not in DEFAULT_STRENGTH:

@@ -21,6 +21,7 @@ from pentimento.deep.recorder import Recorder
 from pentimento.deep.state import kept_randomness
 from pentimento.runs.store import Store
 from pentimento.training.checkpoint import load_checkpoint, save_checkpoint
+from pentimento.training.devices import usable
 from pentimento.training.network import Network
 from pentimento.training.settings import DEFAULT_STRENGTH, TrainingSettings
 from pentimento.training.strategies import EWC, LwF, Replay, Strategy, SynapticIntelligence
@@ -61,8 +62,9 @@ def train(
         images_per_class=protocol.images_per_class,
         validation=protocol.validation,
     )
+    device = usable(device)
     with kept_randomness(), torch.backends.cudnn.flags(enabled=True, deterministic=True):
-        trainer = _Trainer(protocol, tasks, pretraining, folder / CHECKPOINT, _usable(device), progress)
+        trainer = _Trainer(protocol, tasks, pretraining, folder / CHECKPOINT, device, progress)
         recorder = Recorder(trainer.network, folder, layers="body", max_examples=None, resume=True, settings=settings)
         key = hashlib.sha256(json.dumps([settings[name] for name in _PRETRAINING_SETTINGS]).encode()).hexdigest()
         trainer.pretrain(cache / f"pretrained-{key[:16]}.safetensors" if cache else None)
@@ -186,15 +188,6 @@ def _strategy(protocol: TrainingSettings, network: Network) -> Strategy:
         return Replay(network.body, network.heads, strength, protocol.memory)
     kind = {"none": Strategy, "ewc": EWC, "si": SynapticIntelligence, "lwf": LwF}[protocol.strategy]
     return kind(network.body, network.heads, strength)
-
-
-def _usable(device: str | None) -> str:
-    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        torch.empty(1, device=device)
-    except (RuntimeError, AssertionError) as error:
-        raise InputError(f"Device '{device}' cannot be used: {error}") from error
-    return device
 
 
 def _check_same_run(folder: Path, settings: dict[str, object]) -> None:

@@ -5,13 +5,17 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from pentimento.linear.forms import FORMS
+from pentimento.linear.outliers import calm
 from pentimento.linear.readout import Readout
 from pentimento.objectives.base import Objective
 from pentimento.repair.carry.drift import fit_drift
-from pentimento.repair.carry.rebuild import new_head
+from pentimento.repair.carry.fitting import in_form, with_unused_rows
+from pentimento.repair.carry.reach import Region, trust
+from pentimento.repair.carry.rebuild import hedged, new_head
 from pentimento.repair.carry.statistics import Statistics
 from pentimento.repair.carry.tuning import Tuning
-from pentimento.repair.method import Current, Moved, Onset, State, Stored
+from pentimento.repair.method import Current, Moved, Onset, Repaired, State, Stored
 
 
 @dataclass(frozen=True)
@@ -24,10 +28,23 @@ class Carry:
         return Statistics.at_onset(onset, rows, self.tuning)._asdict()
 
     def advance(self, states: Sequence[State], current: Current, moved: Sequence[Moved]) -> list[State]:
-        drift = fit_drift(current, moved, self.tuning)
-        return [Statistics(**state).after(drift, self.tuning)._asdict() for state in states]
+        groups = current.groups
+        current = current.only(calm(current.before, groups)[0] & calm(current.after, groups)[0])
+        drift, region = fit_drift(current, moved, self.tuning), Region(current, self.tuning)
+        return [Statistics(**state).after(drift, region, self.tuning)._asdict() for state in states]
 
-    def readout(self, objective: Objective, state: State, stored: Stored | None) -> Readout:
+    def readout(self, objective: Objective, state: State, stored: Stored | None) -> Repaired:
         statistics = Statistics(**state)
-        head = new_head(statistics.belief(objective.exclusive, stored), self.tuning)
-        return Readout(head.weight * statistics.scale.reshape(-1, 1), head.bias * statistics.scale, head.classes)
+        belief, scale = statistics.belief(objective, stored), statistics.scale
+
+        def unscaled(head: Readout) -> Readout:
+            return Readout(head.weight * scale.reshape(-1, 1), head.bias * scale, head.classes)
+
+        old, new = unscaled(statistics.head), new_head(belief, self.tuning)
+        if new is belief.old_head:
+            return Repaired(**vars(old))
+        share = trust(float(statistics.reach), len(stored.targets) if stored else 0, objective.exclusive, self.tuning)
+        if not share:
+            return Repaired(**vars(old), trust=0.0)
+        whole = unscaled(with_unused_rows(hedged(new, belief, share), belief, share))
+        return Repaired(**vars(in_form(whole, old, FORMS[statistics.form.item()], belief)), trust=share)

@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pentimento.linear.gaussian import padded
 from pentimento.linear.readout import Readout
+from pentimento.objectives.base import Objective
 
 
 class Examples(NamedTuple):
@@ -18,36 +20,57 @@ class Examples(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """A readout of only the units that vary."""
+    """A readout of only the directions that a `Belief` works in."""
 
     weight: np.ndarray
     bias: np.ndarray
 
 
+class Unused(NamedTuple):
+    """The head's rows for labels that the task lacks; and, as for the others, their logits' covariance and mean."""
+
+    head: Readout
+    cross: np.ndarray
+    logit_mean: np.ndarray
+
+
 @dataclass(frozen=True)
 class Belief:
-    """A task's features now, and how they relate to the logits that its head gave at onset."""
+    """A task's features now, and how they relate to the logits that its head gave at onset.
 
-    exclusive: bool
+    The work is done in the `units` that can vary, or with few examples in a `basis` of their span.
+    """
+
+    objective: Objective
     old_head: Readout
     means: np.ndarray  # (groups, all units)
     shares: np.ndarray  # (groups,)
-    units: np.ndarray  # those that can vary
-    covariance: np.ndarray  # (units, units), within groups
-    cross: np.ndarray  # (units, rows): the covariance of features and logits
+    units: np.ndarray
+    basis: np.ndarray | None  # (units, directions)
+    covariance: np.ndarray  # (directions, directions), within groups
+    cross: np.ndarray  # (directions, rows): the covariance of features and logits
     logit_mean: np.ndarray
     logit_variance: float
     stored: Examples | None
+    unused: Unused
+
+    def inside(self, rows: np.ndarray) -> np.ndarray:
+        """From (..., all units) to (..., directions)."""
+        return rows[:, self.units] if self.basis is None else rows[:, self.units] @ self.basis
+
+    def padded(self, covariance: np.ndarray, share: float) -> np.ndarray:
+        """`covariance` with `share` of a unit's mean variance added in every direction."""
+        return padded(covariance, share, len(self.units))
 
     @cached_property
     def centre(self) -> np.ndarray:
-        """The mean of the varying units."""
-        return self.shares @ self.means[:, self.units]
+        """The features' mean."""
+        return self.shares @ self.inside(self.means)
 
     @cached_property
     def total(self) -> np.ndarray:
         """Their covariance over all groups."""
-        centred = self.means[:, self.units] - self.centre
+        centred = self.inside(self.means) - self.centre
         return self.covariance + centred.T @ (self.shares[:, None] * centred)
 
     def variance(self, weight: np.ndarray) -> float:
@@ -56,17 +79,21 @@ class Belief:
 
     def telling(self, logits: np.ndarray) -> np.ndarray:
         """The part of (..., rows) that answers depend on."""
-        return contrasts(logits) if self.exclusive else logits
+        return contrasts(logits) if self.objective.exclusive else logits
 
     def telling_weight(self, readout: Readout) -> np.ndarray:
-        """The part of a readout's weight that answers depend on: (rows, varying units)."""
-        return self.telling(readout.weight.T).T[:, self.units]
+        """The part of a readout's weight that answers depend on: (rows, directions)."""
+        return self.inside(self.telling(readout.weight.T).T)
 
     def whole(self, rows: Rows) -> Readout:
         """`rows` as a head for all units."""
-        weight = np.zeros(self.old_head.weight.shape)
-        weight[:, self.units] = rows.weight
-        return Readout(weight, rows.bias, self.old_head.classes)
+        return Readout(self.outside(rows.weight), rows.bias, self.old_head.classes)
+
+    def outside(self, rows: np.ndarray) -> np.ndarray:
+        """From (..., directions) to (..., all units)."""
+        whole = np.zeros((len(rows), self.means.shape[1]))
+        whole[:, self.units] = rows if self.basis is None else rows @ self.basis.T
+        return whole
 
     def error(self, readout: Readout) -> float:
         """The mean squared distance of a readout's logits from those at onset, as a share of their variance.

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,9 @@ from scipy.special import expit
 
 from pentimento.linear.cloud import Cloud, varying
 from pentimento.linear.gaussian import class_statistics, discriminant, padded
+from pentimento.linear.outliers import quietened
 from pentimento.linear.readout import resized
+from pentimento.repair.carry.covariance import Covariance
 from pentimento.repair.carry.tuning import Tuning
 from pentimento.repair.method import Current, Moved, pooled
 
@@ -20,8 +23,8 @@ MAX_LIFTED_UNITS = 1024
 class Drift:
     """For lifted features, after ≈ (before − before_mean) · A + after_mean, with an error of covariance `residual`.
 
-    A is `gain` × the identity, plus `matrix` from the columns `sources` to the columns `targets`. Others
-    never varied, so nothing more is known of them.
+    A is `gain` × the identity, plus the product of `factors` from the columns `sources` to the columns `targets`.
+    Others never varied, so nothing more is known of them.
     """
 
     before_mean: np.ndarray
@@ -29,25 +32,35 @@ class Drift:
     gain: float
     sources: np.ndarray
     targets: np.ndarray
-    matrix: np.ndarray
-    residual: np.ndarray
+    factors: list[np.ndarray]
+    residual: Covariance
 
-    def restricted(self, units: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For features that vary only in `units`: where they may vary next, A between the two, and the residual."""
-        reached = np.union1d(units[units < len(self.after_mean)], self.targets)
-        matrix, residual = self.gain * (units[:, None] == reached), np.zeros((len(reached), len(reached)))
-        _, rows, known = np.intersect1d(units, self.sources, return_indices=True)
-        columns = reached.searchsorted(self.targets)
-        matrix[np.ix_(rows, columns)] += self.matrix[known]
-        residual[np.ix_(columns, columns)] = self.residual
-        return reached, matrix, residual
+    def reached(self, units: np.ndarray) -> np.ndarray:
+        """Where features that vary only in `units` may vary next."""
+        return np.union1d(units[units < len(self.after_mean)], self.targets)
+
+    def turned(self, rows: np.ndarray, units: np.ndarray) -> np.ndarray:
+        """`rows` · A, from the columns `units` to those that are reached."""
+        reached, staying = self.reached(units), units < len(self.after_mean)
+        turned = widened(self.gain * rows[:, staying], units[staying], reached)
+        _, own, known = np.intersect1d(units, self.sources, return_indices=True)
+        change = reduce(np.matmul, self.factors[1:], rows[:, own] @ self.factors[0][known])
+        turned[:, reached.searchsorted(self.targets)] += change
+        return turned
 
     def __call__(self, features: np.ndarray) -> np.ndarray:
         """Where (examples, units) are expected to be after the phase."""
         centred = features - self.before_mean
         moved = self.gain * resized(centred, len(self.after_mean)) + self.after_mean
-        moved[:, self.targets] += centred[:, self.sources] @ self.matrix
+        moved[:, self.targets] += reduce(np.matmul, self.factors, centred[:, self.sources])
         return moved
+
+
+def widened(rows: np.ndarray, columns: np.ndarray, wider: np.ndarray) -> np.ndarray:
+    """Values for some sorted `columns`, with zeros for the others among `wider`."""
+    whole = np.zeros((len(rows), len(wider)))
+    whole[:, wider.searchsorted(columns)] = rows
+    return whole
 
 
 def lift(features: np.ndarray, size: float) -> np.ndarray:
@@ -77,14 +90,19 @@ def fit_drift(current: Current, moved: Sequence[Moved], tuning: Tuning) -> Drift
     """
     before, after = _both_sides(current, moved, tuning)
     sources, x = before.columns, before.values
-    if x.any():
-        gain, y = _beyond_identity(before, after)
-        if len(current.before) < max(tuning.min_lifted_examples, 2.5 * len(sources)):
-            sources, x = sources[is_plain(sources)], x[:, is_plain(sources)]
-        matrix, residual = _ridge(x, y, is_plain(after.columns), tuning.ridge)
-    else:
-        gain, matrix, residual = 1.0, np.zeros((len(sources), len(after.columns))), after.values.T @ after.values
-    return Drift(before.mean, after.mean, gain, sources, after.columns, matrix, residual)
+    if not x.any():
+        nothing = [np.zeros((len(sources), len(after.columns)))]
+        return Drift(before.mean, after.mean, 1.0, sources, after.columns, nothing, Covariance.of_rows(after.values))
+    volume = _volume(before, after)
+    before, after = (side._replace(values=side.values * volume[side.columns]) for side in (before, after))
+    x, (gain, y) = before.values, _beyond_identity(before, after)
+    if len(current.before) < max(tuning.min_lifted_examples, 2.5 * len(sources)):
+        sources, x = sources[is_plain(sources)], x[:, is_plain(sources)]
+    factors, residual = (_ridge if len(x) > len(sources) else _wide_ridge)(x, y, is_plain(after.columns), tuning.ridge)
+    factors[0] *= volume[sources, None]
+    factors[-1] /= volume[after.columns]
+    residual = residual.mapped(lambda rows: rows / volume[after.columns])
+    return Drift(before.mean, after.mean, gain, sources, after.columns, factors, residual)
 
 
 class _Side(NamedTuple):
@@ -111,6 +129,15 @@ def _both_sides(current: Current, moved: Sequence[Moved], tuning: Tuning) -> tup
     return _Side.of(before, sources, weight), _Side.of(after, targets, weight)
 
 
+def _volume(*sides: _Side) -> np.ndarray:
+    """A factor for each column, which turns down those far louder than the rest. They would set the penalty alone."""
+    volume = np.ones(max(len(side.mean) for side in sides))
+    for side in sides:
+        own = quietened(np.sqrt(np.einsum("ij,ij->j", side.values, side.values)))
+        volume[side.columns] = np.minimum(volume[side.columns], own)
+    return volume
+
+
 def _current_weights(current: Current, doubt: float) -> np.ndarray:
     """Less weight on the examples that now show their own class most strongly; the mean weight is about one.
 
@@ -120,11 +147,12 @@ def _current_weights(current: Current, doubt: float) -> np.ndarray:
     if current.classes is None:
         return even
     classes, index = np.unique(current.classes, return_inverse=True)
-    features = Cloud(current.after).centred
-    if len(classes) < 2 or not features.size:
+    cloud = Cloud(current.after)
+    if len(classes) < 2 or not cloud.alive.size:
         return even
+    features = cloud.centred @ cloud.principal_axes() if cloud.wide else cloud.centred
     means, covariance = class_statistics(features, index)
-    evidence = (features * discriminant(means, padded(covariance, 1.0))[0][index]).sum(1)
+    evidence = (features * discriminant(means, padded(covariance, 1.0, len(cloud.alive)))[0][index]).sum(1)
     return 2 * expit(-doubt * (evidence - evidence.mean()) / (evidence.std() or 1.0))
 
 
@@ -143,27 +171,43 @@ def _beyond_identity(before: _Side, after: _Side) -> tuple[float, np.ndarray]:
     return gain, np.add(unmoved, after.values, out=unmoved)
 
 
-def _ridge(x: np.ndarray, y: np.ndarray, judged: np.ndarray, caution: float) -> tuple[np.ndarray, np.ndarray]:
+def _ridge(x: np.ndarray, y: np.ndarray, judged: np.ndarray, caution: float) -> tuple[list[np.ndarray], Covariance]:
     """The map from `x` to `y`, and the covariance of its error on new examples.
 
     The penalty is `caution` times the best one for the columns of `y` that the mask `judged` selects.
     """
     variance, axes = np.linalg.eigh(x.T @ x)
     variance, cross, total = variance.clip(min=0), axes.T @ (x.T @ y), y.T @ y
-    best, freedom = _best_penalty(variance, (cross[:, judged] ** 2).sum(1), np.diag(total)[judged].sum(), len(x))
+    best, freedom = _best_penalty(variance, (cross[:, judged] ** 2).sum(1), np.diag(total)[judged].sum(), x.shape)
     penalty = caution * best
     solution = cross / (variance + penalty)[:, None]
     explained = solution.T @ (solution * (variance + 2 * penalty)[:, None])
-    return axes @ solution, (total - explained) / freedom**2
+    return [axes @ solution], Covariance((total - explained) / freedom**2)
 
 
-def _best_penalty(variance: np.ndarray, signal: np.ndarray, total: float, examples: int) -> tuple[float, float]:
+def _wide_ridge(
+    x: np.ndarray, y: np.ndarray, judged: np.ndarray, caution: float
+) -> tuple[list[np.ndarray], Covariance]:
+    """The same in the span of the examples, for when there are fewer of them than columns."""
+    variance, axes = np.linalg.eigh(x @ x.T)
+    variance, along = variance.clip(min=0), axes.T @ y
+    squares = (along[:, judged] ** 2).sum(1)
+    best, freedom = _best_penalty(variance, variance * squares, squares.sum(), x.shape)
+    penalty = caution * best
+    solution = along / (variance + penalty)[:, None]
+    return [x.T @ axes, solution], Covariance.of_rows(penalty / freedom * solution)
+
+
+def _best_penalty(
+    variance: np.ndarray, signal: np.ndarray, total: float, shape: tuple[int, ...]
+) -> tuple[float, float]:
     """Generalised cross-validation, from each principal axis's `variance` and squared covariance with the targets.
 
     With the penalty comes the share of the examples' freedom that its fit leaves. Dividing by the square of that
     turns training error into test error.
     """
-    penalties = variance.mean() * np.logspace(-7, 2, 37)[:, None]
+    examples, columns = shape
+    penalties = variance.sum() / columns * np.logspace(-7, 2, 37)[:, None]
     explained = (signal * (variance + 2 * penalties) / (variance + penalties) ** 2).sum(1)
     freedom = (1 - ((variance / (variance + penalties)).sum(1) + 1) / examples).clip(min=1e-3)
     error = (total - explained) / freedom**2

@@ -4,7 +4,7 @@ import numpy as np
 from scipy import linalg
 
 from pentimento.linear.cloud import Cloud
-from pentimento.linear.gaussian import discriminant, padded
+from pentimento.linear.gaussian import discriminant
 from pentimento.linear.readout import Readout
 from pentimento.linear.ridge import fit_ridge
 from pentimento.repair.carry.belief import Belief, Rows
@@ -23,13 +23,25 @@ def new_head(belief: Belief, tuning: Tuning) -> Readout:
     doubt = float(np.clip((error - tuning.trusted) / (tuning.distrusted - tuning.trusted), 0, 1))
     if not doubt:
         return belief.whole(carried)
-    rebuilt = _for_classes(belief, tuning) if belief.exclusive else _for_outputs(belief, tuning)
+    rebuilt = _for_classes(belief, tuning) if belief.objective.exclusive else _for_outputs(belief, tuning)
     return belief.whole(Rows(*((1 - doubt) * old + doubt * new for old, new in zip(carried, rebuilt, strict=True))))
+
+
+def hedged(new: Readout, belief: Belief, trust: float) -> Readout:
+    """A blend of the new head and the old. They go wrong on different examples, so it is safer than either."""
+    if trust == 1:
+        return new
+    old, share, shift = belief.old_head, 1 - trust, np.zeros(1)
+    if belief.objective.exclusive:  # The old logits get their size at onset, and a part of their shift is taken back.
+        shift = belief.shares @ belief.telling(old.logits(belief.means)) - belief.logit_mean
+        share *= np.sqrt(belief.logit_variance / (belief.variance(belief.telling_weight(old)) + shift @ shift or 1.0))
+    bias = trust * new.bias + share * (old.bias - trust * shift)
+    return Readout(trust * new.weight + share * old.weight, bias, new.classes)
 
 
 def _regressed(belief: Belief, shrinkage: float) -> Rows:
     """The regression of the logits at onset on the features now."""
-    weight = linalg.solve(padded(belief.total, shrinkage), belief.cross, assume_a="sym").T
+    weight = linalg.solve(belief.padded(belief.total, shrinkage), belief.cross, assume_a="sym").T
     return Rows(weight, belief.logit_mean - weight @ belief.centre)
 
 
@@ -38,7 +50,7 @@ def _for_outputs(belief: Belief, tuning: Tuning) -> Rows:
     weight, bias = _regressed(belief, tuning.output_shrinkage)
     if belief.stored is None or len(belief.stored.features) < 3:
         return Rows(weight, bias)
-    features = belief.stored.features[:, belief.units]
+    features = belief.inside(belief.stored.features)
     correction = fit_ridge(Cloud(features), belief.stored.logits - features @ weight.T - bias)
     return Rows(weight + correction.weight, bias + correction.bias)
 
@@ -53,9 +65,9 @@ def _for_classes(belief: Belief, tuning: Tuning) -> Rows:
 
 
 def _discriminant(belief: Belief, tuning: Tuning) -> Rows:
-    means = belief.centre + tuning.spread * (belief.means[:, belief.units] - belief.centre)
-    weight, bias = discriminant(means, padded(belief.covariance, tuning.shrinkage))
-    return Rows(weight, bias + np.log(belief.shares))
+    means = belief.centre + tuning.spread * (belief.inside(belief.means) - belief.centre)
+    weight, bias = discriminant(means, belief.padded(belief.covariance, tuning.shrinkage))
+    return Rows(weight, bias if belief.objective.balanced else bias + np.log(belief.shares))
 
 
 def _with_old_head(rows: Rows, belief: Belief, tuning: Tuning) -> Rows:

@@ -4,7 +4,6 @@ import numpy as np
 from scipy import linalg, optimize
 from scipy.special import log_softmax
 
-from pentimento.linear.gaussian import padded
 from pentimento.repair.carry.belief import Belief, Rows, contrasts
 from pentimento.repair.carry.tuning import Tuning
 
@@ -18,8 +17,11 @@ def refine(start: Rows, belief: Belief, tuning: Tuning) -> Rows:
     gives the change in a typical example's logit a variance of `prior_variance`.
     """
     assert belief.stored is not None
-    features = belief.stored.features[:, belief.units].astype(float)
-    centre, lower = features.mean(0), linalg.cholesky(padded(belief.covariance, tuning.metric_padding), lower=True)
+    features = belief.inside(belief.stored.features.astype(float))
+    centre, lower = (
+        features.mean(0),
+        linalg.cholesky(belief.padded(belief.covariance, tuning.metric_padding), lower=True),
+    )
     white = linalg.solve_triangular(lower, (features - centre).T, lower=True).T
     scale = np.sqrt(len(white)) / (np.linalg.norm(white) or 1.0)
     design = np.column_stack([scale * white, np.full(len(white), _BIAS_INPUT)])

@@ -6,10 +6,14 @@ import numpy as np
 
 from pentimento.core.errors import InputError
 from pentimento.linear.cloud import varying
-from pentimento.linear.gaussian import class_statistics
+from pentimento.linear.gaussian import class_means
+from pentimento.linear.outliers import calm
 from pentimento.linear.readout import Readout, resized
-from pentimento.repair.carry.belief import Belief, Examples, contrasts
-from pentimento.repair.carry.drift import Drift, is_plain, lift
+from pentimento.objectives.base import Objective
+from pentimento.repair.carry.belief import Belief, Examples, Unused
+from pentimento.repair.carry.covariance import Covariance
+from pentimento.repair.carry.drift import Drift, is_plain, lift, widened
+from pentimento.repair.carry.reach import Region
 from pentimento.repair.carry.tuning import Tuning
 from pentimento.repair.method import Onset, Stored
 
@@ -20,92 +24,119 @@ class Statistics(NamedTuple):
     """A task's head, and the first two moments of its lifted features and of that head's logits at onset.
 
     Covariances are kept only for the `columns` that can vary. Where rows are not classes, each has a unit of its
-    own, so the head is divided by `scale` to give all logits a variance of one.
+    own, so the head is divided by `scale` to give all logits a variance of one. The first `used` rows answer the
+    task's labels. The others are for classes or outputs that its data never showed, and are only carried along.
     """
 
     weight: np.ndarray
     bias: np.ndarray
     classes: np.ndarray
     scale: np.ndarray
+    used: np.ndarray
+    form: np.ndarray
     shares: np.ndarray  # (groups,): each group's share of the examples
     means: np.ndarray  # (groups, all columns)
     columns: np.ndarray
-    triangle: np.ndarray  # Half of the covariance within groups, in float32 and in units of `largest`.
+    packed: np.ndarray  # With `largest`, the covariance within groups.
     largest: np.ndarray
     cross: np.ndarray  # (columns, rows): the covariance of features and logits
     logit_mean: np.ndarray
-    logit_variance: np.ndarray  # summed over rows
+    logit_variance: np.ndarray  # summed over the used rows
     stored_logits: np.ndarray
+    reach: np.ndarray  # The farthest that the task has been from the data that a drift was fitted on.
 
     @classmethod
     def at_onset(cls, onset: Onset, rows: np.ndarray, tuning: Tuning) -> "Statistics":
-        """Measure them. `rows` are the examples to be stored."""
+        """Measure them, without the spikes. `rows` are the examples to be stored."""
         if (units := onset.features.shape[1]) > MAX_UNITS:
             raise InputError(f"The layer has {units} units, and repair's limit is {MAX_UNITS}. Pool it.")
-        head, scale, logits = _standard_head(onset)
-        groups, lifted = onset.objective.groups(onset.targets).numbers, lift(onset.features, tuning.lift)
+        groups, used = onset.objective.groups(onset.targets).numbers, len(onset.objective.labels(onset.targets))
+        kept, _ = calm(onset.features, groups)
+        head, scale, every = _standard_head(onset, kept)
+        groups, logits, lifted = groups[kept], every[kept], lift(onset.features[kept], tuning.lift)
         columns, shares = np.flatnonzero(varying(lifted)), np.bincount(groups) / len(groups)
         values = lifted.take(columns, axis=1).astype(float)
         means = np.tile(lifted[0].astype(float), (len(shares), 1))
-        means[:, columns], covariance = class_statistics(values, groups)
+        means[:, columns] = class_means(values, groups)
         return cls(
             weight=head.weight,
             bias=head.bias,
             classes=head.classes,
             scale=scale,
+            used=np.array(used),
+            form=np.array(onset.form.name),
             shares=shares,
             means=means,
             columns=columns,
-            **_packed(covariance),
+            **Covariance.of_rows((values - means[:, columns][groups]) / np.sqrt(len(values))).packed(),
             cross=values.T @ (logits - logits.mean(0)) / len(logits),
             logit_mean=logits.mean(0),
-            logit_variance=np.array(logits.var(0).sum()),
-            stored_logits=logits[rows],
+            logit_variance=np.array(logits[:, :used].var(0).sum()),
+            stored_logits=every[rows, :used],
+            reach=np.array(1.0),
         )
 
     @property
-    def covariance(self) -> np.ndarray:
-        """(columns, columns), within groups."""
-        lower = np.zeros((len(self.columns), len(self.columns)))
-        lower[np.tri(len(lower), dtype=bool)] = self.triangle
-        return self.largest * (lower + np.tril(lower, -1).T)
+    def covariance(self) -> Covariance:
+        """Of the `columns`, within groups."""
+        return Covariance.unpacked(self.packed, self.largest, len(self.columns))
 
-    def after(self, drift: Drift, tuning: Tuning) -> "Statistics":
+    @property
+    def head(self) -> Readout:
+        """The head at onset, divided by `scale`, for as many units as there are now."""
+        return Readout(resized(self.weight, self.means.shape[1] // 2), self.bias, self.classes)
+
+    def after(self, drift: Drift, region: Region, tuning: Tuning) -> "Statistics":
         """The statistics one phase later."""
-        columns, matrix, residual = drift.restricted(self.columns)
-        covariance = matrix.T @ self.covariance @ matrix + tuning.residual_share * residual
+        covariance, plain, columns = self.covariance, is_plain(self.columns), drift.reached(self.columns)
+        within = covariance.mapped(lambda rows: rows[:, plain])
+        reach = region.reach(self.means[:, ::2], self.shares, self.columns[plain] // 2, within)
+        residual = drift.residual.mapped(lambda rows: widened(rows, drift.targets, columns))
+        carried = covariance.mapped(lambda rows: drift.turned(rows, self.columns))
         return self._replace(
-            columns=columns, means=drift(self.means), cross=matrix.T @ self.cross, **_packed(covariance)
+            columns=columns,
+            means=drift(self.means),
+            cross=drift.turned(self.cross.T, self.columns).T,
+            reach=np.maximum(self.reach, reach),
+            **carried.plus(residual, tuning.residual_share).packed(),
         )
 
-    def belief(self, exclusive: bool, stored: Stored | None) -> Belief:
+    def belief(self, objective: Objective, stored: Stored | None) -> Belief:
         """What they say of the units themselves, without the lifted copies."""
-        plain, means = is_plain(self.columns), self.means[:, ::2]
+        plain, means, used = is_plain(self.columns), self.means[:, ::2], int(self.used)
+        units, cross, within = (
+            self.columns[plain] // 2,
+            self.cross[plain],
+            self.covariance.mapped(lambda rows: rows[:, plain]),
+        )
+        basis = None
+        if within.factored:  # Every head that can be built lies in the span of these, which may be small.
+            given = [means, self.head.weight[:used], *([] if stored is None else [stored.features])]
+            spanning = np.concatenate([within.values, cross.T[:used], *(each[:, units] for each in given)])
+            basis = np.linalg.qr(spanning.T)[0] if len(spanning) < len(units) else None
+        inside = (lambda rows: rows) if basis is None else (lambda rows: rows @ basis)
         return Belief(
-            exclusive=exclusive,
-            old_head=Readout(resized(self.weight, means.shape[1]), self.bias, self.classes),
+            objective=objective,
+            old_head=self.head.ordered(self.classes[:used]),
             means=means,
             shares=self.shares,
-            units=self.columns[plain] // 2,
-            covariance=self.covariance[np.ix_(plain, plain)],
-            cross=self.cross[plain],
-            logit_mean=self.logit_mean,
+            units=units,
+            basis=basis,
+            covariance=within.mapped(inside).matrix,
+            cross=inside(cross.T[:used]).T,
+            logit_mean=self.logit_mean[:used],
             logit_variance=float(self.logit_variance),
             stored=None if stored is None else Examples(*stored, self.stored_logits),
+            unused=Unused(self.head.ordered(self.classes[used:]), inside(cross.T[used:]).T, self.logit_mean[used:]),
         )
 
 
-def _standard_head(onset: Onset) -> tuple[Readout, np.ndarray, np.ndarray]:
-    """The head's rows for the task's labels, what they were divided by, and the part of their logits that matters."""
-    head = onset.head.ordered(onset.objective.labels(onset.targets))
+def _standard_head(onset: Onset, kept: np.ndarray) -> tuple[Readout, np.ndarray, np.ndarray]:
+    """The head with the task's labels first, what its rows were divided by, and the part of its logits that matters."""
+    labels = onset.objective.labels(onset.targets)
+    head = onset.head.ordered(np.concatenate([labels, np.setdiff1d(onset.head.classes, labels)]))
     logits = head.logits(onset.features)
     if onset.objective.exclusive:
-        return head, np.array(1.0), contrasts(logits)
-    scale = np.where(varying(logits), logits.std(0), 1.0)
+        return head, np.array(1.0), logits - logits[:, : len(labels)].mean(1, keepdims=True)
+    scale = np.where(varying(logits[kept]), logits[kept].std(0), 1.0)
     return Readout(head.weight / scale[:, None], head.bias / scale, head.classes), scale, logits / scale
-
-
-def _packed(covariance: np.ndarray) -> dict[str, np.ndarray]:
-    largest = float(covariance.max(initial=0)) or 1.0
-    triangle = (covariance[np.tri(len(covariance), dtype=bool)] / largest).astype(np.float32)
-    return {"triangle": triangle, "largest": np.array(largest)}

@@ -25,6 +25,10 @@ class Tuning:
         metric_padding: Like `shrinkage`, for the covariance that says in which directions they may.
         logit_weight: The weight of their logits at onset, beside that of their labels.
         output_shrinkage: Like `shrinkage`, for rebuilding a head whose rows are not classes.
+        near, far: Distances of an old task from the current data. Beyond the first, the new head is blended with the
+            old. Beyond the second, the old is kept.
+        least_trust: The new head's smallest share in such a blend.
+        enough_stored: Where rows are not classes, how many stored examples win back half of the lost share.
     """
 
     lift: float = 2.0
@@ -43,3 +47,7 @@ class Tuning:
     metric_padding: float = 5.0
     logit_weight: float = 0.06
     output_shrinkage: float = 0.001
+    near: float = 3.0
+    far: float = 40.0
+    least_trust: float = 0.3
+    enough_stored: float = 50.0

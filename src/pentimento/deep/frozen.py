@@ -1,0 +1,136 @@
+"""Keeping a sample of a loader's examples on disk, so that every phase sees the same inputs in the same order."""
+
+import shutil
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+
+from pentimento.core.errors import InputError
+from pentimento.core.files import write_whole
+from pentimento.core.notices import Code, Notice, notice, said_once
+from pentimento.deep.calling import Inputs, count_of
+from pentimento.deep.examples import Data, Drawn
+from pentimento.objectives.base import Objective
+
+MAX_STREAM = 1_000_000
+"""How many examples are read from a stream that may never end, unless ten times `max_examples` is more."""
+
+_EACH = 3  # The fewest examples that sampling leaves of a label that has so many.
+_UNLABELLED = -100  # PyTorch's `ignore_index`.
+
+
+class Frozen(NamedTuple):
+    """The targets of the examples that were kept, and what to say of those that were not."""
+
+    targets: np.ndarray
+    notices: list[Notice]
+
+
+class _Batch(NamedTuple):
+    """A file of candidates, with their targets, their lots, and which are among the first of some label."""
+
+    file: Path
+    targets: np.ndarray
+    lots: np.ndarray
+    spare: np.ndarray
+
+
+def freeze(data: Data | None, name: str, limit: int | None, objective: Objective | None, folder: Path) -> Frozen:
+    """Write the inputs of one pass over `data` into `folder`.
+
+    If there are more than `limit` examples, each draws a lot and about that many are kept, since a loader may be
+    sorted by class. No label is lost. Without an `objective` the data needs no targets: any that are not classes
+    come back as zeros. Every random state is left as it was.
+    """
+    shutil.rmtree(folder, ignore_errors=True)
+    drawn, rng, notices = Drawn(data, name, objective), np.random.default_rng(0), []
+    batches: list[_Batch] = []
+    share, count, lowest, shown = 1.0, 0, np.zeros(0), Counter[object]()
+    with closing(iter(drawn)) as stream:
+        for inputs, targets in stream:
+            lots, count = rng.random(len(targets)), count + len(targets)
+            if limit is not None and drawn.batches is None:
+                lowest = np.sort(np.append(lowest, lots))[: limit + 1]
+                share = lowest[limit] if len(lowest) > limit else 1.0
+            elif limit is not None and count == len(targets):
+                share = limit / max(((drawn.batches or 1) - 1) * count, limit)
+            wanted = _labelled(targets, objective)
+            notices += [] if wanted.all() else [notice(Code.UNLABELLED, [name])]
+            spare = _needed(targets, wanted, objective, shown)
+            if (rows := np.flatnonzero(wanted & (lots < share) | spare)).size:
+                batches.append(
+                    _Batch(folder / f"{len(batches):07}.safetensors", targets[rows], lots[rows], spare[rows])
+                )
+                _write(batches[-1].file, inputs, rows)
+            if limit is not None and drawn.batches is None and count >= max(MAX_STREAM, 10 * limit):
+                notices.append(notice(Code.STREAM_CUT, [name], count=count))
+                break
+    if not batches:
+        raise InputError(f"{name} has no examples.")
+    if len({batch.targets.shape[1:] for batch in batches}) > 1:
+        raise InputError(f"The batches of {name} have labels of different shapes.")
+    return Frozen(_thinned(batches, share, objective), said_once(notices))
+
+
+def thaw(folder: Path) -> Iterator[Inputs]:
+    """The batches that `freeze` wrote. They are read, not mapped, since Windows deletes no mapped file."""
+    files = sorted(folder.glob("[0-9]*.safetensors"))
+    if not files:
+        raise InputError(f"{folder} has been emptied, so this run can be diagnosed but not continued.")
+    return map(_read, files)
+
+
+def first_batch(folder: Path) -> Inputs:
+    """A batch to test the model on: the first with several examples, if there is one near the start."""
+    return max(islice(thaw(folder), 3), key=lambda batch: min(count_of(batch), 16))
+
+
+def _thinned(batches: list[_Batch], share: float, objective: Objective | None) -> np.ndarray:
+    """Drop the candidates whose lots are too high after all, unless a label would be left with too few."""
+    shown, kept = Counter[object](), []
+    for batch in batches:
+        _needed(batch.targets, batch.lots < share, objective, shown)
+    for file, targets, lots, spare in batches:
+        rows = np.flatnonzero((lots < share) | _needed(targets, spare & (lots >= share), objective, shown))
+        if not rows.size:
+            file.unlink()
+        elif rows.size < len(lots):
+            _write(file, _read(file), rows)
+        kept.append(targets[rows])
+    return np.concatenate(kept)
+
+
+def _needed(
+    targets: np.ndarray, offered: np.ndarray, objective: Objective | None, shown: Counter[object]
+) -> np.ndarray:
+    """Of the `offered` examples, those with a label that has been `shown` too seldom; which counts them."""
+    needed = np.zeros(len(targets), bool)
+    examples, labels = objective.carriers(targets) if objective else (np.zeros(0, int), np.zeros(0))
+    for example, label in zip(examples.tolist(), labels.tolist(), strict=True):
+        if offered[example] and shown[label] < _EACH:
+            needed[example] = True
+            shown[label] += 1
+    return needed
+
+
+def _labelled(targets: np.ndarray, objective: Objective | None) -> np.ndarray:
+    classes = objective is not None and objective.exclusive and targets.dtype.kind == "i"
+    return targets != _UNLABELLED if classes else np.ones(len(targets), bool)
+
+
+def _write(file: Path, inputs: Inputs, rows: np.ndarray) -> None:
+    write_whole(file, save({key: value[rows].contiguous() for key, value in inputs.items()}))
+
+
+def _read(file: Path) -> Inputs:
+    try:
+        return load(file.read_bytes())
+    except SafetensorError as error:
+        raise InputError(f"{file} is damaged: {error}") from error

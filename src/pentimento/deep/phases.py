@@ -1,0 +1,207 @@
+"""What goes into a run's folder: each task's examples, and at each phase its features, its head and its answers."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike
+from torch import nn
+
+from pentimento.core.errors import InputError
+from pentimento.core.notices import Code, Notice, notice, said_once, warn
+from pentimento.deep.answers import Answers
+from pentimento.deep.calling import Forward, Inputs
+from pentimento.deep.examples import Data, check_targets
+from pentimento.deep.features import Tap
+from pentimento.deep.frozen import first_batch, freeze, thaw
+from pentimento.deep.heads import Classes, Head, named_classes, resolve
+from pentimento.deep.reading import Reading, answers_the_task, own_answers, read_head
+from pentimento.linear.forms import AFFINE
+from pentimento.objectives import CLASSIFICATION
+from pentimento.objectives.base import Objective
+from pentimento.runs.arrays import Arrays
+from pentimento.runs.checks import objective_of
+from pentimento.runs.keys import SPLITS, Key, Split, check_task_names
+from pentimento.runs.manifest import TaskEntry
+from pentimento.runs.run import MAX_UNITS
+from pentimento.runs.store import Store
+
+_MOVED, _UNRELATED = 0.1, 0.9  # Distances from stored features, as shares of how these vary between examples.
+
+
+@dataclass
+class Handles:
+    """What a task needs that cannot be stored."""
+
+    head: Head | None = None
+    classes: Classes | None = None
+    forward: Forward | None = None
+
+
+class Phases:
+    """Writes into `store`, inside its caller's transactions."""
+
+    def __init__(self, store: Store, tap: Tap, limit: int | None) -> None:
+        self.store, self.tap, self._limit = store, tap, limit
+        self.handles = {name: Handles(task.head_name) for name, task in self.tasks.items()}
+        tap.pools = dict(store.manifest.pools)
+
+    @property
+    def tasks(self) -> dict[str, TaskEntry]:
+        """As the manifest has them."""
+        return self.store.manifest.tasks
+
+    def objective(self, name: str) -> Objective:
+        """That of a task that has been added."""
+        return objective_of(self._arrays, name)
+
+    def add(self, name: str, train: Data | None, test: Data | None, objective: Objective) -> None:
+        """Keep a new task's examples, and record it in the latest phase."""
+        check_task_names([*self.tasks, name])
+        self.tasks[name] = TaskEntry(number=len(self.tasks))
+        frozen = [
+            freeze(data, f"the {split} data of task '{name}'", self._limit, objective, self._inputs(name, split))
+            for split, data in zip(SPLITS, (train, test), strict=True)
+        ]
+        check_targets(objective, frozen[0].targets, frozen[1].targets, f"task '{name}'")
+        for split, (targets, notices) in zip(SPLITS, frozen, strict=True):
+            self._put(Key.targets(name, split), targets)
+            self._say(*notices)
+        if objective is not CLASSIFICATION:
+            self._put(Key(name, "objective"), objective.name)
+        self._check_shared(name, objective)
+        if len(self.tasks) == 1 and isinstance(self.handles[name].head, str | nn.Module):
+            self._adopt_pool(name)
+        self._record(name)
+
+    def advance(self, learned: str | None) -> None:
+        """Record every task in a new phase, which is the onset of the one just `learned`."""
+        manifest = self.store.manifest
+        manifest.phase, manifest.training = manifest.phase + 1, False
+        if learned is not None:
+            self._mark_onset(learned)
+        for name in self.tasks:
+            self._record(name)
+
+    def checked_head(self, name: str, repool: bool = False) -> tuple[Reading, np.ndarray]:
+        """The task's head as the model uses it now, and what its rows stand for."""
+        task, handles, objective = self.tasks[name], self.handles[name], self.objective(name)
+        assert handles.head is not None
+        head = resolve(self.tap.model, handles.head)
+        reading = read_head(self.tap, head, objective, self._first_batch(name), handles.forward, repool)
+        named = named_classes(head, handles.classes)
+        if named is None and task.named_classes and task.head_layers:  # A resumed run remembers what it was told.
+            named = np.array(self.store.layer(task.head_layers[0])[Key(name, "classes")])
+        return reading, reading.classes(name, named, objective, self._arrays[Key.targets(name, "train")])
+
+    def check_resumed(self, strictly: bool) -> None:
+        """Compare a batch of each task with its latest features.
+
+        A task that has lost its `forward` is always checked. The others are if the model should not have moved.
+        """
+        for name, task in self.tasks.items():
+            lost = task.own_forward and self.handles[name].forward is None
+            if not (lost or strictly) or (distance := self._distance_from_stored(name)) < _MOVED:
+                task.own_forward &= not lost
+            elif lost:
+                raise InputError(f"The resumed run needs forward= for task '{name}' again: give it with watch().")
+            elif distance < _UNRELATED:
+                self._say(notice(Code.MOVED_SINCE, [name], phase=self.store.manifest.phase))
+            else:
+                raise InputError(
+                    f"The model does not give the features that {self.store.path} has for task '{name}' in its last "
+                    "phase. Load the weights that it had then, and use the same pool= and forward=. If it was changed "
+                    "on purpose, call snapshot() first."
+                )
+
+    @property
+    def _arrays(self) -> Arrays:
+        """The first layer's, for what all layers have alike."""
+        return self.store.layer(self.tap.layers[0])
+
+    def _inputs(self, name: str, split: Split) -> Path:
+        return self.store.path / "inputs" / f"{self.tasks[name].number}-{split}"
+
+    def _first_batch(self, name: str) -> Inputs:
+        return first_batch(self._inputs(name, "train"))
+
+    def _put(self, key: Key, array: ArrayLike, layers: list[str] | None = None) -> None:
+        for layer in self.tap.layers if layers is None else layers:
+            self.store.put(layer, key, array)
+
+    def _say(self, *notices: Notice) -> None:
+        """Warn now, and again in the diagnosis."""
+        for each in notices:
+            warn(each)
+        self.store.manifest.notices = said_once([*self.store.manifest.notices, *notices])
+
+    def _check_shared(self, name: str, objective: Objective) -> None:
+        kinds = {self._arrays[Key.targets(each, "train")].dtype.kind for each in self.tasks}
+        if self.store.manifest.shared_head and (not objective.exclusive or len(kinds) > 1):
+            raise InputError(f"Task '{name}' cannot share a head: that needs classes, all integers or all text.")
+
+    def _adopt_pool(self, name: str) -> None:
+        """Until something has been recorded, layers can still be pooled as the head has them."""
+        with suppress(InputError):  # The head may not be built yet, and is checked again.
+            if (reading := self.checked_head(name, repool=True)[0]).pool:
+                self.tap.pools = self.store.manifest.pools = dict.fromkeys(reading.layers, reading.pool)
+
+    def _mark_onset(self, name: str) -> None:
+        task, handles = self.tasks[name], self.handles[name]
+        task.onset, task.named_classes = self.store.manifest.phase, handles.classes is not None
+        self._put(Key(name, "onset"), task.onset)
+        if handles.head is None:
+            return
+        reading = self.checked_head(name)[0]
+        task.head_layers = reading.layers
+        if reading.linear.form != AFFINE:
+            self._put(Key(name, "form"), reading.linear.form.name, reading.layers)
+        self._say(*reading.notices(name, self.tap.layers))
+
+    def _record(self, name: str) -> None:
+        task, phase, forward = self.tasks[name], self.store.manifest.phase, self.handles[name].forward
+        answers = self._record_head(name) if task.onset is not None else None
+        for split in SPLITS:
+            features, table = self.tap.see(thaw(self._inputs(name, split)), forward, answers)
+            for layer, values in features.items():
+                if values.shape[1] > MAX_UNITS:
+                    raise InputError(
+                        f"Layer '{layer}' has {values.shape[1]} units, and the limit is {MAX_UNITS}. Pool it."
+                    )
+                self.store.put(layer, Key(name, split, phase), values)
+            if answers is None or table is None:
+                continue
+            if split == "train" and phase == task.onset and not task.head_layers:
+                targets = self._arrays[Key.targets(name, "train")]
+                task.own_output = answers_the_task(answers.logits(table), answers.objective, np.array(targets))
+            if split == "test" and (task.head_layers or task.own_output):
+                self._put(Key(name, "output", phase), answers.logits(table), task.head_layers or self.tap.layers[-1:])
+
+    def _record_head(self, name: str) -> Answers | None:
+        """Store the head as it is now, and say where the model's own answers are."""
+        task, phase, objective = self.tasks[name], self.store.manifest.phase, self.objective(name)
+        if task.head_layers:
+            reading, classes = self.checked_head(name)
+            parts = {"weight": reading.linear.weight, "bias": reading.linear.bias, "classes": classes}
+            for part, array in parts.items():
+                self._put(Key(name, part, None if phase == task.onset else phase), array, task.head_layers)
+            return reading.answers
+        if phase != task.onset and not task.own_output:
+            return None
+        labels = objective.labels(self._arrays[Key.targets(name, "train")])
+        return own_answers(self.tap, objective, self._first_batch(name), self.handles[name].forward, labels)
+
+    def _distance_from_stored(self, name: str) -> float:
+        now = self.tap.read(islice(thaw(self._inputs(name, "train")), 1), self.handles[name].forward)
+        distances = []
+        for layer, values in now.items():
+            stored = np.array(
+                self.store.layer(layer)[Key(name, "train", self.store.manifest.phase)][: max(len(values), 1000)], float
+            )
+            if stored.shape[1] != values.shape[1]:
+                return np.inf
+            spread = stored.var(0).sum() + 1e-3 * (stored**2).mean(0).sum()
+            distances.append(np.sqrt(((values - stored[: len(values)]) ** 2).sum(1).mean() / (spread or 1.0)))
+        return float(max(distances))

@@ -1,0 +1,33 @@
+"""One class for each example, scored by the mean of the classes' accuracies."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from pentimento.core.terms import ACCURACY
+from pentimento.linear.cloud import Cloud
+from pentimento.linear.readout import Probe, Readout
+from pentimento.objectives.classification import Classification
+
+
+class Balanced(Classification):
+    """Every constant answer scores one over the number of classes, however unequal they are.
+
+    The probe is that of classification, with the classes' frequencies taken out of its bias.
+    """
+
+    terms, balanced = replace(ACCURACY, objective="balanced", unit="balanced accuracy"), True
+
+    def fit_probe(
+        self, features: np.ndarray | Cloud, targets: np.ndarray, *, seed: int = 0, strength: float | None = None
+    ) -> Probe:
+        probe = super().fit_probe(features, targets, seed=seed, strength=strength)
+        return replace(probe, bias=probe.bias - np.log(np.bincount(self.strata(targets)) / len(targets)))
+
+    def tallies(self, readout: Readout, features: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        """A right answer counts for more, the rarer its class."""
+        sizes = np.bincount(index := self.strata(targets))
+        return super().tallies(readout, features, targets) * (len(targets) / len(sizes) / sizes[index])
+
+    def strata(self, targets: np.ndarray) -> np.ndarray:
+        return np.unique(targets, return_inverse=True)[1]

@@ -1,0 +1,43 @@
+"""Making a new head fit the place of the old one: its other rows, and its form."""
+
+import numpy as np
+from scipy import linalg
+
+from pentimento.linear.forms import Form, with_equal_rows, without_bias
+from pentimento.linear.readout import Readout
+from pentimento.repair.carry.belief import Belief
+
+
+def with_unused_rows(new: Readout, belief: Belief, trust: float) -> Readout:
+    """Add the rows for labels that the task lacks, each corrected by a regression of what it now gets wrong."""
+    unused, old = belief.unused, belief.old_head
+    if not len(unused.head.bias):
+        return new
+    weight, bias = unused.head.weight, unused.head.bias
+    if belief.objective.exclusive:  # A class competes with the task's own, so all are measured from their mean.
+        weight, bias = weight - old.weight.mean(0), bias - old.bias.mean()
+        new = Readout(new.weight - new.weight.mean(0), new.bias - new.bias.mean(), new.classes)
+    missed = unused.cross - belief.total @ belief.inside(weight).T
+    change = belief.outside(linalg.solve(belief.padded(belief.total, 1e-4), missed, assume_a="sym").T)
+    shift = unused.logit_mean - bias - (weight + change) @ (belief.shares @ belief.means)
+    parts = (new.weight, weight + trust * change), (new.bias, bias + trust * shift), (new.classes, unused.head.classes)
+    return Readout(*map(np.concatenate, parts))
+
+
+def in_form(head: Readout, old: Readout, form: Form, belief: Belief) -> Readout:
+    """The nearest head that has no bias, or rows as long as the `old` ones, if its form asks for that."""
+    if not form.biased:
+        head = without_bias(head, _direction_of_one(belief))
+    if not form.equal_rows:
+        return head
+    length = float(np.linalg.norm(old.weight, axis=1).mean())
+    weight = with_equal_rows(head.weight, length) if belief.objective.exclusive else form.weight(head.weight)
+    return Readout(weight, head.bias, head.classes)
+
+
+def _direction_of_one(belief: Belief) -> np.ndarray:
+    """The ridge regression of the number 1 on the features. Units that never vary serve best."""
+    mean, padding = belief.shares @ belief.means, 0.01 * np.trace(belief.total) / len(belief.units) or 1.0
+    varying = linalg.solve(belief.total + padding * np.eye(len(belief.total)), belief.centre, assume_a="sym")
+    one = belief.outside((varying - belief.centre / padding)[None])[0] + mean / padding
+    return one / (1 + one @ mean)

@@ -1,0 +1,76 @@
+"""How far an old task lies from the data on which a phase's drift was seen, and so how far to trust the map."""
+
+from functools import cached_property
+
+import numpy as np
+
+from pentimento.linear.cloud import Cloud
+from pentimento.linear.outliers import quietened
+from pentimento.linear.ridge import fit_ridge
+from pentimento.repair.carry.covariance import Covariance
+from pentimento.repair.carry.drift import widened
+from pentimento.repair.carry.tuning import Tuning
+from pentimento.repair.method import Current
+
+_PADDING = 0.01  # Of the current data's mean variance, added in every direction.
+_STRAIGHT = 1.25  # How much worse a map may do on the far side of the data, if the drift is to count as affine.
+
+
+class Region:
+    """Where the current data lay before the phase."""
+
+    def __init__(self, current: Current, tuning: Tuning) -> None:
+        self._current, self._near = current, tuning.near
+        self._volume = quietened(current.before.std(0))
+        self._cloud = Cloud(current.before * self._volume)
+
+    def reach(self, means: np.ndarray, shares: np.ndarray, units: np.ndarray, within: Covariance) -> float:
+        """The mean squared Mahalanobis distance of a task's features, over that of the current data itself.
+
+        An affine map holds far beyond its data. So for such drift, little counts but directions that it lacks.
+        """
+        cloud = self._cloud
+        if not cloud.alive.size:
+            return 1.0  # The map is then a shift.
+        variances, axes = (
+            cloud.spectrum[0] / cloud.examples,
+            widened(cloud.spectrum[1].T, cloud.alive, np.arange(cloud.units)),
+        )
+        offsets = np.sqrt(shares)[:, None] * (means * self._volume - cloud.mean)
+        within = within.mapped(lambda rows: rows * self._volume[units])
+        along = np.diag(within.mapped(lambda rows: rows @ axes[:, units].T).matrix) + ((offsets @ axes.T) ** 2).sum(0)
+        outside = max(within.trace + np.vdot(offsets, offsets) - along.sum(), 0)
+
+        def ratio(share: float) -> float:
+            padding = share * variances.sum() / cloud.units
+            own = (variances / (variances + padding)).sum()
+            return float(((along / (variances + padding)).sum() + outside / padding) / own)
+
+        reach = ratio(_PADDING)
+        return min(reach, 1 + ratio(1e-6) / 1000) if reach > self._near and self._is_affine else reach
+
+    @cached_property
+    def _is_affine(self) -> bool:
+        """Whether a map from one side of the current data does about as well on the other as on its own kind."""
+        cloud, after = self._cloud, self._current.after.astype(float)
+        if cloud.examples < 4 * len(cloud.spectrum[0]):
+            return self._error(np.arange(cloud.examples) % 10 > 0, after) < 1e-8 * after.var(0).sum()
+        position = cloud.centred @ cloud.principal_axes()[:, -1]
+        mixed = self._error(np.argsort(np.argsort(position)) % 2 == 0, after)
+        far = max(self._error(side * (position - np.median(position)) > 0, after) for side in (1, -1))
+        return far < _STRAIGHT * mixed + 1e-8 * after.var(0).sum()
+
+    def _error(self, fitted: np.ndarray, after: np.ndarray) -> float:
+        """The mean squared error on the other examples, of a map that is fitted to these."""
+        before = self._cloud.centred
+        if not fitted.any() or fitted.all():
+            return np.inf
+        missed = fit_ridge(Cloud(before[fitted]), after[fitted], 1e-10).logits(before[~fitted]) - after[~fitted]
+        return float(np.vdot(missed, missed) / len(missed))
+
+
+def trust(reach: float, stored: int, exclusive: bool, tuning: Tuning) -> float:
+    """The new head's share in the repair; the old head has the rest. `stored` examples show the drift on the spot."""
+    alone = 0.0 if reach > tuning.far else max(min(1.0, tuning.near / reach) ** 2, tuning.least_trust)
+    shown = float(stored > 0) if exclusive else stored / (stored + tuning.enough_stored)
+    return alone + (1 - alone) * shown
