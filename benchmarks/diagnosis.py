@@ -2,6 +2,8 @@
 
     python benchmarks/diagnosis.py RUN        a run recorded by `pentimento train`
     python benchmarks/diagnosis.py --memory   peak memory on synthetic runs of growing size
+    python benchmarks/diagnosis.py --many     the whole command's peak memory on 100 small tasks
+    python benchmarks/diagnosis.py --wide     what repair adds to a diagnosis of few examples and many units
 
 The peer solves the same problems: the same scaled features, held-out examples, strengths and search, with warm
 starts and without dead units. Its first guess of the strength comes free, and it does not have to draw the
@@ -9,9 +11,13 @@ bootstrap, CKA, MDS or unit importances. Times are CPU seconds on one thread.
 """
 
 import argparse
+import resource
+import subprocess
+import sys
 import tempfile
 import time
 import tracemalloc
+from functools import cache
 
 import numpy as np
 from scipy.linalg import orthogonal_procrustes
@@ -40,6 +46,7 @@ def peer_probe(train: np.ndarray, targets: np.ndarray, guess: int, tolerance: fl
     x, held = ((train[:, alive] - mean) / scale).astype(dtype), search.held_out(targets, 0)
     fit, model, solved = x[~held], LogisticRegression(warm_start=True, max_iter=10_000), {}
 
+    @cache
     def loss(index: int) -> float:
         if start := solved.get(index - 1, solved.get(index + 1)):
             model.coef_, model.intercept_ = start
@@ -47,7 +54,7 @@ def peer_probe(train: np.ndarray, targets: np.ndarray, guess: int, tolerance: fl
         solved[index] = model.coef_.copy(), model.intercept_.copy()
         return Softmax(targets[held], len(model.coef_)).held_out_loss(model.decision_function(x[held]).T)
 
-    best = search.descend(loss, guess)
+    best = search.descend(lambda new, old: loss(old) - loss(new) > search.WORTHWHILE, guess)
     model.coef_, model.intercept_ = solved[best]
     model.set_params(C=1 / (search.STRENGTHS[best] * len(x)), tol=tolerance).fit(x, targets)
     weight = np.zeros((len(model.coef_), train.shape[1]))
@@ -68,12 +75,49 @@ def peer_procrustes(now: np.ndarray, onset: np.ndarray, test: np.ndarray) -> np.
     return overlap / (x**2).sum() * (test - now.mean(0)) @ rotation + onset.mean(0)
 
 
+def synthetic(tasks: int, examples: int, units: int) -> dict[str, np.ndarray]:
+    """Task k is learned in phase k + 1 and recorded from the phase before. Each phase adds noise under a ReLU."""
+    rng, run = np.random.default_rng(0), {}
+    for task in range(tasks):
+        means, labels = 3 * rng.normal(size=(4, units)) / np.sqrt(units), np.arange(examples) % 4
+        run |= {f"{task}/onset": np.array(task + 1), f"{task}/weight": means}
+        for split in ("train", "test"):
+            run[f"{task}/labels_{split}"], inputs = labels, means[labels] + rng.normal(size=(examples, units))
+            for phase in range(task, tasks + 1):
+                inputs = 0.98 * inputs + 0.2 * rng.normal(size=inputs.shape)
+                run[f"{task}/{phase}/{split}"] = inputs.clip(min=-1).astype(np.float32)
+    return run
+
+
+def many() -> None:
+    """The resident memory of the whole process, with repair and the report."""
+    with tempfile.TemporaryDirectory() as folder:
+        np.savez(f"{folder}/run.npz", **synthetic(100, 100, 16))
+        command = [sys.executable, "-m", "pentimento", "diagnose", f"{folder}/run.npz", "--out", folder]
+        subprocess.run(command, check=True, capture_output=True)
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    print(f"100 tasks of 100 examples and 16 units: {usage.ru_maxrss / 1024:.0f} MB, {usage.ru_utime:.0f} s")
+
+
+def wide() -> None:
+    for tasks in (2, 5):
+        run, times = synthetic(tasks, 100, 2048), {False: np.inf, True: np.inf}
+        for repair in 3 * [False, True]:
+            started = time.process_time()
+            pentimento.diagnose(run, repair=repair)
+            times[repair] = min(times[repair], time.process_time() - started)
+        print(
+            f"{tasks} tasks of 100 examples and 2,048 units: {times[False]:.2f} s alone, {times[True]:.2f} s with "
+            f"repair, which is {times[True] / times[False]:.1f} times"
+        )
+
+
 def speed(path: str, tolerance: float, dtype: str, tasks: int | None) -> None:
     ((run,),) = open_runs(path)
     chosen = run.tasks[:tasks]
     names = {task.name for task in chosen}
     subset = {str(key): run.arrays[key] for key in run.arrays if key.task in names} if tasks else path
-    pentimento.diagnose  # noqa: B018 (imports are not timed)
+    pentimento.diagnose(synthetic(2, 20, 4), repair=False)  # Imports are not timed.
     started = time.process_time()
     ours = pentimento.diagnose(subset, repair=False).squeeze(["run", "layer"])
     our_time, peer_time, differences, gaps = time.process_time() - started, 0.0, [], []
@@ -136,7 +180,8 @@ def memory() -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("run", nargs="?")
-    parser.add_argument("--memory", action="store_true")
+    for flag in ("--memory", "--many", "--wide"):
+        parser.add_argument(flag, action="store_true")
     parser.add_argument("--tasks", type=int, help="use only the first tasks")
     parser.add_argument("--tolerance", type=float, default=1e-6, help="of the peer's final fit")
     parser.add_argument("--dtype", default="float32", help="of the peer's features")
@@ -144,5 +189,6 @@ if __name__ == "__main__":
     with threadpool_limits(1):
         if arguments.run:
             speed(arguments.run, arguments.tolerance, arguments.dtype, arguments.tasks)
-        if arguments.memory:
-            memory()
+        for measure in (many, memory, wide):
+            if getattr(arguments, measure.__name__):
+                measure()

@@ -19,6 +19,12 @@ from sklearn.datasets import load_digits
 from torch import nn
 
 from pentimento.core.files import atomic
+from pentimento.repair.budget import Budget
+from pentimento.repair.carry import Carry
+from pentimento.repair.carry.tuning import Tuning
+from pentimento.repair.score import final_score
+from pentimento.repair.tracker import Tracker
+from pentimento.runs.sources import open_runs
 
 MINILM, DISTILBERT = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilbert-base-uncased"
 Arrays = dict[str, np.ndarray]
@@ -142,3 +148,17 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path)
     parser.add_argument("--store", type=Path, required=True)
     arguments = parser.parse_args()
+    rows = []
+    for family, file in stored_runs(arguments.data, arguments.store):
+        budget = Budget(open_runs(file)[0][0])
+        unguarded = budget.follow(Tracker(0, Carry(Tuning(near=np.inf, far=np.inf)))).readouts()
+        found = {count: pentimento.realign(file, exemplars=count) for count in (0, 1, 5)}
+        for task in budget.run.old_tasks:
+            scores = {f"{count} stored": each["repaired"].sel(task=task.name) for count, each in found.items()}
+            scores["0, without judgement"] = final_score(budget.run, task, unguarded[task.name])
+            scores["0, checked and saved"] = found[0]["saved"].sel(task=task.name)
+            live = found[0]["live"].sel(task=task.name)
+            rows += [(family, name, float(score - live)) for name, score in scores.items()]
+    table = pd.DataFrame(rows, columns=["family", "repair", "gain"]).groupby(["family", "repair"], sort=False)["gain"]
+    print("Old tasks that lose or gain more than 5 points, and the mean and worst change in points:")
+    print(pd.DataFrame({key: outcomes(gains) for key, gains in table}).T.round(1).to_string())

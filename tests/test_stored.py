@@ -87,7 +87,7 @@ def test_a_lightning_checkpoints_state_is_written_and_read_as_it_was(tmp_path):
     def restart(folder):
         callback, model = RecorderCallback(folder), Model()
         trainer.strategy.connect(model)
-        model.trainer = trainer
+        trainer._data_connector.attach_data(model)
         callback.set_task("a", data, data, head=lambda: (np.ones((1, 1)), None))
         callback.set_task("b", data, data)
         callback.load_state_dict(stored[callback.state_key])

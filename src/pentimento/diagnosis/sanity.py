@@ -11,7 +11,7 @@ from pentimento.linear.forms import unit_rows
 from pentimento.linear.gaussian import class_means
 from pentimento.runs.run import Task
 
-_SAMPLE = 200
+_SAMPLE = 144
 
 
 def label_notices(task: Task) -> Iterator[Notice]:

@@ -47,6 +47,10 @@ class Cloud:
         """The directions in which `centred` varies, (living units, axes), in order of rising variance."""
         return self.spectrum[1]
 
+    def coordinates(self) -> np.ndarray:
+        """The examples along the principal axes."""
+        return self.centred @ self.principal_axes()
+
     @property
     def scale(self) -> float:
         """The factor that gives the features a total variance of one."""

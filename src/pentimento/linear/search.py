@@ -1,6 +1,7 @@
 """Fitting a probe under any loss, with the strength of its penalty chosen on held-out training examples."""
 
 from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 
@@ -11,7 +12,11 @@ from pentimento.linear.solver import Design, Loss, minimise
 STRENGTHS = np.logspace(0, -10, 21)
 """Candidate penalties, for features scaled to a total variance of one."""
 
-SEARCH_TOLERANCE, FINAL_TOLERANCE = 1e-5, 1e-8
+WORTHWHILE = 1e-3
+"""By how much the held-out loss must fall, for the search to go on."""
+
+ROUGH_TOLERANCE, SEARCH_TOLERANCE, FINAL_TOLERANCE = 1e-3, 1e-5, 1e-7
+_LARGE, _CLOSE = 200_000, 4e-3
 
 
 def fit_by_descent(cloud: Cloud, loss: Loss, held: np.ndarray, strength: float | None = None) -> Probe:
@@ -33,11 +38,12 @@ def fit_by_descent(cloud: Cloud, loss: Loss, held: np.ndarray, strength: float |
 def principal_design(cloud: Cloud) -> tuple[Design, np.ndarray]:
     """The scaled features along their principal axes with a column of ones, and the map `basis` that gives them."""
     axes = cloud.principal_axes()
-    scale, turn = cloud.scale, axes.T.astype(np.float32)
-    matrix = np.ones((len(turn) + 1, cloud.examples), np.float32)
+    scale, turn = cloud.scale, axes.astype(np.float32)
+    matrix = np.ones((cloud.examples, turn.shape[1] + 1), np.float32)
     for at in range(0, cloud.examples, 1024):
-        matrix[:-1, at : at + 1024] = turn @ (scale * cloud.centred[at : at + 1024]).astype(np.float32).T
-    return Design(matrix.T), scale * axes
+        rows = cloud.centred[at : at + 1024]
+        matrix[at : at + 1024, :-1] = np.multiply(rows, scale, np.empty(rows.shape, np.float32)) @ turn
+    return Design(matrix), scale * axes
 
 
 def held_out(groups: np.ndarray, seed: int) -> np.ndarray:
@@ -60,9 +66,9 @@ def first_guess(design: Design, loss: Loss) -> int:
     Ridge regression on the targets has a closed-form cross-validation error (GCV) for every strength. Its
     best one finds signal even in directions of tiny variance, which a search from the top would stop short of.
     """
-    count, columns, wanted = design.examples, design.matrix[:, :-1], loss.wanted
-    variance = np.einsum("ij,ij->j", columns, columns, dtype=float) / count
-    explained = (((wanted @ columns).astype(float) / count) ** 2).sum(0) / variance
+    count, wanted = design.examples, loss.wanted
+    variance = design.variance[:-1].astype(float)
+    explained = (design.gradient(wanted)[:, :-1] ** 2).sum(0) / variance
     total = wanted.var(1, dtype=float).sum()
     share = variance / (variance + STRENGTHS[:, None] / loss.curvature)
     error = np.maximum(total - (explained * share * (2 - share)).sum(1), 1e-4 * total)
@@ -70,12 +76,12 @@ def first_guess(design: Design, loss: Loss) -> int:
     return int(np.argmax(score <= 1.01 * score.min()))
 
 
-def descend(loss: Callable[[int], float], start: int) -> int:
-    """Walk along `STRENGTHS` from `start` for as long as the held-out `loss` falls by more than 0.001."""
-    best, least = start, loss(start)
+def descend(better: Callable[[int, int], bool], start: int) -> int:
+    """Walk along `STRENGTHS` from `start` for as long as the next is `better` than the last."""
+    best = start
     for step in (1, -1):
-        while 0 <= best + step < len(STRENGTHS) and (value := loss(best + step)) < least - 1e-3:
-            best, least = best + step, value
+        while 0 <= best + step < len(STRENGTHS) and better(best + step, best):
+            best += step
         if best != start:
             break
     return best
@@ -89,10 +95,19 @@ def _tune(design: Design, loss: Loss, held: np.ndarray, start: np.ndarray) -> tu
     fitting, checking = (design.on(~held), loss.on(~held)), (design.on(held), loss.on(held))
     solved: dict[int, np.ndarray] = {}
 
-    def held_out_loss(index: int) -> float:
-        nearest = solved.get(index - 1, solved.get(index + 1, start))
-        solved[index] = minimise(*fitting, STRENGTHS[index], nearest, SEARCH_TOLERANCE)[0]
+    @cache
+    def held_out_loss(index: int, tolerance: float) -> float:
+        nearest = next((solved[at] for at in (index, index - 1, index + 1) if at in solved), start)
+        solved[index] = minimise(*fitting, STRENGTHS[index], nearest, tolerance)[0]
         return checking[1].held_out_loss(checking[0].logits(solved[index]))
 
-    best = descend(held_out_loss, guess)
+    def better(new: int, old: int) -> bool:
+        """In a large problem, rough fits decide all but the close calls."""
+        for tolerance in [ROUGH_TOLERANCE] * (design.matrix.size > _LARGE) + [SEARCH_TOLERANCE]:
+            margin = held_out_loss(old, tolerance) - held_out_loss(new, tolerance) - WORTHWHILE
+            if abs(margin) > _CLOSE * max(held_out_loss(old, tolerance), 1):
+                break
+        return margin > 0
+
+    best = descend(better, guess)
     return float(STRENGTHS[best]), solved[best]

@@ -6,6 +6,7 @@ from scipy.optimize import minimize_scalar
 from pentimento.linear.solver import Design, Operator
 
 _EXACT_SIZE = 120  # How many weights get their exact Hessian in the preconditioner.
+_SAMPLE = 1280  # From how many examples, at most.
 
 
 class Softmax:
@@ -77,12 +78,11 @@ class Softmax:
 
 def _inverse_block(design: Design, p: np.ndarray, penalty: np.ndarray, curvature: float) -> np.ndarray:
     """The inverse Hessian of the last `len(penalty)` columns' weights, given probabilities `p`."""
+    step = 1 + p.shape[1] // _SAMPLE
+    p, x = np.ascontiguousarray(p[:, ::step]), np.ascontiguousarray(design.matrix[::step, -len(penalty) :].T)
     (classes, count), exact = p.shape, len(penalty)
-    x = design.matrix[:, -exact:].T
-    sums = np.zeros((classes * exact, classes * exact))
-    for at in range(0, count, 8192):
-        px = (p[:, None, at : at + 8192] * x[:, at : at + 8192]).reshape(len(sums), -1)
-        sums += px @ px.T
+    px = (p[:, None] * x).reshape(classes * exact, -1)
+    sums = (px @ px.T).astype(float)
     block, own = -sums.reshape(classes, exact, classes, exact) / count, np.arange(classes)
     block[own, :, own] -= block.sum(2)  # p sums to one, so diag(p) is the row sums of ppᵀ.
     # Stiffen the direction common to all classes, which is flat, and damp the rest a little.

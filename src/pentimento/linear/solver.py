@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 Operator = Callable[[np.ndarray], np.ndarray]
 
 _MEMORY = 12
+_SMALL_PRODUCT = 750_000  # Multiplications.
 _MAX_ITERATIONS = 2000
 
 
@@ -40,7 +42,7 @@ class Loss(Protocol):
 
 
 class Design:
-    """Features as the solver wants them: `matrix` is (examples, columns) in float32, best in Fortran order.
+    """Features as the solver wants them: `matrix` is (examples, columns) in float32.
 
     Its columns are nearly uncorrelated and of rising `variance`, and the last is all ones. The Hessian then has
     a cheap approximation, and starting L-BFGS from that takes the features' conditioning out of the problem.
@@ -49,19 +51,36 @@ class Design:
     def __init__(self, matrix: np.ndarray) -> None:
         self.matrix = matrix
         self.examples, self.columns = matrix.shape
-        self.variance = np.einsum("ij,ij->j", matrix, matrix) / self.examples
+
+    @cached_property
+    def variance(self) -> np.ndarray:
+        """Each column's mean square."""
+        return np.einsum("ij,ij->j", self.matrix, self.matrix) / self.examples
 
     def on(self, rows: np.ndarray) -> "Design":
         """The examples that a mask selects."""
-        return Design(self.matrix.T.compress(rows, axis=1).T)
+        return Design(self.matrix.compress(rows, axis=0))
 
     def logits(self, weights: np.ndarray) -> np.ndarray:
         """(outputs, examples) under `weights` of shape (outputs, columns)."""
-        return weights.astype(np.float32) @ self.matrix.T
+        turned, (blocks, rest) = weights.T.astype(np.float32, order="C"), self._blocks(len(weights))
+        return np.ascontiguousarray(np.concatenate([(blocks @ turned).reshape(-1, len(weights)), rest @ turned]).T)
 
     def gradient(self, residual: np.ndarray) -> np.ndarray:
         """The derivative of the mean loss in the weights."""
-        return (self.matrix.T @ residual.T).T.astype(float, order="C") / self.examples
+        blocks, rest = self._blocks(len(residual))
+        whole = self.examples - len(rest)
+        parts = residual[:, :whole].reshape(len(residual), *blocks.shape[:2]).swapaxes(0, 1) @ blocks
+        return (parts.sum(0, dtype=float) + residual[:, whole:] @ rest) / self.examples
+
+    def _blocks(self, outputs: int) -> tuple[np.ndarray, np.ndarray]:
+        """The examples in blocks, and those left over. With few outputs, BLAS spends most of a large product on
+        copying the features, which it skips for small ones.
+        """
+        size = _SMALL_PRODUCT // (outputs * self.columns)
+        size = size if size >= 64 else self.examples + 1
+        count = self.examples // size
+        return self.matrix[: count * size].reshape(count, size, self.columns), self.matrix[count * size :]
 
 
 class _Point(NamedTuple):
@@ -83,7 +102,7 @@ def minimise(
     gradient = problem.gradient(point)
     history: deque[tuple[np.ndarray, np.ndarray, float]] = deque(maxlen=_MEMORY)
     for iteration in range(_MAX_ITERATIONS):
-        if iteration in (0, 3) or iteration % 20 == 10:
+        if iteration == 0 or (iteration == 3 and not start.any()) or iteration % 20 == 19:
             precondition = loss.preconditioner(design, point.residual, problem.penalty)
         direction = -_inverse_hessian_times(gradient, history, precondition)
         slope = float(np.vdot(gradient, direction))

@@ -42,11 +42,10 @@ class Drift:
     def turned(self, rows: np.ndarray, units: np.ndarray) -> np.ndarray:
         """`rows` · A, from the columns `units` to those that are reached."""
         reached, staying = self.reached(units), units < len(self.after_mean)
-        turned = widened(self.gain * rows[:, staying], units[staying], reached)
         _, own, known = np.intersect1d(units, self.sources, return_indices=True)
-        change = reduce(np.matmul, self.factors[1:], rows[:, own] @ self.factors[0][known])
-        turned[:, reached.searchsorted(self.targets)] += change
-        return turned
+        change = reduce(np.matmul, self.factors[1:], rows.take(own, axis=1) @ self.factors[0][known])
+        unmoved = widened(self.gain * rows.compress(staying, axis=1), units[staying], reached)
+        return unmoved + widened(change, self.targets, reached)
 
     def __call__(self, features: np.ndarray) -> np.ndarray:
         """Where (examples, units) are expected to be after the phase."""
@@ -58,6 +57,8 @@ class Drift:
 
 def widened(rows: np.ndarray, columns: np.ndarray, wider: np.ndarray) -> np.ndarray:
     """Values for some sorted `columns`, with zeros for the others among `wider`."""
+    if len(columns) == len(wider):
+        return rows
     whole = np.zeros((len(rows), len(wider)))
     whole[:, wider.searchsorted(columns)] = rows
     return whole
@@ -150,7 +151,7 @@ def _current_weights(current: Current, doubt: float) -> np.ndarray:
     cloud = Cloud(current.after)
     if len(classes) < 2 or not cloud.alive.size:
         return even
-    features = cloud.centred @ cloud.principal_axes() if cloud.wide else cloud.centred
+    features = cloud.coordinates() if cloud.wide else cloud.centred
     means, covariance = class_statistics(features, index)
     evidence = (features * discriminant(means, padded(covariance, 1.0, len(cloud.alive)))[0][index]).sum(1)
     return 2 * expit(-doubt * (evidence - evidence.mean()) / (evidence.std() or 1.0))

@@ -52,21 +52,22 @@ class Region:
     @cached_property
     def _is_affine(self) -> bool:
         """Whether a map from one side of the current data does about as well on the other as on its own kind."""
-        cloud, after = self._cloud, self._current.after.astype(float)
-        if cloud.examples < 4 * len(cloud.spectrum[0]):
-            return self._error(np.arange(cloud.examples) % 10 > 0, after) < 1e-8 * after.var(0).sum()
-        position = cloud.centred @ cloud.principal_axes()[:, -1]
-        mixed = self._error(np.argsort(np.argsort(position)) % 2 == 0, after)
-        far = max(self._error(side * (position - np.median(position)) > 0, after) for side in (1, -1))
-        return far < _STRAIGHT * mixed + 1e-8 * after.var(0).sum()
+        before, after = self._cloud.coordinates(), Cloud(self._current.after).coordinates()
+        exact = 1e-8 * after.var(0).sum()
+        if len(before) < 4 * before.shape[1]:  # Half of these would not fix a map.
+            return _error(before, after, np.arange(len(before)) % 10 > 0) <= exact
+        position = before[:, -1]
+        mixed = _error(before, after, np.argsort(np.argsort(position)) % 2 == 0)
+        far = max(_error(before, after, side * (position - np.median(position)) > 0) for side in (1, -1))
+        return far <= _STRAIGHT * mixed + exact
 
-    def _error(self, fitted: np.ndarray, after: np.ndarray) -> float:
-        """The mean squared error on the other examples, of a map that is fitted to these."""
-        before = self._cloud.centred
-        if not fitted.any() or fitted.all():
-            return np.inf
-        missed = fit_ridge(Cloud(before[fitted]), after[fitted], 1e-10).logits(before[~fitted]) - after[~fitted]
-        return float(np.vdot(missed, missed) / len(missed))
+
+def _error(before: np.ndarray, after: np.ndarray, fitted: np.ndarray) -> float:
+    """The mean squared error on the other examples, of a map that is fitted to these."""
+    if not fitted.any() or fitted.all() or not after.size:
+        return np.inf if after.size else 0.0
+    missed = fit_ridge(Cloud(before[fitted]), after[fitted], 1e-10).logits(before[~fitted]) - after[~fitted]
+    return float(np.vdot(missed, missed) / len(missed))
 
 
 def trust(reach: float, stored: int, exclusive: bool, tuning: Tuning) -> float:

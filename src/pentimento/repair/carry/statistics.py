@@ -6,6 +6,7 @@ import numpy as np
 
 from pentimento.core.errors import InputError
 from pentimento.linear.cloud import varying
+from pentimento.linear.forms import unit_rows
 from pentimento.linear.gaussian import class_means
 from pentimento.linear.outliers import calm
 from pentimento.linear.readout import Readout, resized
@@ -89,7 +90,7 @@ class Statistics(NamedTuple):
     def after(self, drift: Drift, region: Region, tuning: Tuning) -> "Statistics":
         """The statistics one phase later."""
         covariance, plain, columns = self.covariance, is_plain(self.columns), drift.reached(self.columns)
-        within = covariance.mapped(lambda rows: rows[:, plain])
+        within = covariance.mapped(lambda rows: rows.compress(plain, axis=1))
         reach = region.reach(self.means[:, ::2], self.shares, self.columns[plain] // 2, within)
         residual = drift.residual.mapped(lambda rows: widened(rows, drift.targets, columns))
         carried = covariance.mapped(lambda rows: drift.turned(rows, self.columns))
@@ -107,13 +108,13 @@ class Statistics(NamedTuple):
         units, cross, within = (
             self.columns[plain] // 2,
             self.cross[plain],
-            self.covariance.mapped(lambda rows: rows[:, plain]),
+            self.covariance.mapped(lambda rows: rows.compress(plain, axis=1)),
         )
         basis = None
         if within.factored:  # Every head that can be built lies in the span of these, which may be small.
             given = [means, self.head.weight[:used], *([] if stored is None else [stored.features])]
             spanning = np.concatenate([within.values, cross.T[:used], *(each[:, units] for each in given)])
-            basis = np.linalg.qr(spanning.T)[0] if len(spanning) < len(units) else None
+            basis = _span(spanning) if len(spanning) < len(units) else None
         inside = (lambda rows: rows) if basis is None else (lambda rows: rows @ basis)
         return Belief(
             objective=objective,
@@ -129,6 +130,14 @@ class Statistics(NamedTuple):
             stored=None if stored is None else Examples(*stored, self.stored_logits),
             unused=Unused(self.head.ordered(self.classes[used:]), inside(cross.T[used:]).T, self.logit_mean[used:]),
         )
+
+
+def _span(rows: np.ndarray) -> np.ndarray:
+    """Orthonormal columns that span the rows."""
+    rows = unit_rows(rows)
+    values, vectors = np.linalg.eigh(rows @ rows.T)
+    kept = values > 1e-10 * values[-1]
+    return rows.T @ (vectors[:, kept] / np.sqrt(values[kept]))
 
 
 def _standard_head(onset: Onset, kept: np.ndarray) -> tuple[Readout, np.ndarray, np.ndarray]:
