@@ -18,6 +18,7 @@ import torch
 from sklearn.datasets import load_digits
 from torch import nn
 
+import pentimento
 from pentimento.core.files import atomic
 from pentimento.repair.budget import Budget
 from pentimento.repair.carry import Carry

@@ -7,7 +7,14 @@ import pytest
 import torch
 from objective_examples import EXAMPLES
 from safetensors.torch import load_file
-from transformers import BertConfig, BertForSequenceClassification
+from transformers import (
+    BertConfig,
+    BertForSequenceClassification,
+    GPT2Config,
+    GPT2LMHeadModel,
+    ViTConfig,
+    ViTForImageClassification,
+)
 
 import pentimento
 
@@ -72,3 +79,21 @@ def test_a_fine_tuned_encoder_is_diagnosed_and_repaired(objective, tmp_path):
     after.classifier.load_state_dict({part: head[f"old task.{part}"] for part in ("weight", "bias")})
     assert own_score(objective, after, test) == pytest.approx(result["repaired"].sel(exemplars=0).item(), abs=0.005)
     assert own_score(objective, after, test) > scores[0] - 0.15
+
+
+@pytest.mark.parametrize(("kind", "shard"), [("tied", "1GB"), ("tied", "2KB"), ("renamed", "1GB")])
+def test_what_save_pretrained_wrote_gives_the_models_result(kind, shard, tmp_path):
+    torch.manual_seed(0)
+    small = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    if kind == "tied":
+        model, inputs = GPT2LMHeadModel(GPT2Config(vocab_size=12, **small)), {"input_ids": torch.randint(12, (64, 6))}
+    else:
+        model = ViTForImageClassification(ViTConfig(image_size=8, patch_size=4, intermediate_size=8, **small))
+        inputs = {"pixel_values": torch.randn(64, 3, 8, 8)}
+    data, after = [inputs | {"labels": torch.arange(64) % 2}], copy.deepcopy(model)
+    for parameter in after.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    after.save_pretrained(tmp_path, max_shard_size=shard)
+    saved, held = (pentimento.diagnose_finetuning(model, each, data, data) for each in (tmp_path, after))
+    np.testing.assert_allclose(saved["cka"], held["cka"])
+    assert saved["cka"].min() < 0.99

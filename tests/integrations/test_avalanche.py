@@ -1,6 +1,7 @@
 import pickle
 import runpy
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -208,3 +209,13 @@ def test_the_manuals_fragment(tmp_path, monkeypatch):
     given |= {"benchmark": benchmark(task_labels=False), "Replay": Replay, "pentimento": pentimento}
     result = run_fragment("docs/integrations.md", "RecorderPlugin", **given)["result"]
     assert result.onset.values.ravel().tolist() == [1, 2, 3]
+
+
+def test_only_rank_zero_writes(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "pentimento.integrations.avalanche.distributed",
+        SimpleNamespace(is_available=lambda: True, is_initialized=lambda: True, get_rank=lambda: 1),
+    )
+    streams = benchmark(task_labels=False)
+    build(Naive, mlp, [RecorderPlugin(tmp_path / "run", streams.test_stream)]).train(streams.train_stream)
+    assert not (tmp_path / "run").exists()

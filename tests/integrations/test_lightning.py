@@ -6,7 +6,8 @@ import lightning
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import LearningRateFinder, ModelCheckpoint
+from lightning.pytorch.tuner import Tuner
 from manual import run_fragment
 from recorded import arrays_in
 from sklearn.metrics import r2_score
@@ -48,7 +49,7 @@ def data(name, shuffle=False):
     return DataLoader(TensorDataset(inputs[:120], labels[:120]), 20, shuffle), (inputs[120:], labels[120:])
 
 
-def trainer(callbacks, folder=None):
+def trainer(callbacks, folder=None, **options):
     saving = [ModelCheckpoint(folder, save_last=True)] if folder else []
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     return lightning.Trainer(
@@ -56,7 +57,7 @@ def trainer(callbacks, folder=None):
         accelerator="cpu",
         callbacks=callbacks + saving,
         enable_checkpointing=bool(folder),
-        **quiet,
+        **quiet | options,
     )
 
 
@@ -185,3 +186,52 @@ def test_the_manuals_fragment(tmp_path, monkeypatch):
     result = pentimento.diagnose("runs/mine", repair=False)
     assert result.onset.values.ravel().tolist() == [1, 2, 3]
     assert result.live.sel(task="a", phase=1) > 0.6
+
+
+class Hooked(Model):
+    """Inputs come raw, and are normalised on the device. Noise is added only in training."""
+
+    def on_before_batch_transfer(self, batch, index):
+        return batch[0] - 100, batch[1]
+
+    def on_after_batch_transfer(self, batch, index):
+        return batch[0] / 10 + self.trainer.training * torch.randn_like(batch[0]) / 10, batch[1]
+
+
+@pytest.mark.parametrize("precision", ["32-true", "64-true", "bf16-mixed", "bf16-true"])
+def test_live_is_what_the_trainer_would_predict(precision, tmp_path):
+    class Predicting(Hooked):
+        def predict_step(self, batch, index):
+            return self(batch[0]).argmax(1) == batch[1]
+
+    model, callback = Predicting(), RecorderCallback(tmp_path, layers="body")
+    train, test = (DataLoader(TensorDataset(10 * data(name)[1][0] + 100, data(name)[1][1]), 20) for name in "aa")
+    for name in "ab":
+        model.task = name
+        callback.set_task(
+            name, train, test, head=model.heads[name], forward=lambda x, at=name: model.heads[at](model.body(x))
+        )
+        (fitting := trainer([callback], precision=precision)).fit(model, train)
+    model.task = "a"
+    right = torch.cat(fitting.predict(model, test)).double().mean().item()
+    result = pentimento.diagnose(tmp_path, repair=False).sel(task="a", phase=2)
+    assert (result["live"].item(), result["stand_in"].item()) == (right, 0)
+    assert result["continual"].item() == pytest.approx(right, abs=0.03)
+
+
+@pytest.mark.parametrize("how", ["callback", "tuner"])
+def test_the_rate_finder_is_no_part_of_the_record(how, tmp_path):
+    model, callback = Model(), RecorderCallback(tmp_path / "run", layers="body")
+    model.lr, short = 0.1, {"max_lr": 0.1, "early_stop_threshold": None}
+    for name in "ab":
+        model.task, (train, test) = name, data(name)
+        callback.set_task(name, train, test, head=model.heads[name])
+        finder = [LearningRateFinder(num_training_steps=5, **short)] * (how == "callback")
+        fitting = trainer([callback, *finder], default_root_dir=tmp_path)
+        if how == "tuner":
+            Tuner(fitting).lr_find(model, train, num_training=5, **short)
+        fitting.fit(model, train)
+    assert pentimento.diagnose(callback.path, repair=False)["onset"].values.tolist() == [[1, 2]]
+    np.testing.assert_allclose(
+        arrays_in(callback.path, "body")["b/2/test"], model.eval().body(test[0]).detach(), atol=1e-5
+    )

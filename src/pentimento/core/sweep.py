@@ -19,7 +19,8 @@ from pentimento.core.workers import Failure, run_jobs
 
 FORMAT_VERSION = 1
 REVISION = "0.1.0"
-"""Part of every cell's key: the last release that changed what a cell computes. Other upgrades keep stored cells."""
+"""Part of every cell's key: the last release that changed what a cell computes. Other upgrades keep stored cells.
+Where only one function has changed, it gets an attribute `revision` in place of this."""
 
 
 class SweepError(RuntimeError):
@@ -94,7 +95,7 @@ def _paths(
         name: [array.dtype.str, array.shape, hashlib.sha256(array.tobytes()).hexdigest()]
         for name, array in arrays.items()
     }
-    common = [function.__module__, function.__qualname__, REVISION, contents]
+    common = [function.__module__, function.__qualname__, getattr(function, "revision", REVISION), contents]
     keys = (hashlib.sha256(_json([*common, dict(settings)]).encode()).hexdigest() for settings in cells)
     return [store / f"{function.__name__.strip('_<>')}-{key[:24]}.nc" for key in keys]
 

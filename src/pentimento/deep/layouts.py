@@ -67,9 +67,12 @@ def units_axis(
         finally:
             parameter[0] = kept
         focus = sorted((_focus(change, axis), axis) for axis in axes)
-        if focus and focus[-1][0] > max(0.3, *(3 * each for each, _ in focus[:-1]), 0):
+        if focus and focus[-1][0] > 0.3 + max((each for each, _ in focus[:-1]), default=0):
             return focus[-1][1]
-    return axis_of_size(value, examples, [len(parameter) for parameter in units[:1]])
+    sizes = [len(parameter) for parameter in units[:1]]
+    if earlier and isinstance(last := earlier[-1], nn.RNNBase):  # Its parameters hold several gates.
+        sizes = [(last.proj_size or last.hidden_size) * (1 + last.bidirectional)]
+    return axis_of_size(value, examples, sizes)
 
 
 def axis_of_size(value: torch.Tensor, examples: int, sizes: Sequence[int]) -> int | None:
@@ -82,11 +85,13 @@ def _unit_parameters(modules: Sequence[nn.Module]) -> Iterator[torch.Tensor]:
     """Of each module, latest first, a view of one parameter whose first axis is its units."""
     for module in reversed(modules):
         parameters = [each.data for each in module.parameters() if each.ndim]
-        if vectors := [each for each in parameters if each.ndim == 1]:
+        if isinstance(module, nn.RNNBase) and not module.bias:
+            yield [each.data for name, each in module.named_parameters() if "weight_ih" in name][-1]
+        elif vectors := [each for each in parameters if each.ndim == 1]:
             yield vectors[-1]
         elif parameters:
             rows_are_units = hasattr(module, "out_features") or hasattr(module, "out_channels")
-            yield parameters[-1] if rows_are_units or isinstance(module, nn.RNNBase) else parameters[-1].movedim(-1, 0)
+            yield parameters[-1] if rows_are_units else parameters[-1].movedim(-1, 0)
 
 
 def _focus(change: torch.Tensor, axis: int) -> float:

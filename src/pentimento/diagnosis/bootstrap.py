@@ -89,11 +89,11 @@ def _add_unseen_examples(
 ) -> None:
     """Resamples of a small test set vary too little, and not at all where two readouts happen to agree on it.
 
-    So they are spread as Student's distribution is, and each readout gets the doubt of one more example.
+    So they are spread as Student's distribution is, and each readout gets the doubt of half an example more.
     """
     sizes = np.bincount(objective.strata(targets))
     stretch = student_factor(max(len(targets) - 1, 1)) / student_factor(np.inf) * np.sqrt(1 + 1 / sizes.min())
-    one_example, doubts = np.sqrt(np.mean(1.0 / sizes**2)) / len(sizes), {}
+    doubt, doubts = np.sqrt(np.mean(0.5 / sizes**2)) / len(sizes), {}
     onset = next(phase for curve, phase in draws if curve == "floor")
     for (curve, phase), values in draws.items():
         same_head = curve.startswith("live") or (curve, phase) == ("procrustes", onset)
@@ -102,7 +102,7 @@ def _add_unseen_examples(
         else:
             readout = curve, phase
         if readout not in doubts:
-            doubts[readout] = one_example * rng.normal(size=len(values))
+            doubts[readout] = doubt * rng.normal(size=len(values))
         values += (stretch - 1) * (values - values.mean()) + doubts[readout]
 
 

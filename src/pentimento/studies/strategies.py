@@ -96,3 +96,6 @@ def strategy_run(folder: Path, costs: dict[str, float]) -> xr.Dataset:
             "repair_seconds": seconds,
         }
     )
+
+
+vars(strategy_run)["revision"] = "repair that judges itself"

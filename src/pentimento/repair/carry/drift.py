@@ -134,8 +134,9 @@ def _volume(*sides: _Side) -> np.ndarray:
     """A factor for each column, which turns down those far louder than the rest. They would set the penalty alone."""
     volume = np.ones(max(len(side.mean) for side in sides))
     for side in sides:
-        own = quietened(np.sqrt(np.einsum("ij,ij->j", side.values, side.values)))
-        volume[side.columns] = np.minimum(volume[side.columns], own)
+        sizes = np.sqrt(np.einsum("ij,ij->j", side.values, side.values))
+        for kind in (is_plain(side.columns), ~is_plain(side.columns)):
+            volume[side.columns[kind]] = np.minimum(volume[side.columns[kind]], quietened(sizes[kind]))
     return volume
 
 

@@ -41,7 +41,7 @@ class Tuning:
     distrusted: float = 0.05
     shrinkage: float = 0.25
     spread: float = 0.7
-    old_head_share: float = 0.15
+    old_head_share: float = 0.3
     temperature: float = 0.6
     prior_variance: float = 1.3
     metric_padding: float = 5.0
