@@ -3,22 +3,31 @@
 from functools import cached_property
 
 import numpy as np
+from scipy.linalg import lapack
+
+_MANY = 500_000
 
 
 class Cloud:
-    """Features of shape (examples, units), centred in float64 and without the units that never vary.
+    """Features of shape (examples, units), centred and without the units that never vary.
 
-    `centred` has one column for each index in `alive`.
+    `centred` has one column for each index in `alive`. It is in float64, unless there are many features in float32
+    and no unit is nearly a sum of others, so that the cheaper products lose nothing that matters.
     """
 
     def __init__(self, features: np.ndarray) -> None:
         features = np.asarray(features)
         self.examples, self.units = features.shape
         self.alive = np.flatnonzero(varying(features))
-        self.centred = features.take(self.alive, axis=1).astype(float, copy=False)
+        living = features.take(self.alive, axis=1)
         self.mean = features[0].astype(float)
-        self.mean[self.alive] = self.centred.mean(0)
-        self.centred -= self.mean[self.alive]
+        self.mean[self.alive] = living.mean(0, dtype=float)
+        if living.dtype == np.float32 and living.size > _MANY and not self.wide:
+            self.centred = living - self.mean[self.alive].astype(np.float32)
+            if _well_conditioned(self.gram):
+                return
+            del self.gram
+        self.centred = living - self.mean[self.alive]
 
     @property
     def wide(self) -> bool:
@@ -28,7 +37,8 @@ class Cloud:
     @cached_property
     def gram(self) -> np.ndarray:
         """XᵀX, or XXᵀ if that is smaller. Both have the same non-zero eigenvalues."""
-        return self.centred @ self.centred.T if self.wide else self.centred.T @ self.centred
+        with np.errstate(over="ignore"):
+            return (self.centred @ self.centred.T if self.wide else self.centred.T @ self.centred).astype(float)
 
     @property
     def norm(self) -> float:
@@ -61,6 +71,14 @@ class Cloud:
         whole = np.zeros((len(weight), self.units))
         whole[:, self.alive] = weight
         return whole, bias - whole @ self.mean
+
+
+def _well_conditioned(gram: np.ndarray) -> bool:
+    """Whether every direction of the units' correlations has a variance far above single precision."""
+    if not (np.isfinite(gram).all() and gram.diagonal().min() > 1e-20):
+        return False
+    sizes = np.sqrt(gram.diagonal())
+    return lapack.dpotrf(gram / np.outer(sizes, sizes) - 1e-3 * np.eye(len(gram)))[1] == 0
 
 
 def varying(table: np.ndarray) -> np.ndarray:

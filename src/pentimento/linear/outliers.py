@@ -52,7 +52,7 @@ def loud_directions(cloud: Cloud, groups: np.ndarray) -> Loud:
     if not gaps.any():
         return Loud(axes[:, :0], 0.0)
     top = axes[:, : np.flatnonzero(gaps)[-1] + 1]
-    scores, sizes = cloud.centred @ top, np.unique(groups, return_counts=True)[1]
+    scores, sizes = cloud.centred @ top.astype(cloud.centred.dtype), np.unique(groups, return_counts=True)[1]
     told = sizes @ class_means(scores, groups) ** 2 / (scores**2).sum(0)
     loud = np.flatnonzero(told < 0.1 + 2 * len(sizes) / cloud.examples)
     return Loud(top[:, loud], float(variances[loud].max(initial=0) / np.delete(variances, loud).max()))
