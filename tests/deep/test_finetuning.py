@@ -89,3 +89,16 @@ def test_a_new_head_that_is_worse_is_not_saved():
     assert (result["saved_head"], result["saved"]) == ("live", result["live"].sel(phase=1).max())
     np.testing.assert_array_equal(result["weight"][0], BEFORE[3].weight.detach())
     assert "The new head of 'old task' did no better" in result.warnings
+
+
+def test_an_early_layer_that_knows_nothing_is_no_cause_for_warning():
+    class Product(nn.Linear):
+        def forward(self, x):
+            return super().forward(x * x[:, 1:2])
+
+    model = nn.Sequential(nn.Linear(6, 6), Product(6, 6), nn.Linear(6, 2))
+    model.load_state_dict(nn.Sequential(BEFORE[0], BEFORE[1], BEFORE[3]).state_dict())
+    train, test = ((x, model(x).argmax(1)) for x, _ in (TRAIN, TEST))
+    result = diagnose_finetuning(model, copy.deepcopy(model), train, test, head="2")
+    assert result["diagnostic"].sel(layer="0").max() < 0.6
+    assert "constant answer" not in result.warnings

@@ -17,6 +17,9 @@ from pentimento.deep.state import observing
 
 Pool = str | Callable[[torch.Tensor], torch.Tensor]
 
+Known = dict[tuple[str, object], Layout | None]
+"""The axes of each layer for each kind of input, or None where they are unclear."""
+
 OUTPUT = "output"
 """The layer name that stands for whatever the model returns."""
 
@@ -59,7 +62,7 @@ class Tap:
             raise InputError("Name at least one layer.")
         for layer in self.layers:
             self._module(layer)
-        self._layouts: dict[object, dict[str, Layout]] = {}
+        self.known: Known = {}
 
     def call(self, forward: Forward | None) -> Call:
         """The way to run the model."""
@@ -153,16 +156,16 @@ class Tap:
         """The axes of each layer for which they are clear. The model is tested once for each kind of input."""
         if callable(self.pool):
             return {}
-        if (kind := tuple((key, value.ndim) for key, value in inputs.items())) not in self._layouts:
+        kind = tuple(sorted((key, value.ndim) for key, value in inputs.items()))
+        if untested := [layer for layer in self.layers if (layer, kind) not in self.known]:
             batches = [self.small(inputs, call, count) for count in (2, 3)]
             fewer, more = (self.raw(batch, call) for batch in batches)
-            found = self._layouts[kind] = {}
-            for layer in fewer.values.keys() & more.values.keys():
+            for layer in (each for each in untested if each in fewer.values and each in more.values):
                 shapes = [each.values[layer].shape for each in (fewer, more)]
                 examples = examples_axis(shapes, [count_of(batch) for batch in batches])
-                if examples is not None and (units := self._units(layer, examples, more, batches[1], call)) is not None:
-                    found[layer] = Layout(examples, units)
-        return self._layouts[kind]
+                units = None if examples is None else self._units(layer, examples, more, batches[1], call)
+                self.known[layer, kind] = None if examples is None or units is None else Layout(examples, units)
+        return {layer: layout for layer in self.layers if (layout := self.known.get((layer, kind)))}
 
     def _units(self, layer: str, examples: int, raw: Raw, inputs: Inputs, call: Call) -> int | None:
         value, split = raw.values[layer], raw.ran_before[layer]

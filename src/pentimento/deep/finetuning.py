@@ -13,7 +13,7 @@ from pentimento.core.notices import Code, Notice, notice
 from pentimento.deep.answers import Answers
 from pentimento.deep.calling import Forward, Inputs
 from pentimento.deep.examples import Data, check_limit, check_targets
-from pentimento.deep.features import OUTPUT, Pool, Tap
+from pentimento.deep.features import OUTPUT, Known, Pool, Tap
 from pentimento.deep.frozen import first_batch, freeze, thaw
 from pentimento.deep.heads import Classes, Head, Parts, named_classes, resolve
 from pentimento.deep.layers import default_layers
@@ -67,6 +67,7 @@ class Finetuning:
     def __init__(self, sides: Sequence[Side], objective: Objective, pool: Pool, notices: list[Notice]) -> None:
         self._sides, self._objective, self._pool, self._notices = sides, objective, pool, list(notices)
         self._pools: dict[str, str] = {}
+        self._known: Known = {}  # Both models have the same layers.
 
     def record(
         self, data: Mapping[str, Data], layers: str | Sequence[str] | None, classes: Classes | None, limit: int | None
@@ -95,7 +96,7 @@ class Finetuning:
 
     def _tap(self, side: Side, layers: str | Sequence[str]) -> Tap:
         tap = Tap(side.model, layers, self._pool)
-        tap.pools = self._pools
+        tap.pools, tap.known = self._pools, self._known
         return tap
 
     def _reading(self, side: Side, layers: Sequence[str], batch: Inputs, repool: bool = False) -> Reading:

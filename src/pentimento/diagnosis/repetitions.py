@@ -22,6 +22,8 @@ from pentimento.runs.selection import is_shared, looks_shared, readout_layer, sc
 Repetitions = Sequence[Sequence[Run]]
 """For each repetition of an experiment, its layers."""
 
+_OF_HEADLINE = (Code.HEAD_AT_FLOOR, Code.PROBE_AT_FLOOR, Code.LEAK, Code.OUT_OF_ORDER)  # Early layers may know little.
+
 
 def diagnose_runs(
     runs: Repetitions, objective: Objective, settings: Settings, progress: Progress | None = None
@@ -36,7 +38,13 @@ def diagnose_runs(
     advance = stepper(progress, sum(len(run.tasks) for run in every))
     found = [[diagnose_layer(run, settings, shared, len(runs) == 1, advance) for run in layers] for layers in runs]
 
-    notices = [said for layers in found for layer in layers for said in layer.notices]
+    notices = [
+        said
+        for layers in found
+        for layer, run in zip(layers, runs[0], strict=True)
+        for said in layer.notices
+        if run is main or said.code not in _OF_HEADLINE
+    ]
     if settings.shared_head is None and not main.manifest and looks_shared(main):
         notices.append(notice(Code.LOOKS_SHARED))
     names = [layers[0].name for layers in runs]
