@@ -14,16 +14,25 @@ from safetensors.torch import load_file
 
 import pentimento
 from pentimento.integrations.lightning import RecorderCallback
+from pentimento.runs.sources import open_runs
 from pentimento.training.checkpoint import load_checkpoint
 
 STORED = Path(__file__).parent / "stored"
 
 
-@pytest.mark.parametrize("name", ["features-v1.npz", "run-v1"])
+@pytest.mark.parametrize("name", ["features-v1.npz", "run-v1", "features-v2.npz", "run-v2"])
 def test_runs_open(name):
     """The first task's one feature changes sign, under a head that reads it."""
     result = pentimento.diagnose(STORED / name, repair=False)
     assert result["final_split"].values.tolist() == [[1, 1, 0, 0]]
+
+
+@pytest.mark.parametrize("name", ["features-v2.npz", "run-v2"])
+def test_a_heads_form_and_the_models_own_output_open(name):
+    """The head has no bias. The model negates its logits in the last phase, which undoes the features' change."""
+    result = pentimento.diagnose(STORED / name, repair=False)
+    assert result["head_change"].item() == -1
+    assert open_runs(STORED / name)[0][0].learned[0].form.name == "linear"
 
 
 def test_a_recorded_run_resumes(tmp_path):

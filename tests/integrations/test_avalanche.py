@@ -10,6 +10,7 @@ from avalanche.benchmarks import nc_benchmark
 from avalanche.benchmarks.scenarios import split_online_stream
 from avalanche.evaluation.metrics import accuracy_metrics
 from avalanche.models import PNN, IncrementalClassifier, MTSimpleMLP, SimpleMLP, as_multitask
+from avalanche.models.cosine_layer import CosineIncrementalClassifier
 from avalanche.training import EWC, CWRStar, GDumb, Naive, Replay, StreamingLDA
 from avalanche.training.plugins import EvaluationPlugin
 from manual import run_fragment
@@ -52,6 +53,10 @@ def growing():
     return nn.Sequential(nn.Linear(10, 16), nn.BatchNorm1d(16), nn.ReLU(), IncrementalClassifier(16))
 
 
+def cosine():
+    return nn.Sequential(nn.Linear(10, 16), nn.ReLU(), CosineIncrementalClassifier(16))
+
+
 def build(kind, make_model, plugins, **options):
     torch.manual_seed(0)
     model = make_model()
@@ -91,6 +96,7 @@ CASES = {
     "progressive": (Naive, lambda: PNN(1, 10, 16), TASKS | FROM_ZERO, {}),
     "shared head": (Naive, mlp, CLASSES, {}),
     "shared growing head, replay": (Replay, growing, CLASSES, {"mem_size": 30}),
+    "cosine head": (Replay, cosine, CLASSES, {"mem_size": 30}),
     "head corrected afterwards": (CWRStar, mlp, CLASSES, {"cwr_layer_name": "classifier"}),
     "model replaced": (GDumb, mlp, CLASSES, {"mem_size": 90}),
     "same classes": (Naive, mlp, CLASSES | FROM_ZERO, {}),

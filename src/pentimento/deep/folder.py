@@ -27,6 +27,9 @@ class Claim:
         self._folder, self._resumes, self.firm = folder.resolve(), resumes, False
         self._lock: BaseFileLock | None = None
 
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_lock": None, "firm": False}  # A copy does not have the claim.
+
     def take(self) -> None:
         """Refuse if another recorder has it."""
         if self._lock is not None:

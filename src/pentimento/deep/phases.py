@@ -132,10 +132,11 @@ class Phases:
             self.store.put(layer, key, array)
 
     def _say(self, *notices: Notice) -> None:
-        """Warn now, and again in the diagnosis."""
+        """Warn now, once, and again in the diagnosis."""
         for each in notices:
-            warn(each)
-        self.store.manifest.notices = said_once([*self.store.manifest.notices, *notices])
+            if (said := said_once([*self.store.manifest.notices, each])) != self.store.manifest.notices:
+                warn(each)
+                self.store.manifest.notices = said
 
     def _check_shared(self, name: str, objective: Objective) -> None:
         kinds = {self._arrays[Key.targets(each, "train")].dtype.kind for each in self.tasks}
@@ -187,6 +188,7 @@ class Phases:
             parts = {"weight": reading.linear.weight, "bias": reading.linear.bias, "classes": classes}
             for part, array in parts.items():
                 self._put(Key(name, part, None if phase == task.onset else phase), array, task.head_layers)
+            self._say(*(each for each in reading.notices(name, self.tap.layers) if each.code is Code.HEAD_FINISHED))
             return reading.answers
         if phase != task.onset and not task.own_output:
             return None

@@ -16,6 +16,7 @@ from avalanche.benchmarks.scenarios import DatasetExperience, OnlineCLExperience
 from avalanche.benchmarks.utils import AvalancheDataset
 from avalanche.core import SupervisedPlugin
 from avalanche.models import IncrementalClassifier, MultiHeadClassifier, TrainEvalModel
+from avalanche.models.cosine_layer import CosineIncrementalClassifier
 from avalanche.models.utils import avalanche_forward, is_multi_task_module
 from avalanche.training.templates import SupervisedTemplate
 from avalanche.training.templates.problem_type import SupervisedProblem
@@ -26,7 +27,7 @@ from pentimento.core.files import PathLike
 from pentimento.core.notices import Code, notice, warn
 from pentimento.deep.calling import Forward
 from pentimento.deep.features import OUTPUT, Pool, find_module
-from pentimento.deep.heads import Head
+from pentimento.deep.heads import Head, linear_of
 from pentimento.deep.recorder import Recorder, for_trainer
 from pentimento.deep.state import kept_randomness
 from pentimento.integrations.masked_head import masked_head
@@ -163,19 +164,21 @@ class RecorderPlugin(SupervisedPlugin):
             return None
         if isinstance(strategy.model, TrainEvalModel):
             return "eval_classifier"
-        for kind in (MultiHeadClassifier, IncrementalClassifier, nn.Linear):
+        for kind in (MultiHeadClassifier, IncrementalClassifier, CosineIncrementalClassifier, nn.Linear):
             if names := [name for name, module in strategy.model.named_modules() if isinstance(module, kind)]:
                 return names[-1] or OUTPUT
         return None
 
     def _readout(self, strategy: SupervisedTemplate, number: int) -> Head | None:
-        """The head that scores experience `number` now, or None if it is not linear."""
+        """The head that scores experience `number` now, or None if it is neither linear nor a cosine head."""
         name, arrays = self._classifier(strategy), None
         if name is not None:
             with kept_randomness():
                 inputs = next(iter(_loader(self._test(number).dataset)))[0].to(strategy.device)
             classifier = strategy.model if name == OUTPUT else find_module(strategy.model, name)
             arrays = masked_head(strategy.model, classifier, partial(self._forward(strategy, number), inputs))
+            if arrays is None and _is_cosine(classifier):
+                return classifier
         if arrays is None:
             warn(notice(Code.HEAD_NOT_LINEAR))
             return None
@@ -191,6 +194,14 @@ class RecorderPlugin(SupervisedPlugin):
         if number not in self._tests:
             raise InputError(f"test_stream has no experience {number}, which is being trained.")
         return self._tests[number]
+
+
+def _is_cosine(classifier: nn.Module) -> bool:
+    widths = [each.weight.shape[-1] for each in classifier.modules() if torch.is_tensor(getattr(each, "weight", None))]
+    try:
+        return linear_of(classifier, widths[:1]).form.normalised
+    except InputError:
+        return False
 
 
 def _is_rank_zero() -> bool:
