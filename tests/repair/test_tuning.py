@@ -34,6 +34,7 @@ NEEDS = {
         TEN | {"units": 60, "apart": 5.0, "spectrum": 1.0, "turn": 1.5, "noise": 0.1, "unseen": 0.7},
         0.14,
     ),
+    "output_residual_share": (0, 0, {"units": 60, "spectrum": 1.0, "noise": 0.1, "objective": "regression"}, 0.1),
     "distrusted": (1e9, 20, UNSEEN, 0.08),
     "shrinkage": (1e-9, 1, FEW | RELU | {"units": 60, "apart": 5.0}, 0.1),
     "spread": (1, 1, FEW | TEN | {"apart": 8.0, "threshold": 1.0}, 0.012),

@@ -13,7 +13,7 @@ from pentimento.deep.calling import device_of, tensors_in
 from pentimento.deep.examples import as_array
 from pentimento.deep.features import find_module
 from pentimento.deep.state import observing
-from pentimento.linear.forms import AFFINE, Form, form_with, unit_rows
+from pentimento.linear.forms import AFFINE, Form, form_with
 from pentimento.objectives.base import Objective
 
 Values: TypeAlias = torch.Tensor | ArrayLike
@@ -129,7 +129,8 @@ def _by_calling(head: nn.Module, width: int) -> Linear | None:
     weight, precision = (up - down).T / 2, precision_of(like)
     biased = bool(middle.any()) or any(name.endswith("bias") for name, _ in head.named_parameters())
     for normalised, scaled in ((False, weight / _SIZE), (True, weight)):
-        equal = agree(unit_rows(scaled) * np.linalg.norm(scaled, axis=1).mean(), scaled, precision) and len(scaled) > 1
+        lengths = np.linalg.norm(scaled, axis=1)
+        equal = len(scaled) > 1 and np.ptp(lengths) < 10 * precision * lengths.mean()
         form = form_with(biased=biased, equal_rows=equal and not biased, normalised=normalised)
         found = Linear(scaled.astype(np.float32), middle.astype(np.float32), form)
         if agree(found(trial.numpy()), wanted, precision):

@@ -23,6 +23,8 @@ from pentimento.repair.export import as_saved
 
 Saved = list[tuple[torch.Tensor, torch.Tensor]]
 
+_MASKED = 1e-6  # Below this gain, the model overwrites a logit.
+
 
 class Writable:
     """A task's head, once it is known to read the tap's one layer and to take new weights."""
@@ -53,7 +55,9 @@ class Writable:
             )
         tap.pools |= dict.fromkeys(tap.layers, self._first.pool) if self._first.pool else {}
         self.form = self._first.own.form
-        own, copies = self._first.own, saved(module)
+        own, (_, gain, offset), copies = self._first.own, self._first.finish, saved(module)
+        if not self.form.biased and (np.abs(offset) > 1e-3 * np.abs(gain))[np.abs(gain) > _MASKED].any():
+            raise InputError(f"The model shifts the logits of task '{task}', so repair needs its head to have a bias.")
         try:  # Rows that are moved round by one unit are as long as they were, so every form can hold them.
             self._write(own._replace(weight=np.roll(own.weight, 1, axis=1)), batch)
         finally:
@@ -76,7 +80,7 @@ class Writable:
                 f"An old head takes {own.weight.shape[1]} features, but the layer now has {new.weight.shape[1]}."
             )
         new = as_saved(new.ordered(self.classes), new.weight.shape[1], single_logit=len(columns) < len(self.classes))
-        weight, bias, free = own.weight.astype(float), own.bias.astype(float), np.abs(gain) > 1e-6
+        weight, bias, free = own.weight.astype(float), own.bias.astype(float), np.abs(gain) > _MASKED
         weight[columns[free]] = new.weight[free] / gain[free, None]
         bias[columns[free]] = (new.bias - offset)[free] / gain[free] if self.form.biased else 0
         try:

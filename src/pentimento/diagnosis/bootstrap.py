@@ -117,7 +117,10 @@ def _from_halves(
     groups = objective.groups(targets).numbers
     first, last = (run.both_splits(task, phase) for phase in (task.onset, task.phases[-1]))
     penalties = [found.values["probe_strength", phase] for phase in (task.onset, task.phases[-1])]
-    early, late = (None if np.isnan(each) else 2 * each for each in penalties)  # Of a mean over half as many.
+    # A mean over half as many examples needs twice the penalty. With about as many examples as units, the choice of
+    # the penalty is itself unsteady, so each half makes its own.
+    unsteady = 0.5 < len(targets) / first.train.shape[1] < 2
+    early, late = (None if np.isnan(each) or unsteady else 2 * each for each in penalties)
 
     def scores(rows: np.ndarray) -> dict[tuple[str, bool], float]:
         then, now = (Examples(objective, each.train[rows], targets[rows], groups[rows]) for each in (first, last))

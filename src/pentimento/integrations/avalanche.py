@@ -97,11 +97,14 @@ class RecorderPlugin(SupervisedPlugin):
     def before_train_dataset_adaptation(self, strategy: SupervisedTemplate, *args: object, **kwargs: object) -> None:
         if self._complete or self._current != _origin(strategy.experience).current_experience:
             self._end(strategy)
-        if not is_multi_task_module(strategy.model):
+        unbuilt = any(
+            isinstance(each, CosineIncrementalClassifier) and each.fc is None for each in strategy.model.modules()
+        )
+        if not (unbuilt or is_multi_task_module(strategy.model)):
             self._begin(strategy)
 
     def before_training_exp(self, strategy: SupervisedTemplate, *args: object, **kwargs: object) -> None:
-        self._begin(strategy)  # Only now can a multi-task model run the new task.
+        self._begin(strategy)  # Only now can a multi-task model, or a new cosine head, run the task.
 
     def after_training_exp(self, strategy: SupervisedTemplate, *args: object, **kwargs: object) -> None:
         part, self._parts = strategy.experience, self._parts + 1
@@ -197,7 +200,7 @@ class RecorderPlugin(SupervisedPlugin):
 
 
 def _is_cosine(classifier: nn.Module) -> bool:
-    widths = [each.weight.shape[-1] for each in classifier.modules() if torch.is_tensor(getattr(each, "weight", None))]
+    widths = [each.shape[1] for each in classifier.parameters() if each.ndim == 2]
     try:
         return linear_of(classifier, widths[:1]).form.normalised
     except InputError:

@@ -73,5 +73,5 @@ def _error(before: np.ndarray, after: np.ndarray, fitted: np.ndarray) -> float:
 def trust(reach: float, stored: int, exclusive: bool, tuning: Tuning) -> float:
     """The new head's share in the repair; the old head has the rest. `stored` examples show the drift on the spot."""
     alone = 0.0 if reach > tuning.far else max(min(1.0, tuning.near / reach) ** 2, tuning.least_trust)
-    shown = float(stored > 0) if exclusive else stored / (stored + tuning.enough_stored)
+    shown = float(stored > 0) if exclusive else stored**2 / (stored**2 + tuning.enough_stored**2)
     return alone + (1 - alone) * shown

@@ -94,12 +94,13 @@ class Statistics(NamedTuple):
         reach = region.reach(self.means[:, ::2], self.shares, self.columns[plain] // 2, within)
         residual = drift.residual.mapped(lambda rows: widened(rows, drift.targets, columns))
         carried = covariance.mapped(lambda rows: drift.turned(rows, self.columns))
+        share = tuning.output_residual_share if self.scale.ndim else tuning.residual_share
         return self._replace(
             columns=columns,
             means=drift(self.means),
             cross=drift.turned(self.cross.T, self.columns).T,
             reach=np.maximum(self.reach, reach),
-            **carried.plus(residual, tuning.residual_share).packed(),
+            **carried.plus(residual, share).packed(),
         )
 
     def belief(self, objective: Objective, stored: Stored | None) -> Belief:

@@ -25,6 +25,7 @@ class Tuning:
         metric_padding: Like `shrinkage`, for the covariance that says in which directions they may.
         logit_weight: The weight of their logits at onset, beside that of their labels.
         output_shrinkage: Like `shrinkage`, for rebuilding a head whose rows are not classes.
+        output_residual_share: Like `residual_share`, for such a head. A regression needs more, not to overshoot.
         near, far: Distances of an old task from the current data. Beyond the first, the new head is blended with the
             old. Beyond the second, the old is kept.
         least_trust: The new head's smallest share in such a blend.
@@ -36,18 +37,19 @@ class Tuning:
     doubt: float = 1.5
     stored_weight: float = 0.017
     ridge: float = 3.0
-    residual_share: float = 0.5
+    residual_share: float = 0.2
     trusted: float = 0.005
     distrusted: float = 0.05
     shrinkage: float = 0.25
     spread: float = 0.7
-    old_head_share: float = 0.3
+    old_head_share: float = 0.25
     temperature: float = 0.6
     prior_variance: float = 1.3
     metric_padding: float = 5.0
     logit_weight: float = 0.06
     output_shrinkage: float = 0.001
+    output_residual_share: float = 0.5
     near: float = 3.0
     far: float = 40.0
     least_trust: float = 0.3
-    enough_stored: float = 50.0
+    enough_stored: float = 20.0
