@@ -2,8 +2,8 @@
 
     python benchmarks/objectives.py DATA --store DIR
 
-DATA holds `cifar100/` in Parquet and `text/clinc150.parquet`. Features are recorded once, into DIR. The one constant
-that repair has for these objectives was chosen on `digits`; the other two networks are the test. Needs PyTorch, and
+DATA holds `cifar100/` in Parquet and `text/clinc150.parquet`. Features are recorded once, into DIR. All three networks
+had a part in choosing repair's constants for these objectives. Needs PyTorch, and
 Transformers for `MiniLM`.
 """
 

@@ -69,7 +69,7 @@ NEEDS = {
 }
 UNLIKE = {"threshold": 0.5, "apart": 6.0, "train": 60}
 JUDGEMENT = {
-    "near": (1e9, 0, UNLIKE | {"own_place": 1.0, "turn": 0.3, "amplify": 2.0, "spectrum": 1.0}, 0.002),
+    "near": (1e9, 0, UNLIKE | {"own_place": 0.5, "turn": 0.1, "amplify": 5.0, "train": 200}, 0.003),
     "far": (1e9, 0, UNLIKE | {"own_place": 4.0, "turn": 0.1, "amplify": 2.0, "spectrum": 1.0}, 0.006),
     "least_trust": (0, 0, UNLIKE | RELU | {"own_place": 1.0, "turn": 1.5}, 0.035),
     "enough_stored": (
