@@ -118,10 +118,12 @@ def speed(path: str, tolerance: float, dtype: str, tasks: int | None) -> None:
     names = {task.name for task in chosen}
     subset = {str(key): run.arrays[key] for key in run.arrays if key.task in names} if tasks else path
     pentimento.diagnose(synthetic(2, 20, 4), repair=False)  # Imports are not timed.
-    started = time.process_time()
-    ours = pentimento.diagnose(subset, repair=False).squeeze(["run", "layer"])
-    our_time, peer_time, differences, gaps = time.process_time() - started, 0.0, [], []
-    for task in chosen:
+    our_times, peer_time, differences, gaps = [], 0.0, [], []
+    for number, task in enumerate(chosen):
+        if number % 3 == 0:  # Ours is timed all through the peer's long turn, so that both meet the same machine.
+            started = time.process_time()
+            ours = pentimento.diagnose(subset, repair=False).squeeze(["run", "layer"])
+            our_times.append(time.process_time() - started)
         targets, truth, head = task.targets["train"], task.targets["test"], run.head(task, task.onset)
         for phase in task.phases:
             train, test = run.both_splits(task, phase)
@@ -144,8 +146,10 @@ def speed(path: str, tolerance: float, dtype: str, tasks: int | None) -> None:
                     / objective(own.weight, own.bias, strength, train, targets)
                     - 1
                 )
+    our_time = np.mean(our_times)
     print(f"{len(chosen)} tasks, {len(run.phases)} phases, {train.shape[1]} features, {len(train)} examples")
     print(f"pentimento {our_time:.1f} s, peer {peer_time:.1f} s: {peer_time / our_time:.1f} times faster")
+    print(f"pentimento's time is the mean of {np.round(our_times, 1)}")
     print(f"accuracies differ by {np.mean(differences):.5f} on average and {max(differences):.4f} at most")
     print(f"the peer's objective is above ours by a fraction {np.median(gaps):.1e} (median), {min(gaps):.1e} (least)")
 

@@ -11,7 +11,7 @@ from pentimento import diagnose, realign
 from pentimento.core.results import warnings_of
 from pentimento.diagnosis.layer import diagnose_layer
 from pentimento.diagnosis.settings import Settings
-from pentimento.report.diagnosis_tables import answer
+from pentimento.report.diagnosis_answer import answer
 from pentimento.runs.sources import open_runs
 
 

@@ -14,7 +14,7 @@ from pentimento.core.results import warnings_of
 from pentimento.linear.cloud import Cloud
 from pentimento.linear.ridge import RIDGE_STRENGTHS, fit_ridge
 from pentimento.objectives import OBJECTIVES
-from pentimento.report import diagnosis_tables, repair
+from pentimento.report import diagnosis_answer, repair
 
 REGRESSION, CLASSES = EXAMPLES["regression"], EXAMPLES["classification"]
 
@@ -94,7 +94,7 @@ def test_a_fall_far_below_zero_is_not_made_to_look_like_a_large_share():
     before, after, probe = repair.final(repaired).values()
     assert before < -20
     assert 0.3 < probe < 0.6
-    first = diagnosis_tables.answer(diagnosed)[0]
+    first = diagnosis_answer.answer(diagnosed)[0]
     assert "%" not in first
     assert f"gives a new readout {probe:.3f}, against 0.9" in first
     assert f"closes {after / probe:.0%} of the gap from a constant answer" in repair.answer(repaired)

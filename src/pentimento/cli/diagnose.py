@@ -84,6 +84,7 @@ def show(result: "xr.Dataset", out: Path | None, as_json: bool, page: "Page | No
     """Write and print a diagnosis."""
     from pentimento.core.results import warnings_of
     from pentimento.report import diagnosis_tables as tables
+    from pentimento.report.diagnosis_answer import answer
     from pentimento.report.repair import budget_table
 
     records, main = tables.records(result), tables.headline(result)
@@ -111,7 +112,7 @@ def show(result: "xr.Dataset", out: Path | None, as_json: bool, page: "Page | No
         )
         return
     warn(warnings_of(result))
-    for sentence in tables.answer(result):
+    for sentence in answer(result):
         if not sentence.startswith("Rigid"):  # The table has those figures.
             typer.echo(sentence)
     if "shared_split" in result:

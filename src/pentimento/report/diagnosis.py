@@ -7,6 +7,7 @@ import xarray as xr
 from pentimento.core.terms import terms_of
 from pentimento.report import diagnosis_figures as draw
 from pentimento.report import diagnosis_tables as tables
+from pentimento.report.diagnosis_answer import answer
 from pentimento.report.page import Folded, Page, Plot, Section
 from pentimento.report.repair import next_steps
 
@@ -25,7 +26,7 @@ def page(result: xr.Dataset) -> Page:
         plot = Plot("layers", draw.layers_figure(result), caption)
         sections.append(Section("Layer by layer", [plot, tables.layer_table(result)]))
     sections += [_geometry(result), _tasks(result), _matrix(result), *_reuse(result)]
-    whole = Page.about(result, "What was forgotten, and what was only misplaced", tables.answer(result), sections)
+    whole = Page.about(result, "What was forgotten, and what was only misplaced", answer(result), sections)
     return replace(whole, closing=[next_steps(result)])
 
 
