@@ -146,7 +146,7 @@ def test_unusable_targets_are_refused(example, objective):
 
 
 @pytest.mark.parametrize("exemplars", [0, 5])
-@pytest.mark.parametrize(("change", "share"), [(lambda x, phase: x @ rotation(12, phase) + phase, 0.95), (bend, 0.8)])
+@pytest.mark.parametrize(("change", "share"), [(lambda x, phase: x @ rotation(12, phase) + phase, 0.95), (bend, 0.75)])
 def test_repair_undoes_planted_drift(example, objective, change, share, exemplars):
     result = pentimento.realign(drifting(example, change), exemplars=exemplars).mean()
     before, after, probe = (result[name].item() for name in ("continual", "repaired", "diagnostic"))

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from importlib.metadata import version
 from typing import Any
 
+import h5netcdf
 import pandas as pd
 import xarray as xr
 
@@ -58,7 +59,8 @@ def warnings_of(result: xr.Dataset) -> list[str]:
 def save_result(result: xr.Dataset, path: PathLike) -> None:
     """Write a result as NetCDF, for `load_result` or any other reader. The file appears whole or not at all."""
     content = io.BytesIO()
-    result.to_netcdf(content, engine="h5netcdf")
+    with h5netcdf.File(content, "w", decode_vlen_strings=True) as file:
+        result.dump_to_store(xr.backends.H5NetCDFStore(file, mode="w"))
     write_whole(path, content.getbuffer())
 
 
