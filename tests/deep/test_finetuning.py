@@ -102,3 +102,12 @@ def test_an_early_layer_that_knows_nothing_is_no_cause_for_warning():
     result = diagnose_finetuning(model, copy.deepcopy(model), train, test, head="2")
     assert result["diagnostic"].sel(layer="0").max() < 0.6
     assert "constant answer" not in result.warnings
+
+
+def test_a_pooling_function_is_given_only_the_layers_that_were_asked_for():
+    model = nn.Sequential(nn.Conv1d(6, 6, 1), nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(6, 2))
+    train, test = ((x[..., None].repeat(1, 1, 4), y) for x, y in (TRAIN, TEST))
+    result = diagnose_finetuning(
+        model, copy.deepcopy(model), train, test, head="3", layers="0", pool=lambda value: value.mean(2)
+    )
+    assert (result.readout_layer, result["stand_in"].max()) == ("0", 0)

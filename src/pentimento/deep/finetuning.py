@@ -114,10 +114,9 @@ class Finetuning:
         if side.head is None:
             return names
         own = _name_in(side.model, side.head)
-        others = [f"{own}:input"] * (own is not None) + [OUTPUT] * (asked is None)
-        reading = self._reading(side, [*names, *others], batch)
+        reading = self._reading(side, [*names, OUTPUT] if asked is None else names, batch)
         if not reading.layers and own is not None:
-            reading = self._reading(side, others[:1], batch, repool=True)
+            reading = self._reading(side, [f"{own}:input"], batch, repool=True)
             self._pools = dict.fromkeys(reading.layers, reading.pool) if reading.pool else {}
         read = ([each for each in reading.layers if each in names] or reading.layers or names)[-1]
         self._notices += reading.notices(TASK, names)
