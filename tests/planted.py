@@ -1,5 +1,7 @@
 """Synthetic runs in which the change to the features is known."""
 
+import json
+
 import numpy as np
 from scipy.stats import special_ortho_group
 
@@ -62,3 +64,7 @@ def sequence(change=None, tasks=3, units=12, seed=0, **options):
 
 def final_split(result):
     return result["final_split"].sel(layer=result.readout_layer).to_series().to_dict()
+
+
+def codes(result):
+    return {each["code"] for each in json.loads(result.attrs["notices"])}

@@ -1,13 +1,12 @@
 """The model is the judge: whatever its head is, `live` is its own score, and a repair goes back into it."""
 
 import copy
-import json
 
 import numpy as np
 import pytest
 import torch
 from odd_models import HEADS, Net, accuracy, blobs, trained
-from planted import final_split
+from planted import codes, final_split
 from torch import nn
 from torch.nn import functional as F
 
@@ -30,10 +29,6 @@ MODELS = {name: {"head": head} for name, head in HEADS.items()} | {
     name: {"finish": finish} for name, finish in FINISHES.items()
 }
 MODELS["functional cosine"]["head"] = HEADS["no bias"]
-
-
-def codes(result):
-    return {each["code"] for each in json.loads(result.attrs["notices"])}
 
 
 def curve(result, name):

@@ -1,10 +1,8 @@
 """The split on awkward data, its floor, its warnings, and how often its intervals cover the truth."""
 
-import json
-
 import numpy as np
 import pytest
-from planted import final_split, gaussian_task, one_task, rotation, sequence
+from planted import codes, final_split, gaussian_task, one_task, rotation, sequence
 from sklearn.metrics import balanced_accuracy_score
 
 from pentimento import diagnose, realign
@@ -13,10 +11,6 @@ from pentimento.diagnosis.layer import diagnose_layer
 from pentimento.diagnosis.settings import Settings
 from pentimento.report.diagnosis_answer import answer
 from pentimento.runs.sources import open_runs
-
-
-def codes(result):
-    return {each["code"] for each in json.loads(result.attrs["notices"])}
 
 
 def loud(*sizes):

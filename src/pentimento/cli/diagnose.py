@@ -112,9 +112,7 @@ def show(result: "xr.Dataset", out: Path | None, as_json: bool, page: "Page | No
         )
         return
     warn(warnings_of(result))
-    for sentence in answer(result):
-        if not sentence.startswith("Rigid"):  # The table has those figures.
-            typer.echo(sentence)
+    typer.echo("\n".join(answer(result, parts=False)))  # The table has the parts.
     if "shared_split" in result:
         print_table(tables.shared_table(result))
     print_table(tables.split_table(result))

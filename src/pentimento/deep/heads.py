@@ -123,7 +123,7 @@ def _by_calling(head: nn.Module, width: int) -> Linear | None:
     trial *= 2.0 ** (torch.arange(24)[:, None] % 4 - 2)
     try:
         up, down, wanted = call(_SIZE * torch.eye(width)), call(-_SIZE * torch.eye(width)), call(trial)
-        middle = (call(trial) + call(-trial)).mean(0) / 2
+        middle = (wanted + call(-trial)).mean(0) / 2
     except (RuntimeError, TypeError, ValueError, IndexError, StopIteration):
         return None
     weight, precision = (up - down).T / 2, precision_of(like)
@@ -131,7 +131,7 @@ def _by_calling(head: nn.Module, width: int) -> Linear | None:
     for normalised, scaled in ((False, weight / _SIZE), (True, weight)):
         lengths = np.linalg.norm(scaled, axis=1)
         equal = len(scaled) > 1 and np.ptp(lengths) < 10 * precision * lengths.mean()
-        form = form_with(biased=biased, equal_rows=equal and not biased, normalised=normalised)
+        form = form_with(biased=biased, equal_rows=equal, normalised=normalised)
         found = Linear(scaled.astype(np.float32), middle.astype(np.float32), form)
         if agree(found(trial.numpy()), wanted, precision):
             return found

@@ -153,8 +153,7 @@ class Realigner:
                 warn(notice(code, names))
 
     def _merit(self, name: str, readout: Readout, features: np.ndarray) -> float:
-        objective = self._old[name].head.objective
-        return objective.terms.sign * objective.score(readout, features, self._tracker.state[name]["stored_targets"])
+        return self._old[name].head.objective.merit(readout, features, self._tracker.state[name]["stored_targets"])
 
     def _read(self, batches: Iterable[Inputs], forward: Forward | None) -> np.ndarray:
         return self._form.reads(self._tap.read(batches, forward)[self._tap.layers[0]])

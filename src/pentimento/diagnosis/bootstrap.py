@@ -33,7 +33,7 @@ def plausible_scores(
         task.targets["test"],
     )
     draws = resampled_scores(task.objective, tallies, task.objective.strata(targets), count, rng)
-    _add_unseen_examples(draws, tallies, task.objective, targets, rng)
+    _add_unseen_examples(draws, tallies, task, rng)
     if len(task.targets["train"]) <= FEW_TRAINING and task.phases[-1] > task.onset:
         spread = _from_halves(run, task, found, settings, shared, rng)
         # The spread is itself estimated from a few halvings, which makes this Student's distribution.
@@ -80,23 +80,17 @@ def _weights(count: int, strata: np.ndarray, rng: np.random.Generator) -> np.nda
     return np.bincount(drawn.ravel(), minlength=drawn.size).reshape(drawn.shape).astype(np.float32)
 
 
-def _add_unseen_examples(
-    draws: Draws,
-    tallies: Tallies,
-    objective: Objective,
-    targets: np.ndarray,
-    rng: np.random.Generator,
-) -> None:
+def _add_unseen_examples(draws: Draws, tallies: Tallies, task: Learned, rng: np.random.Generator) -> None:
     """Resamples of a small test set vary too little, and not at all where two readouts happen to agree on it.
 
     So they are spread as Student's distribution is, and each readout gets the doubt of half an example more.
     """
-    sizes = np.bincount(objective.strata(targets))
+    targets = task.targets["test"]
+    sizes = np.bincount(task.objective.strata(targets))
     stretch = student_factor(max(len(targets) - 1, 1)) / student_factor(np.inf) * np.sqrt(1 + 1 / sizes.min())
     doubt, doubts = np.sqrt(np.mean(0.5 / sizes**2)) / len(sizes), {}
-    onset = next(phase for curve, phase in draws if curve == "floor")
     for (curve, phase), values in draws.items():
-        same_head = curve.startswith("live") or (curve, phase) == ("procrustes", onset)
+        same_head = curve.startswith("live") or (curve, phase) == ("procrustes", task.onset)
         if same_head and np.array_equal(tallies[curve, phase], tallies["continual", phase]):
             readout = "continual", phase
         else:

@@ -58,8 +58,8 @@ class Examples:
         shifted = replace(plain, scale=1.0, rotation=np.eye(len(plain.rotation)))
         quiet = _quietly(head, source, target, (now.axes, then.axes), scaling)
         readouts = [plain.before(head), quiet, shifted.before(head)]
-        scores = [self.objective.score(each, self.features[rows], self.targets[rows]) for each in readouts]
-        gains = self.objective.terms.sign * (np.array(scores) - scores[0])
+        merits = [self.objective.merit(each, self.features[rows], self.targets[rows]) for each in readouts]
+        gains = np.array(merits) - merits[0]
         misled = then.ratio > _LOUD_AT_ONSET or now.ratio > DEAFENING or gains[-1] > _FAR_WORSE
         best = int(gains.argmax()) if misled and gains.max() > _CLEARLY else 0
         return Realigned(readouts[best], plain, best > 0)

@@ -32,26 +32,24 @@ class Alignment:
 
     def __call__(self, features: np.ndarray) -> np.ndarray:
         """Map (examples, source units) to (examples, target units)."""
-        mapped = np.zeros((len(features), max(len(self.source_mean), len(self.target_mean))))
-        mapped[:, : features.shape[1]] = features - self.source_mean
-        if self.basis is None:
-            mapped[:, self.moving] = mapped[:, self.moving] @ self.rotation
-        else:
-            inside = mapped[:, self.moving] @ self.basis
-            mapped[:, self.moving] += (inside @ self.rotation - inside) @ self.basis.T
-        return self.scale * mapped[:, : len(self.target_mean)] + self.target_mean
+        turned = self._turned(features - self.source_mean, self.rotation, len(self.target_mean))
+        return self.scale * turned + self.target_mean
 
     def before(self, head: Readout) -> Readout:
         """The readout of source features that maps them, and then applies `head`."""
         weight = resized(head.weight, len(self.target_mean))
-        turned = resized(weight, max(len(self.source_mean), len(self.target_mean)))
-        if self.basis is None:
-            turned[:, self.moving] = turned[:, self.moving] @ self.rotation.T
-        else:
-            inside = turned[:, self.moving] @ self.basis
-            turned[:, self.moving] += (inside @ self.rotation.T - inside) @ self.basis.T
-        turned = self.scale * turned[:, : len(self.source_mean)]
+        turned = self.scale * self._turned(weight, self.rotation.T, len(self.source_mean))
         return Readout(turned, head.bias + weight @ self.target_mean - turned @ self.source_mean, head.classes)
+
+    def _turned(self, rows: np.ndarray, rotation: np.ndarray, units: int) -> np.ndarray:
+        """The first `units` columns of `rows` times R, or times its inverse."""
+        rows = resized(rows, max(len(self.source_mean), len(self.target_mean)))
+        if self.basis is None:
+            rows[:, self.moving] = rows[:, self.moving] @ rotation
+        else:
+            inside = rows[:, self.moving] @ self.basis
+            rows[:, self.moving] += (inside @ rotation - inside) @ self.basis.T
+        return rows[:, :units]
 
 
 def align(source: np.ndarray | Cloud, target: np.ndarray | Cloud, *, scaling: str = "least-squares") -> Alignment:

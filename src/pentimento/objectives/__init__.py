@@ -9,8 +9,10 @@ from pentimento.objectives.classification import Classification
 from pentimento.objectives.multilabel import Multilabel
 from pentimento.objectives.regression import Regression
 
-CLASSIFICATION, BALANCED = Classification(), Balanced()
-OBJECTIVES: dict[str, Objective] = {each.name: each for each in (CLASSIFICATION, BALANCED, Regression(), Multilabel())}
+CLASSIFICATION = Classification()
+OBJECTIVES: dict[str, Objective] = {
+    each.name: each for each in (CLASSIFICATION, Balanced(), Regression(), Multilabel())
+}
 
 
 def objective_named(name: object, where: str = "objective") -> Objective:

@@ -126,6 +126,10 @@ class Objective(ABC):
         """How well `readout` does on these examples."""
         return self.score_of(self.tallies(readout, features, targets))
 
+    def merit(self, readout: Readout, features: np.ndarray, targets: np.ndarray) -> float:
+        """The score, turned so that more is better."""
+        return self.terms.sign * self.score(readout, features, targets)
+
     def score_of(self, tallies: np.ndarray) -> float:
         """The score of all the examples tallied."""
         return float(self.summarise(tallies.mean(0, dtype=float, keepdims=True))[0])

@@ -23,6 +23,6 @@ def best_on_old_examples(
 
     def merit(name: str) -> float:
         readout = candidates[name].only(task.labels) if shared else candidates[name]
-        return task.objective.terms.sign * task.objective.score(readout, features, targets)
+        return task.objective.merit(readout, features, targets)
 
     return max(candidates, key=merit)

@@ -6,17 +6,17 @@ from pentimento.core.terms import LITTLE, Terms, terms_of
 from pentimento.report.diagnosis_tables import PART_NAMES, SHARED_NAMES, headline, probe_scores
 
 
-def answer(result: xr.Dataset) -> list[str]:
-    """How much was lost, and how much of that is still in the network."""
+def answer(result: xr.Dataset, *, parts: bool = True) -> list[str]:
+    """How much was lost, and how much of that is still in the network. `parts` spells out the split too."""
     main, terms = headline(result), terms_of(result)
-    sentences = _own_readouts(main, terms)
+    sentences = _own_readouts(main, terms, parts)
     if "shared_split" not in main:
         return _with_head_change(main, terms, sentences)
     within_task = "Choosing only among a task's own classes, with the head as it was at onset: "
     return [_all_classes(main, terms), within_task + sentences[0], *sentences[1:]]
 
 
-def _own_readouts(main: xr.Dataset, terms: Terms) -> list[str]:
+def _own_readouts(main: xr.Dataset, terms: Terms, parts: bool) -> list[str]:
     lost, rigid, deformation, forgotten = (float(main["final_split"].sel(part=part)) for part in PART_NAMES)
     end = float(main["final_accuracy"].sel(curve="continual"))
     span = f"from {terms.level(end + terms.sign * lost)} when just learned to {terms.level(end)} at the end"
@@ -29,13 +29,14 @@ def _own_readouts(main: xr.Dataset, terms: Terms) -> list[str]:
     still = _share_kept(lost, rigid + deformation, terms) if terms.percent else _probe_reads(main, terms)
     if _at_floor(main, terms):
         still = "Nothing of the tasks is shown to be left in the network: a new readout does no better than a constant."
-    sentences = [
-        f"Earlier tasks lost {terms.quantity(lost)}, {span}. {still}",
-        f"Rigid misalignment accounts for {terms.change(rigid)}: the features turned and shifted under the old "
-        f"readouts. Deformation accounts for {terms.amount(deformation)}: they changed shape, but a new linear "
-        f"readout still finds the {terms.subject}. True forgetting, which no linear readout wins back, is "
-        f"{terms.amount(forgotten)}.",
-    ]
+    sentences = [f"Earlier tasks lost {terms.quantity(lost)}, {span}. {still}"]
+    if parts:
+        sentences.append(
+            f"Rigid misalignment accounts for {terms.change(rigid)}: the features turned and shifted under the old "
+            f"readouts. Deformation accounts for {terms.amount(deformation)}: they changed shape, but a new linear "
+            f"readout still finds the {terms.subject}. True forgetting, which no linear readout wins back, is "
+            f"{terms.amount(forgotten)}."
+        )
     if float(main["final_split_low"].sel(part="lost")) <= 0:
         sentences.append("The loss is within the uncertainty of the measurement.")
     return sentences + _baselines(main, terms)

@@ -146,11 +146,7 @@ def _current_weights(current: Current, doubt: float) -> np.ndarray:
     Training amplifies exactly those, and a map that followed them would exaggerate what happens to old classes.
     """
     even = np.ones(len(current.after))
-    if current.classes is None:
-        return even
-    classes, index = np.unique(current.classes, return_inverse=True)
-    cloud = Cloud(current.after)
-    if len(classes) < 2 or not cloud.alive.size:
+    if not (index := current.groups).any() or not (cloud := Cloud(current.after)).alive.size:
         return even
     features = cloud.coordinates() if cloud.wide else cloud.centred
     means, covariance = class_statistics(features, index)

@@ -32,10 +32,7 @@ class Region:
         cloud = self._cloud
         if not cloud.alive.size:
             return 1.0  # The map is then a shift.
-        variances, axes = (
-            cloud.spectrum[0] / cloud.examples,
-            widened(cloud.spectrum[1].T, cloud.alive, np.arange(cloud.units)),
-        )
+        variances, axes = cloud.spectrum[0] / cloud.examples, self._axes
         offsets = np.sqrt(shares)[:, None] * (means * self._volume - cloud.mean)
         within = within.mapped(lambda rows: rows * self._volume[units])
         along = np.diag(within.mapped(lambda rows: rows @ axes[:, units].T).matrix) + ((offsets @ axes.T) ** 2).sum(0)
@@ -48,6 +45,11 @@ class Region:
 
         reach = ratio(_PADDING)
         return min(reach, 1 + ratio(1e-6) / 1000) if reach > self._near and self._is_affine else reach
+
+    @cached_property
+    def _axes(self) -> np.ndarray:
+        """The principal axes, (axes, all units). Every old task is measured along them."""
+        return widened(self._cloud.principal_axes().T, self._cloud.alive, np.arange(self._cloud.units))
 
     @cached_property
     def _is_affine(self) -> bool:
