@@ -122,6 +122,7 @@ def test_the_report_and_the_stored_result(pair, cli, diagnosis, tmp_path):
         "diagnose", pair.before, pair.after, "--old-data", old, "--new-data", pair.new, "--out", tmp_path / "o"
     )
     assert "On the old data the model got worse" in outcome.out
+    assert "So at most " in outcome.out
     assert "On the new data it got better" in outcome.out
     assert sorted(each.name for each in (tmp_path / "o").iterdir()) == ["report.html", "result.csv", "result.nc"]
     html = (tmp_path / "o/report.html").read_text(encoding="utf-8")

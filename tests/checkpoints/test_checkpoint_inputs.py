@@ -128,6 +128,24 @@ def test_only_answers_are_scored(pair, tmp_path, form):
     assert live(result) == pytest.approx([masked_loss(each, truth) for each in (pair.first, pair.second)], abs=2e-5)
 
 
+@pytest.mark.parametrize("form", ["messages", "completion", "rendered", "plain"])
+def test_new_data_that_is_chats_gets_a_warning(pair, cli, tmp_path, form):
+    def row(asked, answer):
+        return {
+            "messages": {"messages": [{"role": "user", "content": asked}, {"role": "assistant", "content": answer}]},
+            "completion": {"prompt": f"{asked} ", "completion": answer},
+            "rendered": {"text": f"<user> {asked} <end> <assistant> {answer} <end>"},
+            "plain": {"text": f"{asked} {answer}"},
+        }[form]
+
+    new = tiny.write_rows(
+        tmp_path / "a.jsonl", [row(*map(tiny.words, r.split([6, 18]))) for r in tiny.chains(1, 40, 3)]
+    )
+    given = [pair.before, pair.after, "--new-data", new, "--old-data", pair.old, "--max-tokens", 1200]
+    assert ("only loss is measured" in cli("diagnose", *given).err) == (form != "plain")
+    assert ("not a chat model's answers" in cli("repair", *given, "--out", tmp_path).err) == (form != "plain")
+
+
 def test_running_text_is_cut_into_windows(pair, tmp_path):
     (tmp_path / "old.txt").write_text("\n".join(map(tiny.words, tiny.chains(0, 120, 1000))))
     result = pentimento.diagnose_checkpoints(pair.before, pair.after, tmp_path / "old.txt", context=24)

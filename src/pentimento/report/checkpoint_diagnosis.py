@@ -14,7 +14,7 @@ _PARTS = {
     "head_change": "change of the head",
     "rigid": "rigid misalignment",
     "deformation": "deformation",
-    "forgotten": "true forgetting",
+    "forgotten": "true forgetting, at most",
     "total": "whole loss",
 }
 _CURVES = {
@@ -129,10 +129,10 @@ def _cause(result: xr.Dataset, terms: Terms) -> str:
     if low <= 0:
         return "None of that is clearly forgotten: a new readout of its final states does about as well as before."
     if forgotten >= total:
-        return "All of that is forgotten: a new readout of its final states wins nothing back."
+        return "A new readout of its final states wins nothing back, so as much as all of that may be forgotten."
     return (
         f"Of the {terms.change(total)} lost, a new readout of its final states wins back {1 - forgotten / total:.0%}. "
-        f"The other {terms.change(forgotten)} is forgotten."
+        f"So at most {terms.change(forgotten)} is forgotten."
     )
 
 

@@ -26,7 +26,7 @@ def answer(result: xr.Dataset) -> list[str]:
     else:
         old = "on text sampled from the old model" if result.attrs["sampled"] else "on the old data"
         lines = [
-            f"The repaired model {_share(result, 'old', 'wins back', f'what was lost {old}')}, and "
+            f"In {terms.unit}, the repaired model {_share(result, 'old', 'wins back', f'what was lost {old}')}, and "
             f"{_share(result, 'new', 'keeps', 'the gain on the new data')}.",
             f"The method: {result.chosen}.",
         ]

@@ -50,6 +50,7 @@ class Corpus:
     name: str
     examples: Sequence[Example]
     prepare: Callable[[Sequence[Any]], dict[str, Tensor]] = padded
+    chats: bool = False
 
     def __len__(self) -> int:
         return len(self.examples)

@@ -1,7 +1,8 @@
 """Windows of tokens for a causal language model: from running text, documents, completions or chats."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -60,6 +61,25 @@ class Windows:
             if (answers[1:] != UNSCORED).any()
         ]
 
+    def are_chats(self, examples: Sequence[Example]) -> bool:
+        """Whether they have prompts that are not scored, or are text that went through the chat template already."""
+        if any((each.targets[:-1] == UNSCORED).any() for each in examples):
+            return True
+        asked = [{"role": "user", "content": "?"}]
+        with suppress(InputError):
+            cue = self._rendered(asked, "", prompt=True).removeprefix(self._rendered(asked, "")).strip()
+            return bool(cue) and any(cue in self.tokenizer.decode(each.inputs["input_ids"]) for each in examples)
+        return False
+
+    def _rendered(self, messages: list[dict[str, Any]], where: str, prompt: bool = False) -> str:
+        if self.template is None:
+            raise InputError("It holds chat messages, and neither checkpoint's tokenizer has a chat template.")
+        options = {"chat_template": self.template, "tokenize": False, "add_generation_prompt": prompt}
+        try:
+            return self.tokenizer.apply_chat_template(messages, **options) if messages else ""
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            raise InputError(f"The chat template refuses the messages at {where}: {error}") from error
+
     def _running(self, text: str, seed: int) -> Iterator[Example]:
         """Each window is a document."""
         random = np.random.default_rng(seed)
@@ -96,19 +116,10 @@ class Windows:
 
     def _chat(self, messages: list[dict[str, Any]], where: str, first: int = 0) -> list[Example]:
         """An assistant's turn is what the template adds for it after the prompt to answer, with its end marker."""
-        if self.template is None:
-            raise InputError("It holds chat messages, and neither checkpoint's tokenizer has a chat template.")
-
-        def render(turns: int, prompt: bool = False) -> str:
-            options = {"chat_template": self.template, "tokenize": False, "add_generation_prompt": prompt}
-            try:
-                return self.tokenizer.apply_chat_template(messages[:turns], **options) if turns else ""
-            except (jinja2.TemplateError, TypeError, ValueError) as error:
-                raise InputError(f"The chat template refuses the messages at {where}: {error}") from error
-
-        text, spans = render(len(messages)), [(0, 0)]
+        text, spans = self._rendered(messages, where), [(0, 0)]
         for turn in (at for at in range(first, len(messages)) if messages[at]["role"] == "assistant"):
-            asked, answered = render(turn, prompt=True), render(turn + 1)
+            asked = self._rendered(messages[:turn], where, prompt=True)
+            answered = self._rendered(messages[: turn + 1], where)
             if turn and text.startswith(answered) and answered.startswith(asked):
                 spans.append((len(asked), len(answered)))
                 continue

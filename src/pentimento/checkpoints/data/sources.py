@@ -70,7 +70,8 @@ class Intake:
         if self.kind is Kind.LANGUAGE:
             windows = Windows(self.processor, how.context, self.template)
             with about(path):
-                corpus = Corpus(name, windows.read(path, how.text_column, how.max_tokens, how.seed))
+                examples = windows.read(path, how.text_column, how.max_tokens, how.seed)
+            corpus = Corpus(name, examples, chats=windows.are_chats(examples))
             return self._known(corpus.check_size(LEAST_DOCUMENTS, LEAST_TOKENS, "scored tokens"))
 
         classes, named = class_names(self.config), (how.text_column, how.label_column)

@@ -90,7 +90,8 @@ def diagnose_predictors(
     if new:
         parts.append(new_summary({side: _own_scores(each, language) for side, each in fresh.items()}, new, sign, seed))
     result = xr.merge([old_summary(curves, old, sign, seed), *parts], compat="no_conflicts", join="exact")
-    return result, notices + too_few(old, head, language) + _inexact(result)
+    chats = [notice(Code.CHATS_DIAGNOSED, [new.name])] if new and new.chats else []
+    return result, chats + notices + too_few(old, head, language) + _inexact(result)
 
 
 def _own_scores(seen: Seen, language: bool) -> np.ndarray:

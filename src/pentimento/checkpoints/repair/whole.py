@@ -84,7 +84,8 @@ def repair_pair(
 
     shelves.wear(chosen.blend, rounded=judge.saved)
     save_model(reader.model, pair, judge.saved, work, out)
-    return result, [notice(Code.HEAD_ALONE)] * (stages is None) + repair_notices(result, keep)
+    chats = [notice(Code.CHATS_REPAIRED, [new.name])] if new.chats else []
+    return result, chats + [notice(Code.HEAD_ALONE)] * (stages is None) + repair_notices(result, keep)
 
 
 def _check_kind(kind: Kind, *, sampled: bool) -> None:
