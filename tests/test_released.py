@@ -1,0 +1,93 @@
+"""What the release af72fb1 printed and stored, for one call of each mode. `stored/af72fb1.tar.xz` never changes.
+
+It holds tiny inputs; `calls.json`, with each command and what it gave; each one's `results`; and, as `unfinished`, the
+work on checkpoints at a kill just before the end.
+"""
+
+import hashlib
+import json
+import pickle
+import shutil
+import tarfile
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+import xarray as xr
+
+import pentimento
+from pentimento.checkpoints.work import Work
+
+ARCHIVE = Path(__file__).parent / "stored/af72fb1.tar.xz"
+with tarfile.open(ARCHIVE) as archive:
+    CALLS = json.load(archive.extractfile("calls.json"))
+CHECKPOINTS = [name for name, call in CALLS.items() if "-data" in call["command"]]
+
+
+@pytest.fixture(autouse=True)
+def unpacked(tmp_path, monkeypatch):
+    with tarfile.open(ARCHIVE) as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+
+
+def assert_holds(found, promised, tolerance):
+    """Keys may be added, and wording may change. Without a `tolerance`, only the keys are compared."""
+    if isinstance(promised, dict):
+        for key in promised.keys() - {"warnings"}:
+            assert_holds(found[key], promised[key], tolerance)
+    elif isinstance(promised, list):
+        assert tolerance is None or len(found) == len(promised)
+        for ours, theirs in zip(found, promised, strict=False):
+            assert_holds(ours, theirs, tolerance)
+    elif tolerance is not None:
+        assert found == pytest.approx(promised, abs=tolerance)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_command_prints_and_writes_what_it_did(name, cli):
+    """Each goes over the release's own output. Searches take other steps on other processors, so only keys count."""
+    call, out = CALLS[name], Path("results", name)
+    variables = {key: each.dims for key, each in pentimento.load_result(out / "result.nc").variables.items()}
+    printed = cli(*call["command"].split(), "--json", "--out", out).json
+    searches = name == "schedule" or (name in CHECKPOINTS and "repair" in name)
+    assert_holds(printed, call["printed"], None if searches else 1e-3)
+    assert (
+        variables.items() <= {k: v.dims for k, v in pentimento.load_result(out / "result.nc").variables.items()}.items()
+    )
+    for file, columns in call["files"].items():
+        assert (out / file).exists()
+        assert not columns or [*pd.read_csv(out / file).columns][: len(columns)] == columns
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_result_opens_with_its_numbers_and_figures(name):
+    result = pentimento.load_result(f"results/{name}/result.nc")
+    assert_holds(pentimento.summary(result), CALLS[name]["summary"], 1e-12)
+    assert set(CALLS[name]["figures"]) <= set(pentimento.figures(result))
+
+
+@pytest.mark.parametrize("name", CHECKPOINTS)
+def test_unfinished_work_is_taken_up_whole(name, cli, monkeypatch):
+    """Its folder is named after the inputs' places and times, so that name is worked out as version 1 did."""
+    stored = pentimento.load_result(f"results/{name}/result.nc")
+    settings = json.loads(stored.settings)
+    files = [file for side in ("before", "after") for file in sorted(Path(settings[side]).iterdir())]
+    files += map(Path, [*settings["old_data"], settings["new_data"]])
+    seen = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    digest = hashlib.sha256(json.dumps([1, "0.1.0", seen, settings]).encode()).hexdigest()[:16]
+    shutil.copytree(f"unfinished/{name}", f"out/.pentimento-work/{digest}")
+    monkeypatch.setattr(Work, "put", lambda _, step, __: pytest.fail(f"{step} was done again."))
+    on_cpu = [*CALLS[name]["command"].split(), "--device", "cpu"]
+    assert cli(*on_cpu, "--out", "out").code == 0
+    xr.testing.assert_allclose(pentimento.load_result("out/result.nc")[[*stored.data_vars]], stored, atol=1e-4)
+
+
+def test_the_part_of_a_pickled_avalanche_strategy_that_is_ours_loads():
+    """Avalanche's checkpoints pickle the plugin, so these classes keep their modules."""
+    repair = pickle.loads(Path("recorded-repair.pickle").read_bytes())
+    shutil.copy(ARCHIVE.parent / "overwritten-v1.safetensors", "overwritten.safetensors")
+    torch.nn.init.ones_((model := torch.nn.Linear(2, 1)).weight)
+    repair.put_back(model)
+    assert model.weight.tolist() == [[2, 3]]
