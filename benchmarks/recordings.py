@@ -20,7 +20,7 @@ from pentimento.linear.readout import Readout
 from pentimento.objectives import CLASSIFICATION
 from pentimento.recordings.decode import Decoding, spread
 from pentimento.recordings.layout import Layout
-from pentimento.recordings.recalibration.choice import choose_way, recalibrated
+from pentimento.recordings.recalibration.choice import choose_method, recalibrated
 from pentimento.recordings.recalibration.folds import folds_of
 from pentimento.recordings.recalibration.problem import Decoder, Problem, on_a_log_scale
 from pentimento.recordings.trials import read_recordings
@@ -77,12 +77,12 @@ def rivals(table, keys, exemplars):
 def with_all_labels(folds):
     """Our own method, given the label of every trial outside the scored block: a harder goal than the probe."""
     first = folds.reference
-    way, old = choose_way(first, 1, PLAIN), PLAIN.fit(first.responses, first.targets)
+    method, old = choose_method(first, 1, PLAIN), PLAIN.fit(first.responses, first.targets)
 
     def fit(block):
         rows = folds.blocks != block
         problem = Problem(first.responses, first.targets, folds.responses[rows], folds.targets[rows])
-        return recalibrated(way, problem, old, PLAIN)
+        return recalibrated(method, problem, old, PLAIN)
 
     return folds.score(fit, PLAIN)
 

@@ -12,13 +12,13 @@ from functools import partial
 import numpy as np
 import pandas as pd
 from oracles import true_drift
+from rivals import NearestMean, StoredProbe, ldc, sdc
 
 from pentimento.linear.gaussian import class_statistics, discriminant, padded
 from pentimento.linear.readout import Readout
 from pentimento.repair.budget import Budget
 from pentimento.repair.carry import Carry
 from pentimento.repair.method import Method
-from pentimento.repair.rivals import NearestMean, StoredProbe, ldc, sdc
 from pentimento.repair.score import BUDGETS, final_probe, final_score
 from pentimento.repair.tracker import Tracker
 from pentimento.runs.run import Run

@@ -13,13 +13,13 @@ from functools import partial
 import numpy as np
 import pandas as pd
 from oracles import true_drift, true_statistics
+from rivals import Dpcr, NearestMean, StoredProbe, ldc, weights_aligned
 
 from pentimento.linear.readout import Readout
 from pentimento.repair.budget import Budget
 from pentimento.repair.carry import Carry
 from pentimento.repair.method import Method
 from pentimento.repair.one_head import OneHead
-from pentimento.repair.rivals import Dpcr, NearestMean, StoredProbe, ldc, weights_aligned
 from pentimento.repair.tracker import Tracker
 from pentimento.runs.classes import all_classes
 from pentimento.runs.sources import open_runs

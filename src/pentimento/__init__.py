@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from pentimento.api.procrustes import procrustes_map
     from pentimento.api.realign import realign
     from pentimento.core.results import load_result, save_result
-    from pentimento.deep.realigner import Realigner
-    from pentimento.deep.recorder import Recorder
+    from pentimento.deep.recording.recorder import Recorder
+    from pentimento.deep.writing.realigner import Realigner
     from pentimento.recordings import decode_trials, diagnose_trials, repair_trials, trial_table
     from pentimento.repair.export import save_heads
     from pentimento.report.numbers import summary, tables
@@ -62,8 +62,8 @@ __all__ = [
 _HOMES = {
     "Experiment": "theory.experiment",
     "MixingSettings": "theory.mixing",
-    "Realigner": "deep.realigner",
-    "Recorder": "deep.recorder",
+    "Realigner": "deep.writing.realigner",
+    "Recorder": "deep.recording.recorder",
     "compare": "api.compare",
     "decode_trials": "recordings",
     "diagnose": "api.diagnose",

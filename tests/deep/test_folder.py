@@ -16,7 +16,7 @@ from torch.utils.data import IterableDataset
 
 import pentimento
 from pentimento import InputError, Recorder
-from pentimento.deep import frozen
+from pentimento.deep.reading import frozen
 
 DATA, TEST = blobs(0), blobs(1)
 

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from pentimento import InputError
-from pentimento.deep.features import Tap
+from pentimento.deep.reading.features import Tap
 
 
 class Apply(nn.Module):

@@ -11,7 +11,7 @@ from toy_models import Net, accuracy, examples, fit, loader
 
 import pentimento
 from pentimento import InputError, Recorder
-from pentimento.deep.features import Tap
+from pentimento.deep.reading.features import Tap
 from pentimento.runs.store import Store
 
 

@@ -11,10 +11,10 @@ from torch import distributed, nn
 from torch.ao.quantization import FakeQuantize, MovingAveragePerChannelMinMaxObserver
 
 import pentimento
-from pentimento.deep import calling
-from pentimento.deep.examples import Drawn
-from pentimento.deep.features import Tap
-from pentimento.deep.state import kept_randomness
+from pentimento.deep.reading import calling
+from pentimento.deep.reading.examples import Drawn
+from pentimento.deep.reading.features import Tap
+from pentimento.deep.reading.state import kept_randomness
 from pentimento.training import devices
 
 TRAIN, TEST = blobs(0), blobs(1)

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from planted import rotation, sequence
 
+from benchmarks.rivals import Dpcr, NearestMean, StoredProbe, ldc, sdc
 from pentimento.repair.budget import Budget
 from pentimento.repair.carry import Carry
 from pentimento.repair.method import Current, Onset
-from pentimento.repair.rivals import Dpcr, NearestMean, StoredProbe, ldc, sdc
 from pentimento.repair.score import final_score
 from pentimento.repair.tracker import Tracker
 from pentimento.runs.sources import open_runs

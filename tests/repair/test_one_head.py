@@ -8,12 +8,12 @@ from safetensors import safe_open
 from sklearn.linear_model import LogisticRegression, Ridge
 
 import pentimento
+from benchmarks.rivals import Dpcr, weights_aligned
 from pentimento.linear.forms import FORMS, unit_rows
 from pentimento.linear.readout import Readout
 from pentimento.objectives import CLASSIFICATION
 from pentimento.repair.export import with_idle_rows
 from pentimento.repair.method import Current, Onset
-from pentimento.repair.rivals import Dpcr, weights_aligned
 from pentimento.repair.tracker import Tracker
 
 

@@ -11,12 +11,12 @@ from pentimento.core.checks import whole_number
 from pentimento.core.files import PathLike, check_writable
 from pentimento.core.notices import Code, notice
 from pentimento.core.results import with_notices
-from pentimento.deep.calling import Forward
-from pentimento.deep.examples import Data
-from pentimento.deep.features import Pool
-from pentimento.deep.finetuning import Finetuning, load_sides
-from pentimento.deep.heads import Classes, Head
-from pentimento.deep.weights import Weights
+from pentimento.deep.reading.calling import Forward
+from pentimento.deep.reading.examples import Data
+from pentimento.deep.reading.features import Pool
+from pentimento.deep.reading.heads import Classes, Head
+from pentimento.deep.reading.weights import Weights
+from pentimento.deep.recording.finetuning import Finetuning, load_sides
 from pentimento.diagnosis.repetitions import diagnose_runs
 from pentimento.diagnosis.settings import Settings
 from pentimento.objectives import objective_named

@@ -1,4 +1,7 @@
-"""Repairing a model's heads from its own recording, as the integrations do after each task."""
+"""Repairing a model's heads from its own recording, as the integrations do after each task.
+
+Avalanche's checkpoints pickle a `RecordedRepair`, so it cannot move to another module.
+"""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -10,8 +13,8 @@ from torch import distributed, nn
 from pentimento.core.errors import InputError
 from pentimento.core.files import write_whole
 from pentimento.core.results import check_version
-from pentimento.deep.overwritten import Overwritten
-from pentimento.deep.recorder import Recorder
+from pentimento.deep.recording.recorder import Recorder
+from pentimento.deep.writing.overwritten import Overwritten
 from pentimento.linear.readout import Readout
 from pentimento.repair.budget import Budget
 from pentimento.repair.check import checked_head

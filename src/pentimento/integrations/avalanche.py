@@ -25,13 +25,13 @@ from torch.utils.data import DataLoader
 
 from pentimento.core.files import PathLike
 from pentimento.core.notices import Code, notice, warn
-from pentimento.deep.calling import Forward
-from pentimento.deep.examples import Data, Part
-from pentimento.deep.features import OUTPUT, Pool, find_module
-from pentimento.deep.heads import Head, linear_of
+from pentimento.deep.reading.calling import Forward
+from pentimento.deep.reading.examples import Data, Part
+from pentimento.deep.reading.features import OUTPUT, Pool, find_module
+from pentimento.deep.reading.heads import Head, linear_of
+from pentimento.deep.reading.state import kept_randomness
 from pentimento.deep.recorded_repair import RecordedRepair
-from pentimento.deep.recorder import Recorder, for_trainer
-from pentimento.deep.state import kept_randomness
+from pentimento.deep.recording.recorder import Recorder, for_trainer
 from pentimento.integrations.masked_head import masked_head
 
 _BATCH = 128

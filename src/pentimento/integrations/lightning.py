@@ -16,13 +16,13 @@ from lightning.pytorch.trainer.states import RunningStage
 from pentimento.core.files import PathLike
 from pentimento.core.notices import Code, notice, warn
 from pentimento.core.results import check_version
-from pentimento.deep.calling import Forward
-from pentimento.deep.examples import Data, Prepared
-from pentimento.deep.features import OUTPUT, Pool
-from pentimento.deep.heads import Classes, Head
+from pentimento.deep.reading.calling import Forward
+from pentimento.deep.reading.examples import Data, Prepared
+from pentimento.deep.reading.features import OUTPUT, Pool
+from pentimento.deep.reading.heads import Classes, Head
+from pentimento.deep.reading.state import observing
 from pentimento.deep.recorded_repair import RecordedRepair
-from pentimento.deep.recorder import Recorder, for_trainer, learned_in
-from pentimento.deep.state import observing
+from pentimento.deep.recording.recorder import Recorder, for_trainer, learned_in
 
 FORMAT_VERSION = 1
 

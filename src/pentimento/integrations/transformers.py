@@ -20,7 +20,7 @@ from pentimento.checkpoints.work import Work
 from pentimento.core.errors import InputError
 from pentimento.core.files import PathLike
 from pentimento.core.notices import Code, notice, warn
-from pentimento.deep.state import observing
+from pentimento.deep.reading.state import observing
 
 _PREFIX = "eval_forgetting"
 

@@ -14,7 +14,7 @@ from pentimento.core.results import stamp
 from pentimento.linear.cloud import varying
 from pentimento.recordings.decode import Decoding
 from pentimento.recordings.drift import CURVES, MAX_P, MIN_RECOVERY, measure_drift
-from pentimento.recordings.layout import Layout, Reading
+from pentimento.recordings.layout import FileOptions, Layout
 from pentimento.recordings.matrix import too_many_fits, transfer
 from pentimento.recordings.pairs import FEWEST_TRIALS, Trials, UnpairedError, pair
 from pentimento.recordings.reading.sources import Table, titled
@@ -41,7 +41,7 @@ def diagnose_trials(
     blocks: int = 5,
     seed: int = 0,
     progress: Progress | None = None,
-    **reading: Unpack[Reading],
+    **reading: Unpack[FileOptions],
 ) -> xr.Dataset:
     """Split what the reference day's decoder loses on other days into misalignment and lost information.
 

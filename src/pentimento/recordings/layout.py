@@ -14,7 +14,7 @@ from pentimento.objectives.base import Objective
 _OBJECTIVES = ("classification", "balanced", "regression")
 
 
-class Reading(TypedDict, total=False):
+class FileOptions(TypedDict, total=False):
     """The keywords for files that are not plain tables with a column for each channel."""
 
     session_column: str | None

@@ -15,10 +15,10 @@ from pentimento.core.progress import Progress, stepper
 from pentimento.core.results import stamp
 from pentimento.linear.readout import Probe
 from pentimento.recordings.decode import Decoding
-from pentimento.recordings.layout import Layout, Reading
+from pentimento.recordings.layout import FileOptions, Layout
 from pentimento.recordings.pairs import Trials, UnpairedError
 from pentimento.recordings.reading.sources import Table, titled
-from pentimento.recordings.recalibration.choice import choose_way, recalibrated, way_for_day
+from pentimento.recordings.recalibration.choice import choose_method, method_for_day, recalibrated
 from pentimento.recordings.recalibration.folds import Folds, folds_of
 from pentimento.recordings.recalibration.problem import Decoder
 from pentimento.recordings.results import by_run, by_session, not_compared, placed, references
@@ -43,7 +43,7 @@ def repair_trials(
     blocks: int = 5,
     seed: int = 0,
     progress: Progress | None = None,
-    **reading: Unpack[Reading],
+    **reading: Unpack[FileOptions],
 ) -> xr.Dataset:
     """Recalibrate the reference day's decoder for each later day. `decode_trials` applies the result to new trials.
 
@@ -56,7 +56,7 @@ def repair_trials(
         `continual`, `repaired`, `diagnostic` (run, session): the scores of the old decoder, the recalibrated one and
         the day's own, on the same trials. Each block of them was hidden from the last two.
         `saved` (run, session): that of the decoder which is kept. It is recalibrated on all of the day's responses,
-        unless the old one scores as well; `way` says which.
+        unless the old one scores as well; `way` names its method.
         `weight` (run, session, output, channel), `bias`, `knee`: that decoder. Its outputs are
         `weight @ asinh(x / knee) + bias`, with x itself where the knee is 0. Unused entries are NaN. The reference
         day has its own decoder there, and no scores.
@@ -105,7 +105,7 @@ def _one_animal(
             first = folds.reference
             _check_size(len(first.channels), first.strata.max() + 1)
             if (key := (first.channels.tobytes(), decoding.key(first))) not in prepared:
-                prepared[key] = choose_way(first, exemplars, decoding), decoding.fit(first.responses, first.targets)
+                prepared[key] = choose_method(first, exemplars, decoding), decoding.fit(first.responses, first.targets)
             days[at], decoder = _one_day(folds, *prepared[key], decoding)
             days[at] = days[at].merge(_stored(decoder, first, folds.problem().later, recording, layout))
             notices += _told(days[at], day.name, narrowed=layout.objective.exclusive and _narrowed(folds))
@@ -117,12 +117,12 @@ def _one_animal(
     return by_session(days, recording, start), notices
 
 
-def _one_day(folds: Folds, way: str, old: Probe, decoding: Decoding) -> tuple[xr.Dataset, Decoder]:
-    way = way_for_day(way, folds.problem(), old, decoding)
+def _one_day(folds: Folds, method: str, old: Probe, decoding: Decoding) -> tuple[xr.Dataset, Decoder]:
+    method = method_for_day(method, folds.problem(), old, decoding)
 
     @cache
     def new(hidden: int | None) -> Decoder:
-        return recalibrated(way, folds.problem(hidden), old, decoding)
+        return recalibrated(method, folds.problem(hidden), old, decoding)
 
     def own(hidden: int) -> Decoder:
         rows = folds.blocks != hidden
@@ -136,7 +136,7 @@ def _one_day(folds: Folds, way: str, old: Probe, decoding: Decoding) -> tuple[xr
         "repaired": folds.score(new, decoding) if several else saved,
         "diagnostic": folds.score(own, decoding) if several else np.nan,
         "saved": continual if keep_old else saved,
-        "way": np.array("old" if keep_old else way, object),
+        "way": np.array("old" if keep_old else method, object),
         "calibration_trials": float((~folds.scored).sum()),
         "scored_trials": float(folds.scored.sum()),
     }

@@ -15,7 +15,7 @@ from pentimento.core.progress import Progress
 from pentimento.core.sweep import sweep
 from pentimento.data.images import WHERE, read_protocol_data
 from pentimento.data.imageset import ImageSet
-from pentimento.deep.device import usable
+from pentimento.deep.reading.device import usable
 from pentimento.training.devices import claimed, workers_for
 from pentimento.training.settings import TrainingSettings
 from pentimento.training.trainer import train

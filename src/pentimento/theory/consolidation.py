@@ -1,4 +1,4 @@
-"""How hard each penalty pulls a weight back, after a task: pull = λ·D·F, for F as in `Experiment`."""
+"""How hard each penalty holds a weight back, after a task: stiffness = λ·D·F, for F as in `Experiment`."""
 
 import numpy as np
 from scipy.special import erf
@@ -17,10 +17,10 @@ def activate(kind: int, fields: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def pull_after(experiment: Experiment, lesson: Lesson, learner: Learner, rng: np.random.Generator) -> np.ndarray:
-    """The pull (K, G) or (K, D) that the task of `lesson` adds, now that it has left `learner` behind."""
+    """The stiffness (K, G) or (K, D) that the task of `lesson` adds, now that it has left `learner` behind."""
     head = learner.heads[lesson.head_of[0]]
     width = experiment.dim if experiment.si or (experiment.ewc and experiment.fisher_samples) else lesson.parts
-    pull = spread((experiment.l2 + experiment.node * head**2)[:, None], width)
+    stiffness = spread((experiment.l2 + experiment.node * head**2)[:, None], width)
     if experiment.ewc:
         empirical = experiment.fisher == "empirical"
         if experiment.fisher_samples:
@@ -29,11 +29,12 @@ def pull_after(experiment: Experiment, lesson: Lesson, learner: Learner, rng: np
             fisher = _exact_fisher(lesson, learner.student, head, empirical)[:, None] * spread(
                 lesson.variances[0], width
             )
-        pull = pull + experiment.ewc * fisher
+        stiffness = stiffness + experiment.ewc * fisher
     if experiment.si:
         travelled = experiment.dim * (learner.student - lesson.learner.student) ** 2
-        pull = pull + experiment.si * experiment.dim * learner.path.clip(0) / (travelled + experiment.si_damping)
-    return pull
+        path = experiment.si * experiment.dim * learner.path.clip(0)
+        stiffness = stiffness + path / (travelled + experiment.si_damping)
+    return stiffness
 
 
 def _exact_fisher(lesson: Lesson, student: np.ndarray, head: np.ndarray, empirical: bool) -> np.ndarray:

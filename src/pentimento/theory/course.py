@@ -26,7 +26,7 @@ class Course:
         self.streams = Draw.EXAMPLES.generator(seed).integers(2**64, size=1 + experiment.tasks, dtype=np.uint64)
         path = np.zeros((units, experiment.dim if experiment.si else 0))
         self.learner = Learner(start.student, start.heads, int(self.streams[0]), path)
-        self.anchor, self.pull = np.zeros_like(start.student), np.zeros((units, self.parts))
+        self.anchor, self.stiffness = np.zeros_like(start.student), np.zeros((units, self.parts))
         self.steps = [np.zeros(1, np.int64)]
         self.traces = [self.standing(1)]
 
@@ -77,10 +77,10 @@ class Course:
         rate = np.full(e.student, lr)
         rate[order[: e.of_task("frozen", task)]] = 0
         student_kind, teacher_kinds = kinds_of(e)
-        anchor, pull = self.anchor, self.pull
+        anchor, stiffness = self.anchor, self.stiffness
         if e.weight_decay:  # It is one more quadratic, centred on zero.
-            pull = pull + e.weight_decay
-            anchor = anchor * spread(self.pull / pull, anchor.shape[1])
+            stiffness = stiffness + e.weight_decay
+            anchor = anchor * spread(self.stiffness / stiffness, anchor.shape[1])
         return Lesson(
             learner=self.learner,
             rules=Rules(e.dim, student_kind, *replay, e.labels == "sign", e.batch_size, e.examples or 0),
@@ -96,7 +96,7 @@ class Course:
             rate=rate,
             head_rate=0.0 if e.heads == "fixed" else lr if e.head_lr is None else e.head_lr,
             anchor=anchor,
-            pull=pull,
+            stiffness=stiffness,
             variances=e.variances[tasks],
             mix=np.array(shares)[tasks] / sum(shares) if shares else np.zeros(0),
         )
@@ -133,9 +133,9 @@ class Course:
 
     def _consolidate(self, student: np.ndarray, added: np.ndarray) -> np.ndarray:
         """Merge a new penalty with the old: quadratics sum to one, centred on their weighted mean."""
-        before = spread(self.pull, added.shape[1])
-        self.pull = before + added
-        share = np.divide(before, self.pull, out=np.zeros_like(before), where=self.pull > 0)
+        before = spread(self.stiffness, added.shape[1])
+        self.stiffness = before + added
+        share = np.divide(before, self.stiffness, out=np.zeros_like(before), where=self.stiffness > 0)
         self.anchor = student + spread(share, student.shape[1]) * (self.anchor - student)
         if self.full:
             return student

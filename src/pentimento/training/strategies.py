@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from pentimento.deep.state import evaluating
+from pentimento.deep.reading.state import evaluating
 from pentimento.training.network import Heads
 
 

@@ -17,11 +17,11 @@ from pentimento.core.files import atomic
 from pentimento.core.progress import Progress
 from pentimento.data.imageset import ImageSet
 from pentimento.data.splits import split_tasks
-from pentimento.deep.device import usable
-from pentimento.deep.examples import Part
-from pentimento.deep.heads import Head
-from pentimento.deep.recorder import Recorder
-from pentimento.deep.state import kept_randomness
+from pentimento.deep.reading.device import usable
+from pentimento.deep.reading.examples import Part
+from pentimento.deep.reading.heads import Head
+from pentimento.deep.reading.state import kept_randomness
+from pentimento.deep.recording.recorder import Recorder
 from pentimento.runs.store import Store
 from pentimento.training.checkpoint import load_checkpoint, save_checkpoint
 from pentimento.training.network import Network

@@ -13,7 +13,7 @@ from torch import nn
 
 from pentimento.checkpoints.models.folders import Checkpoint, Kind
 from pentimento.core.errors import InputError, listed, require
-from pentimento.deep.state import kept_randomness
+from pentimento.deep.reading.state import kept_randomness
 
 _CLASSES = {
     Kind.LANGUAGE: "AutoModelForCausalLM",

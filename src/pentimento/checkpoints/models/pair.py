@@ -15,7 +15,7 @@ from pentimento.checkpoints.models.loading import load_config, load_model, quiet
 from pentimento.core.errors import InputError
 from pentimento.core.files import PathLike
 from pentimento.core.notices import Code, Notice, notice
-from pentimento.deep.device import usable
+from pentimento.deep.reading.device import usable
 
 _SHAPE = ("model_type", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "hidden_sizes")
 

@@ -12,7 +12,7 @@ from pentimento.checkpoints.data.language import Windows
 from pentimento.checkpoints.models.loading import quietly
 from pentimento.checkpoints.work import Work
 from pentimento.core.errors import InputError
-from pentimento.deep.state import kept_randomness
+from pentimento.deep.reading.state import kept_randomness
 
 NAME = "sampled text"
 _SAMPLES, _CACHED = 32, 8192

@@ -1,4 +1,4 @@
-"""Adjust the reference day's decoder, and guess no labels. This is the way for a regression, and the cautious one."""
+"""Adjust the reference day's decoder, and guess no labels. It is the cautious method, and a regression's."""
 
 from itertools import product
 

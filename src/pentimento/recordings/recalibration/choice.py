@@ -1,4 +1,4 @@
-"""Which way to recalibrate. The reference day decides, by a rehearsal in which one half of it plays a later day."""
+"""Which method recalibrates. The reference day decides, by a rehearsal in which one half of it plays a later day."""
 
 import numpy as np
 
@@ -17,24 +17,24 @@ _ROOM = 4  # Channels for each stimulus, without which no direction can be spare
 _FEWEST = 2  # Trials of each stimulus in half a day.
 
 
-def recalibrated(way: str, problem: Problem, old: Probe, decoding: Decoding) -> Decoder:
+def recalibrated(method: str, problem: Problem, old: Probe, decoding: Decoding) -> Decoder:
     """The later day's decoder. `old` is the reference day's."""
     if not (varying(problem.reference) & varying(problem.later)).any():
         return Decoder.linear(old)
-    if way == "adjust":
+    if method == "adjust":
         return Decoder.linear(adjust(problem, old, decoding))
-    return on_a_log_scale(follow if way == "follow" else lambda each: ignore(each, decoding.seed), problem)
+    return on_a_log_scale(follow if method == "follow" else lambda each: ignore(each, decoding.seed), problem)
 
 
-def way_for_day(way: str, problem: Problem, old: Probe, decoding: Decoding) -> str:
+def method_for_day(method: str, problem: Problem, old: Probe, decoding: Decoding) -> str:
     """Drift that cannot be ignored shows in the labelled trials, which the decoder then gets wrong."""
-    if way != "ignore" or not len(problem.given):
-        return way
-    decoder = recalibrated(way, problem, old, decoding)
-    return way if np.mean(decoder.predict(problem.labelled) == problem.given) >= _DISTINCT else "follow"
+    if method != "ignore" or not len(problem.given):
+        return method
+    decoder = recalibrated(method, problem, old, decoding)
+    return method if np.mean(decoder.predict(problem.labelled) == problem.given) >= _DISTINCT else "follow"
 
 
-def choose_way(reference: Trials, exemplars: int, decoding: Decoding) -> str:
+def choose_method(reference: Trials, exemplars: int, decoding: Decoding) -> str:
     """Ignore the drift if the code is so redundant that this costs nothing. Else follow it, unless that does harm.
 
     It does harm where the trials cluster by something other than their stimulus, such as the direction of running.
@@ -52,9 +52,9 @@ def choose_way(reference: Trials, exemplars: int, decoding: Decoding) -> str:
     return "follow" if scores["follow"] >= scores["old"] + margin else "adjust"
 
 
-def _rehearsed(ways: list[str], day: Trials, exemplars: int, decoding: Decoding) -> dict[str, float]:
-    """Each way's accuracy, and the old decoder's, on the half that it was not given the labels of."""
-    merits: dict[str, list[float]] = {way: [] for way in ("old", *ways)}
+def _rehearsed(methods: list[str], day: Trials, exemplars: int, decoding: Decoding) -> dict[str, float]:
+    """Each method's accuracy, and the old decoder's, on the half that it was not given the labels of."""
+    merits: dict[str, list[float]] = {method: [] for method in ("old", *methods)}
     halves = cut(day.strata, 2)
     for first in (halves == 0, halves == 1):
         strata, later, targets = day.strata[~first], day.responses[~first], day.targets[~first]
@@ -63,7 +63,7 @@ def _rehearsed(ways: list[str], day: Trials, exemplars: int, decoding: Decoding)
             day.responses[first], day.targets[first], np.vstack([later[given], later[~given]]), targets[given]
         )
         old = decoding.fit(problem.reference, problem.targets)
-        for way, own in merits.items():
-            decoder = Decoder.linear(old) if way == "old" else recalibrated(way, problem, old, decoding)
+        for method, own in merits.items():
+            decoder = Decoder.linear(old) if method == "old" else recalibrated(method, problem, old, decoding)
             own.extend(decoder.predict(later[~given]) == targets[~given])
-    return {way: float(np.mean(own)) for way, own in merits.items()}
+    return {method: float(np.mean(own)) for method, own in merits.items()}

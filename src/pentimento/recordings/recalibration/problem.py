@@ -1,4 +1,4 @@
-"""What a way to recalibrate is given, and what it gives back."""
+"""What a method of recalibration is given, and what it gives back."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace

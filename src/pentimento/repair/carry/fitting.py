@@ -59,9 +59,9 @@ def _imitating(head: Readout, start: np.ndarray, features: np.ndarray) -> np.nda
         rows, gain = flat[:-1].reshape(start.shape), np.exp(flat[-1])
         unit = unit_rows(rows)
         log_p = log_softmax(gain * features @ unit.T, axis=1)
-        pull = gain * (np.exp(log_p) - wanted).T @ features / len(features)
-        along = (pull * unit).sum(1, keepdims=True)
-        across = (pull - along * unit) / np.linalg.norm(rows, axis=1, keepdims=True).clip(min=1e-12)
+        gradient = gain * (np.exp(log_p) - wanted).T @ features / len(features)
+        along = (gradient * unit).sum(1, keepdims=True)
+        across = (gradient - along * unit) / np.linalg.norm(rows, axis=1, keepdims=True).clip(min=1e-12)
         return -np.vdot(wanted, log_p) / len(features), np.append(across, along.sum())
 
     found = optimize.minimize(

@@ -58,7 +58,7 @@ class Lesson:
     rate: np.ndarray  # (K,): η, or 0 for a frozen unit.
     head_rate: float
     anchor: np.ndarray  # (K, d)
-    pull: np.ndarray  # (K, G) or (K, D): the penalty is ½ Σ pull (u − anchor)².
+    stiffness: np.ndarray  # (K, G) or (K, D): the penalty is ½ Σ stiffness (u − anchor)².
     variances: np.ndarray  # (A, G)
     mix: np.ndarray  # (A,): each task's share of the examples; or (0,), to follow the rules' period and duration.
 
@@ -71,7 +71,7 @@ class Lesson:
 
     def kept(self) -> np.ndarray:
         """The share of a weight's distance from its anchor that survives one proximal step."""
-        return 1 / (1 + self.rate[:, None] * self.pull / self.rules.dim)
+        return 1 / (1 + self.rate[:, None] * self.stiffness / self.rules.dim)
 
     @property
     def parts(self) -> int:

@@ -3,9 +3,9 @@
 By Stein's lemma the mean gradient of a unit is a combination of units, du_i/dτ = Σ_b M_ib u_b. With the
 student split as in the `sgd` engine, into coordinates A and a remainder's Gram matrix P,
 
-    dA/dτ = M [A; teachers] − η·pull (A − anchor),    dP/dτ = M_s P + P M_sᵀ + N,
+    dA/dτ = M [A; teachers] − η·stiffness (A − anchor),    dP/dτ = M_s P + P M_sᵀ + N,
 
-where M_s is the student's block of M less η·pull on its diagonal, and N is the variance of the gradient.
+where M_s is the student's block of M less η·stiffness on its diagonal, and N is the variance of the gradient.
 These are the equations for Q, R and U in other variables. Errors in A reach ε only in second order, and A
 does not depend on the teachers still to come, which is what lets a sweep share its first phase.
 
@@ -54,7 +54,7 @@ def constants_of(lesson: Lesson) -> tuple[Any, ...]:
     units = len(lesson.learner.student)
     teachers, anchor = (by_part(rows, lesson.parts)[..., :-units].copy() for rows in (lesson.teachers, lesson.anchor))
     source = teachers, lesson.teacher_heads, lesson.head_of, lesson.noise, lesson.variances
-    return *source, anchor, lesson.pull, lesson.rules.activation, lesson.rules.batch_size
+    return *source, anchor, lesson.stiffness, lesson.rules.activation, lesson.rules.batch_size
 
 
 def integrate(state: np.ndarray, times: np.ndarray, arguments: tuple[Any, ...]) -> np.ndarray | None:
@@ -104,7 +104,7 @@ def _stretches(lesson: Lesson) -> Iterator[tuple[int, int, np.ndarray]]:
 def velocity(
     state: np.ndarray, _: float, shares: np.ndarray, rate: np.ndarray, head_rate: float,
     teachers: np.ndarray, teacher_heads: np.ndarray, head_of: np.ndarray, noise: np.ndarray, variances: np.ndarray,
-    anchor: np.ndarray, pull: np.ndarray, activation: int, batch_size: int,
+    anchor: np.ndarray, stiffness: np.ndarray, activation: int, batch_size: int,
 ) -> np.ndarray:  # fmt: skip
     """d/dτ of the flattened A, P and heads, when task t supplies `shares[t]` of the examples."""
     for value in state:
@@ -143,9 +143,10 @@ def velocity(
                 towards = c[b] * stein(activation, C[i, i], C[b, b], C[i, b])[1] + (own if b == i else 0.0)
                 for g in range(G):
                     A, P = (g * K + i) * F, at_P + g * K * K
-                    along = -step * (variances[task, g] * c[i] * towards + (pull[i, g] if b == i else 0.0))
+                    along = -step * (variances[task, g] * c[i] * towards + (stiffness[i, g] if b == i else 0.0))
                     for f in range(F):
-                        change[A + f] += along * units[g, b, f] + (step * pull[i, g] * anchor[g, i, f] if b == i else 0)
+                        restoring = step * stiffness[i, g] * anchor[g, i, f] if b == i else 0
+                        change[A + f] += along * units[g, b, f] + restoring
                     for k in range(K if b < K else 0):
                         drift = along * state[P + max(b, k) * K + min(b, k)]
                         change[P + i * K + k] += drift

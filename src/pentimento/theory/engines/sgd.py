@@ -105,7 +105,7 @@ def _advance(
     x, work = as_lanes(draws, width), as_lanes(scratch, width)
     (K, F), M = A.shape, B.shape[1]
     L, inverse, b, g, slope, a = work[:K], work[K], work[K + 1], work[K + 2], work[K + 3], work[K + 4]
-    pulled = (kept != 1).any()
+    penalised = (kept != 1).any()
 
     for block in range(begin, end, _BLOCK):
         count = min(_BLOCK, end - block)
@@ -152,7 +152,7 @@ def _advance(
                 for f in range(F):
                     A[i, f] = fma(move, x[s, f], A[i, f])
 
-            for i in range(K if pulled else 0):  # The penalty's proximal step.
+            for i in range(K if penalised else 0):  # The penalty's proximal step.
                 for k in range(i + 1):
                     P[i, k] = P[i, k] * (keep[i] * keep[k])
                 for f in range(F):

@@ -25,7 +25,7 @@ def _train(lesson: Lesson) -> Trace | None:
     rules, start = lesson.rules, lesson.learner
     student, heads, path = start.student.copy(), start.heads.copy(), start.path.copy()
     stream = np.array([start.stream], np.uint64)
-    kept = spread(lesson.kept(), rules.dim if lesson.pull.any() else 0)
+    kept = spread(lesson.kept(), rules.dim if lesson.stiffness.any() else 0)
     sizes = spread(np.sqrt(lesson.variances), 0 if (lesson.variances == 1).all() else rules.dim)
     inputs, labels = np.empty((rules.batch_size, rules.dim)), np.empty(rules.batch_size)
     teachers = lesson.teachers, lesson.teacher_heads, lesson.teacher_kinds

@@ -88,7 +88,7 @@ def _descend(
     for k in range(units):
         for d in range(dim):
             w[k, d] = weight[k, d]
-    pull, hidden = np.zeros(len(w), np.float32), np.zeros(len(w), np.float32)
+    unit_step, hidden = np.zeros(len(w), np.float32), np.zeros(len(w), np.float32)
     lines, one, last = dim // (_LINE * groups) + 1, float32(1), 0
 
     for step, now in enumerate(order):
@@ -97,7 +97,7 @@ def _descend(
             for line in range(group * lines, (group + 1) * lines):
                 _prefetch(upcoming + line * _LINE * x.itemsize)  # type: ignore[call-arg]
             k = _GROUP * (group if step % 2 else groups - 1 - group)  # Start with the rows still in cache.
-            p0, p1, p2, p3 = pull[k], pull[k + 1], pull[k + 2], pull[k + 3]
+            p0, p1, p2, p3 = unit_step[k], unit_step[k + 1], unit_step[k + 2], unit_step[k + 3]
             f0 = f1 = f2 = f3 = float32(0)
             for d in range(dim):
                 old, new = x[last, d], x[now, d]
@@ -111,15 +111,15 @@ def _descend(
         for k in range(units):
             hidden[k] = one / (one + np.exp(-hidden[k] - bias[k]))
             output += head[k] * hidden[k]
-        push = float32(2) * lr * (y[now] - output)
+        output_step = float32(2) * lr * (y[now] - output)
         for k in range(units):
-            pull[k] = push * head[k] * hidden[k] * (one - hidden[k])
-            bias[k] += pull[k]
-            head[k] += push * hidden[k]
-        head[units] += push
+            unit_step[k] = output_step * head[k] * hidden[k] * (one - hidden[k])
+            bias[k] += unit_step[k]
+            head[k] += output_step * hidden[k]
+        head[units] += output_step
         last = now
 
     for k in range(units):
         for d in range(dim):
-            w[k, d] += pull[k] * x[last, d]
+            w[k, d] += unit_step[k] * x[last, d]
     return w[:units]

@@ -11,13 +11,13 @@ from torch import nn
 
 from pentimento.core.errors import InputError
 from pentimento.core.notices import Code, Notice, notice
-from pentimento.deep.answers import Answers, Finish, finish_between, same_answers, tables_in
-from pentimento.deep.calling import Call, Forward, Inputs, count_of, tensors_in
-from pentimento.deep.examples import as_array
-from pentimento.deep.features import OUTPUT, Pool, Tap, real_tokens
-from pentimento.deep.heads import Linear, Parts, agree, check_rows, linear_of, precision_of
-from pentimento.deep.layouts import OTHER_POOLS, POOLS, Layout
-from pentimento.deep.state import observing
+from pentimento.deep.reading.answers import Answers, Finish, finish_between, same_answers, tables_in
+from pentimento.deep.reading.calling import Call, Forward, Inputs, count_of, tensors_in
+from pentimento.deep.reading.examples import as_array
+from pentimento.deep.reading.features import OUTPUT, Pool, Tap, real_tokens
+from pentimento.deep.reading.heads import Linear, Parts, agree, check_rows, linear_of, precision_of
+from pentimento.deep.reading.layouts import OTHER_POOLS, POOLS, LayerAxes
+from pentimento.deep.reading.state import observing
 from pentimento.linear.forms import FORMS, form_with
 from pentimento.linear.readout import Readout
 from pentimento.objectives.base import Objective
@@ -184,7 +184,7 @@ class _Trial:
         for axis in (axis for axis in (0, 1) if logits.shape[axis] == count):
             for pool in (*POOLS[:3], *OTHER_POOLS[1:]):
                 real = partial(real_tokens, self.call, self.batch, pool)
-                yield as_array(Layout(axis, logits.ndim - 1).pooled(logits, pool, real))
+                yield as_array(LayerAxes(axis, logits.ndim - 1).pooled(logits, pool, real))
 
     def _gives(
         self, reading: Reading, layer: str, features: np.ndarray, wanted: np.ndarray | None, pool: str | None

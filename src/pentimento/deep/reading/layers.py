@@ -3,8 +3,8 @@
 import numpy as np
 from torch import nn
 
-from pentimento.deep.calling import Forward, Inputs
-from pentimento.deep.features import OUTPUT, Pool, Tap
+from pentimento.deep.reading.calling import Forward, Inputs
+from pentimento.deep.reading.features import OUTPUT, Pool, Tap
 
 _MOST_LAYERS = 8
 

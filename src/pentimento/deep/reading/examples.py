@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 from pentimento.core.errors import InputError
-from pentimento.deep.calling import STAYS, Inputs, count_of
-from pentimento.deep.state import kept_randomness
+from pentimento.deep.reading.calling import STAYS, Inputs, count_of
+from pentimento.deep.reading.state import kept_randomness
 from pentimento.objectives.base import Objective, blaming
 
 Data: TypeAlias = Dataset | Iterable[object]

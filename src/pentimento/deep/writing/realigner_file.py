@@ -15,13 +15,13 @@ from torch import nn
 from pentimento.core.errors import InputError
 from pentimento.core.files import PathLike, write_whole
 from pentimento.core.results import check_version
-from pentimento.deep.answers import Finish
-from pentimento.deep.calling import Forward
-from pentimento.deep.features import Tap
-from pentimento.deep.heads import Head, resolve
-from pentimento.deep.old_heads import OldHead, OldHeads, OldTask
-from pentimento.deep.overwritten import Overwritten, below
-from pentimento.deep.writing import Writable
+from pentimento.deep.reading.answers import Finish
+from pentimento.deep.reading.calling import Forward
+from pentimento.deep.reading.features import Tap
+from pentimento.deep.reading.heads import Head, resolve
+from pentimento.deep.writing.old_heads import OldHead, OldHeads, OldTask
+from pentimento.deep.writing.overwritten import Overwritten, below
+from pentimento.deep.writing.writable import Writable
 from pentimento.linear.forms import FORMS
 from pentimento.objectives import objective_named
 from pentimento.repair.method import State

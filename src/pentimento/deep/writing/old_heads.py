@@ -9,9 +9,9 @@ from torch import nn
 
 from pentimento.core.errors import InputError
 from pentimento.core.notices import Code, notice, warn
-from pentimento.deep.calling import Forward, Inputs
-from pentimento.deep.overwritten import Overwritten
-from pentimento.deep.writing import Writable
+from pentimento.deep.reading.calling import Forward, Inputs
+from pentimento.deep.writing.overwritten import Overwritten
+from pentimento.deep.writing.writable import Writable
 from pentimento.linear.readout import Readout
 from pentimento.repair.export import with_idle_rows
 from pentimento.repair.method import Stored

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from pentimento.core.errors import InputError
-from pentimento.deep.writing import refresh, saved
+from pentimento.deep.writing.writable import refresh, saved
 
 
 @dataclass

@@ -12,14 +12,14 @@ from torch import nn
 
 from pentimento.core.errors import InputError
 from pentimento.core.notices import Code, Notice, notice, said_once, warn
-from pentimento.deep.answers import Answers
-from pentimento.deep.calling import Forward, Inputs
-from pentimento.deep.examples import Data, check_targets
-from pentimento.deep.features import Tap
-from pentimento.deep.frozen import digest, first_batch, freeze, thaw
-from pentimento.deep.heads import Classes, Head, Parts, named_classes, resolve
-from pentimento.deep.reading import Reading, answers_the_task, own_answers, read_head
-from pentimento.deep.writing import Writable
+from pentimento.deep.reading.answers import Answers
+from pentimento.deep.reading.calling import Forward, Inputs
+from pentimento.deep.reading.examples import Data, check_targets
+from pentimento.deep.reading.features import Tap
+from pentimento.deep.reading.frozen import digest, first_batch, freeze, thaw
+from pentimento.deep.reading.head_check import Reading, answers_the_task, own_answers, read_head
+from pentimento.deep.reading.heads import Classes, Head, Parts, named_classes, resolve
+from pentimento.deep.writing.writable import Writable
 from pentimento.linear.forms import AFFINE
 from pentimento.linear.readout import Readout
 from pentimento.objectives import CLASSIFICATION

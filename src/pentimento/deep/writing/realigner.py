@@ -12,14 +12,14 @@ from torch import nn
 from pentimento.core.errors import InputError
 from pentimento.core.files import PathLike
 from pentimento.core.notices import warn
-from pentimento.deep.calling import Forward, Inputs, count_of
-from pentimento.deep.examples import Data, check_limit
-from pentimento.deep.features import OUTPUT, Pool, Tap
-from pentimento.deep.frozen import first_batch, freeze, thaw
-from pentimento.deep.heads import Classes, Head, named_classes, resolve
-from pentimento.deep.old_heads import OldHeads, OldTask
-from pentimento.deep.realigner_file import SavedState, sample_of, write_state
-from pentimento.deep.writing import Writable
+from pentimento.deep.reading.calling import Forward, Inputs, count_of
+from pentimento.deep.reading.examples import Data, check_limit
+from pentimento.deep.reading.features import OUTPUT, Pool, Tap
+from pentimento.deep.reading.frozen import first_batch, freeze, thaw
+from pentimento.deep.reading.heads import Classes, Head, named_classes, resolve
+from pentimento.deep.writing.old_heads import OldHeads, OldTask
+from pentimento.deep.writing.realigner_file import SavedState, sample_of, write_state
+from pentimento.deep.writing.writable import Writable
 from pentimento.linear.forms import AFFINE
 from pentimento.objectives import objective_named
 from pentimento.repair.method import Current, Onset, Stored

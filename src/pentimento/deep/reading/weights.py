@@ -14,8 +14,8 @@ from torch import nn
 
 from pentimento.core.errors import InputError
 from pentimento.core.files import PathLike
-from pentimento.deep.features import find_module
-from pentimento.deep.state import kept_randomness
+from pentimento.deep.reading.features import find_module
+from pentimento.deep.reading.state import kept_randomness
 
 Weights: TypeAlias = nn.Module | Mapping[str, torch.Tensor] | PathLike
 """A model, a state dict, a safetensors file, or a folder that `save_pretrained` wrote."""

@@ -11,13 +11,13 @@ import torch
 from torch import nn
 
 from pentimento.core.errors import InputError
-from pentimento.deep.calling import Call, Context, Forward, Inputs, count_of, resized_batch, tensors_in
-from pentimento.deep.layouts import POOLS, Layout, axis_of_size, examples_axis, units_axis
-from pentimento.deep.state import observing
+from pentimento.deep.reading.calling import Call, Context, Forward, Inputs, count_of, resized_batch, tensors_in
+from pentimento.deep.reading.layouts import POOLS, LayerAxes, axis_of_size, examples_axis, units_axis
+from pentimento.deep.reading.state import observing
 
 Pool = str | Callable[[torch.Tensor], torch.Tensor]
 
-Known = dict[tuple[str, object], Layout | None]
+Known = dict[tuple[str, object], LayerAxes | None]
 """The axes of each layer for each kind of input, or None where they are unclear."""
 
 OUTPUT = "output"
@@ -111,7 +111,7 @@ class Tap:
         self,
         layer: str,
         value: torch.Tensor,
-        layouts: dict[str, Layout],
+        layouts: dict[str, LayerAxes],
         inputs: Inputs,
         call: Call,
         pool: Pool | None = None,
@@ -152,7 +152,7 @@ class Tap:
             return inputs
         return small
 
-    def layouts(self, inputs: Inputs, call: Call) -> dict[str, Layout]:
+    def layouts(self, inputs: Inputs, call: Call) -> dict[str, LayerAxes]:
         """The axes of each layer for which they are clear. The model is tested once for each kind of input."""
         if callable(self.pool):
             return {}
@@ -164,7 +164,7 @@ class Tap:
                 shapes = [each.values[layer].shape for each in (fewer, more)]
                 examples = examples_axis(shapes, [count_of(batch) for batch in batches])
                 units = None if examples is None else self._units(layer, examples, more, batches[1], call)
-                self.known[layer, kind] = None if examples is None or units is None else Layout(examples, units)
+                self.known[layer, kind] = None if examples is None or units is None else LayerAxes(examples, units)
         return {layer: layout for layer in self.layers if (layout := self.known.get((layer, kind)))}
 
     def _units(self, layer: str, examples: int, raw: Raw, inputs: Inputs, call: Call) -> int | None:

@@ -12,11 +12,11 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from pentimento.core.errors import InputError
 from pentimento.core.notices import Code
-from pentimento.deep.answers import Finish
-from pentimento.deep.calling import Forward, Inputs
-from pentimento.deep.features import Tap
-from pentimento.deep.heads import Linear, agree, precision_of
-from pentimento.deep.reading import Reading, read_head
+from pentimento.deep.reading.answers import Finish
+from pentimento.deep.reading.calling import Forward, Inputs
+from pentimento.deep.reading.features import Tap
+from pentimento.deep.reading.head_check import Reading, read_head
+from pentimento.deep.reading.heads import Linear, agree, precision_of
 from pentimento.linear.forms import Form, unit_rows
 from pentimento.linear.readout import Readout
 from pentimento.objectives.base import Objective

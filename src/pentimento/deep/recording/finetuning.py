@@ -10,15 +10,15 @@ import numpy as np
 from torch import nn
 
 from pentimento.core.notices import Code, Notice, notice
-from pentimento.deep.answers import Answers
-from pentimento.deep.calling import Forward, Inputs
-from pentimento.deep.examples import Data, check_limit, check_targets
-from pentimento.deep.features import OUTPUT, Known, Pool, Tap
-from pentimento.deep.frozen import first_batch, freeze, thaw
-from pentimento.deep.heads import Classes, Head, Parts, named_classes, resolve
-from pentimento.deep.layers import default_layers
-from pentimento.deep.reading import Reading, answers_the_task, own_answers, read_head
-from pentimento.deep.weights import Weights, as_model, has_head, shared_share
+from pentimento.deep.reading.answers import Answers
+from pentimento.deep.reading.calling import Forward, Inputs
+from pentimento.deep.reading.examples import Data, check_limit, check_targets
+from pentimento.deep.reading.features import OUTPUT, Known, Pool, Tap
+from pentimento.deep.reading.frozen import first_batch, freeze, thaw
+from pentimento.deep.reading.head_check import Reading, answers_the_task, own_answers, read_head
+from pentimento.deep.reading.heads import Classes, Head, Parts, named_classes, resolve
+from pentimento.deep.reading.layers import default_layers
+from pentimento.deep.reading.weights import Weights, as_model, has_head, shared_share
 from pentimento.objectives.base import Objective
 from pentimento.repair.method import Current
 from pentimento.runs.arrays import Arrays

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from pentimento.core.errors import InputError
-from pentimento.deep.calling import tensors_in
-from pentimento.deep.examples import as_array
-from pentimento.deep.heads import agree
+from pentimento.deep.reading.calling import tensors_in
+from pentimento.deep.reading.examples import as_array
+from pentimento.deep.reading.heads import agree
 from pentimento.objectives.base import Objective
 
 _MASKED = 1e9  # Stands for an infinite logit.

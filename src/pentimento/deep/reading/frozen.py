@@ -17,8 +17,8 @@ from safetensors.torch import load, save
 from pentimento.core.errors import InputError
 from pentimento.core.files import write_whole
 from pentimento.core.notices import Code, Notice, notice, said_once
-from pentimento.deep.calling import Inputs, count_of
-from pentimento.deep.examples import Data, Drawn
+from pentimento.deep.reading.calling import Inputs, count_of
+from pentimento.deep.reading.examples import Data, Drawn
 from pentimento.objectives.base import Objective
 
 MAX_STREAM = 1_000_000

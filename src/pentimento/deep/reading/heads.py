@@ -9,10 +9,10 @@ from numpy.typing import ArrayLike
 from torch import nn
 
 from pentimento.core.errors import InputError
-from pentimento.deep.calling import device_of, tensors_in
-from pentimento.deep.examples import as_array
-from pentimento.deep.features import find_module
-from pentimento.deep.state import observing
+from pentimento.deep.reading.calling import device_of, tensors_in
+from pentimento.deep.reading.examples import as_array
+from pentimento.deep.reading.features import find_module
+from pentimento.deep.reading.state import observing
 from pentimento.linear.forms import AFFINE, Form, form_with
 from pentimento.objectives.base import Objective
 

@@ -15,7 +15,7 @@ OTHER_POOLS = ("max", "first position", "last position", "mean position")
 _MOST_TRIES = 8
 
 
-class Layout(NamedTuple):
+class LayerAxes(NamedTuple):
     """The axes of examples and of units. Any others are positions: tokens, or places in a map."""
 
     examples: int

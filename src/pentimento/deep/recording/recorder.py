@@ -9,12 +9,12 @@ from torch import nn
 from pentimento.core.errors import InputError
 from pentimento.core.files import PathLike, check_writable
 from pentimento.core.notices import Code, notice, warn
-from pentimento.deep.calling import Context, Forward
-from pentimento.deep.examples import Data, check_limit
-from pentimento.deep.features import OUTPUT, Pool, Tap
-from pentimento.deep.folder import Claim, open_store
-from pentimento.deep.heads import Classes, Head
-from pentimento.deep.phases import Handles, Phases
+from pentimento.deep.reading.calling import Context, Forward
+from pentimento.deep.reading.examples import Data, check_limit
+from pentimento.deep.reading.features import OUTPUT, Pool, Tap
+from pentimento.deep.reading.heads import Classes, Head
+from pentimento.deep.recording.folder import Claim, open_store
+from pentimento.deep.recording.phases import Handles, Phases
 from pentimento.objectives import CLASSIFICATION, objective_named
 from pentimento.runs.manifest import Manifest, TaskEntry
 from pentimento.runs.store import Store

@@ -1,0 +1,1 @@
+"""Calling a user's model without changing it: its examples, features and heads."""

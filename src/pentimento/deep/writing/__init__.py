@@ -1,0 +1,1 @@
+"""Writing repaired heads into a model, and putting the trained ones back."""
