@@ -20,10 +20,10 @@ import peft  # noqa: F401
 import torch
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
-import pentimento.checkpoints.diagnosis.whole
-import pentimento.checkpoints.repair.whole
-from pentimento.checkpoints.data.sources import Intake, Sampling
-from pentimento.checkpoints.models.pair import Pair
+import pentimento.checkpoints.diagnose
+import pentimento.checkpoints.repair
+from pentimento.checkpoints.data.options import Sampling
+from pentimento.checkpoints.pair import Pair
 
 CONTEXT, TOKENS, REPAIR_TOKENS = 512, 32_768, 2048
 
@@ -31,7 +31,7 @@ CONTEXT, TOKENS, REPAIR_TOKENS = 512, 32_768, 2048
 def perplexity(before, after, data):
     """Transformers' own loss, on the very batches that the diagnosis takes."""
     pair, losses = Pair.find(before, after, "cpu"), []
-    corpus = Intake.of(pair, "before").read(Path(data), "", Sampling(TOKENS, CONTEXT, None, None, 0))
+    (corpus,) = pair.read("before", {"": Path(data)}, Sampling(TOKENS, CONTEXT, None, None, 0))
     for side in ("before", "after"):
         model, total = pair.load(side), 0.0
         for batch in corpus.batches():
@@ -44,7 +44,8 @@ def perplexity(before, after, data):
 
 
 def diagnosis(before, after, data, tokens):
-    result = pentimento.diagnose_checkpoints(before, after, data, max_tokens=tokens, context=CONTEXT, device="cpu")
+    options = {"max_tokens": tokens, "context": CONTEXT, "device": "cpu", "by_block": False}
+    result = pentimento.diagnose_checkpoints(before, after, data, **options)
     return result["score"].sel(curve=["before", "live"]).values[0].tolist()
 
 

@@ -15,7 +15,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 import pentimento
-from pentimento.checkpoints.diagnosis.embedders import save_map
+from pentimento.checkpoints.writers import MapWriter, Outcome
 from pentimento.deep.recorded_repair import RecordedRepair
 from pentimento.integrations.lightning import RecorderCallback
 from pentimento.runs.sources import open_runs
@@ -87,7 +87,7 @@ def test_a_result_on_checkpoints_opens_and_draws(name, said, tmp_path):
 
 def test_an_embedders_map_is_still_written_as_it_was(tmp_path):
     old, new = STORED / "map-v1.safetensors", tmp_path / "map.safetensors"
-    save_map(pentimento.load_result(STORED / "embedder-diagnosis-v2.nc"), new)
+    MapWriter().write(Outcome(None, None, pentimento.load_result(STORED / "embedder-diagnosis-v2.nc")), new)
     assert safe_open(new, "pt").metadata() == safe_open(old, "pt").metadata()
     torch.testing.assert_close(load_file(new), load_file(old), atol=0, rtol=0)
 

@@ -10,8 +10,8 @@ import xarray as xr
 
 import pentimento
 from pentimento.checkpoints.diagnosis.maps import Moments, fit_maps
-from pentimento.checkpoints.models.head import Head
-from pentimento.checkpoints.resampling import ratio
+from pentimento.checkpoints.models.head import LinearHead
+from pentimento.core.resampling import ratio
 from pentimento.core.results import warnings_of
 
 
@@ -141,7 +141,7 @@ def test_a_diagnosis_goes_on_after_a_kill(pair, diagnosis, tmp_path, monkeypatch
     options = {"new_data": pair.new, "out": tmp_path}
     with pytest.raises(KeyboardInterrupt):
         pentimento.diagnose_checkpoints(pair.before, pair.after, pair.old, progress=stop, **options)
-    from pentimento.checkpoints.models.pair import Pair
+    from pentimento.checkpoints.pair import Pair
 
     load, sides, seen = Pair.load, [], []
     monkeypatch.setattr(Pair, "load", lambda self, side: sides.append(side) or load(self, side))
@@ -157,7 +157,7 @@ def test_a_diagnosis_goes_on_after_a_kill(pair, diagnosis, tmp_path, monkeypatch
 def test_losses_in_tiles_are_the_cross_entropy(finish):
     torch.manual_seed(0)
     head, states, targets = (
-        Head(torch.randn(5000, 8), torch.randn(5000), **finish),
+        LinearHead(torch.randn(5000, 8), torch.randn(5000), **finish),
         9 * torch.randn(1500, 8),
         torch.randint(5000, (1500,)),
     )

@@ -15,12 +15,15 @@ from tokenizers.processors import TemplateProcessing
 import pentimento
 from pentimento.checkpoints.data.corpus import Corpus
 from pentimento.checkpoints.data.language import Windows
-from pentimento.checkpoints.models.head import Reader
-from pentimento.checkpoints.models.shelves import Shelves, shelve_before
+from pentimento.checkpoints.kinds.language.sampling import sampled
+from pentimento.checkpoints.models.predictor import Predictor
 from pentimento.checkpoints.models.stages import Stages
-from pentimento.checkpoints.repair.distil import Distillation
-from pentimento.checkpoints.repair.realign import Realignment
-from pentimento.checkpoints.repair.sampling import sampled
+from pentimento.checkpoints.repairs.base import Fitting
+from pentimento.checkpoints.repairs.distil import Distillation
+from pentimento.checkpoints.repairs.realign import Realignment
+from pentimento.checkpoints.weights.gradients import share_gradients
+from pentimento.checkpoints.weights.store import TensorStore
+from pentimento.checkpoints.weights.versions import Weights, keep_old_model
 from pentimento.checkpoints.work import Work
 from pentimento.core.results import warnings_of
 
@@ -104,7 +107,7 @@ def test_a_repair_goes_on_after_kills_and_ends_the_same(pair, repaired, tmp_path
             pentimento.repair_checkpoints(pair.before, pair.after, pair.new, tmp_path, progress=stop, **SMALL)
         assert not (tmp_path / "model").exists()
     with pytest.MonkeyPatch.context() as patch:
-        for owner, step in ((Realignment, "_block"), (Shelves, "slopes"), (Distillation, "_backward")):
+        for owner, step in ((Realignment, "_block"), (Predictor, "losses"), (Distillation, "_backward")):
             patch.setattr(owner, step, lambda *_: pytest.fail("Finished work was done again."))
         result = pentimento.repair_checkpoints(pair.before, pair.after, pair.new, tmp_path, **SMALL)
     xr.testing.assert_identical(result, repaired[0])
@@ -145,10 +148,10 @@ def corpus(language):
     return Corpus("", [each for at, ids in enumerate(rows) for each in windows.of_tokens(ids, at)])
 
 
-def stocked(first, second, folder):
-    probe, work = corpus(0).probe(), Work(folder)
-    shelve_before(lambda: Reader.checked(first, probe, ""), probe, work)
-    return Shelves.stocked(Reader.checked(second.requires_grad_(False), probe, ""), probe, work, new_head=False)
+def weights_of(first, second, folder):
+    probe, store = corpus(0).probe(), TensorStore(Work(folder), {})
+    keep_old_model(lambda: Predictor.checked(first, probe, ""), probe, store)
+    return Weights.of(Predictor.checked(second.requires_grad_(False), probe, ""), probe, store, new_head=False)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "opt", "gemma2", "qwen2", "phi", "mixtral", "bloom"])
@@ -156,22 +159,22 @@ def test_other_families_are_realigned_block_by_block_and_distilled(family, tmp_p
     own = {"opt": {"ffn_dim": 64, "word_embed_proj_dim": 32}, "mixtral": {"num_local_experts": 3}}
     first = tiny.speaking(tiny.built(family, **own.get(family, {})), 0, 50, 1e-2)
     first.get_input_embeddings().requires_grad_(False)
-    shelves, data = stocked(first, tiny.speaking(first, 1, 8, 5e-3), tmp_path), {"old": corpus(0), "new": corpus(1)}
+    weights, data = weights_of(first, tiny.speaking(first, 1, 8, 5e-3), tmp_path), {"old": corpus(0), "new": corpus(1)}
 
     def losses(blend):
-        shelves.wear(blend)
-        return np.array([shelves.reader.totals(each).sum() for each in data.values()])
+        weights.load(blend)
+        return np.array([weights.predictor.totals(each).sum() for each in data.values()])
 
     with torch.no_grad():
-        stages = Stages.checked(shelves.reader, data["old"].probe())
+        stages = Stages.checked(weights.predictor, data["old"].probe())
         assert stages is not None
-        Realignment(shelves, stages, data).run(lambda: None)
+        Realignment(weights, stages, data).run(lambda: None)
     left, kept = (losses({"realigned": 1}) - losses({})) / (losses({"after": 1}) - losses({}))
     assert left < 0.4
     assert kept > 0.95
     if family in ("gpt2", "gemma2", "mixtral"):
         with torch.no_grad():
-            Distillation(shelves, data, dict.fromkeys(data)).run({"realigned": 1}, lambda: None)
+            Distillation(Fitting(weights, data)).run({"realigned": 1}, lambda: None)
         assert losses({"distilled": 1}).sum() < losses({"realigned": 1}).sum()
 
 
@@ -181,20 +184,20 @@ def test_sampled_text_begins_as_the_tokenizer_begins_real_text(pair, tmp_path, m
     tokenizer = tiny.tokenizer()
     if marked:
         tokenizer.backend_tokenizer.post_processor = TemplateProcessing("<end> $A", special_tokens=[("<end>", 0)])
-    found = sampled(lambda: pair.first, Windows(tokenizer, 24), 768, 0, Work(tmp_path), lambda: None)
+    found = sampled(lambda: pair.first, Windows(tokenizer, 24), 768, 0, Work(tmp_path), lambda _: lambda: None)
     ids = torch.stack([each.inputs["input_ids"] for each in found.examples])
     assert ids.shape == (32, 24)
     assert (ids[:, 0] == 0).double().mean() == pytest.approx(float(marked), abs=0.1)
 
 
-def test_slopes_are_the_derivatives_in_the_shares(pair, tmp_path):
-    shelves, data = stocked(pair.first, tiny.loaded(pair.after), tmp_path), corpus(0)
-    shares = torch.full((len(shelves.changed),), 0.5, dtype=torch.float64)
-    shelves.wear({"after": shares})
-    slopes = shelves.slopes(["after"], shelves.reader.mean_in_parts(data))[0]
+def test_gradients_are_the_derivatives_in_the_shares(pair, tmp_path):
+    weights, data = weights_of(pair.first, tiny.loaded(pair.after), tmp_path), corpus(0)
+    shares = torch.full((len(weights.changed),), 0.5, dtype=torch.float64)
+    weights.load({"after": shares})
+    gradients = share_gradients(weights, ["after"], weights.predictor.mean_in_parts(data))[0]
     for at in (0, 3, len(shares) - 1):
         ends = []
         for nudge in (-0.01, 0.01):
-            shelves.wear({"after": shares + nudge * (torch.arange(len(shares)) == at)})
-            ends.append(shelves.reader.totals(data).sum() / data.counts.sum())
-        assert slopes[at].item() == pytest.approx((ends[1] - ends[0]) / 0.02, abs=2e-3)
+            weights.load({"after": shares + nudge * (torch.arange(len(shares)) == at)})
+            ends.append(weights.predictor.totals(data).sum() / data.counts.sum())
+        assert gradients[at].item() == pytest.approx((ends[1] - ends[0]) / 0.02, abs=2e-3)

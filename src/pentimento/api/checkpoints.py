@@ -18,8 +18,8 @@ from pentimento.core.progress import Progress
 from pentimento.core.results import stamp
 
 if TYPE_CHECKING:
-    from pentimento.checkpoints.data.sources import Sampling
-    from pentimento.checkpoints.models.pair import Pair
+    from pentimento.checkpoints.data.options import Sampling
+    from pentimento.checkpoints.pair import Pair
 
 
 def diagnose_checkpoints(
@@ -45,7 +45,7 @@ def diagnose_checkpoints(
             model, a sequence or image classifier, or a sentence embedder.
         old_data: One file or several: text, JSON Lines, CSV or Parquet.
         new_data: A file of what was fine-tuned on, to measure the gain.
-        by_block: Also find in which blocks the damage is done; by default if there is an `out`. Not for embedders.
+        by_block: Also find in which blocks the damage is done. That is the default, except for embedders.
         max_tokens: How much of each file to sample: by default 32,768 for a language model, 65,536 for a classifier,
             and 262,144 for an embedder. An image counts as 32.
         context: The most tokens that the model sees at once; by default 512, or the model's limit if that is less.
@@ -64,12 +64,14 @@ def diagnose_checkpoints(
         raise InputError("A diagnosis needs old data: a file of what the model did well on before it was fine-tuned.")
     columns = {"text_column": text_column, "label_column": label_column}
     pair, how = _opened(before, after, device, out, max_tokens=max_tokens, context=context, seed=seed, **columns)
-    from pentimento.checkpoints.diagnosis.whole import diagnose_pair
+    from pentimento.checkpoints.diagnose import diagnose_pair
     from pentimento.checkpoints.work import working
+    from pentimento.checkpoints.writers import write_all
 
-    settings = _settings(pair, how, old, new)
-    with working(_folder(out), [*pair.files(), *old.values(), *new.values()], settings) as work:
-        result, notices = diagnose_pair(pair, old, new, how, work, _folder(out), by_block, progress)
+    settings, folder = _settings(pair, how, old, new), _folder(out)
+    with working(folder, [*pair.files(), *old.values(), *new.values()], settings) as work:
+        outcome, notices = diagnose_pair(pair, old, new, how, by_block, work, progress)
+        result = write_all(outcome, folder) if folder else outcome.result
     return stamp(result, "checkpoint_diagnosis", settings, [*pair.notices(), *notices])
 
 
@@ -116,15 +118,16 @@ def repair_checkpoints(
     pair, how = _opened(
         before, after, device, out, max_tokens=max_tokens, context=context, seed=seed, repairing=True, **columns
     )
-    from pentimento.checkpoints.repair.saving import check_destination
-    from pentimento.checkpoints.repair.whole import repair_pair
+    from pentimento.checkpoints.repair import repair_pair
     from pentimento.checkpoints.work import working
+    from pentimento.checkpoints.writers import check_destination, write_all
 
     folder, data = Path(out).expanduser(), [*old.values(), *new.values()]
-    check_destination(folder, pair, data)
+    check_destination(folder, [*pair.before.folders, *pair.after.folders, *pair.files(), *data])
     settings = _settings(pair, how, old, new) | {"keep": float(keep)}
     with working(folder, [*pair.files(), *data], settings) as work:
-        result, notices = repair_pair(pair, old, new, how, float(keep), work, folder, progress)
+        outcome, notices = repair_pair(pair, old, new, how, float(keep), work, progress)
+        result = write_all(outcome, folder)
     return stamp(result, "checkpoint_repair", settings, [*pair.notices(), *notices])
 
 
@@ -135,11 +138,10 @@ def _opened(
         check_writable(folder)
     for module in ("torch", "transformers"):
         require(module, "transformers")
-    from pentimento.checkpoints.data.sources import Sampling
-    from pentimento.checkpoints.models.pair import Pair
+    from pentimento.checkpoints.pair import Pair
 
     pair = Pair.find(before, after, device)
-    return pair, Sampling.checked(pair.kind, pair.longest, **options)
+    return pair, pair.kind.sampling([*pair.configs], **options)
 
 
 def _one_file(given: PathLike | None) -> dict[str, Path]:
@@ -153,6 +155,6 @@ def _folder(out: PathLike | None) -> Path | None:
 
 
 def _settings(pair: "Pair", how: "Sampling", old: dict[str, Path], new: dict[str, Path]) -> dict[str, object]:
-    models = {"before": pair.before.name, "after": pair.after.name, "model": str(pair.kind)}
+    models = {"before": pair.before.name, "after": pair.after.name, "model": pair.kind.name}
     data = {"old_data": [*old], "new_data": next(iter(new), None)}
     return models | data | asdict(how) | {"device": pair.device, "dtype": str(pair.dtype).removeprefix("torch.")}

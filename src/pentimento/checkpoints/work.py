@@ -22,8 +22,8 @@ from pentimento.core.version import __version__
 Tensors: TypeAlias = dict[str, torch.Tensor]
 
 FOLDER = ".pentimento-work"
-FORMAT_VERSION = 1
-"""Part of the fingerprint. Raise it when a step's meaning changes, and unfinished work is done again."""
+FORMAT_VERSION = 2
+"""Part of the fingerprint. Version 1 copied all weights, and named a batch's scores otherwise. It is taken up too."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def working(out: Path | None, files: Iterable[Path], settings: Mapping[str, obje
             yield Work(Path(folder))
         return
     seen = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    fingerprint = hashlib.sha256(json.dumps([FORMAT_VERSION, __version__, seen, settings]).encode()).hexdigest()[:16]
+    earlier, fingerprint = (_digest([version, __version__, seen, settings]) for version in (1, FORMAT_VERSION))
     root = out / FOLDER
     root.mkdir(parents=True, exist_ok=True)
     try:
@@ -81,6 +81,8 @@ def working(out: Path | None, files: Iterable[Path], settings: Mapping[str, obje
     except Timeout as error:
         raise InputError(f"Another run is at work in {out}. Wait for it, or choose another folder.") from error
     with held:
+        if (root / earlier).is_dir() and not (root / fingerprint).exists():
+            (root / earlier).rename(root / fingerprint)
         for other in root.iterdir():
             if other.is_dir() and other.name != fingerprint:
                 shutil.rmtree(other)
@@ -90,3 +92,7 @@ def working(out: Path | None, files: Iterable[Path], settings: Mapping[str, obje
             shutil.rmtree(root, ignore_errors=True)
             raise
     shutil.rmtree(root, ignore_errors=True)
+
+
+def _digest(content: object) -> str:
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]

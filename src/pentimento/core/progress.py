@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 
 Progress = Callable[[int, int], None]
 """Called with `(done, total)`."""
+Steps = Callable[[int], Callable[[], None]]
+"""Takes a number of steps, and gives the function to call after each."""
 
 
 def stepper(progress: Progress | None, total: int) -> Callable[[], None]:
@@ -21,12 +24,12 @@ class Stretches:
     progress: Progress | None
     sizes: Mapping[str, int]
 
-    def stepper(self, name: str, steps: int) -> Callable[[], None]:
-        """A function to call after each of a stretch's `steps`."""
+    def steps(self, name: str) -> Steps:
+        """For one of the stretches."""
         sizes, at = [*self.sizes.values()], [*self.sizes].index(name)
 
         def within(done: int, total: int) -> None:
             if self.progress:
                 self.progress(sum(sizes[:at]) + sizes[at] * done // total, sum(sizes))
 
-        return stepper(within, steps)
+        return partial(stepper, within)

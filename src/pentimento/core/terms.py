@@ -86,8 +86,6 @@ class Terms:
 
 
 ACCURACY = Terms(objective="classification", unit="accuracy", group="class", loss="cross-entropy", percent=True)
-NATS = Terms(objective="language", unit="nats a token", group="token", loss="cross-entropy", higher_is_better=False)
-RECALL = Terms(objective="retrieval", unit="recall@10", group="document", loss="rank", percent=True)
 
 
 def terms_of(result: xr.Dataset) -> Terms:

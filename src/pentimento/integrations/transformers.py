@@ -12,10 +12,10 @@ import torch
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from pentimento.checkpoints.data.files import data_files
-from pentimento.checkpoints.data.sources import Intake, Sampling, chat_template
+from pentimento.checkpoints.data.options import Preprocessing, chat_template
 from pentimento.checkpoints.diagnosis.watch import Watch
-from pentimento.checkpoints.models.folders import Kind, listed_kind
-from pentimento.checkpoints.models.pair import longest
+from pentimento.checkpoints.kinds import kind_with_class
+from pentimento.checkpoints.kinds.base import PredictorKind
 from pentimento.checkpoints.work import Work
 from pentimento.core.errors import InputError
 from pentimento.core.files import PathLike
@@ -54,25 +54,25 @@ class ForgettingCallback(TrainerCallback):
     ) -> None:
         self._trainer, self._last = trainer, (-1, torch.empty(0))
         self._numbers: dict[str, float] = {}
-        intake = _intake(trainer, tokenizer)
+        kind, takes = _kind_and_inputs(trainer, tokenizer)
         columns: dict[str, Any] = {"text_column": text_column, "label_column": label_column}
-        most = longest(intake.config, intake.kind)
-        how = Sampling.checked(intake.kind, most, max_tokens=max_tokens, context=context, seed=seed, **columns)
+        how = kind.sampling([takes.config], max_tokens=max_tokens, context=context, seed=seed, **columns)
         if not (files := data_files(old_data)):
             raise InputError("old_data must name at least one file.")
         folder = Path(tempfile.mkdtemp(prefix="pentimento-"))
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         with _looking(trainer) as model:
-            corpora = [intake.read(path, name, how) for name, path in files.items()]
-            self._watch = Watch.begun(model, corpora, Work(folder), seed)
-        for finding in self._watch.doubts():
+            corpora = [kind.read(path, name, how, takes) for name, path in files.items()]
+            self._watch = Watch(kind, corpora, Work(folder), seed)
+            doubts = self._watch.begin(model)
+        for finding in doubts:
             warn(finding)
 
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any) -> None:
         """A trainer with several evaluation sets calls this for each, and the model is measured once."""
         try:
             with _looking(self._trainer) as model:
-                mark = self._watch.mark(model)
+                mark = self._watch.fingerprint(model)
                 if fresh := self._last[0] != state.global_step or not torch.equal(self._last[1], mark):
                     self._numbers = {f"{_PREFIX}_{key}": each for key, each in self._watch.measure(model).items()}
         except InputError as error:  # A model that has diverged must not end the training.
@@ -86,16 +86,15 @@ class ForgettingCallback(TrainerCallback):
             control.should_log = pending
 
 
-def _intake(trainer: Any, given: Any) -> Intake:
+def _kind_and_inputs(trainer: Any, given: Any) -> tuple[PredictorKind, Preprocessing]:
     model = _bare(trainer)
-    kind = listed_kind(model.config.model_type, [each.__name__ for each in type(model).__mro__])
-    if kind in (None, Kind.EMBEDDER) or model.config.is_encoder_decoder:
+    kind = kind_with_class(model.config.model_type, [each.__name__ for each in type(model).__mro__])
+    if not isinstance(kind, PredictorKind) or model.config.is_encoder_decoder != kind.encoder_decoder:
         raise InputError(f"{type(model).__name__} is not a causal language model, or a sequence or image classifier.")
     own = trainer.processing_class if hasattr(trainer, "processing_class") else trainer.tokenizer
     if (processor := own if given is None else given) is None:
         raise InputError("The trainer has no tokenizer or image processor. Give the callback tokenizer=.")
-    assert kind is not None
-    return Intake(kind, processor, model.config, chat_template(processor))
+    return kind, Preprocessing(processor, model.config, chat_template(processor))
 
 
 def _bare(trainer: Any) -> Any:

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from pentimento.core.errors import InputError
+from pentimento.core.resampling import Estimate, ratio
 
 BATCH_TOKENS = 1024
 UNSCORED = -100
@@ -65,6 +66,10 @@ class Corpus:
     def counts(self) -> np.ndarray:
         """The targets in each example."""
         return np.array([int((each.targets != UNSCORED).sum()) for each in self.examples], int)
+
+    def mean(self, sums: Sequence[np.ndarray], seed: int) -> Estimate:
+        """The means over targets of some quantities, from each example's sums."""
+        return ratio(np.array(sums), self.counts, self.documents, seed)
 
     def plan(self, tokens: int = BATCH_TOKENS) -> list[list[int]]:
         """The examples of each batch. Like lengths go together, so that little is padding."""

@@ -5,59 +5,52 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from pentimento.checkpoints.data.corpus import Corpus, Example
 from pentimento.checkpoints.data.files import about
 from pentimento.checkpoints.data.labelled import text_example
-from pentimento.checkpoints.data.records import QUERIED, Records, as_text
-from pentimento.checkpoints.data.sources import Sampling
+from pentimento.checkpoints.data.options import Sampling
+from pentimento.checkpoints.data.records import QUERIED, Records, as_text, identity
 from pentimento.core.errors import InputError, listed
 
 LEAST_DOCUMENTS = 50
 
 
 @dataclass(frozen=True)
-class Pairs:
-    """`documents` are distinct, and make up the index. `answers` has each query's document."""
+class Queries(Corpus):
+    """An example's inputs are a query's text, and its target is its document's place in `index`, where none repeats."""
 
-    name: str
-    queries: list[str]
-    documents: list[str]
-    answers: np.ndarray
+    index: Sequence[str] = ()
 
-    @classmethod
-    def read(cls, path: Path, name: str, tokenizer: Any, how: Sampling) -> "Pairs":
-        """A random sample of a file's rows, of at most `how.max_tokens`."""
-        queries, answers, left = [], [], how.max_tokens
-        documents: dict[str, int] = {}
-        with about(path):
-            records = Records.read(path)
-            if (columns := records.pair(QUERIED)) is None:
-                raise InputError(
-                    f"An embedder needs the columns query and document, not {listed(records.table.columns)}."
-                )
-            for where, cells in records.shuffled(columns, how.seed):
-                if None in cells:
-                    raise InputError(f"The {columns[cells.index(None)]} at {where} is empty.")
-                query, document = (as_text(cell, where) for cell in cells)
-                texts = [query] if document in documents else [query, document]
-                left -= sum(map(len, tokenizer(texts, truncation=True, max_length=how.context)["input_ids"]))
-                if left < 0:
-                    break
-                queries.append(query)
-                answers.append(documents.setdefault(document, len(documents)))
-            if len(documents) < LEAST_DOCUMENTS:
-                raise InputError(
-                    f"It gives too little: {len(documents)} distinct documents, where {LEAST_DOCUMENTS} are needed to "
-                    "make finding one a test. Give more, or raise --max-tokens."
-                )
-        return cls(name, queries, [*documents], np.array(answers))
+    @property
+    def answers(self) -> torch.Tensor:
+        return torch.cat([each.targets for each in self.examples])
 
-    def as_corpus(self) -> Corpus:
-        """One target for each query, which belongs to its document."""
-        return Corpus(self.name, [Example(None, torch.zeros(1), int(each)) for each in self.answers])
+
+def read_queries(path: Path, name: str, tokenizer: Any, how: Sampling) -> Queries:
+    """A random sample of a file's rows, of at most `how.max_tokens`."""
+    examples, left = [], how.max_tokens
+    index: dict[str, int] = {}
+    with about(path):
+        records = Records.read(path)
+        if (columns := records.pair(QUERIED)) is None:
+            raise InputError(f"An embedder needs the columns query and document, not {listed(records.table.columns)}.")
+        for where, cells in records.shuffled(columns, how.seed):
+            if None in cells:
+                raise InputError(f"The {columns[cells.index(None)]} at {where} is empty.")
+            query, document = (as_text(cell, where) for cell in cells)
+            texts = [query] if document in index else [query, document]
+            left -= sum(map(len, tokenizer(texts, truncation=True, max_length=how.context)["input_ids"]))
+            if left < 0:
+                break
+            examples.append(Example(query, torch.tensor([index.setdefault(document, len(index))]), identity(document)))
+        if len(index) < LEAST_DOCUMENTS:
+            raise InputError(
+                f"It gives too little: {len(index)} distinct documents, where {LEAST_DOCUMENTS} are needed to "
+                "make finding one a test. Give more, or raise --max-tokens."
+            )
+    return Queries(name, examples, index=[*index])
 
 
 def texts_corpus(texts: Sequence[str], prompt: str, tokenizer: Any, context: int) -> Corpus:

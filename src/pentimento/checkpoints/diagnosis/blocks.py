@@ -11,11 +11,14 @@ import numpy as np
 import pandas as pd
 import torch
 import xarray as xr
+from torch import nn
 
 from pentimento.checkpoints.data.corpus import Corpus
-from pentimento.checkpoints.models.head import Head
-from pentimento.checkpoints.models.shelves import Blend, Shelves
+from pentimento.checkpoints.models.head import LinearHead
+from pentimento.checkpoints.weights.gradients import share_gradients
+from pentimento.checkpoints.weights.versions import Blend, Weights
 from pentimento.checkpoints.work import Tensors
+from pentimento.core.notices import Code, Notice, notice
 
 NODES = 3
 """Gauss-Legendre nodes along the line. They are exact for a loss that is a polynomial of degree six along it."""
@@ -23,30 +26,56 @@ STEPS = NODES + 2
 _TOKENS = 2048
 
 
-def by_block(shelves: Shelves, corpora: Sequence[Corpus], head: Head | None, step: Callable[[], None]) -> xr.Dataset:
+def by_block(
+    weights: Weights, corpora: Sequence[Corpus], head: LinearHead | None, step: Callable[[], None]
+) -> xr.Dataset:
     """`block_damage` in nats, on the first tokens of each corpus, and `block_total`, which they should add up to.
 
     `head` stands in for the model's own. It takes `STEPS` steps for each corpus.
     """
-    nodes, weights = np.polynomial.legendre.leggauss(NODES)
+    nodes, sizes = np.polynomial.legendre.leggauss(NODES)
+    points = [(_loss, 0), (_loss, 1), *((_gradient, share) for share in (nodes + 1) / 2)]
+    places = np.array([_place(weights, name) for name in weights.changed])
     damage, totals = [], []
     for number, corpus in enumerate(each.first(_TOKENS) for each in corpora):
         found = []
-        for at, share in enumerate([0, 1, *(nodes + 1) / 2]):
-            measure = partial(_slopes if at > 1 else _loss, shelves, {"after": share}, corpus, head)
-            found.append(shelves.work.once(f"blocks/{number} {at}", measure)["value"].numpy().copy())
+        for at, (quantity, share) in enumerate(points):
+            measure = partial(quantity, weights, {"after": share}, corpus, head)
+            found.append(weights.store.work.once(f"blocks/{number} {at}", measure)["value"].numpy().copy())
             step()
-        damage.append(pd.Series(weights / 2 @ found[2:]).groupby(np.array(shelves.places()), sort=False).sum())
-        totals.append(float(found[1] - found[0]))
+        start, end, *gradients = found
+        damage.append(pd.Series(sizes / 2 @ gradients).groupby(places, sort=False).sum())
+        totals.append(float(end - start))
     variables = {"block_damage": (("data", "block"), np.array(damage)), "block_total": ("data", totals)}
     return xr.Dataset(variables, {"block": [*damage[0].index]})
 
 
-def _loss(shelves: Shelves, blend: Blend, corpus: Corpus, head: Head | None) -> Tensors:
-    shelves.wear(blend)
-    return {"value": torch.tensor(shelves.reader.totals(corpus, head).sum() / corpus.counts.sum())}
+def inexact(result: xr.Dataset) -> list[Notice]:
+    """A notice on the data sets whose blocks do not add up."""
+    if "block_total" not in result:
+        return []
+    gap = abs(result["block_damage"].sum("block") - result["block_total"])
+    names = result["data"].values[(gap > 0.1 * abs(result["block_total"]) + 0.002).values].tolist()
+    return [notice(Code.BLOCKS_INEXACT, names)] if names else []
 
 
-def _slopes(shelves: Shelves, blend: Blend, corpus: Corpus, head: Head | None) -> Tensors:
-    shelves.wear(blend)
-    return {"value": shelves.slopes(["after"], shelves.reader.mean_in_parts(corpus, head))[0]}
+def _place(weights: Weights, name: str) -> str:
+    """Where a tensor sits: "embeddings", "block 3", "head", or "other"."""
+    predictor = weights.predictor
+    for at, block in enumerate(predictor.blocks):
+        if name.startswith(f"{block}."):
+            return f"block {at}"
+    embeds = "embed" in name or isinstance(predictor.model.get_submodule(name.rpartition(".")[0]), nn.Embedding)
+    if any(weights.tensors[name] is each for each in predictor.layer.parameters()):
+        return "embeddings, tied to the head" if embeds else "head"
+    return "embeddings" if embeds else "other"
+
+
+def _loss(weights: Weights, blend: Blend, corpus: Corpus, head: LinearHead | None) -> Tensors:
+    weights.load(blend)
+    return {"value": torch.tensor(weights.predictor.totals(corpus, head).sum() / corpus.counts.sum())}
+
+
+def _gradient(weights: Weights, blend: Blend, corpus: Corpus, head: LinearHead | None) -> Tensors:
+    weights.load(blend)
+    return {"value": share_gradients(weights, ["after"], weights.predictor.mean_in_parts(corpus, head))[0]}

@@ -5,96 +5,97 @@ new query back to the old index, which is left as it is.
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
-from pathlib import Path
-from typing import Any
+from functools import cache, partial, reduce
+from operator import add
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
 import xarray as xr
-from safetensors.numpy import save
 from torch import Tensor
 
 from pentimento.checkpoints.data.corpus import Batch, Corpus
-from pentimento.checkpoints.data.retrieval import Pairs, texts_corpus
-from pentimento.checkpoints.diagnosis.curves import CURVES
-from pentimento.checkpoints.diagnosis.maps import FOLDS, Moments, cross_fitted, fit_maps
+from pentimento.checkpoints.data.options import Sampling
+from pentimento.checkpoints.data.retrieval import Queries, texts_corpus
+from pentimento.checkpoints.diagnosis.curves import CURVES, Curves
+from pentimento.checkpoints.diagnosis.maps import FOLDS, CrossFitted, Moments, fit_maps
 from pentimento.checkpoints.diagnosis.summary import new_summary, old_summary
-from pentimento.checkpoints.models.embedder import Embedding
+from pentimento.checkpoints.measures.recall import ranks
+from pentimento.checkpoints.models.embedding import Embedding
+from pentimento.checkpoints.models.head import LinearHead
 from pentimento.checkpoints.models.loading import release
-from pentimento.checkpoints.models.pair import Pair
-from pentimento.checkpoints.resampling import ratio
+from pentimento.checkpoints.pair import SIDES, Pair
 from pentimento.checkpoints.work import Tensors, Work
 from pentimento.core.errors import InputError
-from pentimento.core.files import write_whole
 from pentimento.core.notices import Code, Notice, notice
 from pentimento.core.progress import Progress, stepper
 
-MAP_VERSION = 1
-TOP = 10
-_TOPS = (1, 5, TOP)
+_TOPS = (1, 5, 10)
 
-Vectors = tuple[Tensor, Tensor]
-"""Of the queries, and of the documents."""
+
+class Retrieval(NamedTuple):
+    """The vectors of some queries, and of the documents that they search."""
+
+    queries: Tensor
+    documents: Tensor
+
+    def scores(self, score: Callable[[LinearHead, Tensor, Tensor], Tensor], data: Queries) -> np.ndarray:
+        answers = data.answers.to(self.documents.device)
+        return score(LinearHead(self.documents, None), self.queries, answers).cpu().double().numpy()
 
 
 def diagnose_embedders(
-    pair: Pair, old: Sequence[Pairs], new: Pairs | None, context: int, work: Work, seed: int, progress: Progress | None
+    pair: Pair, old: Sequence[Corpus], new: Sequence[Corpus], how: Sampling, work: Work, progress: Progress | None
 ) -> tuple[xr.Dataset, list[Notice]]:
-    """The variables of the result, and what was noticed. Scores are recall among the first `TOP` documents."""
-    described = {side: Embedding.described_by(getattr(pair, side)) for side in pair.configs}
+    """The variables of the result, and what was noticed. `new` has one corpus, or none."""
+    data, measure = cast(list[Queries], [*old, *new]), pair.kind.measures[0]
+    described = {side: Embedding.described_by(getattr(pair, side)) for side in SIDES}
     either = described["before"] or described["after"]
-    ways = {side: each or either or Embedding() for side, each in described.items()}
-    texts = {
-        side: [
-            texts_corpus(part, prompt, pair.tokenizers[side], min(context, way.longest or context))
-            for pairs in [*old, *filter(None, [new])]
-            for part, prompt in zip((pairs.queries, pairs.documents), way.prompts, strict=True)
-        ]
-        for side, way in ways.items()
-    }
+    embeddings = {side: each or either or Embedding() for side, each in described.items()}
+    texts = {side: _texts(data, embeddings[side], pair.takes[side].processor, how.context) for side in SIDES}
     step = stepper(progress, sum(len(corpus.plan()) for each in texts.values() for corpus in each))
-    before, after = (_embedded(pair, side, ways[side], texts[side], work / side, step) for side in texts)
+    before, after = (_embedded(pair, side, embeddings[side], texts[side], work / side, step) for side in SIDES)
 
-    ranks, moments = zip(*map(_ranks, old, before, after), strict=False)
-    corpora = [each.as_corpus() for each in old]
-    hits = [{curve: (each < TOP) * 1.0 for curve, each in found.items()} for found in ranks]
-    result = old_summary(hits, corpora, 1, seed)
-    gaps = [  # Over the better way to keep the old index.
-        ratio((each["live"] - max(each["continual"], each["diagnostic"], key=sum))[None], c.counts, c.documents, seed)
-        for each, c in zip(hits, corpora, strict=True)
-    ]
-    _, affine = fit_maps([sum(fold[1:], fold[0]) for fold in zip(*moments, strict=True)])
-    result = result.assign_coords(top=[*_TOPS]).assign(
-        recall=(("data", "curve", "top"), [[[np.mean(r[c] < top) for top in _TOPS] for c in CURVES] for r in ranks]),
-        reindexing_interval=(("data", "bound"), [each.interval()[0] for each in gaps]),
+    curves, recalls, gaps, moments = [], [], [], []
+    for queries, first, second in zip(data[: len(old)], before, after, strict=False):
+        searches, by_fold = _searches(queries, first, second)
+        curves.append({curve: each.scores(measure.score, queries) for curve, each in searches.items()})
+        recalls.append([np.mean(each.scores(ranks, queries)[:, None] < _TOPS, 0) for each in searches.values()])
+        gaps.append(queries.mean([_gain_by_reindexing(curves[-1], measure.terms.sign)], how.seed).interval()[0])
+        moments.append(by_fold)
+    _, affine = fit_maps([reduce(add, fold) for fold in zip(*moments, strict=True)])
+    result = old_summary(curves, old, measure, how.seed).assign(
+        top=[*_TOPS],
+        recall=(("data", "curve", "top"), recalls),
+        reindexing_interval=(("data", "bound"), gaps),
         map_weight=(("old_unit", "new_unit"), affine.matrix.T.cpu().numpy()),
         map_bias=("old_unit", affine.offset.cpu().numpy()),
     )
     if new:
-        sides = {"before": before[-1], "after": after[-1]}
-        scores = {side: (_rank(*each, new.answers) < TOP) * 1.0 for side, each in sides.items()}
-        result = result.merge(new_summary(scores, new.as_corpus(), 1, seed), compat="no_conflicts", join="exact")
-    return result.assign_attrs(normalised=int(ways["after"].normalised)), [] if either else [
-        notice(Code.POOLING_ASSUMED)
-    ]
+        first_scores, second_scores = (side[-1].scores(measure.score, data[-1]) for side in (before, after))
+        result.update(new_summary(first_scores, second_scores, data[-1], measure, how.seed))
+    notices = [] if either else [notice(Code.POOLING_ASSUMED)]
+    return result.assign_attrs(normalised=int(embeddings["after"].normalised)), notices
 
 
-def save_map(result: xr.Dataset, path: Path) -> None:
-    """As the `weight` and `bias` of a linear layer that takes a new query's vector to the old index."""
-    tensors = {name: np.ascontiguousarray(result[f"map_{name}"].values, np.float32) for name in ("weight", "bias")}
-    metadata = {"format_version": str(MAP_VERSION), "normalised": str(bool(result.attrs["normalised"])).lower()}
-    write_whole(path, save(tensors, metadata))
+def _texts(data: Sequence[Queries], embedding: Embedding, tokenizer: object, context: int) -> list[Corpus]:
+    """Queries and documents in turn."""
+    found, context = [], min(context, embedding.longest or context)
+    for each in data:
+        for texts, prompt in zip(
+            ([query.inputs for query in each.examples], each.index), embedding.prompts, strict=True
+        ):
+            found.append(texts_corpus(texts, prompt, tokenizer, context))
+    return found
 
 
 def _embedded(
-    pair: Pair, side: str, way: Embedding, texts: list[Corpus], work: Work, step: Callable[[], None]
-) -> list[Vectors]:
-    """`texts` are queries and documents in turn."""
-    model: Callable[[], Any] = cache(partial(pair.load, side))
+    pair: Pair, side: str, embedding: Embedding, texts: list[Corpus], work: Work, step: Callable[[], None]
+) -> list[Retrieval]:
+    model = cache(partial(pair.load, side))
 
     def embed(batch: Batch) -> Tensors:
-        return {"vectors": way.vectors(model(), batch)}
+        return {"vectors": embedding.vectors(model(), batch)}
 
     found = []
     for number, corpus in enumerate(texts):
@@ -105,31 +106,24 @@ def _embedded(
         found.append(torch.cat(parts)[np.argsort(np.concatenate(plan))].to(pair.device))
     if not all(each.isfinite().all() for each in found):
         raise InputError(f"{getattr(pair, side).name} gives vectors that are NaN or infinite.")
-    model.cache_clear()  # type: ignore[attr-defined]
-    release()
-    return list(zip(found[::2], found[1::2], strict=True))
+    release(model)
+    return list(map(Retrieval, found[::2], found[1::2]))
 
 
-def _ranks(pairs: Pairs, before: Vectors, after: Vectors) -> tuple[dict[str, np.ndarray], list[Moments]]:
-    """Each query's rank under each curve, and the moments of each fold: its queries, and their documents."""
-    (old_queries, index), (queries, documents) = before, after
-    folds, moments = pairs.as_corpus().parts([1] * FOLDS), []
-    for asked in (np.flatnonzero(folds == fold) for fold in range(FOLDS)):
-        found = np.unique(pairs.answers[asked])
-        of_documents = Moments.of(documents[found], index[found], index[found])
-        moments.append(of_documents + Moments.of(queries[asked], old_queries[asked], index[pairs.answers[asked]]))
-    turned, mapped = torch.empty_like(queries), torch.empty_like(queries)
-    for fold in range(FOLDS):
-        asked = np.flatnonzero(folds == fold)
-        turned[asked], mapped[asked] = (apply(queries[asked]) for apply in cross_fitted(moments, fold))
-    searches = (before, after, (queries, index), (turned, index), (mapped, index))
-    return {curve: _rank(*each, pairs.answers) for curve, each in zip(CURVES, searches, strict=True)}, moments
+def _searches(data: Queries, before: Retrieval, after: Retrieval) -> tuple[dict[str, Retrieval], list[Moments]]:
+    """The search behind each curve, and the moments of each fold: of its queries, and of their documents."""
+    folds, index, moments = torch.from_numpy(data.parts([1] * FOLDS)), before.documents, []
+    for asked in (folds == fold for fold in range(FOLDS)):
+        answers = data.answers[asked]
+        found = answers.unique()
+        of_documents = Moments.of(after.documents[found], index[found], index[found])
+        moments.append(of_documents + Moments.of(after.queries[asked], before.queries[asked], index[answers]))
+    maps = CrossFitted(moments)
+    on_old_index = after.queries, maps.rigid(after.queries, folds), maps.affine(after.queries, folds)
+    searches = before, after, *(Retrieval(queries, index) for queries in on_old_index)
+    return dict(zip(CURVES, searches, strict=True)), moments
 
 
-def _rank(queries: Tensor, index: Tensor, answers: np.ndarray) -> np.ndarray:
-    """How many other documents score at least as high as the right one. So a collapsed model finds nothing."""
-    ranks = []
-    for some, right in zip(queries.split(512), torch.from_numpy(answers).to(index.device).split(512), strict=True):
-        scores = some @ index.T
-        ranks.append((scores >= scores.gather(1, right[:, None])).sum(1) - 1)
-    return torch.cat(ranks).cpu().numpy()
+def _gain_by_reindexing(curves: Curves, sign: int) -> np.ndarray:
+    """Over the better way to keep the old index."""
+    return sign * curves["live"] - max(sign * curves["continual"], sign * curves["diagnostic"], key=sum)

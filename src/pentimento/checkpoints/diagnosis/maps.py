@@ -6,11 +6,13 @@ it. Language models have a few loud units that the head hardly reads, and a plai
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from operator import add
 
 import torch
 from torch import Tensor
+
+from pentimento.deep.reading.device import in_float64
 
 FOLDS = 3
 _RIDGES = (1e-7, 1e-4, 1e-3, 1e-2, 3e-2, 0.1, 0.3, 1.0, 10.0)
@@ -38,7 +40,7 @@ class Moments:
 
     @classmethod
     def of(cls, new: Tensor, old: Tensor, rows: Tensor) -> "Moments":
-        x, y, w = (exact(each) for each in (new, old, rows))
+        x, y, w = (in_float64(each) for each in (new, old, rows))
         return cls(len(x), torch.stack([x.sum(0), y.sum(0), w.sum(0)]), torch.stack([x.T @ x, x.T @ y, w.T @ w]))
 
     def __add__(self, other: "Moments") -> "Moments":
@@ -59,11 +61,6 @@ class Moments:
         """The mean squared error of a map on these examples, less a constant."""
         (xx, xy, _), miss = self.covariances, self.means[0] @ fitted.matrix + fitted.offset - self.means[1]
         return float(((xx @ fitted.matrix - 2 * xy) * (fitted.matrix @ metric)).sum() + miss @ metric @ miss)
-
-
-def exact(values: Tensor) -> Tensor:
-    """In float64, which Apple's GPUs lack."""
-    return (values.cpu() if values.is_mps else values).double()
 
 
 def fit_maps(folds: Sequence[Moments]) -> tuple[Map, Map]:
@@ -94,9 +91,19 @@ def fit_maps(folds: Sequence[Moments]) -> tuple[Map, Map]:
     return Map(rigid.matrix.float(), rigid.offset.float()), Map(affine.matrix.float(), affine.offset.float())
 
 
-def cross_fitted(folds: Sequence[Moments], fold: int) -> tuple[Map, Map]:
-    """`fit_maps` on every fold but one."""
-    return fit_maps([*folds[fold + 1 :], *folds[:fold]])
+class CrossFitted:
+    """Maps each state by what `fit_maps` gives on every fold but its own."""
+
+    def __init__(self, folds: Sequence[Moments]) -> None:
+        fitted = (fit_maps([*folds[fold + 1 :], *folds[:fold]]) for fold in range(len(folds)))
+        self.rigid, self.affine = (partial(_mapped, maps) for maps in zip(*fitted, strict=True))
+
+
+def _mapped(maps: Sequence[Map], states: Tensor, folds: Tensor) -> Tensor:
+    mapped = torch.empty_like(states, dtype=torch.float32)
+    for fold, apply in enumerate(maps):
+        mapped[folds == fold] = apply(states[folds == fold])
+    return mapped
 
 
 class _Regression:

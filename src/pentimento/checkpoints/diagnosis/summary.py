@@ -1,34 +1,38 @@
 """From each example's scores to the split, as labelled variables."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import xarray as xr
 
 from pentimento.checkpoints.data.corpus import Corpus
-from pentimento.checkpoints.diagnosis.curves import CURVES, Curves
-from pentimento.checkpoints.resampling import Estimate, pooled, ratio
+from pentimento.checkpoints.diagnosis.curves import Curves
+from pentimento.checkpoints.measures.base import Measure
+from pentimento.core.resampling import pooled
 from pentimento.diagnosis.split import PARTS, split_loss
 
 ALL_PARTS = ("total", "head_change", *PARTS)
 
 
-def split_of(curves: Curves, corpus: Corpus, sign: int, seed: int) -> Estimate:
-    """`ALL_PARTS`, positive where the model got worse. `sign` is +1 if higher scores are better, and otherwise −1."""
-    lost = {curve: sign * (curves["before"] - curves[curve]) for curve in CURVES}
-    forgotten = sign * (curves.get("probe_before", curves["before"]) - curves["diagnostic"])
+def split_of(curves: Curves, measure: Measure) -> list[np.ndarray]:
+    """Each example's `ALL_PARTS`, positive where the model got worse."""
+    lost = {curve: measure.terms.sign * (curves["before"] - each) for curve, each in curves.items()}
+    forgotten = lost["diagnostic"] - lost.get("probe_before", 0)
     parts = {"total": lost["live"], "head_change": lost["live"] - lost["continual"]}
     parts |= split_loss(lost["continual"], lost["procrustes"], forgotten)
-    return ratio(np.array([parts[name] for name in ALL_PARTS]), corpus.counts, corpus.documents, seed)
+    return [parts[name] for name in ALL_PARTS]
 
 
-def old_summary(curves: Sequence[Curves], corpora: Sequence[Corpus], sign: int, seed: int) -> xr.Dataset:
-    """A row for each old data set, and their mean."""
-    both = list(zip(curves, corpora, strict=True))
-    splits = [split_of(found, corpus, sign, seed) for found, corpus in both]
-    names = [*CURVES, *(name for name in curves[0] if name not in CURVES)]
+def old_summary(curves: Sequence[Curves], corpora: Sequence[Corpus], measure: Measure, seed: int) -> xr.Dataset:
+    """A row for each old data set, and their mean. Their documents follow one another, for `compare` to pair."""
+    scores, splits, documents = [], [], []
+    for found, corpus in zip(curves, corpora, strict=True):
+        parts = split_of(found, measure)
+        scores.append([each.sum() / corpus.counts.sum() for each in found.values()])
+        splits.append(corpus.mean(parts, seed))
+        documents.append(_by_document("old", corpus, parts))
     variables = {
-        "score": (("data", "curve"), [[found[n].sum() / corpus.counts.sum() for n in names] for found, corpus in both]),
+        "score": (("data", "curve"), scores),
         "split": (("data", "part"), [each.value for each in splits]),
         "split_interval": (("data", "part", "bound"), [each.interval() for each in splits]),
         "final_split": ("part", pooled(splits).value),
@@ -36,17 +40,29 @@ def old_summary(curves: Sequence[Curves], corpora: Sequence[Corpus], sign: int, 
         "documents": ("data", [each.documents for each in splits]),
         "targets": ("data", [each.counts.sum() for each in corpora]),
     }
-    coords = {"data": [each.name for each in corpora], "curve": names, "part": [*ALL_PARTS], "bound": ["low", "high"]}
-    return xr.Dataset(variables, coords)
+    labels = {"data": [each.name for each in corpora], "curve": [*curves[0]], "part": [*ALL_PARTS]}
+    return xr.Dataset(variables, labels | {"bound": ["low", "high"]}).assign(xr.concat(documents, "old_document"))
 
 
-def new_summary(scores: Mapping[str, np.ndarray], corpus: Corpus, sign: int, seed: int) -> xr.Dataset:
-    """Both models on the new data, and the gain. `scores` has each example's sums for `before` and `after`."""
-    before, after = scores["before"], scores["after"]
-    found = ratio(np.array([before, after, sign * (after - before)]), corpus.counts, corpus.documents, seed)
+def new_summary(before: np.ndarray, after: np.ndarray, corpus: Corpus, measure: Measure, seed: int) -> xr.Dataset:
+    """Both models on the new data, and the gain, from the sums of each example's scores."""
+    gains = measure.terms.sign * (after - before)
+    found = corpus.mean([before, after, gains], seed)
     variables = {
         "new_score": ("side", found.value[:2]),
         "gain": found.value[2],
         "gain_interval": ("bound", found.interval()[2]),
     }
-    return xr.Dataset(variables, {"side": ["before", "after"], "bound": ["low", "high"]})
+    result = xr.Dataset(variables, {"side": ["before", "after"], "bound": ["low", "high"]})
+    return result.assign(_by_document("new", corpus, [gains]).squeeze("part"))
+
+
+def _by_document(task: str, corpus: Corpus, sums: list[np.ndarray]) -> xr.Dataset:
+    """Each document's checksum, its number of targets, and its sums."""
+    along, keys = f"{task}_document", [*dict.fromkeys(each.document for each in corpus.examples)]
+    variables = {
+        f"{task}_key": (along, keys),
+        f"{task}_targets": (along, np.bincount(corpus.documents, corpus.counts)),
+        f"{task}_sums": (("part", along), [np.bincount(corpus.documents, each) for each in sums]),
+    }
+    return xr.Dataset(variables)

@@ -8,61 +8,58 @@ import numpy as np
 from torch import Tensor
 
 from pentimento.checkpoints.data.corpus import Corpus
-from pentimento.checkpoints.diagnosis.curves import Seen, class_curves, language_curves
-from pentimento.checkpoints.diagnosis.predictors import too_few
+from pentimento.checkpoints.diagnosis.curves import mapped_curves, probed_curves, too_few
 from pentimento.checkpoints.diagnosis.summary import ALL_PARTS, split_of
-from pentimento.checkpoints.models.head import Head, Reader
+from pentimento.checkpoints.kinds.base import PredictorKind
+from pentimento.checkpoints.measures.observed import Observed
+from pentimento.checkpoints.models.head import LinearHead
+from pentimento.checkpoints.models.predictor import Predictor
 from pentimento.checkpoints.work import Work
 from pentimento.core.notices import Notice
-from pentimento.core.progress import stepper
-
-_NAME = "The model"
 
 
 @dataclass(frozen=True)
 class Watch:
     """The old model is kept as its head and its states on the old data, both on disk."""
 
-    before: list[Seen]
+    kind: PredictorKind
+    corpora: Sequence[Corpus]
     work: Work
-    language: bool
     seed: int
 
-    @classmethod
-    def begun(cls, model: Any, corpora: Sequence[Corpus], work: Work, seed: int) -> "Watch":
-        reader = Reader.checked(model, corpora[0].probe(), _NAME)
-        work.put("head", reader.head.tensors())
-        seen = [Seen(each, work / f"before {at}") for at, each in enumerate(corpora)]
-        return cls([each.observe(lambda: reader, stepper(None, 0)) for each in seen], work, model.can_generate(), seed)
+    def begin(self, model: Any) -> list[Notice]:
+        """Take this as the old model. Gives any doubts about the data."""
+        predictor = self._predictor(model)
+        for at in range(len(self.corpora)):
+            self._before(at).run(lambda: predictor, lambda: None)
+        return too_few(self.corpora, LinearHead.kept(self.work, lambda: predictor.head, "cpu"), self.kind.probed)
 
-    def doubts(self) -> list[Notice]:
-        return too_few([each.corpus for each in self.before], self._head("cpu"), self.language)
-
-    def mark(self, model: Any) -> Tensor:
+    def fingerprint(self, model: Any) -> Tensor:
         """A few losses, which change when the model does."""
-        probe = self.before[0].corpus.probe()
-        return Reader.checked(model, probe, _NAME).losses(probe).cpu()
+        return self._predictor(model).losses(self.corpora[0].probe()).cpu()
 
     def measure(self, model: Any) -> dict[str, float]:
         """`live` and the parts, as means over the corpora. If there are several, also under each one's name."""
-        reader = Reader.checked(model, self.before[0].corpus.probe(), _NAME)
-        rows = {each.corpus.name: self._row(each, reader) for each in self.before}
-        keys = ("live", *ALL_PARTS)
+        predictor, keys = self._predictor(model), ("live", *ALL_PARTS)
+        rows = {each.name: self._row(self._before(at), predictor) for at, each in enumerate(self.corpora)}
         found = dict(zip(keys, np.mean([*rows.values()], 0).tolist(), strict=True))
         if len(rows) > 1:
             found |= {f"{name}_{key}": row[at] for name, row in rows.items() for at, key in enumerate(keys)}
         return found
 
-    def _row(self, before: Seen, reader: Reader) -> list[float]:
-        head, corpus, step = self._head(reader.layer.weight.device), before.corpus, stepper(None, 0)
+    def _row(self, before: Observed, now: Predictor) -> list[float]:
+        head = LinearHead.kept(self.work, lambda: now.head, now.layer.weight.device)
         self.work.discard("after")
-        after = Seen(corpus, self.work / "after").observe(lambda: reader, step)
-        if self.language:
-            curves = language_curves(before, after, head, step, same_head=head.equals(reader.head))
+        after = Observed(before.corpus, self.work / "after", before.measure).run(lambda: now, lambda: None)
+        if self.kind.probed:
+            curves = probed_curves(before, after, head, self.seed)
         else:
-            curves = class_curves(before, after, head, np.arange(len(head.weight)), self.seed)
-        split = split_of(curves, corpus, -1 if self.language else 1, self.seed)
-        return [float(curves["live"].sum() / corpus.counts.sum()), *split.value.tolist()]
+            curves = mapped_curves(before, after, head, lambda: None, same_head=head.equals(now.head))
+        sums = curves["live"], *split_of(curves, before.measure)
+        return [float(each.sum() / before.corpus.counts.sum()) for each in sums]
 
-    def _head(self, device: Any) -> Head:
-        return Head.from_tensors(self.work.get("head"), device)
+    def _before(self, at: int) -> Observed:
+        return Observed(self.corpora[at], self.work / f"before {at}", self.kind.measures[0])
+
+    def _predictor(self, model: Any) -> Predictor:
+        return self.kind.predictor(model, self.corpora[0].probe(), "The model")

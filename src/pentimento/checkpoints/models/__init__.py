@@ -1,1 +1,1 @@
-"""From a name or a folder to a model, its head, and its weights on disk."""
+"""From a name or a folder to a model, its processor, its head and its blocks."""

@@ -1,39 +1,22 @@
-"""Finding a checkpoint's files, and telling from them what it is, before any weight is read."""
+"""Finding a checkpoint's files, and checking that they can be loaded safely."""
 
 import json
 from dataclasses import dataclass
-from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
 from transformers import CONFIG_MAPPING
-from transformers.models.auto import modeling_auto
 
 from pentimento.core.errors import InputError, listed
 from pentimento.core.files import PathLike
 from pentimento.core.notices import Code, Notice, notice
 
 _WANTED = ["*.json", "*.txt", "*.jinja", "*.model", "model*.safetensors", "adapter_model.safetensors"]
-_TOKENIZERS = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model")
-
-
-class Kind(StrEnum):
-    """What a model does. The values are words for messages."""
-
-    LANGUAGE = "causal language model"
-    TEXT_CLASSES = "sequence classifier"
-    IMAGE_CLASSES = "image classifier"
-    EMBEDDER = "sentence embedder"
-
-
-_KINDS: dict[Kind, Any] = {
-    Kind.LANGUAGE: modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-    Kind.TEXT_CLASSES: modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
-    Kind.IMAGE_CLASSES: modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES,
-    Kind.EMBEDDER: modeling_auto.MODEL_MAPPING_NAMES,
-}
-_TASKS = {"CAUSAL_LM": Kind.LANGUAGE, "SEQ_CLS": Kind.TEXT_CLASSES}
+OWN_CODE = (
+    "{name} is of the type {family!r}, for which this version of Transformers has no code. "
+    "A checkpoint's own code is never run."
+)
 
 
 @dataclass(frozen=True)
@@ -43,7 +26,6 @@ class Checkpoint:
     name: str
     folder: Path
     adapter: Path | None
-    kind: Kind
     notices: tuple[Notice, ...] = ()
 
     @property
@@ -58,23 +40,21 @@ class Checkpoint:
         """The first of its folders that has such a file."""
         return next((each for each in self.folders if any(any(each.glob(pattern)) for pattern in patterns)), None)
 
-    @property
-    def tokenizer_folder(self) -> Path | None:
-        return self.holding(*_TOKENIZERS)
-
 
 def find_checkpoint(given: PathLike, fallback: Checkpoint | None = None) -> Checkpoint:
     """A folder, a `Trainer`'s output folder or a name on the hub. `fallback` stands in for an adapter's lost base."""
     name, folder = str(given), _folder(given)
     notices = []
     if not _is_checkpoint(folder):
-        steps = [each for each in folder.glob("checkpoint-*") if each.name[11:].isdigit() and _is_checkpoint(each)]
+        saved = {each.name.removeprefix("checkpoint-"): each for each in folder.glob("checkpoint-*")}
+        steps = {int(step): each for step, each in saved.items() if step.isdigit() and _is_checkpoint(each)}
         if not steps:
             raise InputError(f"{name} has no config.json or adapter_config.json, so it is not a checkpoint.")
-        folder = max(steps, key=lambda each: int(each.name[11:]))
+        folder = steps[max(steps)]
         notices.append(notice(Code.LATEST_CHECKPOINT, name=name, chosen=folder.name))
     if not (folder / "adapter_config.json").exists():
-        return Checkpoint(name, folder, None, _kind(name, folder), tuple(notices))
+        _check_model(name, folder)
+        return Checkpoint(name, folder, None, tuple(notices))
 
     adapter = read_json(folder / "adapter_config.json")
     _check_safetensors(name, folder, "adapter_model")
@@ -88,8 +68,8 @@ def find_checkpoint(given: PathLike, fallback: Checkpoint | None = None) -> Chec
             raise InputError(f"{name} is an adapter for {named!r}, which cannot be found. {error}") from error
         base = fallback.folder
         notices.append(notice(Code.BASE_NOT_FOUND, name=name, base=named))
-    task = Kind.EMBEDDER if (folder / "modules.json").exists() else _TASKS.get(adapter.get("task_type") or "")
-    return Checkpoint(name, base, folder, _kind(named or name, base, task), tuple(notices))
+    _check_model(named or name, base)
+    return Checkpoint(name, base, folder, tuple(notices))
 
 
 def read_json(path: Path) -> Any:
@@ -118,33 +98,13 @@ def _folder(given: PathLike) -> Path:
         raise InputError(f"{given} is neither a folder nor a model that the hub would give: {cause}") from error
 
 
-def _kind(name: str, folder: Path, known: Kind | None = None) -> Kind:
+def _check_model(name: str, folder: Path) -> None:
     config = read_json(folder / "config.json")
-    family, classes = config.get("model_type"), config.get("architectures") or []
-    if family not in CONFIG_MAPPING or (config.get("auto_map") and not listed_kind(family, classes)):
-        raise InputError(
-            f"{name} is of the type {family!r}, for which this version of Transformers has no code. "
-            "A checkpoint's own code is never run."
-        )
+    if config.get("model_type") not in CONFIG_MAPPING:
+        raise InputError(OWN_CODE.format(name=name, family=config.get("model_type")))
     if config.get("quantization_config"):
         raise InputError(f"{name} is quantised. Give the checkpoint from which it was made.")
     _check_safetensors(name, folder, "model", config.get("transformers_weights"))
-    kind = known or (Kind.EMBEDDER if (folder / "modules.json").exists() else listed_kind(family, classes))
-    if kind is None or config.get("is_encoder_decoder"):
-        raise InputError(
-            f"{name} is a {listed(classes) or family}. Checkpoints must be causal language models, sequence or image "
-            "classifiers, or sentence embedders, and not encoder-decoders. For others, see diagnose_finetuning."
-        )
-    return kind
-
-
-def listed_kind(family: str, classes: list[str]) -> Kind | None:
-    """The kind that Transformers' own tables give any of these classes."""
-    for kind, names in _KINDS.items():
-        own = names.get(family, ())
-        if set(classes) & ({own} if isinstance(own, str) else set(own)):
-            return kind
-    return None
 
 
 def _check_safetensors(name: str, folder: Path, stem: str, redirect: str | None = None) -> None:

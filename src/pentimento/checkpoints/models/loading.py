@@ -11,19 +11,14 @@ import transformers
 from safetensors import SafetensorError, safe_open
 from torch import nn
 
-from pentimento.checkpoints.models.folders import Checkpoint, Kind
+from pentimento.checkpoints.models.folders import Checkpoint
 from pentimento.core.errors import InputError, listed, require
 from pentimento.deep.reading.state import kept_randomness
 
-_CLASSES = {
-    Kind.LANGUAGE: "AutoModelForCausalLM",
-    Kind.TEXT_CLASSES: "AutoModelForSequenceClassification",
-    Kind.IMAGE_CLASSES: "AutoModelForImageClassification",
-    Kind.EMBEDDER: "AutoModel",
-}
 _DTYPES = {"F16": torch.float16, "BF16": torch.bfloat16}
 _DTYPE_ARGUMENT = "torch_dtype" if transformers.__version__.startswith("4.") else "dtype"
-_HEADS = ("classifier", "score", "classifier.out_proj")
+_BY_TOKEN = tuple(f"{name}.weight" for name in ("embed_tokens", "wte", "word_embeddings", "embed_in", "lm_head"))
+"""PEFT saves these with an adapter if they grew."""
 
 
 @contextmanager
@@ -42,37 +37,35 @@ def quietly() -> Iterator[None]:
 
 
 def load_config(checkpoint: Checkpoint) -> Any:
-    """Its config. An adapter may bring a head, or a vocabulary, whose size the base's config does not know."""
+    """Its config. An adapter may bring a vocabulary whose size the base's config does not know."""
     config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
-    if checkpoint.adapter and checkpoint.kind in (Kind.TEXT_CLASSES, Kind.IMAGE_CLASSES):
-        shapes = _adapter_shapes(checkpoint.adapter)
-        for head in _HEADS:
-            if (shape := shapes.get(f"{head}.weight")) and shape[0] != config.num_labels:
-                config.num_labels = shape[0]
-    if checkpoint.adapter and hasattr(config, "vocab_size"):
-        ends = ("embed_tokens", "wte", "word_embeddings", "embed_in", "lm_head")  # PEFT saves them if they grew.
-        shapes = _adapter_shapes(checkpoint.adapter)
-        saved = (shape[0] for key, shape in shapes.items() if key.endswith(tuple(f"{end}.weight" for end in ends)))
+    if hasattr(config, "vocab_size"):
+        saved = (shape[0] for key, shape in adapter_shapes(checkpoint.adapter).items() if key.endswith(_BY_TOKEN))
         config.vocab_size = max(saved, default=config.vocab_size)
     return config
 
 
+def added_tokens(before: Any, after: Any) -> int:
+    """From one config to the other."""
+    return getattr(after, "vocab_size", 0) - getattr(before, "vocab_size", 0)
+
+
 def stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
     """The type of its largest tensor in the first shard, which a config often misstates."""
-    with _opened(min(checkpoint.folder.glob("model*.safetensors"), default=checkpoint.folder)) as file:
-        slices = map(file.get_slice, file.keys())
-        return _DTYPES.get(
-            max(slices, key=lambda each: torch.Size(each.get_shape()).numel()).get_dtype(), torch.float32
-        )
+    with opened(min(checkpoint.folder.glob("model*.safetensors"), default=checkpoint.folder)) as file:
+        largest = max(map(file.get_slice, file.keys()), key=lambda each: torch.Size(each.get_shape()).numel())
+        return _DTYPES.get(largest.get_dtype(), torch.float32)
 
 
-def load_model(checkpoint: Checkpoint, dtype: torch.dtype, device: str) -> Any:
-    """The model in eval mode, with no gradients asked for. No weight in it is left at random."""
+def load_model(
+    checkpoint: Checkpoint, auto_class: str, config: Any, dtype: torch.dtype, unused: tuple[str, ...]
+) -> Any:
+    """The model in eval mode, with no gradients asked for. Only weights that are `unused` may be left at random."""
     with quietly(), kept_randomness():
         try:
-            model, found = getattr(transformers, _CLASSES[checkpoint.kind]).from_pretrained(
+            model, found = getattr(transformers, auto_class).from_pretrained(
                 checkpoint.folder,
-                config=load_config(checkpoint),
+                config=config,
                 use_safetensors=True,
                 trust_remote_code=False,
                 ignore_mismatched_sizes=True,
@@ -82,19 +75,19 @@ def load_model(checkpoint: Checkpoint, dtype: torch.dtype, device: str) -> Any:
             unfilled = {*found["missing_keys"], *(k if isinstance(k, str) else k[0] for k in found["mismatched_keys"])}
             if checkpoint.adapter:
                 model = _merged(model, checkpoint.adapter)
-                brought = tuple(_adapter_shapes(checkpoint.adapter))
+                brought = tuple(adapter_shapes(checkpoint.adapter))
                 unfilled = {key for key in unfilled if not any(each.endswith(key) for each in brought)}
         except (SafetensorError, ValueError, RuntimeError) as error:
             raise InputError(f"{checkpoint.name} could not be loaded: {error!s:.600}") from error
-    if checkpoint.kind is Kind.EMBEDDER:
-        unfilled = {key for key in unfilled if not key.startswith("pooler.")}  # Embeddings do not pass through it.
-    if unfilled:
+    if unfilled := {key for key in unfilled if not key.startswith(unused)}:
         raise InputError(f"{checkpoint.name} has no weights of the right shape for {listed(sorted(unfilled), 4)}.")
-    return model.requires_grad_(False).eval().to(device)
+    return model.requires_grad_(False).eval()
 
 
-def release() -> None:
-    """Free a model that is no longer referred to, before the next is loaded. Modules refer to each other in cycles."""
+def release(*cached: Any) -> None:
+    """Free the model that some cached functions hold, before the next is loaded. Modules refer to others in cycles."""
+    for function in cached:
+        function.cache_clear()
     gc.collect()
     torch.cuda.empty_cache()
 
@@ -114,7 +107,7 @@ def _merged(model: Any, adapter: Path) -> Any:
     config = PeftConfig.from_pretrained(str(adapter))
     if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
         raise ValueError("its adapter acts through the prompt, and cannot be merged into the weights.")
-    shapes = _adapter_shapes(adapter)
+    shapes = adapter_shapes(adapter)
     if model.can_generate():
         ends = model.get_input_embeddings(), model.get_output_embeddings()
         names = [name for name, module in model.named_modules() if module in ends]
@@ -130,14 +123,17 @@ def _merged(model: Any, adapter: Path) -> Any:
     return plain
 
 
-def _adapter_shapes(adapter: Path) -> dict[str, list[int]]:
+def adapter_shapes(adapter: Path | None) -> dict[str, list[int]]:
     """By the names that the tensors have in the base model."""
-    with _opened(adapter / "adapter_model.safetensors") as file:
+    if adapter is None:
+        return {}
+    with opened(adapter / "adapter_model.safetensors") as file:
         shapes = {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
     return {key.removeprefix("base_model.model.").replace(".base_layer", ""): each for key, each in shapes.items()}
 
 
-def _opened(path: Path) -> Any:
+def opened(path: Path) -> Any:
+    """A safetensors file."""
     try:
         return safe_open(path, "pt")
     except (SafetensorError, OSError) as error:

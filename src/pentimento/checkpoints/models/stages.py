@@ -4,8 +4,8 @@ The model is still called, so that it makes each block's masks and positions in 
 one that is wanted hand on what they are given, and nothing after it runs.
 """
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from pentimento.checkpoints.data.corpus import Batch
-from pentimento.checkpoints.models.head import Reader, arguments_of, run
-from pentimento.checkpoints.models.shelves import blocks_of
+from pentimento.checkpoints.models.hooks import arguments_of, forwards_replaced
+from pentimento.checkpoints.models.predictor import Predictor, run
 
 
 class _Done(Exception):
@@ -25,21 +25,21 @@ class _Done(Exception):
 class Stages:
     """`extras` is how many values a block returns beside its states, or None if it returns them bare."""
 
-    reader: Reader
+    predictor: Predictor
     blocks: list[nn.Module]
     extras: int | None
 
     @classmethod
-    def checked(cls, reader: Reader, probe: Batch) -> "Stages | None":
+    def checked(cls, predictor: Predictor, probe: Batch) -> "Stages | None":
         """None unless the blocks, run one by one, give what the model gives."""
-        blocks, outputs = list(blocks_of(reader.model).values()), []
+        blocks, outputs = [*predictor.blocks.values()], []
         if not blocks:
             return None
         with blocks[0].register_forward_hook(lambda _module, _args, output: outputs.append(output)):
-            own = reader.states(probe).float()
+            own = predictor.states(probe).float()
         if len(outputs) != 1:
             return None
-        stages = cls(reader, blocks, None if isinstance(outputs[0], Tensor) else len(outputs[0]) - 1)
+        stages = cls(predictor, blocks, None if isinstance(outputs[0], Tensor) else len(outputs[0]) - 1)
         try:
             hidden = stages.entering(probe)
             for at in range(len(blocks)):
@@ -51,7 +51,7 @@ class Stages:
 
     def entering(self, batch: Batch) -> Tensor:
         """What the first block is given."""
-        return _states_in(*arguments_of(self.blocks[0], lambda: run(self.reader.model, batch)))
+        return _states_in(*arguments_of(self.blocks[0], lambda: run(self.predictor.model, batch)))
 
     def through(self, at: int, batch: Batch, hidden: Tensor) -> Tensor:
         """What the block `at` makes of `hidden`."""
@@ -63,7 +63,7 @@ class Stages:
 
         try:
             with self._skipping(at, alone):
-                run(self.reader.model, batch)
+                run(self.predictor.model, batch)
         except _Done as done:
             return done.args[0]
         raise RuntimeError(f"The model never called its block {at}.")
@@ -71,23 +71,16 @@ class Stages:
     def leaving(self, batch: Batch, hidden: Tensor) -> Tensor:
         """What the head is given, if the last block gives `hidden`."""
         with self._skipping(len(self.blocks) - 1, lambda *_, **__: self._as_output(hidden)):
-            return self.reader.states(batch)
+            return self.predictor.states(batch)
 
     def _as_output(self, hidden: Tensor) -> Any:
         return hidden if self.extras is None else (hidden, *[None] * self.extras)
 
-    @contextmanager
-    def _skipping(self, at: int, forward: Callable[..., Any]) -> Iterator[None]:
+    def _skipping(self, at: int, forward: Callable[..., Any]) -> AbstractContextManager[None]:
         def handed_on(*args: Any, **kwargs: Any) -> Any:
             return self._as_output(_states_in(args, kwargs))
 
-        for block in self.blocks[: at + 1]:
-            vars(block)["forward"] = forward if block is self.blocks[at] else handed_on
-        try:
-            yield
-        finally:
-            for block in self.blocks[: at + 1]:
-                vars(block).pop("forward", None)
+        return forwards_replaced({**dict.fromkeys(self.blocks[:at], handed_on), self.blocks[at]: forward})
 
 
 def _states_in(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Tensor:

@@ -13,3 +13,8 @@ def usable(device: str | None) -> str:
     except (RuntimeError, AssertionError, ImportError) as error:
         raise InputError(f"Device '{device}' cannot be used: {str(error).splitlines()[0]}") from error
     return device
+
+
+def in_float64(values: torch.Tensor) -> torch.Tensor:
+    """On the CPU if need be, since Apple's GPUs lack that type."""
+    return (values.cpu() if values.is_mps else values).double()

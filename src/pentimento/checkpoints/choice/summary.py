@@ -3,25 +3,25 @@
 import numpy as np
 import xarray as xr
 
-from pentimento.checkpoints.repair.choice import AFTER, Candidate, Search
-from pentimento.checkpoints.repair.scoring import HeldOut, Scores
+from pentimento.checkpoints.choice.scoring import AFTER, HeldOut, Scores
+from pentimento.checkpoints.choice.search import Candidate, Search
 from pentimento.core.notices import Code, Notice, notice
-from pentimento.core.terms import ACCURACY, NATS, terms_of
+from pentimento.core.terms import terms_of
 
 MODELS = ("before", "after", "repaired")
 
 
 def repair_summary(search: Search, chosen: Candidate, report: HeldOut, final: list[Scores]) -> xr.Dataset:
     """`final` has the scores of `MODELS` on `report`."""
-    key, terms = ("right", ACCURACY) if "right" in final[0][0] else ("loss", NATS)
-    means = np.array([report.means(each, key) for each in final]).T
-    shares, tried = report.shares(final[0], final[1], final[2], key), [*search.tried.values()]
+    measure = report.measures[0]
+    means = np.array([report.means([each[measure.key] for each in scores]) for scores in final]).T
+    shares, tried = report.shares(*final), [*search.tried.values()]
     variables = {
         "score": (("task", "model"), [means[:-1].mean(0), means[-1]]),
         "old_score": (("data", "model"), means[:-1]),
         "share": ("task", shares[:, 0]),
         "share_interval": (("task", "bound"), shares[:, 1:]),
-        "tried": (("candidate", "task"), [search.data.losses(each.scores) for each in tried]),
+        "tried": (("candidate", "task"), [search.losses(each) for each in tried]),
         "family": ("candidate", [each.family for each in tried]),
         "allowed": ("candidate", [search.allowed(each) for each in tried]),
     }
@@ -33,7 +33,7 @@ def repair_summary(search: Search, chosen: Candidate, report: HeldOut, final: li
         "candidate": [each.name for each in tried],
     }
     about = {"chosen": chosen.name, "repaired": int(chosen.name != AFTER), "limit": search.limit}
-    return xr.Dataset(variables, coords, about | {"new_data": report.new.name} | terms.attributes())
+    return xr.Dataset(variables, coords, about | {"new_data": report.new.name} | measure.terms.attributes())
 
 
 def repair_notices(result: xr.Dataset, keep: float) -> list[Notice]:

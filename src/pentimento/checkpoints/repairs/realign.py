@@ -16,14 +16,15 @@ import torch
 from torch import Tensor
 
 from pentimento.checkpoints.data.corpus import Batch, Corpus
-from pentimento.checkpoints.models.shelves import Blend, Shelves, blocks_of
 from pentimento.checkpoints.models.stages import Stages
-from pentimento.checkpoints.repair.layers import Grams, Layer, inputs_of, linear_layers, solver, weighted_rows
+from pentimento.checkpoints.repairs.base import IMPORTANCE, TEACHERS, Fitting
+from pentimento.checkpoints.repairs.layers import Grams, Layer, inputs_of, linear_layers, solver, weighted_rows
+from pentimento.checkpoints.weights.versions import Blend, Weights
 from pentimento.checkpoints.work import Work
+from pentimento.core.notices import Code, notice
+from pentimento.core.progress import Steps
 
 VERSION = "realigned"
-WEIGHTS = {"old": 0.5, "new": 1.0}
-"""How much an error counts on each kind of data. The first is λ."""
 _REST = 0.7
 """The share of their update that embeddings, norms and whatever else is not a linear layer keep."""
 _SHRINK, _REFIT_SHRINK = 0.1, 0.3
@@ -32,28 +33,41 @@ _TIED_RIDGE = 3.0
 harm to the embeddings."""
 _COLUMNS = 4096
 """Outputs that are solved for at a time, since a head can be a large part of a model."""
-TEACHERS: dict[str, Blend] = {"old": {}, "new": {"after": 1.0}}
+
+
+class Realign:
+    name, cost = "every layer realigned", 18
+
+    def candidate(self, fitting: Fitting, start: Blend, steps: Steps) -> Blend:
+        """It starts from the fine-tuned weights, whatever `start` is, and may add to the changed tensors."""
+        predictor = fitting.weights.predictor
+        if (stages := Stages.checked(predictor, fitting.data["old"].probe())) is None:
+            fitting.notices.append(notice(Code.HEAD_ALONE))
+        realignment = Realignment(fitting.weights, stages, fitting.data)
+        realignment.widen()
+        realignment.run(steps(len(predictor.blocks) + 1))
+        return {VERSION: 1.0}
 
 
 @dataclass(frozen=True)
 class Realignment:
-    """Puts the version `VERSION` on the shelves. `data` has the corpora "old" and "new".
+    """Puts the version `VERSION` in the weights. `data` has the corpora "old" and "new".
 
     The states between two blocks wait on disk, for the teachers and for the repaired model. Without `stages`, only
     the head is realigned.
     """
 
-    shelves: Shelves
+    weights: Weights
     stages: Stages | None
     data: Mapping[str, Corpus]
 
     def run(self, step: Callable[[], None]) -> None:
         """It takes a step for each block of the model, and one more."""
-        blocks = [*blocks_of(self.shelves.reader.model)]
+        blocks = [*self.weights.predictor.blocks]
         self._once("begun", self._begin)
         for at, name in enumerate(blocks):
             if self.stages:
-                layers = linear_layers(self.shelves, lambda each, name=name: each.startswith(f"{name}."))  # type: ignore[misc]
+                layers = linear_layers(self.weights, f"{name}.")
                 self._once(f"block {at}", partial(self._block, self.stages, at, name, layers))
                 self._work.discard(f"states {at}")
             step()
@@ -63,31 +77,30 @@ class Realignment:
     def widen(self) -> None:
         """Let each block's last layer change, even where fine-tuning left it alone, as LoRA on attention does."""
         if self.stages:
-            probe, prefixes = self.data["old"].probe(), [f"{name}." for name in blocks_of(self.shelves.reader.model)]
-            layers = {each.name: each for each in linear_layers(self.shelves, lambda name: True)}
-            called, _ = inputs_of(layers.values(), lambda: self.shelves.reader.states(probe))
+            probe, prefixes = self.data["old"].probe(), [f"{name}." for name in self.weights.predictor.blocks]
+            layers = {each.name: each for each in linear_layers(self.weights)}
+            called, _ = inputs_of(layers.values(), lambda: self.weights.predictor.states(probe))
             lasts = {prefix: name for name in called for prefix in prefixes if name.startswith(prefix)}
             for name in lasts.values():
-                self.shelves.include(layers[name].weight)
+                self.weights.include(layers[name].weight)
 
     def _begin(self) -> None:
-        for name in self.shelves.changed:
-            self.shelves.put(
-                VERSION, name, self.shelves.get("before", name).lerp(self.shelves.get("after", name), _REST)
-            )
+        for name in self.weights.changed:
+            old, new = self.weights.get("before", name), self.weights.get("after", name)
+            self.weights.put(VERSION, name, old.lerp(new, _REST))
         for task in self.data if self.stages else ():
             for whose, blend in (("teacher", TEACHERS[task]), ("ours", {VERSION: 1.0})):
-                self.shelves.wear(blend)
+                self.weights.load(blend)
                 for key, batch in self._batches(task):
                     self._keep(0, whose, key, self.stages.entering(batch))  # type: ignore[union-attr]
 
     def _block(self, stages: Stages, at: int, name: str, layers: list[Layer]) -> None:
-        own = [each for each in self.shelves.changed if each.startswith(f"{name}.")]
+        own = [each for each in self.weights.changed if each.startswith(f"{name}.")]
         layers = [each for each in layers if each.weight in own]
         grams = {task: Grams() for task in self.data}
         called: dict[str, Tensor] = {}
         for task in self.data:
-            self.shelves.wear(TEACHERS[task], own)
+            self.weights.load(TEACHERS[task], own)
             for key, batch in self._batches(task):
                 called, output = inputs_of(layers, partial(stages.through, at, batch, self._states(at, "teacher", key)))
                 grams[task].add(called, _token_weights(batch, output))
@@ -97,46 +110,47 @@ class Realignment:
             _realign(layer, grams)
 
         last = known.get([*called][-1]) if called else None
-        error, pull = self._follow(stages, at, own, last)
-        if last and pull is not None:
-            old, new = (grams[task].of(last, _REFIT_SHRINK).mul_(WEIGHTS[task]) for task in ("old", "new"))
+        error, correlation = self._follow(stages, at, own, last)
+        if last and correlation is not None:
+            old, new = (grams[task].of(last, _REFIT_SHRINK).mul_(IMPORTANCE[task]) for task in ("old", "new"))
             matrix = last.matrix(VERSION).clone()
-            last.put(VERSION, matrix + solver(old.add_(new))(pull[: len(matrix)]))
+            last.put(VERSION, matrix + solver(old.add_(new))(correlation[: len(matrix)]))
             if not self._follow(stages, at, own, None)[0] <= error:  # A norm after the layer can undo the fit.
                 last.put(VERSION, matrix)
                 self._follow(stages, at, own, None)
 
     def _follow(self, stages: Stages, at: int, own: list[str], last: Layer | None) -> tuple[float, Tensor | None]:
         """Take the repaired model through a block. Gives its squared error, and the mean of `last`'s input × error."""
-        self.shelves.wear({VERSION: 1.0}, own)
+        self.weights.load({VERSION: 1.0}, own)
         error = 0.0
-        pulls: list[Tensor] = []
+        correlations: list[Tensor] = []
         for task in self.data:
-            squares, pull, total = 0.0, 0, 0.0
+            squares, correlation, total = 0.0, 0, 0.0
             for key, batch in self._batches(task):
                 run = partial(stages.through, at, batch, self._states(at, "ours", key))
-                (given, output), wanted = inputs_of(filter(None, [last]), run), self._states(at + 1, "teacher", key)
+                given, output = inputs_of([last] if last else [], run)
+                wanted = self._states(at + 1, "teacher", key)
                 self._keep(at + 1, "ours", key, output)
-                weights = _token_weights(batch, wanted)
-                misses = weighted_rows(wanted.float() - output.float(), weights)[:, :-1]
-                squares, total = squares + float(misses.square().sum()), total + float(weights.square().sum())
+                emphasis = _token_weights(batch, wanted)
+                misses = weighted_rows(wanted.float() - output.float(), emphasis)[:, :-1]
+                squares, total = squares + float(misses.square().sum()), total + float(emphasis.square().sum())
                 if last and last.name in given and _writes_states(last, given[last.name], output):
-                    pull = pull + weighted_rows(given[last.name], weights).T @ misses  # type: ignore[assignment]
-            error += WEIGHTS[task] * squares / total
-            pulls += [WEIGHTS[task] * pull / total] if isinstance(pull, Tensor) else []
-        return error, pulls[0] + pulls[1] if len(pulls) == len(self.data) else None
+                    correlation = correlation + weighted_rows(given[last.name], emphasis).T @ misses  # type: ignore[assignment]
+            error += IMPORTANCE[task] * squares / total
+            correlations += [IMPORTANCE[task] * correlation / total] if isinstance(correlation, Tensor) else []
+        return error, correlations[0] + correlations[1] if len(correlations) == len(self.data) else None
 
     def _outside(self, blocks: list[str]) -> None:
         """The head, and any pooler or projection."""
-        reader, prefixes = self.shelves.reader, tuple(f"{name}." for name in blocks)
-        layers = linear_layers(self.shelves, lambda name: not name.startswith(prefixes))
-        layers = [each for each in layers if each.weight in self.shelves.changed]
-        layers = [each for each in layers if self.stages or each.module is reader.layer]
+        predictor, prefixes = self.weights.predictor, tuple(f"{name}." for name in blocks)
+        layers = [each for each in linear_layers(self.weights) if not each.name.startswith(prefixes)]
+        layers = [each for each in layers if each.weight in self.weights.changed]
+        layers = [each for each in layers if self.stages or each.module is predictor.layer]
         grams = {task: Grams() for task in self.data}
         for task in self.data if layers else ():
-            self.shelves.wear(TEACHERS[task])
+            self.weights.load(TEACHERS[task])
             for key, batch in self._batches(task):
-                run = partial(reader.states, batch)
+                run = partial(predictor.states, batch)
                 if self.stages:
                     run = partial(self.stages.leaving, batch, self._states(len(blocks), "teacher", key))
                 given, states = inputs_of(layers, run)
@@ -146,7 +160,7 @@ class Realignment:
 
     @property
     def _work(self) -> Work:
-        return self.shelves.work / "realignment"
+        return self.weights.store.work / "realignment"
 
     def _once(self, name: str, act: Callable[[], None]) -> None:
         if not self._work.has(name):
@@ -160,14 +174,14 @@ class Realignment:
         self._work.put(f"states {at}/{whose} {key}", {"states": states})
 
     def _states(self, at: int, whose: str, key: str) -> Tensor:
-        return self._work.get(f"states {at}/{whose} {key}")["states"].to(self.shelves.reader.model.device)
+        return self._work.get(f"states {at}/{whose} {key}")["states"].to(self.weights.predictor.model.device)
 
 
 def _realign(layer: Layer, grams: Mapping[str, Grams], *, tied: bool = False) -> None:
     """RegMean's formula. For a head that is `tied` to the embeddings, a ridge draws the update to its share `_REST`."""
     old, new = (grams[task].of(layer, 0 if tied else _SHRINK) for task in ("old", "new"))
     ridge = _TIED_RIDGE * float(old.diagonal().median()) if tied else 0
-    both = old.mul_(WEIGHTS["old"]).add_(new)
+    both = old.mul_(IMPORTANCE["old"]).add_(new)
     both.diagonal().add_(ridge)
     new.diagonal().add_(_REST * ridge)
     solve, matrix = solver(both), layer.matrix("before").clone()
@@ -181,9 +195,9 @@ def _token_weights(batch: Batch, states: Tensor) -> Tensor:
 
     A few tokens, such as the first, have states a hundred times as long as the rest, and would rule every fit.
     """
-    weights = 1 / states.float().norm(dim=-1).clamp(min=1e-6)
+    emphasis = 1 / states.float().norm(dim=-1).clamp(min=1e-6)
     mask = batch.inputs.get("attention_mask")
-    return weights * mask.to(weights.device) if mask is not None and mask.shape == weights.shape else weights
+    return emphasis * mask.to(emphasis.device) if mask is not None and mask.shape == emphasis.shape else emphasis
 
 
 def _writes_states(layer: Layer, given: Tensor, states: Tensor) -> bool:

@@ -12,6 +12,7 @@ from pentimento.checkpoints.data.language import Windows
 from pentimento.checkpoints.models.loading import quietly
 from pentimento.checkpoints.work import Work
 from pentimento.core.errors import InputError
+from pentimento.core.progress import Steps
 from pentimento.deep.reading.state import kept_randomness
 
 NAME = "sampled text"
@@ -19,7 +20,7 @@ _SAMPLES, _CACHED = 32, 8192
 """The fewest samples, which is also the most in a batch; and the most tokens whose keys and values are held."""
 
 
-def plan(tokens: int, context: int) -> tuple[int, int, int]:
+def _plan(tokens: int, context: int) -> tuple[int, int, int]:
     """The batches to draw, the samples in each, and their length.
 
     They fill the context if they can. Were they shorter than the new data, a repair could tell the two by position.
@@ -29,15 +30,14 @@ def plan(tokens: int, context: int) -> tuple[int, int, int]:
     return max(tokens // (length * rows), 1), rows, length
 
 
-def sampled(
-    model: Callable[[], Any], windows: Windows, tokens: int, seed: int, work: Work, step: Callable[[], None]
-) -> Corpus:
+def sampled(model: Callable[[], Any], windows: Windows, tokens: int, seed: int, work: Work, steps: Steps) -> Corpus:
     """About so many tokens, drawn from the model's whole distribution at temperature 1. Each sample is a document.
 
     Samples start at the token that begins a text, and run on past any that ends one, as packed training text does.
     They keep that token only if the tokenizer gives it to real text too, or a repair could tell old from new by it.
     """
-    batches, *shape = plan(tokens, windows.context)
+    batches, *shape = _plan(tokens, windows.context)
+    step = steps(batches)
     rows: list[torch.Tensor] = []
     for at in range(batches):
         rows += work.once(f"sampled/{at}", partial(_draw, model, windows.tokenizer, shape, seed * batches + at))["ids"]

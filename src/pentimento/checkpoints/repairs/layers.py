@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from pentimento.checkpoints.diagnosis.maps import exact
-from pentimento.checkpoints.models.head import hooked
-from pentimento.checkpoints.models.shelves import Shelves
+from pentimento.checkpoints.models.hooks import hooked
+from pentimento.checkpoints.weights.versions import Weights
+from pentimento.deep.reading.device import in_float64
 
 
 @dataclass(frozen=True)
@@ -18,54 +18,60 @@ class Layer:
 
     name: str
     module: nn.Module
-    shelves: Shelves
+    weights: Weights
 
     @property
     def weight(self) -> str:
-        """The weight's name on the shelves, which for a tied head is that of the embeddings."""
-        return next(name for name, each in self.shelves.tensors.items() if each is self.module.weight)
+        return self.weights.name_of(self.module.weight)
 
     @property
     def biased(self) -> bool:
-        return f"{self.name}.bias" in self.shelves.changed
+        return f"{self.name}.bias" in self.weights.changed
 
     def matrix(self, version: str) -> Tensor:
-        weight = self._turned(self.shelves.get(version, self.weight))
-        return torch.cat([weight, self.shelves.get(version, f"{self.name}.bias")[None]]) if self.biased else weight
+        weight = self._turned(self.weights.get(version, self.weight))
+        return torch.cat([weight, self.weights.get(version, f"{self.name}.bias")[None]]) if self.biased else weight
 
     def put(self, version: str, matrix: Tensor) -> None:
         if self.biased:
-            self.shelves.put(version, f"{self.name}.bias", matrix[-1])
-        self.shelves.put(version, self.weight, self._turned(matrix[:-1] if self.biased else matrix))
+            self.weights.put(version, f"{self.name}.bias", matrix[-1])
+        self.weights.put(version, self.weight, self._turned(matrix[:-1] if self.biased else matrix))
 
     def _turned(self, weight: Tensor) -> Tensor:
         return weight if isinstance(self.module, Conv1D) else weight.T
 
 
-def linear_layers(shelves: Shelves, inside: Callable[[str], bool]) -> list[Layer]:
-    """Those whose names are `inside`."""
-    modules = shelves.reader.model.named_modules()
-    linear = ((name, each) for name, each in modules if isinstance(each, nn.Linear | Conv1D) and inside(name))
-    return [Layer(name, each, shelves) for name, each in linear if isinstance(each.weight, nn.Parameter)]
+def linear_layers(weights: Weights, prefix: str = "") -> list[Layer]:
+    """Those whose names begin with `prefix`."""
+    modules = weights.predictor.model.named_modules()
+    linear = (
+        (name, each) for name, each in modules if isinstance(each, nn.Linear | Conv1D) and name.startswith(prefix)
+    )
+    return [Layer(name, each, weights) for name, each in linear if isinstance(each.weight, nn.Parameter)]
 
 
 def inputs_of(layers: Iterable[Layer], call: Callable[[], Tensor]) -> tuple[dict[str, Tensor], Tensor]:
     """What each layer is given during `call`, in the order in which they run, and what `call` returns."""
     names = {each.module: each.name for each in layers}
     given: dict[str, Tensor] = {}
-    with hooked([*names], lambda module, args: given.update(zip([names[module]], args, strict=False))):
+
+    def note(module: nn.Module, args: tuple[Tensor, ...]) -> None:
+        if args:
+            given[names[module]] = args[0]
+
+    with hooked([*names], note):
         return given, call()
 
 
-def weighted_rows(inputs: Tensor, weights: Tensor) -> Tensor:
-    """(rows, units + 1): each token's input and a 1, times its weight. Tokens of no weight are padding, and left out.
+def weighted_rows(inputs: Tensor, emphasis: Tensor) -> Tensor:
+    """(rows, units + 1): each token's input and a 1, times its emphasis. Tokens with none are padding, and left out.
 
     A layer that is not given one row for each token, such as a pooler or an expert, has rows that count alike.
     """
-    if inputs.shape[:-1].numel() != weights.numel():
-        weights = torch.ones(inputs.shape[:-1], device=inputs.device)
-    inputs, weights = inputs.flatten(0, -2).float(), weights.reshape(-1, 1)
-    return (torch.cat([inputs, torch.ones_like(weights)], 1) * weights)[weights[:, 0] > 0]
+    if inputs.shape[:-1].numel() != emphasis.numel():
+        emphasis = torch.ones(inputs.shape[:-1], device=inputs.device)
+    inputs, emphasis = inputs.flatten(0, -2).float(), emphasis.reshape(-1, 1)
+    return (torch.cat([inputs, torch.ones_like(emphasis)], 1) * emphasis)[emphasis[:, 0] > 0]
 
 
 class Grams:
@@ -77,11 +83,11 @@ class Grams:
     def __contains__(self, layer: Layer) -> bool:
         return layer.name in self._sums and bool(self._sums[layer.name][-1, -1] > 0)
 
-    def add(self, inputs: dict[str, Tensor], weights: Tensor) -> None:
+    def add(self, inputs: dict[str, Tensor], emphasis: Tensor) -> None:
         firsts: dict[int, str] = {}
         for name, each in inputs.items():
             if (first := firsts.setdefault(id(each), name)) == name:
-                rows = weighted_rows(each, weights)
+                rows = weighted_rows(each, emphasis)
                 self._sums[name] = self._sums[name].addmm_(rows.T, rows) if name in self._sums else rows.T @ rows
             self._sums[name] = self._sums[first]
 
@@ -95,5 +101,5 @@ class Grams:
 
 def solver(gram: Tensor) -> Callable[[Tensor], Tensor]:
     """Multiplication by gram⁻¹."""
-    factors, device = torch.linalg.lu_factor(exact(gram)), gram.device
-    return lambda right: torch.linalg.lu_solve(*factors, exact(right)).float().to(device)
+    factors, device = torch.linalg.lu_factor(in_float64(gram)), gram.device
+    return lambda right: torch.linalg.lu_solve(*factors, in_float64(right)).float().to(device)

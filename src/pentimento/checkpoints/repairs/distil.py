@@ -4,7 +4,7 @@ Realignment matches states, and this matches predictions: the old model's on old
 new data. Only the corrections have gradients and Adam's moments, so it needs little more memory than the model.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,15 +14,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pentimento.checkpoints.data.corpus import Batch, Corpus
-from pentimento.checkpoints.models.head import Head, hooked
-from pentimento.checkpoints.models.shelves import Blend, Shelves, recomputed
-from pentimento.checkpoints.repair.layers import Layer, linear_layers
-from pentimento.checkpoints.repair.realign import TEACHERS
-from pentimento.checkpoints.work import Work
+from pentimento.checkpoints.data.corpus import Batch
+from pentimento.checkpoints.models.head import LinearHead
+from pentimento.checkpoints.models.hooks import hooked
+from pentimento.checkpoints.repairs.base import TEACHERS, Fitting
+from pentimento.checkpoints.repairs.layers import Layer, linear_layers
+from pentimento.checkpoints.weights.gradients import checkpointed
+from pentimento.checkpoints.weights.versions import Blend
+from pentimento.core.progress import Steps
 
 VERSION = "distilled"
-_WEIGHTS = {"old": 1.0, "new": 1.0}
 _LABELS = {"old": 0.0, "new": 0.3}
 """The share of each target that is the data's own answer, and not the teacher's."""
 _RANK, _TOKENS, _LEAST_STEPS, _SAVED_EVERY = 16, 256, 32, 8
@@ -48,13 +49,20 @@ class _Correction:
         self.layer.put(VERSION, matrix)
 
 
-@dataclass(frozen=True)
-class Distillation:
-    """Puts the version `VERSION` on the shelves. `heads` stand in for the model's own, task by task."""
+class Distil:
+    name, cost = "realigned and distilled", 24
 
-    shelves: Shelves
-    data: Mapping[str, Corpus]
-    heads: Mapping[str, Head | None]
+    def candidate(self, fitting: Fitting, start: Blend, steps: Steps) -> Blend | None:
+        distillation = Distillation(fitting)
+        return {VERSION: 1.0} if distillation.run(start, steps(distillation.steps)) else None
+
+
+class Distillation:
+    """Puts the version `VERSION` in the weights."""
+
+    def __init__(self, fitting: Fitting) -> None:
+        self.weights, self.data, self._head = fitting.weights, fitting.data, fitting.head
+        self._work = fitting.work / "distillation"
 
     @property
     def steps(self) -> int:
@@ -65,10 +73,10 @@ class Distillation:
         corrections = self._corrections()
         if corrections and not self._work.has("done"):
             self._ask_teachers()
-            self.shelves.wear(start)
+            self.weights.load(start)
             self._train(corrections, step)
-            for name in self.shelves.changed:
-                self.shelves.put(VERSION, name, self.shelves.tensors[name])
+            for name in self.weights.changed:
+                self.weights.put(VERSION, name, self.weights.tensors[name])
             for each in corrections:
                 each.merge()
             self._work.put("done", {})
@@ -79,9 +87,9 @@ class Distillation:
 
     def _corrections(self) -> list[_Correction]:
         """Each is scaled by how far fine-tuning moved its layer's output, for a typical input of the new data."""
-        reader, random = self.shelves.reader, torch.Generator().manual_seed(0)
-        layers = (each for each in linear_layers(self.shelves, lambda _: True) if each.module is not reader.layer)
-        changed = {each.module: each for each in layers if each.weight in self.shelves.changed}
+        predictor, random = self.weights.predictor, torch.Generator().manual_seed(0)
+        layers = (each for each in linear_layers(self.weights) if each.module is not predictor.layer)
+        changed = {each.module: each for each in layers if each.weight in self.weights.changed}
         found: dict[str, _Correction] = {}
 
         def begin(module: Any, args: tuple[Tensor, ...]) -> None:
@@ -92,18 +100,24 @@ class Distillation:
                 down = torch.randn(len(update), _RANK, generator=random).to(update.device)
                 found[layer.name] = _Correction(layer, down, update.new_zeros(_RANK, update.shape[1]), scale)
 
-        self.shelves.wear(TEACHERS["new"])
+        self.weights.load(TEACHERS["new"])
         with hooked([*changed], begin):
-            reader.states(self._batch("new", 0)[1])
+            predictor.states(self._batch("new", 0)[1])
         return [*found.values()]
 
     def _ask_teachers(self) -> None:
         for task, plan in self._plans.items():
             if not self._work.has(f"{task} head"):
-                self.shelves.wear(TEACHERS[task])
+                self.weights.load(TEACHERS[task])
                 for key, batch in (self._batch(task, at) for at in range(len(plan))):
-                    self._work.once(key, lambda: {"states": self.shelves.reader.states(batch)})  # noqa: B023
-                self._work.put(f"{task} head", self._head(task).tensors())
+                    self._work.once(key, lambda: {"states": self.weights.predictor.states(batch)})  # noqa: B023
+                self._teacher(task)
+
+    def _teacher(self, task: str) -> LinearHead:
+        """The head as it was when the task's teacher was loaded."""
+        return LinearHead.kept(
+            self._work, lambda: self._head(task), self.weights.predictor.model.device, f"{task} head"
+        )
 
     def _train(self, corrections: list[_Correction], step: Callable[[], None]) -> None:
         factors = [[each.down for each in corrections], [each.up for each in corrections]]
@@ -115,7 +129,7 @@ class Distillation:
                 pace = min((at + 1) / 3, 1 - at / self.steps) * (_LEAST_STEPS / self.steps) ** 0.5
                 for group, rate in zip(optimiser.param_groups, _RATES, strict=True):
                     group["lr"] = pace * rate
-                with torch.enable_grad(), _corrected(corrections), recomputed(self.shelves.reader.model):
+                with torch.enable_grad(), _corrected(corrections), checkpointed(self.weights.predictor):
                     for task in self.data:
                         self._backward(task, at)
                 optimiser.step()
@@ -127,14 +141,14 @@ class Distillation:
     def _backward(self, task: str, at: int) -> None:
         """Of one batch's cross-entropy, with the logits of a few tokens at a time."""
         key, batch = self._batch(task, at)
-        states = self.shelves.reader.states(batch)
-        teacher = Head.from_tensors(self._work.get(f"{task} head"), states.device)
+        states = self.weights.predictor.states(batch)
+        teacher = self._teacher(task)
         taught, cut = self._work.get(key)["states"].to(states.device), states.detach().requires_grad_()
         for rows in torch.arange(len(states), device=states.device).split(_TOKENS):
             wanted = teacher.logits(taught[rows]).softmax(1).mul_(1 - _LABELS[task])
             wanted[range(len(rows)), batch.targets.to(rows.device)[rows]] += _LABELS[task]
             loss = functional.cross_entropy(self._head(task).logits(cut[rows]), wanted, reduction="sum")
-            (_WEIGHTS[task] * loss / len(states)).backward()
+            (loss / len(states)).backward()
         if states.requires_grad:
             states.backward(cut.grad)
 
@@ -164,13 +178,6 @@ class Distillation:
     def _batch(self, task: str, at: int) -> tuple[str, Batch]:
         at %= len(self._plans[task])
         return f"{task} {at}", self.data[task].batch(self._plans[task][at])
-
-    def _head(self, task: str) -> Head:
-        return self.heads[task] or self.shelves.reader.head
-
-    @property
-    def _work(self) -> Work:
-        return self.shelves.work / "distillation"
 
 
 @contextmanager

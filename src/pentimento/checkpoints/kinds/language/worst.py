@@ -4,15 +4,18 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+from torch import Tensor
 
-from pentimento.checkpoints.diagnosis.curves import Seen
+from pentimento.checkpoints.data.corpus import Example
+from pentimento.checkpoints.measures.observed import Observed
 
 _SHOWN, _CHARACTERS, _SHORT = 10, 300, 16
 
 
-def worst(before: Seen, after: Seen, tokenizer: Any) -> xr.Dataset:
+def worst(before: Observed, after: Observed, tokenizer: Any) -> xr.Dataset:
     """Passages by their mean rise in loss, and tokens by their part of the whole rise. Gains are not listed."""
-    corpus, rise, targets = before.corpus, after.all("losses") - before.all("losses"), before.all("targets")
+    corpus, targets = before.corpus, before.all("targets")
+    rise = before.measure.terms.sign * (before.all("scores") - after.all("scores"))
 
     def words(ids: Any) -> str:
         text = tokenizer.decode(ids).replace("\0", "␀")  # NetCDF ends a text at a zero.
@@ -20,12 +23,9 @@ def worst(before: Seen, after: Seen, tokenizer: Any) -> xr.Dataset:
 
     sums = before.by_example(rise)
     passages = _top(sums / np.maximum(corpus.counts, _SHORT))  # Or the shortest would lead, by chance.
-    starts = [int((corpus.examples[at].targets >= 0).nonzero()[0]) for at in passages]
     passage = {
-        "passage": [
-            words(corpus.examples[at].inputs["input_ids"][start:]) for at, start in zip(passages, starts, strict=True)
-        ],
-        "passage_before": (before.by_example(before.all("losses")) / corpus.counts)[passages],
+        "passage": [words(_from_first_target(corpus.examples[at])) for at in passages],
+        "passage_before": (before.totals() / corpus.counts)[passages],
         "passage_rise": (sums / corpus.counts)[passages],
     }
     totals, counts = np.bincount(targets, rise), np.bincount(targets)
@@ -36,6 +36,10 @@ def worst(before: Seen, after: Seen, tokenizer: Any) -> xr.Dataset:
         "token_rise": totals[tokens] / counts[tokens],
     }
     return xr.Dataset({name: ("rank", _filled(values)) for name, values in (passage | token).items()})
+
+
+def _from_first_target(example: Example) -> Tensor:
+    return example.inputs["input_ids"][int((example.targets >= 0).nonzero()[0]) :]
 
 
 def _top(values: np.ndarray) -> np.ndarray:

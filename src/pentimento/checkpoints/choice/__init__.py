@@ -1,0 +1,1 @@
+"""Scoring candidates on held-out data, choosing one, and reporting on it."""

@@ -1,0 +1,101 @@
+"""A model's scores on held-out data, example by example, and the shares of loss and gain that follow from them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import TypeAlias
+
+import numpy as np
+import torch
+
+from pentimento.checkpoints.data.corpus import Corpus
+from pentimento.checkpoints.measures.base import Measure
+from pentimento.checkpoints.models.head import LinearHead
+from pentimento.checkpoints.models.predictor import Predictor
+from pentimento.checkpoints.weights.versions import Blend, Weights
+from pentimento.checkpoints.work import Tensors, Work
+from pentimento.core.resampling import Estimate, pooled
+
+BEFORE, AFTER = "the old model", "the fine-tuned model"
+Scores: TypeAlias = list[dict[str, np.ndarray]]
+"""For each old corpus and then the new: by a measure's key, the sum of each example's scores."""
+
+
+def scored(
+    predictor: Predictor, corpus: Corpus, measures: Sequence[Measure], head: LinearHead | None = None
+) -> Tensors:
+    """One entry of `Scores`. `head` stands in for the model's own."""
+    totals = {measure.key: torch.zeros(len(corpus), dtype=torch.float64) for measure in measures}
+    for batch in corpus.batches():
+        states = predictor.states(batch)
+        for measure in measures:
+            scores = measure.score(head or predictor.head, states, batch.targets.to(states.device))
+            totals[measure.key].index_add_(0, torch.from_numpy(batch.examples), scores.cpu().double())
+    return totals
+
+
+def costs(scores: Scores, measure: Measure) -> list[np.ndarray]:
+    """One measure's scores, with the sign that makes lower better."""
+    return [-measure.terms.sign * each[measure.key] for each in scores]
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """One part of every data set. Its scores are kept in `work`."""
+
+    old: Sequence[Corpus]
+    new: Corpus
+    measures: Sequence[Measure]
+    work: Work
+    seed: int
+
+    def score_old_model(self, predictor: Callable[[], Predictor]) -> None:
+        """On old data the old model speaks for itself, since the new one may have more tokens or another head."""
+        for at, corpus in enumerate(self.old):
+            self.work.once(f"{BEFORE} {at}", lambda: scored(predictor(), corpus, self.measures))  # noqa: B023
+
+    def score(
+        self, name: str, blend: Blend, weights: Weights, old_head: LinearHead | None, saved: torch.dtype
+    ) -> Scores:
+        """A repair is scored as it would be saved: rounded to the type `saved`."""
+        load = cache(partial(weights.load, blend, rounded=None if name in (BEFORE, AFTER) else saved))
+
+        def measured(corpus: Corpus) -> Tensors:
+            load()
+            return scored(weights.predictor, corpus, self.measures, None if corpus is self.new else old_head)
+
+        found = (self.work.once(f"{name} {at}", partial(measured, c)) for at, c in enumerate([*self.old, self.new]))
+        return [{key: values.numpy().copy() for key, values in each.items()} for each in found]
+
+    def means(self, sums: Sequence[np.ndarray]) -> list[float]:
+        """For each corpus."""
+        return [each.sum() / corpus.counts.sum() for each, corpus in zip(sums, [*self.old, self.new], strict=True)]
+
+    def on_old(self, sums: Sequence[np.ndarray]) -> Estimate:
+        """The mean of a quantity that is given for each example of each corpus. All old corpora count alike."""
+        return pooled([corpus.mean([each], self.seed) for each, corpus in zip(sums[:-1], self.old, strict=True)])
+
+    def on_new(self, sums: Sequence[np.ndarray]) -> Estimate:
+        return self.new.mean([sums[-1]], self.seed)
+
+    def shares(self, before: Scores, after: Scores, ours: Scores) -> np.ndarray:
+        """(2, 3): the share of the old loss won back, and of the gain kept, each with the ends of its 95% interval."""
+        old, finetuned, repaired = (costs(each, self.measures[0]) for each in (before, after, ours))
+        won_back = _share(self.on_old, part=less(finetuned, repaired), whole=less(finetuned, old))
+        kept = _share(self.on_new, part=less(old, repaired), whole=less(old, finetuned))
+        return np.array([won_back, kept])
+
+
+def less(ones: Sequence[np.ndarray], others: Sequence[np.ndarray], times: float = 1.0) -> list[np.ndarray]:
+    """`ones` − `times` · `others`, corpus by corpus."""
+    return [one - times * other for one, other in zip(ones, others, strict=True)]
+
+
+def _share(
+    mean: Callable[[list[np.ndarray]], Estimate], part: list[np.ndarray], whole: list[np.ndarray]
+) -> list[float]:
+    """With its interval, by the delta method. It is NaN unless the whole is clearly above 0."""
+    if not (size := mean(whole)).interval()[0, 0] > 0:
+        return [np.nan] * 3
+    share = (mean(part).value / size.value).item()
+    return [share, *(share + mean(less(part, whole, share)).interval()[0] / size.value)]

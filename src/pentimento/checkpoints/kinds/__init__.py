@@ -1,0 +1,43 @@
+"""The kinds of model, and telling which one a checkpoint is before any weight is read."""
+
+from collections.abc import Collection
+
+from pentimento.checkpoints.kinds.base import Kind
+from pentimento.checkpoints.kinds.classifier import ImageClassifier, TextClassifier
+from pentimento.checkpoints.kinds.embedder import Embedder
+from pentimento.checkpoints.kinds.language import LanguageModel
+from pentimento.checkpoints.models.folders import OWN_CODE, Checkpoint, read_json
+from pentimento.core.errors import InputError, listed
+
+KINDS: list[Kind] = [LanguageModel(), TextClassifier(), ImageClassifier(), Embedder()]
+
+
+def kind_of(checkpoint: Checkpoint) -> Kind:
+    """By a kind's own file, an adapter's task, or the classes that the config names. An adapter's word comes first."""
+    config = read_json(checkpoint.folder / "config.json")
+    family, classes = config["model_type"], config.get("architectures") or []
+    by_class = kind_with_class(family, classes)
+    if config.get("auto_map") and not by_class:
+        raise InputError(OWN_CODE.format(name=checkpoint.name, family=family))
+    found = []
+    for folder in checkpoint.folders:
+        found += [kind for kind in KINDS if kind.own_file and (folder / kind.own_file).exists()]
+        if folder == checkpoint.adapter:
+            task = read_json(folder / "adapter_config.json").get("task_type")
+            found += [kind for kind in KINDS if task and task == kind.peft_task]
+    kind = next(iter(found), by_class)
+    if kind is None or bool(config.get("is_encoder_decoder")) != kind.encoder_decoder:
+        raise InputError(
+            f"{checkpoint.name} is a {listed(classes) or family}, which is none of: "
+            f"{', '.join(each.name for each in KINDS)}. For other models, see diagnose_finetuning."
+        )
+    return kind
+
+
+def kind_with_class(family: str, classes: Collection[str]) -> Kind | None:
+    """The kind that Transformers' own tables give any of these classes."""
+    for kind in KINDS:
+        own = kind.architectures.get(family, ())
+        if set(classes) & ({own} if isinstance(own, str) else set(own)):
+            return kind
+    return None

@@ -1,0 +1,94 @@
+"""Classifiers of texts and of images."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.models.auto import modeling_auto
+
+from pentimento.checkpoints.data.corpus import Corpus, up_to
+from pentimento.checkpoints.data.files import about
+from pentimento.checkpoints.data.labelled import labelled_images, labelled_texts, pixels
+from pentimento.checkpoints.data.options import Preprocessing, Sampling
+from pentimento.checkpoints.data.records import Records
+from pentimento.checkpoints.kinds.base import PredictorKind
+from pentimento.checkpoints.models.folders import Checkpoint
+from pentimento.checkpoints.models.loading import adapter_shapes
+from pentimento.checkpoints.models.processors import image_processors
+from pentimento.core.errors import InputError
+from pentimento.core.notices import Code, Notice, notice
+
+_HEADS = ("classifier", "score", "classifier.out_proj")
+_LEAST = 40
+
+
+class Classifier(PredictorKind):
+    """Classes are matched by their names, where both models have some."""
+
+    targets, probed = "classes", True
+
+    def config(self, checkpoint: Checkpoint) -> Any:
+        """An adapter may bring a head whose size the base's config does not know."""
+        config, shapes = super().config(checkpoint), adapter_shapes(checkpoint.adapter)
+        for head in _HEADS:
+            if (shape := shapes.get(f"{head}.weight")) and shape[0] != config.num_labels:
+                config.num_labels = shape[0]
+        return config
+
+    def old_rows(self, before: Any, after: Any) -> Tensor | None:
+        old, new = class_names(before), class_names(after)
+        if _are_unnamed(old) or _are_unnamed(new):
+            return torch.arange(len(old)) if len(old) == len(new) else None
+        return torch.tensor([new.index(name) for name in old]) if set(old) <= set(new) else None
+
+    def relabelled(self, before: Any, after: Any) -> bool:
+        rows = self.old_rows(before, after)
+        return rows is None or rows.tolist() != [*range(after.num_labels)]
+
+    def notices(self, before: Any, after: Any) -> list[Notice]:
+        return [notice(Code.OTHER_CLASSES)] if self.old_rows(before, after) is None else []
+
+
+class TextClassifier(Classifier):
+    name = "sequence classifier"
+    auto_class, peft_task = "AutoModelForSequenceClassification", "SEQ_CLS"
+    architectures = modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
+
+    def read(self, path: Path, name: str, how: Sampling, takes: Preprocessing) -> Corpus:
+        classes, named = class_names(takes.config), (how.text_column, how.label_column)
+        with about(path):
+            texts = labelled_texts(Records.read(path, named), classes, takes.processor, how.context, named, how.seed)
+            corpus = takes.check_tokens(Corpus(name, up_to(how.max_tokens, texts)))
+        return corpus.check_size(_LEAST, _LEAST, "examples")
+
+
+class ImageClassifier(Classifier):
+    name = "image classifier"
+    auto_class = "AutoModelForImageClassification"
+    architectures = modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
+    options = ("label_column",)
+
+    def processors(self, before: Checkpoint, after: Checkpoint) -> tuple[Any, Any]:
+        return image_processors(before, after)
+
+    def read(self, path: Path, name: str, how: Sampling, takes: Preprocessing) -> Corpus:
+        classes = class_names(takes.config)
+        with about(path):
+            records = Records.read(path, [how.label_column])
+            images = labelled_images(records, classes, path.parent, how.label_column, how.seed)
+            corpus = Corpus(name, up_to(how.max_tokens, images), pixels(takes.processor))
+        return corpus.check_size(_LEAST, _LEAST, "examples")
+
+
+def class_names(config: Any) -> list[str]:
+    """The name of each row of the head."""
+    if config.num_labels < 2 or config.problem_type not in (None, "single_label_classification"):
+        raise InputError(
+            "The classifier is for regression or for several labels at once. See diagnose_finetuning for those."
+        )
+    return [str(config.id2label[row]) for row in range(config.num_labels)]
+
+
+def _are_unnamed(names: list[str]) -> bool:
+    return all(name == f"LABEL_{row}" for row, name in enumerate(names))

@@ -1,0 +1,67 @@
+"""What one model made of a corpus, batch by batch, on disk: its states, and its own scores."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pentimento.checkpoints.data.corpus import Batch, Corpus
+from pentimento.checkpoints.measures.base import Measure
+from pentimento.checkpoints.models.predictor import Predictor
+from pentimento.checkpoints.work import Tensors, Work
+from pentimento.core.errors import InputError
+
+
+@dataclass(frozen=True)
+class Observed:
+    """If the model numbers the targets in its own way, `rows` has its head's row for each."""
+
+    corpus: Corpus
+    work: Work
+    measure: Measure
+    rows: Tensor | None = None
+
+    def run(self, predictor: Callable[[], Predictor], step: Callable[[], None], *, states: bool = True) -> "Observed":
+        """Run the model on each batch that is not there yet. `states=False` keeps the scores alone."""
+        for at, places in enumerate(self.corpus.plan()):
+            if not self.work.has(str(at)):
+                self.work.put(str(at), self._observed(predictor(), self.corpus.batch(places), states))
+            step()
+        return self
+
+    def batches(self, device: str | torch.device = "cpu") -> Iterator[Tensors]:
+        """Each has `examples`, `targets`, `scores`, and `states` if they were kept."""
+        for at in range(len(self.corpus.plan())):
+            yield {key: each.to(device) for key, each in self._upgraded(self.work.get(str(at))).items()}
+
+    def all(self, key: str) -> np.ndarray:
+        """One value for each target, in the order of the batches."""
+        parts = (each[key] for each in self.batches())
+        return np.concatenate([(each.float() if each.is_floating_point() else each).numpy().copy() for each in parts])
+
+    def by_example(self, values: np.ndarray) -> np.ndarray:
+        return np.bincount(self.all("examples"), values, len(self.corpus))
+
+    def totals(self) -> np.ndarray:
+        """The sum of each example's scores."""
+        return self.by_example(self.all("scores"))
+
+    @torch.no_grad()
+    def _observed(self, predictor: Predictor, batch: Batch, keep_states: bool) -> Tensors:
+        states = predictor.states(batch)
+        if not states.isfinite().all():
+            raise InputError(f"A model gives NaN or infinite states on {self.corpus.name}.")
+        scores = self.measure.score(predictor.head, states, self._own(batch.targets).to(states.device))
+        found = {"examples": torch.from_numpy(batch.examples), "targets": batch.targets, "scores": scores}
+        return found | ({"states": states} if keep_states else {})
+
+    def _own(self, targets: Tensor) -> Tensor:
+        return targets if self.rows is None else self.rows[targets]
+
+    def _upgraded(self, batch: Tensors) -> Tensors:
+        """Version 1 of the work has a classifier's answers, or else losses."""
+        if "answers" in batch:
+            return batch | {"scores": (batch["answers"] == self._own(batch["targets"])).float()}
+        return batch | {"scores": batch["losses"]} if "losses" in batch else batch

@@ -1,0 +1,27 @@
+"""Whether a query's document is among the first that it finds. The head's rows are the documents."""
+
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+from pentimento.checkpoints.models.head import LinearHead
+from pentimento.core.terms import Terms
+
+
+class Recall:
+    key = "recall"
+    terms = Terms(objective="retrieval", unit="recall@10", group="document", loss="rank", percent=True)
+    suits: Collection[str] = ("documents",)
+
+    def score(self, head: LinearHead, states: Tensor, targets: Tensor) -> Tensor:
+        return (ranks(head, states, targets) < 10).float()
+
+
+def ranks(index: LinearHead, queries: Tensor, answers: Tensor) -> Tensor:
+    """How many other documents score at least as high as the right one. So a collapsed model finds nothing."""
+    found = []
+    for some, right in zip(queries.split(512), answers.split(512), strict=True):
+        scores = index.logits(some)
+        found.append((scores >= scores.gather(1, right[:, None])).sum(1) - 1)
+    return torch.cat(found)

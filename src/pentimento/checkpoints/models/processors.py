@@ -1,0 +1,53 @@
+"""The tokenizers or image processors of two checkpoints, checked to agree. One that has none takes the other's."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from PIL import Image
+
+from pentimento.checkpoints.models.folders import Checkpoint
+from pentimento.checkpoints.models.loading import quietly
+from pentimento.core.errors import InputError
+
+_TOKENIZERS = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model")
+
+
+def tokenizers(before: Checkpoint, after: Checkpoint) -> tuple[Any, Any]:
+    """Tokens may have been added, but none may have moved."""
+    first, second = _both(transformers.AutoTokenizer, before, after, _TOKENIZERS, "tokenizer")
+    now, special = second.get_vocab(), first.get_added_vocab()
+    moved = (token for token, at in first.get_vocab().items() if now.get(token) != at and token not in special)
+    if (token := next(moved, None)) is not None:
+        raise InputError(
+            f"The models do not match: their tokenizers differ, for example on {token!r}. "
+            "Losses on different tokens cannot be compared."
+        )
+    return first, second
+
+
+def image_processors(before: Checkpoint, after: Checkpoint) -> tuple[Any, Any]:
+    """They must give the same pixels."""
+    both = _both(transformers.AutoImageProcessor, before, after, ("preprocessor_config.json",), "image processor")
+    image = Image.radial_gradient("L").resize((96, 64)).convert("RGB")
+    one, other = (each(image, return_tensors="pt")["pixel_values"] for each in both)
+    if one.shape != other.shape or not torch.allclose(one, other, atol=1e-3):
+        raise InputError("The models do not match: their image processors give different pixels.")
+    return both
+
+
+def _both(auto: Any, before: Checkpoint, after: Checkpoint, files: tuple[str, ...], what: str) -> tuple[Any, Any]:
+    first, second = before.holding(*files), after.holding(*files)
+    if (either := first or second) is None:
+        raise InputError(f"Neither {before.name} nor {after.name} has a {what}. Save it beside one.")
+    loaded = _load(auto, either)
+    return loaded, loaded if second is None or second == either else _load(auto, second)
+
+
+def _load(auto: Any, folder: Path) -> Any:
+    try:
+        with quietly():
+            return auto.from_pretrained(folder, trust_remote_code=False)
+    except (ValueError, KeyError, TypeError, ImportError) as error:
+        raise InputError(f"{auto.__name__} could not read {folder}: {error!s:.600}") from error

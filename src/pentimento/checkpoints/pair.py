@@ -1,0 +1,86 @@
+"""A checkpoint and its fine-tuned descendant, checked to be the same network."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from pentimento.checkpoints.data.corpus import Corpus
+from pentimento.checkpoints.data.options import Preprocessing, Sampling, chat_template
+from pentimento.checkpoints.kinds import kind_of
+from pentimento.checkpoints.kinds.base import Kind
+from pentimento.checkpoints.models.folders import Checkpoint, find_checkpoint
+from pentimento.checkpoints.models.loading import added_tokens, load_model, quietly, stored_dtype
+from pentimento.checkpoints.weights.store import TensorStore
+from pentimento.checkpoints.work import Work
+from pentimento.core.errors import InputError
+from pentimento.core.files import PathLike
+from pentimento.core.notices import Notice
+from pentimento.deep.reading.device import usable
+
+SIDES = ("before", "after")
+_SHAPE = ("model_type", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "hidden_sizes")
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Both sides are computed in one `dtype`, so that rounding does not pass for forgetting."""
+
+    before: Checkpoint
+    after: Checkpoint
+    kind: Kind
+    device: str
+    dtype: torch.dtype
+
+    @classmethod
+    def find(cls, before: PathLike, after: PathLike, device: str | None) -> "Pair":
+        device = usable(device)
+        with quietly():
+            first = find_checkpoint(before)
+            second = find_checkpoint(after, fallback=first)
+        if (kind := kind_of(first)) is not (other := kind_of(second)):
+            raise InputError(
+                f"{first.name} is a {kind.name}, and {second.name} is a {other.name}. Both must be of one kind, "
+                "so that there is an old task on which to compare them."
+            )
+        wider = torch.promote_types(stored_dtype(first), stored_dtype(second))
+        pair = cls(first, second, kind, device, torch.float32 if torch.device(device).type == "cpu" else wider)
+        for key in _SHAPE:
+            old, new = (getattr(config, key, None) for config in pair.configs)
+            if old != new:
+                raise InputError(f"The models do not match: {key} is {old} in {first.name} and {new} in {second.name}.")
+        if added_tokens(*pair.configs) < 0:
+            raise InputError(f"The models do not match: {second.name} has fewer tokens. Is it the earlier of the two?")
+        return pair
+
+    @cached_property
+    def configs(self) -> tuple[Any, Any]:
+        return self.kind.config(self.before), self.kind.config(self.after)
+
+    @cached_property
+    def takes(self) -> dict[str, Preprocessing]:
+        """By side. One that has no chat template borrows the other's."""
+        processors = self.kind.processors(self.before, self.after)
+        sides = zip(SIDES, processors, self.configs, strict=True)
+        return {side: Preprocessing(own, config, chat_template(own, *processors)) for side, own, config in sides}
+
+    def read(self, side: str, files: Mapping[str, Path], how: Sampling) -> list[Corpus]:
+        """Old data is read as "before" takes it, and new data as "after" does."""
+        return [self.kind.read(path, name, how, self.takes[side]) for name, path in files.items()]
+
+    def load(self, side: str) -> Any:
+        checkpoint, kind = getattr(self, side), self.kind
+        config = kind.config(checkpoint)  # Its own, since a model changes it.
+        return load_model(checkpoint, kind.auto_class, config, self.dtype, kind.unused_weights).to(self.device)
+
+    def store(self, work: Work) -> TensorStore:
+        return TensorStore(work, {"before": self.before.folder, "after": self.after.folder})
+
+    def notices(self) -> list[Notice]:
+        return [*self.before.notices, *self.after.notices, *self.kind.notices(*self.configs)]
+
+    def files(self) -> list[Path]:
+        return self.before.files() + self.after.files()

@@ -1,1 +1,0 @@
-"""Weights that keep what fine-tuning gained, and forget less."""

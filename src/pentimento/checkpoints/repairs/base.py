@@ -1,0 +1,50 @@
+"""What a repair is given, and what it must do."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from pentimento.checkpoints.data.corpus import Corpus
+from pentimento.checkpoints.models.head import LinearHead
+from pentimento.checkpoints.weights.versions import FINETUNED, OLD, Blend, Weights
+from pentimento.checkpoints.work import Work
+from pentimento.core.notices import Notice
+from pentimento.core.progress import Steps
+
+TEACHERS = {"old": OLD, "new": FINETUNED}
+"""The model to follow on each task."""
+IMPORTANCE = {"old": 0.5, "new": 1.0}
+"""How much an error counts on each."""
+
+
+@dataclass(frozen=True)
+class Fitting:
+    """`data` has the part of the tasks "old" and "new" that may be fitted on. A repair may add to `notices`.
+
+    `old_head` stands in for the model's own on old data, if that has other classes.
+    """
+
+    weights: Weights
+    data: Mapping[str, Corpus]
+    old_head: LinearHead | None = None
+    notices: list[Notice] = field(default_factory=list)
+
+    @property
+    def work(self) -> Work:
+        return self.weights.store.work
+
+    def head(self, task: str) -> LinearHead:
+        return self.old_head if self.old_head and task == "old" else self.weights.predictor.head
+
+
+class Repair(Protocol):
+    """`name` is what its candidate is called. `cost` is about what percentage of a whole repair's time it takes."""
+
+    name: str
+    cost: int
+
+    def candidate(self, fitting: Fitting, start: Blend, steps: Steps) -> Blend | None:
+        """A blend, perhaps of a version that it has put in the weights; or None, if it has nothing to offer.
+
+        It may leave any weights loaded. Slow steps go through `fitting.work`, so that a killed run goes on.
+        """

@@ -1,0 +1,1 @@
+"""Versions of a model's weights, and the one model in memory that takes any blend of them."""

@@ -1,0 +1,50 @@
+"""Gradients that need little more memory than the model."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from pentimento.checkpoints.models.hooks import forwards_replaced
+from pentimento.checkpoints.models.predictor import Predictor
+from pentimento.checkpoints.weights.store import PIECE
+from pentimento.checkpoints.weights.versions import Weights
+
+
+def checkpointed(predictor: Predictor) -> AbstractContextManager[None]:
+    """Have each block work out its activations again when its gradient is taken, and not keep them."""
+    blocks = predictor.blocks.values()
+    return forwards_replaced({each: partial(checkpoint, each.forward, use_reentrant=False) for each in blocks})
+
+
+def share_gradients(weights: Weights, versions: list[str], losses: Iterator[Tensor]) -> Tensor:
+    """(versions, changed tensors): the derivative of the sum of `losses` in each share, at the loaded weights.
+
+    It is gradient · (version − before), so each tensor's gradient is dropped as soon as it is known.
+    """
+    found = torch.zeros(len(versions), len(weights.changed), dtype=torch.float64)
+
+    def use(at: int, tensor: Tensor) -> None:
+        assert tensor.grad is not None
+        whole, tensor.grad = tensor.grad, None
+        stored = (weights.stored(version, weights.changed[at]) for version in ("before", *versions))
+        for pieces in zip(*(each.ravel().split(PIECE) for each in (whole, *stored)), strict=True):
+            gradient, old, *others = (each.to(whole.device, torch.float32) for each in pieces)
+            found[:, at] += torch.stack([gradient @ (each - old) for each in others]).cpu()
+
+    changed = enumerate(weights.tensors[name] for name in weights.changed)
+    trained = {at: each.requires_grad_() for at, each in changed if isinstance(each, nn.Parameter)}
+    handles = [each.register_post_accumulate_grad_hook(partial(use, at)) for at, each in trained.items()]
+    try:
+        with torch.enable_grad(), checkpointed(weights.predictor):
+            for loss in losses:
+                if loss.requires_grad:
+                    loss.backward()
+    finally:
+        for tensor, handle in zip(trained.values(), handles, strict=True):
+            handle.remove()
+            tensor.requires_grad_(False)
+    return found

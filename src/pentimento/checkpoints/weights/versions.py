@@ -1,0 +1,150 @@
+"""One model in memory, which takes any blend of the versions of its weights."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from pentimento.checkpoints.data.corpus import Batch
+from pentimento.checkpoints.models.loading import untie
+from pentimento.checkpoints.models.predictor import Predictor
+from pentimento.checkpoints.weights.store import PIECE, TensorStore
+from pentimento.core.errors import InputError, listed
+
+Blend: TypeAlias = Mapping[str, float | Tensor]
+"""The weights `before` + Σ share · (version − `before`). A version has one share, or one for each changed tensor."""
+OLD: Blend = {}
+FINETUNED: Blend = {"after": 1.0}
+
+
+class MismatchError(InputError):
+    """The new model, given the old one's weights, is not the old one."""
+
+
+def keep_old_model(load: Callable[[], Predictor], probe: Batch, store: TensorStore) -> None:
+    """Store the old weights, with what `Weights` needs to check that the new model can stand for the old."""
+    if store.work.has("before/about"):
+        return
+    old = load()
+    for name, tensor in _tensors_of(old.model).items():
+        store.keep("before", name, tensor)
+    shapes = {name: torch.tensor(each.shape) for name, each in old.model.state_dict().items()}
+    tied = old.layer.weight is _embeddings(old.model)
+    store.work.put("before/about", shapes | {"/tied": torch.tensor(tied), "/states": old.states(probe)})
+
+
+@dataclass
+class Weights:
+    """`predictor` holds the only model in memory, and `store` each version's `changed` tensors.
+
+    Where `after` has more rows for new tokens, or a new head, `before` is taken to have had the same.
+    """
+
+    predictor: Predictor
+    store: TensorStore
+    changed: list[str] = field(default_factory=list)
+    _old_places: dict[str, tuple[str, str]] = field(default_factory=dict)  # Those not stored as ("before", name).
+
+    @classmethod
+    def of(cls, after: Predictor, probe: Batch, store: TensorStore, *, new_head: bool) -> "Weights":
+        """Find what changed since `keep_old_model`. The model is left with the old weights, and checked with them."""
+        about = store.work.get("before/about")
+        if not about["/tied"] and after.model.can_generate():
+            untie(after.model)
+        weights = cls(after, store)
+        if about["/tied"]:
+            weights._old_places[weights.name_of(after.layer.weight)] = (
+                "before",
+                weights.name_of(_embeddings(after.model)),
+            )
+        own = {weights.name_of(each) for each in after.layer.parameters()} if new_head else set()
+        if strange := [name for name in weights.tensors if name not in about and name not in own]:
+            raise MismatchError(f"The models do not match: only the fine-tuned one has {listed(strange, 4)}.")
+        for name, tensor in weights.tensors.items():
+            if name not in own and not torch.equal(weights._old_in_new_shape(name), tensor):
+                weights.include(name)
+        weights.load(OLD)
+        ours, theirs = after.states(probe).float().cpu(), about["/states"].float()
+        if (ours - theirs).norm() > max(1e-3, 4 * torch.finfo(after.model.dtype).eps) * theirs.norm():
+            raise MismatchError(
+                "The models differ in more than their weights: given the old weights, the fine-tuned model does not "
+                "compute what the old one does. Compare their config.json, for example on rope_scaling."
+            )
+        return weights
+
+    @cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        return _tensors_of(self.predictor.model)
+
+    def name_of(self, tensor: object) -> str:
+        """For a tied head, that is the embeddings' name."""
+        return next(name for name, each in self.tensors.items() if each is tensor)
+
+    def stored(self, version: str, name: str) -> Tensor:
+        """One tensor of a version, as it lies on disk."""
+        place = self._old_places.get(name) if version == "before" else None
+        return self.store.get(*place or (version, name))
+
+    def get(self, version: str, name: str) -> Tensor:
+        """The same in float32, on the model's device."""
+        return self.stored(version, name).to(self.tensors[name].device, torch.float32)
+
+    def put(self, version: str, name: str, tensor: Tensor) -> None:
+        self.store.put(version, name, tensor.to(self.tensors[name].dtype))
+
+    def include(self, name: str) -> None:
+        """Count a tensor among the changed ones, so that a version may change it. Do so before any is made."""
+        if name not in self.changed:
+            self.store.keep("after", name, self.tensors[name])
+            self.changed.append(name)
+
+    def load(self, blend: Blend, only: Iterable[str] | None = None, rounded: torch.dtype | None = None) -> None:
+        """Give the model these weights, if need be `rounded` as they would be on saving."""
+        names = set(self.changed if only is None else only)
+        for at, name in enumerate(self.changed):
+            if name in names:
+                shares = {key: float(each[at] if isinstance(each, Tensor) else each) for key, each in blend.items()}
+                shares["before"] = 1 - sum(shares.values())
+                terms = [(share, self.stored(version, name)) for version, share in shares.items() if share]
+                _set_to_sum(self.tensors[name].data, terms, rounded)
+
+    def _old_in_new_shape(self, name: str) -> Tensor:
+        """The old tensor, with the new one's rows for any tokens that were added."""
+        tensor = self.tensors[name]
+        old = self.stored("before", name).to(tensor)
+        if old.shape == tensor.shape:
+            return old
+        by_token = (*self.predictor.layer.parameters(), _embeddings(self.predictor.model))
+        if not any(tensor is each for each in by_token) or old.shape[1:] != tensor.shape[1:] or len(old) > len(tensor):
+            raise MismatchError(f"The models do not match: {name} has the shapes {[*old.shape]} and {[*tensor.shape]}.")
+        grown = torch.cat([old, tensor[len(old) :]])
+        self.store.keep("grown", name, grown)
+        self._old_places[name] = "grown", name
+        return grown
+
+
+def _set_to_sum(tensor: Tensor, terms: list[tuple[float, Tensor]], rounded: torch.dtype | None) -> None:
+    """Σ share · term, added up in float32, a few rows at a time."""
+    tensor = torch.atleast_1d(tensor)
+    size = max(PIECE // max(tensor[0].numel(), 1), 1)
+    for rows in (slice(start, start + size) for start in range(0, len(tensor), size)):
+        total = torch.zeros_like(tensor[rows], dtype=torch.float32)
+        for share, term in terms:
+            total.add_(torch.atleast_1d(term)[rows].to(total), alpha=share)
+        tensor[rows] = total.to(rounded)
+
+
+def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
+    """Parameters and running statistics. A tied weight is there once, under its first name."""
+    found: dict[int, tuple[str, Tensor]] = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if tensor.is_floating_point():
+            found.setdefault(id(tensor), (name, tensor))
+    return dict(found.values())
+
+
+def _embeddings(model: Any) -> Tensor | None:
+    return getattr(model.get_input_embeddings(), "weight", None) if model.main_input_name == "input_ids" else None

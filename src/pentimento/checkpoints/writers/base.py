@@ -1,0 +1,41 @@
+"""What a writer is given, and what it must do."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+import xarray as xr
+
+from pentimento.checkpoints.models.head import LinearHead
+from pentimento.checkpoints.pair import Pair
+from pentimento.checkpoints.weights.versions import Weights
+from pentimento.checkpoints.work import Work
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """After a repair, `weights` has the chosen candidate loaded, rounded as it was scored. A diagnosis has none."""
+
+    pair: Pair
+    work: Work
+    result: xr.Dataset
+    weights: Weights | None = None
+    heads: Mapping[str, LinearHead] = field(default_factory=dict)
+
+
+class Writer(Protocol):
+    """`name` is its file or folder in `--out`, and `label` what the command calls that."""
+
+    name: str
+    label: str
+
+    def applies(self, outcome: Outcome) -> bool:
+        """Whether there is anything for it to write."""
+
+    def write(self, outcome: Outcome, path: Path) -> None:
+        """`path` must appear whole or not at all."""
+
+    def check(self, path: Path) -> None:
+        """Before a repair begins, refuse if what is at `path` must not be replaced."""
+        return None
