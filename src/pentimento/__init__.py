@@ -22,8 +22,7 @@ if TYPE_CHECKING:
     from pentimento.deep.writing.realigner import Realigner
     from pentimento.recordings import decode_trials, diagnose_trials, repair_trials, trial_table
     from pentimento.repair.export import save_heads
-    from pentimento.report.numbers import summary, tables
-    from pentimento.report.page import figures, write_report
+    from pentimento.report.kinds import figures, summary, tables, write_report
     from pentimento.theory.control import optimise
     from pentimento.theory.experiment import Experiment
     from pentimento.theory.mixing import MixingSettings, mix
@@ -70,7 +69,7 @@ _HOMES = {
     "diagnose_checkpoints": "api.checkpoints",
     "diagnose_finetuning": "api.finetuning",
     "diagnose_trials": "recordings",
-    "figures": "report.page",
+    "figures": "report.kinds",
     "load_result": "core.results",
     "mix": "theory.mixing",
     "optimise": "theory.control",
@@ -81,10 +80,10 @@ _HOMES = {
     "save_heads": "repair.export",
     "save_result": "core.results",
     "simulate": "theory.simulate",
-    "summary": "report.numbers",
-    "tables": "report.numbers",
+    "summary": "report.kinds",
+    "tables": "report.kinds",
     "trial_table": "recordings",
-    "write_report": "report.page",
+    "write_report": "report.kinds",
 }
 
 

@@ -265,12 +265,6 @@ def test_a_command_is_refused(pair, cli, tmp_path, line, message):
     assert message in outcome.err
 
 
-def test_help_groups_the_options_by_mode(cli):
-    runs = cli("repair", "--help").out.partition("Options for runs and trials:")
-    assert "--keep" in runs[0].partition("Options for checkpoints:")[2]
-    assert "--exemplars" in runs[2]
-
-
 def test_an_option_that_was_accepted_and_ignored_still_is_with_a_warning(cli, request):
     outcome = cli("diagnose", request.config.rootpath / "tests/stored/features-v1.npz", "--blocks", 3)
     assert outcome.code == 0

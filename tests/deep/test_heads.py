@@ -13,7 +13,7 @@ from torch.nn import functional as F
 import pentimento
 from pentimento import InputError, Realigner, Recorder, diagnose_finetuning
 from pentimento.core.results import warnings_of
-from pentimento.report.diagnosis_answer import answer
+from pentimento.report.runs.answer import answer
 
 TRAIN, TEST, NEW = blobs(0), blobs(1), blobs(2)
 

@@ -9,8 +9,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import pentimento
-from pentimento.report.diagnosis_answer import answer
-from pentimento.report.diagnosis_tables import split_table
+from pentimento.report.runs.answer import answer
+from pentimento.report.runs.tables import main_split
 
 QUICK = {"repair": False, "resamples": 20}
 
@@ -43,7 +43,7 @@ def test_the_classes_parts_add_up_to_their_losses_and_average_to_the_tasks():
 def test_a_shared_heads_report_has_one_total_and_no_legend_on_a_curve():
     result = pentimento.diagnose(one_head_run(keep=0.5, change=bend), shared_head=True, **QUICK)
     assert " ".join(answer(result)).count(" lost ") == 1
-    total, *parts = (float(cell.split()[0]) for cell in split_table(result)["at the last phase"])
+    total, *parts = (float(cell.split()[0]) for cell in main_split(result)["at the last phase"])
     assert (len(parts), sum(parts)) == (5, pytest.approx(total, abs=0.3))
     for figure in map(pentimento.figures(result).get, ("curves", "split")):
         figure.draw_without_rendering()

@@ -9,7 +9,7 @@ from pentimento import diagnose, realign
 from pentimento.core.results import warnings_of
 from pentimento.diagnosis.layer import diagnose_layer
 from pentimento.diagnosis.settings import Settings
-from pentimento.report.diagnosis_answer import answer
+from pentimento.report.runs.answer import answer
 from pentimento.runs.sources import open_runs
 
 

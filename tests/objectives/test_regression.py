@@ -14,7 +14,7 @@ from pentimento.core.results import warnings_of
 from pentimento.linear.cloud import Cloud
 from pentimento.linear.ridge import RIDGE_STRENGTHS, fit_ridge
 from pentimento.objectives import OBJECTIVES
-from pentimento.report import diagnosis_answer, repair
+from pentimento.report.kinds import report_of
 
 REGRESSION, CLASSES = EXAMPLES["regression"], EXAMPLES["classification"]
 
@@ -91,13 +91,13 @@ def test_a_fall_far_below_zero_is_not_made_to_look_like_a_large_share():
     """Half of what the head read is gone, and a shift has thrown the old head off by far more than that."""
     run = drifting(REGRESSION, lambda x, phase: x * (np.arange(12) >= 6) + 9 if phase == 3 else x)
     diagnosed, repaired = pentimento.diagnose(run), pentimento.realign(run)
-    before, after, probe = repair.final(repaired).values()
+    before, after, probe = report_of(repaired).record()["final"].values()
     assert before < -20
     assert 0.3 < probe < 0.6
-    first = diagnosis_answer.answer(diagnosed)[0]
+    first = report_of(diagnosed).answer()[0]
     assert "%" not in first
     assert f"gives a new readout {probe:.3f}, against 0.9" in first
-    assert f"closes {after / probe:.0%} of the gap from a constant answer" in repair.answers(repaired)[0]
+    assert f"closes {after / probe:.0%} of the gap from a constant answer" in report_of(repaired).answer()[0]
 
 
 def test_scores_in_different_units_are_never_averaged(cli, tmp_path):
@@ -179,5 +179,5 @@ def test_a_repair_that_stays_below_a_constant_answer_is_not_passed_off_as_a_succ
     run |= {f"t{task}/3/test": run[f"t{task}/3/test"] + 2 for task in range(2)}  # No training example shows this.
     repaired = pentimento.realign(run)
     assert repaired["continual"].mean() < repaired["repaired"].mean() < 0
-    for text in (repair.answers(repaired)[0], repair.next_steps(pentimento.diagnose(run)).blocks[0]):
+    for text in (report_of(repaired).answer()[0], report_of(pentimento.diagnose(run)).next_steps()[0]):
         assert "still worse than a constant answer" in text

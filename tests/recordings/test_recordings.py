@@ -21,7 +21,7 @@ from pentimento.linear.gaussian import class_means
 from pentimento.objectives import CLASSIFICATION, OBJECTIVES
 from pentimento.recordings import diagnose_trials
 from pentimento.recordings.maps import geometry_p
-from pentimento.report.recordings import answer
+from pentimento.report.kinds import report_of
 
 RING = ring(neurons=20, radius=10)
 
@@ -252,7 +252,7 @@ def test_two_animals_that_each_lose_are_each_said_to():
     )
     result = diagnose(pd.concat([one.assign(mouse="a"), two.assign(mouse="b")]), group_column="mouse")
     assert result.final_split_low.sel(part="lost") < 0
-    said = " ".join(answer(result))
+    said = " ".join(report_of(result).answer())
     assert "a clear loss in 2 of 2 recordings: a " in said
     assert "1 of the 2 recordings allow a further split" in said
     assert f"{100 * result.split.sel(run='a', part='rigid')[1]:.1f} is rigid change" in said

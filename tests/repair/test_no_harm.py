@@ -11,7 +11,7 @@ from recorded import within_budget
 from pentimento import Realigner, diagnose, realign
 from pentimento.linear.forms import with_equal_rows
 from pentimento.repair.carry import covariance, drift
-from pentimento.report.repair import budget_table, next_steps
+from pentimento.report.runs.advice import budget_table, next_steps
 
 
 def test_a_task_far_from_the_current_data_keeps_its_old_head():
@@ -54,8 +54,8 @@ def test_a_live_head_that_was_trained_on_is_kept_if_it_is_better():
     assert (result["saved_head"], result["saved"]) == ("live", result["live"])
     assert result["live"] > result["repaired"] + 0.2
     diagnosis = diagnose(run | live)
-    assert budget_table(diagnosis)["before"][0] == result["live"]
-    assert "leave the readouts as they are" in next_steps(diagnosis).blocks[0]
+    assert budget_table(diagnosis)["before"][0] == f"{result['live'].item():.1%}"
+    assert "leave the readouts as they are" in next_steps(diagnosis)[0]
 
 
 def test_rows_of_unseen_classes_follow_the_drift():
@@ -69,10 +69,10 @@ def test_rows_of_unseen_classes_follow_the_drift():
 
 def test_advice_names_only_tools_that_suit_the_run():
     run = sequence()
-    assert "Realigner" in next_steps(diagnose(run)).blocks[0]
+    assert "Realigner" in next_steps(diagnose(run))[0]
     headless = {key: value for key, value in run.items() if not key.endswith(("weight", "bias"))}
-    assert "Realigner" not in next_steps(diagnose(headless)).blocks[0]
-    assert "repair RUN --shared-head" in next_steps(diagnose(run, shared_head=True)).blocks[0]
+    assert "Realigner" not in next_steps(diagnose(headless))[0]
+    assert "repair RUN --shared-head" in next_steps(diagnose(run, shared_head=True))[0]
 
 
 @pytest.mark.parametrize(("exemplars", "said"), [(0, "kept the old head"), (5, None)])

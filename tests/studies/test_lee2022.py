@@ -9,7 +9,7 @@ from scipy import stats
 
 from pentimento.core.errors import InputError
 from pentimento.core.results import load_result, save_result, warnings_of
-from pentimento.report.page import figures
+from pentimento.report.kinds import figures
 from pentimento.studies import lee2022
 from pentimento.studies.lee2022 import runs
 from pentimento.studies.lee2022.theory_claims import hump, judge, trend

@@ -11,8 +11,8 @@ from sklearn.decomposition import PCA
 from pentimento.cli.mix import command
 from pentimento.core.errors import InputError
 from pentimento.core.results import load_result, save_result, stamp, warnings_of
-from pentimento.report.lee2022_mixing import sections
-from pentimento.report.mixing import headline
+from pentimento.report.theory.lee2022_mixing import sections
+from pentimento.report.theory.mixing import headline
 from pentimento.studies.lee2022 import mixing as study
 from pentimento.studies.lee2022.mixing_claims import hump, judge
 from pentimento.theory.mixing import MixingSettings, mix

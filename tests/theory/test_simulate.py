@@ -12,8 +12,8 @@ from scipy.special import erf
 
 from pentimento.core.errors import InputError
 from pentimento.core.results import load_result, save_result
-from pentimento.report.page import figures
-from pentimento.report.simulation_tables import runs, summary
+from pentimento.report.kinds import figures
+from pentimento.report.theory.simulation_tables import runs, summary
 from pentimento.theory.engines import ode
 from pentimento.theory.experiment import Experiment
 from pentimento.theory.simulate import simulate

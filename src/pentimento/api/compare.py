@@ -10,12 +10,14 @@ import xarray as xr
 from pentimento.api.diagnose import diagnose
 from pentimento.core.errors import InputError
 from pentimento.core.files import PathLike, check_writable
+from pentimento.core.migrations import in_todays_form
 from pentimento.core.notices import Code, notice
 from pentimento.core.progress import Progress, stepper
 from pentimento.core.results import load_result, stamp, warnings_of
 from pentimento.core.terms import terms_of
+from pentimento.diagnosis.compared import REPETITIONS
 from pentimento.diagnosis.comparison import compare_diagnoses
-from pentimento.report.comparison import write_for_paper
+from pentimento.report.comparison import Comparison
 from pentimento.runs.sources import Source, open_runs
 from pentimento.runs.store import Store
 
@@ -31,20 +33,22 @@ def compare(
     out: PathLike | None = None,
     progress: Progress | None = None,
 ) -> xr.Dataset:
-    """Set two or more methods side by side, each over its seeds.
+    """Set two or more methods side by side: runs over their seeds, fine-tuned checkpoints, or recordings.
 
-    Runs are paired if they have the same tasks and test examples, and the same seed where that was recorded.
-    Otherwise a warning says that they are compared unpaired. Runs with another number of tasks are refused.
+    Runs are paired if they have the same tasks and test examples, and the same seed where that was recorded;
+    fine-tunes if they were diagnosed on the same documents; and recordings by their animals' names. Otherwise a
+    warning says that they are compared unpaired. Another kind, unit or number of tasks is refused.
 
     Args:
-        methods: By name, a run, a diagnosis, a saved one, a folder of these, or a list. Or just a list of paths, each
-            a method that is named after it.
+        methods: By name, a run, any diagnosis, a saved one, a folder of these, or a list. Or just a list of paths,
+            each a method that is named after it.
         shared_head, objective, seed, progress: As for `diagnose`, for the runs that are not diagnosed yet.
         out: A folder for the tables as CSV, Markdown and LaTeX, and the figures as PDF.
 
     Returns:
         A dataset with `value` by (method_name, measure), and `difference` by (pair, measure), which is
-        `pair_method` less `pair_baseline`. Both have `_low` and `_high`, the ends of a 95% interval over runs.
+        `pair_method` less `pair_baseline`. Both have `_low` and `_high`, the ends of a 95% interval over
+        repetitions. That of a single fine-tune is over documents, and that of a single animal over blocks of time.
     """
     if out is not None:
         check_writable(out)
@@ -66,7 +70,7 @@ def compare(
     result = stamp(result, "comparison", {"shared_head": shared_head, "seed": seed}, notices)
     result = result.assign_attrs(terms_of(next(iter(results.values()))[0]).attributes())
     if out is not None:
-        write_for_paper(result, Path(out))
+        Comparison(result).write_for_paper(Path(out))
     return result
 
 
@@ -106,11 +110,14 @@ def _repetitions(name: str, given: Given | Sequence[Given]) -> list[Given]:
     else:
         raise InputError(f"Method '{name}' is a {type(given).__name__}, not a run, a result or a list of these.")
     if not found:
-        raise InputError(f"Method '{name}' has no run. A folder of repetitions holds runs, .npz files or results.")
+        raise InputError(
+            f"Method '{name}' has no run or result. Give runs, .npz files, or what `diagnose --out` wrote. "
+            "Checkpoints and tables of trials are diagnosed first."
+        )
     for each in found:
-        if isinstance(each, xr.Dataset) and (kind := each.attrs.get("kind")) != "diagnosis":
-            raise InputError(f"Method '{name}' has a result of the kind {kind!r}. Only diagnoses of runs are compared.")
-    return found
+        if isinstance(each, xr.Dataset) and (kind := each.attrs.get("kind")) not in REPETITIONS:
+            raise InputError(f"Method '{name}' has a result of the kind {kind!r}. Only diagnoses are compared.")
+    return [in_todays_form(each) if isinstance(each, xr.Dataset) else each for each in found]
 
 
 def _paths(path: Path) -> list[Path]:

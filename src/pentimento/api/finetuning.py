@@ -23,7 +23,7 @@ from pentimento.objectives import objective_named
 from pentimento.repair.budget import Budget
 from pentimento.repair.score import repair_notices, repair_run
 from pentimento.repair.tracker import Tracker
-from pentimento.report.page import write_report
+from pentimento.report.kinds import write_report
 
 if TYPE_CHECKING:
     from torch import nn

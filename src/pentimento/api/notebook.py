@@ -17,8 +17,8 @@ class _Shown:
 
     def __call__(self, include: object = None, exclude: object = None) -> dict[str, str]:
         if is_whole(self._dataset):
-            from pentimento.report.page import brief
+            from pentimento.report.kinds import report_of
 
             with suppress(InputError, KeyError, AttributeError):  # Variables have been dropped from it.
-                return {"text/html": brief(self._dataset)}
+                return {"text/html": report_of(self._dataset).page().brief(self._dataset._repr_html_())}
         return {}

@@ -1,71 +1,81 @@
 """`pentimento diagnose` and `pentimento repair` on Hugging Face checkpoints."""
 
+from inspect import Parameter
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
-
-from pentimento.cli.common import note, print_json, print_table, progress_bar, warn, write_outputs
-from pentimento.cli.modes import CHECKPOINTS, option
-
-OldData = Annotated[
-    list[Path] | None,
-    option(CHECKPOINTS, "Text, JSON Lines, CSV or Parquet of the old task. Repeat it for several.", metavar="FILE"),
-]
-NewData = Annotated[
-    Path | None, option(CHECKPOINTS, "Text, JSON Lines, CSV or Parquet of the task that was tuned on.", metavar="FILE")
-]
-MaxTokens = Annotated[
-    int | None,
-    option(CHECKPOINTS, "Tokens to sample from each file. For a language model: 32,768, or 16,384 to repair."),
-]
-Context = Annotated[int | None, option(CHECKPOINTS, "Tokens that the model sees at once: 512, or its limit.")]
-Device = Annotated[str | None, option(CHECKPOINTS, "cpu, cuda, cuda:1 or mps; by default a GPU if there is one.")]
-TextColumn = Annotated[str | None, option(CHECKPOINTS, "The column with the text, if its name is unusual.")]
+from pentimento.cli.common import progress_bar, show
+from pentimento.cli.modes import Mode, closing_options, option
+from pentimento.core.errors import InputError
 
 
-def is_checkpoint(path: Path) -> bool:
-    """Whether a folder looks like one, so that a forgotten option can be named."""
-    marks = ("config.json", "adapter_config.json", "checkpoint-*/*config.json")
-    return path.is_dir() and any(any(path.glob(mark)) for mark in marks) and not (path / "manifest.json").exists()
-
-
-def diagnose(before: Path, after: Path, out: Path | None, as_json: bool, **options: Any) -> None:
-    """Diagnose the pair, and print the result."""
+def diagnose(inputs: list[Path], out: Path | None, as_json: bool, **options: Any) -> None:
+    """Say what fine-tuning cost a model on old data, and why."""
+    if not options["old_data"]:
+        raise InputError("Checkpoints need --old-data: a file of what the model did well on before it was fine-tuned.")
+    before, after = _two(inputs)
     from pentimento.api.checkpoints import diagnose_checkpoints
-    from pentimento.core.results import warnings_of
-    from pentimento.report import checkpoint_diagnosis as report
 
     with progress_bar("Diagnosing") as progress:
         result = diagnose_checkpoints(before, after, out=out, progress=progress, **options)
-    if out and "map_weight" in result:
-        note(f"Map: {out / 'map.safetensors'}")
-    write_outputs(out, result, report.records(result))
-    if as_json:
-        print_json(report.summary(result) | {"warnings": warnings_of(result), "unit": result.attrs["unit"]})
-        return
-    warn(warnings_of(result))
-    typer.echo("\n".join(report.answer(result)))
-    print_table(report.split_table(result))
-    if result.sizes["data"] > 1:
-        print_table(report.data_table(result))
+    show(result, out, as_json)
 
 
-def repair(before: Path, after: Path, out: Path, as_json: bool, **options: Any) -> None:
-    """Repair the pair, and print the result."""
+def repair(inputs: list[Path], out: Path | None, as_json: bool, **options: Any) -> None:
+    """Write a checkpoint that does better on old data than the fine-tuned one, and keeps its gain.
+
+    For a language model that means loss on text, and not a chat model's answers.
+    """
+    before, after = _two(inputs)
+    if options["new_data"] is None or out is None:
+        raise InputError("Two checkpoints need --new-data, to know what to keep, and --out, for the repaired model.")
     from pentimento.api.checkpoints import repair_checkpoints
-    from pentimento.core.results import warnings_of
-    from pentimento.report import checkpoint_repair as report
 
     with progress_bar("Repairing") as progress:
         result = repair_checkpoints(before, after, out=out, progress=progress, **options)
-    note(f"Model: {out / 'model'}")
-    if "new_head" in result:
-        note(f"Heads: {out / 'heads.safetensors'}")
-    write_outputs(out, result, report.score_table(result))
-    if as_json:
-        print_json(report.summary(result) | {"warnings": warnings_of(result), "unit": result.attrs["unit"]})
-        return
-    warn(warnings_of(result))
-    typer.echo("\n".join(report.answer(result)))
-    print_table(report.score_table(result))
+    show(result, out, as_json)
+
+
+def _two(inputs: list[Path]) -> list[Path]:
+    if len(inputs) != 2:
+        raise InputError(f"Give two checkpoints, the one before fine-tuning and the one after, and not {len(inputs)}.")
+    return inputs
+
+
+def _data(old: str, new: str, tokens: str) -> list[Parameter]:
+    return [
+        option(
+            "old_data", list[Path] | None, f"Text, JSON Lines, CSV or Parquet of the old task. {old}", metavar="FILE"
+        ),
+        option("new_data", Path | None, f"The same of the task that was tuned on. {new}", metavar="FILE"),
+        option("max_tokens", int | None, f"Tokens to sample from each file; {tokens} for a language model."),
+        option("context", int | None, "Tokens that the model sees at once: 512, or its limit."),
+        option("text_column", str | None, "The column with the text, if its name is unusual."),
+        option("label_column", str | None, "The column with a classifier's class, if its name is unusual."),
+        option("device", str | None, "cpu, cuda, cuda:1 or mps; by default a GPU if there is one."),
+    ]
+
+
+_MODE = (
+    "checkpoints",
+    "BEFORE AFTER",
+    "A model before and after fine-tuning: folders, LoRA adapters or names on the hub.",
+)
+DIAGNOSE = Mode(
+    *_MODE,
+    [
+        *_data("Needed; repeat it for several.", "It gives the gain.", "32,768"),
+        option("by_block", bool | None, "Find in which blocks the damage is done, as is the default."),
+        *closing_options("the sample of each file"),
+    ],
+    diagnose,
+)
+REPAIR = Mode(
+    *_MODE,
+    [
+        *_data("Repeat it for several. A language model can do without.", "Needed.", "16,384"),
+        option("keep", float, "The least share of the new task's gain to keep.", 0.97),
+        *closing_options("sampled and held-out examples", "model/, "),
+    ],
+    repair,
+)

@@ -5,11 +5,11 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from pentimento.cli.modes import RUNS_AND_TRIALS
+from pentimento.core.errors import InputError
 from pentimento.core.files import check_writable
 from pentimento.core.progress import Progress
 
@@ -33,19 +33,21 @@ def folder_option(purpose: str) -> "OptionInfo":
 
 
 Out = Annotated[Path | None, folder_option("Folder for report.html, result.nc and result.csv.")]
-ObjectiveName = Annotated[
-    str | None,
-    typer.Option(
-        "--objective",
-        help="balanced scores classes by balanced accuracy, and regression decodes a trial's continuous targets. If a "
-        "run's tasks differ, which to report on: classification, regression or multilabel.",
-        rich_help_panel=RUNS_AND_TRIALS,
-    ),
-]
-LabelColumn = Annotated[
-    str | None, typer.Option(help="The column with a trial's stimulus or targets, or with a classifier's class.")
-]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
+
+
+def typed_flags(call: Any, names: Iterable[str]) -> dict[str, str]:
+    """Those of these options that the user typed, each with its flag."""
+    flags = {each.name: "/".join(each.opts + each.secondary_opts) for each in call.command.params}
+    return {
+        name: flags[name] for name in names if getattr(call.get_parameter_source(name), "name", "") == "COMMANDLINE"
+    }
+
+
+def refuse(flags: Iterable[str], mode: str) -> None:
+    """End the command if there are any `flags`, which `mode` would ignore."""
+    if named := " and ".join(flags):
+        raise InputError(f"{named} cannot be used {mode}.")
 
 
 def note(text: str) -> None:
@@ -74,33 +76,46 @@ def print_json(content: Mapping[str, object]) -> None:
     typer.echo(json.dumps(strict(content), allow_nan=False))
 
 
-def print_table(table: "pd.DataFrame", title: str | None = None) -> None:
+def print_table(table: "pd.DataFrame") -> None:
     """Print a short table for people."""
     from rich import box
     from rich.console import Console
     from rich.table import Table
 
-    from pentimento.report.page import format_cell
+    from pentimento.report.cells import format_cell, is_figures
 
-    shown = Table(title=title, box=box.SIMPLE_HEAD, title_justify="left", pad_edge=False)
-    for name, dtype in table.dtypes.items():
-        shown.add_column(str(name), justify="right" if dtype.kind in "fiu" else "left", overflow="fold")
+    shown = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for name, column in table.items():
+        shown.add_column(str(name), justify="right" if is_figures(column) else "left", overflow="fold")
     for row in table.itertuples(index=False):
         shown.add_row(*map(format_cell, row))
     Console(markup=False, emoji=False, highlight=False).print(shown)
 
 
-def write_outputs(out: Path | None, result: "xr.Dataset", table: "pd.DataFrame", page: "Page | None" = None) -> None:
-    """Write `result.nc`, `result.csv` (from `table`) and `report.html` into `out`, if it is given."""
-    if out is None:
-        return
-    from pentimento.core.results import save_csv, save_result
-    from pentimento.report.page import page_of, write_page
+def show(result: "xr.Dataset", out: Path | None, as_json: bool, page: "Page | None" = None) -> None:
+    """Write a result, its tables and its report into `out`, if that is given; and print it."""
+    from pentimento.core.results import save_csv, save_result, warnings_of
+    from pentimento.report.kinds import report_of
 
-    save_result(result, out / "result.nc")
-    save_csv(table, out / "result.csv")
-    write_page(page or page_of(result), out / "report.html")
-    note(f"Report: {out / 'report.html'}")
+    report = report_of(result)
+    if out is not None:
+        save_result(result, out / "result.nc")
+        tables = report.tables()
+        for file, name in report.files:
+            if name in tables:
+                save_csv(tables[name], out / file)
+        (page or report.page()).write(out / "report.html")
+        for label, name in (json.loads(result.attrs.get("written", "{}")) | {"Report": "report.html"}).items():
+            note(f"{label}: {out / name}")
+    if as_json:
+        unit = {"unit": result.attrs["unit"]} if "unit" in result.attrs else {}
+        print_json(report.record() | {"warnings": warnings_of(result)} | unit)
+        return
+    warn(warnings_of(result))
+    typer.echo("\n".join(report.answer()))
+    for table in report.shown():
+        print_table(table)
+    typer.echo(f"Next: {report.next_steps()[0]}")
 
 
 @contextmanager

@@ -5,8 +5,7 @@ from typing import Annotated
 
 import typer
 
-from pentimento.cli.common import Json, folder_option
-from pentimento.cli.diagnose import show
+from pentimento.cli.common import Json, folder_option, show
 
 
 def command(
@@ -15,7 +14,7 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Explain, diagnose and repair forgetting on bundled digits, offline."""
-    from pentimento.report.demo import story
+    from pentimento.report.runs.demo import story
     from pentimento.studies.demo import run_demo
 
     theory, diagnosis = run_demo(out, seed)

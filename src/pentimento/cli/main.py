@@ -7,14 +7,14 @@ from typing import Annotated
 import typer
 
 from pentimento.cli.common import note
-from pentimento.cli.modes import Grouped
+from pentimento.cli.modes import Command
 from pentimento.core.errors import InputError, MissingExtraError
 from pentimento.core.version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 for name in ("demo", "diagnose", "repair", "decode", "compare", "train", "simulate", "mix", "reproduce"):
-    app.command(name, cls=Grouped)(import_module(f"pentimento.cli.{name}").command)
+    app.command(name, cls=Command)(import_module(f"pentimento.cli.{name}").command)
 
 
 def _print_version(asked: bool) -> None:

@@ -4,10 +4,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
 from typer import Option
 
-from pentimento.cli.common import Json, Out, folder_option, print_json, print_table, progress_bar, warn, write_outputs
+from pentimento.cli.common import Json, Out, folder_option, progress_bar, show
 from pentimento.core.errors import InputError
 
 
@@ -34,8 +33,6 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Measure forgetting on images, when the second task is a blend of the first with new data."""
-    from pentimento.core.results import settings_of, warnings_of
-    from pentimento.report.mixing import headline, summary
     from pentimento.theory.mixing import MixingSettings, mix
 
     settings = MixingSettings(
@@ -55,30 +52,7 @@ def command(
     )
     with progress_bar("Training") as progress:
         result = mix(data, settings, store=store, workers=workers, scheduler=scheduler, progress=progress)
-
-    runs = (
-        result[["stopped", "forgetting", "reuse"]]
-        .assign(
-            switch_error=result.old_error.isel(epoch=0, drop=True),
-            old_error=result.old_error.isel(epoch=-1, drop=True),
-            new_error=result.new_error.isel(epoch=-1, drop=True),
-        )
-        .to_dataframe(["seed", "alpha"])
-        .reset_index()
-    )
-    write_outputs(out, result, runs)
-    if as_json:
-        print_json(
-            {
-                "runs": runs.to_dict("records"),
-                "settings": settings_of(result),
-                "warnings": warnings_of(result),
-            }
-        )
-    else:
-        typer.echo(headline(result))
-        print_table(summary(result))
-        warn(warnings_of(result))
+    show(result, out, as_json)
 
 
 def _numbers(option: str, text: str, kind: Callable[[str], Any]) -> list[Any]:

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from pentimento.cli.allocator import keep_freed_memory
-from pentimento.cli.common import Json, folder_option, print_json, print_table, progress_bar, warn, write_outputs
+from pentimento.cli.common import Json, folder_option, progress_bar, show
 from pentimento.core.errors import InputError
 from pentimento.core.files import check_writable
 
@@ -51,9 +51,6 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Redraw a paper's figures from new runs, and judge each of its claims."""
-    from pentimento.core.results import warnings_of
-    from pentimento.report.claims import claim_records, claims_table
-
     out = out or Path("out", study.value)
     chosen = preset or (Preset.paper if study is Study.lee2022 else Preset.quick)
     check_writable(out)
@@ -72,10 +69,4 @@ def command(
             progress=progress,
             **on_device,
         )
-    records = claim_records(result)
-    write_outputs(out, result, records)
-    if as_json:
-        print_json({"preset": chosen.value, "claims": records.to_dict("records"), "warnings": warnings_of(result)})
-        return
-    warn(warnings_of(result))
-    print_table(claims_table(result).drop(columns=["statistic", "note"]))
+    show(result, out, as_json)

@@ -5,11 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from pentimento.cli.common import Json, Out, folder_option, print_json, print_table, progress_bar, write_outputs
-from pentimento.cli.modes import given, option, refuse, typed
+from pentimento.cli.common import Json, Out, folder_option, progress_bar, refuse, show, typed_flags
 from pentimento.core.errors import InputError
-
-_OPTIMISING = "Options for the best schedule"
 
 
 def _option(metavar: str, text: str) -> Any:
@@ -42,10 +39,10 @@ def command(
     mark_diverged: Annotated[
         bool, typer.Option("--mark-diverged", help="Mark a run that diverges, and carry on.")
     ] = False,
-    optimise: Annotated[bool, option(_OPTIMISING, "Find the best schedule of replay and rate.", "--optimise")] = False,
-    budget: Annotated[float, option(_OPTIMISING, "The largest share of later examples that may be replayed.")] = 0.5,
-    max_lr: Annotated[float | None, option(_OPTIMISING, "The highest rate; by default ten times --lr.")] = None,
-    pieces: Annotated[int, option(_OPTIMISING, "Pieces of the schedule in each later task.")] = 15,
+    optimise: Annotated[bool, typer.Option("--optimise", help="Find the best schedule of replay and rate.")] = False,
+    budget: Annotated[float, _option("SHARE", "With --optimise: the most of later examples to replay.")] = 0.5,
+    max_lr: Annotated[float | None, _option("RATE", "With --optimise: the highest rate; by default 10 × --lr.")] = None,
+    pieces: Annotated[int, _option("N", "With --optimise: pieces of the schedule in each later task.")] = 15,
     workers: Annotated[int | None, typer.Option(min=1, help="Processes to use.  [default: all cores]")] = None,
     scheduler: Annotated[str | None, _option("ADDRESS", "Run on this Dask cluster.")] = None,
     store: Annotated[Path | None, folder_option("Keep finished runs here, so that a sweep resumes.")] = None,
@@ -56,21 +53,13 @@ def command(
 
     Give a setting several values to sweep it: --ewc 0,1,10 or --set activation=erf,relu.
     """
-    from pentimento.report.simulation_tables import curves, order_answer, orders, runs, summary
+    from pentimento.theory import control
     from pentimento.theory.config import arguments_of, parse_values, read_config
     from pentimento.theory.simulate import simulate
 
     flags = {
         **{"engine": engine, "dim": dim, "student": student, "teacher": teacher, "similarity": similarity},
-        **{
-            "time": time,
-            "steps": steps,
-            "lr": lr,
-            "seed": seed,
-            "seeds": seeds,
-            "ewc": ewc,
-            "fisher": fisher,
-        },
+        **{"time": time, "steps": steps, "lr": lr, "seed": seed, "seeds": seeds, "ewc": ewc, "fisher": fisher},
         "replay_period": replay_period,
     }
     for pair in others or []:
@@ -84,38 +73,15 @@ def command(
     values |= ({"start": [start]} if start else {}) | ({"mark_diverged": [True]} if mark_diverged else {})
     arguments = arguments_of(read_config(config) if config else {}, values, rank_orders=not optimise)
     arguments |= {"workers": workers, "scheduler": scheduler, "store": store}
+    tuning: dict[str, Any] = {"budget": budget, "max_lr": max_lr, "pieces": pieces}
     if optimise:
-        options = {name: value for name, value in given(call, _OPTIMISING).items() if name != "optimise"}
-        _optimise(arguments | options, out, as_json)
-        return
-    refuse(typed(call, _OPTIMISING), "without --optimise")
-    with progress_bar("Simulating") as progress:
-        result = simulate(**arguments, progress=progress)
-    if out is not None:
-        write_outputs(out, result, curves(result))
-    if as_json:
-        ranked = {"orders": orders(result).to_dict("records")} if "order" in result.dims else {}
-        print_json({"runs": runs(result)} | ranked)
-    elif said := order_answer(result):
-        typer.echo(said[0])
-        table = orders(result)
-        print_table(table if len(table) <= 24 else table.iloc[[*range(5), *range(-5, 0)]], "Means over tasks and seeds")
+        unused = {"--engine": arguments.pop("engine", "ode") != "ode", "sampler": arguments.pop("sampler", "")}
+        unused["--mark-diverged"] = arguments.pop("mark_diverged", False)
+        refuse((name for name, given in unused.items() if given), "with --optimise")
+        with progress_bar("Optimising") as progress:
+            result = control.optimise(**arguments | tuning, progress=progress)
     else:
-        title = "Forgetting of the first task and error on the last" if result.sizes["task"] > 1 else "Final error"
-        print_table(summary(result), f"{title} (mean over seeds)")
-
-
-def _optimise(arguments: dict[str, Any], out: Path | None, as_json: bool) -> None:
-    from pentimento.report import schedule
-    from pentimento.theory.control import optimise
-
-    unused = ["--engine"] * (arguments.pop("engine", "ode") != "ode") + ["sampler"] * bool(arguments.pop("sampler", ""))
-    refuse(unused + ["--mark-diverged"] * bool(arguments.pop("mark_diverged", False)), "with --optimise")
-    with progress_bar("Optimising") as progress:
-        result = optimise(**arguments, progress=progress)
-    write_outputs(out, result, schedule.pieces(result))
-    if as_json:
-        print_json({"runs": schedule.runs(result)})
-        return
-    typer.echo("\n".join(schedule.answer(result)))
-    print_table(schedule.summary(result), "Mean final error over the tasks")
+        refuse(typed_flags(call, tuning).values(), "without --optimise")
+        with progress_bar("Simulating") as progress:
+            result = simulate(**arguments, progress=progress)
+    show(result, out, as_json)

@@ -7,8 +7,7 @@ from typing import Annotated
 import typer
 
 from pentimento.cli.allocator import keep_freed_memory
-from pentimento.cli.common import Json, folder_option, note, progress_bar
-from pentimento.cli.diagnose import show
+from pentimento.cli.common import Json, folder_option, note, progress_bar, show
 from pentimento.core.errors import InputError
 
 

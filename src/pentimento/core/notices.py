@@ -102,14 +102,17 @@ class Code(Enum):
 
     # Comparison
     OTHER_EXAMPLES = (
-        "{first!r} and {second!r} do not have the same tasks and test examples, so they are compared unpaired."
+        "{first!r} and {second!r} were not scored on the same examples, or animals, so they are compared unpaired."
     )
     OTHER_SEEDS = "The runs of {first!r} and {second!r} do not match one to one, so they are compared unpaired."
     NOT_IDENTIFIED = (
         "{about} {n:has|have} results from an earlier release, which do not identify their test examples, so "
-        "{n:it is|they are} compared unpaired. Give the runs themselves to pair them."
+        "{n:it is|they are} compared unpaired. Diagnose them again to pair them."
     )
     ONE_RUN = "{about} {n:has|have} only one run, and an interval needs several seeds."
+    ONE_REPETITION = (
+        "The intervals of {about} are over the data of one model or animal, and do not show how another would differ."
+    )
     MIXED_HEADS = (
         "Only {about} {n:chooses|choose} among all tasks' classes with one head. The others are told the task, or "
         "have the same classes in each, which may be far easier."
@@ -317,7 +320,7 @@ class Code(Enum):
         "the reference day scores {scaled[0]} in place of {plain[0]}, and day {day} {scaled[1]} in place of {plain[1]}."
     )
     NO_MATRIX = "The day-by-day matrix would take {fits:,} more fits, and is left out. --matrix (matrix=True) gives it."
-    NEAR_CHANCE = "The reference day scores {accuracy:.2f} and chance is {chance:.2f}: there was little to lose."
+    NEAR_CHANCE = "The reference day scores {scores[0]} and chance is {scores[1]}: there was little to lose."
     CONTROL_FAILED = (
         "Rigid change and deformation are given only as their sum on day {about:3}. These stimuli cannot part them: "
         "after a known rotation of the reference day, aligning does not win back the {needed:.0%} that is needed."

@@ -13,8 +13,8 @@ import xarray as xr
 
 from pentimento.core.errors import InputError
 from pentimento.core.files import PathLike, atomic, write_whole
+from pentimento.core.migrations import from_version_1, in_todays_form
 from pentimento.core.notices import Notice, said_once
-from pentimento.core.terms import ACCURACY
 from pentimento.core.version import __version__
 
 FORMAT_VERSION = 2
@@ -22,7 +22,7 @@ FORMAT_VERSION = 2
 
 
 def stamp(result: xr.Dataset, kind: str, settings: Mapping[str, object], notices: Iterable[Notice] = ()) -> xr.Dataset:
-    """Label a result. `kind` names the module of `pentimento.report` that draws it.
+    """Label a result. `kind` is a key of `pentimento.report.kinds.REPORTS`.
 
     NetCDF attributes cannot nest, so the settings, versions, notices and their wording are JSON text.
     """
@@ -35,7 +35,7 @@ def stamp(result: xr.Dataset, kind: str, settings: Mapping[str, object], notices
         notices="[]",
         warnings="[]",
     )
-    return with_notices(_as_whole(labelled), notices)
+    return with_notices(_as_whole(in_todays_form(labelled)), notices)
 
 
 def is_whole(result: xr.Dataset) -> bool:
@@ -85,13 +85,9 @@ def load_result(path: PathLike) -> xr.Dataset:
     if "kind" not in result.attrs or "format_version" not in result.attrs:
         raise InputError(f"{path} is a NetCDF file, but not a Pentimento result.")
     check_version(path, result.attrs["format_version"], FORMAT_VERSION)
-    return _as_whole(_from_version_1(result) if result.attrs["format_version"] == 1 else result)
-
-
-def _from_version_1(result: xr.Dataset) -> xr.Dataset:
-    """Its scores were accuracies, and its warnings stay words alone."""
-    terms = ACCURACY.attributes() if result.attrs["kind"] in ("diagnosis", "repair", "recordings") else {}
-    return result.assign_attrs(terms, notices="[]", format_version=2)
+    if result.attrs["format_version"] == 1:
+        result = from_version_1(result)
+    return _as_whole(in_todays_form(result))
 
 
 def check_version(source: object, found: object, newest: int) -> None:

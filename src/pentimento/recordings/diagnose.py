@@ -160,8 +160,9 @@ def _left_out(reference: Trials, other: Trials, blocks: int) -> list[Notice]:
 def _near_chance(score: float, trials: Trials, decoding: Decoding) -> list[Notice]:
     chance, count = decoding.chance(trials), len(trials.targets)
     error = np.sqrt(chance * (1 - chance) / count) if decoding.objective.exclusive else np.sqrt(2) / count + 0.01
-    near = score < chance + 2 * error
-    return [notice(Code.NEAR_CHANCE, accuracy=round(float(score), 2), chance=round(float(chance), 2))] * bool(near)
+    figures = {"accuracy": round(float(score), 2), "chance": round(float(chance), 2)}
+    scores = [decoding.objective.terms.level(each) for each in (score, chance)]
+    return [notice(Code.NEAR_CHANCE, [], scores=scores, **figures)] if score < chance + 2 * error else []
 
 
 def _not_split(found: xr.Dataset, day: str) -> list[Notice]:

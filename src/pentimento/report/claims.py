@@ -1,43 +1,48 @@
-"""The table of verdicts that every reproduction shows."""
+"""What the report of every reproduction has: a verdict on each claim."""
 
 import pandas as pd
 import xarray as xr
 
+from pentimento.core.results import settings_of
 from pentimento.core.verdicts import FAILS, HOLDS, holds_in_part
-from pentimento.report.page import format_cell
+from pentimento.report.base import Report
+from pentimento.report.cells import format_cell
+from pentimento.report.page import Block
+
+_COLUMNS = ("claim", "statistic", "value", "low", "high", "verdict", "note")
 
 
-def claims_table(result: xr.Dataset) -> pd.DataFrame:
-    """One row per claim: the statistic, its value and interval, the verdict and a note."""
-    bounds = zip(result["claim_low"].values.tolist(), result["claim_high"].values.tolist(), strict=True)
-    return pd.DataFrame(
-        {
-            "claim": result["claim_claim"].values,
-            "statistic": result["claim_statistic"].values,
-            "value": result["claim_value"].values.astype(float),
-            "95% interval": [
-                f"{format_cell(low)} to {format_cell(high)}" if low == low else "–" for low, high in bounds
-            ],
-            "verdict": result["claim_verdict"].values,
-            "note": result["claim_note"].values,
-        }
-    )
+class Reproduction(Report):
+    headline = ("claim_value",)
 
+    @property
+    def main(self) -> xr.Dataset:
+        return self.result.rename(claim_low="claim_value_low", claim_high="claim_value_high")
 
-def verdict_counts(result: xr.Dataset) -> str:
-    """One sentence that counts the verdicts."""
-    verdicts = [str(verdict) for verdict in result["claim_verdict"].values]
-    holds, fails = verdicts.count(HOLDS), verdicts.count(FAILS)
-    partly = sum(map(holds_in_part, verdicts))
-    rest = len(verdicts) - holds - fails - partly
-    undecided = f" These runs cannot decide {rest}." if rest else ""
-    return (
-        f"Claims tested: {len(verdicts)}. Holding: {holds}. Holding only in part: {partly}. Failing: "
-        f"{fails}.{undecided}"
-    )
+    def answer(self) -> list[str]:
+        verdicts = [str(verdict) for verdict in self.result["claim_verdict"].values]
+        holds, fails, partly = verdicts.count(HOLDS), verdicts.count(FAILS), sum(map(holds_in_part, verdicts))
+        rest = len(verdicts) - holds - fails - partly
+        counts = f"Claims tested: {len(verdicts)}. Holding: {holds}. Holding only in part: {partly}. Failing: {fails}."
+        return [counts + (f" These runs cannot decide {rest}." if rest else "")]
 
+    def shown(self) -> list[pd.DataFrame]:
+        return [self.verdicts().drop(columns=["statistic", "note"])]
 
-def claim_records(result: xr.Dataset) -> pd.DataFrame:
-    """The claims with every number as a number, for CSV and JSON."""
-    names = ("claim", "statistic", "value", "low", "high", "verdict", "note")
-    return pd.DataFrame({name: result[f"claim_{name}"].values for name in names})
+    def next_steps(self) -> list[Block]:
+        if settings_of(self.result)["preset"] == "quick":
+            return ["These runs are a reduced protocol. Before you cite a verdict, run the study with --preset paper."]
+        return ["Read each verdict with its note, which says where it depends on the set-up."]
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        return {"records": pd.DataFrame({name: self.result[f"claim_{name}"].values for name in _COLUMNS})}
+
+    def record(self) -> dict[str, object]:
+        return {"preset": settings_of(self.result)["preset"], "claims": self.tables()["records"].to_dict("records")}
+
+    def verdicts(self) -> pd.DataFrame:
+        """For people."""
+        table = self.tables()["records"].astype({"value": float})
+        ends = zip(table.pop("low"), table.pop("high"), strict=True)
+        table.insert(3, "95% interval", [f"{format_cell(a)} to {format_cell(b)}" if a == a else "–" for a, b in ends])
+        return table

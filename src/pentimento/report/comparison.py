@@ -1,6 +1,8 @@
 """The report of a comparison, and its tables and figures as files for a paper."""
 
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import matplotlib
 import numpy as np
@@ -12,127 +14,202 @@ from matplotlib.ticker import MaxNLocator
 from pentimento.core.files import atomic, write_whole
 from pentimento.core.results import save_csv
 from pentimento.core.terms import Terms, terms_of
-from pentimento.report.diagnosis_figures import draw_split
-from pentimento.report.diagnosis_tables import PART_NAMES, SHARED_NAMES
-from pentimento.report.page import Page, Plot, Section, figures
-from pentimento.report.style import BLUE, GREY, PALETTE, panels, plain
+from pentimento.report.base import Report
+from pentimento.report.page import Block, Plot, Section
+from pentimento.report.split import NAMES, draw_split
+from pentimento.report.style import BLUE, GREY, PALETTE, panels, plain, scale_scores
 from pentimento.report.typeset import latex, markdown
 
-_METRICS = {
-    "average_accuracy": "final",
-    "average_incremental_accuracy": "average incremental",
-    "forgetting_from_best": "forgetting",
-}
 _MARKERS = "os^Dv<>PX"
+_PARTS = ("rigid", "deformation", "forgotten")
 
 
-def page(result: xr.Dataset) -> Page:
-    """Who wins, then the curves, the split, and the differences."""
-    terms, shown = terms_of(result), shown_tables(result)
-    defined = (
-        f"Means over runs, ± half of a 95% interval. “Final” is the mean {terms.unit} of all tasks at the end; "
-        "“average incremental” is the mean, over the tasks' onsets, of that of the tasks so far; and “forgetting” is "
-        "an earlier task's best score less its last."
-    )
-    curves = Plot("curves", _curves_figure(result), f"The model's own test {terms.unit}, with 95% intervals over runs.")
-    split = Plot("split", _split_figure(result), "What the earlier tasks lost from onset to the end, in parts.")
-    differences = Plot("differences", _differences_figure(result), "With 95% intervals. Open dots are unpaired.")
-    sections = [
-        Section("The methods", [curves, shown["methods"], defined]),
-        Section("Where the loss went", [split, shown["split"]]),
-        Section("Differences", [differences, shown["differences"]]),
-    ]
-    return Page.about(result, "How the methods compare", answer(result), sections)
+class _Compared(NamedTuple):
+    """How one kind of diagnosis is told. `verdicts` has the sentence on whoever leads in a measure."""
+
+    repetitions: str
+    measures: dict[str, str]
+    verdicts: dict[str, str]
+    parts: tuple[str, ...]
+    defined: str
 
 
-def answer(result: xr.Dataset) -> list[str]:
-    """The best method at the end, and whether its lead over each other one is clear."""
-    terms, final = terms_of(result), result.sel(measure="average_accuracy")
-    scores = (terms.sign * final["value"].to_series()).sort_values(ascending=False, kind="stable")
-    best, pairs = scores.index[0], tables(result)["differences"].query("measure == 'average_accuracy'")
-    sentences = [
-        f"At the end “{best}” has the best mean {terms.unit} over all tasks, {terms.level(terms.sign * scores[best])}."
-    ]
-    for other in scores.index[1:]:
-        pair = pairs[pairs["method"].isin([best, other]) & pairs["baseline"].isin([best, other])].iloc[0]
-        lead, half = abs(pair["difference"]), (pair["high"] - pair["low"]) / 2
-        spread = f"({terms.amount(lead - half)} to {terms.amount(lead + half)}, {'' if pair['paired'] else 'un'}paired)"
-        doubt = "" if lead > half else ", which is within the uncertainty"
-        ending = f" {spread}{doubt}" if half == half else ", which one run cannot show to be more than luck"
-        sentences.append(f"It leads “{other}” by {terms.change(lead)}{ending}.")
-    return sentences
+_COMPARED = {
+    "diagnosis": _Compared(
+        "runs",
+        {
+            "average_accuracy": "final {unit}",
+            "average_incremental_accuracy": "average incremental {unit}",
+            "forgetting_from_best": "forgetting",
+        },
+        {"average_accuracy": "At the end “{name}” has the best mean {unit} over all tasks, {value}."},
+        ("confusion", "head_change", *_PARTS),
+        "“Final” is the mean {unit} of all tasks at the end; “average incremental” is the mean, over the tasks' "
+        "onsets, of that of the tasks so far; and “forgetting” is an earlier task's best score less its last.",
+    ),
+    "checkpoint_diagnosis": _Compared(
+        "fine-tunes",
+        {"total": "lost on old data", "gain": "gained on new data"},
+        {
+            "total": "On the old data “{name}” lost least: {value}.",
+            "gain": "On the new data “{name}” gained most: {value}.",
+        },
+        ("head_change", *_PARTS),
+        "Each is measured against its own old model, in {measure}.",
+    ),
+    "recordings": _Compared(
+        "animals",
+        {"lost": "lost by the last day"},
+        {"lost": "By the last day “{name}” lost least: {value}."},
+        ("misalignment", "forgotten"),
+        "That is what the reference day's decoder lost, in {measure}.",
+    ),
+}
 
 
-def tables(result: xr.Dataset) -> dict[str, pd.DataFrame]:
-    """Every number, in long form: for each method, for each run, and for each pair."""
-    result, ends = result.rename(method_name="method"), {"_low": "low", "_high": "high"}
-    methods = result[["value", "value_low", "value_high"]].rename({f"value{end}": name for end, name in ends.items()})
-    runs = result[["source", "value_by_run"]].rename(source="run", value_by_run="value")
-    names = {"pair_method": "method", "pair_baseline": "baseline"} | {
-        f"difference{end}": name for end, name in ends.items()
-    }
-    pairs = result[["pair_method", "pair_baseline", "paired", "difference", "difference_low", "difference_high"]]
-    differences = pairs.to_dataframe(["pair", "measure"]).rename(columns=names).astype({"paired": bool}).reset_index()
-    by_run = runs.to_dataframe(["method", "repetition", "measure"]).reset_index().query("run != ''")
-    return {
-        "methods": methods.assign(runs=_counts(result)).to_dataframe(["method", "measure"]).reset_index(),
-        "runs": by_run[["method", "run", "measure", "value"]].reset_index(drop=True),
-        "differences": differences[["method", "baseline", "measure", "difference", "low", "high", "paired"]],
-    }
+class Comparison(Report):
+    title = "How the methods compare"
+    headline = ("value",)
+    files = (("result.csv", "runs"),)
+
+    def __init__(self, result: xr.Dataset) -> None:
+        super().__init__(result)
+        self.told = _COMPARED[result.attrs.get("compared", "diagnosis")]
+        known = result["value"].notnull().any("method_name").to_series()
+        self.measures = {
+            key: name.format(unit=self.terms.unit) for key, name in self.told.measures.items() if known[key]
+        }
+
+    def answer(self) -> list[str]:
+        return [line for measure in self.told.verdicts if measure in self.measures for line in self._ranking(measure)]
+
+    def shown(self) -> list[pd.DataFrame]:
+        return [*self.for_people().values()]
+
+    def sections(self) -> list[Section]:
+        result, terms, shown = self.result, self.terms, self.for_people()
+        defined = f"Means over {self.told.repetitions}, ± half of a 95% interval. {self.told.defined}"
+        methods: list[Block] = [shown["methods"], defined.format(unit=terms.unit, measure=terms.measure)]
+        if "seen" in result:
+            caption = f"The model's own test {terms.unit}, with 95% intervals over runs."
+            methods.insert(0, Plot("curves", _curves_figure(result), caption))
+        split = Plot("split", _split_figure(self._split(), terms), "What was lost by the end, in parts.")
+        caption = "With 95% intervals. Open dots are unpaired."
+        differences = Plot("differences", _differences_figure(result, self.measures), caption)
+        return [
+            Section("The methods", methods),
+            Section("Where the loss went", [split, shown["split"]]),
+            Section("Differences", [differences, shown["differences"]]),
+        ]
+
+    def next_steps(self) -> list[Block]:
+        main = self.result.sel(measure=next(iter(self.measures)))
+        if (main["difference_low"] * main["difference_high"] > 0).all():
+            return ["The order is clear. With --out, the tables are written as Markdown and LaTeX, and figures as PDF."]
+        return [
+            f"Some differences are within the uncertainty. Before you rank those, add {self.told.repetitions} or data."
+        ]
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        """Every number, in long form: for each method, for each repetition, and for each pair."""
+        result = self.result.rename(method_name="method")
+        methods = result[["value", "value_low", "value_high"]].rename(value_low="low", value_high="high")
+        runs = result[["source", "value_by_run"]].rename(source="run", value_by_run="value")
+        by_run = runs.to_dataframe(["method", "repetition", "measure"]).reset_index().query("run != ''")
+        names = {
+            "pair_method": "method",
+            "pair_baseline": "baseline",
+            "difference_low": "low",
+            "difference_high": "high",
+        }
+        pairs = result[[*names, "paired", "difference"]].to_dataframe(["pair", "measure"])
+        differences = pairs.rename(columns=names).astype({"paired": bool}).reset_index()
+        return {
+            "methods": methods.assign(runs=_counts(result)).to_dataframe(["method", "measure"]).reset_index(),
+            "runs": by_run[["method", "run", "measure", "value"]].reset_index(drop=True),
+            "differences": differences[["method", "baseline", "measure", "difference", "low", "high", "paired"]],
+        }
+
+    def record(self) -> dict[str, object]:
+        tables, found = self.tables(), {}
+        for name, rows in tables["methods"].groupby("method", sort=False):
+            values = dict(zip(rows["measure"], rows["value"], strict=True))
+            found[name] = {
+                "final": {part: values.pop(part) for part in ("lost", *_PARTS)},
+                **{part: values.pop(part) for part in NAMES if part in values},
+                "metrics": values,
+                "intervals": dict(zip(rows["measure"], rows[["low", "high"]].values, strict=True)),
+                "runs": rows["runs"].iloc[0],
+            }
+        return {"methods": found, "differences": tables["differences"].to_dict("records")}
+
+    def for_people(self) -> dict[str, pd.DataFrame]:
+        """A row for each method or pair, with the intervals in the cells."""
+        result, methods = self.result, {"method": self.result["method_name"].values}
+        pairs = {"method": result["pair_method"].values, "minus": result["pair_baseline"].values}
+        pairs[self.told.repetitions] = np.where(result["paired"], "paired", "unpaired")
+        counts = {self.told.repetitions: _counts(result).values}
+        parts = {part: NAMES[part] for part in self._split()["part"].values[1:]}
+        return {
+            "methods": pd.DataFrame(methods | counts | self._columns("value", self.measures)),
+            "split": pd.DataFrame(methods | self._columns("value", parts)),
+            "differences": pd.DataFrame(pairs | self._columns("difference", self.measures)),
+        }
+
+    def write_for_paper(self, folder: Path) -> None:
+        """The tables as CSV, Markdown and LaTeX, and the figures as PDF with fonts that publishers accept."""
+        for name, table in self.tables().items():
+            save_csv(table, folder / f"{name}.csv")
+        for name, table in self.for_people().items():
+            for suffix, written in ((".md", markdown), (".tex", latex)):
+                write_whole(folder / (name + suffix), written(table, 3 if name == "differences" else 1).encode())
+        with matplotlib.rc_context({"pdf.fonttype": 42}):
+            for plot in self.page().plots:
+                with atomic(folder / f"{plot.name}.pdf") as temporary:
+                    plot.figure.savefig(temporary, metadata={"CreationDate": None})
+
+    def _ranking(self, measure: str) -> Iterator[str]:
+        """Who leads, and whether the lead over each other method is clear."""
+        terms, values = self.terms, self.result["value"].sel(measure=measure).to_series().dropna()
+        sign = terms.sign if _is_score(measure) else 1 if measure == "gain" else -1
+        best, *others = (sign * values).sort_values(ascending=False, kind="stable").index
+        value = terms.level(values[best]) if _is_score(measure) else terms.quantity(values[best])
+        yield self.told.verdicts[measure].format(name=best, unit=terms.unit, value=value)
+        pairs = self.tables()["differences"].query("measure == @measure")
+        for other in others:
+            pair = pairs[pairs["method"].isin([best, other]) & pairs["baseline"].isin([best, other])].iloc[0]
+            lead, half = abs(pair["difference"]), (pair["high"] - pair["low"]) / 2
+            ending = ", which one run cannot show to be more than luck"
+            if np.isfinite(half):
+                pairing = "paired" if pair["paired"] else "unpaired"
+                ending = f" ({terms.amount(lead - half)} to {terms.amount(lead + half)}, {pairing})"
+                ending += "" if lead > half else ", which is within the uncertainty"
+            yield f"It leads “{other}” by {terms.change(lead)}{ending}."
+
+    def _columns(self, variable: str, names: Mapping[str, str]) -> dict[str, list[str]]:
+        columns = {}
+        for measure, name in names.items():
+            means, highs = (self.result[variable + end].sel(measure=measure).values for end in ("", "_high"))
+            write = self.terms.level if variable == "value" and _is_score(measure) else self.terms.amount
+            cells = ("–" if np.isnan(mean) else write(mean).replace("-", "−") for mean in means)
+            halves = ("" if np.isnan(half) else f" ± {self.terms.amount(half)}" for half in highs - means)
+            columns[name] = [cell + half for cell, half in zip(cells, halves, strict=True)]
+        return columns
+
+    def _split(self) -> xr.DataArray:
+        """The whole loss, and then its parts, without a head's that no method has."""
+        parts = self.result["value"].sel(measure=[*self.told.parts]).rename(measure="part")
+        idle = [part for part in self.told.parts if part not in _PARTS and abs(parts.sel(part=part)).max() < 1e-9]
+        return xr.concat([parts.sum("part").expand_dims(part=["lost"]), parts.drop_sel(part=idle)], "part")
 
 
-def shown_tables(result: xr.Dataset) -> dict[str, pd.DataFrame]:
-    """The tables for people: a row for each method or pair, with the intervals in the cells."""
-    terms, methods = terms_of(result), {"method": result["method_name"].values}
-    metrics = {
-        measure: f"{name} {terms.unit}" if measure.startswith("average") else name for measure, name in _METRICS.items()
-    }
-
-    def columns(variable: str, names: dict[str, str]) -> dict[str, list[str]]:
-        return {name: _cells(result.sel(measure=measure), variable, terms) for measure, name in names.items()}
-
-    parts = {
-        part: name for part, name in (SHARED_NAMES | PART_NAMES).items() if part in _split(result)["part"].values[1:]
-    }
-    pairs = {"method": result["pair_method"].values, "minus": result["pair_baseline"].values}
-    pairs["runs"] = np.where(result["paired"], "paired", "unpaired")
-    return {
-        "methods": pd.DataFrame(methods | {"runs": _counts(result).values} | columns("value", metrics)),
-        "split": pd.DataFrame(methods | columns("value", parts)),
-        "differences": pd.DataFrame(pairs | columns("difference", metrics)),
-    }
-
-
-def write_for_paper(result: xr.Dataset, folder: Path) -> None:
-    """The tables as CSV, Markdown and LaTeX, and the figures as PDF with fonts that publishers accept."""
-    for name, table in tables(result).items():
-        save_csv(table, folder / f"{name}.csv")
-    for name, table in shown_tables(result).items():
-        for suffix, written in ((".md", markdown), (".tex", latex)):
-            write_whole(folder / (name + suffix), written(table, 3 if name == "differences" else 1).encode())
-    with matplotlib.rc_context({"pdf.fonttype": 42}):
-        for name, figure in figures(result).items():
-            with atomic(folder / f"{name}.pdf") as temporary:
-                figure.savefig(temporary, metadata={"CreationDate": None})
+def _is_score(measure: str) -> bool:
+    """The other measures are differences of scores."""
+    return measure.startswith("average")
 
 
 def _counts(result: xr.Dataset) -> xr.DataArray:
     return (result["source"] != "").sum("repetition")
-
-
-def _cells(result: xr.Dataset, variable: str, terms: Terms) -> list[str]:
-    halves = (result[f"{variable}_high"] - result[variable]).values
-    means = (terms.amount(mean).replace("-", "−") for mean in result[variable].values)
-    return [
-        f"{mean} ± {terms.amount(half)}" if half == half else mean for mean, half in zip(means, halves, strict=True)
-    ]
-
-
-def _split(result: xr.Dataset) -> xr.DataArray:
-    """The model's whole loss, and then its parts, without those that no method has."""
-    parts = result["value"].sel(measure=[*SHARED_NAMES, *PART_NAMES]).drop_sel(measure="lost").rename(measure="part")
-    idle = [part for part in SHARED_NAMES if abs(parts.sel(part=part)).max() < 1e-9]
-    return xr.concat([parts.sum("part").expand_dims(part=["lost"]), parts.drop_sel(part=idle)], "part")
 
 
 def _curves_figure(result: xr.Dataset) -> Figure:
@@ -148,23 +225,24 @@ def _curves_figure(result: xr.Dataset) -> Figure:
         axis.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     if terms_of(result).percent:
         axes[0].set_ylim(*np.clip(axes[0].get_ylim(), -0.02, 1.02))
+    scale_scores(axes[0], terms_of(result))
     axes[0].set_ylabel(f"mean test {terms_of(result).unit}")
     figure.legend(*axes[0].get_legend_handles_labels(), frameon=False, fontsize=8, ncols=4, loc="outside upper center")
     return figure
 
 
-def _split_figure(result: xr.Dataset) -> Figure:
-    figure, (axis,) = panels(size=(max(5.5, 0.6 * result.sizes["method_name"]), 3.2))
-    places = np.arange(result.sizes["method_name"])
-    draw_split(axis, _split(result), places, terms_of(result))
-    axis.set_xticks(places, [plain(name[:40]) for name in result["method_name"].values], rotation=20, ha="right")
+def _split_figure(split: xr.DataArray, terms: Terms) -> Figure:
+    names = split["method_name"].values
+    figure, (axis,) = panels(size=(max(5.5, 0.6 * len(names)), 3.2))
+    draw_split(axis, split, np.arange(len(names)), terms)
+    axis.set_xticks(range(len(names)), [plain(name[:40]) for name in names], rotation=20, ha="right")
     return figure
 
 
-def _differences_figure(result: xr.Dataset) -> Figure:
+def _differences_figure(result: xr.Dataset, measures: Mapping[str, str]) -> Figure:
     terms, rows = terms_of(result), np.arange(result.sizes["pair"])
-    figure, axes = panels(1, len(_METRICS), (7 / len(_METRICS), 1.2 + 0.3 * len(rows)), sharey=True)
-    for axis, (measure, name) in zip(axes, _METRICS.items(), strict=True):
+    figure, axes = panels(1, len(measures), (7 / len(measures), 1.2 + 0.3 * len(rows)), sharey=True)
+    for axis, (measure, name) in zip(axes, measures.items(), strict=True):
         mean, low, high = (
             terms.factor * result[f"difference{end}"].sel(measure=measure) for end in ("", "_low", "_high")
         )
@@ -175,5 +253,5 @@ def _differences_figure(result: xr.Dataset) -> Figure:
     pairs = zip(result["pair_method"].values, result["pair_baseline"].values, strict=True)
     axes[0].set_yticks(rows, [f"{plain(one[:20])} − {plain(other[:20])}" for one, other in pairs], fontsize=8)
     axes[0].set_ylim(len(rows) - 0.5, -0.5)
-    axes[1].set_xlabel(f"difference, in {terms.measure}")
+    figure.supxlabel(f"difference, in {terms.measure}", fontsize=10)
     return figure

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import Formatter, PercentFormatter, ScalarFormatter
 from matplotlib.typing import ColorType
 
-from pentimento.core.terms import Terms
+from pentimento.core.terms import ACCURACY, Terms
 
 # Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
 BLUE, ORANGE, GREEN, VERMILION = "#0072B2", "#E69F00", "#009E73", "#D55E00"
@@ -43,8 +44,14 @@ def plain(text: object) -> str:
     return f" {escaped}" if escaped.startswith("_") else escaped
 
 
-def squeeze_negatives(axis: Axes, terms: Terms) -> None:
-    """Mark a constant answer's score. Below −1 the scale turns logarithmic, so that 0 to 1 stays readable."""
+def percent_format(terms: Terms = ACCURACY) -> Formatter:
+    """For an axis of scores."""
+    return PercentFormatter(1) if terms.percent else ScalarFormatter()
+
+
+def scale_scores(axis: Axes, terms: Terms = ACCURACY) -> None:
+    """Set up an axis of scores. Below −1 its scale turns logarithmic, so that 0 to 1 stays readable."""
+    axis.yaxis.set_major_formatter(percent_format(terms))
     if terms.constant is not None:
         axis.axhline(terms.constant, color=GREY, linewidth=0.8, linestyle="--", label="a constant answer")
     low, high = axis.get_ylim()

@@ -4,10 +4,10 @@ import numpy as np
 import xarray as xr
 
 from pentimento.core.results import settings_of
-from pentimento.report import lee2022_figures as draw
-from pentimento.report import lee2022_mixing
-from pentimento.report.claims import claims_table, verdict_counts
-from pentimento.report.page import Page, Plot, Section
+from pentimento.report.claims import Reproduction
+from pentimento.report.page import Plot, Section
+from pentimento.report.theory import lee2022_figures as draw
+from pentimento.report.theory import lee2022_mixing
 
 _SETUPS = (
     "Every teacher-student result is given for three set-ups, whose settings are at the end of this page: as the "
@@ -21,8 +21,17 @@ _RULE = (
 _UNITS = "Solid lines are the specialised unit, dashed lines the spare one."
 
 
-def page(result: xr.Dataset) -> Page:
-    """The report of a result of `pentimento.studies.lee2022.reproduce`."""
+class Lee2022(Reproduction):
+    title = "Lee et al. (2022): Maslow's hammer for catastrophic forgetting"
+
+    def answer(self) -> list[str]:
+        return [*super().answer(), _agreement(self.result)]
+
+    def sections(self) -> list[Section]:
+        return [Section("Verdicts", [_SETUPS, _RULE, self.verdicts()]), *_figures(self.result)]
+
+
+def _figures(result: xr.Dataset) -> list[Section]:
     made = f"Made by the {settings_of(result)['preset']} preset."
     means = f"Lines are the ODE and crosses are SGD, both as means of {result.sizes['marked_seed']} seeds. {made}"
     single = f"Lines are the ODE and crosses are SGD, for one seed. {made}"
@@ -78,8 +87,7 @@ def page(result: xr.Dataset) -> Page:
         versus("fig16", "restart", "second error", "Figure 16. Figure 7b for the second task."),
         Plot("fig17", draw.transfer(result), f"Figure 17. Transfer 10,000 steps after the switch. {means}"),
     ]
-    sections = [
-        Section("Verdicts", [_SETUPS, _RULE, claims_table(result)]),
+    return [
         Section("The hump", hump),
         Section("Re-use against activation", hammer),
         Section("Elastic weight consolidation", ewc),
@@ -87,8 +95,6 @@ def page(result: xr.Dataset) -> Page:
         Section("Transfer", transfer),
         *(lee2022_mixing.sections(result) if "mix_preset" in result else []),
     ]
-    title = "Lee et al. (2022): Maslow's hammer for catastrophic forgetting"
-    return Page.about(result, title, [verdict_counts(result), _agreement(result)], sections)
 
 
 _JOINED = (

@@ -8,10 +8,11 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 from pentimento.core.results import settings_of
-from pentimento.report.page import Folded, Page, Plot, Section
-from pentimento.report.simulation import FLOOR, similarity_colours
-from pentimento.report.simulation_tables import label
-from pentimento.report.style import BLUE, GREY, ORANGE, VERMILION, panels
+from pentimento.report.base import Report
+from pentimento.report.cells import share, typed
+from pentimento.report.page import Block, Folded, Plot, Section
+from pentimento.report.style import BLUE, GREY, ORANGE, VERMILION, panels, percent_format
+from pentimento.report.theory.simulation import FLOOR, similarity_colours
 
 _HUMP = 1.5  # How many times the worse end's error an inner similarity's must be.
 _ERRORS = (
@@ -20,16 +21,33 @@ _ERRORS = (
 )
 
 
-def page(result: xr.Dataset) -> Page:
-    """The errors of every plan, and the schedules."""
-    caption = f"The optimised schedules of seed {int(result.seed[0])}."
-    sections = [
-        Section("What a schedule wins", [Plot("errors", _errors(result), _ERRORS), summary(result)]),
-        Section(
-            "The schedules", [Plot("schedules", _schedules(result), caption), Folded("Every piece", pieces(result))]
-        ),
-    ]
-    return Page.about(result, "The best way to learn", answer(result), sections)
+class Schedule(Report):
+    title = "The best way to learn"
+    headline = ("final_error", "replayed")
+
+    def answer(self) -> list[str]:
+        return answer(self.result)
+
+    def shown(self) -> list[pd.DataFrame]:
+        return [summary(self.result)]
+
+    def sections(self) -> list[Section]:
+        result, table = self.result, pieces(self.result)
+        plot = Plot("schedules", _schedules(result), f"The optimised schedules of seed {int(result.seed[0])}.")
+        table = table.assign(**{name: table[name].map(share) for name in table if name.startswith("share")})
+        return [
+            Section("What a schedule wins", [Plot("errors", _errors(result), _ERRORS), summary(result)]),
+            Section("The schedules", [plot, Folded("Every piece", table)]),
+        ]
+
+    def next_steps(self) -> list[Block]:
+        return ["To try a schedule in another set-up, give the one that --json prints to Experiment(schedule=…)."]
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        return {"records": pieces(self.result)}
+
+    def record(self) -> dict[str, object]:
+        return {"runs": runs(self.result)}
 
 
 def typical(result: xr.Dataset) -> xr.DataArray:
@@ -43,7 +61,7 @@ def answer(result: xr.Dataset) -> list[str]:
     errors, settings = typical(result).sortby("similarity"), settings_of(result)
     gains = errors / errors.sel(plan="optimised", drop=True)
     said = [
-        f"Replaying at most {settings['budget']:.0%} of the examples, at rates up to {settings['max_lr']:g}, the "
+        f"Replaying at most {share(settings['budget'])} of the examples, at rates up to {settings['max_lr']:g}, the "
         f"schedule ends with {_times(gains.sel(plan='best period', engine='ode'))} times less error than the best "
         f"fixed period, and {_times(gains.sel(plan='best constant', engine='ode'))} times less than the best constant "
         "rate and mix."
@@ -72,8 +90,8 @@ def summary(result: xr.Dataset) -> pd.DataFrame:
     """A row for each similarity, with every plan's error by the ODE, and the optimised one's by SGD."""
     errors = typical(result)
     table = errors.sel(engine="ode").to_pandas().assign(**{"in SGD": errors.sel(plan="optimised", engine="sgd")})
-    table = table.map(lambda error: "–" if np.isnan(error) else f"{error:.1e}").rename(index=label)
-    return table.assign(replayed=result.replayed.sel(plan="optimised").mean("seed")).reset_index()
+    table = table.map(lambda error: "–" if np.isnan(error) else f"{error:.1e}").rename(index=typed)
+    return table.assign(replayed=[*map(share, result.replayed.sel(plan="optimised").mean("seed").values)]).reset_index()
 
 
 def pieces(result: xr.Dataset) -> pd.DataFrame:
@@ -138,4 +156,5 @@ def _schedules(result: xr.Dataset) -> Figure:
         for similarity in result.similarity.values:
             axis.stairs(values.sel(similarity=similarity)[0], edges, baseline=None, color=colour(similarity))
         axis.set(xlabel="time τ", ylabel=title, ylim=(-0.03 * float(values.max()), None))
+    axes[0].yaxis.set_major_formatter(percent_format())
     return figure

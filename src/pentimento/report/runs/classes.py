@@ -3,8 +3,8 @@
 import pandas as pd
 import xarray as xr
 
-from pentimento.report.diagnosis_tables import headline
 from pentimento.report.page import Block, Folded, Section
+from pentimento.report.runs.tables import for_people, headline
 
 _EXAMPLE_COLUMNS = ("run", "task", "index", "label", "answer", "cause")
 _SHOWN, _FOLDED = 10, 500
@@ -58,13 +58,14 @@ def sections(result: xr.Dataset) -> list[Section]:
     """The classes that lost most, and where their examples went."""
     if not (found := tables(result)):
         return []
-    alone = ["run"] * (result.sizes["run"] == 1)
+    alone = ["run"] if result.sizes["run"] == 1 else []
     classes, destinations, examples = (table.drop(columns=alone) for table in found.values())
     classes = classes.sort_values("lost", ascending=False, kind="stable")
-    classes = classes.drop(columns=["head_change"] * bool(classes["head_change"].abs().max() < 1e-9))
+    if classes["head_change"].abs().max() < 1e-9:
+        classes = classes.drop(columns="head_change")
     blocks: list[Block] = [
         "The classes that lost most of the model's own accuracy. Each has few test examples, so its figures are rough.",
-        *_shown(classes, "classes"),
+        *_shown(for_people(classes, result), "classes"),
     ]
     if len(examples):
         text = (

@@ -1,50 +1,64 @@
 """The tables of a diagnosis of recordings."""
 
+import json
 import re
+from contextlib import suppress
 from itertools import groupby
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pentimento.core.intervals import half_width
+from pentimento.core.results import settings_of
+from pentimento.core.terms import terms_of
+from pentimento.report.cells import in_units, share
+from pentimento.report.split import NAMES, bounded, split_of, split_table
 
+MOST_ROWS = 16
+"""Of a table in the terminal."""
 _ORDER = ("lost", "misalignment", "offset_gain", "remapping", "rigid", "deformation", "forgotten")
 _CURVES = ("continual", "offset_gain", "procrustes", "diagnostic")
 
 
-def current(result: xr.Dataset) -> xr.Dataset:
-    """A result with what the tables need. Earlier releases matched all days, and measured every loss from the first."""
-    if "split" in result:
-        return result
-    lost, rigid_left, forgotten = (
-        (result[curve].isel(session=0) - result[curve]).where(result.session > 0)
-        for curve in ("continual", "procrustes", "diagnostic")
-    )
-    parts = [lost, lost - rigid_left, rigid_left - forgotten, forgotten, lost - forgotten]
-    split = xr.concat(parts, result.part).transpose("block", "run", "session", "part")
-    mean, half, recorded = split.mean("block"), half_width(split.values), result.day != ""
-    used = {f"used_{name}": result[name].where(recorded) for name in ("trials", "neurons", "stimuli")}
-    return result.assign(used).assign(
-        split=mean,
-        split_low=mean - half,
-        split_high=mean + half,
-        reference=xr.zeros_like(result.trials),
-        last=recorded.sum("session") - 1,
-        day_recovery=result.recovery.where(result.geometry_p.notnull()),
-    )
-
-
-def split_table(result: xr.Dataset) -> pd.DataFrame:
+def main_split(result: xr.Dataset) -> pd.DataFrame:
     """The parts of the loss, on the last day and over all days."""
-    parts = result.sel(part=[part for part in _ORDER if part in result.part])
-    columns = {"last day": "final_split", "low": "final_split_low", "high": "final_split_high"}
-    columns["mean of days"] = "mean_split"
-    table = pd.DataFrame({"part": parts.part.values} | {title: parts[name].values for title, name in columns.items()})
+    columns = {"on the last day": split_of(result), "mean of days": bounded(result, "mean_split")}
     allowing, split = where_split(result)
     if 0 < len(allowing) < result.sizes["run"]:
-        table[f"last day, the {len(allowing)} with a split"] = split[table.part].to_numpy()
-    return table
+        columns[f"last day, the {len(allowing)} with a split"] = split.to_frame("value")
+    return split_table(terms_of(result), {part: NAMES[part] for part in _ORDER if part in result.part}, columns)
+
+
+def for_people(table: pd.DataFrame, result: xr.Dataset) -> pd.DataFrame:
+    """Any table of scores and parts, in the result's units."""
+    scores = ["continual", "after offset_gain", "procrustes", "diagnostic"]
+    return in_units(table, terms_of(result), scores, [*_ORDER, "low", "high"])
+
+
+def records(result: xr.Dataset) -> pd.DataFrame:
+    """A row for each run and day, with the first columns that a diagnosis of networks has."""
+    days, used = by_day(result).rename(columns={"day": "phase"}), counts(result)
+    table = days.assign(layer="neurons", task=settings_of(result).get("label_column"), live=days.continual)
+    first = ["run", "layer", "task", "phase", "live", "continual", "procrustes", "diagnostic"]
+    table = table[first + [name for name in days if name not in first]]
+    table = table.assign(trials=used["trials used"], neurons=used["neurons used"])
+    return table.rename(columns=lambda name: name.replace(" ", "_"))
+
+
+def matrix(result: xr.Dataset) -> pd.DataFrame:
+    """A row for each pair of days."""
+    trained = result.day.isel(session=result.trained.drop_vars("trained")).drop_vars("session")
+    cells = result[["day", "transfer"]].assign(trained_on=trained).to_dataframe(["run", "trained", "session"])
+    table = cells.reset_index().dropna(subset="transfer").rename(columns={"day": "tested_on", "transfer": "score"})
+    return table[["run", "trained_on", "tested_on", "score"]]
+
+
+def as_number(day: str) -> object:
+    """A day as a JSON number if it is one, and as text if not."""
+    with suppress(ValueError):
+        if type(number := json.loads(day)) in (int, float):
+            return number
+    return day
 
 
 def where_split(result: xr.Dataset) -> tuple[list[str], pd.Series]:
@@ -95,7 +109,8 @@ def counts(result: xr.Dataset) -> pd.DataFrame:
 def checks(result: xr.Dataset) -> pd.DataFrame:
     """The control and the null of every day."""
     titles = {"won back after a known rotation": result.day_recovery, "p against shuffled stimuli": result.geometry_p}
-    return per_day(result, titles).dropna()
+    table = per_day(result, titles).dropna()
+    return table.assign(**{name: table[name].map(share) for name in [*titles][:1]})
 
 
 def columns_table(result: xr.Dataset, most: int | None = None) -> pd.DataFrame:
@@ -125,4 +140,4 @@ def _abridged(names: list[str], most: int | None) -> str:
     pieces = [piece for run in runs for piece in ([run] if len(run) > 3 else np.reshape(run, (-1, 1)).tolist())]
     shown = ", ".join(f"{piece[0]} to {piece[-1]}" if len(piece) > 1 else piece[0] for piece in pieces[:most])
     left = len(names) - sum(map(len, pieces[:most]))
-    return shown + f" and {left:,} more" * bool(left)
+    return f"{shown} and {left:,} more" if left else shown

@@ -8,20 +8,22 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from pentimento.core.terms import ACCURACY, Terms, terms_of
-from pentimento.report.diagnosis_tables import PART_NAMES, SHARED_NAMES, headline, probe_scores
+from pentimento.report.cells import share
+from pentimento.report.runs.tables import headline, probe_scores
+from pentimento.report.split import draw_split
 from pentimento.report.style import (
     BLUE,
     GREEN,
     GREY,
-    ORANGE,
     PALETTE,
     PURPLE,
     SKY,
     VERMILION,
     legend_above,
     panels,
+    percent_format,
     plain,
-    squeeze_negatives,
+    scale_scores,
 )
 
 CURVE_STYLES = {
@@ -31,8 +33,6 @@ CURVE_STYLES = {
     "live": ("live: the head as it is now", PURPLE, "D"),
     "joint": ("one probe over all classes seen", SKY, "v"),
 }
-PART_COLOURS = {"rigid": BLUE, "deformation": ORANGE, "forgotten": "#333333"}
-SHARED_COLOURS = {"confusion": SKY, "head_change": PURPLE}
 _MARKERS = "os^Dv<>PX"
 
 
@@ -54,36 +54,9 @@ def draw_curves(
             axis.fill_between(t[shown], bottom, top, color=colour, alpha=0.15, linewidth=0)
     axis.axvline(0, color=GREY, linewidth=0.6, linestyle=":")
     axis.set(xlabel="phases since the task was learned", ylabel=f"test {terms.unit}")
-    squeeze_negatives(axis, terms)
+    scale_scores(axis, terms)
     axis.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     legend_above(axis)
-
-
-def draw_split(
-    axis: Axes, split: xr.DataArray, places: np.ndarray, terms: Terms = ACCURACY, name: str | None = None
-) -> None:
-    """Stacked bars of `split` (part, place). Negative parts hang below zero, and a dot called `name` marks the sum."""
-    above, below = np.zeros(len(places)), np.zeros(len(places))
-    colours = {part: colour for part, colour in (SHARED_COLOURS | PART_COLOURS).items() if part in split["part"]}
-    for part, colour in colours.items():
-        height = terms.factor * split.sel(part=part).fillna(0).values
-        axis.bar(
-            places,
-            height,
-            0.7,
-            np.where(height < 0, below, above),
-            color=colour,
-            label=(PART_NAMES | SHARED_NAMES)[part],
-        )
-        above, below = above + height.clip(min=0), below + height.clip(max=0)
-    total = terms.factor * split.sel(part="lost").values
-    axis.plot(
-        places, total, "o", color="white", markeredgecolor="black", markersize=5, label=name or PART_NAMES["lost"]
-    )
-    axis.axhline(0, color="black", linewidth=0.6)
-    axis.set_ylabel(f"{terms.measure} lost")
-    axis.use_sticky_edges = False
-    legend_above(axis, 2 if len(colours) < 4 else 3)
 
 
 def draw_means(axis: Axes, onset: np.ndarray, now: np.ndarray, names: list[str]) -> None:
@@ -131,6 +104,7 @@ def layers_figure(result: xr.Dataset) -> Figure:
     left.plot(places, onset, "o--", color=GREY, label="at onset")
     left.plot(places, now, "s-", color=GREEN, label="at the end")
     left.set_ylabel(f"{terms.unit} of a new probe")
+    scale_scores(left, terms)
     legend_above(left)
     draw_split(right, result["final_split"], places, terms, "lost within tasks" if "shared_split" in result else None)
     for axis in (left, right):
@@ -163,11 +137,13 @@ def matrix_figure(result: xr.Dataset) -> Figure:
     figure, (axis,) = panels(size=(min(2.6 + 0.5 * phases, 10), min(1.2 + 0.32 * tasks, 8)))
     terms, shade = terms_of(result), Normalize(0, max(1, float(live.max())))
     image = axis.imshow(live, cmap="cividis", norm=shade, aspect="auto")
-    figure.colorbar(image, label=terms.unit, extend="min" if live.min() < 0 else "neither")
+    figure.colorbar(
+        image, label=terms.unit, format=percent_format(terms), extend="min" if live.min() < 0 else "neither"
+    )
     for (row, column), value in np.ndenumerate(live.values if max(live.shape) <= 15 else np.empty((0, 0))):
         if value == value:
-            text, ink = f"{value:z.2f}" if abs(value) < 10 else f"{value:.0f}", "k" if shade(value) > 0.55 else "w"
-            axis.text(column, row, text, ha="center", va="center", size=8, c=ink)
+            text = share(value) if terms.percent else f"{value:z.{2 if abs(value) < 10 else 0}f}"
+            axis.text(column, row, text, ha="center", va="center", size=8, c="k" if shade(value) > 0.55 else "w")
     rows, columns = (range(0, count, 1 + count // 25) for count in live.shape)
     axis.set_yticks(rows, [plain(name[:30]) for name in live["task"].values[rows]])
     axis.set_xticks(columns, live["phase"].values[columns])

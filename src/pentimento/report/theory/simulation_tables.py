@@ -7,6 +7,7 @@ import pandas as pd
 import xarray as xr
 
 from pentimento.core.results import settings_of
+from pentimento.report.cells import typed
 
 _FORGETTING = ["forgetting", "misalignment", "true_loss"]
 
@@ -48,12 +49,12 @@ def summary(result: xr.Dataset) -> pd.DataFrame:
         end.error.sel(task=result.tasks if "tasks" in result.dims else result.task[-1]),
     )
     columns = {name.replace("_", " "): first[name] for name in _forgetting(result)}
-    columns["last error" if columns else "error"] = last
+    columns["last task's error" if columns else "error"] = last
     columns |= {"diverged": result.diverged} if "diverged" in result else {}
     means = xr.Dataset({name: values.reset_coords(drop=True).mean("seed") for name, values in columns.items()})
     table = means.to_dataframe(swept(result)).reset_index()
     for column in table:  # Errors span many decades, so they keep three digits, not three decimals.
-        table[column] = table[column].map(_in_digits if column in columns.keys() - {"diverged"} else label)
+        table[column] = table[column].map(_in_digits if column in columns.keys() - {"diverged"} else typed)
     return table
 
 
@@ -82,8 +83,3 @@ def _forgetting(result: xr.Dataset) -> list[str]:
 
 def _in_digits(error: float) -> str:
     return "–" if np.isnan(error) else f"{error:.2e}"
-
-
-def label(value: object) -> str:
-    """A setting's value, as it would be typed."""
-    return f"{value:g}" if isinstance(value, float) else str(value)

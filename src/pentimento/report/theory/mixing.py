@@ -7,24 +7,45 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 
 from pentimento.core.intervals import half_width
-from pentimento.report.page import Page, Plot, Section
+from pentimento.core.results import settings_of
+from pentimento.report.base import Report
+from pentimento.report.page import Block, Plot, Section
 from pentimento.report.style import BLUE, GREY, panels
 
 
-def page(result: xr.Dataset) -> Page:
-    """Where forgetting is worst, and which units carry each task."""
-    errors, (curves, forgetting) = panels(1, 2)
-    draw_errors(curves, result.first_error.mean("seed"), result.old_error.mean("seed"))
-    draw_mean(forgetting, result.forgetting, "forgetting")
-    curves.legend(fontsize="small", frameon=False, ncols=2)
-    units, (importance, reuse) = panels(1, 2)
-    draw_importance(importance, result.first_importance[0], result.second_importance[0])
-    draw_mean(reuse, result.reuse, "I¹·I²")
-    sections = [
-        Section("Forgetting", [Plot("forgetting", errors, _ERRORS), summary(result)]),
-        Section("Which units are used", [Plot("importance", units, _UNITS)]),
-    ]
-    return Page.about(result, "Forgetting on mixed data", [headline(result), _PROTOCOL], sections)
+class Mixing(Report):
+    title = "Forgetting on mixed data"
+    headline = ("forgetting", "reuse", "old_error", "new_error")
+
+    def answer(self) -> list[str]:
+        return [headline(self.result)]
+
+    def shown(self) -> list[pd.DataFrame]:
+        return [summary(self.result)]
+
+    def sections(self) -> list[Section]:
+        result, (errors, (curves, forgetting)) = self.result, panels(1, 2)
+        draw_errors(curves, result.first_error.mean("seed"), result.old_error.mean("seed"))
+        draw_mean(forgetting, result.forgetting, "forgetting")
+        curves.legend(fontsize="small", frameon=False, ncols=2)
+        units, (importance, reuse) = panels(1, 2)
+        draw_importance(importance, result.first_importance[0], result.second_importance[0])
+        draw_mean(reuse, result.reuse, "I¹·I²")
+        return [
+            Section("Forgetting", [_PROTOCOL, Plot("forgetting", errors, _ERRORS), summary(result)]),
+            Section("Which units are used", [Plot("importance", units, _UNITS)]),
+        ]
+
+    def next_steps(self) -> list[Block]:
+        return ["The shape depends on --pairing and --whiten, so try both. More --seeds narrow the intervals."]
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        start, end = (self.result.isel(epoch=at, drop=True) for at in (0, -1))
+        runs = end[["stopped", "forgetting", "reuse"]].assign(switch_error=start.old_error)
+        return {"records": runs.assign(end[["old_error", "new_error"]]).to_dataframe(["seed", "alpha"]).reset_index()}
+
+    def record(self) -> dict[str, object]:
+        return {"runs": self.tables()["records"].to_dict("records"), "settings": settings_of(self.result)}
 
 
 _PROTOCOL = (

@@ -4,13 +4,14 @@ from dataclasses import replace
 
 import xarray as xr
 
-from pentimento.report import diagnosis, simulation
 from pentimento.report.page import Page, Section
+from pentimento.report.runs.diagnosis import RunDiagnosis
+from pentimento.report.theory import simulation
 
 
 def story(theory: xr.Dataset, digits: xr.Dataset) -> Page:
     """Explain, diagnose and repair on one page."""
-    whole = diagnosis.page(digits)
+    whole = RunDiagnosis(digits).page()
     worst = float(theory["forgetting"].sel(task=1).isel(time=-1).mean("seed").idxmax())
     explain = (
         "In the simplest network that forgets, a student with two hidden units learns one teacher and then another. "
@@ -28,5 +29,5 @@ def story(theory: xr.Dataset, digits: xr.Dataset) -> Page:
         Section("Diagnose: a real network", [setting, *first.blocks]),
         *rest,
     ]
-    closing = [replace(section, title="Repair: what to do next") for section in whole.closing]
+    closing = replace(whole.closing, title="Repair: what to do next")
     return replace(whole, title="A network learns to compare digits, and forgets", sections=sections, closing=closing)

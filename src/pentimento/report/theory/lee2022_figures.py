@@ -9,8 +9,8 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from pentimento.report.simulation import FLOOR, similarity_colours
 from pentimento.report.style import BLUE, GREY, ORANGE, PALETTE, VERMILION, Colours, panels
+from pentimento.report.theory.simulation import FLOOR, similarity_colours
 
 _CROSSES = 14  # On each curve.
 _JUST_AFTER = 30_000  # Steps.

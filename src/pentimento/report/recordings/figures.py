@@ -10,7 +10,7 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 
 from pentimento.core.terms import terms_of
-from pentimento.report.style import GREY, panels, plain, squeeze_negatives
+from pentimento.report.style import GREY, panels, percent_format, plain, scale_scores
 
 _MAX_PANELS = 12
 
@@ -34,9 +34,8 @@ def curves_by_day(result: xr.Dataset, curves: Mapping[str, tuple[str, str]]) -> 
                 axis.axhline(float(run.chance), color=GREY, linestyle=":", label="chance")
         _name_days(axis.xaxis, run)
         axis.set(xlabel="day", ylabel=terms.unit)
-    if not terms.percent:
-        for axis in figure.axes:
-            squeeze_negatives(axis, terms)
+    for axis in figure.axes:
+        scale_scores(axis, terms)
     lines = {str(line.get_label()): line for axis in figure.axes for line in axis.lines}
     figure.legend(lines.values(), lines, loc="outside upper center", ncols=2, frameon=False)
     return figure
@@ -50,7 +49,9 @@ def matrices(result: xr.Dataset) -> Figure:
         _name_days(axis.xaxis, run)
         _name_days(axis.yaxis, run)
         axis.set(xlabel="tested on day", ylabel="trained on day")
-    figure.colorbar(image, ax=figure.axes, label=terms_of(result).unit, shrink=0.8)
+    figure.colorbar(
+        image, ax=figure.axes, label=terms_of(result).unit, format=percent_format(terms_of(result)), shrink=0.8
+    )
     return figure
 
 

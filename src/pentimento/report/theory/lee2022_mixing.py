@@ -6,9 +6,9 @@ import xarray as xr
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
-from pentimento.report.mixing import draw_errors, draw_importance, draw_mean
 from pentimento.report.page import Plot, Section
 from pentimento.report.style import panels
+from pentimento.report.theory.mixing import draw_errors, draw_importance, draw_mean
 
 
 def sections(result: xr.Dataset) -> list[Section]:

@@ -4,16 +4,12 @@ import pandas as pd
 import xarray as xr
 
 from pentimento.core.terms import terms_of
+from pentimento.report.cells import in_units
+from pentimento.report.split import NAMES, bounded, split_of, split_table, with_intervals
 
 CURVES = ["live", "continual", "procrustes", "diagnostic"]
 SHARED_CURVES = ["live_seen", "live_within", "joint"]
-PART_NAMES = {
-    "lost": "lost in all",
-    "rigid": "rigid misalignment",
-    "deformation": "deformation",
-    "forgotten": "true forgetting",
-}
-SHARED_NAMES = {"confusion": "confusion between tasks", "head_change": "change of the head"}
+PARTS = ["lost", "rigid", "deformation", "forgotten"]
 _METRIC_NAMES = {
     "average_accuracy": "Average {unit}: all tasks, at the end",
     "backward_transfer": "Backward transfer: last minus onset",
@@ -52,35 +48,24 @@ def records(result: xr.Dataset) -> pd.DataFrame:
     return table.reset_index()
 
 
-def split_table(result: xr.Dataset) -> pd.DataFrame:
-    """The split at the last phase and on average."""
-    main = headline(result)
+def main_split(result: xr.Dataset) -> pd.DataFrame:
+    """The split at the last phase and on average. Under a shared head, one total and its five parts."""
+    main, terms = headline(result), terms_of(result)
+    split, names = split_of(main), {part: NAMES[part] for part in PARTS}
     if "shared_split" in main:
-        return _shared_table(main)
-    columns = {
-        "at the last phase": _with_intervals(main, "final_split"),
-        "mean after onset": _with_intervals(main, "mean_split"),
-    }
-    table = pd.DataFrame({terms_of(result).measure: list(PART_NAMES.values())} | columns)
-    if "head_change" in main and abs(main["head_change"]) >= 0.0005:
-        table.iloc[0, 0] = "lost under the old heads"
-        table.loc[len(table)] = ["and from the heads' change", *_with_intervals(main, "head_change"), "–"]
-    return table
-
-
-def _shared_table(main: xr.Dataset) -> pd.DataFrame:
-    """One total, over all classes seen, and the five parts that add up to it."""
-    total, *parts = PART_NAMES.values()
-    shared = _with_intervals(main.sel(shared_part=["lost", *SHARED_NAMES]), "shared_split")
-    points = shared + _with_intervals(main, "final_split")[1:]
-    return pd.DataFrame({terms_of(main).measure: [total, *SHARED_NAMES.values(), *parts], "at the last phase": points})
+        return split_table(
+            terms, {part: NAMES[part] for part in split.index.drop("lost")}, {"at the last phase": split}
+        )
+    if abs(split["value"].get("head_change", 0)) >= 0.0005:
+        names |= {"lost": "lost under the old heads", "head_change": "and from the heads' change"}
+    return split_table(terms, names, {"at the last phase": split, "mean after onset": bounded(main, "mean_split")})
 
 
 def metric_table(result: xr.Dataset) -> pd.DataFrame:
     """The field's usual summaries of the matrix of live scores."""
     terms = terms_of(result)
     names = [name.format(unit=terms.unit) for name in _METRIC_NAMES.values()]
-    values = _with_intervals(headline(result), "metrics")
+    values = with_intervals(bounded(headline(result), "metrics"), terms)
     return pd.DataFrame({"metric": names, "points" if terms.percent else terms.unit: values})
 
 
@@ -92,7 +77,7 @@ def layer_table(result: xr.Dataset) -> pd.DataFrame:
     table.insert(0, "probe at onset", onset.values)
     table.insert(1, "probe at the end", now.values)
     table["readout"] = ["probe" if probe else "head" for probe in result["stand_in"].max(["run", "task"]).values]
-    return table.reset_index()
+    return in_units(table.reset_index(), terms_of(result), ["probe at onset", "probe at the end"], PARTS)
 
 
 def task_tables(result: xr.Dataset) -> dict[str, pd.DataFrame]:
@@ -107,22 +92,21 @@ def task_tables(result: xr.Dataset) -> dict[str, pd.DataFrame]:
 
 def last_phase_table(result: xr.Dataset) -> pd.DataFrame:
     """One row for each task: its score at onset, and the measurements at its last phase."""
-    shown = [
-        "continual",
-        "procrustes",
-        "diagnostic",
-        "rigid",
-        "deformation",
-        "forgotten",
-        "cka",
-        "procrustes_distance",
-    ]
+    shown = [*CURVES[1:], *PARTS[1:], "cka", "procrustes_distance"]
     rows = [
         {"task": name, "at onset": table["continual"].dropna().iloc[0]} | table[shown].iloc[-1].to_dict()
         for name, table in task_tables(result).items()
         if table["continual"].notna().any()
     ]
-    return pd.DataFrame(rows).rename(columns={"cka": "CKA", "procrustes_distance": "Procrustes distance"})
+    return for_people(pd.DataFrame(rows), result).rename(
+        columns={"cka": "CKA", "procrustes_distance": "Procrustes distance"}
+    )
+
+
+def for_people(table: pd.DataFrame, result: xr.Dataset) -> pd.DataFrame:
+    """Any table of scores and parts, in the result's units."""
+    scores = [*CURVES, *SHARED_CURVES, "at onset", "at_onset", "at_end"]
+    return in_units(table, terms_of(result), scores, [*PARTS, "confusion", "head_change"])
 
 
 def pair_table(result: xr.Dataset) -> pd.DataFrame:
@@ -135,10 +119,5 @@ def pair_table(result: xr.Dataset) -> pd.DataFrame:
         "reuse_cosine": "cosine",
         "pair_forgetting": "forgetting",
     }
-    return table.drop(columns=["run"] * (result.sizes["run"] == 1)).rename(columns=names)
-
-
-def _with_intervals(result: xr.Dataset, name: str) -> list[str]:
-    amount = terms_of(result).amount
-    rows = zip(*(result[name + end].values.ravel() for end in ("", "_low", "_high")), strict=True)
-    return [f"{amount(value)} ({amount(low)} to {amount(high)})" for value, low, high in rows]
+    table = table.drop(columns=["run"] if result.sizes["run"] == 1 else []).rename(columns=names)
+    return in_units(table, terms_of(result), differences=["forgetting"])

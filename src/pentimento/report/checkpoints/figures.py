@@ -7,10 +7,10 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 from pentimento.core.terms import terms_of
-from pentimento.report.diagnosis_figures import PART_COLOURS
-from pentimento.report.style import GREY, PALETTE, PURPLE, VERMILION, panels, plain
+from pentimento.report.split import COLOURS
+from pentimento.report.style import GREY, PALETTE, VERMILION, panels, plain
 
-_COLOURS = PART_COLOURS | {"head_change": PURPLE, "total": VERMILION}
+_COLOURS = COLOURS | {"total": VERMILION}
 _MARKERS = "os^Dv"
 
 
@@ -50,7 +50,7 @@ def candidates_figure(result: xr.Dataset) -> Figure:
     before, after, chosen = (tried.loc[name] for name in ("the old model", "the fine-tuned model", result.chosen))
     for at, (family, rows) in enumerate(tried[tried["family"] != ""].groupby("family", sort=False)):
         rows = rows.sort_values("new")
-        axis.plot(rows["new"], rows["old"], marker=_MARKERS[at], color=PALETTE[at], linewidth=0.8, label=family)
+        axis.plot(rows["new"], rows["old"], marker=_MARKERS[at % 5], color=PALETTE[at % 7], linewidth=0.8, label=family)
     axis.plot(after["new"], after["old"], "*", color="black", markersize=11, label="the fine-tuned model")
     axis.plot(chosen["new"], chosen["old"], "o", color=VERMILION, fillstyle="none", markersize=15, label="chosen")
     axis.axhline(before["old"], color=GREY, linewidth=0.8, label="the old model's old loss")

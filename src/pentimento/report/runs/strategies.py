@@ -6,34 +6,42 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 from pentimento.core.results import settings_of
-from pentimento.report.claims import claims_table, verdict_counts
-from pentimento.report.diagnosis_figures import draw_split
-from pentimento.report.page import Page, Plot, Section
-from pentimento.report.style import BLUE, GREY, SKY, VERMILION, panels
+from pentimento.core.terms import ACCURACY
+from pentimento.report.cells import in_units
+from pentimento.report.claims import Reproduction
+from pentimento.report.page import Plot, Section
+from pentimento.report.split import draw_split
+from pentimento.report.style import BLUE, GREY, SKY, VERMILION, panels, scale_scores
 
 _NAMES = {"none": "none", "ewc": "EWC", "si": "SI", "lwf": "LwF", "replay": "replay"}
+_COSTS = (
+    "Memory is for the whole sequence; repair's stored images come on top. Repair's time is for all four budgets "
+    "together, given the features."
+)
 
 
-def page(result: xr.Dataset) -> Page:
-    """The verdicts, each strategy with and without repair, the costs, and how strengths were chosen."""
-    settings = settings_of(result)
-    made = f"Preset: {settings['preset']}, {settings['seeds']} seeds. Data: {', '.join(settings['data folders'])}."
-    caption = (
-        f"Left: mean accuracy over all tasks, with standard errors. Right: the split, under the heads at onset. {made}"
-    )
-    costs = (
-        "Memory is for the whole sequence; repair's stored images come on top. Repair's time is for all four "
-        "budgets together, given the features."
-    )
-    tuning = result[["tried_strength", "tried_score"]].to_dataframe().reset_index().drop(columns="trial")
-    tuning.columns = pd.Index(["strategy", "strength", "validation accuracy at the end"])
-    sections = [
-        Section("Verdicts", [claims_table(result)]),
-        Section("Accuracy", [Plot("strategies", _figure(result), caption), accuracy_table(result)]),
-        Section("Memory and time", [cost_table(result), costs]),
-        Section("Choice of strengths", [tuning]),
-    ]
-    return Page.about(result, "Repair against restricted learning", [verdict_counts(result), made], sections)
+class Strategies(Reproduction):
+    title = "Repair against restricted learning"
+
+    def answer(self) -> list[str]:
+        settings = settings_of(self.result)
+        made = f"Preset: {settings['preset']}, {settings['seeds']} seeds. Data: {', '.join(settings['data folders'])}."
+        return [*super().answer(), made]
+
+    def sections(self) -> list[Section]:
+        result = self.result
+        caption = (
+            "Left: mean accuracy over all tasks, with standard errors. Right: the split, under the heads at onset."
+        )
+        plot = Plot("strategies", _figure(result), f"{caption} {self.answer()[-1]}")
+        tuning = result[["tried_strength", "tried_score"]].to_dataframe().reset_index().drop(columns="trial")
+        tuning.columns = pd.Index(["strategy", "strength", "validation accuracy at the end"])
+        return [
+            Section("Verdicts", [self.verdicts()]),
+            Section("Accuracy", [plot, accuracy_table(result)]),
+            Section("Memory and time", [cost_table(result), _COSTS]),
+            Section("Choice of strengths", [in_units(tuning, self.terms, tuning.columns[2:])]),
+        ]
 
 
 def accuracy_table(result: xr.Dataset) -> pd.DataFrame:
@@ -41,8 +49,8 @@ def accuracy_table(result: xr.Dataset) -> pd.DataFrame:
     mean = result[["onset", "end", "repaired", "split"]].mean("seed")
     columns = {"strategy": _labels(result), "at onset": mean["onset"], "at the end": mean["end"]}
     columns |= {f"repair, {count}": mean["repaired"].sel(exemplars=count) for count in result["exemplars"].values}
-    columns |= {str(part): mean["split"].sel(part=part) for part in result["part"].values[1:]}
-    return pd.DataFrame(columns)
+    parts = {str(part): mean["split"].sel(part=part) for part in result["part"].values[1:]}
+    return in_units(pd.DataFrame(columns | parts), ACCURACY, [*columns][1:], parts)
 
 
 def cost_table(result: xr.Dataset) -> pd.DataFrame:
@@ -77,6 +85,7 @@ def _figure(result: xr.Dataset) -> Figure:
         table = pd.DataFrame(values.transpose("seed", "strategy").values)
         left.errorbar(places + 0.16 * (offset - 1.5), table.mean(), table.sem(), fmt=marker, color=colour, label=label)
     left.set_ylabel("test accuracy")
+    scale_scores(left)
     left.legend(frameon=False, fontsize=8, ncols=2, loc="lower center", bbox_to_anchor=(0.5, 1))
     draw_split(right, result["split"].mean("seed"), places)
     for axis in (left, right):

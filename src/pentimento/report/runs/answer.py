@@ -1,43 +1,43 @@
 """A diagnosis in a few sentences, for the report and the terminal alike."""
 
+from collections.abc import Sequence
+
+import pandas as pd
 import xarray as xr
 
 from pentimento.core.terms import LITTLE, Terms, terms_of
-from pentimento.report.diagnosis_tables import PART_NAMES, SHARED_NAMES, headline, probe_scores
+from pentimento.report.cells import share
+from pentimento.report.runs.tables import PARTS, headline, probe_scores
+from pentimento.report.split import accounted_for, split_of, still_there
 
 
-def answer(result: xr.Dataset, *, parts: bool = True) -> list[str]:
-    """How much was lost, and how much of that is still in the network. `parts` spells out the split too."""
+def answer(result: xr.Dataset) -> list[str]:
+    """How much was lost, and how much of that is still in the network."""
     main, terms = headline(result), terms_of(result)
     if "shared_split" in main:
-        return _all_classes(main, terms, parts)
-    return _with_head_change(main, terms, _own_readouts(main, terms, parts))
+        return _all_classes(main, terms)
+    return _with_head_change(main, terms, _own_readouts(main, terms)) + _baselines(main, terms)
 
 
-def _own_readouts(main: xr.Dataset, terms: Terms, parts: bool) -> list[str]:
-    lost, rigid, deformation, forgotten = (float(main["final_split"].sel(part=part)) for part in PART_NAMES)
-    end = float(main["final_accuracy"].sel(curve="continual"))
+def _own_readouts(main: xr.Dataset, terms: Terms) -> list[str]:
+    split = split_of(main)
+    lost, end = split.loc["lost", "value"], float(main["final_accuracy"].sel(curve="continual"))
     span = f"from {terms.level(end + terms.sign * lost)} when just learned to {terms.level(end)} at the end"
     if lost < 0.0005:
-        nothing = f"no {terms.unit}" if terms.percent else f"nothing in {terms.unit}"
-        first = f"Earlier tasks lost {nothing} under their own readouts: they went {span}."
         if _head_change(main) >= 0.0005:
-            first = f"The features still suit the heads as they were at onset, which go {span}."
-        return [first, *_baselines(main, terms)]
-    still = _share_kept(lost, rigid + deformation, terms) if terms.percent else _probe_reads(main, terms)
+            return [f"The features still suit the heads as they were at onset, which go {span}."]
+        nothing = f"no {terms.unit}" if terms.percent else f"nothing in {terms.unit}"
+        return [f"Earlier tasks lost {nothing} under their own readouts: they went {span}."]
+    still = still_there(terms, lost, split.loc["forgotten", "value"]) if terms.percent else _probe_reads(main, terms)
     if _at_floor(main, terms):
         still = "Nothing of the tasks is shown to be left in the network: a new readout does no better than a constant."
-    sentences = [f"Earlier tasks lost {terms.quantity(lost)}, {span}. {still}"]
-    if parts:
-        sentences.append(
-            f"Rigid misalignment accounts for {terms.change(rigid)}: the features turned and shifted under the old "
-            f"readouts. Deformation accounts for {terms.amount(deformation)}: they changed shape, but a new linear "
-            f"readout still finds the {terms.subject}. True forgetting, which no linear readout wins back, is "
-            f"{terms.amount(forgotten)}."
-        )
-    if float(main["final_split_low"].sel(part="lost")) <= 0:
-        sentences.append("The loss is within the uncertainty of the measurement.")
-    return sentences + _baselines(main, terms)
+    first = f"Earlier tasks lost {terms.quantity(lost)}, {span}. {still}"
+    return [first, *_parts(split, "lost", PARTS[1:], terms)]
+
+
+def _parts(split: pd.DataFrame, whole: str, parts: Sequence[str], terms: Terms) -> list[str]:
+    doubts = ["The loss is within the uncertainty of the measurement."] if split.loc[whole, "low"] <= 0 else []
+    return [accounted_for(terms, split, parts), *doubts]
 
 
 def _head_change(main: xr.Dataset) -> float:
@@ -86,15 +86,9 @@ def _baselines(main: xr.Dataset, terms: Terms) -> list[str]:
     if added < 2 * LITTLE or float(main["learning_added_low"]) <= 0:
         cause = "was there before learning, which added nothing clear" if recorded else "is not clearly above the floor"
         return [f"{text} So what it finds {cause}."]
-    share = "none is" if kept <= 0 else "all is" if kept >= added else f"{kept / added:.0%} is"
+    amount = "none" if kept <= 0 else "all" if kept >= added else share(kept / added)
     source = "that learning added" if recorded else "above the floor at onset"
-    return [f"{text} Of the {terms.change(added)} {source}, {share} kept."]
-
-
-def _share_kept(lost: float, kept: float, terms: Terms) -> str:
-    if 0 < kept < lost:
-        return f"{terms.amount(kept)} of those points ({kept / lost:.0%}) are still in the network."
-    return f"{'All' if kept > 0 else 'None'} of that is still in the network."
+    return [f"{text} Of the {terms.change(added)} {source}, {amount} is kept."]
 
 
 def _probe_reads(main: xr.Dataset, terms: Terms) -> str:
@@ -103,23 +97,16 @@ def _probe_reads(main: xr.Dataset, terms: Terms) -> str:
     return f"What is still in the network gives a new readout {now}, against {onset} at onset."
 
 
-def _all_classes(main: xr.Dataset, terms: Terms, parts: bool) -> list[str]:
+def _all_classes(main: xr.Dataset, terms: Terms) -> list[str]:
     """One total, over all classes seen. Every other figure is a part of it."""
-    lost, confusion, change = (float(main["shared_split"].sel(shared_part=part)) for part in ("lost", *SHARED_NAMES))
-    _, rigid, deformation, forgotten = (float(main["final_split"].sel(part=part)) for part in PART_NAMES)
+    split = split_of(main)
+    lost = split.loc["total", "value"]
     now, joint = (float(main["final_accuracy"].sel(curve=curve)) for curve in ("live_seen", "joint"))
     amount = terms.quantity(lost) if lost >= 0.0005 else f"no {terms.unit}"
     sentences = [
         f"Over all classes seen so far, earlier tasks lost {amount}, from {terms.level(now + lost)} when just learned "
         f"to {terms.level(now)} at the end. One new probe over all classes scores {terms.level(joint)} on them."
     ]
-    if parts and lost >= 0.0005:
-        sentences.append(
-            f"Confusion between tasks accounts for {terms.change(confusion)}: the head prefers another task's class. "
-            f"Among a task's own classes, the head's change accounts for {terms.amount(change)}, rigid misalignment "
-            f"for {terms.amount(rigid)}, deformation for {terms.amount(deformation)}, and true forgetting, which no "
-            f"linear readout wins back, for {terms.amount(forgotten)}."
-        )
-    if lost >= 0.0005 and float(main["shared_split_low"].sel(shared_part="lost")) <= 0:
-        sentences.append("The loss is within the uncertainty of the measurement.")
+    if lost >= 0.0005:
+        sentences += _parts(split, "total", ["confusion", "head_change", *PARTS[1:]], terms)
     return sentences + [text.replace(":", ", among a task's own classes:", 1) for text in _baselines(main, terms)]

@@ -8,46 +8,37 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from pentimento.core.results import settings_of
-from pentimento.report.claims import claims_table, verdict_counts
-from pentimento.report.diagnosis_figures import CURVE_STYLES, draw_curves, draw_means
-from pentimento.report.page import Page, Plot, Section
-from pentimento.report.style import GREY, panels
+from pentimento.report.claims import Reproduction
+from pentimento.report.page import Plot, Section
+from pentimento.report.runs.figures import CURVE_STYLES, draw_curves, draw_means
+from pentimento.report.style import GREY, panels, scale_scores
 
 
-def page(result: xr.Dataset) -> Page:
-    """The verdicts, then panels A to D."""
-    settings, width = settings_of(result), result.attrs["main_width"]
-    made = f" Preset: {settings['preset']}. Data: {', '.join(settings['data folders'])}."
-    main = result.isel(run=result["width"].values == width)
-    spread = " Dots are runs; bars are standard errors where a width has several."
-    plots = [
-        Plot(
-            "1A",
-            _curves(main),
-            f"Fig. 1A. Width {width}; bands are standard errors over {main.sizes['run']} runs.{made}",
-        ),
-        Plot(
-            "1B",
-            _means(main),
-            f"Fig. 1B. The first task's class means in one shared MDS space; grey marks the onset.{made}",
-        ),
-        Plot("1C", _onset(result), f"Fig. 1C. Accuracy at onset.{spread}{made}"),
-        Plot(
-            "1D",
-            _losses(result),
-            f"Fig. 1D. Accuracy at onset minus its mean over later phases.{spread}{made}",
-        ),
-    ]
-    runs = result["loss"].transpose("run", "curve").to_pandas().add_prefix("loss of ")
-    runs = (
-        runs.assign(width=result["width"].values, seed=result["seed"].values).set_index(["width", "seed"]).reset_index()
-    )
-    sections = [
-        Section("Verdicts", [claims_table(result)]),
-        Section("Figures", plots),
-        Section("Runs", [runs]),
-    ]
-    return Page.about(result, "Anthes et al. (2023), reproduced", [verdict_counts(result), made.strip()], sections)
+class Anthes2023(Reproduction):
+    title = "Anthes et al. (2023), reproduced"
+
+    def answer(self) -> list[str]:
+        settings = settings_of(self.result)
+        return [*super().answer(), f"Preset: {settings['preset']}. Data: {', '.join(settings['data folders'])}."]
+
+    def sections(self) -> list[Section]:
+        result, width, made = self.result, self.result.attrs["main_width"], self.answer()[-1]
+        main = result.isel(run=result["width"].values == width)
+        spread = "Dots are runs; bars are standard errors where a width has several."
+        drawn = {
+            "1A": (_curves(main), f"Width {width}; bands are standard errors over {main.sizes['run']} runs."),
+            "1B": (_means(main), "The first task's class means in one shared MDS space; grey marks the onset."),
+            "1C": (_onset(result), f"Accuracy at onset. {spread}"),
+            "1D": (_losses(result), f"Accuracy at onset minus its mean over later phases. {spread}"),
+        }
+        plots = [Plot(name, figure, f"Fig. {name}. {caption} {made}") for name, (figure, caption) in drawn.items()]
+        losses = result["loss"].transpose("run", "curve").to_pandas().map(self.terms.amount).add_prefix("points lost: ")
+        runs = losses.assign(width=result["width"].values, seed=result["seed"].values).set_index(["width", "seed"])
+        return [
+            Section("Verdicts", [self.verdicts()]),
+            Section("Figures", plots),
+            Section("Runs", [runs.reset_index()]),
+        ]
 
 
 def _curves(main: xr.Dataset) -> Figure:
@@ -71,6 +62,7 @@ def _onset(result: xr.Dataset) -> Figure:
     figure, (axis,) = panels(size=(4.6, 3.2))
     _draw_by_width(axis, result["accuracy"].sel(curve="continual", t=0).mean("task"), color=GREY, marker="o")
     axis.set(ylabel="accuracy at onset", ylim=(0, 1))
+    scale_scores(axis)
     return figure
 
 
@@ -78,8 +70,8 @@ def _losses(result: xr.Dataset) -> Figure:
     figure, (axis,) = panels(size=(4.6, 3.2))
     for curve in result["curve"].values:
         _, colour, marker = CURVE_STYLES[curve]
-        _draw_by_width(axis, result["loss"].sel(curve=curve), color=colour, marker=marker, label=curve)
-    axis.set_ylabel("accuracy lost")
+        _draw_by_width(axis, 100 * result["loss"].sel(curve=curve), color=colour, marker=marker, label=curve)
+    axis.set_ylabel("points of accuracy lost")
     axis.legend(frameon=False, fontsize=8)
     return figure
 

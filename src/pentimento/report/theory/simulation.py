@@ -5,6 +5,7 @@ from itertools import islice, product
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 from matplotlib import colormaps
 from matplotlib.axes import Axes
@@ -14,26 +15,58 @@ from matplotlib.figure import Figure
 from matplotlib.typing import ColorType
 
 from pentimento.core.results import settings_of
-from pentimento.report.page import Block, Page, Plot, Section
-from pentimento.report.simulation_tables import label, order_answer, summary, swept
+from pentimento.report.base import Report
+from pentimento.report.cells import typed
+from pentimento.report.page import Block, Plot, Section
 from pentimento.report.style import BLUE, GREY, ORANGE, VERMILION, Colours, panels
+from pentimento.report.theory.simulation_tables import curves, order_answer, orders, runs, summary, swept
 
 FLOOR = 1e-12  # Log axes stop here: smaller errors are at the limit of what the overlaps resolve.
 _MOST_SETTINGS = 8
 
 
-def page(result: xr.Dataset) -> Page:
-    """The report of a result of `simulate`."""
-    several = result.sizes["task"] > 1
-    blocks: list[Block] = [hump_plot(result)] if several and result.sizes["similarity"] > 1 else []
-    blocks += [_EXPLANATION] * several
-    sections = [Section("What was forgotten" if several else "What was learned", [*blocks, summary(result)])]
-    for index, (name, part) in enumerate(_settings(result)):
-        suffix = f"-{index + 1}" if name else ""
-        plots = [_errors_plot(part, suffix), _overlaps_plot(part, suffix)]
-        plots += [_units_plot(part, suffix)] if several else []
-        sections.append(Section(f"Training with {name}" if name else "Training", plots))
-    return Page.about(result, "Teacher-student simulation", order_answer(result) + _answer(result), sections)
+class Simulation(Report):
+    title = "Teacher-student simulation"
+    headline = ("error", "forgetting", "misalignment", "true_loss", "transfer")
+    files = (("result.csv", "curves"),)
+
+    def answer(self) -> list[str]:
+        return order_answer(self.result) + _answer(self.result)
+
+    def shown(self) -> list[pd.DataFrame]:
+        if not order_answer(self.result):
+            return [summary(self.result)]
+        table = orders(self.result)
+        return [table if len(table) <= 24 else table.iloc[[*range(5), *range(-5, 0)]]]
+
+    def sections(self) -> list[Section]:
+        result, several = self.result, self.result.sizes["task"] > 1
+        sections = [Section("What was learned", [summary(result)])]
+        if several:
+            hump = [hump_plot(result)] if result.sizes["similarity"] > 1 else []
+            sections = [Section("What was forgotten", [*hump, _EXPLANATION, summary(result)])]
+        for index, (name, part) in enumerate(_settings(result)):
+            suffix = f"-{index + 1}" if name else ""
+            plots = [_errors_plot(part, suffix), _overlaps_plot(part, suffix)]
+            plots += [_units_plot(part, suffix)] if several else []
+            sections.append(Section(f"Training with {name}" if name else "Training", plots))
+        return sections
+
+    def next_steps(self) -> list[Block]:
+        if self.result.sizes["task"] == 1:
+            return ["Add a second teacher, with --set tasks=2, to see what is forgotten."]
+        return [
+            "Sweep a remedy, as in --ewc 0,0.1,1 or --replay-period 1,10,100; or find the best one with --optimise."
+        ]
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        return {"curves": curves(self.result)} | (
+            {"orders": orders(self.result)} if "order" in self.result.dims else {}
+        )
+
+    def record(self) -> dict[str, object]:
+        ranked = {"orders": orders(self.result).to_dict("records")} if "order" in self.result.dims else {}
+        return {"runs": runs(self.result), **ranked}
 
 
 def hump_plot(result: xr.Dataset) -> Plot:
@@ -88,7 +121,7 @@ def _settings(result: xr.Dataset) -> Iterator[tuple[str, xr.Dataset]]:
     axes = swept(result)[:-1]
     for values in islice(product(*(result[axis].values.tolist() for axis in axes)), _MOST_SETTINGS):
         chosen = dict(zip(axes, values, strict=True))
-        yield ", ".join(f"{axis} = {label(value)}" for axis, value in chosen.items()), result.sel(chosen)
+        yield ", ".join(f"{axis} = {typed(value)}" for axis, value in chosen.items()), result.sel(chosen)
 
 
 def _answer(result: xr.Dataset) -> list[str]:
@@ -109,7 +142,7 @@ def _answer(result: xr.Dataset) -> list[str]:
     lost, misaligned = float(worst.forgetting), float(worst.misalignment)
     if lost <= 0:
         return [f"The first task was not forgotten: its error ended at {float(worst.error):.3g}.", ran]
-    where = ", ".join(f"{axis} {label(worst[axis].item())}" for axis in swept(result))
+    where = ", ".join(f"{axis} {typed(worst[axis].item())}" for axis in swept(result))
     return [
         f"The first task's error rose by {lost:.3g}{', at most,' * (end.forgetting.size > 1)} with {where}. "
         f"Of that, {misaligned:.3g} is misalignment, which a new head would win back, and "

@@ -1,0 +1,68 @@
+"""`pentimento diagnose` and `pentimento repair` on recorded runs."""
+
+from pathlib import Path
+from typing import Any
+
+from pentimento.cli.common import note, progress_bar, show
+from pentimento.cli.modes import Mode, closing_options, option
+from pentimento.core.errors import InputError
+
+
+def diagnose(inputs: list[Path], out: Path | None, as_json: bool, **options: Any) -> None:
+    """Split what a run's earlier tasks lost into rigid misalignment, deformation and true forgetting."""
+    from pentimento.api.diagnose import diagnose
+
+    with progress_bar("Diagnosing") as progress:
+        result = diagnose(inputs, progress=progress, **options)
+    show(result, out, as_json)
+
+
+def repair(inputs: list[Path], out: Path | None, as_json: bool, **options: Any) -> None:
+    """Give a run's old tasks new heads, or one head over all classes."""
+    if len(inputs) > 1:
+        raise InputError(f"Repair takes one run, and not {len(inputs)}.")
+    from pentimento.api.realign import realign
+    from pentimento.repair.export import save_heads
+
+    with progress_bar("Repairing") as progress:
+        result = realign(inputs[0], progress=progress, **options)
+    if out is not None:
+        save_heads(result, out / "heads.safetensors")
+        note(f"Heads: {out / 'heads.safetensors'}")
+    show(result, out, as_json)
+
+
+_OBJECTIVE = option(
+    "objective",
+    str | None,
+    "balanced scores classes by balanced accuracy. If the tasks differ, which to report on: classification, "
+    "regression or multilabel.",
+)
+DIAGNOSE = Mode(
+    "runs",
+    "RUN...",
+    "A recorder's folder, or features as .npz. Several are repetitions.",
+    [
+        option("shared_head", bool | None, "One head serves all classes: set confusion between tasks apart."),
+        _OBJECTIVE,
+        option("scaling", str, "The Procrustes scale: least-squares or variance.", "least-squares"),
+        option("repair", bool, "Measure what repair would win back.", True),
+        *closing_options("held-out examples and the bootstrap"),
+    ],
+    diagnose,
+    tolerated=["blocks"],
+)
+REPAIR = Mode(
+    "runs",
+    "RUN",
+    "A recorder's folder, or features as .npz.",
+    [
+        option("exemplars", int, "Stored examples per class, label or quintile.", 0, min=0),
+        option("shared_head", bool | None, "Make one head over all classes seen, and score with no hint of the task."),
+        option("same_classes", bool | None, "Whether a label of several tasks is one class; by default as heads show."),
+        option("layer", str | None, "The layer to read out; by default the one that the heads read."),
+        _OBJECTIVE,
+        *closing_options("held-out examples", "heads.safetensors, "),
+    ],
+    repair,
+)

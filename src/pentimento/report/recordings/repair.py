@@ -1,0 +1,90 @@
+"""The report on recalibrated decoders."""
+
+import pandas as pd
+
+from pentimento.core.results import settings_of
+from pentimento.report.base import Report
+from pentimento.report.cells import in_units, share
+from pentimento.report.page import Block, Folded, Plot, Section
+from pentimento.report.recordings.figures import curves_by_day, shown_note
+from pentimento.report.recordings.tables import MOST_ROWS, as_number, columns_table, per_day
+from pentimento.report.split import won_back
+from pentimento.report.style import BLUE, GREEN, VERMILION
+
+_SCORES = ("continual", "repaired", "diagnostic", "saved")
+_COUNTS = ("calibration_trials", "scored_trials", "used_neurons")
+_CURVES = {
+    "diagnostic": ("that day's own decoder", GREEN),
+    "repaired": ("recalibrated", VERMILION),
+    "continual": ("reference day's decoder", BLUE),
+}
+_CAPTION = (
+    "Scores on the same trials, which gave no label to the calibration. Each block of time was hidden from the "
+    "recalibrated decoder and from the day's own."
+)
+_SAVED = (
+    "The saved decoder is recalibrated on all of a day's responses. Where it scores no better than the old one, the "
+    "old one is saved, and the method is 'old'."
+)
+
+
+class RecordingsRepair(Report):
+    title = "A decoder for each later day"
+    headline, averaged = _SCORES, ("session",)
+
+    def answer(self) -> list[str]:
+        terms, scores, count = self.terms, self._means(), settings_of(self.result)["exemplars"]
+        kind = "stimulus" if terms.group == "class" else terms.group
+        budget = f"{count} labelled trial{'s' * (count > 1)} a {kind}" if count else "no labels"
+        if self.result.repaired.isnull().all():
+            return [f"The decoder was recalibrated with {budget}. No labelled trials were left to score it on."]
+        span = scores["continual"], scores["repaired"], scores["diagnostic"]
+        old = self.tables()["records"].way == "old"
+        kept = f"; on {old.sum()} of {len(old)} days that is the old one" if old.any() else ""
+        return [
+            won_back(terms, f"With {budget}, recalibration", "the later days", "each day's own decoder", span),
+            f"The saved decoders score {terms.level(scores['saved'])}{kept}.",
+        ]
+
+    def shown(self) -> list[pd.DataFrame]:
+        if self.result.sizes["run"] > 1:
+            return [self._run_table()]
+        days = self._day_table()[["day", *_SCORES, "method", "scored trials"]]
+        return [days] if len(days) <= MOST_ROWS else []
+
+    def sections(self) -> list[Section]:
+        days = Plot("days", curves_by_day(self.result, _CURVES), _CAPTION + shown_note(self.result))
+        return [
+            Section("What recalibration wins back", [self._run_table(), days]),
+            Section("The saved decoders", [_SAVED, Folded("Every day", self._day_table())]),
+            Section("What was used", [columns_table(self.result)]),
+        ]
+
+    def next_steps(self) -> list[Block]:
+        advice = "Apply the decoders that --out saves to new trials, with “pentimento decode DIR TABLE”."
+        if not settings_of(self.result)["exemplars"]:
+            advice += " One labelled trial of each stimulus a day (--exemplars 1) usually does much better than none."
+        return [advice]
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        counts = {name: self.result[name].fillna(0).astype(int) for name in _COUNTS}
+        days = per_day(self.result, {name: self.result[name] for name in (*_SCORES, "way")} | counts)
+        return {"records": days[days.way != ""]}
+
+    def record(self) -> dict[str, object]:
+        scores, exemplars = self._means(), settings_of(self.result)["exemplars"]
+        days = [each | {"day": as_number(each["day"])} for each in self.tables()["records"].to_dict("records")]
+        return {"saved": scores.pop("saved"), "final": scores, "exemplars": exemplars, "days": days}
+
+    def _means(self) -> dict[str, float]:
+        """Over each run's later days, and then over runs."""
+        return {name: float(self.result[name].mean("session").mean()) for name in _SCORES}
+
+    def _run_table(self) -> pd.DataFrame:
+        table = self.result[list(_SCORES)].mean("session").to_dataframe().reset_index()
+        closed = (self.terms.share_closed(row.continual, row.repaired, row.diagnostic) for row in table.itertuples())
+        return in_units(table.assign(**{"gap closed": [*map(share, closed)]}), self.terms, _SCORES)
+
+    def _day_table(self) -> pd.DataFrame:
+        table = in_units(self.tables()["records"], self.terms, _SCORES).rename(columns={"way": "method"})
+        return table.rename(columns=lambda name: name.replace("_", " "))

@@ -1,0 +1,1 @@
+"""Reports on recorded runs, and on the studies that train networks."""

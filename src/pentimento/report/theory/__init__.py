@@ -1,0 +1,1 @@
+"""Reports on simulations and data mixing."""
