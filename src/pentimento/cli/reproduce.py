@@ -34,19 +34,16 @@ def command(
         Preset | None, typer.Option(help="By default paper for lee2022, and quick for the others.")
     ] = None,
     data: Annotated[
-        Path | None,
-        typer.Option(help="Fashion-MNIST for lee2022; else a folder with cifar10 and cifar100 folders."),
+        Path | None, typer.Option(help="Fashion-MNIST for lee2022; else a folder with cifar10 and cifar100 folders.")
     ] = None,
     out: Annotated[Path | None, folder_option("Folder for the report.  [default: out/STUDY]")] = None,
     store: Annotated[
-        Path | None,
-        folder_option("Folder for finished runs, to resume from.  [default: OUT/store]"),
+        Path | None, folder_option("Folder for finished runs, to resume from.  [default: OUT/store]")
     ] = None,
     workers: Annotated[int | None, typer.Option(min=1, help="Processes.  [default: one per core or GPU]")] = None,
     scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None,
     device: Annotated[
-        str | None,
-        typer.Option(help="cpu, cuda (every GPU), cuda:1 or mps.  [default: cuda, if any]"),
+        str | None, typer.Option(help="cpu, cuda (every GPU), cuda:1 or mps.  [default: cuda, if any]")
     ] = None,
     as_json: Json = False,
 ) -> None:

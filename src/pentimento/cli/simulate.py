@@ -33,8 +33,7 @@ def command(
     replay_period: Annotated[str | None, _option("T", "Replay one old example after every T new ones.")] = None,
     start: Annotated[Path | None, _option("FILE.npz", "Weights or order parameters to start from.")] = None,
     others: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="NAME=VALUE", help="Any other setting; may be repeated."),
+        list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="Any other setting; may be repeated.")
     ] = None,
     mark_diverged: Annotated[
         bool, typer.Option("--mark-diverged", help="Mark a run that diverges, and carry on.")

@@ -40,10 +40,9 @@ def command(
     seed: int = 0,
     device: Annotated[str | None, typer.Option(help="By default cuda where there is a GPU, else cpu.")] = None,
     cache: Annotated[Path | None, folder_option("A folder in which runs share their pretraining.")] = None,
-    out: Annotated[
-        Path,
-        folder_option("Folder for the recorded run and its report. Run again to resume."),
-    ] = Path("runs/train"),
+    out: Annotated[Path, folder_option("Folder for the recorded run and its report. Run again to resume.")] = Path(
+        "runs/train"
+    ),
     as_json: Json = False,
 ) -> None:
     """Train the network of Anthes et al. on a sequence of image tasks, record it, and diagnose it."""

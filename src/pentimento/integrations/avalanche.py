@@ -86,11 +86,7 @@ class RecorderPlugin(SupervisedPlugin):
         if shared_head is None and len({test.task_label for test in self._tests.values()}) > 1:
             shared_head = False
         self._head, self._layers = head, [layers] if isinstance(layers, str) else list(layers)
-        self._options: dict[str, Any] = {
-            "pool": pool,
-            "max_examples": max_examples,
-            "shared_head": shared_head,
-        }
+        self._options: dict[str, Any] = {"pool": pool, "max_examples": max_examples, "shared_head": shared_head}
         self._resume = resume
         self._repair = RecordedRepair.if_asked(repair, self.path, exemplars)
         self._current: int | None = None  # The experience in training,
@@ -144,10 +140,7 @@ class RecorderPlugin(SupervisedPlugin):
             rows = [at for at, target in enumerate(test.targets) if int(target) in classes]
             shown = Part(_loader(test.subset(rows)), rows)
         self._recorder(strategy).watch(
-            f"experience {number}",
-            _loader(experience.dataset),
-            shown,
-            forward=self._forward(strategy, number),
+            f"experience {number}", _loader(experience.dataset), shown, forward=self._forward(strategy, number)
         )
         self._current = number
 

@@ -30,10 +30,7 @@ def masked_head(
         if not isinstance(linear, nn.Linear) or features.shape[1:] != (linear.in_features,):
             return None
         rows = min(linear.out_features, logits.shape[1])
-        weight, bias = (
-            logits.new_zeros(logits.shape[1], linear.in_features),
-            logits.new_zeros(logits.shape[1]),
-        )
+        weight, bias = (logits.new_zeros(logits.shape[1], linear.in_features), logits.new_zeros(logits.shape[1]))
         weight[:rows] = linear.weight[:rows]
         if linear.bias is not None:
             bias[:rows] = linear.bias[:rows]

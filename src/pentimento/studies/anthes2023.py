@@ -13,10 +13,7 @@ from pentimento.studies.claims import claims_dataset
 from pentimento.studies.image_runs import ImageRuns
 from pentimento.training.settings import PRESETS
 
-REPETITIONS = {
-    "paper": {512: 5, 32: 3, 64: 3, 128: 3, 1024: 3, 2048: 3},
-    "quick": {512: 3, 32: 1, 2048: 1},
-}
+REPETITIONS = {"paper": {512: 5, 32: 3, 64: 3, 128: 3, 1024: 3, 2048: 3}, "quick": {512: 3, 32: 1, 2048: 1}}
 """For each preset, how many seeds are run at each width. The first width is the main one, and only
 it needs feature transfer."""
 

@@ -55,13 +55,7 @@ def _misalignment(accuracy: xr.DataArray) -> Claim:
         "(diagnostic − continual) minus the loss of diagnostic accuracy, over t > 0; its interval must lie above 0"
     )
     return Claim(
-        "Misalignment is the largest part of the loss",
-        statistic,
-        value,
-        low,
-        high,
-        HOLDS if low > 0 else FAILS,
-        note,
+        "Misalignment is the largest part of the loss", statistic, value, low, high, HOLDS if low > 0 else FAILS, note
     )
 
 

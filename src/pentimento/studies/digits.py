@@ -5,12 +5,7 @@ from itertools import pairwise
 import numpy as np
 from sklearn.datasets import load_digits
 
-QUESTIONS = {
-    "parity": (0, 2, 4, 6, 8),
-    "size": (0, 1, 2, 3, 4),
-    "loops": (0, 4, 6, 8, 9),
-    "primes": (2, 3, 5, 7),
-}
+QUESTIONS = {"parity": (0, 2, 4, 6, 8), "size": (0, 1, 2, 3, 4), "loops": (0, 4, 6, 8, 9), "primes": (2, 3, 5, 7)}
 """Each task shows two digits, and asks whether they are alike in being, or not being, among these. No linear
 readout of the pixels can tell, so a probe starts near chance and what it finds later was learned."""
 

@@ -25,12 +25,7 @@ PROTOCOLS = {
     "quick": replace(PRESETS["quick"], tasks=4, classes_per_task=5, images_per_class=100, epochs=6, task_batch_size=16),
 }
 SEEDS = {"paper": 5, "quick": 3}
-STRENGTHS = {
-    "ewc": (10.0, 100.0, 1000.0),
-    "si": (0.1, 1.0, 10.0),
-    "lwf": (0.3, 1.0, 3.0),
-    "replay": (0.3, 1.0, 3.0),
-}
+STRENGTHS = {"ewc": (10.0, 100.0, 1000.0), "si": (0.1, 1.0, 10.0), "lwf": (0.3, 1.0, 3.0), "replay": (0.3, 1.0, 3.0)}
 
 
 def reproduce(

@@ -28,15 +28,7 @@ def judge(result: xr.Dataset) -> list[Claim]:
     statistic = "onset accuracy without a strategy minus that under EWC, SI and LwF; its interval must lie above 0"
     return [
         *claims,
-        Claim(
-            "Restricting learning costs plasticity",
-            statistic,
-            value,
-            low,
-            high,
-            HOLDS if low > 0 else FAILS,
-            note,
-        ),
+        Claim("Restricting learning costs plasticity", statistic, value, low, high, HOLDS if low > 0 else FAILS, note),
     ]
 
 

@@ -48,12 +48,7 @@ def _exact_fisher(lesson: Lesson, student: np.ndarray, head: np.ndarray, empiric
 
 
 def _sampled_fisher(
-    lesson: Lesson,
-    student: np.ndarray,
-    head: np.ndarray,
-    empirical: bool,
-    samples: int,
-    rng: np.random.Generator,
+    lesson: Lesson, student: np.ndarray, head: np.ndarray, empirical: bool, samples: int, rng: np.random.Generator
 ) -> np.ndarray:
     rules, total = lesson.rules, np.zeros_like(student)
     chunk = max(1, 2**20 // rules.dim)

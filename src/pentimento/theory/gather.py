@@ -8,15 +8,7 @@ import xarray as xr
 
 from pentimento.theory.measures import AXES
 
-_COUNTED_FROM = {
-    "task": 1,
-    "task2": 1,
-    "phase": 1,
-    "unit": 0,
-    "unit2": 0,
-    "teacher_unit": 0,
-    "teacher_unit2": 0,
-}
+_COUNTED_FROM = {"task": 1, "task2": 1, "phase": 1, "unit": 0, "unit2": 0, "teacher_unit": 0, "teacher_unit2": 0}
 _RENAMED = {"time": "task_time", "heads": "head_mode"}  # Settings whose names the result uses already.
 
 

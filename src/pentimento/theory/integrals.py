@@ -64,10 +64,7 @@ def _partial_angle(C: np.ndarray, i: int, k: int, a: int, b: int, t: float, ridg
     """arcsin of a and b's correlation given i and k, with C_i· scaled by t and `ridge` on the diagonal."""
     ii, kk, ik, ia, ib = C[i, i] + ridge, C[k, k] + ridge, t * C[i, k], t * C[i, a], t * C[i, b]
     extra = ridge * (ii * kk - ik * ik)
-    aa, bb = (
-        _given(C, i, k, ii, kk, ik, ia, ia, a, a) + extra,
-        _given(C, i, k, ii, kk, ik, ib, ib, b, b) + extra,
-    )
+    aa, bb = (_given(C, i, k, ii, kk, ik, ia, ia, a, a) + extra, _given(C, i, k, ii, kk, ik, ib, ib, b, b) + extra)
     return _arcsin(_given(C, i, k, ii, kk, ik, ia, ib, a, b), aa * bb)
 
 
@@ -85,12 +82,7 @@ def _relu_i4(C: np.ndarray, i: int, k: int, a: int, b: int) -> float:
         place = 0
         while place < n and fields[place] != field:
             place += 1
-        fields[place], n, p, q = (
-            field,
-            max(n, place + 1),
-            q,
-            place,
-        )  # In the end p and q are a's and b's places.
+        fields[place], n, p, q = (field, max(n, place + 1), q, place)  # In the end p and q are a's and b's places.
     R = np.empty((n, n))
     for j in range(n):
         for m in range(n):

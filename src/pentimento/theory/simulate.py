@@ -114,13 +114,7 @@ def simulate(
         if len(cells) > 1 and workers != 1 and scheduler is None:
             _compile(engine)
         parts = run_cells(
-            _run_cell,
-            cells,
-            arrays=given,
-            store=store,
-            workers=workers,
-            scheduler=scheduler,
-            progress=progress,
+            _run_cell, cells, arrays=given, store=store, workers=workers, scheduler=scheduler, progress=progress
         )
     result = gather(parts, axes, seeds, experiment.horizons)
     settings = asdict(experiment) | {"engine": engine, "seeds": seeds, "start": "given" if given else "drawn"}
@@ -207,10 +201,7 @@ def seeds_of(seeds: Any) -> list[int]:
 
 
 def _fit_to_start(
-    experiment: Experiment,
-    swept: Mapping[str, Any],
-    given: Mapping[str, np.ndarray],
-    sizes: Mapping[str, int],
+    experiment: Experiment, swept: Mapping[str, Any], given: Mapping[str, np.ndarray], sizes: Mapping[str, int]
 ) -> Experiment:
     """Take the sizes and the similarity from a start that was given, unless a setting says otherwise."""
     fixed: dict[str, Any] = {

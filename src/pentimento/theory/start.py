@@ -152,11 +152,7 @@ def _gaussian_rows(rng: np.random.Generator, rows: int, held: int, dim: int) -> 
 
 
 def _draw_teachers(experiment: Experiment, rng: np.random.Generator, dim: int) -> np.ndarray:
-    count, shared, similarity = (
-        experiment.tasks * experiment.teacher,
-        experiment.shared_units,
-        experiment.similarity,
-    )
+    count, shared, similarity = (experiment.tasks * experiment.teacher, experiment.shared_units, experiment.similarity)
     new = np.eye(count)
     if experiment.relation == "interpolation":
         new = _gaussian_rows(rng, count, 0, dim)

@@ -35,13 +35,7 @@ class TrainingSettings:
 
     def __post_init__(self) -> None:
         least = {"width": 1, "epochs": 1, "pretrain_epochs": 0, "batch_size": 1, "seed": 0, "tasks": 2}
-        least |= {
-            "classes_per_task": 2,
-            "images_per_class": 2,
-            "task_batch_size": 1,
-            "strength": 0,
-            "memory": 1,
-        }
+        least |= {"classes_per_task": 2, "images_per_class": 2, "task_batch_size": 1, "strength": 0, "memory": 1}
         for name, bound in least.items():
             value = getattr(self, name)
             if value is not None and not bound <= value < math.inf:

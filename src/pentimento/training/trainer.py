@@ -90,10 +90,7 @@ def train(
             with recorder.task(names[number], *data[number], head=trainer.head(number)):
                 trainer.learn(number + 1)
     shutil.rmtree(folder / "inputs", ignore_errors=True)
-    return {
-        "seconds": trainer.seconds,
-        "bytes": sum(tensor.nbytes for tensor in trainer.strategy.state.values()),
-    }
+    return {"seconds": trainer.seconds, "bytes": sum(tensor.nbytes for tensor in trainer.strategy.state.values())}
 
 
 class _Trainer:

@@ -39,10 +39,7 @@ def read_numbers(table: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
     parsed, other = np.full(len(cells), np.nan), np.zeros(len(cells), bool)
     parsed[readable] = plain.astype("float64[pyarrow]").to_numpy(float)
     other[~readable] = ~cells[~readable].str.lower().isin(_MISSING).to_numpy(bool)
-    values[:, ~numeric], is_text[:, ~numeric] = (
-        parsed.reshape(len(names), -1).T,
-        other.reshape(len(names), -1).T,
-    )
+    values[:, ~numeric], is_text[:, ~numeric] = (parsed.reshape(len(names), -1).T, other.reshape(len(names), -1).T)
     return values, is_text
 
 

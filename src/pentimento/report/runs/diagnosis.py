@@ -92,8 +92,7 @@ def _split(result: xr.Dataset) -> Section:
             "but prefers a class of another task. The other parts are measured among the task's own classes."
         )
     return Section(
-        "Where the loss went",
-        [Plot("split", draw.split_figure(result), caption), tables.main_split(result), text],
+        "Where the loss went", [Plot("split", draw.split_figure(result), caption), tables.main_split(result), text]
     )
 
 
@@ -121,8 +120,7 @@ def _matrix(result: xr.Dataset) -> Section:
     unit, which = terms_of(result).unit, ", in the first run" if result.sizes["run"] > 1 else ""
     caption = f"Live {unit} of each task after each phase{which}."
     return Section(
-        f"The {unit} matrix",
-        [Plot("matrix", draw.matrix_figure(result), caption), tables.metric_table(result)],
+        f"The {unit} matrix", [Plot("matrix", draw.matrix_figure(result), caption), tables.metric_table(result)]
     )
 
 

@@ -113,11 +113,6 @@ def pair_table(result: xr.Dataset) -> pd.DataFrame:
     """The re-use index of each pair of tasks, beside what learning the later one cost the earlier."""
     pairs = headline(result)[["reuse", "reuse_cosine", "pair_forgetting"]].drop_vars("layer")
     table = pairs.to_dataframe(["run", "task", "later_task"]).dropna(subset="reuse").reset_index()
-    names = {
-        "later_task": "later task",
-        "reuse": "I¹·I²",
-        "reuse_cosine": "cosine",
-        "pair_forgetting": "forgetting",
-    }
+    names = {"later_task": "later task", "reuse": "I¹·I²", "reuse_cosine": "cosine", "pair_forgetting": "forgetting"}
     table = table.drop(columns=["run"] if result.sizes["run"] == 1 else []).rename(columns=names)
     return in_units(table, terms_of(result), differences=["forgetting"])

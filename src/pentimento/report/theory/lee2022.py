@@ -51,11 +51,7 @@ def _figures(result: xr.Dataset) -> list[Section]:
         Plot("fig3de", draw.movement(result), f"Figure 3d-e. Squared norms just after the switch. {single}"),
         *([Plot("idle", draw.idle(result), f"{_IDLE} {made}")] if "idle" in result else []),
         Plot("fig3fg", draw.reuse(result), f"Figure 3f-g, with the spare unit's whole growth. {means}"),
-        Plot(
-            "deciles",
-            draw.deciles(result),
-            f"Deciles of I¹·I² over {result.sizes['seed']} seeds of the ODE. {made}",
-        ),
+        Plot("deciles", draw.deciles(result), f"Deciles of I¹·I² over {result.sizes['seed']} seeds of the ODE. {made}"),
         Plot("appendix-b", draw.specialisation(result), f"{_APPENDIX_B} {made}"),
     ]
     ewc = [
@@ -67,17 +63,9 @@ def _figures(result: xr.Dataset) -> list[Section]:
         panels("fig6", "replay", ("first error",), "Figure 6. The first task under replay."),
         panels("fig11", "replay", ("Q specialised", "Q spare"), f"Figure 11. Self-overlaps. {_UNITS}"),
         panels("fig12", "replay", ("R specialised", "R spare"), f"Figure 12. Overlaps with teacher 1. {_UNITS}"),
+        versus("fig7a", "ewc", "first error", "Figure 7a. Replay at T = 1 (solid) and strong EWC (dashed)."),
         versus(
-            "fig7a",
-            "ewc",
-            "first error",
-            "Figure 7a. Replay at T = 1 (solid) and strong EWC (dashed).",
-        ),
-        versus(
-            "fig7b",
-            "restart",
-            "first error",
-            "Figure 7b. Replay alone (solid) and after re-initialising (dashed).",
+            "fig7b", "restart", "first error", "Figure 7b. Replay alone (solid) and after re-initialising (dashed)."
         ),
     ]
     transfer = [

@@ -30,11 +30,7 @@ def transfer(result: xr.Dataset) -> Figure:
 
 def reuse(result: xr.Dataset) -> Figure:
     """Fig. 3f and 3g."""
-    rows = {
-        "reuse cost": "(f) cost of re-use",
-        "importance overlap": "(g) I¹·I²",
-        "spare growth": "spare unit: ΔQ",
-    }
+    rows = {"reuse cost": "(f) cost of re-use", "importance overlap": "(g) I¹·I²", "spare growth": "spare unit: ΔQ"}
     return _by_similarity(result, rows)
 
 

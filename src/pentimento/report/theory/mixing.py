@@ -113,14 +113,7 @@ def draw_importance(axis: Axes, first: xr.DataArray, second: xr.DataArray) -> No
 
 def draw_mean(axis: Axes, values: xr.DataArray, label: str) -> None:
     """The mean of `values` (seed, alpha) against α, with its 95% interval."""
-    axis.errorbar(
-        values.alpha,
-        values.mean("seed"),
-        _half_width(values),
-        fmt="o-",
-        color=BLUE,
-        capsize=2,
-    )
+    axis.errorbar(values.alpha, values.mean("seed"), _half_width(values), fmt="o-", color=BLUE, capsize=2)
     axis.set(xlabel="α (1 is the same task)", ylabel=label)
 
 

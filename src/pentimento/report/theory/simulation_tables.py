@@ -44,10 +44,7 @@ def curves(result: xr.Dataset) -> pd.DataFrame:
 def summary(result: xr.Dataset) -> pd.DataFrame:
     """The first task's forgetting and the last task's error at the end, as means over seeds that did not diverge."""
     end = result.isel(time=-1)
-    first, last = (
-        end.sel(task=1),
-        end.error.sel(task=result.tasks if "tasks" in result.dims else result.task[-1]),
-    )
+    first, last = (end.sel(task=1), end.error.sel(task=result.tasks if "tasks" in result.dims else result.task[-1]))
     columns = {name.replace("_", " "): first[name] for name in _forgetting(result)}
     columns["last task's error" if columns else "error"] = last
     columns |= {"diverged": result.diverged} if "diverged" in result else {}

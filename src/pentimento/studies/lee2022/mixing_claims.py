@@ -106,10 +106,6 @@ def judge(runs: Mapping[str, xr.Dataset]) -> tuple[xr.Dataset, list[Claim]]:
         claims.append(Claim(test.claim, statistic, value, low, high, verdict, others))
     tests = xr.Dataset(
         {"estimate": (("test", "condition", "bound"), estimates), "holds": (("test", "condition"), holds)},
-        coords={
-            "test": [test.claim for test in _TESTS],
-            "condition": names,
-            "bound": ["value", "low", "high"],
-        },
+        coords={"test": [test.claim for test in _TESTS], "condition": names, "bound": ["value", "low", "high"]},
     )
     return tests, claims

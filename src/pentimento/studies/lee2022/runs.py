@@ -49,12 +49,7 @@ PRESETS = {"paper": Seeds(plain=100, remedies=32, marks=8), "quick": Seeds(plain
 
 
 def run(
-    seeds: Seeds,
-    *,
-    store: PathLike | None,
-    workers: int | None,
-    scheduler: str | None,
-    progress: Progress | None,
+    seeds: Seeds, *, store: PathLike | None, workers: int | None, scheduler: str | None, progress: Progress | None
 ) -> xr.Dataset:
     """Every run, reduced to what the figures and claims need.
 
@@ -98,9 +93,7 @@ def run(
     parts = sweep(_cell, cells, store=store, workers=workers, scheduler=scheduler, progress=progress)
     names = dict.fromkeys(cell["name"] for cell in cells)
     result = xr.merge(
-        [_combined([part for part in parts if name in part]) for name in names],
-        join="outer",
-        compat="equals",
+        [_combined([part for part in parts if name in part]) for name in names], join="outer", compat="equals"
     )
     strength = np.array([STRENGTHS[base.fisher] for base in SETUPS.values()])
     return result.sel(setup=list(SETUPS)).assign(

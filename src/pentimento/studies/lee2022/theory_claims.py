@@ -246,11 +246,7 @@ def judge(runs: xr.Dataset) -> tuple[xr.Dataset, list[Claim]]:
         claims.append(Claim(test.claim, f"{test.statistic}; above {test.bar}", value, low, high, _verdict(holds), note))
     claims[16:16] = _slowing(runs.slowing_default, "their default heads"), _slowing(runs.slowing_drawn, "any heads")
     claims.insert(3, _always_specialises(runs.concentration))
-    coordinates = {
-        "test": [test.claim for test in _TESTS],
-        "setup": setups,
-        "bound": ["value", "low", "high"],
-    }
+    coordinates = {"test": [test.claim for test in _TESTS], "setup": setups, "bound": ["value", "low", "high"]}
     return xr.Dataset({"estimate": (list(coordinates), estimates)}, coordinates), claims
 
 

@@ -75,18 +75,7 @@ def _advance(
                     x[j] += input_noise[task] * error
             if not rules.examples:
                 streams[0] = stream
-        step(
-            student,
-            heads[head_of[task]],
-            inputs,
-            labels,
-            rules.activation,
-            rate,
-            head_rate,
-            anchor,
-            kept,
-            path,
-        )
+        step(student, heads[head_of[task]], inputs, labels, rules.activation, rate, head_rate, anchor, kept, path)
 
 
 @kernel(fastmath=_REORDER)
