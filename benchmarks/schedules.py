@@ -8,7 +8,7 @@ import time
 import numpy as np
 
 from pentimento import Experiment, optimise
-from pentimento.report.theory import schedule
+from pentimento.report.theory.schedule import Schedule
 
 SIMILARITIES = [0, 0.2, 0.4, 0.6, 0.8, 1]
 SHORT = Experiment(lr=1.0, time=(300, 50), noise=0.1, init_variance=0.01)
@@ -33,7 +33,8 @@ def main() -> None:
             **options,
         )
         print(f"\n## {name}: {np.median(np.diff(clock)):.1f} s a similarity, and at most {np.diff(clock).max():.1f}")
-        print(*schedule.answer(result), schedule.summary(result).to_string(index=False), sep="\n", flush=True)
+        report = Schedule(result)
+        print(*report.answer(), report.shown()[0].to_string(index=False), sep="\n", flush=True)
         errors = result.final_error.sel(engine="sgd").mean("task")
         print(
             "Worse than the best period in SGD:",

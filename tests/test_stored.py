@@ -87,7 +87,7 @@ def test_a_result_on_checkpoints_opens_and_draws(name, said, tmp_path):
 
 def test_an_embedders_map_is_still_written_as_it_was(tmp_path):
     old, new = STORED / "map-v1.safetensors", tmp_path / "map.safetensors"
-    MapWriter().write(Outcome(None, None, pentimento.load_result(STORED / "embedder-diagnosis-v2.nc")), new)
+    MapWriter().write(Outcome(None, pentimento.load_result(STORED / "embedder-diagnosis-v2.nc")), new)
     assert safe_open(new, "pt").metadata() == safe_open(old, "pt").metadata()
     torch.testing.assert_close(load_file(new), load_file(old), atol=0, rtol=0)
 

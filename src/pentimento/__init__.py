@@ -28,70 +28,38 @@ if TYPE_CHECKING:
     from pentimento.theory.mixing import MixingSettings, mix
     from pentimento.theory.simulate import simulate
 
-__all__ = [
-    "Experiment",
-    "InputError",
-    "MixingSettings",
-    "Realigner",
-    "Recorder",
-    "__version__",
-    "compare",
-    "decode_trials",
-    "diagnose",
-    "diagnose_checkpoints",
-    "diagnose_finetuning",
-    "diagnose_trials",
-    "figures",
-    "load_result",
-    "mix",
-    "optimise",
-    "procrustes_map",
-    "realign",
-    "repair_checkpoints",
-    "repair_trials",
-    "save_heads",
-    "save_result",
-    "simulate",
-    "summary",
-    "tables",
-    "trial_table",
-    "write_report",
-]
-
 _HOMES = {
-    "Experiment": "theory.experiment",
-    "MixingSettings": "theory.mixing",
-    "Realigner": "deep.writing.realigner",
-    "Recorder": "deep.recording.recorder",
-    "compare": "api.compare",
-    "decode_trials": "recordings",
-    "diagnose": "api.diagnose",
-    "diagnose_checkpoints": "api.checkpoints",
-    "diagnose_finetuning": "api.finetuning",
-    "diagnose_trials": "recordings",
-    "figures": "report.kinds",
-    "load_result": "core.results",
-    "mix": "theory.mixing",
-    "optimise": "theory.control",
-    "procrustes_map": "api.procrustes",
-    "realign": "api.realign",
-    "repair_checkpoints": "api.checkpoints",
-    "repair_trials": "recordings",
-    "save_heads": "repair.export",
-    "save_result": "core.results",
-    "simulate": "theory.simulate",
-    "summary": "report.kinds",
-    "tables": "report.kinds",
-    "trial_table": "recordings",
-    "write_report": "report.kinds",
+    "api.checkpoints": ["diagnose_checkpoints", "repair_checkpoints"],
+    "api.compare": ["compare"],
+    "api.diagnose": ["diagnose"],
+    "api.finetuning": ["diagnose_finetuning"],
+    "api.procrustes": ["procrustes_map"],
+    "api.realign": ["realign"],
+    "core.results": ["load_result", "save_result"],
+    "deep.recording.recorder": ["Recorder"],
+    "deep.writing.realigner": ["Realigner"],
+    "recordings": ["decode_trials", "diagnose_trials", "repair_trials", "trial_table"],
+    "repair.export": ["save_heads"],
+    "report.kinds": ["figures", "summary", "tables", "write_report"],
+    "theory.control": ["optimise"],
+    "theory.experiment": ["Experiment"],
+    "theory.mixing": ["MixingSettings", "mix"],
+    "theory.simulate": ["simulate"],
 }
+__all__ = [
+    "Experiment", "InputError", "MixingSettings", "Realigner", "Recorder", "__version__", "compare", "decode_trials",
+    "diagnose", "diagnose_checkpoints", "diagnose_finetuning", "diagnose_trials", "figures", "load_result", "mix",
+    "optimise", "procrustes_map", "realign", "repair_checkpoints", "repair_trials", "save_heads", "save_result",
+    "simulate", "summary", "tables", "trial_table", "write_report",
+]  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'pentimento' has no attribute {name!r}")
-    import_module("pentimento.api.notebook")
-    return getattr(import_module(f"pentimento.{_HOMES[name]}"), name)
+    for home, names in _HOMES.items():
+        if name in names:
+            import_module("pentimento.api.notebook")
+            return getattr(import_module(f"pentimento.{home}"), name)
+    raise AttributeError(f"module 'pentimento' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

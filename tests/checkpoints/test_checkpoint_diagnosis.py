@@ -7,6 +7,7 @@ import pytest
 import tiny_checkpoints as tiny
 import torch
 import xarray as xr
+from scipy import stats
 
 import pentimento
 from pentimento.checkpoints.diagnosis.maps import Moments, fit_maps
@@ -113,6 +114,29 @@ def test_several_old_sets_give_a_row_each(pair, cli, diagnosis):
     assert first["rigid"] == pytest.approx(parts(diagnosis)["rigid"])
     assert second["total"] == pytest.approx(-diagnosis["gain"].item())
     assert found["total"] == pytest.approx((first["total"] + second["total"]) / 2)
+
+
+def test_two_finetunes_are_set_side_by_side_and_paired_by_document(pair, cli, tmp_path):
+    models = {"long": pair.second, "short": tiny.speaking(pair.first, 1, 45, 3e-3)}
+    for name, model in models.items():
+        files = ["--old-data", pair.old, "--new-data", pair.new, "--out", tmp_path / name]
+        assert cli("diagnose", "checkpoints", pair.before, tiny.saved(model, tmp_path / "model"), *files).code == 0
+    found = cli("compare", tmp_path / "long", tmp_path / "short", "--out", tmp_path / "both", "--json").json
+    differences = {each["measure"]: each for each in found["differences"]}
+    for measure, task, sign in (("total", 0, 1), ("gain", 1, -1)):
+        rows = tiny.chains(task, 120, 1000)[:, None]
+        long, short = ([sign * model(ids, labels=ids).loss.item() for ids in rows] for model in models.values())
+        truth, ours = stats.ttest_rel(short, long).confidence_interval(), differences[measure]
+        assert [ours["low"], ours["high"]] == pytest.approx(truth, abs=0.05 * (truth.high - truth.low))
+        assert ours["paired"]
+    assert "lost on old data" in (tmp_path / "both/methods.tex").read_text(encoding="utf-8")
+
+
+def test_a_trainers_folder_called_checkpoints_is_not_taken_for_the_mode(pair, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tiny.saved(pair.first, tmp_path / "checkpoints/checkpoint-1")
+    options = [pair.after, "--old-data", pair.old, "--no-by-block", "--json"]
+    assert cli("diagnose", "checkpoints", *options).json == cli("diagnose", "checkpoints", "checkpoints", *options).json
 
 
 def test_the_report_and_the_stored_result(pair, cli, diagnosis, tmp_path):

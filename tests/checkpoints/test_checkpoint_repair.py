@@ -163,7 +163,7 @@ def test_other_families_are_realigned_block_by_block_and_distilled(family, tmp_p
 
     def losses(blend):
         weights.load(blend)
-        return np.array([weights.predictor.totals(each).sum() for each in data.values()])
+        return np.array([sum(weights.predictor.mean_in_parts(each)).item() for each in data.values()])
 
     with torch.no_grad():
         stages = Stages.checked(weights.predictor, data["old"].probe())
@@ -199,5 +199,5 @@ def test_gradients_are_the_derivatives_in_the_shares(pair, tmp_path):
         ends = []
         for nudge in (-0.01, 0.01):
             weights.load({"after": shares + nudge * (torch.arange(len(shares)) == at)})
-            ends.append(weights.predictor.totals(data).sum() / data.counts.sum())
+            ends.append(sum(weights.predictor.mean_in_parts(data)).item())
         assert gradients[at].item() == pytest.approx((ends[1] - ends[0]) / 0.02, abs=2e-3)

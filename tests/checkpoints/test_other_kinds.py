@@ -1,7 +1,6 @@
 """Classifiers of texts and of images, and sentence embedders."""
 
 import copy
-import io
 import json
 
 import numpy as np
@@ -9,8 +8,7 @@ import pandas as pd
 import pytest
 import tiny_checkpoints as tiny
 import torch
-import transformers
-from PIL import Image
+from kind_examples import image_classifier
 from safetensors.torch import load_file
 from sklearn.metrics import top_k_accuracy_score
 
@@ -86,67 +84,14 @@ def test_an_unknown_label_is_named(classifiers, tmp_path):
         pentimento.diagnose_checkpoints(classifiers.before, classifiers.after, file)
 
 
-def pictures(task, count, seed):
-    """Task 0 asks whether the top or the bottom is bright, in red, and task 1 the other way round, in green."""
-    random = np.random.default_rng([task, seed])
-    labels, images = random.integers(2, size=count), random.integers(90, size=(count, 2, 4, 8, 3))
-    images[np.arange(count), labels ^ task, :, :, task] += 120
-    return images.reshape(count, 8, 8, 3).astype(np.uint8), torch.tensor(labels)
-
-
-def as_pixels(images):
-    return torch.tensor(images).permute(0, 3, 1, 2) / 127.5 - 1
-
-
-@pytest.mark.parametrize("family", ["vit", "resnet"])
-def test_image_classifiers(family, tmp_path):
-    sizes = {
-        "vit": {
-            "image_size": 8,
-            "patch_size": 4,
-            "hidden_size": 16,
-            "num_hidden_layers": 2,
-            "num_attention_heads": 2,
-            "intermediate_size": 32,
-        },
-        "resnet": {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1], "layer_type": "basic"},
-    }
-    torch.manual_seed(0)
-    model = transformers.AutoModelForImageClassification.from_config(
-        transformers.AutoConfig.for_model(family, **sizes[family])
-    )
-    scores, files = [], [tmp_path / "old.parquet", tmp_path / "new.csv"]
-    for task, name in enumerate(("before", "after")):
-
-        def batch(step, task=task):
-            images, labels = pictures(task, 32, step)
-            return {"pixel_values": as_pixels(images), "labels": labels}
-
-        model = tiny.trained(model, batch, 50, 1e-2)
-        model.save_pretrained(tmp_path / name)
-        images, labels = pictures(0, 120, 1000)
-        scores.append((model(as_pixels(images)).logits.argmax(1) == labels).double().mean().item())
-    processor = {"image_processor_type": "ViTImageProcessor", "size": {"height": 8, "width": 8}}
-    (tmp_path / "before/preprocessor_config.json").write_text(json.dumps(processor))
-
-    def encoded(image):
-        Image.fromarray(image).save(content := io.BytesIO(), "png")
-        return content.getvalue()
-
-    pd.DataFrame({"image": [{"bytes": encoded(each)} for each in images], "label": labels}).to_parquet(files[0])
-    images, labels = pictures(1, 120, 1000)
-    for at, image in enumerate(images):
-        (tmp_path / f"{at}.png").write_bytes(encoded(image))
-    pd.DataFrame({"file_name": [f"{at}.png" for at in range(120)], "label": labels}).to_csv(files[1], index=False)
-
-    folders = tmp_path / "before", tmp_path / "after"
-    result = pentimento.diagnose_checkpoints(*folders, files[0], by_block=True)
-    assert result["score"].sel(curve=["before", "live"]).values[0].tolist() == pytest.approx(scores)
-    result = pentimento.repair_checkpoints(*folders, files[1], tmp_path / "out", old_data=files[0])
+def test_a_network_without_linear_blocks_is_diagnosed_and_not_harmed(tmp_path):
+    sizes = {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1], "layer_type": "basic"}
+    score, folders = image_classifier(tmp_path, "resnet", sizes), (tmp_path / "before", tmp_path / "after")
+    result = pentimento.diagnose_checkpoints(*folders, tmp_path / "old.parquet")
+    assert result["score"].sel(curve=["before", "live"]).values[0].tolist() == [score(each, 0) for each in folders]
+    result = pentimento.repair_checkpoints(*folders, tmp_path / "new.csv", tmp_path, old_data=tmp_path / "old.parquet")
     assert result["score"].sel(task="old", model="repaired") >= result["score"].sel(task="old", model="after")
-    repaired = tiny.loaded(tmp_path / "out/model", "AutoModelForImageClassification")
-    assert (repaired(as_pixels(images)).logits.argmax(1) == labels).double().mean() > 0.9
-    assert (tmp_path / "out/model/preprocessor_config.json").exists()
+    assert score(tmp_path / "model", 1) > 0.9
 
 
 @pytest.fixture(scope="module")

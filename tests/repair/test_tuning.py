@@ -1,4 +1,4 @@
-"""Every constant of our repair of one task's head earns its place: some problem is repaired worse without it."""
+"""Every constant of our repair of heads earns its place: some problem is repaired worse without it."""
 
 from dataclasses import fields, replace
 
@@ -9,10 +9,12 @@ from planted import sequence
 
 from pentimento.repair.budget import Budget
 from pentimento.repair.carry import Carry
-from pentimento.repair.carry.tuning import Tuning
+from pentimento.repair.carry.tuning import SharedTuning, Tuning
 from pentimento.repair.herding import herd
+from pentimento.repair.one_head import OneHead
 from pentimento.repair.score import final_score
 from pentimento.repair.tracker import Tracker
+from pentimento.runs.classes import all_classes
 from pentimento.runs.sources import open_runs
 
 RELU, LONG, TEN = {"threshold": 0.0}, {"tasks": 4}, {"classes": 10}
@@ -104,6 +106,7 @@ def score(run, exemplars, tuning):
 
 def test_every_constant_has_a_test():
     assert {each.name for each in fields(Tuning)} == {*NEEDS, "trusted", "shared"}
+    assert {each.name for each in fields(SharedTuning)} == {*SHARED_NEEDS, *ONLY_ON_REAL_FEATURES}
 
 
 @pytest.mark.parametrize("name", NEEDS)
@@ -112,6 +115,39 @@ def test_repair_is_worse_without(name):
     runs = [drifting_layer(seed, **problem) for seed in range(6)]
     tuning = Tuning() if name in JUDGEMENT else Tuning(near=1e9, far=1e9)  # The others shape the new head itself.
     gains = [score(run, exemplars, tuning) - score(run, exemplars, replace(tuning, **{name: off})) for run in runs]
+    assert np.mean(gains) > least
+
+
+SHARED = {"tasks": 4, "classes": 10, "train": 200, "apart": 8.0}
+BLURRED = SHARED | {"turn": 1.5, "amplify": 5.0, "unseen": 0.3}
+NOISY = SHARED | RELU | {"own_place": 1.0, "turn": 0.1, "noise": 0.6, "amplify": 2.0}
+WIDE = SHARED | {"units": 60, "own_place": 1.0, "threshold": 1.0, "amplify": 2.0}
+SHARED_NEEDS = {
+    "shrinkage": (1e-3, 0, WIDE | {"train": 60, "unseen": 0.3}, 0.04),
+    "spread": (1, 0, NOISY, 0.02),
+    "own_covariance": (0, 0, BLURRED, 0.04),
+    "steepening": (0, 0, BLURRED, 0.03),
+    "handicap": (
+        0,
+        0,
+        WIDE | {"tasks": 3, "classes": 4, "train": 400, "own_place": 0.0, "turn": 0.1, "noise": 0.1},
+        0.03,
+    ),
+    "prior_variance": (1, 20, WIDE | {"turn": 1.5, "noise": 0.1}, 0.02),
+}
+ONLY_ON_REAL_FEATURES = {"carried_head", "old_head_share", "evening"}  # `benchmarks/tuning.py` measures these.
+
+
+@pytest.mark.parametrize("name", SHARED_NEEDS)
+def test_a_shared_head_is_worse_without(name):
+    off, exemplars, problem, least = SHARED_NEEDS[name]
+    gains = []
+    for seed in range(6):
+        budget = Budget(open_runs(drifting_layer(seed, **problem))[0][0])
+        head = OneHead(budget, all_classes(budget.run, False))
+        tracker = budget.with_latest(budget.follow(Tracker(exemplars)))
+        without = replace(tracker, method=Carry(Tuning(shared=SharedTuning(**{name: off}))))
+        gains.append(head.scores(head.repaired(tracker)).mean() - head.scores(head.repaired(without)).mean())
     assert np.mean(gains) > least
 
 

@@ -11,8 +11,8 @@ from sklearn.decomposition import PCA
 from pentimento.cli.mix import command
 from pentimento.core.errors import InputError
 from pentimento.core.results import load_result, save_result, stamp, warnings_of
+from pentimento.report.kinds import report_of
 from pentimento.report.theory.lee2022_mixing import sections
-from pentimento.report.theory.mixing import headline
 from pentimento.studies.lee2022 import mixing as study
 from pentimento.studies.lee2022.mixing_claims import hump, judge
 from pentimento.theory.mixing import MixingSettings, mix
@@ -232,8 +232,8 @@ def test_the_command_equals_the_library(cli, idx_folder, tmp_path):
     assert [(run["seed"], run["alpha"]) for run in runs] == [(0, 0.5), (0, 1), (1, 0.5), (1, 1)]
     assert [run["forgetting"] for run in runs] == expected.forgetting.values.ravel().tolist()
     xr.testing.assert_identical(load_result(tmp_path / "out/result.nc"), expected)
-    assert headline(expected) in (tmp_path / "out/report.html").read_text()
-    assert headline(expected) in cli("mix", *options).out
+    assert report_of(expected).answer()[0] in (tmp_path / "out/report.html").read_text()
+    assert report_of(expected).answer()[0] in cli("mix", *options).out
 
 
 def test_the_commands_defaults_are_the_librarys():

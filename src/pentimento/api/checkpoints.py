@@ -3,7 +3,8 @@
 They import PyTorch and Transformers only once the quick checks have passed.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from numbers import Real
 from pathlib import Path
@@ -12,14 +13,11 @@ from typing import TYPE_CHECKING, Any
 import xarray as xr
 
 from pentimento.checkpoints.data.files import data_files
-from pentimento.core.errors import InputError, require
-from pentimento.core.files import PathLike, check_writable
-from pentimento.core.progress import Progress
+from pentimento.core import InputError, Notice, PathLike, Progress, check_writable, require
 from pentimento.core.results import stamp
 
 if TYPE_CHECKING:
-    from pentimento.checkpoints.data.options import Sampling
-    from pentimento.checkpoints.pair import Pair
+    from pentimento.checkpoints.pair import Job
 
 
 def diagnose_checkpoints(
@@ -62,17 +60,11 @@ def diagnose_checkpoints(
     old, new = data_files(old_data), _one_file(new_data)
     if not old:
         raise InputError("A diagnosis needs old data: a file of what the model did well on before it was fine-tuned.")
-    columns = {"text_column": text_column, "label_column": label_column}
-    pair, how = _opened(before, after, device, out, max_tokens=max_tokens, context=context, seed=seed, **columns)
-    from pentimento.checkpoints.diagnose import diagnose_pair
-    from pentimento.checkpoints.work import working
-    from pentimento.checkpoints.writers import write_all
+    reading = {"max_tokens": max_tokens, "context": context, "text_column": text_column, "label_column": label_column}
+    with _job(before, after, old, new, out, device, progress, None, seed=seed, **reading) as (job, finished):
+        from pentimento.checkpoints.diagnose import diagnose_pair
 
-    settings, folder = _settings(pair, how, old, new), _folder(out)
-    with working(folder, [*pair.files(), *old.values(), *new.values()], settings) as work:
-        outcome, notices = diagnose_pair(pair, old, new, how, by_block, work, progress)
-        result = write_all(outcome, folder) if folder else outcome.result
-    return stamp(result, "checkpoint_diagnosis", settings, [*pair.notices(), *notices])
+        return finished("checkpoint_diagnosis", *diagnose_pair(job, by_block))
 
 
 def repair_checkpoints(
@@ -114,47 +106,53 @@ def repair_checkpoints(
         raise InputError("A repair needs new data, to know what to keep, and a folder to write the model in.")
     if not isinstance(keep, Real) or not 0 <= keep <= 1:
         raise InputError(f"keep is {keep!r}; it must be a share from 0 to 1, such as 0.97.")
-    columns = {"text_column": text_column, "label_column": label_column}
-    pair, how = _opened(
-        before, after, device, out, max_tokens=max_tokens, context=context, seed=seed, repairing=True, **columns
-    )
-    from pentimento.checkpoints.repair import repair_pair
-    from pentimento.checkpoints.work import working
-    from pentimento.checkpoints.writers import check_destination, write_all
+    reading = {"max_tokens": max_tokens, "context": context, "text_column": text_column, "label_column": label_column}
+    with _job(before, after, old, new, out, device, progress, float(keep), seed=seed, **reading) as (job, finished):
+        from pentimento.checkpoints.repair import repair_pair
 
-    folder, data = Path(out).expanduser(), [*old.values(), *new.values()]
-    check_destination(folder, [*pair.before.folders, *pair.after.folders, *pair.files(), *data])
-    settings = _settings(pair, how, old, new) | {"keep": float(keep)}
-    with working(folder, [*pair.files(), *data], settings) as work:
-        outcome, notices = repair_pair(pair, old, new, how, float(keep), work, progress)
-        result = write_all(outcome, folder)
-    return stamp(result, "checkpoint_repair", settings, [*pair.notices(), *notices])
+        return finished("checkpoint_repair", *repair_pair(job, float(keep)))
 
 
-def _opened(
-    before: PathLike, after: PathLike, device: str | None, out: PathLike | None, **options: Any
-) -> tuple["Pair", "Sampling"]:
-    if folder := _folder(out):
+@contextmanager
+def _job(
+    before: PathLike,
+    after: PathLike,
+    old: dict[str, Path],
+    new: dict[str, Path],
+    out: PathLike | None,
+    device: str | None,
+    progress: Progress | None,
+    keep: float | None,
+    **reading: Any,
+) -> Iterator[tuple["Job", Callable[..., xr.Dataset]]]:
+    """The job, and a function that writes its outcome and stamps its result. Only a repair has a `keep`."""
+    if folder := None if out is None else Path(out).expanduser():
         check_writable(folder)
     for module in ("torch", "transformers"):
         require(module, "transformers")
-    from pentimento.checkpoints.pair import Pair
+    from pentimento.checkpoints.pair import Job, Pair
+    from pentimento.checkpoints.work import working
+    from pentimento.checkpoints.writers import Outcome, check_destination, write_all
 
     pair = Pair.find(before, after, device)
-    return pair, pair.kind.sampling([*pair.configs], **options)
+    how = pair.kind.sampling([*pair.configs], repairing=keep is not None, **reading)
+    files = [*pair.files(), *old.values(), *new.values()]
+    settings: dict[str, object] = {"before": pair.before.name, "after": pair.after.name, "model": pair.kind.name}
+    settings |= {"old_data": [*old], "new_data": next(iter(new), None), **asdict(how)}
+    settings |= {"device": pair.device, "dtype": str(pair.dtype).removeprefix("torch.")}
+    if folder and keep is not None:
+        settings["keep"] = keep
+        check_destination(folder, [*pair.before.folders, *pair.after.folders, *files])
+
+    def finished(kind: str, outcome: Outcome, notices: list[Notice]) -> xr.Dataset:
+        result = write_all(outcome, folder) if folder else outcome.result
+        return stamp(result, kind, settings, [*pair.notices(), *notices])
+
+    with working(folder, files, settings) as work:
+        yield Job(pair, pair.read("before", old, how), pair.read("after", new, how), how, work, progress), finished
 
 
 def _one_file(given: PathLike | None) -> dict[str, Path]:
     if len(files := data_files(given)) > 1:
         raise InputError("new_data must be one file.")
     return files
-
-
-def _folder(out: PathLike | None) -> Path | None:
-    return None if out is None else Path(out).expanduser()
-
-
-def _settings(pair: "Pair", how: "Sampling", old: dict[str, Path], new: dict[str, Path]) -> dict[str, object]:
-    models = {"before": pair.before.name, "after": pair.after.name, "model": pair.kind.name}
-    data = {"old_data": [*old], "new_data": next(iter(new), None)}
-    return models | data | asdict(how) | {"device": pair.device, "dtype": str(pair.dtype).removeprefix("torch.")}

@@ -8,11 +8,8 @@ from typing import TypeAlias
 import xarray as xr
 
 from pentimento.api.diagnose import diagnose
-from pentimento.core.errors import InputError
-from pentimento.core.files import PathLike, check_writable
+from pentimento.core import Code, InputError, PathLike, Progress, check_writable, notice, stepper
 from pentimento.core.migrations import in_todays_form
-from pentimento.core.notices import Code, notice
-from pentimento.core.progress import Progress, stepper
 from pentimento.core.results import load_result, stamp, warnings_of
 from pentimento.core.terms import terms_of
 from pentimento.diagnosis.compared import REPETITIONS

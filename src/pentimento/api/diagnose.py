@@ -4,9 +4,7 @@ from collections.abc import Sequence
 
 import xarray as xr
 
-from pentimento.core.errors import InputError
-from pentimento.core.notices import Code, notice
-from pentimento.core.progress import Progress
+from pentimento.core import Code, InputError, Progress, notice
 from pentimento.diagnosis.repetitions import diagnose_runs
 from pentimento.diagnosis.settings import Settings
 from pentimento.objectives.base import Objective

@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING
 import xarray as xr
 
 from pentimento.api.diagnose import with_repair
+from pentimento.core import Code, PathLike, check_writable, notice
 from pentimento.core.checks import whole_number
-from pentimento.core.files import PathLike, check_writable
-from pentimento.core.notices import Code, notice
 from pentimento.core.results import with_notices
 from pentimento.deep.reading.calling import Forward
 from pentimento.deep.reading.examples import Data

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import xarray as xr
 
-from pentimento.core.errors import InputError
+from pentimento.core import InputError
 from pentimento.core.results import is_whole
 
 

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pentimento.core.errors import InputError, listed
-from pentimento.core.notices import Code, notice, warn
+from pentimento.core import Code, InputError, listed, notice, warn
 from pentimento.diagnosis.fitted import Examples
 from pentimento.diagnosis.settings import Settings
-from pentimento.linear.forms import unit_rows
+from pentimento.linear import unit_rows
 from pentimento.runs.selection import named_layer
 from pentimento.runs.sources import Source, open_runs
 
@@ -26,9 +25,7 @@ class RigidMap:
     def __call__(self, points: ArrayLike) -> np.ndarray:
         given = np.asarray(points, float)
         if given.shape[-1:] != self.rotation.shape[:1]:
-            raise InputError(
-                f"The map takes points of {len(self.rotation)} units, not an array of shape {given.shape}."
-            )
+            raise InputError(f"The map takes points of {len(self.rotation)} units, not the shape {given.shape}.")
         rows = unit_rows(given.reshape(-1, given.shape[-1])).reshape(given.shape) if self.normalised else given
         return self.scale * rows @ self.rotation + self.shift
 

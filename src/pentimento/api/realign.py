@@ -2,10 +2,8 @@
 
 import xarray as xr
 
+from pentimento.core import Code, InputError, Progress, notice
 from pentimento.core.checks import check_seed, whole_number
-from pentimento.core.errors import InputError
-from pentimento.core.notices import Code, notice
-from pentimento.core.progress import Progress
 from pentimento.core.results import stamp
 from pentimento.diagnosis.layer import stand_in_notices
 from pentimento.repair.budget import Budget

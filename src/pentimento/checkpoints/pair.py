@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,9 +16,7 @@ from pentimento.checkpoints.models.folders import Checkpoint, find_checkpoint
 from pentimento.checkpoints.models.loading import added_tokens, load_model, quietly, stored_dtype
 from pentimento.checkpoints.weights.store import TensorStore
 from pentimento.checkpoints.work import Work
-from pentimento.core.errors import InputError
-from pentimento.core.files import PathLike
-from pentimento.core.notices import Notice
+from pentimento.core import InputError, Notice, PathLike, Progress
 from pentimento.deep.reading.device import usable
 
 SIDES = ("before", "after")
@@ -84,3 +82,14 @@ class Pair:
 
     def files(self) -> list[Path]:
         return self.before.files() + self.after.files()
+
+
+class Job(NamedTuple):
+    """What a diagnosis or a repair is given. `new` has one corpus, or none."""
+
+    pair: Pair
+    old: list[Corpus]
+    new: list[Corpus]
+    how: Sampling
+    work: Work
+    progress: Progress | None

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import cache, partial
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -14,19 +13,16 @@ from pentimento.checkpoints.choice.heads import new_head
 from pentimento.checkpoints.choice.scoring import AFTER, BEFORE, HeldOut, Scores
 from pentimento.checkpoints.choice.summary import repair_notices, repair_summary
 from pentimento.checkpoints.data.corpus import Corpus, joined
-from pentimento.checkpoints.data.options import Sampling
 from pentimento.checkpoints.kinds.base import PredictorKind
 from pentimento.checkpoints.models.head import LinearHead
 from pentimento.checkpoints.models.loading import release, stored_dtype
-from pentimento.checkpoints.pair import Pair
+from pentimento.checkpoints.pair import Job
 from pentimento.checkpoints.repairs import REPAIRS
 from pentimento.checkpoints.repairs.base import Fitting
 from pentimento.checkpoints.weights.versions import FINETUNED, OLD, Blend, Weights, keep_old_model
 from pentimento.checkpoints.work import Work
 from pentimento.checkpoints.writers.base import Outcome
-from pentimento.core.errors import InputError
-from pentimento.core.notices import Code, Notice, notice
-from pentimento.core.progress import Progress, Stretches
+from pentimento.core import Code, InputError, Notice, Stretches, notice
 
 
 class _Parts(NamedTuple):
@@ -43,16 +39,9 @@ class _Parts(NamedTuple):
 
 
 @torch.no_grad()
-def repair_pair(
-    pair: Pair,
-    old_files: dict[str, Path],
-    new_file: dict[str, Path],
-    how: Sampling,
-    keep: float,
-    work: Work,
-    progress: Progress | None,
-) -> tuple[Outcome, list[Notice]]:
-    """Without `old_files`, the old model makes up its old data."""
+def repair_pair(job: Job, keep: float) -> tuple[Outcome, list[Notice]]:
+    """Without old data, the old model makes some up."""
+    pair, old, (new,), how, work, progress = job
     if not isinstance(kind := pair.kind, PredictorKind):
         raise InputError(
             "An embedder is repaired by a map onto its old index: `pentimento diagnose` with --out saves it, "
@@ -60,7 +49,6 @@ def repair_pair(
         )
     times = {"old data": 8, "old model": 2} | {each.name: each.cost for each in REPAIRS} | {"choice": 26, "report": 6}
     stretches = Stretches(progress, times)
-    (new,), old = pair.read("after", new_file, how), pair.read("before", old_files, how)
 
     # First all that needs the old model itself.
     model = cache(partial(pair.load, "before"))
@@ -91,14 +79,14 @@ def repair_pair(
     chosen = choice.run(fitted)
     models, step = {BEFORE: OLD, AFTER: FINETUNED, "repaired": chosen.blend}, stretches.steps("report")(3)
     final = [score(parts.report, step, name, blend) for name, blend in models.items()]
-    result = repair_summary(choice, chosen, parts.report, final).assign_attrs(sampled=int(not old_files))
+    result = repair_summary(choice, chosen, parts.report, final).assign_attrs(sampled=int(not job.old))
 
     heads: dict[str, LinearHead] = {}
     if old_head:
         heads, result["new_head"] = _new_heads(weights, chosen.blend, saved, old_head, parts)
     weights.load(chosen.blend, rounded=saved)
     chats = [notice(Code.CHATS_REPAIRED, [new.name])] if new.chats else []
-    return Outcome(pair, work, result, weights, heads), chats + fitting.notices + repair_notices(result, keep)
+    return Outcome(job, result, weights, heads), chats + fitting.notices + repair_notices(result, keep)
 
 
 def _candidates(fitting: Fitting, stretches: Stretches) -> dict[str, Blend]:

@@ -15,8 +15,7 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from pentimento.core.errors import InputError
-from pentimento.core.files import atomic
+from pentimento.core import InputError, atomic
 from pentimento.core.version import __version__
 
 Tensors: TypeAlias = dict[str, torch.Tensor]

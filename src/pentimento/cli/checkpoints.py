@@ -6,7 +6,7 @@ from typing import Any
 
 from pentimento.cli.common import progress_bar, show
 from pentimento.cli.modes import Mode, closing_options, option
-from pentimento.core.errors import InputError
+from pentimento.core import InputError
 
 
 def diagnose(inputs: list[Path], out: Path | None, as_json: bool, **options: Any) -> None:

@@ -9,9 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from pentimento.core.errors import InputError
-from pentimento.core.files import check_writable
-from pentimento.core.progress import Progress
+from pentimento.core import InputError, Progress, check_writable
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -39,9 +37,8 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and no
 def typed_flags(call: Any, names: Iterable[str]) -> dict[str, str]:
     """Those of these options that the user typed, each with its flag."""
     flags = {each.name: "/".join(each.opts + each.secondary_opts) for each in call.command.params}
-    return {
-        name: flags[name] for name in names if getattr(call.get_parameter_source(name), "name", "") == "COMMANDLINE"
-    }
+    sources = {name: getattr(call.get_parameter_source(name), "name", "") for name in names}
+    return {name: flags[name] for name, source in sources.items() if source == "COMMANDLINE"}
 
 
 def refuse(flags: Iterable[str], mode: str) -> None:

@@ -1,16 +1,18 @@
 """`pentimento mix`."""
 
 from collections.abc import Callable
+from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Context, Option
 
 from pentimento.cli.common import Json, Out, folder_option, progress_bar, show
-from pentimento.core.errors import InputError
+from pentimento.core import InputError
 
 
 def command(
+    call: Context,
     data: Annotated[Path | None, Option(help="A folder of IDX files. By default, Debian's Fashion-MNIST.")] = None,
     alpha: Annotated[str, Option(help="Shares of the first data set in the second task.")] = "0,0.2,0.4,0.6,0.8,1",
     pairing: Annotated[str, Option(help="Blend images with the same 'label', or 'random' ones.")] = "random",
@@ -35,21 +37,11 @@ def command(
     """Measure forgetting on images, when the second task is a blend of the first with new data."""
     from pentimento.theory.mixing import MixingSettings, mix
 
-    settings = MixingSettings(
-        alpha=_numbers("--alpha", alpha, float),
-        pairing=pairing,  # type: ignore[arg-type]
-        whiten=whiten_only or whiten,  # type: ignore[arg-type]
-        redraw_signs=redraw_signs,
-        first_classes=_numbers("--first-classes", first_classes, int),
-        second_classes=_numbers("--second-classes", second_classes, int),
-        image_size=image_size,
-        hidden=hidden,
-        lr=lr,
-        epochs=epochs,
-        validation=validation,
-        seeds=seeds,
-        seed=seed,
-    )
+    given = {each.name: call.params[each.name] for each in fields(MixingSettings)}
+    for name, kind in (("alpha", float), ("first_classes", int), ("second_classes", int)):
+        given[name] = _numbers(f"--{name.replace('_', '-')}", given[name], kind)
+    given["whiten"] = whiten_only or whiten
+    settings = MixingSettings(**given)
     with progress_bar("Training") as progress:
         result = mix(data, settings, store=store, workers=workers, scheduler=scheduler, progress=progress)
     show(result, out, as_json)

@@ -13,7 +13,7 @@ import typer
 from typer.core import TyperCommand
 
 from pentimento.cli.common import Json, folder_option, refuse, typed_flags, warn
-from pentimento.core.errors import InputError
+from pentimento.core import InputError
 
 
 def option(name: str, kind: Any, purpose: str, default: Any = None, **settings: Any) -> Parameter:
@@ -48,9 +48,8 @@ class Mode:
     def help(self, command_path: str) -> str:
         inputs = Annotated[list[Path], typer.Argument(metavar=self.inputs, help=self.about)]
         app = typer.Typer(add_completion=False, rich_markup_mode=None)
-        app.command(help=self.run.__doc__)(
-            _declared(lambda: None, [_parameter("inputs", inputs, Parameter.empty), *self.options])
-        )
+        parameters = [_parameter("inputs", inputs, Parameter.empty), *self.options]
+        app.command(help=self.run.__doc__)(_declared(lambda: None, parameters))
         command = typer.main.get_command(app)
         return command.get_help(typer.Context(command, info_name=f"{command_path} {self.name}"))
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from pentimento.cli.common import note, progress_bar, show
 from pentimento.cli.modes import Mode, closing_options, option
-from pentimento.core.errors import InputError
+from pentimento.core import InputError
 
 _SUFFIXES = {".csv", ".tsv", ".txt", ".parquet", ".xlsx", ".xlsm", ".mat", ".nwb"}
 _OPTIONS = [

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from typer import Option
 
 from pentimento.cli.allocator import keep_freed_memory
 from pentimento.cli.common import Json, folder_option, progress_bar, show
-from pentimento.core.errors import InputError
-from pentimento.core.files import check_writable
+from pentimento.core import InputError, check_writable
 
 
 class Study(StrEnum):
@@ -30,21 +30,17 @@ class Preset(StrEnum):
 
 def command(
     study: Annotated[Study, typer.Argument(help="A paper, or the comparison of repair with EWC, SI, LwF and replay.")],
-    preset: Annotated[
-        Preset | None, typer.Option(help="By default paper for lee2022, and quick for the others.")
-    ] = None,
+    preset: Annotated[Preset | None, Option(help="By default paper for lee2022, and quick for the others.")] = None,
     data: Annotated[
-        Path | None, typer.Option(help="Fashion-MNIST for lee2022; else a folder with cifar10 and cifar100 folders.")
+        Path | None, Option(help="Fashion-MNIST for lee2022; else a folder with cifar10 and cifar100 folders.")
     ] = None,
     out: Annotated[Path | None, folder_option("Folder for the report.  [default: out/STUDY]")] = None,
     store: Annotated[
         Path | None, folder_option("Folder for finished runs, to resume from.  [default: OUT/store]")
     ] = None,
-    workers: Annotated[int | None, typer.Option(min=1, help="Processes.  [default: one per core or GPU]")] = None,
-    scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None,
-    device: Annotated[
-        str | None, typer.Option(help="cpu, cuda (every GPU), cuda:1 or mps.  [default: cuda, if any]")
-    ] = None,
+    workers: Annotated[int | None, Option(min=1, help="Processes.  [default: one per core or GPU]")] = None,
+    scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None,
+    device: Annotated[str | None, Option(help="cpu, cuda (every GPU), cuda:1 or mps.  [default: cuda, if any]")] = None,
     as_json: Json = False,
 ) -> None:
     """Redraw a paper's figures from new runs, and judge each of its claims."""
@@ -57,13 +53,7 @@ def command(
     elif device not in (None, "cpu"):
         raise InputError("lee2022 runs on the CPU alone, so --device does nothing for it.")
     with progress_bar("Running") as progress:
-        result = import_module(f"pentimento.studies.{study.value}").reproduce(
-            preset=chosen.value,
-            data=data,
-            store=store or out / "store",
-            workers=workers,
-            scheduler=scheduler,
-            progress=progress,
-            **on_device,
-        )
+        options = {"store": store or out / "store", "workers": workers, "scheduler": scheduler, **on_device}
+        reproduce = import_module(f"pentimento.studies.{study.value}").reproduce
+        result = reproduce(preset=chosen.value, data=data, progress=progress, **options)
     show(result, out, as_json)

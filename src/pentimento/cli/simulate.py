@@ -6,7 +6,9 @@ from typing import Annotated, Any
 import typer
 
 from pentimento.cli.common import Json, Out, folder_option, progress_bar, refuse, show, typed_flags
-from pentimento.core.errors import InputError
+from pentimento.core import InputError
+
+_SWEPT = "engine dim student teacher similarity time steps lr seed seeds ewc fisher replay_period".split()  # noqa: SIM905
 
 
 def _option(metavar: str, text: str) -> Any:
@@ -56,11 +58,7 @@ def command(
     from pentimento.theory.config import arguments_of, parse_values, read_config
     from pentimento.theory.simulate import simulate
 
-    flags = {
-        **{"engine": engine, "dim": dim, "student": student, "teacher": teacher, "similarity": similarity},
-        **{"time": time, "steps": steps, "lr": lr, "seed": seed, "seeds": seeds, "ewc": ewc, "fisher": fisher},
-        "replay_period": replay_period,
-    }
+    flags = {name: call.params[name] for name in _SWEPT}
     for pair in others or []:
         name, equals, text = pair.partition("=")
         if not equals:

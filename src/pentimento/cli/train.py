@@ -1,44 +1,46 @@
 """`pentimento train`."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from typer import Option
 
 from pentimento.cli.allocator import keep_freed_memory
 from pentimento.cli.common import Json, folder_option, note, progress_bar, show
-from pentimento.core.errors import InputError
+from pentimento.core import InputError
 
 
 def command(
+    call: typer.Context,
     data: Annotated[
-        Path | None, typer.Option(help="A folder that holds cifar10 and cifar100 folders, or one image set.")
+        Path | None, Option(help="A folder that holds cifar10 and cifar100 folders, or one image set.")
     ] = None,
-    pretrain_data: Annotated[Path | None, typer.Option(help="The image set to pretrain on, if not CIFAR-10.")] = None,
-    preset: Annotated[str, typer.Option(help="quick, or paper (which wants a GPU).")] = "quick",
-    width: Annotated[int | None, typer.Option(help="Units in the last hidden layer.  [default: 512]")] = None,
-    epochs: Annotated[int | None, typer.Option(help="Epochs per task.  [quick: 10, paper: 60]")] = None,
-    pretrain_epochs: Annotated[int | None, typer.Option(help="0 skips pretraining.  [quick: 3, paper: 60]")] = None,
-    batch_size: Annotated[int | None, typer.Option(help="[quick: 128, paper: 256]")] = None,
-    task_batch_size: Annotated[int | None, typer.Option(help="A different batch size after pretraining.")] = None,
-    lr: Annotated[float | None, typer.Option(help="Adam's learning rate.  [default: 0.001]")] = None,
-    tasks: Annotated[int | None, typer.Option(help="[default: 10]")] = None,
-    classes_per_task: Annotated[int | None, typer.Option(help="By default, an equal share of all classes.")] = None,
-    images_per_class: Annotated[int | None, typer.Option(help="Train on at most this many.")] = None,
-    validation: Annotated[bool, typer.Option(help="Score on held-out training images, not on test images.")] = False,
-    transfer: Annotated[bool, typer.Option(help="Record every task from the start, for feature transfer.")] = True,
+    pretrain_data: Annotated[Path | None, Option(help="The image set to pretrain on, if not CIFAR-10.")] = None,
+    preset: Annotated[str, Option(help="quick, or paper (which wants a GPU).")] = "quick",
+    width: Annotated[int | None, Option(help="Units in the last hidden layer.  [default: 512]")] = None,
+    epochs: Annotated[int | None, Option(help="Epochs per task.  [quick: 10, paper: 60]")] = None,
+    pretrain_epochs: Annotated[int | None, Option(help="0 skips pretraining.  [quick: 3, paper: 60]")] = None,
+    batch_size: Annotated[int | None, Option(help="[quick: 128, paper: 256]")] = None,
+    task_batch_size: Annotated[int | None, Option(help="A different batch size after pretraining.")] = None,
+    lr: Annotated[float | None, Option(help="Adam's learning rate.  [default: 0.001]")] = None,
+    tasks: Annotated[int | None, Option(help="[default: 10]")] = None,
+    classes_per_task: Annotated[int | None, Option(help="By default, an equal share of all classes.")] = None,
+    images_per_class: Annotated[int | None, Option(help="Train on at most this many.")] = None,
+    validation: Annotated[bool, Option(help="Score on held-out training images, not on test images.")] = False,
+    transfer: Annotated[bool, Option(help="Record every task from the start, for feature transfer.")] = True,
     scenario: Annotated[
-        str, typer.Option(help="task: a head for each task. class: one growing head, and no task at test time.")
+        str, Option(help="task: a head for each task. class: one growing head, and no task at test time.")
     ] = "task",
     loss_over: Annotated[
-        str | None, typer.Option(help="A growing head's loss: all classes so far, or the current ones.  [default: all]")
+        str | None, Option(help="A growing head's loss: all classes so far, or the current ones.  [default: all]")
     ] = None,
-    strategy: Annotated[str, typer.Option(help="none, ewc, si, lwf or replay.")] = "none",
-    strength: Annotated[float | None, typer.Option(help="The weight of the strategy's term in the loss.")] = None,
-    memory: Annotated[int | None, typer.Option(help="Images per class that replay keeps.  [default: 20]")] = None,
+    strategy: Annotated[str, Option(help="none, ewc, si, lwf or replay.")] = "none",
+    strength: Annotated[float | None, Option(help="The weight of the strategy's term in the loss.")] = None,
+    memory: Annotated[int | None, Option(help="Images per class that replay keeps.  [default: 20]")] = None,
     seed: int = 0,
-    device: Annotated[str | None, typer.Option(help="By default cuda where there is a GPU, else cpu.")] = None,
+    device: Annotated[str | None, Option(help="By default cuda where there is a GPU, else cpu.")] = None,
     cache: Annotated[Path | None, folder_option("A folder in which runs share their pretraining.")] = None,
     out: Annotated[Path, folder_option("Folder for the recorded run and its report. Run again to resume.")] = Path(
         "runs/train"
@@ -48,33 +50,15 @@ def command(
     """Train the network of Anthes et al. on a sequence of image tasks, record it, and diagnose it."""
     from pentimento.api.diagnose import diagnose
     from pentimento.data.images import WHERE, read_protocol_data
-    from pentimento.training.settings import PRESETS
+    from pentimento.training.settings import PRESETS, TrainingSettings
     from pentimento.training.trainer import train
 
     if preset not in PRESETS:
         raise InputError(f"--preset is {preset!r}; choose from {', '.join(PRESETS)}.")
     if loss_over is not None and scenario != "class":
         raise InputError("--loss-over is for a growing head, so it needs --scenario class.")
-    given = {
-        "width": width,
-        "epochs": epochs,
-        "pretrain_epochs": pretrain_epochs,
-        "batch_size": batch_size,
-        "task_batch_size": task_batch_size,
-        "lr": lr,
-        "tasks": tasks,
-        "classes_per_task": classes_per_task,
-        "images_per_class": images_per_class,
-        "validation": validation,
-        "transfer": transfer,
-        "scenario": scenario,
-        "loss_over": loss_over,
-        "strategy": strategy,
-        "strength": strength,
-        "memory": memory,
-        "seed": seed,
-    }
-    protocol = replace(PRESETS[preset], **{name: value for name, value in given.items() if value is not None})  # type: ignore[arg-type]
+    given = {each.name: call.params.get(each.name) for each in fields(TrainingSettings)}
+    protocol = replace(PRESETS[preset], **{name: value for name, value in given.items() if value is not None})
     if data is None:
         raise InputError(f"Give the folder of the images with --data. {WHERE}")
     note("Reading the images.")

@@ -1,6 +1,7 @@
 """What Pentimento raises."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 
 
@@ -19,6 +20,15 @@ def require(module: str, extra: str) -> None:
             f"This needs {module}, which comes with Pentimento's '{extra}' extra. "
             f'In a checkout, run: pip install ".[{extra}]"'
         )
+
+
+@contextmanager
+def titled(title: object) -> Iterator[None]:
+    """Say which file or animal an error is about."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{title}: {error}") from error.__cause__
 
 
 def listed(items: Iterable[object], most: int = 8) -> str:

@@ -24,9 +24,8 @@ def in_todays_form(result: xr.Dataset) -> xr.Dataset:
     """Every interval of a variable `x` is there as `x_low` and `x_high`."""
     for name, interval in _INTERVALS.items():
         if interval in result:
-            result = result.assign(
-                {f"{name}_{end}": result[interval].sel(bound=end, drop=True) for end in ("low", "high")}
-            )
+            low, high = (result[interval].sel(bound=end, drop=True) for end in ("low", "high"))
+            result = result.assign({f"{name}_low": low, f"{name}_high": high})
     return _with_daily_split(result) if result.attrs["kind"] == "recordings" and "split" not in result else result
 
 

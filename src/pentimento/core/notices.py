@@ -392,9 +392,8 @@ def warn(finding: Notice) -> None:
     """Say something at once, where there is no result yet to carry it. It is pinned on the user's own line."""
     files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe()))
     inside = str(Path(__file__).parents[1]), contextlib.__file__
-    warnings.warn(
-        str(finding), stacklevel=next((at for at, file in enumerate(files, 1) if not file.startswith(inside)), 1)
-    )
+    level = next((at for at, file in enumerate(files, 1) if not file.startswith(inside)), 1)
+    warnings.warn(str(finding), stacklevel=level)
 
 
 def _joined(notices: Iterable[Notice], part: str) -> list[Notice]:

@@ -27,14 +27,8 @@ def stamp(result: xr.Dataset, kind: str, settings: Mapping[str, object], notices
     NetCDF attributes cannot nest, so the settings, versions, notices and their wording are JSON text.
     """
     versions = {"pentimento": __version__, "numpy": np.__version__, "scipy": scipy.__version__}
-    labelled = result.assign_attrs(
-        kind=kind,
-        format_version=FORMAT_VERSION,
-        settings=json.dumps(dict(settings)),
-        versions=json.dumps(versions),
-        notices="[]",
-        warnings="[]",
-    )
+    described = {"settings": json.dumps(dict(settings)), "versions": json.dumps(versions)}
+    labelled = result.assign_attrs(kind=kind, format_version=FORMAT_VERSION, **described, notices="[]", warnings="[]")
     return with_notices(_as_whole(in_todays_form(labelled)), notices)
 
 
@@ -52,10 +46,9 @@ def _as_whole(result: xr.Dataset) -> xr.Dataset:
 def with_notices(result: xr.Dataset, notices: Iterable[Notice]) -> xr.Dataset:
     """A stamped result with more to warn of, both as data and in words."""
     said = said_once(notices)
-    return result.assign_attrs(
-        notices=json.dumps(json.loads(result.attrs["notices"]) + [each.record() for each in said]),
-        warnings=json.dumps(warnings_of(result) + [str(each) for each in said]),
-    )
+    records = json.loads(result.attrs["notices"]) + [each.record() for each in said]
+    words = warnings_of(result) + [str(each) for each in said]
+    return result.assign_attrs(notices=json.dumps(records), warnings=json.dumps(words))
 
 
 def settings_of(result: xr.Dataset) -> dict[str, Any]:

@@ -101,10 +101,8 @@ def _paths(
     arrays: Mapping[str, np.ndarray],
 ) -> list[Path]:
     store.mkdir(parents=True, exist_ok=True)
-    contents = {
-        name: [array.dtype.str, array.shape, hashlib.sha256(array.tobytes()).hexdigest()]
-        for name, array in arrays.items()
-    }
+    digests = {name: hashlib.sha256(array.tobytes()).hexdigest() for name, array in arrays.items()}
+    contents = {name: [array.dtype.str, array.shape, digests[name]] for name, array in arrays.items()}
     common = [function.__module__, function.__qualname__, getattr(function, "revision", REVISION), contents]
     keys = (hashlib.sha256(_json([*common, dict(settings)]).encode()).hexdigest() for settings in cells)
     return [store / f"{function.__name__.strip('_<>')}-{key[:24]}.nc" for key in keys]

@@ -7,8 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pentimento.core.errors import InputError
-from pentimento.core.files import PathLike
+from pentimento.core import InputError, PathLike
 from pentimento.data.imageset import ImageSet
 
 WHERE = (

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
-from pentimento.core.errors import InputError
+from pentimento.core import InputError
 from pentimento.data.idx import read_idx
 from pentimento.data.imageset import SIDE, ImageSet, as_network_input, decode
 

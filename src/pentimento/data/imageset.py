@@ -7,8 +7,7 @@ from typing import IO
 import numpy as np
 from PIL import Image, ImageOps
 
-from pentimento.core.errors import InputError
-from pentimento.core.files import PathLike
+from pentimento.core import InputError, PathLike
 
 SIDE = 32
 

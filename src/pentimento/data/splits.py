@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pentimento.core.errors import InputError
+from pentimento.core import InputError
 from pentimento.data.imageset import ImageSet
 
 

@@ -1,5 +1,5 @@
 """Reading and writing other people's PyTorch models."""
 
-from pentimento.core.errors import require
+from pentimento.core import require
 
 require("torch", "torch")

@@ -10,12 +10,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import distributed, nn
 
-from pentimento.core.errors import InputError
-from pentimento.core.files import write_whole
+from pentimento.core import InputError, write_whole
 from pentimento.core.results import check_version
 from pentimento.deep.recording.recorder import Recorder
 from pentimento.deep.writing.overwritten import Overwritten
-from pentimento.linear.readout import Readout
+from pentimento.linear import Readout
 from pentimento.repair.budget import Budget
 from pentimento.repair.check import checked_head
 from pentimento.repair.export import with_idle_rows

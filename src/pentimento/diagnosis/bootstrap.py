@@ -4,12 +4,12 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from pentimento.core import Code, Notice, notice
 from pentimento.core.intervals import student_factor
-from pentimento.core.notices import Code, Notice, notice
 from pentimento.diagnosis.fitted import Examples
 from pentimento.diagnosis.measure import Cell, Measured
 from pentimento.diagnosis.settings import Settings
-from pentimento.linear.search import ranks_in_groups
+from pentimento.linear import ranks_in_groups
 from pentimento.objectives.base import Objective
 from pentimento.runs.run import Learned, Run
 
@@ -27,11 +27,8 @@ def plausible_scores(
     run: Run, task: Learned, tallies: Tallies, found: Measured, settings: Settings, shared: bool
 ) -> Draws:
     """`settings.resamples` values of each cell's score, whose spread is its uncertainty."""
-    rng, count, targets = (
-        np.random.default_rng([settings.seed, run.tasks.index(task)]),
-        settings.resamples,
-        task.targets["test"],
-    )
+    rng = np.random.default_rng([settings.seed, run.tasks.index(task)])
+    count, targets = settings.resamples, task.targets["test"]
     draws = resampled_scores(task.objective, tallies, task.objective.strata(targets), count, rng)
     _add_unseen_examples(draws, tallies, task, rng)
     if len(task.targets["train"]) <= FEW_TRAINING and task.phases[-1] > task.onset:

@@ -74,6 +74,5 @@ def lost_dataset(tables: Sequence[pd.DataFrame]) -> xr.Dataset:
     if not (filled := [table for table in tables if len(table)]):
         return xr.Dataset()
     columns = pd.concat(filled).items()
-    return xr.Dataset(
-        {f"lost_{name}": ("lost_example", each.to_numpy(int if name == "index" else object)) for name, each in columns}
-    )
+    values = {name: each.to_numpy(int if name == "index" else object) for name, each in columns}
+    return xr.Dataset({f"lost_{name}": ("lost_example", each) for name, each in values.items()})

@@ -7,9 +7,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pentimento.core.errors import InputError
+from pentimento.core import Code, InputError, Notice, notice
 from pentimento.core.intervals import half_width, mean_of, standard_error, student_factor
-from pentimento.core.notices import Code, Notice, notice
 from pentimento.core.terms import terms_of
 from pentimento.diagnosis.compared import REPETITIONS, Repetition, paired_by_document
 from pentimento.diagnosis.pairing import paired

@@ -7,9 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pentimento.diagnosis.procrustes import Alignment, align
-from pentimento.linear.cloud import Cloud
-from pentimento.linear.outliers import DEAFENING, calm, loud_directions
-from pentimento.linear.readout import Probe, Readout
+from pentimento.linear import DEAFENING, Cloud, Probe, Readout, calm, loud_directions
 from pentimento.objectives.base import Objective
 
 # Plain Procrustes gives way only if loud directions were there at onset, or are deafening now, or make it far worse

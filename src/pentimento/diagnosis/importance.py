@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pentimento.linear.readout import Readout
+from pentimento.linear import Readout
 from pentimento.objectives.base import Objective
 
 MAX_EXAMPLES = 2000

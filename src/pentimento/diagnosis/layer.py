@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pentimento.core.notices import Code, Notice, notice
+from pentimento.core import Code, Notice, notice
 from pentimento.core.terms import Terms
 from pentimento.diagnosis.bootstrap import floor_notices, plausible_scores
 from pentimento.diagnosis.classes import by_class, class_cells

@@ -4,14 +4,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from pentimento.core.notices import Code, Notice, notice
+from pentimento.core import Code, Notice, notice
 from pentimento.diagnosis.fitted import Examples
 from pentimento.diagnosis.geometry import shared_plane
 from pentimento.diagnosis.importance import unit_importance
 from pentimento.diagnosis.sanity import Likeness, label_notices, leaked_share, misordered
 from pentimento.diagnosis.settings import Settings
-from pentimento.linear.gaussian import class_means
-from pentimento.linear.readout import Readout
+from pentimento.linear import Readout, class_means
 from pentimento.runs.keys import Key
 from pentimento.runs.run import Learned, Run, Task
 

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pentimento.linear.cloud import Cloud, as_cloud
-from pentimento.linear.readout import Readout, resized
+from pentimento.linear import Cloud, Readout, as_cloud, resized
 
 SCALINGS = ("least-squares", "variance")
 
@@ -80,11 +79,8 @@ def align(source: np.ndarray | Cloud, target: np.ndarray | Cloud, *, scaling: st
         return Alignment(source.mean, target.mean, 0.0, moving, basis, rotation, np.nan, np.nan)
     scale = target.norm / source.norm if scaling == "variance" else overlap / source.norm**2
     disparity = 1 - (overlap / (source.norm * target.norm)) ** 2
-    distance = (
-        float(np.sqrt(disparity))
-        if disparity > (1e-12 if source.centred.dtype == target.centred.dtype == float else 1e-6)
-        else 0.0
-    )
+    rounding = 1e-12 if source.centred.dtype == target.centred.dtype == float else 1e-6
+    distance = float(np.sqrt(disparity)) if disparity > rounding else 0.0
     cka = float(np.vdot(cross, cross) / (np.linalg.norm(source.gram) * np.linalg.norm(target.gram)))
     return Alignment(source.mean, target.mean, scale, moving, basis, rotation, distance, min(cka, 1.0))
 

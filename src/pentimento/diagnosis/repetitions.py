@@ -7,10 +7,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pentimento.core.errors import InputError
+from pentimento.core import Code, InputError, Progress, notice, stepper
 from pentimento.core.intervals import half_width, standard_error
-from pentimento.core.notices import Code, notice
-from pentimento.core.progress import Progress, stepper
 from pentimento.core.results import stamp
 from pentimento.diagnosis.classes import lost_dataset
 from pentimento.diagnosis.layer import LayerDiagnosis, diagnose_layer
@@ -41,13 +39,9 @@ def diagnose_runs(
     advance = stepper(progress, sum(len(run.tasks) for run in every))
     found = [[diagnose_layer(run, settings, shared, len(runs) == 1, advance) for run in layers] for layers in runs]
 
-    notices = [
-        said
-        for layers in found
-        for layer, run in zip(layers, runs[0], strict=True)
-        for said in layer.notices
-        if run is main or said.code not in _OF_HEADLINE
-    ]
+    by_layer = (pair for layers in found for pair in zip(layers, runs[0], strict=True))
+    said = ((each, run) for layer, run in by_layer for each in layer.notices)
+    notices = [each for each, run in said if run is main or each.code not in _OF_HEADLINE]
     if settings.shared_head is None and not main.manifest and looks_shared(main):
         notices.append(notice(Code.LOOKS_SHARED))
     at, names = runs[0].index(main), [layers[0].name for layers in runs]

@@ -6,9 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.spatial import KDTree
 
-from pentimento.core.notices import Code, Notice, notice
-from pentimento.linear.forms import unit_rows
-from pentimento.linear.gaussian import class_means
+from pentimento.core import Code, Notice, notice
+from pentimento.linear import class_means, unit_rows
 from pentimento.runs.run import Task
 
 _SAMPLE = 144

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from pentimento.core import InputError
 from pentimento.core.checks import check_seed, whole_number
-from pentimento.core.errors import InputError
 from pentimento.diagnosis.procrustes import SCALINGS
 
 

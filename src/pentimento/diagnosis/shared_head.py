@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pentimento.core.errors import InputError
+from pentimento.core import InputError
 from pentimento.runs.run import Run
 
 MAX_EXAMPLES = 20_000
@@ -25,6 +25,5 @@ def joint_probe(run: Run, phase: int, seed: int) -> dict[str, np.ndarray]:
     labels = np.concatenate([task.targets["train"][rows[task]] for task in seen])
     objective = seen[0].objective
     probe = objective.probe(np.concatenate(parts), labels, seed)
-    return {
-        task.name: objective.tallies(probe, run.features(task, phase, "test"), task.targets["test"]) for task in seen
-    }
+    tests = ((task.name, run.features(task, phase, "test"), task.targets["test"]) for task in seen)
+    return {name: objective.tallies(probe, features, targets) for name, features, targets in tests}

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pentimento.core.errors import InputError, require
+from pentimento.core import InputError, require
 
 require("avalanche", "avalanche")
 
@@ -23,8 +23,7 @@ from avalanche.training.templates.problem_type import SupervisedProblem
 from torch import distributed, nn
 from torch.utils.data import DataLoader
 
-from pentimento.core.files import PathLike
-from pentimento.core.notices import Code, notice, warn
+from pentimento.core import Code, PathLike, notice, warn
 from pentimento.deep.reading.calling import Forward
 from pentimento.deep.reading.examples import Data, Part
 from pentimento.deep.reading.features import OUTPUT, Pool, find_module
@@ -104,9 +103,8 @@ class RecorderPlugin(SupervisedPlugin):
     def before_train_dataset_adaptation(self, strategy: SupervisedTemplate, *args: object, **kwargs: object) -> None:
         if self._complete or self._current != _origin(strategy.experience).current_experience:
             self._end(strategy)
-        unbuilt = any(
-            isinstance(each, CosineIncrementalClassifier) and each.fc is None for each in strategy.model.modules()
-        )
+        cosines = (each for each in strategy.model.modules() if isinstance(each, CosineIncrementalClassifier))
+        unbuilt = any(each.fc is None for each in cosines)
         if not (unbuilt or is_multi_task_module(strategy.model)):
             self._begin(strategy)
 
@@ -115,9 +113,8 @@ class RecorderPlugin(SupervisedPlugin):
 
     def after_training_exp(self, strategy: SupervisedTemplate, *args: object, **kwargs: object) -> None:
         part, self._parts = strategy.experience, self._parts + 1
-        self._complete = (
-            not isinstance(part, OnlineCLExperience) or part.is_last_subexp or self._parts == part.sub_stream_length
-        )
+        is_whole = not isinstance(part, OnlineCLExperience)
+        self._complete = is_whole or part.is_last_subexp or self._parts == part.sub_stream_length
 
     def after_training(self, strategy: SupervisedTemplate, *args: object, **kwargs: object) -> None:
         if self._complete and (recorder := self._end(strategy)) and self._repair:
@@ -139,9 +136,8 @@ class RecorderPlugin(SupervisedPlugin):
             classes = set(map(int, experience.classes_in_this_experience))
             rows = [at for at, target in enumerate(test.targets) if int(target) in classes]
             shown = Part(_loader(test.subset(rows)), rows)
-        self._recorder(strategy).watch(
-            f"experience {number}", _loader(experience.dataset), shown, forward=self._forward(strategy, number)
-        )
+        forward = self._forward(strategy, number)
+        self._recorder(strategy).watch(f"experience {number}", _loader(experience.dataset), shown, forward=forward)
         self._current = number
 
     def _end(self, strategy: SupervisedTemplate) -> Recorder | None:
@@ -174,9 +170,8 @@ class RecorderPlugin(SupervisedPlugin):
         head = self._classifier(strategy)
         layers = [*self._layers, OUTPUT if head is None else f"{head}:input"]
         settings = {"strategy": type(strategy).__name__}
-        recorder = Recorder(
-            strategy.model, self.path, layers=layers, resume=self._resume, settings=settings, **self._options
-        )
+        options: dict[str, Any] = self._options | {"layers": layers, "resume": self._resume, "settings": settings}
+        recorder = Recorder(strategy.model, self.path, **options)
         self._resume = True
         return for_trainer(recorder, carried_on=True)
 

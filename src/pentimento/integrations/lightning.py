@@ -4,17 +4,16 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
-from pentimento.core.errors import InputError, require
+from pentimento.core import InputError, require
 
 require("lightning", "lightning")
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.trainer.states import RunningStage
 
-from pentimento.core.files import PathLike
-from pentimento.core.notices import Code, notice, warn
+from pentimento.core import Code, PathLike, notice, warn
 from pentimento.core.results import check_version
 from pentimento.deep.reading.calling import Forward
 from pentimento.deep.reading.examples import Data, Prepared
@@ -25,22 +24,6 @@ from pentimento.deep.recorded_repair import RecordedRepair
 from pentimento.deep.recording.recorder import Recorder, for_trainer, learned_in
 
 FORMAT_VERSION = 1
-
-
-class _Options(TypedDict):
-    layers: str | Sequence[str]
-    pool: Pool
-    max_examples: int | None
-    shared_head: bool | None
-
-
-class _Task(TypedDict):
-    train: Data
-    test: Data
-    head: Head | None
-    classes: Classes | None
-    forward: Forward | None
-    objective: str | None
 
 
 class RecorderCallback(Callback):
@@ -73,14 +56,10 @@ class RecorderCallback(Callback):
     ) -> None:
         self.path = Path(path)
         self._repair = RecordedRepair.if_asked(repair, self.path, exemplars)
-        self._options: _Options = {
-            "layers": layers,
-            "pool": pool,
-            "max_examples": max_examples,
-            "shared_head": shared_head,
-        }
+        self._options: dict[str, Any] = {"layers": layers, "pool": pool, "max_examples": max_examples}
+        self._options["shared_head"] = shared_head
         self._resume = resume or learned_in(path) is None
-        self._tasks: dict[str, _Task] = {}
+        self._tasks: dict[str, dict[str, Any]] = {}
         self._name: str | None = None
         self._learned: tuple[str, ...] = ()  # When this fit began.
         self._restored: dict[str, Any] | None = None  # The state in this fit's checkpoint.
@@ -103,14 +82,8 @@ class RecorderCallback(Callback):
         if self._repair and head is None:
             raise InputError(f"repair=True needs the head= of task '{name}'.")
         self._name = str(name)
-        self._tasks[self._name] = {
-            "train": train,
-            "test": test,
-            "head": head,
-            "classes": classes,
-            "forward": forward,
-            "objective": objective,
-        }
+        handles = {"head": head, "classes": classes, "forward": forward, "objective": objective}
+        self._tasks[self._name] = {"train": train, "test": test, **handles}
 
     def state_dict(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, "task": self._name, "learned": list(self._learned)}
@@ -192,7 +165,7 @@ class RecorderCallback(Callback):
             if name in (*recorder.learned, *also):
                 recorder.watch(name, **self._arguments(trainer, model, name))
 
-    def _arguments(self, trainer: Trainer, model: LightningModule, name: str) -> _Task:
+    def _arguments(self, trainer: Trainer, model: LightningModule, name: str) -> dict[str, Any]:
         """The task, with the batch hooks that the trainer would apply in validation."""
         task = self._tasks[name].copy()
 

@@ -17,9 +17,7 @@ from pentimento.checkpoints.diagnosis.watch import Watch
 from pentimento.checkpoints.kinds import kind_with_class
 from pentimento.checkpoints.kinds.base import PredictorKind
 from pentimento.checkpoints.work import Work
-from pentimento.core.errors import InputError
-from pentimento.core.files import PathLike
-from pentimento.core.notices import Code, notice, warn
+from pentimento.core import Code, InputError, PathLike, notice, warn
 from pentimento.deep.reading.state import observing
 
 _PREFIX = "eval_forgetting"

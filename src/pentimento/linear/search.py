@@ -41,9 +41,8 @@ def principal_design(cloud: Cloud) -> tuple[Design, np.ndarray]:
     scale, turn = cloud.scale, axes.astype(np.float32)
     matrix = np.ones((cloud.examples, turn.shape[1] + 1), np.float32)
     for at in range(0, cloud.examples, 1024):
-        np.matmul(
-            (scale * cloud.centred[at : at + 1024]).astype(np.float32, copy=False), turn, matrix[at : at + 1024, :-1]
-        )
+        rows = (scale * cloud.centred[at : at + 1024]).astype(np.float32, copy=False)
+        np.matmul(rows, turn, matrix[at : at + 1024, :-1])
     return Design(matrix), scale * axes
 
 

@@ -2,7 +2,7 @@
 
 import re
 
-from pentimento.core.errors import InputError
+from pentimento.core import InputError
 from pentimento.objectives.balanced import Balanced
 from pentimento.objectives.base import Objective
 from pentimento.objectives.classification import Classification

@@ -5,8 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from pentimento.core.terms import ACCURACY
-from pentimento.linear.cloud import Cloud
-from pentimento.linear.readout import Probe, Readout
+from pentimento.linear import Cloud, Probe, Readout
 from pentimento.objectives.classification import Classification
 
 

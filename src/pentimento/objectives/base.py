@@ -7,11 +7,9 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from pentimento.core.errors import InputError
+from pentimento.core import InputError
 from pentimento.core.terms import Terms
-from pentimento.linear.cloud import Cloud
-from pentimento.linear.outliers import calm
-from pentimento.linear.readout import Probe, Readout
+from pentimento.linear import Cloud, Probe, Readout, calm
 
 ExampleLoss = Callable[[np.ndarray, np.ndarray], np.ndarray]
 """Takes a readout's logits (rows, examples) and those examples' numbers, and gives each one's loss."""

@@ -6,10 +6,7 @@ import numpy as np
 from scipy.special import logit
 
 from pentimento.core.terms import ACCURACY
-from pentimento.linear.cloud import Cloud, as_cloud
-from pentimento.linear.readout import Probe, Readout
-from pentimento.linear.search import fit_by_descent, held_out
-from pentimento.linear.softmax import Softmax
+from pentimento.linear import Cloud, Probe, Readout, Softmax, as_cloud, fit_by_descent, held_out
 from pentimento.objectives.base import ExampleLoss, Groups, Objective, TargetError
 
 MAX_CLASSES = 10_000

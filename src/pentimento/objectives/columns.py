@@ -3,8 +3,7 @@
 import numpy as np
 
 from pentimento.core.checks import why_not_finite
-from pentimento.linear.cloud import varying
-from pentimento.linear.readout import Readout
+from pentimento.linear import Readout, varying
 from pentimento.objectives.base import Objective, TargetError
 
 

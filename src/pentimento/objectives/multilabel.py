@@ -5,10 +5,7 @@ from scipy.special import expit, logit
 
 from pentimento.core.intervals import mean_of
 from pentimento.core.terms import Terms
-from pentimento.linear.cloud import Cloud, as_cloud, varying
-from pentimento.linear.readout import Probe, Readout
-from pentimento.linear.search import fit_by_descent, held_out
-from pentimento.linear.solver import Design, Operator
+from pentimento.linear import Cloud, Design, Operator, Probe, Readout, as_cloud, fit_by_descent, held_out, varying
 from pentimento.objectives.base import ExampleLoss, Groups, TargetError
 from pentimento.objectives.columns import Columns
 

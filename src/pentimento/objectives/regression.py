@@ -4,9 +4,7 @@ import numpy as np
 
 from pentimento.core.intervals import mean_of
 from pentimento.core.terms import Terms
-from pentimento.linear.cloud import Cloud, as_cloud, varying
-from pentimento.linear.readout import Probe, Readout
-from pentimento.linear.ridge import fit_ridge
+from pentimento.linear import Cloud, Probe, Readout, as_cloud, fit_ridge, varying
 from pentimento.objectives.base import ExampleLoss, Groups
 from pentimento.objectives.columns import Columns
 

@@ -9,16 +9,14 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pentimento.core.errors import InputError, listed
-from pentimento.core.files import PathLike
-from pentimento.core.notices import Code, notice, warn
+from pentimento.core import Code, InputError, PathLike, listed, notice, titled, warn
 from pentimento.core.results import load_result
 from pentimento.recordings.layout import Layout
 from pentimento.recordings.reading.columns import one_spelling
 from pentimento.recordings.reading.days import read_calendar
 from pentimento.recordings.reading.numbers import finite_numbers
 from pentimento.recordings.reading.sessions import find_sessions
-from pentimento.recordings.reading.sources import Source, Table, read_sources, titled
+from pentimento.recordings.reading.sources import Source, Table, read_sources
 from pentimento.recordings.recalibration.problem import compressed
 from pentimento.recordings.trials import MAX_MISSING, day_named
 

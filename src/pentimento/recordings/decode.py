@@ -5,8 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from pentimento.linear.cloud import varying
-from pentimento.linear.readout import Probe, Readout
+from pentimento.linear import Probe, Readout, varying
 from pentimento.objectives.base import Objective
 from pentimento.recordings.pairs import Trials
 

@@ -7,17 +7,16 @@ from typing import Unpack
 import numpy as np
 import xarray as xr
 
+from pentimento.core import Code, Notice, Progress, notice, stepper, titled
 from pentimento.core.checks import check_seed, whole_number
-from pentimento.core.notices import Code, Notice, notice
-from pentimento.core.progress import Progress, stepper
 from pentimento.core.results import stamp
-from pentimento.linear.cloud import varying
+from pentimento.linear import varying
 from pentimento.recordings.decode import Decoding
 from pentimento.recordings.drift import CURVES, MAX_P, MIN_RECOVERY, measure_drift
 from pentimento.recordings.layout import FileOptions, Layout
 from pentimento.recordings.matrix import too_many_fits, transfer
 from pentimento.recordings.pairs import FEWEST_TRIALS, Trials, UnpairedError, pair
-from pentimento.recordings.reading.sources import Table, titled
+from pentimento.recordings.reading.sources import Table
 from pentimento.recordings.results import by_run, by_session, not_compared, placed, references
 from pentimento.recordings.summary import summarised
 from pentimento.recordings.trials import Recording, read_recordings
@@ -96,10 +95,8 @@ def diagnose_trials(
             for _ in recording.days:
                 advance()
         else:
-            parts[name]["transfer"] = (
-                ("trained", "session"),
-                transfer(recording.days, layout, blocks, decoding, advance),
-            )
+            scores = transfer(recording.days, layout, blocks, decoding, advance)
+            parts[name]["transfer"] = ("trained", "session"), scores
             parts[name]["trained"] = np.arange(len(recording.days))
         if any(each.code is Code.SCALING_MATTERS for each in notices):  # One animal's figures make the point.
             noted = [each for each in noted if each.code is not Code.SCALING_MATTERS]

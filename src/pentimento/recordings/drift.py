@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import xarray as xr
 
-from pentimento.linear.search import ranks_in_groups
+from pentimento.linear import ranks_in_groups
 from pentimento.recordings.decode import Decoding
 from pentimento.recordings.maps import Side, channels_matched, layout_p, sides, turned_back
 from pentimento.recordings.pairs import Trials
@@ -60,12 +60,10 @@ def measure_drift(reference: Trials, other: Trials, decoding: Decoding) -> xr.Da
             rigid = Curve(baseline * np.nan, baseline * np.nan)
 
     curves = dict(zip(CURVES, (continual, _best(continual, shifted, matched), rigid, diagnostic), strict=True))
-    return xr.Dataset(
-        {name: ("block", curve.score) for name, curve in curves.items()}
-        | {"baseline": (("curve", "block"), [curve.baseline for curve in curves.values()])}
-        | {"day_recovery": recovery, "geometry_p": p},
-        {"curve": list(CURVES), "block": np.arange(len(baseline))},
-    )
+    scores = {name: ("block", curve.score) for name, curve in curves.items()}
+    baselines = ("curve", "block"), [curve.baseline for curve in curves.values()]
+    labels = {"curve": list(CURVES), "block": np.arange(len(baseline))}
+    return xr.Dataset(scores | {"baseline": baselines, "day_recovery": recovery, "geometry_p": p}, labels)
 
 
 def _best(*curves: Curve) -> Curve:

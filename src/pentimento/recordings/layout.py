@@ -6,8 +6,7 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from pentimento.core.errors import InputError
-from pentimento.core.files import PathLike
+from pentimento.core import InputError, PathLike
 from pentimento.objectives import objective_named
 from pentimento.objectives.base import Objective
 

@@ -13,8 +13,7 @@ from scipy.spatial.distance import pdist, squareform
 from sklearn.cluster import KMeans
 
 from pentimento.diagnosis.procrustes import align
-from pentimento.linear.cloud import varying
-from pentimento.linear.gaussian import class_means
+from pentimento.linear import class_means, varying
 from pentimento.recordings.pairs import Trials
 
 _PERMUTATIONS = 1999

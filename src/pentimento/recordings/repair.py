@@ -8,16 +8,14 @@ from typing import Unpack
 import numpy as np
 import xarray as xr
 
+from pentimento.core import Code, InputError, Notice, Progress, notice, stepper, titled
 from pentimento.core.checks import check_seed, whole_number
-from pentimento.core.errors import InputError
-from pentimento.core.notices import Code, Notice, notice
-from pentimento.core.progress import Progress, stepper
 from pentimento.core.results import stamp
-from pentimento.linear.readout import Probe
+from pentimento.linear import Probe
 from pentimento.recordings.decode import Decoding
 from pentimento.recordings.layout import FileOptions, Layout
 from pentimento.recordings.pairs import Trials, UnpairedError
-from pentimento.recordings.reading.sources import Table, titled
+from pentimento.recordings.reading.sources import Table
 from pentimento.recordings.recalibration.choice import choose_method, method_for_day, recalibrated
 from pentimento.recordings.recalibration.folds import Folds, folds_of
 from pentimento.recordings.recalibration.problem import Decoder
@@ -147,19 +145,11 @@ def _stored(decoder: Decoder, reference: Trials, day: np.ndarray, recording: Rec
     """`fill`, from the `day`'s responses, stands in for a gap in a new trial."""
     outputs = decoder.readout.classes if layout.objective.exclusive else recording.outputs
     fill = day.mean(0) * (layout.undetected == "missing")
-    return xr.Dataset(
-        {
-            "weight": (("output", "channel"), decoder.readout.weight),
-            "bias": ("output", decoder.readout.bias),
-            "knee": ("channel", decoder.knee),
-            "fill": ("channel", fill),
-            "used_neurons": float(len(fill)),
-        },
-        {
-            "output": np.array([str(name) for name in outputs], object),
-            "channel": np.array(recording.channels, object)[reference.channels],
-        },
-    )
+    readout, channels = decoder.readout, np.array(recording.channels, object)[reference.channels]
+    labels = {"output": np.array([str(name) for name in outputs], object), "channel": channels}
+    head = {"weight": (("output", "channel"), readout.weight), "bias": ("output", readout.bias)}
+    inputs = {"knee": ("channel", decoder.knee), "fill": ("channel", fill), "used_neurons": float(len(fill))}
+    return xr.Dataset({**head, **inputs}, labels)
 
 
 def _narrowed(folds: Folds) -> bool:

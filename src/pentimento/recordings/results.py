@@ -7,9 +7,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pentimento.core.errors import InputError
-from pentimento.core.notices import Code, Notice, notice, said_once
-from pentimento.recordings.reading.sources import titled
+from pentimento.core import Code, InputError, Notice, notice, said_once, titled
 from pentimento.recordings.trials import Recording
 
 _OUTER: dict[str, Any] = {"join": "outer", "data_vars": "all", "coords": "minimal", "compat": "override"}
@@ -40,9 +38,8 @@ def by_run(parts: Mapping[str, xr.Dataset], runs: Mapping[str, Recording]) -> xr
     names = pd.Index(list(parts), name="run", dtype=object)
     result = xr.concat(parts.values(), names, fill_value={"day": ""}, **_OUTER)
     roles = pd.DataFrame([recording.roles for recording in runs.values()], names).fillna("")
-    return result.assign(
-        role=xr.DataArray(roles.to_numpy(object), {"run": names, "column": roles.columns.to_numpy(object)})
-    )
+    labels = {"run": names, "column": roles.columns.to_numpy(object)}
+    return result.assign(role=xr.DataArray(roles.to_numpy(object), labels))
 
 
 def placed(notices: list[Notice], name: str, runs: Mapping[str, Recording]) -> list[Notice]:

@@ -8,12 +8,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from pentimento.core.errors import InputError
-from pentimento.core.files import PathLike
-from pentimento.core.notices import said_once, warn
+from pentimento.core import InputError, PathLike, said_once, titled, warn
 from pentimento.recordings.reading.arrays import Session, as_trials, stacked
 from pentimento.recordings.reading.matlab import read_cell_map
-from pentimento.recordings.reading.sources import titled
 
 
 def trial_table(

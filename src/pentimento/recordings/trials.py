@@ -6,16 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from pentimento.core.errors import InputError, listed
-from pentimento.core.notices import Code, Notice, notice
-from pentimento.linear.cloud import varying
+from pentimento.core import Code, InputError, Notice, listed, notice, titled
+from pentimento.linear import varying
 from pentimento.recordings.layout import Layout
 from pentimento.recordings.reading.columns import NEURON, find_neurons, ignored, one_spelling
 from pentimento.recordings.reading.days import read_calendar
 from pentimento.recordings.reading.long import doubt_long
 from pentimento.recordings.reading.numbers import finite_numbers
 from pentimento.recordings.reading.sessions import find_sessions
-from pentimento.recordings.reading.sources import FILE_AS_DAY, Source, Table, read_sources, titled
+from pentimento.recordings.reading.sources import FILE_AS_DAY, Source, Table, read_sources
 
 MAX_MISSING = 0.2
 """A channel that lacks more than this share of a day's trials counts as undetected that day."""

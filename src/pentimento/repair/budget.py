@@ -8,9 +8,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from pentimento.core.errors import InputError
-from pentimento.core.progress import Progress, stepper
-from pentimento.linear.readout import Readout
+from pentimento.core import InputError, Progress, stepper
+from pentimento.linear import Readout
 from pentimento.repair.method import Current, Onset
 from pentimento.repair.tracker import Tracker
 from pentimento.runs.keys import Key
@@ -83,9 +82,8 @@ class Budget:
             given = self._given
             return Current(self._form.reads(given.before), self._form.reads(given.after), given.classes)
         before, task = self._steps[phase]
-        return Current.of(
-            task.objective, self._features(task, before), self._features(task, phase), task.targets["train"]
-        )
+        then, now = self._features(task, before), self._features(task, phase)
+        return Current.of(task.objective, then, now, task.targets["train"])
 
     def _stored(self, task: Learned, phase: int, rows: np.ndarray) -> np.ndarray | None:
         return self._features(task, phase, rows) if len(rows) and phase in task.phases else None
@@ -110,6 +108,5 @@ class Budget:
 
     def _need(self, task: Learned, phase: int, why: str) -> None:
         if phase not in task.phases:
-            raise self.run.arrays.error(
-                Key(task.name, "train", phase), f"is missing. Repair needs a task's features {why}"
-            )
+            key = Key(task.name, "train", phase)
+            raise self.run.arrays.error(key, f"is missing. Repair needs a task's features {why}")

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pentimento.linear.readout import Readout
+from pentimento.linear import Readout
 from pentimento.repair.budget import Budget
 from pentimento.runs.run import Learned
 

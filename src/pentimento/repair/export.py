@@ -7,10 +7,8 @@ import numpy as np
 import xarray as xr
 from safetensors.numpy import save
 
-from pentimento.core.errors import InputError
-from pentimento.core.files import PathLike, write_whole
-from pentimento.linear.forms import Form, unit_rows
-from pentimento.linear.readout import Readout, resized
+from pentimento.core import InputError, PathLike, write_whole
+from pentimento.linear import Form, Readout, resized, unit_rows
 
 FORMAT_VERSION = 1
 
@@ -18,11 +16,9 @@ FORMAT_VERSION = 1
 def as_saved(head: Readout, units: int, *, single_logit: bool) -> Readout:
     """`head` for a layer of so many `units`; as a `single_logit` for two classes, if the original was one."""
     weight, bias = resized(head.weight, units), head.bias
-    return (
-        Readout(np.diff(weight, axis=0), np.diff(bias), head.classes)
-        if single_logit
-        else Readout(weight, bias, head.classes)
-    )
+    if single_logit:
+        weight, bias = np.diff(weight, axis=0), np.diff(bias)
+    return Readout(weight, bias, head.classes)
 
 
 def with_idle_rows(head: Readout, classes: np.ndarray, form: Form, centre: np.ndarray) -> Readout:

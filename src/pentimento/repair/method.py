@@ -6,8 +6,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from pentimento.linear.forms import AFFINE, Form
-from pentimento.linear.readout import Readout
+from pentimento.linear import AFFINE, Form, Readout
 from pentimento.objectives.base import Objective
 
 State = dict[str, np.ndarray]
@@ -39,9 +38,9 @@ class Current(NamedTuple):
     @property
     def groups(self) -> np.ndarray:
         """The classes, numbered from 0; all 0 if there are none."""
-        return (
-            np.zeros(len(self.before), int) if self.classes is None else np.unique(self.classes, return_inverse=True)[1]
-        )
+        if self.classes is None:
+            return np.zeros(len(self.before), int)
+        return np.unique(self.classes, return_inverse=True)[1]
 
     def only(self, rows: np.ndarray) -> "Current":
         """The examples in a mask."""
@@ -72,9 +71,8 @@ class Stored(NamedTuple):
 def pooled(current: Current, moved: Sequence[Moved]) -> Moved:
     """All the examples that show a phase's drift: the current ones, and then the stored."""
     everything: list[Current | Moved] = [current, *moved]
-    return Moved(
-        np.concatenate([each.before for each in everything]), np.concatenate([each.after for each in everything])
-    )
+    before, after = [each.before for each in everything], [each.after for each in everything]
+    return Moved(np.concatenate(before), np.concatenate(after))
 
 
 class Method(Protocol):

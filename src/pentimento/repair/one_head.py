@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import xarray as xr
 
-from pentimento.core.notices import Code, Notice, notice
+from pentimento.core import Code, Notice, notice
 from pentimento.core.terms import LITTLE
-from pentimento.linear.readout import Readout, resized
+from pentimento.linear import Readout, resized
 from pentimento.objectives.base import Objective
 from pentimento.repair.budget import Budget
 from pentimento.repair.check import unseen_rows

@@ -6,9 +6,9 @@ from itertools import product
 import numpy as np
 import xarray as xr
 
-from pentimento.core.notices import Code, Notice, notice
+from pentimento.core import Code, Notice, notice
 from pentimento.core.terms import LITTLE, terms_of
-from pentimento.linear.readout import Readout
+from pentimento.linear import Readout
 from pentimento.objectives.base import Objective
 from pentimento.repair.budget import Budget
 from pentimento.repair.check import checked_head
@@ -48,19 +48,12 @@ def repair_run(budget: Budget, tracker: Tracker, objective: Objective, seed: int
         choice, chosen = checked_head(budget, task, new, tracker.rows(task.name), shared)
         single_logit = run.head_rows(task) == 1 and len(chosen.classes) == 2
         heads[task.name] = as_saved(chosen, new.weight.shape[1], single_logit=single_logit and objective.exclusive)
-        rows.append(
-            {
-                "live": live_score(budget, task, shared),
-                "continual": final_score(run, task, old, shared),
-                "repaired": final_score(run, task, new, shared),
-                "saved": final_score(run, task, chosen, shared),
-                "diagnostic": final_score(run, task, final_probe(run, task, seed)),
-                "saved_head": choice,
-                "trust": getattr(new, "trust", 1.0),
-                "bytes_kept": tracker.nbytes(task.name),
-                "examples_kept": len(tracker.rows(task.name)),
-            }
-        )
+        scored = {"continual": old, "repaired": new, "saved": chosen}
+        row: dict[str, object] = {"live": live_score(budget, task, shared)}
+        row |= {name: final_score(run, task, head, shared) for name, head in scored.items()}
+        row["diagnostic"] = final_score(run, task, final_probe(run, task, seed))
+        row |= {"saved_head": choice, "trust": getattr(new, "trust", 1.0)}
+        rows.append(row | {"bytes_kept": tracker.nbytes(task.name), "examples_kept": len(tracker.rows(task.name))})
     columns = {name: ("task", [row[name] for row in rows]) for name in rows[0]}
     return heads_dataset(heads).assign(columns).assign_attrs(objective.terms.attributes(), exemplars=tracker.exemplars)
 
@@ -110,7 +103,6 @@ def _scores(budget: Budget, tracker: Tracker, objective: Objective, shared: bool
     readouts, rows = tracker.readouts(), []
     for task in run.old_tasks:
         score = final_score(run, task, readouts[task.name], shared)
-        rows.append(
-            (score, objective.terms.sign * (score - live_score(budget, task, shared)), tracker.nbytes(task.name))
-        )
+        gain = objective.terms.sign * (score - live_score(budget, task, shared))
+        rows.append((score, gain, tracker.nbytes(task.name)))
     return np.array(rows)

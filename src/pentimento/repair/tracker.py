@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from pentimento.core.checks import whole_number
-from pentimento.linear.readout import Readout
+from pentimento.linear import Readout
 from pentimento.objectives import objective_named
 from pentimento.repair.carry import Carry
 from pentimento.repair.herding import herd
@@ -44,11 +44,8 @@ class Tracker:
 
     def advance(self, current: Current, stored: Mapping[str, np.ndarray | None]) -> None:
         """Carry every task through one phase. `stored` has the stored examples' features after it, where known."""
-        moved = [
-            Moved(state["stored_features"], now)
-            for name, state in self.state.items()
-            if "stored_features" in state and (now := stored.get(name)) is not None
-        ]
+        kept = {name: state["stored_features"] for name, state in self.state.items() if "stored_features" in state}
+        moved = [Moved(then, now) for name, then in kept.items() if (now := stored.get(name)) is not None]
         carried = self.method.advance([_of_method(state) for state in self.state.values()], current, moved)
         self.state = {
             name: new | {key: old[key] for key in _FIXED} | _features(stored.get(name))

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from pentimento.core.notices import Code
-from pentimento.linear.readout import Readout
+from pentimento.core import Code
+from pentimento.linear import Readout
 from pentimento.objectives.base import Objective
 from pentimento.repair.carry.statistics import Statistics
 from pentimento.repair.carry.tuning import Tuning

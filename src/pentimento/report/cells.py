@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping
 
+import numpy as np
 import pandas as pd
 
 from pentimento.core.terms import Terms
@@ -25,7 +26,7 @@ def format_cell(value: object) -> str:
     """Three decimals, powers of ten for tiny values, and a dash for none."""
     if value is None or value != value:
         return "–"
-    if isinstance(value, bool):
+    if isinstance(value, bool | np.bool_):
         return "yes" if value else "no"
     if not isinstance(value, float):
         return str(value)

@@ -11,7 +11,7 @@ import xarray as xr
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from pentimento.core.files import atomic, write_whole
+from pentimento.core import atomic, write_whole
 from pentimento.core.results import save_csv
 from pentimento.core.terms import Terms, terms_of
 from pentimento.report.base import Report
@@ -76,9 +76,8 @@ class Comparison(Report):
         super().__init__(result)
         self.told = _COMPARED[result.attrs.get("compared", "diagnosis")]
         known = result["value"].notnull().any("method_name").to_series()
-        self.measures = {
-            key: name.format(unit=self.terms.unit) for key, name in self.told.measures.items() if known[key]
-        }
+        names = {key: name for key, name in self.told.measures.items() if known[key]}
+        self.measures = {key: name.format(unit=self.terms.unit) for key, name in names.items()}
 
     def answer(self) -> list[str]:
         return [line for measure in self.told.verdicts if measure in self.measures for line in self._ranking(measure)]
@@ -106,9 +105,7 @@ class Comparison(Report):
         main = self.result.sel(measure=next(iter(self.measures)))
         if (main["difference_low"] * main["difference_high"] > 0).all():
             return ["The order is clear. With --out, the tables are written as Markdown and LaTeX, and figures as PDF."]
-        return [
-            f"Some differences are within the uncertainty. Before you rank those, add {self.told.repetitions} or data."
-        ]
+        return [f"Some differences are within the uncertainty. To rank those, add {self.told.repetitions} or data."]
 
     def tables(self) -> dict[str, pd.DataFrame]:
         """Every number, in long form: for each method, for each repetition, and for each pair."""
@@ -116,12 +113,8 @@ class Comparison(Report):
         methods = result[["value", "value_low", "value_high"]].rename(value_low="low", value_high="high")
         runs = result[["source", "value_by_run"]].rename(source="run", value_by_run="value")
         by_run = runs.to_dataframe(["method", "repetition", "measure"]).reset_index().query("run != ''")
-        names = {
-            "pair_method": "method",
-            "pair_baseline": "baseline",
-            "difference_low": "low",
-            "difference_high": "high",
-        }
+        names = {"pair_method": "method", "pair_baseline": "baseline"}
+        names |= {"difference_low": "low", "difference_high": "high"}
         pairs = result[[*names, "paired", "difference"]].to_dataframe(["pair", "measure"])
         differences = pairs.rename(columns=names).astype({"paired": bool}).reset_index()
         return {
@@ -243,9 +236,8 @@ def _differences_figure(result: xr.Dataset, measures: Mapping[str, str]) -> Figu
     terms, rows = terms_of(result), np.arange(result.sizes["pair"])
     figure, axes = panels(1, len(measures), (7 / len(measures), 1.2 + 0.3 * len(rows)), sharey=True)
     for axis, (measure, name) in zip(axes, measures.items(), strict=True):
-        mean, low, high = (
-            terms.factor * result[f"difference{end}"].sel(measure=measure) for end in ("", "_low", "_high")
-        )
+        one = result.sel(measure=measure)
+        mean, low, high = (terms.factor * one[f"difference{end}"] for end in ("", "_low", "_high"))
         axis.axvline(0, color=GREY, linewidth=0.6)
         axis.hlines(rows, low, high, color=BLUE)
         axis.scatter(mean, rows, 20, np.where(result["paired"], BLUE, "white"), edgecolors=BLUE, zorder=3)

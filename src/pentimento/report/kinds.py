@@ -6,8 +6,7 @@ import pandas as pd
 import xarray as xr
 from matplotlib.figure import Figure
 
-from pentimento.core.errors import InputError
-from pentimento.core.files import PathLike
+from pentimento.core import InputError, PathLike
 from pentimento.report.base import Report
 
 REPORTS = {

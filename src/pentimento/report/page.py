@@ -10,7 +10,7 @@ import jinja2
 import pandas as pd
 from matplotlib.figure import Figure
 
-from pentimento.core.files import PathLike, atomic
+from pentimento.core import PathLike, atomic
 from pentimento.report.cells import format_cell, is_figures, setting_rows
 
 

@@ -24,14 +24,8 @@ NAMES = {
     "forgotten": "true forgetting",
 }
 """Every part, in the order of the tables. Where a model's head has changed, `lost` is only part of the `total`."""
-COLOURS = {
-    "confusion": SKY,
-    "head_change": PURPLE,
-    "misalignment": BLUE,
-    "rigid": BLUE,
-    "deformation": ORANGE,
-    "forgotten": "#333333",
-}
+COLOURS = {"confusion": SKY, "head_change": PURPLE, "misalignment": BLUE}
+COLOURS |= {"rigid": BLUE, "deformation": ORANGE, "forgotten": "#333333"}
 _MEANINGS = {
     "confusion": "in which the head prefers another task's class",
     "misalignment": "which a new decoder wins back",
@@ -85,9 +79,8 @@ def accounted_for(terms: Terms, split: pd.DataFrame, parts: Iterable[str]) -> st
     for part in parts:
         subject = f"{NAMES[part]}, {_MEANINGS[part]}," if part in _MEANINGS else NAMES[part]
         size = split.loc[part, "value"]
-        clauses.append(
-            f"{subject} for {terms.amount(size)}" if clauses else f"{subject} accounts for {terms.change(size)}"
-        )
+        told = f"for {terms.amount(size)}" if clauses else f"accounts for {terms.change(size)}"
+        clauses.append(f"{subject} {told}")
     return f"{'; '.join(clauses[:-1])}; and {clauses[-1]}.".capitalize()
 
 

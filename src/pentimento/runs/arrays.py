@@ -7,8 +7,8 @@ from collections.abc import Callable, Collection, Iterator
 import numpy as np
 from numpy.typing import ArrayLike
 
+from pentimento.core import InputError
 from pentimento.core.checks import why_not_finite
-from pentimento.core.errors import InputError
 from pentimento.runs.keys import Key
 
 _UNREADABLE = (ValueError, TypeError, RuntimeError, OSError, EOFError, zipfile.BadZipFile, zlib.error)

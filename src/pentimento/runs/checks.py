@@ -5,9 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from pentimento.core.errors import InputError
-from pentimento.core.notices import Code, Notice, notice
-from pentimento.linear.forms import AFFINE, FORMS, Form
+from pentimento.core import Code, InputError, Notice, notice
+from pentimento.linear import AFFINE, FORMS, Form
 from pentimento.objectives import CLASSIFICATION, objective_named
 from pentimento.objectives.base import Objective, blaming
 from pentimento.runs.arrays import Arrays

@@ -5,8 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from pentimento.core.errors import InputError
-from pentimento.core.notices import Code, Notice, notice
+from pentimento.core import Code, InputError, Notice, notice
 from pentimento.runs.run import Learned, Run, Task
 from pentimento.runs.selection import is_shared, looks_shared
 

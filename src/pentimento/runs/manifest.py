@@ -4,8 +4,7 @@ import json
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
-from pentimento.core.errors import InputError
-from pentimento.core.notices import Notice
+from pentimento.core import InputError, Notice
 from pentimento.core.results import check_version
 from pentimento.runs.keys import Key, parse_keys
 
@@ -69,9 +68,8 @@ class Manifest:
 
     def fingerprint(self, phase: int) -> str:
         """What tells this recording of a phase from any other: the name of one of its files."""
-        return min(
-            (name for names in self.files.values() for key, name in names.items() if key.phase == phase), default=""
-        )
+        in_phase = (name for names in self.files.values() for key, name in names.items() if key.phase == phase)
+        return min(in_phase, default="")
 
     @classmethod
     def decode(cls, text: bytes, file: Path) -> "Manifest":

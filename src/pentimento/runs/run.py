@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pentimento.core.notices import Notice
-from pentimento.linear.forms import Form
-from pentimento.linear.readout import Readout
+from pentimento.core import Notice
+from pentimento.linear import Form, Readout
 from pentimento.objectives import CLASSIFICATION
 from pentimento.objectives.base import Objective, blaming
 from pentimento.runs.arrays import Arrays
@@ -100,9 +99,8 @@ class Run:
         key, count = Key(task.name, split, phase), len(task.targets[split])
         features = self.arrays[key]
         if features.ndim != 2 or len(features) != count or not features.shape[1]:
-            raise self.arrays.error(
-                key, f"has shape {features.shape}, but must be ({count}, units) to match its labels"
-            )
+            wanted = f"({count}, units) to match its labels"
+            raise self.arrays.error(key, f"has shape {features.shape}, but must be {wanted}")
         if features.shape[1] > MAX_UNITS:
             raise self.arrays.error(key, f"has {features.shape[1]} units, and the limit is {MAX_UNITS}. Pool the layer")
         features = self.arrays.finite(key, features, rows)
@@ -189,9 +187,8 @@ class Run:
             raise self.arrays.error(keys[0], f"must list {count} different labels to match '{weight_key}'")
         if strays := set(task.labels.tolist()) - set(classes.tolist()):
             kind = "label" if task.objective.exclusive else "column"
-            raise self.arrays.error(
-                keys[0], f"lacks the {kind} {min(strays)!r}, which '{Key.targets(task.name, 'train')}' has"
-            )
+            labels = Key.targets(task.name, "train")
+            raise self.arrays.error(keys[0], f"lacks the {kind} {min(strays)!r}, which '{labels}' has")
         return classes
 
 

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from pentimento.core.errors import InputError, listed
-from pentimento.core.notices import Code, notice
+from pentimento.core import Code, InputError, listed, notice
 from pentimento.objectives import objective_named
 from pentimento.objectives.base import Objective
 from pentimento.runs.run import Run
@@ -59,9 +58,8 @@ def scored_by(run: Run, objective: Objective) -> Run:
     if not (others := [task.name for task in run.tasks if task.objective is not objective]):
         return run
     left_out = notice(Code.OTHER_OBJECTIVE, others, unit=objective.terms.unit)
-    return replace(
-        run, tasks=[task for task in run.tasks if task.objective is objective], notices=[*run.notices, left_out]
-    )
+    tasks = [task for task in run.tasks if task.objective is objective]
+    return replace(run, tasks=tasks, notices=[*run.notices, left_out])
 
 
 def is_shared(run: Run, asked: bool | None) -> bool:

@@ -8,9 +8,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pentimento.core.errors import InputError
-from pentimento.core.files import PathLike
-from pentimento.core.notices import Code, notice
+from pentimento.core import Code, InputError, PathLike, notice
 from pentimento.core.results import check_version
 from pentimento.runs.arrays import Arrays, load
 from pentimento.runs.checks import checked_run
@@ -47,10 +45,8 @@ def _layers(source: Source, name: str) -> list[Run]:
         raise InputError(f"{path} does not exist.")
     if path.is_dir():
         store = Store(path)
-        return [
-            checked_run(store.layer(layer, name), layer, store.manifest, store.manifest.notices)
-            for layer in store.layers
-        ]
+        manifest = store.manifest
+        return [checked_run(store.layer(layer, name), layer, manifest, manifest.notices) for layer in store.layers]
     if not zipfile.is_zipfile(path):
         raise InputError(
             f"{path} is not a whole .npz file: it is truncated, or a pickle or other format, which is never loaded."

@@ -12,8 +12,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pentimento.core.errors import InputError
-from pentimento.core.files import PathLike, atomic, write_whole
+from pentimento.core import InputError, PathLike, atomic, write_whole
 from pentimento.runs.arrays import Arrays
 from pentimento.runs.keys import Key
 from pentimento.runs.manifest import Manifest

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import xarray as xr
 
 from pentimento.api.diagnose import diagnose
-from pentimento.core.progress import Progress
 from pentimento.core.results import stamp
 from pentimento.studies.anthes2023_claims import curve_losses, judge
 from pentimento.studies.claims import claims_dataset
@@ -18,32 +18,18 @@ REPETITIONS = {"paper": {512: 5, 32: 3, 64: 3, 128: 3, 1024: 3, 2048: 3}, "quick
 it needs feature transfer."""
 
 
-def reproduce(
-    *,
-    preset: str,
-    data: Path | None,
-    store: Path,
-    workers: int | None = None,
-    scheduler: str | None = None,
-    device: str | None = None,
-    progress: Progress | None = None,
-) -> xr.Dataset:
+def reproduce(*, preset: str, **where: Any) -> xr.Dataset:
     """Run every repetition at every width, and judge the paper's claims."""
     plan = REPETITIONS[preset]
-    protocols = [
-        replace(PRESETS[preset], width=width, seed=seed, transfer=width == next(iter(plan)))
-        for width in plan
-        for seed in range(plan[width])
-    ]
-    runs = ImageRuns(data, store, workers, scheduler, device, progress)
+    cases, main = [(width, seed) for width in plan for seed in range(plan[width])], next(iter(plan))
+    protocols = [replace(PRESETS[preset], width=width, seed=seed, transfer=width == main) for width, seed in cases]
+    runs = ImageRuns(**where)
     result = xr.concat(runs.measure(anthes_run, protocols), "run", data_vars="all", join="outer")
-    result = result.assign_coords(
-        width=("run", [each.width for each in protocols]), seed=("run", [each.seed for each in protocols])
-    ).assign_attrs(main_width=protocols[0].width)
+    widths, seeds = zip(*cases, strict=True)
+    result = result.assign_coords(width=("run", [*widths]), seed=("run", [*seeds])).assign_attrs(main_width=main)
     result["loss"] = curve_losses(result)
-    shared = {
-        name: value for name, value in protocols[0].described().items() if value and name not in ("width", "seed")
-    }
+    described = protocols[0].described()
+    shared = {name: value for name, value in described.items() if value and name not in ("width", "seed")}
     settings = {"preset": preset, "repetitions by width": plan} | shared | runs.described
     return stamp(result.assign(claims_dataset(judge(result))), "anthes2023", settings)
 

@@ -54,16 +54,13 @@ def _misalignment(accuracy: xr.DataArray) -> Claim:
     statistic = (
         "(diagnostic − continual) minus the loss of diagnostic accuracy, over t > 0; its interval must lie above 0"
     )
-    return Claim(
-        "Misalignment is the largest part of the loss", statistic, value, low, high, HOLDS if low > 0 else FAILS, note
-    )
+    verdict = HOLDS if low > 0 else FAILS
+    return Claim("Misalignment is the largest part of the loss", statistic, value, low, high, verdict, note)
 
 
 def _half(accuracy: xr.DataArray) -> Claim:
-    closed, gap = (
-        accuracy.sel(curve=name, drop=True) - accuracy.sel(curve="continual", drop=True)
-        for name in ("procrustes", "diagnostic")
-    )
+    gains = accuracy - accuracy.sel(curve="continual", drop=True)
+    closed, gap = (gains.sel(curve=name, drop=True) for name in ("procrustes", "diagnostic"))
     value, low, high = interval(_after_onset(closed) / _after_onset(gap))
     by_t = (closed.mean(["run", "task"]) / gap.mean(["run", "task"])).sel(t=slice(1, None))
     inside = (ABOUT_HALF[0] <= by_t) & (by_t <= ABOUT_HALF[1])

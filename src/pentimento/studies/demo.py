@@ -6,7 +6,7 @@ import numpy as np
 import xarray as xr
 
 from pentimento.api.diagnose import diagnose
-from pentimento.core.files import atomic
+from pentimento.core import atomic
 from pentimento.core.results import save_result
 from pentimento.studies.digits import record_digits
 from pentimento.theory.simulate import simulate

@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pentimento.core.errors import InputError
-from pentimento.core.progress import Progress
+from pentimento.core import InputError
 from pentimento.core.sweep import sweep
 from pentimento.data.images import WHERE, read_protocol_data
 from pentimento.data.imageset import ImageSet
@@ -25,28 +24,18 @@ Measure = Callable[[Path, dict[str, float]], xr.Dataset]
 
 
 class ImageRuns:
-    """The data of a study, and where and how its runs are made."""
+    """The data of a study, and where its runs are made. The other `options` are those of `sweep`."""
 
-    def __init__(
-        self,
-        data: Path | None,
-        store: Path,
-        workers: int | None,
-        scheduler: str | None,
-        device: str | None,
-        progress: Progress | None,
-    ) -> None:
+    def __init__(self, data: Path | None, store: Path, device: str | None = None, **options: Any) -> None:
         if data is None:
             raise InputError(f"Give --data, a folder that holds a cifar10 and a cifar100 folder. {WHERE}")
-        if scheduler is None:  # A cluster's machines have devices of their own.
-            workers = workers or workers_for(usable(device))
+        if options.get("scheduler") is None:  # A cluster's machines have devices of their own.
+            options["workers"] = options.get("workers") or workers_for(usable(device))
         sets = zip(("tasks", "pretraining"), read_protocol_data(data, None, pretrain=True), strict=True)
         self._arrays = {f"{role}_{name}": array for role, images in sets for name, array in vars(images).items()}
-        self._store, self._device = store.resolve(), device
-        self._options: dict[str, Any] = {"workers": workers, "scheduler": scheduler, "progress": progress}
-        self.described = {
-            "data folders": sorted(child.name for child in data.iterdir() if "cifar" in child.name.lower())
-        }
+        self._store, self._device, self._options = store.resolve(), device, options
+        folders = sorted(child.name for child in data.iterdir() if "cifar" in child.name.lower())
+        self.described = {"data folders": folders}
 
     def measure(self, function: Measure, protocols: Sequence[TrainingSettings]) -> list[xr.Dataset]:
         """Train and measure each protocol. A killed run carries on from its last epoch."""

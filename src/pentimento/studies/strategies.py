@@ -3,13 +3,13 @@
 import time
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from pentimento.api.diagnose import diagnose
-from pentimento.core.notices import Code, notice
-from pentimento.core.progress import Progress
+from pentimento.core import Code, notice
 from pentimento.core.results import stamp
 from pentimento.objectives import CLASSIFICATION
 from pentimento.repair.budget import Budget
@@ -28,22 +28,12 @@ SEEDS = {"paper": 5, "quick": 3}
 STRENGTHS = {"ewc": (10.0, 100.0, 1000.0), "si": (0.1, 1.0, 10.0), "lwf": (0.3, 1.0, 3.0), "replay": (0.3, 1.0, 3.0)}
 
 
-def reproduce(
-    *,
-    preset: str,
-    data: Path | None,
-    store: Path,
-    workers: int | None = None,
-    scheduler: str | None = None,
-    device: str | None = None,
-    progress: Progress | None = None,
-) -> xr.Dataset:
+def reproduce(*, preset: str, **where: Any) -> xr.Dataset:
     """Choose each strategy's strength on validation images with seed 0, then run every seed on test images."""
     base, seeds = replace(PROTOCOLS[preset], transfer=False), range(SEEDS[preset])
-    runs = ImageRuns(data, store, workers, scheduler, device, progress)
-    trials = [
-        replace(base, strategy=name, strength=each, validation=True) for name in STRENGTHS for each in STRENGTHS[name]
-    ]
+    runs = ImageRuns(**where)
+    tried = [(name, each) for name in STRENGTHS for each in STRENGTHS[name]]
+    trials = [replace(base, strategy=name, strength=each, validation=True) for name, each in tried]
     scores = np.reshape([float(cell["end"]) for cell in runs.measure(strategy_trial, trials)], (len(STRENGTHS), -1))
     chosen = {"none": 0.0} | {name: STRENGTHS[name][row.argmax()] for name, row in zip(STRENGTHS, scores, strict=True)}
     finals = [replace(base, strategy=name, strength=chosen[name], seed=seed) for seed in seeds for name in chosen]
@@ -55,11 +45,8 @@ def reproduce(
         tried_strength=(("tuned", "trial"), list(STRENGTHS.values())),
         tried_score=(("tuned", "trial"), scores),
     ).assign_coords(tuned=list(STRENGTHS))
-    notices = [
-        notice(Code.STRENGTH_AT_EDGE, strategy=name, strength=chosen[name])
-        for name, tried in STRENGTHS.items()
-        if chosen[name] in (tried[0], tried[-1])
-    ]
+    at_edge = [name for name, each in STRENGTHS.items() if chosen[name] in (each[0], each[-1])]
+    notices = [notice(Code.STRENGTH_AT_EDGE, strategy=name, strength=chosen[name]) for name in at_edge]
     shared = {name: value for name, value in base.described().items() if value and name != "strategy"}
     settings = {"preset": preset, "seeds": len(seeds)} | shared | runs.described
     return stamp(result.assign(claims_dataset(judge(result))), "strategies", settings, notices)

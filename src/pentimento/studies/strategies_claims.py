@@ -20,31 +20,21 @@ def judge(result: xr.Dataset) -> list[Claim]:
         claims.append(_no_worse(f"Repair alone is no worse than {label}", f"that of {label}", lead, budget))
     cost = plain["onset"] - result["onset"].sel(strategy=["ewc", "si", "lwf"])
     value, low, high = interval(cost.mean("strategy"))
-    note = (
-        "By strategy: "
-        + ", ".join(f"{mean:.3f} for {name}" for name, mean in cost.mean("seed").to_series().items())
-        + "."
-    )
+    means = ", ".join(f"{mean:.3f} for {name}" for name, mean in cost.mean("seed").to_series().items())
+    note, verdict = f"By strategy: {means}.", HOLDS if low > 0 else FAILS
     statistic = "onset accuracy without a strategy minus that under EWC, SI and LwF; its interval must lie above 0"
-    return [
-        *claims,
-        Claim("Restricting learning costs plasticity", statistic, value, low, high, HOLDS if low > 0 else FAILS, note),
-    ]
+    return [*claims, Claim("Restricting learning costs plasticity", statistic, value, low, high, verdict, note)]
 
 
 def _no_worse(claim: str, rival: str, lead: xr.DataArray, budget: int = 0) -> Claim:
     by_budget = {int(count): interval(lead.sel(exemplars=count)) for count in lead["exemplars"]}
     enough = [count for count, (_, low, _) in by_budget.items() if count >= budget and low > -MARGIN]
-    verdict = (
-        HOLDS if budget in enough else only_when(f"examples are stored: {enough[0]} per class") if enough else FAILS
-    )
+    otherwise = only_when(f"examples are stored: {enough[0]} per class") if enough else FAILS
+    verdict = HOLDS if budget in enough else otherwise
     statistic = (
         f"final accuracy after repair with {budget} examples per class, minus {rival}; its interval must "
         f"lie above −{MARGIN}"
     )
-    note = (
-        "By examples per class: "
-        + ", ".join(f"{mean:+.3f} with {count}" for count, (mean, _, _) in by_budget.items())
-        + "."
-    )
+    means = ", ".join(f"{mean:+.3f} with {count}" for count, (mean, _, _) in by_budget.items())
+    note = f"By examples per class: {means}."
     return Claim(claim, statistic, *by_budget[budget], verdict, note)

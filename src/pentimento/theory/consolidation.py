@@ -26,9 +26,8 @@ def pull_after(experiment: Experiment, lesson: Lesson, learner: Learner, rng: np
         if experiment.fisher_samples:
             fisher = _sampled_fisher(lesson, learner.student, head, empirical, experiment.fisher_samples, rng)
         else:
-            fisher = _exact_fisher(lesson, learner.student, head, empirical)[:, None] * spread(
-                lesson.variances[0], width
-            )
+            by_unit = _exact_fisher(lesson, learner.student, head, empirical)
+            fisher = by_unit[:, None] * spread(lesson.variances[0], width)
         stiffness = stiffness + experiment.ewc * fisher
     if experiment.si:
         travelled = experiment.dim * (learner.student - lesson.learner.student) ** 2

@@ -32,10 +32,8 @@ def gather(
             coordinates[name] = AXES[name], values[0]
         else:
             values = np.moveaxis(values.reshape(*shape, *values.shape[1:]), 0, len(axes))
-            (coordinates if name in ("step", "tau", "end_step") else variables)[name] = (
-                [*leading, *AXES[name]],
-                values,
-            )
+            group = coordinates if name in ("step", "tau", "end_step") else variables
+            group[name] = [*leading, *AXES[name]], values
         for axis, size in zip(AXES[name], joined[name][1].shape[1:], strict=True):
             if axis in _COUNTED_FROM:
                 coordinates[axis] = _COUNTED_FROM[axis] + np.arange(size)

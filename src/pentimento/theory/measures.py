@@ -46,11 +46,8 @@ def measure(course: Course) -> dict[str, np.ndarray]:
         since = values - np.take_along_axis(values, marks[:, None], 1)
         return np.where(np.arange(len(step)) > marks[:, None], since, 0.0)
 
-    forgetting, true_loss, transfer = (
-        change_since(error, learned),
-        change_since(best, learned),
-        change_since(-error, begun),
-    )
+    forgetting, true_loss = change_since(error, learned), change_since(best, learned)
+    transfer = change_since(-error, begun)
     found = {
         "step": step,
         "tau": step / e.dim,

@@ -13,9 +13,7 @@ import numpy as np
 import xarray as xr
 from numba.core import event
 
-from pentimento.core.errors import InputError
-from pentimento.core.files import PathLike
-from pentimento.core.progress import Progress
+from pentimento.core import InputError, PathLike, Progress
 from pentimento.core.results import stamp
 from pentimento.core.sweep import has_any
 from pentimento.core.sweep import sweep as run_cells
@@ -204,10 +202,8 @@ def _fit_to_start(
     experiment: Experiment, swept: Mapping[str, Any], given: Mapping[str, np.ndarray], sizes: Mapping[str, int]
 ) -> Experiment:
     """Take the sizes and the similarity from a start that was given, unless a setting says otherwise."""
-    fixed: dict[str, Any] = {
-        **sizes,
-        **({"similarity": similarity_of(given["teachers"])} if "teachers" in given else {}),
-    }
+    similarity = {"similarity": similarity_of(given["teachers"])} if "teachers" in given else {}
+    fixed: dict[str, Any] = {**sizes, **similarity}
     heads = ("teacher_head", "readout_similarity") if "teacher_heads" in given else ()
     for name in (*sizes, *_TEACHER_SETTINGS * ("teachers" in given), *heads):
         asked = swept.get(name, [getattr(experiment, name)])

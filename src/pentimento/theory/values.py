@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pentimento.core.errors import InputError
+from pentimento.core import InputError
 
 
 class Range(NamedTuple):

@@ -1,5 +1,5 @@
 """Our own network, its trainer, and the strategies that restrict its learning."""
 
-from pentimento.core.errors import require
+from pentimento.core import require
 
 require("torch", "torch")

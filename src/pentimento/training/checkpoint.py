@@ -9,8 +9,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
-from pentimento.core.errors import InputError
-from pentimento.core.files import write_whole
+from pentimento.core import InputError, write_whole
 from pentimento.core.results import check_version
 
 FORMAT_VERSION = 1
@@ -19,11 +18,8 @@ Groups = dict[str, dict[str, torch.Tensor]]
 
 def save_checkpoint(path: Path, groups: Mapping[str, Mapping[str, torch.Tensor]], notes: dict[str, Any]) -> None:
     """Write named groups of named tensors."""
-    tensors = {
-        f"{group}/{name}": tensor.detach().cpu().contiguous()
-        for group, members in groups.items()
-        for name, tensor in members.items()
-    }
+    named = {f"{group}/{name}": each for group, members in groups.items() for name, each in members.items()}
+    tensors = {name: each.detach().cpu().contiguous() for name, each in named.items()}
     write_whole(path, save(tensors, {"format_version": str(FORMAT_VERSION), "notes": json.dumps(notes)}))
 
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from pentimento.core.errors import InputError
+from pentimento.core import InputError
 from pentimento.runs.run import MAX_UNITS
 
 DEFAULT_STRENGTH = {"none": 0.0, "ewc": 100.0, "si": 0.1, "lwf": 1.0, "replay": 1.0}

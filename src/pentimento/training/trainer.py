@@ -6,15 +6,14 @@ import shutil
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional as F
 
-from pentimento.core.errors import InputError
-from pentimento.core.files import atomic
-from pentimento.core.progress import Progress
+from pentimento.core import InputError, Progress, atomic
 from pentimento.data.imageset import ImageSet
 from pentimento.data.splits import split_tasks
 from pentimento.deep.reading.device import usable
@@ -68,15 +67,8 @@ def train(
     device = usable(device)
     with kept_randomness(), torch.backends.cudnn.flags(enabled=True, deterministic=True):
         trainer = _Trainer(protocol, tasks, pretraining, folder / CHECKPOINT, device, progress)
-        recorder = Recorder(
-            trainer.network,
-            folder,
-            layers="body",
-            max_examples=None,
-            shared_head=protocol.one_head or None,
-            resume=True,
-            settings=settings,
-        )
+        options: dict[str, Any] = {"layers": "body", "max_examples": None, "shared_head": protocol.one_head or None}
+        recorder = Recorder(trainer.network, folder, resume=True, settings=settings, **options)
         key = hashlib.sha256(json.dumps([settings[name] for name in _PRETRAINING_SETTINGS]).encode()).hexdigest()
         trainer.pretrain(cache / f"pretrained-{key[:16]}.safetensors" if cache else None)
         names = [f"task {number}" for number in range(1, len(tasks) + 1)]
@@ -114,11 +106,8 @@ class _Trainer:
         self._seed(0)
         classes = int(pretraining.train_labels.max()) + 1 if pretraining else 1
         self.first_head = nn.Linear(protocol.width, classes).to(device)
-        self.parts: dict[str, nn.Module] = {
-            "body": self.network.body,
-            "heads": self.network.heads,
-            "first_head": self.first_head,
-        }
+        body, heads = self.network.body, self.network.heads
+        self.parts: dict[str, nn.Module] = {"body": body, "heads": heads, "first_head": self.first_head}
         self.strategy = _strategy(protocol, self.network)
         self.phase, self.epoch, self.seconds = 0, 0, 0.0
         self.adam: dict[str, torch.Tensor] = {}
@@ -163,9 +152,8 @@ class _Trainer:
             parameter = parameters[int(number)]
             # The fused update needs each moment laid out in memory as its parameter is.
             optimizer.state[parameter][name] = torch.empty_like(parameter).copy_(value) if value.ndim else value
-        work = [
-            epochs * len(each.train_labels) if each else 0 for epochs, each in zip(self.epochs, self.data, strict=True)
-        ]
+        sizes = (len(each.train_labels) if each else 0 for each in self.data)
+        work = [epochs * size for epochs, size in zip(self.epochs, sizes, strict=True)]
         batch_size = (self.protocol.task_batch_size if phase else None) or self.protocol.batch_size
         while self.epoch < self.epochs[phase]:
             clock = time.process_time if self.device == "cpu" else time.perf_counter

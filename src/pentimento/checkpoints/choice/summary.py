@@ -5,7 +5,7 @@ import xarray as xr
 
 from pentimento.checkpoints.choice.scoring import AFTER, HeldOut, Scores
 from pentimento.checkpoints.choice.search import Candidate, Search
-from pentimento.core.notices import Code, Notice, notice
+from pentimento.core import Code, Notice, notice
 from pentimento.core.terms import terms_of
 
 MODELS = ("before", "after", "repaired")

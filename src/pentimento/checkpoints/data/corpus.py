@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from pentimento.core.errors import InputError
+from pentimento.core import InputError
 from pentimento.core.resampling import Estimate, ratio
 
 BATCH_TOKENS = 1024

@@ -1,13 +1,11 @@
 """The data files that a user names."""
 
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pentimento.core.errors import InputError
-from pentimento.core.files import PathLike
+from pentimento.core import InputError, PathLike
 
 
 def data_files(given: PathLike | Sequence[PathLike] | None) -> dict[str, Path]:
@@ -25,12 +23,3 @@ def data_files(given: PathLike | Sequence[PathLike] | None) -> dict[str, Path]:
         raise InputError("The same file is given twice as old data.")
     short = [path.name for path in paths]
     return {name if short.count(name) == 1 else str(path): path for name, path in zip(short, paths, strict=True)}
-
-
-@contextmanager
-def about(path: Path) -> Iterator[None]:
-    """Name the file in whatever is found wrong with it."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from error

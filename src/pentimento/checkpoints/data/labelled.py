@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pentimento.checkpoints.data.corpus import UNSCORED, Example
 from pentimento.checkpoints.data.records import COMPARED, IMAGES, LABELS, Records, as_text, identity
-from pentimento.core.errors import InputError, listed
+from pentimento.core import InputError, listed
 
 IMAGE_TOKENS = 32
 """What an image counts as, in a budget of tokens and in a batch."""

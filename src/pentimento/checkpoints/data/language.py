@@ -13,7 +13,7 @@ import torch
 
 from pentimento.checkpoints.data.corpus import UNSCORED, Example, up_to
 from pentimento.checkpoints.data.records import CHATS, PROMPTED, Records, as_text, identity, is_running_text
-from pentimento.core.errors import InputError
+from pentimento.core import InputError
 from pentimento.core.tables import read_text
 
 _SLAB, _SLABS = 250_000, 4

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pentimento.checkpoints.data.corpus import Corpus
-from pentimento.core.errors import InputError
+from pentimento.core import InputError
 
 
 @dataclass(frozen=True)

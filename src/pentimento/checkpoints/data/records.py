@@ -10,27 +10,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pentimento.core.errors import InputError, listed
+from pentimento.core import InputError, listed
 from pentimento.core.tables import find_column, read_table, read_text
 
 TEXTS = ("text", "content", "sentence", "document", "code")
 CHATS = ("messages", "conversations", "conversation")
 PROMPTED = (
-    ("prompt", "completion"),
-    ("prompt", "response"),
-    ("instruction", "output"),
-    ("instruction", "response"),
-    ("question", "answer"),
-    ("input", "output"),
-)
+    ("prompt", "completion"), ("prompt", "response"), ("instruction", "output"), ("instruction", "response"),
+    ("question", "answer"), ("input", "output"),
+)  # fmt: skip
 QUERIED = (
-    ("query", "document"),
-    ("query", "passage"),
-    ("query", "positive"),
-    ("anchor", "positive"),
-    ("query", "answer"),
+    ("query", "document"), ("query", "passage"), ("query", "positive"), ("anchor", "positive"), ("query", "answer"),
     ("question", "answer"),
-)
+)  # fmt: skip
 COMPARED = (("text", "text_pair"), ("sentence1", "sentence2"), ("premise", "hypothesis"))
 LABELS, IMAGES = ("label", "labels"), ("image", "img", "image_path", "file_name", "path")
 _KNOWN = (*TEXTS, *CHATS, *LABELS, *IMAGES, *(name for pair in PROMPTED + QUERIED + COMPARED for name in pair))

@@ -8,11 +8,10 @@ from typing import Any
 import torch
 
 from pentimento.checkpoints.data.corpus import Corpus, Example
-from pentimento.checkpoints.data.files import about
 from pentimento.checkpoints.data.labelled import text_example
 from pentimento.checkpoints.data.options import Sampling
 from pentimento.checkpoints.data.records import QUERIED, Records, as_text, identity
-from pentimento.core.errors import InputError, listed
+from pentimento.core import InputError, listed, titled
 
 LEAST_DOCUMENTS = 50
 
@@ -32,7 +31,7 @@ def read_queries(path: Path, name: str, tokenizer: Any, how: Sampling) -> Querie
     """A random sample of a file's rows, of at most `how.max_tokens`."""
     examples, left = [], how.max_tokens
     index: dict[str, int] = {}
-    with about(path):
+    with titled(path):
         records = Records.read(path)
         if (columns := records.pair(QUERIED)) is None:
             raise InputError(f"An embedder needs the columns query and document, not {listed(records.table.columns)}.")

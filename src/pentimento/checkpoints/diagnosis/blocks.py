@@ -18,7 +18,7 @@ from pentimento.checkpoints.models.head import LinearHead
 from pentimento.checkpoints.weights.gradients import share_gradients
 from pentimento.checkpoints.weights.versions import Blend, Weights
 from pentimento.checkpoints.work import Tensors
-from pentimento.core.notices import Code, Notice, notice
+from pentimento.core import Code, Notice, notice
 
 NODES = 3
 """Gauss-Legendre nodes along the line. They are exact for a loss that is a polynomial of degree six along it."""
@@ -73,7 +73,7 @@ def _place(weights: Weights, name: str) -> str:
 
 def _loss(weights: Weights, blend: Blend, corpus: Corpus, head: LinearHead | None) -> Tensors:
     weights.load(blend)
-    return {"value": torch.tensor(weights.predictor.totals(corpus, head).sum() / corpus.counts.sum())}
+    return {"value": torch.stack([*weights.predictor.mean_in_parts(corpus, head)]).double().sum()}
 
 
 def _gradient(weights: Weights, blend: Blend, corpus: Corpus, head: LinearHead | None) -> Tensors:

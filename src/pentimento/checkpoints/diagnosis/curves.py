@@ -17,7 +17,7 @@ from pentimento.checkpoints.diagnosis.maps import FOLDS, CrossFitted, Moments
 from pentimento.checkpoints.measures.observed import Observed
 from pentimento.checkpoints.models.head import LinearHead
 from pentimento.checkpoints.work import Tensors
-from pentimento.core.notices import Code, Notice, notice
+from pentimento.core import Code, Notice, notice
 
 CURVES = ("before", "live", "continual", "procrustes", "diagnostic")
 Curves: TypeAlias = dict[str, np.ndarray]
@@ -54,10 +54,9 @@ def mapped_curves(
 def probed_curves(before: Observed, after: Observed, head: LinearHead, seed: int) -> Curves:
     """`diagnostic` is a probe, as elsewhere in Pentimento, and `probe_before` is its score on the old states."""
     folds, maps = _fitted(before, after, head)
-    old, examples, targets = (
-        torch.tensor(before.all(key)).to(folds.device) for key in ("states", "examples", "targets")
-    )
-    new, fold, score = torch.tensor(after.all("states")).to(folds.device), folds[examples], before.measure.score
+    examples, targets = (torch.tensor(before.all(key)).to(folds.device) for key in ("examples", "targets"))
+    old, new = (torch.tensor(side.all("states")).to(folds.device) for side in (before, after))
+    fold, score = folds[examples], before.measure.score
 
     def probed(states: Tensor) -> Tensor:
         scores = torch.empty_like(targets, dtype=torch.float32)

@@ -15,7 +15,6 @@ import xarray as xr
 from torch import Tensor
 
 from pentimento.checkpoints.data.corpus import Batch, Corpus
-from pentimento.checkpoints.data.options import Sampling
 from pentimento.checkpoints.data.retrieval import Queries, texts_corpus
 from pentimento.checkpoints.diagnosis.curves import CURVES, Curves
 from pentimento.checkpoints.diagnosis.maps import FOLDS, CrossFitted, Moments, fit_maps
@@ -24,11 +23,9 @@ from pentimento.checkpoints.measures.recall import ranks
 from pentimento.checkpoints.models.embedding import Embedding
 from pentimento.checkpoints.models.head import LinearHead
 from pentimento.checkpoints.models.loading import release
-from pentimento.checkpoints.pair import SIDES, Pair
+from pentimento.checkpoints.pair import SIDES, Job, Pair
 from pentimento.checkpoints.work import Tensors, Work
-from pentimento.core.errors import InputError
-from pentimento.core.notices import Code, Notice, notice
-from pentimento.core.progress import Progress, stepper
+from pentimento.core import Code, InputError, Notice, notice, stepper
 
 _TOPS = (1, 5, 10)
 
@@ -44,10 +41,9 @@ class Retrieval(NamedTuple):
         return score(LinearHead(self.documents, None), self.queries, answers).cpu().double().numpy()
 
 
-def diagnose_embedders(
-    pair: Pair, old: Sequence[Corpus], new: Sequence[Corpus], how: Sampling, work: Work, progress: Progress | None
-) -> tuple[xr.Dataset, list[Notice]]:
-    """The variables of the result, and what was noticed. `new` has one corpus, or none."""
+def diagnose_embedders(job: Job) -> tuple[xr.Dataset, list[Notice]]:
+    """The variables of the result, and what was noticed."""
+    pair, old, new, how, work, progress = job
     data, measure = cast(list[Queries], [*old, *new]), pair.kind.measures[0]
     described = {side: Embedding.described_by(getattr(pair, side)) for side in SIDES}
     either = described["before"] or described["after"]
@@ -82,9 +78,8 @@ def _texts(data: Sequence[Queries], embedding: Embedding, tokenizer: object, con
     """Queries and documents in turn."""
     found, context = [], min(context, embedding.longest or context)
     for each in data:
-        for texts, prompt in zip(
-            ([query.inputs for query in each.examples], each.index), embedding.prompts, strict=True
-        ):
+        queries = [query.inputs for query in each.examples]
+        for texts, prompt in zip((queries, each.index), embedding.prompts, strict=True):
             found.append(texts_corpus(texts, prompt, tokenizer, context))
     return found
 

@@ -1,12 +1,10 @@
 """The diagnosis of a model with a linear head, with one of the two models in memory at a time."""
 
-from collections.abc import Sequence
 from functools import cache, partial
 
 import torch
 import xarray as xr
 
-from pentimento.checkpoints.data.corpus import Corpus
 from pentimento.checkpoints.diagnosis import blocks
 from pentimento.checkpoints.diagnosis.curves import mapped_curves, probed_curves, too_few
 from pentimento.checkpoints.diagnosis.summary import new_summary, old_summary
@@ -15,24 +13,14 @@ from pentimento.checkpoints.measures.observed import Observed
 from pentimento.checkpoints.models.head import LinearHead
 from pentimento.checkpoints.models.loading import added_tokens, release
 from pentimento.checkpoints.models.predictor import Predictor
-from pentimento.checkpoints.pair import SIDES, Pair
+from pentimento.checkpoints.pair import SIDES, Job
 from pentimento.checkpoints.weights.versions import MismatchError, Weights, keep_old_model
-from pentimento.checkpoints.work import Work
-from pentimento.core.notices import Code, Notice, notice
-from pentimento.core.progress import Progress, stepper
+from pentimento.core import Code, Notice, notice, stepper
 
 
-def diagnose_predictors(
-    pair: Pair,
-    kind: PredictorKind,
-    old: Sequence[Corpus],
-    new: Sequence[Corpus],
-    work: Work,
-    by_block: bool,
-    seed: int,
-    progress: Progress | None,
-) -> tuple[xr.Dataset, list[Notice]]:
-    """The variables of the result, and what was noticed. `new` has one corpus, or none."""
+def diagnose_predictors(job: Job, kind: PredictorKind, by_block: bool) -> tuple[xr.Dataset, list[Notice]]:
+    """The variables of the result, and what was noticed."""
+    pair, old, new, how, work, progress = job
     measure, probe, store = kind.measures[0], old[0].probe(), pair.store(work)
     relabelled = kind.relabelled(*pair.configs)
     rows = {"before": None, "after": kind.old_rows(*pair.configs) if relabelled else None}
@@ -86,13 +74,13 @@ def diagnose_predictors(
 
     sides = list(zip(on_old["before"], on_old["after"], strict=True))
     if kind.probed:
-        curves = [probed_curves(*each, head, seed) for each in sides]
+        curves = [probed_curves(*each, head, how.seed) for each in sides]
     else:
         curves = [mapped_curves(*each, head, step, same_head=same_head) for each in sides]
     if relabelled and rows["after"] is None:  # The old head stands in for one that has other classes.
         curves = [each | {"live": each["continual"]} for each in curves]
     parts.append(xr.concat([kind.details(*each, pair.takes["before"]) for each in sides], "data"))
     for before, after in zip(*on_new.values(), strict=True):
-        parts.append(new_summary(before.totals(), after.totals(), after.corpus, measure, seed))
-    result = xr.merge([old_summary(curves, old, measure, seed), *parts], compat="no_conflicts", join="exact")
+        parts.append(new_summary(before.totals(), after.totals(), after.corpus, measure, how.seed))
+    result = xr.merge([old_summary(curves, old, measure, how.seed), *parts], compat="no_conflicts", join="exact")
     return result, notices + too_few(old, head, kind.probed) + blocks.inexact(result)

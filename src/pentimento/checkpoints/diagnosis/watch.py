@@ -15,7 +15,7 @@ from pentimento.checkpoints.measures.observed import Observed
 from pentimento.checkpoints.models.head import LinearHead
 from pentimento.checkpoints.models.predictor import Predictor
 from pentimento.checkpoints.work import Work
-from pentimento.core.notices import Notice
+from pentimento.core import Notice
 
 
 @dataclass(frozen=True)

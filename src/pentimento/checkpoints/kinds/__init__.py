@@ -7,7 +7,7 @@ from pentimento.checkpoints.kinds.classifier import ImageClassifier, TextClassif
 from pentimento.checkpoints.kinds.embedder import Embedder
 from pentimento.checkpoints.kinds.language import LanguageModel
 from pentimento.checkpoints.models.folders import OWN_CODE, Checkpoint, read_json
-from pentimento.core.errors import InputError, listed
+from pentimento.core import InputError, listed
 
 KINDS: list[Kind] = [LanguageModel(), TextClassifier(), ImageClassifier(), Embedder()]
 

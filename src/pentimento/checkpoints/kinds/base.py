@@ -18,10 +18,8 @@ from pentimento.checkpoints.models.folders import Checkpoint
 from pentimento.checkpoints.models.loading import load_config
 from pentimento.checkpoints.models.predictor import Predictor
 from pentimento.checkpoints.work import Work
+from pentimento.core import InputError, Notice, Steps
 from pentimento.core.checks import check_seed, whole_number
-from pentimento.core.errors import InputError
-from pentimento.core.notices import Notice
-from pentimento.core.progress import Steps
 
 
 class Kind(ABC):

@@ -8,7 +8,6 @@ from torch import Tensor
 from transformers.models.auto import modeling_auto
 
 from pentimento.checkpoints.data.corpus import Corpus, up_to
-from pentimento.checkpoints.data.files import about
 from pentimento.checkpoints.data.labelled import labelled_images, labelled_texts, pixels
 from pentimento.checkpoints.data.options import Preprocessing, Sampling
 from pentimento.checkpoints.data.records import Records
@@ -16,8 +15,7 @@ from pentimento.checkpoints.kinds.base import PredictorKind
 from pentimento.checkpoints.models.folders import Checkpoint
 from pentimento.checkpoints.models.loading import adapter_shapes
 from pentimento.checkpoints.models.processors import image_processors
-from pentimento.core.errors import InputError
-from pentimento.core.notices import Code, Notice, notice
+from pentimento.core import Code, InputError, Notice, notice, titled
 
 _HEADS = ("classifier", "score", "classifier.out_proj")
 _LEAST = 40
@@ -57,7 +55,7 @@ class TextClassifier(Classifier):
 
     def read(self, path: Path, name: str, how: Sampling, takes: Preprocessing) -> Corpus:
         classes, named = class_names(takes.config), (how.text_column, how.label_column)
-        with about(path):
+        with titled(path):
             texts = labelled_texts(Records.read(path, named), classes, takes.processor, how.context, named, how.seed)
             corpus = takes.check_tokens(Corpus(name, up_to(how.max_tokens, texts)))
         return corpus.check_size(_LEAST, _LEAST, "examples")
@@ -74,7 +72,7 @@ class ImageClassifier(Classifier):
 
     def read(self, path: Path, name: str, how: Sampling, takes: Preprocessing) -> Corpus:
         classes = class_names(takes.config)
-        with about(path):
+        with titled(path):
             records = Records.read(path, [how.label_column])
             images = labelled_images(records, classes, path.parent, how.label_column, how.seed)
             corpus = Corpus(name, up_to(how.max_tokens, images), pixels(takes.processor))

@@ -11,7 +11,7 @@ from pentimento.checkpoints.data.corpus import Batch, Corpus
 from pentimento.checkpoints.measures.base import Measure
 from pentimento.checkpoints.models.predictor import Predictor
 from pentimento.checkpoints.work import Tensors, Work
-from pentimento.core.errors import InputError
+from pentimento.core import InputError
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,17 @@
 """Whether a query's document is among the first that it finds. The head's rows are the documents."""
 
-from collections.abc import Collection
-
 import torch
 from torch import Tensor
 
+from pentimento.checkpoints.measures.base import Measure
 from pentimento.checkpoints.models.head import LinearHead
 from pentimento.core.terms import Terms
 
 
-class Recall:
+class Recall(Measure):
     key = "recall"
     terms = Terms(objective="retrieval", unit="recall@10", group="document", loss="rank", percent=True)
-    suits: Collection[str] = ("documents",)
+    suits = ("documents",)
 
     def score(self, head: LinearHead, states: Tensor, targets: Tensor) -> Tensor:
         return (ranks(head, states, targets) < 10).float()

@@ -10,7 +10,7 @@ from torch.nn import functional
 from pentimento.checkpoints.data.corpus import Batch
 from pentimento.checkpoints.models.folders import Checkpoint, read_json
 from pentimento.checkpoints.models.predictor import run
-from pentimento.core.errors import InputError, listed
+from pentimento.core import InputError, listed
 
 _MODES = {"mean_tokens": "mean", "cls_token": "cls", "max_tokens": "max", "lasttoken": "lasttoken"}
 

@@ -8,9 +8,7 @@ from typing import Any
 from huggingface_hub import snapshot_download
 from transformers import CONFIG_MAPPING
 
-from pentimento.core.errors import InputError, listed
-from pentimento.core.files import PathLike
-from pentimento.core.notices import Code, Notice, notice
+from pentimento.core import Code, InputError, Notice, PathLike, listed, notice
 
 _WANTED = ["*.json", "*.txt", "*.jinja", "*.model", "model*.safetensors", "adapter_model.safetensors"]
 OWN_CODE = (

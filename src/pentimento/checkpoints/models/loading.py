@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import nn
 
 from pentimento.checkpoints.models.folders import Checkpoint
-from pentimento.core.errors import InputError, listed, require
+from pentimento.core import InputError, listed, require
 from pentimento.deep.reading.state import kept_randomness
 
 _DTYPES = {"F16": torch.float16, "BF16": torch.bfloat16}

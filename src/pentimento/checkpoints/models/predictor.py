@@ -5,14 +5,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from pentimento.checkpoints.data.corpus import BATCH_TOKENS, Batch, Corpus
 from pentimento.checkpoints.models.head import LinearHead
 from pentimento.checkpoints.models.hooks import arguments_of, hooked
-from pentimento.core.errors import InputError
+from pentimento.core import InputError
 
 
 @dataclass(frozen=True)
@@ -65,13 +64,6 @@ class Predictor:
         """The loss of each target, under the model's own head or another."""
         states = self.states(batch)
         return (head or self.head).losses(states, batch.targets.to(states.device))
-
-    def totals(self, corpus: Corpus, head: LinearHead | None = None) -> np.ndarray:
-        """The sum of each example's losses."""
-        with torch.no_grad():
-            found = [(each.examples, self.losses(each, head).cpu().numpy()) for each in corpus.batches()]
-        examples, losses = map(np.concatenate, zip(*found, strict=True))
-        return np.bincount(examples, losses, len(corpus))
 
     def mean_in_parts(self, corpus: Corpus, head: LinearHead | None = None) -> Iterator[Tensor]:
         """Terms that add up to the mean loss, each from a batch that is small enough to take a gradient through."""

@@ -9,7 +9,7 @@ from PIL import Image
 
 from pentimento.checkpoints.models.folders import Checkpoint
 from pentimento.checkpoints.models.loading import quietly
-from pentimento.core.errors import InputError
+from pentimento.core import InputError
 
 _TOKENIZERS = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model")
 

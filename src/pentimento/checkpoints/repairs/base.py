@@ -8,8 +8,7 @@ from pentimento.checkpoints.data.corpus import Corpus
 from pentimento.checkpoints.models.head import LinearHead
 from pentimento.checkpoints.weights.versions import FINETUNED, OLD, Blend, Weights
 from pentimento.checkpoints.work import Work
-from pentimento.core.notices import Notice
-from pentimento.core.progress import Steps
+from pentimento.core import Notice, Steps
 
 TEACHERS = {"old": OLD, "new": FINETUNED}
 """The model to follow on each task."""

@@ -21,7 +21,7 @@ from pentimento.checkpoints.repairs.base import TEACHERS, Fitting
 from pentimento.checkpoints.repairs.layers import Layer, linear_layers
 from pentimento.checkpoints.weights.gradients import checkpointed
 from pentimento.checkpoints.weights.versions import Blend
-from pentimento.core.progress import Steps
+from pentimento.core import Steps
 
 VERSION = "distilled"
 _LABELS = {"old": 0.0, "new": 0.3}
@@ -115,9 +115,8 @@ class Distillation:
 
     def _teacher(self, task: str) -> LinearHead:
         """The head as it was when the task's teacher was loaded."""
-        return LinearHead.kept(
-            self._work, lambda: self._head(task), self.weights.predictor.model.device, f"{task} head"
-        )
+        device = self.weights.predictor.model.device
+        return LinearHead.kept(self._work, lambda: self._head(task), device, f"{task} head")
 
     def _train(self, corrections: list[_Correction], step: Callable[[], None]) -> None:
         factors = [[each.down for each in corrections], [each.up for each in corrections]]

@@ -44,9 +44,8 @@ class Layer:
 def linear_layers(weights: Weights, prefix: str = "") -> list[Layer]:
     """Those whose names begin with `prefix`."""
     modules = weights.predictor.model.named_modules()
-    linear = (
-        (name, each) for name, each in modules if isinstance(each, nn.Linear | Conv1D) and name.startswith(prefix)
-    )
+    linear = ((name, each) for name, each in modules if isinstance(each, nn.Linear | Conv1D))
+    linear = ((name, each) for name, each in linear if name.startswith(prefix))
     return [Layer(name, each, weights) for name, each in linear if isinstance(each.weight, nn.Parameter)]
 
 

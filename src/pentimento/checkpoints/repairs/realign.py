@@ -21,8 +21,7 @@ from pentimento.checkpoints.repairs.base import IMPORTANCE, TEACHERS, Fitting
 from pentimento.checkpoints.repairs.layers import Grams, Layer, inputs_of, linear_layers, solver, weighted_rows
 from pentimento.checkpoints.weights.versions import Blend, Weights
 from pentimento.checkpoints.work import Work
-from pentimento.core.notices import Code, notice
-from pentimento.core.progress import Steps
+from pentimento.core import Code, Steps, notice
 
 VERSION = "realigned"
 _REST = 0.7

@@ -11,7 +11,7 @@ from pentimento.checkpoints.repairs.base import IMPORTANCE, Fitting
 from pentimento.checkpoints.weights.gradients import share_gradients
 from pentimento.checkpoints.weights.versions import Blend
 from pentimento.checkpoints.work import Tensors
-from pentimento.core.progress import Steps
+from pentimento.core import Steps
 
 _STEPS, _RATE = 12, 0.03
 

@@ -12,7 +12,7 @@ from pentimento.checkpoints.data.corpus import Batch
 from pentimento.checkpoints.models.loading import untie
 from pentimento.checkpoints.models.predictor import Predictor
 from pentimento.checkpoints.weights.store import PIECE, TensorStore
-from pentimento.core.errors import InputError, listed
+from pentimento.core import InputError, listed
 
 Blend: TypeAlias = Mapping[str, float | Tensor]
 """The weights `before` + Σ share · (version − `before`). A version has one share, or one for each changed tensor."""
@@ -56,10 +56,8 @@ class Weights:
             untie(after.model)
         weights = cls(after, store)
         if about["/tied"]:
-            weights._old_places[weights.name_of(after.layer.weight)] = (
-                "before",
-                weights.name_of(_embeddings(after.model)),
-            )
+            head, embeddings = weights.name_of(after.layer.weight), weights.name_of(_embeddings(after.model))
+            weights._old_places[head] = "before", embeddings
         own = {weights.name_of(each) for each in after.layer.parameters()} if new_head else set()
         if strange := [name for name in weights.tensors if name not in about and name not in own]:
             raise MismatchError(f"The models do not match: only the fine-tuned one has {listed(strange, 4)}.")

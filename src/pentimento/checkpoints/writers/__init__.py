@@ -11,7 +11,7 @@ from pentimento.checkpoints.writers.base import Outcome, Writer
 from pentimento.checkpoints.writers.heads import HeadsWriter
 from pentimento.checkpoints.writers.index_map import MapWriter
 from pentimento.checkpoints.writers.model import ModelWriter
-from pentimento.core.errors import InputError
+from pentimento.core import InputError
 
 WRITERS: list[Writer] = [MapWriter(), HeadsWriter(), ModelWriter()]
 """In the order in which they write. The model comes last, since saving it changes its precision."""

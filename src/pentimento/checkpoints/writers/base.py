@@ -8,17 +8,15 @@ from typing import Protocol
 import xarray as xr
 
 from pentimento.checkpoints.models.head import LinearHead
-from pentimento.checkpoints.pair import Pair
+from pentimento.checkpoints.pair import Job
 from pentimento.checkpoints.weights.versions import Weights
-from pentimento.checkpoints.work import Work
 
 
 @dataclass(frozen=True)
 class Outcome:
     """After a repair, `weights` has the chosen candidate loaded, rounded as it was scored. A diagnosis has none."""
 
-    pair: Pair
-    work: Work
+    job: Job
     result: xr.Dataset
     weights: Weights | None = None
     heads: Mapping[str, LinearHead] = field(default_factory=dict)

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from pentimento.checkpoints.writers.base import Outcome, Writer
-from pentimento.linear.readout import Readout
+from pentimento.linear import Readout
 from pentimento.repair.export import heads_dataset, save_heads
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from safetensors.numpy import save
 
 from pentimento.checkpoints.writers.base import Outcome, Writer
-from pentimento.core.files import write_whole
+from pentimento.core import write_whole
 
 FORMAT_VERSION = 1
 

@@ -8,7 +8,7 @@ from safetensors import SafetensorError
 
 from pentimento.checkpoints.models.loading import quietly, stored_dtype
 from pentimento.checkpoints.writers.base import Outcome, Writer
-from pentimento.core.errors import InputError
+from pentimento.core import InputError
 
 _MARK = "pentimento.txt"
 """It lists the files that a repair put in the folder. Only those may be replaced."""
@@ -29,7 +29,7 @@ class ModelWriter(Writer):
 
     def write(self, outcome: Outcome, path: Path) -> None:
         assert outcome.weights is not None
-        pair, work = outcome.pair, outcome.work
+        pair, work = outcome.job.pair, outcome.job.work
         work.discard("model")
         folder = (work / "model").folder
         try:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from pentimento.core.errors import InputError
+from pentimento.core import InputError
 from pentimento.deep.reading.calling import tensors_in
 from pentimento.deep.reading.examples import as_array
 from pentimento.deep.reading.heads import agree
@@ -56,11 +56,8 @@ class Finish(NamedTuple):
 def tables_in(output: object, count: int) -> dict[int, torch.Tensor]:
     """By place, the tensors of an output that have some numbers for each of `count` examples."""
     tensors = enumerate(tensors_in(output))
-    return {
-        at: each
-        for at, each in tensors
-        if each.is_floating_point() and each.shape[:1] == (count,) and each.squeeze().ndim <= 2
-    }
+    by_example = ((at, each) for at, each in tensors if each.shape[:1] == (count,))
+    return {at: each for at, each in by_example if each.is_floating_point() and each.squeeze().ndim <= 2}
 
 
 def same_answers(logits: np.ndarray, answers: np.ndarray, objective: Objective, precision: float) -> bool:

@@ -2,7 +2,7 @@
 
 import torch
 
-from pentimento.core.errors import InputError
+from pentimento.core import InputError
 
 
 def usable(device: str | None) -> str:

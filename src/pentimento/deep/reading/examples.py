@@ -11,7 +11,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
-from pentimento.core.errors import InputError
+from pentimento.core import InputError
 from pentimento.deep.reading.calling import STAYS, Inputs, count_of
 from pentimento.deep.reading.state import kept_randomness
 from pentimento.objectives.base import Objective, blaming
@@ -118,11 +118,8 @@ def as_array(value: torch.Tensor | ArrayLike) -> np.ndarray:
 
 def _generators(batches: object) -> list[torch.Generator]:
     """The random generators that a loader has of its own."""
-    owners = (
-        batches,
-        getattr(batches, "sampler", None),
-        getattr(getattr(batches, "batch_sampler", None), "sampler", None),
-    )
+    batch_sampler = getattr(batches, "batch_sampler", None)
+    owners = batches, getattr(batches, "sampler", None), getattr(batch_sampler, "sampler", None)
     return [each for owner in owners if isinstance(each := getattr(owner, "generator", None), torch.Generator)]
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from pentimento.core.errors import InputError
+from pentimento.core import InputError
 from pentimento.deep.reading.calling import Call, Context, Forward, Inputs, count_of, resized_batch, tensors_in
 from pentimento.deep.reading.layouts import POOLS, LayerAxes, axis_of_size, examples_axis, units_axis
 from pentimento.deep.reading.state import observing
@@ -174,9 +174,8 @@ class Tap:
             return others[-1] if others else 1
         found = units_axis(value, examples, raw.ran[:split], lambda: self.raw(inputs, call).values[layer])
         if found is None and not split:  # No parameter has made it. What reads it, or a mask, may tell.
-            sizes = [
-                getattr(each, name, 0) for each in raw.ran[:1] for name in ("in_features", "in_channels", "input_size")
-            ]
+            widths = ("in_features", "in_channels", "input_size")
+            sizes = [getattr(each, name, 0) for each in raw.ran[:1] for name in widths]
             found = axis_of_size(value, examples, sizes)
         if found is None and value.ndim == 3:
             unmasked = [axis for axis in others if call.real_tokens(inputs, value.shape[axis]) is None]

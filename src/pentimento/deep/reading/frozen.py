@@ -14,9 +14,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 
-from pentimento.core.errors import InputError
-from pentimento.core.files import write_whole
-from pentimento.core.notices import Code, Notice, notice, said_once
+from pentimento.core import Code, InputError, Notice, notice, said_once, write_whole
 from pentimento.deep.reading.calling import Inputs, count_of
 from pentimento.deep.reading.examples import Data, Drawn
 from pentimento.objectives.base import Objective
@@ -92,12 +90,8 @@ def thaw(folder: Path) -> Iterator[Inputs]:
 
 def digest(folder: Path) -> int:
     """A number that stands for the inputs that `freeze` wrote, whatever their order."""
-    tables = (
-        each.reshape(len(each), -1).view(torch.uint8).numpy()
-        for batch in thaw(folder)
-        for each in batch.values()
-        if each.numel()
-    )
+    tensors = (each for batch in thaw(folder) for each in batch.values() if each.numel())
+    tables = (each.reshape(len(each), -1).view(torch.uint8).numpy() for each in tensors)
     return sum(zlib.crc32(row) for table in tables for row in table)
 
 

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from pentimento.core.errors import InputError
-from pentimento.core.notices import Code, Notice, notice
+from pentimento.core import Code, InputError, Notice, notice
 from pentimento.deep.reading.answers import Answers, Finish, finish_between, same_answers, tables_in
 from pentimento.deep.reading.calling import Call, Forward, Inputs, count_of, tensors_in
 from pentimento.deep.reading.examples import as_array
@@ -18,8 +17,7 @@ from pentimento.deep.reading.features import OUTPUT, Pool, Tap, real_tokens
 from pentimento.deep.reading.heads import Linear, Parts, agree, check_rows, linear_of, precision_of
 from pentimento.deep.reading.layouts import OTHER_POOLS, POOLS, LayerAxes
 from pentimento.deep.reading.state import observing
-from pentimento.linear.forms import FORMS, form_with
-from pentimento.linear.readout import Readout
+from pentimento.linear import FORMS, Readout, form_with
 from pentimento.objectives.base import Objective
 
 _EXAMPLES = 13  # Enough to tell an affine finish from any other.
@@ -142,11 +140,8 @@ class _Trial:
                     ):
                         return Reading(linear, reading.finish, [layer], answers=answers)
         passed_on = [as_array(each.float()) for each in (*self.by_others, *self.tables.values())]
-        likely = [
-            layer
-            for layer, features in fitting.items()
-            if layer == OUTPUT or any(agree(features, each, self.precision) for each in passed_on)
-        ]
+        is_passed = {name: any(agree(x, each, self.precision) for each in passed_on) for name, x in fitting.items()}
+        likely = [layer for layer in fitting if layer == OUTPUT or is_passed[layer]]
         reading.layers, reading.doubt = (likely or list(fitting))[-1:], None if likely else Code.HEAD_NOT_RUN
         return reading
 
@@ -167,9 +162,8 @@ class _Trial:
                 continue
             for logits in self._per_example(planted[-1].float()):
                 for answers in (Answers(place, self.objective, True), Answers(place, self.objective)):
-                    if finish := finish_between(
-                        logits, answers.logits(answers(output)), self.objective, self.precision
-                    ):
+                    own = answers.logits(answers(output))
+                    if finish := finish_between(logits, own, self.objective, self.precision):
                         reading.finish, reading.answers, reading.doubt = finish, answers, None
                         return
             if table[0].numel() == rows and not reading.answers:

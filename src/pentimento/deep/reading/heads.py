@@ -8,12 +8,12 @@ import torch
 from numpy.typing import ArrayLike
 from torch import nn
 
-from pentimento.core.errors import InputError
+from pentimento.core import InputError
 from pentimento.deep.reading.calling import device_of, tensors_in
 from pentimento.deep.reading.examples import as_array
 from pentimento.deep.reading.features import find_module
 from pentimento.deep.reading.state import observing
-from pentimento.linear.forms import AFFINE, Form, form_with
+from pentimento.linear import AFFINE, Form, form_with
 from pentimento.objectives.base import Objective
 
 Values: TypeAlias = torch.Tensor | ArrayLike
@@ -53,9 +53,8 @@ def linear_of(head: nn.Module | Parts, widths: list[int]) -> Linear:
     """The head as it is now. `widths` are those that it might read, if it does not say."""
     if isinstance(head, tuple):
         weight = np.atleast_2d(_single(head[0]))
-        return Linear(
-            weight, np.zeros(len(weight), weight.dtype) if head[1] is None else np.atleast_1d(_single(head[1])), AFFINE
-        )
+        bias = np.zeros(len(weight), weight.dtype) if head[1] is None else np.atleast_1d(_single(head[1]))
+        return Linear(weight, bias, AFFINE)
     own = [each.in_features for each in head.modules() if isinstance(each, nn.Linear)]
     with observing(head):
         if type(head) is nn.Linear and not (head._forward_hooks or head._forward_pre_hooks or "forward" in vars(head)):
@@ -106,9 +105,8 @@ def agree(one: np.ndarray, other: np.ndarray, precision: float) -> bool:
     if one.shape != other.shape:
         return False
     spread, size = np.linalg.norm(other - other.mean(0)), np.abs(other)
-    return bool(
-        np.linalg.norm((np.abs(one - other) - 2 * precision * size).clip(min=0)) <= (0.01 + 4 * precision) * spread
-    )
+    beyond_rounding = (np.abs(one - other) - 2 * precision * size).clip(min=0)
+    return bool(np.linalg.norm(beyond_rounding) <= (0.01 + 4 * precision) * spread)
 
 
 def _by_calling(head: nn.Module, width: int) -> Linear | None:

@@ -12,8 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import nn
 
-from pentimento.core.errors import InputError
-from pentimento.core.files import PathLike
+from pentimento.core import InputError, PathLike
 from pentimento.deep.reading.features import find_module
 from pentimento.deep.reading.state import kept_randomness
 
@@ -61,13 +60,8 @@ def shared_share(before: Weights, after: Weights) -> float:
             return list(given.parameters())
         return [each for each in given.values() if torch.is_tensor(each)] if isinstance(given, Mapping) else []
 
-    frozen = {
-        _address(each)
-        for given in (before, after)
-        if isinstance(given, nn.Module)
-        for each in tensors(given)
-        if not each.requires_grad
-    }
+    modules = [given for given in (before, after) if isinstance(given, nn.Module)]
+    frozen = {_address(each) for module in modules for each in tensors(module) if not each.requires_grad}
     first, second = (
         {_address(each): each.numel() for each in tensors(given) if not each.is_meta} for given in (before, after)
     )

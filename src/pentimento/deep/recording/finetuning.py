@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from torch import nn
 
-from pentimento.core.notices import Code, Notice, notice
+from pentimento.core import Code, Notice, notice
 from pentimento.deep.reading.answers import Answers
 from pentimento.deep.reading.calling import Forward, Inputs
 from pentimento.deep.reading.examples import Data, check_limit, check_targets
@@ -107,11 +107,10 @@ class Finetuning:
     def _layers(self, asked: str | Sequence[str] | None, batch: Inputs) -> list[str]:
         """The layers to look at, ending in the one that the head reads; which may have to be its own input."""
         side = self._sides[0]
-        names = (
-            default_layers(side.model, batch, self._pool, side.forward)
-            if asked is None
-            else Tap(side.model, asked).layers
-        )
+        if asked is None:
+            names = default_layers(side.model, batch, self._pool, side.forward)
+        else:
+            names = Tap(side.model, asked).layers
         if side.head is None:
             return names
         own = _name_in(side.model, side.head)

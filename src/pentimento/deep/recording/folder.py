@@ -9,7 +9,7 @@ from typing import ClassVar
 
 from filelock import BaseFileLock, FileLock, Timeout
 
-from pentimento.core.errors import InputError
+from pentimento.core import InputError
 from pentimento.runs.manifest import Manifest
 from pentimento.runs.store import Store
 

@@ -10,8 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from torch import nn
 
-from pentimento.core.errors import InputError
-from pentimento.core.notices import Code, Notice, notice, said_once, warn
+from pentimento.core import Code, InputError, Notice, notice, said_once, warn
 from pentimento.deep.reading.answers import Answers
 from pentimento.deep.reading.calling import Forward, Inputs
 from pentimento.deep.reading.examples import Data, check_targets
@@ -20,8 +19,7 @@ from pentimento.deep.reading.frozen import digest, first_batch, freeze, thaw
 from pentimento.deep.reading.head_check import Reading, answers_the_task, own_answers, read_head
 from pentimento.deep.reading.heads import Classes, Head, Parts, named_classes, resolve
 from pentimento.deep.writing.writable import Writable
-from pentimento.linear.forms import AFFINE
-from pentimento.linear.readout import Readout
+from pentimento.linear import AFFINE, Readout
 from pentimento.objectives import CLASSIFICATION
 from pentimento.objectives.base import Objective
 from pentimento.runs.arrays import Arrays
@@ -86,9 +84,7 @@ class Phases:
         manifest = self.store.manifest
         for name in () if manifest.learned or manifest.training else names:
             if self.handles[name].head is not None:
-                with suppress(
-                    Exception
-                ):  # A task may be yet to come, and its head function fail in any way until then.
+                with suppress(Exception):  # Until its task comes, a head function may fail in any way.
                     self._note_head(name)
 
     def advance(self, learned: str | None) -> None:
@@ -217,9 +213,7 @@ class Phases:
             features, table = self.tap.see(thaw(self._inputs(name, split)), forward, answers)
             for layer, values in features.items():
                 if values.shape[1] > MAX_UNITS:
-                    raise InputError(
-                        f"Layer '{layer}' has {values.shape[1]} units, and the limit is {MAX_UNITS}. Pool it."
-                    )
+                    raise InputError(f"Layer '{layer}' has {values.shape[1]} units, over {MAX_UNITS}. Pool it.")
                 self.store.put(layer, Key(name, split, phase), values)
             if answers is None or table is None:
                 continue
@@ -259,9 +253,8 @@ class Phases:
         now = self.tap.read(islice(thaw(self._inputs(name, "train")), 1), self.handles[name].forward)
         distances = []
         for layer, values in now.items():
-            stored = np.array(
-                self.store.layer(layer)[Key(name, "train", self.store.manifest.phase)][: max(len(values), 1000)], float
-            )
+            latest = self.store.layer(layer)[Key(name, "train", self.store.manifest.phase)]
+            stored = np.array(latest[: max(len(values), 1000)], float)
             if stored.shape[1] != values.shape[1]:
                 return np.inf
             spread = stored.var(0).sum() + 1e-3 * (stored**2).mean(0).sum()

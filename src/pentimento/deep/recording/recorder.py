@@ -6,9 +6,7 @@ from pathlib import Path
 
 from torch import nn
 
-from pentimento.core.errors import InputError
-from pentimento.core.files import PathLike, check_writable
-from pentimento.core.notices import Code, notice, warn
+from pentimento.core import Code, InputError, PathLike, check_writable, notice, warn
 from pentimento.deep.reading.calling import Context, Forward
 from pentimento.deep.reading.examples import Data, check_limit
 from pentimento.deep.reading.features import OUTPUT, Pool, Tap

@@ -7,12 +7,11 @@ from dataclasses import dataclass, field
 import numpy as np
 from torch import nn
 
-from pentimento.core.errors import InputError
-from pentimento.core.notices import Code, notice, warn
+from pentimento.core import Code, InputError, notice, warn
 from pentimento.deep.reading.calling import Forward, Inputs
 from pentimento.deep.writing.overwritten import Overwritten
 from pentimento.deep.writing.writable import Writable
-from pentimento.linear.readout import Readout
+from pentimento.linear import Readout
 from pentimento.repair.export import with_idle_rows
 from pentimento.repair.method import Stored
 from pentimento.repair.tracker import Tracker
@@ -73,9 +72,8 @@ class OldHeads:
 
     def add(self, name: str, task: OldTask, head: Writable, served: list[str]) -> None:
         """Count a task that has just been learned. Its head takes over the `served` ones."""
-        kept = (
-            OldHead(old.writable, [each for each in old.tasks if each not in (name, *served)]) for old in self.heads
-        )
+        gone = (name, *served)
+        kept = (OldHead(old.writable, [each for each in old.tasks if each not in gone]) for old in self.heads)
         self.heads = [*(old for old in kept if old.tasks), OldHead(head, [*served, name])]
         self.tasks.pop(name, None)
         self.tasks[name] = task
@@ -128,9 +126,8 @@ class OldHeads:
         if self.shared or _matrices(old.writable.module) & _matrices(head.module):
             return True
         earlier, rows = self._labels(old.tasks), set(head.classes.tolist())
-        grown = rows > set(old.writable.classes.tolist()) and (
-            len(old.tasks) > 1 or earlier.isdisjoint(labels.tolist())
-        )
+        has_new_classes = len(old.tasks) > 1 or earlier.isdisjoint(labels.tolist())
+        grown = rows > set(old.writable.classes.tolist()) and has_new_classes
         return self.shared is None and head.objective.exclusive and grown and not self._in_model(old)
 
     def _labels(self, tasks: list[str]) -> set[int | str]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from pentimento.core.errors import InputError
+from pentimento.core import InputError
 from pentimento.deep.writing.writable import refresh, saved
 
 

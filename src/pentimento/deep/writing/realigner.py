@@ -9,9 +9,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from pentimento.core.errors import InputError
-from pentimento.core.files import PathLike
-from pentimento.core.notices import warn
+from pentimento.core import InputError, PathLike, warn
 from pentimento.deep.reading.calling import Forward, Inputs, count_of
 from pentimento.deep.reading.examples import Data, check_limit
 from pentimento.deep.reading.features import OUTPUT, Pool, Tap
@@ -20,7 +18,7 @@ from pentimento.deep.reading.heads import Classes, Head, named_classes, resolve
 from pentimento.deep.writing.old_heads import OldHeads, OldTask
 from pentimento.deep.writing.realigner_file import SavedState, sample_of, write_state
 from pentimento.deep.writing.writable import Writable
-from pentimento.linear.forms import AFFINE
+from pentimento.linear import AFFINE
 from pentimento.objectives import objective_named
 from pentimento.repair.method import Current, Onset, Stored
 from pentimento.repair.tracker import Tracker
@@ -155,11 +153,8 @@ class Realigner:
                 raise InputError(f"{path} was saved with {key}={value!r}, not {self._settings[key]!r}.")
         functions = {str(name): each for name, each in (forwards or {}).items()}
         self._old.tasks, self._old.heads = saved.tasks(functions), saved.heads(self._tap, given, functions)
-        self._tracker.state, self._tap.pools, self._expected = (
-            saved.states(),
-            saved.notes["pools"],
-            saved.notes["sample"],
-        )
+        self._tracker.state = saved.states()
+        self._tap.pools, self._expected = saved.notes["pools"], saved.notes["sample"]
         self._form = self._old.heads[-1].writable.form if self._old.heads else AFFINE
 
     @property

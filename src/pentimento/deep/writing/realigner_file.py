@@ -12,8 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import nn
 
-from pentimento.core.errors import InputError
-from pentimento.core.files import PathLike, write_whole
+from pentimento.core import InputError, PathLike, write_whole
 from pentimento.core.results import check_version
 from pentimento.deep.reading.answers import Finish
 from pentimento.deep.reading.calling import Forward
@@ -22,7 +21,7 @@ from pentimento.deep.reading.heads import Head, resolve
 from pentimento.deep.writing.old_heads import OldHead, OldHeads, OldTask
 from pentimento.deep.writing.overwritten import Overwritten, below
 from pentimento.deep.writing.writable import Writable
-from pentimento.linear.forms import FORMS
+from pentimento.linear import FORMS
 from pentimento.objectives import objective_named
 from pentimento.repair.method import State
 

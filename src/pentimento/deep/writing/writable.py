@@ -10,15 +10,13 @@ from torch import nn
 from torch.nn.utils import parametrize
 from torch.nn.utils.weight_norm import WeightNorm
 
-from pentimento.core.errors import InputError
-from pentimento.core.notices import Code
+from pentimento.core import Code, InputError
 from pentimento.deep.reading.answers import Finish
 from pentimento.deep.reading.calling import Forward, Inputs
 from pentimento.deep.reading.features import Tap
 from pentimento.deep.reading.head_check import Reading, read_head
 from pentimento.deep.reading.heads import Linear, agree, precision_of
-from pentimento.linear.forms import Form, unit_rows
-from pentimento.linear.readout import Readout
+from pentimento.linear import Form, Readout, unit_rows
 from pentimento.objectives.base import Objective
 from pentimento.repair.export import as_saved
 
@@ -84,18 +82,16 @@ class Writable:
         """The head as it is now, with what the model did to its logits at first."""
         linear = Reading(self._read(batch), self.finish).linear
         if self.objective.answers(len(linear.bias)) != len(self.classes):
-            raise InputError(
-                f"The head of task '{self.task}' had {len(self.classes)} rows, and has {len(linear.bias)}."
-            )
+            before, now = len(self.classes), len(linear.bias)
+            raise InputError(f"The head of task '{self.task}' had {before} rows, and has {now}.")
         return Readout.from_head(linear.weight, linear.bias, self.classes)
 
     def write(self, new: Readout, batch: Inputs) -> None:
         """Make the model answer as `new` does. If that does not take, the head is left as it was."""
         own, (columns, gain, offset), copies = self._read(batch), self.finish, saved(self.module)
         if new.weight.shape[1] != own.weight.shape[1]:
-            raise InputError(
-                f"An old head takes {own.weight.shape[1]} features, but the layer now has {new.weight.shape[1]}."
-            )
+            before, now = own.weight.shape[1], new.weight.shape[1]
+            raise InputError(f"An old head takes {before} features, but the layer now has {now}.")
         new = as_saved(new.ordered(self.classes), new.weight.shape[1], single_logit=len(columns) < len(self.classes))
         weight, bias, free = own.weight.astype(float), own.bias.astype(float), np.abs(gain) > _MASKED
         weight[columns[free]] = new.weight[free] / gain[free, None]
@@ -113,9 +109,8 @@ class Writable:
     def _write(self, new: Linear, batch: Inputs) -> None:
         _write(self.module, new, lambda: self._read(batch))
         found, precision = self._read(batch), precision_of(*self.module.parameters())
-        tables = [
-            unit_rows(each.weight) if self.form.equal_rows else np.c_[each.weight, each.bias] for each in (found, new)
-        ]
+        by_angle = self.form.equal_rows
+        tables = [unit_rows(each.weight) if by_angle else np.c_[each.weight, each.bias] for each in (found, new)]
         if not agree(tables[0].T, tables[1].T, precision):
             raise InputError(
                 f"The head of task '{self.task}' does not keep the weights that are written to it, so repair cannot "

@@ -8,8 +8,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy import sparse
 
-from pentimento.core.errors import InputError, listed
-from pentimento.core.notices import Code, Notice, notice
+from pentimento.core import Code, InputError, Notice, listed, notice
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,7 @@ from fnmatch import fnmatchcase
 import numpy as np
 import pandas as pd
 
-from pentimento.core.errors import InputError
-from pentimento.core.notices import Code, Notice, notice
+from pentimento.core import Code, InputError, Notice, notice
 from pentimento.core.tables import find_column, text_of
 from pentimento.recordings.reading.numbers import read_numbers, refuse_cells
 
@@ -60,11 +59,8 @@ def find_neurons(
     }
     found = np.select([np.asarray(mask) for mask in reasons.values()], list(reasons), NEURON)
     roles = dict(zip(table.columns, found.tolist(), strict=True))
-    notices = [
-        notice(Code.NOT_A_NEURON, table.columns[found == reason], reason=reason)
-        for reason in reasons
-        if reason in found and reason != "is empty"
-    ]
+    told = [reason for reason in reasons if reason in found and reason != "is empty"]
+    notices = [notice(Code.NOT_A_NEURON, table.columns[found == reason], reason=reason) for reason in told]
     if NEURON not in found:
         raise InputError(" ".join(["No column holds a neuron's responses.", *map(str, notices)]))
     if suspects := _suspects(list(table.columns[found == NEURON])):
@@ -77,9 +73,5 @@ def _suspects(names: list[str]) -> list[str]:
     stems = [re.sub(r"\d+", "#", name) for name in names]
     counts = Counter(stems)
     numbered = sum(count for count in counts.values() if count > 2) > len(names) / 2
-    return [
-        name
-        for name, stem in zip(names, stems, strict=True)
-        if counts[stem] <= len(names) / 2
-        and ((numbered and counts[stem] <= 2) or _BEHAVIOUR.search(name.replace("_", " ")))
-    ]
+    rare = [(name, counts[stem]) for name, stem in zip(names, stems, strict=True) if counts[stem] <= len(names) / 2]
+    return [name for name, count in rare if (numbered and count <= 2) or _BEHAVIOUR.search(name.replace("_", " "))]

@@ -9,8 +9,7 @@ from datetime import datetime
 
 import pandas as pd
 
-from pentimento.core.errors import InputError, listed
-from pentimento.core.notices import Code, Notice, notice
+from pentimento.core import Code, InputError, Notice, listed, notice
 
 _NUMBERED = re.compile(r"(?P<word>[^\W\d_]+[ _-]?|)(?P<number>[+-]?\d+(?:[.,]\d+)?)")
 _YEAR_LAST = re.compile(r"(\d\d?)([./-]) ?(\d\d?)\2 ?(\d{4}|\d\d)(?:[ ,T]+(.*))?")
@@ -46,10 +45,8 @@ def read_calendar(column: pd.Series) -> Calendar:
     counts = column.value_counts()
     if best.days and counts.max() > _STRAY:
         for text in (text for text in texts if text not in best.days and counts[text] <= _STRAY):
-            raise InputError(
-                f"Column {column.name!r} holds numbers or dates, but {column.index.name} "
-                f"{(column == text).idxmax()} has {text!r}."
-            )
+            place = f"{column.index.name} {(column == text).idxmax()}"
+            raise InputError(f"Column {column.name!r} holds numbers or dates, but {place} has {text!r}.")
     return Calendar({})
 
 

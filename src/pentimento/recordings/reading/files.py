@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from pentimento.core.errors import InputError
+from pentimento.core import InputError
 from pentimento.core.tables import read_table, text_of
 
 _AS_TABLE = "Save it as CSV or Parquet, with a row for each trial."

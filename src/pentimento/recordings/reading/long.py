@@ -4,8 +4,7 @@ import re
 
 import pandas as pd
 
-from pentimento.core.errors import InputError
-from pentimento.core.notices import Code, Notice, notice
+from pentimento.core import Code, InputError, Notice, notice
 from pentimento.core.tables import find_column, text_of
 from pentimento.recordings.layout import Layout
 from pentimento.recordings.reading.columns import one_spelling

@@ -8,7 +8,7 @@ import numpy as np
 from pymatreader import read_mat
 from scipy import sparse
 
-from pentimento.core.errors import InputError, listed
+from pentimento.core import InputError, listed
 from pentimento.core.tables import find_column
 from pentimento.recordings.layout import Layout
 from pentimento.recordings.reading.arrays import Session, as_trials
@@ -34,9 +34,8 @@ def read_matlab(path: Path, layout: Layout) -> tuple[list[Session], np.ndarray |
     if days is None:
         return [session(path.stem, variables[name], keys)], cell_map
     by_day = {key: _by_day(key, value, days) for key, value in (keys | {name: variables[name]}).items()}
-    return [
-        session(str(at + 1), by_day[name][at], {key: by_day[key][at] for key in keys}) for at in range(days)
-    ], cell_map
+    sessions = [session(str(at + 1), by_day[name][at], {key: by_day[key][at] for key in keys}) for at in range(days)]
+    return sessions, cell_map
 
 
 def read_cell_map(path: Path) -> np.ndarray:

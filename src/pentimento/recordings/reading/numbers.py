@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from pentimento.core.errors import InputError
+from pentimento.core import InputError
 from pentimento.core.tables import text_of
 
 _MISSING = ("", "na", "n/a", "nan", "-nan", "null", "none", "#n/a", "<na>", "-", "--", "–", "—", ".", "?")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from pentimento.core.errors import InputError, listed, require
+from pentimento.core import InputError, listed, require
 from pentimento.core.tables import find_column
 from pentimento.recordings.layout import Layout
 from pentimento.recordings.reading.arrays import Session

@@ -2,16 +2,13 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import pandas as pd
 
-from pentimento.core.errors import InputError
-from pentimento.core.files import PathLike
-from pentimento.core.notices import Code, Notice, notice
+from pentimento.core import Code, InputError, Notice, PathLike, notice, titled
 from pentimento.core.tables import find_column, read_table
 from pentimento.recordings.layout import Layout
 from pentimento.recordings.reading.arrays import Session, stacked
@@ -35,15 +32,6 @@ class Source:
     table: pd.DataFrame
     layout: Layout
     notices: list[Notice] = field(default_factory=list)
-
-
-@contextmanager
-def titled(title: object) -> Iterator[None]:
-    """Say which file an error is about."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{title}: {error}") from error.__cause__
 
 
 def read_sources(given: Table | Sequence[Table], layout: Layout) -> list[Source]:

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from pentimento.linear.cloud import varying
-from pentimento.linear.readout import Probe
+from pentimento.linear import Probe, varying
 from pentimento.recordings.decode import Decoding
 from pentimento.recordings.pairs import Trials, cut, turns
 from pentimento.recordings.recalibration.adjust import adjust
@@ -59,9 +58,8 @@ def _rehearsed(methods: list[str], day: Trials, exemplars: int, decoding: Decodi
     for first in (halves == 0, halves == 1):
         strata, later, targets = day.strata[~first], day.responses[~first], day.targets[~first]
         given = turns(strata) < exemplars
-        problem = Problem(
-            day.responses[first], day.targets[first], np.vstack([later[given], later[~given]]), targets[given]
-        )
+        labelled_first = np.vstack([later[given], later[~given]])
+        problem = Problem(day.responses[first], day.targets[first], labelled_first, targets[given])
         old = decoding.fit(problem.reference, problem.targets)
         for method, own in merits.items():
             decoder = Decoder.linear(old) if method == "old" else recalibrated(method, problem, old, decoding)

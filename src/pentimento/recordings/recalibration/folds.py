@@ -5,19 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pentimento.recordings import pairs
 from pentimento.recordings.decode import Decoding
 from pentimento.recordings.layout import Layout
-from pentimento.recordings.pairs import (
-    FEWEST_SAMPLES,
-    FEWEST_TRIALS,
-    Trials,
-    UnpairedError,
-    check_regression,
-    cut,
-    shared_channels,
-    side,
-    turns,
-)
+from pentimento.recordings.pairs import Trials, UnpairedError, check_regression, cut, shared_channels, side, turns
 from pentimento.recordings.recalibration.problem import Decoder, Problem
 from pentimento.recordings.trials import Day
 
@@ -65,9 +56,11 @@ def folds_of(reference: Day, later: Day, layout: Layout, exemplars: int, blocks:
     channels, rows, stimuli = shared_channels(reference, later, layout), np.ones(len(later.targets), bool), None
     if layout.objective.exclusive:
         stimuli, counts = np.unique(reference.targets, return_counts=True)
-        stimuli = stimuli[(counts >= FEWEST_TRIALS) & (np.isin(stimuli, later.targets) | bool(len(later.unlabelled)))]
+        stimuli = stimuli[
+            (counts >= pairs.FEWEST_TRIALS) & (np.isin(stimuli, later.targets) | bool(len(later.unlabelled)))
+        ]
         if len(stimuli) < 2:
-            raise UnpairedError(f"two stimuli must be on both days, with {FEWEST_TRIALS} trials on the reference")
+            raise UnpairedError(f"two stimuli must be on both days, with {pairs.FEWEST_TRIALS} trials on the reference")
         rows = np.isin(later.targets, stimuli)
     else:
         check_regression(reference.targets)
@@ -75,7 +68,7 @@ def folds_of(reference: Day, later: Day, layout: Layout, exemplars: int, blocks:
     groups = layout.objective.groups(targets).numbers if len(targets) else np.zeros(0, int)
     scored, block = turns(groups) >= exemplars, np.full(len(targets), CALIBRATION)
     responses, unlabelled = later.responses[np.ix_(rows, channels)], later.unlabelled[:, channels]
-    if stimuli is None and (scored.sum() < FEWEST_SAMPLES or not np.ptp(targets[scored], axis=0).all()):
+    if stimuli is None and (scored.sum() < pairs.FEWEST_SAMPLES or not np.ptp(targets[scored], axis=0).all()):
         unlabelled = np.vstack([responses[scored], unlabelled])  # They are too few, or too alike, for an R².
         responses, targets, block = responses[~scored], targets[~scored], block[~scored]
     elif scored.any():

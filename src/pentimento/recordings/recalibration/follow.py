@@ -14,8 +14,7 @@ from scipy.spatial.distance import cdist
 from scipy.special import softmax, xlogy
 from sklearn.covariance import ledoit_wolf_shrinkage
 
-from pentimento.linear.gaussian import class_means
-from pentimento.linear.readout import Readout
+from pentimento.linear import Readout, class_means
 from pentimento.recordings.recalibration.problem import Problem
 
 _SIZES = (1e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0)  # Of the drift, as a share of the responses' variance.
@@ -62,9 +61,8 @@ class Drift:
     def kernels(self) -> list[np.ndarray]:
         """Drift that like stimuli share, drift of each alone, and an offset of all, which may be far larger."""
         alone = np.eye(len(self.means))
-        return [
-            size * (self.likeness + own * alone) + offset for size in _SIZES for own in (0.1, 1) for offset in (size, 1)
-        ]
+        shapes = [self.likeness + own * alone for own in (0.1, 1)]
+        return [size * shape + offset for size in _SIZES for shape in shapes for offset in (size, 1)]
 
     def shares(self, means: np.ndarray, log_prior: np.ndarray, softness: float) -> np.ndarray:
         """How likely each trial is to be of each stimulus."""
@@ -111,9 +109,8 @@ def follow(problem: Problem) -> Readout:
     spectrum, axes = linalg.eigh(total, noise)
 
     known, frequencies = np.eye(stimuli)[problem.given], np.bincount(problem.targets) / len(problem.targets)
-    model = Drift(
-        later @ axes, known, means @ axes, frequencies, spectrum, _likeness(means / np.sqrt(total.diagonal()))
-    )
+    likeness = _likeness(means / np.sqrt(total.diagonal()))
+    model = Drift(later @ axes, known, means @ axes, frequencies, spectrum, likeness)
     offset = (problem.later.mean(0) - problem.reference.mean(0)) / units @ axes
     best = max(map(model.fit, model.starts(offset)), key=lambda fit: fit.evidence)
 

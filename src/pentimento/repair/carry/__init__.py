@@ -5,9 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from pentimento.linear.forms import FORMS
-from pentimento.linear.outliers import calm
-from pentimento.linear.readout import Readout
+from pentimento.linear import FORMS, Readout, calm
 from pentimento.objectives.base import Objective
 from pentimento.repair.carry.drift import fit_drift
 from pentimento.repair.carry.fitting import in_form, with_unused_rows

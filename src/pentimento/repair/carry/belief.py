@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pentimento.linear.gaussian import padded
-from pentimento.linear.readout import Readout
+from pentimento.linear import Readout, padded
 from pentimento.objectives.base import Objective
 
 

@@ -8,10 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import expit
 
-from pentimento.linear.cloud import Cloud, varying
-from pentimento.linear.gaussian import class_means, class_statistics, discriminant, padded
-from pentimento.linear.outliers import quietened
-from pentimento.linear.readout import resized
+from pentimento.linear import Cloud, class_means, class_statistics, discriminant, padded, quietened, resized, varying
 from pentimento.repair.carry.covariance import Covariance
 from pentimento.repair.carry.tuning import Tuning
 from pentimento.repair.method import Current, Moved, pooled

@@ -4,8 +4,7 @@ import numpy as np
 from scipy import linalg, optimize
 from scipy.special import log_softmax, softmax
 
-from pentimento.linear.forms import Form, unit_rows, with_equal_rows, without_bias
-from pentimento.linear.readout import Readout
+from pentimento.linear import Form, Readout, unit_rows, with_equal_rows, without_bias
 from pentimento.repair.carry.belief import Belief, contrasts
 from pentimento.repair.carry.covariance import Covariance
 
@@ -64,9 +63,8 @@ def _imitating(head: Readout, start: np.ndarray, features: np.ndarray) -> np.nda
         across = (gradient - along * unit) / np.linalg.norm(rows, axis=1, keepdims=True).clip(min=1e-12)
         return -np.vdot(wanted, log_p) / len(features), np.append(across, along.sum())
 
-    found = optimize.minimize(
-        loss_and_gradient, np.append(start, 0), jac=True, method="L-BFGS-B", options={"maxiter": 200}
-    )
+    flat = np.append(start, 0)
+    found = optimize.minimize(loss_and_gradient, flat, jac=True, method="L-BFGS-B", options={"maxiter": 200})
     return unit_rows(found.x[:-1].reshape(start.shape))
 
 

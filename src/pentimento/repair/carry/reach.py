@@ -4,9 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
-from pentimento.linear.cloud import Cloud
-from pentimento.linear.outliers import quietened
-from pentimento.linear.ridge import fit_ridge
+from pentimento.linear import Cloud, fit_ridge, quietened
 from pentimento.repair.carry.covariance import Covariance
 from pentimento.repair.carry.drift import widened
 from pentimento.repair.carry.tuning import Tuning

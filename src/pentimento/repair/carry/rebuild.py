@@ -3,9 +3,7 @@
 import numpy as np
 from scipy import linalg
 
-from pentimento.linear.cloud import Cloud
-from pentimento.linear.readout import Readout
-from pentimento.linear.ridge import fit_ridge
+from pentimento.linear import Cloud, Readout, fit_ridge
 from pentimento.repair.carry.belief import Belief, Rows
 from pentimento.repair.carry.rectified import evened
 from pentimento.repair.carry.refine import refine

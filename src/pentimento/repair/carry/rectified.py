@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pentimento.linear.gaussian import class_means
+from pentimento.linear import class_means
 
 _FULLY = 0.5  # Layers after a ReLU have a slope of about this or more.
 

@@ -18,10 +18,8 @@ def refine(start: Rows, belief: Belief, tuning: Tuning) -> Rows:
     """
     assert belief.stored is not None
     features = belief.inside(belief.stored.features.astype(float))
-    centre, lower = (
-        features.mean(0),
-        linalg.cholesky(belief.padded(belief.covariance, tuning.metric_padding), lower=True),
-    )
+    centre = features.mean(0)
+    lower = linalg.cholesky(belief.padded(belief.covariance, tuning.metric_padding), lower=True)
     white = linalg.solve_triangular(lower, (features - centre).T, lower=True).T
     scale = np.sqrt(len(white)) / (np.linalg.norm(white) or 1.0)
     design = np.column_stack([scale * white, np.full(len(white), _BIAS_INPUT)])

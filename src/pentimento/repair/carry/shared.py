@@ -5,8 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from pentimento.linear.forms import FORMS
-from pentimento.linear.readout import Readout
+from pentimento.linear import FORMS, Readout
 from pentimento.objectives.base import Objective
 from pentimento.repair.carry.belief import Belief, Examples, Rows, Unused
 from pentimento.repair.carry.covariance import Covariance

@@ -4,12 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pentimento.core.errors import InputError
-from pentimento.linear.cloud import varying
-from pentimento.linear.forms import unit_rows
-from pentimento.linear.gaussian import class_means
-from pentimento.linear.outliers import calm
-from pentimento.linear.readout import Readout, resized
+from pentimento.core import InputError
+from pentimento.linear import Readout, calm, class_means, resized, unit_rows, varying
 from pentimento.objectives.base import Objective
 from pentimento.repair.carry.belief import Belief, Examples, Unused
 from pentimento.repair.carry.covariance import Covariance
@@ -151,9 +147,8 @@ class Statistics(NamedTuple):
             discriminant = within.dividing(signs - signs.mean(0), shrinkage)
         if within.factored:  # Every head that can be built lies in the span of these, which may be small.
             given = [means, self.head.weight[:used], *([] if stored is None else [stored.features])]
-            spanning = np.concatenate(
-                [within.values, cross.T[:used], discriminant, *(each[:, units] for each in given)]
-            )
+            examples = [each[:, units] for each in given]
+            spanning = np.concatenate([within.values, cross.T[:used], discriminant, *examples])
             basis = _span(spanning) if len(spanning) < len(units) else None
         inside = (lambda rows: rows) if basis is None else (lambda rows: rows @ basis)
         return Belief(

@@ -8,10 +8,8 @@ import pandas as pd
 import xarray as xr
 
 from pentimento.core.results import settings_of
-from pentimento.report.base import Report
-from pentimento.report.cells import in_units
+from pentimento.report import Block, Plot, Report, Section, in_units
 from pentimento.report.checkpoints.figures import blocks_figure, split_figure
-from pentimento.report.page import Block, Plot, Section
 from pentimento.report.split import NAMES, split_of, split_records, split_table, still_there
 
 _PARTS = ("total", "head_change", "rigid", "deformation", "forgotten")
@@ -96,17 +94,11 @@ class CheckpointDiagnosis(Report):
 
     def tables(self) -> dict[str, pd.DataFrame]:
         result = self.result
-        columns = (
-            result[["documents", "targets"]].to_dataframe(),
-            result["score"].to_pandas(),
-            result["split"].to_pandas(),
-        )
+        sizes = result[["documents", "targets"]].to_dataframe()
+        columns = sizes, result["score"].to_pandas(), result["split"].to_pandas()
         records = pd.concat(columns, axis=1).rename_axis("data").reset_index()
-        return {
-            "records": records,
-            "split": split_records(result),
-            "scores": result["score"].to_dataframe().reset_index(),
-        }
+        scores = result["score"].to_dataframe().reset_index()
+        return {"records": records, "split": split_records(result), "scores": scores}
 
     def record(self) -> dict[str, object]:
         result, split = self.result, self.split["value"].to_dict()

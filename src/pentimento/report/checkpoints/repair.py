@@ -3,10 +3,8 @@
 import numpy as np
 import pandas as pd
 
-from pentimento.report.base import Report
-from pentimento.report.cells import in_units, share
+from pentimento.report import Block, Folded, Plot, Report, Section, in_units, share
 from pentimento.report.checkpoints.figures import candidates_figure
-from pentimento.report.page import Block, Folded, Plot, Section
 from pentimento.report.split import bounded
 
 
@@ -21,9 +19,8 @@ class CheckpointRepair(Report):
             won, kept = self._share("old", "wins back", f"what was lost {old}"), self._share("new", "keeps", "the gain")
             lines = [f"In {self.terms.unit}, the repaired model {won}, and {kept}.", f"The method: {result.chosen}."]
         if "new_head" in result:
-            after, repaired = map(
-                self.terms.level, result["new_head"].mean("data").sel(model=["after", "repaired"]).values
-            )
+            scores = result["new_head"].mean("data").sel(model=["after", "repaired"])
+            after, repaired = map(self.terms.level, scores.values)
             lines.append(
                 f"With a head of its own, the old task scores {after} when fine-tuned, and {repaired} when repaired."
             )

@@ -4,8 +4,7 @@ import pandas as pd
 import xarray as xr
 
 from pentimento.core.terms import Terms
-from pentimento.report.base import Report
-from pentimento.report.page import Block, Folded, Plot, Section
+from pentimento.report import Block, Folded, Plot, Report, Section
 from pentimento.report.recordings import tables
 from pentimento.report.recordings.figures import curves_by_day, matrices, shown_note
 from pentimento.report.split import accounted_for, split_of, split_records
@@ -73,13 +72,9 @@ class RecordingsDiagnosis(Report):
             caption = "Each day's decoder on every day. The reference's row is the dark blue curve above."
             sections.append(Section("Every pair of days", [Plot("matrix", matrices(result), caption)]))
         used = [_PAIRS if "baseline" in result else _MATCHED, Folded("Every day", tables.counts(result))]
-        return [
-            *sections,
-            Section(
-                "Can rigid change be told from deformation?", [_CHECKS, Folded("The checks", tables.checks(result))]
-            ),
-            Section("What was used", [*used, tables.columns_table(result)]),
-        ]
+        checks = Folded("The checks", tables.checks(result))
+        sections.append(Section("Can rigid change be told from deformation?", [_CHECKS, checks]))
+        return [*sections, Section("What was used", [*used, tables.columns_table(result)])]
 
     def next_steps(self) -> list[Block]:
         if (self.result["split_low"].sel(part="misalignment") > 0).any():
@@ -134,9 +129,8 @@ def _loss(result: xr.Dataset, terms: Terms) -> str:
         f"{run} {terms.amount(lost)}" + " (not clear)" * (not sure)
         for run, lost, sure in zip(runs["run"], runs["lost"], clear, strict=True)
     ]
-    listing = (
-        ", ".join(each) if len(runs) <= _NAMED else " to ".join(map(terms.amount, runs["lost"].agg(["min", "max"])))
-    )
+    span = " to ".join(map(terms.amount, runs["lost"].agg(["min", "max"])))
+    listing = ", ".join(each) if len(runs) <= _NAMED else span
     return (
         f"On the last day, the reference decoder shows a clear loss in {clear.sum()} of {len(runs)} recordings: "
         f"{listing}. The mean is {mean}."

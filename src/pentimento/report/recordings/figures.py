@@ -49,9 +49,8 @@ def matrices(result: xr.Dataset) -> Figure:
         _name_days(axis.xaxis, run)
         _name_days(axis.yaxis, run)
         axis.set(xlabel="tested on day", ylabel="trained on day")
-    figure.colorbar(
-        image, ax=figure.axes, label=terms_of(result).unit, format=percent_format(terms_of(result)), shrink=0.8
-    )
+    terms = terms_of(result)
+    figure.colorbar(image, ax=figure.axes, label=terms.unit, format=percent_format(terms), shrink=0.8)
     return figure
 
 

@@ -3,9 +3,7 @@
 import pandas as pd
 
 from pentimento.core.results import settings_of
-from pentimento.report.base import Report
-from pentimento.report.cells import in_units, share
-from pentimento.report.page import Block, Folded, Plot, Section
+from pentimento.report import Block, Folded, Plot, Report, Section, in_units, share
 from pentimento.report.recordings.figures import curves_by_day, shown_note
 from pentimento.report.recordings.tables import MOST_ROWS, as_number, columns_table, per_day
 from pentimento.report.split import won_back

@@ -11,7 +11,7 @@ import xarray as xr
 
 from pentimento.core.results import settings_of
 from pentimento.core.terms import terms_of
-from pentimento.report.cells import in_units, share
+from pentimento.report import in_units, share
 from pentimento.report.split import NAMES, bounded, split_of, split_table
 
 MOST_ROWS = 16
@@ -123,9 +123,8 @@ def columns_table(result: xr.Dataset, most: int | None = None) -> pd.DataFrame:
             rows.setdefault((use, len(names), _abridged(names, most)), []).append(str(run))
     table = pd.DataFrame(list(rows), columns=["use", "count", "columns"])
     if any(len(runs) < result.sizes["run"] for runs in rows.values()):
-        table.insert(
-            0, "run", ["all" if len(runs) == result.sizes["run"] else ", ".join(runs) for runs in rows.values()]
-        )
+        whose = ["all" if len(runs) == result.sizes["run"] else ", ".join(runs) for runs in rows.values()]
+        table.insert(0, "run", whose)
     return table
 
 

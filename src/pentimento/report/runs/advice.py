@@ -5,8 +5,7 @@ import pandas as pd
 import xarray as xr
 
 from pentimento.core.terms import LITTLE, Terms, terms_of
-from pentimento.report.cells import in_units, share
-from pentimento.report.page import Block
+from pentimento.report import Block, in_units, share
 from pentimento.report.runs.tables import at_end, headline
 from pentimento.report.split import gap_name
 

@@ -6,7 +6,7 @@ import pandas as pd
 import xarray as xr
 
 from pentimento.core.terms import LITTLE, Terms, terms_of
-from pentimento.report.cells import share
+from pentimento.report import share
 from pentimento.report.runs.tables import PARTS, headline, probe_scores
 from pentimento.report.split import accounted_for, split_of, still_there
 
@@ -57,11 +57,8 @@ def _with_head_change(main: xr.Dataset, terms: Terms, sentences: list[str]) -> l
         f"The model itself went from {terms.level(end + terms.sign * whole)} to {terms.level(end)} on its earlier "
         f"tasks. The change of its heads {'cost' if change > 0 else 'won back'} {terms.quantity(abs(change))}."
     )
-    return [
-        first,
-        sentences[0].replace("Earlier tasks", "With the heads as they were at onset, they", 1),
-        *sentences[1:],
-    ]
+    second = sentences[0].replace("Earlier tasks", "With the heads as they were at onset, they", 1)
+    return [first, second, *sentences[1:]]
 
 
 def _at_floor(main: xr.Dataset, terms: Terms) -> bool:

@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from pentimento.core.results import settings_of
+from pentimento.report import Plot, Section
 from pentimento.report.claims import Reproduction
-from pentimento.report.page import Plot, Section
 from pentimento.report.runs.figures import CURVE_STYLES, draw_curves, draw_means
 from pentimento.report.style import GREY, panels, scale_scores
 
@@ -34,11 +34,8 @@ class Anthes2023(Reproduction):
         plots = [Plot(name, figure, f"Fig. {name}. {caption} {made}") for name, (figure, caption) in drawn.items()]
         losses = result["loss"].transpose("run", "curve").to_pandas().map(self.terms.amount).add_prefix("points lost: ")
         runs = losses.assign(width=result["width"].values, seed=result["seed"].values).set_index(["width", "seed"])
-        return [
-            Section("Verdicts", [self.verdicts()]),
-            Section("Figures", plots),
-            Section("Runs", [runs.reset_index()]),
-        ]
+        sections = [Section("Verdicts", [self.verdicts()]), Section("Figures", plots)]
+        return [*sections, Section("Runs", [runs.reset_index()])]
 
 
 def _curves(main: xr.Dataset) -> Figure:

@@ -3,7 +3,7 @@
 import pandas as pd
 import xarray as xr
 
-from pentimento.report.page import Block, Folded, Section
+from pentimento.report import Block, Folded, Section
 from pentimento.report.runs.tables import for_people, headline
 
 _EXAMPLE_COLUMNS = ("run", "task", "index", "label", "answer", "cause")
@@ -47,11 +47,8 @@ def tables(result: xr.Dataset) -> dict[str, pd.DataFrame]:
     """All three, if the tasks have classes."""
     if "class_split" not in result:
         return {}
-    return {
-        "classes": class_table(result),
-        "destinations": destination_table(result),
-        "lost_examples": example_table(result),
-    }
+    by_example = {"destinations": destination_table(result), "lost_examples": example_table(result)}
+    return {"classes": class_table(result)} | by_example
 
 
 def sections(result: xr.Dataset) -> list[Section]:

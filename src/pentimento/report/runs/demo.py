@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import xarray as xr
 
-from pentimento.report.page import Page, Section
+from pentimento.report import Page, Section
 from pentimento.report.runs.diagnosis import RunDiagnosis
 from pentimento.report.theory import simulation
 

@@ -4,8 +4,7 @@ import pandas as pd
 import xarray as xr
 
 from pentimento.core.terms import terms_of
-from pentimento.report.base import Report
-from pentimento.report.page import Block, Folded, Plot, Section
+from pentimento.report import Block, Folded, Plot, Report, Section
 from pentimento.report.runs import advice, classes, tables
 from pentimento.report.runs import figures as draw
 from pentimento.report.runs.answer import answer
@@ -48,11 +47,8 @@ class RunDiagnosis(Report):
         return advice.next_steps(self.result)
 
     def tables(self) -> dict[str, pd.DataFrame]:
-        return {
-            "records": tables.records(self.result),
-            **classes.tables(self.result),
-            "split": split_records(self.main),
-        }
+        records, by_class = tables.records(self.result), classes.tables(self.result)
+        return {"records": records, **by_class, "split": split_records(self.main)}
 
     def record(self) -> dict[str, object]:
         main, found = self.main, self.tables()
@@ -91,9 +87,8 @@ def _split(result: xr.Dataset) -> Section:
             " An example is confused between tasks when the shared head gets it right among its own task's classes "
             "but prefers a class of another task. The other parts are measured among the task's own classes."
         )
-    return Section(
-        "Where the loss went", [Plot("split", draw.split_figure(result), caption), tables.main_split(result), text]
-    )
+    plot = Plot("split", draw.split_figure(result), caption)
+    return Section("Where the loss went", [plot, tables.main_split(result), text])
 
 
 def _geometry(result: xr.Dataset) -> Section:
@@ -109,19 +104,16 @@ def _tasks(result: xr.Dataset) -> Section:
         f"At the last phase, with the parts in {terms_of(result).measure}. CKA (1 is alike) and Procrustes distance "
         "(0 is alike) compare a task's features with those at onset."
     )
-    folded = [
-        Folded(f"{name}, phase by phase", tables.for_people(table, result))
-        for name, table in tables.task_tables(result).items()
-    ]
+    by_task = tables.task_tables(result).items()
+    folded = [Folded(f"{name}, phase by phase", tables.for_people(table, result)) for name, table in by_task]
     return Section("Task by task", [text, tables.last_phase_table(result), *folded])
 
 
 def _matrix(result: xr.Dataset) -> Section:
     unit, which = terms_of(result).unit, ", in the first run" if result.sizes["run"] > 1 else ""
     caption = f"Live {unit} of each task after each phase{which}."
-    return Section(
-        f"The {unit} matrix", [Plot("matrix", draw.matrix_figure(result), caption), tables.metric_table(result)]
-    )
+    plot = Plot("matrix", draw.matrix_figure(result), caption)
+    return Section(f"The {unit} matrix", [plot, tables.metric_table(result)])
 
 
 def _reuse(result: xr.Dataset) -> list[Section]:

@@ -7,9 +7,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from pentimento.core.terms import LITTLE
-from pentimento.report.base import Report
-from pentimento.report.cells import in_units, share
-from pentimento.report.page import Block, Plot, Section
+from pentimento.report import Block, Plot, Report, Section, in_units, share
 from pentimento.report.runs.advice import budget_name
 from pentimento.report.split import won_back
 from pentimento.report.style import BLUE, GREEN, PURPLE, SKY, VERMILION, panels, plain, scale_scores

@@ -7,9 +7,8 @@ from matplotlib.figure import Figure
 
 from pentimento.core.results import settings_of
 from pentimento.core.terms import ACCURACY
-from pentimento.report.cells import in_units
+from pentimento.report import Plot, Section, in_units
 from pentimento.report.claims import Reproduction
-from pentimento.report.page import Plot, Section
 from pentimento.report.split import draw_split
 from pentimento.report.style import BLUE, GREY, SKY, VERMILION, panels, scale_scores
 

@@ -4,7 +4,7 @@ import pandas as pd
 import xarray as xr
 
 from pentimento.core.terms import terms_of
-from pentimento.report.cells import in_units
+from pentimento.report import in_units
 from pentimento.report.split import NAMES, bounded, split_of, split_table, with_intervals
 
 CURVES = ["live", "continual", "procrustes", "diagnostic"]
@@ -53,9 +53,8 @@ def main_split(result: xr.Dataset) -> pd.DataFrame:
     main, terms = headline(result), terms_of(result)
     split, names = split_of(main), {part: NAMES[part] for part in PARTS}
     if "shared_split" in main:
-        return split_table(
-            terms, {part: NAMES[part] for part in split.index.drop("lost")}, {"at the last phase": split}
-        )
+        names = {part: NAMES[part] for part in split.index.drop("lost")}
+        return split_table(terms, names, {"at the last phase": split})
     if abs(split["value"].get("head_change", 0)) >= 0.0005:
         names |= {"lost": "lost under the old heads", "head_change": "and from the heads' change"}
     return split_table(terms, names, {"at the last phase": split, "mean after onset": bounded(main, "mean_split")})
@@ -98,9 +97,8 @@ def last_phase_table(result: xr.Dataset) -> pd.DataFrame:
         for name, table in task_tables(result).items()
         if table["continual"].notna().any()
     ]
-    return for_people(pd.DataFrame(rows), result).rename(
-        columns={"cka": "CKA", "procrustes_distance": "Procrustes distance"}
-    )
+    names = {"cka": "CKA", "procrustes_distance": "Procrustes distance"}
+    return for_people(pd.DataFrame(rows), result).rename(columns=names)
 
 
 def for_people(table: pd.DataFrame, result: xr.Dataset) -> pd.DataFrame:

@@ -4,8 +4,8 @@ import numpy as np
 import xarray as xr
 
 from pentimento.core.results import settings_of
+from pentimento.report import Plot, Section
 from pentimento.report.claims import Reproduction
-from pentimento.report.page import Plot, Section
 from pentimento.report.theory import lee2022_figures as draw
 from pentimento.report.theory import lee2022_mixing
 

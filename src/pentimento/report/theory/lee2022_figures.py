@@ -18,9 +18,8 @@ _JUST_AFTER = 30_000  # Steps.
 
 def hump(result: xr.Dataset) -> Figure:
     """Fig. 1b at two horizons."""
-    return _by_similarity(
-        result, {"forgetting soon": "forgetting, 10,000 steps on", "forgetting": "forgetting at the end"}
-    )
+    rows = {"forgetting soon": "forgetting, 10,000 steps on", "forgetting": "forgetting at the end"}
+    return _by_similarity(result, rows)
 
 
 def transfer(result: xr.Dataset) -> Figure:
@@ -116,13 +115,11 @@ def remedy(result: xr.Dataset, name: str, curves: Sequence[str]) -> Figure:
     for row, setup in zip(rows, _setups(result), strict=True):
         values = setup[f"{name}_curves"].sel(curve=list(curves))
         if name == "ewc":
-            columns = {
-                f"λ = {level.item():g}": values.isel(drawn_level=i) for i, level in enumerate(setup.drawn_strength)
-            }
+            levels = enumerate(setup.drawn_strength.values)
+            columns = {f"λ = {level:g}": values.isel(drawn_level=at) for at, level in levels}
         else:
-            columns = {
-                f"T = {period}": values.sel(replay_period=period) for period in sorted(setup.replay_period.values)[::-1]
-            }
+            periods = sorted(setup.replay_period.values, reverse=True)
+            columns = {f"T = {period}": values.sel(replay_period=period) for period in periods}
         for axis, (title, column) in zip(row, columns.items(), strict=True):
             _draw_curves(axis, column, colour)
             axis.set_title(title, fontsize=10)
@@ -135,11 +132,8 @@ def against_replay(result: xr.Dataset, other: str, curve: str) -> Figure:
     figure, axes = panels(1, result.sizes["setup"], (3.5, 3.1))
     colour = similarity_colours(figure, axes, result.drawn_similarity.values)
     for axis, setup in zip(axes, _setups(result), strict=True):
-        rival = (
-            setup.ewc_curves.isel(drawn_level=int(result.get("compared_level", -1)))
-            if other == "ewc"
-            else setup.restart_curves
-        )
+        level = int(result.get("compared_level", -1))
+        rival = setup.ewc_curves.isel(drawn_level=level) if other == "ewc" else setup.restart_curves
         _draw_curves(axis, setup.replay_curves.sel(replay_period=1, curve=[curve]), colour)
         _draw_curves(axis, rival.sel(curve=[curve]), colour, styles=["--"])
         axis.set_title(_name(setup), fontsize=10)

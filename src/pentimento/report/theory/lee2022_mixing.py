@@ -6,7 +6,7 @@ import xarray as xr
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
-from pentimento.report.page import Plot, Section
+from pentimento.report import Plot, Section
 from pentimento.report.style import panels
 from pentimento.report.theory.mixing import draw_errors, draw_importance, draw_mean
 
@@ -15,9 +15,8 @@ def sections(result: xr.Dataset) -> list[Section]:
     """The data-mixing part of the report."""
     mixing = result[[name for name in result.data_vars if str(name).startswith("mix_")]]
     mixing = mixing.rename({name: str(name).removeprefix("mix_") for name in mixing.variables})
-    runs = {
-        str(name): mixing.sel(condition=name).dropna("seed", subset=["forgetting"]) for name in mixing.condition.values
-    }
+    conditions = map(str, mixing.condition.values)
+    runs = {name: mixing.sel(condition=name).dropna("seed", subset=["forgetting"]) for name in conditions}
     made = f" Made by the {mixing.preset.item()} preset, with {int(mixing.epoch[-1])} epochs per task."
     blocks = [_INTRODUCTION, Plot("fig4", _figure_4(runs), _FIGURE_4 + made)]
     blocks += [Plot("fig8", _figure_8(runs), _FIGURE_8 + made), _tests(mixing)]

@@ -8,8 +8,7 @@ from matplotlib.axes import Axes
 
 from pentimento.core.intervals import half_width
 from pentimento.core.results import settings_of
-from pentimento.report.base import Report
-from pentimento.report.page import Block, Plot, Section
+from pentimento.report import Block, Plot, Report, Section
 from pentimento.report.style import BLUE, GREY, panels
 
 
@@ -18,7 +17,14 @@ class Mixing(Report):
     headline = ("forgetting", "reuse", "old_error", "new_error")
 
     def answer(self) -> list[str]:
-        return [headline(self.result)]
+        mean, seeds = self.result.forgetting.mean("seed").to_series(), self.result.sizes["seed"]
+        over = "one seed" if seeds == 1 else f"{seeds} seeds"
+        if len(mean) == 1:
+            return [f"At α = {mean.index[0]:g} the first task's error changed by {mean.iloc[0]:+.3g}, over {over}."]
+        return [
+            f"Over {over}, forgetting was greatest at α = {mean.idxmax():g} ({mean.max():.3g}) "
+            f"and least at α = {mean.idxmin():g} ({mean.min():.3g})."
+        ]
 
     def shown(self) -> list[pd.DataFrame]:
         return [summary(self.result)]
@@ -62,18 +68,6 @@ _UNITS = (
     "I¹, the first task's at the switch, and lines are I², the second task's at the end, coloured by α as "
     "above. Right: their dot product, which is high where the same units serve both tasks."
 )
-
-
-def headline(result: xr.Dataset) -> str:
-    """The answer in one sentence."""
-    mean, seeds = result.forgetting.mean("seed").to_series(), result.sizes["seed"]
-    over = "one seed" if seeds == 1 else f"{seeds} seeds"
-    if len(mean) == 1:
-        return f"At α = {mean.index[0]:g} the first task's error changed by {mean.iloc[0]:+.3g}, over {over}."
-    return (
-        f"Over {over}, forgetting was greatest at α = {mean.idxmax():g} ({mean.max():.3g}) "
-        f"and least at α = {mean.idxmin():g} ({mean.min():.3g})."
-    )
 
 
 def summary(result: xr.Dataset) -> pd.DataFrame:

@@ -8,9 +8,7 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 from pentimento.core.results import settings_of
-from pentimento.report.base import Report
-from pentimento.report.cells import share, typed
-from pentimento.report.page import Block, Folded, Plot, Section
+from pentimento.report import Block, Folded, Plot, Report, Section, share, typed
 from pentimento.report.style import BLUE, GREY, ORANGE, VERMILION, panels, percent_format
 from pentimento.report.theory.simulation import FLOOR, similarity_colours
 
@@ -26,7 +24,33 @@ class Schedule(Report):
     headline = ("final_error", "replayed")
 
     def answer(self) -> list[str]:
-        return answer(self.result)
+        """By how much the schedule wins, whether a hump is left, and what shape it has."""
+        result = self.result
+        errors, settings = typical(result).sortby("similarity"), settings_of(result)
+        gains = errors / errors.sel(plan="optimised", drop=True)
+        period, constant = (_times(gains.sel(plan=f"best {plan}", engine="ode")) for plan in ("period", "constant"))
+        said = [
+            f"Replaying at most {share(settings['budget'])} of the examples, at rates up to {settings['max_lr']:g}, "
+            f"the schedule ends with {period} times less error than the best fixed period, and {constant} times less "
+            "than the best constant rate and mix."
+        ]
+        if gains.sel(plan="best period", engine="sgd").notnull().all():
+            factor = _times(gains.sel(plan="best period", engine="sgd"))
+            said.append(f"Run in SGD, it gains a factor of {factor} on the period.")
+        elif result.final_error.sel(engine="sgd").notnull().any():
+            said.append("Run in SGD, some plans diverged. A larger dim or a lower max_lr may keep them stable.")
+        if result.sizes["similarity"] > 2:
+            values = errors.sel(plan="optimised", engine="ode")
+            inner, ratio = values[1:-1].idxmax().item(), float(values[1:-1].max() / values[[0, -1]].max())
+            hump = f"A hump is left: similarity {inner:g} ends with {_times(ratio)} times the error of the worse end."
+            said.append(hump if ratio > _HUMP else "No middling similarity ends clearly worse than both ends.")
+        replaying = result.replayed.sel(plan="optimised") > 1e-3
+        late, slowing = replaying & (_replay_time(result) > 0.55), result.lr[..., -1] < 0.9 * result.lr.max("piece")
+        said.append(
+            f"Schedules: {replaying.size}. Replaying: {int(replaying.sum())}. Doing so mostly late: {int(late.sum())}. "
+            f"Lowering the rate at the end: {int(slowing.sum())}."
+        )
+        return said
 
     def shown(self) -> list[pd.DataFrame]:
         return [summary(self.result)]
@@ -47,43 +71,23 @@ class Schedule(Report):
         return {"records": pieces(self.result)}
 
     def record(self) -> dict[str, object]:
-        return {"runs": runs(self.result)}
+        """A record for each similarity and seed. Its `schedule` can be given to an experiment as it is."""
+        result = self.result
+        records = []
+        for similarity, seed in product(result.similarity.values.tolist(), result.seed.values.tolist()):
+            run = result.sel(similarity=similarity, seed=seed)
+            schedule = zip(run.start.values, run.lr.values, run.mix.values, strict=True)
+            pieces = [{"start": start, "lr": lr, "mix": mix} for start, lr, mix in schedule]
+            errors = run.final_error.mean("task", skipna=False).to_pandas().to_dict()
+            record = {"similarity": similarity, "seed": seed, "schedule": pieces, "final_error": errors}
+            records.append(record | {"replayed": run.replayed.to_series().to_dict(), "period": int(run.period) or None})
+        return {"runs": records}
 
 
 def typical(result: xr.Dataset) -> xr.DataArray:
     """(similarity, plan, engine): the mean error over tasks, as a geometric mean over seeds."""
     errors = result.final_error.mean("task", skipna=False).clip(FLOOR)
     return 10 ** xr.apply_ufunc(np.log10, errors).mean("seed", skipna=False)
-
-
-def answer(result: xr.Dataset) -> list[str]:
-    """By how much the schedule wins, whether a hump is left, and what shape it has."""
-    errors, settings = typical(result).sortby("similarity"), settings_of(result)
-    gains = errors / errors.sel(plan="optimised", drop=True)
-    said = [
-        f"Replaying at most {share(settings['budget'])} of the examples, at rates up to {settings['max_lr']:g}, the "
-        f"schedule ends with {_times(gains.sel(plan='best period', engine='ode'))} times less error than the best "
-        f"fixed period, and {_times(gains.sel(plan='best constant', engine='ode'))} times less than the best constant "
-        "rate and mix."
-    ]
-    if gains.sel(plan="best period", engine="sgd").notnull().all():
-        said.append(
-            f"Run in SGD, it gains a factor of {_times(gains.sel(plan='best period', engine='sgd'))} on the period."
-        )
-    elif result.final_error.sel(engine="sgd").notnull().any():
-        said.append("Run in SGD, some plans diverged. A larger dim or a lower max_lr may keep them stable.")
-    if result.sizes["similarity"] > 2:
-        values = errors.sel(plan="optimised", engine="ode")
-        inner, ratio = values[1:-1].idxmax().item(), float(values[1:-1].max() / values[[0, -1]].max())
-        hump = f"A hump is left: similarity {inner:g} ends with {_times(ratio)} times the error of the worse end."
-        said.append(hump if ratio > _HUMP else "No middling similarity ends clearly worse than both ends.")
-    replaying = result.replayed.sel(plan="optimised") > 1e-3
-    late, slowing = replaying & (_replay_time(result) > 0.55), result.lr[..., -1] < 0.9 * result.lr.max("piece")
-    said.append(
-        f"Schedules: {replaying.size}. Replaying: {int(replaying.sum())}. Doing so mostly late: {int(late.sum())}. "
-        f"Lowering the rate at the end: {int(slowing.sum())}."
-    )
-    return said
 
 
 def summary(result: xr.Dataset) -> pd.DataFrame:
@@ -99,25 +103,6 @@ def pieces(result: xr.Dataset) -> pd.DataFrame:
     shares = {f"share of task {task}": result.mix.sel(task=task, drop=True) for task in result.task.values}
     table = xr.Dataset({"lr": result.lr} | shares).to_dataframe(["similarity", "seed", "piece"]).reset_index()
     return table[["similarity", "seed", "start", "end", "lr", *shares]]
-
-
-def runs(result: xr.Dataset) -> list[dict[str, object]]:
-    """A record for each similarity and seed. Its `schedule` can be given to an experiment as it is."""
-    records = []
-    for similarity, seed in product(result.similarity.values.tolist(), result.seed.values.tolist()):
-        run = result.sel(similarity=similarity, seed=seed)
-        schedule = zip(run.start.values, run.lr.values, run.mix.values, strict=True)
-        records.append(
-            {
-                "similarity": similarity,
-                "seed": seed,
-                "schedule": [{"start": start, "lr": lr, "mix": mix} for start, lr, mix in schedule],
-                "final_error": run.final_error.mean("task", skipna=False).to_pandas().to_dict(),
-                "replayed": run.replayed.to_series().to_dict(),
-                "period": int(run.period) or None,
-            }
-        )
-    return records
 
 
 def _replayed(result: xr.Dataset) -> xr.DataArray:
@@ -150,9 +135,8 @@ def _errors(result: xr.Dataset) -> Figure:
 def _schedules(result: xr.Dataset) -> Figure:
     figure, axes = panels(1, 2, (4.2, 3.2))
     colour, edges = similarity_colours(figure, axes, result.similarity.values), np.r_[result.start, result.end[-1]]
-    for axis, values, title in zip(
-        axes, (_replayed(result), result.lr), ("share replayed", "learning rate"), strict=True
-    ):
+    drawn = {"share replayed": _replayed(result), "learning rate": result.lr}
+    for axis, (title, values) in zip(axes, drawn.items(), strict=True):
         for similarity in result.similarity.values:
             axis.stairs(values.sel(similarity=similarity)[0], edges, baseline=None, color=colour(similarity))
         axis.set(xlabel="time τ", ylabel=title, ylim=(-0.03 * float(values.max()), None))

@@ -15,9 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.typing import ColorType
 
 from pentimento.core.results import settings_of
-from pentimento.report.base import Report
-from pentimento.report.cells import typed
-from pentimento.report.page import Block, Plot, Section
+from pentimento.report import Block, Plot, Report, Section, typed
 from pentimento.report.style import BLUE, GREY, ORANGE, VERMILION, Colours, panels
 from pentimento.report.theory.simulation_tables import curves, order_answer, orders, runs, summary, swept
 
@@ -55,14 +53,11 @@ class Simulation(Report):
     def next_steps(self) -> list[Block]:
         if self.result.sizes["task"] == 1:
             return ["Add a second teacher, with --set tasks=2, to see what is forgotten."]
-        return [
-            "Sweep a remedy, as in --ewc 0,0.1,1 or --replay-period 1,10,100; or find the best one with --optimise."
-        ]
+        return ["Sweep a remedy, as in --ewc 0,0.1,1 or --replay-period 1,10,100; or find the best with --optimise."]
 
     def tables(self) -> dict[str, pd.DataFrame]:
-        return {"curves": curves(self.result)} | (
-            {"orders": orders(self.result)} if "order" in self.result.dims else {}
-        )
+        ranked = {"orders": orders(self.result)} if "order" in self.result.dims else {}
+        return {"curves": curves(self.result)} | ranked
 
     def record(self) -> dict[str, object]:
         ranked = {"orders": orders(self.result).to_dict("records")} if "order" in self.result.dims else {}

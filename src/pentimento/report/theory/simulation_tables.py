@@ -7,7 +7,7 @@ import pandas as pd
 import xarray as xr
 
 from pentimento.core.results import settings_of
-from pentimento.report.cells import typed
+from pentimento.report import typed
 
 _FORGETTING = ["forgetting", "misalignment", "true_loss"]
 

@@ -2,13 +2,11 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import xarray as xr
 
-from pentimento.core.errors import InputError
-from pentimento.core.notices import Code, notice
-from pentimento.core.progress import Progress
+from pentimento.core import Code, InputError, Progress, notice
 from pentimento.core.results import stamp
 from pentimento.data.idx import WHERE
 from pentimento.studies.claims import Claim, claims_dataset
@@ -17,13 +15,7 @@ from pentimento.theory.mixing.sources import FASHION_MNIST
 
 
 def reproduce(
-    *,
-    preset: Literal["paper", "quick"] = "paper",
-    data: Path | None = None,
-    store: Path | None = None,
-    workers: int | None = None,
-    scheduler: str | None = None,
-    progress: Progress | None = None,
+    *, preset: str = "paper", data: Path | None = None, progress: Progress | None = None, **where: Any
 ) -> xr.Dataset:
     """Run the paper's experiments and judge its claims.
 
@@ -31,7 +23,7 @@ def reproduce(
         preset: "paper", or "quick" for fewer seeds and shorter data-mixing runs.
         data: A folder with Fashion-MNIST's IDX files; by default Debian's. If there is none, only the
             teacher-student part is run, and the result carries a warning.
-        store, workers, scheduler: As for `pentimento.core.sweep.sweep`.
+        where: `store`, `workers` and `scheduler`, as for `pentimento.core.sweep.sweep`.
         progress: Called with `(done, total)`, in thousandths of the whole.
     """
     if preset not in runs.PRESETS:
@@ -42,7 +34,6 @@ def reproduce(
     def between(first: int, last: int) -> Progress | None:
         return progress and (lambda done, total: progress(first + (last - first) * done // total, 1000))
 
-    where: dict[str, Any] = {"store": store, "workers": workers, "scheduler": scheduler}
     # The images come first, so that a bad folder is reported at once.
     mixed = xr.Dataset()
     mixed_claims: list[Claim] = []

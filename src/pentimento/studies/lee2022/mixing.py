@@ -2,14 +2,12 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
 import pandas as pd
 import xarray as xr
 
-from pentimento.core.errors import InputError
-from pentimento.core.files import PathLike
-from pentimento.core.progress import Progress
+from pentimento.core import Progress
 from pentimento.studies.claims import Claim
 from pentimento.studies.lee2022.mixing_claims import judge
 from pentimento.studies.lee2022.runs import FIRST_SEED
@@ -27,18 +25,8 @@ CONDITIONS = {
 PRESETS = {"paper": (50, (100, 100, 100, 20, 20)), "quick": (5, (6, 6, 6, 6, 6))}
 
 
-def run(
-    data: Path | None,
-    *,
-    preset: Literal["paper", "quick"] = "paper",
-    store: PathLike | None = None,
-    workers: int | None = None,
-    scheduler: str | None = None,
-    progress: Progress | None = None,
-) -> tuple[xr.Dataset, list[Claim]]:
+def run(data: Path | None, *, preset: str, progress: Progress | None, **where: Any) -> tuple[xr.Dataset, list[Claim]]:
     """Run every condition and judge the claims. Every name in the result starts with `mix_`."""
-    if preset not in PRESETS:
-        raise InputError(f"preset must be 'paper' or 'quick', not {preset!r}.")
     epochs, counts = PRESETS[preset]
     runs: dict[str, xr.Dataset] = {}
 
@@ -48,7 +36,7 @@ def run(
 
     for (name, settings), seeds in zip(CONDITIONS.items(), counts, strict=True):
         settings = replace(settings, epochs=epochs, seeds=seeds, seed=FIRST_SEED)
-        runs[name] = mix(data, settings, store=store, workers=workers, scheduler=scheduler, progress=report)
+        runs[name] = mix(data, settings, progress=report, **where)
 
     tests, claims = judge(runs)
     curves = ("first_error", "old_error")

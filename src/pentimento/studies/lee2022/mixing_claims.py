@@ -1,17 +1,13 @@
 """The claims of Lee et al. about data mixing, each tested in every condition."""
 
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from collections.abc import Mapping
 
 import numpy as np
 import xarray as xr
 from scipy import stats
 
 from pentimento.core.intervals import half_width, interval
-from pentimento.core.verdicts import FAILS, HOLDS, only_when
-from pentimento.studies.claims import Claim
-
-Estimate = tuple[float, float, float]
+from pentimento.studies.claims import Claim, Estimate, Test
 
 
 def hump(run: xr.Dataset) -> Estimate:
@@ -56,36 +52,16 @@ def _trend(values: np.ndarray) -> np.ndarray:
     return ranks @ order / np.sqrt((ranks**2).sum(axis=-1) * (order @ order)).clip(min=1e-12)
 
 
-class _Test(NamedTuple):
-    """A claim holds in a condition if the whole 95% interval of `estimate` is above `bar`."""
-
-    claim: str
-    statistic: str
-    estimate: Callable[[xr.Dataset], Estimate]
-    bar: float
-
-
 _TESTS = (
-    _Test(
-        "Fig. 4a: on mixed data, middling similarity is worst for forgetting",
-        "forgetting at the worst inner α minus that at the worse end",
-        hump,
-        0,
-    ),
-    _Test(
-        "Fig. 4b: one or two units dominate at the switch",
-        "share of importance in the top two of eight units",
-        dominance,
-        0.5,
-    ),
-    _Test("Fig. 4c: I¹·I² rises with α", "rank correlation with α within a seed", rising_reuse, 0),
-    _Test(
-        "Fig. 8: I¹·I² rises with α in every decile",
-        "lowest rank correlation with α among the deciles",
-        rising_deciles,
-        0,
-    ),
-)
+    Test("Fig. 4a: on mixed data, middling similarity is worst for forgetting",
+         "forgetting at the worst inner α minus that at the worse end", 0, hump),
+    Test("Fig. 4b: one or two units dominate at the switch",
+         "share of importance in the top two of eight units", 0.5, dominance),
+    Test("Fig. 4c: I¹·I² rises with α",
+         "rank correlation with α within a seed", 0, rising_reuse),
+    Test("Fig. 8: I¹·I² rises with α in every decile",
+         "lowest rank correlation with α among the deciles", 0, rising_deciles),
+)  # fmt: skip
 
 
 def judge(runs: Mapping[str, xr.Dataset]) -> tuple[xr.Dataset, list[Claim]]:
@@ -93,17 +69,9 @@ def judge(runs: Mapping[str, xr.Dataset]) -> tuple[xr.Dataset, list[Claim]]:
     names = list(runs)
     estimates = np.array([[test.estimate(run) for run in runs.values()] for test in _TESTS])
     holds = estimates[..., 1] > np.array([test.bar for test in _TESTS])[:, None]
-    claims = []
-    for test, values, held in zip(_TESTS, estimates, holds, strict=True):
-        where = "; or ".join(name for name, yes in zip(names, held, strict=True) if yes)
-        verdict = HOLDS if held.all() else only_when(where) if held.any() else FAILS
-        others = " ".join(
-            f"{name.capitalize()}: {value:.3g} ({low:.3g} to {high:.3g})."
-            for name, (value, low, high) in zip(names[1:], values[1:], strict=True)
-        )
-        value, low, high = values[0].tolist()
-        statistic = f"{test.statistic}, above {test.bar} ({names[0]}; {runs[names[0]].sizes['seed']} seeds)"
-        claims.append(Claim(test.claim, statistic, value, low, high, verdict, others))
+    first, claims = f"{names[0]}; {runs[names[0]].sizes['seed']} seeds", []
+    for test, found in zip(_TESTS, estimates, strict=True):
+        claims.append(test.judged(names, found, f"{test.statistic}, above {test.bar} ({first})", ".3g", "; or "))
     tests = xr.Dataset(
         {"estimate": (("test", "condition", "bound"), estimates), "holds": (("test", "condition"), holds)},
         coords={"test": [test.claim for test in _TESTS], "condition": names, "bound": ["value", "low", "high"]},

@@ -8,8 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
-from pentimento.core.files import PathLike
-from pentimento.core.progress import Progress
 from pentimento.core.sweep import sweep
 from pentimento.theory.experiment import Experiment
 from pentimento.theory.simulate import simulate
@@ -48,9 +46,7 @@ class Seeds(NamedTuple):
 PRESETS = {"paper": Seeds(plain=100, remedies=32, marks=8), "quick": Seeds(plain=16, remedies=4, marks=2)}
 
 
-def run(
-    seeds: Seeds, *, store: PathLike | None, workers: int | None, scheduler: str | None, progress: Progress | None
-) -> xr.Dataset:
+def run(seeds: Seeds, **where: Any) -> xr.Dataset:
     """Every run, reduced to what the figures and claims need.
 
     `plain`, `marks`, `ewc`, `replay` and `restart` hold each `measure` by set-up, similarity and seed. The
@@ -90,11 +86,10 @@ def run(
         one = replace(SETUPS[stated], tasks=1, student=student, teacher=teacher, activation=activation, points=1)
         add("concentration", stated, one, "sgd", seeds.remedies, noise=[0, 0.3])
 
-    parts = sweep(_cell, cells, store=store, workers=workers, scheduler=scheduler, progress=progress)
+    parts = sweep(_cell, cells, **where)
     names = dict.fromkeys(cell["name"] for cell in cells)
-    result = xr.merge(
-        [_combined([part for part in parts if name in part]) for name in names], join="outer", compat="equals"
-    )
+    by_name = [_combined([part for part in parts if name in part]) for name in names]
+    result = xr.merge(by_name, join="outer", compat="equals")
     strength = np.array([STRENGTHS[base.fisher] for base in SETUPS.values()])
     return result.sel(setup=list(SETUPS)).assign(
         strength=(("setup", "level"), strength),
@@ -176,6 +171,5 @@ def _along(axis: str, arrays: Mapping[str, xr.DataArray]) -> xr.DataArray:
 def _share(importance: xr.DataArray, units: int) -> xr.DataArray:
     """The share of all positive importance that the most important `units` hold."""
     positive = importance.clip(min=1e-300)
-    return positive.reduce(lambda values, axis: np.sort(values, axis)[..., -units:].sum(axis), "unit") / positive.sum(
-        "unit"
-    )
+    largest = positive.reduce(lambda values, axis: np.sort(values, axis)[..., -units:].sum(axis), "unit")
+    return largest / positive.sum("unit")

@@ -4,19 +4,14 @@ A statistic is computed for each seed, and a claim holds where the whole 95% int
 the bar. Where the paper says "monotonically", the bar for a rank correlation is 0.8; otherwise it is 0.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
-
 import numpy as np
 import xarray as xr
 from scipy import stats
 
 from pentimento.core.intervals import interval
-from pentimento.core.verdicts import FAILS, HOLDS, only_when
-from pentimento.studies.claims import Claim
+from pentimento.core.verdicts import FAILS, HOLDS
+from pentimento.studies.claims import Claim, Estimate, Test, verdict_of
 from pentimento.studies.lee2022.runs import FIG_5, FIG_7A
-
-Estimate = tuple[float, float, float]
 
 _FLOOR = 1e-12  # Smaller errors are at the limit of what the solver resolves, and count as equal.
 _MIDDLE = slice(0.25, 0.75)
@@ -104,146 +99,69 @@ def _misaligned_share(runs: xr.Dataset) -> Estimate:
     return interval((_plain(runs, "misalignment") / _plain(runs, "forgetting")).isel(peak))
 
 
-class _Test(NamedTuple):
-    claim: str
-    statistic: str
-    bar: float
-    estimate: Callable[[xr.Dataset], Estimate]
-
-
 _HUMP = "forgetting at the worst inner V minus that at the worse end, over the largest"
 _TESTS = (
-    _Test(
-        "Fig. 1b: middling similarity is worst, 10,000 steps after the switch",
-        _HUMP,
-        0,
-        lambda runs: _relative_hump(_plain(runs, "forgetting soon")),
-    ),
-    _Test(
-        "Middling similarity is worst at the end of training",
-        _HUMP,
-        0,
-        lambda runs: _relative_hump(_plain(runs, "forgetting")),
-    ),
-    _Test(
-        "Fig. 3a-c: one unit specialises and the other stays idle",
-        "share of importance in the top unit at the switch",
-        _SPECIALISED,
-        lambda runs: interval(_plain(runs, "concentration").isel(similarity=0)),
-    ),
-    _Test(
-        "Fig. 3d: the specialised unit moves faster as similarity rises",
-        "rank correlation of V with its |ΔQ| after 10,000 steps",
-        0.8,
-        lambda runs: interval(trend(_plain(runs, "specialised movement soon"))),
-    ),
-    _Test(
-        "Fig. 3e: the spare unit moves more slowly as similarity rises",
-        "rank correlation of −V with its ΔQ, once 90% of its growth at V = 0 is done",
-        0.8,
-        lambda runs: interval(-trend(_plain(runs, "spare activation"))),
-    ),
-    _Test(
-        "Beyond Fig. 3e: it does so already in the first 10,000 steps",
-        "rank correlation of −V with its |ΔQ| then",
-        0.8,
-        lambda runs: interval(-trend(_plain(runs, "spare movement soon"))),
-    ),
-    _Test(
-        "Fig. 3f: the cost of re-use falls with similarity",
-        "rank correlation of −V with eq. 3",
-        0.8,
-        lambda runs: interval(-trend(_plain(runs, "reuse cost"))),
-    ),
-    _Test(
-        "Fig. 3g: I¹·I² rises with similarity",
-        "rank correlation with V",
-        0,
-        lambda runs: interval(trend(_plain(runs, "importance overlap"))),
-    ),
-    _Test("I¹·I² rises with similarity in every decile", "lowest rank correlation with V", 0, _deciles),
-    _Test(
-        "Fig. 5: strong EWC collapses the curves",
-        "share of the spread of log error over V < 1 that λ = 10,000 removes",
-        0.5,
-        _collapse,
-    ),
-    _Test(
-        "Fig. 5: EWC reaches dissimilar tasks first",
-        "rank correlation of V < 1 with the share of forgetting left, averaged over log λ",
-        0,
-        _dissimilar_first,
-    ),
-    _Test(
-        "Fig. 6: more frequent replay forgets less",
-        "rank correlation of T with log error, averaged over V",
-        0,
-        lambda runs: interval(trend(_log(runs.replay).mean("similarity"), "replay_period")),
-    ),
-    _Test(
-        "Fig. 6: replay leaves middling similarity worst",
-        "decades of error at the worst inner V above the worse end, at T = 1",
-        0,
-        lambda runs: interval(hump(_replay(runs))),
-    ),
-    _Test(
-        "Fig. 7a: EWC beats replay at middling similarity",
-        "decades by which λ = 1,000 beats T = 1, at the inner V that is worst for replay",
-        0,
-        _ewc_where_replay_is_worst,
-    ),
-    _Test(
-        "Fig. 7a: replay beats EWC at both extremes",
-        "decades by which T = 1 beats λ = 1,000, at the closer of V = 0 and 1",
-        0,
-        lambda runs: interval(-_ends(_ewc_lead(runs)).max("similarity")),
-    ),
-    _Test(
-        "Fig. 7b: catastrophic slowing; re-initialising beats replay alone at middling similarity",
-        "decades of the first task's error gained, averaged over V = 0.3 to 0.7",
-        0,
-        lambda runs: interval(_restart_lead(runs).sel(similarity=_MIDDLE).mean("similarity")),
-    ),
-    _Test(
-        "Fig. 16: re-initialising there is also better for the second task",
-        "decades of the second task's error gained, averaged over V = 0.3 to 0.7",
-        0,
-        lambda runs: interval(_restart_lead(runs, "second error").sel(similarity=_MIDDLE).mean("similarity")),
-    ),
-    _Test(
-        "Fig. 7b: re-initialising is worse at both extremes",
-        "decades of the first task's error lost, at the closer of V = 0 and 1",
-        0,
-        lambda runs: interval(-_ends(_restart_lead(runs)).max("similarity")),
-    ),
-    _Test(
-        "Fig. 17: early transfer rises with similarity",
-        "rank correlation of V with transfer after 10,000 steps",
-        0,
-        lambda runs: interval(trend(_plain(runs, "transfer soon"))),
-    ),
-    _Test(
-        "Both papers: most of the hump is misalignment",
-        "misalignment's share of forgetting at the worst V",
-        0.5,
-        _misaligned_share,
-    ),
-)
+    Test("Fig. 1b: middling similarity is worst, 10,000 steps after the switch",
+         _HUMP, 0, lambda runs: _relative_hump(_plain(runs, "forgetting soon"))),
+    Test("Middling similarity is worst at the end of training",
+         _HUMP, 0, lambda runs: _relative_hump(_plain(runs, "forgetting"))),
+    Test("Fig. 3a-c: one unit specialises and the other stays idle",
+         "share of importance in the top unit at the switch", _SPECIALISED,
+         lambda runs: interval(_plain(runs, "concentration").isel(similarity=0))),
+    Test("Fig. 3d: the specialised unit moves faster as similarity rises",
+         "rank correlation of V with its |ΔQ| after 10,000 steps", 0.8,
+         lambda runs: interval(trend(_plain(runs, "specialised movement soon")))),
+    Test("Fig. 3e: the spare unit moves more slowly as similarity rises",
+         "rank correlation of −V with its ΔQ, once 90% of its growth at V = 0 is done", 0.8,
+         lambda runs: interval(-trend(_plain(runs, "spare activation")))),
+    Test("Beyond Fig. 3e: it does so already in the first 10,000 steps",
+         "rank correlation of −V with its |ΔQ| then", 0.8,
+         lambda runs: interval(-trend(_plain(runs, "spare movement soon")))),
+    Test("Fig. 3f: the cost of re-use falls with similarity",
+         "rank correlation of −V with eq. 3", 0.8, lambda runs: interval(-trend(_plain(runs, "reuse cost")))),
+    Test("Fig. 3g: I¹·I² rises with similarity",
+         "rank correlation with V", 0, lambda runs: interval(trend(_plain(runs, "importance overlap")))),
+    Test("I¹·I² rises with similarity in every decile",
+         "lowest rank correlation with V", 0, _deciles),
+    Test("Fig. 5: strong EWC collapses the curves",
+         "share of the spread of log error over V < 1 that λ = 10,000 removes", 0.5, _collapse),
+    Test("Fig. 5: EWC reaches dissimilar tasks first",
+         "rank correlation of V < 1 with the share of forgetting left, averaged over log λ", 0, _dissimilar_first),
+    Test("Fig. 6: more frequent replay forgets less",
+         "rank correlation of T with log error, averaged over V", 0,
+         lambda runs: interval(trend(_log(runs.replay).mean("similarity"), "replay_period"))),
+    Test("Fig. 6: replay leaves middling similarity worst",
+         "decades of error at the worst inner V above the worse end, at T = 1", 0,
+         lambda runs: interval(hump(_replay(runs)))),
+    Test("Fig. 7a: EWC beats replay at middling similarity",
+         "decades by which λ = 1,000 beats T = 1, at the inner V that is worst for replay", 0,
+         _ewc_where_replay_is_worst),
+    Test("Fig. 7a: replay beats EWC at both extremes",
+         "decades by which T = 1 beats λ = 1,000, at the closer of V = 0 and 1", 0,
+         lambda runs: interval(-_ends(_ewc_lead(runs)).max("similarity"))),
+    Test("Fig. 7b: catastrophic slowing; re-initialising beats replay alone at middling similarity",
+         "decades of the first task's error gained, averaged over V = 0.3 to 0.7", 0,
+         lambda runs: interval(_restart_lead(runs).sel(similarity=_MIDDLE).mean("similarity"))),
+    Test("Fig. 16: re-initialising there is also better for the second task",
+         "decades of the second task's error gained, averaged over V = 0.3 to 0.7", 0,
+         lambda runs: interval(_restart_lead(runs, "second error").sel(similarity=_MIDDLE).mean("similarity"))),
+    Test("Fig. 7b: re-initialising is worse at both extremes",
+         "decades of the first task's error lost, at the closer of V = 0 and 1", 0,
+         lambda runs: interval(-_ends(_restart_lead(runs)).max("similarity"))),
+    Test("Fig. 17: early transfer rises with similarity",
+         "rank correlation of V with transfer after 10,000 steps", 0,
+         lambda runs: interval(trend(_plain(runs, "transfer soon")))),
+    Test("Both papers: most of the hump is misalignment",
+         "misalignment's share of forgetting at the worst V", 0.5, _misaligned_share),
+)  # fmt: skip
 
 
 def judge(runs: xr.Dataset) -> tuple[xr.Dataset, list[Claim]]:
     """Every test in every set-up, and a claim for each, whose value is that of the first set-up."""
     setups = runs.setup.values.tolist()
     estimates = np.array([[test.estimate(runs.sel(setup=setup)) for setup in setups] for test in _TESTS])
-    claims = []
-    for test, values in zip(_TESTS, estimates, strict=True):
-        holds = {setup: low > test.bar for setup, (_, low, _) in zip(setups, values, strict=True)}
-        others = zip(setups[1:], values[1:], strict=True)
-        note = " ".join(
-            f"{name.capitalize()}: {value:.2f} ({low:.2f} to {high:.2f})." for name, (value, low, high) in others
-        )
-        value, low, high = values[0].tolist()
-        claims.append(Claim(test.claim, f"{test.statistic}; above {test.bar}", value, low, high, _verdict(holds), note))
+    both = zip(_TESTS, estimates, strict=True)
+    claims = [test.judged(setups, found, f"{test.statistic}; above {test.bar}", ".2f", ", or ") for test, found in both]
     claims[16:16] = _slowing(runs.slowing_default, "their default heads"), _slowing(runs.slowing_drawn, "any heads")
     claims.insert(3, _always_specialises(runs.concentration))
     coordinates = {"test": [test.claim for test in _TESTS], "setup": setups, "bound": ["value", "low", "high"]}
@@ -279,11 +197,6 @@ def _always_specialises(concentration: xr.DataArray) -> Claim:
         "Appendix B: the student specialises whatever the activation, width or noise",
         f"share of importance in the top M units, worst of {len(estimates)} cases; above {_SPECIALISED}",
         *min(estimates),
-        _verdict({f"it is {case}": held for case, held in holds.items()}),
+        verdict_of({f"it is {case}": held for case, held in holds.items()}),
         f"Range over widths (student:teacher) and noise. {'; '.join(spans)}.",
     )
-
-
-def _verdict(holds: dict[str, bool]) -> str:
-    where = [name for name, held in holds.items() if held]
-    return HOLDS if len(where) == len(holds) else only_when(", or ".join(where)) if where else FAILS

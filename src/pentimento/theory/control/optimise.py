@@ -9,9 +9,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pentimento.core.errors import InputError
-from pentimento.core.files import PathLike
-from pentimento.core.progress import Progress
+from pentimento.core import InputError, PathLike, Progress
 from pentimento.core.results import stamp
 from pentimento.core.sweep import sweep as run_cells
 from pentimento.theory.capabilities import check_engine, equations

@@ -94,9 +94,8 @@ class Problem:
             lr, *shares = self._controls(each, row)
             rates = lr * each.lesson.rate, lr * self.head_rates[0] + self.head_rates[1]
             arguments = np.array([1 - sum(shares), *shares]), *rates, *self.constants[each.task]
-            if (
-                found := ode.integrate(state, np.r_[0, inside, 1] * (each.end - each.begin) / self.dim, arguments)
-            ) is None:
+            times = np.r_[0, inside, 1] * (each.end - each.begin) / self.dim
+            if (found := ode.integrate(state, times, arguments)) is None:
                 return None
             states.append(found)
             state = found[-1]

@@ -88,13 +88,6 @@ def _descend(problem: Problem, start: np.ndarray, max_lr: float, budget: float) 
     limits = LinearConstraint(np.vstack([weights @ in_piece, in_piece]), ub=np.r_[budget, np.ones(len(start))])
     with suppress(StopIteration), warnings.catch_warnings(action="ignore"):  # About steps clipped to the bounds.
         bounds, options = [(0, 1)] * free.sum(), {"maxiter": _EVALUATIONS, "ftol": 1e-4}
-        minimize(
-            objective,
-            (start / scale)[free],
-            jac=True,
-            method="SLSQP",
-            bounds=bounds,
-            constraints=limits,
-            options=options,
-        )
+        first = (start / scale)[free]
+        minimize(objective, first, jac=True, method="SLSQP", bounds=bounds, constraints=limits, options=options)
     return min(met, key=lambda each: each[0])

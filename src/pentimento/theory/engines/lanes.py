@@ -77,10 +77,8 @@ def _lanewise(emit: Callable[..., Any]) -> Callable[..., Any]:
 
         def build(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
             def spread(value: Any, kind: Any) -> Any:
-                scalar, vector = (
-                    context.cast(builder, value, kind, types.float64 if lanes.bits == 64 else types.float32),
-                    context.get_value_type(lanes)(None),
-                )
+                scalar = context.cast(builder, value, kind, types.float64 if lanes.bits == 64 else types.float32)
+                vector = context.get_value_type(lanes)(None)
                 for lane in range(lanes.width):
                     vector = builder.insert_element(vector, scalar, ir.IntType(32)(lane))
                 return vector
@@ -97,9 +95,8 @@ def _llvm(name: str) -> Callable[..., Any]:
     def emit(builder: Any, *values: Any) -> Any:
         vector = values[0].type
         signature = ir.FunctionType(vector, [vector] * len(values))
-        function = cgutils.get_or_insert_function(
-            builder.module, signature, f"llvm.{name}.v{vector.count}f{_bits_of(vector)}"
-        )
+        intrinsic_name = f"llvm.{name}.v{vector.count}f{_bits_of(vector)}"
+        function = cgutils.get_or_insert_function(builder.module, signature, intrinsic_name)
         return builder.call(function, values)
 
     return emit
@@ -194,9 +191,8 @@ def halves(_: Any, a: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         words, narrow = _words(builder, arguments[0]), ir.VectorType(ir.IntType(32), a.width)
         parts = (builder.trunc(each, narrow) for each in (builder.lshr(words, _each(words, 32)), words))
-        return context.make_tuple(
-            builder, signature.return_type, [builder.bitcast(p, _numbers(32, a.width)) for p in parts]
-        )
+        numbers = [builder.bitcast(part, _numbers(32, a.width)) for part in parts]
+        return context.make_tuple(builder, signature.return_type, numbers)
 
     return types.UniTuple(Lanes(a.width, 32), 2)(a), build
 
@@ -212,8 +208,7 @@ def not_below(_: Any, a: Any, b: Any) -> Any:
     """An integer with a bit set for each lane in which a ≥ b."""
 
     def build(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        return builder.zext(
-            builder.bitcast(builder.fcmp_ordered(">=", *arguments), ir.IntType(a.width)), ir.IntType(64)
-        )
+        mask = builder.bitcast(builder.fcmp_ordered(">=", *arguments), ir.IntType(a.width))
+        return builder.zext(mask, ir.IntType(64))
 
     return types.int64(a, b), build

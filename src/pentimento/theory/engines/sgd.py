@@ -64,15 +64,8 @@ def _train_together(group: list[Lesson], width: int, sampler: str) -> list[Trace
     drawing = group if sampler == "ziggurat" else padded
     streams = aligned(np.array([[lesson.learner.stream for lesson in drawing]], np.uint64))
     scratch = aligned(np.zeros((_BLOCK, size + 4, width))), aligned(np.zeros((units + 5, units, width)))
-    settings = (
-        *rules[:4],
-        bool(first.noise.any()),
-        sampler == "ziggurat",
-        first.head_of,
-        first.mix,
-        first.teacher_kinds,
-        (0,) * width,
-    )
+    switches = bool(first.noise.any()), sampler == "ziggurat"
+    settings = (*rules[:4], *switches, first.head_of, first.mix, first.teacher_kinds, (0,) * width)
     arguments: list[Any] = [streams, *arrays, *scratch, *settings]
     records = [np.full((len(first.steps) - 1, *array.shape), np.nan) for array in arrays[:3]]
     for index, (begin, end) in enumerate(zip(first.steps, first.steps[1:], strict=False)):

@@ -9,10 +9,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from pentimento.core.errors import InputError
-from pentimento.core.files import PathLike
-from pentimento.core.notices import Code, notice
-from pentimento.core.progress import Progress
+from pentimento.core import Code, InputError, PathLike, Progress, notice
 from pentimento.core.results import stamp
 from pentimento.core.sweep import sweep
 from pentimento.theory.mixing.network import Network, initial
@@ -100,11 +97,8 @@ def mixing_cell(cell: dict[str, Any], **pairs: np.ndarray) -> xr.Dataset:
     learned = []
     for row, seed in enumerate(seeds):
         rng = np.random.default_rng([seed, 0])
-        start = Network(
-            initial(rng, (units, first.train.x.shape[1]), fan_in),
-            initial(rng, units, fan_in),
-            initial(rng, units + 1, units),
-        )
+        weight, bias = initial(rng, (units, first.train.x.shape[1]), fan_in), initial(rng, units, fan_in)
+        start = Network(weight, bias, initial(rng, units + 1, units))
         lowest, best = np.inf, start
         for epoch, network in enumerate(_epochs(start, first, rng, settings)):
             first_error[row, epoch] = network.error(first.test)
@@ -122,28 +116,21 @@ def mixing_cell(cell: dict[str, Any], **pairs: np.ndarray) -> xr.Dataset:
             signs = _signs(settings, seed, alpha, old.weight.shape[1])
             start = Network(old.weight * signs, old.bias, initial(rng, units + 1, units))
             for epoch, network in enumerate(_epochs(start, second, rng, settings)):
-                old_error[row, column, epoch] = Network(network.weight * signs, network.bias, old.head).error(
-                    first.test
-                )
+                under_old_head = Network(network.weight * signs, network.bias, old.head)
+                old_error[row, column, epoch] = under_old_head.error(first.test)
                 new_error[row, column, epoch] = network.error(second.test)
             second_importance[row, column] = network.importance(second.test)
 
-    return xr.Dataset(
-        {
-            "first_error": (("seed", "epoch"), first_error),
-            "stopped": ("seed", stopped),
-            "old_error": (("seed", "alpha", "epoch"), old_error),
-            "new_error": (("seed", "alpha", "epoch"), new_error),
-            "first_importance": (("seed", "unit"), [network.importance(first.test) for network in learned]),
-            "second_importance": (("seed", "alpha", "unit"), second_importance),
-        },
-        coords={
-            "seed": list(seeds),
-            "alpha": list(settings.alpha),
-            "epoch": np.arange(settings.epochs + 1),
-            "unit": np.arange(units),
-        },
-    )
+    variables = {
+        "first_error": (("seed", "epoch"), first_error),
+        "stopped": ("seed", stopped),
+        "old_error": (("seed", "alpha", "epoch"), old_error),
+        "new_error": (("seed", "alpha", "epoch"), new_error),
+        "first_importance": (("seed", "unit"), [network.importance(first.test) for network in learned]),
+        "second_importance": (("seed", "alpha", "unit"), second_importance),
+    }
+    labels = {"seed": list(seeds), "alpha": list(settings.alpha)}
+    return xr.Dataset(variables, {**labels, "epoch": np.arange(settings.epochs + 1), "unit": np.arange(units)})
 
 
 def _signs(settings: MixingSettings, seed: int, alpha: float, inputs: int) -> np.ndarray:

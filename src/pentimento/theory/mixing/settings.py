@@ -6,17 +6,12 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, Literal
 
+from pentimento.core import InputError
 from pentimento.core.checks import whole_number
-from pentimento.core.errors import InputError
 
 # The smallest and largest value of each whole number.
-_RANGES = {
-    "hidden": (1, 4096),
-    "epochs": (1, 10_000),
-    "seeds": (1, 100_000),
-    "seed": (0, 2**62),
-    "image_size": (1, 1024),
-}
+_RANGES = {"hidden": (1, 4096), "epochs": (1, 10_000), "seeds": (1, 100_000), "seed": (0, 2**62)}
+_RANGES |= {"image_size": (1, 1024)}
 
 
 @dataclass(frozen=True, kw_only=True)

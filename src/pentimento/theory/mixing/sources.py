@@ -8,9 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image
 
-from pentimento.core.errors import InputError
-from pentimento.core.files import PathLike
-from pentimento.core.notices import Code, Notice, notice
+from pentimento.core import Code, InputError, Notice, PathLike, notice
 from pentimento.data.idx import read_idx
 from pentimento.theory.mixing.network import Examples
 from pentimento.theory.mixing.settings import MixingSettings

@@ -8,7 +8,6 @@ import xarray as xr
 from transformers.models.auto import modeling_auto
 
 from pentimento.checkpoints.data.corpus import Corpus
-from pentimento.checkpoints.data.files import about
 from pentimento.checkpoints.data.language import Windows
 from pentimento.checkpoints.data.options import Preprocessing, Sampling
 from pentimento.checkpoints.kinds.base import PredictorKind
@@ -17,8 +16,7 @@ from pentimento.checkpoints.kinds.language.worst import worst
 from pentimento.checkpoints.measures.observed import Observed
 from pentimento.checkpoints.models.loading import added_tokens
 from pentimento.checkpoints.work import Work
-from pentimento.core.notices import Code, Notice, notice
-from pentimento.core.progress import Steps
+from pentimento.core import Code, Notice, Steps, notice, titled
 
 _LEAST_DOCUMENTS, _LEAST_TOKENS = 12, 500
 
@@ -32,7 +30,7 @@ class LanguageModel(PredictorKind):
 
     def read(self, path: Path, name: str, how: Sampling, takes: Preprocessing) -> Corpus:
         windows = Windows(takes.processor, how.context, takes.template)
-        with about(path):
+        with titled(path):
             examples = windows.read(path, how.text_column, how.max_tokens, how.seed)
         corpus = Corpus(name, examples, chats=windows.are_chats(examples))
         return takes.check_tokens(corpus.check_size(_LEAST_DOCUMENTS, _LEAST_TOKENS, "scored tokens"))

@@ -11,8 +11,7 @@ from pentimento.checkpoints.data.corpus import Corpus
 from pentimento.checkpoints.data.language import Windows
 from pentimento.checkpoints.models.loading import quietly
 from pentimento.checkpoints.work import Work
-from pentimento.core.errors import InputError
-from pentimento.core.progress import Steps
+from pentimento.core import InputError, Steps
 from pentimento.deep.reading.state import kept_randomness
 
 NAME = "sampled text"

@@ -1,0 +1,82 @@
+"""The modes of `diagnose` and `repair`: named or told from the inputs, each with its own help."""
+
+import re
+import shutil
+import tomllib
+from pathlib import Path
+
+import pytest
+from simulated_trials import ring, trials
+
+TESTS = Path(__file__).parents[1]
+RUN = TESTS / "stored/features-v1.npz"
+OWN = {"checkpoints": "--old-data", "runs": "--shared-head", "recordings": "--phase-column"}
+
+
+def flags(text):
+    return set(re.findall(r"^  (--[\w-]+)", text, re.MULTILINE))
+
+
+@pytest.mark.parametrize("command", ["diagnose", "repair"])
+def test_each_mode_lists_its_own_options_and_together_they_list_all(cli, command):
+    overview, listed = cli(command, "--help").out, {mode: flags(cli(command, mode, "--help").out) for mode in OWN}
+    assert all(f"  {mode} " in overview for mode in OWN)
+    assert not flags(overview)
+    for mode, found in listed.items():
+        assert found & set(OWN.values()) == {OWN[mode]}
+    promised = tomllib.loads((TESTS / "promised.toml").read_text())["commands"][command]
+    assert set.union(*listed.values()) == {"--help", *re.findall(r"(?<!/)--[\w-]+", " ".join(promised))}
+
+
+@pytest.mark.parametrize(
+    ("line", "mode"),
+    [
+        ("a b --old-data c", "checkpoints"),
+        ("a.npz --seed 1", "runs"),
+        ("a.csv", "recordings"),
+        ("a --window 0 1", "recordings"),
+    ],
+)
+def test_help_after_a_line_is_that_of_its_mode(cli, line, mode):
+    assert cli("diagnose", *line.split(), "--help").out == cli("diagnose", mode, "--help").out
+
+
+def test_a_named_mode_gives_what_the_plain_form_gives(cli, tmp_path):
+    trials([ring(4, 6)] * 2, repeats=6).to_csv(tmp_path / "a.csv", index=False)
+    table = [tmp_path / "a.csv", "--phase-column", "day", "--label-column", "stimulus", "--json"]
+    for command in ("diagnose", "repair"):
+        assert cli(command, "runs", RUN, "--json").json == cli(command, RUN, "--json").json
+        assert cli(command, "recordings", *table).json == cli(command, *table).json
+
+
+@pytest.mark.parametrize("name", OWN)
+def test_a_run_that_is_called_as_a_mode_is_still_a_run(cli, tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(TESTS / "stored/run-v1", name)
+    assert cli("diagnose", name, "--json").json["final"]["lost"] == 1
+
+
+def test_a_folder_of_runs_does_not_hide_the_mode(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(TESTS / "stored/run-v1", "runs/mine")
+    assert cli("diagnose", "runs", "runs/mine", "--json").json["final"]["lost"] == 1
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("diagnose checkpoints", "Give BEFORE AFTER too"),
+        ("diagnose runs a.npz --old-data b", "--old-data cannot be used with runs"),
+        ("diagnose org/base org/tuned --new-data b", "need --old-data"),
+        ("repair recordings a.csv --keep 0.9", "--keep cannot be used with recordings"),
+        ("repair runs a.npz b.npz", "one run"),
+        ("repair org/base org/tuned", "need --new-data"),
+    ],
+)
+def test_what_does_not_suit_a_mode_is_refused(cli, line, message):
+    outcome = cli(*line.split())
+    assert (outcome.code, message in outcome.err) == (2, True)
+
+
+def test_out_changes_no_number(cli, tmp_path):
+    assert cli("diagnose", RUN).out == cli("diagnose", RUN, "--out", tmp_path).out
