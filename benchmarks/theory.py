@@ -1,7 +1,7 @@
 """The teacher-student engines beside the plain programs that they replace, on one core.
 
 Run `python benchmarks/theory.py`. It needs PyTorch, and takes about three minutes. Times are process CPU time, and
-each engine's includes all of `simulate`. Give the `src` folder of another checkout to time its 32 seeds too.
+each engine's includes all of `simulate`.
 """
 
 import math
@@ -135,25 +135,12 @@ def draws_alone(draws: np.ndarray, streams: np.ndarray, blocks: int, width: Any)
         box_muller(draws, len(draws), streams, D, False, width)
 
 
-ELSEWHERE = """
-import time, pentimento
-pentimento.simulate(pentimento.Experiment(steps=10), engine="sgd", seeds=32, workers=1)
-begin = time.process_time()
-pentimento.simulate(pentimento.Experiment(steps=1_500_000), engine="sgd", seeds=32, workers=1)
-print(time.process_time() - begin)
-"""
-
-
-def compare_speeds(other: str | None) -> None:
+def compare_speeds() -> None:
     """Steps a second. All are timed in turns, and a ratio is the median of those within a round."""
 
     def engine(seeds: int, steps: int = 1_500_000, dim: int = D, **options: Any) -> Callable[[], float]:
         experiment, options = Experiment(dim=dim, steps=steps), {"engine": "sgd", "workers": 1} | options
         return lambda: 2 * steps * seeds / timed(lambda: simulate(experiment, seeds=seeds, **options), 1)
-
-    def elsewhere() -> float:
-        environment = os.environ | {"PYTHONPATH": str(other)}
-        return 96e6 / float(subprocess.check_output([sys.executable, "-c", ELSEWHERE], env=environment))
 
     draws, streams = aligned(np.zeros((16, 8, LANES))), aligned(np.arange(LANES, dtype=np.uint64)[None])
     speeds = {
@@ -167,7 +154,7 @@ def compare_speeds(other: str | None) -> None:
         "their random numbers alone": lambda: (
             96e6 / timed(lambda: draws_alone(draws, streams, 187_500, (0,) * LANES), 1)
         ),
-    } | ({"sgd, 32 seeds, the other checkout": elsewhere} if other else {})
+    }
     rounds = np.array([[speed() for speed in speeds.values()] for _ in range(8)])[1:]  # The first one compiles.
     for name, own in zip(speeds, rounds.T, strict=True):
         low, middle, high = np.quantile(own / rounds[:, 0], [0, 0.5, 1])
@@ -177,7 +164,7 @@ def compare_speeds(other: str | None) -> None:
 def main() -> None:
     torch.set_num_threads(1)
     threadpool_limits(1)
-    compare_speeds(sys.argv[1] if len(sys.argv) > 1 else None)
+    compare_speeds()
 
     sweep = {"similarity": np.linspace(0, 1, 11)}
     ours, run = timed(lambda: simulate(sweep=sweep)), simulate(sweep=sweep).sel(similarity=0.5, seed=0)

@@ -16,7 +16,7 @@ import pentimento
 from pentimento.cli.main import app
 from pentimento.objectives import OBJECTIVES
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 CIFAR100 = ROOT.parent / "shared/data/cifar100"
 
 
@@ -29,7 +29,7 @@ def runnable(page):
     return any(language in ("python", "console") or commands(text) for language, text in blocks(page))
 
 
-@pytest.mark.parametrize("page", list(filter(runnable, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(runnable, PAGES)), ids=lambda page: str(page.relative_to(ROOT)))
 def test_snippets(page, cli, tmp_path, monkeypatch):
     """`python` and `console` blocks are run in order. `sh` blocks need data or hours, so they are only parsed."""
     monkeypatch.chdir(tmp_path)
@@ -49,9 +49,9 @@ def test_snippets(page, cli, tmp_path, monkeypatch):
 
 
 def test_every_fragment_has_a_test_that_runs_it():
-    """They are the next test, and `test_the_manuals_fragment` in each file of `integrations/`."""
+    """They are the next test, and `test_the_manuals_fragment` in each file of `integrations/`, and `test_seams.py`."""
     pages = [page.name for page in PAGES for language, _ in blocks(page) if language == "py"]
-    assert pages == ["README.md", *["integrations.md"] * 3]
+    assert pages == ["README.md", *["integrations.md"] * 2, *["contributing.md"] * 4, "trainer.md"]
 
 
 def test_the_readmes_fragment(tmp_path, monkeypatch):
@@ -70,7 +70,7 @@ def test_the_reference_is_up_to_date_and_whole():
     assert set(re.findall(r"^#+ `(.*)`$", page, re.MULTILINE)) == set(reference.public())
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     for path, heading in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text(encoding="utf-8")):
         target = page.parent / path if path else page

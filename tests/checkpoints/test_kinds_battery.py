@@ -60,7 +60,9 @@ def test_against_itself_it_has_lost_nothing_and_compares_as_the_better(case):
     assert abs(same["final_split"]).max() < 1e-5
     compared = pentimento.compare({"tuned": case.result, "untouched": same}).sel(measure="total", pair=0)
     assert compared["paired"]
-    np.testing.assert_allclose(-compared["difference_high"], case.result["final_split_low"].sel(part="total"), atol=1e-5)
+    np.testing.assert_allclose(
+        -compared["difference_high"], case.result["final_split_low"].sel(part="total"), atol=1e-5
+    )
 
 
 def test_a_killed_diagnosis_goes_on_and_out_changes_no_number(case, tmp_path, monkeypatch):

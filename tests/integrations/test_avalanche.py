@@ -214,7 +214,7 @@ def test_the_manuals_fragment(tmp_path, monkeypatch):
     model = mlp()
     given = {"optimizer": torch.optim.SGD(model.parameters(), 0.05), "criterion": nn.CrossEntropyLoss(), "model": model}
     given |= {"benchmark": benchmark(task_labels=False), "Replay": Replay, "pentimento": pentimento}
-    result = run_fragment("docs/integrations.md", "RecorderPlugin", **given)["result"]
+    result = run_fragment("docs/continual/integrations.md", "RecorderPlugin", **given)["result"]
     assert result.onset.values.ravel().tolist() == [1, 2, 3]
 
 

@@ -182,7 +182,7 @@ def test_a_regression_task_is_scored_as_the_model_scores_it(tmp_path):
 def test_the_manuals_fragment(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     tasks, quiet = {name: data(name) for name in NAMES}, partial(lightning.Trainer, enable_progress_bar=False)
-    run_fragment("docs/integrations.md", "RecorderCallback", model=Model(), tasks=tasks, Trainer=quiet)
+    run_fragment("docs/continual/integrations.md", "RecorderCallback", model=Model(), tasks=tasks, Trainer=quiet)
     result = pentimento.diagnose("runs/mine", repair=False)
     assert result.onset.values.ravel().tolist() == [1, 2, 3]
     assert result.live.sel(task="a", phase=1) > 0.6

@@ -110,5 +110,5 @@ def test_what_cannot_be_watched_is_refused(before, tmp_path):
 def test_the_manuals_fragment(before, tmp_path, monkeypatch):
     monkeypatch.chdir(before)
     trainer = trainer_for(tiny.loaded(before), tmp_path)
-    run_fragment("docs/integrations.md", "ForgettingCallback", trainer=trainer, tokenizer=tiny.tokenizer())
+    run_fragment("docs/finetuning/trainer.md", "ForgettingCallback", trainer=trainer, tokenizer=tiny.tokenizer())
     assert len(logged(trainer)) == 2
