@@ -54,7 +54,7 @@ class CheckpointDiagnosis(Report):
             lines.append(still_there(self.terms, total, self.split.loc["forgotten", "value"]))
         if self.worse and "block_damage" in result:
             damage = result["block_damage"].mean("data").to_series()
-            lines.append(f"The part that does most harm is: {damage.idxmax()}.")
+            lines.append(f"On a small sample, the weights that do most harm are: {damage.idxmax()}.")
         if "gain" in result:
             lines.append(f"On the new data it {self._change(*result['new_score'].values, *result['gain_interval'])}.")
         return lines

@@ -17,6 +17,8 @@ from pentimento.report.split import NAMES, bounded, split_of, split_table
 MOST_ROWS = 16
 """Of a table in the terminal."""
 _ORDER = ("lost", "misalignment", "offset_gain", "remapping", "rigid", "deformation", "forgotten")
+_NAMES = NAMES | {"offset_gain": "= offset and gain", "remapping": "+ remapping"}
+_NAMES |= {"rigid": "= rigid change", "deformation": "+ deformation"}  # Each pair adds up to the misalignment.
 _CURVES = ("continual", "offset_gain", "procrustes", "diagnostic")
 
 
@@ -26,7 +28,7 @@ def main_split(result: xr.Dataset) -> pd.DataFrame:
     allowing, split = where_split(result)
     if 0 < len(allowing) < result.sizes["run"]:
         columns[f"last day, the {len(allowing)} with a split"] = split.to_frame("value")
-    return split_table(terms_of(result), {part: NAMES[part] for part in _ORDER if part in result.part}, columns)
+    return split_table(terms_of(result), {part: _NAMES[part] for part in _ORDER if part in result.part}, columns)
 
 
 def for_people(table: pd.DataFrame, result: xr.Dataset) -> pd.DataFrame:
