@@ -132,6 +132,19 @@ def test_two_finetunes_are_set_side_by_side_and_paired_by_document(pair, cli, tm
     assert "lost on old data" in (tmp_path / "both/methods.tex").read_text(encoding="utf-8")
 
 
+def test_the_advice_on_two_finetunes_weighs_the_gain_where_both_have_one(pair, cli, tmp_path):
+    def diagnosed(name, model, *options):
+        cli("diagnose", pair.before, model, "--old-data", pair.old, "--no-by-block", *options, "--out", tmp_path / name)
+        return tmp_path / name
+
+    tuned = diagnosed("tuned", pair.after, "--new-data", pair.new)
+    both = cli("compare", tuned, diagnosed("same", pair.before, "--new-data", pair.new)).out
+    assert "take “same” to keep most of the old, or “tuned” to gain most" in both
+    one = cli("compare", tuned, diagnosed("same", pair.before)).out
+    assert "take “same”." in one
+    assert "gained most" not in one
+
+
 def test_a_trainers_folder_called_checkpoints_is_not_taken_for_the_mode(pair, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     tiny.saved(pair.first, tmp_path / "checkpoints/checkpoint-1")

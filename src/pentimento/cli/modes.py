@@ -5,7 +5,7 @@ The first argument may name the mode. Without it the mode is told from the input
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from inspect import Parameter, Signature, signature
+from inspect import Parameter, Signature, getdoc, signature
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -46,12 +46,10 @@ class Mode:
         return [each.name for each in self.options]
 
     def help(self, command_path: str) -> str:
-        inputs = Annotated[list[Path], typer.Argument(metavar=self.inputs, help=self.about)]
         app = typer.Typer(add_completion=False, rich_markup_mode=None)
-        parameters = [_parameter("inputs", inputs, Parameter.empty), *self.options]
-        app.command(help=self.run.__doc__)(_declared(lambda: None, parameters))
+        app.command(help=f"{getdoc(self.run)}\n\n{self.inputs}: {self.about}")(_declared(lambda: None, self.options))
         command = typer.main.get_command(app)
-        return command.get_help(typer.Context(command, info_name=f"{command_path} {self.name}"))
+        return command.get_help(typer.Context(command, info_name=f"{command_path} {self.name} {self.inputs}"))
 
 
 @dataclass(frozen=True)
@@ -129,7 +127,7 @@ def _parameter(name: str, annotation: Any, default: Any = None) -> Parameter:
     return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
-def _declared(function: Callable[..., None], parameters: list[Parameter]) -> Callable[..., None]:
+def _declared(function: Callable[..., None], parameters: Sequence[Parameter]) -> Callable[..., None]:
     """Typer reads a command's options from its function's signature."""
     vars(function)["__signature__"] = Signature(parameters)
     function.__annotations__ = {each.name: each.annotation for each in parameters}

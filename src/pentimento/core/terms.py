@@ -64,8 +64,9 @@ class Terms:
         return self.amount(difference) + " points" * self.percent
 
     def quantity(self, difference: float) -> str:
-        """A difference with its unit: "23.6 points of accuracy", or "0.236 in R²"."""
-        return f"{self.change(difference)} {'of' if self.percent else 'in'} {self.unit}"
+        """A difference with its unit: "23.6 points of accuracy", "0.236 in R²", or "0.236 nats a token"."""
+        counted = self.percent or self.objective == "language"
+        return f"{self.amount(difference)} {'' if counted else 'in '}{self.measure}"
 
     def below_constant(self, score: float) -> bool:
         """Whether an answer that ignores the input is known to do better."""

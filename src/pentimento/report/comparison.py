@@ -75,12 +75,13 @@ class Comparison(Report):
     def __init__(self, result: xr.Dataset) -> None:
         super().__init__(result)
         self.told = _COMPARED[result.attrs.get("compared", "diagnosis")]
-        known = result["value"].notnull().any("method_name").to_series()
+        known = result["value"].count("method_name").to_series()
         names = {key: name for key, name in self.told.measures.items() if known[key]}
         self.measures = {key: name.format(unit=self.terms.unit) for key, name in names.items()}
+        self.judged = [measure for measure in self.told.verdicts if known[measure] == result.sizes["method_name"]]
 
     def answer(self) -> list[str]:
-        return [line for measure in self.told.verdicts if measure in self.measures for line in self._ranking(measure)]
+        return [line for measure in self.judged for line in self._ranking(measure)]
 
     def shown(self) -> list[pd.DataFrame]:
         return [*self.for_people().values()]
@@ -92,7 +93,7 @@ class Comparison(Report):
         if "seen" in result:
             caption = f"The model's own test {terms.unit}, with 95% intervals over runs."
             methods.insert(0, Plot("curves", _curves_figure(result), caption))
-        split = Plot("split", _split_figure(self._split(), terms), "What was lost by the end, in parts.")
+        split = Plot("split", _split_figure(self._split(), terms), "True forgetting is an upper bound.")
         caption = "With 95% intervals. Open dots are unpaired."
         differences = Plot("differences", _differences_figure(result, self.measures), caption)
         return [
@@ -102,10 +103,13 @@ class Comparison(Report):
         ]
 
     def next_steps(self) -> list[Block]:
-        main = self.result.sel(measure=next(iter(self.measures)))
-        if (main["difference_low"] * main["difference_high"] > 0).all():
-            return ["The order is clear. With --out, the tables are written as Markdown and LaTeX, and figures as PDF."]
-        return [f"Some differences are within the uncertainty. To rank those, add {self.told.repetitions} or data."]
+        best, *others = dict.fromkeys(self._order(measure)[0] for measure in self.judged)
+        judged = self.result.sel(measure=self.judged)
+        if not (judged["difference_low"] * judged["difference_high"] > 0).all():
+            return [f"Some differences are within the uncertainty. To rank those, add {self.told.repetitions} or data."]
+        if others:
+            return [f"It is a trade: take “{best}” to keep most of the old, or “{others[0]}” to gain most on the new."]
+        return [f"By these figures, take “{best}”. With --out, tables are written as Markdown and LaTeX too."]
 
     def tables(self) -> dict[str, pd.DataFrame]:
         """Every number, in long form: for each method, for each repetition, and for each pair."""
@@ -161,11 +165,16 @@ class Comparison(Report):
                 with atomic(folder / f"{plot.name}.pdf") as temporary:
                     plot.figure.savefig(temporary, metadata={"CreationDate": None})
 
+    def _order(self, measure: str) -> pd.Index:
+        """The methods, from best to worst."""
+        values = self.result["value"].sel(measure=measure).to_series().dropna()
+        sign = self.terms.sign if _is_score(measure) else 1 if measure == "gain" else -1
+        return (sign * values).sort_values(ascending=False, kind="stable").index
+
     def _ranking(self, measure: str) -> Iterator[str]:
         """Who leads, and whether the lead over each other method is clear."""
-        terms, values = self.terms, self.result["value"].sel(measure=measure).to_series().dropna()
-        sign = terms.sign if _is_score(measure) else 1 if measure == "gain" else -1
-        best, *others = (sign * values).sort_values(ascending=False, kind="stable").index
+        terms, values = self.terms, self.result["value"].sel(measure=measure).to_series()
+        best, *others = self._order(measure)
         value = terms.level(values[best]) if _is_score(measure) else terms.quantity(values[best])
         yield self.told.verdicts[measure].format(name=best, unit=terms.unit, value=value)
         pairs = self.tables()["differences"].query("measure == @measure")

@@ -26,8 +26,8 @@ class SharedTuning:
 
 @dataclass(frozen=True, kw_only=True)
 class Tuning:
-    """They were chosen on a few runs, and the manual reports on others. `tests/repair/test_tuning.py` has, for each
-    but the `shared` ones, a problem that is repaired worse without it.
+    """They were chosen on a few runs, and the manual reports on others. `tests/repair/test_tuning.py` has, for most,
+    a problem that is repaired worse without it. `benchmarks/tuning.py` measures the `shared` ones on real features.
 
     Attributes:
         lift: The size of each unit's concave copy.

@@ -87,10 +87,9 @@ class CheckpointDiagnosis(Report):
         if not self.worse:
             return ["This data shows nothing to repair. Try the tasks that matter most to you, each as --old-data."]
         models = shlex.join(settings_of(self.result)[side] for side in ("before", "after"))
-        return [
-            f"Run “pentimento repair {models} --old-data FILE --new-data FILE --out DIR” for a model that does better "
-            "on this data. If you can fine-tune again, mixing in some old data is quicker."
-        ]
+        aim = "lower the loss on this data. That need not restore answers" if self.in_nats else "do better on this data"
+        command = f"pentimento repair {models} --old-data FILE --new-data FILE --out DIR"
+        return [f"Run “{command}” to {aim}. If you can fine-tune again, mixing in some old data is quicker."]
 
     def tables(self) -> dict[str, pd.DataFrame]:
         result = self.result
