@@ -41,7 +41,7 @@ $(VENV)/.installed-dev: pyproject.toml constraints.txt
 .venv-all/.installed: pyproject.toml constraints-all.txt
 	$(PYTHON) -m venv .venv-all
 	.venv-all/bin/pip install --quiet --constraint constraints-all.txt \
-		--editable ".[avalanche,lightning,transformers]" pytest timm
+		--editable ".[avalanche,test]" timm
 	touch $@
 
 .venv-lowest/.installed: pyproject.toml

@@ -140,7 +140,7 @@ def test_the_command_saves_decoders_that_decode_new_trials(tmp_path, cli):
     }
     assert summary(result)["repaired/_a_"] == found["days"][0]["repaired"]
     assert "<a>" not in (tmp_path / "report.html").read_text()
-    assert "of the gap is closed" in cli("repair", tmp_path / "trials.csv", *columns, "--exemplars", 1).out
+    assert "closes 100% of the gap" in cli("repair", tmp_path / "trials.csv", *columns, "--exemplars", 1).out
 
     new = table[(table.day == 2) & ~first_of_each(table.assign(day=table.mouse + table.day.astype(str)))].sample(
         frac=1, random_state=0

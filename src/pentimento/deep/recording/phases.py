@@ -212,8 +212,8 @@ class Phases:
         for split in SPLITS:
             features, table = self.tap.see(thaw(self._inputs(name, split)), forward, answers)
             for layer, values in features.items():
-                if values.shape[1] > MAX_UNITS:
-                    raise InputError(f"Layer '{layer}' has {values.shape[1]} units, over {MAX_UNITS}. Pool it.")
+                if (units := values.shape[1]) > MAX_UNITS:
+                    raise InputError(f"Layer '{layer}' has {units} units, and the limit is {MAX_UNITS}. Pool it.")
                 self.store.put(layer, Key(name, split, phase), values)
             if answers is None or table is None:
                 continue

@@ -52,7 +52,7 @@ class Simulation(Report):
 
     def next_steps(self) -> list[Block]:
         if self.result.sizes["task"] == 1:
-            return ["Add a second teacher, with --set tasks=2, to see what is forgotten."]
+            return ["Add a second teacher, with --set tasks=2, to see what it costs the first."]
         return ["Sweep a remedy, as in --ewc 0,0.1,1 or --replay-period 1,10,100; or find the best with --optimise."]
 
     def tables(self) -> dict[str, pd.DataFrame]:
