@@ -23,7 +23,7 @@ test-all: test .venv-all/.installed
 
 # Every `>=` in pyproject.toml becomes `==`. The oldest PyTorch is a CUDA build of several gigabytes.
 test-lowest: .venv-lowest/.installed
-	OMP_NUM_THREADS=1 .venv-lowest/bin/pytest
+	OMP_NUM_THREADS=1 .venv-lowest/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 reference: $(VENV)/.installed-dev
 	$(BIN)/python tools/reference.py > docs/reference.md

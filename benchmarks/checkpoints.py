@@ -31,7 +31,7 @@ CONTEXT, TOKENS, REPAIR_TOKENS = 512, 32_768, 2048
 def perplexity(before, after, data):
     """Transformers' own loss, on the very batches that the diagnosis takes."""
     pair, losses = Pair.find(before, after, "cpu"), []
-    (corpus,) = pair.read("before", {"": Path(data)}, Sampling(TOKENS, CONTEXT, None, None, 0))
+    (corpus,) = pair.read("before", {"": Path(data)}, Sampling(TOKENS, CONTEXT, None, None, 0, CONTEXT))
     for side in ("before", "after"):
         model, total = pair.load(side), 0.0
         for batch in corpus.batches():

@@ -18,6 +18,7 @@ import xarray as xr
 
 import pentimento
 from pentimento.checkpoints.work import Work
+from pentimento.core.destination import files_of
 
 ARCHIVE = Path(__file__).parent / "stored/af72fb1.tar.xz"
 with tarfile.open(ARCHIVE) as archive:
@@ -56,6 +57,7 @@ def test_a_command_prints_and_writes_what_it_did(name, cli):
     assert (
         variables.items() <= {k: v.dims for k, v in pentimento.load_result(out / "result.nc").variables.items()}.items()
     )
+    assert set(call["files"]) - {"model"} <= set(files_of(pentimento.load_result(out / "result.nc").kind))
     for file, columns in call["files"].items():
         assert (out / file).exists()
         assert not columns or [*pd.read_csv(out / file).columns][: len(columns)] == columns
@@ -82,6 +84,30 @@ def test_unfinished_work_is_taken_up_whole(name, cli, monkeypatch):
     on_cpu = [*CALLS[name]["command"].split(), "--device", "cpu"]
     assert cli(*on_cpu, "--out", "out").code == 0
     xr.testing.assert_allclose(pentimento.load_result("out/result.nc")[[*stored.data_vars]], stored, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("line", "kept"),
+    [
+        (
+            "repair results/recordings/result.csv --phase-column day --label-column x --out results/recordings",
+            "result.csv",
+        ),
+        ("diagnose matrix.csv --phase-column day --label-column stimulus --out .", "matrix.csv"),
+        ("decode results/recordings-repair predictions.csv --out .", "predictions.csv"),
+        ("compare results/run results/shared --out results/run", "result.nc"),
+        ("diagnose run.npz --out results/recordings-repair", "result.nc"),
+        ("simulate --time 5 --out results/schedule", "result.nc"),
+        ("diagnose language0 language1 --old-data text0.jsonl --out results/run", "result.nc"),
+    ],
+)
+def test_no_command_writes_over_an_input_or_another_kind_of_result(cli, line, kept):
+    for name in ("matrix.csv", "predictions.csv"):
+        shutil.copy("mice.csv", name)
+    was = (path := Path(line.split()[-1], kept)).read_bytes()
+    outcome = cli(*line.split())
+    assert (outcome.code, path.read_bytes()) == (2, was)
+    assert "Choose another folder" in outcome.err
 
 
 def test_the_part_of_a_pickled_avalanche_strategy_that_is_ours_loads():

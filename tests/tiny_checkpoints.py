@@ -6,7 +6,7 @@ import json
 import numpy as np
 import torch
 import transformers
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 WORDS = [f"w{at}" for at in range(40)]
@@ -26,6 +26,15 @@ def tokenizer():
     ends = {"bos_token": "<end>", "eos_token": "<end>", "pad_token": "<end>", "unk_token": "<unk>"}
     names = ["input_ids", "attention_mask"]
     return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=TEMPLATE, model_input_names=names, **ends)
+
+
+def byte_tokenizer(template=None):
+    """A token for each byte, which any chat template can be written in."""
+    core = Tokenizer(models.BPE({c: at for at, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.add_special_tokens(["<s>", "</s>", "<pad>", "<|im_end|>"])
+    ends = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"}
+    return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template, **ends)
 
 
 def config(family, **changes):

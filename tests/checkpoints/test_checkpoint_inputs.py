@@ -104,7 +104,7 @@ def test_only_answers_are_scored(pair, tmp_path, form):
     talks = [[tiny.words(each) for each in row.split(6)] for row in tiny.chains(0, 60, 3)]
     if form == "completion":
         rows = [{"prompt": f"{a} {b} ", "completion": f"{c} {d}"} for a, b, c, d in talks]
-        truth = [[(f"{a} {b}", False), (f"{c} {d}", True)] for a, b, c, d in talks]
+        truth = [[(f"{a} {b}", False), (f"{c} {d} <end>", True)] for a, b, c, d in talks]
     else:
         keys, roles = (
             (("role", "content"), ["user", "assistant"])

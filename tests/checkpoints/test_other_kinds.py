@@ -136,7 +136,7 @@ def test_an_embedders_recall_and_its_saved_map(embedders, cli, tmp_path):
     assert found["final"]["rigid"] == pytest.approx(-found["head_change"], abs=0.01)
     assert "nothing clear over the old index through the map" in (tmp_path / "report.html").read_text(encoding="utf-8")
     assert "their mean was taken" in found["warnings"][0]
-    assert "repaired by a map" in cli("repair", before, after, "--new-data", file, "--out", tmp_path).err
+    assert "repaired by a map" in cli("repair", before, after, "--new-data", file, "--out", tmp_path / "b").err
 
 
 def test_a_map_that_does_not_help_is_not_advised(embedders, cli):
@@ -149,10 +149,18 @@ def test_an_unrelated_embedder_must_reindex_and_its_pooling_is_read(embedders, c
     other = tiny.built("bert", "AutoModel", seed=1)
     other.embeddings.word_embeddings.weight.data *= 10
     (tiny.saved(other, tmp_path) / "pool").mkdir()
-    modules = [{"type": "sentence_transformers.models.Pooling", "path": "pool"}]
+    parts = {"Transformer": "", "Pooling": "pool"}.items()
+    modules = [{"name": name, "type": f"sentence_transformers.models.{name}", "path": path} for name, path in parts]
     (tmp_path / "modules.json").write_text(json.dumps(modules))
     (tmp_path / "pool/config.json").write_text(
-        json.dumps({"pooling_mode_max_tokens": True, "pooling_mode_cls_token": False})
+        json.dumps(
+            {
+                "word_embedding_dimension": 32,
+                "pooling_mode_max_tokens": True,
+                "pooling_mode_mean_tokens": False,
+                "pooling_mode_cls_token": False,
+            }
+        )
     )
     outcome = cli("diagnose", before, tmp_path, "--old-data", file)
     own = recall(*(vectors(tmp_path, each, lambda states: states.amax(1)) for each in (documents[:, :4], documents)))

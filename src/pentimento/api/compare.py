@@ -9,6 +9,7 @@ import xarray as xr
 
 from pentimento.api.diagnose import diagnose
 from pentimento.core import Code, InputError, PathLike, Progress, check_writable, notice, stepper
+from pentimento.core.destination import check_out
 from pentimento.core.migrations import in_todays_form
 from pentimento.core.results import load_result, stamp, warnings_of
 from pentimento.core.terms import terms_of
@@ -49,6 +50,7 @@ def compare(
     """
     if out is not None:
         check_writable(out)
+        check_out(Path(out), "comparison")  # A saved input is a diagnosis, and so of another kind.
     named = {name: _repetitions(name, given) for name, given in _named(methods).items()}
     for each in (each for given in named.values() for each in given if not isinstance(each, xr.Dataset)):
         open_runs(each)  # Bad input is found before minutes are spent on the rest.

@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 import torch
 
 from pentimento.checkpoints.data.corpus import Corpus
-from pentimento.checkpoints.data.options import Preprocessing, Sampling, chat_template
+from pentimento.checkpoints.data.files import Source
+from pentimento.checkpoints.data.options import Preprocessing, Sampling
 from pentimento.checkpoints.kinds import kind_of
 from pentimento.checkpoints.kinds.base import Kind
+from pentimento.checkpoints.models.embedding import cross_encoder, pair_encoder
 from pentimento.checkpoints.models.folders import Checkpoint, find_checkpoint
-from pentimento.checkpoints.models.loading import added_tokens, load_model, quietly, stored_dtype
+from pentimento.checkpoints.models.loading import load_model, quietly, stored_dtypes, vocabulary
 from pentimento.checkpoints.weights.store import TensorStore
 from pentimento.checkpoints.work import Work
 from pentimento.core import InputError, Notice, PathLike, Progress
@@ -44,13 +46,14 @@ class Pair:
                 f"{first.name} is a {kind.name}, and {second.name} is a {other.name}. Both must be of one kind, "
                 "so that there is an old task on which to compare them."
             )
-        wider = torch.promote_types(stored_dtype(first), stored_dtype(second))
+        wider = torch.promote_types(stored_dtypes(first)[0], stored_dtypes(second)[0])
         pair = cls(first, second, kind, device, torch.float32 if torch.device(device).type == "cpu" else wider)
         for key in _SHAPE:
-            old, new = (getattr(config, key, None) for config in pair.configs)
+            old, new = (getattr(config.get_text_config(), key, None) for config in pair.configs)
             if old != new:
                 raise InputError(f"The models do not match: {key} is {old} in {first.name} and {new} in {second.name}.")
-        if added_tokens(*pair.configs) < 0:
+        old_rows, new_rows = map(vocabulary, pair.configs)
+        if new_rows < old_rows and new_rows < len(pair.takes["before"].processor):  # Unused rows may be cut off.
             raise InputError(f"The models do not match: {second.name} has fewer tokens. Is it the earlier of the two?")
         return pair
 
@@ -60,25 +63,31 @@ class Pair:
 
     @cached_property
     def takes(self) -> dict[str, Preprocessing]:
-        """By side. One that has no chat template borrows the other's."""
-        processors = self.kind.processors(self.before, self.after)
-        sides = zip(SIDES, processors, self.configs, strict=True)
-        return {side: Preprocessing(own, config, chat_template(own, *processors)) for side, own, config in sides}
+        """By side. Both models read the old data, and only the fine-tuned one's tokens need fit the new."""
+        processors, rows = self.kind.processors(self.before, self.after), [*map(vocabulary, self.configs)]
+        encoders = (pair_encoder(cross_encoder(each)) if each.is_cross_encoder else None for each in self.checkpoints)
+        takes = map(Preprocessing, processors, self.configs, (min(rows), rows[1]), encoders)
+        return dict(zip(SIDES, takes, strict=True))
 
-    def read(self, side: str, files: Mapping[str, Path], how: Sampling) -> list[Corpus]:
+    @property
+    def checkpoints(self) -> tuple[Checkpoint, Checkpoint]:
+        return self.before, self.after
+
+    def read(self, side: str, data: Mapping[str, Source], how: Sampling) -> list[Corpus]:
         """Old data is read as "before" takes it, and new data as "after" does."""
-        return [self.kind.read(path, name, how, self.takes[side]) for name, path in files.items()]
+        return self.kind.corpora(data, how, self.takes[side])
 
     def load(self, side: str) -> Any:
         checkpoint, kind = getattr(self, side), self.kind
         config = kind.config(checkpoint)  # Its own, since a model changes it.
-        return load_model(checkpoint, kind.auto_class, config, self.dtype, kind.unused_weights).to(self.device)
+        model = load_model(checkpoint, kind.loader(*self.checkpoints), config, self.dtype, kind.unused_weights)
+        return model.to(self.device)
 
     def store(self, work: Work) -> TensorStore:
         return TensorStore(work, {"before": self.before.folder, "after": self.after.folder})
 
     def notices(self) -> list[Notice]:
-        return [*self.before.notices, *self.after.notices, *self.kind.notices(*self.configs)]
+        return [*self.before.notices, *self.after.notices, *self.kind.notices(*self.configs, self.after)]
 
     def files(self) -> list[Path]:
         return self.before.files() + self.after.files()

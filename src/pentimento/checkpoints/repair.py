@@ -15,11 +15,11 @@ from pentimento.checkpoints.choice.summary import repair_notices, repair_summary
 from pentimento.checkpoints.data.corpus import Corpus, joined
 from pentimento.checkpoints.kinds.base import PredictorKind
 from pentimento.checkpoints.models.head import LinearHead
-from pentimento.checkpoints.models.loading import release, stored_dtype
+from pentimento.checkpoints.models.loading import release
 from pentimento.checkpoints.pair import Job
 from pentimento.checkpoints.repairs import REPAIRS
 from pentimento.checkpoints.repairs.base import Fitting
-from pentimento.checkpoints.weights.versions import FINETUNED, OLD, Blend, Weights, keep_old_model
+from pentimento.checkpoints.weights.versions import FINETUNED, OLD, Blend, Precision, Weights, keep_old_model
 from pentimento.checkpoints.work import Work
 from pentimento.checkpoints.writers.base import Outcome
 from pentimento.core import Code, InputError, Notice, Stretches, notice
@@ -62,10 +62,13 @@ def repair_pair(job: Job, keep: float) -> tuple[Outcome, list[Notice]]:
     release(before, model)
     stretches.steps("old model")(1)()
 
-    relabelled, saved = kind.relabelled(*pair.configs), stored_dtype(pair.after)
-    weights = Weights.of(kind.predictor(pair.load("after"), probe, pair.after.name), probe, store, new_head=relabelled)
+    relabelled, after = kind.relabelled(*pair.configs), kind.predictor(pair.load("after"), probe, pair.after.name)
+    new, learned = kind.as_trained(new, after, pair.takes["after"], how)
+    parts = _Parts.of(old, new, kind, work, how.seed)
+    weights = Weights.of(after, probe, store, new_head=relabelled)
     if not weights.changed:
         raise InputError(f"{pair.before.name} and {pair.after.name} have the same weights, so nothing was forgotten.")
+    saved = weights.precision(pair.after)
     fitting = Fitting(weights, {"old": joined(parts.fit.old), "new": parts.fit.new}, old_head if relabelled else None)
     fitted = _candidates(fitting, stretches)
 
@@ -85,8 +88,9 @@ def repair_pair(job: Job, keep: float) -> tuple[Outcome, list[Notice]]:
     if old_head:
         heads, result["new_head"] = _new_heads(weights, chosen.blend, saved, old_head, parts)
     weights.load(chosen.blend, rounded=saved)
+    outcome = Outcome(job._replace(old=old, new=[new]), result, weights, heads, saved)
     chats = [notice(Code.CHATS_REPAIRED, [new.name])] if new.chats else []
-    return Outcome(job, result, weights, heads), chats + fitting.notices + repair_notices(result, keep)
+    return outcome, [*chats, *learned, *fitting.notices, *repair_notices(result, keep)]
 
 
 def _candidates(fitting: Fitting, stretches: Stretches) -> dict[str, Blend]:
@@ -98,7 +102,7 @@ def _candidates(fitting: Fitting, stretches: Stretches) -> dict[str, Blend]:
 
 
 def _new_heads(
-    weights: Weights, repaired: Blend, saved: torch.dtype, old: LinearHead, parts: _Parts
+    weights: Weights, repaired: Blend, saved: Precision, old: LinearHead, parts: _Parts
 ) -> tuple[dict[str, LinearHead], xr.DataArray]:
     """A head for the old task on the fine-tuned network and on the repaired one, and their scores."""
     heads, scores = {}, {"before": [np.nan] * len(parts.report.old)}

@@ -62,17 +62,21 @@ class Work:
 
 
 @contextmanager
-def working(out: Path | None, files: Iterable[Path], settings: Mapping[str, object]) -> Iterator[Work]:
-    """The work inside `out` that belongs to these very files and settings. It is removed once the block succeeds.
+def working(
+    out: Path | None, files: Iterable[Path], settings: Mapping[str, object], sample: object, *, like_version_1: bool
+) -> Iterator[Work]:
+    """The work inside `out` that belongs to these very files, settings and sample. It goes once the block succeeds.
 
-    Without `out` it is in the system's temporary folder, and nothing is kept.
+    Without `out` it is in the system's temporary folder, and nothing is kept. Work of version 1 does not say which
+    sample it had, so it is taken up only if that version read these inputs alike.
     """
     if out is None:
         with tempfile.TemporaryDirectory(prefix="pentimento-") as folder:
             yield Work(Path(folder))
         return
     seen = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    earlier, fingerprint = (_digest([version, __version__, seen, settings]) for version in (1, FORMAT_VERSION))
+    earlier = _digest([1, __version__, seen, settings])
+    fingerprint = _digest([FORMAT_VERSION, __version__, seen, settings, sample])
     root = out / FOLDER
     root.mkdir(parents=True, exist_ok=True)
     try:
@@ -80,7 +84,7 @@ def working(out: Path | None, files: Iterable[Path], settings: Mapping[str, obje
     except Timeout as error:
         raise InputError(f"Another run is at work in {out}. Wait for it, or choose another folder.") from error
     with held:
-        if (root / earlier).is_dir() and not (root / fingerprint).exists():
+        if like_version_1 and (root / earlier).is_dir() and not (root / fingerprint).exists():
             (root / earlier).rename(root / fingerprint)
         for other in root.iterdir():
             if other.is_dir() and other.name != fingerprint:

@@ -49,9 +49,11 @@ def _data(old: str, new: str, tokens: str) -> list[Parameter]:
         ),
         option("new_data", Path | None, f"The same of the task that was tuned on. {new}", metavar="FILE"),
         option("max_tokens", int | None, f"Tokens to sample from each file; {tokens} for a language model."),
-        option("context", int | None, "Tokens that the model sees at once: 512, or its limit."),
+        option("context", int | None, "Tokens that the model sees at once: 512 of text, and 4,096 of a chat."),
         option("text_column", str | None, "The column with the text, if its name is unusual."),
         option("label_column", str | None, "The column with a classifier's class, if its name is unusual."),
+        option("score", str | None, "assistant, as is the default, or all: whose tokens count in a chat."),
+        option("end_token", bool | None, "Score the end token after each row; by default only after a completion."),
         option("device", str | None, "cpu, cuda, cuda:1 or mps; by default a GPU if there is one."),
     ]
 
@@ -59,7 +61,7 @@ def _data(old: str, new: str, tokens: str) -> list[Parameter]:
 _MODE = (
     "checkpoints",
     "BEFORE AFTER",
-    "A model before and after fine-tuning: folders, LoRA adapters or names on the hub.",
+    "A model before and after fine-tuning: folders, LoRA adapters, or names on the hub, as NAME[@REVISION].",
 )
 DIAGNOSE = Mode(
     *_MODE,

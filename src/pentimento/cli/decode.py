@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from pentimento.cli.common import Json, folder_option, note, print_json, print_table, warn
+from pentimento.core.destination import check_not_inputs
 
 _SHOWN = 20
 
@@ -20,6 +21,7 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Apply a recalibrated decoder to new trials."""
+    check_not_inputs([out / "predictions.csv"] if out else [], [decoders, *tables])
     from pentimento.core.results import save_csv
     from pentimento.recordings import decode_trials
 

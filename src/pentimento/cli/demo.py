@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from pentimento.cli.common import Json, folder_option, show
+from pentimento.core.destination import check_out
 
 
 def command(
@@ -14,6 +15,7 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Explain, diagnose and repair forgetting on bundled digits, offline."""
+    check_out(out, "diagnosis")
     from pentimento.report.runs.demo import story
     from pentimento.studies.demo import run_demo
 

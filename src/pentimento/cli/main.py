@@ -9,6 +9,7 @@ import typer
 from pentimento.cli.common import note
 from pentimento.cli.modes import Command
 from pentimento.core import InputError, MissingExtraError
+from pentimento.core.errors import is_out_of_memory
 from pentimento.core.version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -34,9 +35,8 @@ def main() -> None:
     """Run the command. Bad input ends with one message and exit status 2."""
     try:
         app(prog_name="pentimento")
-    except (InputError, MissingExtraError, OSError) as error:
-        note(f"Error: {error}")
-        sys.exit(2)
-    except MemoryError as error:
-        note(f"Error: this needs more memory than there is. {error}")
+    except (InputError, MissingExtraError, OSError, MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not is_out_of_memory(error):
+            raise
+        note(f"Error: {'this needs more memory than there is. ' * is_out_of_memory(error)}{error}")
         sys.exit(2)

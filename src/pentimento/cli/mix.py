@@ -9,6 +9,7 @@ from typer import Context, Option
 
 from pentimento.cli.common import Json, Out, folder_option, progress_bar, show
 from pentimento.core import InputError
+from pentimento.core.destination import check_out
 
 
 def command(
@@ -42,6 +43,7 @@ def command(
         given[name] = _numbers(f"--{name.replace('_', '-')}", given[name], kind)
     given["whiten"] = whiten_only or whiten
     settings = MixingSettings(**given)
+    check_out(out, "mixing", [data])
     with progress_bar("Training") as progress:
         result = mix(data, settings, store=store, workers=workers, scheduler=scheduler, progress=progress)
     show(result, out, as_json)

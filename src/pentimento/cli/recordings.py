@@ -7,6 +7,7 @@ from typing import Any
 from pentimento.cli.common import note, progress_bar, show
 from pentimento.cli.modes import Mode, closing_options, option
 from pentimento.core import InputError
+from pentimento.core.destination import check_out
 
 _SUFFIXES = {".csv", ".tsv", ".txt", ".parquet", ".xlsx", ".xlsm", ".mat", ".nwb"}
 _OPTIONS = [
@@ -38,6 +39,7 @@ def are_meant(inputs: list[Path], typed: Collection[str]) -> bool:
 def diagnose(inputs: list[Path], out: Path | None, as_json: bool, **options: Any) -> None:
     """Say how much a decoder loses over days, and whether the information has moved or is gone."""
     keywords = _checked(inputs, options)
+    check_out(out, "recordings", [*inputs, options["cell_map"]])
     from pentimento.recordings import diagnose_trials
 
     with progress_bar("Decoding") as progress:
@@ -48,6 +50,7 @@ def diagnose(inputs: list[Path], out: Path | None, as_json: bool, **options: Any
 def repair(inputs: list[Path], out: Path | None, as_json: bool, **options: Any) -> None:
     """Recalibrate the reference day's decoder for each later day."""
     keywords = _checked(inputs, options)
+    check_out(out, "recordings_repair", [*inputs, options["cell_map"]])
     from pentimento.recordings import repair_trials
 
     with progress_bar("Recalibrating") as progress:

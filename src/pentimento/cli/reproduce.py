@@ -11,6 +11,7 @@ from typer import Option
 from pentimento.cli.allocator import keep_freed_memory
 from pentimento.cli.common import Json, folder_option, progress_bar, show
 from pentimento.core import InputError, check_writable
+from pentimento.core.destination import check_out
 
 
 class Study(StrEnum):
@@ -47,6 +48,7 @@ def command(
     out = out or Path("out", study.value)
     chosen = preset or (Preset.paper if study is Study.lee2022 else Preset.quick)
     check_writable(out)
+    check_out(out, study.value, [data])
     on_device = {} if study is Study.lee2022 else {"device": device}
     if on_device:
         keep_freed_memory()

@@ -6,10 +6,12 @@ from typing import Any
 from pentimento.cli.common import note, progress_bar, show
 from pentimento.cli.modes import Mode, closing_options, option
 from pentimento.core import InputError
+from pentimento.core.destination import check_out
 
 
 def diagnose(inputs: list[Path], out: Path | None, as_json: bool, **options: Any) -> None:
     """Split what a run's earlier tasks lost into rigid misalignment, deformation and true forgetting."""
+    check_out(out, "diagnosis", inputs)
     from pentimento.api.diagnose import diagnose
 
     with progress_bar("Diagnosing") as progress:
@@ -21,6 +23,7 @@ def repair(inputs: list[Path], out: Path | None, as_json: bool, **options: Any) 
     """Give a run's old tasks new heads, or one head over all classes."""
     if len(inputs) > 1:
         raise InputError(f"Repair takes one run, and not {len(inputs)}.")
+    check_out(out, "repair", inputs)
     from pentimento.api.realign import realign
     from pentimento.repair.export import save_heads
 

@@ -7,6 +7,7 @@ import typer
 
 from pentimento.cli.common import Json, Out, folder_option, progress_bar, refuse, show, typed_flags
 from pentimento.core import InputError
+from pentimento.core.destination import check_out
 
 _SWEPT = "engine dim student teacher similarity time steps lr seed seeds ewc fisher replay_period".split()  # noqa: SIM905
 
@@ -71,6 +72,7 @@ def command(
     arguments = arguments_of(read_config(config) if config else {}, values, rank_orders=not optimise)
     arguments |= {"workers": workers, "scheduler": scheduler, "store": store}
     tuning: dict[str, Any] = {"budget": budget, "max_lr": max_lr, "pieces": pieces}
+    check_out(out, "schedule" if optimise else "simulation", [config])
     if optimise:
         unused = {"--engine": arguments.pop("engine", "ode") != "ode", "sampler": arguments.pop("sampler", "")}
         unused["--mark-diverged"] = arguments.pop("mark_diverged", False)

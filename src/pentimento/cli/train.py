@@ -10,6 +10,7 @@ from typer import Option
 from pentimento.cli.allocator import keep_freed_memory
 from pentimento.cli.common import Json, folder_option, note, progress_bar, show
 from pentimento.core import InputError
+from pentimento.core.destination import check_out
 
 
 def command(
@@ -61,6 +62,7 @@ def command(
     protocol = replace(PRESETS[preset], **{name: value for name, value in given.items() if value is not None})
     if data is None:
         raise InputError(f"Give the folder of the images with --data. {WHERE}")
+    check_out(out, "diagnosis", [data, pretrain_data])
     note("Reading the images.")
     images, pretraining = read_protocol_data(data, pretrain_data, pretrain=protocol.pretrain_epochs > 0)
     keep_freed_memory()

@@ -31,6 +31,24 @@ def titled(title: object) -> Iterator[None]:
         raise InputError(f"{title}: {error}") from error.__cause__
 
 
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """PyTorch, safetensors and the system each say so in their own way."""
+    said = str(error).lower()
+    signs = ("out of memory", "can't allocate memory", "cannot allocate memory", "not enough memory", "bad_alloc")
+    return isinstance(error, MemoryError) or (not isinstance(error, InputError) and any(map(said.__contains__, signs)))
+
+
+@contextmanager
+def short_of_memory(advice: str) -> Iterator[None]:
+    """Turn running out of memory into a `MemoryError` that says what to lower."""
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise MemoryError(advice) from error
+        raise
+
+
 def listed(items: Iterable[object], most: int = 8) -> str:
     """The first few items, for a message."""
     shown = [repr(item) if isinstance(item, str) else str(item) for item in items]

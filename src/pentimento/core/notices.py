@@ -230,7 +230,41 @@ class Code(Enum):
         "The fine-tuned head has other classes than the old one, so on old data the old head stands in for it. "
         "On new data, 'before' is the old network under the new head."
     )
-    POOLING_ASSUMED = "Neither checkpoint says how it pools tokens, so their mean was taken, and compared by cosine."
+    CLASSES_ASSUMED = (
+        "{name} brings a head of its own, and no config.json that names its classes, so they were taken to be the old "
+        "ones. If they are others, save the model's config in its folder."
+    )
+    QUANTISED_BASE = (
+        "{name} was trained on the quantised {base!r}, and is applied here to the old model's full weights, as when "
+        "it is merged. Served on the quantised base, it may score a little otherwise."
+    )
+    ROWS_GUESSED = (
+        "{name} adds tokens, and holds embeddings only for those that it trained. Any others were set to the mean."
+    )
+    NOT_UTF8 = (
+        "{about} {n:is|are} not valid UTF-8, and {n:was|were} read as {encoding}. If that is wrong, as for a file that "
+        "was cut in the middle of a letter, all letters beyond ASCII are garbled."
+    )
+    QUOTES_ARE_TEXT = "In {about} quotation marks were read as text, since every line has all its tabs."
+    UNREAD_COLUMNS = "The {n:column|columns} {about} of {data!r} {n:is|are} not given to the model."
+    OTHER_ROWS = "{count:,} rows of {data!r} are left out, since they have none of the columns read, but {about}."
+    LABEL_ALONE = "Rows of {data!r} that have a label and no text are left out."
+    UNDESIRABLE = "Rows of {data!r} whose answer is labelled as undesirable are left out."
+    NO_ANSWER = "{count:,} of the rows drawn from {data!r} are left out, since they have no answer within the context."
+    CUT_SHORT = "{count:,} of the rows drawn from {data!r} were cut short at {longest:,} tokens. See --context."
+    LEFT_OUT_BY_TEMPLATE = "The model's chat template leaves out the {about} of {data!r}."
+    NAMES_OR_NUMBERS = (
+        "The labels of {data!r} could be the classes' names or their numbers from 0, and were taken as names. "
+        "If they are numbers, replace them by the names."
+    )
+    END_TOKEN_LEARNED = (
+        "The fine-tuned model has learned to end the rows of {about}, so their end token was kept and scored too. "
+        "--no-end-token leaves it out."
+    )
+    POOLING_ASSUMED = (
+        "Neither checkpoint says how it pools tokens, so their mean was taken, or a decoder's last, as Sentence "
+        "Transformers does."
+    )
     CHATS_DIAGNOSED = (
         "{about} holds chats, and only loss is measured. A model can answer everything in the training format while "
         "its loss on old text hardly moves. Ask it some old questions."

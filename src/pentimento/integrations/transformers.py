@@ -5,19 +5,23 @@ import tempfile
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from pentimento.checkpoints.data.files import data_files
-from pentimento.checkpoints.data.options import Preprocessing, chat_template
-from pentimento.checkpoints.diagnosis.watch import Watch
+from pentimento.checkpoints.data.files import Data, named_data
+from pentimento.checkpoints.data.options import Preprocessing
+from pentimento.checkpoints.diagnosis.watch import EmbedderWatch, PredictorWatch
 from pentimento.checkpoints.kinds import kind_with_class
-from pentimento.checkpoints.kinds.base import PredictorKind
+from pentimento.checkpoints.kinds.base import Kind, PredictorKind
+from pentimento.checkpoints.kinds.embedder import Embedder
+from pentimento.checkpoints.models.embedding import pair_encoder
+from pentimento.checkpoints.models.loading import vocabulary
 from pentimento.checkpoints.work import Work
-from pentimento.core import Code, InputError, PathLike, notice, warn
+from pentimento.core import Code, InputError, notice, said_once, warn
 from pentimento.deep.reading.state import observing
 
 _PREFIX = "eval_forgetting"
@@ -32,38 +36,42 @@ class ForgettingCallback(TrainerCallback):
     too, as `eval_forgetting_<file name>_total`. Training stays the same, bit for bit.
 
     Args:
-        trainer: It trains a causal language model or a sequence or image classifier, with or without LoRA.
-        old_data: One file or several, as for `diagnose_checkpoints`.
+        trainer: It trains any model that `diagnose_checkpoints` takes, with or without LoRA.
+        old_data: Files or rows, as for `diagnose_checkpoints`.
         tokenizer: The tokenizer or image processor, if the trainer has none.
-        max_tokens, context, text_column, label_column, seed: As for `diagnose_checkpoints`.
+        max_tokens, context, text_column, label_column, score, end_token, seed: As for `diagnose_checkpoints`.
     """
 
     def __init__(
         self,
         trainer: Trainer,
-        old_data: PathLike | Sequence[PathLike],
+        old_data: Data | Sequence[Data],
         *,
         tokenizer: Any = None,
         max_tokens: int | None = None,
         context: int | None = None,
         text_column: str | None = None,
         label_column: str | None = None,
+        score: str | None = None,
+        end_token: bool | None = None,
         seed: int = 0,
     ) -> None:
         self._trainer, self._last = trainer, (-1, torch.empty(0))
         self._numbers: dict[str, float] = {}
         kind, takes = _kind_and_inputs(trainer, tokenizer)
         columns: dict[str, Any] = {"text_column": text_column, "label_column": label_column}
+        columns |= {"score": score, "end_token": end_token}
         how = kind.sampling([takes.config], max_tokens=max_tokens, context=context, seed=seed, **columns)
-        if not (files := data_files(old_data)):
+        if not (files := named_data(old_data, "old data")):
             raise InputError("old_data must name at least one file.")
         folder = Path(tempfile.mkdtemp(prefix="pentimento-"))
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         with _looking(trainer) as model:
-            corpora = [kind.read(path, name, how, takes) for name, path in files.items()]
-            self._watch = Watch(kind, corpora, Work(folder), seed)
+            corpora = kind.corpora(files, how, takes)
+            watch = PredictorWatch if isinstance(kind, PredictorKind) else EmbedderWatch
+            self._watch = watch(kind, corpora, takes, how, Work(folder))
             doubts = self._watch.begin(model)
-        for finding in doubts:
+        for finding in said_once([*(each for corpus in corpora for each in corpus.notices), *doubts]):
             warn(finding)
 
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any) -> None:
@@ -84,15 +92,23 @@ class ForgettingCallback(TrainerCallback):
             control.should_log = pending
 
 
-def _kind_and_inputs(trainer: Any, given: Any) -> tuple[PredictorKind, Preprocessing]:
-    model = _bare(trainer)
+def _kind_and_inputs(trainer: Any, given: Any) -> tuple[Kind, Preprocessing]:
+    if _is_a(model := _bare(trainer), "SentenceTransformer"):
+        return Embedder(), Preprocessing(model.tokenizer, model.transformers_model.config)
     kind = kind_with_class(model.config.model_type, [each.__name__ for each in type(model).__mro__])
     if not isinstance(kind, PredictorKind) or model.config.is_encoder_decoder != kind.encoder_decoder:
-        raise InputError(f"{type(model).__name__} is not a causal language model, or a sequence or image classifier.")
-    own = trainer.processing_class if hasattr(trainer, "processing_class") else trainer.tokenizer
-    if (processor := own if given is None else given) is None:
+        raise InputError(f"{type(model).__name__} is not a causal language model, a classifier or an embedder.")
+    if (processor := trainer.processing_class if given is None else given) is None:
         raise InputError("The trainer has no tokenizer or image processor. Give the callback tokenizer=.")
-    return kind, Preprocessing(processor, model.config, chat_template(processor))
+    part = copy(getattr(processor, "tokenizer" if vocabulary(model.config) else "image_processor", processor))
+    part.chat_template = getattr(processor, "chat_template", None) or getattr(part, "chat_template", None)
+    encoder = pair_encoder(trainer.model) if _is_a(trainer.model, "CrossEncoder") else None
+    return kind, Preprocessing(part, model.config, vocabulary(model.config), encoder)
+
+
+def _is_a(model: object, name: str) -> bool:
+    """By name, since Sentence Transformers is slow to import."""
+    return any(each.__name__ == name for each in type(model).__mro__)
 
 
 def _bare(trainer: Any) -> Any:
@@ -100,7 +116,9 @@ def _bare(trainer: Any) -> Any:
     if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
         raise InputError("Under FSDP or DeepSpeed no process has the whole model. Diagnose the saved checkpoints.")
     model = getattr(trainer.model, "_orig_mod", trainer.model)
-    if not hasattr(model, "active_peft_config"):
+    if _is_a(model, "CrossEncoder"):
+        model = model.transformers_model
+    if _is_a(model, "SentenceTransformer") or not hasattr(model, "active_peft_config"):
         return model
     if model.active_peft_config.is_prompt_learning:
         raise InputError("The adapter acts through the prompt, and leaves the weights as they were.")

@@ -40,6 +40,8 @@ def decode_trials(
     layout = Layout.of(**json.loads(result.attrs["layout"]))
     tables = []
     for source in read_sources(table, replace(layout, labels=())):
+        for each in source.notices:
+            warn(each)
         with titled(source.title):
             tables.append(_decoded(result, source, day, run))
     return pd.concat(tables, ignore_index=True)

@@ -12,7 +12,7 @@ from pentimento.checkpoints.data.corpus import Corpus
 from pentimento.checkpoints.measures.base import Measure
 from pentimento.checkpoints.models.head import LinearHead
 from pentimento.checkpoints.models.predictor import Predictor
-from pentimento.checkpoints.weights.versions import Blend, Weights
+from pentimento.checkpoints.weights.versions import Blend, Precision, Weights
 from pentimento.checkpoints.work import Tensors, Work
 from pentimento.core.resampling import Estimate, pooled
 
@@ -54,10 +54,8 @@ class HeldOut:
         for at, corpus in enumerate(self.old):
             self.work.once(f"{BEFORE} {at}", lambda: scored(predictor(), corpus, self.measures))  # noqa: B023
 
-    def score(
-        self, name: str, blend: Blend, weights: Weights, old_head: LinearHead | None, saved: torch.dtype
-    ) -> Scores:
-        """A repair is scored as it would be saved: rounded to the type `saved`."""
+    def score(self, name: str, blend: Blend, weights: Weights, old_head: LinearHead | None, saved: Precision) -> Scores:
+        """A repair is scored as it would be saved: rounded to the types `saved`."""
         load = cache(partial(weights.load, blend, rounded=None if name in (BEFORE, AFTER) else saved))
 
         def measured(corpus: Corpus) -> Tensors:

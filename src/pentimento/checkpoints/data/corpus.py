@@ -1,5 +1,6 @@
 """Examples that know their document, and batches of them."""
 
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from pentimento.core import InputError
+from pentimento.core import InputError, Notice
 from pentimento.core.resampling import Estimate, ratio
 
 BATCH_TOKENS = 1024
@@ -21,12 +22,14 @@ UNSCORED = -100
 class Example(NamedTuple):
     """`targets` has an entry for each token: what the head should answer there, or `UNSCORED`.
 
-    `inputs` are tensors for the model, or whatever the corpus's `prepare` turns into them.
+    `inputs` are tensors for the model, or whatever the corpus's `prepare` turns into them. `last` says that a text
+    ends here, without a token that marks its end.
     """
 
     inputs: Any
     targets: Tensor
     document: int
+    last: bool = False
 
 
 class Batch(NamedTuple):
@@ -46,12 +49,17 @@ def padded(rows: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
 
 @dataclass(frozen=True)
 class Corpus:
-    """Examples in a random order. Those of one document are never parted: not by a split, and not by a resampling."""
+    """Examples in a random order. Those of one document are never parted: not by a split, and not by a resampling.
+
+    `stops` are the tokens with which its answers end, and `notices` what was noticed in reading it.
+    """
 
     name: str
     examples: Sequence[Example]
     prepare: Callable[[Sequence[Any]], dict[str, Tensor]] = padded
     chats: bool = False
+    stops: Sequence[int] = ()
+    notices: Sequence[Notice] = ()
 
     def __len__(self) -> int:
         return len(self.examples)
@@ -66,6 +74,12 @@ class Corpus:
     def counts(self) -> np.ndarray:
         """The targets in each example."""
         return np.array([int((each.targets != UNSCORED).sum()) for each in self.examples], int)
+
+    @property
+    def checksum(self) -> int:
+        """Of which documents were drawn, and what is scored in them."""
+        documents = np.array([each.document for each in self.examples])
+        return zlib.crc32(documents.tobytes() + torch.cat([each.targets for each in self.examples]).numpy().tobytes())
 
     def mean(self, sums: Sequence[np.ndarray], seed: int) -> Estimate:
         """The means over targets of some quantities, from each example's sums."""
@@ -119,9 +133,10 @@ class Corpus:
         found = len(set(self.documents))
         if found < documents or self.counts.sum() < targets:
             raise InputError(
-                f"{self.name} gives too little: {self.counts.sum():,} {unit} in {found:,} distinct "
+                f"It gives too little: {self.counts.sum():,} {unit} in {found:,} distinct "
                 f"document{'s' * (found != 1)}, where {targets:,} in {documents} are needed. Give more, or raise "
                 "--max-tokens. Long running text is cut into documents if it is in a .txt file."
+                + "".join(f" {each}" for each in self.notices)
             )
         return self
 

@@ -1,25 +1,49 @@
-"""The data files that a user names."""
+"""The data that a user gives: files, or rows in memory."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from pentimento.core import InputError, PathLike
 
+Rows: TypeAlias = Sequence[Mapping[str, Any]]
+"""A list of rows, or a `datasets.Dataset`."""
+Data: TypeAlias = PathLike | Rows
+Source: TypeAlias = Path | Rows
 
-def data_files(given: PathLike | Sequence[PathLike] | None) -> dict[str, Path]:
-    """Files by their names, or by their whole paths where two have one name."""
-    several: Sequence[Any] = [] if given is None else given if isinstance(given, list | tuple) else [given]
-    if not all(isinstance(each, str | os.PathLike) for each in several):
-        raise InputError(f"Data is given as the path of a file, or a list of paths, not as {type(given).__name__}.")
-    paths = [Path(each).expanduser() for each in several]
-    for path in paths:
-        if os.path.isdir(path):
-            raise InputError(f"{path} is a folder, and data must be a file.")
-        if not os.path.isfile(path):
-            raise InputError(f"There is no file {path!s:.200}.")
+
+def named_data(given: Data | Sequence[Data] | None, called: str) -> dict[str, Source]:
+    """Files by their names, or by their whole paths where two have one name. Rows are `called` so."""
+    is_list = isinstance(given, list | tuple) and not _are_rows(given)
+    several: Any = [] if given is None else given if is_list else [given]
+    sources = [each if _are_rows(each) else _file(each) for each in several]
+    paths = [each for each in sources if isinstance(each, Path)]
     if len({path.resolve() for path in paths}) < len(paths):
         raise InputError("The same file is given twice as old data.")
-    short = [path.name for path in paths]
-    return {name if short.count(name) == 1 else str(path): path for name, path in zip(short, paths, strict=True)}
+    short, named = [path.name for path in paths], {}
+    for number, each in enumerate(sources, 1):
+        if isinstance(each, Path):
+            named[each.name if short.count(each.name) == 1 else str(each)] = each
+        else:
+            named[called if len(sources) == 1 else f"{called} {number}"] = each
+    return named
+
+
+def _are_rows(given: object) -> bool:
+    if isinstance(given, list | tuple):
+        return bool(given) and all(isinstance(each, Mapping) for each in given)
+    return hasattr(given, "num_rows") and hasattr(given, "features")
+
+
+def _file(given: object) -> Path:
+    if not isinstance(given, str | os.PathLike):
+        raise InputError(
+            "Data is a file's path, a list of rows as dictionaries, or one datasets.Dataset, and not "
+            f"{type(given).__name__}. Choose a split of a DatasetDict, and give a stream as list(stream.take(2000))."
+        )
+    if os.path.isdir(path := Path(given).expanduser()):
+        raise InputError(f"{path} is a folder, and data must be a file.")
+    if not os.path.isfile(path):
+        raise InputError(f"There is no file {path!s:.200}.")
+    return path

@@ -1,158 +1,200 @@
-"""Windows of tokens for a causal language model: from running text, documents, completions or chats."""
+"""Examples for a causal language model. Text is cut into windows, and an answer always stays with its prompt."""
 
-import json
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
 import torch
 
-from pentimento.checkpoints.data.corpus import UNSCORED, Example, up_to
-from pentimento.checkpoints.data.records import CHATS, PROMPTED, Records, as_text, identity, is_running_text
-from pentimento.core import InputError
-from pentimento.core.tables import read_text
+from pentimento.checkpoints.data.conversations import Completion, Conversation, RowReader
+from pentimento.checkpoints.data.corpus import UNSCORED, Corpus, Example, up_to
+from pentimento.checkpoints.data.files import Source
+from pentimento.checkpoints.data.formats import Row, is_running_text, pieces
+from pentimento.checkpoints.data.options import Sampling
+from pentimento.checkpoints.data.records import CHATS, PROMPTED, TEXTS, Records, as_text, identity
+from pentimento.checkpoints.data.template import Template, Tokens
+from pentimento.core import Code, InputError, titled
+from pentimento.core.text import TextFile
 
-_SLAB, _SLABS = 250_000, 4
-"""Running text is tokenised in slabs of so many characters, and so many slabs are shuffled together."""
+SMALL_TEXT = 1_000_000
+"""Up to so many bytes, all of a text file is tokenised. Of a larger one, only the pieces that are drawn are."""
+_SLAB = 250_000
 _DOCUMENTS = 48
 """While other documents wait, none takes more than one part in so many of the tokens."""
-_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
-
-Spans = list[tuple[int, int]]
 
 
 @dataclass(frozen=True)
 class Windows:
-    """Cuts each document into windows of `context` tokens that do not overlap. A window's first token is not scored."""
+    """Cuts text into windows of `context` tokens that do not overlap. A window's first token is not scored."""
 
     tokenizer: Any
     context: int
-    template: str | None = None
 
-    def read(self, path: Path, text_column: str | None, max_tokens: int, seed: int) -> list[Example]:
-        """A random sample of a file, of at most `max_tokens`."""
-        if is_running_text(path):
-            return up_to(max_tokens, self._running(as_text(read_text(path), "the file"), seed))
-        return self.sample(self._documents(Records.read(path, [text_column]), text_column, seed), max_tokens)
+    @cached_property
+    def start(self) -> list[int]:
+        """What the tokenizer puts before a text. Each window gets it, since such a model is lost without."""
+        first = self.tokenizer("a")["input_ids"][:1]
+        return first if first and first[0] in self.tokenizer.all_special_ids and first != self._bare("a")[:1] else []
 
-    def sample(self, documents: Iterable[list[Example]], max_tokens: int) -> list[Example]:
-        """Windows up to `max_tokens`, from many documents rather than from a few long ones."""
-        most = max(max_tokens // _DOCUMENTS // self.context, 1)
+    def of_text(self, text: str) -> list[Example]:
+        ids = self.tokenizer(text, verbose=False)["input_ids"][len(self.start) :]
+        size, document = self.context - len(self.start), identity(text)
+        windows = (self.start + ids[at : at + size] for at in range(0, len(ids), size))
+        return [example(each, document) for each in windows if len(each) > 1]
 
-        def in_turn() -> Iterator[Example]:
-            waiting: list[Example] = []
-            for windows in documents:
-                yield from windows[:most]
-                waiting += windows[most:]
-            yield from waiting
-
-        return up_to(max_tokens, in_turn())
-
-    def of_tokens(self, ids: torch.Tensor, document: int, scored: torch.Tensor | None = None) -> list[Example]:
-        """The windows that have something to score."""
-        wanted = ids if scored is None else ids.masked_fill(~scored, UNSCORED)
-        return [
-            Example({"input_ids": window}, torch.cat([answers[1:], torch.tensor([UNSCORED])]), document)
-            for window, answers in zip(ids.split(self.context), wanted.split(self.context), strict=True)
-            if (answers[1:] != UNSCORED).any()
-        ]
-
-    def are_chats(self, examples: Sequence[Example]) -> bool:
-        """Whether they have prompts that are not scored, or are text that went through the chat template already."""
-        if any((each.targets[:-1] == UNSCORED).any() for each in examples):
-            return True
-        asked = [{"role": "user", "content": "?"}]
-        with suppress(InputError):
-            cue = self._rendered(asked, "", prompt=True).removeprefix(self._rendered(asked, "")).strip()
-            return bool(cue) and any(cue in self.tokenizer.decode(each.inputs["input_ids"]) for each in examples)
-        return False
-
-    def _rendered(self, messages: list[dict[str, Any]], where: str, prompt: bool = False) -> str:
-        if self.template is None:
-            raise InputError("It holds chat messages, and neither checkpoint's tokenizer has a chat template.")
-        options = {"chat_template": self.template, "tokenize": False, "add_generation_prompt": prompt}
-        try:
-            return self.tokenizer.apply_chat_template(messages, **options) if messages else ""
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
-            raise InputError(f"The chat template refuses the messages at {where}: {error}") from error
-
-    def _running(self, text: str, seed: int) -> Iterator[Example]:
-        """Each window is a document."""
-        random = np.random.default_rng(seed)
-        starts = random.permutation(range(0, len(text), _SLAB))
-        for first in range(0, len(starts), _SLABS):
-            windows = [each for at in starts[first : first + _SLABS] for each in self._plain(text[at : at + _SLAB])]
-            for at in random.permutation(len(windows)):
-                yield windows[at]._replace(document=identity(windows[at].inputs["input_ids"].numpy().tobytes()))
-
-    def _documents(self, records: Records, named: str | None, seed: int) -> Iterator[list[Example]]:
-        if chat := records.column(CHATS, named) if named is None or named.casefold() in CHATS else None:
-            for where, (cell,) in records.shuffled([chat], seed):
-                yield self._chat(_messages(cell, where), where)
-        elif named is None and (pair := records.pair(PROMPTED)):
-            extra = records.column(["input", "context"]) if pair[0].casefold() == "instruction" else None
-            for where, cells in records.shuffled([*pair, *filter(None, [extra])], seed):
-                yield self._prompted(cells, where)
+    def of_file(self, path: Path, name: str, how: Sampling) -> Corpus:
+        """Each window is a document, and all of the file is as likely to be drawn."""
+        file, random = TextFile.of(path), np.random.default_rng(how.seed)
+        if path.stat().st_size > SMALL_TEXT:
+            sample = file.head[:_SLAB]
+            length = max(len(sample) * (self.context - 1) // max(len(self._bare(sample)), 1), 2)
+            drawn = Records(pieces(file, length), name).shuffled(["text"], how.seed)
+            windows: Iterable[Example] = (each for _, row in drawn for each in self.of_text(row["text"]))
         else:
-            for where, (cell,) in records.shuffled([records.text_column(named)], seed):
-                yield self._plain(as_text(cell, where))
+            text = as_text(file.head, "the file")
+            slabs = (text[at : at + _SLAB] for at in random.permutation(range(0, len(text), _SLAB)))
+            found = [each for slab in slabs for each in self.of_text(slab)]
+            windows = (found[at] for at in random.permutation(len(found)))
+            windows = (each._replace(document=identity(each.inputs["input_ids"].numpy().tobytes())) for each in windows)
+        return Corpus(name, up_to(how.max_tokens, windows), notices=file.notices)
+
+    def _bare(self, text: str) -> list[int]:
+        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+
+def example(ids: list[int], document: int, scored: Sequence[bool] | None = None) -> Example:
+    """Each token's target is the next, if that is scored."""
+    targets = [each if scored is None or scored[at] else UNSCORED for at, each in enumerate(ids)]
+    return Example({"input_ids": torch.tensor(ids)}, torch.tensor([*targets[1:], UNSCORED]), document)
+
+
+def read_language(source: Source, name: str, tokenizer: Any, how: Sampling) -> Corpus:
+    """A random sample of at most `how.max_tokens`."""
+    if isinstance(source, Path) and is_running_text(source):
+        return Windows(tokenizer, how.context).of_file(source, name, how)
+    return _Rows(Records.read(source, name, [how.text_column]), Template(tokenizer), how).corpus()
+
+
+@dataclass
+class _Rows:
+    """Each row may have its own form. `stops` gathers the tokens at which their answers end."""
+
+    records: Records
+    template: Template
+    how: Sampling
+    stops: set[int | None] = field(default_factory=set)
+    answers: int = 0
+    cut: int = 0
+    unscored: int = 0
+
+    def corpus(self) -> Corpus:
+        examples, records = up_to(self.how.max_tokens, self._in_turn()), self.records
+        if self.cut:
+            records.note(Code.CUT_SHORT, count=self.cut, longest=self.how.longest)
+        if self.unscored:
+            records.note(Code.NO_ANSWER, count=self.unscored)
+        chats = self.answers > 0 or self._are_rendered(examples)
+        stops = sorted(each for each in self.stops if each is not None)
+        return Corpus(records.name, examples, chats=chats, stops=stops, notices=records.notices)
+
+    def _in_turn(self) -> Iterator[Example]:
+        """From many documents rather than from a few long ones."""
+        most, waiting = max(self.how.max_tokens // _DOCUMENTS // self.how.context, 1), []
+        for where, row in self.records.shuffled(self._columns, self.how.seed):
+            windows = self._document(where, row)
+            yield from windows[:most]
+            waiting += windows[most:]
+        yield from waiting
+
+    @cached_property
+    def _structured(self) -> list[str]:
+        """The columns that make a row more than plain text. A column that the user names leaves no others."""
+        records, named = self.records, self.how.text_column
+        if named is not None:
+            return [str(records.column([], named))] if named.casefold() in CHATS else []
+        paired = [name for pair in PROMPTED for name in records.pair([pair]) or ()]
+        return paired + [found for name in (*CHATS, "chosen", "input_ids") if (found := records.column([name]))]
+
+    @cached_property
+    def _columns(self) -> list[str]:
+        if not self._structured:
+            return [self.records.text_column(self.how.text_column)]
+        return [*self._structured, *filter(None, [self.records.column(TEXTS, self.how.text_column)])]
+
+    def _document(self, where: str, row: Row) -> list[Example]:
+        if row.keys().isdisjoint(self._structured):
+            self.records.note_unread(row.keys() - {self._columns[-1]} if self.how.text_column is None else ())
+            return self._plain(as_text(row[self._columns[-1]], where))
+        if "input_ids" in row and self.how.text_column is None:
+            return self._whole(_tokenised(row, where))
+        reader = RowReader(row, where, self.template.source)
+        form = reader.read({each.casefold() for each in self.records.columns})
+        if any(str(reader.left.get(key)).lower() == "false" for key in ("label", "kto_tag")):
+            self.records.note(Code.UNDESIRABLE)
+            return []
+        with titled(where.capitalize()):
+            tokens = self._chat(form) if isinstance(form, Conversation) else self._completion(form)
+        said = self.template.tokenizer.decode(tokens.ids)
+        unread = (key for key, cell in reader.left.items() if not (isinstance(cell, str) and cell.strip() in said))
+        self.records.note_unread(unread, also=["rejected"])
+        self.answers += 1
+        return self._whole(tokens)
 
     def _plain(self, text: str) -> list[Example]:
-        ids = torch.tensor(self.tokenizer(text, verbose=False)["input_ids"], dtype=torch.long)
-        return self.of_tokens(ids, identity(text))
+        if self.how.end_token:
+            return self._windows.of_text(self._ended(text))
+        windows = self._windows.of_text(text)
+        return windows[:-1] + [each._replace(last=True) for each in windows[-1:]]
 
-    def _prompted(self, cells: list[Any], where: str) -> list[Example]:
-        """The completion follows the prompt with nothing between, as trainers join them."""
-        if isinstance(cells[0], list | np.ndarray):
-            prompt = _messages(cells[0], where)
-            return self._chat(prompt + _messages(cells[1], where), where, len(prompt))
-        start = "\n".join(as_text(cell, where) for cell in (cells[0], *cells[2:]) if cell is not None)
-        text = start + as_text(cells[1], where)
-        return self._marked(text, [(len(start), len(text))], special=True)
+    def _chat(self, chat: Conversation) -> Tokens:
+        tokens = self.template.tokens(chat, whole=self.how.score == "all")
+        for part in self.template.left_out(chat):
+            self.records.note(Code.LEFT_OUT_BY_TEMPLATE, [part])
+        self.stops.add(self.template.end_of_turn)
+        return tokens
 
-    def _chat(self, messages: list[dict[str, Any]], where: str, first: int = 0) -> list[Example]:
-        """An assistant's turn is what the template adds for it after the prompt to answer, with its end marker."""
-        text, spans = self._rendered(messages, where), [(0, 0)]
-        for turn in (at for at in range(first, len(messages)) if messages[at]["role"] == "assistant"):
-            asked = self._rendered(messages[:turn], where, prompt=True)
-            answered = self._rendered(messages[: turn + 1], where)
-            if turn and text.startswith(answered) and answered.startswith(asked):
-                spans.append((len(asked), len(answered)))
-                continue
-            # Some templates write a turn differently once another follows. Its own words are then what is scored.
-            content, earlier = messages[turn]["content"].strip(), messages[turn - 1]["content"].strip() * (turn > 0)
-            start = text.find(content, max(text.find(earlier, spans[-1][1]) + len(earlier), spans[-1][1]))
-            if start < 0:
-                raise InputError(f"The chat template rewrites the assistant's turn at {where}, so it cannot be found.")
-            spans.append((start, start + len(content)))
-        return self._marked(text, spans, special=False)
+    def _completion(self, pair: Completion) -> Tokens:
+        answer = pair.answer if self.how.end_token is False else self._ended(pair.answer)
+        prompt, ids = self.template.tokenizer([pair.prompt, pair.prompt + answer], verbose=False)["input_ids"]
+        return Tokens.after([] if self.how.score == "all" else prompt, ids)
 
-    def _marked(self, text: str, spans: Spans, *, special: bool) -> list[Example]:
-        """Only the tokens that end inside a span are scored."""
-        if not self.tokenizer.is_fast:
-            raise InputError("Chats and completions need a tokenizer that is saved as tokenizer.json.")
-        tokens = self.tokenizer(text, add_special_tokens=special, return_offsets_mapping=True, verbose=False)
-        scored = [any(start < end <= stop for start, stop in spans) for _, end in tokens["offset_mapping"]]
-        ids = torch.tensor(tokens["input_ids"], dtype=torch.long)
-        return self.of_tokens(ids, identity(text), torch.tensor(scored, dtype=torch.bool))
+    def _ended(self, text: str) -> str:
+        tokenizer = self.template.tokenizer
+        self.stops.add(tokenizer.eos_token_id)
+        return text.removesuffix(tokenizer.eos_token or "") + (tokenizer.eos_token or "")
+
+    def _whole(self, tokens: Tokens) -> list[Example]:
+        """One example. As in a trainer, its start is kept if it is too long."""
+        ids, scored = (each[: self.how.longest] for each in tokens)
+        self.cut += len(ids) < len(tokens.ids)
+        self.unscored += not any(scored[1:])
+        return [example(ids, identity(np.array(tokens.ids).tobytes()), scored)] if any(scored[1:]) else []
+
+    def _are_rendered(self, examples: Sequence[Example]) -> bool:
+        """Whether plain text went through the chat template already."""
+        with suppress(InputError):
+            cue, decode = self.template.cue.strip(), self.template.tokenizer.decode
+            if cue and any(cue in decode(each.inputs["input_ids"]) for each in examples):
+                self.stops.add(self.template.end_of_turn)
+                return True
+        return False
+
+    @cached_property
+    def _windows(self) -> Windows:
+        return Windows(self.template.tokenizer, self.how.context)
 
 
-def _messages(cell: Any, where: str) -> list[dict[str, Any]]:
-    """Messages as `role` and `content`, or in ShareGPT's `from` and `value`. In CSV they are JSON text."""
-
-    def message(given: dict[str, Any]) -> dict[str, Any]:
-        role = given.get("role") or given["from"]
-        content = given.get("content", given.get("value"))
-        if isinstance(content, list | np.ndarray):
-            content = "".join(part["text"] for part in content)
-        rest = {key: value for key, value in given.items() if value is not None}
-        return rest | {"role": _ROLES.get(role.lower(), role.lower()), "content": as_text(content, where)}
-
-    try:
-        return [message(each) for each in (json.loads(cell) if isinstance(cell, str) else cell)]
-    except (KeyError, TypeError, AttributeError, json.JSONDecodeError) as error:
-        raise InputError(f"At {where} there must be a list of messages, each with a role and text content.") from error
+def _tokenised(row: Row, where: str) -> Tokens:
+    """A row that a trainer takes as it is, with `labels` or masks to say what is scored."""
+    ids = np.asarray(row["input_ids"])
+    masks = [np.asarray(row[key]) != 0 for key in ("completion_mask", "assistant_masks") if key in row]
+    masks = [np.asarray(row["labels"]) != UNSCORED] if "labels" in row else masks
+    real = np.asarray(row.get("attention_mask", np.ones(ids.shape))) != 0
+    are_tokens = ids.ndim == 1 and ids.dtype.kind in "iu" and ids.min() >= 0
+    if not are_tokens or any(each.shape != ids.shape for each in (real, *masks)):
+        raise InputError(f"At {where}, input_ids must be a list of tokens' numbers, and as long as any labels or mask.")
+    return Tokens(ids[real].tolist(), np.all([real, *masks], 0)[real].tolist())

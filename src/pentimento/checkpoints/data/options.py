@@ -1,7 +1,10 @@
-"""What decides how a data file becomes examples."""
+"""What decides how data becomes examples."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+from torch import Tensor
 
 from pentimento.checkpoints.data.corpus import Corpus
 from pentimento.core import InputError
@@ -9,34 +12,47 @@ from pentimento.core import InputError
 
 @dataclass(frozen=True)
 class Sampling:
-    """How much of each file is taken, and from which columns."""
+    """How much of each file is taken, from which columns, and what is scored.
+
+    `context` is the length of a window of text. What cannot be parted, such as a chat, is cut short at `longest`.
+    """
 
     max_tokens: int
     context: int
     text_column: str | None
     label_column: str | None
     seed: int
+    longest: int
+    score: str | None = None
+    end_token: bool | None = None
+
+    @property
+    def settings(self) -> dict[str, object]:
+        """For a result. Those that only some models take are there if they were given."""
+        usual = {name: getattr(self, name) for name in ("max_tokens", "context", "text_column", "label_column", "seed")}
+        return usual | {name: each for name in ("score", "end_token") if (each := getattr(self, name)) is not None}
 
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """What one model takes. `processor` is its tokenizer or image processor, and `template` that for chats."""
+    """What one model takes. `processor` is its tokenizer or image processor.
+
+    Attributes:
+        vocabulary: The number of tokens that every model which is to read this data has an embedding for.
+        encoder: From a text or a pair, and a limit on tokens, to inputs; if that takes more than the tokenizer.
+    """
 
     processor: Any
     config: Any
-    template: str | None = None
+    vocabulary: int | None = None
+    encoder: Callable[[Sequence[str], int], dict[str, Tensor]] | None = None
 
     def check_tokens(self, corpus: Corpus) -> Corpus:
-        """Refuse a token that the model has no embedding for."""
+        """Refuse a token that a model has no embedding for."""
         highest = max((int(each.inputs["input_ids"].max()) for each in corpus.examples), default=0)
-        if highest >= getattr(self.config, "vocab_size", highest + 1):
+        if self.vocabulary and highest >= self.vocabulary:
             raise InputError(
-                f"{corpus.name} has the token {self.processor.decode([highest])!r}, number {highest:,}, and the model "
-                f"has only {self.config.vocab_size:,}. Save each checkpoint with its own tokenizer."
+                f"It has the token {self.processor.decode([highest])!r}, number {highest:,}, and a model has only "
+                f"{self.vocabulary:,}. Save each checkpoint with its own tokenizer, and give the earlier one first."
             )
         return corpus
-
-
-def chat_template(*tokenizers: Any) -> str | None:
-    """The first that any of them has."""
-    return next((each.get_chat_template() for each in tokenizers if getattr(each, "chat_template", None)), None)

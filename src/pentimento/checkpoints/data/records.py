@@ -1,17 +1,17 @@
-"""A data file as rows, and finding the columns that matter in it."""
+"""Rows of data: finding the columns that matter, and sampling evenly."""
 
-import json
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from array import array
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from pentimento.core import InputError, listed
-from pentimento.core.tables import find_column, read_table, read_text
+from pentimento.checkpoints.data.files import Source
+from pentimento.checkpoints.data.formats import Row, Stream, stream_of
+from pentimento.core import Code, InputError, listed, notice
+from pentimento.core.tables import find_column
 
 TEXTS = ("text", "content", "sentence", "document", "code")
 CHATS = ("messages", "conversations", "conversation")
@@ -23,32 +23,49 @@ QUERIED = (
     ("query", "document"), ("query", "passage"), ("query", "positive"), ("anchor", "positive"), ("query", "answer"),
     ("question", "answer"),
 )  # fmt: skip
-COMPARED = (("text", "text_pair"), ("sentence1", "sentence2"), ("premise", "hypothesis"))
+COMPARED = (
+    ("text", "text_pair"), ("sentence1", "sentence2"), ("premise", "hypothesis"), ("question", "sentence"),
+    ("question1", "question2"), ("text1", "text2"), ("text_a", "text_b"), *QUERIED,
+)  # fmt: skip
 LABELS, IMAGES = ("label", "labels"), ("image", "img", "image_path", "file_name", "path")
-_KNOWN = (*TEXTS, *CHATS, *LABELS, *IMAGES, *(name for pair in PROMPTED + QUERIED + COMPARED for name in pair))
-_JSON, _TABLES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv", ".parquet")
+INPUTS = {*TEXTS, *CHATS, *(name for pair in PROMPTED + COMPARED for name in pair), "chosen", "input_ids"}
+INPUTS |= {"system", "history", "tools", "context", "reasoning", "negative", "negatives", "completions"}
+"""Columns that usually reach a model. A notice names any that is not read."""
+_HELD = 2**25
+"""Bytes of rows that are fetched in the first pass."""
 
 
-@dataclass(frozen=True)
 class Records:
-    """The rows of a file. The table's index is what a message calls each: its line, or its row."""
+    """One pass notes which cells each row has filled. Further passes fetch the rows that are drawn.
 
-    table: pd.DataFrame
+    Attributes:
+        notices: What was noticed in reading them. Whoever uses the rows adds to it.
+    """
+
+    def __init__(self, stream: Stream, name: str) -> None:
+        self.stream, self.name, self.notices = stream, name, [*stream.notices]
+        shapes: dict[tuple[str, ...], int] = {}
+        self._shape_of = np.asarray(array("i", (shapes.setdefault((*row,), len(shapes)) for _, row in self.rows())))
+        self._shapes = [*shapes]
+        self.columns = [*dict.fromkeys(key for shape in shapes for key in shape)]
+        if not self.columns:
+            raise InputError("It has no rows.")
 
     @classmethod
-    def read(cls, path: Path, named: Iterable[str | None] = ()) -> "Records":
-        """JSON Lines, a JSON list, CSV or Parquet. `named` are columns that the user has asked for."""
-        if path.suffix.lower() in _JSON:
-            return cls(_json_table(read_text(path)))
-        if path.suffix.lower() not in _TABLES:
-            raise InputError("This kind of model needs a table: a .jsonl, .json, .csv, .tsv or .parquet file.")
-        return cls(read_table(path, [*_KNOWN, *filter(None, named)], trim=False))
+    def read(cls, source: Source, name: str, named: Iterable[str | None] = ()) -> "Records":
+        """`named` are columns that the user has asked for."""
+        return cls(stream_of(source, [*INPUTS, *LABELS, *IMAGES, *filter(None, named)]), name)
+
+    def rows(self) -> Iterator[tuple[str, Row]]:
+        """In their own order, without their empty cells."""
+        for where, row in self.stream.rows():
+            yield where, {str(key): cell for key, cell in row.items() if not _is_empty(cell)}
 
     def column(self, usual: Sequence[str], named: str | None = None) -> str | None:
         """The column that the user named, or else the first of the `usual` names that is there."""
         if named is not None:
-            return find_column(named, self.table.columns)
-        present = {name.casefold(): name for name in self.table.columns}
+            return find_column(named, self.columns)
+        present = {name.casefold(): name for name in self.columns}
         return next((present[name] for name in usual if name in present), None)
 
     def pair(self, usual: Sequence[tuple[str, str]]) -> tuple[str, str] | None:
@@ -57,33 +74,43 @@ class Records:
         return next(((one, other) for one, other in found if one and other), None)
 
     def text_column(self, named: str | None, besides: str | None = None) -> str:
-        others = [name for name in self.table.columns if name != besides]
+        others = [name for name in self.columns if name != besides]
         if column := self.column(TEXTS, named) or (others[0] if len(others) == 1 else None):
             return column
         raise InputError(f"It is not clear which of {listed(others)} holds the text. Name it with --text-column.")
 
-    def shuffled(self, columns: Sequence[str], seed: int) -> Iterator[tuple[str, list[Any]]]:
-        """Each row's name and its cells, with None for the empty ones. Rows that are all empty are passed over."""
-        values = [self.table[name].to_numpy(object) for name in columns]
-        filled = [at for at, row in enumerate(zip(*values, strict=True)) if not all(map(_is_empty, row))]
-        for at in np.random.default_rng(seed).permutation(np.array(filled, int)):
-            cells = [None if _is_empty(each[at]) else each[at] for each in values]
-            yield f"{self.table.index.name} {self.table.index[at]}", cells
+    def note(self, code: Code, about: Iterable[object] = (), **fields: object) -> None:
+        if (found := notice(code, about, data=self.name, **fields)) not in self.notices:
+            self.notices.append(found)
+
+    def note_unread(self, columns: Iterable[str], also: Collection[str] = ()) -> None:
+        """Of these columns, name those that usually reach a model."""
+        for name in sorted(columns):
+            if name.casefold() in INPUTS or name.casefold() in also:
+                self.note(Code.UNREAD_COLUMNS, [name])
+
+    def shuffled(self, columns: Collection[str], seed: int) -> Iterator[tuple[str, Row]]:
+        """The rows that have any of the columns filled, in a random order."""
+        used = [at for at, shape in enumerate(self._shapes) if not set(columns).isdisjoint(shape)]
+        usual = {key for at in used for key in self._shapes[at]}
+        strange = {at: [*set(shape) - usual] for at, shape in enumerate(self._shapes) if not usual.issuperset(shape)}
+        if strange:
+            count, keys = np.isin(self._shape_of, [*strange]).sum(), sorted(set().union(*strange.values()))
+            self.note(Code.OTHER_ROWS, keys, count=int(count))
+        order = np.random.default_rng(seed).permutation(np.flatnonzero(np.isin(self._shape_of, used)))
+        size = int(np.clip(_HELD * len(self._shape_of) // (self.stream.size + 1), 64, 8192))
+        while len(order):
+            drawn, order, size = dict.fromkeys(order[:size].tolist()), order[size:], 4 * size
+            drawn.update((at, each) for at, each in enumerate(self.rows()) if at in drawn)
+            yield from filter(None, drawn.values())
 
 
-def is_running_text(path: Path) -> bool:
-    """Whether a file is to be read as one text, by its suffix."""
-    if path.suffix.lower() in (".gz", ".zip", ".zst", ".xlsx", ".xls", ".arrow", ".pkl", ".pt", ".pdf", ".docx"):
-        raise InputError(f"{path.suffix} files are not read. Give text, JSON Lines, CSV or Parquet.")
-    return path.suffix.lower() not in _JSON + _TABLES
-
-
-def as_text(cell: object, where: str) -> str:
-    """A cell's text, with the line ends of Unix, on which models are trained."""
+def as_text(cell: object, where: str, *, unix: bool = True) -> str:
+    """A cell's text, by default with the line ends of Unix."""
     if not isinstance(cell, str | int | float | np.number | None):
         raise InputError(f"Text was expected at {where}, not {cell!r:.60}.")
-    text = "" if cell is None else str(cell)
-    return text.replace("\r\n", "\n").replace("\r", "\n").encode(errors="replace").decode()
+    text = "" if cell is None else str(cell).encode(errors="replace").decode()
+    return text.replace("\r\n", "\n").replace("\r", "\n") if unix else text
 
 
 def identity(*parts: str | bytes) -> int:
@@ -91,25 +118,8 @@ def identity(*parts: str | bytes) -> int:
     return zlib.crc32(b"\0".join(part.encode() if isinstance(part, str) else part for part in parts))
 
 
-def _is_empty(cell: object) -> bool:
-    return cell is None or cell is pd.NA or (isinstance(cell, str) and not cell.strip()) or _is_nan(cell)
-
-
-def _is_nan(cell: object) -> bool:
-    return isinstance(cell, float) and cell != cell
-
-
-def _json_table(text: str) -> pd.DataFrame:
-    """Values one after another, as JSON Lines has them, or in one list."""
-    rows: list[Any] = []
-    decoder, at, whitespace = json.JSONDecoder(), 0, json.decoder.WHITESPACE  # type: ignore[attr-defined]
-    while (at := whitespace.match(text, at).end()) < len(text):
-        try:
-            value, at = decoder.raw_decode(text, at)
-        except json.JSONDecodeError as error:
-            raise InputError(f"Line {error.lineno} is not valid JSON: {error.msg}, at column {error.colno}.") from error
-        rows.append(value)
-    if len(rows) == 1 and isinstance(rows[0], list):
-        rows = rows[0]
-    named = [row if isinstance(row, dict) else {"messages" if isinstance(row, list) else "text": row} for row in rows]
-    return pd.DataFrame(named, pd.RangeIndex(1, len(rows) + 1, name="record"), dtype=object)
+def _is_empty(cell: Any) -> bool:
+    if isinstance(cell, str):
+        return not cell or cell.isspace()
+    is_nan = isinstance(cell, float) and cell != cell
+    return cell is None or cell is pd.NA or is_nan or (isinstance(cell, list | dict) and not cell)

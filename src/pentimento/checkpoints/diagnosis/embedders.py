@@ -7,106 +7,122 @@ new query back to the old index, which is left as it is.
 from collections.abc import Callable, Sequence
 from functools import cache, partial, reduce
 from operator import add
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 import xarray as xr
 from torch import Tensor
 
-from pentimento.checkpoints.data.corpus import Batch, Corpus
+from pentimento.checkpoints.data.corpus import Corpus
+from pentimento.checkpoints.data.options import Sampling
 from pentimento.checkpoints.data.retrieval import Queries, texts_corpus
 from pentimento.checkpoints.diagnosis.curves import CURVES, Curves
 from pentimento.checkpoints.diagnosis.maps import FOLDS, CrossFitted, Moments, fit_maps
 from pentimento.checkpoints.diagnosis.summary import new_summary, old_summary
 from pentimento.checkpoints.measures.recall import ranks
-from pentimento.checkpoints.models.embedding import Embedding
+from pentimento.checkpoints.models.embedding import embedded, index_of, load_embedder
 from pentimento.checkpoints.models.head import LinearHead
 from pentimento.checkpoints.models.loading import release
-from pentimento.checkpoints.pair import SIDES, Job, Pair
+from pentimento.checkpoints.pair import SIDES, Job
 from pentimento.checkpoints.work import Tensors, Work
 from pentimento.core import Code, InputError, Notice, notice, stepper
 
 _TOPS = (1, 5, 10)
+_OPTIONS = ("continual", "diagnostic", "live")
+_METRICS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "recall@1": lambda rank: rank < 1,
+    "recall@10": lambda rank: rank < 10,
+    "MRR": lambda rank: 1 / (rank + 1),
+}
 
 
 class Retrieval(NamedTuple):
-    """The vectors of some queries, and of the documents that they search."""
+    """The vectors of some queries, and of the documents that they search by the model's `similarity`."""
 
     queries: Tensor
     documents: Tensor
+    similarity: str
+
+    @classmethod
+    def of(
+        cls, model: Callable[[], Any], texts: Sequence[Corpus], longest: int, work: Work, step: Callable[[], None]
+    ) -> "Retrieval":
+        """`texts` are the queries and the documents. What is in `work` already is not embedded again."""
+
+        def embed(corpus: Corpus, places: list[int]) -> Tensors:
+            some = [corpus.examples[at].inputs for at in places]
+            return {"vectors": embedded(model(), some, longest, queries=corpus is texts[0])}
+
+        found = []
+        for corpus in texts:
+            parts, plan = [], corpus.plan()
+            for at, places in enumerate(plan):
+                parts.append(work.once(f"{corpus.name} {at}", partial(embed, corpus, places))["vectors"].clone())
+                step()
+            found.append(torch.cat(parts)[np.argsort(np.concatenate(plan))].to(model().device))
+        if not all(each.isfinite().all() for each in found):
+            raise InputError("An embedder gives vectors that are NaN or infinite.")
+        return cls(found[0], found[1], model().similarity_fn_name)
 
     def scores(self, score: Callable[[LinearHead, Tensor, Tensor], Tensor], data: Queries) -> np.ndarray:
         answers = data.answers.to(self.documents.device)
-        return score(LinearHead(self.documents, None), self.queries, answers).cpu().double().numpy()
+        return score(index_of(self.documents, self.similarity), self.queries, answers).cpu().double().numpy()
 
 
 def diagnose_embedders(job: Job) -> tuple[xr.Dataset, list[Notice]]:
     """The variables of the result, and what was noticed."""
     pair, old, new, how, work, progress = job
     data, measure = cast(list[Queries], [*old, *new]), pair.kind.measures[0]
-    described = {side: Embedding.described_by(getattr(pair, side)) for side in SIDES}
-    either = described["before"] or described["after"]
-    embeddings = {side: each or either or Embedding() for side, each in described.items()}
-    texts = {side: _texts(data, embeddings[side], pair.takes[side].processor, how.context) for side in SIDES}
-    step = stepper(progress, sum(len(corpus.plan()) for each in texts.values() for corpus in each))
-    before, after = (_embedded(pair, side, embeddings[side], texts[side], work / side, step) for side in SIDES)
+    texts = {side: texts_of(data, pair.takes[side].processor, how) for side in SIDES}
+    step = stepper(progress, sum(len(corpus.plan()) for side in SIDES for both in texts[side] for corpus in both))
+    found = []
+    for side, checkpoints in zip(SIDES, (pair.checkpoints, pair.checkpoints[::-1]), strict=True):
+        model = cache(partial(load_embedder, *checkpoints, pair.dtype, pair.device))
+        found.append([Retrieval.of(model, both, how.longest, work / side, step) for both in texts[side]])
+        release(model)
+    before, after = found
 
-    curves, recalls, gaps, moments = [], [], [], []
-    for queries, first, second in zip(data[: len(old)], before, after, strict=False):
-        searches, by_fold = _searches(queries, first, second)
-        curves.append({curve: each.scores(measure.score, queries) for curve, each in searches.items()})
-        recalls.append([np.mean(each.scores(ranks, queries)[:, None] < _TOPS, 0) for each in searches.values()])
-        gaps.append(queries.mean([_gain_by_reindexing(curves[-1], measure.terms.sign)], how.seed).interval()[0])
-        moments.append(by_fold)
+    searches, moments = zip(*map(searches_of, data[: len(old)], before, after), strict=True)
     _, affine = fit_maps([reduce(add, fold) for fold in zip(*moments, strict=True)])
+    curves = [scored(each, measure.score, queries) for each, queries in zip(searches, data, strict=False)]
+    ranked = [scored(each, ranks, queries) for each, queries in zip(searches, data, strict=False)]
+    gains = (_gain_by_reindexing(each, measure.terms.sign) for each in curves)
+    gaps = [queries.mean([gain], how.seed).interval()[0] for gain, queries in zip(gains, old, strict=True)]
     result = old_summary(curves, old, measure, how.seed).assign(
         top=[*_TOPS],
-        recall=(("data", "curve", "top"), recalls),
+        recall=(("data", "curve", "top"), [[np.mean(r[:, None] < _TOPS, 0) for r in each.values()] for each in ranked]),
         reindexing_interval=(("data", "bound"), gaps),
         map_weight=(("old_unit", "new_unit"), affine.matrix.T.cpu().numpy()),
         map_bias=("old_unit", affine.offset.cpu().numpy()),
     )
     if new:
-        first_scores, second_scores = (side[-1].scores(measure.score, data[-1]) for side in (before, after))
-        result.update(new_summary(first_scores, second_scores, data[-1], measure, how.seed))
-    notices = [] if either else [notice(Code.POOLING_ASSUMED)]
-    return result.assign_attrs(normalised=int(embeddings["after"].normalised)), notices
+        first, second = before[-1], after[-1]
+        old_scores, new_scores = (each.scores(measure.score, data[-1]) for each in (first, second))
+        result.update(new_summary(old_scores, new_scores, data[-1], measure, how.seed))
+        on_old_index = (first._replace(queries=each) for each in (second.queries, affine(second.queries)))
+        ranked.append(scored(dict(zip(_OPTIONS, (*on_old_index, second), strict=True)), ranks, data[-1]))
+    domains = [each.name for each in old] + [f"{each.name} (new)" for each in new]
+    result.update(_options(ranked, data, domains, how.seed))
+    notices = [] if any(each.holding("modules.json") for each in pair.checkpoints) else [notice(Code.POOLING_ASSUMED)]
+    return result.assign_attrs(normalised=int(after[0].similarity == "cosine")), notices
 
 
-def _texts(data: Sequence[Queries], embedding: Embedding, tokenizer: object, context: int) -> list[Corpus]:
-    """Queries and documents in turn."""
-    found, context = [], min(context, embedding.longest or context)
-    for each in data:
-        queries = [query.inputs for query in each.examples]
-        for texts, prompt in zip((queries, each.index), embedding.prompts, strict=True):
-            found.append(texts_corpus(texts, prompt, tokenizer, context))
-    return found
+def texts_of(data: Sequence[Queries], tokenizer: object, how: Sampling) -> list[tuple[Corpus, Corpus]]:
+    """Each one's queries and documents, with names under which to keep their vectors."""
+    return [
+        (
+            texts_corpus(str(2 * at), [query.inputs for query in each.examples], tokenizer, how),
+            texts_corpus(str(2 * at + 1), each.index, tokenizer, how),
+        )
+        for at, each in enumerate(data)
+    ]
 
 
-def _embedded(
-    pair: Pair, side: str, embedding: Embedding, texts: list[Corpus], work: Work, step: Callable[[], None]
-) -> list[Retrieval]:
-    model = cache(partial(pair.load, side))
-
-    def embed(batch: Batch) -> Tensors:
-        return {"vectors": embedding.vectors(model(), batch)}
-
-    found = []
-    for number, corpus in enumerate(texts):
-        parts, plan = [], corpus.plan()
-        for at, places in enumerate(plan):
-            parts.append(work.once(f"{number} {at}", partial(embed, corpus.batch(places)))["vectors"].clone())
-            step()
-        found.append(torch.cat(parts)[np.argsort(np.concatenate(plan))].to(pair.device))
-    if not all(each.isfinite().all() for each in found):
-        raise InputError(f"{getattr(pair, side).name} gives vectors that are NaN or infinite.")
-    release(model)
-    return list(map(Retrieval, found[::2], found[1::2]))
-
-
-def _searches(data: Queries, before: Retrieval, after: Retrieval) -> tuple[dict[str, Retrieval], list[Moments]]:
+def searches_of(data: Queries, before: Retrieval, after: Retrieval) -> tuple[dict[str, Retrieval], list[Moments]]:
     """The search behind each curve, and the moments of each fold: of its queries, and of their documents."""
+    if (old := before.queries.shape[1]) != (new := after.queries.shape[1]):
+        raise InputError(f"The old vectors have {old} units and the new {new}, so you must re-index.")
     folds, index, moments = torch.from_numpy(data.parts([1] * FOLDS)), before.documents, []
     for asked in (folds == fold for fold in range(FOLDS)):
         answers = data.answers[asked]
@@ -115,8 +131,26 @@ def _searches(data: Queries, before: Retrieval, after: Retrieval) -> tuple[dict[
         moments.append(of_documents + Moments.of(after.queries[asked], before.queries[asked], index[answers]))
     maps = CrossFitted(moments)
     on_old_index = after.queries, maps.rigid(after.queries, folds), maps.affine(after.queries, folds)
-    searches = before, after, *(Retrieval(queries, index) for queries in on_old_index)
+    searches = before, after, *(before._replace(queries=queries) for queries in on_old_index)
     return dict(zip(CURVES, searches, strict=True)), moments
+
+
+def scored(
+    searches: dict[str, Retrieval], score: Callable[[LinearHead, Tensor, Tensor], Tensor], data: Queries
+) -> Curves:
+    return {curve: each.scores(score, data) for curve, each in searches.items()}
+
+
+def _options(ranked: Sequence[Curves], data: Sequence[Queries], names: list[str], seed: int) -> xr.Dataset:
+    """Each way to serve the new model, by each metric on each domain; and what re-indexing gains over it."""
+    means, gains = [], []
+    for found, queries in zip(ranked, data, strict=True):
+        values = np.array([[metric(found[each]) for metric in _METRICS.values()] for each in _OPTIONS], float)
+        means.append(values.mean(-1))
+        gains.append([queries.mean([*values[-1] - each], seed).interval() for each in values])
+    axes = "domain", "option", "metric"
+    variables = {"search": (axes, means), "reindexing_gain": ((*axes, "bound"), gains)}
+    return xr.Dataset(variables, {"domain": names, "option": [*_OPTIONS], "metric": [*_METRICS]})
 
 
 def _gain_by_reindexing(curves: Curves, sign: int) -> np.ndarray:

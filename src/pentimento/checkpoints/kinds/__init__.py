@@ -21,23 +21,26 @@ def kind_of(checkpoint: Checkpoint) -> Kind:
         raise InputError(OWN_CODE.format(name=checkpoint.name, family=family))
     found = []
     for folder in checkpoint.folders:
-        found += [kind for kind in KINDS if kind.own_file and (folder / kind.own_file).exists()]
+        if not checkpoint.is_cross_encoder:
+            found += [kind for kind in KINDS if kind.own_file and (folder / kind.own_file).exists()]
         if folder == checkpoint.adapter:
             task = read_json(folder / "adapter_config.json").get("task_type")
             found += [kind for kind in KINDS if task and task == kind.peft_task]
     kind = next(iter(found), by_class)
-    if kind is None or bool(config.get("is_encoder_decoder")) != kind.encoder_decoder:
-        raise InputError(
-            f"{checkpoint.name} is a {listed(classes) or family}, which is none of: "
-            f"{', '.join(each.name for each in KINDS)}. For other models, see diagnose_finetuning."
-        )
+    if kind is None or not (kind.own_file or bool(config.get("is_encoder_decoder")) == kind.encoder_decoder):
+        kinds = ", ".join(each.name for each in KINDS)
+        raise InputError(f"{checkpoint.name} is a {listed(classes) or family}, which is none of: {kinds}.")
+    if checkpoint.is_cross_encoder and kind.targets != "classes":
+        raise InputError(f"{checkpoint.name} is a reranker that is not a classifier. Only those with classes are read.")
     return kind
 
 
 def kind_with_class(family: str, classes: Collection[str]) -> Kind | None:
-    """The kind that Transformers' own tables give any of these classes."""
+    """The kind that Transformers' own tables give any of these classes, or, if there are none, the family.
+
+    A wrapper, such as FSDP's, puts its name before that of the class.
+    """
     for kind in KINDS:
-        own = kind.architectures.get(family, ())
-        if set(classes) & ({own} if isinstance(own, str) else set(own)):
+        if (own := kind.classes(family)) and (not classes or any(each.endswith(own) for each in classes)):
             return kind
     return None

@@ -2,13 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from pathlib import Path
+from os import PathLike
 from typing import Any
 
+import transformers
 import xarray as xr
 from torch import Tensor
 
 from pentimento.checkpoints.data.corpus import Batch, Corpus
+from pentimento.checkpoints.data.files import Source
 from pentimento.checkpoints.data.options import Preprocessing, Sampling
 from pentimento.checkpoints.measures import MEASURES
 from pentimento.checkpoints.measures.base import Measure
@@ -18,8 +20,10 @@ from pentimento.checkpoints.models.folders import Checkpoint
 from pentimento.checkpoints.models.loading import load_config
 from pentimento.checkpoints.models.predictor import Predictor
 from pentimento.checkpoints.work import Work
-from pentimento.core import InputError, Notice, Steps
+from pentimento.core import InputError, Notice, Steps, titled
 from pentimento.core.checks import check_seed, whole_number
+
+OPTIONS = ("context", "text_column", "label_column", "score", "end_token")
 
 
 class Kind(ABC):
@@ -31,7 +35,8 @@ class Kind(ABC):
         peft_task, own_file: An adapter's `task_type`, or a file, that says that a checkpoint is of this kind.
         targets: What the rows of its head stand for: "tokens", "classes" or "documents". Measures go by that.
         max_tokens, repair_tokens: How much of a file is sampled by default, to diagnose and to repair.
-        options: Which of `context`, `text_column` and `label_column` apply.
+        options: Which of `OPTIONS` apply.
+        whole_tokens: By default, the length at which an example that cannot be parted is cut short.
         unused_weights: Prefixes of the weights that a checkpoint may lack.
     """
 
@@ -43,12 +48,30 @@ class Kind(ABC):
     own_file: str | None = None
     encoder_decoder = False
     max_tokens = repair_tokens = 65_536
+    whole_tokens = 512
     options: tuple[str, ...] = ("context", "text_column", "label_column")
     unused_weights: tuple[str, ...] = ()
 
     @abstractmethod
-    def read(self, path: Path, name: str, how: Sampling, takes: Preprocessing) -> Corpus:
-        """A random sample of a file, refused if it is too small."""
+    def read(self, source: Source, name: str, how: Sampling, takes: Preprocessing) -> Corpus:
+        """A random sample of a file, or of rows, refused if it is too small."""
+
+    def corpora(self, data: Mapping[str, Source], how: Sampling, takes: Preprocessing) -> list[Corpus]:
+        """`read` for each, whose errors then say which it was."""
+        found = []
+        for name, source in data.items():
+            with titled(source if isinstance(source, PathLike) else name):
+                found.append(self.read(source, name, how, takes))
+        return found
+
+    def classes(self, family: str) -> tuple[str, ...]:
+        """The names of Transformers' classes for this kind, in a family of models."""
+        own = self.architectures.get(family, ())
+        return (own,) if isinstance(own, str) else tuple(own)
+
+    def loader(self, before: Checkpoint, after: Checkpoint) -> Any:
+        """The Auto class that loads both."""
+        return getattr(transformers, self.auto_class)
 
     def config(self, checkpoint: Checkpoint) -> Any:
         return load_config(checkpoint)
@@ -61,8 +84,8 @@ class Kind(ABC):
         positions = getattr(config, "max_position_embeddings", None) or 2**20
         return positions - 2 if positions % 64 == 2 else positions
 
-    def notices(self, before: Any, after: Any) -> list[Notice]:
-        """On how the two configs differ."""
+    def notices(self, before: Any, after: Any, tuned: Checkpoint) -> list[Notice]:
+        """On how the two configs differ, and on what had to be assumed of the fine-tuned checkpoint."""
         return []
 
     @property
@@ -71,17 +94,23 @@ class Kind(ABC):
 
     def sampling(self, configs: list[Any], *, repairing: bool = False, **given: Any) -> Sampling:
         """The user's options for these models, checked. None stands for the default."""
-        for name in ("context", "text_column", "label_column"):
-            if given[name] is not None and name not in self.options:
+        for name in OPTIONS:
+            if given.get(name) is not None and name not in self.options:
                 raise InputError(f"--{name.replace('_', '-')} ({name}=) does not apply to a {self.name}.")
-        tokens, context, longest = given["max_tokens"], given["context"], min(map(self.longest, configs))
+        if given.get("score") not in (None, "assistant", "all"):
+            raise InputError(f"--score (score=) is assistant or all, and not {given['score']!r}.")
+        tokens, longest = given["max_tokens"], min(self.longest(each.get_text_config()) for each in configs)
+        context = None if given["context"] is None else whole_number("context", given["context"], 2, longest)
         usual = self.repair_tokens if repairing else self.max_tokens
         return Sampling(
             usual if tokens is None else whole_number("max_tokens", tokens, 1),
-            min(512, longest) if context is None else whole_number("context", context, 2, longest),
+            context or min(512, longest),
             given["text_column"],
             given["label_column"],
             check_seed(given["seed"]),
+            context or min(self.whole_tokens, longest),
+            given.get("score"),
+            given.get("end_token"),
         )
 
 
@@ -111,6 +140,12 @@ class PredictorKind(Kind):
     ) -> Corpus:
         """What stands in for old data, from the old model."""
         raise InputError(f"A {self.name} cannot make up its old data, as a language model can. Give --old-data.")
+
+    def as_trained(
+        self, new: Corpus, tuned: Predictor, takes: Preprocessing, how: Sampling
+    ) -> tuple[Corpus, list[Notice]]:
+        """The new data, with any more targets that the fine-tuned model shows that it was trained on."""
+        return new, []
 
     def details(self, before: Observed, after: Observed, takes: Preprocessing) -> xr.Dataset:
         """More variables for the diagnosis of one old data set."""

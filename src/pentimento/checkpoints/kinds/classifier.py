@@ -8,14 +8,15 @@ from torch import Tensor
 from transformers.models.auto import modeling_auto
 
 from pentimento.checkpoints.data.corpus import Corpus, up_to
+from pentimento.checkpoints.data.files import Source
 from pentimento.checkpoints.data.labelled import labelled_images, labelled_texts, pixels
 from pentimento.checkpoints.data.options import Preprocessing, Sampling
 from pentimento.checkpoints.data.records import Records
 from pentimento.checkpoints.kinds.base import PredictorKind
-from pentimento.checkpoints.models.folders import Checkpoint
-from pentimento.checkpoints.models.loading import adapter_shapes
+from pentimento.checkpoints.models.adapters import adapter_shapes
+from pentimento.checkpoints.models.folders import Checkpoint, read_json
 from pentimento.checkpoints.models.processors import image_processors
-from pentimento.core import Code, InputError, Notice, notice, titled
+from pentimento.core import Code, InputError, Notice, notice
 
 _HEADS = ("classifier", "score", "classifier.out_proj")
 _LEAST = 40
@@ -27,8 +28,10 @@ class Classifier(PredictorKind):
     targets, probed = "classes", True
 
     def config(self, checkpoint: Checkpoint) -> Any:
-        """An adapter may bring a head whose size the base's config does not know."""
+        """An adapter may bring a head whose classes the base's config does not know."""
         config, shapes = super().config(checkpoint), adapter_shapes(checkpoint.adapter)
+        if names := _adapters_classes(checkpoint):
+            config.id2label, config.label2id = dict(enumerate(names)), {name: at for at, name in enumerate(names)}
         for head in _HEADS:
             if (shape := shapes.get(f"{head}.weight")) and shape[0] != config.num_labels:
                 config.num_labels = shape[0]
@@ -44,8 +47,11 @@ class Classifier(PredictorKind):
         rows = self.old_rows(before, after)
         return rows is None or rows.tolist() != [*range(after.num_labels)]
 
-    def notices(self, before: Any, after: Any) -> list[Notice]:
-        return [notice(Code.OTHER_CLASSES)] if self.old_rows(before, after) is None else []
+    def notices(self, before: Any, after: Any, tuned: Checkpoint) -> list[Notice]:
+        if self.old_rows(before, after) is None:
+            return [notice(Code.OTHER_CLASSES)]
+        own_head = any(f"{head}.weight" in adapter_shapes(tuned.adapter) for head in _HEADS)
+        return [notice(Code.CLASSES_ASSUMED, name=tuned.name)] if own_head and not _adapters_classes(tuned) else []
 
 
 class TextClassifier(Classifier):
@@ -53,12 +59,10 @@ class TextClassifier(Classifier):
     auto_class, peft_task = "AutoModelForSequenceClassification", "SEQ_CLS"
     architectures = modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
 
-    def read(self, path: Path, name: str, how: Sampling, takes: Preprocessing) -> Corpus:
-        classes, named = class_names(takes.config), (how.text_column, how.label_column)
-        with titled(path):
-            texts = labelled_texts(Records.read(path, named), classes, takes.processor, how.context, named, how.seed)
-            corpus = takes.check_tokens(Corpus(name, up_to(how.max_tokens, texts)))
-        return corpus.check_size(_LEAST, _LEAST, "examples")
+    def read(self, source: Source, name: str, how: Sampling, takes: Preprocessing) -> Corpus:
+        classes, records = class_names(takes.config), Records.read(source, name, [how.text_column, how.label_column])
+        texts = up_to(how.max_tokens, labelled_texts(records, classes, takes, how))
+        return takes.check_tokens(Corpus(name, texts, notices=records.notices)).check_size(_LEAST, _LEAST, "examples")
 
 
 class ImageClassifier(Classifier):
@@ -70,12 +74,11 @@ class ImageClassifier(Classifier):
     def processors(self, before: Checkpoint, after: Checkpoint) -> tuple[Any, Any]:
         return image_processors(before, after)
 
-    def read(self, path: Path, name: str, how: Sampling, takes: Preprocessing) -> Corpus:
-        classes = class_names(takes.config)
-        with titled(path):
-            records = Records.read(path, [how.label_column])
-            images = labelled_images(records, classes, path.parent, how.label_column, how.seed)
-            corpus = Corpus(name, up_to(how.max_tokens, images), pixels(takes.processor))
+    def read(self, source: Source, name: str, how: Sampling, takes: Preprocessing) -> Corpus:
+        classes, records = class_names(takes.config), Records.read(source, name, [how.label_column])
+        folder = source.parent if isinstance(source, Path) else Path()
+        images = up_to(how.max_tokens, labelled_images(records, classes, folder, how.label_column, how.seed))
+        corpus = Corpus(name, images, pixels(takes.processor), notices=records.notices)
         return corpus.check_size(_LEAST, _LEAST, "examples")
 
 
@@ -86,6 +89,14 @@ def class_names(config: Any) -> list[str]:
             "The classifier is for regression or for several labels at once. See diagnose_finetuning for those."
         )
     return [str(config.id2label[row]) for row in range(config.num_labels)]
+
+
+def _adapters_classes(checkpoint: Checkpoint) -> list[str]:
+    """From a config that was saved beside an adapter."""
+    if checkpoint.adapter is None or not (checkpoint.adapter / "config.json").exists():
+        return []
+    names = read_json(checkpoint.adapter / "config.json").get("id2label") or {}
+    return [names[row] for row in sorted(names, key=int)]
 
 
 def _are_unnamed(names: list[str]) -> bool:

@@ -1,68 +1,94 @@
-"""A sentence embedder: a model, and the pooling and prompts that its Sentence Transformers files describe."""
+"""Embedders and cross-encoders, which Sentence Transformers runs."""
 
-from dataclasses import dataclass
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
-from torch.nn import functional
 
-from pentimento.checkpoints.data.corpus import Batch
-from pentimento.checkpoints.models.folders import Checkpoint, read_json
-from pentimento.checkpoints.models.predictor import run
-from pentimento.core import InputError, listed
+from pentimento.checkpoints.models.folders import Checkpoint
+from pentimento.checkpoints.models.head import LinearHead
+from pentimento.checkpoints.models.loading import load_config, load_model, quietly, refusing
+from pentimento.checkpoints.models.processors import TOKENIZERS
+from pentimento.core import InputError
+from pentimento.deep.reading.state import kept_randomness
 
-_MODES = {"mean_tokens": "mean", "cls_token": "cls", "max_tokens": "max", "lasttoken": "lasttoken"}
+
+def load_embedder(own: Checkpoint, other: Checkpoint, dtype: torch.dtype, device: str) -> Any:
+    """A `SentenceTransformer`. A bare checkpoint takes the `other`'s pooling and prompts.
+
+    Its network is then loaded as any other is, so that an adapter, and the weights that are there, get checked.
+    """
+    holders = (each.holding(*files) for files in (["modules.json"], TOKENIZERS) for each in (own, other))
+    model = _pipeline("SentenceTransformer", own.name, next(filter(None, holders)))
+    inner = model.transformers_model
+    if sum(isinstance(each, type(model[0])) for each in model.modules()) != 1 or model[0].auto_model is not inner:
+        raise InputError(f"{own.name} does not begin with one Transformers model.")
+    inner = inner.get_base_model() if hasattr(inner, "get_base_model") else inner
+    inner.to("meta")
+    model[0].model = load_model(own, getattr(transformers, type(inner).__name__), load_config(own), dtype, ("pooler.",))
+    return model.to(device, dtype).eval()
 
 
-@dataclass(frozen=True)
-class Embedding:
-    """How states become one vector. `prompts` go before a query and before a document."""
+def embedded(model: Any, texts: Sequence[str], longest: int, *, queries: bool) -> Tensor:
+    """(texts, units). Where the model compares by cosine, they have length 1."""
+    encode, cosine = model.encode_query if queries else model.encode_document, model.similarity_fn_name == "cosine"
+    with _at_most(model, longest):
+        options = {"convert_to_tensor": True, "normalize_embeddings": cosine, "show_progress_bar": False}
+        return encode([*texts], batch_size=len(texts), **options).float()
 
-    pooling: str = "mean"
-    normalised: bool = True
-    prompts: tuple[str, str] = ("", "")
-    longest: int | None = None
 
-    @classmethod
-    def described_by(cls, checkpoint: Checkpoint) -> "Embedding | None":
-        """None if the checkpoint is a bare Transformers model."""
-        if (folder := checkpoint.holding("modules.json")) is None:
-            return None
+def index_of(documents: Tensor, similarity: str) -> LinearHead:
+    """Its logits put the documents in the order in which the model's `similarity` does."""
+    if similarity not in ("cosine", "dot", "euclidean"):
+        raise InputError(f"The embedder compares by {similarity}. Only cosine, dot and euclidean are read.")
+    return LinearHead(documents, -documents.square().sum(1) / 2 if similarity == "euclidean" else None)
 
-        def settings(path: str) -> dict[str, Any]:
-            return read_json(folder / path) if (folder / path).exists() else {}
 
-        modules = {each["type"].rpartition(".")[2]: each["path"] for each in read_json(folder / "modules.json")}
-        pooling = settings(f"{modules.get('Pooling')}/config.json")
-        flags = [key.removeprefix("pooling_mode_") for key, on in pooling.items() if on is True and "_mode_" in key]
-        modes = [pooling["pooling_mode"]] if "pooling_mode" in pooling else [_MODES.get(key, key) for key in flags]
-        unknown = [*modules.keys() - {"Transformer", "Pooling", "Normalize"}]
-        if unknown or len(modes) != 1 or modes[0] not in _MODES.values():
-            raise InputError(
-                f"{checkpoint.name} makes its vectors with {listed(unknown or modes) or 'no pooling'}. Only one of "
-                "mean, CLS, max and last-token pooling is read, with no layers after it."
-            )
-        general = settings("config_sentence_transformers.json")
-        named = general.get("prompts") or {}
-        default = named.get(general.get("default_prompt_name"), "")
-        prompts = named.get("query") or default, named.get("document") or named.get("passage") or default
-        if any(prompts) and not pooling.get("include_prompt", True):
-            raise InputError(f"{checkpoint.name} leaves its prompts out of the pooling, which is not read.")
-        normalised = "Normalize" in modules or general.get("similarity_fn_name") != "dot"
-        return cls(modes[0], normalised, prompts, settings("sentence_bert_config.json").get("max_seq_length"))
+def cross_encoder(checkpoint: Checkpoint) -> Any:
+    """Its `CrossEncoder`, without the weights."""
+    return _pipeline("CrossEncoder", checkpoint.name, checkpoint.holding("modules.json")).to("meta")
 
-    def vectors(self, model: Any, batch: Batch) -> Tensor:
-        """(examples, units)."""
-        states = run(model, batch).last_hidden_state.float()
-        mask = batch.inputs["attention_mask"].to(states.device)[..., None]
-        match self.pooling:
-            case "mean":
-                pooled = (states * mask).sum(1) / mask.sum(1)
-            case "max":
-                pooled = states.masked_fill(mask == 0, -torch.inf).amax(1)
-            case "cls":
-                pooled = states[:, 0]
-            case _:
-                pooled = states[batch.scored.to(states.device)]
-        return functional.normalize(pooled, dim=1) if self.normalised else pooled
+
+def pair_encoder(model: Any) -> Callable[[Sequence[str], int], dict[str, Tensor]]:
+    """What a `CrossEncoder` gives its network for a pair of texts."""
+    if len(model) != 1:
+        raise InputError("The cross-encoder has layers after its classifier, so its answers cannot be split.")
+
+    def encode(texts: Sequence[str], longest: int) -> dict[str, Tensor]:
+        if len(texts) != 2:
+            raise InputError("A cross-encoder needs a pair of texts in each row, such as sentence1 and sentence2.")
+        with _at_most(model, longest):
+            return model.preprocess([tuple(texts)], prompt=model.prompts.get(model.default_prompt_name))
+
+    return encode
+
+
+def _pipeline(kind: str, name: str, folder: Any) -> Any:
+    import sentence_transformers
+
+    for pickle in folder.rglob("pytorch_model.bin"):  # It would open these, for the layers after the pooling.
+        if not any(pickle.parent.glob("model*.safetensors")):
+            raise InputError(f"{pickle} is a pickle, which is never opened. Save the model again as safetensors.")
+    log = logging.getLogger("sentence_transformers")
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        with quietly(), kept_randomness(), refusing(name):
+            safe = {"trust_remote_code": False, "local_files_only": True, "model_kwargs": {"use_safetensors": True}}
+            return getattr(sentence_transformers, kind)(str(folder), device="cpu", **safe)
+    finally:
+        log.setLevel(level)
+
+
+@contextmanager
+def _at_most(model: Any, tokens: int) -> Iterator[None]:
+    own = model.max_seq_length
+    model.max_seq_length = min(own or tokens, tokens)
+    try:
+        yield
+    finally:
+        model.max_seq_length = own

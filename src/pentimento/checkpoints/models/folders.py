@@ -6,11 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
+from safetensors import SafetensorError, safe_open
 from transformers import CONFIG_MAPPING
 
 from pentimento.core import Code, InputError, Notice, PathLike, listed, notice
+from pentimento.core.errors import is_out_of_memory
 
 _WANTED = ["*.json", "*.txt", "*.jinja", "*.model", "model*.safetensors", "adapter_model.safetensors"]
+_LAYERS = "[0-9]_*/model.safetensors"
+"""An embedder's, after its pooling."""
+_ABOUT_PIPELINE = "config_sentence_transformers.json"
 OWN_CODE = (
     "{name} is of the type {family!r}, for which this version of Transformers has no code. "
     "A checkpoint's own code is never run."
@@ -32,7 +37,14 @@ class Checkpoint:
         return [self.adapter, self.folder] if self.adapter else [self.folder]
 
     def files(self) -> list[Path]:
-        return sorted({file for folder in self.folders for pattern in _WANTED for file in folder.glob(pattern)})
+        patterns = *_WANTED, _LAYERS, "[0-9]_*/config.json"
+        return sorted({file for folder in self.folders for pattern in patterns for file in folder.glob(pattern)})
+
+    @property
+    def is_cross_encoder(self) -> bool:
+        """Whether Sentence Transformers saved it as one."""
+        folder = self.holding(_ABOUT_PIPELINE)
+        return folder is not None and read_json(folder / _ABOUT_PIPELINE).get("model_type") == "CrossEncoder"
 
     def holding(self, *patterns: str) -> Path | None:
         """The first of its folders that has such a file."""
@@ -40,7 +52,10 @@ class Checkpoint:
 
 
 def find_checkpoint(given: PathLike, fallback: Checkpoint | None = None) -> Checkpoint:
-    """A folder, a `Trainer`'s output folder or a name on the hub. `fallback` stands in for an adapter's lost base."""
+    """A folder, a `Trainer`'s output folder or a name on the hub, which may end in `@revision`.
+
+    `fallback` stands in for an adapter's base, if that is lost or quantised.
+    """
     name, folder = str(given), _folder(given)
     notices = []
     if not _is_checkpoint(folder):
@@ -58,9 +73,15 @@ def find_checkpoint(given: PathLike, fallback: Checkpoint | None = None) -> Chec
     _check_safetensors(name, folder, "adapter_model")
     named = str(adapter.get("base_model_name_or_path") or "")
     try:
-        base = _folder(named) if named else folder
-        if not (base / "config.json").exists():
+        place = f"{named}@{adapter['revision']}" if adapter.get("revision") and not Path(named).exists() else named
+        base = _folder(place, ["config.json"]) if named else folder
+        if fallback and read_json(base / "config.json").get("quantization_config"):
+            base = fallback.folder
+            notices.append(notice(Code.QUANTISED_BASE, name=name, base=named))
+        elif not (base / "config.json").exists():
             raise InputError(f"{base} has no config.json.")
+        elif named:
+            base = _folder(place)
     except InputError as error:
         if fallback is None:
             raise InputError(f"{name} is an adapter for {named!r}, which cannot be found. {error}") from error
@@ -77,20 +98,31 @@ def read_json(path: Path) -> Any:
         raise InputError(f"{path} is not readable JSON: {error}") from error
 
 
+def opened(path: Path) -> Any:
+    """A safetensors file."""
+    try:
+        return safe_open(path, "pt")
+    except (SafetensorError, OSError) as error:
+        if is_out_of_memory(error):
+            raise
+        raise InputError(f"{path} is not a readable safetensors file: {error}") from error
+
+
 def _is_checkpoint(folder: Path) -> bool:
     return (folder / "config.json").exists() or (folder / "adapter_config.json").exists()
 
 
-def _folder(given: PathLike) -> Path:
+def _folder(given: PathLike, wanted: list[str] | None = None) -> Path:
     path = Path(given).expanduser()
     if path.is_dir():
         return path
     if path.exists():
         raise InputError(f"{given} is a file. Give the folder that holds the model's config.json and its weights.")
-    if path.is_absolute() or len(path.parts) > 2 or str(given).startswith("."):
+    name, _, revision = path.as_posix().partition("@")
+    if path.is_absolute() or name.count("/") > 1 or str(given).startswith("."):
         raise InputError(f"There is no folder {given}.")
     try:
-        return Path(snapshot_download(path.as_posix(), allow_patterns=_WANTED))
+        return Path(snapshot_download(name, revision=revision or None, allow_patterns=wanted or [*_WANTED, _LAYERS]))
     except Exception as error:  # The hub's client lets through the errors of whichever HTTP library it uses.
         cause = str(error).strip().partition("\n")[0]
         raise InputError(f"{given} is neither a folder nor a model that the hub would give: {cause}") from error

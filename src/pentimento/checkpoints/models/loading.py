@@ -1,22 +1,25 @@
 """Loading a checkpoint as a plain Transformers model, with any adapter merged in."""
 
 import gc
+import math
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from safetensors import SafetensorError, safe_open
 from torch import nn
 
-from pentimento.checkpoints.models.folders import Checkpoint
-from pentimento.core import InputError, listed, require
+from pentimento.checkpoints.models.adapters import adapter_shapes, merged
+from pentimento.checkpoints.models.folders import Checkpoint, opened, read_json
+from pentimento.core import InputError, listed
+from pentimento.core.errors import is_out_of_memory
 from pentimento.deep.reading.state import kept_randomness
 
 _DTYPES = {"F16": torch.float16, "BF16": torch.bfloat16}
-_DTYPE_ARGUMENT = "torch_dtype" if transformers.__version__.startswith("4.") else "dtype"
 _BY_TOKEN = tuple(f"{name}.weight" for name in ("embed_tokens", "wte", "word_embeddings", "embed_in", "lm_head"))
 """PEFT saves these with an adapter if they grew."""
 
@@ -36,49 +39,75 @@ def quietly() -> Iterator[None]:
             log.enable_progress_bar()
 
 
+@contextmanager
+def refusing(name: object) -> Iterator[None]:
+    """Whatever a library raises on a checkpoint's files is bad input. `tokenizers` raises a bare `Exception`."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, InputError) or is_out_of_memory(error):
+            raise
+        raise InputError(f"{name} could not be loaded: {error!s:.600}") from error
+
+
 def load_config(checkpoint: Checkpoint) -> Any:
     """Its config. An adapter may bring a vocabulary whose size the base's config does not know."""
-    config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
-    if hasattr(config, "vocab_size"):
+    config = _base_config(checkpoint)
+    if checkpoint.adapter and vocabulary(config):
         saved = (shape[0] for key, shape in adapter_shapes(checkpoint.adapter).items() if key.endswith(_BY_TOKEN))
-        config.vocab_size = max(saved, default=config.vocab_size)
+        needed = max(vocabulary(config), _last_trained_token(checkpoint.adapter) + 1)
+        config.get_text_config().vocab_size = max(saved, default=needed)
     return config
+
+
+def vocabulary(config: Any) -> int:
+    """The number of embeddings; 0 if the model reads no text."""
+    return getattr(config.get_text_config(), "vocab_size", 0)
 
 
 def added_tokens(before: Any, after: Any) -> int:
     """From one config to the other."""
-    return getattr(after, "vocab_size", 0) - getattr(before, "vocab_size", 0)
+    return vocabulary(after) - vocabulary(before)
 
 
-def stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
-    """The type of its largest tensor in the first shard, which a config often misstates."""
-    with opened(min(checkpoint.folder.glob("model*.safetensors"), default=checkpoint.folder)) as file:
-        largest = max(map(file.get_slice, file.keys()), key=lambda each: torch.Size(each.get_shape()).numel())
-        return _DTYPES.get(largest.get_dtype(), torch.float32)
+def lacks_rows(checkpoint: Checkpoint) -> bool:
+    """Whether its adapter has more tokens than its base, and does not bring all the embeddings."""
+    grew = checkpoint.adapter is not None and added_tokens(_base_config(checkpoint), load_config(checkpoint)) > 0
+    return grew and not any(key.endswith(_BY_TOKEN) for key in adapter_shapes(checkpoint.adapter))
 
 
-def load_model(
-    checkpoint: Checkpoint, auto_class: str, config: Any, dtype: torch.dtype, unused: tuple[str, ...]
-) -> Any:
+def stored_dtypes(checkpoint: Checkpoint) -> tuple[torch.dtype, dict[str, torch.dtype]]:
+    """The type that most of its weights have, which a config often misstates; and each tensor's, by its name."""
+    sizes, each_own = Counter[torch.dtype](), {}
+    for shard in sorted(checkpoint.folder.glob("model*.safetensors")):
+        with opened(shard) as file:
+            for key in file.keys():  # noqa: SIM118
+                each_own[key] = _DTYPES.get(file.get_slice(key).get_dtype(), torch.float32)
+                sizes[each_own[key]] += math.prod(file.get_slice(key).get_shape())
+    return max(sizes, key=sizes.__getitem__, default=torch.float32), each_own
+
+
+def load_model(checkpoint: Checkpoint, loader: Any, config: Any, dtype: torch.dtype, unused: tuple[str, ...]) -> Any:
     """The model in eval mode, with no gradients asked for. Only weights that are `unused` may be left at random."""
-    with quietly(), kept_randomness():
-        try:
-            model, found = getattr(transformers, auto_class).from_pretrained(
-                checkpoint.folder,
-                config=config,
-                use_safetensors=True,
-                trust_remote_code=False,
-                ignore_mismatched_sizes=True,
-                output_loading_info=True,
-                **{_DTYPE_ARGUMENT: dtype},
-            )
-            unfilled = {*found["missing_keys"], *(k if isinstance(k, str) else k[0] for k in found["mismatched_keys"])}
-            if checkpoint.adapter:
-                model = _merged(model, checkpoint.adapter)
-                brought = tuple(adapter_shapes(checkpoint.adapter))
-                unfilled = {key for key in unfilled if not any(each.endswith(key) for each in brought)}
-        except (SafetensorError, ValueError, RuntimeError) as error:
-            raise InputError(f"{checkpoint.name} could not be loaded: {error!s:.600}") from error
+    with quietly(), kept_randomness(), refusing(checkpoint.name):
+        torch.manual_seed(0)
+        if (tokens := vocabulary(config)) != (stored := vocabulary(_base_config(checkpoint))):
+            config.get_text_config().vocab_size = stored
+        safe = {"use_safetensors": True, "trust_remote_code": False}
+        model, found = loader.from_pretrained(
+            checkpoint.folder,
+            config=config,
+            dtype=dtype,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+            **safe,
+        )
+        unfilled = {*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])}
+        if tokens != stored:
+            model.resize_token_embeddings(tokens)
+        if checkpoint.adapter:
+            model, brought = merged(model, checkpoint.adapter), tuple(adapter_shapes(checkpoint.adapter))
+            unfilled = {key for key in unfilled if not any(each.endswith(key) for each in brought)}
     if unfilled := {key for key in unfilled if not key.startswith(unused)}:
         raise InputError(f"{checkpoint.name} has no weights of the right shape for {listed(sorted(unfilled), 4)}.")
     return model.requires_grad_(False).eval()
@@ -97,44 +126,15 @@ def untie(model: Any) -> None:
     head = model.get_output_embeddings()
     if head is not None and head.weight is model.get_input_embeddings().weight:
         head.weight = nn.Parameter(head.weight.detach().clone(), requires_grad=False)
-        model.config.tie_word_embeddings = False
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
 
 
-def _merged(model: Any, adapter: Path) -> Any:
-    require("peft", "transformers")
-    from peft import PeftConfig, PeftModel
-
-    config = PeftConfig.from_pretrained(str(adapter))
-    if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
-        raise ValueError("its adapter acts through the prompt, and cannot be merged into the weights.")
-    shapes = adapter_shapes(adapter)
-    if model.can_generate():
-        ends = model.get_input_embeddings(), model.get_output_embeddings()
-        names = [name for name, module in model.named_modules() if module in ends]
-        changed = [key for key in shapes if key.startswith(tuple(f"{name}." for name in names))]
-        whole = getattr(config, "modules_to_save", None) or ()
-        if any("lora_" in key for key in changed) or any(name.endswith(tuple(whole)) for name in names):
-            untie(model)  # Otherwise a merge into one end would change the other too.
-    tuned = PeftModel.from_pretrained(model, str(adapter), torch_device="cpu")
-    plain = tuned.merge_and_unload()
-    if plain.can_generate():
-        head = plain.get_output_embeddings().weight
-        plain.config.tie_word_embeddings = head is plain.get_input_embeddings().weight
-    return plain
+def _base_config(checkpoint: Checkpoint) -> Any:
+    with refusing(checkpoint.name):
+        return transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
 
 
-def adapter_shapes(adapter: Path | None) -> dict[str, list[int]]:
-    """By the names that the tensors have in the base model."""
-    if adapter is None:
-        return {}
-    with opened(adapter / "adapter_model.safetensors") as file:
-        shapes = {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
-    return {key.removeprefix("base_model.model.").replace(".base_layer", ""): each for key, each in shapes.items()}
-
-
-def opened(path: Path) -> Any:
-    """A safetensors file."""
-    try:
-        return safe_open(path, "pt")
-    except (SafetensorError, OSError) as error:
-        raise InputError(f"{path} is not a readable safetensors file: {error}") from error
+def _last_trained_token(adapter: Path) -> int:
+    """PEFT takes one list of tokens, or one for each layer."""
+    given = read_json(adapter / "adapter_config.json").get("trainable_token_indices") or []
+    return max(chain(*given.values()) if isinstance(given, dict) else given, default=-1)

@@ -7,16 +7,16 @@ import torch
 import transformers
 from PIL import Image
 
-from pentimento.checkpoints.models.folders import Checkpoint
-from pentimento.checkpoints.models.loading import quietly
+from pentimento.checkpoints.models.folders import Checkpoint, read_json
+from pentimento.checkpoints.models.loading import quietly, refusing
 from pentimento.core import InputError
 
-_TOKENIZERS = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model")
+TOKENIZERS = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model")
 
 
 def tokenizers(before: Checkpoint, after: Checkpoint) -> tuple[Any, Any]:
-    """Tokens may have been added, but none may have moved."""
-    first, second = _both(transformers.AutoTokenizer, before, after, _TOKENIZERS, "tokenizer")
+    """Tokens may have been added, but none may have moved. One that has no chat template borrows the other's."""
+    first, second = _both(transformers.AutoTokenizer, before, after, TOKENIZERS, "tokenizer")
     now, special = second.get_vocab(), first.get_added_vocab()
     moved = (token for token, at in first.get_vocab().items() if now.get(token) != at and token not in special)
     if (token := next(moved, None)) is not None:
@@ -24,6 +24,9 @@ def tokenizers(before: Checkpoint, after: Checkpoint) -> tuple[Any, Any]:
             f"The models do not match: their tokenizers differ, for example on {token!r}. "
             "Losses on different tokens cannot be compared."
         )
+    templates = first.chat_template, second.chat_template, _processors_template(after), _processors_template(before)
+    for each in (first, second):
+        each.chat_template = each.chat_template or next(filter(None, templates), None)
     return first, second
 
 
@@ -37,17 +40,20 @@ def image_processors(before: Checkpoint, after: Checkpoint) -> tuple[Any, Any]:
     return both
 
 
+def _processors_template(checkpoint: Checkpoint) -> str | None:
+    """A model that also sees images may keep its template in a file that only its processor reads."""
+    folder = checkpoint.holding("chat_template.json")
+    return read_json(folder / "chat_template.json").get("chat_template") if folder else None
+
+
 def _both(auto: Any, before: Checkpoint, after: Checkpoint, files: tuple[str, ...], what: str) -> tuple[Any, Any]:
     first, second = before.holding(*files), after.holding(*files)
     if (either := first or second) is None:
         raise InputError(f"Neither {before.name} nor {after.name} has a {what}. Save it beside one.")
-    loaded = _load(auto, either)
-    return loaded, loaded if second is None or second == either else _load(auto, second)
+    loaded = _load(auto, either, what)
+    return loaded, loaded if second is None or second == either else _load(auto, second, what)
 
 
-def _load(auto: Any, folder: Path) -> Any:
-    try:
-        with quietly():
-            return auto.from_pretrained(folder, trust_remote_code=False)
-    except (ValueError, KeyError, TypeError, ImportError) as error:
-        raise InputError(f"{auto.__name__} could not read {folder}: {error!s:.600}") from error
+def _load(auto: Any, folder: Path, what: str) -> Any:
+    with quietly(), refusing(f"The {what} in {folder}"):
+        return auto.from_pretrained(folder, trust_remote_code=False)

@@ -44,9 +44,17 @@ class Layer:
 def linear_layers(weights: Weights, prefix: str = "") -> list[Layer]:
     """Those whose names begin with `prefix`."""
     modules = weights.predictor.model.named_modules()
-    linear = ((name, each) for name, each in modules if isinstance(each, nn.Linear | Conv1D))
-    linear = ((name, each) for name, each in linear if name.startswith(prefix))
+    linear = ((name, each) for name, each in modules if name.startswith(prefix) and _is_linear(each))
     return [Layer(name, each, weights) for name, each in linear if isinstance(each.weight, nn.Parameter)]
+
+
+def _is_linear(module: nn.Module) -> bool:
+    """A subclass may do more, as a router does."""
+    if not isinstance(module, nn.Linear) or type(module) is nn.Linear:
+        return isinstance(module, nn.Linear | Conv1D)
+    some = torch.linspace(-1, 1, module.in_features).to(module.weight)[None]
+    given = module(some)
+    return isinstance(given, Tensor) and torch.allclose(given, nn.Linear.forward(module, some), 0.02, 1e-3)
 
 
 def inputs_of(layers: Iterable[Layer], call: Callable[[], Tensor]) -> tuple[dict[str, Tensor], Tensor]:

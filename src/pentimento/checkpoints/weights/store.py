@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from pentimento.checkpoints.models.loading import opened
+from pentimento.checkpoints.models.folders import opened
 from pentimento.checkpoints.work import Work
 
 PIECE = 2**22

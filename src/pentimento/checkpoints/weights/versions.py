@@ -9,13 +9,16 @@ import torch
 from torch import Tensor, nn
 
 from pentimento.checkpoints.data.corpus import Batch
-from pentimento.checkpoints.models.loading import untie
+from pentimento.checkpoints.models.folders import Checkpoint
+from pentimento.checkpoints.models.loading import stored_dtypes, untie
 from pentimento.checkpoints.models.predictor import Predictor
 from pentimento.checkpoints.weights.store import PIECE, TensorStore
 from pentimento.core import InputError, listed
 
 Blend: TypeAlias = Mapping[str, float | Tensor]
 """The weights `before` + Σ share · (version − `before`). A version has one share, or one for each changed tensor."""
+Precision: TypeAlias = Mapping[str, torch.dtype]
+"""The type in which each tensor is saved."""
 OLD: Blend = {}
 FINETUNED: Blend = {"after": 1.0}
 
@@ -29,7 +32,7 @@ def keep_old_model(load: Callable[[], Predictor], probe: Batch, store: TensorSto
     if store.work.has("before/about"):
         return
     old = load()
-    for name, tensor in _tensors_of(old.model).items():
+    for name, tensor in tensors_of(old.model).items():
         store.keep("before", name, tensor)
     shapes = {name: torch.tensor(each.shape) for name, each in old.model.state_dict().items()}
     tied = old.layer.weight is _embeddings(old.model)
@@ -75,7 +78,7 @@ class Weights:
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
-        return _tensors_of(self.predictor.model)
+        return tensors_of(self.predictor.model)
 
     def name_of(self, tensor: object) -> str:
         """For a tied head, that is the embeddings' name."""
@@ -99,7 +102,7 @@ class Weights:
             self.store.keep("after", name, self.tensors[name])
             self.changed.append(name)
 
-    def load(self, blend: Blend, only: Iterable[str] | None = None, rounded: torch.dtype | None = None) -> None:
+    def load(self, blend: Blend, only: Iterable[str] | None = None, rounded: Precision | None = None) -> None:
         """Give the model these weights, if need be `rounded` as they would be on saving."""
         names = set(self.changed if only is None else only)
         for at, name in enumerate(self.changed):
@@ -107,18 +110,30 @@ class Weights:
                 shares = {key: float(each[at] if isinstance(each, Tensor) else each) for key, each in blend.items()}
                 shares["before"] = 1 - sum(shares.values())
                 terms = [(share, self.stored(version, name)) for version, share in shares.items() if share]
-                _set_to_sum(self.tensors[name].data, terms, rounded)
+                _set_to_sum(self.tensors[name].data, terms, rounded[name] if rounded else None)
+
+    def precision(self, checkpoint: Checkpoint) -> Precision:
+        """As the fine-tuned checkpoint has it. One that loading renamed has the usual type, if that loses nothing."""
+        (usual, named), version = stored_dtypes(checkpoint), "before" if checkpoint.adapter else "after"
+
+        def inferred(name: str) -> torch.dtype:
+            values = self.stored(version, name) if name in self.changed else self.tensors[name]
+            some = values.ravel()[:PIECE].float()
+            return usual if torch.equal(some.to(usual).float(), some) else torch.float32
+
+        alike = {*named.values()} == {usual}
+        return {name: usual if alike else named.get(name) or inferred(name) for name in self.tensors}
 
     def _old_in_new_shape(self, name: str) -> Tensor:
-        """The old tensor, with the new one's rows for any tokens that were added."""
+        """The old tensor, with the new one's rows for any tokens that were added, and none that were cut off."""
         tensor = self.tensors[name]
         old = self.stored("before", name).to(tensor)
         if old.shape == tensor.shape:
             return old
         by_token = (*self.predictor.layer.parameters(), _embeddings(self.predictor.model))
-        if not any(tensor is each for each in by_token) or old.shape[1:] != tensor.shape[1:] or len(old) > len(tensor):
+        if not any(tensor is each for each in by_token) or old.shape[1:] != tensor.shape[1:]:
             raise MismatchError(f"The models do not match: {name} has the shapes {[*old.shape]} and {[*tensor.shape]}.")
-        grown = torch.cat([old, tensor[len(old) :]])
+        grown = torch.cat([old[: len(tensor)], tensor[len(old) :]])
         self.store.keep("grown", name, grown)
         self._old_places[name] = "grown", name
         return grown
@@ -135,7 +150,7 @@ def _set_to_sum(tensor: Tensor, terms: list[tuple[float, Tensor]], rounded: torc
         tensor[rows] = total.to(rounded)
 
 
-def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
+def tensors_of(model: nn.Module) -> dict[str, Tensor]:
     """Parameters and running statistics. A tied weight is there once, under its first name."""
     found: dict[int, tuple[str, Tensor]] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():

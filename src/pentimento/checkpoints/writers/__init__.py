@@ -19,7 +19,7 @@ WRITERS: list[Writer] = [MapWriter(), HeadsWriter(), ModelWriter()]
 
 def check_destination(out: Path, inputs: Sequence[Path]) -> None:
     """Refuse, before any work, to write over an input or over what a writer must not replace."""
-    for name in (*(each.name for each in WRITERS), FOLDER, "report.html", "result.nc", "result.csv"):
+    for name in (*(each.name for each in WRITERS), FOLDER):
         if any(each.resolve().is_relative_to((out / name).resolve()) for each in inputs):
             raise InputError(f"{out / name} is or holds an input, and would be overwritten. Choose another folder.")
     for writer in WRITERS:

@@ -9,17 +9,18 @@ import xarray as xr
 
 from pentimento.checkpoints.models.head import LinearHead
 from pentimento.checkpoints.pair import Job
-from pentimento.checkpoints.weights.versions import Weights
+from pentimento.checkpoints.weights.versions import Precision, Weights
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """After a repair, `weights` has the chosen candidate loaded, rounded as it was scored. A diagnosis has none."""
+    """After a repair, `weights` has the chosen candidate loaded, rounded to `precision` as it was scored."""
 
     job: Job
     result: xr.Dataset
     weights: Weights | None = None
     heads: Mapping[str, LinearHead] = field(default_factory=dict)
+    precision: Precision = field(default_factory=dict)
 
 
 class Writer(Protocol):

@@ -1,15 +1,32 @@
 """The repaired model as an ordinary checkpoint, with the fine-tuned model's config, precision and processor."""
 
 import shutil
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
+from torch import Tensor
+from transformers import GenerationConfig
 
-from pentimento.checkpoints.models.loading import quietly, stored_dtype
+from pentimento.checkpoints.data.corpus import Batch
+from pentimento.checkpoints.kinds.base import PredictorKind
+from pentimento.checkpoints.models.folders import Checkpoint
+from pentimento.checkpoints.models.loading import quietly
+from pentimento.checkpoints.models.predictor import Predictor
+from pentimento.checkpoints.pair import Pair
 from pentimento.checkpoints.writers.base import Outcome, Writer
 from pentimento.core import InputError
 
+_SIDE_FILES = (
+    ["*processor_config.json"],
+    ["chat_template.json"],
+    ["tokenizer.json", "*.model", "vocab.*", "merges.txt"],
+    ["modules.json", "*sentence_*.json"],
+)
+_GENERATION, _CHECKED = "generation_config.json", 64
 _MARK = "pentimento.txt"
 """It lists the files that a repair put in the folder. Only those may be replaced."""
 
@@ -28,16 +45,24 @@ class ModelWriter(Writer):
             raise InputError(f"{path} would be replaced, and {min(added)} was added to it. Choose another folder.")
 
     def write(self, outcome: Outcome, path: Path) -> None:
+        """The model in memory is given up, so that the saved one can be loaded and held against what was scored."""
         assert outcome.weights is not None
-        pair, work = outcome.job.pair, outcome.job.work
+        pair, work, predictor = outcome.job.pair, outcome.job.work, outcome.weights.predictor
         work.discard("model")
-        folder = (work / "model").folder
+        folder, batches = (work / "model").folder, [each.probe() for each in (*outcome.job.old, *outcome.job.new)]
+        scored = _logits(predictor, batches)
+        for name, tensor in outcome.weights.tensors.items():
+            tensor.data = tensor.data.to(outcome.precision[name])
         try:
             with quietly():
-                _save_weights(outcome.weights.predictor.model.to(stored_dtype(pair.after)), folder)
+                _save_weights(predictor.model, pair.after, outcome.job.new[0].stops, folder)
                 pair.takes["after"].processor.save_pretrained(folder)
         except SafetensorError as error:
             raise OSError(f"The model could not be written in {path.parent}: {error}") from error
+        _copy_side_files(pair, folder)
+        for tensor in outcome.weights.tensors.values():
+            tensor.data = tensor.new_empty(0)
+        _check_saved(pair, folder, batches, scored)
         (folder / _MARK).write_text("\n".join([*sorted(each.name for each in folder.iterdir()), _MARK, ""]))
         if path.exists():
             work.discard("replaced")
@@ -45,11 +70,40 @@ class ModelWriter(Writer):
         shutil.move(folder, path)
 
 
-def _save_weights(model: Any, folder: Path) -> None:
+def _save_weights(model: Any, tuned: Checkpoint, stops: Sequence[int], folder: Path) -> None:
     """Transformers refuses to save settings for generation that it loads without complaint, so those go around it."""
-    own = model.generation_config if model.can_generate() else None
-    if own is not None:
-        model.generation_config = type(own)()
+    if not model.can_generate():
+        model.save_pretrained(folder)
+        return
+    own, model.generation_config = model.generation_config, GenerationConfig()
+    if tuned.adapter and (tuned.adapter / _GENERATION).exists():
+        own = GenerationConfig.from_pretrained(tuned.adapter)
+    ends = [own.eos_token_id] if isinstance(own.eos_token_id, int) else own.eos_token_id or []
+    if more := [each for each in dict.fromkeys(stops) if each not in ends]:
+        own.eos_token_id, own._from_model_config = [*ends, *more], False
     model.save_pretrained(folder)
-    if own is not None:
-        own.to_json_file(folder / "generation_config.json")
+    own.to_json_file(folder / _GENERATION)
+
+
+def _copy_side_files(pair: Pair, folder: Path) -> None:
+    """What a processor or Sentence Transformers keeps beside a model, from the first checkpoint that has any."""
+    for patterns in _SIDE_FILES:
+        if source := pair.after.holding(*patterns) or pair.before.holding(*patterns):
+            for file in (each for pattern in patterns for each in source.glob(pattern)):
+                if not (folder / file.name).exists():
+                    shutil.copyfile(file, folder / file.name)
+
+
+@torch.no_grad()
+def _logits(predictor: Predictor, batches: Sequence[Batch]) -> Tensor:
+    return torch.cat([predictor.head.logits(predictor.states(each)[-_CHECKED:]).cpu() for each in batches])
+
+
+def _check_saved(pair: Pair, folder: Path, batches: Sequence[Batch], scored: Tensor) -> None:
+    saved = replace(pair, after=Checkpoint("The repaired model", folder, None))
+    assert isinstance(pair.kind, PredictorKind)
+    found = _logits(pair.kind.predictor(saved.load("after"), batches[0], saved.after.name), batches)
+    rounding = max(1e-4, 4 * torch.finfo(pair.dtype).eps) * scored.norm()
+    templates = [getattr(each.takes["after"].processor, "chat_template", None) for each in (pair, saved)]
+    if found.shape != scored.shape or not (found - scored).norm() <= rounding or templates[0] != templates[1]:
+        raise InputError("Loaded again, the repaired model is not the one that was scored, so it was not kept.")

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from pentimento.core import InputError
+from pentimento.core import InputError, Notice
+from pentimento.core.delimited import TITLE_ROWS, header_row
 from pentimento.core.tables import read_table, text_of
 
 _AS_TABLE = "Save it as CSV or Parquet, with a row for each trial."
@@ -27,16 +28,17 @@ _OTHERS = {
 _READ = "Trials are read from CSV, TSV, Parquet, .xlsx, .mat and .nwb."
 
 
-def read_sheets(path: Path, keys: Sequence[str]) -> dict[str, pd.DataFrame]:
-    """The file's tables. Only a workbook can have several, and then they are named after their sheets."""
+def read_sheets(path: Path, keys: Sequence[str]) -> tuple[dict[str, pd.DataFrame], list[Notice]]:
+    """The file's tables, and notices. Only a workbook can have several, and then they are named after their sheets."""
     suffix = path.suffix.lower()
     for (name, advice), suffixes in _OTHERS.items():
         if suffix in suffixes:
             raise InputError(f"This is {name} ({suffix}). {advice} {_READ}")
     if suffix in (".xlsx", ".xlsm"):
-        return _workbook(path, keys)
+        return _workbook(path, keys), []
     try:
-        return {"": read_table(path, keys)}
+        table, notices = read_table(path, keys)
+        return {"": table}, notices
     except InputError as error:
         if suffix in (".csv", ".tsv", ".txt", ".parquet"):
             raise
@@ -50,16 +52,16 @@ def _workbook(path: Path, keys: Sequence[str]) -> dict[str, pd.DataFrame]:
             sheets = pd.read_excel(path, None, header=None, dtype=object, keep_default_na=False, engine="openpyxl")
     except Exception as error:  # The archive, its XML and openpyxl each raise their own.
         raise InputError(f"This is not a readable Excel workbook: {error}") from error
-    wanted, found = {key.casefold() for key in keys}, {}
+    found = {}
     for name, sheet in sheets.items():
-        rows = [set(text_of(row).str.casefold()) - {""} for _, row in sheet.head(100).iterrows()]
-        if scores := [(len(wanted & row), len(row)) for row in rows]:
-            found[str(name)] = max(scores)[0], scores.index(max(scores)), sheet
+        if rows := [[*text_of(row)] for _, row in sheet.head(TITLE_ROWS).iterrows()]:
+            (named, _), header = header_row(rows, keys)
+            found[str(name)] = named, header, sheet
     if not found:
         raise InputError("This workbook is empty.")
     best, tables = max(named for named, _, _ in found.values()), {}
     for name, (named, header, sheet) in found.items():
         if named == best:
-            table = read_table(sheet.iloc[header + 1 :].set_axis(text_of(sheet.iloc[header]), axis=1), keys)
+            table, _ = read_table(sheet.iloc[header + 1 :].set_axis(text_of(sheet.iloc[header]), axis=1), keys)
             tables[name] = table.set_axis(table.index + header + 1)
     return tables if len(tables) > 1 else {"": next(iter(tables.values()))}

@@ -65,7 +65,10 @@ def _sheets(item: Table, number: int, layout: Layout) -> Iterator[Source]:
     title = f"table {number}" if isinstance(item, pd.DataFrame) else str(item)
     header = [*layout.keys, *filter(None, (layout.channel_column, layout.response_column))]
     with titled(title):
-        tables = {"": read_table(item, header)} if isinstance(item, pd.DataFrame) else read_sheets(Path(item), header)
+        if isinstance(item, pd.DataFrame):
+            tables, notices = {"": read_table(item, header)[0]}, list[Notice]()
+        else:
+            tables, notices = read_sheets(Path(item), header)
     for sheet, table in tables.items():
         place = f"{title}, sheet {sheet}" if sheet else title
         with titled(place):
@@ -75,7 +78,7 @@ def _sheets(item: Table, number: int, layout: Layout) -> Iterator[Source]:
         if layout.phase_column is None and layout.labels:
             day = pd.Series(sheet or Path(title).stem, table.index, name=FILE_AS_DAY)
             table, exact = pd.concat([day, table], axis=1), replace(exact, phase_column=FILE_AS_DAY)
-        yield Source(place, table, exact)
+        yield Source(place, table, exact, notices)
 
 
 def _resolved(layout: Layout, table: pd.DataFrame) -> Layout:
@@ -126,7 +129,9 @@ def _joined(sheets: list[Source], days: list[dict[str, list[str]]]) -> Source:
         table = table.assign(**{key: one_spelling(table[key]) for key in layout.naming})
         tables.append(table.set_axis([f"{row} of {sheet.title}" for row in table.index]))
     table = pd.concat(tables).rename_axis(sheets[0].table.index.name)
-    return Source(f"{sheets[0].title} and {len(sheets) - 1} more", table, layout)
+    return Source(
+        f"{sheets[0].title} and {len(sheets) - 1} more", table, layout, [n for s in sheets for n in s.notices]
+    )
 
 
 def _from_arrays(paths: list[Path], layout: Layout) -> Source:

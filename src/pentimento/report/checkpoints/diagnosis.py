@@ -10,6 +10,7 @@ import xarray as xr
 from pentimento.core.results import settings_of
 from pentimento.report import Block, Plot, Report, Section, in_units
 from pentimento.report.checkpoints.figures import blocks_figure, split_figure
+from pentimento.report.checkpoints.reindexing import advice, options_table
 from pentimento.report.split import NAMES, split_of, split_records, split_table, still_there
 
 _PARTS = ("total", "head_change", "rigid", "deformation", "forgotten")
@@ -65,7 +66,7 @@ class CheckpointDiagnosis(Report):
             by_file = self.tables()["records"][["data", "before", "live", *_PARTS[1:]]]
             names = {"live": "after", "head_change": "head", "deformation": "deformed"}
             tables.append(in_units(by_file, self.terms, _CURVES, _PARTS).rename(columns=names))
-        return tables
+        return tables + ([options_table(self.result)] if "search" in self.result else [])
 
     def sections(self) -> list[Section]:
         result, method = self.result, "Every map is scored on other documents than it was fitted on."
@@ -83,7 +84,7 @@ class CheckpointDiagnosis(Report):
 
     def next_steps(self) -> list[Block]:
         if self.searched:
-            return [" ".join(self._reindexing())]
+            return [" ".join(advice(self.result))]
         if not self.worse:
             return ["This data shows nothing to repair. Try the tasks that matter most to you, each as --old-data."]
         models = shlex.join(settings_of(self.result)[side] for side in ("before", "after"))
@@ -119,6 +120,8 @@ class CheckpointDiagnosis(Report):
         if self.searched:
             curves = {"old_index": "continual", "new_index": "live", "mapped": "diagnostic", "before": "before"}
             found["recall"] = {name: self.scores[curve] for name, curve in curves.items()}
+        if "search" in result:
+            found["searches"] = result["search"].to_dataframe("score").reset_index().to_dict("records")
         return found
 
     def _change(self, before: float, after: float, least_gain: float, most_gain: float) -> str:
@@ -132,19 +135,6 @@ class CheckpointDiagnosis(Report):
         for name, scores in self.result["score"].to_pandas().iterrows():
             stale, mapped, fresh = map(self.terms.level, scores[["continual", "diagnostic", "live"]])
             yield f"{name}: new queries score {stale} on the old index, {mapped} through the map, {fresh} on a new one."
-
-    def _reindexing(self) -> Iterator[str]:
-        rows = zip(self.result["score"].to_pandas().iterrows(), self.result["reindexing_interval"].values, strict=True)
-        for (name, scores), (low, high) in rows:
-            helps = self.terms.sign * (scores["diagnostic"] - scores["continual"]) > 0
-            kept = "the old index through the map" if helps else "the old index with no map"
-            gap = f"{self.terms.amount(low)} to {self.terms.change(high)}"
-            if low > 0:
-                yield f"Re-index: that gains {gap} over {kept}, on {name}."
-            elif high < 0:
-                yield f"Keep {kept}: that beats re-indexing, on {name}."
-            else:
-                yield f"Re-indexing gains nothing clear over {kept} ({gap}), on {name}."
 
     def _readouts(self) -> pd.DataFrame:
         result, table = self.result, self.tables()["scores"]

@@ -1,24 +1,33 @@
-"""Causal language models."""
+"""Causal language models, and the text side of those that also see images."""
 
 from collections.abc import Callable
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
+import torch
+import transformers
 import xarray as xr
 from transformers.models.auto import modeling_auto
 
-from pentimento.checkpoints.data.corpus import Corpus
-from pentimento.checkpoints.data.language import Windows
+from pentimento.checkpoints.data.corpus import UNSCORED, Corpus, Example
+from pentimento.checkpoints.data.files import Source
+from pentimento.checkpoints.data.language import read_language
 from pentimento.checkpoints.data.options import Preprocessing, Sampling
 from pentimento.checkpoints.kinds.base import PredictorKind
 from pentimento.checkpoints.kinds.language.sampling import sampled
 from pentimento.checkpoints.kinds.language.worst import worst
 from pentimento.checkpoints.measures.observed import Observed
-from pentimento.checkpoints.models.loading import added_tokens
+from pentimento.checkpoints.models.adapters import adapter_shapes
+from pentimento.checkpoints.models.folders import Checkpoint, read_json
+from pentimento.checkpoints.models.loading import added_tokens, lacks_rows
+from pentimento.checkpoints.models.predictor import Predictor
 from pentimento.checkpoints.work import Work
-from pentimento.core import Code, Notice, Steps, notice, titled
+from pentimento.core import Code, Notice, Steps, notice
 
 _LEAST_DOCUMENTS, _LEAST_TOKENS = 12, 500
+_SEEING = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+_EXPECTED = 0.2
+"""The end token's mean probability after a row, from which a model counts as trained on it."""
 
 
 class LanguageModel(PredictorKind):
@@ -26,25 +35,58 @@ class LanguageModel(PredictorKind):
     auto_class, architectures = "AutoModelForCausalLM", modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     targets, peft_task = "tokens", "CAUSAL_LM"
     max_tokens, repair_tokens = 32_768, 16_384
-    options = ("context", "text_column")
+    whole_tokens = 4096
+    options = ("context", "text_column", "score", "end_token")
 
-    def read(self, path: Path, name: str, how: Sampling, takes: Preprocessing) -> Corpus:
-        windows = Windows(takes.processor, how.context, takes.template)
-        with titled(path):
-            examples = windows.read(path, how.text_column, how.max_tokens, how.seed)
-        corpus = Corpus(name, examples, chats=windows.are_chats(examples))
+    def read(self, source: Source, name: str, how: Sampling, takes: Preprocessing) -> Corpus:
+        corpus = read_language(source, name, takes.processor, how)
         return takes.check_tokens(corpus.check_size(_LEAST_DOCUMENTS, _LEAST_TOKENS, "scored tokens"))
+
+    def classes(self, family: str) -> tuple[str, ...]:
+        return super().classes(family) + tuple(filter(None, [_SEEING.get(family)]))
+
+    def loader(self, before: Checkpoint, after: Checkpoint) -> Any:
+        """A model that also sees images is loaded whole, unless its language model alone was fine-tuned."""
+        whole = _sees(before) and _sees(after)
+        return transformers.AutoModelForImageTextToText if whole else super().loader(before, after)
 
     def longest(self, config: Any) -> int:
         return getattr(config, "max_position_embeddings", None) or 2**20
 
-    def notices(self, before: Any, after: Any) -> list[Notice]:
-        return [notice(Code.VOCABULARY_GREW, count=count)] if (count := added_tokens(before, after)) else []
+    def notices(self, before: Any, after: Any, tuned: Checkpoint) -> list[Notice]:
+        grew = [notice(Code.VOCABULARY_GREW, count=count)] if (count := added_tokens(before, after)) > 0 else []
+        return grew + [notice(Code.ROWS_GUESSED, name=tuned.name)] * lacks_rows(tuned)
 
     def made_up_data(
         self, model: Callable[[], Any], takes: Preprocessing, how: Sampling, work: Work, steps: Steps
     ) -> Corpus:
-        return sampled(model, Windows(takes.processor, how.context), how.max_tokens, how.seed, work, steps)
+        return sampled(model, takes, how, work, steps)
+
+    def as_trained(
+        self, new: Corpus, tuned: Predictor, takes: Preprocessing, how: Sampling
+    ) -> tuple[Corpus, list[Notice]]:
+        """Some trainers put the end token after each row of plain text. If the model expects it there, it is kept."""
+        end, lasts = takes.processor.eos_token_id, [each for each in new.examples if each.last][:32]
+        if how.end_token is not None or end is None or not lasts:
+            return new, []
+        ends = replace(new, examples=[_ending(each, end, torch.full_like(each.targets, UNSCORED)) for each in lasts])
+        if torch.cat([tuned.losses(batch) for batch in ends.batches()]).neg().exp().mean() < _EXPECTED:
+            return new, []
+        examples = [_ending(each, end, each.targets) if each.last else each for each in new.examples]
+        return replace(new, examples=examples, stops=[*new.stops, end]), [notice(Code.END_TOKEN_LEARNED, [new.name])]
 
     def details(self, before: Observed, after: Observed, takes: Preprocessing) -> xr.Dataset:
         return worst(before, after, takes.processor)
+
+
+def _ending(example: Example, end: int, targets: torch.Tensor) -> Example:
+    return example._replace(targets=torch.cat([targets[:-1], torch.tensor([end])]))
+
+
+def _sees(checkpoint: Checkpoint) -> bool:
+    """An adapter's names show whether it was made for the whole model."""
+    config, adapted = read_json(checkpoint.folder / "config.json"), adapter_shapes(checkpoint.adapter)
+    if (whole := _SEEING.get(config["model_type"])) is None or config["model_type"] not in LanguageModel.architectures:
+        return whole is not None
+    is_whole = any(each.endswith(whole) for each in config.get("architectures") or ())
+    return is_whole and not any(key.startswith("model.layers.") for key in adapted)

@@ -8,8 +8,9 @@ import torch
 from transformers import GenerationConfig
 
 from pentimento.checkpoints.data.corpus import Corpus
-from pentimento.checkpoints.data.language import Windows
-from pentimento.checkpoints.models.loading import quietly
+from pentimento.checkpoints.data.language import example
+from pentimento.checkpoints.data.options import Preprocessing, Sampling
+from pentimento.checkpoints.models.loading import quietly, vocabulary
 from pentimento.checkpoints.work import Work
 from pentimento.core import InputError, Steps
 from pentimento.deep.reading.state import kept_randomness
@@ -29,24 +30,28 @@ def _plan(tokens: int, context: int) -> tuple[int, int, int]:
     return max(tokens // (length * rows), 1), rows, length
 
 
-def sampled(model: Callable[[], Any], windows: Windows, tokens: int, seed: int, work: Work, steps: Steps) -> Corpus:
+def sampled(model: Callable[[], Any], takes: Preprocessing, how: Sampling, work: Work, steps: Steps) -> Corpus:
     """About so many tokens, drawn from the model's whole distribution at temperature 1. Each sample is a document.
 
     Samples start at the token that begins a text, and run on past any that ends one, as packed training text does.
     They keep that token only if the tokenizer gives it to real text too, or a repair could tell old from new by it.
     """
-    batches, *shape = _plan(tokens, windows.context)
+    batches, *shape = _plan(how.max_tokens, how.context)
     step = steps(batches)
     rows: list[torch.Tensor] = []
     for at in range(batches):
-        rows += work.once(f"sampled/{at}", partial(_draw, model, windows.tokenizer, shape, seed * batches + at))["ids"]
+        rows += work.once(f"sampled/{at}", partial(_draw, model, takes, shape, how.seed * batches + at))["ids"]
         step()
-    return Corpus(NAME, [window for at, ids in enumerate(rows) for window in windows.of_tokens(ids.clone(), at)])
+    return Corpus(NAME, [example(ids.tolist(), at) for at, ids in enumerate(rows)])
 
 
-def _draw(loaded: Callable[[], Any], tokenizer: Any, shape: list[int], seed: int) -> dict[str, torch.Tensor]:
-    model, (rows, length) = loaded(), shape
-    starts = (tokenizer.bos_token_id, tokenizer.eos_token_id, getattr(model.config, "bos_token_id", None))
+def _draw(loaded: Callable[[], Any], takes: Preprocessing, shape: list[int], seed: int) -> dict[str, torch.Tensor]:
+    model, tokenizer, (rows, length) = loaded(), takes.processor, shape
+    starts = (
+        tokenizer.bos_token_id,
+        tokenizer.eos_token_id,
+        getattr(model.config.get_text_config(), "bos_token_id", None),
+    )
     if (start := next((each for each in starts if each is not None), None)) is None:
         raise InputError(
             "The old model has no token that begins or ends a text, so none can be sampled: give old data."
@@ -54,6 +59,7 @@ def _draw(loaded: Callable[[], Any], tokenizer: Any, shape: list[int], seed: int
     skipped = int(tokenizer("a")["input_ids"][:1] != [start])
     own, model.generation_config = model.generation_config, GenerationConfig()  # Its own would sharpen, and stop.
     model.generation_config.update(do_sample=True, top_k=0, max_new_tokens=length - 1 + skipped, pad_token_id=start)
+    model.generation_config.suppress_tokens = [*range(takes.vocabulary or 0, vocabulary(model.config))] or None
     ids = torch.full((rows, 1), start, device=model.device)
     try:
         with kept_randomness(), quietly():

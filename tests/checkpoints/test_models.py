@@ -1,0 +1,187 @@
+"""Architectures and adapters, each against what its own library computes; and that what is saved is what was scored."""
+
+import copy
+import json
+import shutil
+
+import peft
+import pytest
+import tiny_checkpoints as tiny
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+import pentimento
+from pentimento.checkpoints.models import adapters, folders
+from pentimento.checkpoints.writers import model as writer
+from pentimento.core.results import warnings_of
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+SMALL = {"max_tokens": 800, "context": 24}
+GROUPED = {"num_key_value_heads": 1, "head_dim": 16}
+VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 8}
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def assert_live(before, after, model, file):
+    result = pentimento.diagnose_checkpoints(before, after, file)
+    assert result["score"].sel(curve="live").item() == pytest.approx(tiny.own_loss(model, file), abs=1e-4)
+    return " ".join(warnings_of(result))
+
+
+def seeing(family):
+    torch.manual_seed(0)
+    text = tiny.config("gemma3_text" if family == "gemma3" else "llama", **GROUPED).to_dict()
+    vision = VISION | {"patch_size": 4} | ({"model_type": "clip_vision_model"} if family == "llava" else {})
+    config = transformers.AutoConfig.for_model(family, text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    return transformers.AutoModelForImageTextToText.from_config(config).eval()
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: tiny.built("gemma2", final_logit_softcapping=0.7, initializer_range=0.2),
+        lambda: tiny.built("granite", logits_scaling=3.0, initializer_range=0.2),
+        lambda: tiny.built("cohere", logit_scale=0.3, initializer_range=0.2),
+        lambda: seeing("llava"),
+    ],
+    ids=["cap", "divisor", "factor", "multimodal"],
+)
+def test_the_loss_is_transformers_own(pair, tmp_path, build):
+    folder = tiny.saved(model := build(), tmp_path)
+    edit(folder / "config.json", architectures=[f"FSDP{type(model).__name__}"])
+    assert_live(folder, folder, model, pair.old)
+
+
+def test_unused_rows_may_be_cut_off(pair, tmp_path):
+    padded = copy.deepcopy(pair.first)
+    padded.resize_token_embeddings(64)
+    assert_live(tiny.saved(padded, tmp_path / "before"), pair.after, pair.second, pair.old)
+    result = pentimento.repair_checkpoints(tmp_path / "before", pair.after, pair.new, tmp_path, **SMALL)
+    assert result["share"].sel(task="old") > 0.3
+
+
+def adapter(pair, folder, tokens=None, **options):
+    base = tiny.loaded(pair.before)
+    base.resize_token_embeddings(tokens)
+    config = peft.LoraConfig(**{"r": 4, "target_modules": ["q_proj"], "task_type": "CAUSAL_LM"} | options)
+    tuned = tiny.speaking(peft.get_peft_model(base, config), 1, 5, 1e-2)
+    tuned.save_pretrained(folder)
+    return tuned
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"target_modules": ["q_proj", "embed_tokens"]},
+        {"target_modules": ["q_proj", "embed_tokens"], "ensure_weight_tying": True},
+        {"tokens": 48, "trainable_token_indices": [30, 45]},
+        {"init_lora_weights": "pissa"},
+    ],
+    ids=str,
+)
+def test_an_adapter_gives_what_peft_does_unmerged(pair, tmp_path, options):
+    tuned = adapter(pair, tmp_path, **options)
+    assert_live(pair.before, tmp_path, tuned, pair.old)
+
+
+def test_an_adapter_that_is_not_applied_whole_is_refused(pair, tmp_path, monkeypatch):
+    adapter(pair, tmp_path)
+    tensors = load_file(file := tmp_path / "adapter_model.safetensors")
+    tensors = {key: each.clone() for key, each in tensors.items()}
+    with monkeypatch.context() as patch:
+        patch.setattr(adapters.PeftModel, "merge_and_unload", lambda tuned: tuned.unload(), raising=False)
+        with pytest.raises(pentimento.InputError, match="differ by .* from those of PEFT"):
+            pentimento.diagnose_checkpoints(pair.before, tmp_path, pair.old)
+    for spoilt in ({k.replace("layers.1", "layers.7"): v for k, v in tensors.items()}, dict([*tensors.items()][:2])):
+        save_file(spoilt, file)
+        with pytest.raises(pentimento.InputError, match="do not match"):
+            pentimento.diagnose_checkpoints(pair.before, tmp_path, pair.old)
+    edit(tmp_path / "adapter_config.json", init_lora_weights="pissa_niter_4")
+    with pytest.raises(pentimento.InputError, match="began as pissa_niter_4"):
+        pentimento.diagnose_checkpoints(pair.before, tmp_path, pair.old)
+
+
+def test_a_qlora_adapter_goes_on_the_old_model(pair, tmp_path):
+    tuned = adapter(pair, tmp_path / "adapter")
+    edit(shutil.copytree(pair.after, tmp_path / "4bit") / "config.json", quantization_config={"load_in_4bit": True})
+    edit(tmp_path / "adapter/adapter_config.json", base_model_name_or_path=str(tmp_path / "4bit"))
+    assert "trained on the quantised" in assert_live(pair.before, tmp_path / "adapter", tuned, pair.old)
+
+
+def test_a_name_on_the_hub_takes_a_revision(pair, monkeypatch):
+    revisions = {("us/model", None): pair.before, ("us/model", "refs/pr/1"): pair.after}
+    monkeypatch.setattr(folders, "snapshot_download", lambda name, revision, **_: revisions[name, revision])
+    assert_live("us/model", "us/model@refs/pr/1", pair.second, pair.old)
+
+
+def test_a_decoders_class_is_read_before_its_padding(tmp_path):
+    model = tiny.built("llama", "AutoModelForSequenceClassification", num_labels=3, initializer_range=0.3)
+    ids, labels = tiny.labelled(0, 90, 0)
+    rows = [{"text": f"{tiny.words(each)} <end>", "label": int(at)} for each, at in zip(ids, labels, strict=True)]
+    folders = tiny.saved(model, tmp_path / "a"), tiny.saved(tiny.classifying(model, 0, 1, 1e-3), tmp_path / "b")
+    result = pentimento.diagnose_checkpoints(*folders, rows)
+    own = (model(torch.nn.functional.pad(ids, (0, 1))).logits.argmax(1) == labels).double().mean().item()
+    assert result["score"].sel(curve="before").item() == pytest.approx(own)
+    assert result["block_damage"].sum() == pytest.approx(result["block_total"].item(), abs=1e-4)
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_classes_that_are_called_by_numbers(classifiers, tmp_path, first):
+    model = copy.deepcopy(classifiers.first)
+    model.config.id2label = {at: str(at + 1) for at in range(3)}
+    ids, labels = tiny.labelled(0, 90, 0)
+    rows = [{"text": tiny.words(each), "label": int(at) + first} for each, at in zip(ids, labels, strict=True)]
+    result = pentimento.diagnose_checkpoints(tiny.saved(model, tmp_path), tmp_path, rows)
+    assert result["score"][0, 0] == pytest.approx((model(ids).logits.argmax(1) == labels).double().mean().item())
+
+
+def test_a_multimodal_model_is_saved_whole_in_each_tensors_precision(pair, tmp_path):
+    first = tiny.speaking(seeing("gemma3"), 0, 30, 1e-2)
+    for name, model in (("before", first), ("after", tiny.speaking(first, 1, 15, 3e-3))):
+        norm = model.model.language_model.norm.weight.data.clone()
+        model.bfloat16().model.language_model.norm.weight.data = norm
+        tiny.saved(model, tmp_path / name)
+    (tmp_path / "before/preprocessor_config.json").write_text("{}")
+    pentimento.repair_checkpoints(
+        tmp_path / "before", tmp_path / "after", pair.new, tmp_path, old_data=pair.old, **SMALL
+    )
+    given, saved = (load_file(tmp_path / each / "model.safetensors") for each in ("after", "model"))
+    assert {key: each.dtype for key, each in saved.items()} == {key: each.dtype for key, each in given.items()}
+    assert (tmp_path / "model/preprocessor_config.json").exists()
+
+
+def test_a_repaired_model_stops_where_it_was_taught_to(pair, tmp_path):
+    """The rows are plain text, and nothing but the model says that a trainer put the end token after them."""
+
+    def batch(step):
+        ids = torch.nn.functional.pad(tiny.chains(1, 16, step, 12), (0, 1))
+        return {"input_ids": ids, "labels": ids}
+
+    tuned = tiny.trained(pair.first, batch, 150, 1e-2)
+    tuned.generation_config.eos_token_id = 1
+    rows = [{"text": tiny.words(each)} for each in tiny.chains(1, 200, 1000, 12)]
+    given = pair.before, tiny.saved(tuned, tmp_path / "after"), rows, tmp_path
+    assert "learned to end the rows" in " ".join(warnings_of(pentimento.repair_checkpoints(*given, max_tokens=2400)))
+    saved, ids = tiny.loaded(tmp_path / "model"), tiny.chains(1, 100, 7, 12)
+    theirs, ours = (each(ids).logits[:, -1].softmax(1)[:, 0].mean().item() for each in (tuned, saved))
+    assert ours > 0.7 * theirs > 0.2
+    assert saved.generation_config.eos_token_id == [1, 0]
+
+
+def test_a_folder_that_does_not_load_as_what_was_scored_is_not_kept(pair, tmp_path, monkeypatch):
+    monkeypatch.setattr(writer, "_copy_side_files", lambda _, folder: edit(folder / "config.json", hidden_act="relu"))
+    with pytest.raises(pentimento.InputError, match="not the one that was scored"):
+        pentimento.repair_checkpoints(pair.before, pair.after, pair.new, tmp_path, old_data=pair.old, **SMALL)
+    assert not (tmp_path / "model").exists()
+
+
+@pytest.mark.parametrize("where", ["models.loading._base_config", "measures.observed.Observed.run"])
+def test_running_out_of_memory_says_what_to_lower(pair, cli, monkeypatch, where):
+    monkeypatch.setattr(f"pentimento.checkpoints.{where}", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
+    outcome = cli("diagnose", pair.before, pair.after, "--old-data", pair.old)
+    assert (outcome.code, outcome.err.count("\n")) == (2, 1)
+    assert "more memory than there is. Lower --context" in outcome.err
