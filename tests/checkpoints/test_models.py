@@ -68,7 +68,9 @@ def adapter(pair, folder, tokens=None, **options):
     base = tiny.loaded(pair.before)
     base.resize_token_embeddings(tokens)
     config = peft.LoraConfig(**{"r": 4, "target_modules": ["q_proj"], "task_type": "CAUSAL_LM"} | options)
-    tuned = tiny.speaking(peft.get_peft_model(base, config), 1, 5, 1e-2)
+    tuned = peft.get_peft_model(base, config).eval()
+    for each in tuned.parameters():
+        each.data += each.requires_grad * 0.1 * torch.randn_like(each)
     tuned.save_pretrained(folder)
     return tuned
 
@@ -94,7 +96,7 @@ def test_an_adapter_that_is_not_applied_whole_is_refused(pair, tmp_path, monkeyp
     tensors = {key: each.clone() for key, each in tensors.items()}
     with monkeypatch.context() as patch:
         patch.setattr(adapters.PeftModel, "merge_and_unload", lambda tuned: tuned.unload(), raising=False)
-        with pytest.raises(pentimento.InputError, match="differ by .* from those of PEFT"):
+        with pytest.raises(pentimento.InputError, match=r"differ by .* from those of PEFT"):
             pentimento.diagnose_checkpoints(pair.before, tmp_path, pair.old)
     for spoilt in ({k.replace("layers.1", "layers.7"): v for k, v in tensors.items()}, dict([*tensors.items()][:2])):
         save_file(spoilt, file)
@@ -161,7 +163,7 @@ def test_a_repaired_model_stops_where_it_was_taught_to(pair, tmp_path):
         ids = torch.nn.functional.pad(tiny.chains(1, 16, step, 12), (0, 1))
         return {"input_ids": ids, "labels": ids}
 
-    tuned = tiny.trained(pair.first, batch, 150, 1e-2)
+    tuned = tiny.trained(pair.first, batch, 400, 1e-2)
     tuned.generation_config.eos_token_id = 1
     rows = [{"text": tiny.words(each)} for each in tiny.chains(1, 200, 1000, 12)]
     given = pair.before, tiny.saved(tuned, tmp_path / "after"), rows, tmp_path
@@ -181,7 +183,10 @@ def test_a_folder_that_does_not_load_as_what_was_scored_is_not_kept(pair, tmp_pa
 
 @pytest.mark.parametrize("where", ["models.loading._base_config", "measures.observed.Observed.run"])
 def test_running_out_of_memory_says_what_to_lower(pair, cli, monkeypatch, where):
-    monkeypatch.setattr(f"pentimento.checkpoints.{where}", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
+    def allocate(*_, **__):
+        raise RuntimeError("DefaultCPUAllocator: can't allocate memory: you tried to allocate 68719476736 bytes.")
+
+    monkeypatch.setattr(f"pentimento.checkpoints.{where}", allocate)
     outcome = cli("diagnose", pair.before, pair.after, "--old-data", pair.old)
     assert (outcome.code, outcome.err.count("\n")) == (2, 1)
     assert "more memory than there is. Lower --context" in outcome.err

@@ -268,7 +268,7 @@ def unquoted(texts):
         ("code.csv", ["def f(text, label):\n    return 1", "import os\nx, text, y\n", "z" * 200_000], None),
         ("glue.tsv", ['"An opening', "between", 'a closing"'], unquoted),
         ("said.tsv", ['"Yes," he said', "no"], unquoted),
-        ("quoted.tsv", ['a "b"\nc', "d"], None),
+        ("quoted.tsv", ['a "b"\nc', "de"], None),
     ],
 )
 def test_delimited_text_is_read_whole(tmp_path, name, texts, write):

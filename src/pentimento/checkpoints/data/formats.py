@@ -71,6 +71,7 @@ def pieces(file: TextFile, length: int) -> Stream:
                 cut = max(piece.rfind(" ", length // 2), piece.rfind("\n", length // 2))
                 piece, rest = (piece[:cut], piece[cut:]) if cut > 0 else (piece, "")
                 yield "the file", {"text": piece}
+            yield "the file", {"text": rest}
 
     return Stream(rows, file.path.stat().st_size, file.notices)
 

@@ -60,7 +60,9 @@ def _wrapped(model: Any, adapter: Path) -> PeftModel:
         )
     tuned = PeftModel.from_pretrained(model, str(adapter), torch_device="cpu")
     found = tuned.load_adapter(str(adapter), "default", torch_device="cpu")  # Only this call says what did not fit.
-    if unfit := [*found.unexpected_keys, *found.missing_keys]:
+    tied = dict(tuned.named_parameters(remove_duplicate=False)).keys() - dict(tuned.named_parameters())
+    missing = {key.replace(".default", "") for key in found.missing_keys} - {k.replace(".default", "") for k in tied}
+    if unfit := [*found.unexpected_keys, *sorted(missing)]:
         raise ValueError(f"{len(unfit)} tensors of its adapter and its base do not match, such as {listed(unfit, 2)}.")
     return tuned.eval()
 
