@@ -159,18 +159,21 @@ def test_a_multimodal_model_is_saved_whole_in_each_tensors_precision(pair, tmp_p
 def test_a_repaired_model_stops_where_it_was_taught_to(pair, tmp_path):
     """The rows are plain text, and nothing but the model says that a trainer put the end token after them."""
 
+    def sentences(count, seed):
+        return torch.nn.functional.pad(tiny.chains(1, count, seed, 12), (0, 1), value=tiny.VOCABULARY - 1)
+
     def batch(step):
-        ids = torch.nn.functional.pad(tiny.chains(1, 16, step, 12), (0, 1))
+        ids = torch.nn.functional.pad(sentences(16, step), (0, 1))
         return {"input_ids": ids, "labels": ids}
 
-    tuned = tiny.trained(pair.first, batch, 400, 1e-2)
+    tuned = tiny.trained(pair.first, batch, 60, 1e-2)
     tuned.generation_config.eos_token_id = 1
-    rows = [{"text": tiny.words(each)} for each in tiny.chains(1, 200, 1000, 12)]
+    rows = [{"text": tiny.words(each)} for each in sentences(200, 1000)]
     given = pair.before, tiny.saved(tuned, tmp_path / "after"), rows, tmp_path
     assert "learned to end the rows" in " ".join(warnings_of(pentimento.repair_checkpoints(*given, max_tokens=2400)))
-    saved, ids = tiny.loaded(tmp_path / "model"), tiny.chains(1, 100, 7, 12)
+    saved, ids = tiny.loaded(tmp_path / "model"), sentences(100, 999)
     theirs, ours = (each(ids).logits[:, -1].softmax(1)[:, 0].mean().item() for each in (tuned, saved))
-    assert ours > 0.7 * theirs > 0.2
+    assert ours > 0.7 * theirs > 0.4
     assert saved.generation_config.eos_token_id == [1, 0]
 
 

@@ -60,9 +60,8 @@ def _wrapped(model: Any, adapter: Path) -> PeftModel:
         )
     tuned = PeftModel.from_pretrained(model, str(adapter), torch_device="cpu")
     found = tuned.load_adapter(str(adapter), "default", torch_device="cpu")  # Only this call says what did not fit.
-    tied = dict(tuned.named_parameters(remove_duplicate=False)).keys() - dict(tuned.named_parameters())
-    missing = {key.replace(".default", "") for key in found.missing_keys} - {k.replace(".default", "") for k in tied}
-    if unfit := [*found.unexpected_keys, *sorted(missing)]:
+    twins = dict(tuned.named_parameters(remove_duplicate=False)).keys() - dict(tuned.named_parameters())
+    if unfit := [key for key in (*found.unexpected_keys, *found.missing_keys) if f"{key}.default" not in twins]:
         raise ValueError(f"{len(unfit)} tensors of its adapter and its base do not match, such as {listed(unfit, 2)}.")
     return tuned.eval()
 

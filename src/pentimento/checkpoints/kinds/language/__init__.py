@@ -26,7 +26,7 @@ from pentimento.core import Code, Notice, Steps, notice
 
 _LEAST_DOCUMENTS, _LEAST_TOKENS = 12, 500
 _SEEING = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-_EXPECTED = 0.2
+_EXPECTED = 0.1
 """The end token's mean probability after a row, from which a model counts as trained on it."""
 
 
