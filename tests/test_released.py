@@ -102,7 +102,7 @@ def test_unfinished_work_is_taken_up_whole(name, cli, monkeypatch):
     ],
 )
 def test_no_command_writes_over_an_input_or_another_kind_of_result(cli, line, kept):
-    for name in ("matrix.csv", "predictions.csv"):
+    for name in ("matrix.csv", "predictions.csv", "results/recordings/result.csv"):
         shutil.copy("mice.csv", name)
     was = (path := Path(line.split()[-1], kept)).read_bytes()
     outcome = cli(*line.split())

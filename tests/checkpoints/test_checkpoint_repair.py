@@ -14,7 +14,9 @@ from tokenizers.processors import TemplateProcessing
 
 import pentimento
 from pentimento.checkpoints.data.corpus import Corpus
-from pentimento.checkpoints.data.language import Windows
+from pentimento.checkpoints.data.language import example
+from pentimento.checkpoints.data.options import Preprocessing, Sampling
+from pentimento.checkpoints.kinds.language import LanguageModel
 from pentimento.checkpoints.kinds.language.sampling import sampled
 from pentimento.checkpoints.models.predictor import Predictor
 from pentimento.checkpoints.models.stages import Stages
@@ -107,6 +109,7 @@ def test_a_repair_goes_on_after_kills_and_ends_the_same(pair, repaired, tmp_path
             pentimento.repair_checkpoints(pair.before, pair.after, pair.new, tmp_path, progress=stop, **SMALL)
         assert not (tmp_path / "model").exists()
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(LanguageModel, "as_trained", lambda _, new, *__: (new, []))  # Its one batch is not kept.
         for owner, step in ((Realignment, "_block"), (Predictor, "losses"), (Distillation, "_backward")):
             patch.setattr(owner, step, lambda *_: pytest.fail("Finished work was done again."))
         result = pentimento.repair_checkpoints(pair.before, pair.after, pair.new, tmp_path, **SMALL)
@@ -143,9 +146,8 @@ def test_only_an_earlier_repair_is_replaced(pair, repaired, tmp_path):
 
 
 def corpus(language):
-    windows = Windows(None, 24)
     rows = [ids[: 8 + at % 16] for at, ids in enumerate(tiny.chains(language, 60, 5))]
-    return Corpus("", [each for at, ids in enumerate(rows) for each in windows.of_tokens(ids, at)])
+    return Corpus("", [example(ids.tolist(), at) for at, ids in enumerate(rows)])
 
 
 def weights_of(first, second, folder):
@@ -184,7 +186,8 @@ def test_sampled_text_begins_as_the_tokenizer_begins_real_text(pair, tmp_path, m
     tokenizer = tiny.tokenizer()
     if marked:
         tokenizer.backend_tokenizer.post_processor = TemplateProcessing("<end> $A", special_tokens=[("<end>", 0)])
-    found = sampled(lambda: pair.first, Windows(tokenizer, 24), 768, 0, Work(tmp_path), lambda _: lambda: None)
+    takes, how = Preprocessing(tokenizer, pair.first.config, tiny.VOCABULARY), Sampling(768, 24, None, None, 0, 24)
+    found = sampled(lambda: pair.first, takes, how, Work(tmp_path), lambda _: lambda: None)
     ids = torch.stack([each.inputs["input_ids"] for each in found.examples])
     assert ids.shape == (32, 24)
     assert (ids[:, 0] == 0).double().mean() == pytest.approx(float(marked), abs=0.1)

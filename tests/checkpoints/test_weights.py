@@ -7,7 +7,7 @@ from accelerate.hooks import ModelHook, add_hook_to_module
 
 import pentimento
 from pentimento.checkpoints.data.corpus import Corpus
-from pentimento.checkpoints.data.language import Windows
+from pentimento.checkpoints.data.language import example
 from pentimento.checkpoints.models.predictor import Predictor
 from pentimento.checkpoints.models.stages import Stages
 from pentimento.checkpoints.weights.gradients import checkpointed
@@ -45,7 +45,7 @@ def test_accelerates_hooks_outlive_ours():
 
     model, hook = tiny.built("llama"), Counting()
     add_hook_to_module(model.model.layers[0], hook)
-    probe = Corpus("", Windows(None, 24).of_tokens(tiny.chains(0, 1, 0)[0], 0)).probe()
+    probe = Corpus("", [example(tiny.chains(0, 1, 0)[0].tolist(), 0)]).probe()
     predictor = Predictor.checked(model, probe, "")
     with torch.no_grad(), checkpointed(predictor):
         assert Stages.checked(predictor, probe)

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 from planted import sequence
 
-from pentimento import InputError
+from pentimento import InputError, diagnose, save_result
 from pentimento.core import kernels
 from pentimento.data.imageset import decode
 
@@ -47,13 +47,14 @@ def test_a_full_disk_gives_one_message_and_keeps_the_earlier_result(tmp_path):
         resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000))
 
     np.savez(tmp_path / "run.npz", **sequence())
-    (tmp_path / "result.nc").write_text("earlier")
+    save_result(diagnose(sequence()), tmp_path / "result.nc")
+    earlier = (tmp_path / "result.nc").read_bytes()
     command = [sys.executable, "-B", "-m", "pentimento", "diagnose", tmp_path / "run.npz", "--out", tmp_path]
     done = subprocess.run(command, capture_output=True, text=True, preexec_fn=fill)
     assert (done.returncode, "Traceback" in done.stderr) == (2, False)
     assert "result.nc could not be written" in done.stderr
     assert sorted(os.listdir(tmp_path)) == ["result.nc", "run.npz"]
-    assert (tmp_path / "result.nc").read_text() == "earlier"
+    assert (tmp_path / "result.nc").read_bytes() == earlier
 
 
 def test_all_outputs_have_the_same_permissions(cli, tmp_path):

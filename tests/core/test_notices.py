@@ -15,7 +15,7 @@ SOURCES = {path: path.read_text(encoding="utf-8") for path in Path(pentimento.__
 
 
 def test_every_code_is_used_and_no_other_file_words_a_warning():
-    assert set(re.findall(r"\bCode\.([A-Z_]+)", "".join(SOURCES.values()))) == {code.name for code in Code}
+    assert set(re.findall(r"\bCode\.([A-Z_0-9]+)", "".join(SOURCES.values()))) == {code.name for code in Code}
     assert [path.name for path, text in SOURCES.items() if "warnings.warn(" in text] == ["notices.py"]
 
 

@@ -35,8 +35,8 @@ def main() -> None:
     """Run the command. Bad input ends with one message and exit status 2."""
     try:
         app(prog_name="pentimento")
-    except (InputError, MissingExtraError, OSError, MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and not is_out_of_memory(error):
+    except Exception as error:
+        if not (short := is_out_of_memory(error)) and not isinstance(error, InputError | MissingExtraError | OSError):
             raise
-        note(f"Error: {'this needs more memory than there is. ' * is_out_of_memory(error)}{error}")
+        note(f"Error: this needs more memory than there is. {error}" if short else f"Error: {error}")
         sys.exit(2)

@@ -261,10 +261,7 @@ class Code(Enum):
         "The fine-tuned model has learned to end the rows of {about}, so their end token was kept and scored too. "
         "--no-end-token leaves it out."
     )
-    POOLING_ASSUMED = (
-        "Neither checkpoint says how it pools tokens, so their mean was taken, or a decoder's last, as Sentence "
-        "Transformers does."
-    )
+    POOLING_ASSUMED = "Neither checkpoint says how it pools tokens, so their mean was taken, and compared by cosine."
     CHATS_DIAGNOSED = (
         "{about} holds chats, and only loss is measured. A model can answer everything in the training format while "
         "its loss on old text hardly moves. Ask it some old questions."

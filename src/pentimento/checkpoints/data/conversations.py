@@ -136,7 +136,7 @@ class RowReader:
 
 def _call(given: dict[str, Any]) -> dict[str, Any]:
     """Its arguments as a mapping, which is what Transformers asks for."""
-    call = given if "function" in given else {"type": "function", "function": given}
+    call: Message = given if "function" in given else {"type": "function", "function": given}
     function = call["function"]
     return call | {"function": function | {key: _decoded(function[key]) for key in function.keys() & {"arguments"}}}
 

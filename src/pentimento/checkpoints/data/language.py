@@ -169,7 +169,7 @@ class _Rows:
 
     def _whole(self, tokens: Tokens) -> list[Example]:
         """One example. As in a trainer, its start is kept if it is too long."""
-        ids, scored = (each[: self.how.longest] for each in tokens)
+        ids, scored = tokens.ids[: self.how.longest], tokens.scored[: self.how.longest]
         self.cut += len(ids) < len(tokens.ids)
         self.unscored += not any(scored[1:])
         return [example(ids, identity(np.array(tokens.ids).tobytes()), scored)] if any(scored[1:]) else []

@@ -23,7 +23,9 @@ def load_embedder(own: Checkpoint, other: Checkpoint, dtype: torch.dtype, device
     Its network is then loaded as any other is, so that an adapter, and the weights that are there, get checked.
     """
     holders = (each.holding(*files) for files in (["modules.json"], TOKENIZERS) for each in (own, other))
-    model = _pipeline("SentenceTransformer", own.name, next(filter(None, holders)))
+    model = _pipeline("SentenceTransformer", own.name, folder := next(filter(None, holders)))
+    if not (folder / "modules.json").exists():  # Nothing says that it was trained through its chat template.
+        model[0].modality_config.pop("message", None)
     inner = model.transformers_model
     if sum(isinstance(each, type(model[0])) for each in model.modules()) != 1 or model[0].auto_model is not inner:
         raise InputError(f"{own.name} does not begin with one Transformers model.")
