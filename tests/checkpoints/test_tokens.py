@@ -230,6 +230,14 @@ def test_metadata_is_not_warned_of_and_an_image_is_refused():
         read([{"messages": talk(0), "images": ["a.png"]}], TEMPLATES["qwen3"])
 
 
+@pytest.mark.parametrize(
+    "request_", [{"role": "user", "text": A}, says("user", None), says("user", [{"type": "image"}])]
+)
+def test_a_request_that_cannot_be_read_is_not_taken_as_empty(request_):
+    with pytest.raises(pentimento.InputError, match="a role and text content"):
+        read([{"messages": [request_, talk(0)[1]]}], TEMPLATES["qwen3"])
+
+
 def test_a_chat_is_not_parted_from_its_prompt():
     (only,) = read([{"messages": talk(0)}], TEMPLATES["smollm2"], context=16).examples
     assert tiny.byte_tokenizer().decode(only.inputs["input_ids"]).count("Turn") == 4

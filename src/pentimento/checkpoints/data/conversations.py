@@ -15,6 +15,8 @@ from pentimento.core import InputError
 Message: TypeAlias = dict[str, Any]
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant", "function_call": "assistant"}
 _ROLES |= {"observation": "tool", "function": "tool"}
+REASONING = ("reasoning_content", "reasoning", "thinking")
+_SAID = ("content", "value", "tool_calls", "function_call", *REASONING)
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 
 
@@ -120,7 +122,9 @@ class RowReader:
     def _message(self, given: Message) -> Message:
         """From `role` and `content`, ShareGPT's `from` and `value`, or either of OpenAI's ways to call a tool."""
         message = {key: value for key, value in given.items() if value is not None}
-        role, content = (message.pop("from", None) or message["role"]).lower(), message.pop("value", "")
+        if message.keys().isdisjoint(_SAID):
+            raise KeyError("content")
+        role, content = (message.pop("from", None) or message["role"]).strip().lower(), message.pop("value", "")
         if isinstance(content := message.get("content", content), list):
             content = "".join(part if isinstance(part, str) else part["text"] for part in content)
         calls = _decoded(message.pop("tool_calls", None) or message.pop("function_call", None))

@@ -21,7 +21,8 @@ def named_data(given: Data | Sequence[Data] | None, called: str) -> dict[str, So
     paths = [each for each in sources if isinstance(each, Path)]
     if len({path.resolve() for path in paths}) < len(paths):
         raise InputError("The same file is given twice as old data.")
-    short, named = [path.name for path in paths], {}
+    short = [path.name for path in paths]
+    named: dict[str, Source] = {}
     for number, each in enumerate(sources, 1):
         if isinstance(each, Path):
             named[each.name if short.count(each.name) == 1 else str(each)] = each

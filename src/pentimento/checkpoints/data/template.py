@@ -13,11 +13,10 @@ import jinja2
 from trl.chat_template_utils import get_chat_template_end_of_turn_token_id, get_training_chat_template
 from trl.data_utils import common_prefix_length
 
-from pentimento.checkpoints.data.conversations import Conversation, Message
+from pentimento.checkpoints.data.conversations import REASONING, Conversation, Message
 from pentimento.core import InputError
 
 _SAMPLE = [{"role": "user", "content": "Is it so?"}, {"role": "assistant", "content": "So it is."}]
-_REASONING = ("reasoning_content", "reasoning", "thinking")
 
 
 class Tokens(NamedTuple):
@@ -71,7 +70,7 @@ class Template:
         without = {}
         if chat.arguments["tools"]:
             without["tools"] = replace(chat, arguments=chat.arguments | {"tools": None})
-        for key in keys & {"tool_calls", *_REASONING}:
+        for key in keys & {"tool_calls", *REASONING}:
             without[key] = replace(chat, messages=[{k: v for k, v in each.items() if k != key} for each in messages])
         for role in {each["role"] for each in messages} - {"user", "assistant"}:
             without[f"{role} messages"] = replace(chat, messages=[each for each in messages if each["role"] != role])
