@@ -52,7 +52,7 @@ def test_the_parts_add_up_to_a_clear_loss(case):
     before, after = (case.score(each, 0) for each in case.models)
     parts = split.loc[["head_change", "rigid", "deformation", "forgotten"], "value"]
     assert parts.sum() == pytest.approx(case.sign * (before - after), abs=2e-5)
-    assert 0 < split.loc["total", "low"] < parts.sum() < split.loc["total", "high"] + 1e-9
+    assert 0 < split.loc["total", "low"] - 1e-9 < parts.sum() < split.loc["total", "high"] + 1e-9
 
 
 def test_against_itself_it_has_lost_nothing_and_compares_as_the_better(case):

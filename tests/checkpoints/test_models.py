@@ -191,5 +191,5 @@ def test_running_out_of_memory_says_what_to_lower(pair, cli, monkeypatch, where)
 
     monkeypatch.setattr(f"pentimento.checkpoints.{where}", allocate)
     outcome = cli("diagnose", pair.before, pair.after, "--old-data", pair.old)
-    assert (outcome.code, outcome.err.count("\n")) == (2, 1)
+    assert (outcome.code, len(outcome.err.strip().splitlines())) == (2, 1)
     assert "more memory than there is. Lower --context" in outcome.err

@@ -34,6 +34,11 @@ TOOLS = [
 CALL = {"name": "look", "arguments": {"at": "sky"}}
 
 
+def as_stored(rows):
+    """Some versions of Arrow sort each record's keys, and the trainer sees them so."""
+    return datasets.Dataset.from_list(rows, on_mixed_types="use_json")
+
+
 def says(role, content="", **more):
     return {"role": role, "content": content, **more}
 
@@ -66,7 +71,7 @@ def trainer(folder, tokenizer, rows, **settings):
     model = tiny.built("llama", vocab_size=len(tokenizer), max_position_embeddings=4096, initializer_range=0.3)
     quiet = {"report_to": [], "disable_tqdm": True, "use_cpu": True, "bf16": False, "max_length": None}
     config = trl.SFTConfig(folder, per_device_eval_batch_size=len(rows), **quiet, **settings)
-    data = datasets.Dataset.from_list(rows, on_mixed_types="use_json")
+    data = as_stored(rows)
     return trl.SFTTrainer(model, config, train_dataset=data, eval_dataset=data, processing_class=tokenizer)
 
 
@@ -100,7 +105,7 @@ def test_the_loss_is_the_trainers_own(tmp_path, form, ours, theirs):
     rows, tokenizer = [FORMS[form](at) for at in range(16)], tiny.byte_tokenizer(TEMPLATES["qwen3"])
     sft = trainer(tmp_path, tokenizer, rows, **theirs)
     sft.model.save_pretrained(tmp_path), tokenizer.save_pretrained(tmp_path)
-    result = pentimento.diagnose_checkpoints(tmp_path, tmp_path, rows, by_block=False, **ours)
+    result = pentimento.diagnose_checkpoints(tmp_path, tmp_path, as_stored(rows), by_block=False, **ours)
     assert result["score"].sel(curve="live").item() == pytest.approx(sft.evaluate()["eval_loss"], abs=1e-4)
 
 
@@ -112,9 +117,8 @@ def test_the_tokens_are_the_trainers_own_under_its_templates(tmp_path, name):
     sft = trainer(tmp_path, tokenizer, [FORMS["text"](0)])
     for form in ("messages", "tools", "reasoning", "chat completion"):
         for score in ("assistant", "all") if form != "chat completion" else [None]:
-            rows = [FORMS[form](0)]
+            data = as_stored([FORMS[form](0)])
             sft.args.assistant_only_loss, sft.completion_only_loss = score == "assistant", score is None
-            data = datasets.Dataset.from_list(rows, on_mixed_types="use_json")
             try:
                 marked = trl.chat_template_utils.get_training_chat_template(
                     tokenizer, require_prefix_preservation=False
@@ -124,7 +128,7 @@ def test_the_tokens_are_the_trainers_own_under_its_templates(tmp_path, name):
             except Exception:  # Such as a template that takes no tools.
                 continue
             if "talk 0" in tokenizer.decode(theirs["input_ids"]):  # Else it takes only a processor's messages.
-                assert pairs(read(rows, tokenizer=tokenizer, score=score)) == [
+                assert pairs(read(data, tokenizer=tokenizer, score=score)) == [
                     (theirs["input_ids"], theirs["labels"][1:])
                 ]
                 compared += 1
@@ -189,10 +193,10 @@ def test_parquet_and_datasets_give_what_json_does(tmp_path):
     """Arrow fills in every key that any row has: here, another tool's arguments."""
     rows = [FORMS[form](at) for at in range(3) for form in ("tools", "messages", "reasoning")]
     rows[0] = json.loads(json.dumps(rows[0]).replace('"at"', '"towards"'))
-    rows = [{"tools": None} | each for each in rows]
+    rows = json.loads(json.dumps([{"tools": None} | each for each in rows], sort_keys=True))
     data = datasets.Dataset.from_list(rows)
     pd.DataFrame(rows).to_parquet(tmp_path / "a.parquet")
-    datasets.Dataset.from_list(rows, on_mixed_types="use_json").to_parquet(tmp_path / "b.parquet")
+    as_stored(rows).to_parquet(tmp_path / "b.parquet")
     (tmp_path / "a.json").write_text(json.dumps(rows, indent=1))
     (tmp_path / "b.json").write_text(json.dumps(rows))
     files = [tiny.write_rows(tmp_path / "a.jsonl", rows), *tmp_path.glob("*.parquet"), *tmp_path.glob("*.json")]

@@ -41,7 +41,7 @@ def test_training_is_the_same_bit_for_bit_and_the_split_is_the_commands(before, 
         torch.manual_seed(0)
         model = tiny.loaded(before).train()
         if lora:
-            model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", lora_dropout=0.1))
+            model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", lora_alpha=64, lora_dropout=0.1))
             model.enable_input_require_grads()
         trainer = trainer_for(model, tmp_path, **options)
         if watched:

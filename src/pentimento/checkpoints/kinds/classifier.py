@@ -86,7 +86,8 @@ def class_names(config: Any) -> list[str]:
     """The name of each row of the head."""
     if config.num_labels < 2 or config.problem_type not in (None, "single_label_classification"):
         raise InputError(
-            "The classifier is for regression or for several labels at once. See diagnose_finetuning for those."
+            "The model's head gives one score, as for regression or reranking, or several labels at once. Only heads "
+            "that choose one class are read. See diagnose_finetuning for the others."
         )
     return [str(config.id2label[row]) for row in range(config.num_labels)]
 

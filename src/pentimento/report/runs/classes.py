@@ -39,7 +39,7 @@ def example_table(result: xr.Dataset) -> pd.DataFrame:
 
 def destination_table(result: xr.Dataset) -> pd.DataFrame:
     """How many lost examples of each class now get each answer, the commonest first."""
-    counts = example_table(result).value_counts(["run", "task", "label", "answer"], sort=False)
+    counts = example_table(result).groupby(["run", "task", "label", "answer"], sort=False).size()
     return counts.sort_values(ascending=False, kind="stable").rename("examples").reset_index()
 
 
