@@ -17,6 +17,7 @@ from pentimento.core.notices import Code, Notice, notice
 from pentimento.core.text import TextFile
 
 TITLE_ROWS = 100
+_TEXT = pd.ArrowDtype(pa.large_string())
 
 
 def header_row(rows: Sequence[Collection[str]], keys: Iterable[str]) -> tuple[tuple[int, float], int]:
@@ -58,28 +59,33 @@ class Delimited:
     def notices(self) -> list[Notice]:
         return self.file.notices + ([] if self.quoted else [notice(Code.QUOTES_ARE_TEXT, [self.file.path.name])])
 
-    def chunks(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def chunks(self) -> Iterator[tuple[pa.Table, np.ndarray]]:
         """Some rows at a time: their cells as text, and their last lines."""
-        width, line = len(self.header), self.title
-        for cells in self._read():
-            breaks = pc.count_substring(pa.array(cells.ravel(), pa.large_string()), "\n").to_numpy()
-            lines = line + np.cumsum(1 + breaks.reshape(cells.shape).sum(1))
-            for at, beyond in np.argwhere(cells[:, width:] != "")[::-1]:
-                if cells[at, width + beyond].strip():
-                    raise InputError(f"Line {lines[at]} has {width + beyond + 1} cells, and the header {width}.")
-            rows = (cells[:, :width] != np.array(self.header, object)).any(1)  # Joined files repeat the header.
-            yield cells[rows, :width], lines[rows]
+        width, line, header = len(self.header), self.title, pa.array(self.header, pa.large_string())
+        for table in self._read():
+            cells = pa.chunked_array([part for column in table.columns for part in column.chunks])
+            shape, named = (-1, len(table)), width * len(table)  # (columns, rows)
+            lines = line + np.cumsum(1 + np.reshape(pc.count_substring(cells, "\n"), shape).sum(0))
+            beyond = np.reshape(pc.not_equal(pc.utf8_trim_whitespace(cells[named:]), ""), shape)
+            if beyond.any():
+                at = beyond.any(0).argmax()
+                count = width + np.flatnonzero(beyond[:, at])[-1] + 1
+                raise InputError(f"Line {lines[at]} has {count} cells, and the header {width}.")
+            differs = pc.not_equal(cells[:named], header.take(np.arange(named) // len(table)))
+            rows = np.reshape(differs, shape).any(0)  # Joined files repeat the header.
+            yield table.select(range(width)).filter(rows), lines[rows]
             line = lines[-1]
 
-    def _read(self) -> Iterator[np.ndarray]:
-        as_text = {"dtype": object, "na_filter": False, "skip_blank_lines": False, "skipinitialspace": self.trim}
+    def _read(self) -> Iterator[pa.Table]:
+        as_text = {"na_filter": False, "skip_blank_lines": False, "skipinitialspace": self.trim}
         quoting, size = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE, min(2000, 2**22 // self.widest + 2)
         shape = {"sep": self.delimiter, "names": range(self.widest + 1), "chunksize": size, "low_memory": False}
         with self.file.opened() as text:
             for _ in range(self.title):
                 text.readline()
             try:
-                yield from (each.to_numpy() for each in pd.read_csv(text, quoting=quoting, **shape, **as_text))
+                for each in pd.read_csv(text, quoting=quoting, dtype=_TEXT, **shape, **as_text):
+                    yield pa.Table.from_pandas(each, preserve_index=False).replace_schema_metadata()
             except pd.errors.ParserError as error:
                 cause = str(error).rpartition("error: ")[2].strip()
                 raise InputError(f"A row has too many cells, or a quotation mark is not closed: {cause}.") from error

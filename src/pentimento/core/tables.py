@@ -58,11 +58,9 @@ def _read_delimited(path: Path, keys: Sequence[str]) -> tuple[pd.DataFrame, list
         raise InputError("Tables in text files are read up to 1 GiB. Save this one as Parquet.")
     file = Delimited.of(TextFile.of(path, MAX_BYTES), keys, trim=True)
     names = column_names(file.header)
-    chunks = [(pa.array(cells.ravel(), pa.large_string()), lines) for cells, lines in file.chunks()]
-    cells, lines = pa.concat_arrays([each for each, _ in chunks]), np.concatenate([each for _, each in chunks])
-    columns = [cells.take(np.arange(column, len(cells), len(names))) for column in range(len(names))]
-    table = pa.table(columns, names=names).to_pandas(types_mapper=lambda _: pd.StringDtype("pyarrow"))
-    return table.set_axis(pd.Index(lines, name="line"), axis=0), file.notices
+    parts, lines = zip(*file.chunks(), strict=True)
+    table = pa.concat_tables(parts).rename_columns(names).to_pandas(types_mapper=lambda _: pd.StringDtype("pyarrow"))
+    return table.set_axis(pd.Index(np.concatenate(lines), name="line"), axis=0), file.notices
 
 
 def column_names(header: Iterable[object]) -> list[str]:

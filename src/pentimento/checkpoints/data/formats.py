@@ -4,7 +4,6 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from types import MappingProxyType, SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
@@ -117,8 +116,8 @@ def _as_json(value: Any, kind: pa.DataType) -> Any:
 
 def _delimited_rows(table: Delimited) -> Iterator[tuple[str, Row]]:
     names = column_names(table.header)
-    for cells, line in chain.from_iterable(zip(*each, strict=True) for each in table.chunks()):
-        yield f"line {line}", dict(zip(names, cells, strict=True))
+    for part, lines in table.chunks():
+        yield from zip(map("line {}".format, lines), part.rename_columns(names).to_pylist(), strict=True)
 
 
 def _json_rows(file: TextFile) -> Iterator[tuple[str, Row]]:

@@ -6,7 +6,6 @@ from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cached_property
-from os.path import commonprefix
 from typing import Any, NamedTuple
 
 import jinja2
@@ -46,7 +45,7 @@ class Template:
     def cue(self) -> str:
         """What comes before each turn of the assistant."""
         question, asked, answered = (self._text(_SAMPLE[:n], cued) for n, cued in ((1, False), (1, True), (2, False)))
-        return commonprefix([asked, answered])[len(commonprefix([question, asked])) :]
+        return asked[_alike(question, asked) : _alike(asked, answered)]
 
     @cached_property
     def end_of_turn(self) -> int | None:
@@ -108,7 +107,7 @@ class Template:
         for at in (at for at, each in enumerate(messages) if each["role"] == "assistant"):
             asked = self._text(messages[:at], True, **chat.arguments) if at else ""
             answered = self._text(messages[: at + 1], **chat.arguments)
-            start, earlier = len(commonprefix([asked, text])), max(asked.rfind(self.cue), 0)
+            start, earlier = _alike(asked, text), max(asked.rfind(self.cue), 0)
             # Some templates write a turn otherwise once another follows. It is then known by its cue and its end.
             if not at or start < earlier:
                 start = _past(self.cue, text, end)
@@ -135,6 +134,11 @@ class Template:
         with suppress(jinja2.TemplateError, TypeError):
             return _SAMPLE[0]["content"] not in self.tokenizer.apply_chat_template(_SAMPLE, tokenize=False)
         return True
+
+
+def _alike(one: str, other: str) -> int:
+    """How many characters they begin with alike."""
+    return common_prefix_length([*map(ord, one)], [*map(ord, other)])
 
 
 def _past(mark: str, text: str, start: int) -> int:
