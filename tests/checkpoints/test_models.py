@@ -19,7 +19,13 @@ from pentimento.core.results import warnings_of
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 SMALL = {"max_tokens": 800, "context": 24}
 GROUPED = {"num_key_value_heads": 1, "head_dim": 16}
-VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 8}
+VISION = {
+    "hidden_size": 16,
+    "intermediate_size": 999,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "image_size": 8,
+}
 
 
 def edit(path, **changes):
@@ -148,12 +154,15 @@ def test_a_multimodal_model_is_saved_whole_in_each_tensors_precision(pair, tmp_p
         model.bfloat16().model.language_model.norm.weight.data = norm
         tiny.saved(model, tmp_path / name)
     (tmp_path / "before/preprocessor_config.json").write_text("{}")
-    pentimento.repair_checkpoints(
+    result = pentimento.repair_checkpoints(
         tmp_path / "before", tmp_path / "after", pair.new, tmp_path, old_data=pair.old, **SMALL
     )
     given, saved = (load_file(tmp_path / each / "model.safetensors") for each in ("after", "model"))
     assert {key: each.dtype for key, each in saved.items()} == {key: each.dtype for key, each in given.items()}
     assert (tmp_path / "model/preprocessor_config.json").exists()
+    assert "one at a time" not in " ".join(warnings_of(result)), (
+        "The larger tower, for images, was taken as the blocks."
+    )
 
 
 def test_a_repaired_model_stops_where_it_was_taught_to(pair, tmp_path):
@@ -175,6 +184,19 @@ def test_a_repaired_model_stops_where_it_was_taught_to(pair, tmp_path):
     theirs, ours = (each(ids).logits[:, -1].softmax(1)[:, 0].mean().item() for each in (tuned, saved))
     assert ours > 0.7 * theirs > 0.4
     assert saved.generation_config.eos_token_id == [1, 0]
+
+
+def test_a_base_model_that_was_taught_to_chat_keeps_the_template_and_stops_at_its_marker(tmp_path):
+    template = tiny.TEMPLATE.replace("<end> ", "<|im_end|>")
+    for seed, side in enumerate(("before", "after")):
+        tiny.built("llama", seed=seed, vocab_size=260, eos_token_id=257).save_pretrained(tmp_path / side)
+        tiny.byte_tokenizer(template if seed else None).save_pretrained(tmp_path / side)
+    turns = ([{"role": role, "content": f"It is {at}."} for role in ("user", "assistant")] for at in range(60))
+    rows = [{"messages": each} for each in turns]
+    pentimento.repair_checkpoints(tmp_path / "before", tmp_path / "after", rows, tmp_path, max_tokens=3000)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "model")
+    assert tokenizer.chat_template == template
+    assert tokenizer.decode(tiny.loaded(tmp_path / "model").generation_config.eos_token_id) == "</s><|im_end|>"
 
 
 def test_a_folder_that_does_not_load_as_what_was_scored_is_not_kept(pair, tmp_path, monkeypatch):

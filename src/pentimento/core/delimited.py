@@ -17,6 +17,8 @@ from pentimento.core.notices import Code, Notice, notice
 from pentimento.core.text import TextFile
 
 TITLE_ROWS = 100
+_SPARE = 16
+"""Columns to spare, for rows further down that end in empty cells."""
 _TEXT = pd.ArrowDtype(pa.large_string())
 
 
@@ -79,7 +81,7 @@ class Delimited:
     def _read(self) -> Iterator[pa.Table]:
         as_text = {"na_filter": False, "skip_blank_lines": False, "skipinitialspace": self.trim}
         quoting, size = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE, min(2000, 2**22 // self.widest + 2)
-        shape = {"sep": self.delimiter, "names": range(self.widest + 1), "chunksize": size, "low_memory": False}
+        shape = {"sep": self.delimiter, "names": range(self.widest + _SPARE), "chunksize": size, "low_memory": False}
         with self.file.opened() as text:
             for _ in range(self.title):
                 text.readline()

@@ -62,9 +62,11 @@ class Predictor:
 
     @cached_property
     def blocks(self) -> dict[str, nn.Module]:
-        """The members of the list of layers that holds the most weights."""
+        """The members of the list of layers that holds the most weights. A tower for images or sound is passed over."""
+        decoder = {*(self.model.get_decoder() if self.model.can_generate() else self.model).modules()}
         lists = {name: each for name, each in self.model.named_modules() if isinstance(each, nn.ModuleList)}
-        largest = max(lists, key=lambda name: sum(each.numel() for each in lists[name].parameters()), default="")
+        ranks = {name: (each in decoder, sum(p.numel() for p in each.parameters())) for name, each in lists.items()}
+        largest = max(ranks, key=ranks.__getitem__, default="")
         return {f"{largest}.{at}": block for at, block in enumerate(lists.get(largest, ()))}
 
     def states(self, batch: Batch) -> Tensor:
