@@ -32,7 +32,7 @@ def keep_old_model(load: Callable[[], Predictor], probe: Batch, store: TensorSto
     if store.work.has("before/about"):
         return
     old = load()
-    for name, tensor in tensors_of(old.model).items():
+    for name, tensor in _tensors_of(old.model).items():
         store.keep("before", name, tensor)
     shapes = {name: torch.tensor(each.shape) for name, each in old.model.state_dict().items()}
     tied = old.layer.weight is _embeddings(old.model)
@@ -78,7 +78,7 @@ class Weights:
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
-        return tensors_of(self.predictor.model)
+        return _tensors_of(self.predictor.model)
 
     def name_of(self, tensor: object) -> str:
         """For a tied head, that is the embeddings' name."""
@@ -150,7 +150,7 @@ def _set_to_sum(tensor: Tensor, terms: list[tuple[float, Tensor]], rounded: torc
         tensor[rows] = total.to(rounded)
 
 
-def tensors_of(model: nn.Module) -> dict[str, Tensor]:
+def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
     """Parameters and running statistics. A tied weight is there once, under its first name."""
     found: dict[int, tuple[str, Tensor]] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
