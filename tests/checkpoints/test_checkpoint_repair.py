@@ -28,6 +28,7 @@ from pentimento.checkpoints.weights.store import TensorStore
 from pentimento.checkpoints.weights.versions import Weights, keep_old_model
 from pentimento.checkpoints.work import Work
 from pentimento.core.results import warnings_of
+from pentimento.report.kinds import report_of
 
 SMALL = {"max_tokens": 3000, "context": 24}
 
@@ -88,6 +89,10 @@ def test_when_nothing_beats_the_finetuned_model_that_is_said_and_it_is_kept(pair
     outcome = cli("repair", pair.before, better, "--new-data", pair.new, "--old-data", more, "--out", tmp_path / "o")
     assert "Nothing beats the fine-tuned model" in outcome.out
     assert "No candidate clearly forgets less" in outcome.err
+    assert "Rounded" not in outcome.out
+    rounded = pentimento.load_result(tmp_path / "o/result.nc")
+    rounded["score"].loc["new", "repaired"] += 0.01
+    assert "Rounded to the checkpoint's precision" in " ".join(report_of(rounded).answer())
     torch.testing.assert_close(
         tiny.loaded(tmp_path / "o/model").state_dict(), tiny.loaded(better).state_dict(), rtol=0, atol=0
     )

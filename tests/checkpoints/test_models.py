@@ -74,6 +74,7 @@ def adapter(pair, folder, tokens=None, **options):
     base = tiny.loaded(pair.before)
     base.resize_token_embeddings(tokens)
     config = peft.LoraConfig(**{"r": 4, "target_modules": ["q_proj"], "task_type": "CAUSAL_LM"} | options)
+    torch.manual_seed(0)
     tuned = peft.get_peft_model(base, config).eval()
     for each in tuned.parameters():
         each.data += each.requires_grad * 0.1 * torch.randn_like(each)

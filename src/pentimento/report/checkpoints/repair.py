@@ -18,6 +18,8 @@ class CheckpointRepair(Report):
             old = "on text sampled from the old model" if result.attrs["sampled"] else "on the old data"
             won, kept = self._share("old", "wins back", f"what was lost {old}"), self._share("new", "keeps", "the gain")
             lines = [f"In {self.terms.unit}, the repaired model {won}, and {kept}.", f"The method: {result.chosen}."]
+        elif abs(result["score"].sel(model="repaired") - result["score"].sel(model="after")).max() > 1e-4:
+            lines.append("Rounded to the checkpoint's precision they score otherwise, as the table shows.")
         if "new_head" in result:
             scores = result["new_head"].mean("data").sel(model=["after", "repaired"])
             after, repaired = map(self.terms.level, scores.values)
