@@ -29,9 +29,10 @@ def compare_diagnoses(methods: Mapping[str, Sequence[xr.Dataset]]) -> tuple[xr.D
     result["source"] = result["source"].fillna("").astype(str)
     for name in (name for name in ("value", "seen", "aligned") if name in result):
         sample = result[name].transpose("repetition", ...)
-        means, half = mean_of(sample.values, 0), half_width(sample.values)
         if name == "value":
             means, half = (np.array([each(own) for own in runs.values()]) for each in (_mean, _half_width))
+        else:
+            means, half = mean_of(sample.values, 0), half_width(sample.values)
         mean = sample.isel(repetition=0, drop=True).copy(data=means)
         result = result.assign({f"{name}_by_run": result[name], name: mean})
         result = result.assign({f"{name}_low": mean - half, f"{name}_high": mean + half})

@@ -28,14 +28,15 @@ def labelled_texts(records: Records, names: list[str], takes: Preprocessing, how
     columns = pair or [records.text_column(named, besides=label)]
     records.note_unread(set(records.columns) - {label, *columns} if named is None else ())
     longest = min(how.longest, takes.processor.model_max_length)
+    encode = takes.encoder or partial(_encoded, takes.processor)
+    padding = getattr(takes.config.get_text_config(), "pad_token_id", None)
     for where, row, cells in _rows(records, names, label, columns, how.seed):
         if all(cell is None for cell in cells):
             records.note(Code.LABEL_ALONE)
             continue
         texts = [as_text(cell, where) for cell in cells]
-        inputs = (takes.encoder or partial(_encoded, takes.processor))(texts, longest)
+        inputs = encode(texts, longest)
         inputs = {key: each[0] for key, each in inputs.items() if isinstance(each, Tensor)}
-        padding = getattr(takes.config.get_text_config(), "pad_token_id", None)
         last = max((at for at, each in enumerate(inputs["input_ids"].tolist()) if each != padding), default=0)
         yield Example(inputs, _answer(row, last, len(inputs["input_ids"])), identity(*texts))
 

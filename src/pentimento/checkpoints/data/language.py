@@ -138,7 +138,7 @@ class _Rows:
             return []
         with titled(where.capitalize()):
             tokens = self._chat(form) if isinstance(form, Conversation) else self._completion(form)
-        said = self.template.tokenizer.decode(tokens.ids)
+        said = self.template.tokenizer.decode(tokens.ids) if reader.left else ""
         unread = (key for key, cell in reader.left.items() if not (isinstance(cell, str) and cell.strip() in said))
         self.records.note_unread(unread, also=["rejected"])
         self.answers += 1

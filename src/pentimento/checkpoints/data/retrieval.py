@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ class Queries(Corpus):
 
     index: Sequence[str] = ()
 
-    @property
+    @cached_property
     def answers(self) -> torch.Tensor:
         return torch.cat([each.targets for each in self.examples])
 

@@ -78,7 +78,7 @@ def diagnose_embedders(job: Job) -> tuple[xr.Dataset, list[Notice]]:
     step = stepper(progress, sum(len(corpus.plan()) for side in SIDES for both in texts[side] for corpus in both))
     found = []
     for side, checkpoints in zip(SIDES, (pair.checkpoints, pair.checkpoints[::-1]), strict=True):
-        model = cache(partial(load_embedder, *checkpoints, pair.dtype, pair.device))
+        model = cache(partial(load_embedder, *checkpoints, pair.dtype, pair.device, pair.kind.unused_weights))
         found.append([Retrieval.of(model, both, how.longest, work / side, step) for both in texts[side]])
         release(model)
     before, after = found

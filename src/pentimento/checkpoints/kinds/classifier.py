@@ -50,7 +50,8 @@ class Classifier(PredictorKind):
     def notices(self, before: Any, after: Any, tuned: Checkpoint) -> list[Notice]:
         if self.old_rows(before, after) is None:
             return [notice(Code.OTHER_CLASSES)]
-        own_head = any(f"{head}.weight" in adapter_shapes(tuned.adapter) for head in _HEADS)
+        shapes = adapter_shapes(tuned.adapter)
+        own_head = any(f"{head}.weight" in shapes for head in _HEADS)
         return [notice(Code.CLASSES_ASSUMED, name=tuned.name)] if own_head and not _adapters_classes(tuned) else []
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -42,11 +43,15 @@ class Observed:
         return np.concatenate([(each.float() if each.is_floating_point() else each).numpy().copy() for each in parts])
 
     def by_example(self, values: np.ndarray) -> np.ndarray:
-        return np.bincount(self.all("examples"), values, len(self.corpus))
+        return np.bincount(self._examples, values, len(self.corpus))
 
     def totals(self) -> np.ndarray:
         """The sum of each example's scores."""
         return self.by_example(self.all("scores"))
+
+    @cached_property
+    def _examples(self) -> np.ndarray:
+        return self.all("examples")
 
     @torch.no_grad()
     def _observed(self, predictor: Predictor, batch: Batch, keep_states: bool) -> Tensors:

@@ -17,7 +17,7 @@ from pentimento.core import InputError
 from pentimento.deep.reading.state import kept_randomness
 
 
-def load_embedder(own: Checkpoint, other: Checkpoint, dtype: torch.dtype, device: str) -> Any:
+def load_embedder(own: Checkpoint, other: Checkpoint, dtype: torch.dtype, device: str, unused: tuple[str, ...]) -> Any:
     """A `SentenceTransformer`. A bare checkpoint takes the `other`'s pooling and prompts.
 
     Its network is then loaded as any other is, so that an adapter, and the weights that are there, get checked.
@@ -31,7 +31,7 @@ def load_embedder(own: Checkpoint, other: Checkpoint, dtype: torch.dtype, device
         raise InputError(f"{own.name} does not begin with one Transformers model.")
     inner = inner.get_base_model() if hasattr(inner, "get_base_model") else inner
     inner.to("meta")
-    model[0].model = load_model(own, getattr(transformers, type(inner).__name__), load_config(own), dtype, ("pooler.",))
+    model[0].model = load_model(own, getattr(transformers, type(inner).__name__), load_config(own), dtype, unused)
     return model.to(device, dtype).eval()
 
 

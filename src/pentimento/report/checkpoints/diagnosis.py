@@ -142,7 +142,7 @@ class CheckpointDiagnosis(Report):
         if self.in_nats:
             table["perplexity"] = np.exp(table["score"])
         for top in result["top"].values[:-1] if self.searched else ():
-            table[f"recall@{top}"] = [f"{each:.1%}" for each in result["recall"].sel(top=top).values.ravel()]
+            table[f"recall@{top}"] = [*map(self.terms.level, result["recall"].sel(top=top).values.ravel())]
         table = in_units(table.assign(curve=table["curve"].map(names)), self.terms, ["score"])
         return table.rename(columns={"curve": "readout", "score": self.terms.unit})
 

@@ -5,12 +5,14 @@ from collections.abc import Iterator
 import pandas as pd
 import xarray as xr
 
+from pentimento.core.terms import ACCURACY
+
 _OPTIONS = {"continual": "the old index with no map", "diagnostic": "the old index through the map"}
 
 
 def options_table(result: xr.Dataset) -> pd.DataFrame:
     table = result["search"].stack(row=("domain", "option")).T.to_pandas()
-    cells = {name: each.map(("{:.3f}" if name == "MRR" else "{:.1%}").format) for name, each in table.items()}
+    cells = {name: each.map("{:.3f}".format if name == "MRR" else ACCURACY.level) for name, each in table.items()}
     table = pd.DataFrame(cells).rename(_OPTIONS | {"live": "a new index"}, level="option")
     return table.reset_index(names=["data", "new queries on"])
 
@@ -42,5 +44,6 @@ def _most(gain: pd.DataFrame) -> str:
     """The clearest of some gains, as its 95% interval."""
     domain, metric = place = gain["low"].idxmax()
     low, high = gain.loc[place, "low"], gain.loc[place, "high"]
-    span = f"{low:.3f} to {high:.3f} in" if metric == "MRR" else f"{100 * low:.1f} to {100 * high:.1f} points of"
-    return f"{span} {metric} on {domain}"
+    if metric == "MRR":
+        return f"{low:.3f} to {high:.3f} in MRR on {domain}"
+    return f"{ACCURACY.amount(low)} to {ACCURACY.change(high)} of {metric} on {domain}"

@@ -10,7 +10,7 @@ from pentimento.core.terms import ACCURACY
 from pentimento.report import Plot, Section, in_units
 from pentimento.report.claims import Reproduction
 from pentimento.report.split import draw_split
-from pentimento.report.style import BLUE, GREY, SKY, VERMILION, panels, scale_scores
+from pentimento.report.style import BLUE, GREY, SKY, VERMILION, legend_above, panels, scale_scores
 
 _NAMES = {"none": "none", "ewc": "EWC", "si": "SI", "lwf": "LwF", "replay": "replay"}
 _COSTS = (
@@ -85,7 +85,7 @@ def _figure(result: xr.Dataset) -> Figure:
         left.errorbar(places + 0.16 * (offset - 1.5), table.mean(), table.sem(), fmt=marker, color=colour, label=label)
     left.set_ylabel("test accuracy")
     scale_scores(left)
-    left.legend(frameon=False, fontsize=8, ncols=2, loc="lower center", bbox_to_anchor=(0.5, 1))
+    legend_above(left)
     draw_split(right, result["split"].mean("seed"), places)
     for axis in (left, right):
         axis.set_xticks(places, _labels(result))
