@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 from planted import sequence
+from simulated_trials import cloud, trials
 
 from pentimento import InputError, diagnose, save_result
 from pentimento.core import kernels
@@ -55,6 +56,15 @@ def test_a_full_disk_gives_one_message_and_keeps_the_earlier_result(tmp_path):
     assert "result.nc could not be written" in done.stderr
     assert sorted(os.listdir(tmp_path)) == ["result.nc", "run.npz"]
     assert (tmp_path / "result.nc").read_bytes() == earlier
+
+
+def test_what_the_output_cannot_encode_is_escaped(tmp_path):
+    table = trials([cloud(3, 4, 5)] * 2, days=["α", "β"])
+    table.to_csv(path := tmp_path / "trials.csv", index=False)
+    options = ["--label-column", "stimulus", "--phase-column", "day"]
+    command = [sys.executable, "-B", "-m", "pentimento", "diagnose", path, *options]
+    done = subprocess.run(command, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "cp1252"})
+    assert (done.returncode, rb"day \u03b1" in done.stdout) == (0, True)
 
 
 def test_all_outputs_have_the_same_permissions(cli, tmp_path):

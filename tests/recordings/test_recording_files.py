@@ -247,3 +247,11 @@ def test_the_armbands_small_tables():
     long = diagnose("long_numeric", channel_column="channel", response_column="response")
     for result in (diagnose("mmddyyyy"), diagnose("pre_post"), long):
         np.testing.assert_array_equal(result.final_split, expected)
+
+
+@pytest.mark.parametrize("job", [diagnose_trials, repair_trials])
+def test_a_mistyped_day_that_becomes_the_reference_is_named(job):
+    table = trials([cloud(3, 4, 5)] * 2, repeats=12, days=["pre", "post"])
+    table.loc[0, "day"] = "PRE"
+    with pytest.raises(InputError, match="the reference, day 'PRE'"):
+        job(table, **KEYS)

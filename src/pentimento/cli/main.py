@@ -1,5 +1,6 @@
 """The `pentimento` command. Each subcommand is the function `command` in the module of its name."""
 
+import io
 import sys
 from importlib import import_module
 from typing import Annotated
@@ -33,6 +34,8 @@ def _options(
 
 def main() -> None:
     """Run the command. Bad input ends with one message and exit status 2."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="pentimento")
     except Exception as error:

@@ -128,7 +128,7 @@ def _one_animal(
             found, last = measure_drift(first, second, decoding), (at, first, second)
             notices += _left_out(first, second, blocks) + _not_split(found, day.name)
         days[at] = found.assign(_used(first, second))
-    notices += not_compared(reasons, len(recording.days) - 1)
+    notices += not_compared(reasons, len(recording.days) - 1, home.name)
 
     at, first, second = last
     of_last = {name: int(days[at][f"used_{name}"]) for name in ("trials", "neurons", "stimuli")}

@@ -108,7 +108,7 @@ def _one_animal(
             days[at] = days[at].merge(_stored(decoder, first, folds.problem().later, recording, layout))
             notices += _told(days[at], day.name, narrowed=layout.objective.exclusive and _narrowed(folds))
         advance()
-    notices += not_compared(reasons, len(later))
+    notices += not_compared(reasons, len(later), home.name)
     first = folds_of(home, home, layout, 0, blocks).reference
     own = Decoder.linear(decoding.fit(first.responses, first.targets))
     days[start] = _stored(own, first, first.responses, recording, layout)

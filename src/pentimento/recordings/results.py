@@ -47,8 +47,9 @@ def placed(notices: list[Notice], name: str, runs: Mapping[str, Recording]) -> l
     return [each.at(name) if len(runs) > 1 else each for each in said_once(notices)]
 
 
-def not_compared(reasons: Mapping[str, str], others: int) -> list[Notice]:
+def not_compared(reasons: Mapping[str, str], others: int, reference: str) -> list[Notice]:
     """Why these days, by name, have no result. It is an error if none of the `others` has one."""
     if reasons and len(reasons) == others:
-        raise InputError(f"No day can be compared with the reference: {next(iter(reasons.values()))}.")
+        reason = next(iter(reasons.values()))
+        raise InputError(f"No day can be compared with the reference, day {reference!r}: {reason}.")
     return [notice(Code.NOT_COMPARED, [day], reason=reason) for day, reason in reasons.items()]
