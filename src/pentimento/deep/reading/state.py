@@ -57,7 +57,7 @@ def observing(model: nn.Module) -> Iterator[None]:
                 _set(stack, module, "_compiled_call_impl", None)
             if (switch := module._buffers.get("observer_enabled")) is not None:
                 switch.data.zero_()
-        if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):  # For compiled functions.
+        if "torch._dynamo" in sys.modules:  # For compiled functions.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         # The fast path of nn.TransformerEncoder hands its layers nested tensors.
         stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
