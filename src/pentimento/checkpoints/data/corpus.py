@@ -23,13 +23,14 @@ class Example(NamedTuple):
     """`targets` has an entry for each token: what the head should answer there, or `UNSCORED`.
 
     `inputs` are tensors for the model, or whatever the corpus's `prepare` turns into them. `last` says that a text
-    ends here, without a token that marks its end.
+    ends here, without a token that marks its end. `form` is the conversation or completion that it was made from.
     """
 
     inputs: Any
     targets: Tensor
     document: int
     last: bool = False
+    form: Any = None
 
 
 class Batch(NamedTuple):

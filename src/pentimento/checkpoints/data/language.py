@@ -142,7 +142,7 @@ class _Rows:
         unread = (key for key, cell in reader.left.items() if not (isinstance(cell, str) and cell.strip() in said))
         self.records.note_unread(unread, also=["rejected"])
         self.answers += 1
-        return self._whole(tokens)
+        return [each._replace(form=form) for each in self._whole(tokens)]
 
     def _plain(self, text: str) -> list[Example]:
         if self.how.end_token:

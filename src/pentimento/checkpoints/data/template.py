@@ -54,6 +54,23 @@ class Template:
             return get_chat_template_end_of_turn_token_id(self.tokenizer)
         return None
 
+    @cached_property
+    def around_request(self) -> tuple[str, str]:
+        """The text that opens a user's turn, and that between its end and the answer."""
+        asked, answered = (each["content"] for each in _SAMPLE)
+        first, between = self._text(_SAMPLE).partition(answered)[0].split(asked)[:2]
+        later = self._text([*_SAMPLE, _SAMPLE[0]]).partition(answered)[2].partition(asked)[0]
+        return first[len(first) - _alike(first[::-1], later[::-1]) :], between
+
+    def prompt(self, chat: Conversation) -> list[int]:
+        """The tokens after which the assistant answers."""
+        return self._ids(self._text(chat.messages, True, **chat.arguments))
+
+    def begun(self, words: str) -> list[int]:
+        """The tokens of a conversation, up to the first `words` of the user's turn."""
+        opening = self._text(_SAMPLE[:1]).partition(_SAMPLE[0]["content"])[0]
+        return self._ids(opening + words if words else opening.rstrip(" "))
+
     def tokens(self, chat: Conversation, *, whole: bool) -> Tokens:
         """With `whole` every token is scored. Some templates want the arguments of a tool's call as JSON text."""
         try:
@@ -116,6 +133,9 @@ class Template:
         tokens = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         scored = [any(start < last <= end for start, end in spans) for _, last in tokens["offset_mapping"]]
         return Tokens(tokens["input_ids"], scored)
+
+    def _ids(self, text: str) -> list[int]:
+        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
     def _text(self, messages: list[Message], cued: bool = False, /, **arguments: Any) -> str:
         return self._applied(messages, arguments | {"tokenize": False, "add_generation_prompt": cued})

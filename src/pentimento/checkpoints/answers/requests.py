@@ -1,0 +1,135 @@
+"""Requests that the old model writes itself: general ones, and near neighbours of the new data.
+
+Given its chat template up to the start of the user's turn, a chat model writes that turn too (Magpie; Xu et al. 2024).
+Given also the first words of a new request, it writes one that looks like the new data and is about something else.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from sklearn.feature_extraction.text import TfidfVectorizer
+from torch import Tensor
+
+from pentimento.checkpoints.data.conversations import Completion, Conversation
+from pentimento.checkpoints.data.corpus import Corpus, Example
+from pentimento.checkpoints.data.template import Template
+from pentimento.checkpoints.models.generation import Speaker, drawn
+
+GENERAL, NEAR = "general", "near"
+_LENGTH = 20
+_NEAR_SHARE = 0.6
+_OPENERS, _FLATTENED = 200, 0.35
+"""A general request begins with one of so many likeliest tokens, drawn by this power of its probability."""
+_NEIGHBOURS, _OF_THE_TASK = 3, 0.15
+"""A request is taken to belong to the new task if it is more like the new data than this share of that data is."""
+_SENTENCE_END = re.compile(r"[.?!。？！؟\n]")
+
+
+class Request(NamedTuple):
+    """`text` is the user's turn in `chat`."""
+
+    text: str
+    kind: str
+    chat: Conversation
+
+
+def plain_chat(text: str) -> Conversation:
+    return Conversation([{"role": "user", "content": text}])
+
+
+def requests_in(corpus: Corpus, template: Template) -> list[Request]:
+    """The first of each conversation, with the system prompt and tools that go with it."""
+    chats = (_first_turn(each, template) for each in corpus.examples)
+    return [Request(chat.messages[-1]["content"], corpus.name, chat) for chat in chats if chat]
+
+
+def _first_turn(example: Example, template: Template) -> Conversation | None:
+    if isinstance(chat := example.form, Conversation):
+        asked = next((at for at, each in enumerate(chat.messages) if each["role"] == "user"), None)
+        return None if asked is None else Conversation(chat.messages[: asked + 1], None, chat.arguments)
+    if isinstance(example.form, Completion):
+        return plain_chat(example.form.prompt.strip())
+    opening, closing = (each.strip() for each in template.around_request)
+    text, found, _ = template.tokenizer.decode(example.inputs["input_ids"]).partition(closing or "\0")
+    return plain_chat(text.rpartition(opening or "\0")[2].strip()) if found else None
+
+
+class Likeness:
+    """Of a text to the new data's requests, from 0 to 1: its mean cosine with the nearest, by TF-IDF of letters."""
+
+    def __init__(self, texts: Sequence[str]) -> None:
+        self._vectors = TfidfVectorizer(analyzer="char_wb", ngram_range=(3, 5), sublinear_tf=True)
+        self._known = self._vectors.fit_transform([*dict.fromkeys(texts)])
+
+    def __call__(self, texts: Sequence[str]) -> np.ndarray:
+        return self._cosines(self._vectors.transform(texts))[:, :_NEIGHBOURS].mean(1)
+
+    @property
+    def of_the_task(self) -> float:
+        """The likeness from which a request may well belong to the new task."""
+        if self._known.shape[0] == 1:
+            return 0.9
+        return float(np.quantile(self._cosines(self._known)[:, 1 : _NEIGHBOURS + 1].mean(1), _OF_THE_TASK))
+
+    def _cosines(self, vectors: Any) -> np.ndarray:
+        return -np.sort(-(vectors @ self._known.T).toarray(), 1)
+
+
+@dataclass(frozen=True)
+class Author:
+    """The old model, writing the user's turn. It has embeddings for `tokens` tokens."""
+
+    speaker: Speaker
+    template: Template
+
+    def written(self, count: int, new: Sequence[Request], seed: int) -> list[Request]:
+        """At most so many, all different, in a random order. None is of the new task."""
+        random, near = np.random.default_rng(seed), round(_NEAR_SHARE * count) if new else 0
+        models = [new[at] for at in random.integers(max(len(new), 1), size=near)]
+        openings = [" ".join(each.text.split()[: random.integers(1, 3)])[:24] for each in models]
+        texts = self._finished([""] * (count - near), seed) + self._finished(openings, seed + 1)
+        found = {}
+        for text, model in zip(texts, [None] * (count - near) + models, strict=True):
+            if text:
+                text = _varied(text, random) if model else text
+                chat = _in_place_of(model.chat, text) if model and random.random() < 0.5 else plain_chat(text)
+                found[text] = Request(text, NEAR if model else GENERAL, chat)
+        requests = [*found.values()]
+        if new and requests:
+            likeness = Likeness([each.text for each in new])
+            unlike = likeness([*found]) < likeness.of_the_task
+            requests = [each for each, kept in zip(requests, unlike, strict=True) if kept]
+        return [requests[at] for at in random.permutation(len(requests))]
+
+    def _finished(self, openings: list[str], seed: int) -> list[str]:
+        """Each as a first sentence. One that does not end in time is cut at a word."""
+        tokenizer, random = self.template.tokenizer, torch.Generator().manual_seed(seed)
+        prompts, empty = [self.template.begun(each) for each in openings], len(self.template.begun(""))
+
+        def pick(said: Tensor, scores: Tensor) -> Tensor:
+            odds = scores.softmax(1)
+            if not said.shape[1] and not any(openings):
+                odds = odds.where(odds >= odds.topk(min(_OPENERS, odds.shape[1])).values[:, -1:], 0) ** _FLATTENED
+            return drawn(odds, random)
+
+        texts = []
+        for prompt, said in zip(prompts, self.speaker.continued(prompts, _LENGTH, pick), strict=True):
+            ended = self.speaker.ended(said)
+            text = tokenizer.decode(prompt[empty:] + said[: len(said) - ended], skip_special_tokens=True).strip()
+            end = _SENTENCE_END.search(text, 12)
+            texts.append(text[: end.end()].strip() if end else text if ended else text.rpartition(" ")[0])
+        return [each if len(each.split()) > 1 or len(each) > 5 else "" for each in texts]
+
+
+def _in_place_of(chat: Conversation, text: str) -> Conversation:
+    return replace(chat, messages=[*chat.messages[:-1], {"role": "user", "content": text}])
+
+
+def _varied(text: str, random: np.random.Generator) -> str:
+    """As people type, so that neither case nor the last mark tells an old request from a new one."""
+    text = (text, text.lower(), text[0].upper() + text[1:])[random.integers(3)]
+    return text.rstrip(".?!") or text if random.random() < 0.4 else text
