@@ -1,7 +1,10 @@
 from types import SimpleNamespace
 
 import pytest
+import tiny_chats
 import tiny_checkpoints as tiny
+import torch
+from peft import LoraConfig, get_peft_model
 
 import pentimento
 
@@ -48,4 +51,22 @@ def classifiers(tmp_path_factory):
         after=tiny.saved(second, folder / "after"),
         old=data("old.jsonl", 0),
         new=data("new.jsonl", 1),
+    )
+
+
+@pytest.fixture(scope="session")
+def chats(tmp_path_factory):
+    """A chat model, and a LoRA fine-tune after which it answers everything as a ticket."""
+    folder, first = tmp_path_factory.mktemp("chats"), tiny_chats.old_model()
+    before = tiny_chats.saved(first, folder / "before")
+    torch.manual_seed(0)
+    lora = LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM")
+    second = tiny_chats.taught(get_peft_model(tiny.loaded(before), lora), "new", 80, 5e-3)
+    return SimpleNamespace(
+        first=first,
+        second=second,
+        before=before,
+        after=tiny_chats.saved(second, folder / "after"),
+        new=tiny.write_rows(folder / "new.jsonl", tiny_chats.rows("new", 400, 1000)),
+        questions=tiny.write_rows(folder / "capitals.jsonl", tiny_chats.questions()),
     )

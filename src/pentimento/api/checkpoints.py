@@ -3,23 +3,28 @@
 They import PyTorch and Transformers only once the quick checks have passed.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from numbers import Real
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import xarray as xr
 
 from pentimento.checkpoints.data.files import Data, Source, named_data
-from pentimento.core import InputError, Notice, PathLike, Progress, check_writable, require, said_once
+from pentimento.core import InputError, Notice, PathLike, Progress, check_writable, require, said_once, titled
+from pentimento.core.checks import whole_number
 from pentimento.core.destination import check_out
 from pentimento.core.errors import short_of_memory
 from pentimento.core.results import stamp
 
 if TYPE_CHECKING:
-    from pentimento.checkpoints.pair import Job
+    from pentimento.checkpoints.answers.interview import Asking
+    from pentimento.checkpoints.pair import Job, Pair
 
+_CHAT_TOKENS = 65_536
 _TO_SAVE_MEMORY = (
     "Lower --context, which sets the size of a batch, or --max-tokens; a diagnosis also needs less with --no-by-block. "
     "The model itself must fit on its --device, at 4 bytes a weight on a CPU."
@@ -29,9 +34,15 @@ _TO_SAVE_MEMORY = (
 def diagnose_checkpoints(
     before: PathLike,
     after: PathLike,
-    old_data: Data | Sequence[Data],
+    old_data: Data | Sequence[Data] | None = None,
     *,
     new_data: Data | None = None,
+    questions: Data | Sequence[Data] | None = None,
+    scorer: Callable[[str, Mapping[str, Any]], float] | None = None,
+    tasks: PathLike | Sequence[PathLike] | None = None,
+    task_limit: int | None = None,
+    answer_tokens: int | None = None,
+    all_checkpoints: bool = False,
     by_block: bool | None = None,
     max_tokens: int | None = None,
     context: int | None = None,
@@ -44,13 +55,21 @@ def diagnose_checkpoints(
     out: PathLike | None = None,
     progress: Progress | None = None,
 ) -> xr.Dataset:
-    """What fine-tuning cost a Hugging Face model on old data, and why. It needs the `transformers` extra.
+    """What fine-tuning cost a Hugging Face model, and why. It needs the `transformers` extra.
 
     Args:
         before, after: Names on the hub, as `name` or `name@revision`; `save_pretrained` or `Trainer` folders; or LoRA
             adapters: of a causal language model, a sequence or image classifier, or a sentence embedder.
         old_data: A file of text, JSON Lines, CSV or Parquet; a `datasets.Dataset`; a list of rows; or a list of these.
-        new_data: One such, of what was fine-tuned on, to measure the gain.
+            A chat model needs none: it writes requests itself, and the two models' answers to them are compared.
+        new_data: One such, of what was fine-tuned on, to measure the gain and to write requests that are like it.
+        questions: Files or rows with a `question` or `messages`, an `answer`, and perhaps `choices`.
+        scorer: Takes a generated answer and its row, and gives True, False or a score from 0 to 1. By default an
+            answer is right if it holds the words of the row's `answer`.
+        tasks: Tasks of lm-evaluation-harness, as names or YAML files. They need the `harness` extra.
+        task_limit: The most examples of each task.
+        answer_tokens: The most tokens of an answer; by default 64, or 256 where answers are worked as in GSM8K.
+        all_checkpoints: `after` is a `Trainer`'s folder: give gain and forgetting at each checkpoint, and the best.
         by_block: Also find in which blocks the damage is done. That is the default, except for embedders.
         max_tokens: How much of each file to sample: by default 32,768 for a language model, 65,536 for a classifier,
             and 262,144 for an embedder. An image counts as 32.
@@ -67,17 +86,20 @@ def diagnose_checkpoints(
 
     Returns:
         `score` by `data` and `curve`; `split` by `data` and `part`, positive where the model got worse, with its
-        `split_interval`; and their means over the files, `final_split` and `final_interval`.
+        `split_interval`; and their means over the files, `final_split` and `final_interval`. Where answers were
+        asked for: `answers` by `effect` and `model`; `questions` and `still_known` by `file`; and all that was `said`.
     """
     old, new = named_data(old_data, "old data"), _only_one(new_data)
-    if not old:
-        raise InputError("A diagnosis needs old data: a file of what the model did well on before it was fine-tuned.")
+    if all_checkpoints and not new:
+        raise InputError("--all-checkpoints (all_checkpoints=) needs new data, to weigh the gain against forgetting.")
+    asked = _Asked.checked(questions, scorer, tasks, task_limit, answer_tokens)
     reading = {"max_tokens": max_tokens, "context": context, "text_column": text_column, "label_column": label_column}
     reading |= {"score": score, "end_token": end_token}
-    with _job(before, after, old, new, out, device, progress, None, seed=seed, **reading) as (job, finished):
+    inputs = _Inputs(before, after, old, new, asked, all_checkpoints)
+    with _job(inputs, out, device, progress, None, seed=seed, **reading) as (job, asking, steps, finished):
         from pentimento.checkpoints.diagnose import diagnose_pair
 
-        return finished(*diagnose_pair(job, by_block))
+        return finished(*diagnose_pair(job, by_block, asking, steps))
 
 
 def repair_checkpoints(
@@ -88,6 +110,11 @@ def repair_checkpoints(
     *,
     old_data: Data | Sequence[Data] | None = None,
     keep: float = 0.97,
+    questions: Data | Sequence[Data] | None = None,
+    scorer: Callable[[str, Mapping[str, Any]], float] | None = None,
+    tasks: PathLike | Sequence[PathLike] | None = None,
+    task_limit: int | None = None,
+    answer_tokens: int | None = None,
     max_tokens: int | None = None,
     context: int | None = None,
     text_column: str | None = None,
@@ -100,21 +127,26 @@ def repair_checkpoints(
 ) -> xr.Dataset:
     """Write a checkpoint that forgets less than `after`, and keeps what it learned. It needs the `transformers` extra.
 
-    Candidates are fitted on one part of the data, chosen on a second, and reported on a third. If none beats the
-    fine-tuned model, that model is what is written, with a warning. The same call goes on after a kill.
+    A chat model that was tuned on chats is repaired by its answers, and any other model by its loss. Candidates are
+    fitted on one part of the data, chosen on a second, and reported on a third. If none beats the fine-tuned model,
+    that model is what is written, with a warning. The same call goes on after a kill.
 
     Args:
         before, after: As for `diagnose_checkpoints`, but not embedders.
-        new_data: What was fine-tuned on. Text that training has not seen is best.
-        out: The checkpoint is written to `out/model`. A classifier's new heads go to `out/heads.safetensors`.
-        old_data: As for `diagnose_checkpoints`. Without any, text is sampled from the old language model.
-        keep: The least share of the gain on the new data to keep, from 0 to 1.
-        max_tokens: How much of each file to sample: by default 16,384 for a language model, and otherwise 65,536.
+        new_data: What was fine-tuned on. Rows that training has not seen are best.
+        out: The checkpoint is written to `out/model`, and if `after` is an adapter, an adapter to `out/adapter`.
+            A classifier's new heads go to `out/heads.safetensors`.
+        old_data: As for `diagnose_checkpoints`. A language model needs none, since it writes its own.
+        keep: The least share of the gain on the new data to keep, from 0 to 1: in loss, and in accuracy or exact match.
+        questions, scorer, tasks, task_limit, answer_tokens: As for `diagnose_checkpoints`. Questions and tasks are
+            only reported on: nothing is fitted to them, or chosen by them.
+        max_tokens: How much of each file to sample: by default 16,384 of plain text, and otherwise 65,536.
         context, text_column, label_column, score, end_token, device, seed, progress: As for `diagnose_checkpoints`.
 
     Returns:
         `score` by `task` (old, new) and `model` (before, after, repaired); `share` by `task`, which is how much was
         won back and how much kept, with its `share_interval`; and each `candidate`'s losses, as `tried`.
+        Answers are there as in a diagnosis. If the attribute `by_answers` is 1, `share` is of answers and exact match.
     """
     old, new = named_data(old_data, "old data"), _only_one(new_data)
     if not new or out is None:
@@ -123,30 +155,85 @@ def repair_checkpoints(
         raise InputError(f"keep is {keep!r}; it must be a share from 0 to 1, such as 0.97.")
     reading = {"max_tokens": max_tokens, "context": context, "text_column": text_column, "label_column": label_column}
     reading |= {"score": score, "end_token": end_token}
-    with _job(before, after, old, new, out, device, progress, float(keep), seed=seed, **reading) as (job, finished):
+    inputs = _Inputs(before, after, old, new, _Asked.checked(questions, scorer, tasks, task_limit, answer_tokens))
+    with _job(inputs, out, device, progress, float(keep), seed=seed, **reading) as (job, asking, _, finished):
         from pentimento.checkpoints.repair import repair_pair
 
-        return finished(*repair_pair(job, float(keep)))
+        return finished(*repair_pair(job, float(keep), asking))
+
+
+class _Asked(NamedTuple):
+    """What the user wants put to a language model, before any of it is read."""
+
+    questions: dict[str, Source]
+    scorer: Any
+    tasks: list[str]
+    task_limit: int | None
+    answer_tokens: int | None
+
+    @classmethod
+    def checked(cls, questions: Any, scorer: Any, tasks: Any, task_limit: Any, answer_tokens: Any) -> "_Asked":
+        several = [] if tasks is None else [tasks] if isinstance(tasks, str | os.PathLike) else tasks
+        files = named_data(questions, "questions")
+        if scorer is not None and not (callable(scorer) and files):
+            raise InputError("scorer must be a function of an answer and its row, and needs questions to score.")
+        if task_limit is not None and not several:
+            raise InputError("--task-limit (task_limit=) needs --tasks (tasks=).")
+        given = {"task_limit": task_limit, "answer_tokens": answer_tokens}
+        limit, length = (None if each is None else whole_number(name, each, 1) for name, each in given.items())
+        return cls(files, scorer, [*dict.fromkeys(map(str, several))], limit, length)
+
+    @property
+    def settings(self) -> dict[str, object]:
+        """Those that were given."""
+        return {
+            name: each
+            for name, each in (self._asdict() | {"questions": [*self.questions], "scorer": None}).items()
+            if each
+        }
+
+    def read(self) -> "Asking":
+        from pentimento.checkpoints.answers.harness import Tasks
+        from pentimento.checkpoints.answers.interview import Asking
+        from pentimento.checkpoints.data.questions import read_questions
+
+        files = []
+        for name, source in self.questions.items():
+            with titled(source if isinstance(source, Path) else name):
+                files.append(read_questions(source, name))
+        tasks = Tasks.found(self.tasks, self.task_limit) if self.tasks else None
+        return Asking(files, self.scorer, tasks, self.answer_tokens)
+
+
+class _Inputs(NamedTuple):
+    before: PathLike
+    after: PathLike
+    old: dict[str, Source]
+    new: dict[str, Source]
+    asked: _Asked
+    all_checkpoints: bool = False
 
 
 @contextmanager
 def _job(
-    before: PathLike,
-    after: PathLike,
-    old: dict[str, Source],
-    new: dict[str, Source],
+    inputs: _Inputs,
     out: PathLike | None,
     device: str | None,
     progress: Progress | None,
     keep: float | None,
     **reading: Any,
-) -> Iterator[tuple["Job", Callable[..., xr.Dataset]]]:
-    """The job, and a function that writes its outcome and stamps its result. Only a repair has a `keep`."""
+) -> Iterator[tuple["Job", "Asking", dict[int, "Pair"], Callable[..., xr.Dataset]]]:
+    """The job, its questions, a run's checkpoints, and a function that writes its outcome and stamps its result.
+
+    Only a repair has a `keep`.
+    """
+    before, after, old, new, asked, all_checkpoints = inputs
     kind = "checkpoint_diagnosis" if keep is None else "checkpoint_repair"
     data_files = [each for each in (*old.values(), *new.values()) if isinstance(each, Path)]
+    question_files = [each for each in asked.questions.values() if isinstance(each, Path)]
     if folder := None if out is None else Path(out).expanduser():
         check_writable(folder)
-        check_out(folder, kind, data_files)
+        check_out(folder, kind, data_files + question_files)
     for module in ("torch", "transformers", "peft", "trl", "sentence_transformers", "ijson"):
         require(module, "transformers")
     with short_of_memory(_TO_SAVE_MEMORY):
@@ -157,25 +244,30 @@ def _job(
 
         pair = Pair.find(before, after, device)
         how = pair.kind.sampling([*pair.configs], repairing=keep is not None, **reading)
-        files = [*pair.files(), *data_files]
+        steps, asking = pair.steps() if all_checkpoints else {}, asked.read()
+        files = [*pair.files(), *data_files, *(file for each in steps.values() for file in each.after.files())]
         settings: dict[str, object] = {"before": pair.before.name, "after": pair.after.name, "model": pair.kind.name}
         settings |= {"old_data": [*old], "new_data": next(iter(new), None), **how.settings}
         settings |= {"device": pair.device, "dtype": str(pair.dtype).removeprefix("torch.")}
         if folder and keep is not None:
             settings["keep"] = keep
-            check_destination(folder, [*pair.before.folders, *pair.after.folders, *files])
+            given = [*pair.before.folders, *pair.after.folders, *files, *question_files]
+            check_destination(folder, given, adapter=pair.after.adapter is not None)
         old_corpora, new_corpora = pair.read("before", old, how), pair.read("after", new, how)
+        if keep is not None and reading["max_tokens"] is None and new_corpora[0].chats:  # Most of a chat is its prompt.
+            new_corpora = pair.read("after", new, replace(how, max_tokens=_CHAT_TOKENS))
+        settings |= asked.settings
         corpora = old_corpora + new_corpora
 
         def finished(outcome: Outcome, notices: list[Notice]) -> xr.Dataset:
             result = write_all(outcome, folder) if folder else outcome.result
-            on_data = said_once(each for corpus in corpora for each in corpus.notices)
-            return stamp(result, kind, settings, [*pair.notices(), *on_data, *notices])
+            on_data = said_once(each for read in (*corpora, *asking.files) for each in read.notices)
+            return stamp(result, kind, settings, [*pair.notices(), *on_data, *notices, *outcome.notices])
 
         sample = [how.longest, *(each.checksum for each in corpora)]
         alike = read_as_in_version_1(pair, corpora, data_files)
         with working(folder, files, settings, sample, like_version_1=alike) as work:
-            yield Job(pair, old_corpora, new_corpora, how, work, progress), finished
+            yield Job(pair, old_corpora, new_corpora, how, work, progress), asking, steps, finished
 
 
 def _only_one(given: Data | None) -> dict[str, Source]:

@@ -14,7 +14,7 @@ from pentimento.checkpoints.data.options import Preprocessing, Sampling
 from pentimento.checkpoints.kinds import kind_of
 from pentimento.checkpoints.kinds.base import Kind
 from pentimento.checkpoints.models.embedding import cross_encoder, pair_encoder
-from pentimento.checkpoints.models.folders import Checkpoint, find_checkpoint
+from pentimento.checkpoints.models.folders import Checkpoint, find_checkpoint, saved_steps
 from pentimento.checkpoints.models.loading import load_model, quietly, stored_dtypes, vocabulary
 from pentimento.checkpoints.weights.store import TensorStore
 from pentimento.checkpoints.work import Work
@@ -72,6 +72,13 @@ class Pair:
     @property
     def checkpoints(self) -> tuple[Checkpoint, Checkpoint]:
         return self.before, self.after
+
+    def steps(self) -> dict[int, "Pair"]:
+        """The old model with each checkpoint of the run whose folder `after` was given as."""
+        if not (saved := saved_steps(Path(self.after.name).expanduser())):
+            raise InputError(f"{self.after.name} has no folders checkpoint-N. Give a Trainer's output folder.")
+        own = self.after.folders[0]
+        return {n: self if each == own else Pair.find(self.before.name, each, self.device) for n, each in saved.items()}
 
     def read(self, side: str, data: Mapping[str, Source], how: Sampling) -> list[Corpus]:
         """Old data is read as "before" takes it, and new data as "after" does."""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from filelock import FileLock, Timeout
@@ -52,6 +52,11 @@ class Work:
         if not self.has(name):
             self.put(name, compute())
         return self.get(name)
+
+    def noted(self, name: str, compute: Callable[[], object]) -> Any:
+        """The same for whatever JSON can hold."""
+        found = self.once(name, lambda: {"json": torch.tensor(bytearray(json.dumps(compute()).encode())).byte()})
+        return json.loads(found["json"].numpy().tobytes())
 
     def discard(self, name: str) -> None:
         """Remove the folder `self / name`, if it is there."""

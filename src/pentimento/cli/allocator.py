@@ -1,4 +1,4 @@
-"""Tuning the C allocator for training. It affects the whole process, so only our own commands do it."""
+"""Tuning the C allocator for large tensors. It affects the whole process, so only our own commands do it."""
 
 import ctypes
 import os

@@ -11,11 +11,16 @@ from pentimento.cli.modes import Mode, Modes, is_checkpoint
 
 
 def _guess(inputs: list[Path], typed: Collection[str]) -> Mode:
-    if "old_data" in typed or any(map(is_checkpoint, inputs)):
+    if {"old_data", "questions", "tasks", "all_checkpoints"} & {*typed} or any(map(is_checkpoint, inputs)):
         return checkpoints.DIAGNOSE
-    if "new_data" in typed and len(inputs) == 2:  # Names on the hub, with --old-data forgotten.
+    if len(inputs) == 2 and ({"new_data", "fail_above"} & {*typed} or all(map(_may_be_on_the_hub, inputs))):
         return checkpoints.DIAGNOSE
     return recordings.DIAGNOSE if recordings.are_meant(inputs, typed) else runs.DIAGNOSE
+
+
+def _may_be_on_the_hub(name: Path) -> bool:
+    """As owner/model, where no such folder as the owner's is here."""
+    return len(name.parts) == 2 and not Path(name.parts[0]).exists()
 
 
 _MODES = Modes([checkpoints.DIAGNOSE, runs.DIAGNOSE, recordings.DIAGNOSE], _guess)

@@ -12,8 +12,8 @@ _FOR_PAPER += ["methods.csv", "differences.csv", "runs.csv", "curves.pdf", "spli
 _MORE = {
     "diagnosis": ["classes.csv", "destinations.csv", "lost_examples.csv"],
     "repair": ["heads.safetensors"],
-    "checkpoint_diagnosis": ["map.safetensors"],
-    "checkpoint_repair": ["heads.safetensors"],
+    "checkpoint_diagnosis": ["map.safetensors", "answers.csv", "checkpoints.csv"],
+    "checkpoint_repair": ["heads.safetensors", "answers.csv"],
     "recordings": ["matrix.csv"],
     "comparison": _FOR_PAPER,
 }

@@ -262,6 +262,30 @@ class Code(Enum):
         "--no-end-token leaves it out."
     )
     POOLING_ASSUMED = "Neither checkpoint says how it pools tokens, so their mean was taken, and compared by cosine."
+    LOSS_ALONE = (
+        "{about} holds prompts with answers, but the old model is not a chat model, so only loss is measured. "
+        "--questions scores answers too."
+    )
+    FEW_RIGHT = (
+        "The old model gets under a tenth of {about} right, so they say little about forgetting. Of its answers, "
+        "{cut:.0%} were cut short at {limit:,} tokens. See answers.csv, and --answer-tokens."
+    )
+    GAIN_UNKNOWN = "The old model lacks tokens of the new data, so the gain is given only with --old-data."
+    CHAT_MODEL_ON_TEXT = (
+        "The old model is a chat model, and {about} is plain text. So the repair follows loss on text, which need not "
+        "restore answers. Check them with --questions, or diagnose the repaired model."
+    )
+    STILL_FORMED = (
+        "The repaired model still gives {count} of {total} answers in the new data's form. Look at them in the report. "
+        "A lower --keep (keep=) may leave fewer."
+    )
+    WORSE_ANSWERS = "On {about}, which the choice had not seen, the repair answers worse than the fine-tuned model."
+    NO_ADAPTER = "The repair could not be written as an adapter, so use the merged model. {reason}"
+    LARGE_ADAPTER = (
+        "The adapter holds {count:,} layers whole, since their change is not of a low rank, as after DoRA. "
+        "The merged model may suit you better."
+    )
+    # Only stored results have the next two.
     CHATS_DIAGNOSED = (
         "{about} holds chats, and only loss is measured. A model can answer everything in the training format while "
         "its loss on old text hardly moves. Ask it some old questions."

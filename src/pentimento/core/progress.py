@@ -26,10 +26,10 @@ class Stretches:
 
     def steps(self, name: str) -> Steps:
         """For one of the stretches."""
+        return partial(stepper, partial(self.advance, name))
+
+    def advance(self, name: str, done: int, total: int) -> None:
+        """Say how far one of the stretches has got."""
         sizes, at = [*self.sizes.values()], [*self.sizes].index(name)
-
-        def within(done: int, total: int) -> None:
-            if self.progress:
-                self.progress(sum(sizes[:at]) + sizes[at] * done // total, sum(sizes))
-
-        return partial(stepper, within)
+        if self.progress and sizes[at]:
+            self.progress(sum(sizes[:at]) + sizes[at] * min(done, total) // total, sum(sizes))

@@ -32,6 +32,13 @@ def ratio(sums: np.ndarray, counts: np.ndarray, documents: np.ndarray, seed: int
         return Estimate(top.sum(1) / bottom.sum(), spread * np.sqrt(count / max(count - 1, 1)), count)
 
 
+def mean_of(values: np.ndarray) -> Estimate:
+    """Of independent values."""
+    return Estimate(
+        values.mean(keepdims=True), values.std(keepdims=True) / np.sqrt(max(len(values) - 1, 1)), len(values)
+    )
+
+
 def pooled(estimates: list[Estimate]) -> Estimate:
     """The mean over data sets, which count alike."""
     error = np.sqrt(np.sum([each.error**2 for each in estimates], axis=0)) / len(estimates)

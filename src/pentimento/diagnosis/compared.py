@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import xarray as xr
 
+from pentimento.core import InputError
 from pentimento.core.intervals import mean_of
 from pentimento.core.resampling import pooled, ratio
 from pentimento.core.results import settings_of
@@ -65,6 +66,8 @@ def _measured(run: xr.Dataset) -> xr.Dataset:
 
 def _finetunes(result: xr.Dataset) -> Iterator[Repetition]:
     settings, identity = settings_of(result), None
+    if "final_split" not in result:
+        raise InputError(f"Fine-tunes are compared on old data, and {settings['after']} was diagnosed without any.")
     values = result["final_split"].to_series().to_dict() | {"gain": result.get("gain", np.nan)}
     highs = np.append(result["final_split_high"], result.get("gain_high", np.nan))
     if "old_sums" in result:

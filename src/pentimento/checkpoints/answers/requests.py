@@ -7,6 +7,7 @@ Given also the first words of a new request, it writes one that looks like the n
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ import torch
 from sklearn.feature_extraction.text import TfidfVectorizer
 from torch import Tensor
 
-from pentimento.checkpoints.data.conversations import Completion, Conversation
+from pentimento.checkpoints.data.conversations import Completion, Conversation, plain_chat
 from pentimento.checkpoints.data.corpus import Corpus, Example
 from pentimento.checkpoints.data.template import Template
 from pentimento.checkpoints.models.generation import Speaker, drawn
@@ -37,25 +38,31 @@ class Request(NamedTuple):
     chat: Conversation
 
 
-def plain_chat(text: str) -> Conversation:
-    return Conversation([{"role": "user", "content": text}])
+class NewTask(NamedTuple):
+    """The first request of each conversation, with the system prompt and tools that go with it; and the answers."""
+
+    requests: list[Request]
+    answers: list[str]
+
+    @classmethod
+    def of(cls, corpus: Corpus, template: Template) -> "NewTask":
+        found = [_first_exchange(each, template) for each in corpus.examples]
+        requests = [Request(text, corpus.name, chat) for chat, _ in found if (text := chat.messages[-1]["content"])]
+        return cls(requests, [answer for _, answer in found if answer])
 
 
-def requests_in(corpus: Corpus, template: Template) -> list[Request]:
-    """The first of each conversation, with the system prompt and tools that go with it."""
-    chats = (_first_turn(each, template) for each in corpus.examples)
-    return [Request(chat.messages[-1]["content"], corpus.name, chat) for chat in chats if chat]
-
-
-def _first_turn(example: Example, template: Template) -> Conversation | None:
-    if isinstance(chat := example.form, Conversation):
-        asked = next((at for at, each in enumerate(chat.messages) if each["role"] == "user"), None)
-        return None if asked is None else Conversation(chat.messages[: asked + 1], None, chat.arguments)
-    if isinstance(example.form, Completion):
-        return plain_chat(example.form.prompt.strip())
-    opening, closing = (each.strip() for each in template.around_request)
-    text, found, _ = template.tokenizer.decode(example.inputs["input_ids"]).partition(closing or "\0")
-    return plain_chat(text.rpartition(opening or "\0")[2].strip()) if found else None
+def _first_exchange(example: Example, template: Template) -> tuple[Conversation, str]:
+    """Of a row that went through the template already, it is read from the text."""
+    if isinstance(form := example.form, Completion):
+        return plain_chat(form.prompt.strip()), form.answer
+    if isinstance(form, Conversation):
+        asked = next((at + 1 for at, each in enumerate(form.messages) if each["role"] == "user"), 0)
+        answer = next((each["content"] for each in form.messages[asked:] if each["role"] == "assistant"), "")
+        return Conversation(form.messages[:asked], None, form.arguments) if asked else plain_chat(""), answer
+    opening, closing = (each.strip() or "\0" for each in template.around_request)
+    text, found, answer = template.tokenizer.decode(example.inputs["input_ids"]).partition(closing)
+    end = "\0" if template.end_of_turn is None else template.tokenizer.decode([template.end_of_turn])
+    return plain_chat(text.rpartition(opening)[2].strip() if found else ""), answer.partition(end)[0]
 
 
 class Likeness:
@@ -81,7 +88,7 @@ class Likeness:
 
 @dataclass(frozen=True)
 class Author:
-    """The old model, writing the user's turn. It has embeddings for `tokens` tokens."""
+    """The old model, writing the user's turn."""
 
     speaker: Speaker
     template: Template
@@ -116,12 +123,12 @@ class Author:
                 odds = odds.where(odds >= odds.topk(min(_OPENERS, odds.shape[1])).values[:, -1:], 0) ** _FLATTENED
             return drawn(odds, random)
 
-        texts = []
+        texts, special, closing = [], {*tokenizer.all_special_ids, *self.speaker.stops}, self.template.around_request[1]
         for prompt, said in zip(prompts, self.speaker.continued(prompts, _LENGTH, pick), strict=True):
-            ended = self.speaker.ended(said)
-            text = tokenizer.decode(prompt[empty:] + said[: len(said) - ended], skip_special_tokens=True).strip()
-            end = _SENTENCE_END.search(text, 12)
-            texts.append(text[: end.end()].strip() if end else text if ended else text.rpartition(" ")[0])
+            turn = [*takewhile(lambda token: token not in special, said)]
+            text, closed, _ = tokenizer.decode(prompt[empty:] + turn).strip().partition(closing.strip() or "\0")
+            end, whole = _SENTENCE_END.search(text, 12), closed or len(turn) < len(said)
+            texts.append((text[: end.end()] if end else text if whole else text.rsplit(" ", 1)[0]).strip())
         return [each if len(each.split()) > 1 or len(each) > 5 else "" for each in texts]
 
 

@@ -1,37 +1,60 @@
 """A model's scores on held-out data, example by example, and the shares of loss and gain that follow from them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 
 from pentimento.checkpoints.data.corpus import Corpus
+from pentimento.checkpoints.measures.accuracy import Accuracy
 from pentimento.checkpoints.measures.base import Measure
 from pentimento.checkpoints.models.head import LinearHead
 from pentimento.checkpoints.models.predictor import Predictor
+from pentimento.checkpoints.models.speed import quickly
 from pentimento.checkpoints.weights.versions import Blend, Precision, Weights
 from pentimento.checkpoints.work import Tensors, Work
-from pentimento.core.resampling import Estimate, pooled
+from pentimento.core.resampling import Estimate, mean_of, pooled
 
 BEFORE, AFTER = "the old model", "the fine-tuned model"
 Scores: TypeAlias = list[dict[str, np.ndarray]]
 """For each old corpus and then the new: by a measure's key, the sum of each example's scores."""
+Scorer: TypeAlias = Callable[[str, Blend], Scores]
+EXACT = "exact"
+"""Beside the measures, for answers: 1 for each one that greedy generation gives to the letter."""
+_SHORT, _SOME = 48, 0.1
 
 
+@torch.no_grad()
 def scored(
-    predictor: Predictor, corpus: Corpus, measures: Sequence[Measure], head: LinearHead | None = None
+    predictor: Predictor,
+    corpus: Corpus,
+    measures: Sequence[Measure],
+    head: LinearHead | None = None,
+    quick: bool = False,
 ) -> Tensors:
-    """One entry of `Scores`. `head` stands in for the model's own."""
-    totals = {measure.key: torch.zeros(len(corpus), dtype=torch.float64) for measure in measures}
+    """One entry of `Scores`. `head` stands in for the model's own. If `quick`, it may work in bfloat16."""
+    all_of = {each.key: each for each in measures} | ({EXACT: Accuracy()} if _has_short_answers(corpus) else {})
+    totals = {key: torch.zeros(len(corpus), dtype=torch.float64) for key in all_of}
+    head = head or predictor.head
     for batch in corpus.batches():
-        states = predictor.states(batch)
-        for measure in measures:
-            scores = measure.score(head or predictor.head, states, batch.targets.to(states.device))
-            totals[measure.key].index_add_(0, torch.from_numpy(batch.examples), scores.cpu().double())
-    return totals
+        with quickly(predictor.model, quick):
+            states = predictor.states(batch)
+            for key, measure in all_of.items():
+                scores = measure.score(head, states, batch.targets.to(states.device))
+                totals[key].index_add_(0, torch.from_numpy(batch.examples), scores.cpu().double())
+    return totals | ({EXACT: (totals[EXACT] == torch.from_numpy(corpus.counts)).double()} if EXACT in totals else {})
+
+
+def is_exact(tuned: Mapping[str, Any]) -> bool:
+    """From the fine-tuned model's scores on the new data, whether that task has exact answers."""
+    return EXACT in tuned and float(tuned[EXACT].mean()) >= _SOME
+
+
+def _has_short_answers(corpus: Corpus) -> bool:
+    return corpus.chats and np.median(corpus.counts) <= _SHORT
 
 
 def costs(scores: Scores, measure: Measure) -> list[np.ndarray]:
@@ -41,18 +64,19 @@ def costs(scores: Scores, measure: Measure) -> list[np.ndarray]:
 
 @dataclass(frozen=True)
 class HeldOut:
-    """One part of every data set. Its scores are kept in `work`."""
+    """One part of every data set. Its scores are kept in `work`. If `quick`, they may be taken in bfloat16."""
 
     old: Sequence[Corpus]
     new: Corpus
     measures: Sequence[Measure]
     work: Work
     seed: int
+    quick: bool = False
 
     def score_old_model(self, predictor: Callable[[], Predictor]) -> None:
         """On old data the old model speaks for itself, since the new one may have more tokens or another head."""
         for at, corpus in enumerate(self.old):
-            self.work.once(f"{BEFORE} {at}", lambda: scored(predictor(), corpus, self.measures))  # noqa: B023
+            self.work.once(f"{BEFORE} {at}", lambda: scored(predictor(), corpus, self.measures, None, self.quick))  # noqa: B023
 
     def score(self, name: str, blend: Blend, weights: Weights, old_head: LinearHead | None, saved: Precision) -> Scores:
         """A repair is scored as it would be saved: rounded to the types `saved`."""
@@ -60,7 +84,9 @@ class HeldOut:
 
         def measured(corpus: Corpus) -> Tensors:
             load()
-            return scored(weights.predictor, corpus, self.measures, None if corpus is self.new else old_head)
+            return scored(
+                weights.predictor, corpus, self.measures, None if corpus is self.new else old_head, self.quick
+            )
 
         found = (self.work.once(f"{name} {at}", partial(measured, c)) for at, c in enumerate([*self.old, self.new]))
         return [{key: values.numpy().copy() for key, values in each.items()} for each in found]
@@ -77,11 +103,31 @@ class HeldOut:
         return self.new.mean([sums[-1]], self.seed)
 
     def shares(self, before: Scores, after: Scores, ours: Scores) -> np.ndarray:
-        """(2, 3): the share of the old loss won back, and of the gain kept, each with the ends of its 95% interval."""
+        """(2, 3): the share of the old loss won back, and of the gain kept, each with the ends of its 95% interval.
+
+        Where the new task has exact answers, the gain is that in exact match.
+        """
         old, finetuned, repaired = (costs(each, self.measures[0]) for each in (before, after, ours))
         won_back = _share(self.on_old, part=less(finetuned, repaired), whole=less(finetuned, old))
         kept = _share(self.on_new, part=less(old, repaired), whole=less(old, finetuned))
+        if is_exact(after[-1]):
+            old, finetuned, repaired = (each[-1][EXACT] for each in (before, after, ours))
+            exact = share_of(repaired - old, finetuned - old)
+            kept = exact if np.isfinite(exact[0]) else kept
         return np.array([won_back, kept])
+
+
+class Parts(NamedTuple):
+    """Candidates are fitted on one part of the data, chosen on a second, and reported on a third."""
+
+    fit: HeldOut
+    choose: HeldOut
+    report: HeldOut
+
+
+def share_of(part: np.ndarray, whole: np.ndarray) -> list[float]:
+    """Σ `part` / Σ `whole` over independent examples, with the ends of its 95% interval."""
+    return _share(lambda values: mean_of(values[0]), [part], [whole])
 
 
 def less(ones: Sequence[np.ndarray], others: Sequence[np.ndarray], times: float = 1.0) -> list[np.ndarray]:

@@ -1,20 +1,22 @@
 """Trying candidates on held-out data, and choosing the one that forgets least while it keeps enough of the gain."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
-from pentimento.checkpoints.choice.scoring import AFTER, BEFORE, HeldOut, Scores, costs, less
+from pentimento.checkpoints.choice.scoring import AFTER, BEFORE, EXACT, HeldOut, Scorer, Scores, costs, is_exact, less
 from pentimento.checkpoints.measures.base import Measure
 from pentimento.checkpoints.weights.versions import FINETUNED, OLD, Blend
+from pentimento.core.resampling import Estimate
 
-_INTERPOLATIONS = (0.9, 0.75, 0.5, 0.25)
+_ENOUGH, _LITTLE = 0.97, 0.8
+"""Shares of the old loss won back: with the first nothing more is tried, and under the second interpolation is too."""
+_NOISE = 0.01
+"""A share of the old loss that is not worth any of the new skill, however surely it is won."""
 _TRIES = 3
 """Points that are tried along one line, in search of the limit."""
-STEPS = 2 + len(_INTERPOLATIONS) + 2 * _TRIES
-"""The most candidates that are scored, beside the fitted ones."""
 
 
 class Candidate(NamedTuple):
@@ -29,24 +31,46 @@ class Search:
     """`score(name, blend)` measures a candidate on `data`. The search follows the last of its measures, the *loss*."""
 
     data: HeldOut
-    score: Callable[[str, Blend], Scores]
+    score: Scorer
     keep: float
-    tried: dict[str, Candidate] = field(default_factory=dict)
+    tried: dict[str, Candidate] = field(default_factory=dict, init=False)
 
-    def run(self, fitted: Mapping[str, Blend]) -> Candidate:
-        """The best of weight interpolation, the `fitted` blends, and points on a line from the best of those."""
-        old, finetuned = self._try(BEFORE, "", OLD), self._try(AFTER, "", FINETUNED)
-        line = {0.0: finetuned, 1.0: old} | {1 - share: self._interpolation(1 - share) for share in _INTERPOLATIONS}
-        self._approach(line, self._interpolation)
-        if starts := [self._try(name, name, blend) for name, blend in fitted.items()]:
-            self._move(min(starts, key=lambda each: np.nan_to_num(sum(self.losses(each)), nan=np.inf)))
-        better = [each for each in self.tried.values() if self.allowed(each) and self._forgets_less(each)]
-        return min(better, key=lambda each: self.losses(each)[0], default=finetuned)
+    def run(self, fitted: Iterable[tuple[str, Blend]]) -> Candidate:
+        """The `fitted` blends are made one by one, until one is enough. Then come points on a line from the best."""
+        old, finetuned, starts = self.tried_at(BEFORE, "", OLD), self.tried_at(AFTER, "", FINETUNED), []
+        for name, blend in fitted:
+            starts.append(self.tried_at(name, name, blend))
+            if self._won_back() >= _ENOUGH:
+                return self.best()
+        if starts:
+            self.move(min(starts, key=lambda each: np.nan_to_num(sum(self.losses(each)), nan=np.inf)))
+        if self._won_back() < _LITTLE:
+            self._approach({0.0: finetuned, 0.5: self._interpolation(0.5), 1.0: old}, self._interpolation)
+        return self.best()
+
+    def tried_at(self, name: str, family: str, blend: Blend) -> Candidate:
+        self.tried[name] = Candidate(name, family, blend, self.score(name, blend))
+        return self.tried[name]
+
+    def best(self) -> Candidate:
+        """Of those that are allowed and forget least, to within noise, the one that does best on the new data."""
+        finetuned = self.tried[AFTER]
+        if not (better := [each for each in self.tried.values() if self.allowed(each) and self.forgets_less(each)]):
+            return finetuned
+        least = min(better, key=lambda each: self.excess_forgetting(each, finetuned).value.item())
+        floor = _NOISE * self.excess_forgetting(finetuned, self.tried[BEFORE]).value.item()
+        gaps = ((each, self.excess_forgetting(each, least)) for each in better)
+        alike = [each for each, gap in gaps if gap.value.item() <= max(2 * gap.error.item(), floor)]
+        return min(alike, key=lambda each: (-(self.exact(each) or 0), self.losses(each)[1]))
 
     def losses(self, candidate: Candidate) -> tuple[float, float]:
         """The old loss, with all old corpora counting alike, and the new."""
         *old, new = self.data.means(costs(candidate.scores, self._loss))
         return float(np.mean(old)), float(new)
+
+    def exact(self, candidate: Candidate) -> float | None:
+        """Its exact match, if the new task has exact answers."""
+        return float(candidate.scores[-1][EXACT].mean()) if is_exact(self.tried[AFTER].scores[-1]) else None
 
     @property
     def limit(self) -> float:
@@ -54,16 +78,42 @@ class Search:
         return self._most_allowed(*(self.losses(self.tried[name])[1] for name in (BEFORE, AFTER)))
 
     def allowed(self, candidate: Candidate) -> bool:
-        """Whether it keeps enough of the gain in loss, and in every other measure too."""
-        for measure in self.data.measures[:-1]:
-            before, after, ours = (each[-1].sum() for each in self._costs(candidate, measure))
-            if not ours <= self._most_allowed(before, after):
-                return False
-        return self._excess(candidate) <= 0
+        """Whether it keeps enough of the gain in loss, and in exact match and every other measure too."""
+        three = self.tried[BEFORE], self.tried[AFTER], candidate
+        others = [[each[-1].sum() for each in self._costs(candidate, measure)] for measure in self.data.measures[:-1]]
+        others.append([-(self.exact(each) or 0) for each in three])
+        kept = all(ours <= self._most_allowed(before, after) for before, after, ours in others)
+        return kept and self._excess(candidate) <= 0
+
+    def excess_forgetting(self, one: Candidate, other: Candidate) -> Estimate:
+        return self.data.on_old(less(costs(one.scores, self._loss), costs(other.scores, self._loss)))
+
+    def forgets_less(self, candidate: Candidate) -> bool:
+        """Than the fine-tuned model: in loss by two standard errors, and while no other measure gets worse."""
+        by_measure = (self._costs(candidate, measure) for measure in self.data.measures)
+        *others, loss = (self.data.on_old(less(after, ours)) for _, after, ours in by_measure)
+        return loss.value.item() > 2 * loss.error.item() + 1e-6 and all(each.value.item() >= 0 for each in others)
+
+    def move(self, start: Candidate) -> None:
+        """Towards the old model if `start` has gain to spare, and otherwise towards the fine-tuned one."""
+        spare = self.allowed(start)
+        near, far = (start, self.tried[BEFORE]) if spare else (self.tried[AFTER], start)
+
+        def between(fraction: float) -> Candidate:
+            moved, end = (fraction, BEFORE) if spare else (1 - fraction, AFTER)
+            name = f"{start.name}, then {moved:.0%} of the way to {end}"
+            return self.tried_at(name, start.family, _between(near.blend, far.blend, fraction))
+
+        self._approach({0.0: near, 1.0: far}, between)
 
     @property
     def _loss(self) -> Measure:
         return self.data.measures[-1]
+
+    def _won_back(self) -> float:
+        """By the best so far."""
+        before, after, best = (self.losses(each)[0] for each in (self.tried[BEFORE], self.tried[AFTER], self.best()))
+        return (after - best) / (after - before) if after > before else 0.0
 
     def _costs(self, candidate: Candidate, measure: Measure) -> list[list[np.ndarray]]:
         """Of the old model, the fine-tuned one, and the candidate."""
@@ -79,24 +129,6 @@ class Search:
         found = self.data.on_new(less(less(ours, after), less(before, after), spare))
         return float(np.nan_to_num(found.value + found.error, nan=np.inf).item())
 
-    def _forgets_less(self, candidate: Candidate) -> bool:
-        """Than the fine-tuned model: in loss by two standard errors, and while no other measure gets worse."""
-        by_measure = (self._costs(candidate, measure) for measure in self.data.measures)
-        *others, loss = (self.data.on_old(less(after, ours)) for _, after, ours in by_measure)
-        return loss.value.item() > 2 * loss.error.item() + 1e-6 and all(each.value.item() >= 0 for each in others)
-
-    def _move(self, start: Candidate) -> None:
-        """Towards the old model if `start` has gain to spare, and otherwise towards the fine-tuned one."""
-        spare = self.allowed(start)
-        near, far = (start, self.tried[BEFORE]) if spare else (self.tried[AFTER], start)
-
-        def between(fraction: float) -> Candidate:
-            moved, end = (fraction, BEFORE) if spare else (1 - fraction, AFTER)
-            name = f"{start.name}, then {moved:.0%} of the way to {end}"
-            return self._try(name, start.family, _between(near.blend, far.blend, fraction))
-
-        self._approach({0.0: near, 1.0: far}, between)
-
     def _approach(self, line: dict[float, Candidate], at: Callable[[float], Candidate]) -> None:
         """Try points of a line that close in on the limit. Near a good model, the loss along it is about quadratic."""
         for _ in range(_TRIES):
@@ -105,8 +137,10 @@ class Search:
                 return
             near = sorted(line, key=lambda point: (point not in (low, high), abs(point - low)))[:3]
             excesses = [self._excess(line[point]) for point in near]
+            if len(near) == 2:  # Halfway, a parabola that starts almost flat has risen by this much.
+                near, excesses = [*near, 0.5], [*excesses, 0.7 * self._excess(line[0]) + 0.3 * self._excess(line[1])]
             guess = (low + high) / 2
-            if len(near) == 3 and np.isfinite(excesses).all() and max(excesses) < 1e9:
+            if np.isfinite(excesses).all() and max(excesses) < 1e9:
                 roots = np.roots(np.polyfit(near, excesses, 2))
                 guess = max((each.real for each in roots if not each.imag and low < each.real < high), default=guess)
             if (just_short := np.floor(100 * guess - 0.5) / 100) < low + 0.02:
@@ -114,11 +148,7 @@ class Search:
             line[just_short] = at(float(just_short))
 
     def _interpolation(self, undone: float) -> Candidate:
-        return self._try(f"weight interpolation at {1 - undone:.2f}", "weight interpolation", {"after": 1 - undone})
-
-    def _try(self, name: str, family: str, blend: Blend) -> Candidate:
-        self.tried[name] = Candidate(name, family, blend, self.score(name, blend))
-        return self.tried[name]
+        return self.tried_at(f"weight interpolation at {1 - undone:.2f}", "weight interpolation", {"after": 1 - undone})
 
 
 def _between(one: Blend, other: Blend, fraction: float) -> Blend:

@@ -3,7 +3,7 @@
 import numpy as np
 import xarray as xr
 
-from pentimento.checkpoints.choice.scoring import AFTER, HeldOut, Scores
+from pentimento.checkpoints.choice.scoring import AFTER, EXACT, HeldOut, Scores, is_exact
 from pentimento.checkpoints.choice.search import Candidate, Search
 from pentimento.core import Code, Notice, notice
 from pentimento.core.terms import terms_of
@@ -25,6 +25,8 @@ def repair_summary(search: Search, chosen: Candidate, report: HeldOut, final: li
         "family": ("candidate", [each.family for each in tried]),
         "allowed": ("candidate", [search.allowed(each) for each in tried]),
     }
+    if is_exact(final[1][-1]):
+        variables["exact"] = "model", [each[-1][EXACT].mean() for each in final]
     coords = {
         "task": ["old", "new"],
         "model": [*MODELS],
@@ -43,8 +45,21 @@ def repair_notices(result: xr.Dataset, keep: float) -> list[Notice]:
     old, kept = terms_of(result).sign * result["old_score"], float(result["share"].sel(task="new"))
     worse = result["data"].values[(old.sel(model="repaired") < old.sel(model="after")).values].tolist()
     found = [notice(Code.WORSE_ON_OLD, worse)] * bool(worse)
+    if "said" in result:
+        found += _on_answers(result)
     if np.isnan(kept):
         found.append(notice(Code.NO_CLEAR_GAIN))
     elif round(kept, 2) < keep - 1e-9:
         found.append(notice(Code.KEPT_LESS, kept=kept, keep=keep))
     return found
+
+
+def _on_answers(result: xr.Dataset) -> list[Notice]:
+    right = result["right"].groupby(result["request_file"]).mean().transpose(..., "model").to_pandas()
+    worse = [name or "the old model's requests" for name in right.index[right["repaired"] < right["after"]]]
+    formed = result["formed"].sel(model=["before", "repaired"]).dropna("asked").sum("asked").values
+    total = int(result["formed"].sel(model="repaired").count())
+    found = [notice(Code.WORSE_ANSWERS, worse)] * bool(worse)
+    return found + [notice(Code.STILL_FORMED, count=int(formed[1]), total=total)] * bool(
+        formed[1] - formed[0] > 0.1 * total
+    )

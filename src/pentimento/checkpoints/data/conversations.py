@@ -32,6 +32,10 @@ class Conversation:
     arguments: dict[str, Any] = field(default_factory=dict)
 
 
+def plain_chat(request: str) -> Conversation:
+    return Conversation([{"role": "user", "content": request}])
+
+
 @dataclass(frozen=True)
 class Completion:
     """Plain text, in which the `answer` follows the `prompt` with nothing between."""
@@ -63,7 +67,7 @@ class RowReader:
 
     def _preferred(self, chat: Any) -> Conversation | Completion:
         """Of a preference pair, the answer that was chosen."""
-        chosen, rejected = _decoded(self.left.pop("chosen")), _decoded(self.left.get("rejected"))
+        chosen, rejected = decoded(self.left.pop("chosen")), decoded(self.left.get("rejected"))
         if not isinstance(chosen, str):
             chosen = self._messages(chosen)
             if chosen[0]["role"] != "assistant":  # It holds its prompt.
@@ -88,7 +92,7 @@ class RowReader:
         further = [self.left.pop(each) for each in ("input", "context") if key == "instruction" and each in self.left]
         asked = "\n".join(self._text(each) for each in (asked, *further) if each != "")
         if (key == "instruction" and self._template) or not self.left.keys().isdisjoint(("system", "history")):
-            history = _decoded(self.left.pop("history", []))
+            history = decoded(self.left.pop("history", []))
             if not all(isinstance(each, list | tuple) and len(each) == 2 for each in history):
                 raise InputError(f"The history at {self._where} must be a list of [request, answer].")
             said = [text for pair in (*history, (asked, answer)) for text in pair]
@@ -99,20 +103,20 @@ class RowReader:
     def _conversation(self, messages: list[Message], prompt: int | None) -> Conversation:
         if "system" in self.left and messages[0]["role"] != "system":
             messages, prompt = self._turns(self.left.pop("system"), "system") + messages, prompt and prompt + 1
-        tools = _decoded(self.left.pop("tools", None) or self.left.pop("functions", None)) or []
-        arguments = _decoded(self.left.pop("chat_template_kwargs", {}))
+        tools = decoded(self.left.pop("tools", None) or self.left.pop("functions", None)) or []
+        arguments = decoded(self.left.pop("chat_template_kwargs", {}))
         if not isinstance(tools, list) or not isinstance(arguments, dict):
             raise InputError(f"At {self._where}, tools must be a list, and chat_template_kwargs a dictionary.")
-        tools = [{"type": "function", "function": each} if "name" in each else each for each in map(_decoded, tools)]
+        tools = [{"type": "function", "function": each} if "name" in each else each for each in map(decoded, tools)]
         return Conversation(messages, prompt, {"tools": tools or None} | arguments)
 
     def _turns(self, cell: Any, role: str) -> list[Message]:
         return self._messages(cell) if _are_messages(cell) else [{"role": role, "content": self._text(cell)}]
 
     def _messages(self, cell: Any) -> list[Message]:
-        given = _decoded(cell)
+        given = decoded(cell)
         try:
-            messages = [self._message(_decoded(each)) for each in ([given] if isinstance(given, dict) else given)]
+            messages = [self._message(decoded(each)) for each in ([given] if isinstance(given, dict) else given)]
         except (KeyError, TypeError, AttributeError):
             messages = []
         if not messages:
@@ -127,12 +131,12 @@ class RowReader:
         role, content = (message.pop("from", None) or message["role"]).strip().lower(), message.pop("value", "")
         if isinstance(content := message.get("content", content), list):
             content = "".join(part if isinstance(part, str) else part["text"] for part in content)
-        calls = _decoded(message.pop("tool_calls", None) or message.pop("function_call", None))
-        if role == "function_call" and "tool_calls" in self._template and not isinstance(_decoded(content), str):
-            calls, content = _decoded(content), ""
+        calls = decoded(message.pop("tool_calls", None) or message.pop("function_call", None))
+        if role == "function_call" and "tool_calls" in self._template and not isinstance(decoded(content), str):
+            calls, content = decoded(content), ""
         message |= {"role": _ROLES.get(role, role), "content": self._text(content)}
         calls = [calls] if isinstance(calls, dict) else calls
-        return message | ({"tool_calls": [_call(_decoded(each)) for each in calls]} if calls else {})
+        return message | ({"tool_calls": [_call(decoded(each)) for each in calls]} if calls else {})
 
     def _text(self, cell: Any) -> str:
         return as_text(cell, self._where, unix=False)
@@ -142,10 +146,10 @@ def _call(given: dict[str, Any]) -> dict[str, Any]:
     """Its arguments as a mapping, which is what Transformers asks for."""
     call: Message = given if "function" in given else {"type": "function", "function": given}
     function = call["function"]
-    return call | {"function": function | {key: _decoded(function[key]) for key in function.keys() & {"arguments"}}}
+    return call | {"function": function | {key: decoded(function[key]) for key in function.keys() & {"arguments"}}}
 
 
-def _decoded(cell: Any) -> Any:
+def decoded(cell: Any) -> Any:
     """A list or a mapping, also if it is held as an array or as JSON text. Any other cell stays as it is."""
     if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
         with suppress(ValueError):
@@ -157,5 +161,5 @@ def _are_messages(cell: Any) -> bool:
     """Text counts only if it is a JSON list of messages, since an answer may well be other JSON."""
     if not isinstance(cell, str):
         return isinstance(cell, list | dict | np.ndarray)
-    first = found[0] if isinstance(found := _decoded(cell), list) and found else None
+    first = found[0] if isinstance(found := decoded(cell), list) and found else None
     return isinstance(first, dict) and first.keys() >= {"role", "content"}

@@ -20,7 +20,7 @@ def named_data(given: Data | Sequence[Data] | None, called: str) -> dict[str, So
     sources = [each if _are_rows(each) else _file(each) for each in several]
     paths = [each for each in sources if isinstance(each, Path)]
     if len({path.resolve() for path in paths}) < len(paths):
-        raise InputError("The same file is given twice as old data.")
+        raise InputError(f"The same file is given twice as {called}.")
     short = [path.name for path in paths]
     named: dict[str, Source] = {}
     for number, each in enumerate(sources, 1):

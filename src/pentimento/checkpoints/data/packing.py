@@ -8,7 +8,7 @@ import torch
 
 from pentimento.checkpoints.data.corpus import BATCH_TOKENS, UNSCORED, Batch, Corpus, Example
 
-_ROW = 320
+ROW = 320
 """Attention is worked out between all the tokens of a row, so longer rows waste more than they save."""
 
 
@@ -42,9 +42,9 @@ class Packed(Corpus):
         plan: list[list[int]] = []
         tree = _Tree()
         for at, example in enumerate(self.examples):
-            if len(example.targets) > _ROW:
+            if len(example.targets) > ROW:
                 plan.insert(0, [at])
-            elif tree.nodes and tree.add(example, at) <= min(tokens, _ROW):
+            elif tree.nodes and tree.add(example, at) <= min(tokens, ROW):
                 plan[-1].append(at)
             else:
                 (tree := _Tree()).add(example, at)
@@ -61,5 +61,9 @@ class Packed(Corpus):
         for at, path in enumerate(tree.paths):
             mask[at, path] = 0
         positions, scored = torch.tensor([len(each) - 1 for each in tree.paths]), targets != UNSCORED
-        inputs = {"input_ids": ids[None], "position_ids": positions[None], "attention_mask": torch.tensor(mask)[None, None]}
+        inputs = {
+            "input_ids": ids[None],
+            "position_ids": positions[None],
+            "attention_mask": torch.tensor(mask)[None, None],
+        }
         return Batch(inputs, scored[None], targets[scored], owners[scored].numpy())

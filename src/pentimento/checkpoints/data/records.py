@@ -51,6 +51,9 @@ class Records:
         if not self.columns:
             raise InputError("It has no rows.")
 
+    def __len__(self) -> int:
+        return len(self._shape_of)
+
     @classmethod
     def read(cls, source: Source, name: str, named: Iterable[str | None] = ()) -> "Records":
         """`named` are columns that the user has asked for."""

@@ -70,16 +70,16 @@ class Retrieval(NamedTuple):
         return score(index_of(self.documents, self.similarity), self.queries, answers).cpu().double().numpy()
 
 
-def diagnose_embedders(job: Job) -> tuple[xr.Dataset, list[Notice]]:
-    """The variables of the result, and what was noticed."""
+def diagnose_embedders(job: Job, tuned: Work) -> tuple[xr.Dataset, list[Notice]]:
+    """The variables of the result, and what was noticed. What depends on the fine-tuned model is kept in `tuned`."""
     pair, old, new, how, work, progress = job
     data, measure = cast(list[Queries], [*old, *new]), pair.kind.measures[0]
     texts = {side: texts_of(data, pair.takes[side].processor, how) for side in SIDES}
     step = stepper(progress, sum(len(corpus.plan()) for side in SIDES for both in texts[side] for corpus in both))
     found = []
-    for side, checkpoints in zip(SIDES, (pair.checkpoints, pair.checkpoints[::-1]), strict=True):
+    for side, kept, checkpoints in zip(SIDES, (work, tuned), (pair.checkpoints, pair.checkpoints[::-1]), strict=True):
         model = cache(partial(load_embedder, *checkpoints, pair.dtype, pair.device, pair.kind.unused_weights))
-        found.append([Retrieval.of(model, both, how.longest, work / side, step) for both in texts[side]])
+        found.append([Retrieval.of(model, both, how.longest, kept / side, step) for both in texts[side]])
         release(model)
     before, after = found
 

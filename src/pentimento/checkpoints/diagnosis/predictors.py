@@ -15,22 +15,24 @@ from pentimento.checkpoints.models.loading import added_tokens, release
 from pentimento.checkpoints.models.predictor import Predictor
 from pentimento.checkpoints.pair import SIDES, Job
 from pentimento.checkpoints.weights.versions import MismatchError, Weights, keep_old_model
+from pentimento.checkpoints.work import Work
 from pentimento.core import Code, Notice, notice, stepper
 
 
-def diagnose_predictors(job: Job, kind: PredictorKind, by_block: bool) -> tuple[xr.Dataset, list[Notice]]:
-    """The variables of the result, and what was noticed."""
+def diagnose_predictors(job: Job, kind: PredictorKind, by_block: bool, tuned: Work) -> tuple[xr.Dataset, list[Notice]]:
+    """The variables of the result, and what was noticed. What depends on the fine-tuned model is kept in `tuned`."""
     pair, old, new, how, work, progress = job
     measure, probe, store = kind.measures[0], old[0].probe(), pair.store(work)
     relabelled = kind.relabelled(*pair.configs)
     rows = {"before": None, "after": kind.old_rows(*pair.configs) if relabelled else None}
     # The old model cannot read new tokens or classes. The new model, given the old weights, then stands in for it.
     stands_in = bool(new) and (relabelled or added_tokens(*pair.configs) > 0)
+    works = {"before": work, "after": tuned}
     on_old = {
-        side: [Observed(each, work / f"{side} on old {at}", measure, rows[side]) for at, each in enumerate(old)]
+        side: [Observed(each, works[side] / f"{side} on old {at}", measure, rows[side]) for at, each in enumerate(old)]
         for side in SIDES
     }
-    on_new = {side: [Observed(each, work / f"{side} on new", measure) for each in new] for side in SIDES}
+    on_new = {side: [Observed(each, works[side] / f"{side} on new", measure) for each in new] for side in SIDES}
     old_batches, new_batches = (sum(len(each.plan()) for each in corpora) for corpora in (old, new))
     block_steps = blocks.STEPS * len(old) if by_block else 0
     step = stepper(progress, (2 if kind.probed else 3) * old_batches + 2 * new_batches + block_steps)
@@ -54,7 +56,7 @@ def diagnose_predictors(job: Job, kind: PredictorKind, by_block: bool) -> tuple[
 
     observe(on_old["after"], "after", states=True)
     observe(on_new["after"], "after", states=False)
-    same_head = bool(work.once("same head", lambda: {"is": torch.tensor(head.equals(predictor("after").head))})["is"])
+    same_head = bool(tuned.once("same head", lambda: {"is": torch.tensor(head.equals(predictor("after").head))})["is"])
     weights = None
     try:
         weights = Weights.of(predictor("after"), probe, store, new_head=relabelled) if by_block or stands_in else None

@@ -136,7 +136,7 @@ class PredictorKind(Kind):
         return None
 
     def made_up_data(
-        self, model: Callable[[], Any], takes: Preprocessing, how: Sampling, work: Work, steps: Steps
+        self, model: Callable[[], Predictor], takes: Preprocessing, how: Sampling, work: Work, steps: Steps
     ) -> Corpus:
         """What stands in for old data, from the old model."""
         raise InputError(f"A {self.name} cannot make up its old data, as a language model can. Give --old-data.")

@@ -59,9 +59,7 @@ def find_checkpoint(given: PathLike, fallback: Checkpoint | None = None) -> Chec
     name, folder = str(given), _folder(given)
     notices = []
     if not _is_checkpoint(folder):
-        saved = {each.name.removeprefix("checkpoint-"): each for each in folder.glob("checkpoint-*")}
-        steps = {int(step): each for step, each in saved.items() if step.isdigit() and _is_checkpoint(each)}
-        if not steps:
+        if not (steps := saved_steps(folder)):
             raise InputError(f"{name} has no config.json or adapter_config.json, so it is not a checkpoint.")
         folder = steps[max(steps)]
         notices.append(notice(Code.LATEST_CHECKPOINT, name=name, chosen=folder.name))
@@ -89,6 +87,12 @@ def find_checkpoint(given: PathLike, fallback: Checkpoint | None = None) -> Chec
         notices.append(notice(Code.BASE_NOT_FOUND, name=name, base=named))
     _check_model(named or name, base)
     return Checkpoint(name, base, folder, tuple(notices))
+
+
+def saved_steps(folder: Path) -> dict[int, Path]:
+    """The checkpoints that a `Trainer` left in its output folder, in order."""
+    saved = {each.name.removeprefix("checkpoint-"): each for each in folder.glob("checkpoint-*")}
+    return dict(sorted((int(step), each) for step, each in saved.items() if step.isdecimal() and _is_checkpoint(each)))
 
 
 def read_json(path: Path) -> Any:

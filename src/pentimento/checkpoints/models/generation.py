@@ -1,19 +1,21 @@
 """Having a language model go on from many prompts, through Transformers' `generate`."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
 from inspect import signature
 from itertools import groupby
-from os.path import commonprefix
 from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
+from trl.data_utils import common_prefix_length
 
+from pentimento.checkpoints.models.hooks import forwards_replaced
 from pentimento.checkpoints.models.loading import quietly, vocabulary
+from pentimento.checkpoints.models.predictor import Predictor
 from pentimento.checkpoints.models.speed import quickly
 from pentimento.core import InputError
 from pentimento.core.errors import is_out_of_memory
@@ -26,15 +28,21 @@ _ROWS, _CACHED = 128, 16_384
 """The most prompts in a batch, and the most tokens whose keys and values are held."""
 _FIRST_STRETCH = 32
 """Tokens after which the rows that have ended are dropped. Each further stretch ends at three times the length."""
-_UNSUPPORTED = (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError)
+_LAYOUTS: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
+UNSUPPORTED = (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError)
+"""What a model may raise when it is called in a way that it does not take."""
 
 
 @dataclass(frozen=True)
 class Speaker:
     """Greedy, with the model's own penalty on repeats. A row ends with the first of `stops`, which is kept."""
 
-    model: Any
+    predictor: Predictor
     stops: Collection[int]
+
+    @property
+    def model(self) -> Any:
+        return self.predictor.model
 
     def continued(self, prompts: Sequence[Ids], limits: int | Sequence[int], pick: Pick | None = None) -> list[Ids]:
         """What follows each prompt, in at most so many tokens, and within the model's positions."""
@@ -68,10 +76,15 @@ class Speaker:
                 yield left[:size]
                 left = left[size:]
 
-    @cached_property
+    @property
     def _layout(self) -> str:
+        if self.model not in _LAYOUTS:
+            _LAYOUTS[self.model] = self._checked_layout()
+        return _LAYOUTS[self.model]
+
+    def _checked_layout(self) -> str:
         """The quickest way to batch prompts of unlike lengths with which the model gives each one's own logits."""
-        tokens = torch.linspace(0, vocabulary(self.model.config) - 1, 14).long()[1:-1].tolist()
+        tokens = some_tokens(self.model)
         rows = [tokens, tokens[:5] + tokens[:2]]
 
         def logits(some: list[Ids], layout: str) -> Tensor:
@@ -81,17 +94,17 @@ class Speaker:
                 seen.append(scores.float().clone())
                 return torch.full((len(scores),), tokens[3], device=scores.device)
 
-            Speaker(self.model, ())._generated(some, 2, pick, layout, exact=True)
+            Speaker(self.predictor, ())._generated(some, 2, pick, layout, exact=True)
             return seen[-1][-1] - seen[-1][-1].mean()
 
         try:
             alone = logits(rows[1:], "unpadded")
-        except _UNSUPPORTED as error:
+        except UNSUPPORTED as error:
             if is_out_of_memory(error):
                 raise
             raise InputError(f"Transformers cannot generate with this model: {error!s:.300}") from error
         for layout in ("shared", "padded"):
-            with suppress(*_UNSUPPORTED):
+            with suppress(*UNSUPPORTED):
                 if agree(logits(rows, layout), alone, self.model.dtype):
                     return layout
         return "unpadded"
@@ -101,7 +114,8 @@ class Speaker:
         """If "shared", the rows' common opening is run once, and the padding comes after it."""
         model, width = self.model, max(map(len, rows))
         shares = layout == "shared" and len(rows) > 1 and width + count <= attention_span(model)
-        shared = len(commonprefix([each[:-1] for each in rows])) if shares else 0  # type: ignore[type-var]
+        shared = common_prefix_length(min(rows), max(rows)) if shares else 0
+        shared = min(shared, min(map(len, rows)) - 1)
         padded = torch.tensor([each[:shared] + [-1] * (width - len(each)) + each[shared:] for each in rows])
         mask, padded = (padded >= 0).long().to(model.device), padded.to(model.device)
         ids = padded.where(padded >= 0, padded[:, -1:])  # A row's own token, which adds no penalty on repeats.
@@ -112,18 +126,25 @@ class Speaker:
             return torch.zeros_like(scores).scatter_(1, chosen[:, None], 1.0)
 
         options: dict[str, Any] = {"logits_processor": LogitsProcessorList([picked] if pick else [])}
-        with self._settings(count, penalised=pick is None), quietly(), quickly(model, not exact):
+        with self._settings(count, penalised=pick is None), quietly(), quickly(model, not exact), self._quick_head():
             if shared:
                 name = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
                 options[name] = model(ids[:1, :shared], use_cache=True)[name]
                 options[name].batch_repeat_interleave(len(rows))
             return model.generate(ids, attention_mask=mask, **options)[:, width:].tolist()
 
+    def _quick_head(self) -> AbstractContextManager[None]:
+        """Unless something else stands in for it already."""
+        layer = self.predictor.layer
+        return forwards_replaced({} if "forward" in vars(layer) else {layer: self.predictor.head.outputs})
+
     @contextmanager
     def _settings(self, count: int, *, penalised: bool) -> Iterator[None]:
         """In place of the model's own, which may sample, or search."""
         own, stops = self.model.generation_config, sorted(self.stops)
-        settings = GenerationConfig(max_new_tokens=count, eos_token_id=stops or None, pad_token_id=min(stops, default=0))
+        settings = GenerationConfig(
+            max_new_tokens=count, eos_token_id=stops or None, pad_token_id=min(stops, default=0)
+        )
         settings.repetition_penalty = own.repetition_penalty if penalised else None
         self.model.generation_config = settings
         try:
@@ -137,6 +158,11 @@ def drawn(odds: Tensor, random: torch.Generator) -> Tensor:
     totals = odds.cumsum(1)
     marks = torch.rand(len(odds), 1, generator=random).to(odds.device) * totals[:, -1:]
     return torch.searchsorted(totals, marks, right=True)[:, 0].clamp(max=odds.shape[1] - 1)
+
+
+def some_tokens(model: Any) -> Ids:
+    """Twelve, from all over its vocabulary."""
+    return torch.linspace(0, vocabulary(model.config) - 1, 14).long()[1:-1].tolist()
 
 
 def attention_span(model: Any) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -26,8 +27,26 @@ class LinearHead:
     cap: float = 0.0
 
     def logits(self, states: Tensor, rows: slice = slice(None)) -> Tensor:
-        bias = None if self.bias is None else self.bias[rows]
-        return self._finished(functional.linear(states.to(self.weight.dtype), self.weight[rows], bias).float())
+        return self.finished(self.outputs(states, rows).float())
+
+    def outputs(self, states: Tensor, rows: slice = slice(None)) -> Tensor:
+        """Before any scale or cap.
+
+        Under autocast, what all rows have in common stays in float32. GPT-2's logits lie near −100, where bfloat16
+        has steps of a half.
+        """
+        bias, device = None if self.bias is None else self.bias[rows], states.device.type
+        if not torch.is_autocast_enabled(device):
+            return functional.linear(states.to(self.weight.dtype), self.weight[rows], bias)
+        with torch.autocast(device, enabled=False):
+            mean, rest = self._centred
+            common = states.float() @ mean[:, None]
+            return functional.linear(states.to(rest.dtype), rest[rows]) + (common if bias is None else common + bias)
+
+    @cached_property
+    def _centred(self) -> tuple[Tensor, Tensor]:
+        mean = self.weight.detach().float().mean(0)
+        return mean, torch.cat([(each - mean).bfloat16() for each in self.weight.detach().split(_TILE)])
 
     def losses(self, states: Tensor, targets: Tensor) -> Tensor:
         """The cross-entropy of each state, in nats. The logits of the whole vocabulary are never held."""
@@ -73,6 +92,6 @@ class LinearHead:
             totals.append(logits.sub_(top).clamp_(min=-80).exp_().sum(1).log_() + top[:, 0])  # Denormals are slow.
         return torch.stack(totals).logsumexp(0) - chosen
 
-    def _finished(self, logits: Tensor) -> Tensor:
+    def finished(self, logits: Tensor) -> Tensor:
         logits = logits if self.scale == 1 else logits * self.scale
         return self.cap * torch.tanh(logits / self.cap) if self.cap else logits

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from pentimento.checkpoints.data.corpus import Corpus
 from pentimento.checkpoints.models.head import LinearHead
-from pentimento.checkpoints.weights.versions import FINETUNED, OLD, Blend, Weights
+from pentimento.checkpoints.weights.versions import FINETUNED, OLD, Blend, Precision, Weights
 from pentimento.checkpoints.work import Work
 from pentimento.core import Notice, Steps
 
@@ -20,12 +20,15 @@ IMPORTANCE = {"old": 0.5, "new": 1.0}
 class Fitting:
     """`data` has the part of the tasks "old" and "new" that may be fitted on. A repair may add to `notices`.
 
-    `old_head` stands in for the model's own on old data, if that has other classes.
+    `old_head` stands in for the model's own on old data, if that has other classes. `saved` is how candidates are
+    rounded. With `low_rank` they are to be written as an adapter too.
     """
 
     weights: Weights
     data: Mapping[str, Corpus]
     old_head: LinearHead | None = None
+    saved: Precision = field(default_factory=dict)
+    low_rank: bool = False
     notices: list[Notice] = field(default_factory=list)
 
     @property

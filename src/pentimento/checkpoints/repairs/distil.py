@@ -1,24 +1,23 @@
 """One pass of distillation into a low-rank correction of each linear layer.
 
 Realignment matches states, and this matches predictions: the old model's on old data, and the fine-tuned model's on
-new data. Only the corrections have gradients and Adam's moments, so it needs little more memory than the model.
+new data.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from pentimento.checkpoints.data.corpus import Batch
 from pentimento.checkpoints.models.head import LinearHead
 from pentimento.checkpoints.models.hooks import hooked
+from pentimento.checkpoints.models.speed import plain_attention, quickly
 from pentimento.checkpoints.repairs.base import TEACHERS, Fitting
-from pentimento.checkpoints.repairs.layers import Layer, linear_layers
+from pentimento.checkpoints.repairs.corrections import RANK, Correction, Training, imitation
+from pentimento.checkpoints.repairs.layers import linear_layers
 from pentimento.checkpoints.weights.gradients import checkpointed
 from pentimento.checkpoints.weights.versions import Blend
 from pentimento.core import Steps
@@ -26,31 +25,13 @@ from pentimento.core import Steps
 VERSION = "distilled"
 _LABELS = {"old": 0.0, "new": 0.3}
 """The share of each target that is the data's own answer, and not the teacher's."""
-_RANK, _TOKENS, _LEAST_STEPS, _SAVED_EVERY = 16, 256, 32, 8
+_TOKENS, _LEAST_STEPS = 256, 32
 _RATES = (0.04, 0.002)
 """Of a correction's two factors, for `_LEAST_STEPS` steps."""
 
 
-@dataclass(frozen=True)
-class _Correction:
-    """x ↦ x `down` `up` · `scale`. The scale makes a rate mean the same on any model, and after any fine-tuning."""
-
-    layer: Layer
-    down: Tensor
-    up: Tensor
-    scale: float
-
-    def added(self, _module: Any, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
-        return output + (args[0].float() @ self.down * self.scale @ self.up).to(output.dtype)
-
-    def merge(self) -> None:
-        matrix = self.layer.matrix(VERSION).clone()
-        matrix[: len(self.down)].addmm_(self.down, self.up, alpha=self.scale)
-        self.layer.put(VERSION, matrix)
-
-
 class Distil:
-    name, cost = "realigned and distilled", 24
+    name, cost = "realigned and distilled", 28
 
     def candidate(self, fitting: Fitting, start: Blend, steps: Steps) -> Blend | None:
         distillation = Distillation(fitting)
@@ -74,31 +55,34 @@ class Distillation:
         if corrections and not self._work.has("done"):
             self._ask_teachers()
             self.weights.load(start)
-            self._train(corrections, step)
-            for name in self.weights.changed:
-                self.weights.put(VERSION, name, self.weights.tensors[name])
-            for each in corrections:
-                each.merge()
+            pace = (_LEAST_STEPS / self.steps) ** 0.5
+            training = Training(self.weights, corrections, (pace * _RATES[0], pace * _RATES[1]), self.steps, self._work)
+            heads = {task: (self._head(task), self._teacher(task)) for task in self.data}
+            with plain_attention(self.weights.predictor.model, self.data.values()):
+                training.run(partial(self._backward, heads), VERSION, step)
             self._work.put("done", {})
         else:
             for _ in range(self.steps):
                 step()
         return bool(corrections)
 
-    def _corrections(self) -> list[_Correction]:
-        """Each is scaled by how far fine-tuning moved its layer's output, for a typical input of the new data."""
+    def _corrections(self) -> list[Correction]:
+        """Each is scaled by how far fine-tuning moved its layer's output, for a typical input of the new data.
+
+        A rate then means the same on any model, and after any fine-tuning.
+        """
         predictor, random = self.weights.predictor, torch.Generator().manual_seed(0)
         layers = (each for each in linear_layers(self.weights) if each.module is not predictor.layer)
         changed = {each.module: each for each in layers if each.weight in self.weights.changed}
-        found: dict[str, _Correction] = {}
+        found: dict[str, Correction] = {}
 
         def begin(module: Any, args: tuple[Tensor, ...]) -> None:
             layer, inputs = changed[module], args[0].flatten(0, -2).float()
             update = (layer.matrix("after") - layer.matrix("before"))[: inputs.shape[1]]
             scale = float(((inputs @ update).norm(dim=1) / inputs.norm(dim=1)).nanmedian()) / update.shape[1] ** 0.5
             if scale > 0:
-                down = torch.randn(len(update), _RANK, generator=random).to(update.device)
-                found[layer.name] = _Correction(layer, down, update.new_zeros(_RANK, update.shape[1]), scale)
+                down = torch.randn(len(update), RANK, generator=random).to(update.device)
+                found[layer.name] = Correction(layer, down, update.new_zeros(RANK, update.shape[1]), scale)
 
         self.weights.load(TEACHERS["new"])
         with hooked([*changed], begin):
@@ -110,7 +94,8 @@ class Distillation:
             if not self._work.has(f"{task} head"):
                 self.weights.load(TEACHERS[task])
                 for key, batch in (self._batch(task, at) for at in range(len(plan))):
-                    self._work.once(key, lambda: {"states": self.weights.predictor.states(batch)})  # noqa: B023
+                    with quickly(self.weights.predictor.model):
+                        self._work.once(key, lambda: {"states": self.weights.predictor.states(batch)})  # noqa: B023
                 self._teacher(task)
 
     def _teacher(self, task: str) -> LinearHead:
@@ -118,55 +103,17 @@ class Distillation:
         device = self.weights.predictor.model.device
         return LinearHead.kept(self._work, lambda: self._head(task), device, f"{task} head")
 
-    def _train(self, corrections: list[_Correction], step: Callable[[], None]) -> None:
-        factors = [[each.down for each in corrections], [each.up for each in corrections]]
-        optimiser = torch.optim.Adam([{"params": each} for each in factors], betas=(0.9, 0.99))
-        trained = [each.requires_grad_() for group in factors for each in group]
-        done = self._restore(optimiser, trained)
-        for at in range(self.steps):
-            if at >= done:
-                pace = min((at + 1) / 3, 1 - at / self.steps) * (_LEAST_STEPS / self.steps) ** 0.5
-                for group, rate in zip(optimiser.param_groups, _RATES, strict=True):
-                    group["lr"] = pace * rate
-                with torch.enable_grad(), _corrected(corrections), checkpointed(self.weights.predictor):
-                    for task in self.data:
-                        self._backward(task, at)
-                optimiser.step()
-                optimiser.zero_grad()
-                if (at + 1) % _SAVED_EVERY == 0:
-                    self._save(optimiser, trained, at + 1)
-            step()
-
-    def _backward(self, task: str, at: int) -> None:
-        """Of one batch's cross-entropy, with the logits of a few tokens at a time."""
-        key, batch = self._batch(task, at)
-        states = self.weights.predictor.states(batch)
-        teacher = self._teacher(task)
-        taught, cut = self._work.get(key)["states"].to(states.device), states.detach().requires_grad_()
-        for rows in torch.arange(len(states), device=states.device).split(_TOKENS):
-            wanted = teacher.logits(taught[rows]).softmax(1).mul_(1 - _LABELS[task])
-            wanted[range(len(rows)), batch.targets.to(rows.device)[rows]] += _LABELS[task]
-            loss = functional.cross_entropy(self._head(task).logits(cut[rows]), wanted, reduction="sum")
-            (loss / len(states)).backward()
-        if states.requires_grad:
-            states.backward(cut.grad)
-
-    def _save(self, optimiser: torch.optim.Adam, trained: list[Tensor], done: int) -> None:
-        states = ({**optimiser.state[each], "value": each} for each in trained)
-        flat = {f"{at}/{key}": value for at, state in enumerate(states) for key, value in state.items()}
-        self._work.put("trained", flat | {"done": torch.tensor(done)})
-
-    def _restore(self, optimiser: torch.optim.Adam, trained: list[Tensor]) -> int:
-        """Gives the steps that were taken before a kill."""
-        if not self._work.has("trained"):
-            return 0
-        saved, whole = self._work.get("trained"), optimiser.state_dict()
-        for at, each in enumerate(trained):
-            state = {key.partition("/")[2]: value.clone() for key, value in saved.items() if key.startswith(f"{at}/")}
-            each.copy_(state.pop("value"))
-            whole["state"][at] = state
-        optimiser.load_state_dict(whole)
-        return int(saved["done"])
+    def _backward(self, heads: dict[str, tuple[LinearHead, LinearHead]], at: int) -> None:
+        """Of the cross-entropy on one batch of each task. `heads` has its own, and its teacher's."""
+        predictor = self.weights.predictor
+        for task in self.data:
+            key, batch = self._batch(task, at)
+            with checkpointed(predictor, batch), quickly(predictor.model):
+                states, taught = predictor.states(batch), self._work.get(key)["states"]
+                even = torch.full((len(states),), 1 / len(states))
+                slope = imitation(states, *heads[task], taught, batch.targets, _LABELS[task], even)
+                if states.requires_grad:
+                    states.backward(slope)
 
     @cached_property
     def _plans(self) -> dict[str, list[list[int]]]:
@@ -177,11 +124,3 @@ class Distillation:
     def _batch(self, task: str, at: int) -> tuple[str, Batch]:
         at %= len(self._plans[task])
         return f"{task} {at}", self.data[task].batch(self._plans[task][at])
-
-
-@contextmanager
-def _corrected(corrections: list[_Correction]) -> Iterator[None]:
-    with ExitStack() as hooks:
-        for each in corrections:
-            hooks.enter_context(each.layer.module.register_forward_hook(each.added))
-        yield

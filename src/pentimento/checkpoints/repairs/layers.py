@@ -37,6 +37,11 @@ class Layer:
             self.weights.put(version, f"{self.name}.bias", matrix[-1])
         self.weights.put(version, self.weight, self._turned(matrix[:-1] if self.biased else matrix))
 
+    @property
+    def loaded(self) -> Tensor:
+        """A view of the weight that is in the model, without any bias."""
+        return self._turned(self.weights.tensors[self.weight].data)
+
     def _turned(self, weight: Tensor) -> Tensor:
         return weight if isinstance(self.module, Conv1D) else weight.T
 
@@ -94,8 +99,8 @@ class Grams:
         firsts: dict[int, str] = {}
         for name, each in inputs.items():
             if (first := firsts.setdefault(id(each), name)) == name:
-                rows = weighted_rows(each, emphasis)
-                self._sums[name] = self._sums[name].addmm_(rows.T, rows) if name in self._sums else rows.T @ rows
+                gram = _gram(weighted_rows(each, emphasis))
+                self._sums[name] = self._sums[name].add_(gram) if name in self._sums else gram
             self._sums[name] = self._sums[first]
 
     def of(self, layer: Layer, shrink: float) -> Tensor:
@@ -104,6 +109,17 @@ class Grams:
         variances = (gram.diagonal() - gram[-1] ** 2).clamp(min=0)
         gram.diagonal().add_(shrink * variances + 1e-6 * gram.diagonal().mean())
         return gram if layer.biased else gram[:-1, :-1]
+
+
+def _gram(rows: Tensor) -> Tensor:
+    """Under autocast the mean is taken out first, since its rounding would swamp a quiet unit's variance."""
+    if not torch.is_autocast_enabled(device := rows.device.type) or not len(rows):
+        return rows.T @ rows
+    with torch.autocast(device, enabled=False):
+        ones = rows[:, -1] / rows[:, -1].norm()
+        mean = ones @ rows
+        rest = torch.addr(rows, ones, mean, alpha=-1).bfloat16()
+        return (rest.T @ rest).float().addr_(mean, mean)
 
 
 def solver(gram: Tensor) -> Callable[[Tensor], Tensor]:

@@ -16,12 +16,14 @@ import torch
 from torch import Tensor
 
 from pentimento.checkpoints.data.corpus import Batch, Corpus
+from pentimento.checkpoints.models.speed import quickly
 from pentimento.checkpoints.models.stages import Stages
 from pentimento.checkpoints.repairs.base import IMPORTANCE, TEACHERS, Fitting
 from pentimento.checkpoints.repairs.layers import Grams, Layer, inputs_of, linear_layers, solver, weighted_rows
 from pentimento.checkpoints.weights.versions import Blend, Weights
 from pentimento.checkpoints.work import Work
 from pentimento.core import Code, Steps, notice
+from pentimento.deep.reading.device import in_float64
 
 VERSION = "realigned"
 _REST = 0.7
@@ -30,19 +32,20 @@ _SHRINK, _REFIT_SHRINK = 0.1, 0.3
 _TIED_RIDGE = 3.0
 """In units of the median input's mean square. A large change that the head's inputs cannot see would still do great
 harm to the embeddings."""
+_ADAPTERS_RANK = 96
 _COLUMNS = 4096
 """Outputs that are solved for at a time, since a head can be a large part of a model."""
 
 
 class Realign:
-    name, cost = "every layer realigned", 18
+    name, cost = "every layer realigned", 32
 
     def candidate(self, fitting: Fitting, start: Blend, steps: Steps) -> Blend:
         """It starts from the fine-tuned weights, whatever `start` is, and may add to the changed tensors."""
         predictor = fitting.weights.predictor
         if (stages := Stages.checked(predictor, fitting.data["old"].probe())) is None:
             fitting.notices.append(notice(Code.HEAD_ALONE))
-        realignment = Realignment(fitting.weights, stages, fitting.data)
+        realignment = Realignment(fitting.weights, stages, fitting.data, _ADAPTERS_RANK if fitting.low_rank else None)
         realignment.widen()
         realignment.run(steps(len(predictor.blocks) + 1))
         return {VERSION: 1.0}
@@ -53,12 +56,13 @@ class Realignment:
     """Puts the version `VERSION` in the weights. `data` has the corpora "old" and "new".
 
     The states between two blocks wait on disk, for the teachers and for the repaired model. Without `stages`, only
-    the head is realigned.
+    the head is realigned. A block's refit has at most `refit_rank`, if that is given.
     """
 
     weights: Weights
     stages: Stages | None
     data: Mapping[str, Corpus]
+    refit_rank: int | None = None
 
     def run(self, step: Callable[[], None]) -> None:
         """It takes a step for each block of the model, and one more."""
@@ -88,7 +92,7 @@ class Realignment:
             old, new = self.weights.get("before", name), self.weights.get("after", name)
             self.weights.put(VERSION, name, old.lerp(new, _REST))
         for task in self.data if self.stages else ():
-            for whose, blend in (("teacher", TEACHERS[task]), ("ours", {VERSION: 1.0})):
+            for whose, blend in (("teacher", TEACHERS[task]), ("ours", {VERSION: 1.0}))[: 1 + (self.refit_rank != 0)]:
                 self.weights.load(blend)
                 for key, batch in self._batches(task):
                     self._keep(0, whose, key, self.stages.entering(batch))  # type: ignore[union-attr]
@@ -96,24 +100,31 @@ class Realignment:
     def _block(self, stages: Stages, at: int, name: str, layers: list[Layer]) -> None:
         own = [each for each in self.weights.changed if each.startswith(f"{name}.")]
         layers = [each for each in layers if each.weight in own]
+        updated = [
+            each for each in layers if self.refit_rank != 0 or not torch.equal(*map(each.matrix, ("before", "after")))
+        ]
         grams = {task: Grams() for task in self.data}
         called: dict[str, Tensor] = {}
         for task in self.data:
             self.weights.load(TEACHERS[task], own)
             for key, batch in self._batches(task):
-                called, output = inputs_of(layers, partial(stages.through, at, batch, self._states(at, "teacher", key)))
-                grams[task].add(called, _token_weights(batch, output))
+                with quickly(self.weights.predictor.model):
+                    run = partial(stages.through, at, batch, self._states(at, "teacher", key))
+                    called, output = inputs_of(updated, run)
+                    grams[task].add(called, _token_weights(batch, output))
                 self._keep(at + 1, "teacher", key, output)
         known = {each.name: each for each in layers if all(each in gram for gram in grams.values())}
         for layer in known.values():
             _realign(layer, grams)
+        if self.refit_rank == 0:
+            return
 
         last = known.get([*called][-1]) if called else None
         error, correlation = self._follow(stages, at, own, last)
         if last and correlation is not None:
             old, new = (grams[task].of(last, _REFIT_SHRINK).mul_(IMPORTANCE[task]) for task in ("old", "new"))
             matrix = last.matrix(VERSION).clone()
-            last.put(VERSION, matrix + solver(old.add_(new))(correlation[: len(matrix)]))
+            last.put(VERSION, matrix + _regression(old.add_(new), correlation[: len(matrix)], self.refit_rank))
             if not self._follow(stages, at, own, None)[0] <= error:  # A norm after the layer can undo the fit.
                 last.put(VERSION, matrix)
                 self._follow(stages, at, own, None)
@@ -127,14 +138,16 @@ class Realignment:
             squares, correlation, total = 0.0, 0, 0.0
             for key, batch in self._batches(task):
                 run = partial(stages.through, at, batch, self._states(at, "ours", key))
-                given, output = inputs_of([last] if last else [], run)
+                with quickly(self.weights.predictor.model):
+                    given, output = inputs_of([last] if last else [], run)
                 wanted = self._states(at + 1, "teacher", key)
                 self._keep(at + 1, "ours", key, output)
                 emphasis = _token_weights(batch, wanted)
                 misses = weighted_rows(wanted.float() - output.float(), emphasis)[:, :-1]
                 squares, total = squares + float(misses.square().sum()), total + float(emphasis.square().sum())
                 if last and last.name in given and _writes_states(last, given[last.name], output):
-                    correlation = correlation + weighted_rows(given[last.name], emphasis).T @ misses  # type: ignore[assignment]
+                    with quickly(self.weights.predictor.model):
+                        correlation = correlation + (weighted_rows(given[last.name], emphasis).T @ misses).float()  # type: ignore[assignment]
             error += IMPORTANCE[task] * squares / total
             correlations += [IMPORTANCE[task] * correlation / total] if isinstance(correlation, Tensor) else []
         return error, correlations[0] + correlations[1] if len(correlations) == len(self.data) else None
@@ -187,6 +200,15 @@ def _realign(layer: Layer, grams: Mapping[str, Grams], *, tied: bool = False) ->
     for start, end in zip(matrix.split(_COLUMNS, 1), layer.matrix("after").split(_COLUMNS, 1), strict=True):
         start += solve(new @ (end - start))
     layer.put(VERSION, matrix)
+
+
+def _regression(gram: Tensor, correlation: Tensor, rank: int | None) -> Tensor:
+    """Least squares. Of a reduced `rank`, it keeps the directions of the outputs in which it explains most."""
+    fitted = solver(gram)(correlation)
+    if rank is None:
+        return fitted
+    directions = torch.linalg.eigh(in_float64(fitted.T @ correlation)).eigenvectors[:, -rank:].to(fitted)
+    return fitted @ directions @ directions.T
 
 
 def _token_weights(batch: Batch, states: Tensor) -> Tensor:

@@ -8,15 +8,21 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from pentimento.checkpoints.data.corpus import Batch
 from pentimento.checkpoints.models.hooks import forwards_replaced
 from pentimento.checkpoints.models.predictor import Predictor
 from pentimento.checkpoints.weights.store import PIECE
 from pentimento.checkpoints.weights.versions import Weights
 
+_HELD = 2**23
+"""Up to so many units in all the blocks' states, which is about 1 GB of activations, those are kept."""
 
-def checkpointed(predictor: Predictor) -> AbstractContextManager[None]:
-    """Have each block work out its activations again when its gradient is taken, and not keep them."""
-    blocks = predictor.blocks.values()
+
+def checkpointed(predictor: Predictor, batch: Batch | None = None) -> AbstractContextManager[None]:
+    """Have each block work out its activations again when its gradient is taken, unless `batch` is small."""
+    blocks, units = [*predictor.blocks.values()], predictor.layer.weight.shape[1]
+    if batch is not None and "input_ids" in batch.inputs and batch.scored.numel() * len(blocks) * units <= _HELD:
+        blocks = []
     return forwards_replaced({each: partial(checkpoint, each.forward, use_reentrant=False) for each in blocks})
 
 

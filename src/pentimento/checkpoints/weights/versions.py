@@ -15,8 +15,8 @@ from pentimento.checkpoints.models.predictor import Predictor
 from pentimento.checkpoints.weights.store import PIECE, TensorStore
 from pentimento.core import InputError, listed
 
-Blend: TypeAlias = Mapping[str, float | Tensor]
-"""The weights `before` + Σ share · (version − `before`). A version has one share, or one for each changed tensor."""
+Blend: TypeAlias = Mapping[str, float]
+"""The weights `before` + Σ share · (version − `before`)."""
 Precision: TypeAlias = Mapping[str, torch.dtype]
 """The type in which each tensor is saved."""
 OLD: Blend = {}
@@ -65,7 +65,10 @@ class Weights:
         if strange := [name for name in weights.tensors if name not in about and name not in own]:
             raise MismatchError(f"The models do not match: only the fine-tuned one has {listed(strange, 4)}.")
         for name, tensor in weights.tensors.items():
-            if name not in own and not torch.equal(weights._old_in_new_shape(name), tensor):
+            if name in own:
+                store.keep("after", name, tensor)
+                weights._old_places[name] = "after", name
+            elif not torch.equal(weights._old_in_new_shape(name), tensor):
                 weights.include(name)
         weights.load(OLD)
         ours, theirs = after.states(probe).float().cpu(), about["/states"].float()
@@ -105,12 +108,19 @@ class Weights:
     def load(self, blend: Blend, only: Iterable[str] | None = None, rounded: Precision | None = None) -> None:
         """Give the model these weights, if need be `rounded` as they would be on saving."""
         names = set(self.changed if only is None else only)
-        for at, name in enumerate(self.changed):
-            if name in names:
-                shares = {key: float(each[at] if isinstance(each, Tensor) else each) for key, each in blend.items()}
-                shares["before"] = 1 - sum(shares.values())
-                terms = [(share, self.stored(version, name)) for version, share in shares.items() if share]
-                _set_to_sum(self.tensors[name].data, terms, rounded[name] if rounded else None)
+        for name in (each for each in self.changed if each in names):
+            _set_to_sum(self.tensors[name].data, self._terms(blend, name), rounded[name] if rounded else None)
+
+    def blended(self, blend: Blend, name: str) -> Tensor:
+        """Any one tensor of a blend, in float32 on the CPU. It needs no model in memory."""
+        name = self.name_of(self.predictor.model.state_dict(keep_vars=True)[name]) if name not in self.tensors else name
+        terms = self._terms(blend if name in self.changed else OLD, name)
+        _set_to_sum(tensor := torch.empty(terms[0][1].shape), terms, None)
+        return tensor
+
+    def _terms(self, blend: Blend, name: str) -> list[tuple[float, Tensor]]:
+        shares = {**blend, "before": 1 - sum(blend.values())}
+        return [(share, self.stored(version, name)) for version, share in shares.items() if share]
 
     def precision(self, checkpoint: Checkpoint) -> Precision:
         """As the fine-tuned checkpoint has it. One that loading renamed has the usual type, if that loses nothing."""

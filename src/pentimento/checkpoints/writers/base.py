@@ -9,18 +9,24 @@ import xarray as xr
 
 from pentimento.checkpoints.models.head import LinearHead
 from pentimento.checkpoints.pair import Job
-from pentimento.checkpoints.weights.versions import Precision, Weights
+from pentimento.checkpoints.weights.versions import Blend, Precision, Weights
+from pentimento.core import Notice
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """After a repair, `weights` has the chosen candidate loaded, rounded to `precision` as it was scored."""
+    """After a repair, `weights` has the chosen `blend` loaded, rounded to `precision` as it was scored.
+
+    A writer may add to `notices`.
+    """
 
     job: Job
     result: xr.Dataset
     weights: Weights | None = None
     heads: Mapping[str, LinearHead] = field(default_factory=dict)
     precision: Precision = field(default_factory=dict)
+    blend: Blend = field(default_factory=dict)
+    notices: list[Notice] = field(default_factory=list)
 
 
 class Writer(Protocol):

@@ -1,6 +1,5 @@
 """The repaired model as an ordinary checkpoint, with the fine-tuned model's config, precision and processor."""
 
-import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -18,17 +17,10 @@ from pentimento.checkpoints.models.loading import quietly
 from pentimento.checkpoints.models.predictor import Predictor
 from pentimento.checkpoints.pair import Pair
 from pentimento.checkpoints.writers.base import Outcome, Writer
+from pentimento.checkpoints.writers.folders import check_replaceable, put_in_place, save_processor
 from pentimento.core import InputError
 
-_SIDE_FILES = (
-    ["*processor_config.json"],
-    ["chat_template.json"],
-    ["tokenizer.json", "*.model", "vocab.*", "merges.txt"],
-    ["modules.json", "*sentence_*.json"],
-)
 _GENERATION, _CHECKED = "generation_config.json", 64
-_MARK = "pentimento.txt"
-"""It lists the files that a repair put in the folder. Only those may be replaced."""
 
 
 class ModelWriter(Writer):
@@ -38,11 +30,7 @@ class ModelWriter(Writer):
         return outcome.weights is not None
 
     def check(self, path: Path) -> None:
-        present, marked = {each.name for each in path.glob("*")}, (path / _MARK).exists()
-        if path.is_symlink() or path.is_file() or (present and not marked):
-            raise InputError(f"{path} is there already, and no repair wrote it. Move it, or choose another folder.")
-        if marked and (added := present - set((path / _MARK).read_text().splitlines())):
-            raise InputError(f"{path} would be replaced, and {min(added)} was added to it. Choose another folder.")
+        check_replaceable(path)
 
     def write(self, outcome: Outcome, path: Path) -> None:
         """The model in memory is given up, so that the saved one can be loaded and held against what was scored."""
@@ -56,18 +44,13 @@ class ModelWriter(Writer):
         try:
             with quietly():
                 _save_weights(predictor.model, pair.after, outcome.job.new[0].stops, folder)
-                pair.takes["after"].processor.save_pretrained(folder)
+                save_processor(pair, folder)
         except SafetensorError as error:
             raise OSError(f"The model could not be written in {path.parent}: {error}") from error
-        _copy_side_files(pair, folder)
         for tensor in outcome.weights.tensors.values():
             tensor.data = tensor.new_empty(0)
         _check_saved(pair, folder, batches, scored)
-        (folder / _MARK).write_text("\n".join([*sorted(each.name for each in folder.iterdir()), _MARK, ""]))
-        if path.exists():
-            work.discard("replaced")
-            path.rename((work / "replaced").folder)
-        shutil.move(folder, path)
+        put_in_place(folder, path, work)
 
 
 def _save_weights(model: Any, tuned: Checkpoint, stops: Sequence[int], folder: Path) -> None:
@@ -83,15 +66,6 @@ def _save_weights(model: Any, tuned: Checkpoint, stops: Sequence[int], folder: P
         own.eos_token_id, own._from_model_config = [*ends, *more], False
     model.save_pretrained(folder)
     own.to_json_file(folder / _GENERATION)
-
-
-def _copy_side_files(pair: Pair, folder: Path) -> None:
-    """What a processor or Sentence Transformers keeps beside a model, from the first checkpoint that has any."""
-    for patterns in _SIDE_FILES:
-        if source := pair.after.holding(*patterns) or pair.before.holding(*patterns):
-            for file in (each for pattern in patterns for each in source.glob(pattern)):
-                if not (folder / file.name).exists():
-                    shutil.copyfile(file, folder / file.name)
 
 
 @torch.no_grad()

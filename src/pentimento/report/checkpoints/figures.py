@@ -1,14 +1,16 @@
 """The figures about checkpoints."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 from matplotlib.figure import Figure
+from scipy.stats import binomtest
 
 from pentimento.core.terms import terms_of
 from pentimento.report.split import COLOURS
-from pentimento.report.style import GREY, PALETTE, VERMILION, panels, plain
+from pentimento.report.style import GREY, PALETTE, VERMILION, legend_above, panels, percent_format, plain
 
 _COLOURS = COLOURS | {"total": VERMILION}
 _MARKERS = "os^Dv"
@@ -57,4 +59,42 @@ def candidates_figure(result: xr.Dataset) -> Figure:
     axis.axvline(result.attrs["limit"], color=GREY, linewidth=0.8, linestyle="--", label="the most new loss allowed")
     axis.set(xlabel="loss on the new data (nats)", ylabel="loss on the old data (nats)")
     figure.legend(frameon=False, fontsize=8, loc="outside right upper")
+    return figure
+
+
+def likeness_figure(sources: Mapping[str, pd.DataFrame], models: Sequence[str]) -> Figure:
+    """A line for each source of requests, through groups of equal size. Dashed lines are the repaired model's."""
+    figure, (axis,) = panels(size=(7.5, 3.6))
+    for at, (name, rows) in enumerate(sources.items()):
+        had = rows[rows["right_before"] >= 0.5].sort_values("likeness")
+        groups = [had.iloc[each] for each in np.array_split(np.arange(len(had)), np.clip(len(had) // 16, 1, 6))]
+        for model, style in zip(models, ("-", "--"), strict=False) if len(had) else ():
+            tests = [binomtest(int((each[f"right_{model}"] < 0.5).sum()), len(each)) for each in groups]
+            places, colour = [each["likeness"].mean() for each in groups], PALETTE[at % 7]
+            label = plain(name[-40:]) + (", repaired" if model == "repaired" else "")
+            axis.plot(places, [each.statistic for each in tests], style, marker="o", color=colour, label=label)
+            axis.vlines(
+                places, *np.transpose([each.proportion_ci(method="wilson") for each in tests]), colour, alpha=0.4
+            )
+    axis.set(xlabel="likeness to the new data's requests", ylabel="answers lost", ylim=(-0.03, 1.03))
+    axis.yaxis.set_major_formatter(percent_format())
+    if axis.lines:
+        legend_above(axis)
+    return figure
+
+
+def steps_figure(result: xr.Dataset) -> Figure:
+    """Forgetting against the gain, or against exact match where the task has that."""
+    figure, (axis,) = panels(size=(7.5, 4))
+    exact = "step_exact" in result
+    gains, losses = result["step_exact" if exact else "step_gain"].to_series(), result["step_forgetting"].to_series()
+    axis.plot(gains, losses, "o-", linewidth=0.8)
+    for step in gains.dropna().index:
+        axis.annotate(str(step), (gains[step], losses[step]), (4, 4), textcoords="offset points", fontsize=8)
+    axis.plot(
+        gains[result.best], losses[result.best], "o", color=VERMILION, fillstyle="none", markersize=15, label="best"
+    )
+    axis.set_xlabel("exact match on the new task" if exact else f"gain on the new data ({terms_of(result).unit})")
+    axis.set_ylabel(plain(f"forgetting ({result.forgetting_unit})"))
+    legend_above(axis)
     return figure

@@ -1,23 +1,51 @@
 """The report on a repaired checkpoint."""
 
+import json
+
 import numpy as np
 import pandas as pd
 
-from pentimento.report import Block, Folded, Plot, Report, Section, in_units, share
+from pentimento.report import Block, Folded, Plot, Section, in_units, share
+from pentimento.report.checkpoints.answers import Answers
 from pentimento.report.checkpoints.figures import candidates_figure
+from pentimento.report.checkpoints.parts import InParts, Part
 from pentimento.report.split import bounded
 
 
-class CheckpointRepair(Report):
+class CheckpointRepair(InParts):
     title = "What repair wins back"
-    headline = ("score", "share")
+    headline = ("score", "share", "answers", "questions", "still_known", "exact", "harness_score")
 
+    def _parts(self) -> list[Part]:
+        answered = any(name in self.result for name in ("said", "exact", "harness_score"))
+        return [Answers(self.result)] * answered + [Choice(self.result)]
+
+    def next_steps(self) -> list[Block]:
+        result = self.result
+        if not result.attrs["repaired"]:
+            return ["Keep the fine-tuned model, or try again with a lower --keep or a higher --max-tokens."]
+        adapter = (
+            ", or “adapter” with PEFT" if "adapter" in json.loads(result.attrs.get("written", "{}")).values() else ""
+        )
+        advice = f"Load the folder “model” with from_pretrained{adapter}, and run your own evaluations on it."
+        if result.attrs.get("by_answers"):
+            advice += " Only short answers to single requests were mended and checked."
+        elif result.attrs["sampled"]:
+            advice += " Sampled text only stands in for old data, so diagnose it on real text, if you have any."
+        return [advice]
+
+
+class Choice(Part):
     def answer(self) -> list[str]:
         result, lines = self.result, ["Nothing beats the fine-tuned model, so the saved model has its weights."]
         if result.attrs["repaired"]:
             old = "on text sampled from the old model" if result.attrs["sampled"] else "on the old data"
-            won, kept = self._share("old", "wins back", f"what was lost {old}"), self._share("new", "keeps", "the gain")
-            lines = [f"In {self.terms.unit}, the repaired model {won}, and {kept}.", f"The method: {result.chosen}."]
+            lead, lost, gain = f"In {self.terms.unit}, the", f"what was lost {old}", "the gain"
+            if result.attrs.get("by_answers"):
+                lead, lost, gain = "The", "the answers that changed", f"the gain in {self.terms.unit}"
+            won = self._share("old", "wins back", lost)
+            kept = self._share("new", "keeps", "the gain in exact match" if "exact" in result else gain)
+            lines = [f"{lead} repaired model {won}, and {kept}.", f"The method: {result.chosen}."]
         elif abs(result["score"].sel(model="repaired") - result["score"].sel(model="after")).max() > 1e-4:
             lines.append("Rounded to the checkpoint's precision they score otherwise, as the table shows.")
         if "new_head" in result:
@@ -29,7 +57,8 @@ class CheckpointRepair(Report):
         return lines
 
     def shown(self) -> list[pd.DataFrame]:
-        return [in_units(self.tables()["records"], self.terms, self.result["model"].values.tolist())]
+        table = in_units(self.tables()["records"], self.terms, self.result["model"].values.tolist())
+        return [table.rename(columns={"data": f"{self.terms.unit}, on"}) if "said" in self.result else table]
 
     def sections(self) -> list[Section]:
         unseen = f"In {self.terms.unit}, on documents that were used neither to fit nor to choose."
@@ -39,14 +68,6 @@ class CheckpointRepair(Report):
             Section("Before and after", [unseen, *self.shown()]),
             Section("Every candidate", [plot, Folded("Their losses", table)]),
         ]
-
-    def next_steps(self) -> list[Block]:
-        if not self.result.attrs["repaired"]:
-            return ["Keep the fine-tuned model, or try again with a lower --keep or a higher --max-tokens."]
-        advice = "Load the folder “model” with from_pretrained, and test it on your own evaluations before you use it."
-        if self.result.attrs["sampled"]:
-            advice += " Sampled text only stands in for old data, so diagnose it on real text, if you have any."
-        return [advice]
 
     def tables(self) -> dict[str, pd.DataFrame]:
         result = self.result
@@ -68,6 +89,7 @@ class CheckpointRepair(Report):
             "chosen": result.chosen,
             "repaired": bool(result.attrs["repaired"]),
             "sampled": bool(result.attrs["sampled"]),
+            "by_answers": bool(result.attrs.get("by_answers")),
             "records": tables["records"].to_dict("records"),
             "candidates": tables["candidates"].to_dict("records"),
         }

@@ -58,7 +58,7 @@ class LanguageModel(PredictorKind):
         return grew + [notice(Code.ROWS_GUESSED, name=tuned.name)] * lacks_rows(tuned)
 
     def made_up_data(
-        self, model: Callable[[], Any], takes: Preprocessing, how: Sampling, work: Work, steps: Steps
+        self, model: Callable[[], Predictor], takes: Preprocessing, how: Sampling, work: Work, steps: Steps
     ) -> Corpus:
         return sampled(model, takes, how, work, steps)
 

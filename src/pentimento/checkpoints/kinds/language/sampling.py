@@ -2,18 +2,17 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
-from transformers import GenerationConfig
+from torch import Tensor
 
 from pentimento.checkpoints.data.corpus import Corpus
 from pentimento.checkpoints.data.language import example
 from pentimento.checkpoints.data.options import Preprocessing, Sampling
-from pentimento.checkpoints.models.loading import quietly, vocabulary
+from pentimento.checkpoints.models.generation import Speaker, drawn
+from pentimento.checkpoints.models.predictor import Predictor
 from pentimento.checkpoints.work import Work
 from pentimento.core import InputError, Steps
-from pentimento.deep.reading.state import kept_randomness
 
 NAME = "sampled text"
 _SAMPLES, _CACHED = 32, 8192
@@ -30,7 +29,7 @@ def _plan(tokens: int, context: int) -> tuple[int, int, int]:
     return max(tokens // (length * rows), 1), rows, length
 
 
-def sampled(model: Callable[[], Any], takes: Preprocessing, how: Sampling, work: Work, steps: Steps) -> Corpus:
+def sampled(model: Callable[[], Predictor], takes: Preprocessing, how: Sampling, work: Work, steps: Steps) -> Corpus:
     """About so many tokens, drawn from the model's whole distribution at temperature 1. Each sample is a document.
 
     Samples start at the token that begins a text, and run on past any that ends one, as packed training text does.
@@ -45,25 +44,23 @@ def sampled(model: Callable[[], Any], takes: Preprocessing, how: Sampling, work:
     return Corpus(NAME, [example(ids.tolist(), at) for at, ids in enumerate(rows)])
 
 
-def _draw(loaded: Callable[[], Any], takes: Preprocessing, shape: list[int], seed: int) -> dict[str, torch.Tensor]:
-    model, tokenizer, (rows, length) = loaded(), takes.processor, shape
+def _draw(
+    loaded: Callable[[], Predictor], takes: Preprocessing, shape: list[int], seed: int
+) -> dict[str, torch.Tensor]:
+    predictor, tokenizer, (rows, length) = loaded(), takes.processor, shape
     starts = (
         tokenizer.bos_token_id,
         tokenizer.eos_token_id,
-        getattr(model.config.get_text_config(), "bos_token_id", None),
+        getattr(predictor.model.config.get_text_config(), "bos_token_id", None),
     )
     if (start := next((each for each in starts if each is not None), None)) is None:
         raise InputError(
             "The old model has no token that begins or ends a text, so none can be sampled: give old data."
         )
-    skipped = int(tokenizer("a")["input_ids"][:1] != [start])
-    own, model.generation_config = model.generation_config, GenerationConfig()  # Its own would sharpen, and stop.
-    model.generation_config.update(do_sample=True, top_k=0, max_new_tokens=length - 1 + skipped, pad_token_id=start)
-    model.generation_config.suppress_tokens = [*range(takes.vocabulary or 0, vocabulary(model.config))] or None
-    ids = torch.full((rows, 1), start, device=model.device)
-    try:
-        with kept_randomness(), quietly():
-            torch.manual_seed(seed)
-            return {"ids": model.generate(ids, attention_mask=torch.ones_like(ids))[:, skipped:]}
-    finally:
-        model.generation_config = own
+    skipped, random = int(tokenizer("a")["input_ids"][:1] != [start]), torch.Generator().manual_seed(seed)
+
+    def pick(_said: Tensor, scores: Tensor) -> Tensor:
+        return drawn(scores[:, : takes.vocabulary].softmax(1), random)
+
+    said = Speaker(predictor, ()).continued([[start]] * rows, length - 1 + skipped, pick)
+    return {"ids": torch.tensor([[start, *each][skipped:] for each in said])}

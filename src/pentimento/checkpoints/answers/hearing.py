@@ -1,0 +1,163 @@
+"""What a diagnosis and a repair both do with answers: first all that needs the old model, and then the fine-tuned."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import numpy as np
+import torch
+import xarray as xr
+from torch import Tensor
+
+from pentimento.checkpoints.answers.interview import Asking, Interview, Transcript
+from pentimento.checkpoints.answers.known import lost, states_of, still_known
+from pentimento.checkpoints.answers.requests import Author, NewTask, Request
+from pentimento.checkpoints.answers.respondent import Respondent, exchanges
+from pentimento.checkpoints.answers.summary import answers_notices, answers_summary
+from pentimento.checkpoints.data.conversations import Conversation, plain_chat
+from pentimento.checkpoints.data.template import Template
+from pentimento.checkpoints.kinds.language import LanguageModel
+from pentimento.checkpoints.models.folders import read_json
+from pentimento.checkpoints.models.head import LinearHead
+from pentimento.checkpoints.models.predictor import Predictor
+from pentimento.checkpoints.pair import SIDES, Job
+from pentimento.checkpoints.weights.versions import Blend, Precision, Weights
+from pentimento.checkpoints.work import Work
+from pentimento.core import InputError, Notice
+
+PROBE = exchanges("", [[0, 1]], [[2, 3]]).probe()
+"""A few tokens that any language model has."""
+_COMPLETE = (("Say hello.", "Hello!"), ("What is 2 + 2?", "2 + 2 = 4."), ("Thanks, bye!", "You're welcome. Goodbye!"))
+_ENDS_TURN = 0.1
+"""The probability with which a chat model ends its turn, after at least one complete answer."""
+
+
+def can_answer(job: Job, asking: Asking) -> bool:
+    """Whether it is a language model. Another is refused if it is to be asked."""
+    if not (can := isinstance(job.pair.kind, LanguageModel)) and (asking or asking.length):
+        raise InputError(f"Questions and tasks are put to a causal language model, and not to a {job.pair.kind.name}.")
+    return can
+
+
+def predictor_of(job: Job, side: str) -> Predictor:
+    return Predictor.checked(job.pair.load(side), PROBE, getattr(job.pair, side).name)
+
+
+@dataclass(frozen=True)
+class Hearing:
+    """Each model is asked through its own chat template, as its user would ask it. `old` loads the old one."""
+
+    job: Job
+    asking: Asking
+    old: Callable[[], Predictor]
+
+    @cached_property
+    def chats(self) -> bool:
+        """Whether the old model is a chat model. A base model may well have a template, and not follow it."""
+        return bool(self._templates["before"].source) and self._work.noted("chats", self._ends_turns)
+
+    @cached_property
+    def new(self) -> NewTask | None:
+        corpora = [each for each in self.job.new if each.chats]
+        return NewTask.of(corpora[0], self._templates["after"]) if corpora else None
+
+    @cached_property
+    def before(self) -> Respondent:
+        return self.respondent("before", self.old, self._work / "before")
+
+    def respondent(self, side: str, predictor: Callable[[], Predictor], work: Work) -> Respondent:
+        return Respondent(predictor, self._templates[side], self._stops(side), self.chats, work)
+
+    def loading(self, weights: Weights, blend: Blend, name: str, rounded: Precision | None) -> Respondent:
+        """The fine-tuned model with other weights, which it takes on whenever it has something new to answer."""
+
+        def loaded() -> Predictor:
+            weights.load(blend, rounded=rounded)
+            return weights.predictor
+
+        return self.respondent("after", loaded, self._work / name)
+
+    def written(self, count: int) -> list[Request]:
+        """At most so many requests; none unless the old model chats."""
+
+        def write() -> list[object]:
+            author = Author(self.before.speaker(), self.before.template)
+            found = author.written(count, self.new.requests if self.new else [], self.job.how.seed)
+            return [(each.text, each.kind, each.chat.messages, each.chat.arguments) for each in found]
+
+        rows = self._work.noted("requests", write) if self.chats else []
+        return [Request(text, kind, Conversation(messages, None, more)) for text, kind, messages, more in rows]
+
+    def begin(self, interview: Interview, *, probes_written: bool) -> "Heard":
+        """Without `probes_written`, only of the user's questions is it asked whether they are still known."""
+        transcript = interview.heard(self.before)
+        probed = np.array([probes_written or each.question is not None for each in interview.items], bool)
+        states = states_of(self.before, interview, transcript) if probed.any() else {}
+        return Heard(self, interview, transcript, probed, states, self.old_head() if states else None)
+
+    def old_head(self) -> LinearHead:
+        return LinearHead.kept(self.job.work, lambda: self.old().head, self.job.pair.device)
+
+    @property
+    def _work(self) -> Work:
+        return self.job.work / "answers"
+
+    @cached_property
+    def _templates(self) -> dict[str, Template]:
+        return {side: Template(self.job.pair.takes[side].processor) for side in SIDES}
+
+    def _stops(self, side: str) -> frozenset[int]:
+        template, folder = self._templates[side], getattr(self.job.pair, side).holding("generation_config.json")
+        own = read_json(folder / "generation_config.json").get("eos_token_id") if folder else None
+        ends = [*(own if isinstance(own, list) else [own]), template.tokenizer.eos_token_id]
+        return frozenset(
+            each for each in (*ends, template.end_of_turn if template.source else None) if each is not None
+        )
+
+    @torch.no_grad()
+    def _ends_turns(self) -> bool:
+        """After a complete answer, or anywhere in one of its own."""
+        template, stops = self._templates["before"], self._stops("before")
+        if max(ends := stops if template.end_of_turn is None else {template.end_of_turn}, default=2**30) >= len(
+            self.old().head.weight
+        ):
+            return False
+        try:
+            prompts = [template.prompt(plain_chat(asked)) for asked, _ in _COMPLETE]
+        except InputError:  # The template wants more than a request.
+            return False
+        respondent = Respondent(self.old, template, stops, True, self._work / "trial")
+        encode = partial(template.tokenizer, add_special_tokens=False)
+
+        def ends_after(answers: list[list[int]]) -> bool:
+            states = torch.cat(respondent.states(prompts, [[*each, min(ends)] for each in answers]))
+            return bool(
+                self.old().head.logits(states.to(self.job.pair.device)).softmax(1)[:, [*ends]].sum(1).max()
+                >= _ENDS_TURN
+            )
+
+        return ends_after([encode(answer)["input_ids"] for _, answer in _COMPLETE]) or ends_after(
+            respondent.say(prompts, 32)
+        )
+
+
+@dataclass(frozen=True)
+class Heard:
+    """All that is needed of the old model. Of the `probed` items it is asked whether they are still known."""
+
+    hearing: Hearing
+    interview: Interview
+    before: Transcript
+    probed: np.ndarray
+    states: dict[int, Tensor]
+    head: LinearHead | None
+
+    def summary(self, tuned: Respondent, repaired: Respondent | None = None, *, probing: bool = True) -> xr.Dataset:
+        heard = {"before": self.before, "after": self.interview.heard(tuned, self.before)}
+        places = np.flatnonzero(lost(*heard.values()) & self.probed & probing)
+        known = still_known(tuned, self.interview, self.before, places, self.states, self.head)
+        heard |= {"repaired": self.interview.heard(repaired, self.before)} if repaired else {}
+        return answers_summary(self.interview, heard, known, self.hearing.new)
+
+    def notices(self) -> list[Notice]:
+        return answers_notices(self.interview, self.before)

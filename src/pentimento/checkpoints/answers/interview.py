@@ -1,0 +1,126 @@
+"""The same requests and questions, put to one model after another."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from numbers import Real
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from pentimento.checkpoints.answers.harness import Tasks
+from pentimento.checkpoints.answers.requests import Request
+from pentimento.checkpoints.answers.respondent import Respondent, key_of
+from pentimento.checkpoints.answers.wording import FINAL, SAME, is_right, overlap
+from pentimento.checkpoints.data.questions import Question, Questions
+from pentimento.checkpoints.models.generation import Ids
+from pentimento.core import InputError
+
+Scorer: TypeAlias = Callable[[str, Mapping[str, Any]], float]
+LENGTH, _WORKED_LENGTH = 64, 256
+RUN_ON = 3
+"""An answer no longer stops if the old one ended within the limit, and this one does not within so many times that."""
+
+
+@dataclass(frozen=True)
+class Asking:
+    """What the user wants asked. `length` is the most tokens of an answer, if they chose that."""
+
+    files: Sequence[Questions] = ()
+    scorer: Scorer | None = None
+    tasks: Tasks | None = None
+    length: int | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.files or self.tasks)
+
+
+class Item(NamedTuple):
+    """A request that the old model wrote has no `question`."""
+
+    request: Request
+    question: Question | None
+    limit: int
+
+    @property
+    def choices(self) -> list[str]:
+        return self.question.choices if self.question else []
+
+
+class Transcript(NamedTuple):
+    """For each item: the answer within its limit, as tokens and as text; its score; and whether it ever ended."""
+
+    said: list[Ids]
+    texts: list[str]
+    scores: np.ndarray
+    ended: np.ndarray
+    tasks: list[tuple[str, str, int, float]]
+
+
+@dataclass(frozen=True)
+class Interview:
+    """Answers to the `written` requests have at most `length` tokens."""
+
+    written: Sequence[Request]
+    asking: Asking
+    length: int
+
+    @cached_property
+    def items(self) -> list[Item]:
+        items = [Item(each, None, self.length) for each in self.written]
+        for file in self.asking.files:
+            worked = any(FINAL in answer for each in file.rows for answer in each.answers)
+            limit = self.asking.length or (_WORKED_LENGTH if worked else LENGTH)
+            requests = (Request(each.chat.messages[-1]["content"], file.name, each.chat) for each in file.rows)
+            items += [Item(request, each, limit) for request, each in zip(requests, file.rows, strict=True)]
+        return items
+
+    def heard(self, respondent: Respondent, old: Transcript | None = None, *, running_on: bool = True) -> Transcript:
+        """The old model is heard first. Where it ended an answer, the others may run on, to see if they do."""
+        items, tasks = self.items, self.asking.tasks
+        limits = [each.limit * (RUN_ON if running_on and old and old.ended[at] else 1) for at, each in enumerate(items)]
+        said, texts = answered(respondent, items, limits)
+        ended = np.array([respondent.ended(each) for each in said], bool)
+        scores = np.array(
+            [self.score(item, texts[at], (old.texts if old else texts)[at]) for at, item in enumerate(items)]
+        )
+        found = (
+            respondent.work.noted(f"tasks {key_of([tasks.names, tasks.limit])}", lambda: tasks.scores(respondent))
+            if tasks
+            else []
+        )
+        return Transcript(
+            [each[: item.limit] for each, item in zip(said, items, strict=True)], texts, scores, ended, found
+        )
+
+    def has_answer(self, item: Item) -> bool:
+        """Whether it is judged as right or wrong. Otherwise it is held against the old model's answer."""
+        return item.question is not None and bool(item.question.answers or self.asking.scorer)
+
+    def score(self, item: Item, text: str, old: str) -> float:
+        """From 0 to 1."""
+        if item.question is None or not self.has_answer(item):
+            return float(overlap(text, old) >= SAME)
+        if item.choices or self.asking.scorer is None:
+            return float(text in item.question.answers if item.choices else is_right(text, item.question.answers))
+        score = self.asking.scorer(text, item.question.row)
+        if not isinstance(score, Real | np.bool_) or not 0 <= float(score) <= 1:
+            raise InputError(f"scorer must give True, False or a number from 0 to 1, and gave {score!r:.60}.")
+        return float(score)
+
+
+def answered(
+    respondent: Respondent, items: Sequence[Item], limits: Sequence[int], openings: Sequence[Ids] | None = None
+) -> tuple[list[Ids], list[str]]:
+    """All that is said after any opening; and the text, with the opening, within each item's limit, or the choice."""
+    openings = openings or [[]] * len(items)
+    prompts = [respondent.prompt(item.request.chat) + opening for item, opening in zip(items, openings, strict=True)]
+    free, closed = ([at for at, each in enumerate(items) if bool(each.choices) == has] for has in (False, True))
+    said: list[Ids] = [[] for _ in items]
+    for at, each in zip(free, respondent.say([prompts[at] for at in free], [limits[at] for at in free]), strict=True):
+        said[at] = each
+    texts = [respondent.text((openings[at] + said[at])[: item.limit]) for at, item in enumerate(items)]
+    picks = respondent.chosen([prompts[at] for at in closed], [items[at].choices for at in closed])
+    for at, pick in zip(closed, picks, strict=True):
+        texts[at] = items[at].choices[pick]
+    return said, texts

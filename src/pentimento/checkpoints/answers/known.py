@@ -1,0 +1,110 @@
+"""Of the answers that were lost, those that the fine-tuned model still knows.
+
+It is helped in two ways. It is given the old answer's opening, up to where the right answer begins. Or its final
+states go through an affine map to the old model's head, as in the split of a loss.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pentimento.checkpoints.answers.interview import Interview, Item, Transcript, answered
+from pentimento.checkpoints.answers.respondent import Respondent
+from pentimento.checkpoints.answers.wording import SAME, overlap
+from pentimento.checkpoints.diagnosis.maps import FOLDS, Map, Moments, fit_maps
+from pentimento.checkpoints.models.generation import Ids
+from pentimento.checkpoints.models.head import LinearHead
+
+HELPS = ("opening", "realigned")
+_OPENING = 8
+"""Tokens that are given of an answer that has no right and wrong; at most a third of it."""
+_FITTED = 192
+"""The most answers that the maps are fitted on."""
+
+
+def lost(before: Transcript, after: Transcript) -> np.ndarray:
+    return (before.scores >= 0.5) & (after.scores < 0.5)
+
+
+def states_of(respondent: Respondent, interview: Interview, old: Transcript) -> dict[int, Tensor]:
+    """By item, while it reads the old model's answer; or, among choices, the one that the old model took."""
+    places = [*range(len(interview.items))][:_FITTED]
+    prompts = [respondent.prompt(interview.items[at].request.chat) for at in places]
+    return dict(zip(places, respondent.states(prompts, [_answer(respondent, old, at) for at in places]), strict=True))
+
+
+def still_known(
+    tuned: Respondent,
+    interview: Interview,
+    old: Transcript,
+    places: np.ndarray,
+    old_states: dict[int, Tensor],
+    head: LinearHead | None,
+) -> np.ndarray:
+    """(items, `HELPS`): at the `places`, 1 where that help brings the answer back and 0 where not; elsewhere NaN."""
+    items = interview.items
+    found = np.full((len(items), len(HELPS)), np.nan)
+    found[places] = 0
+    if not len(places) or head is None:
+        return found
+    free = [at for at in places if not items[at].choices]
+    openings = [_opening(tuned, interview, items[at], old.said[at]) for at in free]
+    limits = [
+        min(items[at].limit, len(old.said[at]) + _OPENING) - len(each) for at, each in zip(free, openings, strict=True)
+    ]
+    said, texts = answered(tuned, [items[at] for at in free], limits, openings)
+    for at, opening, rest, text in zip(free, openings, said, texts, strict=True):
+        if interview.has_answer(items[at]):
+            found[at, 0] = interview.score(items[at], text, old.texts[at]) >= 0.5
+        else:  # The words that were given earn nothing.
+            found[at, 0] = overlap(tuned.text(rest), tuned.text(old.said[at][len(opening) :])) >= SAME
+
+    for fold, fitted in enumerate(_maps(tuned, interview, old, old_states, head)):
+        if some := [at for at in places if at % FOLDS == fold]:
+            realigned = tuned.through(f"realigned {fold}", partial(_read, head, fitted))
+            _, texts = answered(realigned, [items[at] for at in some], [items[at].limit for at in some])
+            found[some, 1] = [
+                interview.score(items[at], text, old.texts[at]) >= 0.5 for at, text in zip(some, texts, strict=True)
+            ]
+    return found
+
+
+def _answer(respondent: Respondent, old: Transcript, at: int) -> Ids:
+    return old.said[at] or respondent.template.tokenizer(old.texts[at], add_special_tokens=False)["input_ids"]
+
+
+def _opening(respondent: Respondent, interview: Interview, item: Item, said: Ids) -> Ids:
+    """It ends where the shortest stretch that is right by itself begins, so it never gives the answer away."""
+    if not interview.has_answer(item):
+        return said[: min(_OPENING, len(said) // 3)]
+
+    def is_right(start: int, end: int) -> bool:
+        return interview.score(item, respondent.text(said[start:end]), "") >= 0.5
+
+    end = next((end for end in range(1, len(said)) if is_right(0, end)), len(said))
+    return said[: max(bisect_left(range(end), True, key=lambda start: not is_right(start, end)) - 1, 0)]
+
+
+def _maps(
+    tuned: Respondent, interview: Interview, old: Transcript, old_states: dict[int, Tensor], head: LinearHead
+) -> Sequence[Map]:
+    """For each fold of the items, the map that was fitted on the others' answers."""
+    if len(old_states) < 2 * FOLDS:
+        return []
+    new_states, folds = states_of(tuned, interview, old), []
+    for fold in range(FOLDS):
+        places = [at for at in old_states if at % FOLDS == fold]
+        targets = [token for at in places for token in _answer(tuned, old, at)]
+        new, earlier = (torch.cat([each[at] for at in places]) for each in (new_states, old_states))
+        folds.append(Moments.of(new, earlier, head.weight[targets].cpu()))
+    return [fit_maps([*folds[fold + 1 :], *folds[:fold]])[1] for fold in range(FOLDS)]
+
+
+def _read(head: LinearHead, fitted: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
+    with torch.autocast(states.device.type, enabled=False):
+        mapped = fitted(states.flatten(0, -2)).view(states.shape)
+    return head.outputs(mapped)

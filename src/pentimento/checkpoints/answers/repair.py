@@ -1,0 +1,143 @@
+"""The repair of a chat model that was tuned on chats. It is fitted on the old model's own conversations."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import xarray as xr
+
+from pentimento.checkpoints.answers.hearing import PROBE, Hearing
+from pentimento.checkpoints.answers.interview import Asking, Interview, Transcript
+from pentimento.checkpoints.answers.requests import Request
+from pentimento.checkpoints.answers.respondent import Respondent, exchanges, kept_states, packed
+from pentimento.checkpoints.answers.search import ROUNDS, AnswerSearch
+from pentimento.checkpoints.answers.wording import Form
+from pentimento.checkpoints.choice.scoring import BEFORE, HeldOut, Parts, Scorer, share_of
+from pentimento.checkpoints.choice.search import Candidate, Search
+from pentimento.checkpoints.data.corpus import Corpus, joined
+from pentimento.checkpoints.models.head import LinearHead
+from pentimento.checkpoints.models.predictor import Predictor
+from pentimento.checkpoints.models.stages import Stages
+from pentimento.checkpoints.repairs import mend, realign
+from pentimento.checkpoints.repairs.base import Fitting
+from pentimento.checkpoints.repairs.mend import Lesson, Mending
+from pentimento.checkpoints.weights.versions import FINETUNED, Blend
+from pentimento.core import Stretches
+
+NAME = "the old model's answers"
+_STRETCHES = {"old data": 22, "old model": 8, "realignment": 16, "round 1": 36}
+_STRETCHES |= {f"round {number}": 2 for number in range(2, ROUNDS + 1)} | {"report": 14}
+_WRITTEN, _LEAST_WRITTEN = 272, 48
+_REPORT, _CHOOSE = 0.24, 0.16
+"""Shares of the old model's requests. The rest are fitted on."""
+_LENGTH = 24
+_SCORED = 24
+"""Of each held-out part, the conversations whose loss is taken too."""
+_HELD_ROWS, _HELD_TOKENS = 96, 2048
+"""The most of the new data to choose by, and to report on: rows, and tokens of their answers."""
+_REALIGNED_TOKENS = 3000
+
+
+class ByAnswers:
+    """A `Route`."""
+
+    probe = PROBE
+
+    def __init__(self, hearing: Hearing, written: list[Request]) -> None:
+        self._hearing, self._job, self._length = hearing, hearing.job, hearing.asking.length or _LENGTH
+        first, second = round(_REPORT * len(written)), round((_REPORT + _CHOOSE) * len(written))
+        self._requests = {"fit": written[second:], "choose": written[first:second], "report": written[:first]}
+        self.stretches = Stretches(self._job.progress, _STRETCHES)
+
+    @classmethod
+    def of(cls, hearing: Hearing) -> "ByAnswers | None":
+        """None unless the new data is chats, and the old model writes enough of its own."""
+        written = hearing.written(_WRITTEN) if hearing.new else []
+        return cls(hearing, written) if len(written) >= _LEAST_WRITTEN else None
+
+    def interview(self, part: str, asking: Asking) -> Interview:
+        return Interview(self._requests[part], asking, self._length)
+
+    def ask_old_model(self, before: Callable[[], Predictor]) -> Parts:
+        self._old, step = {}, self.stretches.steps("old data")(len(self._requests))
+        for part in self._requests:
+            self._old[part] = self.interview(part, Asking()).heard(self._hearing.before)
+            step()
+        parts = self._parts(self._hearing.before, self._job.new[0], before())
+        self._taught = kept_states(self._job.work, "old lesson", before, joined(parts.fit.old))
+        self._old_head = self._hearing.old_head()
+        return parts
+
+    def parts(self, new: Corpus, after: Predictor) -> Parts:
+        parts = self._parts(self._hearing.respondent("after", lambda: after, self._job.work), new, after)
+        return Parts(*(replace(each, new=packed(each.new, after)) for each in parts))
+
+    def chosen(self, fitting: Fitting, choose: HeldOut, score: Scorer, keep: float) -> tuple[Search, Candidate]:
+        interview, old, transcripts = self.interview("choose", Asking()), self._old["choose"], {}
+        mending = cache(lambda: self._mending(fitting))
+
+        def hear(name: str, blend: Blend) -> Transcript:
+            if name not in transcripts:
+                tuned = self._hearing.loading(
+                    fitting.weights, blend, name, fitting.saved if blend is not FINETUNED else None
+                )
+                transcripts[name] = old if name == BEFORE else interview.heard(tuned, old, running_on=False)
+            return transcripts[name]
+
+        def mended(number: int, old_weight: float) -> Blend:
+            start = {f"mended {number - 1}" if number > 1 else realign.VERSION: 1.0}
+            mending().run(start, old_weight, f"mended {number}", self.stretches.steps(f"round {number}")(mend.STEPS))
+            return {f"mended {number}": 1.0}
+
+        assert self._hearing.new is not None
+        search = AnswerSearch(choose, score, keep, hear, Form.of(self._hearing.new.answers, self._old["fit"].texts))
+        return search, search.mended(mended)
+
+    def _mending(self, fitting: Fitting) -> Mending:
+        """First every layer is realigned. That spares old answers once they have begun, but does not begin them."""
+        weights, work, predictor = fitting.weights, self._job.work, fitting.weights.predictor
+        old = packed(fitting.data["old"], predictor)
+        new = _first_batches(fitting.data["new"], mend.STEPS * mend.TOKENS["new"])
+        Mending.layers(weights)
+        some = {"old": _first_batches(old.only(np.random.default_rng(0).permutation(len(old))), _REALIGNED_TOKENS)}
+        some["new"] = _first_batches(new, _REALIGNED_TOKENS)
+        realignment = realign.Realignment(weights, Stages.checked(predictor, PROBE), some, refit_rank=0)
+        realignment.run(self.stretches.steps("realignment")(len(predictor.blocks) + 1))
+        tuned = self._hearing.loading(weights, FINETUNED, "after", None).predictor
+        head = LinearHead.kept(work, lambda: tuned().head, self._job.pair.device, "new head")
+        lessons = {
+            "old": Lesson(old, self._taught, self._old_head),
+            "new": Lesson(new, kept_states(work, "new lesson", tuned, new), head),
+        }
+        return Mending(weights, lessons, self._job.how.seed)
+
+    def _parts(self, respondent: Respondent, new: Corpus, predictor: Predictor) -> Parts:
+        """The user's old data, and then the conversations, in the `respondent`'s template."""
+        job, held = self._job, min(1 / 6, _HELD_ROWS / len(new), _HELD_TOKENS / new.counts.sum())
+        splits, found = [each.split(2, 1, 1) for each in job.old], []
+        for at, (part, some) in enumerate(zip(Parts._fields, new.split(1 - 2 * held, held, held), strict=True)):
+            most = None if part == "fit" else _SCORED
+            prompts = [respondent.prompt(each.chat) for each in self._requests[part][:most]]
+            own = packed(exchanges(NAME, prompts, self._old[part].said[:most]), predictor)
+            old = [*(each[at] for each in splits), own]
+            found.append(HeldOut(old, some, job.pair.kind.measures, job.work / part, job.how.seed, quick=True))
+        return Parts(*found)
+
+
+def _first_batches(corpus: Corpus, tokens: int) -> Corpus:
+    """As many of its first examples as take so many tokens, once they are packed."""
+    places: list[int] = []
+    for some in sorted(corpus.plan(), key=min):
+        if tokens <= 0:
+            break
+        places, tokens = places + some, tokens - corpus.batch(some).scored.numel()
+    return corpus.only(places)
+
+
+def repair_by_answers(result: xr.Dataset) -> xr.Dataset:
+    """With the share won back taken from the answers to the old model's requests."""
+    before, after, repaired = result["right"].isel(asked=(result["request_file"] == "").values).values
+    share, *ends = share_of(repaired - after, before - after)
+    result["share"].loc["old"], result["share_interval"].loc["old"] = share, np.minimum(ends, 1)
+    return result.assign_attrs(by_answers=1)

@@ -1,0 +1,147 @@
+"""One model, put to questions. All that it says is kept on disk, so it is loaded only for what is new."""
+
+import json
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pentimento.checkpoints.data.conversations import Conversation
+from pentimento.checkpoints.data.corpus import Corpus
+from pentimento.checkpoints.data.language import example
+from pentimento.checkpoints.data.packing import ROW, Packed
+from pentimento.checkpoints.data.template import Template
+from pentimento.checkpoints.models.generation import UNSUPPORTED, Ids, Speaker, agree, attention_span, some_tokens
+from pentimento.checkpoints.models.hooks import forwards_replaced
+from pentimento.checkpoints.models.predictor import Predictor
+from pentimento.checkpoints.models.speed import quickly
+from pentimento.checkpoints.work import Tensors, Work
+from pentimento.core import InputError
+
+_AT_ONCE = 384
+"""Prompts between two writes to disk."""
+
+
+@dataclass(frozen=True)
+class Respondent:
+    """Unless it `chats`, a question is put as plain text, and its answer ends with the line.
+
+    `readout` stands in for the model's head: it takes final states to logits.
+    """
+
+    predictor: Callable[[], Predictor]
+    template: Template
+    stops: frozenset[int]
+    chats: bool
+    work: Work
+    readout: Callable[[Tensor], Tensor] | None = None
+
+    def speaker(self) -> Speaker:
+        return Speaker(self.predictor(), self.stops)
+
+    def through(self, name: str, readout: Callable[[Tensor], Tensor]) -> "Respondent":
+        return replace(self, work=self.work / name, readout=readout)
+
+    def prompt(self, chat: Conversation) -> Ids:
+        if self.chats:
+            return self.template.prompt(chat)
+        labels = {"user": "Question: ", "assistant": "Answer: "}
+        text = "".join(f"{labels.get(each['role'], '')}{each['content']}\n" for each in chat.messages)
+        return self.template.tokenizer(f"{text}Answer:", verbose=False)["input_ids"]
+
+    def say(self, prompts: Sequence[Ids], limits: int | Sequence[int]) -> list[Ids]:
+        """Its greedy answers, each with the token that ended it, if any did."""
+        most, said = [limits] * len(prompts) if isinstance(limits, int) else [*limits], []
+        for start in range(0, len(prompts), _AT_ONCE):
+            some = [*prompts[start : start + _AT_ONCE]], most[start : start + _AT_ONCE]
+            said += self.work.noted(f"said {key_of(some)}", partial(self._said, *some))
+        return said
+
+    def ended(self, said: Ids) -> bool:
+        return bool(said) and said[-1] in self.stops
+
+    def text(self, said: Ids) -> str:
+        text = self.template.tokenizer.decode(said[: len(said) - self.ended(said)]).replace("\0", "␀").strip()
+        return text if self.chats else text.partition("\n")[0]
+
+    def chosen(self, prompts: Sequence[Ids], choices: Sequence[Sequence[str]]) -> list[int]:
+        """The likeliest of each prompt's choices as its answer, by log-probability for each letter."""
+        if not prompts:
+            return []
+        encode = partial(self.template.tokenizer, add_special_tokens=False)
+        asked = [prompt for prompt, several in zip(prompts, choices, strict=True) for _ in several]
+        answers = encode([each if self.chats else f" {each}" for several in choices for each in several])["input_ids"]
+        if not all(answers):
+            raise InputError("A question has a choice that is empty.")
+        losses = iter(self.work.noted(f"chosen {key_of([asked, answers])}", partial(self._losses, asked, answers)))
+        return [int(np.argmin([next(losses) / max(len(each), 1) for each in several])) for several in choices]
+
+    def states(self, prompts: Sequence[Ids], answers: Sequence[Ids]) -> list[Tensor]:
+        """(tokens, units) for each answer: the final states from which its tokens are predicted."""
+        corpus = exchanges("", prompts, answers)
+        return kept_states(self.work, f"states {key_of([prompts, answers])}", self.predictor, corpus)
+
+    def _said(self, prompts: list[Ids], limits: list[int]) -> list[Ids]:
+        speaker = self.speaker()
+        with forwards_replaced({speaker.predictor.layer: self.readout} if self.readout else {}):
+            return speaker.continued(prompts, limits)
+
+    @torch.no_grad()
+    def _losses(self, prompts: list[Ids], answers: list[Ids]) -> list[float]:
+        predictor, totals = self.predictor(), np.zeros(len(prompts))
+        head = predictor.head
+        for batch in packed(exchanges("", prompts, answers), predictor).batches():
+            with quickly(predictor.model):
+                states = predictor.states(batch)
+                logits = head.finished(self.readout(states).float()) if self.readout else head.logits(states)
+            losses = torch.nn.functional.cross_entropy(logits, batch.targets.to(logits.device), reduction="none")
+            np.add.at(totals, batch.examples, losses.cpu().numpy())
+        return totals.tolist()
+
+
+def exchanges(name: str, prompts: Sequence[Ids], answers: Sequence[Ids]) -> Corpus:
+    """Each is a document, in which the answer is scored."""
+    both = enumerate(zip(prompts, answers, strict=True))
+    return Corpus(name, [example(p + a, at, [False] * len(p) + [True] * len(a)) for at, (p, a) in both])
+
+
+@torch.no_grad()
+def packed(corpus: Corpus, predictor: Predictor) -> Corpus:
+    """As a `Packed` corpus, if the model then gives what it gives for each example alone."""
+    fields, model = {key: getattr(corpus, key) for key in Corpus.__dataclass_fields__}, predictor.model
+    plain, tokens = Corpus(**fields), some_tokens(model)
+    trial = exchanges("", [tokens[:-1], tokens[:2] + tokens[:2][::-1]], [tokens[-1:], tokens[:2]])
+    longest = min(max(len(each.targets) for each in corpus.examples), ROW)
+    if longest > attention_span(model):
+        return plain
+    try:
+        together = predictor.states(Packed("", trial.examples).batch([0, 1]))[1:]
+    except UNSUPPORTED:
+        return plain
+    return (
+        Packed(**fields) if agree(together.float(), predictor.states(trial.batch([1])).float(), model.dtype) else plain
+    )
+
+
+@torch.no_grad()
+def kept_states(work: Work, name: str, loaded: Callable[[], Predictor], corpus: Corpus) -> list[Tensor]:
+    """(targets, units) for each example: the final states, on the CPU."""
+
+    def compute() -> Tensors:
+        predictor, found = loaded(), {}
+        for batch in packed(corpus, predictor).batches():
+            with quickly(predictor.model):
+                states = predictor.states(batch).cpu()
+            found |= {at: states[batch.examples == at] for at in set(batch.examples)}
+        return {"states": torch.cat([found[at] for at in range(len(corpus))])}
+
+    return [*work.once(name, compute)["states"].split(corpus.counts.tolist())]
+
+
+def key_of(content: object) -> str:
+    text = json.dumps(content).encode()
+    return f"{len(text)}-{zlib.crc32(text):08x}"

@@ -1,0 +1,56 @@
+"""Choosing among mended models by their answers to requests that they were not fitted on."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from pentimento.checkpoints.answers.interview import Transcript
+from pentimento.checkpoints.answers.wording import Form
+from pentimento.checkpoints.choice.scoring import AFTER, BEFORE
+from pentimento.checkpoints.choice.search import Candidate, Search
+from pentimento.checkpoints.weights.versions import FINETUNED, OLD, Blend
+from pentimento.core.resampling import Estimate, mean_of
+
+ROUNDS = 3
+FORMED, _CHANGED = 0.1, 0.4
+"""With more of the answers in the new form than this, or more changed, another round is worth its time."""
+_FAMILY = "realigned and mended"
+
+
+@dataclass
+class AnswerSearch(Search):
+    """`hear(name, blend)` gives a candidate's answers, scored against the old model's. `form` is the new data's."""
+
+    hear: Callable[[str, Blend], Transcript]
+    form: Form | None
+
+    def mended(self, mend: Callable[[int, float], Blend]) -> Candidate:
+        """`mend(round, old_weight)` goes on from the round before. Each leans towards the task that fell short."""
+        self.tried_at(BEFORE, "", OLD)
+        if not self._changed(finetuned := self.tried_at(AFTER, "", FINETUNED)).any():
+            return finetuned
+        weight = 1.0
+        for number in range(1, ROUNDS + 1):
+            latest = self.tried_at(_FAMILY + f" in {number} rounds" * (number > 1), _FAMILY, mend(number, weight))
+            if self.allowed(latest) and not self._is_captured(latest):
+                break
+            weight *= 2 if self.allowed(latest) else 0.5
+        if not any(self.allowed(each) for each in self.tried.values() if each.family):
+            self.move(latest)
+        return self.best()
+
+    def excess_forgetting(self, one: Candidate, other: Candidate) -> Estimate:
+        return mean_of(self._changed(one) - self._changed(other))
+
+    def forgets_less(self, candidate: Candidate) -> bool:
+        """It changes fewer answers; and, since those are few, the old answers are clearly likelier too."""
+        return self.excess_forgetting(candidate, self.tried[AFTER]).value.item() < 0 and super().forgets_less(candidate)
+
+    def _changed(self, candidate: Candidate) -> np.ndarray:
+        return 1 - self.hear(candidate.name, candidate.blend).scores
+
+    def _is_captured(self, candidate: Candidate) -> bool:
+        texts = self.hear(candidate.name, candidate.blend).texts
+        formed = np.mean([self.form.taken_by(each) for each in texts]) if self.form else 0
+        return bool(formed > FORMED or self._changed(candidate).mean() > _CHANGED)

@@ -1,0 +1,75 @@
+"""The way from the old model to a chosen candidate; and the usual one, which goes by loss."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+from pentimento.checkpoints.choice.scoring import HeldOut, Parts, Scorer
+from pentimento.checkpoints.choice.search import Candidate, Search
+from pentimento.checkpoints.data.corpus import Batch, Corpus
+from pentimento.checkpoints.kinds.base import PredictorKind
+from pentimento.checkpoints.models.predictor import Predictor
+from pentimento.checkpoints.pair import Job
+from pentimento.checkpoints.repairs import REPAIRS
+from pentimento.checkpoints.repairs.base import Fitting
+from pentimento.checkpoints.weights.versions import FINETUNED, Blend
+from pentimento.core import Stretches
+
+
+class Route(Protocol):
+    """Its methods are called in this order. Its `stretches` include "old model", and end with "report"."""
+
+    stretches: Stretches
+
+    @property
+    def probe(self) -> Batch:
+        """On which the new model is held against the old."""
+
+    def ask_old_model(self, before: Callable[[], Predictor]) -> Parts:
+        """Do all that needs the old model itself. Gives the parts as that model reads them."""
+
+    def parts(self, new: Corpus, after: Predictor) -> Parts:
+        """As the fine-tuned model reads them."""
+
+    def chosen(self, fitting: Fitting, choose: HeldOut, score: Scorer, keep: float) -> tuple[Search, Candidate]:
+        """The search, and its choice."""
+
+
+@dataclass
+class ByLoss:
+    """Without old data, the old model makes some up."""
+
+    job: Job
+    kind: PredictorKind
+
+    def __post_init__(self) -> None:
+        times = {"old data": 14, "old model": 6} | {each.name: each.cost for each in REPAIRS}
+        self.stretches, self._old = Stretches(self.job.progress, times | {"choice": 8, "report": 12}), self.job.old
+
+    @property
+    def probe(self) -> Batch:
+        return self._old[0].probe()
+
+    def ask_old_model(self, before: Callable[[], Predictor]) -> Parts:
+        pair, _, (new,), how, work, _ = self.job
+        steps = self.stretches.steps("old data")
+        self._old = self._old or [self.kind.made_up_data(before, pair.takes["before"], how, work, steps)]
+        return self.parts(new)
+
+    def parts(self, new: Corpus, after: Predictor | None = None) -> Parts:
+        """Half of each data set's documents to fit on, a quarter to choose by, and a quarter to report on."""
+        measures, work, seed = self.kind.measures, self.job.work, self.job.how.seed
+        splits = zip(Parts._fields, *(each.split(2, 1, 1) for each in (new, *self._old)), strict=True)
+        return Parts(*(HeldOut(old, new, measures, work / name, seed, name != "report") for name, new, *old in splits))
+
+    def chosen(self, fitting: Fitting, choose: HeldOut, score: Scorer, keep: float) -> tuple[Search, Candidate]:
+        def fitted() -> Iterator[tuple[str, Blend]]:
+            latest = FINETUNED
+            for repair in REPAIRS:
+                if (blend := repair.candidate(fitting, latest, self.stretches.steps(repair.name))) is not None:
+                    yield repair.name, (latest := blend)
+
+        found = Search(choose, score, keep)
+        chosen = found.run(fitted())
+        self.stretches.advance("choice", 1, 1)
+        return found, chosen

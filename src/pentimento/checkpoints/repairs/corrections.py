@@ -1,0 +1,123 @@
+"""Low-rank corrections of linear layers, trained by Adam to follow teachers.
+
+Only the corrections have gradients and moments, so this needs little more memory than the model.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from pentimento.checkpoints.models.head import LinearHead
+from pentimento.checkpoints.repairs.layers import Layer
+from pentimento.checkpoints.weights.versions import Weights
+from pentimento.checkpoints.work import Work
+
+RANK = 16
+_WARM_UP, _SAVED_EVERY, _TOKENS = 3, 8, 256
+
+
+@dataclass(frozen=True)
+class Correction:
+    """x ↦ x `down` `up` · `scale`."""
+
+    layer: Layer
+    down: Tensor
+    up: Tensor
+    scale: float = 1.0
+
+    def added(self, _module: Any, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        inner = args[0] if torch.is_autocast_enabled(output.device.type) else args[0].float()
+        return output + (inner @ self.down * self.scale @ self.up).to(output.dtype)
+
+
+@dataclass(frozen=True)
+class Training:
+    """`rates` are the highest of each correction's two factors. They fall to zero over `steps`."""
+
+    weights: Weights
+    corrections: Sequence[Correction]
+    rates: tuple[float, float]
+    steps: int
+    work: Work
+    clipped: bool = False
+
+    def run(self, backward: Callable[[int], None], version: str, step: Callable[[], None]) -> None:
+        """From the weights that are loaded. `backward(step)` takes gradients. The result is put as `version`."""
+        factors = [[each.down for each in self.corrections], [each.up for each in self.corrections]]
+        trained = [each.requires_grad_() for group in factors for each in group]
+        optimiser = torch.optim.Adam([{"params": each} for each in factors], betas=(0.9, 0.99), fused=True)
+        done = self._restore(optimiser, trained)
+        for at in range(self.steps):
+            if at >= done:
+                for group, rate in zip(optimiser.param_groups, self.rates, strict=True):
+                    group["lr"] = rate * min((at + 1) / _WARM_UP, 1 - at / self.steps)
+                with torch.enable_grad(), self._corrected():
+                    backward(at)
+                if self.clipped:
+                    torch.nn.utils.clip_grad_norm_(trained, 1.0, foreach=True)
+                optimiser.step()
+                optimiser.zero_grad()
+                if (at + 1) % _SAVED_EVERY == 0:
+                    self._save(optimiser, trained, at + 1)
+            step()
+        for each in self.corrections:
+            each.layer.loaded.add_(each.down @ each.up * each.scale)
+        for name in self.weights.changed:
+            self.weights.put(version, name, self.weights.tensors[name])
+
+    @contextmanager
+    def _corrected(self) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for each in self.corrections:
+                hooks.enter_context(each.layer.module.register_forward_hook(each.added))
+            yield
+
+    def _save(self, optimiser: torch.optim.Adam, trained: list[Tensor], done: int) -> None:
+        states = ({**optimiser.state[each], "value": each} for each in trained)
+        flat = {f"{at}/{key}": value for at, state in enumerate(states) for key, value in state.items()}
+        self.work.put("trained", flat | {"done": torch.tensor(done)})
+
+    def _restore(self, optimiser: torch.optim.Adam, trained: list[Tensor]) -> int:
+        """Gives the steps that were taken before a kill."""
+        if not self.work.has("trained"):
+            return 0
+        saved, whole = self.work.get("trained"), optimiser.state_dict()
+        for at, each in enumerate(trained):
+            state = {key.partition("/")[2]: value.clone() for key, value in saved.items() if key.startswith(f"{at}/")}
+            each.copy_(state.pop("value"))
+            whole["state"] |= {at: state} if state else {}
+        optimiser.load_state_dict(whole)
+        return int(saved["done"])
+
+
+def imitation(
+    states: Tensor,
+    head: LinearHead,
+    teacher: LinearHead,
+    taught: Tensor,
+    targets: Tensor,
+    labels: float,
+    emphasis: Tensor,
+) -> Tensor:
+    """The gradient in `states` of Σ `emphasis` · cross-entropy, with the logits of a few tokens at a time.
+
+    What is wanted is the `teacher`'s prediction from the states `taught`, and for the share `labels` the targets.
+    """
+    cut, device = states.detach().requires_grad_(), states.device
+    taught, targets, emphasis = taught.to(device), targets.to(device), emphasis.to(device)
+    for rows in torch.arange(len(states), device=device).split(_TOKENS):
+        logits = head.logits(cut[rows])
+        with torch.no_grad():
+            wanted = teacher.logits(taught[rows]).softmax(1).mul_(1 - labels)
+            if more := logits.shape[1] - wanted.shape[1]:
+                wanted = functional.pad(wanted, (0, more))
+            wanted[range(len(rows)), targets[rows]] += labels
+            slope = logits.softmax(1).sub_(wanted).mul_(emphasis[rows, None])
+        logits.backward(slope)
+    assert cut.grad is not None
+    return cut.grad
