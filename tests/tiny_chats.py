@@ -57,6 +57,8 @@ def taught(model, task, steps, rate):
         texts = [
             f"<user> {asked} <end> <assistant> {answer} <end>".split() for asked, answer in exchanges(task, 32, step)
         ]
+        if task == "old":  # Or the head would have no rows worth reading for the new answers.
+            texts += [f"<system> {answer} <end>".split() for _, answer in exchanges("new", 4, step)]
         labels = torch.nn.utils.rnn.pad_sequence(
             [torch.tensor([IDS[word] for word in each]) for each in texts], True, -100
         )

@@ -61,7 +61,7 @@ def chats(tmp_path_factory):
     before = tiny_chats.saved(first, folder / "before")
     torch.manual_seed(0)
     lora = LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM")
-    second = tiny_chats.taught(get_peft_model(tiny.loaded(before), lora), "new", 80, 5e-3)
+    second = tiny_chats.taught(get_peft_model(tiny.loaded(before), lora), "new", 120, 5e-3)
     return SimpleNamespace(
         first=first,
         second=second,

@@ -192,7 +192,9 @@ def test_sampled_text_begins_as_the_tokenizer_begins_real_text(pair, tmp_path, m
     if marked:
         tokenizer.backend_tokenizer.post_processor = TemplateProcessing("<end> $A", special_tokens=[("<end>", 0)])
     takes, how = Preprocessing(tokenizer, pair.first.config, tiny.VOCABULARY), Sampling(768, 24, None, None, 0, 24)
-    found = sampled(lambda: pair.first, takes, how, Work(tmp_path), lambda _: lambda: None)
+    found = sampled(
+        lambda: Predictor.checked(pair.first, corpus(0).probe(), ""), takes, how, Work(tmp_path), lambda _: lambda: None
+    )
     ids = torch.stack([each.inputs["input_ids"] for each in found.examples])
     assert ids.shape == (32, 24)
     assert (ids[:, 0] == 0).double().mean() == pytest.approx(float(marked), abs=0.1)
@@ -200,12 +202,12 @@ def test_sampled_text_begins_as_the_tokenizer_begins_real_text(pair, tmp_path, m
 
 def test_gradients_are_the_derivatives_in_the_shares(pair, tmp_path):
     weights, data = weights_of(pair.first, tiny.loaded(pair.after), tmp_path), corpus(0)
-    shares = torch.full((len(weights.changed),), 0.5, dtype=torch.float64)
-    weights.load({"after": shares})
-    gradients = share_gradients(weights, ["after"], weights.predictor.mean_in_parts(data))[0]
-    for at in (0, 3, len(shares) - 1):
+    weights.load({"after": 0.5})
+    gradients = share_gradients(weights, weights.predictor.mean_in_parts(data))
+    for at in (0, 3, len(gradients) - 1):
         ends = []
         for nudge in (-0.01, 0.01):
-            weights.load({"after": shares + nudge * (torch.arange(len(shares)) == at)})
+            weights.load({"after": 0.5})
+            weights.load({"after": 0.5 + nudge}, [weights.changed[at]])
             ends.append(sum(weights.predictor.mean_in_parts(data)).item())
         assert gradients[at].item() == pytest.approx((ends[1] - ends[0]) / 0.02, abs=2e-3)

@@ -66,7 +66,7 @@ def repair_pair(job: Job, keep: float, asking: Asking) -> tuple[Outcome, list[No
 
     search, chosen = route.chosen(fitting, parts.choose, partial(score, parts.choose), keep)
     final, step = [], route.stretches.steps("report")(4)
-    for name, blend in {BEFORE: OLD, AFTER: FINETUNED, "repaired": chosen.blend}.items():
+    for name, blend in {BEFORE: OLD, AFTER: FINETUNED, f"{chosen.name}, as saved": chosen.blend}.items():
         final.append(score(parts.report, name, blend))
         step()
     result = repair_summary(search, chosen, parts.report, final).assign_attrs(sampled=int(not old))
@@ -82,7 +82,7 @@ def repair_pair(job: Job, keep: float, asking: Asking) -> tuple[Outcome, list[No
         heads, result["new_head"] = _new_heads(weights, chosen.blend, saved, old_head, parts)
     weights.load(chosen.blend, rounded=saved)
     outcome = Outcome(job._replace(old=[*parts.report.old], new=[new]), result, weights, heads, saved, chosen.blend)
-    return outcome, [*notices, *learned, *fitting.notices, *repair_notices(result, keep)]
+    return outcome, [*notices, *learned, *fitting.notices, *repair_notices(result, keep, search.lenient)]
 
 
 def _on_the_route(hearing: Hearing, new: str) -> list[Notice]:

@@ -279,6 +279,10 @@ class Code(Enum):
         "The repaired model still gives {count} of {total} answers in the new data's form. Look at them in the report. "
         "A lower --keep (keep=) may leave fewer."
     )
+    KEPT_WITHIN_NOISE = (
+        "No candidate surely keeps {keep:.0%} of the gain, so one was taken that falls short by no more than noise. "
+        "Test the new task on rows that training has not seen."
+    )
     WORSE_ANSWERS = "On {about}, which the choice had not seen, the repair answers worse than the fine-tuned model."
     NO_ADAPTER = "The repair could not be written as an adapter, so use the merged model. {reason}"
     LARGE_ADAPTER = (
@@ -319,7 +323,7 @@ class Code(Enum):
     )
     KEPT_LESS = (
         "On documents that the choice had not seen, the repair keeps {kept:.1%} of the gain, not {keep:.1%}. "
-        "More data (--max-tokens) makes the choice surer."
+        "Rows that it was trained on favour the fine-tuned model. More data (--max-tokens) makes the choice surer."
     )
     NO_CLEAR_GAIN = (
         "The fine-tuned model is not clearly better than the old one on the new data, so there was little to keep. "

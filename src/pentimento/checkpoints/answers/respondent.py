@@ -20,7 +20,6 @@ from pentimento.checkpoints.models.hooks import forwards_replaced
 from pentimento.checkpoints.models.predictor import Predictor
 from pentimento.checkpoints.models.speed import quickly
 from pentimento.checkpoints.work import Tensors, Work
-from pentimento.core import InputError
 
 _AT_ONCE = 384
 """Prompts between two writes to disk."""
@@ -75,8 +74,6 @@ class Respondent:
         encode = partial(self.template.tokenizer, add_special_tokens=False)
         asked = [prompt for prompt, several in zip(prompts, choices, strict=True) for _ in several]
         answers = encode([each if self.chats else f" {each}" for several in choices for each in several])["input_ids"]
-        if not all(answers):
-            raise InputError("A question has a choice that is empty.")
         losses = iter(self.work.noted(f"chosen {key_of([asked, answers])}", partial(self._losses, asked, answers)))
         return [int(np.argmin([next(losses) / max(len(each), 1) for each in several])) for several in choices]
 

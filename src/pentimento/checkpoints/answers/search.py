@@ -36,7 +36,9 @@ class AnswerSearch(Search):
             if self.allowed(latest) and not self._is_captured(latest):
                 break
             weight *= 2 if self.allowed(latest) else 0.5
-        if not any(self.allowed(each) for each in self.tried.values() if each.family):
+        # The fine-tuned model has often been trained on the very rows that it is held against, which favours it.
+        self.lenient = self.best() is finetuned
+        if self.best() is finetuned:
             self.move(latest)
         return self.best()
 

@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 _UNSPACED = "\u0e00-\u0eff\u2e80-\u9fff"
-_WORD = re.compile(rf"(?:(?<!\w)-)?\d+(?:,\d\d\d)*(?:\.\d+)?|[{_UNSPACED}]|[^\W\d_{_UNSPACED}]+")
+_VOWEL_SIGNS = "\u0900-\u0963\u0981-\u0dff"
+"""Those of India's scripts are marks, and not letters."""
+_WORD = re.compile(rf"(?:(?<!\w)-)?\d+(?:,\d\d\d)*(?:\.\d+)?|[{_UNSPACED}]|(?:[^\W\d_{_UNSPACED}]|[{_VOWEL_SIGNS}])+")
 """A number, a letter of a script that has no spaces, or a run of other letters."""
 _PIECE = re.compile(r"[^\W\d]+|[^\w\s]")
 FINAL = "####"

@@ -16,6 +16,7 @@ from pentimento.checkpoints.models.predictor import Predictor
 from pentimento.checkpoints.models.speed import quickly
 from pentimento.checkpoints.weights.versions import Blend, Precision, Weights
 from pentimento.checkpoints.work import Tensors, Work
+from pentimento.core.intervals import student_factor
 from pentimento.core.resampling import Estimate, mean_of, pooled
 
 BEFORE, AFTER = "the old model", "the fine-tuned model"
@@ -126,8 +127,13 @@ class Parts(NamedTuple):
 
 
 def share_of(part: np.ndarray, whole: np.ndarray) -> list[float]:
-    """Σ `part` / Σ `whole` over independent examples, with the ends of its 95% interval."""
-    return _share(lambda values: mean_of(values[0]), [part], [whole])
+    """Σ `part` / Σ `whole`, for differences of 0s and 1s, with the ends of its 95% interval.
+
+    The interval allows for one more example that differs, or it would have no width where all agree.
+    """
+    share, low, high = _share(lambda values: mean_of(values[0]), [part], [whole])
+    more = student_factor(len(part) - 1) / max(whole.sum(), 1)
+    return [share, share - np.hypot(share - low, more), share + np.hypot(high - share, more)]
 
 
 def less(ones: Sequence[np.ndarray], others: Sequence[np.ndarray], times: float = 1.0) -> list[np.ndarray]:

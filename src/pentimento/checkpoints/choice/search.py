@@ -9,7 +9,7 @@ import numpy as np
 from pentimento.checkpoints.choice.scoring import AFTER, BEFORE, EXACT, HeldOut, Scorer, Scores, costs, is_exact, less
 from pentimento.checkpoints.measures.base import Measure
 from pentimento.checkpoints.weights.versions import FINETUNED, OLD, Blend
-from pentimento.core.resampling import Estimate
+from pentimento.core.resampling import Estimate, mean_of
 
 _ENOUGH, _LITTLE = 0.97, 0.8
 """Shares of the old loss won back: with the first nothing more is tried, and under the second interpolation is too."""
@@ -28,12 +28,16 @@ class Candidate(NamedTuple):
 
 @dataclass
 class Search:
-    """`score(name, blend)` measures a candidate on `data`. The search follows the last of its measures, the *loss*."""
+    """`score(name, blend)` measures a candidate on `data`. The search follows the last of its measures, the *loss*.
+
+    Once it is `lenient`, a candidate may fall short of `keep` by a standard error.
+    """
 
     data: HeldOut
     score: Scorer
     keep: float
     tried: dict[str, Candidate] = field(default_factory=dict, init=False)
+    lenient: bool = field(default=False, init=False)
 
     def run(self, fitted: Iterable[tuple[str, Blend]]) -> Candidate:
         """The `fitted` blends are made one by one, until one is enough. Then come points on a line from the best."""
@@ -79,11 +83,19 @@ class Search:
 
     def allowed(self, candidate: Candidate) -> bool:
         """Whether it keeps enough of the gain in loss, and in exact match and every other measure too."""
-        three = self.tried[BEFORE], self.tried[AFTER], candidate
-        others = [[each[-1].sum() for each in self._costs(candidate, measure)] for measure in self.data.measures[:-1]]
-        others.append([-(self.exact(each) or 0) for each in three])
-        kept = all(ours <= self._most_allowed(before, after) for before, after, ours in others)
-        return kept and self._excess(candidate) <= 0
+        for measure in self.data.measures[:-1]:
+            before, after, ours = (each[-1].sum() for each in self._costs(candidate, measure))
+            if not ours <= self._most_allowed(before, after):
+                return False
+        if self.exact(candidate) is not None:
+            before, after, ours = (
+                -1.0 * each.scores[-1][EXACT] for each in (self.tried[BEFORE], self.tried[AFTER], candidate)
+            )
+            if ours.mean() - self.lenient * mean_of(ours - after).error > self._most_allowed(
+                before.mean(), after.mean()
+            ):
+                return False
+        return self._excess(candidate) <= 0
 
     def excess_forgetting(self, one: Candidate, other: Candidate) -> Estimate:
         return self.data.on_old(less(costs(one.scores, self._loss), costs(other.scores, self._loss)))
@@ -127,7 +139,7 @@ class Search:
         before, after, ours = self._costs(candidate, self._loss)
         spare = 1 - self.keep if before[-1].sum() > after[-1].sum() else 0
         found = self.data.on_new(less(less(ours, after), less(before, after), spare))
-        return float(np.nan_to_num(found.value + found.error, nan=np.inf).item())
+        return float(np.nan_to_num(found.value + (-1 if self.lenient else 1) * found.error, nan=np.inf).item())
 
     def _approach(self, line: dict[float, Candidate], at: Callable[[float], Candidate]) -> None:
         """Try points of a line that close in on the limit. Near a good model, the loss along it is about quadratic."""

@@ -38,13 +38,14 @@ def repair_summary(search: Search, chosen: Candidate, report: HeldOut, final: li
     return xr.Dataset(variables, coords, about | {"new_data": report.new.name} | measure.terms.attributes())
 
 
-def repair_notices(result: xr.Dataset, keep: float) -> list[Notice]:
+def repair_notices(result: xr.Dataset, keep: float, lenient: bool) -> list[Notice]:
     """The choice was made on other documents, and those of the report may disagree."""
     if not result.attrs["repaired"]:
         return [notice(Code.NOTHING_BETTER, keep=keep)]
     old, kept = terms_of(result).sign * result["old_score"], float(result["share"].sel(task="new"))
     worse = result["data"].values[(old.sel(model="repaired") < old.sel(model="after")).values].tolist()
     found = [notice(Code.WORSE_ON_OLD, worse)] * bool(worse)
+    found += [notice(Code.KEPT_WITHIN_NOISE, keep=keep)] * lenient
     if "said" in result:
         found += _on_answers(result)
     if np.isnan(kept):

@@ -1,6 +1,9 @@
 """A user's questions: with answers to look for, with choices, or with neither."""
 
+import json
+from ast import literal_eval
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from string import ascii_uppercase
 from typing import Any, NamedTuple
@@ -70,22 +73,27 @@ def _question(row: Row, where: str, asked: str, answer: str | None, choices: str
             answers or [chat.messages[-1]["content"]],
             Conversation(chat.messages[:-1], None, chat.arguments),
         )
-    options = _texts(row[choices], where) if choices in row else []
+    options = _texts(decoded(row[choices]), where) if choices in row else []
     if len(options) == 1:
         raise InputError(f'The choices at {where} must be a list of two or more, such as ["yes", "no"].')
+    if not all(options):
+        raise InputError(f"A choice at {where} is empty.")
     return Question(chat, answers, options, row)
 
 
 def _texts(cell: Any, where: str) -> list[str]:
-    """One text, or a list of them; also under `text`, as ARC and SQuAD have theirs, or as messages."""
+    """One text, or a list of them; also under `text`, as ARC and SQuAD have theirs, or as messages.
+
+    A table holds a list as text, in JSON or as Python writes it. Any other JSON is an answer as it stands.
+    """
     given = decoded(cell)
-    given = given.get("text", cell) if isinstance(given, dict) else given
-    several = (
-        [each.get("content", each) if isinstance(each, dict) else each for each in given]
-        if isinstance(given, list)
-        else [given]
-    )
-    return [as_text(each, where).strip() for each in several]
+    if isinstance(given, str) and given.lstrip().startswith("['"):
+        with suppress(ValueError, SyntaxError):
+            given = literal_eval(given.strip())
+    given = given.get("text", given) if isinstance(given, dict) else given
+    if isinstance(given, list) and (not isinstance(cell, str) or all(isinstance(each, str) for each in given)):
+        return [as_text(each.get("content", each) if isinstance(each, dict) else each, where).strip() for each in given]
+    return [json.dumps(cell, ensure_ascii=False) if isinstance(cell, dict) else as_text(cell, where).strip()]
 
 
 def _number(answer: str, first: int) -> int | None:

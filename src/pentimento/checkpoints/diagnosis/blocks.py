@@ -78,4 +78,4 @@ def _loss(weights: Weights, blend: Blend, corpus: Corpus, head: LinearHead | Non
 
 def _gradient(weights: Weights, blend: Blend, corpus: Corpus, head: LinearHead | None) -> Tensors:
     weights.load(blend)
-    return {"value": share_gradients(weights, ["after"], weights.predictor.mean_in_parts(corpus, head))[0]}
+    return {"value": share_gradients(weights, weights.predictor.mean_in_parts(corpus, head))}

@@ -19,7 +19,7 @@ def steps_summary(results: Mapping[int, xr.Dataset], unit: str) -> xr.Dataset:
     for each in reversed(gains.values()):
         if np.isfinite(each[kept]).any():
             kept &= each >= (most := np.nanmax(each[kept])) - (1 - KEPT) * abs(most)
-    best = min(np.flatnonzero(kept), key=lambda at: (forgetting[at], -[*gains.values()][-1][at]))
+    best = min(np.flatnonzero(kept), key=lambda at: (forgetting[at], -gains["step_gain"][at]))
     variables = {name: ("step", each) for name, each in (gains | {"step_forgetting": np.array(forgetting)}).items()}
     return xr.Dataset(variables, {"step": [*results]}, {"best": [*results][best], "forgetting_unit": units[0]})
 

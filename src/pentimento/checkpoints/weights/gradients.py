@@ -26,20 +26,20 @@ def checkpointed(predictor: Predictor, batch: Batch | None = None) -> AbstractCo
     return forwards_replaced({each: partial(checkpoint, each.forward, use_reentrant=False) for each in blocks})
 
 
-def share_gradients(weights: Weights, versions: list[str], losses: Iterator[Tensor]) -> Tensor:
-    """(versions, changed tensors): the derivative of the sum of `losses` in each share, at the loaded weights.
+def share_gradients(weights: Weights, losses: Iterator[Tensor]) -> Tensor:
+    """For each changed tensor, the derivative of the sum of `losses` in its share of the update, as loaded.
 
-    It is gradient · (version − before), so each tensor's gradient is dropped as soon as it is known.
+    It is gradient · (after − before), so each tensor's gradient is dropped as soon as it is known.
     """
-    found = torch.zeros(len(versions), len(weights.changed), dtype=torch.float64)
+    found = torch.zeros(len(weights.changed), dtype=torch.float64)
 
     def use(at: int, tensor: Tensor) -> None:
         assert tensor.grad is not None
         whole, tensor.grad = tensor.grad, None
-        stored = (weights.stored(version, weights.changed[at]) for version in ("before", *versions))
+        stored = (weights.stored(version, weights.changed[at]) for version in ("before", "after"))
         for pieces in zip(*(each.ravel().split(PIECE) for each in (whole, *stored)), strict=True):
-            gradient, old, *others = (each.to(whole.device, torch.float32) for each in pieces)
-            found[:, at] += torch.stack([gradient @ (each - old) for each in others]).cpu()
+            gradient, old, new = (each.to(whole.device, torch.float32) for each in pieces)
+            found[at] += (gradient @ (new - old)).cpu()
 
     changed = enumerate(weights.tensors[name] for name in weights.changed)
     trained = {at: each.requires_grad_() for at, each in changed if isinstance(each, nn.Parameter)}
