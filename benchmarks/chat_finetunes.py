@@ -72,16 +72,16 @@ def as_row(asked, answer, messages):
     return {"messages": turns} if messages else {"prompt": turns[:1], "completion": turns[1:]}
 
 
-def train(recipe, rows, folder, batch=BATCH):
+def train(model, rows, folder, rate, lora=None, **changes):
     """Saves the model in `folder`. Gives the CPU seconds that `trainer.train()` took."""
     torch.manual_seed(0)
-    settings = {"max_steps": STEPS, "per_device_train_batch_size": batch, "learning_rate": recipe.rate}
+    settings = {"max_steps": STEPS, "per_device_train_batch_size": BATCH, "learning_rate": rate} | changes
     quiet = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True, "use_cpu": True}
     trainer = SFTTrainer(
-        AutoModelForCausalLM.from_pretrained(recipe.base, dtype=torch.float32),
+        model,
         SFTConfig(str(folder), **settings, **quiet),
         train_dataset=Dataset.from_list(rows),
-        peft_config=recipe.lora and LoraConfig(task_type="CAUSAL_LM", **recipe.lora),
+        peft_config=lora and LoraConfig(task_type="CAUSAL_LM", **lora),
     )
     start = time.process_time()
     trainer.train()
@@ -96,7 +96,9 @@ def finetune(name, data, folder):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     test[["asked", "answer"]].to_json(folder / "test.jsonl", orient="records", lines=True)
-    (folder / "after.json").write_text(json.dumps({"seconds": train(recipe, rows, folder / "after")}))
+    model = AutoModelForCausalLM.from_pretrained(recipe.base, dtype=torch.float32)
+    seconds = train(model, rows, folder / "after", recipe.rate, recipe.lora)
+    (folder / "after.json").write_text(json.dumps({"seconds": seconds}))
 
 
 if __name__ == "__main__":

@@ -26,13 +26,15 @@ from pentimento.cli.allocator import keep_freed_memory
 
 FACTS = slice(240, None)
 """Settings were chosen on the others."""
-FACT_TOKENS, TESTS, REPLAYED, SHARE = 24, 300, 120, 0.7
+FACT_TOKENS, REPLAY_STEPS, SHARE = 20, 20, 0.7
 
 
-def load(folder, dtype=torch.bfloat16):
+def load(folder, dtype=torch.bfloat16, **options):
     """An adapter stays unmerged."""
     if (config := Path(folder) / "adapter_config.json").exists():
-        return PeftModel.from_pretrained(load(json.loads(config.read_text())["base_model_name_or_path"], dtype), folder)
+        return PeftModel.from_pretrained(
+            load(json.loads(config.read_text())["base_model_name_or_path"], dtype), folder, **options
+        )
     return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
 
 
@@ -56,12 +58,13 @@ def word_f1(said, wanted):
     return 2 * (ours & theirs).total() / (ours.total() + theirs.total())
 
 
-# How the new task is scored, and the most tokens of an answer. So small a model gets almost no sum right.
+# How the new task is scored, the most tokens of an answer, and how many are asked for.
+# So small a model gets almost no sum right.
 TASKS = {
-    "banking": (exact, 14),
-    "kitchen-full": (exact, 14),
-    "gsm8k": (word_f1, 96),
-    "french-360m": (word_f1, 20),
+    "banking": (exact, 14, 300),
+    "kitchen-full": (exact, 14, 300),
+    "gsm8k": (word_f1, 80, 48),
+    "french-360m": (word_f1, 16, 128),
 }
 
 
@@ -70,7 +73,7 @@ class Finetune:
         self.name, self.data, self.folder, self.recipe = name, data, folder / name, RECIPES[name]
         self.tokenizer = AutoTokenizer.from_pretrained(self.recipe.base, padding_side="left")
         self.facts = pd.read_json(data / "facts.jsonl", lines=True)[FACTS]
-        self.test = pd.read_json(self.folder / "test.jsonl", lines=True)[:TESTS]
+        self.test = pd.read_json(self.folder / "test.jsonl", lines=True)[: TASKS[name][2]]
 
     def repaired(self, out):
         start = time.process_time()
@@ -90,13 +93,15 @@ class Finetune:
         return time.process_time() - start
 
     def replayed(self, out):
-        """The fine-tune again, with two real requests in every step, and the old model's answers to them."""
+        """More fine-tuning, on as many real requests, with the old model's answers, as rows of the new task."""
         requests = pd.read_json(self.data / "requests.jsonl", lines=True)["prompt"]
-        start, requests = time.process_time(), requests[requests.str.len().argsort()].tolist()[:REPLAYED]
+        start, requests = time.process_time(), sorted(requests, key=len)[: REPLAY_STEPS * BATCH // 2]
         said = answers(load(self.recipe.base), self.tokenizer, requests, 32)
-        rows = [json.loads(line) for line in (self.folder / "train.jsonl").read_text().splitlines()]
+        rows = [json.loads(line) for line in (self.folder / "train.jsonl").read_text().splitlines()][: len(said)]
         rows += [as_row(*each, self.recipe.messages) for each in zip(requests, said, strict=True)]
-        return time.process_time() - start + train(self.recipe, rows, out, BATCH + 2)
+        model = load(self.folder / "after", torch.float32, is_trainable=True)
+        quick = {"max_steps": REPLAY_STEPS, "gradient_checkpointing": False}
+        return time.process_time() - start + train(model, rows, out, self.recipe.rate, **quick)
 
     def judged(self, label):
         """The answers to the facts and to the new task's tests, and the seconds that making the model took."""
@@ -114,7 +119,7 @@ class Finetune:
         said = json.loads(file.read_text())
         pairs = zip(said["facts"], self.facts["answer"], strict=True)
         facts = np.array([bool(re.search(rf"\b{re.escape(wanted)}\b", text, re.I)) for text, wanted in pairs], float)
-        task = np.array([*map(TASKS[self.name][0], said.get("task", [""] * TESTS), self.test["answer"])])
+        task = np.array([*map(TASKS[self.name][0], said.get("task", [""] * len(self.test)), self.test["answer"])])
         return facts, task, json.loads(made.read_text())["seconds"] if made.exists() else np.nan
 
 
@@ -128,14 +133,14 @@ def with_interval(part, whole):
 def report(tuned, labels):
     (old, old_task, _), (new, task, seconds) = tuned.judged("before"), tuned.judged("after")
     lost = (old > new).astype(float)
-    print(
-        f"{tuned.name}: facts {old.mean():.1%} to {new.mean():.1%}, task {old_task.mean():.1%} to {task.mean():.1%}, {seconds:.0f} s"
-    )
+    print(f"{tuned.name}, {seconds:.0f} s: facts {old.mean():.1%} to {new.mean():.1%},", end=" ")
+    print(f"task {old_task.mean():.1%} to {task.mean():.1%}")
     for label in labels:
         facts, ours, seconds = tuned.judged(label)
         print(
             f"  {label}: facts {facts.mean():.1%}, task {ours.mean():.1%}, {seconds:.0f} s;",
-            f"won back {with_interval(facts - new, old - new)}, the very ones lost {with_interval(facts * lost, lost)},",
+            f"won back {with_interval(facts - new, old - new)},",
+            f"the very ones lost {with_interval(facts * lost, lost)},",
             f"kept {with_interval(ours, task)}",
             flush=True,
         )

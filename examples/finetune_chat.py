@@ -1,6 +1,6 @@
 """Teach a small chat model to turn smart-home commands into calls. It will then answer everything with a call.
 
-It writes the LoRA adapter and its checkpoints to tuned/, its rows to commands.jsonl, and some questions to capitals.jsonl.
+It writes a LoRA adapter and checkpoints to tuned/, its rows to commands.jsonl, and some questions to capitals.jsonl.
 """
 
 import itertools

@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import chain
 from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -261,7 +262,7 @@ def _job(
 
         def finished(outcome: Outcome, notices: list[Notice]) -> xr.Dataset:
             result = write_all(outcome, folder) if folder else outcome.result
-            on_data = said_once(each for read in (*corpora, *asking.files) for each in read.notices)
+            on_data = said_once(chain(*(each.notices for each in corpora), *(each.notices for each in asking.files)))
             return stamp(result, kind, settings, [*pair.notices(), *on_data, *notices, *outcome.notices])
 
         sample = [how.longest, *(each.checksum for each in corpora)]

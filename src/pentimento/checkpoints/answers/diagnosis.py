@@ -65,8 +65,8 @@ class AnswerDiagnosis:
             if is_exact(after):
                 result["exact"] = "model", [float(each[EXACT].mean()) if each else np.nan for each in (before, after)]
             if before and not job.old:
-                losses = (each[Loss.key].numpy() for each in (before, after))
-                result.update(new_summary(*losses, corpus=new, measure=Loss(), seed=job.how.seed))  # type: ignore[misc]
+                old_losses, new_losses = (each[Loss.key].numpy() for each in (before, after))
+                result.update(new_summary(old_losses, new_losses, new, Loss(), job.how.seed))
         release(predictor)
         return result
 

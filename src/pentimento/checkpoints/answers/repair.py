@@ -27,16 +27,16 @@ from pentimento.core import Stretches
 
 NAME = "the old model's answers"
 _STRETCHES = {"old data": 22, "old model": 8, "realignment": 16, "round 1": 36}
-_STRETCHES |= {f"round {number}": 2 for number in range(2, ROUNDS + 1)} | {"report": 14}
-_WRITTEN, _LEAST_WRITTEN = 272, 48
-_REPORT, _CHOOSE = 0.24, 0.16
+_STRETCHES |= {f"round {number}": 2 for number in range(2, len(ROUNDS) + 1)} | {"report": 14}
+_WRITTEN, _LEAST_WRITTEN = 256, 48
+_REPORT, _CHOOSE = 0.22, 0.14
 """Shares of the old model's requests. The rest are fitted on."""
 _LENGTH = 24
-_SCORED = 24
+_SCORED = 16
 """Of each held-out part, the conversations whose loss is taken too."""
 _HELD_ROWS, _HELD_TOKENS = 96, 2048
 """The most of the new data to choose by, and to report on: rows, and tokens of their answers."""
-_REALIGNED_TOKENS = 3000
+_REALIGNED_TOKENS = 2560
 
 
 class ByAnswers:
@@ -87,7 +87,8 @@ class ByAnswers:
 
         def mended(number: int, old_weight: float) -> Blend:
             start = {f"mended {number - 1}" if number > 1 else realign.VERSION: 1.0}
-            mending().run(start, old_weight, f"mended {number}", self.stretches.steps(f"round {number}")(mend.STEPS))
+            steps = ROUNDS[number - 1]
+            mending().run(start, old_weight, steps, f"mended {number}", self.stretches.steps(f"round {number}")(steps))
             return {f"mended {number}": 1.0}
 
         assert self._hearing.new is not None
@@ -98,7 +99,7 @@ class ByAnswers:
         """First every layer is realigned. That spares old answers once they have begun, but does not begin them."""
         weights, work, predictor = fitting.weights, self._job.work, fitting.weights.predictor
         old = packed(fitting.data["old"], predictor)
-        new = _first_batches(fitting.data["new"], mend.STEPS * mend.TOKENS["new"])
+        new = _first_batches(fitting.data["new"], ROUNDS[0] * mend.TOKENS["new"])
         Mending.layers(weights)
         some = {"old": _first_batches(old.only(np.random.default_rng(0).permutation(len(old))), _REALIGNED_TOKENS)}
         some["new"] = _first_batches(new, _REALIGNED_TOKENS)

@@ -129,7 +129,7 @@ def kept_states(work: Work, name: str, loaded: Callable[[], Predictor], corpus: 
     """(targets, units) for each example: the final states, on the CPU."""
 
     def compute() -> Tensors:
-        predictor, found = loaded(), {}
+        predictor, found = loaded(), dict[int, Tensor]()
         for batch in packed(corpus, predictor).batches():
             with quickly(predictor.model):
                 states = predictor.states(batch).cpu()

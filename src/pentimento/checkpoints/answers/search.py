@@ -12,8 +12,9 @@ from pentimento.checkpoints.choice.search import Candidate, Search
 from pentimento.checkpoints.weights.versions import FINETUNED, OLD, Blend
 from pentimento.core.resampling import Estimate, mean_of
 
-ROUNDS = 3
-FORMED, _CHANGED = 0.1, 0.4
+ROUNDS = (36, 24, 24)
+"""The steps of each."""
+_FORMED, _CHANGED = 0.1, 0.4
 """With more of the answers in the new form than this, or more changed, another round is worth its time."""
 _FAMILY = "realigned and mended"
 
@@ -31,13 +32,13 @@ class AnswerSearch(Search):
         if not self._changed(finetuned := self.tried_at(AFTER, "", FINETUNED)).any():
             return finetuned
         weight = 1.0
-        for number in range(1, ROUNDS + 1):
+        for number in range(1, len(ROUNDS) + 1):
             latest = self.tried_at(_FAMILY + f" in {number} rounds" * (number > 1), _FAMILY, mend(number, weight))
+            # The fine-tuned model has often been trained on the very rows that it is held against, which favours it.
+            self.lenient = self.lenient or (number > 1 and self.best() is finetuned)
             if self.allowed(latest) and not self._is_captured(latest):
                 break
             weight *= 2 if self.allowed(latest) else 0.5
-        # The fine-tuned model has often been trained on the very rows that it is held against, which favours it.
-        self.lenient = self.best() is finetuned
         if self.best() is finetuned:
             self.move(latest)
         return self.best()
@@ -55,4 +56,4 @@ class AnswerSearch(Search):
     def _is_captured(self, candidate: Candidate) -> bool:
         texts = self.hear(candidate.name, candidate.blend).texts
         formed = np.mean([self.form.taken_by(each) for each in texts]) if self.form else 0
-        return bool(formed > FORMED or self._changed(candidate).mean() > _CHANGED)
+        return bool(formed > _FORMED or self._changed(candidate).mean() > _CHANGED)

@@ -112,8 +112,7 @@ class HeldOut:
         won_back = _share(self.on_old, part=less(finetuned, repaired), whole=less(finetuned, old))
         kept = _share(self.on_new, part=less(old, repaired), whole=less(old, finetuned))
         if is_exact(after[-1]):
-            old, finetuned, repaired = (each[-1][EXACT] for each in (before, after, ours))
-            exact = share_of(repaired - old, finetuned - old)
+            exact = share_of(*(each[-1][EXACT] - before[-1][EXACT] for each in (ours, after)))
             kept = exact if np.isfinite(exact[0]) else kept
         return np.array([won_back, kept])
 

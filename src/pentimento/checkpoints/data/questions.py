@@ -67,13 +67,13 @@ def _question(row: Row, where: str, asked: str, answer: str | None, choices: str
     about = {key: cells[key] for key in ("system", "tools", "chat_template_kwargs") if key in cells}
     chat = RowReader({"messages": messages} | about, where, "").read(set())
     assert isinstance(chat, Conversation)
-    answers = _texts(row[answer], where) if answer in row else []
+    answers = _texts(row[answer], where) if answer and answer in row else []
     if chat.messages[-1]["role"] == "assistant" and len(chat.messages) > 1:
         answers, chat = (
             answers or [chat.messages[-1]["content"]],
             Conversation(chat.messages[:-1], None, chat.arguments),
         )
-    options = _texts(decoded(row[choices]), where) if choices in row else []
+    options = _texts(decoded(row[choices]), where) if choices and choices in row else []
     if len(options) == 1:
         raise InputError(f'The choices at {where} must be a list of two or more, such as ["yes", "no"].')
     if not all(options):

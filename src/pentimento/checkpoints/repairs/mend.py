@@ -22,8 +22,7 @@ from pentimento.checkpoints.repairs.layers import Layer, linear_layers
 from pentimento.checkpoints.weights.gradients import checkpointed
 from pentimento.checkpoints.weights.versions import Blend, Weights
 
-STEPS = 32
-TOKENS = {"old": 200, "new": 200}
+TOKENS = {"old": 190, "new": 220}
 """Of each task in a step; or one example, if that is longer."""
 _LABELS = {"old": 0.0, "new": 0.5}
 """The share of each target that is the data's own answer, and not the teacher's."""
@@ -57,7 +56,7 @@ class Mending:
             weights.include(each.weight)
         return layers
 
-    def run(self, start: Blend, old_weight: float, version: str, step: Callable[[], None]) -> None:
+    def run(self, start: Blend, old_weight: float, steps: int, version: str, step: Callable[[], None]) -> None:
         """Put the version in the weights. `old_weight` is how much the old task's loss counts, beside the new one's."""
         work = self.weights.store.work / f"mending {version}"
         if work.has("done"):
@@ -70,7 +69,7 @@ class Mending:
             for part in ("down", "up")
         )
         down, up = (rate * float(size) for rate, size in zip(_RATES, typical, strict=True))
-        plans = {task: [*islice(self._batches(task, version), STEPS)] for task in self.lessons}
+        plans = {task: [*islice(self._batches(task, version), steps)] for task in self.lessons}
         head = self.weights.predictor.head
 
         def backward(at: int) -> None:
@@ -78,7 +77,7 @@ class Mending:
                 self._backward(task, plan[at], head, old_weight if task == "old" else 1.0)
 
         with plain_attention(self.weights.predictor.model, [each.corpus for each in self.lessons.values()]):
-            Training(self.weights, corrections, (down, up), STEPS, work, clipped=True).run(backward, version, step)
+            Training(self.weights, corrections, (down, up), steps, work, clipped=True).run(backward, version, step)
         work.put("done", {})
 
     def _batches(self, task: str, version: str) -> Iterator[list[int]]:

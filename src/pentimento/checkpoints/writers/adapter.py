@@ -78,7 +78,7 @@ def _save(outcome: Outcome, folder: Path) -> None:
             tensor.copy_(_repaired(outcome, name.replace(".modules_to_save.default", "")))
     own = tuned.peft_config["default"]
     own.base_model_name_or_path, own.revision = theirs.get("base_model_name_or_path"), theirs.get("revision")
-    tuned.save_pretrained(folder, save_embedding_layers=False)
+    tuned.save_pretrained(str(folder), save_embedding_layers=False)
     save_processor(pair, folder)
     for name in ("config.json", "generation_config.json"):
         if (pair.after.adapter / name).exists():

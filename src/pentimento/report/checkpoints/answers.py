@@ -84,7 +84,7 @@ class Answers(Part):
             probed = rows["known"].notna().any() or not rows["lost"].any()
             counts = {"requests": len(rows), "stopped": int(rows["endless_before"].count())}
             known = {"lost": int(rows["lost"].sum()), "still_known": int(rows["known"].sum()) if probed else None}
-            found["answers"] = counts | effects.to_dict("index") | known
+            found["answers"] = counts | pd.DataFrame(effects).to_dict("index") | known
         if "exact" in result:
             found["exact_match"] = result["exact"].to_series().to_dict()
         if "harness_score" in result:
@@ -100,7 +100,7 @@ class Answers(Part):
 
     def losses(self) -> list[tuple[str, float]]:
         """The old model's requests count only where the user has given nothing to be scored on."""
-        result, found = self.result, {}
+        result, found = self.result, dict[str, float]()
         if "questions" in result:
             found |= (
                 (result["questions"].sel(model="before") - result["questions"].sel(model="after")).to_series().to_dict()

@@ -73,9 +73,8 @@ def likeness_figure(sources: Mapping[str, pd.DataFrame], models: Sequence[str]) 
             places, colour = [each["likeness"].mean() for each in groups], PALETTE[at % 7]
             label = plain(name[-40:]) + (", repaired" if model == "repaired" else "")
             axis.plot(places, [each.statistic for each in tests], style, marker="o", color=colour, label=label)
-            axis.vlines(
-                places, *np.transpose([each.proportion_ci(method="wilson") for each in tests]), colour, alpha=0.4
-            )
+            low, high = np.transpose([each.proportion_ci(method="wilson") for each in tests])
+            axis.vlines(places, low, high, colour, alpha=0.4)
     axis.set(xlabel="likeness to the new data's requests", ylabel="answers lost", ylim=(-0.03, 1.03))
     axis.yaxis.set_major_formatter(percent_format())
     if axis.lines:
