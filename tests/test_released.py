@@ -80,10 +80,23 @@ def test_unfinished_work_is_taken_up_whole(name, cli, monkeypatch):
     seen = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
     digest = hashlib.sha256(json.dumps([1, "0.1.0", seen, settings]).encode()).hexdigest()[:16]
     shutil.copytree(f"unfinished/{name}", f"out/.pentimento-work/{digest}")
-    monkeypatch.setattr(Work, "put", lambda _, step, __: pytest.fail(f"{step} was done again."))
+    put = Work.put
+
+    def only_scores(work, step, tensors):
+        """A repair chooses by today's rule, so it may score other blends of what was fitted."""
+        assert "repair" in name, f"{step} was done again."
+        assert work.folder.name in ("choose", "report", "answers", "trial"), f"{step} was done again."
+        assert not step.startswith(tuple(stored["candidate"].values[:2])), f"{step} was done again."
+        put(work, step, tensors)
+
+    monkeypatch.setattr(Work, "put", only_scores)
     on_cpu = [*CALLS[name]["command"].split(), "--device", "cpu"]
     assert cli(*on_cpu, "--out", "out").code == 0
-    xr.testing.assert_allclose(pentimento.load_result("out/result.nc")[[*stored.data_vars]], stored, atol=1e-4)
+    found = pentimento.load_result("out/result.nc")[[*stored.data_vars]]
+    if "repair" in name:
+        found, stored = xr.align(*(each[["tried", "score"]].drop_sel(model="repaired") for each in (found, stored)))
+        assert "every layer realigned" in found["candidate"]
+    xr.testing.assert_allclose(found, stored, atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import tiny_checkpoints as tiny
 import torch
 
 import pentimento
+from pentimento.checkpoints.answers.wording import overlap
 from pentimento.core.results import warnings_of
 from pentimento.report.kinds import report_of
 
@@ -83,6 +84,23 @@ def test_answers_that_only_begin_wrongly_are_known_from_their_opening(chats, tmp
     asked = changed(chats, tmp_path, mute)[1].query("source == 'capitals.jsonl'")
     assert asked["lost"].mean() > 0.9
     assert asked["known_opening"].mean() > 0.9
+
+
+def test_answers_that_part_at_a_near_tie_have_not_changed(chats, tmp_path):
+    """Each old word gets a twin among the unused ones, which is a little likelier or far likelier."""
+    words = [tiny_chats.IDS[each] for each in ("capital", "of", "is", *tiny_chats.CAPITALS[:6])]
+    twins = [tiny_chats.IDS[each] for each in (*tiny_chats.MONEY, "lend", "pay", "save")]
+
+    def twinned(times):
+        def change(model):
+            model.model.embed_tokens.weight[twins] = model.model.embed_tokens.weight[words]
+            model.lm_head.weight[twins] = times * model.lm_head.weight[words]
+
+        return changed(chats, tmp_path / str(times), change)[1].query("kind != ''")
+
+    near, far = twinned(1.01), twinned(1.5)
+    assert np.mean([overlap(*each) < 1 / 3 for each in near[["before", "after"]].values]) > 0.2
+    assert near["lost"].mean() < 0.05 < 0.2 < far["lost"].mean()
 
 
 def test_answers_that_no_longer_stop_are_counted(chats, tmp_path):

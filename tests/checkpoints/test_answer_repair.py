@@ -157,9 +157,9 @@ def test_each_round_of_mending_leans_to_the_task_that_fell_short():
     changed, leanings = dict(zip([BEFORE, AFTER, *names], [0, 40, 2, 30, 4], strict=True)), []
 
     def hear(name, _blend):
-        return SimpleNamespace(scores=1.0 * (np.arange(40) >= changed[name]), texts=[])
+        return SimpleNamespace(scores=1.0 * (np.arange(40) >= changed[name]), formed=np.zeros(40))
 
-    search = search_among(candidates, AnswerSearch, hear=hear, form=None)
+    search = search_among(candidates, AnswerSearch, hear=hear)
     assert search.mended(lambda _, weight: leanings.append(weight) or {}).name == names[2]
     assert leanings == [1, 0.5, 1]
 

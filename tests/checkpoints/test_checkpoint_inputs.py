@@ -129,7 +129,7 @@ def test_only_answers_are_scored(pair, tmp_path, form):
 
 
 @pytest.mark.parametrize("form", ["messages", "completion", "rendered", "plain"])
-def test_new_data_that_is_chats_gets_a_warning(pair, cli, tmp_path, form):
+def test_chats_get_a_warning_if_the_old_model_does_not_chat(pair, cli, tmp_path, form):
     def row(asked, answer):
         return {
             "messages": {"messages": [{"role": "user", "content": asked}, {"role": "assistant", "content": answer}]},
@@ -143,7 +143,7 @@ def test_new_data_that_is_chats_gets_a_warning(pair, cli, tmp_path, form):
     )
     given = [pair.before, pair.after, "--new-data", new, "--old-data", pair.old, "--max-tokens", 1200]
     assert ("only loss is measured" in cli("diagnose", *given).err) == (form != "plain")
-    assert ("not a chat model's answers" in cli("repair", *given, "--out", tmp_path).err) == (form != "plain")
+    assert ("only loss is measured" in cli("repair", *given, "--out", tmp_path).err) == (form != "plain")
 
 
 def test_running_text_is_cut_into_windows(pair, tmp_path):

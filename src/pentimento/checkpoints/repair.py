@@ -7,7 +7,7 @@ import torch
 import xarray as xr
 
 from pentimento.checkpoints.answers.hearing import PROBE, Hearing, can_answer
-from pentimento.checkpoints.answers.interview import Asking, Interview
+from pentimento.checkpoints.answers.interview import Asking
 from pentimento.checkpoints.answers.repair import ByAnswers, repair_by_answers
 from pentimento.checkpoints.choice.heads import new_head
 from pentimento.checkpoints.choice.routes import ByLoss, Route
@@ -44,8 +44,10 @@ def repair_pair(job: Job, keep: float, asking: Asking) -> tuple[Outcome, list[No
     probe = route.probe
     parts.choose.score_old_model(before)
     parts.report.score_old_model(before)
-    interview = talks.interview("report", asking) if talks else Interview([], asking, 0)
-    heard = hearing.begin(interview, probes_written=False) if hearing and (talks or asking) else None
+    heard = None
+    if hearing and (talks or asking):
+        interview = talks.interview("report", asking) if talks else hearing.interview([], asking, 0)
+        heard = hearing.begin(interview, probes_written=False)
     notices = _on_the_route(hearing, new.name) if hearing and not talks else []
     keep_old_model(before, probe, store)
     old_head = LinearHead.kept(work, lambda: before().head, pair.device) if kind.probed else None

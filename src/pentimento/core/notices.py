@@ -310,10 +310,7 @@ class Code(Enum):
         "On {about} the blocks' shares miss the whole change by over a tenth, since the loss is not smooth between "
         "the two models or running statistics changed. Take them as a rough guide."
     )
-    HEAD_ALONE = (
-        "The model's blocks cannot be run one at a time, so of its linear layers only the head was realigned. "
-        "Interpolation and a share for each tensor were tried as usual."
-    )
+    HEAD_ALONE = "The model's blocks cannot be run one at a time, so of its linear layers only the head was realigned."
     NOTHING_BETTER = (
         "No candidate clearly forgets less than the fine-tuned model while it keeps {keep:.0%} of the gain. "
         "A lower --keep (keep=), or more data, may find one."

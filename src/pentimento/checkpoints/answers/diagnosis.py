@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from pentimento.checkpoints.answers.hearing import Heard, Hearing, predictor_of
-from pentimento.checkpoints.answers.interview import LENGTH, Asking, Interview
+from pentimento.checkpoints.answers.interview import LENGTH, Asking
 from pentimento.checkpoints.answers.respondent import packed
 from pentimento.checkpoints.choice.scoring import EXACT, is_exact, scored
 from pentimento.checkpoints.data.corpus import Corpus
@@ -46,7 +46,7 @@ class AnswerDiagnosis:
             raise InputError(f"{job.pair.before.name} does not write conversations. {NEEDS_OLD_DATA}; or --questions.")
         found = None
         if written or asking:
-            heard = hearing.begin(Interview(written, asking, asking.length or LENGTH), probes_written=True)
+            heard = hearing.begin(hearing.interview(written, asking, asking.length or LENGTH), probes_written=True)
             new = next((each.first(_NEW_TOKENS) for each in job.new if each.chats or not job.old), None)
             reads = new is not None and added_tokens(*job.pair.configs) <= 0
             found = cls(heard, new, _scores(old, new, job.work / "before") if new and reads else None)

@@ -88,6 +88,9 @@ class Hearing:
         rows = self._work.noted("requests", write) if self.chats else []
         return [Request(text, kind, Conversation(messages, None, more)) for text, kind, messages, more in rows]
 
+    def interview(self, written: list[Request], asking: Asking, length: int) -> Interview:
+        return Interview(written, asking, length, self.new.answers if self.new else ())
+
     def begin(self, interview: Interview, *, probes_written: bool) -> "Heard":
         """Without `probes_written`, only of the user's questions is it asked whether they are still known."""
         transcript = interview.heard(self.before)

@@ -11,13 +11,15 @@ import numpy as np
 from pentimento.checkpoints.answers.harness import Tasks
 from pentimento.checkpoints.answers.requests import Request
 from pentimento.checkpoints.answers.respondent import Respondent, key_of
-from pentimento.checkpoints.answers.wording import FINAL, SAME, is_right, overlap
+from pentimento.checkpoints.answers.wording import FINAL, SAME, Form, is_right, overlap
 from pentimento.checkpoints.data.questions import Question, Questions
 from pentimento.checkpoints.models.generation import Ids
 from pentimento.core import InputError
 
 Scorer: TypeAlias = Callable[[str, Mapping[str, Any]], float]
 LENGTH, _WORKED_LENGTH = 64, 256
+_NEAR_TIE = np.log(4)
+"""Greedy answers part at any near-tie. One has not changed while each old token is within this of the likeliest."""
 RUN_ON = 3
 """An answer no longer stops if the old one ended within the limit, and this one does not within so many times that."""
 
@@ -48,22 +50,28 @@ class Item(NamedTuple):
 
 
 class Transcript(NamedTuple):
-    """For each item: the answer within its limit, as tokens and as text; its score; and whether it ever ended."""
+    """For each item: the answer within its limit, as tokens and as text; its score; and whether it ever ended.
+
+    `formed` says whether it has the new data's `form`. It is NaN for a choice, and if there is no such form.
+    """
 
     said: list[Ids]
     texts: list[str]
     scores: np.ndarray
     ended: np.ndarray
+    form: Form | None
+    formed: np.ndarray
     tasks: list[tuple[str, str, int, float]]
 
 
 @dataclass(frozen=True)
 class Interview:
-    """Answers to the `written` requests have at most `length` tokens."""
+    """Answers to the `written` requests have at most `length` tokens. `new_answers` are those of the new data."""
 
     written: Sequence[Request]
     asking: Asking
     length: int
+    new_answers: Sequence[str] = ()
 
     @cached_property
     def items(self) -> list[Item]:
@@ -77,21 +85,32 @@ class Interview:
 
     def heard(self, respondent: Respondent, old: Transcript | None = None, *, running_on: bool = True) -> Transcript:
         """The old model is heard first. Where it ended an answer, the others may run on, to see if they do."""
-        items, tasks = self.items, self.asking.tasks
+        items = self.items
         limits = [each.limit * (RUN_ON if running_on and old and old.ended[at] else 1) for at, each in enumerate(items)]
-        said, texts = answered(respondent, items, limits)
-        ended = np.array([respondent.ended(each) for each in said], bool)
-        scores = np.array(
-            [self.score(item, texts[at], (old.texts if old else texts)[at]) for at, item in enumerate(items)]
+        whole, texts = answered(respondent, items, limits)
+        said = [each[: item.limit] for each, item in zip(whole, items, strict=True)]
+        ended = np.array([respondent.ended(each) for each in whole], bool)
+        form = (
+            old.form if old else Form.of(self.new_answers, [text for text, ids in zip(texts, said, strict=True) if ids])
         )
-        found = (
-            respondent.work.noted(f"tasks {key_of([tasks.names, tasks.limit])}", lambda: tasks.scores(respondent))
-            if tasks
-            else []
+        formed = np.array(
+            [form.taken_by(text) if form and ids else np.nan for text, ids in zip(texts, said, strict=True)], float
         )
-        return Transcript(
-            [each[: item.limit] for each, item in zip(said, items, strict=True)], texts, scores, ended, found
-        )
+        scores = np.array([*map(self.score, items, texts, old.texts if old else texts)])
+        if old:
+            doubted = [
+                at for at, each in enumerate(items) if not (scores[at] or self.has_answer(each) or formed[at] == 1)
+            ]
+            prompts = [respondent.prompt(items[at].request.chat) for at in doubted]
+            scores[doubted] = [
+                gap < _NEAR_TIE for _, gap in respondent.weighed(prompts, [old.said[at] for at in doubted])
+            ]
+        return Transcript(said, texts, scores, ended, form, formed, self._task_scores(respondent))
+
+    def _task_scores(self, respondent: Respondent) -> list[tuple[str, str, int, float]]:
+        if (tasks := self.asking.tasks) is None:
+            return []
+        return respondent.work.noted(f"tasks {key_of([tasks.names, tasks.limit])}", lambda: tasks.scores(respondent))
 
     def has_answer(self, item: Item) -> bool:
         """Whether it is judged as right or wrong. Otherwise it is held against the old model's answer."""

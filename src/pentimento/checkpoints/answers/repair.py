@@ -12,7 +12,6 @@ from pentimento.checkpoints.answers.interview import Asking, Interview, Transcri
 from pentimento.checkpoints.answers.requests import Request
 from pentimento.checkpoints.answers.respondent import Respondent, exchanges, kept_states, packed
 from pentimento.checkpoints.answers.search import ROUNDS, AnswerSearch
-from pentimento.checkpoints.answers.wording import Form
 from pentimento.checkpoints.choice.scoring import BEFORE, HeldOut, Parts, Scorer, share_of
 from pentimento.checkpoints.choice.search import Candidate, Search
 from pentimento.checkpoints.data.corpus import Corpus, joined
@@ -57,7 +56,7 @@ class ByAnswers:
         return cls(hearing, written) if len(written) >= _LEAST_WRITTEN else None
 
     def interview(self, part: str, asking: Asking) -> Interview:
-        return Interview(self._requests[part], asking, self._length)
+        return self._hearing.interview(self._requests[part], asking, self._length)
 
     def ask_old_model(self, before: Callable[[], Predictor]) -> Parts:
         self._old, step = {}, self.stretches.steps("old data")(len(self._requests))
@@ -91,8 +90,7 @@ class ByAnswers:
             mending().run(start, old_weight, steps, f"mended {number}", self.stretches.steps(f"round {number}")(steps))
             return {f"mended {number}": 1.0}
 
-        assert self._hearing.new is not None
-        search = AnswerSearch(choose, score, keep, hear, Form.of(self._hearing.new.answers, self._old["fit"].texts))
+        search = AnswerSearch(choose, score, keep, hear)
         return search, search.mended(mended)
 
     def _mending(self, fitting: Fitting) -> Mending:

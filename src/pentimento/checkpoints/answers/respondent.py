@@ -74,8 +74,13 @@ class Respondent:
         encode = partial(self.template.tokenizer, add_special_tokens=False)
         asked = [prompt for prompt, several in zip(prompts, choices, strict=True) for _ in several]
         answers = encode([each if self.chats else f" {each}" for several in choices for each in several])["input_ids"]
-        losses = iter(self.work.noted(f"chosen {key_of([asked, answers])}", partial(self._losses, asked, answers)))
+        losses = (loss for loss, _ in self.weighed(asked, answers))
         return [int(np.argmin([next(losses) / max(len(each), 1) for each in several])) for several in choices]
+
+    def weighed(self, prompts: Sequence[Ids], answers: Sequence[Ids]) -> list[tuple[float, float]]:
+        """In nats: each answer's loss, and the most by which one of its tokens is behind the model's own choice."""
+        key = f"weighed {key_of([prompts, answers])}"
+        return self.work.noted(key, partial(self._weighed, prompts, answers)) if prompts else []
 
     def states(self, prompts: Sequence[Ids], answers: Sequence[Ids]) -> list[Tensor]:
         """(tokens, units) for each answer: the final states from which its tokens are predicted."""
@@ -88,16 +93,17 @@ class Respondent:
             return speaker.continued(prompts, limits)
 
     @torch.no_grad()
-    def _losses(self, prompts: list[Ids], answers: list[Ids]) -> list[float]:
-        predictor, totals = self.predictor(), np.zeros(len(prompts))
+    def _weighed(self, prompts: Sequence[Ids], answers: Sequence[Ids]) -> list[tuple[float, float]]:
+        predictor, (totals, gaps) = self.predictor(), np.zeros((2, len(prompts)))
         head = predictor.head
         for batch in packed(exchanges("", prompts, answers), predictor).batches():
             with quickly(predictor.model):
                 states = predictor.states(batch)
                 logits = head.finished(self.readout(states).float()) if self.readout else head.logits(states)
-            losses = torch.nn.functional.cross_entropy(logits, batch.targets.to(logits.device), reduction="none")
-            np.add.at(totals, batch.examples, losses.cpu().numpy())
-        return totals.tolist()
+            own = logits.gather(1, batch.targets.to(logits.device)[:, None])[:, 0]
+            np.add.at(totals, batch.examples, (logits.logsumexp(1) - own).cpu().numpy())
+            np.maximum.at(gaps, batch.examples, (logits.amax(1) - own).cpu().numpy())
+        return [*zip(totals.tolist(), gaps.tolist(), strict=True)]
 
 
 def exchanges(name: str, prompts: Sequence[Ids], answers: Sequence[Ids]) -> Corpus:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from pentimento.checkpoints.answers.interview import Transcript
-from pentimento.checkpoints.answers.wording import Form
 from pentimento.checkpoints.choice.scoring import AFTER, BEFORE
 from pentimento.checkpoints.choice.search import Candidate, Search
 from pentimento.checkpoints.weights.versions import FINETUNED, OLD, Blend
@@ -14,17 +13,16 @@ from pentimento.core.resampling import Estimate, mean_of
 
 ROUNDS = (36, 24, 24)
 """The steps of each."""
-_FORMED, _CHANGED = 0.1, 0.4
+_FORMED, _CHANGED = 0.1, 0.3
 """With more of the answers in the new form than this, or more changed, another round is worth its time."""
 _FAMILY = "realigned and mended"
 
 
 @dataclass
 class AnswerSearch(Search):
-    """`hear(name, blend)` gives a candidate's answers, scored against the old model's. `form` is the new data's."""
+    """`hear(name, blend)` gives a candidate's answers, scored against the old model's."""
 
     hear: Callable[[str, Blend], Transcript]
-    form: Form | None
 
     def mended(self, mend: Callable[[int, float], Blend]) -> Candidate:
         """`mend(round, old_weight)` goes on from the round before. Each leans towards the task that fell short."""
@@ -54,6 +52,5 @@ class AnswerSearch(Search):
         return 1 - self.hear(candidate.name, candidate.blend).scores
 
     def _is_captured(self, candidate: Candidate) -> bool:
-        texts = self.hear(candidate.name, candidate.blend).texts
-        formed = np.mean([self.form.taken_by(each) for each in texts]) if self.form else 0
+        formed = np.nan_to_num(self.hear(candidate.name, candidate.blend).formed).mean()
         return bool(formed > _FORMED or self._changed(candidate).mean() > _CHANGED)

@@ -8,7 +8,6 @@ import xarray as xr
 from pentimento.checkpoints.answers.interview import Interview, Transcript
 from pentimento.checkpoints.answers.known import HELPS, lost
 from pentimento.checkpoints.answers.requests import Likeness, NewTask
-from pentimento.checkpoints.answers.wording import Form
 from pentimento.core import Code, Notice, notice
 
 _SHOWN = 600
@@ -45,14 +44,8 @@ def _by_item(
     interview: Interview, heard: Mapping[str, Transcript], known: np.ndarray, new: NewTask | None
 ) -> xr.Dataset:
     items, before = interview.items, heard["before"]
-    requests, free = [each.request for each in items], np.array([not each.choices for each in items])
-    form = (
-        Form.of(new.answers, [text for text, is_free in zip(before.texts, free, strict=True) if is_free])
-        if new
-        else None
-    )
+    requests = [each.request for each in items]
     likeness = Likeness([each.text for each in new.requests]) if new and new.requests else None
-    formed = [[form.taken_by(text) if form else np.nan for text in each.texts] for each in heard.values()]
     along = {
         "request": [_stored(each.text) for each in requests],
         "request_kind": [item.request.kind if item.question is None else "" for item in items],
@@ -66,12 +59,12 @@ def _by_item(
     by_model = {
         "said": [each.texts for each in heard.values()],
         "right": [each.scores for each in heard.values()],
-        "formed": np.where(free, formed, np.nan),
+        "formed": [each.formed for each in heard.values()],
         "endless": [np.where(before.ended, ~each.ended, np.nan) for each in heard.values()],
     }
     variables: dict[str, tuple[object, object]] = {name: ("asked", each) for name, each in along.items()}
     variables |= {name: (("model", "asked"), each) for name, each in by_model.items()}
-    about = {"form_marks": " ".join(sorted(form.marks))} if form else {}
+    about = {"form_marks": " ".join(sorted(before.form.marks))} if before.form else {}
     return xr.Dataset(variables | {"known": (("asked", "help"), known)}, {"model": [*heard], "help": [*HELPS]}, about)
 
 

@@ -42,7 +42,7 @@ class Answers(Part):
     def sections(self) -> list[Section]:
         method = (
             "Answers are greedy. One with no right and wrong has changed if it shares under a third of its words with "
-            "the old one, so some that count as changed say the same in other words."
+            "the old one, and not because the two parted at a near-tie. It may still be a good answer."
         )
         if marks := self.result.attrs.get("form_marks"):
             method += f" The new data's form is known by: {marks}"
