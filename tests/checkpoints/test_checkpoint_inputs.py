@@ -51,7 +51,10 @@ def test_lora_adapters(pair, tmp_path, options):
     tuned.save_pretrained(tmp_path / "adapter")
     check(pair, tmp_path / "adapter", tuned)
     if "use_dora" not in options:
-        pentimento.repair_checkpoints(pair.before, tmp_path / "adapter", pair.new, tmp_path, **SMALL)
+        was = (tmp_path / "adapter/adapter_model.safetensors").read_bytes()
+        result = pentimento.repair_checkpoints(pair.before, tmp_path / "adapter", pair.new, tmp_path, **SMALL)
+        assert "is an input, and was left as it is" in result.warnings
+        assert (tmp_path / "adapter/adapter_model.safetensors").read_bytes() == was
         assert not (tmp_path / "model/adapter_config.json").exists()
         model = tiny.loaded(tmp_path / "model")
         first, second, third = (tiny.own_loss(each, pair.new) for each in (pair.first, tuned, model))
@@ -241,7 +244,7 @@ def test_data_is_refused(pair, cli, tmp_path, name, content, message):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("diagnose BEFORE AFTER", "need --old-data"),
+        ("diagnose BEFORE AFTER", "Give --old-data"),
         ("diagnose BEFORE --old-data OLD", "two checkpoints"),
         ("diagnose BEFORE AFTER --old-data OLD --scaling variance", "--scaling cannot be used with checkpoints"),
         ("diagnose BEFORE AFTER --old-data OLD --blocks 5", "--blocks cannot"),

@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 import pentimento
 from pentimento.checkpoints.models import adapters, folders
 from pentimento.checkpoints.writers import model as writer
+from pentimento.checkpoints.writers.folders import save_processor
 from pentimento.core.results import warnings_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -201,7 +202,10 @@ def test_a_base_model_that_was_taught_to_chat_keeps_the_template_and_stops_at_it
 
 
 def test_a_folder_that_does_not_load_as_what_was_scored_is_not_kept(pair, tmp_path, monkeypatch):
-    monkeypatch.setattr(writer, "_copy_side_files", lambda _, folder: edit(folder / "config.json", hidden_act="relu"))
+    def spoilt(pair, folder):
+        save_processor(pair, folder), edit(folder / "config.json", hidden_act="relu")
+
+    monkeypatch.setattr(writer, "save_processor", spoilt)
     with pytest.raises(pentimento.InputError, match="not the one that was scored"):
         pentimento.repair_checkpoints(pair.before, pair.after, pair.new, tmp_path, old_data=pair.old, **SMALL)
     assert not (tmp_path / "model").exists()

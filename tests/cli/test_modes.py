@@ -67,7 +67,7 @@ def test_a_folder_of_runs_does_not_hide_the_mode(cli, tmp_path, monkeypatch):
     [
         ("diagnose checkpoints", "Give BEFORE AFTER too"),
         ("diagnose runs a.npz --old-data b", "--old-data cannot be used with runs"),
-        ("diagnose org/base org/tuned --new-data b", "need --old-data"),
+        ("diagnose org/base org/tuned --new-data b", "There is no file b"),
         ("repair recordings a.csv --keep 0.9", "--keep cannot be used with recordings"),
         ("repair runs a.npz b.npz", "one run"),
         ("repair org/base org/tuned", "need --new-data"),

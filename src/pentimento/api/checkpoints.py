@@ -253,7 +253,7 @@ def _job(
         if folder and keep is not None:
             settings["keep"] = keep
             given = [*pair.before.folders, *pair.after.folders, *files, *question_files]
-            check_destination(folder, given, adapter=pair.after.adapter is not None)
+            check_destination(folder, given)
         old_corpora, new_corpora = pair.read("before", old, how), pair.read("after", new, how)
         if keep is not None and reading["max_tokens"] is None and new_corpora[0].chats:  # Most of a chat is its prompt.
             new_corpora = pair.read("after", new, replace(how, max_tokens=_CHAT_TOKENS))

@@ -284,7 +284,7 @@ class Code(Enum):
         "Test the new task on rows that training has not seen."
     )
     WORSE_ANSWERS = "On {about}, which the choice had not seen, the repair answers worse than the fine-tuned model."
-    NO_ADAPTER = "The repair could not be written as an adapter, so use the merged model. {reason}"
+    NO_ADAPTER = "The repair was saved as a merged model only, and not as an adapter. {reason}"
     LARGE_ADAPTER = (
         "The adapter holds {count:,} layers whole, since their change is not of a low rank, as after DoRA. "
         "The merged model may suit you better."

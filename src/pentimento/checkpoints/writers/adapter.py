@@ -29,33 +29,40 @@ _HEADS = ("classifier", "score")
 
 class AdapterWriter(Writer):
     name, label = "adapter", "Adapter"
+    gives_way = True
 
     def applies(self, outcome: Outcome) -> bool:
         return outcome.weights is not None and outcome.job.pair.after.adapter is not None
 
-    def check(self, path: Path) -> None:
-        check_replaceable(path)
-
     def write(self, outcome: Outcome, path: Path) -> None:
-        """It is loaded afresh, and held against the repaired weights, which it has without their rounding."""
-        pair, work = outcome.job.pair, outcome.job.work
+        """The merged model is saved by now, so a failure here is only a warning."""
+        pair, work, folder = outcome.job.pair, outcome.job.work, (outcome.job.work / "adapter").folder
         work.discard("adapter")
-        folder = (work / "adapter").folder
         try:
+            if any(each.resolve().is_relative_to(path.resolve()) for each in pair.before.folders + pair.after.folders):
+                raise InputError(f"{path} is an input, and was left as it is. Choose another folder.")
+            check_replaceable(path)
+            shutil.rmtree(path, ignore_errors=True)  # An earlier repair's would pass for this one's.
             with quietly(), kept_randomness(), warnings.catch_warnings(action="ignore"), torch.no_grad():
                 torch.manual_seed(0)
                 _save(outcome, folder)
             release()
-            saved = replace(pair, after=replace(pair.after, name="The repaired adapter", adapter=folder), device="cpu")
-            for name, tensor in saved.load("after").state_dict().items():
-                wanted = _repaired(outcome, name) if tensor.is_floating_point() else tensor
-                if (tensor - wanted).float().norm() > 4 * _rounding(outcome) * wanted.float().norm():
-                    raise InputError(f"Loaded again, its {name} is not the repaired one.")
+            _check_saved(outcome, folder)
         except ValueError as error:
             outcome.notices.append(notice(Code.NO_ADAPTER, reason=str(error)))
-            shutil.rmtree(path, ignore_errors=True)  # An earlier repair's would pass for this one's.
+            outcome.unwritten.append(self.name)
         else:
             put_in_place(folder, path, work)
+
+
+def _check_saved(outcome: Outcome, folder: Path) -> None:
+    """Load it afresh, and hold it against the repaired weights before they were rounded."""
+    pair = outcome.job.pair
+    saved = replace(pair, after=replace(pair.after, name="The repaired adapter", adapter=folder), device="cpu")
+    for name, tensor in saved.load("after").state_dict().items():
+        wanted = _repaired(outcome, name) if tensor.is_floating_point() else tensor
+        if (tensor - wanted).float().norm() > 4 * _rounding(outcome) * wanted.float().norm():
+            raise InputError(f"Loaded again, its {name} is not the repaired one.")
 
 
 def _save(outcome: Outcome, folder: Path) -> None:

@@ -17,7 +17,7 @@ from pentimento.core import Notice
 class Outcome:
     """After a repair, `weights` has the chosen `blend` loaded, rounded to `precision` as it was scored.
 
-    A writer may add to `notices`.
+    A writer may add to `notices`, and its own name to `unwritten`.
     """
 
     job: Job
@@ -27,13 +27,18 @@ class Outcome:
     precision: Precision = field(default_factory=dict)
     blend: Blend = field(default_factory=dict)
     notices: list[Notice] = field(default_factory=list)
+    unwritten: list[str] = field(default_factory=list)
 
 
 class Writer(Protocol):
-    """`name` is its file or folder in `--out`, and `label` what the command calls that."""
+    """`name` is its file or folder in `--out`, and `label` what the command calls that.
+
+    One that `gives_way` leaves alone what is in its place, where others have the whole job refused.
+    """
 
     name: str
     label: str
+    gives_way: bool = False
 
     def applies(self, outcome: Outcome) -> bool:
         """Whether there is anything for it to write."""
