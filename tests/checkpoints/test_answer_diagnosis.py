@@ -219,6 +219,8 @@ def test_a_model_that_does_not_chat_is_not_taken_for_one(pair, classifiers, chat
     result = pentimento.diagnose_checkpoints(pair.before, pair.after, questions=chats.questions, answer_tokens=4)
     assert "answers" not in result
     assert "under a tenth of 'capitals.jsonl' right" in " ".join(warnings_of(result))
+    with pytest.raises(pentimento.InputError, match="and the model takes 64"):
+        pentimento.diagnose_checkpoints(pair.before, pair.after, questions=[{"question": "w1 " * 70, "answer": "w2"}])
     with pytest.raises(pentimento.InputError, match="not to a sequence classifier"):
         pentimento.diagnose_checkpoints(
             classifiers.before, classifiers.after, classifiers.old, questions=chats.questions

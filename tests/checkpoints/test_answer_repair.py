@@ -20,6 +20,7 @@ from pentimento.checkpoints.choice.search import Search
 from pentimento.checkpoints.data.corpus import Corpus
 from pentimento.checkpoints.data.language import example
 from pentimento.checkpoints.measures.loss import Loss
+from pentimento.checkpoints.writers.adapter import _factorised
 from pentimento.core.results import warnings_of
 from pentimento.report.kinds import report_of
 
@@ -118,6 +119,17 @@ def test_a_classifiers_adapter_keeps_its_head(classifiers, tmp_path):
     torch.testing.assert_close(
         adapted(ids).logits, tiny.loaded(tmp_path / "model", auto)(ids).logits, atol=5e-3, rtol=0
     )
+
+
+def test_a_small_update_is_factorised_whole_through_the_rounding_of_bfloat16():
+    random = torch.Generator().manual_seed(0)
+    base, down, up = (torch.randn(*shape, generator=random) for shape in ((512, 384), (8, 384), (512, 8)))
+    update = 0.002 * up * torch.linspace(1, 0.3, 8) @ down
+    rounded, tolerance = (base + update).bfloat16().float() - base, 2**-8 * float(base.norm())
+    down, up = _factorised(rounded, tolerance)
+    assert len(down) == 8
+    assert (up @ down - update).norm() < 0.1 * update.norm() < 0.3 * (rounded - update).norm()
+    assert _factorised(0.1 * base, tolerance) is None
 
 
 def search_among(candidates, kind=Search, **more):

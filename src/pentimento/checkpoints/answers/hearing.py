@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -28,6 +28,7 @@ from pentimento.core import InputError, Notice
 PROBE = exchanges("", [[0, 1]], [[2, 3]]).probe()
 """A few tokens that any language model has."""
 _COMPLETE = (("Say hello.", "Hello!"), ("What is 2 + 2?", "2 + 2 = 4."), ("Thanks, bye!", "You're welcome. Goodbye!"))
+_TRIAL_LENGTH = 12
 _ENDS_TURN = 0.1
 """The probability with which a chat model ends its turn, after at least one complete answer."""
 
@@ -113,35 +114,25 @@ class Hearing:
         template, folder = self._templates[side], getattr(self.job.pair, side).holding("generation_config.json")
         own = read_json(folder / "generation_config.json").get("eos_token_id") if folder else None
         ends = [*(own if isinstance(own, list) else [own]), template.tokenizer.eos_token_id]
-        return frozenset(
-            each for each in (*ends, template.end_of_turn if template.source else None) if each is not None
-        )
+        ends += [template.end_of_turn] if template.source else []
+        return frozenset(each for each in ends if each is not None)
 
     @torch.no_grad()
     def _ends_turns(self) -> bool:
         """After a complete answer, or anywhere in one of its own."""
-        template, stops = self._templates["before"], self._stops("before")
-        if max(ends := stops if template.end_of_turn is None else {template.end_of_turn}, default=2**30) >= len(
-            self.old().head.weight
-        ):
-            return False
-        try:
-            prompts = [template.prompt(plain_chat(asked)) for asked, _ in _COMPLETE]
-        except InputError:  # The template wants more than a request.
+        template, stops, head = self._templates["before"], self._stops("before"), self.old().head
+        ends = [*stops] if template.end_of_turn is None else [template.end_of_turn]
+        if not ends or max(ends) >= len(head.weight):
             return False
         respondent = Respondent(self.old, template, stops, True, self._work / "trial")
-        encode = partial(template.tokenizer, add_special_tokens=False)
-
-        def ends_after(answers: list[list[int]]) -> bool:
-            states = torch.cat(respondent.states(prompts, [[*each, min(ends)] for each in answers]))
-            return bool(
-                self.old().head.logits(states.to(self.job.pair.device)).softmax(1)[:, [*ends]].sum(1).max()
-                >= _ENDS_TURN
-            )
-
-        return ends_after([encode(answer)["input_ids"] for _, answer in _COMPLETE]) or ends_after(
-            respondent.say(prompts, 32)
-        )
+        try:
+            prompts = [template.prompt(plain_chat(asked)) for asked, _ in _COMPLETE]
+            own = respondent.say(prompts, _TRIAL_LENGTH)
+        except InputError:  # The template wants more than a request, or the model cannot generate.
+            return False
+        complete = template.tokenizer([answer for _, answer in _COMPLETE], add_special_tokens=False)["input_ids"]
+        states = torch.cat(respondent.states(2 * prompts, own + [[*each, ends[0]] for each in complete]))
+        return bool(head.logits(states.to(head.weight.device)).softmax(1)[:, ends].sum(1).max() >= _ENDS_TURN)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,11 +16,20 @@ from pentimento.checkpoints.data.corpus import Corpus
 from pentimento.checkpoints.data.language import example
 from pentimento.checkpoints.data.packing import ROW, Packed
 from pentimento.checkpoints.data.template import Template
-from pentimento.checkpoints.models.generation import UNSUPPORTED, Ids, Speaker, agree, attention_span, some_tokens
+from pentimento.checkpoints.models.generation import (
+    UNSUPPORTED,
+    Ids,
+    Speaker,
+    agree,
+    attention_span,
+    positions,
+    some_tokens,
+)
 from pentimento.checkpoints.models.hooks import forwards_replaced
 from pentimento.checkpoints.models.predictor import Predictor
 from pentimento.checkpoints.models.speed import quickly
 from pentimento.checkpoints.work import Tensors, Work
+from pentimento.core import InputError
 
 _AT_ONCE = 384
 """Prompts between two writes to disk."""
@@ -87,14 +97,23 @@ class Respondent:
         corpus = exchanges("", prompts, answers)
         return kept_states(self.work, f"states {key_of([prompts, answers])}", self.predictor, corpus)
 
+    def _check_room(self, model: Any, rows: list[Ids]) -> None:
+        if len(longest := max(rows, key=len)) > positions(model):
+            raise InputError(
+                f"A question takes {len(longest):,} tokens with the start of its answer, and the model takes "
+                f"{positions(model):,}. It ends: {self.template.tokenizer.decode(longest[-24:-1])!r}"
+            )
+
     def _said(self, prompts: list[Ids], limits: list[int]) -> list[Ids]:
         speaker = self.speaker()
+        self._check_room(speaker.model, [[*each, 0] for each in prompts])
         with forwards_replaced({speaker.predictor.layer: self.readout} if self.readout else {}):
             return speaker.continued(prompts, limits)
 
     @torch.no_grad()
     def _weighed(self, prompts: Sequence[Ids], answers: Sequence[Ids]) -> list[tuple[float, float]]:
         predictor, (totals, gaps) = self.predictor(), np.zeros((2, len(prompts)))
+        self._check_room(predictor.model, [[*one, *other] for one, other in zip(prompts, answers, strict=True)])
         head = predictor.head
         for batch in packed(exchanges("", prompts, answers), predictor).batches():
             with quickly(predictor.model):

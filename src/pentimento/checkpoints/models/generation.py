@@ -46,7 +46,7 @@ class Speaker:
 
     def continued(self, prompts: Sequence[Ids], limits: int | Sequence[int], pick: Pick | None = None) -> list[Ids]:
         """What follows each prompt, in at most so many tokens, and within the model's positions."""
-        room = getattr(self.model.config.get_text_config(), "max_position_embeddings", None) or 2**20
+        room = positions(self.model)
         asked = [limits] * len(prompts) if isinstance(limits, int) else limits
         most = [min(limit, room - len(prompt)) for limit, prompt in zip(asked, prompts, strict=True)]
         said: list[Ids] = [[] for _ in prompts]
@@ -163,6 +163,11 @@ def drawn(odds: Tensor, random: torch.Generator) -> Tensor:
 def some_tokens(model: Any) -> Ids:
     """Twelve, from all over its vocabulary."""
     return torch.linspace(0, vocabulary(model.config) - 1, 14).long()[1:-1].tolist()
+
+
+def positions(model: Any) -> int:
+    """The most tokens that it takes."""
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**20
 
 
 def attention_span(model: Any) -> int:

@@ -116,12 +116,15 @@ def _differences(outcome: Outcome, base: Any) -> tuple[dict[str, tuple[Tensor, T
 
 
 def _factorised(change: Tensor, tolerance: float) -> tuple[Tensor, Tensor] | None:
-    """A and B of the least rank for which B A is within `tolerance` of the change."""
+    """A and B whose product is the change, but for rounding errors whose norm is at most `tolerance`.
+
+    Such errors are spread evenly over all directions, so only what stands out from them is kept.
+    """
+    noise = tolerance * sum(each**-0.5 for each in change.shape)
     for size in (min(each, *change.shape) for each in _RANKS):
-        left, values, right = torch.svd_lowrank(change, size, niter=1)
-        if (missed := (change - left * values @ right.T).square().sum()) <= tolerance**2:
-            tails = values.square().flip(0).cumsum(0) + missed
-            rank = max(int((tails > tolerance**2).sum()), 1)
+        left, values, right = torch.svd_lowrank(change, size, niter=2)
+        if values[-1] <= noise or size == min(change.shape):
+            rank = max(int((values > noise).sum()), 1)
             return (right * values.sqrt())[:, :rank].T, (left * values.sqrt())[:, :rank]
     return None
 
