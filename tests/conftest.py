@@ -1,3 +1,4 @@
+import gc
 import json
 import sys
 from dataclasses import dataclass
@@ -5,6 +6,11 @@ from dataclasses import dataclass
 import pytest
 
 from pentimento.cli.main import main
+
+
+def pytest_collection_finish():
+    """Each model that is given up costs a collection, which would go through all that the libraries have imported."""
+    gc.freeze()
 
 
 @dataclass

@@ -139,6 +139,8 @@ def test_a_users_scorer_gets_the_answer_and_its_row(chats):
         *pair, questions=rows, scorer=lambda said, row: 0.75 * (row["land"] in said)
     )
     assert result["questions"].values[0] == pytest.approx([0.75, 0])
+    assert warnings_of(result) == []
+    assert "is called answer" in pentimento.diagnose_checkpoints(*pair, questions=rows).warnings
     with pytest.raises(pentimento.InputError, match="from 0 to 1, and gave 'good'"):
         pentimento.diagnose_checkpoints(*pair, questions=rows, scorer=lambda *_: "good")
 

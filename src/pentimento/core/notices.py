@@ -270,6 +270,9 @@ class Code(Enum):
         "The old model gets under a tenth of {about} right, so they say little about forgetting. Of its answers, "
         "{cut:.0%} were cut short at {limit:,} tokens. See answers.csv, and --answer-tokens."
     )
+    NO_ANSWER_COLUMN = (
+        "None of the columns {about} of {data!r} is called answer, so answers were held against the old model's."
+    )
     GAIN_UNKNOWN = "The old model lacks tokens of the new data, so the gain is given only with --old-data."
     CHAT_MODEL_ON_TEXT = (
         "The old model is a chat model, and {about} is plain text. So the repair follows loss on text, which need not "

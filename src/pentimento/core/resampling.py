@@ -1,5 +1,6 @@
 """Means over targets, with intervals that resample whole documents."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -25,11 +26,18 @@ class Estimate(NamedTuple):
 def ratio(sums: np.ndarray, counts: np.ndarray, documents: np.ndarray, seed: int = 0) -> Estimate:
     """Σ `sums` / Σ `counts`, for `sums` of (quantities, examples). `documents` numbers each example's from 0."""
     top, bottom = np.array([np.bincount(documents, each) for each in sums]), np.bincount(documents, counts)
-    count, random = len(bottom), np.random.default_rng(seed)
-    draws = (np.bincount(random.integers(count, size=count), minlength=count) for _ in range(_RESAMPLES))
+    count = len(bottom)
     with np.errstate(divide="ignore", invalid="ignore"):
-        spread = np.std([top @ times / (bottom @ times) for times in draws], axis=0)
+        spread = np.std(np.concatenate([top @ times.T / (times @ bottom) for times in _draws(count, seed)], 1), axis=1)
         return Estimate(top.sum(1) / bottom.sum(), spread * np.sqrt(count / max(count - 1, 1)), count)
+
+
+@lru_cache(maxsize=4)
+def _draws(count: int, seed: int) -> list[np.ndarray]:
+    """How often each document is in each resample, in blocks. A search asks for the same ones many times."""
+    random = np.random.default_rng(seed)
+    times = (np.bincount(random.integers(count, size=count), minlength=count) for _ in range(_RESAMPLES))
+    return np.split(np.array([each.astype(np.uint8) for each in times]), 20)
 
 
 def mean_of(values: np.ndarray) -> Estimate:
