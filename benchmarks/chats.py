@@ -126,6 +126,8 @@ class Finetune:
 def with_interval(part, whole):
     """Σ part / Σ whole, and its 95% interval from resampling rows."""
     draws = np.random.default_rng(0).integers(len(part), size=(2000, len(part)))
+    if np.quantile(whole[draws].sum(1), 0.025) <= 0 or not whole[draws].sum(1).all():
+        return "(too little was lost to say)"
     low, high = np.quantile(part[draws].sum(1) / whole[draws].sum(1), [0.025, 0.975])
     return f"{part.sum() / whole.sum():.1%} ({low:.0%} to {high:.0%})"
 

@@ -45,6 +45,9 @@ def test_a_form_is_what_new_answers_share_and_old_ones_lack():
     assert [form.taken_by(each) for each in ('{"intent": "capital"}', 'He said "no".', *old)] == [1, 0, 0, 0, 0]
     labels = Form.of(["spam", "ham", "eggs"] * 4, old)
     assert [labels.taken_by(each) for each in (" ham", "I like ham.")] == [True, False]
+    coded = ["Call f(x) here.", "It is (as said) so.", "Use g(y) and"]
+    calls = Form.of(["on(hall.fan)", "off(attic.radio)", "status(garage.fan)"], coded)
+    assert [calls.taken_by(each) for each in ("status( France. capital )", *coded)] == [1, 0, 0, 0]
     assert Form.of(["The cat is here.", "The dog is out.", "We left."], old) is None
 
 

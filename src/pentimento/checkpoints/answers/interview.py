@@ -98,13 +98,12 @@ class Interview:
         )
         scores = np.array([*map(self.score, items, texts, old.texts if old else texts)])
         if old:
-            doubted = [
-                at for at, each in enumerate(items) if not (scores[at] or self.has_answer(each) or formed[at] == 1)
-            ]
+            unjudged = np.array([not self.has_answer(each) for each in items], bool)
+            captured = unjudged & (formed > old.formed)
+            scores[captured], doubted = 0, np.flatnonzero(unjudged & (scores == 0) & (formed != 1))
             prompts = [respondent.prompt(items[at].request.chat) for at in doubted]
-            scores[doubted] = [
-                gap < _NEAR_TIE for _, gap in respondent.weighed(prompts, [old.said[at] for at in doubted])
-            ]
+            weighed = respondent.weighed(prompts, [old.said[at] for at in doubted])
+            scores[doubted] = [gap < _NEAR_TIE for _, gap in weighed]
         return Transcript(said, texts, scores, ended, form, formed, self._task_scores(respondent))
 
     def _task_scores(self, respondent: Respondent) -> list[tuple[str, str, int, float]]:

@@ -66,7 +66,10 @@ def _first_exchange(example: Example, template: Template) -> tuple[Conversation,
 
 
 class Likeness:
-    """Of a text to the new data's requests, from 0 to 1: its mean cosine with the nearest, by TF-IDF of letters."""
+    """Of a text to the new data's requests, from 0 to 1: its mean cosine with the nearest, by TF-IDF of letters.
+
+    Only sequences of letters that the new requests have are counted.
+    """
 
     def __init__(self, texts: Sequence[str]) -> None:
         self._vectors = TfidfVectorizer(analyzer="char_wb", ngram_range=(3, 5), sublinear_tf=True)

@@ -69,4 +69,9 @@ class Form:
 
 
 def _pieces(text: str) -> set[str]:
-    return set(_PIECE.findall(text))
+    """Its words and marks; and how it opens and closes, as `word(…` and `…)`, if that is not as a sentence does."""
+    found = _PIECE.findall(text)
+    first, last = ["word" if each.isidentifier() else each for each in found[:2]], "".join(found[-1:])
+    opening = ["".join(first) + "…"] if set(first) - {"word"} else []
+    closing = [f"…{last}"] if last and not last.isidentifier() and last not in ".?!。" else []
+    return {*found, *opening, *closing}

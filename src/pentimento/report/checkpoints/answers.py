@@ -41,7 +41,8 @@ class Answers(Part):
 
     def sections(self) -> list[Section]:
         method = (
-            "Answers are greedy. One with no right and wrong has changed if it shares under a third of its words with "
+            "Answers are greedy. One with no right and wrong has changed if it took the new form; or if it "
+            "shares under a third of its words with "
             "the old one, and not because the two parted at a near-tie. It may still be a good answer."
         )
         if marks := self.result.attrs.get("form_marks"):
@@ -121,18 +122,14 @@ class Answers(Part):
     def _on_written(self, rows: pd.DataFrame) -> Iterator[str]:
         for model in self.models[1:]:
             formed, endless = rows[f"formed_{model}"], rows[f"endless_{model}"]
-            lead = (
-                f"Of {len(rows)} requests that the old model wrote, fine-tuning changed"
-                if model == "after"
-                else "Repair leaves changed"
-            )
-            text = f"{lead} {int((rows[f'right_{model}'] < 0.5).sum())} answers"
-            text += f", and {int(formed.sum())} take the new data's form" if formed.count() else ""
-            text += (
-                f". Of the {endless.count()} that stopped before, {int(endless.sum())} no longer do"
-                if endless.count()
-                else ""
-            )
+            changed = int((rows[f"right_{model}"] < 0.5).sum())
+            text = f"After repair, the answer differs for {changed}"
+            if model == "after":
+                text = f"Of {len(rows)} requests that the old model wrote, fine-tuning changed the answer to {changed}"
+            if formed.count():
+                text += f", and it is in the new data's form for {int(formed.sum())}"
+            if endless.count():
+                text += f". Of the {endless.count()} that stopped before, {int(endless.sum())} ran on"
             yield f"{text}.{_still_known(rows) if model == 'after' else ''}"
 
     def _harness(self) -> Iterator[dict]:
@@ -201,4 +198,4 @@ def _still_known(rows: pd.DataFrame) -> str:
     if not (lost := rows["known"].count()):
         return ""
     known = int(rows["known"].sum())
-    return f" Of the {lost:,} lost, {known:,} are still known, and at most {lost - known:,} are gone."
+    return f" Of the {lost:,} lost, it still knows {known:,}, which leaves at most {lost - known:,} gone."
