@@ -292,16 +292,6 @@ class Code(Enum):
         "The adapter holds {count:,} layers whole, since their change is not of a low rank, as after DoRA. "
         "The merged model may suit you better."
     )
-    # Only stored results have the next two.
-    CHATS_DIAGNOSED = (
-        "{about} holds chats, and only loss is measured. A model can answer everything in the training format while "
-        "its loss on old text hardly moves. Ask it some old questions."
-    )
-    CHATS_REPAIRED = (
-        "{about} holds chats. Repair restores loss on text, and not a chat model's answers: these shares can be near "
-        "100% for a model that gets every old question wrong, and its new task may get worse. Test its answers before "
-        "you use it."
-    )
     FEW_TOKENS = (
         "{about} {n:has|have} under {enough:,} scored tokens, which is few to fit a map on. Some misalignment is then "
         "counted as forgotten."
