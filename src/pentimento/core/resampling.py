@@ -40,7 +40,7 @@ def _draws(count: int, seed: int) -> list[np.ndarray]:
     return np.split(np.array([each.astype(np.uint8) for each in times]), 20)
 
 
-def mean_of(values: np.ndarray) -> Estimate:
+def independent_mean(values: np.ndarray) -> Estimate:
     """Of independent values."""
     return Estimate(
         values.mean(keepdims=True), values.std(keepdims=True) / np.sqrt(max(len(values) - 1, 1)), len(values)

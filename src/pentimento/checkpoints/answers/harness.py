@@ -1,6 +1,5 @@
 """Tasks of lm-evaluation-harness, run by that library on a model that is in memory."""
 
-import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
@@ -70,11 +69,5 @@ class Tasks:
 @contextmanager
 def _silently() -> Iterator[None]:
     """The harness seeds every generator, and writes much."""
-    log = logging.getLogger("lm_eval")
-    level = log.level
-    log.setLevel(logging.ERROR)
-    try:
-        with quietly(), kept_randomness(), redirect_stdout(StringIO()):
-            yield
-    finally:
-        log.setLevel(level)
+    with quietly("lm_eval"), kept_randomness(), redirect_stdout(StringIO()):
+        yield

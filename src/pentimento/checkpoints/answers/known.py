@@ -15,7 +15,7 @@ from torch import Tensor
 from pentimento.checkpoints.answers.interview import Interview, Item, Transcript, answered
 from pentimento.checkpoints.answers.respondent import Respondent
 from pentimento.checkpoints.answers.wording import SAME, overlap
-from pentimento.checkpoints.diagnosis.maps import FOLDS, Map, Moments, fit_maps
+from pentimento.checkpoints.diagnosis.maps import FOLDS, Map, Moments, fit_without_each
 from pentimento.checkpoints.models.generation import Ids
 from pentimento.checkpoints.models.head import LinearHead
 
@@ -101,7 +101,7 @@ def _maps(
         targets = [token for at in places for token in _answer(tuned, old, at)]
         new, earlier = (torch.cat([each[at] for at in places]) for each in (new_states, old_states))
         folds.append(Moments.of(new, earlier, head.weight[targets].cpu()))
-    return [fit_maps([*folds[fold + 1 :], *folds[:fold]])[1] for fold in range(FOLDS)]
+    return [affine for _, affine in fit_without_each(folds)]
 
 
 def _read(head: LinearHead, fitted: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:

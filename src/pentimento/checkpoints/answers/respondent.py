@@ -17,15 +17,14 @@ from pentimento.checkpoints.data.language import example
 from pentimento.checkpoints.data.packing import ROW, Packed
 from pentimento.checkpoints.data.template import Template
 from pentimento.checkpoints.models.generation import (
-    UNSUPPORTED,
     Ids,
     Speaker,
     agree,
     attention_span,
-    positions,
     some_tokens,
 )
-from pentimento.checkpoints.models.hooks import forwards_replaced
+from pentimento.checkpoints.models.hooks import UNSUPPORTED, forwards_replaced
+from pentimento.checkpoints.models.loading import positions
 from pentimento.checkpoints.models.predictor import Predictor
 from pentimento.checkpoints.models.speed import quickly
 from pentimento.checkpoints.work import Tensors, Work
@@ -98,10 +97,10 @@ class Respondent:
         return kept_states(self.work, f"states {key_of([prompts, answers])}", self.predictor, corpus)
 
     def _check_room(self, model: Any, rows: list[Ids]) -> None:
-        if len(longest := max(rows, key=len)) > positions(model):
+        if len(longest := max(rows, key=len)) > positions(model.config):
             raise InputError(
                 f"A question takes {len(longest):,} tokens with the start of its answer, and the model takes "
-                f"{positions(model):,}. It ends: {self.template.tokenizer.decode(longest[-24:-1])!r}"
+                f"{positions(model.config):,}. It ends: {self.template.tokenizer.decode(longest[-24:-1])!r}"
             )
 
     def _said(self, prompts: list[Ids], limits: list[int]) -> list[Ids]:

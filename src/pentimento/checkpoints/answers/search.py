@@ -9,7 +9,7 @@ from pentimento.checkpoints.answers.interview import Transcript
 from pentimento.checkpoints.choice.scoring import AFTER, BEFORE
 from pentimento.checkpoints.choice.search import Candidate, Search
 from pentimento.checkpoints.weights.versions import FINETUNED, OLD, Blend
-from pentimento.core.resampling import Estimate, mean_of
+from pentimento.core.resampling import Estimate, independent_mean
 
 ROUNDS = (36, 24, 24)
 """The steps of each."""
@@ -42,7 +42,7 @@ class AnswerSearch(Search):
         return self.best()
 
     def excess_forgetting(self, one: Candidate, other: Candidate) -> Estimate:
-        return mean_of(self._changed(one) - self._changed(other))
+        return independent_mean(self._changed(one) - self._changed(other))
 
     def forgets_less(self, candidate: Candidate) -> bool:
         """It changes fewer answers; and, since those are few, the old answers are clearly likelier too."""

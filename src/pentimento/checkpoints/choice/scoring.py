@@ -17,7 +17,7 @@ from pentimento.checkpoints.models.speed import quickly
 from pentimento.checkpoints.weights.versions import Blend, Precision, Weights
 from pentimento.checkpoints.work import Tensors, Work
 from pentimento.core.intervals import student_factor
-from pentimento.core.resampling import Estimate, mean_of, pooled
+from pentimento.core.resampling import Estimate, independent_mean, pooled
 
 BEFORE, AFTER = "the old model", "the fine-tuned model"
 Scores: TypeAlias = list[dict[str, np.ndarray]]
@@ -130,7 +130,7 @@ def share_of(part: np.ndarray, whole: np.ndarray) -> list[float]:
 
     The interval allows for one more example that differs, or it would have no width where all agree.
     """
-    share, low, high = _share(lambda values: mean_of(values[0]), [part], [whole])
+    share, low, high = _share(lambda values: independent_mean(values[0]), [part], [whole])
     more = student_factor(len(part) - 1) / max(whole.sum(), 1)
     return [share, share - np.hypot(share - low, more), share + np.hypot(high - share, more)]
 

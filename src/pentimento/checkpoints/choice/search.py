@@ -9,7 +9,7 @@ import numpy as np
 from pentimento.checkpoints.choice.scoring import AFTER, BEFORE, EXACT, HeldOut, Scorer, Scores, costs, is_exact, less
 from pentimento.checkpoints.measures.base import Measure
 from pentimento.checkpoints.weights.versions import FINETUNED, OLD, Blend
-from pentimento.core.resampling import Estimate, mean_of
+from pentimento.core.resampling import Estimate, independent_mean
 
 _ENOUGH, _LITTLE = 0.97, 0.8
 """Shares of the old loss won back: with the first nothing more is tried, and under the second interpolation is too."""
@@ -91,7 +91,7 @@ class Search:
             before, after, ours = (
                 -1.0 * each.scores[-1][EXACT] for each in (self.tried[BEFORE], self.tried[AFTER], candidate)
             )
-            if ours.mean() - self.lenient * mean_of(ours - after).error > self._most_allowed(
+            if ours.mean() - self.lenient * independent_mean(ours - after).error > self._most_allowed(
                 before.mean(), after.mean()
             ):
                 return False

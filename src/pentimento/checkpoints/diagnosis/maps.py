@@ -91,12 +91,16 @@ def fit_maps(folds: Sequence[Moments]) -> tuple[Map, Map]:
     return Map(rigid.matrix.float(), rigid.offset.float()), Map(affine.matrix.float(), affine.offset.float())
 
 
+def fit_without_each(folds: Sequence[Moments]) -> list[tuple[Map, Map]]:
+    """For each fold, what `fit_maps` gives on all the others."""
+    return [fit_maps([*folds[fold + 1 :], *folds[:fold]]) for fold in range(len(folds))]
+
+
 class CrossFitted:
     """Maps each state by what `fit_maps` gives on every fold but its own."""
 
     def __init__(self, folds: Sequence[Moments]) -> None:
-        fitted = (fit_maps([*folds[fold + 1 :], *folds[:fold]]) for fold in range(len(folds)))
-        self.rigid, self.affine = (partial(_mapped, maps) for maps in zip(*fitted, strict=True))
+        self.rigid, self.affine = (partial(_mapped, maps) for maps in zip(*fit_without_each(folds), strict=True))
 
 
 def _mapped(maps: Sequence[Map], states: Tensor, folds: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """Embedders and cross-encoders, which Sentence Transformers runs."""
 
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -75,15 +74,9 @@ def _pipeline(kind: str, name: str, folder: Any) -> Any:
     for pickle in folder.rglob("pytorch_model.bin"):  # It would open these, for the layers after the pooling.
         if not any(pickle.parent.glob("model*.safetensors")):
             raise InputError(f"{pickle} is a pickle, which is never opened. Save the model again as safetensors.")
-    log = logging.getLogger("sentence_transformers")
-    level = log.level
-    log.setLevel(logging.ERROR)
-    try:
-        with quietly(), kept_randomness(), refusing(name):
-            safe = {"trust_remote_code": False, "local_files_only": True, "model_kwargs": {"use_safetensors": True}}
-            return getattr(sentence_transformers, kind)(str(folder), device="cpu", **safe)
-    finally:
-        log.setLevel(level)
+    with quietly("sentence_transformers"), kept_randomness(), refusing(name):
+        safe = {"trust_remote_code": False, "local_files_only": True, "model_kwargs": {"use_safetensors": True}}
+        return getattr(sentence_transformers, kind)(str(folder), device="cpu", **safe)
 
 
 @contextmanager

@@ -13,8 +13,8 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 from trl.data_utils import common_prefix_length
 
-from pentimento.checkpoints.models.hooks import forwards_replaced
-from pentimento.checkpoints.models.loading import quietly, vocabulary
+from pentimento.checkpoints.models.hooks import UNSUPPORTED, forwards_replaced
+from pentimento.checkpoints.models.loading import positions, quietly, vocabulary
 from pentimento.checkpoints.models.predictor import Predictor
 from pentimento.checkpoints.models.speed import quickly
 from pentimento.core import InputError
@@ -29,8 +29,6 @@ _ROWS, _CACHED = 128, 16_384
 _FIRST_STRETCH = 32
 """Tokens after which the rows that have ended are dropped. Each further stretch ends at three times the length."""
 _LAYOUTS: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
-UNSUPPORTED = (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError)
-"""What a model may raise when it is called in a way that it does not take."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +44,7 @@ class Speaker:
 
     def continued(self, prompts: Sequence[Ids], limits: int | Sequence[int], pick: Pick | None = None) -> list[Ids]:
         """What follows each prompt, in at most so many tokens, and within the model's positions."""
-        room = positions(self.model)
+        room = positions(self.model.config)
         asked = [limits] * len(prompts) if isinstance(limits, int) else limits
         most = [min(limit, room - len(prompt)) for limit, prompt in zip(asked, prompts, strict=True)]
         said: list[Ids] = [[] for _ in prompts]
@@ -163,11 +161,6 @@ def drawn(odds: Tensor, random: torch.Generator) -> Tensor:
 def some_tokens(model: Any) -> Ids:
     """Twelve, from all over its vocabulary."""
     return torch.linspace(0, vocabulary(model.config) - 1, 14).long()[1:-1].tolist()
-
-
-def positions(model: Any) -> int:
-    """The most tokens that it takes."""
-    return getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**20
 
 
 def attention_span(model: Any) -> int:

@@ -6,6 +6,9 @@ from typing import Any
 
 from torch import nn
 
+UNSUPPORTED = (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError)
+"""What a model may raise when it is called in a way that it does not take."""
+
 
 @contextmanager
 def hooked(modules: list[Any], hook: Callable[[nn.Module, tuple[Any, ...]], None]) -> Iterator[None]:

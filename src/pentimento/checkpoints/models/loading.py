@@ -1,6 +1,7 @@
 """Loading a checkpoint as a plain Transformers model, with any adapter merged in."""
 
 import gc
+import logging
 import math
 from collections import Counter
 from collections.abc import Iterator
@@ -25,18 +26,25 @@ _BY_TOKEN = tuple(f"{name}.weight" for name in ("embed_tokens", "wte", "word_emb
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
-    """Keep Transformers' bars and advice off the terminal. What matters in them is checked, and raised, here."""
-    log = transformers.utils.logging
-    level, bars = log.get_verbosity(), log.is_progress_bar_enabled()
+def quietly(*libraries: str) -> Iterator[None]:
+    """Keep Transformers' bars and advice off the terminal. What matters in them is checked, and raised, here.
+
+    `libraries` name other loggers to silence.
+    """
+    log, others = transformers.utils.logging, [logging.getLogger(name) for name in libraries]
+    level, bars, levels = log.get_verbosity(), log.is_progress_bar_enabled(), [each.level for each in others]
     log.set_verbosity_error()
     log.disable_progress_bar()
+    for each in others:
+        each.setLevel(logging.ERROR)
     try:
         yield
     finally:
         log.set_verbosity(level)
         if bars:
             log.enable_progress_bar()
+        for each, own in zip(others, levels, strict=True):
+            each.setLevel(own)
 
 
 @contextmanager
@@ -63,6 +71,11 @@ def load_config(checkpoint: Checkpoint) -> Any:
 def vocabulary(config: Any) -> int:
     """The number of embeddings; 0 if the model reads no text."""
     return getattr(config.get_text_config(), "vocab_size", 0)
+
+
+def positions(config: Any) -> int:
+    """The most tokens that a language model takes."""
+    return getattr(config.get_text_config(), "max_position_embeddings", None) or 2**20
 
 
 def added_tokens(before: Any, after: Any) -> int:

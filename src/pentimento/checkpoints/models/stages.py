@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from pentimento.checkpoints.data.corpus import Batch
-from pentimento.checkpoints.models.hooks import arguments_of, forwards_replaced
+from pentimento.checkpoints.models.hooks import UNSUPPORTED, arguments_of, forwards_replaced
 from pentimento.checkpoints.models.predictor import Predictor, run
 
 
@@ -45,7 +45,7 @@ class Stages:
             for at in range(len(blocks)):
                 hidden = stages.through(at, probe, hidden)
             ours = stages.leaving(probe, hidden).float()
-        except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError):
+        except UNSUPPORTED:
             return None  # Its blocks pass more to each other than their states.
         return stages if ours.shape == own.shape and torch.allclose(ours, own, rtol=1e-3, atol=1e-3) else None
 

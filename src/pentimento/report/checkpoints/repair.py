@@ -18,7 +18,7 @@ class CheckpointRepair(InParts):
 
     def _parts(self) -> list[Part]:
         answered = any(name in self.result for name in ("said", "exact", "harness_score"))
-        return [Answers(self.result)] * answered + [Choice(self.result)]
+        return [Answers(self.result), Choice(self.result)] if answered else [Choice(self.result)]
 
     def next_steps(self) -> list[Block]:
         result = self.result

@@ -19,7 +19,7 @@ from pentimento.checkpoints.kinds.language.worst import worst
 from pentimento.checkpoints.measures.observed import Observed
 from pentimento.checkpoints.models.adapters import adapter_shapes
 from pentimento.checkpoints.models.folders import Checkpoint, read_json
-from pentimento.checkpoints.models.loading import added_tokens, lacks_rows
+from pentimento.checkpoints.models.loading import added_tokens, lacks_rows, positions
 from pentimento.checkpoints.models.predictor import Predictor
 from pentimento.checkpoints.work import Work
 from pentimento.core import Code, Notice, Steps, notice
@@ -51,7 +51,7 @@ class LanguageModel(PredictorKind):
         return transformers.AutoModelForImageTextToText if whole else super().loader(before, after)
 
     def longest(self, config: Any) -> int:
-        return getattr(config, "max_position_embeddings", None) or 2**20
+        return positions(config)
 
     def notices(self, before: Any, after: Any, tuned: Checkpoint) -> list[Notice]:
         grew = [notice(Code.VOCABULARY_GREW, count=count)] if (count := added_tokens(before, after)) > 0 else []
