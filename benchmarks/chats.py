@@ -35,7 +35,7 @@ def load(folder, dtype=torch.bfloat16, **options):
         return PeftModel.from_pretrained(
             load(json.loads(config.read_text())["base_model_name_or_path"], dtype), folder, **options
         )
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager")  # Quicker on a CPU.
 
 
 @torch.no_grad()

@@ -13,7 +13,7 @@ from pentimento.checkpoints.answers.requests import Request
 from pentimento.checkpoints.answers.respondent import Respondent, key_of
 from pentimento.checkpoints.answers.wording import FINAL, SAME, Form, is_right, overlap
 from pentimento.checkpoints.data.questions import Question, Questions
-from pentimento.checkpoints.models.generation import Ids
+from pentimento.checkpoints.models.generation import Ids, has_ended
 from pentimento.core import InputError
 
 Scorer: TypeAlias = Callable[[str, Mapping[str, Any]], float]
@@ -89,7 +89,7 @@ class Interview:
         limits = [each.limit * (RUN_ON if running_on and old and old.ended[at] else 1) for at, each in enumerate(items)]
         whole, texts = answered(respondent, items, limits)
         said = [each[: item.limit] for each, item in zip(whole, items, strict=True)]
-        ended = np.array([respondent.ended(each) for each in whole], bool)
+        ended = np.array([has_ended(each, respondent.stops) for each in whole], bool)
         form = (
             old.form if old else Form.of(self.new_answers, [text for text, ids in zip(texts, said, strict=True) if ids])
         )

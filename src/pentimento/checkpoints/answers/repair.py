@@ -86,8 +86,8 @@ class ByAnswers:
 
         def mended(number: int, old_weight: float) -> Blend:
             start = {f"mended {number - 1}" if number > 1 else realign.VERSION: 1.0}
-            steps = ROUNDS[number - 1]
-            mending().run(start, old_weight, steps, f"mended {number}", self.stretches.steps(f"round {number}")(steps))
+            plan, steps = ROUNDS[number - 1], self.stretches.steps(f"round {number}")
+            mending().run(start, old_weight, plan, f"mended {number}", steps(plan.steps))
             return {f"mended {number}": 1.0}
 
         search = AnswerSearch(choose, score, keep, hear)
@@ -97,7 +97,7 @@ class ByAnswers:
         """First every layer is realigned. That spares old answers once they have begun, but does not begin them."""
         weights, work, predictor = fitting.weights, self._job.work, fitting.weights.predictor
         old = packed(fitting.data["old"], predictor)
-        new = _first_batches(fitting.data["new"], ROUNDS[0] * mend.TOKENS["new"])
+        new = _first_batches(fitting.data["new"], sum(each.steps for each in ROUNDS[:2]) * mend.TOKENS["new"])
         Mending.layers(weights)
         some = {"old": _first_batches(old.only(np.random.default_rng(0).permutation(len(old))), _REALIGNED_TOKENS)}
         some["new"] = _first_batches(new, _REALIGNED_TOKENS)

@@ -6,32 +6,28 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from pentimento.checkpoints.data.conversations import Conversation
-from pentimento.checkpoints.data.corpus import Corpus
+from pentimento.checkpoints.data.corpus import Batch, Corpus
 from pentimento.checkpoints.data.language import example
 from pentimento.checkpoints.data.packing import ROW, Packed
 from pentimento.checkpoints.data.template import Template
-from pentimento.checkpoints.models.generation import (
-    Ids,
-    Speaker,
-    agree,
-    attention_span,
-    some_tokens,
-)
+from pentimento.checkpoints.models.generation import Ids, Speaker, agree, attention_span, has_ended, some_tokens
 from pentimento.checkpoints.models.hooks import UNSUPPORTED, forwards_replaced
 from pentimento.checkpoints.models.loading import positions
 from pentimento.checkpoints.models.predictor import Predictor
-from pentimento.checkpoints.models.speed import quickly
+from pentimento.checkpoints.models.speed import primed, quickly
 from pentimento.checkpoints.work import Tensors, Work
 from pentimento.core import InputError
 
 _AT_ONCE = 384
 """Prompts between two writes to disk."""
+_PACKS: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -69,11 +65,9 @@ class Respondent:
             said += self.work.noted(f"said {key_of(some)}", partial(self._said, *some))
         return said
 
-    def ended(self, said: Ids) -> bool:
-        return bool(said) and said[-1] in self.stops
-
     def text(self, said: Ids) -> str:
-        text = self.template.tokenizer.decode(said[: len(said) - self.ended(said)]).replace("\0", "␀").strip()
+        spoken = said[:-1] if has_ended(said, self.stops) else said
+        text = self.template.tokenizer.decode(spoken).replace("\0", "␀").strip()
         return text if self.chats else text.partition("\n")[0]
 
     def chosen(self, prompts: Sequence[Ids], choices: Sequence[Sequence[str]]) -> list[int]:
@@ -114,9 +108,8 @@ class Respondent:
         predictor, (totals, gaps) = self.predictor(), np.zeros((2, len(prompts)))
         self._check_room(predictor.model, [[*one, *other] for one, other in zip(prompts, answers, strict=True)])
         head = predictor.head
-        for batch in packed(exchanges("", prompts, answers), predictor).batches():
+        for batch, states in _read(predictor, exchanges("", prompts, answers)):
             with quickly(predictor.model):
-                states = predictor.states(batch)
                 logits = head.finished(self.readout(states).float()) if self.readout else head.logits(states)
             own = logits.gather(1, batch.targets.to(logits.device)[:, None])[:, 0]
             np.add.at(totals, batch.examples, (logits.logsumexp(1) - own).cpu().numpy())
@@ -130,22 +123,23 @@ def exchanges(name: str, prompts: Sequence[Ids], answers: Sequence[Ids]) -> Corp
     return Corpus(name, [example(p + a, at, [False] * len(p) + [True] * len(a)) for at, (p, a) in both])
 
 
-@torch.no_grad()
 def packed(corpus: Corpus, predictor: Predictor) -> Corpus:
     """As a `Packed` corpus, if the model then gives what it gives for each example alone."""
     fields, model = {key: getattr(corpus, key) for key in Corpus.__dataclass_fields__}, predictor.model
-    plain, tokens = Corpus(**fields), some_tokens(model)
+    if model not in _PACKS:
+        _PACKS[model] = _packs(predictor)
+    return (Packed if _PACKS[model] and min(corpus.longest, ROW) <= attention_span(model) else Corpus)(**fields)
+
+
+@torch.no_grad()
+def _packs(predictor: Predictor) -> bool:
+    tokens = some_tokens(predictor.model)
     trial = exchanges("", [tokens[:-1], tokens[:2] + tokens[:2][::-1]], [tokens[-1:], tokens[:2]])
-    longest = min(max(len(each.targets) for each in corpus.examples), ROW)
-    if longest > attention_span(model):
-        return plain
     try:
         together = predictor.states(Packed("", trial.examples).batch([0, 1]))[1:]
     except UNSUPPORTED:
-        return plain
-    return (
-        Packed(**fields) if agree(together.float(), predictor.states(trial.batch([1])).float(), model.dtype) else plain
-    )
+        return False
+    return agree(together.float(), predictor.states(trial.batch([1])).float(), predictor.model.dtype)
 
 
 @torch.no_grad()
@@ -153,14 +147,19 @@ def kept_states(work: Work, name: str, loaded: Callable[[], Predictor], corpus: 
     """(targets, units) for each example: the final states, on the CPU."""
 
     def compute() -> Tensors:
-        predictor, found = loaded(), dict[int, Tensor]()
-        for batch in packed(corpus, predictor).batches():
-            with quickly(predictor.model):
-                states = predictor.states(batch).cpu()
-            found |= {at: states[batch.examples == at] for at in set(batch.examples)}
+        found: dict[int, Tensor] = {}
+        for batch, states in _read(loaded(), corpus):
+            found |= {at: states[batch.examples == at].cpu() for at in set(batch.examples)}
         return {"states": torch.cat([found[at] for at in range(len(corpus))])}
 
     return [*work.once(name, compute)["states"].split(corpus.counts.tolist())]
+
+
+def _read(predictor: Predictor, corpus: Corpus) -> list[tuple[Batch, Tensor]]:
+    """Each batch, with its final states."""
+    batches = packed(corpus, predictor).batches()
+    with primed(predictor, corpus.longest), quickly(predictor.model):
+        return [(each, predictor.states(each)) for each in batches]
 
 
 def key_of(content: object) -> str:

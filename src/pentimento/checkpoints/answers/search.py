@@ -8,11 +8,11 @@ import numpy as np
 from pentimento.checkpoints.answers.interview import Transcript
 from pentimento.checkpoints.choice.scoring import AFTER, BEFORE
 from pentimento.checkpoints.choice.search import Candidate, Search
+from pentimento.checkpoints.repairs.mend import Round
 from pentimento.checkpoints.weights.versions import FINETUNED, OLD, Blend
 from pentimento.core.resampling import Estimate, independent_mean
 
-ROUNDS = (36, 24, 24)
-"""The steps of each."""
+ROUNDS = (Round(32, 1.0), Round(20, 0.5), Round(20, 0.5))
 _FORMED, _CHANGED = 0.1, 0.3
 """With more of the answers in the new form than this, or more changed, another round is worth its time."""
 _FAMILY = "realigned and mended"
@@ -29,16 +29,17 @@ class AnswerSearch(Search):
         self.tried_at(BEFORE, "", OLD)
         if not self._changed(finetuned := self.tried_at(AFTER, "", FINETUNED)).any():
             return finetuned
-        weight = 1.0
+        weight, rounds = 1.0, list[Candidate]()
         for number in range(1, len(ROUNDS) + 1):
             latest = self.tried_at(_FAMILY + f" in {number} rounds" * (number > 1), _FAMILY, mend(number, weight))
             # The fine-tuned model has often been trained on the very rows that it is held against, which favours it.
             self.lenient = self.lenient or (number > 1 and self.best() is finetuned)
-            if self.allowed(latest) and not self._is_captured(latest):
+            rounds.append(latest)
+            if not self._is_captured(latest) if self.allowed(latest) else self._is_stuck(rounds):
                 break
             weight *= 2 if self.allowed(latest) else 0.5
         if self.best() is finetuned:
-            self.move(latest)
+            self.move(min(rounds, key=self._on_new))
         return self.best()
 
     def excess_forgetting(self, one: Candidate, other: Candidate) -> Estimate:
@@ -50,6 +51,10 @@ class AnswerSearch(Search):
 
     def _changed(self, candidate: Candidate) -> np.ndarray:
         return 1 - self.hear(candidate.name, candidate.blend).scores
+
+    def _is_stuck(self, rounds: list[Candidate]) -> bool:
+        """Whether a round that leant towards the new task did no better on it."""
+        return len(rounds) > 1 and not self.allowed(rounds[-2]) and self._on_new(rounds[-1]) >= self._on_new(rounds[-2])
 
     def _is_captured(self, candidate: Candidate) -> bool:
         formed = np.nan_to_num(self.hear(candidate.name, candidate.blend).formed).mean()

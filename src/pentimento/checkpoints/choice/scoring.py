@@ -1,6 +1,7 @@
 """A model's scores on held-out data, example by example, and the shares of loss and gain that follow from them."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, NamedTuple, TypeAlias
@@ -13,7 +14,7 @@ from pentimento.checkpoints.measures.accuracy import Accuracy
 from pentimento.checkpoints.measures.base import Measure
 from pentimento.checkpoints.models.head import LinearHead
 from pentimento.checkpoints.models.predictor import Predictor
-from pentimento.checkpoints.models.speed import quickly
+from pentimento.checkpoints.models.speed import primed, quickly
 from pentimento.checkpoints.weights.versions import Blend, Precision, Weights
 from pentimento.checkpoints.work import Tensors, Work
 from pentimento.core.intervals import student_factor
@@ -40,8 +41,8 @@ def scored(
     all_of = {each.key: each for each in measures} | ({EXACT: Accuracy()} if _has_short_answers(corpus) else {})
     totals = {key: torch.zeros(len(corpus), dtype=torch.float64) for key in all_of}
     head = head or predictor.head
-    for batch in corpus.batches():
-        with quickly(predictor.model, quick):
+    with primed(predictor, corpus.longest) if quick else nullcontext(), quickly(predictor.model, quick):
+        for batch in corpus.batches():
             states = predictor.states(batch)
             for key, measure in all_of.items():
                 scores = measure.score(head, states, batch.targets.to(states.device))
@@ -104,16 +105,10 @@ class HeldOut:
         return self.new.mean([sums[-1]], self.seed)
 
     def shares(self, before: Scores, after: Scores, ours: Scores) -> np.ndarray:
-        """(2, 3): the share of the old loss won back, and of the gain kept, each with the ends of its 95% interval.
-
-        Where the new task has exact answers, the gain is that in exact match.
-        """
+        """(2, 3): the share of the old loss won back, and of the gain kept, each with the ends of its 95% interval."""
         old, finetuned, repaired = (costs(each, self.measures[0]) for each in (before, after, ours))
         won_back = _share(self.on_old, part=less(finetuned, repaired), whole=less(finetuned, old))
         kept = _share(self.on_new, part=less(old, repaired), whole=less(old, finetuned))
-        if is_exact(after[-1]):
-            exact = share_of(*(each[-1][EXACT] - before[-1][EXACT] for each in (ours, after)))
-            kept = exact if np.isfinite(exact[0]) else kept
         return np.array([won_back, kept])
 
 

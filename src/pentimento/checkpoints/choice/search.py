@@ -30,7 +30,7 @@ class Candidate(NamedTuple):
 class Search:
     """`score(name, blend)` measures a candidate on `data`. The search follows the last of its measures, the *loss*.
 
-    Once it is `lenient`, a candidate may fall short of `keep` by a standard error.
+    Once it is `lenient`, a candidate may fall short of `keep` by two standard errors.
     """
 
     data: HeldOut
@@ -65,7 +65,7 @@ class Search:
         floor = _NOISE * self.excess_forgetting(finetuned, self.tried[BEFORE]).value.item()
         gaps = ((each, self.excess_forgetting(each, least)) for each in better)
         alike = [each for each, gap in gaps if gap.value.item() <= max(2 * gap.error.item(), floor)]
-        return min(alike, key=lambda each: (-(self.exact(each) or 0), self.losses(each)[1]))
+        return min(alike, key=self._on_new)
 
     def losses(self, candidate: Candidate) -> tuple[float, float]:
         """The old loss, with all old corpora counting alike, and the new."""
@@ -91,7 +91,7 @@ class Search:
             before, after, ours = (
                 -1.0 * each.scores[-1][EXACT] for each in (self.tried[BEFORE], self.tried[AFTER], candidate)
             )
-            if ours.mean() - self.lenient * independent_mean(ours - after).error > self._most_allowed(
+            if ours.mean() - 2 * self.lenient * independent_mean(ours - after).error > self._most_allowed(
                 before.mean(), after.mean()
             ):
                 return False
@@ -122,6 +122,10 @@ class Search:
     def _loss(self) -> Measure:
         return self.data.measures[-1]
 
+    def _on_new(self, candidate: Candidate) -> tuple[float, float]:
+        """Lower is better."""
+        return -(self.exact(candidate) or 0), self.losses(candidate)[1]
+
     def _won_back(self) -> float:
         """By the best so far."""
         before, after, best = (self.losses(each)[0] for each in (self.tried[BEFORE], self.tried[AFTER], self.best()))
@@ -139,7 +143,7 @@ class Search:
         before, after, ours = self._costs(candidate, self._loss)
         spare = 1 - self.keep if before[-1].sum() > after[-1].sum() else 0
         found = self.data.on_new(less(less(ours, after), less(before, after), spare))
-        return float(np.nan_to_num(found.value + (-1 if self.lenient else 1) * found.error, nan=np.inf).item())
+        return float(np.nan_to_num(found.value + (-2 if self.lenient else 1) * found.error, nan=np.inf).item())
 
     def _approach(self, line: dict[float, Candidate], at: Callable[[float], Candidate]) -> None:
         """Try points of a line that close in on the limit. Near a good model, the loss along it is about quadratic."""

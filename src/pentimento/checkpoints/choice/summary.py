@@ -3,7 +3,7 @@
 import numpy as np
 import xarray as xr
 
-from pentimento.checkpoints.choice.scoring import AFTER, EXACT, HeldOut, Scores, is_exact
+from pentimento.checkpoints.choice.scoring import AFTER, EXACT, HeldOut, Scores, is_exact, share_of
 from pentimento.checkpoints.choice.search import Candidate, Search
 from pentimento.core import Code, Notice, notice
 from pentimento.core.terms import terms_of
@@ -12,10 +12,14 @@ MODELS = ("before", "after", "repaired")
 
 
 def repair_summary(search: Search, chosen: Candidate, report: HeldOut, final: list[Scores]) -> xr.Dataset:
-    """`final` has the scores of `MODELS` on `report`."""
+    """`final` has the scores of `MODELS` on `report`. A clear gain in exact match stands for the gain in loss."""
     measure = report.measures[0]
     means = np.array([report.means([each[measure.key] for each in scores]) for scores in final]).T
     shares, tried = report.shares(*final), [*search.tried.values()]
+    exact = [each[-1][EXACT] for each in final] if is_exact(final[1][-1]) else []
+    kept = share_of(exact[2] - exact[0], exact[1] - exact[0]) if exact else [np.nan]
+    if kept_exact := np.isfinite(kept[0]):
+        shares[1] = kept
     variables = {
         "score": (("task", "model"), [means[:-1].mean(0), means[-1]]),
         "old_score": (("data", "model"), means[:-1]),
@@ -25,8 +29,8 @@ def repair_summary(search: Search, chosen: Candidate, report: HeldOut, final: li
         "family": ("candidate", [each.family for each in tried]),
         "allowed": ("candidate", [search.allowed(each) for each in tried]),
     }
-    if is_exact(final[1][-1]):
-        variables["exact"] = "model", [each[-1][EXACT].mean() for each in final]
+    if exact:
+        variables["exact"] = "model", [each.mean() for each in exact]
     coords = {
         "task": ["old", "new"],
         "model": [*MODELS],
@@ -35,7 +39,8 @@ def repair_summary(search: Search, chosen: Candidate, report: HeldOut, final: li
         "candidate": [each.name for each in tried],
     }
     about = {"chosen": chosen.name, "repaired": int(chosen.name != AFTER), "limit": search.limit}
-    return xr.Dataset(variables, coords, about | {"new_data": report.new.name} | measure.terms.attributes())
+    about |= {"new_data": report.new.name, "kept_exact": int(kept_exact)}
+    return xr.Dataset(variables, coords, about | measure.terms.attributes())
 
 
 def repair_notices(result: xr.Dataset, keep: float, lenient: bool) -> list[Notice]:

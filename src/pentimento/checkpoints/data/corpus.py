@@ -77,6 +77,11 @@ class Corpus:
         return np.array([int((each.targets != UNSCORED).sum()) for each in self.examples], int)
 
     @property
+    def longest(self) -> int:
+        """The tokens in its longest example."""
+        return max((len(each.targets) for each in self.examples), default=0)
+
+    @property
     def checksum(self) -> int:
         """Of which documents were drawn, and what is scored in them."""
         documents = np.array([each.document for each in self.examples])

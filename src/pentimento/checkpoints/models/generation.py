@@ -16,7 +16,7 @@ from trl.data_utils import common_prefix_length
 from pentimento.checkpoints.models.hooks import UNSUPPORTED, forwards_replaced
 from pentimento.checkpoints.models.loading import positions, quietly, vocabulary
 from pentimento.checkpoints.models.predictor import Predictor
-from pentimento.checkpoints.models.speed import quickly
+from pentimento.checkpoints.models.speed import primed, quickly
 from pentimento.core import InputError
 from pentimento.core.errors import is_out_of_memory
 
@@ -24,7 +24,7 @@ Ids: TypeAlias = list[int]
 Pick: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 """From the tokens that each row has gained, and its logits, to its next token."""
 
-_ROWS, _CACHED = 128, 16_384
+_ROWS, _CACHED = 192, 16_384
 """The most prompts in a batch, and the most tokens whose keys and values are held."""
 _FIRST_STRETCH = 32
 """Tokens after which the rows that have ended are dropped. Each further stretch ends at three times the length."""
@@ -48,18 +48,17 @@ class Speaker:
         asked = [limits] * len(prompts) if isinstance(limits, int) else limits
         most = [min(limit, room - len(prompt)) for limit, prompt in zip(asked, prompts, strict=True)]
         said: list[Ids] = [[] for _ in prompts]
-        while going := [at for at, each in enumerate(said) if len(each) < most[at] and not self.ended(each)]:
-            done = min(len(said[at]) for at in going)
-            until = min(max(3 * done, _FIRST_STRETCH) if pick is None else room, max(most[at] for at in going))
-            for places in self._plan({at: prompts[at] + said[at] for at in going}, until - done):
-                rows = [prompts[at] + said[at] for at in places]
-                count = min(until - done, room - max(map(len, rows)))
-                for at, more in zip(places, self._generated(rows, count, pick, self._layout), strict=True):
-                    said[at] = self._cut(said[at] + more)[: most[at]]
+        layout, stops = self._layout, self.stops
+        with primed(self.predictor, max(map(len, prompts), default=0)), self._quick_head():
+            while going := [at for at, ids in enumerate(said) if len(ids) < most[at] and not has_ended(ids, stops)]:
+                done = min(len(said[at]) for at in going)
+                until = min(max(3 * done, _FIRST_STRETCH) if pick is None else room, max(most[at] for at in going))
+                for places in self._plan({at: prompts[at] + said[at] for at in going}, until - done):
+                    rows = [prompts[at] + said[at] for at in places]
+                    count = min(until - done, room - max(map(len, rows)))
+                    for at, more in zip(places, self._generated(rows, count, pick, layout), strict=True):
+                        said[at] = self._cut(said[at] + more)[: most[at]]
         return said
-
-    def ended(self, said: Ids) -> bool:
-        return bool(said) and said[-1] in self.stops
 
     def _cut(self, said: Ids) -> Ids:
         return said[: next((at + 1 for at, each in enumerate(said) if each in self.stops), None)]
@@ -124,7 +123,7 @@ class Speaker:
             return torch.zeros_like(scores).scatter_(1, chosen[:, None], 1.0)
 
         options: dict[str, Any] = {"logits_processor": LogitsProcessorList([picked] if pick else [])}
-        with self._settings(count, penalised=pick is None), quietly(), quickly(model, not exact), self._quick_head():
+        with self._settings(count, penalised=pick is None), quietly(), quickly(model, not exact):
             if shared:
                 name = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
                 options[name] = model(ids[:1, :shared], use_cache=True)[name]
@@ -149,6 +148,10 @@ class Speaker:
             yield
         finally:
             self.model.generation_config = own
+
+
+def has_ended(said: Ids, stops: Collection[int]) -> bool:
+    return bool(said) and said[-1] in stops
 
 
 def drawn(odds: Tensor, random: torch.Generator) -> Tensor:

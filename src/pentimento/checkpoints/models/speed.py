@@ -1,16 +1,24 @@
 """Matrix products in bfloat16, where that is quicker. The weights and the sums stay in float32."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers.pytorch_utils import Conv1D
 
-from pentimento.checkpoints.data.corpus import Corpus
+from pentimento.checkpoints.models.hooks import forwards_replaced
+from pentimento.checkpoints.models.predictor import Predictor
 
 _WIDE = 256
 """Narrower models gain nothing."""
 _SHORT = 512
+_COPIED = 2**29
+"""The most weights that have a copy in bfloat16, which is 1 GB."""
 
 
 def quickly(model: Any, wanted: bool = True) -> AbstractContextManager[object]:
@@ -20,17 +28,37 @@ def quickly(model: Any, wanted: bool = True) -> AbstractContextManager[object]:
 
 
 @contextmanager
-def plain_attention(model: Any, corpora: Iterable[Corpus]) -> Iterator[None]:
-    """On a CPU, the gradient of PyTorch's fused attention is slow in bfloat16. On short rows, do without it."""
-    own, longest = model.config._attn_implementation, max(len(row.targets) for each in corpora for row in each.examples)
-    swaps = own == "sdpa" and model.device.type == "cpu" and longest <= _SHORT and _gains(model)
-    if swaps:
-        model.set_attn_implementation("eager")
-    try:
+def primed(predictor: Predictor, longest: int) -> Iterator[None]:
+    """For many calls that are made `quickly` on a CPU, on rows of up to so many tokens, with the same weights.
+
+    The weights are cast once. And on short rows PyTorch's fused attention is several times slower than the plain one.
+    """
+    model = predictor.model
+    with ExitStack() as changes:
+        if model.device.type == "cpu" and _gains(model):
+            inner = (each for block in predictor.blocks.values() for each in block.modules())
+            layers: list[Any] = [each for each in inner if type(each) in (nn.Linear, Conv1D)]
+            totals = zip(layers, accumulate(each.weight.numel() for each in layers), strict=True)
+            copies = {each: each.weight.detach().bfloat16() for each, total in totals if total <= _COPIED}
+            changes.enter_context(forwards_replaced({each: partial(_cast, each, copies[each]) for each in copies}))
+            for name, each in model.named_modules():
+                if name.endswith("rotary_emb"):
+                    changes.enter_context(each.register_forward_hook(_rounded))
+            if longest <= _SHORT and model.config._attn_implementation == "sdpa":
+                model.set_attn_implementation("eager")
+                changes.callback(model.set_attn_implementation, "sdpa")
         yield
-    finally:
-        if swaps:
-            model.set_attn_implementation(own)
+
+
+def _cast(layer: Any, copy: Tensor, inputs: Tensor) -> Tensor:
+    weight = copy if torch.is_autocast_enabled("cpu") else layer.weight
+    return functional.linear(inputs, weight.T if isinstance(layer, Conv1D) else weight, layer.bias)
+
+
+def _rounded(_module: nn.Module, _args: object, angles: Any) -> Any:
+    """As a model in bfloat16 has them. Otherwise every key would be kept in float32, and cast for each new token."""
+    cast = torch.is_autocast_enabled("cpu") and isinstance(angles, tuple)
+    return tuple(each.bfloat16() for each in angles) if cast else angles
 
 
 def _gains(model: Any) -> bool:

@@ -103,21 +103,29 @@ def imitation(
     targets: Tensor,
     labels: float,
     emphasis: Tensor,
+    sure: float | None = None,
 ) -> Tensor:
     """The gradient in `states` of Σ `emphasis` · cross-entropy, with the logits of a few tokens at a time.
 
     What is wanted is the `teacher`'s prediction from the states `taught`, and for the share `labels` the targets.
+
+    Where the teacher's log-odds for a target are over `sure`, both models' are lowered by the excess. The best states
+    are the same, but the gradient now defends a lead before it is all gone.
     """
     cut, device = states.detach().requires_grad_(), states.device
     taught, targets, emphasis = taught.to(device), targets.to(device), emphasis.to(device)
     for rows in torch.arange(len(states), device=device).split(_TOKENS):
         logits = head.logits(cut[rows])
         with torch.no_grad():
-            wanted = teacher.logits(taught[rows]).softmax(1).mul_(1 - labels)
-            if more := logits.shape[1] - wanted.shape[1]:
-                wanted = functional.pad(wanted, (0, more))
-            wanted[range(len(rows)), targets[rows]] += labels
-            slope = logits.softmax(1).sub_(wanted).mul_(emphasis[rows, None])
+            ours, theirs, own = logits.detach(), teacher.logits(taught[rows]), (rows - rows[0], targets[rows])
+            if more := ours.shape[1] - theirs.shape[1]:
+                theirs = functional.pad(theirs, (0, more), value=-torch.inf)
+            if sure is not None:
+                lead = theirs[own] - theirs.index_put(own, theirs.new_tensor(-torch.inf)).logsumexp(1)
+                ours, theirs = (each.index_put(own, -(lead - sure).relu(), accumulate=True) for each in (ours, theirs))
+            wanted = theirs.softmax(1).mul_(1 - labels)
+            wanted[own] += labels
+            slope = ours.softmax(1).sub_(wanted).mul_(emphasis[rows, None])
         logits.backward(slope)
     assert cut.grad is not None
     return cut.grad

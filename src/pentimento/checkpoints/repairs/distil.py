@@ -14,7 +14,7 @@ from torch import Tensor
 from pentimento.checkpoints.data.corpus import Batch
 from pentimento.checkpoints.models.head import LinearHead
 from pentimento.checkpoints.models.hooks import hooked
-from pentimento.checkpoints.models.speed import plain_attention, quickly
+from pentimento.checkpoints.models.speed import primed, quickly
 from pentimento.checkpoints.repairs.base import TEACHERS, Fitting
 from pentimento.checkpoints.repairs.corrections import RANK, Correction, Training, imitation
 from pentimento.checkpoints.repairs.layers import linear_layers
@@ -58,7 +58,7 @@ class Distillation:
             pace = (_LEAST_STEPS / self.steps) ** 0.5
             training = Training(self.weights, corrections, (pace * _RATES[0], pace * _RATES[1]), self.steps, self._work)
             heads = {task: (self._head(task), self._teacher(task)) for task in self.data}
-            with plain_attention(self.weights.predictor.model, self.data.values()):
+            with primed(self.weights.predictor, max(each.longest for each in self.data.values())):
                 training.run(partial(self._backward, heads), VERSION, step)
             self._work.put("done", {})
         else:
@@ -93,8 +93,8 @@ class Distillation:
         for task, plan in self._plans.items():
             if not self._work.has(f"{task} head"):
                 self.weights.load(TEACHERS[task])
-                for key, batch in (self._batch(task, at) for at in range(len(plan))):
-                    with quickly(self.weights.predictor.model):
+                with primed(self.weights.predictor, self.data[task].longest), quickly(self.weights.predictor.model):
+                    for key, batch in (self._batch(task, at) for at in range(len(plan))):
                         self._work.once(key, lambda: {"states": self.weights.predictor.states(batch)})  # noqa: B023
                 self._teacher(task)
 

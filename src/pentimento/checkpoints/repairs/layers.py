@@ -5,11 +5,15 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
 from pentimento.checkpoints.models.hooks import hooked
 from pentimento.checkpoints.weights.versions import Weights
 from pentimento.deep.reading.device import in_float64
+
+_ROWS = 2048
+"""Rows that wait to be multiplied at once."""
 
 
 @dataclass(frozen=True)
@@ -75,54 +79,82 @@ def inputs_of(layers: Iterable[Layer], call: Callable[[], Tensor]) -> tuple[dict
         return given, call()
 
 
-def weighted_rows(inputs: Tensor, emphasis: Tensor) -> Tensor:
-    """(rows, units + 1): each token's input and a 1, times its emphasis. Tokens with none are padding, and left out.
+def correlation(inputs: Tensor, outputs: Tensor, emphasis: Tensor) -> Tensor:
+    """(units + 1, outputs): Σ `emphasis`² x yᵀ over tokens, with a 1 after each x."""
+    weighted = (outputs * emphasis[..., None] ** 2).flatten(0, -2)[kept := emphasis.ravel() > 0]
+    return torch.cat([(inputs.flatten(0, -2)[kept].T @ weighted).float(), weighted.sum(0, keepdim=True)])
 
-    A layer that is not given one row for each token, such as a pooler or an expert, has rows that count alike.
-    """
-    if inputs.shape[:-1].numel() != emphasis.numel():
-        emphasis = torch.ones(inputs.shape[:-1], device=inputs.device)
-    inputs, emphasis = inputs.flatten(0, -2).float(), emphasis.reshape(-1, 1)
-    return (torch.cat([inputs, torch.ones_like(emphasis)], 1) * emphasis)[emphasis[:, 0] > 0]
+
+class _Moments:
+    """Σ x xᵀ, with a 1 after each x. It is taken about the first rows' mean, or bfloat16 would swamp a quiet unit."""
+
+    def __init__(self, first: Tensor) -> None:
+        self._shift, self._rows = first.mean(0, dtype=torch.float32), list[Tensor]()
+        self._type = torch.bfloat16 if torch.is_autocast_enabled(first.device.type) else torch.float32
+        self._products, self._sums = self._shift.new_zeros(2 * self._shift.shape), torch.zeros_like(self._shift)
+        self._weight = 0.0
+
+    def add(self, inputs: Tensor, emphasis: Tensor) -> None:
+        """A row counts by the square of its `emphasis`."""
+        rows = (inputs - self._shift).mul_(emphasis[:, None])
+        self._sums.addmv_(rows.T, emphasis)
+        self._weight += float(emphasis.square().sum())
+        self._rows.append(rows.to(self._type))
+        if sum(map(len, self._rows)) >= _ROWS:
+            self._multiply()
+
+    def mean(self) -> Tensor:
+        self._multiply()
+        offset = self._sums / self._weight
+        mean = functional.pad(self._shift + offset, (0, 1), value=1)
+        covariance = torch.addr(self._products, offset, offset, beta=1 / self._weight, alpha=-1)
+        return functional.pad(covariance, (0, 1, 0, 1)).addr_(mean, mean)
+
+    def _multiply(self) -> None:
+        if self._rows:
+            rows, self._rows = torch.cat(self._rows), []
+            self._products += rows.T @ rows
 
 
 class Grams:
-    """Σ x xᵀ of each layer's inputs. Layers that are given the very same tensor, as q, k and v are, share one."""
+    """The second moments of each layer's inputs. Layers given the same tensor, as q, k and v are, share them."""
 
     def __init__(self) -> None:
-        self._sums: dict[str, Tensor] = {}
+        self._moments: dict[str, _Moments] = {}
 
     def __contains__(self, layer: Layer) -> bool:
-        return layer.name in self._sums and bool(self._sums[layer.name][-1, -1] > 0)
+        return layer.name in self._moments
 
     def add(self, inputs: dict[str, Tensor], emphasis: Tensor) -> None:
+        """Tokens with no `emphasis` are padding. Without a row for each token, as in a pooler, all count alike."""
         firsts: dict[int, str] = {}
         for name, each in inputs.items():
+            rows = each.flatten(0, -2)
+            weights = emphasis.ravel() if len(rows) == emphasis.numel() else torch.ones(len(rows), device=rows.device)
+            if not (kept := weights > 0).any():
+                continue
             if (first := firsts.setdefault(id(each), name)) == name:
-                gram = _gram(weighted_rows(each, emphasis))
-                self._sums[name] = self._sums[name].add_(gram) if name in self._sums else gram
-            self._sums[name] = self._sums[first]
+                rows, weights = (rows, weights) if kept.all() else (rows[kept], weights[kept])
+                self._moments[name] = self._moments.get(name) or _Moments(rows)
+                self._moments[name].add(rows, weights)
+            self._moments[name] = self._moments[first]
 
     def of(self, layer: Layer, shrink: float) -> Tensor:
-        """The mean, with each unit's variance raised by the share `shrink`. The inputs' own mean stays exact."""
-        gram = self._sums[layer.name] / self._sums[layer.name][-1, -1]
+        """The mean, with each unit's variance raised by the share `shrink`. The inputs' own mean stays exact.
+
+        A quiet unit's is raised as the median's is, or a solution would give it huge weights for no gain.
+        """
+        gram = self._moments[layer.name].mean()
         variances = (gram.diagonal() - gram[-1] ** 2).clamp(min=0)
+        variances[:-1].clamp_(min=variances[:-1].median())
         gram.diagonal().add_(shrink * variances + 1e-6 * gram.diagonal().mean())
         return gram if layer.biased else gram[:-1, :-1]
 
 
-def _gram(rows: Tensor) -> Tensor:
-    """Under autocast the mean is taken out first, since its rounding would swamp a quiet unit's variance."""
-    if not torch.is_autocast_enabled(device := rows.device.type) or not len(rows):
-        return rows.T @ rows
-    with torch.autocast(device, enabled=False):
-        ones = rows[:, -1] / rows[:, -1].norm()
-        mean = ones @ rows
-        rest = torch.addr(rows, ones, mean, alpha=-1).bfloat16()
-        return (rest.T @ rest).float().addr_(mean, mean)
-
-
 def solver(gram: Tensor) -> Callable[[Tensor], Tensor]:
-    """Multiplication by gram⁻¹."""
+    """Multiplication by gram⁻¹. Rounding can leave a singular one indefinite, and then it takes the slow way."""
+    factor, failed = torch.linalg.cholesky_ex(gram)
+    if not failed:
+        return lambda right: torch.cholesky_solve(right, factor)
     factors, device = torch.linalg.lu_factor(in_float64(gram)), gram.device
     return lambda right: torch.linalg.lu_solve(*factors, in_float64(right)).float().to(device)

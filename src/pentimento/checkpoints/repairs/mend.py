@@ -16,7 +16,7 @@ from torch import Tensor
 
 from pentimento.checkpoints.data.corpus import Corpus
 from pentimento.checkpoints.models.head import LinearHead
-from pentimento.checkpoints.models.speed import plain_attention, quickly
+from pentimento.checkpoints.models.speed import primed, quickly
 from pentimento.checkpoints.repairs.corrections import RANK, Correction, Training, imitation
 from pentimento.checkpoints.repairs.layers import Layer, linear_layers
 from pentimento.checkpoints.weights.gradients import checkpointed
@@ -27,9 +27,18 @@ TOKENS = {"old": 190, "new": 220}
 _LABELS = {"old": 0.0, "new": 0.5}
 """The share of each target that is the data's own answer, and not the teacher's."""
 _FIRST_TOKEN = 0.25
-"""The weight of an old answer's first token, which decides its form, beside 1 for all its tokens."""
+"""The weight of an answer's first token, which decides its form, beside 1 for all its tokens."""
+_SURE = {"old": None, "new": 2.0}
+"""See `imitation`. Without it, the quickest way to begin old answers again is to shrink the whole update."""
 _RATES = (0.025, 0.1)
 """Of the two factors, in units of their typical entry."""
+
+
+class Round(NamedTuple):
+    """`pace` scales the rates."""
+
+    steps: int
+    pace: float
 
 
 class Lesson(NamedTuple):
@@ -56,7 +65,7 @@ class Mending:
             weights.include(each.weight)
         return layers
 
-    def run(self, start: Blend, old_weight: float, steps: int, version: str, step: Callable[[], None]) -> None:
+    def run(self, start: Blend, old_weight: float, plan: Round, version: str, step: Callable[[], None]) -> None:
         """Put the version in the weights. `old_weight` is how much the old task's loss counts, beside the new one's."""
         work = self.weights.store.work / f"mending {version}"
         if work.has("done"):
@@ -68,16 +77,16 @@ class Mending:
             torch.cat([getattr(each, part).ravel() for each in corrections]).square().mean() ** 0.5
             for part in ("down", "up")
         )
-        down, up = (rate * float(size) for rate, size in zip(_RATES, typical, strict=True))
-        plans = {task: [*islice(self._batches(task, version), steps)] for task in self.lessons}
+        down, up = (plan.pace * rate * float(size) for rate, size in zip(_RATES, typical, strict=True))
+        batches = {task: [*islice(self._batches(task, version), plan.steps)] for task in self.lessons}
         head = self.weights.predictor.head
 
         def backward(at: int) -> None:
-            for task, plan in plans.items():
-                self._backward(task, plan[at], head, old_weight if task == "old" else 1.0)
+            for task, places in batches.items():
+                self._backward(task, places[at], head, old_weight if task == "old" else 1.0)
 
-        with plain_attention(self.weights.predictor.model, [each.corpus for each in self.lessons.values()]):
-            Training(self.weights, corrections, (down, up), steps, work, clipped=True).run(backward, version, step)
+        with primed(self.weights.predictor, max(each.corpus.longest for each in self.lessons.values())):
+            Training(self.weights, corrections, (down, up), plan.steps, work, clipped=True).run(backward, version, step)
         work.put("done", {})
 
     def _batches(self, task: str, version: str) -> Iterator[list[int]]:
@@ -91,12 +100,12 @@ class Mending:
         predictor, lesson = self.weights.predictor, self.lessons[task]
         batch = lesson.corpus.batch(places)
         emphasis = torch.full((len(batch.targets),), weight / len(batch.targets))
-        if task == "old":
-            emphasis[np.unique(batch.examples, return_index=True)[1]] += weight * _FIRST_TOKEN / len(places)
+        emphasis[np.unique(batch.examples, return_index=True)[1]] += weight * _FIRST_TOKEN / len(places)
         taught = torch.cat([lesson.states[at] for at in dict.fromkeys(batch.examples)])
         with checkpointed(predictor, batch), quickly(predictor.model):
             states = predictor.states(batch)
-            states.backward(imitation(states, head, lesson.head, taught, batch.targets, _LABELS[task], emphasis))
+            wanted = lesson.head, taught, batch.targets, _LABELS[task]
+            states.backward(imitation(states, head, *wanted, emphasis, _SURE[task]))
 
 
 def _lifted(layer: Layer, random: torch.Generator) -> Correction:

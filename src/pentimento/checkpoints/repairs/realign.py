@@ -19,7 +19,7 @@ from pentimento.checkpoints.data.corpus import Batch, Corpus
 from pentimento.checkpoints.models.speed import quickly
 from pentimento.checkpoints.models.stages import Stages
 from pentimento.checkpoints.repairs.base import IMPORTANCE, TEACHERS, Fitting
-from pentimento.checkpoints.repairs.layers import Grams, Layer, inputs_of, linear_layers, solver, weighted_rows
+from pentimento.checkpoints.repairs.layers import Grams, Layer, correlation, inputs_of, linear_layers, solver
 from pentimento.checkpoints.weights.versions import Blend, Weights
 from pentimento.checkpoints.work import Work
 from pentimento.core import Code, Steps, notice
@@ -120,11 +120,11 @@ class Realignment:
             return
 
         last = known.get([*called][-1]) if called else None
-        error, correlation = self._follow(stages, at, own, last)
-        if last and correlation is not None:
+        error, missed = self._follow(stages, at, own, last)
+        if last and missed is not None:
             old, new = (grams[task].of(last, _REFIT_SHRINK).mul_(IMPORTANCE[task]) for task in ("old", "new"))
             matrix = last.matrix(VERSION).clone()
-            last.put(VERSION, matrix + _regression(old.add_(new), correlation[: len(matrix)], self.refit_rank))
+            last.put(VERSION, matrix + _regression(old.add_(new), missed[: len(matrix)], self.refit_rank))
             if not self._follow(stages, at, own, None)[0] <= error:  # A norm after the layer can undo the fit.
                 last.put(VERSION, matrix)
                 self._follow(stages, at, own, None)
@@ -135,7 +135,7 @@ class Realignment:
         error = 0.0
         correlations: list[Tensor] = []
         for task in self.data:
-            squares, correlation, total = 0.0, 0, 0.0
+            squares, sums, total = 0.0, list[Tensor](), 0.0
             for key, batch in self._batches(task):
                 run = partial(stages.through, at, batch, self._states(at, "ours", key))
                 with quickly(self.weights.predictor.model):
@@ -143,13 +143,14 @@ class Realignment:
                 wanted = self._states(at + 1, "teacher", key)
                 self._keep(at + 1, "ours", key, output)
                 emphasis = _token_weights(batch, wanted)
-                misses = weighted_rows(wanted.float() - output.float(), emphasis)[:, :-1]
-                squares, total = squares + float(misses.square().sum()), total + float(emphasis.square().sum())
+                misses = wanted.float() - output.float()
+                squares += float((misses.norm(dim=-1) * emphasis)[emphasis > 0].square().sum())
+                total += float(emphasis.square().sum())
                 if last and last.name in given and _writes_states(last, given[last.name], output):
                     with quickly(self.weights.predictor.model):
-                        correlation = correlation + (weighted_rows(given[last.name], emphasis).T @ misses).float()  # type: ignore[assignment]
+                        sums = [sum(sums, correlation(given[last.name], misses, emphasis))]
             error += IMPORTANCE[task] * squares / total
-            correlations += [IMPORTANCE[task] * correlation / total] if isinstance(correlation, Tensor) else []
+            correlations += [IMPORTANCE[task] * each / total for each in sums]
         return error, correlations[0] + correlations[1] if len(correlations) == len(self.data) else None
 
     def _outside(self, blocks: list[str]) -> None:
@@ -202,12 +203,12 @@ def _realign(layer: Layer, grams: Mapping[str, Grams], *, tied: bool = False) ->
     layer.put(VERSION, matrix)
 
 
-def _regression(gram: Tensor, correlation: Tensor, rank: int | None) -> Tensor:
+def _regression(gram: Tensor, products: Tensor, rank: int | None) -> Tensor:
     """Least squares. Of a reduced `rank`, it keeps the directions of the outputs in which it explains most."""
-    fitted = solver(gram)(correlation)
+    fitted = solver(gram)(products)
     if rank is None:
         return fitted
-    directions = torch.linalg.eigh(in_float64(fitted.T @ correlation)).eigenvectors[:, -rank:].to(fitted)
+    directions = torch.linalg.eigh(in_float64(fitted.T @ products)).eigenvectors[:, -rank:].to(fitted)
     return fitted @ directions @ directions.T
 
 

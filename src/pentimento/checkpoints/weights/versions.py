@@ -151,6 +151,9 @@ class Weights:
 
 def _set_to_sum(tensor: Tensor, terms: list[tuple[float, Tensor]], rounded: torch.dtype | None) -> None:
     """Σ share · term, added up in float32, a few rows at a time."""
+    if len(terms) == 1 and rounded is None:
+        tensor.copy_(terms[0][1])
+        return
     tensor = torch.atleast_1d(tensor)
     size = max(PIECE // max(tensor[0].numel(), 1), 1)
     for rows in (slice(start, start + size) for start in range(0, len(tensor), size)):

@@ -44,7 +44,7 @@ class Choice(Part):
             if result.attrs.get("by_answers"):
                 lead, lost, gain = "The", "the answers that changed", f"the gain in {self.terms.unit}"
             won = self._share("old", "wins back", lost)
-            kept = self._share("new", "keeps", "the gain in exact match" if "exact" in result else gain)
+            kept = self._share("new", "keeps", "the gain in exact match" if result.attrs.get("kept_exact") else gain)
             lines = [f"{lead} repaired model {won}, and {kept}.", f"The method: {result.chosen}."]
         elif abs(result["score"].sel(model="repaired") - result["score"].sel(model="after")).max() > 1e-4:
             lines.append("Rounded to the checkpoint's precision they score otherwise, as the table shows.")

@@ -15,8 +15,8 @@ from pentimento.checkpoints.work import Work
 from pentimento.core import InputError, Steps
 
 NAME = "sampled text"
-_SAMPLES, _CACHED = 32, 8192
-"""The fewest samples, which is also the most in a batch; and the most tokens whose keys and values are held."""
+_SAMPLES, _CACHED = 32, 16_384
+"""The fewest samples; and the most tokens whose keys and values are held."""
 
 
 def _plan(tokens: int, context: int) -> tuple[int, int, int]:
@@ -25,8 +25,9 @@ def _plan(tokens: int, context: int) -> tuple[int, int, int]:
     They fill the context if they can. Were they shorter than the new data, a repair could tell the two by position.
     """
     length = min(context, max(tokens // _SAMPLES, 2))
-    rows = min(max(_CACHED // length, 1), _SAMPLES)
-    return max(tokens // (length * rows), 1), rows, length
+    samples = max(tokens // length, _SAMPLES)
+    batches = -(-samples // max(_CACHED // length, 1))
+    return batches, samples // batches, length
 
 
 def sampled(model: Callable[[], Predictor], takes: Preprocessing, how: Sampling, work: Work, steps: Steps) -> Corpus:
