@@ -59,6 +59,7 @@ def taught(model, task, steps, rate):
         ]
         if task == "old":  # Or the head would have no rows worth reading for the new answers.
             texts += [f"<system> {answer} <end>".split() for _, answer in exchanges("new", 4, step)]
+            texts += [["<user>", *["<unk>"] * (2 + step % 4), "<end>", "<assistant>", "now", "<end>"]]  # Real words.
         labels = torch.nn.utils.rnn.pad_sequence(
             [torch.tensor([IDS[word] for word in each]) for each in texts], True, -100
         )

@@ -20,6 +20,8 @@ from pentimento.checkpoints.choice.search import Search
 from pentimento.checkpoints.data.corpus import Corpus
 from pentimento.checkpoints.data.language import example
 from pentimento.checkpoints.measures.loss import Loss
+from pentimento.checkpoints.models.head import LinearHead
+from pentimento.checkpoints.repairs.corrections import imitation
 from pentimento.checkpoints.writers.adapter import _factorised
 from pentimento.core.results import warnings_of
 from pentimento.report.kinds import report_of
@@ -54,14 +56,14 @@ def test_the_saved_model_and_adapter_have_the_old_answers_and_the_new(chats, rep
 
 
 def test_a_full_finetune_with_old_data_through_the_command(chats, cli, tmp_path):
-    second = tiny_chats.taught(chats.first, "new", 80, 1e-3)
+    second = tiny_chats.taught(chats.first, "new", 140, 1e-3)
     old = tiny.write_rows(tmp_path / "old.jsonl", tiny_chats.rows("old", 200, 7))
     files = "--new-data", chats.new, "--old-data", old, "--out", tmp_path / "out"
     outcome = cli("repair", chats.before, tiny_chats.saved(second, tmp_path / "after"), *files)
     assert "of the gain in exact match" in outcome.out
     model = tiny.loaded(tmp_path / "out/model")
     assert tiny_chats.accuracy(second, "old") < 0.3 < 0.9 < tiny_chats.accuracy(model, "old")
-    assert tiny_chats.accuracy(model, "new") >= 0.98
+    assert tiny_chats.accuracy(model, "new") >= 0.98 * tiny_chats.accuracy(second, "new") > 0.8
     assert not (tmp_path / "out/adapter").exists()
 
 
@@ -174,6 +176,30 @@ def test_each_round_of_mending_leans_to_the_task_that_fell_short():
     search = search_among(candidates, AnswerSearch, hear=hear)
     assert search.mended(lambda _, weight: leanings.append(weight) or {}).name == names[2]
     assert leanings == [1, 0.5, 1]
+
+
+def test_mending_stops_when_leaning_to_the_new_task_does_not_help_and_goes_on_from_the_best():
+    names = [f"realigned and mended{each}" for each in ("", " in 2 rounds")]
+    candidates, rounds = dict(zip(names, [(1.0, 0.5, 0.5), (1.0, 0.6, 0.4)], strict=True)), []
+    heard = SimpleNamespace(scores=np.zeros(40), formed=np.zeros(40))
+    search = search_among(candidates, AnswerSearch, hear=lambda *_: heard)
+    search.mended(lambda number, _: rounds.append(number) or {})
+    assert rounds == [1, 2]
+    assert [*search.tried][-1].startswith(f"{names[0]}, then")
+
+
+@pytest.mark.parametrize("sure", [None, 0.5])
+def test_imitation_has_the_gradient_of_its_cross_entropy(sure):
+    random = torch.Generator().manual_seed(0)
+    states, taught, weight = (torch.randn(rows, 6, generator=random) for rows in (300, 300, 9))
+    head, emphasis = LinearHead(weight, None), torch.rand(300, generator=random)
+    own = torch.nn.functional.one_hot(targets := head.logits(taught).argmax(1), 9)
+    lead = head.logits(taught).double().softmax(1).amax(1, keepdim=True).logit().float()
+    lowered = 0 if sure is None else own * (lead - sure).relu()
+    wanted = 0.7 * (head.logits(taught) - lowered).softmax(1) + 0.3 * own
+    losses = torch.nn.functional.cross_entropy(head.logits(states.requires_grad_()) - lowered, wanted, reduction="none")
+    found = imitation(states, head, head, taught, targets, 0.3, emphasis, sure)
+    torch.testing.assert_close(found, torch.autograd.grad(losses @ emphasis, states)[0], atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("truth", [0.5, 0.9, 0.98])

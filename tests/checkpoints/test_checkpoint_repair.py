@@ -21,7 +21,8 @@ from pentimento.checkpoints.kinds.language.sampling import sampled
 from pentimento.checkpoints.models.predictor import Predictor
 from pentimento.checkpoints.models.stages import Stages
 from pentimento.checkpoints.repairs.base import Fitting
-from pentimento.checkpoints.repairs.distil import Distillation
+from pentimento.checkpoints.repairs.distil import Distil
+from pentimento.checkpoints.repairs.mend import Mending
 from pentimento.checkpoints.repairs.realign import Realignment
 from pentimento.checkpoints.weights.gradients import share_gradients
 from pentimento.checkpoints.weights.store import TensorStore
@@ -114,7 +115,7 @@ def test_a_repair_goes_on_after_kills_and_ends_the_same(pair, repaired, tmp_path
         assert not (tmp_path / "model").exists()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(LanguageModel, "as_trained", lambda _, new, *__: (new, []))  # Its one batch is not kept.
-        for owner, step in ((Realignment, "_block"), (Predictor, "losses"), (Distillation, "_backward")):
+        for owner, step in ((Realignment, "_block"), (Predictor, "losses"), (Mending, "_backward")):
             patch.setattr(owner, step, lambda *_: pytest.fail("Finished work was done again."))
         result = pentimento.repair_checkpoints(pair.before, pair.after, pair.new, tmp_path, **SMALL)
     xr.testing.assert_identical(result, repaired[0])
@@ -180,7 +181,7 @@ def test_other_families_are_realigned_block_by_block_and_distilled(family, tmp_p
     assert kept > 0.85  # GPT-2's is 0.91 to 1.01, by its random start.
     if family in ("gpt2", "gemma2", "mixtral"):
         with torch.no_grad():
-            Distillation(Fitting(weights, data)).run({"realigned": 1}, lambda: None)
+            Distil().candidate(Fitting(weights, data), {"realigned": 1}, lambda _: lambda: None)
         assert losses({"distilled": 1}).sum() < losses({"realigned": 1}).sum()
 
 

@@ -9,10 +9,12 @@ from scipy.stats import chisquare
 from pentimento.checkpoints.answers.hearing import PROBE
 from pentimento.checkpoints.answers.respondent import exchanges, packed
 from pentimento.checkpoints.data.packing import Packed
+from pentimento.checkpoints.models import speed
 from pentimento.checkpoints.models.generation import Speaker, drawn
 from pentimento.checkpoints.models.head import LinearHead
 from pentimento.checkpoints.models.predictor import Predictor
-from pentimento.checkpoints.repairs.layers import _gram
+from pentimento.checkpoints.models.states import batch_states
+from pentimento.checkpoints.repairs.layers import _Moments, solver
 from pentimento.core import InputError
 
 FAMILIES = {"llama": {}, "gpt2": {}, "gemma2": {"sliding_window": 9}, "bloom": {}, "mamba": {"state_size": 4}}
@@ -81,10 +83,33 @@ def test_bfloat16_spares_what_a_large_mean_would_swamp():
     random = torch.Generator().manual_seed(0)
     states, weight = (torch.randn(rows, 64, generator=random) for rows in (200, 500))
     states, head = states + 10, LinearHead(weight / 80 - 0.2, None)
-    rows = torch.cat([states, torch.ones(200, 1)], 1)
     with torch.autocast("cpu", torch.bfloat16):
-        ours, plain, gram = head.logits(states), states @ head.weight.T, _gram(rows)
+        ours, plain, moments = head.logits(states), states @ head.weight.T, _Moments(states[:5])
+        moments.add(states, torch.ones(200))
     exact = head.logits(states).log_softmax(1)
     assert (ours.log_softmax(1) - exact).abs().max() < 0.05 < (plain.float().log_softmax(1) - exact).abs().max()
-    variances = gram.diagonal() / 200 - (gram[-1] / 200) ** 2
+    gram = moments.mean()
+    variances = gram.diagonal() - gram[-1] ** 2
     torch.testing.assert_close(variances[:-1], states.var(0, correction=0), rtol=0.02, atol=0)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2"])
+@torch.no_grad()
+def test_bfloat16_gives_nearly_the_same_and_leaves_the_model_as_it_was(family, monkeypatch):
+    predictor = Predictor.checked(tiny.built(family), PROBE, family)
+    corpus = packed(exchanges("", prompts(12), prompts(12, 1)), predictor)
+
+    def states():
+        return torch.cat([each for _, each in batch_states(predictor, corpus)])
+
+    exact, said = states(), Speaker(predictor, ()).continued(prompts(12), 2)
+    with monkeypatch.context() as patch:
+        patch.setattr(speed, "_gains", lambda _: True)
+        assert 1e-5 < (states() - exact).norm() / exact.norm() < 0.02
+        assert np.mean(np.equal(Speaker(predictor, ()).continued(prompts(12), 2), said)) > 0.8
+    assert torch.equal(states(), exact)
+
+
+def test_a_matrix_that_rounding_left_indefinite_is_still_solved():
+    gram, right = torch.tensor([[1.0, 1.001], [1.001, 1.0]]), torch.ones(2, 1)
+    torch.testing.assert_close(gram @ solver(gram)(right), right)

@@ -61,7 +61,7 @@ def repair_pair(job: Job, keep: float, asking: Asking) -> tuple[Outcome, list[No
     if not weights.changed:
         raise InputError(f"{pair.before.name} and {pair.after.name} have the same weights, so nothing was forgotten.")
     data, saved = {"old": joined(parts.fit.old), "new": parts.fit.new}, weights.precision(pair.after)
-    fitting = Fitting(weights, data, old_head if relabelled else None, saved, low_rank=pair.after.adapter is not None)
+    fitting = Fitting(weights, data, old_head if relabelled else None, saved, how.seed)
 
     def score(data: HeldOut, name: str, blend: Blend) -> Scores:
         return data.score(name, blend, weights, fitting.old_head, saved)

@@ -76,4 +76,4 @@ class AnswerDiagnosis:
 
 
 def _scores(predictor: Callable[[], Predictor], new: Corpus, work: Work) -> Tensors:
-    return work.once("on the new task", lambda: scored(predictor(), packed(new, predictor()), [Loss()], quick=True))
+    return work.once("on the new task", lambda: scored(predictor(), packed(new, predictor()), [Loss()]))

@@ -10,17 +10,17 @@ import xarray as xr
 from pentimento.checkpoints.answers.hearing import PROBE, Hearing
 from pentimento.checkpoints.answers.interview import Asking, Interview, Transcript
 from pentimento.checkpoints.answers.requests import Request
-from pentimento.checkpoints.answers.respondent import Respondent, exchanges, kept_states, packed
+from pentimento.checkpoints.answers.respondent import Respondent, exchanges, packed
 from pentimento.checkpoints.answers.search import ROUNDS, AnswerSearch
 from pentimento.checkpoints.choice.scoring import BEFORE, HeldOut, Parts, Scorer, share_of
 from pentimento.checkpoints.choice.search import Candidate, Search
 from pentimento.checkpoints.data.corpus import Corpus, joined
-from pentimento.checkpoints.models.head import LinearHead
 from pentimento.checkpoints.models.predictor import Predictor
 from pentimento.checkpoints.models.stages import Stages
-from pentimento.checkpoints.repairs import mend, realign
+from pentimento.checkpoints.models.states import kept_states
+from pentimento.checkpoints.repairs import realign
 from pentimento.checkpoints.repairs.base import Fitting
-from pentimento.checkpoints.repairs.mend import Lesson, Mending
+from pentimento.checkpoints.repairs.mend import Lesson, Mending, Teaching
 from pentimento.checkpoints.weights.versions import FINETUNED, Blend
 from pentimento.core import Stretches
 
@@ -36,6 +36,8 @@ _SCORED = 16
 _HELD_ROWS, _HELD_TOKENS = 96, 2048
 """The most of the new data to choose by, and to report on: rows, and tokens of their answers."""
 _REALIGNED_TOKENS = 2560
+_TEACHING = {"old": Teaching(tokens=190, first=0.25), "new": Teaching(tokens=220, labels=0.5, first=0.25)}
+"""An answer's first token decides its form."""
 
 
 class ByAnswers:
@@ -64,7 +66,7 @@ class ByAnswers:
             self._old[part] = self.interview(part, Asking()).heard(self._hearing.before)
             step()
         parts = self._parts(self._hearing.before, self._job.new[0], before())
-        self._taught = kept_states(self._job.work, "old lesson", before, joined(parts.fit.old))
+        self._taught = kept_states(self._job.work, "old lesson", before, joined(parts.fit.old), packed)
         self._old_head = self._hearing.old_head()
         return parts
 
@@ -74,7 +76,7 @@ class ByAnswers:
 
     def chosen(self, fitting: Fitting, choose: HeldOut, score: Scorer, keep: float) -> tuple[Search, Candidate]:
         interview, old, transcripts = self.interview("choose", Asking()), self._old["choose"], {}
-        mending = cache(lambda: self._mending(fitting))
+        mending, layers = cache(lambda: self._mending(fitting)), Mending.layers(fitting.weights)
 
         def hear(name: str, blend: Blend) -> Transcript:
             if name not in transcripts:
@@ -86,8 +88,10 @@ class ByAnswers:
 
         def mended(number: int, old_weight: float) -> Blend:
             start = {f"mended {number - 1}" if number > 1 else realign.VERSION: 1.0}
-            plan, steps = ROUNDS[number - 1], self.stretches.steps(f"round {number}")
-            mending().run(start, old_weight, plan, f"mended {number}", steps(plan.steps))
+            plan, made = ROUNDS[number - 1], mending()
+            if not layers:
+                return {realign.VERSION: 1.0}
+            made.run(start, old_weight, plan, f"mended {number}", self.stretches.steps(f"round {number}")(plan.steps))
             return {f"mended {number}": 1.0}
 
         search = AnswerSearch(choose, score, keep, hear)
@@ -95,21 +99,15 @@ class ByAnswers:
 
     def _mending(self, fitting: Fitting) -> Mending:
         """First every layer is realigned. That spares old answers once they have begun, but does not begin them."""
-        weights, work, predictor = fitting.weights, self._job.work, fitting.weights.predictor
+        weights, predictor = fitting.weights, fitting.weights.predictor
         old = packed(fitting.data["old"], predictor)
-        new = _first_batches(fitting.data["new"], sum(each.steps for each in ROUNDS[:2]) * mend.TOKENS["new"])
-        Mending.layers(weights)
+        new = _first_batches(fitting.data["new"], sum(each.steps for each in ROUNDS[:2]) * _TEACHING["new"].tokens)
         some = {"old": _first_batches(old.only(np.random.default_rng(0).permutation(len(old))), _REALIGNED_TOKENS)}
         some["new"] = _first_batches(new, _REALIGNED_TOKENS)
-        realignment = realign.Realignment(weights, Stages.checked(predictor, PROBE), some, refit_rank=0)
+        realignment = realign.Realignment(weights, Stages.checked(predictor, PROBE), some)
         realignment.run(self.stretches.steps("realignment")(len(predictor.blocks) + 1))
-        tuned = self._hearing.loading(weights, FINETUNED, "after", None).predictor
-        head = LinearHead.kept(work, lambda: tuned().head, self._job.pair.device, "new head")
-        lessons = {
-            "old": Lesson(old, self._taught, self._old_head),
-            "new": Lesson(new, kept_states(work, "new lesson", tuned, new), head),
-        }
-        return Mending(weights, lessons, self._job.how.seed)
+        taught = Lesson(old, self._taught, self._old_head, _TEACHING["old"])
+        return Mending(fitting, {"old": taught, "new": Lesson.of(fitting, "new", new, _TEACHING["new"])})
 
     def _parts(self, respondent: Respondent, new: Corpus, predictor: Predictor) -> Parts:
         """The user's old data, and then the conversations, in the `respondent`'s template."""
@@ -120,7 +118,7 @@ class ByAnswers:
             prompts = [respondent.prompt(each.chat) for each in self._requests[part][:most]]
             own = packed(exchanges(NAME, prompts, self._old[part].said[:most]), predictor)
             old = [*(each[at] for each in splits), own]
-            found.append(HeldOut(old, some, job.pair.kind.measures, job.work / part, job.how.seed, quick=True))
+            found.append(HeldOut(old, some, job.pair.kind.measures, job.work / part, job.how.seed))
         return Parts(*found)
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from pentimento.checkpoints.data.conversations import Conversation
-from pentimento.checkpoints.data.corpus import Batch, Corpus
+from pentimento.checkpoints.data.corpus import Corpus
 from pentimento.checkpoints.data.language import example
 from pentimento.checkpoints.data.packing import ROW, Packed
 from pentimento.checkpoints.data.template import Template
@@ -21,8 +21,9 @@ from pentimento.checkpoints.models.generation import Ids, Speaker, agree, attent
 from pentimento.checkpoints.models.hooks import UNSUPPORTED, forwards_replaced
 from pentimento.checkpoints.models.loading import positions
 from pentimento.checkpoints.models.predictor import Predictor
-from pentimento.checkpoints.models.speed import primed, quickly
-from pentimento.checkpoints.work import Tensors, Work
+from pentimento.checkpoints.models.speed import quickly
+from pentimento.checkpoints.models.states import batch_states, kept_states
+from pentimento.checkpoints.work import Work
 from pentimento.core import InputError
 
 _AT_ONCE = 384
@@ -88,7 +89,7 @@ class Respondent:
     def states(self, prompts: Sequence[Ids], answers: Sequence[Ids]) -> list[Tensor]:
         """(tokens, units) for each answer: the final states from which its tokens are predicted."""
         corpus = exchanges("", prompts, answers)
-        return kept_states(self.work, f"states {key_of([prompts, answers])}", self.predictor, corpus)
+        return kept_states(self.work, f"states {key_of([prompts, answers])}", self.predictor, corpus, packed)
 
     def _check_room(self, model: Any, rows: list[Ids]) -> None:
         if len(longest := max(rows, key=len)) > positions(model.config):
@@ -108,7 +109,7 @@ class Respondent:
         predictor, (totals, gaps) = self.predictor(), np.zeros((2, len(prompts)))
         self._check_room(predictor.model, [[*one, *other] for one, other in zip(prompts, answers, strict=True)])
         head = predictor.head
-        for batch, states in _read(predictor, exchanges("", prompts, answers)):
+        for batch, states in batch_states(predictor, packed(exchanges("", prompts, answers), predictor)):
             with quickly(predictor.model):
                 logits = head.finished(self.readout(states).float()) if self.readout else head.logits(states)
             own = logits.gather(1, batch.targets.to(logits.device)[:, None])[:, 0]
@@ -140,26 +141,6 @@ def _packs(predictor: Predictor) -> bool:
     except UNSUPPORTED:
         return False
     return agree(together.float(), predictor.states(trial.batch([1])).float(), predictor.model.dtype)
-
-
-@torch.no_grad()
-def kept_states(work: Work, name: str, loaded: Callable[[], Predictor], corpus: Corpus) -> list[Tensor]:
-    """(targets, units) for each example: the final states, on the CPU."""
-
-    def compute() -> Tensors:
-        found: dict[int, Tensor] = {}
-        for batch, states in _read(loaded(), corpus):
-            found |= {at: states[batch.examples == at].cpu() for at in set(batch.examples)}
-        return {"states": torch.cat([found[at] for at in range(len(corpus))])}
-
-    return [*work.once(name, compute)["states"].split(corpus.counts.tolist())]
-
-
-def _read(predictor: Predictor, corpus: Corpus) -> list[tuple[Batch, Tensor]]:
-    """Each batch, with its final states."""
-    batches = packed(corpus, predictor).batches()
-    with primed(predictor, corpus.longest), quickly(predictor.model):
-        return [(each, predictor.states(each)) for each in batches]
 
 
 def key_of(content: object) -> str:

@@ -12,7 +12,8 @@ from pentimento.checkpoints.repairs.mend import Round
 from pentimento.checkpoints.weights.versions import FINETUNED, OLD, Blend
 from pentimento.core.resampling import Estimate, independent_mean
 
-ROUNDS = (Round(32, 1.0), Round(20, 0.5), Round(20, 0.5))
+ROUNDS = (Round(32, 1.0, sure=2.0), Round(20, 0.5), Round(20, 0.5))
+"""The first defends the new answers' lead, or old ones would be won back by shrinking the whole update."""
 _FORMED, _CHANGED = 0.1, 0.3
 """With more of the answers in the new form than this, or more changed, another round is worth its time."""
 _FAMILY = "realigned and mended"

@@ -1,7 +1,6 @@
 """A model's scores on held-out data, example by example, and the shares of loss and gain that follow from them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, NamedTuple, TypeAlias
@@ -31,17 +30,13 @@ _SHORT, _SOME = 48, 0.1
 
 @torch.no_grad()
 def scored(
-    predictor: Predictor,
-    corpus: Corpus,
-    measures: Sequence[Measure],
-    head: LinearHead | None = None,
-    quick: bool = False,
+    predictor: Predictor, corpus: Corpus, measures: Sequence[Measure], head: LinearHead | None = None
 ) -> Tensors:
-    """One entry of `Scores`. `head` stands in for the model's own. If `quick`, it may work in bfloat16."""
+    """One entry of `Scores`. `head` stands in for the model's own. It may work in bfloat16."""
     all_of = {each.key: each for each in measures} | ({EXACT: Accuracy()} if _has_short_answers(corpus) else {})
     totals = {key: torch.zeros(len(corpus), dtype=torch.float64) for key in all_of}
     head = head or predictor.head
-    with primed(predictor, corpus.longest) if quick else nullcontext(), quickly(predictor.model, quick):
+    with primed(predictor, corpus.longest), quickly(predictor.model):
         for batch in corpus.batches():
             states = predictor.states(batch)
             for key, measure in all_of.items():
@@ -66,19 +61,18 @@ def costs(scores: Scores, measure: Measure) -> list[np.ndarray]:
 
 @dataclass(frozen=True)
 class HeldOut:
-    """One part of every data set. Its scores are kept in `work`. If `quick`, they may be taken in bfloat16."""
+    """One part of every data set. Its scores are kept in `work`."""
 
     old: Sequence[Corpus]
     new: Corpus
     measures: Sequence[Measure]
     work: Work
     seed: int
-    quick: bool = False
 
     def score_old_model(self, predictor: Callable[[], Predictor]) -> None:
         """On old data the old model speaks for itself, since the new one may have more tokens or another head."""
         for at, corpus in enumerate(self.old):
-            self.work.once(f"{BEFORE} {at}", lambda: scored(predictor(), corpus, self.measures, None, self.quick))  # noqa: B023
+            self.work.once(f"{BEFORE} {at}", lambda: scored(predictor(), corpus, self.measures))  # noqa: B023
 
     def score(self, name: str, blend: Blend, weights: Weights, old_head: LinearHead | None, saved: Precision) -> Scores:
         """A repair is scored as it would be saved: rounded to the types `saved`."""
@@ -86,9 +80,7 @@ class HeldOut:
 
         def measured(corpus: Corpus) -> Tensors:
             load()
-            return scored(
-                weights.predictor, corpus, self.measures, None if corpus is self.new else old_head, self.quick
-            )
+            return scored(weights.predictor, corpus, self.measures, None if corpus is self.new else old_head)
 
         found = (self.work.once(f"{name} {at}", partial(measured, c)) for at, c in enumerate([*self.old, self.new]))
         return [{key: values.numpy().copy() for key, values in each.items()} for each in found]

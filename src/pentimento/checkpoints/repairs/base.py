@@ -12,8 +12,6 @@ from pentimento.core import Notice, Steps
 
 TEACHERS = {"old": OLD, "new": FINETUNED}
 """The model to follow on each task."""
-IMPORTANCE = {"old": 0.5, "new": 1.0}
-"""How much an error counts on each."""
 
 
 @dataclass(frozen=True)
@@ -21,14 +19,14 @@ class Fitting:
     """`data` has the part of the tasks "old" and "new" that may be fitted on. A repair may add to `notices`.
 
     `old_head` stands in for the model's own on old data, if that has other classes. `saved` is how candidates are
-    rounded. With `low_rank` they are to be written as an adapter too.
+    rounded.
     """
 
     weights: Weights
     data: Mapping[str, Corpus]
     old_head: LinearHead | None = None
     saved: Precision = field(default_factory=dict)
-    low_rank: bool = False
+    seed: int = 0
     notices: list[Notice] = field(default_factory=list)
 
     @property

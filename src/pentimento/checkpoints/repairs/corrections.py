@@ -23,16 +23,15 @@ _WARM_UP, _SAVED_EVERY, _TOKENS = 3, 8, 256
 
 @dataclass(frozen=True)
 class Correction:
-    """x ↦ x `down` `up` · `scale`."""
+    """x ↦ x `down` `up`."""
 
     layer: Layer
     down: Tensor
     up: Tensor
-    scale: float = 1.0
 
     def added(self, _module: Any, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
         inner = args[0] if torch.is_autocast_enabled(output.device.type) else args[0].float()
-        return output + (inner @ self.down * self.scale @ self.up).to(output.dtype)
+        return output + (inner @ self.down @ self.up).to(output.dtype)
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,6 @@ class Training:
     rates: tuple[float, float]
     steps: int
     work: Work
-    clipped: bool = False
 
     def run(self, backward: Callable[[int], None], version: str, step: Callable[[], None]) -> None:
         """From the weights that are loaded. `backward(step)` takes gradients. The result is put as `version`."""
@@ -58,15 +56,14 @@ class Training:
                     group["lr"] = rate * min((at + 1) / _WARM_UP, 1 - at / self.steps)
                 with torch.enable_grad(), self._corrected():
                     backward(at)
-                if self.clipped:
-                    torch.nn.utils.clip_grad_norm_(trained, 1.0, foreach=True)
+                torch.nn.utils.clip_grad_norm_(trained, 1.0, foreach=True)
                 optimiser.step()
                 optimiser.zero_grad()
                 if (at + 1) % _SAVED_EVERY == 0:
                     self._save(optimiser, trained, at + 1)
             step()
         for each in self.corrections:
-            each.layer.loaded.add_(each.down @ each.up * each.scale)
+            each.layer.loaded.add_(each.down @ each.up)
         for name in self.weights.changed:
             self.weights.put(version, name, self.weights.tensors[name])
 

@@ -79,12 +79,6 @@ def inputs_of(layers: Iterable[Layer], call: Callable[[], Tensor]) -> tuple[dict
         return given, call()
 
 
-def correlation(inputs: Tensor, outputs: Tensor, emphasis: Tensor) -> Tensor:
-    """(units + 1, outputs): Σ `emphasis`² x yᵀ over tokens, with a 1 after each x."""
-    weighted = (outputs * emphasis[..., None] ** 2).flatten(0, -2)[kept := emphasis.ravel() > 0]
-    return torch.cat([(inputs.flatten(0, -2)[kept].T @ weighted).float(), weighted.sum(0, keepdim=True)])
-
-
 class _Moments:
     """Σ x xᵀ, with a 1 after each x. It is taken about the first rows' mean, or bfloat16 would swamp a quiet unit."""
 
