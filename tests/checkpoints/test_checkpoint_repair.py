@@ -200,6 +200,15 @@ def test_sampled_text_begins_as_the_tokenizer_begins_real_text(pair, tmp_path, m
     assert (ids[:, 0] == 0).double().mean() == pytest.approx(float(marked), abs=0.1)
 
 
+def test_sampling_goes_on_from_the_smaller_batches_of_version_1(pair, tmp_path):
+    takes = Preprocessing(tiny.tokenizer(), pair.first.config, tiny.VOCABULARY)
+    for at in range(2):
+        Work(tmp_path).put(f"sampled/{at}", {"ids": torch.full((32, 24), at + 4)})
+    model, how = Predictor.checked(pair.first, corpus(0).probe(), ""), Sampling(2500, 24, None, None, 0, 24)
+    found = sampled(lambda: model, takes, how, Work(tmp_path), lambda _: lambda: None)
+    assert (len(found), found.examples[63].inputs["input_ids"].tolist()) == (96, [5] * 24)
+
+
 def test_gradients_are_the_derivatives_in_the_shares(pair, tmp_path):
     weights, data = weights_of(pair.first, tiny.loaded(pair.after), tmp_path), corpus(0)
     weights.load({"after": 0.5})

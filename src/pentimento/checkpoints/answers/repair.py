@@ -76,7 +76,7 @@ class ByAnswers:
 
     def chosen(self, fitting: Fitting, choose: HeldOut, score: Scorer, keep: float) -> tuple[Search, Candidate]:
         interview, old, transcripts = self.interview("choose", Asking()), self._old["choose"], {}
-        mending, layers = cache(lambda: self._mending(fitting)), Mending.layers(fitting.weights)
+        mending = cache(lambda: self._mending(fitting))
 
         def hear(name: str, blend: Blend) -> Transcript:
             if name not in transcripts:
@@ -89,7 +89,7 @@ class ByAnswers:
         def mended(number: int, old_weight: float) -> Blend:
             start = {f"mended {number - 1}" if number > 1 else realign.VERSION: 1.0}
             plan, made = ROUNDS[number - 1], mending()
-            if not layers:
+            if not Mending.layers(fitting.weights):
                 return {realign.VERSION: 1.0}
             made.run(start, old_weight, plan, f"mended {number}", self.stretches.steps(f"round {number}")(plan.steps))
             return {f"mended {number}": 1.0}

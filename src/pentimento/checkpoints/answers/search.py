@@ -36,9 +36,10 @@ class AnswerSearch(Search):
             # The fine-tuned model has often been trained on the very rows that it is held against, which favours it.
             self.lenient = self.lenient or (number > 1 and self.best() is finetuned)
             rounds.append(latest)
-            if not self._is_captured(latest) if self.allowed(latest) else self._is_stuck(rounds):
+            keeps = self.allowed(latest)
+            if (keeps and not self._is_captured(latest)) or (not keeps and self._is_stuck(rounds)):
                 break
-            weight *= 2 if self.allowed(latest) else 0.5
+            weight *= 2 if keeps else 0.5
         if self.best() is finetuned:
             self.move(min(rounds, key=self._on_new))
         return self.best()

@@ -22,7 +22,9 @@ class Distil:
         if not Mending.layers(fitting.weights):
             return None
         count = max(_SHORTEST.steps, *(len(fitting.data[task].plan(each.tokens)) for task, each in _TEACHING.items()))
-        lessons = {task: Lesson.of(fitting, task, fitting.data[task], each) for task, each in _TEACHING.items()}
-        plan = Round(count, _SHORTEST.pace * (_SHORTEST.steps / count) ** 0.5)
-        Mending(fitting, lessons).run(start, _OLD_WEIGHT, plan, VERSION, steps(count))
+        plan, work = Round(count, _SHORTEST.pace * (_SHORTEST.steps / count) ** 0.5), fitting.work / "distillation"
+        if not work.has("done"):
+            lessons = {task: Lesson.of(fitting, task, fitting.data[task], each) for task, each in _TEACHING.items()}
+            Mending(fitting, lessons).run(start, _OLD_WEIGHT, plan, VERSION, steps(count))
+            work.put("done", {})
         return {VERSION: 1.0}

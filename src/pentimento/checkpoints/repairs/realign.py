@@ -43,7 +43,7 @@ class Realign:
         predictor = fitting.weights.predictor
         if (stages := Stages.checked(predictor, fitting.data["old"].probe())) is None:
             fitting.notices.append(notice(Code.HEAD_ALONE))
-        Mending.layers(fitting.weights)  # Every version must have those that it will change.
+        Mending.layers(fitting.weights)  # Work of version 1 may have realigned some that fine-tuning left alone.
         Realignment(fitting.weights, stages, fitting.data).run(steps(len(predictor.blocks) + 1))
         return {VERSION: 1.0}
 

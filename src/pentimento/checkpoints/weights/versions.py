@@ -50,6 +50,7 @@ class Weights:
     store: TensorStore
     changed: list[str] = field(default_factory=list)
     _old_places: dict[str, tuple[str, str]] = field(default_factory=dict)  # Those not stored as ("before", name).
+    _included: set[str] = field(default_factory=set)
 
     @classmethod
     def of(cls, after: Predictor, probe: Batch, store: TensorStore, *, new_head: bool) -> "Weights":
@@ -69,7 +70,8 @@ class Weights:
                 store.keep("after", name, tensor)
                 weights._old_places[name] = "after", name
             elif not torch.equal(weights._old_in_new_shape(name), tensor):
-                weights.include(name)
+                store.keep("after", name, tensor)
+                weights.changed.append(name)
         weights.load(OLD)
         ours, theirs = after.states(probe).float().cpu(), about["/states"].float()
         if (ours - theirs).norm() > max(1e-3, 4 * torch.finfo(after.model.dtype).eps) * theirs.norm():
@@ -90,6 +92,8 @@ class Weights:
     def stored(self, version: str, name: str) -> Tensor:
         """One tensor of a version, as it lies on disk."""
         place = self._old_places.get(name) if version == "before" else None
+        if name in self._included and version != "before" and not self.store.work.has(f"{version}/{name}"):
+            version = "after"
         return self.store.get(*place or (version, name))
 
     def get(self, version: str, name: str) -> Tensor:
@@ -100,10 +104,11 @@ class Weights:
         self.store.put(version, name, tensor.to(self.tensors[name].dtype))
 
     def include(self, name: str) -> None:
-        """Count a tensor among the changed ones, so that a version may change it. Do so before any is made."""
+        """Let versions change a tensor that fine-tuning did not. Those that were made already leave it as it is."""
         if name not in self.changed:
             self.store.keep("after", name, self.tensors[name])
             self.changed.append(name)
+            self._included.add(name)
 
     def load(self, blend: Blend, only: Iterable[str] | None = None, rounded: Precision | None = None) -> None:
         """Give the model these weights, if need be `rounded` as they would be on saving."""

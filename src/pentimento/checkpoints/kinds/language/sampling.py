@@ -20,14 +20,13 @@ _SAMPLES, _CACHED = 32, 16_384
 
 
 def _plan(tokens: int, context: int) -> tuple[int, int, int]:
-    """The batches to draw, the samples in each, and their length.
+    """The samples to draw, the most in a batch, and their length.
 
     They fill the context if they can. Were they shorter than the new data, a repair could tell the two by position.
     """
     length = min(context, max(tokens // _SAMPLES, 2))
-    samples = max(tokens // length, _SAMPLES)
-    batches = -(-samples // max(_CACHED // length, 1))
-    return batches, samples // batches, length
+    group = min(max(_CACHED // 2 // length, 1), _SAMPLES)  # Work of version 1 has whole groups of this size.
+    return max(tokens // (length * group), 1) * group, max(_CACHED // length, 1), length
 
 
 def sampled(model: Callable[[], Predictor], takes: Preprocessing, how: Sampling, work: Work, steps: Steps) -> Corpus:
@@ -36,12 +35,15 @@ def sampled(model: Callable[[], Predictor], takes: Preprocessing, how: Sampling,
     Samples start at the token that begins a text, and run on past any that ends one, as packed training text does.
     They keep that token only if the tokenizer gives it to real text too, or a repair could tell old from new by it.
     """
-    batches, *shape = _plan(how.max_tokens, how.context)
-    step = steps(batches)
+    count, most, length = _plan(how.max_tokens, how.context)
+    step, at = steps(count), 0
     rows: list[torch.Tensor] = []
-    for at in range(batches):
-        rows += work.once(f"sampled/{at}", partial(_draw, model, takes, shape, how.seed * batches + at))["ids"]
-        step()
+    while (left := count - len(rows)) > 0:
+        draw = partial(_draw, model, takes, [min(left, most), length], how.seed * count + at)
+        for each in work.once(f"sampled/{at}", draw)["ids"]:
+            rows.append(each)
+            step()
+        at += 1
     return Corpus(NAME, [example(ids.tolist(), at) for at, ids in enumerate(rows)])
 
 
