@@ -178,6 +178,18 @@ def test_each_round_of_mending_leans_to_the_task_that_fell_short():
     assert leanings == [1, 0.5, 1]
 
 
+def test_a_round_that_is_good_enough_is_taken_over_one_that_was_not():
+    """So few answers cannot tell the two apart surely, and the first has the lower new loss."""
+    names = [f"realigned and mended{each}" for each in ("", " in 2 rounds")]
+    candidates = dict(zip(names, [(1.1, 0.03, 0.9), (1.0, 0.04, 0.9)], strict=True))
+    formed = dict(zip([BEFORE, AFTER, *names], [0, 33, 5, 3], strict=True))
+
+    def hear(name, _blend):
+        return SimpleNamespace(scores=1.0 * (np.arange(33) >= formed[name]), formed=np.arange(33) < formed[name])
+
+    assert search_among(candidates, AnswerSearch, hear=hear).mended(lambda *_: {}).name == names[1]
+
+
 def test_mending_stops_when_leaning_to_the_new_task_does_not_help_and_goes_on_from_the_best():
     names = [f"realigned and mended{each}" for each in ("", " in 2 rounds")]
     candidates, rounds = dict(zip(names, [(1.0, 0.5, 0.5), (1.0, 0.6, 0.4)], strict=True)), []

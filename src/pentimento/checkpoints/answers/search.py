@@ -37,7 +37,9 @@ class AnswerSearch(Search):
             self.lenient = self.lenient or (number > 1 and self.best() is finetuned)
             rounds.append(latest)
             keeps = self.allowed(latest)
-            if (keeps and not self._is_captured(latest)) or (not keeps and self._is_stuck(rounds)):
+            if keeps and not self._is_captured(latest):
+                return latest if self.forgets_less(latest) else self.best()
+            if not keeps and self._is_stuck(rounds):
                 break
             weight *= 2 if keeps else 0.5
         if self.best() is finetuned:
