@@ -88,7 +88,7 @@ def answers(model, requests, most=12):
         chats, add_generation_prompt=True, padding=True, return_tensors="pt", return_dict=True
     )
     said = model.generate(**inputs, max_new_tokens=most, do_sample=False)[:, inputs["input_ids"].shape[1] :]
-    return tokenizer().batch_decode(said, skip_special_tokens=True)
+    return [each.partition("<end>")[0].strip() for each in tokenizer().batch_decode(said)]
 
 
 def accuracy(model, task, count=96, seed=6000):

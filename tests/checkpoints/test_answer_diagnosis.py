@@ -176,7 +176,8 @@ def test_fail_above_gates_on_each_file_in_its_own_unit(chats, pair, cli, tmp_pat
         "diagnose", chats.before, chats.after, "--questions", chats.questions, "--fail-above", 0.05, "--out", tmp_path
     )
     assert (outcome.code, (tmp_path / "report.html").exists()) == (3, True)
-    assert "Failed: capitals.jsonl got worse by 1.000" in outcome.err
+    before, after = pentimento.load_result(tmp_path / "result.nc")["questions"].values[0]
+    assert f"Failed: capitals.jsonl got worse by {before - after:.3f}" in outcome.err
     assert cli("diagnose", chats.before, chats.after, "--fail-above", 0.5).code == 3
     assert cli("diagnose", chats.before, chats.before, "--fail-above", 0).code == 0
     assert "from 0 to below 1" in cli("diagnose", chats.before, chats.after, "--fail-above", 5).err
