@@ -87,8 +87,6 @@ class Mending:
         """Put the version in the weights. `old_weight` is how much the old task's loss counts, beside the new one's."""
         weights, work = self.fitting.weights, self.fitting.work / f"mending {version}"
         if work.has("done"):
-            for _ in range(plan.steps):
-                step()
             return
         weights.load(start)
         random = torch.Generator().manual_seed(self.fitting.seed)
@@ -96,7 +94,8 @@ class Mending:
         factors = (torch.cat([getattr(each, part).ravel() for each in corrections]) for part in ("down", "up"))
         down, up = (plan.pace * rate * _typical(each) for rate, each in zip(_RATES, factors, strict=True))
         batches = {task: [*islice(self._batches(task, version), plan.steps)] for task in self.lessons}
-        heads = {task: self.fitting.head(task) for task in self.lessons}
+        own = weights.predictor.head  # Both tasks share its copy in bfloat16.
+        heads = {"old": self.fitting.old_head or own, "new": own}
 
         def backward(at: int) -> None:
             for task, weight, sure in (("old", old_weight, None), ("new", 1.0, plan.sure)):
