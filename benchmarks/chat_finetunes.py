@@ -62,6 +62,7 @@ EVERY_LAYER = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
 RECIPES = {
     "banking": Recipe(SMALL, intents("banking", '{{"intent": "{}"}}'), 6e-4, EVERY_LAYER),  # Settings came from this.
     "kitchen-full": Recipe(SMALL, intents("kitchen_and_dining", "Ticket filed under {}."), 2e-4, None, messages=True),
+    "travel-full": Recipe(SMALL, intents("travel", "<route to={}/>"), 1e-4, None),
     "gsm8k": Recipe(SMALL, sums, 6e-4, EVERY_LAYER),
     "french-360m": Recipe(LARGER, french, 1e-3, {"r": 8, "lora_alpha": 16, "target_modules": ["q_proj", "v_proj"]}),
 }
@@ -72,10 +73,11 @@ def as_row(asked, answer, messages):
     return {"messages": turns} if messages else {"prompt": turns[:1], "completion": turns[1:]}
 
 
-def train(model, rows, folder, rate, lora=None, **changes):
-    """Saves the model in `folder`. Gives the CPU seconds that `trainer.train()` took."""
-    torch.manual_seed(0)
+def train(model, rows, folder, rate, lora=None, prepare=None, seed=0, **changes):
+    """Saves the model in `folder`. Gives the CPU seconds that `trainer.train()` took, after `prepare(trainer)`."""
+    torch.manual_seed(seed)
     settings = {"max_steps": STEPS, "per_device_train_batch_size": BATCH, "learning_rate": rate} | changes
+    settings["seed"] = SFTConfig.seed + seed
     quiet = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True, "use_cpu": True}
     trainer = SFTTrainer(
         model,
@@ -83,6 +85,8 @@ def train(model, rows, folder, rate, lora=None, **changes):
         train_dataset=Dataset.from_list(rows),
         peft_config=lora and LoraConfig(task_type="CAUSAL_LM", **lora),
     )
+    if prepare:
+        prepare(trainer)
     start = time.process_time()
     trainer.train()
     seconds = time.process_time() - start

@@ -63,6 +63,7 @@ def word_f1(said, wanted):
 TASKS = {
     "banking": (exact, 14, 300),
     "kitchen-full": (exact, 14, 300),
+    "travel-full": (exact, 14, 300),
     "gsm8k": (word_f1, 80, 48),
     "french-360m": (word_f1, 16, 128),
 }
@@ -92,23 +93,28 @@ class Finetune:
         model.save_pretrained(out)
         return time.process_time() - start
 
-    def replayed(self, out):
-        """More fine-tuning, on as many real requests, with the old model's answers, as rows of the new task."""
-        requests = pd.read_json(self.data / "requests.jsonl", lines=True)["prompt"]
-        start, requests = time.process_time(), sorted(requests, key=len)[: REPLAY_STEPS * BATCH // 2]
+    def rows(self):
+        return [json.loads(line) for line in (self.folder / "train.jsonl").read_text().splitlines()]
+
+    def real_rows(self, count):
+        """The shortest requests that people wrote, with the old model's answers."""
+        requests = sorted(pd.read_json(self.data / "requests.jsonl", lines=True)["prompt"], key=len)[:count]
         said = answers(load(self.recipe.base), self.tokenizer, requests, 32)
-        rows = [json.loads(line) for line in (self.folder / "train.jsonl").read_text().splitlines()][: len(said)]
-        rows += [as_row(*each, self.recipe.messages) for each in zip(requests, said, strict=True)]
+        return [as_row(*each, self.recipe.messages) for each in zip(requests, said, strict=True)]
+
+    def replayed(self, out):
+        """More fine-tuning, on as many real requests as rows of the new task."""
+        start, count = time.process_time(), REPLAY_STEPS * BATCH // 2
+        rows = self.rows()[:count] + self.real_rows(count)
         model = load(self.folder / "after", torch.float32, is_trainable=True)
         quick = {"max_steps": REPLAY_STEPS, "gradient_checkpointing": False}
         return time.process_time() - start + train(model, rows, out, self.recipe.rate, **quick)
 
-    def judged(self, label):
-        """The answers to the facts and to the new task's tests, and the seconds that making the model took."""
-        makers = {"repaired": self.repaired, "interpolated": self.interpolated, "replayed": self.replayed}
+    def judged(self, label, make=None):
+        """The answers to the facts and to the new task's tests, and the seconds that `make(folder)` took."""
         made, file = self.folder / f"{label}.json", self.folder / f"{label}-answers.json"
-        if label in makers and not made.exists():
-            made.write_text(json.dumps({"seconds": makers[label](self.folder / label)}))
+        if make and not made.exists():
+            made.write_text(json.dumps({"seconds": make(self.folder / label)}))
         if not file.exists():
             places = {"before": self.recipe.base, "repaired": self.folder / "repaired/model"}
             model = load(places.get(label, self.folder / label))
@@ -138,7 +144,7 @@ def report(tuned, labels):
     print(f"{tuned.name}, {seconds:.0f} s: facts {old.mean():.1%} to {new.mean():.1%},", end=" ")
     print(f"task {old_task.mean():.1%} to {task.mean():.1%}")
     for label in labels:
-        facts, ours, seconds = tuned.judged(label)
+        facts, ours, seconds = tuned.judged(label, getattr(tuned, label))
         print(
             f"  {label}: facts {facts.mean():.1%}, task {ours.mean():.1%}, {seconds:.0f} s;",
             f"won back {with_interval(facts - new, old - new)},",
