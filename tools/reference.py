@@ -10,13 +10,13 @@ from typing import get_args
 
 import pentimento
 from pentimento.integrations.lightning import RecorderCallback
-from pentimento.integrations.transformers import ForgettingCallback
+from pentimento.integrations.transformers import ForgettingCallback, protect
 
 CHAPTERS = {
     "Record": ["Recorder", "RecorderCallback", "RecorderPlugin"],
     "Diagnose": ["diagnose", "diagnose_finetuning", "compare", "procrustes_map"],
     "Repair": ["realign", "save_heads", "Realigner"],
-    "Hugging Face checkpoints": ["diagnose_checkpoints", "repair_checkpoints", "ForgettingCallback"],
+    "Hugging Face checkpoints": ["diagnose_checkpoints", "repair_checkpoints", "protect", "ForgettingCallback"],
     "Neural recordings": ["diagnose_trials", "repair_trials", "decode_trials", "trial_table"],
     "Explain": ["simulate", "optimise", "Experiment", "mix", "MixingSettings"],
     "Results and errors": ["save_result", "load_result", "write_report", "figures", "tables", "summary", "InputError"],
@@ -24,7 +24,7 @@ CHAPTERS = {
 OPENING = """# API reference
 
 Everything that is public in Python. `RecorderCallback` is in `pentimento.integrations.lightning`, `RecorderPlugin` in
-`pentimento.integrations.avalanche`, `ForgettingCallback` in `pentimento.integrations.transformers`,
+`pentimento.integrations.avalanche`, `protect` and `ForgettingCallback` in `pentimento.integrations.transformers`,
 and the rest in `pentimento`.
 `make reference` writes this page from the docstrings."""
 
@@ -36,7 +36,7 @@ def public() -> dict[str, object]:
         members = {name: each for name, each in vars(owner).items() if not name.startswith("_")}
         found |= {f"{owner.__name__}.{name}": each for name, each in members.items()}
     found |= {"RecorderCallback": RecorderCallback, "RecorderCallback.set_task": RecorderCallback.set_task}
-    return found | {"RecorderPlugin": _avalanche_plugin(), "ForgettingCallback": ForgettingCallback}
+    return found | {"RecorderPlugin": _avalanche_plugin(), "ForgettingCallback": ForgettingCallback, "protect": protect}
 
 
 def arguments(member: object) -> list[str] | None:

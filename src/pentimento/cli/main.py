@@ -15,7 +15,7 @@ from pentimento.core.version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-for name in ("demo", "diagnose", "repair", "decode", "compare", "train", "simulate", "mix", "reproduce"):
+for name in ("demo", "diagnose", "repair", "sample", "decode", "compare", "train", "simulate", "mix", "reproduce"):
     app.command(name, cls=Command)(import_module(f"pentimento.cli.{name}").command)
 
 

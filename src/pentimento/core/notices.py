@@ -298,6 +298,19 @@ class Code(Enum):
     )
     FEW_PER_CLASS = "{about} {n:has|have} under 15 examples a class, so the probes are weak, and the parts uncertain."
     NOT_MEASURED = "Forgetting was not measured at step {step}. {reason}"
+    SAMPLES_OF_ANOTHER_RUN = (
+        "{file} was written for another model, seed or training data, and has been edited since, so it is used as it "
+        "is. Move it away to have samples written for this run."
+    )
+    SAMPLES_CHANGED = "The samples or the old data are not those with which the checkpoint was trained."
+    NO_NEAR_SAMPLES = (
+        "No chat requests were found in new data, so the samples are general conversations alone. Those protect "
+        "requests that look like the new data much less."
+    )
+    DRIFT_EXCEEDED = (
+        "Drift ended at {drift:.2f}, clearly above the {allowed:g} that was allowed. Lower the learning "
+        "rate, train for more steps, or repair the saved model."
+    )
     NO_BLOCKS = "The view by block is left out. {reason}"
     BLOCKS_INEXACT = (
         "On {about} the blocks' shares miss the whole change by over a tenth, since the loss is not smooth between "

@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-import torch
 import xarray as xr
 from torch import Tensor
 
+from pentimento.checkpoints.answers.chatting import ends_turns, stops_of
 from pentimento.checkpoints.answers.interview import Asking, Interview, Transcript
 from pentimento.checkpoints.answers.known import lost, states_of, still_known
 from pentimento.checkpoints.answers.requests import Author, NewTask, Request
 from pentimento.checkpoints.answers.respondent import Respondent, exchanges
 from pentimento.checkpoints.answers.summary import answers_notices, answers_summary
-from pentimento.checkpoints.data.conversations import Conversation, plain_chat
+from pentimento.checkpoints.data.conversations import Conversation
 from pentimento.checkpoints.data.template import Template
 from pentimento.checkpoints.kinds.language import LanguageModel
 from pentimento.checkpoints.models.folders import read_json
@@ -27,10 +27,6 @@ from pentimento.core import InputError, Notice
 
 PROBE = exchanges("", [[0, 1]], [[2, 3]]).probe()
 """A few tokens that any language model has."""
-_COMPLETE = (("Say hello.", "Hello!"), ("What is 2 + 2?", "2 + 2 = 4."), ("Thanks, bye!", "You're welcome. Goodbye!"))
-_TRIAL_LENGTH = 12
-_ENDS_TURN = 0.1
-"""The probability with which a chat model ends its turn, after at least one complete answer."""
 
 
 def can_answer(job: Job, asking: Asking) -> bool:
@@ -54,8 +50,9 @@ class Hearing:
 
     @cached_property
     def chats(self) -> bool:
-        """Whether the old model is a chat model. A base model may well have a template, and not follow it."""
-        return bool(self._templates["before"].source) and self._work.noted("chats", self._ends_turns)
+        """Whether the old model is a chat model."""
+        trial = Respondent(self.old, self._templates["before"], self._stops("before"), True, self._work / "trial")
+        return self._work.noted("chats", lambda: ends_turns(trial))
 
     @cached_property
     def new(self) -> NewTask | None:
@@ -111,28 +108,9 @@ class Hearing:
         return {side: Template(self.job.pair.takes[side].processor) for side in SIDES}
 
     def _stops(self, side: str) -> frozenset[int]:
-        template, folder = self._templates[side], getattr(self.job.pair, side).holding("generation_config.json")
+        folder = getattr(self.job.pair, side).holding("generation_config.json")
         own = read_json(folder / "generation_config.json").get("eos_token_id") if folder else None
-        ends = [*(own if isinstance(own, list) else [own]), template.tokenizer.eos_token_id]
-        ends += [template.end_of_turn] if template.source else []
-        return frozenset(each for each in ends if each is not None)
-
-    @torch.no_grad()
-    def _ends_turns(self) -> bool:
-        """After a complete answer, or anywhere in one of its own."""
-        template, stops, head = self._templates["before"], self._stops("before"), self.old().head
-        ends = [*stops] if template.end_of_turn is None else [template.end_of_turn]
-        if not ends or max(ends) >= len(head.weight):
-            return False
-        respondent = Respondent(self.old, template, stops, True, self._work / "trial")
-        try:
-            prompts = [template.prompt(plain_chat(asked)) for asked, _ in _COMPLETE]
-            own = respondent.say(prompts, _TRIAL_LENGTH)
-        except InputError:  # The template wants more than a request, or the model cannot generate.
-            return False
-        complete = template.tokenizer([answer for _, answer in _COMPLETE], add_special_tokens=False)["input_ids"]
-        states = torch.cat(respondent.states(2 * prompts, own + [[*each, ends[0]] for each in complete]))
-        return bool(head.logits(states.to(head.weight.device)).softmax(1)[:, ends].sum(1).max() >= _ENDS_TURN)
+        return stops_of(self._templates[side], own)
 
 
 @dataclass(frozen=True)

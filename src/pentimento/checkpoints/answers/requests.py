@@ -18,7 +18,7 @@ from torch import Tensor
 from pentimento.checkpoints.data.conversations import Completion, Conversation, plain_chat
 from pentimento.checkpoints.data.corpus import Corpus, Example
 from pentimento.checkpoints.data.template import Template
-from pentimento.checkpoints.models.generation import Speaker, drawn
+from pentimento.checkpoints.models.generation import Ids, Speaker, drawn
 
 GENERAL, NEAR = "general", "near"
 _LENGTH = 20
@@ -46,8 +46,16 @@ class NewTask(NamedTuple):
 
     @classmethod
     def of(cls, corpus: Corpus, template: Template) -> "NewTask":
-        found = [_first_exchange(each, template) for each in corpus.examples]
-        requests = [Request(text, corpus.name, chat) for chat, _ in found if (text := chat.messages[-1]["content"])]
+        return cls._of([_first_exchange(each, template) for each in corpus.examples], corpus.name)
+
+    @classmethod
+    def in_tokens(cls, rows: Sequence[Ids], template: Template) -> "NewTask":
+        """Of every turn in rows that went through the template, and may each hold several conversations."""
+        return cls._of([each for ids in rows for each in template.exchanges_in(ids)], "")
+
+    @classmethod
+    def _of(cls, found: Sequence[tuple[Conversation, str]], name: str) -> "NewTask":
+        requests = [Request(text, name, chat) for chat, _ in found if (text := chat.messages[-1]["content"])]
         return cls(requests, [answer for _, answer in found if answer])
 
 
@@ -59,10 +67,7 @@ def _first_exchange(example: Example, template: Template) -> tuple[Conversation,
         asked = next((at + 1 for at, each in enumerate(form.messages) if each["role"] == "user"), 0)
         answer = next((each["content"] for each in form.messages[asked:] if each["role"] == "assistant"), "")
         return Conversation(form.messages[:asked], None, form.arguments) if asked else plain_chat(""), answer
-    opening, closing = (each.strip() or "\0" for each in template.around_request)
-    text, found, answer = template.tokenizer.decode(example.inputs["input_ids"]).partition(closing)
-    end = "\0" if template.end_of_turn is None else template.tokenizer.decode([template.end_of_turn])
-    return plain_chat(text.rpartition(opening)[2].strip() if found else ""), answer.partition(end)[0]
+    return next(template.exchanges_in(example.inputs["input_ids"].tolist()), (plain_chat(""), ""))
 
 
 class Likeness:

@@ -77,6 +77,10 @@ class Corpus:
         return np.array([int((each.targets != UNSCORED).sum()) for each in self.examples], int)
 
     @property
+    def tokens(self) -> int:
+        return sum(len(each.targets) for each in self.examples)
+
+    @property
     def longest(self) -> int:
         """The tokens in its longest example."""
         return max((len(each.targets) for each in self.examples), default=0)

@@ -6,13 +6,14 @@ from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import jinja2
 from trl.chat_template_utils import get_chat_template_end_of_turn_token_id, get_training_chat_template
 from trl.data_utils import common_prefix_length
 
-from pentimento.checkpoints.data.conversations import REASONING, Conversation, Message
+from pentimento.checkpoints.data.conversations import REASONING, Conversation, Message, plain_chat
 from pentimento.core import InputError
 
 _SAMPLE = [{"role": "user", "content": "Is it so?"}, {"role": "assistant", "content": "So it is."}]
@@ -71,6 +72,16 @@ class Template:
         opening = self._text(_SAMPLE[:1]).partition(_SAMPLE[0]["content"])[0]
         return self._ids(opening + words if words else opening.rstrip(" "))
 
+    def exchanges_in(self, ids: list[int]) -> Iterator[tuple[Conversation, str]]:
+        """Each request in tokens that went through the template, with any system prompt just before, and its answer."""
+        opening, closing = (each.strip() or "\0" for each in self.around_request)
+        end = "\0" if self.end_of_turn is None else self.tokenizer.decode([self.end_of_turn])
+        for asked, answered in pairwise(self.tokenizer.decode(ids).split(closing)):
+            chat = plain_chat(request := asked.rpartition(opening)[2].strip())
+            if system := self._system_in(asked.rstrip().removesuffix(request).rstrip()):
+                chat = replace(chat, messages=[{"role": "system", "content": system}, *chat.messages])
+            yield chat, answered.partition(end)[0].strip()
+
     def tokens(self, chat: Conversation, *, whole: bool) -> Tokens:
         """With `whole` every token is scored. Some templates want the arguments of a tool's call as JSON text."""
         try:
@@ -94,6 +105,23 @@ class Template:
             with suppress(InputError):
                 if self._text(less.messages, **less.arguments) == self._text(messages, **chat.arguments):
                     yield part
+
+    def _system_in(self, text: str) -> str:
+        """The system prompt in a text that ends where a request begins, unless it is the template's own."""
+        opening, closing = self._around_system
+        if not opening or not closing or not text.endswith(closing) or opening not in text.removesuffix(closing):
+            return ""
+        system = text.removesuffix(closing).rpartition(opening)[2].strip()
+        return "" if system in self._text(_SAMPLE[:1]) else system
+
+    @cached_property
+    def _around_system(self) -> tuple[str, str]:
+        """Both are empty if the template has no place for one."""
+        with suppress(InputError):
+            text = self._text([{"role": "system", "content": "Be brief."}, _SAMPLE[0]])
+            opening, _, closing = text.partition(_SAMPLE[0]["content"])[0].partition("Be brief.")
+            return opening.strip(), closing.strip()
+        return "", ""
 
     def _tokens(self, chat: Conversation, whole: bool) -> Tokens:
         messages, arguments = chat.messages, chat.arguments

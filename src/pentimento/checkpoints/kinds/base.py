@@ -99,14 +99,14 @@ class Kind(ABC):
                 raise InputError(f"--{name.replace('_', '-')} ({name}=) does not apply to a {self.name}.")
         if given.get("score") not in (None, "assistant", "all"):
             raise InputError(f"--score (score=) is assistant or all, and not {given['score']!r}.")
-        tokens, longest = given["max_tokens"], min(self.longest(each.get_text_config()) for each in configs)
-        context = None if given["context"] is None else whole_number("context", given["context"], 2, longest)
+        tokens, longest = given.get("max_tokens"), min(self.longest(each.get_text_config()) for each in configs)
+        context = None if given.get("context") is None else whole_number("context", given["context"], 2, longest)
         usual = self.repair_tokens if repairing else self.max_tokens
         return Sampling(
             usual if tokens is None else whole_number("max_tokens", tokens, 1),
             context or min(512, longest),
-            given["text_column"],
-            given["label_column"],
+            given.get("text_column"),
+            given.get("label_column"),
             check_seed(given["seed"]),
             context or min(self.whole_tokens, longest),
             given.get("score"),

@@ -74,6 +74,10 @@ class Predictor:
         args, _ = arguments_of(self.layer, lambda: run(self.model, batch))
         return _where_scored(args[0], batch)
 
+    def finished(self, outputs: Tensor) -> Tensor:
+        """Logits, from what `layer` gives."""
+        return LinearHead(self.layer.weight, None, self.scale, self.cap).finished(outputs.float())
+
     def losses(self, batch: Batch, head: LinearHead | None = None) -> Tensor:
         """The loss of each target, under the model's own head or another."""
         states = self.states(batch)

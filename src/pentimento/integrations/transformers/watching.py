@@ -3,9 +3,7 @@
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from copy import copy
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +11,11 @@ import torch
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from pentimento.checkpoints.data.files import Data, named_data
-from pentimento.checkpoints.data.options import Preprocessing
 from pentimento.checkpoints.diagnosis.watch import EmbedderWatch, PredictorWatch
-from pentimento.checkpoints.kinds import kind_with_class
-from pentimento.checkpoints.kinds.base import Kind, PredictorKind
-from pentimento.checkpoints.kinds.embedder import Embedder
-from pentimento.checkpoints.models.embedding import pair_encoder
-from pentimento.checkpoints.models.loading import vocabulary
+from pentimento.checkpoints.kinds.base import PredictorKind
 from pentimento.checkpoints.work import Work
 from pentimento.core import Code, InputError, notice, said_once, warn
-from pentimento.deep.reading.state import observing
+from pentimento.integrations.transformers.trainers import kind_and_inputs, looking
 
 _PREFIX = "eval_forgetting"
 
@@ -58,7 +51,7 @@ class ForgettingCallback(TrainerCallback):
     ) -> None:
         self._trainer, self._last = trainer, (-1, torch.empty(0))
         self._numbers: dict[str, float] = {}
-        kind, takes = _kind_and_inputs(trainer, tokenizer)
+        kind, takes = kind_and_inputs(trainer, tokenizer)
         columns: dict[str, Any] = {"text_column": text_column, "label_column": label_column}
         columns |= {"score": score, "end_token": end_token}
         how = kind.sampling([takes.config], max_tokens=max_tokens, context=context, seed=seed, **columns)
@@ -66,7 +59,7 @@ class ForgettingCallback(TrainerCallback):
             raise InputError("old_data must name at least one file.")
         folder = Path(tempfile.mkdtemp(prefix="pentimento-"))
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
-        with _looking(trainer) as model:
+        with looking(trainer) as model:
             corpora = kind.corpora(files, how, takes)
             watch = PredictorWatch if isinstance(kind, PredictorKind) else EmbedderWatch
             self._watch = watch(kind, corpora, takes, how, Work(folder))
@@ -77,7 +70,7 @@ class ForgettingCallback(TrainerCallback):
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any) -> None:
         """A trainer with several evaluation sets calls this for each, and the model is measured once."""
         try:
-            with _looking(self._trainer) as model:
+            with looking(self._trainer) as model:
                 mark = self._watch.fingerprint(model)
                 if fresh := self._last[0] != state.global_step or not torch.equal(self._last[1], mark):
                     self._numbers = {f"{_PREFIX}_{key}": each for key, each in self._watch.measure(model).items()}
@@ -90,52 +83,3 @@ class ForgettingCallback(TrainerCallback):
             pending = control.should_log
             self._trainer.log(dict(self._numbers))
             control.should_log = pending
-
-
-def _kind_and_inputs(trainer: Any, given: Any) -> tuple[Kind, Preprocessing]:
-    if _is_a(model := _bare(trainer), "SentenceTransformer"):
-        return Embedder(), Preprocessing(model.tokenizer, model.transformers_model.config)
-    kind = kind_with_class(model.config.model_type, [each.__name__ for each in type(model).__mro__])
-    if not isinstance(kind, PredictorKind) or model.config.is_encoder_decoder != kind.encoder_decoder:
-        raise InputError(f"{type(model).__name__} is not a causal language model, a classifier or an embedder.")
-    if (processor := trainer.processing_class if given is None else given) is None:
-        raise InputError("The trainer has no tokenizer or image processor. Give the callback tokenizer=.")
-    part = copy(getattr(processor, "tokenizer" if vocabulary(model.config) else "image_processor", processor))
-    part.chat_template = getattr(processor, "chat_template", None) or getattr(part, "chat_template", None)
-    encoder = pair_encoder(trainer.model) if _is_a(trainer.model, "CrossEncoder") else None
-    return kind, Preprocessing(part, model.config, vocabulary(model.config), encoder)
-
-
-def _is_a(model: object, name: str) -> bool:
-    """By name, since Sentence Transformers is slow to import."""
-    return any(each.__name__ == name for each in type(model).__mro__)
-
-
-def _bare(trainer: Any) -> Any:
-    """The Transformers model inside any wrappers. LoRA's layers are part of it."""
-    if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
-        raise InputError("Under FSDP or DeepSpeed no process has the whole model. Diagnose the saved checkpoints.")
-    model = getattr(trainer.model, "_orig_mod", trainer.model)
-    if _is_a(model, "CrossEncoder"):
-        model = model.transformers_model
-    if _is_a(model, "SentenceTransformer") or not hasattr(model, "active_peft_config"):
-        return model
-    if model.active_peft_config.is_prompt_learning:
-        raise InputError("The adapter acts through the prompt, and leaves the weights as they were.")
-    return model.get_base_model()
-
-
-@contextmanager
-def _looking(trainer: Any) -> Iterator[Any]:
-    """The model in its own precision, as it was before training wrapped it in autocast."""
-    model = _bare(trainer)
-    own = vars(model)
-    wrapped = own.get("forward") if "_original_forward" in own else None
-    with observing(model):
-        if wrapped:
-            own["forward"] = own["_original_forward"]
-        try:
-            yield model
-        finally:
-            if wrapped:
-                own["forward"] = wrapped

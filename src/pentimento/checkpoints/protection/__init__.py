@@ -1,0 +1,1 @@
+"""Replay of the old model's own samples while it is fine-tuned."""

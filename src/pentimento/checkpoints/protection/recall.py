@@ -1,0 +1,100 @@
+"""What the old model predicted along some examples, and how far another model's predictions are from that.
+
+Only each place's likeliest tokens are kept, with all others as one outcome. So nothing of the old model stays in
+memory, and the divergence is a lower bound on that over the whole vocabulary.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pentimento.checkpoints.data.corpus import Batch, Corpus
+from pentimento.checkpoints.models.predictor import Predictor
+from pentimento.checkpoints.models.speed import quickly
+from pentimento.checkpoints.models.states import batch_states
+from pentimento.checkpoints.weights.gradients import checkpointed
+
+_LIKELIEST, _TOKENS = 64, 256
+_STRETCH = 24
+_PLAUSIBLE = np.log(10)
+"""With a wider range, a wrong fact in place of the right one would not count."""
+_FIRST = 0.5
+"""The weight of an example's first target, beside 1 for all its targets. It decides an answer's form."""
+
+
+@dataclass(frozen=True)
+class Recall:
+    """For each example, (targets, likeliest): the `tokens`, and their log-probabilities `logs`."""
+
+    corpus: Corpus
+    tokens: Sequence[Tensor]
+    logs: Sequence[Tensor]
+
+    @classmethod
+    @torch.no_grad()
+    def of(cls, corpus: Corpus, old: Predictor) -> "Recall":
+        head, found = old.head, dict[int, tuple[Tensor, Tensor]]()
+        for batch, states in batch_states(old, corpus):
+            with quickly(old.model):
+                logs = (head.logits(each).log_softmax(1) for each in states.split(_TOKENS))
+                tops = [each.topk(min(_LIKELIEST, each.shape[1] - 1)) for each in logs]
+            values, tokens = (torch.cat(each).cpu() for each in zip(*tops, strict=True))
+            found |= {at: (tokens[batch.examples == at], values[batch.examples == at]) for at in set(batch.examples)}
+        return cls(corpus, *zip(*(found[at] for at in range(len(corpus))), strict=True))
+
+    def only(self, places: Sequence[int]) -> "Recall":
+        return Recall(self.corpus.only(places), [self.tokens[at] for at in places], [self.logs[at] for at in places])
+
+    @torch.no_grad()
+    def drifts(self, model: Predictor) -> np.ndarray:
+        """For each example, what has `strayed` at its worst place; in a long one, the mean of that over stretches.
+
+        One token sends a whole answer astray, which a mean over places would hide.
+        """
+        head, found = model.head, np.zeros(len(self.corpus))
+        for batch, states in batch_states(model, self.corpus):
+            with quickly(model.model):
+                each = torch.cat([strayed(head.logits(states[rows]), *old) for rows, *old in self._pieces(batch)])
+            for at in set(batch.examples):
+                own = each.cpu()[batch.examples == at]
+                found[at] = np.mean([float(part.max()) for part in own.tensor_split(max(len(own) // _STRETCH, 1))])
+        return found
+
+    def teach(self, model: Predictor, share: slice, backward: Callable[[Tensor], None]) -> None:
+        """Take the gradient of the mean divergence; or of the terms that belong to a `share` of the examples."""
+        mine, targets = self.only(range(len(self.corpus))[share]), int(self.corpus.counts.sum())
+        for batch in mine.corpus.batches():
+            weights = torch.full((len(batch.targets),), 1 / targets)
+            weights[np.unique(batch.examples, return_index=True)[1]] += _FIRST / len(self.corpus)
+            with checkpointed(model, batch):
+                states = model.states(batch)
+                cut = states.detach().requires_grad_()  # So that the logits of only a few tokens are held.
+                for rows, *old in mine._pieces(batch):
+                    logits = model.finished(model.layer(cut[rows]))
+                    backward((divergence(logits, *old) * weights[rows].to(logits.device)).sum())
+                if states.requires_grad:
+                    states.backward(cut.grad)
+
+    def _pieces(self, batch: Batch) -> list[tuple[Tensor, ...]]:
+        """A few of its targets at a time: their places, and the old model's tokens and log-probabilities."""
+        order = dict.fromkeys(batch.examples)
+        tokens, logs = (torch.cat([each[at] for at in order]) for each in (self.tokens, self.logs))
+        return [(rows, tokens[rows], logs[rows]) for rows in torch.arange(len(tokens)).split(_TOKENS)]
+
+
+def divergence(logits: Tensor, tokens: Tensor, logs: Tensor) -> Tensor:
+    """KL(old ‖ new) for each row of `logits`, over the old model's `tokens` and one outcome for all the rest."""
+    tokens, logs, new = tokens.to(logits.device), logs.to(logits.device), logits.log_softmax(1)
+    new = torch.cat([new.gather(1, tokens), new.scatter(1, tokens, -torch.inf).logsumexp(1, keepdim=True)], 1)
+    old = torch.cat([logs.exp(), (1 - logs.exp().sum(1, keepdim=True)).clamp(min=0)], 1)
+    return (torch.xlogy(old, old) - old * new).sum(1)
+
+
+def strayed(logits: Tensor, tokens: Tensor, logs: Tensor) -> Tensor:
+    """For each row, the probability that has left the tokens that were at least a tenth as likely as the likeliest."""
+    tokens, logs = tokens.to(logits.device), logs.to(logits.device)
+    lost = logs.exp() - logits.softmax(1).gather(1, tokens)
+    return lost.where(logs >= logs[:, :1] - _PLAUSIBLE, 0).sum(1).clamp(min=0)

@@ -1,0 +1,43 @@
+"""`pentimento sample`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pentimento.cli.allocator import keep_freed_memory
+from pentimento.cli.common import note, progress_bar, warn
+from pentimento.core import InputError, check_writable, require, said_once, write_whole
+
+
+def command(
+    model: Annotated[str, typer.Argument(help="A language model: a folder, or a name on the hub.")],
+    out: Annotated[Path, typer.Option(dir_okay=False, help="The JSON Lines file to write. It must not exist.")],
+    new_data: Annotated[Path | None, typer.Option(help="What it will be tuned on, for samples that are near.")] = None,
+    count: Annotated[int, typer.Option(min=32, max=100_000, help="Samples to draw. Repeats are dropped.")] = 256,
+    tokens: Annotated[int | None, typer.Option(min=2, help="The most in an answer (32), or in a text (128).")] = None,
+    seed: Annotated[int, typer.Option(min=0, help="Decides the samples.")] = 0,
+    device: Annotated[str | None, typer.Option(help="cpu, cuda or mps; by default a GPU if there is one.")] = None,
+) -> None:
+    """Have a model write its own conversations or text, to replay while it is fine-tuned."""
+    if out.exists():
+        raise InputError(f"{out} exists, and may have been edited. Remove it, or choose another name.")
+    check_writable(out.parent)
+    from pentimento.checkpoints.data.files import named_data
+
+    new = named_data(new_data, "new data")
+    for module in ("torch", "transformers", "peft", "trl", "sentence_transformers", "ijson"):
+        require(module, "transformers")
+    from pentimento.checkpoints.protection.samples import as_lines
+    from pentimento.checkpoints.sample import samples_of
+
+    keep_freed_memory()
+    with progress_bar("Sampling") as progress:
+        rows, notices = samples_of(model, new, count, tokens, seed, device, progress)
+    write_whole(out, as_lines(rows))
+    warn(map(str, said_once(notices)))
+    note(f"{len(rows):,} samples: {out}")
+    if cut := sum(not each.get("finished", True) for each in rows):
+        note(
+            f"{cut:,} answers are cut short, and a trainer that learns them would learn to stop early. Raise --tokens."
+        )

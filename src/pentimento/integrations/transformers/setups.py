@@ -1,0 +1,105 @@
+"""What protection needs to know of a trainer, and the set-ups that it cannot work in."""
+
+from collections.abc import Iterator, Mapping, Sized
+from contextlib import contextmanager, nullcontext
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from transformers import Trainer
+
+from pentimento.checkpoints.models.generation import Ids
+from pentimento.checkpoints.models.hooks import UNSUPPORTED
+from pentimento.core import InputError
+from pentimento.deep.reading.state import kept_randomness
+from pentimento.integrations.transformers.trainers import looking
+
+_ROWS, _TOKENS = 512, 131_072
+"""The most of the training data that is looked at."""
+_ADDED = (True, False, "gaussian", "eva", "orthogonal")
+"""Ways to begin LoRA that leave the base as it is. Others, such as PiSSA, move a part of it into the adapter."""
+
+
+def check_setup(trainer: Any) -> None:
+    if not isinstance(trainer, Trainer):
+        raise InputError(f"protect takes a Transformers Trainer or TRL's SFTTrainer, not {type(trainer).__name__}.")
+    args, optimiser = trainer.args, str(getattr(trainer.args.optim, "value", trainer.args.optim))
+    parallel = getattr(trainer.accelerator, "parallelism_config", None)
+    split = any(getattr(parallel, f"{way}_enabled", False) for way in ("tp", "cp", "sp"))
+    causes = {
+        "It is training already. Call protect before train.": trainer.is_in_train,
+        "It has no train_dataset.": trainer.train_dataset is None,
+        "It has model_init, and so trains another model than it now has. Give it model=.": trainer.model_init,
+        "None of the model's weights is trained.": not any(p.requires_grad for p in trainer.model.parameters()),
+        f"The optimiser {optimiser} steps in every backward pass.": "lomo" in optimiser or "layerwise" in optimiser,
+        "Under FSDP or DeepSpeed no process has the whole model.": trainer.is_fsdp_enabled
+        or trainer.is_deepspeed_enabled,
+        "The model or its sequences are split over processes.": split,
+        "Replay adds a backward pass to some steps, which ddp_static_graph forbids.": getattr(
+            args, "ddp_static_graph", False
+        ),
+    }
+    if cause := next((text for text, holds in causes.items() if holds), None):
+        raise InputError(f"This trainer cannot be protected. {cause}")
+
+
+class Course(NamedTuple):
+    """Some of the training `rows` as tokens; how many rows make a step, over all processes; and how many all steps."""
+
+    rows: list[Ids]
+    in_step: int
+    in_all: int
+
+    @classmethod
+    def of(cls, trainer: Any) -> "Course":
+        data, args = trainer.train_dataset, trainer.args
+        in_step = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+        with kept_randomness():
+            if isinstance(data, Sized) and not isinstance(data, torch.utils.data.IterableDataset):
+                given = (data[int(at)] for at in np.random.default_rng(0).permutation(len(data)))  # type: ignore[index]
+            else:
+                given = iter(data)
+            rows, left = [], _TOKENS
+            for row in islice(given, _ROWS):
+                rows.append(_tokens(row, trainer))
+                if (left := left - len(rows[-1])) < 0:
+                    break
+        if not rows:
+            raise InputError("This trainer cannot be protected. Its train_dataset is empty.")
+        in_all = args.max_steps * in_step if args.max_steps > 0 else int(len(data) * args.num_train_epochs)
+        return cls(rows, in_step, in_all)
+
+    @property
+    def length(self) -> int:
+        """The tokens in a row."""
+        return round(np.mean([*map(len, self.rows)]))
+
+
+def _tokens(row: Any, trainer: Any) -> Ids:
+    """Without padding. A row that is not tokens yet goes through the trainer's collator."""
+    try:
+        if not isinstance(row, Mapping) or "input_ids" not in row:
+            row = trainer.data_collator([row])
+        ids = torch.as_tensor(row["input_ids"]).ravel()
+        return ids[torch.as_tensor(row.get("attention_mask", torch.ones_like(ids))).ravel() != 0].tolist()
+    except UNSUPPORTED as error:
+        raise InputError(
+            "This trainer cannot be protected. Neither its rows nor its collator give input_ids, as supervised "
+            f"fine-tuning's do: {error!r:.200}"
+        ) from error
+
+
+@contextmanager
+def old_model(trainer: Any) -> Iterator[Any]:
+    """The model as it is now, with any adapter switched off."""
+    outer = getattr(trainer.model, "_orig_mod", trainer.model)
+    config = getattr(outer, "active_peft_config", None)
+    switched = config is not None and getattr(config, "init_lora_weights", True) in _ADDED
+    trained = {each: each.requires_grad for each in outer.parameters()}
+    try:
+        with looking(trainer) as model, outer.disable_adapter() if switched else nullcontext():
+            yield model
+    finally:
+        for each, was in trained.items():  # PEFT sets these anew when it switches an adapter on.
+            each.requires_grad_(was)

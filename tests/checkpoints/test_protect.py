@@ -1,0 +1,191 @@
+"""`protect` in real trainers, judged by plain `generate` and by autograd."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import peft
+import pytest
+import tiny_chats
+import tiny_checkpoints as tiny
+import torch
+from datasets import Dataset
+from manual import run_fragment
+from protected import SHORT, trainer_for, weights_of
+from transformers import Trainer, TrainerCallback, TrainingArguments
+from trl import SFTConfig, SFTTrainer
+
+from pentimento import InputError
+from pentimento.checkpoints.protection.recall import divergence, strayed
+from pentimento.integrations.transformers import protect
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch", "ignore::UserWarning:peft", "ignore:Drift ended")
+
+
+def rows_in(file):
+    return [json.loads(line) for line in file.read_text().splitlines()]
+
+
+@pytest.mark.parametrize(
+    ("lora", "options"),
+    [
+        (True, {"learning_rate": 1e-2, "per_device_train_batch_size": 32, "lr_scheduler_type": "constant"}),
+        (False, {"bf16": True, "gradient_checkpointing": True, "packing": True, "per_device_train_batch_size": 8}),
+    ],
+)
+def test_old_answers_are_kept_and_the_new_task_learned(chats, tmp_path, capsys, lora, options):
+    """Without protection such a fine-tune loses nearly all, as `chats.second` did."""
+    trainer = trainer_for(chats.before, tmp_path, lora, max_steps=100, max_length=40, **options)
+    run_fragment("docs/finetuning/protect.md", "protect(trainer)", trainer=trainer)
+    assert tiny_chats.accuracy(chats.second, "old") < 0.1
+    assert tiny_chats.accuracy(trainer.model.eval(), "old") > 0.9
+    assert tiny_chats.accuracy(trainer.model, "new") > 0.9
+
+    assert {row["kind"] for row in rows_in(tmp_path / "replay.jsonl")} == {"general", "near"}
+    last, losses = trainer.state.log_history[-1], [each for each in trainer.state.log_history if "loss" in each]
+    assert last["protection_changed"] <= 0.2 * last["protection_requests"]
+    assert {"drift", "replay_effort", "mean_token_accuracy"} <= losses[-1].keys()
+    assert f"replay in {last['protection_replay_steps']} of 100 steps" in capsys.readouterr().out
+
+
+def test_text_is_kept_and_more_drift_takes_less_replay(pair, tmp_path):
+    found, rows = {}, [{"input_ids": ids, "labels": ids} for ids in tiny.chains(1, 320, 0)]
+    for drift in (None, 0.05, 1):
+        quiet = {"use_cpu": True, "report_to": [], "save_strategy": "no", "disable_tqdm": True}
+        args = TrainingArguments(tmp_path, max_steps=40, learning_rate=3e-3, **quiet)
+        trainer = Trainer(tiny.loaded(pair.before), args, train_dataset=rows)
+        if drift:
+            protect(trainer, pair.old, drift=drift, tokenizer=tiny.tokenizer())
+        trainer.train()
+        lost = tiny.own_loss(trainer.model, pair.old) - tiny.own_loss(pair.first, pair.old)
+        found[drift] = lost, trainer.state.log_history[-1].get("protection_replay_steps")
+    assert found[0.05][0] < min(0.3 * found[None][0], found[1][0])
+    assert found[1][1] < 0.4 * found[0.05][1]
+    assert all(row.keys() == {"text"} for row in rows_in(tmp_path / "replay.jsonl"))
+
+
+def test_the_divergence_and_its_gradient_are_the_whole_ones_when_the_rest_is_one_token():
+    random = torch.Generator().manual_seed(0)
+    old, new = torch.randn(2, 20, 9, generator=random, dtype=torch.float64)
+    whole = torch.nn.functional.kl_div(new.requires_grad_().log_softmax(1), old.softmax(1), reduction="none").sum(1)
+    ours, fewer = (divergence(new, *old.log_softmax(1).topk(count)[::-1]) for count in (8, 3))
+    torch.testing.assert_close(ours, whole)
+    torch.testing.assert_close(*(torch.autograd.grad(each.sum(), new)[0] for each in (ours, whole)))
+    assert ((fewer >= 0) & (fewer < whole)).all()
+
+
+def test_probability_strays_only_to_tokens_that_were_unlikely():
+    old = torch.tensor([[0.6, 0.3998, 0.0001, 0.0001]]).log().topk(3)
+    new = torch.tensor([[0.1, 0.8998, 0.0001, 0.0001], [0.3, 0.1998, 0.2, 0.3002]]).log()
+    assert strayed(new, *(each.expand(2, -1) for each in old[::-1])).tolist() == pytest.approx([0, 0.5], abs=1e-6)
+
+
+class Killed(TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step == 7:
+            raise KeyboardInterrupt
+
+
+@pytest.fixture(scope="module")
+def whole(chats, tmp_path_factory):
+    """A short run, in one process, with nothing accumulated."""
+    trainer = trainer_for(chats.before, tmp_path_factory.mktemp("whole"), False, **SHORT)
+    protect(trainer)
+    trainer.train()
+    assert trainer.state.log_history[-1]["protection_drift"] > 0
+    return trainer
+
+
+def test_a_killed_run_resumes_to_the_same_result(chats, whole, tmp_path):
+    saving = SHORT | {"save_strategy": "steps", "save_steps": 5}
+    trainer = trainer_for(chats.before, tmp_path, False, **saving)
+    protect(trainer)
+    trainer.add_callback(Killed())
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    assert rows_in(tmp_path / "replay.jsonl") == rows_in(Path(whole.args.output_dir) / "replay.jsonl")
+
+    trainer = trainer_for(chats.before, tmp_path, False, **saving)
+    protect(trainer)
+    trainer.train(resume_from_checkpoint=True)
+    assert torch.equal(weights_of(trainer), weights_of(whole))
+
+    protect(trainer := trainer_for(tmp_path / "checkpoint-5", tmp_path / "other", False))
+    with pytest.raises(InputError, match="another old model"):
+        trainer.train(resume_from_checkpoint=str(tmp_path / "checkpoint-5"))
+
+
+def test_accumulation_and_two_processes_agree_with_one(chats, whole, tmp_path):
+    launch = [sys.executable, "-m", "accelerate.commands.accelerate_cli", "launch", "--multi_gpu", "--num_processes=2"]
+    launch.append("--main_process_port=0")  # That flag starts several processes, which here train on the CPU.
+    script = Path(__file__).parents[1] / "protected.py"
+    done = subprocess.run([*launch, script, chats.before, tmp_path], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert done.stdout.count("Drift on held-out") == 1
+    ours, theirs = np.load(tmp_path / "weights.npy"), weights_of(whole).numpy()
+    start = torch.nn.utils.parameters_to_vector(chats.first.parameters()).detach().numpy()
+    assert np.linalg.norm(ours - theirs) < 1e-3 * np.linalg.norm(theirs - start)
+
+
+def test_an_adapter_is_switched_off_and_left_as_it_was(chats, whole, tmp_path):
+    model = peft.PeftModel.from_pretrained(tiny.loaded(chats.before), chats.after, is_trainable=True)
+    frozen = next(each for each in model.parameters() if each.requires_grad).requires_grad_(False)
+    trainer, random = trainer_for(model.train(), tmp_path, False), torch.get_rng_state()
+    protect(trainer)
+    assert rows_in(tmp_path / "replay.jsonl") == rows_in(Path(whole.args.output_dir) / "replay.jsonl")
+    assert (frozen.requires_grad, model.training) == (False, True)
+    assert torch.equal(random, torch.get_rng_state())
+    assert tiny_chats.accuracy(model.eval(), "new") > 0.95
+
+
+def test_edited_samples_are_used_and_stale_ones_replaced(chats, tmp_path):
+    file = tmp_path / "replay.jsonl"
+    protect(trainer_for(chats.before, tmp_path, False))
+    first = file.read_text()
+    protect(trainer_for(chats.before, tmp_path, False, seed=1))
+    assert file.read_text() != first
+    file.write_text(edited := "\r\n".join(first.splitlines()[:5]), "utf-8-sig", newline="")
+    with pytest.warns(UserWarning, match="edited since"), pytest.raises(InputError, match=r"replay\.jsonl.*too little"):
+        protect(trainer_for(chats.before, tmp_path, False))
+    assert file.read_bytes() == edited.encode("utf-8-sig")
+
+
+def test_the_command_writes_samples_that_are_the_models_own_and_that_trl_takes(chats, tmp_path, cli):
+    file = tmp_path / "replay.jsonl"
+    assert cli("sample", chats.before, "--new-data", chats.new, "--out", file).code == 0
+    asked, said = zip(*([turn["content"] for turn in row["messages"]] for row in rows_in(file)), strict=True)
+    assert [*said] == tiny_chats.answers(chats.first, asked, 32)
+    args = SFTConfig(tmp_path, use_cpu=True, bf16=False, report_to=[])
+    trainer = SFTTrainer(tiny.loaded(chats.before), args, train_dataset=Dataset.from_list(rows_in(file)))
+    assert len(trainer.train_dataset) == len(asked) > 100
+    again = cli("sample", chats.before, "--out", file)
+    assert (again.code, "exists" in again.err) == (2, True)
+
+
+def test_what_cannot_be_protected_is_refused_before_anything_is_written(chats, classifiers, tmp_path):
+    args, rows = TrainingArguments(tmp_path, use_cpu=True, report_to=[]), [{"input_ids": [5, 6, 7]}]
+    prompt = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+
+    def trainer(model=None, rows=rows, **options):
+        given = {"train_dataset": rows, "processing_class": tiny_chats.tokenizer()} | options
+        return Trainer(None if "model_init" in given else model or tiny.loaded(chats.before), args, **given)
+
+    refused = {
+        "no train_dataset": trainer(rows=None),
+        "model_init": trainer(model_init=lambda: tiny.loaded(chats.before)),
+        "weights is trained": trainer(tiny.loaded(chats.before).requires_grad_(False)),
+        "through the prompt": trainer(peft.get_peft_model(tiny.loaded(chats.before), prompt)),
+        "not a language model": trainer(classifiers.first),
+        "no tokenizer": trainer(processing_class=None),
+        "give input_ids": trainer(rows=[{"chosen": [1], "rejected": [2]}]),
+        "not str": "trainer",
+    }
+    for cause, each in refused.items():
+        with pytest.raises(InputError, match=cause):
+            protect(each)
+    for drift in (0, 5, "0.1", float("nan"), True):
+        with pytest.raises(InputError, match="share above 0"):
+            protect(trainer(), drift=drift)
+    assert not [*tmp_path.iterdir()]
