@@ -122,6 +122,7 @@ class Protection(TrainerCallback):
 
         def write() -> list[Row]:
             check_writable(folder)
+            self._trainer.accelerator.print(f"The old model is writing up to {count:,} samples to {folder / FILE}.")
             if not sampler.chats:
                 return sampler.texts(count, min(how.context, TEXT_LENGTH), how)
             if not new.requests:
