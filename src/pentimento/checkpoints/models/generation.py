@@ -24,7 +24,7 @@ Ids: TypeAlias = list[int]
 Pick: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 """From the tokens that each row has gained, and its logits, to its next token."""
 
-_ROWS, _CACHED = 192, 16_384
+_ROWS, CACHED = 192, 16_384
 """The most prompts in a batch, and the most tokens whose keys and values are held."""
 _FIRST_STRETCH = 32
 """Tokens after which the rows that have ended are dropped. Each further stretch ends at three times the length."""
@@ -68,7 +68,7 @@ class Speaker:
         for _, group in groupby(order, lambda at: len(rows[at]) if self._layout == "unpadded" else 0):
             left = [*group]
             while left:
-                most = max(min(_ROWS, _CACHED // (len(rows[left[0]]) + more)), 1)
+                most = max(min(_ROWS, CACHED // (len(rows[left[0]]) + more)), 1)
                 size = -(-len(left) // -(-len(left) // most))  # Batches of even sizes.
                 yield left[:size]
                 left = left[size:]

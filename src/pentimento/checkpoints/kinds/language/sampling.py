@@ -9,14 +9,14 @@ from torch import Tensor
 from pentimento.checkpoints.data.corpus import Corpus
 from pentimento.checkpoints.data.language import example
 from pentimento.checkpoints.data.options import Preprocessing, Sampling
-from pentimento.checkpoints.models.generation import Speaker, drawn
+from pentimento.checkpoints.models.generation import CACHED, Speaker, drawn
 from pentimento.checkpoints.models.predictor import Predictor
 from pentimento.checkpoints.work import Work
 from pentimento.core import InputError, Steps
 
 NAME = "sampled text"
-_SAMPLES, _CACHED = 32, 16_384
-"""The fewest samples; and the most tokens whose keys and values are held."""
+_SAMPLES = 32
+"""The fewest that are drawn."""
 
 
 def _plan(tokens: int, context: int) -> tuple[int, int, int]:
@@ -25,8 +25,8 @@ def _plan(tokens: int, context: int) -> tuple[int, int, int]:
     They fill the context if they can. Were they shorter than the new data, a repair could tell the two by position.
     """
     length = min(context, max(tokens // _SAMPLES, 2))
-    group = min(max(_CACHED // 2 // length, 1), _SAMPLES)  # Work of version 1 has whole groups of this size.
-    return max(tokens // (length * group), 1) * group, max(_CACHED // length, 1), length
+    group = min(max(CACHED // 2 // length, 1), _SAMPLES)  # Work of version 1 has whole groups of this size.
+    return max(tokens // (length * group), 1) * group, max(CACHED // length, 1), length
 
 
 def sampled(model: Callable[[], Predictor], takes: Preprocessing, how: Sampling, work: Work, steps: Steps) -> Corpus:
