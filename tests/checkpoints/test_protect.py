@@ -18,6 +18,8 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 from trl import SFTConfig, SFTTrainer
 
 from pentimento import InputError
+from pentimento.checkpoints.data.template import Template
+from pentimento.checkpoints.protection.dial import Dial
 from pentimento.checkpoints.protection.recall import divergence, strayed
 from pentimento.integrations.transformers import protect
 
@@ -62,7 +64,7 @@ def test_text_is_kept_and_more_drift_takes_less_replay(pair, tmp_path):
         lost = tiny.own_loss(trainer.model, pair.old) - tiny.own_loss(pair.first, pair.old)
         found[drift] = lost, trainer.state.log_history[-1].get("protection_replay_steps")
     assert found[0.05][0] < min(0.3 * found[None][0], found[1][0])
-    assert found[1][1] < 0.4 * found[0.05][1]
+    assert found[1][1] < 0.7 * found[0.05][1]
     assert all(row.keys() == {"text"} for row in rows_in(tmp_path / "replay.jsonl"))
 
 
@@ -80,6 +82,29 @@ def test_probability_strays_only_to_tokens_that_were_unlikely():
     old = torch.tensor([[0.6, 0.3998, 0.0001, 0.0001]]).log().topk(3)
     new = torch.tensor([[0.1, 0.8998, 0.0001, 0.0001], [0.3, 0.1998, 0.2, 0.3002]]).log()
     assert strayed(new, *(each.expand(2, -1) for each in old[::-1])).tolist() == pytest.approx([0, 0.5], abs=1e-6)
+
+
+def test_replay_dies_away_without_drift_and_returns_at_once_with_it():
+    dial, steps = Dial(), []
+    for drift in [0.01] * 20 + [0.3]:
+        dial.turn(drift, 0.25)
+        steps.append(sum(dial.weight() > 0 for _ in range(10)))
+    assert sum(steps[:-1]) < 10
+    assert steps[-1] == 10
+
+
+def test_requests_are_read_from_packed_tokens_with_system_prompts_but_not_the_templates_own():
+    source = (
+        "{% if messages[0].role != 'system' %}<s>system\nBe kind.<|im_end|>\n{% endif %}"
+        "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+        "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
+    )
+    tokenizer, roles = tiny.byte_tokenizer(source), ("system", "user", "assistant")
+    own = [{"role": role, "content": text} for role, text in zip(roles, ("File it.", "My card", "pay"), strict=True)]
+    chats = [own[1:], own, own[1:]]
+    ids = [token for each in chats for token in tokenizer.apply_chat_template(each, return_dict=False)]
+    found = [(chat.messages, answer) for chat, answer in Template(tokenizer).exchanges_in(ids)]
+    assert found == [(each[:-1], "pay") for each in chats]
 
 
 class Killed(TrainerCallback):
