@@ -25,7 +25,7 @@ from pentimento.cli.allocator import keep_freed_memory
 from pentimento.integrations.transformers import protect
 
 SLOWER, STOP, MORE_ROWS = 4, 15, 2
-"""The lower rate's divisor; the step to stop at; and real requests in a batch, which cost a quarter more."""
+"""The lower rate's divisor; the step to stop at; and the real requests that are added to a batch."""
 METHODS = ["protected", "slower", "stopped", "real"]
 
 

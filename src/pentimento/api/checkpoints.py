@@ -235,8 +235,7 @@ def _job(
     if folder := None if out is None else Path(out).expanduser():
         check_writable(folder)
         check_out(folder, kind, data_files + question_files)
-    for module in ("torch", "transformers", "peft", "trl", "sentence_transformers", "ijson"):
-        require(module, "transformers")
+    require_libraries()
     with short_of_memory(_TO_SAVE_MEMORY):
         from pentimento.checkpoints.pair import Job, Pair
         from pentimento.checkpoints.upgrade import read_as_in_version_1
@@ -269,6 +268,11 @@ def _job(
         alike = read_as_in_version_1(pair, corpora, data_files)
         with working(folder, files, settings, sample, like_version_1=alike) as work:
             yield Job(pair, old_corpora, new_corpora, how, work, progress), asking, steps, finished
+
+
+def require_libraries() -> None:
+    for module in ("torch", "transformers", "peft", "trl", "sentence_transformers", "ijson"):
+        require(module, "transformers")
 
 
 def _only_one(given: Data | None) -> dict[str, Source]:

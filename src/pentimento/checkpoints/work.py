@@ -4,6 +4,7 @@ import hashlib
 import json
 import shutil
 import tempfile
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -30,6 +31,13 @@ class Work:
     """Tensors on disk, each set under a name. A set is there whole or not at all."""
 
     folder: Path
+
+    @classmethod
+    def lasting_as(cls, owner: object) -> "Work":
+        """In the system's temporary folder, until `owner` is gone."""
+        folder = Path(tempfile.mkdtemp(prefix="pentimento-"))
+        weakref.finalize(owner, shutil.rmtree, folder, ignore_errors=True)
+        return cls(folder)
 
     def __truediv__(self, name: str) -> "Work":
         return Work(self.folder / name)

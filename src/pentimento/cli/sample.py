@@ -7,7 +7,7 @@ import typer
 
 from pentimento.cli.allocator import keep_freed_memory
 from pentimento.cli.common import note, progress_bar, warn
-from pentimento.core import InputError, check_writable, require, said_once, write_whole
+from pentimento.core import InputError, check_writable, said_once, write_whole
 
 
 def command(
@@ -23,11 +23,11 @@ def command(
     if out.exists():
         raise InputError(f"{out} exists, and may have been edited. Remove it, or choose another name.")
     check_writable(out.parent)
+    from pentimento.api.checkpoints import require_libraries
     from pentimento.checkpoints.data.files import named_data
 
     new = named_data(new_data, "new data")
-    for module in ("torch", "transformers", "peft", "trl", "sentence_transformers", "ijson"):
-        require(module, "transformers")
+    require_libraries()
     from pentimento.checkpoints.protection.samples import as_lines
     from pentimento.checkpoints.sample import samples_of
 

@@ -41,6 +41,11 @@ class Batch(NamedTuple):
     targets: Tensor
     examples: np.ndarray
 
+    @property
+    def firsts(self) -> np.ndarray:
+        """The place among `targets` of each example's first."""
+        return np.unique(self.examples, return_index=True)[1]
+
 
 def padded(rows: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
     """Tokens padded on the right, where they move no other token's position."""

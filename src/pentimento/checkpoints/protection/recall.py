@@ -68,7 +68,7 @@ class Recall:
         mine, targets = self.only(range(len(self.corpus))[share]), int(self.corpus.counts.sum())
         for batch in mine.corpus.batches():
             weights = torch.full((len(batch.targets),), 1 / targets)
-            weights[np.unique(batch.examples, return_index=True)[1]] += _FIRST / len(self.corpus)
+            weights[batch.firsts] += _FIRST / len(self.corpus)
             with checkpointed(model, batch):
                 states = model.states(batch)
                 cut = states.detach().requires_grad_()  # So that the logits of only a few tokens are held.

@@ -115,7 +115,7 @@ class Mending:
     def _backward(self, lesson: Lesson, places: list[int], head: LinearHead, weight: float, sure: float | None) -> None:
         predictor, batch, how = self.fitting.weights.predictor, lesson.corpus.batch(places), lesson.how
         emphasis = torch.full((len(batch.targets),), weight / len(batch.targets))
-        emphasis[np.unique(batch.examples, return_index=True)[1]] += weight * how.first / len(places)
+        emphasis[batch.firsts] += weight * how.first / len(places)
         taught = torch.cat([lesson.states[at] for at in dict.fromkeys(batch.examples)])
         with checkpointed(predictor, batch), quickly(predictor.model):
             states = predictor.states(batch)

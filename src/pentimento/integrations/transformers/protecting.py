@@ -1,9 +1,6 @@
 """Keep a Transformers `Trainer` from forgetting, by replay of the old model's own samples."""
 
-import shutil
-import tempfile
 import time
-import weakref
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from numbers import Real
@@ -95,8 +92,7 @@ class Protection(TrainerCallback):
         self, trainer: Any, allowed: float, kind: LanguageModel, takes: Preprocessing, old: Data | Sequence[Data] | None
     ) -> None:
         start, course = time.perf_counter(), Course.of(trainer)
-        self._trainer, self._allowed, work = trainer, allowed, Work(Path(tempfile.mkdtemp(prefix="pentimento-")))
-        weakref.finalize(self, shutil.rmtree, work.folder, ignore_errors=True)
+        self._trainer, self._allowed, work = trainer, allowed, Work.lasting_as(self)
         how = kind.sampling([takes.config], seed=trainer.args.seed)
         how = replace(how, context=min(max(course.length, LENGTH), how.context))
         corpora = kind.corpora(named_data(old, "old data"), how, takes)

@@ -1,10 +1,6 @@
 """Watch a Transformers `Trainer` forget."""
 
-import shutil
-import tempfile
-import weakref
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -57,12 +53,10 @@ class ForgettingCallback(TrainerCallback):
         how = kind.sampling([takes.config], max_tokens=max_tokens, context=context, seed=seed, **columns)
         if not (files := named_data(old_data, "old data")):
             raise InputError("old_data must name at least one file.")
-        folder = Path(tempfile.mkdtemp(prefix="pentimento-"))
-        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         with looking(trainer) as model:
             corpora = kind.corpora(files, how, takes)
             watch = PredictorWatch if isinstance(kind, PredictorKind) else EmbedderWatch
-            self._watch = watch(kind, corpora, takes, how, Work(folder))
+            self._watch = watch(kind, corpora, takes, how, Work.lasting_as(self))
             doubts = self._watch.begin(model)
         for finding in said_once([*(each for corpus in corpora for each in corpus.notices), *doubts]):
             warn(finding)
