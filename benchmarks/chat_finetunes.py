@@ -23,6 +23,8 @@ from trl import SFTConfig, SFTTrainer
 from pentimento.cli.allocator import keep_freed_memory
 
 STEPS, BATCH = 60, 8
+BFLOAT16 = torch.cpu._is_avx512_bf16_supported()
+"""Without such instructions it is several times slower than float32."""
 SMALL, LARGER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
@@ -78,7 +80,7 @@ def train(model, rows, folder, rate, lora=None, prepare=None, seed=0, **changes)
     torch.manual_seed(seed)
     settings = {"max_steps": STEPS, "per_device_train_batch_size": BATCH, "learning_rate": rate} | changes
     settings["seed"] = SFTConfig.seed + seed
-    quiet = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True, "use_cpu": True}
+    quiet = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True, "use_cpu": True, "bf16": BFLOAT16}
     trainer = SFTTrainer(
         model,
         SFTConfig(str(folder), **settings, **quiet),
@@ -94,12 +96,17 @@ def train(model, rows, folder, rate, lora=None, prepare=None, seed=0, **changes)
     return seconds
 
 
-def finetune(name, data, folder):
+def write_rows(name, data, folder):
     recipe, (taught, test) = RECIPES[name], RECIPES[name].rows(data)
     rows = [as_row(*each, recipe.messages) for each in taught[["asked", "answer"]].values[: STEPS * BATCH]]
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     test[["asked", "answer"]].to_json(folder / "test.jsonl", orient="records", lines=True)
+    return rows
+
+
+def finetune(name, data, folder):
+    recipe, rows = RECIPES[name], write_rows(name, data, folder)
     model = AutoModelForCausalLM.from_pretrained(recipe.base, dtype=torch.float32)
     seconds = train(model, rows, folder / "after", recipe.rate, recipe.lora)
     (folder / "after.json").write_text(json.dumps({"seconds": seconds}))

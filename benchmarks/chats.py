@@ -3,8 +3,8 @@
     python benchmarks/chats.py DATA FOLDER [NAME ...] [--only MODEL ...]
 
 DATA holds facts.jsonl and requests.jsonl. The repair has the training rows, no old data and default settings. Every
-model is saved, loaded by its own library in bfloat16, and judged by plain `generate`. Times are CPU seconds.
-Finished work in FOLDER is kept.
+model is saved, loaded by its own library, and judged by plain `generate`, in bfloat16 if the CPU has it. Times are
+CPU seconds. Finished work in FOLDER is kept.
 """
 
 import argparse
@@ -12,12 +12,13 @@ import json
 import re
 import time
 from collections import Counter
+from os.path import commonprefix
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import torch
-from chat_finetunes import BATCH, RECIPES, as_row, train
+from chat_finetunes import BATCH, BFLOAT16, RECIPES, as_row, train
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -29,7 +30,7 @@ FACTS = slice(240, None)
 FACT_TOKENS, REPLAY_STEPS, SHARE = 20, 20, 0.7
 
 
-def load(folder, dtype=torch.bfloat16, **options):
+def load(folder, dtype=torch.bfloat16 if BFLOAT16 else torch.float32, **options):
     """An adapter stays unmerged."""
     if (config := Path(folder) / "adapter_config.json").exists():
         return PeftModel.from_pretrained(
@@ -43,8 +44,14 @@ def answers(model, tokenizer, requests, tokens):
     order, said = np.argsort([len(each) for each in requests]), {}
     for places in np.array_split(order, -(-len(order) // 100)):
         chats = [[{"role": "user", "content": requests[at]}] for at in places]
-        inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
-        ids = model.generate(**inputs, max_new_tokens=tokens, do_sample=False)[:, inputs["input_ids"].shape[1] :]
+        prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
+        opening = commonprefix(prompts)[:-1]  # The system prompt, which is computed once.
+        rests = tokenizer.pad({"input_ids": [each[len(opening) :] for each in prompts]}, return_tensors="pt")
+        shared = {"input_ids": torch.tensor([opening]), "attention_mask": torch.ones(1, len(opening), dtype=torch.long)}
+        (cache := model(**shared, use_cache=True).past_key_values).batch_repeat_interleave(len(chats))
+        inputs = {key: torch.cat([each.expand(len(chats), -1), rests[key]], 1) for key, each in shared.items()}
+        ids = model.generate(**inputs, past_key_values=cache, use_cache=True, max_new_tokens=tokens, do_sample=False)
+        ids = ids[:, inputs["input_ids"].shape[1] :]
         said |= dict(zip(places, tokenizer.batch_decode(ids, skip_special_tokens=True), strict=True))
     return [said[at].strip() for at in range(len(requests))]
 

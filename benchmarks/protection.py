@@ -2,8 +2,11 @@
 
     python benchmarks/protection.py DATA FOLDER [NAME ...] [--seeds 0 1 2] [--only METHOD ...]
 
-Run `chat_finetunes.py` first. Models are judged as in `chats.py`. "even" and "late" replay in as many steps as
-"protected" did with that seed: at a fixed period, or all at the end. Finished work in FOLDER is kept.
+Models are judged as in `chats.py`. "even" and "late" replay in as many steps as "protected" did with that seed: at a
+fixed period, or all at the end. Finished work in FOLDER is kept.
+
+Only "stopped" runs `SFTTrainer` as it comes. The others get the same loss from `shared_opening.py`, which is checked
+against it. A run's time is its padded tokens at the CPU seconds that "stopped" took for each, and all that `protect` adds.
 """
 
 import argparse
@@ -16,15 +19,16 @@ from unittest import mock
 
 import numpy as np
 import torch
-from chat_finetunes import BATCH, RECIPES, STEPS, train
+from chat_finetunes import BATCH, RECIPES, STEPS, train, write_rows
 from chats import Finetune, load, with_interval
+from shared_opening import shared_loss
 from transformers import TrainerCallback
 
 from pentimento.checkpoints.protection.dial import WEIGHT, Dial
 from pentimento.cli.allocator import keep_freed_memory
 from pentimento.integrations.transformers import protect
 
-SLOWER, STOP, MORE_ROWS = 4, 15, 2
+SLOWER, STOP, MORE_ROWS = 4, 15, 1
 """The lower rate's divisor; the step to stop at; and the real requests that are added to a batch."""
 METHODS = ["protected", "slower", "stopped", "real"]
 
@@ -34,32 +38,48 @@ class Stop(TrainerCallback):
         control.should_training_stop = state.global_step >= STOP
 
 
-class Runs(Finetune):
-    """Each method saves a model in `out`, and gives the seconds that its training took."""
+def timed(function, costs, key):
+    def call(*args, **kwargs):
+        start, result = time.process_time(), function(*args, **kwargs)
+        costs[key] += time.process_time() - start
+        return result
 
-    def plain(self, seed, out, rows=(), slower=1, **options):
+    return call
+
+
+class Runs(Finetune):
+    """Each method saves a model in `out`, with `costs.json`."""
+
+    def plain(self, seed, out, rows=(), slower=1, prepare=None, quick=True, **options):
         model, recipe = load(self.recipe.base, torch.float32), self.recipe
         model.set_attn_implementation("sdpa")  # As it comes.
-        return train(model, [*self.rows(), *rows], out, recipe.rate / slower, recipe.lora, seed=seed, **options)
+        costs = {"tokens": 0, "sampling": 0, "callbacks": 0, "log": []}
+
+        def measure(trainer):
+            loss, handler = shared_loss if quick else trainer.compute_loss, trainer.callback_handler
+
+            def counted(model, inputs, **given):
+                costs["tokens"] += inputs["input_ids"].numel()
+                return loss(model, inputs, **given)
+
+            if prepare:
+                timed(prepare, costs, "sampling")(trainer)
+            trainer.compute_loss, handler.call_event = counted, timed(handler.call_event, costs, "callbacks")
+            costs["log"] = lambda: trainer.state.log_history
+
+        options |= {"logging_steps": 3, "gradient_checkpointing": not quick}
+        seconds = train(model, [*self.rows(), *rows], out, recipe.rate / slower, recipe.lora, measure, seed, **options)
+        (out / "costs.json").write_text(json.dumps(costs | {"seconds": seconds, "log": costs["log"]()}))
+        return seconds
 
     def protected(self, seed, out):
-        trainers, costs = [], {}
-
-        def prepare(trainer):
-            start = time.process_time()
-            protect(trainer)
-            costs["sampling"] = time.process_time() - start
-            trainers.append(trainer)
-
-        seconds = self.plain(seed, out, prepare=prepare, logging_steps=6)
-        (out / "costs.json").write_text(json.dumps(costs | {"log": trainers[0].state.log_history}))
-        return seconds
+        return self.plain(seed, out, prepare=protect)
 
     def slower(self, seed, out):
         return self.plain(seed, out, slower=SLOWER)
 
     def stopped(self, seed, out):
-        return self.plain(seed, out, prepare=lambda trainer: trainer.add_callback(Stop()))
+        return self.plain(seed, out, prepare=lambda trainer: trainer.add_callback(Stop()), quick=False)
 
     def real(self, seed, out):
         return self.plain(seed, out, self.real_rows(STEPS * MORE_ROWS), per_device_train_batch_size=BATCH + MORE_ROWS)
@@ -73,34 +93,46 @@ class Runs(Finetune):
     def scheduled(self, seed, out, steps):
         out.mkdir(exist_ok=True)
         shutil.copy(self.folder / f"protected {seed}/replay.jsonl", out)
-        replays = np.isin(range(STEPS), steps(self.costs(seed)["log"][-1]["protection_replay_steps"]))
+        replays = np.isin(range(STEPS), steps(self.costs("protected", seed)["log"][-1]["protection_replay_steps"]))
         with mock.patch.object(Dial, "weight", side_effect=(WEIGHT * replays).tolist()):
             return self.protected(seed, out)
 
-    def costs(self, seed):
-        return json.loads((self.folder / f"protected {seed}/costs.json").read_text())
+    def costs(self, method, seed):
+        return json.loads((self.folder / f"{method} {seed}/costs.json").read_text())
 
     def scores(self, method, seeds):
-        """Facts, task and seconds, with a row for each seed."""
-        labels = ["after" if (method, seed) == ("plain", 0) else f"{method} {seed}" for seed in seeds]
-        found = map(self.judged, labels, (partial(getattr(self, method), seed) for seed in seeds))
+        """Facts and task, with a row for each seed."""
+        found = [self.judged(f"{method} {seed}", partial(getattr(self, method), seed))[:2] for seed in seeds]
         return [np.array(each) for each in zip(*found, strict=True)]
+
+    def pace(self):
+        """The seconds that `SFTTrainer` takes for a padded token."""
+        self.scores("stopped", [0]), self.scores("plain", [0])
+        theirs, ours = (self.costs(method, 0) for method in ("stopped", "plain"))
+        losses = ([entry["loss"] for entry in each["log"][:3]] for each in (theirs, ours))
+        np.testing.assert_allclose(*losses, rtol=0.05)
+        return theirs["seconds"] / theirs["tokens"]
+
+    def seconds(self, method, seeds):
+        """Of training, and of sampling."""
+        costs = [self.costs(method, seed) for seed in seeds]
+        return np.mean([(self.pace() * each["tokens"] + each["callbacks"], each["sampling"]) for each in costs], 0)
 
 
 def report(runs, seeds, methods):
     """Intervals are over questions, of the mean over seeds."""
-    old, (new, task, seconds) = runs.judged("before")[0], runs.scores("plain", seeds)
-    print(f"{runs.name}: facts {old.mean():.1%} to {new.mean():.1%}, task {task.mean(1).round(3)}, {seconds.round()} s")
+    old, (new, task) = runs.judged("before")[0], runs.scores("plain", seeds)
+    seconds = runs.seconds("plain", seeds)[0]
+    print(f"{runs.name}: facts {old.mean():.3f} to {new.mean(1).round(3)}, task {task.mean(1).round(3)}, {seconds:.0f} s")
     for method in methods:
-        facts, ours, taken = runs.scores(method, seeds)
+        facts, ours = runs.scores(method, seeds)
         print(
             f"  {method}: facts {facts.mean(1).round(3)}, task {ours.mean(1).round(3)};",
             f"forgetting less by {with_interval((facts - new).mean(0), old - new.mean(0))},",
-            f"kept {with_interval(ours.mean(0), task.mean(0))}, time {taken.sum() / seconds.sum():.2f}",
+            f"kept {with_interval(ours.mean(0), task.mean(0))};",
+            "time {:.2f}, sampling {:.2f}".format(*runs.seconds(method, seeds) / seconds),
             flush=True,
         )
-        if method == "protected":
-            print(f"    sampling {sum(runs.costs(seed)['sampling'] for seed in seeds) / seconds.sum():.2f}")
 
 
 if __name__ == "__main__":
@@ -113,4 +145,5 @@ if __name__ == "__main__":
     options = parser.parse_args()
     keep_freed_memory()
     for name in options.names:
+        write_rows(name, options.data, options.folder / name)
         report(Runs(name, options.data, options.folder), options.seeds, options.only)
