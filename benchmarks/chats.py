@@ -12,7 +12,6 @@ import json
 import re
 import time
 from collections import Counter
-from os.path import commonprefix
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +20,7 @@ import torch
 from chat_finetunes import BATCH, BFLOAT16, RECIPES, as_row, train
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from trl.data_utils import common_prefix_length
 
 import pentimento
 from pentimento.cli.allocator import keep_freed_memory
@@ -45,7 +45,9 @@ def answers(model, tokenizer, requests, tokens):
     for places in np.array_split(order, -(-len(order) // 100)):
         chats = [[{"role": "user", "content": requests[at]}] for at in places]
         prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
-        opening = commonprefix(prompts)[:-1]  # The system prompt, which is computed once.
+        opening = prompts[0][
+            : common_prefix_length(min(prompts), max(prompts)) - 1
+        ]  # The system prompt, which is computed once.
         rests = tokenizer.pad({"input_ids": [each[len(opening) :] for each in prompts]}, return_tensors="pt")
         shared = {"input_ids": torch.tensor([opening]), "attention_mask": torch.ones(1, len(opening), dtype=torch.long)}
         (cache := model(**shared, use_cache=True).past_key_values).batch_repeat_interleave(len(chats))

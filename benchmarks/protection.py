@@ -6,7 +6,8 @@ Models are judged as in `chats.py`. "even" and "late" replay in as many steps as
 fixed period, or all at the end. Finished work in FOLDER is kept.
 
 Only "stopped" runs `SFTTrainer` as it comes. The others get the same loss from `shared_opening.py`, which is checked
-against it. A run's time is its padded tokens at the CPU seconds that "stopped" took for each, and all that `protect` adds.
+against it. A run's time is its padded tokens at the CPU seconds that "stopped" took for each, and all that
+`protect` adds.
 """
 
 import argparse
@@ -123,7 +124,9 @@ def report(runs, seeds, methods):
     """Intervals are over questions, of the mean over seeds."""
     old, (new, task) = runs.judged("before")[0], runs.scores("plain", seeds)
     seconds = runs.seconds("plain", seeds)[0]
-    print(f"{runs.name}: facts {old.mean():.3f} to {new.mean(1).round(3)}, task {task.mean(1).round(3)}, {seconds:.0f} s")
+    print(
+        f"{runs.name}: facts {old.mean():.3f} to {new.mean(1).round(3)}, task {task.mean(1).round(3)}, {seconds:.0f} s"
+    )
     for method in methods:
         facts, ours = runs.scores(method, seeds)
         print(

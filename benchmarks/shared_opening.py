@@ -1,9 +1,8 @@
 """`SFTTrainer`'s loss at a third of its cost on short chats: no padding, and a batch's system prompt computed once."""
 
-from os.path import commonprefix
-
 import numpy as np
 import torch
+from trl.data_utils import common_prefix_length
 
 ROW = 500
 """About the most tokens that are put side by side."""
@@ -19,7 +18,7 @@ def shared_loss(model, inputs, num_items_in_batch=None):
 
 
 def summed_loss(model, rows, labels):
-    ids = commonprefix(rows)[:-1]
+    ids = rows[0][: common_prefix_length(min(rows), max(rows)) - 1]
     opening, paths = len(ids), []
     for row in rows:
         paths.append(torch.tensor([*range(opening), *range(len(ids), len(ids) + len(row) - 1 - opening)]))

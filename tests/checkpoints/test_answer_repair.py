@@ -19,7 +19,6 @@ from pentimento.checkpoints.choice.scoring import AFTER, BEFORE, EXACT, HeldOut,
 from pentimento.checkpoints.choice.search import Search
 from pentimento.checkpoints.data.corpus import Corpus
 from pentimento.checkpoints.data.language import example
-from pentimento.checkpoints.measures.loss import Loss
 from pentimento.checkpoints.models.head import LinearHead
 from pentimento.checkpoints.repairs.corrections import imitation
 from pentimento.checkpoints.writers.adapter import _factorised
@@ -144,7 +143,7 @@ def search_among(candidates, kind=Search, **more):
         losses = [{"loss": each + 0.001 * random.normal(size=100)} for each in (old, new)]
         return [losses[0], losses[1] | {EXACT: np.arange(100) < round(100 * exact)}]
 
-    return kind(HeldOut([corpus], corpus, [Loss()], None, 0), score, 0.97, **more)
+    return kind(HeldOut([corpus], corpus, None, 0), score, 0.97, **more)
 
 
 def test_exact_match_is_kept_as_well_as_loss():

@@ -16,6 +16,7 @@ import pentimento
 from pentimento.checkpoints.data.corpus import Corpus
 from pentimento.checkpoints.data.language import example
 from pentimento.checkpoints.data.options import Preprocessing, Sampling
+from pentimento.checkpoints.diagnosis.blocks import mean_in_parts
 from pentimento.checkpoints.kinds.language import LanguageModel
 from pentimento.checkpoints.kinds.language.sampling import sampled
 from pentimento.checkpoints.models.predictor import Predictor
@@ -170,7 +171,7 @@ def test_other_families_are_realigned_block_by_block_and_distilled(family, tmp_p
 
     def losses(blend):
         weights.load(blend)
-        return np.array([sum(weights.predictor.mean_in_parts(each)).item() for each in data.values()])
+        return np.array([sum(mean_in_parts(weights.predictor, each)).item() for each in data.values()])
 
     with torch.no_grad():
         stages = Stages.checked(weights.predictor, data["old"].probe())
@@ -212,11 +213,11 @@ def test_sampling_goes_on_from_the_smaller_batches_of_version_1(pair, tmp_path):
 def test_gradients_are_the_derivatives_in_the_shares(pair, tmp_path):
     weights, data = weights_of(pair.first, tiny.loaded(pair.after), tmp_path), corpus(0)
     weights.load({"after": 0.5})
-    gradients = share_gradients(weights, weights.predictor.mean_in_parts(data))
+    gradients = share_gradients(weights, mean_in_parts(weights.predictor, data))
     for at in (0, 3, len(gradients) - 1):
         ends = []
         for nudge in (-0.01, 0.01):
             weights.load({"after": 0.5})
             weights.load({"after": 0.5 + nudge}, [weights.changed[at]])
-            ends.append(sum(weights.predictor.mean_in_parts(data)).item())
+            ends.append(sum(mean_in_parts(weights.predictor, data)).item())
         assert gradients[at].item() == pytest.approx((ends[1] - ends[0]) / 0.02, abs=2e-3)

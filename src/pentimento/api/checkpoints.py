@@ -26,9 +26,10 @@ if TYPE_CHECKING:
     from pentimento.checkpoints.pair import Job, Pair
 
 _CHAT_TOKENS = 65_536
+_SCORERS = ("jiwer", "sacrebleu", "seqeval", "soundfile")
 _TO_SAVE_MEMORY = (
     "Lower --context, which sets the size of a batch, or --max-tokens; a diagnosis also needs less with --no-by-block. "
-    "The model itself must fit on its --device, at 4 bytes a weight on a CPU."
+    "A CPU holds the model at 4 bytes a weight: --max-memory offloads what does not fit."
 )
 
 
@@ -52,6 +53,8 @@ def diagnose_checkpoints(
     score: str | None = None,
     end_token: bool | None = None,
     device: str | None = None,
+    max_memory: str | int | Mapping[int | str, str | int] | None = None,
+    quantise: str | None = None,
     seed: int = 0,
     out: PathLike | None = None,
     progress: Progress | None = None,
@@ -60,9 +63,11 @@ def diagnose_checkpoints(
 
     Args:
         before, after: Names on the hub, as `name` or `name@revision`; `save_pretrained` or `Trainer` folders; or LoRA
-            adapters: of a causal language model, a sequence or image classifier, or a sentence embedder.
+            adapters: of a causal or masked language model; an encoder-decoder of text or speech; a classifier of texts,
+            words or images; a reranker or other head with scores; or a sentence embedder.
         old_data: A file of text, JSON Lines, CSV or Parquet; a `datasets.Dataset`; a list of rows; or a list of these.
-            A chat model needs none: it writes requests itself, and the two models' answers to them are compared.
+            Rows without labels get the old model's answers. A chat model needs no data: it writes requests itself, and
+            the two models' answers to them are compared.
         new_data: One such, of what was fine-tuned on, to measure the gain and to write requests that are like it.
         questions: Files or rows with a `question` or `messages`, an `answer`, and perhaps `choices`.
         scorer: Takes a generated answer and its row, and gives True, False or a score from 0 to 1. By default an
@@ -71,9 +76,9 @@ def diagnose_checkpoints(
         task_limit: The most examples of each task.
         answer_tokens: The most tokens of an answer; by default 64, or 256 where answers are worked as in GSM8K.
         all_checkpoints: `after` is a `Trainer`'s folder: give gain and forgetting at each checkpoint, and the best.
-        by_block: Also find in which blocks the damage is done. That is the default, except for embedders.
+        by_block: Also find in which blocks the damage is done. That is the default, where it can be done.
         max_tokens: How much of each file to sample: by default 32,768 for a language model, 65,536 for a classifier,
-            and 262,144 for an embedder. An image counts as 32.
+            and 262,144 for an embedder. A classifier's image counts as 32, and a clip of sound as 512.
         context: The most tokens that the model sees at once; by default 512, 4,096 for a conversation, and an
             embedder's own limit; or the model's limit if that is less.
         text_column, label_column: Where a table's usual names do not apply.
@@ -81,6 +86,10 @@ def diagnose_checkpoints(
         end_token: Whether the tokenizer's end token follows each row. By default it follows a completion, and not
             plain text, unless a repair finds that the fine-tuned model expects it there.
         device: As PyTorch names it; by default a GPU if there is one.
+        max_memory: What the weights may take on it, such as "20GB"; or on several, as in Accelerate: `{0: "20GB",
+            "cpu": "60GB"}`. The blocks that do not fit are offloaded to disk.
+        quantise: "nf4", "fp4" or "int8": have bitsandbytes quantise an adapter's base, as QLoRA did. A base that was
+            saved quantised needs no option. Both need the `qlora` extra.
         out: A folder in which to keep unfinished work, so that the same call goes on after a kill. An embedder's
             fitted map is written there, as `map.safetensors`.
         progress: Called with `(done, total)`.
@@ -97,7 +106,12 @@ def diagnose_checkpoints(
     reading = {"max_tokens": max_tokens, "context": context, "text_column": text_column, "label_column": label_column}
     reading |= {"score": score, "end_token": end_token}
     inputs = _Inputs(before, after, old, new, asked, all_checkpoints)
-    with _job(inputs, out, device, progress, None, seed=seed, **reading) as (job, asking, steps, finished):
+    with _job(inputs, out, (device, max_memory, quantise), progress, None, seed=seed, **reading) as (
+        job,
+        asking,
+        steps,
+        finished,
+    ):
         from pentimento.checkpoints.diagnose import diagnose_pair
 
         return finished(*diagnose_pair(job, by_block, asking, steps))
@@ -123,6 +137,8 @@ def repair_checkpoints(
     score: str | None = None,
     end_token: bool | None = None,
     device: str | None = None,
+    max_memory: str | int | Mapping[int | str, str | int] | None = None,
+    quantise: str | None = None,
     seed: int = 0,
     progress: Progress | None = None,
 ) -> xr.Dataset:
@@ -133,16 +149,18 @@ def repair_checkpoints(
     that model is what is written, with a warning. The same call goes on after a kill.
 
     Args:
-        before, after: As for `diagnose_checkpoints`, but not embedders.
+        before, after: As for `diagnose_checkpoints`.
         new_data: What was fine-tuned on. Rows that training has not seen are best.
         out: The checkpoint is written to `out/model`, and if `after` is an adapter, an adapter to `out/adapter`.
-            A classifier's new heads go to `out/heads.safetensors`.
-        old_data: As for `diagnose_checkpoints`. A language model needs none, since it writes its own.
+            On a quantised or offloaded base only the adapter is. A classifier's new heads go to `out/heads.safetensors`.
+        old_data: As for `diagnose_checkpoints`. It needs no labels. A causal language model writes its own.
         keep: The least share of the gain on the new data to keep, from 0 to 1: in loss, and in accuracy or exact match.
         questions, scorer, tasks, task_limit, answer_tokens: As for `diagnose_checkpoints`. Questions and tasks are
             only reported on: nothing is fitted to them, or chosen by them.
-        max_tokens: How much of each file to sample: by default 16,384 of plain text, and otherwise 65,536.
-        context, text_column, label_column, score, end_token, device, seed, progress: As for `diagnose_checkpoints`.
+        max_tokens: How much of each file to sample: by default 16,384 of plain text, and 65,536 of chats or for
+            an embedder. Other models take what their diagnosis does.
+        context, text_column, label_column, score, end_token, device, max_memory, quantise, seed, progress: As for
+            `diagnose_checkpoints`.
 
     Returns:
         `score` by `task` (old, new) and `model` (before, after, repaired); `share` by `task`, which is how much was
@@ -157,7 +175,12 @@ def repair_checkpoints(
     reading = {"max_tokens": max_tokens, "context": context, "text_column": text_column, "label_column": label_column}
     reading |= {"score": score, "end_token": end_token}
     inputs = _Inputs(before, after, old, new, _Asked.checked(questions, scorer, tasks, task_limit, answer_tokens))
-    with _job(inputs, out, device, progress, float(keep), seed=seed, **reading) as (job, asking, _, finished):
+    with _job(inputs, out, (device, max_memory, quantise), progress, float(keep), seed=seed, **reading) as (
+        job,
+        asking,
+        _,
+        finished,
+    ):
         from pentimento.checkpoints.repair import repair_pair
 
         return finished(*repair_pair(job, float(keep), asking))
@@ -219,7 +242,7 @@ class _Inputs(NamedTuple):
 def _job(
     inputs: _Inputs,
     out: PathLike | None,
-    device: str | None,
+    placing: tuple[str | None, Any, str | None],
     progress: Progress | None,
     keep: float | None,
     **reading: Any,
@@ -242,17 +265,20 @@ def _job(
         from pentimento.checkpoints.work import working
         from pentimento.checkpoints.writers import Outcome, check_destination, write_all
 
-        pair = Pair.find(before, after, device)
+        pair = Pair.find(before, after, *placing)
+        pair = pair if keep is None else pair.to_repair()
         how = pair.kind.sampling([*pair.configs], repairing=keep is not None, **reading)
         steps, asking = pair.steps() if all_checkpoints else {}, asked.read()
         files = [*pair.files(), *data_files, *(file for each in steps.values() for file in each.after.files())]
         settings: dict[str, object] = {"before": pair.before.name, "after": pair.after.name, "model": pair.kind.name}
         settings |= {"old_data": [*old], "new_data": next(iter(new), None), **how.settings}
         settings |= {"device": pair.device, "dtype": str(pair.dtype).removeprefix("torch.")}
+        settings |= {"quantise": pair.placement.quantise} if pair.placement.quantise else {}
+        settings |= {"max_memory": str(pair.placement.room)} if pair.placement.room else {}
         if folder and keep is not None:
             settings["keep"] = keep
             given = [*pair.before.folders, *pair.after.folders, *files, *question_files]
-            check_destination(folder, given)
+            check_destination(folder, given, adapter_alone=pair.placement.low_rank)
         old_corpora, new_corpora = pair.read("before", old, how), pair.read("after", new, how)
         if keep is not None and reading["max_tokens"] is None and new_corpora[0].chats:  # Most of a chat is its prompt.
             new_corpora = pair.read("after", new, replace(how, max_tokens=_CHAT_TOKENS))
@@ -271,7 +297,7 @@ def _job(
 
 
 def require_libraries() -> None:
-    for module in ("torch", "transformers", "peft", "trl", "sentence_transformers", "ijson"):
+    for module in ("torch", "transformers", "peft", "trl", "sentence_transformers", "ijson", *_SCORERS):
         require(module, "transformers")
 
 

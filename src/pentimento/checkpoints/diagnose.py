@@ -1,17 +1,22 @@
 """From a pair of checkpoints and their data files to a diagnosis, whatever the kind of model."""
 
 from collections.abc import Mapping
-from functools import partial
+from functools import cache, partial
 
 import xarray as xr
 
 from pentimento.checkpoints.answers.diagnosis import NEEDS_OLD_DATA, AnswerDiagnosis
 from pentimento.checkpoints.answers.hearing import can_answer
 from pentimento.checkpoints.answers.interview import Asking
+from pentimento.checkpoints.answers.texts import Writings
 from pentimento.checkpoints.diagnosis.embedders import diagnose_embedders
 from pentimento.checkpoints.diagnosis.predictors import diagnose_predictors
 from pentimento.checkpoints.diagnosis.steps import steps_summary
 from pentimento.checkpoints.kinds.base import PredictorKind
+from pentimento.checkpoints.measures import measures_of
+from pentimento.checkpoints.measures.base import Pooled
+from pentimento.checkpoints.measures.loss import Loss
+from pentimento.checkpoints.models.loading import added_tokens, release
 from pentimento.checkpoints.pair import Job, Pair
 from pentimento.checkpoints.work import Work
 from pentimento.checkpoints.writers.base import Outcome
@@ -21,20 +26,25 @@ from pentimento.core import Code, InputError, Notice, Stretches, notice
 def diagnose_pair(
     job: Job, by_block: bool | None, asking: Asking, steps: Mapping[int, Pair]
 ) -> tuple[Outcome, list[Notice]]:
-    """By default the view by block is given wherever there is a head. `steps` are other checkpoints of the run."""
+    """By default the view by block is given wherever it can be. `steps` are other checkpoints of the run."""
     kind, chats = job.pair.kind, [each.name for each in job.new if each.chats]
-    speaks = can_answer(job, asking)
+    speaks, writes = can_answer(job, asking), kind.to_repair().text_score is not None
     if not job.old and (by_block or not speaks):
-        raise InputError(f"{NEEDS_OLD_DATA}. {'--by-block' if speaks else f'A {kind.name}'} cannot do without.")
-    if by_block and not isinstance(kind, PredictorKind):
-        raise InputError(f"--by-block (by_block=) does not apply to a {kind.name}.")
+        raise InputError(f"{NEEDS_OLD_DATA}. {'--by-block' if speaks else kind.called.capitalize()} cannot do without.")
+    if (obstacle := _against_blocks(job)) and by_block:
+        raise InputError(f"--by-block (by_block=) does not apply to {obstacle}.")
     asks, others = speaks and bool(asking or chats or not job.old), {n: p for n, p in steps.items() if p != job.pair}
-    sizes = {"old answers": 100 * asks, "data": 200 * bool(job.old), "answers": 100 * asks, "steps": 100 * len(others)}
-    stretches = Stretches(job.progress, sizes)
+    sizes = {"old answers": 100 * (asks or writes), "data": 200 * bool(job.old), "answers": 100 * (asks or writes)}
+    stretches = Stretches(job.progress, sizes | {"steps": 100 * len(others)})
+    job, texts, noticed = _begun(job)
     answers = AnswerDiagnosis.begun(job, asking, stretches.steps("old answers")(2)) if asks else None
 
-    on_data = job._replace(progress=partial(stretches.advance, "data") if asks or others else job.progress)
-    result, notices = _on_data(on_data, by_block is None or by_block, job.work)
+    on_data = job._replace(progress=partial(stretches.advance, "data") if asks or writes or others else job.progress)
+    result, notices = _on_data(on_data, not obstacle if by_block is None else by_block, job.work)
+    if texts:
+        texts.hear("after", tuned := cache(partial(job.pair.predictor, "after", job.old[0].probe())))
+        release(tuned)
+        result = result.assign(written := texts.summary()).assign_attrs(written.attrs)
     if answers:
         result = xr.merge(
             [result, answers.of(job, job.work, probing=True)],
@@ -53,10 +63,30 @@ def diagnose_pair(
         found[number] = _on_data(earlier, False, work)[0]
         found[number] = found[number].assign(answers.of(earlier, work, probing=False)) if answers else found[number]
         step()
-    terms = kind.measures[0].terms
+    terms = [measures_of(each)[0].terms for each in (*job.old, *job.new)] or [Loss.terms]
     if steps:
-        result = result.assign(over_run := steps_summary(found, terms.unit)).assign_attrs(over_run.attrs)
-    return Outcome(job, result.assign_attrs(terms.attributes())), notices
+        result = result.assign(over_run := steps_summary(found, terms[0].unit)).assign_attrs(over_run.attrs)
+    return Outcome(job, result.assign_attrs(terms[0].attributes(new=terms[-1]))), noticed + notices
+
+
+def _against_blocks(job: Job) -> str | None:
+    """What it is, if it has no view by block. That needs each weight's gradient, of a mean over examples."""
+    if not isinstance(job.pair.kind, PredictorKind):
+        return job.pair.kind.called
+    if job.old and isinstance(measures_of(job.old[0])[-1], Pooled):
+        return "a ranking"
+    return "an offloaded model" if job.pair.placement.room else None
+
+
+def _begun(job: Job) -> tuple[Job, Writings | None, list[Notice]]:
+    """With any labels from the old model, and what it writes if it is an encoder-decoder."""
+    if not job.old or not isinstance(job.pair.kind, PredictorKind):
+        return job, None, []
+    job, notices = job.completed(old := cache(partial(job.pair.predictor, "before", job.old[0].probe())))
+    if texts := Writings.of(job, job.old, job.new):
+        texts.hear("before", old, new=added_tokens(*job.pair.configs) <= 0)
+    release(old)
+    return job, texts, notices
 
 
 def _on_data(job: Job, by_block: bool, tuned: Work) -> tuple[xr.Dataset, list[Notice]]:

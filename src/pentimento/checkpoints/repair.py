@@ -9,12 +9,14 @@ import xarray as xr
 from pentimento.checkpoints.answers.hearing import PROBE, Hearing, can_answer
 from pentimento.checkpoints.answers.interview import Asking
 from pentimento.checkpoints.answers.repair import ByAnswers, repair_by_answers
+from pentimento.checkpoints.answers.texts import Writings
 from pentimento.checkpoints.choice.heads import new_head
 from pentimento.checkpoints.choice.routes import ByLoss, Route
 from pentimento.checkpoints.choice.scoring import AFTER, BEFORE, HeldOut, Parts, Scores
 from pentimento.checkpoints.choice.summary import repair_notices, repair_summary
 from pentimento.checkpoints.data.corpus import joined
-from pentimento.checkpoints.kinds.base import PredictorKind
+from pentimento.checkpoints.diagnosis.curves import is_probed
+from pentimento.checkpoints.kinds.language import LanguageModel
 from pentimento.checkpoints.models.head import LinearHead
 from pentimento.checkpoints.models.loading import release
 from pentimento.checkpoints.pair import Job
@@ -27,16 +29,14 @@ from pentimento.core import Code, InputError, Notice, notice
 @torch.no_grad()
 def repair_pair(job: Job, keep: float, asking: Asking) -> tuple[Outcome, list[Notice]]:
     """A chat model that was tuned on chats is repaired by its answers, and any other model by its loss."""
-    pair, old, (new,), how, work, _ = job
-    if not isinstance(kind := pair.kind, PredictorKind):
-        raise InputError(
-            "An embedder is repaired by a map onto its old index: `pentimento diagnose` with --out saves it, "
-            "and says whether to re-index instead."
-        )
+    pair, kind, store = job.pair, job.pair.kind.to_repair(), job.pair.store(job.work)
+    if not job.old and not isinstance(kind, LanguageModel):
+        raise InputError(f"{kind.called.capitalize()} cannot make up its old data. Give --old-data: inputs will do.")
 
     # First all that needs the old model itself.
-    store = pair.store(work)
-    before = cache(lambda: kind.predictor(pair.load("before"), old[0].probe() if old else PROBE, pair.before.name))
+    before = cache(partial(pair.predictor, "before", job.old[0].probe() if job.old else PROBE))
+    job, noticed = job.completed(before)
+    _, old, (new,), how, work, _ = job
     hearing = Hearing(job, asking, before) if can_answer(job, asking) else None
     talks = ByAnswers.of(hearing) if hearing else None
     route: Route = talks or ByLoss(job, kind)
@@ -44,17 +44,20 @@ def repair_pair(job: Job, keep: float, asking: Asking) -> tuple[Outcome, list[No
     probe = route.probe
     parts.choose.score_old_model(before)
     parts.report.score_old_model(before)
+    if texts := Writings.of(job, parts.report.old, [parts.report.new]):
+        texts.hear("before", before, new=False)
     heard = None
     if hearing and (talks or asking):
         interview = talks.interview("report", asking) if talks else hearing.interview([], asking, 0)
         heard = hearing.begin(interview, probes_written=False)
     notices = _on_the_route(hearing, new.name) if hearing and not talks else []
     keep_old_model(before, probe, store)
-    old_head = LinearHead.kept(work, lambda: before().head, pair.device) if kind.probed else None
+    relabelled, probed = pair.relabelled, bool(old) and is_probed(old[0])
+    old_head = LinearHead.kept(work, lambda: before().head, pair.device) if probed or relabelled else None
     release(before)
     route.stretches.advance("old model", 1, 1)
 
-    relabelled, after = kind.relabelled(*pair.configs), kind.predictor(pair.load("after"), probe, pair.after.name)
+    after = pair.predictor("after", probe)
     new, learned = kind.as_trained(new, after, pair.takes["after"], how)
     parts = route.parts(new, after)
     weights = Weights.of(after, probe, store, new_head=relabelled)
@@ -77,14 +80,23 @@ def repair_pair(job: Job, keep: float, asking: Asking) -> tuple[Outcome, list[No
         answers = heard.summary(tuned, heard.hearing.loading(weights, chosen.blend, chosen.name, saved))
         result = result.assign(answers).assign_attrs(answers.attrs)
         result, notices = repair_by_answers(result) if talks else result, notices + heard.notices()
+    if texts:
+        for name, blend, rounded in (
+            ("before", OLD, None),
+            ("after", FINETUNED, None),
+            ("repaired", chosen.blend, saved),
+        ):
+            texts.hear(name, cache(partial(weights.loaded, blend, rounded)))
+        result = result.assign(written := texts.summary()).assign_attrs(written.attrs)
+        notices += texts.doubts(written, keep) if result.attrs["repaired"] else []
     step()
 
     heads: dict[str, LinearHead] = {}
-    if old_head:
+    if old_head and probed:
         heads, result["new_head"] = _new_heads(weights, chosen.blend, saved, old_head, parts)
     weights.load(chosen.blend, rounded=saved)
     outcome = Outcome(job._replace(old=[*parts.report.old], new=[new]), result, weights, heads, saved, chosen.blend)
-    return outcome, [*notices, *learned, *fitting.notices, *repair_notices(result, keep, search.lenient)]
+    return outcome, [*noticed, *notices, *learned, *fitting.notices, *repair_notices(result, keep, search.lenient)]
 
 
 def _on_the_route(hearing: Hearing, new: str) -> list[Notice]:
@@ -100,6 +112,5 @@ def _new_heads(
     """A head for the old task on the fine-tuned network and on the repaired one, and their scores."""
     heads, scores = {}, {"before": [np.nan] * len(parts.report.old)}
     for name, blend, rounded in (("after", FINETUNED, None), ("repaired", repaired, saved)):
-        weights.load(blend, rounded=rounded)
-        heads[name], scores[name] = new_head(weights.predictor, old, *parts)
+        heads[name], scores[name] = new_head(weights.loaded(blend, rounded), old, *parts)
     return heads, xr.DataArray([*scores.values()], dims=("model", "data"))

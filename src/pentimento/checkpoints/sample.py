@@ -8,7 +8,6 @@ from pentimento.checkpoints.answers.hearing import PROBE
 from pentimento.checkpoints.answers.requests import NewTask
 from pentimento.checkpoints.data.files import Source
 from pentimento.checkpoints.kinds.language import LanguageModel
-from pentimento.checkpoints.models.predictor import Predictor
 from pentimento.checkpoints.pair import Pair
 from pentimento.checkpoints.protection.samples import LENGTH, TEXT_LENGTH, Row, Sampler
 from pentimento.checkpoints.work import Work
@@ -26,12 +25,12 @@ def samples_of(
 ) -> tuple[list[Row], list[Notice]]:
     pair = Pair.find(model, model, device)
     if not isinstance(pair.kind, LanguageModel):
-        raise InputError(f"{model} is a {pair.kind.name}, and only a causal language model writes samples.")
+        raise InputError(f"{model} is {pair.kind.called}, and only a causal language model writes samples.")
     how = pair.kind.sampling([*pair.configs], seed=seed)
     corpora = pair.read("before", new, how)
     notices = [*pair.before.notices, *(each for corpus in corpora for each in corpus.notices)]
     with tempfile.TemporaryDirectory(prefix="pentimento-") as folder:
-        predictor = Predictor.checked(pair.load("before"), PROBE, str(model))
+        predictor = pair.predictor("before", PROBE)
         sampler = Sampler(predictor, pair.takes["before"], Work(Path(folder)))
         if not sampler.chats:
             return sampler.texts(count, min(length or TEXT_LENGTH, how.context), how, progress), notices

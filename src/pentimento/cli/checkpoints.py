@@ -77,10 +77,12 @@ def _data(old: str, new: str, tokens: str) -> list[Parameter]:
         option("max_tokens", int | None, f"Tokens to sample from each file; {tokens} for a language model."),
         option("context", int | None, "Tokens that the model sees at once: 512 of text, and 4,096 of a chat."),
         option("text_column", str | None, "The column with the text, if its name is unusual."),
-        option("label_column", str | None, "The column with a classifier's class, if its name is unusual."),
+        option("label_column", str | None, "The column with the class, score or target, if its name is unusual."),
         option("score", str | None, "assistant, as is the default, or all: whose tokens count in a chat."),
         option("end_token", bool | None, "Score the end token after each row; by default only after a completion."),
         option("device", str | None, "cpu, cuda, cuda:1 or mps; by default a GPU if there is one."),
+        option("max_memory", str | None, "Offload the weights beyond this: 20GB, or 0=20GB,cpu=60GB.", metavar="SIZE"),
+        option("quantise", str | None, "nf4, fp4 or int8: quantise an adapter's base, as QLoRA did."),
     ]
 
 
@@ -109,7 +111,7 @@ DIAGNOSE = Mode(
 REPAIR = Mode(
     *_MODE,
     [
-        *_data("Repeat it for several. A language model can do without.", "Needed.", "16,384"),
+        *_data("It needs no labels, and a causal language model needs none.", "Needed.", "16,384"),
         option("keep", float, "The least share of the new task's gain to keep.", 0.97),
         *closing_options("sampled and held-out examples", "model/, adapter/, "),
     ],

@@ -6,6 +6,7 @@ from pentimento.core.intervals import half_width
 from pentimento.core.terms import ACCURACY
 
 _INTERVALS = {
+    **{name: f"{name}_interval" for name in ("text_change", "text_share")},
     "final_split": "final_interval",
     "split": "split_interval",
     "gain": "gain_interval",

@@ -230,14 +230,33 @@ class Code(Enum):
         "The fine-tuned head has other classes than the old one, so on old data the old head stands in for it. "
         "On new data, 'before' is the old network under the new head."
     )
+    OTHER_KIND = (
+        "The {before} became a {after}, so on old data its old head is put on the fine-tuned network. "
+        "On new data, 'before' is the old network under the new head."
+    )
+    LABELLED_BY_OLD_MODEL = (
+        "{about} {n:has|have} no labels, so the old model's answers were taken as right. Scores there say how far a "
+        "model agrees with the old one."
+    )
+    NEGATIVES_DRAWN = "{data!r} has no negatives, so each query got {count} of the others' documents, which is easy."
+    NOTHING_TO_RANK = "{count:,} queries of {data!r} are left out, since they lack a relevant document or another."
+    LONG_CLIPS = "{count:,} clips of {data!r} are left out, since they are longer than {seconds:g} seconds."
+    LANGUAGE_HEARD = (
+        "{about} {n:names|name} no language, and the old model hears {language!r}, so that was taken. If it is wrong, "
+        "add a column language."
+    )
+    WORSE_TEXTS = "On {about} the repair's {unit} is worse than the fine-tuned model's, though it was chosen by loss."
+    KEPT_LESS_IN_TEXTS = "In {unit} the repair keeps {kept:.0%} of the gain, not {keep:.0%}. It was chosen by loss."
     CLASSES_ASSUMED = (
         "{name} brings a head of its own, and no config.json that names its classes, so they were taken to be the old "
         "ones. If they are others, save the model's config in its folder."
     )
     QUANTISED_BASE = (
         "{name} was trained on the quantised {base!r}, and is applied here to the old model's full weights, as when "
-        "it is merged. Served on the quantised base, it may score a little otherwise."
+        "it is merged. Served on the quantised base, it may score a little otherwise. To stay quantised, give that "
+        "base as the old model."
     )
+    ON_QUANTISED = "{name} names the base {base!r}, and is applied here to the old model's quantised weights."
     ROWS_GUESSED = (
         "{name} adds tokens, and holds embeddings only for those that it trained. Any others were set to the mean."
     )
@@ -293,8 +312,8 @@ class Code(Enum):
         "The merged model may suit you better."
     )
     FEW_TOKENS = (
-        "{about} {n:has|have} under {enough:,} scored tokens, which is few to fit a map on. Some misalignment is then "
-        "counted as forgotten."
+        "{about} {n:has|have} under {enough:,} scored tokens or examples, which is few to fit a map on. Some "
+        "misalignment is then counted as forgotten."
     )
     FEW_PER_CLASS = "{about} {n:has|have} under 15 examples a class, so the probes are weak, and the parts uncertain."
     NOT_MEASURED = "Forgetting was not measured at step {step}. {reason}"
@@ -316,7 +335,6 @@ class Code(Enum):
         "On {about} the blocks' shares miss the whole change by over a tenth, since the loss is not smooth between "
         "the two models or running statistics changed. Take them as a rough guide."
     )
-    HEAD_ALONE = "The model's blocks cannot be run one at a time, so of its linear layers only the head was realigned."
     NOTHING_BETTER = (
         "No candidate clearly forgets less than the fine-tuned model while it keeps {keep:.0%} of the gain. "
         "A lower --keep (keep=), or more data, may find one."

@@ -81,9 +81,10 @@ class Terms:
             start = self.constant
         return (reached - start) / (goal - start) if self.sign * (goal - start) > LITTLE else None
 
-    def attributes(self) -> dict[str, str]:
-        """The terms as attributes of a result."""
-        return {"objective": self.objective, "unit": self.unit, "terms": json.dumps(asdict(self))}
+    def attributes(self, new: "Terms | None" = None) -> dict[str, str]:
+        """The terms as attributes of a result. `new` are those of a fine-tune's own task."""
+        other = {"new_terms": json.dumps(asdict(new))} if new and new != self else {}
+        return {"objective": self.objective, "unit": self.unit, "terms": json.dumps(asdict(self))} | other
 
 
 ACCURACY = Terms(objective="classification", unit="accuracy", group="class", loss="cross-entropy", percent=True)
@@ -92,3 +93,8 @@ ACCURACY = Terms(objective="classification", unit="accuracy", group="class", los
 def terms_of(result: xr.Dataset) -> Terms:
     """The terms of a diagnosis or a repair. A file of version 1 that another reader opened has none."""
     return Terms(**json.loads(result.attrs["terms"])) if "terms" in result.attrs else ACCURACY
+
+
+def new_terms_of(result: xr.Dataset) -> Terms:
+    """Those of the task that a checkpoint was fine-tuned on."""
+    return Terms(**json.loads(result.attrs["new_terms"])) if "new_terms" in result.attrs else terms_of(result)

@@ -68,6 +68,8 @@ def _finetunes(result: xr.Dataset) -> Iterator[Repetition]:
     settings, identity = settings_of(result), None
     if "final_split" not in result:
         raise InputError(f"Fine-tunes are compared on old data, and {settings['after']} was diagnosed without any.")
+    if "new_terms" in result.attrs:  # A comparison has one unit.
+        result = result.drop_vars(["gain", "gain_high"])
     values = result["final_split"].to_series().to_dict() | {"gain": result.get("gain", np.nan)}
     highs = np.append(result["final_split_high"], result.get("gain_high", np.nan))
     if "old_sums" in result:

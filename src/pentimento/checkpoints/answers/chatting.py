@@ -4,20 +4,12 @@ import torch
 
 from pentimento.checkpoints.answers.respondent import Respondent
 from pentimento.checkpoints.data.conversations import plain_chat
-from pentimento.checkpoints.data.template import Template
 from pentimento.core import InputError
 
 _COMPLETE = (("Say hello.", "Hello!"), ("What is 2 + 2?", "2 + 2 = 4."), ("Thanks, bye!", "You're welcome. Goodbye!"))
 _TRIAL_LENGTH = 12
 _ENDS_TURN = 0.1
 """The probability with which a chat model ends its turn, after at least one complete answer."""
-
-
-def stops_of(template: Template, own: int | list[int] | None) -> frozenset[int]:
-    """The tokens that end an answer. `own` are those of the model's generation config."""
-    ends = [*(own if isinstance(own, list) else [own]), template.tokenizer.eos_token_id]
-    ends += [template.end_of_turn] if template.source else []
-    return frozenset(each for each in ends if each is not None)
 
 
 @torch.no_grad()

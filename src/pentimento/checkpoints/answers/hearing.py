@@ -2,25 +2,25 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import xarray as xr
 from torch import Tensor
 
-from pentimento.checkpoints.answers.chatting import ends_turns, stops_of
+from pentimento.checkpoints.answers.chatting import ends_turns
 from pentimento.checkpoints.answers.interview import Asking, Interview, Transcript
 from pentimento.checkpoints.answers.known import lost, states_of, still_known
 from pentimento.checkpoints.answers.requests import Author, NewTask, Request
 from pentimento.checkpoints.answers.respondent import Respondent, exchanges
 from pentimento.checkpoints.answers.summary import answers_notices, answers_summary
 from pentimento.checkpoints.data.conversations import Conversation
-from pentimento.checkpoints.data.template import Template
+from pentimento.checkpoints.data.template import Template, stops_of
 from pentimento.checkpoints.kinds.language import LanguageModel
 from pentimento.checkpoints.models.folders import read_json
 from pentimento.checkpoints.models.head import LinearHead
 from pentimento.checkpoints.models.predictor import Predictor
-from pentimento.checkpoints.pair import SIDES, Job
+from pentimento.checkpoints.pair import Job
 from pentimento.checkpoints.weights.versions import Blend, Precision, Weights
 from pentimento.checkpoints.work import Work
 from pentimento.core import InputError, Notice
@@ -32,12 +32,12 @@ PROBE = exchanges("", [[0, 1]], [[2, 3]]).probe()
 def can_answer(job: Job, asking: Asking) -> bool:
     """Whether it is a language model. Another is refused if it is to be asked."""
     if not (can := isinstance(job.pair.kind, LanguageModel)) and (asking or asking.length):
-        raise InputError(f"Questions and tasks are put to a causal language model, and not to a {job.pair.kind.name}.")
+        raise InputError(f"Questions and tasks are put to a causal language model, and not to {job.pair.kind.called}.")
     return can
 
 
 def predictor_of(job: Job, side: str) -> Predictor:
-    return Predictor.checked(job.pair.load(side), PROBE, getattr(job.pair, side).name)
+    return job.pair.predictor(side, PROBE)
 
 
 @dataclass(frozen=True)
@@ -68,12 +68,7 @@ class Hearing:
 
     def loading(self, weights: Weights, blend: Blend, name: str, rounded: Precision | None) -> Respondent:
         """The fine-tuned model with other weights, which it takes on whenever it has something new to answer."""
-
-        def loaded() -> Predictor:
-            weights.load(blend, rounded=rounded)
-            return weights.predictor
-
-        return self.respondent("after", loaded, self._work / name)
+        return self.respondent("after", partial(weights.loaded, blend, rounded), self._work / name)
 
     def written(self, count: int) -> list[Request]:
         """At most so many requests; none unless the old model chats."""
@@ -105,7 +100,7 @@ class Hearing:
 
     @cached_property
     def _templates(self) -> dict[str, Template]:
-        return {side: Template(self.job.pair.takes[side].processor) for side in SIDES}
+        return {side: Template(takes.processor, takes.media) for side, takes in self.job.pair.takes.items()}
 
     def _stops(self, side: str) -> frozenset[int]:
         folder = getattr(self.job.pair, side).holding("generation_config.json")

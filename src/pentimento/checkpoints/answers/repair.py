@@ -118,7 +118,7 @@ class ByAnswers:
             prompts = [respondent.prompt(each.chat) for each in self._requests[part][:most]]
             own = packed(exchanges(NAME, prompts, self._old[part].said[:most]), predictor)
             old = [*(each[at] for each in splits), own]
-            found.append(HeldOut(old, some, job.pair.kind.measures, job.work / part, job.how.seed))
+            found.append(HeldOut(old, some, job.work / part, job.how.seed))
         return Parts(*found)
 
 

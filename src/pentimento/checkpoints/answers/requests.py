@@ -141,7 +141,10 @@ class Author:
 
 
 def _in_place_of(chat: Conversation, text: str) -> Conversation:
-    return replace(chat, messages=[*chat.messages[:-1], {"role": "user", "content": text}])
+    """Any images stay."""
+    images = [each for each in chat.messages[-1].get("parts", ()) if each["type"] == "image"]
+    parts = {"parts": [*images, {"type": "text", "text": text}]} if images else {}
+    return replace(chat, messages=[*chat.messages[:-1], {"role": "user", "content": text} | parts])
 
 
 def _varied(text: str, random: np.random.Generator) -> str:

@@ -16,6 +16,7 @@ from pentimento.checkpoints.data.conversations import Conversation
 from pentimento.checkpoints.data.corpus import Corpus
 from pentimento.checkpoints.data.language import example
 from pentimento.checkpoints.data.packing import ROW, Packed
+from pentimento.checkpoints.data.pictures import images_in, pictured_in
 from pentimento.checkpoints.data.template import Template
 from pentimento.checkpoints.models.generation import Ids, Speaker, agree, attention_span, has_ended, some_tokens
 from pentimento.checkpoints.models.hooks import UNSUPPORTED, forwards_replaced
@@ -52,7 +53,7 @@ class Respondent:
         return replace(self, work=self.work / name, readout=readout)
 
     def prompt(self, chat: Conversation) -> Ids:
-        if self.chats:
+        if self.chats or images_in(chat.messages):
             return self.template.prompt(chat)
         labels = {"user": "Question: ", "assistant": "Answer: "}
         text = "".join(f"{labels.get(each['role'], '')}{each['content']}\n" for each in chat.messages)
@@ -129,7 +130,10 @@ def packed(corpus: Corpus, predictor: Predictor) -> Corpus:
     fields, model = {key: getattr(corpus, key) for key in Corpus.__dataclass_fields__}, predictor.model
     if model not in _PACKS:
         _PACKS[model] = _packs(predictor)
-    return (Packed if _PACKS[model] and min(corpus.longest, ROW) <= attention_span(model) else Corpus)(**fields)
+    fits = min(corpus.longest, ROW) <= attention_span(model) and not any(
+        "pictured" in e.inputs for e in corpus.examples
+    )
+    return (Packed if _PACKS[model] and fits else Corpus)(**fields)
 
 
 @torch.no_grad()
@@ -143,6 +147,6 @@ def _packs(predictor: Predictor) -> bool:
     return agree(together.float(), predictor.states(trial.batch([1])).float(), predictor.model.dtype)
 
 
-def key_of(content: object) -> str:
-    text = json.dumps(content).encode()
+def key_of(content: Sequence[Any]) -> str:
+    text = "".join([json.dumps(content), *(url for each in pictured_in(content) for url in each.images)]).encode()
     return f"{len(text)}-{zlib.crc32(text):08x}"

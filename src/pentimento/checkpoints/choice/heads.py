@@ -1,5 +1,6 @@
 """A classifier's other repair: a head of its own for the old task, on a network that is left as it is."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,17 +14,20 @@ def new_head(
     predictor: Predictor, old: LinearHead, fit: HeldOut, choose: HeldOut, report: HeldOut
 ) -> tuple[LinearHead, list[float]]:
     """A probe, or the old head if that does as well on `choose`; and its score on each old corpus of `report`."""
-    measure = fit.measures[0]
+    measure = fit.measures(0)[0]
 
-    def score(head: LinearHead, states: Tensor, targets: Tensor) -> float:
-        return float(measure.score(head, states, targets).cpu().double().mean())
+    def scores(corpus: Corpus, *heads: LinearHead) -> list[float]:
+        states, targets, examples = _examples(predictor, corpus)
+        found = (measure.score(each, states, targets).cpu().double().numpy() for each in heads)
+        return [measure.sums(corpus, examples, each).sum() / len(targets) for each in found]
 
-    probe = old.refitted(*_examples(predictor, joined(fit.old)), fit.seed)
-    held = _examples(predictor, joined(choose.old))
-    best = max(old, probe, key=lambda head: measure.terms.sign * score(head, *held))
-    return best, [score(best, *_examples(predictor, each)) for each in report.old]
+    heads = old, old.refitted(*_examples(predictor, joined(fit.old))[:2], fit.seed)
+    best = heads[np.argmax(measure.terms.sign * np.array(scores(joined(choose.old), *heads)))]
+    return best, [scores(each, best)[0] for each in report.old]
 
 
-def _examples(predictor: Predictor, corpus: Corpus) -> tuple[Tensor, Tensor]:
-    states, targets = zip(*((predictor.states(each), each.targets) for each in corpus.batches()), strict=True)
-    return torch.cat(states), torch.cat(targets).to(states[0].device)
+def _examples(predictor: Predictor, corpus: Corpus) -> tuple[Tensor, Tensor, np.ndarray]:
+    """The states, the targets, and whose they are."""
+    found = ((predictor.states(each), each.targets, each.examples) for each in corpus.batches())
+    states, targets, examples = zip(*found, strict=True)
+    return torch.cat(states), torch.cat(targets).to(states[0].device), np.concatenate(examples)

@@ -58,10 +58,10 @@ class ByLoss:
 
     def parts(self, new: Corpus, after: Predictor | None = None) -> Parts:
         """Half of each data set's documents to fit on, a quarter to choose by, and a quarter to report on."""
-        measures, work, seed = self.kind.measures, self.job.work, self.job.how.seed
+        work, seed = self.job.work, self.job.how.seed
         new = new.first(self.job.how.max_tokens) if new.chats else new  # More was read, in case it went by answers.
         splits = zip(Parts._fields, *(each.split(2, 1, 1) for each in (new, *self._old)), strict=True)
-        return Parts(*(HeldOut(old, new, measures, work / name, seed) for name, new, *old in splits))
+        return Parts(*(HeldOut(old, new, work / name, seed) for name, new, *old in splits))
 
     def chosen(self, fitting: Fitting, choose: HeldOut, score: Scorer, keep: float) -> tuple[Search, Candidate]:
         def fitted() -> Iterator[tuple[str, Blend]]:

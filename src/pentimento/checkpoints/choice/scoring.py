@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from pentimento.checkpoints.data.corpus import Corpus
+from pentimento.checkpoints.measures import measures_of
 from pentimento.checkpoints.measures.accuracy import Accuracy
 from pentimento.checkpoints.measures.base import Measure
 from pentimento.checkpoints.models.head import LinearHead
@@ -34,15 +35,16 @@ def scored(
 ) -> Tensors:
     """One entry of `Scores`. `head` stands in for the model's own. It may work in bfloat16."""
     all_of = {each.key: each for each in measures} | ({EXACT: Accuracy()} if _has_short_answers(corpus) else {})
-    totals = {key: torch.zeros(len(corpus), dtype=torch.float64) for key in all_of}
-    head = head or predictor.head
+    head, examples, found = head or predictor.head, [], {key: list[np.ndarray]() for key in all_of}
     with primed(predictor, corpus.longest), quickly(predictor.model):
         for batch in corpus.batches():
             states = predictor.states(batch)
+            examples.append(batch.examples)
             for key, measure in all_of.items():
-                scores = measure.score(head, states, batch.targets.to(states.device))
-                totals[key].index_add_(0, torch.from_numpy(batch.examples), scores.cpu().double())
-    return totals | ({EXACT: (totals[EXACT] == torch.from_numpy(corpus.counts)).double()} if EXACT in totals else {})
+                found[key].append(measure.score(head, states, batch.targets.to(states.device)).cpu().double().numpy())
+    sums = {key: all_of[key].sums(corpus, np.concatenate(examples), np.concatenate(found[key])) for key in all_of}
+    sums |= {EXACT: (sums[EXACT] == corpus.counts).astype(float)} if EXACT in sums else {}
+    return {key: torch.from_numpy(each) for key, each in sums.items()}
 
 
 def is_exact(tuned: Mapping[str, Any]) -> bool:
@@ -54,25 +56,19 @@ def _has_short_answers(corpus: Corpus) -> bool:
     return corpus.chats and np.median(corpus.counts) <= _SHORT
 
 
-def costs(scores: Scores, measure: Measure) -> list[np.ndarray]:
-    """One measure's scores, with the sign that makes lower better."""
-    return [-measure.terms.sign * each[measure.key] for each in scores]
-
-
 @dataclass(frozen=True)
 class HeldOut:
     """One part of every data set. Its scores are kept in `work`."""
 
     old: Sequence[Corpus]
     new: Corpus
-    measures: Sequence[Measure]
     work: Work
     seed: int
 
     def score_old_model(self, predictor: Callable[[], Predictor]) -> None:
         """On old data the old model speaks for itself, since the new one may have more tokens or another head."""
         for at, corpus in enumerate(self.old):
-            self.work.once(f"{BEFORE} {at}", lambda: scored(predictor(), corpus, self.measures))  # noqa: B023
+            self.work.once(f"{BEFORE} {at}", lambda: scored(predictor(), corpus, measures_of(corpus)))  # noqa: B023
 
     def score(self, name: str, blend: Blend, weights: Weights, old_head: LinearHead | None, saved: Precision) -> Scores:
         """A repair is scored as it would be saved: rounded to the types `saved`."""
@@ -80,10 +76,23 @@ class HeldOut:
 
         def measured(corpus: Corpus) -> Tensors:
             load()
-            return scored(weights.predictor, corpus, self.measures, None if corpus is self.new else old_head)
+            return scored(weights.predictor, corpus, measures_of(corpus), None if corpus is self.new else old_head)
 
         found = (self.work.once(f"{name} {at}", partial(measured, c)) for at, c in enumerate([*self.old, self.new]))
         return [{key: values.numpy().copy() for key, values in each.items()} for each in found]
+
+    def measures(self, rank: int) -> list[Measure]:
+        """For each corpus, its measure of that rank, or its last. The first is reported, and the last is the loss."""
+        return [several[min(rank, len(several) - 1)] for several in map(measures_of, [*self.old, self.new])]
+
+    @property
+    def other_ranks(self) -> range:
+        """Those of the measures before the loss."""
+        return range(max(len(measures_of(each)) for each in [*self.old, self.new]) - 1)
+
+    def costs(self, scores: Scores, rank: int = -1) -> list[np.ndarray]:
+        """With the sign that makes lower better."""
+        return [-each.terms.sign * found[each.key] for found, each in zip(scores, self.measures(rank), strict=True)]
 
     def means(self, sums: Sequence[np.ndarray]) -> list[float]:
         """For each corpus."""
@@ -98,9 +107,9 @@ class HeldOut:
 
     def shares(self, before: Scores, after: Scores, ours: Scores) -> np.ndarray:
         """(2, 3): the share of the old loss won back, and of the gain kept, each with the ends of its 95% interval."""
-        old, finetuned, repaired = (costs(each, self.measures[0]) for each in (before, after, ours))
-        won_back = _share(self.on_old, part=less(finetuned, repaired), whole=less(finetuned, old))
-        kept = _share(self.on_new, part=less(old, repaired), whole=less(old, finetuned))
+        old, finetuned, repaired = (self.costs(each, 0) for each in (before, after, ours))
+        won_back = share_with_interval(self.on_old, part=less(finetuned, repaired), whole=less(finetuned, old))
+        kept = share_with_interval(self.on_new, part=less(old, repaired), whole=less(old, finetuned))
         return np.array([won_back, kept])
 
 
@@ -117,7 +126,7 @@ def share_of(part: np.ndarray, whole: np.ndarray) -> list[float]:
 
     The interval allows for one more example that differs, or it would have no width where all agree.
     """
-    share, low, high = _share(lambda values: independent_mean(values[0]), [part], [whole])
+    share, low, high = share_with_interval(lambda values: independent_mean(values[0]), [part], [whole])
     more = student_factor(len(part) - 1) / max(whole.sum(), 1)
     return [share, share - np.hypot(share - low, more), share + np.hypot(high - share, more)]
 
@@ -127,7 +136,7 @@ def less(ones: Sequence[np.ndarray], others: Sequence[np.ndarray], times: float 
     return [one - times * other for one, other in zip(ones, others, strict=True)]
 
 
-def _share(
+def share_with_interval(
     mean: Callable[[list[np.ndarray]], Estimate], part: list[np.ndarray], whole: list[np.ndarray]
 ) -> list[float]:
     """With its interval, by the delta method. It is NaN unless the whole is clearly above 0."""

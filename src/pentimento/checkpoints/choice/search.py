@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pentimento.checkpoints.choice.scoring import AFTER, BEFORE, EXACT, HeldOut, Scorer, Scores, costs, is_exact, less
-from pentimento.checkpoints.measures.base import Measure
+from pentimento.checkpoints.choice.scoring import AFTER, BEFORE, EXACT, HeldOut, Scorer, Scores, is_exact, less
 from pentimento.checkpoints.weights.versions import FINETUNED, OLD, Blend
 from pentimento.core.resampling import Estimate, independent_mean
 
@@ -69,7 +68,7 @@ class Search:
 
     def losses(self, candidate: Candidate) -> tuple[float, float]:
         """The old loss, with all old corpora counting alike, and the new."""
-        *old, new = self.data.means(costs(candidate.scores, self._loss))
+        *old, new = self.data.means(self.data.costs(candidate.scores))
         return float(np.mean(old)), float(new)
 
     def exact(self, candidate: Candidate) -> float | None:
@@ -83,8 +82,8 @@ class Search:
 
     def allowed(self, candidate: Candidate) -> bool:
         """Whether it keeps enough of the gain in loss, and in exact match and every other measure too."""
-        for measure in self.data.measures[:-1]:
-            before, after, ours = (each[-1].sum() for each in self._costs(candidate, measure))
+        for rank in self.data.other_ranks:
+            before, after, ours = (each[-1].sum() for each in self._costs(candidate, rank))
             if not ours <= self._most_allowed(before, after):
                 return False
         if self.exact(candidate) is not None:
@@ -98,13 +97,13 @@ class Search:
         return self._excess(candidate) <= 0
 
     def excess_forgetting(self, one: Candidate, other: Candidate) -> Estimate:
-        return self.data.on_old(less(costs(one.scores, self._loss), costs(other.scores, self._loss)))
+        return self.data.on_old(less(self.data.costs(one.scores), self.data.costs(other.scores)))
 
     def forgets_less(self, candidate: Candidate) -> bool:
         """Than the fine-tuned model: in loss by two standard errors, and while no other measure gets worse."""
-        by_measure = (self._costs(candidate, measure) for measure in self.data.measures)
+        by_measure = (self._costs(candidate, rank) for rank in (*self.data.other_ranks, -1))
         *others, loss = (self.data.on_old(less(after, ours)) for _, after, ours in by_measure)
-        return loss.value.item() > 2 * loss.error.item() + 1e-6 and all(each.value.item() >= 0 for each in others)
+        return loss.value.item() > 2 * loss.error.item() + 1e-6 and all(each.value.item() >= -1e-9 for each in others)
 
     def move(self, start: Candidate) -> None:
         """Towards the old model if `start` has gain to spare, and otherwise towards the fine-tuned one."""
@@ -118,10 +117,6 @@ class Search:
 
         self._approach({0.0: near, 1.0: far}, between)
 
-    @property
-    def _loss(self) -> Measure:
-        return self.data.measures[-1]
-
     def _on_new(self, candidate: Candidate) -> tuple[float, float]:
         """Lower is better."""
         return -(self.exact(candidate) or 0), self.losses(candidate)[1]
@@ -131,16 +126,16 @@ class Search:
         before, after, best = (self.losses(each)[0] for each in (self.tried[BEFORE], self.tried[AFTER], self.best()))
         return (after - best) / (after - before) if after > before else 0.0
 
-    def _costs(self, candidate: Candidate, measure: Measure) -> list[list[np.ndarray]]:
+    def _costs(self, candidate: Candidate, rank: int = -1) -> list[list[np.ndarray]]:
         """Of the old model, the fine-tuned one, and the candidate."""
-        return [costs(each.scores, measure) for each in (self.tried[BEFORE], self.tried[AFTER], candidate)]
+        return [self.data.costs(each.scores, rank) for each in (self.tried[BEFORE], self.tried[AFTER], candidate)]
 
     def _most_allowed(self, before: float, after: float) -> float:
         return after + (1 - self.keep) * max(before - after, 0)
 
     def _excess(self, candidate: Candidate) -> float:
         """How far its new loss is over the limit. One standard error is added, since the choice favours the lucky."""
-        before, after, ours = self._costs(candidate, self._loss)
+        before, after, ours = self._costs(candidate)
         spare = 1 - self.keep if before[-1].sum() > after[-1].sum() else 0
         found = self.data.on_new(less(less(ours, after), less(before, after), spare))
         return float(np.nan_to_num(found.value + (-2 if self.lenient else 1) * found.error, nan=np.inf).item())

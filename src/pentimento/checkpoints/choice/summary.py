@@ -13,8 +13,8 @@ MODELS = ("before", "after", "repaired")
 
 def repair_summary(search: Search, chosen: Candidate, report: HeldOut, final: list[Scores]) -> xr.Dataset:
     """`final` has the scores of `MODELS` on `report`. A clear gain in exact match stands for the gain in loss."""
-    measure = report.measures[0]
-    means = np.array([report.means([each[measure.key] for each in scores]) for scores in final]).T
+    measures = report.measures(0)
+    means = np.array([report.means([e[m.key] for e, m in zip(scores, measures, strict=True)]) for scores in final]).T
     shares, tried = report.shares(*final), [*search.tried.values()]
     exact = [each[-1][EXACT] for each in final] if is_exact(final[1][-1]) else []
     kept = share_of(exact[2] - exact[0], exact[1] - exact[0]) if exact else [np.nan]
@@ -40,7 +40,7 @@ def repair_summary(search: Search, chosen: Candidate, report: HeldOut, final: li
     }
     about = {"chosen": chosen.name, "repaired": int(chosen.name != AFTER), "limit": search.limit}
     about |= {"new_data": report.new.name, "kept_exact": int(kept_exact)}
-    return xr.Dataset(variables, coords, about | measure.terms.attributes())
+    return xr.Dataset(variables, coords, about | measures[0].terms.attributes(new=measures[-1].terms))
 
 
 def repair_notices(result: xr.Dataset, keep: float, lenient: bool) -> list[Notice]:

@@ -1,14 +1,19 @@
 """The forms that trainers give a row of training data, each turned into TRL's."""
 
 import json
+import re
+from ast import literal_eval
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 from trl.data_utils import extract_prompt
 
+from pentimento.checkpoints.data.images import image_in
+from pentimento.checkpoints.data.pictures import as_part
 from pentimento.checkpoints.data.records import CHATS, PROMPTED, as_text
 from pentimento.core import InputError
 
@@ -17,7 +22,9 @@ _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "ass
 _ROLES |= {"observation": "tool", "function": "tool"}
 REASONING = ("reasoning_content", "reasoning", "thinking")
 _SAID = ("content", "value", "tool_calls", "function_call", *REASONING)
-_MEDIA = ("image", "images", "video", "videos", "audio", "audios")
+_ITEM = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[-+.\de]+|True|False"""
+PICTURES, _OTHER_MEDIA = ("images", "image"), ("video", "videos", "audio", "audios")
+ASKED = ("prompt", "instruction", "question", "input")
 
 
 @dataclass(frozen=True)
@@ -45,24 +52,31 @@ class Completion:
 
 
 class RowReader:
-    """Takes from a row what it reads, so that `left` is what it did not. `template` is the model's, or ""."""
+    """Takes from a row what it reads, so that `left` is what it did not. `template` is the model's, or "".
 
-    def __init__(self, row: Mapping[str, Any], where: str, template: str) -> None:
+    Paths of images start at `folder`.
+    """
+
+    def __init__(self, row: Mapping[str, Any], where: str, template: str, folder: Path = Path()) -> None:
         self.left = {key.casefold(): cell for key, cell in row.items()}
-        self._where, self._template = where, template
+        self._where, self._template, self._folder = where, template, folder
+        cells = [self.left.pop(key) for key in PICTURES if key in self.left]
+        self._images = [each for cell in cells for each in as_list(cell) or [cell]]
 
     def read(self, columns: set[str]) -> Conversation | Completion:
         """`columns` are all the data's, since this row may leave one of a pair empty."""
         left = self.left
-        if media := [key for key in _MEDIA if key in left]:
-            raise InputError(f"It has {media[0]} at {self._where}, and only text can be given to the model.")
+        if media := [key for key in _OTHER_MEDIA if key in left]:
+            raise InputError(f"It has {media[0]} at {self._where}, and only text and images can be in a chat.")
         chat = next((left.pop(key) for key in CHATS if key in left), None)
         if "chosen" in left:
             return self._preferred(chat)
         if chat is not None:
             return self._conversation(self._messages(chat), None)
         pairs = (pair for pair in PROMPTED if columns.issuperset(pair) and not left.keys().isdisjoint(pair))
-        asked, answered = max(pairs, key=lambda pair: left.keys() >= {*pair})
+        asked, answered = max(pairs, key=lambda pair: left.keys() >= {*pair}, default=("", ""))
+        if not asked:
+            return self._conversation(self._turns(left.pop(next(filter(left.get, ASKED), ""), ""), "user"), None)
         return self._answered(asked, left.pop(answered, ""))
 
     def _preferred(self, chat: Any) -> Conversation | Completion:
@@ -76,7 +90,7 @@ class RowReader:
                 return self._conversation(chosen, len(shared))
         if chat is not None:
             self.left["prompt"] = chat
-        if asked := next((key for key in ("prompt", "instruction", "question", "input") if key in self.left), None):
+        if asked := next((key for key in ASKED if key in self.left), None):
             return self._answered(asked, chosen)
         if not isinstance(chosen, str) or not isinstance(rejected, str):
             raise InputError(f"The chosen answer at {self._where} has no prompt.")
@@ -86,7 +100,7 @@ class RowReader:
     def _answered(self, key: str, answer: Any) -> Conversation | Completion:
         """Alpaca's `instruction` goes through a chat template if there is one, as in LLaMA-Factory."""
         asked = self.left.pop(key, "")
-        if _are_messages(asked) or _are_messages(answer):
+        if _are_messages(asked) or _are_messages(answer) or self._images:
             prompt = self._turns(asked, "user")
             return self._conversation(prompt + self._turns(answer, "assistant"), len(prompt))
         further = [self.left.pop(each) for each in ("input", "context") if key == "instruction" and each in self.left]
@@ -101,6 +115,10 @@ class RowReader:
         return Completion(asked, self._text(answer))
 
     def _conversation(self, messages: list[Message], prompt: int | None) -> Conversation:
+        if self._images:  # As in TRL, those that no message has a place for come first.
+            first = next((each for each in messages if each["role"] == "user"), messages[0])
+            images = [self._image({}) for _ in [*self._images]]
+            first["parts"] = images + first.get("parts", [{"type": "text", "text": first["content"]}])
         if "system" in self.left and messages[0]["role"] != "system":
             messages, prompt = self._turns(self.left.pop("system"), "system") + messages, prompt and prompt + 1
         tools = decoded(self.left.pop("tools", None) or self.left.pop("functions", None)) or []
@@ -111,7 +129,7 @@ class RowReader:
         return Conversation(messages, prompt, {"tools": tools or None} | arguments)
 
     def _turns(self, cell: Any, role: str) -> list[Message]:
-        return self._messages(cell) if _are_messages(cell) else [{"role": role, "content": self._text(cell)}]
+        return self._messages(cell if _are_messages(cell) else {"role": role, "content": self._text(cell)})
 
     def _messages(self, cell: Any) -> list[Message]:
         given = decoded(cell)
@@ -129,14 +147,32 @@ class RowReader:
         if message.keys().isdisjoint(_SAID):
             raise KeyError("content")
         role, content = (message.pop("from", None) or message["role"]).strip().lower(), message.pop("value", "")
-        if isinstance(content := message.get("content", content), list):
-            content = "".join(part if isinstance(part, str) else part["text"] for part in content)
+        if isinstance(content := message.get("content", content), str) and self._images:  # As LLaMA-Factory marks them.
+            content = [
+                {"type": "image"} if each == "<image>" else each for each in re.split("(<image>)", content) if each
+            ]
+        if isinstance(content, list):
+            parts = [self._part(each) for each in content]
+            content = "".join(each.get("text", "") for each in parts)
+            message |= {"parts": parts} if any("url" in each for each in parts) else {}
         calls = decoded(message.pop("tool_calls", None) or message.pop("function_call", None))
         if role == "function_call" and "tool_calls" in self._template and not isinstance(decoded(content), str):
             calls, content = decoded(content), ""
         message |= {"role": _ROLES.get(role, role), "content": self._text(content)}
         calls = [calls] if isinstance(calls, dict) else calls
         return message | ({"tool_calls": [_call(decoded(each)) for each in calls]} if calls else {})
+
+    def _part(self, given: Any) -> dict[str, str]:
+        if not isinstance(given, str) and given.get("type") in ("image", "image_url"):
+            return self._image(given)
+        return {"type": "text", "text": given if isinstance(given, str) else given["text"]}
+
+    def _image(self, part: dict[str, Any]) -> dict[str, str]:
+        """The one that it holds, or else the next of the row's."""
+        own = next(filter(None, map(part.get, ("image", "url", "path", "image_url"))), None)
+        if own is None and not self._images:
+            raise InputError(f"The messages at {self._where} have more places for images than the row has images.")
+        return as_part(image_in(self._images.pop(0) if own is None else own, self._folder, self._where))
 
     def _text(self, cell: Any) -> str:
         return as_text(cell, self._where, unix=False)
@@ -155,6 +191,15 @@ def decoded(cell: Any) -> Any:
         with suppress(ValueError):
             return json.loads(cell)
     return cell.tolist() if isinstance(cell, np.ndarray) else cell
+
+
+def as_list(cell: Any) -> list[Any] | None:
+    """None unless it is one. A table holds a list as text: in JSON, or as Python or NumPy writes it."""
+    given = decoded(cell)
+    if isinstance(given, str) and re.fullmatch(rf"\[\s*(?:(?:{_ITEM})(?:\s*,\s*|\s+|(?=\])))*\]", given.strip()):
+        with suppress(ValueError, SyntaxError):
+            given = [literal_eval(each) for each in re.findall(_ITEM, given)]
+    return [*given] if isinstance(given, list | tuple) else None
 
 
 def _are_messages(cell: Any) -> bool:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from pentimento.checkpoints.data.pictures import seen
 from pentimento.core import InputError, Notice
 from pentimento.core.resampling import Estimate, ratio
 
@@ -24,6 +25,7 @@ class Example(NamedTuple):
 
     `inputs` are tensors for the model, or whatever the corpus's `prepare` turns into them. `last` says that a text
     ends here, without a token that marks its end. `form` is the conversation or completion that it was made from.
+    `extra` counts the tokens that only an encoder reads. If the head gives scores, `values` are those wanted of it.
     """
 
     inputs: Any
@@ -31,15 +33,26 @@ class Example(NamedTuple):
     document: int
     last: bool = False
     form: Any = None
+    extra: int = 0
+    values: Tensor | None = None
+
+    @property
+    def size(self) -> int:
+        """In tokens."""
+        return len(self.targets) + self.extra
 
 
 class Batch(NamedTuple):
-    """`scored` (examples, places) marks where `targets` belong. `examples` is each target's place in the corpus."""
+    """`scored` (examples, places) marks where `targets` belong. `examples` is each target's place in the corpus.
 
-    inputs: dict[str, Tensor]
+    A target is the number of a row of the head, or a row of values.
+    """
+
+    inputs: dict[str, Any]
     scored: Tensor
     targets: Tensor
     examples: np.ndarray
+    task: str = "tokens"
 
     @property
     def firsts(self) -> np.ndarray:
@@ -47,17 +60,25 @@ class Batch(NamedTuple):
         return np.unique(self.examples, return_index=True)[1]
 
 
-def padded(rows: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
+def padded(rows: Sequence[dict[str, Any]]) -> dict[str, Tensor]:
     """Tokens padded on the right, where they move no other token's position."""
-    rows = [row | {"attention_mask": torch.ones_like(row["input_ids"])} for row in rows]
-    return {key: pad_sequence([row[key] for row in rows], batch_first=True) for key in rows[0]}
+    marks = [row["pictured"] for row in rows if "pictured" in row]
+    rows = [{key: each for key, each in row.items() if key != "pictured"} for row in rows]
+    rows = [row | {"attention_mask": torch.ones_like(row["input_ids"])} if "input_ids" in row else row for row in rows]
+    inputs = {key: pad_sequence([row[key] for row in rows], True, UNSCORED * (key == "labels")) for key in rows[0]}
+    return inputs | seen(marks, inputs["input_ids"]) if marks else inputs
 
 
 @dataclass(frozen=True)
 class Corpus:
     """Examples in a random order. Those of one document are never parted: not by a split, and not by a resampling.
 
-    `stops` are the tokens with which its answers end, and `notices` what was noticed in reading it.
+    Attributes:
+        stops: The tokens with which its answers end.
+        notices: What was noticed in reading it.
+        task: What its targets stand for, such as "tokens" or "classes". Measures go by that.
+        classes: The names of the head's rows, where a measure needs them.
+        labelled: If not, its targets only hold places, until the old model has answered.
     """
 
     name: str
@@ -66,6 +87,9 @@ class Corpus:
     chats: bool = False
     stops: Sequence[int] = ()
     notices: Sequence[Notice] = ()
+    task: str = "tokens"
+    classes: Sequence[str] = ()
+    labelled: bool = True
 
     def __len__(self) -> int:
         return len(self.examples)
@@ -77,18 +101,23 @@ class Corpus:
         return np.array([numbers.setdefault(each.document, len(numbers)) for each in self.examples], int)
 
     @cached_property
+    def by_document(self) -> list[np.ndarray]:
+        """The places of each document's examples."""
+        return np.split(np.argsort(self.documents, kind="stable"), np.bincount(self.documents).cumsum()[:-1])
+
+    @cached_property
     def counts(self) -> np.ndarray:
         """The targets in each example."""
         return np.array([int((each.targets != UNSCORED).sum()) for each in self.examples], int)
 
     @property
     def tokens(self) -> int:
-        return sum(len(each.targets) for each in self.examples)
+        return sum(each.size for each in self.examples)
 
     @property
     def longest(self) -> int:
         """The tokens in its longest example."""
-        return max((len(each.targets) for each in self.examples), default=0)
+        return max((each.size for each in self.examples), default=0)
 
     @property
     def checksum(self) -> int:
@@ -96,13 +125,19 @@ class Corpus:
         documents = np.array([each.document for each in self.examples])
         return zlib.crc32(documents.tobytes() + torch.cat([each.targets for each in self.examples]).numpy().tobytes())
 
+    @cached_property
+    def wanted(self) -> np.ndarray:
+        """All its targets, in order."""
+        found = (e.targets[e.targets != UNSCORED] if e.values is None else e.values[None] for e in self.examples)
+        return torch.cat([*found]).numpy()
+
     def mean(self, sums: Sequence[np.ndarray], seed: int) -> Estimate:
         """The means over targets of some quantities, from each example's sums."""
         return ratio(np.array(sums), self.counts, self.documents, seed)
 
     def plan(self, tokens: int = BATCH_TOKENS) -> list[list[int]]:
         """The examples of each batch. Like lengths go together, so that little is padding."""
-        lengths = [len(each.targets) for each in self.examples]
+        lengths = [each.size for each in self.examples]
         order, plan = iter(sorted(range(len(self)), key=lambda at: -lengths[at])), []
         for longest in order:
             plan.append([longest, *islice(order, max(tokens // lengths[longest] - 1, 0))])
@@ -113,21 +148,23 @@ class Corpus:
         targets = pad_sequence([each.targets for each in chosen], batch_first=True, padding_value=UNSCORED)
         scored = targets != UNSCORED
         owners = np.asarray(places)[scored.nonzero()[:, 0].numpy()]
-        return Batch(self.prepare([each.inputs for each in chosen]), scored, targets[scored], owners)
+        values = [each.values for each in chosen if each.values is not None]
+        wanted = torch.stack(values) if values else targets[scored]
+        return Batch(self.prepare([each.inputs for each in chosen]), scored, wanted, owners, self.task)
 
     def batches(self, tokens: int = BATCH_TOKENS) -> Iterator[Batch]:
         return map(self.batch, self.plan(tokens))
 
     def probe(self) -> Batch:
         """The shortest example alone, on which to check a model."""
-        return self.batch([min(range(len(self)), key=lambda at: len(self.examples[at].targets))])
+        return self.batch([min(range(len(self)), key=lambda at: self.examples[at].size)])
 
     def only(self, places: Iterable[int]) -> "Corpus":
         return replace(self, examples=[self.examples[at] for at in places])
 
     def first(self, tokens: int) -> "Corpus":
         """The first examples, up to the one that reaches so many tokens."""
-        lengths = np.cumsum([len(each.targets) for each in self.examples])
+        lengths = np.cumsum([each.size for each in self.examples])
         return self.only(range(min(int(lengths.searchsorted(tokens)) + 1, len(self))))
 
     def parts(self, shares: Sequence[float]) -> np.ndarray:
@@ -166,7 +203,7 @@ def up_to(tokens: int, examples: Iterable[Example]) -> list[Example]:
     taken = []
     for example in examples:
         if (example.targets != UNSCORED).any():
-            if (tokens := tokens - len(example.targets)) < 0:
+            if (tokens := tokens - example.size) < 0:
                 break
             taken.append(example)
     return taken

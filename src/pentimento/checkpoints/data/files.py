@@ -48,3 +48,8 @@ def _file(given: object) -> Path:
     if not os.path.isfile(path):
         raise InputError(f"There is no file {path!s:.200}.")
     return path
+
+
+def folder_of(source: Source) -> Path:
+    """Where the paths in its rows start."""
+    return source.parent if isinstance(source, Path) else Path()

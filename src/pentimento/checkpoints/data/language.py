@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from pentimento.checkpoints.data.conversations import Completion, Conversation, RowReader
+from pentimento.checkpoints.data.conversations import ASKED, PICTURES, Completion, Conversation, RowReader
 from pentimento.checkpoints.data.corpus import UNSCORED, Corpus, Example, up_to
-from pentimento.checkpoints.data.files import Source
+from pentimento.checkpoints.data.files import Source, folder_of
 from pentimento.checkpoints.data.formats import Row, is_running_text, pieces
-from pentimento.checkpoints.data.options import Sampling
+from pentimento.checkpoints.data.options import Preprocessing, Sampling
+from pentimento.checkpoints.data.pictures import pictured_in
 from pentimento.checkpoints.data.records import CHATS, PROMPTED, TEXTS, Records, as_text, identity
 from pentimento.checkpoints.data.template import Template, Tokens
 from pentimento.core import Code, InputError, titled
@@ -69,23 +70,35 @@ class Windows:
 def example(ids: list[int], document: int, scored: Sequence[bool] | None = None) -> Example:
     """Each token's target is the next, if that is scored."""
     targets = [each if scored is None or scored[at] else UNSCORED for at, each in enumerate(ids)]
-    return Example({"input_ids": torch.tensor(ids)}, torch.tensor([*targets[1:], UNSCORED]), document)
+    inputs = {"input_ids": torch.tensor(ids)} | dict(zip(["pictured"], pictured_in(ids), strict=False))
+    return Example(inputs, torch.tensor([*targets[1:], UNSCORED]), document)
 
 
-def read_language(source: Source, name: str, tokenizer: Any, how: Sampling) -> Corpus:
-    """A random sample of at most `how.max_tokens`."""
+def read_language(source: Source, name: str, takes: Preprocessing, how: Sampling) -> Corpus:
+    """A random sample of at most `how.max_tokens`. If no conversation has an answer, it is not `labelled`."""
     if isinstance(source, Path) and is_running_text(source):
-        return Windows(tokenizer, how.context).of_file(source, name, how)
-    return _Rows(Records.read(source, name, [how.text_column]), Template(tokenizer), how).corpus()
+        return Windows(takes.processor, how.context).of_file(source, name, how)
+    given = Template(takes.processor, takes.media), how, folder_of(source)
+    rows = _Rows(Records.read(source, name, [how.text_column]), *given)
+    if len(corpus := rows.corpus()) or not rows.unanswered:
+        return corpus
+    (records := Records.read(source, name, [how.text_column])).note(Code.LABELLED_BY_OLD_MODEL, [name])
+    return replace(_Rows(records, *given, requests=True).corpus(), labelled=False)
 
 
 @dataclass
 class _Rows:
-    """Each row may have its own form. `stops` gathers the tokens at which their answers end."""
+    """Each row may have its own form. `stops` gathers the tokens at which their answers end.
+
+    If they are `requests`, each gets one token in the place of an answer.
+    """
 
     records: Records
     template: Template
     how: Sampling
+    folder: Path
+    requests: bool = False
+    unanswered: int = 0
     stops: set[int | None] = field(default_factory=set)
     answers: int = 0
     cut: int = 0
@@ -117,6 +130,7 @@ class _Rows:
         if named is not None:
             return [str(records.column([], named))] if named.casefold() in CHATS else []
         paired = [name for pair in PROMPTED for name in records.pair([pair]) or ()]
+        paired += filter(None, [records.column(ASKED)] if records.column(PICTURES) and not paired else [])
         return paired + [found for name in (*CHATS, "chosen", "input_ids") if (found := records.column([name]))]
 
     @cached_property
@@ -131,11 +145,17 @@ class _Rows:
             return self._plain(as_text(row[self._columns[-1]], where))
         if "input_ids" in row and self.how.text_column is None:
             return self._whole(_tokenised(row, where))
-        reader = RowReader(row, where, self.template.source)
+        reader = RowReader(row, where, self.template.source, self.folder)
         form = reader.read({each.casefold() for each in self.records.columns})
         if any(str(reader.left.get(key)).lower() == "false" for key in ("label", "kto_tag")):
             self.records.note(Code.UNDESIRABLE)
             return []
+        if (
+            not self.requests
+            and isinstance(form, Conversation)
+            and all(e["role"] != "assistant" for e in form.messages)
+        ):
+            self.unanswered += 1
         with titled(where.capitalize()):
             tokens = self._chat(form) if isinstance(form, Conversation) else self._completion(form)
         said = self.template.tokenizer.decode(tokens.ids) if reader.left else ""
@@ -151,6 +171,8 @@ class _Rows:
         return windows[:-1] + [each._replace(last=True) for each in windows[-1:]]
 
     def _chat(self, chat: Conversation) -> Tokens:
+        if self.requests:
+            return Tokens.after(prompt := self.template.prompt(chat), [*prompt, 0])
         tokens = self.template.tokens(chat, whole=self.how.score == "all")
         for part in self.template.left_out(chat):
             self.records.note(Code.LEFT_OUT_BY_TEMPLATE, [part])
@@ -171,8 +193,11 @@ class _Rows:
         """One example. As in a trainer, its start is kept if it is too long."""
         ids, scored = tokens.ids[: self.how.longest], tokens.scored[: self.how.longest]
         self.cut += len(ids) < len(tokens.ids)
-        self.unscored += not any(scored[1:])
-        return [example(ids, identity(np.array(tokens.ids).tobytes()), scored)] if any(scored[1:]) else []
+        marks = [*pictured_in(tokens.ids)]
+        kept = any(scored[1:]) and not any(each in tokens.ids[len(ids) :] for each in marks)
+        self.unscored += not kept
+        document = identity(np.array(tokens.ids).tobytes(), *(url for each in marks for url in each.images))
+        return [example(ids, document, scored)] if kept else []
 
     def _are_rendered(self, examples: Sequence[Example]) -> bool:
         """Whether plain text went through the chat template already."""

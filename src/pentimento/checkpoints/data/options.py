@@ -40,16 +40,24 @@ class Preprocessing:
     Attributes:
         vocabulary: The number of tokens that every model which is to read this data has an embedding for.
         encoder: From a text or a pair, and a limit on tokens, to inputs; if that takes more than the tokenizer.
+        media: Gives what turns sound, or the images of a chat, into inputs.
     """
 
     processor: Any
     config: Any
     vocabulary: int | None = None
     encoder: Callable[[Sequence[str], int], dict[str, Tensor]] | None = None
+    media: Callable[[], Any] | None = None
+
+    @property
+    def longest(self) -> int:
+        """The tokenizer's own limit."""
+        return self.processor.model_max_length
 
     def check_tokens(self, corpus: Corpus) -> Corpus:
         """Refuse a token that a model has no embedding for."""
-        highest = max((int(each.inputs["input_ids"].max()) for each in corpus.examples), default=0)
+        rows = (each.inputs[key] for each in corpus.examples for key in ("input_ids", "labels") if key in each.inputs)
+        highest = max((int(each.max()) for each in rows), default=0)
         if self.vocabulary and highest >= self.vocabulary:
             raise InputError(
                 f"It has the token {self.processor.decode([highest])!r}, number {highest:,}, and a model has only "

@@ -5,11 +5,12 @@ from ast import literal_eval
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from string import ascii_uppercase
 from typing import Any, NamedTuple
 
-from pentimento.checkpoints.data.conversations import Conversation, RowReader, decoded, plain_chat
-from pentimento.checkpoints.data.files import Source
+from pentimento.checkpoints.data.conversations import PICTURES, Conversation, RowReader, decoded, plain_chat
+from pentimento.checkpoints.data.files import Source, folder_of
 from pentimento.checkpoints.data.formats import Row, stream_of
 from pentimento.checkpoints.data.records import CHATS, Records, as_text
 from pentimento.core import InputError, Notice, listed
@@ -45,7 +46,7 @@ def read_questions(source: Source, name: str) -> Questions:
     if asked is None:
         raise InputError(f"None of its columns, {listed(records.columns)}, is called question, prompt or messages.")
     rows = [(where, row) for where, row in records.rows() if row]
-    found = [_question(row, where, asked, answer, choices) for where, row in rows]
+    found = [_question(row, where, asked, answer, choices, folder_of(source)) for where, row in rows]
     if any(each.answers or each.choices for each in found):
         for (where, _), each in zip(rows, found, strict=True):
             if not each.answers:
@@ -56,7 +57,7 @@ def read_questions(source: Source, name: str) -> Questions:
     return Questions(name, _with_right_choices(found), records.notices)
 
 
-def _question(row: Row, where: str, asked: str, answer: str | None, choices: str | None) -> Question:
+def _question(row: Row, where: str, asked: str, answer: str | None, choices: str | None, folder: Path) -> Question:
     if asked not in row:
         raise InputError(f"There is no {asked} at {where}.")
     cells = {key.casefold(): cell for key, cell in row.items()}
@@ -64,8 +65,8 @@ def _question(row: Row, where: str, asked: str, answer: str | None, choices: str
     if asked.casefold() not in CHATS and not isinstance(messages, list):
         further = [cells[key] for key in ("input", "context") if asked.casefold() == "instruction" and key in cells]
         messages = plain_chat("\n".join(as_text(each, where).strip() for each in (messages, *further))).messages
-    about = {key: cells[key] for key in ("system", "tools", "chat_template_kwargs") if key in cells}
-    chat = RowReader({"messages": messages} | about, where, "").read(set())
+    about = {key: cells[key] for key in ("system", "tools", "chat_template_kwargs", *PICTURES) if key in cells}
+    chat = RowReader({"messages": messages} | about, where, "", folder).read(set())
     assert isinstance(chat, Conversation)
     answers = _texts(row[answer], where) if answer and answer in row else []
     if chat.messages[-1]["role"] == "assistant" and len(chat.messages) > 1:

@@ -82,6 +82,23 @@ class Records:
             return column
         raise InputError(f"It is not clear which of {listed(others)} holds the text. Name it with --text-column.")
 
+    def answer_column(self, usual: Sequence[str], named: str | None, inputs: Collection[str], what: str) -> str | None:
+        """None if it has only `inputs`, and so no labels."""
+        if column := self.column(usual, named):
+            return column
+        if others := [name for name in self.columns if name not in inputs]:
+            raise InputError(
+                f"It is not clear which of {listed(others)} holds {what}. Name it with --label-column; or, if the old "
+                "model is to give the answers, keep only the columns of inputs."
+            )
+        self.note(Code.LABELLED_BY_OLD_MODEL, [self.name])
+        return None
+
+    def text_columns(self, named: str | None, label: str | None) -> list[str]:
+        """One, or a pair."""
+        pair = self.pair([each for each in COMPARED if str(label).casefold() not in each]) if named is None else None
+        return [*(pair or [self.text_column(named, besides=label)])]
+
     def note(self, code: Code, about: Iterable[object] = (), **fields: object) -> None:
         if (found := notice(code, about, data=self.name, **fields)) not in self.notices:
             self.notices.append(found)

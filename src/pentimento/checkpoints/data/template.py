@@ -1,7 +1,7 @@
 """A conversation as tokens, and which of them are the assistant's, as TRL's `SFTTrainer` has them."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -14,6 +14,7 @@ from trl.chat_template_utils import get_chat_template_end_of_turn_token_id, get_
 from trl.data_utils import common_prefix_length
 
 from pentimento.checkpoints.data.conversations import REASONING, Conversation, Message, plain_chat
+from pentimento.checkpoints.data.pictures import expanded, images_in
 from pentimento.core import InputError
 
 _SAMPLE = [{"role": "user", "content": "Is it so?"}, {"role": "assistant", "content": "So it is."}]
@@ -34,9 +35,10 @@ class Tokens(NamedTuple):
 
 @dataclass(frozen=True)
 class Template:
-    """A tokenizer's chat template."""
+    """A tokenizer's chat template. `media` gives the processor of a model that sees images."""
 
     tokenizer: Any
+    media: Callable[[], Any] | None = None
 
     @property
     def source(self) -> str:
@@ -65,7 +67,8 @@ class Template:
 
     def prompt(self, chat: Conversation) -> list[int]:
         """The tokens after which the assistant answers."""
-        return self._ids(self._text(chat.messages, True, **chat.arguments))
+        ids = self._ids(self._text(chat.messages, True, **chat.arguments))
+        return self._with_images(chat, Tokens(ids, [False] * len(ids)), cued=True).ids
 
     def begun(self, words: str) -> list[int]:
         """The tokens of a conversation, up to the first `words` of the user's turn."""
@@ -85,11 +88,12 @@ class Template:
     def tokens(self, chat: Conversation, *, whole: bool) -> Tokens:
         """With `whole` every token is scored. Some templates want the arguments of a tool's call as JSON text."""
         try:
-            return self._tokens(chat, whole)
+            tokens = self._tokens(chat, whole)
         except InputError:
             with suppress(InputError):
-                return self._tokens(_with_arguments_as_text(chat), whole)
+                return self._with_images(other := _with_arguments_as_text(chat), self._tokens(other, whole))
             raise
+        return self._with_images(chat, tokens)
 
     def left_out(self, chat: Conversation) -> Iterator[str]:
         """The parts of a conversation without which the template writes the very same."""
@@ -105,6 +109,12 @@ class Template:
             with suppress(InputError):
                 if self._text(less.messages, **less.arguments) == self._text(messages, **chat.arguments):
                     yield part
+
+    def _with_images(self, chat: Conversation, tokens: Tokens, *, cued: bool = False) -> Tokens:
+        if not (images := images_in(chat.messages)):
+            return tokens
+        assert self.media is not None
+        return Tokens(*expanded(self.media(), self._text(chat.messages, cued, **chat.arguments), images, *tokens))
 
     def _system_in(self, text: str) -> str:
         """The system prompt in a text that ends where a request begins, unless it is the template's own."""
@@ -171,8 +181,11 @@ class Template:
     def _applied(self, messages: list[Message], options: dict[str, Any]) -> Any:
         if not self.source:
             raise InputError("It holds a conversation, and neither checkpoint's tokenizer has a chat template.")
+        if images_in(messages) and self.media is None:
+            raise InputError("It has images, and the model reads only text.")
         try:
-            return self.tokenizer.apply_chat_template(_in_parts(messages) if self._wants_parts else messages, **options)
+            given = [_in_parts(each) if self._wants_parts or "parts" in each else each for each in messages]
+            return self.tokenizer.apply_chat_template(given, **options)
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise InputError(f"The chat template refuses the messages: {error}") from error
 
@@ -182,6 +195,13 @@ class Template:
         with suppress(jinja2.TemplateError, TypeError):
             return _SAMPLE[0]["content"] not in self.tokenizer.apply_chat_template(_SAMPLE, tokenize=False)
         return True
+
+
+def stops_of(template: Template, own: int | list[int] | None) -> frozenset[int]:
+    """The tokens that end an answer. `own` are those of the model's generation config."""
+    ends = [*(own if isinstance(own, list) else [own]), template.tokenizer.eos_token_id]
+    ends += [template.end_of_turn] if template.source else []
+    return frozenset(each for each in ends if each is not None)
 
 
 def _alike(one: str, other: str) -> int:
@@ -195,8 +215,8 @@ def _past(mark: str, text: str, start: int) -> int:
     return at + len(mark)
 
 
-def _in_parts(messages: list[Message]) -> list[Message]:
-    return [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
+def _in_parts(message: Message) -> Message:
+    return message | {"content": message.get("parts") or [{"type": "text", "text": message["content"]}]}
 
 
 def _with_arguments_as_text(chat: Conversation) -> Conversation:

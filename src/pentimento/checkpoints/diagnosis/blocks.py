@@ -4,17 +4,19 @@ Along the straight line from the old weights to the new, the rise in loss is the
 integral is a sum over tensors, so each block has a share, the shares add up to the whole, and no order is chosen.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
 import pandas as pd
 import torch
 import xarray as xr
-from torch import nn
+from torch import Tensor, nn
 
-from pentimento.checkpoints.data.corpus import Corpus
+from pentimento.checkpoints.data.corpus import BATCH_TOKENS, Corpus
+from pentimento.checkpoints.measures import measures_of
 from pentimento.checkpoints.models.head import LinearHead
+from pentimento.checkpoints.models.predictor import Predictor
 from pentimento.checkpoints.weights.gradients import share_gradients
 from pentimento.checkpoints.weights.versions import Blend, Weights
 from pentimento.checkpoints.work import Tensors
@@ -23,13 +25,13 @@ from pentimento.core import Code, Notice, notice
 NODES = 3
 """Gauss-Legendre nodes along the line. They are exact for a loss that is a polynomial of degree six along it."""
 STEPS = NODES + 2
-_TOKENS = 2048
+_TOKENS, _EXAMPLES = 2048, 8
 
 
 def by_block(
     weights: Weights, corpora: Sequence[Corpus], head: LinearHead | None, step: Callable[[], None]
 ) -> xr.Dataset:
-    """`block_damage` in nats, on the first tokens of each corpus, and `block_total`, which they should add up to.
+    """`block_damage` on the first tokens of each corpus, and `block_total`, the rise in loss that is their sum.
 
     `head` stands in for the model's own. It takes `STEPS` steps for each corpus.
     """
@@ -37,7 +39,7 @@ def by_block(
     points = [(_loss, 0), (_loss, 1), *((_gradient, share) for share in (nodes + 1) / 2)]
     places = np.array([_place(weights, name) for name in weights.changed])
     damage, totals = [], []
-    for number, corpus in enumerate(each.first(_TOKENS) for each in corpora):
+    for number, corpus in enumerate(each.first(max(_TOKENS, _EXAMPLES * each.examples[0].extra)) for each in corpora):
         found = []
         for at, (quantity, share) in enumerate(points):
             measure = partial(quantity, weights, {"after": share}, corpus, head)
@@ -62,9 +64,10 @@ def inexact(result: xr.Dataset) -> list[Notice]:
 def _place(weights: Weights, name: str) -> str:
     """Where a tensor sits: "embeddings", "block 3", "head", or "other"."""
     predictor = weights.predictor
-    for at, block in enumerate(predictor.blocks):
+    for block in predictor.blocks:
         if name.startswith(f"{block}."):
-            return f"block {at}"
+            stack = ("decoder ", "encoder ")["encoder" in block] * predictor.model.config.is_encoder_decoder
+            return f"{stack}block {block.rpartition('.')[2]}"
     embeds = "embed" in name or isinstance(predictor.model.get_submodule(name.rpartition(".")[0]), nn.Embedding)
     if any(weights.tensors[name] is each for each in predictor.layer.parameters()):
         return "embeddings, tied to the head" if embeds else "head"
@@ -73,9 +76,17 @@ def _place(weights: Weights, name: str) -> str:
 
 def _loss(weights: Weights, blend: Blend, corpus: Corpus, head: LinearHead | None) -> Tensors:
     weights.load(blend)
-    return {"value": torch.stack([*weights.predictor.mean_in_parts(corpus, head)]).double().sum()}
+    return {"value": torch.stack([*mean_in_parts(weights.predictor, corpus, head)]).double().sum()}
 
 
 def _gradient(weights: Weights, blend: Blend, corpus: Corpus, head: LinearHead | None) -> Tensors:
     weights.load(blend)
-    return {"value": share_gradients(weights, weights.predictor.mean_in_parts(corpus, head))}
+    return {"value": share_gradients(weights, mean_in_parts(weights.predictor, corpus, head))}
+
+
+def mean_in_parts(predictor: Predictor, corpus: Corpus, head: LinearHead | None = None) -> Iterator[Tensor]:
+    """Terms that add up to the mean loss, each from a batch that is small enough to take a gradient through."""
+    for batch in corpus.batches(BATCH_TOKENS // 2):
+        states = predictor.states(batch)
+        losses = measures_of(corpus)[-1].score(head or predictor.head, states, batch.targets.to(states.device))
+        yield losses.sum() / int(corpus.counts.sum())

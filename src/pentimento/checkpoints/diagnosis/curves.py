@@ -68,16 +68,21 @@ def probed_curves(before: Observed, after: Observed, head: LinearHead, seed: int
     return _with_own(before, after, found | {"diagnostic": probed(new), "probe_before": probed(old)})
 
 
-def too_few(corpora: Sequence[Corpus], head: LinearHead, probed: bool) -> list[Notice]:
+def is_probed(corpus: Corpus) -> bool:
+    """Whether its head chooses among classes, and so can be fitted anew. If not, a map of the states stands in."""
+    return corpus.task in ("classes", "tags", "entities")
+
+
+def too_few(corpora: Sequence[Corpus], head: LinearHead) -> list[Notice]:
     """A notice on the corpora that are small for fitting a probe, or a map."""
-    classes, units = head.weight.shape
+    (classes, units), probed = head.weight.shape, is_probed(corpora[0])
     code, enough = (Code.FEW_PER_CLASS, 15 * classes) if probed else (Code.FEW_TOKENS, _TOKENS_PER_UNIT * units)
     names = [each.name for each in corpora if each.counts.sum() < enough]
     return [notice(code, names, enough=enough)] if names else []
 
 
 def _with_own(before: Observed, after: Observed, scores: Tensors) -> Curves:
-    others = {curve: before.by_example(each.cpu().numpy()) for curve, each in scores.items()}
+    others = {curve: before.totals(each.cpu().numpy()) for curve, each in scores.items()}
     return {"before": before.totals(), "live": after.totals()} | others
 
 
@@ -88,6 +93,14 @@ def _fitted(before: Observed, after: Observed, head: LinearHead) -> tuple[Tensor
     for old, new in zip(before.batches(folds.device), after.batches(folds.device), strict=True):
         for fold in range(FOLDS):
             rows = folds[old["examples"]] == fold
-            moments = Moments.of(new["states"][rows], old["states"][rows], head.weight.detach()[old["targets"][rows]])
+            moments = Moments.of(new["states"][rows], old["states"][rows], _read_rows(head, old["targets"][rows]))
             sums[fold] = sums[fold] + moments if fold in sums else moments
     return folds, CrossFitted([*sums.values()])
+
+
+def _read_rows(head: LinearHead, targets: Tensor) -> Tensor:
+    """Rows that vary as what the head reads does: each target's own; or, where it gives scores, ± each in turn."""
+    if not targets.is_floating_point():
+        return head.weight.detach()[targets]
+    both = torch.stack([head.weight.detach(), -head.weight.detach()], 1).flatten(0, 1)
+    return both[torch.arange(len(targets)) % len(both)]

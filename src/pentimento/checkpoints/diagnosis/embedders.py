@@ -20,8 +20,9 @@ from pentimento.checkpoints.data.retrieval import Queries, texts_corpus
 from pentimento.checkpoints.diagnosis.curves import CURVES, Curves
 from pentimento.checkpoints.diagnosis.maps import FOLDS, CrossFitted, Moments, fit_maps
 from pentimento.checkpoints.diagnosis.summary import new_summary, old_summary
+from pentimento.checkpoints.measures import measures_of
 from pentimento.checkpoints.measures.recall import ranks
-from pentimento.checkpoints.models.embedding import embedded, index_of, load_embedder
+from pentimento.checkpoints.models.embedding import embedded, index_of
 from pentimento.checkpoints.models.head import LinearHead
 from pentimento.checkpoints.models.loading import release
 from pentimento.checkpoints.pair import SIDES, Job
@@ -73,12 +74,12 @@ class Retrieval(NamedTuple):
 def diagnose_embedders(job: Job, tuned: Work) -> tuple[xr.Dataset, list[Notice]]:
     """The variables of the result, and what was noticed. What depends on the fine-tuned model is kept in `tuned`."""
     pair, old, new, how, work, progress = job
-    data, measure = cast(list[Queries], [*old, *new]), pair.kind.measures[0]
+    data, measure = cast(list[Queries], [*old, *new]), measures_of(old[0])[0]
     texts = {side: texts_of(data, pair.takes[side].processor, how) for side in SIDES}
     step = stepper(progress, sum(len(corpus.plan()) for side in SIDES for both in texts[side] for corpus in both))
     found = []
-    for side, kept, checkpoints in zip(SIDES, (work, tuned), (pair.checkpoints, pair.checkpoints[::-1]), strict=True):
-        model = cache(partial(load_embedder, *checkpoints, pair.dtype, pair.device, pair.kind.unused_weights))
+    for side, kept in zip(SIDES, (work, tuned), strict=True):
+        model = cache(partial(pair.load, side))
         found.append([Retrieval.of(model, both, how.longest, kept / side, step) for both in texts[side]])
         release(model)
     before, after = found

@@ -1,14 +1,16 @@
 """The diagnosis of a model with a linear head, with one of the two models in memory at a time."""
 
+from dataclasses import replace
 from functools import cache, partial
 
 import torch
 import xarray as xr
 
 from pentimento.checkpoints.diagnosis import blocks
-from pentimento.checkpoints.diagnosis.curves import mapped_curves, probed_curves, too_few
+from pentimento.checkpoints.diagnosis.curves import is_probed, mapped_curves, probed_curves, too_few
 from pentimento.checkpoints.diagnosis.summary import new_summary, old_summary
 from pentimento.checkpoints.kinds.base import PredictorKind
+from pentimento.checkpoints.measures import measures_of
 from pentimento.checkpoints.measures.observed import Observed
 from pentimento.checkpoints.models.head import LinearHead
 from pentimento.checkpoints.models.loading import added_tokens, release
@@ -22,25 +24,25 @@ from pentimento.core import Code, Notice, notice, stepper
 def diagnose_predictors(job: Job, kind: PredictorKind, by_block: bool, tuned: Work) -> tuple[xr.Dataset, list[Notice]]:
     """The variables of the result, and what was noticed. What depends on the fine-tuned model is kept in `tuned`."""
     pair, old, new, how, work, progress = job
-    measure, probe, store = kind.measures[0], old[0].probe(), pair.store(work)
-    relabelled = kind.relabelled(*pair.configs)
-    rows = {"before": None, "after": kind.old_rows(*pair.configs) if relabelled else None}
+    measure, probe, store, probed = measures_of(old[0])[0], old[0].probe(), pair.store(work), is_probed(old[0])
+    relabelled = pair.relabelled
+    rows = kind.old_rows(*pair.configs) if relabelled and not pair.turned else None
     # The old model cannot read new tokens or classes. The new model, given the old weights, then stands in for it.
     stands_in = bool(new) and (relabelled or added_tokens(*pair.configs) > 0)
     works = {"before": work, "after": tuned}
     on_old = {
-        side: [Observed(each, works[side] / f"{side} on old {at}", measure, rows[side]) for at, each in enumerate(old)]
+        side: [Observed(each, works[side] / f"{side} on old {at}", measure) for at, each in enumerate(old)]
         for side in SIDES
     }
-    on_new = {side: [Observed(each, works[side] / f"{side} on new", measure) for each in new] for side in SIDES}
+    on_new = {side: [Observed(e, works[side] / f"{side} on new", measures_of(e)[0]) for e in new] for side in SIDES}
     old_batches, new_batches = (sum(len(each.plan()) for each in corpora) for corpora in (old, new))
     block_steps = blocks.STEPS * len(old) if by_block else 0
-    step = stepper(progress, (2 if kind.probed else 3) * old_batches + 2 * new_batches + block_steps)
+    step = stepper(progress, (2 if probed else 3) * old_batches + 2 * new_batches + block_steps)
     parts, notices = [], []
 
     @cache
     def predictor(side: str) -> Predictor:
-        return kind.predictor(pair.load(side), probe, getattr(pair, side).name)
+        return pair.predictor(side, probe)
 
     def observe(observations: list[Observed], side: str, *, states: bool) -> None:
         for each in observations:
@@ -54,6 +56,8 @@ def diagnose_predictors(job: Job, kind: PredictorKind, by_block: bool, tuned: Wo
         keep_old_model(partial(predictor, "before"), probe, store)
     release(predictor)
 
+    if relabelled:  # The old head stands in for one that has other classes.
+        on_old["after"] = [replace(each, rows=rows, head=head if rows is None else None) for each in on_old["after"]]
     observe(on_old["after"], "after", states=True)
     observe(on_new["after"], "after", states=False)
     same_head = bool(tuned.once("same head", lambda: {"is": torch.tensor(head.equals(predictor("after").head))})["is"])
@@ -75,14 +79,14 @@ def diagnose_predictors(job: Job, kind: PredictorKind, by_block: bool, tuned: Wo
     release(predictor)
 
     sides = list(zip(on_old["before"], on_old["after"], strict=True))
-    if kind.probed:
+    if probed:
         curves = [probed_curves(*each, head, how.seed) for each in sides]
     else:
         curves = [mapped_curves(*each, head, step, same_head=same_head) for each in sides]
-    if relabelled and rows["after"] is None:  # The old head stands in for one that has other classes.
+    if relabelled and rows is None:  # Unfinished work from an earlier release has the new head's scores.
         curves = [each | {"live": each["continual"]} for each in curves]
     parts.append(xr.concat([kind.details(*each, pair.takes["before"]) for each in sides], "data"))
     for before, after in zip(*on_new.values(), strict=True):
-        parts.append(new_summary(before.totals(), after.totals(), after.corpus, measure, how.seed))
+        parts.append(new_summary(before.totals(), after.totals(), after.corpus, after.measure, how.seed))
     result = xr.merge([old_summary(curves, old, measure, how.seed), *parts], compat="no_conflicts", join="exact")
-    return result, notices + too_few(old, head, kind.probed) + blocks.inexact(result)
+    return result, notices + too_few(old, head) + blocks.inexact(result)

@@ -1,9 +1,9 @@
 """The split of a model that is in memory and still training, against what it was at first."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, cast
 
 import numpy as np
@@ -12,10 +12,11 @@ from torch import Tensor
 from pentimento.checkpoints.data.corpus import Corpus
 from pentimento.checkpoints.data.options import Preprocessing, Sampling
 from pentimento.checkpoints.data.retrieval import Queries
-from pentimento.checkpoints.diagnosis.curves import Curves, mapped_curves, probed_curves, too_few
+from pentimento.checkpoints.diagnosis.curves import Curves, is_probed, mapped_curves, probed_curves, too_few
 from pentimento.checkpoints.diagnosis.embedders import Retrieval, scored, searches_of, texts_of
 from pentimento.checkpoints.diagnosis.summary import ALL_PARTS, split_of
 from pentimento.checkpoints.kinds.base import Kind, PredictorKind
+from pentimento.checkpoints.measures import measures_of
 from pentimento.checkpoints.measures.observed import Observed
 from pentimento.checkpoints.models.embedding import embedded
 from pentimento.checkpoints.models.head import LinearHead
@@ -24,7 +25,7 @@ from pentimento.checkpoints.work import Work
 from pentimento.core import Notice
 
 
-@dataclass(frozen=True)
+@dataclass
 class Watch(ABC):
     """The old model is kept as what it made of the old data, on disk."""
 
@@ -43,48 +44,63 @@ class Watch(ABC):
         """A few numbers, which change when the model does."""
 
     @abstractmethod
-    def curves(self, at: int, model: Any) -> Curves:
-        """On one corpus."""
+    def observe(self, at: int, model: Any) -> Callable[[], Curves]:
+        """Run the model on one corpus. What is left to do needs no model."""
 
-    def measure(self, model: Any) -> dict[str, float]:
+    def measure(self, model: Any) -> Callable[[], dict[str, float]]:
         """`live` and the parts, as means over the corpora. If there are several, also under each one's name."""
-        rows, keys = {}, ("live", *ALL_PARTS)
-        for at, corpus in enumerate(self.corpora):
-            self.work.discard("after")
-            curves = self.curves(at, model)
-            sums = curves["live"], *split_of(curves, self.kind.measures[0])
-            rows[corpus.name] = [float(each.sum() / corpus.counts.sum()) for each in sums]
-        found = dict(zip(keys, np.mean([*rows.values()], 0).tolist(), strict=True))
-        if len(rows) > 1:
-            found |= {f"{name}_{key}": row[at] for name, row in rows.items() for at, key in enumerate(keys)}
-        return found
+        self.work.discard("after")
+        observed, keys = [self.observe(at, model) for at in range(len(self.corpora))], ("live", *ALL_PARTS)
+
+        def numbers() -> dict[str, float]:
+            rows = {}
+            for corpus, curves in zip(self.corpora, (each() for each in observed), strict=True):
+                sums = curves["live"], *split_of(curves, measures_of(corpus)[0])
+                rows[corpus.name] = [float(each.sum() / corpus.counts.sum()) for each in sums]
+            found = dict(zip(keys, np.mean([*rows.values()], 0).tolist(), strict=True))
+            named = {f"{name}_{key}": row[at] for name, row in rows.items() for at, key in enumerate(keys)}
+            return found | (named if len(rows) > 1 else {})
+
+        return numbers
 
 
 class PredictorWatch(Watch):
+    """It takes a model, or a predictor."""
+
     kind: PredictorKind
 
     def begin(self, model: Any) -> list[Notice]:
-        predictor = self._predictor(model)
+        old, given = self.predictor(model), enumerate(self.corpora)
+        self.corpora = [
+            self.kind.completed(e, lambda: old, self.takes, self.how, self.work / f"{at}") for at, e in given
+        ]
         for at in range(len(self.corpora)):
-            self._before(at).run(lambda: predictor, lambda: None)
-        return too_few(self.corpora, LinearHead.kept(self.work, lambda: predictor.head, "cpu"), self.kind.probed)
+            self._observed(at, "before").run(lambda: old, lambda: None)
+        return too_few(self.corpora, LinearHead.kept(self.work, lambda: old.head, "cpu"))
 
     def fingerprint(self, model: Any) -> Tensor:
-        return self._predictor(model).losses(self.corpora[0].probe()).cpu()
+        now = self.predictor(model)
+        return now.head.logits(now.states(self.corpora[0].probe())[-1:]).cpu()
 
-    def curves(self, at: int, model: Any) -> Curves:
-        before, now = self._before(at), self._predictor(model)
-        head = LinearHead.kept(self.work, lambda: now.head, now.layer.weight.device)
-        after = Observed(before.corpus, self.work / "after", before.measure).run(lambda: now, lambda: None)
-        if self.kind.probed:
-            return probed_curves(before, after, head, self.how.seed)
-        return mapped_curves(before, after, head, lambda: None, same_head=head.equals(now.head))
+    def observe(self, at: int, model: Any) -> Callable[[], Curves]:
+        now = self.predictor(model)
+        own, after = now.head, self._observed(at, "after").run(lambda: now, lambda: None)
 
-    def _before(self, at: int) -> Observed:
-        return Observed(self.corpora[at], self.work / f"before {at}", self.kind.measures[0])
+        def curves() -> Curves:
+            before, head = self._observed(at, "before"), LinearHead.kept(self.work, lambda: own, own.weight.device)
+            if is_probed(before.corpus):
+                return probed_curves(before, after, head, self.how.seed)
+            return mapped_curves(before, after, head, lambda: None, same_head=head.equals(own))
 
-    def _predictor(self, model: Any) -> Predictor:
-        return self.kind.predictor(model, self.corpora[0].probe(), "The model")
+        return curves
+
+    def predictor(self, model: Any) -> Predictor:
+        return (
+            model if isinstance(model, Predictor) else self.kind.predictor(model, self.corpora[0].probe(), "The model")
+        )
+
+    def _observed(self, at: int, side: str) -> Observed:
+        return Observed(self.corpora[at], self.work / side / str(at), measures_of(self.corpora[at])[0])
 
 
 class EmbedderWatch(Watch):
@@ -98,10 +114,10 @@ class EmbedderWatch(Watch):
     def fingerprint(self, model: Any) -> Tensor:
         return embedded(model, [self.corpora[0].examples[0].inputs], self.how.longest, queries=True).cpu()
 
-    def curves(self, at: int, model: Any) -> Curves:
+    def observe(self, at: int, model: Any) -> Callable[[], Curves]:
         data = cast(Queries, self.corpora[at])
         searches, _ = searches_of(data, self._retrieval(at, model, "before"), self._retrieval(at, model, "after"))
-        return scored(searches, self.kind.measures[0].score, data)
+        return partial(scored, searches, measures_of(data)[0].score, data)
 
     def _retrieval(self, at: int, model: Any, side: str) -> Retrieval:
         return Retrieval.of(lambda: model, self._texts[at], self.how.longest, self.work / side, lambda: None)

@@ -3,13 +3,24 @@
 from collections.abc import Collection
 
 from pentimento.checkpoints.kinds.base import Kind
-from pentimento.checkpoints.kinds.classifier import ImageClassifier, TextClassifier
+from pentimento.checkpoints.kinds.classifier import ImageClassifier, TextClassifier, TokenClassifier
 from pentimento.checkpoints.kinds.embedder import Embedder
+from pentimento.checkpoints.kinds.encoder_decoder import EncoderDecoder
 from pentimento.checkpoints.kinds.language import LanguageModel
+from pentimento.checkpoints.kinds.masked import MaskedModel
+from pentimento.checkpoints.kinds.speech import Speech
 from pentimento.checkpoints.models.folders import OWN_CODE, Checkpoint, read_json
 from pentimento.core import InputError, listed
 
-KINDS: list[Kind] = [LanguageModel(), TextClassifier(), ImageClassifier(), Embedder()]
+KINDS: list[Kind] = [
+    LanguageModel(),
+    EncoderDecoder(),
+    Speech(),
+    TextClassifier(),
+    TokenClassifier(),
+    ImageClassifier(),
+]
+KINDS += [MaskedModel(), Embedder()]
 
 
 def kind_of(checkpoint: Checkpoint) -> Kind:
@@ -25,13 +36,13 @@ def kind_of(checkpoint: Checkpoint) -> Kind:
             found += [kind for kind in KINDS if kind.own_file and (folder / kind.own_file).exists()]
         if folder == checkpoint.adapter:
             task = read_json(folder / "adapter_config.json").get("task_type")
-            found += [kind for kind in KINDS if task and task == kind.peft_task]
+            found += [kind for kind in KINDS if task and task == kind.peft_task and kind.classes(family)]
     kind = next(iter(found), by_class)
     if kind is None or not (kind.own_file or bool(config.get("is_encoder_decoder")) == kind.encoder_decoder):
         kinds = ", ".join(each.name for each in KINDS)
         raise InputError(f"{checkpoint.name} is a {listed(classes) or family}, which is none of: {kinds}.")
-    if checkpoint.is_cross_encoder and kind.targets != "classes":
-        raise InputError(f"{checkpoint.name} is a reranker that is not a classifier. Only those with classes are read.")
+    if checkpoint.is_cross_encoder and not isinstance(kind, TextClassifier):
+        raise InputError(f"{checkpoint.name} is a reranker without a classifier's head. Only those with one are read.")
     return kind
 
 

@@ -5,21 +5,25 @@ from collections.abc import Callable, Mapping
 from os import PathLike
 from typing import Any
 
+import numpy as np
+import torch
 import transformers
 import xarray as xr
 from torch import Tensor
 
 from pentimento.checkpoints.data.corpus import Batch, Corpus
 from pentimento.checkpoints.data.files import Source
+from pentimento.checkpoints.data.labelled import with_answers
 from pentimento.checkpoints.data.options import Preprocessing, Sampling
-from pentimento.checkpoints.measures import MEASURES
-from pentimento.checkpoints.measures.base import Measure
+from pentimento.checkpoints.measures import measures_of
 from pentimento.checkpoints.measures.observed import Observed
+from pentimento.checkpoints.measures.texts import TextScore
 from pentimento.checkpoints.models import processors
 from pentimento.checkpoints.models.folders import Checkpoint
-from pentimento.checkpoints.models.loading import load_config
+from pentimento.checkpoints.models.loading import load_config, load_model
+from pentimento.checkpoints.models.placement import Placement
 from pentimento.checkpoints.models.predictor import Predictor
-from pentimento.checkpoints.work import Work
+from pentimento.checkpoints.work import Tensors, Work
 from pentimento.core import InputError, Notice, Steps, titled
 from pentimento.core.checks import check_seed, whole_number
 
@@ -33,24 +37,27 @@ class Kind(ABC):
         name: For messages, and for a result's settings.
         auto_class, architectures: Transformers' Auto class, and its table of class names by model type.
         peft_task, own_file: An adapter's `task_type`, or a file, that says that a checkpoint is of this kind.
-        targets: What the rows of its head stand for: "tokens", "classes" or "documents". Measures go by that.
         max_tokens, repair_tokens: How much of a file is sampled by default, to diagnose and to repair.
         options: Which of `OPTIONS` apply.
         whole_tokens: By default, the length at which an example that cannot be parted is cut short.
         unused_weights: Prefixes of the weights that a checkpoint may lack.
+        takes_heads: Whether it reads text with a network that may be fine-tuned under a head of another such kind.
     """
 
     name: str
     auto_class: str
     architectures: Mapping[str, Any]
-    targets: str
     peft_task: str | None = None
     own_file: str | None = None
-    encoder_decoder = False
+    encoder_decoder = takes_heads = False
     max_tokens = repair_tokens = 65_536
     whole_tokens = 512
     options: tuple[str, ...] = ("context", "text_column", "label_column")
     unused_weights: tuple[str, ...] = ()
+
+    @property
+    def called(self) -> str:
+        return f"{'an' if self.name[0] in 'aeiou' else 'a'} {self.name}"
 
     @abstractmethod
     def read(self, source: Source, name: str, how: Sampling, takes: Preprocessing) -> Corpus:
@@ -62,6 +69,10 @@ class Kind(ABC):
         for name, source in data.items():
             with titled(source if isinstance(source, PathLike) else name):
                 found.append(self.read(source, name, how, takes))
+        units = {each.name: measures_of(each)[0].terms.unit for each in found}
+        if len({*units.values()}) > 1:
+            scored = ", ".join(f"{name} by {unit}" for name, unit in units.items())
+            raise InputError(f"The old data sets would not be scored alike: {scored}. Give them in separate runs.")
         return found
 
     def classes(self, family: str) -> tuple[str, ...]:
@@ -73,11 +84,19 @@ class Kind(ABC):
         """The Auto class that loads both."""
         return getattr(transformers, self.auto_class)
 
+    def load(self, own: Checkpoint, pair: tuple[Checkpoint, Checkpoint], placement: Placement) -> Any:
+        """One of the `pair`, with a config of its own, since a model changes that."""
+        return load_model(own, self.loader(*pair), self.config(own), placement, self.unused_weights)
+
     def config(self, checkpoint: Checkpoint) -> Any:
         return load_config(checkpoint)
 
     def processors(self, before: Checkpoint, after: Checkpoint) -> tuple[Any, Any]:
         return processors.tokenizers(before, after)
+
+    def media(self, own: Checkpoint, other: Checkpoint) -> Callable[[], Any] | None:
+        """What one has beside its tokenizer, for sound or images."""
+        return None
 
     def longest(self, config: Any) -> int:
         """The most tokens that a model takes at once. RoBERTa and its kin spend two positions on padding."""
@@ -88,15 +107,15 @@ class Kind(ABC):
         """On how the two configs differ, and on what had to be assumed of the fine-tuned checkpoint."""
         return []
 
-    @property
-    def measures(self) -> list[Measure]:
-        return [each for each in MEASURES if self.targets in each.suits]
+    @abstractmethod
+    def to_repair(self) -> "PredictorKind":
+        """The kind as which it is repaired."""
 
     def sampling(self, configs: list[Any], *, repairing: bool = False, **given: Any) -> Sampling:
         """The user's options for these models, checked. None stands for the default."""
         for name in OPTIONS:
             if given.get(name) is not None and name not in self.options:
-                raise InputError(f"--{name.replace('_', '-')} ({name}=) does not apply to a {self.name}.")
+                raise InputError(f"--{name.replace('_', '-')} ({name}=) does not apply to {self.called}.")
         if given.get("score") not in (None, "assistant", "all"):
             raise InputError(f"--score (score=) is assistant or all, and not {given['score']!r}.")
         tokens, longest = given.get("max_tokens"), min(self.longest(each.get_text_config()) for each in configs)
@@ -118,10 +137,13 @@ class PredictorKind(Kind):
     """A kind whose answers come from a linear head. It can be repaired, and watched while it trains.
 
     Attributes:
-        probed: Whether the head is small enough to be fitted anew. If not, an affine map of the states stands in.
+        text_score: Of what an encoder-decoder writes.
     """
 
-    probed = False
+    text_score: TextScore | None = None
+
+    def to_repair(self) -> "PredictorKind":
+        return self
 
     def predictor(self, model: Any, probe: Batch, name: str) -> Predictor:
         """Its final states, head and blocks."""
@@ -138,8 +160,25 @@ class PredictorKind(Kind):
     def made_up_data(
         self, model: Callable[[], Predictor], takes: Preprocessing, how: Sampling, work: Work, steps: Steps
     ) -> Corpus:
-        """What stands in for old data, from the old model."""
-        raise InputError(f"A {self.name} cannot make up its old data, as a language model can. Give --old-data.")
+        """What stands in for old data, from the old model. Only a language model is asked."""
+        raise NotImplementedError
+
+    @torch.no_grad()
+    def completed(
+        self, corpus: Corpus, old: Callable[[], Predictor], takes: Preprocessing, how: Sampling, work: Work
+    ) -> Corpus:
+        """With whatever its rows left to the old model: the labels, if they had none."""
+
+        def answers() -> Tensors:
+            model, batches = old(), [*corpus.batches()]
+            logits = torch.cat([model.head.logits(model.states(each)).cpu() for each in batches])
+            return {"logits": logits[np.argsort(np.concatenate([each.examples for each in batches]), kind="stable")]}
+
+        return corpus if corpus.labelled else self.labelled(corpus, work.once("answers", answers)["logits"])
+
+    def labelled(self, corpus: Corpus, logits: Tensor) -> Corpus:
+        """From the old model's logits for each target."""
+        return with_answers(corpus, logits)
 
     def as_trained(
         self, new: Corpus, tuned: Predictor, takes: Preprocessing, how: Sampling

@@ -1,17 +1,19 @@
-"""Classifiers of texts and of images."""
+"""Classifiers of texts, of their words, and of images. One of texts may give scores instead, as a reranker does."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.models.auto import modeling_auto
 
-from pentimento.checkpoints.data.corpus import Corpus, up_to
-from pentimento.checkpoints.data.files import Source
-from pentimento.checkpoints.data.labelled import labelled_images, labelled_texts, pixels
+from pentimento.checkpoints.data.corpus import Corpus
+from pentimento.checkpoints.data.files import Source, folder_of
+from pentimento.checkpoints.data.labelled import labelled_images, labelled_texts
 from pentimento.checkpoints.data.options import Preprocessing, Sampling
+from pentimento.checkpoints.data.rankings import CANDIDATES, ranked_texts
 from pentimento.checkpoints.data.records import Records
+from pentimento.checkpoints.data.scores import SCORES, scored_texts
+from pentimento.checkpoints.data.words import TAGS, WORDS, tagged_words
 from pentimento.checkpoints.kinds.base import PredictorKind
 from pentimento.checkpoints.models.adapters import adapter_shapes
 from pentimento.checkpoints.models.folders import Checkpoint, read_json
@@ -19,13 +21,12 @@ from pentimento.checkpoints.models.processors import image_processors
 from pentimento.core import Code, InputError, Notice, notice
 
 _HEADS = ("classifier", "score", "classifier.out_proj")
+_CHOOSING = (None, "single_label_classification")
 _LEAST = 40
 
 
 class Classifier(PredictorKind):
     """Classes are matched by their names, where both models have some."""
-
-    targets, probed = "classes", True
 
     def config(self, checkpoint: Checkpoint) -> Any:
         """An adapter may bring a head whose classes the base's config does not know."""
@@ -39,6 +40,9 @@ class Classifier(PredictorKind):
 
     def old_rows(self, before: Any, after: Any) -> Tensor | None:
         old, new = class_names(before), class_names(after)
+        if not _chooses(before):  # Scores are not picked out of a wider head.
+            same = len(old) == len(new) and (old == new or _are_unnamed(old) or _are_unnamed(new))
+            return torch.arange(len(old)) if same else None
         if _are_unnamed(old) or _are_unnamed(new):
             return torch.arange(len(old)) if len(old) == len(new) else None
         return torch.tensor([new.index(name) for name in old]) if set(old) <= set(new) else None
@@ -59,11 +63,30 @@ class TextClassifier(Classifier):
     name = "sequence classifier"
     auto_class, peft_task = "AutoModelForSequenceClassification", "SEQ_CLS"
     architectures = modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
+    takes_heads = True
 
     def read(self, source: Source, name: str, how: Sampling, takes: Preprocessing) -> Corpus:
-        classes, records = class_names(takes.config), Records.read(source, name, [how.text_column, how.label_column])
-        texts = up_to(how.max_tokens, labelled_texts(records, classes, takes, how))
-        return takes.check_tokens(Corpus(name, texts, notices=records.notices)).check_size(_LEAST, _LEAST, "examples")
+        names, columns = class_names(takes.config), [how.text_column, how.label_column]
+        if _chooses(takes.config):
+            corpus = labelled_texts(Records.read(source, name, columns), names, takes, how)
+        else:
+            records = Records.read(source, name, [*columns, *SCORES, *CANDIDATES, *names])
+            ranked = ranked_texts(records, takes, how) if len(names) == 1 else None
+            corpus = scored_texts(records, names, takes, how) if ranked is None else ranked
+        return takes.check_tokens(corpus).check_size(_LEAST, _LEAST, "examples")
+
+
+class TokenClassifier(Classifier):
+    name = "token classifier"
+    auto_class, peft_task = "AutoModelForTokenClassification", "TOKEN_CLS"
+    architectures = modeling_auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES
+    max_tokens = repair_tokens = 32_768
+    takes_heads = True
+
+    def read(self, source: Source, name: str, how: Sampling, takes: Preprocessing) -> Corpus:
+        records = Records.read(source, name, [how.text_column, how.label_column, *WORDS, *TAGS])
+        corpus = tagged_words(records, class_names(takes.config), takes, how)
+        return takes.check_tokens(corpus).check_size(_LEAST, _LEAST, "words")
 
 
 class ImageClassifier(Classifier):
@@ -76,21 +99,23 @@ class ImageClassifier(Classifier):
         return image_processors(before, after)
 
     def read(self, source: Source, name: str, how: Sampling, takes: Preprocessing) -> Corpus:
-        classes, records = class_names(takes.config), Records.read(source, name, [how.label_column])
-        folder = source.parent if isinstance(source, Path) else Path()
-        images = up_to(how.max_tokens, labelled_images(records, classes, folder, how.label_column, how.seed))
-        corpus = Corpus(name, images, pixels(takes.processor), notices=records.notices)
+        if not _chooses(takes.config):
+            raise InputError(
+                "Of images, only heads that choose one class are read. See diagnose_finetuning for others."
+            )
+        records = Records.read(source, name, [how.label_column])
+        corpus = labelled_images(records, class_names(takes.config), folder_of(source), takes.processor, how)
         return corpus.check_size(_LEAST, _LEAST, "examples")
 
 
 def class_names(config: Any) -> list[str]:
     """The name of each row of the head."""
-    if config.num_labels < 2 or config.problem_type not in (None, "single_label_classification"):
-        raise InputError(
-            "The model's head gives one score, as for regression or reranking, or several labels at once. Only heads "
-            "that choose one class are read. See diagnose_finetuning for the others."
-        )
     return [str(config.id2label[row]) for row in range(config.num_labels)]
+
+
+def _chooses(config: Any) -> bool:
+    """Whether the head answers with one class."""
+    return config.num_labels > 1 and config.problem_type in _CHOOSING
 
 
 def _adapters_classes(checkpoint: Checkpoint) -> list[str]:

@@ -10,7 +10,7 @@ from pentimento.core.terms import ACCURACY
 class Accuracy(Measure):
     key = "right"
     terms = ACCURACY
-    suits = ("classes",)
+    suits = ("classes", "tags")
 
     def score(self, head: LinearHead, states: Tensor, targets: Tensor) -> Tensor:
         return (head.logits(states).argmax(1) == targets).float()

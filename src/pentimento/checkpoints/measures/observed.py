@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pentimento.checkpoints.data.corpus import Batch, Corpus
 from pentimento.checkpoints.measures.base import Measure
+from pentimento.checkpoints.models.head import LinearHead
 from pentimento.checkpoints.models.predictor import Predictor
 from pentimento.checkpoints.work import Tensors, Work
 from pentimento.core import InputError
@@ -17,12 +18,16 @@ from pentimento.core import InputError
 
 @dataclass(frozen=True)
 class Observed:
-    """If the model numbers the targets in its own way, `rows` has its head's row for each."""
+    """If the model numbers the targets in its own way, `rows` has its head's row for each.
+
+    `head` stands in for one that has not got them.
+    """
 
     corpus: Corpus
     work: Work
     measure: Measure
     rows: Tensor | None = None
+    head: LinearHead | None = None
 
     def run(self, predictor: Callable[[], Predictor], step: Callable[[], None], *, states: bool = True) -> "Observed":
         """Run the model on each batch that is not there yet. `states=False` keeps the scores alone."""
@@ -45,9 +50,9 @@ class Observed:
     def by_example(self, values: np.ndarray) -> np.ndarray:
         return np.bincount(self._examples, values, len(self.corpus))
 
-    def totals(self) -> np.ndarray:
-        """The sum of each example's scores."""
-        return self.by_example(self.all("scores"))
+    def totals(self, scores: np.ndarray | None = None) -> np.ndarray:
+        """The measure's sum for each example, from the model's own scores or from others."""
+        return self.measure.sums(self.corpus, self._examples, self.all("scores") if scores is None else scores)
 
     @cached_property
     def _examples(self) -> np.ndarray:
@@ -58,15 +63,14 @@ class Observed:
         states = predictor.states(batch)
         if not states.isfinite().all():
             raise InputError(f"A model gives NaN or infinite states on {self.corpus.name}.")
-        scores = self.measure.score(predictor.head, states, self._own(batch.targets).to(states.device))
+        head = self.head or (predictor.head if self.rows is None else predictor.head.led_by(self.rows))
+        scores = self.measure.score(head, states, batch.targets.to(states.device))
         found = {"examples": torch.from_numpy(batch.examples), "targets": batch.targets, "scores": scores}
         return found | ({"states": states} if keep_states else {})
-
-    def _own(self, targets: Tensor) -> Tensor:
-        return targets if self.rows is None else self.rows[targets]
 
     def _upgraded(self, batch: Tensors) -> Tensors:
         """Version 1 of the work has a classifier's answers, or else losses."""
         if "answers" in batch:
-            return batch | {"scores": (batch["answers"] == self._own(batch["targets"])).float()}
+            wanted = batch["targets"] if self.rows is None else self.rows[batch["targets"]]
+            return batch | {"scores": (batch["answers"] == wanted).float()}
         return batch | {"scores": batch["losses"]} if "losses" in batch else batch

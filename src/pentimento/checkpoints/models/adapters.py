@@ -2,6 +2,8 @@
 
 import re
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +12,13 @@ from peft import PeftConfig, PeftModel
 from torch import Tensor, nn
 
 from pentimento.checkpoints.models.folders import opened
+from pentimento.checkpoints.models.low_rank import Update
+from pentimento.checkpoints.models.predictor import blocks_of
 from pentimento.core import listed
 
 _WRAPPERS = re.compile(r"^base_model\.model\.|\.base_layer|\.token_adapter")
+ADDED = (True, False, "gaussian", "eva", "orthogonal")
+"""Ways to begin LoRA that leave the base as it is. Others, such as PiSSA, move a part of it into the adapter."""
 _UNREPEATABLE = ("pissa_niter", "corda", "lora_ga")
 """Ways to start an adapter that change the base's weights, by an amount that cannot be worked out again."""
 
@@ -27,16 +33,22 @@ def adapter_shapes(adapter: Path | None) -> dict[str, list[int]]:
 
 
 @torch.no_grad()
-def merged(model: Any, adapter: Path) -> Any:
-    """Raises a ValueError unless all of the adapter is in the plain model that is returned."""
-    ends = (model.get_input_embeddings(), model.get_output_embeddings()) if model.can_generate() else None
-    tied = ends is not None and ends[1] is not None and ends[0].weight is ends[1].weight
+def merged(model: Any, adapter: Path, low_rank: bool) -> Any:
+    """Raises a ValueError unless all of the adapter is in the plain model that is returned.
+
+    If `low_rank`, what it adds to the blocks' linear layers stays beside them.
+    """
+    head = model.get_output_embeddings()
+    tied = head is not None and head.weight is model.get_input_embeddings().weight
     inputs = _some_inputs(model)
     with warnings.catch_warnings(action="ignore"):  # What matters in them is checked here.
-        tuned = _wrapped(model, adapter)
+        with _as_if_whole(model):
+            tuned = _wrapped(model, adapter, low_rank)
         theirs = tuned.get_base_model()(**inputs)[0].float()
-        if ends and tied:  # Or a merge into one end would change the other too.
-            ends[1].weight = nn.Parameter(ends[1].weight.clone())
+        if tied:  # Or a merge into one end would change the other too.
+            head.weight = nn.Parameter(head.weight.clone())
+        if low_rank:
+            _set_beside(model)
         plain = tuned.merge_and_unload().eval()
     if tied:
         embeddings, head = plain.get_input_embeddings(), plain.get_output_embeddings()
@@ -49,8 +61,36 @@ def merged(model: Any, adapter: Path) -> Any:
     return plain
 
 
-def _wrapped(model: Any, adapter: Path) -> PeftModel:
+def _set_beside(model: Any) -> None:
+    for name, layer in [(f"{at}.{n}", e) for at, block in blocks_of(model).items() for n, e in block.named_modules()]:
+        if hasattr(layer, "lora_A"):
+            down, up = (each["default"].weight for each in (layer.lora_A, layer.lora_B))
+            model.set_submodule(name, layer.base_layer)
+            Update.attach(layer.base_layer, down.T, layer.scaling["default"] * up)
+
+
+@contextmanager
+def _as_if_whole(model: Any) -> Iterator[None]:
+    """PEFT would write offloaded weights anew, beside the checkpoint's files. It sees stand-ins that take no memory."""
+    places = vars(model).pop("hf_device_map", None)
+    absent = [(e._parameters, key, p) for e in model.modules() for key, p in e._parameters.items() if _is_absent(p)]
+    for owner, key, each in absent:
+        owner[key] = nn.Parameter(torch.zeros((), dtype=each.dtype, device=model.device).expand(each.shape), False)
+    yield
+    for owner, key, each in absent:
+        owner[key] = each
+    vars(model).update({"hf_device_map": places} if places else {})
+
+
+def _is_absent(parameter: Tensor | None) -> bool:
+    return parameter is not None and parameter.is_meta
+
+
+def _wrapped(model: Any, adapter: Path, low_rank: bool) -> PeftModel:
     config = PeftConfig.from_pretrained(str(adapter))
+    plain = config.peft_type == "LORA" and config.init_lora_weights in ADDED and not config.use_dora
+    if low_rank and not (plain and config.bias == "none"):
+        raise ValueError("on a quantised or offloaded base only plain LoRA is read, and its adapter does more.")
     if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
         raise ValueError("its adapter acts through the prompt, and cannot be merged into the weights.")
     if (start := str(getattr(config, "init_lora_weights", ""))).startswith(_UNREPEATABLE):
@@ -67,8 +107,15 @@ def _wrapped(model: Any, adapter: Path) -> PeftModel:
 
 
 def _some_inputs(model: Any) -> dict[str, Tensor]:
+    ids = torch.linspace(0, getattr(model.config.get_text_config(), "vocab_size", 1) - 1, 10).long()[None, 1:-1]
+    config, ids = model.config, ids.to(model.device)
+    begun = {"decoder_input_ids": ids} if config.is_encoder_decoder else {}
     if model.main_input_name == "input_ids":
-        return {"input_ids": torch.linspace(0, model.config.get_text_config().vocab_size - 1, 10).long()[None, 1:-1]}
+        return {"input_ids": ids} | begun
+    if begun:
+        whisper = config.model_type == "whisper"
+        shape = (config.num_mel_bins, 2 * config.max_source_positions) if whisper else (16_000,)
+        return {model.main_input_name: torch.rand(1, *shape, dtype=model.dtype, device=model.device)} | begun
     size, channels = getattr(model.config, "image_size", 224), getattr(model.config, "num_channels", 3)
     shape = (size, size) if isinstance(size, int) else size
-    return {"pixel_values": torch.rand(1, channels, *shape, dtype=model.dtype)}
+    return {"pixel_values": torch.rand(1, channels, *shape, dtype=model.dtype, device=model.device)}

@@ -2,25 +2,35 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from torch import Tensor
+from accelerate.utils import send_to_device
+from torch import Tensor, nn
 
+from pentimento.checkpoints.data.corpus import Batch
 from pentimento.checkpoints.models.folders import Checkpoint
 from pentimento.checkpoints.models.head import LinearHead
 from pentimento.checkpoints.models.loading import load_config, load_model, quietly, refusing
+from pentimento.checkpoints.models.placement import Placement
+from pentimento.checkpoints.models.predictor import Predictor
 from pentimento.checkpoints.models.processors import TOKENIZERS
 from pentimento.core import InputError
 from pentimento.deep.reading.state import kept_randomness
 
+_REST = "after_pooling"
 
-def load_embedder(own: Checkpoint, other: Checkpoint, dtype: torch.dtype, device: str, unused: tuple[str, ...]) -> Any:
+
+def load_embedder(own: Checkpoint, other: Checkpoint, placement: Placement, unused: tuple[str, ...]) -> Any:
     """A `SentenceTransformer`. A bare checkpoint takes the `other`'s pooling and prompts.
 
     Its network is then loaded as any other is, so that an adapter, and the weights that are there, get checked.
     """
+    if placement.room or placement.low_rank:
+        raise InputError("An embedder is neither quantised nor offloaded.")
     holders = (each.holding(*files) for files in (["modules.json"], TOKENIZERS) for each in (own, other))
     model = _pipeline("SentenceTransformer", own.name, folder := next(filter(None, holders)))
     if not (folder / "modules.json").exists():  # Nothing says that it was trained through its chat template.
@@ -30,8 +40,8 @@ def load_embedder(own: Checkpoint, other: Checkpoint, dtype: torch.dtype, device
         raise InputError(f"{own.name} does not begin with one Transformers model.")
     inner = inner.get_base_model() if hasattr(inner, "get_base_model") else inner
     inner.to("meta")
-    model[0].model = load_model(own, getattr(transformers, type(inner).__name__), load_config(own), dtype, unused)
-    return model.to(device, dtype).eval()
+    model[0].model = load_model(own, getattr(transformers, type(inner).__name__), load_config(own), placement, unused)
+    return model.to(placement.device, placement.dtype).requires_grad_(False).eval()
 
 
 def embedded(model: Any, texts: Sequence[str], longest: int, *, queries: bool) -> Tensor:
@@ -40,6 +50,45 @@ def embedded(model: Any, texts: Sequence[str], longest: int, *, queries: bool) -
     with _at_most(model, longest):
         options = {"convert_to_tensor": True, "normalize_embeddings": cosine, "show_progress_bar": False}
         return encode([*texts], batch_size=len(texts), **options).float()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Vectors(Predictor):
+    """An embedder whose states are its vectors, under a head that changes nothing. Its batches have `texts`."""
+
+    pipeline: Any
+
+    @classmethod
+    @torch.no_grad()
+    def of(cls, pipeline: Any, probe: Batch, name: str) -> "Vectors":
+        """The layers after the network are made a part of it, so that their weights are repaired too."""
+        model, texts, longest = pipeline.transformers_model, probe.inputs["texts"], probe.inputs["longest"]
+        model.add_module(_REST, nn.ModuleDict(dict([*pipeline.named_children()][1:])))
+        own = embedded(pipeline, [each.text for each in texts], longest, queries=texts[0].is_query)
+        layer = nn.Linear(own.shape[1], own.shape[1], bias=False, device="meta")
+        layer.weight = nn.Parameter(torch.eye(own.shape[1], device=own.device), requires_grad=False)
+        found = cls(model, layer, pipeline=pipeline)
+        if not (found.states(probe) - own).norm() <= max(1e-4, 4 * torch.finfo(model.dtype).eps) * own.norm():
+            raise InputError(f"The vectors of {name} are not made in a way that is known here, or are not finite.")
+        return found
+
+    def run(self, batch: Batch) -> Tensor:
+        pipeline, texts = self.pipeline, batch.inputs["texts"]
+        names = ("query",) if texts[0].is_query else ("document", "passage", "corpus")
+        name = next((each for each in names if each in pipeline.prompts), pipeline.default_prompt_name)
+        with _at_most(pipeline, batch.inputs["longest"]):
+            features = pipeline.preprocess([each.text for each in texts], pipeline.prompts.get(name), task=names[0])
+        vectors = pipeline(send_to_device(features, self.model.device), task=names[0])["sentence_embedding"]
+        vectors = vectors[:, : pipeline.truncate_dim].float()
+        return nn.functional.normalize(vectors) if pipeline.similarity_fn_name == "cosine" else vectors
+
+    def states(self, batch: Batch) -> Tensor:
+        return self.run(batch)
+
+    def save(self, folder: Path) -> None:
+        rest = self.model._modules.pop(_REST)
+        self.pipeline.save(str(folder), create_model_card=False)
+        self.model.add_module(_REST, rest)
 
 
 def index_of(documents: Tensor, similarity: str) -> LinearHead:

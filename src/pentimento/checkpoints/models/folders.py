@@ -54,7 +54,7 @@ class Checkpoint:
 def find_checkpoint(given: PathLike, fallback: Checkpoint | None = None) -> Checkpoint:
     """A folder, a `Trainer`'s output folder or a name on the hub, which may end in `@revision`.
 
-    `fallback` stands in for an adapter's base, if that is lost or quantised.
+    `fallback` stands in for an adapter's base, if that is lost, or is not quantised as it is.
     """
     name, folder = str(given), _folder(given)
     notices = []
@@ -73,9 +73,9 @@ def find_checkpoint(given: PathLike, fallback: Checkpoint | None = None) -> Chec
     try:
         place = f"{named}@{adapter['revision']}" if adapter.get("revision") and not Path(named).exists() else named
         base = _folder(place, ["config.json"]) if named else folder
-        if fallback and read_json(base / "config.json").get("quantization_config"):
-            base = fallback.folder
-            notices.append(notice(Code.QUANTISED_BASE, name=name, base=named))
+        if fallback and quantisation(base) != quantisation(fallback.folder):
+            code, base = Code.ON_QUANTISED if quantisation(fallback.folder) else Code.QUANTISED_BASE, fallback.folder
+            notices.append(notice(code, name=name, base=named))
         elif not (base / "config.json").exists():
             raise InputError(f"{base} has no config.json.")
         elif named:
@@ -93,6 +93,11 @@ def saved_steps(folder: Path) -> dict[int, Path]:
     """The checkpoints that a `Trainer` left in its output folder, in order."""
     saved = {each.name.removeprefix("checkpoint-"): each for each in folder.glob("checkpoint-*")}
     return dict(sorted((int(step), each) for step, each in saved.items() if step.isdecimal() and _is_checkpoint(each)))
+
+
+def quantisation(folder: Path) -> dict[str, Any]:
+    """How the checkpoint there was saved; empty if in full."""
+    return read_json(folder / "config.json").get("quantization_config") or {}
 
 
 def read_json(path: Path) -> Any:
@@ -136,8 +141,8 @@ def _check_model(name: str, folder: Path) -> None:
     config = read_json(folder / "config.json")
     if config.get("model_type") not in CONFIG_MAPPING:
         raise InputError(OWN_CODE.format(name=name, family=config.get("model_type")))
-    if config.get("quantization_config"):
-        raise InputError(f"{name} is quantised. Give the checkpoint from which it was made.")
+    if (method := quantisation(folder).get("quant_method", "bitsandbytes")) != "bitsandbytes":
+        raise InputError(f"{name} is quantised by {method}. Give the checkpoint from which it was made.")
     _check_safetensors(name, folder, "model", config.get("transformers_weights"))
 
 

@@ -13,9 +13,10 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 from trl.data_utils import common_prefix_length
 
+from pentimento.checkpoints.data.pictures import pictured_in, seen
 from pentimento.checkpoints.models.hooks import UNSUPPORTED, forwards_replaced
 from pentimento.checkpoints.models.loading import positions, quietly, vocabulary
-from pentimento.checkpoints.models.predictor import Predictor
+from pentimento.checkpoints.models.predictor import Predictor, on_device
 from pentimento.checkpoints.models.speed import primed, quickly
 from pentimento.core import InputError
 from pentimento.core.errors import is_out_of_memory
@@ -109,8 +110,8 @@ class Speaker:
     @torch.no_grad()
     def _generated(self, rows: list[Ids], count: int, pick: Pick | None, layout: str, exact: bool = False) -> list[Ids]:
         """If "shared", the rows' common opening is run once, and the padding comes after it."""
-        model, width = self.model, max(map(len, rows))
-        shares = layout == "shared" and len(rows) > 1 and width + count <= attention_span(model)
+        model, width, marks = self.model, max(map(len, rows)), [*pictured_in(rows)]
+        shares = layout == "shared" and len(rows) > 1 and not marks and width + count <= attention_span(model)
         shared = common_prefix_length(min(rows), max(rows)) if shares else 0
         shared = min(shared, min(map(len, rows)) - 1)
         padded = torch.tensor([each[:shared] + [-1] * (width - len(each)) + each[shared:] for each in rows])
@@ -123,6 +124,7 @@ class Speaker:
             return torch.zeros_like(scores).scatter_(1, chosen[:, None], 1.0)
 
         options: dict[str, Any] = {"logits_processor": LogitsProcessorList([picked] if pick else [])}
+        options |= on_device(model, seen(marks, ids))
         with self._settings(count, penalised=pick is None), quietly(), quickly(model, not exact):
             if shared:
                 name = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"

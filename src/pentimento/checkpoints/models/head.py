@@ -1,7 +1,7 @@
 """The linear layer that turns a model's final states into logits."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -55,6 +55,11 @@ class LinearHead:
             return torch.cat([checkpoint(self._losses, *part, use_reentrant=False) for part in parts])
         return torch.cat([self._losses(*part) for part in parts])
 
+    def led_by(self, rows: Tensor) -> "LinearHead":
+        """With these rows first, and then the others."""
+        order = [*dict.fromkeys([*rows.tolist(), *range(len(self.weight))])]
+        return replace(self, weight=self.weight[order], bias=None if self.bias is None else self.bias[order])
+
     def refitted(self, states: Tensor, targets: Tensor, seed: int) -> "LinearHead":
         """A probe with the same rows. One that has no example is never answered."""
         probe = CLASSIFICATION.probe(states.float().cpu().numpy(), targets.cpu().numpy(), seed)
@@ -77,7 +82,9 @@ class LinearHead:
 
     def equals(self, other: "LinearHead") -> bool:
         ours, theirs = self.tensors(), other.tensors()
-        return ours.keys() == theirs.keys() and all(torch.equal(each, theirs[key]) for key, each in ours.items())
+        return ours.keys() == theirs.keys() and all(
+            torch.equal(each, theirs[key].to(each)) for key, each in ours.items()
+        )
 
     def _losses(self, states: Tensor, targets: Tensor) -> Tensor:
         states = states.to(self.weight.dtype)

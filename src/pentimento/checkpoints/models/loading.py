@@ -3,6 +3,9 @@
 import gc
 import logging
 import math
+import shutil
+import tempfile
+import weakref
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,9 +16,13 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from pentimento.checkpoints.models.adapters import adapter_shapes, merged
 from pentimento.checkpoints.models.folders import Checkpoint, opened, read_json
+from pentimento.checkpoints.models.low_rank import Update, widths
+from pentimento.checkpoints.models.placement import Placement, is_quantised, keep_trainable
+from pentimento.checkpoints.models.predictor import blocks_of
 from pentimento.core import InputError, listed
 from pentimento.core.errors import is_out_of_memory
 from pentimento.deep.reading.state import kept_randomness
@@ -95,35 +102,41 @@ def stored_dtypes(checkpoint: Checkpoint) -> tuple[torch.dtype, dict[str, torch.
     for shard in sorted(checkpoint.folder.glob("model*.safetensors")):
         with opened(shard) as file:
             for key in file.keys():  # noqa: SIM118
-                each_own[key] = _DTYPES.get(file.get_slice(key).get_dtype(), torch.float32)
-                sizes[each_own[key]] += math.prod(file.get_slice(key).get_shape())
+                each_own[key] = _DTYPES.get(stored := file.get_slice(key).get_dtype(), torch.float32)
+                sizes[each_own[key]] += math.prod(file.get_slice(key).get_shape()) * ("F" in stored)
     return max(sizes, key=sizes.__getitem__, default=torch.float32), each_own
 
 
-def load_model(checkpoint: Checkpoint, loader: Any, config: Any, dtype: torch.dtype, unused: tuple[str, ...]) -> Any:
+def load_model(checkpoint: Checkpoint, loader: Any, config: Any, placement: Placement, unused: tuple[str, ...]) -> Any:
     """The model in eval mode, with no gradients asked for. Only weights that are `unused` may be left at random."""
-    with quietly(), kept_randomness(), refusing(checkpoint.name):
+    with quietly("accelerate", "bitsandbytes"), kept_randomness(), refusing(checkpoint.name):
         torch.manual_seed(0)
         if (tokens := vocabulary(config)) != (stored := vocabulary(_base_config(checkpoint))):
             config.get_text_config().vocab_size = stored
-        safe = {"use_safetensors": True, "trust_remote_code": False}
+        options: dict[str, Any] = placement.options(loader, config)
+        options |= {"use_safetensors": True, "trust_remote_code": False}
+        if placement.room:  # For the weights that loading converts.
+            options["offload_folder"] = tempfile.mkdtemp(prefix="pentimento-")
         model, found = loader.from_pretrained(
-            checkpoint.folder,
-            config=config,
-            dtype=dtype,
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-            **safe,
+            checkpoint.folder, config=config, ignore_mismatched_sizes=True, output_loading_info=True, **options
         )
+        if placement.room:
+            weakref.finalize(model, shutil.rmtree, options["offload_folder"], ignore_errors=True)
+        keep_trainable(model)
         unfilled = {*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])}
         if tokens != stored:
             model.resize_token_embeddings(tokens)
         if checkpoint.adapter:
-            model, brought = merged(model, checkpoint.adapter), tuple(adapter_shapes(checkpoint.adapter))
+            brought = tuple(adapter_shapes(checkpoint.adapter))
+            model = merged(model, checkpoint.adapter, placement.low_rank)
             unfilled = {key for key in unfilled if not any(each.endswith(key) for each in brought)}
     if unfilled := {key for key in unfilled if not key.startswith(unused)}:
         raise InputError(f"{checkpoint.name} has no weights of the right shape for {listed(sorted(unfilled), 4)}.")
-    return model.requires_grad_(False).eval()
+    if placement.low_rank:
+        for layer in [each for block in blocks_of(model).values() for each in block.modules()]:
+            if (type(layer) in (nn.Linear, Conv1D) or is_quantised(layer)) and not hasattr(layer, "update"):
+                Update.attach(layer, *(torch.zeros(each, 0, device=model.device) for each in widths(layer)))
+    return (model if "device_map" in options else model.to(placement.device)).requires_grad_(False).eval()
 
 
 def release(*cached: Any) -> None:

@@ -1,5 +1,7 @@
 """The tokenizers or image processors of two checkpoints, checked to agree. One that has none takes the other's."""
 
+from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +40,11 @@ def image_processors(before: Checkpoint, after: Checkpoint) -> tuple[Any, Any]:
     if one.shape != other.shape or not torch.allclose(one, other, atol=1e-3):
         raise InputError("The models do not match: their image processors give different pixels.")
     return both
+
+
+def for_media(auto: Any, own: Checkpoint, other: Checkpoint) -> Callable[[], Any]:
+    """It is loaded only if some data needs it."""
+    return cache(lambda: _both(auto, own, other, ("*processor_config.json",), "processor")[0])
 
 
 def _processors_template(checkpoint: Checkpoint) -> str | None:

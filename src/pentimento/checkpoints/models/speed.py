@@ -12,7 +12,9 @@ from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
 from pentimento.checkpoints.models.hooks import forwards_replaced
+from pentimento.checkpoints.models.placement import is_offloaded
 from pentimento.checkpoints.models.predictor import Predictor
+from pentimento.checkpoints.models.sharded import Sharded
 
 _WIDE = 256
 """Narrower models gain nothing."""
@@ -38,8 +40,9 @@ def primed(predictor: Predictor, longest: int) -> Iterator[None]:
         if model.device.type == "cpu" and _gains(model):
             inner = (each for block in predictor.blocks.values() for each in block.modules())
             layers: list[Any] = [each for each in inner if type(each) in (nn.Linear, Conv1D)]
+            most = 0 if is_offloaded(model) or isinstance(predictor, Sharded) else _COPIED
             totals = zip(layers, accumulate(each.weight.numel() for each in layers), strict=True)
-            copies = {each: each.weight.detach().bfloat16() for each, total in totals if total <= _COPIED}
+            copies = {each: each.weight.detach().bfloat16() for each, total in totals if total <= most}
             changes.enter_context(forwards_replaced({each: partial(_cast, each, copies[each]) for each in copies}))
             for name, each in model.named_modules():
                 if name.endswith("rotary_emb"):

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from pentimento.checkpoints.data.corpus import Batch
 from pentimento.checkpoints.models.hooks import UNSUPPORTED, arguments_of, forwards_replaced
-from pentimento.checkpoints.models.predictor import Predictor, run
+from pentimento.checkpoints.models.predictor import Predictor
 
 
 class _Done(Exception):
@@ -33,7 +33,7 @@ class Stages:
     def checked(cls, predictor: Predictor, probe: Batch) -> "Stages | None":
         """None unless the blocks, run one by one, give what the model gives."""
         blocks, outputs = [*predictor.blocks.values()], []
-        if not blocks:
+        if not blocks or predictor.model.config.is_encoder_decoder:
             return None
         with blocks[0].register_forward_hook(lambda _module, _args, output: outputs.append(output)):
             own = predictor.states(probe).float()
@@ -51,7 +51,7 @@ class Stages:
 
     def entering(self, batch: Batch) -> Tensor:
         """What the first block is given."""
-        return _states_in(*arguments_of(self.blocks[0], lambda: run(self.predictor.model, batch)))
+        return _states_in(*arguments_of(self.blocks[0], lambda: self.predictor.run(batch)))
 
     def through(self, at: int, batch: Batch, hidden: Tensor) -> Tensor:
         """What the block `at` makes of `hidden`."""
@@ -63,7 +63,7 @@ class Stages:
 
         try:
             with self._skipping(at, alone):
-                run(self.predictor.model, batch)
+                self.predictor.run(batch)
         except _Done as done:
             return done.args[0]
         raise RuntimeError(f"The model never called its block {at}.")

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from pentimento.checkpoints.data.corpus import Batch, Corpus
-from pentimento.checkpoints.models.predictor import Predictor
+from pentimento.checkpoints.models.predictor import Predictor, where_scored
+from pentimento.checkpoints.models.sharded import Sharded
 from pentimento.checkpoints.models.speed import quickly
 from pentimento.checkpoints.models.states import batch_states
 from pentimento.checkpoints.weights.gradients import checkpointed
@@ -27,26 +28,37 @@ _FIRST = 0.5
 
 @dataclass(frozen=True)
 class Recall:
-    """For each example, (targets, likeliest): the `tokens`, and their log-probabilities `logs`."""
+    """For each example, (targets, likeliest): the `tokens`, and their log-probabilities `logs`.
+
+    Of a head that gives scores, `logs` are those, and distances are in the unit of their `variance`.
+    """
 
     corpus: Corpus
     tokens: Sequence[Tensor]
     logs: Sequence[Tensor]
+    variance: float | None = None
 
     @classmethod
     @torch.no_grad()
     def of(cls, corpus: Corpus, old: Predictor) -> "Recall":
-        head, found = old.head, dict[int, tuple[Tensor, Tensor]]()
+        head, found, scores = old.head, dict[int, tuple[Tensor, Tensor]](), corpus.examples[0].values is not None
+
+        def kept(logits: Tensor) -> tuple[Tensor, Tensor]:
+            return (
+                (logits, logits[:, :0]) if scores else logits.log_softmax(1).topk(min(_LIKELIEST, len(head.weight) - 1))
+            )
+
         for batch, states in batch_states(old, corpus):
             with quickly(old.model):
-                logs = (head.logits(each).log_softmax(1) for each in states.split(_TOKENS))
-                tops = [each.topk(min(_LIKELIEST, each.shape[1] - 1)) for each in logs]
+                tops = [kept(head.logits(each)) for each in states.split(_TOKENS)]
             values, tokens = (torch.cat(each).cpu() for each in zip(*tops, strict=True))
             found |= {at: (tokens[batch.examples == at], values[batch.examples == at]) for at in set(batch.examples)}
-        return cls(corpus, *zip(*(found[at] for at in range(len(corpus))), strict=True))
+        chosen, logs = zip(*(found[at] for at in range(len(corpus))), strict=True)
+        return cls(corpus, chosen, logs, float(torch.cat(logs).var(0).sum()) + 1e-12 if scores else None)
 
     def only(self, places: Sequence[int]) -> "Recall":
-        return Recall(self.corpus.only(places), [self.tokens[at] for at in places], [self.logs[at] for at in places])
+        tokens, logs = ([each[at] for at in places] for each in (self.tokens, self.logs))
+        return Recall(self.corpus.only(places), tokens, logs, self.variance)
 
     @torch.no_grad()
     def drifts(self, model: Predictor) -> np.ndarray:
@@ -57,7 +69,7 @@ class Recall:
         head, found = model.head, np.zeros(len(self.corpus))
         for batch, states in batch_states(model, self.corpus):
             with quickly(model.model):
-                each = torch.cat([strayed(head.logits(states[rows]), *old) for rows, *old in self._pieces(batch)])
+                each = torch.cat([self._drift(head.logits(states[at]), *old) for at, *old in self._pieces(batch)])
             for at in set(batch.examples):
                 own = each.cpu()[batch.examples == at]
                 found[at] = np.mean([float(part.max()) for part in own.tensor_split(max(len(own) // _STRETCH, 1))])
@@ -66,17 +78,34 @@ class Recall:
     def teach(self, model: Predictor, share: slice, backward: Callable[[Tensor], None]) -> None:
         """Take the gradient of the mean divergence; or of the terms that belong to a `share` of the examples."""
         mine, targets = self.only(range(len(self.corpus))[share]), int(self.corpus.counts.sum())
-        for batch in mine.corpus.batches():
+        sharded = isinstance(model, Sharded)
+        for batch in [mine.corpus.batch(range(len(mine.corpus)))] if sharded else mine.corpus.batches():
             weights = torch.full((len(batch.targets),), 1 / targets)
-            weights[batch.firsts] += _FIRST / len(self.corpus)
+            weights[batch.firsts] += _FIRST / len(self.corpus) * (batch.task == "tokens")
+            weights, pieces = weights.to(model.layer.weight.device), mine._pieces(batch)
             with checkpointed(model, batch):
+                if sharded:  # Each process takes one gradient, through the whole model.
+                    logits = where_scored(model.run(batch).logits, batch).float()
+                    losses = torch.cat([self._loss(logits[rows], *old) for rows, *old in pieces])
+                    backward((losses * weights.to(losses.device)).sum())
+                    continue
                 states = model.states(batch)
                 cut = states.detach().requires_grad_()  # So that the logits of only a few tokens are held.
-                for rows, *old in mine._pieces(batch):
-                    logits = model.finished(model.layer(cut[rows]))
-                    backward((divergence(logits, *old) * weights[rows].to(logits.device)).sum())
+                for rows, *old in pieces:
+                    backward((self._loss(model.logits(cut[rows]), *old) * weights[rows]).sum())
                 if states.requires_grad:
                     states.backward(cut.grad)
+
+    def _loss(self, logits: Tensor, tokens: Tensor, logs: Tensor) -> Tensor:
+        if self.variance is None:
+            return divergence(logits, tokens, logs)
+        return (logits - logs.to(logits.device)).square().sum(1) / (2 * self.variance)
+
+    def _drift(self, logits: Tensor, tokens: Tensor, logs: Tensor) -> Tensor:
+        """Scores drift by how far they have moved, in standard deviations, up to one."""
+        if self.variance is None:
+            return strayed(logits, tokens, logs)
+        return (2 * self._loss(logits, tokens, logs)).sqrt().clamp(max=1)
 
     def _pieces(self, batch: Batch) -> list[tuple[Tensor, ...]]:
         """A few of its targets at a time: their places, and the old model's tokens and log-probabilities."""

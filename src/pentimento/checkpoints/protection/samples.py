@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 
-from pentimento.checkpoints.answers.chatting import ends_turns, stops_of
+from pentimento.checkpoints.answers.chatting import ends_turns
 from pentimento.checkpoints.answers.requests import Author, Request
 from pentimento.checkpoints.answers.respondent import Respondent
 from pentimento.checkpoints.data.options import Preprocessing, Sampling
-from pentimento.checkpoints.data.template import Template
+from pentimento.checkpoints.data.pictures import as_typed
+from pentimento.checkpoints.data.template import Template, stops_of
 from pentimento.checkpoints.kinds.language.sampling import sampled
 from pentimento.checkpoints.models.generation import Ids, has_ended
 from pentimento.checkpoints.models.predictor import Predictor
@@ -38,7 +39,7 @@ class Sampler:
 
     @cached_property
     def respondent(self) -> Respondent:
-        template = Template(self.takes.processor)
+        template = Template(self.takes.processor, self.takes.media)
         stops = stops_of(template, self.predictor.model.generation_config.eos_token_id)
         return Respondent(lambda: self.predictor, template, stops, True, self.work)
 
@@ -76,7 +77,7 @@ class Sampler:
             text = whole[0]
         arguments = {key: each for key, each in request.chat.arguments.items() if each is not None}
         more = {"tools": arguments.pop("tools", None), "chat_template_kwargs": arguments}
-        messages = [*request.chat.messages, {"role": "assistant", "content": text}]
+        messages = [*map(as_typed, request.chat.messages), {"role": "assistant", "content": text}]
         return {"messages": messages, "kind": request.kind, "finished": finished} | {k: v for k, v in more.items() if v}
 
 

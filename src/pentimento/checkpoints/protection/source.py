@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from pentimento.checkpoints.answers.respondent import exchanges
+from pentimento.checkpoints.data.corpus import Batch
 from pentimento.checkpoints.models.folders import read_json
 from pentimento.checkpoints.models.generation import some_tokens
 from pentimento.checkpoints.models.predictor import Predictor
@@ -38,10 +39,12 @@ def samples_in(folder: Path, model: list[float], run: str, write: Callable[[], S
 
 
 @torch.no_grad()
-def signature(predictor: Predictor) -> list[float]:
-    """A few of its final states' units, on tokens from all over its vocabulary."""
-    tokens = some_tokens(predictor.model)
-    return predictor.states(exchanges("", [tokens[:8]], [tokens[8:]]).probe())[:, :8].float().ravel().tolist()
+def signature(predictor: Predictor, probe: Batch | None = None) -> list[float]:
+    """A few of its final states' units; by default on tokens from all over its vocabulary."""
+    if probe is None:
+        tokens = some_tokens(predictor.model)
+        probe = exchanges("", [tokens[:8]], [tokens[8:]]).probe()
+    return predictor.states(probe)[:4, :8].float().ravel().tolist()
 
 
 def is_same_model(one: list[float], other: list[float]) -> bool:

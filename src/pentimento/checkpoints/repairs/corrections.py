@@ -31,7 +31,7 @@ class Correction:
 
     def added(self, _module: Any, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
         inner = args[0] if torch.is_autocast_enabled(output.device.type) else args[0].float()
-        return output + (inner @ self.down @ self.up).to(output.dtype)
+        return output + (inner.to(self.down.device) @ self.down @ self.up).to(output)
 
 
 @dataclass(frozen=True)
@@ -63,9 +63,9 @@ class Training:
                     self._save(optimiser, trained, at + 1)
             step()
         for each in self.corrections:
-            each.layer.loaded.add_(each.down @ each.up)
+            each.layer.add(each.down, each.up)
         for name in self.weights.changed:
-            self.weights.put(version, name, self.weights.tensors[name])
+            self.weights.put(version, name, self.weights.value(name))
 
     @contextmanager
     def _corrected(self) -> Iterator[None]:
@@ -126,3 +126,10 @@ def imitation(
         logits.backward(slope)
     assert cut.grad is not None
     return cut.grad
+
+
+def matching(states: Tensor, head: LinearHead, wanted: Tensor, emphasis: Tensor) -> Tensor:
+    """For a head that gives scores: the gradient in `states` of Σ `emphasis` · ½ |scores − `wanted`|²."""
+    cut = states.detach().requires_grad_()
+    scores = head.logits(cut)
+    return torch.autograd.grad(scores, cut, (scores.detach() - wanted.to(scores)) * emphasis.to(scores)[:, None])[0]

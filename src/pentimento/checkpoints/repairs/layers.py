@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +10,8 @@ from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
 from pentimento.checkpoints.models.hooks import hooked
+from pentimento.checkpoints.models.low_rank import FACTORS
+from pentimento.checkpoints.models.placement import is_quantised
 from pentimento.checkpoints.weights.versions import Weights
 from pentimento.deep.reading.device import in_float64
 
@@ -21,12 +24,13 @@ class Layer:
     """Its matrix is (inputs, outputs). A bias that fine-tuning changed is one more row, for an input that is 1."""
 
     name: str
-    module: nn.Module
+    module: Any
     weights: Weights
 
     @property
     def weight(self) -> str:
-        return self.weights.name_of(self.module.weight)
+        own = f"{self.name}.weight"
+        return own if own in self.weights.tensors else self.weights.name_of(self.module.weight)
 
     @property
     def biased(self) -> bool:
@@ -41,26 +45,62 @@ class Layer:
             self.weights.put(version, f"{self.name}.bias", matrix[-1])
         self.weights.put(version, self.weight, self._turned(matrix[:-1] if self.biased else matrix))
 
-    @property
-    def loaded(self) -> Tensor:
-        """A view of the weight that is in the model, without any bias."""
-        return self._turned(self.weights.tensors[self.weight].data)
+    def change(self) -> Tensor:
+        """From the old weight to the one that is loaded, without any bias."""
+        old = self._turned(self.weights.get("before", self.weight))
+        return self._turned(self.weights.value(self.weight).data).to(old.device) - old
+
+    def add(self, down: Tensor, up: Tensor) -> None:
+        """Add their product to what is loaded."""
+        loaded = self.weights.value(self.weight).data
+        self.weights.assign(self.weight, loaded + self._turned(down @ up).to(loaded.device))
 
     def _turned(self, weight: Tensor) -> Tensor:
         return weight if isinstance(self.module, Conv1D) else weight.T
 
 
+class LowRankLayer(Layer):
+    """Its own weight never changes, and its matrix is only the update beside that."""
+
+    biased = False
+
+    @property
+    def weight(self) -> str:
+        return self.name + FACTORS
+
+    def matrix(self, version: str) -> Tensor:
+        return self.module.update.dense(self.weights.get(version, self.weight))
+
+    def put(self, version: str, matrix: Tensor) -> None:
+        """Its rows must be combinations of those of the two ends' matrices, as after realignment."""
+        ups = (self.module.update.parted(self.weights.get(end, self.weight))[1] for end in ("before", "after"))
+        basis = torch.linalg.qr(torch.cat([*ups], 1)).Q
+        self.weights.put(version, self.weight, torch.cat([matrix @ basis, basis]))
+
+    def change(self) -> Tensor:
+        return self.module.update.dense(self.weights.value(self.weight).data) - self.matrix("before")
+
+    def add(self, down: Tensor, up: Tensor) -> None:
+        self.weights.assign(self.weight, torch.cat([self.weights.value(self.weight), torch.cat([down, up.T])], 1))
+
+
 def linear_layers(weights: Weights, prefix: str = "") -> list[Layer]:
     """Those whose names begin with `prefix`."""
-    modules = weights.predictor.model.named_modules()
-    linear = ((name, each) for name, each in modules if name.startswith(prefix) and _is_linear(each))
-    return [Layer(name, each, weights) for name, each in linear if isinstance(each.weight, nn.Parameter)]
+    found: list[Layer] = []
+    for name, each in weights.predictor.model.named_modules():
+        if name.startswith(prefix) and name + FACTORS in weights.tensors:
+            found.append(LowRankLayer(name, each, weights))
+        elif name.startswith(prefix) and not is_quantised(each) and _is_linear(each):
+            found += [Layer(name, each, weights)] * isinstance(each.weight, nn.Parameter)
+    return found
 
 
 def _is_linear(module: nn.Module) -> bool:
     """A subclass may do more, as a router does."""
     if not isinstance(module, nn.Linear) or type(module) is nn.Linear:
         return isinstance(module, nn.Linear | Conv1D)
+    if module.weight.is_meta:
+        return False
     some = torch.linspace(-1, 1, module.in_features).to(module.weight)[None]
     given = module(some)
     return isinstance(given, Tensor) and torch.allclose(given, nn.Linear.forward(module, some), 0.02, 1e-3)
@@ -119,12 +159,13 @@ class Grams:
     def __contains__(self, layer: Layer) -> bool:
         return layer.name in self._moments
 
-    def add(self, inputs: dict[str, Tensor], emphasis: Tensor) -> None:
-        """Tokens with no `emphasis` are padding. Without a row for each token, as in a pooler, all count alike."""
+    def add(self, inputs: dict[str, Tensor], *emphases: Tensor) -> None:
+        """Tokens with no emphasis are padding. Where none has a number for each row, all rows count alike."""
         firsts: dict[int, str] = {}
         for name, each in inputs.items():
             rows = each.flatten(0, -2)
-            weights = emphasis.ravel() if len(rows) == emphasis.numel() else torch.ones(len(rows), device=rows.device)
+            fitting = (each.ravel() for each in emphases if each.numel() == len(rows))
+            weights = next(fitting, torch.ones(len(rows))).to(rows.device, torch.float32)
             if not (kept := weights > 0).any():
                 continue
             if (first := firsts.setdefault(id(each), name)) == name:

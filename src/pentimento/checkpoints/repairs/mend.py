@@ -7,6 +7,7 @@ can so learn when to act, with no more rank than it had.
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ from pentimento.checkpoints.models.head import LinearHead
 from pentimento.checkpoints.models.speed import primed, quickly
 from pentimento.checkpoints.models.states import kept_states
 from pentimento.checkpoints.repairs.base import TEACHERS, Fitting
-from pentimento.checkpoints.repairs.corrections import RANK, Correction, Training, imitation
+from pentimento.checkpoints.repairs.corrections import RANK, Correction, Training, imitation, matching
 from pentimento.checkpoints.repairs.layers import Layer, linear_layers
 from pentimento.checkpoints.weights.gradients import checkpointed
 from pentimento.checkpoints.weights.versions import Blend, Weights
@@ -50,7 +51,8 @@ class Teaching(NamedTuple):
     first: float = 0.0
 
 
-class Lesson(NamedTuple):
+@dataclass(frozen=True)
+class Lesson:
     """What a teacher made of a corpus: its final `states` for each example, and its head."""
 
     corpus: Corpus
@@ -64,6 +66,11 @@ class Lesson(NamedTuple):
         weights.load(TEACHERS[task])
         head = LinearHead.kept(work, lambda: fitting.head(task), weights.predictor.model.device, f"{task} head")
         return cls(corpus, kept_states(work, task, lambda: weights.predictor, corpus), head, how)
+
+    @cached_property
+    def variance(self) -> float:
+        """Of the teacher's scores. In that unit, both tasks count alike."""
+        return float(self.head.logits(torch.cat([*self.states]).to(self.head.weight.device)).var(0).sum()) + 1e-12
 
 
 @dataclass(frozen=True)
@@ -106,7 +113,8 @@ class Mending:
         work.put("done", {})
 
     def _batches(self, task: str, version: str) -> Iterator[list[int]]:
-        (corpus, *_, how), random = self.lessons[task], np.random.default_rng([self.fitting.seed, *version.encode()])
+        corpus, how = self.lessons[task].corpus, self.lessons[task].how
+        random = np.random.default_rng([self.fitting.seed, *version.encode()])
         while True:
             order = random.permutation(len(corpus))
             plan = corpus.only(order).plan(how.tokens)
@@ -119,7 +127,11 @@ class Mending:
         taught = torch.cat([lesson.states[at] for at in dict.fromkeys(batch.examples)])
         with checkpointed(predictor, batch), quickly(predictor.model):
             states = predictor.states(batch)
-            states.backward(imitation(states, head, lesson.head, taught, batch.targets, how.labels, emphasis, sure))
+            if batch.targets.is_floating_point():
+                wanted = lesson.head.logits(taught.to(states.device))
+                states.backward(matching(states, head, wanted, emphasis / lesson.variance))
+            else:
+                states.backward(imitation(states, head, lesson.head, taught, batch.targets, how.labels, emphasis, sure))
 
 
 def _typical(values: Tensor) -> float:
@@ -128,11 +140,11 @@ def _typical(values: Tensor) -> float:
 
 def _lifted(layer: Layer, random: torch.Generator) -> Correction:
     """The main directions of the loaded update, taken out of the layer. Where it has too few, the rest are random."""
-    update = layer.loaded - layer.matrix("before")[: len(layer.loaded)]
+    update = layer.change()
     noise = torch.randn(len(update), min(RANK, len(update)), generator=random).to(update.device)
     down, unit = noise, update / update.norm().clamp(min=1e-30)
     for _ in range(4):
         down = torch.linalg.qr(unit @ (unit.T @ down) + 1e-9 * noise).Q
     up = down.T @ update
-    layer.loaded.sub_(down @ up)
+    layer.add(down, -up)
     return Correction(layer, down.contiguous(), up.contiguous())

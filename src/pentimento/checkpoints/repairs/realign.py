@@ -12,7 +12,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from pentimento.checkpoints.data.corpus import Batch, Corpus
+from pentimento.checkpoints.data.corpus import UNSCORED, Batch, Corpus
+from pentimento.checkpoints.models.low_rank import widths
 from pentimento.checkpoints.models.speed import quickly
 from pentimento.checkpoints.models.stages import Stages
 from pentimento.checkpoints.repairs.base import TEACHERS, Fitting
@@ -20,7 +21,7 @@ from pentimento.checkpoints.repairs.layers import Grams, Layer, inputs_of, linea
 from pentimento.checkpoints.repairs.mend import Mending
 from pentimento.checkpoints.weights.versions import Blend, Weights
 from pentimento.checkpoints.work import Work
-from pentimento.core import Code, Steps, notice
+from pentimento.core import Steps
 
 VERSION = "realigned"
 _OLD_WEIGHT = 0.5
@@ -31,6 +32,8 @@ _SHRINK = 0.1
 _TIED_RIDGE = 3.0
 """In units of the median input's mean square. A large change that the head's inputs cannot see would still do great
 harm to the embeddings."""
+_MOMENTS = 2**27
+"""Without stages, the numbers that each task's second moments may take at a time."""
 _COLUMNS = 4096
 """Outputs that are solved for at a time, since a head can be a large part of a model."""
 
@@ -41,8 +44,7 @@ class Realign:
     def candidate(self, fitting: Fitting, start: Blend, steps: Steps) -> Blend:
         """It starts from the fine-tuned weights, whatever `start` is, and may add to the changed tensors."""
         predictor = fitting.weights.predictor
-        if (stages := Stages.checked(predictor, fitting.data["old"].probe())) is None:
-            fitting.notices.append(notice(Code.HEAD_ALONE))
+        stages = Stages.checked(predictor, fitting.data["old"].probe())
         Mending.layers(fitting.weights)  # Work of version 1 may have realigned some that fine-tuning left alone.
         Realignment(fitting.weights, stages, fitting.data).run(steps(len(predictor.blocks) + 1))
         return {VERSION: 1.0}
@@ -52,7 +54,7 @@ class Realign:
 class Realignment:
     """Puts the version `VERSION` in the weights. `data` has the corpora "old" and "new".
 
-    The states between two blocks wait on disk. Without `stages`, only the head is realigned.
+    The states between two blocks wait on disk. Without `stages`, the whole model is run for a few layers at a time.
     """
 
     weights: Weights
@@ -73,7 +75,7 @@ class Realignment:
 
     def _begin(self) -> None:
         for name in self.weights.changed:
-            old, new = self.weights.get("before", name), self.weights.get("after", name)
+            old, new = (each.float() for each in self.weights.ends(name))
             self.weights.put(VERSION, name, old.lerp(new, _REST))
         if stages := self.stages:
             for task in self.data:
@@ -97,22 +99,32 @@ class Realignment:
             _realign(layer, grams)
 
     def _outside(self, blocks: list[str]) -> None:
-        """The head, and any pooler or projection."""
-        predictor, prefixes = self.weights.predictor, tuple(f"{name}." for name in blocks)
+        """The head, any pooler or projection, and all that `_block` could not reach."""
+        prefixes, room = tuple(f"{name}." for name in blocks if self.stages), 0
         layers = [each for each in linear_layers(self.weights) if not each.name.startswith(prefixes)]
-        layers = [each for each in layers if each.weight in self.weights.changed]
-        layers = [each for each in layers if self.stages or each.module is predictor.layer]
-        grams = {task: Grams() for task in self.data}
-        for task in self.data if layers else ():
+        groups: list[list[Layer]] = []
+        for layer in (each for each in layers if each.weight in self.weights.changed):
+            if not torch.equal(*map(layer.matrix, ("before", "after"))):
+                if (room := room - widths(layer.module)[0] ** 2) < 0:
+                    groups, room = [*groups, []], _MOMENTS
+                groups[-1].append(layer)
+        for group in groups:
+            self._together(group, len(blocks))
+
+    def _together(self, layers: list[Layer], blocks: int) -> None:
+        predictor, grams = self.weights.predictor, {task: Grams() for task in self.data}
+        for task in self.data:
             self.weights.load(TEACHERS[task])
             for key, batch in self._batches(task):
                 run = partial(predictor.states, batch)
                 if self.stages:
-                    run = partial(self.stages.leaving, batch, self._states(len(blocks), key))
-                given, states = inputs_of(layers, run)
-                grams[task].add(given, batch.inputs.get("attention_mask", torch.ones(0)).to(states.device).float())
+                    run = partial(self.stages.leaving, batch, self._states(blocks, key))
+                masks = [batch.inputs.get("attention_mask", torch.ones(0))]
+                masks += [batch.inputs["labels"] != UNSCORED] if "labels" in batch.inputs else []
+                with quickly(predictor.model, not self.stages):
+                    grams[task].add(inputs_of(layers, run)[0], *masks)
         for layer in (each for each in layers if all(each in gram for gram in grams.values())):
-            _realign(layer, grams, tied=layer.weight != f"{layer.name}.weight")
+            _realign(layer, grams, tied=not layer.weight.startswith(f"{layer.name}."))
 
     @property
     def _work(self) -> Work:

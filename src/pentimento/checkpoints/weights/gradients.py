@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from pentimento.checkpoints.data.corpus import Batch
 from pentimento.checkpoints.models.hooks import forwards_replaced
+from pentimento.checkpoints.models.placement import is_offloaded
 from pentimento.checkpoints.models.predictor import Predictor
 from pentimento.checkpoints.weights.store import PIECE
 from pentimento.checkpoints.weights.versions import Weights
@@ -19,10 +20,14 @@ _HELD = 2**23
 
 
 def checkpointed(predictor: Predictor, batch: Batch | None = None) -> AbstractContextManager[None]:
-    """Have each block work out its activations again when its gradient is taken, unless `batch` is small."""
+    """Have each block work out its activations again when its gradient is taken, unless `batch` is small.
+
+    The activations of an offloaded block would hold all its weights.
+    """
     blocks, units = [*predictor.blocks.values()], predictor.layer.weight.shape[1]
-    if batch is not None and "input_ids" in batch.inputs and batch.scored.numel() * len(blocks) * units <= _HELD:
-        blocks = []
+    if batch is not None and "input_ids" in batch.inputs and not is_offloaded(predictor.model):
+        tokens = max(batch.inputs["input_ids"].numel(), batch.scored.numel())
+        blocks = blocks if tokens * len(blocks) * units > _HELD else []
     return forwards_replaced({each: partial(checkpoint, each.forward, use_reentrant=False) for each in blocks})
 
 
@@ -36,7 +41,7 @@ def share_gradients(weights: Weights, losses: Iterator[Tensor]) -> Tensor:
     def use(at: int, tensor: Tensor) -> None:
         assert tensor.grad is not None
         whole, tensor.grad = tensor.grad, None
-        stored = (weights.stored(version, weights.changed[at]) for version in ("before", "after"))
+        stored = weights.ends(weights.changed[at])
         for pieces in zip(*(each.ravel().split(PIECE) for each in (whole, *stored)), strict=True):
             gradient, old, new = (each.to(whole.device, torch.float32) for each in pieces)
             found[at] += (gradient @ (new - old)).cpu()

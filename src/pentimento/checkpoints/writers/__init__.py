@@ -18,9 +18,9 @@ WRITERS: list[Writer] = [MapWriter(), HeadsWriter(), ModelWriter(), AdapterWrite
 """In the order in which they write. Saving the model gives up the one in memory, so what needs that comes first."""
 
 
-def check_destination(out: Path, inputs: Sequence[Path]) -> None:
+def check_destination(out: Path, inputs: Sequence[Path], *, adapter_alone: bool = False) -> None:
     """Refuse, before any work, to write over an input or over what a writer must not replace."""
-    writers = [each for each in WRITERS if not each.gives_way]
+    writers = [each for each in WRITERS if adapter_alone or not each.gives_way]
     for name in (*(each.name for each in writers), FOLDER):
         if any(each.resolve().is_relative_to((out / name).resolve()) for each in inputs):
             raise InputError(f"{out / name} is or holds an input, and would be overwritten. Choose another folder.")

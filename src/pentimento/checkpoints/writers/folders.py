@@ -11,7 +11,7 @@ _SIDE_FILES = (
     ["*processor_config.json"],
     ["chat_template.json"],
     ["tokenizer.json", "*.model", "vocab.*", "merges.txt"],
-    ["modules.json", "*sentence_*.json"],
+    ["modules.json", "*sentence_*.json", "[0-9]_*"],
 )
 _MARK = "pentimento.txt"
 """It lists the files that a repair put in the folder. Only those may be replaced."""
@@ -32,7 +32,7 @@ def save_processor(pair: Pair, folder: Path) -> None:
         if source := pair.after.holding(*patterns) or pair.before.holding(*patterns):
             for file in (each for pattern in patterns for each in source.glob(pattern)):
                 if not (folder / file.name).exists():
-                    shutil.copyfile(file, folder / file.name)
+                    (shutil.copytree if file.is_dir() else shutil.copyfile)(file, folder / file.name)
 
 
 def put_in_place(folder: Path, path: Path, work: Work) -> None:

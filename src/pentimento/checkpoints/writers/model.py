@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -11,7 +10,6 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from pentimento.checkpoints.data.corpus import Batch
-from pentimento.checkpoints.kinds.base import PredictorKind
 from pentimento.checkpoints.models.folders import Checkpoint
 from pentimento.checkpoints.models.loading import quietly
 from pentimento.checkpoints.models.predictor import Predictor
@@ -27,7 +25,7 @@ class ModelWriter(Writer):
     name, label = "model", "Model"
 
     def applies(self, outcome: Outcome) -> bool:
-        return outcome.weights is not None
+        return outcome.weights is not None and not outcome.job.pair.placement.low_rank
 
     def check(self, path: Path) -> None:
         check_replaceable(path)
@@ -38,25 +36,23 @@ class ModelWriter(Writer):
         pair, work, predictor = outcome.job.pair, outcome.job.work, outcome.weights.predictor
         work.discard("model")
         folder, batches = (work / "model").folder, [each.probe() for each in (*outcome.job.old, *outcome.job.new)]
-        scored = _logits(predictor, batches)
-        for name, tensor in outcome.weights.tensors.items():
-            tensor.data = tensor.data.to(outcome.precision[name])
+        scored = _logits(predictor, batches[-1:] if pair.turned else batches)
+        outcome.weights.cast(outcome.precision)
         try:
             with quietly():
-                _save_weights(predictor.model, pair.after, outcome.job.new[0].stops, folder)
+                _save_weights(predictor, pair.after, outcome.job.new[0].stops, folder)
                 save_processor(pair, folder)
         except SafetensorError as error:
             raise OSError(f"The model could not be written in {path.parent}: {error}") from error
-        for tensor in outcome.weights.tensors.values():
-            tensor.data = tensor.new_empty(0)
+        outcome.weights.give_up()
         _check_saved(pair, folder, batches, scored)
         put_in_place(folder, path, work)
 
 
-def _save_weights(model: Any, tuned: Checkpoint, stops: Sequence[int], folder: Path) -> None:
+def _save_weights(predictor: Predictor, tuned: Checkpoint, stops: Sequence[int], folder: Path) -> None:
     """Transformers refuses to save settings for generation that it loads without complaint, so those go around it."""
-    if not model.can_generate():
-        model.save_pretrained(folder)
+    if not (model := predictor.model).can_generate():
+        predictor.save(folder)
         return
     own, model.generation_config = model.generation_config, GenerationConfig()
     if tuned.adapter and (tuned.adapter / _GENERATION).exists():
@@ -64,7 +60,7 @@ def _save_weights(model: Any, tuned: Checkpoint, stops: Sequence[int], folder: P
     ends = [own.eos_token_id] if isinstance(own.eos_token_id, int) else own.eos_token_id or []
     if more := [each for each in dict.fromkeys(stops) if each not in ends]:
         own.eos_token_id, own._from_model_config = [*ends, *more], False
-    model.save_pretrained(folder)
+    predictor.save(folder)
     own.to_json_file(folder / _GENERATION)
 
 
@@ -75,8 +71,7 @@ def _logits(predictor: Predictor, batches: Sequence[Batch]) -> Tensor:
 
 def _check_saved(pair: Pair, folder: Path, batches: Sequence[Batch], scored: Tensor) -> None:
     saved = replace(pair, after=Checkpoint("The repaired model", folder, None))
-    assert isinstance(pair.kind, PredictorKind)
-    found = _logits(pair.kind.predictor(saved.load("after"), batches[0], saved.after.name), batches)
+    found = _logits(saved.predictor("after", batches[0]), batches[-1:] if pair.turned else batches)
     rounding = max(1e-4, 4 * torch.finfo(pair.dtype).eps) * scored.norm()
     templates = [getattr(each.takes["after"].processor, "chat_template", None) for each in (pair, saved)]
     if found.shape != scored.shape or not (found - scored).norm() <= rounding or templates[0] != templates[1]:

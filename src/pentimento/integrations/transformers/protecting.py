@@ -1,42 +1,34 @@
 """Keep a Transformers `Trainer` from forgetting, by replay of the old model's own samples."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from numbers import Real
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from accelerate.utils import broadcast_object_list
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from pentimento.checkpoints.answers.hearing import PROBE
-from pentimento.checkpoints.answers.requests import NewTask
-from pentimento.checkpoints.answers.respondent import key_of
-from pentimento.checkpoints.data.corpus import Corpus
-from pentimento.checkpoints.data.files import Data, named_data
-from pentimento.checkpoints.data.options import Preprocessing, Sampling
+from pentimento.checkpoints.data.files import Data, Source, named_data
+from pentimento.checkpoints.kinds.base import PredictorKind
 from pentimento.checkpoints.kinds.language import LanguageModel
 from pentimento.checkpoints.models.predictor import Predictor
+from pentimento.checkpoints.models.sharded import Sharded
 from pentimento.checkpoints.protection.dial import Dial
 from pentimento.checkpoints.protection.recall import Recall
-from pentimento.checkpoints.protection.replay import Replay
-from pentimento.checkpoints.protection.samples import LENGTH, TEXT_LENGTH, Row, Sampler
-from pentimento.checkpoints.protection.source import FILE, FORMAT_VERSION, is_same_model, samples_in, signature
+from pentimento.checkpoints.protection.replay import HeldAnswers
+from pentimento.checkpoints.protection.source import FORMAT_VERSION, is_same_model
 from pentimento.checkpoints.work import Work
-from pentimento.core import Code, InputError, check_writable, notice, said_once, warn
+from pentimento.core import Code, InputError, notice, warn
 from pentimento.core.resampling import Estimate, independent_mean
 from pentimento.deep.reading.state import evaluating
-from pentimento.integrations.transformers.setups import Course, check_setup, old_model
-from pentimento.integrations.transformers.trainers import bare, kind_and_inputs, looking
+from pentimento.integrations.transformers.setups import Course, check_setup
+from pentimento.integrations.transformers.studying import Study, studied
+from pentimento.integrations.transformers.trainers import bare, kind_and_inputs, looking, on_main, with_old_head
 
 _STATE = "pentimento.protect"
 """Its key in the part of a trainer's state that callbacks add to, which is saved with every checkpoint."""
-_SAMPLES = (256, 2048)
-"""The fewest and the most that are written. In between there is one for every two rows that are trained on."""
-_READ_TOKENS = 2**19
 _SHARE, _LEAST, _MOST = 0.25, 4, 32
 """A step's replay has this share of its tokens, within so many examples."""
 _CHECKS = 0.3
@@ -46,18 +38,21 @@ _CHECKS = 0.3
 def protect(
     trainer: Trainer, old_data: Data | Sequence[Data] | None = None, *, drift: float = 0.25, tokenizer: Any = None
 ) -> None:
-    """Have a trainer replay what its language model does now, as often as it takes to keep that.
+    """Have a trainer replay what its model does now, as often as it takes to keep that.
 
     Call it before `train`, also when resuming. The old model is the one that the trainer has, with any adapter switched
-    off. It writes samples to `replay.jsonl` in the trainer's `output_dir`, unless that file is there. `drift` and
-    `replay_effort` are logged beside the loss, and the last entry of the log says what was kept and what that cost.
+    off. A causal language model writes samples to `replay.jsonl` in the trainer's `output_dir`,
+    unless that file is there. `drift` and `replay_effort` are logged beside the loss, and the last entry of the log
+    says what was kept and what that cost.
 
     Args:
-        trainer: A `Trainer` or TRL's `SFTTrainer`, of a causal language model, with or without LoRA.
-        old_data: Files or rows, as for `diagnose_checkpoints`. They are replayed beside the samples.
+        trainer: A `Trainer`, or one of TRL or Sentence Transformers, of any model that `diagnose_checkpoints` takes
+            but an embedder, with or without LoRA.
+        old_data: Files or rows, as for `diagnose_checkpoints`, which need no labels. A causal language model replays
+            them beside its samples, and can do without.
         drift: How much is allowed, from 0 to 1. It is about the share of held-out samples that would go astray: the
             probability that has moved to tokens which the old model found unlikely, at each one's worst place.
-        tokenizer: The tokenizer, if the trainer has none.
+        tokenizer: The tokenizer or processor, if the trainer has none.
 
     Raises:
         InputError: If this set-up cannot be protected.
@@ -67,10 +62,7 @@ def protect(
     check_setup(trainer)
     if any(isinstance(each, Protection) for each in trainer.callback_handler.callbacks):
         raise InputError("This trainer is protected already.")
-    kind, takes = kind_and_inputs(trainer, tokenizer)
-    if not isinstance(kind, LanguageModel):
-        raise InputError(f"This trainer cannot be protected. Its model is a {kind.name}, and not a language model.")
-    protection = Protection(trainer, float(drift), kind, takes, old_data)
+    protection = Protection(trainer, float(drift), named_data(old_data, "old data"), tokenizer)
     trainer.callback_handler.callbacks.insert(0, protection)  # First, so that those that report see what it logs.
 
 
@@ -88,60 +80,53 @@ class _Progress:
 class Protection(TrainerCallback):
     """Replay's gradient is taken before the step's own batches, so it is clipped and shared with theirs."""
 
-    def __init__(
-        self, trainer: Any, allowed: float, kind: LanguageModel, takes: Preprocessing, old: Data | Sequence[Data] | None
-    ) -> None:
-        start, course = time.perf_counter(), Course.of(trainer)
-        self._trainer, self._allowed, work = trainer, allowed, Work.lasting_as(self)
-        how = kind.sampling([takes.config], seed=trainer.args.seed)
-        how = replace(how, context=min(max(course.length, LENGTH), how.context))
-        corpora = kind.corpora(named_data(old, "old data"), how, takes)
-        with old_model(trainer) as model:
-            sampler = Sampler(Predictor.checked(model, PROBE, "the model"), takes, work)
-            new = NewTask.in_tokens(course.rows if sampler.chats else [], sampler.respondent.template)
-            self._old = signature(sampler.predictor)
-            corpora.insert(0, self._samples(sampler, course, new, how))
-            self._replay = Replay.of(corpora, sampler, new)
-        with looking(trainer) as model:
-            self._predictor = Predictor.checked(model, PROBE, "the model")
-        for finding in said_once(each for corpus in corpora for each in corpus.notices):
-            warn(finding)
-        in_step, replayed = course.in_step * course.length, self._replay.replayed.corpus
+    def __init__(self, trainer: Any, allowed: float, old: Mapping[str, Source], tokenizer: Any) -> None:
+        start, (kind, takes, self._view) = (
+            time.perf_counter(),
+            with_old_head(trainer, *kind_and_inputs(trainer, tokenizer)),
+        )
+        if not isinstance(kind, PredictorKind):
+            raise InputError("An embedder cannot be protected. Repair it once it is trained.")
+        self._trainer, self._allowed, self._speaks = trainer, allowed, isinstance(kind, LanguageModel)
+        if not old and not self._speaks:
+            raise InputError(
+                f"{kind.called.capitalize()} cannot write samples, as a causal language model does. Give some of its "
+                "old inputs, which need no labels: protect(trainer, old_data)."
+            )
+        course, self._answers = Course.of(trainer, self._speaks), list[HeldAnswers]()
+
+        def study() -> Study:
+            found, answers = studied(trainer, self._view, kind, takes, old, course, Work.lasting_as(self))
+            self._answers += filter(None, [answers])
+            return found
+
+        self._study = on_main(trainer, study)
+        replayed, steered = self._study.replay.replayed.corpus, self._study.replay.steered.corpus
+        in_step = course.in_step * (course.length if self._speaks else replayed.tokens / len(replayed))
         self._count = int(np.clip(_SHARE * in_step * len(replayed) / replayed.tokens, _LEAST, _MOST))
-        self._interval = int(np.clip(self._replay.steered.corpus.tokens / (_CHECKS * in_step), 2, 10))
-        self._checksum, self._sampling = [each.checksum for each in corpora], time.perf_counter() - start
-        self._now, self._clock = _Progress(), start
+        self._count = max(self._count, trainer.args.world_size if trainer.is_fsdp_enabled else 0)
+        self._interval = int(np.clip(steered.tokens / (_CHECKS * in_step), 2, 10))
+        self._now, self._clock, self._sampling = _Progress(), start, time.perf_counter() - start
+        self._predictor = self._as_it_trains()
 
-    def _samples(self, sampler: Sampler, course: Course, new: NewTask, how: Sampling) -> Corpus:
-        """The main process reads or writes them, and the others may have no such folder."""
-        count, folder = int(np.clip(course.in_all // 2, *_SAMPLES)), Path(self._trainer.args.output_dir)
-
-        def write() -> list[Row]:
-            check_writable(folder)
-            self._trainer.accelerator.print(f"The old model is writing up to {count:,} samples to {folder / FILE}.")
-            if not sampler.chats:
-                return sampler.texts(count, min(how.context, TEXT_LENGTH), how)
-            if not new.requests:
-                warn(notice(Code.NO_NEAR_SAMPLES))
-            return sampler.conversations(count, new.requests, LENGTH, how.seed)
-
-        found: list[Any] = [None]
-        if self._trainer.accelerator.is_main_process:
-            file = samples_in(folder, self._old, key_of([course.rows, how.seed, count]), write)
-            found = LanguageModel().corpora({FILE: file}, replace(how, max_tokens=_READ_TOKENS), sampler.takes)
-        return broadcast_object_list(found)[0]
+    def _as_it_trains(self) -> Predictor:
+        if place := self._study.place:
+            return Sharded.of(self._trainer.model, bare(self._trainer), place, self._study.probe)
+        with looking(self._trainer) as model:
+            return Predictor.checked(self._view(model), self._study.probe, "the model")
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self._now, self._clock = _Progress(), time.perf_counter()
         if saved := state.stateful_callbacks.get(_STATE):
             if saved["format_version"] > FORMAT_VERSION:
                 raise InputError("The checkpoint was protected by a later version of Pentimento.")
-            if not is_same_model(saved["model"], self._old):
+            same_data = saved["samples"] == self._study.checksums  # Others' marks are taken on their old data.
+            if (self._speaks or same_data) and not is_same_model(saved["model"], self._study.model):
                 raise InputError(
                     "The checkpoint was protected against another old model. To resume, give the trainer the model "
                     "that it first had, and the checkpoint as resume_from_checkpoint."
                 )
-            if saved["samples"] != self._checksum:
+            if not same_data:
                 warn(notice(Code.SAMPLES_CHANGED))
             self._now = _Progress(**saved["progress"] | {"dial": Dial(**saved["progress"]["dial"])})
 
@@ -150,7 +135,7 @@ class Protection(TrainerCallback):
             return
         start, accelerator = time.perf_counter(), self._trainer.accelerator
         weight *= args.world_size * accelerator.gradient_accumulation_steps  # The trainer divides by both.
-        drawn = self._replay.drawn(self._now.steps * self._count, self._count, args.seed)
+        drawn = self._study.replay.drawn(self._now.steps * self._count, self._count, args.seed)
         with evaluating(bare(self._trainer)), torch.enable_grad(), accelerator.autocast():
             drawn.teach(self._predictor, self._mine, lambda loss: accelerator.backward(weight * loss))
         self._now.steps += 1
@@ -160,12 +145,12 @@ class Protection(TrainerCallback):
         now = self._now
         if state.global_step % self._interval == 0 and state.global_step < state.max_steps:
             start = time.perf_counter()
-            now.drift = self._drift(self._replay.steered).value.item()
+            now.drift = self._drift(self._study.replay.steered).value.item()
             now.dial.turn(float(np.nan_to_num(now.drift, nan=1)), self._allowed)
             now.seconds += time.perf_counter() - start
         earlier, self._clock = self._clock, time.perf_counter()
         now.training_seconds += self._clock - earlier
-        known = {"format_version": FORMAT_VERSION, "model": self._old, "samples": self._checksum}
+        known = {"format_version": FORMAT_VERSION, "model": self._study.model, "samples": self._study.checksums}
         state.stateful_callbacks[_STATE] = known | {"progress": asdict(now)}
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any) -> None:
@@ -174,9 +159,9 @@ class Protection(TrainerCallback):
                 each |= {"drift": self._now.drift, "replay_effort": self._now.dial.effort}
 
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        now, drift = self._now, self._drift(self._replay.reported)
+        now, drift = self._now, self._drift(self._study.replay.reported)
         with looking(self._trainer):
-            answers = self._replay.answers(replace(self._predictor))
+            answers = self._answers[0].counts(replace(self._predictor)) if self._answers else {}
         found = {"drift": drift.value.item(), "replay_steps": now.steps, "sampling_seconds": self._sampling}
         found |= {"replay_seconds": now.seconds, "training_seconds": now.training_seconds} | answers
         self._trainer.log({f"protection_{key}": each for key, each in found.items()})
@@ -193,6 +178,8 @@ class Protection(TrainerCallback):
         """The same in every process."""
         accelerator, sums = self._trainer.accelerator, np.zeros(len(recall.corpus))
         with looking(self._trainer):
+            if self._study.place:  # Each must run the model as often as the others.
+                return independent_mean(recall.drifts(replace(self._predictor)))
             sums[self._mine] = recall.only(range(len(sums))[self._mine]).drifts(replace(self._predictor))
         total = accelerator.reduce(torch.tensor(sums, dtype=torch.float32, device=accelerator.device), "sum")
         return independent_mean(total.double().cpu().numpy())

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sized
 from contextlib import contextmanager, nullcontext
+from copy import deepcopy
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -9,16 +10,16 @@ import numpy as np
 import torch
 from transformers import Trainer
 
+from pentimento.checkpoints.data.conversations import PICTURES
+from pentimento.checkpoints.models.adapters import ADDED
 from pentimento.checkpoints.models.generation import Ids
 from pentimento.checkpoints.models.hooks import UNSUPPORTED
 from pentimento.core import InputError
 from pentimento.deep.reading.state import kept_randomness
-from pentimento.integrations.transformers.trainers import looking
+from pentimento.integrations.transformers.trainers import check_whole, looking
 
 _ROWS, _TOKENS = 512, 131_072
 """The most of the training data that is looked at."""
-_ADDED = (True, False, "gaussian", "eva", "orthogonal")
-"""Ways to begin LoRA that leave the base as it is. Others, such as PiSSA, move a part of it into the adapter."""
 
 
 def check_setup(trainer: Any) -> None:
@@ -33,8 +34,6 @@ def check_setup(trainer: Any) -> None:
         "It has model_init, and so trains another model than it now has. Give it model=.": trainer.model_init,
         "None of the model's weights is trained.": not any(p.requires_grad for p in trainer.model.parameters()),
         f"The optimiser {optimiser} steps in every backward pass.": "lomo" in optimiser or "layerwise" in optimiser,
-        "Under FSDP or DeepSpeed no process has the whole model.": trainer.is_fsdp_enabled
-        or trainer.is_deepspeed_enabled,
         "The model or its sequences are split over processes.": split,
         "Replay adds a backward pass to some steps, which ddp_static_graph forbids.": getattr(
             args, "ddp_static_graph", False
@@ -42,33 +41,41 @@ def check_setup(trainer: Any) -> None:
     }
     if cause := next((text for text, holds in causes.items() if holds), None):
         raise InputError(f"This trainer cannot be protected. {cause}")
+    check_whole(trainer)
 
 
 class Course(NamedTuple):
-    """Some of the training `rows` as tokens; how many rows make a step, over all processes; and how many all steps."""
+    """Some of the training `rows` as tokens; how many rows make a step, over all processes; and how many all steps.
+
+    Where rows have images, `pictured` has them as they were given. Only a causal language model's rows are looked at.
+    """
 
     rows: list[Ids]
     in_step: int
     in_all: int
+    pictured: list[Any]
 
     @classmethod
-    def of(cls, trainer: Any) -> "Course":
+    def of(cls, trainer: Any, speaks: bool) -> "Course":
         data, args = trainer.train_dataset, trainer.args
         in_step = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+        if not speaks:
+            return cls([], in_step, 0, [])
         with kept_randomness():
             if isinstance(data, Sized) and not isinstance(data, torch.utils.data.IterableDataset):
                 given = (data[int(at)] for at in np.random.default_rng(0).permutation(len(data)))  # type: ignore[index]
             else:
                 given = iter(data)
-            rows, left = [], _TOKENS
+            rows, left, pictured = [], _TOKENS, []
             for row in islice(given, _ROWS):
+                pictured += [deepcopy(row)] if isinstance(row, Mapping) and any(map(row.get, PICTURES)) else []
                 rows.append(_tokens(row, trainer))
                 if (left := left - len(rows[-1])) < 0:
                     break
         if not rows:
             raise InputError("This trainer cannot be protected. Its train_dataset is empty.")
         in_all = args.max_steps * in_step if args.max_steps > 0 else int(len(data) * args.num_train_epochs)
-        return cls(rows, in_step, in_all)
+        return cls(rows, in_step, in_all, pictured)
 
     @property
     def length(self) -> int:
@@ -95,7 +102,7 @@ def old_model(trainer: Any) -> Iterator[Any]:
     """The model as it is now, with any adapter switched off."""
     outer = getattr(trainer.model, "_orig_mod", trainer.model)
     config = getattr(outer, "active_peft_config", None)
-    switched = config is not None and getattr(config, "init_lora_weights", True) in _ADDED
+    switched = config is not None and getattr(config, "init_lora_weights", True) in ADDED
     trained = {each: each.requires_grad for each in outer.parameters()}
     try:
         with looking(trainer) as model, outer.disable_adapter() if switched else nullcontext():

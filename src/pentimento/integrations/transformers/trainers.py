@@ -1,18 +1,28 @@
 """The model inside a `Trainer`, and what it takes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import copy
-from typing import Any
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from accelerate.utils import broadcast_object_list
 
 from pentimento.checkpoints.data.options import Preprocessing
-from pentimento.checkpoints.kinds import kind_with_class
+from pentimento.checkpoints.kinds import KINDS, kind_of, kind_with_class
 from pentimento.checkpoints.kinds.base import Kind, PredictorKind
+from pentimento.checkpoints.kinds.classifier import Classifier
 from pentimento.checkpoints.kinds.embedder import Embedder
+from pentimento.checkpoints.kinds.speech import Speech
 from pentimento.checkpoints.models.embedding import pair_encoder
-from pentimento.checkpoints.models.loading import vocabulary
-from pentimento.core import InputError
+from pentimento.checkpoints.models.folders import find_checkpoint
+from pentimento.checkpoints.models.loading import quietly, vocabulary
+from pentimento.checkpoints.models.placement import Placement, keep_trainable
+from pentimento.checkpoints.models.predictor import graft
+from pentimento.core import InputError, titled
 from pentimento.deep.reading.state import observing
+
+Result = TypeVar("Result")
 
 
 def kind_and_inputs(trainer: Any, given: Any) -> tuple[Kind, Preprocessing]:
@@ -20,13 +30,63 @@ def kind_and_inputs(trainer: Any, given: Any) -> tuple[Kind, Preprocessing]:
         return Embedder(), Preprocessing(model.tokenizer, model.transformers_model.config)
     kind = kind_with_class(model.config.model_type, [each.__name__ for each in type(model).__mro__])
     if not isinstance(kind, PredictorKind) or model.config.is_encoder_decoder != kind.encoder_decoder:
-        raise InputError(f"{type(model).__name__} is not a causal language model, a classifier or an embedder.")
+        raise InputError(f"{type(model).__name__} is none of: {', '.join(each.name for each in KINDS)}.")
     if (processor := trainer.processing_class if given is None else given) is None:
         raise InputError("The trainer has no tokenizer or image processor. Give it as tokenizer=.")
     part = copy(getattr(processor, "tokenizer" if vocabulary(model.config) else "image_processor", processor))
     part.chat_template = getattr(processor, "chat_template", None) or getattr(part, "chat_template", None)
     encoder = pair_encoder(trainer.model) if _is_a(trainer.model, "CrossEncoder") else None
-    return kind, Preprocessing(part, model.config, vocabulary(model.config), encoder)
+    media = getattr(processor, "feature_extractor", None) if isinstance(kind, Speech) else processor
+    has_media = hasattr(processor, "tokenizer") and media is not None
+    return kind, Preprocessing(
+        part, model.config, vocabulary(model.config), encoder, (lambda: media) if has_media else None
+    )
+
+
+def with_old_head(trainer: Any, kind: Kind, takes: Preprocessing) -> tuple[Kind, Preprocessing, Callable[[Any], Any]]:
+    """A classifier is often given a new head when it is loaded. What can be forgotten is then read by its checkpoint's.
+
+    The function takes the trainer's model to one that shares its network, and has that head.
+    """
+    if not isinstance(kind, Classifier) or not (name := (model := bare(trainer)).name_or_path):
+        return kind, takes, lambda model: model
+    with quietly(), titled("The checkpoint that the model was loaded from, which has its old head"):
+        own = kind_of(checkpoint := find_checkpoint(name))
+    if own is kind and not kind.relabelled(own.config(checkpoint), model.config):
+        return kind, takes, lambda model: model
+    if own is not kind and not own.takes_heads:
+        raise InputError(f"The model was loaded from {own.called}, {name}, whose old task is not read through it.")
+    if trainer.is_fsdp_enabled:
+        raise InputError(f"The model has another head than {name}, and under FSDP that one cannot be put back on.")
+    old = own.load(checkpoint, (checkpoint, checkpoint), Placement("cpu", model.dtype))
+    return own, replace(takes, config=old.config), lambda model: graft(old, model).to(model.device)
+
+
+def on_main(trainer: Any, compute: Callable[[], Result]) -> Result:
+    """What the main process gets, or its error, in every process."""
+    found: list[Any] = [None]
+    if trainer.accelerator.is_main_process:
+        try:
+            found = [compute()]
+        except InputError as error:
+            found = [error]
+    if isinstance(result := broadcast_object_list(found)[0], InputError):
+        raise result
+    return result
+
+
+def check_whole(trainer: Any) -> None:
+    """The old model must be whole in the main process, and FSDP is the only way to part it later."""
+    if trainer.is_deepspeed_enabled or (trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2):
+        raise InputError(
+            "DeepSpeed and version 1 of FSDP are not supported. Use FSDP's version 2, or the saved checkpoints."
+        )
+    if _shards(trainer):
+        raise InputError("FSDP has parted the model already. Do this before the trainer first trains or evaluates.")
+
+
+def _shards(trainer: Any) -> list[Any]:
+    return [each for each in trainer.model.modules() if _is_a(each, "FSDPModule")]
 
 
 def _is_a(model: object, name: str) -> bool:
@@ -36,8 +96,6 @@ def _is_a(model: object, name: str) -> bool:
 
 def bare(trainer: Any) -> Any:
     """The Transformers model inside any wrappers. LoRA's layers are part of it."""
-    if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
-        raise InputError("Under FSDP or DeepSpeed no process has the whole model. Diagnose the saved checkpoints.")
     model = getattr(trainer.model, "_orig_mod", trainer.model)
     if _is_a(model, "CrossEncoder"):
         model = model.transformers_model
@@ -52,6 +110,7 @@ def bare(trainer: Any) -> Any:
 def looking(trainer: Any) -> Iterator[Any]:
     """The model in its own precision, as it was before training wrapped it in autocast."""
     model = bare(trainer)
+    keep_trainable(model)
     own = vars(model)
     wrapped = own.get("forward") if "_original_forward" in own else None
     with observing(model):
@@ -62,3 +121,5 @@ def looking(trainer: Any) -> Iterator[Any]:
         finally:
             if wrapped:
                 own["forward"] = wrapped
+            for each in _shards(trainer):  # Some stay whole after a pass, in wait for a backward one.
+                each.reshard()

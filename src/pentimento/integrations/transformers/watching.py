@@ -1,17 +1,26 @@
 """Watch a Transformers `Trainer` forget."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from pentimento.checkpoints.data.corpus import Corpus
 from pentimento.checkpoints.data.files import Data, named_data
 from pentimento.checkpoints.diagnosis.watch import EmbedderWatch, PredictorWatch
 from pentimento.checkpoints.kinds.base import PredictorKind
+from pentimento.checkpoints.models.sharded import HeadPlace, Sharded
 from pentimento.checkpoints.work import Work
 from pentimento.core import Code, InputError, notice, said_once, warn
-from pentimento.integrations.transformers.trainers import kind_and_inputs, looking
+from pentimento.integrations.transformers.trainers import (
+    Result,
+    check_whole,
+    kind_and_inputs,
+    looking,
+    on_main,
+    with_old_head,
+)
 
 _PREFIX = "eval_forgetting"
 
@@ -47,27 +56,44 @@ class ForgettingCallback(TrainerCallback):
     ) -> None:
         self._trainer, self._last = trainer, (-1, torch.empty(0))
         self._numbers: dict[str, float] = {}
-        kind, takes = kind_and_inputs(trainer, tokenizer)
+        check_whole(trainer)
+        kind, takes, self._view = with_old_head(trainer, *kind_and_inputs(trainer, tokenizer))
         columns: dict[str, Any] = {"text_column": text_column, "label_column": label_column}
         columns |= {"score": score, "end_token": end_token}
         how = kind.sampling([takes.config], max_tokens=max_tokens, context=context, seed=seed, **columns)
         if not (files := named_data(old_data, "old data")):
             raise InputError("old_data must name at least one file.")
-        with looking(trainer) as model:
-            corpora = kind.corpora(files, how, takes)
-            watch = PredictorWatch if isinstance(kind, PredictorKind) else EmbedderWatch
-            self._watch = watch(kind, corpora, takes, how, Work.lasting_as(self))
-            doubts = self._watch.begin(model)
-        for finding in said_once([*(each for corpus in corpora for each in corpus.notices), *doubts]):
+        watch = PredictorWatch if isinstance(kind, PredictorKind) else EmbedderWatch
+        self._watch = watch(kind, kind.corpora(files, how, takes), takes, how, Work.lasting_as(self))
+        self._watch.corpora, self._place = self._once(self._begin)
+
+    def _begin(self) -> tuple[Sequence[Corpus], HeadPlace | None]:
+        watch, place = self._watch, None
+        with looking(self._trainer) as model:
+            doubts = watch.begin(self._view(model))
+            if self._trainer.is_fsdp_enabled:
+                if not isinstance(watch, PredictorWatch):
+                    raise InputError("An embedder is not watched under FSDP. Diagnose the saved checkpoints.")
+                place = HeadPlace.of(watch.predictor(model))
+        for finding in said_once([*(each for corpus in watch.corpora for each in corpus.notices), *doubts]):
             warn(finding)
+        return watch.corpora, place
+
+    def _once(self, compute: Callable[[], Result]) -> Result:
+        """Under FSDP only the main process is sure to have had the old weights."""
+        return on_main(self._trainer, compute) if self._trainer.is_fsdp_enabled else compute()
 
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any) -> None:
         """A trainer with several evaluation sets calls this for each, and the model is measured once."""
         try:
             with looking(self._trainer) as model:
+                model = self._view(model)
+                if self._place:
+                    model = Sharded.of(self._trainer.model, model, self._place, self._watch.corpora[0].probe())
                 mark = self._watch.fingerprint(model)
                 if fresh := self._last[0] != state.global_step or not torch.equal(self._last[1], mark):
-                    self._numbers = {f"{_PREFIX}_{key}": each for key, each in self._watch.measure(model).items()}
+                    numbers = self._once(self._watch.measure(model))
+                    self._numbers = {f"{_PREFIX}_{key}": each for key, each in numbers.items()}
         except InputError as error:  # A model that has diverged must not end the training.
             warn(notice(Code.NOT_MEASURED, step=state.global_step, reason=str(error)))
             return

@@ -9,6 +9,7 @@ from pentimento.report.checkpoints.old_data import Gain, OnOldData
 from pentimento.report.checkpoints.parts import InParts, Part
 from pentimento.report.checkpoints.reindexing import advice
 from pentimento.report.checkpoints.steps import OverTheRun
+from pentimento.report.checkpoints.texts import Texts
 
 
 class CheckpointDiagnosis(InParts):
@@ -23,16 +24,18 @@ class CheckpointDiagnosis(InParts):
         "still_known",
         "exact",
         "harness_score",
+        "text_score",
     )
 
     def _parts(self) -> list[Part]:
-        needs = {Answers: "model", OnOldData: "final_split", Gain: "gain", OverTheRun: "step"}
+        needs = {Answers: "model", OnOldData: "final_split", Gain: "gain", Texts: "text_score", OverTheRun: "step"}
         return [part(self.result) for part, name in needs.items() if name in self.result]
 
     def next_steps(self) -> list[Block]:
         result = self.result
         if "recall" in result:
-            return [" ".join(advice(result))]
+            lost = bool(result["final_split_low"].sel(part="total") > 0)
+            return [" ".join([*advice(result), *["“pentimento repair” can win back what was lost."] * lost])]
         models = shlex.join(settings_of(result)[side] for side in ("before", "after"))
         if "answers" in result and result["lost"].any():
             return [f"Run “pentimento repair {models} --new-data FILE --out DIR” to get the old answers back."]

@@ -8,7 +8,7 @@ import xarray as xr
 from matplotlib.figure import Figure
 from scipy.stats import binomtest
 
-from pentimento.core.terms import terms_of
+from pentimento.core.terms import new_terms_of, terms_of
 from pentimento.report.split import COLOURS
 from pentimento.report.style import GREY, PALETTE, VERMILION, legend_above, panels, percent_format, plain
 
@@ -40,7 +40,7 @@ def blocks_figure(result: xr.Dataset) -> Figure:
         axis.bar(places + shift, result["block_damage"].sel(data=data), 0.8 / count, label=plain(data[-40:]))
     axis.axhline(0, color=GREY, linewidth=0.8)
     axis.set_xticks(places, result["block"].values, rotation=45, ha="right", fontsize=8)
-    axis.set_ylabel("rise in loss (nats)")
+    axis.set_ylabel("rise in loss")
     figure.legend(frameon=False, loc="outside upper center", ncols=3)
     return figure
 
@@ -57,7 +57,7 @@ def candidates_figure(result: xr.Dataset) -> Figure:
     axis.plot(chosen["new"], chosen["old"], "o", color=VERMILION, fillstyle="none", markersize=15, label="chosen")
     axis.axhline(before["old"], color=GREY, linewidth=0.8, label="the old model's old loss")
     axis.axvline(result.attrs["limit"], color=GREY, linewidth=0.8, linestyle="--", label="the most new loss allowed")
-    axis.set(xlabel="loss on the new data (nats)", ylabel="loss on the old data (nats)")
+    axis.set(xlabel="loss on the new data", ylabel="loss on the old data")
     figure.legend(frameon=False, fontsize=8, loc="outside right upper")
     return figure
 
@@ -93,7 +93,7 @@ def steps_figure(result: xr.Dataset) -> Figure:
     axis.plot(
         gains[result.best], losses[result.best], "o", color=VERMILION, fillstyle="none", markersize=15, label="best"
     )
-    axis.set_xlabel("exact match on the new task" if exact else f"gain on the new data ({terms_of(result).unit})")
+    axis.set_xlabel("exact match on the new task" if exact else f"gain on the new data ({new_terms_of(result).unit})")
     axis.set_ylabel(plain(f"forgetting ({result.forgetting_unit})"))
     legend_above(axis)
     return figure

@@ -33,11 +33,12 @@ _SEARCHES = {
 
 class Gain(Part):
     def answer(self) -> list[str]:
-        change = _change(self.terms, *self.result["new_score"].values, *self.result["gain_interval"])
+        change = _change(self.new_terms, *self.result["new_score"].values, *self.result["gain_interval"])
         return [f"On the new data it {change}."]
 
     def record(self) -> dict[str, object]:
-        return {"new": self.result["new_score"].to_series().to_dict() | {"gain": float(self.result["gain"])}}
+        found = self.result["new_score"].to_series().to_dict() | {"gain": float(self.result["gain"])}
+        return {"new": found | ({"unit": self.new_terms.unit} if self.new_terms != self.terms else {})}
 
 
 class OnOldData(Part):
@@ -81,7 +82,7 @@ class OnOldData(Part):
             Section("Each way to read the model", [method, self._readouts()]),
         ]
         if "block_damage" in result:
-            caption = "Each part's share of the rise in cross-entropy, along the line from the old weights to the new."
+            caption = "Each part's share of the rise in the loss, along the line from the old weights to the new."
             sections.append(Section("Where the damage is done", [Plot("blocks", blocks_figure(result), caption)]))
         if "passage" in result:
             sections += [_worst(result.sel(data=name), name) for name in result["data"].values]

@@ -6,7 +6,7 @@ from functools import cached_property
 import pandas as pd
 import xarray as xr
 
-from pentimento.core.terms import terms_of
+from pentimento.core.terms import new_terms_of, terms_of
 from pentimento.report import Report, Section
 
 
@@ -14,7 +14,7 @@ class Part:
     """Its methods are those of a `Report`."""
 
     def __init__(self, result: xr.Dataset) -> None:
-        self.result, self.terms = result, terms_of(result)
+        self.result, self.terms, self.new_terms = result, terms_of(result), new_terms_of(result)
 
     def answer(self) -> list[str]:
         return []
@@ -37,7 +37,7 @@ class Part:
 
 
 class InParts(Report):
-    files = (("result.csv", "records"), ("answers.csv", "answers"), ("checkpoints.csv", "checkpoints"))
+    files = (("result.csv", "records"), *((f"{name}.csv", name) for name in ("answers", "texts", "checkpoints")))
 
     @abstractmethod
     def _parts(self) -> list[Part]:

@@ -5,29 +5,35 @@ import json
 import numpy as np
 import pandas as pd
 
+from pentimento.core.results import settings_of
 from pentimento.report import Block, Folded, Plot, Section, in_units, share
 from pentimento.report.checkpoints.answers import Answers
 from pentimento.report.checkpoints.figures import candidates_figure
 from pentimento.report.checkpoints.parts import InParts, Part
+from pentimento.report.checkpoints.texts import Texts
 from pentimento.report.split import bounded
 
 
 class CheckpointRepair(InParts):
     title = "What repair wins back"
-    headline = ("score", "share", "answers", "questions", "still_known", "exact", "harness_score")
+    headline = ("score", "share", "answers", "questions", "still_known", "exact", "harness_score", "text_score")
 
     def _parts(self) -> list[Part]:
         answered = any(name in self.result for name in ("said", "exact", "harness_score"))
-        return [Answers(self.result), Choice(self.result)] if answered else [Choice(self.result)]
+        parts = {Answers: answered, Choice: True, Texts: "text_score" in self.result}
+        return [part(self.result) for part, applies in parts.items() if applies]
 
     def next_steps(self) -> list[Block]:
         result = self.result
         if not result.attrs["repaired"]:
             return ["Keep the fine-tuned model, or try again with a lower --keep or a higher --max-tokens."]
-        adapter = (
-            ", or “adapter” with PEFT" if "adapter" in json.loads(result.attrs.get("written", "{}")).values() else ""
+        written, embeds = (
+            json.loads(result.attrs.get("written", "{}")).values(),
+            "embedder" in settings_of(result)["model"],
         )
-        advice = f"Load the folder “model” with from_pretrained{adapter}, and run your own evaluations on it."
+        ways = {"model": "SentenceTransformer" if embeds else "from_pretrained", "adapter": "PEFT"}
+        loads = ", or ".join(f"“{name}” with {way}" for name, way in ways.items() if name in (written or ["model"]))
+        advice = f"Load the folder {loads}, and run your own evaluations on it."
         if result.attrs.get("by_answers"):
             advice += " Only short answers to single requests were mended and checked."
         elif result.attrs["sampled"]:
@@ -41,6 +47,8 @@ class Choice(Part):
         if result.attrs["repaired"]:
             old = "on text sampled from the old model" if result.attrs["sampled"] else "on the old data"
             lead, lost, gain = f"In {self.terms.unit}, the", f"what was lost {old}", "the gain"
+            if self.new_terms != self.terms:
+                lead, lost, gain = "The", f"{lost}, in {self.terms.unit}", f"the gain in {self.new_terms.unit}"
             if result.attrs.get("by_answers"):
                 lead, lost, gain = "The", "the answers that changed", f"the gain in {self.terms.unit}"
             won = self._share("old", "wins back", lost)
@@ -57,11 +65,16 @@ class Choice(Part):
         return lines
 
     def shown(self) -> list[pd.DataFrame]:
-        table = in_units(self.tables()["records"], self.terms, self.result["model"].values.tolist())
-        return [table.rename(columns={"data": f"{self.terms.unit}, on"}) if "said" in self.result else table]
+        records, models = self.tables()["records"], self.result["model"].values.tolist()
+        table = pd.concat([in_units(records[:-1], self.terms, models), in_units(records[-1:], self.new_terms, models)])
+        if self.new_terms != self.terms:
+            return [table.assign(unit=[self.terms.unit] * (len(table) - 1) + [self.new_terms.unit])]
+        beside = "said" in self.result or "text_score" in self.result
+        return [table.rename(columns={"data": f"{self.terms.unit}, on"}) if beside else table]
 
     def sections(self) -> list[Section]:
-        unseen = f"In {self.terms.unit}, on documents that were used neither to fit nor to choose."
+        units = " and ".join(dict.fromkeys([self.terms.unit, self.new_terms.unit]))
+        unseen = f"In {units}, on documents that were used neither to fit nor to choose."
         caption = "On the documents that the choice was made on. Lower is better on both axes."
         plot, table = Plot("candidates", candidates_figure(self.result), caption), self.tables()["candidates"]
         return [
@@ -93,6 +106,8 @@ class Choice(Part):
             "records": tables["records"].to_dict("records"),
             "candidates": tables["candidates"].to_dict("records"),
         }
+        if self.new_terms != self.terms:
+            found["new_unit"] = self.new_terms.unit
         if "new_head" in result:
             found["new_head"] = result["new_head"].mean("data").to_series().dropna().to_dict()
         return found
@@ -101,5 +116,6 @@ class Choice(Part):
         """A share is told only where there is a clear loss, or gain, for it to be a share of."""
         if np.isfinite(found := bounded(self.result, "share").loc[task]).all():
             return "{} {} ({} to {}) of {}".format(verb, *map(share, found), whole)
-        after, repaired = map(self.terms.level, self.result["score"].sel(task=task, model=["after", "repaired"]).values)
+        level = self.terms.level if task == "old" else self.new_terms.level
+        after, repaired = map(level, self.result["score"].sel(task=task, model=["after", "repaired"]).values)
         return f"scores {repaired} on the {task} data, where the fine-tuned one scores {after}"

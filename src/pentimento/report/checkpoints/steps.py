@@ -23,7 +23,7 @@ class OverTheRun(Part):
     def shown(self) -> list[pd.DataFrame]:
         table = self._table()
         table = table.assign(exact_match=table["exact_match"].map(share)) if "exact_match" in table else table
-        names = {"gain": f"gain ({self.terms.unit})", "forgetting": f"forgetting ({self.result.forgetting_unit})"}
+        names = {"gain": f"gain ({self.new_terms.unit})", "forgetting": f"forgetting ({self.result.forgetting_unit})"}
         return [table.rename(columns=names | {"exact_match": "exact match"})]
 
     def sections(self) -> list[Section]:

@@ -1,4 +1,4 @@
-"""Causal language models, and the text side of those that also see images."""
+"""Causal language models, also those that see images."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,20 +11,25 @@ from transformers.models.auto import modeling_auto
 
 from pentimento.checkpoints.data.corpus import UNSCORED, Corpus, Example
 from pentimento.checkpoints.data.files import Source
-from pentimento.checkpoints.data.language import read_language
+from pentimento.checkpoints.data.language import example, read_language
 from pentimento.checkpoints.data.options import Preprocessing, Sampling
+from pentimento.checkpoints.data.template import Template, stops_of
 from pentimento.checkpoints.kinds.base import PredictorKind
 from pentimento.checkpoints.kinds.language.sampling import sampled
 from pentimento.checkpoints.kinds.language.worst import worst
 from pentimento.checkpoints.measures.observed import Observed
 from pentimento.checkpoints.models.adapters import adapter_shapes
 from pentimento.checkpoints.models.folders import Checkpoint, read_json
+from pentimento.checkpoints.models.generation import Ids, Speaker
 from pentimento.checkpoints.models.loading import added_tokens, lacks_rows, positions
 from pentimento.checkpoints.models.predictor import Predictor
+from pentimento.checkpoints.models.processors import for_media
 from pentimento.checkpoints.work import Work
 from pentimento.core import Code, Notice, Steps, notice
 
-_LEAST_DOCUMENTS, _LEAST_TOKENS = 12, 500
+_LEAST_DOCUMENTS, _LEAST_TOKENS, _LEAST_REQUESTS = 12, 500, 24
+_ANSWER = 32
+"""The most tokens that the old model gives to a request that has no answer."""
 _SEEING = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 _EXPECTED = 0.1
 """The end token's mean probability after a row, from which a model counts as trained on it."""
@@ -33,14 +38,17 @@ _EXPECTED = 0.1
 class LanguageModel(PredictorKind):
     name = "causal language model"
     auto_class, architectures = "AutoModelForCausalLM", modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    targets, peft_task = "tokens", "CAUSAL_LM"
+    peft_task = "CAUSAL_LM"
     max_tokens, repair_tokens = 32_768, 16_384
     whole_tokens = 4096
     options = ("context", "text_column", "score", "end_token")
 
     def read(self, source: Source, name: str, how: Sampling, takes: Preprocessing) -> Corpus:
-        corpus = read_language(source, name, takes.processor, how)
-        return takes.check_tokens(corpus.check_size(_LEAST_DOCUMENTS, _LEAST_TOKENS, "scored tokens"))
+        corpus = read_language(source, name, takes, how)
+        least = _LEAST_TOKENS if corpus.labelled else _LEAST_REQUESTS
+        return takes.check_tokens(
+            corpus.check_size(_LEAST_DOCUMENTS, least, "scored tokens" if corpus.labelled else "requests")
+        )
 
     def classes(self, family: str) -> tuple[str, ...]:
         return super().classes(family) + tuple(filter(None, [_SEEING.get(family)]))
@@ -49,6 +57,9 @@ class LanguageModel(PredictorKind):
         """A model that also sees images is loaded whole, unless its language model alone was fine-tuned."""
         whole = _sees(before) and _sees(after)
         return transformers.AutoModelForImageTextToText if whole else super().loader(before, after)
+
+    def media(self, own: Checkpoint, other: Checkpoint) -> Callable[[], Any] | None:
+        return for_media(transformers.AutoProcessor, own, other) if _sees(own) and _sees(other) else None
 
     def longest(self, config: Any) -> int:
         return positions(config)
@@ -61,6 +72,22 @@ class LanguageModel(PredictorKind):
         self, model: Callable[[], Predictor], takes: Preprocessing, how: Sampling, work: Work, steps: Steps
     ) -> Corpus:
         return sampled(model, takes, how, work, steps)
+
+    def completed(
+        self, corpus: Corpus, old: Callable[[], Predictor], takes: Preprocessing, how: Sampling, work: Work
+    ) -> Corpus:
+        if corpus.labelled:
+            return corpus
+        template = Template(takes.processor, takes.media)
+        prompts = [template.prompt(each.form) for each in corpus.examples]
+
+        def say() -> list[Ids]:
+            stops = stops_of(template, old().model.generation_config.eos_token_id)
+            return Speaker(old(), stops).continued(prompts, _ANSWER)
+
+        answered = zip(corpus.examples, prompts, work.noted("answers", say), strict=True)
+        examples = [example(p + a, e.document, [False] * len(p) + [True] * len(a)) for e, p, a in answered if a]
+        return replace(corpus, examples=examples, labelled=True)
 
     def as_trained(
         self, new: Corpus, tuned: Predictor, takes: Preprocessing, how: Sampling
@@ -79,8 +106,8 @@ class LanguageModel(PredictorKind):
         return worst(before, after, takes.processor)
 
 
-def _ending(example: Example, end: int, targets: torch.Tensor) -> Example:
-    return example._replace(targets=torch.cat([targets[:-1], torch.tensor([end])]))
+def _ending(row: Example, end: int, targets: torch.Tensor) -> Example:
+    return row._replace(targets=torch.cat([targets[:-1], torch.tensor([end])]))
 
 
 def _sees(checkpoint: Checkpoint) -> bool:

@@ -1,0 +1,94 @@
+"""What an encoder-decoder writes for the old data and the new, and its score: chrF, or word error rate."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import partial
+
+import numpy as np
+import xarray as xr
+
+from pentimento.checkpoints.choice.scoring import less, share_with_interval
+from pentimento.checkpoints.data.corpus import Corpus
+from pentimento.checkpoints.measures.texts import TextScore
+from pentimento.checkpoints.models.predictor import Predictor
+from pentimento.checkpoints.models.writing import texts_of
+from pentimento.checkpoints.pair import Job
+from pentimento.core import Code, Notice, notice
+from pentimento.core.resampling import Estimate, independent_mean, pooled
+
+_MOST = 400
+"""Examples of each corpus."""
+
+
+@dataclass(frozen=True)
+class Writings:
+    """`corpora` are the `old` ones, and then any new one. `said` is by model and corpus."""
+
+    job: Job
+    score: TextScore
+    corpora: Sequence[Corpus]
+    old: int
+    said: dict[str, dict[int, list[str]]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, job: Job, old: Sequence[Corpus], new: Sequence[Corpus]) -> "Writings | None":
+        if (score := job.pair.kind.to_repair().text_score) is None:
+            return None
+        return cls(job, score, [each.only(range(len(each))[:_MOST]) for each in (*old, *new)], len(old))
+
+    def hear(self, model: str, predictor: Callable[[], Predictor], *, new: bool = True) -> None:
+        """What a model has written already is not written again. Without `new` it is given only the old data."""
+        tokenizer, longest = self.job.pair.takes["after"].processor, self.job.how.longest
+
+        def write(corpus: Corpus) -> list[str]:
+            return texts_of(predictor(), corpus, tokenizer, longest)
+
+        for at, corpus in enumerate(self.corpora[: None if new else self.old]):
+            self.said.setdefault(model, {})[at] = self.job.work.noted(f"texts/{model} {at}", partial(write, corpus))
+
+    def summary(self) -> xr.Dataset:
+        """Of the corpora that every model was given."""
+        corpora, sign = self.corpora[: min(map(len, self.said.values()))], self.score.terms.sign
+        wanted = [[each.form for each in corpus.examples] for corpus in corpora]
+        values = {m: [self.score.values(said[at], e) for at, e in enumerate(wanted)] for m, said in self.said.items()}
+        changes = [independent_mean(each).interval()[0] for each in less(values["after"], values["before"])]
+        texts = [[text for at in range(len(corpora)) for text in each[at]] for each in self.said.values()]
+        variables = {
+            "text_score": (("text_model", "text_data"), [[*map(np.mean, each)] for each in values.values()]),
+            "text_name": ("text_data", [each.name for each in corpora]),
+            "text_task": ("text_data", ["old" if at < self.old else "new" for at in range(len(corpora))]),
+            "text_change": ("text_data", [each.mean() for each in less(values["after"], values["before"])]),
+            "text_change_interval": (("text_data", "bound"), changes),
+            "text_place": ("text_row", np.repeat(range(len(corpora)), [*map(len, wanted)])),
+            "text_wanted": ("text_row", [_stored(each.text) for some in wanted for each in some]),
+            "text_said": (("text_model", "text_row"), [[*map(_stored, each)] for each in texts]),
+        }
+        if "repaired" in values:
+            before, after, ours = ([sign * each for each in values[name]] for name in ("before", "after", "repaired"))
+            won_back = share_with_interval(_mean, less(ours, after)[:-1], less(before, after)[:-1])
+            shares = np.array([won_back, share_with_interval(_mean, less(ours, before)[-1:], less(after, before)[-1:])])
+            variables |= {"text_share": ("task", shares[:, 0])}
+            variables |= {"text_share_interval": (("task", "bound"), shares[:, 1:])}
+        names = [each.name + " (new)" * (at >= self.old) for at, each in enumerate(corpora)]
+        about = {"text_terms": json.dumps(asdict(self.score.terms))}
+        return xr.Dataset(variables, {"text_model": [*values], "text_data": names, "bound": ["low", "high"]}, about)
+
+    def doubts(self, summary: xr.Dataset, keep: float) -> list[Notice]:
+        """On a repair."""
+        terms, kept = self.score.terms, float(summary["text_share"][1])
+        gains = terms.sign * summary["text_score"].sel(text_model=["after", "repaired"]).diff("text_model")[0]
+        worse = summary["text_name"].values[(gains < 0) & (summary["text_task"] == "old")].tolist()
+        found = [notice(Code.WORSE_TEXTS, worse, unit=terms.unit)] * bool(worse)
+        return found + [notice(Code.KEPT_LESS_IN_TEXTS, unit=terms.unit, kept=kept, keep=keep)] * (
+            round(kept, 2) < keep
+        )
+
+
+def _mean(values: list[np.ndarray]) -> Estimate:
+    return pooled([*map(independent_mean, values)])
+
+
+def _stored(text: str) -> str:
+    """NetCDF ends a text at a zero."""
+    return text.replace("\0", "␀")

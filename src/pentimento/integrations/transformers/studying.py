@@ -1,0 +1,101 @@
+"""All that protection takes from the old model, before training starts."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pentimento.checkpoints.answers.hearing import PROBE
+from pentimento.checkpoints.answers.requests import NewTask
+from pentimento.checkpoints.answers.respondent import key_of, packed
+from pentimento.checkpoints.data.corpus import Batch, Corpus
+from pentimento.checkpoints.data.files import Source
+from pentimento.checkpoints.data.language import read_language
+from pentimento.checkpoints.data.options import Preprocessing, Sampling
+from pentimento.checkpoints.kinds.base import PredictorKind
+from pentimento.checkpoints.kinds.language import LanguageModel
+from pentimento.checkpoints.models.predictor import Predictor
+from pentimento.checkpoints.models.sharded import HeadPlace
+from pentimento.checkpoints.protection.replay import HeldAnswers, Replay
+from pentimento.checkpoints.protection.samples import LENGTH, TEXT_LENGTH, Row, Sampler
+from pentimento.checkpoints.protection.source import FILE, samples_in, signature
+from pentimento.checkpoints.work import Work
+from pentimento.core import Code, check_writable, notice, said_once, warn
+from pentimento.integrations.transformers.setups import Course, old_model
+from pentimento.integrations.transformers.trainers import looking
+
+_SAMPLES = (256, 2048)
+"""The fewest and the most that are written. In between there is one for every two rows that are trained on."""
+_READ_TOKENS = 2**19
+
+
+class Study(NamedTuple):
+    """`model` and `checksums` tell the old model and the data from others. `place` is there under FSDP."""
+
+    replay: Replay
+    probe: Batch
+    model: list[float]
+    checksums: list[int]
+    place: HeadPlace | None
+
+
+def studied(
+    trainer: Any,
+    view: Callable[[Any], Any],
+    kind: PredictorKind,
+    takes: Preprocessing,
+    data: Mapping[str, Source],
+    course: Course,
+    work: Work,
+) -> tuple[Study, HeldAnswers | None]:
+    """`view` takes the trainer's model to the one of that `kind`, with the old head."""
+    how, speaks, held = kind.sampling([takes.config], seed=trainer.args.seed), isinstance(kind, LanguageModel), None
+    how = replace(how, context=min(max(course.length, LENGTH), how.context)) if speaks else how
+    corpora, place = kind.corpora(data, how, takes), None
+    probe = PROBE if speaks else corpora[0].probe()
+    with old_model(trainer) as model:
+        old = Predictor.checked(view(model), probe, "the model")
+        corpora = [kind.completed(e, lambda: old, takes, how, work / f"old {at}") for at, e in enumerate(corpora)]
+        mark = signature(old, None if speaks else probe)
+        if speaks:
+            sampler = Sampler(old, takes, work)
+            new = _new_task(course, sampler, how)
+            corpora.insert(0, _samples(trainer, sampler, course, new, how, mark))
+            held = None if trainer.is_fsdp_enabled else HeldAnswers.of(corpora[0], sampler, new)
+        replay = Replay.of(corpora, old, packed if speaks else lambda corpus, _: corpus)
+    if trainer.is_fsdp_enabled:
+        with looking(trainer) as model:
+            place = HeadPlace.of(Predictor.checked(model, probe, "the model"))
+    for finding in said_once(
+        e for corpus in corpora for e in corpus.notices if e.code is not Code.LABELLED_BY_OLD_MODEL
+    ):
+        warn(finding)
+    return Study(replay, probe, mark, [each.checksum for each in corpora], place), held
+
+
+def _new_task(course: Course, sampler: Sampler, how: Sampling) -> NewTask:
+    """Rows with images are read as they were given, since their tokens do not hold those."""
+    if sampler.chats and course.pictured:
+        corpus = read_language(
+            course.pictured, "the training data", sampler.takes, replace(how, max_tokens=_READ_TOKENS)
+        )
+        return NewTask.of(corpus, sampler.respondent.template)
+    return NewTask.in_tokens(course.rows if sampler.chats else [], sampler.respondent.template)
+
+
+def _samples(trainer: Any, sampler: Sampler, course: Course, new: NewTask, how: Sampling, mark: list[float]) -> Corpus:
+    count, folder = int(np.clip(course.in_all // 2, *_SAMPLES)), Path(trainer.args.output_dir)
+
+    def write() -> list[Row]:
+        check_writable(folder)
+        trainer.accelerator.print(f"The old model is writing up to {count:,} samples to {folder / FILE}.")
+        if not sampler.chats:
+            return sampler.texts(count, min(how.context, TEXT_LENGTH), how)
+        if not new.requests:
+            warn(notice(Code.NO_NEAR_SAMPLES))
+        return sampler.conversations(count, new.requests, LENGTH, how.seed)
+
+    file = samples_in(folder, mark, key_of([course.rows, how.seed, count]), write)
+    return LanguageModel().corpora({FILE: file}, replace(how, max_tokens=_READ_TOKENS), sampler.takes)[0]
