@@ -8,6 +8,7 @@ import copy
 import io
 import json
 
+import more_kind_examples as more
 import numpy as np
 import pandas as pd
 import tiny_checkpoints as tiny
@@ -110,4 +111,11 @@ EXAMPLES = {
     "sequence classifier": text_classifier,
     "image classifier": image_classifier,
     "sentence embedder": embedder,
+    "encoder-decoder": more.encoder_decoder,
+    "speech-to-text model": more.speech,
+    "token classifier": more.token_classifier,
+    "masked language model": more.masked_model,
+    "sequence classifier, of a number": more.regressor,
+    "sequence classifier, of several labels": more.multilabel,
+    "sequence classifier, that ranks": more.reranker,
 }

@@ -1,12 +1,15 @@
+from functools import cache
 from types import SimpleNamespace
 
 import pytest
 import tiny_chats
 import tiny_checkpoints as tiny
 import torch
+from kind_examples import EXAMPLES
 from peft import LoraConfig, get_peft_model
 
 import pentimento
+from pentimento.core.terms import terms_of
 
 
 @pytest.fixture(scope="session")
@@ -70,3 +73,18 @@ def chats(tmp_path_factory):
         new=tiny.write_rows(folder / "new.jsonl", tiny_chats.rows("new", 400, 1000)),
         questions=tiny.write_rows(folder / "capitals.jsonl", tiny_chats.questions()),
     )
+
+
+@pytest.fixture(scope="session")
+def kind_case(tmp_path_factory):
+    """From a row's name in `kind_examples.py` to its models, data, own score and diagnosis."""
+
+    @cache
+    def made(name):
+        folder = tmp_path_factory.mktemp("kind")
+        score, models = EXAMPLES[name](folder), (folder / "before", folder / "after")
+        old, new = (next(folder.glob(f"{each}.*")) for each in ("old", "new"))
+        result = pentimento.diagnose_checkpoints(*models, old, new_data=new)
+        return SimpleNamespace(models=models, old=old, new=new, score=score, result=result, sign=terms_of(result).sign)
+
+    return made

@@ -4,45 +4,40 @@ import json
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
+import torch
 import transformers
 import xarray as xr
 from kind_examples import EXAMPLES
 
 import pentimento
 from pentimento.checkpoints.kinds import KINDS
-from pentimento.checkpoints.kinds.base import PredictorKind
 from pentimento.checkpoints.pair import Pair
-from pentimento.integrations.transformers import ForgettingCallback
-
-PREDICTORS = [kind for kind in KINDS if isinstance(kind, PredictorKind)]
-for_predictors = pytest.mark.parametrize("kind", PREDICTORS, ids=lambda kind: kind.name)
+from pentimento.core.results import warnings_of
+from pentimento.integrations.transformers import ForgettingCallback, protect
 
 
-@pytest.fixture(params=KINDS, ids=lambda kind: kind.name)
+def only(*left_out):
+    return pytest.mark.parametrize("kind", [name for name in EXAMPLES if name not in left_out])
+
+
+@pytest.fixture(params=EXAMPLES)
 def kind(request):
     return request.param
 
 
-@pytest.fixture(scope="module")
-def made():
-    return {}
-
-
 @pytest.fixture
-def case(kind, made, tmp_path_factory):
-    if kind.name not in made:
-        folder = tmp_path_factory.mktemp("kind")
-        score, models = EXAMPLES[kind.name](folder), (folder / "before", folder / "after")
-        old, new = (next(folder.glob(f"{name}.*")) for name in ("old", "new"))
-        result = pentimento.diagnose_checkpoints(*models, old, new_data=new)
-        sign = kind.measures[0].terms.sign
-        made[kind.name] = SimpleNamespace(models=models, old=old, new=new, score=score, result=result, sign=sign)
-    return made[kind.name]
+def case(kind, kind_case):
+    return kind_case(kind)
+
+
+def test_every_kind_has_a_row():
+    assert {each.name for each in KINDS} <= EXAMPLES.keys()
 
 
 def test_it_is_recognised_and_its_scores_are_its_own_librarys(kind, case):
-    assert json.loads(case.result.settings)["model"] == kind.name
+    assert json.loads(case.result.settings)["model"] == kind.partition(",")[0]
     found = [case.result["score"].sel(curve=["before", "live"]).values[0], case.result["new_score"].values]
     np.testing.assert_allclose(found, [[case.score(each, task) for each in case.models] for task in (0, 1)], atol=2e-5)
 
@@ -84,7 +79,6 @@ def test_too_little_data_is_refused_by_name(case):
         pentimento.diagnose_checkpoints(*case.models, case.old, max_tokens=50)
 
 
-@for_predictors
 def test_a_repair_loads_in_its_own_library_forgets_less_and_keeps_the_gain(case, tmp_path):
     result = pentimento.repair_checkpoints(*case.models, case.new, tmp_path, old_data=case.old)
     models = (*case.models, tmp_path / "model")
@@ -95,12 +89,65 @@ def test_a_repair_loads_in_its_own_library_forgets_less_and_keeps_the_gain(case,
     assert again["score"].sel(curve="live").item() == pytest.approx(case.sign * repaired, abs=2e-5)  # Its processor.
 
 
-@for_predictors
+def processor(pair):
+    takes = pair.takes["before"]
+    return (
+        SimpleNamespace(tokenizer=takes.processor, feature_extractor=takes.media()) if takes.media else takes.processor
+    )
+
+
+@only("sentence embedder")
 def test_the_callback_gives_the_commands_split(case, tmp_path):
     pair = Pair.find(*case.models, "cpu")
     trainer = transformers.Trainer(pair.load("before"), transformers.TrainingArguments(tmp_path, report_to=[]))
-    callback, found = ForgettingCallback(trainer, case.old, tokenizer=pair.takes["before"].processor), {}
+    callback, found = ForgettingCallback(trainer, case.old, tokenizer=processor(pair)), {}
     trainer.model.load_state_dict(pair.load("after").state_dict())
     callback.on_evaluate(trainer.args, trainer.state, trainer.control, metrics=found)
     split = case.result["final_split"].to_series()
     assert [found[f"eval_forgetting_{part}"] for part in split.index] == pytest.approx(split.tolist(), abs=1e-4)
+
+
+def without_labels(case, folder):
+    """The old rows, with only what the model is given."""
+    table = pd.read_parquet(case.old) if case.old.suffix == ".parquet" else pd.read_json(case.old, lines=True)
+    if "negative" in table:
+        table["documents"] = table.pop("positive") + table.pop("negative")
+    answers = ["completion", "label", "ner_tags", "document"] + ["text"] * ("audio" in table)
+    table.drop(columns=answers, errors="ignore").to_parquet(folder / "inputs.parquet")
+    return folder / "inputs.parquet"
+
+
+@only("causal language model", "masked language model", "sentence embedder")
+def test_without_labels_the_old_model_is_right_and_the_new_one_is_not(case, tmp_path):
+    result = pentimento.diagnose_checkpoints(*case.models, without_labels(case, tmp_path), by_block=False)
+    assert "the old model's answers were taken as right" in " ".join(warnings_of(result))
+    before, after = result["score"].sel(curve=["before", "live"]).values[0]
+    if "text_score" in result:
+        assert before <= case.score(case.models[0], 0) + 1e-4 < after
+    else:
+        assert after + 0.1 < before == pytest.approx(1)
+
+
+@only("causal language model", "sequence classifier", "sentence embedder")
+@pytest.mark.filterwarnings("ignore:Drift ended")
+def test_protection_from_inputs_alone_keeps_most_of_what_is_lost_without(case, tmp_path):
+    pair = Pair.find(*case.models, "cpu")
+    (new,) = pair.read("after", {"new": case.new}, pair.kind.sampling([*pair.configs], seed=0))
+
+    def collate(places):
+        batch = new.batch(places)
+        by_token = torch.full(batch.scored.shape, -100).masked_scatter(batch.scored, batch.targets.long())
+        return {"labels": by_token if batch.task in ("masked", "entities") else batch.targets} | batch.inputs
+
+    options = {"max_steps": 50, "per_device_train_batch_size": 16, "learning_rate": 5e-3, "use_cpu": True}
+    arguments = transformers.TrainingArguments(tmp_path, report_to=[], remove_unused_columns=False, **options)
+    trainer = transformers.Trainer(pair.load("before").requires_grad_(), arguments, collate, range(len(new)))
+    with pytest.raises(pentimento.InputError, match="need no labels"):
+        protect(trainer, tokenizer=processor(pair))
+    protect(trainer, without_labels(case, tmp_path), drift=0.1, tokenizer=processor(pair))
+    trainer.train()
+    trainer.save_model(tmp_path / "model")
+    models = (*case.models, tmp_path / "model")
+    (old, after, ours), (start, tuned, kept) = ([case.sign * case.score(each, t) for each in models] for t in (0, 1))
+    assert ours - after > 0.5 * (old - after)
+    assert kept - start > 0.3 * (tuned - start)

@@ -152,7 +152,8 @@ def repair_checkpoints(
         before, after: As for `diagnose_checkpoints`.
         new_data: What was fine-tuned on. Rows that training has not seen are best.
         out: The checkpoint is written to `out/model`, and if `after` is an adapter, an adapter to `out/adapter`.
-            On a quantised or offloaded base only the adapter is. A classifier's new heads go to `out/heads.safetensors`.
+            On a quantised or offloaded base only the adapter is. A classifier's new heads go to
+            `out/heads.safetensors`.
         old_data: As for `diagnose_checkpoints`. It needs no labels. A causal language model writes its own.
         keep: The least share of the gain on the new data to keep, from 0 to 1: in loss, and in accuracy or exact match.
         questions, scorer, tasks, task_limit, answer_tokens: As for `diagnose_checkpoints`. Questions and tasks are

@@ -12,7 +12,7 @@ from pentimento.checkpoints.choice.scoring import less, share_with_interval
 from pentimento.checkpoints.data.corpus import Corpus
 from pentimento.checkpoints.measures.texts import TextScore
 from pentimento.checkpoints.models.predictor import Predictor
-from pentimento.checkpoints.models.writing import texts_of
+from pentimento.checkpoints.models.writing import text_of, written_by
 from pentimento.checkpoints.pair import Job
 from pentimento.core import Code, Notice, notice
 from pentimento.core.resampling import Estimate, independent_mean, pooled
@@ -42,7 +42,7 @@ class Writings:
         tokenizer, longest = self.job.pair.takes["after"].processor, self.job.how.longest
 
         def write(corpus: Corpus) -> list[str]:
-            return texts_of(predictor(), corpus, tokenizer, longest)
+            return [text_of(each, tokenizer) for each in written_by(predictor(), corpus, longest)]
 
         for at, corpus in enumerate(self.corpora[: None if new else self.old]):
             self.said.setdefault(model, {})[at] = self.job.work.noted(f"texts/{model} {at}", partial(write, corpus))

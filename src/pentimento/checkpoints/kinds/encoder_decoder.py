@@ -13,7 +13,7 @@ from pentimento.checkpoints.data.translations import translations, written
 from pentimento.checkpoints.kinds.base import PredictorKind
 from pentimento.checkpoints.measures.texts import CHRF
 from pentimento.checkpoints.models.predictor import Predictor
-from pentimento.checkpoints.models.writing import texts_of
+from pentimento.checkpoints.models.writing import text_of, written_by
 from pentimento.checkpoints.work import Work
 
 LEAST = 24
@@ -35,14 +35,14 @@ class EncoderDecoder(PredictorKind):
     ) -> Corpus:
         if corpus.labelled:
             return corpus
-        said = work.noted("texts", lambda: texts_of(old(), corpus, takes.processor, how.longest))
+        said = work.noted("texts", lambda: written_by(old(), corpus, how.longest))
         examples = [_saying(*each, takes, how) for each in zip(corpus.examples, said, strict=True)]
         return replace(corpus, examples=examples, labelled=True)
 
 
-def _saying(example: Example, text: str, takes: Preprocessing, how: Sampling) -> Example:
-    """Its labels are those of an empty text, so this one's tokens go after those that set the language."""
+def _saying(example: Example, ids: list[int], takes: Preprocessing, how: Sampling) -> Example:
+    """Its labels are those of an empty text, so these tokens go after those that set the language."""
     marks, given = example.targets.tolist(), example.form.given
-    ids = takes.processor(text_target=text, add_special_tokens=False)["input_ids"][: how.longest - len(marks)]
-    form = example.form._replace(text=text)
+    ids = ids[: how.longest - len(marks)]
+    form = example.form._replace(text=text_of(ids, takes.processor))
     return written(example.inputs, marks[:given] + ids + marks[given:], example.document, form, example.extra)

@@ -1,8 +1,10 @@
 """What an encoder-decoder writes, through Transformers' `generate`."""
 
 from copy import deepcopy
+from itertools import takewhile
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import GenerationMixin
 
@@ -16,10 +18,14 @@ _UNLABELLED = 224
 
 
 @torch.no_grad()
-def texts_of(predictor: Predictor, corpus: Corpus, tokenizer: Any, longest: int) -> list[str]:
-    """With the model's own settings, such as beams, but no sampling. It is told each example's language."""
-    model, said = predictor.model, dict[int, str]()
+def written_by(predictor: Predictor, corpus: Corpus, longest: int) -> list[list[int]]:
+    """For each example, the tokens between those that set its language and the end.
+
+    The model's own settings hold, such as beams, but nothing is sampled.
+    """
+    model, said = predictor.model, dict[int, list[int]]()
     settings = deepcopy(model.generation_config)
+    ends = np.ravel(settings.eos_token_id).tolist()
     most = 2 * int(corpus.counts.max()) + 8 if corpus.labelled else _UNLABELLED
     settings.update(do_sample=False, num_return_sequences=1, max_length=min(most, longest), max_new_tokens=None)
     for places in corpus.plan(4 * BATCH_TOKENS):
@@ -27,8 +33,13 @@ def texts_of(predictor: Predictor, corpus: Corpus, tokenizer: Any, longest: int)
         begun = _begun(model, inputs.pop("labels"), min(corpus.examples[at].form.given for at in places))
         with quietly(), quickly(model):  # Whisper's own `generate` would choose the first tokens anew.
             ids = GenerationMixin.generate(model, **inputs, decoder_input_ids=begun, generation_config=settings)
-        said |= dict(zip(places, tokenizer.batch_decode(ids, skip_special_tokens=True), strict=True))
-    return [said[at].strip() for at in range(len(corpus))]
+        rows = ([*takewhile(lambda token: token not in ends, each)] for each in ids[:, begun.shape[1] :].tolist())
+        said |= dict(zip(places, rows, strict=True))
+    return [said[at] for at in range(len(corpus))]
+
+
+def text_of(ids: list[int], tokenizer: Any) -> str:
+    return str(tokenizer.decode(ids, skip_special_tokens=True)).strip()
 
 
 def _begun(model: Any, labels: torch.Tensor, given: int) -> torch.Tensor:

@@ -22,6 +22,8 @@ _LIKELIEST, _TOKENS = 64, 256
 _STRETCH = 24
 _PLAUSIBLE = np.log(10)
 """With a wider range, a wrong fact in place of the right one would not count."""
+_SCORES = 4.0
+"""The weight of the squared distance between scores, in place of a divergence."""
 _FIRST = 0.5
 """The weight of an example's first target, beside 1 for all its targets. It decides an answer's form."""
 
@@ -97,15 +99,16 @@ class Recall:
                     states.backward(cut.grad)
 
     def _loss(self, logits: Tensor, tokens: Tensor, logs: Tensor) -> Tensor:
-        if self.variance is None:
-            return divergence(logits, tokens, logs)
-        return (logits - logs.to(logits.device)).square().sum(1) / (2 * self.variance)
+        return divergence(logits, tokens, logs) if self.variance is None else _SCORES * self._squared(logits, logs)
 
     def _drift(self, logits: Tensor, tokens: Tensor, logs: Tensor) -> Tensor:
         """Scores drift by how far they have moved, in standard deviations, up to one."""
-        if self.variance is None:
-            return strayed(logits, tokens, logs)
-        return (2 * self._loss(logits, tokens, logs)).sqrt().clamp(max=1)
+        return (
+            strayed(logits, tokens, logs) if self.variance is None else self._squared(logits, logs).sqrt().clamp(max=1)
+        )
+
+    def _squared(self, scores: Tensor, old: Tensor) -> Tensor:
+        return (scores - old.to(scores.device)).square().sum(1) / self.variance
 
     def _pieces(self, batch: Batch) -> list[tuple[Tensor, ...]]:
         """A few of its targets at a time: their places, and the old model's tokens and log-probabilities."""
