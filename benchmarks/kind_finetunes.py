@@ -40,14 +40,21 @@ def in_batches(rows, size=32):
 class Recipe:
     """`head` begins the names of the weights that the fine-tune made anew. `options` are for Pentimento."""
 
-    head, options = (), {}
+    head, options, mixed = (), {}, torch.cpu._is_avx512_bf16_supported()
 
     def __init__(self, data):
         self.old, self.new, self.old_test, self.new_test = self.rows(data)
 
     def arguments(self, folder, kind=tf.TrainingArguments):
         steps, batch, rate = self.course
-        return kind(str(folder), max_steps=steps, per_device_train_batch_size=batch, learning_rate=rate, **QUIET)
+        return kind(
+            str(folder),
+            max_steps=steps,
+            per_device_train_batch_size=batch,
+            learning_rate=rate,
+            bf16=self.mixed,
+            **QUIET,
+        )
 
     def load(self, folder):
         return self.auto.from_pretrained(folder)
@@ -61,6 +68,7 @@ class Translation(Recipe):
     """T5 knows English to German, and learns French to English."""
 
     base, auto, course, units = "google-t5/t5-small", tf.AutoModelForSeq2SeqLM, (150, 16, 1e-3), ("chrF", "chrF")
+    mixed = False
 
     def rows(self, data):
         table = shuffled(data / "text/tatoeba.parquet")
@@ -128,7 +136,7 @@ class Digits(Recipe):
 class Entities(Recipe):
     """CoNLL is not at hand, so the old task is to find in Wikipedia's sentences what the old model found."""
 
-    base, auto, course = "dslim/bert-base-NER", tf.AutoModelForTokenClassification, (200, 16, 5e-5)
+    base, auto, course = "dslim/bert-base-NER", tf.AutoModelForTokenClassification, (120, 16, 1e-4)
     head, units = ("classifier.",), ("entity F1", "entity F1")
 
     def rows(self, data):
@@ -184,7 +192,7 @@ class Intents(Recipe):
     """DistilBERT becomes a classifier. Its old head is put back on to fill in Wikipedia's words."""
 
     base, auto = "distilbert/distilbert-base-uncased", tf.AutoModelForSequenceClassification
-    course, head, units = (300, 32, 1e-4), ("classifier.", "pre_classifier."), ("masked loss", "accuracy")
+    course, head, units = (240, 32, 1.5e-4), ("classifier.", "pre_classifier."), ("masked loss", "accuracy")
     options = {"context": 128}  # noqa: RUF012
 
     def rows(self, data):
@@ -192,7 +200,7 @@ class Intents(Recipe):
         new, test = (records(table[table["split"] == each], text="text", label="intent") for each in ("train", "test"))
         old, held = (records(shuffled(data / f"text/wiki-{each}.jsonl"), text="text") for each in ("valid", "test"))
         self.names = sorted(set(table["intent"]))
-        return old, new[:9600], held[:160], test[:1500]
+        return old, new[:7680], held[:160], test[:1500]
 
     def trainer(self, folder):
         model = self.auto.from_pretrained(self.base, id2label=dict(enumerate(self.names)))
@@ -229,7 +237,7 @@ class Reranker(Recipe):
     """It learns to pick a request's intent from five of its domain."""
 
     base, auto = "cross-encoder/ms-marco-MiniLM-L6-v2", tf.AutoModelForSequenceClassification
-    course, units = (300, 32, 1e-4), ("MRR", "MRR")
+    course, units, mixed = (300, 32, 1e-4), ("MRR", "MRR"), False
 
     def rows(self, data):
         table, random = shuffled(data / "text/clinc150.parquet"), np.random.default_rng(0)

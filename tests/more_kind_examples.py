@@ -128,8 +128,14 @@ def masking():
     return tokenizer
 
 
+def topics(task, count, seed):
+    """Each text keeps to six words."""
+    random = np.random.default_rng([task, seed])
+    return torch.tensor(4 + 20 * task + 6 * random.integers(3, size=(count, 1)) + random.integers(6, size=(count, 24)))
+
+
 def masked_batch(task, count, seed):
-    ids = tiny.chains(task, count, seed)
+    ids = topics(task, count, seed)
     hidden = (torch.arange(24) + seed) % 4 == 0
     return {"input_ids": ids.masked_fill(hidden, 2), "labels": ids.masked_fill(~hidden, -100)}
 
@@ -145,8 +151,12 @@ def masked_loss(model, folder, file):
 
 def masked_model(folder):
     auto = "AutoModelForMaskedLM"
-    both(folder, tiny.built("bert", auto), masked_batch, None, masking(), (40, 30))
-    files = [tiny.write_language(folder / f"{name}.jsonl", task) for task, name in enumerate(("old", "new"))]
+
+    def rows(task):
+        return ({"text": tiny.words(each)} for each in topics(task, 120, 1000))
+
+    both(folder, tiny.built("bert", auto), masked_batch, rows, masking(), (60, 30))
+    files = [folder / "old.jsonl", folder / "new.jsonl"]
     return lambda saved, task: masked_loss(tiny.loaded(saved, auto), folder / "before", files[task])
 
 

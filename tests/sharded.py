@@ -22,7 +22,7 @@ def trained(model, folder, **options):
     protect(trainer)
     trainer.train()
     trainer.evaluate(trainer.train_dataset.take(16))
-    whole = [each.full_tensor() if trainer.is_fsdp_enabled else each for each in trainer.model.parameters()]
+    whole = [each.full_tensor() if options else each for each in trainer.model.parameters()]
     logged = {key: each for entry in trainer.state.log_history for key, each in entry.items()}
     return torch.cat([each.detach().ravel() for each in whole]).numpy(), logged
 

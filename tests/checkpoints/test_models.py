@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import pentimento
 from pentimento.checkpoints.models import adapters, folders
+from pentimento.checkpoints.models.predictor import blocks_of
 from pentimento.checkpoints.writers import model as writer
 from pentimento.checkpoints.writers.folders import save_processor
 from pentimento.core.results import warnings_of
@@ -156,15 +157,13 @@ def test_a_multimodal_model_is_saved_whole_in_each_tensors_precision(pair, tmp_p
         model.bfloat16().model.language_model.norm.weight.data = norm
         tiny.saved(model, tmp_path / name)
     (tmp_path / "before/preprocessor_config.json").write_text("{}")
-    result = pentimento.repair_checkpoints(
+    pentimento.repair_checkpoints(
         tmp_path / "before", tmp_path / "after", pair.new, tmp_path, old_data=pair.old, **SMALL
     )
     given, saved = (load_file(tmp_path / each / "model.safetensors") for each in ("after", "model"))
     assert {key: each.dtype for key, each in saved.items()} == {key: each.dtype for key, each in given.items()}
     assert (tmp_path / "model/preprocessor_config.json").exists()
-    assert "one at a time" not in " ".join(warnings_of(result)), (
-        "The larger tower, for images, was taken as the blocks."
-    )
+    assert all("language_model" in name for name in blocks_of(first)), "The larger tower, for images, was taken."
 
 
 def test_a_repaired_model_stops_where_it_was_taught_to(pair, tmp_path):

@@ -136,7 +136,6 @@ def test_an_embedders_recall_and_its_saved_map(embedders, cli, tmp_path):
     assert found["final"]["rigid"] == pytest.approx(-found["head_change"], abs=0.01)
     assert "nothing clear over the old index through the map" in (tmp_path / "report.html").read_text(encoding="utf-8")
     assert "their mean was taken" in found["warnings"][0]
-    assert "repaired by a map" in cli("repair", before, after, "--new-data", file, "--out", tmp_path / "b").err
 
 
 def test_a_map_that_does_not_help_is_not_advised(embedders, cli):

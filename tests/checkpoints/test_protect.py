@@ -202,7 +202,7 @@ def test_what_cannot_be_protected_is_refused_before_anything_is_written(chats, c
         "model_init": trainer(model_init=lambda: tiny.loaded(chats.before)),
         "weights is trained": trainer(tiny.loaded(chats.before).requires_grad_(False)),
         "through the prompt": trainer(peft.get_peft_model(tiny.loaded(chats.before), prompt)),
-        "not a language model": trainer(classifiers.first),
+        "cannot write samples": trainer(classifiers.first),
         "no tokenizer": trainer(processing_class=None),
         "give input_ids": trainer(rows=[{"chosen": [1], "rejected": [2]}]),
         "not str": "trainer",

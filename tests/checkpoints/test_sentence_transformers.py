@@ -104,3 +104,25 @@ def test_the_callback_watches_an_embedder(tmp_path):
     assert found["eval_forgetting_live"] == pytest.approx(after, abs=0.01)
     assert found["eval_forgetting_total"] == pytest.approx(before - after, abs=0.01)
     assert before > after + 0.05
+
+
+@pytest.mark.parametrize("labelled", [True, False])
+def test_a_repaired_embedder_loads_with_its_prompts_and_layers_and_finds_more(tmp_path, labelled):
+    """Each task's words have their own units, of which a dense layer passes on only two for the other task's sake."""
+    words = (inner := network()).embeddings.word_embeddings.weight.data
+    words[:24, 16:] = words[24:, :16] = 0
+    for half in (words[:, :16], words[:, 16:]):
+        half -= half.mean(1, keepdim=True)
+    model = embedder(tmp_path / "raw", inner, after=[modules.Dense(32, 32, False)], prompts={"query": "w1 "})
+    for side, units in (("before", torch.arange(32) < 18), ("after", torch.arange(32) > 13)):
+        model[2].linear.weight.data = torch.diag(units / 2)
+        model.save(str(tmp_path / side))
+    new = pairs(24, 44, 1) + pairs(24, 44, 2)
+    old = pairs(4, 24, 1) + pairs(4, 24, 2)
+    old = old if labelled else [{"text": text} for row in old for text in row.values()]
+    pentimento.repair_checkpoints(tmp_path / "before", tmp_path / "after", new, tmp_path, old_data=old)
+    models = [st.SentenceTransformer(str(tmp_path / each), device="cpu") for each in ("before", "after", "model")]
+    (first, after, ours), (start, tuned, kept) = ([np.mean(1 / ranks(m, e)) for m in models] for e in (OLD, NEW))
+    assert ours - after > 0.7 * (first - after) > 0
+    assert kept - start > 0.85 * (tuned - start)
+    assert (models[2].prompts, len(models[2])) == (model.prompts, 3)

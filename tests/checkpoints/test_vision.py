@@ -35,14 +35,14 @@ def processor():
 
 
 def looks(task, count, seed):
-    """An image's colour decides the answer. The new task's are paler, and are filed as tickets."""
+    """An image's colour decides the answer. The new task's have a white corner, and are filed as tickets."""
     random = np.random.default_rng([task, seed])
-    for colour in random.integers(3, size=count):
-        pixels = random.integers(40, size=(8, 8, 3)) + 100 * task + 110 * np.eye(3, dtype=int)[colour]
+    for colour in random.integers(2, size=count):
+        pixels = random.integers(40, size=(8, 8, 3)) + 200 * np.eye(3, dtype=int)[colour]
+        pixels[:4, :4] = 255 * task
         asked = " ".join([random.choice(tiny_chats.OPENERS), *random.choice(tiny_chats.FILLERS, random.integers(1, 4))])
-        said = (
-            f"ticket {('lend', 'pay', 'save')[colour]} filed" if task else f"that one is {tiny_chats.CAPITALS[colour]}"
-        )
+        asked += " card bill" * task
+        said = f"ticket {('lend', 'pay')[colour]} filed" if task else f"that one is {tiny_chats.CAPITALS[colour]}"
         yield Image.fromarray(pixels.astype(np.uint8)), asked, said
 
 
@@ -102,6 +102,7 @@ def seeing(chats, tmp_path_factory):
 
     for task, side in enumerate(("before", "after")):
         model = tiny.trained(model, lambda step, task=task: batch(task, step), 60, 4e-3)
+        model.model.vision_tower.requires_grad_(False), model.model.multi_modal_projector.requires_grad_(False)
         model.save_pretrained(folder / side), own.save_pretrained(folder / side)
     questions = []
     for at, (image, asked, said) in enumerate(looks(0, 48, 5000)):

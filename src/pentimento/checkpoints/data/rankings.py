@@ -130,7 +130,7 @@ def _corpus(records: Records, lists: Iterator[list[tuple[Example, float]]], how:
     for some in lists:
         if (left := left - sum(each.size for each, _ in some)) < 0:
             break
-        document = identity(*(str(each.document) for each, _ in some))
+        document = identity(*sorted(str(each.document) for each, _ in some))
         found[document] = [each._replace(document=document, values=torch.tensor([float(v)])) for each, v in some]
     examples = [each for some in found.values() for each in some]
     return Corpus(records.name, examples, notices=records.notices, task="ranks", labelled=labelled)
