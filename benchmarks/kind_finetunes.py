@@ -20,6 +20,7 @@ from sentence_transformers.cross_encoder.evaluation import CrossEncoderReranking
 from sentence_transformers.sentence_transformer.evaluation import InformationRetrievalEvaluator
 from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 from seqeval.metrics import f1_score
+from sklearn.feature_extraction.text import TfidfVectorizer
 
 QUIET = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True, "use_cpu": True}
 
@@ -234,22 +235,23 @@ def passages(file):
 
 
 class Reranker(Recipe):
-    """It learns to pick a request's intent from five of its domain."""
+    """It learns to find a request with the same intent, among hard negatives that were mined by their words."""
 
     base, auto = "cross-encoder/ms-marco-MiniLM-L6-v2", tf.AutoModelForSequenceClassification
-    course, units, mixed = (300, 32, 1e-4), ("MRR", "MRR"), False
+    course, units = (200, 32, 1e-4), ("MRR", "MRR")
 
     def rows(self, data):
         table, random = shuffled(data / "text/clinc150.parquet"), np.random.default_rng(0)
-        table["intent"] = table["intent"].str.replace("_", " ")
-        intents = table.groupby("domain")["intent"].unique()
 
-        def row(text, intent, domain):
-            others = random.choice([each for each in intents[domain] if each != intent], 4, replace=False).tolist()
-            return {"query": text, "positive": [intent], "negative": others}
+        def mined(split, count):
+            texts, intents = table[table["split"] == split][["text", "intent"]].to_numpy(object).T
+            vectors = TfidfVectorizer().fit_transform(texts)
+            for at, near in enumerate((vectors[:count] @ vectors.T).toarray()):
+                same = intents == intents[at]
+                positive, negatives = random.choice(texts[same & (texts != texts[at])]), np.argsort(same - near)[:4]
+                yield {"query": texts[at], "positive": [positive], "negative": texts[negatives].tolist()}
 
-        parts = (table[table["split"] == each][["text", "intent", "domain"]].values for each in ("train", "test"))
-        new, test = ([row(*each) for each in part[:count]] for part, count in zip(parts, (1920, 600), strict=True))
+        new, test = [*mined("train", 1280)], [*mined("test", 500)]
         return passages(data / "text/wiki-valid.jsonl"), new, passages(data / "text/wiki-test.jsonl")[:400], test
 
     def trainer(self, folder):

@@ -40,7 +40,9 @@ def accuracy(model):
 @pytest.mark.parametrize("lora", [False, True])
 def test_an_encoder_that_became_a_classifier_is_scored_by_each_task(masked, tmp_path, cli, lora):
     model = classifier(masked)
-    settings = peft.LoraConfig("SEQ_CLS", lora_alpha=32, target_modules=["value", "output.dense"], modules_to_save=["pooler"])
+    settings = peft.LoraConfig(
+        "SEQ_CLS", lora_alpha=32, target_modules=["value", "output.dense"], modules_to_save=["pooler"]
+    )
     model = peft.get_peft_model(model, settings) if lora else model
     (model := tiny.classifying(model, 1, 60, 5e-3)).save_pretrained(tmp_path / "after")
     model = model.merge_and_unload() if lora else model

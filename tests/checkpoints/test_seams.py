@@ -12,7 +12,7 @@ from pentimento.checkpoints.measures import MEASURES
 from pentimento.checkpoints.repairs import REPAIRS
 from pentimento.checkpoints.writers import WRITERS
 
-AUTO, HIDDEN = "AutoModelForMaskedLM", torch.arange(24) % 3 == 1
+AUTO = "AutoModelForNextSentencePrediction"
 
 
 @pytest.fixture(autouse=True)
@@ -23,37 +23,38 @@ def _tables_are_put_back():
         table[:] = entries
 
 
-def masked(language, count, seed):
-    ids = tiny.chains(language, count, seed)
-    return {"input_ids": ids.masked_fill(HIDDEN, 1), "labels": ids.masked_fill(~HIDDEN, -100)}
+def sentences(task, count, seed):
+    ids, labels = tiny.labelled(task, count, seed)
+    return {"input_ids": ids, "labels": labels.clamp(max=1)}
 
 
 def test_the_four_examples_work_together(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    models, tokenizer = [tiny.built("bert", AUTO)], tiny.tokenizer()
-    tokenizer.mask_token = "<unk>"
-    for language, (side, data) in enumerate((("before", "old"), ("after", "new"))):
-        models.append(tiny.trained(models[-1], lambda step, at=language: masked(at, 16, step), 60, 5e-3))
-        models[-1].save_pretrained(side), tokenizer.save_pretrained(side)
-        (tmp_path / data).write_text("\n".join(map(tiny.words, tiny.chains(language, 120, 1000))))
+    models = [tiny.built("bert", AUTO)]
+    for task, data in enumerate(("old", "new")):
+        models.append(tiny.trained(models[-1], lambda step, at=task: sentences(at, 32, step), 60, 3e-3))
+        rows = zip(*sentences(task, 200, 1000).values(), strict=True)
+        (tmp_path / data).write_text("\n".join(f"{tiny.words(e[:3])}\t{tiny.words(e[3:])}\t{at}" for e, at in rows))
+    words = models[2].bert.embeddings.word_embeddings.weight.data[4:22]
+    words.lerp_(words.roll(6, 0), 0.55)
+    tiny.saved(models[1], "before"), tiny.saved(models[2], "after")
     names = {name: name for name in ("before", "after", "old", "new")}
     for language, text in blocks(ROOT / "docs/contributing.md"):
         if language == "py":
             exec(text, names)
 
-    batch = masked(0, 120, 1000)
-    own = [each(**batch).loss.item() for each in models[1:]]
+    ids, labels = sentences(0, 200, 1000).values()
+    own = [(each(ids).logits.argmax(1) == labels).double().mean().item() for each in models[1:]]
     assert names["diagnosis"]["score"].sel(curve=["before", "live"]).values[0] == pytest.approx(own, abs=1e-5)
 
-    def top_three(model):
-        likeliest = model(**batch).logits[:, HIDDEN].topk(3).indices
-        return (likeliest == batch["labels"][:, HIDDEN, None]).any(2).double().mean().item()
+    def confidence(model):
+        return model(ids).logits.softmax(1)[range(200), labels].mean().item()
 
     again = pentimento.diagnose_checkpoints("before", "repaired/model", "old")
     repaired = tiny.loaded("repaired/model", AUTO)
-    assert again["score"].sel(curve="live").item() == pytest.approx(top_three(repaired))
-    assert top_three(repaired) > top_three(models[2])
-    assert names["repair"].attrs["unit"] == "top-3 accuracy"
+    assert again["score"].sel(curve="live").item() == pytest.approx(confidence(repaired))
+    assert confidence(repaired) > confidence(models[2])
+    assert names["repair"].attrs["unit"] == "confidence"
     assert "only the larger half of each update" in names["repair"]["candidate"]
     old, new = models[1].state_dict(), repaired.state_dict()
     update = load_file("repaired/update.safetensors")
@@ -61,4 +62,4 @@ def test_the_four_examples_work_together(tmp_path, monkeypatch):
     assert len(update) > 20
     for result in (again, names["repair"]):
         pentimento.write_report(result, "report.html")
-        assert "top-3 accuracy" in (tmp_path / "report.html").read_text(encoding="utf-8")
+        assert "confidence" in (tmp_path / "report.html").read_text(encoding="utf-8")

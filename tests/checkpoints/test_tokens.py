@@ -13,7 +13,7 @@ from tokenizers import processors
 
 import pentimento
 from pentimento.checkpoints.data.language import SMALL_TEXT, read_language
-from pentimento.checkpoints.data.options import Sampling
+from pentimento.checkpoints.data.options import Preprocessing, Sampling
 
 TEMPLATES = {
     path.stem: path.read_text(encoding="utf-8")
@@ -77,7 +77,9 @@ def trainer(folder, tokenizer, rows, **settings):
 
 def read(rows, template=None, tokenizer=None, **options):
     how = {"max_tokens": 10**6, "context": 512, "text_column": None, "label_column": None, "seed": 0, "longest": 4096}
-    return read_language(rows, "data", tokenizer or tiny.byte_tokenizer(template), Sampling(**how | options))
+    return read_language(
+        rows, "data", Preprocessing(tokenizer or tiny.byte_tokenizer(template), None), Sampling(**how | options)
+    )
 
 
 def pairs(corpus):
@@ -228,14 +230,14 @@ def test_nothing_is_dropped_in_silence(rows, options, said):
     assert said in " ".join(map(str, read(rows, TEMPLATES["smollm2"], **options).notices))
 
 
-def test_metadata_is_not_warned_of_and_an_image_is_refused():
+def test_metadata_is_not_warned_of_and_a_video_is_refused():
     assert read([{"messages": talk(0), "prompt": A, "id": 3}, {"text": A, "id": 4}], TEMPLATES["qwen3"]).notices == []
-    with pytest.raises(pentimento.InputError, match="images at row 1"):
-        read([{"messages": talk(0), "images": ["a.png"]}], TEMPLATES["qwen3"])
+    with pytest.raises(pentimento.InputError, match="videos at row 1"):
+        read([{"messages": talk(0), "videos": ["a.mp4"]}], TEMPLATES["qwen3"])
 
 
 @pytest.mark.parametrize(
-    "request_", [{"role": "user", "text": A}, says("user", None), says("user", [{"type": "image"}])]
+    "request_", [{"role": "user", "text": A}, says("user", None), says("user", [{"type": "audio"}])]
 )
 def test_a_request_that_cannot_be_read_is_not_taken_as_empty(request_):
     with pytest.raises(pentimento.InputError, match="a role and text content"):

@@ -130,7 +130,8 @@ class _Rows:
         if named is not None:
             return [str(records.column([], named))] if named.casefold() in CHATS else []
         paired = [name for pair in PROMPTED for name in records.pair([pair]) or ()]
-        paired += filter(None, [records.column(ASKED)] if records.column(PICTURES) and not paired else [])
+        if self.template.media and records.column(PICTURES) and not (paired or records.column(TEXTS)):
+            paired += filter(None, [records.column(ASKED)])
         return paired + [found for name in (*CHATS, "chosen", "input_ids") if (found := records.column([name]))]
 
     @cached_property

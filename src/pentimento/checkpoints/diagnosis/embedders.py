@@ -55,16 +55,16 @@ class Retrieval(NamedTuple):
             some = [corpus.examples[at].inputs for at in places]
             return {"vectors": embedded(model(), some, longest, queries=corpus is texts[0])}
 
-        found, (similarity, device) = [], work.noted("about", lambda: (model().similarity_fn_name, str(model().device)))
+        found = []
         for corpus in texts:
             parts, plan = [], corpus.plan()
             for at, places in enumerate(plan):
                 parts.append(work.once(f"{corpus.name} {at}", partial(embed, corpus, places))["vectors"].clone())
                 step()
-            found.append(torch.cat(parts)[np.argsort(np.concatenate(plan))].to(device))
+            found.append(torch.cat(parts)[np.argsort(np.concatenate(plan))].to(model().device))
         if not all(each.isfinite().all() for each in found):
             raise InputError("An embedder gives vectors that are NaN or infinite.")
-        return cls(found[0], found[1], similarity)
+        return cls(found[0], found[1], model().similarity_fn_name)
 
     def scores(self, score: Callable[[LinearHead, Tensor, Tensor], Tensor], data: Queries) -> np.ndarray:
         answers = data.answers.to(self.documents.device)
