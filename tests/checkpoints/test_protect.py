@@ -14,13 +14,14 @@ import torch
 from datasets import Dataset
 from manual import run_fragment
 from protected import SHORT, trainer_for, weights_of
-from transformers import Trainer, TrainerCallback, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments
 from trl import SFTConfig, SFTTrainer
 
 from pentimento import InputError
 from pentimento.checkpoints.data.template import Template
 from pentimento.checkpoints.protection.dial import Dial
 from pentimento.checkpoints.protection.recall import divergence, strayed
+from pentimento.checkpoints.protection.source import samples_in
 from pentimento.integrations.transformers import protect
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch", "ignore::UserWarning:peft", "ignore:Drift ended")
@@ -214,3 +215,25 @@ def test_what_cannot_be_protected_is_refused_before_anything_is_written(chats, c
         with pytest.raises(InputError, match="share above 0"):
             protect(trainer(), drift=drift)
     assert not [*tmp_path.iterdir()]
+
+
+def test_version_1_of_the_state_and_of_the_samples_mark_open_and_a_later_one_is_refused(whole, tmp_path):
+    stored = Path(__file__).parents[1] / "stored"
+    state, mark = (json.loads((stored / f"{each}-v1.json").read_text()) for each in ("protect-state", "replay-mark"))
+    protection, key = whole.callback_handler.callbacks[0], "pentimento.protect"
+    state |= {name: whole.state.stateful_callbacks[key][name] for name in ("model", "samples")}  # Each machine's own.
+    resumed = TrainerState(global_step=1, stateful_callbacks=[])
+    resumed.stateful_callbacks[key] = state
+    protection.on_train_begin(whole.args, resumed, None), protection.on_step_end(whole.args, resumed, None)
+    assert resumed.stateful_callbacks[key]["progress"] | {"training_seconds": 0} == state["progress"] | {
+        "training_seconds": 0
+    }
+    resumed.stateful_callbacks[key]["format_version"] = 2
+    with pytest.raises(InputError, match="later version"):
+        protection.on_train_begin(whole.args, resumed, None)
+
+    (tmp_path / "replay.jsonl").write_text("kept"), (tmp_path / ".pentimento-replay.json").write_text(json.dumps(mark))
+    assert samples_in(tmp_path, mark["model"], mark["run"], pytest.fail).read_text() == "kept"
+    (tmp_path / ".pentimento-replay.json").write_text(json.dumps(mark | {"format_version": 2}))
+    with pytest.raises(InputError, match="later version"):
+        samples_in(tmp_path, mark["model"], mark["run"], pytest.fail)

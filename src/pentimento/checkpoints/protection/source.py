@@ -13,7 +13,7 @@ from pentimento.checkpoints.models.folders import read_json
 from pentimento.checkpoints.models.generation import some_tokens
 from pentimento.checkpoints.models.predictor import Predictor
 from pentimento.checkpoints.protection.samples import Row, as_lines
-from pentimento.core import Code, notice, warn, write_whole
+from pentimento.core import Code, InputError, notice, warn, write_whole
 
 FILE, _MARK = "replay.jsonl", ".pentimento-replay.json"
 FORMAT_VERSION = 1
@@ -25,6 +25,8 @@ def samples_in(folder: Path, model: list[float], run: str, write: Callable[[], S
     file, mark = folder / FILE, folder / _MARK
     if file.exists():
         earlier = read_json(mark) if mark.exists() else None
+        if earlier and earlier["format_version"] > FORMAT_VERSION:
+            raise InputError(f"{file} was written by a later version of Pentimento.")
         if earlier is None or (earlier["run"] == run and is_same_model(earlier["model"], model)):
             return file
         if earlier["written"] != zlib.crc32(file.read_bytes()):
