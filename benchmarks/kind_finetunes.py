@@ -128,8 +128,9 @@ class Digits(Recipe):
     def score(self, model, rows):
         said, normal = [], self.processor.tokenizer.normalize
         for some in in_batches(rows, 10):
-            with torch.autocast("cpu", enabled=torch.cpu._is_avx512_bf16_supported()):
-                ids = model.generate(self.features(some), language="en", max_new_tokens=12)
+            features = self.features(some)
+            with torch.autocast("cpu", enabled=self.mixed):
+                ids = model.generate(features, language="en", max_new_tokens=12)
             said += self.processor.batch_decode(ids, skip_special_tokens=True)
         return jiwer.wer([normal(each["text"]) for each in rows], [*map(normal, said)])
 

@@ -103,3 +103,14 @@ def test_a_tagger_with_other_labels(kind_case, tmp_path, names):
     old.bert, heads = tiny.loaded(tmp_path / "model", TAGGER).bert, load_file(tmp_path / "heads.safetensors")
     old.classifier.load_state_dict({key: heads[f"repaired.{key}"] for key in ("weight", "bias")})
     assert live < score(old, more.TAGS) == pytest.approx(result["new_head"].sel(model="repaired").item(), abs=0.1)
+
+
+@pytest.mark.filterwarnings("ignore:.*examples a class")
+def test_a_head_that_was_trained_since_loading_is_the_old_head_itself(masked, tmp_path):
+    model, rows = tiny.classifying(classifier(masked), 1, 20, 5e-3), zip(*tiny.labelled(1, 300, 1000), strict=True)
+    trainer, found = transformers.Trainer(model, transformers.TrainingArguments(tmp_path, report_to=[])), {}
+    old = [{"text": tiny.words(ids), "label": int(at)} for ids, at in rows]
+    ForgettingCallback(trainer, old, tokenizer=tiny.tokenizer()).on_evaluate(
+        None, trainer.state, trainer.control, metrics=found
+    )
+    assert found["eval_forgetting_live"] == pytest.approx(accuracy(model))

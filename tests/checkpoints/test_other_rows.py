@@ -17,6 +17,7 @@ from pentimento.checkpoints.data.conversations import as_list
 from pentimento.checkpoints.data.corpus import Corpus, Example
 from pentimento.checkpoints.measures import measures_of
 from pentimento.checkpoints.pair import Pair
+from pentimento.core.results import warnings_of
 
 
 def read(case, source, folder=None):
@@ -60,6 +61,7 @@ def test_one_score_goes_through_a_sigmoid_unless_it_is_a_regression(kind_case, t
         model.config.problem_type = problem
         result = pentimento.diagnose_checkpoints(tiny.saved(model, tmp_path), tmp_path, table.to_dict("records"))
         assert result["score"][0, 0] == pytest.approx(r2_score(table["label"], outputs), abs=1e-4)
+    assert "worse than a constant" in " ".join(warnings_of(result))
     assert read(case, table.assign(label=table["label"] > 0.3).to_dict("records"), tmp_path).task == "labels"
 
 
@@ -104,6 +106,7 @@ def test_a_reward_models_pairs_are_trls(kind_case, tmp_path):
         ("sequence classifier, of a number", {"text": "w1", "label": "high"}, "number was expected at row 1"),
         ("sequence classifier, of a number", {"text": "w1", "label": 2}, "nothing to predict"),
         ("sequence classifier, that ranks", {"query": "w1", "docs": ["w2", "w3"], "labels": [1]}, "2 documents and 1"),
+        ("sequence classifier, that ranks", {"query": "w1", "passage": "w2", "good": 0}, "'good' holds the relevance"),
         ("encoder-decoder", {"prompt": "w1", "german": "w2"}, "which of 'german' holds the text to be written"),
         ("speech-to-text model", {"audio": {"bytes": b"RIFF"}, "text": "w1"}, "sound at row 1 cannot be read"),
         ("speech-to-text model", {"audio": {"array": [0.0] * 900, "sampling_rate": 800}}, "longer than 1 seconds"),
@@ -139,3 +142,10 @@ def test_the_interval_of_a_difference_in_f1_is_the_bootstraps():
     found = corpus.mean([one - other], 0)
     assert found.value == pytest.approx(difference(np.arange(150)))
     assert found.error == pytest.approx(np.std([*map(difference, random.integers(150, size=(150, 150)))]), rel=0.15)
+
+
+def test_sound_is_prepared_alike_in_mixed_precision(kind_case):
+    corpus = read(case := kind_case("speech-to-text model"), case.old)
+    with torch.autocast("cpu"):
+        mixed = corpus.probe()
+    torch.testing.assert_close(mixed.inputs, corpus.probe().inputs)

@@ -268,7 +268,7 @@ def _job(
 
         pair = Pair.find(before, after, *placing)
         pair = pair if keep is None else pair.to_repair()
-        how = pair.kind.sampling([*pair.configs], repairing=keep is not None, **reading)
+        how = pair.new_kind.sampling([*pair.configs], repairing=keep is not None, **reading)
         steps, asking = pair.steps() if all_checkpoints else {}, asked.read()
         files = [*pair.files(), *data_files, *(file for each in steps.values() for file in each.after.files())]
         settings: dict[str, object] = {"before": pair.before.name, "after": pair.after.name, "model": pair.kind.name}

@@ -238,6 +238,10 @@ class Code(Enum):
         "{about} {n:has|have} no labels, so the old model's answers were taken as right. Scores there say how far a "
         "model agrees with the old one."
     )
+    BELOW_CONSTANT = (
+        "On {about} the old model does worse than a constant answer, so its scores are not on the labels' scale. "
+        "For a reranker, give relevance as 0 or 1."
+    )
     NEGATIVES_DRAWN = "{data!r} has no negatives, so each query got {count} of the others' documents, which is easy."
     NOTHING_TO_RANK = "{count:,} queries of {data!r} are left out, since they lack a relevant document or another."
     LONG_CLIPS = "{count:,} clips of {data!r} are left out, since they are longer than {seconds:g} seconds."

@@ -150,7 +150,8 @@ class Corpus:
         owners = np.asarray(places)[scored.nonzero()[:, 0].numpy()]
         values = [each.values for each in chosen if each.values is not None]
         wanted = torch.stack(values) if values else targets[scored]
-        return Batch(self.prepare([each.inputs for each in chosen]), scored, wanted, owners, self.task)
+        with torch.autocast("cpu", enabled=False):  # Whisper's features are made with PyTorch.
+            return Batch(self.prepare([each.inputs for each in chosen]), scored, wanted, owners, self.task)
 
     def batches(self, tokens: int = BATCH_TOKENS) -> Iterator[Batch]:
         return map(self.batch, self.plan(tokens))

@@ -78,6 +78,8 @@ def _columns(records: Records, how: Sampling) -> _Columns | None:
     if query is None or how.text_column is not None or not (listed or positives):
         return None
     label = records.column(SCORES, how.label_column) if listed else None
+    if not (label or positives) and len(records.columns) > 2:
+        records.answer_column((), None, [query, str(listed)], "the relevance")  # It refuses.
     return _Columns(query, listed, label, positives, negatives)
 
 

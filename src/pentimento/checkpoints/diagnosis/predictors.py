@@ -89,4 +89,8 @@ def diagnose_predictors(job: Job, kind: PredictorKind, by_block: bool, tuned: Wo
     for before, after in zip(*on_new.values(), strict=True):
         parts.append(new_summary(before.totals(), after.totals(), after.corpus, after.measure, how.seed))
     result = xr.merge([old_summary(curves, old, measure, how.seed), *parts], compat="no_conflicts", join="exact")
+    floor = [
+        each.name for each, own in zip(old, result["score"].values, strict=True) if measure.terms.below_constant(own[0])
+    ]
+    notices += [notice(Code.BELOW_CONSTANT, floor)] * bool(floor)
     return result, notices + too_few(old, head) + blocks.inexact(result)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from accelerate.utils import broadcast_object_list
+from torch import nn
 
 from pentimento.checkpoints.data.options import Preprocessing
 from pentimento.checkpoints.kinds import KINDS, kind_of, kind_with_class
@@ -46,14 +47,19 @@ def kind_and_inputs(trainer: Any, given: Any) -> tuple[Kind, Preprocessing]:
 def with_old_head(trainer: Any, kind: Kind, takes: Preprocessing) -> tuple[Kind, Preprocessing, Callable[[Any], Any]]:
     """A classifier is often given a new head when it is loaded. What can be forgotten is then read by its checkpoint's.
 
-    The function takes the trainer's model to one that shares its network, and has that head.
+    The function takes the trainer's model to one that shares its network, and has that head. Transformers starts a new
+    head's bias at zero, so one with another bias has been trained, and is the old head itself.
     """
+    unchanged = kind, takes, lambda model: model
     if not isinstance(kind, Classifier) or not (name := (model := bare(trainer)).name_or_path):
-        return kind, takes, lambda model: model
+        return unchanged
+    bias = [None, *(each.bias for each in model.modules() if isinstance(each, nn.Linear))][-1]
+    if if_sharded_on_main(trainer, lambda: bias is not None and bool(bias.any())):
+        return unchanged
     with quietly(), titled("The checkpoint that the model was loaded from, which has its old head"):
         own = kind_of(checkpoint := find_checkpoint(name))
-    if own is kind and not kind.relabelled(own.config(checkpoint), model.config):
-        return kind, takes, lambda model: model
+    if own is kind and (bias is None or not kind.relabelled(own.config(checkpoint), model.config)):
+        return unchanged
     if own is not kind and not own.takes_heads:
         raise InputError(f"The model was loaded from {own.called}, {name}, whose old task is not read through it.")
     if trainer.is_fsdp_enabled:
@@ -73,6 +79,11 @@ def on_main(trainer: Any, compute: Callable[[], Result]) -> Result:
     if isinstance(result := broadcast_object_list(found)[0], InputError):
         raise result
     return result
+
+
+def if_sharded_on_main(trainer: Any, compute: Callable[[], Result]) -> Result:
+    """Under FSDP only the main process is sure to have had the weights. Otherwise each computes for itself."""
+    return on_main(trainer, compute) if trainer.is_fsdp_enabled else compute()
 
 
 def check_whole(trainer: Any) -> None:

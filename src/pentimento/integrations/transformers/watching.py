@@ -1,6 +1,7 @@
 """Watch a Transformers `Trainer` forget."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -14,11 +15,10 @@ from pentimento.checkpoints.models.sharded import HeadPlace, Sharded
 from pentimento.checkpoints.work import Work
 from pentimento.core import Code, InputError, notice, said_once, warn
 from pentimento.integrations.transformers.trainers import (
-    Result,
     check_whole,
+    if_sharded_on_main,
     kind_and_inputs,
     looking,
-    on_main,
     with_old_head,
 )
 
@@ -57,7 +57,9 @@ class ForgettingCallback(TrainerCallback):
         self._trainer, self._last = trainer, (-1, torch.empty(0))
         self._numbers: dict[str, float] = {}
         check_whole(trainer)
-        kind, takes, self._view = with_old_head(trainer, *kind_and_inputs(trainer, tokenizer))
+        (kind, takes), self._view = kind_and_inputs(trainer, tokenizer), lambda model: model
+        with suppress(InputError):  # Then the head that it has is the one to watch.
+            kind, takes, self._view = with_old_head(trainer, kind, takes)
         columns: dict[str, Any] = {"text_column": text_column, "label_column": label_column}
         columns |= {"score": score, "end_token": end_token}
         how = kind.sampling([takes.config], max_tokens=max_tokens, context=context, seed=seed, **columns)
@@ -65,7 +67,7 @@ class ForgettingCallback(TrainerCallback):
             raise InputError("old_data must name at least one file.")
         watch = PredictorWatch if isinstance(kind, PredictorKind) else EmbedderWatch
         self._watch = watch(kind, kind.corpora(files, how, takes), takes, how, Work.lasting_as(self))
-        self._watch.corpora, self._place = self._once(self._begin)
+        self._watch.corpora, self._place = if_sharded_on_main(trainer, self._begin)
 
     def _begin(self) -> tuple[Sequence[Corpus], HeadPlace | None]:
         watch, place = self._watch, None
@@ -79,10 +81,6 @@ class ForgettingCallback(TrainerCallback):
             warn(finding)
         return watch.corpora, place
 
-    def _once(self, compute: Callable[[], Result]) -> Result:
-        """Under FSDP only the main process is sure to have had the old weights."""
-        return on_main(self._trainer, compute) if self._trainer.is_fsdp_enabled else compute()
-
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any) -> None:
         """A trainer with several evaluation sets calls this for each, and the model is measured once."""
         try:
@@ -92,7 +90,7 @@ class ForgettingCallback(TrainerCallback):
                     model = Sharded.of(self._trainer.model, model, self._place, self._watch.corpora[0].probe())
                 mark = self._watch.fingerprint(model)
                 if fresh := self._last[0] != state.global_step or not torch.equal(self._last[1], mark):
-                    numbers = self._once(self._watch.measure(model))
+                    numbers = if_sharded_on_main(self._trainer, self._watch.measure(model))
                     self._numbers = {f"{_PREFIX}_{key}": each for key, each in numbers.items()}
         except InputError as error:  # A model that has diverged must not end the training.
             warn(notice(Code.NOT_MEASURED, step=state.global_step, reason=str(error)))
