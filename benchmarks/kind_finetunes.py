@@ -110,7 +110,7 @@ class Digits(Recipe):
         low = table["text"].isin(["zero", "one", "two", "three", "four"])
         old, new = (records(table[each], audio="audio", text="text", language="language") for each in (~low, low))
         self.processor = tf.AutoProcessor.from_pretrained(self.base, language="en", task="transcribe")
-        return old[:120], new[:120], old[200:], new[200:]
+        return old[:120], new[:120], old[120:], new[200:]
 
     def features(self, rows):
         clips = [resample_poly(soundfile.read(io.BytesIO(each["audio"]["bytes"]))[0], 2, 1) for each in rows]

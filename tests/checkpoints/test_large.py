@@ -14,6 +14,7 @@ import tiny_checkpoints as tiny
 import torch
 import transformers
 import xarray as xr
+from accelerate.hooks import AlignDevicesHook
 from protected import trainer_for
 from safetensors.torch import load_file
 
@@ -93,7 +94,15 @@ def test_an_offloaded_model_gives_the_same_diagnosis_and_the_same_repair(pair, d
     torch.testing.assert_close(*saved, atol=1e-4, rtol=0)
 
 
-def test_an_adapter_on_an_offloaded_base_is_repaired_as_it_is_when_merged(pair, tmp_path):
+def test_an_adapter_on_an_offloaded_base_is_repaired_as_it_is_when_merged(pair, tmp_path, monkeypatch):
+    fetch, fetched = AlignDevicesHook.pre_forward, set()
+
+    def one_at_a_time(hook, module, *arguments, **options):
+        fetched.update([module] * hook.offload)
+        assert sum(not each.weight.is_meta for each in fetched if hasattr(each, "weight")) <= 1
+        return fetch(hook, module, *arguments, **options)
+
+    monkeypatch.setattr(AlignDevicesHook, "pre_forward", one_at_a_time)
     with_lora(tiny.loaded(pair.before), tmp_path / "after")
     files, losses = sorted(pair.before.parent.rglob("*")), []
     for name, room in (("whole", None), ("offloaded", ROOM)):

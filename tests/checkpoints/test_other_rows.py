@@ -8,7 +8,8 @@ import pandas as pd
 import pytest
 import tiny_checkpoints as tiny
 import torch
-from scipy.special import expit
+from scipy.optimize import minimize_scalar
+from scipy.special import expit, log_softmax
 from seqeval.metrics import f1_score
 from sklearn.metrics import r2_score
 
@@ -149,3 +150,14 @@ def test_sound_is_prepared_alike_in_mixed_precision(kind_case):
     with torch.autocast("cpu"):
         mixed = corpus.probe()
     torch.testing.assert_close(mixed.inputs, corpus.probe().inputs)
+
+
+def test_the_loss_of_a_ranking_is_at_its_best_scale(kind_case):
+    corpus = read(case := kind_case("sequence classifier, that ranks"), case.old)
+    scores = corpus.wanted + np.random.default_rng(0).normal(size=corpus.wanted.shape)
+    lists = [(scores[each, 0], corpus.wanted[each, 0].argmax()) for each in corpus.by_document]
+    best = minimize_scalar(lambda scale: -np.mean([log_softmax(scale * own)[right] for own, right in lists])).fun
+    for each in (scores, 30 * scores - 7):
+        assert measures_of(corpus)[-1].sums(corpus, np.arange(len(corpus)), each).mean() == pytest.approx(
+            best, abs=2e-3
+        )

@@ -156,12 +156,13 @@ class Job(NamedTuple):
     work: Work
     progress: Progress | None
 
-    def completed(self, before: Callable[[], Predictor]) -> tuple["Job", list[Notice]]:
+    def completed(self, before: Callable[[], Predictor], *, repairing: bool = False) -> tuple["Job", list[Notice]]:
         """With what its data left to the old model, and what was noticed in that."""
         kind, done, notices = self.pair.kind.to_repair(), [], list[Notice]()
         for at, corpus in enumerate([*self.old, *self.new]):
             takes = self.pair.takes["before" if at < len(self.old) else "after"]
-            done.append(kind.completed(corpus, before, takes, self.how, self.work / f"completed {at}"))
+            given = kind.to_follow(corpus) if repairing and at < len(self.old) else corpus
+            done.append(kind.completed(given, before, takes, self.how, self.work / f"completed {at}"))
             notices += done[-1].notices[len(corpus.notices) :]
         return self._replace(old=done[: len(self.old)], new=done[len(self.old) :]), said_once(notices)
 

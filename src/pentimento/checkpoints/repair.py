@@ -35,7 +35,7 @@ def repair_pair(job: Job, keep: float, asking: Asking) -> tuple[Outcome, list[No
 
     # First all that needs the old model itself.
     before = cache(partial(pair.predictor, "before", job.old[0].probe() if job.old else PROBE))
-    job, noticed = job.completed(before)
+    job, noticed = job.completed(before, repairing=True)
     _, old, (new,), how, work, _ = job
     hearing = Hearing(job, asking, before) if can_answer(job, asking) else None
     talks = ByAnswers.of(hearing) if hearing else None

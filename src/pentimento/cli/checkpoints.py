@@ -24,7 +24,7 @@ def diagnose(inputs: list[Path], out: Path | None, as_json: bool, fail_above: fl
     from pentimento.api.checkpoints import diagnose_checkpoints
     from pentimento.report.checkpoints.diagnosis import CheckpointDiagnosis
 
-    keep_freed_memory()
+    keep_freed_memory(not (options["max_memory"] or options["quantise"]))
     with progress_bar("Diagnosing") as progress:
         result = diagnose_checkpoints(before, after, out=out, progress=progress, **options)
     show(result, out, as_json)
@@ -42,7 +42,7 @@ def repair(inputs: list[Path], out: Path | None, as_json: bool, **options: Any) 
         raise InputError("Two checkpoints need --new-data, to know what to keep, and --out, for the repaired model.")
     from pentimento.api.checkpoints import repair_checkpoints
 
-    keep_freed_memory()
+    keep_freed_memory(not (options["max_memory"] or options["quantise"]))
     with progress_bar("Repairing") as progress:
         result = repair_checkpoints(before, after, out=out, progress=progress, **options)
     show(result, out, as_json)

@@ -249,6 +249,9 @@ class Code(Enum):
         "{about} {n:names|name} no language, and the old model hears {language!r}, so that was taken. If it is wrong, "
         "add a column language."
     )
+    OWN_TRANSCRIPTS = (
+        "On {about} the loss is that of the old model's own transcripts, and the word error rate is against yours."
+    )
     WORSE_TEXTS = "On {about} the repair's {unit} is worse than the fine-tuned model's, though it was chosen by loss."
     KEPT_LESS_IN_TEXTS = "In {unit} the repair keeps {kept:.0%} of the gain, not {keep:.0%}. It was chosen by loss."
     CLASSES_ASSUMED = (

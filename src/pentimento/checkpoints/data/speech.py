@@ -11,7 +11,6 @@ import numpy as np
 import soundfile
 from scipy.signal import resample_poly
 from torch import Tensor
-from trl.data_utils import common_prefix_length
 
 from pentimento.checkpoints.data.corpus import Corpus, Example, padded, up_to
 from pentimento.checkpoints.data.options import Preprocessing, Sampling
@@ -34,9 +33,9 @@ class Transcriber:
     def example(self, clip: np.ndarray, text: str, language: str | None, document: int) -> Example:
         language = language or getattr(self._takes.processor, "language", None)
         tokenizer, start = self._tokenizer(language), self._takes.config.decoder_start_token_id
-        ids, *others = tokenizer([text, "", "a"], truncation=True, max_length=self._longest)["input_ids"]
+        ids, empty, other = tokenizer([text, "", "a"], truncation=True, max_length=self._longest)["input_ids"]
         begun = int(ids[:1] == [start])  # The model puts that token first by itself.
-        form = Writing(text, common_prefix_length(*others) - begun, (language or "en").lower() in ("en", "english"))
+        form = Writing.of(text, empty[begun:], other[begun:], (language or "en").lower() in ("en", "english"))
         return written({"clip": clip, "language": language}, ids[begun:] or [0], document, form, CLIP_TOKENS)
 
     def _in_language(self, language: str | None) -> Any:

@@ -1,6 +1,6 @@
 """Examples for an encoder-decoder: what the encoder is given, and the text that the decoder is to write."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -22,11 +22,18 @@ _LANGUAGES = ("src_lang", "tgt_lang")
 
 
 class Writing(NamedTuple):
-    """An example's `form`: the `text` that is wanted, and how many of its first tokens only set the language."""
+    """An example's `form`: the `text` that is wanted, after so many tokens that are `given` and before the `ending`."""
 
     text: str
     given: int
     english: bool = False
+    ending: Sequence[int] = ()
+
+    @classmethod
+    def of(cls, text: str, empty: list[int], other: list[int], english: bool = False) -> "Writing":
+        """From the labels of an empty text and of any other. What they begin with alike sets the language."""
+        given = common_prefix_length(empty, other)
+        return cls(text, given, english, empty[given:])
 
 
 def translations(records: Records, takes: Preprocessing, how: Sampling) -> Corpus:
@@ -47,8 +54,8 @@ def translations(records: Records, takes: Preprocessing, how: Sampling) -> Corpu
                 whole = tokenizer(asked, text_target=text, verbose=False)
                 cut.append(max(len(whole[key]) for key in ("input_ids", "labels")) > how.longest)
                 tokens = tokenizer(asked, text_target=text, truncation=True, max_length=how.longest)
-                given = common_prefix_length(*tokenizer(text_target=["", "a"])["input_ids"])
-            inputs, form = {"input_ids": torch.tensor(tokens["input_ids"])}, Writing(text, given)
+                form = Writing.of(text, *tokenizer(text_target=["", "a"])["input_ids"])
+            inputs = {"input_ids": torch.tensor(tokens["input_ids"])}
             yield written(inputs, tokens["labels"] or [0], identity(asked), form, len(tokens["input_ids"]))
 
     found = up_to(how.max_tokens, examples())

@@ -176,6 +176,10 @@ class PredictorKind(Kind):
 
         return corpus if corpus.labelled else self.labelled(corpus, work.once("answers", answers)["logits"])
 
+    def to_follow(self, corpus: Corpus) -> Corpus:
+        """Old data as a repair is to follow it, before it is `completed`."""
+        return corpus
+
     def labelled(self, corpus: Corpus, logits: Tensor) -> Corpus:
         """From the old model's logits for each target."""
         return with_answers(corpus, logits)

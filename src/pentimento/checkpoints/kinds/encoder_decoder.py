@@ -41,8 +41,8 @@ class EncoderDecoder(PredictorKind):
 
 
 def _saying(example: Example, ids: list[int], takes: Preprocessing, how: Sampling) -> Example:
-    """Its labels are those of an empty text, so these tokens go after those that set the language."""
-    marks, given = example.targets.tolist(), example.form.given
-    ids = ids[: how.longest - len(marks)]
-    form = example.form._replace(text=text_of(ids, takes.processor))
-    return written(example.inputs, marks[:given] + ids + marks[given:], example.document, form, example.extra)
+    """With these tokens as its labels. A text that was wanted stays so, for the score of what is written."""
+    form, opening = example.form, example.targets[: example.form.given].tolist()
+    ids = ids[: how.longest - len(opening) - len(form.ending)]
+    form = form._replace(text=form.text or text_of(ids, takes.processor))
+    return written(example.inputs, [*opening, *ids, *form.ending], example.document, form, example.extra)

@@ -45,6 +45,11 @@ class Speech(EncoderDecoder):
         corpus = transcripts(records, folder_of(source), takes.media(), takes, how)
         return takes.check_tokens(corpus.check_size(LEAST, LEAST, "scored tokens"))
 
+    def to_follow(self, corpus: Corpus) -> Corpus:
+        """The old model's own transcripts. Loss on others' is mostly about case and marks, which tuning teaches."""
+        own = [notice(Code.OWN_TRANSCRIPTS, [corpus.name])] * corpus.labelled
+        return replace(corpus, labelled=False, notices=[*corpus.notices, *own])
+
     def completed(
         self, corpus: Corpus, old: Callable[[], Predictor], takes: Preprocessing, how: Sampling, work: Work
     ) -> Corpus:

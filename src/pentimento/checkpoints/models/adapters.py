@@ -39,17 +39,19 @@ def merged(model: Any, adapter: Path, low_rank: bool) -> Any:
     If `low_rank`, what it adds to the blocks' linear layers stays beside them.
     """
     head = model.get_output_embeddings()
-    tied = head is not None and head.weight is model.get_input_embeddings().weight
+    embeddings = None if head is None else model.get_input_embeddings()
+    tied = embeddings is not None and head.weight is embeddings.weight
     inputs = _some_inputs(model)
     with warnings.catch_warnings(action="ignore"):  # What matters in them is checked here.
         with _as_if_whole(model):
             tuned = _wrapped(model, adapter, low_rank)
         theirs = tuned.get_base_model()(**inputs)[0].float()
-        if tied:  # Or a merge into one end would change the other too.
-            head.weight = nn.Parameter(head.weight.clone())
+        if tied and (embeddings, head) != (model.get_input_embeddings(), model.get_output_embeddings()):
+            head.weight = nn.Parameter(head.weight.clone())  # Or a merge into one end would change the other too.
         if low_rank:
             _set_beside(model)
-        plain = tuned.merge_and_unload().eval()
+        with _as_if_whole(model):
+            plain = tuned.merge_and_unload().eval()
     if tied:
         embeddings, head = plain.get_input_embeddings(), plain.get_output_embeddings()
         if same := torch.equal(embeddings.weight, head.weight):
@@ -71,12 +73,17 @@ def _set_beside(model: Any) -> None:
 
 @contextmanager
 def _as_if_whole(model: Any) -> Iterator[None]:
-    """PEFT would write offloaded weights anew, beside the checkpoint's files. It sees stand-ins that take no memory."""
+    """PEFT would fetch all offloaded weights at once, and write them anew. It sees stand-ins that take no memory."""
+    hooks = [each._hf_hook for each in model.modules() if getattr(vars(each).get("_hf_hook"), "offload", False)]
     places = vars(model).pop("hf_device_map", None)
     absent = [(e._parameters, key, p) for e in model.modules() for key, p in e._parameters.items() if _is_absent(p)]
     for owner, key, each in absent:
         owner[key] = nn.Parameter(torch.zeros((), dtype=each.dtype, device=model.device).expand(each.shape), False)
+    for hook in hooks:
+        hook.offload = False
     yield
+    for hook in hooks:
+        hook.offload = True
     for owner, key, each in absent:
         owner[key] = each
     vars(model).update({"hf_device_map": places} if places else {})
@@ -89,7 +96,9 @@ def _is_absent(parameter: Tensor | None) -> bool:
 def _wrapped(model: Any, adapter: Path, low_rank: bool) -> PeftModel:
     config = PeftConfig.from_pretrained(str(adapter))
     plain = config.peft_type == "LORA" and config.init_lora_weights in ADDED and not config.use_dora
-    if low_rank and not (plain and config.bias == "none"):
+    hooked = tuple(f"{name}." for name in blocks_of(model) if hasattr(model, "_hf_hook"))
+    whole = any(key.startswith(hooked) and "lora_" not in key for key in adapter_shapes(adapter))
+    if low_rank and (whole or not plain or config.bias != "none"):
         raise ValueError("on a quantised or offloaded base only plain LoRA is read, and its adapter does more.")
     if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
         raise ValueError("its adapter acts through the prompt, and cannot be merged into the weights.")

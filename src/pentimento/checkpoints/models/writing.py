@@ -39,7 +39,8 @@ def written_by(predictor: Predictor, corpus: Corpus, longest: int) -> list[list[
 
 
 def text_of(ids: list[int], tokenizer: Any) -> str:
-    return str(tokenizer.decode(ids, skip_special_tokens=True)).strip()
+    with quietly():
+        return str(tokenizer.decode(ids, skip_special_tokens=True)).strip()
 
 
 def _begun(model: Any, labels: torch.Tensor, given: int) -> torch.Tensor:

@@ -40,6 +40,10 @@ class CheckpointDiagnosis(InParts):
         if "answers" in result and result["lost"].any():
             return [f"Run “pentimento repair {models} --new-data FILE --out DIR” to get the old answers back."]
         worse = "final_split" in result and result["final_split_low"].sel(part="total") > 0
+        if not worse and "text_score" in result and Texts(result).is_worse():
+            return [
+                f"Run “pentimento repair {models} --old-data FILE --new-data FILE --out DIR” to mend what it writes."
+            ]
         if not worse and not ("model" in result and any(loss > 0 for _, loss in self.parts[0].losses())):
             more = "--questions" if "model" in result else "--old-data"
             return [f"This data shows nothing to repair. Try the tasks that matter most to you, each as {more}."]

@@ -24,13 +24,15 @@ class Texts(Part):
             shares, words = bounded(self.result, "text_share").dropna(), {"old": "wins back", "new": "keeps"}
             said = ["{} {} ({} to {})".format(words[task], *map(share, row)) for task, row in shares.iterrows()]
             return [f"In {self.terms.unit}, it {', and '.join(said)}."] * bool(said)
-        changes = self.terms.sign * bounded(self.result, "text_change")[["low", "high"]].values
-        verdicts = np.select([changes.min(1) > 0, changes.max(1) < 0], ["better", "worse"], "no clear change")
         return [
             f"On {row.data}, {self.terms.unit} went from {self.terms.level(row.before)} to "
             f"{self.terms.level(row.after)}: {verdict}."
-            for row, verdict in zip(self._scores().itertuples(), verdicts, strict=True)
+            for row, verdict in zip(self._scores().itertuples(), self._verdicts(), strict=True)
         ]
+
+    def is_worse(self) -> bool:
+        """On any old data."""
+        return "worse" in self._verdicts()[self.result["text_task"].values == "old"]
 
     def shown(self) -> list[pd.DataFrame]:
         return [in_units(self._scores(), self.terms, self.models).rename(columns={"data": f"{self.terms.unit}, on"})]
@@ -54,6 +56,10 @@ class Texts(Part):
         if "text_share" in self.result:
             found |= dict(zip(("won_back", "kept"), self.result["text_share"].values, strict=True))
         return {"texts": found}
+
+    def _verdicts(self) -> np.ndarray:
+        changes = self.terms.sign * bounded(self.result, "text_change")[["low", "high"]].values
+        return np.select([changes.min(1) > 0, changes.max(1) < 0], ["better", "worse"], "no clear change")
 
     def _scores(self) -> pd.DataFrame:
         names = {"task": self.result["text_task"].values, "data": self.result["text_name"].values}
