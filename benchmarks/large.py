@@ -18,7 +18,7 @@ import peft
 import torch
 import transformers as tf
 
-BASE, ROOM, TOKENS, CONTEXT = "HuggingFaceTB/SmolLM2-360M-Instruct", "250MB", 2048, 64
+BASE, ROOM, TOKENS, CONTEXT = "HuggingFaceTB/SmolLM2-360M-Instruct", "200MB", 2048, 64
 JOBS = {
     "whole": ["diagnose", "--no-by-block"],
     "offloaded": ["diagnose", "--max-memory", ROOM],

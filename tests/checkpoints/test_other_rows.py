@@ -108,6 +108,8 @@ def test_a_reward_models_pairs_are_trls(kind_case, tmp_path):
         ("sequence classifier, of a number", {"text": "w1", "label": 2}, "nothing to predict"),
         ("sequence classifier, that ranks", {"query": "w1", "docs": ["w2", "w3"], "labels": [1]}, "2 documents and 1"),
         ("sequence classifier, that ranks", {"query": "w1", "passage": "w2", "good": 0}, "'good' holds the relevance"),
+        ("token classifier", {"ner_tags": ["O"]}, "only the column 'ner_tags'"),
+        ("encoder-decoder", {"completion": "w1"}, "only the column 'completion'"),
         ("encoder-decoder", {"prompt": "w1", "german": "w2"}, "which of 'german' holds the text to be written"),
         ("speech-to-text model", {"audio": {"bytes": b"RIFF"}, "text": "w1"}, "sound at row 1 cannot be read"),
         ("speech-to-text model", {"audio": {"array": [0.0] * 900, "sampling_rate": 800}}, "longer than 1 seconds"),

@@ -78,6 +78,8 @@ class Records:
 
     def text_column(self, named: str | None, besides: str | None = None) -> str:
         others = [name for name in self.columns if name != besides]
+        if not others:
+            raise InputError(f"It has only the column {besides!r}, and no text for the model to read.")
         if column := self.column(TEXTS, named) or (others[0] if len(others) == 1 else None):
             return column
         raise InputError(f"It is not clear which of {listed(others)} holds the text. Name it with --text-column.")

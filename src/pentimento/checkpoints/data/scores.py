@@ -31,7 +31,9 @@ def scored_texts(records: Records, names: list[str], takes: Preprocessing, how: 
 
     def examples() -> Iterator[Example]:
         for where, row in records.shuffled(columns, how.seed):
-            example = text_example([as_text(row.get(each), where) for each in columns], 0, takes, how)
+            if empty := [each for each in columns if each not in row]:
+                raise InputError(f"The {empty[0]} at {where} is empty.")
+            example = text_example([as_text(row[each], where) for each in columns], 0, takes, how)
             yield example._replace(values=torch.tensor(values(row, where)))
 
     corpus = Corpus(records.name, up_to(how.max_tokens, examples()), notices=records.notices, labelled=bool(own))

@@ -40,7 +40,8 @@ def translations(records: Records, takes: Preprocessing, how: Sampling) -> Corpu
     """Each side is cut short at `how.longest` tokens."""
     usual, tokenizer, cut = records.pair(PAIRS), takes.processor, []
     sources = [usual[0].casefold()] if usual else [*TEXTS, *(first for first, _ in PAIRS)]
-    source = records.column(sources, how.text_column) or records.text_column(None, how.label_column)
+    source = records.column(sources, how.text_column)
+    source = source or records.text_column(None, records.column([last for _, last in PAIRS], how.label_column))
     answers = [usual[1].casefold()] if usual else []
     target = records.answer_column(answers, how.label_column, [source, *_LANGUAGES], "the text to be written")
     records.note_unread(set(records.columns) - {source, target})

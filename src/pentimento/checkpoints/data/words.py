@@ -20,7 +20,9 @@ def tagged_words(records: Records, names: list[str], takes: Preprocessing, how: 
     """As in Transformers' examples, a word's tag goes to its first token. Text with no tags need not be in words."""
     if not takes.processor.is_fast:
         raise InputError("To find each word's tokens, the tokenizer must be saved as tokenizer.json.")
-    column = records.column((*WORDS, *TEXTS), how.text_column) or records.text_column(None, how.label_column)
+    column = records.column((*WORDS, *TEXTS), how.text_column) or records.text_column(
+        None, records.column(TAGS, how.label_column)
+    )
     label = records.answer_column(TAGS, how.label_column, [column], "the tags")
     row_of, longest = row_finder(records, names, label) if label else None, min(how.longest, takes.longest)
     cut = []

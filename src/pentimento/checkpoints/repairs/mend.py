@@ -6,7 +6,7 @@ can so learn when to act, with no more rank than it had.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
@@ -101,12 +101,13 @@ class Mending:
         factors = (torch.cat([getattr(each, part).ravel() for each in corrections]) for part in ("down", "up"))
         down, up = (plan.pace * rate * _typical(each) for rate, each in zip(_RATES, factors, strict=True))
         batches = {task: [*islice(self._batches(task, version), plan.steps)] for task in self.lessons}
-        own = weights.predictor.head  # Both tasks share its copy in bfloat16.
+        own = weights.predictor.head  # Both tasks share its copy in bfloat16, and so do teachers that have the same.
+        lessons = {task: replace(e, head=own) if e.head.equals(own) else e for task, e in self.lessons.items()}
         heads = {"old": self.fitting.old_head or own, "new": own}
 
         def backward(at: int) -> None:
             for task, weight, sure in (("old", old_weight, None), ("new", 1.0, plan.sure)):
-                self._backward(self.lessons[task], batches[task][at], heads[task], weight, sure)
+                self._backward(lessons[task], batches[task][at], heads[task], weight, sure)
 
         with primed(weights.predictor, max(each.corpus.longest for each in self.lessons.values())):
             Training(weights, corrections, (down, up), plan.steps, work).run(backward, version, step)
