@@ -65,6 +65,9 @@ def chats(tmp_path_factory):
     torch.manual_seed(0)
     lora = LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM")
     second = tiny_chats.taught(get_peft_model(tiny.loaded(before), lora), "new", 120, 5e-3)
+    for _ in range(8):  # When it leaves a plateau depends on the processor's rounding.
+        if tiny_chats.accuracy(second, "new") < 1:
+            second = tiny_chats.taught(second, "new", 40, 3e-3)
     return SimpleNamespace(
         first=first,
         second=second,

@@ -18,6 +18,10 @@ from pentimento.core.results import warnings_of
 from pentimento.integrations.transformers import ForgettingCallback, protect
 
 
+ALIKE = "speech-to-text model", "sequence classifier, of a number", "sequence classifier, of several labels"
+"""Where only the reading or the measure differs from another row's."""
+
+
 def only(*left_out):
     return pytest.mark.parametrize("kind", [name for name in EXAMPLES if name not in left_out])
 
@@ -50,6 +54,7 @@ def test_the_parts_add_up_to_a_clear_loss(case):
     assert 0 < split.loc["total", "low"] - 1e-9 < parts.sum() < split.loc["total", "high"] + 1e-9
 
 
+@only(*ALIKE)
 def test_against_itself_it_has_lost_nothing_and_compares_as_the_better(case):
     same = pentimento.diagnose_checkpoints(case.models[0], case.models[0], case.old)
     assert abs(same["final_split"]).max() < 1e-5
@@ -60,6 +65,7 @@ def test_against_itself_it_has_lost_nothing_and_compares_as_the_better(case):
     )
 
 
+@only(*ALIKE)
 def test_a_killed_diagnosis_goes_on_and_out_changes_no_number(case, tmp_path, monkeypatch):
     def stop(done, total):
         if done == total:

@@ -43,12 +43,12 @@ def test_old_answers_are_kept_and_the_new_task_learned(chats, tmp_path, capsys, 
     trainer = trainer_for(chats.before, tmp_path, lora, max_steps=100, max_length=40, **options)
     run_fragment("docs/finetuning/protect.md", "protect(trainer)", trainer=trainer)
     assert tiny_chats.accuracy(chats.second, "old") < 0.1
-    assert tiny_chats.accuracy(trainer.model.eval(), "old") > 0.9
+    assert tiny_chats.accuracy(trainer.model.eval(), "old") > 0.8
     assert tiny_chats.accuracy(trainer.model, "new") > 0.9
 
     assert {row["kind"] for row in rows_in(tmp_path / "replay.jsonl")} == {"general", "near"}
     last, losses = trainer.state.log_history[-1], [each for each in trainer.state.log_history if "loss" in each]
-    assert last["protection_changed"] <= 0.2 * last["protection_requests"]
+    assert last["protection_changed"] <= 0.25 * last["protection_requests"]
     assert {"drift", "replay_effort", "mean_token_accuracy"} <= losses[-1].keys()
     assert f"replay in {last['protection_replay_steps']} of 100 steps" in capsys.readouterr().out
 

@@ -78,7 +78,7 @@ class Writings:
         """On a repair."""
         terms, kept = self.score.terms, float(summary["text_share"][1])
         gains = terms.sign * summary["text_score"].sel(text_model=["after", "repaired"]).diff("text_model")[0]
-        worse = summary["text_name"].values[(gains < 0) & (summary["text_task"] == "old")].tolist()
+        worse = summary["text_name"].values[(gains < -1e-9) & (summary["text_task"] == "old")].tolist()
         found = [notice(Code.WORSE_TEXTS, worse, unit=terms.unit)] * bool(worse)
         return found + [notice(Code.KEPT_LESS_IN_TEXTS, unit=terms.unit, kept=kept, keep=keep)] * (
             round(kept, 2) < keep

@@ -84,7 +84,7 @@ class Search:
         """Whether it keeps enough of the gain in loss, and in exact match and every other measure too."""
         for rank in self.data.other_ranks:
             before, after, ours = (each[-1].sum() for each in self._costs(candidate, rank))
-            if not ours <= self._most_allowed(before, after):
+            if not ours <= self._most_allowed(before, after) + 1e-6:
                 return False
         if self.exact(candidate) is not None:
             before, after, ours = (

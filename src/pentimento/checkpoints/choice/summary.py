@@ -48,7 +48,7 @@ def repair_notices(result: xr.Dataset, keep: float, lenient: bool) -> list[Notic
     if not result.attrs["repaired"]:
         return [notice(Code.NOTHING_BETTER, keep=keep)]
     old, kept = terms_of(result).sign * result["old_score"], float(result["share"].sel(task="new"))
-    worse = result["data"].values[(old.sel(model="repaired") < old.sel(model="after")).values].tolist()
+    worse = result["data"].values[(old.sel(model="repaired") < old.sel(model="after") - 1e-9).values].tolist()
     found = [notice(Code.WORSE_ON_OLD, worse)] * bool(worse)
     found += [notice(Code.KEPT_WITHIN_NOISE, keep=keep)] * lenient
     if "said" in result:
