@@ -17,7 +17,6 @@ from pentimento.checkpoints.pair import Pair
 from pentimento.core.results import warnings_of
 from pentimento.integrations.transformers import ForgettingCallback, protect
 
-
 ALIKE = "speech-to-text model", "sequence classifier, of a number", "sequence classifier, of several labels"
 """Where only the reading or the measure differs from another row's."""
 

@@ -108,7 +108,7 @@ class Recall:
         )
 
     def _squared(self, scores: Tensor, old: Tensor) -> Tensor:
-        return (scores - old.to(scores.device)).square().sum(1) / self.variance
+        return (scores - old.to(scores.device)).square().sum(1) / (self.variance or 1)
 
     def _pieces(self, batch: Batch) -> list[tuple[Tensor, ...]]:
         """A few of its targets at a time: their places, and the old model's tokens and log-probabilities."""
