@@ -157,3 +157,32 @@ def test_an_image_that_is_missing_or_has_no_eyes_to_see_it_is_named(seeing, chat
         pentimento.diagnose_checkpoints(*seeing.models, questions=[{"image": "lost.png", "question": "what"}])
     with pytest.raises(pentimento.InputError, match="reads only text"):
         pentimento.diagnose_checkpoints(chats.before, chats.before, as_rows(0, 20, 0))
+
+
+def test_gemma_3_whose_images_have_tokens_and_types_of_their_own(tmp_path):
+    tiny.byte_tokenizer().save_pretrained(tmp_path)
+    marks = {"image_token": "<soft>", "boi_token": "<image>", "eoi_token": "</image>"}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path, extra_special_tokens=marks)
+    images = transformers.Gemma3ImageProcessor(size={"height": 8, "width": 8})
+    (own := transformers.Gemma3Processor(images, tokenizer, TEMPLATE, 4)).save_pretrained(tmp_path)
+    sizes = {"num_key_value_heads": 1, "head_dim": 16, "vocab_size": len(tokenizer), "initializer_range": 0.2}
+    vision = {"image_size": 8, "patch_size": 4, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = tiny.config("gemma3_text", max_position_embeddings=256, **sizes).to_dict()
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=vision, mm_tokens_per_image=4, image_token_index=tokenizer.image_token_id
+    )
+    model = transformers.Gemma3ForConditionalGeneration(config).eval()
+    model.model.multi_modal_projector.mm_input_projection_weight.data.normal_()
+    model.save_pretrained(tmp_path)
+    rows, losses = as_rows(0, 30, 0), []
+    for row in rows:
+        texts = [
+            own.apply_chat_template(row["prompt"] + e, add_generation_prompt=not e) for e in ([], row["completion"])
+        ]
+        asked, whole = (own(text=e, images=row["images"], return_tensors="pt", add_special_tokens=False) for e in texts)
+        start, ids = asked["input_ids"].shape[1], whole["input_ids"][0]
+        losses += torch.nn.functional.cross_entropy(
+            model(**whole).logits[0, start - 1 : -1], ids[start:], reduction="none"
+        ).tolist()
+    result = pentimento.diagnose_checkpoints(tmp_path, tmp_path, rows, by_block=False)
+    assert result["score"][0, 0] == pytest.approx(np.mean(losses), abs=1e-4)

@@ -6,6 +6,7 @@ tokens, in which the first that stands for an image carries them all.
 
 import base64
 import io
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from difflib import SequenceMatcher
 from typing import Any
@@ -47,10 +48,12 @@ def expanded(
     processor: Any, text: str, images: Sequence[str], ids: list[int], scored: list[bool]
 ) -> tuple[list[int], list[bool]]:
     """The tokens of `text` once the processor has put in those of the images, and which of them are `scored`."""
-    mark = Pictured(processor.image_token_id)
+    own = _processed(processor, [text], [images])
+    whole = own["input_ids"][0].tolist()
+    added = (Counter(whole) - Counter(ids)).most_common(1)  # An image's own token need not be the template's mark.
+    mark = Pictured(added[0][0] if added else getattr(processor, "image_token_id", -1))
     mark.processor, mark.text, mark.images = processor, text, images
-    own = _processed([mark])
-    whole, ours = own["input_ids"][0].tolist(), _beside_tokens(own, own["input_ids"], mark)
+    ours = _beside_tokens(own, own["input_ids"], mark)
     by_token = (key for key, each in own.items() if key not in _TOKENS and each.shape[:2] == own["input_ids"].shape)
     if mark not in whole or any(key not in _TYPES or not own[key].equal(ours[key]) for key in by_token):
         raise InputError("The model takes images in a way that is not known here.")
@@ -72,17 +75,20 @@ def pictured_in(content: Any) -> Iterator[Pictured]:
 
 def seen(marks: Sequence[Pictured], ids: Tensor) -> dict[str, Tensor]:
     """What the model takes beside the `ids` of a batch, in which these are."""
-    return _beside_tokens(_processed(marks), ids, marks[0]) if marks else {}
+    if not marks:
+        return {}
+    inputs = _processed(marks[0].processor, [each.text for each in marks], [each.images for each in marks])
+    return _beside_tokens(inputs, ids, marks[0])
 
 
 def _beside_tokens(inputs: dict[str, Tensor], ids: Tensor, token: int) -> dict[str, Tensor]:
     return {k: (ids == int(token)).to(e.dtype) if k in _TYPES else e for k, e in inputs.items() if k not in _TOKENS}
 
 
-def _processed(marks: Sequence[Pictured]) -> dict[str, Tensor]:
-    images = [[decoded_image(base64.b64decode(url.partition(",")[2])) for url in each.images] for each in marks]
+def _processed(processor: Any, texts: list[str], urls: list[Sequence[str]]) -> dict[str, Tensor]:
+    images = [[decoded_image(base64.b64decode(url.partition(",")[2])) for url in each] for each in urls]
     options = {"add_special_tokens": False, "padding": True, "return_tensors": "pt"}
     try:
-        return dict(marks[0].processor(text=[each.text for each in marks], images=images, **options))
+        return dict(processor(text=texts, images=images, **options))
     except (ValueError, IndexError, StopIteration) as error:
         raise InputError(f"The model's processor refuses a row with images: {error!s:.300}") from error
