@@ -6,7 +6,6 @@ tokens, in which the first that stands for an image carries them all.
 
 import base64
 import io
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from difflib import SequenceMatcher
 from typing import Any
@@ -50,8 +49,8 @@ def expanded(
     """The tokens of `text` once the processor has put in those of the images, and which of them are `scored`."""
     own = _processed(processor, [text], [images])
     whole = own["input_ids"][0].tolist()
-    added = (Counter(whole) - Counter(ids)).most_common(1)  # An image's own token need not be the template's mark.
-    mark = Pictured(added[0][0] if added else getattr(processor, "image_token_id", -1))
+    known = (*getattr(processor, "image_token_ids", ()), getattr(processor, "image_token_id", None))
+    mark = Pictured(next((each for each in known if each in whole), -1))
     mark.processor, mark.text, mark.images = processor, text, images
     ours = _beside_tokens(own, own["input_ids"], mark)
     by_token = (key for key, each in own.items() if key not in _TOKENS and each.shape[:2] == own["input_ids"].shape)
