@@ -49,7 +49,7 @@ def expanded(
     """The tokens of `text` once the processor has put in those of the images, and which of them are `scored`."""
     own = _processed(processor, [text], [images])
     whole = own["input_ids"][0].tolist()
-    known = (*getattr(processor, "image_token_ids", ()), getattr(processor, "image_token_id", None))
+    known = [*getattr(processor, "image_token_ids", ()), getattr(processor, "image_token_id", -1)]
     mark = Pictured(next((each for each in known if each in whole), -1))
     mark.processor, mark.text, mark.images = processor, text, images
     ours = _beside_tokens(own, own["input_ids"], mark)
