@@ -144,7 +144,8 @@ def test_protection_from_inputs_alone_keeps_most_of_what_is_lost_without(case, t
         by_token = torch.full(batch.scored.shape, -100).masked_scatter(batch.scored, batch.targets.long())
         return {"labels": by_token if batch.task in ("masked", "entities") else batch.targets} | batch.inputs
 
-    options = {"max_steps": 50, "per_device_train_batch_size": 16, "learning_rate": 5e-3, "use_cpu": True}
+    steps = 250 if new.task == "ranks" else 50  # A batch has few relevant candidates.
+    options = {"max_steps": steps, "per_device_train_batch_size": 16, "learning_rate": 5e-3, "use_cpu": True}
     arguments = transformers.TrainingArguments(tmp_path, report_to=[], remove_unused_columns=False, **options)
     trainer = transformers.Trainer(pair.load("before").requires_grad_(), arguments, collate, range(len(new)))
     with pytest.raises(pentimento.InputError, match="need no labels"):

@@ -49,7 +49,9 @@ def with_lora(base, folder):
     return model
 
 
-@pytest.mark.parametrize("saved", [True, False], ids=["saved in 4 bits", "loaded in 8"])
+@pytest.mark.parametrize(
+    "saved", [True, pytest.param(False, marks=pytest.mark.heavy)], ids=["saved in 4 bits", "loaded in 8"]
+)
 def test_qlora_is_diagnosed_and_repaired_to_an_adapter_on_the_quantised_base(pair, tmp_path, saved):
     bits, option = (4, {}) if saved else (8, {"quantise": "int8"})
     base = tiny.saved(quantised(pair.before), tmp_path / "base") if saved else pair.before

@@ -65,7 +65,7 @@ def test_protection_and_the_callback_find_the_old_head_in_the_checkpoint(masked,
     rows, lost = [{"input_ids": ids, "label": at} for ids, at in zip(*tiny.labelled(1, 640, 0), strict=True)], {}
     for protected in (False, True):
         arguments = transformers.TrainingArguments(
-            tmp_path, learning_rate=5e-3, max_steps=80, report_to=[], use_cpu=True
+            tmp_path, learning_rate=5e-3, max_steps=200, report_to=[], use_cpu=True
         )
         trainer = transformers.Trainer(classifier(masked), arguments, None, rows, rows[:8], more.masking())
         trainer.add_callback(ForgettingCallback(trainer, masked.old, seed=0))
