@@ -55,7 +55,7 @@ def test_an_encoder_that_became_a_classifier_is_scored_by_each_task(masked, tmp_
 
     assert "of the gain in accuracy" in " ".join(cli("repair", *given, "--out", tmp_path / "out").out.split())
     repaired = tiny.loaded(tmp_path / "out/model", more.SCORER)
-    assert old_loss(masked, repaired) < np.mean(losses)
+    assert old_loss(masked, repaired) < np.average(losses, weights=[1, 4])
     assert accuracy(repaired) > accuracy(model) - 0.04
     assert (tmp_path / "out/adapter").exists() == lora
 

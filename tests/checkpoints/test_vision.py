@@ -102,6 +102,9 @@ def seeing(chats, tmp_path_factory):
 
     for task, side in enumerate(("before", "after")):
         model = tiny.trained(model, lambda step, task=task: batch(task, step), 60, 4e-3)
+        for _ in range(6):  # When it leaves a plateau depends on the processor's rounding.
+            if accuracy(model, task) < 1:
+                model = tiny.trained(model, lambda step, task=task: batch(task, step), 30, 2e-3)
         model.model.vision_tower.requires_grad_(False), model.model.multi_modal_projector.requires_grad_(False)
         model.save_pretrained(folder / side), own.save_pretrained(folder / side)
     questions = []
