@@ -24,22 +24,29 @@ PROTOCOLS = {
     "paper": PRESETS["paper"],
     "quick": replace(PRESETS["quick"], tasks=4, classes_per_task=5, images_per_class=100, epochs=6, task_batch_size=16),
 }
-SEEDS = {"paper": 5, "quick": 3}
-STRENGTHS = {"ewc": (10.0, 100.0, 1000.0), "si": (0.1, 1.0, 10.0), "lwf": (0.3, 1.0, 3.0), "replay": (0.3, 1.0, 3.0)}
+SEEDS = {"paper": 5, "quick": 24}
+"""Paired differences have a standard deviation near 0.04 under `quick`, so 24 bring an interval within the margin."""
+TUNING_SEEDS = 2
+STRENGTHS = {
+    "ewc": (10.0, 100.0, 1e3, 1e4, 1e5),
+    "si": (0.1, 1.0, 10.0, 100.0, 1e3),
+    "lwf": (0.3, 1.0, 3.0, 10.0, 30.0),
+    "replay": (0.1, 0.3, 1.0, 3.0, 10.0),
+}
 
 
-def reproduce(*, preset: str, **where: Any) -> xr.Dataset:
-    """Choose each strategy's strength on validation images with seed 0, then run every seed on test images."""
-    base, seeds = replace(PROTOCOLS[preset], transfer=False), range(SEEDS[preset])
-    runs = ImageRuns(**where)
-    tried = [(name, each) for name in STRENGTHS for each in STRENGTHS[name]]
-    trials = [replace(base, strategy=name, strength=each, validation=True) for name, each in tried]
-    scores = np.reshape([float(cell["end"]) for cell in runs.measure(strategy_trial, trials)], (len(STRENGTHS), -1))
+def reproduce(*, preset: str, seeds: int | None = None, **where: Any) -> xr.Dataset:
+    """Choose each strategy's strength on validation images, then run every seed on test images."""
+    base, count, runs = replace(PROTOCOLS[preset], transfer=False), seeds or SEEDS[preset], ImageRuns(**where)
+    tried = [(seed, name, each) for seed in range(TUNING_SEEDS) for name in STRENGTHS for each in STRENGTHS[name]]
+    trials = [replace(base, strategy=name, strength=each, validation=True, seed=seed) for seed, name, each in tried]
+    ends = [float(cell["end"]) for cell in runs.measure(strategy_trial, trials)]
+    scores = np.reshape(ends, (TUNING_SEEDS, len(STRENGTHS), -1)).mean(0)
     chosen = {"none": 0.0} | {name: STRENGTHS[name][row.argmax()] for name, row in zip(STRENGTHS, scores, strict=True)}
-    finals = [replace(base, strategy=name, strength=chosen[name], seed=seed) for seed in seeds for name in chosen]
+    finals = [replace(base, strategy=name, strength=chosen[name], seed=seed) for seed in range(count) for name in chosen]
     cells = runs.measure(strategy_run, finals)
-    grid = [cells[seed * len(chosen) : (seed + 1) * len(chosen)] for seed in seeds]
-    result = xr.combine_nested(grid, ["seed", "strategy"]).assign_coords(seed=list(seeds), strategy=list(chosen))
+    grid = [cells[seed * len(chosen) : (seed + 1) * len(chosen)] for seed in range(count)]
+    result = xr.combine_nested(grid, ["seed", "strategy"]).assign_coords(seed=[*range(count)], strategy=list(chosen))
     result = result.assign(
         strength=("strategy", list(chosen.values())),
         tried_strength=(("tuned", "trial"), list(STRENGTHS.values())),
@@ -48,7 +55,7 @@ def reproduce(*, preset: str, **where: Any) -> xr.Dataset:
     at_edge = [name for name, each in STRENGTHS.items() if chosen[name] in (each[0], each[-1])]
     notices = [notice(Code.STRENGTH_AT_EDGE, strategy=name, strength=chosen[name]) for name in at_edge]
     shared = {name: value for name, value in base.described().items() if value and name != "strategy"}
-    settings = {"preset": preset, "seeds": len(seeds)} | shared | runs.described
+    settings = {"preset": preset, "seeds": count} | shared | runs.described
     return stamp(result.assign(claims_dataset(judge(result))), "strategies", settings, notices)
 
 
