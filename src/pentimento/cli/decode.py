@@ -17,6 +17,9 @@ def command(
     tables: Annotated[list[Path], typer.Argument(metavar="TABLE...", help="New trials, which need no labels.")],
     day: Annotated[str | None, typer.Option(help="Whose decoder to use; by default each row's, or the latest.")] = None,
     run: Annotated[str | None, typer.Option(help="Which animal's, if the table has no column for that.")] = None,
+    map_days: Annotated[
+        str | None, typer.Option(metavar="N,N", help="For days that were not repaired: their columns in the cell map.")
+    ] = None,
     out: Annotated[Path | None, folder_option("Folder for predictions.csv.")] = None,
     as_json: Json = False,
 ) -> None:
@@ -27,7 +30,7 @@ def command(
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
-        predictions = decode_trials(decoders, tables, day=day, run=run)
+        predictions = decode_trials(decoders, tables, day=day, run=run, map_days=map_days)
     said = list(dict.fromkeys(str(each.message) for each in caught if each.category is UserWarning))
     if out is not None:
         save_csv(predictions, out / "predictions.csv")
@@ -36,6 +39,8 @@ def command(
         print_json({"predictions": predictions.to_dict("records"), "warnings": said})
         return
     warn(said)
+    for (animal, used), count in predictions.value_counts(["run", "day"], sort=False).items():
+        typer.echo(f"{count:,} trials were decoded as on day {used} of {animal}.")
     print_table(predictions.head(_SHOWN))
     if len(predictions) > _SHOWN:
         typer.echo(f"These are the first {_SHOWN} of {len(predictions):,} trials. --out and --json give all.")

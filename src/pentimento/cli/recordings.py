@@ -9,7 +9,8 @@ from pentimento.cli.modes import Mode, closing_options, option
 from pentimento.core import InputError
 from pentimento.core.destination import check_out
 
-_SUFFIXES = {".csv", ".tsv", ".txt", ".parquet", ".xlsx", ".xlsm", ".mat", ".nwb"}
+_SUFFIXES = {".csv", ".tsv", ".txt", ".parquet", ".xlsx", ".xlsm", ".mat", ".npy", ".nwb"}
+_FILES = ("cell_map", "label_file", "segment_file")
 _OPTIONS = [
     option("label_column", str | None, "The column with a trial's stimulus, or a regression's targets. Needed."),
     option("phase_column", str | None, "The column with the day. Without it, each file is a day."),
@@ -25,8 +26,15 @@ _OPTIONS = [
     option("trial_column", str | None, "Long format: the column with the trial."),
     option("response_column", str | None, "The responses' column, MATLAB variable or NWB series."),
     option("cell_map", Path | None, "CellReg's .mat file, which matches cells across days."),
-    option("window", tuple[float, float] | None, "NWB: the seconds of each trial to count in.", metavar="START STOP"),
-    option("event_column", str | None, "NWB: the time that the window counts from; by default start_time."),
+    option("map_days", str | None, "These days' columns in a map that has more, from 1.", metavar="N,N"),
+    option("label_file", str | None, "The file with a day's labels, such as 'behaviour_{day}.csv'."),
+    option("segment_file", str | None, "A table of the first and last frame of each part of the labels."),
+    option("bin_size", float | None, "Make a trial of every so many frames, or for NWB seconds."),
+    option("window", tuple[float, float] | None, "A trial's frames, or for NWB its seconds.", metavar="START STOP"),
+    option("event_column", str | None, "What the window counts from; for NWB by default start_time."),
+    option("intervals", str | None, "NWB: the table of trials, if that is unclear."),
+    option("where", list[str] | None, "Use only these trials or bins, as in 'speed > 2'. It may be repeated."),
+    option("cells_where", list[str] | None, "Use only these units, as in 'quality == good'. It may be repeated."),
 ]
 
 
@@ -38,8 +46,8 @@ def are_meant(inputs: list[Path], typed: Collection[str]) -> bool:
 
 def diagnose(inputs: list[Path], out: Path | None, as_json: bool, **options: Any) -> None:
     """Say how much a decoder loses over days, and whether the information has moved or is gone."""
-    keywords = _checked(inputs, options)
-    check_out(out, "recordings", [*inputs, options["cell_map"]])
+    keywords = _checked(options)
+    check_out(out, "recordings", [*inputs, *map(options.get, _FILES)])
     from pentimento.recordings import diagnose_trials
 
     with progress_bar("Decoding") as progress:
@@ -49,8 +57,8 @@ def diagnose(inputs: list[Path], out: Path | None, as_json: bool, **options: Any
 
 def repair(inputs: list[Path], out: Path | None, as_json: bool, **options: Any) -> None:
     """Recalibrate the reference day's decoder for each later day."""
-    keywords = _checked(inputs, options)
-    check_out(out, "recordings_repair", [*inputs, options["cell_map"]])
+    keywords = _checked(options)
+    check_out(out, "recordings_repair", [*inputs, *map(options.get, _FILES)])
     from pentimento.recordings import repair_trials
 
     with progress_bar("Recalibrating") as progress:
@@ -60,18 +68,15 @@ def repair(inputs: list[Path], out: Path | None, as_json: bool, **options: Any) 
         note(f"Decoders: {out / 'result.nc'}, for pentimento decode")
 
 
-def _checked(inputs: list[Path], options: dict[str, Any]) -> dict[str, Any]:
+def _checked(options: dict[str, Any]) -> dict[str, Any]:
     """The keywords of the Python call."""
-    for path in inputs:
-        if path.is_dir() and path.suffix != ".parquet":
-            raise InputError(f"{path} is a folder, not a table, so it cannot go with tables or column options.")
     if options["label_column"] is None:
         raise InputError("Trials need --label-column, to name their stimuli, and usually --phase-column, for the days.")
     ignored = (name.strip() for name in ",".join(options["ignore_columns"] or ()).split(","))
     return options | {"ignore_columns": [*filter(None, ignored)], "objective": options["objective"] or "classification"}
 
 
-_MODE = "recordings", "TABLE...", "Trials as CSV, Parquet, Excel, MATLAB or NWB files."
+_MODE = "recordings", "TABLE...", "CSV, Parquet, Excel, MATLAB, suite2p or NWB files, or a 'path/{animal}/{day}.mat'."
 DIAGNOSE = Mode(
     *_MODE,
     [

@@ -422,6 +422,25 @@ class Code(Enum):
         "the old one. Test it before you rely on it."
     )
     DECODER_NARROWED = "The decoder of day {about} answers only with the stimuli that both it and the reference have."
+    DAY_UNKNOWN = (
+        "These trials do not say which day they are of, so the latest decoder was used, that of day {latest!r}. "
+        "Choose with --day (day=)."
+    )
+    OTHER_SUBJECT = "This file is of subject {subject!r}, and the decoder was made for {known!r}."
+    NOT_MAPPED = (
+        "The decoder's channels are the rows of a cell map, and these trials are not known to have gone through it. "
+        "If they have their day's own numbers, the answers are wrong: give the map to trial_table."
+    )
+    MAPPED = "These trials went through a cell map, and those of the repair did not, so their cells may differ."
+    GAPS_IN_NEW = "Missing responses filled with that channel's mean on the decoder's day: {gaps:,}."
+    MAP_DAYS = "The cell map has {days} days. By the counts of cells, {n:column|columns} {about} {n:was|were} taken."
+    SQUARE_MATRIX = (
+        "The responses of {about} are square, and no other day shows which axis has the cells. They were taken as "
+        "(trials, cells). If that is wrong, transpose them."
+    )
+    TIME_AXIS_ASSUMED = "Each trial of {about} was taken as (cells, time), with {cells} cells, and averaged over time."
+    UNFIT_SEGMENTS = "On day {day}, these segments' labels do not fit their frames, and were left out: {segments}."
+    UNEVEN_FRAMES = "On day {about}, labels and frames differ in number by one or two, and are paired from the start."
     LATEST_DECODER = "There is no decoder for day {about}, so that of day {latest!r} was used."
 
     # Theory and studies

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -95,9 +96,15 @@ def save_csv(table: pd.DataFrame, path: PathLike) -> None:
     """Write a table, marking text that a spreadsheet would run as a formula with a leading apostrophe."""
 
     def as_text(cell: object) -> object:
-        return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
+        risky = isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r"))
+        return f"'{cell}" if risky and not re.fullmatch(r"[+-]\d*\.?\d+([eE][+-]?\d+)?", str(cell)) else cell
 
     text = table.select_dtypes(exclude="number").columns
     table = table.assign(**{name: table[name].map(as_text) for name in text})
     with atomic(path) as temporary:
         table.rename(columns=as_text).to_csv(temporary, index=False)
+
+
+def storable(text: str) -> str:
+    """NetCDF ends a text at a zero."""
+    return text.replace("\0", "␀")

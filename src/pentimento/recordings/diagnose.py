@@ -16,7 +16,7 @@ from pentimento.recordings.drift import CURVES, MAX_P, MIN_RECOVERY, measure_dri
 from pentimento.recordings.layout import FileOptions, Layout
 from pentimento.recordings.matrix import too_many_fits, transfer
 from pentimento.recordings.pairs import FEWEST_TRIALS, Trials, UnpairedError, pair
-from pentimento.recordings.reading.sources import Table
+from pentimento.recordings.reading.places import Table
 from pentimento.recordings.results import by_run, by_session, not_compared, placed, references
 from pentimento.recordings.summary import summarised
 from pentimento.recordings.trials import Recording, read_recordings
@@ -49,7 +49,8 @@ def diagnose_trials(
 
     Args:
         table: A DataFrame or a file, with a row for each trial in order of time and a column for each channel; or
-            `.mat` or `.nwb` files. Files of one day each are one recording. Other tables are repetitions.
+            `.mat`, `.npy` or `.nwb` files. Files of one day each are one recording. Others are repetitions. A path
+            with {day} or {animal} in it stands for all that fit it.
         phase_column: The column of days or sessions. Without it, each file or sheet is a day.
         label_column: The column of stimuli, or the columns of a regression's targets.
         group_column: The column of animals, each of which is decoded on its own.
@@ -63,7 +64,8 @@ def diagnose_trials(
         seed: For the probes' held-out trials, the control and the null.
         progress: Called with `(done, total)`.
         reading: For other layouts of files: `session_column`, `channel_column`, `response_column`, `trial_column`,
-            `cell_map`, `window` and `event_column`.
+            `cell_map`, `map_days`, `label_file`, `segment_file`, `bin_size`, `window`, `event_column`, `intervals`,
+            `where` and `cells_where`.
 
     Returns:
         A dataset in which a `run` is one animal of one table, and `session` counts its days from 0.

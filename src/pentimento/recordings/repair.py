@@ -15,7 +15,8 @@ from pentimento.linear import Probe
 from pentimento.recordings.decode import Decoding
 from pentimento.recordings.layout import FileOptions, Layout
 from pentimento.recordings.pairs import Trials, UnpairedError
-from pentimento.recordings.reading.sources import Table
+from pentimento.recordings.reading.found import stored
+from pentimento.recordings.reading.places import Table
 from pentimento.recordings.recalibration.choice import choose_method, method_for_day, recalibrated
 from pentimento.recordings.recalibration.folds import Folds, folds_of
 from pentimento.recordings.recalibration.problem import Decoder
@@ -78,7 +79,8 @@ def repair_trials(
     result = by_run(parts, runs)
     result["way"] = result.way.fillna("").astype(object)
     stamped = stamp(result, "recordings_repair", settings, notices)
-    return stamped.assign_attrs(layout.objective.terms.attributes(), layout=json.dumps(layout.settings()))
+    read = {"layout": json.dumps(layout.settings()), "reading": stored({name: e.found for name, e in runs.items()})}
+    return stamped.assign_attrs(layout.objective.terms.attributes(), **read)
 
 
 def _one_animal(

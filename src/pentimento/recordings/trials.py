@@ -1,7 +1,7 @@
 """From tables to each animal's days. What a day holds does not depend on the other days."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
@@ -11,10 +11,13 @@ from pentimento.linear import varying
 from pentimento.recordings.layout import Layout
 from pentimento.recordings.reading.columns import NEURON, find_neurons, ignored, one_spelling
 from pentimento.recordings.reading.days import read_calendar
+from pentimento.recordings.reading.found import Found
 from pentimento.recordings.reading.long import doubt_long
 from pentimento.recordings.reading.numbers import finite_numbers
+from pentimento.recordings.reading.places import Table
 from pentimento.recordings.reading.sessions import find_sessions
-from pentimento.recordings.reading.sources import FILE_AS_DAY, Source, Table, read_sources
+from pentimento.recordings.reading.source import FILE_AS_DAY, Source
+from pentimento.recordings.reading.sources import read_sources
 
 MAX_MISSING = 0.2
 """A channel that lacks more than this share of a day's trials counts as undetected that day."""
@@ -40,6 +43,7 @@ class Recording:
     outputs: tuple[str, ...]
     roles: dict[str, str]
     notices: list[Notice]
+    found: Found = field(default_factory=Found)
 
     def position_of(self, day: object) -> int:
         """The place of a day, written as in the results or as in the table; by default the first."""
@@ -106,9 +110,11 @@ def _animals(source: Source, unlabelled: bool) -> tuple[dict[str, Recording], li
     found = {}
     for group, (days, said) in sessions.items():
         try:
-            found[group] = _recording(neurons.loc[days.index], targets.loc[days.index], days, roles, layout, said)
+            recording = _recording(neurons.loc[days.index], targets.loc[days.index], days, roles, layout, said)
         except InputError as error:
             raise InputError(f"{layout.group_column} {group!r}: {error}" if group else str(error)) from None
+        typed = named[layout.phase_column][days.index].groupby(days.astype(str)).first().to_dict()
+        found[group] = replace(recording, found=replace(source.found, source=source.title, group=group, days=typed))
     return found, notices + noted
 
 

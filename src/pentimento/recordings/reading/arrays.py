@@ -1,11 +1,11 @@
-"""Arrays for each day, and a map of cells across days, as one table."""
+"""Arrays for each day as one table."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import ArrayLike
 from scipy import sparse
 
 from pentimento.core import Code, InputError, Notice, listed, notice
@@ -13,86 +13,85 @@ from pentimento.core import Code, InputError, Notice, listed, notice
 
 @dataclass(frozen=True)
 class Session:
-    """One day's `responses` (trials, cells), its `keys` by name, and the cells' names if they have any."""
+    """One day's `responses` (trials, cells), and its `keys` by name.
+
+    Attributes:
+        cells: Their names, if they have any.
+        used: Which of them count, if not all do.
+        iscell: Which of them suite2p calls cells. A map may number these alone.
+        rows: Where each trial is in its file, if it is not a row there.
+        turned: Whether the file has the cells along its first axis. None if its shape does not tell.
+    """
 
     name: str
     responses: np.ndarray
-    keys: Mapping[str, object]
+    keys: Mapping[str, Any]
     cells: Sequence[str] | None = None
+    used: np.ndarray | None = None
+    iscell: np.ndarray | None = None
+    rows: pd.Index | None = None
+    turned: bool | None = False
+    notices: Sequence[Notice] = ()
+
+    @property
+    def width(self) -> int:
+        return self.responses.shape[1]
 
 
-def as_trials(responses: object, trials: int | None, what: str) -> np.ndarray:
-    """(trials, cells), from an array that has `trials` along either axis."""
+def as_matrix(values: object, what: str) -> np.ndarray:
     try:
-        array = np.asarray(responses.toarray() if sparse.issparse(responses) else responses, float)  # type: ignore[attr-defined]
+        array = np.asarray(values.toarray() if sparse.issparse(values) else values)  # type: ignore[attr-defined]
+        array = array if array.dtype.kind in "fiu" else array.astype(float)
     except (TypeError, ValueError):
         raise InputError(f"{what} must be an array of numbers.") from None
     if array.ndim != 2 or not array.size:
-        raise InputError(f"{what} has shape {array.shape}. Give one number for each trial and cell.")
-    if trials is None or len(array) == trials:
-        return array
-    if array.shape[1] != trials:
-        raise InputError(f"{what} has shape {array.shape}, but there are {trials} labels.")
-    return array.T
+        advice = ", and so take the mean over any axis of time" * (array.ndim > 2)
+        raise InputError(f"{what} has shape {array.shape}. Give one number for each trial and cell{advice}.")
+    return array
 
 
-def stacked(sessions: Sequence[Session], cell_map: ArrayLike | None) -> tuple[pd.DataFrame, list[Notice]]:
-    """A row for each trial and a column for each cell, which is empty on the days when it was not detected."""
-    widths = [session.responses.shape[1] for session in sessions]
-    if cell_map is None and len(set(widths)) > 1 and sessions[0].cells is None:
+def is_turned(matrix: np.ndarray, trials: int, what: str, slack: int = 0) -> bool | None:
+    """Whether the `trials` are along its second axis; None if both would fit."""
+    first, second = (abs(size - trials) for size in matrix.shape)
+    if min(first, second) > slack:
+        raise InputError(f"{what} has shape {matrix.shape}, but there are {trials} labels.")
+    return None if first == second else second < first
+
+
+def stacked(sessions: Sequence[Session], index: np.ndarray | None) -> tuple[pd.DataFrame, list[Notice]]:
+    """A row for each trial and a column for each cell, which is empty on the days when it was not detected.
+
+    `index` is (cells, sessions): each cell's place in each session, from 1, or 0.
+    """
+    widths = [session.width for session in sessions]
+    if index is None and len(set(widths)) > 1 and sessions[0].cells is None:
         raise InputError(f"The days have {listed(widths)} cells. Say which is which with --cell-map (cell_map=).")
-    index = None if cell_map is None else _checked(cell_map, sessions)
-    tables, notices = [], []
+    tables, notices = [], [each for session in sessions for each in session.notices]
     for at, session in enumerate(sessions):
-        numbers = np.arange(1, widths[at] + 1)
-        if index is None:
-            cells = pd.DataFrame(session.responses, columns=session.cells or [f"cell{n}" for n in numbers])
-        else:
-            rows = np.flatnonzero(index[:, at])
-            cells = pd.DataFrame(session.responses[:, index[rows, at] - 1], columns=[f"cell{n + 1}" for n in rows])
-            notices += [notice(Code.UNMAPPED_CELLS, [session.name])] * (len(rows) < widths[at])
-        tables.append(pd.concat([_key_columns(session), cells], axis=1))
+        used = np.ones(session.width, bool) if session.used is None else session.used
+        places = np.arange(session.width) if index is None else index[:, at] - 1
+        rows = np.flatnonzero((places >= 0) & used[places])
+        names = [session.cells[n] if session.cells and index is None else f"cell{n + 1}" for n in rows.tolist()]
+        notices += [notice(Code.UNMAPPED_CELLS, [session.name])] * bool(len(rows) < used.sum())
+        cells = pd.DataFrame(session.responses[:, places[rows]].astype(float), columns=names)
+        tables.append(pd.concat([key_columns(session.keys, len(cells), session.name), cells], axis=1))
     table = pd.concat(tables, ignore_index=True)
     if index is not None:
-        keys = list(_key_columns(sessions[0]))
-        table = table[keys + [f"cell{n + 1}" for n in np.flatnonzero(index.any(1))]]
+        cells = [name for n in range(len(index)) if (name := f"cell{n + 1}") in table]
+        table = table[[*table.columns.difference(cells, sort=False), *cells]]
     return table.set_axis(pd.RangeIndex(1, len(table) + 1, name="row")), notices
 
 
-def _key_columns(session: Session) -> pd.DataFrame:
+def key_columns(keys: Mapping[str, object], trials: int, whose: str) -> pd.DataFrame:
     """A key with several values for each trial gets the columns name[1], name[2] and so on."""
-    columns, trials = dict[str, np.ndarray](), len(session.responses)
-    for name, given in session.keys.items():
+    columns = dict[str, np.ndarray]()
+    for name, given in keys.items():
         values = np.squeeze(np.asarray(given))
         values = values.T if values.ndim == 2 and len(values) != trials else values
         if values.ndim > 2 or values.shape[:1] not in ((), (trials,)):
-            raise InputError(f"{name!r} of {session.name} has shape {values.shape}, and there are {trials} trials.")
+            raise InputError(f"{name!r} of {whose} has shape {values.shape}, and there are {trials} trials.")
         if values.ndim == 2:
             columns |= {f"{name}[{number}]": column for number, column in enumerate(values.T, 1)}
         else:
             columns[name] = np.broadcast_to(values, trials)
     return pd.DataFrame(columns, range(trials))
-
-
-def _checked(cell_map: ArrayLike, sessions: Sequence[Session]) -> np.ndarray:
-    """(cells, days): each cell's number on each day, from 1, and 0 where it was not detected."""
-    index = as_trials(cell_map, None, "The cell map")
-    if index.shape[1] != len(sessions):
-        index = index.T
-    if index.shape[1] != len(sessions):
-        raise InputError(
-            f"The cell map has shape {index.T.shape}, but needs a column for each of {len(sessions)} days."
-        )
-    counted_from_0 = np.isnan(index).any() and (index == 0).any()
-    index = np.nan_to_num(index)
-    if counted_from_0 or (index < 0).any() or (index % 1).any():
-        raise InputError("The cell map must number cells from 1, with 0 for an undetected one, as CellReg does.")
-    for number, (column, session) in enumerate(zip(index.T, sessions, strict=True), 1):
-        if column.max() > session.responses.shape[1]:
-            raise InputError(
-                f"Column {number} of the cell map names cell {column.max():.0f}, but {session.name} has only "
-                f"{session.responses.shape[1]}. The columns must be the days, in order."
-            )
-        if len(np.unique(column[column > 0])) < (column > 0).sum():
-            raise InputError(f"Column {number} of the cell map names a cell twice.")
-    return index.astype(int)

@@ -1,12 +1,13 @@
-"""Tables in text, Parquet and Excel files; and the way in for formats that are not read."""
+"""Tables in text, Parquet and Excel files, NumPy's arrays, and the way in for formats that are not read."""
 
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
-from pentimento.core import InputError, Notice
+from pentimento.core import InputError, Notice, listed, warn
 from pentimento.core.delimited import TITLE_ROWS, header_row
 from pentimento.core.tables import read_table, text_of
 
@@ -16,7 +17,7 @@ _RAW = "Reduce each trial to one number a channel, or convert it to NWB."
 _OTHERS = {
     ("an old Excel workbook", "Save it as .xlsx or CSV."): (".xls", ".xlsb"),
     ("a spreadsheet of another program", "Save it as .xlsx or CSV."): (".ods", ".numbers"),
-    ("a NumPy file", _AS_ARRAYS): (".npy", ".npz"),
+    ("an archive of NumPy arrays", _AS_ARRAYS): (".npz",),
     ("an HDF5 file", _AS_ARRAYS): (".h5", ".hdf5", ".hdf", ".nc"),
     ("a pickle, which could run code", _AS_TABLE): (".pkl", ".pickle", ".p", ".joblib", ".pt"),
     ("JSON", _AS_TABLE): (".json", ".jsonl"),
@@ -25,7 +26,7 @@ _OTHERS = {
     ("an archive", "Unpack it first."): (".zip", ".gz", ".bz2", ".xz", ".7z", ".tar"),
     ("a raw recording", _RAW): (".edf", ".bdf", ".fif", ".abf", ".nev", ".ns5", ".plx", ".rhd", ".tif", ".tiff"),
 }
-_READ = "Trials are read from CSV, TSV, Parquet, .xlsx, .mat and .nwb."
+_READ = "Trials are read from CSV, TSV, Parquet, .xlsx, .mat, .npy and .nwb."
 
 
 def read_sheets(path: Path, keys: Sequence[str]) -> tuple[dict[str, pd.DataFrame], list[Notice]]:
@@ -43,6 +44,23 @@ def read_sheets(path: Path, keys: Sequence[str]) -> tuple[dict[str, pd.DataFrame
         if suffix in (".csv", ".tsv", ".txt", ".parquet"):
             raise
         raise InputError(f"Files of type {suffix!r} are tried as text. {error} {_READ}") from None
+
+
+def read_sheet(path: Path, keys: Sequence[str]) -> pd.DataFrame:
+    """The file's only table."""
+    tables, notices = read_sheets(path, keys)
+    if len(tables) > 1:
+        raise InputError(f"It has the sheets {listed(tables)}. With frames or a label file, give a file for each day.")
+    for each in notices:
+        warn(each.at(str(path)))
+    return tables[""]
+
+
+def read_array(path: Path) -> np.ndarray:
+    try:
+        return np.lib.format.open_memmap(path, "r")
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path.name} is not a readable array of numbers or text. {error}") from error
 
 
 def _workbook(path: Path, keys: Sequence[str]) -> dict[str, pd.DataFrame]:

@@ -1,0 +1,53 @@
+"""What reading found out about an animal's files. A repair stores it, so that new trials are read in the same way."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+
+import xarray as xr
+
+MAPPED = "cells_are_mapped"
+"""In the `attrs` of what `trial_table` makes."""
+
+
+@dataclass(frozen=True)
+class Found:
+    """A day is known here by how it was typed, or by what its file was called.
+
+    Attributes:
+        source, group: The title of the table that the animal was in, and its name there.
+        pattern: That of the files' `Place`.
+        days: For each day's name in the result, how it was typed.
+        subject, intervals: Of NWB files.
+        responses: The variable that held them.
+        by_trial: Whether that was a list with a matrix for each trial, and not for each day.
+        turned: Whether the cells were along the first axis.
+        cells: How many each day had.
+        mapped: Whether the channels are the rows of a cell map, if that is known.
+        cell_map, columns: That whole map, and each day's column in it, from 0.
+    """
+
+    source: str = ""
+    group: str = ""
+    pattern: str = ""
+    days: Mapping[str, str] = field(default_factory=dict)
+    subject: str = ""
+    intervals: str | None = None
+    responses: str | None = None
+    by_trial: bool = False
+    turned: bool = False
+    cells: Mapping[str, int] = field(default_factory=dict)
+    mapped: bool | None = None
+    cell_map: list[list[int]] | None = None
+    columns: Mapping[str, int] = field(default_factory=dict)
+
+
+def stored(runs: Mapping[str, Found]) -> str:
+    """For a result's attribute `reading`."""
+    return json.dumps({name: asdict(each) for name, each in runs.items()}, separators=(",", ":"))
+
+
+def found_in(result: xr.Dataset) -> dict[str, Found]:
+    """By run. A result without that attribute knows only its runs' names."""
+    known = json.loads(result.attrs.get("reading", "{}"))
+    return {name: Found(**known.get(name, {"group": name})) for name in map(str, result.run.values)}
