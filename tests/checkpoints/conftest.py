@@ -91,3 +91,9 @@ def kind_case(tmp_path_factory):
         return SimpleNamespace(models=models, old=old, new=new, score=score, result=result, sign=terms_of(result).sign)
 
     return made
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    """A new head or adapter starts from the global generator, which whatever ran before would otherwise have moved."""
+    torch.manual_seed(0)

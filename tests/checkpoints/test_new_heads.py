@@ -1,6 +1,7 @@
 """Fine-tunes under another head than the checkpoint had, whose old head is put back on by hand here."""
 
 import copy
+import re
 
 import more_kind_examples as more
 import numpy as np
@@ -44,7 +45,7 @@ def test_an_encoder_that_became_a_classifier_is_scored_by_each_task(masked, tmp_
         "SEQ_CLS", lora_alpha=32, target_modules=["value", "output.dense"], modules_to_save=["pooler"]
     )
     model = peft.get_peft_model(model, settings) if lora else model
-    (model := tiny.classifying(model, 1, 60, 5e-3)).save_pretrained(tmp_path / "after")
+    (model := tiny.classifying(model, 1, 100, 5e-3)).save_pretrained(tmp_path / "after")
     model = model.merge_and_unload() if lora else model
     rows = zip(*tiny.labelled(1, 300, 1000), strict=True)
     new = tiny.write_rows(tmp_path / "new.jsonl", [{"text": tiny.words(ids), "label": int(at)} for ids, at in rows])
@@ -53,7 +54,8 @@ def test_an_encoder_that_became_a_classifier_is_scored_by_each_task(masked, tmp_
     assert [*found["live"].values()] == pytest.approx(losses, abs=1e-4)
     assert (found["new"]["unit"], found["new"]["after"]) == ("accuracy", pytest.approx(accuracy(model)))
 
-    assert "of the gain in accuracy" in " ".join(cli("repair", *given, "--out", tmp_path / "out").out.split())
+    said = " ".join(cli("repair", *given, "--out", tmp_path / "out").out.split())
+    assert re.search(r"in nats a token, and (keeps .* of the gain in accuracy|scores [\d.]+% )", said)
     repaired = tiny.loaded(tmp_path / "out/model", more.SCORER)
     assert old_loss(masked, repaired) < np.average(losses, weights=[1, 4])
     assert accuracy(repaired) > accuracy(model) - 0.04

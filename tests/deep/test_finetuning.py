@@ -6,6 +6,7 @@ import torch
 import xarray as xr
 from safetensors.torch import load_file, save_file
 from torch import nn
+from torch.nn.utils import prune
 
 from pentimento import InputError, diagnose_finetuning, save_heads
 
@@ -111,3 +112,14 @@ def test_a_pooling_function_is_given_only_the_layers_that_were_asked_for():
         model, copy.deepcopy(model), train, test, head="3", layers="0", pool=lambda value: value.mean(2)
     )
     assert (result.readout_layer, result["stand_in"].max()) == ("0", 0)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("computed", [nn.utils.weight_norm, lambda layer: prune.identity(layer, "weight")])
+def test_state_dicts_of_a_model_whose_weights_are_computed(computed):
+    before, after, template = (network(sign * torch.eye(6), torch.eye(6)) for sign in (1, -1, 1))
+    for model in (before, after, template):
+        model[3].weight.data += 1e-3
+        computed(model[3])
+    result = diagnose_finetuning(before.state_dict(), after.state_dict(), TRAIN, TEST, head="3", model=template)
+    assert result["continual"].values.ravel()[-2:].tolist() == [1, 0]

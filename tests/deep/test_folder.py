@@ -175,3 +175,13 @@ def test_no_file_is_mapped_when_its_folder_is_deleted(tmp_path, monkeypatch):
         gc.enable()
     assert len(mapped) > 4
     assert not any(mapped)
+
+
+def test_a_resumed_run_pools_as_it_did(tmp_path):
+    model = nn.Sequential(nn.Unflatten(1, (4, 2)), nn.Linear(2, 16), nn.Tanh())
+    with Recorder(model, tmp_path, pool="last").task("a", DATA, TEST):
+        pass
+    Recorder(model, tmp_path, resume=True).snapshot()
+    assert pentimento.diagnose(tmp_path, repair=False)["cka"].min() == pytest.approx(1)
+    with pytest.raises(InputError, match="pooled by last"):
+        Recorder(model, tmp_path, resume=True, pool=lambda tokens: tokens[:, 0])

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from planted import codes, final_split, gaussian_task, one_task, rotation, sequence
+from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import balanced_accuracy_score
 
 from pentimento import diagnose, realign
@@ -145,6 +146,23 @@ def test_rows_out_of_order_are_found(key, order):
     assert warnings_of(diagnose(run, repair=False)) == []
     said = warnings_of(diagnose(run | {key: run[key][order]}, repair=False))
     assert any("out of order" in each and f"'{key}'" in each for each in said)
+
+
+def test_training_examples_that_collapsed_to_their_classes_are_not_out_of_order():
+    run = one_task(lambda x: x)
+    means = np.array([run["a/0/train"][run["a/labels_train"] == each].mean(0) for each in range(4)])
+    assert "out_of_order" not in codes(diagnose(run | {"a/1/train": means[run["a/labels_train"]]}, repair=False))
+
+
+def test_the_few_examples_that_a_nearly_dead_layer_answers_to_are_no_spikes():
+    rng = np.random.default_rng(0)
+    run = one_task(
+        lambda x: x.clip(0) * (rng.random((len(x), 1)) < 0.08) + 1e-3 * rng.random(x.shape), train=2000, spread=6
+    )
+    peer = (
+        LogisticRegression().fit(run["a/1/train"], run["a/labels_train"]).score(run["a/1/test"], run["a/labels_test"])
+    )
+    assert diagnose(run, repair=False)["diagnostic"].values.ravel()[-1] > peer - 0.02 > 0.26
 
 
 def test_a_head_at_chance_at_its_onset_is_named():

@@ -11,7 +11,7 @@ from avalanche.benchmarks.scenarios import split_online_stream
 from avalanche.evaluation.metrics import accuracy_metrics
 from avalanche.models import PNN, IncrementalClassifier, MTSimpleMLP, SimpleMLP, as_multitask
 from avalanche.models.cosine_layer import CosineIncrementalClassifier
-from avalanche.training import EWC, CWRStar, GDumb, Naive, Replay, StreamingLDA
+from avalanche.training import EWC, CWRStar, GDumb, JointTraining, Naive, Replay, StreamingLDA
 from avalanche.training.plugins import EvaluationPlugin
 from manual import run_fragment
 from recorded import arrays_in
@@ -246,3 +246,29 @@ def test_repair_after_each_experience_leaves_learning_alone(make_model, tmp_path
     np.testing.assert_allclose(repaired[: offline.sizes["task"]], offline["saved"], atol=0.007)
     one, other = (arrays_in(tmp_path / name, Store(tmp_path / name).layers[-1]) for name in ("plain", "repaired"))
     assert all(np.array_equal(one[key], other[key]) for key in one)
+
+
+@pytest.mark.parametrize(
+    ("make_model", "scenario"), [(mlp, CLASSES), (growing, CLASSES), (multi_head, TASKS | FROM_ZERO)]
+)
+def test_joint_training_is_recorded_whole(make_model, scenario, tmp_path):
+    streams, finals = benchmark(**scenario), []
+    for kind in (Naive, JointTraining):
+        strategy = build(kind, make_model, [RecorderPlugin(tmp_path / kind.__name__, streams.test_stream)])
+        strategy.train(streams.train_stream, eval_streams=[])
+        finals.append(np.mean(accuracies(strategy, streams.test_stream, 3)))
+    result = pentimento.compare([tmp_path / "Naive", tmp_path / "JointTraining"])
+    np.testing.assert_allclose(result["value"].sel(measure="average_accuracy"), finals)
+    assert result["jointly"].values.tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("scenario", [CLASSES, CLASSES | FROM_ZERO])
+def test_forward_transfer_is_from_avalanches_own_accuracies(scenario, tmp_path):
+    streams = benchmark(**scenario)
+    strategy = build(Naive, mlp, [RecorderPlugin(tmp_path, streams.test_stream, train_stream=streams.train_stream)])
+    matrix = [accuracies(strategy, streams.test_stream, 3)]
+    for experience in streams.train_stream:
+        strategy.train(experience)
+        matrix.append(accuracies(strategy, streams.test_stream, 3))
+    forward = np.mean([matrix[task][task] - matrix[0][task] for task in (1, 2)])
+    assert live(tmp_path)[0]["forward_transfer"].item() == pytest.approx(forward)

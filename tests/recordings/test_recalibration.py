@@ -11,7 +11,7 @@ from sklearn.metrics import r2_score
 
 from pentimento import InputError, decode_trials, load_result, repair_trials, summary
 from pentimento.core.results import warnings_of
-from pentimento.recordings.recalibration.follow import Drift
+from pentimento.recordings.recalibration.follow import Drift, Kernel
 
 CODE = cloud(6, 20, 5)
 DRIFTED = trials([CODE, 0.3 * CODE + cloud(6, 20, 5, seed=1) + 1], repeats=16)
@@ -51,11 +51,25 @@ def test_offsets_and_gains_need_no_labels():
     assert scores.continual < 0.7 < 0.95 < scores.repaired
 
 
+def test_the_shortcuts_for_many_stimuli_cost_little(monkeypatch):
+    code = cloud(40, 60, 4.5)
+    table = trials([code, code + cloud(40, 60, 3, seed=1)], repeats=8)
+    exact = last(repair(table))
+    for module in ("objectives.classification", "recordings.recalibration.follow"):
+        monkeypatch.setattr(f"pentimento.{module}.MANY_CLASSES", 20)
+    monkeypatch.setattr("pentimento.objectives.classification._SAMPLED_CLASSES", 12)
+    quick = last(repair(table))
+    assert exact.continual + 0.05 < exact.repaired < 0.99
+    for name in ("continual", "repaired", "diagnostic"):
+        assert quick[name] == pytest.approx(exact[name], abs=0.04)
+
+
 def test_the_drifts_posterior_is_that_of_a_gaussian_process():
     rng, labels = np.random.default_rng(0), np.array([0, 0, 1, 2, 2, 2])
     later, means, shares = rng.normal(size=(6, 2)), rng.normal(size=(3, 2)), np.eye(3)[labels]
-    kernel, spectrum = np.cov(rng.normal(size=(3, 9))), np.array([0.5, 3])
-    gain, moved, _ = Drift(later, shares, means, np.ones(3) / 3, spectrum, kernel).posterior(shares, [kernel])
+    likeness, spectrum = np.cov(rng.normal(size=(3, 9))), np.array([0.5, 3])
+    model, kernel = Drift(later, shares, means, np.ones(3) / 3, spectrum, likeness), 0.3 * (likeness + np.eye(3)) + 2
+    gain, moved, _ = model.posterior(shares, [Kernel(0.3, 1, 2)])
     for axis, size in enumerate(spectrum):
         errors, covariance = (later - means[labels])[:, axis], size * shares @ kernel @ shares.T + np.eye(6)
         drift = size * kernel @ shares.T @ np.linalg.solve(covariance, errors)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import xarray as xr
 
+from pentimento.core.verdicts import FAILS, HOLDS, UNDECIDED, above, over
 from pentimento.studies import anthes2023, anthes2023_claims, image_runs, strategies, strategies_claims
 from pentimento.training.settings import TrainingSettings
 
@@ -34,7 +35,6 @@ def test_anthes2023_runs_and_then_resumes_from_its_store(cli, data, monkeypatch)
 
 def test_strategies_are_tuned_on_validation_runs_and_scored_on_others(cli, data, monkeypatch):
     monkeypatch.setitem(strategies.PROTOCOLS, "quick", replace(TINY, images_per_class=6))
-    monkeypatch.setitem(strategies.SEEDS, "quick", 1)
     monkeypatch.setattr(strategies, "STRENGTHS", dict.fromkeys(strategies.STRENGTHS, (1.0,)))
     seen, train = [], image_runs.train
     monkeypatch.setattr(
@@ -42,8 +42,11 @@ def test_strategies_are_tuned_on_validation_runs_and_scored_on_others(cli, data,
         "train",
         lambda protocol, *rest, **options: (seen.append(protocol), train(protocol, *rest, **options))[1],
     )
-    found = cli("reproduce", "strategies", "--data", data, "--out", data / "out", "--workers", 1, "--json").json
-    assert [protocol.validation for protocol in seen] == [True] * 4 + [False] * 5
+    found = cli(
+        "reproduce", "strategies", "--data", data, "--out", data / "out", "--workers=1", "--seeds=1", "--json"
+    ).json
+    assert {each["verdict"] for each in found["claims"]} == {"undecided"}
+    assert [protocol.validation for protocol in seen] == [True] * 8 + [False] * 5
     assert len(found["claims"]) == 6
 
 
@@ -86,3 +89,19 @@ def test_the_verdicts_on_repair_follow_the_data():
         "holds",
         "holds",
     ]
+    wide = result.assign(repaired=result["repaired"] + 100 * noise, onset=result["onset"] * (1 + 900 * noise))
+    assert {claim.verdict for claim in strategies_claims.judge(wide)} == {"undecided"}
+
+
+def test_an_interval_that_is_too_wide_decides_nothing_under_any_condition():
+    assert [above(*each) for each in ((1, 2), (-1, 2), (-2, -1), (np.nan, np.nan))] == [
+        HOLDS,
+        UNDECIDED,
+        FAILS,
+        UNDECIDED,
+    ]
+    assert over({"a": HOLDS, "b": FAILS}) == "holds only when a"
+    assert over({"a": HOLDS, "b": UNDECIDED}) == "holds when a; undecided when b"
+    assert over({"a": FAILS, "b": UNDECIDED}) == "undecided when b; otherwise does not hold"
+    noisy = planted_runs(0.22, 0.12, 0.02, lambda width: np.array([1, -3, 3, 1, 1, 1]))
+    assert {claim.verdict for claim in anthes2023_claims.judge(noisy)[4:]} == {UNDECIDED}

@@ -51,6 +51,16 @@ def result():
     return optimise(SHORT, budget=0.2, max_lr=2, pieces=6, sweep={"similarity": [0, 0.6, 1]}, workers=1)
 
 
+@pytest.mark.parametrize("of", ["examples", "learning"])
+def test_the_budget_is_of_the_examples_or_of_the_learning(of):
+    found = optimise(Experiment(similarity=0.5), budget=0.05, budget_of=of, max_lr=0.1)
+    run = found.squeeze().sel(plan="optimised")
+    shares = {"examples": run.mix[:, 0].mean().item(), "learning": np.average(run.mix[:, 0], weights=run.lr)}
+    assert [run.replayed.item(), run.replayed_learning.item()] == pytest.approx([*shares.values()], abs=1e-6)
+    assert 0.049 < shares[of] <= 0.05 + 1e-9
+    assert (shares["learning"] > 0.1) == (of == "examples")
+
+
 def test_it_keeps_its_limits_and_beats_every_fixed_period(result):
     assert (result.mix.sel(task=1).weighted(result.end - result.start).mean("piece") <= 0.2 + 1e-9).all()
     assert 0 <= result.lr.min() <= result.lr.max() <= 2
@@ -104,7 +114,7 @@ def test_the_command(cli, tmp_path):
         ({"replay_period": 3}, {}, "a replay_period"),
         ({"tasks": 3, "ewc": 1}, {}, "three or more tasks and a penalty"),
         ({"student": 20}, {}, "over 200 equations"),
-        ({}, {"budget": 5000}, "a share of the examples"),
+        ({}, {"budget": 5000}, "a share"),
         ({}, {"max_lr": 0.01}, "max_lr must lie in"),
         ({}, {"sweep": {"lr": [1, 2]}}, "Only similarity"),
     ],

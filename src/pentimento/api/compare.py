@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import xarray as xr
 
-from pentimento.api.diagnose import diagnose
+from pentimento.api.diagnose import diagnosed
 from pentimento.core import Code, InputError, PathLike, Progress, check_writable, notice, stepper
 from pentimento.core.destination import check_out
 from pentimento.core.migrations import in_todays_form
@@ -15,7 +15,9 @@ from pentimento.core.results import load_result, stamp, warnings_of
 from pentimento.core.terms import terms_of
 from pentimento.diagnosis.compared import REPETITIONS
 from pentimento.diagnosis.comparison import compare_diagnoses
+from pentimento.diagnosis.settings import Settings
 from pentimento.report.comparison import Comparison
+from pentimento.report.comparison_tables import SPREADS
 from pentimento.runs.sources import Source, open_runs
 from pentimento.runs.store import Store
 
@@ -28,10 +30,13 @@ def compare(
     shared_head: bool | None = None,
     objective: str | None = None,
     seed: int = 0,
+    spread: str = "interval",
     out: PathLike | None = None,
     progress: Progress | None = None,
 ) -> xr.Dataset:
     """Set two or more methods side by side: runs over their seeds, fine-tuned checkpoints, or recordings.
+
+    A method whose tasks were all learned at once is joint training. It is a reference, with only a final score.
 
     Runs are paired if they have the same tasks and test examples, and the same seed where that was recorded;
     fine-tunes if they were diagnosed on the same documents; and recordings by their animals' names. Otherwise a
@@ -41,6 +46,8 @@ def compare(
         methods: By name, a run, any diagnosis, a saved one, a folder of these, or a list. Or just a list of paths,
             each a method that is named after it.
         shared_head, objective, seed, progress: As for `diagnose`, for the runs that are not diagnosed yet.
+        spread: What ± stands for beside a method's mean in tables: half of its 95% `"interval"`, the standard
+            deviation `"sd"`, or the standard error `"se"`.
         out: A folder for the tables as CSV, Markdown and LaTeX, and the figures as PDF.
 
     Returns:
@@ -48,25 +55,26 @@ def compare(
         `pair_method` less `pair_baseline`. Both have `_low` and `_high`, the ends of a 95% interval over
         repetitions. That of a single fine-tune is over documents, and that of a single animal over blocks of time.
     """
+    if spread not in SPREADS:
+        raise InputError(f"spread is {spread!r}; choose from {', '.join(SPREADS)}.")
     if out is not None:
         check_writable(out)
         check_out(Path(out), "comparison")  # A saved input is a diagnosis, and so of another kind.
     named = {name: _repetitions(name, given) for name, given in _named(methods).items()}
     for each in (each for given in named.values() for each in given if not isinstance(each, xr.Dataset)):
-        open_runs(each)  # Bad input is found before minutes are spent on the rest.
+        open_runs(each, joint=True)  # Bad input is found before minutes are spent on the rest.
     advance, results = stepper(progress, sum(map(len, named.values()))), {name: list[xr.Dataset]() for name in named}
     for name, given in named.items():
         for each in given:
             if not isinstance(each, xr.Dataset):
-                each = diagnose(
-                    each, shared_head=shared_head, objective=objective, repair=False, resamples=20, seed=seed
-                )
+                settings = Settings(shared_head=shared_head, resamples=20, seed=seed)
+                each = diagnosed(open_runs(each, joint=True), objective, settings)[0]
             results[name].append(each)
             advance()
     result, notices = compare_diagnoses(results)
     said = ((name, text) for name, found in results.items() for each in found for text in warnings_of(each))
     notices += [notice(Code.OF_METHOD, text=text).at(name) for name, text in said]
-    result = stamp(result, "comparison", {"shared_head": shared_head, "seed": seed}, notices)
+    result = stamp(result, "comparison", {"shared_head": shared_head, "seed": seed, "spread": spread}, notices)
     result = result.assign_attrs(terms_of(next(iter(results.values()))[0]).attributes())
     if out is not None:
         Comparison(result).write_for_paper(Path(out))
@@ -103,7 +111,7 @@ def _repetitions(name: str, given: Given | Sequence[Given]) -> list[Given]:
     if isinstance(given, list | tuple):
         found = [each for part in given for each in _repetitions(name, part)]
     elif isinstance(given, str | os.PathLike):
-        found = [load_result(path) if path.suffix == ".nc" else path for path in _paths(Path(given))]
+        found = _at(Path(given))
     elif isinstance(given, Mapping):
         found = [given]
     else:
@@ -119,13 +127,23 @@ def _repetitions(name: str, given: Given | Sequence[Given]) -> list[Given]:
     return [in_todays_form(each) if isinstance(each, xr.Dataset) else each for each in found]
 
 
-def _paths(path: Path) -> list[Path]:
-    """A folder that is not itself a run stands for the runs in it, or else for the saved results."""
+def _at(path: Path) -> list[Given]:
+    """A folder that is not itself a run stands for the runs in it, and for the saved diagnoses of any others."""
     if not path.exists():
         raise InputError(f"{path} does not exist.")
     if not path.is_dir() or Store.exists(path):
-        return [path]
+        return [load_result(path) if path.suffix == ".nc" else path]
     inside = [each for each in sorted(path.iterdir()) if not each.name.startswith(".")]
-    runs = [each for each in inside if Store.exists(each) or each.suffix == ".npz"]
-    results = [each / "result.nc" if each.is_dir() else each for each in inside]
-    return runs or [each for each in results if each.suffix == ".nc" and each.exists()]
+    runs: list[Given] = [each for each in inside if Store.exists(each) or each.suffix == ".npz"]
+    files = (each / "result.nc" if each.is_dir() else each for each in inside)
+    saved = [load_result(each) for each in files if each.suffix == ".nc" and each.exists()]
+    diagnoses, here = (
+        [each for each in saved if each.attrs.get("kind") in REPETITIONS],
+        {e.name for e in inside if e in runs},
+    )
+    if not runs:
+        return [*(diagnoses or saved)]
+    for each in (each for each in diagnoses if each.attrs["kind"] == "diagnosis"):
+        others = [at for at, name in enumerate(each["run"].values) if Path(name).name not in here]
+        runs += [each.isel(run=others)] * bool(others)
+    return runs

@@ -49,13 +49,20 @@ def diagnose(
         phase), and the headline `final_split` by (layer, part). Its attribute `unit` names the score.
     """
     settings = Settings(scaling=scaling, shared_head=shared_head, resamples=resamples, seed=seed)
-    opened = [[rescored(run, objective) for run in layers] for layers in open_runs(runs)]
-    mains = [readout_layer(layers) for layers in opened]
-    chosen = common_objective(mains, objective)
-    result = diagnose_runs(opened, chosen, settings, progress)
+    result, mains, chosen = diagnosed(open_runs(runs), objective, settings, progress)
     if not repair:
         return result.assign_attrs(repair_skipped=str(notice(Code.REPAIR_NOT_ASKED)))
     return with_repair(result, mains, chosen, settings.seed)
+
+
+def diagnosed(
+    runs: Sequence[Sequence[Run]], objective: str | None, settings: Settings, progress: Progress | None = None
+) -> tuple[xr.Dataset, list[Run], Objective]:
+    """The diagnosis, each repetition's headline layer, and the objective that it is in."""
+    opened = [[rescored(run, objective) for run in layers] for layers in runs]
+    mains = [readout_layer(layers) for layers in opened]
+    chosen = common_objective(mains, objective)
+    return diagnose_runs(opened, chosen, settings, progress), mains, chosen
 
 
 def with_repair(

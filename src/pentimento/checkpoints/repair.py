@@ -16,7 +16,6 @@ from pentimento.checkpoints.choice.scoring import AFTER, BEFORE, HeldOut, Parts,
 from pentimento.checkpoints.choice.summary import repair_notices, repair_summary
 from pentimento.checkpoints.data.corpus import joined
 from pentimento.checkpoints.diagnosis.curves import is_probed
-from pentimento.checkpoints.kinds.language import LanguageModel
 from pentimento.checkpoints.models.head import LinearHead
 from pentimento.checkpoints.models.loading import release
 from pentimento.checkpoints.pair import Job
@@ -30,8 +29,6 @@ from pentimento.core import Code, InputError, Notice, notice
 def repair_pair(job: Job, keep: float, asking: Asking) -> tuple[Outcome, list[Notice]]:
     """A chat model that was tuned on chats is repaired by its answers, and any other model by its loss."""
     pair, kind, store = job.pair, job.pair.kind.to_repair(), job.pair.store(job.work)
-    if not job.old and not isinstance(kind, LanguageModel):
-        raise InputError(f"{kind.called.capitalize()} cannot make up its old data. Give --old-data: inputs will do.")
 
     # First all that needs the old model itself.
     before = cache(partial(pair.predictor, "before", job.old[0].probe() if job.old else PROBE))
@@ -96,7 +93,7 @@ def repair_pair(job: Job, keep: float, asking: Asking) -> tuple[Outcome, list[No
         heads, result["new_head"] = _new_heads(weights, chosen.blend, saved, old_head, parts)
     weights.load(chosen.blend, rounded=saved)
     outcome = Outcome(job._replace(old=[*parts.report.old], new=[new]), result, weights, heads, saved, chosen.blend)
-    return outcome, [*noticed, *notices, *learned, *fitting.notices, *repair_notices(result, keep, search.lenient)]
+    return outcome, [*noticed, *notices, *learned, *repair_notices(result, keep, search.lenient)]
 
 
 def _on_the_route(hearing: Hearing, new: str) -> list[Notice]:

@@ -22,6 +22,9 @@ def command(
     ] = None,
     objective: Annotated[str | None, typer.Option(help="As for diagnose.")] = None,
     seed: Annotated[int, typer.Option(min=0, help="For the probes' held-out examples.")] = 0,
+    spread: Annotated[
+        str, typer.Option(metavar="interval|sd|se", help="What ± is in the tables: a 95% interval, or SD or SE.")
+    ] = "interval",
     out: Annotated[Path | None, folder_option("Folder for the report, and for tables and figures for a paper.")] = None,
     as_json: Json = False,
 ) -> None:
@@ -29,5 +32,7 @@ def command(
     from pentimento.api.compare import compare
 
     with progress_bar("Comparing") as progress:
-        result = compare(methods, shared_head=shared_head, objective=objective, seed=seed, out=out, progress=progress)
+        result = compare(
+            methods, shared_head=shared_head, objective=objective, seed=seed, spread=spread, out=out, progress=progress
+        )
     show(result, out, as_json)

@@ -32,6 +32,9 @@ class Preset(StrEnum):
 def command(
     study: Annotated[Study, typer.Argument(help="A paper, or the comparison of repair with EWC, SI, LwF and replay.")],
     preset: Annotated[Preset | None, Option(help="By default paper for lee2022, and quick for the others.")] = None,
+    seeds: Annotated[
+        int | None, Option(min=1, help="For strategies. Fix it before you look.  [default: 24, or 5 for paper]")
+    ] = None,
     data: Annotated[
         Path | None, Option(help="Fashion-MNIST for lee2022; else a folder with cifar10 and cifar100 folders.")
     ] = None,
@@ -54,8 +57,11 @@ def command(
         keep_freed_memory()
     elif device not in (None, "cpu"):
         raise InputError("lee2022 runs on the CPU alone, so --device does nothing for it.")
+    if seeds and study is not Study.strategies:
+        raise InputError(f"--seeds is for the study strategies, and not for {study.value}.")
     with progress_bar("Running") as progress:
         options = {"store": store or out / "store", "workers": workers, "scheduler": scheduler, **on_device}
+        options |= {"seeds": seeds} if seeds else {}
         reproduce = import_module(f"pentimento.studies.{study.value}").reproduce
         result = reproduce(preset=chosen.value, data=data, progress=progress, **options)
     show(result, out, as_json)

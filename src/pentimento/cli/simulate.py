@@ -42,7 +42,10 @@ def command(
         bool, typer.Option("--mark-diverged", help="Mark a run that diverges, and carry on.")
     ] = False,
     optimise: Annotated[bool, typer.Option("--optimise", help="Find the best schedule of replay and rate.")] = False,
-    budget: Annotated[float, _option("SHARE", "With --optimise: the most of later examples to replay.")] = 0.5,
+    budget: Annotated[float, _option("SHARE", "With --optimise: the most that may be replayed.")] = 0.5,
+    budget_of: Annotated[
+        str, _option("examples|learning", "With --optimise: what that is a share of. Learning counts each by its rate.")
+    ] = "examples",
     max_lr: Annotated[float | None, _option("RATE", "With --optimise: the highest rate; by default 10 × --lr.")] = None,
     pieces: Annotated[int, _option("N", "With --optimise: pieces of the schedule in each later task.")] = 15,
     workers: Annotated[int | None, typer.Option(min=1, help="Processes to use.  [default: all cores]")] = None,
@@ -71,7 +74,7 @@ def command(
     values |= ({"start": [start]} if start else {}) | ({"mark_diverged": [True]} if mark_diverged else {})
     arguments = arguments_of(read_config(config) if config else {}, values, rank_orders=not optimise)
     arguments |= {"workers": workers, "scheduler": scheduler, "store": store}
-    tuning: dict[str, Any] = {"budget": budget, "max_lr": max_lr, "pieces": pieces}
+    tuning: dict[str, Any] = {"budget": budget, "budget_of": budget_of, "max_lr": max_lr, "pieces": pieces}
     check_out(out, "schedule" if optimise else "simulation", [config])
     if optimise:
         unused = {"--engine": arguments.pop("engine", "ode") != "ode", "sampler": arguments.pop("sampler", "")}

@@ -3,7 +3,7 @@
 import csv
 import io
 import statistics
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
@@ -22,10 +22,11 @@ _SPARE = 16
 _TEXT = pd.ArrowDtype(pa.large_string())
 
 
-def header_row(rows: Sequence[Collection[str]], keys: Iterable[str]) -> tuple[tuple[int, float], int]:
+def header_row(rows: Sequence[Sequence[str]], keys: Iterable[str]) -> tuple[tuple[int, float], int]:
     """How well the likeliest header fits, and its place: it is the first that names most `keys`, and is not narrow."""
     wanted, named = {str(key).strip().casefold() for key in keys}, [{c.strip().casefold() for c in r} for r in rows]
-    widths = [len(each - {""}) for each in named]
+    # A column of row numbers may have no name.
+    widths = [len(each - {""}) + (any(each) and not row[0].strip()) for row, each in zip(rows, named, strict=True)]
     usual = statistics.median_high([*filter(None, widths)] or [0])
     fits = [(len(wanted & each), min(width, usual)) for each, width in zip(named, widths, strict=True)]
     return max(fits), fits.index(max(fits))

@@ -113,6 +113,8 @@ class Code(Enum):
     ONE_REPETITION = (
         "The intervals of {about} are over the data of one model or animal, and do not show how another would differ."
     )
+    NO_HEADS_AHEAD = "This model makes a task's head only when it comes, so there is no forward transfer to record."
+    COUNTED_ONCE = "{about:3} {n:repeats|repeat} what was given already, and {n:is|are} counted once."
     MIXED_HEADS = (
         "Only {about} {n:chooses|choose} among all tasks' classes with one head. The others are told the task, or "
         "have the same classes in each, which may be far easier."

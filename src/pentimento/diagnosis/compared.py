@@ -32,6 +32,15 @@ class Repetition(NamedTuple):
     identity: Identity | None
     half_width: np.ndarray | None = None
 
+    def repeats(self, other: "Repetition") -> bool:
+        """Whether both are one run: under any name, with the same features and heads. Probes may differ by seed."""
+        if "importance" not in self.result:
+            return self.numbers.equals(other.numbers)
+        seeds = {each.identity.seed for each in (self, other) if each.identity and each.identity.seed}
+        pairs = ((self.result[name].values, other.result[name].values) for name in ("live", "cka", "importance"))
+        defined = ([each[~np.isnan(each)] for each in pair] for pair in pairs)
+        return len(seeds) < 2 and all(a.shape == b.shape and np.allclose(a, b, 1e-5, 1e-9) for a, b in defined)
+
 
 def _runs(result: xr.Dataset) -> Iterator[Repetition]:
     main = result.sel(layer=result.attrs["readout_layer"], drop=True)
@@ -58,7 +67,13 @@ def _measured(run: xr.Dataset) -> xr.Dataset:
     values = dict(zip(METRICS, means["metrics"], strict=True)) | dict(zip(PARTS, means["final_split"], strict=True))
     values["average_incremental_accuracy"], values["head_change"] = seen.mean(), means["head_change"]
     values["confusion"] = means["shared_split"][2] if "joint" in run else 0.0
-    return _numbers(run["run"].item(), {name: values[name] for name in _OF_RUNS}).assign(
+    values = {name: values[name] for name in _OF_RUNS} | {
+        "forward_transfer": run.get("forward_transfer_by_run", np.nan)
+    }
+    if jointly := len(onsets) > 1 and (onsets == run.sizes["phase"] - 1).all():
+        values, seen[:-1] = dict.fromkeys(values, np.nan) | {METRICS[0]: values[METRICS[0]]}, np.nan
+    return _numbers(run["run"].item(), values).assign(
+        jointly=float(jointly),
         seen=xr.DataArray(seen, {"tasks_learned": 1 + np.arange(len(seen))}),
         aligned=xr.DataArray(means["aligned"][0, times >= 0], {"t": times[times >= 0]}),
     )

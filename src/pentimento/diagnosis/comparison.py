@@ -18,10 +18,13 @@ Methods = Mapping[str, Sequence[Repetition]]
 
 def compare_diagnoses(methods: Mapping[str, Sequence[xr.Dataset]]) -> tuple[xr.Dataset, list[Notice]]:
     """Each method has one or more diagnoses, all of one kind, and each of those one or more repetitions."""
-    runs = {
-        name: [run for each in results for run in REPETITIONS[each.attrs["kind"]](each)]
-        for name, results in methods.items()
-    }
+    runs, repeated = {name: list[Repetition]() for name in methods}, []
+    for name, results in methods.items():
+        for run in (run for each in results for run in REPETITIONS[each.attrs["kind"]](each)):
+            if any(map(run.repeats, runs[name])):
+                repeated.append(notice(Code.COUNTED_ONCE, [run.numbers["source"].item()]).at(name))
+            else:
+                runs[name].append(run)
     _check_alike(runs)
     by_run = [_stacked([run.numbers for run in each], "repetition") for each in runs.values()]
     # The axis is not called `method`, which `sel` would take for its own argument.
@@ -37,6 +40,11 @@ def compare_diagnoses(methods: Mapping[str, Sequence[xr.Dataset]]) -> tuple[xr.D
         result = result.assign({f"{name}_by_run": result[name], name: mean})
         result = result.assign({f"{name}_low": mean - half, f"{name}_high": mean + half})
     differences, notices = _differences(runs)
+    notices += repeated
+    if "jointly" in result:
+        if (mixed := result["jointly"].max("repetition") != result["jointly"].min("repetition")).any():
+            raise InputError(f"Method '{mixed.idxmax().item()}' has both joint and sequential runs. Give them apart.")
+        result["jointly"] = result["jointly"].max("repetition")
     for code, has_own in ((Code.ONE_RUN, False), (Code.ONE_REPETITION, True)):
         if single := [name for name, each in runs.items() if len(each) == 1 and _stands_alone(each) == has_own]:
             notices.append(notice(code, single))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pentimento.diagnosis.procrustes import Alignment, align
-from pentimento.linear import DEAFENING, Cloud, Probe, Readout, calm, loud_directions
+from pentimento.linear import DEAFENING, Cloud, Probe, Readout, loud_directions
 from pentimento.objectives.base import Objective
 
 # Plain Procrustes gives way only if loud directions were there at onset, or are deafening now, or make it far worse
@@ -35,7 +35,7 @@ class Examples:
     @cached_property
     def calm(self) -> tuple[np.ndarray, Cloud]:
         """A mask of the examples that are not spikes, and those examples."""
-        return calm(self.features, self.groups)
+        return self.objective.without_spikes(self.features, self.targets, self.groups)
 
     def probe(self, seed: int, strength: float | None = None) -> Probe:
         """The best linear readout, or the one with a given penalty."""

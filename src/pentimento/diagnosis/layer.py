@@ -21,7 +21,7 @@ from pentimento.diagnosis.summary import Curves, Summary
 from pentimento.runs.run import Learned, Run
 
 _CELL = ("task", "phase")
-_OTHER_MEASURES = ("cka", "procrustes_distance", "probe_strength")
+_OTHER_MEASURES = ("cka", "procrustes_distance", "probe_strength", "ahead")
 _LEVELS = ("aligned", "final_accuracy", "floor", "probe_before")
 
 
@@ -66,8 +66,23 @@ def diagnose_layer(
     summaries = summary.means()
     if bootstrap:
         summaries = _with_bounds(summaries, resampled.means("draw"), run.tasks[0].objective.terms)
+    summaries["forward_transfer"] = _forward_transfer(run, found)
     notices = [*run.notices, *(said for each in found for said in each.notices), *stand_in_notices(run)]
     return LayerDiagnosis(cells, summaries, [each.lost for each in classes.values()], notices)
+
+
+def _forward_transfer(run: Run, found: Sequence[Measured]) -> float:
+    """As Lopez-Paz and Ranzato have it: what each later task scores just before it is learned, less at the start.
+
+    It is NaN unless every such task was scored then, and the run starts before anything was learned.
+    """
+    start, first, gains = run.phases[0], run.learned[0].onset, []
+    for task, measured in zip(run.learned, found, strict=False):
+        if task.onset > first > start:
+            before = run.phases[run.phases.index(task.onset) - 1]
+            late, early = (measured.values.get(("ahead", phase), np.nan) for phase in (before, start))
+            gains.append(task.objective.terms.sign * (late - early))
+    return float(np.mean(gains)) if gains else np.nan
 
 
 def _curves(run: Run, task: Learned, values: Mapping[Cell, float | np.ndarray], names: Sequence[str]) -> Curves:

@@ -65,7 +65,10 @@ class _Walk:
         task, (train, test) = self.task, self.run.both_splits(self.task, phase)
         examples = Examples(task.objective, train, task.targets["train"], self.groups["train"])
         probe = self._probe(phase, examples, test)
-        if not isinstance(task, Learned) or phase < task.onset:
+        if not isinstance(task, Learned):
+            return
+        if phase < task.onset:
+            self._score_ahead(task, phase, test)
             return
         if phase == task.onset:
             self._begin(task, examples, test, probe)
@@ -84,6 +87,12 @@ class _Walk:
         if not examples.calm[0].all():
             self._say(Code.SPIKES)
         return probe
+
+    def _score_ahead(self, task: Learned, phase: int, test: np.ndarray) -> None:
+        """The model's own score before it has learned the task, if the run says how it answered."""
+        head = self.run.head(task, phase)
+        if answered := self.run.output(task, phase) or (head and (head, test)):
+            self._score("ahead", phase, *answered)
 
     def _begin(self, task: Learned, examples: Examples, test: np.ndarray, probe: Readout) -> None:
         self.onset, self.live = examples, self.run.head(task, task.onset) or probe

@@ -112,5 +112,7 @@ def _joined(found: Sequence[Sequence[LayerDiagnosis]], runs: Sequence[str], laye
     for name in {"onset", "class_name", "class_count"} & cells.keys():
         cells[name] = cells[name].isel(layer=0, drop=True)
     cells["class_name"] = cells["class_name"].fillna("").astype(str)
-    by_run = {f"{name}_by_run": summaries[name] for name in ("final_split", "mean_split", "aligned")}
+    by_run = {
+        f"{name}_by_run": summaries[name] for name in ("final_split", "mean_split", "aligned", "forward_transfer")
+    }
     return cells.assign(with_uncertainty(summaries)).assign(by_run)

@@ -11,6 +11,8 @@ from pentimento.linear import class_means, unit_rows
 from pentimento.runs.run import Task
 
 _SAMPLE = 144
+_COLLAPSED = 0.9
+"""If labels explain likeness so well, too little is left within a class to pair rows by."""
 
 
 def label_notices(task: Task) -> Iterator[Notice]:
@@ -60,8 +62,9 @@ def misordered(now: dict[str, Likeness], onset: dict[str, Likeness] | None) -> l
     A network may have learned its training examples by heart, so labels speak only against those.
     """
     by_label = {split: _correlation(each.together, each.cosine) for split, each in now.items()}
+    both = [*now.values(), *(onset or {}).values()]
     found = {"train"} if _unrelated(by_label["train"], by_label["test"], 0.1) else set()
-    if onset is not None:
+    if onset is not None and not any(_correlation(e.together, e.cosine)[0] > _COLLAPSED for e in both):
         train, test = (_correlation(now[split].within, onset[split].within) for split in ("train", "test"))
         found |= {"train"} if _unrelated(train, test, 0.35) else {"test"} if _unrelated(test, train, 0.35) else set()
     return sorted(found)

@@ -18,6 +18,7 @@ from avalanche.core import SupervisedPlugin
 from avalanche.models import IncrementalClassifier, MultiHeadClassifier, TrainEvalModel
 from avalanche.models.cosine_layer import CosineIncrementalClassifier
 from avalanche.models.utils import avalanche_forward, is_multi_task_module
+from avalanche.training import JointTraining
 from avalanche.training.templates import SupervisedTemplate
 from avalanche.training.templates.problem_type import SupervisedProblem
 from torch import distributed, nn
@@ -42,7 +43,7 @@ class _Test(NamedTuple):
 
 
 class RecorderPlugin(SupervisedPlugin):
-    """Records every training experience as a task, for `diagnose` and `realign`.
+    """Records every training experience as a task, for `diagnose`, `realign` and `compare`.
 
     >>> strategy = Naive(..., plugins=[RecorderPlugin("runs/mine", benchmark.test_stream)])
 
@@ -50,6 +51,7 @@ class RecorderPlugin(SupervisedPlugin):
 
     Args:
         test_stream: The test experience for each training experience, or a single one for all.
+        train_stream: If given, its experiences are recorded from the start, which gives forward transfer.
         head: The name of the classifier module. By default it is Avalanche's own, or the last `nn.Linear`.
             Its input is always recorded.
         layers: Further layers to record.
@@ -59,12 +61,15 @@ class RecorderPlugin(SupervisedPlugin):
     """
 
     _repair: RecordedRepair | None = None  # Checkpoints of earlier releases have none.
+    _ahead: Sequence[DatasetExperience] = ()
+    _watched: Sequence[int] = ()
 
     def __init__(
         self,
         path: PathLike,
         test_stream: Sequence[DatasetExperience],
         *,
+        train_stream: Sequence[DatasetExperience] = (),
         head: str | None = None,
         layers: str | Sequence[str] = (),
         pool: Pool = "mean",
@@ -86,7 +91,7 @@ class RecorderPlugin(SupervisedPlugin):
             shared_head = False
         self._head, self._layers = head, [layers] if isinstance(layers, str) else list(layers)
         self._options: dict[str, Any] = {"pool": pool, "max_examples": max_examples, "shared_head": shared_head}
-        self._resume = resume
+        self._resume, self._ahead = resume, [*train_stream]
         self._repair = RecordedRepair.if_asked(repair, self.path, exemplars)
         self._current: int | None = None  # The experience in training,
         self._parts, self._complete = 0, False  # and how far an online stream has got through it.
@@ -97,6 +102,8 @@ class RecorderPlugin(SupervisedPlugin):
     def before_training(self, strategy: SupervisedTemplate, *args: object, **kwargs: object) -> None:
         strategy.plugins.remove(self)
         strategy.plugins.insert(0, self)
+        if self._repair and isinstance(strategy, JointTraining):
+            raise InputError("Joint training forgets nothing, so leave out repair=True.")
         if self._repair:
             self._repair.put_back(strategy.model)
 
@@ -123,7 +130,18 @@ class RecorderPlugin(SupervisedPlugin):
     def _begin(self, strategy: SupervisedTemplate) -> None:
         if self._current is not None or not _is_rank_zero():
             return
-        experience = _origin(strategy.experience)
+        learning = _learning(strategy)
+        for each in learning:
+            self._watch(strategy, each)
+        self._current, ahead, self._ahead = learning[0].current_experience, self._ahead, ()
+        if ahead and (is_multi_task_module(strategy.model) or self._growing_cosine(strategy)):
+            warn(notice(Code.NO_HEADS_AHEAD))
+            return
+        for each in (each for each in ahead if each.current_experience != self._current):
+            self._watch(strategy, each, head=self._readout(strategy, each.current_experience))
+            self._watched = [*self._watched, each.current_experience]
+
+    def _watch(self, strategy: SupervisedTemplate, experience: DatasetExperience, head: Head | None = None) -> None:
         number = experience.current_experience
         test, label = self._test(number)
         if is_multi_task_module(strategy.model) and (labels := set(experience.task_labels)) != {label}:
@@ -136,22 +154,22 @@ class RecorderPlugin(SupervisedPlugin):
             classes = set(map(int, experience.classes_in_this_experience))
             rows = [at for at, target in enumerate(test.targets) if int(target) in classes]
             shown = Part(_loader(test.subset(rows)), rows)
-        forward = self._forward(strategy, number)
-        self._recorder(strategy).watch(f"experience {number}", _loader(experience.dataset), shown, forward=forward)
-        self._current = number
+        name, forward = f"experience {number}", self._forward(strategy, number)
+        self._recorder(strategy).watch(name, _loader(experience.dataset), shown, head=head, forward=forward)
 
     def _end(self, strategy: SupervisedTemplate) -> Recorder | None:
         if self._current is None:
             return None
-        recorder, name = self._recorder(strategy), f"experience {self._current}"
-        for each in {*recorder.learned, name}:
-            number = _number(each)
-            forward = self._forward(strategy, number)
+        joint = isinstance(strategy, JointTraining)
+        numbers = [each.current_experience for each in _learning(strategy)] if joint else [self._current]
+        recorder = self._recorder(strategy)
+        for number in {*map(_number, recorder.learned), *numbers, *self._watched}:
+            name, forward = f"experience {number}", self._forward(strategy, number)
             if cosine := self._growing_cosine(strategy):
-                recorder.watch(each, None, None, head=cosine.fc, classes=cosine.class_order, forward=forward)
+                recorder.watch(name, None, None, head=cosine.fc, classes=cosine.class_order, forward=forward)
             else:
-                recorder.watch(each, None, None, head=self._readout(strategy, number), forward=forward)
-        recorder.finish(name)
+                recorder.watch(name, None, None, head=self._readout(strategy, number), forward=forward)
+        recorder.finish(*(f"experience {number}" for number in numbers))
         self._current, self._parts, self._complete = None, 0, False
         return recorder
 
@@ -243,6 +261,11 @@ def _is_cosine(classifier: nn.Module) -> bool:
 def _is_rank_zero() -> bool:
     """In distributed training all ranks have the same model, so the first records for all."""
     return not (distributed.is_available() and distributed.is_initialized()) or distributed.get_rank() == 0
+
+
+def _learning(strategy: SupervisedTemplate) -> list[DatasetExperience]:
+    """Joint training learns all its experiences while it names the first."""
+    return strategy._experiences if isinstance(strategy, JointTraining) else [_origin(strategy.experience)]
 
 
 def _origin(experience: DatasetExperience) -> DatasetExperience:

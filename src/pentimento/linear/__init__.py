@@ -6,6 +6,6 @@ from pentimento.linear.gaussian import class_means, class_statistics, discrimina
 from pentimento.linear.outliers import DEAFENING, calm, loud_directions, quietened
 from pentimento.linear.readout import Probe, Readout, resized
 from pentimento.linear.ridge import fit_ridge
-from pentimento.linear.search import fit_by_descent, held_out, ranks_in_groups
+from pentimento.linear.search import fit_by_descent, fit_roughly, held_out, ranks_in_groups
 from pentimento.linear.softmax import Softmax
 from pentimento.linear.solver import Design, Operator

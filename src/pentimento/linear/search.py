@@ -6,7 +6,9 @@ from functools import cache
 import numpy as np
 
 from pentimento.linear.cloud import Cloud
+from pentimento.linear.gaussian import class_statistics, discriminant, padded
 from pentimento.linear.readout import Probe
+from pentimento.linear.softmax import Softmax
 from pentimento.linear.solver import Design, Loss, minimise
 
 STRENGTHS = np.logspace(0, -10, 21)
@@ -17,6 +19,7 @@ WORTHWHILE = 1e-3
 
 ROUGH_TOLERANCE, SEARCH_TOLERANCE, FINAL_TOLERANCE = 1e-3, 1e-5, 1e-7
 _LARGE, _CLOSE = 200_000, 4e-3
+_SHRINKAGE, _TEMPERED, _FEW_STEPS, _LOGITS = 0.1, 1000, 6, 3 * 10**8
 
 
 def fit_by_descent(cloud: Cloud, loss: Loss, held: np.ndarray, strength: float | None = None) -> Probe:
@@ -33,6 +36,22 @@ def fit_by_descent(cloud: Cloud, loss: Loss, held: np.ndarray, strength: float |
     solution, converged = minimise(design, loss, strength, start, FINAL_TOLERANCE)
     weight, bias = cloud.in_units(solution[:, :-1] @ basis.T, solution[:, -1])
     return Probe(weight, bias, np.arange(len(bias)), strength, converged)
+
+
+def fit_roughly(cloud: Cloud, loss: Softmax, strength: float) -> Probe:
+    """Towards the same minimum, from the linear discriminant, for as many steps as compute `_LOGITS` logits."""
+    design, basis = principal_design(cloud)
+    means, covariance = class_statistics(design.matrix[:, :-1], loss.targets)
+    weight, bias = discriminant(means, padded(covariance, _SHRINKAGE, len(covariance)))
+    start = loss.identified(np.column_stack([weight, bias + np.log(np.bincount(loss.targets))]))
+    some = np.random.default_rng(0).permutation(design.examples) < _TEMPERED
+    logits, sample, cost = design.on(some).logits(start), loss.on(some), strength * np.sum(start[:, :-1] ** 2) / 2
+    # The penalty wants far less confidence than the discriminant has, and the solver would be misled on its way there.
+    start *= min(np.geomspace(0.003, 1, 25).tolist(), key=lambda at: sample.evaluate(at * logits)[0] + at**2 * cost)
+    steps = max(_LOGITS // (design.examples * loss.classes), _FEW_STEPS)
+    solution, _ = minimise(design, loss, strength, start, ROUGH_TOLERANCE, steps)
+    weight, bias = cloud.in_units(solution[:, :-1] @ basis.T, solution[:, -1])
+    return Probe(weight, bias, np.arange(len(bias)), strength)
 
 
 def principal_design(cloud: Cloud) -> tuple[Design, np.ndarray]:

@@ -91,7 +91,7 @@ class _Point(NamedTuple):
 
 
 def minimise(
-    design: Design, loss: Loss, strength: float, start: np.ndarray, tolerance: float
+    design: Design, loss: Loss, strength: float, start: np.ndarray, tolerance: float, steps: int = _MAX_ITERATIONS
 ) -> tuple[np.ndarray, bool]:
     """The weights that minimise mean loss + strength/2 · ‖weights‖², leaving the bias free.
 
@@ -101,7 +101,7 @@ def minimise(
     point = problem.at(start, design.logits(start))
     gradient = problem.gradient(point)
     history: deque[tuple[np.ndarray, np.ndarray, float]] = deque(maxlen=_MEMORY)
-    for iteration in range(_MAX_ITERATIONS):
+    for iteration in range(steps):
         if iteration == 0 or (iteration == 3 and not start.any()) or iteration % 20 == 19:
             precondition = loss.preconditioner(design, point.residual, problem.penalty)
         direction = -_inverse_hessian_times(gradient, history, precondition)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from pentimento.core.terms import ACCURACY
-from pentimento.linear import Cloud, Probe, Readout
+from pentimento.linear import Readout
 from pentimento.objectives.classification import Classification
 
 
@@ -16,12 +16,6 @@ class Balanced(Classification):
     """
 
     terms, balanced = replace(ACCURACY, objective="balanced", unit="balanced accuracy"), True
-
-    def fit_probe(
-        self, features: np.ndarray | Cloud, targets: np.ndarray, *, seed: int = 0, strength: float | None = None
-    ) -> Probe:
-        probe = super().fit_probe(features, targets, seed=seed, strength=strength)
-        return replace(probe, bias=probe.bias - np.log(np.bincount(self.strata(targets)) / len(targets)))
 
     def tallies(self, readout: Readout, features: np.ndarray, targets: np.ndarray) -> np.ndarray:
         """A right answer counts for more, the rarer its class."""

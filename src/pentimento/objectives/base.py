@@ -9,10 +9,12 @@ import numpy as np
 
 from pentimento.core import InputError
 from pentimento.core.terms import Terms
-from pentimento.linear import Cloud, Probe, Readout, calm
+from pentimento.linear import Cloud, Probe, Readout, calm, ranks_in_groups
 
 ExampleLoss = Callable[[np.ndarray, np.ndarray], np.ndarray]
 """Takes a readout's logits (rows, examples) and those examples' numbers, and gives each one's loss."""
+_TELLING, _FEWEST_TELLING = 0.02, 16
+"""The share and the number of spikes that could matter to a score. The share is also the gain that keeps them."""
 
 
 class TargetError(ValueError):
@@ -91,10 +93,24 @@ class Objective(ABC):
     def loss(self, readout: Readout, targets: np.ndarray) -> ExampleLoss:
         """The smooth loss by which a unit's importance is measured."""
 
-    def probe(self, features: np.ndarray, targets: np.ndarray, seed: int = 0) -> Probe:
+    def quick_probe(self, features: np.ndarray | Cloud, targets: np.ndarray, *, seed: int = 0) -> Probe:
+        """`fit_probe`, or nearly that where it would take minutes."""
+        return self.fit_probe(features, targets, seed=seed)
+
+    def probe(self, features: np.ndarray, targets: np.ndarray, seed: int = 0, *, quick: bool = False) -> Probe:
         """`fit_probe`, on the examples that are not spikes."""
-        rows, cloud = calm(features, self.groups(targets).numbers)
-        return self.fit_probe(cloud, targets[rows], seed=seed)
+        rows, cloud = self.without_spikes(features, targets, self.groups(targets).numbers)
+        return (self.quick_probe if quick else self.fit_probe)(cloud, targets[rows], seed=seed)
+
+    def without_spikes(self, features: np.ndarray, targets: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, Cloud]:
+        """As `calm`. But all stay if the large ones help on held-out examples, as where a layer is nearly dead."""
+        rows, cloud = calm(features, groups)
+        if (~rows).sum() < max(_TELLING * len(rows), _FEWEST_TELLING):
+            return rows, cloud
+        held = (ranks_in_groups(2 * groups + rows, np.random.default_rng(0)) % 2).astype(bool)
+        probes = (self.fit_probe(features[some], targets[some]) for some in (~held & rows, ~held))
+        without, with_all = (self.merit(each, features[held], targets[held]) for each in probes)
+        return (np.ones_like(rows), Cloud(features)) if with_all > without + _TELLING else (rows, cloud)
 
     def constant(self, targets: np.ndarray) -> Readout:
         """The best answer that ignores the input, such as the commonest class. Its score is the floor."""

@@ -6,10 +6,11 @@ import numpy as np
 from scipy.special import logit
 
 from pentimento.core.terms import ACCURACY
-from pentimento.linear import Cloud, Probe, Readout, Softmax, as_cloud, fit_by_descent, held_out
+from pentimento.linear import Cloud, Probe, Readout, Softmax, as_cloud, fit_by_descent, fit_roughly, held_out
 from pentimento.objectives.base import ExampleLoss, Groups, Objective, TargetError
 
 MAX_CLASSES = 10_000
+MANY_CLASSES, _SAMPLED_CLASSES = 200, 64
 _OTHERS = "For other targets, set the task's objective"
 
 
@@ -55,9 +56,24 @@ class Classification(Objective):
     ) -> Probe:
         cloud, (classes, index) = as_cloud(features), np.unique(targets, return_inverse=True)
         if not cloud.alive.size or len(classes) == 1:
-            return Probe(np.zeros((len(classes), cloud.units)), np.log(np.bincount(index) / len(index)), classes)
+            constant = Probe(np.zeros((len(classes), cloud.units)), np.log(np.bincount(index) / len(index)), classes)
+            return self._finished(constant, classes, index)
         probe = fit_by_descent(cloud, Softmax(index, len(classes)), held_out(index, seed), strength)
-        return replace(probe, classes=classes)
+        return self._finished(probe, classes, index)
+
+    def quick_probe(self, features: np.ndarray | Cloud, targets: np.ndarray, *, seed: int = 0) -> Probe:
+        """With many classes, the penalty is the one that suits a sample of them, and the fit is rough."""
+        cloud, (classes, index) = as_cloud(features), np.unique(targets, return_inverse=True)
+        if len(classes) <= MANY_CLASSES or not cloud.alive.size:
+            return self.fit_probe(cloud, targets, seed=seed)
+        some = np.random.default_rng(seed).permutation(len(classes))[index] < _SAMPLED_CLASSES
+        strength = self.fit_probe(cloud.centred[some], index[some], seed=seed).strength
+        return self._finished(fit_roughly(cloud, Softmax(index, len(classes)), strength), classes, index)
+
+    def _finished(self, probe: Probe, classes: np.ndarray, index: np.ndarray) -> Probe:
+        """A balanced one has the classes' frequencies taken out of its bias."""
+        bias = probe.bias - np.log(np.bincount(index) / len(index)) if self.balanced else probe.bias
+        return replace(probe, classes=classes, bias=bias)
 
     def tallies(self, readout: Readout, features: np.ndarray, targets: np.ndarray) -> np.ndarray:
         return readout.predict(features) == targets

@@ -17,12 +17,14 @@ class Decoding:
     objective: Objective
     scale_channels: bool
     seed: int
+    quick: bool = False
     _fitted: dict[tuple[object, ...], list[Readout]] = field(default_factory=dict, init=False, repr=False)
 
     def fit(self, responses: np.ndarray, targets: np.ndarray) -> Probe:
         """The objective's probe, as a readout of the channels in their own units."""
         units = self.units(responses)
-        probe = self.objective.fit_probe(responses / units, targets, seed=self.seed)
+        fit = self.objective.quick_probe if self.quick else self.objective.fit_probe
+        probe = fit(responses / units, targets, seed=self.seed)
         return replace(probe, weight=probe.weight / units)
 
     def units(self, responses: np.ndarray) -> np.ndarray:

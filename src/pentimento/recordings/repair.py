@@ -67,7 +67,7 @@ def repair_trials(
     runs, notices = read_recordings(table, layout, unlabelled=True)
     starts, parts = references(runs, reference), {}
 
-    decoding = Decoding(layout.objective, bool(scale_channels), seed)
+    decoding = Decoding(layout.objective, bool(scale_channels), seed, quick=True)
     advance = stepper(progress, sum(len(run.days) - 1 - starts[name] for name, run in runs.items()))
     for name, recording in runs.items():
         with titled(name):
@@ -112,7 +112,8 @@ def _one_animal(
         advance()
     notices += not_compared(reasons, len(later), home.name)
     first = folds_of(home, home, layout, 0, blocks).reference
-    own = Decoder.linear(decoding.fit(first.responses, first.targets))
+    known = prepared.get((first.channels.tobytes(), decoding.key(first)))
+    own = Decoder.linear(known[1] if known else decoding.fit(first.responses, first.targets))
     days[start] = _stored(own, first, first.responses, recording, layout)
     return by_session(days, recording, start), notices
 

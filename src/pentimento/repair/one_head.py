@@ -67,7 +67,7 @@ class OneHead:
         rows = {task: task.sample(max(each, 10), seed) for task in self.tasks}
         features = np.concatenate([self.run.features(task, self.last, "train", rows[task]) for task in rows])
         targets = np.concatenate([self.classes.targets(task, task.targets["train"][rows[task]]) for task in rows])
-        return self.tasks[0].objective.probe(features, targets, seed)
+        return self.tasks[0].objective.probe(features, targets, seed, quick=True)
 
     def scores(self, head: Readout) -> np.ndarray:
         """Each task's test score."""

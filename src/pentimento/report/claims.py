@@ -24,7 +24,7 @@ class Reproduction(Report):
         holds, fails, partly = verdicts.count(HOLDS), verdicts.count(FAILS), sum(map(holds_in_part, verdicts))
         rest = len(verdicts) - holds - fails - partly
         counts = f"Claims tested: {len(verdicts)}. Holding: {holds}. Holding only in part: {partly}. Failing: {fails}."
-        return [counts + (f" These runs cannot decide {rest}." if rest else "")]
+        return [counts + (f" Undecided: {rest}." if rest else "")]
 
     def shown(self) -> list[pd.DataFrame]:
         return [self.verdicts().drop(columns=["statistic", "note"])]

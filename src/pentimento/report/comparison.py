@@ -1,6 +1,6 @@
 """The report of a comparison, and its tables and figures as files for a paper."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,19 +8,17 @@ import matplotlib
 import numpy as np
 import pandas as pd
 import xarray as xr
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 
 from pentimento.core import atomic, write_whole
 from pentimento.core.results import save_csv
-from pentimento.core.terms import Terms, terms_of
 from pentimento.report.base import Report
+from pentimento.report.comparison_figures import curves_figure, differences_figure, split_figure
+from pentimento.report.comparison_tables import Tables, counts, is_score, merits, sequential
 from pentimento.report.page import Block, Plot, Section
-from pentimento.report.split import NAMES, draw_split
-from pentimento.report.style import BLUE, GREY, PALETTE, panels, plain, scale_scores
-from pentimento.report.typeset import latex, markdown
+from pentimento.report.split import NAMES
+from pentimento.report.typeset import Typeset
 
-_MARKERS = "os^Dv<>PX"
+_FORWARD = " “Forward transfer” is a task's score just before it is learned, less that at the start."
 _PARTS = ("rigid", "deformation", "forgotten")
 
 
@@ -41,6 +39,7 @@ _COMPARED = {
             "average_accuracy": "final {unit}",
             "average_incremental_accuracy": "average incremental {unit}",
             "forgetting_from_best": "forgetting",
+            "forward_transfer": "forward transfer",
         },
         {"average_accuracy": "At the end “{name}” has the best mean {unit} over all tasks, {value}."},
         ("confusion", "head_change", *_PARTS),
@@ -76,35 +75,38 @@ class Comparison(Report):
         super().__init__(result)
         self.told = _COMPARED[result.attrs.get("compared", "diagnosis")]
         known = result["value"].count("method_name").to_series()
-        names = {key: name for key, name in self.told.measures.items() if known[key]}
+        names = {key: name for key, name in self.told.measures.items() if known.get(key)}
         self.measures = {key: name.format(unit=self.terms.unit) for key, name in names.items()}
         self.judged = [measure for measure in self.told.verdicts if known[measure] == result.sizes["method_name"]]
 
     def answer(self) -> list[str]:
-        return [line for measure in self.judged for line in self._ranking(measure)]
+        ranking = [line for measure in self.judged for line in self._ranking(measure)]
+        return [*ranking, self.for_people()["methods"].caption.partition(". ")[0] + "."]
 
     def shown(self) -> list[pd.DataFrame]:
-        return [*self.for_people().values()]
+        return [each.table for each in self.for_people().values()]
 
     def sections(self) -> list[Section]:
-        result, terms, shown = self.result, self.terms, self.for_people()
-        defined = f"Means over {self.told.repetitions}, ± half of a 95% interval. {self.told.defined}"
-        methods: list[Block] = [shown["methods"], defined.format(unit=terms.unit, measure=terms.measure)]
+        result, terms = self.result, self.terms
+        shown: dict[str, list[Block]] = {name: [each.table, each.caption] for name, each in self.for_people().items()}
+        methods = shown["methods"]
         if "seen" in result:
             caption = f"The model's own test {terms.unit}, with 95% intervals over runs."
-            methods.insert(0, Plot("curves", _curves_figure(result), caption))
-        split = Plot("split", _split_figure(self._split(), terms), "True forgetting is an upper bound.")
+            methods.insert(0, Plot("curves", curves_figure(result), caption))
+        split = Plot("split", split_figure(self._split(), terms), "True forgetting is an upper bound.")
         caption = "With 95% intervals. Open dots are unpaired."
-        differences = Plot("differences", _differences_figure(result, self.measures), caption)
+        differences = Plot("differences", differences_figure(result, self.measures), caption)
         return [
             Section("The methods", methods),
-            Section("Where the loss went", [split, shown["split"]]),
-            Section("Differences", [differences, shown["differences"]]),
+            Section("Where the loss went", [split, *shown["split"]]),
+            Section("Differences", [differences, *shown["differences"]]),
         ]
 
     def next_steps(self) -> list[Block]:
-        best, *others = dict.fromkeys(self._order(measure)[0] for measure in self.judged)
-        judged = self.result.sel(measure=self.judged)
+        best, *others = dict.fromkeys(merits(self.result, measure).index[0] for measure in self.judged)
+        rivals = sequential(self.result)["method_name"]
+        among = self.result["pair_method"].isin(rivals) & self.result["pair_baseline"].isin(rivals)
+        judged = self.result.sel(measure=self.judged).isel(pair=among.values)
         if not (judged["difference_low"] * judged["difference_high"] > 0).all():
             return [f"Some differences are within the uncertainty. To rank those, add {self.told.repetitions} or data."]
         if others:
@@ -122,7 +124,7 @@ class Comparison(Report):
         pairs = result[[*names, "paired", "difference"]].to_dataframe(["pair", "measure"])
         differences = pairs.rename(columns=names).astype({"paired": bool}).reset_index()
         return {
-            "methods": methods.assign(runs=_counts(result)).to_dataframe(["method", "measure"]).reset_index(),
+            "methods": methods.assign(runs=counts(result)).to_dataframe(["method", "measure"]).reset_index(),
             "runs": by_run[["method", "run", "measure", "value"]].reset_index(drop=True),
             "differences": differences[["method", "baseline", "measure", "difference", "low", "high", "paired"]],
         }
@@ -140,17 +142,13 @@ class Comparison(Report):
             }
         return {"methods": found, "differences": tables["differences"].to_dict("records")}
 
-    def for_people(self) -> dict[str, pd.DataFrame]:
-        """A row for each method or pair, with the intervals in the cells."""
-        result, methods = self.result, {"method": self.result["method_name"].values}
-        pairs = {"method": result["pair_method"].values, "minus": result["pair_baseline"].values}
-        pairs[self.told.repetitions] = np.where(result["paired"], "paired", "unpaired")
-        counts = {self.told.repetitions: _counts(result).values}
-        parts = {part: NAMES[part] for part in self._split()["part"].values[1:]}
+    def for_people(self) -> dict[str, Typeset]:
+        tables, terms = Tables(self.result, self.told.repetitions), self.terms
+        defined = self.told.defined + _FORWARD * ("forward_transfer" in self.measures)
         return {
-            "methods": pd.DataFrame(methods | counts | self._columns("value", self.measures)),
-            "split": pd.DataFrame(methods | self._columns("value", parts)),
-            "differences": pd.DataFrame(pairs | self._columns("difference", self.measures)),
+            "methods": tables.methods(self.measures, defined.format(unit=terms.unit, measure=terms.measure)),
+            "split": tables.split({part: NAMES[part] for part in self._split()["part"].values[1:]}),
+            "differences": tables.differences(self.measures),
         }
 
     def write_for_paper(self, folder: Path) -> None:
@@ -158,27 +156,22 @@ class Comparison(Report):
         for name, table in self.tables().items():
             save_csv(table, folder / f"{name}.csv")
         for name, table in self.for_people().items():
-            for suffix, written in ((".md", markdown), (".tex", latex)):
-                write_whole(folder / (name + suffix), written(table, 3 if name == "differences" else 1).encode())
+            write_whole(folder / f"{name}.md", table.markdown().encode())
+            write_whole(folder / f"{name}.tex", table.latex(name).encode())
         with matplotlib.rc_context({"pdf.fonttype": 42}):
             for plot in self.page().plots:
                 with atomic(folder / f"{plot.name}.pdf") as temporary:
                     plot.figure.savefig(temporary, metadata={"CreationDate": None})
 
-    def _order(self, measure: str) -> pd.Index:
-        """The methods, from best to worst."""
-        values = self.result["value"].sel(measure=measure).to_series().dropna()
-        sign = self.terms.sign if _is_score(measure) else 1 if measure == "gain" else -1
-        return (sign * values).sort_values(ascending=False, kind="stable").index
-
     def _ranking(self, measure: str) -> Iterator[str]:
         """Who leads, and whether the lead over each other method is clear."""
         terms, values = self.terms, self.result["value"].sel(measure=measure).to_series()
-        best, *others = self._order(measure)
-        value = terms.level(values[best]) if _is_score(measure) else terms.quantity(values[best])
+        best, *others = merits(self.result, measure).index
+        references = [name for name in values.index if name not in (best, *others)]
+        value = terms.level(values[best]) if is_score(measure) else terms.quantity(values[best])
         yield self.told.verdicts[measure].format(name=best, unit=terms.unit, value=value)
         pairs = self.tables()["differences"].query("measure == @measure")
-        for other in others:
+        for other in (*others, *references):
             pair = pairs[pairs["method"].isin([best, other]) & pairs["baseline"].isin([best, other])].iloc[0]
             lead, half = abs(pair["difference"]), (pair["high"] - pair["low"]) / 2
             ending = ", which one run cannot show to be more than luck"
@@ -186,73 +179,12 @@ class Comparison(Report):
                 pairing = "paired" if pair["paired"] else "unpaired"
                 ending = f" ({terms.amount(lead - half)} to {terms.amount(lead + half)}, {pairing})"
                 ending += "" if lead > half else ", which is within the uncertainty"
-            yield f"It leads “{other}” by {terms.change(lead)}{ending}."
-
-    def _columns(self, variable: str, names: Mapping[str, str]) -> dict[str, list[str]]:
-        columns = {}
-        for measure, name in names.items():
-            means, highs = (self.result[variable + end].sel(measure=measure).values for end in ("", "_high"))
-            write = self.terms.level if variable == "value" and _is_score(measure) else self.terms.amount
-            cells = ("–" if np.isnan(mean) else write(mean).replace("-", "−") for mean in means)
-            halves = ("" if np.isnan(half) else f" ± {self.terms.amount(half)}" for half in highs - means)
-            columns[name] = [cell + half for cell, half in zip(cells, halves, strict=True)]
-        return columns
+            verb = "trails" if other in references and terms.sign * (values[other] - values[best]) > 0 else "leads"
+            name = f"joint training, “{other}”," if other in references else f"“{other}”"
+            yield f"It {verb} {name} by {terms.change(lead)}{ending}."
 
     def _split(self) -> xr.DataArray:
         """The whole loss, and then its parts, without a head's that no method has."""
-        parts = self.result["value"].sel(measure=[*self.told.parts]).rename(measure="part")
+        parts = sequential(self.result)["value"].sel(measure=[*self.told.parts]).rename(measure="part")
         idle = [part for part in self.told.parts if part not in _PARTS and abs(parts.sel(part=part)).max() < 1e-9]
         return xr.concat([parts.sum("part").expand_dims(part=["lost"]), parts.drop_sel(part=idle)], "part")
-
-
-def _is_score(measure: str) -> bool:
-    """The other measures are differences of scores."""
-    return measure.startswith("average")
-
-
-def _counts(result: xr.Dataset) -> xr.DataArray:
-    return (result["source"] != "").sum("repetition")
-
-
-def _curves_figure(result: xr.Dataset) -> Figure:
-    figure, axes = panels(1, 2, (3.5, 3.0), sharey=True)
-    sides = {"seen": ("tasks_learned", "tasks learned"), "aligned": ("t", "phases since a task was learned")}
-    for axis, (name, (along, label)) in zip(axes, sides.items(), strict=True):
-        for at, method in enumerate(result["method_name"].values):
-            mean, low, high = (result[name + end].sel(method_name=method).values for end in ("", "_low", "_high"))
-            colour, marker = PALETTE[at % 7], _MARKERS[at % len(_MARKERS)]
-            axis.plot(result[along], mean, color=colour, marker=marker, markersize=4, label=plain(method[:40]))
-            axis.fill_between(result[along].values, low, high, color=colour, alpha=0.15, linewidth=0)
-        axis.set_xlabel(label)
-        axis.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    if terms_of(result).percent:
-        axes[0].set_ylim(*np.clip(axes[0].get_ylim(), -0.02, 1.02))
-    scale_scores(axes[0], terms_of(result))
-    axes[0].set_ylabel(f"mean test {terms_of(result).unit}")
-    figure.legend(*axes[0].get_legend_handles_labels(), frameon=False, fontsize=8, ncols=4, loc="outside upper center")
-    return figure
-
-
-def _split_figure(split: xr.DataArray, terms: Terms) -> Figure:
-    names = split["method_name"].values
-    figure, (axis,) = panels(size=(max(5.5, 0.6 * len(names)), 3.2))
-    draw_split(axis, split, np.arange(len(names)), terms)
-    axis.set_xticks(range(len(names)), [plain(name[:40]) for name in names], rotation=20, ha="right")
-    return figure
-
-
-def _differences_figure(result: xr.Dataset, measures: Mapping[str, str]) -> Figure:
-    terms, rows = terms_of(result), np.arange(result.sizes["pair"])
-    figure, axes = panels(1, len(measures), (7 / len(measures), 1.2 + 0.3 * len(rows)), sharey=True)
-    for axis, (measure, name) in zip(axes, measures.items(), strict=True):
-        one = result.sel(measure=measure)
-        mean, low, high = (terms.factor * one[f"difference{end}"] for end in ("", "_low", "_high"))
-        axis.axvline(0, color=GREY, linewidth=0.6)
-        axis.hlines(rows, low, high, color=BLUE)
-        axis.scatter(mean, rows, 20, np.where(result["paired"], BLUE, "white"), edgecolors=BLUE, zorder=3)
-        axis.set_title(name, fontsize=9)
-    pairs = zip(result["pair_method"].values, result["pair_baseline"].values, strict=True)
-    axes[0].set_yticks(rows, [f"{plain(one[:20])} − {plain(other[:20])}" for one, other in pairs], fontsize=8)
-    axes[0].set_ylim(len(rows) - 0.5, -0.5)
-    figure.supxlabel(f"difference, in {terms.measure}", fontsize=10)
-    return figure

@@ -111,7 +111,7 @@ def _check_companions(arrays: Arrays, keys: Iterable[Key]) -> None:
 
 
 def _check_phases(arrays: Arrays, learned: Sequence[Learned], phases: Sequence[int]) -> Iterator[Notice]:
-    if all(task.onset == phases[-1] for task in learned):
+    if len(learned) == 1 and learned[0].onset == phases[-1]:
         problem = f"is {phases[-1]}, the last phase. Forgetting can be measured only with features from a later phase"
         raise arrays.error(Key(learned[0].name, "onset"), problem)
     for task in learned:

@@ -47,6 +47,7 @@ class Manifest:
         files: By layer and key, the name of each array's file.
         phase: The latest that was recorded.
         training: Whether a task has been begun since then.
+        pool: How tokens are pooled, or "a function". None where that was not noted.
         pools: For the layers whose tokens a head pools in its own way, that way.
         notices: What the recorder warned of, for the diagnosis to repeat.
     """
@@ -59,6 +60,7 @@ class Manifest:
     training: bool = False
     pools: dict[str, str] = field(default_factory=dict)
     notices: list[Notice] = field(default_factory=list)
+    pool: str | None = None
 
     @property
     def learned(self) -> tuple[str, ...]:
@@ -87,7 +89,8 @@ class Manifest:
             if content["format_version"] == 1:  # It did not tell a task that was begun from one that was watched.
                 return replace(manifest, training=any(task.onset is None for task in tasks.values()))
             notices = [Notice.from_record(each) for each in notes["notices"]]
-            return replace(manifest, training=notes["training"], pools=notes["pools"], notices=notices)
+            pooling = {"pools": notes["pools"], "pool": notes.get("pool")}
+            return replace(manifest, training=notes["training"], notices=notices, **pooling)
         except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError, AttributeError) as error:
             raise InputError(f"{file} is damaged: {error!r}") from error
 

@@ -38,7 +38,7 @@ def common_objective(runs: Sequence[Run], asked: str | None) -> Objective:
     """
     tasks: dict[Objective, list[str]] = {}
     for run in runs:
-        for task in run.old_tasks:
+        for task in run.old_tasks or run.learned:
             tasks.setdefault(task.objective, []).append(task.name)
     if asked is None and len(tasks) > 1:
         kinds = "; ".join(f"{each.name}: {listed(dict.fromkeys(names), 3)}" for each, names in tasks.items())
@@ -48,7 +48,7 @@ def common_objective(runs: Sequence[Run], asked: str | None) -> Objective:
         )
     objective = next(iter(tasks)) if asked is None else objective_named(asked)
     for run in runs:
-        if all(task.objective is not objective for task in run.old_tasks):
+        if all(task.objective is not objective for task in run.old_tasks or run.learned):
             raise InputError(f"{run.name} has no {objective.name} task that was learned before the last phase.")
     return objective
 

@@ -21,8 +21,8 @@ FORMAT_VERSION = 2
 Source = PathLike | Mapping[str, ArrayLike]
 
 
-def open_runs(sources: Source | Sequence[Source]) -> list[list[Run]]:
-    """For each repetition, its layers."""
+def open_runs(sources: Source | Sequence[Source], *, joint: bool = False) -> list[list[Run]]:
+    """For each repetition, its layers. Only with `joint` may all tasks have been learned in the last phase."""
     many = list(sources) if isinstance(sources, list | tuple) else [sources]
     if not many:
         raise InputError("No run was given.")
@@ -34,6 +34,11 @@ def open_runs(sources: Source | Sequence[Source]) -> list[list[Run]]:
         name = f"run {number}" if isinstance(source, Mapping) else os.fspath(source)
         runs.append(_layers(source, f"{name} ({number})" if name in names else name))  # A path may be given twice.
         names.append(name)
+        if not (joint or runs[-1][0].old_tasks):
+            raise InputError(
+                f"{name}: Every task's onset is the last phase, as in joint training, so nothing can have been "
+                "forgotten. Give it to pentimento compare as a reference, or record a later phase."
+            )
     return runs
 
 

@@ -7,8 +7,8 @@ import numpy as np
 import xarray as xr
 from scipy import stats
 
-from pentimento.core.intervals import interval, student_factor
-from pentimento.core.verdicts import FAILS, HOLDS, only_when
+from pentimento.core.intervals import half_width, interval, student_factor
+from pentimento.core.verdicts import FAILS, HOLDS, UNDECIDED, above, only_when, over
 from pentimento.diagnosis.split import SPLIT_CURVES, split_loss
 from pentimento.studies.claims import Claim
 
@@ -54,8 +54,7 @@ def _misalignment(accuracy: xr.DataArray) -> Claim:
     statistic = (
         "(diagnostic − continual) minus the loss of diagnostic accuracy, over t > 0; its interval must lie above 0"
     )
-    verdict = HOLDS if low > 0 else FAILS
-    return Claim("Misalignment is the largest part of the loss", statistic, value, low, high, verdict, note)
+    return Claim("Misalignment is the largest part of the loss", statistic, value, low, high, above(low, high), note)
 
 
 def _half(accuracy: xr.DataArray) -> Claim:
@@ -64,10 +63,10 @@ def _half(accuracy: xr.DataArray) -> Claim:
     value, low, high = interval(_after_onset(closed) / _after_onset(gap))
     by_t = (closed.mean(["run", "task"]) / gap.mean(["run", "task"])).sel(t=slice(1, None))
     inside = (ABOUT_HALF[0] <= by_t) & (by_t <= ABOUT_HALF[1])
-    verdict = HOLDS
-    if not ABOUT_HALF[0] <= value <= ABOUT_HALF[1]:
+    verdict = HOLDS if ABOUT_HALF[0] <= low and high <= ABOUT_HALF[1] else UNDECIDED
+    if high < ABOUT_HALF[0] or low > ABOUT_HALF[1]:
         verdict = only_when(f"t is {_listed(by_t['t'][inside].values)}") if inside.any() else FAILS
-    statistic = "(Procrustes − continual) / (diagnostic − continual), over t > 0; it must be between 1/3 and 2/3"
+    statistic = "(Procrustes − continual) / (diagnostic − continual), over t > 0; its interval must lie in 1/3 to 2/3"
     note = "By t, from 1: " + ", ".join(f"{share:.2f}" for share in by_t.values) + "."
     return Claim("Procrustes closes about half of the gap", statistic, value, low, high, verdict, note)
 
@@ -76,8 +75,8 @@ def _stays_above(accuracy: xr.DataArray) -> Claim:
     probe = accuracy.sel(curve="diagnostic", drop=True)
     gain = (probe - probe.sel(t=-1, drop=True)).sel(t=slice(1, None)).mean("task")
     by_t = {int(t): interval(gain.sel(t=t)) for t in gain["t"]}
-    above = [t for t, (_, low, _) in by_t.items() if low > 0]
-    verdict = HOLDS if len(above) == len(by_t) else only_when(f"t is {_listed(above)}") if above else FAILS
+    verdicts = {t: above(low, high) for t, (_, low, high) in by_t.items()}
+    verdict = over({f"t is {_listed([t for t in by_t if verdicts[t] == each])}": each for each in verdicts.values()})
     statistic = (
         "diagnostic at t minus diagnostic at t = −1, at its weakest t; the interval must lie above 0 at every t > 0"
     )
@@ -89,9 +88,16 @@ def _stays_above(accuracy: xr.DataArray) -> Claim:
 def _onset(runs: xr.Dataset) -> Claim:
     onset = runs["accuracy"].sel(curve="continual", t=0).mean("task")
     means = onset.groupby("width").mean()
-    widths = means["width"].values
-    level = [width for width in widths[:-1] if np.ptp(means.sel(width=slice(width, None)).values) <= SAME_ACCURACY]
-    verdict = FAILS if not level else HOLDS if level[0] == widths[0] else only_when(f"the width is {level[0]} or more")
+    repeated = onset.values[runs["width"].values == runs.attrs["main_width"]]
+    half = half_width(repeated) * np.sqrt(2 * len(repeated))  # Of the difference of two single runs.
+    spare = {
+        width: SAME_ACCURACY - np.ptp(means.sel(width=slice(width, None)).values)
+        for width in means["width"].values[:-1]
+    }
+    verdicts = {f"the width is {width} or more": above(each - half, each + half) for width, each in spare.items()}
+    verdict, level = next(iter(verdicts.values())), [name for name in verdicts if verdicts[name] != FAILS]
+    if verdict == FAILS and level:
+        verdict = over({level[0]: verdicts[level[0]], "it is less": FAILS})
     statistic = (
         f"change in onset accuracy for each doubling of width; the widths' means must lie within {SAME_ACCURACY}"
     )
@@ -100,11 +106,8 @@ def _onset(runs: xr.Dataset) -> Claim:
 
 def _shrinks(name: str, loss: xr.DataArray) -> Claim:
     value, low, high = _slope(loss)
-    note = _by_width(loss)
-    if value < 0 and not high < 0:
-        note += " The slope has the claimed sign, but these runs cannot tell it from zero."
     statistic = "change for each doubling of width, by least squares over runs; its interval must lie below 0"
-    return Claim(f"Width shrinks {name}", statistic, value, low, high, HOLDS if high < 0 else FAILS, note)
+    return Claim(f"Width shrinks {name}", statistic, value, low, high, above(-high, -low), _by_width(loss))
 
 
 def _slope(values: xr.DataArray) -> tuple[float, float, float]:

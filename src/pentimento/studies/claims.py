@@ -1,13 +1,13 @@
 """A paper's claim, the statistic that tests it, and the verdict."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
 
-from pentimento.core.verdicts import FAILS, HOLDS, only_when
+from pentimento.core.verdicts import above, over
 
 Estimate = tuple[float, float, float]
 
@@ -32,7 +32,7 @@ def claims_dataset(claims: Sequence[Claim]) -> xr.Dataset:
 
 
 class Test(NamedTuple):
-    """A claim holds in a set-up if the whole 95% interval of `estimate` is above `bar`."""
+    """A claim holds in a set-up if the whole 95% interval of `estimate` is above `bar`, and fails if none is."""
 
     claim: str
     statistic: str
@@ -45,12 +45,6 @@ class Test(NamedTuple):
         told = (
             f"{name.capitalize()}: {v:{digits}} ({a:{digits}} to {b:{digits}})." for name, (v, a, b) in by_setup.items()
         )
-        holds = {name: low > self.bar for name, (_, low, _) in by_setup.items()}
+        verdicts = {name: above(low, high, self.bar) for name, (_, low, high) in by_setup.items()}
         value, low, high = by_setup[setups[0]]
-        return Claim(self.claim, statistic, value, low, high, verdict_of(holds, joint), " ".join([*told][1:]))
-
-
-def verdict_of(holds: Mapping[str, bool], joint: str = ", or ") -> str:
-    """From whether a claim holds under each condition."""
-    where = [name for name, held in holds.items() if held]
-    return HOLDS if len(where) == len(holds) else only_when(joint.join(where)) if where else FAILS
+        return Claim(self.claim, statistic, value, low, high, over(verdicts, joint), " ".join([*told][1:]))

@@ -43,7 +43,9 @@ def reproduce(*, preset: str, seeds: int | None = None, **where: Any) -> xr.Data
     ends = [float(cell["end"]) for cell in runs.measure(strategy_trial, trials)]
     scores = np.reshape(ends, (TUNING_SEEDS, len(STRENGTHS), -1)).mean(0)
     chosen = {"none": 0.0} | {name: STRENGTHS[name][row.argmax()] for name, row in zip(STRENGTHS, scores, strict=True)}
-    finals = [replace(base, strategy=name, strength=chosen[name], seed=seed) for seed in range(count) for name in chosen]
+    finals = [
+        replace(base, strategy=name, strength=chosen[name], seed=seed) for seed in range(count) for name in chosen
+    ]
     cells = runs.measure(strategy_run, finals)
     grid = [cells[seed * len(chosen) : (seed + 1) * len(chosen)] for seed in range(count)]
     result = xr.combine_nested(grid, ["seed", "strategy"]).assign_coords(seed=[*range(count)], strategy=list(chosen))

@@ -3,7 +3,7 @@
 import xarray as xr
 
 from pentimento.core.intervals import interval
-from pentimento.core.verdicts import FAILS, HOLDS, only_when
+from pentimento.core.verdicts import FAILS, HOLDS, UNDECIDED, above, only_when
 from pentimento.studies.claims import Claim
 
 MARGIN = 0.02
@@ -21,20 +21,22 @@ def judge(result: xr.Dataset) -> list[Claim]:
     cost = plain["onset"] - result["onset"].sel(strategy=["ewc", "si", "lwf"])
     value, low, high = interval(cost.mean("strategy"))
     means = ", ".join(f"{mean:.3f} for {name}" for name, mean in cost.mean("seed").to_series().items())
-    note, verdict = f"By strategy: {means}.", HOLDS if low > 0 else FAILS
+    note, verdict = f"By strategy: {means}.", above(low, high)
     statistic = "onset accuracy without a strategy minus that under EWC, SI and LwF; its interval must lie above 0"
     return [*claims, Claim("Restricting learning costs plasticity", statistic, value, low, high, verdict, note)]
 
 
 def _no_worse(claim: str, rival: str, lead: xr.DataArray, budget: int = 0) -> Claim:
     by_budget = {int(count): interval(lead.sel(exemplars=count)) for count in lead["exemplars"]}
-    enough = [count for count, (_, low, _) in by_budget.items() if count >= budget and low > -MARGIN]
-    otherwise = only_when(f"examples are stored: {enough[0]} per class") if enough else FAILS
-    verdict = HOLDS if budget in enough else otherwise
+    verdicts = {count: above(low, high, -MARGIN) for count, (_, low, high) in by_budget.items() if count >= budget}
+    verdict, enough = verdicts[budget], [count for count in verdicts if verdicts[count] == HOLDS]
+    if enough and verdict != HOLDS:
+        stored = f"examples are stored: {enough[0]} per class"
+        verdict = only_when(stored) if verdict == FAILS else f"{UNDECIDED}; holds when {stored}"
     statistic = (
         f"final accuracy after repair with {budget} examples per class, minus {rival}; its interval must "
         f"lie above −{MARGIN}"
     )
-    means = ", ".join(f"{mean:+.3f} with {count}" for count, (mean, _, _) in by_budget.items())
+    means = ", ".join("{:+.3f} ({:+.3f} to {:+.3f}) with {}".format(*each, count) for count, each in by_budget.items())
     note = f"By examples per class: {means}."
     return Claim(claim, statistic, *by_budget[budget], verdict, note)

@@ -7,7 +7,7 @@ from functools import cache, partial
 import numpy as np
 import xarray as xr
 
-from pentimento.checkpoints.answers.hearing import Heard, Hearing, predictor_of
+from pentimento.checkpoints.answers.hearing import PROBE, Heard, Hearing
 from pentimento.checkpoints.answers.interview import LENGTH, Asking
 from pentimento.checkpoints.answers.respondent import packed
 from pentimento.checkpoints.choice.scoring import EXACT, is_exact, scored
@@ -37,7 +37,7 @@ class AnswerDiagnosis:
     @classmethod
     def begun(cls, job: Job, asking: Asking, step: Callable[[], None]) -> "AnswerDiagnosis | None":
         """None if there is nothing to ask. It takes two steps."""
-        old = cache(partial(predictor_of, job, "before"))
+        old = cache(partial(job.pair.predictor, "before", PROBE))
         hearing = Hearing(job, asking, old)
         written = hearing.written(_WRITTEN)
         written = written if len(written) >= _LEAST_WRITTEN else []
@@ -56,7 +56,7 @@ class AnswerDiagnosis:
 
     def of(self, job: Job, work: Work, *, probing: bool) -> xr.Dataset:
         """`job` has the fine-tuned model. With `probing`, it is also asked what that still knows."""
-        predictor = cache(partial(predictor_of, job, "after"))
+        predictor = cache(partial(job.pair.predictor, "after", PROBE))
         result = self.heard.summary(
             self.heard.hearing.respondent("after", predictor, work / "answers/after"), probing=probing
         )

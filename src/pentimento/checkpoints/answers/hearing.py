@@ -36,10 +36,6 @@ def can_answer(job: Job, asking: Asking) -> bool:
     return can
 
 
-def predictor_of(job: Job, side: str) -> Predictor:
-    return job.pair.predictor(side, PROBE)
-
-
 @dataclass(frozen=True)
 class Hearing:
     """Each model is asked through its own chat template, as its user would ask it. `old` loads the old one."""

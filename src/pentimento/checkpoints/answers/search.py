@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pentimento.checkpoints.answers.interview import Transcript
-from pentimento.checkpoints.choice.scoring import AFTER, BEFORE
+from pentimento.checkpoints.choice.scoring import AFTER, BEFORE, EXACT
 from pentimento.checkpoints.choice.search import Candidate, Search
 from pentimento.checkpoints.repairs.mend import Round
 from pentimento.checkpoints.weights.versions import FINETUNED, OLD, Blend
@@ -15,7 +15,7 @@ from pentimento.core.resampling import Estimate, independent_mean
 ROUNDS = (Round(32, 1.0, sure=2.0), Round(20, 0.5), Round(20, 0.5))
 """The first defends the new answers' lead, or old ones would be won back by shrinking the whole update."""
 _FORMED, _CHANGED = 0.1, 0.3
-"""With more of the answers in the new form than this, or more changed, another round is worth its time."""
+"""With more of the answers in the new form or lost than this, or more changed, another round is worth its time."""
 _FAMILY = "realigned and mended"
 
 
@@ -54,7 +54,12 @@ class AnswerSearch(Search):
         return self.excess_forgetting(candidate, self.tried[AFTER]).value.item() < 0 and super().forgets_less(candidate)
 
     def _changed(self, candidate: Candidate) -> np.ndarray:
-        return 1 - self.hear(candidate.name, candidate.blend).scores
+        return np.concatenate([1 - self.hear(candidate.name, candidate.blend).scores, *self._lost(candidate)])
+
+    def _lost(self, candidate: Candidate) -> list[np.ndarray]:
+        """For each of the user's old data sets with short answers: of those the old model had, which are not exact."""
+        given = zip(self.tried[BEFORE].scores[:-2], candidate.scores, strict=False)
+        return [1 - ours[EXACT][old[EXACT] > 0] for old, ours in given if EXACT in old and old[EXACT].any()]
 
     def _is_stuck(self, rounds: list[Candidate]) -> bool:
         """Whether a round that leant towards the new task did no better on it."""
@@ -62,4 +67,5 @@ class AnswerSearch(Search):
 
     def _is_captured(self, candidate: Candidate) -> bool:
         formed = np.nan_to_num(self.hear(candidate.name, candidate.blend).formed).mean()
-        return bool(formed > _FORMED or self._changed(candidate).mean() > _CHANGED)
+        lost = max((each.mean() for each in self._lost(candidate)), default=0)
+        return bool(max(formed, lost) > _FORMED or self._changed(candidate).mean() > _CHANGED)

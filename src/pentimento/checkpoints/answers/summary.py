@@ -9,6 +9,7 @@ from pentimento.checkpoints.answers.interview import Interview, Transcript
 from pentimento.checkpoints.answers.known import HELPS, lost
 from pentimento.checkpoints.answers.requests import Likeness, NewTask
 from pentimento.core import Code, Notice, notice
+from pentimento.core.results import storable
 
 _SHOWN = 600
 """The most letters of a request that are stored."""
@@ -82,5 +83,4 @@ def answers_notices(interview: Interview, before: Transcript) -> list[Notice]:
 
 
 def _stored(text: str) -> str:
-    """NetCDF ends a text at a zero."""
-    return text[:_SHOWN].replace("\0", "␀") + "…" * (len(text) > _SHOWN)
+    return storable(text[:_SHOWN]) + "…" * (len(text) > _SHOWN)

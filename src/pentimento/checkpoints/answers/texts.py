@@ -16,6 +16,7 @@ from pentimento.checkpoints.models.writing import text_of, written_by
 from pentimento.checkpoints.pair import Job
 from pentimento.core import Code, Notice, notice
 from pentimento.core.resampling import Estimate, independent_mean, pooled
+from pentimento.core.results import storable
 
 _MOST = 400
 """Examples of each corpus."""
@@ -47,22 +48,27 @@ class Writings:
         for at, corpus in enumerate(self.corpora[: None if new else self.old]):
             self.said.setdefault(model, {})[at] = self.job.work.noted(f"texts/{model} {at}", partial(write, corpus))
 
+    def lead(self, model: str, other: str) -> tuple[Estimate, Estimate]:
+        """By how much `model` writes better, on the old data and on the new."""
+        *old, new = (self.score.terms.sign * each for each in less(self._values(model), self._values(other)))
+        return _mean(old), _mean([new])
+
     def summary(self) -> xr.Dataset:
         """Of the corpora that every model was given."""
         corpora, sign = self.corpora[: min(map(len, self.said.values()))], self.score.terms.sign
         wanted = [[each.form for each in corpus.examples] for corpus in corpora]
-        values = {m: [self.score.values(said[at], e) for at, e in enumerate(wanted)] for m, said in self.said.items()}
-        changes = [independent_mean(each).interval()[0] for each in less(values["after"], values["before"])]
+        values = {model: self._values(model)[: len(corpora)] for model in self.said}
+        changes = [independent_mean(each) for each in less(values["after"], values["before"])]
         texts = [[text for at in range(len(corpora)) for text in each[at]] for each in self.said.values()]
         variables = {
             "text_score": (("text_model", "text_data"), [[*map(np.mean, each)] for each in values.values()]),
             "text_name": ("text_data", [each.name for each in corpora]),
             "text_task": ("text_data", ["old" if at < self.old else "new" for at in range(len(corpora))]),
-            "text_change": ("text_data", [each.mean() for each in less(values["after"], values["before"])]),
-            "text_change_interval": (("text_data", "bound"), changes),
+            "text_change": ("text_data", [each.value.item() for each in changes]),
+            "text_change_interval": (("text_data", "bound"), [each.interval()[0] for each in changes]),
             "text_place": ("text_row", np.repeat(range(len(corpora)), [*map(len, wanted)])),
-            "text_wanted": ("text_row", [_stored(each.text) for some in wanted for each in some]),
-            "text_said": (("text_model", "text_row"), [[*map(_stored, each)] for each in texts]),
+            "text_wanted": ("text_row", [storable(each.text) for some in wanted for each in some]),
+            "text_said": (("text_model", "text_row"), [[*map(storable, each)] for each in texts]),
         }
         if "repaired" in values:
             before, after, ours = ([sign * each for each in values[name]] for name in ("before", "after", "repaired"))
@@ -84,11 +90,10 @@ class Writings:
             round(kept, 2) < keep
         )
 
+    def _values(self, model: str) -> list[np.ndarray]:
+        said = self.said[model]
+        return [self.score.values(said[at], [each.form for each in self.corpora[at].examples]) for at in sorted(said)]
+
 
 def _mean(values: list[np.ndarray]) -> Estimate:
     return pooled([*map(independent_mean, values)])
-
-
-def _stored(text: str) -> str:
-    """NetCDF ends a text at a zero."""
-    return text.replace("\0", "␀")

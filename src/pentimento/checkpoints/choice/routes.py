@@ -2,11 +2,16 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
+import numpy as np
+
+from pentimento.checkpoints.answers.texts import Writings
 from pentimento.checkpoints.choice.scoring import HeldOut, Parts, Scorer
 from pentimento.checkpoints.choice.search import Candidate, Search
-from pentimento.checkpoints.data.corpus import Batch, Corpus
+from pentimento.checkpoints.choice.texts import TextSearch
+from pentimento.checkpoints.data.corpus import Batch, Corpus, joined
 from pentimento.checkpoints.kinds.base import PredictorKind
 from pentimento.checkpoints.models.predictor import Predictor
 from pentimento.checkpoints.pair import Job
@@ -70,7 +75,15 @@ class ByLoss:
                 if (blend := repair.candidate(fitting, latest, self.stretches.steps(repair.name))) is not None:
                     yield repair.name, (latest := blend)
 
-        found = Search(choose, score, keep)
+        found = self._search(fitting, choose, score, keep)
         chosen = found.run(fitted())
         self.stretches.advance("choice", 1, 1)
         return found, chosen
+
+    def _search(self, fitting: Fitting, choose: HeldOut, score: Scorer, keep: float) -> Search:
+        """Texts vary much, so their old rows include those fitted on. That can only favour what was fitted."""
+        old = joined([*choose.old, fitting.data["old"]])
+        old = old.only(np.random.default_rng(self.job.how.seed).permutation(len(old)))
+        if texts := Writings.of(self.job._replace(work=choose.work), [old], [choose.new]):
+            return TextSearch(choose, score, keep, texts, partial(fitting.weights.loaded, rounded=fitting.saved))
+        return Search(choose, score, keep)

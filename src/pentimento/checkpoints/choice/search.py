@@ -10,6 +10,7 @@ from pentimento.checkpoints.choice.scoring import AFTER, BEFORE, EXACT, HeldOut,
 from pentimento.checkpoints.weights.versions import FINETUNED, OLD, Blend
 from pentimento.core.resampling import Estimate, independent_mean
 
+INTERPOLATION = "weight interpolation"
 _ENOUGH, _LITTLE = 0.97, 0.8
 """Shares of the old loss won back: with the first nothing more is tried, and under the second interpolation is too."""
 _NOISE = 0.01
@@ -40,7 +41,9 @@ class Search:
 
     def run(self, fitted: Iterable[tuple[str, Blend]]) -> Candidate:
         """The `fitted` blends are made one by one, until one is enough. Then come points on a line from the best."""
-        old, finetuned, starts = self.tried_at(BEFORE, "", OLD), self.tried_at(AFTER, "", FINETUNED), []
+        self.tried_at(BEFORE, "", OLD)
+        self.tried_at(AFTER, "", FINETUNED)
+        starts = []
         for name, blend in fitted:
             starts.append(self.tried_at(name, name, blend))
             if self._won_back() >= _ENOUGH:
@@ -48,8 +51,14 @@ class Search:
         if starts:
             self.move(min(starts, key=lambda each: np.nan_to_num(sum(self.losses(each)), nan=np.inf)))
         if self._won_back() < _LITTLE:
-            self._approach({0.0: finetuned, 0.5: self._interpolation(0.5), 1.0: old}, self._interpolation)
+            self.interpolate()
         return self.best()
+
+    def interpolate(self) -> None:
+        """Try shares of the whole update, unless that was done."""
+        if all(each.family != INTERPOLATION for each in self.tried.values()):
+            line = {0.0: self.tried[AFTER], 0.5: self._interpolation(0.5), 1.0: self.tried[BEFORE]}
+            self._approach(line, self._interpolation)
 
     def tried_at(self, name: str, family: str, blend: Blend) -> Candidate:
         self.tried[name] = Candidate(name, family, blend, self.score(name, blend))
@@ -81,10 +90,14 @@ class Search:
         return self._most_allowed(*(self.losses(self.tried[name])[1] for name in (BEFORE, AFTER)))
 
     def allowed(self, candidate: Candidate) -> bool:
-        """Whether it keeps enough of the gain in loss, and in exact match and every other measure too."""
+        """Whether it keeps enough of the gain in loss, and in exact match and every other measure too.
+
+        Another measure is far noisier than the loss, and may fall short by its standard error.
+        """
         for rank in self.data.other_ranks:
-            before, after, ours = (each[-1].sum() for each in self._costs(candidate, rank))
-            if not ours <= self._most_allowed(before, after) + 1e-6:
+            _, after, ours = costs = self._costs(candidate, rank)
+            *ends, mean = (self.data.means(each)[-1] for each in costs)
+            if not mean - self.data.on_new(less(ours, after)).error.item() <= self._most_allowed(*ends) + 1e-9:
                 return False
         if self.exact(candidate) is not None:
             before, after, ours = (
@@ -159,7 +172,7 @@ class Search:
             line[just_short] = at(float(just_short))
 
     def _interpolation(self, undone: float) -> Candidate:
-        return self.tried_at(f"weight interpolation at {1 - undone:.2f}", "weight interpolation", {"after": 1 - undone})
+        return self.tried_at(f"{INTERPOLATION} at {1 - undone:.2f}", INTERPOLATION, {"after": 1 - undone})
 
 
 def _between(one: Blend, other: Blend, fraction: float) -> Blend:

@@ -1,15 +1,13 @@
 """A user's questions: with answers to look for, with choices, or with neither."""
 
 import json
-from ast import literal_eval
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from string import ascii_uppercase
 from typing import Any, NamedTuple
 
-from pentimento.checkpoints.data.conversations import PICTURES, Conversation, RowReader, decoded, plain_chat
+from pentimento.checkpoints.data.conversations import PICTURES, Conversation, RowReader, as_list, decoded, plain_chat
 from pentimento.checkpoints.data.files import Source, folder_of
 from pentimento.checkpoints.data.formats import Row, stream_of
 from pentimento.checkpoints.data.records import CHATS, Records, as_text
@@ -88,11 +86,8 @@ def _texts(cell: Any, where: str) -> list[str]:
     A table holds a list as text, in JSON or as Python writes it. Any other JSON is an answer as it stands.
     """
     given = decoded(cell)
-    if isinstance(given, str) and given.lstrip().startswith("['"):
-        with suppress(ValueError, SyntaxError):
-            given = literal_eval(given.strip())
-    given = given.get("text", given) if isinstance(given, dict) else given
-    if isinstance(given, list) and (not isinstance(cell, str) or all(isinstance(each, str) for each in given)):
+    given = as_list(given.get("text") if isinstance(given, dict) else given)
+    if given is not None and (not isinstance(cell, str) or all(isinstance(each, str) for each in given)):
         return [as_text(each.get("content", each) if isinstance(each, dict) else each, where).strip() for each in given]
     return [json.dumps(cell, ensure_ascii=False) if isinstance(cell, dict) else as_text(cell, where).strip()]
 

@@ -19,8 +19,9 @@ KINDS: list[Kind] = [
     TextClassifier(),
     TokenClassifier(),
     ImageClassifier(),
+    MaskedModel(),
+    Embedder(),
 ]
-KINDS += [MaskedModel(), Embedder()]
 
 
 def kind_of(checkpoint: Checkpoint) -> Kind:

@@ -160,8 +160,8 @@ class PredictorKind(Kind):
     def made_up_data(
         self, model: Callable[[], Predictor], takes: Preprocessing, how: Sampling, work: Work, steps: Steps
     ) -> Corpus:
-        """What stands in for old data, from the old model. Only a language model is asked."""
-        raise NotImplementedError
+        """What stands in for old data, from the old model. Only a language model has any."""
+        raise InputError(f"{self.called.capitalize()} cannot make up its old data. Give --old-data: inputs will do.")
 
     @torch.no_grad()
     def completed(
@@ -170,9 +170,10 @@ class PredictorKind(Kind):
         """With whatever its rows left to the old model: the labels, if they had none."""
 
         def answers() -> Tensors:
-            model, batches = old(), [*corpus.batches()]
-            logits = torch.cat([model.head.logits(model.states(each)).cpu() for each in batches])
-            return {"logits": logits[np.argsort(np.concatenate([each.examples for each in batches]), kind="stable")]}
+            model = old()
+            found = [(each.examples, model.head.logits(model.states(each)).cpu()) for each in corpus.batches()]
+            examples, logits = zip(*found, strict=True)
+            return {"logits": torch.cat(logits)[np.argsort(np.concatenate(examples), kind="stable")]}
 
         return corpus if corpus.labelled else self.labelled(corpus, work.once("answers", answers)["logits"])
 

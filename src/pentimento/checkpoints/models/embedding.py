@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from pentimento.checkpoints.data.corpus import Batch
 from pentimento.checkpoints.models.folders import Checkpoint
+from pentimento.checkpoints.models.generation import agree
 from pentimento.checkpoints.models.head import LinearHead
 from pentimento.checkpoints.models.loading import load_config, load_model, quietly, refusing
 from pentimento.checkpoints.models.placement import Placement
@@ -68,7 +69,7 @@ class Vectors(Predictor):
         layer = nn.Linear(own.shape[1], own.shape[1], bias=False, device="meta")
         layer.weight = nn.Parameter(torch.eye(own.shape[1], device=own.device), requires_grad=False)
         found = cls(model, layer, pipeline=pipeline)
-        if not (found.states(probe) - own).norm() <= max(1e-4, 4 * torch.finfo(model.dtype).eps) * own.norm():
+        if not agree(found.states(probe), own, model.dtype):
             raise InputError(f"The vectors of {name} are not made in a way that is known here, or are not finite.")
         return found
 

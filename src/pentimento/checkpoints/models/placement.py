@@ -92,10 +92,6 @@ def skeleton(loader: Any, config: Any, dtype: torch.dtype) -> Any:
         return getattr(loader, "_from_config", getattr(loader, "from_config", None))(config, dtype=dtype)  # type: ignore[misc]
 
 
-def is_offloaded(model: Any) -> bool:
-    return any(each.is_meta for each in model.parameters())
-
-
 def is_quantised(layer: nn.Module) -> bool:
     return type(layer).__module__.startswith("bitsandbytes")
 

@@ -93,7 +93,7 @@ class Predictor:
 
     def save(self, folder: Path) -> None:
         """Offloaded weights are fetched a shard at a time."""
-        small = {"max_shard_size": "200MB"} if any(each.is_meta for each in self.model.parameters()) else {}
+        small = {"max_shard_size": "200MB"} if is_offloaded(self.model) else {}
         with warnings.catch_warnings(action="ignore"):
             self.model.save_pretrained(folder, **small)
 
@@ -165,3 +165,7 @@ def _finish(model: Any, layer: nn.Module, example: Batch) -> tuple[float, float,
             return 1.0, 0.0, each
     low, high = logits[0].item(), logits[1].item() if len(logits) > 1 else torch.inf
     return float(f"{low / tiny:.6g}"), float(f"{high:.6g}") if high < low / tiny * huge / 2 else 0.0, None
+
+
+def is_offloaded(model: Any) -> bool:
+    return any(each.is_meta for each in model.parameters())

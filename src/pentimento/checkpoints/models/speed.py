@@ -12,8 +12,7 @@ from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
 from pentimento.checkpoints.models.hooks import forwards_replaced
-from pentimento.checkpoints.models.placement import is_offloaded
-from pentimento.checkpoints.models.predictor import Predictor
+from pentimento.checkpoints.models.predictor import Predictor, is_offloaded
 from pentimento.checkpoints.models.sharded import Sharded
 
 _WIDE = 256

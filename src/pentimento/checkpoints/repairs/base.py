@@ -8,7 +8,7 @@ from pentimento.checkpoints.data.corpus import Corpus
 from pentimento.checkpoints.models.head import LinearHead
 from pentimento.checkpoints.weights.versions import FINETUNED, OLD, Blend, Precision, Weights
 from pentimento.checkpoints.work import Work
-from pentimento.core import Notice, Steps
+from pentimento.core import Steps
 
 TEACHERS = {"old": OLD, "new": FINETUNED}
 """The model to follow on each task."""
@@ -16,7 +16,7 @@ TEACHERS = {"old": OLD, "new": FINETUNED}
 
 @dataclass(frozen=True)
 class Fitting:
-    """`data` has the part of the tasks "old" and "new" that may be fitted on. A repair may add to `notices`.
+    """`data` has the part of the tasks "old" and "new" that may be fitted on.
 
     `old_head` stands in for the model's own on old data, if that has other classes. `saved` is how candidates are
     rounded.
@@ -27,7 +27,6 @@ class Fitting:
     old_head: LinearHead | None = None
     saved: Precision = field(default_factory=dict)
     seed: int = 0
-    notices: list[Notice] = field(default_factory=list)
 
     @property
     def work(self) -> Work:

@@ -101,8 +101,9 @@ def imitation(
     labels: float,
     emphasis: Tensor,
     sure: float | None = None,
+    frugal: bool = False,
 ) -> Tensor:
-    """The gradient in `states` of Σ `emphasis` · cross-entropy, with the logits of a few tokens at a time.
+    """The gradient in `states` of Σ `emphasis` · cross-entropy, with the logits of a few tokens at a time, or fewer.
 
     What is wanted is the `teacher`'s prediction from the states `taught`, and for the share `labels` the targets.
 
@@ -111,7 +112,7 @@ def imitation(
     """
     cut, device = states.detach().requires_grad_(), states.device
     taught, targets, emphasis = taught.to(device), targets.to(device), emphasis.to(device)
-    for rows in torch.arange(len(states), device=device).split(_TOKENS):
+    for rows in torch.arange(len(states), device=device).split(_TOKENS // 8 if frugal else _TOKENS):
         logits = head.logits(cut[rows])
         with torch.no_grad():
             ours, theirs, own = logits.detach(), teacher.logits(taught[rows]), (rows - rows[0], targets[rows])

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from pentimento.checkpoints.data.corpus import Corpus
 from pentimento.checkpoints.models.head import LinearHead
+from pentimento.checkpoints.models.predictor import is_offloaded
 from pentimento.checkpoints.models.speed import primed, quickly
 from pentimento.checkpoints.models.states import kept_states
 from pentimento.checkpoints.repairs.base import TEACHERS, Fitting
@@ -132,7 +133,8 @@ class Mending:
                 wanted = lesson.head.logits(taught.to(states.device))
                 states.backward(matching(states, head, wanted, emphasis / lesson.variance))
             else:
-                states.backward(imitation(states, head, lesson.head, taught, batch.targets, how.labels, emphasis, sure))
+                aim = lesson.head, taught, batch.targets, how.labels
+                states.backward(imitation(states, head, *aim, emphasis, sure, is_offloaded(predictor.model)))
 
 
 def _typical(values: Tensor) -> float:

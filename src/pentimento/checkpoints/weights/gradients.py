@@ -10,8 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from pentimento.checkpoints.data.corpus import Batch
 from pentimento.checkpoints.models.hooks import forwards_replaced
-from pentimento.checkpoints.models.placement import is_offloaded
-from pentimento.checkpoints.models.predictor import Predictor
+from pentimento.checkpoints.models.predictor import Predictor, is_offloaded
 from pentimento.checkpoints.weights.store import PIECE
 from pentimento.checkpoints.weights.versions import Weights
 

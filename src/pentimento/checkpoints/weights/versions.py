@@ -148,11 +148,11 @@ class Weights:
         """Give the model these weights, if need be `rounded` as they would be on saving."""
         names = set(self.changed if only is None else only)
         for name in (each for each in self.changed if each in names):
-            tensor, terms, dtype = self.tensors[name], self._terms(blend, name), rounded[name] if rounded else None
+            tensor, dtype = self.tensors[name], rounded[name] if rounded else None
             if tensor.is_meta or self.update(name):
                 self.assign(name, self.blended(blend, name).to(dtype or tensor.dtype))
             else:
-                _set_to_sum(tensor.data, terms, dtype)
+                _set_to_sum(tensor.data, self._terms(blend, name), dtype)
 
     def loaded(self, blend: Blend, rounded: Precision | None = None) -> Predictor:
         self.load(blend, rounded=rounded)

@@ -27,7 +27,7 @@ def as_model(given: Weights, template: nn.Module | None, role: str, head: str | 
     state = _read(Path(given)) if isinstance(given, str | os.PathLike) else given
     if not isinstance(state, Mapping) or template is None:
         raise InputError(f"'{role}' must be a model, or a state dict or safetensors file together with model=.")
-    model, state = copy.deepcopy(template), dict(state)
+    model, state = _copied(template), dict(state)
     if head and not has_head(state, model, head):
         others = {key: value for key, value in state.items() if not key.startswith(f"{head}.")}
         state = others | model.get_submodule(head).state_dict(prefix=f"{head}.")
@@ -73,6 +73,12 @@ def shared_share(before: Weights, after: Weights) -> float:
 
 def _address(tensor: torch.Tensor) -> tuple[torch.device, int]:
     return tensor.device, tensor.data_ptr()
+
+
+def _copied(model: nn.Module) -> nn.Module:
+    """The classic `weight_norm` and pruning leave a computed weight on their module, which `deepcopy` refuses."""
+    held = (each for module in model.modules() for each in vars(module).values() if torch.is_tensor(each))
+    return copy.deepcopy(model, {id(each): each.detach().clone() for each in held if not each.is_leaf})
 
 
 def _with_tied(state: dict[str, torch.Tensor], model: nn.Module) -> dict[str, torch.Tensor]:

@@ -80,19 +80,18 @@ class Phases:
         self._record(name)
 
     def note_heads(self, names: Iterable[str]) -> None:
-        """For a stream in which no task is ever learned: record these tasks' heads, and how well each does now."""
-        manifest = self.store.manifest
-        for name in () if manifest.learned or manifest.training else names:
-            if self.handles[name].head is not None:
+        """Record the heads of those not yet learned, for forward transfer; and for a stream, how well each does."""
+        for name in names:
+            if self.handles[name].head is not None and self.tasks[name].onset is None:
                 with suppress(Exception):  # Until its task comes, a head function may fail in any way.
                     self._note_head(name)
 
-    def advance(self, learned: str | None) -> None:
-        """Record every task in a new phase, which is the onset of the one just `learned`."""
+    def advance(self, learned: Iterable[str]) -> None:
+        """Record every task in a new phase, which is the onset of those just `learned`."""
         manifest = self.store.manifest
         manifest.phase, manifest.training = manifest.phase + 1, False
-        if learned is not None:
-            self._mark_onset(learned)
+        for name in learned:
+            self._mark_onset(name)
         for name in self.tasks:
             self._record(name)
         self.note_heads(self.tasks)
@@ -188,7 +187,7 @@ class Phases:
             return
         reading, classes = self.checked_head(name)
         task.head_layers = reading.layers
-        for earlier in self.store.manifest.learned[:-1]:
+        for earlier in (each for each in self.store.manifest.learned if self.tasks[each].onset != task.onset):
             if reading.layers and self._is_replaced(earlier, name, classes):
                 self.handles[earlier] = replace(self.handles[earlier], head=handles.head, classes=handles.classes)
         if reading.linear.form != AFFINE or task.merits:

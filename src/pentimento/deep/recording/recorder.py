@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import cast
 
 from torch import nn
 
@@ -16,6 +17,8 @@ from pentimento.deep.recording.phases import Handles, Phases
 from pentimento.objectives import CLASSIFICATION, objective_named
 from pentimento.runs.manifest import Manifest, TaskEntry
 from pentimento.runs.store import Store
+
+_FUNCTION = "a function"
 
 
 class Recorder:
@@ -39,7 +42,7 @@ class Recorder:
         shared_head: Whether one head serves tasks with different classes. None infers it.
         resume: Carry on with the run in `path`, if there is one. Skip the tasks in `learned`, and hand
             their heads back with `watch` unless they were given by name, and any `forward` too. A batch is
-            compared with the stored features before the next task begins.
+            compared with the stored features before the next task begins. Tokens are pooled as they were.
         settings: Anything JSON can hold, to show in the report.
     """
 
@@ -60,9 +63,14 @@ class Recorder:
         check_writable(self.path)
         tap = Tap(model, layers, pool)
         new = Manifest({layer: {} for layer in tap.layers}, shared_head=shared_head, settings=dict(settings or {}))
+        new.pool = _FUNCTION if callable(pool) else pool
         self._claim = Claim(self.path, resume)
         with self._claim.briefly():
             self._store = open_store(self.path, new, resume)
+        if (known := self._store.manifest.pool) not in (None, new.pool):
+            if _FUNCTION in (known, new.pool):
+                raise InputError(f"{self.path} was pooled by {known}, and not by {new.pool}. Give the same pool=.")
+            tap.pool = cast(Pool, known)
         self._phases = Phases(self._store, tap, max_examples)
         self._open: str | None = None
         self._unchecked = bool(self._tasks)  # Whether the model has yet to be compared with what is stored.
@@ -144,18 +152,20 @@ class Recorder:
         self._claim.take()
         self._open = name
 
-    def finish(self, name: object) -> None:
+    def finish(self, name: object, *others: object) -> None:
         """The end of `task`: record every task so far as a new phase, which is this task's onset unless it has one.
 
         An earlier recorder of the same folder may have begun the task. Only a head's name outlives that one, so
         give anything else again with `watch` first.
+
+        For joint training, `watch` every task, train, and then finish all at once.
         """
-        name = str(name)
-        if name not in self._tasks:
-            raise InputError(f"Task '{name}' cannot be finished, since it was never begun.")
-        if name != self._open:
+        names = [*dict.fromkeys(map(str, (name, *others)))]
+        if unknown := [each for each in names if each not in self._tasks]:
+            raise InputError(f"Task '{unknown[0]}' cannot be finished, since it was never begun.")
+        if self._open not in names:
             self._refuse_inside_a_task(f"Task '{name}' was finished")
-        self._next_phase(None if name in self.learned else name)
+        self._next_phase([each for each in names if each not in self.learned])
         self._open = None
         self._claim.release()
 
@@ -172,6 +182,7 @@ class Recorder:
     ) -> None:
         """Record a task from now on without learning it yet, which measures feature transfer.
 
+        Tasks that are watched with their `head` from the start also give forward transfer.
         The arguments are those of `task`. For a task that the run already has, the stored examples stay.
         """
         with self._writing():
@@ -186,7 +197,7 @@ class Recorder:
         last, in which its head did best on its training examples; without a head, the first snapshot.
         """
         self._refuse_inside_a_task("snapshot() was called")
-        self._next_phase(None)
+        self._next_phase([])
 
     @property
     def _tasks(self) -> dict[str, TaskEntry]:
@@ -234,7 +245,7 @@ class Recorder:
         self._phases.check_resumed(strictly and self._unchecked)
         self._unchecked = False
 
-    def _next_phase(self, learned: str | None) -> None:
+    def _next_phase(self, learned: Sequence[str]) -> None:
         self._check_heads_present()
         with self._writing():
             self._check_resumed(strictly=False)

@@ -93,11 +93,12 @@ class Protection(TrainerCallback):
                 f"{kind.called.capitalize()} cannot write samples, as a causal language model does. Give some of its "
                 "old inputs, which need no labels: protect(trainer, old_data)."
             )
-        course, self._answers = Course.of(trainer, self._speaks), list[HeldAnswers]()
+        course = Course.of(trainer, self._speaks)
+        self._answers: HeldAnswers | None = None
 
         def study() -> Study:
             found, answers = studied(trainer, self._view, kind, takes, old, course, Work.lasting_as(self))
-            self._answers += filter(None, [answers])
+            self._answers = answers
             return found
 
         self._study = on_main(trainer, study)
@@ -161,7 +162,7 @@ class Protection(TrainerCallback):
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         now, drift = self._now, self._drift(self._study.replay.reported)
         with looking(self._trainer):
-            answers = self._answers[0].counts(replace(self._predictor)) if self._answers else {}
+            answers = self._answers.counts(replace(self._predictor)) if self._answers else {}
         found = {"drift": drift.value.item(), "replay_steps": now.steps, "sampling_seconds": self._sampling}
         found |= {"replay_seconds": now.seconds, "training_seconds": now.training_seconds} | answers
         self._trainer.log({f"protection_{key}": each for key, each in found.items()})

@@ -5,16 +5,19 @@ stimuli that were alike on the reference day drift alike, so one labelled trial 
 unlabelled trials join in by expectation-maximisation, and the decoder is the discriminant of the result.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg
 from scipy.spatial.distance import cdist
-from scipy.special import softmax, xlogy
+from scipy.special import xlogy
 from sklearn.covariance import ledoit_wolf_shrinkage
 
 from pentimento.linear import Readout, class_means
+from pentimento.objectives.classification import MANY_CLASSES
 from pentimento.recordings.recalibration.problem import Problem
 
 _SIZES = (1e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0)  # Of the drift, as a share of the responses' variance.
@@ -23,6 +26,20 @@ _FIRST_SOFTNESS, _SOFTNESS = 3.0, 1.5  # What log-likelihoods are divided by, si
 _BLEND = 0.3  # The pull of a variance towards the others', of the drift's covariance towards its diagonal, and of
 # the noise's towards the later day's.
 _FLOOR = 0.02
+
+
+class Kernel(NamedTuple):
+    """Over stimuli: `size` · (likeness + `own` · I) + `offset`.
+
+    That is drift which like stimuli share, drift of each alone, and an offset of all, which may be far larger.
+    """
+
+    size: float
+    own: float
+    offset: float
+
+
+_KERNELS = [Kernel(size, own, offset) for size in _SIZES for own in (0.1, 1) for offset in (size, 1)]
 
 
 class Fit(NamedTuple):
@@ -45,50 +62,64 @@ class Drift:
     spectrum: np.ndarray
     likeness: np.ndarray  # (stimuli, stimuli)
 
-    def posterior(self, shares: np.ndarray, kernels: list[np.ndarray]) -> tuple[float, np.ndarray, np.ndarray]:
-        """For the likeliest of `kernels`: the evidence that it gains over no drift, the new means, and itself."""
+    def posterior(self, shares: np.ndarray, kernels: Sequence[Kernel]) -> tuple[float, np.ndarray, Kernel]:
+        """For the likeliest of `kernels`: the evidence that it gains over no drift, the new means, and itself.
+
+        All sizes share one eigendecomposition, and the offset is an update of rank one (Sherman and Morrison).
+        """
         root = np.sqrt(shares.sum(0) + 1e-9)[:, None]
         seen = (shares.T @ self.trials - root**2 * self.means) / root  # The drift plus noise of variance 1.
-        fits = []
-        for kernel in kernels:
-            values, turn = np.linalg.eigh(kernel * root * root.T)
-            signal, along = np.outer(values.clip(0), self.spectrum), turn.T @ seen
-            kept = along * signal / (1 + signal)
-            fits.append(((np.vdot(along, kept) - np.log1p(signal).sum()) / 2, turn, kept, kernel))
-        gain, turn, kept, kernel = max(fits, key=lambda fit: fit[0])
-        return float(gain), self.means + turn @ kept / root, kernel
 
-    def kernels(self) -> list[np.ndarray]:
-        """Drift that like stimuli share, drift of each alone, and an offset of all, which may be far larger."""
-        alone = np.eye(len(self.means))
-        shapes = [self.likeness + own * alone for own in (0.1, 1)]
-        return [size * shape + offset for size in _SIZES for shape in shapes for offset in (size, 1)]
+        @cache
+        def turned(own: float) -> tuple[np.ndarray, ...]:
+            values, turn = np.linalg.eigh((self.likeness + own * np.eye(len(root), dtype=root.dtype)) * root * root.T)
+            return np.outer(values.clip(0), self.spectrum), turn, turn.T @ seen, (turn.T @ root)[:, 0]
+
+        def fitted(kernel: Kernel) -> tuple[float, Kernel, np.ndarray]:
+            signal, _, along, common = turned(kernel.own)
+            variance, offset = 1 + kernel.size * signal, kernel.offset * self.spectrum
+            noise, lent = along / variance, common[:, None] / variance
+            wider = 1 + offset * (common @ lent)
+            kept = along - noise + lent * (offset * (common @ noise) / wider)
+            return float(np.vdot(along, kept) - np.log(variance).sum() - np.log(wider).sum()) / 2, kernel, kept
+
+        gain, kernel, kept = max(map(fitted, kernels), key=lambda fit: fit[0])
+        return gain, self.means + turned(kernel.own)[1] @ kept / root, kernel
 
     def shares(self, means: np.ndarray, log_prior: np.ndarray, softness: float) -> np.ndarray:
         """How likely each trial is to be of each stimulus."""
-        shares = softmax(self._logits(means) / softness + log_prior, axis=1)
+        logits = self._logits(means) / softness + log_prior
+        logits -= logits.max(1, keepdims=True)
+        shares = np.exp(logits.clip(min=-50, out=logits), out=logits)  # Denormal numbers are slow.
+        shares /= shares.sum(1, keepdims=True)
         shares[: len(self.known)] = self.known
         return shares
 
-    def fit(self, start: np.ndarray) -> Fit:
+    def fit(self, start: np.ndarray, rounds: int = _ROUNDS) -> Fit:
         """Expectation-maximisation from these means."""
-        shares, kernels = self.shares(start, np.log(self.frequencies), _FIRST_SOFTNESS), self.kernels()
-        kernel = kernels[0]
-        for turn in range(_ROUNDS):
-            _, means, kernel = self.posterior(shares, [kernel] if turn % _REFIT_EVERY else kernels)
+        shares, kernel = self.shares(start, np.log(self.frequencies), _FIRST_SOFTNESS), _KERNELS[0]
+        for turn in range(rounds):
+            _, means, kernel = self.posterior(shares, [kernel] if turn % _REFIT_EVERY else _KERNELS)
             log_prior = np.log((shares.mean(0) + self.frequencies) / 2)
             shares = self.shares(means, log_prior, _SOFTNESS)
         gain, means, _ = self.posterior(shares, [kernel])
-        without_drift = np.vdot(shares, self._logits(self.means) + log_prior) - xlogy(shares, shares).sum()
+        without_drift = np.sum(shares * (self._logits(self.means) + log_prior) - xlogy(shares, shares), dtype=float)
         return Fit(gain + float(without_drift), shares, means, log_prior)
 
-    def starts(self, offset: np.ndarray) -> list[np.ndarray]:
-        """No drift, an offset, and what the labelled trials say if the drift is as likely or as large as can be."""
-        found = [self.means, self.means + offset]
+    def best(self, offset: np.ndarray) -> Fit:
+        """From no drift, an offset, and what the labelled trials say if the drift is as likely or as large as can be.
+
+        With many stimuli it works in single precision, and goes on only from the start that leads after one round.
+        """
+        starts = [self.means, self.means + offset]
         if len(self.known):
             shares = np.pad(self.known, [(0, len(self.trials) - len(self.known)), (0, 0)])
-            found += [self.posterior(shares, kernels)[1] for kernels in (self.kernels(), self.kernels()[-1:])]
-        return found
+            starts += [self.posterior(shares, kernels)[1] for kernels in (_KERNELS, _KERNELS[-1:])]
+        if len(self.means) <= MANY_CLASSES:
+            return max(map(self.fit, starts), key=lambda fit: fit.evidence)
+        single = Drift(*(each.astype(np.float32) for each in vars(self).values()))
+        leading = max((single.fit(each.astype(np.float32), 1) for each in starts), key=lambda fit: fit.evidence)
+        return single.fit(leading.means, _ROUNDS - 1)
 
     def _logits(self, means: np.ndarray) -> np.ndarray:
         return self.trials @ means.T - (means**2).sum(1) / 2
@@ -112,7 +143,7 @@ def follow(problem: Problem) -> Readout:
     likeness = _likeness(means / np.sqrt(total.diagonal()))
     model = Drift(later @ axes, known, means @ axes, frequencies, spectrum, likeness)
     offset = (problem.later.mean(0) - problem.reference.mean(0)) / units @ axes
-    best = max(map(model.fit, model.starts(offset)), key=lambda fit: fit.evidence)
+    best = model.best(offset)
 
     moved = best.means @ axes.T @ noise
     own = _towards_diagonal(_scatter(later, best.shares, moved), shrinkage) + _FLOOR * np.eye(len(noise))

@@ -39,6 +39,8 @@ class Drift:
 
     def turned(self, rows: np.ndarray, units: np.ndarray) -> np.ndarray:
         """`rows` · A, from the columns `units` to those that are reached."""
+        if np.array_equal(units, self.sources) and np.array_equal(units, self.targets):
+            return self.gain * rows + reduce(np.matmul, self.factors, rows)
         reached, staying = self.reached(units), units < len(self.after_mean)
         _, own, known = np.intersect1d(units, self.sources, return_indices=True)
         change = reduce(np.matmul, self.factors[1:], rows.take(own, axis=1) @ self.factors[0][known])

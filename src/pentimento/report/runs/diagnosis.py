@@ -18,6 +18,7 @@ class RunDiagnosis(Report):
     headline = (
         *("final_split", "mean_split", "shared_split", "head_change", "final_accuracy", "metrics", "floor"),
         *("probe_before", "learning_added", "learning_kept", "repaired", "live_all_classes", "repaired_all_classes"),
+        "forward_transfer",
     )
     files = (*Report.files, *((f"{name}.csv", name) for name in _BY_CLASS))
 
@@ -59,6 +60,7 @@ class RunDiagnosis(Report):
             {name: table.to_dict("records") for name, table in found.items()}
             | {key: main[name].to_series().to_dict() for key, name in by_label.items() if name in main}
             | {name: float(main[name]) for name in numbers}
+            | {"forward_transfer": float(main.get("forward_transfer", "nan"))}
             | {"layer": main.attrs["readout_layer"]}
         )
 

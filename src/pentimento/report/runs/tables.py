@@ -1,5 +1,6 @@
 """A diagnosis as tables, for the report and the terminal alike."""
 
+import numpy as np
 import pandas as pd
 import xarray as xr
 
@@ -65,6 +66,9 @@ def metric_table(result: xr.Dataset) -> pd.DataFrame:
     terms = terms_of(result)
     names = [name.format(unit=terms.unit) for name in _METRIC_NAMES.values()]
     values = with_intervals(bounded(headline(result), "metrics"), terms)
+    if np.isfinite(forward := float(headline(result).get("forward_transfer", np.nan))):
+        names.append("Forward transfer: just before onset minus at the start (Lopez-Paz and Ranzato)")
+        values = [*values, terms.amount(forward)]
     return pd.DataFrame({"metric": names, "points" if terms.percent else terms.unit: values})
 
 

@@ -13,6 +13,7 @@ from pentimento.report.style import BLUE, GREY, ORANGE, VERMILION, panels, perce
 from pentimento.report.theory.simulation import FLOOR, similarity_colours
 
 _HUMP = 1.5  # How many times the worse end's error an inner similarity's must be.
+_SHARES = {"replayed": "replayed", "replayed_learning": "of the learning"}
 _ERRORS = (
     "The mean of the tasks' final errors. Lines are the ODE, and crosses are SGD from the same start. The best period "
     "keeps the experiment's rate. The best constant plan may choose another, but changes neither it nor its mix."
@@ -21,7 +22,7 @@ _ERRORS = (
 
 class Schedule(Report):
     title = "The best way to learn"
-    headline = ("final_error", "replayed")
+    headline = ("final_error", "replayed", "replayed_learning")
 
     def answer(self) -> list[str]:
         """By how much the schedule wins, whether a hump is left, and what shape it has."""
@@ -30,10 +31,17 @@ class Schedule(Report):
         gains = errors / errors.sel(plan="optimised", drop=True)
         period, constant = (_times(gains.sel(plan=f"best {plan}", engine="ode")) for plan in ("period", "constant"))
         said = [
-            f"Replaying at most {share(settings['budget'])} of the examples, at rates up to {settings['max_lr']:g}, "
-            f"the schedule ends with {period} times less error than the best fixed period, and {constant} times less "
-            "than the best constant rate and mix."
+            f"With replay as at most {share(settings['budget'])} of the {settings.get('budget_of', 'examples')}, at "
+            f"rates up to {settings['max_lr']:g}, the schedule ends with {period} times less error than the best fixed "
+            f"period, and {constant} times less than the best constant rate and mix."
         ]
+        if "replayed_learning" in result:
+            most = (share(float(result[name].sel(plan="optimised").max())) for name in _SHARES)
+            said.append(
+                "Replay is up to {} of its examples, and {} of its learning, which counts each by its rate.".format(
+                    *most
+                )
+            )
         if gains.sel(plan="best period", engine="sgd").notnull().all():
             factor = _times(gains.sel(plan="best period", engine="sgd"))
             said.append(f"Run in SGD, it gains a factor of {factor} on the period.")
@@ -80,7 +88,8 @@ class Schedule(Report):
             pieces = [{"start": start, "lr": lr, "mix": mix} for start, lr, mix in schedule]
             errors = run.final_error.mean("task", skipna=False).to_pandas().to_dict()
             record = {"similarity": similarity, "seed": seed, "schedule": pieces, "final_error": errors}
-            records.append(record | {"replayed": run.replayed.to_series().to_dict(), "period": int(run.period) or None})
+            record |= {name: run[name].to_series().to_dict() for name in _SHARES if name in run}
+            records.append(record | {"period": int(run.period) or None})
         return {"runs": records}
 
 
@@ -95,7 +104,10 @@ def summary(result: xr.Dataset) -> pd.DataFrame:
     errors = typical(result)
     table = errors.sel(engine="ode").to_pandas().assign(**{"in SGD": errors.sel(plan="optimised", engine="sgd")})
     table = table.map(lambda error: "–" if np.isnan(error) else f"{error:.1e}").rename(index=typed)
-    return table.assign(replayed=[*map(share, result.replayed.sel(plan="optimised").mean("seed").values)]).reset_index()
+    means = result[[name for name in _SHARES if name in result]].sel(plan="optimised").mean("seed")
+    return table.assign(
+        **{_SHARES[str(name)]: [*map(share, each.values)] for name, each in means.items()}
+    ).reset_index()
 
 
 def pieces(result: xr.Dataset) -> pd.DataFrame:

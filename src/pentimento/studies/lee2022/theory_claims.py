@@ -9,8 +9,8 @@ import xarray as xr
 from scipy import stats
 
 from pentimento.core.intervals import interval
-from pentimento.core.verdicts import FAILS, HOLDS
-from pentimento.studies.claims import Claim, Estimate, Test, verdict_of
+from pentimento.core.verdicts import above, over
+from pentimento.studies.claims import Claim, Estimate, Test
 from pentimento.studies.lee2022.runs import FIG_5, FIG_7A
 
 _FLOOR = 1e-12  # Smaller errors are at the limit of what the solver resolves, and count as equal.
@@ -175,7 +175,7 @@ def _slowing(runs: xr.DataArray, start: str) -> Claim:
         f"Fig. 7b in the authors' set-up at the length of Fig. 3, from {start}",
         "decades of the first task's error gained, averaged over V = 0.3 to 0.7; above 0",
         *found,
-        HOLDS if found[1] > 0 else FAILS,
+        above(*found[1:]),
     )
 
 
@@ -187,7 +187,8 @@ def _always_specialises(concentration: xr.DataArray) -> Claim:
             case = concentration.sel(activation=activation, width=width)
             found = [interval(case.sel(noise=noise)) for noise in case.noise]
             estimates += found
-            holds[f"{activation} with {width} units"] = all(low > _SPECIALISED for _, low, _ in found)
+            _, low, high = np.min(found, axis=0)
+            holds[f"it is {activation} with {width} units"] = above(low, high, _SPECIALISED)
     means = concentration.mean("remedy_seed")
     spans = (
         f"{name}: {values.min():.2f} to {values.max():.2f}"
@@ -197,6 +198,6 @@ def _always_specialises(concentration: xr.DataArray) -> Claim:
         "Appendix B: the student specialises whatever the activation, width or noise",
         f"share of importance in the top M units, worst of {len(estimates)} cases; above {_SPECIALISED}",
         *min(estimates),
-        verdict_of({f"it is {case}": held for case, held in holds.items()}),
+        over(holds),
         f"Range over widths (student:teacher) and noise. {'; '.join(spans)}.",
     )

@@ -14,7 +14,7 @@ from pentimento.core.results import stamp
 from pentimento.core.sweep import sweep as run_cells
 from pentimento.theory.capabilities import check_engine, equations
 from pentimento.theory.control.problem import Problem
-from pentimento.theory.control.search import best_constant, best_period, best_plan, constant
+from pentimento.theory.control.search import Budget, best_constant, best_period, best_plan, constant
 from pentimento.theory.course import Course
 from pentimento.theory.experiment import Experiment, settings_in
 from pentimento.theory.running import run_courses
@@ -29,6 +29,7 @@ def optimise(
     experiment: Experiment | None = None,
     *,
     budget: float = 0.5,
+    budget_of: str = "examples",
     max_lr: float | None = None,
     pieces: int = 15,
     sweep: Mapping[str, Iterable[Any]] | None = None,
@@ -46,7 +47,9 @@ def optimise(
 
     Args:
         experiment: What to run; by default the set-up of Fig. 3 of Lee et al. (2022).
-        budget: The most examples that may be replayed, as a share of all those after the first task.
+        budget: The most that may be replayed, as a share of all after the first task.
+        budget_of: Whether that is a share of the `"examples"`, or of the `"learning"`, in which each example counts by
+            its rate. Under the first a schedule can idle at a rate of 0, and so replay more of what it learns from.
         max_lr: The highest rate that the schedule may use; by default ten times the experiment's.
         pieces: How many pieces of one rate and mix each later task is cut into.
         sweep: Values of `similarity`. Each gets its own schedule, as does each seed.
@@ -58,17 +61,23 @@ def optimise(
         `final_error` (plan, engine, task): under "no replay", the "best period", the "best constant" rate and share
         of replay, and the "optimised" schedule; by "ode", and by "sgd" from the same start. It is NaN if a run
         diverges, and for "sgd" if that cannot run the experiment or would take over 10⁸ steps.
-        `replayed` (plan): the share of examples that were replayed. `period`: the best one, or 0 for no replay.
+        `replayed` (plan): the share of examples that were replayed, and `replayed_learning` that of the learning.
+        `period`: the best one, or 0 for no replay.
     """
     experiment, swept, given = prepared(experiment, sweep, start)
     if others := set(swept) - {"similarity"}:
         raise InputError(f"Only similarity can be swept while optimising, not {min(others)}.")
     _check(experiment)
-    options = {
-        "budget": Range(float, 0, 1).check("budget, a share of the examples,", budget),
+    options: dict[str, Any] = {
+        "budget": Range(float, 0, 1).check("budget, a share,", budget),
         "max_lr": Range(float, experiment.lr, 1e7).check("max_lr", 10 * experiment.lr if max_lr is None else max_lr),
         "pieces": Range(int, 1, 200).check("pieces", pieces),
     }
+    if budget_of not in ("examples", "learning"):
+        raise InputError(f"budget_of is {budget_of!r}; choose examples or learning.")
+    if budget_of == "learning" and experiment.head_lr is not None:
+        raise InputError("With a head_lr of its own, the heads learn whatever the rate, so give a budget of examples.")
+    options |= {"budget_of": budget_of} if budget_of == "learning" else {}  # Stored cells are found by these.
     grid, seeds = [replace(experiment, similarity=each) for each in swept["similarity"]], seeds_of(seeds)
     if len(set(grid)) < len(grid):
         raise InputError(f"The sweep lists a value of similarity twice: {swept['similarity']}.")
@@ -77,8 +86,16 @@ def optimise(
     rows = [parts[first : first + len(seeds)] for first in range(0, len(parts), len(seeds))]
     result = xr.combine_nested(rows, ["similarity", "seed"], data_vars="all", coords="minimal", compat="override")
     result = result.assign_coords(similarity=[each.similarity for each in grid], seed=seeds)
+    result["replayed_learning"] = result.replayed.where(result.plan != PLANS[-1], _replayed_learning(result))
     settings = {name: value for name, value in asdict(experiment).items() if name != "similarity"}
     return stamp(result.transpose("similarity", "seed", ...), "schedule", settings | options | {"seeds": seeds})
+
+
+def _replayed_learning(result: xr.Dataset) -> xr.DataArray:
+    """Of the optimised schedule. The other plans have one rate, so their two shares are the same."""
+    learning = result.lr * (result.end - result.start)
+    shares = result.mix.where(result.task != result.current).sum("task")
+    return (learning * shares).sum("piece") / learning.sum("piece").clip(1e-300)
 
 
 def _check(e: Experiment) -> None:
@@ -104,7 +121,7 @@ def _cell(cell: Mapping[str, Any], **given: np.ndarray) -> xr.Dataset:
     period = best_period(problem, e.lr, budget)
     plans = [constant(problem, e.lr, share) for share in (0, 1 / (period + 1) if period else 0)]
     plans.append(best_constant(problem, *limits, plans[-1]))
-    plans.append(best_plan(problem, *limits, plans[-1]))
+    plans.append(best_plan(problem, e.lr, cell["max_lr"], Budget(budget, "budget_of" in cell), plans[-1]))
 
     runs = [e, replace(e, replay_period=period), *(replace(e, schedule=problem.schedule(plan)) for plan in plans[2:])]
     errors = np.array([_final_errors(engine, runs, seed, given) for engine in ("ode", "sgd")]).swapaxes(0, 1)

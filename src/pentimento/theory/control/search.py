@@ -4,9 +4,10 @@ import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import LinearConstraint, minimize
+from scipy.optimize import LinearConstraint, NonlinearConstraint, minimize
 
 from pentimento.theory.control.problem import Problem
 
@@ -14,6 +15,19 @@ FLOOR = 1e-12
 """Smaller errors are at the limit of what the solver resolves, and are not worth a search."""
 _EVALUATIONS, _RATES = 50, 5
 _REVISIONS = (0.25, 0.5, 1.0)  # Shares of the examples that are replayed, in plans that save their budget for the end.
+
+
+class Budget(NamedTuple):
+    """The most that replay may be of the examples; or of the `learning`, in which each counts by its rate."""
+
+    share: float
+    learning: bool = False
+
+    def spent(self, problem: Problem, plan: np.ndarray) -> float:
+        weights = problem.lengths / problem.lengths.sum()
+        if self.learning:
+            weights = weights * plan[:, 0] / (weights @ plan[:, 0] or 1)
+        return float(weights @ plan[:, 1:].sum(1))
 
 
 def constant(problem: Problem, lr: float, share: float | np.ndarray) -> np.ndarray:
@@ -48,9 +62,9 @@ def best_constant(problem: Problem, lr: float, max_lr: float, budget: float, fix
     return min([fixed, *(constant(problem, r, s) for r in _rates(lr, max_lr) for s in shares)], key=problem.error)
 
 
-def best_plan(problem: Problem, lr: float, max_lr: float, budget: float, simple: np.ndarray) -> np.ndarray:
+def best_plan(problem: Problem, lr: float, max_lr: float, budget: Budget, simple: np.ndarray) -> np.ndarray:
     """The best plan that is met while descending from `simple`, and from the best that puts off its replay."""
-    late = min(_late_plans(problem, lr, max_lr, budget), key=problem.error)
+    late = min(_late_plans(problem, lr, max_lr, budget.share), key=problem.error)
     return min((_descend(problem, start, max_lr, budget) for start in (simple, late)), key=lambda each: each[0])[1]
 
 
@@ -67,25 +81,36 @@ def _late_plans(problem: Problem, lr: float, max_lr: float, budget: float) -> It
                 yield constant(problem, rate, np.clip((spent - share * to_come) / weights, 0, share))
 
 
-def _descend(problem: Problem, start: np.ndarray, max_lr: float, budget: float) -> tuple[float, np.ndarray]:
+def _descend(problem: Problem, start: np.ndarray, max_lr: float, budget: Budget) -> tuple[float, np.ndarray]:
     """Sequential quadratic programming on the logarithm of the error, with every control between 0 and 1."""
     free = np.column_stack([np.ones(len(start), bool), problem.earlier])
     scale, replayed = np.r_[max_lr, np.ones(start.shape[1] - 1)], free & (np.arange(start.shape[1]) > 0)
     weights, met = problem.lengths / problem.lengths.sum(), [(problem.error(start), start)]
 
+    def as_plan(x: np.ndarray) -> np.ndarray:
+        plan = np.zeros_like(start)
+        plan[free] = x
+        return plan
+
+    def overspent(x: np.ndarray) -> float:
+        """Of the learning. It is multiplied out, so that it stays smooth where all rates are near 0."""
+        plan = as_plan(x)
+        return float(weights @ (plan[:, 0] * (plan[:, 1:].sum(1) - budget.share)))
+
     def objective(x: np.ndarray) -> tuple[float, np.ndarray]:
         if len(met) > _EVALUATIONS or min(error for error, _ in met) < FLOOR:
             raise StopIteration
-        plan = np.zeros_like(start)
-        plan[free] = x.clip(0, 1)
+        plan = as_plan(x.clip(0, 1))
         plan[:, 1:] /= np.maximum(plan[:, 1:].sum(1, keepdims=True), 1)  # The solver may stray by a rounding error.
-        plan[:, 1:] *= min(1, budget / (weights @ plan[:, 1:].sum(1) or 1))
+        plan[:, 1:] *= min(1, budget.share / (budget.spent(problem, plan) or 1))
         error, gradient = problem.gradient(plan := plan * scale)
         met.append((error, plan))
         return float(np.log(min(error, 1e6) + FLOOR)), np.nan_to_num(gradient * scale / (error + FLOOR))[free]
 
     in_piece = (np.eye(len(start))[:, :, None] * replayed)[:, free]
-    limits = LinearConstraint(np.vstack([weights @ in_piece, in_piece]), ub=np.r_[budget, np.ones(len(start))])
+    most = np.r_[1 if budget.learning else budget.share, np.ones(len(start))]
+    limits = [LinearConstraint(np.vstack([weights @ in_piece, in_piece]), ub=most)]
+    limits += [NonlinearConstraint(overspent, -np.inf, 0)] * budget.learning
     with suppress(StopIteration), warnings.catch_warnings(action="ignore"):  # About steps clipped to the bounds.
         bounds, options = [(0, 1)] * free.sum(), {"maxiter": _EVALUATIONS, "ftol": 1e-4}
         first = (start / scale)[free]
