@@ -13,6 +13,7 @@ from lightning.pytorch import LightningModule, Trainer
 from one_head import OneHeadNet, held_out, new_classes
 from safetensors import safe_open
 from safetensors.torch import load_file
+from scipy.io import savemat
 
 import pentimento
 from pentimento.checkpoints.writers import MapWriter, Outcome
@@ -181,3 +182,9 @@ def test_recalibrated_decoders_open_and_decode():
     """Two channels, of which the stimulus is the louder. On day 2 they have changed places."""
     table = pd.DataFrame({"day": [1, 1, 2, 2], "x": [9, 1, 9, 1], "y": [1, 9, 1, 9]})
     assert pentimento.decode_trials(STORED / "decoders-v2.nc", table).prediction.tolist() == list("xyyx")
+
+
+def test_decoders_read_new_files_through_the_map_that_they_hold(tmp_path):
+    savemat(tmp_path / "day2.mat", {"events": 4 * np.eye(3)[[1, 2, 2, 1]][:, [2, 0, 1]].T})
+    found = pentimento.decode_trials(STORED / "decoders-with-map-v2.nc", tmp_path / "day2.mat")
+    assert found.prediction.tolist() == list("1221")
