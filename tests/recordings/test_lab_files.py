@@ -78,6 +78,7 @@ def test_frames_in_segments_with_labels_in_another_file(cli):
     options["segment_file"] = "log_{day}.csv"
     found, said = read("m1/events_{day}.mat", **BY_FILE, **options)
     assert_close(found)
+    assert_close(read(sorted(Path("m1").glob("events*")), **BY_FILE, **options)[0])
     assert "left out: 4 (8 frames, 4 labels)" in said
 
     flags = [word for name, value in options.items() for word in (f"--{name.replace('_', '-')}", value)]
@@ -115,7 +116,9 @@ def test_a_table_of_frames_and_a_condition_on_a_table():
     for day, (responses, labels) in DAYS.items():
         pd.DataFrame(as_frames(responses), columns=NAMES).to_csv(made(f"{day}/traces.csv"))
         np.save(f"{day}/shown.npy", labels.repeat(4))
-    assert_close(read("{day}/traces.csv", **BY_FILE, label_file="shown.npy", bin_size=4)[0])
+        Path(f"{day}/shown.csv").write_text("\n".join(["stimulus", *map(str, labels.repeat(4)), *[""] * 5]))
+    for name in ("shown.npy", "shown.csv"):
+        assert_close(read("{day}/traces.csv", **BY_FILE, label_file=name, bin_size=4)[0])
     mixed = pd.concat([TABLE.assign(contrast=np.float32(0.8), kind="go"), TABLE.assign(contrast=0.1, kind="go")])
     assert_same(read(mixed, where=["contrast = 0.8", "kind != 'stop'"])[0], CLEAN)
     for condition, message in (("kind == Go", "values are 'go'"), ("kind > x", "a number"), ("a>1 and b<2", "apart")):

@@ -91,7 +91,8 @@ def _answers(decoder: xr.Dataset, trials: pd.DataFrame, layout: Layout) -> dict[
     if missing.all() or (absent.any() and layout.undetected == "missing"):
         raise InputError(
             f"The decoder of day {decoder.day.item()!r} needs channels that these trials lack: "
-            f"{listed(np.array(channels, object)[absent | missing.all()])}."
+            f"{listed(np.array(channels, object)[absent | missing.all()])}. If they are of a day of their own, repair "
+            "again with that day."
         )
     if missing.any() and layout.undetected == "missing":
         warn(notice(Code.GAPS_IN_NEW, gaps=int(missing.sum())))

@@ -95,9 +95,9 @@ class Search:
         Another measure is far noisier than the loss, and may fall short by its standard error.
         """
         for rank in self.data.other_ranks:
-            _, after, ours = costs = self._costs(candidate, rank)
+            costs = self._costs(candidate, rank)
             *ends, mean = (self.data.means(each)[-1] for each in costs)
-            if not mean - self.data.on_new(less(ours, after)).error.item() <= self._most_allowed(*ends) + 1e-9:
+            if not mean - self.data.on_new(less(costs[2], costs[1])).error.item() <= self._most_allowed(*ends) + 1e-9:
                 return False
         if self.exact(candidate) is not None:
             before, after, ours = (

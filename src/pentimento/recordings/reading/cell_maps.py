@@ -1,5 +1,6 @@
 """A map of cells across days, as CellReg makes it: each cell's number on each day, from 1, or else 0."""
 
+import re
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -23,7 +24,10 @@ def whole_map(given: object, days: int) -> np.ndarray:
 def columns_for(
     index: np.ndarray, sessions: Sequence[Session], chosen: Sequence[int] | None = None, taken: Collection[int] = ()
 ) -> tuple[list[int], list[Notice]]:
-    """Each session's column, from 0: as `chosen`, from 1; or all in order; or that with as many cells as it has."""
+    """Each session's column, from 0: as `chosen`, from 1; or all in order; or that with as many cells as it has.
+
+    Between columns with equally many, the number that its name ends in decides.
+    """
     count = index.shape[1]
     if chosen is not None:
         if len(chosen) != len(sessions) or max(chosen) > count:
@@ -35,6 +39,8 @@ def columns_for(
         return [*range(count)], []
     sizes = index.max(0)
     fits = [[at for at in range(count) if at not in taken and sizes[at] in _counts(each)] for each in sessions]
+    numbers = ([int(digits) - 1 for digits in re.findall(r"\d+$", each.name)] for each in sessions)
+    fits = [[at for at in own if at in number] or own for own, number in zip(fits, numbers, strict=True)]
     columns = [each[0] for each in fits if len(each) == 1]
     if len(columns) < len(sessions) or columns != sorted(set(columns)):
         raise InputError(

@@ -55,7 +55,7 @@ def find_neurons(
         "has no name": table.columns.str.fullmatch(r"Unnamed: \d+"),
         "never changes within a day": ~(steps.abs() > 0).any(),
         "only counts up": ~(steps < 0).any() & (((steps > 0).sum() > steps.count() / 2) | counters),
-        "only restates the stimulus": ~(by_stimulus.max() > by_stimulus.min()).any() & (stimuli.max() < len(table) / 2),
+        "only restates the stimulus": ~(by_stimulus.max() > by_stimulus.min()).any() & (stimuli.max() < len(table) / 3),
     }
     found = np.select([np.asarray(mask) for mask in reasons.values()], list(reasons), NEURON)
     roles = dict(zip(table.columns, found.tolist(), strict=True))

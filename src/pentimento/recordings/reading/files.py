@@ -47,13 +47,14 @@ def read_sheets(path: Path, keys: Sequence[str]) -> tuple[dict[str, pd.DataFrame
 
 
 def read_sheet(path: Path, keys: Sequence[str]) -> pd.DataFrame:
-    """The file's only table."""
+    """The file's only table, without empty rows at its end. Others may stand for frames that have no value."""
     tables, notices = read_sheets(path, keys)
     if len(tables) > 1:
         raise InputError(f"It has the sheets {listed(tables)}. With frames or a label file, give a file for each day.")
     for each in notices:
         warn(each.at(str(path)))
-    return tables[""]
+    filled = (tables[""].notna() & (tables[""] != "")).fillna(False).any(axis=1)
+    return tables[""][filled[::-1].cummax()[::-1]]
 
 
 def read_array(path: Path) -> np.ndarray:

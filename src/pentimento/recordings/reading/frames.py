@@ -34,6 +34,7 @@ def read_segments(path: Path) -> np.ndarray:
     if any(len(names) != 1 for names in columns):
         raise InputError(f"It needs one column such as first_frame, and one last_frame, and has {listed(table)}.")
     ends = finite_numbers(table[[names[0] for names in columns]])
+    ends = ends[~np.isnan(ends).all(1)]
     if not ends.size or not ((ends % 1 == 0).all() and (ends >= 0).all() and (np.diff(ends.ravel()) >= 0).all()):
         raise InputError("Its frames must be whole numbers, in order of time.")
     return ends.astype(int) + np.array([0, 1]) - int(ends.min() > 0)

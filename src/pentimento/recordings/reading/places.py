@@ -4,7 +4,7 @@ import glob
 import os
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeAlias
 
@@ -27,9 +27,13 @@ class Place:
     pattern: str = ""
 
     def beside(self, template: str) -> Path | None:
-        """A file that goes with this one: in its folder, in the nearest above that has it, or where it is typed."""
-        name = self.filled(template)
-        found = (folder / name for folder in (*self.path.absolute().parents, Path()))
+        """A file that goes with this one: in its folder, in the nearest above that has it, or where it is typed.
+
+        Its {day} may also be what follows the words in this one's, as the 3 of events_3 is.
+        """
+        days = [self.day, re.sub(r"^\D+", "", self.day), *re.findall(r"\d+$", self.day)]
+        names = [replace(self, day=day).filled(template) for day in days]
+        found = (folder / name for name in names for folder in (*self.path.absolute().parents, Path()))
         return next(filter(Path.is_file, found), None)
 
     def filled(self, template: str) -> str:
