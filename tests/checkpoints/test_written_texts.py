@@ -12,7 +12,7 @@ import transformers
 from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
 
 import pentimento
-from pentimento.checkpoints.answers.texts import Writings
+from pentimento.checkpoints.choice.writings import Writings
 from pentimento.checkpoints.data.translations import Writing
 from pentimento.checkpoints.measures.texts import WORD_ERRORS
 from pentimento.core.resampling import Estimate, independent_mean

@@ -8,7 +8,7 @@ import xarray as xr
 from pentimento.checkpoints.answers.diagnosis import NEEDS_OLD_DATA, AnswerDiagnosis
 from pentimento.checkpoints.answers.hearing import can_answer
 from pentimento.checkpoints.answers.interview import Asking
-from pentimento.checkpoints.answers.texts import Writings
+from pentimento.checkpoints.choice.writings import Writings
 from pentimento.checkpoints.diagnosis.embedders import diagnose_embedders
 from pentimento.checkpoints.diagnosis.predictors import diagnose_predictors
 from pentimento.checkpoints.diagnosis.steps import steps_summary

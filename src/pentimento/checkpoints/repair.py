@@ -9,11 +9,11 @@ import xarray as xr
 from pentimento.checkpoints.answers.hearing import PROBE, Hearing, can_answer
 from pentimento.checkpoints.answers.interview import Asking
 from pentimento.checkpoints.answers.repair import ByAnswers, repair_by_answers
-from pentimento.checkpoints.answers.texts import Writings
 from pentimento.checkpoints.choice.heads import new_head
 from pentimento.checkpoints.choice.routes import ByLoss, Route
 from pentimento.checkpoints.choice.scoring import AFTER, BEFORE, HeldOut, Parts, Scores
 from pentimento.checkpoints.choice.summary import repair_notices, repair_summary
+from pentimento.checkpoints.choice.writings import Writings
 from pentimento.checkpoints.data.corpus import joined
 from pentimento.checkpoints.diagnosis.curves import is_probed
 from pentimento.checkpoints.models.head import LinearHead

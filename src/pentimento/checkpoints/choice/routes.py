@@ -7,10 +7,10 @@ from typing import Protocol
 
 import numpy as np
 
-from pentimento.checkpoints.answers.texts import Writings
 from pentimento.checkpoints.choice.scoring import HeldOut, Parts, Scorer
 from pentimento.checkpoints.choice.search import Candidate, Search
 from pentimento.checkpoints.choice.texts import TextSearch
+from pentimento.checkpoints.choice.writings import Writings
 from pentimento.checkpoints.data.corpus import Batch, Corpus, joined
 from pentimento.checkpoints.kinds.base import PredictorKind
 from pentimento.checkpoints.models.predictor import Predictor

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 
-from pentimento.checkpoints.answers.texts import Writings
 from pentimento.checkpoints.choice.search import INTERPOLATION, Candidate, Search
+from pentimento.checkpoints.choice.writings import Writings
 from pentimento.checkpoints.models.predictor import Predictor
 from pentimento.checkpoints.weights.versions import Blend
 
