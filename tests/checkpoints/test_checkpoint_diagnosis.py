@@ -129,7 +129,7 @@ def test_two_finetunes_are_set_side_by_side_and_paired_by_document(pair, cli, tm
         truth, ours = stats.ttest_rel(short, long).confidence_interval(), differences[measure]
         assert [ours["low"], ours["high"]] == pytest.approx(truth, abs=0.05 * (truth.high - truth.low))
         assert ours["paired"]
-    assert "lost on old data" in (tmp_path / "both/methods.tex").read_text(encoding="utf-8")
+    assert "lost on old data" in (tmp_path / "both/methods.md").read_text(encoding="utf-8")
 
 
 def test_the_advice_on_two_finetunes_weighs_the_gain_where_both_have_one(pair, cli, tmp_path):

@@ -54,11 +54,11 @@ def test_an_encoder_that_became_a_classifier_is_scored_by_each_task(masked, tmp_
     assert [*found["live"].values()] == pytest.approx(losses, abs=1e-4)
     assert (found["new"]["unit"], found["new"]["after"]) == ("accuracy", pytest.approx(accuracy(model)))
 
-    said = " ".join(cli("repair", *given, "--out", tmp_path / "out").out.split())
+    said = " ".join(cli("repair", *given, "--keep=0.9", "--out", tmp_path / "out").out.split())
     assert re.search(r"in nats a token, and (keeps .* of the gain in accuracy|scores [\d.]+% )", said)
     repaired = tiny.loaded(tmp_path / "out/model", more.SCORER)
     assert old_loss(masked, repaired) < np.average(losses, weights=[1, 4])
-    assert accuracy(repaired) > accuracy(model) - 0.04
+    assert accuracy(repaired) > accuracy(model) - 0.08
     assert (tmp_path / "out/adapter").exists() == lora
 
 

@@ -50,7 +50,10 @@ def compare_diagnoses(methods: Mapping[str, Sequence[xr.Dataset]]) -> tuple[xr.D
             notices.append(notice(code, single))
     if 0 < len(shared := [name for name, each in runs.items() if "joint" in each[0].result]) < len(runs):
         notices.append(notice(Code.MIXED_HEADS, shared))
-    return result.assign(differences).assign_attrs(compared=next(iter(methods.values()))[0].attrs["kind"]), notices
+    result = result.assign(differences)
+    if "forward_transfer" in result["measure"] and result["value"].sel(measure="forward_transfer").isnull().all():
+        result = result.drop_sel(measure="forward_transfer")
+    return result.assign_attrs(compared=next(iter(methods.values()))[0].attrs["kind"]), notices
 
 
 def _check_alike(runs: Methods) -> None:

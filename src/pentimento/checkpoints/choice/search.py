@@ -92,12 +92,13 @@ class Search:
     def allowed(self, candidate: Candidate) -> bool:
         """Whether it keeps enough of the gain in loss, and in exact match and every other measure too.
 
-        Another measure is far noisier than the loss, and may fall short by its standard error.
+        Another measure is far noisier than the loss, and may lose its standard error more, up to twice as much.
         """
         for rank in self.data.other_ranks:
             costs = self._costs(candidate, rank)
-            *ends, mean = (self.data.means(each)[-1] for each in costs)
-            if not mean - self.data.on_new(less(costs[2], costs[1])).error.item() <= self._most_allowed(*ends) + 1e-9:
+            start, tuned, mean = (self.data.means(each)[-1] for each in costs)
+            most, error = self._most_allowed(start, tuned), self.data.on_new(less(costs[2], costs[1])).error.item()
+            if not mean <= most + min(error, most - tuned) + 1e-9:
                 return False
         if self.exact(candidate) is not None:
             before, after, ours = (

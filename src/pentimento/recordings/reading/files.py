@@ -53,7 +53,7 @@ def read_sheet(path: Path, keys: Sequence[str]) -> pd.DataFrame:
         raise InputError(f"It has the sheets {listed(tables)}. With frames or a label file, give a file for each day.")
     for each in notices:
         warn(each.at(str(path)))
-    filled = (tables[""].notna() & (tables[""] != "")).fillna(False).any(axis=1)
+    filled = (tables[""].notna() & (tables[""] != "")).fillna(False).any(axis=1).astype(bool)
     return tables[""][filled[::-1].cummax()[::-1]]
 
 
