@@ -55,6 +55,13 @@ def test_joint_training_and_forward_transfer_are_the_models_own(recorded, cli):
     assert "as in joint training" in cli("diagnose", folder / "joint/0").err
 
 
+def test_joint_runs_are_compared_with_each_other_but_are_no_seeds_of_another_method(recorded, cli, tmp_path):
+    folder = recorded[0]
+    assert "has the best mean accuracy" in cli("compare", folder / "joint/0", folder / "joint/1", "--out", tmp_path).out
+    with pytest.raises(pentimento.InputError, match="'mixed' has both joint and sequential"):
+        pentimento.compare({"joint": folder / "joint/1", "mixed": [folder / "joint/0", folder / "naive λ=0/0"]})
+
+
 def test_forward_transfer_is_not_made_up():
     assert pentimento.diagnose(sequence(train=80, test=80), repair=False, resamples=20)["forward_transfer"].isnull()
 

@@ -137,10 +137,8 @@ def _at(path: Path) -> list[Given]:
     runs: list[Given] = [each for each in inside if Store.exists(each) or each.suffix == ".npz"]
     files = (each / "result.nc" if each.is_dir() else each for each in inside)
     saved = [load_result(each) for each in files if each.suffix == ".nc" and each.exists()]
-    diagnoses, here = (
-        [each for each in saved if each.attrs.get("kind") in REPETITIONS],
-        {e.name for e in inside if e in runs},
-    )
+    diagnoses = [each for each in saved if each.attrs.get("kind") in REPETITIONS]
+    here = {each.name for each in inside if each in runs}
     if not runs:
         return [*(diagnoses or saved)]
     for each in (each for each in diagnoses if each.attrs["kind"] == "diagnosis"):

@@ -67,9 +67,8 @@ def _measured(run: xr.Dataset) -> xr.Dataset:
     values = dict(zip(METRICS, means["metrics"], strict=True)) | dict(zip(PARTS, means["final_split"], strict=True))
     values["average_incremental_accuracy"], values["head_change"] = seen.mean(), means["head_change"]
     values["confusion"] = means["shared_split"][2] if "joint" in run else 0.0
-    values = {name: values[name] for name in _OF_RUNS} | {
-        "forward_transfer": run.get("forward_transfer_by_run", np.nan)
-    }
+    values = {name: values[name] for name in _OF_RUNS}
+    values["forward_transfer"] = run.get("forward_transfer_by_run", np.nan)
     if jointly := len(onsets) > 1 and (onsets == run.sizes["phase"] - 1).all():
         values, seen[:-1] = dict.fromkeys(values, np.nan) | {METRICS[0]: values[METRICS[0]]}, np.nan
     return _numbers(run["run"].item(), values).assign(

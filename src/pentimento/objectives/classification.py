@@ -62,12 +62,12 @@ class Classification(Objective):
         return self._finished(probe, classes, index)
 
     def quick_probe(self, features: np.ndarray | Cloud, targets: np.ndarray, *, seed: int = 0) -> Probe:
-        """With many classes, the penalty is the one that suits a sample of them, and the fit is rough."""
+        """With many classes, the prior on the weights is the one that suits a sample of them, and the fit is rough."""
         cloud, (classes, index) = as_cloud(features), np.unique(targets, return_inverse=True)
         if len(classes) <= MANY_CLASSES or not cloud.alive.size:
             return self.fit_probe(cloud, targets, seed=seed)
         some = np.random.default_rng(seed).permutation(len(classes))[index] < _SAMPLED_CLASSES
-        strength = self.fit_probe(cloud.centred[some], index[some], seed=seed).strength
+        strength = self.fit_probe(cloud.centred[some], index[some], seed=seed).strength * some.mean()
         return self._finished(fit_roughly(cloud, Softmax(index, len(classes)), strength), classes, index)
 
     def _finished(self, probe: Probe, classes: np.ndarray, index: np.ndarray) -> Probe:
