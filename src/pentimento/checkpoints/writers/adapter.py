@@ -77,7 +77,8 @@ def _check_saved(outcome: Outcome, folder: Path) -> None:
         found, wanted = value_of(model, name, tensor).float().cpu(), _repaired(outcome, name)
         if update := weights.update(name):
             found, wanted = update.dense(found), update.dense(wanted)
-        if (found - wanted).norm() > 4 * _rounding(outcome) * wanted.norm():
+        most = 4 * _rounding(outcome) * wanted.norm()
+        if wanted.sub_(found).norm() > most:  # In place, since embeddings can be much of a small model.
             raise InputError(f"Loaded again, its {name} is not the repaired one.")
 
 
