@@ -16,8 +16,8 @@ def judge(result: xr.Dataset) -> list[Claim]:
     claims = [_no_worse("Repair alone undoes forgetting", "its accuracy at onset", plain["repaired"] - plain["onset"])]
     for name, label in (("ewc", "EWC"), ("si", "SI"), ("lwf", "LwF"), ("replay", "replay")):
         lead = plain["repaired"] - result["end"].sel(strategy=name)
-        budget = 20 if name == "replay" else 0
-        claims.append(_no_worse(f"Repair alone is no worse than {label}", f"that of {label}", lead, budget))
+        budget, repair = (20, "Repair with as many stored examples") if name == "replay" else (0, "Repair alone")
+        claims.append(_no_worse(f"{repair} is no worse than {label}", f"that of {label}", lead, budget))
     cost = plain["onset"] - result["onset"].sel(strategy=["ewc", "si", "lwf"])
     value, low, high = interval(cost.mean("strategy"))
     means = ", ".join(f"{mean:.3f} for {name}" for name, mean in cost.mean("seed").to_series().items())
