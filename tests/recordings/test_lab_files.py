@@ -110,6 +110,8 @@ def test_suite2p_in_a_folder_a_day_with_a_table_of_onsets(numbered):
     assert_decoded(repaired(folders, **options), "day2", 2)
     with pytest.raises(InputError, match="whole numbers of frames"):
         read(folders, **BY_FILE, **options | {"window": (0, 0.5)})
+    with pytest.raises(InputError, match="needs --window"):
+        read(folders, **BY_FILE, **options | {"window": None})
 
 
 def test_a_table_of_frames_and_a_condition_on_a_table():

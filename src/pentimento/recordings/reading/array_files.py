@@ -155,9 +155,11 @@ class ArrayFile:
         used = meeting(layout.cells_where, lambda key: self.variables[_find(key, self.variables)], matrix.shape[1])
         whole = Session(name, matrix, keys, cells, used if iscell is None else used & iscell, iscell, turned=way)
         if layout.event_column:
+            if not layout.window:
+                raise InputError("--event-column (event_column=) needs --window here: the frames after each event.")
             events = pd.DataFrame({layout.event_column: np.ravel(keys[layout.event_column])})
             events = finite_numbers(events.set_axis(pd.RangeIndex(1, len(events) + 1, name="trial")))[:, 0]
-            return self._selected(replace(whole, responses=frames.windowed(matrix, events, layout.window or ())))
+            return self._selected(replace(whole, responses=frames.windowed(matrix, events, layout.window)))
         if layout.window:
             raise InputError("--window (window=) needs --event-column here: the frame at which each trial begins.")
         return self._binned(whole, segments) if layout.bin_size or segments is not None else self._selected(whole)
