@@ -36,7 +36,10 @@ def load(folder, dtype=torch.bfloat16 if BFLOAT16 else torch.float32, **options)
         return PeftModel.from_pretrained(
             load(json.loads(config.read_text())["base_model_name_or_path"], dtype), folder, **options
         )
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager")  # Quicker on a CPU.
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager")  # Quicker on a CPU.
+    # Given a slice of the states, PyTorch would copy a frozen head for each row.
+    model.lm_head.register_forward_pre_hook(lambda _, given: given[0].clone(memory_format=torch.contiguous_format))
+    return model
 
 
 @torch.no_grad()

@@ -36,6 +36,7 @@ class LinearHead:
         has steps of a half.
         """
         bias, device = None if self.bias is None else self.bias[rows], states.device.type
+        states = states.clone(memory_format=torch.contiguous_format)  # For a slice, the head is copied for each row.
         if not torch.is_autocast_enabled(device):
             return functional.linear(states.to(self.weight.dtype), self.weight[rows], bias)
         with torch.autocast(device, enabled=False):
