@@ -2,8 +2,9 @@
 
     python benchmarks/protection.py DATA FOLDER [NAME ...] [--seeds 0 1 2] [--only METHOD ...]
 
-Models are judged as in `chats.py`. "even" and "late" replay in as many steps as "protected" did with that seed: at a
-fixed period, or all at the end. Finished work in FOLDER is kept.
+Models are judged as in `chats.py`. "eased" allows more drift, with the samples that "protected" wrote. "even" and
+"late" replay as often and as heavily as "eased" did: at a fixed period, or all at the end. Finished work in FOLDER is
+kept.
 
 Only "stopped" runs `SFTTrainer` as it comes. The others get the same loss from `shared_opening.py`, which is checked
 against it. A run's time is its padded tokens at the CPU seconds that "stopped" took for each, and all that
@@ -25,12 +26,13 @@ from chats import Finetune, load, with_interval
 from shared_opening import shared_loss
 from transformers import TrainerCallback
 
-from pentimento.checkpoints.protection.dial import WEIGHT, Dial
+from pentimento.checkpoints.protection.dial import Dial
 from pentimento.cli.allocator import keep_freed_memory
 from pentimento.integrations.transformers import protect
 
 SLOWER, STOP, MORE_ROWS = 4, 15, 1
 """The lower rate's divisor; the step to stop at; and the real requests that are added to a batch."""
+EASED_DRIFT = 0.3
 METHODS = ["protected", "slower", "stopped", "real"]
 
 
@@ -92,11 +94,19 @@ class Runs(Finetune):
         return self.scheduled(seed, out, lambda count: np.arange(STEPS - count, STEPS))
 
     def scheduled(self, seed, out, steps):
-        out.mkdir(exist_ok=True)
+        self.scores("eased", [seed])
+        used, weights = json.loads((self.folder / f"eased {seed}/weights.json").read_text()), np.zeros(STEPS)
+        weights[steps(np.count_nonzero(used))] = [*filter(None, used)]
+        return self.eased(seed, out, mock.Mock(side_effect=weights.tolist()))
+
+    def eased(self, seed, out, weight=Dial.weight):
+        self.scores("protected", [seed]), out.mkdir(exist_ok=True)
         shutil.copy(self.folder / f"protected {seed}/replay.jsonl", out)
-        replays = np.isin(range(STEPS), steps(self.costs("protected", seed)["log"][-1]["protection_replay_steps"]))
-        with mock.patch.object(Dial, "weight", side_effect=(WEIGHT * replays).tolist()):
-            return self.protected(seed, out)
+        used = []
+        with mock.patch.object(Dial, "weight", lambda dial: used.append(weight(dial)) or used[-1]):
+            seconds = self.plain(seed, out, prepare=partial(protect, drift=EASED_DRIFT))
+        (out / "weights.json").write_text(json.dumps(used))
+        return seconds
 
     def costs(self, method, seed):
         return json.loads((self.folder / f"{method} {seed}/costs.json").read_text())
@@ -144,7 +154,7 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*", default=list(RECIPES))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument("--only", nargs="*", default=METHODS, choices=[*METHODS, "even", "late"])
+    parser.add_argument("--only", nargs="*", default=METHODS, choices=[*METHODS, "eased", "even", "late"])
     options = parser.parse_args()
     keep_freed_memory()
     for name in options.names:

@@ -15,6 +15,8 @@ from pentimento.integrations.transformers import protect
 
 SHORT = {"optim": "sgd", "learning_rate": 0.1}
 """Adam would hide a gradient's scale, and make much of rounding."""
+ADAM = {"learning_rate": 0.01, "adam_epsilon": 0.1}
+"""With so large an epsilon it does neither."""
 
 
 def trainer_for(model, folder, lora, **options):
@@ -42,9 +44,11 @@ def weights_of(trainer):
 
 if __name__ == "__main__":
     model, folder = map(Path, sys.argv[1:])
-    trainer = trainer_for(model, folder, False, per_device_train_batch_size=4, gradient_accumulation_steps=2, **SHORT)
-    assert trainer.args.world_size == 2
-    protect(trainer)
-    trainer.train()
-    if trainer.is_world_process_zero():
-        np.save(folder / "weights.npy", weights_of(trainer).numpy())
+    for name, options in {"sgd": SHORT, "adam": ADAM}.items():
+        halved = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
+        trainer = trainer_for(model, folder, False, **halved, **options)
+        assert trainer.args.world_size == 2
+        protect(trainer)
+        trainer.train()
+        if trainer.is_world_process_zero():
+            np.save(folder / f"{name}.npy", weights_of(trainer).numpy())

@@ -13,13 +13,14 @@ import tiny_checkpoints as tiny
 import torch
 from datasets import Dataset
 from manual import run_fragment
-from protected import SHORT, trainer_for, weights_of
+from protected import ADAM, SHORT, trainer_for, weights_of
 from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments
 from trl import SFTConfig, SFTTrainer
 
 from pentimento import InputError
 from pentimento.checkpoints.data.template import Template
 from pentimento.checkpoints.protection.dial import Dial
+from pentimento.checkpoints.protection.momentum import into_momentum
 from pentimento.checkpoints.protection.recall import divergence, strayed
 from pentimento.checkpoints.protection.source import samples_in
 from pentimento.integrations.transformers import protect
@@ -85,6 +86,32 @@ def test_probability_strays_only_to_tokens_that_were_unlikely():
     assert strayed(new, *(each.expand(2, -1) for each in old[::-1])).tolist() == pytest.approx([0, 0.5], abs=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("replay", "longest", "counted"),
+    [
+        ([0.3, -0.4, 0], 0, [0.3, -0.4, 0]),
+        ([0.3, -0.4, 0], 0.1, [0.06, -0.08, 0]),
+        ([9, -9, 9], 0, [3, -6, 0]),
+        ([1, torch.inf, 1], 1, [0, 0, 0]),
+    ],
+)
+def test_adam_remembers_replay_as_a_gradient_but_not_its_square(replay, longest, counted):
+    task = torch.tensor([1.0, 2, 0])
+    ours, summed, alone = (torch.optim.AdamW([torch.nn.Parameter(torch.ones(3))]) for _ in range(3))
+    for optimiser in (ours, summed, alone):
+        (weight,) = optimiser.param_groups[0]["params"]
+        weight.grad = task.clone()
+        optimiser.step()
+        if optimiser is ours:
+            weight.grad = 8.0 * torch.tensor(replay)
+            into_momentum(ours, longest, 8, None)
+            assert weight.grad is None
+        weight.grad = task + torch.tensor(counted) * (optimiser is summed)
+        optimiser.step()
+    for moment, other in (("exp_avg", summed), ("exp_avg_sq", alone)):
+        torch.testing.assert_close(*(next(iter(each.state.values()))[moment] for each in (ours, other)))
+
+
 def test_replay_dies_away_without_drift_and_returns_at_once_with_it():
     dial, steps = Dial(), []
     for drift in [0.01] * 20 + [0.3]:
@@ -117,15 +144,35 @@ class Killed(TrainerCallback):
 @pytest.fixture(scope="module")
 def whole(chats, tmp_path_factory):
     """A short run, in one process, with nothing accumulated."""
-    trainer = trainer_for(chats.before, tmp_path_factory.mktemp("whole"), False, **SHORT)
+    trainer = trainer_for(chats.before, tmp_path_factory.mktemp("whole"), False, **ADAM)
     protect(trainer)
     trainer.train()
     assert trainer.state.log_history[-1]["protection_drift"] > 0
     return trainer
 
 
+def test_samples_are_mostly_replayed_by_their_openings_but_long_answers_and_old_data_whole(chats, whole, tmp_path):
+    rows = rows_in(Path(whole.args.output_dir) / "replay.jsonl")
+    said = " ".join(row["messages"][-1]["content"] for row in rows).split()
+
+    def answered(row, count):
+        return {"messages": [*row["messages"][:-1], {"role": "assistant", "content": " ".join(said[:count])}]}
+
+    lines = (json.dumps(answered(row, 40 if at % 2 else 8)) + "\n" for at, row in enumerate(rows))
+    (tmp_path / "replay.jsonl").write_text("".join(lines))
+    protect(trainer := trainer_for(chats.before, tmp_path, False), [answered(row, 12) for row in rows])
+    replay = trainer.callback_handler.callbacks[0]._study.replay
+    short, old, long = np.unique(counts := replay.replayed.corpus.counts)
+    drawn = replay.drawn(0, len(counts), 0)
+    assert [(drawn.corpus.counts == each).sum() for each in (old, long)] == [
+        (counts == each).sum() for each in (old, long)
+    ]
+    assert 0 < (drawn.corpus.counts == short).sum() < (drawn.corpus.counts == 4).sum() / 2
+    assert drawn.drifts(trainer.callback_handler.callbacks[0]._predictor).max() < 1e-4
+
+
 def test_a_killed_run_resumes_to_the_same_result(chats, whole, tmp_path):
-    saving = SHORT | {"save_strategy": "steps", "save_steps": 5}
+    saving = ADAM | {"save_strategy": "steps", "save_steps": 5}
     trainer = trainer_for(chats.before, tmp_path, False, **saving)
     protect(trainer)
     trainer.add_callback(Killed())
@@ -149,10 +196,24 @@ def test_accumulation_and_two_processes_agree_with_one(chats, whole, tmp_path):
     script = Path(__file__).parents[1] / "protected.py"
     done = subprocess.run([*launch, script, chats.before, tmp_path], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
-    assert done.stdout.count("Drift on held-out") == 1
-    ours, theirs = np.load(tmp_path / "weights.npy"), weights_of(whole).numpy()
+    assert done.stdout.count("Drift on held-out") == 2
+    protect(plain := trainer_for(chats.before, tmp_path, False, **SHORT))
+    plain.train()
     start = torch.nn.utils.parameters_to_vector(chats.first.parameters()).detach().numpy()
-    assert np.linalg.norm(ours - theirs) < 1e-3 * np.linalg.norm(theirs - start)
+    for name, trainer in {"sgd": plain, "adam": whole}.items():
+        ours, theirs = np.load(tmp_path / f"{name}.npy"), weights_of(trainer).numpy()
+        assert np.linalg.norm(ours - theirs) < 1e-3 * np.linalg.norm(theirs - start)
+
+
+def test_a_scaled_loss_gives_the_same_result(chats, whole, tmp_path):
+    """As in float16, where the trainer scales every loss up, and its own gradients down again."""
+    trainer = trainer_for(chats.before, tmp_path, False, **ADAM)
+    accelerator = trainer.accelerator
+    accelerator.scaler = torch.amp.GradScaler("cpu", 2.0**10)
+    accelerator.unscale_gradients = lambda: accelerator.scaler.unscale_(trainer.optimizer.optimizer)
+    protect(trainer)
+    trainer.train()
+    torch.testing.assert_close(weights_of(trainer), weights_of(whole))
 
 
 def test_an_adapter_is_switched_off_and_left_as_it_was(chats, whole, tmp_path):

@@ -25,6 +25,9 @@ _LENGTH = 20
 _NEAR_SHARE = 0.6
 _OPENERS, _FLATTENED = 200, 0.35
 """A general request begins with one of so many likeliest tokens, drawn by this power of its probability."""
+_COOLED, _FAMILIAR, _ENDING, _SHORTEST = 0.7, 2.0, 3.5, 3
+"""For close requests: the temperature; what the logits of the new data's tokens gain; and those of a sentence's end,
+once so many tokens are written."""
 _NEIGHBOURS, _OF_THE_TASK = 3, 0.15
 """A request is taken to belong to the new task if it is more like the new data than this share of that data is."""
 _SENTENCE_END = re.compile(r"[.?!。？！؟\n]")
@@ -96,17 +99,25 @@ class Likeness:
 
 @dataclass(frozen=True)
 class Author:
-    """The old model, writing the user's turn."""
+    """The old model, writing the user's turn.
+
+    Left to itself it writes at more length than people do, and about anything, so that length and topic tell its
+    requests from the new ones. If they are to be `close`, they are short, and half of the near ones favour the new
+    data's words.
+    """
 
     speaker: Speaker
     template: Template
+    close: bool = False
 
     def written(self, count: int, new: Sequence[Request], seed: int) -> list[Request]:
         """At most so many, all different, in a random order. None is of the new task."""
         random, near = np.random.default_rng(seed), round(_NEAR_SHARE * count) if new else 0
         models = [new[at] for at in random.integers(max(len(new), 1), size=near)]
         openings = [" ".join(each.text.split()[: random.integers(1, 3)])[:24] for each in models]
-        texts = self._finished([""] * (count - near), seed) + self._finished(openings, seed + 1)
+        free = near // 2 if self.close else near
+        parts = [([""] * (count - near), []), (openings[:free], []), (openings[free:], new)]
+        texts = [text for at, part in enumerate(parts) for text in self._finished(*part, seed + at)]
         found = {}
         for text, model in zip(texts, [None] * (count - near) + models, strict=True):
             if text:
@@ -120,16 +131,22 @@ class Author:
             requests = [each for each, kept in zip(requests, unlike, strict=True) if kept]
         return [requests[at] for at in random.permutation(len(requests))]
 
-    def _finished(self, openings: list[str], seed: int) -> list[str]:
+    def _finished(self, openings: list[str], new: Sequence[Request], seed: int) -> list[str]:
         """Each as a first sentence. One that does not end in time is cut at a word."""
         tokenizer, random = self.template.tokenizer, torch.Generator().manual_seed(seed)
         prompts, empty = [self.template.begun(each) for each in openings], len(self.template.begun(""))
+        ends, familiar = self._favoured(new) if self.close else ([], [])
 
         def pick(said: Tensor, scores: Tensor) -> Tensor:
-            odds = scores.softmax(1)
             if not said.shape[1] and not any(openings):
-                odds = odds.where(odds >= odds.topk(min(_OPENERS, odds.shape[1])).values[:, -1:], 0) ** _FLATTENED
-            return drawn(odds, random)
+                odds = scores.softmax(1)
+                least = odds.topk(min(_OPENERS, odds.shape[1])).values[:, -1:]
+                return drawn(odds.where(odds >= least, 0) ** _FLATTENED, random)
+            if self.close:
+                scores = scores / _COOLED
+                scores[:, familiar] += _FAMILIAR
+                scores[:, ends] += _ENDING * (said.shape[1] >= _SHORTEST)
+            return drawn(scores.softmax(1), random)
 
         texts, special, closing = [], {*tokenizer.all_special_ids, *self.speaker.stops}, self.template.around_request[1]
         for prompt, said in zip(prompts, self.speaker.continued(prompts, _LENGTH, pick), strict=True):
@@ -138,6 +155,16 @@ class Author:
             end, whole = _SENTENCE_END.search(text, 12), closed or len(turn) < len(said)
             texts.append((text[: end.end()] if end else text if whole else text.rsplit(" ", 1)[0]).strip())
         return [each if len(each.split()) > 1 or len(each) > 5 else "" for each in texts]
+
+    def _favoured(self, new: Sequence[Request]) -> tuple[Ids, Ids]:
+        """The tokens that end a request; and those of the new ones, as typed and as names are written."""
+        tokenizer = self.template.tokenizer
+        marks = [token for mark, token in tokenizer.get_vocab().items() if mark in (".", "?", "!")]
+        texts = (f" {text}" for each in new for text in (each.text, each.text.title()))
+        familiar = {
+            token for each in texts for token in tokenizer.encode(each, add_special_tokens=False, verbose=False)
+        }
+        return [*self.speaker.stops, *marks], sorted(familiar - {*marks})
 
 
 def _in_place_of(chat: Conversation, text: str) -> Conversation:

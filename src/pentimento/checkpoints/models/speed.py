@@ -32,7 +32,7 @@ def quickly(model: Any, wanted: bool = True) -> AbstractContextManager[object]:
 def primed(predictor: Predictor, longest: int) -> Iterator[None]:
     """For many calls that are made `quickly` on a CPU, on rows of up to so many tokens, with the same weights.
 
-    The weights are cast once. And on short rows PyTorch's fused attention is several times slower than the plain one.
+    The weights are cast once.
     """
     model = predictor.model
     with ExitStack() as changes:
@@ -46,9 +46,22 @@ def primed(predictor: Predictor, longest: int) -> Iterator[None]:
             for name, each in model.named_modules():
                 if name.endswith("rotary_emb"):
                     changes.enter_context(each.register_forward_hook(_rounded))
-            if longest <= _SHORT and model.config._attn_implementation == "sdpa":
-                model.set_attn_implementation("eager")
-                changes.callback(model.set_attn_implementation, "sdpa")
+            changes.enter_context(plain_attention(model, longest))
+        yield
+
+
+@contextmanager
+def plain_attention(model: Any, longest: int) -> Iterator[None]:
+    """On a CPU in bfloat16, on rows of up to so many tokens, PyTorch's fused attention is several times slower."""
+    with ExitStack() as changes:
+        if (
+            model.device.type == "cpu"
+            and _gains(model)
+            and longest <= _SHORT
+            and model.config._attn_implementation == "sdpa"
+        ):
+            model.set_attn_implementation("eager")
+            changes.callback(model.set_attn_implementation, "sdpa")
         yield
 
 

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-WEIGHT = 0.3
-"""Of the divergence from the old model, beside 1 for the trainer's own loss."""
 _SAFE = 0.8
 """Below this share of the allowed drift, replay is eased."""
 _LEAST, _MOST = 1 / 64, 2.0
@@ -27,9 +25,9 @@ class Dial:
             self.effort = max(self.effort * min(max(drift / allowed, 0.25), 0.7), _LEAST)
 
     def weight(self) -> float:
-        """For the next step; 0 if it has no replay."""
+        """For the next step, as a multiple of replay's usual weight; 0 if it has no replay."""
         self.credit += min(self.effort, 1)
         if self.credit < 1:
             return 0.0
         self.credit -= 1
-        return WEIGHT * max(self.effort, 1)
+        return max(self.effort, 1)

@@ -5,16 +5,16 @@ memory, and the divergence is a lower bound on that over the whole vocabulary.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pentimento.checkpoints.data.corpus import Batch, Corpus
+from pentimento.checkpoints.data.corpus import UNSCORED, Batch, Corpus, Example
 from pentimento.checkpoints.models.predictor import Predictor, where_scored
 from pentimento.checkpoints.models.sharded import Sharded
-from pentimento.checkpoints.models.speed import quickly
+from pentimento.checkpoints.models.speed import plain_attention, quickly
 from pentimento.checkpoints.models.states import batch_states
 from pentimento.checkpoints.weights.gradients import checkpointed
 
@@ -62,6 +62,12 @@ class Recall:
         tokens, logs = ([each[at] for at in places] for each in (self.tokens, self.logs))
         return Recall(self.corpus.only(places), tokens, logs, self.variance)
 
+    def cut(self, counts: Sequence[int]) -> "Recall":
+        """Each example of a language model with only its first targets, at most so many."""
+        examples = [*map(_opening, self.corpus.examples, counts)]
+        tokens, logs = ([each[:n] for each, n in zip(part, counts, strict=True)] for part in (self.tokens, self.logs))
+        return Recall(replace(self.corpus, examples=examples), tokens, logs, self.variance)
+
     @torch.no_grad()
     def drifts(self, model: Predictor) -> np.ndarray:
         """For each example, what has `strayed` at its worst place; in a long one, the mean of that over stretches.
@@ -85,7 +91,7 @@ class Recall:
             weights = torch.full((len(batch.targets),), 1 / targets)
             weights[batch.firsts] += _FIRST / len(self.corpus) * (batch.task == "tokens")
             weights, pieces = weights.to(model.layer.weight.device), mine._pieces(batch)
-            with checkpointed(model, batch):
+            with checkpointed(model, batch), plain_attention(model.model, self.corpus.longest):
                 if sharded:  # Each process takes one gradient, through the whole model.
                     logits = where_scored(model.run(batch).logits, batch).float()
                     losses = torch.cat([self._loss(logits[rows], *old) for rows, *old in pieces])
@@ -115,6 +121,15 @@ class Recall:
         order = dict.fromkeys(batch.examples)
         tokens, logs = (torch.cat([each[at] for at in order]) for each in (self.tokens, self.logs))
         return [(rows, tokens[rows], logs[rows]) for rows in torch.arange(len(tokens)).split(_TOKENS)]
+
+
+def _opening(whole: Example, count: int) -> Example:
+    places = (whole.targets != UNSCORED).nonzero()[:, 0]
+    if len(places) <= count:
+        return whole
+    end = int(places[count])
+    inputs = whole.inputs | {"input_ids": whole.inputs["input_ids"][:end]}
+    return whole._replace(inputs=inputs, targets=whole.targets[:end])
 
 
 def divergence(logits: Tensor, tokens: Tensor, logs: Tensor) -> Tensor:

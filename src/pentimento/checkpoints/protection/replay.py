@@ -15,26 +15,63 @@ from pentimento.checkpoints.protection.samples import LENGTH, Sampler
 
 _STEERED, _REPORTED = 24, 40
 """The most documents of each source that are held out, if they are no more than a sixth of it."""
+_LEAST, _MOST = 4, 32
+"""Examples in a step's replay."""
+_OPENING, _WHOLE = 4, 6
+"""The tokens of an answer that are replayed, except in one of so many samples, which is replayed whole."""
 
 
 @dataclass(frozen=True)
 class Replay:
+    """`brief` marks the `replayed` examples of which the opening will mostly do: the model's own conversations.
+
+    It takes many requests to tell the old ones from the new task, and an answer's first tokens decide its form.
+    """
+
     replayed: Recall
     steered: Recall
     reported: Recall
+    brief: np.ndarray
 
     @classmethod
-    def of(cls, corpora: Sequence[Corpus], old: Predictor, arranged: Callable[[Corpus, Predictor], Corpus]) -> "Replay":
-        parts = zip(*map(_parted, corpora), strict=True)
-        replayed, *held = (Recall.of(arranged(joined(each), old), old) for each in parts)
-        return cls(replayed, *(replace(each, variance=replayed.variance) for each in held))
+    def of(
+        cls, corpora: Sequence[Corpus], old: Predictor, arranged: Callable[[Corpus, Predictor], Corpus], chats: bool
+    ) -> "Replay":
+        """If it `chats`, the first corpus has its conversations. Longer answers there are a user's, and stay whole."""
+        parts = [*zip(*map(_parted, corpora), strict=True)]
+        replayed, steered, reported = (Recall.of(arranged(joined(each), old), old) for each in parts)
+        own = np.arange(len(replayed.corpus)) < chats * len(parts[0][0])
+        steered, reported = (replace(each, variance=replayed.variance) for each in (steered, reported))
+        return cls(replayed, steered, reported, own & (replayed.corpus.counts <= LENGTH + _OPENING))
 
-    def drawn(self, start: int, count: int, seed: int) -> Recall:
+    @property
+    def chats(self) -> bool:
+        return bool(self.brief.any())
+
+    @property
+    def weight(self) -> float:
+        """Of the divergence from the old model, beside 1 for the trainer's own loss."""
+        return 0.15 if self.chats else 0.3
+
+    def count(self, tokens: float) -> int:
+        """The examples of a step's replay, which is to have about so many tokens."""
+        return int(np.clip(tokens / self.tokens, _WHOLE if self.chats else _LEAST, _MOST))
+
+    @property
+    def tokens(self) -> float:
+        """The mean that an example adds to a step's replay."""
+        corpus = self.replayed.corpus
+        spared = self.brief * (corpus.counts - _OPENING).clip(min=0) * (1 - 1 / _WHOLE)
+        return (corpus.tokens - spared.sum()) / len(corpus)
+
+    def drawn(self, start: int, count: int, seed: int, *, whole: bool = False) -> Recall:
         """So many to replay, after `start` others. Each pass over them has its own order."""
         size = len(self.replayed.corpus)
         passes = range(start // size, (start + count) // size + 1)
         order = np.concatenate([np.random.default_rng([seed, each]).permutation(size) for each in passes])
-        return self.replayed.only(order[start % size :][:count].tolist())
+        places = order[start % size :][:count]
+        drawn, opened = self.replayed.only(places.tolist()), self.brief[places] & (np.arange(count) % _WHOLE > 0)
+        return drawn if whole else drawn.cut(np.where(opened, _OPENING, drawn.corpus.counts).tolist())
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,8 @@ class Sampler:
     ) -> list[Row]:
         """At most so many, with greedy answers of up to `length` tokens. Some are near neighbours of `new`."""
         respondent, step = self.respondent, stepper(progress, 1 + -(-count // _AT_ONCE))
-        requests, rows = Author(respondent.speaker(), respondent.template).written(count, new, seed), list[Row]()
+        author = Author(respondent.speaker(), respondent.template, close=True)
+        requests, rows = author.written(count, new, seed), list[Row]()
         for start in range(0, count, _AT_ONCE):
             step()
             some = requests[start : start + _AT_ONCE]

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -16,6 +17,7 @@ from pentimento.checkpoints.kinds.language import LanguageModel
 from pentimento.checkpoints.models.predictor import Predictor
 from pentimento.checkpoints.models.sharded import Sharded
 from pentimento.checkpoints.protection.dial import Dial
+from pentimento.checkpoints.protection.momentum import has_momentum, into_momentum
 from pentimento.checkpoints.protection.recall import Recall
 from pentimento.checkpoints.protection.replay import HeldAnswers
 from pentimento.checkpoints.protection.source import FORMAT_VERSION, is_same_model
@@ -29,14 +31,22 @@ from pentimento.integrations.transformers.trainers import bare, kind_and_inputs,
 
 _STATE = "pentimento.protect"
 """Its key in the part of a trainer's state that callbacks add to, which is saved with every checkpoint."""
-_SHARE, _LEAST, _MOST = 0.25, 4, 32
-"""A step's replay has this share of its tokens, within so many examples."""
+_DRIFT, _CHAT_DRIFT = 0.25, 0.15
+"""A chat model's drift is mostly answers that have taken the new form, so less is allowed."""
+_FAR = 2
+"""At so many times the allowed drift, the task is no longer spared: answers are replayed whole, into its gradient."""
+_SHARE = 0.25
+"""A step's replay has about this share of its tokens."""
 _CHECKS = 0.3
 """The tokens that checks of drift may take, as a share of those trained on. They need no gradient."""
 
 
 def protect(
-    trainer: Trainer, old_data: Data | Sequence[Data] | None = None, *, drift: float = 0.25, tokenizer: Any = None
+    trainer: Trainer,
+    old_data: Data | Sequence[Data] | None = None,
+    *,
+    drift: float | None = None,
+    tokenizer: Any = None,
 ) -> None:
     """Have a trainer replay what its model does now, as often as it takes to keep that.
 
@@ -51,18 +61,19 @@ def protect(
         old_data: Files or rows, as for `diagnose_checkpoints`, which need no labels. A causal language model replays
             them beside its samples, and can do without.
         drift: How much is allowed, from 0 to 1. It is about the share of held-out samples that would go astray: the
-            probability that has moved to tokens which the old model found unlikely, at each one's worst place.
+            probability that has moved to tokens which the old model found unlikely, at each one's worst place. By
+            default it is 0.15 for a chat model, and 0.25 for any other.
         tokenizer: The tokenizer or processor, if the trainer has none.
 
     Raises:
         InputError: If this set-up cannot be protected.
     """
-    if isinstance(drift, bool) or not isinstance(drift, Real) or not 0 < float(drift) <= 1:
+    if drift is not None and (isinstance(drift, bool) or not isinstance(drift, Real) or not 0 < float(drift) <= 1):
         raise InputError(f"drift must be a share above 0 and at most 1, such as 0.25, and not {drift!r}.")
     check_setup(trainer)
     if any(isinstance(each, Protection) for each in trainer.callback_handler.callbacks):
         raise InputError("This trainer is protected already.")
-    protection = Protection(trainer, float(drift), named_data(old_data, "old data"), tokenizer)
+    protection = Protection(trainer, drift, named_data(old_data, "old data"), tokenizer)
     trainer.callback_handler.callbacks.insert(0, protection)  # First, so that those that report see what it logs.
 
 
@@ -78,16 +89,16 @@ class _Progress:
 
 
 class Protection(TrainerCallback):
-    """Replay's gradient is taken before the step's own batches, so it is clipped and shared with theirs."""
+    """Replay's gradient is taken before the step's own batches. Unless it goes into Adam's momentum, they add to it."""
 
-    def __init__(self, trainer: Any, allowed: float, old: Mapping[str, Source], tokenizer: Any) -> None:
+    def __init__(self, trainer: Any, allowed: float | None, old: Mapping[str, Source], tokenizer: Any) -> None:
         start, (kind, takes, self._view) = (
             time.perf_counter(),
             with_old_head(trainer, *kind_and_inputs(trainer, tokenizer)),
         )
         if not isinstance(kind, PredictorKind):
             raise InputError("An embedder cannot be protected. Repair it once it is trained.")
-        self._trainer, self._allowed, self._speaks = trainer, allowed, isinstance(kind, LanguageModel)
+        self._trainer, self._speaks = trainer, isinstance(kind, LanguageModel)
         if not old and not self._speaks:
             raise InputError(
                 f"{kind.called.capitalize()} cannot write samples, as a causal language model does. Give some of its "
@@ -102,10 +113,10 @@ class Protection(TrainerCallback):
             return found
 
         self._study = on_main(trainer, study)
-        replayed, steered = self._study.replay.replayed.corpus, self._study.replay.steered.corpus
-        in_step = course.in_step * (course.length if self._speaks else replayed.tokens / len(replayed))
-        self._count = int(np.clip(_SHARE * in_step * len(replayed) / replayed.tokens, _LEAST, _MOST))
-        self._count = max(self._count, trainer.args.world_size if trainer.is_fsdp_enabled else 0)
+        replay, steered = self._study.replay, self._study.replay.steered.corpus
+        self._allowed = float(allowed or (_CHAT_DRIFT if replay.chats else _DRIFT))
+        in_step = course.in_step * (course.length if self._speaks else replay.tokens)
+        self._count = max(replay.count(_SHARE * in_step), trainer.args.world_size if trainer.is_fsdp_enabled else 0)
         self._interval = int(np.clip(steered.tokens / (_CHECKS * in_step), 2, 10))
         self._now, self._clock, self._sampling = _Progress(), start, time.perf_counter() - start
         self._predictor = self._as_it_trains()
@@ -135,10 +146,17 @@ class Protection(TrainerCallback):
         if not (weight := self._now.dial.weight()):
             return
         start, accelerator = time.perf_counter(), self._trainer.accelerator
+        weight *= self._study.replay.weight
         weight *= args.world_size * accelerator.gradient_accumulation_steps  # The trainer divides by both.
-        drawn = self._study.replay.drawn(self._now.steps * self._count, self._count, args.seed)
+        far = self._now.drift > _FAR * self._allowed
+        drawn = self._study.replay.drawn(self._now.steps * self._count, self._count, args.seed, whole=far)
         with evaluating(bare(self._trainer)), torch.enable_grad(), accelerator.autocast():
             drawn.teach(self._predictor, self._mine, lambda loss: accelerator.backward(weight * loss))
+        optimiser = getattr(self._trainer.optimizer, "optimizer", self._trainer.optimizer)
+        if self._speaks and not far and not self._trainer.is_fsdp_enabled and has_momentum(optimiser):
+            pooled = partial(accelerator.reduce, reduction="mean") if args.world_size > 1 else None
+            scale = accelerator.scaler.get_scale() if accelerator.scaler else 1.0
+            into_momentum(optimiser, args.max_grad_norm or 0, scale, pooled)
         self._now.steps += 1
         self._now.seconds += time.perf_counter() - start
 

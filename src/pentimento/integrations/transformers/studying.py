@@ -27,7 +27,7 @@ from pentimento.integrations.transformers.setups import Course, old_model
 from pentimento.integrations.transformers.trainers import looking
 
 _SAMPLES = (256, 2048)
-"""The fewest and the most that are written. In between there is one for every two rows that are trained on."""
+"""The fewest and the most that are written. In between, each row trained on has a conversation, or half a text."""
 _READ_TOKENS = 2**19
 
 
@@ -64,7 +64,7 @@ def studied(
             new = _new_task(course, sampler, how)
             corpora.insert(0, _samples(trainer, sampler, course, new, how, mark))
             held = None if trainer.is_fsdp_enabled else HeldAnswers.of(corpora[0], sampler, new)
-        replay = Replay.of(corpora, old, packed if speaks else lambda corpus, _: corpus)
+        replay = Replay.of(corpora, old, packed if speaks else lambda corpus, _: corpus, speaks and sampler.chats)
     if trainer.is_fsdp_enabled:
         with looking(trainer) as model:
             place = HeadPlace.of(Predictor.checked(model, probe, "the model"))
@@ -86,7 +86,7 @@ def _new_task(course: Course, sampler: Sampler, how: Sampling) -> NewTask:
 
 
 def _samples(trainer: Any, sampler: Sampler, course: Course, new: NewTask, how: Sampling, mark: list[float]) -> Corpus:
-    count, folder = int(np.clip(course.in_all // 2, *_SAMPLES)), Path(trainer.args.output_dir)
+    count, folder = int(np.clip(course.in_all // (1 if sampler.chats else 2), *_SAMPLES)), Path(trainer.args.output_dir)
 
     def write() -> list[Row]:
         check_writable(folder)
