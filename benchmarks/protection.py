@@ -133,7 +133,7 @@ class Runs(Finetune):
 def report(runs, seeds, methods):
     """Intervals are over questions, of the mean over seeds."""
     old, (new, task) = runs.judged("before")[0], runs.scores("plain", seeds)
-    seconds = runs.seconds("plain", seeds)[0]
+    seconds, lost = runs.seconds("plain", seeds)[0], old > new
     print(
         f"{runs.name}: facts {old.mean():.3f} to {new.mean(1).round(3)}, task {task.mean(1).round(3)}, {seconds:.0f} s"
     )
@@ -142,6 +142,7 @@ def report(runs, seeds, methods):
         print(
             f"  {method}: facts {facts.mean(1).round(3)}, task {ours.mean(1).round(3)};",
             f"forgetting less by {with_interval((facts - new).mean(0), old - new.mean(0))},",
+            f"the very ones spared {with_interval((facts * lost).mean(0), lost.mean(0))},",
             f"kept {with_interval(ours.mean(0), task.mean(0))};",
             "time {:.2f}, sampling {:.2f}".format(*runs.seconds(method, seeds) / seconds),
             flush=True,
