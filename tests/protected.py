@@ -9,6 +9,7 @@ import tiny_checkpoints as tiny
 import torch
 from datasets import Dataset
 from peft import LoraConfig
+from transformers import TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
 from pentimento.integrations.transformers import protect
@@ -17,6 +18,12 @@ SHORT = {"optim": "sgd", "learning_rate": 0.1}
 """Adam would hide a gradient's scale, and make much of rounding."""
 ADAM = {"learning_rate": 0.01, "adam_epsilon": 0.1}
 """With so large an epsilon it does neither."""
+
+
+class Killed(TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step == 7:
+            raise KeyboardInterrupt
 
 
 def trainer_for(model, folder, lora, **options):

@@ -145,7 +145,8 @@ def test_dora_on_a_quantised_base_is_refused_and_a_full_base_is_named(pair, tmp_
     assert "quantised weights" in warnings_of(pentimento.diagnose_checkpoints(base, tmp_path / "b", pair.old))[0]
 
 
-def test_under_fsdp_protection_and_the_callback_agree_with_one_process(chats, tmp_path):
+def test_under_fsdp_protection_and_the_callback_agree_with_one_process(chats, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     launch = [
         sys.executable,
         "-m",

@@ -13,8 +13,8 @@ import tiny_checkpoints as tiny
 import torch
 from datasets import Dataset
 from manual import run_fragment
-from protected import ADAM, SHORT, trainer_for, weights_of
-from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments
+from protected import ADAM, SHORT, Killed, trainer_for, weights_of
+from transformers import Trainer, TrainerState, TrainingArguments
 from trl import SFTConfig, SFTTrainer
 
 from pentimento import InputError
@@ -135,12 +135,6 @@ def test_requests_are_read_from_packed_tokens_with_system_prompts_but_not_the_te
     assert found == [(each[:-1], "pay") for each in chats]
 
 
-class Killed(TrainerCallback):
-    def on_step_end(self, args, state, control, **_):
-        if state.global_step == 7:
-            raise KeyboardInterrupt
-
-
 @pytest.fixture(scope="module")
 def whole(chats, tmp_path_factory):
     """A short run, in one process, with nothing accumulated."""
@@ -190,7 +184,8 @@ def test_a_killed_run_resumes_to_the_same_result(chats, whole, tmp_path):
         trainer.train(resume_from_checkpoint=str(tmp_path / "checkpoint-5"))
 
 
-def test_accumulation_and_two_processes_agree_with_one(chats, whole, tmp_path):
+def test_accumulation_and_two_processes_agree_with_one(chats, whole, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     launch = [sys.executable, "-m", "accelerate.commands.accelerate_cli", "launch", "--multi_gpu", "--num_processes=2"]
     launch.append("--main_process_port=0")  # That flag starts several processes, which here train on the CPU.
     script = Path(__file__).parents[1] / "protected.py"
