@@ -112,6 +112,17 @@ def test_adam_remembers_replay_as_a_gradient_but_not_its_square(replay, longest,
         torch.testing.assert_close(*(next(iter(each.state.values()))[moment] for each in (ours, other)))
 
 
+def test_replay_is_dropped_while_every_step_has_overflowed():
+    """Fused Adam, the trainer's default, has a state after a step that float16's loss scaling skipped."""
+    optimiser = torch.optim.AdamW([weight := torch.nn.Parameter(torch.ones(3))], fused=True)
+    (scaler := torch.amp.GradScaler("cpu")).scale(weight.sum() * torch.inf).backward()
+    scaler.step(optimiser)
+    weight.grad = torch.ones(3)
+    into_momentum(optimiser, 1, 1, None)
+    assert weight.grad is None
+    assert not optimiser.state[weight]["exp_avg"].any()
+
+
 def test_replay_dies_away_without_drift_and_returns_at_once_with_it():
     dial, steps = Dial(), []
     for drift in [0.01] * 20 + [0.3]:

@@ -37,9 +37,10 @@ def into_momentum(optimiser: Any, longest: float, scale: float, pooled: Callable
             if state and gradient is not None:
                 taken.append((gradient, state, *group["betas"]))
     norms = [torch.linalg.vector_norm(each[0], dtype=torch.float32).to(taken[0][0].device) for each in taken]
-    if not taken or not (norm := torch.stack(norms).norm() / scale).isfinite():
+    steps = float(taken[0][1]["step"]) if taken else 0  # One that overflowed leaves a state, but is not counted.
+    if not steps or not (norm := torch.stack(norms).norm() / scale).isfinite():
         return
-    factor, steps = 1 / scale / max(float(norm) / longest if longest > 0 else 1, 1), float(taken[0][1]["step"])
+    factor = 1 / scale / max(float(norm) / longest if longest > 0 else 1, 1)
     for gradient, state, first, second in taken:
         bound, root = _BOUND / (1 - second**steps) ** 0.5, state["exp_avg_sq"].sqrt()
         gradient.mul_(factor / bound).clamp_(max=root).clamp_(min=root.neg_())
