@@ -91,7 +91,7 @@ def test_an_offloaded_model_gives_the_same_diagnosis_and_the_same_repair(pair, d
     found = pentimento.diagnose_checkpoints(pair.before, pair.after, pair.old, max_memory=f"{ROOM // 1000}KB")
     xr.testing.assert_allclose(found["split"], diagnosis["split"], atol=1e-5)
     for name, room in (("whole", None), ("offloaded", {"cpu": ROOM})):
-        given = {"old_data": pair.old, "max_memory": room, "max_tokens": 1500}
+        given = {"old_data": pair.old, "max_memory": room, "max_tokens": 1500, "device": "cpu"}
         pentimento.repair_checkpoints(pair.before, pair.after, pair.new, tmp_path / name, **given)
     saved = (tiny.loaded(tmp_path / name / "model").state_dict() for name in ("whole", "offloaded"))
     torch.testing.assert_close(*saved, atol=1e-4, rtol=0)

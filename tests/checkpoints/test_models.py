@@ -158,7 +158,7 @@ def test_a_multimodal_model_is_saved_whole_in_each_tensors_precision(pair, tmp_p
         tiny.saved(model, tmp_path / name)
     (tmp_path / "before/preprocessor_config.json").write_text("{}")
     pentimento.repair_checkpoints(
-        tmp_path / "before", tmp_path / "after", pair.new, tmp_path, old_data=pair.old, **SMALL
+        tmp_path / "before", tmp_path / "after", pair.new, tmp_path, old_data=pair.old, device="cpu", **SMALL
     )
     given, saved = (load_file(tmp_path / each / "model.safetensors") for each in ("after", "model"))
     assert {key: each.dtype for key, each in saved.items()} == {key: each.dtype for key, each in given.items()}

@@ -115,4 +115,4 @@ def test_a_head_that_was_trained_since_loading_is_the_old_head_itself(masked, tm
     ForgettingCallback(trainer, old, tokenizer=tiny.tokenizer()).on_evaluate(
         None, trainer.state, trainer.control, metrics=found
     )
-    assert found["eval_forgetting_live"] == pytest.approx(accuracy(model))
+    assert found["eval_forgetting_live"] == pytest.approx(accuracy(model.cpu()))
