@@ -1,0 +1,85 @@
+"""The time and memory of `SFTTrainer` on a GPU with `protect`, over those without, with replay in every step.
+
+    python benchmarks/protection_time.py DATA SAMPLES [--model NAME]
+
+DATA is as for `chat_finetunes.py`, and SAMPLES is a file from `pentimento sample`. Only the model's configuration and
+tokenizer are read. Its weights are random, so it is declared a chat model, and sampling is not timed.
+"""
+
+import argparse
+import gc
+import shutil
+import tempfile
+import time
+from pathlib import Path
+from unittest import mock
+
+import torch
+from chat_finetunes import EVERY_LAYER, SMALL, write_rows
+from datasets import Dataset
+from peft import LoraConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+from trl import SFTConfig, SFTTrainer
+
+from pentimento.checkpoints.protection.dial import Dial
+from pentimento.checkpoints.protection.samples import Sampler
+from pentimento.integrations.transformers import protect
+
+WARM, STEPS = 4, 14
+SIZES = {
+    "135M": {},
+    "1.7B": {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 24}
+    | {"num_attention_heads": 32, "num_key_value_heads": 32},
+}
+CASES = {
+    "135M, LoRA, 8 short rows": ("135M", EVERY_LAYER, "banking", 8, 1),
+    "135M, full, 8 short rows": ("135M", None, "banking", 8, 1),
+    "1.7B, LoRA, 4 × 8 rows of sums": ("1.7B", EVERY_LAYER, "gsm8k", 8, 4),
+    "1.7B, full, 32 rows of sums": ("1.7B", None, "gsm8k", 32, 1),
+}
+
+
+class Clock(TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        torch.cuda.synchronize()
+        if state.global_step == WARM:
+            self.start = time.perf_counter()
+            torch.cuda.reset_peak_memory_stats()
+        self.end, self.peak = time.perf_counter(), torch.cuda.max_memory_allocated()
+
+
+def measured(options, protected, size, lora, recipe, batch, accumulated):
+    """The seconds of a step, and the peak in bytes."""
+    gc.collect(), torch.manual_seed(0)
+    with torch.device("cuda"):
+        model = AutoModelForCausalLM.from_config(
+            AutoConfig.from_pretrained(options.model, **SIZES[size]), dtype=torch.float32
+        )
+    steps = {"max_steps": STEPS, "per_device_train_batch_size": batch, "gradient_accumulation_steps": accumulated}
+    always, chatting = mock.patch.object(Dial, "weight", return_value=1.0), mock.patch.object(Sampler, "chats", True)
+    with tempfile.TemporaryDirectory() as folder, always, chatting:
+        trainer = SFTTrainer(
+            model,
+            SFTConfig(folder, **steps, save_strategy="no", report_to="none", disable_tqdm=True),
+            train_dataset=Dataset.from_list(write_rows(recipe, options.data, Path(folder))),
+            processing_class=AutoTokenizer.from_pretrained(options.model),
+            peft_config=lora and LoraConfig(task_type="CAUSAL_LM", **lora),
+            callbacks=[clock := Clock()],
+        )
+        if protected:
+            shutil.copy(options.samples, Path(folder) / "replay.jsonl")
+            protect(trainer)
+        trainer.train()
+    return (clock.end - clock.start) / (STEPS - WARM), clock.peak
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("samples", type=Path)
+    parser.add_argument("--model", default=SMALL)
+    options = parser.parse_args()
+    for name, case in CASES.items():
+        (seconds, peak), (ours, our_peak) = (measured(options, protected, *case) for protected in (False, True))
+        print(f"{name}: time {ours / seconds:.2f} of {seconds:.3f} s,", end=" ")
+        print(f"memory {our_peak / peak:.2f} of {peak / 1e9:.1f} GB", flush=True)
