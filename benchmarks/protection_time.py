@@ -80,6 +80,7 @@ if __name__ == "__main__":
     parser.add_argument("--model", default=SMALL)
     options = parser.parse_args()
     for name, case in CASES.items():
+        measured(options, False, *case)  # Kernels are compiled for each new length of batch.
         (seconds, peak), (ours, our_peak) = (measured(options, protected, *case) for protected in (False, True))
         print(f"{name}: time {ours / seconds:.2f} of {seconds:.3f} s,", end=" ")
         print(f"memory {our_peak / peak:.2f} of {peak / 1e9:.1f} GB", flush=True)

@@ -72,6 +72,18 @@ def test_packed_rows_give_each_conversations_own_states(family):
         )
 
 
+@pytest.mark.parametrize(("window", "rows"), [(None, 1), (400, 2)])
+@torch.no_grad()
+def test_a_long_row_is_no_longer_than_the_model_sees(window, rows):
+    sizes = {"sliding_window": window, "max_position_embeddings": 2048, "num_key_value_heads": 2}
+    model = tiny.built("mistral", initializer_range=0.3, **sizes)
+    predictor, corpus = Predictor.checked(model, PROBE, ""), exchanges("", prompts(80), prompts(80, 1))
+    batches = [*packed(corpus, predictor, 1024).batches()]
+    assert len(batches) == rows
+    alone = [predictor.states(corpus.batch([at])) for at in range(80)]
+    torch.testing.assert_close(torch.cat([*map(predictor.states, batches)]), torch.cat(alone), atol=2e-4, rtol=0)
+
+
 def test_tokens_are_drawn_in_proportion_to_their_odds():
     odds = torch.tensor([0.0, 3.0, 0.0, 1.0, 6.0, 0.0])
     counts = np.bincount(drawn(odds.expand(20_000, -1), torch.Generator().manual_seed(0)), minlength=6)

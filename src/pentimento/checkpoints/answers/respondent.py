@@ -125,15 +125,19 @@ def exchanges(name: str, prompts: Sequence[Ids], answers: Sequence[Ids]) -> Corp
     return Corpus(name, [example(p + a, at, [False] * len(p) + [True] * len(a)) for at, (p, a) in both])
 
 
-def packed(corpus: Corpus, predictor: Predictor) -> Corpus:
-    """As a `Packed` corpus, if the model then gives what it gives for each example alone."""
+def packed(corpus: Corpus, predictor: Predictor, row: int = ROW) -> Corpus:
+    """As a `Packed` corpus, if the model then gives what it gives for each example alone.
+
+    A longer `row` than the usual one is cut to what the model can see.
+    """
     fields, model = {key: getattr(corpus, key) for key in Corpus.__dataclass_fields__}, predictor.model
     if model not in _PACKS:
         _PACKS[model] = _packs(predictor)
     fits = min(corpus.longest, ROW) <= attention_span(model) and not any(
         "pictured" in e.inputs for e in corpus.examples
     )
-    return (Packed if _PACKS[model] and fits else Corpus)(**fields)
+    row = max(min(row, attention_span(model), positions(model.config)), ROW)
+    return Packed(**fields, row=row) if _PACKS[model] and fits else Corpus(**fields)
 
 
 @torch.no_grad()

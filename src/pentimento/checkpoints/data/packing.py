@@ -9,7 +9,7 @@ import torch
 from pentimento.checkpoints.data.corpus import BATCH_TOKENS, UNSCORED, Batch, Corpus, Example
 
 ROW = 320
-"""Attention is worked out between all the tokens of a row, so longer rows waste more than they save."""
+"""Attention is worked out between all the tokens of a row, so on a CPU longer rows waste more than they save."""
 
 
 @dataclass
@@ -37,6 +37,8 @@ class _Tree:
 class Packed(Corpus):
     """Each token sees only its own example, and has the position that it would have alone."""
 
+    row: int = ROW
+
     def plan(self, tokens: int = BATCH_TOKENS) -> list[list[int]]:
         """In the examples' own order."""
         plan: list[list[int]] = []
@@ -44,7 +46,7 @@ class Packed(Corpus):
         for at, example in enumerate(self.examples):
             if len(example.targets) > ROW:
                 plan.insert(0, [at])
-            elif tree.nodes and tree.add(example, at) <= min(tokens, ROW):
+            elif tree.nodes and tree.add(example, at) <= min(tokens, self.row):
                 plan[-1].append(at)
             else:
                 (tree := _Tree()).add(example, at)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.pytorch_utils import Conv1D
 
 from pentimento.checkpoints.models.hooks import forwards_replaced
@@ -52,8 +53,15 @@ def primed(predictor: Predictor, longest: int) -> Iterator[None]:
 
 @contextmanager
 def plain_attention(model: Any, longest: int) -> Iterator[None]:
-    """On a CPU in bfloat16, on rows of up to so many tokens, PyTorch's fused attention is several times slower."""
+    """On a CPU in bfloat16, on rows of up to so many tokens, PyTorch's fused attention is several times slower.
+
+    On a GPU, cuDNN's is compiled anew for each length of row.
+    """
     with ExitStack() as changes:
+        if model.device.type == "cuda":
+            changes.enter_context(
+                sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+            )
         if (
             model.device.type == "cpu"
             and _gains(model)

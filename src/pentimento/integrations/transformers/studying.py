@@ -10,7 +10,7 @@ import numpy as np
 from pentimento.checkpoints.answers.hearing import PROBE
 from pentimento.checkpoints.answers.requests import NewTask
 from pentimento.checkpoints.answers.respondent import key_of, packed
-from pentimento.checkpoints.data.corpus import Batch, Corpus
+from pentimento.checkpoints.data.corpus import BATCH_TOKENS, Batch, Corpus
 from pentimento.checkpoints.data.files import Source
 from pentimento.checkpoints.data.language import read_language
 from pentimento.checkpoints.data.options import Preprocessing, Sampling
@@ -64,7 +64,7 @@ def studied(
             new = _new_task(course, sampler, how)
             corpora.insert(0, _samples(trainer, sampler, course, new, how, mark))
             held = None if trainer.is_fsdp_enabled else HeldAnswers.of(corpora[0], sampler, new)
-        replay = Replay.of(corpora, old, packed if speaks else lambda corpus, _: corpus, speaks and sampler.chats)
+        replay = Replay.of(corpora, old, _in_rows if speaks else lambda corpus, _: corpus, speaks and sampler.chats)
     if trainer.is_fsdp_enabled:
         with looking(trainer) as model:
             place = HeadPlace.of(Predictor.checked(model, probe, "the model"))
@@ -73,6 +73,11 @@ def studied(
     ):
         warn(finding)
     return Study(replay, probe, mark, [each.checksum for each in corpora], place), held
+
+
+def _in_rows(corpus: Corpus, old: Predictor) -> Corpus:
+    """A GPU takes about as long over a short row as over a full batch."""
+    return packed(corpus, old, BATCH_TOKENS) if old.model.device.type == "cuda" else packed(corpus, old)
 
 
 def _new_task(course: Course, sampler: Sampler, how: Sampling) -> NewTask:
