@@ -88,6 +88,7 @@ def test_each_strategy_holds_the_old_task_steadier_than_plain_training(tmp_path)
             IMAGES,
             None,
             tmp_path / strategy,
+            device="cpu",
         )
         arrays = arrays_in(tmp_path / strategy, "body")
         margins = [margin(arrays, "task 1", phase) for phase in (1, 2)]
