@@ -73,6 +73,16 @@ def test_shared_pretraining_changes_nothing_and_other_settings_are_refused(tmp_p
         train(replace(TINY, epochs=3), IMAGES, IMAGES, tmp_path / "a")
 
 
+def test_bfloat16_learns_nearly_the_same_features_and_shares_nothing_with_float32(tmp_path):
+    for precision in ("float32", "bfloat16"):
+        train(replace(TINY, precision=precision), IMAGES, IMAGES, tmp_path / precision, cache=tmp_path, device="cpu")
+    full, half = (arrays_in(tmp_path / name, "body")["task 1/2/test"] for name in ("float32", "bfloat16"))
+    assert 0 < np.linalg.norm(half - full) < 0.3 * np.linalg.norm(full)
+    assert len(list(tmp_path.glob("pretrained-*"))) == 2
+    with pytest.raises(InputError, match="precision = bfloat16, not float32"):
+        train(TINY, IMAGES, IMAGES, tmp_path / "bfloat16")
+
+
 def margin(arrays, task, phase):
     """The first task's logit difference on a task's images, under its head as it was in `phase`."""
     head = "task 1" if phase == 1 else f"task 1/{phase}"

@@ -21,7 +21,7 @@ class PooledConv(nn.Conv2d):
         super().__init__(inputs, outputs, 3)
 
     def forward(self, input: Tensor) -> Tensor:
-        if input.is_cpu and torch.is_grad_enabled():
+        if input.is_cpu and input.dtype == torch.float32 and torch.is_grad_enabled():
             return _SparseBackward.apply(input, self.weight, self.bias)
         return F.max_pool2d(super().forward(input), 2)
 

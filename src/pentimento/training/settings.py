@@ -8,7 +8,12 @@ from pentimento.core import InputError
 from pentimento.runs.run import MAX_UNITS
 
 DEFAULT_STRENGTH = {"none": 0.0, "ewc": 100.0, "si": 0.1, "lwf": 1.0, "replay": 1.0}
-_CHOICES = {"strategy": tuple(DEFAULT_STRENGTH), "scenario": ("task", "class"), "loss_over": ("all", "current")}
+_CHOICES = {
+    "strategy": tuple(DEFAULT_STRENGTH),
+    "scenario": ("task", "class"),
+    "loss_over": ("all", "current"),
+    "precision": ("float32", "bfloat16"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +37,7 @@ class TrainingSettings:
     memory: int = 20
     scenario: str = "task"  # A head for each task, or one that grows by each task's classes.
     loss_over: str = "all"  # Which of a growing head's classes compete in the loss.
+    precision: str = "float32"  # Of the body's products in training. Weights, heads and recording stay in float32.
 
     def __post_init__(self) -> None:
         least = {"width": 1, "epochs": 1, "pretrain_epochs": 0, "batch_size": 1, "seed": 0, "tasks": 2}
@@ -57,7 +63,9 @@ class TrainingSettings:
 
     def described(self) -> dict[str, Any]:
         """The settings that bear on the run. Stored runs and sweep cells are found by these."""
-        unused = () if self.one_head else ("scenario", "loss_over")
+        unused = [] if self.one_head else ["scenario", "loss_over"]
+        if self.precision == "float32":
+            unused.append("precision")
         return {name: value for name, value in asdict(self).items() if name not in unused}
 
 

@@ -28,7 +28,7 @@ from pentimento.training.settings import DEFAULT_STRENGTH, TrainingSettings
 from pentimento.training.strategies import EWC, LwF, Replay, Strategy, SynapticIntelligence
 
 CHECKPOINT = "checkpoint.safetensors"
-_PRETRAINING_SETTINGS = ("width", "pretrain_epochs", "batch_size", "lr", "seed", "pretrain_data")
+_PRETRAINING_SETTINGS = ("width", "pretrain_epochs", "batch_size", "lr", "seed", "pretrain_data", "precision")
 
 
 def train(
@@ -69,7 +69,8 @@ def train(
         trainer = _Trainer(protocol, tasks, pretraining, folder / CHECKPOINT, device, progress)
         options: dict[str, Any] = {"layers": "body", "max_examples": None, "shared_head": protocol.one_head or None}
         recorder = Recorder(trainer.network, folder, resume=True, settings=settings, **options)
-        key = hashlib.sha256(json.dumps([settings[name] for name in _PRETRAINING_SETTINGS]).encode()).hexdigest()
+        pretraining_settings = [settings[name] for name in _PRETRAINING_SETTINGS if name in settings]
+        key = hashlib.sha256(json.dumps(pretraining_settings).encode()).hexdigest()
         trainer.pretrain(cache / f"pretrained-{key[:16]}.safetensors" if cache else None)
         names = [f"task {number}" for number in range(1, len(tasks) + 1)]
         data = [
@@ -163,7 +164,7 @@ class _Trainer:
                 strategy.begin(task, images)
             for rows in torch.randperm(len(labels)).split(batch_size):
                 optimizer.zero_grad()
-                features = self.network(images[rows])
+                features = self._features(images[rows])
                 loss = self._loss(task, features, labels[rows]) + strategy.loss(task, features, rows)
                 loss.backward()
                 strategy.step(optimizer)
@@ -176,6 +177,10 @@ class _Trainer:
                 strategy.end(task, images, labels)
             self.seconds += clock() - started if phase else 0.0
             self._save(optimizer)
+
+    def _features(self, images: torch.Tensor) -> torch.Tensor:
+        with torch.autocast(images.device.type, torch.bfloat16, enabled=self.protocol.precision == "bfloat16"):
+            return self.network(images).float()
 
     def _loss(self, task: int, features: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         heads = self.network.heads
@@ -204,7 +209,7 @@ def _strategy(protocol: TrainingSettings, network: Network) -> Strategy:
 
 def _check_same_run(folder: Path, settings: dict[str, object]) -> None:
     stored = Store(folder).manifest.settings if Store.exists(folder) else settings
-    stored, settings = ({"scenario": "task", **each} for each in (stored, settings))
+    stored, settings = ({"scenario": "task", "precision": "float32", **each} for each in (stored, settings))
     for name, value in settings.items():
         if stored.get(name) != value:
             raise InputError(
