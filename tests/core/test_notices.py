@@ -8,20 +8,24 @@ import torch
 from planted import sequence
 
 import pentimento
+from pentimento.checkpoints.notices import Code as CheckpointCode
 from pentimento.core.notices import Code, notice, said_once
 from pentimento.core.results import warnings_of
+from pentimento.recordings.notices import Code as RecordingCode
+from pentimento.runs.notices import Code as RunCode
 
 SOURCES = {path: path.read_text(encoding="utf-8") for path in Path(pentimento.__file__).parent.rglob("*.py")}
 
 
 def test_every_code_is_used_and_no_other_file_words_a_warning():
-    assert set(re.findall(r"\bCode\.([A-Z_0-9]+)", "".join(SOURCES.values()))) == {code.name for code in Code}
+    codes = {code.name for area in (Code, CheckpointCode, RecordingCode, RunCode) for code in area}
+    assert set(re.findall(r"\bCode\.([A-Z_0-9]+)", "".join(SOURCES.values()))) == codes
     assert [path.name for path, text in SOURCES.items() if "warnings.warn(" in text] == ["notices.py"]
 
 
 def test_notices_are_joined_by_subject_and_then_by_place():
     first, second, other = (
-        notice(Code.FEW_TRIALS, [name], least=count) for name, count in zip("abc", (5, 5, 4), strict=True)
+        notice(RecordingCode.FEW_TRIALS, [name], least=count) for name, count in zip("abc", (5, 5, 4), strict=True)
     )
     said = said_once([first.at("m1"), second.at("m1"), other, first.at("m2"), second.at("m2"), first.at("m2")])
     assert list(map(str, said)) == [
@@ -31,7 +35,9 @@ def test_notices_are_joined_by_subject_and_then_by_place():
 
 
 def test_users_text_is_never_taken_for_wording():
-    assert str(notice(Code.IGNORED_KEY, ["{n:a|b}"])) == "The key '{n:a|b}' is not part of the format, and was ignored."
+    assert (
+        str(notice(RunCode.IGNORED_KEY, ["{n:a|b}"])) == "The key '{n:a|b}' is not part of the format, and was ignored."
+    )
 
 
 def test_what_holds_for_every_layer_is_said_once():

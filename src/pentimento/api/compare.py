@@ -8,7 +8,7 @@ from typing import TypeAlias
 import xarray as xr
 
 from pentimento.api.diagnose import diagnosed
-from pentimento.core import Code, InputError, PathLike, Progress, check_writable, notice, stepper
+from pentimento.core import InputError, PathLike, Progress, check_writable, notice, stepper
 from pentimento.core.destination import check_out
 from pentimento.core.migrations import in_todays_form
 from pentimento.core.results import load_result, stamp, warnings_of
@@ -18,6 +18,7 @@ from pentimento.diagnosis.comparison import compare_diagnoses
 from pentimento.diagnosis.settings import Settings
 from pentimento.report.comparison import Comparison
 from pentimento.report.comparison_tables import SPREADS
+from pentimento.runs.notices import Code
 from pentimento.runs.sources import Source, open_runs
 from pentimento.runs.store import Store
 

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 
 import xarray as xr
 
-from pentimento.core import Code, InputError, Progress, notice
+from pentimento.core import InputError, Progress, notice
 from pentimento.diagnosis.repetitions import diagnose_runs
 from pentimento.diagnosis.settings import Settings
 from pentimento.objectives.base import Objective
 from pentimento.repair.budget import Budget
 from pentimento.repair.method import Current
 from pentimento.repair.score import try_budgets
+from pentimento.runs.notices import Code
 from pentimento.runs.run import Run
 from pentimento.runs.selection import common_objective, readout_layer, rescored
 from pentimento.runs.sources import Source, open_runs

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import xarray as xr
 
 from pentimento.api.diagnose import with_repair
-from pentimento.core import Code, PathLike, check_writable, notice
+from pentimento.core import PathLike, check_writable, notice
 from pentimento.core.checks import whole_number
 from pentimento.core.results import with_notices
 from pentimento.deep.reading.calling import Forward
@@ -23,6 +23,7 @@ from pentimento.repair.budget import Budget
 from pentimento.repair.score import repair_notices, repair_run
 from pentimento.repair.tracker import Tracker
 from pentimento.report.kinds import write_report
+from pentimento.runs.notices import Code
 
 if TYPE_CHECKING:
     from torch import nn

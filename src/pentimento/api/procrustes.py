@@ -5,10 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pentimento.core import Code, InputError, listed, notice, warn
+from pentimento.core import InputError, listed, notice, warn
 from pentimento.diagnosis.fitted import Examples
 from pentimento.diagnosis.settings import Settings
 from pentimento.linear import unit_rows
+from pentimento.runs.notices import Code
 from pentimento.runs.selection import named_layer
 from pentimento.runs.sources import Source, open_runs
 

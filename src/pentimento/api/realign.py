@@ -2,7 +2,7 @@
 
 import xarray as xr
 
-from pentimento.core import Code, InputError, Progress, notice
+from pentimento.core import InputError, Progress, notice
 from pentimento.core.checks import check_seed, whole_number
 from pentimento.core.results import stamp
 from pentimento.diagnosis.layer import stand_in_notices
@@ -11,6 +11,7 @@ from pentimento.repair.one_head import OneHead, repair_all_classes
 from pentimento.repair.score import repair_notices, repair_run
 from pentimento.repair.tracker import Tracker
 from pentimento.runs.classes import all_classes, has_one_head
+from pentimento.runs.notices import Code
 from pentimento.runs.selection import common_objective, is_shared, looks_shared, named_layer, rescored, scored_by
 from pentimento.runs.sources import Source, open_runs
 

@@ -17,10 +17,11 @@ from pentimento.checkpoints.measures import measures_of
 from pentimento.checkpoints.measures.base import Pooled
 from pentimento.checkpoints.measures.loss import Loss
 from pentimento.checkpoints.models.loading import added_tokens, release
+from pentimento.checkpoints.notices import Code
 from pentimento.checkpoints.pair import Job, Pair
 from pentimento.checkpoints.work import Work
 from pentimento.checkpoints.writers.base import Outcome
-from pentimento.core import Code, InputError, Notice, Stretches, notice
+from pentimento.core import InputError, Notice, Stretches, notice
 
 
 def diagnose_pair(

@@ -18,9 +18,10 @@ from pentimento.checkpoints.models.folders import Checkpoint, find_checkpoint, q
 from pentimento.checkpoints.models.loading import quietly, stored_dtypes, vocabulary
 from pentimento.checkpoints.models.placement import Placement, checked_quantise, room_in
 from pentimento.checkpoints.models.predictor import Grafted, Predictor, graft
+from pentimento.checkpoints.notices import Code
 from pentimento.checkpoints.weights.store import TensorStore
 from pentimento.checkpoints.work import Work
-from pentimento.core import Code, InputError, Notice, PathLike, Progress, notice, said_once
+from pentimento.core import InputError, Notice, PathLike, Progress, notice, said_once
 from pentimento.deep.reading.device import usable
 
 SIDES = ("before", "after")

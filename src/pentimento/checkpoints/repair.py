@@ -18,11 +18,12 @@ from pentimento.checkpoints.data.corpus import joined
 from pentimento.checkpoints.diagnosis.curves import is_probed
 from pentimento.checkpoints.models.head import LinearHead
 from pentimento.checkpoints.models.loading import release
+from pentimento.checkpoints.notices import Code
 from pentimento.checkpoints.pair import Job
 from pentimento.checkpoints.repairs.base import Fitting
 from pentimento.checkpoints.weights.versions import FINETUNED, OLD, Blend, Precision, Weights, keep_old_model
 from pentimento.checkpoints.writers.base import Outcome
-from pentimento.core import Code, InputError, Notice, notice
+from pentimento.core import InputError, Notice, notice
 
 
 @torch.no_grad()

@@ -8,10 +8,11 @@ from pentimento.checkpoints.answers.hearing import PROBE
 from pentimento.checkpoints.answers.requests import NewTask
 from pentimento.checkpoints.data.files import Source
 from pentimento.checkpoints.kinds.language import LanguageModel
+from pentimento.checkpoints.notices import Code
 from pentimento.checkpoints.pair import Pair
 from pentimento.checkpoints.protection.samples import LENGTH, TEXT_LENGTH, Row, Sampler
 from pentimento.checkpoints.work import Work
-from pentimento.core import Code, InputError, Notice, PathLike, Progress, notice
+from pentimento.core import InputError, Notice, PathLike, Progress, notice
 
 
 def samples_of(

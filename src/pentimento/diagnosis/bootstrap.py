@@ -4,13 +4,14 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from pentimento.core import Code, Notice, notice
+from pentimento.core import Notice, notice
 from pentimento.core.intervals import student_factor
 from pentimento.diagnosis.fitted import Examples
 from pentimento.diagnosis.measure import Cell, Measured
 from pentimento.diagnosis.settings import Settings
 from pentimento.linear import ranks_in_groups
 from pentimento.objectives.base import Objective
+from pentimento.runs.notices import Code
 from pentimento.runs.run import Learned, Run
 
 FEW_TRAINING = 1000

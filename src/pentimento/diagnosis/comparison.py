@@ -7,11 +7,12 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pentimento.core import Code, InputError, Notice, notice
+from pentimento.core import InputError, Notice, notice
 from pentimento.core.intervals import half_width, mean_of, standard_error, student_factor
 from pentimento.core.terms import terms_of
 from pentimento.diagnosis.compared import REPETITIONS, Repetition, paired_by_document
 from pentimento.diagnosis.pairing import paired
+from pentimento.runs.notices import Code
 
 Methods = Mapping[str, Sequence[Repetition]]
 

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pentimento.core import Code, Notice, notice
+from pentimento.core import Notice, notice
 from pentimento.core.terms import Terms
 from pentimento.diagnosis.bootstrap import floor_notices, plausible_scores
 from pentimento.diagnosis.classes import by_class, class_cells
@@ -18,6 +18,7 @@ from pentimento.diagnosis.settings import Settings
 from pentimento.diagnosis.shared_head import SHARED_CURVES, joint_probe
 from pentimento.diagnosis.split import PARTS
 from pentimento.diagnosis.summary import Curves, Summary
+from pentimento.runs.notices import Code
 from pentimento.runs.run import Learned, Run
 
 _CELL = ("task", "phase")

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from pentimento.core import Code, Notice, notice
+from pentimento.core import Notice, notice
 from pentimento.diagnosis.fitted import Examples
 from pentimento.diagnosis.geometry import shared_plane
 from pentimento.diagnosis.importance import unit_importance
@@ -12,6 +12,7 @@ from pentimento.diagnosis.sanity import Likeness, label_notices, leaked_share, m
 from pentimento.diagnosis.settings import Settings
 from pentimento.linear import Readout, class_means
 from pentimento.runs.keys import Key
+from pentimento.runs.notices import Code
 from pentimento.runs.run import Learned, Run, Task
 
 CURVES = ("live", "continual", "procrustes", "diagnostic")

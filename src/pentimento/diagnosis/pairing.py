@@ -7,7 +7,7 @@ from typing import NamedTuple, cast
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from pentimento.core import Code
+from pentimento.runs.notices import Code
 
 
 class Identity(NamedTuple):

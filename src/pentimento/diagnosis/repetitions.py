@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pentimento.core import Code, InputError, Progress, notice, stepper
+from pentimento.core import InputError, Progress, notice, stepper
 from pentimento.core.intervals import half_width, standard_error
 from pentimento.core.results import stamp
 from pentimento.diagnosis.classes import lost_dataset
@@ -16,6 +16,7 @@ from pentimento.diagnosis.settings import Settings
 from pentimento.objectives.base import Objective
 from pentimento.runs.checks import check_features
 from pentimento.runs.identity import examples_digest, labels_digest
+from pentimento.runs.notices import Code
 from pentimento.runs.run import Run
 from pentimento.runs.selection import is_shared, looks_shared, readout_layer, scored_by
 

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy.spatial import KDTree
 
-from pentimento.core import Code, Notice, notice
+from pentimento.core import Notice, notice
 from pentimento.linear import class_means, unit_rows
+from pentimento.runs.notices import Code
 from pentimento.runs.run import Task
 
 _SAMPLE = 144

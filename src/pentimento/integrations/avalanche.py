@@ -24,7 +24,7 @@ from avalanche.training.templates.problem_type import SupervisedProblem
 from torch import distributed, nn
 from torch.utils.data import DataLoader
 
-from pentimento.core import Code, PathLike, notice, warn
+from pentimento.core import PathLike, notice, warn
 from pentimento.deep.reading.calling import Forward
 from pentimento.deep.reading.examples import Data, Part
 from pentimento.deep.reading.features import OUTPUT, Pool, find_module
@@ -33,6 +33,7 @@ from pentimento.deep.reading.state import kept_randomness
 from pentimento.deep.recorded_repair import RecordedRepair
 from pentimento.deep.recording.recorder import Recorder, for_trainer
 from pentimento.integrations.masked_head import masked_head
+from pentimento.runs.notices import Code
 
 _BATCH = 128
 

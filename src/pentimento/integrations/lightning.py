@@ -13,7 +13,7 @@ require("lightning", "lightning")
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.trainer.states import RunningStage
 
-from pentimento.core import Code, PathLike, notice, warn
+from pentimento.core import PathLike, notice, warn
 from pentimento.core.results import check_version
 from pentimento.deep.reading.calling import Forward
 from pentimento.deep.reading.examples import Data, Prepared
@@ -22,6 +22,7 @@ from pentimento.deep.reading.heads import Classes, Head
 from pentimento.deep.reading.state import observing
 from pentimento.deep.recorded_repair import RecordedRepair
 from pentimento.deep.recording.recorder import Recorder, for_trainer, learned_in
+from pentimento.runs.notices import Code
 
 FORMAT_VERSION = 1
 

@@ -6,10 +6,11 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pentimento.core import Code, InputError, PathLike, listed, notice, titled, warn
+from pentimento.core import InputError, PathLike, listed, notice, titled, warn
 from pentimento.recordings.decoders import Decoders, which_run
 from pentimento.recordings.layout import Layout
 from pentimento.recordings.new_trials import read_new
+from pentimento.recordings.notices import Code
 from pentimento.recordings.reading.columns import one_spelling
 from pentimento.recordings.reading.found import Found
 from pentimento.recordings.reading.numbers import finite_numbers

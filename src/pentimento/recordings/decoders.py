@@ -12,9 +12,10 @@ from typing import Any
 import pandas as pd
 import xarray as xr
 
-from pentimento.core import Code, InputError, PathLike, listed, notice, warn
+from pentimento.core import InputError, PathLike, listed, notice, warn
 from pentimento.core.results import load_result
 from pentimento.recordings.layout import Layout
+from pentimento.recordings.notices import Code
 from pentimento.recordings.reading.columns import one_spelling
 from pentimento.recordings.reading.days import read_calendar
 from pentimento.recordings.reading.found import Found, found_in

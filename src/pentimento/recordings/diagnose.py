@@ -7,7 +7,7 @@ from typing import Unpack
 import numpy as np
 import xarray as xr
 
-from pentimento.core import Code, Notice, Progress, notice, stepper, titled
+from pentimento.core import Notice, Progress, notice, stepper, titled
 from pentimento.core.checks import check_seed, whole_number
 from pentimento.core.results import stamp
 from pentimento.linear import varying
@@ -15,6 +15,7 @@ from pentimento.recordings.decode import Decoding
 from pentimento.recordings.drift import CURVES, MAX_P, MIN_RECOVERY, measure_drift
 from pentimento.recordings.layout import FileOptions, Layout
 from pentimento.recordings.matrix import too_many_fits, transfer
+from pentimento.recordings.notices import Code
 from pentimento.recordings.pairs import FEWEST_TRIALS, Trials, UnpairedError, pair
 from pentimento.recordings.reading.places import Table
 from pentimento.recordings.results import by_run, by_session, not_compared, placed, references

@@ -6,8 +6,9 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from pentimento.core import Code, InputError, Notice, listed, notice, titled
+from pentimento.core import InputError, Notice, listed, notice, titled
 from pentimento.recordings.decoders import Decoders, day_among, which_run
+from pentimento.recordings.notices import Code
 from pentimento.recordings.reading.arrays import Session, stacked
 from pentimento.recordings.reading.cell_maps import columns_for, places_in
 from pentimento.recordings.reading.found import Found

@@ -8,12 +8,13 @@ from typing import Unpack
 import numpy as np
 import xarray as xr
 
-from pentimento.core import Code, InputError, Notice, Progress, notice, stepper, titled
+from pentimento.core import InputError, Notice, Progress, notice, stepper, titled
 from pentimento.core.checks import check_seed, whole_number
 from pentimento.core.results import stamp
 from pentimento.linear import Probe
 from pentimento.recordings.decode import Decoding
 from pentimento.recordings.layout import FileOptions, Layout
+from pentimento.recordings.notices import Code
 from pentimento.recordings.pairs import Trials, UnpairedError
 from pentimento.recordings.reading.found import stored
 from pentimento.recordings.reading.places import Table

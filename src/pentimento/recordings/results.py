@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pentimento.core import Code, InputError, Notice, notice, said_once, titled
+from pentimento.core import InputError, Notice, notice, said_once, titled
+from pentimento.recordings.notices import Code
 from pentimento.recordings.trials import Recording
 
 _OUTER: dict[str, Any] = {"join": "outer", "data_vars": "all", "coords": "minimal", "compat": "override"}

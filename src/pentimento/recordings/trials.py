@@ -6,9 +6,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pandas as pd
 
-from pentimento.core import Code, InputError, Notice, listed, notice, titled
+from pentimento.core import InputError, Notice, listed, notice, titled
 from pentimento.linear import varying
 from pentimento.recordings.layout import Layout
+from pentimento.recordings.notices import Code
 from pentimento.recordings.reading.columns import NEURON, find_neurons, ignored, one_spelling
 from pentimento.recordings.reading.days import read_calendar
 from pentimento.recordings.reading.found import Found

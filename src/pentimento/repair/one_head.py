@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import xarray as xr
 
-from pentimento.core import Code, Notice, notice
+from pentimento.core import Notice, notice
 from pentimento.core.terms import LITTLE
 from pentimento.linear import Readout, resized
 from pentimento.objectives.base import Objective
@@ -15,6 +15,7 @@ from pentimento.repair.check import unseen_rows
 from pentimento.repair.export import as_saved, with_idle_rows
 from pentimento.repair.tracker import Tracker
 from pentimento.runs.classes import AllClasses
+from pentimento.runs.notices import Code
 from pentimento.runs.run import Learned
 
 MAX_PROBE_EXAMPLES = 60_000

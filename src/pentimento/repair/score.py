@@ -6,7 +6,7 @@ from itertools import product
 import numpy as np
 import xarray as xr
 
-from pentimento.core import Code, Notice, notice
+from pentimento.core import Notice, notice
 from pentimento.core.terms import LITTLE, terms_of
 from pentimento.linear import Readout
 from pentimento.objectives.base import Objective
@@ -16,6 +16,7 @@ from pentimento.repair.export import as_saved, heads_dataset
 from pentimento.repair.one_head import OneHead
 from pentimento.repair.tracker import Tracker
 from pentimento.runs.classes import all_classes
+from pentimento.runs.notices import Code
 from pentimento.runs.run import Learned, Run
 from pentimento.runs.selection import scored_by
 

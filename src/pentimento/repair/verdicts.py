@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from pentimento.core import Code
 from pentimento.linear import Readout
 from pentimento.objectives.base import Objective
 from pentimento.repair.carry.statistics import Statistics
 from pentimento.repair.carry.tuning import Tuning
 from pentimento.repair.method import Stored
 from pentimento.repair.tracker import Tracker
+from pentimento.runs.notices import Code
 
 _IMAGINED = 1000  # Examples of each old task, drawn from its statistics.
 _ABANDONED = 0.2  # A head that scores less on those is not being trained to keep the old classes.

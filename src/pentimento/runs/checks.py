@@ -5,13 +5,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from pentimento.core import Code, InputError, Notice, notice
+from pentimento.core import InputError, Notice, notice
 from pentimento.linear import AFFINE, FORMS, Form
 from pentimento.objectives import CLASSIFICATION, objective_named
 from pentimento.objectives.base import Objective, blaming
 from pentimento.runs.arrays import Arrays
 from pentimento.runs.keys import SPLITS, Key, Split
 from pentimento.runs.manifest import Manifest
+from pentimento.runs.notices import Code
 from pentimento.runs.run import Learned, Run, Task
 
 

@@ -5,7 +5,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from pentimento.core import Code, InputError, Notice, notice
+from pentimento.core import InputError, Notice, notice
+from pentimento.runs.notices import Code
 from pentimento.runs.run import Learned, Run, Task
 from pentimento.runs.selection import is_shared, looks_shared
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from pentimento.core import InputError, Notice
 from pentimento.core.results import check_version
 from pentimento.runs.keys import Key, parse_keys
+from pentimento.runs.notices import Code
 
 FORMAT_VERSION = 2
 """Version 2 adds the keys `form`, `output` and `index_test`, and the notes after `named_classes` and `settings`."""
@@ -88,7 +89,7 @@ class Manifest:
             manifest = cls(files, notes["phase"], tasks, notes["shared_head"], notes["settings"])
             if content["format_version"] == 1:  # It did not tell a task that was begun from one that was watched.
                 return replace(manifest, training=any(task.onset is None for task in tasks.values()))
-            notices = [Notice.from_record(each) for each in notes["notices"]]
+            notices = [Notice.from_record(each, Code) for each in notes["notices"]]
             pooling = {"pools": notes["pools"], "pool": notes.get("pool")}
             return replace(manifest, training=notes["training"], notices=notices, **pooling)
         except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError, AttributeError) as error:

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from pentimento.core import Code, InputError, listed, notice
+from pentimento.core import InputError, listed, notice
 from pentimento.objectives import objective_named
 from pentimento.objectives.base import Objective
+from pentimento.runs.notices import Code
 from pentimento.runs.run import Run
 
 

@@ -8,11 +8,12 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pentimento.core import Code, InputError, PathLike, notice
+from pentimento.core import InputError, PathLike, notice
 from pentimento.core.results import check_version
 from pentimento.runs.arrays import Arrays, load
 from pentimento.runs.checks import checked_run
 from pentimento.runs.keys import VERSION_KEY, parse_keys
+from pentimento.runs.notices import Code
 from pentimento.runs.run import Run
 from pentimento.runs.store import Store
 

@@ -16,9 +16,10 @@ from pentimento.checkpoints.diagnosis.summary import new_summary
 from pentimento.checkpoints.measures.loss import Loss
 from pentimento.checkpoints.models.loading import added_tokens, release
 from pentimento.checkpoints.models.predictor import Predictor
+from pentimento.checkpoints.notices import Code
 from pentimento.checkpoints.pair import Job
 from pentimento.checkpoints.work import Tensors, Work
-from pentimento.core import Code, InputError, Notice, notice
+from pentimento.core import InputError, Notice, notice
 
 _WRITTEN, _LEAST_WRITTEN = 128, 16
 _NEW_TOKENS = 12_288

@@ -8,7 +8,8 @@ import xarray as xr
 from pentimento.checkpoints.answers.interview import Interview, Transcript
 from pentimento.checkpoints.answers.known import HELPS, lost
 from pentimento.checkpoints.answers.requests import Likeness, NewTask
-from pentimento.core import Code, Notice, notice
+from pentimento.checkpoints.notices import Code
+from pentimento.core import Notice, notice
 from pentimento.core.results import storable
 
 _SHOWN = 600

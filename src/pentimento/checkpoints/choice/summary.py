@@ -5,7 +5,8 @@ import xarray as xr
 
 from pentimento.checkpoints.choice.scoring import AFTER, EXACT, HeldOut, Scores, is_exact, share_of
 from pentimento.checkpoints.choice.search import Candidate, Search
-from pentimento.core import Code, Notice, notice
+from pentimento.checkpoints.notices import Code
+from pentimento.core import Notice, notice
 from pentimento.core.terms import terms_of
 
 MODELS = ("before", "after", "repaired")

@@ -13,8 +13,9 @@ from pentimento.checkpoints.data.corpus import Corpus
 from pentimento.checkpoints.measures.texts import TextScore
 from pentimento.checkpoints.models.predictor import Predictor
 from pentimento.checkpoints.models.writing import text_of, written_by
+from pentimento.checkpoints.notices import Code
 from pentimento.checkpoints.pair import Job
-from pentimento.core import Code, Notice, notice
+from pentimento.core import Notice, notice
 from pentimento.core.resampling import Estimate, independent_mean, pooled
 from pentimento.core.results import storable
 

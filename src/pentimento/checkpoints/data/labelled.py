@@ -16,7 +16,8 @@ from pentimento.checkpoints.data.corpus import UNSCORED, Corpus, Example, up_to
 from pentimento.checkpoints.data.images import decoded_image, image_in
 from pentimento.checkpoints.data.options import Preprocessing, Sampling
 from pentimento.checkpoints.data.records import COMPARED, IMAGES, LABELS, TEXTS, Records, as_text, identity
-from pentimento.core import Code, InputError, listed
+from pentimento.checkpoints.notices import Code
+from pentimento.core import InputError, listed
 
 IMAGE_TOKENS = 32
 """What an image counts as, in a budget of tokens and in a batch."""

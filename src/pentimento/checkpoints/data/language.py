@@ -18,7 +18,8 @@ from pentimento.checkpoints.data.options import Preprocessing, Sampling
 from pentimento.checkpoints.data.pictures import pictured_in
 from pentimento.checkpoints.data.records import CHATS, PROMPTED, TEXTS, Records, as_text, identity
 from pentimento.checkpoints.data.template import Template, Tokens
-from pentimento.core import Code, InputError, titled
+from pentimento.checkpoints.notices import Code
+from pentimento.core import InputError, titled
 from pentimento.core.text import TextFile
 
 SMALL_TEXT = 1_000_000

@@ -16,7 +16,8 @@ from pentimento.checkpoints.data.labelled import text_example
 from pentimento.checkpoints.data.options import Preprocessing, Sampling
 from pentimento.checkpoints.data.records import Records, as_text, identity
 from pentimento.checkpoints.data.scores import SCORES, as_number
-from pentimento.core import Code, InputError
+from pentimento.checkpoints.notices import Code
+from pentimento.core import InputError
 
 QUERIES = ("query", "anchor", "question")
 CANDIDATES = ("document", "documents", "docs", "passage", "passages", "answer", "response", "sentence")

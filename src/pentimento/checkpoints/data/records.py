@@ -10,7 +10,8 @@ import pandas as pd
 
 from pentimento.checkpoints.data.files import Source
 from pentimento.checkpoints.data.formats import Row, Stream, stream_of
-from pentimento.core import Code, InputError, listed, notice
+from pentimento.checkpoints.notices import Code
+from pentimento.core import InputError, listed, notice
 from pentimento.core.tables import find_column
 
 TEXTS = ("text", "content", "sentence", "document", "code")

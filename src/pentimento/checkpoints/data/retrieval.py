@@ -11,7 +11,8 @@ from pentimento.checkpoints.data.corpus import BATCH_TOKENS, UNSCORED, Corpus, E
 from pentimento.checkpoints.data.files import Source
 from pentimento.checkpoints.data.options import Sampling
 from pentimento.checkpoints.data.records import QUERIED, TEXTS, Records, as_text, identity
-from pentimento.core import Code, InputError, listed
+from pentimento.checkpoints.notices import Code
+from pentimento.core import InputError, listed
 
 LEAST_DOCUMENTS = 50
 

@@ -16,7 +16,8 @@ from pentimento.checkpoints.data.corpus import Corpus, Example, padded, up_to
 from pentimento.checkpoints.data.options import Preprocessing, Sampling
 from pentimento.checkpoints.data.records import Records, as_text, identity
 from pentimento.checkpoints.data.translations import Writing, written
-from pentimento.core import Code, InputError
+from pentimento.checkpoints.notices import Code
+from pentimento.core import InputError
 
 CLIP_TOKENS = 512
 """What a clip counts as, in a budget of tokens and in a batch."""

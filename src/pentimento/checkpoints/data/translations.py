@@ -12,7 +12,8 @@ from pentimento.checkpoints.data.corpus import Corpus, Example, up_to
 from pentimento.checkpoints.data.formats import Row
 from pentimento.checkpoints.data.options import Preprocessing, Sampling
 from pentimento.checkpoints.data.records import PROMPTED, TEXTS, Records, as_text, identity
-from pentimento.core import Code, InputError
+from pentimento.checkpoints.notices import Code
+from pentimento.core import InputError
 
 PAIRS = (
     *PROMPTED, ("source", "target"), ("input", "target"), ("inputs", "targets"), ("input_text", "target_text"),

@@ -11,7 +11,8 @@ from pentimento.checkpoints.data.corpus import UNSCORED, Corpus, Example, up_to
 from pentimento.checkpoints.data.labelled import as_label, row_finder
 from pentimento.checkpoints.data.options import Preprocessing, Sampling
 from pentimento.checkpoints.data.records import LABELS, TEXTS, Records, as_text, identity
-from pentimento.core import Code, InputError
+from pentimento.checkpoints.notices import Code
+from pentimento.core import InputError
 
 WORDS, TAGS = ("tokens", "words"), ("ner_tags", "tags", *LABELS)
 

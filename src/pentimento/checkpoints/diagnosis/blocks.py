@@ -17,10 +17,11 @@ from pentimento.checkpoints.data.corpus import BATCH_TOKENS, Corpus
 from pentimento.checkpoints.measures import measures_of
 from pentimento.checkpoints.models.head import LinearHead
 from pentimento.checkpoints.models.predictor import Predictor
+from pentimento.checkpoints.notices import Code
 from pentimento.checkpoints.weights.gradients import share_gradients
 from pentimento.checkpoints.weights.versions import Blend, Weights
 from pentimento.checkpoints.work import Tensors
-from pentimento.core import Code, Notice, notice
+from pentimento.core import Notice, notice
 
 NODES = 3
 """Gauss-Legendre nodes along the line. They are exact for a loss that is a polynomial of degree six along it."""

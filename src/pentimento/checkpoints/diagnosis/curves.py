@@ -16,8 +16,9 @@ from pentimento.checkpoints.data.corpus import Corpus
 from pentimento.checkpoints.diagnosis.maps import FOLDS, CrossFitted, Moments
 from pentimento.checkpoints.measures.observed import Observed
 from pentimento.checkpoints.models.head import LinearHead
+from pentimento.checkpoints.notices import Code
 from pentimento.checkpoints.work import Tensors
-from pentimento.core import Code, Notice, notice
+from pentimento.core import Notice, notice
 
 CURVES = ("before", "live", "continual", "procrustes", "diagnostic")
 Curves: TypeAlias = dict[str, np.ndarray]

@@ -25,9 +25,10 @@ from pentimento.checkpoints.measures.recall import ranks
 from pentimento.checkpoints.models.embedding import embedded, index_of
 from pentimento.checkpoints.models.head import LinearHead
 from pentimento.checkpoints.models.loading import release
+from pentimento.checkpoints.notices import Code
 from pentimento.checkpoints.pair import SIDES, Job
 from pentimento.checkpoints.work import Tensors, Work
-from pentimento.core import Code, InputError, Notice, notice, stepper
+from pentimento.core import InputError, Notice, notice, stepper
 
 _TOPS = (1, 5, 10)
 _OPTIONS = ("continual", "diagnostic", "live")

@@ -15,10 +15,11 @@ from pentimento.checkpoints.measures.observed import Observed
 from pentimento.checkpoints.models.head import LinearHead
 from pentimento.checkpoints.models.loading import added_tokens, release
 from pentimento.checkpoints.models.predictor import Predictor
+from pentimento.checkpoints.notices import Code
 from pentimento.checkpoints.pair import SIDES, Job
 from pentimento.checkpoints.weights.versions import MismatchError, Weights, keep_old_model
 from pentimento.checkpoints.work import Work
-from pentimento.core import Code, Notice, notice, stepper
+from pentimento.core import Notice, notice, stepper
 
 
 def diagnose_predictors(job: Job, kind: PredictorKind, by_block: bool, tuned: Work) -> tuple[xr.Dataset, list[Notice]]:

@@ -18,7 +18,8 @@ from pentimento.checkpoints.kinds.base import PredictorKind
 from pentimento.checkpoints.models.adapters import adapter_shapes
 from pentimento.checkpoints.models.folders import Checkpoint, read_json
 from pentimento.checkpoints.models.processors import image_processors
-from pentimento.core import Code, InputError, Notice, notice
+from pentimento.checkpoints.notices import Code
+from pentimento.core import InputError, Notice, notice
 
 _HEADS = ("classifier", "score", "classifier.out_proj")
 _CHOOSING = (None, "single_label_classification")

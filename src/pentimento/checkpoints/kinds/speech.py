@@ -19,8 +19,9 @@ from pentimento.checkpoints.measures.texts import WORD_ERRORS
 from pentimento.checkpoints.models.folders import Checkpoint
 from pentimento.checkpoints.models.predictor import Predictor, on_device
 from pentimento.checkpoints.models.processors import for_media
+from pentimento.checkpoints.notices import Code
 from pentimento.checkpoints.work import Work
-from pentimento.core import Code, InputError, notice
+from pentimento.core import InputError, notice
 
 _HEARD = 9
 """Clips from which a file's language is told."""

@@ -9,7 +9,8 @@ from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 from transformers import CONFIG_MAPPING
 
-from pentimento.core import Code, InputError, Notice, PathLike, listed, notice
+from pentimento.checkpoints.notices import Code
+from pentimento.core import InputError, Notice, PathLike, listed, notice
 from pentimento.core.errors import is_out_of_memory
 
 _WANTED = ["*.json", "*.txt", "*.jinja", "*.model", "model*.safetensors", "adapter_model.safetensors"]

@@ -12,8 +12,9 @@ from pentimento.checkpoints.data.corpus import Batch
 from pentimento.checkpoints.models.folders import read_json
 from pentimento.checkpoints.models.generation import some_tokens
 from pentimento.checkpoints.models.predictor import Predictor
+from pentimento.checkpoints.notices import Code
 from pentimento.checkpoints.protection.samples import Row, as_lines
-from pentimento.core import Code, InputError, notice, warn, write_whole
+from pentimento.core import InputError, notice, warn, write_whole
 
 FILE, _MARK = "replay.jsonl", ".pentimento-replay.json"
 FORMAT_VERSION = 1

@@ -18,10 +18,11 @@ from pentimento.checkpoints.models.folders import read_json
 from pentimento.checkpoints.models.loading import load_model, quietly, release
 from pentimento.checkpoints.models.low_rank import FACTORS
 from pentimento.checkpoints.models.placement import Placement, is_weight, skeleton, value_of
+from pentimento.checkpoints.notices import Code
 from pentimento.checkpoints.weights.versions import tensors_of
 from pentimento.checkpoints.writers.base import Outcome, Writer
 from pentimento.checkpoints.writers.folders import check_replaceable, put_in_place, save_processor
-from pentimento.core import Code, InputError, notice
+from pentimento.core import InputError, notice
 from pentimento.deep.reading.state import kept_randomness
 
 _RANKS = (40, 120, 264)

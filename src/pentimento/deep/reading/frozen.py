@@ -14,10 +14,11 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 
-from pentimento.core import Code, InputError, Notice, notice, said_once, write_whole
+from pentimento.core import InputError, Notice, notice, said_once, write_whole
 from pentimento.deep.reading.calling import Inputs, count_of
 from pentimento.deep.reading.examples import Data, Drawn
 from pentimento.objectives.base import Objective
+from pentimento.runs.notices import Code
 
 MAX_STREAM = 1_000_000
 """How many examples are read from a stream that may never end, unless ten times `max_examples` is more."""

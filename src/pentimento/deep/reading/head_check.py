@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from pentimento.core import Code, InputError, Notice, notice
+from pentimento.core import InputError, Notice, notice
 from pentimento.deep.reading.answers import Answers, Finish, finish_between, same_answers, tables_in
 from pentimento.deep.reading.calling import Call, Forward, Inputs, count_of, tensors_in
 from pentimento.deep.reading.examples import as_array
@@ -19,6 +19,7 @@ from pentimento.deep.reading.layouts import OTHER_POOLS, POOLS, LayerAxes
 from pentimento.deep.reading.state import observing
 from pentimento.linear import FORMS, Readout, form_with
 from pentimento.objectives.base import Objective
+from pentimento.runs.notices import Code
 
 _EXAMPLES = 13  # Enough to tell an affine finish from any other.
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from torch import nn
 
-from pentimento.core import Code, Notice, notice
+from pentimento.core import Notice, notice
 from pentimento.deep.reading.answers import Answers
 from pentimento.deep.reading.calling import Forward, Inputs
 from pentimento.deep.reading.examples import Data, check_limit, check_targets
@@ -24,6 +24,7 @@ from pentimento.repair.method import Current
 from pentimento.runs.arrays import Arrays
 from pentimento.runs.checks import checked_run
 from pentimento.runs.keys import SPLITS, Key
+from pentimento.runs.notices import Code
 from pentimento.runs.run import Run
 
 TASK = "old task"

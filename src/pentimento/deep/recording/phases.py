@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from torch import nn
 
-from pentimento.core import Code, InputError, Notice, notice, said_once, warn
+from pentimento.core import InputError, Notice, notice, said_once, warn
 from pentimento.deep.reading.answers import Answers
 from pentimento.deep.reading.calling import Forward, Inputs
 from pentimento.deep.reading.examples import Data, check_targets
@@ -26,6 +26,7 @@ from pentimento.runs.arrays import Arrays
 from pentimento.runs.checks import objective_of
 from pentimento.runs.keys import SPLITS, Key, Split, check_task_names
 from pentimento.runs.manifest import TaskEntry
+from pentimento.runs.notices import Code
 from pentimento.runs.run import MAX_UNITS
 from pentimento.runs.store import Store
 

@@ -7,7 +7,7 @@ from typing import cast
 
 from torch import nn
 
-from pentimento.core import Code, InputError, PathLike, check_writable, notice, warn
+from pentimento.core import InputError, PathLike, check_writable, notice, warn
 from pentimento.deep.reading.calling import Context, Forward
 from pentimento.deep.reading.examples import Data, check_limit
 from pentimento.deep.reading.features import OUTPUT, Pool, Tap
@@ -16,6 +16,7 @@ from pentimento.deep.recording.folder import Claim, open_store
 from pentimento.deep.recording.phases import Handles, Phases
 from pentimento.objectives import CLASSIFICATION, objective_named
 from pentimento.runs.manifest import Manifest, TaskEntry
+from pentimento.runs.notices import Code
 from pentimento.runs.store import Store
 
 _FUNCTION = "a function"

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from torch import nn
 
-from pentimento.core import Code, InputError, notice, warn
+from pentimento.core import InputError, notice, warn
 from pentimento.deep.reading.calling import Forward, Inputs
 from pentimento.deep.writing.overwritten import Overwritten
 from pentimento.deep.writing.writable import Writable
@@ -16,6 +16,7 @@ from pentimento.repair.export import with_idle_rows
 from pentimento.repair.method import Stored
 from pentimento.repair.tracker import Tracker
 from pentimento.repair.verdicts import shared_verdict, task_verdict
+from pentimento.runs.notices import Code
 
 _ENOUGH = 5  # Stored examples of each group, for a check on them to count.
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 from torch.nn.utils.weight_norm import WeightNorm
 
-from pentimento.core import Code, InputError
+from pentimento.core import InputError
 from pentimento.deep.reading.answers import Finish
 from pentimento.deep.reading.calling import Forward, Inputs
 from pentimento.deep.reading.features import Tap
@@ -19,6 +19,7 @@ from pentimento.deep.reading.heads import Linear, agree, precision_of
 from pentimento.linear import Form, Readout, unit_rows
 from pentimento.objectives.base import Objective
 from pentimento.repair.export import as_saved
+from pentimento.runs.notices import Code
 
 Saved = list[tuple[torch.Tensor, torch.Tensor]]
 

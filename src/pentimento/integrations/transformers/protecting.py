@@ -16,13 +16,14 @@ from pentimento.checkpoints.kinds.base import PredictorKind
 from pentimento.checkpoints.kinds.language import LanguageModel
 from pentimento.checkpoints.models.predictor import Predictor
 from pentimento.checkpoints.models.sharded import Sharded
+from pentimento.checkpoints.notices import Code
 from pentimento.checkpoints.protection.dial import Dial
 from pentimento.checkpoints.protection.momentum import has_momentum, into_momentum
 from pentimento.checkpoints.protection.recall import Recall
 from pentimento.checkpoints.protection.replay import HeldAnswers
 from pentimento.checkpoints.protection.source import FORMAT_VERSION, is_same_model
 from pentimento.checkpoints.work import Work
-from pentimento.core import Code, InputError, notice, warn
+from pentimento.core import InputError, notice, warn
 from pentimento.core.resampling import Estimate, independent_mean
 from pentimento.deep.reading.state import evaluating
 from pentimento.integrations.transformers.setups import Course, check_setup

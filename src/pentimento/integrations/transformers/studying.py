@@ -18,11 +18,12 @@ from pentimento.checkpoints.kinds.base import PredictorKind
 from pentimento.checkpoints.kinds.language import LanguageModel
 from pentimento.checkpoints.models.predictor import Predictor
 from pentimento.checkpoints.models.sharded import HeadPlace
+from pentimento.checkpoints.notices import Code
 from pentimento.checkpoints.protection.replay import HeldAnswers, Replay
 from pentimento.checkpoints.protection.samples import LENGTH, TEXT_LENGTH, Row, Sampler
 from pentimento.checkpoints.protection.source import FILE, samples_in, signature
 from pentimento.checkpoints.work import Work
-from pentimento.core import Code, check_writable, notice, said_once, warn
+from pentimento.core import check_writable, notice, said_once, warn
 from pentimento.integrations.transformers.setups import Course, old_model
 from pentimento.integrations.transformers.trainers import looking
 

@@ -12,8 +12,9 @@ from pentimento.checkpoints.data.files import Data, named_data
 from pentimento.checkpoints.diagnosis.watch import EmbedderWatch, PredictorWatch
 from pentimento.checkpoints.kinds.base import PredictorKind
 from pentimento.checkpoints.models.sharded import HeadPlace, Sharded
+from pentimento.checkpoints.notices import Code
 from pentimento.checkpoints.work import Work
-from pentimento.core import Code, InputError, notice, said_once, warn
+from pentimento.core import InputError, notice, said_once, warn
 from pentimento.integrations.transformers.trainers import (
     check_whole,
     if_sharded_on_main,

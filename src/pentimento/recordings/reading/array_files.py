@@ -14,9 +14,10 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from pentimento.core import Code, InputError, listed, notice, titled
+from pentimento.core import InputError, listed, notice, titled
 from pentimento.core.tables import find_column
 from pentimento.recordings.layout import Layout
+from pentimento.recordings.notices import Code
 from pentimento.recordings.reading import frames
 from pentimento.recordings.reading.arrays import Session, as_matrix, is_turned, key_columns
 from pentimento.recordings.reading.columns import ignored, one_spelling

@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from pentimento.core import Code, InputError, Notice, listed, notice
+from pentimento.core import InputError, Notice, listed, notice
+from pentimento.recordings.notices import Code
 
 
 @dataclass(frozen=True)

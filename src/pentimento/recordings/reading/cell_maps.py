@@ -5,7 +5,8 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from pentimento.core import Code, InputError, Notice, listed, notice
+from pentimento.core import InputError, Notice, listed, notice
+from pentimento.recordings.notices import Code
 from pentimento.recordings.reading.arrays import Session, as_matrix
 
 

@@ -8,8 +8,9 @@ from fnmatch import fnmatchcase
 import numpy as np
 import pandas as pd
 
-from pentimento.core import Code, InputError, Notice, notice
+from pentimento.core import InputError, Notice, notice
 from pentimento.core.tables import find_column, text_of
+from pentimento.recordings.notices import Code
 from pentimento.recordings.reading.numbers import read_numbers, refuse_cells
 
 NEURON = "neuron"

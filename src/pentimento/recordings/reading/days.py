@@ -9,7 +9,8 @@ from datetime import datetime
 
 import pandas as pd
 
-from pentimento.core import Code, InputError, Notice, listed, notice
+from pentimento.core import InputError, Notice, listed, notice
+from pentimento.recordings.notices import Code
 
 _NUMBERED = re.compile(r"(?P<word>[^\W\d_]+[ _-]?|)(?P<number>[+-]?\d+(?:[.,]\d+)?)")
 _YEAR_LAST = re.compile(r"(\d\d?)([./-]) ?(\d\d?)\2 ?(\d{4}|\d\d)(?:[ ,T]+(.*))?")

@@ -4,9 +4,10 @@ import re
 
 import pandas as pd
 
-from pentimento.core import Code, InputError, Notice, notice
+from pentimento.core import InputError, Notice, notice
 from pentimento.core.tables import find_column, text_of
 from pentimento.recordings.layout import Layout
+from pentimento.recordings.notices import Code
 from pentimento.recordings.reading.columns import one_spelling
 from pentimento.recordings.reading.numbers import finite_numbers
 

@@ -3,7 +3,8 @@
 import numpy as np
 import pandas as pd
 
-from pentimento.core import Code, Notice, notice
+from pentimento.core import Notice, notice
+from pentimento.recordings.notices import Code
 from pentimento.recordings.reading.days import Calendar, read_calendar
 
 _FEWEST = 8  # Trials in a session that is told from its neighbours by the clock.

@@ -8,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from pentimento.core import Code, InputError, Notice, notice, titled
+from pentimento.core import InputError, Notice, notice, titled
 from pentimento.recordings.layout import Layout
+from pentimento.recordings.notices import Code
 from pentimento.recordings.reading.array_files import ArrayFile
 from pentimento.recordings.reading.arrays import Session, stacked
 from pentimento.recordings.reading.cell_maps import columns_for, places_in, whole_map

@@ -24,8 +24,9 @@ from pentimento.checkpoints.models.generation import Ids, Speaker
 from pentimento.checkpoints.models.loading import added_tokens, lacks_rows, positions
 from pentimento.checkpoints.models.predictor import Predictor
 from pentimento.checkpoints.models.processors import for_media
+from pentimento.checkpoints.notices import Code
 from pentimento.checkpoints.work import Work
-from pentimento.core import Code, Notice, Steps, notice
+from pentimento.core import Notice, Steps, notice
 
 _LEAST_DOCUMENTS, _LEAST_TOKENS, _LEAST_REQUESTS = 12, 500, 24
 _ANSWER = 32
