@@ -87,11 +87,28 @@ def with_all_labels(folds):
     return folds.score(fit, PLAIN)
 
 
+def with_only_exemplars(table, keys, exemplars):
+    """Score the decoders that are saved when the later days have no labels but the calibration's."""
+    day, label = keys["phase_column"], keys["label_column"]
+    hidden = (table[day] > table[day].min()) & (table.groupby([day, label]).cumcount() >= exemplars)
+    result = pentimento.repair_trials(table.assign(**{label: table[label].mask(hidden)}), exemplars=exemplars, **keys)
+    test = table[hidden]
+
+    def accuracy_by_day(**options):
+        predictions = pentimento.decode_trials(result, test, **options).prediction.astype(int)
+        return (test[label] == predictions.to_numpy()).groupby(test[day]).mean()
+
+    saved = accuracy_by_day()
+    change = saved - accuracy_by_day(day=table[day].min())
+    return {"saved, few labels": saved.mean(), "replaced": int((change != 0).sum()), "worst saved": change.min()}
+
+
 def row(name, table, keys, exemplars):
     result = pentimento.repair_trials(table, exemplars=exemplars, **keys)
     scores = {name: float(result[name].mean()) for name in ("continual", "diagnostic", "repaired", "saved")}
     change = (result.repaired - result.continual).values.ravel()
     harm = {"days": int(np.isfinite(change).sum()), "harmed": int((change < -0.05).sum()), "worst": np.nanmin(change)}
+    harm |= {"kept": int((result.way == "old").sum()), **with_only_exemplars(table, keys, exemplars)}
     return {"data": name, "labels": exemplars, **scores, **rivals(table, keys, exemplars), **harm}
 
 
@@ -107,6 +124,7 @@ def main():
 
     groups = {"sub1": "armband 1, 2", "sub2": "armband 1, 2", "gas": "gas"}
     how = dict.fromkeys(rows.columns[2:], "mean") | {"days": "sum", "harmed": "sum", "worst": "min"}
+    how |= {"kept": "sum", "replaced": "sum", "worst saved": "min"}
     means = rows.groupby(["labels", rows.data.map(groups).fillna("armband 3, 4, 5")]).agg(how)
     methods = ["repaired", "z-scoring", "CORAL", "pooled"]
     shares = means[methods].sub(means.continual, axis=0).div(means.diagnostic - means.continual, axis=0)

@@ -27,9 +27,7 @@ ORDERS = {day: np.random.default_rng(day).permutation(6) for day in DAYS}
 MAP = np.column_stack([order.argsort() + 1 for order in ORDERS.values()])
 
 
-@pytest.fixture(autouse=True)
-def _in_a_scratch_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("scratch_folder")
 
 
 def made(path):
@@ -123,7 +121,7 @@ def test_a_table_of_frames_and_a_condition_on_a_table():
         assert_close(read("{day}/traces.csv", **BY_FILE, label_file=name, bin_size=4)[0])
     mixed = pd.concat([TABLE.assign(contrast=np.float32(0.8), kind="go"), TABLE.assign(contrast=0.1, kind="go")])
     assert_same(read(mixed, where=["contrast = 0.8", "kind != 'stop'"])[0], CLEAN)
-    for condition, message in (("kind == Go", "values are 'go'"), ("kind > x", "a number"), ("a>1 and b<2", "apart")):
+    for condition, message in (("kind == Gone", "values are 'go'"), ("kind > x", "a number"), ("a>1 and b<2", "apart")):
         with pytest.raises(InputError, match=message):
             read(mixed, where=condition)
 
@@ -159,25 +157,37 @@ def test_some_of_a_maps_days_and_a_day_that_was_not_repaired():
     io.savemat("map.mat", {"cell_to_index_map": whole})
     files = ["day2.mat", "day4.mat"]
     found, said = read(files, **BY_FILE, cell_map="map.mat")
-    assert "columns 2, 4 were taken" in said
+    assert (found.found.columns, "map" in said) == ({"day2": 1, "day4": 3}, False)
     for day in (*found.days, *read(files, **BY_FILE, cell_map="map.mat", map_days="2, 4")[0].days):
         np.testing.assert_array_equal(day.responses[:, :6], code)
     result = repaired(files, cell_map="map.mat")
     assert_decoded(result, "day5.mat", 2, day=4, map_days=[5])
-    with pytest.warns(UserWarning, match=r"column 5 was taken|no decoder for day"):
-        assert (decode_trials(result, "day5.mat").prediction.astype(int) == DAYS[2][1]).all()
+    assert set(assert_decoded(result, "day5.mat", 2).day) == {"4"}
+    with pytest.raises(InputError, match="no decoder for day '3'"):
+        decode_trials(result, "day3.mat")
+    assert_decoded(result, "day3.mat", 2, day=2)
     io.savemat("day4.mat", {"events": code.T})
     with pytest.raises(InputError, match="It has 6 cells, and day '4' had 9"):
         decode_trials(result, "day4.mat")
 
 
-def test_cells_that_did_not_go_through_the_map_are_not_decoded_in_silence():
+def test_cells_that_did_not_go_through_the_map_are_refused():
     responses, labels = [DAYS[day][0][:, ORDERS[day]] for day in DAYS], [each for _, each in DAYS.values()]
     table = trial_table(responses, labels, cell_map=MAP)
     result = repair_trials(table, phase_column="day", label_column="label", exemplars=2)
     assert_decoded(result, trial_table(responses[1:2], days=[2], cell_map=MAP, map_days=[2]), 2)
-    with pytest.warns(UserWarning, match="rows of a cell map"):
+    with pytest.raises(InputError, match="rows of a cell map"):
         decode_trials(result, trial_table(responses[1:2], days=[2]))
+    assert_decoded(result, trial_table([DAYS[2][0]], days=[2]), 2, match_by_id=True)
+    with pytest.raises(InputError, match="another cell map"):
+        decode_trials(result, trial_table(responses[1:2], days=[2], cell_map=MAP[::-1], map_days=[2]))
+
+    unmapped = repair_trials(trial_table(responses, labels), phase_column="day", label_column="label", exemplars=2)
+    assert_decoded(unmapped, trial_table(responses[1:2], days=[2]), 2)
+    with pytest.raises(InputError, match="those of the repair did not"):
+        decode_trials(unmapped, table)
+    with pytest.raises(InputError, match="It has 7 cells, and the repaired days had 6"):
+        decode_trials(unmapped, trial_table([np.insert(responses[1], 0, 1.0, axis=1)], days=[2]))
 
 
 def test_a_square_day_lies_as_the_others_do_and_trials_may_have_an_axis_of_time():
@@ -189,12 +199,13 @@ def test_a_square_day_lies_as_the_others_do_and_trials_may_have_an_axis_of_time(
         io.savemat(f"struct{day}.mat", {"D": each})
     np.testing.assert_array_equal(read("turned{day}.mat", **BY_FILE)[0].days[1].responses, DAYS[2][0][:6])
     io.savemat("turned3.mat", {"events": DAYS[1][0][:6], "stimulus": DAYS[1][1][:6]})
-    assert "are square" in read(["turned2.mat", "turned3.mat"], **BY_FILE)[1]
+    with pytest.raises(InputError, match=r"Either axis .* --cell-axis"):
+        read(["turned2.mat", "turned3.mat"], **BY_FILE)
     assert_close(read("struct{day}.mat", **BY_FILE)[0])
     assert_decoded(repaired("struct{day}.mat"), "struct2.mat", 2)
 
 
-def test_a_files_own_decoder_is_used_and_any_other_is_announced(cli):
+def test_a_files_own_decoder_is_used_and_any_other_must_be_chosen(cli):
     for day, (responses, labels) in DAYS.items():
         pd.DataFrame(responses, columns=NAMES).assign(stimulus=45 * labels - 45).to_csv(f"day{day}.csv", index=False)
     save_result(result := repaired(sorted(Path().glob("day*"))), "result.nc")
@@ -206,8 +217,9 @@ def test_a_files_own_decoder_is_used_and_any_other_is_announced(cli):
         (Path("day2.csv").rename("new2.csv"), "no decoder for day '2'"),
         (TABLE[NAMES], "which day"),
     ):
-        with pytest.warns(UserWarning, match=message):
-            assert set(decode_trials(result, given).day) == {"10"}
+        with pytest.raises(InputError, match=f"{message}.* --day"):
+            decode_trials(result, given)
+        assert set(decode_trials(result, given, day="latest").day) == {"10"}
 
 
 def test_dates_are_read_as_the_repair_read_them_and_a_few_trials_may_have_a_gap():

@@ -10,8 +10,8 @@ from simulated_trials import KEYS, cloud, movement, rotation, trials
 from sklearn.metrics import r2_score
 
 from pentimento import InputError, decode_trials, load_result, repair_trials, summary
-from pentimento.core.results import warnings_of
 from pentimento.recordings.recalibration.follow import Drift, Kernel
+from pentimento.report.kinds import report_of
 
 CODE = cloud(6, 20, 5)
 DRIFTED = trials([CODE, 0.3 * CODE + cloud(6, 20, 5, seed=1) + 1], repeats=16)
@@ -83,11 +83,12 @@ def test_only_the_first_trials_give_their_labels(exemplars):
     """With all other labels gone, the decoder is the same."""
     table = trials([CODE, CODE + 2], repeats=16)
     hidden = table.assign(stimulus=table.stimulus.where((table.day == 1) | first_of_each(table, exemplars)))
-    scored, blind = repair(table, exemplars), repair(hidden, exemplars)
+    scored, blind = repair(table, exemplars), repair(hidden, exemplars, allow_unchecked=True)
     assert (scored.way[0, 1], scored.calibration_trials[0, 1]) == (blind.way[0, 1], 6 * exemplars)
     assert (scored.scored_trials[0, 1], blind.scored_trials[0, 1]) == (96 - 6 * exemplars, 0)
     np.testing.assert_allclose(scored.weight, blind.weight)
-    assert "could not be scored" in warnings_of(blind)[-1]
+    assert blind.way[0, 1] == "follow"
+    assert "without being shown to be better" in report_of(blind).answer()[0]
 
 
 def test_a_scored_block_is_hidden_from_its_decoder(monkeypatch):
@@ -127,7 +128,7 @@ def test_the_old_decoder_is_kept_if_the_new_one_is_worse():
     result = repair(table, 3)
     assert last(result).saved == last(result).continual == 1
     np.testing.assert_array_equal(result.weight[0, 1], result.weight[0, 0])
-    assert "the reference day's decoder is saved" in warnings_of(result)[-1]
+    assert "on 1 of 1 days that is the old one" in report_of(result).answer()[1]
 
 
 def test_a_regression_is_recalibrated():
@@ -179,8 +180,7 @@ def test_the_documented_formula_is_the_decoder():
 
 def test_decoding_says_what_it_lacks():
     result = repair(DRIFTED)
-    with pytest.warns(UserWarning, match="no decoder for day '9', so that of day '2'"):
-        assert set(decode_trials(result, DRIFTED.assign(day=9)).day) == {"2"}
+    assert set(decode_trials(result, DRIFTED.assign(day=9)).day) == {"2"}
     assert decode_trials(result, DRIFTED).day.tolist() == DRIFTED.day.astype(str).tolist()
     for table, options, message in (
         (DRIFTED.drop(columns="n3"), {}, "lack: 'n3'"),
@@ -197,15 +197,16 @@ def test_decoding_says_what_it_lacks():
 
 @pytest.mark.skipif(not RECORDINGS.exists(), reason="The recordings are not beside the checkout")
 @pytest.mark.parametrize(
-    ("name", "rows", "keys", "way"),
+    ("name", "rows", "keys", "ways"),
     [
-        ("emg", "subject == 'sub5' and day < 9", ("day", "motion"), "follow"),
-        ("gas", "batch > 0", ("batch", "gas"), "ignore"),
+        ("emg", "subject == 'sub5' and day < 9", ("day", "motion"), ["follow"] * 7),
+        # Batch 4 has no trial of one gas, and its gain on the others is less than it could lose on that.
+        ("gas", "batch > 0", ("batch", "gas"), ["ignore", "ignore", "old", *["ignore"] * 4]),
     ],
 )
-def test_real_recordings_close_three_quarters_of_the_gap(name, rows, keys, way):
+def test_real_recordings_close_three_quarters_of_the_gap(name, rows, keys, ways):
     table = pd.read_parquet(RECORDINGS / f"{name}.parquet").query(rows)
     result = repair_trials(table, phase_column=keys[0], label_column=keys[1], exemplars=1)
     old, new, own = (result[name].mean() for name in ("continual", "repaired", "diagnostic"))
     assert (new - old) / (own - old) > 0.75
-    assert set(result.way[0, 1:].values) == {way}
+    assert result.way[0, 1:].values.tolist() == ways

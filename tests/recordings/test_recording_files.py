@@ -23,9 +23,7 @@ AS_LONG = {"channel_column": "cell", "response_column": "rate"}
 CASES = Path(__file__).parents[3] / "shared/cases/tables"
 
 
-@pytest.fixture(autouse=True)
-def _in_a_scratch_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("scratch_folder")
 
 
 def test_files_of_one_day_each_are_one_recording():
@@ -57,14 +55,15 @@ def test_long_format(by_trial, trial_column):
 def test_long_format_is_never_misread():
     with pytest.raises(InputError, match="give --channel-column cell"):
         read(LONG)
-    assert "long format" in read(LONG.drop(columns="trial").rename(columns={"cell": "k"}))[1]
+    with pytest.raises(InputError, match="give --channel-column k"):
+        read(LONG.drop(columns="trial").rename(columns={"cell": "k"}))
     with pytest.raises(InputError, match="Give --trial-column"):
         read(LONG.drop(5), **AS_LONG)
     with pytest.raises(InputError, match="row 217, a trial has a second response"):
         read(pd.concat([LONG, LONG[:1]]), **AS_LONG, trial_column="trial")
     with pytest.raises(InputError, match="'rate' has 'oops' in row 100,"):
         read(LONG.assign(rate=LONG.rate.astype(str).mask(LONG.index == 99, "oops")), **AS_LONG)
-    assert "filled" in read(LONG.drop(5), **AS_LONG, trial_column="trial")[1]
+    assert_same(read(LONG.drop(5), **AS_LONG, trial_column="trial")[0], read(TABLE.drop(5))[0])
 
 
 def test_workbooks():
@@ -117,9 +116,10 @@ def test_arrays_with_a_map_of_cells():
         (None, "have 4, 3, 4 cells"),
         (CELL_MAP - 1, "number cells from 1"),
         (np.where(CELL_MAP, CELL_MAP - 1, np.nan), "number cells from 1"),
-        (CELL_MAP[:, [1, 0, 2]], "names cell 4, but day 2 has only 3"),
+        (CELL_MAP[:, [1, 0, 2]], "count up to 3, 4, 4, and the days .* have 4, 3, 4"),
+        (CELL_MAP[:, [0, 2, 2]], "names cell 4, but day 2 has only 3"),
         (CELL_MAP[:, :2], "a column for each of 3 days"),
-        (CELL_MAP.clip(max=2), "names a cell twice"),
+        (CELL_MAP.clip(min=2), "names a cell twice"),
     ],
 )
 def test_a_wrong_map_is_refused(cell_map, message):
@@ -194,7 +194,7 @@ def test_nwb_units_and_rois(cli):
         found, warnings = read(files, phase_column=None, **options)
         assert_same(found, expected, names=False)
         assert [day.name for day in found.days] == ["2024-03-01", "2024-03-02", "2024-03-10"]
-        assert "taken to be the same cell" in warnings
+        assert warnings == ""
     repaired = repair_trials(files, label_column="stimulus", **options)
     assert (decode_trials(repaired, "s-10.nwb").prediction == expected.days[2].targets).mean() == repaired.saved[0, 2]
 
@@ -252,6 +252,6 @@ def test_the_armbands_small_tables():
 @pytest.mark.parametrize("job", [diagnose_trials, repair_trials])
 def test_a_mistyped_day_that_becomes_the_reference_is_named(job):
     table = trials([cloud(3, 4, 5)] * 2, repeats=12, days=["pre", "post"])
-    table.loc[0, "day"] = "PRE"
-    with pytest.raises(InputError, match="the reference, day 'PRE'"):
+    table.loc[0, "day"] = "prre"
+    with pytest.raises(InputError, match="the reference, day 'prre'"):
         job(table, **KEYS)

@@ -7,6 +7,7 @@ from simulated_trials import assert_same, cloud, read, trials
 
 from pentimento.core.errors import InputError
 from pentimento.recordings import diagnose_trials
+from pentimento.recordings.layout import Layout
 from pentimento.recordings.reading.days import read_calendar
 from pentimento.recordings.reading.numbers import read_numbers
 from pentimento.recordings.reading.sessions import find_sessions
@@ -105,25 +106,9 @@ def test_numbers(cells, expected):
     ],
 )
 def test_days_sort_by_value(days, names):
-    column = pd.Series(days[::-1])
-    found, notices = find_sessions(column, read_calendar(column))
-    assert (found.tolist()[::-1], list(found.cat.categories), notices) == (names, names, [])
-
-
-@pytest.mark.parametrize(
-    ("days", "told"),
-    [
-        (["pre", "post"], "order of appearance: 'pre', 'post'"),
-        (["baseline", "day1"], "order of appearance"),
-        (["5-Jan", "3-Feb"], "order of appearance"),
-        (["240330", "240402"], "with the day or the month first they would not be"),
-        (["2024-03-04 09:00", "2024-03-04 09:30"], "kept apart"),
-    ],
-)
-def test_an_order_that_was_not_certain_is_told(days, told):
-    found, warnings = read(CLEAN.assign(day=CLEAN.day.map(dict(zip((2, 10), days, strict=True)))))
-    assert names_of(found) == days
-    assert told in warnings
+    table = pd.DataFrame({"day": days[::-1]})
+    found = find_sessions(table, read_calendar(table.day), Layout.of((), "classification", phase_column="day"))
+    assert (found.tolist()[::-1], list(found.cat.categories)) == (names, names)
 
 
 def test_a_days_sessions_are_told_apart_by_a_pause_or_a_column():
@@ -150,8 +135,9 @@ def test_other_columns_do_not_become_neurons_unnoticed():
         "only restates the stimulus",
         "was ignored",
     ]
-    assert all(repr(name) in warnings for name in extra)
-    assert "otherwise: 'wheel'" in read(CLEAN.assign(wheel=noise))[1]
+    assert warnings == ""
+    with pytest.raises(InputError, match="may not be neurons: 'wheel'"):
+        read(CLEAN.assign(wheel=noise))
 
 
 def test_gaps_are_handled_and_told():
@@ -161,7 +147,7 @@ def test_gaps_are_handled_and_told():
     table.loc[table.day == 10, "n2"] = 0
     extra = CLEAN.iloc[:3].assign(stimulus=["rare", None, "45°"])
     extra.iloc[2, 2:] = np.nan
-    found, warnings = read(pd.concat([table, extra]))
+    found, warnings = read(pd.concat([table, extra]), fill_gaps=True)
     assert [day.detected.tolist() for day in found.days] == [[True] * 4, [False, True, True, True]]
     assert found.days[0].responses[3, 1] == pytest.approx(pd.concat([table.n1[:30], extra.n1[:1]]).mean())
     for told in (
@@ -169,7 +155,7 @@ def test_gaps_are_handled_and_told():
         "that day: 1.",
         "silent: 'n2'",
         "stimulus: row 62",
-        "responses: row 63",
+        "recorded: row 63",
     ):
         assert told in warnings
 
@@ -199,7 +185,8 @@ def with_days(first, second):
         (CSV, {"objective": "regression"}, "'stimulus' has '.*' in line 2"),
         (CSV, {"label_column": "n0"}, "give --objective regression"),
         (CSV, {"window": (0, 1)}, "--window .* cannot be used with tables"),
-        (CSV, {"phase_column": None}, "Name the column of days"),
+        (CSV, {"phase_column": None}, "'2', '10', which would be pooled. Keep them apart with --phase-column day"),
+        (CSV.replace("day", "phase"), {"phase_column": None, "channels": "n*"}, "Name the column of days"),
         (CLEAN.groupby(["day", "stimulus"]).head(1).to_csv(index=False), {}, "at least 2 trials on both days"),
         (CSV, {"blocks": 1}, "blocks is 1"),
         (CSV.replace("n1", "n0"), {}, "More than one column is called 'n0'"),

@@ -74,7 +74,7 @@ def test_the_trap_is_real_and_avoided():
     split = result.final_split.to_series()
     assert split[["rigid", "deformation"]].isna().all()
     assert split.misalignment > 0.7
-    assert "only as their sum" in warnings_of(result)[0]
+    assert "does not undo even a known rotation" in report_of(result).answer()[2]
 
 
 @pytest.mark.parametrize(("stimuli", "neurons"), [(2, 5), (4, 3), (6, 2), (12, 10)])
@@ -154,7 +154,7 @@ def test_the_same_day_twice_has_no_part(code):
     day = trials([code], repeats=4)
     result = diagnose(pd.concat([day, day.assign(day=2)]))
     np.testing.assert_allclose(result.final_split, 0, atol=1e-12)
-    assert "too few trials for 5 blocks of time, so 4 were used" in " ".join(warnings_of(result))
+    assert result.sizes["block"] == 4
 
 
 @pytest.mark.parametrize("stimuli", [3, 12])
@@ -208,12 +208,15 @@ def test_a_day_that_shares_nothing_is_told_and_spoils_no_other():
     assert "Day '3' could not be compared" in warnings_of(result)[0]
 
 
-def test_scaling_is_scikit_learns_and_is_offered_where_it_matters():
+def test_scaling_is_scikit_learns_and_is_used_where_it_matters():
     table = trials([cloud(3, 6, 5)] * 2, repeats=20)
     loud = table.join(pd.DataFrame(1e6 * np.random.default_rng(0).normal(size=(120, 30))).add_prefix("m"))
-    assert "that matters" in " ".join(warnings_of(diagnose(loud)))
+    assert "that matters" in " ".join(warnings_of(diagnose(loud, scale_channels=False)))
     assert not warnings_of(diagnose(table))
-    scaled, (x, y) = diagnose(loud, scale_channels=True), arrays(loud, 1)
+    assert not diagnose(table).scaled.item()
+    scaled, (x, y) = diagnose(loud), arrays(loud, 1)
+    np.testing.assert_array_equal(scaled.continual, diagnose(loud, scale_channels=True).continual)
+    assert "divided by its standard deviation" in report_of(scaled).answer()[3]
     test = pd.Series(y).groupby(y).cumcount().to_numpy() < 4
     standard = StandardScaler().fit(x[~test]).transform(x)
     probe = CLASSIFICATION.fit_probe(standard[~test], y[~test])
@@ -291,10 +294,11 @@ def test_animals_are_decoded_apart_and_reported(tmp_path, cli):
     assert "'=b" in (tmp_path / "result.csv").read_text()
     assert load_result(tmp_path / "result.nc").day.values.tolist() == [["1", "2", "10"], ["3", "4", ""]]
 
-    printed = cli(*command, "--group-column", "mouse")
+    refused = cli(*command, "--group-column", "mouse")
+    assert (refused.code, "may not be neurons: 'speed'" in refused.err) == (2, True)
+    printed = cli(*command, "--group-column", "mouse", "--channels", "n*, speed")
     assert "n0 to n5, speed" in printed.out
     assert "Used: 130 of 130 trials" in printed.out
-    assert "names suggest otherwise: 'speed'" in printed.err
 
 
 def test_long_lists_of_cells_stay_out_of_the_terminal(tmp_path, cli):

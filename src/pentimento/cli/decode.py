@@ -15,11 +15,14 @@ _SHOWN = 20
 def command(
     decoders: Annotated[Path, typer.Argument(help="The folder that `repair TABLE --out` wrote, or its result.nc.")],
     tables: Annotated[list[Path], typer.Argument(metavar="TABLE...", help="New trials, which need no labels.")],
-    day: Annotated[str | None, typer.Option(help="Whose decoder to use; by default each row's, or the latest.")] = None,
+    day: Annotated[str | None, typer.Option(help="Whose decoder to use, or 'latest'; by default each row's.")] = None,
     run: Annotated[str | None, typer.Option(help="Which animal's, if the table has no column for that.")] = None,
     map_days: Annotated[
         str | None, typer.Option(metavar="N,N", help="For days that were not repaired: their columns in the cell map.")
     ] = None,
+    match_by_id: Annotated[
+        bool, typer.Option("--match-by-id", help="Take each column or NWB id for the decoder's cell of that name.")
+    ] = False,
     out: Annotated[Path | None, folder_option("Folder for predictions.csv.")] = None,
     as_json: Json = False,
 ) -> None:
@@ -30,7 +33,7 @@ def command(
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
-        predictions = decode_trials(decoders, tables, day=day, run=run, map_days=map_days)
+        predictions = decode_trials(decoders, tables, day=day, run=run, map_days=map_days, match_by_id=match_by_id)
     said = list(dict.fromkeys(str(each.message) for each in caught if each.category is UserWarning))
     if out is not None:
         save_csv(predictions, out / "predictions.csv")

@@ -9,13 +9,13 @@ import xarray as xr
 from pentimento.core import InputError, PathLike, listed, notice, titled, warn
 from pentimento.recordings.decoders import Decoders, which_run
 from pentimento.recordings.layout import Layout
-from pentimento.recordings.new_trials import read_new
+from pentimento.recordings.new_trials import Choices, read_new
 from pentimento.recordings.notices import Code
-from pentimento.recordings.reading.columns import one_spelling
 from pentimento.recordings.reading.found import Found
 from pentimento.recordings.reading.numbers import finite_numbers
 from pentimento.recordings.reading.places import Place, Table, places_of
 from pentimento.recordings.reading.source import FILE_AS_DAY, Source
+from pentimento.recordings.reading.spellings import labels_of, one_spelling, spelling_key
 from pentimento.recordings.recalibration.problem import compressed
 from pentimento.recordings.trials import MAX_MISSING
 
@@ -31,74 +31,131 @@ def decode_trials(
     day: object = None,
     run: str | None = None,
     map_days: Sequence[int] | str | None = None,
+    match_by_id: bool = False,
 ) -> pd.DataFrame:
     """Decode new trials with the result of `repair_trials`.
 
     Args:
         decoders: That result, its saved file, or the folder that `pentimento repair --out` wrote.
         table: Trials in the layout that was repaired. They need no labels, and are read with the same cell map.
-        day: Whose decoder to use. By default each row's own day if it has a decoder, and else, with a warning, the
-            latest.
+        day: Whose decoder to use, or "latest". By default each row gets its own day's, or the latest if it comes after
+            all repaired days. Trials of any other day, or of none, need this.
         run: Which animal's, if there are several and neither the table nor its path tells.
         map_days: For days that were not repaired, their columns in the repair's cell map, from 1: one for each file.
+        match_by_id: Take each column, or NWB id, for the decoder's cell of that name, even where that is in doubt.
 
     Returns:
         A row for each trial, in order: its `file` if there are several; its `line` or `row` there, or a bin's first
         `frame` or `time`; the `run` and `day` whose decoder was used; and the `prediction`, or a column
-        `prediction <target>` for each target of a regression.
+        `prediction <target>` for each target of a regression. These are missing for a trial without responses.
     """
-    known, items, tables = Decoders.open(decoders), places_of(table), []
-    columns = Layout.of((), "classification", map_days=map_days).map_days or [None] * len(items)
-    if len(columns) != len(items):
+    known = Decoders.open(decoders)
+    items = places_of(table)
+    map_columns = Layout.of((), "classification", map_days=map_days).map_days or [None] * len(items)
+    if len(map_columns) != len(items):
         raise InputError(f"--map-days (map_days=) must name a column for each of the {len(items)} files.")
-    for number, (given, column) in enumerate(zip(items, columns, strict=True), 1):
+    tables = []
+    for number, (given, map_column) in enumerate(zip(items, map_columns, strict=True), 1):
         item = known.located(given) if isinstance(given, Place) else given
-        for source, runs in read_new(known, item, number, day, run, column):
-            for each in source.notices:
-                warn(each)
+        choices = Choices(day, run, map_column, bool(match_by_id))
+        for source, runs in read_new(known, item, number, choices):
+            for finding in source.notices:
+                warn(finding)
             with titled(source.title):
-                tables.append(_decoded(known, source, runs, day, chosen=run is not None))
+                predictions = _decoded(known, source, runs, choices)
             if len(items) > 1:
-                tables[-1].insert(0, "file", source.title)
+                predictions.insert(0, "file", source.title)
+            tables.append(predictions)
     return pd.concat(tables, ignore_index=True)
 
 
-def _decoded(known: Decoders, source: Source, runs: Mapping[str, Found], day: object, chosen: bool) -> pd.DataFrame:
-    layout, table, parts = source.layout, source.table, []
-    filled = (table.notna() & (table != "")).fillna(False).drop(columns=FILE_AS_DAY, errors="ignore")
-    if (table := table[filled.any(axis=1)]).empty:
+def _decoded(known: Decoders, source: Source, runs: Mapping[str, Found], choices: Choices) -> pd.DataFrame:
+    """Return a row for each of the source's trials."""
+    layout = source.layout
+    table = _without_blank_lines(source.table, layout)
+    if table.empty:
         raise InputError("There are no trials.")
-    grouped = layout.group_column and not chosen
-    groups = one_spelling(table[layout.group_column]) if grouped else pd.Series("", table.index)
-    for group, rows in table.groupby(groups, sort=False):
-        names = [name for name, each in runs.items() if not grouped or group in (name, each.group)]
-        if len(names) > 1:
-            raise which_run({name: runs[name] for name in names})
-        if not names:
-            raise InputError(f"There is no decoder for {group!r}, only for {listed(runs)}.")
-        for at, trials in rows.groupby(known.sessions(names[0], rows, layout, day)):
-            decoder = known.of(names[0]).isel(session=at)
-            named = {"run": names[0], "day": decoder.day.item()}
-            parts.append(pd.DataFrame(named | _answers(decoder, trials, layout), trials.index))
-    return pd.concat(parts).loc[table.index].reset_index()
+    row_names = table.index
+    if not row_names.is_unique:  # Bins of intervals that overlap may begin at the same time.
+        table = table.set_axis(pd.RangeIndex(1, len(table) + 1, name="row"))
+    channels = table.columns.intersection(known.result.channel.values)
+    recorded = _has_values(table[channels])
+    if not recorded.any():
+        raise InputError(f"No trial has responses in the decoder's channels, {listed(known.result.channel.values)}.")
+
+    parts = []
+    for run, rows in _by_run(table[recorded], runs, layout, chosen=choices.run is not None):
+        for session, trials in rows.groupby(known.sessions(run, rows, layout, choices.day)):
+            decoder = known.of(run).isel(session=session)
+            predictions = _predictions(decoder, trials, layout)
+            predictions.insert(0, "run", run)
+            predictions.insert(1, "day", decoder.day.item())
+            parts.append(predictions)
+    predictions = pd.concat(parts).reindex(table.index).set_axis(row_names)
+    undecoded = row_names[predictions.run.isna()]
+    if len(undecoded):
+        warn(notice(Code.NO_PREDICTION, undecoded.tolist(), counted_in=row_names.name).at(source.title))
+    return predictions.reset_index()
 
 
-def _answers(decoder: xr.Dataset, trials: pd.DataFrame, layout: Layout) -> dict[str, np.ndarray]:
+def _without_blank_lines(table: pd.DataFrame, layout: Layout) -> pd.DataFrame:
+    """Drop the empty rows that cannot be trials: all, if trials name their day or animal, or else a file's last."""
+    filled = _has_values(table.drop(columns=FILE_AS_DAY, errors="ignore"))
+    if set(layout.naming) - {FILE_AS_DAY}:
+        return table[filled]
+    return table[filled[::-1].cummax()[::-1]] if table.index.name == "line" else table
+
+
+def _has_values(table: pd.DataFrame) -> pd.Series:
+    """Return a mask of the rows in which some cell is not missing."""
+    filled = table.select_dtypes("number").notna().any(axis=1)
+    for _, column in table.select_dtypes(exclude="number").items():
+        if not filled.all():
+            filled |= (labels_of(column) != "").astype(bool)
+    return filled
+
+
+def _by_run(
+    table: pd.DataFrame, runs: Mapping[str, Found], layout: Layout, *, chosen: bool
+) -> list[tuple[str, pd.DataFrame]]:
+    """Split the trials by the run whose decoders they get, unless the user has `chosen` one."""
+    if chosen or not layout.group_column:
+        if len(runs) > 1:
+            raise which_run(runs)
+        return [(next(iter(runs)), table)]
+    spelling = spelling_key if layout.merge_spellings else str
+    parts = []
+    for animal, rows in table.groupby(one_spelling(table[layout.group_column]), sort=False):
+        own = {name: found for name, found in runs.items() if spelling(animal) in map(spelling, (name, found.group))}
+        if not own:
+            raise InputError(f"There is no decoder for {animal!r}, only for {listed(runs)}.")
+        if len(own) > 1:
+            raise which_run(own)
+        parts.append((next(iter(own)), rows))
+    return parts
+
+
+def _predictions(decoder: xr.Dataset, trials: pd.DataFrame, layout: Layout) -> pd.DataFrame:
+    """Decode the trials that have at least half of the decoder's channels, with their gaps filled."""
     decoder = decoder.dropna("channel", subset=["knee"]).dropna("output", subset=["bias"])
     decoder = decoder.isel(channel=(decoder.weight != 0).any("output").values)
-    channels = decoder.channel.values.tolist()
-    missing = np.isnan(values := finite_numbers(trials.reindex(columns=channels)))
-    absent = (missing.sum(0) > max(MAX_MISSING * len(trials), _FEW_GAPS)) | ~np.isin(channels, trials.columns)
-    if missing.all() or (absent.any() and layout.undetected == "missing"):
-        raise InputError(
-            f"The decoder of day {decoder.day.item()!r} needs channels that these trials lack: "
-            f"{listed(np.array(channels, object)[absent | missing.all()])}. If they are of a day of their own, repair "
-            "again with that day."
-        )
-    if missing.any() and layout.undetected == "missing":
-        warn(notice(Code.GAPS_IN_NEW, gaps=int(missing.sum())))
-    responses = np.where(missing, decoder.fill.values, values)
+    channels = decoder.channel.values.astype(object)
+    values = finite_numbers(trials.reindex(columns=channels))
+    missing = np.isnan(values)
+    usable = np.ones(len(trials), bool)
+    if layout.undetected == "missing":
+        absent = (missing.sum(0) > max(MAX_MISSING * len(trials), _FEW_GAPS)) | ~np.isin(channels, trials.columns)
+        if absent.any():
+            raise InputError(
+                f"The decoder of day {decoder.day.item()!r} needs channels that these trials lack: "
+                f"{listed(channels[absent])}. If they are of a day of their own, repair again with that day."
+            )
+        usable = missing.sum(1) <= len(channels) / 2
+        if missing[usable].any():
+            warn(notice(Code.FILLED_GAPS, gaps=int(missing[usable].sum())))
+
+    responses = np.where(missing, decoder.fill.values, values)[usable]
     outputs = compressed(responses, decoder.knee.values) @ decoder.weight.values.T + decoder.bias.values
     if layout.objective.exclusive:
-        return {"prediction": decoder.output.values[outputs.argmax(1)]}
-    return {f"prediction {name}": column for name, column in zip(decoder.output.values, outputs.T, strict=True)}
+        return pd.DataFrame({"prediction": decoder.output.values[outputs.argmax(1)]}, trials.index[usable])
+    return pd.DataFrame(outputs, trials.index[usable], [f"prediction {name}" for name in decoder.output.values])

@@ -1,7 +1,6 @@
 """The diagnosis of recorded trials."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Unpack
 
 import numpy as np
@@ -10,19 +9,17 @@ import xarray as xr
 from pentimento.core import Notice, Progress, notice, stepper, titled
 from pentimento.core.checks import check_seed, whole_number
 from pentimento.core.results import stamp
-from pentimento.linear import varying
 from pentimento.recordings.decode import Decoding
-from pentimento.recordings.drift import CURVES, MAX_P, MIN_RECOVERY, measure_drift
+from pentimento.recordings.drift import CURVES, measure_drift
 from pentimento.recordings.layout import FileOptions, Layout
 from pentimento.recordings.matrix import too_many_fits, transfer
 from pentimento.recordings.notices import Code
-from pentimento.recordings.pairs import FEWEST_TRIALS, Trials, UnpairedError, pair
+from pentimento.recordings.pairs import Trials, UnpairedError, pair
 from pentimento.recordings.reading.places import Table
-from pentimento.recordings.results import by_run, by_session, not_compared, placed, references
+from pentimento.recordings.results import by_run, by_session, not_compared, placed, rare_stimuli, references
+from pentimento.recordings.scaling import scaling_notices, with_best_scaling
 from pentimento.recordings.summary import summarised
 from pentimento.recordings.trials import Recording, read_recordings
-
-_UNEQUAL_SPREADS, _WORTH_SAYING = 10, 0.02
 
 
 def diagnose_trials(
@@ -36,7 +33,7 @@ def diagnose_trials(
     objective: str = "classification",
     reference: object = None,
     undetected: str = "missing",
-    scale_channels: bool = False,
+    scale_channels: bool | None = None,
     matrix: bool | None = None,
     blocks: int = 5,
     seed: int = 0,
@@ -59,14 +56,16 @@ def diagnose_trials(
         objective: "classification", "balanced" or "regression".
         reference: The day whose decoder is followed; by default the first.
         undetected: A cell without values on a day is "missing", and left out of that day's pairs; or "silent", and 0.
-        scale_channels: Divide each channel by its standard deviation in a decoder's training trials.
+        scale_channels: Divide each channel by its standard deviation in a decoder's training trials. By default this
+            is done if the channels' spreads differ tenfold and it raises the reference day's own score by 5 points.
         matrix: Whether to score each day's decoder on every day; by default, unless that takes very long.
         blocks: The most blocks of time to cross-validate over.
         seed: For the probes' held-out trials, the control and the null.
         progress: Called with `(done, total)`.
         reading: For other layouts of files: `session_column`, `channel_column`, `response_column`, `trial_column`,
             `cell_map`, `map_days`, `label_file`, `segment_file`, `bin_size`, `window`, `event_column`, `intervals`,
-            `where` and `cells_where`.
+            `where` and `cells_where`. For files that could be read in several ways: `channels`, `merge_spellings`,
+            `fill_gaps`, `session_order`, `date_order`, `session_gap`, `cell_axis`, `first_frame` and `match_by_id`.
 
     Returns:
         A dataset in which a `run` is one animal of one table, and `session` counts its days from 0.
@@ -79,34 +78,41 @@ def diagnose_trials(
         averaged over runs. "rigid" and "deformation" are NaN unless every day in the average has them.
         `transfer` (run, trained, session): the day-by-day matrix.
         `used_trials`, `used_neurons`, `used_stimuli` (run, session): what each comparison had.
+        `scaled` (run): 1 if the channels were scaled, and else 0.
         `role` (run, column): "neuron", or what else became of each column.
     """
     blocks, seed = whole_number("blocks", blocks, 2, 100), check_seed(seed)
     names = {"phase_column": phase_column, "group_column": group_column, "undetected": undetected}
-    layout = Layout.of(label_column, objective, ignore_columns, **names, **reading)
+    layout = Layout.of(label_column, objective, ignore_columns, reference=reference, **names, **reading)
     runs, notices = read_recordings(table, layout)
-    starts, parts = references(runs, reference), {}
+    starts = references(runs, reference)
 
+    parts = {}
     advance = stepper(progress, sum(2 * len(run.days) for run in runs.values()))
     for name, recording in runs.items():
         decoding = Decoding(layout.objective, bool(scale_channels), seed)
+        if scale_channels is None:
+            decoding = with_best_scaling(decoding, recording.days[starts[name]], layout, blocks)
         with titled(name):
-            parts[name], noted = _one_animal(recording, starts[name], layout, blocks, decoding, advance)
-        fits = too_many_fits(recording.days, layout, blocks) if matrix is None else None
-        if fits or matrix is False:
-            noted += [notice(Code.NO_MATRIX, fits=fits)] * bool(fits)
-            for _ in recording.days:
-                advance()
-        else:
+            parts[name], own_notices = _one_animal(recording, starts[name], layout, blocks, decoding, advance)
+        parts[name]["scaled"] = int(decoding.scale_channels)
+        if matrix or (matrix is None and not too_many_fits(recording.days, layout, blocks)):
             scores = transfer(recording.days, layout, blocks, decoding, advance)
             parts[name]["transfer"] = ("trained", "session"), scores
             parts[name]["trained"] = np.arange(len(recording.days))
-        if any(each.code is Code.SCALING_MATTERS for each in notices):  # One animal's figures make the point.
-            noted = [each for each in noted if each.code is not Code.SCALING_MATTERS]
-        notices += placed(recording.notices + noted, name, runs)
+        else:
+            for _ in recording.days:
+                advance()
+        if any(finding.code is Code.SCALING_MATTERS for finding in notices):  # One animal's figures make the point.
+            own_notices = [finding for finding in own_notices if finding.code is not Code.SCALING_MATTERS]
+        notices += placed(recording.notices + own_notices, name, runs)
 
-    options = {"reference": None if reference is None else str(reference), "scale_channels": bool(scale_channels)}
-    settings = layout.settings() | options | {"blocks": blocks, "seed": seed}
+    settings = layout.settings() | {
+        "reference": layout.reference,
+        "scale_channels": None if scale_channels is None else bool(scale_channels),
+        "blocks": blocks,
+        "seed": seed,
+    }
     result = stamp(summarised(by_run(parts, runs)), "recordings", settings, notices)
     return result.assign_attrs(layout.objective.terms.attributes())
 
@@ -129,7 +135,7 @@ def _one_animal(
             notices += _near_chance(own.mean(), first, decoding)
         else:
             found, last = measure_drift(first, second, decoding), (at, first, second)
-            notices += _left_out(first, second, blocks) + _not_split(found, day.name)
+            notices += rare_stimuli(home, day, second.targets)
         days[at] = found.assign(_used(first, second))
     notices += not_compared(reasons, len(recording.days) - 1, home.name)
 
@@ -137,7 +143,7 @@ def _one_animal(
     of_last = {name: int(days[at][f"used_{name}"]) for name in ("trials", "neurons", "stimuli")}
     result = by_session(days, recording, start)
     result = result.assign(of_last).assign(chance=decoding.chance(second), recovery=float(days[at].day_recovery))
-    return result, notices + _scaling(first, second, decoding)
+    return result, notices + scaling_notices(first, second, decoding)
 
 
 def _used(reference: Trials, other: Trials) -> dict[str, float]:
@@ -149,40 +155,9 @@ def _used(reference: Trials, other: Trials) -> dict[str, float]:
     }
 
 
-def _left_out(reference: Trials, other: Trials, blocks: int) -> list[Notice]:
-    notices = [notice(Code.FEWER_BLOCKS, [other.day.name], asked=blocks, blocks=other.count)] * (other.count < blocks)
-    if other.targets.ndim == 1:
-        rare = np.setdiff1d(np.union1d(reference.day.targets, other.day.targets), other.targets)
-        notices += [notice(Code.FEW_TRIALS, rare.tolist(), least=FEWEST_TRIALS)] * bool(rare.size)
-    return notices
-
-
 def _near_chance(score: float, trials: Trials, decoding: Decoding) -> list[Notice]:
     chance, count = decoding.chance(trials), len(trials.targets)
     error = np.sqrt(chance * (1 - chance) / count) if decoding.objective.exclusive else np.sqrt(2) / count + 0.01
     figures = {"accuracy": round(float(score), 2), "chance": round(float(chance), 2)}
     scores = [decoding.objective.terms.level(each) for each in (score, chance)]
     return [notice(Code.NEAR_CHANCE, [], scores=scores, **figures)] if score < chance + 2 * error else []
-
-
-def _not_split(found: xr.Dataset, day: str) -> list[Notice]:
-    if found.procrustes.notnull().all():
-        return []
-    if found.day_recovery < MIN_RECOVERY:
-        return [notice(Code.CONTROL_FAILED, [day], needed=MIN_RECOVERY)]
-    return [notice(Code.UNRELATED_LAYOUT, [day], p=MAX_P)]
-
-
-def _scaling(reference: Trials, other: Trials, decoding: Decoding) -> list[Notice]:
-    """Where the channels' spreads are unequal, try scaling them, and say so if the scores move."""
-    quiet, loud = np.quantile(reference.responses.std(0)[varying(reference.responses)], [0.1, 0.9], method="nearest")
-    if decoding.scale_channels or loud < _UNEQUAL_SPREADS * quiet:
-        return []
-    scores = [
-        [float(each.scores(each.decoders(reference), day, like=other).mean()) for day in (reference, other)]
-        for each in (decoding, replace(decoding, scale_channels=True))
-    ]
-    if np.ptp(scores, axis=0).max() < _WORTH_SAYING:
-        return []
-    plain, scaled = ([decoding.objective.terms.level(score) for score in each] for each in scores)
-    return [notice(Code.SCALING_MATTERS, ratio=float(loud / quiet), plain=plain, scaled=scaled, day=other.day.name)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
+from functools import partial
 from numbers import Real
 from typing import Any, TypedDict
 
@@ -17,7 +18,7 @@ _OBJECTIVES = ("classification", "balanced", "regression")
 
 
 class FileOptions(TypedDict, total=False):
-    """The keywords for files that are not plain tables with a column for each channel."""
+    """The keywords that say how to read the files, where they do not show it themselves."""
 
     session_column: str | None
     channel_column: str | None
@@ -33,6 +34,15 @@ class FileOptions(TypedDict, total=False):
     intervals: str | None
     where: str | Sequence[str] | None
     cells_where: str | Sequence[str] | None
+    channels: str | Sequence[str] | None
+    merge_spellings: bool | None
+    fill_gaps: bool | None
+    session_order: Sequence[object] | str | None
+    date_order: str | None
+    session_gap: float | None
+    cell_axis: int | None
+    first_frame: int | None
+    match_by_id: bool | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +69,16 @@ class Layout:
     intervals: str | None = None
     where: tuple[str, ...] | None = None
     cells_where: tuple[str, ...] | None = None
+    channels: tuple[str, ...] | None = None
+    merge_spellings: bool | None = None
+    fill_gaps: bool | None = None
+    reference: str | None = None
+    session_order: tuple[str, ...] | None = None
+    date_order: str | None = None
+    session_gap: float | None = None
+    cell_axis: int | None = None
+    first_frame: int | None = None
+    match_by_id: bool | None = None
 
     @classmethod
     def of(
@@ -84,6 +104,8 @@ class Layout:
             layout.refuse(["window", "event_column"], "with --bin-size or --segment-file")
         if layout.undetected not in ("missing", "silent"):
             raise InputError(f"undetected is {layout.undetected!r}; choose missing or silent.")
+        if layout.date_order not in (None, "ymd", "dmy", "mdy"):
+            raise InputError(f"date_order is {layout.date_order!r}; choose ymd, dmy or mdy.")
         return layout
 
     @property
@@ -123,10 +145,18 @@ def _window(window: Sequence[float]) -> tuple[float, float]:
     return start, stop
 
 
-def _bin_size(size: Any) -> float:
-    if not isinstance(size, Real) or not 0 < float(size) < np.inf:
-        raise InputError(f"bin_size is {size!r}; it must be a number of frames, or for NWB of seconds.")
-    return float(size)
+def _positive_number(name: str, unit: str, value: Any) -> float:
+    if not isinstance(value, Real) or not 0 < float(value) < np.inf:
+        raise InputError(f"{name} is {value!r}; it must be a number of {unit}.")
+    return float(value)
+
+
+def _session_order(order: Any) -> tuple[str, ...]:
+    """Read a list of names, or one text with commas between them."""
+    names = tuple(name.strip() for name in (order.split(",") if isinstance(order, str) else _several(order)))
+    if len(set(names)) < len(names):
+        raise InputError(f"session_order is {order!r}; it must name each session once.")
+    return names
 
 
 def _map_days(days: Any) -> tuple[int, ...]:
@@ -144,8 +174,16 @@ def _conditions(texts: object) -> tuple[str, ...] | None:
 
 _READERS: dict[str, Callable[[Any], object]] = {
     "window": _window,
-    "bin_size": _bin_size,
+    "bin_size": partial(_positive_number, "bin_size", "frames, or for NWB of seconds"),
     "map_days": _map_days,
     "where": _conditions,
     "cells_where": _conditions,
+    "channels": lambda names: _several(names) or None,
+    "merge_spellings": bool,
+    "fill_gaps": bool,
+    "match_by_id": bool,
+    "session_order": _session_order,
+    "session_gap": partial(_positive_number, "session_gap", "minutes"),
+    "cell_axis": lambda axis: whole_number("cell_axis", axis, 0, 1),
+    "first_frame": lambda number: whole_number("first_frame", number, 0, 1),
 }

@@ -27,8 +27,8 @@ def transfer(
     return scores
 
 
-def too_many_fits(days: list[Day], layout: Layout, blocks: int) -> int | None:
-    """About how many fits the matrix takes beyond each day's own, if that is over `MOST_FITS`.
+def too_many_fits(days: list[Day], layout: Layout, blocks: int) -> bool:
+    """Tell whether the matrix takes over `MOST_FITS` fits beyond each day's own.
 
     A day needs a new decoder for each set of channels and stimuli that it shares with another.
     """
@@ -38,8 +38,7 @@ def too_many_fits(days: list[Day], layout: Layout, blocks: int) -> int | None:
         for first, second in product(range(len(days)), repeat=2)
     }
     count = len({kind[:2] for kind in kinds} if layout.undetected == "silent" else kinds)
-    fits = (count - len(days)) * blocks
-    return fits if fits > MOST_FITS else None
+    return (count - len(days)) * blocks > MOST_FITS
 
 
 def _pairs(trained: Day, days: list[Day], layout: Layout, blocks: int) -> Iterator[tuple[int, Trials, Trials]]:

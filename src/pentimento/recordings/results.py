@@ -9,7 +9,8 @@ import xarray as xr
 
 from pentimento.core import InputError, Notice, notice, said_once, titled
 from pentimento.recordings.notices import Code
-from pentimento.recordings.trials import Recording
+from pentimento.recordings.pairs import FEWEST_TRIALS
+from pentimento.recordings.trials import Day, Recording
 
 _OUTER: dict[str, Any] = {"join": "outer", "data_vars": "all", "coords": "minimal", "compat": "override"}
 
@@ -46,6 +47,14 @@ def by_run(parts: Mapping[str, xr.Dataset], runs: Mapping[str, Recording]) -> xr
 def placed(notices: list[Notice], name: str, runs: Mapping[str, Recording]) -> list[Notice]:
     """One run's notices, which name it if there are others."""
     return [each.at(name) if len(runs) > 1 else each for each in said_once(notices)]
+
+
+def rare_stimuli(reference: Day, other: Day, used: np.ndarray) -> list[Notice]:
+    """Name the stimuli of two days that are not among those `used`. A regression has none."""
+    if used.ndim > 1:
+        return []
+    rare = np.setdiff1d(np.union1d(reference.targets, other.targets), used)
+    return [notice(Code.FEW_TRIALS, rare.tolist(), least=FEWEST_TRIALS)] if rare.size else []
 
 
 def not_compared(reasons: Mapping[str, str], others: int, reference: str) -> list[Notice]:

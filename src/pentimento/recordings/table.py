@@ -8,11 +8,12 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from pentimento.core import InputError, Notice, PathLike, said_once, titled, warn
+from pentimento.core import InputError, PathLike, titled
 from pentimento.recordings.layout import Layout
-from pentimento.recordings.reading.arrays import Session, as_matrix, is_turned, stacked
-from pentimento.recordings.reading.cell_maps import columns_for, places_in, whole_map
-from pentimento.recordings.reading.found import MAPPED
+from pentimento.recordings.reading.arrays import Session, as_matrix, stacked
+from pentimento.recordings.reading.axes import axis_by_labels, shared_axis
+from pentimento.recordings.reading.cell_maps import columns_for, digests_of, places_in, whole_map
+from pentimento.recordings.reading.found import MAP_DIGESTS, MAPPED
 from pentimento.recordings.reading.matlab import read_cell_map
 
 
@@ -24,7 +25,7 @@ def trial_table(
     days: Sequence[object] | None = None,
     map_days: Sequence[int] | None = None,
 ) -> pd.DataFrame:
-    """Arrays for each day as one table, with the columns `day`, `label`, and `cell1`, `cell2` and so on.
+    """Join arrays for each day into one table, with the columns `day`, `label`, and `cell1`, `cell2` and so on.
 
     Args:
         responses: For each day, (trials, cells). The days may have different cells if there is a `cell_map`.
@@ -32,30 +33,43 @@ def trial_table(
         cell_map: (cells, days), as CellReg's `cell_to_index_map`: each cell's column on each day, counted from 1, and
             0 where it was not detected. Or the path of CellReg's `.mat` file.
         days: The days' numbers, dates or names; by default 1, 2 and so on.
-        map_days: If the map has more days, these days' columns in it, counted from 1.
+        map_days: These days' columns in the map, counted from 1. They are needed unless each day's number of cells
+            shows which column is its own.
     """
     days = list(range(1, len(responses) + 1)) if days is None else list(days)
     if not len(responses) or {len(days), len(responses if labels is None else labels)} != {len(responses)}:
         raise InputError("responses, labels and days must each have one entry for every day.")
     if len(set(map(str, days))) < len(days):
         raise InputError("days names a day twice.")
-    matrices = [as_matrix(each, f"responses[{at}]") for at, each in enumerate(responses)]
-    counts = map(len, matrices if labels is None else (np.atleast_1d(np.squeeze(each)) for each in labels))
-    ways = [is_turned(each, n, f"responses[{at}]") for at, (each, n) in enumerate(zip(matrices, counts, strict=True))]
-    sessions, index, notices = [], None, list[Notice]()
-    for at, (day, matrix, way) in enumerate(zip(days, matrices, ways, strict=True)):
-        keys: dict[str, object] = {"day": day} if labels is None else {"day": day, "label": labels[at]}
-        turned = {*ways} - {None} == {True} if way is None else way
-        sessions.append(Session(f"day {day}", matrix.T if turned else matrix, keys))
+    matrices = [as_matrix(matrix, f"responses[{number}]") for number, matrix in enumerate(responses)]
+    if labels is not None:
+        matrices = _as_trials_by_cells(matrices, labels)
+    sessions = []
+    for number, (day, matrix) in enumerate(zip(days, matrices, strict=True)):
+        keys = {"day": day} if labels is None else {"day": day, "label": labels[number]}
+        sessions.append(Session(f"day {day}", matrix, keys))
+
     if isinstance(cell_map, str | os.PathLike):
         with titled(cell_map):
             cell_map = read_cell_map(Path(cell_map))
+    index = None
+    digests = []
     if cell_map is not None:
+        whole = whole_map(cell_map, len(days))
         chosen = Layout.of((), "classification", map_days=map_days).map_days
-        columns, notices = columns_for(whole := whole_map(cell_map, len(days)), sessions, chosen)
-        index = places_in(whole, columns, sessions)
-    table, told = stacked(sessions, index)
-    for each in said_once(notices + told):
-        warn(each)
-    table.attrs[MAPPED] = index is not None
-    return table.reset_index(drop=True)
+        index = places_in(whole, columns_for(whole, sessions, chosen, in_order=True), sessions)
+        digests = digests_of(whole)
+    table = stacked(sessions, index).reset_index(drop=True)
+    table.attrs = {MAPPED: index is not None, MAP_DIGESTS: digests}
+    return table
+
+
+def _as_trials_by_cells(matrices: list[np.ndarray], labels: Sequence[ArrayLike]) -> list[np.ndarray]:
+    """Transpose the matrices whose labels prove them to be (cells, trials), and square ones if all others are so."""
+    cell_axes = []
+    for number, (matrix, own_labels) in enumerate(zip(matrices, labels, strict=True)):
+        n_labels = len(np.atleast_1d(np.squeeze(own_labels)))
+        cell_axes.append(axis_by_labels(matrix.shape, n_labels, f"responses[{number}]"))
+    usual_axis = shared_axis(cell_axes)
+    cell_axes = [usual_axis if axis is None else axis for axis in cell_axes]
+    return [matrix.T if axis == 0 else matrix for matrix, axis in zip(matrices, cell_axes, strict=True)]

@@ -1,6 +1,7 @@
 """From tables to each animal's days. What a day holds does not depend on the other days."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -10,18 +11,21 @@ from pentimento.core import InputError, Notice, listed, notice, titled
 from pentimento.linear import varying
 from pentimento.recordings.layout import Layout
 from pentimento.recordings.notices import Code
-from pentimento.recordings.reading.columns import NEURON, find_neurons, ignored, one_spelling
+from pentimento.recordings.reading import columns
 from pentimento.recordings.reading.days import read_calendar
 from pentimento.recordings.reading.found import Found
-from pentimento.recordings.reading.long import doubt_long
+from pentimento.recordings.reading.long import refuse_long
 from pentimento.recordings.reading.numbers import finite_numbers
 from pentimento.recordings.reading.places import Table
-from pentimento.recordings.reading.sessions import find_sessions
+from pentimento.recordings.reading.sessions import calendar_of, find_sessions, in_known_order
 from pentimento.recordings.reading.source import FILE_AS_DAY, Source
 from pentimento.recordings.reading.sources import read_sources
+from pentimento.recordings.reading.spellings import labels_of, one_spelling, settle_spellings
 
 MAX_MISSING = 0.2
 """A channel that lacks more than this share of a day's trials counts as undetected that day."""
+_STRAY_GAPS = 0.02
+"""Filling at most this share of each channel's trials cannot move a score by much more than that."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,13 +51,15 @@ class Recording:
     found: Found = field(default_factory=Found)
 
     def position_of(self, day: object) -> int:
-        """The place of a day, written as in the results or as in the table; by default the first."""
+        """Return the place of a day, written as in the results or as in the table; by default the first."""
         names = [each.name for each in self.days]
         if day is None:
             return 0
-        if (found := day_named(day, names)) is None:
+        typed_so = [name for name, typed in self.found.days.items() if typed == str(day)]
+        position = day_named(typed_so[0] if len(typed_so) == 1 else day, names)
+        if position is None:
             raise InputError(f"There is no day {str(day)!r} to take as the reference. The days are {listed(names)}.")
-        return found
+        return position
 
 
 def day_named(day: object, names: Sequence[str]) -> int | None:
@@ -80,126 +86,175 @@ def read_recordings(
 
 
 def _animals(source: Source, unlabelled: bool) -> tuple[dict[str, Recording], list[Notice]]:
-    table, layout = source.table, source.layout
-    left_out = ignored(layout.ignore_columns, list(table.columns)) - set(layout.keys)
-    named = pd.DataFrame({key: one_spelling(table[key]) for key in layout.naming})
-    targets = _targets(table, layout)
-    labelled = targets.notna().all(axis=1)
-    notices = _check_names(named, targets, layout)
-    rows = labelled | ((named != "").all(axis=1) & unlabelled)
-    if (skipped := ~rows & (named != "").any(axis=1)).any():
-        notices.append(notice(Code.NO_STIMULUS, named.index[skipped], counted_in=named.index.name))
-    if count := int((rows & ~labelled).sum()):
-        notices.append(notice(Code.UNLABELLED_TRIALS, count=count))
-    named, targets, rest = named[rows], targets[rows], table[rows].drop(columns=[*layout.keys, *left_out])
+    layout = source.layout
+    names = pd.DataFrame({key: one_spelling(source.table[key]) for key in layout.naming})
+    targets = _targets(source.table, layout)
+    _check_names(names, targets, layout)
 
-    calendar = read_calendar(named[layout.phase_column])
-    groups = named[layout.group_column] if layout.group_column else pd.Series("", named.index)
-    sessions, numbers = {}, pd.Series(0, named.index)
-    for group, own in named.groupby(groups, sort=False):
-        sessions[str(group)] = find_sessions(own[layout.phase_column], calendar, own.get(layout.session_column))
-        numbers[own.index] = numbers.max() + 1 + sessions[str(group)][0].cat.codes.astype(int)
-    if layout.channel_column is None:
-        notices += doubt_long(rest, numbers)
-    kinds = targets.groupby(list(targets), dropna=False).ngroup()
-    neurons, roles, noted = find_neurons(rest, numbers.to_numpy(), kinds.to_numpy())
-    keys = {layout.phase_column: "day", layout.group_column: "group", layout.session_column: "session"}
-    roles |= dict.fromkeys(left_out, "was ignored")
-    roles |= dict.fromkeys(layout.labels, "stimulus" if layout.objective.exclusive else "target")
-    roles = {name: keys.get(name) or roles[name] for name in table.columns}
+    rows = targets.notna().all(axis=1)
+    if unlabelled:
+        rows |= (names != "").all(axis=1)
+    skipped = ~rows & (names != "").any(axis=1)
+    notices = [notice(Code.NO_STIMULUS, names.index[skipped], counted_in=names.index.name)] if skipped.any() else []
+    names = names[rows]
+    targets = targets[rows]
+    if layout.objective.exclusive:
+        stimuli = settle_spellings(targets.iloc[:, 0].fillna(""), layout.merge_spellings)
+        targets = stimuli.mask(stimuli == "").to_frame()
 
-    found = {}
-    for group, (days, said) in sessions.items():
-        try:
-            recording = _recording(neurons.loc[days.index], targets.loc[days.index], days, roles, layout, said)
-        except InputError as error:
-            raise InputError(f"{layout.group_column} {group!r}: {error}" if group else str(error)) from None
-        typed = named[layout.phase_column][days.index].groupby(days.astype(str)).first().to_dict()
-        found[group] = replace(recording, found=replace(source.found, source=source.title, group=group, days=typed))
-    return found, notices + noted
+    sessions = _sessions_by_animal(names, source)
+    neurons, roles = _neurons(source.table[rows], sessions, targets, layout)
+    recordings = {}
+    for animal, days in sessions.items():
+        with titled(f"{layout.group_column} {animal!r}") if animal else nullcontext():
+            recording = _recording(neurons.loc[days.index], targets.loc[days.index], days, roles, layout)
+        typed = names[layout.phase_column][days.index].groupby(days.astype(str)).first().to_dict()
+        found = replace(source.found, source=source.title, group=animal, days=typed)
+        recordings[animal] = replace(recording, found=found)
+    return recordings, notices
 
 
 def _targets(table: pd.DataFrame, layout: Layout) -> pd.DataFrame:
-    """Text for stimuli, numbers for a regression, and missing where there is none."""
-    columns = table[list(layout.labels)]
+    """Read stimuli as text and a regression's targets as numbers. They are missing where a trial has none."""
+    labels = table[list(layout.labels)]
     if layout.objective.exclusive:
-        names = one_spelling(columns.iloc[:, 0])
-        return names.mask(names == "").to_frame()
-    return pd.DataFrame(finite_numbers(columns), table.index, columns.columns)
+        stimuli = labels_of(labels.iloc[:, 0])
+        return stimuli.mask(stimuli == "").to_frame()
+    return pd.DataFrame(finite_numbers(labels, table), table.index, labels.columns)
 
 
-def _check_names(named: pd.DataFrame, targets: pd.DataFrame, layout: Layout) -> list[Notice]:
-    """Every trial must have its day and group."""
-    unit, labelled = named.index.name, targets.notna().all(axis=1)
+def _check_names(names: pd.DataFrame, targets: pd.DataFrame, layout: Layout) -> None:
+    """Refuse a trial without its day or group, and labels that cannot be stimuli."""
+    unit = names.index.name
+    labelled = targets.notna().all(axis=1)
     if not labelled.any():
         raise InputError(f"There are no trials: no {unit} has a value in column {listed(layout.labels)}.")
-    for key in named:
-        if (lacking := (named[key] == "") & labelled).any():
+    for key in names:
+        lacking = (names[key] == "") & labelled
+        if lacking.any():
             raise InputError(f"Column {key!r} is empty in {unit} {lacking.idxmax()}. Fill it in for every trial.")
-    names = {key: named[key] for key in named if key != layout.phase_column}
     if layout.objective.exclusive:
-        names[layout.labels[0]] = stimuli = targets.iloc[:, 0].dropna()
+        stimuli = targets.iloc[:, 0].dropna()
         if stimuli.nunique() > max(len(stimuli) / 2, 20):
             raise InputError(
                 f"Column {stimuli.name!r} has {stimuli.nunique():,} values in {len(stimuli):,} trials, too many for "
                 "stimuli. For a position or a velocity, give --objective regression."
             )
-    notices = []
-    for key, column in names.items():
-        values = pd.Series(column.unique())
-        if (alike := values.str.lower().duplicated(keep=False)).any():
-            notices.append(notice(Code.CASE_DIFFERS, values[alike], column=key))
-    return notices
+
+
+def _sessions_by_animal(names: pd.DataFrame, source: Source) -> dict[str, pd.Series]:
+    """Return the session of each animal's trials, as a category in order of time."""
+    layout = source.layout
+    names = names.copy()
+    for key in layout.naming:
+        if key != layout.phase_column or not calendar_of(names[key], layout).days:
+            names[key] = settle_spellings(names[key], layout.merge_spellings)
+    calendar = calendar_of(names[layout.phase_column], layout)
+    sessions = {}
+    for animal, own in names.groupby(layout.group_column or (lambda _: ""), sort=False):
+        unchecked = find_sessions(own, calendar, layout)
+        sessions[str(animal)] = in_known_order(unchecked, own, calendar, layout, source.rows_in_order)
+    return sessions
+
+
+def _neurons(
+    table: pd.DataFrame, sessions: dict[str, pd.Series], targets: pd.DataFrame, layout: Layout
+) -> tuple[pd.DataFrame, dict[str, str]]:
+    """Return the neurons' responses, and the role of every column. Columns of doubtful use are refused."""
+    session_numbers = pd.Series(0, table.index)  # Across all animals.
+    for days in sessions.values():
+        session_numbers[days.index] = session_numbers.max() + 1 + days.cat.codes.astype(int)
+    ignored = columns.matching_columns(layout.ignore_columns, list(table))
+    others = table.drop(columns=[*layout.keys, *ignored])
+    if not layout.group_column:
+        columns.refuse_pooling(others, columns.ANIMAL_COLUMN, np.zeros(len(table)), "--group-column")
+    if layout.phase_column == FILE_AS_DAY:
+        columns.refuse_pooling(others, columns.DAY_COLUMN, session_numbers, "--phase-column")
+
+    if layout.channels:
+        chosen = columns.matching_columns(layout.channels, list(table))
+        others = others[[name for name in others if name in chosen]]
+    elif layout.channel_column is None:
+        refuse_long(others, session_numbers)
+    target_numbers = targets.groupby(list(targets), dropna=False).ngroup()
+    neurons, roles = columns.find_neurons(others, session_numbers.to_numpy(), target_numbers.to_numpy())
+    if not layout.channels:
+        columns.refuse_doubtful_neurons(list(neurons))
+
+    roles |= dict.fromkeys(layout.labels, "stimulus" if layout.objective.exclusive else "target")
+    keys = {layout.phase_column: "day", layout.group_column: "group", layout.session_column: "session"}
+    return neurons, {name: keys.get(name) or roles.get(name, "was ignored") for name in table.columns}
 
 
 def _recording(
-    neurons: pd.DataFrame,
-    targets: pd.DataFrame,
-    sessions: pd.Series,
-    roles: dict[str, str],
-    layout: Layout,
-    notices: list[Notice],
+    neurons: pd.DataFrame, targets: pd.DataFrame, sessions: pd.Series, roles: dict[str, str], layout: Layout
 ) -> Recording:
-    if (empty := neurons.isna().all(axis=1)).any():
-        notices.append(notice(Code.NO_RESPONSES, sessions.index[empty], counted_in=sessions.index.name))
-    neurons = neurons.loc[~empty, neurons.notna().any()]
-    days, gaps = [], 0
-    for name, own in neurons.groupby(sessions[~empty], observed=True):
-        responses, detected = filled(own.to_numpy(float), layout.undetected)
-        gaps += int(own.isna().to_numpy()[:, detected].sum()) * (layout.undetected == "missing")
-        labelled = (given := targets.loc[own.index]).notna().all(axis=1).to_numpy()
-        values = given[labelled].to_numpy(str)[:, 0] if layout.objective.exclusive else given[labelled].to_numpy()
-        days.append(Day(str(name), responses[labelled], values, responses[~labelled], detected))
+    neurons = neurons.loc[:, neurons.notna().any()]
+    left_out = neurons.isna().all(axis=1)
+    days = []
+    n_gaps = 0
+    for name, own in neurons[~left_out].groupby(sessions[~left_out], observed=True):
+        missing = own.isna().to_numpy()
+        if layout.undetected == "silent":
+            detected = ~missing.all(0)
+            responses = own.fillna(0)
+        else:
+            detected = missing.mean(0) <= MAX_MISSING
+            usable = _usable_trials(missing[:, detected], str(name), layout)
+            left_out[own.index[~usable]] = True
+            n_gaps += int(missing[np.ix_(usable, detected)].sum())
+            responses = own[usable].fillna(own.mean()).fillna(0) * detected
+        days.append(_day(str(name), responses.to_numpy(float), targets.loc[responses.index], detected, layout))
     if len(days) < 2:
         hint = " Name the column of days with --phase-column." * (layout.phase_column == FILE_AS_DAY)
         raise InputError(f"Drift needs trials from two days or more, and there are trials from {len(days)}.{hint}")
 
-    detected = np.array([day.detected for day in days])
-    kept = set(neurons.columns[detected.any(0)])
-    roles = {name: "was not recorded" if role == NEURON and name not in kept else role for name, role in roles.items()}
-    if layout.undetected == "missing" and (detected.any(0) & ~detected.all(0)).any():
-        notices.append(notice(Code.MISSING_NEURONS))
-    if gaps:
-        notices.append(notice(Code.FILLED_GAPS, gaps=gaps))
-    lively = np.array([varying(np.vstack([day.responses, day.unlabelled])) for day in days])
-    if (silent := (detected & ~lively).any(0) & lively.any(0)).any() and layout.undetected == "missing":
-        notices.append(notice(Code.SILENT_NEURONS, neurons.columns[silent]))
-    if layout.objective.exclusive and any(_in_long_runs(day.targets) for day in days if len(day.targets) > 1):
-        notices.append(notice(Code.SORTED_TRIALS))
+    notices = []
+    if left_out.any():
+        notices.append(notice(Code.NO_RESPONSES, sessions.index[left_out], counted_in=sessions.index.name))
+    if n_gaps:
+        notices.append(notice(Code.FILLED_GAPS, gaps=n_gaps))
+    notices += _caveats(days, neurons.columns, layout)
+    recorded = set(neurons.columns[np.any([day.detected for day in days], axis=0)])
+    absent = [name for name, role in roles.items() if role == columns.NEURON and name not in recorded]
+    roles = roles | dict.fromkeys(absent, "was not recorded")
     return Recording(days, list(neurons.columns), layout.labels, roles, notices)
 
 
-def filled(responses: np.ndarray, undetected: str) -> tuple[np.ndarray, np.ndarray]:
-    """A day's responses without gaps, and which channels were detected.
+def _usable_trials(missing: np.ndarray, day: str, layout: Layout) -> np.ndarray:
+    """Return a mask of the trials to keep. Filling more than stray gaps would pass for lost information."""
+    if layout.fill_gaps or missing.mean(0).max(initial=0) <= _STRAY_GAPS:
+        return np.ones(len(missing), bool)
+    complete = ~missing.any(1)
+    if complete.mean() < 0.5:
+        raise InputError(
+            f"On day {day}, {1 - complete.mean():.0%} of the trials lack some response. If a gap is a cell that was "
+            "silent, give --undetected silent. To fill gaps with the channel's mean, which lowers the day's scores, "
+            "give --fill-gaps (fill_gaps=True)."
+        )
+    return np.asarray(complete)
 
-    A stray gap takes the channel's mean, or 0 if a missing response means a silent cell.
-    """
-    missing = np.isnan(responses)
-    if undetected == "silent":
-        return np.where(missing, 0, responses), ~missing.all(0)
-    detected = missing.mean(0) <= MAX_MISSING
-    means = np.nansum(responses, 0) / np.maximum((~missing).sum(0), 1)
-    return np.where(missing, means, responses) * detected, detected
+
+def _day(name: str, responses: np.ndarray, targets: pd.DataFrame, detected: np.ndarray, layout: Layout) -> Day:
+    labelled = targets.notna().all(axis=1).to_numpy()
+    values = targets[labelled].to_numpy(str)[:, 0] if layout.objective.exclusive else targets[labelled].to_numpy()
+    return Day(name, responses[labelled], values, responses[~labelled], detected)
+
+
+def _caveats(days: list[Day], channels: pd.Index, layout: Layout) -> list[Notice]:
+    """Return what a reader of the scores should know about these days."""
+    notices = []
+    if layout.undetected == "missing":
+        detected = np.array([day.detected for day in days])
+        if (detected.any(0) & ~detected.all(0)).any():
+            notices.append(notice(Code.MISSING_NEURONS))
+        lively = np.array([varying(np.vstack([day.responses, day.unlabelled])) for day in days])
+        silent = (detected & ~lively).any(0) & lively.any(0)
+        if silent.any():
+            notices.append(notice(Code.SILENT_NEURONS, channels[silent]))
+    if layout.objective.exclusive and any(_in_long_runs(day.targets) for day in days if len(day.targets) > 1):
+        notices.append(notice(Code.SORTED_TRIALS))
+    return notices
 
 
 def _in_long_runs(stimuli: np.ndarray) -> bool:

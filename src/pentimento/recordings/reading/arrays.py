@@ -8,8 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from pentimento.core import InputError, Notice, listed, notice
-from pentimento.recordings.notices import Code
+from pentimento.core import InputError, Notice, listed
 
 
 @dataclass(frozen=True)
@@ -21,7 +20,6 @@ class Session:
         used: Which of them count, if not all do.
         iscell: Which of them suite2p calls cells. A map may number these alone.
         rows: Where each trial is in its file, if it is not a row there.
-        turned: Whether the file has the cells along its first axis. None if its shape does not tell.
     """
 
     name: str
@@ -31,7 +29,6 @@ class Session:
     used: np.ndarray | None = None
     iscell: np.ndarray | None = None
     rows: pd.Index | None = None
-    turned: bool | None = False
     notices: Sequence[Notice] = ()
 
     @property
@@ -51,36 +48,27 @@ def as_matrix(values: object, what: str) -> np.ndarray:
     return array
 
 
-def is_turned(matrix: np.ndarray, trials: int, what: str, slack: int = 0) -> bool | None:
-    """Whether the `trials` are along its second axis; None if both would fit."""
-    first, second = (abs(size - trials) for size in matrix.shape)
-    if min(first, second) > slack:
-        raise InputError(f"{what} has shape {matrix.shape}, but there are {trials} labels.")
-    return None if first == second else second < first
-
-
-def stacked(sessions: Sequence[Session], index: np.ndarray | None) -> tuple[pd.DataFrame, list[Notice]]:
-    """A row for each trial and a column for each cell, which is empty on the days when it was not detected.
+def stacked(sessions: Sequence[Session], index: np.ndarray | None) -> pd.DataFrame:
+    """Return a row for each trial and a column for each cell, which is empty on the days when it was not detected.
 
     `index` is (cells, sessions): each cell's place in each session, from 1, or 0.
     """
     widths = [session.width for session in sessions]
     if index is None and len(set(widths)) > 1 and sessions[0].cells is None:
         raise InputError(f"The days have {listed(widths)} cells. Say which is which with --cell-map (cell_map=).")
-    tables, notices = [], [each for session in sessions for each in session.notices]
-    for at, session in enumerate(sessions):
+    tables = []
+    for number, session in enumerate(sessions):
         used = np.ones(session.width, bool) if session.used is None else session.used
-        places = np.arange(session.width) if index is None else index[:, at] - 1
+        places = np.arange(session.width) if index is None else index[:, number] - 1
         rows = np.flatnonzero((places >= 0) & used[places])
-        names = [session.cells[n] if session.cells and index is None else f"cell{n + 1}" for n in rows.tolist()]
-        notices += [notice(Code.UNMAPPED_CELLS, [session.name])] * bool(len(rows) < used.sum())
+        names = [session.cells[row] if session.cells and index is None else f"cell{row + 1}" for row in rows.tolist()]
         cells = pd.DataFrame(session.responses[:, places[rows]].astype(float), columns=names)
         tables.append(pd.concat([key_columns(session.keys, len(cells), session.name), cells], axis=1))
     table = pd.concat(tables, ignore_index=True)
     if index is not None:
-        cells = [name for n in range(len(index)) if (name := f"cell{n + 1}") in table]
-        table = table[[*table.columns.difference(cells, sort=False), *cells]]
-    return table.set_axis(pd.RangeIndex(1, len(table) + 1, name="row")), notices
+        names = [f"cell{row + 1}" for row in range(len(index)) if f"cell{row + 1}" in table]
+        table = table[[*table.columns.difference(names, sort=False), *names]]
+    return table.set_axis(pd.RangeIndex(1, len(table) + 1, name="row"))
 
 
 def key_columns(keys: Mapping[str, object], trials: int, whose: str) -> pd.DataFrame:

@@ -1,17 +1,16 @@
 """A map of cells across days, as CellReg makes it: each cell's number on each day, from 1, or else 0."""
 
-import re
+import hashlib
 from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from pentimento.core import InputError, Notice, listed, notice
-from pentimento.recordings.notices import Code
+from pentimento.core import InputError, listed
 from pentimento.recordings.reading.arrays import Session, as_matrix
 
 
 def whole_map(given: object, days: int) -> np.ndarray:
-    """(cells, days of the map), which may be more than `days`."""
+    """Return the map as (cells, days of the map), which may be more than `days`."""
     index = as_matrix(given, "The cell map").astype(float)
     if index.shape[1] != days and (len(index) == days or len(index) < index.shape[1]):
         index = index.T
@@ -22,53 +21,74 @@ def whole_map(given: object, days: int) -> np.ndarray:
     return index.astype(int)
 
 
-def columns_for(
-    index: np.ndarray, sessions: Sequence[Session], chosen: Sequence[int] | None = None, taken: Collection[int] = ()
-) -> tuple[list[int], list[Notice]]:
-    """Each session's column, from 0: as `chosen`, from 1; or all in order; or that with as many cells as it has.
+def digests_of(index: np.ndarray) -> list[str]:
+    """Return a digest of each column. Two maps that share one have the same cells in the same rows."""
+    columns = (np.trim_zeros(column, "b").tolist() for column in index.T)
+    return [hashlib.sha256(str(column).encode()).hexdigest()[:12] for column in columns]
 
-    Between columns with equally many, the number that its name ends in decides.
+
+def columns_for(
+    index: np.ndarray, sessions: Sequence[Session], chosen: Sequence[int] | None, *, in_order: bool
+) -> list[int]:
+    """Return each session's column of the map, from 0.
+
+    Unless they were `chosen`, from 1, the counts of cells must show which is which. If the sessions are `in_order` of
+    time, so must their columns be.
     """
-    count = index.shape[1]
+    n_columns = index.shape[1]
     if chosen is not None:
-        if len(chosen) != len(sessions) or max(chosen) > count:
-            raise InputError(f"--map-days must name {len(sessions)} of the cell map's {count} columns, one a day.")
-        return [each - 1 for each in chosen], []
-    if count < len(sessions):
+        if len(chosen) != len(sessions) or max(chosen) > n_columns:
+            raise InputError(f"--map-days must name {len(sessions)} of the cell map's {n_columns} columns, one a day.")
+        return [column - 1 for column in chosen]
+    if n_columns < len(sessions):
         raise InputError(f"The cell map has shape {index.shape}, but needs a column for each of {len(sessions)} days.")
-    if count == len(sessions) and not taken:
-        return [*range(count)], []
-    sizes = index.max(0)
-    fits = [[at for at in range(count) if at not in taken and sizes[at] in _counts(each)] for each in sessions]
-    numbers = ([int(digits) - 1 for digits in re.findall(r"\d+$", each.name)] for each in sessions)
-    fits = [[at for at in own if at in number] or own for own, number in zip(fits, numbers, strict=True)]
-    columns = [each[0] for each in fits if len(each) == 1]
-    if len(columns) < len(sessions) or columns != sorted(set(columns)):
-        raise InputError(
-            f"The cell map has {count} days, with {listed(sizes.tolist(), 12)} cells, and that does not tell which "
-            f"{listed([each.name for each in sessions])} are. Give their columns, from 1, with --map-days (map_days=)."
-        )
-    return columns, [notice(Code.MAP_DAYS, [each + 1 for each in columns], days=count)]
+
+    candidates = [fitting_columns(index, session) for session in sessions]
+    if in_order and n_columns == len(sessions):
+        # Even CellReg's own maps lack a day's last cell now and then.
+        if np.mean([column in fitting for column, fitting in enumerate(candidates)]) <= 0.5:
+            raise unknown_columns(index, sessions)
+        return list(range(n_columns))
+    columns = [fitting[0] for fitting in candidates if len(fitting) == 1]
+    if len(set(columns)) < len(sessions) or (in_order and columns != sorted(columns)):
+        raise unknown_columns(index, sessions)
+    return columns
+
+
+def fitting_columns(index: np.ndarray, session: Session, taken: Collection[int] = ()) -> list[int]:
+    """Return the columns that count up to the session's last cell, other than those that are `taken`."""
+    last_numbers = {session.width}
+    if session.iscell is not None and session.iscell.any():
+        last_numbers |= {int(session.iscell.sum()), int(np.flatnonzero(session.iscell)[-1]) + 1}
+    return [column for column, highest in enumerate(index.max(0)) if highest in last_numbers and column not in taken]
+
+
+def unknown_columns(index: np.ndarray, sessions: Sequence[Session]) -> InputError:
+    """Return the error for a map whose counts of cells do not show which column is which day."""
+    return InputError(
+        f"The cell map's columns count up to {listed(index.max(0).tolist(), 12)}, and the days "
+        f"{listed([session.name for session in sessions])} have {listed([session.width for session in sessions])} "
+        "cells, which does not show that it is their map, or which column is which. If it is theirs, give their "
+        "columns, from 1, with --map-days (map_days=)."
+    )
 
 
 def places_in(index: np.ndarray, columns: Sequence[int], sessions: Sequence[Session]) -> np.ndarray:
-    """(cells, sessions): each cell's place among all of a session's, from 1."""
-    return np.column_stack([_places(index[:, at], at + 1, each) for at, each in zip(columns, sessions, strict=True)])
-
-
-def _counts(session: Session) -> list[int]:
-    return [session.width] + ([] if session.iscell is None else [int(session.iscell.sum())])
+    """Return (cells, sessions): each cell's place among all of a session's, from 1."""
+    pairs = zip(columns, sessions, strict=True)
+    return np.column_stack([_places(index[:, column], column + 1, session) for column, session in pairs])
 
 
 def _places(column: np.ndarray, number: int, session: Session) -> np.ndarray:
-    if (most := column.max()) > session.width:
+    highest = column.max()
+    if highest > session.width:
         raise InputError(
-            f"Column {number} of the cell map names cell {most}, but {session.name} has only {session.width}. "
+            f"Column {number} of the cell map names cell {highest}, but {session.name} has only {session.width}. "
             "The columns must be the days, in order."
         )
     if len(np.unique(column[column > 0])) < (column > 0).sum():
         raise InputError(f"Column {number} of the cell map names a cell twice.")
-    if session.iscell is None or most > session.iscell.sum() or session.iscell[:most].all():
+    if session.iscell is None or highest > session.iscell.sum() or session.iscell[:highest].all():
         return column
     if (column > 0).sum() == session.iscell.sum():
         return np.append(0, np.flatnonzero(session.iscell) + 1)[column]

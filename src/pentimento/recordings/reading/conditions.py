@@ -10,10 +10,11 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from pentimento.core import InputError, listed
-from pentimento.recordings.reading.columns import one_spelling
-from pentimento.recordings.reading.numbers import read_numbers
+from pentimento.core.tables import text_of
+from pentimento.recordings.reading.numbers import read_numbers, refuse_cells
+from pentimento.recordings.reading.spellings import labels_of, one_spelling, settle_spellings, spelling_key
 
-_SIGNS = {
+_OPERATORS = {
     "==": operator.eq,
     "=": operator.eq,
     "!=": operator.ne,
@@ -22,47 +23,100 @@ _SIGNS = {
     "<": operator.lt,
     ">": operator.gt,
 }
-_FORM = re.compile(rf"([^<>=!]+)(?:({'|'.join(_SIGNS)})([^<>=!]+))?")
+_EQUALITIES = ("==", "=", "!=")
+_FORM = re.compile(rf"([^<>=!]+)(?:({'|'.join(_OPERATORS)})([^<>=!]+))?")
 _TRUTHS = {"true": "1", "false": "0"}
 
 
 class Condition(NamedTuple):
+    """A name, an operator and a value. A flag has no operator, and must not be 0."""
+
     name: str
     sign: str
     value: str
 
     @classmethod
     def of(cls, text: str) -> "Condition":
-        if not (parts := _FORM.fullmatch(text.strip())):
+        """Parse a condition."""
+        parts = _FORM.fullmatch(text.strip())
+        if not parts:
             raise InputError(f"{text!r} is not a condition such as 'speed > 2' or 'quality == good'. Give each apart.")
-        return cls(parts[1].strip(), parts[2] or "!=", (parts[3] or "0").strip().strip("'\""))
+        return cls(parts[1].strip(), parts[2] or "", (parts[3] or "0").strip().strip("'\""))
 
-    def holds(self, values: ArrayLike) -> np.ndarray:
-        """It never does for a missing value. Numbers are compared in single precision, as many are saved."""
-        texts = one_spelling(pd.Series([*np.asarray(values), self.value], dtype=object))
-        numbers = read_numbers(texts.str.lower().replace(_TRUTHS).to_frame(self.name))[0][:, 0].astype(np.float32)
-        if np.isfinite(numbers[-1]):
-            met = _SIGNS[self.sign](numbers[:-1], numbers[-1]) & ~np.isnan(numbers[:-1])
-        elif self.sign in ("==", "=", "!="):
-            met = (_SIGNS[self.sign](texts, texts.iloc[-1]) & (texts != "")).to_numpy(bool)[:-1]
+    def holds(self, values: ArrayLike, merge_spellings: bool | None, table: pd.DataFrame | None) -> np.ndarray:
+        """Return a mask of the values that meet the condition. A missing value never does."""
+        column = pd.Series(values, name=self.name)
+        if column.index.name is None:
+            column.index = pd.RangeIndex(1, len(column) + 1, name="row")
+        threshold = _as_numbers(pd.Series([self.value], pd.Index([1], name="condition"), name=self.name))[0][0]
+        if np.isfinite(threshold):
+            met = self._compare_numbers(column, threshold, table)
+        elif self.sign in _EQUALITIES:
+            met = self._compare_texts(column, merge_spellings)
         else:
             raise InputError(f"{self.sign} needs a number after it, and {self.value!r} is none.")
         if not met.any():
-            raise InputError(f"Nothing has {' '.join(self)}. The values are {listed(texts[:-1].unique(), 6)}.")
+            wanted = f"{self.name} {self.sign or '!='} {self.value}"
+            raise InputError(f"Nothing has {wanted}. The values are {listed(one_spelling(column).unique(), 6)}.")
         return met
+
+    def _compare_numbers(self, column: pd.Series, threshold: float, table: pd.DataFrame | None) -> np.ndarray:
+        numbers, is_text = _as_numbers(column, table)
+        if self.sign not in _EQUALITIES:
+            refuse_cells(column.to_frame(), is_text[:, None], "Correct it, or empty it.")
+        differences = numbers - threshold
+        if threshold % 1:
+            # A fraction that was saved in single precision, such as 0.800000012, equals the 0.8 that was typed.
+            differences[numbers == float(np.float32(threshold))] = 0
+        elif abs(threshold) >= 2**53 and self.value.isdecimal():
+            # Identifiers can have more digits than a float holds.
+            for row, text in enumerate(text_of(column)):
+                if text.isdecimal():
+                    differences[row] = int(text) - int(self.value)
+        met = _OPERATORS[self.sign or "!="](differences, 0) & ~np.isnan(numbers)
+        return met | is_text if self.sign == "!=" else met
+
+    def _compare_texts(self, column: pd.Series, merge_spellings: bool | None) -> np.ndarray:
+        texts = one_spelling(column)
+        wanted = one_spelling(pd.Series([self.value]))[0]
+        similar = [text for text in texts.unique() if spelling_key(text) == spelling_key(wanted)]
+        spellings = pd.Series([wanted, *similar], name=self.name)
+        same = spellings[settle_spellings(spellings, merge_spellings) == wanted]
+        equal = texts.isin(same).to_numpy(bool)
+        return ~equal & (labels_of(column) != "").to_numpy(bool) if self.sign == "!=" else equal
 
 
 def names_in(conditions: Sequence[str] | None) -> list[str]:
-    return [Condition.of(each).name for each in conditions or ()]
+    """Return the names that the conditions are about."""
+    return [Condition.of(text).name for text in conditions or ()]
 
 
-def meeting(conditions: Sequence[str] | None, column: Callable[[str], ArrayLike], count: int) -> np.ndarray:
-    """Which of so many rows meet them all."""
+def meeting(
+    conditions: Sequence[str] | None,
+    column: Callable[[str], ArrayLike],
+    count: int,
+    merge_spellings: bool | None,
+    table: pd.DataFrame | None = None,
+) -> np.ndarray:
+    """Return a mask of the `count` rows that meet all conditions.
+
+    `column` gives the values of a name. If they are from a `table`, that can show which mark is the decimal one.
+    """
     met = np.ones(count, bool)
-    for each in map(Condition.of, conditions or ()):
-        if np.shape(values := column(each.name)) != (count,):
-            raise InputError(f"A condition needs one value of {each.name!r} for each of the {count} rows.")
-        met &= each.holds(values)
+    for condition in map(Condition.of, conditions or ()):
+        values = column(condition.name)
+        if np.shape(values) != (count,):
+            raise InputError(f"A condition needs one value of {condition.name!r} for each of the {count} rows.")
+        met &= condition.holds(values, merge_spellings, table)
     if count and not met.any():
         raise InputError(f"Nothing meets all of {listed(conditions or ())}.")
     return met
+
+
+def _as_numbers(column: pd.Series, table: pd.DataFrame | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """Read a column as `read_numbers` does, with true as 1 and false as 0."""
+    if column.dtype.kind not in "biuf":
+        texts = text_of(column)
+        column = texts.mask(texts.str.lower().isin(_TRUTHS), texts.str.lower().replace(_TRUTHS))
+    numbers, is_text = read_numbers(column.to_frame(), table)
+    return numbers[:, 0], is_text[:, 0]

@@ -65,22 +65,30 @@ def read_array(path: Path) -> np.ndarray:
 
 
 def _workbook(path: Path, keys: Sequence[str]) -> dict[str, pd.DataFrame]:
-    """The sheets whose header names most of the keys. Others are taken for notes."""
+    """Read the sheets whose header names most of the keys. Others are notes, unless they have the same channels."""
     try:
         with warnings.catch_warnings(action="ignore"):  # About styles and validation rules.
             sheets = pd.read_excel(path, None, header=None, dtype=object, keep_default_na=False, engine="openpyxl")
     except Exception as error:  # The archive, its XML and openpyxl each raise their own.
         raise InputError(f"This is not a readable Excel workbook: {error}") from error
-    found = {}
+    headers = {}  # By sheet: the header's row, and its names.
     for name, sheet in sheets.items():
-        if rows := [[*text_of(row)] for _, row in sheet.head(TITLE_ROWS).iterrows()]:
-            (named, _), header = header_row(rows, keys)
-            found[str(name)] = named, header, sheet
-    if not found:
+        rows = [list(text_of(row)) for _, row in sheet.head(TITLE_ROWS).iterrows()]
+        if rows:
+            _, number = header_row(rows, keys)
+            headers[name] = number, {cell.casefold() for cell in rows[number]} - {""}
+    if not headers:
         raise InputError("This workbook is empty.")
-    best, tables = max(named for named, _, _ in found.values()), {}
-    for name, (named, header, sheet) in found.items():
-        if named == best:
-            table, _ = read_table(sheet.iloc[header + 1 :].set_axis(text_of(sheet.iloc[header]), axis=1), keys)
-            tables[name] = table.set_axis(table.index + header + 1)
+
+    wanted = {key.strip().casefold() for key in keys}
+    fullest = max((names for _, names in headers.values()), key=lambda names: len(wanted & names))
+    tables = {}
+    for name, (number, names) in headers.items():
+        sheet = sheets[name]
+        if len(wanted & names) == len(wanted & fullest):
+            table, _ = read_table(sheet.iloc[number + 1 :].set_axis(text_of(sheet.iloc[number]), axis=1), keys)
+            tables[str(name)] = table.set_axis(table.index + number + 1)
+        elif len(names & fullest) > len(fullest) / 2:
+            lacking = listed(sorted((wanted & fullest) - names))
+            raise InputError(f"Sheet {name!r} has the channels, but no column {lacking}. Add it, or remove the sheet.")
     return tables if len(tables) > 1 else {"": next(iter(tables.values()))}

@@ -7,7 +7,8 @@ from dataclasses import asdict, dataclass, field
 import xarray as xr
 
 MAPPED = "cells_are_mapped"
-"""In the `attrs` of what `trial_table` makes."""
+MAP_DIGESTS = "cell_map_digests"
+"""Both are in the `attrs` of what `trial_table` makes."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,9 @@ class Found:
         cells: How many each day had.
         mapped: Whether the channels are the rows of a cell map, if that is known.
         cell_map, columns: That whole map, and each day's column in it, from 0.
+        map_digests: Those of the map's columns, by which a table that went through another map is told.
+        cell_ids: The units or ROIs of NWB files that have no map.
+        label_level: How many folders above the responses their label files were.
     """
 
     source: str = ""
@@ -40,6 +44,9 @@ class Found:
     mapped: bool | None = None
     cell_map: list[list[int]] | None = None
     columns: Mapping[str, int] = field(default_factory=dict)
+    map_digests: list[str] = field(default_factory=list)
+    cell_ids: list[str] = field(default_factory=list)
+    label_level: int | None = None
 
 
 def stored(runs: Mapping[str, Found]) -> str:

@@ -14,8 +14,8 @@ from pentimento.recordings.notices import Code
 from pentimento.recordings.reading.arrays import key_columns
 from pentimento.recordings.reading.numbers import finite_numbers
 
-SLACK = 2
-"""Frames by which a camera's labels may outlast the responses, or fall short of them."""
+_MOST_SLACK = 2
+_FAR_OFF = 0.1  # As a share of a segment's labels.
 _ENDS = (re.compile("beg|start|first|onset", re.IGNORECASE), re.compile("end|stop|last|offset", re.IGNORECASE))
 
 
@@ -27,8 +27,19 @@ class Labelled(NamedTuple):
     notices: list[Notice]
 
 
-def read_segments(path: Path) -> np.ndarray:
-    """(segments, 2): each one's first frame and that after its last, from 0. A file without a 0 counts from 1."""
+def slack_for(bin_size: float | None) -> int:
+    """Return by how many frames the labels may outnumber the responses, or fall short of them.
+
+    Wherever frames were dropped, a bin's label must still be that of a frame in the bin.
+    """
+    return min(int((bin_size or 1) - 1) // 2, _MOST_SLACK)
+
+
+def read_segments(path: Path, first_frame: int | None) -> np.ndarray:
+    """Return (segments, 2): each one's first frame and that after its last, from 0.
+
+    The file counts from `first_frame`. Without that, its first segment must begin at 0 or 1.
+    """
     table, _ = read_table(path, [])
     columns = [[name for name in table if each.search(name)] for each in _ENDS]
     columns = [[name for name in names if "frame" in name.lower()] or names for names in columns]
@@ -38,7 +49,14 @@ def read_segments(path: Path) -> np.ndarray:
     ends = ends[~np.isnan(ends).all(1)]
     if not ends.size or not ((ends % 1 == 0).all() and (ends >= 0).all() and (np.diff(ends.ravel()) >= 0).all()):
         raise InputError("Its frames must be whole numbers, in order of time.")
-    return ends.astype(int) + np.array([0, 1]) - int(ends.min() > 0)
+    if first_frame is None:
+        first_frame = int(ends.min())
+    if first_frame > min(ends.min(), 1):
+        raise InputError(
+            f"Its first segment begins at frame {ends.min():g}. Say whether it counts from 0 or from 1, with "
+            "--first-frame (first_frame=)."
+        )
+    return ends.astype(int) + np.array([0, 1]) - first_frame
 
 
 def count_labelled(values: Any) -> int:
@@ -51,30 +69,41 @@ def in_parts(values: object) -> bool:
     return isinstance(values, list) and bool(values) and all(isinstance(e, list) or np.ndim(e) for e in values)
 
 
-def labelled(keys: Mapping[str, Any], label: str, frames: int, segments: np.ndarray | None, whose: str) -> Labelled:
-    """`keys` have a value for each frame; or, as `label` shows, a vector for each segment, which may be empty.
+def labelled(
+    keys: Mapping[str, Any], label: str, n_frames: int, segments: np.ndarray | None, slack: int, day: str
+) -> Labelled:
+    """Pair frames with `keys`, which have a value for each frame; or a vector for each segment, which may be empty.
 
-    A segment whose labels do not fit its frames is left out, since it is not known where frames were dropped.
+    A segment whose labels do not fit its frames is left out, since it is not known where frames were dropped. If it is
+    far off, and there are more or fewer segments than vectors, it may have been split. All after it are then left out.
     """
-    lengths = _lengths(keys[label]) if (parted := in_parts(keys[label])) else [count_labelled(keys[label])]
-    keys = {name: _joined(name, values, lengths) for name, values in keys.items()} if parted else keys
-    rows = key_columns(keys, sum(lengths), whose)
+    parted = in_parts(keys[label])
+    lengths = _lengths(keys[label]) if parted else [count_labelled(keys[label])]
+    if parted:
+        keys = {name: _joined(name, values, lengths) for name, values in keys.items()}
+    rows = key_columns(keys, sum(lengths), day)
     if segments is None:
-        segments, lengths = np.array([[0, frames]]), [len(rows)]
+        segments = np.array([[0, n_frames]])
+        lengths = [len(rows)]
     elif not parted and len(rows) == np.diff(segments).sum():
         lengths = np.diff(segments)[:, 0].tolist()
-    places, unfit, uneven = np.full(frames, -1), [], False
-    for at, (length, first) in enumerate(zip(lengths, np.cumsum([0, *lengths]), strict=False)):
-        start, stop = np.minimum(segments[at], frames) if at < len(segments) else (0, 0)
-        if length and abs(length - (stop - start)) > SLACK:
-            unfit.append(f"{at + 1} ({stop - start} frames, {length} labels)")
-        elif shared := min(length, stop - start):
-            places[start : start + shared] = first + np.arange(shared)
-            uneven |= bool(length != stop - start)
+
+    places = np.full(n_frames, -1)
+    unfit = []
+    out_of_step = False
+    for number, (length, first_row) in enumerate(zip(lengths, np.cumsum([0, *lengths]), strict=False)):
+        start, stop = np.minimum(segments[number], n_frames) if number < len(segments) else (0, 0)
+        mismatch = abs(length - (stop - start))
+        if length and (out_of_step or mismatch > slack):
+            out_of_step |= mismatch > _FAR_OFF * length and len(lengths) != len(segments)
+            unfit.append(f"{number + 1} ({stop - start} frames, {length} labels)")
+        else:
+            n_paired = min(length, stop - start)
+            places[start : start + n_paired] = first_row + np.arange(n_paired)
     if (places < 0).all():
         raise InputError(f"The labels fit no segment: {', '.join(unfit[:3])}.")
-    notices = [notice(Code.UNFIT_SEGMENTS, day=whose, segments=", ".join(unfit))] * bool(unfit)
-    return Labelled(rows, places, notices + [notice(Code.UNEVEN_FRAMES, [whose])] * uneven)
+    notices = [notice(Code.UNFIT_SEGMENTS, day=day, segments=", ".join(unfit))] if unfit else []
+    return Labelled(rows, places, notices)
 
 
 def binned(responses: np.ndarray, size: int) -> tuple[np.ndarray, pd.Index]:

@@ -4,12 +4,12 @@ import re
 
 import pandas as pd
 
-from pentimento.core import InputError, Notice, notice
+from pentimento.core import InputError
 from pentimento.core.tables import find_column, text_of
 from pentimento.recordings.layout import Layout
-from pentimento.recordings.notices import Code
-from pentimento.recordings.reading.columns import one_spelling
+from pentimento.recordings.reading.matching import refuse_renumbered
 from pentimento.recordings.reading.numbers import finite_numbers
+from pentimento.recordings.reading.spellings import one_spelling, settle_spellings
 
 _CHANNEL = re.compile(r"(ch|chan|channel|neuron|cell|unit|roi|electrode|sensor|cluster|variable)[ _.]?(id|no|name)?")
 _MOST_OTHERS = 6  # A table with more columns than this beside its keys has its channels side by side.
@@ -28,6 +28,10 @@ def widened(table: pd.DataFrame, layout: Layout) -> pd.DataFrame:
     if (nameless := (names[channel] == "") & values.notna()).any():
         raise InputError(f"Column {channel!r} is empty in {unit} {nameless.idxmax()}.")
     names = names[names[channel] != ""]
+    names = names.assign(**{channel: settle_spellings(names[channel], layout.merge_spellings)})
+    if layout.labels and layout.phase_column and not layout.match_by_id:
+        for _, rows in names.groupby(layout.group_column or (lambda _: "")):
+            refuse_renumbered(rows.groupby(layout.naming)[channel].unique())
     keys = [pd.Series(0, names.index), *(names[key] for key in (*layout.keys, *trial))]
 
     repeats = names.groupby([*keys, names[channel]])
@@ -48,22 +52,20 @@ def widened(table: pd.DataFrame, layout: Layout) -> pd.DataFrame:
     return pd.concat([table.loc[first, layout.keys], wide], axis=1)
 
 
-def doubt_long(rest: pd.DataFrame, sessions: pd.Series) -> list[Notice]:
-    """Refuse, or warn of, a long table that would be read as two or three channels. `rest` lacks the keys."""
-    if not 2 <= rest.shape[1] <= _MOST_OTHERS:
-        return []
-    named = [name for name in rest if _CHANNEL.fullmatch(name.casefold())]
-    for name in named or [name for name in rest if "trial" not in name.casefold()]:
-        counts = text_of(rest[name]).groupby(sessions, observed=True).value_counts()
+def refuse_long(table: pd.DataFrame, sessions: pd.Series) -> None:
+    """Refuse a long table that would be read as a few channels. The `table` lacks the days and the labels."""
+    if table.shape[1] < 2:
+        return
+    named = [name for name in table if _CHANNEL.fullmatch(name.casefold())]
+    unnamed = [name for name in table if "trial" not in name.casefold()] if table.shape[1] <= 3 else []
+    for name in named or unnamed:
+        counts = text_of(table[name]).groupby(sessions, observed=True).value_counts()
         per_session = counts.groupby(level=0, observed=True)
         if counts.min() < 4 or per_session.size().min() < 2:
             continue
-        even = per_session.nunique().max() == 1
-        if named and even:
+        equally_often = per_session.nunique().max() == 1
+        if equally_often or (named and table.shape[1] <= _MOST_OTHERS):
             raise InputError(
                 f"This looks like long format, with a row for each response. If so, give --channel-column {name} and "
-                f"--response-column. If not, give --ignore-columns {name}."
+                "--response-column. If not, name the neurons with --channels (channels=)."
             )
-        if named or (even and rest.shape[1] <= 3):
-            return [notice(Code.LOOKS_LONG, column=name)]
-    return []

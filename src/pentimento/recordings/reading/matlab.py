@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from pymatreader import read_mat
 
-from pentimento.core import InputError
+from pentimento.core import InputError, listed
 
 MAP = "cell_to_index_map"
 _UNUSED = ["spatial_footprints_corrected"]  # CellReg stores gigabytes of these beside its map.
@@ -32,7 +32,12 @@ def read_cell_map(path: Path) -> np.ndarray:
 
 
 def map_in(variables: Mapping[str, object]) -> np.ndarray | None:
-    return next((np.asarray(value) for name, value in variables.items() if name.endswith(MAP)), None)
+    """Return the cell map among a file's variables, if it has one."""
+    maps = {name: np.asarray(value) for name, value in variables.items() if name.endswith(MAP)}
+    first = next(iter(maps.values()), None)
+    if first is not None and any(not np.array_equal(first, other, equal_nan=True) for other in maps.values()):
+        raise InputError(f"It has several cell maps, {listed(maps)}. Keep one.")
+    return first
 
 
 def _flat(struct: Mapping[str, object]) -> dict[str, object]:

@@ -10,42 +10,80 @@ _MISSING = ("", "na", "n/a", "nan", "-nan", "null", "none", "#n/a", "<na>", "-",
 _SPACES = " '\u00a0\u202f’"
 
 
-def read_numbers(table: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
-    """The cells as floats, NaN where there is no number; and which of those cells hold other text."""
-    values, is_text = np.full(table.shape, np.nan), np.zeros(table.shape, bool)
-    numeric = np.array([dtype.kind in "biuf" for dtype in table.dtypes], bool)
+def read_numbers(table: pd.DataFrame, whole: pd.DataFrame | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """Return the cells as floats, NaN where there is no number; and a mask of the cells that hold other text.
+
+    If the columns do not show whether 1,234 has a decimal mark, the `whole` table that they are from decides.
+    """
+    values = np.full(table.shape, np.nan)
+    is_text = np.zeros(table.shape, bool)
+    numeric = _is_numeric(table)
     values[:, numeric] = table.loc[:, numeric].to_numpy(float, na_value=np.nan)
     if numeric.all():
         return values, is_text
-    names = table.columns[~numeric]
-    cells = pd.concat([text_of(table[name]) for name in names], ignore_index=True).str.replace("−", "-")
-    by_point, by_comma = (cells.str.fullmatch(_number(*marks)).to_numpy(bool) for marks in (".,", ",."))
 
-    def first(where: np.ndarray) -> str:
-        column, row = divmod(at := int(where.argmax()), len(table))
-        return f"{cells[at]!r} ({table.index.name} {table.index[row]}, column {names[column]!r})"
-
-    needs_point, needs_comma = by_point & ~by_comma, by_comma & ~by_point
-    if needs_point.any() and needs_comma.any():
-        raise InputError(f"Both decimal marks are used: {first(needs_point)} and {first(needs_comma)}. Use one.")
-    either = by_point & by_comma & cells.str.contains(",", regex=False).to_numpy(bool)
-    if either.any() and not (needs_point.any() or needs_comma.any()):
+    cells = _TextCells(table)
+    decimal = cells.decimal_mark()
+    if decimal is None and whole is not None and cells.having("[.,]").any():
+        decimal = _TextCells(whole).decimal_mark()
+    if decimal is None and cells.having(",").any():
         raise InputError(
-            f"The comma in {first(either)} could mark decimals or thousands. "
+            f"The comma in {cells.describe(cells.having(','))} could mark decimals or thousands. "
             "Save the numbers with a decimal point and no thousands separator."
         )
-    decimal, thousands, readable = (",", ".", by_comma) if needs_comma.any() else (".", ",", by_point)
-    plain = cells[readable].str.replace(f"[{thousands}{_SPACES}]", "", regex=True).str.replace(decimal, ".")
-    parsed, other = np.full(len(cells), np.nan), np.zeros(len(cells), bool)
+    decimal = decimal or "."
+    thousands = "." if decimal == "," else ","
+    readable = cells.by_comma if decimal == "," else cells.by_point
+    plain = cells.texts[readable].str.replace(f"[{thousands}{_SPACES}]", "", regex=True).str.replace(decimal, ".")
+    parsed = np.full(len(readable), np.nan)
     parsed[readable] = plain.astype("float64[pyarrow]").to_numpy(float)
-    other[~readable] = ~cells[~readable].str.lower().isin(_MISSING).to_numpy(bool)
-    values[:, ~numeric], is_text[:, ~numeric] = (parsed.reshape(len(names), -1).T, other.reshape(len(names), -1).T)
+    other = np.zeros(len(readable), bool)
+    other[~readable] = ~cells.texts[~readable].str.lower().isin(_MISSING).to_numpy(bool)
+    values[:, ~numeric] = parsed.reshape(len(cells.columns), -1).T
+    is_text[:, ~numeric] = other.reshape(len(cells.columns), -1).T
     return values, is_text
 
 
-def finite_numbers(table: pd.DataFrame) -> np.ndarray:
-    """The cells as floats, NaN where they are empty. Any other text is an error."""
-    values, is_text = read_numbers(table)
+class _TextCells:
+    """The cells of a table's text columns, one column after another, and which are numbers by either decimal mark."""
+
+    def __init__(self, table: pd.DataFrame) -> None:
+        self.rows = table.index
+        self.columns = table.columns[~_is_numeric(table)]
+        self.texts = pd.concat([text_of(table[name]) for name in self.columns], ignore_index=True).str.replace("−", "-")
+        self.by_point = self.texts.str.fullmatch(_number(".", ",")).to_numpy(bool)
+        self.by_comma = self.texts.str.fullmatch(_number(",", ".")).to_numpy(bool)
+
+    def decimal_mark(self) -> str | None:
+        """Return the mark that some number needs, if any does."""
+        needs_point = self.by_point & ~self.by_comma
+        needs_comma = self.by_comma & ~self.by_point
+        if needs_point.any() and needs_comma.any():
+            raise InputError(
+                f"Both decimal marks are used: {self.describe(needs_point)} and {self.describe(needs_comma)}. Use one."
+            )
+        if needs_comma.any():
+            return ","
+        return "." if needs_point.any() else None
+
+    def having(self, marks: str) -> np.ndarray:
+        """Return a mask of the numbers that have one of these marks, and could be read either way."""
+        return self.by_point & self.by_comma & self.texts.str.contains(marks).to_numpy(bool)
+
+    def describe(self, mask: np.ndarray) -> str:
+        """Name the first of some cells, for a message."""
+        position = int(mask.argmax())
+        column, row = divmod(position, len(self.rows))
+        return f"{self.texts[position]!r} ({self.rows.name} {self.rows[row]}, column {self.columns[column]!r})"
+
+
+def _is_numeric(table: pd.DataFrame) -> np.ndarray:
+    return np.array([dtype.kind in "biuf" for dtype in table.dtypes], bool)
+
+
+def finite_numbers(table: pd.DataFrame, whole: pd.DataFrame | None = None) -> np.ndarray:
+    """Read the cells as `read_numbers` does, and refuse any text or infinity."""
+    values, is_text = read_numbers(table, whole)
     refuse_cells(table, is_text | np.isinf(values), "Correct it, or empty it.")
     return values
 

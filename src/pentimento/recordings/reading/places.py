@@ -1,4 +1,4 @@
-"""Which day and animal a file is of, by its path; and where the files that go with it are."""
+"""Which day and animal a file is of, by its path."""
 
 import glob
 import os
@@ -19,31 +19,31 @@ ADVICE = "Mark the day and the animal in one path, in quotes, as in 'data/{anima
 
 @dataclass(frozen=True)
 class Place:
-    """`pattern` is the end of a path, with {day} and {animal} where those were read. Else the stem is the day."""
+    """`pattern` is the end of a path, with {day} and {animal} where those were read. Else the stem is the day.
+
+    It is `marked` if the user wrote that pattern.
+    """
 
     path: Path
     day: str
     animal: str = ""
     pattern: str = ""
+    marked: bool = False
 
-    def beside(self, template: str) -> Path | None:
-        """A file that goes with this one: in its folder, in the nearest above that has it, or where it is typed.
-
-        Its {day} may also be what follows the words in this one's, as the 3 of events_3 is.
-        """
-        days = [self.day, re.sub(r"^\D+", "", self.day), *re.findall(r"\d+$", self.day)]
-        names = [replace(self, day=day).filled(template) for day in days]
-        found = (folder / name for name in names for folder in (*self.path.absolute().parents, Path()))
-        return next(filter(Path.is_file, found), None)
+    @property
+    def absolute(self) -> Path:
+        """Return the full path without any "..", so that its parents are the folders above the file."""
+        return Path(os.path.abspath(self.path))
 
     def filled(self, template: str) -> str:
         return _FIELD.sub(lambda field: getattr(self, field[1]), template)
 
     def read_as(self, pattern: str) -> "Place":
         """By a pattern that fits it. Its suffix may be another."""
-        if not pattern or not (found := re.search(_expression(_stem(pattern)), _stem(self.path.absolute().as_posix()))):
+        if not pattern or not (found := re.search(_expression(_stem(pattern)), _stem(self.absolute.as_posix()))):
             return self
-        return Place(self.path, found.groupdict().get("day", self.day), found.groupdict().get("animal", ""), pattern)
+        fields = found.groupdict()
+        return replace(self, day=fields.get("day", self.day), animal=fields.get("animal", ""), pattern=pattern)
 
 
 def places_of(given: Table | Sequence[Table]) -> list[Place | pd.DataFrame]:
@@ -54,12 +54,22 @@ def places_of(given: Table | Sequence[Table]) -> list[Place | pd.DataFrame]:
     found = [each for item in items for each in _expanded(item)]
     plain = [each for each in found if isinstance(each, Place) and not each.pattern]
     if len({each.day for each in plain}) == 1 < len(plain):
-        backwards = [each.path.absolute().parts[-2::-1] for each in plain]
+        backwards = [each.absolute.parts[-2::-1] for each in plain]
         depth = next((at for at, names in enumerate(zip(*backwards, strict=False)) if len(set(names)) > 1), None)
         if depth is not None:
-            pattern = "/".join(["{day}", *plain[0].path.absolute().parts[-depth - 1 :]])
+            pattern = "/".join(["{day}", *plain[0].absolute.parts[-depth - 1 :]])
             return [each.read_as(pattern) if isinstance(each, Place) and not each.pattern else each for each in found]
     return found
+
+
+def refuse_several_animals(places: Sequence[Place]) -> None:
+    """Refuse days that are grouped in folders, as those of several animals would be, unless the user marked them."""
+    folders = [place.absolute.parents[place.pattern.count("/")] for place in places if not place.marked]
+    if 1 < len(set(folders)) < len(folders):
+        raise InputError(
+            f"The days are grouped in the folders {listed(map(str, dict.fromkeys(folders)), 3)}, which may be animals. "
+            f"{ADVICE} If they are of one animal, put * for those folders."
+        )
 
 
 def _expanded(item: object) -> Iterator[Place | pd.DataFrame]:
@@ -80,7 +90,8 @@ def _expanded(item: object) -> Iterator[Place | pd.DataFrame]:
         raise InputError(f"{item}: No file fits this pattern.")
     for match in map(Path, matches):
         file = _file_in(match)
-        place = Place(file, file.stem).read_as(Path(*path.parts[first:], file.relative_to(match)).as_posix())
+        pattern = Path(*path.parts[first:], file.relative_to(match)).as_posix()
+        place = Place(file, file.stem, marked=True).read_as(pattern)
         yield from [place] * bool(place.pattern)
 
 

@@ -15,13 +15,14 @@ FILE_AS_DAY = "file or sheet"
 
 @dataclass(frozen=True)
 class Source:
-    """Its `layout` names its columns exactly."""
+    """A table whose `layout` names its columns exactly. If it was joined from files, its rows are in no order."""
 
     title: str
     table: pd.DataFrame
     layout: Layout
     notices: list[Notice] = field(default_factory=list)
     found: Found = field(default_factory=Found)
+    rows_in_order: bool = True
 
 
 def resolved(layout: Layout, table: pd.DataFrame) -> Layout:

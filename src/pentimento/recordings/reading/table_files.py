@@ -8,88 +8,127 @@ import pandas as pd
 from pentimento.core import InputError, Notice, titled
 from pentimento.core.tables import find_column, read_table
 from pentimento.recordings.layout import Layout
-from pentimento.recordings.reading.columns import one_spelling
 from pentimento.recordings.reading.conditions import meeting, names_in
-from pentimento.recordings.reading.days import read_calendar
 from pentimento.recordings.reading.files import read_sheets
-from pentimento.recordings.reading.found import MAPPED, Found
+from pentimento.recordings.reading.found import MAP_DIGESTS, MAPPED, Found
 from pentimento.recordings.reading.long import widened
-from pentimento.recordings.reading.places import ADVICE, Place
-from pentimento.recordings.reading.sessions import find_sessions
+from pentimento.recordings.reading.matching import refuse_renumbered
+from pentimento.recordings.reading.places import ADVICE, Place, refuse_several_animals
+from pentimento.recordings.reading.sessions import calendar_of, find_sessions
 from pentimento.recordings.reading.source import FILE_AS_DAY, Source, resolved
+from pentimento.recordings.reading.spellings import one_spelling
+
+_NOT_FOR_TABLES = ("cell_map", "map_days", "window", "event_column", "intervals", "cells_where", "cell_axis")
 
 
 def from_tables(items: Sequence[Place | pd.DataFrame], layout: Layout) -> list[Source]:
-    """Tables that each have several days are repetitions."""
-    layout.refuse(["cell_map", "map_days", "window", "event_column", "intervals", "cells_where"], "with tables")
+    """Join tables into one recording, unless each has several days and is an animal of its own."""
+    layout.refuse([*_NOT_FOR_TABLES, "first_frame"], "with tables")
     sheets = [sheet for number, item in enumerate(items, 1) for sheet in sheets_of(item, number, layout)]
     if len(sheets) == 1:
         return sheets
+    places = [item for item in items if isinstance(item, Place)]
     days = [_sessions(sheet) for sheet in sheets]
-    if all(any(len(of_group) > 1 for of_group in each.values()) for each in days):
+    if _are_repetitions(days, named=bool(layout.group_column) or any(place.animal for place in places)):
         return sheets
-    return [_joined(sheets, days)]
+    joined = _joined(sheets, days)
+    if not layout.group_column:
+        refuse_several_animals(places)
+    return [replace(joined, rows_in_order=len(places) <= 1)]
 
 
 def sheets_of(item: Place | pd.DataFrame, number: int, layout: Layout) -> Iterator[Source]:
-    """Without a column of days, each is a day. But the number of a DataFrame of new trials tells nothing."""
+    """Yield a file's tables. Without a column of days each is a day, but a DataFrame of new trials is of no day."""
     header = [*layout.keys, *filter(None, (layout.channel_column, layout.response_column))]
-    with titled(title := str(item.path) if isinstance(item, Place) else f"table {number}"):
+    title = str(item.path) if isinstance(item, Place) else f"table {number}"
+    with titled(title):
         if isinstance(item, Place):
-            (tables, notices), name = read_sheets(item.path, header), item.day
+            tables, notices = read_sheets(item.path, header)
+            name = item.day
         else:
-            tables, notices, name = {"": read_table(item, header)[0]}, list[Notice](), title * bool(layout.labels)
+            tables, notices = {"": read_table(item, header)[0]}, list[Notice]()
+            name = title if layout.labels else ""
     for sheet, table in tables.items():
-        place = f"{title}, sheet {sheet}" if sheet else title
-        found = Found(pattern=item.pattern if isinstance(item, Place) else "", mapped=table.attrs.get(MAPPED))
-        with titled(place):
+        sheet_title = f"{title}, sheet {sheet}" if sheet else title
+        found = Found(
+            pattern=item.pattern if isinstance(item, Place) else "",
+            mapped=table.attrs.get(MAPPED),
+            map_digests=list(table.attrs.get(MAP_DIGESTS, ())),
+        )
+        with titled(sheet_title):
             exact = resolved(layout, table)
             table = _selected(table, exact)
             if layout.channel_column or layout.response_column or layout.trial_column:
                 table = widened(table, exact)
         if layout.phase_column is None and name:
-            day = pd.Series(sheet or name, table.index, name=FILE_AS_DAY)
-            table, exact = pd.concat([day, table], axis=1), replace(exact, phase_column=FILE_AS_DAY)
-        yield Source(place, table, exact, notices, found)
+            table = pd.concat([pd.Series(sheet or name, table.index, name=FILE_AS_DAY), table], axis=1)
+            exact = replace(exact, phase_column=FILE_AS_DAY)
+        yield Source(sheet_title, table, exact, notices, found)
 
 
 def _selected(table: pd.DataFrame, layout: Layout) -> pd.DataFrame:
-    """The rows that meet the conditions. A column that one is about is no channel."""
+    """Keep the rows that meet the conditions. A column that one is about is no channel."""
     if not layout.where:
         return table
-    met = meeting(layout.where, lambda name: table[find_column(name, table.columns)], len(table))
-    spent = {find_column(name, table.columns) for name in names_in(layout.where)}
-    return table[met].drop(columns=[*spent - {*layout.keys, *layout.ignore_columns, layout.channel_column}])
+    columns = {name: find_column(name, table.columns) for name in names_in(layout.where)}
+    met = meeting(layout.where, lambda name: table[columns[name]], len(table), layout.merge_spellings, table)
+    needed = {*layout.keys, *layout.ignore_columns, layout.channel_column}
+    return table[met].drop(columns=list(set(columns.values()) - needed))
 
 
 def _sessions(source: Source) -> dict[str, list[str]]:
-    """The sessions that a table has of each animal."""
+    """Return the sessions that a table has of each animal, as they were typed."""
     layout = source.layout
     names = pd.DataFrame({key: one_spelling(source.table[key]) for key in layout.keys})
     names = names[(names != "").all(axis=1)]
-    found = {}
+    by_animal = {}
     with titled(source.title):
-        for group, rows in names.groupby(layout.group_column or (lambda _: "")):
-            days, within = rows[layout.phase_column], rows.get(layout.session_column)
-            sessions = find_sessions(days, read_calendar(days), within)[0]
-            typed = days if within is None else days + " " + within
-            found[str(group)] = list(typed.groupby(sessions, observed=True).first())
-    return found
+        for animal, rows in names.groupby(layout.group_column or (lambda _: "")):
+            days = rows[layout.phase_column]
+            sessions = find_sessions(rows, calendar_of(days, layout), layout)
+            typed = days + " " + rows[layout.session_column] if layout.session_column else days
+            by_animal[str(animal)] = list(typed.groupby(sessions, observed=True).first())
+    return by_animal
+
+
+def _are_repetitions(tables: list[dict[str, list[str]]], *, named: bool) -> bool:
+    """Tell whether tables are recordings of their own, from each one's days by animal. Those may be `named`."""
+    if not all(any(len(days) > 1 for days in table.values()) for table in tables):
+        return False
+    sessions = [(animal, day) for table in tables for animal, days in table.items() for day in days]
+    animals = [animal for table in tables for animal in table]
+    if len(set(sessions)) < len(sessions) or len(set(animals)) == len(animals):
+        return True
+    if named:
+        return False
+    raise InputError(
+        "Each table has several days, and no two share one, so they could be one animal or several. Name the animals "
+        "with --group-column, or mark them in the path, as in 'data/{animal}.csv' or '{animal}/week*.csv'."
+    )
 
 
 def _joined(sheets: list[Source], days: list[dict[str, list[str]]]) -> Source:
-    layout, seen, tables = sheets[0].layout, dict[tuple[str, str], str](), []
-    for sheet, of_groups in zip(sheets, days, strict=True):
-        for key in ((group, day) for group, of_group in of_groups.items() for day in of_group):
-            if key in seen:
-                raise InputError(
-                    f"{seen[key]} and {sheet.title} both hold day {key[1]!r}. Tell animals apart with --group-column "
-                    f"and sessions with --session-column, or join the files. Are they in folders? {ADVICE}"
-                )
-            seen[key] = sheet.title
+    layout = sheets[0].layout
+    title_by_session: dict[tuple[str, str], str] = {}
+    columns_by_animal: dict[str, list[pd.Index]] = {}
+    tables = []
+    for sheet, by_animal in zip(sheets, days, strict=True):
+        for animal, own_days in by_animal.items():
+            columns_by_animal.setdefault(animal, []).append(sheet.table.columns)
+            for day in own_days:
+                if (animal, day) in title_by_session:
+                    raise InputError(
+                        f"{title_by_session[animal, day]} and {sheet.title} both hold day {day!r}. Tell animals apart "
+                        "with --group-column and sessions with --session-column, or join the files. Are they in "
+                        f"folders? {ADVICE}"
+                    )
+                title_by_session[animal, day] = sheet.title
         table = sheet.table.rename(columns=dict(zip(sheet.layout.keys, layout.keys, strict=True)))
         table = table.assign(**{key: one_spelling(table[key]) for key in layout.naming})
         tables.append(table.set_axis([f"{row} of {sheet.title}" for row in table.index]))
+    if not layout.match_by_id and not sheets[0].found.mapped:
+        for columns in columns_by_animal.values():
+            refuse_renumbered(columns)
     table = pd.concat(tables).rename_axis(sheets[0].table.index.name)
-    title, notices = f"{sheets[0].title} and {len(sheets) - 1} more", [n for s in sheets for n in s.notices]
-    return Source(title, table, layout, notices, sheets[0].found)
+    notices = [notice for sheet in sheets for notice in sheet.notices]
+    return Source(f"{sheets[0].title} and {len(sheets) - 1} more", table, layout, notices, sheets[0].found)

@@ -31,10 +31,14 @@ class Folds:
         return self.blocks != CALIBRATION
 
     def problem(self, hidden: int | None = None) -> Problem:
-        """All that recalibration may know: the calibration's labels, and the responses outside one block."""
-        rest = self.scored & (self.blocks != hidden)
-        later = np.vstack([self.responses[~self.scored], self.responses[rest], self.unlabelled])
-        return Problem(self.reference.responses, self.reference.targets, later, self.targets[~self.scored])
+        """Return all that recalibration may know: the calibration's labels, and the responses outside one block."""
+        return self.problem_without(self.blocks == hidden)
+
+    def problem_without(self, hidden: np.ndarray) -> Problem:
+        """Return the problem without the labelled trials in the mask `hidden`."""
+        given = ~self.scored & ~hidden
+        later = np.vstack([self.responses[given], self.responses[self.scored & ~hidden], self.unlabelled])
+        return Problem(self.reference.responses, self.reference.targets, later, self.targets[given])
 
     def score(self, decoder_without: Callable[[int], Decoder], decoding: Decoding) -> float:
         """The score on all but the calibration's trials, each by the decoder that was made without its block."""
@@ -56,10 +60,9 @@ def folds_of(reference: Day, later: Day, layout: Layout, exemplars: int, blocks:
     channels, rows, stimuli = shared_channels(reference, later, layout), np.ones(len(later.targets), bool), None
     if layout.objective.exclusive:
         stimuli, counts = np.unique(reference.targets, return_counts=True)
-        stimuli = stimuli[
-            (counts >= pairs.FEWEST_TRIALS) & (np.isin(stimuli, later.targets) | bool(len(later.unlabelled)))
-        ]
-        if len(stimuli) < 2:
+        stimuli = stimuli[counts >= pairs.FEWEST_TRIALS]  # New trials may have those that this day lacks.
+        possible = stimuli if len(later.unlabelled) else np.intersect1d(stimuli, later.targets)
+        if len(possible) < 2:
             raise UnpairedError(f"two stimuli must be on both days, with {pairs.FEWEST_TRIALS} trials on the reference")
         rows = np.isin(later.targets, stimuli)
     else:

@@ -16,8 +16,8 @@ _CURVES = {
     "offset_gain": ("reference, after offset and gain", SKY),
     "continual": ("reference day's decoder", BLUE),
 }
-_MOST_NAMES = 4  # Of the columns of each use, in the terminal.
 _NAMED = 8  # Runs that the answer gives a figure for.
+_MIN_RECOVERY = 0.8  # The control's threshold, as `_CHECKS` states it.
 _PARTS = (
     "What is lost is misalignment plus true forgetting. Misalignment is cut in two ways: into each channel's offset "
     "and gain, and the remapping that is left; and into rigid change and deformation. Each part is measured against "
@@ -35,6 +35,8 @@ _CHECKS = (
     "split is given only if a mere shift undoes nearly all of the misalignment."
 )
 _PAIRS = "Each day is compared with the reference alone, on all trials of the stimuli that both have."
+_SAME_CELLS = "Without a cell map, a channel with the same name or number on two days is taken to be the same cell."
+_NO_MATRIX = "The day-by-day matrix is left out, since it was not wanted or would take long. --matrix gives it."
 _MATCHED = "Every day was decoded from the same neurons and stimuli, with as many trials of each."
 
 
@@ -56,7 +58,7 @@ class RecordingsDiagnosis(Report):
             rows.append(tables.run_table(result).drop(columns=["reference", "last day", "high", "offset_gain"]))
         elif len(days := tables.records(result).rename(columns={"phase": "day"})) <= tables.MOST_ROWS:
             rows.append(days[["day", "continual", "diagnostic", "lost", "forgotten", "trials", "neurons"]])
-        columns = tables.columns_table(result, _MOST_NAMES).head(tables.MOST_ROWS)
+        columns = tables.columns_table(result, tables.MOST_NAMES).head(tables.MOST_ROWS)
         return [tables.main_split(result), *(tables.for_people(each, result) for each in rows), columns]
 
     def sections(self) -> list[Section]:
@@ -71,7 +73,9 @@ class RecordingsDiagnosis(Report):
         if "transfer" in result:
             caption = "Each day's decoder on every day. The reference's row is the dark blue curve above."
             sections.append(Section("Every pair of days", [Plot("matrix", matrices(result), caption)]))
-        used = [_PAIRS if "baseline" in result else _MATCHED, Folded("Every day", tables.counts(result))]
+        else:
+            sections.append(Section("Every pair of days", [_NO_MATRIX]))
+        used = [_PAIRS if "baseline" in result else _MATCHED, _SAME_CELLS, Folded("Every day", tables.counts(result))]
         checks = Folded("The checks", tables.checks(result))
         sections.append(Section("Can rigid change be told from deformation?", [_CHECKS, checks]))
         return [*sections, Section("What was used", [*used, tables.columns_table(result)])]
@@ -115,7 +119,7 @@ def _used(result: xr.Dataset) -> str:
     whole = int((result.role == "neuron").sum("column").max())
     return (
         f"Used: {counts['trials used'].sum():,} of {counts['trials recorded'].sum():,} trials, and "
-        f"{span} of {whole:,} channels for each pair of days."
+        f"{span} of {whole:,} channels for each pair of days.{tables.scaling_note(result)}"
     )
 
 
@@ -140,7 +144,7 @@ def _loss(result: xr.Dataset, terms: Terms) -> str:
 def _rigid(result: xr.Dataset, terms: Terms) -> str:
     allowing, split = tables.where_split(result)
     if not allowing:
-        return "These data cannot split misalignment into rigid change and deformation."
+        return f"These data cannot split misalignment into rigid change and deformation, since {_why_no_split(result)}."
     parts = f"{terms.amount(split['rigid'])} is rigid change and {terms.amount(split['deformation'])} deformation."
     if len(allowing) == result.sizes["run"]:
         return f"Of the misalignment, {parts}"
@@ -148,6 +152,17 @@ def _rigid(result: xr.Dataset, terms: Terms) -> str:
         f"{len(allowing)} of the {result.sizes['run']} recordings allow a further split. Of their misalignment of "
         f"{terms.amount(split['misalignment'])}, {parts}"
     )
+
+
+def _why_no_split(result: xr.Dataset) -> str:
+    """Say which check the last days failed. A day that passed the control has failed the null."""
+    failed_control = result.day_recovery.isel(session=result["last"]) < _MIN_RECOVERY
+    reasons = []
+    if failed_control.any():
+        reasons.append("aligning these stimuli does not undo even a known rotation")
+    if not failed_control.all():
+        reasons.append("the stimuli's layout is not shown to match the reference day's")
+    return ", or ".join(reasons)
 
 
 def _interval_note(result: xr.Dataset) -> str:

@@ -5,12 +5,12 @@ import pandas as pd
 from pentimento.core.results import settings_of
 from pentimento.report import Block, Folded, Plot, Report, Section, in_units, share
 from pentimento.report.recordings.figures import curves_by_day, shown_note
-from pentimento.report.recordings.tables import MOST_ROWS, as_number, columns_table, per_day
+from pentimento.report.recordings.tables import MOST_NAMES, MOST_ROWS, as_number, columns_table, per_day, scaling_note
 from pentimento.report.split import won_back
 from pentimento.report.style import BLUE, GREEN, VERMILION
 
 _SCORES = ("continual", "repaired", "diagnostic", "saved")
-_COUNTS = ("calibration_trials", "scored_trials", "used_neurons")
+_COUNTS = ("calibration_trials", "scored_trials", "used_neurons", "checked_trials")
 _CURVES = {
     "diagnostic": ("that day's own decoder", GREEN),
     "repaired": ("recalibrated", VERMILION),
@@ -21,7 +21,7 @@ _CAPTION = (
     "recalibrated decoder and from the day's own."
 )
 _SAVED = (
-    "The saved decoder is recalibrated on all of a day's responses. Where it scores no better than the old one, the "
+    "The saved decoder is recalibrated on all of a day's responses. Where it is not shown to beat the old one, the "
     "old one is saved, and the method is 'old'."
 )
 
@@ -34,21 +34,28 @@ class RecordingsRepair(Report):
         terms, scores, count = self.terms, self._means(), settings_of(self.result)["exemplars"]
         kind = "stimulus" if terms.group == "class" else terms.group
         budget = f"{count} labelled trial{'s' * (count > 1)} a {kind}" if count else "no labels"
-        if self.result.repaired.isnull().all():
-            return [f"The decoder was recalibrated with {budget}. No labelled trials were left to score it on."]
-        span = scores["continual"], scores["repaired"], scores["diagnostic"]
         old = self.tables()["records"].way == "old"
+        notes = scaling_note(self.result)
+        if settings_of(self.result).get("allow_unchecked"):
+            notes += " As asked, new decoders were saved without being shown to be better."
+        if self.result.repaired.isnull().all():
+            return [
+                f"With {budget}, {(~old).sum()} of {len(old)} later days get a new decoder, and the rest keep the old "
+                f"one. No labelled trials were left to score them on.{notes}"
+            ]
+        span = scores["continual"], scores["repaired"], scores["diagnostic"]
         kept = f"; on {old.sum()} of {len(old)} days that is the old one" if old.any() else ""
         return [
             won_back(terms, f"With {budget}, recalibration", "the later days", "each day's own decoder", span),
-            f"The saved decoders score {terms.level(scores['saved'])}{kept}.",
+            f"The saved decoders score {terms.level(scores['saved'])}{kept}.{notes}",
         ]
 
     def shown(self) -> list[pd.DataFrame]:
+        columns = columns_table(self.result, MOST_NAMES).head(MOST_ROWS)
         if self.result.sizes["run"] > 1:
-            return [self._run_table()]
+            return [self._run_table(), columns]
         days = self._day_table()[["day", *_SCORES, "method", "scored trials"]]
-        return [days] if len(days) <= MOST_ROWS else []
+        return [days, columns] if len(days) <= MOST_ROWS else [columns]
 
     def sections(self) -> list[Section]:
         days = Plot("days", curves_by_day(self.result, _CURVES), _CAPTION + shown_note(self.result))
@@ -65,7 +72,7 @@ class RecordingsRepair(Report):
         return [advice]
 
     def tables(self) -> dict[str, pd.DataFrame]:
-        counts = {name: self.result[name].fillna(0).astype(int) for name in _COUNTS}
+        counts = {name: self.result[name].fillna(0).astype(int) for name in _COUNTS if name in self.result}
         days = per_day(self.result, {name: self.result[name] for name in (*_SCORES, "way")} | counts)
         return {"records": days[days.way != ""]}
 

@@ -16,6 +16,8 @@ from pentimento.report.split import NAMES, bounded, split_of, split_table
 
 MOST_ROWS = 16
 """Of a table in the terminal."""
+MOST_NAMES = 4
+"""Of the columns of each use, in the terminal."""
 _ORDER = ("lost", "misalignment", "offset_gain", "remapping", "rigid", "deformation", "forgotten")
 _NAMES = NAMES | {"offset_gain": "= offset and gain", "remapping": "+ remapping"}
 _NAMES |= {"rigid": "= rigid change", "deformation": "+ deformation"}  # Each pair adds up to the misalignment.
@@ -106,6 +108,15 @@ def counts(result: xr.Dataset) -> pd.DataFrame:
         "stimuli used": "used_stimuli",
     }
     return per_day(result, {title: result[name].fillna(0).astype(int) for title, name in titles.items()})
+
+
+def scaling_note(result: xr.Dataset) -> str:
+    """Return a sentence to append, if the channels of any run were scaled."""
+    scaled = result.run.values[result.scaled.values > 0].tolist() if "scaled" in result else []
+    if not scaled:
+        return ""
+    whose = "" if len(scaled) == result.sizes["run"] else f" of {', '.join(scaled)}"
+    return f" Each channel{whose} was divided by its standard deviation."
 
 
 def checks(result: xr.Dataset) -> pd.DataFrame:

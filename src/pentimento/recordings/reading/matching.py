@@ -1,0 +1,48 @@
+"""Checks that cells which have no map are the same cells on every day.
+
+Sorting or segmenting each day anew numbers its cells from the start, and so gives the same name to other cells.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+
+from pentimento.core import InputError, listed
+
+_NUMBERED = re.compile(r"(.*?)(\d+)")
+_FEWEST = 3  # Names that make a series.
+
+
+def refuse_renumbered(days: Iterable[Iterable[str]]) -> None:
+    """Refuse days whose channels are each numbered without gaps from the same start, and differ in their count."""
+    series = [_unbroken_series(names) for names in days]
+    for key in series[0] if series else ():
+        counts = [own.get(key) for own in series]
+        if None not in counts and len(set(counts)) > 1:
+            raise InputError(
+                f"The days have {listed(counts)} channels, each numbered without gaps, as if they were found anew each "
+                "day. Match them first, as pentimento.trial_table does with a cell map. If a name is the same cell on "
+                "every day, give --match-by-id (match_by_id=True)."
+            )
+
+
+def refuse_other_ids(days: Iterable[Iterable[str]]) -> None:
+    """Refuse NWB files that do not all have the same units or ROIs."""
+    ids = [frozenset(names) for names in days]
+    if len(set(ids)) > 1:
+        raise InputError(
+            f"The files have {listed(map(len, ids))} cells, and not the same ids. Say which is which with --cell-map "
+            "(cell_map=). If an id is the same cell on every day, give --match-by-id (match_by_id=True)."
+        )
+
+
+def _unbroken_series(names: Iterable[str]) -> dict[tuple[str, int], int]:
+    """Count the names of each series without gaps, such as n0, n1, n2, by its stem and its first number."""
+    numbers = defaultdict(set)
+    for match in filter(None, map(_NUMBERED.fullmatch, names)):
+        numbers[match[1]].add(int(match[2]))
+    return {
+        (stem, min(own)): len(own)
+        for stem, own in numbers.items()
+        if len(own) >= _FEWEST and min(own) <= 1 and max(own) - min(own) == len(own) - 1
+    }
