@@ -313,3 +313,15 @@ def test_another_subjects_file_is_decoded_only_on_request():
     with pytest.raises(InputError, match=r"of subject 'm2'.*--run"):
         decode_trials(result, "3.nwb")
     assert decode_trials(result, "3.nwb", run=result.run.item()).prediction.astype(int).tolist() == LABELS.tolist()
+
+
+def test_each_subject_has_ids_of_its_own():
+    save_nwb(subject="m1")
+    save_nwb(subject="m2", ids=(0, 1), days=[3, 4])
+    result = repair_trials([f"{day}.nwb" for day in range(1, 5)], label_column="stimulus", window=(0, 0.6))
+    predictions = decode_trials(result, ["2.nwb", "4.nwb"])
+    assert predictions.run.tolist() == ["m1"] * 12 + ["m2"] * 12
+    assert predictions.prediction.astype(int).tolist() == LABELS.tolist() * 2
+    save_nwb(subject="m2", days=[4])
+    with pytest.raises(InputError, match="not the same ids"):
+        decode_trials(result, "4.nwb")

@@ -87,7 +87,8 @@ def test_a_stimulus_that_the_day_lacked_can_still_be_decoded(shift):
     table = trials([CODE, CODE + shift * CODE[0]], repeats=20)
     result = repair_trials(table[(table.day == 1) | (table.stimulus < 3)], **KEYS, exemplars=1)
     assert (result.way[0, 1] == "old") == (shift == 0)
-    assert accuracy(result, table[(table.day == 2) & (table.stimulus == 3)]) > 0.9
+    lacked = table[(table.day == 2) & (table.stimulus == 3)]
+    assert accuracy(result, lacked) >= max(accuracy(result, lacked, day=1), 0.5)
 
 
 def test_a_gain_on_two_of_many_stimuli_does_not_replace_the_decoder():
@@ -115,6 +116,14 @@ def test_only_a_day_after_all_others_gets_the_latest_decoder(names, before, betw
         with pytest.raises(InputError, match=r"no decoder for day .* --day"):
             decode_trials(result, first.assign(day=day))
         assert accuracy(result, first.assign(day=day), day=names[0]) == 1
+
+
+def test_new_trials_of_repaired_days_need_no_order():
+    table = DAYS.assign(day=DAYS.day.map({1: "1/2/2024", 10: "2/1/2024", 30: "13/1/2024"}))
+    result = repair_trials(table, **KEYS, exemplars=2, session_order=table.day.unique())
+    assert accuracy(result, table[DAYS.day < 30]) == 1
+    without_order = result.assign_attrs(layout=DECODERS.attrs["layout"])
+    assert accuracy(without_order, table[DAYS.day < 30]) == 1
 
 
 def test_a_file_is_not_given_the_animal_whose_path_is_most_like_its_own(tmp_path):

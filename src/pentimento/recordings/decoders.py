@@ -96,7 +96,7 @@ class Decoders:
         sessions = _sessions_of(keys, layout)
         loosely = layout.phase_column != FILE_AS_DAY
         decoder_by_session = {}
-        for session, first in keys.groupby(sessions).first().iterrows():
+        for session, first in keys.groupby(sessions.to_numpy()).first().iterrows():
             text = first[layout.phase_column]
             ending = f" {first[layout.session_column]}" if layout.session_column else ""
             chosen = day_named(session, names) if loosely else None

@@ -14,7 +14,7 @@ from pentimento.recordings.reading.found import Found
 from pentimento.recordings.reading.matching import refuse_other_ids
 from pentimento.recordings.reading.places import Place
 from pentimento.recordings.reading.source import FILE_AS_DAY, Source, resolved
-from pentimento.recordings.reading.sources import day_of, is_plain_table, read_files
+from pentimento.recordings.reading.sources import animal_of, day_of, is_plain_table, read_files
 from pentimento.recordings.reading.table_files import sheets_of
 
 _BY_ID = "If each column is already the decoder's cell of that name, give --match-by-id (match_by_id=True)."
@@ -80,7 +80,8 @@ def _cell_places(decoders: Decoders, session: Session, found: Found, choices: Ch
     if session.cells is not None and (choices.match_by_id or decoders.layout.match_by_id):
         return None
     if found.cell_ids:
-        refuse_other_ids([found.cell_ids, session.cells or ()])
+        repaired_ids = found.cell_ids.get(animal_of(session, decoders.layout)) or found.cell_ids.get(found.group, [])
+        refuse_other_ids([repaired_ids, session.cells or ()])
     elif session.cells is None and found.cells and session.width not in found.cells.values():
         raise InputError(f"It has {session.width} cells, and the repaired days had {max(found.cells.values())}.")
     return None

@@ -27,7 +27,7 @@ class Found:
         mapped: Whether the channels are the rows of a cell map, if that is known.
         cell_map, columns: That whole map, and each day's column in it, from 0.
         map_digests: Those of the map's columns, by which a table that went through another map is told.
-        cell_ids: The units or ROIs of NWB files that have no map.
+        cell_ids: The units or ROIs of NWB files that have no map, for each group in the source.
         label_level: How many folders above the responses their label files were.
     """
 
@@ -45,7 +45,7 @@ class Found:
     cell_map: list[list[int]] | None = None
     columns: Mapping[str, int] = field(default_factory=dict)
     map_digests: list[str] = field(default_factory=list)
-    cell_ids: list[str] = field(default_factory=list)
+    cell_ids: Mapping[str, list[str]] = field(default_factory=dict)
     label_level: int | None = None
 
 

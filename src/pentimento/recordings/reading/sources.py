@@ -98,10 +98,19 @@ def day_of(session: Session, layout: Layout) -> str:
     return " ".join(filter(None, _day_and_part(session, layout)))
 
 
+def animal_of(session: Session, layout: Layout) -> str:
+    """Return the animal that the first trial names, if it names one."""
+    return _first_value(session.keys.get(layout.group_column or "", ""))
+
+
+def _first_value(values: object) -> str:
+    return str(one_spelling(pd.Series(values)).iloc[0])
+
+
 def _day_and_part(session: Session, layout: Layout) -> tuple[str, str]:
     day = session.keys.get(layout.phase_column or "", session.name)
     part = session.keys.get(layout.session_column or "", "")
-    return str(one_spelling(pd.Series(day)).iloc[0]), str(one_spelling(pd.Series(part)).iloc[0])
+    return _first_value(day), _first_value(part)
 
 
 def _is_nwb(place: Place) -> bool:
@@ -168,10 +177,13 @@ def _source(files: list[File], layout: Layout) -> Source:
     with titled(title):
         if cell_map is None:
             layout.refuse(["map_days"], "without a cell map")
-            _check_same_cells(sessions, layout, by_ids=_is_nwb(first.place))
             index = None
+            names = _cell_names_by_animal(sessions, layout)
+            refuse_unmatched = refuse_other_ids if _is_nwb(first.place) else refuse_renumbered
+            for own_days in () if layout.match_by_id else names.values():
+                refuse_unmatched(own_days)
             if _is_nwb(first.place):
-                found = replace(found, cell_ids=sorted({name for session in sessions for name in session.cells or ()}))
+                found = replace(found, cell_ids={animal: list(own[0]) for animal, own in names.items()})
         else:
             if not layout.channels:  # The map would count a column of times as a cell, and its name would be lost.
                 refuse_doubtful_neurons(sessions[0].cells or ())
@@ -185,19 +197,12 @@ def _source(files: list[File], layout: Layout) -> Source:
         return Source(title, table, resolved(layout, table), notices, found, rows_in_order=len(files) == 1)
 
 
-def _check_same_cells(sessions: list[Session], layout: Layout, *, by_ids: bool) -> None:
-    """Refuse an animal whose days have named cells that were evidently found anew."""
-    if layout.match_by_id:
-        return
-    by_animal: dict[str, list[Sequence[str]]] = {}
+def _cell_names_by_animal(sessions: list[Session], layout: Layout) -> dict[str, list[Sequence[str]]]:
+    """Return the names of the cells on each of each animal's days. A matrix has none."""
+    names: dict[str, list[Sequence[str]]] = {}
     for session in sessions:
-        animal = one_spelling(pd.Series(session.keys.get(layout.group_column or "", ""))).iloc[0]
-        by_animal.setdefault(animal, []).append(session.cells or ())
-    for days in by_animal.values():
-        if by_ids:
-            refuse_other_ids(days)
-        else:
-            refuse_renumbered(days)
+        names.setdefault(animal_of(session, layout), []).append(session.cells or ())
+    return names
 
 
 def _with_days_and_subjects(files: list[File], layout: Layout) -> tuple[list[Session], Layout]:
