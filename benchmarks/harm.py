@@ -1,9 +1,9 @@
-"""How often repair makes an old task worse, on runs whose tasks are unlike each other.
+"""How often repair makes an old task worse, and how often a sound run is refused, on tasks unlike each other.
 
     python benchmarks/harm.py DATA --store DIR
 
-DATA holds `text/clinc150.parquet`. Features are recorded once, into DIR. Repair's judgement was settled on the
-families marked "tuning"; the others are the test. Needs PyTorch, and Transformers for the text classifiers.
+DATA holds `text/clinc150.parquet`. Features are recorded once, into DIR. Repair's judgement and the checks were
+settled on the families marked "tuning"; the others are held out. Needs PyTorch, and Transformers for the text.
 """
 
 import argparse
@@ -20,11 +20,9 @@ from torch import nn
 
 import pentimento
 from pentimento.core.files import atomic
-from pentimento.repair.budget import Budget
-from pentimento.repair.carry import Carry
-from pentimento.repair.carry.tuning import Tuning
-from pentimento.repair.score import final_score
-from pentimento.repair.tracker import Tracker
+from pentimento.runs.options import ReadOptions
+from pentimento.runs.run import Run
+from pentimento.runs.screening import screened
 from pentimento.runs.sources import open_runs
 
 MINILM, DISTILBERT = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilbert-base-uncased"
@@ -66,15 +64,21 @@ def digit_tasks(kind: str, count: int) -> Iterator[Task]:
         yield shown[rows], answers[rows], shown[cut:], answers[cut:]
 
 
-def digits(kind: str, width: int, count: int, rate: float, activation: type[nn.Module]) -> Arrays:
+def digits(
+    kind: str, width: int, count: int, rate: float, activation: type[nn.Module], wrong_labels: float = 0.0
+) -> Arrays:
+    """Train a small network on three tasks. A share of `wrong_labels` can only be learned by heart."""
     tasks = list(digit_tasks(kind, count))
+    for _, labels, _, _ in tasks if wrong_labels else ():
+        wrong = torch.rand(len(labels)) < wrong_labels
+        labels[wrong] = labels[wrong][torch.randperm(int(wrong.sum()))]
     body = nn.Sequential(nn.Linear(64, 128), activation(), nn.Linear(128, width), activation())
 
     def learn(number: int) -> nn.Linear:
         inputs, labels = tasks[number][:2]
         head = nn.Linear(width, int(labels.max()) + 1)
         optimizer = torch.optim.Adam([*body.parameters(), *head.parameters()], rate if number else 5e-3)
-        for rows in torch.randint(len(labels), (60, 64)):
+        for rows in torch.randint(len(labels), (400 if wrong_labels else 60, 64)):
             optimizer.zero_grad()
             nn.functional.cross_entropy(head(body(inputs[rows])), labels[rows]).backward()
             optimizer.step()
@@ -112,10 +116,11 @@ def text(data: Path, name: str, domains: tuple[str, str], rate: float) -> Arrays
     return recorded(tasks, features, learn)
 
 
-def families(data: Path) -> dict[str, list[Callable[[], Arrays]]]:
-    def grid(*axes: tuple) -> list[Callable[[], Arrays]]:
-        return [partial(digits, *point) for point in product(*axes)]
+def grid(*axes: tuple) -> list[Callable[[], Arrays]]:
+    return [partial(digits, *point) for point in product(*axes)]
 
+
+def families(data: Path) -> dict[str, list[Callable[[], Arrays]]]:
     first = grid(("split", "permuted", "inverted"), (32, 256), (60, 1200), (1e-3, 5e-3), (nn.ReLU,))
     pairs = [("home", "work"), ("utility", "credit_cards"), ("kitchen_and_dining", "auto_and_commute")]
     return {
@@ -125,6 +130,15 @@ def families(data: Path) -> dict[str, list[Callable[[], Arrays]]]:
         "other text": [
             *(partial(text, data, MINILM, pair, rate) for pair, rate in zip(pairs, (3e-4, 2e-4, 5e-4), strict=True)),
             *(partial(text, data, DISTILBERT, pair, rate) for pair, rate in zip(pairs, (1e-4, 2e-4), strict=False)),
+        ],
+        # These forget for good, with dead or saturated layers, or learn their training examples by heart.
+        "wrecked (tuning)": [
+            *grid(("split", "permuted"), (8, 64), (100, 600), (0.05, 0.3, 2.0), (nn.ReLU, nn.Tanh)),
+            *grid(("split", "permuted"), (32, 256), (100, 300), (5e-3,), (nn.ReLU,), (0.5, 1.0)),
+        ],
+        "other wrecked": [
+            *grid(("split", "turned", "inverted"), (16, 128), (150, 1200), (0.1, 1.0), (nn.ReLU, nn.GELU, nn.Sigmoid)),
+            *grid(("split", "shifted"), (64, 128), (150, 400), (1e-2,), (nn.GELU, nn.Tanh), (0.7, 1.0)),
         ],
     }
 
@@ -139,6 +153,90 @@ def stored_runs(data: Path, store: Path) -> Iterator[tuple[str, Path]]:
             yield family, file
 
 
+class Replay(nn.Module):
+    """A backbone that looks up a recorded run's training features. An input is the number of a task and a row."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__()
+        self.run = run
+        self.tables: dict[int, torch.Tensor] = {}
+
+    def move_to(self, phase: int) -> None:
+        tasks = [(number, task) for number, task in enumerate(self.run.learned) if phase in task.phases]
+        self.tables = {number: torch.tensor(self.run.features(task, phase, "train")).float() for number, task in tasks}
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        return self.tables[int(inputs[0, 0])][inputs[:, 1]]
+
+
+def realigner_gains(run: Run, **options: int) -> list[float]:
+    """Replay a run under a `Realigner`, and return what each old task gains over the head that training left."""
+    backbone = Replay(run)
+    realigner = pentimento.Realigner(backbone, **options)
+    heads = []
+    for number, task in enumerate(run.learned):
+        trained = run.head(task, task.onset)
+        heads.append(nn.Linear(*trained.weight.shape[::-1]))
+        heads[-1].load_state_dict({"weight": torch.tensor(trained.weight), "bias": torch.tensor(trained.bias)})
+        labels = task.targets["train"]
+        inputs = np.column_stack([np.full(len(labels), number), np.arange(len(labels))])
+        backbone.move_to(task.onset - 1)
+        with realigner.task(number, (inputs, labels), head=heads[-1], classes=trained.classes):
+            backbone.move_to(task.onset)
+
+    def accuracies() -> np.ndarray:
+        scores = []
+        for task, head in zip(run.old_tasks, heads, strict=False):
+            logits = head(torch.tensor(run.features(task, run.phases[-1], "test")).float())
+            scores.append(np.mean(run.head(task, task.onset).classes[logits.argmax(1)] == task.targets["test"]))
+        return np.array(scores)
+
+    repaired = accuracies()
+    realigner.undo()
+    return (repaired - accuracies()).tolist()
+
+
+def gains(file: Path) -> dict[str, list[float]]:
+    """Return the old tasks' gains under each way to repair a run.
+
+    `realign` sees every other test example, and its saved heads are scored on the rest.
+    """
+    run = open_runs(file)[0][0]
+    arrays = dict(np.load(file))
+    seen = {key: array[::2] if key.endswith("test") else array for key, array in arrays.items()}
+    by_repair = {}
+    for exemplars in (0, 5):
+        result = pentimento.realign(seen, exemplars=exemplars)
+        if not exemplars:
+            by_repair["0 stored, unchecked"] = (result["repaired"] - result["live"]).values.tolist()
+        saved = by_repair[f"realign, {exemplars} stored"] = []
+        for task in run.old_tasks:
+            features = run.features(task, run.phases[-1], "test")[1::2]
+            targets = task.targets["test"][1::2]
+            live = run.head(task, task.onset)
+            head = result.sel(task=task.name).dropna("row", subset=["bias"])
+            answers = live.classes[(features @ head["weight"].values.T + head["bias"].values).argmax(1)]
+            saved.append(np.mean(answers == targets) - np.mean(live.predict(features) == targets))
+    for exemplars in (1, 5, 10):
+        by_repair[f"Realigner, {exemplars} stored"] = realigner_gains(run, exemplars=exemplars)
+    return by_repair
+
+
+def refusals(file: Path) -> dict[str, bool]:
+    """Tell whether a run is refused or cut as it is, and with the rows of its first task shuffled after its onset."""
+    arrays = dict(np.load(file))
+    rng = np.random.default_rng(0)
+    shuffles = {"sound": [], "train": ["t0/2/train"], "test": ["t0/2/test"], "both": ["t0/2/train", "t0/2/test"]}
+    refused = {}
+    for name, keys in shuffles.items():
+        layers = open_runs(arrays | {key: rng.permutation(arrays[key]) for key in keys})[0]
+        try:
+            refused[name] = screened(layers, ReadOptions())[0] is not layers[0]
+        except pentimento.InputError:
+            refused[name] = True
+    return refused
+
+
 def outcomes(gains: pd.Series) -> dict[str, float]:
     counts = {"tasks": len(gains), "lose 5": (gains < -0.05).sum(), "gain 5": (gains > 0.05).sum()}
     return counts | {"mean": 100 * gains.mean(), "worst": 100 * gains.min()}
@@ -149,17 +247,13 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path)
     parser.add_argument("--store", type=Path, required=True)
     arguments = parser.parse_args()
-    rows = []
-    for family, file in stored_runs(arguments.data, arguments.store):
-        budget = Budget(open_runs(file)[0][0])
-        unguarded = budget.follow(Tracker(0, Carry(Tuning(near=np.inf, far=np.inf)))).readouts()
-        found = {count: pentimento.realign(file, exemplars=count) for count in (0, 1, 5)}
-        for task in budget.run.old_tasks:
-            scores = {f"{count} stored": each["repaired"].sel(task=task.name) for count, each in found.items()}
-            scores["0, without judgement"] = final_score(budget.run, task, unguarded[task.name])
-            scores["0, checked and saved"] = found[0]["saved"].sel(task=task.name)
-            live = found[0]["live"].sel(task=task.name)
-            rows += [(family, name, float(score - live)) for name, score in scores.items()]
+    files = list(stored_runs(arguments.data, arguments.store))
+
+    checked = pd.DataFrame([{"family": family, "runs": 1} | refusals(file) for family, file in files])
+    print("Runs that are refused: as they are, and with one split or both shuffled:")
+    print(checked.groupby("family", sort=False).sum().to_string())
+
+    rows = [(family, name, gain) for family, file in files for name, values in gains(file).items() for gain in values]
     table = pd.DataFrame(rows, columns=["family", "repair", "gain"]).groupby(["family", "repair"], sort=False)["gain"]
     print("Old tasks that lose or gain more than 5 points, and the mean and worst change in points:")
-    print(pd.DataFrame({key: outcomes(gains) for key, gains in table}).T.round(1).to_string())
+    print(pd.DataFrame({key: outcomes(values) for key, values in table}).T.round(1).to_string())

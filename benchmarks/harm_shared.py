@@ -6,7 +6,6 @@ A `Realigner` repairs after each of three tasks, which have new classes or new i
 ways, and replay leaves a head that is hard to beat. The judgement was settled on "tuning"; "other" is the test.
 """
 
-import warnings
 from itertools import product
 
 import pandas as pd
@@ -49,10 +48,9 @@ def gain(exemplars: int, loss: str, kind: str, width: int, count: int, rate: flo
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore")
     rows = []
     for family, points in FAMILIES.items():
-        for (seed, point), exemplars in product(enumerate(points), (0, 5)):
+        for (seed, point), exemplars in product(enumerate(points), (1, 5, 10)):
             torch.manual_seed(seed)
             rows.append((family, exemplars, point[0], gain(exemplars, *point)))
     table = pd.DataFrame(rows, columns=["family", "stored", "loss", "gain"]).groupby(["family", "stored", "loss"])

@@ -21,7 +21,7 @@ from pentimento.repair.carry import Carry
 from pentimento.repair.method import Method
 from pentimento.repair.one_head import OneHead
 from pentimento.repair.tracker import Tracker
-from pentimento.runs.classes import all_classes
+from pentimento.runs.classes import all_classes, has_one_head
 from pentimento.runs.sources import open_runs
 
 BUDGETS = (0, 20)
@@ -45,7 +45,7 @@ class Gap:
     def __init__(self, path: str) -> None:
         self.run = open_runs(path)[0][0]
         self.budget = Budget(self.run)
-        self.problem = OneHead(self.budget, all_classes(self.run, None))
+        self.problem = OneHead(self.budget, all_classes(self.run, has_one_head(self.run)))
         self.low, self.high = self.problem.live_scores().mean(), self.problem.scores(self.problem.probe(0)).mean()
 
     def share(self, head: Readout) -> float:

@@ -15,7 +15,7 @@ backbone = nn.Sequential(nn.Linear(64, 48), nn.ReLU(), nn.Linear(48, 32), nn.ReL
 
 with tempfile.TemporaryDirectory() as run:
     recorder = pentimento.Recorder(backbone, run)
-    realigner = pentimento.Realigner(backbone, exemplars=5)
+    realigner = pentimento.Realigner(backbone)
     for first in range(0, 10, 2):
         mine = digits // 2 == first // 2
         x, y = pixels[mine], digits[mine] - first

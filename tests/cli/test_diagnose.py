@@ -87,9 +87,27 @@ def test_a_missing_onset_phase_and_unexplained_rows(cli, tmp_path):
     assert "'a/classes' is needed" in cli("diagnose", saved(tmp_path, run | shifted)).err
 
 
-def test_a_skipped_phase_is_a_warning(cli, tmp_path):
-    run = {key: value for key, value in sequence().items() if not key.startswith("t0/2/")}
-    assert "'t0/2/train' is missing" in cli("diagnose", saved(tmp_path, run), "--json").json["warnings"][0]
+def test_a_task_may_skip_a_phase_but_not_the_last(cli, tmp_path):
+    def without(prefix):
+        return saved(tmp_path, {key: value for key, value in sequence().items() if not key.startswith(prefix)})
+
+    whole = cli("diagnose", saved(tmp_path, sequence()), "--no-repair", "--json").json
+    assert cli("diagnose", without("t0/2/"), "--no-repair", "--json").json["final"] == whole["final"]
+    refused = cli("diagnose", without("t0/3/"))
+    assert (refused.code, "'t0/3/train' is missing" in refused.err) == (2, True)
+    options = ["--ignore-keys", "*/3/*", "--ignore-keys", "t2/*", "--no-repair", "--json"]
+    records = {(record["task"], record["phase"]): record["continual"] for record in whole["records"]}
+    lost = cli("diagnose", without("t0/3/"), *options).json["final"]["lost"]
+    assert lost == pytest.approx(records["t0", 1] - records["t0", 2])
+
+
+def test_onsets_are_given_on_the_command_line(cli, tmp_path):
+    run = one_task(lambda x: -x, name="a=b")
+    expected = cli("diagnose", saved(tmp_path, run), "--json").json["final"]
+    del run["a=b/onset"]
+    assert cli("diagnose", saved(tmp_path, run), "--onsets", "a=b=0", "--json").json["final"] == expected
+    for wrong, cause in (("a=b", "TASK=PHASE"), ("c=0", "no task 'c'"), ("best", "not a stream")):
+        assert cause in cli("diagnose", saved(tmp_path, run), "--onsets", wrong).err
 
 
 @pytest.mark.parametrize(

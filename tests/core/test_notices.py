@@ -3,7 +3,6 @@ import json
 import re
 from pathlib import Path
 
-import numpy as np
 import torch
 from planted import sequence
 
@@ -25,19 +24,17 @@ def test_every_code_is_used_and_no_other_file_words_a_warning():
 
 def test_notices_are_joined_by_subject_and_then_by_place():
     first, second, other = (
-        notice(RecordingCode.FEW_TRIALS, [name], least=count) for name, count in zip("abc", (5, 5, 4), strict=True)
+        notice(RunCode.CONSTANT_TARGETS, [column], key=key) for column, key in enumerate(("a", "a", "b"))
     )
     said = said_once([first.at("m1"), second.at("m1"), other, first.at("m2"), second.at("m2"), first.at("m2")])
     assert list(map(str, said)) == [
-        "m1, m2: Left out on some days, for having under 5 trials on that day or the reference: 'a', 'b'.",
-        "Left out on some days, for having under 4 trials on that day or the reference: 'c'.",
+        "m1, m2: Columns 0, 1 of 'a' never vary, so they are left out of the score.",
+        "Column 2 of 'b' never varies, so it is left out of the score.",
     ]
 
 
 def test_users_text_is_never_taken_for_wording():
-    assert (
-        str(notice(RunCode.IGNORED_KEY, ["{n:a|b}"])) == "The key '{n:a|b}' is not part of the format, and was ignored."
-    )
+    assert str(notice(RunCode.NOT_CONVERGED, ["{n:a|b}"])) == "The probe for '{n:a|b}' did not converge."
 
 
 def test_what_holds_for_every_layer_is_said_once():
@@ -47,13 +44,12 @@ def test_what_holds_for_every_layer_is_said_once():
     result = pentimento.diagnose_finetuning(model, copy.deepcopy(model), train, test, layers=["0", "1", "2"])
     assert json.loads(result.attrs["notices"]) == [
         {"code": "few_examples", "about": ["old task"], "places": [], "examples": 10},
-        {"code": "no_heads", "about": ["0", "1", "2"], "places": []},
+        {"code": "probe_stands_in", "about": ["old task"], "places": []},
     ]
-    assert warnings_of(result)[1].startswith("Layers '0', '1', '2' have no linear readout")
+    assert warnings_of(result)[1].startswith("The run has no linear head for 'old task'")
 
 
 def test_what_holds_for_every_task_and_repetition_is_said_once():
-    runs = [sequence(units=30, train=20, seed=seed) | {"x": np.ones(1), "y": np.ones(1)} for seed in range(2)]
-    ignored, few = warnings_of(pentimento.diagnose(runs, repair=False))
-    assert ignored.startswith("The keys 'x', 'y' are not")
+    runs = [sequence(units=30, train=20, seed=seed) for seed in range(2)]
+    (few,) = warnings_of(pentimento.diagnose(runs, repair=False))
     assert few.startswith("Tasks 't0', 't1' have fewer training examples (20)")

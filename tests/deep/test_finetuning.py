@@ -65,7 +65,12 @@ def test_models_state_dicts_and_files_agree_and_the_saved_head_works(tmp_path):
 
 def test_a_separate_head_and_a_custom_forward():
     result = diagnose_finetuning(
-        BEFORE[:2], BEFORE[:2], TRAIN, TEST, head=copy.deepcopy(BEFORE[3]), forward=lambda model, x: model(-x)
+        BEFORE[:2],
+        copy.deepcopy(BEFORE[:2]),
+        TRAIN,
+        TEST,
+        head=copy.deepcopy(BEFORE[3]),
+        forward=lambda model, x: model(-x),
     )
     assert result["continual"].sel(layer="output").max() == 0
 
@@ -89,7 +94,6 @@ def test_a_new_head_that_is_worse_is_not_saved():
     assert result["repaired"].sel(exemplars=0) < 0.5
     assert (result["saved_head"], result["saved"]) == ("live", result["live"].sel(phase=1).max())
     np.testing.assert_array_equal(result["weight"][0], BEFORE[3].weight.detach())
-    assert "The new head of 'old task' did no better" in result.warnings
 
 
 def test_an_early_layer_that_knows_nothing_is_no_cause_for_warning():

@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from odd_models import Net, blobs
+from odd_models import Net, accuracy, blobs, trained
+from planted import codes
 from recorded import arrays_in
 from torch import nn
 from torch.utils.data import IterableDataset
@@ -31,7 +32,7 @@ class Stream(IterableDataset):
 
 def kept(folder, data, **options):
     objective = options.pop("objective", None)
-    Recorder(nn.Identity(), folder, **options).watch("a", data, data, objective=objective)
+    Recorder(nn.Identity(), folder, allow_overlap=True, **options).watch("a", data, data, objective=objective)
     arrays = arrays_in(folder, "output")
     return np.array(arrays["a/0/train"][:, 0]), np.array(arrays["a/labels_train"])
 
@@ -47,18 +48,17 @@ def test_sampling_keeps_every_class_and_label_with_its_own_input(tmp_path):
     assert kept(tmp_path / "labels", (inputs, table), max_examples=200, objective="multilabel")[1].any(0).all()
 
 
-def test_a_stream_is_sampled_evenly_and_an_endless_one_is_cut(tmp_path, monkeypatch):
+def test_a_stream_is_sampled_evenly_and_an_endless_one_is_refused(tmp_path, monkeypatch):
     rows, labels = kept(tmp_path / "long", Stream(lambda: range(5000)), max_examples=200)
     assert (len(rows), np.bincount(labels).tolist()) == (200, pytest.approx([40] * 5, abs=18))
     np.testing.assert_array_equal(rows // 1000, labels)
     monkeypatch.setattr(frozen, "MAX_STREAM", 5000)
-    with pytest.warns(UserWarning, match="Only the first 5,120 examples"):
-        assert len(kept(tmp_path / "endless", Stream(count), max_examples=200)[0]) == 200
+    with pytest.raises(InputError, match="has not ended after 5,120 examples"):
+        kept(tmp_path / "endless", Stream(count), max_examples=200)
 
 
 def test_unlabelled_examples_are_left_out(tmp_path):
-    with pytest.warns(UserWarning, match="label -100"):
-        rows, _ = kept(tmp_path, (torch.arange(9.0)[:, None], torch.tensor([0, 1, -100] * 3)))
+    rows, _ = kept(tmp_path, (torch.arange(9.0)[:, None], torch.tensor([0, 1, -100] * 3)))
     assert rows.tolist() == [0, 1, 3, 4, 6, 7]
 
 
@@ -87,6 +87,28 @@ def test_a_mistyped_head_is_warned_of_before_training_and_can_be_put_right(tmp_p
     assert recorder.learned == ("a",)
 
 
+def test_a_head_that_is_still_wrong_when_training_ends_costs_no_recording(tmp_path):
+    model = Net()
+    recorder = Recorder(model, tmp_path, layers="body")
+    with pytest.warns(UserWarning, match="no module 'head.0'"), recorder.task("a", DATA, TEST, head="head.0"):
+        trained(model, DATA)
+    scores = [accuracy(model, TEST), accuracy(model.turn(), TEST)]
+    recorder.snapshot()
+    result = pentimento.diagnose(tmp_path, repair=False, resamples=20)
+    assert result["live"].sel(phase=[1, 2]).values.ravel().tolist() == scores
+    assert codes(result) == {"head_not_recorded", "probe_stands_in"}
+
+
+def test_test_examples_that_are_the_training_examples_are_refused_before_training(tmp_path):
+    with pytest.raises(InputError, match=r"100% of the test examples.*allow_overlap=True"):
+        Recorder(Net(), tmp_path, layers="body").begin("a", DATA, DATA)
+    recorder = Recorder(Net(), tmp_path, layers="body", allow_overlap=True)
+    with recorder.task("a", DATA, DATA):
+        pass
+    recorder.snapshot()
+    assert pentimento.diagnose(tmp_path, repair=False, resamples=20)["class_count"].sum() == 300
+
+
 def after_one_task(folder, **options):
     with Recorder(Net(), folder, layers="body").task("a", DATA, TEST, head="heads.0", **options):
         pass
@@ -94,17 +116,12 @@ def after_one_task(folder, **options):
 
 def test_a_resumed_model_is_compared_with_the_stored_features(tmp_path):
     after_one_task(tmp_path)
-    other = Recorder(Net().turn(), tmp_path, layers="body", resume=True)
-    with pytest.raises(InputError, match="Load the weights that it had then"):
-        other.begin("b", DATA, TEST)
     nudged = Net()
     nudged.body.weight.data *= 1.3
-    with (
-        pytest.warns(UserWarning, match="differ from those recorded in phase 1"),
-        Recorder(nudged, tmp_path, layers="body", resume=True).task("b", DATA, TEST),
-    ):
-        pass
-    assert "differ from those recorded" in pentimento.diagnose(tmp_path, repair=False).warnings
+    for model in (Net().turn(), nudged):
+        with pytest.raises(InputError, match=r"Load the weights that it had then.*call snapshot\(\) first"):
+            Recorder(model, tmp_path, layers="body", resume=True).begin("b", DATA, TEST)
+    assert Recorder(Net(), tmp_path, layers="body", resume=True).learned == ("a",)
 
 
 @pytest.mark.filterwarnings("error")
@@ -166,7 +183,7 @@ def test_no_file_is_mapped_when_its_folder_is_deleted(tmp_path, monkeypatch):
         recorder, realigner = Recorder(model, tmp_path, layers="body"), pentimento.Realigner(model, layer="body")
         for name, head in enumerate(model.heads):
             given = {"head": head, "classes": names}
-            with recorder.task(name, data, data, **given), realigner.task(name, data, **given):
+            with recorder.task(name, data, (TEST[0], data[1]), **given), realigner.task(name, data, **given):
                 pass
         results = [pentimento.diagnose(recorder), pentimento.realign(recorder, exemplars=2)]
         results.append(pentimento.diagnose_finetuning(model, Net(), DATA, TEST, head="heads.0"))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from odd_models import HEADS, Net, accuracy, blobs, trained
-from planted import codes, final_split
+from planted import final_split
 from torch import nn
 from torch.nn import functional as F
 
@@ -35,7 +35,6 @@ def curve(result, name):
     return result[name].sel(layer=result.readout_layer).isel(run=0, task=0).dropna("phase").values.tolist()
 
 
-@pytest.mark.filterwarnings("ignore:The model scales")
 @pytest.mark.parametrize("name", MODELS)
 def test_a_recorded_head_gives_the_models_own_score(name, tmp_path):
     model = Net(**MODELS[name])
@@ -53,7 +52,7 @@ def test_a_recorded_head_gives_the_models_own_score(name, tmp_path):
 
 @pytest.mark.parametrize("drift", ["turn", "turn and shift"])
 @pytest.mark.parametrize("name", MODELS)
-def test_realigner_writes_any_head_and_can_undo_it(name, drift, recwarn):
+def test_realigner_writes_any_head_and_can_undo_it(name, drift):
     model = Net(**MODELS[name])
     realigner = Realigner(model, layer="body")
     with realigner.task("a", TRAIN, head=model.heads[0]):
@@ -61,12 +60,11 @@ def test_realigner_writes_any_head_and_can_undo_it(name, drift, recwarn):
     with realigner.task("b", NEW, head=model.heads[1], forward=lambda x: model(x, 1)):
         model.turn().body.bias.data += 0.5 * (drift != "turn")
         drifted, kept = accuracy(model, TEST), copy.deepcopy(model.state_dict())
-    assert "'a' that it had too few stored examples to check" in str(recwarn[-1].message)
-    assert recwarn[-1].filename == __file__
+    assert realigner.repaired == ("a",)
     assert accuracy(model, TEST) > onset - (0.01 if drift == "turn" else 0.08) > drifted + 0.1
     realigner.undo()
     torch.testing.assert_close(model.state_dict(), kept, rtol=0, atol=0)
-    assert accuracy(model, TEST) == drifted
+    assert (accuracy(model, TEST), realigner.repaired) == (drifted, ())
 
 
 @pytest.mark.parametrize("name", ["cosine", "no bias"])
@@ -87,7 +85,6 @@ def test_a_regression_whose_outputs_are_unscaled_afterwards():
     train, test = ((x, before(x).detach()) for x, _ in (TRAIN, TEST))
     result = diagnose_finetuning(before, copy.deepcopy(before), train, test, head="heads.0", objective="regression")
     assert curve(result, "live") + curve(result, "continual") == pytest.approx([1] * 4, abs=1e-4)
-    assert "head_finished" in codes(result)
 
 
 @pytest.mark.parametrize("first_label", [0, 3])
@@ -108,17 +105,20 @@ def test_masked_logits_and_probabilities_of_one_logit():
     assert curve(diagnose_finetuning(single, copy.deepcopy(single), train, test, head="heads.0"), "live") == [1, 1]
 
 
-def test_a_head_that_is_not_the_whole_story_is_not_passed_off_as_it():
+def test_a_head_that_is_not_the_whole_story_is_not_passed_off_as_it(tmp_path):
     before = trained(Net(finish=lambda head, x: 0.1 * head(x) + x[:, :3] * x[:, 3:6].abs()), TRAIN)
     after = copy.deepcopy(before).turn()
-    result = diagnose_finetuning(before, after, TRAIN, TEST, head="heads.0")
-    assert "head_unexplained" in codes(result)
+    with pytest.raises(InputError, match=r"does not give the model's own output.*leave out head="):
+        diagnose_finetuning(before, after, TRAIN, TEST, head="heads.0")
+    result = diagnose_finetuning(before, after, TRAIN, TEST)
     assert curve(result, "live") == [accuracy(before, TEST), accuracy(after, TEST)]
-    with (
-        pytest.raises(InputError, match="does not give the model's own output"),
-        Realigner(before, layer="body").task("a", TRAIN, head=before.heads[0]),
-    ):
-        pytest.fail("Training began.")
+    for head in (before.heads[0], "heads.0"):
+        for block in (
+            Realigner(before, layer="body").task("a", TRAIN, head=head),
+            Recorder(before, tmp_path, layers="body").task("a", TRAIN, TEST, head=head),
+        ):
+            with pytest.raises(InputError, match="does not give the model's own output"), block:
+                pytest.fail("Training began.")
 
 
 def test_another_heads_output_is_not_taken_for_this_ones(tmp_path):
@@ -132,13 +132,15 @@ def test_another_heads_output_is_not_taken_for_this_ones(tmp_path):
     assert curve(pentimento.diagnose(recorder, repair=False), "live") == [score] * 2
 
 
-def test_a_head_that_never_runs_is_said_to_be_unchecked(tmp_path):
-    model = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Flatten(0))
-    with (
-        pytest.warns(UserWarning, match="could not be checked"),
-        Recorder(model, tmp_path, layers="0").task("a", TRAIN, TEST, head=nn.Linear(8, 3)),
-    ):
+def test_a_head_that_never_runs_is_refused_until_a_forward_applies_it(tmp_path):
+    model, head = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Flatten(0)), nn.Linear(8, 3)
+    recorder = Recorder(model, tmp_path, layers=["0", "1"])
+    with pytest.raises(InputError, match="Give a forward= that applies the head"):
+        recorder.begin("a", TRAIN, TEST, head=head)
+    with recorder.task("a", TRAIN, TEST, head=head, forward=lambda x: head(model(x).reshape(-1, 8))):
         pass
+    recorder.snapshot()
+    assert pentimento.diagnose(recorder, repair=False, resamples=20).readout_layer == "1"
 
 
 @pytest.mark.parametrize("given", ["name", "module of after", "state dicts", "nothing"])
@@ -155,16 +157,6 @@ def test_a_changed_head_is_its_own_part(given):
     assert answer(result)[0].startswith(f"The model itself went from {scores[0]:.1%} to {scores[1]:.1%}")
     assert "lost no" not in " ".join(answer(result))
     assert result["saved"] > scores[0] - 0.03
-
-
-def test_shared_weights_are_noticed_and_a_frozen_part_is_not():
-    model = trained(Net(), TRAIN)
-    shallow = copy.deepcopy(model)
-    shallow.body = model.body
-    for before in (model, model.state_dict(), shallow):
-        assert "shared_weights" in codes(diagnose_finetuning(before, model, TRAIN, TEST, head="heads.0"))
-    model.body.requires_grad_(False)
-    assert warnings_of(diagnose_finetuning(shallow, model, TRAIN, TEST, head="heads.0", layers="body")) == []
 
 
 @pytest.mark.parametrize("padding", ["right", "left", "no mask"])

@@ -21,11 +21,13 @@ def train_all(realigner_of):
 
 def test_old_heads_improve_and_nothing_else_changes():
     plain, _ = train_all(lambda model: None)
-    repaired, realigner = train_all(lambda model: Realigner(model, layer="body", exemplars=5))
+    repaired, realigner = train_all(lambda model: Realigner(model, layer="body"))
     changed = {key for key, value in plain.state_dict().items() if not torch.equal(value, repaired.state_dict()[key])}
-    assert changed == {f"heads.{task}.{part}" for task in (0, 1) for part in ("weight", "bias")}
+    assert changed == {f"heads.{task}.{part}" for task in realigner.repaired for part in ("weight", "bias")}
     assert sum(accuracy(repaired, task) - accuracy(plain, task) for task in (0, 1)) > 0.1
-    _, frugal = train_all(lambda model: Realigner(model, layer="body"))
+    for task in (0, 1):
+        assert (accuracy(repaired, task) > accuracy(plain, task)) == (str(task) in realigner.repaired)
+    _, frugal = train_all(lambda model: Realigner(model, layer="body", exemplars=5))
     assert realigner.bytes_kept["0"] - frugal.bytes_kept["0"] >= 15 * 16 * 4
 
 
@@ -35,9 +37,9 @@ def test_repair_in_place_is_repair_of_the_recorded_run(tmp_path):
         Recorder(model, tmp_path, layers="body"),
         Realigner(model, layer="body", exemplars=20),
     )
-    for task, head in enumerate(model.heads):
+    for task, head in enumerate(model.heads[:2]):
         data = examples(task)
-        with recorder.task(task, data, data, head=head), realigner.task(task, data, head=head):
+        with recorder.task(task, data, examples(task, split=1), head=head), realigner.task(task, data, head=head):
             fit(model, loader(task), task)
     offline = within_budget(tmp_path, 20)["0"][0]
     np.testing.assert_allclose(model.heads[0].weight.detach(), offline, atol=0.02 * abs(offline).max().item())

@@ -44,7 +44,7 @@ def test_recording_does_not_change_training(tmp_path, own_generator):
         model = Net()
         random.seed(0), np.random.seed(0)
         model.body[3].eval()
-        recorder = Recorder(model, tmp_path, layers="body") if recording else None
+        recorder = Recorder(model, tmp_path, layers="body", allow_overlap=True) if recording else None
         for task in range(2):
             batches = DataLoader(Augmented(), 32, shuffle=True, generator=torch.Generator() if own_generator else None)
             with recorder.task(task, batches, batches, head=model.heads[task]) if recorder else nullcontext():
@@ -59,7 +59,7 @@ def test_recording_does_not_change_training(tmp_path, own_generator):
 
 
 def test_shuffled_and_augmented_examples_stay_paired(tmp_path):
-    recorder = Recorder(Net(), tmp_path, layers="body")
+    recorder = Recorder(Net(), tmp_path, layers="body", allow_overlap=True)
     batches = DataLoader(Augmented(), 32, shuffle=True)
     with recorder.task("a", batches, batches):
         pass
@@ -70,7 +70,7 @@ def test_shuffled_and_augmented_examples_stay_paired(tmp_path):
 
 def test_a_limit_samples_every_class_of_a_sorted_loader(tmp_path):
     data = torch.randn(3000, 2), torch.arange(3000) // 1000
-    Recorder(nn.Linear(2, 2), tmp_path, max_examples=300).watch("a", data, data)
+    Recorder(nn.Linear(2, 2), tmp_path, max_examples=300).watch("a", data, (-data[0], data[1]))
     assert np.bincount(arrays_in(tmp_path, "output")["a/labels_train"]) == pytest.approx([100] * 3, abs=35)
 
 
@@ -99,9 +99,9 @@ def test_an_interrupted_write_leaves_the_last_phase_and_resumes(tmp_path, monkey
     model = Net()
     recorder = Recorder(model, tmp_path, layers="body")
     for task in range(2):
-        with recorder.task(task, loader(task), loader(task), head=model.heads[task]):
+        with recorder.task(task, loader(task), examples(task, split=1), head=model.heads[task]):
             pass
-    recorder.watch(2, loader(2), loader(2))
+    recorder.watch(2, loader(2), examples(2, split=1))
     whole, save, calls = dict(Store(tmp_path).manifest.files["body"]), np.save, iter(range(99))
 
     def dying(path, array, **options):
@@ -132,7 +132,7 @@ def test_a_shared_head_is_recognised(tmp_path):
     recorder = Recorder(model, tmp_path, layers="1:input")
     for task in range(2):
         data = torch.randn(40, 4), 2 * task + torch.arange(40) % 2
-        with recorder.task(task, data, data, head="1"):
+        with recorder.task(task, data, (-data[0], data[1]), head="1"):
             pass
     assert "shared_split" in pentimento.diagnose(tmp_path, repair=False)
 
@@ -143,26 +143,29 @@ def test_a_shared_head_is_recognised(tmp_path):
         ("bodi", examples(0), None, "no module 'bodi'.*'body'"),
         ("heads.1", examples(0), None, "did not run"),
         ("body", iter([examples(0)]), None, "without using it up"),
-        ("body", (examples(0)[0], examples(0)[1] + 1), nn.Linear(10, 3), "label 3.*classes="),
+        ("body", (examples(0)[0], torch.arange(150) % 4), nn.Linear(10, 3), "label 3.*classes="),
         ("body", (examples(0)[0] * np.nan, examples(0)[1]), None, "NaN"),
         ("body", examples(0), nn.Linear(7, 3), "takes 7 features"),
         ("body", examples(0), nn.Sequential(nn.Linear(10, 3), nn.ReLU()), "not one linear layer"),
+        ("body.4", examples(0), "heads.0", r"does not read any of the layers \['body.4'\]"),
     ],
 )
 def test_mistakes_are_caught_before_training(tmp_path, layers, data, head, message):
     with (
         pytest.raises(InputError, match=message),
-        Recorder(Net(), tmp_path, layers=layers).task("a", data, data, head=head),
+        Recorder(Net(), tmp_path, layers=layers).task("a", data, examples(0, split=1), head=head),
     ):
         pytest.fail("Training began.")
 
 
 def test_a_layer_that_the_head_does_not_read_is_not_passed_off_as_its_input(tmp_path):
     model = Net()
+    with pytest.raises(InputError, match="'<head name>:input'"):
+        Recorder(model, tmp_path, layers="body.4").watch(0, loader(0), examples(0, split=1), head=model.heads[0])
     recorder = Recorder(model, tmp_path, layers="body.4")
     with (
-        pytest.warns(UserWarning, match="reads none") as warned,
-        recorder.task(0, loader(0), loader(0), head=model.heads[0]),
+        pytest.warns(UserWarning, match="recorded without its head") as warned,
+        recorder.task(0, loader(0), examples(0, split=1), head=lambda: model.heads[0]),
     ):
         pass
     assert warned[0].filename == __file__
@@ -173,8 +176,8 @@ def test_a_false_start_can_be_repeated_and_a_users_own_folders_are_safe(tmp_path
     model, (inputs, labels) = Net(), examples(0)
     recorder = Recorder(model, tmp_path / "run", layers="conv")
     with pytest.raises(InputError, match="label 3"):
-        recorder.watch("a", (inputs, labels + 1), (inputs, labels + 1), head=model.heads[0])
-    recorder.watch("a", (inputs, labels), (inputs, labels))
+        recorder.watch("a", (inputs, labels + 1), (-inputs, labels + 1), head=model.heads[0])
+    recorder.watch("a", (inputs, labels), (-inputs, labels))
     assert arrays_in(recorder, "conv")["a/labels_train"].max() == 2
     assert Store(Recorder(model, tmp_path / "run", layers="body")).layers == ["body"]
     (tmp_path / "inputs").mkdir()
@@ -186,8 +189,8 @@ def test_begin_and_finish_record_what_the_block_does(tmp_path):
     model = Net()
     block, apart = (Recorder(model, tmp_path / name, layers="body") for name in ("block", "apart"))
     for task in range(2):
-        apart.begin(task, examples(task), examples(task), head=f"heads.{task}")
-        with block.task(task, examples(task), examples(task), head=f"heads.{task}"):
+        apart.begin(task, examples(task), examples(task, split=1), head=f"heads.{task}")
+        with block.task(task, examples(task), examples(task, split=1), head=f"heads.{task}"):
             fit(model, loader(task), task, epochs=1)
         apart = Recorder(model, apart.path, layers="body", resume=True)
         apart.finish(task)
@@ -198,10 +201,10 @@ def test_begin_and_finish_record_what_the_block_does(tmp_path):
 
 
 def test_tasks_cannot_overlap_or_end_unbegun(tmp_path):
-    recorder, data = Recorder(Net(), tmp_path, layers="body"), examples(0)
+    recorder, data = Recorder(Net(), tmp_path, layers="body"), (examples(0), examples(0, split=1))
     with pytest.raises(InputError, match="never begun"):
         recorder.finish("a")
-    recorder.watch("b", data, data), recorder.begin("a", data, data)
+    recorder.watch("b", *data), recorder.begin("a", *data)
     for step in (recorder.snapshot, lambda: recorder.begin("b", None, None), lambda: recorder.finish("b")):
         with pytest.raises(InputError, match="inside the block of task 'a'"):
             step()

@@ -11,8 +11,6 @@ from toy_models import Net, examples, fit
 
 from pentimento import InputError, Realigner
 
-pytestmark = pytest.mark.filterwarnings("ignore:Realigner (rebuilt|wrote)")
-
 
 def learn(model, realigner, tasks=range(3), data=new_classes, inside=False):
     for task in tasks:
@@ -30,7 +28,7 @@ def same_weights(one, other):
 
 @pytest.mark.parametrize(
     ("kind", "exemplars", "inside"),
-    [("linear", 0, False), ("linear", 5, True), ("unbiased", 5, False), ("cosine", 5, False), ("parts", 5, False)],
+    [("linear", 1, False), ("linear", 5, True), ("unbiased", 5, False), ("cosine", 5, False), ("parts", 5, False)],
 )
 def test_a_growing_head_is_rebuilt_and_learning_is_left_alone(kind, exemplars, inside):
     plain, model = learn(OneHeadNet(kind), None), OneHeadNet(kind)
@@ -54,14 +52,11 @@ def test_tasks_that_share_their_classes():
     assert model.accuracy(held_out(new_inputs)) > plain.accuracy(held_out(new_inputs)) + 0.05
 
 
-def test_without_examples_a_head_for_distant_domains_is_left_as_trained():
-    def distant(task):
-        inputs, labels = new_inputs(task)
-        return inputs * (torch.arange(10) // 4 == task) * 3, labels
-
-    plain, model = learn(OneHeadNet("fixed"), None, data=distant), OneHeadNet("fixed")
-    with pytest.warns(UserWarning, match="left as trained"):
-        learn(model, Realigner(model, layer="body"), data=distant)
+def test_without_examples_the_head_is_left_as_trained():
+    plain, model = learn(OneHeadNet("fixed"), None), OneHeadNet("fixed")
+    with pytest.warns(UserWarning, match="exemplars=0 stores no examples"):
+        realigner = Realigner(model, layer="body", exemplars=0)
+    learn(model, realigner)
     assert same_weights(model, plain)
 
 
@@ -115,7 +110,7 @@ def test_a_state_that_does_not_fit_is_refused(tmp_path):
     model, file = OneHeadNet("fixed"), tmp_path / "state"
     learn(model, realigner := Realigner(model, layer="body"), [0])
     realigner.save(file)
-    with pytest.raises(InputError, match="exemplars=0, not 5"):
+    with pytest.raises(InputError, match="exemplars=10, not 5"):
         Realigner(model, layer="body", exemplars=5).load(file)
     untrained = Realigner(other := OneHeadNet("fixed"), layer="body")
     untrained.load(file)

@@ -94,6 +94,8 @@ def test_what_save_pretrained_wrote_gives_the_models_result(kind, shard, tmp_pat
     for parameter in after.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter)
     after.save_pretrained(tmp_path, max_shard_size=shard)
-    saved, held = (pentimento.diagnose_finetuning(model, each, data, data) for each in (tmp_path, after))
+    saved, held = (
+        pentimento.diagnose_finetuning(model, each, data, data, allow_overlap=True) for each in (tmp_path, after)
+    )
     np.testing.assert_allclose(saved["cka"], held["cka"])
     assert saved["cka"].min() < 0.99

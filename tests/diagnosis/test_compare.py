@@ -62,7 +62,8 @@ def test_the_measures_are_those_of_the_diagnosis_and_of_the_definition(results):
     assert found["confusion"] == pytest.approx(main["shared_split"].sel(shared_part="confusion"))
     so_far = [main["live"].sel(phase=phase)[:phase].mean() for phase in (1, 2, 3)]
     assert found["average_incremental_accuracy"] == pytest.approx(np.mean(so_far))
-    assert {"one_run", "mixed_heads"} <= codes(result)
+    assert "mixed_heads" in codes(result)
+    assert result["value_low"].isnull().all()
 
 
 def test_the_command_takes_runs_results_and_folders_and_writes_for_a_paper(results, cli, tmp_path):
@@ -87,7 +88,7 @@ def test_recorded_runs_are_paired_by_their_inputs_in_any_order(tmp_path):
     def record(name, seed):
         inputs = torch.randn(80, 2, generator=torch.Generator().manual_seed(seed))
         data, model = torch.utils.data.TensorDataset(inputs, torch.arange(80) % 2), torch.nn.Identity()
-        recorder = pentimento.Recorder(model, tmp_path / name)
+        recorder = pentimento.Recorder(model, tmp_path / name, allow_overlap=True)
         with recorder.task("a", data, torch.utils.data.DataLoader(data, 16, shuffle=name == "shuffled")):
             pass
         recorder.snapshot()

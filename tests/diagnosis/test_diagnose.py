@@ -92,9 +92,13 @@ def test_a_class_with_one_example():
 
 
 def test_a_layer_that_widens():
-    result = diagnose(one_task(lambda x: x @ rotation(20)[:12]))
+    run = one_task(lambda x: x @ rotation(20)[:12])
+    with pytest.raises(pentimento.InputError, match=r"has 20 units and the onset had 12.*resize_heads=True"):
+        diagnose(run)
+    result = diagnose(run, resize_heads=True)
     assert final_split(result)["rigid"] == pytest.approx(final_split(result)["lost"])
-    assert "from 12 to 20" in warnings_of(result)[0]
+    appended = diagnose(one_task(lambda x: np.hstack([x, x**2])), resize_heads=True)
+    assert final_split(appended)["lost"] == 0
 
 
 def test_live_follows_the_latest_head_and_continual_does_not():

@@ -6,7 +6,7 @@ import subprocess
 import numpy as np
 import pytest
 import torch
-from planted import codes, sequence
+from planted import sequence
 from toy_models import Net, accuracy, examples, fit, loader
 
 import pentimento
@@ -97,4 +97,3 @@ def test_each_run_counts_once_as_a_run_or_as_a_result(tmp_path):
     result = pentimento.compare({"folder": folder, "files": files})
     assert pentimento.tables(result)["methods"]["runs"].eq(3).all()
     assert abs(result["difference"].sel(measure="average_accuracy")) < 1e-12
-    assert "counted_once" in codes(result)

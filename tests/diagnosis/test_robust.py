@@ -7,7 +7,6 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import balanced_accuracy_score
 
 from pentimento import diagnose, realign
-from pentimento.core.results import warnings_of
 from pentimento.diagnosis.layer import diagnose_layer
 from pentimento.diagnosis.settings import Settings
 from pentimento.report.runs.answer import answer
@@ -115,43 +114,6 @@ def test_what_was_there_before_learning_is_not_credited_to_it():
     result = diagnose(run, repair=False).squeeze()
     before, onset, end = result["diagnostic"].values
     assert (result["learning_added"], result["learning_kept"]) == pytest.approx((onset - before, end - before))
-
-
-@pytest.mark.parametrize("share", [0.1, 1.0])
-def test_test_examples_among_the_training_ones_are_found(share):
-    run, rows = one_task(lambda x: x), slice(int(600 * share))
-    run["a/0/test"][rows] = run["a/0/train"][rows].astype(np.float32)
-    assert warnings_of(diagnose(run, repair=False))[0].startswith(f"{share:.0%} of the test examples of 'a' are also")
-
-
-def test_features_that_repeat_by_nature_are_no_leak():
-    run = {
-        key: np.sign(value[:, :4] - 1) if "/0/" in key or "/1/" in key else value
-        for key, value in one_task(abs).items()
-    }
-    assert "leak" not in codes(diagnose(run | {"a/weight": np.eye(4)}, repair=False))
-
-
-@pytest.mark.parametrize(
-    ("key", "order"),
-    [
-        ("a/1/train", np.random.default_rng(0).permutation(600)),
-        ("a/1/test", np.random.default_rng(0).permutation(600)),
-        ("a/1/train", np.roll(np.arange(600), 4)),  # The labels still fit, and only the pairing is lost.
-        ("a/0/train", np.random.default_rng(0).permutation(600)),
-    ],
-)
-def test_rows_out_of_order_are_found(key, order):
-    run = one_task(lambda x: x @ rotation(12))
-    assert warnings_of(diagnose(run, repair=False)) == []
-    said = warnings_of(diagnose(run | {key: run[key][order]}, repair=False))
-    assert any("out of order" in each and f"'{key}'" in each for each in said)
-
-
-def test_training_examples_that_collapsed_to_their_classes_are_not_out_of_order():
-    run = one_task(lambda x: x)
-    means = np.array([run["a/0/train"][run["a/labels_train"] == each].mean(0) for each in range(4)])
-    assert "out_of_order" not in codes(diagnose(run | {"a/1/train": means[run["a/labels_train"]]}, repair=False))
 
 
 def test_the_few_examples_that_a_nearly_dead_layer_answers_to_are_no_spikes():

@@ -8,15 +8,24 @@ import pytest
 import torch
 from avalanche.benchmarks import nc_benchmark
 from avalanche.benchmarks.scenarios import split_online_stream
+from avalanche.core import SupervisedPlugin
 from avalanche.evaluation.metrics import accuracy_metrics
-from avalanche.models import PNN, IncrementalClassifier, MTSimpleMLP, SimpleMLP, as_multitask
+from avalanche.models import (
+    PNN,
+    IncrementalClassifier,
+    MTSimpleMLP,
+    NCMClassifier,
+    SimpleMLP,
+    TrainEvalModel,
+    as_multitask,
+)
 from avalanche.models.cosine_layer import CosineIncrementalClassifier
 from avalanche.training import EWC, CWRStar, GDumb, JointTraining, Naive, Replay, StreamingLDA
 from avalanche.training.plugins import EvaluationPlugin
 from manual import run_fragment
 from recorded import arrays_in
 from torch import nn
-from torch.utils.data import TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 import pentimento
 from pentimento.integrations.avalanche import RecorderPlugin
@@ -177,7 +186,7 @@ def test_a_run_resumes_from_a_pickled_strategy_or_with_a_new_plugin(pickled, tmp
     np.testing.assert_allclose(live(tmp_path)[1][-1], accuracies(strategy, streams.test_stream, 3))
 
 
-def test_a_probe_stands_in_where_no_linear_layer_predicts(tmp_path):
+def test_where_no_linear_layer_predicts_a_probe_stands_in_and_live_is_still_avalanches(tmp_path):
     streams = benchmark(**CLASSES)
     strategy = StreamingLDA(
         slda_model=nn.Sequential(nn.Linear(10, 16)),
@@ -185,14 +194,33 @@ def test_a_probe_stands_in_where_no_linear_layer_predicts(tmp_path):
         input_size=16,
         num_classes=9,
         train_mb_size=20,
-        evaluator=EvaluationPlugin(),
+        evaluator=EvaluationPlugin(accuracy_metrics(experience=True), loggers=[]),
         plugins=[RecorderPlugin(tmp_path, streams.test_stream)],
     )
-    with pytest.warns(UserWarning, match="a probe stands in"):
-        strategy.train(streams.train_stream)
-    result = live(tmp_path)[0]
+    strategy.train(streams.train_stream)
+    result, found = live(tmp_path)
+    np.testing.assert_allclose(found[-1], accuracies(strategy, streams.test_stream, 3))
     assert result.stand_in.all()
     np.testing.assert_allclose(result.final_split, 0)
+
+
+def test_live_is_avalanches_own_under_a_nearest_class_mean_classifier(tmp_path):
+    def nearest_mean():
+        classifier = NCMClassifier()
+        classifier.init_missing_classes(range(9), 16, "cpu")
+        return TrainEvalModel(nn.Linear(10, 16), nn.Linear(16, 9), classifier)
+
+    class UpdateMeans(SupervisedPlugin):
+        def after_training_exp(self, strategy, **kwargs):
+            inputs, labels, _ = next(iter(DataLoader(strategy.experience.dataset, 1000)))
+            features = strategy.model.feature_extractor(inputs).detach()
+            means = {label: features[labels == label].mean(0) for label in labels.unique().tolist()}
+            strategy.model.eval_classifier.update_class_means_dict(means)
+
+    streams = benchmark(**CLASSES)
+    strategy = build(Naive, nearest_mean, [UpdateMeans(), RecorderPlugin(tmp_path, streams.test_stream)])
+    strategy.train(streams.train_stream)
+    np.testing.assert_allclose(live(tmp_path)[1][-1], accuracies(strategy, streams.test_stream, 3))
 
 
 def test_a_missing_test_experience_is_named_before_training(tmp_path):
@@ -235,6 +263,8 @@ def test_repair_after_each_experience_leaves_learning_alone(make_model, tmp_path
 
     def run(folder, **options):
         strategy = build(Naive, make_model, [RecorderPlugin(folder, stream.test_stream, **options)])
+        if separate:  # Separate heads forget too little at the usual rate for a repair to be clearly better.
+            strategy.optimizer.param_groups[0]["lr"] = strategy.optimizer.defaults["lr"] = 1.0
         for experience in stream.train_stream:
             strategy.train(experience)
         return [score for name, score in strategy.eval(stream.test_stream).items() if "test_stream" in name]
@@ -242,7 +272,7 @@ def test_repair_after_each_experience_leaves_learning_alone(make_model, tmp_path
     plain, repaired = run(tmp_path / "plain"), run(tmp_path / "repaired", repair=True, exemplars=5)
     offline = pentimento.realign(tmp_path / "plain", exemplars=5, shared_head=not separate)
     assert repaired != plain
-    assert separate or np.mean(repaired) > np.mean(plain) + 0.1
+    assert np.mean(repaired) > np.mean(plain) + (0 if separate else 0.1)
     np.testing.assert_allclose(repaired[: offline.sizes["task"]], offline["saved"], atol=0.007)
     one, other = (arrays_in(tmp_path / name, Store(tmp_path / name).layers[-1]) for name in ("plain", "repaired"))
     assert all(np.array_equal(one[key], other[key]) for key in one)

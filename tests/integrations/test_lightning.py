@@ -170,7 +170,11 @@ def test_a_regression_task_is_scored_as_the_model_scores_it(tmp_path):
         def training_step(self, batch, index):
             return nn.functional.mse_loss(self(batch[0]), batch[1]) / 4
 
-    model, callback, inputs = Regressor(), RecorderCallback(tmp_path, layers="body"), torch.randn(200, 8)
+    model, callback, inputs = (
+        Regressor(),
+        RecorderCallback(tmp_path, layers="body", allow_overlap=True),
+        torch.randn(200, 8),
+    )
     for name, targets in (("a", inputs[:, :3]), ("b", inputs[:, 3:6])):
         train, model.task = DataLoader(TensorDataset(inputs, targets), 20), name
         callback.set_task(name, train, (inputs, targets), head=f"heads.{name}", objective="regression")
@@ -204,7 +208,7 @@ def test_live_is_what_the_trainer_would_predict(precision, tmp_path):
         def predict_step(self, batch, index):
             return self(batch[0]).argmax(1) == batch[1]
 
-    model, callback = Predicting(), RecorderCallback(tmp_path, layers="body")
+    model, callback = Predicting(), RecorderCallback(tmp_path, layers="body", allow_overlap=True)
     train, test = (DataLoader(TensorDataset(10 * data(name)[1][0] + 100, data(name)[1][1]), 20) for name in "aa")
     for name in "ab":
         model.task = name

@@ -237,7 +237,7 @@ def test_a_head_that_repair_made_worse_is_not_saved(example, objective):
     run = drifting(example, lambda x, phase: x)
     run |= {key: run[key] @ rotation(12) for key in ("t2/3/train", "t2/3/test")}
     result = pentimento.realign(run)
-    assert warnings_of(result)[0].startswith("The new heads of 't0', 't1' did no better")
+    assert result["saved_head"].values.tolist() == ["live", "live"]
     assert (objective.terms.sign * (result["live"] - result["repaired"]) > 0.1).all()
     np.testing.assert_array_equal(result["saved"], result["live"])
     np.testing.assert_array_equal(result["weight"].sel(task="t0"), run["t0/weight"])

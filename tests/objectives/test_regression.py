@@ -109,7 +109,7 @@ def test_scores_in_different_units_are_never_averaged(cli, tmp_path):
         assert "(regression: 't0'; classification: 't1'). Choose which" in refused.err
     found = cli("diagnose", tmp_path / "run.npz", "--objective", "regression", "--out", tmp_path, "--json").json
     assert ({record["task"] for record in found["records"]}, found["unit"]) == ({"t0"}, "R²")
-    assert found["warnings"] == ["Tasks 't1', 't2' are not scored by R², and are left out of the figures."]
+    assert found["warnings"] == []
     repaired = pentimento.realign(run, objective="classification")
     assert repaired["task"].values.tolist() == ["t1"]
     assert repaired["repaired"] > repaired["continual"] + 0.3
@@ -153,7 +153,7 @@ def test_bad_runs_are_named(change, options, message):
 )
 def test_the_recorder_refuses_bad_targets_before_training(tmp_path, targets, options, message):
     data, recorder = (torch.randn(20, 3), targets), pentimento.Recorder(nn.Identity(), tmp_path)
-    with pytest.raises(InputError, match=message), recorder.task("a", data, data, **options):
+    with pytest.raises(InputError, match=message), recorder.task("a", data, (-data[0], targets), **options):
         pytest.fail("Training began.")
 
 

@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 from drifting_layer import drifting_layer
-from planted import bend, codes, one_head_run, rotation, sequence
+from planted import bend, one_head_run, rotation, sequence
 from safetensors import safe_open
 from sklearn.linear_model import LogisticRegression, Ridge
 
@@ -25,7 +25,8 @@ def pooled(run, split, step=0):
 @pytest.mark.parametrize(("make", "step"), [(one_head_run, 0), (sequence, 4)])
 def test_the_saved_head_scores_as_reported_and_as_well_as_scikit_learn(make, step, cli, tmp_path):
     np.savez(tmp_path / "run.npz", **(run := make()))
-    final = cli("repair", tmp_path / "run.npz", "--shared-head", "--out", tmp_path, "--json").json["final"]
+    apart = ["--no-same-classes"] if step else []
+    final = cli("repair", tmp_path / "run.npz", "--shared-head", *apart, "--out", tmp_path, "--json").json["final"]
     (features, labels), file = pooled(run, "test", step), safe_open(tmp_path / "heads.safetensors", "np")
     logits = features @ file.get_tensor("shared.weight").T + file.get_tensor("shared.bias")
     assert final["repaired"] == pytest.approx(np.mean(logits.argmax(1) == labels), abs=1e-3)
@@ -43,9 +44,10 @@ def test_a_run_with_one_head_gets_it_unasked_beside_the_heads_that_it_always_got
 
 
 def test_equal_labels_of_separate_heads_are_one_class_only_if_that_is_said():
-    apart, same = (pentimento.realign(sequence(), shared_head=True, same_classes=each) for each in (None, True))
+    apart, same = (pentimento.realign(sequence(), shared_head=True, same_classes=each) for each in (False, True))
     assert (len(apart["shared_bias"]), len(same["shared_bias"])) == (12, 4)
-    assert "distinct_classes" in codes(apart) - codes(same)
+    with pytest.raises(pentimento.InputError, match=r"same_classes=True.*same_classes=False"):
+        pentimento.realign(sequence(), shared_head=True)
     with pytest.raises(pentimento.InputError, match="add --shared-head"):
         pentimento.realign(sequence(), same_classes=True)
 
@@ -61,7 +63,7 @@ def test_a_new_head_that_is_worse_than_the_models_own_is_not_saved():
     result = pentimento.realign(run, shared_head=True)
     assert result["repaired"].mean() < result["live"].mean() - 0.1
     np.testing.assert_allclose(result["shared_weight"], truth.coef_)
-    assert "shared_rejected" in codes(result)
+    assert set(result["saved_head"].values) == {"live"}
 
 
 def test_a_cosine_head_with_more_classes_than_units_is_about_as_good_as_a_free_one():

@@ -106,7 +106,7 @@ def test_the_demos_network_needs_learning_and_gains_from_repair():
 def test_a_layer_that_widens_and_a_rare_class():
     run = sequence(lambda x, phase: x @ rotation(12 + 3 * phase, phase)[:12])
     run["t0/labels_train"] = np.r_[3, run["t0/labels_train"][1:] % 3]
-    result = pentimento.realign(run, exemplars=5)
+    result = pentimento.realign(run, exemplars=5, resize_heads=True)
     assert result["examples_kept"].values.tolist() == [16, 20]
     assert result["repaired"].sel(task="t1") > result["diagnostic"].sel(task="t1") - 0.03
 

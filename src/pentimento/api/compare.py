@@ -19,6 +19,8 @@ from pentimento.diagnosis.settings import Settings
 from pentimento.report.comparison import Comparison
 from pentimento.report.comparison_tables import SPREADS
 from pentimento.runs.notices import Code
+from pentimento.runs.options import Onsets, ReadOptions
+from pentimento.runs.screening import screened
 from pentimento.runs.sources import Source, open_runs
 from pentimento.runs.store import Store
 
@@ -32,6 +34,12 @@ def compare(
     objective: str | None = None,
     seed: int = 0,
     spread: str = "interval",
+    varying: str | Sequence[str] = (),
+    onsets: Onsets = None,
+    ignore_keys: str | Sequence[str] = (),
+    allow_overlap: bool = False,
+    check_order: bool = True,
+    resize_heads: bool = False,
     out: PathLike | None = None,
     progress: Progress | None = None,
 ) -> xr.Dataset:
@@ -40,13 +48,15 @@ def compare(
     A method whose tasks were all learned at once is joint training. It is a reference, with only a final score.
 
     Runs are paired if they have the same tasks and test examples, and the same seed where that was recorded;
-    fine-tunes if they were diagnosed on the same documents; and recordings by their animals' names. Otherwise a
-    warning says that they are compared unpaired. Another kind, unit or number of tasks is refused.
+    fine-tunes if they were diagnosed on the same documents; and recordings by their animals' names. Otherwise they
+    are compared unpaired. Another kind, unit or number of tasks is refused.
 
     Args:
         methods: By name, a run, any diagnosis, a saved one, a folder of these, or a list. Or just a list of paths,
             each a method that is named after it.
         shared_head, objective, seed, progress: As for `diagnose`, for the runs that are not diagnosed yet.
+        varying: As for `diagnose`: the settings in which the runs of one method may differ.
+        onsets, ignore_keys, allow_overlap, check_order, resize_heads: As for `diagnose`.
         spread: What ± stands for beside a method's mean in tables: half of its 95% `"interval"`, the standard
             deviation `"sd"`, or the standard error `"se"`.
         out: A folder for the tables as CSV, Markdown and LaTeX, and the figures as PDF.
@@ -61,18 +71,26 @@ def compare(
     if out is not None:
         check_writable(out)
         check_out(Path(out), "comparison")  # A saved input is a diagnosis, and so of another kind.
+    options = ReadOptions(
+        onsets=onsets,
+        ignore_keys=ignore_keys,
+        allow_overlap=allow_overlap,
+        check_order=check_order,
+        resize_heads=resize_heads,
+    )
     named = {name: _repetitions(name, given) for name, given in _named(methods).items()}
     for each in (each for given in named.values() for each in given if not isinstance(each, xr.Dataset)):
-        open_runs(each, joint=True)  # Bad input is found before minutes are spent on the rest.
+        open_runs(each, options, joint=True)  # Bad input is found before minutes are spent on the rest.
     advance, results = stepper(progress, sum(map(len, named.values()))), {name: list[xr.Dataset]() for name in named}
     for name, given in named.items():
         for each in given:
             if not isinstance(each, xr.Dataset):
                 settings = Settings(shared_head=shared_head, resamples=20, seed=seed)
-                each = diagnosed(open_runs(each, joint=True), objective, settings)[0]
+                layers = screened(open_runs(each, options, joint=True)[0], options)
+                each = diagnosed([layers], objective, settings)[0]
             results[name].append(each)
             advance()
-    result, notices = compare_diagnoses(results)
+    result, notices = compare_diagnoses(results, [varying] if isinstance(varying, str) else varying)
     said = ((name, text) for name, found in results.items() for each in found for text in warnings_of(each))
     notices += [notice(Code.OF_METHOD, text=text).at(name) for name, text in said]
     result = stamp(result, "comparison", {"shared_head": shared_head, "seed": seed, "spread": spread}, notices)

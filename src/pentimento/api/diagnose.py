@@ -4,15 +4,18 @@ from collections.abc import Sequence
 
 import xarray as xr
 
-from pentimento.core import InputError, Progress, notice
-from pentimento.diagnosis.repetitions import diagnose_runs
+from pentimento.core import InputError, Notice, Progress, notice
+from pentimento.core.results import with_notices
+from pentimento.diagnosis.repetitions import check_same_method, diagnose_runs
 from pentimento.diagnosis.settings import Settings
 from pentimento.objectives.base import Objective
 from pentimento.repair.budget import Budget
 from pentimento.repair.method import Current
 from pentimento.repair.score import try_budgets
 from pentimento.runs.notices import Code
+from pentimento.runs.options import Onsets, ReadOptions
 from pentimento.runs.run import Run
+from pentimento.runs.screening import screened
 from pentimento.runs.selection import common_objective, readout_layer, rescored
 from pentimento.runs.sources import Source, open_runs
 
@@ -26,6 +29,12 @@ def diagnose(
     repair: bool = True,
     resamples: int = 1000,
     seed: int = 0,
+    varying: str | Sequence[str] = (),
+    onsets: Onsets = None,
+    ignore_keys: str | Sequence[str] = (),
+    allow_overlap: bool = False,
+    check_order: bool = True,
+    resize_heads: bool = False,
     progress: Progress | None = None,
 ) -> xr.Dataset:
     """Split what earlier tasks lost into rigid misalignment, deformation and true forgetting.
@@ -43,6 +52,14 @@ def diagnose(
         repair: Also measure what `realign` wins back at each budget, where the run allows it.
         resamples: Bootstrap resamples of the test examples, for the intervals of a single run.
         seed: For the probe's held-out examples, and the bootstrap.
+        varying: The recorded settings in which repetitions may differ, besides those with "seed" in their name.
+        onsets: For tasks whose onset the run does not mark, as in a stream of snapshots: a dictionary of their
+            phases, or `"best"` for the phase before the last in which each head did best on its training examples.
+        ignore_keys: Keys of the run to leave out, or patterns such as `"*/3/*"`.
+        allow_overlap: Score on test examples that are also training examples. By default they are left out, and a
+            task is refused if they are most of its test examples.
+        check_order: Refuse an `.npz` or a dictionary whose rows do not pair with their labels or across phases.
+        resize_heads: Say that a layer whose width changes only gains or loses units at its end.
         progress: Called with `(done, total)`.
 
     Returns:
@@ -50,16 +67,26 @@ def diagnose(
         phase), and the headline `final_split` by (layer, part). Its attribute `unit` names the score.
     """
     settings = Settings(scaling=scaling, shared_head=shared_head, resamples=resamples, seed=seed)
-    result, mains, chosen = diagnosed(open_runs(runs), objective, settings, progress)
+    options = ReadOptions(
+        onsets=onsets,
+        ignore_keys=ignore_keys,
+        allow_overlap=allow_overlap,
+        check_order=check_order,
+        resize_heads=resize_heads,
+    )
+    opened = open_runs(runs, options)
+    recorded = [(layers[0].name, layers[0].manifest.settings) for layers in opened if layers[0].manifest]
+    check_same_method(recorded, [varying] if isinstance(varying, str) else varying)
+    result, mains, chosen = diagnosed([screened(layers, options) for layers in opened], objective, settings, progress)
     if not repair:
-        return result.assign_attrs(repair_skipped=str(notice(Code.REPAIR_NOT_ASKED)))
+        return result.assign_attrs(repair_skipped="It was not asked for.")
     return with_repair(result, mains, chosen, settings.seed)
 
 
 def diagnosed(
     runs: Sequence[Sequence[Run]], objective: str | None, settings: Settings, progress: Progress | None = None
 ) -> tuple[xr.Dataset, list[Run], Objective]:
-    """The diagnosis, each repetition's headline layer, and the objective that it is in."""
+    """Diagnose screened runs. Return the result, each repetition's headline layer, and the objective."""
     opened = [[rescored(run, objective) for run in layers] for layers in runs]
     mains = [readout_layer(layers) for layers in opened]
     chosen = common_objective(mains, objective)
@@ -74,4 +101,9 @@ def with_repair(
         repaired = try_budgets([Budget(run, seed, current) for run in runs], objective, "shared_split" in result)
     except InputError as error:
         return result.assign_attrs(repair_skipped=str(error))
-    return result.assign(repaired)
+    return with_notices(result.assign(repaired), stream_notices(runs))
+
+
+def stream_notices(runs: Sequence[Run]) -> list[Notice]:
+    """Say so if repair has more to go on than its budget."""
+    return [notice(Code.REPAIR_IN_STREAM)] if any(run.manifest and run.manifest.is_stream for run in runs) else []

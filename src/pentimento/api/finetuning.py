@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING
 import xarray as xr
 
 from pentimento.api.diagnose import with_repair
-from pentimento.core import PathLike, check_writable, notice
+from pentimento.core import PathLike, check_writable
 from pentimento.core.checks import whole_number
-from pentimento.core.results import with_notices
 from pentimento.deep.reading.calling import Forward
 from pentimento.deep.reading.examples import Data
 from pentimento.deep.reading.features import Pool
@@ -20,10 +19,11 @@ from pentimento.diagnosis.repetitions import diagnose_runs
 from pentimento.diagnosis.settings import Settings
 from pentimento.objectives import objective_named
 from pentimento.repair.budget import Budget
-from pentimento.repair.score import repair_notices, repair_run
+from pentimento.repair.score import repair_run
 from pentimento.repair.tracker import Tracker
 from pentimento.report.kinds import write_report
-from pentimento.runs.notices import Code
+from pentimento.runs.options import ReadOptions
+from pentimento.runs.screening import screened
 
 if TYPE_CHECKING:
     from torch import nn
@@ -46,6 +46,8 @@ def diagnose_finetuning(
     max_examples: int | None = 10_000,
     exemplars: int = 0,
     seed: int = 0,
+    allow_overlap: bool = False,
+    resize_heads: bool = False,
     report: PathLike | None = None,
 ) -> xr.Dataset:
     """What fine-tuning cost an old task, layer by layer, and how much a new head wins back.
@@ -57,13 +59,15 @@ def diagnose_finetuning(
             into copies of `model`.
         train, test: The old task's data, in any form that `Recorder.task` takes.
         head: The old task's linear or cosine module, or its name. It is looked up in both models, and what its
-            own change cost is `head_change`. Without one, a probe stands in.
+            own change cost is `head_change`. If `after` has no head of that name and shape, it has no score of its
+            own, and `live` and `head_change` are NaN. Without any head, a probe stands in.
         new_data: The data that was fine-tuned on, with or without labels. With it, the result also has what
             repair wins back at each budget, and for `save_heads` the head that `realign` would save under the
             budget `exemplars`: `saved_head` says which it is, and `saved` what it scores.
         objective: The old task's: `"classification"`, `"balanced"`, `"regression"` or `"multilabel"`.
         layers: Which modules to look at; by default up to eight blocks. What the head reads is always added.
         classes, pool, max_examples: As for `Recorder`.
+        allow_overlap, resize_heads: As for `diagnose`.
         forward: Called as `forward(model, *inputs)` in place of `model(*inputs)`.
         report: Where to write the HTML report, if anywhere.
     """
@@ -71,11 +75,12 @@ def diagnose_finetuning(
     data = {"train": train, "test": test} | ({} if new_data is None else {"new": new_data})
     if report is not None:
         check_writable(Path(report).parent)
-    first, second, notices = load_sides(before, after, model, head, forward)
-    runs, current = Finetuning((first, second), kind, pool, notices).record(data, layers, classes, max_examples)
+    sides = load_sides(before, after, model, head, forward)
+    runs, current = Finetuning(sides, kind, pool).record(data, layers, classes, max_examples)
+    runs = screened(runs, ReadOptions(allow_overlap=allow_overlap, check_order=False, resize_heads=resize_heads))
     result = diagnose_runs([runs], kind, settings)
     if current is None:
-        result.attrs["repair_skipped"] = str(notice(Code.REPAIR_NEEDS_DATA))
+        result.attrs["repair_skipped"] = "It needs the data that was fine-tuned on, as new_data."
     else:
         result = with_repair(result, runs[-1:], kind, seed, current)
         if "repaired" in result:
@@ -83,7 +88,6 @@ def diagnose_finetuning(
             heads = repair_run(budget, budget.follow(Tracker(exemplars)), kind, seed)
             result = result.assign(heads[["weight", "bias"]]).assign_attrs(heads.attrs)
             result = result.assign(heads[["saved", "saved_head"]].isel(task=0, drop=True))
-            result = with_notices(result, repair_notices(heads))
     if report is not None:
         write_report(result, report)
     return result

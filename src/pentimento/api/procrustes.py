@@ -1,5 +1,6 @@
 """`pentimento.procrustes_map`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,8 @@ from pentimento.diagnosis.fitted import Examples
 from pentimento.diagnosis.settings import Settings
 from pentimento.linear import unit_rows
 from pentimento.runs.notices import Code
+from pentimento.runs.options import Onsets, ReadOptions
+from pentimento.runs.screening import screened
 from pentimento.runs.selection import named_layer
 from pentimento.runs.sources import Source, open_runs
 
@@ -32,12 +35,22 @@ class RigidMap:
 
 
 def procrustes_map(
-    run: Source, task: object, *, phase: int | None = None, layer: str | None = None, scaling: str = "least-squares"
+    run: Source,
+    task: object,
+    *,
+    phase: int | None = None,
+    layer: str | None = None,
+    scaling: str = "least-squares",
+    onsets: Onsets = None,
+    ignore_keys: str | Sequence[str] = (),
+    check_order: bool = True,
 ) -> RigidMap:
-    """The rigid map from a task's features in some phase back to those at its onset, as `diagnose` fits it.
+    """Fit the least-squares rigid map from a task's features in some phase back to those at its onset.
+
+    It is the map of `diagnose`, except where a few loud directions make the diagnosis prefer another.
 
     Args:
-        run, scaling: As for `diagnose`.
+        run, scaling, onsets, ignore_keys, check_order: As for `diagnose`.
         phase: By default the task's last.
         layer: By default the one that the heads read.
 
@@ -45,7 +58,12 @@ def procrustes_map(
         A function of new points (..., units). It computes `scale * points @ rotation + shift`, and has those three
         as attributes. For a cosine head it is `normalised`, and first brings each point to length one.
     """
-    scaling, whole = Settings(scaling=scaling).scaling, named_layer(open_runs([run])[0], layer)
+    scaling = Settings(scaling=scaling).scaling
+    # The map uses neither test examples nor, at another width, the old head.
+    options = ReadOptions(
+        onsets=onsets, ignore_keys=ignore_keys, check_order=check_order, allow_overlap=True, resize_heads=True
+    )
+    (whole,) = screened([named_layer(open_runs([run], options)[0], layer)], options)
     if (found := next((each for each in whole.learned if each.name == str(task)), None)) is None:
         raise InputError(f"{whole.name} has no learned task '{task}'. It has {listed(t.name for t in whole.learned)}.")
     if (phase := found.phases[-1] if phase is None else phase) not in found.phases:
@@ -55,9 +73,7 @@ def procrustes_map(
     now, onset = (
         Examples(objective, whole.features(found, at, "train"), targets, groups) for at in (phase, found.onset)
     )
-    _, fitted, avoided_loud = now.realigned(onset, whole.head(found, found.onset) or onset.probe(0), scaling)
-    if avoided_loud:
-        warn(notice(Code.MAP_FOLLOWS_LOUD, [found.name]))
+    fitted = now.realigned(onset, whole.head(found, found.onset) or onset.probe(0), scaling).plain
     if now.calm[1].wide or onset.calm[1].wide:
         warn(notice(Code.FEW_EXAMPLES, [found.name], examples=len(targets)))
     shift = fitted(np.zeros((1, len(fitted.source_mean))))[0]

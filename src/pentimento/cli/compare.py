@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from pentimento.cli.common import Json, folder_option, progress_bar, show
+from pentimento.cli.runs import parsed
 
 
 def command(
@@ -25,14 +26,31 @@ def command(
     spread: Annotated[
         str, typer.Option(metavar="interval|sd|se", help="What ± is in the tables: a 95% interval, or SD or SE.")
     ] = "interval",
+    varying: Annotated[list[str] | None, typer.Option(help="As for diagnose.")] = None,
+    onsets: Annotated[list[str] | None, typer.Option(help="As for diagnose.")] = None,
+    ignore_keys: Annotated[list[str] | None, typer.Option(help="As for diagnose.")] = None,
+    allow_overlap: Annotated[bool, typer.Option(help="As for diagnose.")] = False,
+    check_order: Annotated[bool, typer.Option(help="As for diagnose.")] = True,
+    resize_heads: Annotated[bool, typer.Option(help="As for diagnose.")] = False,
     out: Annotated[Path | None, folder_option("Folder for the report, and for tables and figures for a paper.")] = None,
     as_json: Json = False,
 ) -> None:
     """Set methods, fine-tunes or recordings side by side, with paired differences."""
     from pentimento.api.compare import compare
 
+    repeated = parsed({"varying": varying, "onsets": onsets, "ignore_keys": ignore_keys})
     with progress_bar("Comparing") as progress:
         result = compare(
-            methods, shared_head=shared_head, objective=objective, seed=seed, spread=spread, out=out, progress=progress
+            methods,
+            shared_head=shared_head,
+            objective=objective,
+            seed=seed,
+            spread=spread,
+            allow_overlap=allow_overlap,
+            check_order=check_order,
+            resize_heads=resize_heads,
+            out=out,
+            progress=progress,
+            **repeated,
         )
     show(result, out, as_json)

@@ -15,7 +15,7 @@ def diagnose(inputs: list[Path], out: Path | None, as_json: bool, **options: Any
     from pentimento.api.diagnose import diagnose
 
     with progress_bar("Diagnosing") as progress:
-        result = diagnose(inputs, progress=progress, **options)
+        result = diagnose(inputs, progress=progress, **parsed(options))
     show(result, out, as_json)
 
 
@@ -25,16 +25,42 @@ def repair(inputs: list[Path], out: Path | None, as_json: bool, **options: Any) 
         raise InputError(f"Repair takes one run, and not {len(inputs)}.")
     check_out(out, "repair", inputs)
     from pentimento.api.realign import realign
-    from pentimento.repair.export import save_heads
+    from pentimento.repair.export import save_heads, why_nothing_to_save
 
     with progress_bar("Repairing") as progress:
-        result = realign(inputs[0], progress=progress, **options)
-    if out is not None:
+        result = realign(inputs[0], progress=progress, **parsed(options))
+    if out is not None and (reason := why_nothing_to_save(result)):
+        note(f"No heads were written. {reason}")
+    elif out is not None:
         save_heads(result, out / "heads.safetensors")
         note(f"Heads: {out / 'heads.safetensors'}")
     show(result, out, as_json)
 
 
+def parsed(options: dict[str, Any]) -> dict[str, Any]:
+    """Turn the options that can be repeated into the keywords of the Python calls."""
+    keywords = {name: value for name, value in options.items() if value is not None}
+    onsets = keywords.get("onsets")
+    if onsets == ["best"]:
+        keywords["onsets"] = "best"
+    elif onsets is not None:
+        keywords["onsets"] = {}
+        for text in onsets:
+            task, _, phase = text.rpartition("=")
+            if not task or not phase.removeprefix("-").isdecimal():
+                raise InputError(f"--onsets is {text!r}; give TASK=PHASE once for each task, or best.")
+            keywords["onsets"][task] = int(phase)
+    return keywords
+
+
+_VARYING = option("varying", list[str] | None, "A recorded setting in which repetitions may differ; can be repeated.")
+_READ_OPTIONS = [
+    option("onsets", list[str] | None, "TASK=PHASE for each task of a stream of snapshots, or best."),
+    option("ignore_keys", list[str] | None, "A key of the run to leave out, or a pattern; can be repeated."),
+    option("allow_overlap", bool, "Score on test examples that are also training examples.", False),
+    option("check_order", bool, "Refuse an .npz whose rows seem to be shuffled.", True),
+    option("resize_heads", bool, "A layer whose width changes only gains or loses units at its end.", False),
+]
 _OBJECTIVE = option(
     "objective",
     str | None,
@@ -50,6 +76,8 @@ DIAGNOSE = Mode(
         _OBJECTIVE,
         option("scaling", str, "The Procrustes scale: least-squares or variance.", "least-squares"),
         option("repair", bool, "Measure what repair would win back.", True),
+        _VARYING,
+        *_READ_OPTIONS,
         *closing_options("held-out examples and the bootstrap"),
     ],
     diagnose,
@@ -62,9 +90,12 @@ REPAIR = Mode(
     [
         option("exemplars", int, "Stored examples per class, label or quintile.", 0, min=0),
         option("shared_head", bool | None, "Make one head over all classes seen, and score with no hint of the task."),
-        option("same_classes", bool | None, "Whether a label of several tasks is one class; by default as heads show."),
+        option(
+            "same_classes", bool | None, "Whether a label of several tasks is one class, where the heads are separate."
+        ),
         option("layer", str | None, "The layer to read out; by default the one that the heads read."),
         _OBJECTIVE,
+        *_READ_OPTIONS,
         *closing_options("held-out examples", "heads.safetensors, "),
     ],
     repair,

@@ -16,7 +16,7 @@ from pentimento.deep.recording.recorder import Recorder
 from pentimento.deep.writing.overwritten import Overwritten
 from pentimento.linear import Readout
 from pentimento.repair.budget import Budget
-from pentimento.repair.check import checked_head
+from pentimento.repair.choice import choose_task_head
 from pentimento.repair.export import with_idle_rows
 from pentimento.repair.one_head import OneHead
 from pentimento.repair.tracker import Tracker
@@ -89,11 +89,12 @@ class RecordedRepair:
         distinct = len({id(modules[task.name]) for task in run.learned})
         if distinct == len(run.learned) and not has_one_head(run):
             for task in run.old_tasks:
-                choice, head = checked_head(budget, task, tracker.readout(task.name), tracker.rows(task.name), False)
-                yield from [(task.name, head)] * (choice != "live")
+                choice = choose_task_head(budget, task, tracker, shared=False)
+                if choice.name != "live" and choice.head is not None:
+                    yield task.name, choice.head
         elif distinct == 1 or has_one_head(run):
-            problem = OneHead(budget, all_classes(run, True))
-            choice, head = problem.checked(tracker, problem.repaired(tracker))
-            yield from [(run.learned[-1].name, head)] * (choice != "live")
+            choice = OneHead(budget, all_classes(run, True)).choose(tracker)
+            if choice.name != "live" and choice.head is not None:
+                yield run.learned[-1].name, choice.head
         else:
             raise InputError("Some tasks share a head and others do not. Only a Realigner can repair such a model.")

@@ -40,6 +40,8 @@ def by_class(
             scores[row, column] = np.bincount(members, right > 0, len(counts)) / np.where(counts, counts, np.nan)
 
     own = "live_seen" if "live_seen" in curves else "live"
+    if run.head_removed:
+        own = "continual"
     rows = np.flatnonzero((tallies[own, task.onset] > 0) & (tallies[own, last] == 0))
     found = {cause: tallies[curve, last][rows] > 0 for curve, cause in _CAUSES.items() if curve in curves}
     lost = {

@@ -32,6 +32,12 @@ class Repetition(NamedTuple):
     identity: Identity | None
     half_width: np.ndarray | None = None
 
+    @property
+    def training_settings(self) -> dict[str, object]:
+        """The settings that its recorder was given."""
+        settings = settings_of(self.result).items()
+        return {name.removeprefix("training "): value for name, value in settings if name.startswith("training ")}
+
     def repeats(self, other: "Repetition") -> bool:
         """Whether both are one run: under any name, with the same features and heads. Probes may differ by seed."""
         if "importance" not in self.result:
@@ -63,7 +69,7 @@ def _measured(run: xr.Dataset) -> xr.Dataset:
         for row, onset in enumerate(onsets)
     ]
     means = {name: mean_of(np.stack([task[name] for task in tasks]), 0) for name in tasks[0]}
-    seen = np.array([mean_of(scores["live"][onsets <= onset, onset]) for onset in onsets])
+    seen = np.array([scores["live"][onsets <= onset, onset].mean() for onset in onsets])
     values = dict(zip(METRICS, means["metrics"], strict=True)) | dict(zip(PARTS, means["final_split"], strict=True))
     values["average_incremental_accuracy"], values["head_change"] = seen.mean(), means["head_change"]
     values["confusion"] = means["shared_split"][2] if "joint" in run else 0.0

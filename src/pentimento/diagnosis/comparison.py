@@ -8,24 +8,31 @@ import pandas as pd
 import xarray as xr
 
 from pentimento.core import InputError, Notice, notice
+from pentimento.core.errors import titled
 from pentimento.core.intervals import half_width, mean_of, standard_error, student_factor
 from pentimento.core.terms import terms_of
 from pentimento.diagnosis.compared import REPETITIONS, Repetition, paired_by_document
 from pentimento.diagnosis.pairing import paired
+from pentimento.diagnosis.repetitions import check_same_method
 from pentimento.runs.notices import Code
 
 Methods = Mapping[str, Sequence[Repetition]]
 
 
-def compare_diagnoses(methods: Mapping[str, Sequence[xr.Dataset]]) -> tuple[xr.Dataset, list[Notice]]:
-    """Each method has one or more diagnoses, all of one kind, and each of those one or more repetitions."""
-    runs, repeated = {name: list[Repetition]() for name in methods}, []
+def compare_diagnoses(
+    methods: Mapping[str, Sequence[xr.Dataset]], varying: Sequence[str] = ()
+) -> tuple[xr.Dataset, list[Notice]]:
+    """Compare methods that have one or more diagnoses each, all of one kind. A run counts once, however often given.
+
+    The runs of one method may differ in their seeds, and in the settings that are `varying`.
+    """
+    runs: dict[str, list[Repetition]] = {name: [] for name in methods}
     for name, results in methods.items():
-        for run in (run for each in results for run in REPETITIONS[each.attrs["kind"]](each)):
-            if any(map(run.repeats, runs[name])):
-                repeated.append(notice(Code.COUNTED_ONCE, [run.numbers["source"].item()]).at(name))
-            else:
+        for run in (run for result in results for run in REPETITIONS[result.attrs["kind"]](result)):
+            if not any(map(run.repeats, runs[name])):
                 runs[name].append(run)
+        with titled(f"Method '{name}'"):
+            check_same_method([(run.numbers["source"].item(), run.training_settings) for run in runs[name]], varying)
     _check_alike(runs)
     by_run = [_stacked([run.numbers for run in each], "repetition") for each in runs.values()]
     # The axis is not called `method`, which `sel` would take for its own argument.
@@ -41,14 +48,12 @@ def compare_diagnoses(methods: Mapping[str, Sequence[xr.Dataset]]) -> tuple[xr.D
         result = result.assign({f"{name}_by_run": result[name], name: mean})
         result = result.assign({f"{name}_low": mean - half, f"{name}_high": mean + half})
     differences, notices = _differences(runs)
-    notices += repeated
     if "jointly" in result:
         if (mixed := result["jointly"].max("repetition") != result["jointly"].min("repetition")).any():
             raise InputError(f"Method '{mixed.idxmax().item()}' has both joint and sequential runs. Give them apart.")
         result["jointly"] = result["jointly"].max("repetition")
-    for code, has_own in ((Code.ONE_RUN, False), (Code.ONE_REPETITION, True)):
-        if single := [name for name, each in runs.items() if len(each) == 1 and _stands_alone(each) == has_own]:
-            notices.append(notice(code, single))
+    if single := [name for name, repetitions in runs.items() if _stands_alone(repetitions)]:
+        notices.append(notice(Code.ONE_REPETITION, single))
     if 0 < len(shared := [name for name, each in runs.items() if "joint" in each[0].result]) < len(runs):
         notices.append(notice(Code.MIXED_HEADS, shared))
     result = result.assign(differences)

@@ -16,11 +16,10 @@ _LOUD_AT_ONSET, _FAR_WORSE, _CLEARLY = 8.0, 0.15, 0.02
 
 
 class Realigned(NamedTuple):
-    """The old head behind the best rigid map, the `plain` map with its measures, and whether another was best."""
+    """The old head behind the best rigid map, and the `plain` map with its measures."""
 
     readout: Readout
     plain: Alignment
-    avoided_loud: bool
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,7 @@ class Examples:
         plain = align(source, target, scaling=scaling)
         now, then = (loud_directions(cloud, self.groups[rows]) for cloud in (source, target))
         if not (plain.scale and (now.ratio or then.ratio)):
-            return Realigned(plain.before(head), plain, False)
+            return Realigned(plain.before(head), plain)
         shifted = replace(plain, scale=1.0, rotation=np.eye(len(plain.rotation)))
         quiet = _quietly(head, source, target, (now.axes, then.axes), scaling)
         readouts = [plain.before(head), quiet, shifted.before(head)]
@@ -60,7 +59,7 @@ class Examples:
         gains = np.array(merits) - merits[0]
         misled = then.ratio > _LOUD_AT_ONSET or now.ratio > DEAFENING or gains[-1] > _FAR_WORSE
         best = int(gains.argmax()) if misled and gains.max() > _CLEARLY else 0
-        return Realigned(readouts[best], plain, best > 0)
+        return Realigned(readouts[best], plain)
 
     def _cloud_of(self, rows: np.ndarray) -> Cloud:
         return self.calm[1] if np.array_equal(rows, self.calm[0]) else Cloud(self.features[rows])

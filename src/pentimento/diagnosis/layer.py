@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pentimento.core import Notice, notice
+from pentimento.core import Notice
 from pentimento.core.terms import Terms
 from pentimento.diagnosis.bootstrap import floor_notices, plausible_scores
 from pentimento.diagnosis.classes import by_class, class_cells
@@ -18,7 +18,6 @@ from pentimento.diagnosis.settings import Settings
 from pentimento.diagnosis.shared_head import SHARED_CURVES, joint_probe
 from pentimento.diagnosis.split import PARTS
 from pentimento.diagnosis.summary import Curves, Summary
-from pentimento.runs.notices import Code
 from pentimento.runs.run import Learned, Run
 
 _CELL = ("task", "phase")
@@ -68,7 +67,7 @@ def diagnose_layer(
     if bootstrap:
         summaries = _with_bounds(summaries, resampled.means("draw"), run.tasks[0].objective.terms)
     summaries["forward_transfer"] = _forward_transfer(run, found)
-    notices = [*run.notices, *(said for each in found for said in each.notices), *stand_in_notices(run)]
+    notices = [*run.notices, *(said for each in found for said in each.notices)]
     return LayerDiagnosis(cells, summaries, [each.lost for each in classes.values()], notices)
 
 
@@ -151,10 +150,3 @@ def _reuse(run: Run, found: Sequence[Measured], curves: Sequence[Curves]) -> xr.
     result = xr.Dataset({name: (("task", "later_task"), values) for name, values in zip(names, pairs, strict=True)})
     result["importance"] = ("task", "unit"), importance
     return result.assign_coords(later_task=[task.name for task in run.tasks], unit=np.arange(importance.shape[1]))
-
-
-def stand_in_notices(run: Run) -> list[Notice]:
-    """What to say of the tasks, if any, for which a probe stands in."""
-    if run.headless == run.learned:
-        return [notice(Code.NO_HEADS, [run.layer])]
-    return [notice(Code.SOME_HEADS, [task.name for task in run.headless], layer=run.layer)] if run.headless else []

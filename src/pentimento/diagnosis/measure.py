@@ -8,7 +8,6 @@ from pentimento.core import Notice, notice
 from pentimento.diagnosis.fitted import Examples
 from pentimento.diagnosis.geometry import shared_plane
 from pentimento.diagnosis.importance import unit_importance
-from pentimento.diagnosis.sanity import Likeness, label_notices, leaked_share, misordered
 from pentimento.diagnosis.settings import Settings
 from pentimento.linear import Readout, class_means
 from pentimento.runs.keys import Key
@@ -19,8 +18,6 @@ CURVES = ("live", "continual", "procrustes", "diagnostic")
 
 Cell = tuple[str, int]
 """The name of a curve or another measure, and a phase."""
-
-_SAME_SCORE = 0.02  # Half precision alone moves a score by less.
 
 
 @dataclass
@@ -47,6 +44,14 @@ def measure_task(run: Run, task: Task, settings: Settings, shared: bool) -> tupl
     return walk.tallies, walk.found
 
 
+def _is_imbalanced(task: Task) -> bool:
+    """Tell whether the commonest class alone scores far above chance."""
+    if not task.objective.exclusive or task.objective.balanced:
+        return False
+    sizes = np.unique(task.targets["test"], return_counts=True)[1]
+    return bool(sizes.sum() >= 30 and sizes.max() / sizes.sum() - 1 / len(sizes) >= 0.25)
+
+
 class _Walk:
     """One task's way through its phases, and what has to be carried from its onset."""
 
@@ -57,10 +62,9 @@ class _Walk:
     def __init__(self, run: Run, task: Task, settings: Settings, shared: bool) -> None:
         self.run, self.task, self.settings, self.shared = run, task, settings, shared
         self.groups = {split: task.objective.groups(targets).numbers for split, targets in task.targets.items()}
-        self.found = Measured(notices=list(label_notices(task)))
+        self.found = Measured()
         self.tallies: dict[Cell, np.ndarray] = {}
         self.means: dict[int, np.ndarray] = {}
-        self.likeness: dict[str, Likeness] | None = None  # At onset.
 
     def visit(self, phase: int) -> None:
         task, (train, test) = self.task, self.run.both_splits(self.task, phase)
@@ -75,7 +79,6 @@ class _Walk:
             self._begin(task, examples, test, probe)
         else:
             self._align(phase, examples, test)
-        self._check_order(phase, train, test)
         self._score_heads(task, phase, test)
         self.means[phase] = class_means(train, examples.groups, examples.calm[0])
 
@@ -102,36 +105,22 @@ class _Walk:
         self.found.values |= {("cka", task.onset): 1.0, ("procrustes_distance", task.onset): 0.0}
         self._score("procrustes", task.onset, self.head, test)
         self._score("floor", task.onset, task.objective.constant(examples.targets), test)
-        if share := leaked_share(examples.features, test):
-            self._say(Code.LEAK, share=round(share, 2))
+        if _is_imbalanced(task):
+            self._say(Code.IMBALANCED)
 
     def _align(self, phase: int, examples: Examples, test: np.ndarray) -> None:
-        readout, plain, avoided_loud = examples.realigned(self.onset, self.head, self.settings.scaling)
+        readout, plain = examples.realigned(self.onset, self.head, self.settings.scaling)
         self.found.values |= {("cka", phase): plain.cka, ("procrustes_distance", phase): plain.distance}
         self._score("procrustes", phase, readout, test)
-        now, onset = examples.calm[1], self.onset.calm[1]
-        if avoided_loud:
-            self._say(Code.LOUD_DIRECTIONS)
-        if onset.wide or now.wide:
+        if self.onset.calm[1].wide or examples.calm[1].wide:
             self._say(Code.FEW_EXAMPLES, examples=len(examples.targets))
-        if now.units != onset.units:
-            self._say(Code.WIDTH_CHANGES, before=onset.units, after=now.units)
-
-    def _check_order(self, phase: int, train: np.ndarray, test: np.ndarray) -> None:
-        now = {"train": Likeness.of(train, self.groups["train"]), "test": Likeness.of(test, self.groups["test"])}
-        if splits := misordered(now, self.likeness):
-            self.found.notices.append(notice(Code.OUT_OF_ORDER, (str(Key(self.task.name, at, phase)) for at in splits)))
-        self.likeness = self.likeness or now
 
     def _score_heads(self, task: Learned, phase: int, test: np.ndarray) -> None:
         self.live = (self.shared and self.run.successor(task, phase)) or self.run.head(task, phase) or self.live
         live, read = self.run.output(task, phase) or (self.live, test)
-        self._score("live", phase, live, read)
+        if phase == task.onset or not self.run.head_removed:
+            self._score("live", phase, live, read)
         self._score("continual", phase, self.head, test)
-        if read is not test and task.heads:
-            by_head = task.objective.score(self.live, test, task.targets["test"])
-            if not np.isclose(task.objective.score_of(self.tallies["live", phase]), by_head, _SAME_SCORE, _SAME_SCORE):
-                self._say(Code.OUTPUT_DIFFERS)
         if self.shared:
             seen = np.concatenate([other.labels for other in self.run.learned if other.onset <= phase])
             self._score("live_within", phase, live.only(task.labels), read)

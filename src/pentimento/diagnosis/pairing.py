@@ -30,7 +30,7 @@ class Identity(NamedTuple):
 def paired(
     first: Sequence[Identity | None], second: Sequence[Identity | None]
 ) -> tuple[np.ndarray | None, Code | None]:
-    """For each run of the `first` method its partner in the `second`; or why there are none.
+    """For each run of the `first` method its partner in the `second`, or None; and any notice of why there is none.
 
     Among equals, runs with the same file name go together, and then those in the same place.
     """
@@ -44,4 +44,4 @@ def paired(
     named = np.array([[Path(one.name).stem == Path(other.name).stem for other in others] for one in ones])
     places = np.subtract.outer(np.arange(len(ones)), np.arange(len(others))) ** 2
     rows, order = linear_sum_assignment(1e6 * fits + named - 1e-6 * places, maximize=True)
-    return (order, None) if len(ones) == len(others) and fits[rows, order].all() else (None, Code.OTHER_SEEDS)
+    return (order, None) if len(ones) == len(others) and fits[rows, order].all() else (None, None)

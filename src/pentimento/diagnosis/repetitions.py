@@ -1,7 +1,8 @@
 """The diagnosis of every layer of every repetition, joined into one result."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
@@ -14,17 +15,15 @@ from pentimento.diagnosis.classes import lost_dataset
 from pentimento.diagnosis.layer import LayerDiagnosis, diagnose_layer
 from pentimento.diagnosis.settings import Settings
 from pentimento.objectives.base import Objective
-from pentimento.runs.checks import check_features
 from pentimento.runs.identity import examples_digest, labels_digest
 from pentimento.runs.notices import Code
 from pentimento.runs.run import Run
-from pentimento.runs.selection import is_shared, looks_shared, readout_layer, scored_by
+from pentimento.runs.selection import is_shared, looks_shared, readout_layer, scored_by, stand_in_notices
 
 Repetitions = Sequence[Sequence[Run]]
 """For each repetition of an experiment, its layers."""
 
-_OF_METHOD = ("method", "strategy", "strength", "memory", "scenario", "loss_over")
-_OF_HEADLINE = (Code.HEAD_AT_FLOOR, Code.PROBE_AT_FLOOR, Code.LEAK, Code.OUT_OF_ORDER)  # Early layers may know little.
+_OF_HEADLINE = (Code.HEAD_AT_FLOOR, Code.PROBE_AT_FLOOR)  # Early layers may know little.
 
 
 def diagnose_runs(
@@ -33,11 +32,15 @@ def diagnose_runs(
     """Diagnose the tasks that have `objective`. Summaries are means over repetitions; see `with_uncertainty`."""
     runs = [[scored_by(run, objective) for run in layers] for layers in _with_same_layers(runs)]
     main = readout_layer(runs[0])
+    mains = [layers[runs[0].index(main)] for layers in runs]
     shared = is_shared(main, settings.shared_head)
-    every = [run for layers in runs for run in layers]
-    for run in every:
-        check_features(run)
-    advance = stepper(progress, sum(len(run.tasks) for run in every))
+    for other in mains[1:]:
+        if is_shared(other, settings.shared_head) != shared:
+            raise InputError(
+                f"Only one of {main.name} and {other.name} has one head for all tasks, so they are no repetitions. "
+                "pentimento compare sets methods side by side."
+            )
+    advance = stepper(progress, sum(len(run.tasks) for layers in runs for run in layers))
     found = [[diagnose_layer(run, settings, shared, len(runs) == 1, advance) for run in layers] for layers in runs]
 
     by_layer = (pair for layers in found for pair in zip(layers, runs[0], strict=True))
@@ -46,17 +49,30 @@ def diagnose_runs(
     if settings.shared_head is None and not main.manifest and looks_shared(main):
         notices.append(notice(Code.LOOKS_SHARED))
     at, names = runs[0].index(main), [layers[0].name for layers in runs]
-    lost, mains = lost_dataset([table for layers in found for table in layers[at].lost]), [each[at] for each in runs]
-    if lost and any(run.manifest and not examples_digest(run) for run in mains):
-        notices.append(notice(Code.NO_INDEX))
-    if unlike := _differing_settings(mains):
-        notices.append(notice(Code.UNLIKE_REPETITIONS, unlike))
+    lost = lost_dataset([table for layers in found for table in layers[at].lost])
+    notices += [said for run in mains for said in stand_in_notices(run)]
     described = asdict(settings) | {"shared_head": shared, "runs": names}
     if main.manifest:
         described |= {f"training {name}": value for name, value in main.manifest.settings.items()}
     joined = _joined(found, names, [run.layer for run in runs[0]]).assign(lost).assign(_identities(mains))
     result = stamp(joined, "diagnosis", described, notices)
     return result.assign_attrs(objective.terms.attributes(), readout_layer=main.layer)
+
+
+def check_same_method(runs: Sequence[tuple[str, Mapping[str, object]]], varying: Sequence[str]) -> None:
+    """Refuse to average runs, given by name and recorded settings, that differ in more than a seed or `varying`.
+
+    A run that recorded no settings cannot be told from any other.
+    """
+    described = [(name, settings) for name, settings in runs if settings]
+    for (first, ours), (second, theirs) in pairwise(described):
+        for setting in {**ours, **theirs}:
+            if ours.get(setting) != theirs.get(setting) and "seed" not in setting.lower() and setting not in varying:
+                raise InputError(
+                    f"{first} has {setting} = {ours.get(setting)!r} and {second} has {theirs.get(setting)!r}, so they "
+                    "are not averaged as repetitions. To set them side by side, give each to pentimento compare as a "
+                    f"method. If the setting does not change the method, give --varying {setting} (varying=)."
+                )
 
 
 def join(datasets: Sequence[xr.Dataset], axis: str, labels: Sequence[str]) -> xr.Dataset:
@@ -90,12 +106,6 @@ def _identities(runs: Sequence[Run]) -> xr.Dataset:
         "training_seed": [str(run.manifest.settings.get("seed", "")) if run.manifest else "" for run in runs],
     }
     return xr.Dataset({name: ("run", np.array(values, object)) for name, values in columns.items()})
-
-
-def _differing_settings(runs: Sequence[Run]) -> list[str]:
-    """Those that name a method, as the trainer and the integrations record it."""
-    settings = [run.manifest.settings for run in runs if run.manifest]
-    return [name for name in _OF_METHOD if len({str(each.get(name)) for each in settings}) > 1]
 
 
 def _with_same_layers(runs: Repetitions) -> Repetitions:

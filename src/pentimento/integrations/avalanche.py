@@ -24,16 +24,15 @@ from avalanche.training.templates.problem_type import SupervisedProblem
 from torch import distributed, nn
 from torch.utils.data import DataLoader
 
-from pentimento.core import PathLike, notice, warn
+from pentimento.core import PathLike
 from pentimento.deep.reading.calling import Forward
 from pentimento.deep.reading.examples import Data, Part
 from pentimento.deep.reading.features import OUTPUT, Pool, find_module
 from pentimento.deep.reading.heads import Head, linear_of
-from pentimento.deep.reading.state import kept_randomness
+from pentimento.deep.reading.state import kept_randomness, observing
 from pentimento.deep.recorded_repair import RecordedRepair
 from pentimento.deep.recording.recorder import Recorder, for_trainer
 from pentimento.integrations.masked_head import masked_head
-from pentimento.runs.notices import Code
 
 _BATCH = 128
 
@@ -53,10 +52,11 @@ class RecorderPlugin(SupervisedPlugin):
     Args:
         test_stream: The test experience for each training experience, or a single one for all.
         train_stream: If given, its experiences are recorded from the start, which gives forward transfer.
+            That needs a head which has the coming classes.
         head: The name of the classifier module. By default it is Avalanche's own, or the last `nn.Linear`.
             Its input is always recorded.
         layers: Further layers to record.
-        pool, max_examples, shared_head, resume: As for `Recorder`.
+        pool, max_examples, shared_head, resume, allow_overlap: As for `Recorder`.
         repair: When `train` returns, leave in the model the heads that `realign` would save, given `exemplars`.
             The trained ones come back when training goes on.
     """
@@ -79,6 +79,7 @@ class RecorderPlugin(SupervisedPlugin):
         resume: bool = False,
         repair: bool = False,
         exemplars: int = 0,
+        allow_overlap: bool = False,
     ) -> None:
         super().__init__()
         self.path = Path(path)
@@ -92,6 +93,7 @@ class RecorderPlugin(SupervisedPlugin):
             shared_head = False
         self._head, self._layers = head, [layers] if isinstance(layers, str) else list(layers)
         self._options: dict[str, Any] = {"pool": pool, "max_examples": max_examples, "shared_head": shared_head}
+        self._options["allow_overlap"] = allow_overlap
         self._resume, self._ahead = resume, [*train_stream]
         self._repair = RecordedRepair.if_asked(repair, self.path, exemplars)
         self._current: int | None = None  # The experience in training,
@@ -105,6 +107,8 @@ class RecorderPlugin(SupervisedPlugin):
         strategy.plugins.insert(0, self)
         if self._repair and isinstance(strategy, JointTraining):
             raise InputError("Joint training forgets nothing, so leave out repair=True.")
+        if self._repair and self._classifier(strategy) is None:
+            raise InputError("repair=True needs a linear or cosine head. If this strategy has one, name it with head=.")
         if self._repair:
             self._repair.put_back(strategy.model)
 
@@ -135,9 +139,8 @@ class RecorderPlugin(SupervisedPlugin):
         for each in learning:
             self._watch(strategy, each)
         self._current, ahead, self._ahead = learning[0].current_experience, self._ahead, ()
-        if ahead and (is_multi_task_module(strategy.model) or self._growing_cosine(strategy)):
-            warn(notice(Code.NO_HEADS_AHEAD))
-            return
+        if is_multi_task_module(strategy.model) or self._growing_cosine(strategy):
+            return  # Such a model cannot answer a task before it comes.
         for each in (each for each in ahead if each.current_experience != self._current):
             self._watch(strategy, each, head=self._readout(strategy, each.current_experience))
             self._watched = [*self._watched, each.current_experience]
@@ -168,8 +171,10 @@ class RecorderPlugin(SupervisedPlugin):
             name, forward = f"experience {number}", self._forward(strategy, number)
             if cosine := self._growing_cosine(strategy):
                 recorder.watch(name, None, None, head=cosine.fc, classes=cosine.class_order, forward=forward)
+            elif (head := self._readout(strategy, number)) is not None:
+                recorder.watch(name, None, None, head=head, forward=forward)
             else:
-                recorder.watch(name, None, None, head=self._readout(strategy, number), forward=forward)
+                recorder.watch(name, None, None, classes=self._output_classes(strategy, number), forward=forward)
         recorder.finish(*(f"experience {number}" for number in numbers))
         self._current, self._parts, self._complete = None, 0, False
         return recorder
@@ -197,7 +202,7 @@ class RecorderPlugin(SupervisedPlugin):
     def _classifier(self, strategy: SupervisedTemplate) -> str | None:
         if self._head is not None:
             return self._head
-        if type(strategy).forward is not SupervisedProblem.forward:  # The strategy classifies, as in SLDA.
+        if _classifies_itself(strategy):
             return None
         if isinstance(strategy.model, TrainEvalModel):
             return "eval_classifier"
@@ -219,22 +224,35 @@ class RecorderPlugin(SupervisedPlugin):
         """The head that scores experience `number` now, or None if it is neither linear nor a cosine head."""
         name, arrays = self._classifier(strategy), None
         if name is not None:
-            with kept_randomness():
-                inputs = next(iter(_loader(self._test(number).dataset)))[0].to(strategy.device)
+            inputs = self._first_inputs(strategy, number)
             classifier = self._classifier_module(strategy)
             arrays = masked_head(strategy.model, classifier, partial(self._forward(strategy, number), inputs))
             if arrays is None and _is_cosine(classifier):
                 return classifier
         if arrays is None:
-            warn(notice(Code.HEAD_NOT_LINEAR))
             return None
         return lambda: arrays
+
+    def _output_classes(self, strategy: SupervisedTemplate, number: int) -> list[int] | None:
+        """List the class of each column of the strategy's output, from which Avalanche computes its accuracy."""
+        with observing(strategy.model):
+            output = self._forward(strategy, number)(self._first_inputs(strategy, number))
+        if not isinstance(output, torch.Tensor) or output.ndim != 2:
+            return None
+        return list(range(output.shape[1]))
+
+    def _first_inputs(self, strategy: SupervisedTemplate, number: int) -> torch.Tensor:
+        with kept_randomness():
+            return next(iter(_loader(self._test(number).dataset)))[0].to(strategy.device)
 
     def _forward(self, strategy: SupervisedTemplate, number: int) -> Forward:
         label, cosine = self._test(number).task_label, self._growing_cosine(strategy)
 
         def forward(x: torch.Tensor) -> object:
-            logits = avalanche_forward(strategy.model, x, torch.full((len(x),), label, device=x.device))
+            task_labels = torch.full((len(x),), label, device=x.device)
+            if _classifies_itself(strategy) and self._head is None:
+                return _strategy_forward(strategy, x, task_labels)
+            logits = avalanche_forward(strategy.model, x, task_labels)
             return logits[:, cosine.class_order] if cosine and torch.is_tensor(logits) else logits
 
         return forward
@@ -249,6 +267,20 @@ class RecorderPlugin(SupervisedPlugin):
 
 def _number(task: str) -> int:
     return int(task.split()[-1])
+
+
+def _classifies_itself(strategy: SupervisedTemplate) -> bool:
+    """Tell whether the strategy, and not its model, makes the predictions, as in streaming LDA."""
+    return type(strategy).forward is not SupervisedProblem.forward
+
+
+def _strategy_forward(strategy: SupervisedTemplate, inputs: torch.Tensor, task_labels: torch.Tensor) -> object:
+    batch = strategy.mbatch
+    strategy.mbatch = [inputs, torch.zeros_like(task_labels), task_labels]
+    try:
+        return strategy.forward()
+    finally:
+        strategy.mbatch = batch
 
 
 def _is_cosine(classifier: nn.Module) -> bool:

@@ -54,11 +54,12 @@ class RecorderCallback(Callback):
         resume: bool = False,
         repair: bool = False,
         exemplars: int = 0,
+        allow_overlap: bool = False,
     ) -> None:
         self.path = Path(path)
         self._repair = RecordedRepair.if_asked(repair, self.path, exemplars)
         self._options: dict[str, Any] = {"layers": layers, "pool": pool, "max_examples": max_examples}
-        self._options["shared_head"] = shared_head
+        self._options |= {"shared_head": shared_head, "allow_overlap": allow_overlap}
         self._resume = resume or learned_in(path) is None
         self._tasks: dict[str, dict[str, Any]] = {}
         self._name: str | None = None

@@ -124,6 +124,10 @@ class Objective(ABC):
         """Each example's number, once for each label that it has; and those labels. Sampling must lose no label."""
         return np.zeros(0, int), np.zeros(0, int)
 
+    def labelled(self, targets: np.ndarray) -> np.ndarray:
+        """Return a mask of the examples that have a target. The others are left out of everything."""
+        return np.ones(len(targets), bool)
+
     def strata(self, targets: np.ndarray) -> np.ndarray:
         """A number for each example. A resample keeps the count of each."""
         return np.zeros(len(targets), int)

@@ -11,6 +11,7 @@ from pentimento.objectives.base import ExampleLoss, Groups, Objective, TargetErr
 
 MAX_CLASSES = 10_000
 MANY_CLASSES, _SAMPLED_CLASSES = 200, 64
+_UNLABELLED = -100  # PyTorch's `ignore_index`.
 _OTHERS = "For other targets, set the task's objective"
 
 
@@ -85,6 +86,9 @@ class Classification(Objective):
         if not 0 <= outputs.min() <= outputs.max() <= 1:
             return outputs
         return logit(outputs.clip(1e-7, 1 - 1e-7)) if outputs.shape[1] == 1 else np.log(outputs.clip(min=1e-37))
+
+    def labelled(self, targets: np.ndarray) -> np.ndarray:
+        return targets != (str(_UNLABELLED) if targets.dtype.kind == "U" else _UNLABELLED)
 
     def carriers(self, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return np.arange(len(targets)), targets

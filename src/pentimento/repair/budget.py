@@ -29,6 +29,7 @@ class Budget:
         self._steps = {after: (before, self._current_task(before, after)) for before, after in steps}
         self._widths: dict[int, int] = {}
         self._stand_ins: dict[str, Readout] = {}
+        self._folds: dict[int, list[Tracker]] = {}
         self._form = max((task.form for task in run.learned), key=lambda form: form.normalised)
         for task in run.old_tasks:
             self._need(task, self._phases[-1], "to be scored at the last phase")
@@ -57,6 +58,12 @@ class Budget:
         for task in self.run.learned[len(self.run.old_tasks) :]:
             tracker.learn(task.name, self._onset(task))
         return tracker
+
+    def follow_folds(self, tracker: Tracker) -> list[Tracker]:
+        """Follow all tasks as `tracker` did, once without each fold of the stored examples."""
+        if tracker.exemplars not in self._folds:
+            self._folds[tracker.exemplars] = [self.with_latest(self.follow(fold)) for fold in tracker.fold_trackers()]
+        return self._folds[tracker.exemplars]
 
     def live_head(self, task: Learned, shared: bool = False) -> Readout:
         """The task's head at the last phase, or else the probe that stands in for it."""

@@ -34,8 +34,18 @@ def with_idle_rows(head: Readout, classes: np.ndarray, form: Form, centre: np.nd
     return Readout(weight, bias, np.concatenate([head.classes, idle])).ordered(classes)
 
 
+def why_nothing_to_save(result: xr.Dataset) -> str | None:
+    """Say why a repair has no head to write, or return None if it has one."""
+    if any(result[name].notnull().any() for name in ("bias", "shared_bias") if name in result):
+        return None
+    return str(result.attrs["not_saved"])
+
+
 def save_heads(result: xr.Dataset, path: PathLike) -> None:
     """Write the repaired heads of a result as safetensors: `<task>.weight` and `<task>.bias`, in float32.
+
+    Loaded into the head's module, each gives the score that the result reports as `saved`. Where the model scales,
+    shifts, masks or selects that module's logits, the saved values allow for it.
 
     Rows are in the order of the original heads. The metadata's `classes` is JSON: for each task, the class
     or the column of the targets that each row stands for. One head over all classes is called `shared`; if it was
@@ -44,13 +54,18 @@ def save_heads(result: xr.Dataset, path: PathLike) -> None:
     attributes = getattr(result, "attrs", {})
     if "classes" not in attributes and "shared_classes" not in attributes:
         raise InputError("save_heads takes the result of realign, or of diagnose_finetuning with new_data.")
+    if reason := why_nothing_to_save(result):
+        raise InputError(reason)
     tensors, classes = {}, json.loads(attributes.get("classes", "{}"))
-    for task in result["task"].values if classes else ():
+    for task in list(classes):
         weight, bias = result["weight"].sel(task=task).values, result["bias"].sel(task=task).values
         rows, units = ~np.isnan(bias), ~np.isnan(weight[0])
+        if not rows.any():
+            del classes[task]
+            continue
         tensors[f"{task}.weight"] = np.ascontiguousarray(weight[rows][:, units], np.float32)
         tensors[f"{task}.bias"] = bias[rows].astype(np.float32)
-    if "shared_classes" in attributes:
+    if "shared_classes" in attributes and result["shared_bias"].notnull().all():
         name = "shared"
         while name in classes:
             name += "_"

@@ -1,21 +1,21 @@
 """Repair with no task at test time: one head for a recorded run, its check on old examples, and its scores."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import xarray as xr
 
-from pentimento.core import Notice, notice
-from pentimento.core.terms import LITTLE
 from pentimento.linear import Readout, resized
 from pentimento.objectives.base import Objective
 from pentimento.repair.budget import Budget
-from pentimento.repair.check import unseen_rows
-from pentimento.repair.export import as_saved, with_idle_rows
+from pentimento.repair.check import CheckSet, NewHead, Tallies
+from pentimento.repair.choice import Choice, choose_head
+from pentimento.repair.export import with_idle_rows
+from pentimento.repair.loadable import as_loaded, parameters_for, why_not_saved
 from pentimento.repair.tracker import Tracker
 from pentimento.runs.classes import AllClasses
-from pentimento.runs.notices import Code
 from pentimento.runs.run import Learned
 
 MAX_PROBE_EXAMPLES = 60_000
@@ -43,23 +43,18 @@ class OneHead:
         """The head of a tracker that has followed all tasks, with its rows in the order of the model's."""
         return tracker.shared_readout(self.classes.labels).ordered(self.live().classes)
 
-    def checked(self, tracker: Tracker, new: Readout) -> tuple[str, Readout]:
-        """`new`, or the model's own head if that does as well on all tasks' training examples; and which it is."""
-        candidates, merits = {"live": self.live(), "new": new}, np.zeros(2)
-        for task in self.tasks:
-            rows = unseen_rows(task, tracker.rows(task.name))
-            features = self.run.features(task, self.last, "train")[rows]
-            targets = self.classes.targets(task, task.targets["train"][rows])
-            merits += [task.objective.merit(each, features, targets) for each in candidates.values()]
-        return list(candidates.items())[merits.argmax()]
+    def choose(self, tracker: Tracker) -> Choice:
+        """Choose between the model's own head and the new one, in the shape of the model's own."""
+        folds = partial(self.budget.follow_folds, tracker)
+        candidates = {"new": NewHead(lambda fitted: self._as_loaded(self.repaired(fitted)), tracker, folds)}
+        live = self._as_loaded(self.live())
+        return choose_head(self.run, self.tasks, tracker, live, self._live_tallies(), candidates, self.classes.targets)
 
-    def to_load(self, head: Readout) -> Readout:
-        """`head` in the shape of the model's own, which may have rows for classes that are yet to come."""
-        if not (own := self._own_head()):
-            return head
-        task = self.tasks[-1]
-        whole = with_idle_rows(head, own.classes, task.form, self.run.features(task, self.last, "train").mean(0))
-        return as_saved(whole, whole.weight.shape[1], single_logit=self.run.head_rows(task) == 1)
+    def parameters(self, head: Readout | None) -> Readout:
+        """Return what to save of a chosen head."""
+        if head is not None and self._own_head() is None:
+            return head  # It is made from separate heads, and has no module to go into.
+        return parameters_for(self.run, self.tasks[-1], head)
 
     def probe(self, seed: int) -> Readout:
         """The mark to reach: one probe on all tasks' training examples, up to `MAX_PROBE_EXAMPLES`."""
@@ -72,38 +67,57 @@ class OneHead:
 
     def scores(self, head: Readout) -> np.ndarray:
         """Each task's test score."""
-        return np.array([self._score(task, head, self.run.features(task, self.last, "test")) for task in self.tasks])
+        return np.array([self._tallies(task, head).score for task in self.tasks])
 
     def live_scores(self) -> np.ndarray:
         """The same for the model as it is: by its own output, where that answers all classes."""
-        scores = self.scores(self.live())
-        for at, task in enumerate(self.tasks if self.classes.one_head else ()):
-            if (output := self.run.output(task, self.last)) and np.isin(self.classes.seen, output[0].classes).all():
-                scores[at] = self._score(task, output[0].only(self.classes.seen), output[1])
-        return scores
+        return np.array([tallies.score for tallies in self._live_tallies()])
+
+    def _live_tallies(self) -> list[Tallies]:
+        live = self.live()
+        tallies = []
+        for task in self.tasks:
+            output = self.run.output(task, self.last) if self.classes.one_head else None
+            if output is not None and np.isin(self.classes.seen, output[0].classes).all():
+                tallies.append(self._tallies(task, output[0].only(self.classes.seen), output[1]))
+            else:
+                tallies.append(self._tallies(task, live))
+        return tallies
+
+    def _as_loaded(self, head: Readout) -> Readout:
+        """Put `head` in the place of the model's own, which may have rows for classes that are yet to come."""
+        own = self._own_head()
+        if own is None:
+            return head
+        task = self.tasks[-1]
+        centre = self.run.features(task, self.last, "train").mean(0)
+        return as_loaded(self.run, task, with_idle_rows(head, own.classes, task.form, centre))
 
     def _own_head(self) -> Readout | None:
         head = self.budget.live_head(self.tasks[-1])
         return head if self.classes.one_head and np.isin(self.classes.seen, head.classes).all() else None
 
-    def _score(self, task: Learned, head: Readout, features: np.ndarray) -> float:
-        return task.objective.score(head, features, self.classes.targets(task, task.targets["test"]))
+    def _tallies(self, task: Learned, head: Readout, inputs: np.ndarray | None = None) -> Tallies:
+        inputs = self.run.features(task, self.last, "test") if inputs is None else inputs
+        targets = self.classes.targets(task, task.targets["test"])
+        return Tallies.of(head, CheckSet.unseen(task.objective, inputs, targets))
 
 
-def repair_all_classes(
-    problem: OneHead, tracker: Tracker, objective: Objective, seed: int
-) -> tuple[xr.Dataset, list[Notice]]:
-    """The head to save, and every task's last score under each candidate. `tracker` has followed all tasks."""
-    new, live = problem.repaired(tracker), problem.live_scores()
-    choice, chosen = problem.checked(tracker, new)
-    saved = problem.to_load(chosen)
-    repaired, names = problem.scores(new), [task.name for task in problem.tasks]
-    scores = live, live, repaired, repaired if choice == "new" else live, problem.scores(problem.probe(seed))
+def repair_all_classes(problem: OneHead, tracker: Tracker, objective: Objective, seed: int) -> xr.Dataset:
+    """Choose the head to save, and score every task under each candidate. `tracker` has followed all tasks."""
+    names = [task.name for task in problem.tasks]
+    new = problem.repaired(tracker)
+    choice = problem.choose(tracker)
+    saved = problem.parameters(choice.head)
+    live = problem.live_scores()
+    saved_scores = live if choice.head is None else problem.scores(choice.head)
+    scores = live, live, problem.scores(new), saved_scores, problem.scores(problem.probe(seed))
     columns: dict[str, Sequence[object] | np.ndarray] = {
         **dict(zip(SCORES, scores, strict=True)),
-        "saved_head": [choice] * len(names),
+        "saved_head": [choice.name] * len(names),
         "bytes_kept": [tracker.nbytes(name) for name in names],
         "examples_kept": [len(tracker.rows(name)) for name in names],
+        "trust": [getattr(new, "trust", 1.0)] * len(names),
     }
     result = xr.Dataset({name: ("task", values) for name, values in columns.items()}, {"task": names})
     result["all_classes"] = xr.DataArray(np.mean(scores, axis=1), {"score": list(SCORES)})
@@ -116,15 +130,6 @@ def repair_all_classes(
         "shared_classes": json.dumps(classes),
         "classes_seen": len(new.classes),
     }
-    return result, list(_notices(result, getattr(new, "trust", 1.0)))
-
-
-def _notices(result: xr.Dataset, trust: float) -> Iterator[Notice]:
-    """What to say if the new head is in doubt, or no better than the model's own."""
-    scores = result["all_classes"].to_series()
-    if trust < 1 and result["saved_head"][0] == "new":
-        yield notice(Code.SHARED_HEDGED)
-    if result["saved_head"][0] != "new":
-        yield notice(Code.SHARED_REJECTED)
-    elif scores["live"] - scores["saved"] > LITTLE:
-        yield notice(Code.REPAIR_HARMS, ["all classes"])
+    if np.isnan(saved.bias).any():
+        result.attrs["not_saved"] = why_not_saved(problem.run, problem.tasks[-1:])
+    return result

@@ -1,22 +1,20 @@
 """Scoring finished repairs on test data, which the repair itself never sees."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import product
 
 import numpy as np
 import xarray as xr
 
-from pentimento.core import Notice, notice
-from pentimento.core.terms import LITTLE, terms_of
 from pentimento.linear import Readout
 from pentimento.objectives.base import Objective
 from pentimento.repair.budget import Budget
-from pentimento.repair.check import checked_head
-from pentimento.repair.export import as_saved, heads_dataset
+from pentimento.repair.choice import choose_task_head, live_tallies
+from pentimento.repair.export import heads_dataset
+from pentimento.repair.loadable import parameters_for, why_not_saved
 from pentimento.repair.one_head import OneHead
 from pentimento.repair.tracker import Tracker
 from pentimento.runs.classes import all_classes
-from pentimento.runs.notices import Code
 from pentimento.runs.run import Learned, Run
 from pentimento.runs.selection import scored_by
 
@@ -34,44 +32,34 @@ def final_probe(run: Run, task: Learned, seed: int) -> Readout:
     return task.objective.probe(run.both_splits(task, run.phases[-1]).train, task.targets["train"], seed)
 
 
-def live_score(budget: Budget, task: Learned, shared: bool) -> float:
-    """What the model scores at the last phase as it is: by its own output where that is given."""
-    if (output := budget.run.output(task, budget.run.phases[-1])) is None:
-        return final_score(budget.run, task, budget.live_head(task, shared), shared)
-    return task.objective.score(output[0].only(task.labels) if shared else output[0], output[1], task.targets["test"])
-
-
 def repair_run(budget: Budget, tracker: Tracker, objective: Objective, seed: int, shared: bool = False) -> xr.Dataset:
-    """The heads to save for the old tasks that have `objective`, and each task's last score under every candidate."""
-    run, heads, rows = scored_by(budget.run, objective), {}, []
+    """Choose the head to save for each old task that has `objective`, and score every candidate at the last phase."""
+    run = scored_by(budget.run, objective)
+    heads = {}
+    rows = []
     for task in run.old_tasks:
-        old, new = budget.old_head(task), tracker.readout(task.name)
-        choice, chosen = checked_head(budget, task, new, tracker.rows(task.name), shared)
-        single_logit = run.head_rows(task) == 1 and len(chosen.classes) == 2
-        heads[task.name] = as_saved(chosen, new.weight.shape[1], single_logit=single_logit and objective.exclusive)
-        scored = {"continual": old, "repaired": new, "saved": chosen}
-        row: dict[str, object] = {"live": live_score(budget, task, shared)}
-        row |= {name: final_score(run, task, head, shared) for name, head in scored.items()}
-        row["diagnostic"] = final_score(run, task, final_probe(run, task, seed))
-        row |= {"saved_head": choice, "trust": getattr(new, "trust", 1.0)}
-        rows.append(row | {"bytes_kept": tracker.nbytes(task.name), "examples_kept": len(tracker.rows(task.name))})
+        new = tracker.readout(task.name)
+        choice = choose_task_head(budget, task, tracker, shared)
+        heads[task.name] = parameters_for(run, task, choice.head)
+        live = live_tallies(budget, task, shared).score
+        rows.append(
+            {
+                "live": live,
+                "continual": final_score(run, task, budget.old_head(task), shared),
+                "repaired": final_score(run, task, new, shared),
+                "saved": live if choice.head is None else final_score(run, task, choice.head),
+                "diagnostic": final_score(run, task, final_probe(run, task, seed)),
+                "saved_head": choice.name,
+                "trust": getattr(new, "trust", 1.0),
+                "bytes_kept": tracker.nbytes(task.name),
+                "examples_kept": len(tracker.rows(task.name)),
+            }
+        )
     columns = {name: ("task", [row[name] for row in rows]) for name in rows[0]}
-    return heads_dataset(heads).assign(columns).assign_attrs(objective.terms.attributes(), exemplars=tracker.exemplars)
-
-
-def repair_notices(repaired: xr.Dataset) -> Iterator[Notice]:
-    """What to say of the tasks that `repair_run` could not follow, or did not improve."""
-    sign, trust = terms_of(repaired).sign, repaired["trust"]
-    differs = abs(repaired["repaired"] - repaired["saved"]) > 0
-    findings = {
-        Code.REPAIR_DECLINED: trust == 0,
-        Code.REPAIR_HEDGED: (trust > 0) & (trust < 1),
-        Code.REPAIR_REJECTED: (repaired["saved_head"] != "new") & differs & (trust > 0),
-        Code.REPAIR_HARMS: sign * (repaired["live"] - repaired["saved"]) > LITTLE,
-    }
-    for code, which in findings.items():
-        if which.any():
-            yield notice(code, repaired["task"][which].values.tolist())
+    result = heads_dataset(heads).assign(columns)
+    if result["bias"].isnull().all("row").any():
+        result.attrs["not_saved"] = why_not_saved(run, run.old_tasks)
+    return result.assign_attrs(objective.terms.attributes(), exemplars=tracker.exemplars)
 
 
 def try_budgets(budgets: Sequence[Budget], objective: Objective, shared: bool = False) -> xr.Dataset:
@@ -104,6 +92,6 @@ def _scores(budget: Budget, tracker: Tracker, objective: Objective, shared: bool
     readouts, rows = tracker.readouts(), []
     for task in run.old_tasks:
         score = final_score(run, task, readouts[task.name], shared)
-        gain = objective.terms.sign * (score - live_score(budget, task, shared))
+        gain = objective.terms.sign * (score - live_tallies(budget, task, shared).score)
         rows.append((score, gain, tracker.nbytes(task.name)))
     return np.array(rows)

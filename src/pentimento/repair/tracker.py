@@ -8,9 +8,13 @@ import numpy as np
 from pentimento.core.checks import whole_number
 from pentimento.linear import Readout
 from pentimento.objectives import objective_named
+from pentimento.objectives.base import Objective
 from pentimento.repair.carry import Carry
 from pentimento.repair.herding import herd
 from pentimento.repair.method import Current, Method, Moved, Onset, State, Stored
+
+FOLDS = 2
+"""Into how many parts the stored examples are cut, to cross-validate a head on them."""
 
 _FIXED = ("objective", "labels", "rows", "stored_targets")  # The tracker's own arrays that no phase changes.
 
@@ -22,11 +26,14 @@ class Tracker:
     `state[task]` is a dictionary of plain arrays, and is all that changes: a new tracker with the same settings
     and a copy of the state carries on exactly as this one would. Beside the method's own arrays it has
     `objective` and `labels`, and the stored examples' `rows`, `stored_targets` and latest `stored_features`.
+
+    A tracker with a `held_out` fold never sees those of the stored examples, so its heads can be scored on them.
     """
 
     exemplars: int = 0
     method: Method = field(default_factory=Carry)
     state: dict[str, State] = field(default_factory=dict)
+    held_out: int | None = None
 
     def __post_init__(self) -> None:
         self.exemplars = whole_number("exemplars", self.exemplars)
@@ -34,6 +41,8 @@ class Tracker:
     def learn(self, name: str, onset: Onset) -> None:
         """Start to follow a task, or start again."""
         rows = herd(onset.features, onset.objective.groups(onset.targets).numbers, self.exemplars)
+        if self.held_out is not None:
+            rows = rows[folds_of(onset.objective, onset.targets[rows]) != self.held_out]
         own = {"objective": np.array(onset.objective.name), "rows": rows, "stored_targets": onset.targets[rows]}
         own["labels"] = onset.objective.labels(onset.targets)
         self.state[name] = self.method.learn(onset, rows) | own | _features(onset.features[rows])
@@ -72,6 +81,15 @@ class Tracker:
         """Which of the task's training examples are stored, in order."""
         return self.state[name]["rows"]
 
+    def folds(self, name: str) -> np.ndarray:
+        """Return the fold of each of the task's stored examples."""
+        state = self.state[name]
+        return folds_of(objective_named(state["objective"].item()), state["stored_targets"])
+
+    def fold_trackers(self) -> list["Tracker"]:
+        """Return a new tracker for each fold, which holds that fold out."""
+        return [Tracker(self.exemplars, self.method, held_out=fold) for fold in range(FOLDS)]
+
     def nbytes(self, name: str) -> int:
         """The size of the task's arrays, without single numbers and without the stored examples' inputs."""
         return sum(array.nbytes for array in self.state[name].values() if array.ndim)
@@ -85,6 +103,14 @@ class Tracker:
         """The task's stored examples, if their features are known now."""
         state = self.state[name]
         return Stored(state["stored_features"], state["stored_targets"]) if "stored_features" in state else None
+
+
+def folds_of(objective: Objective, targets: np.ndarray) -> np.ndarray:
+    """Assign a task's stored examples to folds, so that every group is spread evenly over them."""
+    folds = np.zeros(len(targets), int)
+    if len(targets):
+        folds[np.argsort(objective.groups(targets).numbers, kind="stable")] = np.arange(len(targets)) % FOLDS
+    return folds
 
 
 def _features(stored: np.ndarray | None) -> State:

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from pentimento.core import InputError
 from pentimento.core.checks import why_not_finite
-from pentimento.runs.keys import Key
+from pentimento.runs.keys import Key, Split
 
 _UNREADABLE = (ValueError, TypeError, RuntimeError, OSError, EOFError, zipfile.BadZipFile, zlib.error)
 
@@ -29,6 +29,30 @@ class Arrays:
 
     def __getitem__(self, key: Key) -> np.ndarray:
         return load(lambda: self._fetch(key), self.source, key)
+
+    def only(self, keys: Collection[Key]) -> "Arrays":
+        """Return the arrays of some keys."""
+        return Arrays(self.source, keys, self._fetch)
+
+    def with_rows(self, task: str, split: Split, kept: np.ndarray) -> "Arrays":
+        """Return the arrays with only the `kept` examples of one split. Test examples keep their places in the data."""
+        parts = {split, f"labels_{split}"}
+        keys = list(self._keys)
+        index = Key(task, "index_test")
+        if split == "test":
+            parts |= {"output", "index_test"}
+            if index not in self:
+                keys.append(index)
+
+        def fetch(key: Key) -> np.ndarray:
+            array = np.arange(len(kept)) if key == index and key not in self else self[key]
+            if key.task != task or key.part not in parts:
+                return array
+            if array.shape[:1] != kept.shape:
+                raise self.error(key, f"has shape {array.shape}, but must have {len(kept)} rows to match its labels")
+            return array[kept]
+
+        return Arrays(self.source, dict.fromkeys(keys), fetch)
 
     def numbers(self, key: Key) -> np.ndarray:
         """An array of finite real numbers."""
@@ -70,6 +94,8 @@ def load(loader: Callable[[], ArrayLike], source: str, key: Key | str) -> np.nda
     """What `loader` gives, as an array."""
     try:
         return np.asarray(loader())
+    except InputError:
+        raise
     except _UNREADABLE as error:
         if "pickle" in str(error) or "Python objects" in str(error):
             problem = "holds pickled objects, which are never loaded. Save numbers or text"

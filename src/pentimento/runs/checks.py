@@ -1,7 +1,7 @@
 """From keyed arrays to a `Run`, refusing what is missing or does not fit together."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -13,43 +13,37 @@ from pentimento.runs.arrays import Arrays
 from pentimento.runs.keys import SPLITS, Key, Split
 from pentimento.runs.manifest import Manifest
 from pentimento.runs.notices import Code
+from pentimento.runs.onsets import unmarked_onsets
+from pentimento.runs.options import Onsets
 from pentimento.runs.run import Learned, Run, Task
 
 
 def checked_run(
-    arrays: Arrays, layer: str = "features", manifest: Manifest | None = None, notices: Iterable[Notice] = ()
+    arrays: Arrays, layer: str = "features", manifest: Manifest | None = None, onsets: Onsets = None
 ) -> Run:
-    """Check everything but the features, which are large; `check_features` does that."""
+    """Check everything but the features, which are large; `screening.screened` does that."""
     by_task: dict[str, list[Key]] = defaultdict(list, {key.task: [] for key in arrays if key.part == "labels_train"})
     for key in arrays:
         by_task[key.task].append(key)
     if not by_task:
         raise InputError(f"{arrays.source} has no task yet.")
-    inferred = _stream_onsets(manifest, by_task) if manifest else {}
-    notices = [*notices, *[notice(Code.STREAM_ONSETS, inferred, phases=list(inferred.values()))] * bool(inferred)]
-    tasks = sorted((_task(arrays, name, keys, inferred.get(name)) for name, keys in by_task.items()), key=_onset)
+    unmarked = unmarked_onsets(arrays.source, by_task, manifest, onsets)
+    for name in by_task:
+        arrays = _without_unlabelled(arrays, name)
+    tasks = sorted((_task(arrays, name, keys, unmarked.get(name)) for name, keys in by_task.items()), key=_onset)
     phases = sorted({phase for task in tasks for phase in task.phases})
     learned = [task for task in tasks if isinstance(task, Learned)]
     if not learned and manifest:
         raise InputError(f"{arrays.source} has no finished task, and no snapshot() since a task was watched.")
     if not learned:
         raise arrays.error(Key(tasks[0].name, "onset"), "is missing, and no other task has an onset either")
-    found = [*notices, *_check_phases(arrays, learned, phases), *_unscored(tasks)]
-    run = Run(arrays, layer, tasks, phases, found, manifest)
+    _check_phases(arrays, learned, phases)
+    notices = [*(manifest.notices if manifest else ()), *_unscored(tasks)]
+    run = Run(arrays, layer, tasks, phases, notices, manifest)
     for task in learned:
         for phase in task.heads:
             run.head(task, phase)
     return run
-
-
-def check_features(run: Run) -> None:
-    """Read all features once, to find bad ones now and not after minutes of fitting."""
-    for task in run.tasks:
-        run.test_index(task)
-        for phase in task.phases:
-            run.both_splits(task, phase)
-            if isinstance(task, Learned):
-                run.output(task, phase)
 
 
 def objective_of(arrays: Arrays, task: str) -> Objective:
@@ -58,16 +52,18 @@ def objective_of(arrays: Arrays, task: str) -> Objective:
     return objective_named(arrays.text(key), arrays.describe(key)) if key in arrays else CLASSIFICATION
 
 
-def _stream_onsets(manifest: Manifest, keys: Mapping[str, Sequence[Key]]) -> dict[str, int]:
-    """If a recording has only snapshots: for each task, the phase before the last in which it did best in training."""
-    onsets = {}
-    for name, task in {} if manifest.learned or manifest.training else manifest.tasks.items():
-        phases = sorted({key.phase for key in keys[name] if key.phase is not None})[:-1]
-        if scored := [phase for phase in phases if str(phase) in task.merits]:
-            onsets[name] = scored[np.argmax([task.merits[str(phase)] for phase in scored])]
-        elif phases:
-            onsets[name] = phases[:2][-1]
-    return onsets
+def _without_unlabelled(arrays: Arrays, name: str) -> Arrays:
+    objective = objective_of(arrays, name)
+    for split in SPLITS:
+        key = Key.targets(name, split)
+        _need(arrays, key)
+        with blaming(arrays.describe(key)):
+            labelled = objective.labelled(objective.read(arrays[key]))
+        if not labelled.any():
+            raise arrays.error(key, "has no labelled example")
+        if not labelled.all():
+            arrays = arrays.with_rows(name, split, labelled)
+    return arrays
 
 
 def _task(arrays: Arrays, name: str, keys: Sequence[Key], onset: int | None) -> Task:
@@ -96,7 +92,6 @@ def _targets(arrays: Arrays, name: str, objective: Objective) -> dict[Split, np.
     targets: dict[Split, np.ndarray] = {}
     for split in SPLITS:
         key = Key.targets(name, split)
-        _need(arrays, key)
         with blaming(arrays.describe(key)):
             targets[split] = objective.read(arrays[key])
             objective.check(targets[split], targets["train"])
@@ -111,18 +106,17 @@ def _check_companions(arrays: Arrays, keys: Iterable[Key]) -> None:
             _need(arrays, key.sibling(part), f", though '{key}' is there")
 
 
-def _check_phases(arrays: Arrays, learned: Sequence[Learned], phases: Sequence[int]) -> Iterator[Notice]:
+def _check_phases(arrays: Arrays, learned: Sequence[Learned], phases: Sequence[int]) -> None:
     if len(learned) == 1 and learned[0].onset == phases[-1]:
         problem = f"is {phases[-1]}, the last phase. Forgetting can be measured only with features from a later phase"
         raise arrays.error(Key(learned[0].name, "onset"), problem)
     for task in learned:
-        later = [phase for phase in phases if phase > task.onset]
-        if not (missing := [phase for phase in later if phase not in task.phases]):
-            continue
-        if missing == later:
-            raise arrays.error(Key(task.name, "train", later[-1]), "is missing: a task needs a phase after its onset")
-        code = Code.ENDS_EARLY if later[-1] in missing else Code.SKIPPED_PHASES
-        yield notice(code, key=str(Key(task.name, "train", missing[0])), phases=missing, last=task.phases[-1])
+        if task.phases[-1] != phases[-1]:
+            problem = (
+                f"is missing, so the task has no score at the end of the run. Add it, or leave out the last phase "
+                f"with --ignore-keys '*/{phases[-1]}/*' (ignore_keys=), or the task with '{task.name}/*'"
+            )
+            raise arrays.error(Key(task.name, "train", phases[-1]), problem)
 
 
 def _unscored(tasks: Iterable[Task]) -> Iterator[Notice]:

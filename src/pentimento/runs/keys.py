@@ -5,13 +5,17 @@ from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from pentimento.core import InputError
+from pentimento.runs.head_module import MODULE_PARTS
 
 Split = Literal["train", "test"]
 SPLITS: tuple[Split, Split] = ("train", "test")
 VERSION_KEY = "format_version"
 
-_OF_TASK = re.compile(r"(.*)/(onset|objective|form|labels_train|labels_test|index_test|weight|bias|classes)", re.DOTALL)
-_OF_PHASE = re.compile(r"(.*)/(-?\d+)/(train|test|output|weight|bias|classes)", re.DOTALL)
+TASK_PARTS = ("onset", "objective", "form", "labels_train", "labels_test", "index_test", "weight", "bias", "classes")
+PHASE_PARTS = ("train", "test", "output", "weight", "bias", "classes")
+
+_OF_TASK = re.compile(rf"(.*)/({'|'.join(TASK_PARTS)})", re.DOTALL)
+_OF_PHASE = re.compile(rf"(.*)/(-?\d+)/({'|'.join(PHASE_PARTS + MODULE_PARTS)})", re.DOTALL)
 
 
 class Key(NamedTuple):
@@ -55,6 +59,21 @@ def parse_keys(texts: Iterable[str], source: str) -> tuple[dict[Key, str], list[
         else:
             strays.append(text)
     return keys, strays
+
+
+def check_strays(strays: Iterable[str], tasks: Iterable[str], source: str) -> None:
+    """Refuse an unknown key that names a task or a part of the format, since it may be a misspelt one.
+
+    Other keys, such as `seed`, are the user's own notes.
+    """
+    names = "|".join(map(re.escape, (*tasks, *TASK_PARTS, *PHASE_PARTS)))
+    for text in strays:
+        if re.match(rf"\s*({names})(?![^\W_])", text, re.IGNORECASE):
+            raise InputError(
+                f"{source}: '{text}' is not a key of the format. A task has '<task>/<part>' for "
+                f"{', '.join(TASK_PARTS)}, and '<task>/<phase>/<part>' for {', '.join(PHASE_PARTS)}. "
+                f"Correct it, or give --ignore-keys '{text}' (ignore_keys=)."
+            )
 
 
 def check_task_names(names: Iterable[str]) -> None:

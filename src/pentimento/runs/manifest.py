@@ -3,14 +3,22 @@
 import json
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
-from pentimento.core import InputError, Notice
+from pentimento.core import InputError, Notice, notice
 from pentimento.core.results import check_version
 from pentimento.runs.keys import Key, parse_keys
 from pentimento.runs.notices import Code
 
 FORMAT_VERSION = 2
 """Version 2 adds the keys `form`, `output` and `index_test`, and the notes after `named_classes` and `settings`."""
+
+_RETIRED_NOTICES = {
+    "head_not_run": "the model never called its head, so the layer that the head reads was taken from its width",
+    "moved_since": "the resumed model had changed since phase {phase}, and that change is counted in the next phase",
+    "stream_cut": "it sampled from the first {count:,} examples only",
+}
+"""The notices of earlier releases that still bear on a result. Today's recorder refuses these situations."""
 
 
 @dataclass
@@ -50,7 +58,8 @@ class Manifest:
         training: Whether a task has been begun since then.
         pool: How tokens are pooled, or "a function". None where that was not noted.
         pools: For the layers whose tokens a head pools in its own way, that way.
-        notices: What the recorder warned of, for the diagnosis to repeat.
+        notice_records: What the recorder warned of, in this release or an earlier one.
+        allow_overlap: Whether the user accepted test examples that are also training examples.
     """
 
     files: dict[str, dict[Key, str]]
@@ -60,8 +69,26 @@ class Manifest:
     settings: dict[str, object] = field(default_factory=dict)
     training: bool = False
     pools: dict[str, str] = field(default_factory=dict)
-    notices: list[Notice] = field(default_factory=list)
+    notice_records: list[dict[str, Any]] = field(default_factory=list)
     pool: str | None = None
+    allow_overlap: bool = False
+
+    @property
+    def notices(self) -> list[Notice]:
+        """The recorder's notices that a diagnosis repeats."""
+        notices = []
+        for record in self.notice_records:
+            if hasattr(Code, record["code"].upper()):
+                notices.append(Notice.from_record(record, Code))
+            elif record["code"] in _RETIRED_NOTICES:
+                problem = _RETIRED_NOTICES[record["code"]].format(**record)
+                notices.append(notice(Code.EARLIER_RELEASE, record["about"], problem=problem))
+        return notices
+
+    @property
+    def is_stream(self) -> bool:
+        """Whether the run has only snapshots, and no task was ever begun."""
+        return not self.learned and not self.training
 
     @property
     def learned(self) -> tuple[str, ...]:
@@ -89,9 +116,14 @@ class Manifest:
             manifest = cls(files, notes["phase"], tasks, notes["shared_head"], notes["settings"])
             if content["format_version"] == 1:  # It did not tell a task that was begun from one that was watched.
                 return replace(manifest, training=any(task.onset is None for task in tasks.values()))
-            notices = [Notice.from_record(each, Code) for each in notes["notices"]]
-            pooling = {"pools": notes["pools"], "pool": notes.get("pool")}
-            return replace(manifest, training=notes["training"], notices=notices, **pooling)
+            return replace(
+                manifest,
+                training=notes["training"],
+                notice_records=[{**record, "code": str(record["code"])} for record in notes["notices"]],
+                pools=notes["pools"],
+                pool=notes.get("pool"),
+                allow_overlap=notes.get("allow_overlap", False),
+            )
         except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError, AttributeError) as error:
             raise InputError(f"{file} is damaged: {error!r}") from error
 
@@ -99,7 +131,7 @@ class Manifest:
         """The file's content."""
         notes = {name: value for name, value in vars(self).items() if name != "files"}
         notes["tasks"] = {name: asdict(entry) for name, entry in self.tasks.items()}
-        notes["notices"] = [each.record() for each in self.notices]
+        notes["notices"] = notes.pop("notice_records")
         layers = {layer: {str(key): name for key, name in names.items()} for layer, names in self.files.items()}
         content = {"format_version": FORMAT_VERSION, "notes": notes, "layers": layers}
         return json.dumps(content, indent=1, default=str).encode()

@@ -12,6 +12,7 @@ from pentimento.linear import Form, Readout
 from pentimento.objectives import CLASSIFICATION
 from pentimento.objectives.base import Objective, blaming
 from pentimento.runs.arrays import Arrays
+from pentimento.runs.head_module import HeadModule
 from pentimento.runs.keys import Key, Split
 from pentimento.runs.manifest import Manifest
 
@@ -65,6 +66,7 @@ class Run:
     Attributes:
         tasks: In order of onset, with the tasks that are only probed last.
         manifest: What the recorder noted, if it made this run.
+        head_removed: Whether the model has lost its heads since their onsets, so that it has no score of its own.
     """
 
     arrays: Arrays
@@ -73,6 +75,7 @@ class Run:
     phases: Sequence[int]
     notices: Sequence[Notice]
     manifest: Manifest | None
+    head_removed: bool = False
 
     @property
     def name(self) -> str:
@@ -140,6 +143,13 @@ class Run:
         """The latest readout given by this phase, if any."""
         return self.head(task, max((at for at in task.heads if task.onset <= at <= phase), default=task.onset))
 
+    def head_module(self, task: Learned) -> HeadModule | None:
+        """Return how the task's latest head follows from its module's parameters, if it is not simply those."""
+        phase = max(task.heads, default=task.onset)
+        if Key(task.name, "module_weight", phase) not in self.arrays:
+            return None
+        return HeadModule.from_parts(lambda part: self.arrays[Key(task.name, part, phase)])
+
     def successor(self, task: Learned, phase: int) -> Readout | None:
         """If the tasks share a head: that of the latest task, where the run has only an outdated one for `task`."""
         latest = [each for each in self.learned if each.onset <= phase][-1]
@@ -162,9 +172,14 @@ class Run:
         return Readout.of_outputs(output.shape[1], classes), output
 
     def test_index(self, task: Task) -> np.ndarray:
-        """Each test example's place in the user's data: as given, or else its row."""
+        """Each test example's place in the user's data: as given, or else its row.
+
+        It is −1 for the folders of early releases, which shuffled and sampled examples without noting their places.
+        """
         key, count = Key(task.name, "index_test"), len(task.targets["test"])
-        index = self.arrays[key] if key in self.arrays else np.arange(count)
+        if key not in self.arrays:
+            return np.full(count, -1) if self.manifest else np.arange(count)
+        index = self.arrays[key]
         if index.shape != (count,) or index.dtype.kind not in "iu":
             raise self.arrays.error(key, f"must hold {count} integers, one for each test label")
         return index

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from pentimento.core import InputError, listed, notice
+from pentimento.core import InputError, Notice, listed, notice
 from pentimento.objectives import objective_named
 from pentimento.objectives.base import Objective
 from pentimento.runs.notices import Code
@@ -56,11 +56,12 @@ def common_objective(runs: Sequence[Run], asked: str | None) -> Objective:
 
 def scored_by(run: Run, objective: Objective) -> Run:
     """The run with only the tasks that have `objective`."""
-    if not (others := [task.name for task in run.tasks if task.objective is not objective]):
-        return run
-    left_out = notice(Code.OTHER_OBJECTIVE, others, unit=objective.terms.unit)
-    tasks = [task for task in run.tasks if task.objective is objective]
-    return replace(run, tasks=tasks, notices=[*run.notices, left_out])
+    return replace(run, tasks=[task for task in run.tasks if task.objective is objective])
+
+
+def stand_in_notices(run: Run) -> list[Notice]:
+    """Name the tasks, if any, for which a probe stands in for the head."""
+    return [notice(Code.PROBE_STANDS_IN, [task.name for task in run.headless])] if run.headless else []
 
 
 def is_shared(run: Run, asked: bool | None) -> bool:
@@ -72,6 +73,12 @@ def is_shared(run: Run, asked: bool | None) -> bool:
     shared = asked
     if shared is None and run.manifest:
         shared = looks_shared(run) if run.manifest.shared_head is None else run.manifest.shared_head
+    elif shared is None and looks_shared(run) and _has_outdated_head(run):
+        raise InputError(
+            f"{run.name}: each task's head has rows for the earlier tasks' classes. If it is one head that grows, "
+            "it answers those tasks too: give --shared-head (shared_head=True). If every task keeps its own head, "
+            "give --no-shared-head (shared_head=False)."
+        )
     if shared and len({task.labels.dtype.kind for task in run.learned}) > 1:
         raise InputError(f"{run.name}: with a shared head, all tasks' labels must be integers or all must be text.")
     return bool(shared)
@@ -86,3 +93,8 @@ def looks_shared(run: Run) -> bool:
             return False
         seen |= own
     return len(run.learned) > 1
+
+
+def _has_outdated_head(run: Run) -> bool:
+    """Tell whether an earlier task's last score depends on whether the head is shared."""
+    return any(run.successor(task, run.phases[-1]) is not None for task in run.old_tasks)

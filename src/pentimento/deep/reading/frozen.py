@@ -14,25 +14,22 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 
-from pentimento.core import InputError, Notice, notice, said_once, write_whole
+from pentimento.core import InputError, write_whole
 from pentimento.deep.reading.calling import Inputs, count_of
 from pentimento.deep.reading.examples import Data, Drawn
 from pentimento.objectives.base import Objective
-from pentimento.runs.notices import Code
 
 MAX_STREAM = 1_000_000
-"""How many examples are read from a stream that may never end, unless ten times `max_examples` is more."""
+"""After so many examples a stream is taken to be endless, unless ten times `max_examples` is more."""
 
 _EACH = 3  # The fewest examples that sampling leaves of a label that has so many.
-_UNLABELLED = -100  # PyTorch's `ignore_index`.
 
 
 class Frozen(NamedTuple):
-    """The targets of the examples that were kept, their places in the data, and what to say of those that were not."""
+    """The targets of the examples that were kept, and their places in the data."""
 
     targets: np.ndarray
     places: np.ndarray
-    notices: list[Notice]
 
 
 class _Batch(NamedTuple):
@@ -53,7 +50,8 @@ def freeze(data: Data | None, name: str, limit: int | None, objective: Objective
     come back as zeros. Every random state is left as it was.
     """
     shutil.rmtree(folder, ignore_errors=True)
-    drawn, rng, notices = Drawn(data, name, objective), np.random.default_rng(0), []
+    drawn = Drawn(data, name, objective)
+    rng = np.random.default_rng(0)
     batches: list[_Batch] = []
     share, count, lowest, shown = 1.0, 0, np.zeros(0), Counter[object]()
     with closing(iter(drawn)) as stream:
@@ -64,21 +62,23 @@ def freeze(data: Data | None, name: str, limit: int | None, objective: Objective
                 share = lowest[limit] if len(lowest) > limit else 1.0
             elif limit is not None and count == len(targets):
                 share = limit / max(((drawn.batches or 1) - 1) * count, limit)
-            wanted = _labelled(targets, objective)
-            notices += [] if wanted.all() else [notice(Code.UNLABELLED, [name])]
+            wanted = objective.labelled(targets) if objective else np.ones(len(targets), bool)
             spare = _needed(targets, wanted, objective, shown)
             if (rows := np.flatnonzero(wanted & (lots < share) | spare)).size:
                 file = folder / f"{len(batches):07}.safetensors"
                 batches.append(_Batch(file, targets[rows], drawn.index[rows], lots[rows], spare[rows]))
                 _write(file, inputs, rows)
-            if limit is not None and drawn.batches is None and count >= max(MAX_STREAM, 10 * limit):
-                notices.append(notice(Code.STREAM_CUT, [name], count=count))
-                break
+            if limit is not None and drawn.batches is None and count > max(MAX_STREAM, 10 * limit):
+                raise InputError(
+                    f"{name} has no length and has not ended after {count:,} examples. Its start may not stand for "
+                    "the rest, so give a finite sample of it, such as list(itertools.islice(loader, 100)). If it "
+                    "does end, give it a __len__, or raise max_examples to a tenth of its size."
+                )
     if not batches:
         raise InputError(f"{name} has no examples.")
     if len({batch.targets.shape[1:] for batch in batches}) > 1:
         raise InputError(f"The batches of {name} have labels of different shapes.")
-    return Frozen(*_thinned(batches, share, objective), said_once(notices))
+    return Frozen(*_thinned(batches, share, objective))
 
 
 def thaw(folder: Path) -> Iterator[Inputs]:
@@ -127,11 +127,6 @@ def _needed(
             needed[example] = True
             shown[label] += 1
     return needed
-
-
-def _labelled(targets: np.ndarray, objective: Objective | None) -> np.ndarray:
-    classes = objective is not None and objective.exclusive and targets.dtype.kind == "i"
-    return targets != _UNLABELLED if classes else np.ones(len(targets), bool)
 
 
 def _write(file: Path, inputs: Inputs, rows: np.ndarray) -> None:

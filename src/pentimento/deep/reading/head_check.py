@@ -3,13 +3,14 @@
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from enum import Enum
 from functools import partial
 
 import numpy as np
 import torch
 from torch import nn
 
-from pentimento.core import InputError, Notice, notice
+from pentimento.core import InputError
 from pentimento.deep.reading.answers import Answers, Finish, finish_between, same_answers, tables_in
 from pentimento.deep.reading.calling import Call, Forward, Inputs, count_of, tensors_in
 from pentimento.deep.reading.examples import as_array
@@ -19,9 +20,25 @@ from pentimento.deep.reading.layouts import OTHER_POOLS, POOLS, LayerAxes
 from pentimento.deep.reading.state import observing
 from pentimento.linear import FORMS, Readout, form_with
 from pentimento.objectives.base import Objective
-from pentimento.runs.notices import Code
 
 _EXAMPLES = 13  # Enough to tell an affine finish from any other.
+
+
+class Doubt(Enum):
+    """Why a head cannot be taken to give the model's answers, and what settles that."""
+
+    READS_NO_LAYER = (
+        "The head of task '{task}' does not read any of the layers {layers}. Name the module that feeds it, or "
+        "'<head name>:input'."
+    )
+    UNEXPLAINED = (
+        "The head of task '{task}' does not give the model's own output. Give the module that makes the final logits, "
+        "or a forward= that returns this head's. To record without a head, leave out head=."
+    )
+    NOT_RUN = (
+        "The model never calls the head of task '{task}', so it cannot be checked which of the layers {layers} it "
+        "reads. Give a forward= that applies the head."
+    )
 
 
 @dataclass
@@ -40,7 +57,7 @@ class Reading:
     layers: list[str] = field(default_factory=list)
     pool: str | None = None
     answers: Answers | None = None
-    doubt: Code | None = None
+    doubt: Doubt | None = None
 
     @property
     def linear(self) -> Linear:
@@ -51,11 +68,10 @@ class Reading:
         form = form_with(biased=True, normalised=self.own.form.normalised)
         return Linear(self.own.weight[columns] * gain[:, None], self.own.bias[columns] * gain + offset, form)
 
-    def notices(self, task: str, layers: list[str]) -> list[Notice]:
-        """What to say of it. `layers` are all that were looked at."""
-        rescaled = self.layers and self.finish.changes(len(self.own.bias))
-        codes = [*filter(None, [self.doubt]), *([Code.HEAD_FINISHED] if rescaled else [])]
-        return [notice(code, [task], layers=self.layers or layers) for code in codes]
+    def refuse_doubt(self, task: str, layers: list[str]) -> None:
+        """Raise `InputError` unless the head is known to read one of the `layers`."""
+        if self.doubt is not None:
+            raise InputError(self.doubt.value.format(task=task, layers=layers))
 
     def classes(self, task: str, named: np.ndarray | None, objective: Objective, targets: np.ndarray) -> np.ndarray:
         """What each row of `linear` stands for, once that is known to fit the task's `targets`."""
@@ -95,7 +111,8 @@ class _Trial:
         self.logits: list[torch.Tensor] = []
         with ExitStack() as stack:
             if isinstance(head, nn.Module):
-                for module in {head, *(each for each in tap.model.modules() if type(each) is type(head))}:
+                kind = nn.Linear if isinstance(head, nn.Linear) else type(head)
+                for module in {head, *(module for module in tap.model.modules() if isinstance(module, kind))}:
                     into = self.received if module is head else self.by_others
                     stack.enter_context(module.register_forward_pre_hook(partial(_note, into), with_kwargs=True))
                 stack.enter_context(head.register_forward_hook(lambda m, _, out: _note(self.logits, m, out)))
@@ -122,7 +139,7 @@ class _Trial:
                         candidate.layers.append(layer)
                 if candidate.layers:
                     return candidate
-        reading.doubt = Code.HEAD_READS_NO_LAYER
+        reading.doubt = Doubt.READS_NO_LAYER
         return reading
 
     def not_called(self) -> Reading:
@@ -141,9 +158,12 @@ class _Trial:
                     ):
                         return Reading(linear, reading.finish, [layer], answers=answers)
         passed_on = [as_array(each.float()) for each in (*self.by_others, *self.tables.values())]
-        is_passed = {name: any(agree(x, each, self.precision) for each in passed_on) for name, x in fitting.items()}
-        likely = [layer for layer in fitting if layer == OUTPUT or is_passed[layer]]
-        reading.layers, reading.doubt = (likely or list(fitting))[-1:], None if likely else Code.HEAD_NOT_RUN
+        likely = []
+        for layer, features in fitting.items():
+            values = features, as_array(self.raw.values[layer])  # Another head may be given the tokens.
+            if layer == OUTPUT or any(agree(a, b, self.precision) for a in values for b in passed_on):
+                likely.append(layer)
+        reading.layers, reading.doubt = likely[-1:], None if likely else Doubt.NOT_RUN
         return reading
 
     def _follow_logits(self) -> None:
@@ -168,7 +188,7 @@ class _Trial:
                         reading.finish, reading.answers, reading.doubt = finish, answers, None
                         return
             if table[0].numel() == rows and not reading.answers:
-                reading.answers, reading.doubt = Answers(place, self.objective), Code.HEAD_UNEXPLAINED
+                reading.answers, reading.doubt = Answers(place, self.objective), Doubt.UNEXPLAINED
 
     def _per_example(self, logits: torch.Tensor) -> Iterator[np.ndarray]:
         """The ways to get (examples, rows) from the logits of a head, which may have run on every token."""

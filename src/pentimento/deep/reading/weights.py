@@ -52,23 +52,48 @@ def has_head(given: Weights, model: nn.Module, head: str) -> bool:
     return all(key in state and state[key].shape == value.shape for key, value in own.items())
 
 
-def shared_share(before: Weights, after: Weights) -> float:
-    """How much of the trainable weights of `before` are the very memory that `after` has."""
+def check_distinct(
+    before: Weights, after: Weights, models: tuple[nn.Module, nn.Module], template: nn.Module | None
+) -> None:
+    """Refuse a `before` that fine-tuning has changed as well. `models` are the two as they were loaded."""
+    modules = [given for given in (before, after, template) if isinstance(given, nn.Module)]
+    frozen: set[tuple[torch.device, int]] = set()
+    for module in modules:
+        frozen |= {_address(parameter) for parameter in module.parameters() if not parameter.requires_grad}
+        frozen |= {_address(buffer) for buffer in module.buffers()}
+    old = _addresses(before)
+    shared = old & _addresses(after)
+    # Where all of `before` is in `after`, nothing tells the two apart, whether it is frozen now or not.
+    aliased = bool(shared - frozen) or (bool(old) and shared == old)
 
-    def tensors(given: Weights) -> list[torch.Tensor]:
-        if isinstance(given, nn.Module):
-            return list(given.parameters())
-        return [each for each in given.values() if torch.is_tensor(each)] if isinstance(given, Mapping) else []
+    paths = [given for given in (before, after) if isinstance(given, str | os.PathLike)]
+    same_file = len(paths) == 2 and os.path.samefile(*paths)
 
-    modules = [given for given in (before, after) if isinstance(given, nn.Module)]
-    frozen = {_address(each) for module in modules for each in tensors(module) if not each.requires_grad}
-    first, second = (
-        {_address(each): each.numel() for each in tensors(given) if not each.is_meta} for given in (before, after)
-    )
-    if first and first.keys() <= second.keys():  # Frozen or not, nothing then tells the two apart.
-        return 1.0
-    trainable = {key: size for key, size in first.items() if key not in frozen}
-    return sum(size for key, size in trainable.items() if key in second) / (sum(trainable.values()) or 1)
+    # A model that was trained in place also differs from no copy that was made of it afterwards.
+    in_use = before is template or (template is not None and bool(old & _addresses(template)))
+    two_models = isinstance(before, nn.Module) and isinstance(after, nn.Module)
+    if aliased or same_file or (in_use and not two_models and _same_values(*models)):
+        raise InputError(
+            "'before' holds weights of the fine-tuned model itself, so no change to them can be seen. "
+            "model.state_dict() and a shallow copy go on changing with the model: keep "
+            "copy.deepcopy(model.state_dict()) before fine-tuning, or save it to a file of its own."
+        )
+
+
+def _addresses(given: Weights) -> set[tuple[torch.device, int]]:
+    if isinstance(given, nn.Module):
+        tensors: list[torch.Tensor] = list(given.parameters())
+    else:
+        tensors = [value for value in given.values() if torch.is_tensor(value)] if isinstance(given, Mapping) else []
+    return {_address(tensor) for tensor in tensors if tensor.numel() and not tensor.is_meta}
+
+
+def _same_values(first: nn.Module, second: nn.Module) -> bool:
+    ours = first.state_dict()
+    theirs = second.state_dict()
+    if ours.keys() != theirs.keys():
+        return False
+    return all(torch.equal(value.cpu(), theirs[key].cpu()) for key, value in ours.items() if torch.is_tensor(value))
 
 
 def _address(tensor: torch.Tensor) -> tuple[torch.device, int]:

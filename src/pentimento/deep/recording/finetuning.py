@@ -2,29 +2,28 @@
 
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 from torch import nn
 
-from pentimento.core import Notice, notice
 from pentimento.deep.reading.answers import Answers
 from pentimento.deep.reading.calling import Forward, Inputs
 from pentimento.deep.reading.examples import Data, check_limit, check_targets
 from pentimento.deep.reading.features import OUTPUT, Known, Pool, Tap
 from pentimento.deep.reading.frozen import first_batch, freeze, thaw
 from pentimento.deep.reading.head_check import Reading, answers_the_task, own_answers, read_head
+from pentimento.deep.reading.head_module import head_parts, module_parts
 from pentimento.deep.reading.heads import Classes, Head, Parts, named_classes, resolve
 from pentimento.deep.reading.layers import default_layers
-from pentimento.deep.reading.weights import Weights, as_model, has_head, shared_share
+from pentimento.deep.reading.weights import Weights, as_model, check_distinct, has_head
 from pentimento.objectives.base import Objective
 from pentimento.repair.method import Current
 from pentimento.runs.arrays import Arrays
 from pentimento.runs.checks import checked_run
 from pentimento.runs.keys import SPLITS, Key
-from pentimento.runs.notices import Code
 from pentimento.runs.run import Run
 
 TASK = "old task"
@@ -41,7 +40,7 @@ class Side:
 
 def load_sides(
     before: Weights, after: Weights, model: nn.Module | None, head: Head | None, forward: Forward | None
-) -> tuple[Side, Side, list[Notice]]:
+) -> tuple[Side, Side]:
     """Load what is given as weights into copies of `model`. A head that is part of either is looked up in both."""
     owners = [each for each in (model, before, after) if isinstance(each, nn.Module)]
     first = as_model(before, next(iter(owners), None), "before")
@@ -49,24 +48,25 @@ def load_sides(
     name = head if isinstance(head, str) else next(filter(None, (_name_in(each, old) for each in owners)), None)
     if name is not None and not isinstance(head, str) and name not in dict(first.named_modules()):
         name = None
-    second, notices = as_model(after, next(iter(owners), None), "after", name), []
+    second = as_model(after, next(iter(owners), None), "after", name)
+    check_distinct(before, after, (first, second), next(iter(owners), None))
     if name is None:
         new = old
     elif has_head(after, first, name):
         old, new = resolve(first, name), resolve(second, name)
     else:
-        old, new, notices = resolve(first, name), None, [notice(Code.HEAD_REPLACED, name=name)]
-    if share := shared_share(before, after):
-        notices.append(notice(Code.SHARED_WEIGHTS, share=round(share, 2)))
+        old, new = resolve(first, name), None
     runs = [forward and partial(forward, each) for each in (first, second)]
-    return Side(first, runs[0], old), Side(second, runs[1], new), notices
+    return Side(first, runs[0], old), Side(second, runs[1], new)
 
 
 class Finetuning:
     """What the two models make of the old task's examples."""
 
-    def __init__(self, sides: Sequence[Side], objective: Objective, pool: Pool, notices: list[Notice]) -> None:
-        self._sides, self._objective, self._pool, self._notices = sides, objective, pool, list(notices)
+    def __init__(self, sides: Sequence[Side], objective: Objective, pool: Pool) -> None:
+        self._sides = sides
+        self._objective = objective
+        self._pool = pool
         self._pools: dict[str, str] = {}
         self._known: Known = {}  # Both models have the same layers.
 
@@ -82,8 +82,7 @@ class Finetuning:
             folder, targets, places = Path(scratch), {}, {}
             for split, examples in data.items():
                 kind = None if split == "new" else self._objective
-                targets[split], places[split], said = freeze(examples, f"the {split} data", limit, kind, folder / split)
-                self._notices += said
+                targets[split], places[split] = freeze(examples, f"the {split} data", limit, kind, folder / split)
             check_targets(self._objective, targets["train"], targets["test"], "the old task")
             batch = first_batch(folder / "train")
             names = self._layers(layers, batch)
@@ -94,7 +93,8 @@ class Finetuning:
             self._features(arrays, answers, folder, targets["train"])
             current = self._current(names[-1], folder / "new", targets["new"]) if "new" in data else None
         held = {name: Arrays("fine-tuning", each, each.__getitem__) for name, each in arrays.items()}
-        return [checked_run(each, name, notices=self._notices) for name, each in held.items()], current
+        removed = self._sides[0].head is not None and self._sides[1].head is None
+        return [replace(checked_run(layer, name), head_removed=removed) for name, layer in held.items()], current
 
     def _tap(self, side: Side, layers: str | Sequence[str]) -> Tap:
         tap = Tap(side.model, layers, self._pool)
@@ -119,8 +119,8 @@ class Finetuning:
         if not reading.layers and own is not None:
             reading = self._reading(side, [f"{own}:input"], batch, repool=True)
             self._pools = dict.fromkeys(reading.layers, reading.pool) if reading.pool else {}
-        read = ([each for each in reading.layers if each in names] or reading.layers or names)[-1]
-        self._notices += reading.notices(TASK, names)
+        reading.refuse_doubt(TASK, names)
+        read = ([layer for layer in reading.layers if layer in names] or reading.layers)[-1]
         return [*(name for name in names if name != read), read]
 
     def _heads(
@@ -129,10 +129,11 @@ class Finetuning:
         """Add both models' heads to the last layer's `arrays`, and say where each model's own answers are."""
         answers: list[Answers | None] = []
         for phase, side in enumerate(self._sides):
-            reading = None if side.head is None else self._reading(side, [layer], batch)
-            if reading and (reading.layers or Key(TASK, "weight", 0) in arrays):
+            if side.head is not None:
+                reading = self._reading(side, [layer], batch)
+                reading.refuse_doubt(TASK, [layer])
                 rows = reading.classes(TASK, named_classes(side.head, classes), self._objective, targets)
-                parts = {"weight": reading.linear.weight, "bias": reading.linear.bias, "classes": rows}
+                parts = head_parts(reading, rows) | module_parts(side.head, reading)
                 arrays |= {Key(TASK, part, phase): array for part, array in parts.items()}
                 arrays.setdefault(Key(TASK, "form"), np.array(reading.linear.form.name))
                 answers.append(reading.answers)

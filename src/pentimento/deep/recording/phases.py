@@ -10,13 +10,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 from torch import nn
 
-from pentimento.core import InputError, Notice, notice, said_once, warn
+from pentimento.core import InputError, notice, warn
 from pentimento.deep.reading.answers import Answers
 from pentimento.deep.reading.calling import Forward, Inputs
 from pentimento.deep.reading.examples import Data, check_targets
 from pentimento.deep.reading.features import Tap
 from pentimento.deep.reading.frozen import digest, first_batch, freeze, thaw
 from pentimento.deep.reading.head_check import Reading, answers_the_task, own_answers, read_head
+from pentimento.deep.reading.head_module import head_parts, module_parts
 from pentimento.deep.reading.heads import Classes, Head, Parts, named_classes, resolve
 from pentimento.deep.writing.writable import Writable
 from pentimento.linear import AFFINE, Readout
@@ -27,10 +28,11 @@ from pentimento.runs.checks import objective_of
 from pentimento.runs.keys import SPLITS, Key, Split, check_task_names
 from pentimento.runs.manifest import TaskEntry
 from pentimento.runs.notices import Code
+from pentimento.runs.overlap import leaked_rows
 from pentimento.runs.run import MAX_UNITS
 from pentimento.runs.store import Store
 
-_MOVED, _UNRELATED = 0.1, 0.9  # Distances from stored features, as shares of how these vary between examples.
+_MOVED = 0.1  # A distance from the stored features, as a share of how these vary between examples.
 
 
 @dataclass
@@ -70,7 +72,6 @@ class Phases:
         check_targets(objective, frozen[0].targets, frozen[1].targets, f"task '{name}'")
         for split, each in zip(SPLITS, frozen, strict=True):
             self._put(Key.targets(name, split), each.targets)
-            self._say(*each.notices)
         self._put(Key(name, "index_test"), frozen[1].places)
         self.tasks[name].test_digest = digest(self._inputs(name, "test"))
         if objective is not CLASSIFICATION:
@@ -79,6 +80,7 @@ class Phases:
         if len(self.tasks) == 1 and isinstance(self.handles[name].head, str | nn.Module):
             self._adopt_pool(name)
         self._record(name)
+        self._check_overlap(name)
 
     def note_heads(self, names: Iterable[str]) -> None:
         """Record the heads of those not yet learned, for forward transfer; and for a stream, how well each does."""
@@ -106,6 +108,18 @@ class Phases:
         named = self._named(name, head)
         return reading, reading.classes(name, named, objective, self._arrays[Key.targets(name, "train")])
 
+    def check_head_ahead(self, name: str) -> InputError | None:
+        """Refuse, before training, a head that exists and does not give the model's answers from a recorded layer.
+
+        Return the problem of a head that cannot be read yet, since it may still be built or grown.
+        """
+        try:
+            reading, _ = self.checked_head(name)
+        except InputError as problem:
+            return problem
+        reading.refuse_doubt(name, self.tap.layers)
+        return None
+
     def module(self, name: str) -> nn.Module:
         """The task's head, for repair to write to."""
         head = self.handles[name].head
@@ -127,12 +141,10 @@ class Phases:
         """
         for name, task in self.tasks.items():
             lost = task.own_forward and self.handles[name].forward is None
-            if not (lost or strictly) or (distance := self._distance_from_stored(name)) < _MOVED:
+            if not (lost or strictly) or self._distance_from_stored(name) < _MOVED:
                 task.own_forward &= not lost
             elif lost:
                 raise InputError(f"The resumed run needs forward= for task '{name}' again: give it with watch().")
-            elif distance < _UNRELATED:
-                self._say(notice(Code.MOVED_SINCE, [name], phase=self.store.manifest.phase))
             else:
                 raise InputError(
                     f"The model does not give the features that {self.store.path} has for task '{name}' in its last "
@@ -162,12 +174,12 @@ class Phases:
         for layer in self.tap.layers if layers is None else layers:
             self.store.put(layer, key, array)
 
-    def _say(self, *notices: Notice) -> None:
-        """Warn now, once, and again in the diagnosis."""
-        for each in notices:
-            if (said := said_once([*self.store.manifest.notices, each])) != self.store.manifest.notices:
-                warn(each)
-                self.store.manifest.notices = said
+    def _check_overlap(self, name: str) -> None:
+        """Refuse now a task that a diagnosis would refuse, because its test examples are its training examples."""
+        if not self.store.manifest.allow_overlap:
+            arrays = self.store.layer(self.tap.layers[-1])
+            train, test = (arrays[Key(name, split, self.store.manifest.phase)] for split in SPLITS)
+            leaked_rows(train, test, f"Task '{name}'")
 
     def _check_shared(self, name: str, objective: Objective) -> None:
         kinds = {self._arrays[Key.targets(each, "train")].dtype.kind for each in self.tasks}
@@ -186,14 +198,20 @@ class Phases:
         self._put(Key(name, "onset"), task.onset)
         if handles.head is None:
             return
-        reading, classes = self.checked_head(name)
+        try:
+            reading, classes = self.checked_head(name)
+            reading.refuse_doubt(name, self.tap.layers)
+        except InputError as problem:  # Training is over, and an error would cost the user its result.
+            said = notice(Code.HEAD_NOT_RECORDED, [name], problem=str(problem))
+            self.store.manifest.notice_records.append(said.record())
+            warn(said)
+            return
         task.head_layers = reading.layers
         for earlier in (each for each in self.store.manifest.learned if self.tasks[each].onset != task.onset):
-            if reading.layers and self._is_replaced(earlier, name, classes):
+            if self._is_replaced(earlier, name, classes):
                 self.handles[earlier] = replace(self.handles[earlier], head=handles.head, classes=handles.classes)
         if reading.linear.form != AFFINE or task.merits:
             self._put(Key(name, "form"), reading.linear.form.name, reading.layers)
-        self._say(*reading.notices(name, self.tap.layers))
 
     def _is_replaced(self, earlier: str, name: str, classes: np.ndarray) -> bool:
         """Whether an earlier task's module has left the model, and a head with these `classes` has taken over."""
@@ -217,7 +235,7 @@ class Phases:
                 self.store.put(layer, Key(name, split, phase), values)
             if answers is None or table is None:
                 continue
-            if split == "train" and phase == task.onset and not task.head_layers:
+            if split == "train" and phase == task.onset and not (task.head_layers or task.own_output):
                 targets = self._arrays[Key.targets(name, "train")]
                 task.own_output = answers_the_task(answers.logits(table), answers.objective, np.array(targets))
             if split == "test" and (task.head_layers or task.own_output):
@@ -228,23 +246,37 @@ class Phases:
         task, phase, objective = self.tasks[name], self.store.manifest.phase, self.objective(name)
         if task.head_layers:
             reading, classes = self.checked_head(name)
-            parts = {"weight": reading.linear.weight, "bias": reading.linear.bias, "classes": classes}
-            for part, array in parts.items():
-                self._put(Key(name, part, None if phase == task.onset else phase), array, task.head_layers)
-            self._say(*(each for each in reading.notices(name, self.tap.layers) if each.code is Code.HEAD_FINISHED))
+            self._put_head(name, reading, classes, task.head_layers)
             return reading.answers
         if phase != task.onset and not task.own_output:
             return None
+        handles = self.handles[name]
         labels = objective.labels(self._arrays[Key.targets(name, "train")])
-        return own_answers(self.tap, objective, self._first_batch(name), self.handles[name].forward, labels)
+        columns = named_classes(None, handles.classes) if handles.head is None else None
+        if columns is None or not np.isin(labels, columns).all():
+            return own_answers(self.tap, objective, self._first_batch(name), handles.forward, labels)
+        # The user says what the output's columns stand for, so it need not show that it answers the task.
+        answers = own_answers(self.tap, objective, self._first_batch(name), handles.forward, np.arange(len(columns)))
+        if answers is not None:
+            task.own_output = True
+            self._put(Key(name, "classes", phase), columns, self.tap.layers[-1:])
+        return answers
+
+    def _put_head(self, name: str, reading: Reading, classes: np.ndarray, layers: list[str]) -> None:
+        phase = self.store.manifest.phase
+        head = self.handles[name].head
+        assert head is not None
+        for part, array in head_parts(reading, classes).items():
+            self._put(Key(name, part, None if phase == self.tasks[name].onset else phase), array, layers)
+        for part, array in module_parts(resolve(self.tap.model, head), reading).items():
+            self._put(Key(name, part, phase), array, layers)
 
     def _note_head(self, name: str) -> None:
         (reading, classes), phase = self.checked_head(name), self.store.manifest.phase
         if not reading.layers or Key(name, "train", phase) not in self._arrays:
             return
         linear, features = reading.linear, self.store.layer(reading.layers[-1])[Key(name, "train", phase)]
-        for part, array in {"weight": linear.weight, "bias": linear.bias, "classes": classes}.items():
-            self._put(Key(name, part, phase), array, reading.layers)
+        self._put_head(name, reading, classes, reading.layers)
         self._put(Key(name, "form"), linear.form.name, reading.layers)
         head, targets = Readout.from_head(linear.weight, linear.bias, classes), self._arrays[Key.targets(name, "train")]
         self.tasks[name].merits[str(phase)] = self.objective(name).merit(head, linear.form.reads(features), targets)

@@ -44,7 +44,9 @@ class Recorder:
         resume: Carry on with the run in `path`, if there is one. Skip the tasks in `learned`, and hand
             their heads back with `watch` unless they were given by name, and any `forward` too. A batch is
             compared with the stored features before the next task begins. Tokens are pooled as they were.
-        settings: Anything JSON can hold, to show in the report.
+        settings: Anything JSON can hold, to show in the report. Runs are averaged as repetitions only if these
+            are the same, apart from seeds.
+        allow_overlap: Accept a task whose test examples are mostly its training examples, and score on them.
     """
 
     def __init__(
@@ -58,6 +60,7 @@ class Recorder:
         shared_head: bool | None = None,
         resume: bool = False,
         settings: Mapping[str, object] | None = None,
+        allow_overlap: bool = False,
     ) -> None:
         check_limit(max_examples)
         self.path = Path(path)
@@ -72,6 +75,7 @@ class Recorder:
             if _FUNCTION in (known, new.pool):
                 raise InputError(f"{self.path} was pooled by {known}, and not by {new.pool}. Give the same pool=.")
             tap.pool = cast(Pool, known)
+        self._store.manifest.allow_overlap |= allow_overlap
         self._phases = Phases(self._store, tap, max_examples)
         self._open: str | None = None
         self._unchecked = bool(self._tasks)  # Whether the model has yet to be compared with what is stored.
@@ -105,7 +109,8 @@ class Recorder:
             head: The task's linear or cosine module; or its name in the model; or a function that returns it,
                 `(weight, bias)` or `(weight, bias, classes)`. Without one, a probe stands in.
             classes: The label of each of the head's rows, where that is not 0, 1, 2, … If the labels are a
-                table, it is the number of the column that each row answers.
+                table, it is the number of the column that each row answers. Without a head, it describes the
+                columns of the model's output, from which `live` is then computed.
             forward: Called on each batch's inputs in place of the model, as in `lambda x: model(x, task=3)`.
             objective: `"classification"`, `"balanced"`, `"regression"` or `"multilabel"`. By default it is the
                 first, or the one that the task is being watched with.
@@ -147,9 +152,9 @@ class Recorder:
                 self._hand_over(name, Handles(head, classes, forward))
             self._check_resumed(strictly=not self._store.manifest.training)
             self._watch(name, train, test, Handles(head, classes, forward), objective)
+            if isinstance(self._phases.handles[name].head, str | nn.Module) and name not in self.learned:
+                self._try_head(name)
             self._store.manifest.training = True
-        if isinstance(head, str) and not self._warned and name not in self.learned:
-            self._try_head(name)
         self._claim.take()
         self._open = name
 
@@ -194,8 +199,8 @@ class Recorder:
     def snapshot(self) -> None:
         """Record every task as a new phase, after training that was not a new task.
 
-        A stream without tasks needs only `watch` and this. Each watched set's onset is then the phase, before the
-        last, in which its head did best on its training examples; without a head, the first snapshot.
+        A stream without tasks needs only `watch` and this. `diagnose` is then told in which phase each watched set
+        had just been learned, by `onsets=`.
         """
         self._refuse_inside_a_task("snapshot() was called")
         self._next_phase([])
@@ -211,7 +216,8 @@ class Recorder:
 
     def _watch(self, name: str, train: Data | None, test: Data | None, given: Handles, objective: str | None) -> None:
         asked = None if objective is None else objective_named(objective)
-        if name not in self._tasks:
+        is_new = name not in self._tasks
+        if is_new:
             self._phases.handles[name] = given
             self._phases.add(name, train, test, asked or CLASSIFICATION)
         elif asked not in (None, known := self._phases.objective(name)):
@@ -220,16 +226,17 @@ class Recorder:
         if given.head is not None and name not in self.learned:
             self._tasks[name].head_name = given.head if isinstance(given.head, str) else None
             if isinstance(given.head, nn.Module):  # Names and functions may stand for a head that is not built yet.
-                self._phases.checked_head(name)
+                reading, _ = self._phases.checked_head(name)
+                if is_new:  # A known task may have been trained already; `begin` checks it otherwise.
+                    reading.refuse_doubt(name, self._phases.tap.layers)
 
     def _hand_over(self, name: str, given: Handles) -> None:
         vars(self._phases.handles[name]).update({part: each for part, each in vars(given).items() if each is not None})
         self._tasks[name].own_forward |= given.forward is not None
 
     def _try_head(self, name: str) -> None:
-        try:
-            self._phases.checked_head(name)
-        except InputError as problem:
+        problem = self._phases.check_head_ahead(name)
+        if problem is not None and not self._warned:
             warn(notice(Code.HEAD_NOT_READY, problem=str(problem)))
             self._warned = True
 

@@ -1,29 +1,25 @@
 """The heads that a `Realigner` looks after: which tasks each one serves, and whether a new one is written."""
 
-from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 from torch import nn
 
-from pentimento.core import InputError, notice, warn
+from pentimento.core import InputError
 from pentimento.deep.reading.calling import Forward, Inputs
 from pentimento.deep.writing.overwritten import Overwritten
-from pentimento.deep.writing.writable import Writable
+from pentimento.deep.writing.writable import Writable, restore, saved
 from pentimento.linear import Readout
+from pentimento.repair.check import CheckSet, NewHead, Tallies, clearly_better
 from pentimento.repair.export import with_idle_rows
 from pentimento.repair.method import Stored
 from pentimento.repair.tracker import Tracker
-from pentimento.repair.verdicts import shared_verdict, task_verdict
-from pentimento.runs.notices import Code
-
-_ENOUGH = 5  # Stored examples of each group, for a check on them to count.
 
 
 @dataclass(eq=False)
 class OldHead:
-    """A head, the `tasks` that it serves in the order that they were learned, and what repair last replaced in it."""
+    """A head, the `tasks` that it serves in the order that they were learned, and what repair has replaced in it."""
 
     writable: Writable
     tasks: list[str]
@@ -39,9 +35,13 @@ class OldTask:
 
 
 class OldHeads:
-    """`shared` is as the `Realigner` was told: whether one head serves all tasks, or None to find out."""
+    """`shared` is as the `Realigner` was told: whether one head serves all tasks, or None to find out.
 
-    def __init__(self, model: nn.Module, tracker: Tracker, shared: bool | None) -> None:
+    `folds` are the trackers that follow the same tasks as `tracker`, without one fold of the stored examples each.
+    """
+
+    def __init__(self, model: nn.Module, tracker: Tracker, folds: list[Tracker], shared: bool | None) -> None:
+        self._folds = folds
         self._model, self._tracker, self.shared = model, tracker, shared
         self.heads: list[OldHead] = []
         self.tasks: dict[str, OldTask] = {}
@@ -74,31 +74,24 @@ class OldHeads:
     def add(self, name: str, task: OldTask, head: Writable, served: list[str]) -> None:
         """Count a task that has just been learned. Its head takes over the `served` ones."""
         gone = (name, *served)
-        kept = (OldHead(old.writable, [each for each in old.tasks if each not in gone]) for old in self.heads)
+        kept = (replace(old, tasks=[task for task in old.tasks if task not in gone]) for old in self.heads)
         self.heads = [*(old for old in kept if old.tasks), OldHead(head, [*served, name])]
         self.tasks.pop(name, None)
         self.tasks[name] = task
 
     def repair(self, batch: Inputs, latest: Stored) -> None:
-        """Write every head that serves an earlier task, if it passes. `batch` and `latest` are of the last task."""
-        said: dict[Code, list[str]] = defaultdict(list)
+        """Check and repair every head that serves an earlier task. `batch` and `latest` are of the last task."""
         for old in self.heads:
             if old is self.heads[-1] and len(old.tasks) == 1:
                 continue
-            examples = self.tasks[old.tasks[-1]].examples
-            trial = examples[0] if examples else batch
-            live = old.writable.readout(trial)
-            new, objection = self._candidate(old, live, {self.heads[-1].tasks[-1]: latest})
-            if objection:
-                said[objection] += old.tasks
-            elif not _same(new.ordered(live.classes), live):
-                with old.overwritten.noting(old.writable.module, old.writable.module):
-                    old.writable.write(new, trial)
-                unchecked = Code.SHARED_UNCHECKED if len(old.tasks) > 1 else Code.REPAIR_UNCHECKED
-                said[unchecked] += old.tasks * (self._tracker.exemplars < _ENOUGH)
-        for code, names in said.items():
-            if names:
-                warn(notice(code, names))
+            check_sets = self._check_sets(old, latest)
+            if check_sets is not None:
+                examples = self.tasks[old.tasks[-1]].examples
+                self._repair_head(old, check_sets, examples[0] if examples else batch, latest.features.mean(0))
+
+    def repaired(self) -> list[str]:
+        """List the tasks whose head now holds a repair."""
+        return [name for old in self.heads if old.overwritten.is_in(old.writable.module) for name in old.tasks]
 
     def undo(self) -> None:
         """Put back all that `repair` replaced."""
@@ -112,15 +105,50 @@ class OldHeads:
                 if module is not None and len(old.tasks) > 1:
                     old.overwritten.put_back(module)
 
-    def _candidate(self, old: OldHead, live: Readout, known: Mapping[str, Stored]) -> tuple[Readout, Code | None]:
-        tracker, objective = self._tracker, old.writable.objective
+    def _check_sets(self, old: OldHead, latest: Stored) -> list[CheckSet] | None:
+        """Gather the examples of each task that the head serves, or return None if some task has none."""
+        objective = old.writable.objective
+        check_sets = []
+        for name in old.tasks:
+            stored = self._tracker.stored(name)
+            if stored is None:
+                return None
+            if name == self.heads[-1].tasks[-1]:
+                check_sets.append(CheckSet.unseen(objective, *latest))
+            else:
+                check_sets.append(CheckSet(objective, *stored, self._tracker.folds(name)))
+        return check_sets
+
+    def _repair_head(self, old: OldHead, check_sets: list[CheckSet], batch: Inputs, centre: np.ndarray) -> None:
+        """Leave in the module the head that training left, unless a repair is clearly better.
+
+        The module may hold an earlier repair. That is checked again like the new one, since the features have moved.
+        """
+        module = old.writable.module
+
+        def tallies(head: Readout) -> list[Tallies]:
+            return [Tallies.of(head, examples) for examples in check_sets]
+
+        as_found = saved(module)
+        found = tallies(old.writable.readout(batch))
+        old.overwritten.put_back(module)
+        trained = old.writable.readout(batch)
+        new = NewHead(partial(self._new_head, old, trained.classes, centre), self._tracker, lambda: self._folds)
+
+        new_passes = clearly_better([new.tallies(examples) for examples in check_sets], tallies(trained))
+        # An earlier repair was fitted to the stored examples, so the new head meets it on the same terms.
+        if new_passes and not clearly_better(found, tallies(new.head)):
+            old.overwritten = Overwritten()
+            with old.overwritten.noting(module, module):
+                old.writable.write(new.head, batch)
+        elif clearly_better(found, tallies(trained)):
+            restore(module, as_found)
+
+    def _new_head(self, old: OldHead, classes: np.ndarray, centre: np.ndarray, tracker: Tracker) -> Readout:
         if len(old.tasks) == 1:
-            new = tracker.readout(old.tasks[0])
-            return new, task_verdict(objective, live, new, tracker.stored(old.tasks[0]))
-        new = tracker.shared_readout({name: tracker.state[name]["labels"] for name in old.tasks})
-        centre = next(iter(known.values())).features.mean(0)
-        whole = with_idle_rows(new, live.classes, old.writable.form, centre)
-        return whole, shared_verdict(objective, live, whole, tracker, old.tasks, known)
+            return tracker.readout(old.tasks[0])
+        head = tracker.shared_readout({name: tracker.state[name]["labels"] for name in old.tasks})
+        return with_idle_rows(head, classes, old.writable.form, centre)
 
     def _succeeds(self, head: Writable, old: OldHead, labels: np.ndarray) -> bool:
         """Whether `head` is the `old` one, or has taken its place with more rows, for classes that are all new."""
@@ -140,8 +168,3 @@ class OldHeads:
 
 def _matrices(module: nn.Module) -> set[int]:
     return {id(each) for each in module.parameters() if each.ndim > 1}
-
-
-def _same(one: Readout, other: Readout) -> bool:
-    pairs = (one.weight, other.weight), (one.bias, other.bias)
-    return all(a.shape == b.shape and np.allclose(a, b, rtol=1e-6, atol=1e-9) for a, b in pairs)

@@ -30,15 +30,23 @@ class Overwritten:
                 self.trained.setdefault(names[id(parameter)], copy.cpu())
                 self.written[names[id(parameter)]] = parameter.detach().cpu().clone()
 
+    def is_in(self, root: nn.Module) -> bool:
+        """Tell whether any parameter still holds what was written."""
+        return any(True for _ in self._still_written(root))
+
     def put_back(self, root: nn.Module) -> None:
         """Restore each parameter that still holds what was written, even if it has grown or been copied since."""
-        for name, parameter in root.named_parameters():
-            if (written := self.written.get(name)) is None or written.ndim != parameter.ndim:
-                continue
-            part = tuple(map(slice, written.shape))
-            if torch.equal(parameter.data[part].cpu(), written.to(parameter.dtype)):
-                parameter.data[part] = self.trained[name].to(parameter)
+        for name, values in self._still_written(root):
+            values.copy_(self.trained[name])
         refresh(root)
+
+    def _still_written(self, root: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+        for name, parameter in root.named_parameters():
+            written = self.written.get(name)
+            if written is not None and written.ndim == parameter.ndim:
+                values = parameter.data[tuple(map(slice, written.shape))]
+                if torch.equal(values.cpu(), written.to(parameter.dtype)):
+                    yield name, values
 
     def tensors(self) -> dict[str, torch.Tensor]:
         """All of it under flat names, for a file."""

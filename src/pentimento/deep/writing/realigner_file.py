@@ -1,7 +1,7 @@
 """A `Realigner`'s state as one safetensors file. `docs/formats.md` describes it."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,8 +24,11 @@ from pentimento.deep.writing.writable import Writable
 from pentimento.linear import FORMS
 from pentimento.objectives import objective_named
 from pentimento.repair.method import State
+from pentimento.repair.tracker import Tracker, folds_of
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 2 adds the statistics that were carried without each fold of the stored examples."""
+
 _KIND = "pentimento realigner"
 
 
@@ -37,15 +40,19 @@ def sample_of(model: nn.Module, heads: list[nn.Module]) -> dict[str, list[float]
 
 
 def write_state(
-    path: PathLike, settings: Mapping[str, object], tap: Tap, old: OldHeads, states: Mapping[str, State]
+    path: PathLike, settings: Mapping[str, object], tap: Tap, old: OldHeads, trackers: Sequence[Tracker]
 ) -> None:
     """Arrays of numbers become tensors, and all else is JSON in the metadata."""
     tensors: dict[str, torch.Tensor] = {}
     tasks, heads, names = {}, [], {id(module): name for name, module in tap.model.named_modules()}
     for at, (name, task) in enumerate(old.tasks.items()):
-        text = {key: array.tolist() for key, array in states[name].items() if array.dtype.kind == "U"}
-        numbers = {key: np.array(array, order="C") for key, array in states[name].items() if key not in text}
-        tensors |= {f"task/{at}/state/{key}": torch.from_numpy(array) for key, array in numbers.items()}
+        state = trackers[0].state[name]
+        text = {key: array.tolist() for key, array in state.items() if array.dtype.kind == "U"}
+        for tracker in trackers:
+            prefix = _state_prefix(at, tracker.held_out)
+            for key, array in tracker.state[name].items():
+                if key not in text:
+                    tensors[f"{prefix}/{key}"] = torch.from_numpy(np.array(array, order="C"))
         for number, batch in enumerate(task.examples):
             tensors |= {f"task/{at}/inputs/{number}/{key}": each.contiguous() for key, each in batch.items()}
         tasks[name] = {"text": text, "inputs": list(map(list, task.examples)), "forward": task.forward is not None}
@@ -82,13 +89,16 @@ class SavedState:
             raise InputError(f"{path} is not a whole file from Realigner.save: {error}") from error
         return cls(Path(path), json.loads(metadata["notes"]), tensors)
 
-    def states(self) -> dict[str, State]:
-        """The tracker's."""
-        return {
-            name: {key: each.numpy() for key, each in below(self.tensors, f"task/{at}/state").items()}
-            | {key: np.array(text) for key, text in task["text"].items()}
-            for at, (name, task) in enumerate(self.notes["tasks"].items())
-        }
+    def states(self, held_out: int | None) -> dict[str, State]:
+        """Return the state of the tracker that holds out one fold, or none."""
+        states = {}
+        for at, (name, task) in enumerate(self.notes["tasks"].items()):
+            state = self._numbers(at, None) | {key: np.array(text) for key, text in task["text"].items()}
+            if held_out is not None:
+                # Version 1 has no statistics for the folds, which then go on from those of all stored examples.
+                state = _without_fold(state, held_out) | self._numbers(at, held_out)
+            states[name] = state
+        return states
 
     def tasks(self, forwards: Mapping[str, Forward]) -> dict[str, OldTask]:
         """Each task, with its function from `forwards` if it had one."""
@@ -114,3 +124,18 @@ class SavedState:
             writable = Writable(tap, module, objective_named(each["objective"]), forwards.get(task), task, *facts)
             heads.append(OldHead(writable, each["tasks"], Overwritten.from_tensors(below(self.tensors, f"head/{at}"))))
         return heads
+
+    def _numbers(self, task: int, held_out: int | None) -> State:
+        return {key: tensor.numpy() for key, tensor in below(self.tensors, _state_prefix(task, held_out)).items()}
+
+
+def _state_prefix(task: int, held_out: int | None) -> str:
+    return f"task/{task}/state" if held_out is None else f"task/{task}/fold/{held_out}"
+
+
+def _without_fold(state: State, fold: int) -> State:
+    kept = folds_of(objective_named(state["objective"].item()), state["stored_targets"]) != fold
+    state = state | {key: array[kept] for key, array in state.items() if key.startswith(("rows", "stored_"))}
+    if not kept.any():
+        state.pop("stored_features", None)
+    return state

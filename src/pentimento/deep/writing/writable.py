@@ -19,11 +19,9 @@ from pentimento.deep.reading.heads import Linear, agree, precision_of
 from pentimento.linear import Form, Readout, unit_rows
 from pentimento.objectives.base import Objective
 from pentimento.repair.export import as_saved
-from pentimento.runs.notices import Code
+from pentimento.runs.head_module import MASKED
 
 Saved = list[tuple[torch.Tensor, torch.Tensor]]
-
-_MASKED = 1e-6  # Below this gain, the model overwrites a logit.
 
 
 @dataclass
@@ -60,16 +58,10 @@ class Writable:
             first = read_head(tap, module, objective, batch, forward, repool)
         except InputError as error:
             raise InputError(f"The head of task '{task}' does not read layer '{tap.layers[0]}'. {error}") from None
-        if first.doubt is Code.HEAD_UNEXPLAINED:
-            raise InputError(f"The head of task '{task}' does not give the model's own output.")
-        if not first.layers:
-            raise InputError(
-                f"The head of task '{task}' does not read layer '{tap.layers[0]}'. "
-                "Name the module that feeds it, or '<head name>:input'."
-            )
+        first.refuse_doubt(task, tap.layers)
         tap.pools |= dict.fromkeys(tap.layers, first.pool) if first.pool else {}
         own, (_, gain, offset), copies = first.own, first.finish, saved(module)
-        if not own.form.biased and (np.abs(offset) > 1e-3 * np.abs(gain))[np.abs(gain) > _MASKED].any():
+        if not own.form.biased and (np.abs(offset) > 1e-3 * np.abs(gain))[np.abs(gain) > MASKED].any():
             raise InputError(f"The model shifts the logits of task '{task}', so repair needs its head to have a bias.")
         classes = first.classes(task, named, objective, targets)
         head = cls(tap, module, objective, forward, task, own.form, first.finish, classes)
@@ -94,7 +86,7 @@ class Writable:
             before, now = own.weight.shape[1], new.weight.shape[1]
             raise InputError(f"An old head takes {before} features, but the layer now has {now}.")
         new = as_saved(new.ordered(self.classes), new.weight.shape[1], single_logit=len(columns) < len(self.classes))
-        weight, bias, free = own.weight.astype(float), own.bias.astype(float), np.abs(gain) > _MASKED
+        weight, bias, free = own.weight.astype(float), own.bias.astype(float), np.abs(gain) > MASKED
         weight[columns[free]] = new.weight[free] / gain[free, None]
         bias[columns[free]] = (new.bias - offset)[free] / gain[free] if self.form.biased else 0
         try:

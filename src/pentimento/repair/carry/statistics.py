@@ -13,7 +13,7 @@ from pentimento.repair.carry.drift import Drift, is_plain, lift, widened
 from pentimento.repair.carry.reach import Region
 from pentimento.repair.carry.rectified import rectification, rooted
 from pentimento.repair.carry.tuning import Tuning
-from pentimento.repair.method import Onset, State, Stored
+from pentimento.repair.method import Onset, Stored
 
 MAX_UNITS = 8192
 
@@ -80,18 +80,6 @@ class Statistics(NamedTuple):
             reach=np.array(1.0),
             explained=np.array(1.0),
         )
-
-    @classmethod
-    def of(cls, state: State) -> "Statistics":
-        """From a tracker's state, which has other arrays too."""
-        return cls(*(state[name] for name in cls._fields))
-
-    def imagined(self, count: int) -> Stored:
-        """Examples of the task's classes in turn, drawn from their Gaussians."""
-        groups = np.arange(max(count, len(self.means))) % len(self.means)
-        features = self.means[groups, ::2]
-        features[:, self.units] += self.within(self.units).drawn(len(groups))
-        return Stored(features, self.classes[groups])
 
     @property
     def covariance(self) -> Covariance:

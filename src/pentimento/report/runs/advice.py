@@ -46,6 +46,8 @@ def _by_budget(result: xr.Dataset) -> tuple[float, np.ndarray, float]:
         probe = float(headline(result)["joint"].isel(phase=-1).mean())
         return float(result["live_all_classes"]), result["repaired_all_classes"].values, probe
     live = at_end(result, "live_within" if "shared_split" in result else "live")
+    if np.isnan(live):  # Fine-tuning removed the head.
+        live = at_end(result, "continual")
     return live, result["repaired"].values, at_end(result, "diagnostic")
 
 

@@ -1,5 +1,6 @@
 """A diagnosis in a few sentences, for the report and the terminal alike."""
 
+import math
 from collections.abc import Sequence
 
 import pandas as pd
@@ -50,7 +51,10 @@ def _head_change(main: xr.Dataset) -> float:
 
 def _with_head_change(main: xr.Dataset, terms: Terms, sentences: list[str]) -> list[str]:
     """If the heads have changed too, the model's own loss comes first."""
-    if abs(change := _head_change(main)) < 0.0005:
+    change = _head_change(main)
+    if math.isnan(change):
+        return [*sentences, "The model no longer has this head, so these are the old head's scores and not its own."]
+    if abs(change) < 0.0005:
         return sentences
     whole, end = change + float(main["final_split"].sel(part="lost")), float(main["final_accuracy"].sel(curve="live"))
     first = (

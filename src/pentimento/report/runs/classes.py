@@ -13,9 +13,12 @@ _SHOWN, _FOLDED = 10, 500
 def class_table(result: xr.Dataset) -> pd.DataFrame:
     """A row for each run and earlier class: the model's own accuracy, and its loss in parts that add up."""
     main, shared = headline(result), "shared_split" in result
-    own = main["class_accuracy"].sel(curve="live_seen" if shared else "live", drop=True)
+    curve = "live_seen" if shared else "live"
+    if main["class_accuracy"].sel(curve=curve, moment="end").isnull().all():  # Fine-tuning removed the head.
+        curve = "continual"
+    own = main["class_accuracy"].sel(curve=curve, drop=True)
     loss = -main["class_accuracy"].diff("moment").isel(moment=0, drop=True)
-    total = loss.sel(curve="live_seen" if shared else "live", drop=True)
+    total = loss.sel(curve=curve, drop=True)
     within = loss.sel(curve="live_within", drop=True) if shared else total
     parts = main["class_split"].to_dataset("part")
     columns = {

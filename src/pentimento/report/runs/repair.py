@@ -43,7 +43,10 @@ class RunRepair(Report):
         return [Section("Task by task", [Plot("repair", self._figure(), caption), self._task_table()])]
 
     def next_steps(self) -> list[Block]:
-        means, advice = self._means(), "Load the new heads from heads.safetensors, which --out and save_heads write."
+        means = self._means()
+        advice = "Load the new heads from heads.safetensors, which --out and save_heads write."
+        if "not_saved" in self.result.attrs:
+            advice = f"Not every task has a head in heads.safetensors. {self.result.attrs['not_saved']}"
         if self.terms.sign * (means["diagnostic"] - means["repaired"]) > 2 * LITTLE:
             advice += " More stored examples (--exemplars) usually close more of the gap."
         return [advice]
