@@ -59,7 +59,7 @@ def test_a_full_disk_gives_one_message_and_keeps_the_earlier_result(tmp_path):
 
 
 def test_what_the_output_cannot_encode_is_escaped(tmp_path):
-    table = trials([cloud(3, 4, 5)] * 2, days=["α", "β"])
+    table = trials([cloud(3, 4, 5)] * 2, days=["β", "α"])
     table.to_csv(path := tmp_path / "trials.csv", index=False)
     options = ["--label-column", "stimulus", "--phase-column", "day"]
     command = [sys.executable, "-B", "-m", "pentimento", "diagnose", path, *options]

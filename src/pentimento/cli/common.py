@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from pentimento.core import InputError, Progress, check_writable
+from pentimento.core.destination import replacing
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -17,6 +19,8 @@ if TYPE_CHECKING:
     from typer.models import OptionInfo
 
     from pentimento.report.page import Page
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def folder_option(purpose: str) -> "OptionInfo":
@@ -47,9 +51,19 @@ def refuse(flags: Iterable[str], mode: str) -> None:
         raise InputError(f"{named} cannot be used {mode}.")
 
 
+def printable(text: str) -> str:
+    """Write control characters as escapes, so that text from a user's file cannot command the terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def say(text: str) -> None:
+    """Print a part of the result."""
+    typer.echo(printable(text))
+
+
 def note(text: str) -> None:
     """Tell the person at the terminal something, leaving stdout to the result."""
-    typer.echo(text, err=True)
+    typer.echo(printable(text), err=True)
 
 
 def warn(warnings: Iterable[str]) -> None:
@@ -83,36 +97,43 @@ def print_table(table: "pd.DataFrame") -> None:
 
     shown = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for name, column in table.items():
-        shown.add_column(str(name), justify="right" if is_figures(column) else "left", overflow="fold")
+        shown.add_column(printable(str(name)), justify="right" if is_figures(column) else "left", overflow="fold")
     for row in table.itertuples(index=False):
-        shown.add_row(*map(format_cell, row))
+        shown.add_row(*(printable(format_cell(cell)) for cell in row))
     Console(markup=False, emoji=False, highlight=False).print(shown)
 
 
-def show(result: "xr.Dataset", out: Path | None, as_json: bool, page: "Page | None" = None) -> None:
-    """Write a result, its tables and its report into `out`, if that is given; and print it."""
+def show(
+    result: "xr.Dataset", out: Path | None, as_json: bool, page: "Page | None" = None, keep: Collection[str] = ()
+) -> None:
+    """Write a result, its tables and its report into `out`, if that is given; and print it.
+
+    The files that the result lists as `written`, and those in `keep`, are this run's too, and stay in `out`.
+    """
     from pentimento.core.results import save_csv, save_result, warnings_of
     from pentimento.report.kinds import report_of
 
     report = report_of(result)
     if out is not None:
-        save_result(result, out / "result.nc")
-        tables = report.tables()
-        for file, name in report.files:
-            if name in tables:
-                save_csv(tables[name], out / file)
-        (page or report.page()).write(out / "report.html")
-        for label, name in (json.loads(result.attrs.get("written", "{}")) | {"Report": "report.html"}).items():
+        written = json.loads(result.attrs.get("written", "{}"))
+        with replacing(out, result.attrs["kind"], [*written.values(), *keep]) as folder:
+            save_result(result, folder / "result.nc")
+            tables = report.tables()
+            for file, name in report.files:
+                if name in tables:
+                    save_csv(tables[name], folder / file)
+            (page or report.page()).write(folder / "report.html")
+        for label, name in (written | {"Report": "report.html"}).items():
             note(f"{label}: {out / name}")
     if as_json:
         unit = {"unit": result.attrs["unit"]} if "unit" in result.attrs else {}
         print_json(report.record() | {"warnings": warnings_of(result)} | unit)
         return
     warn(warnings_of(result))
-    typer.echo("\n".join(report.answer()))
+    say("\n".join(report.answer()))
     for table in report.shown():
         print_table(table)
-    typer.echo(f"Next: {report.next_steps()[0]}")
+    say(f"Next: {report.next_steps()[0]}")
 
 
 @contextmanager

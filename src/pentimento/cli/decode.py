@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from pentimento.cli.common import Json, folder_option, note, print_json, print_table, warn
-from pentimento.core.destination import check_not_inputs
+from pentimento.cli.common import Json, folder_option, note, print_json, print_table, say, warn
+from pentimento.core.destination import check_out, replacing
 
 _SHOWN = 20
 
@@ -27,7 +27,7 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Apply a recalibrated decoder to new trials."""
-    check_not_inputs([out / "predictions.csv"] if out else [], [decoders, *tables])
+    check_out(out, "predictions", [decoders, *tables], ["predictions.csv"])
     from pentimento.core.results import save_csv
     from pentimento.recordings import decode_trials
 
@@ -36,14 +36,15 @@ def command(
         predictions = decode_trials(decoders, tables, day=day, run=run, map_days=map_days, match_by_id=match_by_id)
     said = list(dict.fromkeys(str(each.message) for each in caught if each.category is UserWarning))
     if out is not None:
-        save_csv(predictions, out / "predictions.csv")
+        with replacing(out, "predictions") as folder:
+            save_csv(predictions, folder / "predictions.csv")
         note(f"Predictions: {out / 'predictions.csv'}")
     if as_json:
         print_json({"predictions": predictions.to_dict("records"), "warnings": said})
         return
     warn(said)
     for (animal, used), count in predictions.value_counts(["run", "day"], sort=False).items():
-        typer.echo(f"{count:,} trials were decoded as on day {used} of {animal}.")
+        say(f"{count:,} trials were decoded as on day {used} of {animal}.")
     print_table(predictions.head(_SHOWN))
     if len(predictions) > _SHOWN:
-        typer.echo(f"These are the first {_SHOWN} of {len(predictions):,} trials. --out and --json give all.")
+        say(f"These are the first {_SHOWN} of {len(predictions):,} trials. --out and --json give all.")

@@ -75,7 +75,7 @@ def command(
     arguments = arguments_of(read_config(config) if config else {}, values, rank_orders=not optimise)
     arguments |= {"workers": workers, "scheduler": scheduler, "store": store}
     tuning: dict[str, Any] = {"budget": budget, "budget_of": budget_of, "max_lr": max_lr, "pieces": pieces}
-    check_out(out, "schedule" if optimise else "simulation", [config])
+    check_out(out, "schedule" if optimise else "simulation", [config, start])
     if optimise:
         unused = {"--engine": arguments.pop("engine", "ode") != "ode", "sampler": arguments.pop("sampler", "")}
         unused["--mark-diverged"] = arguments.pop("mark_diverged", False)

@@ -13,7 +13,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pentimento.core.errors import InputError
-from pentimento.core.notices import Code, Notice, notice
 from pentimento.core.text import TextFile
 
 TITLE_ROWS = 100
@@ -57,10 +56,6 @@ class Delimited:
             found.append((fit, (delimiter, title, rows[at], widest)))
         layout = max(found, key=lambda each: each[0])[1]
         return cls(file, *layout, trim, layout[0] != "\t" or not _quotes_are_text(file, layout[1]))
-
-    @property
-    def notices(self) -> list[Notice]:
-        return self.file.notices + ([] if self.quoted else [notice(Code.QUOTES_ARE_TEXT, [self.file.path.name])])
 
     def chunks(self) -> Iterator[tuple[pa.Table, np.ndarray]]:
         """Some rows at a time: their cells as text, and their last lines."""

@@ -31,6 +31,14 @@ def titled(title: object) -> Iterator[None]:
         raise InputError(f"{title}: {error}") from error.__cause__
 
 
+def check_version(source: object, found: object, newest: int) -> None:
+    """Refuse a stored format that this release does not know."""
+    if found not in range(1, newest + 1):
+        raise InputError(
+            f"{source} has format_version {found}, and this release reads up to {newest}. Upgrade Pentimento."
+        )
+
+
 def is_out_of_memory(error: BaseException | None) -> bool:
     """PyTorch, safetensors and the system each say so in their own way."""
     said = str(error).lower()

@@ -26,10 +26,9 @@ class Code(Wording):
 
     # Text files
     NOT_UTF8 = (
-        "{about} {n:is|are} not valid UTF-8, and {n:was|were} read as {encoding}. If that is wrong, as for a file that "
-        "was cut in the middle of a letter, all letters beyond ASCII are garbled."
+        "{about} {n:is|are} not valid UTF-8, and {n:was|were} read as {encoding}. That changes no score, but names "
+        "with letters beyond ASCII may be shown wrongly."
     )
-    QUOTES_ARE_TEXT = "In {about} quotation marks were read as text, since every line has all its tabs."
 
     # Theory and studies
     UNPAIRED = "{count} {split} examples had no partner in the other data set, and were left out."

@@ -12,7 +12,7 @@ import pandas as pd
 import scipy
 import xarray as xr
 
-from pentimento.core.errors import InputError
+from pentimento.core.errors import InputError, check_version
 from pentimento.core.files import PathLike, atomic, write_whole
 from pentimento.core.migrations import from_version_1, in_todays_form
 from pentimento.core.notices import Notice, said_once
@@ -82,14 +82,6 @@ def load_result(path: PathLike) -> xr.Dataset:
     if result.attrs["format_version"] == 1:
         result = from_version_1(result)
     return _as_whole(in_todays_form(result))
-
-
-def check_version(source: object, found: object, newest: int) -> None:
-    """Refuse a stored format that this release does not know."""
-    if found not in range(1, newest + 1):
-        raise InputError(
-            f"{source} has format_version {found}, and this release reads up to {newest}. Upgrade Pentimento."
-        )
 
 
 def save_csv(table: pd.DataFrame, path: PathLike) -> None:

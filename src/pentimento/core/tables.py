@@ -60,7 +60,7 @@ def _read_delimited(path: Path, keys: Sequence[str]) -> tuple[pd.DataFrame, list
     names = column_names(file.header)
     parts, lines = zip(*file.chunks(), strict=True)
     table = pa.concat_tables(parts).rename_columns(names).to_pandas(types_mapper=lambda _: pd.StringDtype("pyarrow"))
-    return table.set_axis(pd.Index(np.concatenate(lines), name="line"), axis=0), file.notices
+    return table.set_axis(pd.Index(np.concatenate(lines), name="line"), axis=0), file.file.notices
 
 
 def column_names(header: Iterable[object]) -> list[str]:

@@ -34,9 +34,18 @@ class TextFile:
             raise InputError("This file is empty, or holds bytes that are not text. Save it in UTF-8.")
         return cls(path, str(decoded.original_encoding), text[:HEAD])
 
+    @classmethod
+    def in_unicode(cls, path: Path) -> "TextFile":
+        """Open a file whose every letter matters. Nothing in a file says which of the older encodings it has."""
+        file = cls.of(path)
+        if not file.encoding.startswith("utf"):
+            raise InputError("This file is not valid UTF-8, and does not say which encoding it has. Save it in UTF-8.")
+        return file
+
     @property
     def notices(self) -> list[Notice]:
-        return [] if self.encoding == "utf-8" else [notice(Code.NOT_UTF8, [self.path.name], encoding=self.encoding)]
+        is_unicode = self.encoding.startswith("utf")
+        return [] if is_unicode else [notice(Code.NOT_UTF8, [self.path.name], encoding=self.encoding)]
 
     @contextmanager
     def opened(self) -> Iterator[TextIO]:
