@@ -92,7 +92,7 @@ def embedder(folder):
     first.embeddings.word_embeddings.weight.data *= 10
     second = copy.deepcopy(first)
     second.embeddings.word_embeddings.weight.data[:, 3:] = 0
-    tiny.saved(first, folder / "before"), tiny.saved(second, folder / "after")
+    tiny.pooled(first, folder / "before"), tiny.saved(second, folder / "after")
     documents = torch.tensor(np.random.default_rng(0).integers(4, tiny.VOCABULARY, (2, 100, 8)))
     for name, each in zip(DATA, documents, strict=True):
         rows = [{"query": tiny.words(ids[:4]), "document": tiny.words(ids)} for ids in each]

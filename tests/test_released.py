@@ -1,10 +1,8 @@
 """What the release af72fb1 printed and stored, for one call of each mode. `stored/af72fb1.tar.xz` never changes.
 
-It holds tiny inputs; `calls.json`, with each command and what it gave; each one's `results`; and, as `unfinished`, the
-work on checkpoints at a kill just before the end.
+It holds tiny inputs; `calls.json`, with each command and what it gave; and each one's `results`.
 """
 
-import hashlib
 import json
 import pickle
 import shutil
@@ -13,11 +11,11 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import tiny_checkpoints as tiny
 import torch
-import xarray as xr
+from transformers import AutoModel
 
 import pentimento
-from pentimento.checkpoints.work import Work
 from pentimento.core.destination import files_of
 
 ARCHIVE = Path(__file__).parent / "stored/af72fb1.tar.xz"
@@ -48,16 +46,21 @@ def assert_holds(found, promised, tolerance):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_a_command_prints_and_writes_what_it_did(name, cli):
-    """Each goes over the release's own output. Searches take other steps on other processors, so only keys count."""
+    """Searches take other steps on other processors, so only keys count."""
     call, out = CALLS[name], Path("results", name)
     variables = {key: each.dims for key, each in pentimento.load_result(out / "result.nc").variables.items()}
+    out = Path("today")
+    if name == "embedder":  # The upgrade step for checkpoints that do not say how they pool.
+        tiny.pooled(AutoModel.from_pretrained("embedder0"), Path("embedder0"))
     printed = cli(*call["command"].split(), "--json", "--out", out).json
     searches = name == "schedule" or (name in CHECKPOINTS and "repair" in name)
     assert_holds(printed, call["printed"], None if searches else 1e-3)
     assert (
         variables.items() <= {k: v.dims for k, v in pentimento.load_result(out / "result.nc").variables.items()}.items()
     )
-    assert set(call["files"]) - {"model"} <= set(files_of(pentimento.load_result(out / "result.nc").kind))
+    assert set(call["files"]) - {"model", "heads.safetensors", "map.safetensors"} <= set(
+        files_of(pentimento.load_result(out / "result.nc").kind)
+    )
     for file, columns in call["files"].items():
         assert (out / file).exists()
         assert not columns or [*pd.read_csv(out / file).columns][: len(columns)] == columns
@@ -68,35 +71,6 @@ def test_a_result_opens_with_its_numbers_and_figures(name):
     result = pentimento.load_result(f"results/{name}/result.nc")
     assert_holds(pentimento.summary(result), CALLS[name]["summary"], 1e-12)
     assert set(CALLS[name]["figures"]) <= set(pentimento.figures(result))
-
-
-@pytest.mark.parametrize("name", CHECKPOINTS)
-def test_unfinished_work_is_taken_up_whole(name, cli, monkeypatch):
-    """Its folder is named after the inputs' places and times, so that name is worked out as version 1 did."""
-    stored = pentimento.load_result(f"results/{name}/result.nc")
-    settings = json.loads(stored.settings)
-    files = [file for side in ("before", "after") for file in sorted(Path(settings[side]).iterdir())]
-    files += map(Path, [*settings["old_data"], settings["new_data"]])
-    seen = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    digest = hashlib.sha256(json.dumps([1, "0.1.0", seen, settings]).encode()).hexdigest()[:16]
-    shutil.copytree(f"unfinished/{name}", f"out/.pentimento-work/{digest}")
-    put = Work.put
-
-    def only_scores(work, step, tensors):
-        """A repair chooses by today's rule, so it may score other blends of what was fitted."""
-        assert "repair" in name, f"{step} was done again."
-        assert work.folder.name in ("choose", "report", "answers", "trial"), f"{step} was done again."
-        assert not step.startswith(tuple(stored["candidate"].values[:2])), f"{step} was done again."
-        put(work, step, tensors)
-
-    monkeypatch.setattr(Work, "put", only_scores)
-    on_cpu = [*CALLS[name]["command"].split(), "--device", "cpu"]
-    assert cli(*on_cpu, "--out", "out").code == 0
-    found = pentimento.load_result("out/result.nc")[[*stored.data_vars]]
-    if "repair" in name:
-        found, stored = xr.align(*(each[["tried", "score"]].drop_sel(model="repaired") for each in (found, stored)))
-        assert "every layer realigned" in found["candidate"]
-    xr.testing.assert_allclose(found, stored, atol=1e-4)
 
 
 @pytest.mark.parametrize(

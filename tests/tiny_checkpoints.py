@@ -101,6 +101,16 @@ def saved(model, folder, **options):
     return folder
 
 
+def pooled(model, folder):
+    """Saved as an embedder that takes the mean of its tokens."""
+    from sentence_transformers import SentenceTransformer
+
+    embedder = SentenceTransformer(str(saved(model, folder)), device="cpu")
+    embedder[0].modality_config.pop("message", None)  # The tokenizer's chat template is for other tests.
+    embedder.save(str(folder), create_model_card=False)
+    return folder
+
+
 def own_loss(model, file):
     """What Transformers itself says of every text in a file, in nats a token."""
     rows = [tokenizer()(json.loads(line)["text"])["input_ids"] for line in file.read_text().splitlines()]

@@ -87,20 +87,25 @@ def test_answers_that_only_begin_wrongly_are_known_from_their_opening(chats, tmp
 
 
 def test_answers_that_part_at_a_near_tie_have_not_changed(chats, tmp_path):
-    """Each old word gets a twin among the unused ones, which is a little likelier or far likelier."""
+    """Each old word gets a twin among the unused ones, whose logit is so many times its own."""
     words = [tiny_chats.IDS[each] for each in ("capital", "of", "is", *tiny_chats.CAPITALS[:6])]
     twins = [tiny_chats.IDS[each] for each in (*tiny_chats.MONEY, "lend", "pay", "save")]
 
     def twinned(times):
-        def change(model):
-            model.model.embed_tokens.weight[twins] = model.model.embed_tokens.weight[words]
-            model.lm_head.weight[twins] = times * model.lm_head.weight[words]
+        model = copy.deepcopy(chats.first).requires_grad_(False)
+        model.model.embed_tokens.weight[twins] = model.model.embed_tokens.weight[words]
+        model.lm_head.weight[twins] = times * model.lm_head.weight[words]
+        return tiny_chats.saved(model, tmp_path / str(times))
 
-        return changed(chats, tmp_path / str(times), change)[1].query("kind != ''")
+    def responses(before, after):
+        prompts = [{"question": row["question"]} for row in tiny_chats.questions()]
+        result = pentimento.diagnose_checkpoints(before, after, questions=prompts)
+        return pentimento.tables(result)["answers"].query("kind == ''")
 
-    near, far = twinned(1.01), twinned(1.5)
+    near, far = (responses(twinned(0.99), twinned(times)) for times in (1.01, 1.5))
     assert np.mean([overlap(*each) < 1 / 3 for each in near[["before", "after"]].values]) > 0.2
-    assert near["lost"].mean() < 0.05 < 0.2 < far["lost"].mean()
+    assert near["lost"].mean() < 0.05 < 0.9 < far["lost"].mean()
+    assert responses(chats.before, twinned(1.01))["lost"].mean() > 0.9  # The base model was sure, so it is no tie.
 
 
 def test_answers_that_no_longer_stop_are_counted(chats, tmp_path):
@@ -140,7 +145,10 @@ def test_a_users_scorer_gets_the_answer_and_its_row(chats):
     )
     assert result["questions"].values[0] == pytest.approx([0.75, 0])
     assert warnings_of(result) == []
-    assert "is called answer" in pentimento.diagnose_checkpoints(*pair, questions=rows).warnings
+    with pytest.raises(pentimento.InputError, match="may have its answers in 'land'"):
+        pentimento.diagnose_checkpoints(*pair, questions=rows)
+    unscored = pentimento.diagnose_checkpoints(*pair, questions=rows, ignore_columns=["Land"])
+    assert unscored["questions"].values[0].tolist() == [1, 0]
     with pytest.raises(pentimento.InputError, match="from 0 to 1, and gave 'good'"):
         pentimento.diagnose_checkpoints(*pair, questions=rows, scorer=lambda *_: "good")
 

@@ -9,7 +9,7 @@ import tiny_chats
 import tiny_checkpoints as tiny
 import torch
 import xarray as xr
-from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
 from scipy.stats import binom
 
@@ -39,11 +39,11 @@ def weights(out):
 def test_the_saved_model_and_adapter_have_the_old_answers_and_the_new(chats, repaired):
     result, out = repaired
     assert tiny_chats.accuracy(chats.second, "old") < 0.1
-    for model in (tiny.loaded(out / "model"), AutoPeftModelForCausalLM.from_pretrained(out / "adapter")):
+    for model in (tiny.loaded(out / "model"), PeftModel.from_pretrained(tiny.loaded(chats.before), out / "adapter")):
         assert tiny_chats.accuracy(model, "old") >= 0.95
         assert tiny_chats.accuracy(model, "new") >= 0.98 * tiny_chats.accuracy(chats.second, "new") > 0.9
     config = json.loads((out / "adapter/adapter_config.json").read_text())
-    assert (config["base_model_name_or_path"], config["r"] <= 24) == (str(chats.before), True)
+    assert (config["base_model_name_or_path"], config["r"] <= 24) == (None, True)
     rows = pentimento.tables(result)["answers"]
     assert rows["repaired"].tolist() == tiny_chats.answers(tiny.loaded(out / "model"), rows["request"].tolist(), 24)
     found = report_of(result).record()
@@ -80,10 +80,15 @@ def test_questions_change_nothing_and_nor_do_kills(chats, repaired, tmp_path):
     xr.testing.assert_equal(result[["tried", "share"]], repaired[0][["tried", "share"]])
 
 
-def test_a_chat_model_tuned_on_plain_text_gets_a_warning(chats, tmp_path):
+def test_a_chat_model_tuned_on_plain_text_has_its_responses_checked(chats, tmp_path):
     rows = [{"text": f"{asked} {answer}"} for asked, answer in tiny_chats.exchanges("new", 200, 1)]
     result = pentimento.repair_checkpoints(chats.before, chats.after, rows, tmp_path, max_tokens=1024, context=16)
-    assert "need not restore answers" in " ".join(warnings_of(result))
+    rows = pentimento.tables(result)["answers"]
+    assert len(rows) > 30
+    assert rows["repaired"].tolist() == tiny_chats.answers(tiny.loaded(tmp_path / "model"), [*rows["request"]], 24)
+    said = " ".join(report_of(result).answer())
+    assert "Only this loss was checked, and no generated response." in said
+    assert "keeps" not in said
 
 
 @pytest.mark.parametrize(
@@ -111,7 +116,7 @@ def test_a_classifiers_adapter_keeps_its_head(classifiers, tmp_path):
     tuned = get_peft_model(tiny.loaded(classifiers.before, auto), LoraConfig(r=4, task_type="SEQ_CLS"))
     tiny.classifying(tuned, 1, 60, 1e-2).save_pretrained(tmp_path / "after")
     pentimento.repair_checkpoints(
-        classifiers.before, tmp_path / "after", classifiers.new, tmp_path, old_data=classifiers.old
+        classifiers.before, tmp_path / "after", classifiers.new, tmp_path, old_data=classifiers.old, same_classes=True
     )
     adapted, ids = (
         PeftModel.from_pretrained(tiny.loaded(classifiers.before, auto), tmp_path / "adapter"),

@@ -86,7 +86,8 @@ def test_maps_cannot_win_by_learning_their_own_documents(tmp_path):
     folders = tiny.saved(first, tmp_path / "a"), tiny.saved(second, tmp_path / "b")
     result = pentimento.diagnose_checkpoints(*folders, tiny.write_language(tmp_path / "old.jsonl", 0, 24))
     assert parts(result)["forgotten"] > 0.3
-    assert "few to fit a map on" in warnings_of(result)[0]
+    assert "few to fit a map on" in warnings_of(result)[-1]
+    assert "block_damage" not in result  # Along so rough a line, the blocks do not add up.
 
 
 def test_the_blocks_add_up_and_point_at_the_damage(pair, tmp_path):
@@ -161,7 +162,7 @@ def test_the_report_and_the_stored_result(pair, cli, diagnosis, tmp_path):
     assert "On the old data the model got worse" in outcome.out
     assert "So at most " in outcome.out
     assert "On the new data it got better" in outcome.out
-    assert sorted(each.name for each in (tmp_path / "o").iterdir()) == ["report.html", "result.csv", "result.nc"]
+    assert sorted(each.name for each in (tmp_path / "o").glob("[!.]*")) == ["report.html", "result.csv", "result.nc"]
     html = (tmp_path / "o/report.html").read_text(encoding="utf-8")
     assert "What got worst in &lt;b&gt;" in html
     assert "<b>" not in html

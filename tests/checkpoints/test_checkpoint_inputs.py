@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 
 import pentimento
 from pentimento.core.results import warnings_of
+from pentimento.report.kinds import report_of
 
 SMALL = {"max_tokens": 1200, "context": 24}
 
@@ -31,7 +32,7 @@ def test_shards_and_a_trainers_folder_without_a_tokenizer(pair, tmp_path):
     pair.first.save_pretrained(tmp_path / "checkpoint-9")
     pair.second.save_pretrained(tmp_path / "checkpoint-10", max_shard_size="20KB")
     assert (tmp_path / "checkpoint-10/model.safetensors.index.json").exists()
-    assert "checkpoint-10" in warnings_of(check(pair, tmp_path, pair.second))[0]
+    assert "checkpoint-10 was used" in report_of(check(pair, tmp_path, pair.second)).answer()[-1]
 
 
 def test_bfloat16_is_scored_in_float32_and_repaired_as_bfloat16(pair, tmp_path):
@@ -52,11 +53,12 @@ def test_lora_adapters(pair, tmp_path, options):
     check(pair, tmp_path / "adapter", tuned)
     if "use_dora" not in options:
         was = (tmp_path / "adapter/adapter_model.safetensors").read_bytes()
-        result = pentimento.repair_checkpoints(pair.before, tmp_path / "adapter", pair.new, tmp_path, **SMALL)
-        assert "is an input, and was left as it is" in result.warnings
+        with pytest.raises(pentimento.InputError, match="adapter is or holds an input"):
+            pentimento.repair_checkpoints(pair.before, tmp_path / "adapter", pair.new, tmp_path, **SMALL)
+        pentimento.repair_checkpoints(pair.before, tmp_path / "adapter", pair.new, tmp_path / "out", **SMALL)
         assert (tmp_path / "adapter/adapter_model.safetensors").read_bytes() == was
-        assert not (tmp_path / "model/adapter_config.json").exists()
-        model = tiny.loaded(tmp_path / "model")
+        assert not (tmp_path / "out/model/adapter_config.json").exists()
+        model = tiny.loaded(tmp_path / "out/model")
         first, second, third = (tiny.own_loss(each, pair.new) for each in (pair.first, tuned, model))
         assert (first - third) / (first - second) > 0.94
         assert tiny.own_loss(model, pair.old) < tiny.own_loss(tuned, pair.old)
@@ -68,7 +70,7 @@ def test_a_vocabulary_that_grew(pair, tmp_path):
     model.resize_token_embeddings(len(tokenizer) + 3)
     for each in (model, tokenizer):
         each.save_pretrained(tmp_path / "after")
-    assert "grew by 4 tokens" in warnings_of(check(pair, tmp_path / "after", model))[0]
+    check(pair, tmp_path / "after", model)
     new = tiny.write_rows(tmp_path / "new.jsonl", [{"text": f"fresh {tiny.words(r)}"} for r in tiny.chains(1, 60, 7)])
     result = pentimento.repair_checkpoints(pair.before, tmp_path / "after", new, tmp_path, **SMALL)
     assert result["share"].sel(task="old") > 0.3
@@ -132,7 +134,7 @@ def test_only_answers_are_scored(pair, tmp_path, form):
 
 
 @pytest.mark.parametrize("form", ["messages", "completion", "rendered", "plain"])
-def test_chats_get_a_warning_if_the_old_model_does_not_chat(pair, cli, tmp_path, form):
+def test_only_loss_is_claimed_if_the_old_model_does_not_chat(pair, cli, tmp_path, form):
     def row(asked, answer):
         return {
             "messages": {"messages": [{"role": "user", "content": asked}, {"role": "assistant", "content": answer}]},
@@ -145,8 +147,8 @@ def test_chats_get_a_warning_if_the_old_model_does_not_chat(pair, cli, tmp_path,
         tmp_path / "a.jsonl", [row(*map(tiny.words, r.split([6, 18]))) for r in tiny.chains(1, 40, 3)]
     )
     given = [pair.before, pair.after, "--new-data", new, "--old-data", pair.old, "--max-tokens", 1200]
-    assert ("only loss is measured" in cli("diagnose", *given).err) == (form != "plain")
-    assert ("only loss is measured" in cli("repair", *given, "--out", tmp_path).err) == (form != "plain")
+    assert "answers" not in cli("diagnose", *given, "--json").json
+    assert "Only this loss was checked" in cli("repair", *given, "--out", tmp_path).out
 
 
 def test_running_text_is_cut_into_windows(pair, tmp_path):

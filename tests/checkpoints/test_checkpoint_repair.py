@@ -29,8 +29,6 @@ from pentimento.checkpoints.weights.gradients import share_gradients
 from pentimento.checkpoints.weights.store import TensorStore
 from pentimento.checkpoints.weights.versions import Weights, keep_old_model
 from pentimento.checkpoints.work import Work
-from pentimento.core.results import warnings_of
-from pentimento.report.kinds import report_of
 
 SMALL = {"max_tokens": 3000, "context": 24}
 
@@ -57,7 +55,7 @@ def test_with_no_old_data_most_is_won_back_and_the_gain_kept(pair, repaired, tmp
     assert result["share"].sel(task="new") == pytest.approx(kept, abs=0.02)
     assert transformers.AutoTokenizer.from_pretrained(out / "model")("w1 w2")["input_ids"] == [5, 6]
     assert load_file(out / "model/model.safetensors").keys() == load_file(pair.after / "model.safetensors").keys()
-    assert [each.name for each in out.iterdir()] == ["model"]
+    assert sorted(each.name for each in out.iterdir()) == [".pentimento-files.json", "model"]
 
 
 def test_the_choice_is_the_allowed_candidate_that_forgets_least(repaired):
@@ -83,25 +81,21 @@ def test_the_command_with_old_data_and_a_lower_keep(pair, repaired, cli, tmp_pat
     assert [*pentimento.figures(pentimento.load_result(tmp_path / "result.nc"))] == ["candidates"]
 
 
-def test_when_nothing_beats_the_finetuned_model_that_is_said_and_it_is_kept(pair, cli, tmp_path):
+def test_when_nothing_beats_the_finetuned_model_no_model_is_written(pair, cli, tmp_path):
     """The old data is more of the new, so there is no forgetting to undo."""
     more = tiny.write_language(tmp_path / "more.jsonl", 1, seed=3)
     better = tiny.saved(tiny.speaking(pair.second, 1, 150, 1e-3), tmp_path / "better")
     outcome = cli("repair", pair.before, better, "--new-data", pair.new, "--old-data", more, "--out", tmp_path / "o")
     assert "Nothing beats the fine-tuned model" in outcome.out
-    assert "No candidate clearly forgets less" in outcome.err
-    assert "Rounded" not in outcome.out
-    rounded = pentimento.load_result(tmp_path / "o/result.nc")
-    rounded["score"].loc["new", "repaired"] += 0.01
-    assert "Rounded to the checkpoint's precision" in " ".join(report_of(rounded).answer())
-    torch.testing.assert_close(
-        tiny.loaded(tmp_path / "o/model").state_dict(), tiny.loaded(better).state_dict(), rtol=0, atol=0
-    )
+    assert (outcome.code, (tmp_path / "o/model").exists()) == (4, False)
+    scores = pentimento.load_result(tmp_path / "o/result.nc")["score"]
+    assert scores.sel(model="repaired").values.tolist() == scores.sel(model="after").values.tolist()
 
 
-def test_checkpoints_in_the_wrong_order_get_a_warning(pair, tmp_path):
-    result = pentimento.repair_checkpoints(pair.after, pair.before, pair.new, tmp_path, **SMALL)
-    assert "old checkpoint comes first" in " ".join(warnings_of(result))
+def test_checkpoints_in_the_wrong_order_are_refused(pair, tmp_path):
+    with pytest.raises(pentimento.InputError, match="and the base model first"):
+        pentimento.repair_checkpoints(pair.after, pair.before, pair.new, tmp_path, **SMALL)
+    assert not [*tmp_path.iterdir()]
 
 
 def test_a_repair_goes_on_after_kills_and_ends_the_same(pair, repaired, tmp_path):
@@ -115,7 +109,7 @@ def test_a_repair_goes_on_after_kills_and_ends_the_same(pair, repaired, tmp_path
             pentimento.repair_checkpoints(pair.before, pair.after, pair.new, tmp_path, progress=stop, **SMALL)
         assert not (tmp_path / "model").exists()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(LanguageModel, "as_trained", lambda _, new, *__: (new, []))  # Its one batch is not kept.
+        patch.setattr(LanguageModel, "as_trained", lambda _, new, *__: new)  # Its one batch is not kept.
         for owner, step in ((Realignment, "_block"), (Predictor, "losses"), (Mending, "_backward")):
             patch.setattr(owner, step, lambda *_: pytest.fail("Finished work was done again."))
         result = pentimento.repair_checkpoints(pair.before, pair.after, pair.new, tmp_path, **SMALL)
@@ -140,11 +134,11 @@ def test_an_input_is_never_overwritten(pair, tmp_path, linked):
 
 def test_only_an_earlier_repair_is_replaced(pair, repaired, tmp_path):
     shutil.copytree(pair.after, tmp_path / "a/model")
-    with pytest.raises(pentimento.InputError, match="no repair wrote it"):
+    with pytest.raises(pentimento.InputError, match="no earlier run"):
         pentimento.repair_checkpoints(pair.before, pair.after, pair.new, tmp_path / "a")
     shutil.copytree(repaired[1], tmp_path / "b")
     (tmp_path / "b/model/notes.md").write_text("mine")
-    with pytest.raises(pentimento.InputError, match=r"notes\.md was added"):
+    with pytest.raises(pentimento.InputError, match="model has changed"):
         pentimento.repair_checkpoints(pair.before, pair.after, pair.new, tmp_path / "b")
     (tmp_path / "b/model/notes.md").unlink()
     pentimento.repair_checkpoints(pair.before, pair.after, pair.new, tmp_path / "b", keep=0.5, **SMALL)

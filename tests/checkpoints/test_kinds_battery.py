@@ -19,6 +19,8 @@ from pentimento.integrations.transformers import ForgettingCallback, protect
 
 ALIKE = "speech-to-text model", "sequence classifier, of a number", "sequence classifier, of several labels"
 """Where only the reading or the measure differs from another row's."""
+NO_ROOM = "sequence classifier, of several labels", "sequence classifier, that ranks"
+"""Toy models that are too small to hold both tasks, so that a repair may find nothing better."""
 
 
 def only(*left_out):
@@ -84,14 +86,17 @@ def test_too_little_data_is_refused_by_name(case):
         pentimento.diagnose_checkpoints(*case.models, case.old, max_tokens=50)
 
 
-def test_a_repair_loads_in_its_own_library_forgets_less_and_keeps_the_gain(case, tmp_path):
+def test_a_repair_loads_in_its_own_library_forgets_less_and_keeps_the_gain(kind, case, tmp_path):
     result = pentimento.repair_checkpoints(*case.models, case.new, tmp_path, old_data=case.old)
+    if kind in NO_ROOM and not result.attrs["repaired"]:
+        assert not (tmp_path / "model").exists()
+        return
     models = (*case.models, tmp_path / "model")
     (_, after, repaired), (start, tuned, kept) = ([case.sign * case.score(each, t) for each in models] for t in (0, 1))
-    assert repaired > after if result.attrs["repaired"] else repaired == after
+    assert repaired > after
     assert kept - start > 0.9 * (tuned - start)
-    again = pentimento.diagnose_checkpoints(tmp_path / "model", tmp_path / "model", case.old, by_block=False)
-    assert again["score"].sel(curve="live").item() == pytest.approx(case.sign * repaired, abs=2e-5)  # Its processor.
+    again = pentimento.diagnose_checkpoints(case.models[0], tmp_path / "model", case.old, by_block=False)
+    assert again["score"].sel(curve="live").item() == pytest.approx(case.sign * repaired, abs=2e-5)
 
 
 def processor(pair):

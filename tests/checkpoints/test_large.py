@@ -20,7 +20,6 @@ from safetensors.torch import load_file
 
 import pentimento
 from pentimento.checkpoints.pair import Pair
-from pentimento.core.results import warnings_of
 from pentimento.integrations.transformers import protect
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch", "ignore::UserWarning:peft", "ignore:Drift ended")
@@ -66,7 +65,7 @@ def test_qlora_is_diagnosed_and_repaired_to_an_adapter_on_the_quantised_base(pai
     assert max(each.numel() for each in blocks.parameters() if each.is_floating_point()) < 32 * 16
 
     result = pentimento.repair_checkpoints(*given, pair.new, tmp_path / "out", old_data=pair.old, **option)
-    assert [each.name for each in (tmp_path / "out").iterdir()] == ["adapter"]
+    assert [each.name for each in (tmp_path / "out").glob("[!.]*")] == ["adapter"]
     repaired = peft.PeftModel.from_pretrained(quantised(pair.before, bits), tmp_path / "out/adapter")
     assert tiny.own_loss(repaired, pair.old) < old + 0.5 * (after - old)
     start, end = (tiny.own_loss(each, pair.new) for each in (quantised(pair.before, bits), tuned))
@@ -140,9 +139,12 @@ def test_dora_on_a_quantised_base_is_refused_and_a_full_base_is_named(pair, tmp_
     )
     base = tiny.saved(quantised(pair.before), tmp_path / "base")
     with pytest.raises(pentimento.InputError, match="only plain LoRA"):
-        pentimento.diagnose_checkpoints(base, tmp_path / "a", pair.old)
+        pentimento.diagnose_checkpoints(base, tmp_path / "a", pair.old, adapter_base=base)
     peft.get_peft_model(tiny.loaded(pair.before), peft.LoraConfig(**LORA)).save_pretrained(tmp_path / "b")
-    assert "quantised weights" in warnings_of(pentimento.diagnose_checkpoints(base, tmp_path / "b", pair.old))[0]
+    with pytest.raises(pentimento.InputError, match="quantised otherwise"):
+        pentimento.diagnose_checkpoints(base, tmp_path / "b", pair.old)
+    result = pentimento.diagnose_checkpoints(base, tmp_path / "b", pair.old, adapter_base=base)
+    assert result["final_split"].sel(part="total") == pytest.approx(0, abs=1e-6)  # The adapter is untrained.
 
 
 def test_under_fsdp_protection_and_the_callback_agree_with_one_process(chats, tmp_path, monkeypatch):

@@ -116,11 +116,15 @@ def test_an_adapter_that_is_not_applied_whole_is_refused(pair, tmp_path, monkeyp
         pentimento.diagnose_checkpoints(pair.before, tmp_path, pair.old)
 
 
-def test_a_qlora_adapter_goes_on_the_old_model(pair, tmp_path):
+def test_a_qlora_adapter_goes_on_full_weights_only_on_request(pair, tmp_path):
     tuned = adapter(pair, tmp_path / "adapter")
     edit(shutil.copytree(pair.after, tmp_path / "4bit") / "config.json", quantization_config={"load_in_4bit": True})
     edit(tmp_path / "adapter/adapter_config.json", base_model_name_or_path=str(tmp_path / "4bit"))
-    assert "trained on the quantised" in assert_live(pair.before, tmp_path / "adapter", tuned, pair.old)
+    given = pair.before, tmp_path / "adapter", pair.old
+    with pytest.raises(pentimento.InputError, match=r"quantised otherwise.*--adapter-base"):
+        pentimento.diagnose_checkpoints(*given)
+    result = pentimento.diagnose_checkpoints(*given, adapter_base=pair.before)
+    assert result["score"].sel(curve="live").item() == pytest.approx(tiny.own_loss(tuned, pair.old), abs=1e-4)
 
 
 def test_a_name_on_the_hub_takes_a_revision(pair, monkeypatch):
@@ -180,7 +184,7 @@ def test_a_repaired_model_stops_where_it_was_taught_to(pair, tmp_path):
     tuned.generation_config.eos_token_id = 1
     rows = [{"text": tiny.words(each)} for each in sentences(200, 1000)]
     given = pair.before, tiny.saved(tuned, tmp_path / "after"), rows, tmp_path
-    assert "learned to end the rows" in " ".join(warnings_of(pentimento.repair_checkpoints(*given, max_tokens=2400)))
+    pentimento.repair_checkpoints(*given, max_tokens=2400)
     saved, ids = tiny.loaded(tmp_path / "model"), sentences(100, 999)
     theirs, ours = (each(ids).logits[:, -1].softmax(1)[:, 0].mean().item() for each in (tuned, saved))
     assert ours > 0.7 * theirs > 0.4

@@ -55,7 +55,7 @@ def test_an_encoder_that_became_a_classifier_is_scored_by_each_task(masked, tmp_
     assert (found["new"]["unit"], found["new"]["after"]) == ("accuracy", pytest.approx(accuracy(model)))
 
     said = " ".join(cli("repair", *given, "--keep=0.9", "--out", tmp_path / "out").out.split())
-    assert re.search(r"in nats a token, and (keeps .* of the gain in accuracy|scores [\d.]+% )", said)
+    assert re.search(r"In nats a token, .* it (keeps .* of the gain in accuracy|scores [\d.]+% )", said)
     repaired = tiny.loaded(tmp_path / "out/model", more.SCORER)
     assert old_loss(masked, repaired) < np.average(losses, weights=[1, 4])
     assert accuracy(repaired) > accuracy(model) - 0.08

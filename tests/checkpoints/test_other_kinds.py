@@ -64,7 +64,7 @@ def test_a_head_for_other_classes_is_kept_and_the_old_one_stands_in(classifiers,
     new = tiny.write_rows(tmp_path / "new.jsonl", [{"text": tiny.words(ids), "label": int(at)} for ids, at in rows])
     folders = classifiers.before, tiny.saved(model, tmp_path / "after")
     result = pentimento.repair_checkpoints(*folders, new, tmp_path, old_data=classifiers.old)
-    assert "other classes" in warnings_of(result)[0]
+    assert "another head" in warnings_of(result)[0]
     assert accuracy(tiny.loaded(tmp_path / "model", CLASSIFIER), 1) > accuracy(model, 1) - 0.04
     model.classifier = classifiers.first.classifier
     result = pentimento.diagnose_checkpoints(*folders, classifiers.old, new_data=new, by_block=True)
@@ -106,7 +106,8 @@ def embedders(tmp_path_factory):
     tiny.write_rows(
         folder / "pairs.jsonl", [{"query": tiny.words(d[:4]), "document": tiny.words(d)} for d in documents]
     )
-    return tiny.saved(first, folder / "before"), tiny.saved(second, folder / "after"), folder / "pairs.jsonl", documents
+    before, after = tiny.pooled(first, folder / "before"), tiny.saved(second, folder / "after")
+    return before, after, folder / "pairs.jsonl", documents
 
 
 def vectors(folder, ids, pooling=lambda states: states.mean(1)):
@@ -135,7 +136,7 @@ def test_an_embedders_recall_and_its_saved_map(embedders, cli, tmp_path):
     assert truth["old_index"] < 0.3 < 0.8 < fresh
     assert found["final"]["rigid"] == pytest.approx(-found["head_change"], abs=0.01)
     assert "nothing clear over the old index through the map" in (tmp_path / "report.html").read_text(encoding="utf-8")
-    assert "their mean was taken" in found["warnings"][0]
+    assert "how its tokens are pooled" in cli("diagnose", after, after, "--old-data", file).err
 
 
 def test_a_map_that_does_not_help_is_not_advised(embedders, cli):

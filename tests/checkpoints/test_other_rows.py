@@ -18,7 +18,6 @@ from pentimento.checkpoints.data.conversations import as_list
 from pentimento.checkpoints.data.corpus import Corpus, Example
 from pentimento.checkpoints.measures import measures_of
 from pentimento.checkpoints.pair import Pair
-from pentimento.core.results import warnings_of
 
 
 def read(case, source, folder=None):
@@ -57,12 +56,16 @@ def test_several_labels_in_each_form(kind_case):
 def test_one_score_goes_through_a_sigmoid_unless_it_is_a_regression(kind_case, tmp_path):
     case = kind_case("sequence classifier, of a number")
     table, model = table_of(case.old), tiny.loaded(case.models[0], more.SCORER)
-    logits, table["label"] = model(more.marked(0, 200, 1000)[0]).logits.detach()[:, 0], table["label"] / 3
-    for problem, outputs in (("regression", logits), (None, expit(logits))):
-        model.config.problem_type = problem
-        result = pentimento.diagnose_checkpoints(tiny.saved(model, tmp_path), tmp_path, table.to_dict("records"))
-        assert result["score"][0, 0] == pytest.approx(r2_score(table["label"], outputs), abs=1e-4)
-    assert "worse than a constant" in " ".join(warnings_of(result))
+    logits = model(more.marked(0, 200, 1000)[0]).logits.detach()[:, 0]
+    rows = table.assign(label=expit(table["label"])).to_dict("records")
+    model.config.problem_type = None
+    result = pentimento.diagnose_checkpoints(tiny.saved(model, tmp_path), tmp_path, rows)
+    assert result["score"][0, 0] == pytest.approx(r2_score(expit(table["label"]), expit(logits)), abs=1e-4)
+    assert r2_score(expit(table["label"]), logits) < 0
+    model.config.problem_type = "regression"
+    with pytest.raises(pentimento.InputError, match="worse than a constant"):
+        pentimento.diagnose_checkpoints(tiny.saved(model, tmp_path / "raw"), tmp_path / "raw", rows)
+    table["label"] /= 3
     assert read(case, table.assign(label=table["label"] > 0.3).to_dict("records"), tmp_path).task == "labels"
 
 

@@ -1,5 +1,6 @@
 """`protect` in real trainers, judged by plain `generate` and by autograd."""
 
+import itertools
 import json
 import subprocess
 import sys
@@ -12,9 +13,11 @@ import tiny_chats
 import tiny_checkpoints as tiny
 import torch
 from datasets import Dataset
+from huggingface_hub.utils import filter_repo_objects
 from manual import run_fragment
 from protected import ADAM, SHORT, Killed, trainer_for, weights_of
-from transformers import Trainer, TrainerState, TrainingArguments
+from transformers import Trainer, TrainerState, TrainingArguments, default_data_collator
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from trl import SFTConfig, SFTTrainer
 
 from pentimento import InputError
@@ -26,6 +29,8 @@ from pentimento.checkpoints.protection.source import samples_in
 from pentimento.integrations.transformers import protect
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch", "ignore::UserWarning:peft", "ignore:Drift ended")
+
+SAMPLES = "_pentimento/replay.jsonl"
 
 
 def rows_in(file):
@@ -47,7 +52,7 @@ def test_old_answers_are_kept_and_the_new_task_learned(chats, tmp_path, capsys, 
     assert tiny_chats.accuracy(trainer.model.eval(), "old") > 0.8
     assert tiny_chats.accuracy(trainer.model, "new") > (0.5 if lora else 0.9)  # A frozen head confuses two labels.
 
-    assert {row["kind"] for row in rows_in(tmp_path / "replay.jsonl")} == {"general", "near"}
+    assert {row["kind"] for row in rows_in(tmp_path / SAMPLES)} == {"general", "near"}
     last, losses = trainer.state.log_history[-1], [each for each in trainer.state.log_history if "loss" in each]
     assert last["protection_changed"] <= 0.25 * last["protection_requests"]
     assert {"drift", "replay_effort", "mean_token_accuracy"} <= losses[-1].keys()
@@ -67,7 +72,7 @@ def test_text_is_kept_and_more_drift_takes_less_replay(pair, tmp_path):
         found[drift] = lost, trainer.state.log_history[-1].get("protection_replay_steps")
     assert found[0.05][0] < min(0.3 * found[None][0], found[1][0])
     assert found[1][1] < 0.7 * found[0.05][1]
-    assert all(row.keys() == {"text"} for row in rows_in(tmp_path / "replay.jsonl"))
+    assert all(row.keys() == {"text"} for row in rows_in(tmp_path / SAMPLES))
 
 
 def test_the_divergence_and_its_gradient_are_the_whole_ones_when_the_rest_is_one_token():
@@ -157,7 +162,7 @@ def whole(chats, tmp_path_factory):
 
 
 def test_samples_are_mostly_replayed_by_their_openings_but_long_answers_and_old_data_whole(chats, whole, tmp_path):
-    rows = rows_in(Path(whole.args.output_dir) / "replay.jsonl")
+    rows = rows_in(Path(whole.args.output_dir) / SAMPLES)
     said = " ".join(row["messages"][-1]["content"] for row in rows).split()
 
     def answered(row, count):
@@ -183,7 +188,7 @@ def test_a_killed_run_resumes_to_the_same_result(chats, whole, tmp_path):
     trainer.add_callback(Killed())
     with pytest.raises(KeyboardInterrupt):
         trainer.train()
-    assert rows_in(tmp_path / "replay.jsonl") == rows_in(Path(whole.args.output_dir) / "replay.jsonl")
+    assert rows_in(tmp_path / SAMPLES) == rows_in(Path(whole.args.output_dir) / SAMPLES)
 
     trainer = trainer_for(chats.before, tmp_path, False, **saving)
     protect(trainer)
@@ -222,26 +227,29 @@ def test_a_scaled_loss_gives_the_same_result(chats, whole, tmp_path):
     torch.testing.assert_close(weights_of(trainer), weights_of(whole))
 
 
-def test_an_adapter_is_switched_off_and_left_as_it_was(chats, whole, tmp_path):
+def test_what_an_adapter_has_learned_is_protected_and_it_is_left_as_it_was(chats, tmp_path):
     model = peft.PeftModel.from_pretrained(tiny.loaded(chats.before), chats.after, is_trainable=True)
     frozen = next(each for each in model.parameters() if each.requires_grad).requires_grad_(False)
     trainer, random = trainer_for(model.train(), tmp_path, False), torch.get_rng_state()
     protect(trainer)
-    assert rows_in(tmp_path / "replay.jsonl") == rows_in(Path(whole.args.output_dir) / "replay.jsonl")
+    protection = trainer.callback_handler.callbacks[0]
+    assert protection._drift(protection._study.replay.reported).value < 1e-4  # Nothing pulls it back to its base.
     assert (frozen.requires_grad, model.training) == (False, True)
     assert torch.equal(random, torch.get_rng_state())
     assert tiny_chats.accuracy(model.eval(), "new") > 0.95
 
 
 def test_edited_samples_are_used_and_stale_ones_replaced(chats, tmp_path):
-    file = tmp_path / "replay.jsonl"
+    file = tmp_path / SAMPLES
     protect(trainer_for(chats.before, tmp_path, False))
     first = file.read_text()
     protect(trainer_for(chats.before, tmp_path, False, seed=1))
     assert file.read_text() != first
     file.write_text(edited := "\r\n".join(first.splitlines()[:5]), "utf-8-sig", newline="")
-    with pytest.warns(UserWarning, match="edited since"), pytest.raises(InputError, match=r"replay\.jsonl.*too little"):
+    with pytest.raises(InputError, match="edited since"):
         protect(trainer_for(chats.before, tmp_path, False))
+    with pytest.raises(InputError, match=r"replay\.jsonl.*too little"):
+        protect(trainer_for(chats.before, tmp_path, False, seed=1))
     assert file.read_bytes() == edited.encode("utf-8-sig")
 
 
@@ -254,7 +262,7 @@ def test_the_command_writes_samples_that_are_the_models_own_and_that_trl_takes(c
     trainer = SFTTrainer(tiny.loaded(chats.before), args, train_dataset=Dataset.from_list(rows_in(file)))
     assert len(trainer.train_dataset) == len(asked) > 100
     again = cli("sample", chats.before, "--out", file)
-    assert (again.code, "exists" in again.err) == (2, True)
+    assert (again.code, "is there already" in again.err) == (2, True)
 
 
 def test_what_cannot_be_protected_is_refused_before_anything_is_written(chats, classifiers, tmp_path):
@@ -301,6 +309,86 @@ def test_version_1_of_the_state_and_of_the_samples_mark_open_and_a_later_one_is_
 
     (tmp_path / "replay.jsonl").write_text("kept"), (tmp_path / ".pentimento-replay.json").write_text(json.dumps(mark))
     assert samples_in(tmp_path, mark["model"], mark["run"], pytest.fail).read_text() == "kept"
-    (tmp_path / ".pentimento-replay.json").write_text(json.dumps(mark | {"format_version": 2}))
-    with pytest.raises(InputError, match="later version"):
+    (tmp_path / "_pentimento/.pentimento-replay.json").write_text(json.dumps(mark | {"format_version": 2}))
+    with pytest.raises(InputError, match="Upgrade Pentimento"):
         samples_in(tmp_path, mark["model"], mark["run"], pytest.fail)
+
+
+def uploaded(folder):
+    """The text of all that `Trainer.push_to_hub` would upload from the folder, by its own patterns."""
+    names = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+    chosen = filter_repo_objects(names, ignore_patterns=["_*", "checkpoint-*"])
+    return "".join((folder / name).read_text(errors="ignore") for name in chosen)
+
+
+def test_samples_are_never_where_a_trainer_uploads_them(chats, tmp_path, cli):
+    protect(trainer_for(chats.before, tmp_path / "written", False))
+    assert "capital of" in (tmp_path / "written" / SAMPLES).read_text()
+    assert uploaded(tmp_path / "written") == ""
+
+    given = tmp_path / "given"
+    assert cli("sample", chats.before, "--out", given / "replay.jsonl").code == 0
+    samples = (given / "replay.jsonl").read_text()
+    protect(trainer_for(chats.before, given, False))
+    assert (uploaded(given), (given / SAMPLES).read_text()) == ("", samples)
+
+    (given / "replay.jsonl").write_text(samples[: samples.index("\n")])
+    with pytest.raises(InputError, match="in both"):
+        protect(trainer_for(chats.before, given, False))
+    assert (given / SAMPLES).read_text() == samples
+
+
+def test_the_command_writes_only_whole_responses(chats, tmp_path, cli):
+    """A response about a land takes six tokens with its end, and any other takes two."""
+    given = "sample", chats.before, "--tokens", 4, "--count", 1024
+    assert cli(*given, "--unfinished", "--out", tmp_path / "all.jsonl").code == 0
+    assert not all(row["finished"] for row in rows_in(tmp_path / "all.jsonl"))
+    outcome = cli(*given, "--out", tmp_path / "whole.jsonl")
+    whole = [row for row in rows_in(tmp_path / "all.jsonl") if row["finished"]]
+    assert rows_in(tmp_path / "whole.jsonl") == whole if whole else "Raise --tokens" in outcome.err
+
+
+@pytest.mark.parametrize("stream", ["one pass", "one pass, buffered", "begins again"])
+def test_training_gets_every_row_of_a_stream(pair, tmp_path, stream):
+    rows = [{"input_ids": ids, "labels": ids, "place": place} for place, ids in enumerate(tiny.chains(1, 600, 0))]
+    source, seen = iter(rows), []
+
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            if stream == "begins again":
+                yield from map(dict, rows)
+            while buffer := [*itertools.islice(source, 50 if "buffered" in stream else stream == "one pass")]:
+                yield from buffer
+
+    def collate(batch):
+        seen.extend(row.pop("place") for row in batch)
+        return default_data_collator(batch)
+
+    quiet = {"use_cpu": True, "report_to": [], "save_strategy": "no", "disable_tqdm": True}
+    args = TrainingArguments(
+        tmp_path, max_steps=6, per_device_train_batch_size=100, remove_unused_columns=False, **quiet
+    )
+    trainer = Trainer(tiny.loaded(pair.before), args, collate, Stream())
+    protect(trainer, tokenizer=tiny.tokenizer())
+    trainer.train()
+    assert sorted(seen) == [*range(600)]
+    assert seen == sorted(seen) or "buffered" in stream
+
+
+def test_flash_attention_is_never_given_a_packed_rows_mask(chats, tmp_path, monkeypatch):
+    ranks = set()
+
+    def flash(_module, query, key, value, mask, scaling=None, **_):
+        ranks.add(0 if mask is None else mask.ndim)
+        visible = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool).tril(key.shape[2] - query.shape[2])
+        visible = visible if mask is None else visible & mask[:, None, None].bool()
+        outputs = torch.nn.functional.scaled_dot_product_attention(
+            query, key, value, visible, scale=scaling, enable_gqa=True
+        )
+        return outputs.transpose(1, 2), None
+
+    trainer = trainer_for(chats.before, tmp_path, False)
+    monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS._local_mapping, "flash_attention_2", flash)
+    trainer.model.config._attn_implementation = "flash_attention_2"
+    protect(trainer)
+    assert ranks == {0, 2}

@@ -66,7 +66,7 @@ def test_the_old_index_is_not_advised_where_it_fails_the_new_domain(tmp_path, cl
     """The old model could not tell the new words apart, and nothing else has changed."""
     blind = copy.deepcopy(tuned := network())
     blind.embeddings.word_embeddings.weight.data[24:] = blind.embeddings.word_embeddings.weight.data[24]
-    given = [tiny.saved(blind, tmp_path / "a"), tiny.saved(tuned, tmp_path / "b")]
+    given = [tiny.pooled(blind, tmp_path / "a"), tiny.saved(tuned, tmp_path / "b")]
     given += ["--old-data", tiny.write_rows(tmp_path / "old.jsonl", OLD)]
     assert "Give --new-data before you decide" in cli("diagnose", *given).out
     advice = cli("diagnose", *given, "--new-data", tiny.write_rows(tmp_path / "new.jsonl", NEW)).out.split("Next: ")[1]

@@ -12,6 +12,7 @@ import trl
 from tokenizers import processors
 
 import pentimento
+from pentimento import InputError
 from pentimento.checkpoints.data.language import SMALL_TEXT, read_language
 from pentimento.checkpoints.data.options import Preprocessing, Sampling
 
@@ -219,15 +220,33 @@ def test_turns_are_found_under_a_template_that_trl_does_not_know():
     [
         ([with_tools(0)], {}, "template leaves out the 'tool_calls'"),
         ([FORMS["reasoning"](0)], {}, "leaves out the 'reasoning_content'"),
-        ([{"question": A, "answer": B, "context": C}], {}, "column 'context' of 'data' is not given"),
-        ([{"text": A}, {"body": B}, {"body": C}], {}, "2 rows of 'data' are left out"),
-        ([{"prompt": A, "completion": B, "label": False}], {}, "undesirable"),
-        ([{"messages": talk(0)}], {"longest": 20}, "no answer within the context"),
+        ([{"messages": talk(0)}], {"longest": 20}, "no response within the context"),
         ([{"messages": talk(0)}], {"longest": 200}, "cut short at 200 tokens"),
     ],
 )
 def test_nothing_is_dropped_in_silence(rows, options, said):
     assert said in " ".join(map(str, read(rows, TEMPLATES["smollm2"], **options).notices))
+
+
+def test_a_column_or_rows_that_the_model_would_miss_are_refused():
+    rows = [{"question": A, "answer": B, "context": C}]
+    with pytest.raises(InputError, match="--ignore-columns context"):
+        read(rows)
+    assert scored_text(read(rows, ignore_columns=("Context",))) == scored_text(read([{"question": A, "answer": B}]))
+    with pytest.raises(InputError, match="2 of its rows have none of the columns 'text', and have 'body'"):
+        read([{"text": A}, {"body": B}, {"body": C}])
+
+
+def test_columns_that_only_repeat_a_row_need_no_option():
+    """Alpaca has each row once more as text, and preference data has a rejected response."""
+    alpaca = {"instruction": A, "output": B}
+    assert scored_text(read([alpaca | {"text": f"### {A} ### {B}"}])) == scored_text(read([alpaca]))
+    assert len(read([{"prompt": A, "chosen": B, "rejected": C}])) == 1
+
+
+def test_responses_that_are_labelled_undesirable_are_not_scored():
+    rows = [{"prompt": A, "completion": B, "label": False}, {"prompt": A, "completion": C, "label": True}]
+    assert scored_text(read(rows)) == scored_text(read(rows[1:]))
 
 
 def test_metadata_is_not_warned_of_and_a_video_is_refused():
@@ -294,8 +313,9 @@ def test_delimited_text_is_read_whole(tmp_path, name, texts, write):
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.csv"])
-def test_a_file_that_is_not_utf8_says_so(tmp_path, name):
+def test_a_file_that_is_not_utf8_is_refused(tmp_path, name):
     (tmp_path / name).write_bytes("text\nun café noir\n".encode("cp1252"))
-    corpus = read(tmp_path / name)
-    assert "n café noir" in scored_text(corpus)[0]
-    assert "not valid UTF-8" in str(corpus.notices[0])
+    with pytest.raises(InputError, match="not valid UTF-8"):
+        read(tmp_path / name)
+    (tmp_path / name).write_bytes("text\nun café noir\n".encode("utf-16"))
+    assert "n café noir" in scored_text(read(tmp_path / name))[0]

@@ -151,7 +151,8 @@ def test_protection_keeps_them_and_its_samples_have_the_images(seeing, tmp_path)
     trainer.train()
     assert min(accuracy(trainer.model, task) for task in (0, 1)) > 0.8
     asked = [
-        json.loads(line)["messages"][0]["content"] for line in (tmp_path / "replay.jsonl").read_text().splitlines()
+        json.loads(line)["messages"][0]["content"]
+        for line in (tmp_path / "_pentimento/replay.jsonl").read_text().splitlines()
     ]
     assert any(isinstance(each, list) and each[0]["url"].startswith("data:image/png") for each in asked)
 

@@ -17,7 +17,6 @@ import xarray as xr
 from pentimento.checkpoints.data.files import Data, Source, named_data
 from pentimento.core import InputError, Notice, PathLike, Progress, check_writable, require, said_once, titled
 from pentimento.core.checks import whole_number
-from pentimento.core.destination import check_out
 from pentimento.core.errors import short_of_memory
 from pentimento.core.results import stamp
 
@@ -50,11 +49,15 @@ def diagnose_checkpoints(
     context: int | None = None,
     text_column: str | None = None,
     label_column: str | None = None,
+    labels: str | None = None,
+    ignore_columns: Sequence[str] | None = None,
     score: str | None = None,
     end_token: bool | None = None,
     device: str | None = None,
     max_memory: str | int | Mapping[int | str, str | int] | None = None,
     quantise: str | None = None,
+    adapter_base: PathLike | None = None,
+    same_classes: bool | None = None,
     seed: int = 0,
     out: PathLike | None = None,
     progress: Progress | None = None,
@@ -82,6 +85,8 @@ def diagnose_checkpoints(
         context: The most tokens that the model sees at once; by default 512, 4,096 for a conversation, and an
             embedder's own limit; or the model's limit if that is less.
         text_column, label_column: Where a table's usual names do not apply.
+        labels: "names" or "numbers": what a classifier's labels are, where its classes' names are numbers too.
+        ignore_columns: Columns that the model is not to be given. Without this, one such as `context` is refused.
         score: Which tokens of a conversation or a completion count: those of the "assistant", by default, or "all".
         end_token: Whether the tokenizer's end token follows each row. By default it follows a completion, and not
             plain text, unless a repair finds that the fine-tuned model expects it there.
@@ -90,6 +95,10 @@ def diagnose_checkpoints(
             "cpu": "60GB"}`. The blocks that do not fit are offloaded to disk.
         quantise: "nf4", "fp4" or "int8": have bitsandbytes quantise an adapter's base, as QLoRA did. A base that was
             saved quantised needs no option. Both need the `qlora` extra.
+        adapter_base: The model that `after`, an adapter, was trained on. It is needed where the base that the adapter
+            names is not `before`, or cannot be found.
+        same_classes: Whether a classifier's fine-tuned head has the old classes. It is needed where one of the two
+            checkpoints does not name them, as an adapter does not.
         out: A folder in which to keep unfinished work, so that the same call goes on after a kill. An embedder's
             fitted map is written there, as `map.safetensors`.
         progress: Called with `(done, total)`.
@@ -103,15 +112,17 @@ def diagnose_checkpoints(
     if all_checkpoints and not new:
         raise InputError("--all-checkpoints (all_checkpoints=) needs new data, to weigh the gain against forgetting.")
     asked = _Asked.checked(questions, scorer, tasks, task_limit, answer_tokens)
-    reading = {"max_tokens": max_tokens, "context": context, "text_column": text_column, "label_column": label_column}
-    reading |= {"score": score, "end_token": end_token}
+    reading: dict[str, Any] = {
+        "max_tokens": max_tokens,
+        "context": context,
+        "text_column": text_column,
+        "label_column": label_column,
+    }
+    reading |= {"score": score, "end_token": end_token, "labels": labels, "ignore_columns": ignore_columns}
+    loading: dict[str, Any] = {"device": device, "max_memory": max_memory, "quantise": quantise}
+    loading |= {"adapter_base": adapter_base, "same_classes": same_classes}
     inputs = _Inputs(before, after, old, new, asked, all_checkpoints)
-    with _job(inputs, out, (device, max_memory, quantise), progress, None, seed=seed, **reading) as (
-        job,
-        asking,
-        steps,
-        finished,
-    ):
+    with _job(inputs, out, loading, progress, None, seed=seed, **reading) as (job, asking, steps, finished):
         from pentimento.checkpoints.diagnose import diagnose_pair
 
         return finished(*diagnose_pair(job, by_block, asking, steps))
@@ -125,6 +136,7 @@ def repair_checkpoints(
     *,
     old_data: Data | Sequence[Data] | None = None,
     keep: float = 0.97,
+    max_rank: int | None = None,
     questions: Data | Sequence[Data] | None = None,
     scorer: Callable[[str, Mapping[str, Any]], float] | None = None,
     tasks: PathLike | Sequence[PathLike] | None = None,
@@ -134,11 +146,15 @@ def repair_checkpoints(
     context: int | None = None,
     text_column: str | None = None,
     label_column: str | None = None,
+    labels: str | None = None,
+    ignore_columns: Sequence[str] | None = None,
     score: str | None = None,
     end_token: bool | None = None,
     device: str | None = None,
     max_memory: str | int | Mapping[int | str, str | int] | None = None,
     quantise: str | None = None,
+    adapter_base: PathLike | None = None,
+    same_classes: bool | None = None,
     seed: int = 0,
     progress: Progress | None = None,
 ) -> xr.Dataset:
@@ -146,7 +162,7 @@ def repair_checkpoints(
 
     A chat model that was tuned on chats is repaired by its answers, and any other model by its loss. Candidates are
     fitted on one part of the data, chosen on a second, and reported on a third. If none beats the fine-tuned model,
-    that model is what is written, with a warning. The same call goes on after a kill.
+    no model is written, and the result's attribute `repaired` is 0. The same call goes on after a kill.
 
     Args:
         before, after: As for `diagnose_checkpoints`.
@@ -156,12 +172,14 @@ def repair_checkpoints(
             `out/heads.safetensors`.
         old_data: As for `diagnose_checkpoints`. It needs no labels. A causal language model writes its own.
         keep: The least share of the gain on the new data to keep, from 0 to 1: in loss, and in accuracy or exact match.
-        questions, scorer, tasks, task_limit, answer_tokens: As for `diagnose_checkpoints`. Questions and tasks are
-            only reported on: nothing is fitted to them, or chosen by them.
+            It is met on the validation rows.
+        max_rank: The highest rank of the saved adapter. Every candidate is scored at that rank.
+        questions, scorer, tasks, task_limit, answer_tokens: As for `diagnose_checkpoints`. Nothing is fitted to
+            questions and tasks. A repair that does clearly worse on the questions than `after` is not written.
         max_tokens: How much of each file to sample: by default 16,384 of plain text, and 65,536 of chats or for
             an embedder. Other models take what their diagnosis does.
-        context, text_column, label_column, score, end_token, device, max_memory, quantise, seed, progress: As for
-            `diagnose_checkpoints`.
+        context, text_column, label_column, labels, ignore_columns, score, end_token: As for `diagnose_checkpoints`.
+        device, max_memory, quantise, adapter_base, same_classes, seed, progress: The same.
 
     Returns:
         `score` by `task` (old, new) and `model` (before, after, repaired); `share` by `task`, which is how much was
@@ -173,18 +191,21 @@ def repair_checkpoints(
         raise InputError("A repair needs new data, to know what to keep, and a folder to write the model in.")
     if not isinstance(keep, Real) or not 0 <= keep <= 1:
         raise InputError(f"keep is {keep!r}; it must be a share from 0 to 1, such as 0.97.")
-    reading = {"max_tokens": max_tokens, "context": context, "text_column": text_column, "label_column": label_column}
-    reading |= {"score": score, "end_token": end_token}
+    reading: dict[str, Any] = {
+        "max_tokens": max_tokens,
+        "context": context,
+        "text_column": text_column,
+        "label_column": label_column,
+    }
+    reading |= {"score": score, "end_token": end_token, "labels": labels, "ignore_columns": ignore_columns}
+    loading: dict[str, Any] = {"device": device, "max_memory": max_memory, "quantise": quantise}
+    loading |= {"adapter_base": adapter_base, "same_classes": same_classes}
     inputs = _Inputs(before, after, old, new, _Asked.checked(questions, scorer, tasks, task_limit, answer_tokens))
-    with _job(inputs, out, (device, max_memory, quantise), progress, float(keep), seed=seed, **reading) as (
-        job,
-        asking,
-        _,
-        finished,
-    ):
+    aim = _Aim(float(keep), None if max_rank is None else whole_number("max_rank", max_rank, 1))
+    with _job(inputs, out, loading, progress, aim, seed=seed, **reading) as (job, asking, _, finished):
         from pentimento.checkpoints.repair import repair_pair
 
-        return finished(*repair_pair(job, float(keep), asking))
+        return finished(*repair_pair(job, aim.keep, aim.max_rank, asking))
 
 
 class _Asked(NamedTuple):
@@ -217,7 +238,7 @@ class _Asked(NamedTuple):
             if each
         }
 
-    def read(self) -> "Asking":
+    def read(self, ignored: Sequence[str]) -> "Asking":
         from pentimento.checkpoints.answers.harness import Tasks
         from pentimento.checkpoints.answers.interview import Asking
         from pentimento.checkpoints.data.questions import read_questions
@@ -225,9 +246,16 @@ class _Asked(NamedTuple):
         files = []
         for name, source in self.questions.items():
             with titled(source if isinstance(source, Path) else name):
-                files.append(read_questions(source, name))
+                files.append(read_questions(source, name, ignored, has_scorer=self.scorer is not None))
         tasks = Tasks.found(self.tasks, self.task_limit) if self.tasks else None
         return Asking(files, self.scorer, tasks, self.answer_tokens)
+
+
+class _Aim(NamedTuple):
+    """What a repair must meet."""
+
+    keep: float
+    max_rank: int | None
 
 
 class _Inputs(NamedTuple):
@@ -243,57 +271,56 @@ class _Inputs(NamedTuple):
 def _job(
     inputs: _Inputs,
     out: PathLike | None,
-    placing: tuple[str | None, Any, str | None],
+    loading: dict[str, Any],
     progress: Progress | None,
-    keep: float | None,
+    aim: _Aim | None,
     **reading: Any,
-) -> Iterator[tuple["Job", "Asking", dict[int, "Pair"], Callable[..., xr.Dataset]]]:
+) -> Iterator[tuple["Job", "Asking", dict[int, "Pair | None"], Callable[..., xr.Dataset]]]:
     """The job, its questions, a run's checkpoints, and a function that writes its outcome and stamps its result.
 
-    Only a repair has a `keep`.
+    Only a repair has an `aim`. `loading` has the options of `Pair.find`.
     """
     before, after, old, new, asked, all_checkpoints = inputs
-    kind = "checkpoint_diagnosis" if keep is None else "checkpoint_repair"
+    kind = "checkpoint_diagnosis" if aim is None else "checkpoint_repair"
     data_files = [each for each in (*old.values(), *new.values()) if isinstance(each, Path)]
     question_files = [each for each in asked.questions.values() if isinstance(each, Path)]
     if folder := None if out is None else Path(out).expanduser():
         check_writable(folder)
-        check_out(folder, kind, data_files + question_files)
     require_libraries()
     with short_of_memory(_TO_SAVE_MEMORY):
-        from pentimento.checkpoints.pair import Job, Pair
-        from pentimento.checkpoints.upgrade import read_as_in_version_1
+        from pentimento.checkpoints.pair import Job, Pair, pairs_over_run
         from pentimento.checkpoints.work import working
         from pentimento.checkpoints.writers import Outcome, check_destination, write_all
 
-        pair = Pair.find(before, after, *placing)
-        pair = pair if keep is None else pair.to_repair()
-        how = pair.new_kind.sampling([*pair.configs], repairing=keep is not None, **reading)
-        steps, asking = pair.steps() if all_checkpoints else {}, asked.read()
-        files = [*pair.files(), *data_files, *(file for each in steps.values() for file in each.after.files())]
+        if all_checkpoints:
+            pair, steps = pairs_over_run(before, after, **loading)
+        else:
+            pair, steps = Pair.find(before, after, **loading), {}
+        pair = pair if aim is None else pair.to_repair()
+        if aim and aim.max_rank:
+            pair.check_max_rank()
+        how = pair.new_kind.sampling([*pair.configs], repairing=aim is not None, **reading)
+        asking = asked.read(how.ignore_columns)
+        files = [*pair.files(), *data_files, *(file for each in steps.values() if each for file in each.after.files())]
         settings: dict[str, object] = {"before": pair.before.name, "after": pair.after.name, "model": pair.kind.name}
-        settings |= {"old_data": [*old], "new_data": next(iter(new), None), **how.settings}
-        settings |= {"device": pair.device, "dtype": str(pair.dtype).removeprefix("torch.")}
-        settings |= {"quantise": pair.placement.quantise} if pair.placement.quantise else {}
-        settings |= {"max_memory": str(pair.placement.room)} if pair.placement.room else {}
-        if folder and keep is not None:
-            settings["keep"] = keep
-            given = [*pair.before.folders, *pair.after.folders, *files, *question_files]
-            check_destination(folder, given, adapter_alone=pair.placement.low_rank)
+        settings |= {"old_data": [*old], "new_data": next(iter(new), None), **how.settings, **pair.settings}
+        settings |= {"adapter_base": str(loading["adapter_base"])} if loading["adapter_base"] else {}
+        settings |= {name: value for name, value in aim._asdict().items() if value is not None} if aim else {}
+        if folder:
+            check_destination(folder, kind, pair, [*pair.before.folders, *pair.after.folders, *files, *question_files])
         old_corpora, new_corpora = pair.read("before", old, how), pair.read("after", new, how)
-        if keep is not None and reading["max_tokens"] is None and new_corpora[0].chats:  # Most of a chat is its prompt.
+        if aim and reading["max_tokens"] is None and new_corpora[0].chats:  # Most of a chat is its prompt.
             new_corpora = pair.read("after", new, replace(how, max_tokens=_CHAT_TOKENS))
         settings |= asked.settings
         corpora = old_corpora + new_corpora
 
         def finished(outcome: Outcome, notices: list[Notice]) -> xr.Dataset:
-            result = write_all(outcome, folder) if folder else outcome.result
-            on_data = said_once(chain(*(each.notices for each in corpora), *(each.notices for each in asking.files)))
+            result = write_all(outcome, folder, kind) if folder else outcome.result
+            on_data = said_once(chain(*(each.notices for each in corpora)))
             return stamp(result, kind, settings, [*pair.notices(), *on_data, *notices, *outcome.notices])
 
         sample = [how.longest, *(each.checksum for each in corpora)]
-        alike = read_as_in_version_1(pair, corpora, data_files)
-        with working(folder, files, settings, sample, like_version_1=alike) as work:
+        with working(folder, files, settings, sample) as work:
             yield Job(pair, old_corpora, new_corpora, how, work, progress), asking, steps, finished
 
 

@@ -17,24 +17,29 @@ from pentimento.checkpoints.measures import measures_of
 from pentimento.checkpoints.measures.base import Pooled
 from pentimento.checkpoints.measures.loss import Loss
 from pentimento.checkpoints.models.loading import added_tokens, release
-from pentimento.checkpoints.notices import Code
 from pentimento.checkpoints.pair import Job, Pair
 from pentimento.checkpoints.work import Work
 from pentimento.checkpoints.writers.base import Outcome
-from pentimento.core import InputError, Notice, Stretches, notice
+from pentimento.core import InputError, Notice, Stretches
 
 
 def diagnose_pair(
-    job: Job, by_block: bool | None, asking: Asking, steps: Mapping[int, Pair]
+    job: Job, by_block: bool | None, asking: Asking, steps: Mapping[int, Pair | None]
 ) -> tuple[Outcome, list[Notice]]:
-    """By default the view by block is given wherever it can be. `steps` are other checkpoints of the run."""
+    """Diagnose a pair. By default the view by block is given wherever it can be.
+
+    `steps` are the run's checkpoints, or None where one diverged.
+    """
     kind, chats = job.pair.kind, [each.name for each in job.new if each.chats]
     speaks, writes = can_answer(job, asking), kind.to_repair().text_score is not None
     if not job.old and (by_block or not speaks):
         raise InputError(f"{NEEDS_OLD_DATA}. {'--by-block' if speaks else kind.called.capitalize()} cannot do without.")
     if (obstacle := _against_blocks(job)) and by_block:
         raise InputError(f"--by-block (by_block=) does not apply to {obstacle}.")
-    asks, others = speaks and bool(asking or chats or not job.old), {n: p for n, p in steps.items() if p != job.pair}
+    asks, others = (
+        speaks and bool(asking or chats or not job.old),
+        {n: p for n, p in steps.items() if p and p != job.pair},
+    )
     sizes = {"old answers": 100 * (asks or writes), "data": 200 * bool(job.old), "answers": 100 * (asks or writes)}
     stretches = Stretches(job.progress, sizes | {"steps": 100 * len(others)})
     job, texts, noticed = _begun(job)
@@ -54,11 +59,10 @@ def diagnose_pair(
             join="exact",
         )
         notices = answers.notices(job) + notices
-    elif chats:
-        notices = [notice(Code.LOSS_ALONE, chats), *notices]
     stretches.steps("answers")(1)()
 
-    found, step = dict.fromkeys(steps, result), stretches.steps("steps")(len(others))
+    found = {number: result for number, pair in steps.items() if pair}
+    step = stretches.steps("steps")(len(others))
     for number, pair in others.items():
         earlier, work = job._replace(pair=pair, progress=None), job.work / f"step {number}"
         found[number] = _on_data(earlier, False, work)[0]
@@ -66,7 +70,7 @@ def diagnose_pair(
         step()
     terms = [measures_of(each)[0].terms for each in (*job.old, *job.new)] or [Loss.terms]
     if steps:
-        result = result.assign(over_run := steps_summary(found, terms[0].unit)).assign_attrs(over_run.attrs)
+        result = result.assign(over_run := steps_summary(found, [*steps], terms[0].unit)).assign_attrs(over_run.attrs)
     return Outcome(job, result.assign_attrs(terms[0].attributes(new=terms[-1]))), noticed + notices
 
 

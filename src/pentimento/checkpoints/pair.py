@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -14,10 +14,18 @@ from pentimento.checkpoints.data.options import Preprocessing, Sampling
 from pentimento.checkpoints.kinds import kind_of
 from pentimento.checkpoints.kinds.base import Kind
 from pentimento.checkpoints.models.embedding import cross_encoder, pair_encoder
-from pentimento.checkpoints.models.folders import Checkpoint, find_checkpoint, quantisation, saved_steps
+from pentimento.checkpoints.models.folders import (
+    Checkpoint,
+    UnknownBaseError,
+    find_checkpoint,
+    is_checkpoint,
+    quantisation,
+    saved_steps,
+)
 from pentimento.checkpoints.models.loading import quietly, stored_dtypes, vocabulary
 from pentimento.checkpoints.models.placement import Placement, checked_quantise, room_in
 from pentimento.checkpoints.models.predictor import Grafted, Predictor, graft
+from pentimento.checkpoints.models.shards import first_diverged, have_same_weights
 from pentimento.checkpoints.notices import Code
 from pentimento.checkpoints.weights.store import TensorStore
 from pentimento.checkpoints.work import Work
@@ -43,13 +51,32 @@ class Pair:
 
     @classmethod
     def find(
-        cls, before: PathLike, after: PathLike, device: str | None, max_memory: Any = None, quantise: Any = None
+        cls,
+        before: PathLike,
+        after: PathLike,
+        device: str | None,
+        max_memory: Any = None,
+        quantise: Any = None,
+        adapter_base: PathLike | None = None,
+        same_classes: bool | None = None,
     ) -> "Pair":
         device = usable(device)
         room, quantise = room_in(max_memory, device), checked_quantise(quantise)
         with quietly():
-            first = find_checkpoint(before)
-            second = find_checkpoint(after, fallback=first)
+            try:
+                first = find_checkpoint(before)
+            except UnknownBaseError:
+                if adapter_base is None:
+                    raise
+                first = find_checkpoint(before, adapter_base)
+            second = replace(find_checkpoint(after, adapter_base, first), same_classes=same_classes)
+        if adapter_base is not None and not (first.adapter or second.adapter):
+            raise InputError("--adapter-base (adapter_base=) is for adapters, and neither checkpoint is one.")
+        for checkpoint in (first, second):
+            if tensor := next(filter(None, map(first_diverged, checkpoint.folders)), None):
+                raise InputError(
+                    f"{checkpoint.name} has NaN or infinite weights, in {tensor}. Its training may have diverged."
+                )
         kind, other = kind_of(first), kind_of(second)
         if kind is not other and not (kind.takes_heads and other.takes_heads):
             raise InputError(
@@ -64,6 +91,8 @@ class Pair:
         old_rows, new_rows = map(vocabulary, pair.configs)
         if new_rows < old_rows and new_rows < len(pair.takes["before"].processor):  # Unused rows may be cut off.
             raise InputError(f"The models do not match: {second.name} has fewer tokens. Is it the earlier of the two?")
+        if not pair.turned:
+            kind.check_pair(first, second)
         return pair
 
     @property
@@ -82,7 +111,14 @@ class Pair:
     @property
     def relabelled(self) -> bool:
         """Whether the head's rows stand for other targets than they did."""
-        return self.turned or self.kind.to_repair().relabelled(*self.configs)
+        return self.turned or self.after.same_classes is False or self.kind.to_repair().relabelled(*self.configs)
+
+    @property
+    def old_rows(self) -> torch.Tensor | None:
+        """The fine-tuned head's row for each old target; None if it has not got them all."""
+        if self.turned or self.after.same_classes is False:
+            return None
+        return self.kind.to_repair().old_rows(*self.configs)
 
     @cached_property
     def configs(self) -> tuple[Any, Any]:
@@ -101,13 +137,13 @@ class Pair:
     def checkpoints(self) -> tuple[Checkpoint, Checkpoint]:
         return self.before, self.after
 
-    def steps(self) -> dict[int, "Pair"]:
-        """The old model with each checkpoint of the run whose folder `after` was given as."""
-        if not (saved := saved_steps(Path(self.after.name).expanduser())):
-            raise InputError(f"{self.after.name} has no folders checkpoint-N. Give a Trainer's output folder.")
-        own = self.after.folders[0]
-        options = self.device, self.placement.room, self.placement.quantise
-        return {n: self if each == own else Pair.find(self.before.name, each, *options) for n, each in saved.items()}
+    def check_max_rank(self) -> None:
+        """Refuse a cap on the rank, unless an adapter is saved whose update is counted from the base model."""
+        if self.after.adapter is None:
+            raise InputError(f"--max-rank (max_rank=) is for a saved adapter, and {self.after.name} is not an adapter.")
+        is_base = not self.before.adapter and have_same_weights(self.before.folder, self.after.folder)
+        if not (is_base or self.placement.low_rank):
+            raise InputError(f"--max-rank (max_rank=) needs {self.before.name} to be the base of the adapter.")
 
     def to_repair(self) -> "Pair":
         kind = self.kind.to_repair()
@@ -137,14 +173,47 @@ class Pair:
     def store(self, work: Work) -> TensorStore:
         return TensorStore(work, {"before": self.before.folder, "after": self.after.folder})
 
+    @property
+    def settings(self) -> dict[str, object]:
+        """How the two are loaded, and which checkpoint was taken from a `Trainer`'s folder."""
+        settings: dict[str, object] = {"device": self.device, "dtype": str(self.dtype).removeprefix("torch.")}
+        if self.placement.quantise:
+            settings["quantise"] = self.placement.quantise
+        if self.placement.room:
+            settings["max_memory"] = str(self.placement.room)
+        if self.after.same_classes is not None:
+            settings["same_classes"] = self.after.same_classes
+        for side, checkpoint in zip(SIDES, self.checkpoints, strict=True):
+            if checkpoint.folders[0].parent == Path(checkpoint.name).expanduser():
+                settings[f"{side}_checkpoint"] = checkpoint.folders[0].name
+        return settings
+
     def notices(self) -> list[Notice]:
-        turned = [notice(Code.OTHER_KIND, before=self.kind.name, after=self.new_kind.name)]
-        own = turned if self.turned else self.kind.notices(*self.configs, self.after)
-        given = (*self.before.notices, *self.after.notices)
-        return [*(each for each in given if not (self.placement.quantise and each.code is Code.QUANTISED_BASE)), *own]
+        return [notice(Code.NEW_HEAD)] if self.relabelled and self.old_rows is None else []
 
     def files(self) -> list[Path]:
         return self.before.files() + self.after.files()
+
+
+def pairs_over_run(before: PathLike, run: PathLike, **options: Any) -> tuple[Pair, dict[int, Pair | None]]:
+    """Pair the base model with each checkpoint in a `Trainer`'s folder. One that has diverged gets None.
+
+    The first pair is the one to diagnose in full: the folder's own model, or else its last sound checkpoint.
+    `options` are those of `Pair.find`.
+    """
+    folder = Path(run).expanduser()
+    saved = saved_steps(folder)
+    if not saved:
+        raise InputError(f"{run} has no folders checkpoint-N. Give a Trainer's output folder.")
+    steps = {step: None if first_diverged(path) else Pair.find(before, path, **options) for step, path in saved.items()}
+    sound = [step for step, pair in steps.items() if pair]
+    if not sound:
+        raise InputError(f"Every checkpoint in {run} has weights that are NaN or infinite. Its training has diverged.")
+    if is_checkpoint(folder) and not first_diverged(folder):
+        return Pair.find(before, run, **options), steps
+    last = cast(Pair, steps[sound[-1]])
+    steps[sound[-1]] = last = replace(last, after=replace(last.after, name=str(run)))
+    return last, steps
 
 
 class Job(NamedTuple):

@@ -10,9 +10,11 @@ from pentimento.checkpoints.data.files import Source
 from pentimento.checkpoints.kinds.language import LanguageModel
 from pentimento.checkpoints.notices import Code
 from pentimento.checkpoints.pair import Pair
-from pentimento.checkpoints.protection.samples import LENGTH, TEXT_LENGTH, Row, Sampler
+from pentimento.checkpoints.protection.samples import TEXT_LENGTH, Row, Sampler
 from pentimento.checkpoints.work import Work
 from pentimento.core import InputError, Notice, PathLike, Progress, notice
+
+RESPONSE_TOKENS = 256
 
 
 def samples_of(
@@ -20,21 +22,33 @@ def samples_of(
     new: Mapping[str, Source],
     count: int,
     length: int | None,
+    unfinished: bool,
     seed: int,
     device: str | None,
     progress: Progress | None,
 ) -> tuple[list[Row], list[Notice]]:
+    """Have a model write its own conversations or text.
+
+    Responses that do not end within `length` tokens are dropped unless `unfinished` is set, since a trainer that
+    learns them would learn to stop early.
+    """
     pair = Pair.find(model, model, device)
     if not isinstance(pair.kind, LanguageModel):
         raise InputError(f"{model} is {pair.kind.called}, and only a causal language model writes samples.")
     how = pair.kind.sampling([*pair.configs], seed=seed)
     corpora = pair.read("before", new, how)
-    notices = [*pair.before.notices, *(each for corpus in corpora for each in corpus.notices)]
+    notices = [each for corpus in corpora for each in corpus.notices]
     with tempfile.TemporaryDirectory(prefix="pentimento-") as folder:
         predictor = pair.predictor("before", PROBE)
         sampler = Sampler(predictor, pair.takes["before"], Work(Path(folder)))
         if not sampler.chats:
             return sampler.texts(count, min(length or TEXT_LENGTH, how.context), how, progress), notices
         near = [each for corpus in corpora for each in NewTask.of(corpus, sampler.respondent.template).requests]
-        notices += [] if near else [notice(Code.NO_NEAR_SAMPLES)]
-        return sampler.conversations(count, near, length or LENGTH, seed, progress), notices
+        if corpora and not near:
+            notices.append(notice(Code.NO_NEAR_SAMPLES))
+        limit = length or RESPONSE_TOKENS
+        rows = sampler.conversations(count, near, limit, seed, progress)
+    kept = [row for row in rows if unfinished or row["finished"]]
+    if not kept:
+        raise InputError(f"None of the model's {len(rows)} responses ended within {limit} tokens. Raise --tokens.")
+    return kept, notices

@@ -17,13 +17,12 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from pentimento.core import InputError, atomic
+from pentimento.core.destination import OccupiedError
 from pentimento.core.version import __version__
 
 Tensors: TypeAlias = dict[str, torch.Tensor]
 
 FOLDER = ".pentimento-work"
-FORMAT_VERSION = 2
-"""Part of the fingerprint. Version 1 copied all weights, and named a batch's scores otherwise. It is taken up too."""
 
 
 @dataclass(frozen=True)
@@ -75,21 +74,17 @@ class Work:
 
 
 @contextmanager
-def working(
-    out: Path | None, files: Iterable[Path], settings: Mapping[str, object], sample: object, *, like_version_1: bool
-) -> Iterator[Work]:
+def working(out: Path | None, files: Iterable[Path], settings: Mapping[str, object], sample: object) -> Iterator[Work]:
     """The work inside `out` that belongs to these very files, settings and sample. It goes once the block succeeds.
 
-    Without `out` it is in the system's temporary folder, and nothing is kept. Work of version 1 does not say which
-    sample it had, so it is taken up only if that version read these inputs alike.
+    Without `out` it is in the system's temporary folder, and nothing is kept.
     """
     if out is None:
         with tempfile.TemporaryDirectory(prefix="pentimento-") as folder:
             yield Work(Path(folder))
         return
     seen = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    earlier = _digest([1, __version__, seen, settings])
-    fingerprint = _digest([FORMAT_VERSION, __version__, seen, settings, sample])
+    fingerprint = _digest([__version__, seen, settings, sample])
     root = out / FOLDER
     root.mkdir(parents=True, exist_ok=True)
     try:
@@ -97,13 +92,13 @@ def working(
     except Timeout as error:
         raise InputError(f"Another run is at work in {out}. Wait for it, or choose another folder.") from error
     with held:
-        if like_version_1 and (root / earlier).is_dir() and not (root / fingerprint).exists():
-            (root / earlier).rename(root / fingerprint)
         for other in root.iterdir():
             if other.is_dir() and other.name != fingerprint:
                 shutil.rmtree(other)
         try:
             yield Work(root / fingerprint)
+        except OccupiedError:  # The work is good, once the user has made room for the result.
+            raise
         except InputError:  # The same inputs would fail again, so there is nothing to resume.
             shutil.rmtree(root, ignore_errors=True)
             raise

@@ -1,8 +1,9 @@
 """`pentimento diagnose` and `pentimento repair` on Hugging Face checkpoints."""
 
+import math
 from inspect import Parameter
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import typer
 
@@ -10,17 +11,21 @@ from pentimento.cli.allocator import keep_freed_memory
 from pentimento.cli.common import note, progress_bar, show
 from pentimento.cli.modes import Mode, closing_options, option
 from pentimento.core import InputError
+from pentimento.core.destination import check_out
+
+if TYPE_CHECKING:
+    from pentimento.report.checkpoints.parts import InParts
+
+
+GATE_FAILED, NOTHING_BETTER = 3, 4
+"""Exit statuses. Bad input ends with 2, as does a gate that could judge nothing."""
 
 
 def diagnose(inputs: list[Path], out: Path | None, as_json: bool, fail_above: float | None, **options: Any) -> None:
     """Say what fine-tuning cost a model, and why: in a chat model's answers, or on old data."""
     before, after = _two(inputs)
-    if fail_above is not None and not (
-        0 <= fail_above < 1 or (fail_above > 0 and (options["old_data"] or options["tasks"]))
-    ):
-        raise InputError(
-            f"--fail-above is {fail_above:g}. Give a share from 0 to below 1, such as 0.05 for five points."
-        )
+    _check_limit(fail_above, options)
+    check_out(out, "checkpoint_diagnosis", _files(inputs, options))
     from pentimento.api.checkpoints import diagnose_checkpoints
     from pentimento.report.checkpoints.diagnosis import CheckpointDiagnosis
 
@@ -28,24 +33,52 @@ def diagnose(inputs: list[Path], out: Path | None, as_json: bool, fail_above: fl
     with progress_bar("Diagnosing") as progress:
         result = diagnose_checkpoints(before, after, out=out, progress=progress, **options)
     show(result, out, as_json)
-    if fail_above is not None:
-        failed = [(name, loss) for name, loss in CheckpointDiagnosis(result).losses() if not loss <= fail_above + 1e-9]
-        for name, loss in failed:
-            note(f"Failed: {name} got worse by {loss:.3f}, which is above {fail_above:g}.")
-        raise typer.Exit(3 if failed else 0)
+    _gate(CheckpointDiagnosis(result), "after", fail_above)
 
 
-def repair(inputs: list[Path], out: Path | None, as_json: bool, **options: Any) -> None:
-    """Write a checkpoint that has the old model's answers back, or does better on old data, and keeps the gain."""
+def repair(inputs: list[Path], out: Path | None, as_json: bool, fail_above: float | None, **options: Any) -> None:
+    """Write a checkpoint that has the old model's answers back, or does better on old data, and keeps the gain.
+
+    If no candidate beats the fine-tuned model, no model is written, and the exit status is 4.
+    """
     before, after = _two(inputs)
     if options["new_data"] is None or out is None:
         raise InputError("Two checkpoints need --new-data, to know what to keep, and --out, for the repaired model.")
+    _check_limit(fail_above, options)
+    check_out(out, "checkpoint_repair", _files(inputs, options))
     from pentimento.api.checkpoints import repair_checkpoints
+    from pentimento.report.checkpoints.repair import CheckpointRepair
 
     keep_freed_memory(not (options["max_memory"] or options["quantise"]))
     with progress_bar("Repairing") as progress:
         result = repair_checkpoints(before, after, out=out, progress=progress, **options)
     show(result, out, as_json)
+    if not result.attrs["repaired"]:
+        raise typer.Exit(NOTHING_BETTER)
+    _gate(CheckpointRepair(result), "repaired", fail_above)
+
+
+def _check_limit(limit: float | None, options: dict[str, Any]) -> None:
+    """Refuse at once a limit that nothing could exceed. Only old data and tasks have scores that are not shares."""
+    if limit is None:
+        return
+    highest = math.inf if options["old_data"] or options["tasks"] else 1
+    if not 0 <= limit < highest:
+        raise InputError(f"--fail-above is {limit:g}. Give a share from 0 to below 1, such as 0.05 for five points.")
+
+
+def _gate(report: "InParts", model: str, limit: float | None) -> None:
+    from pentimento.report.checkpoints.gate import failures
+
+    failed = [] if limit is None else failures(report.changes(model), limit)
+    for text in failed:
+        note(f"Failed: {text}")
+    if failed:
+        raise typer.Exit(GATE_FAILED)
+
+
+def _files(inputs: list[Path], options: dict[str, Any]) -> list[object]:
+    return [*inputs, options["new_data"], *(options["old_data"] or ()), *(options["questions"] or ())]
 
 
 def _two(inputs: list[Path]) -> list[Path]:
@@ -78,11 +111,27 @@ def _data(old: str, new: str, tokens: str) -> list[Parameter]:
         option("context", int | None, "Tokens that the model sees at once: 512 of text, and 4,096 of a chat."),
         option("text_column", str | None, "The column with the text, if its name is unusual."),
         option("label_column", str | None, "The column with the class, score or target, if its name is unusual."),
+        option("labels", str | None, "names or numbers: what the labels are, if the classes' names are numbers too."),
+        option("ignore_columns", list[str] | None, "Columns that the model is not to be given, separated by commas."),
         option("score", str | None, "assistant, as is the default, or all: whose tokens count in a chat."),
         option("end_token", bool | None, "Score the end token after each row; by default only after a completion."),
         option("device", str | None, "cpu, cuda, cuda:1 or mps; by default a GPU if there is one."),
         option("max_memory", str | None, "Offload the weights beyond this: 20GB, or 0=20GB,cpu=60GB.", metavar="SIZE"),
         option("quantise", str | None, "nf4, fp4 or int8: quantise an adapter's base, as QLoRA did."),
+        option(
+            "adapter_base",
+            Path | None,
+            "The model that the adapter was trained on, if that is in doubt.",
+            metavar="MODEL",
+        ),
+        option(
+            "same_classes", bool | None, "Whether a classifier's head still has the old classes, if that is in doubt."
+        ),
+        option(
+            "fail_above",
+            float | None,
+            "End with status 3 if anything measured is worse than for BEFORE by more than this, in its own unit.",
+        ),
     ]
 
 
@@ -96,11 +145,6 @@ DIAGNOSE = Mode(
     [
         *_data("Repeat it for several. A chat model can do without.", "It gives the gain.", "32,768"),
         option(
-            "fail_above",
-            float | None,
-            "End with status 3 if any file's score got worse by more than this, in its own unit.",
-        ),
-        option(
             "all_checkpoints", bool, "AFTER is a Trainer's folder: weigh gain against forgetting at each step.", False
         ),
         option("by_block", bool | None, "Find in which blocks the damage is done, as is the default."),
@@ -113,6 +157,7 @@ REPAIR = Mode(
     [
         *_data("It needs no labels, and a causal language model needs none.", "Needed.", "16,384"),
         option("keep", float, "The least share of the new task's gain to keep.", 0.97),
+        option("max_rank", int | None, "The highest rank of the saved adapter. Candidates are scored at that rank."),
         *closing_options("sampled and held-out examples", "model/, adapter/, "),
     ],
     repair,

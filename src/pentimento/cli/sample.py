@@ -7,21 +7,26 @@ import typer
 
 from pentimento.cli.allocator import keep_freed_memory
 from pentimento.cli.common import note, progress_bar, warn
-from pentimento.core import InputError, check_writable, said_once, write_whole
+from pentimento.core import check_writable, said_once, write_whole
+from pentimento.core.destination import check_out
 
 
 def command(
     model: Annotated[str, typer.Argument(help="A language model: a folder, or a name on the hub.")],
     out: Annotated[Path, typer.Option(dir_okay=False, help="The JSON Lines file to write. It must not exist.")],
     new_data: Annotated[Path | None, typer.Option(help="What it will be tuned on, for samples that are near.")] = None,
-    count: Annotated[int, typer.Option(min=32, max=100_000, help="Samples to draw. Repeats are dropped.")] = 256,
-    tokens: Annotated[int | None, typer.Option(min=2, help="The most in an answer (32), or in a text (128).")] = None,
+    count: Annotated[
+        int, typer.Option(min=32, max=100_000, help="Samples to draw. Repeats and cut-off responses are dropped.")
+    ] = 256,
+    tokens: Annotated[int | None, typer.Option(min=2, help="The most in a response (256), or a text (128).")] = None,
+    unfinished: Annotated[
+        bool, typer.Option(help="Keep responses that were cut off. They suit protect, and no other trainer.")
+    ] = False,
     seed: Annotated[int, typer.Option(min=0, help="Decides the samples.")] = 0,
     device: Annotated[str | None, typer.Option(help="cpu, cuda or mps; by default a GPU if there is one.")] = None,
 ) -> None:
     """Have a model write its own conversations or text, to replay while it is fine-tuned."""
-    if out.exists():
-        raise InputError(f"{out} exists, and may have been edited. Remove it, or choose another name.")
+    check_out(out.parent, "samples", names=[out.name])
     check_writable(out.parent)
     from pentimento.api.checkpoints import require_libraries
     from pentimento.checkpoints.data.files import named_data
@@ -33,11 +38,7 @@ def command(
 
     keep_freed_memory()
     with progress_bar("Sampling") as progress:
-        rows, notices = samples_of(model, new, count, tokens, seed, device, progress)
+        rows, notices = samples_of(model, new, count, tokens, unfinished, seed, device, progress)
     write_whole(out, as_lines(rows))
     warn(map(str, said_once(notices)))
     note(f"{len(rows):,} samples: {out}")
-    if cut := sum(not each.get("finished", True) for each in rows):
-        note(
-            f"{cut:,} answers are cut short, and a trainer that learns them would learn to stop early. Raise --tokens."
-        )

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
+from copy import deepcopy
 from dataclasses import dataclass
 from io import StringIO
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from pentimento.checkpoints.answers.respondent import Respondent
 from pentimento.checkpoints.models.loading import quietly, refusing
@@ -13,20 +15,23 @@ from pentimento.core import InputError, require
 from pentimento.deep.reading.state import kept_randomness
 
 _BATCH = 8
+_DEFINITIONS = (".yaml", ".yml", ".py")
 
 
 @dataclass(frozen=True)
 class Tasks:
-    """`limit` is the most examples of each."""
+    """`limit` is the most examples of each. `fingerprint` changes with their definitions and their data."""
 
     names: Sequence[str]
     limit: int | None
     manager: Any
+    fingerprint: list[str]
 
     @classmethod
     def found(cls, given: Sequence[str], limit: int | None) -> "Tasks":
         """Each is a name, or a task's YAML file. They are loaded once now, so that a mistake shows at once."""
         require("lm_eval", "harness")
+        import lm_eval
         from lm_eval.tasks import TaskManager
 
         files = [Path(each).expanduser() for each in given if each.lower().endswith((".yaml", ".yml"))]
@@ -37,10 +42,14 @@ class Tasks:
             manager = TaskManager(
                 include_path=[*{each.parent for each in files}], include_defaults=len(files) < len(given)
             )
+            # A task's file may include others in its folder, and call code there.
+            sources = sorted({path for file in files for path in file.parent.iterdir() if path.suffix in _DEFINITIONS})
+            fingerprint = [lm_eval.__version__, *names, *(path.read_bytes().hex() for path in sources)]
             for name in names:
                 with refusing(f"The task {name}"):
-                    manager.load(name)
-        return cls(names, limit, manager)
+                    tasks = manager.load(name)["tasks"].values()
+                    fingerprint += [split._fingerprint for task in tasks for split in task.dataset.values()]
+        return cls(names, limit, manager, fingerprint)
 
     def scores(self, respondent: Respondent) -> list[tuple[str, str, int, float]]:
         """Each task's name, a metric, its sign, which is 1 if higher is better, and the score."""
@@ -48,7 +57,10 @@ class Tasks:
         from lm_eval.models.huggingface import HFLM
 
         with _silently():
-            model = HFLM(respondent.predictor().model, tokenizer=respondent.template.tokenizer, batch_size=_BATCH)
+            # The harness would tie a head that was trained apart, and give the tokenizer a padding token.
+            own = respondent.predictor().model
+            with patch.object(own, "tie_weights"):
+                model = HFLM(own, tokenizer=deepcopy(respondent.template.tokenizer), batch_size=_BATCH)
             options = {"apply_chat_template": respondent.chats, "bootstrap_iters": 0, "log_samples": False}
             try:
                 found = simple_evaluate(

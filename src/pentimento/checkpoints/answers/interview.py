@@ -18,8 +18,9 @@ from pentimento.core import InputError
 
 Scorer: TypeAlias = Callable[[str, Mapping[str, Any]], float]
 LENGTH, _WORKED_LENGTH = 64, 256
-_NEAR_TIE = np.log(4)
-"""Greedy answers part at any near-tie. One has not changed while each old token is within this of the likeliest."""
+_SWING_IF_REWORDED, _SWING_IF_ALIKE = np.log(4), np.log(20)
+"""Greedy responses part at any near-tie. So a response has changed only if one of its old tokens has lost the lead,
+with its odds cut by this factor. One with mostly the old words needs more, as when only the fact in it is new."""
 RUN_ON = 3
 """An answer no longer stops if the old one ended within the limit, and this one does not within so many times that."""
 
@@ -53,6 +54,7 @@ class Transcript(NamedTuple):
     """For each item: the answer within its limit, as tokens and as text; its score; and whether it ever ended.
 
     `formed` says whether it has the new data's `form`. It is NaN for a choice, and if there is no such form.
+    `margins` are the base model's alone: by item, those of the tokens of each response that has no right answer.
     """
 
     said: list[Ids]
@@ -62,6 +64,7 @@ class Transcript(NamedTuple):
     form: Form | None
     formed: np.ndarray
     tasks: list[tuple[str, str, int, float]]
+    margins: dict[int, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -96,29 +99,60 @@ class Interview:
         formed = np.array(
             [form.taken_by(text) if form and ids else np.nan for text, ids in zip(texts, said, strict=True)], float
         )
-        scores = np.array([*map(self.score, items, texts, old.texts if old else texts)])
+        scores = np.array(
+            [self.score(*pair) if self.has_answer(pair[0]) else 1.0 for pair in zip(items, texts, strict=True)]
+        )
+        unjudged = [place for place, item in enumerate(items) if not self.has_answer(item)]
+        margins = {} if old else self._margins(respondent, unjudged, said)
         if old:
-            unjudged = np.array([not self.has_answer(each) for each in items], bool)
-            captured = unjudged & (formed > old.formed)
-            scores[captured], doubted = 0, np.flatnonzero(unjudged & (scores == 0) & (formed != 1))
-            prompts = [respondent.prompt(items[at].request.chat) for at in doubted]
-            weighed = respondent.weighed(prompts, [old.said[at] for at in doubted])
-            scores[doubted] = [gap < _NEAR_TIE for _, gap in weighed]
-        return Transcript(said, texts, scores, ended, form, formed, self._task_scores(respondent))
+            doubted = [place for place in unjudged if not formed[place] > old.formed[place]]
+            scores[unjudged] = 0
+            scores[doubted] = self.unchanged(respondent, old, doubted, [texts[place] for place in doubted])
+        return Transcript(said, texts, scores, ended, form, formed, self._task_scores(respondent), margins)
+
+    def unchanged(
+        self,
+        respondent: Respondent,
+        old: Transcript,
+        places: Sequence[int],
+        texts: Sequence[str],
+        given: Sequence[int] | None = None,
+    ) -> list[bool]:
+        """Tell, for the items at `places`, whether the respondent's `texts` are still the base model's responses.
+
+        `given` counts the tokens of each old response that the respondent was given to begin with.
+        """
+        differing = [place for place, text in zip(places, texts, strict=True) if text and text != old.texts[place]]
+        margins = self._margins(respondent, differing, old.said)
+        verdicts = []
+        for place, text, start in zip(places, texts, given or [0] * len(places), strict=True):
+            if place not in margins:
+                verdicts.append(text == old.texts[place])
+                continue
+            before, after = old.margins[place][start:], margins[place][start:]
+            swing = (before - after)[after < 0].max(initial=0)
+            is_alike = overlap(text, old.texts[place]) >= SAME
+            verdicts.append(bool(swing < (_SWING_IF_ALIKE if is_alike else _SWING_IF_REWORDED)))
+        return verdicts
+
+    def _margins(self, respondent: Respondent, places: Sequence[int], said: Sequence[Ids]) -> dict[int, np.ndarray]:
+        prompts = [respondent.prompt(self.items[place].request.chat) for place in places]
+        return dict(zip(places, respondent.margins(prompts, [said[place] for place in places]), strict=True))
 
     def _task_scores(self, respondent: Respondent) -> list[tuple[str, str, int, float]]:
         if (tasks := self.asking.tasks) is None:
             return []
-        return respondent.work.noted(f"tasks {key_of([tasks.names, tasks.limit])}", lambda: tasks.scores(respondent))
+        return respondent.work.noted(
+            f"tasks {key_of([tasks.fingerprint, tasks.limit])}", lambda: tasks.scores(respondent)
+        )
 
     def has_answer(self, item: Item) -> bool:
         """Whether it is judged as right or wrong. Otherwise it is held against the old model's answer."""
         return item.question is not None and bool(item.question.answers or self.asking.scorer)
 
-    def score(self, item: Item, text: str, old: str) -> float:
-        """From 0 to 1."""
-        if item.question is None or not self.has_answer(item):
-            return float(overlap(text, old) >= SAME)
+    def score(self, item: Item, text: str) -> float:
+        """Score a response from 0 to 1, for an item that has a right answer."""
+        assert item.question is not None
         if item.choices or self.asking.scorer is None:
             return float(text in item.question.answers if item.choices else is_right(text, item.question.answers))
         score = self.asking.scorer(text, item.question.row)

@@ -7,6 +7,7 @@ states go through an affine map to the old model's head, as in the split of a lo
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import compress
 
 import numpy as np
 import torch
@@ -14,7 +15,6 @@ from torch import Tensor
 
 from pentimento.checkpoints.answers.interview import Interview, Item, Transcript, answered
 from pentimento.checkpoints.answers.respondent import Respondent
-from pentimento.checkpoints.answers.wording import SAME, overlap
 from pentimento.checkpoints.diagnosis.maps import FOLDS, Map, Moments, fit_without_each
 from pentimento.checkpoints.models.generation import Ids
 from pentimento.checkpoints.models.head import LinearHead
@@ -56,21 +56,30 @@ def still_known(
     limits = [
         min(items[at].limit, len(old.said[at]) + _OPENING) - len(each) for at, each in zip(free, openings, strict=True)
     ]
-    said, texts = answered(tuned, [items[at] for at in free], limits, openings)
-    for at, opening, rest, text in zip(free, openings, said, texts, strict=True):
-        if interview.has_answer(items[at]):
-            found[at, 0] = interview.score(items[at], text, old.texts[at]) >= 0.5
-        else:  # The words that were given earn nothing.
-            found[at, 0] = overlap(tuned.text(rest), tuned.text(old.said[at][len(opening) :])) >= SAME
+    _, texts = answered(tuned, [items[at] for at in free], limits, openings)
+    found[free, 0] = _recovered(tuned, interview, old, free, texts, [len(opening) for opening in openings])
 
     for fold, fitted in enumerate(_maps(tuned, interview, old, old_states, head)):
         if some := [at for at in places if at % FOLDS == fold]:
             realigned = tuned.through(f"realigned {fold}", partial(_read, head, fitted))
             _, texts = answered(realigned, [items[at] for at in some], [items[at].limit for at in some])
-            found[some, 1] = [
-                interview.score(items[at], text, old.texts[at]) >= 0.5 for at, text in zip(some, texts, strict=True)
-            ]
+            found[some, 1] = _recovered(realigned, interview, old, some, texts, [0] * len(some))
     return found
+
+
+def _recovered(
+    helped: Respondent, interview: Interview, old: Transcript, places: list[int], texts: list[str], given: list[int]
+) -> list[bool]:
+    """Judge responses by the rule that found them lost. The tokens that were `given` earn nothing."""
+    unjudged = [not interview.has_answer(interview.items[place]) for place in places]
+    doubted = [*compress(places, unjudged)]
+    unchanged = iter(
+        interview.unchanged(helped, old, doubted, [*compress(texts, unjudged)], [*compress(given, unjudged)])
+    )
+    return [
+        next(unchanged) if is_unjudged else interview.score(interview.items[place], text) >= 0.5
+        for place, text, is_unjudged in zip(places, texts, unjudged, strict=True)
+    ]
 
 
 def _answer(respondent: Respondent, old: Transcript, at: int) -> Ids:
@@ -83,7 +92,7 @@ def _opening(respondent: Respondent, interview: Interview, item: Item, said: Ids
         return said[: min(_OPENING, len(said) // 3)]
 
     def is_right(start: int, end: int) -> bool:
-        return interview.score(item, respondent.text(said[start:end]), "") >= 0.5
+        return interview.score(item, respondent.text(said[start:end])) >= 0.5
 
     end = next((end for end in range(1, len(said)) if is_right(0, end)), len(said))
     return said[: max(bisect_left(range(end), True, key=lambda start: not is_right(start, end)) - 1, 0)]

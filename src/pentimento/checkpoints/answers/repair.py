@@ -22,7 +22,7 @@ from pentimento.checkpoints.repairs import realign
 from pentimento.checkpoints.repairs.base import Fitting
 from pentimento.checkpoints.repairs.mend import Lesson, Mending, Teaching
 from pentimento.checkpoints.weights.versions import FINETUNED, Blend
-from pentimento.core import Stretches
+from pentimento.core import InputError, Stretches
 
 NAME = "the old model's answers"
 _STRETCHES = {"old data": 22, "old model": 8, "realignment": 16, "round 1": 36}
@@ -30,7 +30,7 @@ _STRETCHES |= {f"round {number}": 2 for number in range(2, len(ROUNDS) + 1)} | {
 _WRITTEN, _LEAST_WRITTEN = 256, 48
 _REPORT, _CHOOSE = 0.22, 0.14
 """Shares of the old model's requests. The rest are fitted on."""
-_LENGTH = 24
+RESPONSE_TOKENS = 24
 _SCORED = 16
 """Of each held-out part, the conversations whose loss is taken too."""
 _HELD_ROWS, _HELD_TOKENS = 96, 2048
@@ -46,25 +46,36 @@ class ByAnswers:
     probe = PROBE
 
     def __init__(self, hearing: Hearing, written: list[Request]) -> None:
-        self._hearing, self._job, self._length = hearing, hearing.job, hearing.asking.length or _LENGTH
+        self._hearing, self._job, self._length = hearing, hearing.job, hearing.asking.length or RESPONSE_TOKENS
         first, second = round(_REPORT * len(written)), round((_REPORT + _CHOOSE) * len(written))
         self._requests = {"fit": written[second:], "choose": written[first:second], "report": written[:first]}
         self.stretches = Stretches(self._job.progress, _STRETCHES)
 
     @classmethod
     def of(cls, hearing: Hearing) -> "ByAnswers | None":
-        """None unless the new data is chats, and the old model writes enough of its own."""
-        written = hearing.written(_WRITTEN) if hearing.new else []
-        return cls(hearing, written) if len(written) >= _LEAST_WRITTEN else None
+        """None unless a chat model was tuned on chats. One that writes too few prompts needs old data instead."""
+        if not (hearing.new and hearing.chats):
+            return None
+        written = hearing.written(_WRITTEN)
+        if len(written) >= _LEAST_WRITTEN:
+            return cls(hearing, written)
+        if hearing.job.old:
+            return None
+        raise InputError(
+            f"{hearing.job.pair.before.name} wrote only {len(written)} different prompts of its own, and a repair "
+            f"needs {_LEAST_WRITTEN}. Give --old-data (old_data=): conversations that it did well on, or prompts."
+        )
 
     def interview(self, part: str, asking: Asking) -> Interview:
         return self._hearing.interview(self._requests[part], asking, self._length)
 
     def ask_old_model(self, before: Callable[[], Predictor]) -> Parts:
-        self._old, step = {}, self.stretches.steps("old data")(len(self._requests))
-        for part in self._requests:
-            self._old[part] = self.interview(part, Asking()).heard(self._hearing.before)
+        self._said, step = {}, self.stretches.steps("old data")(len(self._requests))
+        for part, requests in self._requests.items():
+            prompts = [self._hearing.before.prompt(request.chat) for request in requests]
+            self._said[part] = self._hearing.before.say(prompts, self._length)
             step()
+        self._old = self.interview("choose", Asking()).heard(self._hearing.before)
         parts = self._parts(self._hearing.before, self._job.new[0], before())
         self._taught = kept_states(self._job.work, "old lesson", before, joined(parts.fit.old), packed)
         self._old_head = self._hearing.old_head()
@@ -75,7 +86,7 @@ class ByAnswers:
         return Parts(*(replace(each, new=packed(each.new, after)) for each in parts))
 
     def chosen(self, fitting: Fitting, choose: HeldOut, score: Scorer, keep: float) -> tuple[Search, Candidate]:
-        interview, old, transcripts = self.interview("choose", Asking()), self._old["choose"], {}
+        interview, old, transcripts = self.interview("choose", Asking()), self._old, {}
         mending = cache(lambda: self._mending(fitting))
 
         def hear(name: str, blend: Blend) -> Transcript:
@@ -116,7 +127,7 @@ class ByAnswers:
         for at, (part, some) in enumerate(zip(Parts._fields, new.split(1 - 2 * held, held, held), strict=True)):
             most = None if part == "fit" else _SCORED
             prompts = [respondent.prompt(each.chat) for each in self._requests[part][:most]]
-            own = packed(exchanges(NAME, prompts, self._old[part].said[:most]), predictor)
+            own = packed(exchanges(NAME, prompts, self._said[part][:most]), predictor)
             old = [*(each[at] for each in splits), own]
             found.append(HeldOut(old, some, job.work / part, job.how.seed))
         return Parts(*found)

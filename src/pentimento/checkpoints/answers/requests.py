@@ -7,7 +7,7 @@ Given also the first words of a new request, it writes one that looks like the n
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import takewhile
+from itertools import compress, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ import torch
 from sklearn.feature_extraction.text import TfidfVectorizer
 from torch import Tensor
 
+from pentimento.checkpoints.answers.wording import words
 from pentimento.checkpoints.data.conversations import Completion, Conversation, plain_chat
 from pentimento.checkpoints.data.corpus import Corpus, Example
 from pentimento.checkpoints.data.template import Template
@@ -30,6 +31,8 @@ _COOLED, _FAMILIAR, _ENDING, _SHORTEST = 0.7, 2.0, 3.5, 3
 once so many tokens are written."""
 _NEIGHBOURS, _OF_THE_TASK = 3, 0.15
 """A request is taken to belong to the new task if it is more like the new data than this share of that data is."""
+_GENERAL_KEPT = 0.8
+"""The least share of the general requests that is taken to lie outside the new task."""
 _SENTENCE_END = re.compile(r"[.?!。？！؟\n]")
 
 
@@ -125,10 +128,7 @@ class Author:
                 chat = _in_place_of(model.chat, text) if model and random.random() < 0.5 else plain_chat(text)
                 found[text] = Request(text, NEAR if model else GENERAL, chat)
         requests = [*found.values()]
-        if new and requests:
-            likeness = Likeness([each.text for each in new])
-            unlike = likeness([*found]) < likeness.of_the_task
-            requests = [each for each, kept in zip(requests, unlike, strict=True) if kept]
+        requests = _outside_the_task(requests, new) if new and requests else requests
         return [requests[at] for at in random.permutation(len(requests))]
 
     def _finished(self, openings: list[str], new: Sequence[Request], seed: int) -> list[str]:
@@ -165,6 +165,22 @@ class Author:
             token for each in texts for token in tokenizer.encode(each, add_special_tokens=False, verbose=False)
         }
         return [*self.speaker.stops, *marks], sorted(familiar - {*marks})
+
+
+def _outside_the_task(requests: list[Request], new: Sequence[Request]) -> list[Request]:
+    """Drop the requests that may belong to the new task.
+
+    Varied training data is so unlike itself that any request would pass for part of it. So a request is dropped only
+    if it is also more like that data than most general requests are, or is one of its prompts.
+    """
+    likeness = Likeness([request.text for request in new])
+    similarities = likeness([request.text for request in requests])
+    general = similarities[[request.kind == GENERAL for request in requests]]
+    usual = np.quantile(general, _GENERAL_KEPT) if len(general) else -np.inf
+    is_unlike = (similarities < likeness.of_the_task) | (similarities <= usual)
+    trained_on = {tuple(words(request.text)) for request in new}
+    unlike = compress(requests, is_unlike)
+    return [request for request in unlike if tuple(words(request.text)) not in trained_on]
 
 
 def _in_place_of(chat: Conversation, text: str) -> Conversation:

@@ -29,6 +29,8 @@ from pentimento.core import InputError
 
 _AT_ONCE = 384
 """Prompts between two writes to disk."""
+_TAKE_ANY_MASK = ("eager", "sdpa")
+"""FlashAttention reads a packed row's mask out of bounds, which on CUDA ends the process. So no other is even tried."""
 _PACKS: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 
 
@@ -79,11 +81,14 @@ class Respondent:
         encode = partial(self.template.tokenizer, add_special_tokens=False)
         asked = [prompt for prompt, several in zip(prompts, choices, strict=True) for _ in several]
         answers = encode([each if self.chats else f" {each}" for several in choices for each in several])["input_ids"]
-        losses = (loss for loss, _ in self.weighed(asked, answers))
+        losses = (loss for loss, _ in self._weighed_once(asked, answers))
         return [int(np.argmin([next(losses) / max(len(each), 1) for each in several])) for several in choices]
 
-    def weighed(self, prompts: Sequence[Ids], answers: Sequence[Ids]) -> list[tuple[float, float]]:
-        """In nats: each answer's loss, and the most by which one of its tokens is behind the model's own choice."""
+    def margins(self, prompts: Sequence[Ids], answers: Sequence[Ids]) -> list[np.ndarray]:
+        """For each token of each answer, its logit less that of the likeliest other token."""
+        return [np.array(margins) for _, margins in self._weighed_once(prompts, answers)]
+
+    def _weighed_once(self, prompts: Sequence[Ids], answers: Sequence[Ids]) -> list[tuple[float, list[float]]]:
         key = f"weighed {key_of([prompts, answers])}"
         return self.work.noted(key, partial(self._weighed, prompts, answers)) if prompts else []
 
@@ -106,17 +111,23 @@ class Respondent:
             return speaker.continued(prompts, limits)
 
     @torch.no_grad()
-    def _weighed(self, prompts: Sequence[Ids], answers: Sequence[Ids]) -> list[tuple[float, float]]:
-        predictor, (totals, gaps) = self.predictor(), np.zeros((2, len(prompts)))
+    def _weighed(self, prompts: Sequence[Ids], answers: Sequence[Ids]) -> list[tuple[float, list[float]]]:
+        """Give each answer's loss, and the margin of each of its tokens."""
+        predictor = self.predictor()
         self._check_room(predictor.model, [[*one, *other] for one, other in zip(prompts, answers, strict=True)])
         head = predictor.head
+        totals = np.zeros(len(prompts))
+        margins: list[list[float]] = [[] for _ in prompts]
         for batch, states in batch_states(predictor, packed(exchanges("", prompts, answers), predictor)):
             with quickly(predictor.model):
                 logits = head.finished(self.readout(states).float()) if self.readout else head.logits(states)
-            own = logits.gather(1, batch.targets.to(logits.device)[:, None])[:, 0]
+            targets = batch.targets.to(logits.device)[:, None]  # (tokens, 1)
+            own = logits.gather(1, targets)[:, 0]
             np.add.at(totals, batch.examples, (logits.logsumexp(1) - own).cpu().numpy())
-            np.maximum.at(gaps, batch.examples, (logits.amax(1) - own).cpu().numpy())
-        return [*zip(totals.tolist(), gaps.tolist(), strict=True)]
+            best_other = logits.scatter_(1, targets, -torch.inf).amax(1)
+            for place, margin in zip(batch.examples, (own - best_other).tolist(), strict=True):
+                margins[place].append(margin)
+        return [*zip(totals.tolist(), margins, strict=True)]
 
 
 def exchanges(name: str, prompts: Sequence[Ids], answers: Sequence[Ids]) -> Corpus:
@@ -131,6 +142,8 @@ def packed(corpus: Corpus, predictor: Predictor, row: int = ROW) -> Corpus:
     A longer `row` than the usual one is cut to what the model can see.
     """
     fields, model = {key: getattr(corpus, key) for key in Corpus.__dataclass_fields__}, predictor.model
+    if model.config.get_text_config()._attn_implementation not in _TAKE_ANY_MASK:
+        return Corpus(**fields)
     if model not in _PACKS:
         _PACKS[model] = _packs(predictor)
     fits = min(corpus.longest, ROW) <= attention_span(model) and not any(

@@ -9,7 +9,7 @@ from pentimento.checkpoints.answers.interview import Transcript
 from pentimento.checkpoints.choice.scoring import AFTER, BEFORE, EXACT
 from pentimento.checkpoints.choice.search import Candidate, Search
 from pentimento.checkpoints.repairs.mend import Round
-from pentimento.checkpoints.weights.versions import FINETUNED, OLD, Blend
+from pentimento.checkpoints.weights.versions import Blend
 from pentimento.core.resampling import Estimate, independent_mean
 
 ROUNDS = (Round(32, 1.0, sure=2.0), Round(20, 0.5), Round(20, 0.5))
@@ -27,14 +27,16 @@ class AnswerSearch(Search):
 
     def mended(self, mend: Callable[[int, float], Blend]) -> Candidate:
         """`mend(round, old_weight)` goes on from the round before. Each leans towards the task that fell short."""
-        self.tried_at(BEFORE, "", OLD)
-        if not self._changed(finetuned := self.tried_at(AFTER, "", FINETUNED)).any():
+        finetuned = self.begin()
+        if not self._changed(finetuned).any():
             return finetuned
         weight, rounds = 1.0, list[Candidate]()
         for number in range(1, len(ROUNDS) + 1):
             latest = self.tried_at(_FAMILY + f" in {number} rounds" * (number > 1), _FAMILY, mend(number, weight))
-            # The fine-tuned model has often been trained on the very rows that it is held against, which favours it.
-            self.lenient = self.lenient or (number > 1 and self.best() is finetuned)
+            if number > 1 and self.best() is finetuned:
+                self.margin = (
+                    0  # Meeting `keep` is then enough. The rows often favour the model that was trained on them.
+                )
             rounds.append(latest)
             keeps = self.allowed(latest)
             if keeps and not self._is_captured(latest):

@@ -71,12 +71,10 @@ def _by_item(
 
 
 def answers_notices(interview: Interview, before: Transcript) -> list[Notice]:
-    """On files whose answers were not found, or of which the old model gets so little right that they say little."""
+    """On files of which the old model gets so little right that they say little."""
     found = []
     for file in interview.asking.files:
         rows = [at for at, each in enumerate(interview.items) if each.question and each.request.kind == file.name]
-        if not interview.has_answer(interview.items[rows[0]]) and len(columns := [*file.rows[0].row]) > 1:
-            found.append(notice(Code.NO_ANSWER_COLUMN, columns, data=file.name))
         if before.scores[rows].mean() < 0.1:
             cut = np.mean([not before.ended[at] and not interview.items[at].choices for at in rows])
             found.append(notice(Code.FEW_RIGHT, [file.name], cut=float(cut), limit=interview.items[rows[0]].limit))

@@ -15,7 +15,7 @@ _PIECE = re.compile(r"[^\W\d]+|[^\w\s]")
 FINAL = "####"
 """What GSM8K puts before the result of a worked answer."""
 SAME = 1 / 3
-"""The least `overlap` of an answer that has not changed."""
+"""The least `overlap` of a response that has mostly the old words."""
 _USUAL, _RARE = 0.6, 0.1
 
 

@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Protocol
 
 import numpy as np
 
-from pentimento.checkpoints.choice.scoring import HeldOut, Parts, Scorer
+from pentimento.checkpoints.choice.scoring import AFTER, BEFORE, HeldOut, Parts, Scorer
 from pentimento.checkpoints.choice.search import Candidate, Search
 from pentimento.checkpoints.choice.texts import TextSearch
 from pentimento.checkpoints.choice.writings import Writings
@@ -85,5 +84,10 @@ class ByLoss:
         old = joined([*choose.old, fitting.data["old"]])
         old = old.only(np.random.default_rng(self.job.how.seed).permutation(len(old)))
         if texts := Writings.of(self.job._replace(work=choose.work), [old], [choose.new]):
-            return TextSearch(choose, score, keep, texts, partial(fitting.weights.loaded, rounded=fitting.saved))
+
+            def loaded(candidate: Candidate) -> Predictor:
+                is_repair = candidate.name not in (BEFORE, AFTER)
+                return fitting.weights.loaded(candidate.blend, fitting.saved if is_repair else None)
+
+            return TextSearch(choose, score, keep, texts, loaded)
         return Search(choose, score, keep)

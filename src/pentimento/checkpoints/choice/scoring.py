@@ -105,6 +105,14 @@ class HeldOut:
     def on_new(self, sums: Sequence[np.ndarray]) -> Estimate:
         return self.new.mean([sums[-1]], self.seed)
 
+    def worse_on_old(self, ours: Scores, theirs: Scores) -> list[str]:
+        """Name the old corpora on which one model is clearly worse than another, by their reported measure."""
+        rises = less(self.costs(ours, 0), self.costs(theirs, 0))
+        estimates = {
+            corpus.name: corpus.mean([rise], self.seed) for corpus, rise in zip(self.old, rises[:-1], strict=True)
+        }
+        return [name for name, rise in estimates.items() if is_clearly_positive(rise)]
+
     def shares(self, before: Scores, after: Scores, ours: Scores) -> np.ndarray:
         """(2, 3): the share of the old loss won back, and of the gain kept, each with the ends of its 95% interval."""
         old, finetuned, repaired = (self.costs(each, 0) for each in (before, after, ours))
@@ -119,6 +127,11 @@ class Parts(NamedTuple):
     fit: HeldOut
     choose: HeldOut
     report: HeldOut
+
+
+def is_clearly_positive(estimate: Estimate) -> bool:
+    """Tell whether its 95% interval lies above zero, by more than rounding."""
+    return bool(estimate.interval()[0, 0] > 1e-6)
 
 
 def share_of(part: np.ndarray, whole: np.ndarray) -> list[float]:

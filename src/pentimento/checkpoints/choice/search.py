@@ -8,7 +8,8 @@ import numpy as np
 
 from pentimento.checkpoints.choice.scoring import AFTER, BEFORE, EXACT, HeldOut, Scorer, Scores, is_exact, less
 from pentimento.checkpoints.weights.versions import FINETUNED, OLD, Blend
-from pentimento.core.resampling import Estimate, independent_mean
+from pentimento.core import InputError
+from pentimento.core.resampling import Estimate
 
 INTERPOLATION = "weight interpolation"
 _ENOUGH, _LITTLE = 0.97, 0.8
@@ -16,7 +17,7 @@ _ENOUGH, _LITTLE = 0.97, 0.8
 _NOISE = 0.01
 """A share of the old loss that is not worth any of the new skill, however surely it is won."""
 _TRIES = 3
-"""Points that are tried along one line, in search of the limit."""
+"""Points that are tried along one line, in search of the limit; or up to twice as many, while none is allowed."""
 
 
 class Candidate(NamedTuple):
@@ -30,19 +31,19 @@ class Candidate(NamedTuple):
 class Search:
     """`score(name, blend)` measures a candidate on `data`. The search follows the last of its measures, the *loss*.
 
-    Once it is `lenient`, a candidate may fall short of `keep` by two standard errors.
+    A candidate must meet `keep` in every measure. In loss it must have `margin` standard errors to spare, since the
+    choice favours the lucky.
     """
 
     data: HeldOut
     score: Scorer
     keep: float
     tried: dict[str, Candidate] = field(default_factory=dict, init=False)
-    lenient: bool = field(default=False, init=False)
+    margin: float = field(default=1.0, init=False)
 
     def run(self, fitted: Iterable[tuple[str, Blend]]) -> Candidate:
         """The `fitted` blends are made one by one, until one is enough. Then come points on a line from the best."""
-        self.tried_at(BEFORE, "", OLD)
-        self.tried_at(AFTER, "", FINETUNED)
+        self.begin()
         starts = []
         for name, blend in fitted:
             starts.append(self.tried_at(name, name, blend))
@@ -53,6 +54,19 @@ class Search:
         if self._won_back() < _LITTLE:
             self.interpolate()
         return self.best()
+
+    def begin(self) -> Candidate:
+        """Score the base model and the fine-tuned one, and return that. Without a gain, `keep` guards nothing."""
+        before = self.tried_at(BEFORE, "", OLD)
+        finetuned = self.tried_at(AFTER, "", FINETUNED)
+        gain = self.data.on_new(less(self.data.costs(before.scores), self.data.costs(finetuned.scores)))
+        if self.keep > 0 and not gain.value.item() > gain.error.item():
+            raise InputError(
+                f"The fine-tuned model is not clearly better than the base model on {self.data.new.name}, so a repair "
+                "could undo the whole fine-tune unseen. Give the data that it was tuned on, and the base model first. "
+                "If there is nothing to keep, give --keep 0 (keep=0)."
+            )
+        return finetuned
 
     def interpolate(self) -> None:
         """Try shares of the whole update, unless that was done."""
@@ -90,31 +104,32 @@ class Search:
         return self._most_allowed(*(self.losses(self.tried[name])[1] for name in (BEFORE, AFTER)))
 
     def allowed(self, candidate: Candidate) -> bool:
-        """Whether it keeps enough of the gain in loss, and in exact match and every other measure too.
+        """Whether it keeps enough of the gain in loss, and in exact match and every other measure too."""
+        costs = self._new_costs(candidate)
+        is_within = all(ours <= self._most_allowed(before, after) + 1e-9 for before, after, ours in costs)
+        return is_within and self._excess(candidate) <= 0
 
-        Another measure is far noisier than the loss, and may lose its standard error more, up to twice as much.
-        """
-        for rank in self.data.other_ranks:
-            costs = self._costs(candidate, rank)
-            start, tuned, mean = (self.data.means(each)[-1] for each in costs)
-            most, error = self._most_allowed(start, tuned), self.data.on_new(less(costs[2], costs[1])).error.item()
-            if not mean <= most + min(error, most - tuned) + 1e-9:
-                return False
+    def kept(self, candidate: Candidate) -> float:
+        """The least share of the gain that it keeps, over the measures in which fine-tuning gained."""
+        costs = self._new_costs(candidate)
+        return min(((before - ours) / (before - after) for before, after, ours in costs if before > after), default=1.0)
+
+    def _new_costs(self, candidate: Candidate) -> list[list[float]]:
+        """For each measure of the new task: the mean cost of the base model, the fine-tuned one, and the candidate."""
+        by_measure = (self._costs(candidate, rank) for rank in (*self.data.other_ranks, -1))
+        costs = [[self.data.means(sums)[-1] for sums in by_model] for by_model in by_measure]
         if self.exact(candidate) is not None:
-            before, after, ours = (
-                -1.0 * each.scores[-1][EXACT] for each in (self.tried[BEFORE], self.tried[AFTER], candidate)
-            )
-            if ours.mean() - 2 * self.lenient * independent_mean(ours - after).error > self._most_allowed(
-                before.mean(), after.mean()
-            ):
-                return False
-        return self._excess(candidate) <= 0
+            models = self.tried[BEFORE], self.tried[AFTER], candidate
+            costs.append([-float(model.scores[-1][EXACT].mean()) for model in models])
+        return costs
 
     def excess_forgetting(self, one: Candidate, other: Candidate) -> Estimate:
         return self.data.on_old(less(self.data.costs(one.scores), self.data.costs(other.scores)))
 
     def forgets_less(self, candidate: Candidate) -> bool:
-        """Than the fine-tuned model: in loss by two standard errors, and while no other measure gets worse."""
+        """Than the fine-tuned model: in loss by two standard errors, and while no measure or data set gets worse."""
+        if self.data.worse_on_old(candidate.scores, self.tried[AFTER].scores):
+            return False
         by_measure = (self._costs(candidate, rank) for rank in (*self.data.other_ranks, -1))
         *others, loss = (self.data.on_old(less(after, ours)) for _, after, ours in by_measure)
         return loss.value.item() > 2 * loss.error.item() + 1e-6 and all(each.value.item() >= -1e-9 for each in others)
@@ -125,11 +140,14 @@ class Search:
         near, far = (start, self.tried[BEFORE]) if spare else (self.tried[AFTER], start)
 
         def between(fraction: float) -> Candidate:
-            moved, end = (fraction, BEFORE) if spare else (1 - fraction, AFTER)
-            name = f"{start.name}, then {moved:.0%} of the way to {end}"
-            return self.tried_at(name, start.family, _between(near.blend, far.blend, fraction))
+            return self.moved(start, far, fraction) if spare else self.moved(start, near, 1 - fraction)
 
         self._approach({0.0: near, 1.0: far}, between)
+
+    def moved(self, start: Candidate, end: Candidate, fraction: float) -> Candidate:
+        """Try the point that lies this fraction of the way from `start` to `end`."""
+        name = f"{start.name}, then {fraction:.0%} of the way to {end.name}"
+        return self.tried_at(name, start.family, _between(start.blend, end.blend, fraction))
 
     def _on_new(self, candidate: Candidate) -> tuple[float, float]:
         """Lower is better."""
@@ -148,16 +166,18 @@ class Search:
         return after + (1 - self.keep) * max(before - after, 0)
 
     def _excess(self, candidate: Candidate) -> float:
-        """How far its new loss is over the limit. One standard error is added, since the choice favours the lucky."""
+        """How far its new loss is over the limit, once the margin is added."""
         before, after, ours = self._costs(candidate)
         spare = 1 - self.keep if before[-1].sum() > after[-1].sum() else 0
         found = self.data.on_new(less(less(ours, after), less(before, after), spare))
-        return float(np.nan_to_num(found.value + (-2 if self.lenient else 1) * found.error, nan=np.inf).item())
+        return float(np.nan_to_num(found.value + self.margin * found.error, nan=np.inf).item())
 
     def _approach(self, line: dict[float, Candidate], at: Callable[[float], Candidate]) -> None:
         """Try points of a line that close in on the limit. Near a good model, the loss along it is about quadratic."""
-        for _ in range(_TRIES):
+        for tries in range(2 * _TRIES):
             low = max(point for point, each in line.items() if self.allowed(each) or point == 0)
+            if low > 0 and tries >= _TRIES:
+                return
             if (high := min((point for point in line if point > low), default=None)) is None:
                 return
             near = sorted(line, key=lambda point: (point not in (low, high), abs(point - low)))[:3]

@@ -1,13 +1,11 @@
-"""A repair as labelled variables, and what to warn of in it."""
+"""A repair as labelled variables, and whether its test rows show any harm."""
 
 import numpy as np
 import xarray as xr
 
-from pentimento.checkpoints.choice.scoring import AFTER, EXACT, HeldOut, Scores, is_exact, share_of
+from pentimento.checkpoints.choice.scoring import AFTER, EXACT, HeldOut, Scores, is_clearly_positive, is_exact, share_of
 from pentimento.checkpoints.choice.search import Candidate, Search
-from pentimento.checkpoints.notices import Code
-from pentimento.core import Notice, notice
-from pentimento.core.terms import terms_of
+from pentimento.core.resampling import independent_mean
 
 MODELS = ("before", "after", "repaired")
 
@@ -40,33 +38,21 @@ def repair_summary(search: Search, chosen: Candidate, report: HeldOut, final: li
         "candidate": [each.name for each in tried],
     }
     about = {"chosen": chosen.name, "repaired": int(chosen.name != AFTER), "limit": search.limit}
-    about |= {"new_data": report.new.name, "kept_exact": int(kept_exact)}
+    about |= {"new_data": report.new.name, "kept_exact": int(kept_exact), "kept_on_validation": search.kept(chosen)}
     return xr.Dataset(variables, coords, about | measures[0].terms.attributes(new=measures[-1].terms))
 
 
-def repair_notices(result: xr.Dataset, keep: float, lenient: bool) -> list[Notice]:
-    """The choice was made on other documents, and those of the report may disagree."""
-    if not result.attrs["repaired"]:
-        return [notice(Code.NOTHING_BETTER, keep=keep)]
-    old, kept = terms_of(result).sign * result["old_score"], float(result["share"].sel(task="new"))
-    worse = result["data"].values[(old.sel(model="repaired") < old.sel(model="after") - 1e-9).values].tolist()
-    found = [notice(Code.WORSE_ON_OLD, worse)] * bool(worse)
-    found += [notice(Code.KEPT_WITHIN_NOISE, keep=keep)] * lenient
-    if "said" in result:
-        found += _on_answers(result)
-    if np.isnan(kept):
-        found.append(notice(Code.NO_CLEAR_GAIN))
-    elif round(kept, 2) < keep - 1e-9:
-        found.append(notice(Code.KEPT_LESS, kept=kept, keep=keep))
-    return found
+def worse_answers(result: xr.Dataset, keep: float) -> list[str]:
+    """Name the sets of prompts on which the repair answers clearly worse than the fine-tuned model.
 
-
-def _on_answers(result: xr.Dataset) -> list[Notice]:
-    right = result["right"].groupby(result["request_file"]).mean().transpose(..., "model").to_pandas()
-    worse = [name or "the old model's requests" for name in right.index[right["repaired"] < right["after"]]]
-    formed = result["formed"].sel(model=["before", "repaired"]).dropna("asked").sum("asked").values
-    total = int(result["formed"].sel(model="repaired").count())
-    found = [notice(Code.WORSE_ANSWERS, worse)] * bool(worse)
-    return found + [notice(Code.STILL_FORMED, count=int(formed[1]), total=total)] * bool(
-        formed[1] - formed[0] > 0.1 * total
-    )
+    Questions on which fine-tuning gained belong to the new task, so they may lose what `keep` allows.
+    """
+    if "right" not in result:
+        return []
+    worse = []
+    for name, right in result["right"].groupby(result["request_file"]):
+        before, after, repaired = right.transpose("model", ...).values
+        allowed = (1 - keep) * max((after - before).mean(), 0)
+        if is_clearly_positive(independent_mean(after - repaired - allowed)):
+            worse.append(str(name) or "the base model's own prompts")
+    return worse

@@ -2,12 +2,16 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
+from pentimento.checkpoints.choice.scoring import AFTER, BEFORE
 from pentimento.checkpoints.choice.search import INTERPOLATION, Candidate, Search
 from pentimento.checkpoints.choice.writings import Writings
 from pentimento.checkpoints.models.predictor import Predictor
 from pentimento.checkpoints.weights.versions import Blend
+from pentimento.core.resampling import Estimate
+
+_STEPS_BACK = (0.15, 0.3, 0.5, 0.75)
 
 
 @dataclass
@@ -18,16 +22,35 @@ class TextSearch(Search):
     """
 
     texts: Writings
-    loaded: Callable[[Blend], Predictor]
+    loaded: Callable[[Candidate], Predictor]
 
     def run(self, fitted: Iterable[tuple[str, Blend]]) -> Candidate:
-        chosen = super().run(fitted)
+        """Choose by loss, and then step back towards the fine-tuned model until the texts are good enough too."""
+        start = self._or_interpolation(super().run(fitted))
+        if start.name == AFTER or self._writes_well(start):
+            return start
+        for fraction in _STEPS_BACK:
+            candidate = self.moved(start, self.tried[AFTER], fraction)
+            if self.allowed(candidate) and self.forgets_less(candidate) and self._writes_well(candidate):
+                return candidate
+        return self.tried[AFTER]
+
+    def _or_interpolation(self, chosen: Candidate) -> Candidate:
         self.interpolate()
         rivals = [each for each in self.tried.values() if each.family == INTERPOLATION and self.allowed(each)]
         if chosen.family == INTERPOLATION or not rivals:
             return chosen
         rival = min(rivals, key=self.losses)
-        for each in (chosen, rival):
-            self.texts.hear(each.name, partial(self.loaded, each.blend))
-        old, new = self.texts.lead(rival.name, chosen.name)
+        old, new = self._lead(rival, chosen)
         return rival if old.value > 2 * old.error and new.value >= -new.error else chosen
+
+    def _writes_well(self, candidate: Candidate) -> bool:
+        """Tell whether its old texts are no worse than the fine-tuned model's, and its new ones meet `keep`."""
+        old, new = self._lead(candidate, self.tried[AFTER])
+        _, gain = self._lead(self.tried[AFTER], self.tried[BEFORE])
+        return bool(old.value >= -1e-9 and new.value >= -(1 - self.keep) * max(gain.value.item(), 0) - 1e-9)
+
+    def _lead(self, one: Candidate, other: Candidate) -> tuple[Estimate, Estimate]:
+        for candidate in (one, other):
+            self.texts.hear(candidate.name, cache(partial(self.loaded, candidate)))
+        return self.texts.lead(one.name, other.name)

@@ -8,14 +8,12 @@ from functools import partial
 import numpy as np
 import xarray as xr
 
-from pentimento.checkpoints.choice.scoring import less, share_with_interval
+from pentimento.checkpoints.choice.scoring import is_clearly_positive, less, share_with_interval
 from pentimento.checkpoints.data.corpus import Corpus
 from pentimento.checkpoints.measures.texts import TextScore
 from pentimento.checkpoints.models.predictor import Predictor
 from pentimento.checkpoints.models.writing import text_of, written_by
-from pentimento.checkpoints.notices import Code
 from pentimento.checkpoints.pair import Job
-from pentimento.core import Notice, notice
 from pentimento.core.resampling import Estimate, independent_mean, pooled
 from pentimento.core.results import storable
 
@@ -81,15 +79,11 @@ class Writings:
         about = {"text_terms": json.dumps(asdict(self.score.terms))}
         return xr.Dataset(variables, {"text_model": [*values], "text_data": names, "bound": ["low", "high"]}, about)
 
-    def doubts(self, summary: xr.Dataset, keep: float) -> list[Notice]:
-        """On a repair."""
-        terms, kept = self.score.terms, float(summary["text_share"][1])
-        gains = terms.sign * summary["text_score"].sel(text_model=["after", "repaired"]).diff("text_model")[0]
-        worse = summary["text_name"].values[(gains < -1e-9) & (summary["text_task"] == "old")].tolist()
-        found = [notice(Code.WORSE_TEXTS, worse, unit=terms.unit)] * bool(worse)
-        return found + [notice(Code.KEPT_LESS_IN_TEXTS, unit=terms.unit, kept=kept, keep=keep)] * (
-            round(kept, 2) < keep
-        )
+    def worse_on_old(self, model: str, other: str) -> list[str]:
+        """Name the old corpora for which `model` clearly writes worse texts than `other`."""
+        falls = [self.score.terms.sign * fall for fall in less(self._values(other), self._values(model))]
+        old = zip(self.corpora[: self.old], falls, strict=False)
+        return [corpus.name for corpus, fall in old if is_clearly_positive(independent_mean(fall))]
 
     def _values(self, model: str) -> list[np.ndarray]:
         said = self.said[model]

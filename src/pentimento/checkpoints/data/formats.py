@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pentimento.checkpoints.data.files import Source
-from pentimento.core import InputError, Notice
+from pentimento.core import InputError
 from pentimento.core.delimited import Delimited
 from pentimento.core.tables import column_names
 from pentimento.core.text import TextFile
@@ -31,7 +31,6 @@ class Stream(NamedTuple):
 
     rows: Callable[[], Iterable[tuple[str, Row]]]
     size: int = 0
-    notices: Sequence[Notice] = ()
     features: Row = MappingProxyType({})
 
 
@@ -52,11 +51,11 @@ def stream_of(source: Source, keys: Sequence[str]) -> Stream:
         raise InputError("This kind of model needs a table: a .jsonl, .json, .csv, .tsv or .parquet file.")
     if (suffix := source.suffix.lower()) == ".parquet":
         return _parquet(source)
-    file, size = TextFile.of(source), source.stat().st_size
+    file, size = TextFile.in_unicode(source), source.stat().st_size
     if suffix in _JSON:
-        return Stream(partial(_json_rows, file), size, file.notices)
+        return Stream(partial(_json_rows, file), size)
     table = Delimited.of(file, keys, trim=False)
-    return Stream(partial(_delimited_rows, table), size, table.notices)
+    return Stream(partial(_delimited_rows, table), size)
 
 
 def pieces(file: TextFile, length: int) -> Stream:
@@ -72,7 +71,7 @@ def pieces(file: TextFile, length: int) -> Stream:
                 yield "the file", {"text": piece}
             yield "the file", {"text": rest}
 
-    return Stream(rows, file.path.stat().st_size, file.notices)
+    return Stream(rows, file.path.stat().st_size)
 
 
 def _numbered(rows: Iterable[Row], word: str = "row") -> Iterator[tuple[str, Row]]:

@@ -16,7 +16,6 @@ from pentimento.checkpoints.data.corpus import UNSCORED, Corpus, Example, up_to
 from pentimento.checkpoints.data.images import decoded_image, image_in
 from pentimento.checkpoints.data.options import Preprocessing, Sampling
 from pentimento.checkpoints.data.records import COMPARED, IMAGES, LABELS, TEXTS, Records, as_text, identity
-from pentimento.checkpoints.notices import Code
 from pentimento.core import InputError, listed
 
 IMAGE_TOKENS = 32
@@ -28,16 +27,19 @@ def labelled_texts(records: Records, names: list[str], takes: Preprocessing, how
     inputs = [*(records.pair(COMPARED) or ()), records.column(TEXTS, named) or records.columns[0]]
     label = _label_column(records, names, how.label_column, inputs)
     columns = records.text_columns(named, label)
-    records.note_unread(set(records.columns) - {label, *columns} if named is None else ())
+    if named is None:
+        records.check_unread(set(records.columns) - {label, *columns}, how.ignore_columns)
+    without_text = []
 
     def examples() -> Iterator[Example]:
-        for where, row, cells in _rows(records, names, label, columns, how.seed):
+        for where, row, cells in _rows(records, names, label, columns, how):
             if all(cell is None for cell in cells):
-                records.note(Code.LABEL_ALONE)
+                without_text.append(where)
             else:
                 yield text_example([as_text(cell, where) for cell in cells], row, takes, how)
 
     found = up_to(how.max_tokens, examples())
+    records.leave_out(len(without_text), "they have a label and no text")
     return Corpus(records.name, found, notices=records.notices, task="classes", labelled=label is not None)
 
 
@@ -61,7 +63,7 @@ def labelled_images(records: Records, names: list[str], folder: Path, processor:
     label = _label_column(records, names, how.label_column, [column])
 
     def examples() -> Iterator[Example]:
-        for where, row, (cell,) in _rows(records, names, label, [column], how.seed):
+        for where, row, (cell,) in _rows(records, names, label, [column], how):
             content = image_in(cell, folder, where)
             yield Example(content, _answer(row, IMAGE_TOKENS - 1, IMAGE_TOKENS), identity(content))
 
@@ -106,17 +108,17 @@ def _label_column(records: Records, names: list[str], named: str | None, inputs:
 
 
 def _rows(
-    records: Records, names: list[str], label: str | None, columns: Sequence[str], seed: int
+    records: Records, names: list[str], label: str | None, columns: Sequence[str], how: Sampling
 ) -> Iterator[tuple[str, int, list[Any]]]:
     """Each row's place, the head's row for its label, and its cells."""
-    row_of = row_finder(records, names, label) if label else None
-    for where, cells in records.shuffled([*filter(None, [label]), *columns], seed):
+    row_of = row_finder(records, names, label, how) if label else None
+    for where, cells in records.shuffled([*filter(None, [label]), *columns], how.seed):
         yield where, row_of(cells.get(str(label), ""), where) if row_of else 0, [cells.get(each) for each in columns]
 
 
-def row_finder(records: Records, names: list[str], label: str) -> Callable[[object, str], int]:
+def row_finder(records: Records, names: list[str], label: str, how: Sampling) -> Callable[[object, str], int]:
     """From a label in that column, and its place, to the head's row."""
-    rows = _head_rows(records, names, label)
+    rows = _head_rows(records, names, label, how.labels)
 
     def row_of(cell: object, where: str) -> int:
         text = as_label(cell)
@@ -130,10 +132,12 @@ def row_finder(records: Records, names: list[str], label: str) -> Callable[[obje
     return row_of
 
 
-def _head_rows(records: Records, names: list[str], label: str) -> dict[str, int]:
-    """A label is a class's name, or the number of its row. If names are numbers too, the whole column tells which."""
+def _head_rows(records: Records, names: list[str], label: str, form: str | None) -> dict[str, int]:
+    """A label is a class's name, or the number of its row. If names are numbers too, the column or `form` tells."""
     by_name = {name.casefold(): row for row, name in enumerate(names)} | {name: row for row, name in enumerate(names)}
     by_number = {str(row): row for row in range(len(names))}
+    if form is not None:
+        return by_name if form == "names" else by_number
     feature = records.stream.features.get(label, {})
     feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)  # Of a list of labels.
     noted = [each.casefold() for each in feature.get("names", ())]
@@ -143,7 +147,10 @@ def _head_rows(records: Records, names: list[str], label: str) -> dict[str, int]
         return by_number | by_name
     labels = {as_label(row[label]) for _, row in records.rows() if label in row}
     if labels <= by_name.keys() & by_number.keys():
-        records.note(Code.NAMES_OR_NUMBERS)
+        raise InputError(
+            f"The labels could be the names of the model's classes, {listed(names)}, or their numbers from 0. "
+            "Give --labels names or --labels numbers (labels=)."
+        )
     return by_number if labels <= by_number.keys() and not labels <= by_name.keys() else by_name
 
 

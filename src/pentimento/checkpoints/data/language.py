@@ -16,7 +16,7 @@ from pentimento.checkpoints.data.files import Source, folder_of
 from pentimento.checkpoints.data.formats import Row, is_running_text, pieces
 from pentimento.checkpoints.data.options import Preprocessing, Sampling
 from pentimento.checkpoints.data.pictures import pictured_in
-from pentimento.checkpoints.data.records import CHATS, PROMPTED, TEXTS, Records, as_text, identity
+from pentimento.checkpoints.data.records import CHATS, PROMPT_PARTS, PROMPTED, TEXTS, Records, as_text, identity
 from pentimento.checkpoints.data.template import Template, Tokens
 from pentimento.checkpoints.notices import Code
 from pentimento.core import InputError, titled
@@ -50,7 +50,7 @@ class Windows:
 
     def of_file(self, path: Path, name: str, how: Sampling) -> Corpus:
         """Each window is a document, and all of the file is as likely to be drawn."""
-        file, random = TextFile.of(path), np.random.default_rng(how.seed)
+        file, random = TextFile.in_unicode(path), np.random.default_rng(how.seed)
         if path.stat().st_size > SMALL_TEXT:
             sample = file.head[:_SLAB]
             length = max(len(sample) * (self.context - 1) // max(len(self._bare(sample)), 1), 2)
@@ -62,7 +62,7 @@ class Windows:
             found = [each for slab in slabs for each in self.of_text(slab)]
             windows = (found[at] for at in random.permutation(len(found)))
             windows = (each._replace(document=identity(each.inputs["input_ids"].numpy().tobytes())) for each in windows)
-        return Corpus(name, up_to(how.max_tokens, windows), notices=file.notices)
+        return Corpus(name, up_to(how.max_tokens, windows))
 
     def _bare(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
@@ -109,8 +109,7 @@ class _Rows:
         examples, records = up_to(self.how.max_tokens, self._in_turn()), self.records
         if self.cut:
             records.note(Code.CUT_SHORT, count=self.cut, longest=self.how.longest)
-        if self.unscored:
-            records.note(Code.NO_ANSWER, count=self.unscored)
+        records.leave_out(self.unscored, "they have no response within the context")
         chats = self.answers > 0 or self._are_rendered(examples)
         stops = sorted(each for each in self.stops if each is not None)
         return Corpus(records.name, examples, chats=chats, stops=stops, notices=records.notices)
@@ -143,14 +142,14 @@ class _Rows:
 
     def _document(self, where: str, row: Row) -> list[Example]:
         if row.keys().isdisjoint(self._structured):
-            self.records.note_unread(row.keys() - {self._columns[-1]} if self.how.text_column is None else ())
+            if self.how.text_column is None:
+                self.records.check_unread(row.keys() - {self._columns[-1]}, self.how.ignore_columns)
             return self._plain(as_text(row[self._columns[-1]], where))
         if "input_ids" in row and self.how.text_column is None:
             return self._whole(_tokenised(row, where))
         reader = RowReader(row, where, self.template.source, self.folder)
         form = reader.read({each.casefold() for each in self.records.columns})
         if any(str(reader.left.get(key)).lower() == "false" for key in ("label", "kto_tag")):
-            self.records.note(Code.UNDESIRABLE)
             return []
         if (
             not self.requests
@@ -162,7 +161,7 @@ class _Rows:
             tokens = self._chat(form) if isinstance(form, Conversation) else self._completion(form)
         said = self.template.tokenizer.decode(tokens.ids) if reader.left else ""
         unread = (key for key, cell in reader.left.items() if not (isinstance(cell, str) and cell.strip() in said))
-        self.records.note_unread(unread, also=["rejected"])
+        self.records.check_unread(unread, self.how.ignore_columns, PROMPT_PARTS)
         self.answers += 1
         return [each._replace(form=form) for each in self._whole(tokens)]
 

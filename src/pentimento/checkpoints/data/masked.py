@@ -24,7 +24,7 @@ def masked_texts(source: Source, name: str, takes: Preprocessing, how: Sampling)
     if tokenizer.mask_token is None:
         raise InputError("The tokenizer has no mask token.")
     if isinstance(source, Path) and is_running_text(source):
-        records, column = Records(pieces(TextFile.of(source), _LETTERS * longest), name), "text"
+        records, column = Records(pieces(TextFile.in_unicode(source), _LETTERS * longest), name), "text"
     else:
         records = Records.read(source, name, [how.text_column])
         column = records.text_column(how.text_column)

@@ -25,12 +25,21 @@ class Sampling:
     longest: int
     score: str | None = None
     end_token: bool | None = None
+    labels: str | None = None
+    ignore_columns: tuple[str, ...] = ()
 
     @property
     def settings(self) -> dict[str, object]:
         """For a result. Those that only some models take are there if they were given."""
         usual = {name: getattr(self, name) for name in ("max_tokens", "context", "text_column", "label_column", "seed")}
-        return usual | {name: each for name in ("score", "end_token") if (each := getattr(self, name)) is not None}
+        optional = {name: getattr(self, name) for name in ("score", "end_token", "labels", "ignore_columns")}
+        return usual | {name: value for name, value in optional.items() if value not in (None, ())}
+
+
+def column_list(given: str | Sequence[str]) -> tuple[str, ...]:
+    """Read the names of columns, from a list or from text with commas."""
+    joined = given if isinstance(given, str) else ",".join(given)
+    return tuple(name.strip() for name in joined.split(",") if name.strip())
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 from pentimento.checkpoints.data.conversations import PICTURES, Conversation, RowReader, as_list, decoded, plain_chat
 from pentimento.checkpoints.data.files import Source, folder_of
 from pentimento.checkpoints.data.formats import Row, stream_of
-from pentimento.checkpoints.data.records import CHATS, Records, as_text
-from pentimento.core import InputError, Notice, listed
+from pentimento.checkpoints.data.records import CHATS, PROMPT_PARTS, Records, as_text
+from pentimento.core import InputError, listed
 
 MOST = 20_000
 _ASKED = ("question", "prompt", "instruction", "input", "query", *CHATS, "text")
 _ANSWERS = ("answer", "answers", "answerkey", "completion", "response", "output", "target", "label")
 _CHOICES = ("choices", "options")
+_SETTING = ("system", "tools", "chat_template_kwargs", *PICTURES)
 
 
 class Question(NamedTuple):
@@ -32,11 +33,10 @@ class Question(NamedTuple):
 class Questions:
     name: str
     rows: Sequence[Question]
-    notices: Sequence[Notice] = ()
 
 
-def read_questions(source: Source, name: str) -> Questions:
-    """Every row, in its own order."""
+def read_questions(source: Source, name: str, ignored: Sequence[str] = (), *, has_scorer: bool = False) -> Questions:
+    """Read every row, in its own order. A user's scorer may find the answer in any column."""
     records = Records(stream_of(source, [*_ASKED, *_ANSWERS, *_CHOICES]), name)
     if len(records) > MOST:
         raise InputError(f"It has {len(records):,} rows, and at most {MOST:,} are asked. Give a sample.")
@@ -50,9 +50,17 @@ def read_questions(source: Source, name: str) -> Questions:
             if not each.answers:
                 raise InputError(f"The question at {where} has no answer.")
     further = {"context", "input"} if asked.casefold() == "instruction" else set()
-    used = {asked, answer, choices, *(each for each in records.columns if each.casefold() in {"system", *further})}
-    records.note_unread(set(records.columns) - used - ({"tools"} if asked.casefold() in CHATS else set()))
-    return Questions(name, _with_right_choices(found), records.notices)
+    used = {asked, answer, choices, *(each for each in records.columns if each.casefold() in further)}
+    unread = {name for name in records.columns if name not in used and name.casefold() not in _SETTING}
+    records.check_unread(unread, ignored, PROMPT_PARTS)
+    unexplained = sorted(name for name in unread if name.casefold() not in map(str.casefold, ignored))
+    if unexplained and not has_scorer and not any(question.answers for question in found):
+        raise InputError(
+            f"It has no column called answer, and may have its answers in {listed(unexplained)}. Rename that column. "
+            f"To compare with the base model's responses instead, give --ignore-columns {','.join(unexplained)} "
+            "(ignore_columns=)."
+        )
+    return Questions(name, _with_right_choices(found))
 
 
 def _question(row: Row, where: str, asked: str, answer: str | None, choices: str | None, folder: Path) -> Question:
@@ -63,7 +71,7 @@ def _question(row: Row, where: str, asked: str, answer: str | None, choices: str
     if asked.casefold() not in CHATS and not isinstance(messages, list):
         further = [cells[key] for key in ("input", "context") if asked.casefold() == "instruction" and key in cells]
         messages = plain_chat("\n".join(as_text(each, where).strip() for each in (messages, *further))).messages
-    about = {key: cells[key] for key in ("system", "tools", "chat_template_kwargs", *PICTURES) if key in cells}
+    about = {key: cells[key] for key in _SETTING if key in cells}
     chat = RowReader({"messages": messages} | about, where, "", folder).read(set())
     assert isinstance(chat, Conversation)
     answers = _texts(row[answer], where) if answer and answer in row else []

@@ -63,8 +63,7 @@ def ranked_texts(records: Records, takes: Preprocessing, how: Sampling) -> Corpu
     if not labelled:
         records.note(Code.LABELLED_BY_OLD_MODEL, [records.name])
     kept = {query: each for query, each in queries.items() if (_is_mixed(each) if labelled else len(each) > 1)}
-    if len(kept) < len(queries):
-        records.note(Code.NOTHING_TO_RANK, count=len(queries) - len(kept))
+    records.leave_out(len(queries) - len(kept), "their query lacks a relevant document, or any other")
     example = partial(text_example, row=0, takes=takes, how=how)
     lists = ([(example([query, text]), value or 0) for text, value in each.items()] for query, each in kept.items())
     return _corpus(records, lists, how, labelled)

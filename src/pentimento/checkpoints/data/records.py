@@ -11,7 +11,7 @@ import pandas as pd
 from pentimento.checkpoints.data.files import Source
 from pentimento.checkpoints.data.formats import Row, Stream, stream_of
 from pentimento.checkpoints.notices import Code
-from pentimento.core import InputError, listed, notice
+from pentimento.core import InputError, Notice, listed, notice
 from pentimento.core.tables import find_column
 
 TEXTS = ("text", "content", "sentence", "document", "code")
@@ -30,8 +30,10 @@ COMPARED = (
 )  # fmt: skip
 LABELS, IMAGES = ("label", "labels"), ("image", "img", "image_path", "file_name", "path")
 INPUTS = {*TEXTS, *CHATS, *(name for pair in PROMPTED + COMPARED for name in pair), "chosen", "input_ids"}
-INPUTS |= {"system", "history", "tools", "context", "reasoning", "negative", "negatives", "completions"}
-"""Columns that usually reach a model. A notice names any that is not read."""
+PROMPT_PARTS = {"system", "history", "tools", "context", "input", "passage", "reasoning"}
+"""Columns that add to a prompt or its response. Others beside a conversation, such as `text`, only repeat it."""
+INPUTS |= {*PROMPT_PARTS, "negative", "negatives", "completions"}
+"""Columns that usually reach a model."""
 _HELD = 2**25
 """Bytes of rows that are fetched in the first pass."""
 
@@ -44,7 +46,9 @@ class Records:
     """
 
     def __init__(self, stream: Stream, name: str) -> None:
-        self.stream, self.name, self.notices = stream, name, [*stream.notices]
+        self.stream = stream
+        self.name = name
+        self.notices: list[Notice] = []
         shapes: dict[tuple[str, ...], int] = {}
         self._shape_of = np.asarray(array("i", (shapes.setdefault((*row,), len(shapes)) for _, row in self.rows())))
         self._shapes = [*shapes]
@@ -106,11 +110,20 @@ class Records:
         if (found := notice(code, about, data=self.name, **fields)) not in self.notices:
             self.notices.append(found)
 
-    def note_unread(self, columns: Iterable[str], also: Collection[str] = ()) -> None:
-        """Of these columns, name those that usually reach a model."""
-        for name in sorted(columns):
-            if name.casefold() in INPUTS or name.casefold() in also:
-                self.note(Code.UNREAD_COLUMNS, [name])
+    def check_unread(self, columns: Iterable[str], ignored: Collection[str], inputs: Collection[str] = INPUTS) -> None:
+        """Refuse to leave out a column that is among the usual `inputs` of a model, unless it is `ignored`."""
+        settled = {name.casefold() for name in ignored}
+        unread = sorted(name for name in columns if name.casefold() in inputs and name.casefold() not in settled)
+        if unread:
+            raise InputError(
+                f"The model would not be given {listed(unread)}. Join such a column to the text or the prompt if the "
+                f"model should read it, or give --ignore-columns {','.join(unread)} (ignore_columns=)."
+            )
+
+    def leave_out(self, count: int, reason: str) -> None:
+        """Note that so many rows cannot be scored. The `reason` follows "since"."""
+        if count:
+            self.note(Code.ROWS_LEFT_OUT, count=count, reason=reason)
 
     def shuffled(self, columns: Collection[str], seed: int) -> Iterator[tuple[str, Row]]:
         """The rows that have any of the columns filled, in a random order."""
@@ -119,7 +132,10 @@ class Records:
         strange = {at: [*set(shape) - usual] for at, shape in enumerate(self._shapes) if not usual.issuperset(shape)}
         if strange:
             count, keys = np.isin(self._shape_of, [*strange]).sum(), sorted(set().union(*strange.values()))
-            self.note(Code.OTHER_ROWS, keys, count=int(count))
+            raise InputError(
+                f"{count:,} of its rows have none of the columns {listed(sorted(columns))}, and have {listed(keys)} "
+                "instead. Give those rows the same columns, or remove them."
+            )
         order = np.random.default_rng(seed).permutation(np.flatnonzero(np.isin(self._shape_of, used)))
         size = int(np.clip(_HELD * len(self._shape_of) // (self.stream.size + 1), 64, 8192))
         while len(order):

@@ -10,7 +10,7 @@ import torch
 from pentimento.checkpoints.data.corpus import BATCH_TOKENS, UNSCORED, Corpus, Example, up_to
 from pentimento.checkpoints.data.files import Source
 from pentimento.checkpoints.data.options import Sampling
-from pentimento.checkpoints.data.records import QUERIED, TEXTS, Records, as_text, identity
+from pentimento.checkpoints.data.records import PROMPT_PARTS, QUERIED, TEXTS, Records, as_text, identity
 from pentimento.checkpoints.notices import Code
 from pentimento.core import InputError, listed
 
@@ -80,7 +80,10 @@ def read_queries(source: Source, name: str, tokenizer: Any, how: Sampling) -> Qu
     index: dict[str, int] = {}
     if (columns := records.pair(QUERIED)) is None:
         raise InputError(f"An embedder needs the columns query and document, not {listed(records.columns)}.")
-    records.note_unread(set(records.columns) - set(columns), also=("title", "label", "score", "negative_1"))
+    # A title is part of its document, and a label may say that a pair does not match.
+    records.check_unread(
+        set(records.columns) - set(columns), how.ignore_columns, {*PROMPT_PARTS, "title", "label", "score"}
+    )
     for where, row in records.shuffled(columns, how.seed):
         if empty := [each for each in columns if each not in row]:
             raise InputError(f"The {empty[0]} at {where} is empty.")

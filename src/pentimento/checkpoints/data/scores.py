@@ -27,7 +27,9 @@ def scored_texts(records: Records, names: list[str], takes: Preprocessing, how: 
         inputs = [*(records.pair(COMPARED) or ()), records.column(TEXTS, how.text_column) or records.columns[0]]
         own = [*filter(None, [records.answer_column(SCORES, how.label_column, inputs, "what is to be predicted")])]
     columns, several = records.text_columns(how.text_column, next(iter(own), None)), is_multilabel(takes.config)
-    values = _listed(records, names, own[0]) if several and len(own) == 1 else _in_columns(own, len(names))
+    if how.text_column is None:
+        records.check_unread(set(records.columns) - {*own, *columns}, how.ignore_columns)
+    values = _listed(records, names, own[0], how) if several and len(own) == 1 else _in_columns(own, len(names))
 
     def examples() -> Iterator[Example]:
         for where, row in records.shuffled(columns, how.seed):
@@ -80,7 +82,7 @@ def _in_columns(columns: list[str], count: int) -> Callable[[Row, str], list[flo
     return values
 
 
-def _listed(records: Records, names: list[str], column: str) -> Callable[[Row, str], list[float]]:
+def _listed(records: Records, names: list[str], column: str, how: Sampling) -> Callable[[Row, str], list[float]]:
     """A number for each label, if every row has so many, none above 1; or else those that hold, by name or number."""
 
     def items(row: Row) -> list[Any]:
@@ -95,5 +97,5 @@ def _listed(records: Records, names: list[str], column: str) -> Callable[[Row, s
 
     if all(is_full(items(row)) for _, row in records.rows() if row):
         return lambda row, where: [as_number(each, where) for each in items(row)]
-    row_of = row_finder(records, names, column)
+    row_of = row_finder(records, names, column, how)
     return lambda row, where: np.isin(range(len(names)), [row_of(e, where) for e in items(row)]).astype(float).tolist()

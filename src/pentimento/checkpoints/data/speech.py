@@ -16,7 +16,6 @@ from pentimento.checkpoints.data.corpus import Corpus, Example, padded, up_to
 from pentimento.checkpoints.data.options import Preprocessing, Sampling
 from pentimento.checkpoints.data.records import Records, as_text, identity
 from pentimento.checkpoints.data.translations import Writing, written
-from pentimento.checkpoints.notices import Code
 from pentimento.core import InputError
 
 CLIP_TOKENS = 512
@@ -77,7 +76,7 @@ def transcripts(records: Records, folder: Path, extractor: Any, takes: Preproces
 
     found, prepare = up_to(how.max_tokens, examples()), partial(_features, extractor)
     if long:
-        records.note(Code.LONG_CLIPS, count=len(long), seconds=extractor.n_samples / extractor.sampling_rate)
+        records.leave_out(len(long), f"they are longer than {extractor.n_samples / extractor.sampling_rate:g} seconds")
     return Corpus(records.name, found, prepare, notices=records.notices, labelled=text is not None)
 
 

@@ -11,7 +11,7 @@ from trl.data_utils import common_prefix_length
 from pentimento.checkpoints.data.corpus import Corpus, Example, up_to
 from pentimento.checkpoints.data.formats import Row
 from pentimento.checkpoints.data.options import Preprocessing, Sampling
-from pentimento.checkpoints.data.records import PROMPTED, TEXTS, Records, as_text, identity
+from pentimento.checkpoints.data.records import PROMPT_PARTS, PROMPTED, TEXTS, Records, as_text, identity
 from pentimento.checkpoints.notices import Code
 from pentimento.core import InputError
 
@@ -45,7 +45,7 @@ def translations(records: Records, takes: Preprocessing, how: Sampling) -> Corpu
     source = source or records.text_column(None, records.column([last for _, last in PAIRS], how.label_column))
     answers = [usual[1].casefold()] if usual else []
     target = records.answer_column(answers, how.label_column, [source, *_LANGUAGES], "the text to be written")
-    records.note_unread(set(records.columns) - {source, target})
+    records.check_unread(set(records.columns) - {source, target}, how.ignore_columns, PROMPT_PARTS)
 
     def examples() -> Iterator[Example]:
         for where, row in records.shuffled([source], how.seed):

@@ -25,7 +25,7 @@ def tagged_words(records: Records, names: list[str], takes: Preprocessing, how: 
         None, records.column(TAGS, how.label_column)
     )
     label = records.answer_column(TAGS, how.label_column, [column], "the tags")
-    row_of, longest = row_finder(records, names, label) if label else None, min(how.longest, takes.longest)
+    row_of, longest = row_finder(records, names, label, how) if label else None, min(how.longest, takes.longest)
     cut = []
 
     def examples() -> Iterator[Example]:

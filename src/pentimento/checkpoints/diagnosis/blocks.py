@@ -17,16 +17,18 @@ from pentimento.checkpoints.data.corpus import BATCH_TOKENS, Corpus
 from pentimento.checkpoints.measures import measures_of
 from pentimento.checkpoints.models.head import LinearHead
 from pentimento.checkpoints.models.predictor import Predictor
-from pentimento.checkpoints.notices import Code
 from pentimento.checkpoints.weights.gradients import share_gradients
 from pentimento.checkpoints.weights.versions import Blend, Weights
 from pentimento.checkpoints.work import Tensors
-from pentimento.core import Notice, notice
 
 NODES = 3
 """Gauss-Legendre nodes along the line. They are exact for a loss that is a polynomial of degree six along it."""
 STEPS = NODES + 2
 _TOKENS, _EXAMPLES = 2048, 8
+DOES_NOT_ADD_UP = (
+    "The blocks' shares miss the whole change by over a tenth, since the loss is not smooth between the two models, "
+    "or running statistics changed."
+)
 
 
 def by_block(
@@ -53,13 +55,10 @@ def by_block(
     return xr.Dataset(variables, {"block": [*damage[0].index]})
 
 
-def inexact(result: xr.Dataset) -> list[Notice]:
-    """A notice on the data sets whose blocks do not add up."""
-    if "block_total" not in result:
-        return []
-    gap = abs(result["block_damage"].sum("block") - result["block_total"])
-    names = result["data"].values[(gap > 0.1 * abs(result["block_total"]) + 0.002).values].tolist()
-    return [notice(Code.BLOCKS_INEXACT, names)] if names else []
+def adds_up(damage: xr.Dataset) -> bool:
+    """Tell whether the blocks' shares are within a tenth of the whole change, on every data set."""
+    gap = abs(damage["block_damage"].sum("block") - damage["block_total"])
+    return bool((gap <= 0.1 * abs(damage["block_total"]) + 0.002).all())
 
 
 def _place(weights: Weights, name: str) -> str:

@@ -25,10 +25,9 @@ from pentimento.checkpoints.measures.recall import ranks
 from pentimento.checkpoints.models.embedding import embedded, index_of
 from pentimento.checkpoints.models.head import LinearHead
 from pentimento.checkpoints.models.loading import release
-from pentimento.checkpoints.notices import Code
 from pentimento.checkpoints.pair import SIDES, Job
 from pentimento.checkpoints.work import Tensors, Work
-from pentimento.core import InputError, Notice, notice, stepper
+from pentimento.core import InputError, Notice, stepper
 
 _TOPS = (1, 5, 10)
 _OPTIONS = ("continual", "diagnostic", "live")
@@ -106,8 +105,7 @@ def diagnose_embedders(job: Job, tuned: Work) -> tuple[xr.Dataset, list[Notice]]
         ranked.append(scored(dict(zip(_OPTIONS, (*on_old_index, second), strict=True)), ranks, data[-1]))
     domains = [each.name for each in old] + [f"{each.name} (new)" for each in new]
     result.update(_options(ranked, data, domains, how.seed))
-    notices = [] if any(each.holding("modules.json") for each in pair.checkpoints) else [notice(Code.POOLING_ASSUMED)]
-    return result.assign_attrs(normalised=int(after[0].similarity == "cosine")), notices
+    return result.assign_attrs(normalised=int(after[0].similarity == "cosine")), []
 
 
 def texts_of(data: Sequence[Queries], tokenizer: object, how: Sampling) -> list[tuple[Corpus, Corpus]]:

@@ -19,7 +19,7 @@ from pentimento.checkpoints.notices import Code
 from pentimento.checkpoints.pair import SIDES, Job
 from pentimento.checkpoints.weights.versions import MismatchError, Weights, keep_old_model
 from pentimento.checkpoints.work import Work
-from pentimento.core import Notice, notice, stepper
+from pentimento.core import InputError, Notice, notice, stepper
 
 
 def diagnose_predictors(job: Job, kind: PredictorKind, by_block: bool, tuned: Work) -> tuple[xr.Dataset, list[Notice]]:
@@ -27,7 +27,7 @@ def diagnose_predictors(job: Job, kind: PredictorKind, by_block: bool, tuned: Wo
     pair, old, new, how, work, progress = job
     measure, probe, store, probed = measures_of(old[0])[0], old[0].probe(), pair.store(work), is_probed(old[0])
     relabelled = pair.relabelled
-    rows = kind.old_rows(*pair.configs) if relabelled and not pair.turned else None
+    rows = pair.old_rows if relabelled else None
     # The old model cannot read new tokens or classes. The new model, given the old weights, then stands in for it.
     stands_in = bool(new) and (relabelled or added_tokens(*pair.configs) > 0)
     works = {"before": work, "after": tuned}
@@ -52,6 +52,8 @@ def diagnose_predictors(job: Job, kind: PredictorKind, by_block: bool, tuned: Wo
     observe(on_old["before"], "before", states=True)
     if not stands_in:
         observe(on_new["before"], "before", states=False)
+    for observed in on_old["before"]:
+        _check_scale(observed)
     head = LinearHead.kept(work, lambda: predictor("before").head, pair.device)
     if by_block or stands_in:
         keep_old_model(partial(predictor, "before"), probe, store)
@@ -72,7 +74,11 @@ def diagnose_predictors(job: Job, kind: PredictorKind, by_block: bool, tuned: Wo
     if stands_in:
         observe(on_new["before"], "after", states=False)
     if by_block and weights and weights.changed:
-        parts.append(blocks.by_block(weights, old, head if relabelled else None, step))
+        damage = blocks.by_block(weights, old, head if relabelled else None, step)
+        if blocks.adds_up(damage):
+            parts.append(damage)
+        else:
+            notices.append(notice(Code.NO_BLOCKS, reason=blocks.DOES_NOT_ADD_UP))
     else:
         for _ in range(block_steps):
             step()
@@ -84,14 +90,18 @@ def diagnose_predictors(job: Job, kind: PredictorKind, by_block: bool, tuned: Wo
         curves = [probed_curves(*each, head, how.seed) for each in sides]
     else:
         curves = [mapped_curves(*each, head, step, same_head=same_head) for each in sides]
-    if relabelled and rows is None:  # Unfinished work from an earlier release has the new head's scores.
-        curves = [each | {"live": each["continual"]} for each in curves]
     parts.append(xr.concat([kind.details(*each, pair.takes["before"]) for each in sides], "data"))
     for before, after in zip(*on_new.values(), strict=True):
         parts.append(new_summary(before.totals(), after.totals(), after.corpus, after.measure, how.seed))
     result = xr.merge([old_summary(curves, old, measure, how.seed), *parts], compat="no_conflicts", join="exact")
-    floor = [
-        each.name for each, own in zip(old, result["score"].values, strict=True) if measure.terms.below_constant(own[0])
-    ]
-    notices += [notice(Code.BELOW_CONSTANT, floor)] * bool(floor)
-    return result, notices + too_few(old, head) + blocks.inexact(result)
+    return result, notices + too_few(old, head)
+
+
+def _check_scale(before: Observed) -> None:
+    """Refuse labels on which the base model does worse than a constant, since its scores are then on another scale."""
+    if before.measure.terms.below_constant(before.totals().sum() / before.corpus.counts.sum()):
+        raise InputError(
+            f"On {before.corpus.name} the base model does worse than a constant answer, so its scores are not on the "
+            "labels' scale. For a reranker, give relevance as 0 or 1. Or leave the labels out, to compare with the "
+            "base model's own scores."
+        )

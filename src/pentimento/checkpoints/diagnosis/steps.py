@@ -1,6 +1,6 @@
 """Gain against forgetting at each checkpoint of a run, and the best step."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import xarray as xr
@@ -9,8 +9,8 @@ KEPT = 0.97
 """The best step forgets least, of those that have this share of the run's largest gain."""
 
 
-def steps_summary(results: Mapping[int, xr.Dataset], unit: str) -> xr.Dataset:
-    """From each step's diagnosis. `unit` is that of the scores on the data."""
+def steps_summary(results: Mapping[int, xr.Dataset], steps: Sequence[int], unit: str) -> xr.Dataset:
+    """Summarise each step's diagnosis. Those `steps` that have none diverged. `unit` is that of the data's scores."""
     forgetting, units = zip(*(_forgetting(each, unit) for each in results.values()), strict=True)
     gains = {"step_gain": np.array([float(each.get("gain", np.nan)) for each in results.values()])}
     if any("exact" in each for each in results.values()):
@@ -21,7 +21,9 @@ def steps_summary(results: Mapping[int, xr.Dataset], unit: str) -> xr.Dataset:
             kept &= each >= (most := np.nanmax(each[kept])) - (1 - KEPT) * abs(most)
     best = min(np.flatnonzero(kept), key=lambda at: (forgetting[at], -gains["step_gain"][at]))
     variables = {name: ("step", each) for name, each in (gains | {"step_forgetting": np.array(forgetting)}).items()}
-    return xr.Dataset(variables, {"step": [*results]}, {"best": [*results][best], "forgetting_unit": units[0]})
+    about = {"best": [*results][best], "forgetting_unit": units[0]}
+    summary = xr.Dataset(variables, {"step": [*results]}, about).reindex(step=steps)
+    return summary.assign(step_diverged=("step", [step not in results for step in steps]))
 
 
 def _forgetting(result: xr.Dataset, unit: str) -> tuple[float, str]:

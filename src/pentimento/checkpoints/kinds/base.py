@@ -14,7 +14,7 @@ from torch import Tensor
 from pentimento.checkpoints.data.corpus import Batch, Corpus
 from pentimento.checkpoints.data.files import Source
 from pentimento.checkpoints.data.labelled import with_answers
-from pentimento.checkpoints.data.options import Preprocessing, Sampling
+from pentimento.checkpoints.data.options import Preprocessing, Sampling, column_list
 from pentimento.checkpoints.measures import measures_of
 from pentimento.checkpoints.measures.observed import Observed
 from pentimento.checkpoints.measures.texts import TextScore
@@ -24,10 +24,10 @@ from pentimento.checkpoints.models.loading import load_config, load_model
 from pentimento.checkpoints.models.placement import Placement
 from pentimento.checkpoints.models.predictor import Predictor
 from pentimento.checkpoints.work import Tensors, Work
-from pentimento.core import InputError, Notice, Steps, titled
+from pentimento.core import InputError, Steps, titled
 from pentimento.core.checks import check_seed, whole_number
 
-OPTIONS = ("context", "text_column", "label_column", "score", "end_token")
+OPTIONS = ("context", "text_column", "label_column", "score", "end_token", "labels")
 
 
 class Kind(ABC):
@@ -103,9 +103,10 @@ class Kind(ABC):
         positions = getattr(config, "max_position_embeddings", None) or 2**20
         return positions - 2 if positions % 64 == 2 else positions
 
-    def notices(self, before: Any, after: Any, tuned: Checkpoint) -> list[Notice]:
-        """On how the two configs differ, and on what had to be assumed of the fine-tuned checkpoint."""
-        return []
+    def check_pair(self, before: Checkpoint, after: Checkpoint) -> None:
+        """Refuse two checkpoints that leave open how they are to be read."""
+        if after.same_classes is not None:
+            raise InputError(f"--same-classes (same_classes=) does not apply to {self.called}.")
 
     @abstractmethod
     def to_repair(self) -> "PredictorKind":
@@ -118,6 +119,9 @@ class Kind(ABC):
                 raise InputError(f"--{name.replace('_', '-')} ({name}=) does not apply to {self.called}.")
         if given.get("score") not in (None, "assistant", "all"):
             raise InputError(f"--score (score=) is assistant or all, and not {given['score']!r}.")
+        if given.get("labels") not in (None, "names", "numbers"):
+            raise InputError(f"--labels (labels=) is names or numbers, and not {given['labels']!r}.")
+        ignored = given.get("ignore_columns") or ()
         tokens, longest = given.get("max_tokens"), min(self.longest(each.get_text_config()) for each in configs)
         context = None if given.get("context") is None else whole_number("context", given["context"], 2, longest)
         usual = self.repair_tokens if repairing else self.max_tokens
@@ -130,6 +134,8 @@ class Kind(ABC):
             context or min(self.whole_tokens, longest),
             given.get("score"),
             given.get("end_token"),
+            given.get("labels"),
+            column_list(ignored),
         )
 
 
@@ -185,11 +191,9 @@ class PredictorKind(Kind):
         """From the old model's logits for each target."""
         return with_answers(corpus, logits)
 
-    def as_trained(
-        self, new: Corpus, tuned: Predictor, takes: Preprocessing, how: Sampling
-    ) -> tuple[Corpus, list[Notice]]:
+    def as_trained(self, new: Corpus, tuned: Predictor, takes: Preprocessing, how: Sampling) -> Corpus:
         """The new data, with any more targets that the fine-tuned model shows that it was trained on."""
-        return new, []
+        return new
 
     def details(self, before: Observed, after: Observed, takes: Preprocessing) -> xr.Dataset:
         """More variables for the diagnosis of one old data set."""

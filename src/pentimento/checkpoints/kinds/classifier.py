@@ -18,8 +18,7 @@ from pentimento.checkpoints.kinds.base import PredictorKind
 from pentimento.checkpoints.models.adapters import adapter_shapes
 from pentimento.checkpoints.models.folders import Checkpoint, read_json
 from pentimento.checkpoints.models.processors import image_processors
-from pentimento.checkpoints.notices import Code
-from pentimento.core import InputError, Notice, notice
+from pentimento.core import InputError
 
 _HEADS = ("classifier", "score", "classifier.out_proj")
 _CHOOSING = (None, "single_label_classification")
@@ -29,11 +28,16 @@ _LEAST = 40
 class Classifier(PredictorKind):
     """Classes are matched by their names, where both models have some."""
 
+    options: tuple[str, ...] = (*PredictorKind.options, "labels")
+
     def config(self, checkpoint: Checkpoint) -> Any:
         """An adapter may bring a head whose classes the base's config does not know."""
         config, shapes = super().config(checkpoint), adapter_shapes(checkpoint.adapter)
         if names := _adapters_classes(checkpoint):
             config.id2label, config.label2id = dict(enumerate(names)), {name: at for at, name in enumerate(names)}
+        elif checkpoint.same_classes is False and checkpoint.adapter:  # The base's names are not its own.
+            config.id2label = {row: f"LABEL_{row}" for row in range(config.num_labels)}
+            config.label2id = {name: row for row, name in config.id2label.items()}
         for head in _HEADS:
             if (shape := shapes.get(f"{head}.weight")) and shape[0] != config.num_labels:
                 config.num_labels = shape[0]
@@ -52,12 +56,19 @@ class Classifier(PredictorKind):
         rows = self.old_rows(before, after)
         return rows is None or rows.tolist() != [*range(after.num_labels)]
 
-    def notices(self, before: Any, after: Any, tuned: Checkpoint) -> list[Notice]:
-        if self.old_rows(before, after) is None:
-            return [notice(Code.OTHER_CLASSES)]
-        shapes = adapter_shapes(tuned.adapter)
-        own_head = any(f"{head}.weight" in shapes for head in _HEADS)
-        return [notice(Code.CLASSES_ASSUMED, name=tuned.name)] if own_head and not _adapters_classes(tuned) else []
+    def check_pair(self, before: Checkpoint, after: Checkpoint) -> None:
+        """Ask whether a head of the old size has the old classes, unless both checkpoints name them or neither does."""
+        old, new = class_names(self.config(before)), class_names(self.config(after))
+        if after.same_classes and len(old) != len(new):
+            raise InputError(f"{before.name} has {len(old)} classes, and {after.name} has {len(new)}, so they differ.")
+        if after.same_classes is not None or len(old) != len(new) or len(old) == 1:
+            return
+        if _has_nameless_head(after) or _are_unnamed(old) != _are_unnamed(new):
+            raise InputError(
+                f"It is not clear whether the head of {after.name} is for the same {len(old)} classes as that of "
+                f"{before.name}, since one of them does not name its classes. Give --same-classes or "
+                "--no-same-classes (same_classes=), or save a config.json with id2label beside its weights."
+            )
 
 
 class TextClassifier(Classifier):
@@ -94,7 +105,7 @@ class ImageClassifier(Classifier):
     name = "image classifier"
     auto_class = "AutoModelForImageClassification"
     architectures = modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
-    options = ("label_column",)
+    options = ("label_column", "labels")
 
     def processors(self, before: Checkpoint, after: Checkpoint) -> tuple[Any, Any]:
         return image_processors(before, after)
@@ -125,6 +136,12 @@ def _adapters_classes(checkpoint: Checkpoint) -> list[str]:
         return []
     names = read_json(checkpoint.adapter / "config.json").get("id2label") or {}
     return [names[row] for row in sorted(names, key=int)]
+
+
+def _has_nameless_head(checkpoint: Checkpoint) -> bool:
+    """PEFT saves a classifier's head with its adapter, and no config that would name the classes."""
+    shapes = adapter_shapes(checkpoint.adapter)
+    return any(f"{head}.weight" in shapes for head in _HEADS) and not _adapters_classes(checkpoint)
 
 
 def _are_unnamed(names: list[str]) -> bool:

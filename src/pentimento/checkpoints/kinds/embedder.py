@@ -18,6 +18,7 @@ from pentimento.checkpoints.models.folders import Checkpoint
 from pentimento.checkpoints.models.placement import Placement
 from pentimento.checkpoints.models.predictor import Predictor
 from pentimento.checkpoints.work import Work
+from pentimento.core import InputError
 
 
 class Embedder(Kind):
@@ -31,6 +32,14 @@ class Embedder(Kind):
 
     def read(self, source: Source, name: str, how: Sampling, takes: Preprocessing) -> Corpus:
         return read_queries(source, name, takes.processor, how)
+
+    def check_pair(self, before: Checkpoint, after: Checkpoint) -> None:
+        super().check_pair(before, after)
+        if not (before.holding("modules.json") or after.holding("modules.json")):
+            raise InputError(
+                f"Neither {before.name} nor {after.name} says how its tokens are pooled into one vector. Save one of "
+                "them with Sentence Transformers. For the mean of the tokens: SentenceTransformer(FOLDER).save(FOLDER)."
+            )
 
     def load(self, own: Checkpoint, pair: tuple[Checkpoint, Checkpoint], placement: Placement) -> Any:
         return load_embedder(own, pair[own is pair[0]], placement, self.unused_weights)

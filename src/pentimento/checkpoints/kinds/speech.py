@@ -1,6 +1,5 @@
 """Encoder-decoders from speech to text, such as Whisper."""
 
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -19,9 +18,8 @@ from pentimento.checkpoints.measures.texts import WORD_ERRORS
 from pentimento.checkpoints.models.folders import Checkpoint
 from pentimento.checkpoints.models.predictor import Predictor, on_device
 from pentimento.checkpoints.models.processors import for_media
-from pentimento.checkpoints.notices import Code
 from pentimento.checkpoints.work import Work
-from pentimento.core import InputError, notice
+from pentimento.core import InputError, listed
 
 _HEARD = 9
 """Clips from which a file's language is told."""
@@ -48,13 +46,12 @@ class Speech(EncoderDecoder):
 
     def to_follow(self, corpus: Corpus) -> Corpus:
         """The old model's own transcripts. Loss on others' is mostly about case and marks, which tuning teaches."""
-        own = [notice(Code.OWN_TRANSCRIPTS, [corpus.name])] * corpus.labelled
-        return replace(corpus, labelled=False, notices=[*corpus.notices, *own])
+        return replace(corpus, labelled=False)
 
     def completed(
         self, corpus: Corpus, old: Callable[[], Predictor], takes: Preprocessing, how: Sampling, work: Work
     ) -> Corpus:
-        """Clips that name no language get the one that the old model hears in most of a few."""
+        """Clips that name no language get the one that the old model hears in a few of them, if it hears only one."""
         unnamed = [at for at, each in enumerate(corpus.examples) if each.inputs["language"] is None]
         if unnamed and knows_languages(takes.config):
             heard = work.noted("language", lambda: _language(old().model, corpus.only(unnamed[:_HEARD]), takes))
@@ -62,8 +59,7 @@ class Speech(EncoderDecoder):
             named = (
                 (e.inputs["clip"], e.form.text, e.inputs["language"] or heard, e.document) for e in corpus.examples
             )
-            notices = [*corpus.notices, notice(Code.LANGUAGE_HEARD, [corpus.name], language=heard)]
-            corpus = replace(corpus, examples=[example(*each) for each in named], notices=notices)
+            corpus = replace(corpus, examples=[example(*each) for each in named])
         return super().completed(corpus, old, takes, how, work)
 
 
@@ -74,5 +70,11 @@ def _language(model: Any, corpus: Corpus, takes: Preprocessing) -> str:
     found = (
         model.detect_language(on_device(model, each.inputs)["input_features"]).tolist() for each in corpus.batches()
     )
-    ((token, _),) = Counter(each for some in found for each in some).most_common(1)
-    return str(takes.processor.convert_ids_to_tokens(token).strip("<|>"))
+    tokens = takes.processor.convert_ids_to_tokens(sorted({token for batch in found for token in batch}))
+    languages = [str(token.strip("<|>")) for token in tokens]
+    if len(languages) > 1:
+        raise InputError(
+            f"{corpus.name} names no language, and the base model hears {listed(languages)} in it. "
+            "Add a column language, with a code such as de."
+        )
+    return languages[0]

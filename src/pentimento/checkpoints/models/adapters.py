@@ -11,9 +11,9 @@ import torch
 from peft import PeftConfig, PeftModel
 from torch import Tensor, nn
 
-from pentimento.checkpoints.models.folders import opened
 from pentimento.checkpoints.models.low_rank import Update
 from pentimento.checkpoints.models.predictor import blocks_of
+from pentimento.checkpoints.models.shards import opened
 from pentimento.core import listed
 
 _WRAPPERS = re.compile(r"^base_model\.model\.|\.base_layer|\.token_adapter")

@@ -18,7 +18,6 @@ from pentimento.checkpoints.models.head import LinearHead
 from pentimento.checkpoints.models.loading import load_config, load_model, quietly, refusing
 from pentimento.checkpoints.models.placement import Placement
 from pentimento.checkpoints.models.predictor import Predictor
-from pentimento.checkpoints.models.processors import TOKENIZERS
 from pentimento.core import InputError
 from pentimento.deep.reading.state import kept_randomness
 
@@ -32,10 +31,7 @@ def load_embedder(own: Checkpoint, other: Checkpoint, placement: Placement, unus
     """
     if placement.room or placement.low_rank:
         raise InputError("An embedder is neither quantised nor offloaded.")
-    holders = (each.holding(*files) for files in (["modules.json"], TOKENIZERS) for each in (own, other))
-    model = _pipeline("SentenceTransformer", own.name, folder := next(filter(None, holders)))
-    if not (folder / "modules.json").exists():  # Nothing says that it was trained through its chat template.
-        model[0].modality_config.pop("message", None)
+    model = _pipeline("SentenceTransformer", own.name, own.holding("modules.json") or other.holding("modules.json"))
     inner = model.transformers_model
     if sum(isinstance(each, type(model[0])) for each in model.modules()) != 1 or model[0].auto_model is not inner:
         raise InputError(f"{own.name} does not begin with one Transformers model.")

@@ -2,18 +2,19 @@
 
 import json
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from huggingface_hub import snapshot_download
-from safetensors import SafetensorError, safe_open
+from huggingface_hub import constants, snapshot_download
+from huggingface_hub.file_download import repo_folder_name
 from transformers import CONFIG_MAPPING
 
-from pentimento.checkpoints.notices import Code
-from pentimento.core import InputError, Notice, PathLike, listed, notice
-from pentimento.core.errors import is_out_of_memory
+from pentimento.checkpoints.models.shards import have_same_weights
+from pentimento.core import InputError, PathLike, listed
 
-_WANTED = ["*.json", "*.txt", "*.jinja", "*.model", "model*.safetensors", "adapter_model.safetensors"]
+VOCABULARIES = ["*.model", "*.spm", "*.codes", "*.tokenizer"]
+"""Beside JSON and text, the files that the tokenizers of Transformers read."""
+_WANTED = ["*.json", "*.txt", "*.jinja", *VOCABULARIES, "model*.safetensors", "adapter_model.safetensors"]
 _LAYERS = "[0-9]_*/model.safetensors"
 """An embedder's, after its pooling."""
 _ABOUT_PIPELINE = "config_sentence_transformers.json"
@@ -23,14 +24,21 @@ OWN_CODE = (
 )
 
 
+class UnknownBaseError(InputError):
+    """It is not known on which model an adapter goes."""
+
+
 @dataclass(frozen=True)
 class Checkpoint:
-    """`folder` has the config and the full weights. An `adapter` is merged into them on loading."""
+    """`folder` has the config and the full weights. An `adapter` is merged into them on loading.
+
+    `same_classes` is the user's word on whether a fine-tuned classifier's head has the base model's classes.
+    """
 
     name: str
     folder: Path
     adapter: Path | None
-    notices: tuple[Notice, ...] = ()
+    same_classes: bool | None = None
 
     @property
     def folders(self) -> list[Path]:
@@ -52,48 +60,90 @@ class Checkpoint:
         return next((each for each in self.folders if any(any(each.glob(pattern)) for pattern in patterns)), None)
 
 
-def find_checkpoint(given: PathLike, fallback: Checkpoint | None = None) -> Checkpoint:
-    """A folder, a `Trainer`'s output folder or a name on the hub, which may end in `@revision`.
+def find_checkpoint(given: PathLike, base: PathLike | None = None, before: Checkpoint | None = None) -> Checkpoint:
+    """Find a folder, a `Trainer`'s output folder or a name on the hub, which may end in `@revision`.
 
-    `fallback` stands in for an adapter's base, if that is lost, or is not quantised as it is.
+    Args:
+        base: The model that an adapter goes on, in place of the one that its config names.
+        before: The model from before fine-tuning. An adapter's own base must be that model.
     """
     name, folder = str(given), _folder(given)
-    notices = []
-    if not _is_checkpoint(folder):
-        if not (steps := saved_steps(folder)):
-            raise InputError(f"{name} has no config.json or adapter_config.json, so it is not a checkpoint.")
-        folder = steps[max(steps)]
-        notices.append(notice(Code.LATEST_CHECKPOINT, name=name, chosen=folder.name))
+    if not is_checkpoint(folder):
+        folder = _final_step(name, folder)
     if not (folder / "adapter_config.json").exists():
         _check_model(name, folder)
-        return Checkpoint(name, folder, None, tuple(notices))
+        return Checkpoint(name, folder, None)
 
-    adapter = read_json(folder / "adapter_config.json")
     _check_safetensors(name, folder, "adapter_model")
-    named = str(adapter.get("base_model_name_or_path") or "")
+    if base is None:
+        return Checkpoint(name, _own_base(name, folder, before), folder)
+    chosen = find_checkpoint(base)
+    if chosen.adapter:
+        raise InputError(f"--adapter-base (adapter_base=) must have full weights, and {base} is an adapter. Merge it.")
+    return Checkpoint(name, chosen.folder, folder)
+
+
+def _final_step(name: str, run: Path) -> Path:
+    """Find the checkpoint with which a `Trainer` ended. Its state does not say whether it went back to the best one."""
+    steps = saved_steps(run)
+    if not steps:
+        raise InputError(f"{name} has no config.json or adapter_config.json, so it is not a checkpoint.")
+    latest = steps[max(steps)]
+    state = latest / "trainer_state.json"
+    best = read_json(state).get("best_model_checkpoint") if state.exists() else None
+    if best and _last_part(best) != latest.name:
+        raise InputError(
+            f"The run in {name} has a best checkpoint that is not its latest. Give the one that you mean: "
+            f"{run / _last_part(best)} or {latest}."
+        )
+    return latest
+
+
+def _own_base(name: str, adapter: Path, before: Checkpoint | None) -> Path:
+    """Find the model that an adapter's config names, and check that it is the model from `before` fine-tuning."""
+    config = read_json(adapter / "adapter_config.json")
+    named = str(config.get("base_model_name_or_path") or "")
+    settle = "Give the model that it was trained on as --adapter-base (adapter_base=)."
+    if not named:
+        if before is None:
+            raise UnknownBaseError(f"{name} is an adapter that names no base. {settle}")
+        return before.folder
+
+    place = f"{named}@{config['revision']}" if config.get("revision") and not Path(named).exists() else named
     try:
-        place = f"{named}@{adapter['revision']}" if adapter.get("revision") and not Path(named).exists() else named
-        base = _folder(place, ["config.json"]) if named else folder
-        if fallback and quantisation(base) != quantisation(fallback.folder):
-            code, base = Code.ON_QUANTISED if quantisation(fallback.folder) else Code.QUANTISED_BASE, fallback.folder
-            notices.append(notice(code, name=name, base=named))
-        elif not (base / "config.json").exists():
-            raise InputError(f"{base} has no config.json.")
-        elif named:
-            base = _folder(place)
+        own_quantisation = quantisation(_folder(place, ["config.json"]))
+        is_stored_alike = before is None or own_quantisation == quantisation(before.folder)
+        base = _folder(place) if is_stored_alike else None  # Weights that cannot be compared are not downloaded.
     except InputError as error:
-        if fallback is None:
-            raise InputError(f"{name} is an adapter for {named!r}, which cannot be found. {error}") from error
-        base = fallback.folder
-        notices.append(notice(Code.BASE_NOT_FOUND, name=name, base=named))
-    _check_model(named or name, base)
-    return Checkpoint(name, base, folder, tuple(notices))
+        if before and _last_part(named) == _last_part(before.name):  # It was trained on another machine.
+            return before.folder
+        raise UnknownBaseError(
+            f"{name} is an adapter for {named!r}, which cannot be found. {settle} {error}"
+        ) from error
+    if base:
+        _check_model(named, base)
+    if base and (before is None or have_same_weights(base, before.folder)):
+        return base
+    assert before is not None
+    difference = "has other weights than" if base else "is quantised otherwise than"
+    raise UnknownBaseError(f"{name} is an adapter for {named!r}, which {difference} {before.name}. {settle}")
+
+
+def _last_part(name: str) -> str:
+    """Give the last part of a name on the hub, or of a path that any system wrote."""
+    return PureWindowsPath(name.partition("@")[0]).name
+
+
+def cached_revisions(name: str) -> list[Path]:
+    """List the folders of all revisions of a model on the hub that have been downloaded."""
+    repository = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=name, repo_type="model"))
+    return sorted(filter(is_checkpoint, repository.glob("snapshots/*")))
 
 
 def saved_steps(folder: Path) -> dict[int, Path]:
     """The checkpoints that a `Trainer` left in its output folder, in order."""
     saved = {each.name.removeprefix("checkpoint-"): each for each in folder.glob("checkpoint-*")}
-    return dict(sorted((int(step), each) for step, each in saved.items() if step.isdecimal() and _is_checkpoint(each)))
+    return dict(sorted((int(step), each) for step, each in saved.items() if step.isdecimal() and is_checkpoint(each)))
 
 
 def quantisation(folder: Path) -> dict[str, Any]:
@@ -108,17 +158,7 @@ def read_json(path: Path) -> Any:
         raise InputError(f"{path} is not readable JSON: {error}") from error
 
 
-def opened(path: Path) -> Any:
-    """A safetensors file."""
-    try:
-        return safe_open(path, "pt")
-    except (SafetensorError, OSError) as error:
-        if is_out_of_memory(error):
-            raise
-        raise InputError(f"{path} is not a readable safetensors file: {error}") from error
-
-
-def _is_checkpoint(folder: Path) -> bool:
+def is_checkpoint(folder: Path) -> bool:
     return (folder / "config.json").exists() or (folder / "adapter_config.json").exists()
 
 
@@ -134,7 +174,7 @@ def _folder(given: PathLike, wanted: list[str] | None = None) -> Path:
     try:
         return Path(snapshot_download(name, revision=revision or None, allow_patterns=wanted or [*_WANTED, _LAYERS]))
     except Exception as error:  # The hub's client lets through the errors of whichever HTTP library it uses.
-        cause = str(error).strip().partition("\n")[0]
+        cause = " ".join(str(error).split())[:600]
         raise InputError(f"{given} is neither a folder nor a model that the hub would give: {cause}") from error
 
 

@@ -19,10 +19,11 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from pentimento.checkpoints.models.adapters import adapter_shapes, merged
-from pentimento.checkpoints.models.folders import Checkpoint, opened, read_json
+from pentimento.checkpoints.models.folders import Checkpoint, read_json
 from pentimento.checkpoints.models.low_rank import Update, widths
 from pentimento.checkpoints.models.placement import Placement, is_quantised, keep_trainable
 from pentimento.checkpoints.models.predictor import blocks_of
+from pentimento.checkpoints.models.shards import opened
 from pentimento.core import InputError, listed
 from pentimento.core.errors import is_out_of_memory
 from pentimento.deep.reading.state import kept_randomness
@@ -69,8 +70,10 @@ def load_config(checkpoint: Checkpoint) -> Any:
     """Its config. An adapter may bring a vocabulary whose size the base's config does not know."""
     config = _base_config(checkpoint)
     if checkpoint.adapter and vocabulary(config):
-        saved = (shape[0] for key, shape in adapter_shapes(checkpoint.adapter).items() if key.endswith(_BY_TOKEN))
-        needed = max(vocabulary(config), _last_trained_token(checkpoint.adapter) + 1)
+        saved = [shape[0] for key, shape in adapter_shapes(checkpoint.adapter).items() if key.endswith(_BY_TOKEN)]
+        needed = max(vocabulary(config), max(chain(*_trained_tokens(checkpoint.adapter)), default=-1) + 1)
+        if not saved:
+            _check_added_rows(checkpoint, config, range(vocabulary(config), needed))
         config.get_text_config().vocab_size = max(saved, default=needed)
     return config
 
@@ -90,10 +93,16 @@ def added_tokens(before: Any, after: Any) -> int:
     return vocabulary(after) - vocabulary(before)
 
 
-def lacks_rows(checkpoint: Checkpoint) -> bool:
-    """Whether its adapter has more tokens than its base, and does not bring all the embeddings."""
-    grew = checkpoint.adapter is not None and added_tokens(_base_config(checkpoint), load_config(checkpoint)) > 0
-    return grew and not any(key.endswith(_BY_TOKEN) for key in adapter_shapes(checkpoint.adapter))
+def _check_added_rows(checkpoint: Checkpoint, config: Any, added: range) -> None:
+    """Refuse an adapter that adds tokens, and brings only some of their embeddings. The others were random."""
+    assert checkpoint.adapter is not None
+    trained = _trained_tokens(checkpoint.adapter)
+    layers = 1 if getattr(config.get_text_config(), "tie_word_embeddings", True) else 2
+    if added and sum(set(added) <= set(tokens) for tokens in trained) < layers:
+        raise InputError(
+            f"{checkpoint.name} adds {len(added):,} tokens to its base, and lacks rows of the embeddings or the head "
+            "for some. Save it with save_embedding_layers=True, or give the merged model."
+        )
 
 
 def stored_dtypes(checkpoint: Checkpoint) -> tuple[torch.dtype, dict[str, torch.dtype]]:
@@ -160,7 +169,7 @@ def _base_config(checkpoint: Checkpoint) -> Any:
         return transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
 
 
-def _last_trained_token(adapter: Path) -> int:
-    """PEFT takes one list of tokens, or one for each layer."""
+def _trained_tokens(adapter: Path) -> list[list[int]]:
+    """List, for each layer, the tokens whose rows an adapter has trained. PEFT takes one list, or several."""
     given = read_json(adapter / "adapter_config.json").get("trainable_token_indices") or []
-    return max(chain(*given.values()) if isinstance(given, dict) else given, default=-1)
+    return list(given.values()) if isinstance(given, dict) else [given]

@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 FACTORS = ".update.factors"
 """How their name ends."""
+_OVERSAMPLING = 48
 
 
 class Update(nn.Module):
@@ -56,3 +57,11 @@ class Update(nn.Module):
 def widths(layer: Any) -> tuple[int, int]:
     """Its inputs and outputs."""
     return (layer.nx, layer.nf) if isinstance(layer, Conv1D) else (layer.in_features, layer.out_features)
+
+
+def truncated(matrix: Tensor, rank: int) -> Tensor:
+    """Give the nearest matrix of that rank, by a randomised SVD whose draws are always the same."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        left, values, right = torch.svd_lowrank(matrix, min(rank + _OVERSAMPLING, *matrix.shape), niter=2)
+    return (left * values)[:, :rank] @ right[:, :rank].T

@@ -137,7 +137,8 @@ def _hook(model: Any, name: str) -> tuple[Any, str]:
 
 
 def _bytes(size: str) -> int | str:
-    return int(size) if size.isdecimal() else size
+    """Read a size as bytes. In lower case, Accelerate would read it as bits."""
+    return int(size) if size.isdecimal() else size.upper()
 
 
 def _outside(module: nn.Module, prefix: str, blocks: Mapping[str, nn.Module]) -> Iterator[str]:

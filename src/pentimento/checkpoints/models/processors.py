@@ -9,11 +9,11 @@ import torch
 import transformers
 from PIL import Image
 
-from pentimento.checkpoints.models.folders import Checkpoint, read_json
+from pentimento.checkpoints.models.folders import VOCABULARIES, Checkpoint, read_json
 from pentimento.checkpoints.models.loading import quietly, refusing
 from pentimento.core import InputError
 
-TOKENIZERS = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model")
+TOKENIZERS = ("tokenizer.json", "vocab.json", "vocab.txt", *VOCABULARIES)
 
 
 def tokenizers(before: Checkpoint, after: Checkpoint) -> tuple[Any, Any]:

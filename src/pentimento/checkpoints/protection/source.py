@@ -1,5 +1,6 @@
 """The file of samples in a trainer's folder: written once, and then left to its user."""
 
+import filecmp
 import json
 import zlib
 from collections.abc import Callable, Sequence
@@ -12,33 +13,56 @@ from pentimento.checkpoints.data.corpus import Batch
 from pentimento.checkpoints.models.folders import read_json
 from pentimento.checkpoints.models.generation import some_tokens
 from pentimento.checkpoints.models.predictor import Predictor
-from pentimento.checkpoints.notices import Code
 from pentimento.checkpoints.protection.samples import Row, as_lines
-from pentimento.core import InputError, notice, warn, write_whole
+from pentimento.core import check_writable, write_whole
+from pentimento.core.destination import OccupiedError
+from pentimento.core.errors import check_version
 
+FOLDER = "_pentimento"
+"""Samples hold the training data's system prompts and images. A trainer uploads no folder whose name begins so."""
 FILE, _MARK = "replay.jsonl", ".pentimento-replay.json"
 FORMAT_VERSION = 1
 """Of the mark, which says what the file was written for; and of what is added to a trainer's state."""
 
 
-def samples_in(folder: Path, model: list[float], run: str, write: Callable[[], Sequence[Row]]) -> Path:
-    """One that was written for another `model` or `run` is replaced, unless it has been edited."""
+def samples_in(output_dir: Path, model: list[float], run: str, write: Callable[[], Sequence[Row]]) -> Path:
+    """Find or write a trainer's samples. Those for another `model` or `run` are replaced, unless they were edited."""
+    folder = output_dir / FOLDER
     file, mark = folder / FILE, folder / _MARK
+    check_writable(folder)
+    write_whole(folder / ".gitignore", b"*\n")
+    _move_out_of_uploads(output_dir, folder)
     if file.exists():
-        earlier = read_json(mark) if mark.exists() else None
-        if earlier and earlier["format_version"] > FORMAT_VERSION:
-            raise InputError(f"{file} was written by a later version of Pentimento.")
-        if earlier is None or (earlier["run"] == run and is_same_model(earlier["model"], model)):
+        if not mark.exists():  # The user put it there.
+            return file
+        earlier = read_json(mark)
+        check_version(mark, earlier["format_version"], FORMAT_VERSION)
+        if earlier["run"] == run and is_same_model(earlier["model"], model):
             return file
         if earlier["written"] != zlib.crc32(file.read_bytes()):
-            warn(notice(Code.SAMPLES_OF_ANOTHER_RUN, file=str(file)))
-            return file
+            raise OccupiedError(
+                f"{file} was written for another model, seed or training data, and has been edited since. Move it "
+                f"away to have samples written for this run, or delete {mark} to use it as it is."
+            )
         file.unlink()
     lines = as_lines(write())
     note = {"format_version": FORMAT_VERSION, "model": model, "run": run, "written": zlib.crc32(lines)}
     write_whole(mark, json.dumps(note).encode())
     write_whole(file, lines)
     return file
+
+
+def _move_out_of_uploads(output_dir: Path, private: Path) -> None:
+    """Move samples that lie in the trainer's own folder, from which `push_to_hub` would upload them."""
+    exposed = output_dir / FILE
+    if not exposed.exists():
+        return
+    if (private / FILE).exists() and not filecmp.cmp(exposed, private / FILE, shallow=False):
+        raise OccupiedError(f"There are samples in both {exposed} and {private / FILE}. Move one of them away.")
+    (private / _MARK).unlink(missing_ok=True)
+    if (output_dir / _MARK).exists():
+        (output_dir / _MARK).replace(private / _MARK)
+    exposed.replace(private / FILE)
 
 
 @torch.no_grad()

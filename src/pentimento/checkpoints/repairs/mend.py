@@ -98,7 +98,7 @@ class Mending:
             return
         weights.load(start)
         random = torch.Generator().manual_seed(self.fitting.seed)
-        corrections = [_lifted(each, random) for each in self.layers(weights)]
+        corrections = [_lifted(each, min(RANK, weights.max_rank or RANK), random) for each in self.layers(weights)]
         factors = (torch.cat([getattr(each, part).ravel() for each in corrections]) for part in ("down", "up"))
         down, up = (plan.pace * rate * _typical(each) for rate, each in zip(_RATES, factors, strict=True))
         batches = {task: [*islice(self._batches(task, version), plan.steps)] for task in self.lessons}
@@ -141,10 +141,10 @@ def _typical(values: Tensor) -> float:
     return float(values.square().mean().sqrt())
 
 
-def _lifted(layer: Layer, random: torch.Generator) -> Correction:
+def _lifted(layer: Layer, rank: int, random: torch.Generator) -> Correction:
     """The main directions of the loaded update, taken out of the layer. Where it has too few, the rest are random."""
     update = layer.change()
-    noise = torch.randn(len(update), min(RANK, len(update)), generator=random).to(update.device)
+    noise = torch.randn(len(update), min(rank, len(update)), generator=random).to(update.device)
     down, unit = noise, update / update.norm().clamp(min=1e-30)
     for _ in range(4):
         down = torch.linalg.qr(unit @ (unit.T @ down) + 1e-9 * noise).Q

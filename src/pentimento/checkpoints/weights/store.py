@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from pentimento.checkpoints.models.folders import opened
+from pentimento.checkpoints.models.shards import Shards
 from pentimento.checkpoints.work import Work
 
 PIECE = 2**22
@@ -42,16 +42,13 @@ class TensorStore:
             self.put(version, name, tensor)
 
     def _from_checkpoint(self, version: str, name: str) -> Tensor | None:
-        for key in (name, name.partition(".")[2]):  # A base model's file lacks the prefix.
-            if file := self._files.get((version, key)):
-                with opened(file) as tensors:
-                    return tensors.get_tensor(key)
-        return None
+        shards = self._shards.get(version, {})
+        keys = (name, name.partition(".")[2])  # A base model's file lacks the prefix.
+        return next((shards[key] for key in keys if key in shards), None)
 
     @cached_property
-    def _files(self) -> dict[tuple[str, str], Path]:
-        shards = ((v, file) for v, folder in self.folders.items() for file in sorted(folder.glob("model*.safetensors")))
-        return {(version, key): file for version, file in shards for key in list(opened(file).keys())}
+    def _shards(self) -> dict[str, Mapping[str, Tensor]]:
+        return {version: Shards(folder) for version, folder in self.folders.items()}
 
 
 def _equal(stored: Tensor | None, loaded: Tensor) -> bool:

@@ -7,11 +7,12 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from pentimento.checkpoints.data.corpus import Batch
 from pentimento.checkpoints.models.folders import Checkpoint
 from pentimento.checkpoints.models.loading import stored_dtypes, untie
-from pentimento.checkpoints.models.low_rank import FACTORS, Update
+from pentimento.checkpoints.models.low_rank import FACTORS, Update, truncated
 from pentimento.checkpoints.models.placement import is_weight, redirect, value_of
 from pentimento.checkpoints.models.predictor import Grafted, Predictor
 from pentimento.checkpoints.weights.store import PIECE, TensorStore
@@ -48,10 +49,12 @@ class Weights:
     """`predictor` holds the only model in memory, and `store` each version's `changed` tensors.
 
     Where `after` has more rows for new tokens, or a new head, `before` is taken to have had the same.
+    With a `max_rank`, a blend that is rounded for saving also has the update of each block's layers cut to that rank.
     """
 
     predictor: Predictor
     store: TensorStore
+    max_rank: int | None = None
     changed: list[str] = field(default_factory=list)
     _old_places: dict[str, tuple[str, str]] = field(default_factory=dict)  # Those not stored as ("before", name).
     _included: set[str] = field(default_factory=set)
@@ -149,7 +152,9 @@ class Weights:
         names = set(self.changed if only is None else only)
         for name in (each for each in self.changed if each in names):
             tensor, dtype = self.tensors[name], rounded[name] if rounded else None
-            if tensor.is_meta or self.update(name):
+            if dtype and self._is_capped(name):
+                self.assign(name, self.as_saved(blend, name).to(dtype))
+            elif tensor.is_meta or self.update(name):
                 self.assign(name, self.blended(blend, name).to(dtype or tensor.dtype))
             else:
                 _set_to_sum(tensor.data, self._terms(blend, name), dtype)
@@ -167,6 +172,25 @@ class Weights:
         _set_to_sum(tensor := torch.empty(terms[0][1].shape), terms, None)
         return tensor
 
+    def as_saved(self, blend: Blend, name: str) -> Tensor:
+        """Give the same tensor as `blended`, but with its update cut to `max_rank`."""
+        tensor = self.blended(blend, name)
+        if not self._is_capped(name):
+            return tensor
+        if update := self.update(name):
+            return update.reduced(tensor)[:, : self.max_rank]
+        assert self.max_rank is not None
+        base = self.stored("before", name).float()
+        return base + truncated(tensor - base, self.max_rank)
+
+    def _is_capped(self, name: str) -> bool:
+        if self.max_rank is None or name not in self.changed:
+            return False
+        owner, _, part = name.rpartition(".")
+        is_linear = part == "weight" and type(self.predictor.model.get_submodule(owner)) in (nn.Linear, Conv1D)
+        in_block = name.startswith(tuple(f"{block}." for block in self.predictor.blocks))
+        return in_block and (is_linear or name.endswith(FACTORS))
+
     def cast(self, precision: Precision) -> None:
         """Give what is loaded the types in which it is to be saved."""
 
@@ -180,7 +204,7 @@ class Weights:
                 tensor.data = tensor.data.to(precision[name])
 
     def give_up(self) -> None:
-        """Free the model's memory. Only `blended` still works."""
+        """Free the model's memory. Only `blended` and `as_saved` still work."""
         for tensor in self.predictor.model.parameters():
             tensor.data = tensor.new_empty(0)
 

@@ -6,32 +6,37 @@ from pathlib import Path
 
 import xarray as xr
 
+from pentimento.checkpoints.pair import Pair
 from pentimento.checkpoints.work import FOLDER
 from pentimento.checkpoints.writers.adapter import AdapterWriter
 from pentimento.checkpoints.writers.base import Outcome, Writer
 from pentimento.checkpoints.writers.heads import HeadsWriter
 from pentimento.checkpoints.writers.index_map import MapWriter
 from pentimento.checkpoints.writers.model import ModelWriter
-from pentimento.core import InputError
+from pentimento.core.destination import check_not_inputs, check_out, publish
 
 WRITERS: list[Writer] = [MapWriter(), HeadsWriter(), ModelWriter(), AdapterWriter()]
 """In the order in which they write. Saving the model gives up the one in memory, so what needs that comes first."""
 
 
-def check_destination(out: Path, inputs: Sequence[Path], *, adapter_alone: bool = False) -> None:
-    """Refuse, before any work, to write over an input or over what a writer must not replace."""
-    writers = [each for each in WRITERS if adapter_alone or not each.gives_way]
-    for name in (*(each.name for each in writers), FOLDER):
-        if any(each.resolve().is_relative_to((out / name).resolve()) for each in inputs):
-            raise InputError(f"{out / name} is or holds an input, and would be overwritten. Choose another folder.")
-    for writer in writers:
-        writer.check(out / writer.name)
+def check_destination(out: Path, kind: str, pair: Pair, inputs: Sequence[Path]) -> None:
+    """Refuse, before any work, a folder in which this job would replace an input or a user's file."""
+    check_not_inputs([out / FOLDER], inputs)
+    check_out(out, kind, inputs, [writer.name for writer in WRITERS if writer.may_write(kind, pair)])
 
 
-def write_all(outcome: Outcome, out: Path) -> xr.Dataset:
-    """Run the writers that apply. Gives the result, whose attribute `written` then lists their files."""
-    chosen = [writer for writer in WRITERS if writer.applies(outcome)]
-    for writer in chosen:
-        writer.write(outcome, out / writer.name)
-    written = {writer.label: writer.name for writer in chosen if writer.name not in outcome.unwritten}
+def write_all(outcome: Outcome, out: Path, kind: str) -> xr.Dataset:
+    """Run the writers that apply, and put their files in the place of the last run's.
+
+    Returns the result, whose attribute `written` then lists the files.
+    """
+    outcome.job.work.discard("outputs")
+    staging = (outcome.job.work / "outputs").folder
+    staging.mkdir(parents=True)
+    for writer in WRITERS:
+        if writer.applies(outcome):
+            writer.write(outcome, staging / writer.name)
+    written = {writer.label: writer.name for writer in WRITERS if (staging / writer.name).exists()}
+    if written or kind == "checkpoint_repair":  # An earlier repair's model must not pass for this one's.
+        publish(staging, out, kind)
     return outcome.result.assign_attrs({"written": json.dumps(written)} if written else {})

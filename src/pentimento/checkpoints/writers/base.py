@@ -8,7 +8,7 @@ from typing import Protocol
 import xarray as xr
 
 from pentimento.checkpoints.models.head import LinearHead
-from pentimento.checkpoints.pair import Job
+from pentimento.checkpoints.pair import Job, Pair
 from pentimento.checkpoints.weights.versions import Blend, Precision, Weights
 from pentimento.core import Notice
 
@@ -17,7 +17,7 @@ from pentimento.core import Notice
 class Outcome:
     """After a repair, `weights` has the chosen `blend` loaded, rounded to `precision` as it was scored.
 
-    A writer may add to `notices`, and its own name to `unwritten`.
+    It is None if no candidate beat the fine-tuned model. A writer may add to `notices`.
     """
 
     job: Job
@@ -27,25 +27,20 @@ class Outcome:
     precision: Precision = field(default_factory=dict)
     blend: Blend = field(default_factory=dict)
     notices: list[Notice] = field(default_factory=list)
-    unwritten: list[str] = field(default_factory=list)
 
 
 class Writer(Protocol):
-    """`name` is its file or folder in `--out`, and `label` what the command calls that.
-
-    One that `gives_way` leaves alone what is in its place, where others have the whole job refused.
-    """
+    """`name` is its file or folder in `--out`, and `label` what the command calls that."""
 
     name: str
     label: str
-    gives_way: bool = False
+
+    def may_write(self, kind: str, pair: Pair) -> bool:
+        """Tell, before any work, whether a job whose result is of this kind may need its place."""
+        return kind == "checkpoint_repair"
 
     def applies(self, outcome: Outcome) -> bool:
-        """Whether there is anything for it to write."""
+        """Tell whether there is anything for it to write."""
 
     def write(self, outcome: Outcome, path: Path) -> None:
-        """`path` must appear whole or not at all."""
-
-    def check(self, path: Path) -> None:
-        """Before a repair begins, refuse if what is at `path` must not be replaced."""
-        return None
+        """Write at `path`, which is moved to `--out` once every writer has succeeded."""

@@ -5,6 +5,8 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save
 
+from pentimento.checkpoints.kinds.embedder import Embedder
+from pentimento.checkpoints.pair import Pair
 from pentimento.checkpoints.writers.base import Outcome, Writer
 from pentimento.core import write_whole
 
@@ -13,6 +15,9 @@ FORMAT_VERSION = 1
 
 class MapWriter(Writer):
     name, label = "map.safetensors", "Map"
+
+    def may_write(self, kind: str, pair: Pair) -> bool:
+        return isinstance(pair.kind, Embedder) and kind == "checkpoint_diagnosis"
 
     def applies(self, outcome: Outcome) -> bool:
         return "map_weight" in outcome.result

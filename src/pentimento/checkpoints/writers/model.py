@@ -13,9 +13,10 @@ from pentimento.checkpoints.data.corpus import Batch
 from pentimento.checkpoints.models.folders import Checkpoint
 from pentimento.checkpoints.models.loading import quietly
 from pentimento.checkpoints.models.predictor import Predictor
+from pentimento.checkpoints.models.shards import restore_unchanged
 from pentimento.checkpoints.pair import Pair
 from pentimento.checkpoints.writers.base import Outcome, Writer
-from pentimento.checkpoints.writers.folders import check_replaceable, put_in_place, save_processor
+from pentimento.checkpoints.writers.folders import save_processor
 from pentimento.core import InputError
 
 _GENERATION, _CHECKED = "generation_config.json", 64
@@ -27,26 +28,23 @@ class ModelWriter(Writer):
     def applies(self, outcome: Outcome) -> bool:
         return outcome.weights is not None and not outcome.job.pair.placement.low_rank
 
-    def check(self, path: Path) -> None:
-        check_replaceable(path)
-
     def write(self, outcome: Outcome, path: Path) -> None:
         """The model in memory is given up, so that the saved one can be loaded and held against what was scored."""
         assert outcome.weights is not None
-        pair, work, predictor = outcome.job.pair, outcome.job.work, outcome.weights.predictor
-        work.discard("model")
-        folder, batches = (work / "model").folder, [each.probe() for each in (*outcome.job.old, *outcome.job.new)]
+        pair, predictor = outcome.job.pair, outcome.weights.predictor
+        batches = [each.probe() for each in (*outcome.job.old, *outcome.job.new)]
         scored = _logits(predictor, batches[-1:] if pair.turned else batches)
         outcome.weights.cast(outcome.precision)
         try:
             with quietly():
-                _save_weights(predictor, pair.after, outcome.job.new[0].stops, folder)
-                save_processor(pair, folder)
+                _save_weights(predictor, pair.after, outcome.job.new[0].stops, path)
+                save_processor(pair, path)
         except SafetensorError as error:
-            raise OSError(f"The model could not be written in {path.parent}: {error}") from error
+            raise OSError(f"The model could not be written in {path}: {error}") from error
         outcome.weights.give_up()
-        _check_saved(pair, folder, batches, scored)
-        put_in_place(folder, path, work)
+        if pair.dtype != torch.float32:
+            restore_unchanged(path, pair.after.folder, pair.dtype)
+        _check_saved(pair, path, batches, scored)
 
 
 def _save_weights(predictor: Predictor, tuned: Checkpoint, stops: Sequence[int], folder: Path) -> None:

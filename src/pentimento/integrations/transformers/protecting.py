@@ -51,10 +51,12 @@ def protect(
 ) -> None:
     """Have a trainer replay what its model does now, as often as it takes to keep that.
 
-    Call it before `train`, also when resuming. The old model is the one that the trainer has, with any adapter switched
-    off. A causal language model writes samples to `replay.jsonl` in the trainer's `output_dir`,
-    unless that file is there. `drift` and `replay_effort` are logged beside the loss, and the last entry of the log
-    says what was kept and what that cost.
+    Call it before `train`, also when resuming. What is kept is the trainer's model as it is now, with all that its
+    adapters have learned. A causal language model writes samples to `_pentimento/replay.jsonl` in the trainer's
+    `output_dir`, unless that file is there. A trainer does not upload that folder.
+
+    `drift` and `replay_effort` are logged beside the loss, and the last entry of the log says what was kept and what
+    that cost.
 
     Args:
         trainer: A `Trainer`, or one of TRL or Sentence Transformers, of any model that `diagnose_checkpoints` takes
@@ -134,7 +136,9 @@ class Protection(TrainerCallback):
             if saved["format_version"] > FORMAT_VERSION:
                 raise InputError("The checkpoint was protected by a later version of Pentimento.")
             same_data = saved["samples"] == self._study.checksums  # Others' marks are taken on their old data.
-            if (self._speaks or same_data) and not is_same_model(saved["model"], self._study.model):
+            if not (self._speaks or same_data):
+                raise InputError("The checkpoint was protected with other old data. To resume, give the same data.")
+            if not is_same_model(saved["model"], self._study.model):
                 raise InputError(
                     "The checkpoint was protected against another old model. To resume, give the trainer the model "
                     "that it first had, and the checkpoint as resume_from_checkpoint."

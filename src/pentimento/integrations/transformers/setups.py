@@ -1,6 +1,6 @@
 """What protection needs to know of a trainer, and the set-ups that it cannot work in."""
 
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from itertools import islice
@@ -11,11 +11,11 @@ import torch
 from transformers import Trainer
 
 from pentimento.checkpoints.data.conversations import PICTURES
-from pentimento.checkpoints.models.adapters import ADDED
 from pentimento.checkpoints.models.generation import Ids
 from pentimento.checkpoints.models.hooks import UNSUPPORTED
 from pentimento.core import InputError
 from pentimento.deep.reading.state import kept_randomness
+from pentimento.integrations.transformers.streams import some_rows
 from pentimento.integrations.transformers.trainers import check_whole, looking
 
 _ROWS, _TOKENS = 512, 131_072
@@ -61,16 +61,13 @@ class Course(NamedTuple):
         in_step = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
         if not speaks:
             return cls([], in_step, 0, [])
-        with kept_randomness():
-            if isinstance(data, Sized) and not isinstance(data, torch.utils.data.IterableDataset):
-                given = (data[int(at)] for at in np.random.default_rng(0).permutation(len(data)))  # type: ignore[index]
-            else:
-                given = iter(data)
-            rows, left, pictured = [], _TOKENS, []
+        rows, pictured, tokens = [], [], 0
+        with kept_randomness(), some_rows(trainer) as given:
             for row in islice(given, _ROWS):
                 pictured += [deepcopy(row)] if isinstance(row, Mapping) and any(map(row.get, PICTURES)) else []
                 rows.append(_tokens(row, trainer))
-                if (left := left - len(rows[-1])) < 0:
+                tokens += len(rows[-1])
+                if tokens > _TOKENS:
                     break
         if not rows:
             raise InputError("This trainer cannot be protected. Its train_dataset is empty.")
@@ -99,10 +96,9 @@ def _tokens(row: Any, trainer: Any) -> Ids:
 
 @contextmanager
 def old_model(trainer: Any) -> Iterator[Any]:
-    """The model as it is now, with any adapter switched off."""
+    """The model as it is now. An adapter that has not been trained adds nothing, and is switched off to save time."""
     outer = getattr(trainer.model, "_orig_mod", trainer.model)
-    config = getattr(outer, "active_peft_config", None)
-    switched = config is not None and getattr(config, "init_lora_weights", True) in ADDED
+    switched = _has_idle_adapter(outer)
     trained = {each: each.requires_grad for each in outer.parameters()}
     try:
         with looking(trainer) as model, outer.disable_adapter() if switched else nullcontext():
@@ -110,3 +106,15 @@ def old_model(trainer: Any) -> Iterator[Any]:
     finally:
         for each, was in trained.items():  # PEFT sets these anew when it switches an adapter on.
             each.requires_grad_(was)
+
+
+def _has_idle_adapter(model: Any) -> bool:
+    """Tell whether all that PEFT has added are LoRA factors whose product is zero."""
+    if not hasattr(model, "active_peft_config"):
+        return False
+    added = {
+        name: value
+        for name, value in model.named_parameters()
+        if not model.peft_config.keys().isdisjoint(name.split("."))
+    }
+    return all(".lora_A." in name or (".lora_B." in name and not value.any()) for name, value in added.items())

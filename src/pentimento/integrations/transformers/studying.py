@@ -21,9 +21,9 @@ from pentimento.checkpoints.models.sharded import HeadPlace
 from pentimento.checkpoints.notices import Code
 from pentimento.checkpoints.protection.replay import HeldAnswers, Replay
 from pentimento.checkpoints.protection.samples import LENGTH, TEXT_LENGTH, Row, Sampler
-from pentimento.checkpoints.protection.source import FILE, samples_in, signature
+from pentimento.checkpoints.protection.source import FILE, FOLDER, samples_in, signature
 from pentimento.checkpoints.work import Work
-from pentimento.core import check_writable, notice, said_once, warn
+from pentimento.core import notice, said_once, warn
 from pentimento.integrations.transformers.setups import Course, old_model
 from pentimento.integrations.transformers.trainers import looking
 
@@ -95,8 +95,7 @@ def _samples(trainer: Any, sampler: Sampler, course: Course, new: NewTask, how: 
     count, folder = int(np.clip(course.in_all // (1 if sampler.chats else 2), *_SAMPLES)), Path(trainer.args.output_dir)
 
     def write() -> list[Row]:
-        check_writable(folder)
-        trainer.accelerator.print(f"The old model is writing up to {count:,} samples to {folder / FILE}.")
+        trainer.accelerator.print(f"The old model is writing up to {count:,} samples to {folder / FOLDER / FILE}.")
         if not sampler.chats:
             return sampler.texts(count, min(how.context, TEXT_LENGTH), how)
         if not new.requests:

@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 from accelerate.utils import broadcast_object_list
-from torch import nn
+from torch import Tensor, nn
 
 from pentimento.checkpoints.data.options import Preprocessing
 from pentimento.checkpoints.kinds import KINDS, kind_of, kind_with_class
@@ -16,10 +17,11 @@ from pentimento.checkpoints.kinds.classifier import Classifier
 from pentimento.checkpoints.kinds.embedder import Embedder
 from pentimento.checkpoints.kinds.speech import Speech
 from pentimento.checkpoints.models.embedding import pair_encoder
-from pentimento.checkpoints.models.folders import find_checkpoint
+from pentimento.checkpoints.models.folders import Checkpoint, cached_revisions, find_checkpoint
 from pentimento.checkpoints.models.loading import quietly, vocabulary
 from pentimento.checkpoints.models.placement import Placement, keep_trainable
 from pentimento.checkpoints.models.predictor import graft
+from pentimento.checkpoints.models.shards import Shards, agree_where_shared
 from pentimento.core import InputError, titled
 from pentimento.deep.reading.state import observing
 
@@ -57,7 +59,7 @@ def with_old_head(trainer: Any, kind: Kind, takes: Preprocessing) -> tuple[Kind,
     if if_sharded_on_main(trainer, lambda: bias is not None and bool(bias.any())):
         return unchanged
     with quietly(), titled("The checkpoint that the model was loaded from, which has its old head"):
-        own = kind_of(checkpoint := find_checkpoint(name))
+        own = kind_of(checkpoint := if_sharded_on_main(trainer, lambda: _loaded_from(model, name)))
     if own is kind and (bias is None or not kind.relabelled(own.config(checkpoint), model.config)):
         return unchanged
     if own is not kind and not own.takes_heads:
@@ -66,6 +68,20 @@ def with_old_head(trainer: Any, kind: Kind, takes: Preprocessing) -> tuple[Kind,
         raise InputError(f"The model has another head than {name}, and under FSDP that one cannot be put back on.")
     old = own.load(checkpoint, (checkpoint, checkpoint), Placement("cpu", model.dtype))
     return own, replace(takes, config=old.config), lambda model: graft(old, model).to(model.device)
+
+
+def _loaded_from(model: Any, name: str) -> Checkpoint:
+    """Find the checkpoint that a model was loaded from. It does not record its revision, so its weights tell."""
+    if Path(name).is_dir():
+        return find_checkpoint(name)
+    weights = {key: value for key, value in model.base_model.state_dict().items() if isinstance(value, Tensor)}
+    for folder in cached_revisions(name):
+        if agree_where_shared(weights, Shards(folder)):
+            return find_checkpoint(folder)
+    raise InputError(
+        f"No downloaded revision of {name} has the model's weights in safetensors. Save the checkpoint in a folder "
+        "with save_pretrained, and load the model from there."
+    )
 
 
 def on_main(trainer: Any, compute: Callable[[], Result]) -> Result:

@@ -1,16 +1,18 @@
 """Watch a Transformers `Trainer` forget."""
 
+import math
 from collections.abc import Sequence
-from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from pentimento.checkpoints.data.corpus import Corpus
-from pentimento.checkpoints.data.files import Data, named_data
+from pentimento.checkpoints.data.files import Data, Source, named_data
 from pentimento.checkpoints.diagnosis.watch import EmbedderWatch, PredictorWatch
 from pentimento.checkpoints.kinds.base import PredictorKind
+from pentimento.checkpoints.measures import measures_of
 from pentimento.checkpoints.models.sharded import HeadPlace, Sharded
 from pentimento.checkpoints.notices import Code
 from pentimento.checkpoints.work import Work
@@ -34,11 +36,14 @@ class ForgettingCallback(TrainerCallback):
     `forgotten`, and `live`, the model's own score. With several files those are means, and each file has its own
     too, as `eval_forgetting_<file name>_total`. Training stays the same, bit for bit.
 
+    Any of the keys can be the trainer's `metric_for_best_model`. The callback then sets `greater_is_better`.
+
     Args:
         trainer: It trains any model that `diagnose_checkpoints` takes, with or without LoRA.
         old_data: Files or rows, as for `diagnose_checkpoints`.
         tokenizer: The tokenizer or image processor, if the trainer has none.
-        max_tokens, context, text_column, label_column, score, end_token, seed: As for `diagnose_checkpoints`.
+        max_tokens, context, text_column, label_column, labels, ignore_columns, score, end_token, seed: As for
+            `diagnose_checkpoints`.
     """
 
     def __init__(
@@ -51,6 +56,8 @@ class ForgettingCallback(TrainerCallback):
         context: int | None = None,
         text_column: str | None = None,
         label_column: str | None = None,
+        labels: str | None = None,
+        ignore_columns: Sequence[str] | None = None,
         score: str | None = None,
         end_token: bool | None = None,
         seed: int = 0,
@@ -58,17 +65,27 @@ class ForgettingCallback(TrainerCallback):
         self._trainer, self._last = trainer, (-1, torch.empty(0))
         self._numbers: dict[str, float] = {}
         check_whole(trainer)
-        (kind, takes), self._view = kind_and_inputs(trainer, tokenizer), lambda model: model
-        with suppress(InputError):  # Then the head that it has is the one to watch.
-            kind, takes, self._view = with_old_head(trainer, kind, takes)
+        kind, takes, self._view = with_old_head(trainer, *kind_and_inputs(trainer, tokenizer))
         columns: dict[str, Any] = {"text_column": text_column, "label_column": label_column}
-        columns |= {"score": score, "end_token": end_token}
+        columns |= {"score": score, "end_token": end_token, "labels": labels, "ignore_columns": ignore_columns}
         how = kind.sampling([takes.config], max_tokens=max_tokens, context=context, seed=seed, **columns)
         if not (files := named_data(old_data, "old data")):
             raise InputError("old_data must name at least one file.")
         watch = PredictorWatch if isinstance(kind, PredictorKind) else EmbedderWatch
-        self._watch = watch(kind, kind.corpora(files, how, takes), takes, how, Work.lasting_as(self))
+        self._watch = watch(kind, kind.corpora(_without_paths(files), how, takes), takes, how, Work.lasting_as(self))
         self._watch.corpora, self._place = if_sharded_on_main(trainer, self._begin)
+        self._set_direction(trainer.args)
+
+    def _set_direction(self, args: TrainingArguments) -> None:
+        """A trainer takes higher for better unless a metric's name ends in "loss", and would keep the worst model."""
+        if metric := _best_model_metric(args):
+            terms = measures_of(self._watch.corpora[0])[0].terms
+            args.greater_is_better = metric.endswith("_live") and terms.higher_is_better
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        """Go first, so that early stopping and other callbacks find these metrics among the trainer's."""
+        handler = self._trainer.callback_handler
+        handler.callbacks = sorted(handler.callbacks, key=lambda callback: callback is not self)
 
     def _begin(self) -> tuple[Sequence[Corpus], HeadPlace | None]:
         watch, place = self._watch, None
@@ -95,6 +112,8 @@ class ForgettingCallback(TrainerCallback):
                     self._numbers = {f"{_PREFIX}_{key}": each for key, each in numbers.items()}
         except InputError as error:  # A model that has diverged must not end the training.
             warn(notice(Code.NOT_MEASURED, step=state.global_step, reason=str(error)))
+            if metric := _best_model_metric(args):
+                given.get("metrics", {})[metric] = -math.inf if args.greater_is_better else math.inf
             return
         self._last = state.global_step, mark
         given.get("metrics", {}).update(self._numbers)
@@ -102,3 +121,17 @@ class ForgettingCallback(TrainerCallback):
             pending = control.should_log
             self._trainer.log(dict(self._numbers))
             control.should_log = pending
+
+
+def _best_model_metric(args: TrainingArguments) -> str | None:
+    """Give the key by which the trainer chooses its best model, if it is one of this callback's."""
+    key = f"eval_{str(args.metric_for_best_model).removeprefix('eval_')}"
+    return key if key.startswith(_PREFIX) else None
+
+
+def _without_paths(files: dict[str, Source]) -> dict[str, Source]:
+    """Number the files that are known by their whole paths. Their names reach the logs and the model card."""
+    return {
+        name if Path(name).name == name else f"{number}_{Path(name).name}": source
+        for number, (name, source) in enumerate(files.items(), 1)
+    }

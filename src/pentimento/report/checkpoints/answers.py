@@ -8,6 +8,7 @@ import xarray as xr
 
 from pentimento.report import Block, Folded, Plot, Section, share
 from pentimento.report.checkpoints.figures import likeness_figure
+from pentimento.report.checkpoints.gate import Change
 from pentimento.report.checkpoints.parts import Part
 
 WRITTEN = "the old model's own requests"
@@ -41,9 +42,8 @@ class Answers(Part):
 
     def sections(self) -> list[Section]:
         method = (
-            "Answers are greedy. One with no right and wrong has changed if it took the new form; or if it "
-            "shares under a third of its words with "
-            "the old one, and not because the two parted at a near-tie. It may still be a good answer."
+            "Responses are greedy. One with no right answer counts as changed if it is empty, is in the fine-tuning "
+            "format, or differs from the base model's by more than a near-tie. It may still be a good response."
         )
         if marks := self.result.attrs.get("form_marks"):
             method += f" The new data's form is known by: {marks}"
@@ -99,20 +99,23 @@ class Answers(Part):
             found["tasks"] = tasks
         return found
 
-    def losses(self) -> list[tuple[str, float]]:
-        """The old model's requests count only where the user has given nothing to be scored on."""
-        result, found = self.result, dict[str, float]()
-        if "questions" in result:
-            found |= (
-                (result["questions"].sel(model="before") - result["questions"].sel(model="after")).to_series().to_dict()
-            )
-        for row, sign in zip(
-            self._harness(), result["harness_sign"].values if "harness_sign" in result else (), strict=True
-        ):
-            found[row["what"]] = sign * (row["before"] - row["after"])
-        if not found and "score" not in result and WRITTEN in self.sources:
-            found[WRITTEN] = float(self.sources[WRITTEN]["lost"].mean())
-        return [*found.items()]
+    def changes(self, model: str) -> list[Change]:
+        changes = []
+        for source, rows in self.sources.items():
+            right = rows["right_before"].mean()
+            unit = "share of right answers" if rows["judged"].all() else "share of unchanged responses"
+            changes.append(Change(source, unit, right - rows[f"right_{model}"].mean(), right))
+            if rows["endless_before"].count():
+                endless = rows[f"endless_{model}"].sum() / len(rows)
+                changes.append(Change(source, "share of responses that stop", endless, most=0))
+        for place, row in enumerate(self._harness()):
+            task, metric, sign = (self.result[f"harness_{key}"].values[place] for key in ("task", "metric", "sign"))
+            most = row["before"] if sign > 0 else np.inf
+            changes.append(Change(str(task), str(metric), sign * (row["before"] - row[model]), most))
+        if "exact" in self.result and self.result["exact"].notnull().all():
+            exact = self.result["exact"].to_series()
+            changes.append(Change("the new data", "exact match", exact["before"] - exact[model], is_old=False))
+        return changes
 
     def _on_file(self, name: str, rows: pd.DataFrame) -> str:
         scores = _from_to([share(rows[f"right_{each}"].mean()) for each in self.models])

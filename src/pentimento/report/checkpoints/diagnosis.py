@@ -44,7 +44,7 @@ class CheckpointDiagnosis(InParts):
             return [
                 f"Run “pentimento repair {models} --old-data FILE --new-data FILE --out DIR” to mend what it writes."
             ]
-        if not worse and not ("model" in result and any(loss > 0 for _, loss in self.parts[0].losses())):
+        if not worse and not ("model" in result and any(change.loss > 0 for change in self.parts[0].changes("after"))):
             more = "--questions" if "model" in result else "--old-data"
             return [f"This data shows nothing to repair. Try the tasks that matter most to you, each as {more}."]
         in_nats = self.terms.objective == "language"

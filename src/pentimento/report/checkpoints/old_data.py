@@ -9,6 +9,7 @@ import xarray as xr
 from pentimento.core.terms import Terms
 from pentimento.report import Plot, Section, in_units
 from pentimento.report.checkpoints.figures import blocks_figure, split_figure
+from pentimento.report.checkpoints.gate import Change
 from pentimento.report.checkpoints.parts import Part
 from pentimento.report.checkpoints.reindexing import options_table
 from pentimento.report.split import NAMES, split_of, split_records, split_table, still_there
@@ -35,6 +36,9 @@ class Gain(Part):
     def answer(self) -> list[str]:
         change = _change(self.new_terms, *self.result["new_score"].values, *self.result["gain_interval"])
         return [f"On the new data it {change}."]
+
+    def changes(self, model: str) -> list[Change]:
+        return [Change.of("the new data", self.new_terms, *self.result["new_score"].values, is_old=False)]
 
     def record(self) -> dict[str, object]:
         found = self.result["new_score"].to_series().to_dict() | {"gain": float(self.result["gain"])}
@@ -88,8 +92,15 @@ class OnOldData(Part):
             sections += [_worst(result.sel(data=name), name) for name in result["data"].values]
         return sections
 
-    def losses(self) -> list[tuple[str, float]]:
-        return [*self.result["split"].sel(part="total").to_series().items()]
+    def changes(self, model: str) -> list[Change]:
+        scores = self.result["score"].to_pandas()
+        changes = [Change.of(name, self.terms, row["before"], row["live"]) for name, row in scores.iterrows()]
+        if self.searched:
+            recall = self.result["recall"].to_series()
+            for (name, top), before in recall.xs("before", level="curve").items():
+                if top < self.result["top"].max():  # The last is the score itself.
+                    changes.append(Change(name, f"recall@{top}", before - recall[name, "live", top], before))
+        return changes
 
     def tables(self) -> dict[str, pd.DataFrame]:
         result = self.result

@@ -6,8 +6,10 @@ from functools import cached_property
 import pandas as pd
 import xarray as xr
 
+from pentimento.core.results import settings_of
 from pentimento.core.terms import new_terms_of, terms_of
 from pentimento.report import Report, Section
+from pentimento.report.checkpoints.gate import Change
 
 
 class Part:
@@ -31,8 +33,8 @@ class Part:
     def record(self) -> dict[str, object]:
         return {}
 
-    def losses(self) -> list[tuple[str, float]]:
-        """Each file or task, with how much worse fine-tuning made it, in its own unit."""
+    def changes(self, model: str) -> list[Change]:
+        """Compare `model`, "after" or "repaired", with the base model on all that this part measured."""
         return []
 
 
@@ -48,7 +50,12 @@ class InParts(Report):
         return self._parts()
 
     def answer(self) -> list[str]:
-        return [each for part in self.parts for each in part.answer()]
+        lines = [line for part in self.parts for line in part.answer()]
+        settings = settings_of(self.result)
+        for side in ("before", "after"):
+            if step := settings.get(f"{side}_checkpoint"):
+                lines.append(f"From {settings[side]}, {step} was used.")
+        return lines
 
     def shown(self) -> list[pd.DataFrame]:
         return [each for part in self.parts for each in part.shown()]
@@ -63,5 +70,5 @@ class InParts(Report):
     def record(self) -> dict[str, object]:
         return {name: each for part in self.parts for name, each in part.record().items()}
 
-    def losses(self) -> list[tuple[str, float]]:
-        return [each for part in self.parts for each in part.losses()]
+    def changes(self, model: str) -> list[Change]:
+        return [change for part in self.parts for change in part.changes(model)]

@@ -9,6 +9,7 @@ from pentimento.core.results import settings_of
 from pentimento.report import Block, Folded, Plot, Section, in_units, share
 from pentimento.report.checkpoints.answers import Answers
 from pentimento.report.checkpoints.figures import candidates_figure
+from pentimento.report.checkpoints.gate import Change
 from pentimento.report.checkpoints.parts import InParts, Part
 from pentimento.report.checkpoints.texts import Texts
 from pentimento.report.split import bounded
@@ -26,12 +27,12 @@ class CheckpointRepair(InParts):
     def next_steps(self) -> list[Block]:
         result = self.result
         if not result.attrs["repaired"]:
-            return ["Keep the fine-tuned model, or try again with a lower --keep or a higher --max-tokens."]
+            return ["No model was written. Keep the fine-tuned one, or try a lower --keep or a higher --max-tokens."]
         written, embeds = (
             json.loads(result.attrs.get("written", "{}")).values(),
             "embedder" in settings_of(result)["model"],
         )
-        ways = {"model": "SentenceTransformer" if embeds else "from_pretrained", "adapter": "PEFT"}
+        ways = {"model": "SentenceTransformer" if embeds else "from_pretrained", "adapter": "PeftModel.from_pretrained"}
         loads = ", or ".join(f"“{name}” with {way}" for name, way in ways.items() if name in (written or ["model"]))
         advice = f"Load the folder {loads}, and run your own evaluations on it."
         if result.attrs.get("by_answers"):
@@ -43,25 +44,20 @@ class CheckpointRepair(InParts):
 
 class Choice(Part):
     def answer(self) -> list[str]:
-        result, lines = self.result, ["Nothing beats the fine-tuned model, so the saved model has its weights."]
+        result = self.result
         if result.attrs["repaired"]:
-            old = "on text sampled from the old model" if result.attrs["sampled"] else "on the old data"
-            lead, lost, gain = f"In {self.terms.unit}, the", f"what was lost {old}", "the gain"
-            if self.new_terms != self.terms:
-                lead, lost, gain = "The", f"{lost}, in {self.terms.unit}", f"the gain in {self.new_terms.unit}"
-            if result.attrs.get("by_answers"):
-                lead, lost, gain = "The", "the answers that changed", f"the gain in {self.terms.unit}"
-            won = self._share("old", "wins back", lost)
-            kept = self._share("new", "keeps", "the gain in exact match" if result.attrs.get("kept_exact") else gain)
-            lines = [f"{lead} repaired model {won}, and {kept}.", f"The method: {result.chosen}."]
-        elif abs(result["score"].sel(model="repaired") - result["score"].sel(model="after")).max() > 1e-4:
-            lines.append("Rounded to the checkpoint's precision they score otherwise, as the table shows.")
+            lines = [self._recovered(), self._retained(), f"The method: {result.chosen}."]
+        elif harm := result.attrs.get("harm"):
+            lines = [f"Nothing beats the fine-tuned model: on test rows of {harm}, the best candidate did worse."]
+        else:
+            lines = [
+                "Nothing beats the fine-tuned model: no candidate forgets less while it keeps enough of the new task."
+            ]
         if "new_head" in result:
             scores = result["new_head"].mean("data").sel(model=["after", "repaired"])
             after, repaired = map(self.terms.level, scores.values)
-            lines.append(
-                f"With a head of its own, the old task scores {after} when fine-tuned, and {repaired} when repaired."
-            )
+            when_repaired = f", and {repaired} when repaired" if result.attrs["repaired"] else ""
+            lines.append(f"With a head of its own, the old task scores {after} when fine-tuned{when_repaired}.")
         return lines
 
     def shown(self) -> list[pd.DataFrame]:
@@ -100,6 +96,8 @@ class Choice(Part):
             "final": {task: result["score"].sel(task=task).to_series().to_dict() for task in ("old", "new")},
             "intervals": dict(zip(shares.index, shares[["low", "high"]].values, strict=True)),
             "chosen": result.chosen,
+            "kept_in": self._kept_unit(),
+            "kept_on_validation": result.attrs.get("kept_on_validation"),
             "repaired": bool(result.attrs["repaired"]),
             "sampled": bool(result.attrs["sampled"]),
             "by_answers": bool(result.attrs.get("by_answers")),
@@ -112,10 +110,44 @@ class Choice(Part):
             found["new_head"] = result["new_head"].mean("data").to_series().dropna().to_dict()
         return found
 
-    def _share(self, task: str, verb: str, whole: str) -> str:
-        """A share is told only where there is a clear loss, or gain, for it to be a share of."""
-        if np.isfinite(found := bounded(self.result, "share").loc[task]).all():
-            return "{} {} ({} to {}) of {}".format(verb, *map(share, found), whole)
-        level = self.terms.level if task == "old" else self.new_terms.level
-        after, repaired = map(level, self.result["score"].sel(task=task, model=["after", "repaired"]).values)
-        return f"scores {repaired} on the {task} data, where the fine-tuned one scores {after}"
+    def changes(self, model: str) -> list[Change]:
+        *old, new = self.tables()["records"].to_dict("records")
+        changes = [Change.of(row["data"], self.terms, row["before"], row[model]) for row in old]
+        return [*changes, Change.of("the new data", self.new_terms, new["before"], new[model], is_old=False)]
+
+    def _recovered(self) -> str:
+        result = self.result
+        source = "text sampled from the base model" if result.attrs["sampled"] else "the old data"
+        recovered = self._share("old")
+        if recovered is None:
+            return f"On {source}, the repaired model scores {self._scores('old')}."
+        if result.attrs.get("by_answers"):
+            return f"The repaired model wins back {recovered} of the responses that changed."
+        return f"In {self.terms.unit}, the repaired model wins back {recovered} of what was lost on {source}."
+
+    def _retained(self) -> str:
+        """Say what was checked of the new task. A share of a loss would promise more than a loss can show."""
+        rows = f"On held-out rows of {self.result.new_data}"
+        retained = self._share("new")
+        if self._kept_unit() == "loss":
+            responses = "" if "text_score" in self.result else " Only this loss was checked, and no generated response."
+            return f"{rows}, its loss is {self._scores('new')}.{responses * (self.new_terms.group == 'token')}"
+        if retained is None:
+            return f"{rows}, it scores {self._scores('new')}."
+        text = f"{rows}, it keeps {retained} of the gain in {self._kept_unit()}."
+        return f"{text} Prompts in other wordings were not checked." if self.result.attrs.get("kept_exact") else text
+
+    def _kept_unit(self) -> str:
+        if self.result.attrs.get("kept_exact"):
+            return "exact match"
+        return self.new_terms.unit if self.new_terms.higher_is_better else "loss"
+
+    def _share(self, task: str) -> str | None:
+        """A share is given only where there is a clear loss, or gain, for it to be a share of."""
+        bounds = bounded(self.result, "share").loc[task]
+        return "{} ({} to {})".format(*map(share, bounds)) if np.isfinite(bounds).all() else None
+
+    def _scores(self, task: str) -> str:
+        terms = self.terms if task == "old" else self.new_terms
+        before, after, repaired = map(terms.level, self.result["score"].sel(task=task).values)
+        return f"{repaired} ({terms.unit}), against {after} for the fine-tuned model and {before} for the base model"

@@ -1,9 +1,12 @@
 """The part of a diagnosis that follows a run over its checkpoints."""
 
+import numpy as np
 import pandas as pd
 
+from pentimento.core import listed
 from pentimento.report import Plot, Section, share
 from pentimento.report.checkpoints.figures import steps_figure
+from pentimento.report.checkpoints.gate import Change
 from pentimento.report.checkpoints.parts import Part
 
 _COLUMNS = {"step_gain": "gain", "step_exact": "exact_match", "step_forgetting": "forgetting"}
@@ -11,14 +14,26 @@ _COLUMNS = {"step_gain": "gain", "step_exact": "exact_match", "step_forgetting":
 
 class OverTheRun(Part):
     def answer(self) -> list[str]:
-        best, last = (
-            self._table().set_index("step").loc[at] for at in (self.result.best, self.result["step"][-1].item())
-        )
+        table = self._table().set_index("step").drop(self._diverged())
+        best, last = table.loc[self.result.best], table.iloc[-1]
         text = f"The best step is {self.result.best}: of those with nearly all of the run's gain, it forgets least"
         if best.name == last.name:
-            return [f"{text}. It is the last, so stopping earlier would not have helped."]
-        figures = f"{best['forgetting']:.3f} against {last['forgetting']:.3f} at the last"
-        return [f"{text}, {figures} ({self.result.forgetting_unit})."]
+            text += ". It is the last that was scored, so stopping earlier would not have helped."
+        else:
+            figures = f"{best['forgetting']:.3f} against {last['forgetting']:.3f} at step {last.name}"
+            text += f", {figures} ({self.result.forgetting_unit})."
+        if diverged := self._diverged():
+            return [text, f"The weights are NaN or infinite at step {listed(diverged)}, so those have no scores."]
+        return [text]
+
+    def changes(self, model: str) -> list[Change]:
+        last = self.result["step"][-1].item()
+        return [Change(f"the weights at step {last}", "", np.nan)] if last in self._diverged() else []
+
+    def _diverged(self) -> list[int]:
+        if "step_diverged" not in self.result:
+            return []
+        return self.result["step"].values[self.result["step_diverged"].values].tolist()
 
     def shown(self) -> list[pd.DataFrame]:
         table = self._table()

@@ -8,6 +8,7 @@ import xarray as xr
 
 from pentimento.core.terms import Terms
 from pentimento.report import Section, in_units, share
+from pentimento.report.checkpoints.gate import Change
 from pentimento.report.checkpoints.parts import Part
 from pentimento.report.split import bounded
 
@@ -20,7 +21,7 @@ class Texts(Part):
         self.terms, self.models = Terms(**json.loads(result.attrs["text_terms"])), result["text_model"].values.tolist()
 
     def answer(self) -> list[str]:
-        if "text_share" in self.result:
+        if "text_share" in self.result and self.result.attrs["repaired"]:
             shares, words = bounded(self.result, "text_share").dropna(), {"old": "wins back", "new": "keeps"}
             said = ["{} {} ({} to {})".format(words[task], *map(share, row)) for task, row in shares.iterrows()]
             return [f"In {self.terms.unit}, it {', and '.join(said)}."] * bool(said)
@@ -28,6 +29,14 @@ class Texts(Part):
             f"On {row.data}, {self.terms.unit} went from {self.terms.level(row.before)} to "
             f"{self.terms.level(row.after)}: {verdict}."
             for row, verdict in zip(self._scores().itertuples(), self._verdicts(), strict=True)
+        ]
+
+    def changes(self, model: str) -> list[Change]:
+        return [
+            Change.of(
+                f"the texts for {row['data']}", self.terms, row["before"], row[model], is_old=row["task"] == "old"
+            )
+            for row in self._scores().to_dict("records")
         ]
 
     def is_worse(self) -> bool:

@@ -21,12 +21,11 @@ from pentimento.checkpoints.measures.observed import Observed
 from pentimento.checkpoints.models.adapters import adapter_shapes
 from pentimento.checkpoints.models.folders import Checkpoint, read_json
 from pentimento.checkpoints.models.generation import Ids, Speaker
-from pentimento.checkpoints.models.loading import added_tokens, lacks_rows, positions
+from pentimento.checkpoints.models.loading import positions
 from pentimento.checkpoints.models.predictor import Predictor
 from pentimento.checkpoints.models.processors import for_media
-from pentimento.checkpoints.notices import Code
 from pentimento.checkpoints.work import Work
-from pentimento.core import Notice, Steps, notice
+from pentimento.core import Steps
 
 _LEAST_DOCUMENTS, _LEAST_TOKENS, _LEAST_REQUESTS = 12, 500, 24
 _ANSWER = 32
@@ -65,10 +64,6 @@ class LanguageModel(PredictorKind):
     def longest(self, config: Any) -> int:
         return positions(config)
 
-    def notices(self, before: Any, after: Any, tuned: Checkpoint) -> list[Notice]:
-        grew = [notice(Code.VOCABULARY_GREW, count=count)] if (count := added_tokens(before, after)) > 0 else []
-        return grew + [notice(Code.ROWS_GUESSED, name=tuned.name)] * lacks_rows(tuned)
-
     def made_up_data(
         self, model: Callable[[], Predictor], takes: Preprocessing, how: Sampling, work: Work, steps: Steps
     ) -> Corpus:
@@ -90,18 +85,16 @@ class LanguageModel(PredictorKind):
         examples = [example(p + a, e.document, [False] * len(p) + [True] * len(a)) for e, p, a in answered if a]
         return replace(corpus, examples=examples, labelled=True)
 
-    def as_trained(
-        self, new: Corpus, tuned: Predictor, takes: Preprocessing, how: Sampling
-    ) -> tuple[Corpus, list[Notice]]:
+    def as_trained(self, new: Corpus, tuned: Predictor, takes: Preprocessing, how: Sampling) -> Corpus:
         """Some trainers put the end token after each row of plain text. If the model expects it there, it is kept."""
         end, lasts = takes.processor.eos_token_id, [each for each in new.examples if each.last][:32]
         if how.end_token is not None or end is None or not lasts:
-            return new, []
+            return new
         ends = replace(new, examples=[_ending(each, end, torch.full_like(each.targets, UNSCORED)) for each in lasts])
         if torch.cat([tuned.losses(batch) for batch in ends.batches()]).neg().exp().mean() < _EXPECTED:
-            return new, []
+            return new
         examples = [_ending(each, end, each.targets) if each.last else each for each in new.examples]
-        return replace(new, examples=examples, stops=[*new.stops, end]), [notice(Code.END_TOKEN_LEARNED, [new.name])]
+        return replace(new, examples=examples, stops=[*new.stops, end])
 
     def details(self, before: Observed, after: Observed, takes: Preprocessing) -> xr.Dataset:
         return worst(before, after, takes.processor)
