@@ -6,15 +6,13 @@ Models are judged as in `chats.py`. "eased" allows more drift, with the samples 
 "late" replay as often and as heavily as "eased" did: at a fixed period, or all at the end. Finished work in FOLDER is
 kept.
 
-Only "stopped" runs `SFTTrainer` as it comes. The others get the same loss from `shared_opening.py`, which is checked
-against it. A run's time is its padded tokens at the CPU seconds that "stopped" took for each, and all that
-`protect` adds.
+Only "stopped" runs `SFTTrainer` as it comes. The others get the same loss sooner from `shared_opening.py`, which is
+checked against it. So nothing is timed here: `protection_cost.py` does that.
 """
 
 import argparse
 import json
 import shutil
-import time
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -41,38 +39,24 @@ class Stop(TrainerCallback):
         control.should_training_stop = state.global_step >= STOP
 
 
-def timed(function, costs, key):
-    def call(*args, **kwargs):
-        start, result = time.process_time(), function(*args, **kwargs)
-        costs[key] += time.process_time() - start
-        return result
-
-    return call
-
-
 class Runs(Finetune):
-    """Each method saves a model in `out`, with `costs.json`."""
+    """Each method saves a model in `out`, with its `log.json`."""
 
     def plain(self, seed, out, rows=(), slower=1, prepare=None, quick=True, **options):
         model, recipe = load(self.recipe.base, torch.float32), self.recipe
         model.set_attn_implementation("sdpa")  # As it comes.
-        costs = {"tokens": 0, "sampling": 0, "callbacks": 0, "log": []}
+        trainers = []
 
-        def measure(trainer):
-            loss, handler = shared_loss if quick else trainer.compute_loss, trainer.callback_handler
-
-            def counted(model, inputs, **given):
-                costs["tokens"] += inputs["input_ids"].numel()
-                return loss(model, inputs, **given)
-
+        def set_up(trainer):
+            trainers.append(trainer)
             if prepare:
-                timed(prepare, costs, "sampling")(trainer)
-            trainer.compute_loss, handler.call_event = counted, timed(handler.call_event, costs, "callbacks")
-            costs["log"] = lambda: trainer.state.log_history
+                prepare(trainer)
+            if quick:
+                trainer.compute_loss = shared_loss
 
         options |= {"logging_steps": 3, "gradient_checkpointing": not quick}
-        seconds = train(model, [*self.rows(), *rows], out, recipe.rate / slower, recipe.lora, measure, seed, **options)
-        (out / "costs.json").write_text(json.dumps(costs | {"seconds": seconds, "log": costs["log"]()}))
+        seconds = train(model, [*self.rows(), *rows], out, recipe.rate / slower, recipe.lora, set_up, seed, **options)
+        (out / "log.json").write_text(json.dumps(trainers[0].state.log_history))
         return seconds
 
     def protected(self, seed, out):
@@ -101,50 +85,38 @@ class Runs(Finetune):
 
     def eased(self, seed, out, weight=Dial.weight):
         self.scores("protected", [seed]), out.mkdir(exist_ok=True)
-        shutil.copy(self.folder / f"protected {seed}/replay.jsonl", out)
+        shutil.copy(self.folder / f"protected {seed}/_pentimento/replay.jsonl", out)
         used = []
         with mock.patch.object(Dial, "weight", lambda dial: used.append(weight(dial)) or used[-1]):
             seconds = self.plain(seed, out, prepare=partial(protect, drift=EASED_DRIFT))
         (out / "weights.json").write_text(json.dumps(used))
         return seconds
 
-    def costs(self, method, seed):
-        return json.loads((self.folder / f"{method} {seed}/costs.json").read_text())
-
     def scores(self, method, seeds):
         """Facts and task, with a row for each seed."""
         found = [self.judged(f"{method} {seed}", partial(getattr(self, method), seed))[:2] for seed in seeds]
         return [np.array(each) for each in zip(*found, strict=True)]
 
-    def pace(self):
-        """The seconds that `SFTTrainer` takes for a padded token."""
+    def check_shared_loss(self):
+        """Check that the quicker loss is `SFTTrainer`'s own."""
         self.scores("stopped", [0]), self.scores("plain", [0])
-        theirs, ours = (self.costs(method, 0) for method in ("stopped", "plain"))
-        losses = ([entry["loss"] for entry in each["log"][:3]] for each in (theirs, ours))
-        np.testing.assert_allclose(*losses, rtol=0.05)
-        return theirs["seconds"] / theirs["tokens"]
-
-    def seconds(self, method, seeds):
-        """Of training, and of sampling."""
-        costs = [self.costs(method, seed) for seed in seeds]
-        return np.mean([(self.pace() * each["tokens"] + each["callbacks"], each["sampling"]) for each in costs], 0)
+        logs = (json.loads((self.folder / f"{method} 0/log.json").read_text()) for method in ("stopped", "plain"))
+        np.testing.assert_allclose(*([entry["loss"] for entry in log[:3]] for log in logs), rtol=0.05)
 
 
 def report(runs, seeds, methods):
     """Intervals are over questions, of the mean over seeds."""
     old, (new, task) = runs.judged("before")[0], runs.scores("plain", seeds)
-    seconds, lost = runs.seconds("plain", seeds)[0], old > new
-    print(
-        f"{runs.name}: facts {old.mean():.3f} to {new.mean(1).round(3)}, task {task.mean(1).round(3)}, {seconds:.0f} s"
-    )
+    lost = old > new
+    runs.check_shared_loss()
+    print(f"{runs.name}: facts {old.mean():.3f} to {new.mean(1).round(3)}, task {task.mean(1).round(3)}")
     for method in methods:
         facts, ours = runs.scores(method, seeds)
         print(
             f"  {method}: facts {facts.mean(1).round(3)}, task {ours.mean(1).round(3)};",
             f"forgetting less by {with_interval((facts - new).mean(0), old - new.mean(0))},",
             f"the very ones spared {with_interval((facts * lost).mean(0), lost.mean(0))},",
-            f"kept {with_interval(ours.mean(0), task.mean(0))};",
-            "time {:.2f}, sampling {:.2f}".format(*runs.seconds(method, seeds) / seconds),
+            f"kept {with_interval(ours.mean(0), task.mean(0))}",
             flush=True,
         )
 

@@ -87,7 +87,8 @@ def test_too_little_data_is_refused_by_name(case):
 
 
 def test_a_repair_loads_in_its_own_library_forgets_less_and_keeps_the_gain(kind, case, tmp_path):
-    result = pentimento.repair_checkpoints(*case.models, case.new, tmp_path, old_data=case.old)
+    keep = 0 if kind == "sentence embedder" else 0.97  # That toy was only damaged, and has no gain to keep.
+    result = pentimento.repair_checkpoints(*case.models, case.new, tmp_path, old_data=case.old, keep=keep)
     if kind in NO_ROOM and not result.attrs["repaired"]:
         assert not (tmp_path / "model").exists()
         return

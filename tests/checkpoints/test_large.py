@@ -52,7 +52,7 @@ def with_lora(base, folder):
     "saved", [True, pytest.param(False, marks=pytest.mark.heavy)], ids=["saved in 4 bits", "loaded in 8"]
 )
 def test_qlora_is_diagnosed_and_repaired_to_an_adapter_on_the_quantised_base(pair, tmp_path, saved):
-    bits, option = (4, {}) if saved else (8, {"quantise": "int8"})
+    bits, option = (4, {"adapter_base": tmp_path / "base"}) if saved else (8, {"quantise": "int8"})
     base = tiny.saved(quantised(pair.before), tmp_path / "base") if saved else pair.before
     tuned, given = with_lora(quantised(pair.before, bits), tmp_path / "after"), (base, tmp_path / "after")
     found = pentimento.diagnose_checkpoints(*given, pair.old, **option)
@@ -61,7 +61,7 @@ def test_qlora_is_diagnosed_and_repaired_to_an_adapter_on_the_quantised_base(pai
         [old, after], abs=1e-4 if saved else 0.02
     )
     assert found["block_damage"].sum() == pytest.approx(found["block_total"].item(), rel=0.1)
-    blocks = Pair.find(*given, "cpu", None, option.get("quantise")).load("after").model.layers
+    blocks = Pair.find(*given, "cpu", **option).load("after").model.layers
     assert max(each.numel() for each in blocks.parameters() if each.is_floating_point()) < 32 * 16
 
     result = pentimento.repair_checkpoints(*given, pair.new, tmp_path / "out", old_data=pair.old, **option)
