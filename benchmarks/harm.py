@@ -2,8 +2,8 @@
 
     python benchmarks/harm.py DATA --store DIR
 
-DATA holds `text/clinc150.parquet`. Features are recorded once, into DIR. Repair's judgement and the checks were
-settled on the families marked "tuning"; the others are held out. Needs PyTorch, and Transformers for the text.
+DATA holds `text/clinc150.parquet`. Features are recorded once, into DIR. Repair and its check were tuned on the
+families marked "tuning", and the test of row order on all but the third set. Needs PyTorch, and Transformers.
 """
 
 import argparse
@@ -140,6 +140,10 @@ def families(data: Path) -> dict[str, list[Callable[[], Arrays]]]:
             *grid(("split", "turned", "inverted"), (16, 128), (150, 1200), (0.1, 1.0), (nn.ReLU, nn.GELU, nn.Sigmoid)),
             *grid(("split", "shifted"), (64, 128), (150, 400), (1e-2,), (nn.GELU, nn.Tanh), (0.7, 1.0)),
         ],
+        "third set": [
+            *grid(("split", "shifted", "permuted"), (24, 96), (120, 500), (3e-3, 0.05, 0.5), (nn.SiLU, nn.ELU)),
+            *grid(("split", "inverted"), (48, 192), (120, 250), (7e-3,), (nn.SiLU, nn.LeakyReLU), (0.3, 0.9)),
+        ],
     }
 
 
@@ -196,14 +200,17 @@ def realigner_gains(run: Run, **options: int) -> list[float]:
     return (repaired - accuracies()).tolist()
 
 
+def with_fewer_tests(arrays: Arrays, step: int) -> Arrays:
+    return {key: array[::step] if key.endswith("test") else array for key, array in arrays.items()}
+
+
 def gains(file: Path) -> dict[str, list[float]]:
     """Return the old tasks' gains under each way to repair a run.
 
     `realign` sees every other test example, and its saved heads are scored on the rest.
     """
     run = open_runs(file)[0][0]
-    arrays = dict(np.load(file))
-    seen = {key: array[::2] if key.endswith("test") else array for key, array in arrays.items()}
+    seen = with_fewer_tests(dict(np.load(file)), 2)
     by_repair = {}
     for exemplars in (0, 5):
         result = pentimento.realign(seen, exemplars=exemplars)
@@ -226,10 +233,14 @@ def refusals(file: Path) -> dict[str, bool]:
     """Tell whether a run is refused or cut as it is, and with the rows of its first task shuffled after its onset."""
     arrays = dict(np.load(file))
     rng = np.random.default_rng(0)
-    shuffles = {"sound": [], "train": ["t0/2/train"], "test": ["t0/2/test"], "both": ["t0/2/train", "t0/2/test"]}
+    variants = {"sound": arrays}
+    for step in (2, 8):
+        variants[f"1/{step} of test"] = with_fewer_tests(arrays, step)
+    for name, splits in {"train": ["train"], "test": ["test"], "both": ["train", "test"]}.items():
+        variants[name] = arrays | {f"t0/2/{split}": rng.permutation(arrays[f"t0/2/{split}"]) for split in splits}
     refused = {}
-    for name, keys in shuffles.items():
-        layers = open_runs(arrays | {key: rng.permutation(arrays[key]) for key in keys})[0]
+    for name, variant in variants.items():
+        layers = open_runs(variant)[0]
         try:
             refused[name] = screened(layers, ReadOptions())[0] is not layers[0]
         except pentimento.InputError:
@@ -250,7 +261,7 @@ if __name__ == "__main__":
     files = list(stored_runs(arguments.data, arguments.store))
 
     checked = pd.DataFrame([{"family": family, "runs": 1} | refusals(file) for family, file in files])
-    print("Runs that are refused: as they are, and with one split or both shuffled:")
+    print("Runs that are refused: as they are, with fewer test examples, and with one split or both shuffled:")
     print(checked.groupby("family", sort=False).sum().to_string())
 
     rows = [(family, name, gain) for family, file in files for name, values in gains(file).items() for gain in values]

@@ -64,6 +64,24 @@ def test_after_fine_tuning(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", MODELS)
+def test_from_a_recorded_run_whose_model_has_switched_to_another_head(name, tmp_path):
+    model = Net(**MODELS[name])
+    recorder = Recorder(model, tmp_path / "run", layers="body")
+    with recorder.task("a", TRAIN, TEST, head="heads.0"):
+        trained(model, TRAIN)
+    model.forward = lambda x: Net.forward(model, x, 1)
+    with recorder.task("b", NEW, blobs(3), head="heads.1"):
+        drift(model)
+    recorder.snapshot()
+    del model.forward
+    result = pentimento.realign(recorder, exemplars=5)
+    assert accuracy(model, TEST) == pytest.approx(result["live"].sel(task="a").item(), abs=0.004)
+    load(result, "a", model.heads[0], tmp_path)
+    assert accuracy(model, TEST) == pytest.approx(result["saved"].sel(task="a").item(), abs=0.004)
+    assert accuracy(model, TEST) > 0.85
+
+
+@pytest.mark.parametrize("name", MODELS)
 def test_from_a_recorded_run(name, tmp_path):
     model = Net(**MODELS[name])
     recorder = Recorder(model, tmp_path / "run", layers="body")

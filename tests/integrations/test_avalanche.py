@@ -21,7 +21,7 @@ from avalanche.models import (
 )
 from avalanche.models.cosine_layer import CosineIncrementalClassifier
 from avalanche.training import EWC, CWRStar, GDumb, JointTraining, Naive, Replay, StreamingLDA
-from avalanche.training.plugins import EvaluationPlugin
+from avalanche.training.plugins import BiCPlugin, EvaluationPlugin
 from manual import run_fragment
 from recorded import arrays_in
 from torch import nn
@@ -221,6 +221,14 @@ def test_live_is_avalanches_own_under_a_nearest_class_mean_classifier(tmp_path):
     strategy = build(Naive, nearest_mean, [UpdateMeans(), RecorderPlugin(tmp_path, streams.test_stream)])
     strategy.train(streams.train_stream)
     np.testing.assert_allclose(live(tmp_path)[1][-1], accuracies(strategy, streams.test_stream, 3))
+
+
+def test_repair_under_a_plugin_that_corrects_the_logits_is_refused_before_training(tmp_path):
+    streams = benchmark(**CLASSES)
+    strategy = build(Naive, mlp, [BiCPlugin(), RecorderPlugin(tmp_path, streams.test_stream, repair=True)])
+    with pytest.raises(pentimento.InputError, match="BiCPlugin corrects the logits"):
+        strategy.train(streams.train_stream)
+    assert strategy.clock.train_iterations == 0
 
 
 def test_a_missing_test_experience_is_named_before_training(tmp_path):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from drifting_layer import drifting_layer
 from odd_models import Net, accuracy, blobs, trained
-from planted import one_head_run, rotation, sequence
+from planted import one_head_run, sequence
 from safetensors.numpy import load_file
 from torch import nn
 
@@ -17,6 +17,7 @@ from pentimento import InputError, Realigner
 from pentimento.linear import Readout
 from pentimento.objectives import CLASSIFICATION
 from pentimento.repair.budget import Budget
+from pentimento.repair.carry.covariance import Covariance
 from pentimento.repair.check import CheckSet, NewHead, Tallies, clearly_better
 from pentimento.repair.tracker import Tracker
 from pentimento.runs.sources import open_runs
@@ -76,6 +77,17 @@ def test_an_earlier_repair_is_taken_back_when_the_features_return():
     assert torch.equal(heads[0].weight, as_trained.heads[0].weight)
 
 
+def test_a_head_is_written_for_features_that_have_grown_by_orders_of_magnitude():
+    model = Net()
+    realigner = Realigner(model, layer="body")
+    with realigner.task("a", blobs(0), head=model.heads[0]):
+        onset = accuracy(trained(model, blobs(0)), blobs(1))
+    with realigner.task("b", blobs(2), head=model.heads[1]):
+        for parameter in model.turn().body.parameters():
+            parameter.data *= 1e8
+    assert accuracy(model, blobs(1)) == pytest.approx(onset, abs=0.01)
+
+
 def test_a_head_that_the_user_trained_further_is_what_a_repair_must_beat():
     model = Net()
     realigner = Realigner(model, layer="body")
@@ -131,8 +143,9 @@ def test_a_tasks_own_head_under_a_shared_one_gives_the_reported_score(tmp_path):
         assert score > 0.85
 
 
-def test_drift_that_is_exact_on_a_constant_task_does_not_stop_a_repair():
-    """The old task's features die, and the current task's move exactly linearly."""
-    run = sequence(lambda x, phase: x @ rotation(12, phase), tasks=2)
-    run |= {key: np.ones_like(run[key]) for key in ("t0/1/train", "t0/1/test", "t0/2/train", "t0/2/test")}
-    assert pentimento.realign(run, exemplars=5)["saved"] == 0.25
+def test_a_covariance_that_rounding_made_indefinite_can_still_be_divided_by():
+    matrix = 1e-14 * np.array([[1.0, 3], [3, 1]])
+    np.testing.assert_allclose(Covariance(matrix).semidefinite().values, 2e-14 * np.ones((2, 2)))
+    assert np.isfinite(Covariance(matrix).semidefinite().dividing(np.eye(2), 0.1)).all()
+    sound = Covariance(np.ones((2, 2)))
+    assert sound.semidefinite() is sound

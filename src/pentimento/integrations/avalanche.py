@@ -19,6 +19,7 @@ from avalanche.models import IncrementalClassifier, MultiHeadClassifier, TrainEv
 from avalanche.models.cosine_layer import CosineIncrementalClassifier
 from avalanche.models.utils import avalanche_forward, is_multi_task_module
 from avalanche.training import JointTraining
+from avalanche.training.plugins import BiCPlugin, CoPEPlugin
 from avalanche.training.templates import SupervisedTemplate
 from avalanche.training.templates.problem_type import SupervisedProblem
 from torch import distributed, nn
@@ -105,11 +106,8 @@ class RecorderPlugin(SupervisedPlugin):
     def before_training(self, strategy: SupervisedTemplate, *args: object, **kwargs: object) -> None:
         strategy.plugins.remove(self)
         strategy.plugins.insert(0, self)
-        if self._repair and isinstance(strategy, JointTraining):
-            raise InputError("Joint training forgets nothing, so leave out repair=True.")
-        if self._repair and self._classifier(strategy) is None:
-            raise InputError("repair=True needs a linear or cosine head. If this strategy has one, name it with head=.")
         if self._repair:
+            self._check_repairable(strategy)
             self._repair.put_back(strategy.model)
 
     def before_train_dataset_adaptation(self, strategy: SupervisedTemplate, *args: object, **kwargs: object) -> None:
@@ -131,6 +129,18 @@ class RecorderPlugin(SupervisedPlugin):
     def after_training(self, strategy: SupervisedTemplate, *args: object, **kwargs: object) -> None:
         if self._complete and (recorder := self._end(strategy)) and self._repair:
             self._repair.repair(recorder, self._modules(strategy, recorder.learned))
+
+    def _check_repairable(self, strategy: SupervisedTemplate) -> None:
+        if isinstance(strategy, JointTraining):
+            raise InputError("Joint training forgets nothing, so leave out repair=True.")
+        if self._classifier(strategy) is None:
+            raise InputError("repair=True needs a linear or cosine head. If this strategy has one, name it with head=.")
+        for plugin in strategy.plugins:
+            if isinstance(plugin, BiCPlugin | CoPEPlugin):
+                raise InputError(
+                    f"{type(plugin).__name__} corrects the logits outside the model, so a new head cannot be checked "
+                    "against what the strategy predicts. Leave out repair=True."
+                )
 
     def _begin(self, strategy: SupervisedTemplate) -> None:
         if self._current is not None or not _is_rank_zero():

@@ -1,11 +1,12 @@
 """The parameters of a head's module, where the model scales, shifts, masks or selects what they compute."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from pentimento.linear import unit_rows
+from pentimento.runs.arrays import Arrays
+from pentimento.runs.keys import MODULE_PARTS, Key
 
 MASKED = 1e-6
 """Below this gain, the model overwrites a logit."""
@@ -49,9 +50,8 @@ class HeadModule:
         return {f"module_{name}": array for name, array in vars(self).items()}
 
     @classmethod
-    def from_parts(cls, read: Callable[[str], np.ndarray]) -> "HeadModule":
-        """Build the module from a function that reads each of its `parts`."""
-        return cls(*(np.array(read(part)) for part in MODULE_PARTS))
-
-
-MODULE_PARTS = tuple(f"module_{name}" for name in HeadModule.__annotations__)
+    def stored(cls, arrays: Arrays, task: str, phase: int) -> "HeadModule | None":
+        """Read the module that a run has for a task in one phase, if any."""
+        if Key(task, "module_weight", phase) not in arrays:
+            return None
+        return cls(**{part.removeprefix("module_"): np.array(arrays[Key(task, part, phase)]) for part in MODULE_PARTS})

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from pentimento.core import InputError
-from pentimento.runs.head_module import MODULE_PARTS
 
 Split = Literal["train", "test"]
 SPLITS: tuple[Split, Split] = ("train", "test")
@@ -13,6 +12,10 @@ VERSION_KEY = "format_version"
 
 TASK_PARTS = ("onset", "objective", "form", "labels_train", "labels_test", "index_test", "weight", "bias", "classes")
 PHASE_PARTS = ("train", "test", "output", "weight", "bias", "classes")
+MODULE_PARTS = tuple(
+    f"module_{field}" for field in ("weight", "bias", "rows", "weight_gain", "bias_gain", "offset", "equal_rows")
+)
+"""What a recorder adds to a phase for the fields of a `HeadModule`."""
 
 _OF_TASK = re.compile(rf"(.*)/({'|'.join(TASK_PARTS)})", re.DOTALL)
 _OF_PHASE = re.compile(rf"(.*)/(-?\d+)/({'|'.join(PHASE_PARTS + MODULE_PARTS)})", re.DOTALL)

@@ -58,9 +58,7 @@ class OrderCheck:
         samples = {split: self._sample(split, phase, table) for split, table in zip(SPLITS, features, strict=True)}
         for split, other in (SPLITS, SPLITS[::-1]):
             sample = samples[split]
-            # Noisy training labels fit the features only while they are known by heart.
-            should_fit = phase == self._task.onset or (phase > self._task.onset and split == "test")
-            if should_fit and _lost_labels(sample, samples[other]):
+            if self._should_fit_labels(phase, split, sample) and _lost_labels(sample, samples[other]):
                 raise self._error(sample.key, Key.targets(self._task.name, split))
         for split, other in (SPLITS, SPLITS[::-1]):
             sample = samples[split]
@@ -72,6 +70,14 @@ class OrderCheck:
                     raise self._error(sample.key, earlier.key)
                 self._previous_structured[split] = sample
         self._previous = samples
+
+    def _should_fit_labels(self, phase: int, split: Split, sample: _Sample) -> bool:
+        """Tell whether a lack of dependence on the labels would speak of a shuffle, and not of forgetting."""
+        if phase <= self._task.onset:
+            # A small test set cannot show that it lacks the clusters of examples that were learned by heart.
+            return phase == self._task.onset and (split == "train" or len(sample.basis) >= _MIN_ROWS_ALONE / 2)
+        # Noisy training labels fit the features only while they are known by heart.
+        return split == "test" and _dependence(self._previous[split].basis, sample.basis) < _ABSENT
 
     def _sample(self, split: Split, phase: int, table: np.ndarray) -> _Sample:
         rows = np.random.default_rng(0).permutation(len(table))[:_MAX_ROWS]

@@ -145,10 +145,7 @@ class Run:
 
     def head_module(self, task: Learned) -> HeadModule | None:
         """Return how the task's latest head follows from its module's parameters, if it is not simply those."""
-        phase = max(task.heads, default=task.onset)
-        if Key(task.name, "module_weight", phase) not in self.arrays:
-            return None
-        return HeadModule.from_parts(lambda part: self.arrays[Key(task.name, part, phase)])
+        return HeadModule.stored(self.arrays, task.name, max(task.heads, default=task.onset))
 
     def successor(self, task: Learned, phase: int) -> Readout | None:
         """If the tasks share a head: that of the latest task, where the run has only an outdated one for `task`."""

@@ -17,6 +17,7 @@ from pentimento.runs.run import Features, Learned, Run
 from pentimento.runs.selection import readout_layer
 
 _SAME_SCORE = 0.02  # Half precision alone moves a score by less.
+_MAX_MATCHED_CLASSES = 1000
 
 
 def screened(layers: Sequence[Run], options: ReadOptions) -> list[Run]:
@@ -89,14 +90,15 @@ def _check_head_at_onset(run: Run, task: Learned, features: Features) -> None:
         )
     targets = task.targets["train"]
     named = key.sibling("classes") in run.arrays or Key(task.name, "classes") in run.arrays
-    if named or not task.objective.exclusive or len(targets) < 10 * len(task.labels):
+    if named or not task.objective.exclusive or len(task.labels) > min(len(targets) / 10, _MAX_MATCHED_CLASSES):
         return
     counts = np.zeros((len(task.labels), len(task.labels)))  # (rows of the head, labels)
     np.add.at(counts, (head.predict(features.train), targets), 1 / len(targets))
     rows, labels = linear_sum_assignment(counts, maximize=True)
-    as_given, reordered = np.trace(counts), counts[rows, labels].sum()
-    commonest = counts.sum(0).max()
-    if reordered - max(as_given, commonest) > max(0.15, (1 - max(as_given, commonest)) / 2):
+    as_given = np.trace(counts)
+    reordered = counts[rows, labels].sum()
+    baseline = max(as_given, counts.sum(0).max())  # Or the commonest class, if that scores more.
+    if reordered - baseline > max(0.15, (1 - baseline) / 2):
         raise InputError(
             f"{run.name}: at onset, '{key}' gets {as_given:.0%} of the training examples right, and {reordered:.0%} "
             f"if its rows stand for the labels {labels[:12].tolist()}. Give the label of each row as "

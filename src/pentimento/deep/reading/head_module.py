@@ -14,13 +14,25 @@ from pentimento.deep.reading.state import observing
 from pentimento.runs.head_module import HeadModule
 
 
-def head_parts(reading: Reading, classes: np.ndarray) -> dict[str, np.ndarray]:
-    """Return the map from features to the model's logits, under the names that its arrays have in a run."""
-    return {"weight": reading.linear.weight, "bias": reading.linear.bias, "classes": classes}
+def head_arrays(
+    head: nn.Module | Parts, reading: Reading, classes: np.ndarray, earlier: HeadModule | None = None
+) -> dict[str, np.ndarray]:
+    """Return what a run stores of a head, by the names of its parts.
+
+    That is the map from features to the model's logits, and a `HeadModule` unless the module's own `weight` and `bias`
+    are that map. `earlier` says what the model does to the logits, for a phase in which it did not use the head.
+    """
+    module = _module_of(head, reading)
+    weight, bias = reading.linear.weight, reading.linear.bias
+    if earlier is not None:
+        parameters = module or reading.own
+        module = replace(earlier, weight=parameters.weight, bias=parameters.bias)
+        weight, bias = module.effective()
+    return {"weight": weight, "bias": bias, "classes": classes} | (module.parts() if module else {})
 
 
-def module_parts(head: nn.Module | Parts, reading: Reading) -> dict[str, np.ndarray]:
-    """Return the arrays of a `HeadModule`, or none if the module's `weight` and `bias` give the logits as they are.
+def _module_of(head: nn.Module | Parts, reading: Reading) -> HeadModule | None:
+    """Describe the head's module, or return None if its `weight` and `bias` give the model's logits as they are.
 
     A module without such parameters, such as an adapter, is described as the one linear layer that could replace it.
     """
@@ -37,17 +49,16 @@ def module_parts(head: nn.Module | Parts, reading: Reading) -> dict[str, np.ndar
     )
     rescaled = _rescaled_inside(head, own, inner) if isinstance(head, nn.Module) else None
     if rescaled is None and not reading.finish.changes(len(own.bias)):
-        return {}
+        return None
     inner = rescaled or inner
     rows, gain, offset = reading.finish
-    module = replace(
+    return replace(
         inner,
         rows=rows,
         weight_gain=gain * inner.weight_gain[rows],
         bias_gain=gain * inner.bias_gain[rows],
         offset=gain * inner.offset[rows] + offset,
     )
-    return module.parts()
 
 
 def _rescaled_inside(head: nn.Module, own: Linear, plain: HeadModule) -> HeadModule | None:

@@ -15,7 +15,7 @@ from pentimento.deep.reading.examples import Data, check_limit, check_targets
 from pentimento.deep.reading.features import OUTPUT, Known, Pool, Tap
 from pentimento.deep.reading.frozen import first_batch, freeze, thaw
 from pentimento.deep.reading.head_check import Reading, answers_the_task, own_answers, read_head
-from pentimento.deep.reading.head_module import head_parts, module_parts
+from pentimento.deep.reading.head_module import head_arrays
 from pentimento.deep.reading.heads import Classes, Head, Parts, named_classes, resolve
 from pentimento.deep.reading.layers import default_layers
 from pentimento.deep.reading.weights import Weights, as_model, check_distinct, has_head
@@ -133,7 +133,7 @@ class Finetuning:
                 reading = self._reading(side, [layer], batch)
                 reading.refuse_doubt(TASK, [layer])
                 rows = reading.classes(TASK, named_classes(side.head, classes), self._objective, targets)
-                parts = head_parts(reading, rows) | module_parts(side.head, reading)
+                parts = head_arrays(side.head, reading, rows)
                 arrays |= {Key(TASK, part, phase): array for part, array in parts.items()}
                 arrays.setdefault(Key(TASK, "form"), np.array(reading.linear.form.name))
                 answers.append(reading.answers)

@@ -17,7 +17,7 @@ from pentimento.deep.reading.examples import Data, check_targets
 from pentimento.deep.reading.features import Tap
 from pentimento.deep.reading.frozen import digest, first_batch, freeze, thaw
 from pentimento.deep.reading.head_check import Reading, answers_the_task, own_answers, read_head
-from pentimento.deep.reading.head_module import head_parts, module_parts
+from pentimento.deep.reading.head_module import head_arrays
 from pentimento.deep.reading.heads import Classes, Head, Parts, named_classes, resolve
 from pentimento.deep.writing.writable import Writable
 from pentimento.linear import AFFINE, Readout
@@ -25,7 +25,8 @@ from pentimento.objectives import CLASSIFICATION
 from pentimento.objectives.base import Objective
 from pentimento.runs.arrays import Arrays
 from pentimento.runs.checks import objective_of
-from pentimento.runs.keys import SPLITS, Key, Split, check_task_names
+from pentimento.runs.head_module import HeadModule
+from pentimento.runs.keys import MODULE_PARTS, SPLITS, Key, Split, check_task_names
 from pentimento.runs.manifest import TaskEntry
 from pentimento.runs.notices import Code
 from pentimento.runs.overlap import leaked_rows
@@ -266,10 +267,17 @@ class Phases:
         phase = self.store.manifest.phase
         head = self.handles[name].head
         assert head is not None
-        for part, array in head_parts(reading, classes).items():
-            self._put(Key(name, part, None if phase == self.tasks[name].onset else phase), array, layers)
-        for part, array in module_parts(resolve(self.tap.model, head), reading).items():
-            self._put(Key(name, part, phase), array, layers)
+        # While the model answers another task, it does not show what it does to this head's logits.
+        arrays = self.store.layer(layers[-1])
+        earlier = HeadModule.stored(arrays, name, phase - 1) if reading.answers is None else None
+        if earlier is not None and earlier.weight.shape == reading.own.weight.shape:
+            key = Key(name, "classes", phase - 1)
+            classes = np.array(arrays[key if key in arrays else Key(name, "classes")])
+        else:
+            earlier = None
+        for part, array in head_arrays(resolve(self.tap.model, head), reading, classes, earlier).items():
+            of_task = phase == self.tasks[name].onset and part not in MODULE_PARTS
+            self._put(Key(name, part, None if of_task else phase), array, layers)
 
     def _note_head(self, name: str) -> None:
         (reading, classes), phase = self.checked_head(name), self.store.manifest.phase

@@ -75,7 +75,9 @@ class Recorder:
             if _FUNCTION in (known, new.pool):
                 raise InputError(f"{self.path} was pooled by {known}, and not by {new.pool}. Give the same pool=.")
             tap.pool = cast(Pool, known)
-        self._store.manifest.allow_overlap |= allow_overlap
+        if allow_overlap:
+            with self._writing():
+                self._store.manifest.allow_overlap = True
         self._phases = Phases(self._store, tap, max_examples)
         self._open: str | None = None
         self._unchecked = bool(self._tasks)  # Whether the model has yet to be compared with what is stored.

@@ -23,6 +23,8 @@ from pentimento.runs.head_module import MASKED
 
 Saved = list[tuple[torch.Tensor, torch.Tensor]]
 
+_ATTEMPTS = 3
+
 
 @dataclass
 class Writable:
@@ -66,9 +68,14 @@ class Writable:
         classes = first.classes(task, named, objective, targets)
         head = cls(tap, module, objective, forward, task, own.form, first.finish, classes)
         try:  # Rows that are moved round by one unit are as long as they were, so every form can hold them.
-            head._write(own._replace(weight=np.roll(own.weight, 1, axis=1)), batch)
+            took = head._write(own._replace(weight=np.roll(own.weight, 1, axis=1)), batch)
         finally:
             restore(module, copies)
+        if not took:
+            raise InputError(
+                f"The head of task '{task}' does not keep the weights that are written to it, so repair cannot "
+                "update it. It may be offloaded, quantised, or constrained in a way that Pentimento does not know."
+            )
         return head
 
     def readout(self, batch: Inputs) -> Readout:
@@ -80,7 +87,7 @@ class Writable:
         return Readout.from_head(linear.weight, linear.bias, self.classes)
 
     def write(self, new: Readout, batch: Inputs) -> None:
-        """Make the model answer as `new` does. If that does not take, the head is left as it was."""
+        """Make the model answer as `new` does. If the module cannot hold that precisely, it is left as it was."""
         own, (columns, gain, offset), copies = self._read(batch), self.finish, saved(self.module)
         if new.weight.shape[1] != own.weight.shape[1]:
             before, now = own.weight.shape[1], new.weight.shape[1]
@@ -89,26 +96,31 @@ class Writable:
         weight, bias, free = own.weight.astype(float), own.bias.astype(float), np.abs(gain) > MASKED
         weight[columns[free]] = new.weight[free] / gain[free, None]
         bias[columns[free]] = (new.bias - offset)[free] / gain[free] if self.form.biased else 0
+        took = False
         try:
-            self._write(Linear(weight, bias, self.form), batch)
-        except InputError:
-            restore(self.module, copies)
-            raise
+            took = self._write(Linear(weight, bias, self.form), batch)
+        finally:
+            if not took:
+                restore(self.module, copies)
 
     def _read(self, batch: Inputs) -> Linear:
         own = read_head(self.tap, self.module, self.objective, batch, self.forward).own
         return own._replace(weight=self.form.weight(own.weight))
 
-    def _write(self, new: Linear, batch: Inputs) -> None:
-        _write(self.module, new, lambda: self._read(batch))
-        found, precision = self._read(batch), precision_of(*self.module.parameters())
-        by_angle = self.form.equal_rows
-        tables = [unit_rows(each.weight) if by_angle else np.c_[each.weight, each.bias] for each in (found, new)]
-        if not agree(tables[0].T, tables[1].T, precision):
-            raise InputError(
-                f"The head of task '{self.task}' does not keep the weights that are written to it, so repair cannot "
-                "update it. It may be offloaded, quantised, or constrained in a way that Pentimento does not know."
-            )
+    def _write(self, new: Linear, batch: Inputs) -> bool:
+        """Write weights, and tell whether the model then has them."""
+        precision = precision_of(*self.module.parameters())
+        # A write adds a difference, so weights far smaller than the old ones are at first lost in its rounding.
+        for _ in range(_ATTEMPTS):
+            _write(self.module, new, lambda: self._read(batch))
+            found = self._read(batch)
+            if self.form.equal_rows:
+                pairs = [(unit_rows(found.weight), unit_rows(new.weight))]
+            else:
+                pairs = [(found.weight, new.weight), (np.c_[found.weight, found.bias], np.c_[new.weight, new.bias])]
+            if all(agree(ours.T, wanted.T, precision) for ours, wanted in pairs):
+                return True
+        return False
 
 
 def saved(head: nn.Module) -> Saved:

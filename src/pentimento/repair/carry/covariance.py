@@ -65,6 +65,16 @@ class Covariance(NamedTuple):
         inner = linalg.solve(np.eye(len(scaled)) + scaled @ self.values.T, scaled @ rows.T, assume_a="pos")
         return rows / padding - inner.T @ scaled
 
+    def semidefinite(self) -> "Covariance":
+        """Clip clearly negative variances, which rounding leaves where a map has removed nearly all the variance."""
+        if self.factored or not self.values.size:
+            return self
+        tolerance = 1e-3 * self.diagonal.mean()
+        if linalg.lapack.dpotrf(self.values + tolerance * np.eye(len(self.values)))[1] == 0:
+            return self
+        variances, axes = np.linalg.eigh(self.values)
+        return Covariance((axes * variances.clip(min=0)) @ axes.T)
+
     def drawn(self, count: int) -> np.ndarray:
         """(count, columns) from the centred Gaussian; the same each time."""
         rows = self.values

@@ -203,10 +203,7 @@ def _ridge(x: np.ndarray, y: np.ndarray, judged: np.ndarray) -> tuple[list[np.nd
     penalty, freedom = _best_penalty(variance, (cross[:, judged] ** 2).sum(1), np.diag(total)[judged].sum(), x.shape)
     solution = cross / (variance + penalty)[:, None]
     explained = solution.T @ (solution * (variance + 2 * penalty)[:, None])
-    residual = total - explained
-    if np.trace(residual) < 1e-10 * np.trace(total):  # Only rounding errors are left, and they may be negative.
-        residual[:] = 0
-    return [axes @ solution], Covariance(residual / freedom**2)
+    return [axes @ solution], Covariance((total - explained) / freedom**2)
 
 
 def _wide_ridge(x: np.ndarray, y: np.ndarray, judged: np.ndarray) -> tuple[list[np.ndarray], Covariance]:

@@ -99,7 +99,8 @@ class Statistics(NamedTuple):
     def within(self, units: np.ndarray) -> Covariance:
         """The covariance within groups, of some `units` that include the task's own."""
         plain = is_plain(self.columns)
-        return self.covariance.mapped(lambda rows: widened(rows.compress(plain, axis=1), self.units, units))
+        covariance = self.covariance.mapped(lambda rows: widened(rows.compress(plain, axis=1), self.units, units))
+        return covariance.semidefinite()
 
     def carried_head(self, units: np.ndarray) -> np.ndarray:
         """(rows, units). Divided by the covariance, this is the head that best gives the old logits within groups."""
