@@ -67,7 +67,7 @@ def measured(options, protected, size, lora, recipe, batch, accumulated):
             callbacks=[clock := Clock()],
         )
         if protected:
-            shutil.copy(options.samples, Path(folder) / "replay.jsonl")
+            shutil.copy(options.samples, Path(folder) / "replay.jsonl")  # protect moves it to its own folder.
             protect(trainer)
         trainer.train()
     return (clock.end - clock.start) / (STEPS - WARM), clock.peak

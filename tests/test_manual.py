@@ -16,7 +16,7 @@ import pentimento
 from pentimento.cli.main import app
 from pentimento.objectives import OBJECTIVES
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 CIFAR100 = ROOT.parent / "shared/data/cifar100"
 
 

@@ -99,8 +99,21 @@ def test_a_realigners_state_opens_and_carries_on():
     model.load_state_dict(load_file(STORED / "realigned-model.safetensors"))
     realigner = pentimento.Realigner(model, layer="body", exemplars=1)
     realigner.load(STORED / "realigner-v1.safetensors")
-    with pytest.warns(UserWarning, match="'0', '1', '2'"), realigner.task(2, new_classes(2), head="head"):
+    with realigner.task(2, new_classes(2), head="head"):
         model.learn(*new_classes(2))
+    assert realigner.repaired == ("0", "1", "2")
+    assert model.accuracy(held_out()) > 0.65
+
+
+def test_version_2_of_a_realigners_state_opens_and_carries_on():
+    """It followed the same two tasks, with the default number of stored examples."""
+    model = OneHeadNet("fixed")
+    model.load_state_dict(load_file(STORED / "realigned-model-v2.safetensors"))
+    realigner = pentimento.Realigner(model, layer="body")
+    realigner.load(STORED / "realigner-v2.safetensors")
+    with realigner.task(2, new_classes(2), head="head"):
+        model.learn(*new_classes(2))
+    assert realigner.repaired == ("0", "1", "2")
     assert model.accuracy(held_out()) > 0.65
 
 

@@ -178,8 +178,8 @@ def test_each_round_of_mending_leans_to_the_task_that_fell_short():
         return SimpleNamespace(scores=1.0 * (np.arange(40) >= changed[name]), formed=np.zeros(40))
 
     search = search_among(candidates, AnswerSearch, hear=hear)
-    assert search.mended(lambda _, weight: leanings.append(weight) or {}).name == names[2]
-    assert leanings == [1, 0.5, 1]
+    assert search.mended(lambda _, *leaning: leanings.append(leaning) or {}).name == names[2]
+    assert leanings == [(1, False), (0.5, True), (1, False)]
 
 
 def test_a_round_that_is_good_enough_is_taken_over_one_that_was_not():
@@ -199,7 +199,7 @@ def test_mending_stops_when_leaning_to_the_new_task_does_not_help_and_goes_on_fr
     candidates, rounds = dict(zip(names, [(1.0, 0.5, 0.5), (1.0, 0.6, 0.4)], strict=True)), []
     heard = SimpleNamespace(scores=np.zeros(40), formed=np.zeros(40))
     search = search_among(candidates, AnswerSearch, hear=lambda *_: heard)
-    search.mended(lambda number, _: rounds.append(number) or {})
+    search.mended(lambda number, *_: rounds.append(number) or {})
     assert rounds == [1, 2]
     assert [*search.tried][-1].startswith(f"{names[0]}, then")
 

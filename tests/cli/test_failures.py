@@ -11,7 +11,7 @@ from PIL import Image
 from planted import sequence
 from simulated_trials import cloud, trials
 
-from pentimento import InputError, diagnose, save_result
+from pentimento import InputError
 from pentimento.core import kernels
 from pentimento.data.imageset import decode
 
@@ -40,7 +40,7 @@ def test_impossible_settings_are_refused_at_once(arguments, message, cli, tmp_pa
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="It limits the size of files as Unix does.")
-def test_a_full_disk_gives_one_message_and_keeps_the_earlier_result(tmp_path):
+def test_a_full_disk_gives_one_message_and_keeps_the_earlier_result(cli, tmp_path):
     import resource
 
     def fill():
@@ -48,13 +48,14 @@ def test_a_full_disk_gives_one_message_and_keeps_the_earlier_result(tmp_path):
         resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000))
 
     np.savez(tmp_path / "run.npz", **sequence())
-    save_result(diagnose(sequence()), tmp_path / "result.nc")
+    assert cli("diagnose", tmp_path / "run.npz", "--out", tmp_path).code == 0
+    files = sorted(os.listdir(tmp_path))
     earlier = (tmp_path / "result.nc").read_bytes()
     command = [sys.executable, "-B", "-m", "pentimento", "diagnose", tmp_path / "run.npz", "--out", tmp_path]
     done = subprocess.run(command, capture_output=True, text=True, preexec_fn=fill)
     assert (done.returncode, "Traceback" in done.stderr) == (2, False)
     assert "result.nc could not be written" in done.stderr
-    assert sorted(os.listdir(tmp_path)) == ["result.nc", "run.npz"]
+    assert sorted(os.listdir(tmp_path)) == files
     assert (tmp_path / "result.nc").read_bytes() == earlier
 
 
@@ -70,7 +71,7 @@ def test_what_the_output_cannot_encode_is_escaped(tmp_path):
 def test_all_outputs_have_the_same_permissions(cli, tmp_path):
     np.savez(tmp_path / "run.npz", **sequence())
     assert cli("repair", tmp_path / "run.npz", "--out", tmp_path).code == 0
-    assert len(files := list(tmp_path.iterdir())) == 5
+    assert len(files := list(tmp_path.iterdir())) == 6
     assert len({file.stat().st_mode for file in files}) == 1
 
 

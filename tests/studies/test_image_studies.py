@@ -17,8 +17,8 @@ def data(tmp_path):
     pixels = np.random.default_rng(0).integers(0, 100, (40, 3072)) + 50 * labels[:, None]
     for folder in ("cifar10", "cifar100"):
         (tmp_path / folder).mkdir()
-        for name in ("train.bin", "test.bin"):
-            np.column_stack([labels, labels, pixels]).astype(np.uint8).tofile(tmp_path / folder / name)
+        for shift, name in enumerate(("train.bin", "test.bin")):  # Test images are not training images.
+            np.column_stack([labels, labels, pixels + shift]).astype(np.uint8).tofile(tmp_path / folder / name)
     return tmp_path
 
 

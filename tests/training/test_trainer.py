@@ -133,8 +133,9 @@ main()
 def tiny_command(folder):
     """A whole command but for the folder after `--out`."""
     records = np.column_stack([LABELS, LABELS, PIXELS.transpose(0, 3, 1, 2).reshape(32, -1)]).astype(np.uint8)
-    for name in ("train.bin", "test.bin"):
-        records.tofile(folder / name)
+    records.tofile(folder / "train.bin")
+    records[:, 2:] += 1  # Test images are not training images.
+    records.tofile(folder / "test.bin")
     return f"train --data {folder} --tasks 2 --epochs 1 --pretrain-epochs 0 --width 8 --json --out".split()
 
 

@@ -9,7 +9,7 @@ import xarray as xr
 
 from pentimento.api.diagnose import diagnosed
 from pentimento.core import InputError, PathLike, Progress, check_writable, notice, stepper
-from pentimento.core.destination import check_out
+from pentimento.core.destination import FOR_PAPER, check_out, replacing
 from pentimento.core.migrations import in_todays_form
 from pentimento.core.results import load_result, stamp, warnings_of
 from pentimento.core.terms import terms_of
@@ -70,7 +70,7 @@ def compare(
         raise InputError(f"spread is {spread!r}; choose from {', '.join(SPREADS)}.")
     if out is not None:
         check_writable(out)
-        check_out(Path(out), "comparison")  # A saved input is a diagnosis, and so of another kind.
+        check_out(Path(out), "comparison", names=FOR_PAPER)  # No diagnosis has a file of these names.
     options = ReadOptions(
         onsets=onsets,
         ignore_keys=ignore_keys,
@@ -96,7 +96,8 @@ def compare(
     result = stamp(result, "comparison", {"shared_head": shared_head, "seed": seed, "spread": spread}, notices)
     result = result.assign_attrs(terms_of(next(iter(results.values()))[0]).attributes())
     if out is not None:
-        Comparison(result).write_for_paper(Path(out))
+        with replacing(Path(out), "comparison") as folder:
+            Comparison(result).write_for_paper(folder)
     return result
 
 

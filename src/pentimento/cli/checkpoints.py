@@ -8,17 +8,13 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 from pentimento.cli.allocator import keep_freed_memory
-from pentimento.cli.common import note, progress_bar, show
+from pentimento.cli.common import GATE_FAILED, NOTHING_BETTER, note, progress_bar, show
 from pentimento.cli.modes import Mode, closing_options, option
 from pentimento.core import InputError
 from pentimento.core.destination import check_out
 
 if TYPE_CHECKING:
     from pentimento.report.checkpoints.parts import InParts
-
-
-GATE_FAILED, NOTHING_BETTER = 3, 4
-"""Exit statuses. Bad input ends with 2, as does a gate that could judge nothing."""
 
 
 def diagnose(inputs: list[Path], out: Path | None, as_json: bool, fail_above: float | None, **options: Any) -> None:

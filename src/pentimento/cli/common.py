@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
     from pentimento.report.page import Page
 
+GATE_FAILED, NOTHING_BETTER = 3, 4
+"""Exit statuses. Bad input ends with 2, as does a gate that could judge nothing."""
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 

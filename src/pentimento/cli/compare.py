@@ -7,6 +7,7 @@ import typer
 
 from pentimento.cli.common import Json, folder_option, progress_bar, show
 from pentimento.cli.runs import parsed
+from pentimento.core.destination import FOR_PAPER, check_out
 
 
 def command(
@@ -36,6 +37,7 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Set methods, fine-tunes or recordings side by side, with paired differences."""
+    check_out(out, "comparison", methods)
     from pentimento.api.compare import compare
 
     repeated = parsed({"varying": varying, "onsets": onsets, "ignore_keys": ignore_keys})
@@ -53,4 +55,4 @@ def command(
             progress=progress,
             **repeated,
         )
-    show(result, out, as_json)
+    show(result, out, as_json, keep=FOR_PAPER)

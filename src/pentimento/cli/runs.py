@@ -3,10 +3,14 @@
 from pathlib import Path
 from typing import Any
 
-from pentimento.cli.common import note, progress_bar, show
+import typer
+
+from pentimento.cli.common import NOTHING_BETTER, note, progress_bar, show
 from pentimento.cli.modes import Mode, closing_options, option
 from pentimento.core import InputError
-from pentimento.core.destination import check_out
+from pentimento.core.destination import check_out, replacing
+
+_HEADS = "heads.safetensors"
 
 
 def diagnose(inputs: list[Path], out: Path | None, as_json: bool, **options: Any) -> None:
@@ -29,12 +33,15 @@ def repair(inputs: list[Path], out: Path | None, as_json: bool, **options: Any) 
 
     with progress_bar("Repairing") as progress:
         result = realign(inputs[0], progress=progress, **parsed(options))
-    if out is not None and (reason := why_nothing_to_save(result)):
-        note(f"No heads were written. {reason}")
-    elif out is not None:
-        save_heads(result, out / "heads.safetensors")
-        note(f"Heads: {out / 'heads.safetensors'}")
-    show(result, out, as_json)
+    obstacle = why_nothing_to_save(result) if out else None
+    if out and not obstacle:
+        with replacing(out, "repair") as folder:
+            save_heads(result, folder / _HEADS)
+        note(f"Heads: {out / _HEADS}")
+    show(result, out, as_json, keep=[] if obstacle else [_HEADS])
+    if obstacle:
+        note(f"No heads were written. {obstacle}")
+        raise typer.Exit(NOTHING_BETTER)
 
 
 def parsed(options: dict[str, Any]) -> dict[str, Any]:

@@ -22,15 +22,15 @@ Checksums = dict[str, list[str]]
 """For each name in the folder, its checksum. A name has two while it is being replaced, so that a kill does no harm."""
 
 _REPORT = ("result.nc", "result.csv", "report.html")
-_FOR_PAPER = [f"{name}.{suffix}" for name in ("methods", "differences", "split") for suffix in ("md", "tex")]
-_FOR_PAPER += ["methods.csv", "differences.csv", "runs.csv", "curves.pdf", "split.pdf", "differences.pdf"]
+FOR_PAPER = [f"{name}.{suffix}" for name in ("methods", "differences", "split") for suffix in ("md", "tex")]
+FOR_PAPER += ["methods.csv", "differences.csv", "runs.csv", "curves.pdf", "split.pdf", "differences.pdf"]
 _BESIDE_THE_REPORT = {
     "diagnosis": ["classes.csv", "destinations.csv", "lost_examples.csv"],
     "repair": ["heads.safetensors"],
     "checkpoint_diagnosis": ["answers.csv", "texts.csv", "checkpoints.csv"],
     "checkpoint_repair": ["answers.csv", "texts.csv"],
     "recordings": ["matrix.csv"],
-    "comparison": _FOR_PAPER,
+    "comparison": FOR_PAPER,
 }
 
 

@@ -11,7 +11,7 @@ from safetensors.torch import save
 from torch import distributed, nn
 
 from pentimento.core import InputError, write_whole
-from pentimento.core.results import check_version
+from pentimento.core.errors import check_version
 from pentimento.deep.recording.recorder import Recorder
 from pentimento.deep.writing.overwritten import Overwritten
 from pentimento.linear import Readout

@@ -14,7 +14,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.trainer.states import RunningStage
 
 from pentimento.core import PathLike, notice, warn
-from pentimento.core.results import check_version
+from pentimento.core.errors import check_version
 from pentimento.deep.reading.calling import Forward
 from pentimento.deep.reading.examples import Data, Prepared
 from pentimento.deep.reading.features import OUTPUT, Pool

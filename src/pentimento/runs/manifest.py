@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pentimento.core import InputError, Notice, notice
-from pentimento.core.results import check_version
+from pentimento.core.errors import check_version
 from pentimento.runs.keys import Key, parse_keys
 from pentimento.runs.notices import Code
 

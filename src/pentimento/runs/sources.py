@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pentimento.core import InputError, PathLike
-from pentimento.core.results import check_version
+from pentimento.core.errors import check_version
 from pentimento.runs.arrays import Arrays, load
 from pentimento.runs.checks import checked_run
 from pentimento.runs.keys import VERSION_KEY, check_strays, parse_keys

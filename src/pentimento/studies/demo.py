@@ -6,7 +6,7 @@ import numpy as np
 import xarray as xr
 
 from pentimento.api.diagnose import diagnose
-from pentimento.core import atomic
+from pentimento.core.destination import check_out, replacing
 from pentimento.core.results import save_result
 from pentimento.studies.digits import record_digits
 from pentimento.theory.simulate import simulate
@@ -14,8 +14,9 @@ from pentimento.theory.simulate import simulate
 
 def run_demo(folder: Path, seed: int = 0) -> tuple[xr.Dataset, xr.Dataset]:
     """The simulation and the diagnosis. `folder` gets `theory.nc`, and the digits run as `digits.npz`."""
-    with atomic(folder / "digits.npz") as temporary:
-        np.savez(temporary, **record_digits(seed))  # type: ignore[arg-type]
+    check_out(folder, "demo", names=["digits.npz", "theory.nc"])
     theory = simulate(sweep={"similarity": np.linspace(0, 1, 11).round(1).tolist()}, seeds=[seed], workers=1)
-    save_result(theory, folder / "theory.nc")
+    with replacing(folder, "demo") as staging:
+        np.savez(staging / "digits.npz", **record_digits(seed))  # type: ignore[arg-type]
+        save_result(theory, staging / "theory.nc")
     return theory, diagnose(folder / "digits.npz", seed=seed)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pentimento.core import InputError
-from pentimento.core.results import check_version
+from pentimento.core.errors import check_version
 from pentimento.theory.experiment import SETTINGS, Experiment, check_names
 from pentimento.theory.given import read_start
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pentimento.core import InputError, PathLike
-from pentimento.core.results import check_version
+from pentimento.core.errors import check_version
 from pentimento.theory.experiment import check_names
 
 _AXES = {

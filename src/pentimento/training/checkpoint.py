@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
 from pentimento.core import InputError, write_whole
-from pentimento.core.results import check_version
+from pentimento.core.errors import check_version
 
 FORMAT_VERSION = 1
 Groups = dict[str, dict[str, torch.Tensor]]

@@ -1,5 +1,6 @@
 """The repair of a chat model that was tuned on chats. It is fitted on the old model's own conversations."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
@@ -12,15 +13,16 @@ from pentimento.checkpoints.answers.interview import Asking, Interview, Transcri
 from pentimento.checkpoints.answers.requests import Request
 from pentimento.checkpoints.answers.respondent import Respondent, exchanges, packed
 from pentimento.checkpoints.answers.search import ROUNDS, AnswerSearch
-from pentimento.checkpoints.choice.scoring import BEFORE, HeldOut, Parts, Scorer, share_of
+from pentimento.checkpoints.choice.scoring import BEFORE, HeldOut, Parts, Scorer, scored, share_of
 from pentimento.checkpoints.choice.search import Candidate, Search
 from pentimento.checkpoints.data.corpus import Corpus, joined
+from pentimento.checkpoints.measures.loss import Loss
 from pentimento.checkpoints.models.predictor import Predictor
 from pentimento.checkpoints.models.stages import Stages
 from pentimento.checkpoints.models.states import kept_states
 from pentimento.checkpoints.repairs import realign
 from pentimento.checkpoints.repairs.base import Fitting
-from pentimento.checkpoints.repairs.mend import Lesson, Mending, Teaching
+from pentimento.checkpoints.repairs.mend import Lesson, Mending, Round, Teaching
 from pentimento.checkpoints.weights.versions import FINETUNED, Blend
 from pentimento.core import InputError, Stretches
 
@@ -38,6 +40,9 @@ _HELD_ROWS, _HELD_TOKENS = 96, 2048
 _REALIGNED_TOKENS = 2560
 _TEACHING = {"old": Teaching(tokens=190, first=0.25), "new": Teaching(tokens=220, labels=0.5, first=0.25)}
 """An answer's first token decides its form."""
+_CATCHING_UP, _CATCHING_UP_TEACHING = Round(20, 0.3, sure=2.0), Teaching(tokens=440, labels=1.0, first=0.25)
+_HARDEST = 0.15
+"""In a round that is catching up, this share of the new rows, with the highest loss, makes up half of the data."""
 
 
 class ByAnswers:
@@ -97,11 +102,13 @@ class ByAnswers:
                 transcripts[name] = old if name == BEFORE else interview.heard(tuned, old, running_on=False)
             return transcripts[name]
 
-        def mended(number: int, old_weight: float) -> Blend:
+        def mended(number: int, old_weight: float, catching_up: bool) -> Blend:
             start = {f"mended {number - 1}" if number > 1 else realign.VERSION: 1.0}
             plan, made = ROUNDS[number - 1], mending()
             if not Mending.layers(fitting.weights):
                 return {realign.VERSION: 1.0}
+            if catching_up:
+                plan, made = _CATCHING_UP, _on_the_hardest(made, start)
             made.run(start, old_weight, plan, f"mended {number}", self.stretches.steps(f"round {number}")(plan.steps))
             return {f"mended {number}": 1.0}
 
@@ -131,6 +138,18 @@ class ByAnswers:
             old = [*(each[at] for each in splits), own]
             found.append(HeldOut(old, some, job.work / part, job.how.seed))
         return Parts(*found)
+
+
+def _on_the_hardest(mending: Mending, start: Blend) -> Mending:
+    """Teach the new data's own responses, mostly on the rows on which the weights `start` do worst."""
+    lesson = mending.lessons["new"]
+    losses = scored(mending.fitting.weights.loaded(start), lesson.corpus, [Loss()])[Loss.key].numpy()
+    hardest, others = np.split(np.argsort(-losses), [math.ceil(_HARDEST * len(losses))])
+    others = np.random.default_rng(mending.fitting.seed).permutation(others)[: 2 * len(hardest)]
+    places = [*hardest, *hardest, *others]
+    states = [lesson.states[place] for place in places]
+    focused = Lesson(lesson.corpus.only(places), states, lesson.head, _CATCHING_UP_TEACHING)
+    return replace(mending, lessons={**mending.lessons, "new": focused})
 
 
 def _first_batches(corpus: Corpus, tokens: int) -> Corpus:

@@ -12,10 +12,11 @@ from pentimento.checkpoints.repairs.mend import Round
 from pentimento.checkpoints.weights.versions import Blend
 from pentimento.core.resampling import Estimate, independent_mean
 
-ROUNDS = (Round(32, 1.0, sure=2.0), Round(20, 0.5), Round(20, 0.5))
+ROUNDS = (Round(32, 1.0, sure=2.0), Round(20, 0.5), Round(20, 0.5), Round(20, 0.5))
 """The first defends the new answers' lead, or old ones would be won back by shrinking the whole update."""
 _FORMED, _CHANGED = 0.1, 0.3
 """With more of the answers in the new form or lost than this, or more changed, another round is worth its time."""
+_LEAST_OLD_WEIGHT = 0.25
 _FAMILY = "realigned and mended"
 
 
@@ -25,14 +26,20 @@ class AnswerSearch(Search):
 
     hear: Callable[[str, Blend], Transcript]
 
-    def mended(self, mend: Callable[[int, float], Blend]) -> Candidate:
-        """`mend(round, old_weight)` goes on from the round before. Each leans towards the task that fell short."""
+    def mended(self, mend: Callable[[int, float, bool], Blend]) -> Candidate:
+        """Train in rounds, each leaning towards the task that fell short, and choose among them.
+
+        `mend(round, old_weight, catching_up)` goes on from the round before. A round is catching up if that one lost
+        too many of the new task's exact responses.
+        """
         finetuned = self.begin()
         if not self._changed(finetuned).any():
             return finetuned
         weight, rounds = 1.0, list[Candidate]()
+        catching_up = False
         for number in range(1, len(ROUNDS) + 1):
-            latest = self.tried_at(_FAMILY + f" in {number} rounds" * (number > 1), _FAMILY, mend(number, weight))
+            name = _FAMILY if number == 1 else f"{_FAMILY} in {number} rounds"
+            latest = self.tried_at(name, _FAMILY, mend(number, weight, catching_up))
             if number > 1 and self.best() is finetuned:
                 self.margin = (
                     0  # Meeting `keep` is then enough. The rows often favour the model that was trained on them.
@@ -43,7 +50,8 @@ class AnswerSearch(Search):
                 return latest if self.forgets_less(latest) else self.best()
             if not keeps and self._is_stuck(rounds):
                 break
-            weight *= 2 if keeps else 0.5
+            weight = 2 * weight if keeps else max(weight / 2, _LEAST_OLD_WEIGHT)
+            catching_up = not keeps and self.exact(latest) is not None
         if self.best() is finetuned:
             self.move(min(rounds, key=self._on_new))
         return self.best()
@@ -64,8 +72,12 @@ class AnswerSearch(Search):
         return [1 - ours[EXACT][old[EXACT] > 0] for old, ours in given if EXACT in old and old[EXACT].any()]
 
     def _is_stuck(self, rounds: list[Candidate]) -> bool:
-        """Whether a round that leant towards the new task did no better on it."""
-        return len(rounds) > 1 and not self.allowed(rounds[-2]) and self._on_new(rounds[-1]) >= self._on_new(rounds[-2])
+        """Whether a round that leant towards the new task did no better on it, in exact match or in loss."""
+        if len(rounds) < 2 or self.allowed(rounds[-2]):
+            return False
+        return all(
+            now >= earlier for now, earlier in zip(self._on_new(rounds[-1]), self._on_new(rounds[-2]), strict=True)
+        )
 
     def _is_captured(self, candidate: Candidate) -> bool:
         formed = np.nan_to_num(self.hear(candidate.name, candidate.blend).formed).mean()

@@ -26,6 +26,7 @@ def repair_summary(search: Search, chosen: Candidate, report: HeldOut, final: li
         "share_interval": (("task", "bound"), shares[:, 1:]),
         "tried": (("candidate", "task"), [search.losses(each) for each in tried]),
         "family": ("candidate", [each.family for each in tried]),
+        "tried_kept": ("candidate", [search.kept(each) for each in tried]),
         "allowed": ("candidate", [search.allowed(each) for each in tried]),
     }
     if exact:

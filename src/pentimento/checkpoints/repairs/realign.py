@@ -45,7 +45,7 @@ class Realign:
         """It starts from the fine-tuned weights, whatever `start` is, and may add to the changed tensors."""
         predictor = fitting.weights.predictor
         stages = Stages.checked(predictor, fitting.data["old"].probe())
-        Mending.layers(fitting.weights)  # Work of version 1 may have realigned some that fine-tuning left alone.
+        Mending.layers(fitting.weights)  # Every version then has the layers that distillation will change.
         Realignment(fitting.weights, stages, fitting.data).run(steps(len(predictor.blocks) + 1))
         return {VERSION: 1.0}
 

@@ -13,7 +13,7 @@ from safetensors.torch import save
 from torch import nn
 
 from pentimento.core import InputError, PathLike, write_whole
-from pentimento.core.results import check_version
+from pentimento.core.errors import check_version
 from pentimento.deep.reading.answers import Finish
 from pentimento.deep.reading.calling import Forward
 from pentimento.deep.reading.features import Tap

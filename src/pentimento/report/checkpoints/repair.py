@@ -1,6 +1,7 @@
 """The report on a repaired checkpoint."""
 
 import json
+import math
 
 import numpy as np
 import pandas as pd
@@ -13,6 +14,8 @@ from pentimento.report.checkpoints.gate import Change
 from pentimento.report.checkpoints.parts import InParts, Part
 from pentimento.report.checkpoints.texts import Texts
 from pentimento.report.split import bounded
+
+_FAR_AHEAD, _WORTH_KEEPING = 0.3, 0.8
 
 
 class CheckpointRepair(InParts):
@@ -53,6 +56,7 @@ class Choice(Part):
             lines = [
                 "Nothing beats the fine-tuned model: no candidate forgets less while it keeps enough of the new task."
             ]
+        lines += self._runner_up()
         if "new_head" in result:
             scores = result["new_head"].mean("data").sel(model=["after", "repaired"])
             after, repaired = map(self.terms.level, scores.values)
@@ -114,6 +118,24 @@ class Choice(Part):
         *old, new = self.tables()["records"].to_dict("records")
         changes = [Change.of(row["data"], self.terms, row["before"], row[model]) for row in old]
         return [*changes, Change.of("the new data", self.new_terms, new["before"], new[model], is_old=False)]
+
+    def _runner_up(self) -> list[str]:
+        """Name a candidate that fell short of `keep` and forgets far less, since the user may prefer it."""
+        if "tried_kept" not in self.result:
+            return []
+        tried = self.tables()["candidates"].set_index("candidate").assign(kept=self.result["tried_kept"].values)
+        before, after = tried["old"].iloc[:2]
+        ahead = tried.loc[self.result.chosen, "old"] - tried["old"] > _FAR_AHEAD * (after - before)
+        rivals = tried[ahead & ~tried["allowed"] & (tried["kept"] >= _WORTH_KEEPING)]
+        if after <= before or rivals.empty:
+            return []
+        best = rivals.loc[rivals["kept"].idxmax()]
+        keep = math.floor(100 * min(best["kept"], settings_of(self.result)["keep"] - 0.01) + 1e-9) / 100
+        return [
+            f"A candidate that fell short of --keep wins back {share((after - best['old']) / (after - before))} of the "
+            f"old loss, and keeps {share(best['kept'])} of the gain on the validation rows. For one like it, try "
+            f"--keep {keep:g}. Or give rows that training has not seen, which do not favour the fine-tuned model."
+        ]
 
     def _recovered(self) -> str:
         result = self.result
