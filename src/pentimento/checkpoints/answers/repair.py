@@ -28,7 +28,7 @@ from pentimento.core import InputError, Stretches
 
 NAME = "the old model's answers"
 _STRETCHES = {"old data": 22, "old model": 8, "realignment": 16, "round 1": 36}
-_STRETCHES |= {f"round {number}": 2 for number in range(2, len(ROUNDS) + 1)} | {"report": 14}
+_STRETCHES |= {f"round {number}": 1 for number in range(2, len(ROUNDS) + 1)} | {"report": 14}
 _WRITTEN, _LEAST_WRITTEN = 256, 48
 _REPORT, _CHOOSE = 0.22, 0.14
 """Shares of the old model's requests. The rest are fitted on."""

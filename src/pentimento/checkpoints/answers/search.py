@@ -12,8 +12,10 @@ from pentimento.checkpoints.repairs.mend import Round
 from pentimento.checkpoints.weights.versions import Blend
 from pentimento.core.resampling import Estimate, independent_mean
 
-ROUNDS = (Round(32, 1.0, sure=2.0), Round(20, 0.5), Round(20, 0.5), Round(20, 0.5))
+ROUNDS = (Round(32, 1.0, sure=2.0), *[Round(20, 0.5)] * 6)
 """The first defends the new answers' lead, or old ones would be won back by shrinking the whole update."""
+_USUAL_ROUNDS = 3
+"""More are run only while no candidate beats the fine-tuned model."""
 _FORMED, _CHANGED = 0.1, 0.3
 """With more of the answers in the new form or lost than this, or more changed, another round is worth its time."""
 _LEAST_OLD_WEIGHT = 0.25
@@ -41,13 +43,14 @@ class AnswerSearch(Search):
             name = _FAMILY if number == 1 else f"{_FAMILY} in {number} rounds"
             latest = self.tried_at(name, _FAMILY, mend(number, weight, catching_up))
             if number > 1 and self.best() is finetuned:
-                self.margin = (
-                    0  # Meeting `keep` is then enough. The rows often favour the model that was trained on them.
-                )
+                # Meeting `keep` is then enough, since the rows often favour the model that was trained on them.
+                self.margin = 0
             rounds.append(latest)
             keeps = self.allowed(latest)
             if keeps and not self._is_captured(latest):
                 return latest if self.forgets_less(latest) else self.best()
+            if number >= _USUAL_ROUNDS and self.best() is not finetuned:
+                break
             if not keeps and self._is_stuck(rounds):
                 break
             weight = 2 * weight if keeps else max(weight / 2, _LEAST_OLD_WEIGHT)
