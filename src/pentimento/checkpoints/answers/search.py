@@ -18,7 +18,6 @@ _USUAL_ROUNDS = 3
 """More are run only while no candidate beats the fine-tuned model."""
 _FORMED, _CHANGED = 0.1, 0.3
 """With more of the answers in the new form or lost than this, or more changed, another round is worth its time."""
-_LEAST_OLD_WEIGHT = 0.25
 _FAMILY = "realigned and mended"
 
 
@@ -53,7 +52,7 @@ class AnswerSearch(Search):
                 break
             if not keeps and self._is_stuck(rounds):
                 break
-            weight = 2 * weight if keeps else max(weight / 2, _LEAST_OLD_WEIGHT)
+            weight *= 2 if keeps else 0.5
             catching_up = not keeps and self.exact(latest) is not None
         if self.best() is finetuned:
             self.move(min(rounds, key=self._on_new))
