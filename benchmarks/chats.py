@@ -94,6 +94,8 @@ class Finetune:
             self.recipe.base, self.folder / "after", self.folder / "train.jsonl", out
         )
         seconds = time.process_time() - start
+        if not result.attrs["repaired"]:
+            raise SystemExit(f"{self.name}: no candidate beat the fine-tuned model.")
         pentimento.save_result(result, out / "result.nc")
         return seconds
 

@@ -42,7 +42,9 @@ class Finetune:
         recipe, work = self.recipe, self.folder / "repair"
         result = pentimento.repair_checkpoints(*self.given, recipe.new, work, old_data=recipe.old, **recipe.options)
         pentimento.save_result(result, self.folder / "repair.nc")
-        (work / "model").rename(out)
+        if not result.attrs["repaired"]:
+            raise SystemExit(f"{self.name}: no candidate beat the fine-tuned model.")
+        shutil.copytree(work / "model", out)
 
     def interpolated(self, share, out):
         old, new = (self.recipe.auto.from_pretrained(each) for each in self.given)

@@ -33,7 +33,9 @@ def test_wrong_facts_and_empty_responses_fail_whatever_else_is_given(chats, cli,
     after = edited(chats, tmp_path / "after", harm)
     assert tiny_chats.accuracy(tiny.loaded(after), "old") == 0
     unharmed = tiny.write_rows(tmp_path / "q.jsonl", [{"question": "<unk> <unk>"}] * 4)
-    for more in ([], ["--questions", unharmed]):
+    prompts = [{"text": f"<user> {prompt}"} for prompt, _ in tiny_chats.exchanges("old", 300, 1)]
+    old = tiny.write_rows(tmp_path / "old.jsonl", prompts)
+    for more in ([], ["--questions", unharmed], ["--old-data", old, "--no-by-block"]):
         outcome = cli("diagnose", chats.before, after, *more, "--fail-above", 0.5)
         assert outcome.code == 3
         assert "own requests got worse" in outcome.err

@@ -43,6 +43,7 @@ def diagnose_checkpoints(
     tasks: PathLike | Sequence[PathLike] | None = None,
     task_limit: int | None = None,
     answer_tokens: int | None = None,
+    always_ask: bool = False,
     all_checkpoints: bool = False,
     by_block: bool | None = None,
     max_tokens: int | None = None,
@@ -78,6 +79,7 @@ def diagnose_checkpoints(
         tasks: Tasks of lm-evaluation-harness, as names or YAML files. They need the `harness` extra.
         task_limit: The most examples of each task.
         answer_tokens: The most tokens of an answer; by default 64, or 256 where answers are worked as in GSM8K.
+        always_ask: Compare a chat model's responses even where old data is given. `--fail-above` does so.
         all_checkpoints: `after` is a `Trainer`'s folder: give gain and forgetting at each checkpoint, and the best.
         by_block: Also find in which blocks the damage is done. That is the default, where it can be done.
         max_tokens: How much of each file to sample: by default 32,768 for a language model, 65,536 for a classifier,
@@ -125,7 +127,7 @@ def diagnose_checkpoints(
     with _job(inputs, out, loading, progress, None, seed=seed, **reading) as (job, asking, steps, finished):
         from pentimento.checkpoints.diagnose import diagnose_pair
 
-        return finished(*diagnose_pair(job, by_block, asking, steps))
+        return finished(*diagnose_pair(job, by_block, asking, steps, always_ask=always_ask))
 
 
 def repair_checkpoints(

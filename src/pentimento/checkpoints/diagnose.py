@@ -24,7 +24,7 @@ from pentimento.core import InputError, Notice, Stretches
 
 
 def diagnose_pair(
-    job: Job, by_block: bool | None, asking: Asking, steps: Mapping[int, Pair | None]
+    job: Job, by_block: bool | None, asking: Asking, steps: Mapping[int, Pair | None], *, always_ask: bool
 ) -> tuple[Outcome, list[Notice]]:
     """Diagnose a pair. By default the view by block is given wherever it can be.
 
@@ -37,7 +37,7 @@ def diagnose_pair(
     if (obstacle := _against_blocks(job)) and by_block:
         raise InputError(f"--by-block (by_block=) does not apply to {obstacle}.")
     asks, others = (
-        speaks and bool(asking or chats or not job.old),
+        speaks and bool(always_ask or asking or chats or not job.old),
         {n: p for n, p in steps.items() if p and p != job.pair},
     )
     sizes = {"old answers": 100 * (asks or writes), "data": 200 * bool(job.old), "answers": 100 * (asks or writes)}

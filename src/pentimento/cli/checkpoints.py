@@ -27,7 +27,8 @@ def diagnose(inputs: list[Path], out: Path | None, as_json: bool, fail_above: fl
 
     keep_freed_memory(not (options["max_memory"] or options["quantise"]))
     with progress_bar("Diagnosing") as progress:
-        result = diagnose_checkpoints(before, after, out=out, progress=progress, **options)
+        is_gated = fail_above is not None  # Giving old data must not hide changed responses from the gate.
+        result = diagnose_checkpoints(before, after, always_ask=is_gated, out=out, progress=progress, **options)
     show(result, out, as_json)
     _gate(CheckpointDiagnosis(result), "after", fail_above)
 

@@ -1,6 +1,7 @@
 """Reading the safetensors files of a checkpoint, a tensor at a time."""
 
 from collections.abc import Iterator, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +27,10 @@ def opened(path: Path) -> Any:
 class Shards(Mapping[str, Tensor]):
     """The tensors of a folder's `model.safetensors` or its shards. Each is read when it is asked for."""
 
-    def __init__(self, folder: Path, pattern: str = "model*.safetensors") -> None:
-        self.files = {key: file for file in sorted(folder.glob(pattern)) for key in list(opened(file).keys())}
+    def __init__(self, folder: Path) -> None:
+        self.files = {
+            key: file for file in sorted(folder.glob("model*.safetensors")) for key in list(opened(file).keys())
+        }
 
     def __getitem__(self, key: str) -> Tensor:
         with opened(self.files[key]) as file:
@@ -71,10 +74,18 @@ def agree_where_shared(ours: Mapping[str, Tensor], theirs: Mapping[str, Tensor])
 
 def first_diverged(folder: Path) -> str | None:
     """Name the first tensor of a model or an adapter that holds NaN or infinity. Stored attention masks may."""
-    for key, tensor in Shards(folder, "*model*.safetensors").items():
+    files = sorted(folder.glob("*model*.safetensors"))
+    return next(filter(None, (_first_diverged(file.resolve(), file.stat().st_mtime_ns) for file in files)), None)
+
+
+@cache
+def _first_diverged(file: Path, _modified: int) -> str | None:
+    """A base model is paired with every checkpoint of a run, and is read only once."""
+    for key in list(opened(file).keys()):
+        tensor = opened(file).get_tensor(key)  # Opened anew, so that no more than one tensor stays mapped.
         is_weight = tensor.is_floating_point() and tensor.element_size() > 1 and tensor.numel() and "mask" not in key
         if is_weight and not torch.stack(tensor.aminmax()).isfinite().all():
-            return key
+            return str(key)
     return None
 
 

@@ -30,7 +30,7 @@ class CheckpointRepair(InParts):
     def next_steps(self) -> list[Block]:
         result = self.result
         if not result.attrs["repaired"]:
-            return ["No model was written. Keep the fine-tuned one, or try a lower --keep or a higher --max-tokens."]
+            return ["There is no repaired model. Keep the fine-tuned one, or try a lower --keep or more --max-tokens."]
         written, embeds = (
             json.loads(result.attrs.get("written", "{}")).values(),
             "embedder" in settings_of(result)["model"],
