@@ -23,8 +23,10 @@ from pentimento.checkpoints.answers.search import AnswerSearch
 from pentimento.checkpoints.choice.routes import ByLoss
 from pentimento.checkpoints.choice.scoring import AFTER, EXACT, HeldOut
 from pentimento.checkpoints.choice.search import Search
+from pentimento.checkpoints.choice.texts import TextSearch
 from pentimento.checkpoints.data.corpus import Corpus
 from pentimento.checkpoints.data.language import example
+from pentimento.core.resampling import independent_mean
 from pentimento.report.kinds import report_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -60,6 +62,31 @@ def test_whatever_is_chosen_meets_keep_in_loss_and_in_exact_match(seed, by_answe
     assert chosen.name != AFTER
     assert ours[EXACT].sum() >= 0.97 * tuned[EXACT].sum()
     assert 3 - ours["loss"].mean() >= 0.97 * 2.9
+
+
+def test_an_encoder_decoder_steps_back_until_its_texts_meet_keep():
+    """The fitted model has the fine-tuned one's loss, and only 90% of its gain in texts."""
+    corpus = Corpus("", [example([1, 2], place) for place in range(60)])
+    blends = {}
+
+    def score(name, blend):
+        blends[name] = blend
+        fitted, tuned = blend.get("fitted", 0), blend.get("after", 0)
+        return [{"loss": np.full(60, 1.0 + tuned)}, {"loss": np.full(60, 3 - 2.9 * (tuned + fitted))}]
+
+    def text_scores(name):
+        fitted, tuned = (blends[name].get(version, 0) for version in ("fitted", "after"))
+        return np.array([1 - tuned, tuned + 0.9 * fitted])
+
+    def lead(one, other):
+        return [independent_mean(np.full(9, lead)) for lead in text_scores(one) - text_scores(other)]
+
+    texts = SimpleNamespace(hear=lambda *_: None, lead=lead)
+    search = TextSearch(HeldOut([corpus], corpus, None, 0), score, 0.97, texts, lambda _: None)
+    chosen = search.run([("fitted", {"fitted": 1.0})])
+    assert 0.97 <= text_scores(chosen.name)[1] == pytest.approx(search.kept(chosen))
+    assert text_scores(chosen.name)[0] > 0.2
+    assert not search.allowed(search.tried["fitted"])
 
 
 def test_a_choice_that_the_test_rows_show_to_be_worse_is_not_written(pair, cli, tmp_path, monkeypatch):

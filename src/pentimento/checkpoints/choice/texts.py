@@ -1,8 +1,10 @@
 """A second opinion on the choice, from what an encoder-decoder writes."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, partial
+
+import numpy as np
 
 from pentimento.checkpoints.choice.scoring import AFTER, BEFORE
 from pentimento.checkpoints.choice.search import INTERPOLATION, Candidate, Search
@@ -23,6 +25,7 @@ class TextSearch(Search):
 
     texts: Writings
     loaded: Callable[[Candidate], Predictor]
+    _text_kept: dict[str, float] = field(default_factory=lambda: {AFTER: 1.0}, init=False)
 
     def run(self, fitted: Iterable[tuple[str, Blend]]) -> Candidate:
         """Choose by loss, and then step back towards the fine-tuned model until the texts are good enough too."""
@@ -34,6 +37,13 @@ class TextSearch(Search):
             if self.allowed(candidate) and self.forgets_less(candidate) and self._writes_well(candidate):
                 return candidate
         return self.tried[AFTER]
+
+    def allowed(self, candidate: Candidate) -> bool:
+        return super().allowed(candidate) and self._text_kept.get(candidate.name, 1.0) >= self.keep - 1e-9
+
+    def kept(self, candidate: Candidate) -> float:
+        """It is NaN for a candidate that has not written any texts."""
+        return float(np.minimum(super().kept(candidate), self._text_kept.get(candidate.name, np.nan)))
 
     def _or_interpolation(self, chosen: Candidate) -> Candidate:
         self.interpolate()
@@ -48,7 +58,8 @@ class TextSearch(Search):
         """Tell whether its old texts are no worse than the fine-tuned model's, and its new ones meet `keep`."""
         old, new = self._lead(candidate, self.tried[AFTER])
         _, gain = self._lead(self.tried[AFTER], self.tried[BEFORE])
-        return bool(old.value >= -1e-9 and new.value >= -(1 - self.keep) * max(gain.value.item(), 0) - 1e-9)
+        self._text_kept[candidate.name] = 1 + new.value.item() / gain.value.item() if gain.value > 0 else 1.0
+        return bool(old.value >= -1e-9) and self.allowed(candidate)
 
     def _lead(self, one: Candidate, other: Candidate) -> tuple[Estimate, Estimate]:
         for candidate in (one, other):
