@@ -309,7 +309,7 @@ def test_delimited_text_is_read_whole(tmp_path, name, texts, write):
     path.write_text(write(texts) if write else pd.DataFrame({"text": texts}).to_csv(sep="\t,"[name.endswith("csv")]))
     corpus = read(path, context=10**6)
     assert sorted(tiny.byte_tokenizer().decode(each.inputs["input_ids"]) for each in corpus.examples) == sorted(texts)
-    assert bool(corpus.notices) == bool(write)
+    assert corpus.notices == []
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.csv"])
