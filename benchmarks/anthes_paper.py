@@ -15,10 +15,10 @@ import torch
 from filelock import FileLock, Timeout
 
 from pentimento.cli.allocator import keep_freed_memory
-from pentimento.core.results import save_csv
-from pentimento.studies.anthes2023 import REPETITIONS, anthes_run
-from pentimento.studies.image_runs import ImageRuns
-from pentimento.training.settings import PRESETS, TrainingSettings
+from pentimento.common.results import save_csv
+from pentimento.papers.anthes2023 import REPETITIONS, anthes_run
+from pentimento.papers.image_runs import ImageRuns
+from pentimento.papers.training.settings import PRESETS, TrainingSettings
 
 MAIN_WIDTH = 512
 FIRST_WIDTHS = (32, 512, 2048)

@@ -16,8 +16,8 @@ from torch.nn import functional as F
 from transformers import AutoModel
 
 import pentimento
-from pentimento.data.images import read_protocol_data
-from pentimento.data.splits import split_tasks
+from pentimento.common.images.loading import read_protocol_data
+from pentimento.common.images.splits import split_tasks
 
 MEAN, SPREAD = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]  # ImageNet's.
 

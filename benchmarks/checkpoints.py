@@ -20,10 +20,10 @@ import peft  # noqa: F401
 import torch
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
-import pentimento.checkpoints.diagnose
-import pentimento.checkpoints.repair
-from pentimento.checkpoints.data.options import Sampling
-from pentimento.checkpoints.pair import Pair
+import pentimento.finetuning.diagnose
+import pentimento.finetuning.repair
+from pentimento.finetuning.data.options import Sampling
+from pentimento.finetuning.pair import Pair
 
 CONTEXT, TOKENS, REPAIR_TOKENS = 512, 32_768, 2048
 

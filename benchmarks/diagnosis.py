@@ -26,14 +26,14 @@ from sklearn.linear_model import LogisticRegression
 from threadpoolctl import threadpool_limits
 
 import pentimento
-from pentimento.linear import search
-from pentimento.linear.cloud import Cloud
-from pentimento.linear.softmax import Softmax
-from pentimento.objectives import CLASSIFICATION
-from pentimento.runs.keys import Key
-from pentimento.runs.manifest import Manifest
-from pentimento.runs.sources import open_runs
-from pentimento.runs.store import Store
+from pentimento.common.linear import search
+from pentimento.common.linear.cloud import Cloud
+from pentimento.common.linear.softmax import Softmax
+from pentimento.common.objectives import CLASSIFICATION
+from pentimento.continual.runs.keys import Key
+from pentimento.continual.runs.manifest import Manifest
+from pentimento.continual.runs.sources import open_runs
+from pentimento.continual.runs.store import Store
 
 
 def cross_entropy(logits: np.ndarray, targets: np.ndarray) -> float:

@@ -19,11 +19,11 @@ from sklearn.datasets import load_digits
 from torch import nn
 
 import pentimento
-from pentimento.core.files import atomic
-from pentimento.runs.options import ReadOptions
-from pentimento.runs.run import Run
-from pentimento.runs.screening import screened
-from pentimento.runs.sources import open_runs
+from pentimento.common.files import atomic
+from pentimento.continual.runs.options import ReadOptions
+from pentimento.continual.runs.run import Run
+from pentimento.continual.runs.screening import screened
+from pentimento.continual.runs.sources import open_runs
 
 MINILM, DISTILBERT = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilbert-base-uncased"
 Arrays = dict[str, np.ndarray]

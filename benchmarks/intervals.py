@@ -12,10 +12,10 @@ import numpy as np
 import pandas as pd
 from threadpoolctl import threadpool_limits
 
-from pentimento.diagnosis.layer import diagnose_layer
-from pentimento.diagnosis.settings import Settings
-from pentimento.diagnosis.split import PARTS
-from pentimento.runs.sources import open_runs
+from pentimento.common.decomposition import PARTS
+from pentimento.continual.decompose.layer import diagnose_layer
+from pentimento.continual.decompose.settings import Settings
+from pentimento.continual.runs.sources import open_runs
 
 DRAWS, OUTPUTS = 200, 3
 SIZES = [(30, 30, 8), (30, 1000, 8), (60, 300, 48), (200, 20, 24), (1500, 1500, 24)]  # training, test, units

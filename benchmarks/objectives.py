@@ -19,7 +19,7 @@ from sklearn.datasets import load_digits
 from torch import nn
 
 import pentimento
-from pentimento.data.images import read_protocol_data
+from pentimento.common.images.loading import read_protocol_data
 
 LOSSES = {"regression": nn.functional.mse_loss, "multilabel": nn.functional.binary_cross_entropy_with_logits}
 Pair = tuple[torch.Tensor, torch.Tensor]

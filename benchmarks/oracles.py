@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from pentimento.repair.budget import Budget
-from pentimento.repair.method import Current, Onset
-from pentimento.repair.tracker import Tracker
+from pentimento.continual.heads.budget import Budget
+from pentimento.continual.heads.method import Current, Onset
+from pentimento.continual.heads.tracker import Tracker
 
 MAX_EXAMPLES = 10_000
 

@@ -24,8 +24,8 @@ from chats import Finetune, load, with_interval
 from shared_opening import shared_loss
 from transformers import TrainerCallback
 
-from pentimento.checkpoints.protection.dial import Dial
 from pentimento.cli.allocator import keep_freed_memory
+from pentimento.finetuning.protection.dial import Dial
 from pentimento.integrations.transformers import protect
 
 SLOWER, STOP, MORE_ROWS = 4, 15, 1

@@ -21,8 +21,8 @@ from peft import LoraConfig
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
-from pentimento.checkpoints.protection.dial import Dial
-from pentimento.checkpoints.protection.samples import Sampler
+from pentimento.finetuning.protection.dial import Dial
+from pentimento.finetuning.protection.samples import Sampler
 from pentimento.integrations.transformers import protect
 
 WARM, STEPS = 4, 14

@@ -16,8 +16,8 @@ from joblib import Parallel, delayed
 from scipy.linalg import fractional_matrix_power
 
 import pentimento
-from pentimento.linear.readout import Readout
-from pentimento.objectives import CLASSIFICATION
+from pentimento.common.linear.readout import Readout
+from pentimento.common.objectives import CLASSIFICATION
 from pentimento.recordings.decode import Decoding, spread
 from pentimento.recordings.layout import Layout
 from pentimento.recordings.recalibration.choice import choose_method, recalibrated

@@ -14,15 +14,15 @@ import pandas as pd
 from oracles import true_drift
 from rivals import NearestMean, StoredProbe, ldc, sdc
 
-from pentimento.linear.gaussian import class_statistics, discriminant, padded
-from pentimento.linear.readout import Readout
-from pentimento.repair.budget import Budget
-from pentimento.repair.carry import Carry
-from pentimento.repair.method import Method
-from pentimento.repair.score import BUDGETS, final_probe, final_score
-from pentimento.repair.tracker import Tracker
-from pentimento.runs.run import Run
-from pentimento.runs.sources import open_runs
+from pentimento.common.linear.gaussian import class_statistics, discriminant, padded
+from pentimento.common.linear.readout import Readout
+from pentimento.continual.heads.budget import Budget
+from pentimento.continual.heads.carry import Carry
+from pentimento.continual.heads.method import Method
+from pentimento.continual.heads.score import BUDGETS, final_probe, final_score
+from pentimento.continual.heads.tracker import Tracker
+from pentimento.continual.runs.run import Run
+from pentimento.continual.runs.sources import open_runs
 
 COSINE = (False, True)
 METHODS: dict[str, list[Method]] = {

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from pentimento.linear.gaussian import class_means, padded
-from pentimento.linear.readout import Readout
-from pentimento.objectives import CLASSIFICATION
-from pentimento.objectives.base import Objective
-from pentimento.repair.method import Current, Moved, Onset, State, Stored, pooled
+from pentimento.common.linear.gaussian import class_means, padded
+from pentimento.common.linear.readout import Readout
+from pentimento.common.objectives import CLASSIFICATION
+from pentimento.common.objectives.base import Objective
+from pentimento.continual.heads.method import Current, Moved, Onset, State, Stored, pooled
 
 Compensation = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
 """Takes class means, and other examples' features before and after a phase. Gives the means after it."""

@@ -8,7 +8,7 @@ import time
 import numpy as np
 
 from pentimento import Experiment, optimise
-from pentimento.report.theory.schedule import Schedule
+from pentimento.theory.report.schedule import Schedule
 
 SIMILARITIES = [0, 0.2, 0.4, 0.6, 0.8, 1]
 SHORT = Experiment(lr=1.0, time=(300, 50), noise=0.1, init_variance=0.01)

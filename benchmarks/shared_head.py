@@ -15,14 +15,14 @@ import pandas as pd
 from oracles import true_drift, true_statistics
 from rivals import Dpcr, NearestMean, StoredProbe, ldc, weights_aligned
 
-from pentimento.linear.readout import Readout
-from pentimento.repair.budget import Budget
-from pentimento.repair.carry import Carry
-from pentimento.repair.method import Method
-from pentimento.repair.one_head import OneHead
-from pentimento.repair.tracker import Tracker
-from pentimento.runs.classes import all_classes, has_one_head
-from pentimento.runs.sources import open_runs
+from pentimento.common.linear.readout import Readout
+from pentimento.continual.heads.budget import Budget
+from pentimento.continual.heads.carry import Carry
+from pentimento.continual.heads.method import Method
+from pentimento.continual.heads.one_head import OneHead
+from pentimento.continual.heads.tracker import Tracker
+from pentimento.continual.runs.classes import all_classes, has_one_head
+from pentimento.continual.runs.sources import open_runs
 
 BUDGETS = (0, 20)
 COSINE = [{"cosine": False}, {"cosine": True}]

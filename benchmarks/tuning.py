@@ -9,9 +9,9 @@ from dataclasses import replace
 import pandas as pd
 from shared_head import BUDGETS, Gap
 
-from pentimento.repair.carry import Carry
-from pentimento.repair.carry.tuning import SharedTuning, Tuning
-from pentimento.repair.tracker import Tracker
+from pentimento.continual.heads.carry import Carry
+from pentimento.continual.heads.carry.tuning import SharedTuning, Tuning
+from pentimento.continual.heads.tracker import Tracker
 
 # The value that switches each one off. `prior_variance` falls back on that of a single task's head.
 OFF = dict.fromkeys(["carried_head", "old_head_share", "evening", "own_covariance", "steepening", "handicap"], 0.0)

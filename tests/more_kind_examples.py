@@ -14,7 +14,7 @@ from seqeval.metrics import f1_score
 from sklearn.metrics import label_ranking_average_precision_score, matthews_corrcoef, r2_score
 from tokenizers.processors import TemplateProcessing
 
-from pentimento.checkpoints.pair import Pair
+from pentimento.finetuning.pair import Pair
 
 SCORER, TAGS = "AutoModelForSequenceClassification", ["O", "B-PER", "I-PER"]
 

@@ -7,8 +7,8 @@ import numpy as np
 from planted import rotation
 from sklearn import metrics
 
-from pentimento.core.terms import Terms
-from pentimento.objectives.regression import Regression
+from pentimento.common.objectives.regression import Regression
+from pentimento.common.terms import Terms
 
 HEAD = 3 * np.eye(4, 12)
 RARITY = np.array([1.0, 0, -2, -4])

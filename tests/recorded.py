@@ -1,9 +1,9 @@
 """Looking into a run's folder."""
 
-from pentimento.repair.budget import Budget
-from pentimento.repair.tracker import Tracker
-from pentimento.runs.sources import open_runs
-from pentimento.runs.store import Store
+from pentimento.continual.heads.budget import Budget
+from pentimento.continual.heads.tracker import Tracker
+from pentimento.continual.runs.sources import open_runs
+from pentimento.continual.runs.store import Store
 
 
 def arrays_in(folder, layer):

@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 from threadpoolctl import threadpool_info
 
-from pentimento.core.errors import InputError
+from pentimento.common.errors import InputError
 
 
 def cell(settings, scale=1.0):

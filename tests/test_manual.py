@@ -14,7 +14,7 @@ from toy_models import examples
 
 import pentimento
 from pentimento.cli.main import app
-from pentimento.objectives import OBJECTIVES
+from pentimento.common.objectives import OBJECTIVES
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 CIFAR100 = ROOT.parent / "shared/data/cifar100"

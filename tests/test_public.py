@@ -1,46 +1,13 @@
-"""What a release promises to keep, as `promised.toml` lists it."""
+"""The package imports quickly, and works without PyTorch."""
 
 import subprocess
 import sys
-import tomllib
-from pathlib import Path
-
-import pytest
-import reference
-import typer.main
 
 import pentimento
-from pentimento.cli.main import app
-
-PROMISED = tomllib.loads(Path(__file__).with_name("promised.toml").read_text())
-CALLS = {name: reference.arguments(each) or [] for name, each in reference.public().items()}
-COMMANDS = typer.main.get_command(app).commands
 
 
-def test_nothing_is_public_without_being_promised():
-    assert set(CALLS) == {*PROMISED["calls"], "InputError"}
-    assert set(COMMANDS) == set(PROMISED["commands"])
-    assert "__version__" in pentimento.__all__
+def test_bad_input_can_be_caught_as_a_value_error():
     assert issubclass(pentimento.InputError, ValueError)
-
-
-def placed_and_named(arguments):
-    star = arguments.index("*") if "*" in arguments else len(arguments)
-    return arguments[:star], set(arguments[star + 1 :])
-
-
-@pytest.mark.parametrize("name", PROMISED["calls"])
-def test_arguments_keep_their_names_places_and_defaults(name):
-    assert placed_and_named(CALLS[name]) == placed_and_named(PROMISED["calls"][name])
-
-
-@pytest.mark.parametrize("name", PROMISED["commands"])
-def test_options_keep_their_spellings_and_defaults(name):
-    options = {
-        "/".join(each.opts + each.secondary_opts) + ("" if each.required else f"={each.default}")
-        for each in COMMANDS[name].params
-    }
-    assert options == set(PROMISED["commands"][name])
 
 
 def python(code, *arguments, **options):

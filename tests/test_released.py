@@ -16,7 +16,7 @@ import torch
 from transformers import AutoModel
 
 import pentimento
-from pentimento.core.destination import files_of
+from pentimento.common.destination import files_of
 
 ARCHIVE = Path(__file__).parent / "stored/af72fb1.tar.xz"
 with tarfile.open(ARCHIVE) as archive:

@@ -13,7 +13,7 @@ from scipy import stats
 from simulated_trials import KEYS, ring, trials
 
 import pentimento
-from pentimento.report.kinds import report_of
+from pentimento.common.report.kinds import report_of
 
 ARCHIVE = Path(__file__).parent / "stored/af72fb1.tar.xz"
 with tarfile.open(ARCHIVE) as archive:

@@ -16,11 +16,11 @@ from safetensors.torch import load_file
 from scipy.io import savemat
 
 import pentimento
-from pentimento.checkpoints.writers import MapWriter, Outcome
-from pentimento.deep.recorded_repair import RecordedRepair
+from pentimento.continual.pytorch.recorded_repair import RecordedRepair
+from pentimento.continual.runs.sources import open_runs
+from pentimento.finetuning.save import MapWriter, Outcome
 from pentimento.integrations.lightning import RecorderCallback
-from pentimento.runs.sources import open_runs
-from pentimento.training.checkpoint import load_checkpoint
+from pentimento.papers.training.checkpoint import load_checkpoint
 
 STORED = Path(__file__).parent / "stored"
 
@@ -139,7 +139,7 @@ def test_a_checkpoint_opens():
 def test_a_toml_file_its_start_and_its_sweep_cell_open(cli, tmp_path, monkeypatch):
     fresh = cli("simulate", STORED / "simulation-v1.toml", "--json").json["runs"][0]
     shutil.copytree(STORED / "cells-v1", tmp_path / "store")
-    monkeypatch.setattr("pentimento.core.workers._attempt", lambda *_: pytest.fail("The stored cell was not used."))
+    monkeypatch.setattr("pentimento.common.workers._attempt", lambda *_: pytest.fail("The stored cell was not used."))
     kept = cli("simulate", STORED / "simulation-v1.toml", "--store", tmp_path / "store", "--json").json["runs"][0]
     assert (kept["similarity"], kept["step"][-1]) == (0.6, 640)
     np.testing.assert_allclose(kept["error"], fresh["error"], rtol=1e-5)

@@ -7,40 +7,40 @@ is instant. Only `Recorder`, `Realigner`, `diagnose_finetuning` and the calls on
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from pentimento.core.errors import InputError
-from pentimento.core.version import __version__
+from pentimento.common.errors import InputError
+from pentimento.common.version import __version__
 
 if TYPE_CHECKING:
-    from pentimento.api.checkpoints import diagnose_checkpoints, repair_checkpoints
-    from pentimento.api.compare import compare
-    from pentimento.api.diagnose import diagnose
-    from pentimento.api.finetuning import diagnose_finetuning
-    from pentimento.api.procrustes import procrustes_map
-    from pentimento.api.realign import realign
-    from pentimento.core.results import load_result, save_result
-    from pentimento.deep.recording.recorder import Recorder
-    from pentimento.deep.writing.realigner import Realigner
+    from pentimento.common.report.kinds import figures, summary, tables, write_report
+    from pentimento.common.results import load_result, save_result
+    from pentimento.common.saved_heads import save_heads
+    from pentimento.continual.compare import compare
+    from pentimento.continual.diagnose import diagnose
+    from pentimento.continual.diagnose_finetuning import diagnose_finetuning
+    from pentimento.continual.procrustes import procrustes_map
+    from pentimento.continual.pytorch.recording.recorder import Recorder
+    from pentimento.continual.pytorch.writing.realigner import Realigner
+    from pentimento.continual.realign import realign
+    from pentimento.finetuning.api import diagnose_checkpoints, repair_checkpoints
     from pentimento.recordings import decode_trials, diagnose_trials, repair_trials, trial_table
-    from pentimento.repair.export import save_heads
-    from pentimento.report.kinds import figures, summary, tables, write_report
     from pentimento.theory.control import optimise
     from pentimento.theory.experiment import Experiment
     from pentimento.theory.mixing import MixingSettings, mix
     from pentimento.theory.simulate import simulate
 
 _HOMES = {
-    "api.checkpoints": ["diagnose_checkpoints", "repair_checkpoints"],
-    "api.compare": ["compare"],
-    "api.diagnose": ["diagnose"],
-    "api.finetuning": ["diagnose_finetuning"],
-    "api.procrustes": ["procrustes_map"],
-    "api.realign": ["realign"],
-    "core.results": ["load_result", "save_result"],
-    "deep.recording.recorder": ["Recorder"],
-    "deep.writing.realigner": ["Realigner"],
+    "finetuning.api": ["diagnose_checkpoints", "repair_checkpoints"],
+    "continual.compare": ["compare"],
+    "continual.diagnose": ["diagnose"],
+    "continual.diagnose_finetuning": ["diagnose_finetuning"],
+    "continual.procrustes": ["procrustes_map"],
+    "continual.realign": ["realign"],
+    "common.results": ["load_result", "save_result"],
+    "continual.pytorch.recording.recorder": ["Recorder"],
+    "continual.pytorch.writing.realigner": ["Realigner"],
     "recordings": ["decode_trials", "diagnose_trials", "repair_trials", "trial_table"],
-    "repair.export": ["save_heads"],
-    "report.kinds": ["figures", "summary", "tables", "write_report"],
+    "common.saved_heads": ["save_heads"],
+    "common.report.kinds": ["figures", "summary", "tables", "write_report"],
     "theory.control": ["optimise"],
     "theory.experiment": ["Experiment"],
     "theory.mixing": ["MixingSettings", "mix"],
@@ -57,7 +57,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     for home, names in _HOMES.items():
         if name in names:
-            import_module("pentimento.api.notebook")
+            import_module("pentimento.common.report.notebook")
             return getattr(import_module(f"pentimento.{home}"), name)
     raise AttributeError(f"module 'pentimento' has no attribute {name!r}")
 

@@ -12,8 +12,8 @@ from planted import sequence
 from simulated_trials import cloud, trials
 
 from pentimento import InputError
-from pentimento.core import kernels
-from pentimento.data.imageset import decode
+from pentimento.common import kernels
+from pentimento.common.images.imageset import decode
 
 
 @pytest.mark.parametrize(

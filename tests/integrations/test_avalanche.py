@@ -28,8 +28,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import pentimento
+from pentimento.continual.runs.store import Store
 from pentimento.integrations.avalanche import RecorderPlugin
-from pentimento.runs.store import Store
 
 pytestmark = [
     pytest.mark.heavy,

@@ -15,8 +15,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import pentimento
+from pentimento.continual.runs.store import Store
 from pentimento.integrations.lightning import RecorderCallback
-from pentimento.runs.store import Store
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning")
 NAMES = ("a", "b", "c")

@@ -7,9 +7,9 @@ from scipy.stats import chisquare
 from simulated_trials import KEYS, cloud, movement, rotation, trials
 
 from pentimento import InputError, decode_trials, repair_trials
-from pentimento.core.results import warnings_of
-from pentimento.linear import Readout
-from pentimento.objectives import CLASSIFICATION
+from pentimento.common.linear import Readout
+from pentimento.common.objectives import CLASSIFICATION
+from pentimento.common.results import warnings_of
 from pentimento.recordings.decode import Decoding
 from pentimento.recordings.pairs import Trials
 from pentimento.recordings.recalibration.check import check_decoder

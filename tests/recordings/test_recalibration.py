@@ -10,8 +10,8 @@ from simulated_trials import KEYS, cloud, movement, rotation, trials
 from sklearn.metrics import r2_score
 
 from pentimento import InputError, decode_trials, load_result, repair_trials, summary
+from pentimento.common.report.kinds import report_of
 from pentimento.recordings.recalibration.follow import Drift, Kernel
-from pentimento.report.kinds import report_of
 
 CODE = cloud(6, 20, 5)
 DRIFTED = trials([CODE, 0.3 * CODE + cloud(6, 20, 5, seed=1) + 1], repeats=16)
@@ -57,7 +57,7 @@ def test_the_shortcuts_for_many_stimuli_cost_little(monkeypatch):
     exact = last(repair(table))
     for module in ("objectives.classification", "recordings.recalibration.follow"):
         monkeypatch.setattr(f"pentimento.{module}.MANY_CLASSES", 20)
-    monkeypatch.setattr("pentimento.objectives.classification._SAMPLED_CLASSES", 12)
+    monkeypatch.setattr("pentimento.common.objectives.classification._SAMPLED_CLASSES", 12)
     quick = last(repair(table))
     assert exact.continual + 0.05 < exact.repaired < 0.99
     for name in ("continual", "repaired", "diagnostic"):

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from simulated_trials import assert_same, cloud, read, trials
 
-from pentimento.core.errors import InputError
+from pentimento.common.errors import InputError
 from pentimento.recordings import diagnose_trials
 from pentimento.recordings.layout import Layout
 from pentimento.recordings.reading.days import read_calendar

@@ -15,13 +15,13 @@ from sklearn.model_selection import KFold, StratifiedKFold
 from sklearn.preprocessing import StandardScaler
 
 from pentimento import figures
-from pentimento.core.results import load_result, warnings_of
-from pentimento.diagnosis.procrustes import align
-from pentimento.linear.gaussian import class_means
-from pentimento.objectives import CLASSIFICATION, OBJECTIVES
+from pentimento.common.linear.gaussian import class_means
+from pentimento.common.linear.procrustes import align
+from pentimento.common.objectives import CLASSIFICATION, OBJECTIVES
+from pentimento.common.report.kinds import report_of
+from pentimento.common.results import load_result, warnings_of
 from pentimento.recordings import diagnose_trials
 from pentimento.recordings.maps import geometry_p
-from pentimento.report.kinds import report_of
 
 RING = ring(neurons=20, radius=10)
 

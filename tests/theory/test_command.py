@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from numba import njit
 
-from pentimento.core.results import load_result, settings_of
+from pentimento.common.results import load_result, settings_of
 from pentimento.theory import moments
 from pentimento.theory.experiment import Experiment
 from pentimento.theory.simulate import simulate

@@ -9,12 +9,12 @@ from scipy.stats import spearmanr
 from sklearn.decomposition import PCA
 
 from pentimento.cli.mix import command
-from pentimento.core.errors import InputError
-from pentimento.core.results import load_result, save_result, stamp, warnings_of
-from pentimento.report.kinds import report_of
-from pentimento.report.theory.lee2022_mixing import sections
-from pentimento.studies.lee2022 import mixing as study
-from pentimento.studies.lee2022.mixing_claims import hump, judge
+from pentimento.common.errors import InputError
+from pentimento.common.report.kinds import report_of
+from pentimento.common.results import load_result, save_result, stamp, warnings_of
+from pentimento.papers.lee2022 import mixing as study
+from pentimento.papers.lee2022.mixing_claims import hump, judge
+from pentimento.papers.report.lee2022_mixing import sections
 from pentimento.theory.mixing import MixingSettings, mix
 from pentimento.theory.mixing.network import Examples, Network, initial
 from pentimento.theory.mixing.sources import FASHION_MNIST, from_arrays, paired, read_images, resized

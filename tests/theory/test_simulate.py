@@ -10,12 +10,12 @@ import pytest
 import xarray as xr
 from scipy.special import erf
 
-from pentimento.core.errors import InputError
-from pentimento.core.results import load_result, save_result
-from pentimento.report.kinds import figures
-from pentimento.report.theory.simulation_tables import runs, summary
+from pentimento.common.errors import InputError
+from pentimento.common.report.kinds import figures
+from pentimento.common.results import load_result, save_result
 from pentimento.theory.engines import ode
 from pentimento.theory.experiment import Experiment
+from pentimento.theory.report.simulation_tables import runs, summary
 from pentimento.theory.simulate import simulate
 from pentimento.theory.start import draw_student
 

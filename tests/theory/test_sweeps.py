@@ -141,5 +141,5 @@ def test_a_store_goes_on_with_the_sampler_that_began_it(tmp_path, monkeypatch):
     options = {"engine": "sgd", "seeds": 24, "store": tmp_path, "workers": 1}
     monkeypatch.setattr("pentimento.theory.simulate._CELL_SECONDS", 0)
     first = simulate(BRISK, **options, sampler="ziggurat")
-    monkeypatch.setattr("pentimento.core.workers._attempt", lambda *_: pytest.fail("The stored cells were not used."))
+    monkeypatch.setattr("pentimento.common.workers._attempt", lambda *_: pytest.fail("The stored cells were not used."))
     xr.testing.assert_equal(simulate(BRISK, **options), first)

@@ -10,11 +10,11 @@ import typer
 from pentimento.cli.allocator import keep_freed_memory
 from pentimento.cli.common import GATE_FAILED, NOTHING_BETTER, note, progress_bar, show
 from pentimento.cli.modes import Mode, closing_options, option
-from pentimento.core import InputError
-from pentimento.core.destination import check_out
+from pentimento.common import InputError
+from pentimento.common.destination import check_out
 
 if TYPE_CHECKING:
-    from pentimento.report.checkpoints.parts import InParts
+    from pentimento.finetuning.report.parts import InParts
 
 
 def diagnose(inputs: list[Path], out: Path | None, as_json: bool, fail_above: float | None, **options: Any) -> None:
@@ -22,8 +22,8 @@ def diagnose(inputs: list[Path], out: Path | None, as_json: bool, fail_above: fl
     before, after = _two(inputs)
     _check_limit(fail_above, options)
     check_out(out, "checkpoint_diagnosis", _files(inputs, options))
-    from pentimento.api.checkpoints import diagnose_checkpoints
-    from pentimento.report.checkpoints.diagnosis import CheckpointDiagnosis
+    from pentimento.finetuning.api import diagnose_checkpoints
+    from pentimento.finetuning.report.diagnosis import CheckpointDiagnosis
 
     keep_freed_memory(not (options["max_memory"] or options["quantise"]))
     with progress_bar("Diagnosing") as progress:
@@ -43,8 +43,8 @@ def repair(inputs: list[Path], out: Path | None, as_json: bool, fail_above: floa
         raise InputError("Two checkpoints need --new-data, to know what to keep, and --out, for the repaired model.")
     _check_limit(fail_above, options)
     check_out(out, "checkpoint_repair", _files(inputs, options))
-    from pentimento.api.checkpoints import repair_checkpoints
-    from pentimento.report.checkpoints.repair import CheckpointRepair
+    from pentimento.finetuning.api import repair_checkpoints
+    from pentimento.finetuning.report.repaired import CheckpointRepair
 
     keep_freed_memory(not (options["max_memory"] or options["quantise"]))
     with progress_bar("Repairing") as progress:
@@ -65,7 +65,7 @@ def _check_limit(limit: float | None, options: dict[str, Any]) -> None:
 
 
 def _gate(report: "InParts", model: str, limit: float | None) -> None:
-    from pentimento.report.checkpoints.gate import failures
+    from pentimento.finetuning.report.gate import failures
 
     failed = [] if limit is None else failures(report.changes(model), limit)
     for text in failed:

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from pentimento.core import InputError, Progress, check_writable
-from pentimento.core.destination import replacing
+from pentimento.common import InputError, Progress, check_writable
+from pentimento.common.destination import replacing
 
 if TYPE_CHECKING:
     import pandas as pd
     import xarray as xr
     from typer.models import OptionInfo
 
-    from pentimento.report.page import Page
+    from pentimento.common.report.page import Page
 
 GATE_FAILED, NOTHING_BETTER = 3, 4
 """Exit statuses. Bad input ends with 2, as does a gate that could judge nothing."""
@@ -95,7 +95,7 @@ def print_table(table: "pd.DataFrame") -> None:
     from rich.console import Console
     from rich.table import Table
 
-    from pentimento.report.cells import format_cell, is_figures
+    from pentimento.common.report.cells import format_cell, is_figures
 
     shown = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for name, column in table.items():
@@ -112,8 +112,8 @@ def show(
 
     The files that the result lists as `written`, and those in `keep`, are this run's too, and stay in `out`.
     """
-    from pentimento.core.results import save_csv, save_result, warnings_of
-    from pentimento.report.kinds import report_of
+    from pentimento.common.report.kinds import report_of
+    from pentimento.common.results import save_csv, save_result, warnings_of
 
     report = report_of(result)
     if out is not None:

@@ -7,7 +7,7 @@ import typer
 
 from pentimento.cli.common import Json, folder_option, progress_bar, show
 from pentimento.cli.runs import parsed
-from pentimento.core.destination import FOR_PAPER, check_out
+from pentimento.common.destination import FOR_PAPER, check_out
 
 
 def command(
@@ -38,7 +38,7 @@ def command(
 ) -> None:
     """Set methods, fine-tunes or recordings side by side, with paired differences."""
     check_out(out, "comparison", methods)
-    from pentimento.api.compare import compare
+    from pentimento.continual.compare import compare
 
     repeated = parsed({"varying": varying, "onsets": onsets, "ignore_keys": ignore_keys})
     with progress_bar("Comparing") as progress:

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from pentimento.cli.common import Json, folder_option, note, print_json, print_table, say, warn
-from pentimento.core.destination import check_out, replacing
+from pentimento.common.destination import check_out, replacing
 
 _SHOWN = 20
 
@@ -28,7 +28,7 @@ def command(
 ) -> None:
     """Apply a recalibrated decoder to new trials."""
     check_out(out, "predictions", [decoders, *tables], ["predictions.csv"])
-    from pentimento.core.results import save_csv
+    from pentimento.common.results import save_csv
     from pentimento.recordings import decode_trials
 
     with warnings.catch_warnings(record=True) as caught:

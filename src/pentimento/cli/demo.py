@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from pentimento.cli.common import Json, folder_option, show
-from pentimento.core.destination import check_out
+from pentimento.common.destination import check_out
 
 
 def command(
@@ -16,8 +16,8 @@ def command(
 ) -> None:
     """Explain, diagnose and repair forgetting on bundled digits, offline."""
     check_out(out, "diagnosis")
-    from pentimento.report.runs.demo import story
-    from pentimento.studies.demo import run_demo
+    from pentimento.papers.demo import run_demo
+    from pentimento.papers.report.demo import story
 
     theory, diagnosis = run_demo(out, seed)
     show(diagnosis, out, as_json, story(theory, diagnosis))

@@ -9,9 +9,9 @@ import typer
 
 from pentimento.cli.common import note
 from pentimento.cli.modes import Command
-from pentimento.core import InputError, MissingExtraError
-from pentimento.core.errors import is_out_of_memory
-from pentimento.core.version import __version__
+from pentimento.common import InputError, MissingExtraError
+from pentimento.common.errors import is_out_of_memory
+from pentimento.common.version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 from typer import Context, Option
 
 from pentimento.cli.common import Json, Out, folder_option, progress_bar, show
-from pentimento.core import InputError
-from pentimento.core.destination import check_out
+from pentimento.common import InputError
+from pentimento.common.destination import check_out
 
 
 def command(

@@ -13,7 +13,7 @@ import typer
 from typer.core import TyperCommand
 
 from pentimento.cli.common import Json, folder_option, refuse, typed_flags, warn
-from pentimento.core import InputError
+from pentimento.common import InputError
 
 
 def option(name: str, kind: Any, purpose: str, default: Any = None, **settings: Any) -> Parameter:

@@ -6,8 +6,8 @@ from typing import Any
 
 from pentimento.cli.common import note, progress_bar, show
 from pentimento.cli.modes import Mode, closing_options, option
-from pentimento.core import InputError
-from pentimento.core.destination import check_out
+from pentimento.common import InputError
+from pentimento.common.destination import check_out
 
 _SUFFIXES = {".csv", ".tsv", ".txt", ".parquet", ".xlsx", ".xlsm", ".mat", ".npy", ".nwb"}
 _FILES = ("cell_map", "label_file", "segment_file")

@@ -10,12 +10,12 @@ from typer import Option
 
 from pentimento.cli.allocator import keep_freed_memory
 from pentimento.cli.common import Json, folder_option, progress_bar, show
-from pentimento.core import InputError, check_writable
-from pentimento.core.destination import check_out
+from pentimento.common import InputError, check_writable
+from pentimento.common.destination import check_out
 
 
 class Study(StrEnum):
-    """Each is a module of `pentimento.studies` with a function `reproduce`."""
+    """Each is a module of `pentimento.papers` with a function `reproduce`."""
 
     lee2022 = "lee2022"
     anthes2023 = "anthes2023"
@@ -62,6 +62,6 @@ def command(
     with progress_bar("Running") as progress:
         options = {"store": store or out / "store", "workers": workers, "scheduler": scheduler, **on_device}
         options |= {"seeds": seeds} if seeds else {}
-        reproduce = import_module(f"pentimento.studies.{study.value}").reproduce
+        reproduce = import_module(f"pentimento.papers.{study.value}").reproduce
         result = reproduce(preset=chosen.value, data=data, progress=progress, **options)
     show(result, out, as_json)

@@ -7,8 +7,8 @@ import typer
 
 from pentimento.cli.common import NOTHING_BETTER, note, progress_bar, show
 from pentimento.cli.modes import Mode, closing_options, option
-from pentimento.core import InputError
-from pentimento.core.destination import check_out, replacing
+from pentimento.common import InputError
+from pentimento.common.destination import check_out, replacing
 
 _HEADS = "heads.safetensors"
 
@@ -16,7 +16,7 @@ _HEADS = "heads.safetensors"
 def diagnose(inputs: list[Path], out: Path | None, as_json: bool, **options: Any) -> None:
     """Split what a run's earlier tasks lost into rigid misalignment, deformation and true forgetting."""
     check_out(out, "diagnosis", inputs)
-    from pentimento.api.diagnose import diagnose
+    from pentimento.continual.diagnose import diagnose
 
     with progress_bar("Diagnosing") as progress:
         result = diagnose(inputs, progress=progress, **parsed(options))
@@ -28,8 +28,8 @@ def repair(inputs: list[Path], out: Path | None, as_json: bool, **options: Any) 
     if len(inputs) > 1:
         raise InputError(f"Repair takes one run, and not {len(inputs)}.")
     check_out(out, "repair", inputs)
-    from pentimento.api.realign import realign
-    from pentimento.repair.export import save_heads, why_nothing_to_save
+    from pentimento.common.saved_heads import save_heads, why_nothing_to_save
+    from pentimento.continual.realign import realign
 
     with progress_bar("Repairing") as progress:
         result = realign(inputs[0], progress=progress, **parsed(options))

@@ -7,8 +7,8 @@ import typer
 
 from pentimento.cli.allocator import keep_freed_memory
 from pentimento.cli.common import note, progress_bar, warn
-from pentimento.core import check_writable, said_once, write_whole
-from pentimento.core.destination import check_out
+from pentimento.common import check_writable, said_once, write_whole
+from pentimento.common.destination import check_out
 
 
 def command(
@@ -28,13 +28,13 @@ def command(
     """Have a model write its own conversations or text, to replay while it is fine-tuned."""
     check_out(out.parent, "samples", names=[out.name])
     check_writable(out.parent)
-    from pentimento.api.checkpoints import require_libraries
-    from pentimento.checkpoints.data.files import named_data
+    from pentimento.finetuning.api import require_libraries
+    from pentimento.finetuning.data.files import named_data
 
     new = named_data(new_data, "new data")
     require_libraries()
-    from pentimento.checkpoints.protection.samples import as_lines
-    from pentimento.checkpoints.sample import samples_of
+    from pentimento.finetuning.protection.samples import as_lines
+    from pentimento.finetuning.sample import samples_of
 
     keep_freed_memory()
     with progress_bar("Sampling") as progress:

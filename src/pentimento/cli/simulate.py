@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from pentimento.cli.common import Json, Out, folder_option, progress_bar, refuse, show, typed_flags
-from pentimento.core import InputError
-from pentimento.core.destination import check_out
+from pentimento.common import InputError
+from pentimento.common.destination import check_out
 
 _SWEPT = "engine dim student teacher similarity time steps lr seed seeds ewc fisher replay_period".split()  # noqa: SIM905
 

@@ -9,8 +9,8 @@ from typer import Option
 
 from pentimento.cli.allocator import keep_freed_memory
 from pentimento.cli.common import Json, folder_option, note, progress_bar, show
-from pentimento.core import InputError
-from pentimento.core.destination import check_out
+from pentimento.common import InputError
+from pentimento.common.destination import check_out
 
 
 def command(
@@ -49,10 +49,10 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Train the network of Anthes et al. on a sequence of image tasks, record it, and diagnose it."""
-    from pentimento.api.diagnose import diagnose
-    from pentimento.data.images import WHERE, read_protocol_data
-    from pentimento.training.settings import PRESETS, TrainingSettings
-    from pentimento.training.trainer import train
+    from pentimento.common.images.loading import WHERE, read_protocol_data
+    from pentimento.continual.diagnose import diagnose
+    from pentimento.papers.training.settings import PRESETS, TrainingSettings
+    from pentimento.papers.training.trainer import train
 
     if preset not in PRESETS:
         raise InputError(f"--preset is {preset!r}; choose from {', '.join(PRESETS)}.")

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pentimento.core import InputError, require
+from pentimento.common import InputError, require
 
 require("avalanche", "avalanche")
 
@@ -25,14 +25,14 @@ from avalanche.training.templates.problem_type import SupervisedProblem
 from torch import distributed, nn
 from torch.utils.data import DataLoader
 
-from pentimento.core import PathLike
-from pentimento.deep.reading.calling import Forward
-from pentimento.deep.reading.examples import Data, Part
-from pentimento.deep.reading.features import OUTPUT, Pool, find_module
-from pentimento.deep.reading.heads import Head, linear_of
-from pentimento.deep.reading.state import kept_randomness, observing
-from pentimento.deep.recorded_repair import RecordedRepair
-from pentimento.deep.recording.recorder import Recorder, for_trainer
+from pentimento.common import PathLike
+from pentimento.common.pytorch.state import kept_randomness, observing
+from pentimento.continual.pytorch.reading.calling import Forward
+from pentimento.continual.pytorch.reading.examples import Data, Part
+from pentimento.continual.pytorch.reading.features import OUTPUT, Pool, find_module
+from pentimento.continual.pytorch.reading.heads import Head, linear_of
+from pentimento.continual.pytorch.recorded_repair import RecordedRepair
+from pentimento.continual.pytorch.recording.recorder import Recorder, for_trainer
 from pentimento.integrations.masked_head import masked_head
 
 _BATCH = 128

@@ -6,23 +6,23 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pentimento.core import InputError, require
+from pentimento.common import InputError, require
 
 require("lightning", "lightning")
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.trainer.states import RunningStage
 
-from pentimento.core import PathLike, notice, warn
-from pentimento.core.errors import check_version
-from pentimento.deep.reading.calling import Forward
-from pentimento.deep.reading.examples import Data, Prepared
-from pentimento.deep.reading.features import OUTPUT, Pool
-from pentimento.deep.reading.heads import Classes, Head
-from pentimento.deep.reading.state import observing
-from pentimento.deep.recorded_repair import RecordedRepair
-from pentimento.deep.recording.recorder import Recorder, for_trainer, learned_in
-from pentimento.runs.notices import Code
+from pentimento.common import PathLike, notice, warn
+from pentimento.common.errors import check_version
+from pentimento.common.pytorch.state import observing
+from pentimento.continual.notices import Code
+from pentimento.continual.pytorch.reading.calling import Forward
+from pentimento.continual.pytorch.reading.examples import Data, Prepared
+from pentimento.continual.pytorch.reading.features import OUTPUT, Pool
+from pentimento.continual.pytorch.reading.heads import Classes, Head
+from pentimento.continual.pytorch.recorded_repair import RecordedRepair
+from pentimento.continual.pytorch.recording.recorder import Recorder, for_trainer, learned_in
 
 FORMAT_VERSION = 1
 

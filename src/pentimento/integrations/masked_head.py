@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import torch
 from torch import nn
 
-from pentimento.deep.reading.state import observing
+from pentimento.common.pytorch.state import observing
 
 
 def masked_head(

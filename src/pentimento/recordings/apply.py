@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pentimento.core import InputError, PathLike, listed, notice, titled, warn
+from pentimento.common import InputError, PathLike, listed, notice, titled, warn
 from pentimento.recordings.decoders import Decoders, which_run
 from pentimento.recordings.layout import Layout
 from pentimento.recordings.new_trials import Choices, read_new

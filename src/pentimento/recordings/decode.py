@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from pentimento.linear import Probe, Readout, varying
-from pentimento.objectives.base import Objective
+from pentimento.common.linear import Probe, Readout, varying
+from pentimento.common.objectives.base import Objective
 from pentimento.recordings.pairs import Trials
 
 

@@ -10,8 +10,8 @@ from typing import Any
 import pandas as pd
 import xarray as xr
 
-from pentimento.core import InputError, PathLike, listed
-from pentimento.core.results import load_result
+from pentimento.common import InputError, PathLike, listed
+from pentimento.common.results import load_result
 from pentimento.recordings.layout import Layout
 from pentimento.recordings.reading.found import Found, found_in
 from pentimento.recordings.reading.places import Place

@@ -6,9 +6,9 @@ from typing import Unpack
 import numpy as np
 import xarray as xr
 
-from pentimento.core import Notice, Progress, notice, stepper, titled
-from pentimento.core.checks import check_seed, whole_number
-from pentimento.core.results import stamp
+from pentimento.common import Notice, Progress, notice, stepper, titled
+from pentimento.common.checks import check_seed, whole_number
+from pentimento.common.results import stamp
 from pentimento.recordings.decode import Decoding
 from pentimento.recordings.drift import CURVES, measure_drift
 from pentimento.recordings.layout import FileOptions, Layout

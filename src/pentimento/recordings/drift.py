@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import xarray as xr
 
-from pentimento.linear import ranks_in_groups
+from pentimento.common.linear import ranks_in_groups
 from pentimento.recordings.decode import Decoding
 from pentimento.recordings.maps import Side, channels_matched, layout_p, sides, turned_back
 from pentimento.recordings.pairs import Trials

@@ -8,10 +8,10 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from pentimento.core import InputError, PathLike
-from pentimento.core.checks import whole_number
-from pentimento.objectives import objective_named
-from pentimento.objectives.base import Objective
+from pentimento.common import InputError, PathLike
+from pentimento.common.checks import whole_number
+from pentimento.common.objectives import objective_named
+from pentimento.common.objectives.base import Objective
 from pentimento.recordings.reading.conditions import names_in
 
 _OBJECTIVES = ("classification", "balanced", "regression")

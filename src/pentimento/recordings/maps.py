@@ -12,8 +12,8 @@ import numpy as np
 from scipy.spatial.distance import pdist, squareform
 from sklearn.cluster import KMeans
 
-from pentimento.diagnosis.procrustes import align
-from pentimento.linear import class_means, varying
+from pentimento.common.linear import class_means, varying
+from pentimento.common.linear.procrustes import align
 from pentimento.recordings.pairs import Trials
 
 _PERMUTATIONS = 1999

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from pentimento.core import InputError, listed, titled
+from pentimento.common import InputError, listed, titled
 from pentimento.recordings.decoders import LATEST, Decoders, day_among, which_run
 from pentimento.recordings.reading.arrays import Session, stacked
 from pentimento.recordings.reading.cell_maps import columns_for, fitting_columns, places_in, unknown_columns

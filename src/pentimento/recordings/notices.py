@@ -2,7 +2,7 @@
 
 from enum import unique
 
-from pentimento.core.notices import Wording
+from pentimento.common.notices import Wording
 
 
 @unique

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from pentimento.linear import varying
+from pentimento.common.linear import varying
 from pentimento.recordings.layout import Layout
 from pentimento.recordings.trials import Day
 

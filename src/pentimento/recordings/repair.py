@@ -7,10 +7,10 @@ from typing import Unpack
 import numpy as np
 import xarray as xr
 
-from pentimento.core import InputError, Notice, Progress, notice, stepper, titled
-from pentimento.core.checks import check_seed, whole_number
-from pentimento.core.results import stamp
-from pentimento.linear import Probe
+from pentimento.common import InputError, Notice, Progress, notice, stepper, titled
+from pentimento.common.checks import check_seed, whole_number
+from pentimento.common.linear import Probe
+from pentimento.common.results import stamp
 from pentimento.recordings.decode import Decoding
 from pentimento.recordings.layout import FileOptions, Layout
 from pentimento.recordings.notices import Code

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pentimento.core import InputError, Notice, notice, said_once, titled
+from pentimento.common import InputError, Notice, notice, said_once, titled
 from pentimento.recordings.notices import Code
 from pentimento.recordings.pairs import FEWEST_TRIALS
 from pentimento.recordings.trials import Day, Recording

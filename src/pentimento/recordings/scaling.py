@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from pentimento.core import Notice, notice
-from pentimento.linear import varying
+from pentimento.common import Notice, notice
+from pentimento.common.linear import varying
 from pentimento.recordings.decode import Decoding
 from pentimento.recordings.layout import Layout
 from pentimento.recordings.notices import Code

@@ -3,8 +3,8 @@
 import numpy as np
 import xarray as xr
 
-from pentimento.core.intervals import half_width
-from pentimento.diagnosis.split import PARTS, SPLIT_CURVES, split_loss
+from pentimento.common.decomposition import PARTS, SPLIT_CURVES, split_loss
+from pentimento.common.intervals import half_width
 
 ALL_PARTS = (*PARTS, "misalignment", "offset_gain", "remapping")
 _ENDS = {"": 0, "_low": -1, "_high": 1}

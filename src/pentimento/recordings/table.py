@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from pentimento.core import InputError, PathLike, titled
+from pentimento.common import InputError, PathLike, titled
 from pentimento.recordings.layout import Layout
 from pentimento.recordings.reading.arrays import Session, as_matrix, stacked
 from pentimento.recordings.reading.axes import axis_by_labels, shared_axis

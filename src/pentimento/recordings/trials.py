@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pandas as pd
 
-from pentimento.core import InputError, Notice, listed, notice, titled
-from pentimento.linear import varying
+from pentimento.common import InputError, Notice, listed, notice, titled
+from pentimento.common.linear import varying
 from pentimento.recordings.layout import Layout
 from pentimento.recordings.notices import Code
 from pentimento.recordings.reading import columns

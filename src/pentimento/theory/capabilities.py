@@ -1,6 +1,6 @@
 """What each engine can run, and roughly how long it takes."""
 
-from pentimento.core import InputError
+from pentimento.common import InputError
 from pentimento.theory.experiment import Experiment
 
 ENGINES = ("ode", "sgd", "weights")

@@ -6,8 +6,8 @@ from itertools import permutations
 from pathlib import Path
 from typing import Any
 
-from pentimento.core import InputError
-from pentimento.core.errors import check_version
+from pentimento.common import InputError
+from pentimento.common.errors import check_version
 from pentimento.theory.experiment import SETTINGS, Experiment, check_names
 from pentimento.theory.given import read_start
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pentimento.core import InputError
+from pentimento.common import InputError
 from pentimento.theory.values import Choice, Piece, Range, Row
 
 MAX_STEPS = 10**15

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from pentimento.core import InputError, PathLike
-from pentimento.core.errors import check_version
+from pentimento.common import InputError, PathLike
+from pentimento.common.errors import check_version
 from pentimento.theory.experiment import check_names
 
 _AXES = {

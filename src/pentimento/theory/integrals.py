@@ -10,7 +10,7 @@ import math
 import numpy as np
 from numba.extending import register_jitable
 
-from pentimento.core.kernels import kernel
+from pentimento.common.kernels import kernel
 
 ACTIVATIONS = ("erf", "relu", "linear")
 ERF, RELU, LINEAR = range(3)

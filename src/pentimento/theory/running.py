@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from pentimento.core import InputError
+from pentimento.common import InputError
 from pentimento.theory.course import Course, recorded_steps
 from pentimento.theory.engines.lesson import Lesson, Trace
 from pentimento.theory.values import Piece

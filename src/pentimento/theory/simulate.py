@@ -13,10 +13,10 @@ import numpy as np
 import xarray as xr
 from numba.core import event
 
-from pentimento.core import InputError, PathLike, Progress
-from pentimento.core.results import stamp
-from pentimento.core.sweep import has_any
-from pentimento.core.sweep import sweep as run_cells
+from pentimento.common import InputError, PathLike, Progress
+from pentimento.common.results import stamp
+from pentimento.common.sweep import has_any
+from pentimento.common.sweep import sweep as run_cells
 from pentimento.theory.capabilities import check_engine, seconds
 from pentimento.theory.course import Course
 from pentimento.theory.engines.sgd import LANES, SAMPLERS

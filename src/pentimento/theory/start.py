@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import block_diag
 
-from pentimento.core import InputError
+from pentimento.common import InputError
 from pentimento.theory.experiment import Experiment
 
 _WEIGHTS = {"teachers", "student"}

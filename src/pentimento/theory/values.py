@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pentimento.core import InputError
+from pentimento.common import InputError
 
 
 class Range(NamedTuple):

@@ -11,21 +11,21 @@ import numpy as np
 import torch
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from pentimento.checkpoints.data.files import Data, Source, named_data
-from pentimento.checkpoints.kinds.base import PredictorKind
-from pentimento.checkpoints.kinds.language import LanguageModel
-from pentimento.checkpoints.models.predictor import Predictor
-from pentimento.checkpoints.models.sharded import Sharded
-from pentimento.checkpoints.notices import Code
-from pentimento.checkpoints.protection.dial import Dial
-from pentimento.checkpoints.protection.momentum import has_momentum, into_momentum
-from pentimento.checkpoints.protection.recall import Recall
-from pentimento.checkpoints.protection.replay import HeldAnswers
-from pentimento.checkpoints.protection.source import FORMAT_VERSION, is_same_model
-from pentimento.checkpoints.work import Work
-from pentimento.core import InputError, notice, warn
-from pentimento.core.resampling import Estimate, independent_mean
-from pentimento.deep.reading.state import evaluating
+from pentimento.common import InputError, notice, warn
+from pentimento.common.pytorch.state import evaluating
+from pentimento.common.resampling import Estimate, independent_mean
+from pentimento.finetuning.cache import Work
+from pentimento.finetuning.data.files import Data, Source, named_data
+from pentimento.finetuning.models.predictor import Predictor
+from pentimento.finetuning.models.sharded import Sharded
+from pentimento.finetuning.notices import Code
+from pentimento.finetuning.protection.dial import Dial
+from pentimento.finetuning.protection.momentum import has_momentum, into_momentum
+from pentimento.finetuning.protection.recall import Recall
+from pentimento.finetuning.protection.replay import HeldAnswers
+from pentimento.finetuning.protection.source import FORMAT_VERSION, is_same_model
+from pentimento.finetuning.tasks.base import PredictorKind
+from pentimento.finetuning.tasks.causal_lm import LanguageModel
 from pentimento.integrations.transformers.setups import Course, check_setup
 from pentimento.integrations.transformers.studying import Study, studied
 from pentimento.integrations.transformers.trainers import bare, kind_and_inputs, looking, on_main, with_old_head

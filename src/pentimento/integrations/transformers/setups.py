@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from transformers import Trainer
 
-from pentimento.checkpoints.data.conversations import PICTURES
-from pentimento.checkpoints.models.generation import Ids
-from pentimento.checkpoints.models.hooks import UNSUPPORTED
-from pentimento.core import InputError
-from pentimento.deep.reading.state import kept_randomness
+from pentimento.common import InputError
+from pentimento.common.pytorch.state import kept_randomness
+from pentimento.finetuning.data.conversations import PICTURES
+from pentimento.finetuning.models.generation import Ids
+from pentimento.finetuning.models.hooks import UNSUPPORTED
 from pentimento.integrations.transformers.streams import some_rows
 from pentimento.integrations.transformers.trainers import check_whole, looking
 

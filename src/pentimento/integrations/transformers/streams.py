@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import IterableDataset
 
-from pentimento.core import InputError
-from pentimento.deep.reading.state import kept_randomness
+from pentimento.common import InputError
+from pentimento.common.pytorch.state import kept_randomness
 
 _COMPARED = 8
 """The rows by which a stream is seen to begin again."""

@@ -7,23 +7,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pentimento.checkpoints.answers.hearing import PROBE
-from pentimento.checkpoints.answers.requests import NewTask
-from pentimento.checkpoints.answers.respondent import key_of, packed
-from pentimento.checkpoints.data.corpus import BATCH_TOKENS, Batch, Corpus
-from pentimento.checkpoints.data.files import Source
-from pentimento.checkpoints.data.language import read_language
-from pentimento.checkpoints.data.options import Preprocessing, Sampling
-from pentimento.checkpoints.kinds.base import PredictorKind
-from pentimento.checkpoints.kinds.language import LanguageModel
-from pentimento.checkpoints.models.predictor import Predictor
-from pentimento.checkpoints.models.sharded import HeadPlace
-from pentimento.checkpoints.notices import Code
-from pentimento.checkpoints.protection.replay import HeldAnswers, Replay
-from pentimento.checkpoints.protection.samples import LENGTH, TEXT_LENGTH, Row, Sampler
-from pentimento.checkpoints.protection.source import FILE, FOLDER, samples_in, signature
-from pentimento.checkpoints.work import Work
-from pentimento.core import notice, said_once, warn
+from pentimento.common import notice, said_once, warn
+from pentimento.finetuning.cache import Work
+from pentimento.finetuning.chat.hearing import PROBE
+from pentimento.finetuning.chat.requests import NewTask
+from pentimento.finetuning.chat.respondent import key_of, packed
+from pentimento.finetuning.data.corpus import BATCH_TOKENS, Batch, Corpus
+from pentimento.finetuning.data.files import Source
+from pentimento.finetuning.data.language import read_language
+from pentimento.finetuning.data.options import Preprocessing, Sampling
+from pentimento.finetuning.models.predictor import Predictor
+from pentimento.finetuning.models.sharded import HeadPlace
+from pentimento.finetuning.notices import Code
+from pentimento.finetuning.protection.replay import HeldAnswers, Replay
+from pentimento.finetuning.protection.samples import LENGTH, TEXT_LENGTH, Row, Sampler
+from pentimento.finetuning.protection.source import FILE, FOLDER, samples_in, signature
+from pentimento.finetuning.tasks.base import PredictorKind
+from pentimento.finetuning.tasks.causal_lm import LanguageModel
 from pentimento.integrations.transformers.setups import Course, old_model
 from pentimento.integrations.transformers.trainers import looking
 

@@ -10,20 +10,20 @@ from typing import Any, TypeVar
 from accelerate.utils import broadcast_object_list
 from torch import Tensor, nn
 
-from pentimento.checkpoints.data.options import Preprocessing
-from pentimento.checkpoints.kinds import KINDS, kind_of, kind_with_class
-from pentimento.checkpoints.kinds.base import Kind, PredictorKind
-from pentimento.checkpoints.kinds.classifier import Classifier
-from pentimento.checkpoints.kinds.embedder import Embedder
-from pentimento.checkpoints.kinds.speech import Speech
-from pentimento.checkpoints.models.embedding import pair_encoder
-from pentimento.checkpoints.models.folders import Checkpoint, cached_revisions, find_checkpoint
-from pentimento.checkpoints.models.loading import quietly, vocabulary
-from pentimento.checkpoints.models.placement import Placement, keep_trainable
-from pentimento.checkpoints.models.predictor import graft
-from pentimento.checkpoints.models.shards import Shards, agree_where_shared
-from pentimento.core import InputError, titled
-from pentimento.deep.reading.state import observing
+from pentimento.common import InputError, titled
+from pentimento.common.pytorch.state import observing
+from pentimento.finetuning.data.options import Preprocessing
+from pentimento.finetuning.models.embedding import pair_encoder
+from pentimento.finetuning.models.folders import Checkpoint, cached_revisions, find_checkpoint
+from pentimento.finetuning.models.loading import quietly, vocabulary
+from pentimento.finetuning.models.placement import Placement, keep_trainable
+from pentimento.finetuning.models.predictor import graft
+from pentimento.finetuning.models.shards import Shards, agree_where_shared
+from pentimento.finetuning.tasks import KINDS, kind_of, kind_with_class
+from pentimento.finetuning.tasks.base import Kind, PredictorKind
+from pentimento.finetuning.tasks.classifier import Classifier
+from pentimento.finetuning.tasks.embedder import Embedder
+from pentimento.finetuning.tasks.speech import Speech
 
 Result = TypeVar("Result")
 

@@ -12,8 +12,8 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from pentimento.core import InputError, listed, titled
-from pentimento.core.tables import find_column
+from pentimento.common import InputError, listed, titled
+from pentimento.common.tables import find_column
 from pentimento.recordings.layout import Layout
 from pentimento.recordings.reading import axes, frames
 from pentimento.recordings.reading.arrays import Session, as_matrix, key_columns

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from pentimento.core import InputError, Notice, listed
+from pentimento.common import InputError, Notice, listed
 
 
 @dataclass(frozen=True)

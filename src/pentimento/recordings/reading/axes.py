@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 
 import numpy as np
 
-from pentimento.core import InputError
+from pentimento.common import InputError
 
 ADVICE = "Give --cell-axis (cell_axis=): 0 if each row is a cell, or 1 if each column is."
 

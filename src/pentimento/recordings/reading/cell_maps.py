@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from pentimento.core import InputError, listed
+from pentimento.common import InputError, listed
 from pentimento.recordings.reading.arrays import Session, as_matrix
 
 

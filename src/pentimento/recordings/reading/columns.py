@@ -8,8 +8,8 @@ from fnmatch import fnmatchcase
 import numpy as np
 import pandas as pd
 
-from pentimento.core import InputError, listed
-from pentimento.core.tables import find_column
+from pentimento.common import InputError, listed
+from pentimento.common.tables import find_column
 from pentimento.recordings.reading.numbers import read_numbers, refuse_cells
 from pentimento.recordings.reading.spellings import one_spelling
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from pentimento.core import InputError
+from pentimento.common import InputError
 from pentimento.recordings.reading.places import Place
 
 AS_TYPED = 1000

@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from pentimento.core import InputError, listed
-from pentimento.core.tables import text_of
+from pentimento.common import InputError, listed
+from pentimento.common.tables import text_of
 from pentimento.recordings.reading.numbers import read_numbers, refuse_cells
 from pentimento.recordings.reading.spellings import labels_of, one_spelling, settle_spellings, spelling_key
 

@@ -9,7 +9,7 @@ from datetime import datetime
 
 import pandas as pd
 
-from pentimento.core import InputError, listed
+from pentimento.common import InputError, listed
 
 _NUMBERED = re.compile(r"(?P<word>[^\W\d_]+[ _-]?|)(?P<number>[+-]?\d+(?:[.,]\d+)?)")
 _YEAR_LAST = re.compile(r"(\d\d?)([./-]) ?(\d\d?)\2 ?(\d{4}|\d\d)(?:[ ,T]+(.*))?")

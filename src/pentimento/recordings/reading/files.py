@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from pentimento.core import InputError, Notice, listed, warn
-from pentimento.core.delimited import TITLE_ROWS, header_row
-from pentimento.core.tables import read_table, text_of
+from pentimento.common import InputError, Notice, listed, warn
+from pentimento.common.delimited import TITLE_ROWS, header_row
+from pentimento.common.tables import read_table, text_of
 
 _AS_TABLE = "Save it as CSV or Parquet, with a row for each trial."
 _AS_ARRAYS = "Load each day's trials as an array, and give them to pentimento.trial_table."

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from pentimento.core import InputError, Notice, listed, notice
-from pentimento.core.tables import read_table
+from pentimento.common import InputError, Notice, listed, notice
+from pentimento.common.tables import read_table
 from pentimento.recordings.notices import Code
 from pentimento.recordings.reading.arrays import key_columns
 from pentimento.recordings.reading.numbers import finite_numbers

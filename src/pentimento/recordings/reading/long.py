@@ -4,8 +4,8 @@ import re
 
 import pandas as pd
 
-from pentimento.core import InputError
-from pentimento.core.tables import find_column, text_of
+from pentimento.common import InputError
+from pentimento.common.tables import find_column, text_of
 from pentimento.recordings.layout import Layout
 from pentimento.recordings.reading.matching import refuse_renumbered
 from pentimento.recordings.reading.numbers import finite_numbers

@@ -7,7 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
-from pentimento.core import InputError, listed
+from pentimento.common import InputError, listed
 
 _NUMBERED = re.compile(r"(.*?)(\d+)")
 _FEWEST = 3  # Names that make a series.

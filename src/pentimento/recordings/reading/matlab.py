@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from pymatreader import read_mat
 
-from pentimento.core import InputError, listed
+from pentimento.common import InputError, listed
 
 MAP = "cell_to_index_map"
 _UNUSED = ["spatial_footprints_corrected"]  # CellReg stores gigabytes of these beside its map.

@@ -3,8 +3,8 @@
 import numpy as np
 import pandas as pd
 
-from pentimento.core import InputError
-from pentimento.core.tables import text_of
+from pentimento.common import InputError
+from pentimento.common.tables import text_of
 
 _MISSING = ("", "na", "n/a", "nan", "-nan", "null", "none", "#n/a", "<na>", "-", "--", "–", "—", ".", "?")
 _SPACES = " '\u00a0\u202f’"

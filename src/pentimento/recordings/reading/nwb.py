@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pentimento.core import InputError, listed, require
-from pentimento.core.tables import find_column
+from pentimento.common import InputError, listed, require
+from pentimento.common.tables import find_column
 from pentimento.recordings.layout import Layout
 from pentimento.recordings.reading.arrays import Session
 from pentimento.recordings.reading.conditions import meeting, names_in

@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 import pandas as pd
 
-from pentimento.core import InputError, PathLike, listed
+from pentimento.common import InputError, PathLike, listed
 
 Table: TypeAlias = pd.DataFrame | PathLike
 _FIELD = re.compile(r"\{(day|animal)\}")

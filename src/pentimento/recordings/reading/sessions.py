@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from pentimento.core import InputError, listed
+from pentimento.common import InputError, listed
 from pentimento.recordings.layout import Layout
 from pentimento.recordings.reading.days import Calendar, read_calendar
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import pandas as pd
 
-from pentimento.core import InputError, Notice
-from pentimento.core.tables import find_column
+from pentimento.common import InputError, Notice
+from pentimento.common.tables import find_column
 from pentimento.recordings.layout import Layout
 from pentimento.recordings.reading.found import Found
 

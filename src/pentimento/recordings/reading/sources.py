@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from pentimento.core import InputError, titled
+from pentimento.common import InputError, titled
 from pentimento.recordings.layout import Layout
 from pentimento.recordings.reading.array_files import ArrayFile
 from pentimento.recordings.reading.arrays import Session, stacked

@@ -5,8 +5,8 @@ import unicodedata
 
 import pandas as pd
 
-from pentimento.core import InputError
-from pentimento.core.tables import text_of
+from pentimento.common import InputError
+from pentimento.common.tables import text_of
 
 _MISSING_MARKS = ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "<NA>")
 """What R, BIDS, Excel, MATLAB and pandas write for a missing value. "None" and "na" may be real stimuli."""

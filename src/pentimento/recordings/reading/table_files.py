@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pandas as pd
 
-from pentimento.core import InputError, Notice, titled
-from pentimento.core.tables import find_column, read_table
+from pentimento.common import InputError, Notice, titled
+from pentimento.common.tables import find_column, read_table
 from pentimento.recordings.layout import Layout
 from pentimento.recordings.reading.conditions import meeting, names_in
 from pentimento.recordings.reading.files import read_sheets

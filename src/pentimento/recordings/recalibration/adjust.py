@@ -6,7 +6,7 @@ import numpy as np
 from scipy import linalg
 from scipy.special import softmax
 
-from pentimento.linear import Probe, Readout, varying
+from pentimento.common.linear import Probe, Readout, varying
 from pentimento.recordings.decode import Decoding
 from pentimento.recordings.recalibration.problem import Problem
 

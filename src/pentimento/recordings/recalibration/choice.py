@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pentimento.linear import Probe, varying
+from pentimento.common.linear import Probe, varying
 from pentimento.recordings.decode import Decoding
 from pentimento.recordings.pairs import Trials, cut, turns
 from pentimento.recordings.recalibration.adjust import adjust

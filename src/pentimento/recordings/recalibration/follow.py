@@ -16,8 +16,8 @@ from scipy.spatial.distance import cdist
 from scipy.special import xlogy
 from sklearn.covariance import ledoit_wolf_shrinkage
 
-from pentimento.linear import Readout, class_means
-from pentimento.objectives.classification import MANY_CLASSES
+from pentimento.common.linear import Readout, class_means
+from pentimento.common.objectives.classification import MANY_CLASSES
 from pentimento.recordings.recalibration.problem import Problem
 
 _SIZES = (1e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0)  # Of the drift, as a share of the responses' variance.

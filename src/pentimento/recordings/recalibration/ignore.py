@@ -9,7 +9,7 @@ import numpy as np
 from scipy import linalg
 from scipy.special import softmax
 
-from pentimento.linear import Readout
+from pentimento.common.linear import Readout
 from pentimento.recordings.recalibration.problem import Problem
 
 _SUBSETS, _SHARE = 24, 0.3

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pentimento.linear import Readout, varying
+from pentimento.common.linear import Readout, varying
 from pentimento.recordings.decode import widened
 
 _KNEE = 0.5  # Of a channel's mean size. Above it, responses are read on a logarithmic scale.

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pentimento.core import InputError, PathLike, Progress
-from pentimento.core.results import stamp
-from pentimento.core.sweep import sweep as run_cells
+from pentimento.common import InputError, PathLike, Progress
+from pentimento.common.results import stamp
+from pentimento.common.sweep import sweep as run_cells
 from pentimento.theory.capabilities import check_engine, equations
 from pentimento.theory.control.problem import Problem
 from pentimento.theory.control.search import Budget, best_constant, best_period, best_plan, constant

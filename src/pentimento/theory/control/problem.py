@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from scipy.linalg import expm
 
-from pentimento.core.kernels import kernel
+from pentimento.common.kernels import kernel
 from pentimento.theory.course import Course
 from pentimento.theory.engines import ode
 from pentimento.theory.engines.lesson import Lesson

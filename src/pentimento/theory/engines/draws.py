@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numba.extending import register_jitable
 
-from pentimento.core.kernels import kernel
+from pentimento.common.kernels import kernel
 from pentimento.theory.engines.activations import interpolated
 from pentimento.theory.engines.lanes import (
     as_lanes,

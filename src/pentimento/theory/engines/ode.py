@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 from scipy.integrate import ODEintWarning, odeint
 
-from pentimento.core.kernels import kernel
+from pentimento.common.kernels import kernel
 from pentimento.theory.engines.lesson import RUNAWAY, Lesson, Trace, by_part, split, trace_of
 from pentimento.theory.integrals import RELU, gradient_moments, i2, stein
 

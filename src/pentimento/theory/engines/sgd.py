@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from pentimento.core.kernels import kernel
+from pentimento.common.kernels import kernel
 from pentimento.theory.engines.activations import activate
 from pentimento.theory.engines.draws import box_muller, ziggurat
 from pentimento.theory.engines.lanes import aligned, as_lanes, fma, if_above, sqrt

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numba.extending import register_jitable
 
-from pentimento.core.kernels import kernel
+from pentimento.common.kernels import kernel
 from pentimento.theory.engines.lesson import Learner, Lesson, Trace, record_of, sane, spread, task_at
 from pentimento.theory.engines.sampling import bits, normal
 from pentimento.theory.integrals import ERF, RELU

@@ -9,7 +9,7 @@ from numba import float32, types
 from numba.extending import intrinsic
 from scipy.special import expit
 
-from pentimento.core.kernels import kernel
+from pentimento.common.kernels import kernel
 
 _GROUP = 4  # Units that share one pass over an example.
 _LINE = 16  # Numbers in a cache line.

@@ -9,9 +9,9 @@ import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from pentimento.core import Code, InputError, PathLike, Progress, notice
-from pentimento.core.results import stamp
-from pentimento.core.sweep import sweep
+from pentimento.common import Code, InputError, PathLike, Progress, notice
+from pentimento.common.results import stamp
+from pentimento.common.sweep import sweep
 from pentimento.theory.mixing.network import Network, initial
 from pentimento.theory.mixing.settings import MixingSettings
 from pentimento.theory.mixing.sources import from_arrays, paired, read_images

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, Literal
 
-from pentimento.core import InputError
-from pentimento.core.checks import whole_number
+from pentimento.common import InputError
+from pentimento.common.checks import whole_number
 
 # The smallest and largest value of each whole number.
 _RANGES = {"hidden": (1, 4096), "epochs": (1, 10_000), "seeds": (1, 100_000), "seed": (0, 2**62)}

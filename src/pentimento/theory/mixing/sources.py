@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image
 
-from pentimento.core import Code, InputError, Notice, PathLike, notice
-from pentimento.data.idx import read_idx
+from pentimento.common import Code, InputError, Notice, PathLike, notice
+from pentimento.common.images.idx import read_idx
 from pentimento.theory.mixing.network import Examples
 from pentimento.theory.mixing.settings import MixingSettings
 

@@ -1,0 +1,112 @@
+"""Warnings as data. A computation says what it found with a `Notice`, which a result can store."""
+
+import contextlib
+import inspect
+import traceback
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from enum import Enum, unique
+from pathlib import Path
+from typing import Any
+
+from pentimento.common.errors import listed
+
+
+class Wording(Enum):
+    """What a notice says. Each area of the product lists its own, as `Code` in its `notices.py`.
+
+    In the wording, `{about}` lists its subjects, and `{n:one|many}` picks the form that suits their number.
+    """
+
+
+@unique
+class Code(Wording):
+    """The notices about text files, the theory and the studies."""
+
+    # Text files
+    NOT_UTF8 = (
+        "{about} {n:is|are} not valid UTF-8, and {n:was|were} read as {encoding}. That changes no score, but names "
+        "with letters beyond ASCII may be shown wrongly."
+    )
+
+    # Theory and studies
+    UNPAIRED = "{count} {split} examples had no partner in the other data set, and were left out."
+    NOTHING_LEARNED = (
+        "Some networks did no better on the first task than a constant would, so they had nothing to forget. "
+        "Try more epochs or another learning rate, and inputs of about unit size."
+    )
+    NO_IMAGES = "Figures 4 and 8 are left out, for lack of their data. {source}"
+    STRENGTH_AT_EDGE = "The best strength for {strategy}, {strength:g}, is at the edge of those tried."
+
+
+@dataclass(frozen=True)
+class Notice:
+    """One finding: its subjects (tasks, layers, columns), other `fields`, and the tables or animals it is from.
+
+    Everything in it is plain data that JSON can hold.
+    """
+
+    code: Wording
+    about: tuple[object, ...] = ()
+    fields: Mapping[str, object] = field(default_factory=dict)
+    places: tuple[str, ...] = ()
+
+    def at(self, place: str) -> "Notice":
+        """The same finding, said to be from `place`."""
+        return replace(self, places=(place,))
+
+    def record(self) -> dict[str, object]:
+        """The notice as a result stores it."""
+        return {"code": self.code.name.lower(), "about": self.about, "places": self.places, **self.fields}
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any], codes: type[Wording]) -> "Notice":
+        """The notice that `record` gave."""
+        fields = {name: value for name, value in record.items() if name not in ("code", "about", "places")}
+        return cls(codes[record["code"].upper()], tuple(record["about"]), fields, tuple(record["places"]))
+
+    def __str__(self) -> str:
+        text = self.code.value.format(about=_Subjects(self.about), n=_Number(len(self.about)), **self.fields)
+        return f"{', '.join(self.places)}: {text}" if self.places else text
+
+
+def notice(code: Wording, about: Iterable[object] = (), **fields: object) -> Notice:
+    """A `Notice`, from any collection of subjects."""
+    return Notice(code, tuple(about), fields)
+
+
+def said_once(notices: Iterable[Notice]) -> list[Notice]:
+    """Join the notices that differ only in their subjects, and then those that differ only in their places."""
+    return _joined(_joined(notices, "about"), "places")
+
+
+def warn(finding: Notice) -> None:
+    """Say something at once, where there is no result yet to carry it. It is pinned on the user's own line."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    inside = str(Path(__file__).parents[1]), contextlib.__file__
+    level = next((at for at, file in enumerate(files, 1) if not file.startswith(inside)), 1)
+    warnings.warn(str(finding), stacklevel=level)
+
+
+def _joined(notices: Iterable[Notice], part: str) -> list[Notice]:
+    joined: dict[str, Notice] = {}
+    for each in notices:
+        rest = repr(each.record() | {part: ()})
+        both = (*getattr(joined.get(rest, each), part), *getattr(each, part))
+        changed: dict[str, Any] = {part: tuple(dict.fromkeys(both))}
+        joined[rest] = replace(each, **changed)
+    return list(joined.values())
+
+
+@dataclass(frozen=True)
+class _Subjects:
+    items: tuple[object, ...]
+
+    def __format__(self, most: str) -> str:
+        return listed(self.items, int(most)) if most else listed(self.items)
+
+
+class _Number(int):
+    def __format__(self, forms: str) -> str:
+        return forms.split("|")[self != 1] if forms else str(int(self))

@@ -1,0 +1,22 @@
+"""What a task is: how its targets are checked, probed, scored and named. Nothing above this folder knows more."""
+
+import re
+
+from pentimento.common import InputError
+from pentimento.common.objectives.balanced import Balanced
+from pentimento.common.objectives.base import Objective
+from pentimento.common.objectives.classification import Classification
+from pentimento.common.objectives.multilabel import Multilabel
+from pentimento.common.objectives.regression import Regression
+
+CLASSIFICATION = Classification()
+OBJECTIVES: dict[str, Objective] = {
+    each.name: each for each in (CLASSIFICATION, Balanced(), Regression(), Multilabel())
+}
+
+
+def objective_named(name: object, where: str = "objective") -> Objective:
+    """The objective that a user named, in any case, and with or without a hyphen. `where` is for the error."""
+    if (found := OBJECTIVES.get(re.sub(r"[-_\s]", "", str(name)).lower())) is None:
+        raise InputError(f"{where} is {name!r}; choose from {', '.join(OBJECTIVES)}.")
+    return found

@@ -1,0 +1,38 @@
+"""What objectives share whose targets are a table of numbers, with one row of the head for each column."""
+
+import numpy as np
+
+from pentimento.common.checks import why_not_finite
+from pentimento.common.linear import Readout, varying
+from pentimento.common.objectives.base import Objective, TargetError
+
+
+class Columns(Objective):
+    """Targets are (examples, outputs); a single output may be given flat. Constant columns are not scored."""
+
+    exclusive = False
+
+    def read(self, values: np.ndarray) -> np.ndarray:
+        table = values[:, None] if values.ndim == 1 else values
+        if table.ndim != 2 or not table.size:
+            raise TargetError(f"has shape {values.shape}, but must be (examples, outputs)")
+        table = np.array(table.tolist()) if table.dtype == object else table
+        if problem := why_not_finite(table):
+            raise TargetError(problem)
+        return np.array(table, float)
+
+    def check(self, targets: np.ndarray, train: np.ndarray) -> None:
+        if targets.shape[1] != train.shape[1]:
+            raise TargetError(f"has {targets.shape[1]} columns, but the training targets have {train.shape[1]}")
+        if not varying(targets).any():
+            raise TargetError("is the same for every example, so there is nothing to predict")
+
+    def labels(self, targets: np.ndarray) -> np.ndarray:
+        return np.arange(targets.shape[1])
+
+    def unscored(self, targets: np.ndarray) -> list[int]:
+        return np.flatnonzero(~varying(targets)).tolist()
+
+    def outputs(self, readout: Readout, features: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        """The readout's answers, laid out as `targets` are."""
+        return readout.ordered(self.labels(targets)).logits(features)

@@ -1,0 +1,121 @@
+"""Any number of yes-or-no labels for each example, scored by Matthews correlation."""
+
+import numpy as np
+from scipy.special import expit, logit
+
+from pentimento.common.intervals import mean_of
+from pentimento.common.linear import (
+    Cloud,
+    Design,
+    Operator,
+    Probe,
+    Readout,
+    as_cloud,
+    fit_by_descent,
+    held_out,
+    varying,
+)
+from pentimento.common.objectives.base import ExampleLoss, Groups, TargetError
+from pentimento.common.objectives.columns import Columns
+from pentimento.common.terms import Terms
+
+
+class Multilabel(Columns):
+    """A label is predicted where its logit is positive. The score is the mean over labels of the correlation
+    between prediction and truth, from −1 to 1.
+
+    Every constant answer scores 0, however rare the labels are; accuracy would reward "never", and F1 "always".
+    Unlike a ranking measure, it also sees logits that have all shifted. The probe is a logistic regression for
+    each label, with one penalty for all.
+    """
+
+    terms = Terms(
+        objective="multilabel", unit="Matthews correlation", group="label", loss="cross-entropy", constant=0.0
+    )
+
+    def read(self, values: np.ndarray) -> np.ndarray:
+        table = super().read(values)
+        if (others := table[(table != 0) & (table != 1)]).size:
+            raise TargetError(f"holds {others[0]:g}, but must have 0 or 1 for each example and label")
+        return table == 1
+
+    def groups(self, targets: np.ndarray) -> Groups:
+        """Each example goes with its rarest label, or with those that have none."""
+        labels = targets.shape[1]
+        rarest = np.where(targets, targets.sum(0), np.inf).argmin(1)
+        present, index = np.unique(np.where(targets.any(1), rarest, labels), return_inverse=True)
+        return Groups([f"label {at}" if at < labels else "no label" for at in present], index)
+
+    def fit_probe(
+        self, features: np.ndarray | Cloud, targets: np.ndarray, *, seed: int = 0, strength: float | None = None
+    ) -> Probe:
+        cloud, fitted, labels = as_cloud(features), varying(targets), self.labels(targets)
+        weight, bias = np.zeros((len(labels), cloud.units)), logit((targets.sum(0) + 0.5) / (len(targets) + 1))
+        if not cloud.alive.size or not fitted.any():
+            return Probe(weight, bias, labels)
+        held = held_out(self.groups(targets).numbers, seed)
+        probe = fit_by_descent(cloud, Sigmoids(targets[:, fitted].T), held, strength)
+        weight[fitted], bias[fitted] = probe.weight, probe.bias
+        return Probe(weight, bias, labels, probe.strength, probe.converged)
+
+    def tallies(self, readout: Readout, features: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        """Whether each label is both said and true, said, and true: (examples, 3, labels)."""
+        said = self.outputs(readout, features, targets) > 0
+        return np.stack([said & targets, said, targets], axis=1)
+
+    def summarise(self, means: np.ndarray) -> np.ndarray:
+        both, said, true = means.transpose(1, 0, 2)
+        spread = np.sqrt(said * (1 - said) * true * (1 - true))
+        correlation = (both - said * true) / np.where(spread > 0, spread, np.inf)
+        return mean_of(np.where((true > 0) & (true < 1), correlation, np.nan))
+
+    def as_logits(self, outputs: np.ndarray) -> np.ndarray:
+        return logit(outputs.clip(1e-7, 1 - 1e-7)) if 0 <= outputs.min() <= outputs.max() <= 1 else outputs
+
+    def carriers(self, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        examples, labels = np.nonzero(targets)
+        return examples, labels
+
+    def loss(self, readout: Readout, targets: np.ndarray) -> ExampleLoss:
+        rows, wrong_way = readout.rows_of(self.labels(targets)), 1.0 - 2.0 * targets.T
+        return lambda logits, examples: np.logaddexp(0, wrong_way[:, examples] * logits[rows]).mean(0)
+
+
+class Sigmoids:
+    """The solver's `Loss` for yes-or-no targets (labels, examples): their cross-entropies, summed over labels."""
+
+    def __init__(self, targets: np.ndarray) -> None:
+        self.wanted = np.ascontiguousarray(targets, np.float32)
+        self.curvature = float(self.wanted.var(1).mean())
+        self._wrong_way = 1 - 2 * self.wanted
+
+    def on(self, rows: np.ndarray) -> "Sigmoids":
+        return Sigmoids(self.wanted[:, rows])
+
+    def evaluate(self, logits: np.ndarray) -> tuple[float, np.ndarray]:
+        against = np.maximum(self._wrong_way * logits, -40)  # The floor avoids slow denormals.
+        losses = np.maximum(against, 0) + np.log1p(np.exp(-np.minimum(np.abs(against), 40)))
+        return float(losses.sum(dtype=float)) / logits.shape[1], self._wrong_way * expit(against)
+
+    def identified(self, gradient: np.ndarray) -> np.ndarray:
+        return gradient
+
+    def preconditioner(self, design: Design, residual: np.ndarray, penalty: np.ndarray) -> Operator:
+        """For each label, the Hessian's diagonal about the mean of the examples near its boundary.
+
+        A rare label's boundary lies far from the overall mean, which ties its bias to its weights.
+        """
+        curvature = np.abs(residual) * (1 - np.abs(residual))  # p (1 − p)
+        total = curvature.mean(1, dtype=float, keepdims=True).clip(min=1e-8)
+        centre = design.gradient(curvature)[:, :-1] / total
+        diagonal = total * design.variance + penalty
+
+        def apply(vector: np.ndarray) -> np.ndarray:
+            weights = (vector[:, :-1] - vector[:, -1:] * centre) / diagonal[:, :-1]
+            return np.column_stack([weights, vector[:, -1] / diagonal[:, -1] - (weights * centre).sum(1)])
+
+        return apply
+
+    def held_out_loss(self, logits: np.ndarray) -> float:
+        """Plain cross-entropy: the answer depends on a logit's sign, so the logits must be calibrated."""
+        return self.evaluate(logits)[0]

@@ -1,0 +1,79 @@
+"""A report as data, and its rendering as one self-contained HTML file."""
+
+import base64
+import io
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import jinja2
+import pandas as pd
+from matplotlib.figure import Figure
+
+from pentimento.common import PathLike, atomic
+from pentimento.common.report.cells import format_cell, is_figures, setting_rows
+
+
+@dataclass(frozen=True)
+class Plot:
+    """A figure, the name that `figures` gives it, and its caption."""
+
+    name: str
+    figure: Figure
+    caption: str
+
+
+@dataclass(frozen=True)
+class Folded:
+    """A table that opens on a click."""
+
+    title: str
+    table: pd.DataFrame
+
+
+Block: TypeAlias = str | Plot | pd.DataFrame | Folded
+
+
+@dataclass(frozen=True)
+class Section:
+    """A heading, then paragraphs, plots and tables in order. All text is escaped."""
+
+    title: str
+    blocks: Sequence[Block]
+
+
+@dataclass(frozen=True)
+class Page:
+    """A report: the answer in plain words, the evidence, the settings, and a `closing` section on what to do next."""
+
+    title: str
+    answer: Sequence[str]
+    warnings: Sequence[str]
+    sections: Sequence[Section]
+    settings: Mapping[str, object]
+    closing: Section
+
+    @property
+    def plots(self) -> list[Plot]:
+        """In order."""
+        return [block for each in self.sections for block in each.blocks if isinstance(block, Plot)]
+
+    def write(self, path: PathLike) -> None:
+        with atomic(path) as temporary:
+            temporary.write_text(self._rendered("page.html"), encoding="utf-8")
+
+    def brief(self, dataset: str) -> str:
+        """The answer, the warnings and the first figure, as a piece of HTML that ends with the HTML `dataset`."""
+        return self._rendered("brief.html", plot=next(iter(self.plots), None), dataset=dataset)
+
+    def _rendered(self, template: str, **content: object) -> str:
+        templates = jinja2.Environment(loader=jinja2.PackageLoader("pentimento.common.report", "."), autoescape=True)
+        templates.filters.update(png=_png, cell=format_cell, rows=setting_rows, figures=is_figures)
+        templates.tests.update(plot=lambda each: isinstance(each, Plot), folded=lambda each: isinstance(each, Folded))
+        return templates.get_template(template).render(content, page=self)
+
+
+def _png(figure: Figure) -> str:
+    image = io.BytesIO()
+    figure.savefig(image, format="png", dpi=144)
+    return base64.b64encode(image.getvalue()).decode("ascii")

@@ -1,0 +1,71 @@
+"""Reading a table that a user saved. Every cell of a text file stays text here, and rows keep their line numbers."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from pentimento.common.delimited import Delimited
+from pentimento.common.errors import InputError, listed
+from pentimento.common.notices import Notice
+from pentimento.common.text import TextFile
+
+MAX_BYTES = 2**30
+
+
+def read_table(source: Path | pd.DataFrame, keys: Sequence[str]) -> tuple[pd.DataFrame, list[Notice]]:
+    """The table, with distinct text for column names. `keys` are names that its header must have.
+
+    The index is named "line" or "row", and counts from 1. The notices are on how the file was read.
+    """
+    if isinstance(source, Path):
+        if not source.is_file():
+            raise InputError("There is no such file.")
+        if source.suffix.lower() != ".parquet":
+            return _read_delimited(source, keys)
+        try:
+            source = pd.read_parquet(source)
+        except (pa.ArrowException, OSError) as error:
+            raise InputError(f"This is not a readable Parquet file: {error}") from error
+    levels = [name for name in source.index.names if name is not None and name not in source.columns]
+    table = source.reset_index(levels) if levels else source
+    rows = pd.RangeIndex(1, len(table) + 1, name="row")
+    return table.set_axis(column_names(table.columns), axis=1).set_axis(rows, axis=0), []
+
+
+def find_column(wanted: str, names: Iterable[str]) -> str:
+    """The column that `wanted` names: exactly, or else alone but for case."""
+    names, wanted = list(names), str(wanted).strip()
+    found = [wanted] if wanted in names else [name for name in names if name.casefold() == wanted.casefold()]
+    if len(found) == 1:
+        return found[0]
+    close = found or get_close_matches(wanted, names, 1)
+    hint = f"Did you mean {close[0]!r}?" if close else f"The columns are {listed(names)}."
+    raise InputError(f"There is no column {wanted!r}. {hint}")
+
+
+def text_of(column: pd.Series) -> pd.Series:
+    """A column as trimmed text, with "" where it is empty."""
+    return column.astype("string[pyarrow]").fillna("").str.strip()
+
+
+def _read_delimited(path: Path, keys: Sequence[str]) -> tuple[pd.DataFrame, list[Notice]]:
+    if path.stat().st_size > MAX_BYTES:
+        raise InputError("Tables in text files are read up to 1 GiB. Save this one as Parquet.")
+    file = Delimited.of(TextFile.of(path, MAX_BYTES), keys, trim=True)
+    names = column_names(file.header)
+    parts, lines = zip(*file.chunks(), strict=True)
+    table = pa.concat_tables(parts).rename_columns(names).to_pandas(types_mapper=lambda _: pd.StringDtype("pyarrow"))
+    return table.set_axis(pd.Index(np.concatenate(lines), name="line"), axis=0), file.file.notices
+
+
+def column_names(header: Iterable[object]) -> list[str]:
+    """Trimmed names. A column without one is called as pandas would call it."""
+    names = [str(name).strip() or f"Unnamed: {number}" for number, name in enumerate(header)]
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise InputError(f"More than one column is called {listed(repeated)}. Rename them.")
+    return names

@@ -1,0 +1,1 @@
+"""Compare methods, fine-tunes or recordings side by side."""

@@ -1,0 +1,23 @@
+"""The settings of a diagnosis."""
+
+from dataclasses import dataclass
+
+from pentimento.common import InputError
+from pentimento.common.checks import check_seed, whole_number
+from pentimento.common.linear.procrustes import SCALINGS
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """See `pentimento.diagnose`."""
+
+    scaling: str = "least-squares"
+    shared_head: bool | None = None
+    resamples: int = 1000
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.scaling not in SCALINGS:
+            raise InputError(f"scaling is {self.scaling!r}; choose from {', '.join(SCALINGS)}.")
+        object.__setattr__(self, "resamples", whole_number("resamples", self.resamples, 20, 100_000))
+        object.__setattr__(self, "seed", check_seed(self.seed))

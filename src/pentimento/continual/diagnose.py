@@ -1,0 +1,109 @@
+"""`pentimento.diagnose`."""
+
+from collections.abc import Sequence
+
+import xarray as xr
+
+from pentimento.common import InputError, Notice, Progress, notice
+from pentimento.common.objectives.base import Objective
+from pentimento.common.results import with_notices
+from pentimento.continual.decompose.repetitions import check_same_method, diagnose_runs
+from pentimento.continual.decompose.settings import Settings
+from pentimento.continual.heads.budget import Budget
+from pentimento.continual.heads.method import Current
+from pentimento.continual.heads.score import try_budgets
+from pentimento.continual.notices import Code
+from pentimento.continual.runs.options import Onsets, ReadOptions
+from pentimento.continual.runs.run import Run
+from pentimento.continual.runs.screening import screened
+from pentimento.continual.runs.selection import common_objective, readout_layer, rescored
+from pentimento.continual.runs.sources import Source, open_runs
+
+
+def diagnose(
+    runs: Source | Sequence[Source],
+    *,
+    scaling: str = "least-squares",
+    shared_head: bool | None = None,
+    objective: str | None = None,
+    repair: bool = True,
+    resamples: int = 1000,
+    seed: int = 0,
+    varying: str | Sequence[str] = (),
+    onsets: Onsets = None,
+    ignore_keys: str | Sequence[str] = (),
+    allow_overlap: bool = False,
+    check_order: bool = True,
+    resize_heads: bool = False,
+    progress: Progress | None = None,
+) -> xr.Dataset:
+    """Split what earlier tasks lost into rigid misalignment, deformation and true forgetting.
+
+    Nothing is fitted or tuned on test examples.
+
+    Args:
+        runs: A `Recorder`'s folder, an `.npz` file, or a dictionary with the same keys. A list of these
+            holds repetitions of one experiment.
+        scaling: The Procrustes scale: `"least-squares"`, or `"variance"` to match the total variance.
+        shared_head: Whether one head serves all tasks' classes, so that confusion between tasks is
+            reported apart from the loss within them. None follows what the recorder found.
+        objective: Which tasks to report on, if the earlier ones have different objectives. Scores in
+            different units are never averaged. `"balanced"` scores tasks with classes by balanced accuracy.
+        repair: Also measure what `realign` wins back at each budget, where the run allows it.
+        resamples: Bootstrap resamples of the test examples, for the intervals of a single run.
+        seed: For the probe's held-out examples, and the bootstrap.
+        varying: The recorded settings in which repetitions may differ, besides those with "seed" in their name.
+        onsets: For tasks whose onset the run does not mark, as in a stream of snapshots: a dictionary of their
+            phases, or `"best"` for the phase before the last in which each head did best on its training examples.
+        ignore_keys: Keys of the run to leave out, or patterns such as `"*/3/*"`.
+        allow_overlap: Score on test examples that are also training examples. By default they are left out, and a
+            task is refused if they are most of its test examples.
+        check_order: Refuse an `.npz` or a dictionary whose rows do not pair with their labels or across phases.
+        resize_heads: Say that a layer whose width changes only gains or loses units at its end.
+        progress: Called with `(done, total)`.
+
+    Returns:
+        A dataset with the scores `live`, `continual`, `procrustes` and `diagnostic` by (run, layer, task,
+        phase), and the headline `final_split` by (layer, part). Its attribute `unit` names the score.
+    """
+    settings = Settings(scaling=scaling, shared_head=shared_head, resamples=resamples, seed=seed)
+    options = ReadOptions(
+        onsets=onsets,
+        ignore_keys=ignore_keys,
+        allow_overlap=allow_overlap,
+        check_order=check_order,
+        resize_heads=resize_heads,
+    )
+    opened = open_runs(runs, options)
+    recorded = [(layers[0].name, layers[0].manifest.settings) for layers in opened if layers[0].manifest]
+    check_same_method(recorded, [varying] if isinstance(varying, str) else varying)
+    result, mains, chosen = diagnosed([screened(layers, options) for layers in opened], objective, settings, progress)
+    if not repair:
+        return result.assign_attrs(repair_skipped="It was not asked for.")
+    return with_repair(result, mains, chosen, settings.seed)
+
+
+def diagnosed(
+    runs: Sequence[Sequence[Run]], objective: str | None, settings: Settings, progress: Progress | None = None
+) -> tuple[xr.Dataset, list[Run], Objective]:
+    """Diagnose screened runs. Return the result, each repetition's headline layer, and the objective."""
+    opened = [[rescored(run, objective) for run in layers] for layers in runs]
+    mains = [readout_layer(layers) for layers in opened]
+    chosen = common_objective(mains, objective)
+    return diagnose_runs(opened, chosen, settings, progress), mains, chosen
+
+
+def with_repair(
+    result: xr.Dataset, runs: Sequence[Run], objective: Objective, seed: int, current: Current | None = None
+) -> xr.Dataset:
+    """Add what repair wins back, or the reason why these runs cannot be repaired."""
+    try:
+        repaired = try_budgets([Budget(run, seed, current) for run in runs], objective, "shared_split" in result)
+    except InputError as error:
+        return result.assign_attrs(repair_skipped=str(error))
+    return with_notices(result.assign(repaired), stream_notices(runs))
+
+
+def stream_notices(runs: Sequence[Run]) -> list[Notice]:
+    """Say so if repair has more to go on than its budget."""
+    return [notice(Code.REPAIR_IN_STREAM)] if any(run.manifest and run.manifest.is_stream for run in runs) else []

@@ -1,0 +1,93 @@
+"""`pentimento.diagnose_finetuning`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import xarray as xr
+
+from pentimento.common import PathLike, check_writable
+from pentimento.common.checks import whole_number
+from pentimento.common.objectives import objective_named
+from pentimento.common.report.kinds import write_report
+from pentimento.continual.decompose.repetitions import diagnose_runs
+from pentimento.continual.decompose.settings import Settings
+from pentimento.continual.diagnose import with_repair
+from pentimento.continual.heads.budget import Budget
+from pentimento.continual.heads.score import repair_run
+from pentimento.continual.heads.tracker import Tracker
+from pentimento.continual.pytorch.reading.calling import Forward
+from pentimento.continual.pytorch.reading.examples import Data
+from pentimento.continual.pytorch.reading.features import Pool
+from pentimento.continual.pytorch.reading.heads import Classes, Head
+from pentimento.continual.pytorch.reading.weights import Weights
+from pentimento.continual.pytorch.recording.finetuning import Finetuning, load_sides
+from pentimento.continual.runs.options import ReadOptions
+from pentimento.continual.runs.screening import screened
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+def diagnose_finetuning(
+    before: Weights,
+    after: Weights,
+    train: Data,
+    test: Data,
+    *,
+    head: Head | None = None,
+    new_data: Data | None = None,
+    model: "nn.Module | None" = None,
+    objective: str = "classification",
+    layers: str | Sequence[str] | None = None,
+    classes: Classes | None = None,
+    pool: Pool = "mean",
+    forward: Forward | None = None,
+    max_examples: int | None = 10_000,
+    exemplars: int = 0,
+    seed: int = 0,
+    allow_overlap: bool = False,
+    resize_heads: bool = False,
+    report: PathLike | None = None,
+) -> xr.Dataset:
+    """What fine-tuning cost an old task, layer by layer, and how much a new head wins back.
+
+    Neither model is changed. The result is that of `diagnose`, for a run of two phases.
+
+    Args:
+        before, after: Two PyTorch models; or state dicts, safetensors files or `save_pretrained` folders, to load
+            into copies of `model`.
+        train, test: The old task's data, in any form that `Recorder.task` takes.
+        head: The old task's linear or cosine module, or its name. It is looked up in both models, and what its
+            own change cost is `head_change`. If `after` has no head of that name and shape, it has no score of its
+            own, and `live` and `head_change` are NaN. Without any head, a probe stands in.
+        new_data: The data that was fine-tuned on, with or without labels. With it, the result also has what
+            repair wins back at each budget, and for `save_heads` the head that `realign` would save under the
+            budget `exemplars`: `saved_head` says which it is, and `saved` what it scores.
+        objective: The old task's: `"classification"`, `"balanced"`, `"regression"` or `"multilabel"`.
+        layers: Which modules to look at; by default up to eight blocks. What the head reads is always added.
+        classes, pool, max_examples: As for `Recorder`.
+        allow_overlap, resize_heads: As for `diagnose`.
+        forward: Called as `forward(model, *inputs)` in place of `model(*inputs)`.
+        report: Where to write the HTML report, if anywhere.
+    """
+    settings, exemplars, kind = Settings(seed=seed), whole_number("exemplars", exemplars), objective_named(objective)
+    data = {"train": train, "test": test} | ({} if new_data is None else {"new": new_data})
+    if report is not None:
+        check_writable(Path(report).parent)
+    sides = load_sides(before, after, model, head, forward)
+    runs, current = Finetuning(sides, kind, pool).record(data, layers, classes, max_examples)
+    runs = screened(runs, ReadOptions(allow_overlap=allow_overlap, check_order=False, resize_heads=resize_heads))
+    result = diagnose_runs([runs], kind, settings)
+    if current is None:
+        result.attrs["repair_skipped"] = "It needs the data that was fine-tuned on, as new_data."
+    else:
+        result = with_repair(result, runs[-1:], kind, seed, current)
+        if "repaired" in result:
+            budget = Budget(runs[-1], seed, current)
+            heads = repair_run(budget, budget.follow(Tracker(exemplars)), kind, seed)
+            result = result.assign(heads[["weight", "bias"]]).assign_attrs(heads.attrs)
+            result = result.assign(heads[["saved", "saved_head"]].isel(task=0, drop=True))
+    if report is not None:
+        write_report(result, report)
+    return result

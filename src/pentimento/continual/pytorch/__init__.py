@@ -1,0 +1,5 @@
+"""Reading and writing other people's PyTorch models."""
+
+from pentimento.common import require
+
+require("torch", "torch")

@@ -1,0 +1,277 @@
+"""Recording a model's features and heads around each task of a user's own training loop."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import cast
+
+from torch import nn
+
+from pentimento.common import InputError, PathLike, check_writable, notice, warn
+from pentimento.common.objectives import CLASSIFICATION, objective_named
+from pentimento.continual.notices import Code
+from pentimento.continual.pytorch.reading.calling import Context, Forward
+from pentimento.continual.pytorch.reading.examples import Data, check_limit
+from pentimento.continual.pytorch.reading.features import OUTPUT, Pool, Tap
+from pentimento.continual.pytorch.reading.heads import Classes, Head
+from pentimento.continual.pytorch.recording.folder import Claim, open_store
+from pentimento.continual.pytorch.recording.phases import Handles, Phases
+from pentimento.continual.runs.manifest import Manifest, TaskEntry
+from pentimento.continual.runs.store import Store
+
+_FUNCTION = "a function"
+
+
+class Recorder:
+    """Records a run for `diagnose` and `realign`, in the folder `path`.
+
+    >>> recorder = Recorder(model, "runs/mine", layers="backbone")
+    >>> for name, (train, test) in tasks.items():
+    ...     with recorder.task(name, train, test, head=model.heads[name]):
+    ...         fit(model, train)
+
+    Each loader is read once and its inputs are kept in `path`, so shuffling and augmentation cannot
+    break the pairing of examples across phases. The model's parameters, BatchNorm statistics and
+    train/eval flags, and all random states, are left as they were found.
+
+    Args:
+        layers: Module names as in `model.named_modules()`. `"name:input"` records a module's input, and
+            `"output"` what the model returns. A module that runs twice gives its last value.
+        pool: How tokens become one vector: `"mean"`, `"first"` or `"last"` (padding is skipped), under
+            which convolutional maps are averaged; `"flatten"`; or a function to (examples, units).
+        max_examples: About how many examples to keep of each split of each task, with every class; None keeps all.
+        shared_head: Whether one head serves tasks with different classes. None infers it.
+        resume: Carry on with the run in `path`, if there is one. Skip the tasks in `learned`, and hand
+            their heads back with `watch` unless they were given by name, and any `forward` too. A batch is
+            compared with the stored features before the next task begins. Tokens are pooled as they were.
+        settings: Anything JSON can hold, to show in the report. Runs are averaged as repetitions only if these
+            are the same, apart from seeds.
+        allow_overlap: Accept a task whose test examples are mostly its training examples, and score on them.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        path: PathLike,
+        *,
+        layers: str | Sequence[str] = OUTPUT,
+        pool: Pool = "mean",
+        max_examples: int | None = 10_000,
+        shared_head: bool | None = None,
+        resume: bool = False,
+        settings: Mapping[str, object] | None = None,
+        allow_overlap: bool = False,
+    ) -> None:
+        check_limit(max_examples)
+        self.path = Path(path)
+        check_writable(self.path)
+        tap = Tap(model, layers, pool)
+        new = Manifest({layer: {} for layer in tap.layers}, shared_head=shared_head, settings=dict(settings or {}))
+        new.pool = _FUNCTION if callable(pool) else pool
+        self._claim = Claim(self.path, resume)
+        with self._claim.briefly():
+            self._store = open_store(self.path, new, resume)
+        if (known := self._store.manifest.pool) not in (None, new.pool):
+            if _FUNCTION in (known, new.pool):
+                raise InputError(f"{self.path} was pooled by {known}, and not by {new.pool}. Give the same pool=.")
+            tap.pool = cast(Pool, known)
+        if allow_overlap:
+            with self._writing():
+                self._store.manifest.allow_overlap = True
+        self._phases = Phases(self._store, tap, max_examples)
+        self._open: str | None = None
+        self._unchecked = bool(self._tasks)  # Whether the model has yet to be compared with what is stored.
+        self._warned = False
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    @property
+    def learned(self) -> tuple[str, ...]:
+        """The names of the tasks that have been finished, in order."""
+        return self._store.manifest.learned
+
+    @contextmanager
+    def task(
+        self,
+        name: object,
+        train: Data | None,
+        test: Data | None,
+        *,
+        head: Head | None = None,
+        classes: Classes | None = None,
+        forward: Forward | None = None,
+        objective: str | None = None,
+    ) -> Iterator[None]:
+        """Record this task before the block, and every task so far after it. If the block raises, no phase is added.
+
+        Args:
+            train, test: A DataLoader, Dataset, list of batches or `(inputs, labels)` pair. A batch is
+                `(inputs, labels, ...)`, or a dictionary with `"labels"`. None for a task that is being watched.
+            head: The task's linear or cosine module; or its name in the model; or a function that returns it,
+                `(weight, bias)` or `(weight, bias, classes)`. Without one, a probe stands in.
+            classes: The label of each of the head's rows, where that is not 0, 1, 2, … If the labels are a
+                table, it is the number of the column that each row answers. Without a head, it describes the
+                columns of the model's output, from which `live` is then computed.
+            forward: Called on each batch's inputs in place of the model, as in `lambda x: model(x, task=3)`.
+            objective: `"classification"`, `"balanced"`, `"regression"` or `"multilabel"`. By default it is the
+                first, or the one that the task is being watched with.
+        """
+        name = str(name)
+        self._refuse_inside_a_task(f"Task '{name}' was started")
+        if name in self.learned:
+            raise InputError(f"Task '{name}' has been learned already. To train on it again, call snapshot() after.")
+        self.begin(name, train, test, head=head, classes=classes, forward=forward, objective=objective)
+        self._claim.firm = True
+        try:
+            yield
+            self.finish(name)
+        finally:
+            self._open = None
+            self._claim.release()
+
+    def begin(
+        self,
+        name: object,
+        train: Data | None,
+        test: Data | None,
+        *,
+        head: Head | None = None,
+        classes: Classes | None = None,
+        forward: Forward | None = None,
+        objective: str | None = None,
+    ) -> None:
+        """The start of `task`, for training that is driven by callbacks. Call `finish` when it ends.
+
+        If it never does, no phase is added, and the same task may be begun again.
+        """
+        name = str(name)
+        if name != self._open:
+            self._refuse_inside_a_task(f"Task '{name}' was started")
+        self._check_heads_present()
+        with self._writing():
+            if name in self._tasks:
+                self._hand_over(name, Handles(head, classes, forward))
+            self._check_resumed(strictly=not self._store.manifest.training)
+            self._watch(name, train, test, Handles(head, classes, forward), objective)
+            if isinstance(self._phases.handles[name].head, str | nn.Module) and name not in self.learned:
+                self._try_head(name)
+            self._store.manifest.training = True
+        self._claim.take()
+        self._open = name
+
+    def finish(self, name: object, *others: object) -> None:
+        """The end of `task`: record every task so far as a new phase, which is this task's onset unless it has one.
+
+        An earlier recorder of the same folder may have begun the task. Only a head's name outlives that one, so
+        give anything else again with `watch` first.
+
+        For joint training, `watch` every task, train, and then finish all at once.
+        """
+        names = [*dict.fromkeys(map(str, (name, *others)))]
+        if unknown := [each for each in names if each not in self._tasks]:
+            raise InputError(f"Task '{unknown[0]}' cannot be finished, since it was never begun.")
+        if self._open not in names:
+            self._refuse_inside_a_task(f"Task '{name}' was finished")
+        self._next_phase([each for each in names if each not in self.learned])
+        self._open = None
+        self._claim.release()
+
+    def watch(
+        self,
+        name: object,
+        train: Data | None,
+        test: Data | None,
+        *,
+        head: Head | None = None,
+        classes: Classes | None = None,
+        forward: Forward | None = None,
+        objective: str | None = None,
+    ) -> None:
+        """Record a task from now on without learning it yet, which measures feature transfer.
+
+        Tasks that are watched with their `head` from the start also give forward transfer.
+        The arguments are those of `task`. For a task that the run already has, the stored examples stay.
+        """
+        with self._writing():
+            new = str(name) not in self._tasks
+            self._watch(str(name), train, test, Handles(head, classes, forward), objective)
+            self._phases.note_heads([str(name)] * new)
+
+    def snapshot(self) -> None:
+        """Record every task as a new phase, after training that was not a new task.
+
+        A stream without tasks needs only `watch` and this. `diagnose` is then told in which phase each watched set
+        had just been learned, by `onsets=`.
+        """
+        self._refuse_inside_a_task("snapshot() was called")
+        self._next_phase([])
+
+    @property
+    def _tasks(self) -> dict[str, TaskEntry]:
+        return self._store.manifest.tasks
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        with self._claim.briefly(), self._store.transaction():
+            yield
+
+    def _watch(self, name: str, train: Data | None, test: Data | None, given: Handles, objective: str | None) -> None:
+        asked = None if objective is None else objective_named(objective)
+        is_new = name not in self._tasks
+        if is_new:
+            self._phases.handles[name] = given
+            self._phases.add(name, train, test, asked or CLASSIFICATION)
+        elif asked not in (None, known := self._phases.objective(name)):
+            raise InputError(f"Task '{name}' is being recorded as {known.name}, not {objective}.")
+        self._hand_over(name, given)
+        if given.head is not None and name not in self.learned:
+            self._tasks[name].head_name = given.head if isinstance(given.head, str) else None
+            if isinstance(given.head, nn.Module):  # Names and functions may stand for a head that is not built yet.
+                reading, _ = self._phases.checked_head(name)
+                if is_new:  # A known task may have been trained already; `begin` checks it otherwise.
+                    reading.refuse_doubt(name, self._phases.tap.layers)
+
+    def _hand_over(self, name: str, given: Handles) -> None:
+        vars(self._phases.handles[name]).update({part: each for part, each in vars(given).items() if each is not None})
+        self._tasks[name].own_forward |= given.forward is not None
+
+    def _try_head(self, name: str) -> None:
+        problem = self._phases.check_head_ahead(name)
+        if problem is not None and not self._warned:
+            warn(notice(Code.HEAD_NOT_READY, problem=str(problem)))
+            self._warned = True
+
+    def _refuse_inside_a_task(self, what: str) -> None:
+        if self._open is not None:
+            raise InputError(f"{what} inside the block of task '{self._open}'; do that between tasks.")
+
+    def _check_heads_present(self) -> None:
+        for name, task in self._tasks.items():
+            if task.head_layers and self._phases.handles[name].head is None:
+                raise InputError(f"The resumed run needs the head of task '{name}': call watch() with head= first.")
+
+    def _check_resumed(self, strictly: bool) -> None:
+        self._phases.check_resumed(strictly and self._unchecked)
+        self._unchecked = False
+
+    def _next_phase(self, learned: Sequence[str]) -> None:
+        self._check_heads_present()
+        with self._writing():
+            self._check_resumed(strictly=False)
+            self._phases.advance(learned)
+
+
+def for_trainer(recorder: Recorder, *, carried_on: bool, context: Context = nullcontext) -> Recorder:
+    """For integrations, which make a recorder for each step of a run, and run the model in their own `context`.
+
+    Once a run is being `carried_on`, the model may rightly have changed between two recorders.
+    """
+    recorder._unchecked &= not carried_on
+    recorder._phases.tap.context = context
+    return recorder
+
+
+def learned_in(path: PathLike) -> tuple[str, ...] | None:
+    """The tasks that the run in `path` has finished, in order; None if no recorder has started one there."""
+    return Store(path).manifest.learned if Store.exists(path) else None

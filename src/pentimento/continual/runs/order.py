@@ -1,0 +1,181 @@
+"""Detect features whose rows are not in the same order as their labels, or as in the other phases.
+
+Two tables of the same examples are *dependent* if a direction of one correlates with a direction of the other. A
+shuffle destroys that dependence, but leaves the distribution of the rows as it was. Forgetting changes the
+distribution, and a network that has forgotten still computes a function of the same inputs. So rows are refused only
+if the dependence is gone and the features still have their structure. `benchmarks/harm.py` counts the errors.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.spatial.distance import cdist
+from scipy.stats import chi2
+
+from pentimento.common import InputError
+from pentimento.continual.runs.keys import SPLITS, Key, Split
+from pentimento.continual.runs.run import Features, Learned, Run
+
+_MAX_ROWS = 1000
+_MAX_DIRECTIONS = 16
+_ROWS_PER_DIRECTION = 8
+
+# Dependence is measured in standard deviations above what unrelated tables show.
+_ABSENT = 3.0
+_CLEAR = 10.0
+
+_MIN_ROWS_ALONE = 80  # With fewer examples, a split that shows no dependence may just be too small.
+_NEIGHBOURS = 5
+_MIN_MIXING = 0.44  # For two samples of one distribution, `_mixing` is about 0.5.
+
+
+@dataclass(frozen=True)
+class _Sample:
+    """Some rows of one split in one phase. Each basis has orthonormal columns, and a row for each example."""
+
+    key: Key
+    features: np.ndarray
+    label_basis: np.ndarray
+    basis: np.ndarray  # The features' leading directions.
+    residual_basis: np.ndarray  # The same, without what the labels explain.
+    structured: bool
+
+
+class OrderCheck:
+    """Check the order of one task's rows. Call `add` with each of its phases in turn."""
+
+    def __init__(self, run: Run, task: Learned) -> None:
+        self._run = run
+        self._task = task
+        self._groups = {split: task.objective.groups(task.targets[split]).numbers for split in SPLITS}
+        fewest = min(len(groups) for groups in self._groups.values())
+        self._directions = int(np.clip(fewest // _ROWS_PER_DIRECTION, 1, _MAX_DIRECTIONS))
+        self._previous: dict[Split, _Sample] = {}
+        self._previous_structured: dict[Split, _Sample] = {}
+
+    def add(self, phase: int, features: Features) -> None:
+        """Raise `InputError` if a split of this phase is out of order."""
+        samples = {split: self._sample(split, phase, table) for split, table in zip(SPLITS, features, strict=True)}
+        for split, other in (SPLITS, SPLITS[::-1]):
+            sample = samples[split]
+            if self._should_fit_labels(phase, split, sample) and _lost_labels(sample, samples[other]):
+                raise self._error(sample.key, Key.targets(self._task.name, split))
+        for split, other in (SPLITS, SPLITS[::-1]):
+            sample = samples[split]
+            if self._previous and _lost_pairing(self._previous[split], sample, self._previous[other], samples[other]):
+                raise self._error(sample.key, self._previous[split].key)
+            if sample.structured:
+                earlier = self._previous_structured.get(split)
+                if earlier is not None and _dependence(earlier.basis, sample.basis) < _ABSENT:
+                    raise self._error(sample.key, earlier.key)
+                self._previous_structured[split] = sample
+        self._previous = samples
+
+    def _should_fit_labels(self, phase: int, split: Split, sample: _Sample) -> bool:
+        """Tell whether a lack of dependence on the labels would speak of a shuffle, and not of forgetting."""
+        if phase <= self._task.onset:
+            # A small test set cannot show that it lacks the clusters of examples that were learned by heart.
+            return phase == self._task.onset and (split == "train" or len(sample.basis) >= _MIN_ROWS_ALONE / 2)
+        # Noisy training labels fit the features only while they are known by heart.
+        return split == "test" and _dependence(self._previous[split].basis, sample.basis) < _ABSENT
+
+    def _sample(self, split: Split, phase: int, table: np.ndarray) -> _Sample:
+        rows = np.random.default_rng(0).permutation(len(table))[:_MAX_ROWS]
+        features = table[rows].astype(float)
+        features -= features.mean(0)
+        groups = np.unique(self._groups[split][rows], return_inverse=True)[1]
+        one_hot = np.eye(groups.max() + 1)[groups]
+        basis = _leading_basis(features, self._directions)
+        group_means = one_hot.T @ basis / one_hot.sum(0)[:, None]
+        return _Sample(
+            key=Key(self._task.name, split, phase),
+            features=table[rows],
+            label_basis=_leading_basis(one_hot - one_hot.mean(0), self._directions),
+            basis=basis,
+            residual_basis=_orthonormal(basis - group_means[groups], 1.0),
+            structured=_effective_rows(basis) >= _MIN_ROWS_ALONE / 2 and _units_correlate(features),
+        )
+
+    def _error(self, key: Key, reference: Key) -> InputError:
+        return InputError(
+            f"{self._run.name}: the rows of '{key}' and '{reference}' are not in the same order, as after a loader "
+            "that shuffles. Every phase needs the same examples in the order of their labels. If you are sure of the "
+            "order, give --no-check-order (check_order=False)."
+        )
+
+
+def _lost_labels(sample: _Sample, other: _Sample) -> bool:
+    """Tell whether a split is unrelated to its labels, though it has the clusters that fit the other split's."""
+    if not _absent_where_expected((sample.label_basis, sample.basis), (other.label_basis, other.basis)):
+        return False
+    # A network that only memorised its training examples does not put test examples in these clusters.
+    directions = _orthonormal((other.features - other.features.mean(0)).T @ other.label_basis)
+    return _mixing(sample.features @ directions, other.features @ directions) > _MIN_MIXING
+
+
+def _lost_pairing(before: _Sample, after: _Sample, other_before: _Sample, other_after: _Sample) -> bool:
+    """Tell whether a split's rows are unrelated between two phases within classes, while the other split's are."""
+    own = (before.residual_basis, after.residual_basis)
+    others = (other_before.residual_basis, other_after.residual_basis)
+    if not _absent_where_expected(own, others):
+        return False
+    return all(_mixing(a.features, b.features) > _MIN_MIXING for a, b in ((before, other_before), (after, other_after)))
+
+
+def _absent_where_expected(own: tuple[np.ndarray, np.ndarray], other: tuple[np.ndarray, np.ndarray]) -> bool:
+    """Tell whether one pair of bases shows no dependence, though the other pair shows enough for it to be seen."""
+    if min(_effective_rows(basis) / len(basis) for basis in (*own, *other)) < 0.2:
+        return False  # A few examples decide, as in a nearly dead layer.
+    expected = _dependence(*other) * min(len(own[0]) / len(other[0]), 1)
+    return expected > _CLEAR and _dependence(*own) < _ABSENT
+
+
+def _dependence(first: np.ndarray, second: np.ndarray) -> float:
+    """Return Pillai's trace of two bases, standardised by its chi-squared distribution under a shuffle."""
+    freedom = first.shape[1] * second.shape[1]
+    if not freedom:
+        return np.nan
+    statistic = (len(first) - 1) * np.sum((first.T @ second) ** 2)
+    return float((statistic - freedom) / np.sqrt(2 * freedom))
+
+
+def _leading_basis(table: np.ndarray, count: int) -> np.ndarray:
+    """Approximate the first `count` left singular vectors, by two steps of subspace iteration."""
+    basis = _orthonormal(table @ np.random.default_rng(0).normal(size=(table.shape[1], count)))
+    for _ in range(2):
+        basis = _orthonormal(table @ _orthonormal(table.T @ basis))
+    return basis
+
+
+def _orthonormal(columns: np.ndarray, scale: float | None = None) -> np.ndarray:
+    """Return orthonormal columns with the same span, without directions that are rounding errors beside `scale`."""
+    left, values, _ = np.linalg.svd(columns, full_matrices=False)
+    return left[:, values > 1e-6 * (scale or values.max(initial=0))]
+
+
+def _effective_rows(basis: np.ndarray) -> float:
+    """Count the examples that carry a basis, as the participation ratio of their leverages."""
+    leverage = np.sum(basis**2, axis=1)
+    return float(leverage.sum() ** 2 / (leverage @ leverage)) if basis.size else 0.0
+
+
+def _units_correlate(centred: np.ndarray) -> bool:
+    """Tell whether the units are clearly correlated, as those of independent noise are not."""
+    sizes = centred.std(0)
+    units = np.flatnonzero(sizes > 1e-6 * sizes.max())[:64]
+    if len(units) < 2 or len(centred) < _MIN_ROWS_ALONE:
+        return False
+    correlations = np.corrcoef(centred[:, units].T)[np.triu_indices(len(units), 1)]
+    statistic = (len(centred) - 1) * correlations @ correlations
+    return bool(statistic > max(2 * len(correlations), chi2.isf(1e-9, len(correlations))))
+
+
+def _mixing(first: np.ndarray, second: np.ndarray) -> float:
+    """Return the share of the rows' nearest neighbours that are in the other table."""
+    count = min(len(first), len(second), 300)
+    pooled = np.concatenate([first[:count], second[:count]])
+    distances = cdist(pooled, pooled, "sqeuclidean")
+    np.fill_diagonal(distances, np.inf)
+    is_second = np.arange(len(pooled)) >= count
+    neighbours = distances.argsort(1)[:, :_NEIGHBOURS]
+    return float(np.mean(is_second[neighbours] != is_second[:, None]))

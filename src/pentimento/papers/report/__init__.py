@@ -1,0 +1,1 @@
+"""The reports of the reproductions and of the demo."""

@@ -1,5 +1,0 @@
-"""Results in, figures and HTML out. The pieces that the reports in its folders share are imported from here."""
-
-from pentimento.report.base import Report
-from pentimento.report.cells import in_units, share, typed
-from pentimento.report.page import Block, Folded, Page, Plot, Section

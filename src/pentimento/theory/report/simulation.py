@@ -1,0 +1,209 @@
+"""The report of a teacher-student simulation: the hump, the curves, and what the units did."""
+
+from collections.abc import Iterator
+from itertools import islice, product
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import Normalize
+from matplotlib.figure import Figure
+from matplotlib.typing import ColorType
+
+from pentimento.common.report import Block, Plot, Report, Section, typed
+from pentimento.common.report.style import BLUE, GREY, ORANGE, VERMILION, Colours, panels
+from pentimento.common.results import settings_of
+from pentimento.theory.report.simulation_tables import curves, order_answer, orders, runs, summary, swept
+
+FLOOR = 1e-12  # Log axes stop here: smaller errors are at the limit of what the overlaps resolve.
+_MOST_SETTINGS = 8
+
+
+class Simulation(Report):
+    title = "Teacher-student simulation"
+    headline = ("error", "forgetting", "misalignment", "true_loss", "transfer")
+    files = (("result.csv", "curves"),)
+
+    def answer(self) -> list[str]:
+        return order_answer(self.result) + _answer(self.result)
+
+    def shown(self) -> list[pd.DataFrame]:
+        if not order_answer(self.result):
+            return [summary(self.result)]
+        table = orders(self.result)
+        return [table if len(table) <= 24 else table.iloc[[*range(5), *range(-5, 0)]]]
+
+    def sections(self) -> list[Section]:
+        result, several = self.result, self.result.sizes["task"] > 1
+        sections = [Section("What was learned", [summary(result)])]
+        if several:
+            hump = [hump_plot(result)] if result.sizes["similarity"] > 1 else []
+            sections = [Section("What was forgotten", [*hump, _EXPLANATION, summary(result)])]
+        for index, (name, part) in enumerate(_settings(result)):
+            suffix = f"-{index + 1}" if name else ""
+            plots = [_errors_plot(part, suffix), _overlaps_plot(part, suffix)]
+            plots += [_units_plot(part, suffix)] if several else []
+            sections.append(Section(f"Training with {name}" if name else "Training", plots))
+        return sections
+
+    def next_steps(self) -> list[Block]:
+        if self.result.sizes["task"] == 1:
+            return ["Add a second teacher, with --set tasks=2, to see what it costs the first."]
+        return ["Sweep a remedy, as in --ewc 0,0.1,1 or --replay-period 1,10,100; or find the best with --optimise."]
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        ranked = {"orders": orders(self.result)} if "order" in self.result.dims else {}
+        return {"curves": curves(self.result)} | ranked
+
+    def record(self) -> dict[str, object]:
+        ranked = {"orders": orders(self.result).to_dict("records")} if "order" in self.result.dims else {}
+        return {"runs": runs(self.result), **ranked}
+
+
+def hump_plot(result: xr.Dataset) -> Plot:
+    """The first task's forgetting at the end against similarity, split into misalignment and true loss."""
+    settings = list(_settings(result))
+    columns = min(len(settings), 4)
+    size = (6.0, 3.6) if columns == 1 else (3.2, 2.8)
+    figure, axes = panels(-(-len(settings) // columns), columns, size, sharey=True)
+    for axis, (name, part) in zip(axes, settings, strict=False):
+        draw_split(axis, part.sel(task=1).isel(time=-1).sortby("similarity"))
+        axis.set_title(name, fontsize=9)
+    for axis in axes[len(settings) :]:
+        axis.set_visible(False)
+    axes[0].set_ylabel("rise in the first task's error")
+    axes[0].legend(frameon=False, fontsize=8)
+    caption = (
+        "Forgetting against the similarity of the teachers. Misalignment is what a new head for the first "
+        "task would win back; true loss is gone from the hidden layer."
+    )
+    return Plot("hump", figure, caption + " Bands span the middle 80% of seeds." * (result.sizes["seed"] > 1))
+
+
+def draw_split(axis: Axes, end: xr.Dataset) -> None:
+    """Draw forgetting and its two parts, each with axes (similarity, seed)."""
+    for name, colour in (("forgetting", VERMILION), ("misalignment", ORANGE), ("true_loss", BLUE)):
+        draw_band(axis, end[name], color=colour, label=name.replace("_", " "), marker="o", markersize=3)
+
+
+def draw_band(axis: Axes, values: xr.DataArray, **style: Any) -> None:
+    """Draw the mean over seeds against similarity, in a band from the first decile to the last."""
+    (line,) = axis.plot(values.similarity, values.mean("seed"), **style)
+    low, high = values.transpose("seed", "similarity").to_pandas().quantile([0.1, 0.9]).to_numpy()
+    axis.fill_between(values.similarity, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
+    axis.set_xlabel("teacher similarity V")
+
+
+def similarity_colours(figure: Figure, axes: list[Axes], similarities: np.ndarray) -> Colours:
+    """Add a colour bar for V, and return the function from V to its colour."""
+    scale: Any = ScalarMappable(Normalize(min(0, float(min(similarities))), 1), colormaps["viridis"])
+    figure.colorbar(scale, ax=axes, label="teacher similarity V", aspect=30, pad=0.02)
+    return lambda similarity: scale.to_rgba(float(similarity))
+
+
+_EXPLANATION = (
+    "Forgetting is the rise in the first task's error since it was learned: the sum of misalignment and true "
+    "loss. The table gives it at the end of training, beside the last task's error, as a mean over seeds."
+)
+
+
+def _settings(result: xr.Dataset) -> Iterator[tuple[str, xr.Dataset]]:
+    """The result at each combination of the settings swept besides similarity, up to a readable number."""
+    axes = swept(result)[:-1]
+    for values in islice(product(*(result[axis].values.tolist() for axis in axes)), _MOST_SETTINGS):
+        chosen = dict(zip(axes, values, strict=True))
+        yield ", ".join(f"{axis} = {typed(value)}" for axis, value in chosen.items()), result.sel(chosen)
+
+
+def _answer(result: xr.Dataset) -> list[str]:
+    count = result.error.isel(task=0, time=0).size
+    ran = f"The {settings_of(result)['engine']} engine made {count:,} run{'s' * (count > 1)}."
+    if count // result.sizes["seed"] // result.sizes["similarity"] > _MOST_SETTINGS:
+        ran += f" The figures show the first {_MOST_SETTINGS} combinations of settings, and the table all."
+    if diverged := int(result.get("diverged", xr.DataArray(0)).sum()):
+        ran += f" Of those, {diverged:,} diverged, and are left out of the means."
+    end = result[["error", "forgetting", "misalignment"]].sel(task=1).isel(time=-1).mean("seed")
+    if diverged == count:
+        return [ran]
+    if result.sizes["task"] == 1:
+        ends = dict.fromkeys(f"{float(error):.3g}" for error in (end.error.min(), end.error.max()))
+        return [f"The error ended at {' to '.join(ends)}.", ran]
+    index = np.unravel_index(np.nanargmax(end.forgetting.values), end.forgetting.shape)
+    worst = end.isel(dict(zip(end.forgetting.dims, index, strict=True)))
+    lost, misaligned = float(worst.forgetting), float(worst.misalignment)
+    if lost <= 0:
+        return [f"The first task was not forgotten: its error ended at {float(worst.error):.3g}.", ran]
+    where = ", ".join(f"{axis} {typed(worst[axis].item())}" for axis in swept(result))
+    return [
+        f"The first task's error rose by {lost:.3g}{', at most,' * (end.forgetting.size > 1)} with {where}. "
+        f"Of that, {misaligned:.3g} is misalignment, which a new head would win back, and "
+        f"{lost - misaligned:.3g} is true loss.",
+        ran,
+    ]
+
+
+def _runs(part: xr.Dataset, figure: Figure, axes: list[Axes]) -> Iterator[tuple[xr.Dataset, ColorType]]:
+    """The first seed's run at each similarity, and its colour. Also marks the switches."""
+    colour = similarity_colours(figure, axes, part.similarity.values)
+    for similarity in part.similarity.values:
+        run = part.sel(similarity=similarity).isel(seed=0)
+        yield run, colour(similarity)
+    for axis in axes:
+        axis.set_xlabel("step")
+        axis.ticklabel_format(axis="x", scilimits=(-3, 4))
+        for switch in run.end_step.values[:-1] if part.end_step.ndim == 1 else ():
+            axis.axvline(switch, color=GREY, linewidth=0.6, linestyle=":")
+
+
+def _errors_plot(part: xr.Dataset, suffix: str) -> Plot:
+    tasks = part.task.values[:9]
+    figure, axes = panels(-(-len(tasks) // 3), min(len(tasks), 3), (3.9, 3.0), sharey=True)
+    for run, colour in _runs(part, figure, axes):
+        for axis, task in zip(axes, tasks, strict=False):
+            axis.semilogy(run.step, run.error.sel(task=task).clip(FLOOR), color=colour)
+            axis.semilogy(run.step, run.best_error.sel(task=task).clip(FLOOR), "--", color=colour, linewidth=0.7)
+            axis.set_title(f"task {task}")
+    for axis in axes[len(tasks) :]:
+        axis.set_visible(False)
+    axes[0].set_ylabel("generalisation error")
+    caption = f"Each task's error for seed {int(part.seed[0])}. Dashed lines are the error under the best head."
+    return Plot(f"errors{suffix}", figure, caption)
+
+
+def _overlaps_plot(part: xr.Dataset, suffix: str) -> Plot:
+    names = [name for name in "QRU" if name in part]
+    figure, axes = panels(1, len(names), (3.4, 2.9))
+    titles = {"Q": "Q: squared norms", "R": "R: with teacher 1", "U": "U: with teacher 2"}
+    for run, colour in _runs(part, figure, axes):
+        for axis, name in zip(axes, names, strict=True):
+            values = run[name].values
+            values = np.einsum("nkk->nk", values)[..., None] if name == "Q" else values
+            for unit in range(min(run.sizes["unit"], 8)):
+                style = "-" if unit == int(run.get("specialised_unit", unit)) else "--"
+                axis.plot(run.step, values[:, unit, :4], style, color=colour, linewidth=1)
+            axis.set_title(titles[name])
+    caption = "Overlaps of the student's units. Solid lines are the unit that mattered most for the first task."
+    return Plot(f"overlaps{suffix}", figure, caption)
+
+
+def _units_plot(part: xr.Dataset, suffix: str) -> Plot:
+    figure, axes = panels(1, 4, (2.8, 2.7))
+    part = part.sortby("similarity")
+    shown = {
+        "specialised unit: change in Q": part.specialised_movement.isel(time=-1),
+        "spare unit: change in Q": part.spare_movement.isel(time=-1),
+        "I¹·I²": part.importance_overlap,
+        "cost of full re-use": part.reuse_cost,
+    }
+    for axis, (title, values) in zip(axes, shown.items(), strict=True):
+        draw_band(axis, values, marker="o", markersize=3)
+        axis.set_title(title, fontsize=10)
+    caption = (
+        "Re-use against activation. I¹·I² is high when the same units matter for both tasks. The cost of "
+        "re-use is the first task's error if its specialised units became the second teacher's."
+    )
+    return Plot(f"units{suffix}", figure, caption)

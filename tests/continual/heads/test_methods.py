@@ -1,0 +1,72 @@
+"""The checks that every repair method passes, under the tracker."""
+
+import copy
+from functools import partial
+
+import numpy as np
+import pytest
+from planted import rotation, sequence
+
+from benchmarks.rivals import Dpcr, NearestMean, StoredProbe, ldc, sdc
+from pentimento.continual.heads.budget import Budget
+from pentimento.continual.heads.carry import Carry
+from pentimento.continual.heads.method import Current, Onset
+from pentimento.continual.heads.score import final_score
+from pentimento.continual.heads.tracker import Tracker
+from pentimento.continual.runs.sources import open_runs
+
+METHODS = {
+    "ours": Carry(),
+    "nearest mean": NearestMean(),
+    "LDC": NearestMean(partial(ldc, ridge=0.001)),
+    "SDC": NearestMean(partial(sdc, width=0.3)),
+    "stored probe": StoredProbe(0.01),
+    "DPCR": Dpcr(0.1),
+}
+ACROSS = rotation(12, 100)[0]  # Towards the first class of the first task.
+RUN = open_runs(sequence(lambda x, phase: x + 3 * phase * ACROSS))[0][0]
+
+
+@pytest.fixture(params=METHODS)
+def method(request):
+    return METHODS[request.param]
+
+
+def step(tracker, number):
+    """Learn task `number` of the run, as a training loop would."""
+    task = RUN.learned[number]
+    before, after = (RUN.features(task, phase, "train") for phase in (task.onset - 1, task.onset))
+    if number:
+        stored = {
+            old.name: RUN.features(old, task.onset, "train", tracker.rows(old.name)) for old in RUN.learned[:number]
+        }
+        tracker.advance(Current(before, after, task.targets["train"]), stored)
+    tracker.learn(task.name, Onset(task.objective, after, task.targets["train"], RUN.head(task, task.onset)))
+
+
+def test_stored_examples_win_back_much_of_a_shift(method):
+    readouts = Budget(RUN).follow(Tracker(10, method)).readouts()
+    first = RUN.learned[0]
+    assert final_score(RUN, first, readouts["t0"]) > final_score(RUN, first, RUN.head(first, first.onset)) + 0.25
+
+
+@pytest.mark.parametrize("exemplars", [0, 3])
+def test_a_state_saved_without_pickle_carries_on_the_same(method, exemplars, tmp_path):
+    whole = Tracker(exemplars, method)
+    step(whole, 0), step(whole, 1)
+    for name, state in whole.state.items():
+        np.savez(tmp_path / name, **state)
+    state = {name: dict(np.load(tmp_path / f"{name}.npz", allow_pickle=False)) for name in whole.state}
+    resumed = Tracker(exemplars, method, state)
+    step(whole, 2), step(resumed, 2)
+    np.testing.assert_equal(
+        *({name: vars(head) for name, head in each.readouts().items()} for each in (whole, resumed))
+    )
+
+
+def test_an_earlier_state_is_left_as_it_was(method):
+    tracker = Tracker(3, method)
+    step(tracker, 0)
+    held, kept = tracker.state["t0"], copy.deepcopy(tracker.state["t0"])
+    step(tracker, 1), tracker.readouts()
+    np.testing.assert_equal(held, kept)

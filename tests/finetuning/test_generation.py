@@ -1,0 +1,127 @@
+"""Shared openings, packed rows and bfloat16, each against the plain way."""
+
+import numpy as np
+import pytest
+import tiny_checkpoints as tiny
+import torch
+from scipy.stats import chisquare
+
+from pentimento.common import InputError
+from pentimento.finetuning.chat.hearing import PROBE
+from pentimento.finetuning.chat.respondent import exchanges, packed
+from pentimento.finetuning.data.packing import Packed
+from pentimento.finetuning.distill.layers import _Moments, solver
+from pentimento.finetuning.models import precision as speed
+from pentimento.finetuning.models.generation import Speaker, drawn
+from pentimento.finetuning.models.head import LinearHead
+from pentimento.finetuning.models.hidden_states import batch_states
+from pentimento.finetuning.models.predictor import Predictor
+
+FAMILIES = {"llama": {}, "gpt2": {}, "gemma2": {"sliding_window": 9}, "bloom": {}, "mamba": {"state_size": 4}}
+
+
+def predictor_of(family):
+    model = tiny.built(family, initializer_range=0.3, **FAMILIES[family])
+    return Predictor.checked(model, PROBE, family)
+
+
+def prompts(count, seed=0):
+    """They share one of two openings."""
+    random = np.random.default_rng(seed)
+    return [[5, 6, 7, 8 + at % 2, *random.integers(4, 40, random.integers(0, 6)).tolist()] for at in range(count)]
+
+
+@pytest.mark.parametrize(("family", "penalty"), [*((each, 1.0) for each in FAMILIES), ("llama", 1.5)])
+def test_batched_answers_are_those_of_generate_on_each_prompt_alone(family, penalty):
+    predictor, asked, limits = predictor_of(family), prompts(8), [3, 40, 9, 12, 40, 1, 36, 7]
+    predictor.model.generation_config.repetition_penalty = penalty
+    alone = [
+        predictor.model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=limit, eos_token_id=[0, 11])
+        for ids, limit in zip((torch.tensor([each]) for each in asked), limits, strict=True)
+    ]
+    wanted = [ids[0, len(each) :].tolist() for ids, each in zip(alone, asked, strict=True)]
+    speaker = Speaker(predictor, {0, 11})
+    assert speaker.continued(asked, limits) == wanted
+    assert (speaker._layout == "shared") >= (family == "llama")
+
+
+def test_an_answer_ends_with_the_models_positions():
+    said = Speaker(predictor_of("gpt2"), ()).continued([[5] * 60, [5] * 10, [5] * 64], 20)
+    assert [*map(len, said)] == [4, 20, 0]
+
+
+def test_a_model_that_cannot_generate_is_refused_with_the_cause(monkeypatch):
+    predictor = predictor_of("llama")
+    monkeypatch.setattr(predictor.model, "generate", lambda *_, **__: [][0])
+    with pytest.raises(InputError, match="cannot generate with this model: list index"):
+        Speaker(predictor, ()).continued([[5]], 2)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@torch.no_grad()
+def test_packed_rows_give_each_conversations_own_states(family):
+    predictor, corpus = predictor_of(family), exchanges("", prompts(60), [each[::-1] for each in prompts(60, 1)])
+    ours = packed(corpus, predictor)
+    assert isinstance(ours, Packed) == (family in ("llama", "gpt2"))
+    assert sorted(at for each in ours.plan() for at in each) == [*range(60)]
+    for batch in ours.batches():
+        alone = [corpus.batch([at]) for at in dict.fromkeys(batch.examples)]
+        assert torch.equal(batch.targets, torch.cat([each.targets for each in alone]))
+        torch.testing.assert_close(
+            predictor.states(batch), torch.cat([*map(predictor.states, alone)]), atol=2e-4, rtol=0
+        )
+
+
+@pytest.mark.parametrize(("window", "rows"), [(None, 1), (400, 2)])
+@torch.no_grad()
+def test_a_long_row_is_no_longer_than_the_model_sees(window, rows):
+    sizes = {"sliding_window": window, "max_position_embeddings": 2048, "num_key_value_heads": 2}
+    model = tiny.built("mistral", initializer_range=0.3, **sizes)
+    predictor, corpus = Predictor.checked(model, PROBE, ""), exchanges("", prompts(80), prompts(80, 1))
+    batches = [*packed(corpus, predictor, 1024).batches()]
+    assert len(batches) == rows
+    alone = [predictor.states(corpus.batch([at])) for at in range(80)]
+    torch.testing.assert_close(torch.cat([*map(predictor.states, batches)]), torch.cat(alone), atol=2e-4, rtol=0)
+
+
+def test_tokens_are_drawn_in_proportion_to_their_odds():
+    odds = torch.tensor([0.0, 3.0, 0.0, 1.0, 6.0, 0.0])
+    counts = np.bincount(drawn(odds.expand(20_000, -1), torch.Generator().manual_seed(0)), minlength=6)
+    assert counts[[0, 2, 5]].sum() == 0
+    assert chisquare(counts[[1, 3, 4]], [6000, 2000, 12_000]).pvalue > 0.01
+
+
+def test_bfloat16_spares_what_a_large_mean_would_swamp():
+    random = torch.Generator().manual_seed(0)
+    states, weight = (torch.randn(rows, 64, generator=random) for rows in (200, 500))
+    states, head = states + 10, LinearHead(weight / 80 - 0.2, None)
+    with torch.autocast("cpu", torch.bfloat16):
+        ours, plain, moments = head.logits(states), states @ head.weight.T, _Moments(states[:5])
+        moments.add(states, torch.ones(200))
+    exact = head.logits(states).log_softmax(1)
+    assert (ours.log_softmax(1) - exact).abs().max() < 0.05 < (plain.float().log_softmax(1) - exact).abs().max()
+    gram = moments.mean()
+    variances = gram.diagonal() - gram[-1] ** 2
+    torch.testing.assert_close(variances[:-1], states.var(0, correction=0), rtol=0.02, atol=0)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2"])
+@torch.no_grad()
+def test_bfloat16_gives_nearly_the_same_and_leaves_the_model_as_it_was(family, monkeypatch):
+    predictor = Predictor.checked(tiny.built(family), PROBE, family)
+    corpus = packed(exchanges("", prompts(12), prompts(12, 1)), predictor)
+
+    def states():
+        return torch.cat([each for _, each in batch_states(predictor, corpus)])
+
+    exact, said = states(), Speaker(predictor, ()).continued(prompts(12), 2)
+    with monkeypatch.context() as patch:
+        patch.setattr(speed, "_gains", lambda _: True)
+        assert 1e-5 < (states() - exact).norm() / exact.norm() < 0.02
+        assert np.mean(np.equal(Speaker(predictor, ()).continued(prompts(12), 2), said)) > 0.8
+    assert torch.equal(states(), exact)
+
+
+def test_a_matrix_that_rounding_left_indefinite_is_still_solved():
+    gram, right = torch.tensor([[1.0, 1.001], [1.001, 1.0]]), torch.ones(2, 1)
+    torch.testing.assert_close(gram @ solver(gram)(right), right)

@@ -1,0 +1,217 @@
+"""What a repair saves has been checked against the fine-tuned model, and loads alike everywhere."""
+
+import copy
+import dataclasses
+import json
+import shutil
+from types import SimpleNamespace
+
+import numpy as np
+import peft
+import pytest
+import tiny_chats
+import tiny_checkpoints as tiny
+import torch
+from huggingface_hub import ModelCard, constants
+from safetensors.torch import load_file, save_file
+
+import pentimento
+from pentimento import InputError
+from pentimento.common.report.kinds import report_of
+from pentimento.common.resampling import independent_mean
+from pentimento.finetuning import pair as pair_module
+from pentimento.finetuning.chat import requests
+from pentimento.finetuning.chat.search import AnswerSearch
+from pentimento.finetuning.choice.routes import ByLoss
+from pentimento.finetuning.choice.scoring import AFTER, EXACT, HeldOut
+from pentimento.finetuning.choice.search import Search
+from pentimento.finetuning.choice.texts import TextSearch
+from pentimento.finetuning.data.corpus import Corpus
+from pentimento.finetuning.data.language import example
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+SMALL = {"max_tokens": 1500, "context": 24}
+
+
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("by_answers", [False, True])
+def test_whatever_is_chosen_meets_keep_in_loss_and_in_exact_match(seed, by_answers):
+    """Each fitted model falls short of the fine-tuned one by about as much as noise, and blends lie in between."""
+    rng = np.random.default_rng(seed)
+    corpus = Corpus("", [example([1, 2], place) for place in range(60)])
+    difficulty = rng.random(60)
+    shortfall = rng.uniform(0.02, 0.15)
+
+    def score(_name, blend):
+        fitted, tuned = blend.get("fitted", 0), blend.get("after", 0)
+        learned = tuned + (1 - shortfall) * fitted
+        new = {"loss": 3 - 2.9 * (tuned + 0.99 * fitted) + 0 * difficulty, EXACT: 1.0 * (difficulty < 0.9 * learned)}
+        return [{"loss": 1 + tuned + 0.01 * difficulty}, new]
+
+    def hear(_name, blend):
+        return SimpleNamespace(scores=1.0 * (np.linspace(0, 0.99, 40) >= blend.get("after", 0)), formed=np.zeros(40))
+
+    data = HeldOut([corpus], corpus, None, 0)
+    if by_answers:
+        search = AnswerSearch(data, score, 0.97, hear)
+        chosen = search.mended(lambda *_: {"fitted": 1.0})
+    else:
+        search = Search(data, score, 0.97)
+        chosen = search.run([("fitted", {"fitted": 1.0})])
+    ours, tuned = (candidate.scores[-1] for candidate in (chosen, search.tried[AFTER]))
+    assert chosen.name != AFTER
+    assert ours[EXACT].sum() >= 0.97 * tuned[EXACT].sum()
+    assert 3 - ours["loss"].mean() >= 0.97 * 2.9
+
+
+def test_an_encoder_decoder_steps_back_until_its_texts_meet_keep():
+    """The fitted model has the fine-tuned one's loss, and only 90% of its gain in texts."""
+    corpus = Corpus("", [example([1, 2], place) for place in range(60)])
+    blends = {}
+
+    def score(name, blend):
+        blends[name] = blend
+        fitted, tuned = blend.get("fitted", 0), blend.get("after", 0)
+        return [{"loss": np.full(60, 1.0 + tuned)}, {"loss": np.full(60, 3 - 2.9 * (tuned + fitted))}]
+
+    def text_scores(name):
+        fitted, tuned = (blends[name].get(version, 0) for version in ("fitted", "after"))
+        return np.array([1 - tuned, tuned + 0.9 * fitted])
+
+    def lead(one, other):
+        return [independent_mean(np.full(9, lead)) for lead in text_scores(one) - text_scores(other)]
+
+    texts = SimpleNamespace(hear=lambda *_: None, lead=lead)
+    search = TextSearch(HeldOut([corpus], corpus, None, 0), score, 0.97, texts, lambda _: None)
+    chosen = search.run([("fitted", {"fitted": 1.0})])
+    assert 0.97 <= text_scores(chosen.name)[1] == pytest.approx(search.kept(chosen))
+    assert text_scores(chosen.name)[0] > 0.2
+    assert not search.allowed(search.tried["fitted"])
+
+
+def test_a_choice_that_the_test_rows_show_to_be_worse_is_not_written(pair, cli, tmp_path, monkeypatch):
+    given = "repair", pair.before, pair.after, "--new-data", pair.new, "--old-data", pair.old, "--out", tmp_path
+    assert cli(*given, "--max-tokens", 1500).code == 0
+
+    def unlucky(_route, _fitting, data, score, keep):
+        search = Search(data, score, keep)
+        search.begin()
+        return search, search.tried_at("twice the update", "", {"after": 2.0})
+
+    monkeypatch.setattr(ByLoss, "chosen", unlucky)
+    outcome = cli(*given)
+    assert (outcome.code, "on test rows of 'old.jsonl'" in outcome.out) == (4, True)
+    assert not (tmp_path / "model").exists()  # Nor does the earlier run's model pass for this one's.
+
+
+def test_one_old_data_set_is_not_given_up_for_another(pair, tmp_path):
+    """Fine-tuning improved the second, which is like the new data."""
+    other = tiny.write_language(tmp_path / "other.jsonl", 1, seed=3)
+    old = {"old_data": [pair.old, other], "keep": 0.3}
+    result = pentimento.repair_checkpoints(pair.before, pair.after, pair.new, tmp_path, **old, **SMALL)
+    saved = tiny.loaded(tmp_path / "model") if result.attrs["repaired"] else pair.second
+    assert tiny.own_loss(saved, other) < tiny.own_loss(pair.second, other) + 0.05
+
+
+def test_tensors_that_a_repair_leaves_alone_keep_their_bits_when_it_works_in_bfloat16(pair, tmp_path, monkeypatch):
+    """A GPU loads a checkpoint in the type of most of its weights. This one has its norms in float32."""
+    tuned = copy.deepcopy(pair.first)
+    for name, parameter in tuned.named_parameters():
+        parameter.requires_grad_("proj" in name)
+    for name, model in {"before": pair.first, "after": tiny.speaking(tuned, 1, 60, 3e-3)}.items():
+        file = tiny.saved(model, tmp_path / name) / "model.safetensors"
+        tensors = {key: tensor if "norm" in key else tensor.bfloat16() for key, tensor in load_file(file).items()}
+        save_file(tensors, file, {"format": "pt"})
+    placement = pair_module._placement
+    monkeypatch.setattr(
+        pair_module, "_placement", lambda *given: dataclasses.replace(placement(*given), dtype=torch.bfloat16)
+    )
+    pentimento.repair_checkpoints(
+        tmp_path / "before", tmp_path / "after", pair.new, tmp_path, old_data=pair.old, **SMALL
+    )
+    saved = load_file(tmp_path / "model/model.safetensors")
+    untouched = [key for key in tensors if "proj" not in key]
+    assert any(not torch.equal(tensors[key], tensors[key].bfloat16().float()) for key in untouched if "norm" in key)
+    for key in untouched:
+        torch.testing.assert_close(saved[key], tensors[key], rtol=0, atol=0)
+    assert not torch.equal(*(each["model.layers.0.mlp.up_proj.weight"] for each in (saved, tensors)))
+
+
+@pytest.fixture(scope="module")
+def adapter(pair, tmp_path_factory):
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM")
+    tuned = tiny.speaking(peft.get_peft_model(tiny.loaded(pair.before), config), 1, 40, 1e-2)
+    tuned.save_pretrained(folder := tmp_path_factory.mktemp("adapter"))
+    return SimpleNamespace(folder=folder, model=tuned)
+
+
+def all_text(folder):
+    return "".join(path.read_text(errors="ignore") for path in folder.rglob("*") if path.is_file())
+
+
+@pytest.mark.parametrize("cap", [None, 6])
+def test_an_adapter_has_one_rank_and_is_the_model_that_was_scored(pair, adapter, tmp_path, cap):
+    given = {"old_data": pair.old, "max_rank": cap, "keep": 0.9}
+    result = pentimento.repair_checkpoints(pair.before, adapter.folder, pair.new, tmp_path, **given, **SMALL)
+    config = json.loads((tmp_path / "adapter/adapter_config.json").read_text())
+    assert (config["rank_pattern"], config["alpha_pattern"], config["lora_alpha"]) == ({}, {}, config["r"])
+    assert config["r"] == cap or cap is None
+
+    by_hand, factors = tiny.loaded(pair.before), load_file(tmp_path / "adapter/adapter_model.safetensors")
+    for key, down in factors.items():
+        if "lora_A" in key:  # As llama.cpp scales it: by alpha over the layer's own rank.
+            assert len(down) == config["r"]
+            layer = by_hand.get_submodule(key.removeprefix("base_model.model.").partition(".lora_A")[0])
+            layer.weight.data += config["lora_alpha"] / len(down) * factors[key.replace("lora_A", "lora_B")] @ down
+    ids, merged = tiny.chains(0, 4, 9), tiny.loaded(tmp_path / "model")
+    for model in (by_hand, peft.PeftModel.from_pretrained(tiny.loaded(pair.before), tmp_path / "adapter")):
+        torch.testing.assert_close(model(ids).logits, merged(ids).logits, atol=5e-3, rtol=0)
+    assert tiny.own_loss(merged, pair.old) < tiny.own_loss(adapter.model, pair.old)
+    assert report_of(result).record()["kept_on_validation"] >= 0.9
+    for name in ("adapter", "model"):
+        assert tmp_path.parent.name not in all_text(tmp_path / name)
+
+
+def test_a_cap_on_the_rank_needs_an_adapter(pair, tmp_path):
+    with pytest.raises(InputError, match="is not an adapter"):
+        pentimento.repair_checkpoints(pair.before, pair.after, pair.new, tmp_path, max_rank=8)
+
+
+def test_an_adapter_names_a_base_from_the_hub_by_its_name_and_not_by_its_cache(pair, adapter, tmp_path, monkeypatch):
+    repository = tmp_path / "hub/models--lab--tiny"
+    shutil.copytree(pair.before, repository / "snapshots" / ("0" * 40))
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text("0" * 40)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    tuned = copy.deepcopy(adapter.model)
+    tuned.peft_config["default"].base_model_name_or_path = "lab/tiny"
+    tuned.save_pretrained(tmp_path / "after", save_embedding_layers=False)
+    pentimento.repair_checkpoints("lab/tiny", tmp_path / "after", pair.new, tmp_path, old_data=pair.old, **SMALL)
+    assert json.loads((tmp_path / "adapter/adapter_config.json").read_text())["base_model_name_or_path"] == "lab/tiny"
+    assert ModelCard.load(tmp_path / "adapter/README.md").data.base_model == "lab/tiny"
+    assert tmp_path.parent.name not in all_text(tmp_path / "adapter")
+
+
+def test_varied_training_data_does_not_filter_out_the_replay_prompts():
+    """Long training prompts on all subjects are less like each other than any short prompt is like them."""
+    rng = np.random.default_rng(0)
+    vocabulary = ["".join(rng.choice([*"abcdefghijklmnop"], 6)) for _ in range(3000)]
+
+    def prompts(count, words, kind):
+        return [requests.Request(" ".join(rng.choice(vocabulary, words)), kind, None) for _ in range(count)]
+
+    training, general = prompts(200, 40, "new"), prompts(100, 4, requests.GENERAL)
+    likeness = requests.Likeness([request.text for request in training])
+    assert np.mean(likeness([request.text for request in general]) < likeness.of_the_task) < 0.3
+    copied = training[0]._replace(kind=requests.NEAR)
+    kept = requests._outside_the_task([*general, copied], training)
+    assert len(kept) >= 80
+    assert copied not in kept
+
+
+def test_a_chat_model_that_writes_too_few_prompts_is_not_repaired_as_plain_text(chats, tmp_path, monkeypatch):
+    monkeypatch.setattr(requests, "_outside_the_task", lambda written, _: written[:10])
+    with pytest.raises(InputError, match="wrote only 10 different prompts"):
+        pentimento.repair_checkpoints(chats.before, chats.after, tiny_chats.rows("new", 200, 1), tmp_path)

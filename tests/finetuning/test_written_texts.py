@@ -1,0 +1,126 @@
+"""What encoder-decoders write, held against plain `generate`, sacreBLEU and JiWER."""
+
+import jiwer
+import more_kind_examples as more
+import numpy as np
+import pandas as pd
+import peft
+import pytest
+import sacrebleu
+import tiny_checkpoints as tiny
+import transformers
+from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
+
+import pentimento
+from pentimento.common.resampling import Estimate, independent_mean
+from pentimento.finetuning.choice.writings import Writings
+from pentimento.finetuning.data.translations import Writing
+from pentimento.finetuning.metrics.texts import WORD_ERRORS
+
+AUTO = "AutoModelForSeq2SeqLM"
+
+
+def texts(model, batch):
+    """What it writes, and what is wanted."""
+    ids = transformers.GenerationMixin.generate(model, next(iter(batch.values())), max_length=2 * 3 + 8)[:, 1:]
+    return (
+        [each.partition("<end>")[0].strip() for each in more.ending().batch_decode(e)] for e in (ids, batch["labels"])
+    )
+
+
+def chrf(model, task):
+    said, wanted = texts(model, more.translating(task, 120, 1000))
+    return sacrebleu.corpus_chrf(said, [wanted]).score / 100
+
+
+def test_chrf_is_sacrebleus_and_the_texts_can_be_read(kind_case, tmp_path):
+    case = kind_case("encoder-decoder")
+    own = [[chrf(tiny.loaded(each, AUTO), task) for task in (0, 1)] for each in case.models]
+    np.testing.assert_allclose(case.result["text_score"], own)
+    pentimento.write_report(case.result, tmp_path / "report.html")
+    assert f"chrF went from {own[0][0]:.1%} to {own[1][0]:.1%}: worse" in (tmp_path / "report.html").read_text("utf-8")
+    assert len(pentimento.tables(case.result)["texts"]) == 240
+
+
+def test_the_word_error_rate_is_jiwers(kind_case):
+    case, normal = kind_case("speech-to-text model"), EnglishTextNormalizer({})
+    found = (texts(tiny.loaded(each, "AutoModelForSpeechSeq2Seq"), more.hearing(0, 48, 1000)) for each in case.models)
+    np.testing.assert_allclose(
+        case.result["text_score"][:, 0], [jiwer.wer([*map(normal, b)], [*map(normal, a)]) for a, b in found]
+    )
+
+
+def test_words_are_compared_as_whisper_does_and_the_interval_is_a_binomials():
+    assert (
+        WORD_ERRORS.values(
+            ["Seven.", "it's 20"] * 2, [Writing("7", 0, True), Writing("it is twenty", 0, True)] * 2
+        ).mean()
+        == 0
+    )
+    draws = np.random.default_rng(0).choice(["yes", "no"], (40, 200), p=[0.7, 0.3])
+    errors = [independent_mean(WORD_ERRORS.values(each, [Writing("yes", 0)] * 200)).error for each in draws]
+    assert np.mean(errors) == pytest.approx((0.21 / 200) ** 0.5, rel=0.1)
+
+
+def test_barts_bias_on_its_logits_counts_and_its_adapter_is_repaired(tmp_path, cli):
+    score = more.encoder_decoder(tmp_path, "bart")
+    base = tiny.loaded(tmp_path / "before", AUTO)
+    lora = peft.get_peft_model(base, peft.LoraConfig("SEQ_2_SEQ_LM", lora_alpha=32, target_modules="all-linear"))
+    tiny.trained(lora, lambda step: more.translating(1, 32, step), 30, 1e-2).save_pretrained(tmp_path / "lora")
+    given = tmp_path / "before", tmp_path / "lora", "--old-data", tmp_path / "old.jsonl"
+    found = cli("diagnose", *given, "--json").json
+    assert found["live"]["before"] == pytest.approx(score(tmp_path / "before", 0), abs=1e-4)
+    assert {"encoder block 1", "decoder block 0"} <= found["blocks"].keys()
+    found = cli("repair", *given, "--new-data", tmp_path / "new.jsonl", "--out", tmp_path / "out", "--json").json
+    repaired = peft.PeftModel.from_pretrained(tiny.loaded(tmp_path / "before", AUTO), tmp_path / "out/adapter")
+    loss = repaired(**more.translating(0, 120, 1000)).loss.item()
+    assert loss == pytest.approx(score(tmp_path / "out/model", 0), abs=1e-3)
+    assert loss < found["final"]["old"]["after"]
+    written = pd.read_csv(tmp_path / "out/texts.csv", keep_default_na=False).query("data == 'old.jsonl'")
+    own = sacrebleu.corpus_chrf(written["repaired"].tolist(), [written["wanted"].tolist()]).score / 100
+    assert found["texts"]["records"][0]["repaired"] == pytest.approx(own)
+
+
+@pytest.mark.parametrize(("family", "codes"), [("mbart", ("en_XX", "de_DE")), ("m2m_100", ("eng_Latn", "deu_Latn"))])
+def test_each_sides_language_is_marked_as_its_tokenizer_marks_it(family, codes, tmp_path, monkeypatch):
+    pieces = ["<s>", "<pad>", "</s>", "<unk>", "▁", *"w0123456789"]
+    if family == "mbart":
+        tokenizer = transformers.MBartTokenizer([(each, -1.0) for each in (*pieces, *codes)])
+    else:
+        tokenizer = transformers.NllbTokenizer(
+            {e: at for at, e in enumerate(pieces)}, [], additional_special_tokens=[*codes]
+        )
+    sizes = {
+        f"{side}_{key}": n
+        for side in ("encoder", "decoder")
+        for key, n in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 16))
+    }
+    config = transformers.AutoConfig.for_model(family, vocab_size=len(tokenizer), d_model=16, init_std=0.3, **sizes)
+    (model := transformers.AutoModelForSeq2SeqLM.from_config(config).eval()).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    pairs = [(f"w{at}", f"w{at + 1}") for at in range(10, 50)]
+    rows = [{"prompt": a, "completion": b, "src_lang": codes[1], "tgt_lang": codes[0]} for a, b in pairs]
+    tokenizer.src_lang, tokenizer.tgt_lang = codes[::-1]
+    batch = tokenizer([a for a, _ in pairs], text_target=[b for _, b in pairs], return_tensors="pt")
+    begun, generate = set(), transformers.GenerationMixin.generate
+
+    def watched(model, **given):
+        begun.update(map(tuple, given["decoder_input_ids"].tolist()))
+        return generate(model, **given)
+
+    monkeypatch.setattr(transformers.GenerationMixin, "generate", watched)
+    result = pentimento.diagnose_checkpoints(tmp_path, tmp_path, rows, by_block=False)
+    assert result["score"][0, 0] == pytest.approx(model(**batch).loss.item(), abs=1e-4)
+    language = tokenizer.convert_tokens_to_ids(codes[0])
+    assert begun == {(language,) if family == "mbart" else (config.decoder_start_token_id, language)}
+
+
+def test_interpolation_is_chosen_if_it_writes_clearly_better(kind_case, tmp_path, monkeypatch):
+    case = kind_case("encoder-decoder")
+    for name, lead in (("plain", -1.0), ("led", 1.0)):
+        leads = [Estimate(np.array([each]), np.array([0.1]), 20) for each in (lead, 0)]
+        monkeypatch.setattr(Writings, "lead", lambda *_, leads=leads: leads)
+        result = pentimento.repair_checkpoints(
+            *case.models, case.new, tmp_path / name, old_data=case.old, keep=0.8, max_tokens=600
+        )
+        assert result.attrs["chosen"].startswith("weight interpolation") == (lead > 0)
