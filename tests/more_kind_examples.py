@@ -14,7 +14,7 @@ from seqeval.metrics import f1_score
 from sklearn.metrics import label_ranking_average_precision_score, matthews_corrcoef, r2_score
 from tokenizers.processors import TemplateProcessing
 
-from pentimento.finetuning.pair import Pair
+from pentimento.finetuning.pair import CheckpointPair
 
 SCORER, TAGS = "AutoModelForSequenceClassification", ["O", "B-PER", "I-PER"]
 
@@ -142,9 +142,9 @@ def masked_batch(task, count, seed):
 
 def masked_loss(model, folder, file):
     """The masks are Pentimento's, and the loss is Transformers'."""
-    pair = Pair.find(folder, folder, "cpu")
-    (corpus,) = pair.read("before", {"": file}, pair.kind.sampling([*pair.configs], seed=0))
-    assert 0.12 < corpus.counts.sum() / corpus.tokens < 0.18
+    pair = CheckpointPair.find(folder, folder, "cpu")
+    (corpus,) = pair.read("before", {"": file}, pair.kind.make_data_config([*pair.configs], seed=0))
+    assert 0.12 < corpus.n_targets.sum() / corpus.tokens < 0.18
     ids, labels = zip(*((each.inputs["input_ids"], each.targets) for each in corpus.examples), strict=True)
     return model(torch.stack(ids), labels=torch.stack(labels)).loss.item()
 

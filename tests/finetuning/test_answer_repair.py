@@ -20,7 +20,7 @@ from pentimento.finetuning.chat.search import AnswerSearch
 from pentimento.finetuning.choice.scoring import AFTER, BEFORE, EXACT, HeldOut, share_of
 from pentimento.finetuning.choice.search import Search
 from pentimento.finetuning.data.corpus import Corpus
-from pentimento.finetuning.data.language import example
+from pentimento.finetuning.data.language import make_example
 from pentimento.finetuning.distill.corrections import imitation
 from pentimento.finetuning.models.head import LinearHead
 from pentimento.finetuning.save.adapter import _factorised
@@ -140,7 +140,7 @@ def test_a_small_update_is_factorised_whole_through_the_rounding_of_bfloat16():
 
 def search_among(candidates, kind=Search, **more):
     """Each has an old loss, a new loss and an exact match, on 100 examples whose losses vary a little."""
-    corpus, random = Corpus("", [example([1, 2], at) for at in range(100)]), np.random.default_rng(0)
+    corpus, random = Corpus("", [make_example([1, 2], at) for at in range(100)]), np.random.default_rng(0)
     table = {BEFORE: (1, 3, 0), AFTER: (2, 0.03, 0.9)} | candidates
 
     def score(name, _blend):

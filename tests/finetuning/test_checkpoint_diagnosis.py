@@ -179,10 +179,10 @@ def test_a_diagnosis_goes_on_after_a_kill(pair, diagnosis, tmp_path, monkeypatch
     options = {"new_data": pair.new, "out": tmp_path}
     with pytest.raises(KeyboardInterrupt):
         pentimento.diagnose_checkpoints(pair.before, pair.after, pair.old, progress=stop, **options)
-    from pentimento.finetuning.pair import Pair
+    from pentimento.finetuning.pair import CheckpointPair
 
-    load, sides, seen = Pair.load, [], []
-    monkeypatch.setattr(Pair, "load", lambda self, side: sides.append(side) or load(self, side))
+    load, sides, seen = CheckpointPair.load, [], []
+    monkeypatch.setattr(CheckpointPair, "load", lambda self, side: sides.append(side) or load(self, side))
     result = pentimento.diagnose_checkpoints(
         pair.before, pair.after, pair.old, progress=lambda *at: seen.append(at), **options
     )

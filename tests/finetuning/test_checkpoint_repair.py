@@ -13,22 +13,22 @@ from safetensors.torch import load_file
 from tokenizers.processors import TemplateProcessing
 
 import pentimento
-from pentimento.finetuning.cache import Work
+from pentimento.finetuning.cache import DiskCache
 from pentimento.finetuning.data.corpus import Corpus
-from pentimento.finetuning.data.language import example
-from pentimento.finetuning.data.options import Preprocessing, Sampling
+from pentimento.finetuning.data.language import make_example
+from pentimento.finetuning.data.options import DataConfig, Preprocessing
 from pentimento.finetuning.decompose.blocks import mean_in_parts
 from pentimento.finetuning.distill.base import Fitting
 from pentimento.finetuning.distill.distil import Distil
 from pentimento.finetuning.distill.mend import Mending
 from pentimento.finetuning.distill.regmean import Realignment
-from pentimento.finetuning.models.blocks import Stages
+from pentimento.finetuning.models.blocks import BlockRunner
 from pentimento.finetuning.models.gradients import share_gradients
 from pentimento.finetuning.models.predictor import Predictor
 from pentimento.finetuning.models.store import TensorStore
-from pentimento.finetuning.models.weights import Weights, keep_old_model
-from pentimento.finetuning.tasks.causal_lm import LanguageModel
-from pentimento.finetuning.tasks.causal_lm.sampling import sampled
+from pentimento.finetuning.models.weights import WeightVersions, store_base_weights
+from pentimento.finetuning.tasks.causal_lm import CausalLM
+from pentimento.finetuning.tasks.causal_lm.sampling import sample_text
 
 SMALL = {"max_tokens": 3000, "context": 24}
 
@@ -109,7 +109,7 @@ def test_a_repair_goes_on_after_kills_and_ends_the_same(pair, repaired, tmp_path
             pentimento.repair_checkpoints(pair.before, pair.after, pair.new, tmp_path, progress=stop, **SMALL)
         assert not (tmp_path / "model").exists()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(LanguageModel, "as_trained", lambda _, new, *__: new)  # Its one batch is not kept.
+        patch.setattr(CausalLM, "as_trained", lambda _, new, *__: new)  # Its one batch is not kept.
         for owner, step in ((Realignment, "_block"), (Predictor, "losses"), (Mending, "_backward")):
             patch.setattr(owner, step, lambda *_: pytest.fail("Finished work was done again."))
         result = pentimento.repair_checkpoints(pair.before, pair.after, pair.new, tmp_path, **SMALL)
@@ -147,13 +147,15 @@ def test_only_an_earlier_repair_is_replaced(pair, repaired, tmp_path):
 
 def corpus(language):
     rows = [ids[: 8 + at % 16] for at, ids in enumerate(tiny.chains(language, 60, 5))]
-    return Corpus("", [example(ids.tolist(), at) for at, ids in enumerate(rows)])
+    return Corpus("", [make_example(ids.tolist(), at) for at, ids in enumerate(rows)])
 
 
 def weights_of(first, second, folder):
-    probe, store = corpus(0).probe(), TensorStore(Work(folder), {})
-    keep_old_model(lambda: Predictor.checked(first, probe, ""), probe, store)
-    return Weights.of(Predictor.checked(second.requires_grad_(False), probe, ""), probe, store, new_head=False)
+    probe, store = corpus(0).probe_batch(), TensorStore(DiskCache(folder), {})
+    store_base_weights(lambda: Predictor.from_model(first, probe, ""), probe, store)
+    return WeightVersions.of(
+        Predictor.from_model(second.requires_grad_(False), probe, ""), probe, store, new_head=False
+    )
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "opt", "gemma2", "qwen2", "phi", "mixtral", "bloom"])
@@ -168,7 +170,7 @@ def test_other_families_are_realigned_block_by_block_and_distilled(family, tmp_p
         return np.array([sum(mean_in_parts(weights.predictor, each)).item() for each in data.values()])
 
     with torch.no_grad():
-        stages = Stages.checked(weights.predictor, data["old"].probe())
+        stages = BlockRunner.checked(weights.predictor, data["old"].probe_batch())
         assert stages is not None
         Realignment(weights, stages, data).run(lambda: None)
     left, kept = (losses({"realigned": 1}) - losses({})) / (losses({"after": 1}) - losses({}))
@@ -186,9 +188,13 @@ def test_sampled_text_begins_as_the_tokenizer_begins_real_text(pair, tmp_path, m
     tokenizer = tiny.tokenizer()
     if marked:
         tokenizer.backend_tokenizer.post_processor = TemplateProcessing("<end> $A", special_tokens=[("<end>", 0)])
-    takes, how = Preprocessing(tokenizer, pair.first.config, tiny.VOCABULARY), Sampling(768, 24, None, None, 0, 24)
-    found = sampled(
-        lambda: Predictor.checked(pair.first, corpus(0).probe(), ""), takes, how, Work(tmp_path), lambda _: lambda: None
+    takes, how = Preprocessing(tokenizer, pair.first.config, tiny.VOCABULARY), DataConfig(768, 24, None, None, 0, 24)
+    found = sample_text(
+        lambda: Predictor.from_model(pair.first, corpus(0).probe_batch(), ""),
+        takes,
+        how,
+        DiskCache(tmp_path),
+        lambda _: lambda: None,
     )
     ids = torch.stack([each.inputs["input_ids"] for each in found.examples])
     assert ids.shape == (32, 24)
@@ -198,9 +204,9 @@ def test_sampled_text_begins_as_the_tokenizer_begins_real_text(pair, tmp_path, m
 def test_sampling_goes_on_from_the_smaller_batches_of_version_1(pair, tmp_path):
     takes = Preprocessing(tiny.tokenizer(), pair.first.config, tiny.VOCABULARY)
     for at in range(2):
-        Work(tmp_path).put(f"sampled/{at}", {"ids": torch.full((32, 24), at + 4)})
-    model, how = Predictor.checked(pair.first, corpus(0).probe(), ""), Sampling(2500, 24, None, None, 0, 24)
-    found = sampled(lambda: model, takes, how, Work(tmp_path), lambda _: lambda: None)
+        DiskCache(tmp_path).put(f"sampled/{at}", {"ids": torch.full((32, 24), at + 4)})
+    model, how = Predictor.from_model(pair.first, corpus(0).probe_batch(), ""), DataConfig(2500, 24, None, None, 0, 24)
+    found = sample_text(lambda: model, takes, how, DiskCache(tmp_path), lambda _: lambda: None)
     assert (len(found), found.examples[63].inputs["input_ids"].tolist()) == (96, [5] * 24)
 
 

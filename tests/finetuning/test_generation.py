@@ -9,12 +9,12 @@ from scipy.stats import chisquare
 from pentimento.common import InputError
 from pentimento.finetuning.chat.hearing import PROBE
 from pentimento.finetuning.chat.respondent import exchanges, packed
-from pentimento.finetuning.data.packing import Packed
+from pentimento.finetuning.data.packing import PackedCorpus
 from pentimento.finetuning.distill.layers import _Moments, solver
 from pentimento.finetuning.models import precision as speed
-from pentimento.finetuning.models.generation import Speaker, drawn
+from pentimento.finetuning.models.generation import Speaker, sample_tokens
 from pentimento.finetuning.models.head import LinearHead
-from pentimento.finetuning.models.hidden_states import batch_states
+from pentimento.finetuning.models.hidden_states import iter_hidden_states
 from pentimento.finetuning.models.predictor import Predictor
 
 FAMILIES = {"llama": {}, "gpt2": {}, "gemma2": {"sliding_window": 9}, "bloom": {}, "mamba": {"state_size": 4}}
@@ -22,7 +22,7 @@ FAMILIES = {"llama": {}, "gpt2": {}, "gemma2": {"sliding_window": 9}, "bloom": {
 
 def predictor_of(family):
     model = tiny.built(family, initializer_range=0.3, **FAMILIES[family])
-    return Predictor.checked(model, PROBE, family)
+    return Predictor.from_model(model, PROBE, family)
 
 
 def prompts(count, seed=0):
@@ -62,13 +62,13 @@ def test_a_model_that_cannot_generate_is_refused_with_the_cause(monkeypatch):
 def test_packed_rows_give_each_conversations_own_states(family):
     predictor, corpus = predictor_of(family), exchanges("", prompts(60), [each[::-1] for each in prompts(60, 1)])
     ours = packed(corpus, predictor)
-    assert isinstance(ours, Packed) == (family in ("llama", "gpt2"))
-    assert sorted(at for each in ours.plan() for at in each) == [*range(60)]
+    assert isinstance(ours, PackedCorpus) == (family in ("llama", "gpt2"))
+    assert sorted(at for each in ours.plan_batches() for at in each) == [*range(60)]
     for batch in ours.batches():
         alone = [corpus.batch([at]) for at in dict.fromkeys(batch.examples)]
         assert torch.equal(batch.targets, torch.cat([each.targets for each in alone]))
         torch.testing.assert_close(
-            predictor.states(batch), torch.cat([*map(predictor.states, alone)]), atol=2e-4, rtol=0
+            predictor.hidden_states(batch), torch.cat([*map(predictor.hidden_states, alone)]), atol=2e-4, rtol=0
         )
 
 
@@ -77,16 +77,16 @@ def test_packed_rows_give_each_conversations_own_states(family):
 def test_a_long_row_is_no_longer_than_the_model_sees(window, rows):
     sizes = {"sliding_window": window, "max_position_embeddings": 2048, "num_key_value_heads": 2}
     model = tiny.built("mistral", initializer_range=0.3, **sizes)
-    predictor, corpus = Predictor.checked(model, PROBE, ""), exchanges("", prompts(80), prompts(80, 1))
+    predictor, corpus = Predictor.from_model(model, PROBE, ""), exchanges("", prompts(80), prompts(80, 1))
     batches = [*packed(corpus, predictor, 1024).batches()]
     assert len(batches) == rows
-    alone = [predictor.states(corpus.batch([at])) for at in range(80)]
-    torch.testing.assert_close(torch.cat([*map(predictor.states, batches)]), torch.cat(alone), atol=2e-4, rtol=0)
+    alone = [predictor.hidden_states(corpus.batch([at])) for at in range(80)]
+    torch.testing.assert_close(torch.cat([*map(predictor.hidden_states, batches)]), torch.cat(alone), atol=2e-4, rtol=0)
 
 
 def test_tokens_are_drawn_in_proportion_to_their_odds():
     odds = torch.tensor([0.0, 3.0, 0.0, 1.0, 6.0, 0.0])
-    counts = np.bincount(drawn(odds.expand(20_000, -1), torch.Generator().manual_seed(0)), minlength=6)
+    counts = np.bincount(sample_tokens(odds.expand(20_000, -1), torch.Generator().manual_seed(0)), minlength=6)
     assert counts[[0, 2, 5]].sum() == 0
     assert chisquare(counts[[1, 3, 4]], [6000, 2000, 12_000]).pvalue > 0.01
 
@@ -108,11 +108,11 @@ def test_bfloat16_spares_what_a_large_mean_would_swamp():
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2"])
 @torch.no_grad()
 def test_bfloat16_gives_nearly_the_same_and_leaves_the_model_as_it_was(family, monkeypatch):
-    predictor = Predictor.checked(tiny.built(family), PROBE, family)
+    predictor = Predictor.from_model(tiny.built(family), PROBE, family)
     corpus = packed(exchanges("", prompts(12), prompts(12, 1)), predictor)
 
     def states():
-        return torch.cat([each for _, each in batch_states(predictor, corpus)])
+        return torch.cat([each for _, each in iter_hidden_states(predictor, corpus)])
 
     exact, said = states(), Speaker(predictor, ()).continued(prompts(12), 2)
     with monkeypatch.context() as patch:

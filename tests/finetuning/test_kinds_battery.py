@@ -13,7 +13,7 @@ from kind_examples import EXAMPLES
 
 import pentimento
 from pentimento.common.results import warnings_of
-from pentimento.finetuning.pair import Pair
+from pentimento.finetuning.pair import CheckpointPair
 from pentimento.finetuning.tasks import KINDS
 from pentimento.integrations.transformers import ForgettingCallback, protect
 
@@ -74,8 +74,8 @@ def test_a_killed_diagnosis_goes_on_and_out_changes_no_number(case, tmp_path, mo
 
     with pytest.raises(KeyboardInterrupt):
         pentimento.diagnose_checkpoints(*case.models, case.old, new_data=case.new, out=tmp_path, progress=stop)
-    load, sides = Pair.load, []
-    monkeypatch.setattr(Pair, "load", lambda pair, side: sides.append(side) or load(pair, side))
+    load, sides = CheckpointPair.load, []
+    monkeypatch.setattr(CheckpointPair, "load", lambda pair, side: sides.append(side) or load(pair, side))
     result = pentimento.diagnose_checkpoints(*case.models, case.old, new_data=case.new, out=tmp_path)
     xr.testing.assert_equal(result, case.result)
     assert "before" not in sides or "recall" in result  # An embedder is asked how it compares vectors.
@@ -101,7 +101,7 @@ def test_a_repair_loads_in_its_own_library_forgets_less_and_keeps_the_gain(kind,
 
 
 def processor(pair):
-    takes = pair.takes["before"]
+    takes = pair.preprocessing["before"]
     return (
         SimpleNamespace(tokenizer=takes.processor, feature_extractor=takes.media()) if takes.media else takes.processor
     )
@@ -109,7 +109,7 @@ def processor(pair):
 
 @only("sentence embedder")
 def test_the_callback_gives_the_commands_split(case, tmp_path):
-    pair = Pair.find(*case.models, "cpu")
+    pair = CheckpointPair.find(*case.models, "cpu")
     trainer = transformers.Trainer(pair.load("before"), transformers.TrainingArguments(tmp_path, report_to=[]))
     callback, found = ForgettingCallback(trainer, case.old, tokenizer=processor(pair)), {}
     trainer.model.load_state_dict(pair.load("after").state_dict())
@@ -142,8 +142,8 @@ def test_without_labels_the_old_model_is_right_and_the_new_one_is_not(case, tmp_
 @only("causal language model", "sequence classifier", "sentence embedder")
 @pytest.mark.filterwarnings("ignore:Drift ended")
 def test_protection_from_inputs_alone_keeps_most_of_what_is_lost_without(case, tmp_path):
-    pair = Pair.find(*case.models, "cpu")
-    (new,) = pair.read("after", {"new": case.new}, pair.kind.sampling([*pair.configs], seed=0))
+    pair = CheckpointPair.find(*case.models, "cpu")
+    (new,) = pair.read("after", {"new": case.new}, pair.kind.make_data_config([*pair.configs], seed=0))
 
     def collate(places):
         batch = new.batch(places)

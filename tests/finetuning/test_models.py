@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 import pentimento
 from pentimento.common.results import warnings_of
 from pentimento.finetuning.models import adapters, folders
-from pentimento.finetuning.models.predictor import blocks_of
+from pentimento.finetuning.models.predictor import find_blocks
 from pentimento.finetuning.save import model as writer
 from pentimento.finetuning.save.folders import save_processor
 
@@ -167,7 +167,7 @@ def test_a_multimodal_model_is_saved_whole_in_each_tensors_precision(pair, tmp_p
     given, saved = (load_file(tmp_path / each / "model.safetensors") for each in ("after", "model"))
     assert {key: each.dtype for key, each in saved.items()} == {key: each.dtype for key, each in given.items()}
     assert (tmp_path / "model/preprocessor_config.json").exists()
-    assert all("language_model" in name for name in blocks_of(first)), "The larger tower, for images, was taken."
+    assert all("language_model" in name for name in find_blocks(first)), "The larger tower, for images, was taken."
 
 
 def test_a_repaired_model_stops_where_it_was_taught_to(pair, tmp_path):
@@ -214,7 +214,7 @@ def test_a_folder_that_does_not_load_as_what_was_scored_is_not_kept(pair, tmp_pa
     assert not (tmp_path / "model").exists()
 
 
-@pytest.mark.parametrize("where", ["models.loading._base_config", "measures.observed.Observed.run"])
+@pytest.mark.parametrize("where", ["models.loading._base_config", "metrics.predictions.Predictions.run"])
 def test_running_out_of_memory_says_what_to_lower(pair, cli, monkeypatch, where):
     def allocate(*_, **__):
         raise RuntimeError("DefaultCPUAllocator: can't allocate memory: you tried to allocate 68719476736 bytes.")

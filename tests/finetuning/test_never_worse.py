@@ -27,7 +27,7 @@ from pentimento.finetuning.choice.scoring import AFTER, EXACT, HeldOut
 from pentimento.finetuning.choice.search import Search
 from pentimento.finetuning.choice.texts import TextSearch
 from pentimento.finetuning.data.corpus import Corpus
-from pentimento.finetuning.data.language import example
+from pentimento.finetuning.data.language import make_example
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 SMALL = {"max_tokens": 1500, "context": 24}
@@ -38,7 +38,7 @@ SMALL = {"max_tokens": 1500, "context": 24}
 def test_whatever_is_chosen_meets_keep_in_loss_and_in_exact_match(seed, by_answers):
     """Each fitted model falls short of the fine-tuned one by about as much as noise, and blends lie in between."""
     rng = np.random.default_rng(seed)
-    corpus = Corpus("", [example([1, 2], place) for place in range(60)])
+    corpus = Corpus("", [make_example([1, 2], place) for place in range(60)])
     difficulty = rng.random(60)
     shortfall = rng.uniform(0.02, 0.15)
 
@@ -66,7 +66,7 @@ def test_whatever_is_chosen_meets_keep_in_loss_and_in_exact_match(seed, by_answe
 
 def test_an_encoder_decoder_steps_back_until_its_texts_meet_keep():
     """The fitted model has the fine-tuned one's loss, and only 90% of its gain in texts."""
-    corpus = Corpus("", [example([1, 2], place) for place in range(60)])
+    corpus = Corpus("", [make_example([1, 2], place) for place in range(60)])
     blends = {}
 
     def score(name, blend):

@@ -16,13 +16,13 @@ from sklearn.metrics import r2_score
 import pentimento
 from pentimento.finetuning.data.conversations import as_list
 from pentimento.finetuning.data.corpus import Corpus, Example
-from pentimento.finetuning.metrics import measures_of
-from pentimento.finetuning.pair import Pair
+from pentimento.finetuning.metrics import metrics_for
+from pentimento.finetuning.pair import CheckpointPair
 
 
 def read(case, source, folder=None):
-    pair = Pair.find(folder or case.models[0], folder or case.models[0], "cpu")
-    return pair.read("before", {"data": source}, pair.kind.sampling([*pair.configs], seed=0))[0]
+    pair = CheckpointPair.find(folder or case.models[0], folder or case.models[0], "cpu")
+    return pair.read("before", {"data": source}, pair.kind.make_data_config([*pair.configs], seed=0))[0]
 
 
 def table_of(file):
@@ -140,7 +140,7 @@ def test_the_interval_of_a_difference_in_f1_is_the_bootstraps():
     corpus = Corpus(
         "", [Example(None, torch.tensor(e), at) for at, e in enumerate(true)], task="entities", classes=more.TAGS
     )
-    one, other = (measures_of(corpus)[0].sums(corpus, np.arange(900) // 6, each.ravel()) for each in said)
+    one, other = (metrics_for(corpus)[0].sums(corpus, np.arange(900) // 6, each.ravel()) for each in said)
 
     def difference(rows):
         return np.subtract(*(f1_score(names[true[rows]].tolist(), names[each[rows]].tolist()) for each in said))
@@ -153,8 +153,8 @@ def test_the_interval_of_a_difference_in_f1_is_the_bootstraps():
 def test_sound_is_prepared_alike_in_mixed_precision(kind_case):
     corpus = read(case := kind_case("speech-to-text model"), case.old)
     with torch.autocast("cpu"):
-        mixed = corpus.probe()
-    torch.testing.assert_close(mixed.inputs, corpus.probe().inputs)
+        mixed = corpus.probe_batch()
+    torch.testing.assert_close(mixed.inputs, corpus.probe_batch().inputs)
 
 
 def test_the_loss_of_a_ranking_is_at_its_best_scale(kind_case):
@@ -163,6 +163,6 @@ def test_the_loss_of_a_ranking_is_at_its_best_scale(kind_case):
     lists = [(scores[each, 0], corpus.wanted[each, 0].argmax()) for each in corpus.by_document]
     best = minimize_scalar(lambda scale: -np.mean([log_softmax(scale * own)[right] for own, right in lists])).fun
     for each in (scores, 30 * scores - 7):
-        assert measures_of(corpus)[-1].sums(corpus, np.arange(len(corpus)), each).mean() == pytest.approx(
+        assert metrics_for(corpus)[-1].sums(corpus, np.arange(len(corpus)), each).mean() == pytest.approx(
             best, abs=2e-3
         )

@@ -21,7 +21,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from trl import SFTConfig, SFTTrainer
 
 from pentimento import InputError
-from pentimento.finetuning.data.template import Template
+from pentimento.finetuning.data.template import ChatTemplate
 from pentimento.finetuning.protection.dial import Dial
 from pentimento.finetuning.protection.momentum import into_momentum
 from pentimento.finetuning.protection.recall import divergence, strayed
@@ -147,7 +147,7 @@ def test_requests_are_read_from_packed_tokens_with_system_prompts_but_not_the_te
     own = [{"role": role, "content": text} for role, text in zip(roles, ("File it.", "My card", "pay"), strict=True)]
     chats = [own[1:], own, own[1:]]
     ids = [token for each in chats for token in tokenizer.apply_chat_template(each, return_dict=False)]
-    found = [(chat.messages, answer) for chat, answer in Template(tokenizer).exchanges_in(ids)]
+    found = [(chat.messages, answer) for chat, answer in ChatTemplate(tokenizer).exchanges_in(ids)]
     assert found == [(each[:-1], "pay") for each in chats]
 
 
@@ -172,12 +172,12 @@ def test_samples_are_mostly_replayed_by_their_openings_but_long_answers_and_old_
     (tmp_path / "replay.jsonl").write_text("".join(lines))
     protect(trainer := trainer_for(chats.before, tmp_path, False), [answered(row, 12) for row in rows])
     replay = trainer.callback_handler.callbacks[0]._study.replay
-    short, old, long = np.unique(counts := replay.replayed.corpus.counts)
+    short, old, long = np.unique(counts := replay.replayed.corpus.n_targets)
     drawn = replay.drawn(0, len(counts), 0)
-    assert [(drawn.corpus.counts == each).sum() for each in (old, long)] == [
+    assert [(drawn.corpus.n_targets == each).sum() for each in (old, long)] == [
         (counts == each).sum() for each in (old, long)
     ]
-    assert 0 < (drawn.corpus.counts == short).sum() < (drawn.corpus.counts == 4).sum() / 2
+    assert 0 < (drawn.corpus.n_targets == short).sum() < (drawn.corpus.n_targets == 4).sum() / 2
     assert drawn.drifts(trainer.callback_handler.callbacks[0]._predictor).max() < 1e-4
 
 

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 import pentimento
 from pentimento.finetuning.distill import REPAIRS
-from pentimento.finetuning.metrics import MEASURES
+from pentimento.finetuning.metrics import METRICS
 from pentimento.finetuning.save import WRITERS
 from pentimento.finetuning.tasks import KINDS
 
@@ -17,7 +17,7 @@ AUTO = "AutoModelForNextSentencePrediction"
 
 @pytest.fixture(autouse=True)
 def _tables_are_put_back():
-    tables = [(table, [*table]) for table in (KINDS, MEASURES, REPAIRS, WRITERS)]
+    tables = [(table, [*table]) for table in (KINDS, METRICS, REPAIRS, WRITERS)]
     yield
     for table, entries in tables:
         table[:] = entries

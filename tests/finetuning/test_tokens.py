@@ -13,8 +13,8 @@ from tokenizers import processors
 
 import pentimento
 from pentimento import InputError
-from pentimento.finetuning.data.language import SMALL_TEXT, read_language
-from pentimento.finetuning.data.options import Preprocessing, Sampling
+from pentimento.finetuning.data.language import SMALL_TEXT, read_language_data
+from pentimento.finetuning.data.options import DataConfig, Preprocessing
 
 TEMPLATES = {
     path.stem: path.read_text(encoding="utf-8")
@@ -78,8 +78,8 @@ def trainer(folder, tokenizer, rows, **settings):
 
 def read(rows, template=None, tokenizer=None, **options):
     how = {"max_tokens": 10**6, "context": 512, "text_column": None, "label_column": None, "seed": 0, "longest": 4096}
-    return read_language(
-        rows, "data", Preprocessing(tokenizer or tiny.byte_tokenizer(template), None), Sampling(**how | options)
+    return read_language_data(
+        rows, "data", Preprocessing(tokenizer or tiny.byte_tokenizer(template), None), DataConfig(**how | options)
     )
 
 

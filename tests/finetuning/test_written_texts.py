@@ -14,7 +14,7 @@ from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
 import pentimento
 from pentimento.common.resampling import Estimate, independent_mean
 from pentimento.finetuning.choice.writings import Writings
-from pentimento.finetuning.data.translations import Writing
+from pentimento.finetuning.data.translations import TargetText
 from pentimento.finetuning.metrics.texts import WORD_ERRORS
 
 AUTO = "AutoModelForSeq2SeqLM"
@@ -53,12 +53,12 @@ def test_the_word_error_rate_is_jiwers(kind_case):
 def test_words_are_compared_as_whisper_does_and_the_interval_is_a_binomials():
     assert (
         WORD_ERRORS.values(
-            ["Seven.", "it's 20"] * 2, [Writing("7", 0, True), Writing("it is twenty", 0, True)] * 2
+            ["Seven.", "it's 20"] * 2, [TargetText("7", 0, True), TargetText("it is twenty", 0, True)] * 2
         ).mean()
         == 0
     )
     draws = np.random.default_rng(0).choice(["yes", "no"], (40, 200), p=[0.7, 0.3])
-    errors = [independent_mean(WORD_ERRORS.values(each, [Writing("yes", 0)] * 200)).error for each in draws]
+    errors = [independent_mean(WORD_ERRORS.values(each, [TargetText("yes", 0)] * 200)).error for each in draws]
     assert np.mean(errors) == pytest.approx((0.21 / 200) ** 0.5, rel=0.1)
 
 

@@ -29,9 +29,9 @@ def command(
     check_out(out.parent, "samples", names=[out.name])
     check_writable(out.parent)
     from pentimento.finetuning.api import require_libraries
-    from pentimento.finetuning.data.files import named_data
+    from pentimento.finetuning.data.files import name_sources
 
-    new = named_data(new_data, "new data")
+    new = name_sources(new_data, "new data")
     require_libraries()
     from pentimento.finetuning.protection.samples import as_lines
     from pentimento.finetuning.sample import samples_of

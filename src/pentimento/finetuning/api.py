@@ -18,11 +18,11 @@ from pentimento.common import InputError, Notice, PathLike, Progress, check_writ
 from pentimento.common.checks import whole_number
 from pentimento.common.errors import short_of_memory
 from pentimento.common.results import stamp
-from pentimento.finetuning.data.files import Data, Source, named_data
+from pentimento.finetuning.data.files import Data, Source, name_sources
 
 if TYPE_CHECKING:
     from pentimento.finetuning.chat.interview import Asking
-    from pentimento.finetuning.pair import Job, Pair
+    from pentimento.finetuning.pair import CheckpointPair, Job
 
 _CHAT_TOKENS = 65_536
 _SCORERS = ("jiwer", "sacrebleu", "seqeval", "soundfile")
@@ -110,7 +110,7 @@ def diagnose_checkpoints(
         `split_interval`; and their means over the files, `final_split` and `final_interval`. Where answers were
         asked for: `answers` by `effect` and `model`; `questions` and `still_known` by `file`; and all that was `said`.
     """
-    old, new = named_data(old_data, "old data"), _only_one(new_data)
+    old, new = name_sources(old_data, "old data"), _only_one(new_data)
     if all_checkpoints and not new:
         raise InputError("--all-checkpoints (all_checkpoints=) needs new data, to weigh the gain against forgetting.")
     asked = _Asked.checked(questions, scorer, tasks, task_limit, answer_tokens)
@@ -188,7 +188,7 @@ def repair_checkpoints(
         won back and how much kept, with its `share_interval`; and each `candidate`'s losses, as `tried`.
         Answers are there as in a diagnosis. If the attribute `by_answers` is 1, `share` is of answers and exact match.
     """
-    old, new = named_data(old_data, "old data"), _only_one(new_data)
+    old, new = name_sources(old_data, "old data"), _only_one(new_data)
     if not new or out is None:
         raise InputError("A repair needs new data, to know what to keep, and a folder to write the model in.")
     if not isinstance(keep, Real) or not 0 <= keep <= 1:
@@ -222,7 +222,7 @@ class _Asked(NamedTuple):
     @classmethod
     def checked(cls, questions: Any, scorer: Any, tasks: Any, task_limit: Any, answer_tokens: Any) -> "_Asked":
         several = [] if tasks is None else [tasks] if isinstance(tasks, str | os.PathLike) else tasks
-        files = named_data(questions, "questions")
+        files = name_sources(questions, "questions")
         if scorer is not None and not (callable(scorer) and files):
             raise InputError("scorer must be a function of an answer and its row, and needs questions to score.")
         if task_limit is not None and not several:
@@ -277,7 +277,7 @@ def _job(
     progress: Progress | None,
     aim: _Aim | None,
     **reading: Any,
-) -> Iterator[tuple["Job", "Asking", dict[int, "Pair | None"], Callable[..., xr.Dataset]]]:
+) -> Iterator[tuple["Job", "Asking", dict[int, "CheckpointPair | None"], Callable[..., xr.Dataset]]]:
     """The job, its questions, a run's checkpoints, and a function that writes its outcome and stamps its result.
 
     Only a repair has an `aim`. `loading` has the options of `Pair.find`.
@@ -290,29 +290,29 @@ def _job(
         check_writable(folder)
     require_libraries()
     with short_of_memory(_TO_SAVE_MEMORY):
-        from pentimento.finetuning.cache import working
-        from pentimento.finetuning.pair import Job, Pair, pairs_over_run
+        from pentimento.finetuning.cache import open_cache
+        from pentimento.finetuning.pair import CheckpointPair, Job, pairs_over_run
         from pentimento.finetuning.save import Outcome, check_destination, write_all
 
         if all_checkpoints:
             pair, steps = pairs_over_run(before, after, **loading)
         else:
-            pair, steps = Pair.find(before, after, **loading), {}
+            pair, steps = CheckpointPair.find(before, after, **loading), {}
         pair = pair if aim is None else pair.to_repair()
         if aim and aim.max_rank:
             pair.check_max_rank()
-        how = pair.new_kind.sampling([*pair.configs], repairing=aim is not None, **reading)
-        asking = asked.read(how.ignore_columns)
+        data_config = pair.new_kind.make_data_config([*pair.configs], repairing=aim is not None, **reading)
+        asking = asked.read(data_config.ignore_columns)
         files = [*pair.files(), *data_files, *(file for each in steps.values() if each for file in each.after.files())]
         settings: dict[str, object] = {"before": pair.before.name, "after": pair.after.name, "model": pair.kind.name}
-        settings |= {"old_data": [*old], "new_data": next(iter(new), None), **how.settings, **pair.settings}
+        settings |= {"old_data": [*old], "new_data": next(iter(new), None), **data_config.settings, **pair.settings}
         settings |= {"adapter_base": str(loading["adapter_base"])} if loading["adapter_base"] else {}
         settings |= {name: value for name, value in aim._asdict().items() if value is not None} if aim else {}
         if folder:
             check_destination(folder, kind, pair, [*pair.before.folders, *pair.after.folders, *files, *question_files])
-        old_corpora, new_corpora = pair.read("before", old, how), pair.read("after", new, how)
+        old_corpora, new_corpora = pair.read("before", old, data_config), pair.read("after", new, data_config)
         if aim and reading["max_tokens"] is None and new_corpora[0].chats:  # Most of a chat is its prompt.
-            new_corpora = pair.read("after", new, replace(how, max_tokens=_CHAT_TOKENS))
+            new_corpora = pair.read("after", new, replace(data_config, max_tokens=_CHAT_TOKENS))
         settings |= asked.settings
         corpora = old_corpora + new_corpora
 
@@ -321,9 +321,9 @@ def _job(
             on_data = said_once(chain(*(each.notices for each in corpora)))
             return stamp(result, kind, settings, [*pair.notices(), *on_data, *notices, *outcome.notices])
 
-        sample = [how.longest, *(each.checksum for each in corpora)]
-        with working(folder, files, settings, sample) as work:
-            yield Job(pair, old_corpora, new_corpora, how, work, progress), asking, steps, finished
+        sample = [data_config.longest, *(each.checksum for each in corpora)]
+        with open_cache(folder, files, settings, sample) as cache:
+            yield Job(pair, old_corpora, new_corpora, data_config, cache, progress), asking, steps, finished
 
 
 def require_libraries() -> None:
@@ -332,6 +332,6 @@ def require_libraries() -> None:
 
 
 def _only_one(given: Data | None) -> dict[str, Source]:
-    if len(data := named_data(given, "new data")) > 1:
+    if len(data := name_sources(given, "new data")) > 1:
         raise InputError("new_data must be one file, or one set of rows.")
     return data

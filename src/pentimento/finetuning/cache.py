@@ -26,20 +26,20 @@ FOLDER = ".pentimento-work"
 
 
 @dataclass(frozen=True)
-class Work:
+class DiskCache:
     """Tensors on disk, each set under a name. A set is there whole or not at all."""
 
     folder: Path
 
     @classmethod
-    def lasting_as(cls, owner: object) -> "Work":
+    def temporary(cls, owner: object) -> "DiskCache":
         """In the system's temporary folder, until `owner` is gone."""
         folder = Path(tempfile.mkdtemp(prefix="pentimento-"))
         weakref.finalize(owner, shutil.rmtree, folder, ignore_errors=True)
         return cls(folder)
 
-    def __truediv__(self, name: str) -> "Work":
-        return Work(self.folder / name)
+    def __truediv__(self, name: str) -> "DiskCache":
+        return DiskCache(self.folder / name)
 
     def has(self, name: str) -> bool:
         return self._file(name).exists()
@@ -54,15 +54,17 @@ class Work:
         except SafetensorError as error:
             raise OSError(f"Unfinished work could not be kept in {self.folder}: {error}") from error
 
-    def once(self, name: str, compute: Callable[[], Mapping[str, torch.Tensor]]) -> Tensors:
+    def get_or_compute(self, name: str, compute: Callable[[], Mapping[str, torch.Tensor]]) -> Tensors:
         """What `compute` gave, now or in an earlier run. It is on the CPU."""
         if not self.has(name):
             self.put(name, compute())
         return self.get(name)
 
-    def noted(self, name: str, compute: Callable[[], object]) -> Any:
+    def get_or_compute_json(self, name: str, compute: Callable[[], object]) -> Any:
         """The same for whatever JSON can hold."""
-        found = self.once(name, lambda: {"json": torch.tensor(bytearray(json.dumps(compute()).encode())).byte()})
+        found = self.get_or_compute(
+            name, lambda: {"json": torch.tensor(bytearray(json.dumps(compute()).encode())).byte()}
+        )
         return json.loads(found["json"].numpy().tobytes())
 
     def discard(self, name: str) -> None:
@@ -74,14 +76,16 @@ class Work:
 
 
 @contextmanager
-def working(out: Path | None, files: Iterable[Path], settings: Mapping[str, object], sample: object) -> Iterator[Work]:
+def open_cache(
+    out: Path | None, files: Iterable[Path], settings: Mapping[str, object], sample: object
+) -> Iterator[DiskCache]:
     """The work inside `out` that belongs to these very files, settings and sample. It goes once the block succeeds.
 
     Without `out` it is in the system's temporary folder, and nothing is kept.
     """
     if out is None:
         with tempfile.TemporaryDirectory(prefix="pentimento-") as folder:
-            yield Work(Path(folder))
+            yield DiskCache(Path(folder))
         return
     seen = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
     fingerprint = _digest([__version__, seen, settings, sample])
@@ -96,7 +100,7 @@ def working(out: Path | None, files: Iterable[Path], settings: Mapping[str, obje
             if other.is_dir() and other.name != fingerprint:
                 shutil.rmtree(other)
         try:
-            yield Work(root / fingerprint)
+            yield DiskCache(root / fingerprint)
         except OccupiedError:  # The work is good, once the user has made room for the result.
             raise
         except InputError:  # The same inputs would fail again, so there is nothing to resume.

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, cast
 import torch
 
 from pentimento.common import InputError, Notice, PathLike, Progress, notice, said_once
-from pentimento.common.pytorch.device import usable
-from pentimento.finetuning.cache import Work
+from pentimento.common.pytorch.device import resolve_device
+from pentimento.finetuning.cache import DiskCache
 from pentimento.finetuning.data.corpus import Batch, Corpus
 from pentimento.finetuning.data.files import Source
-from pentimento.finetuning.data.options import Preprocessing, Sampling
+from pentimento.finetuning.data.options import DataConfig, Preprocessing
 from pentimento.finetuning.models.embedding import cross_encoder, pair_encoder
 from pentimento.finetuning.models.folders import (
     Checkpoint,
@@ -23,21 +23,21 @@ from pentimento.finetuning.models.folders import (
     quantisation,
     saved_steps,
 )
-from pentimento.finetuning.models.loading import quietly, stored_dtypes, vocabulary
+from pentimento.finetuning.models.loading import silence_libraries, stored_dtypes, vocab_size
 from pentimento.finetuning.models.placement import Placement, checked_quantise, room_in
-from pentimento.finetuning.models.predictor import Grafted, Predictor, graft
+from pentimento.finetuning.models.predictor import GraftedPredictor, Predictor, graft
 from pentimento.finetuning.models.shards import first_diverged, have_same_weights
 from pentimento.finetuning.models.store import TensorStore
 from pentimento.finetuning.notices import Code
-from pentimento.finetuning.tasks import kind_of
-from pentimento.finetuning.tasks.base import Kind
+from pentimento.finetuning.tasks import detect_kind
+from pentimento.finetuning.tasks.base import ModelKind
 
 SIDES = ("before", "after")
 _SHAPE = ("model_type", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "hidden_sizes")
 
 
 @dataclass(frozen=True)
-class Pair:
+class CheckpointPair:
     """Both sides are computed in one type, so that rounding does not pass for forgetting.
 
     `kind` is the old model's, and `new_kind` the fine-tuned one's.
@@ -45,8 +45,8 @@ class Pair:
 
     before: Checkpoint
     after: Checkpoint
-    kind: Kind
-    new_kind: Kind
+    kind: ModelKind
+    new_kind: ModelKind
     placement: Placement
 
     @classmethod
@@ -59,10 +59,10 @@ class Pair:
         quantise: Any = None,
         adapter_base: PathLike | None = None,
         same_classes: bool | None = None,
-    ) -> "Pair":
-        device = usable(device)
+    ) -> "CheckpointPair":
+        device = resolve_device(device)
         room, quantise = room_in(max_memory, device), checked_quantise(quantise)
-        with quietly():
+        with silence_libraries():
             try:
                 first = find_checkpoint(before)
             except UnknownBaseError:
@@ -77,7 +77,7 @@ class Pair:
                 raise InputError(
                     f"{checkpoint.name} has NaN or infinite weights, in {tensor}. Its training may have diverged."
                 )
-        kind, other = kind_of(first), kind_of(second)
+        kind, other = detect_kind(first), detect_kind(second)
         if kind is not other and not (kind.takes_heads and other.takes_heads):
             raise InputError(
                 f"{first.name} is {kind.called}, and {second.name} is {other.called}. Both must be of one kind, "
@@ -88,8 +88,10 @@ class Pair:
             old, new = (getattr(config.get_text_config(), key, None) for config in pair.configs)
             if old != new:
                 raise InputError(f"The models do not match: {key} is {old} in {first.name} and {new} in {second.name}.")
-        old_rows, new_rows = map(vocabulary, pair.configs)
-        if new_rows < old_rows and new_rows < len(pair.takes["before"].processor):  # Unused rows may be cut off.
+        old_rows, new_rows = map(vocab_size, pair.configs)
+        if new_rows < old_rows and new_rows < len(
+            pair.preprocessing["before"].processor
+        ):  # Unused rows may be cut off.
             raise InputError(f"The models do not match: {second.name} has fewer tokens. Is it the earlier of the two?")
         if not pair.turned:
             kind.check_pair(first, second)
@@ -125,13 +127,13 @@ class Pair:
         return self.kind.config(self.before), self.new_kind.config(self.after)
 
     @cached_property
-    def takes(self) -> dict[str, Preprocessing]:
+    def preprocessing(self) -> dict[str, Preprocessing]:
         """By side. Both models read the old data, and only the fine-tuned one's tokens need fit the new."""
-        processors, rows = self.kind.processors(self.before, self.after), [*map(vocabulary, self.configs)]
+        processors, rows = self.kind.processors(self.before, self.after), [*map(vocab_size, self.configs)]
         encoders = (pair_encoder(cross_encoder(each)) if each.is_cross_encoder else None for each in self.checkpoints)
         media = map(self.kind.media, self.checkpoints, self.checkpoints[::-1])
-        takes = map(Preprocessing, processors, self.configs, (min(rows), rows[1]), encoders, media)
-        return dict(zip(SIDES, takes, strict=True))
+        preprocessing = map(Preprocessing, processors, self.configs, (min(rows), rows[1]), encoders, media)
+        return dict(zip(SIDES, preprocessing, strict=True))
 
     @property
     def checkpoints(self) -> tuple[Checkpoint, Checkpoint]:
@@ -145,16 +147,16 @@ class Pair:
         if not (is_base or self.placement.low_rank):
             raise InputError(f"--max-rank (max_rank=) needs {self.before.name} to be the base of the adapter.")
 
-    def to_repair(self) -> "Pair":
+    def to_repair(self) -> "CheckpointPair":
         kind = self.kind.to_repair()
         return self if kind is self.kind else replace(self, kind=kind, new_kind=kind)
 
-    def kind_of(self, side: str) -> Kind:
+    def kind_of(self, side: str) -> ModelKind:
         return self.kind if side == "before" else self.new_kind
 
-    def read(self, side: str, data: Mapping[str, Source], how: Sampling) -> list[Corpus]:
+    def read(self, side: str, data: Mapping[str, Source], data_config: DataConfig) -> list[Corpus]:
         """Old data is read as "before" takes it, and new data as "after" does."""
-        corpora = self.kind_of(side).corpora(data, how, self.takes[side])
+        corpora = self.kind_of(side).read_all(data, data_config, self.preprocessing[side])
         if side == "after" and (bare := [each.name for each in corpora if not each.labelled]):
             raise InputError(f"{bare[0]} has no labels. New data needs them, to show what was learned.")
         return corpora
@@ -167,11 +169,11 @@ class Pair:
         own = self.kind_of(side).to_repair().predictor(self.load(side), probe, getattr(self, side).name)
         if side == "before" or not self.turned:
             return own
-        old = Predictor.checked(graft(self.load("before"), own.model), probe, self.before.name)
-        return Grafted(own.model, own.layer, own.scale, own.cap, own.offset, old=old, task=probe.task)
+        old = Predictor.from_model(graft(self.load("before"), own.model), probe, self.before.name)
+        return GraftedPredictor(own.model, own.layer, own.scale, own.cap, own.offset, old=old, task=probe.task)
 
-    def store(self, work: Work) -> TensorStore:
-        return TensorStore(work, {"before": self.before.folder, "after": self.after.folder})
+    def store(self, cache: DiskCache) -> TensorStore:
+        return TensorStore(cache, {"before": self.before.folder, "after": self.after.folder})
 
     @property
     def settings(self) -> dict[str, object]:
@@ -195,7 +197,9 @@ class Pair:
         return self.before.files() + self.after.files()
 
 
-def pairs_over_run(before: PathLike, run: PathLike, **options: Any) -> tuple[Pair, dict[int, Pair | None]]:
+def pairs_over_run(
+    before: PathLike, run: PathLike, **options: Any
+) -> tuple[CheckpointPair, dict[int, CheckpointPair | None]]:
     """Pair the base model with each checkpoint in a `Trainer`'s folder. One that has diverged gets None.
 
     The first pair is the one to diagnose in full: the folder's own model, or else its last sound checkpoint.
@@ -205,13 +209,16 @@ def pairs_over_run(before: PathLike, run: PathLike, **options: Any) -> tuple[Pai
     saved = saved_steps(folder)
     if not saved:
         raise InputError(f"{run} has no folders checkpoint-N. Give a Trainer's output folder.")
-    steps = {step: None if first_diverged(path) else Pair.find(before, path, **options) for step, path in saved.items()}
+    steps = {
+        step: None if first_diverged(path) else CheckpointPair.find(before, path, **options)
+        for step, path in saved.items()
+    }
     sound = [step for step, pair in steps.items() if pair]
     if not sound:
         raise InputError(f"Every checkpoint in {run} has weights that are NaN or infinite. Its training has diverged.")
     if is_checkpoint(folder) and not first_diverged(folder):
-        return Pair.find(before, run, **options), steps
-    last = cast(Pair, steps[sound[-1]])
+        return CheckpointPair.find(before, run, **options), steps
+    last = cast(CheckpointPair, steps[sound[-1]])
     steps[sound[-1]] = last = replace(last, after=replace(last.after, name=str(run)))
     return last, steps
 
@@ -219,20 +226,22 @@ def pairs_over_run(before: PathLike, run: PathLike, **options: Any) -> tuple[Pai
 class Job(NamedTuple):
     """What a diagnosis or a repair is given. `new` has one corpus, or none."""
 
-    pair: Pair
+    pair: CheckpointPair
     old: list[Corpus]
     new: list[Corpus]
-    how: Sampling
-    work: Work
+    data_config: DataConfig
+    cache: DiskCache
     progress: Progress | None
 
-    def completed(self, before: Callable[[], Predictor], *, repairing: bool = False) -> tuple["Job", list[Notice]]:
+    def fill_labels(self, before: Callable[[], Predictor], *, repairing: bool = False) -> tuple["Job", list[Notice]]:
         """With what its data left to the old model, and what was noticed in that."""
         kind, done, notices = self.pair.kind.to_repair(), [], list[Notice]()
         for at, corpus in enumerate([*self.old, *self.new]):
-            takes = self.pair.takes["before" if at < len(self.old) else "after"]
+            preprocessing = self.pair.preprocessing["before" if at < len(self.old) else "after"]
             given = kind.to_follow(corpus) if repairing and at < len(self.old) else corpus
-            done.append(kind.completed(given, before, takes, self.how, self.work / f"completed {at}"))
+            done.append(
+                kind.fill_labels(given, before, preprocessing, self.data_config, self.cache / f"completed {at}")
+            )
             notices += done[-1].notices[len(corpus.notices) :]
         return self._replace(old=done[: len(self.old)], new=done[len(self.old) :]), said_once(notices)
 

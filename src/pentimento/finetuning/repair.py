@@ -1,6 +1,7 @@
 """From a pair of checkpoints and their data files to a repaired checkpoint, with one model in memory."""
 
-from functools import cache, partial
+import functools
+from functools import partial
 
 import numpy as np
 import torch
@@ -16,12 +17,12 @@ from pentimento.finetuning.choice.scoring import AFTER, BEFORE, HeldOut, Parts, 
 from pentimento.finetuning.choice.search import Candidate, Search
 from pentimento.finetuning.choice.summary import repair_summary, worse_answers
 from pentimento.finetuning.choice.writings import Writings
-from pentimento.finetuning.data.corpus import joined
-from pentimento.finetuning.decompose.curves import is_probed
+from pentimento.finetuning.data.corpus import concatenate
+from pentimento.finetuning.decompose.curves import uses_linear_probe
 from pentimento.finetuning.distill.base import Fitting
 from pentimento.finetuning.models.head import LinearHead
-from pentimento.finetuning.models.loading import release
-from pentimento.finetuning.models.weights import FINETUNED, OLD, Blend, Precision, Weights, keep_old_model
+from pentimento.finetuning.models.loading import release_model
+from pentimento.finetuning.models.weights import BASE, FINETUNED, Blend, Precision, WeightVersions, store_base_weights
 from pentimento.finetuning.pair import Job
 from pentimento.finetuning.save.base import Outcome
 
@@ -31,12 +32,12 @@ _CHECKED_PROMPTS = 64
 @torch.no_grad()
 def repair_pair(job: Job, keep: float, max_rank: int | None, asking: Asking) -> tuple[Outcome, list[Notice]]:
     """A chat model that was tuned on chats is repaired by its answers, and any other model by its loss."""
-    pair, kind, store = job.pair, job.pair.kind.to_repair(), job.pair.store(job.work)
+    pair, kind, store = job.pair, job.pair.kind.to_repair(), job.pair.store(job.cache)
 
     # First all that needs the old model itself.
-    before = cache(partial(pair.predictor, "before", job.old[0].probe() if job.old else PROBE))
-    job, notices = job.completed(before, repairing=True)
-    _, old, (new,), how, work, _ = job
+    before = functools.cache(partial(pair.predictor, "before", job.old[0].probe_batch() if job.old else PROBE))
+    job, notices = job.fill_labels(before, repairing=True)
+    _, old, (new,), data_config, cache, _ = job
     hearing = Hearing(job, asking, before) if can_answer(job, asking) else None
     talks = ByAnswers.of(hearing) if hearing else None
     route: Route = talks or ByLoss(job, kind)
@@ -52,21 +53,21 @@ def repair_pair(job: Job, keep: float, max_rank: int | None, asking: Asking) -> 
     elif hearing and (hearing.chats or asking):  # A repair by loss need not restore responses, so they are checked.
         interview = hearing.interview(hearing.written(_CHECKED_PROMPTS), asking, asking.length or RESPONSE_TOKENS)
         heard = hearing.begin(interview, probes_written=False)
-    keep_old_model(before, probe, store)
-    relabelled, probed = pair.relabelled, bool(old) and is_probed(old[0])
-    old_head = LinearHead.kept(work, lambda: before().head, pair.device) if probed or relabelled else None
-    release(before)
+    store_base_weights(before, probe, store)
+    relabelled, probed = pair.relabelled, bool(old) and uses_linear_probe(old[0])
+    old_head = LinearHead.kept(cache, lambda: before().head, pair.device) if probed or relabelled else None
+    release_model(before)
     route.stretches.advance("old model", 1, 1)
 
     after = pair.predictor("after", probe)
-    new = kind.as_trained(new, after, pair.takes["after"], how)
+    new = kind.as_trained(new, after, pair.preprocessing["after"], data_config)
     parts = route.parts(new, after)
-    weights = Weights.of(after, probe, store, new_head=relabelled)
+    weights = WeightVersions.of(after, probe, store, new_head=relabelled)
     weights.max_rank = max_rank
     if not weights.changed:
         raise InputError(f"{pair.before.name} and {pair.after.name} have the same weights, so nothing was forgotten.")
-    data, saved = {"old": joined(parts.fit.old), "new": parts.fit.new}, weights.precision(pair.after)
-    fitting = Fitting(weights, data, old_head if relabelled else None, saved, how.seed)
+    data, saved = {"old": concatenate(parts.fit.old), "new": parts.fit.new}, weights.precision(pair.after)
+    fitting = Fitting(weights, data, old_head if relabelled else None, saved, data_config.seed)
 
     def score(data: HeldOut, name: str, blend: Blend) -> Scores:
         return data.score(name, blend, weights, fitting.old_head, saved)
@@ -101,7 +102,7 @@ def _tested(
     """
     weights = fitting.weights
     is_repair = chosen.name != AFTER
-    models = {BEFORE: OLD, AFTER: FINETUNED, chosen.name: chosen.blend}
+    models = {BEFORE: BASE, AFTER: FINETUNED, chosen.name: chosen.blend}
     scores = {name: test.score(name, blend, weights, fitting.old_head, fitting.saved) for name, blend in models.items()}
     result = repair_summary(search, chosen, test, [scores[BEFORE], scores[AFTER], scores[chosen.name]])
     harmed = test.worse_on_old(scores[chosen.name], scores[AFTER])
@@ -112,10 +113,10 @@ def _tested(
         result = result.assign(answers).assign_attrs(answers.attrs)
         harmed += worse_answers(result, search.keep)
     if texts:
-        texts.hear("before", cache(partial(weights.loaded, OLD)))
-        texts.hear("after", cache(partial(weights.loaded, FINETUNED)))
+        texts.hear("before", functools.cache(partial(weights.loaded, BASE)))
+        texts.hear("after", functools.cache(partial(weights.loaded, FINETUNED)))
         if is_repair:
-            texts.hear("repaired", cache(partial(weights.loaded, chosen.blend, fitting.saved)))
+            texts.hear("repaired", functools.cache(partial(weights.loaded, chosen.blend, fitting.saved)))
         else:
             texts.said["repaired"] = texts.said["after"]
         written = texts.summary()
@@ -125,7 +126,7 @@ def _tested(
 
 
 def _new_heads(
-    weights: Weights, chosen: Candidate, saved: Precision, old: LinearHead, parts: Parts
+    weights: WeightVersions, chosen: Candidate, saved: Precision, old: LinearHead, parts: Parts
 ) -> tuple[dict[str, LinearHead], xr.DataArray]:
     """Fit a head for the old task on the fine-tuned network, and on any repaired one. Returns their scores too."""
     heads, scores = {}, {"before": [np.nan] * len(parts.report.old)}

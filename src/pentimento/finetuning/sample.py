@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from pentimento.common import InputError, Notice, PathLike, Progress, notice
-from pentimento.finetuning.cache import Work
+from pentimento.finetuning.cache import DiskCache
 from pentimento.finetuning.chat.hearing import PROBE
 from pentimento.finetuning.chat.requests import NewTask
 from pentimento.finetuning.data.files import Source
 from pentimento.finetuning.notices import Code
-from pentimento.finetuning.pair import Pair
+from pentimento.finetuning.pair import CheckpointPair
 from pentimento.finetuning.protection.samples import TEXT_LENGTH, Row, Sampler
-from pentimento.finetuning.tasks.causal_lm import LanguageModel
+from pentimento.finetuning.tasks.causal_lm import CausalLM
 
 RESPONSE_TOKENS = 256
 
@@ -32,17 +32,17 @@ def samples_of(
     Responses that do not end within `length` tokens are dropped unless `unfinished` is set, since a trainer that
     learns them would learn to stop early.
     """
-    pair = Pair.find(model, model, device)
-    if not isinstance(pair.kind, LanguageModel):
+    pair = CheckpointPair.find(model, model, device)
+    if not isinstance(pair.kind, CausalLM):
         raise InputError(f"{model} is {pair.kind.called}, and only a causal language model writes samples.")
-    how = pair.kind.sampling([*pair.configs], seed=seed)
-    corpora = pair.read("before", new, how)
+    data_config = pair.kind.make_data_config([*pair.configs], seed=seed)
+    corpora = pair.read("before", new, data_config)
     notices = [each for corpus in corpora for each in corpus.notices]
     with tempfile.TemporaryDirectory(prefix="pentimento-") as folder:
         predictor = pair.predictor("before", PROBE)
-        sampler = Sampler(predictor, pair.takes["before"], Work(Path(folder)))
+        sampler = Sampler(predictor, pair.preprocessing["before"], DiskCache(Path(folder)))
         if not sampler.chats:
-            return sampler.texts(count, min(length or TEXT_LENGTH, how.context), how, progress), notices
+            return sampler.texts(count, min(length or TEXT_LENGTH, data_config.context), data_config, progress), notices
         near = [each for corpus in corpora for each in NewTask.of(corpus, sampler.respondent.template).requests]
         if corpora and not near:
             notices.append(notice(Code.NO_NEAR_SAMPLES))

@@ -26,7 +26,7 @@ from torch import distributed, nn
 from torch.utils.data import DataLoader
 
 from pentimento.common import PathLike
-from pentimento.common.pytorch.state import kept_randomness, observing
+from pentimento.common.pytorch.state import observing, preserve_rng_state
 from pentimento.continual.pytorch.reading.calling import Forward
 from pentimento.continual.pytorch.reading.examples import Data, Part
 from pentimento.continual.pytorch.reading.features import OUTPUT, Pool, find_module
@@ -252,7 +252,7 @@ class RecorderPlugin(SupervisedPlugin):
         return list(range(output.shape[1]))
 
     def _first_inputs(self, strategy: SupervisedTemplate, number: int) -> torch.Tensor:
-        with kept_randomness():
+        with preserve_rng_state():
             return next(iter(_loader(self._test(number).dataset)))[0].to(strategy.device)
 
     def _forward(self, strategy: SupervisedTemplate, number: int) -> Forward:

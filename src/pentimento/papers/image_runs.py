@@ -13,7 +13,7 @@ import xarray as xr
 from pentimento.common import InputError
 from pentimento.common.images.imageset import ImageSet
 from pentimento.common.images.loading import WHERE, read_protocol_data
-from pentimento.common.pytorch.device import usable
+from pentimento.common.pytorch.device import resolve_device
 from pentimento.common.sweep import sweep
 from pentimento.papers.training.devices import claimed, workers_for
 from pentimento.papers.training.settings import TrainingSettings
@@ -30,7 +30,7 @@ class ImageRuns:
         if data is None:
             raise InputError(f"Give --data, a folder that holds a cifar10 and a cifar100 folder. {WHERE}")
         if options.get("scheduler") is None:  # A cluster's machines have devices of their own.
-            options["workers"] = options.get("workers") or workers_for(usable(device))
+            options["workers"] = options.get("workers") or workers_for(resolve_device(device))
         sets = zip(("tasks", "pretraining"), read_protocol_data(data, None, pretrain=True), strict=True)
         self._arrays = {f"{role}_{name}": array for role, images in sets for name, array in vars(images).items()}
         self._store, self._device, self._options = store.resolve(), device, options
@@ -61,6 +61,6 @@ def _cell(
         for role in ("tasks_", "pretraining_")
     )
     folder = run_folder(store, protocol, images, pretraining)
-    with claimed(usable(device), store) as own:
+    with claimed(resolve_device(device), store) as own:
         costs = train(protocol, images, pretraining, folder, device=own, cache=store / "pretrained")
     return function(folder, costs)

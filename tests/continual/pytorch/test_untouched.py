@@ -11,7 +11,7 @@ from torch import distributed, nn
 from torch.ao.quantization import FakeQuantize, MovingAveragePerChannelMinMaxObserver
 
 import pentimento
-from pentimento.common.pytorch.state import kept_randomness
+from pentimento.common.pytorch.state import preserve_rng_state
 from pentimento.continual.pytorch.reading import calling
 from pentimento.continual.pytorch.reading.examples import Drawn
 from pentimento.continual.pytorch.reading.features import Tap
@@ -109,7 +109,7 @@ def test_the_random_state_of_mps_and_of_late_cuda_is_kept(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: state.cuda)
     generator = SimpleNamespace(initial_seed=lambda: 7, manual_seed=seeds.append)
     monkeypatch.setattr(torch.cuda, "default_generators", (generator,))
-    with kept_randomness():
+    with preserve_rng_state():
         state.mps, state.cuda = 2, True
     assert (state.mps, seeds) == (1, [7])
 

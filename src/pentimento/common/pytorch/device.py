@@ -5,7 +5,7 @@ import torch
 from pentimento.common import InputError
 
 
-def usable(device: str | None) -> str:
+def resolve_device(device: str | None) -> str:
     """The device that was asked for, once it is known to work; by default a GPU if there is one."""
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
     try:

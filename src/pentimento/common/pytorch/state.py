@@ -14,7 +14,7 @@ _ABSENT = object()
 
 
 @contextmanager
-def kept_randomness(*generators: torch.Generator) -> Iterator[None]:
+def preserve_rng_state(*generators: torch.Generator) -> Iterator[None]:
     """Restore the random state of Python, NumPy, PyTorch's devices and `generators` after the block."""
     with ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
@@ -32,7 +32,7 @@ def kept_randomness(*generators: torch.Generator) -> Iterator[None]:
 
 
 @contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
+def eval_mode(model: nn.Module) -> Iterator[None]:
     """Put every module in eval mode, which freezes BatchNorm, then give each its own flag back."""
     with ExitStack() as stack:
         for module in model.modules():
@@ -46,7 +46,7 @@ def observing(model: nn.Module) -> Iterator[None]:
 
     It runs in eval mode, uncompiled, on this process alone, and with its quantisation observers switched off.
     """
-    with ExitStack() as stack, evaluating(model), kept_randomness(), torch.no_grad():
+    with ExitStack() as stack, eval_mode(model), preserve_rng_state(), torch.no_grad():
         for module in model.modules():
             _keep_buffers(stack, module)
             if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):

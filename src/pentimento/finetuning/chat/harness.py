@@ -10,9 +10,9 @@ from typing import Any
 from unittest.mock import patch
 
 from pentimento.common import InputError, require
-from pentimento.common.pytorch.state import kept_randomness
+from pentimento.common.pytorch.state import preserve_rng_state
 from pentimento.finetuning.chat.respondent import Respondent
-from pentimento.finetuning.models.loading import quietly, refusing
+from pentimento.finetuning.models.loading import as_input_error, silence_libraries
 
 _BATCH = 8
 _DEFINITIONS = (".yaml", ".yml", ".py")
@@ -46,7 +46,7 @@ class Tasks:
             sources = sorted({path for file in files for path in file.parent.iterdir() if path.suffix in _DEFINITIONS})
             fingerprint = [lm_eval.__version__, *names, *(path.read_bytes().hex() for path in sources)]
             for name in names:
-                with refusing(f"The task {name}"):
+                with as_input_error(f"The task {name}"):
                     tasks = manager.load(name)["tasks"].values()
                     fingerprint += [split._fingerprint for task in tasks for split in task.dataset.values()]
         return cls(names, limit, manager, fingerprint)
@@ -81,5 +81,5 @@ class Tasks:
 @contextmanager
 def _silently() -> Iterator[None]:
     """The harness seeds every generator, and writes much."""
-    with quietly("lm_eval"), kept_randomness(), redirect_stdout(StringIO()):
+    with silence_libraries("lm_eval"), preserve_rng_state(), redirect_stdout(StringIO()):
         yield

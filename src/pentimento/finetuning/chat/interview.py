@@ -13,8 +13,8 @@ from pentimento.finetuning.chat.harness import Tasks
 from pentimento.finetuning.chat.requests import Request
 from pentimento.finetuning.chat.respondent import Respondent, key_of
 from pentimento.finetuning.chat.wording import FINAL, SAME, Form, is_right, overlap
-from pentimento.finetuning.data.questions import Question, Questions
-from pentimento.finetuning.models.generation import Ids, has_ended
+from pentimento.finetuning.data.questions import Question, QuestionSet
+from pentimento.finetuning.models.generation import TokenIds, has_ended
 
 Scorer: TypeAlias = Callable[[str, Mapping[str, Any]], float]
 LENGTH, _WORKED_LENGTH = 64, 256
@@ -29,7 +29,7 @@ RUN_ON = 3
 class Asking:
     """What the user wants asked. `length` is the most tokens of an answer, if they chose that."""
 
-    files: Sequence[Questions] = ()
+    files: Sequence[QuestionSet] = ()
     scorer: Scorer | None = None
     tasks: Tasks | None = None
     length: int | None = None
@@ -57,7 +57,7 @@ class Transcript(NamedTuple):
     `margins` are the base model's alone: by item, those of the tokens of each response that has no right answer.
     """
 
-    said: list[Ids]
+    said: list[TokenIds]
     texts: list[str]
     scores: np.ndarray
     ended: np.ndarray
@@ -135,14 +135,16 @@ class Interview:
             verdicts.append(bool(swing < (_SWING_IF_ALIKE if is_alike else _SWING_IF_REWORDED)))
         return verdicts
 
-    def _margins(self, respondent: Respondent, places: Sequence[int], said: Sequence[Ids]) -> dict[int, np.ndarray]:
+    def _margins(
+        self, respondent: Respondent, places: Sequence[int], said: Sequence[TokenIds]
+    ) -> dict[int, np.ndarray]:
         prompts = [respondent.prompt(self.items[place].request.chat) for place in places]
         return dict(zip(places, respondent.margins(prompts, [said[place] for place in places]), strict=True))
 
     def _task_scores(self, respondent: Respondent) -> list[tuple[str, str, int, float]]:
         if (tasks := self.asking.tasks) is None:
             return []
-        return respondent.work.noted(
+        return respondent.cache.get_or_compute_json(
             f"tasks {key_of([tasks.fingerprint, tasks.limit])}", lambda: tasks.scores(respondent)
         )
 
@@ -162,13 +164,13 @@ class Interview:
 
 
 def answered(
-    respondent: Respondent, items: Sequence[Item], limits: Sequence[int], openings: Sequence[Ids] | None = None
-) -> tuple[list[Ids], list[str]]:
+    respondent: Respondent, items: Sequence[Item], limits: Sequence[int], openings: Sequence[TokenIds] | None = None
+) -> tuple[list[TokenIds], list[str]]:
     """All that is said after any opening; and the text, with the opening, within each item's limit, or the choice."""
     openings = openings or [[]] * len(items)
     prompts = [respondent.prompt(item.request.chat) + opening for item, opening in zip(items, openings, strict=True)]
     free, closed = ([at for at, each in enumerate(items) if bool(each.choices) == has] for has in (False, True))
-    said: list[Ids] = [[] for _ in items]
+    said: list[TokenIds] = [[] for _ in items]
     for at, each in zip(free, respondent.say([prompts[at] for at in free], [limits[at] for at in free]), strict=True):
         said[at] = each
     texts = [respondent.text((openings[at] + said[at])[: item.limit]) for at, item in enumerate(items)]

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from pentimento.finetuning.chat.interview import Interview, Item, Transcript, answered
 from pentimento.finetuning.chat.respondent import Respondent
-from pentimento.finetuning.decompose.maps import FOLDS, Map, Moments, fit_without_each
-from pentimento.finetuning.models.generation import Ids
+from pentimento.finetuning.decompose.maps import FOLDS, AffineMap, Moments, fit_maps_per_fold
+from pentimento.finetuning.models.generation import TokenIds
 from pentimento.finetuning.models.head import LinearHead
 
 HELPS = ("opening", "realigned")
@@ -34,7 +34,9 @@ def states_of(respondent: Respondent, interview: Interview, old: Transcript) -> 
     """By item, while it reads the old model's answer; or, among choices, the one that the old model took."""
     places = [*range(len(interview.items))][:_FITTED]
     prompts = [respondent.prompt(interview.items[at].request.chat) for at in places]
-    return dict(zip(places, respondent.states(prompts, [_answer(respondent, old, at) for at in places]), strict=True))
+    return dict(
+        zip(places, respondent.hidden_states(prompts, [_answer(respondent, old, at) for at in places]), strict=True)
+    )
 
 
 def still_known(
@@ -82,11 +84,11 @@ def _recovered(
     ]
 
 
-def _answer(respondent: Respondent, old: Transcript, at: int) -> Ids:
+def _answer(respondent: Respondent, old: Transcript, at: int) -> TokenIds:
     return old.said[at] or respondent.template.tokenizer(old.texts[at], add_special_tokens=False)["input_ids"]
 
 
-def _opening(respondent: Respondent, interview: Interview, item: Item, said: Ids) -> Ids:
+def _opening(respondent: Respondent, interview: Interview, item: Item, said: TokenIds) -> TokenIds:
     """It ends where the shortest stretch that is right by itself begins, so it never gives the answer away."""
     if not interview.has_answer(item):
         return said[: min(_OPENING, len(said) // 3)]
@@ -100,7 +102,7 @@ def _opening(respondent: Respondent, interview: Interview, item: Item, said: Ids
 
 def _maps(
     tuned: Respondent, interview: Interview, old: Transcript, old_states: dict[int, Tensor], head: LinearHead
-) -> Sequence[Map]:
+) -> Sequence[AffineMap]:
     """For each fold of the items, the map that was fitted on the others' answers."""
     if len(old_states) < 2 * FOLDS:
         return []
@@ -110,7 +112,7 @@ def _maps(
         targets = [token for at in places for token in _answer(tuned, old, at)]
         new, earlier = (torch.cat([each[at] for at in places]) for each in (new_states, old_states))
         folds.append(Moments.of(new, earlier, head.weight[targets].cpu()))
-    return [affine for _, affine in fit_without_each(folds)]
+    return [affine for _, affine in fit_maps_per_fold(folds)]
 
 
 def _read(head: LinearHead, fitted: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:

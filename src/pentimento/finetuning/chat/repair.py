@@ -1,9 +1,9 @@
 """The repair of a chat model that was tuned on chats. It is fitted on the old model's own conversations."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
 
 import numpy as np
 import xarray as xr
@@ -16,13 +16,13 @@ from pentimento.finetuning.chat.respondent import Respondent, exchanges, packed
 from pentimento.finetuning.chat.search import ROUNDS, AnswerSearch
 from pentimento.finetuning.choice.scoring import BEFORE, HeldOut, Parts, Scorer, scored, share_of
 from pentimento.finetuning.choice.search import Candidate, Search
-from pentimento.finetuning.data.corpus import Corpus, joined
+from pentimento.finetuning.data.corpus import Corpus, concatenate
 from pentimento.finetuning.distill import regmean as realign
 from pentimento.finetuning.distill.base import Fitting
 from pentimento.finetuning.distill.mend import Lesson, Mending, Round, Teaching
 from pentimento.finetuning.metrics.loss import Loss
-from pentimento.finetuning.models.blocks import Stages
-from pentimento.finetuning.models.hidden_states import kept_states
+from pentimento.finetuning.models.blocks import BlockRunner
+from pentimento.finetuning.models.hidden_states import cached_hidden_states
 from pentimento.finetuning.models.predictor import Predictor
 from pentimento.finetuning.models.weights import FINETUNED, Blend
 
@@ -82,17 +82,17 @@ class ByAnswers:
             step()
         self._old = self.interview("choose", Asking()).heard(self._hearing.before)
         parts = self._parts(self._hearing.before, self._job.new[0], before())
-        self._taught = kept_states(self._job.work, "old lesson", before, joined(parts.fit.old), packed)
+        self._taught = cached_hidden_states(self._job.cache, "old lesson", before, concatenate(parts.fit.old), packed)
         self._old_head = self._hearing.old_head()
         return parts
 
     def parts(self, new: Corpus, after: Predictor) -> Parts:
-        parts = self._parts(self._hearing.respondent("after", lambda: after, self._job.work), new, after)
+        parts = self._parts(self._hearing.respondent("after", lambda: after, self._job.cache), new, after)
         return Parts(*(replace(each, new=packed(each.new, after)) for each in parts))
 
     def chosen(self, fitting: Fitting, choose: HeldOut, score: Scorer, keep: float) -> tuple[Search, Candidate]:
         interview, old, transcripts = self.interview("choose", Asking()), self._old, {}
-        mending = cache(lambda: self._mending(fitting))
+        mending = functools.cache(lambda: self._mending(fitting))
 
         def hear(name: str, blend: Blend) -> Transcript:
             if name not in transcripts:
@@ -120,23 +120,23 @@ class ByAnswers:
         weights, predictor = fitting.weights, fitting.weights.predictor
         old = packed(fitting.data["old"], predictor)
         new = _first_batches(fitting.data["new"], sum(each.steps for each in ROUNDS[:2]) * _TEACHING["new"].tokens)
-        some = {"old": _first_batches(old.only(np.random.default_rng(0).permutation(len(old))), _REALIGNED_TOKENS)}
+        some = {"old": _first_batches(old.select(np.random.default_rng(0).permutation(len(old))), _REALIGNED_TOKENS)}
         some["new"] = _first_batches(new, _REALIGNED_TOKENS)
-        realignment = realign.Realignment(weights, Stages.checked(predictor, PROBE), some)
+        realignment = realign.Realignment(weights, BlockRunner.checked(predictor, PROBE), some)
         realignment.run(self.stretches.steps("realignment")(len(predictor.blocks) + 1))
         taught = Lesson(old, self._taught, self._old_head, _TEACHING["old"])
         return Mending(fitting, {"old": taught, "new": Lesson.of(fitting, "new", new, _TEACHING["new"])})
 
     def _parts(self, respondent: Respondent, new: Corpus, predictor: Predictor) -> Parts:
         """The user's old data, and then the conversations, in the `respondent`'s template."""
-        job, held = self._job, min(1 / 6, _HELD_ROWS / len(new), _HELD_TOKENS / new.counts.sum())
+        job, held = self._job, min(1 / 6, _HELD_ROWS / len(new), _HELD_TOKENS / new.n_targets.sum())
         splits, found = [each.split(2, 1, 1) for each in job.old], []
         for at, (part, some) in enumerate(zip(Parts._fields, new.split(1 - 2 * held, held, held), strict=True)):
             most = None if part == "fit" else _SCORED
             prompts = [respondent.prompt(each.chat) for each in self._requests[part][:most]]
             own = packed(exchanges(NAME, prompts, self._said[part][:most]), predictor)
             old = [*(each[at] for each in splits), own]
-            found.append(HeldOut(old, some, job.work / part, job.how.seed))
+            found.append(HeldOut(old, some, job.cache / part, job.data_config.seed))
         return Parts(*found)
 
 
@@ -148,18 +148,18 @@ def _on_the_hardest(mending: Mending, start: Blend) -> Mending:
     others = np.random.default_rng(mending.fitting.seed).permutation(others)[: 2 * len(hardest)]
     places = [*hardest, *hardest, *others]
     states = [lesson.states[place] for place in places]
-    focused = Lesson(lesson.corpus.only(places), states, lesson.head, _CATCHING_UP_TEACHING)
+    focused = Lesson(lesson.corpus.select(places), states, lesson.head, _CATCHING_UP_TEACHING)
     return replace(mending, lessons={**mending.lessons, "new": focused})
 
 
 def _first_batches(corpus: Corpus, tokens: int) -> Corpus:
     """As many of its first examples as take so many tokens, once they are packed."""
     places: list[int] = []
-    for some in sorted(corpus.plan(), key=min):
+    for some in sorted(corpus.plan_batches(), key=min):
         if tokens <= 0:
             break
         places, tokens = places + some, tokens - corpus.batch(some).scored.numel()
-    return corpus.only(places)
+    return corpus.select(places)
 
 
 def repair_by_answers(result: xr.Dataset) -> xr.Dataset:

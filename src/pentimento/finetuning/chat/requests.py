@@ -16,10 +16,10 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from torch import Tensor
 
 from pentimento.finetuning.chat.wording import words
-from pentimento.finetuning.data.conversations import Completion, Conversation, plain_chat
+from pentimento.finetuning.data.conversations import Completion, Conversation, single_turn
 from pentimento.finetuning.data.corpus import Corpus, Example
-from pentimento.finetuning.data.template import Template
-from pentimento.finetuning.models.generation import Ids, Speaker, drawn
+from pentimento.finetuning.data.template import ChatTemplate
+from pentimento.finetuning.models.generation import Speaker, TokenIds, sample_tokens
 
 GENERAL, NEAR = "general", "near"
 _LENGTH = 20
@@ -51,11 +51,11 @@ class NewTask(NamedTuple):
     answers: list[str]
 
     @classmethod
-    def of(cls, corpus: Corpus, template: Template) -> "NewTask":
+    def of(cls, corpus: Corpus, template: ChatTemplate) -> "NewTask":
         return cls._of([_first_exchange(each, template) for each in corpus.examples], corpus.name)
 
     @classmethod
-    def in_tokens(cls, rows: Sequence[Ids], template: Template) -> "NewTask":
+    def in_tokens(cls, rows: Sequence[TokenIds], template: ChatTemplate) -> "NewTask":
         """Of every turn in rows that went through the template, and may each hold several conversations."""
         return cls._of([each for ids in rows for each in template.exchanges_in(ids)], "")
 
@@ -65,15 +65,15 @@ class NewTask(NamedTuple):
         return cls(requests, [answer for _, answer in found if answer])
 
 
-def _first_exchange(example: Example, template: Template) -> tuple[Conversation, str]:
+def _first_exchange(example: Example, template: ChatTemplate) -> tuple[Conversation, str]:
     """Of a row that went through the template already, it is read from the text."""
     if isinstance(form := example.form, Completion):
-        return plain_chat(form.prompt.strip()), form.answer
+        return single_turn(form.prompt.strip()), form.answer
     if isinstance(form, Conversation):
         asked = next((at + 1 for at, each in enumerate(form.messages) if each["role"] == "user"), 0)
         answer = next((each["content"] for each in form.messages[asked:] if each["role"] == "assistant"), "")
-        return Conversation(form.messages[:asked], None, form.arguments) if asked else plain_chat(""), answer
-    return next(template.exchanges_in(example.inputs["input_ids"].tolist()), (plain_chat(""), ""))
+        return Conversation(form.messages[:asked], None, form.arguments) if asked else single_turn(""), answer
+    return next(template.exchanges_in(example.inputs["input_ids"].tolist()), (single_turn(""), ""))
 
 
 class Likeness:
@@ -110,7 +110,7 @@ class Author:
     """
 
     speaker: Speaker
-    template: Template
+    template: ChatTemplate
     close: bool = False
 
     def written(self, count: int, new: Sequence[Request], seed: int) -> list[Request]:
@@ -125,7 +125,7 @@ class Author:
         for text, model in zip(texts, [None] * (count - near) + models, strict=True):
             if text:
                 text = _varied(text, random) if model else text
-                chat = _in_place_of(model.chat, text) if model and random.random() < 0.5 else plain_chat(text)
+                chat = _in_place_of(model.chat, text) if model and random.random() < 0.5 else single_turn(text)
                 found[text] = Request(text, NEAR if model else GENERAL, chat)
         requests = [*found.values()]
         requests = _outside_the_task(requests, new) if new and requests else requests
@@ -141,12 +141,12 @@ class Author:
             if not said.shape[1] and not any(openings):
                 odds = scores.softmax(1)
                 least = odds.topk(min(_OPENERS, odds.shape[1])).values[:, -1:]
-                return drawn(odds.where(odds >= least, 0) ** _FLATTENED, random)
+                return sample_tokens(odds.where(odds >= least, 0) ** _FLATTENED, random)
             if self.close:
                 scores = scores / _COOLED
                 scores[:, familiar] += _FAMILIAR
                 scores[:, ends] += _ENDING * (said.shape[1] >= _SHORTEST)
-            return drawn(scores.softmax(1), random)
+            return sample_tokens(scores.softmax(1), random)
 
         texts, special, closing = [], {*tokenizer.all_special_ids, *self.speaker.stops}, self.template.around_request[1]
         for prompt, said in zip(prompts, self.speaker.continued(prompts, _LENGTH, pick), strict=True):
@@ -156,7 +156,7 @@ class Author:
             texts.append((text[: end.end()] if end else text if whole else text.rsplit(" ", 1)[0]).strip())
         return [each if len(each.split()) > 1 or len(each) > 5 else "" for each in texts]
 
-    def _favoured(self, new: Sequence[Request]) -> tuple[Ids, Ids]:
+    def _favoured(self, new: Sequence[Request]) -> tuple[TokenIds, TokenIds]:
         """The tokens that end a request; and those of the new ones, as typed and as names are written."""
         tokenizer = self.template.tokenizer
         marks = [token for mark, token in tokenizer.get_vocab().items() if mark in (".", "?", "!")]

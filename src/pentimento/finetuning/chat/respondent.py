@@ -13,18 +13,25 @@ import torch
 from torch import Tensor
 
 from pentimento.common import InputError
-from pentimento.finetuning.cache import Work
-from pentimento.finetuning.data.chat_images import images_in, pictured_in
+from pentimento.finetuning.cache import DiskCache
+from pentimento.finetuning.data.chat_images import find_image_tokens, find_images
 from pentimento.finetuning.data.conversations import Conversation
 from pentimento.finetuning.data.corpus import Corpus
-from pentimento.finetuning.data.language import example
-from pentimento.finetuning.data.packing import ROW, Packed
-from pentimento.finetuning.data.template import Template
-from pentimento.finetuning.models.generation import Ids, Speaker, agree, attention_span, has_ended, some_tokens
-from pentimento.finetuning.models.hidden_states import batch_states, kept_states
-from pentimento.finetuning.models.hooks import UNSUPPORTED, forwards_replaced
-from pentimento.finetuning.models.loading import positions
-from pentimento.finetuning.models.precision import quickly
+from pentimento.finetuning.data.language import make_example
+from pentimento.finetuning.data.packing import PACKED_LENGTH, PackedCorpus
+from pentimento.finetuning.data.template import ChatTemplate
+from pentimento.finetuning.models.generation import (
+    Speaker,
+    TokenIds,
+    agree_within_rounding,
+    attention_span,
+    has_ended,
+    probe_token_ids,
+)
+from pentimento.finetuning.models.hidden_states import cached_hidden_states, iter_hidden_states
+from pentimento.finetuning.models.hooks import MODEL_ERRORS, replace_forwards
+from pentimento.finetuning.models.loading import max_positions
+from pentimento.finetuning.models.precision import autocast_bf16
 from pentimento.finetuning.models.predictor import Predictor
 
 _AT_ONCE = 384
@@ -42,39 +49,39 @@ class Respondent:
     """
 
     predictor: Callable[[], Predictor]
-    template: Template
+    template: ChatTemplate
     stops: frozenset[int]
     chats: bool
-    work: Work
+    cache: DiskCache
     readout: Callable[[Tensor], Tensor] | None = None
 
     def speaker(self) -> Speaker:
         return Speaker(self.predictor(), self.stops)
 
     def through(self, name: str, readout: Callable[[Tensor], Tensor]) -> "Respondent":
-        return replace(self, work=self.work / name, readout=readout)
+        return replace(self, cache=self.cache / name, readout=readout)
 
-    def prompt(self, chat: Conversation) -> Ids:
-        if self.chats or images_in(chat.messages):
+    def prompt(self, chat: Conversation) -> TokenIds:
+        if self.chats or find_images(chat.messages):
             return self.template.prompt(chat)
         labels = {"user": "Question: ", "assistant": "Answer: "}
         text = "".join(f"{labels.get(each['role'], '')}{each['content']}\n" for each in chat.messages)
         return self.template.tokenizer(f"{text}Answer:", verbose=False)["input_ids"]
 
-    def say(self, prompts: Sequence[Ids], limits: int | Sequence[int]) -> list[Ids]:
+    def say(self, prompts: Sequence[TokenIds], limits: int | Sequence[int]) -> list[TokenIds]:
         """Its greedy answers, each with the token that ended it, if any did."""
         most, said = [limits] * len(prompts) if isinstance(limits, int) else [*limits], []
         for start in range(0, len(prompts), _AT_ONCE):
             some = [*prompts[start : start + _AT_ONCE]], most[start : start + _AT_ONCE]
-            said += self.work.noted(f"said {key_of(some)}", partial(self._said, *some))
+            said += self.cache.get_or_compute_json(f"said {key_of(some)}", partial(self._said, *some))
         return said
 
-    def text(self, said: Ids) -> str:
+    def text(self, said: TokenIds) -> str:
         spoken = said[:-1] if has_ended(said, self.stops) else said
         text = self.template.tokenizer.decode(spoken).replace("\0", "␀").strip()
         return text if self.chats else text.partition("\n")[0]
 
-    def chosen(self, prompts: Sequence[Ids], choices: Sequence[Sequence[str]]) -> list[int]:
+    def chosen(self, prompts: Sequence[TokenIds], choices: Sequence[Sequence[str]]) -> list[int]:
         """The likeliest of each prompt's choices as its answer, by log-probability for each letter."""
         if not prompts:
             return []
@@ -84,42 +91,44 @@ class Respondent:
         losses = (loss for loss, _ in self._weighed_once(asked, answers))
         return [int(np.argmin([next(losses) / max(len(each), 1) for each in several])) for several in choices]
 
-    def margins(self, prompts: Sequence[Ids], answers: Sequence[Ids]) -> list[np.ndarray]:
+    def margins(self, prompts: Sequence[TokenIds], answers: Sequence[TokenIds]) -> list[np.ndarray]:
         """For each token of each answer, its logit less that of the likeliest other token."""
         return [np.array(margins) for _, margins in self._weighed_once(prompts, answers)]
 
-    def _weighed_once(self, prompts: Sequence[Ids], answers: Sequence[Ids]) -> list[tuple[float, list[float]]]:
+    def _weighed_once(
+        self, prompts: Sequence[TokenIds], answers: Sequence[TokenIds]
+    ) -> list[tuple[float, list[float]]]:
         key = f"weighed {key_of([prompts, answers])}"
-        return self.work.noted(key, partial(self._weighed, prompts, answers)) if prompts else []
+        return self.cache.get_or_compute_json(key, partial(self._weighed, prompts, answers)) if prompts else []
 
-    def states(self, prompts: Sequence[Ids], answers: Sequence[Ids]) -> list[Tensor]:
+    def hidden_states(self, prompts: Sequence[TokenIds], answers: Sequence[TokenIds]) -> list[Tensor]:
         """(tokens, units) for each answer: the final states from which its tokens are predicted."""
         corpus = exchanges("", prompts, answers)
-        return kept_states(self.work, f"states {key_of([prompts, answers])}", self.predictor, corpus, packed)
+        return cached_hidden_states(self.cache, f"states {key_of([prompts, answers])}", self.predictor, corpus, packed)
 
-    def _check_room(self, model: Any, rows: list[Ids]) -> None:
-        if len(longest := max(rows, key=len)) > positions(model.config):
+    def _check_room(self, model: Any, rows: list[TokenIds]) -> None:
+        if len(longest := max(rows, key=len)) > max_positions(model.config):
             raise InputError(
                 f"A question takes {len(longest):,} tokens with the start of its answer, and the model takes "
-                f"{positions(model.config):,}. It ends: {self.template.tokenizer.decode(longest[-24:-1])!r}"
+                f"{max_positions(model.config):,}. It ends: {self.template.tokenizer.decode(longest[-24:-1])!r}"
             )
 
-    def _said(self, prompts: list[Ids], limits: list[int]) -> list[Ids]:
+    def _said(self, prompts: list[TokenIds], limits: list[int]) -> list[TokenIds]:
         speaker = self.speaker()
         self._check_room(speaker.model, [[*each, 0] for each in prompts])
-        with forwards_replaced({speaker.predictor.layer: self.readout} if self.readout else {}):
+        with replace_forwards({speaker.predictor.layer: self.readout} if self.readout else {}):
             return speaker.continued(prompts, limits)
 
     @torch.no_grad()
-    def _weighed(self, prompts: Sequence[Ids], answers: Sequence[Ids]) -> list[tuple[float, list[float]]]:
+    def _weighed(self, prompts: Sequence[TokenIds], answers: Sequence[TokenIds]) -> list[tuple[float, list[float]]]:
         """Give each answer's loss, and the margin of each of its tokens."""
         predictor = self.predictor()
         self._check_room(predictor.model, [[*one, *other] for one, other in zip(prompts, answers, strict=True)])
         head = predictor.head
         totals = np.zeros(len(prompts))
         margins: list[list[float]] = [[] for _ in prompts]
-        for batch, states in batch_states(predictor, packed(exchanges("", prompts, answers), predictor)):
-            with quickly(predictor.model):
+        for batch, states in iter_hidden_states(predictor, packed(exchanges("", prompts, answers), predictor)):
+            with autocast_bf16(predictor.model):
                 logits = head.finished(self.readout(states).float()) if self.readout else head.logits(states)
             targets = batch.targets.to(logits.device)[:, None]  # (tokens, 1)
             own = logits.gather(1, targets)[:, 0]
@@ -130,14 +139,14 @@ class Respondent:
         return [*zip(totals.tolist(), margins, strict=True)]
 
 
-def exchanges(name: str, prompts: Sequence[Ids], answers: Sequence[Ids]) -> Corpus:
+def exchanges(name: str, prompts: Sequence[TokenIds], answers: Sequence[TokenIds]) -> Corpus:
     """Each is a document, in which the answer is scored."""
     both = enumerate(zip(prompts, answers, strict=True))
-    return Corpus(name, [example(p + a, at, [False] * len(p) + [True] * len(a)) for at, (p, a) in both])
+    return Corpus(name, [make_example(p + a, at, [False] * len(p) + [True] * len(a)) for at, (p, a) in both])
 
 
-def packed(corpus: Corpus, predictor: Predictor, row: int = ROW) -> Corpus:
-    """As a `Packed` corpus, if the model then gives what it gives for each example alone.
+def packed(corpus: Corpus, predictor: Predictor, row: int = PACKED_LENGTH) -> Corpus:
+    """As a `PackedCorpus` corpus, if the model then gives what it gives for each example alone.
 
     A longer `row` than the usual one is cut to what the model can see.
     """
@@ -146,24 +155,26 @@ def packed(corpus: Corpus, predictor: Predictor, row: int = ROW) -> Corpus:
         return Corpus(**fields)
     if model not in _PACKS:
         _PACKS[model] = _packs(predictor)
-    fits = min(corpus.longest, ROW) <= attention_span(model) and not any(
+    fits = min(corpus.longest, PACKED_LENGTH) <= attention_span(model) and not any(
         "pictured" in e.inputs for e in corpus.examples
     )
-    row = max(min(row, attention_span(model), positions(model.config)), ROW)
-    return Packed(**fields, row=row) if _PACKS[model] and fits else Corpus(**fields)
+    row = max(min(row, attention_span(model), max_positions(model.config)), PACKED_LENGTH)
+    return PackedCorpus(**fields, row=row) if _PACKS[model] and fits else Corpus(**fields)
 
 
 @torch.no_grad()
 def _packs(predictor: Predictor) -> bool:
-    tokens = some_tokens(predictor.model)
+    tokens = probe_token_ids(predictor.model)
     trial = exchanges("", [tokens[:-1], tokens[:2] + tokens[:2][::-1]], [tokens[-1:], tokens[:2]])
     try:
-        together = predictor.states(Packed("", trial.examples).batch([0, 1]))[1:]
-    except UNSUPPORTED:
+        together = predictor.hidden_states(PackedCorpus("", trial.examples).batch([0, 1]))[1:]
+    except MODEL_ERRORS:
         return False
-    return agree(together.float(), predictor.states(trial.batch([1])).float(), predictor.model.dtype)
+    return agree_within_rounding(
+        together.float(), predictor.hidden_states(trial.batch([1])).float(), predictor.model.dtype
+    )
 
 
 def key_of(content: Sequence[Any]) -> str:
-    text = "".join([json.dumps(content), *(url for each in pictured_in(content) for url in each.images)]).encode()
+    text = "".join([json.dumps(content), *(url for each in find_image_tokens(content) for url in each.images)]).encode()
     return f"{len(text)}-{zlib.crc32(text):08x}"

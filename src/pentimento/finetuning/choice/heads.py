@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from pentimento.finetuning.choice.scoring import HeldOut
-from pentimento.finetuning.data.corpus import Corpus, joined
+from pentimento.finetuning.data.corpus import Corpus, concatenate
 from pentimento.finetuning.models.head import LinearHead
 from pentimento.finetuning.models.predictor import Predictor
 
@@ -21,13 +21,13 @@ def new_head(
         found = (measure.score(each, states, targets).cpu().double().numpy() for each in heads)
         return [measure.sums(corpus, examples, each).sum() / len(targets) for each in found]
 
-    heads = old, old.refitted(*_examples(predictor, joined(fit.old))[:2], fit.seed)
-    best = heads[np.argmax(measure.terms.sign * np.array(scores(joined(choose.old), *heads)))]
+    heads = old, old.refitted(*_examples(predictor, concatenate(fit.old))[:2], fit.seed)
+    best = heads[np.argmax(measure.terms.sign * np.array(scores(concatenate(choose.old), *heads)))]
     return best, [scores(each, best)[0] for each in report.old]
 
 
 def _examples(predictor: Predictor, corpus: Corpus) -> tuple[Tensor, Tensor, np.ndarray]:
     """The states, the targets, and whose they are."""
-    found = ((predictor.states(each), each.targets, each.examples) for each in corpus.batches())
+    found = ((predictor.hidden_states(each), each.targets, each.examples) for each in corpus.batches())
     states, targets, examples = zip(*found, strict=True)
     return torch.cat(states), torch.cat(targets).to(states[0].device), np.concatenate(examples)

@@ -11,7 +11,7 @@ from pentimento.finetuning.choice.scoring import AFTER, BEFORE, HeldOut, Parts, 
 from pentimento.finetuning.choice.search import Candidate, Search
 from pentimento.finetuning.choice.texts import TextSearch
 from pentimento.finetuning.choice.writings import Writings
-from pentimento.finetuning.data.corpus import Batch, Corpus, joined
+from pentimento.finetuning.data.corpus import Batch, Corpus, concatenate
 from pentimento.finetuning.distill import REPAIRS
 from pentimento.finetuning.distill.base import Fitting
 from pentimento.finetuning.models.predictor import Predictor
@@ -52,20 +52,24 @@ class ByLoss:
 
     @property
     def probe(self) -> Batch:
-        return self._old[0].probe()
+        return self._old[0].probe_batch()
 
     def ask_old_model(self, before: Callable[[], Predictor]) -> Parts:
-        pair, _, (new,), how, work, _ = self.job
+        pair, _, (new,), data_config, cache, _ = self.job
         steps = self.stretches.steps("old data")
-        self._old = self._old or [self.kind.made_up_data(before, pair.takes["before"], how, work, steps)]
+        self._old = self._old or [
+            self.kind.generate_replay_data(before, pair.preprocessing["before"], data_config, cache, steps)
+        ]
         return self.parts(new)
 
     def parts(self, new: Corpus, after: Predictor | None = None) -> Parts:
         """Half of each data set's documents to fit on, a quarter to choose by, and a quarter to report on."""
-        work, seed = self.job.work, self.job.how.seed
-        new = new.first(self.job.how.max_tokens) if new.chats else new  # More was read, in case it went by answers.
+        cache, seed = self.job.cache, self.job.data_config.seed
+        new = (
+            new.take_tokens(self.job.data_config.max_tokens) if new.chats else new
+        )  # More was read, in case it went by answers.
         splits = zip(Parts._fields, *(each.split(2, 1, 1) for each in (new, *self._old)), strict=True)
-        return Parts(*(HeldOut(old, new, work / name, seed) for name, new, *old in splits))
+        return Parts(*(HeldOut(old, new, cache / name, seed) for name, new, *old in splits))
 
     def chosen(self, fitting: Fitting, choose: HeldOut, score: Scorer, keep: float) -> tuple[Search, Candidate]:
         def fitted() -> Iterator[tuple[str, Blend]]:
@@ -81,9 +85,9 @@ class ByLoss:
 
     def _search(self, fitting: Fitting, choose: HeldOut, score: Scorer, keep: float) -> Search:
         """Texts vary much, so their old rows include those fitted on. That can only favour what was fitted."""
-        old = joined([*choose.old, fitting.data["old"]])
-        old = old.only(np.random.default_rng(self.job.how.seed).permutation(len(old)))
-        if texts := Writings.of(self.job._replace(work=choose.work), [old], [choose.new]):
+        old = concatenate([*choose.old, fitting.data["old"]])
+        old = old.select(np.random.default_rng(self.job.data_config.seed).permutation(len(old)))
+        if texts := Writings.of(self.job._replace(cache=choose.cache), [old], [choose.new]):
 
             def loaded(candidate: Candidate) -> Predictor:
                 is_repair = candidate.name not in (BEFORE, AFTER)

@@ -1,8 +1,9 @@
 """A model's scores on held-out data, example by example, and the shares of loss and gain that follow from them."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -10,15 +11,15 @@ import torch
 
 from pentimento.common.intervals import student_factor
 from pentimento.common.resampling import Estimate, independent_mean, pooled
-from pentimento.finetuning.cache import Tensors, Work
+from pentimento.finetuning.cache import DiskCache, Tensors
 from pentimento.finetuning.data.corpus import Corpus
-from pentimento.finetuning.metrics import measures_of
+from pentimento.finetuning.metrics import metrics_for
 from pentimento.finetuning.metrics.accuracy import Accuracy
-from pentimento.finetuning.metrics.base import Measure
+from pentimento.finetuning.metrics.base import Metric
 from pentimento.finetuning.models.head import LinearHead
-from pentimento.finetuning.models.precision import primed, quickly
+from pentimento.finetuning.models.precision import autocast_bf16, cached_bf16_weights
 from pentimento.finetuning.models.predictor import Predictor
-from pentimento.finetuning.models.weights import Blend, Precision, Weights
+from pentimento.finetuning.models.weights import Blend, Precision, WeightVersions
 
 BEFORE, AFTER = "the old model", "the fine-tuned model"
 Scores: TypeAlias = list[dict[str, np.ndarray]]
@@ -30,20 +31,18 @@ _SHORT, _SOME = 48, 0.1
 
 
 @torch.no_grad()
-def scored(
-    predictor: Predictor, corpus: Corpus, measures: Sequence[Measure], head: LinearHead | None = None
-) -> Tensors:
+def scored(predictor: Predictor, corpus: Corpus, measures: Sequence[Metric], head: LinearHead | None = None) -> Tensors:
     """One entry of `Scores`. `head` stands in for the model's own. It may work in bfloat16."""
     all_of = {each.key: each for each in measures} | ({EXACT: Accuracy()} if _has_short_answers(corpus) else {})
     head, examples, found = head or predictor.head, [], {key: list[np.ndarray]() for key in all_of}
-    with primed(predictor, corpus.longest), quickly(predictor.model):
+    with cached_bf16_weights(predictor, corpus.longest), autocast_bf16(predictor.model):
         for batch in corpus.batches():
-            states = predictor.states(batch)
+            states = predictor.hidden_states(batch)
             examples.append(batch.examples)
             for key, measure in all_of.items():
                 found[key].append(measure.score(head, states, batch.targets.to(states.device)).cpu().double().numpy())
     sums = {key: all_of[key].sums(corpus, np.concatenate(examples), np.concatenate(found[key])) for key in all_of}
-    sums |= {EXACT: (sums[EXACT] == corpus.counts).astype(float)} if EXACT in sums else {}
+    sums |= {EXACT: (sums[EXACT] == corpus.n_targets).astype(float)} if EXACT in sums else {}
     return {key: torch.from_numpy(each) for key, each in sums.items()}
 
 
@@ -53,42 +52,47 @@ def is_exact(tuned: Mapping[str, Any]) -> bool:
 
 
 def _has_short_answers(corpus: Corpus) -> bool:
-    return corpus.chats and np.median(corpus.counts) <= _SHORT
+    return corpus.chats and np.median(corpus.n_targets) <= _SHORT
 
 
 @dataclass(frozen=True)
 class HeldOut:
-    """One part of every data set. Its scores are kept in `work`."""
+    """One part of every data set. Its scores are kept in `cache`."""
 
     old: Sequence[Corpus]
     new: Corpus
-    work: Work
+    cache: DiskCache
     seed: int
 
     def score_old_model(self, predictor: Callable[[], Predictor]) -> None:
         """On old data the old model speaks for itself, since the new one may have more tokens or another head."""
         for at, corpus in enumerate(self.old):
-            self.work.once(f"{BEFORE} {at}", lambda: scored(predictor(), corpus, measures_of(corpus)))  # noqa: B023
+            self.cache.get_or_compute(f"{BEFORE} {at}", lambda: scored(predictor(), corpus, metrics_for(corpus)))  # noqa: B023
 
-    def score(self, name: str, blend: Blend, weights: Weights, old_head: LinearHead | None, saved: Precision) -> Scores:
+    def score(
+        self, name: str, blend: Blend, weights: WeightVersions, old_head: LinearHead | None, saved: Precision
+    ) -> Scores:
         """A repair is scored as it would be saved: rounded to the types `saved`."""
-        load = cache(partial(weights.load, blend, rounded=None if name in (BEFORE, AFTER) else saved))
+        load = functools.cache(partial(weights.load, blend, rounded=None if name in (BEFORE, AFTER) else saved))
 
         def measured(corpus: Corpus) -> Tensors:
             load()
-            return scored(weights.predictor, corpus, measures_of(corpus), None if corpus is self.new else old_head)
+            return scored(weights.predictor, corpus, metrics_for(corpus), None if corpus is self.new else old_head)
 
-        found = (self.work.once(f"{name} {at}", partial(measured, c)) for at, c in enumerate([*self.old, self.new]))
+        found = (
+            self.cache.get_or_compute(f"{name} {at}", partial(measured, c))
+            for at, c in enumerate([*self.old, self.new])
+        )
         return [{key: values.numpy().copy() for key, values in each.items()} for each in found]
 
-    def measures(self, rank: int) -> list[Measure]:
+    def measures(self, rank: int) -> list[Metric]:
         """For each corpus, its measure of that rank, or its last. The first is reported, and the last is the loss."""
-        return [several[min(rank, len(several) - 1)] for several in map(measures_of, [*self.old, self.new])]
+        return [several[min(rank, len(several) - 1)] for several in map(metrics_for, [*self.old, self.new])]
 
     @property
     def other_ranks(self) -> range:
         """Those of the measures before the loss."""
-        return range(max(len(measures_of(each)) for each in [*self.old, self.new]) - 1)
+        return range(max(len(metrics_for(each)) for each in [*self.old, self.new]) - 1)
 
     def costs(self, scores: Scores, rank: int = -1) -> list[np.ndarray]:
         """With the sign that makes lower better."""
@@ -96,7 +100,7 @@ class HeldOut:
 
     def means(self, sums: Sequence[np.ndarray]) -> list[float]:
         """For each corpus."""
-        return [each.sum() / corpus.counts.sum() for each, corpus in zip(sums, [*self.old, self.new], strict=True)]
+        return [each.sum() / corpus.n_targets.sum() for each, corpus in zip(sums, [*self.old, self.new], strict=True)]
 
     def on_old(self, sums: Sequence[np.ndarray]) -> Estimate:
         """The mean of a quantity that is given for each example of each corpus. All old corpora count alike."""

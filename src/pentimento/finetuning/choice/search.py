@@ -9,7 +9,7 @@ import numpy as np
 from pentimento.common import InputError
 from pentimento.common.resampling import Estimate
 from pentimento.finetuning.choice.scoring import AFTER, BEFORE, EXACT, HeldOut, Scorer, Scores, is_exact, less
-from pentimento.finetuning.models.weights import FINETUNED, OLD, Blend
+from pentimento.finetuning.models.weights import BASE, FINETUNED, Blend
 
 INTERPOLATION = "weight interpolation"
 _ENOUGH, _LITTLE = 0.97, 0.8
@@ -57,7 +57,7 @@ class Search:
 
     def begin(self) -> Candidate:
         """Score the base model and the fine-tuned one, and return that. Without a gain, `keep` guards nothing."""
-        before = self.tried_at(BEFORE, "", OLD)
+        before = self.tried_at(BEFORE, "", BASE)
         finetuned = self.tried_at(AFTER, "", FINETUNED)
         gain = self.data.on_new(less(self.data.costs(before.scores), self.data.costs(finetuned.scores)))
         if self.keep > 0 and not gain.value.item() > gain.error.item():

@@ -12,9 +12,9 @@ from pentimento.common.resampling import Estimate, independent_mean, pooled
 from pentimento.common.results import storable
 from pentimento.finetuning.choice.scoring import is_clearly_positive, less, share_with_interval
 from pentimento.finetuning.data.corpus import Corpus
-from pentimento.finetuning.metrics.texts import TextScore
+from pentimento.finetuning.metrics.texts import TextMetric
 from pentimento.finetuning.models.predictor import Predictor
-from pentimento.finetuning.models.seq2seq import text_of, written_by
+from pentimento.finetuning.models.seq2seq import decode_text, generate_texts
 from pentimento.finetuning.pair import Job
 
 _MOST = 400
@@ -26,7 +26,7 @@ class Writings:
     """`corpora` are the `old` ones, and then any new one. `said` is by model and corpus."""
 
     job: Job
-    score: TextScore
+    score: TextMetric
     corpora: Sequence[Corpus]
     old: int
     said: dict[str, dict[int, list[str]]] = field(default_factory=dict)
@@ -35,17 +35,19 @@ class Writings:
     def of(cls, job: Job, old: Sequence[Corpus], new: Sequence[Corpus]) -> "Writings | None":
         if (score := job.pair.kind.to_repair().text_score) is None:
             return None
-        return cls(job, score, [each.only(range(len(each))[:_MOST]) for each in (*old, *new)], len(old))
+        return cls(job, score, [each.select(range(len(each))[:_MOST]) for each in (*old, *new)], len(old))
 
     def hear(self, model: str, predictor: Callable[[], Predictor], *, new: bool = True) -> None:
         """What a model has written already is not written again. Without `new` it is given only the old data."""
-        tokenizer, longest = self.job.pair.takes["after"].processor, self.job.how.longest
+        tokenizer, longest = self.job.pair.preprocessing["after"].processor, self.job.data_config.longest
 
         def write(corpus: Corpus) -> list[str]:
-            return [text_of(each, tokenizer) for each in written_by(predictor(), corpus, longest)]
+            return [decode_text(each, tokenizer) for each in generate_texts(predictor(), corpus, longest)]
 
         for at, corpus in enumerate(self.corpora[: None if new else self.old]):
-            self.said.setdefault(model, {})[at] = self.job.work.noted(f"texts/{model} {at}", partial(write, corpus))
+            self.said.setdefault(model, {})[at] = self.job.cache.get_or_compute_json(
+                f"texts/{model} {at}", partial(write, corpus)
+            )
 
     def lead(self, model: str, other: str) -> tuple[Estimate, Estimate]:
         """By how much `model` writes better, on the old data and on the new."""

@@ -19,7 +19,7 @@ from pentimento.finetuning.data.images import decoded_image
 _TOKENS, _TYPES = ("input_ids", "attention_mask"), ("token_type_ids", "mm_token_type_ids")
 
 
-class Pictured(int):
+class ImageToken(int):
     """An image's token. `text` is the prompt as the `processor` takes it, with its `images`."""
 
     processor: Any
@@ -32,25 +32,25 @@ def as_part(content: bytes) -> dict[str, str]:
     return {"type": "image", "url": f"data:{kind};base64,{base64.b64encode(content).decode()}"}
 
 
-def images_in(messages: Sequence[dict[str, Any]]) -> list[str]:
+def find_images(messages: Sequence[dict[str, Any]]) -> list[str]:
     return [part["url"] for each in messages for part in each.get("parts", ()) if part["type"] == "image"]
 
 
-def as_typed(message: dict[str, Any]) -> dict[str, Any]:
+def to_standard_message(message: dict[str, Any]) -> dict[str, Any]:
     """As Transformers and TRL take it."""
     return {key: each for key, each in message.items() if key != "parts"} | {
         "content": message.get("parts") or message["content"]
     }
 
 
-def expanded(
+def expand_image_tokens(
     processor: Any, text: str, images: Sequence[str], ids: list[int], scored: list[bool]
 ) -> tuple[list[int], list[bool]]:
     """The tokens of `text` once the processor has put in those of the images, and which of them are `scored`."""
     own = _processed(processor, [text], [images])
     whole = own["input_ids"][0].tolist()
     known = [*getattr(processor, "image_token_ids", ()), getattr(processor, "image_token_id", -1)]
-    mark = Pictured(next((each for each in known if each in whole), -1))
+    mark = ImageToken(next((each for each in known if each in whole), -1))
     mark.processor, mark.text, mark.images = processor, text, images
     ours = _beside_tokens(own, own["input_ids"], mark)
     by_token = (key for key, each in own.items() if key not in _TOKENS and each.shape[:2] == own["input_ids"].shape)
@@ -63,16 +63,16 @@ def expanded(
     return whole, [flag and token != mark for flag, token in zip(flags, whole, strict=True)]
 
 
-def pictured_in(content: Any) -> Iterator[Pictured]:
+def find_image_tokens(content: Any) -> Iterator[ImageToken]:
     """In lists of tokens, however they are nested."""
     for each in content:
         if isinstance(each, list | tuple):
-            yield from pictured_in(each)
-        elif isinstance(each, Pictured):
+            yield from find_image_tokens(each)
+        elif isinstance(each, ImageToken):
             yield each
 
 
-def seen(marks: Sequence[Pictured], ids: Tensor) -> dict[str, Tensor]:
+def image_inputs(marks: Sequence[ImageToken], ids: Tensor) -> dict[str, Tensor]:
     """What the model takes beside the `ids` of a batch, in which these are."""
     if not marks:
         return {}

@@ -23,7 +23,7 @@ _ROLES |= {"observation": "tool", "function": "tool"}
 REASONING = ("reasoning_content", "reasoning", "thinking")
 _SAID = ("content", "value", "tool_calls", "function_call", *REASONING)
 _ITEM = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[-+.\de]+|True|False"""
-PICTURES, _OTHER_MEDIA = ("images", "image"), ("video", "videos", "audio", "audios")
+IMAGE_COLUMNS, _OTHER_MEDIA = ("images", "image"), ("video", "videos", "audio", "audios")
 ASKED = ("prompt", "instruction", "question", "input")
 
 
@@ -39,7 +39,7 @@ class Conversation:
     arguments: dict[str, Any] = field(default_factory=dict)
 
 
-def plain_chat(request: str) -> Conversation:
+def single_turn(request: str) -> Conversation:
     return Conversation([{"role": "user", "content": request}])
 
 
@@ -60,7 +60,7 @@ class RowReader:
     def __init__(self, row: Mapping[str, Any], where: str, template: str, folder: Path = Path()) -> None:
         self.left = {key.casefold(): cell for key, cell in row.items()}
         self._where, self._template, self._folder = where, template, folder
-        cells = [self.left.pop(key) for key in PICTURES if key in self.left]
+        cells = [self.left.pop(key) for key in IMAGE_COLUMNS if key in self.left]
         self._images = [each for cell in cells for each in as_list(cell) or [cell]]
 
     def read(self, columns: set[str]) -> Conversation | Completion:

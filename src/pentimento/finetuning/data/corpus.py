@@ -14,14 +14,14 @@ from torch.nn.utils.rnn import pad_sequence
 
 from pentimento.common import InputError, Notice
 from pentimento.common.resampling import Estimate, ratio
-from pentimento.finetuning.data.chat_images import seen
+from pentimento.finetuning.data.chat_images import image_inputs
 
 BATCH_TOKENS = 1024
-UNSCORED = -100
+IGNORE_INDEX = -100
 
 
 class Example(NamedTuple):
-    """`targets` has an entry for each token: what the head should answer there, or `UNSCORED`.
+    """`targets` has an entry for each token: what the head should answer there, or `IGNORE_INDEX`.
 
     `inputs` are tensors for the model, or whatever the corpus's `prepare` turns into them. `last` says that a text
     ends here, without a token that marks its end. `form` is the conversation or completion that it was made from.
@@ -60,13 +60,13 @@ class Batch(NamedTuple):
         return np.unique(self.examples, return_index=True)[1]
 
 
-def padded(rows: Sequence[dict[str, Any]]) -> dict[str, Tensor]:
+def pad_batch(rows: Sequence[dict[str, Any]]) -> dict[str, Tensor]:
     """Tokens padded on the right, where they move no other token's position."""
     marks = [row["pictured"] for row in rows if "pictured" in row]
     rows = [{key: each for key, each in row.items() if key != "pictured"} for row in rows]
     rows = [row | {"attention_mask": torch.ones_like(row["input_ids"])} if "input_ids" in row else row for row in rows]
-    inputs = {key: pad_sequence([row[key] for row in rows], True, UNSCORED * (key == "labels")) for key in rows[0]}
-    return inputs | seen(marks, inputs["input_ids"]) if marks else inputs
+    inputs = {key: pad_sequence([row[key] for row in rows], True, IGNORE_INDEX * (key == "labels")) for key in rows[0]}
+    return inputs | image_inputs(marks, inputs["input_ids"]) if marks else inputs
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class Corpus:
 
     name: str
     examples: Sequence[Example]
-    prepare: Callable[[Sequence[Any]], dict[str, Tensor]] = padded
+    prepare: Callable[[Sequence[Any]], dict[str, Tensor]] = pad_batch
     chats: bool = False
     stops: Sequence[int] = ()
     notices: Sequence[Notice] = ()
@@ -106,9 +106,9 @@ class Corpus:
         return np.split(np.argsort(self.documents, kind="stable"), np.bincount(self.documents).cumsum()[:-1])
 
     @cached_property
-    def counts(self) -> np.ndarray:
+    def n_targets(self) -> np.ndarray:
         """The targets in each example."""
-        return np.array([int((each.targets != UNSCORED).sum()) for each in self.examples], int)
+        return np.array([int((each.targets != IGNORE_INDEX).sum()) for each in self.examples], int)
 
     @property
     def tokens(self) -> int:
@@ -128,14 +128,14 @@ class Corpus:
     @cached_property
     def wanted(self) -> np.ndarray:
         """All its targets, in order."""
-        found = (e.targets[e.targets != UNSCORED] if e.values is None else e.values[None] for e in self.examples)
+        found = (e.targets[e.targets != IGNORE_INDEX] if e.values is None else e.values[None] for e in self.examples)
         return torch.cat([*found]).numpy()
 
     def mean(self, sums: Sequence[np.ndarray], seed: int) -> Estimate:
         """The means over targets of some quantities, from each example's sums."""
-        return ratio(np.array(sums), self.counts, self.documents, seed)
+        return ratio(np.array(sums), self.n_targets, self.documents, seed)
 
-    def plan(self, tokens: int = BATCH_TOKENS) -> list[list[int]]:
+    def plan_batches(self, tokens: int = BATCH_TOKENS) -> list[list[int]]:
         """The examples of each batch. Like lengths go together, so that little is padding."""
         lengths = [each.size for each in self.examples]
         order, plan = iter(sorted(range(len(self)), key=lambda at: -lengths[at])), []
@@ -145,8 +145,8 @@ class Corpus:
 
     def batch(self, places: Sequence[int]) -> Batch:
         chosen = [self.examples[at] for at in places]
-        targets = pad_sequence([each.targets for each in chosen], batch_first=True, padding_value=UNSCORED)
-        scored = targets != UNSCORED
+        targets = pad_sequence([each.targets for each in chosen], batch_first=True, padding_value=IGNORE_INDEX)
+        scored = targets != IGNORE_INDEX
         owners = np.asarray(places)[scored.nonzero()[:, 0].numpy()]
         values = [each.values for each in chosen if each.values is not None]
         wanted = torch.stack(values) if values else targets[scored]
@@ -154,23 +154,23 @@ class Corpus:
             return Batch(self.prepare([each.inputs for each in chosen]), scored, wanted, owners, self.task)
 
     def batches(self, tokens: int = BATCH_TOKENS) -> Iterator[Batch]:
-        return map(self.batch, self.plan(tokens))
+        return map(self.batch, self.plan_batches(tokens))
 
-    def probe(self) -> Batch:
+    def probe_batch(self) -> Batch:
         """The shortest example alone, on which to check a model."""
         return self.batch([min(range(len(self)), key=lambda at: self.examples[at].size)])
 
-    def only(self, places: Iterable[int]) -> "Corpus":
+    def select(self, places: Iterable[int]) -> "Corpus":
         return replace(self, examples=[self.examples[at] for at in places])
 
-    def first(self, tokens: int) -> "Corpus":
+    def take_tokens(self, tokens: int) -> "Corpus":
         """The first examples, up to the one that reaches so many tokens."""
         lengths = np.cumsum([each.size for each in self.examples])
-        return self.only(range(min(int(lengths.searchsorted(tokens)) + 1, len(self))))
+        return self.select(range(min(int(lengths.searchsorted(tokens)) + 1, len(self))))
 
     def parts(self, shares: Sequence[float]) -> np.ndarray:
         """For each example, the part that its document goes to. The parts get about these shares of the targets."""
-        sizes = np.bincount(self.documents, self.counts)
+        sizes = np.bincount(self.documents, self.n_targets)
         filled, parts = np.zeros(len(shares)), np.zeros(len(sizes), int)
         for document, size in enumerate(sizes):
             parts[document] = np.argmin(filled / shares)
@@ -179,14 +179,14 @@ class Corpus:
 
     def split(self, *shares: float) -> list["Corpus"]:
         parts = self.parts(shares)
-        return [self.only(np.flatnonzero(parts == part)) for part in range(len(shares))]
+        return [self.select(np.flatnonzero(parts == part)) for part in range(len(shares))]
 
     def check_size(self, documents: int, targets: int, unit: str) -> "Corpus":
         """Refuse a corpus that is too small to be fitted on one part and scored on another."""
         found = len(set(self.documents))
-        if found < documents or self.counts.sum() < targets:
+        if found < documents or self.n_targets.sum() < targets:
             raise InputError(
-                f"It gives too little: {self.counts.sum():,} {unit} in {found:,} distinct "
+                f"It gives too little: {self.n_targets.sum():,} {unit} in {found:,} distinct "
                 f"document{'s' * (found != 1)}, where {targets:,} in {documents} are needed. Give more, or raise "
                 "--max-tokens. Long running text is cut into documents if it is in a .txt file."
                 + "".join(f" {each}" for each in self.notices)
@@ -194,16 +194,16 @@ class Corpus:
         return self
 
 
-def joined(corpora: Sequence[Corpus]) -> Corpus:
+def concatenate(corpora: Sequence[Corpus]) -> Corpus:
     """All their examples as one corpus."""
     return replace(corpora[0], examples=[example for each in corpora for example in each.examples])
 
 
-def up_to(tokens: int, examples: Iterable[Example]) -> list[Example]:
+def take_within_budget(tokens: int, examples: Iterable[Example]) -> list[Example]:
     """The first of `examples` that have a target, while they stay within so many tokens."""
     taken = []
     for example in examples:
-        if (example.targets != UNSCORED).any():
+        if (example.targets != IGNORE_INDEX).any():
             if (tokens := tokens - example.size) < 0:
                 break
             taken.append(example)

@@ -13,7 +13,7 @@ Data: TypeAlias = PathLike | Rows
 Source: TypeAlias = Path | Rows
 
 
-def named_data(given: Data | Sequence[Data] | None, called: str) -> dict[str, Source]:
+def name_sources(given: Data | Sequence[Data] | None, called: str) -> dict[str, Source]:
     """Files by their names, or by their whole paths where two have one name. Rows are `called` so."""
     is_list = isinstance(given, list | tuple) and not _are_rows(given)
     several: Any = [] if given is None else given if is_list else [given]

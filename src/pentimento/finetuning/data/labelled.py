@@ -13,61 +13,65 @@ import torch
 from torch import Tensor
 
 from pentimento.common import InputError, listed
-from pentimento.finetuning.data.corpus import UNSCORED, Corpus, Example, up_to
+from pentimento.finetuning.data.corpus import IGNORE_INDEX, Corpus, Example, take_within_budget
 from pentimento.finetuning.data.images import decoded_image, image_in
-from pentimento.finetuning.data.options import Preprocessing, Sampling
+from pentimento.finetuning.data.options import DataConfig, Preprocessing
 from pentimento.finetuning.data.records import COMPARED, IMAGES, LABELS, TEXTS, Records, as_text, identity
 
 IMAGE_TOKENS = 32
 """What an image counts as, in a budget of tokens and in a batch."""
 
 
-def labelled_texts(records: Records, names: list[str], takes: Preprocessing, how: Sampling) -> Corpus:
-    named = how.text_column
+def labelled_texts(records: Records, names: list[str], preprocessing: Preprocessing, data_config: DataConfig) -> Corpus:
+    named = data_config.text_column
     inputs = [*(records.pair(COMPARED) or ()), records.column(TEXTS, named) or records.columns[0]]
-    label = _label_column(records, names, how.label_column, inputs)
+    label = _label_column(records, names, data_config.label_column, inputs)
     columns = records.text_columns(named, label)
     if named is None:
-        records.check_unread(set(records.columns) - {label, *columns}, how.ignore_columns)
+        records.check_unread(set(records.columns) - {label, *columns}, data_config.ignore_columns)
     without_text = []
 
     def examples() -> Iterator[Example]:
-        for where, row, cells in _rows(records, names, label, columns, how):
+        for where, row, cells in _rows(records, names, label, columns, data_config):
             if all(cell is None for cell in cells):
                 without_text.append(where)
             else:
-                yield text_example([as_text(cell, where) for cell in cells], row, takes, how)
+                yield text_example([as_text(cell, where) for cell in cells], row, preprocessing, data_config)
 
-    found = up_to(how.max_tokens, examples())
+    found = take_within_budget(data_config.max_tokens, examples())
     records.leave_out(len(without_text), "they have a label and no text")
     return Corpus(records.name, found, notices=records.notices, task="classes", labelled=label is not None)
 
 
-def text_example(texts: Sequence[str], row: int, takes: Preprocessing, how: Sampling, **options: Any) -> Example:
-    """A text, or a pair, is cut short at `how.longest` tokens, or at the tokenizer's own limit."""
-    longest, tokenizer = min(how.longest, takes.longest), takes.processor
-    if takes.encoder:
-        inputs = takes.encoder(texts, longest)
+def text_example(
+    texts: Sequence[str], row: int, preprocessing: Preprocessing, data_config: DataConfig, **options: Any
+) -> Example:
+    """A text, or a pair, is cut short at `data_config.longest` tokens, or at the tokenizer's own limit."""
+    longest, tokenizer = min(data_config.longest, preprocessing.longest), preprocessing.processor
+    if preprocessing.encoder:
+        inputs = preprocessing.encoder(texts, longest)
     else:
         inputs = tokenizer(*texts, truncation=True, max_length=longest, return_tensors="pt", **options)
     inputs = {key: each[0] for key, each in inputs.items() if isinstance(each, Tensor)}
-    padding = getattr(takes.config.get_text_config(), "pad_token_id", None)
+    padding = getattr(preprocessing.config.get_text_config(), "pad_token_id", None)
     last = max((at for at, each in enumerate(inputs["input_ids"].tolist()) if each != padding), default=0)
     return Example(inputs, _answer(row, last, len(inputs["input_ids"])), identity(*texts))
 
 
-def labelled_images(records: Records, names: list[str], folder: Path, processor: Any, how: Sampling) -> Corpus:
+def labelled_images(
+    records: Records, names: list[str], folder: Path, processor: Any, data_config: DataConfig
+) -> Corpus:
     """Images stay encoded until they are in a batch."""
     if (column := records.column(IMAGES)) is None:
         raise InputError(f"None of its columns is called {' or '.join(IMAGES)}.")
-    label = _label_column(records, names, how.label_column, [column])
+    label = _label_column(records, names, data_config.label_column, [column])
 
     def examples() -> Iterator[Example]:
-        for where, row, (cell,) in _rows(records, names, label, [column], how):
+        for where, row, (cell,) in _rows(records, names, label, [column], data_config):
             content = image_in(cell, folder, where)
             yield Example(content, _answer(row, IMAGE_TOKENS - 1, IMAGE_TOKENS), identity(content))
 
-    found, pixels = up_to(how.max_tokens, examples()), partial(_pixels, processor)
+    found, pixels = take_within_budget(data_config.max_tokens, examples()), partial(_pixels, processor)
     return Corpus(records.name, found, pixels, notices=records.notices, task="classes", labelled=label is not None)
 
 
@@ -81,10 +85,10 @@ def with_answers(corpus: Corpus, logits: Tensor) -> Corpus:
         best = [places[logits[places].argmax()] for places in corpus.by_document]
         logits = torch.from_numpy(np.isin(range(len(corpus)), best))[:, None].float()
     examples = []
-    for example, own in zip(corpus.examples, logits.split(corpus.counts.tolist()), strict=True):
+    for example, own in zip(corpus.examples, logits.split(corpus.n_targets.tolist()), strict=True):
         if example.values is None:
             example = example._replace(
-                targets=example.targets.masked_scatter(example.targets != UNSCORED, own.argmax(1))
+                targets=example.targets.masked_scatter(example.targets != IGNORE_INDEX, own.argmax(1))
             )
         else:
             example = example._replace(values=(own[0] > 0).float() if corpus.task == "labels" else own[0].clone())
@@ -94,7 +98,7 @@ def with_answers(corpus: Corpus, logits: Tensor) -> Corpus:
 
 def _answer(row: int, place: int, length: int) -> Tensor:
     """A decoder's head reads the last token that is not padding. An encoder's has pooled the tokens already."""
-    return torch.tensor([row if at == place else UNSCORED for at in range(length)])
+    return torch.tensor([row if at == place else IGNORE_INDEX for at in range(length)])
 
 
 def _label_column(records: Records, names: list[str], named: str | None, inputs: Sequence[str]) -> str | None:
@@ -108,17 +112,17 @@ def _label_column(records: Records, names: list[str], named: str | None, inputs:
 
 
 def _rows(
-    records: Records, names: list[str], label: str | None, columns: Sequence[str], how: Sampling
+    records: Records, names: list[str], label: str | None, columns: Sequence[str], data_config: DataConfig
 ) -> Iterator[tuple[str, int, list[Any]]]:
     """Each row's place, the head's row for its label, and its cells."""
-    row_of = row_finder(records, names, label, how) if label else None
-    for where, cells in records.shuffled([*filter(None, [label]), *columns], how.seed):
+    row_of = row_finder(records, names, label, data_config) if label else None
+    for where, cells in records.shuffled([*filter(None, [label]), *columns], data_config.seed):
         yield where, row_of(cells.get(str(label), ""), where) if row_of else 0, [cells.get(each) for each in columns]
 
 
-def row_finder(records: Records, names: list[str], label: str, how: Sampling) -> Callable[[object, str], int]:
+def row_finder(records: Records, names: list[str], label: str, data_config: DataConfig) -> Callable[[object, str], int]:
     """From a label in that column, and its place, to the head's row."""
-    rows = _head_rows(records, names, label, how.labels)
+    rows = _head_rows(records, names, label, data_config.labels)
 
     def row_of(cell: object, where: str) -> int:
         text = as_label(cell)

@@ -11,7 +11,7 @@ from pentimento.finetuning.data.corpus import Corpus
 
 
 @dataclass(frozen=True)
-class Sampling:
+class DataConfig:
     """How much of each file is taken, from which columns, and what is scored.
 
     `context` is the length of a window of text. What cannot be parted, such as a chat, is cut short at `longest`.

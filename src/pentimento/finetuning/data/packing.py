@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from pentimento.finetuning.data.corpus import BATCH_TOKENS, UNSCORED, Batch, Corpus, Example
+from pentimento.finetuning.data.corpus import BATCH_TOKENS, IGNORE_INDEX, Batch, Corpus, Example
 
-ROW = 320
+PACKED_LENGTH = 320
 """Attention is worked out between all the tokens of a row, so on a CPU longer rows waste more than they save."""
 
 
@@ -22,9 +22,9 @@ class _Tree:
 
     def add(self, example: Example, owner: int) -> int:
         """Gives the number of nodes. Tokens after the last target are left out, since nothing reads them."""
-        path, shares, end = [], True, int((example.targets != UNSCORED).nonzero()[-1]) + 1  # type: ignore[var-annotated]
+        path, shares, end = [], True, int((example.targets != IGNORE_INDEX).nonzero()[-1]) + 1  # type: ignore[var-annotated]
         for token, target in zip(example.inputs["input_ids"].tolist(), example.targets[:end].tolist(), strict=False):
-            shares, key = shares and target == UNSCORED, (path[-1] if path else -1, token)
+            shares, key = shares and target == IGNORE_INDEX, (path[-1] if path else -1, token)
             place = self.places.setdefault(key, len(self.nodes)) if shares else len(self.nodes)
             path = [*path, place]
             if place == len(self.nodes):
@@ -34,17 +34,17 @@ class _Tree:
 
 
 @dataclass(frozen=True)
-class Packed(Corpus):
+class PackedCorpus(Corpus):
     """Each token sees only its own example, and has the position that it would have alone."""
 
-    row: int = ROW
+    row: int = PACKED_LENGTH
 
-    def plan(self, tokens: int = BATCH_TOKENS) -> list[list[int]]:
+    def plan_batches(self, tokens: int = BATCH_TOKENS) -> list[list[int]]:
         """In the examples' own order."""
         plan: list[list[int]] = []
         tree = _Tree()
         for at, example in enumerate(self.examples):
-            if len(example.targets) > ROW:
+            if len(example.targets) > PACKED_LENGTH:
                 plan.insert(0, [at])
             elif tree.nodes and tree.add(example, at) <= min(tokens, self.row):
                 plan[-1].append(at)
@@ -62,7 +62,7 @@ class Packed(Corpus):
         (ids, targets, owners), mask = torch.tensor(tree.nodes).T, np.full((len(tree.nodes),) * 2, -np.inf, np.float32)
         for at, path in enumerate(tree.paths):
             mask[at, path] = 0
-        positions, scored = torch.tensor([len(each) - 1 for each in tree.paths]), targets != UNSCORED
+        positions, scored = torch.tensor([len(each) - 1 for each in tree.paths]), targets != IGNORE_INDEX
         inputs = {
             "input_ids": ids[None],
             "position_ids": positions[None],

@@ -8,7 +8,14 @@ from string import ascii_uppercase
 from typing import Any, NamedTuple
 
 from pentimento.common import InputError, listed
-from pentimento.finetuning.data.conversations import PICTURES, Conversation, RowReader, as_list, decoded, plain_chat
+from pentimento.finetuning.data.conversations import (
+    IMAGE_COLUMNS,
+    Conversation,
+    RowReader,
+    as_list,
+    decoded,
+    single_turn,
+)
 from pentimento.finetuning.data.files import Source, folder_of
 from pentimento.finetuning.data.formats import Row, stream_of
 from pentimento.finetuning.data.records import CHATS, PROMPT_PARTS, Records, as_text
@@ -17,7 +24,7 @@ MOST = 20_000
 _ASKED = ("question", "prompt", "instruction", "input", "query", *CHATS, "text")
 _ANSWERS = ("answer", "answers", "answerkey", "completion", "response", "output", "target", "label")
 _CHOICES = ("choices", "options")
-_SETTING = ("system", "tools", "chat_template_kwargs", *PICTURES)
+_SETTING = ("system", "tools", "chat_template_kwargs", *IMAGE_COLUMNS)
 
 
 class Question(NamedTuple):
@@ -30,12 +37,12 @@ class Question(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Questions:
+class QuestionSet:
     name: str
     rows: Sequence[Question]
 
 
-def read_questions(source: Source, name: str, ignored: Sequence[str] = (), *, has_scorer: bool = False) -> Questions:
+def read_questions(source: Source, name: str, ignored: Sequence[str] = (), *, has_scorer: bool = False) -> QuestionSet:
     """Read every row, in its own order. A user's scorer may find the answer in any column."""
     records = Records(stream_of(source, [*_ASKED, *_ANSWERS, *_CHOICES]), name)
     if len(records) > MOST:
@@ -60,7 +67,7 @@ def read_questions(source: Source, name: str, ignored: Sequence[str] = (), *, ha
             f"To compare with the base model's responses instead, give --ignore-columns {','.join(unexplained)} "
             "(ignore_columns=)."
         )
-    return Questions(name, _with_right_choices(found))
+    return QuestionSet(name, _with_right_choices(found))
 
 
 def _question(row: Row, where: str, asked: str, answer: str | None, choices: str | None, folder: Path) -> Question:
@@ -70,7 +77,7 @@ def _question(row: Row, where: str, asked: str, answer: str | None, choices: str
     messages = row[asked]
     if asked.casefold() not in CHATS and not isinstance(messages, list):
         further = [cells[key] for key in ("input", "context") if asked.casefold() == "instruction" and key in cells]
-        messages = plain_chat("\n".join(as_text(each, where).strip() for each in (messages, *further))).messages
+        messages = single_turn("\n".join(as_text(each, where).strip() for each in (messages, *further))).messages
     about = {key: cells[key] for key in _SETTING if key in cells}
     chat = RowReader({"messages": messages} | about, where, "", folder).read(set())
     assert isinstance(chat, Conversation)

@@ -10,36 +10,46 @@ import torch
 
 from pentimento.common import InputError
 from pentimento.finetuning.data.conversations import as_list
-from pentimento.finetuning.data.corpus import Corpus, Example, up_to
+from pentimento.finetuning.data.corpus import Corpus, Example, take_within_budget
 from pentimento.finetuning.data.formats import Row
 from pentimento.finetuning.data.labelled import as_label, row_finder, text_example
-from pentimento.finetuning.data.options import Preprocessing, Sampling
+from pentimento.finetuning.data.options import DataConfig, Preprocessing
 from pentimento.finetuning.data.records import COMPARED, LABELS, TEXTS, Records, as_text
 
 SCORES = (*LABELS, "score", "scores", "relevance", "target")
 _FLAGS = {"0": 0.0, "1": 1.0, "false": 0.0, "true": 1.0}
 
 
-def scored_texts(records: Records, names: list[str], takes: Preprocessing, how: Sampling) -> Corpus:
+def scored_texts(records: Records, names: list[str], preprocessing: Preprocessing, data_config: DataConfig) -> Corpus:
     """The values are in one column, or in a column for each of the head's `names`."""
     own = [each for name in names if (each := records.column([name.casefold()]))]
-    if how.label_column is not None or len(own) < len(names):
-        inputs = [*(records.pair(COMPARED) or ()), records.column(TEXTS, how.text_column) or records.columns[0]]
-        own = [*filter(None, [records.answer_column(SCORES, how.label_column, inputs, "what is to be predicted")])]
-    columns, several = records.text_columns(how.text_column, next(iter(own), None)), is_multilabel(takes.config)
-    if how.text_column is None:
-        records.check_unread(set(records.columns) - {*own, *columns}, how.ignore_columns)
-    values = _listed(records, names, own[0], how) if several and len(own) == 1 else _in_columns(own, len(names))
+    if data_config.label_column is not None or len(own) < len(names):
+        inputs = [*(records.pair(COMPARED) or ()), records.column(TEXTS, data_config.text_column) or records.columns[0]]
+        own = [
+            *filter(None, [records.answer_column(SCORES, data_config.label_column, inputs, "what is to be predicted")])
+        ]
+    columns, several = (
+        records.text_columns(data_config.text_column, next(iter(own), None)),
+        is_multilabel(preprocessing.config),
+    )
+    if data_config.text_column is None:
+        records.check_unread(set(records.columns) - {*own, *columns}, data_config.ignore_columns)
+    values = _listed(records, names, own[0], data_config) if several and len(own) == 1 else _in_columns(own, len(names))
 
     def examples() -> Iterator[Example]:
-        for where, row in records.shuffled(columns, how.seed):
+        for where, row in records.shuffled(columns, data_config.seed):
             if empty := [each for each in columns if each not in row]:
                 raise InputError(f"The {empty[0]} at {where} is empty.")
-            example = text_example([as_text(row[each], where) for each in columns], 0, takes, how)
+            example = text_example([as_text(row[each], where) for each in columns], 0, preprocessing, data_config)
             yield example._replace(values=torch.tensor(values(row, where)))
 
-    corpus = Corpus(records.name, up_to(how.max_tokens, examples()), notices=records.notices, labelled=bool(own))
-    return replace(corpus, task=_task(corpus, takes.config) if len(corpus) else "numbers")
+    corpus = Corpus(
+        records.name,
+        take_within_budget(data_config.max_tokens, examples()),
+        notices=records.notices,
+        labelled=bool(own),
+    )
+    return replace(corpus, task=_task(corpus, preprocessing.config) if len(corpus) else "numbers")
 
 
 def is_multilabel(config: Any) -> bool:
@@ -82,7 +92,9 @@ def _in_columns(columns: list[str], count: int) -> Callable[[Row, str], list[flo
     return values
 
 
-def _listed(records: Records, names: list[str], column: str, how: Sampling) -> Callable[[Row, str], list[float]]:
+def _listed(
+    records: Records, names: list[str], column: str, data_config: DataConfig
+) -> Callable[[Row, str], list[float]]:
     """A number for each label, if every row has so many, none above 1; or else those that hold, by name or number."""
 
     def items(row: Row) -> list[Any]:
@@ -97,5 +109,5 @@ def _listed(records: Records, names: list[str], column: str, how: Sampling) -> C
 
     if all(is_full(items(row)) for _, row in records.rows() if row):
         return lambda row, where: [as_number(each, where) for each in items(row)]
-    row_of = row_finder(records, names, column, how)
+    row_of = row_finder(records, names, column, data_config)
     return lambda row, where: np.isin(range(len(names)), [row_of(e, where) for e in items(row)]).astype(float).tolist()

@@ -13,10 +13,10 @@ from scipy.signal import resample_poly
 from torch import Tensor
 
 from pentimento.common import InputError
-from pentimento.finetuning.data.corpus import Corpus, Example, padded, up_to
-from pentimento.finetuning.data.options import Preprocessing, Sampling
+from pentimento.finetuning.data.corpus import Corpus, Example, pad_batch, take_within_budget
+from pentimento.finetuning.data.options import DataConfig, Preprocessing
 from pentimento.finetuning.data.records import Records, as_text, identity
-from pentimento.finetuning.data.translations import Writing, written
+from pentimento.finetuning.data.translations import TargetText, written
 
 CLIP_TOKENS = 512
 """What a clip counts as, in a budget of tokens and in a batch."""
@@ -27,15 +27,15 @@ TRANSCRIPTS = ("text", "sentence", "transcription", "transcript")
 class Transcriber:
     """Makes examples. Whisper's tokenizer begins their labels with the language: the row's, or else its own."""
 
-    def __init__(self, takes: Preprocessing, longest: int) -> None:
-        self._takes, self._longest, self._tokenizer = takes, longest, cache(self._in_language)
+    def __init__(self, preprocessing: Preprocessing, longest: int) -> None:
+        self._takes, self._longest, self._tokenizer = preprocessing, longest, cache(self._in_language)
 
     def example(self, clip: np.ndarray, text: str, language: str | None, document: int) -> Example:
         language = language or getattr(self._takes.processor, "language", None)
         tokenizer, start = self._tokenizer(language), self._takes.config.decoder_start_token_id
         ids, empty, other = tokenizer([text, "", "a"], truncation=True, max_length=self._longest)["input_ids"]
         begun = int(ids[:1] == [start])  # The model puts that token first by itself.
-        form = Writing.of(text, empty[begun:], other[begun:], (language or "en").lower() in ("en", "english"))
+        form = TargetText.of(text, empty[begun:], other[begun:], (language or "en").lower() in ("en", "english"))
         return written({"clip": clip, "language": language}, ids[begun:] or [0], document, form, CLIP_TOKENS)
 
     def _in_language(self, language: str | None) -> Any:
@@ -54,18 +54,20 @@ def knows_languages(config: Any) -> bool:
     return bool(config.model_type == "whisper" and config.vocab_size > 51_864)
 
 
-def transcripts(records: Records, folder: Path, extractor: Any, takes: Preprocessing, how: Sampling) -> Corpus:
+def transcripts(
+    records: Records, folder: Path, extractor: Any, preprocessing: Preprocessing, data_config: DataConfig
+) -> Corpus:
     """A clip that is longer than the model hears at once is left out."""
     if (column := records.column(CLIPS)) is None:
         raise InputError(f"None of its columns is called {' or '.join(CLIPS)}.")
     language = records.column(["language", "locale"])
     text = records.answer_column(
-        TRANSCRIPTS, how.text_column or how.label_column, [column, str(language)], "what is said"
+        TRANSCRIPTS, data_config.text_column or data_config.label_column, [column, str(language)], "what is said"
     )
-    transcriber, long = Transcriber(takes, how.longest), []
+    transcriber, long = Transcriber(preprocessing, data_config.longest), []
 
     def examples() -> Iterator[Example]:
-        for where, row in records.shuffled([column], how.seed):
+        for where, row in records.shuffled([column], data_config.seed):
             clip = _clip(row[column], folder, extractor.sampling_rate, where)
             if len(clip) > getattr(extractor, "n_samples", np.inf):
                 long.append(where)
@@ -74,7 +76,7 @@ def transcripts(records: Records, folder: Path, extractor: Any, takes: Preproces
             said = as_text(row.get(str(text)), where)
             yield transcriber.example(clip, said, named or None, identity(clip.tobytes()))
 
-    found, prepare = up_to(how.max_tokens, examples()), partial(_features, extractor)
+    found, prepare = take_within_budget(data_config.max_tokens, examples()), partial(_features, extractor)
     if long:
         records.leave_out(len(long), f"they are longer than {extractor.n_samples / extractor.sampling_rate:g} seconds")
     return Corpus(records.name, found, prepare, notices=records.notices, labelled=text is not None)
@@ -84,7 +86,7 @@ def _features(extractor: Any, inputs: Sequence[dict[str, Any]]) -> dict[str, Ten
     """Whisper's are always of one length."""
     clips, padding = [each["clip"] for each in inputs], {} if hasattr(extractor, "n_samples") else {"padding": True}
     heard = extractor(clips, sampling_rate=extractor.sampling_rate, return_tensors="pt", **padding)
-    return dict(heard) | padded([{"labels": each["labels"]} for each in inputs])
+    return dict(heard) | pad_batch([{"labels": each["labels"]} for each in inputs])
 
 
 def _clip(cell: Any, folder: Path, rate: int, where: str) -> np.ndarray:

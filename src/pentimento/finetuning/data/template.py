@@ -14,27 +14,27 @@ from trl.chat_template_utils import get_chat_template_end_of_turn_token_id, get_
 from trl.data_utils import common_prefix_length
 
 from pentimento.common import InputError
-from pentimento.finetuning.data.chat_images import expanded, images_in
-from pentimento.finetuning.data.conversations import REASONING, Conversation, Message, plain_chat
+from pentimento.finetuning.data.chat_images import expand_image_tokens, find_images
+from pentimento.finetuning.data.conversations import REASONING, Conversation, Message, single_turn
 
 _SAMPLE = [{"role": "user", "content": "Is it so?"}, {"role": "assistant", "content": "So it is."}]
 
 
-class Tokens(NamedTuple):
+class TokenizedChat(NamedTuple):
     """`scored` says of each token whether it is a target."""
 
     ids: list[int]
     scored: list[bool]
 
     @classmethod
-    def after(cls, prompt: list[int], ids: list[int]) -> "Tokens":
+    def after(cls, prompt: list[int], ids: list[int]) -> "TokenizedChat":
         """The answer begins where the two part, which can be a little before the prompt's end."""
         start = common_prefix_length(prompt, ids)
         return cls(ids, [at >= start for at in range(len(ids))])
 
 
 @dataclass(frozen=True)
-class Template:
+class ChatTemplate:
     """A tokenizer's chat template. `media` gives the processor of a model that sees images."""
 
     tokenizer: Any
@@ -68,7 +68,7 @@ class Template:
     def prompt(self, chat: Conversation) -> list[int]:
         """The tokens after which the assistant answers."""
         ids = self._ids(self._text(chat.messages, True, **chat.arguments))
-        return self._with_images(chat, Tokens(ids, [False] * len(ids)), cued=True).ids
+        return self._with_images(chat, TokenizedChat(ids, [False] * len(ids)), cued=True).ids
 
     def begun(self, words: str) -> list[int]:
         """The tokens of a conversation, up to the first `words` of the user's turn."""
@@ -80,12 +80,12 @@ class Template:
         opening, closing = (each.strip() or "\0" for each in self.around_request)
         end = "\0" if self.end_of_turn is None else self.tokenizer.decode([self.end_of_turn])
         for asked, answered in pairwise(self.tokenizer.decode(ids).split(closing)):
-            chat = plain_chat(request := asked.rpartition(opening)[2].strip())
+            chat = single_turn(request := asked.rpartition(opening)[2].strip())
             if system := self._system_in(asked.rstrip().removesuffix(request).rstrip()):
                 chat = replace(chat, messages=[{"role": "system", "content": system}, *chat.messages])
             yield chat, answered.partition(end)[0].strip()
 
-    def tokens(self, chat: Conversation, *, whole: bool) -> Tokens:
+    def tokens(self, chat: Conversation, *, whole: bool) -> TokenizedChat:
         """With `whole` every token is scored. Some templates want the arguments of a tool's call as JSON text."""
         try:
             tokens = self._tokens(chat, whole)
@@ -110,11 +110,13 @@ class Template:
                 if self._text(less.messages, **less.arguments) == self._text(messages, **chat.arguments):
                     yield part
 
-    def _with_images(self, chat: Conversation, tokens: Tokens, *, cued: bool = False) -> Tokens:
-        if not (images := images_in(chat.messages)):
+    def _with_images(self, chat: Conversation, tokens: TokenizedChat, *, cued: bool = False) -> TokenizedChat:
+        if not (images := find_images(chat.messages)):
             return tokens
         assert self.media is not None
-        return Tokens(*expanded(self.media(), self._text(chat.messages, cued, **chat.arguments), images, *tokens))
+        return TokenizedChat(
+            *expand_image_tokens(self.media(), self._text(chat.messages, cued, **chat.arguments), images, *tokens)
+        )
 
     def _system_in(self, text: str) -> str:
         """The system prompt in a text that ends where a request begins, unless it is the template's own."""
@@ -133,19 +135,19 @@ class Template:
             return opening.strip(), closing.strip()
         return "", ""
 
-    def _tokens(self, chat: Conversation, whole: bool) -> Tokens:
+    def _tokens(self, chat: Conversation, whole: bool) -> TokenizedChat:
         messages, arguments = chat.messages, chat.arguments
         if whole or chat.prompt is not None:
             prompt = "" if whole else self._text(messages[: chat.prompt], True, **arguments)
             ids = self.tokenizer([prompt, self._text(messages, **arguments)], add_special_tokens=False, verbose=False)
-            return Tokens.after(*ids["input_ids"])
+            return TokenizedChat.after(*ids["input_ids"])
         if not self.tokenizer.is_fast:
             raise InputError("To find the assistant's turns, the tokenizer must be saved as tokenizer.json.")
         if self._marked is None or not all(each.get("weight", 1) for each in messages):
             return self._found(chat)
         masked = {"tokenize": True, "return_dict": True, "return_assistant_tokens_mask": True}
         found = self._applied(messages, {"chat_template": self._marked} | arguments | masked)
-        return Tokens(found["input_ids"], [*map(bool, found["assistant_masks"])])
+        return TokenizedChat(found["input_ids"], [*map(bool, found["assistant_masks"])])
 
     @cached_property
     def _marked(self) -> str | None:
@@ -155,7 +157,7 @@ class Template:
             return marked or self.tokenizer.get_chat_template()
         return None
 
-    def _found(self, chat: Conversation) -> Tokens:
+    def _found(self, chat: Conversation) -> TokenizedChat:
         """For a template without marks: a turn is what it adds after the cue to answer, with its end marker."""
         messages, text, end, spans = chat.messages, self._text(chat.messages, **chat.arguments), 0, []
         closing = self._text(_SAMPLE).rpartition(_SAMPLE[1]["content"])[2]
@@ -170,7 +172,7 @@ class Template:
             spans += [(start, end)] if messages[at].get("weight", 1) else []
         tokens = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         scored = [any(start < last <= end for start, end in spans) for _, last in tokens["offset_mapping"]]
-        return Tokens(tokens["input_ids"], scored)
+        return TokenizedChat(tokens["input_ids"], scored)
 
     def _ids(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
@@ -181,7 +183,7 @@ class Template:
     def _applied(self, messages: list[Message], options: dict[str, Any]) -> Any:
         if not self.source:
             raise InputError("It holds a conversation, and neither checkpoint's tokenizer has a chat template.")
-        if images_in(messages) and self.media is None:
+        if find_images(messages) and self.media is None:
             raise InputError("It has images, and the model reads only text.")
         try:
             given = [_in_parts(each) if self._wants_parts or "parts" in each else each for each in messages]
@@ -197,7 +199,7 @@ class Template:
         return True
 
 
-def stops_of(template: Template, own: int | list[int] | None) -> frozenset[int]:
+def stop_token_ids(template: ChatTemplate, own: int | list[int] | None) -> frozenset[int]:
     """The tokens that end an answer. `own` are those of the model's generation config."""
     ends = [*(own if isinstance(own, list) else [own]), template.tokenizer.eos_token_id]
     ends += [template.end_of_turn] if template.source else []

@@ -15,11 +15,11 @@ from torch import Tensor, nn
 
 from pentimento.finetuning.cache import Tensors
 from pentimento.finetuning.data.corpus import BATCH_TOKENS, Corpus
-from pentimento.finetuning.metrics import measures_of
+from pentimento.finetuning.metrics import metrics_for
 from pentimento.finetuning.models.gradients import share_gradients
 from pentimento.finetuning.models.head import LinearHead
 from pentimento.finetuning.models.predictor import Predictor
-from pentimento.finetuning.models.weights import Blend, Weights
+from pentimento.finetuning.models.weights import Blend, WeightVersions
 
 NODES = 3
 """Gauss-Legendre nodes along the line. They are exact for a loss that is a polynomial of degree six along it."""
@@ -32,7 +32,7 @@ DOES_NOT_ADD_UP = (
 
 
 def by_block(
-    weights: Weights, corpora: Sequence[Corpus], head: LinearHead | None, step: Callable[[], None]
+    weights: WeightVersions, corpora: Sequence[Corpus], head: LinearHead | None, step: Callable[[], None]
 ) -> xr.Dataset:
     """`block_damage` on the first tokens of each corpus, and `block_total`, the rise in loss that is their sum.
 
@@ -42,11 +42,13 @@ def by_block(
     points = [(_loss, 0), (_loss, 1), *((_gradient, share) for share in (nodes + 1) / 2)]
     places = np.array([_place(weights, name) for name in weights.changed])
     damage, totals = [], []
-    for number, corpus in enumerate(each.first(max(_TOKENS, _EXAMPLES * each.examples[0].extra)) for each in corpora):
+    for number, corpus in enumerate(
+        each.take_tokens(max(_TOKENS, _EXAMPLES * each.examples[0].extra)) for each in corpora
+    ):
         found = []
         for at, (quantity, share) in enumerate(points):
             measure = partial(quantity, weights, {"after": share}, corpus, head)
-            found.append(weights.store.work.once(f"blocks/{number} {at}", measure)["value"].numpy().copy())
+            found.append(weights.store.cache.get_or_compute(f"blocks/{number} {at}", measure)["value"].numpy().copy())
             step()
         start, end, *gradients = found
         damage.append(pd.Series(sizes / 2 @ gradients).groupby(places, sort=False).sum())
@@ -61,7 +63,7 @@ def adds_up(damage: xr.Dataset) -> bool:
     return bool((gap <= 0.1 * abs(damage["block_total"]) + 0.002).all())
 
 
-def _place(weights: Weights, name: str) -> str:
+def _place(weights: WeightVersions, name: str) -> str:
     """Where a tensor sits: "embeddings", "block 3", "head", or "other"."""
     predictor = weights.predictor
     for block in predictor.blocks:
@@ -74,12 +76,12 @@ def _place(weights: Weights, name: str) -> str:
     return "embeddings" if embeds else "other"
 
 
-def _loss(weights: Weights, blend: Blend, corpus: Corpus, head: LinearHead | None) -> Tensors:
+def _loss(weights: WeightVersions, blend: Blend, corpus: Corpus, head: LinearHead | None) -> Tensors:
     weights.load(blend)
     return {"value": torch.stack([*mean_in_parts(weights.predictor, corpus, head)]).double().sum()}
 
 
-def _gradient(weights: Weights, blend: Blend, corpus: Corpus, head: LinearHead | None) -> Tensors:
+def _gradient(weights: WeightVersions, blend: Blend, corpus: Corpus, head: LinearHead | None) -> Tensors:
     weights.load(blend)
     return {"value": share_gradients(weights, mean_in_parts(weights.predictor, corpus, head))}
 
@@ -87,6 +89,6 @@ def _gradient(weights: Weights, blend: Blend, corpus: Corpus, head: LinearHead |
 def mean_in_parts(predictor: Predictor, corpus: Corpus, head: LinearHead | None = None) -> Iterator[Tensor]:
     """Terms that add up to the mean loss, each from a batch that is small enough to take a gradient through."""
     for batch in corpus.batches(BATCH_TOKENS // 2):
-        states = predictor.states(batch)
-        losses = measures_of(corpus)[-1].score(head or predictor.head, states, batch.targets.to(states.device))
-        yield losses.sum() / int(corpus.counts.sum())
+        states = predictor.hidden_states(batch)
+        losses = metrics_for(corpus)[-1].score(head or predictor.head, states, batch.targets.to(states.device))
+        yield losses.sum() / int(corpus.n_targets.sum())

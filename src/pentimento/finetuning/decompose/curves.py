@@ -16,7 +16,7 @@ from pentimento.common import Notice, notice
 from pentimento.finetuning.cache import Tensors
 from pentimento.finetuning.data.corpus import Corpus
 from pentimento.finetuning.decompose.maps import FOLDS, CrossFitted, Moments
-from pentimento.finetuning.metrics.predictions import Observed
+from pentimento.finetuning.metrics.predictions import Predictions
 from pentimento.finetuning.models.head import LinearHead
 from pentimento.finetuning.notices import Code
 
@@ -29,7 +29,7 @@ _TOKENS_PER_UNIT = 8
 
 @torch.no_grad()
 def mapped_curves(
-    before: Observed, after: Observed, head: LinearHead, step: Callable[[], None], *, same_head: bool
+    before: Predictions, after: Predictions, head: LinearHead, step: Callable[[], None], *, same_head: bool
 ) -> Curves:
     """`head` is the old one, and `diagnostic` reads through the affine map. It takes a step for each batch."""
     folds, maps = _fitted(before, after, head)
@@ -45,14 +45,14 @@ def mapped_curves(
 
     found: dict[str, list[Tensor]] = {curve: [] for curve in CURVES[2:]}
     for at, batch in enumerate(after.batches(folds.device)):
-        for curve, scores in after.work.once(f"{at} mapped", partial(scored, batch)).items():
+        for curve, scores in after.cache.get_or_compute(f"{at} mapped", partial(scored, batch)).items():
             found[curve].append(scores.clone())
         step()
     return _with_own(before, after, {curve: torch.cat(parts) for curve, parts in found.items()})
 
 
 @torch.no_grad()
-def probed_curves(before: Observed, after: Observed, head: LinearHead, seed: int) -> Curves:
+def probed_curves(before: Predictions, after: Predictions, head: LinearHead, seed: int) -> Curves:
     """`diagnostic` is a probe, as elsewhere in Pentimento, and `probe_before` is its score on the old states."""
     folds, maps = _fitted(before, after, head)
     examples, targets = (torch.tensor(before.all(key)).to(folds.device) for key in ("examples", "targets"))
@@ -69,25 +69,25 @@ def probed_curves(before: Observed, after: Observed, head: LinearHead, seed: int
     return _with_own(before, after, found | {"diagnostic": probed(new), "probe_before": probed(old)})
 
 
-def is_probed(corpus: Corpus) -> bool:
+def uses_linear_probe(corpus: Corpus) -> bool:
     """Whether its head chooses among classes, and so can be fitted anew. If not, a map of the states stands in."""
     return corpus.task in ("classes", "tags", "entities")
 
 
 def too_few(corpora: Sequence[Corpus], head: LinearHead) -> list[Notice]:
     """A notice on the corpora that are small for fitting a probe, or a map."""
-    (classes, units), probed = head.weight.shape, is_probed(corpora[0])
+    (classes, units), probed = head.weight.shape, uses_linear_probe(corpora[0])
     code, enough = (Code.FEW_PER_CLASS, 15 * classes) if probed else (Code.FEW_TOKENS, _TOKENS_PER_UNIT * units)
-    names = [each.name for each in corpora if each.counts.sum() < enough]
+    names = [each.name for each in corpora if each.n_targets.sum() < enough]
     return [notice(code, names, enough=enough)] if names else []
 
 
-def _with_own(before: Observed, after: Observed, scores: Tensors) -> Curves:
+def _with_own(before: Predictions, after: Predictions, scores: Tensors) -> Curves:
     others = {curve: before.totals(each.cpu().numpy()) for curve, each in scores.items()}
     return {"before": before.totals(), "live": after.totals()} | others
 
 
-def _fitted(before: Observed, after: Observed, head: LinearHead) -> tuple[Tensor, CrossFitted]:
+def _fitted(before: Predictions, after: Predictions, head: LinearHead) -> tuple[Tensor, CrossFitted]:
     """Each example's fold, and the maps."""
     folds = torch.from_numpy(before.corpus.parts([1] * FOLDS)).to(head.weight.device)
     sums: dict[int, Moments] = {}

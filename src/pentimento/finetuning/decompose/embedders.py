@@ -4,8 +4,9 @@ So `continual` is new queries against the old index, `live` is new queries again
 new query back to the old index, which is left as it is.
 """
 
+import functools
 from collections.abc import Callable, Sequence
-from functools import cache, partial, reduce
+from functools import partial, reduce
 from operator import add
 from typing import Any, NamedTuple, cast
 
@@ -15,18 +16,18 @@ import xarray as xr
 from torch import Tensor
 
 from pentimento.common import InputError, Notice, stepper
-from pentimento.finetuning.cache import Tensors, Work
+from pentimento.finetuning.cache import DiskCache, Tensors
 from pentimento.finetuning.data.corpus import Corpus
-from pentimento.finetuning.data.options import Sampling
+from pentimento.finetuning.data.options import DataConfig
 from pentimento.finetuning.data.retrieval import Queries, texts_corpus
 from pentimento.finetuning.decompose.curves import CURVES, Curves
 from pentimento.finetuning.decompose.maps import FOLDS, CrossFitted, Moments, fit_maps
 from pentimento.finetuning.decompose.summary import new_summary, old_summary
-from pentimento.finetuning.metrics import measures_of
+from pentimento.finetuning.metrics import metrics_for
 from pentimento.finetuning.metrics.recall import ranks
 from pentimento.finetuning.models.embedding import embedded, index_of
 from pentimento.finetuning.models.head import LinearHead
-from pentimento.finetuning.models.loading import release
+from pentimento.finetuning.models.loading import release_model
 from pentimento.finetuning.pair import SIDES, Job
 
 _TOPS = (1, 5, 10)
@@ -47,9 +48,9 @@ class Retrieval(NamedTuple):
 
     @classmethod
     def of(
-        cls, model: Callable[[], Any], texts: Sequence[Corpus], longest: int, work: Work, step: Callable[[], None]
+        cls, model: Callable[[], Any], texts: Sequence[Corpus], longest: int, cache: DiskCache, step: Callable[[], None]
     ) -> "Retrieval":
-        """`texts` are the queries and the documents. What is in `work` already is not embedded again."""
+        """`texts` are the queries and the documents. What is in `cache` already is not embedded again."""
 
         def embed(corpus: Corpus, places: list[int]) -> Tensors:
             some = [corpus.examples[at].inputs for at in places]
@@ -57,9 +58,11 @@ class Retrieval(NamedTuple):
 
         found = []
         for corpus in texts:
-            parts, plan = [], corpus.plan()
+            parts, plan = [], corpus.plan_batches()
             for at, places in enumerate(plan):
-                parts.append(work.once(f"{corpus.name} {at}", partial(embed, corpus, places))["vectors"].clone())
+                parts.append(
+                    cache.get_or_compute(f"{corpus.name} {at}", partial(embed, corpus, places))["vectors"].clone()
+                )
                 step()
             found.append(torch.cat(parts)[np.argsort(np.concatenate(plan))].to(model().device))
         if not all(each.isfinite().all() for each in found):
@@ -71,17 +74,19 @@ class Retrieval(NamedTuple):
         return score(index_of(self.documents, self.similarity), self.queries, answers).cpu().double().numpy()
 
 
-def diagnose_embedders(job: Job, tuned: Work) -> tuple[xr.Dataset, list[Notice]]:
+def diagnose_embedders(job: Job, tuned: DiskCache) -> tuple[xr.Dataset, list[Notice]]:
     """The variables of the result, and what was noticed. What depends on the fine-tuned model is kept in `tuned`."""
-    pair, old, new, how, work, progress = job
-    data, measure = cast(list[Queries], [*old, *new]), measures_of(old[0])[0]
-    texts = {side: texts_of(data, pair.takes[side].processor, how) for side in SIDES}
-    step = stepper(progress, sum(len(corpus.plan()) for side in SIDES for both in texts[side] for corpus in both))
+    pair, old, new, data_config, cache, progress = job
+    data, measure = cast(list[Queries], [*old, *new]), metrics_for(old[0])[0]
+    texts = {side: texts_of(data, pair.preprocessing[side].processor, data_config) for side in SIDES}
+    step = stepper(
+        progress, sum(len(corpus.plan_batches()) for side in SIDES for both in texts[side] for corpus in both)
+    )
     found = []
-    for side, kept in zip(SIDES, (work, tuned), strict=True):
-        model = cache(partial(pair.load, side))
-        found.append([Retrieval.of(model, both, how.longest, kept / side, step) for both in texts[side]])
-        release(model)
+    for side, kept in zip(SIDES, (cache, tuned), strict=True):
+        model = functools.cache(partial(pair.load, side))
+        found.append([Retrieval.of(model, both, data_config.longest, kept / side, step) for both in texts[side]])
+        release_model(model)
     before, after = found
 
     searches, moments = zip(*map(searches_of, data[: len(old)], before, after), strict=True)
@@ -89,8 +94,8 @@ def diagnose_embedders(job: Job, tuned: Work) -> tuple[xr.Dataset, list[Notice]]
     curves = [scored(each, measure.score, queries) for each, queries in zip(searches, data, strict=False)]
     ranked = [scored(each, ranks, queries) for each, queries in zip(searches, data, strict=False)]
     gains = (_gain_by_reindexing(each, measure.terms.sign) for each in curves)
-    gaps = [queries.mean([gain], how.seed).interval()[0] for gain, queries in zip(gains, old, strict=True)]
-    result = old_summary(curves, old, measure, how.seed).assign(
+    gaps = [queries.mean([gain], data_config.seed).interval()[0] for gain, queries in zip(gains, old, strict=True)]
+    result = old_summary(curves, old, measure, data_config.seed).assign(
         top=[*_TOPS],
         recall=(("data", "curve", "top"), [[np.mean(r[:, None] < _TOPS, 0) for r in each.values()] for each in ranked]),
         reindexing_interval=(("data", "bound"), gaps),
@@ -100,20 +105,20 @@ def diagnose_embedders(job: Job, tuned: Work) -> tuple[xr.Dataset, list[Notice]]
     if new:
         first, second = before[-1], after[-1]
         old_scores, new_scores = (each.scores(measure.score, data[-1]) for each in (first, second))
-        result.update(new_summary(old_scores, new_scores, data[-1], measure, how.seed))
+        result.update(new_summary(old_scores, new_scores, data[-1], measure, data_config.seed))
         on_old_index = (first._replace(queries=each) for each in (second.queries, affine(second.queries)))
         ranked.append(scored(dict(zip(_OPTIONS, (*on_old_index, second), strict=True)), ranks, data[-1]))
     domains = [each.name for each in old] + [f"{each.name} (new)" for each in new]
-    result.update(_options(ranked, data, domains, how.seed))
+    result.update(_options(ranked, data, domains, data_config.seed))
     return result.assign_attrs(normalised=int(after[0].similarity == "cosine")), []
 
 
-def texts_of(data: Sequence[Queries], tokenizer: object, how: Sampling) -> list[tuple[Corpus, Corpus]]:
+def texts_of(data: Sequence[Queries], tokenizer: object, data_config: DataConfig) -> list[tuple[Corpus, Corpus]]:
     """Each one's queries and documents, with names under which to keep their vectors."""
     return [
         (
-            texts_corpus(str(2 * at), [query.inputs for query in each.examples], tokenizer, how),
-            texts_corpus(str(2 * at + 1), each.index, tokenizer, how),
+            texts_corpus(str(2 * at), [query.inputs for query in each.examples], tokenizer, data_config),
+            texts_corpus(str(2 * at + 1), each.index, tokenizer, data_config),
         )
         for at, each in enumerate(data)
     ]

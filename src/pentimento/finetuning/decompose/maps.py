@@ -20,7 +20,7 @@ _RIDGES = (1e-7, 1e-4, 1e-3, 1e-2, 3e-2, 0.1, 0.3, 1.0, 10.0)
 
 
 @dataclass(frozen=True)
-class Map:
+class AffineMap:
     """x ↦ x `matrix` + `offset`."""
 
     matrix: Tensor
@@ -54,16 +54,16 @@ class Moments:
     def covariances(self) -> Tensor:
         return self.products / self.count - self.means[[0, 0, 2], :, None] * self.means[:, None, :]
 
-    def through_means(self, matrix: Tensor) -> Map:
-        return Map(matrix, self.means[1] - self.means[0] @ matrix)
+    def through_means(self, matrix: Tensor) -> AffineMap:
+        return AffineMap(matrix, self.means[1] - self.means[0] @ matrix)
 
-    def error(self, fitted: Map, metric: Tensor) -> float:
+    def error(self, fitted: AffineMap, metric: Tensor) -> float:
         """The mean squared error of a map on these examples, less a constant."""
         (xx, xy, _), miss = self.covariances, self.means[0] @ fitted.matrix + fitted.offset - self.means[1]
         return float(((xx @ fitted.matrix - 2 * xy) * (fitted.matrix @ metric)).sum() + miss @ metric @ miss)
 
 
-def fit_maps(folds: Sequence[Moments]) -> tuple[Map, Map]:
+def fit_maps(folds: Sequence[Moments]) -> tuple[AffineMap, AffineMap]:
     """The rigid map and the affine map. Their settings are chosen on the last fold, and they are then fitted on all.
 
     The rigid map is the best of: none, a shift, Procrustes, and Procrustes in the metric of the logits. The affine
@@ -73,7 +73,7 @@ def fit_maps(folds: Sequence[Moments]) -> tuple[Map, Map]:
     metric, root, inverse_root = _metric(whole.covariances[2])
     eye = torch.eye(len(metric), dtype=metric.dtype, device=metric.device)
     fits = (
-        lambda data: Map(eye, torch.zeros_like(eye[0])),
+        lambda data: AffineMap(eye, torch.zeros_like(eye[0])),
         lambda data: data.through_means(eye),
         lambda data: data.through_means(_procrustes(*data.covariances[:2])),
         lambda data: data.through_means(root @ _procrustes(*(root @ data.covariances[:2] @ root)) @ inverse_root),
@@ -88,10 +88,12 @@ def fit_maps(folds: Sequence[Moments]) -> tuple[Map, Map]:
     if min(errors) < least:
         ridge = _RIDGES[errors.index(min(errors))] * inner.count / whole.count
         affine = _Regression(whole, rigid.matrix).at(ridge)
-    return Map(rigid.matrix.float(), rigid.offset.float()), Map(affine.matrix.float(), affine.offset.float())
+    return AffineMap(rigid.matrix.float(), rigid.offset.float()), AffineMap(
+        affine.matrix.float(), affine.offset.float()
+    )
 
 
-def fit_without_each(folds: Sequence[Moments]) -> list[tuple[Map, Map]]:
+def fit_maps_per_fold(folds: Sequence[Moments]) -> list[tuple[AffineMap, AffineMap]]:
     """For each fold, what `fit_maps` gives on all the others."""
     return [fit_maps([*folds[fold + 1 :], *folds[:fold]]) for fold in range(len(folds))]
 
@@ -100,10 +102,10 @@ class CrossFitted:
     """Maps each state by what `fit_maps` gives on every fold but its own."""
 
     def __init__(self, folds: Sequence[Moments]) -> None:
-        self.rigid, self.affine = (partial(_mapped, maps) for maps in zip(*fit_without_each(folds), strict=True))
+        self.rigid, self.affine = (partial(_mapped, maps) for maps in zip(*fit_maps_per_fold(folds), strict=True))
 
 
-def _mapped(maps: Sequence[Map], states: Tensor, folds: Tensor) -> Tensor:
+def _mapped(maps: Sequence[AffineMap], states: Tensor, folds: Tensor) -> Tensor:
     mapped = torch.empty_like(states, dtype=torch.float32)
     for fold, apply in enumerate(maps):
         mapped[folds == fold] = apply(states[folds == fold])
@@ -119,7 +121,7 @@ class _Regression:
         self.data, self.prior, self.values = data, prior, values.clamp(min=1e-30)
         self.unexplained = self.vectors.T @ (xy - xx @ prior)
 
-    def at(self, ridge: float) -> Map:
+    def at(self, ridge: float) -> AffineMap:
         step = (self.vectors / (self.values + ridge * self.values.mean())) @ self.unexplained
         return self.data.through_means(self.prior + step)
 

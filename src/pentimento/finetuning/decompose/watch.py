@@ -10,30 +10,30 @@ import numpy as np
 from torch import Tensor
 
 from pentimento.common import Notice
-from pentimento.finetuning.cache import Work
+from pentimento.finetuning.cache import DiskCache
 from pentimento.finetuning.data.corpus import Corpus
-from pentimento.finetuning.data.options import Preprocessing, Sampling
+from pentimento.finetuning.data.options import DataConfig, Preprocessing
 from pentimento.finetuning.data.retrieval import Queries
-from pentimento.finetuning.decompose.curves import Curves, is_probed, mapped_curves, probed_curves, too_few
+from pentimento.finetuning.decompose.curves import Curves, mapped_curves, probed_curves, too_few, uses_linear_probe
 from pentimento.finetuning.decompose.embedders import Retrieval, scored, searches_of, texts_of
 from pentimento.finetuning.decompose.summary import ALL_PARTS, split_of
-from pentimento.finetuning.metrics import measures_of
-from pentimento.finetuning.metrics.predictions import Observed
+from pentimento.finetuning.metrics import metrics_for
+from pentimento.finetuning.metrics.predictions import Predictions
 from pentimento.finetuning.models.embedding import embedded
 from pentimento.finetuning.models.head import LinearHead
 from pentimento.finetuning.models.predictor import Predictor
-from pentimento.finetuning.tasks.base import Kind, PredictorKind
+from pentimento.finetuning.tasks.base import ModelKind, PredictorKind
 
 
 @dataclass
-class Watch(ABC):
+class ForgettingMonitor(ABC):
     """The old model is kept as what it made of the old data, on disk."""
 
-    kind: Kind
+    kind: ModelKind
     corpora: Sequence[Corpus]
-    takes: Preprocessing
-    how: Sampling
-    work: Work
+    preprocessing: Preprocessing
+    data_config: DataConfig
+    cache: DiskCache
 
     @abstractmethod
     def begin(self, model: Any) -> list[Notice]:
@@ -49,14 +49,14 @@ class Watch(ABC):
 
     def measure(self, model: Any) -> Callable[[], dict[str, float]]:
         """`live` and the parts, as means over the corpora. If there are several, also under each one's name."""
-        self.work.discard("after")
+        self.cache.discard("after")
         observed, keys = [self.observe(at, model) for at in range(len(self.corpora))], ("live", *ALL_PARTS)
 
         def numbers() -> dict[str, float]:
             rows = {}
             for corpus, curves in zip(self.corpora, (each() for each in observed), strict=True):
-                sums = curves["live"], *split_of(curves, measures_of(corpus)[0])
-                rows[corpus.name] = [float(each.sum() / corpus.counts.sum()) for each in sums]
+                sums = curves["live"], *split_of(curves, metrics_for(corpus)[0])
+                rows[corpus.name] = [float(each.sum() / corpus.n_targets.sum()) for each in sums]
             found = dict(zip(keys, np.mean([*rows.values()], 0).tolist(), strict=True))
             named = {f"{name}_{key}": row[at] for name, row in rows.items() for at, key in enumerate(keys)}
             return found | (named if len(rows) > 1 else {})
@@ -64,7 +64,7 @@ class Watch(ABC):
         return numbers
 
 
-class PredictorWatch(Watch):
+class PredictorMonitor(ForgettingMonitor):
     """It takes a model, or a predictor."""
 
     kind: PredictorKind
@@ -72,38 +72,41 @@ class PredictorWatch(Watch):
     def begin(self, model: Any) -> list[Notice]:
         old, given = self.predictor(model), enumerate(self.corpora)
         self.corpora = [
-            self.kind.completed(e, lambda: old, self.takes, self.how, self.work / f"{at}") for at, e in given
+            self.kind.fill_labels(e, lambda: old, self.preprocessing, self.data_config, self.cache / f"{at}")
+            for at, e in given
         ]
         for at in range(len(self.corpora)):
             self._observed(at, "before").run(lambda: old, lambda: None)
-        return too_few(self.corpora, LinearHead.kept(self.work, lambda: old.head, "cpu"))
+        return too_few(self.corpora, LinearHead.kept(self.cache, lambda: old.head, "cpu"))
 
     def fingerprint(self, model: Any) -> Tensor:
         now = self.predictor(model)
-        return now.head.logits(now.states(self.corpora[0].probe())[-1:]).cpu()
+        return now.head.logits(now.hidden_states(self.corpora[0].probe_batch())[-1:]).cpu()
 
     def observe(self, at: int, model: Any) -> Callable[[], Curves]:
         now = self.predictor(model)
         own, after = now.head, self._observed(at, "after").run(lambda: now, lambda: None)
 
         def curves() -> Curves:
-            before, head = self._observed(at, "before"), LinearHead.kept(self.work, lambda: own, own.weight.device)
-            if is_probed(before.corpus):
-                return probed_curves(before, after, head, self.how.seed)
+            before, head = self._observed(at, "before"), LinearHead.kept(self.cache, lambda: own, own.weight.device)
+            if uses_linear_probe(before.corpus):
+                return probed_curves(before, after, head, self.data_config.seed)
             return mapped_curves(before, after, head, lambda: None, same_head=head.equals(own))
 
         return curves
 
     def predictor(self, model: Any) -> Predictor:
         return (
-            model if isinstance(model, Predictor) else self.kind.predictor(model, self.corpora[0].probe(), "The model")
+            model
+            if isinstance(model, Predictor)
+            else self.kind.predictor(model, self.corpora[0].probe_batch(), "The model")
         )
 
-    def _observed(self, at: int, side: str) -> Observed:
-        return Observed(self.corpora[at], self.work / side / str(at), measures_of(self.corpora[at])[0])
+    def _observed(self, at: int, side: str) -> Predictions:
+        return Predictions(self.corpora[at], self.cache / side / str(at), metrics_for(self.corpora[at])[0])
 
 
-class EmbedderWatch(Watch):
+class EmbedderMonitor(ForgettingMonitor):
     """Its model is a `SentenceTransformer`."""
 
     def begin(self, model: Any) -> list[Notice]:
@@ -112,16 +115,16 @@ class EmbedderWatch(Watch):
         return []
 
     def fingerprint(self, model: Any) -> Tensor:
-        return embedded(model, [self.corpora[0].examples[0].inputs], self.how.longest, queries=True).cpu()
+        return embedded(model, [self.corpora[0].examples[0].inputs], self.data_config.longest, queries=True).cpu()
 
     def observe(self, at: int, model: Any) -> Callable[[], Curves]:
         data = cast(Queries, self.corpora[at])
         searches, _ = searches_of(data, self._retrieval(at, model, "before"), self._retrieval(at, model, "after"))
-        return partial(scored, searches, measures_of(data)[0].score, data)
+        return partial(scored, searches, metrics_for(data)[0].score, data)
 
     def _retrieval(self, at: int, model: Any, side: str) -> Retrieval:
-        return Retrieval.of(lambda: model, self._texts[at], self.how.longest, self.work / side, lambda: None)
+        return Retrieval.of(lambda: model, self._texts[at], self.data_config.longest, self.cache / side, lambda: None)
 
     @cached_property
     def _texts(self) -> list[tuple[Corpus, Corpus]]:
-        return texts_of(cast(list[Queries], self.corpora), self.takes.processor, self.how)
+        return texts_of(cast(list[Queries], self.corpora), self.preprocessing.processor, self.data_config)

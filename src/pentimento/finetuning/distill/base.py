@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from pentimento.common import Steps
-from pentimento.finetuning.cache import Work
+from pentimento.finetuning.cache import DiskCache
 from pentimento.finetuning.data.corpus import Corpus
 from pentimento.finetuning.models.head import LinearHead
-from pentimento.finetuning.models.weights import FINETUNED, OLD, Blend, Precision, Weights
+from pentimento.finetuning.models.weights import BASE, FINETUNED, Blend, Precision, WeightVersions
 
-TEACHERS = {"old": OLD, "new": FINETUNED}
+TEACHERS = {"old": BASE, "new": FINETUNED}
 """The model to follow on each task."""
 
 
@@ -22,15 +22,15 @@ class Fitting:
     rounded.
     """
 
-    weights: Weights
+    weights: WeightVersions
     data: Mapping[str, Corpus]
     old_head: LinearHead | None = None
     saved: Precision = field(default_factory=dict)
     seed: int = 0
 
     @property
-    def work(self) -> Work:
-        return self.weights.store.work
+    def cache(self) -> DiskCache:
+        return self.weights.store.cache
 
     def head(self, task: str) -> LinearHead:
         return self.old_head if self.old_head and task == "old" else self.weights.predictor.head

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pentimento.finetuning.cache import Work
+from pentimento.finetuning.cache import DiskCache
 from pentimento.finetuning.distill.layers import Layer
 from pentimento.finetuning.models.head import LinearHead
-from pentimento.finetuning.models.weights import Weights
+from pentimento.finetuning.models.weights import WeightVersions
 
 RANK = 16
 _WARM_UP, _SAVED_EVERY, _TOKENS = 3, 8, 256
@@ -38,11 +38,11 @@ class Correction:
 class Training:
     """`rates` are the highest of each correction's two factors. They fall to zero over `steps`."""
 
-    weights: Weights
+    weights: WeightVersions
     corrections: Sequence[Correction]
     rates: tuple[float, float]
     steps: int
-    work: Work
+    cache: DiskCache
 
     def run(self, backward: Callable[[int], None], version: str, step: Callable[[], None]) -> None:
         """From the weights that are loaded. `backward(step)` takes gradients. The result is put as `version`."""
@@ -77,13 +77,13 @@ class Training:
     def _save(self, optimiser: torch.optim.Adam, trained: list[Tensor], done: int) -> None:
         states = ({**optimiser.state[each], "value": each} for each in trained)
         flat = {f"{at}/{key}": value for at, state in enumerate(states) for key, value in state.items()}
-        self.work.put("trained", flat | {"done": torch.tensor(done)})
+        self.cache.put("trained", flat | {"done": torch.tensor(done)})
 
     def _restore(self, optimiser: torch.optim.Adam, trained: list[Tensor]) -> int:
         """Gives the steps that were taken before a kill."""
-        if not self.work.has("trained"):
+        if not self.cache.has("trained"):
             return 0
-        saved, whole = self.work.get("trained"), optimiser.state_dict()
+        saved, whole = self.cache.get("trained"), optimiser.state_dict()
         for at, each in enumerate(trained):
             state = {key.partition("/")[2]: value.clone() for key, value in saved.items() if key.startswith(f"{at}/")}
             each.copy_(state.pop("value"))

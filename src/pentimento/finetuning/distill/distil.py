@@ -21,10 +21,12 @@ class Distil:
     def candidate(self, fitting: Fitting, start: Blend, steps: Steps) -> Blend | None:
         if not Mending.layers(fitting.weights):
             return None
-        count = max(_SHORTEST.steps, *(len(fitting.data[task].plan(each.tokens)) for task, each in _TEACHING.items()))
-        plan, work = Round(count, _SHORTEST.pace * (_SHORTEST.steps / count) ** 0.5), fitting.work / "distillation"
-        if not work.has("done"):
+        count = max(
+            _SHORTEST.steps, *(len(fitting.data[task].plan_batches(each.tokens)) for task, each in _TEACHING.items())
+        )
+        plan, cache = Round(count, _SHORTEST.pace * (_SHORTEST.steps / count) ** 0.5), fitting.cache / "distillation"
+        if not cache.has("done"):
             lessons = {task: Lesson.of(fitting, task, fitting.data[task], each) for task, each in _TEACHING.items()}
             Mending(fitting, lessons).run(start, _OLD_WEIGHT, plan, VERSION, steps(count))
-            work.put("done", {})
+            cache.put("done", {})
         return {VERSION: 1.0}

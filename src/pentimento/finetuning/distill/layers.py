@@ -10,10 +10,10 @@ from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
 from pentimento.common.pytorch.device import in_float64
-from pentimento.finetuning.models.hooks import hooked
+from pentimento.finetuning.models.hooks import forward_pre_hooks
 from pentimento.finetuning.models.low_rank import FACTORS
 from pentimento.finetuning.models.placement import is_quantised
-from pentimento.finetuning.models.weights import Weights
+from pentimento.finetuning.models.weights import WeightVersions
 
 _ROWS = 2048
 """Rows that wait to be multiplied at once."""
@@ -25,7 +25,7 @@ class Layer:
 
     name: str
     module: Any
-    weights: Weights
+    weights: WeightVersions
 
     @property
     def weight(self) -> str:
@@ -84,7 +84,7 @@ class LowRankLayer(Layer):
         self.weights.assign(self.weight, torch.cat([self.weights.value(self.weight), torch.cat([down, up.T])], 1))
 
 
-def linear_layers(weights: Weights, prefix: str = "") -> list[Layer]:
+def linear_layers(weights: WeightVersions, prefix: str = "") -> list[Layer]:
     """Those whose names begin with `prefix`."""
     found: list[Layer] = []
     for name, each in weights.predictor.model.named_modules():
@@ -115,7 +115,7 @@ def inputs_of(layers: Iterable[Layer], call: Callable[[], Tensor]) -> tuple[dict
         if args:
             given[names[module]] = args[0]
 
-    with hooked([*names], note):
+    with forward_pre_hooks([*names], note):
         return given, call()
 
 

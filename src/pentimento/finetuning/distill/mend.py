@@ -19,12 +19,12 @@ from pentimento.finetuning.data.corpus import Corpus
 from pentimento.finetuning.distill.base import TEACHERS, Fitting
 from pentimento.finetuning.distill.corrections import RANK, Correction, Training, imitation, matching
 from pentimento.finetuning.distill.layers import Layer, linear_layers
-from pentimento.finetuning.models.gradients import checkpointed
+from pentimento.finetuning.models.gradients import gradient_checkpointing
 from pentimento.finetuning.models.head import LinearHead
-from pentimento.finetuning.models.hidden_states import kept_states
-from pentimento.finetuning.models.precision import primed, quickly
+from pentimento.finetuning.models.hidden_states import cached_hidden_states
+from pentimento.finetuning.models.precision import autocast_bf16, cached_bf16_weights
 from pentimento.finetuning.models.predictor import is_offloaded
-from pentimento.finetuning.models.weights import Blend, Weights
+from pentimento.finetuning.models.weights import Blend, WeightVersions
 
 _RATES = (0.025, 0.1)
 """Of the two factors, in units of their typical entry."""
@@ -59,14 +59,14 @@ class Lesson:
     corpus: Corpus
     states: Sequence[Tensor]
     head: LinearHead
-    how: Teaching
+    data_config: Teaching
 
     @classmethod
-    def of(cls, fitting: Fitting, task: str, corpus: Corpus, how: Teaching) -> "Lesson":
-        weights, work = fitting.weights, fitting.work / "lessons"
+    def of(cls, fitting: Fitting, task: str, corpus: Corpus, data_config: Teaching) -> "Lesson":
+        weights, cache = fitting.weights, fitting.cache / "lessons"
         weights.load(TEACHERS[task])
-        head = LinearHead.kept(work, lambda: fitting.head(task), weights.predictor.model.device, f"{task} head")
-        return cls(corpus, kept_states(work, task, lambda: weights.predictor, corpus), head, how)
+        head = LinearHead.kept(cache, lambda: fitting.head(task), weights.predictor.model.device, f"{task} head")
+        return cls(corpus, cached_hidden_states(cache, task, lambda: weights.predictor, corpus), head, data_config)
 
     @cached_property
     def variance(self) -> float:
@@ -82,7 +82,7 @@ class Mending:
     lessons: Mapping[str, Lesson]
 
     @staticmethod
-    def layers(weights: Weights) -> list[Layer]:
+    def layers(weights: WeightVersions) -> list[Layer]:
         """All in the blocks, if fine-tuning changed any. They are then counted among the changed tensors."""
         layers = [each for block in weights.predictor.blocks for each in linear_layers(weights, f"{block}.")]
         if not any(each.weight in weights.changed for each in layers):
@@ -93,8 +93,8 @@ class Mending:
 
     def run(self, start: Blend, old_weight: float, plan: Round, version: str, step: Callable[[], None]) -> None:
         """Put the version in the weights. `old_weight` is how much the old task's loss counts, beside the new one's."""
-        weights, work = self.fitting.weights, self.fitting.work / f"mending {version}"
-        if work.has("done"):
+        weights, cache = self.fitting.weights, self.fitting.cache / f"mending {version}"
+        if cache.has("done"):
             return
         weights.load(start)
         random = torch.Generator().manual_seed(self.fitting.seed)
@@ -110,30 +110,30 @@ class Mending:
             for task, weight, sure in (("old", old_weight, None), ("new", 1.0, plan.sure)):
                 self._backward(lessons[task], batches[task][at], heads[task], weight, sure)
 
-        with primed(weights.predictor, max(each.corpus.longest for each in self.lessons.values())):
-            Training(weights, corrections, (down, up), plan.steps, work).run(backward, version, step)
-        work.put("done", {})
+        with cached_bf16_weights(weights.predictor, max(each.corpus.longest for each in self.lessons.values())):
+            Training(weights, corrections, (down, up), plan.steps, cache).run(backward, version, step)
+        cache.put("done", {})
 
     def _batches(self, task: str, version: str) -> Iterator[list[int]]:
-        corpus, how = self.lessons[task].corpus, self.lessons[task].how
+        corpus, data_config = self.lessons[task].corpus, self.lessons[task].data_config
         random = np.random.default_rng([self.fitting.seed, *version.encode()])
         while True:
             order = random.permutation(len(corpus))
-            plan = corpus.only(order).plan(how.tokens)
+            plan = corpus.select(order).plan_batches(data_config.tokens)
             yield from (order[plan[at]].tolist() for at in random.permutation(len(plan)))
 
     def _backward(self, lesson: Lesson, places: list[int], head: LinearHead, weight: float, sure: float | None) -> None:
-        predictor, batch, how = self.fitting.weights.predictor, lesson.corpus.batch(places), lesson.how
+        predictor, batch, data_config = self.fitting.weights.predictor, lesson.corpus.batch(places), lesson.data_config
         emphasis = torch.full((len(batch.targets),), weight / len(batch.targets))
-        emphasis[batch.firsts] += weight * how.first / len(places)
+        emphasis[batch.firsts] += weight * data_config.first / len(places)
         taught = torch.cat([lesson.states[at] for at in dict.fromkeys(batch.examples)])
-        with checkpointed(predictor, batch), quickly(predictor.model):
-            states = predictor.states(batch)
+        with gradient_checkpointing(predictor, batch), autocast_bf16(predictor.model):
+            states = predictor.hidden_states(batch)
             if batch.targets.is_floating_point():
                 wanted = lesson.head.logits(taught.to(states.device))
                 states.backward(matching(states, head, wanted, emphasis / lesson.variance))
             else:
-                aim = lesson.head, taught, batch.targets, how.labels
+                aim = lesson.head, taught, batch.targets, data_config.labels
                 states.backward(imitation(states, head, *aim, emphasis, sure, is_offloaded(predictor.model)))
 
 

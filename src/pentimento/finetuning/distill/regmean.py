@@ -13,15 +13,15 @@ import torch
 from torch import Tensor
 
 from pentimento.common import Steps
-from pentimento.finetuning.cache import Work
-from pentimento.finetuning.data.corpus import UNSCORED, Batch, Corpus
+from pentimento.finetuning.cache import DiskCache
+from pentimento.finetuning.data.corpus import IGNORE_INDEX, Batch, Corpus
 from pentimento.finetuning.distill.base import TEACHERS, Fitting
 from pentimento.finetuning.distill.layers import Grams, Layer, inputs_of, linear_layers, solver
 from pentimento.finetuning.distill.mend import Mending
-from pentimento.finetuning.models.blocks import Stages
-from pentimento.finetuning.models.low_rank import widths
-from pentimento.finetuning.models.precision import quickly
-from pentimento.finetuning.models.weights import Blend, Weights
+from pentimento.finetuning.models.blocks import BlockRunner
+from pentimento.finetuning.models.low_rank import layer_shape
+from pentimento.finetuning.models.precision import autocast_bf16
+from pentimento.finetuning.models.weights import Blend, WeightVersions
 
 VERSION = "realigned"
 _OLD_WEIGHT = 0.5
@@ -44,7 +44,7 @@ class Realign:
     def candidate(self, fitting: Fitting, start: Blend, steps: Steps) -> Blend:
         """It starts from the fine-tuned weights, whatever `start` is, and may add to the changed tensors."""
         predictor = fitting.weights.predictor
-        stages = Stages.checked(predictor, fitting.data["old"].probe())
+        stages = BlockRunner.checked(predictor, fitting.data["old"].probe_batch())
         Mending.layers(fitting.weights)  # Every version then has the layers that distillation will change.
         Realignment(fitting.weights, stages, fitting.data).run(steps(len(predictor.blocks) + 1))
         return {VERSION: 1.0}
@@ -57,8 +57,8 @@ class Realignment:
     The states between two blocks wait on disk. Without `stages`, the whole model is run for a few layers at a time.
     """
 
-    weights: Weights
-    stages: Stages | None
+    weights: WeightVersions
+    stages: BlockRunner | None
     data: Mapping[str, Corpus]
 
     def run(self, step: Callable[[], None]) -> None:
@@ -68,7 +68,7 @@ class Realignment:
         for at, name in enumerate(blocks):
             if self.stages:
                 self._once(f"block {at}", partial(self._block, self.stages, at, name))
-                self._work.discard(f"states {at}")
+                self._cache.discard(f"states {at}")
             step()
         self._once("outside", partial(self._outside, blocks))
         step()
@@ -83,7 +83,7 @@ class Realignment:
                 for key, batch in self._batches(task):
                     self._keep(0, key, stages.entering(batch))
 
-    def _block(self, stages: Stages, at: int, name: str) -> None:
+    def _block(self, stages: BlockRunner, at: int, name: str) -> None:
         own = [each for each in self.weights.changed if each.startswith(f"{name}.")]
         layers = [each for each in linear_layers(self.weights, f"{name}.") if each.weight in own]
         layers = [each for each in layers if not torch.equal(*map(each.matrix, ("before", "after")))]
@@ -91,7 +91,7 @@ class Realignment:
         for task in self.data:
             self.weights.load(TEACHERS[task], own)
             for key, batch in self._batches(task):
-                with quickly(self.weights.predictor.model):
+                with autocast_bf16(self.weights.predictor.model):
                     given, output = inputs_of(layers, partial(stages.through, at, batch, self._states(at, key)))
                     grams[task].add(given, _token_weights(batch, output))
                 self._keep(at + 1, key, output)
@@ -105,7 +105,7 @@ class Realignment:
         groups: list[list[Layer]] = []
         for layer in (each for each in layers if each.weight in self.weights.changed):
             if not torch.equal(*map(layer.matrix, ("before", "after"))):
-                if (room := room - widths(layer.module)[0] ** 2) < 0:
+                if (room := room - layer_shape(layer.module)[0] ** 2) < 0:
                     groups, room = [*groups, []], _MOMENTS
                 groups[-1].append(layer)
         for group in groups:
@@ -116,33 +116,33 @@ class Realignment:
         for task in self.data:
             self.weights.load(TEACHERS[task])
             for key, batch in self._batches(task):
-                run = partial(predictor.states, batch)
+                run = partial(predictor.hidden_states, batch)
                 if self.stages:
                     run = partial(self.stages.leaving, batch, self._states(blocks, key))
                 masks = [batch.inputs.get("attention_mask", torch.ones(0))]
-                masks += [batch.inputs["labels"] != UNSCORED] if "labels" in batch.inputs else []
-                with quickly(predictor.model, not self.stages):
+                masks += [batch.inputs["labels"] != IGNORE_INDEX] if "labels" in batch.inputs else []
+                with autocast_bf16(predictor.model, not self.stages):
                     grams[task].add(inputs_of(layers, run)[0], *masks)
         for layer in (each for each in layers if all(each in gram for gram in grams.values())):
             _realign(layer, grams, tied=not layer.weight.startswith(f"{layer.name}."))
 
     @property
-    def _work(self) -> Work:
-        return self.weights.store.work / "realignment"
+    def _cache(self) -> DiskCache:
+        return self.weights.store.cache / "realignment"
 
     def _once(self, name: str, act: Callable[[], None]) -> None:
-        if not self._work.has(name):
+        if not self._cache.has(name):
             act()
-            self._work.put(name, {})
+            self._cache.put(name, {})
 
     def _batches(self, task: str) -> Iterator[tuple[str, Batch]]:
         return ((f"{task} {at}", batch) for at, batch in enumerate(self.data[task].batches()))
 
     def _keep(self, at: int, key: str, states: Tensor) -> None:
-        self._work.put(f"states {at}/teacher {key}", {"states": states})
+        self._cache.put(f"states {at}/teacher {key}", {"states": states})
 
     def _states(self, at: int, key: str) -> Tensor:
-        return self._work.get(f"states {at}/teacher {key}")["states"].to(self.weights.predictor.model.device)
+        return self._cache.get(f"states {at}/teacher {key}")["states"].to(self.weights.predictor.model.device)
 
 
 def _realign(layer: Layer, grams: Mapping[str, Grams], *, tied: bool = False) -> None:

@@ -2,17 +2,17 @@
 
 from pentimento.finetuning.data.corpus import Corpus
 from pentimento.finetuning.metrics.accuracy import Accuracy
-from pentimento.finetuning.metrics.base import Measure
+from pentimento.finetuning.metrics.base import Metric
 from pentimento.finetuning.metrics.columns import Explained, Matthews
 from pentimento.finetuning.metrics.entities import EntityF1
 from pentimento.finetuning.metrics.loss import BinaryLoss, Loss, SquaredError
 from pentimento.finetuning.metrics.ranking import RankingLoss, ReciprocalRank
-from pentimento.finetuning.metrics.recall import Recall
+from pentimento.finetuning.metrics.recall import RecallAtK
 
-MEASURES: list[Measure] = [Accuracy(), Recall(), EntityF1(), ReciprocalRank(), Explained(), Matthews()]
-MEASURES += [Loss(), BinaryLoss(), SquaredError(), RankingLoss()]
+METRICS: list[Metric] = [Accuracy(), RecallAtK(), EntityF1(), ReciprocalRank(), Explained(), Matthews()]
+METRICS += [Loss(), BinaryLoss(), SquaredError(), RankingLoss()]
 """Of those that suit a corpus, results are in the first. A repair searches by the last, and must satisfy them all."""
 
 
-def measures_of(corpus: Corpus) -> list[Measure]:
-    return [each for each in MEASURES if corpus.task in each.suits]
+def metrics_for(corpus: Corpus) -> list[Metric]:
+    return [each for each in METRICS if corpus.task in each.suits]

@@ -3,11 +3,11 @@
 from torch import Tensor
 
 from pentimento.common.terms import ACCURACY
-from pentimento.finetuning.metrics.base import Measure
+from pentimento.finetuning.metrics.base import Metric
 from pentimento.finetuning.models.head import LinearHead
 
 
-class Accuracy(Measure):
+class Accuracy(Metric):
     key = "right"
     terms = ACCURACY
     suits = ("classes", "tags")

@@ -13,7 +13,7 @@ from pentimento.finetuning.models.head import LinearHead
 _STEP = 1e-6
 
 
-class Measure(Protocol):
+class Metric(Protocol):
     """A score of a corpus, as a sum for each example. Together, over the number of targets, they give the score.
 
     Attributes:
@@ -34,7 +34,7 @@ class Measure(Protocol):
         return np.bincount(examples, scores, len(corpus))
 
 
-class Pooled(Measure):
+class PooledMetric(Metric):
     """A score that is not a mean, such as F1, but a smooth function of some means over examples.
 
     Each example's sum is its even part of the score, plus its influence on it. So the sums give the score exactly, and
@@ -53,7 +53,7 @@ class Pooled(Measure):
         mean = tallies.mean(0, keepdims=True)
         up, down = (self.summarise(mean + step * (tallies - mean)) for step in (_STEP, -_STEP))
         influence = (up - down) / (2 * _STEP)
-        return corpus.counts * self.summarise(mean)[0] + corpus.counts.mean() * (influence - influence.mean())
+        return corpus.n_targets * self.summarise(mean)[0] + corpus.n_targets.mean() * (influence - influence.mean())
 
 
 def quotient(means: np.ndarray) -> np.ndarray:

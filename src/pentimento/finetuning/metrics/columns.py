@@ -7,11 +7,11 @@ from torch import Tensor
 from pentimento.common.linear import Readout
 from pentimento.common.objectives import OBJECTIVES
 from pentimento.finetuning.data.corpus import Corpus
-from pentimento.finetuning.metrics.base import Pooled
+from pentimento.finetuning.metrics.base import PooledMetric
 from pentimento.finetuning.models.head import LinearHead
 
 
-class _Columns(Pooled):
+class _Columns(PooledMetric):
     def __init__(self, objective: str, *suits: str) -> None:
         self.key, self.suits, self._objective = objective, suits, OBJECTIVES[objective]
         self.terms, self.summarise = self._objective.terms, self._objective.summarise

@@ -4,11 +4,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from pentimento.common.terms import Terms
-from pentimento.finetuning.metrics.base import Measure
+from pentimento.finetuning.metrics.base import Metric
 from pentimento.finetuning.models.head import LinearHead
 
 
-class Loss(Measure):
+class Loss(Metric):
     key = "loss"
     terms = Terms(
         objective="language", unit="nats a token", group="token", loss="cross-entropy", higher_is_better=False
@@ -19,7 +19,7 @@ class Loss(Measure):
         return head.losses(states, targets)
 
 
-class BinaryLoss(Measure):
+class BinaryLoss(Metric):
     key = "loss"
     terms = Terms(objective="binary", unit="nats a label", group="label", loss="cross-entropy", higher_is_better=False)
     suits = ("labels", "shares")
@@ -28,7 +28,7 @@ class BinaryLoss(Measure):
         return functional.binary_cross_entropy_with_logits(head.logits(states), targets, reduction="none").mean(1)
 
 
-class SquaredError(Measure):
+class SquaredError(Metric):
     key = "loss"
     terms = Terms(objective="error", unit="squared error", group="output", loss="squared error", higher_is_better=False)
     suits = ("numbers",)

@@ -9,38 +9,40 @@ import torch
 from torch import Tensor
 
 from pentimento.common import InputError
-from pentimento.finetuning.cache import Tensors, Work
+from pentimento.finetuning.cache import DiskCache, Tensors
 from pentimento.finetuning.data.corpus import Batch, Corpus
-from pentimento.finetuning.metrics.base import Measure
+from pentimento.finetuning.metrics.base import Metric
 from pentimento.finetuning.models.head import LinearHead
 from pentimento.finetuning.models.predictor import Predictor
 
 
 @dataclass(frozen=True)
-class Observed:
+class Predictions:
     """If the model numbers the targets in its own way, `rows` has its head's row for each.
 
     `head` stands in for one that has not got them.
     """
 
     corpus: Corpus
-    work: Work
-    measure: Measure
+    cache: DiskCache
+    measure: Metric
     rows: Tensor | None = None
     head: LinearHead | None = None
 
-    def run(self, predictor: Callable[[], Predictor], step: Callable[[], None], *, states: bool = True) -> "Observed":
+    def run(
+        self, predictor: Callable[[], Predictor], step: Callable[[], None], *, states: bool = True
+    ) -> "Predictions":
         """Run the model on each batch that is not there yet. `states=False` keeps the scores alone."""
-        for at, places in enumerate(self.corpus.plan()):
-            if not self.work.has(str(at)):
-                self.work.put(str(at), self._observed(predictor(), self.corpus.batch(places), states))
+        for at, places in enumerate(self.corpus.plan_batches()):
+            if not self.cache.has(str(at)):
+                self.cache.put(str(at), self._observed(predictor(), self.corpus.batch(places), states))
             step()
         return self
 
     def batches(self, device: str | torch.device = "cpu") -> Iterator[Tensors]:
         """Each has `examples`, `targets`, `scores`, and `states` if they were kept."""
-        for at in range(len(self.corpus.plan())):
-            yield {key: each.to(device) for key, each in self._upgraded(self.work.get(str(at))).items()}
+        for at in range(len(self.corpus.plan_batches())):
+            yield {key: each.to(device) for key, each in self._upgraded(self.cache.get(str(at))).items()}
 
     def all(self, key: str) -> np.ndarray:
         """One value for each target, in the order of the batches."""
@@ -60,7 +62,7 @@ class Observed:
 
     @torch.no_grad()
     def _observed(self, predictor: Predictor, batch: Batch, keep_states: bool) -> Tensors:
-        states = predictor.states(batch)
+        states = predictor.hidden_states(batch)
         if not states.isfinite().all():
             raise InputError(f"A model gives NaN or infinite states on {self.corpus.name}.")
         head = self.head or (predictor.head if self.rows is None else predictor.head.led_by(self.rows))

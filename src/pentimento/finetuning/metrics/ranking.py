@@ -11,7 +11,7 @@ from torch import Tensor
 from pentimento.common.terms import Terms
 from pentimento.finetuning.data.corpus import Corpus
 from pentimento.finetuning.data.retrieval import Texts
-from pentimento.finetuning.metrics.base import Pooled, quotient
+from pentimento.finetuning.metrics.base import PooledMetric, quotient
 from pentimento.finetuning.models.embedding import index_of
 from pentimento.finetuning.models.head import LinearHead
 
@@ -21,7 +21,7 @@ Candidates: TypeAlias = tuple[int, np.ndarray, np.ndarray]
 """A query's place, its candidates' scores, and which are relevant."""
 
 
-class _Ranking(Pooled):
+class _Ranking(PooledMetric):
     suits = ("ranks", "vectors")
 
     def score(self, head: LinearHead, states: Tensor, targets: Tensor) -> Tensor:

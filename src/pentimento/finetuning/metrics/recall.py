@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from pentimento.common.terms import Terms
-from pentimento.finetuning.metrics.base import Measure
+from pentimento.finetuning.metrics.base import Metric
 from pentimento.finetuning.models.head import LinearHead
 
 
-class Recall(Measure):
+class RecallAtK(Metric):
     key = "recall"
     terms = Terms(objective="retrieval", unit="recall@10", group="document", loss="rank", percent=True)
     suits = ("documents",)

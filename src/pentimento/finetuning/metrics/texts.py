@@ -9,19 +9,19 @@ import sacrebleu
 from transformers.models.whisper.english_normalizer import BasicTextNormalizer, EnglishTextNormalizer
 
 from pentimento.common.terms import Terms
-from pentimento.finetuning.data.translations import Writing
+from pentimento.finetuning.data.translations import TargetText
 
 _GROUPS = 20
 
 
-class TextScore(NamedTuple):
+class TextMetric(NamedTuple):
     """`score` takes what was said and what was wanted, both as `written` gives them."""
 
     terms: Terms
     score: Callable[[list[str], list[str]], float]
-    written: Callable[[str, Writing], str] = lambda text, _: text
+    written: Callable[[str, TargetText], str] = lambda text, _: text
 
-    def values(self, said: Sequence[str], wanted: Sequence[Writing]) -> np.ndarray:
+    def values(self, said: Sequence[str], wanted: Sequence[TargetText]) -> np.ndarray:
         """The jackknife's values for some groups of rows. Their mean is the score, and they vary as it does."""
         rows = [
             (self.written(text, each), self.written(each.text, each)) for text, each in zip(said, wanted, strict=True)
@@ -34,11 +34,11 @@ class TextScore(NamedTuple):
 
 _ENGLISH, _BASIC = EnglishTextNormalizer({}), BasicTextNormalizer()
 
-CHRF = TextScore(
+CHRF = TextMetric(
     Terms(objective="chrf", unit="chrF", group="text", loss="cross-entropy", percent=True),
     lambda said, wanted: sacrebleu.corpus_chrf(said, [wanted]).score / 100,
 )
-WORD_ERRORS = TextScore(
+WORD_ERRORS = TextMetric(
     Terms(
         objective="wer",
         unit="word error rate",

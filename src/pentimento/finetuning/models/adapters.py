@@ -12,8 +12,8 @@ from peft import PeftConfig, PeftModel
 from torch import Tensor, nn
 
 from pentimento.common import listed
-from pentimento.finetuning.models.low_rank import Update
-from pentimento.finetuning.models.predictor import blocks_of
+from pentimento.finetuning.models.low_rank import LowRankUpdate
+from pentimento.finetuning.models.predictor import find_blocks
 from pentimento.finetuning.models.shards import opened
 
 _WRAPPERS = re.compile(r"^base_model\.model\.|\.base_layer|\.token_adapter")
@@ -64,11 +64,11 @@ def merged(model: Any, adapter: Path, low_rank: bool) -> Any:
 
 
 def _set_beside(model: Any) -> None:
-    for name, layer in [(f"{at}.{n}", e) for at, block in blocks_of(model).items() for n, e in block.named_modules()]:
+    for name, layer in [(f"{at}.{n}", e) for at, block in find_blocks(model).items() for n, e in block.named_modules()]:
         if hasattr(layer, "lora_A"):
             down, up = (each["default"].weight for each in (layer.lora_A, layer.lora_B))
             model.set_submodule(name, layer.base_layer)
-            Update.attach(layer.base_layer, down.T, layer.scaling["default"] * up)
+            LowRankUpdate.attach(layer.base_layer, down.T, layer.scaling["default"] * up)
 
 
 @contextmanager
@@ -96,7 +96,7 @@ def _is_absent(parameter: Tensor | None) -> bool:
 def _wrapped(model: Any, adapter: Path, low_rank: bool) -> PeftModel:
     config = PeftConfig.from_pretrained(str(adapter))
     plain = config.peft_type == "LORA" and config.init_lora_weights in ADDED and not config.use_dora
-    hooked = tuple(f"{name}." for name in blocks_of(model) if hasattr(model, "_hf_hook"))
+    hooked = tuple(f"{name}." for name in find_blocks(model) if hasattr(model, "_hf_hook"))
     whole = any(key.startswith(hooked) and "lora_" not in key for key in adapter_shapes(adapter))
     if low_rank and (whole or not plain or config.bias != "none"):
         raise ValueError("on a quantised or offloaded base only plain LoRA is read, and its adapter does more.")

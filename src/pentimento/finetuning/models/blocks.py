@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from pentimento.finetuning.data.corpus import Batch
-from pentimento.finetuning.models.hooks import UNSUPPORTED, arguments_of, forwards_replaced
+from pentimento.finetuning.models.hooks import MODEL_ERRORS, capture_arguments, replace_forwards
 from pentimento.finetuning.models.predictor import Predictor
 
 
@@ -22,7 +22,7 @@ class _Done(Exception):
 
 
 @dataclass(frozen=True)
-class Stages:
+class BlockRunner:
     """`extras` is how many values a block returns beside its states, or None if it returns them bare."""
 
     predictor: Predictor
@@ -30,13 +30,13 @@ class Stages:
     extras: int | None
 
     @classmethod
-    def checked(cls, predictor: Predictor, probe: Batch) -> "Stages | None":
+    def checked(cls, predictor: Predictor, probe: Batch) -> "BlockRunner | None":
         """None unless the blocks, run one by one, give what the model gives."""
         blocks, outputs = [*predictor.blocks.values()], []
         if not blocks or predictor.model.config.is_encoder_decoder:
             return None
         with blocks[0].register_forward_hook(lambda _module, _args, output: outputs.append(output)):
-            own = predictor.states(probe).float()
+            own = predictor.hidden_states(probe).float()
         if len(outputs) != 1:
             return None
         stages = cls(predictor, blocks, None if isinstance(outputs[0], Tensor) else len(outputs[0]) - 1)
@@ -45,13 +45,13 @@ class Stages:
             for at in range(len(blocks)):
                 hidden = stages.through(at, probe, hidden)
             ours = stages.leaving(probe, hidden).float()
-        except UNSUPPORTED:
+        except MODEL_ERRORS:
             return None  # Its blocks pass more to each other than their states.
         return stages if ours.shape == own.shape and torch.allclose(ours, own, rtol=1e-3, atol=1e-3) else None
 
     def entering(self, batch: Batch) -> Tensor:
         """What the first block is given."""
-        return _states_in(*arguments_of(self.blocks[0], lambda: self.predictor.run(batch)))
+        return _states_in(*capture_arguments(self.blocks[0], lambda: self.predictor.run(batch)))
 
     def through(self, at: int, batch: Batch, hidden: Tensor) -> Tensor:
         """What the block `at` makes of `hidden`."""
@@ -71,7 +71,7 @@ class Stages:
     def leaving(self, batch: Batch, hidden: Tensor) -> Tensor:
         """What the head is given, if the last block gives `hidden`."""
         with self._skipping(len(self.blocks) - 1, lambda *_, **__: self._as_output(hidden)):
-            return self.predictor.states(batch)
+            return self.predictor.hidden_states(batch)
 
     def _as_output(self, hidden: Tensor) -> Any:
         return hidden if self.extras is None else (hidden, *[None] * self.extras)
@@ -80,7 +80,7 @@ class Stages:
         def handed_on(*args: Any, **kwargs: Any) -> Any:
             return self._as_output(_states_in(args, kwargs))
 
-        return forwards_replaced({**dict.fromkeys(self.blocks[:at], handed_on), self.blocks[at]: forward})
+        return replace_forwards({**dict.fromkeys(self.blocks[:at], handed_on), self.blocks[at]: forward})
 
 
 def _states_in(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Tensor:

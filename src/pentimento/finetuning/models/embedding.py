@@ -12,12 +12,12 @@ from accelerate.utils import send_to_device
 from torch import Tensor, nn
 
 from pentimento.common import InputError
-from pentimento.common.pytorch.state import kept_randomness
+from pentimento.common.pytorch.state import preserve_rng_state
 from pentimento.finetuning.data.corpus import Batch
 from pentimento.finetuning.models.folders import Checkpoint
-from pentimento.finetuning.models.generation import agree
+from pentimento.finetuning.models.generation import agree_within_rounding
 from pentimento.finetuning.models.head import LinearHead
-from pentimento.finetuning.models.loading import load_config, load_model, quietly, refusing
+from pentimento.finetuning.models.loading import as_input_error, load_config, load_model, silence_libraries
 from pentimento.finetuning.models.placement import Placement
 from pentimento.finetuning.models.predictor import Predictor
 
@@ -65,7 +65,7 @@ class Vectors(Predictor):
         layer = nn.Linear(own.shape[1], own.shape[1], bias=False, device="meta")
         layer.weight = nn.Parameter(torch.eye(own.shape[1], device=own.device), requires_grad=False)
         found = cls(model, layer, pipeline=pipeline)
-        if not agree(found.states(probe), own, model.dtype):
+        if not agree_within_rounding(found.hidden_states(probe), own, model.dtype):
             raise InputError(f"The vectors of {name} are not made in a way that is known here, or are not finite.")
         return found
 
@@ -79,7 +79,7 @@ class Vectors(Predictor):
         vectors = vectors[:, : pipeline.truncate_dim].float()
         return nn.functional.normalize(vectors) if pipeline.similarity_fn_name == "cosine" else vectors
 
-    def states(self, batch: Batch) -> Tensor:
+    def hidden_states(self, batch: Batch) -> Tensor:
         return self.run(batch)
 
     def save(self, folder: Path) -> None:
@@ -120,7 +120,7 @@ def _pipeline(kind: str, name: str, folder: Any) -> Any:
     for pickle in folder.rglob("pytorch_model.bin"):  # It would open these, for the layers after the pooling.
         if not any(pickle.parent.glob("model*.safetensors")):
             raise InputError(f"{pickle} is a pickle, which is never opened. Save the model again as safetensors.")
-    with quietly("sentence_transformers"), kept_randomness(), refusing(name):
+    with silence_libraries("sentence_transformers"), preserve_rng_state(), as_input_error(name):
         safe = {"trust_remote_code": False, "local_files_only": True, "model_kwargs": {"use_safetensors": True}}
         return getattr(sentence_transformers, kind)(str(folder), device="cpu", **safe)
 

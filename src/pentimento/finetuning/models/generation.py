@@ -15,17 +15,17 @@ from trl.data_utils import common_prefix_length
 
 from pentimento.common import InputError
 from pentimento.common.errors import is_out_of_memory
-from pentimento.finetuning.data.chat_images import pictured_in, seen
-from pentimento.finetuning.models.hooks import UNSUPPORTED, forwards_replaced
-from pentimento.finetuning.models.loading import positions, quietly, vocabulary
-from pentimento.finetuning.models.precision import primed, quickly
-from pentimento.finetuning.models.predictor import Predictor, on_device
+from pentimento.finetuning.data.chat_images import find_image_tokens, image_inputs
+from pentimento.finetuning.models.hooks import MODEL_ERRORS, replace_forwards
+from pentimento.finetuning.models.loading import max_positions, silence_libraries, vocab_size
+from pentimento.finetuning.models.precision import autocast_bf16, cached_bf16_weights
+from pentimento.finetuning.models.predictor import Predictor, to_model_device
 
-Ids: TypeAlias = list[int]
+TokenIds: TypeAlias = list[int]
 Pick: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 """From the tokens that each row has gained, and its logits, to its next token."""
 
-_ROWS, CACHED = 192, 16_384
+_ROWS, MAX_CACHED_TOKENS = 192, 16_384
 """The most prompts in a batch, and the most tokens whose keys and values are held."""
 _FIRST_STRETCH = 32
 """Tokens after which the rows that have ended are dropped. Each further stretch ends at three times the length."""
@@ -43,14 +43,16 @@ class Speaker:
     def model(self) -> Any:
         return self.predictor.model
 
-    def continued(self, prompts: Sequence[Ids], limits: int | Sequence[int], pick: Pick | None = None) -> list[Ids]:
+    def continued(
+        self, prompts: Sequence[TokenIds], limits: int | Sequence[int], pick: Pick | None = None
+    ) -> list[TokenIds]:
         """What follows each prompt, in at most so many tokens, and within the model's positions."""
-        room = positions(self.model.config)
+        room = max_positions(self.model.config)
         asked = [limits] * len(prompts) if isinstance(limits, int) else limits
         most = [min(limit, room - len(prompt)) for limit, prompt in zip(asked, prompts, strict=True)]
-        said: list[Ids] = [[] for _ in prompts]
+        said: list[TokenIds] = [[] for _ in prompts]
         layout, stops = self._layout, self.stops
-        with primed(self.predictor, max(map(len, prompts), default=0)), self._quick_head():
+        with cached_bf16_weights(self.predictor, max(map(len, prompts), default=0)), self._quick_head():
             while going := [at for at, ids in enumerate(said) if len(ids) < most[at] and not has_ended(ids, stops)]:
                 done = min(len(said[at]) for at in going)
                 until = min(max(3 * done, _FIRST_STRETCH) if pick is None else room, max(most[at] for at in going))
@@ -61,15 +63,15 @@ class Speaker:
                         said[at] = self._cut(said[at] + more)[: most[at]]
         return said
 
-    def _cut(self, said: Ids) -> Ids:
+    def _cut(self, said: TokenIds) -> TokenIds:
         return said[: next((at + 1 for at, each in enumerate(said) if each in self.stops), None)]
 
-    def _plan(self, rows: dict[int, Ids], more: int) -> Iterator[list[int]]:
+    def _plan(self, rows: dict[int, TokenIds], more: int) -> Iterator[list[int]]:
         order = sorted(rows, key=lambda at: -len(rows[at]))
         for _, group in groupby(order, lambda at: len(rows[at]) if self._layout == "unpadded" else 0):
             left = [*group]
             while left:
-                most = max(min(_ROWS, CACHED // (len(rows[left[0]]) + more)), 1)
+                most = max(min(_ROWS, MAX_CACHED_TOKENS // (len(rows[left[0]]) + more)), 1)
                 size = -(-len(left) // -(-len(left) // most))  # Batches of even sizes.
                 yield left[:size]
                 left = left[size:]
@@ -82,10 +84,10 @@ class Speaker:
 
     def _checked_layout(self) -> str:
         """The quickest way to batch prompts of unlike lengths with which the model gives each one's own logits."""
-        tokens = some_tokens(self.model)
+        tokens = probe_token_ids(self.model)
         rows = [tokens, tokens[:5] + tokens[:2]]
 
-        def logits(some: list[Ids], layout: str) -> Tensor:
+        def logits(some: list[TokenIds], layout: str) -> Tensor:
             seen: list[Tensor] = []
 
             def pick(_said: Tensor, scores: Tensor) -> Tensor:
@@ -97,20 +99,22 @@ class Speaker:
 
         try:
             alone = logits(rows[1:], "unpadded")
-        except UNSUPPORTED as error:
+        except MODEL_ERRORS as error:
             if is_out_of_memory(error):
                 raise
             raise InputError(f"Transformers cannot generate with this model: {error!s:.300}") from error
         for layout in ("shared", "padded"):
-            with suppress(*UNSUPPORTED):
-                if agree(logits(rows, layout), alone, self.model.dtype):
+            with suppress(*MODEL_ERRORS):
+                if agree_within_rounding(logits(rows, layout), alone, self.model.dtype):
                     return layout
         return "unpadded"
 
     @torch.no_grad()
-    def _generated(self, rows: list[Ids], count: int, pick: Pick | None, layout: str, exact: bool = False) -> list[Ids]:
+    def _generated(
+        self, rows: list[TokenIds], count: int, pick: Pick | None, layout: str, exact: bool = False
+    ) -> list[TokenIds]:
         """If "shared", the rows' common opening is run once, and the padding comes after it."""
-        model, width, marks = self.model, max(map(len, rows)), [*pictured_in(rows)]
+        model, width, marks = self.model, max(map(len, rows)), [*find_image_tokens(rows)]
         shares = layout == "shared" and len(rows) > 1 and not marks and width + count <= attention_span(model)
         shared = common_prefix_length(min(rows), max(rows)) if shares else 0
         shared = min(shared, min(map(len, rows)) - 1)
@@ -124,8 +128,8 @@ class Speaker:
             return torch.zeros_like(scores).scatter_(1, chosen[:, None], 1.0)
 
         options: dict[str, Any] = {"logits_processor": LogitsProcessorList([picked] if pick else [])}
-        options |= on_device(model, seen(marks, ids))
-        with self._settings(count, penalised=pick is None), quietly(), quickly(model, not exact):
+        options |= to_model_device(model, image_inputs(marks, ids))
+        with self._settings(count, penalised=pick is None), silence_libraries(), autocast_bf16(model, not exact):
             if shared:
                 name = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
                 options[name] = model(ids[:1, :shared], use_cache=True)[name]
@@ -135,7 +139,7 @@ class Speaker:
     def _quick_head(self) -> AbstractContextManager[None]:
         """Unless something else stands in for it already."""
         layer = self.predictor.layer
-        return forwards_replaced({} if "forward" in vars(layer) else {layer: self.predictor.head.outputs})
+        return replace_forwards({} if "forward" in vars(layer) else {layer: self.predictor.head.outputs})
 
     @contextmanager
     def _settings(self, count: int, *, penalised: bool) -> Iterator[None]:
@@ -152,20 +156,20 @@ class Speaker:
             self.model.generation_config = own
 
 
-def has_ended(said: Ids, stops: Collection[int]) -> bool:
+def has_ended(said: TokenIds, stops: Collection[int]) -> bool:
     return bool(said) and said[-1] in stops
 
 
-def drawn(odds: Tensor, random: torch.Generator) -> Tensor:
+def sample_tokens(odds: Tensor, random: torch.Generator) -> Tensor:
     """A token for each row, in proportion to its `odds`. It is five times as quick as `torch.multinomial`."""
     totals = odds.cumsum(1)
     marks = torch.rand(len(odds), 1, generator=random).to(odds.device) * totals[:, -1:]
     return torch.searchsorted(totals, marks, right=True)[:, 0].clamp(max=odds.shape[1] - 1)
 
 
-def some_tokens(model: Any) -> Ids:
+def probe_token_ids(model: Any) -> TokenIds:
     """Twelve, from all over its vocabulary."""
-    return torch.linspace(0, vocabulary(model.config) - 1, 14).long()[1:-1].tolist()
+    return torch.linspace(0, vocab_size(model.config) - 1, 14).long()[1:-1].tolist()
 
 
 def attention_span(model: Any) -> int:
@@ -175,6 +179,6 @@ def attention_span(model: Any) -> int:
     return min((each for each in spans if isinstance(each, int) and each > 0), default=2**20)
 
 
-def agree(ours: Tensor, theirs: Tensor, dtype: torch.dtype) -> bool:
+def agree_within_rounding(ours: Tensor, theirs: Tensor, dtype: torch.dtype) -> bool:
     """Whether two ways to compute something differ by no more than rounding."""
     return bool((ours - theirs).norm() <= max(1e-4, 4 * torch.finfo(dtype).eps) * theirs.norm())

@@ -9,16 +9,16 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from pentimento.finetuning.data.corpus import Batch
-from pentimento.finetuning.models.hooks import forwards_replaced
+from pentimento.finetuning.models.hooks import replace_forwards
 from pentimento.finetuning.models.predictor import Predictor, is_offloaded
 from pentimento.finetuning.models.store import PIECE
-from pentimento.finetuning.models.weights import Weights
+from pentimento.finetuning.models.weights import WeightVersions
 
 _HELD = 2**23
 """Up to so many units in all the blocks' states, which is about 1 GB of activations, those are kept."""
 
 
-def checkpointed(predictor: Predictor, batch: Batch | None = None) -> AbstractContextManager[None]:
+def gradient_checkpointing(predictor: Predictor, batch: Batch | None = None) -> AbstractContextManager[None]:
     """Have each block work out its activations again when its gradient is taken, unless `batch` is small.
 
     The activations of an offloaded block would hold all its weights.
@@ -27,10 +27,10 @@ def checkpointed(predictor: Predictor, batch: Batch | None = None) -> AbstractCo
     if batch is not None and "input_ids" in batch.inputs and not is_offloaded(predictor.model):
         tokens = max(batch.inputs["input_ids"].numel(), batch.scored.numel())
         blocks = blocks if tokens * len(blocks) * units > _HELD else []
-    return forwards_replaced({each: partial(checkpoint, each.forward, use_reentrant=False) for each in blocks})
+    return replace_forwards({each: partial(checkpoint, each.forward, use_reentrant=False) for each in blocks})
 
 
-def share_gradients(weights: Weights, losses: Iterator[Tensor]) -> Tensor:
+def share_gradients(weights: WeightVersions, losses: Iterator[Tensor]) -> Tensor:
     """For each changed tensor, the derivative of the sum of `losses` in its share of the update, as loaded.
 
     It is gradient · (after − before), so each tensor's gradient is dropped as soon as it is known.
@@ -49,7 +49,7 @@ def share_gradients(weights: Weights, losses: Iterator[Tensor]) -> Tensor:
     trained = {at: each.requires_grad_() for at, each in changed if isinstance(each, nn.Parameter)}
     handles = [each.register_post_accumulate_grad_hook(partial(use, at)) for at, each in trained.items()]
     try:
-        with torch.enable_grad(), checkpointed(weights.predictor):
+        with torch.enable_grad(), gradient_checkpointing(weights.predictor):
             for loss in losses:
                 if loss.requires_grad:
                     loss.backward()

@@ -10,7 +10,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from pentimento.common.objectives import CLASSIFICATION
-from pentimento.finetuning.cache import Tensors, Work
+from pentimento.finetuning.cache import DiskCache, Tensors
 from pentimento.finetuning.data.corpus import BATCH_TOKENS
 
 _TILE = 2048
@@ -70,10 +70,10 @@ class LinearHead:
 
     @classmethod
     def kept(
-        cls, work: Work, head: Callable[[], "LinearHead"], device: str | torch.device, name: str = "old head"
+        cls, cache: DiskCache, head: Callable[[], "LinearHead"], device: str | torch.device, name: str = "old head"
     ) -> "LinearHead":
         """What `head` gave when this was first called, from disk."""
-        tensors = work.once(name, lambda: head().tensors())
+        tensors = cache.get_or_compute(name, lambda: head().tensors())
         bias = tensors["bias"].to(device) if "bias" in tensors else None
         return cls(tensors["weight"].to(device), bias, *tensors["finish"].tolist())
 

@@ -5,21 +5,21 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from pentimento.finetuning.cache import Tensors, Work
+from pentimento.finetuning.cache import DiskCache, Tensors
 from pentimento.finetuning.data.corpus import Batch, Corpus
-from pentimento.finetuning.models.precision import primed, quickly
+from pentimento.finetuning.models.precision import autocast_bf16, cached_bf16_weights
 from pentimento.finetuning.models.predictor import Predictor
 
 
 @torch.no_grad()
-def batch_states(predictor: Predictor, corpus: Corpus) -> list[tuple[Batch, Tensor]]:
+def iter_hidden_states(predictor: Predictor, corpus: Corpus) -> list[tuple[Batch, Tensor]]:
     """Each batch, with its states."""
-    with primed(predictor, corpus.longest), quickly(predictor.model):
-        return [(each, predictor.states(each)) for each in corpus.batches()]
+    with cached_bf16_weights(predictor, corpus.longest), autocast_bf16(predictor.model):
+        return [(each, predictor.hidden_states(each)) for each in corpus.batches()]
 
 
-def kept_states(
-    work: Work,
+def cached_hidden_states(
+    cache: DiskCache,
     name: str,
     loaded: Callable[[], Predictor],
     corpus: Corpus,
@@ -29,8 +29,8 @@ def kept_states(
 
     def compute() -> Tensors:
         predictor, found = loaded(), dict[int, Tensor]()
-        for batch, states in batch_states(predictor, arranged(corpus, predictor)):
+        for batch, states in iter_hidden_states(predictor, arranged(corpus, predictor)):
             found |= {at: states[batch.examples == at].cpu() for at in set(batch.examples)}
         return {"states": torch.cat([found[at] for at in range(len(corpus))])}
 
-    return [*work.once(name, compute)["states"].split(corpus.counts.tolist())]
+    return [*cache.get_or_compute(name, compute)["states"].split(corpus.n_targets.tolist())]

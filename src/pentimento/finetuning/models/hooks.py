@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import nn
 
-UNSUPPORTED = (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError)
+MODEL_ERRORS = (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError)
 """What a model may raise when it is called in a way that it does not take."""
 
 
 @contextmanager
-def hooked(modules: list[Any], hook: Callable[[nn.Module, tuple[Any, ...]], None]) -> Iterator[None]:
+def forward_pre_hooks(modules: list[Any], hook: Callable[[nn.Module, tuple[Any, ...]], None]) -> Iterator[None]:
     """Call `hook(module, arguments)` before each of the modules."""
     handles = [each.register_forward_pre_hook(hook) for each in modules]
     try:
@@ -22,7 +22,7 @@ def hooked(modules: list[Any], hook: Callable[[nn.Module, tuple[Any, ...]], None
 
 
 @contextmanager
-def forwards_replaced(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+def replace_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
     """Have each module run another function. Accelerate's hooks replace `forward` too, so what was there returns."""
     earlier = {module: vars(module).get("forward") for module in forwards}
     for module, forward in forwards.items():
@@ -40,7 +40,7 @@ class _Reached(Exception):
     pass
 
 
-def arguments_of(module: nn.Module, call: Callable[[], object]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def capture_arguments(module: nn.Module, call: Callable[[], object]) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """What `module` is given during `call`, which goes no further."""
     given = []
 

@@ -20,12 +20,12 @@ from transformers.pytorch_utils import Conv1D
 
 from pentimento.common import InputError, listed
 from pentimento.common.errors import is_out_of_memory
-from pentimento.common.pytorch.state import kept_randomness
+from pentimento.common.pytorch.state import preserve_rng_state
 from pentimento.finetuning.models.adapters import adapter_shapes, merged
 from pentimento.finetuning.models.folders import Checkpoint, read_json
-from pentimento.finetuning.models.low_rank import Update, widths
+from pentimento.finetuning.models.low_rank import LowRankUpdate, layer_shape
 from pentimento.finetuning.models.placement import Placement, is_quantised, keep_trainable
-from pentimento.finetuning.models.predictor import blocks_of
+from pentimento.finetuning.models.predictor import find_blocks
 from pentimento.finetuning.models.shards import opened
 
 _DTYPES = {"F16": torch.float16, "BF16": torch.bfloat16}
@@ -34,7 +34,7 @@ _BY_TOKEN = tuple(f"{name}.weight" for name in ("embed_tokens", "wte", "word_emb
 
 
 @contextmanager
-def quietly(*libraries: str) -> Iterator[None]:
+def silence_libraries(*libraries: str) -> Iterator[None]:
     """Keep Transformers' bars and advice off the terminal. What matters in them is checked, and raised, here.
 
     `libraries` name other loggers to silence.
@@ -56,7 +56,7 @@ def quietly(*libraries: str) -> Iterator[None]:
 
 
 @contextmanager
-def refusing(name: object) -> Iterator[None]:
+def as_input_error(name: object) -> Iterator[None]:
     """Whatever a library raises on a checkpoint's files is bad input. `tokenizers` raises a bare `Exception`."""
     try:
         yield
@@ -69,28 +69,28 @@ def refusing(name: object) -> Iterator[None]:
 def load_config(checkpoint: Checkpoint) -> Any:
     """Its config. An adapter may bring a vocabulary whose size the base's config does not know."""
     config = _base_config(checkpoint)
-    if checkpoint.adapter and vocabulary(config):
+    if checkpoint.adapter and vocab_size(config):
         saved = [shape[0] for key, shape in adapter_shapes(checkpoint.adapter).items() if key.endswith(_BY_TOKEN)]
-        needed = max(vocabulary(config), max(chain(*_trained_tokens(checkpoint.adapter)), default=-1) + 1)
+        needed = max(vocab_size(config), max(chain(*_trained_tokens(checkpoint.adapter)), default=-1) + 1)
         if not saved:
-            _check_added_rows(checkpoint, config, range(vocabulary(config), needed))
+            _check_added_rows(checkpoint, config, range(vocab_size(config), needed))
         config.get_text_config().vocab_size = max(saved, default=needed)
     return config
 
 
-def vocabulary(config: Any) -> int:
+def vocab_size(config: Any) -> int:
     """The number of embeddings; 0 if the model reads no text."""
     return getattr(config.get_text_config(), "vocab_size", 0)
 
 
-def positions(config: Any) -> int:
+def max_positions(config: Any) -> int:
     """The most tokens that a language model takes."""
     return getattr(config.get_text_config(), "max_position_embeddings", None) or 2**20
 
 
-def added_tokens(before: Any, after: Any) -> int:
+def count_added_tokens(before: Any, after: Any) -> int:
     """From one config to the other."""
-    return vocabulary(after) - vocabulary(before)
+    return vocab_size(after) - vocab_size(before)
 
 
 def _check_added_rows(checkpoint: Checkpoint, config: Any, added: range) -> None:
@@ -118,9 +118,9 @@ def stored_dtypes(checkpoint: Checkpoint) -> tuple[torch.dtype, dict[str, torch.
 
 def load_model(checkpoint: Checkpoint, loader: Any, config: Any, placement: Placement, unused: tuple[str, ...]) -> Any:
     """The model in eval mode, with no gradients asked for. Only weights that are `unused` may be left at random."""
-    with quietly("accelerate", "bitsandbytes"), kept_randomness(), refusing(checkpoint.name):
+    with silence_libraries("accelerate", "bitsandbytes"), preserve_rng_state(), as_input_error(checkpoint.name):
         torch.manual_seed(0)
-        if (tokens := vocabulary(config)) != (stored := vocabulary(_base_config(checkpoint))):
+        if (tokens := vocab_size(config)) != (stored := vocab_size(_base_config(checkpoint))):
             config.get_text_config().vocab_size = stored
         options: dict[str, Any] = placement.options(loader, config)
         options |= {"use_safetensors": True, "trust_remote_code": False}
@@ -142,13 +142,13 @@ def load_model(checkpoint: Checkpoint, loader: Any, config: Any, placement: Plac
     if unfilled := {key for key in unfilled if not key.startswith(unused)}:
         raise InputError(f"{checkpoint.name} has no weights of the right shape for {listed(sorted(unfilled), 4)}.")
     if placement.low_rank:
-        for layer in [each for block in blocks_of(model).values() for each in block.modules()]:
+        for layer in [each for block in find_blocks(model).values() for each in block.modules()]:
             if (type(layer) in (nn.Linear, Conv1D) or is_quantised(layer)) and not hasattr(layer, "update"):
-                Update.attach(layer, *(torch.zeros(each, 0, device=model.device) for each in widths(layer)))
+                LowRankUpdate.attach(layer, *(torch.zeros(each, 0, device=model.device) for each in layer_shape(layer)))
     return (model if "device_map" in options else model.to(placement.device)).requires_grad_(False).eval()
 
 
-def release(*cached: Any) -> None:
+def release_model(*cached: Any) -> None:
     """Free the model that some cached functions hold, before the next is loaded. Modules refer to others in cycles."""
     for function in cached:
         function.cache_clear()
@@ -165,7 +165,7 @@ def untie(model: Any) -> None:
 
 
 def _base_config(checkpoint: Checkpoint) -> Any:
-    with refusing(checkpoint.name):
+    with as_input_error(checkpoint.name):
         return transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
 
 

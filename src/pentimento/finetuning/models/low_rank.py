@@ -15,7 +15,7 @@ FACTORS = ".update.factors"
 _OVERSAMPLING = 48
 
 
-class Update(nn.Module):
+class LowRankUpdate(nn.Module):
     def __init__(self, inputs: int, factors: Tensor) -> None:
         super().__init__()
         self.inputs, self.factors = inputs, nn.Parameter(factors, requires_grad=False)
@@ -54,7 +54,7 @@ class Update(nn.Module):
         return (torch.cat([left @ inner, right @ outer.T]) * values.sqrt())[:, values > 1e-5 * values[0]]
 
 
-def widths(layer: Any) -> tuple[int, int]:
+def layer_shape(layer: Any) -> tuple[int, int]:
     """Its inputs and outputs."""
     return (layer.nx, layer.nf) if isinstance(layer, Conv1D) else (layer.in_features, layer.out_features)
 

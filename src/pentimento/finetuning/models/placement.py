@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import BitsAndBytesConfig
 
 from pentimento.common import InputError, require
-from pentimento.finetuning.models.predictor import blocks_of
+from pentimento.finetuning.models.predictor import find_blocks
 
 _QUANTISED: dict[str, dict[str, Any]] = {
     "nf4": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},
@@ -51,7 +51,7 @@ class Placement:
 
     def _map(self, model: Any) -> dict[str, int | str]:
         """All but the blocks is on the first device, since the head is used outside of the model too."""
-        blocks, room = blocks_of(model), dict(self.room or {})
+        blocks, room = find_blocks(model), dict(self.room or {})
         inner, first = nn.ModuleList(blocks.values()), next(iter(room))
         outside = compute_module_sizes(model)[""] - compute_module_sizes(inner)[""]
         if outside > room[first]:

@@ -12,9 +12,9 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.pytorch_utils import Conv1D
 
-from pentimento.finetuning.models.hooks import forwards_replaced
+from pentimento.finetuning.models.hooks import replace_forwards
 from pentimento.finetuning.models.predictor import Predictor, is_offloaded
-from pentimento.finetuning.models.sharded import Sharded
+from pentimento.finetuning.models.sharded import ShardedPredictor
 
 _WIDE = 256
 """Narrower models gain nothing."""
@@ -23,15 +23,15 @@ _COPIED = 2**29
 """The most weights that have a copy in bfloat16, which is 1 GB."""
 
 
-def quickly(model: Any, wanted: bool = True) -> AbstractContextManager[object]:
+def autocast_bf16(model: Any, wanted: bool = True) -> AbstractContextManager[object]:
     if wanted and _gains(model):
         return torch.autocast(model.device.type, torch.bfloat16, cache_enabled=False)
     return nullcontext()
 
 
 @contextmanager
-def primed(predictor: Predictor, longest: int) -> Iterator[None]:
-    """For many calls that are made `quickly` on a CPU, on rows of up to so many tokens, with the same weights.
+def cached_bf16_weights(predictor: Predictor, longest: int) -> Iterator[None]:
+    """For many calls that are made `autocast_bf16` on a CPU, on rows of up to so many tokens, with the same weights.
 
     The weights are cast once.
     """
@@ -40,19 +40,19 @@ def primed(predictor: Predictor, longest: int) -> Iterator[None]:
         if model.device.type == "cpu" and _gains(model):
             inner = (each for block in predictor.blocks.values() for each in block.modules())
             layers: list[Any] = [each for each in inner if type(each) in (nn.Linear, Conv1D)]
-            most = 0 if is_offloaded(model) or isinstance(predictor, Sharded) else _COPIED
+            most = 0 if is_offloaded(model) or isinstance(predictor, ShardedPredictor) else _COPIED
             totals = zip(layers, accumulate(each.weight.numel() for each in layers), strict=True)
             copies = {each: each.weight.detach().bfloat16() for each, total in totals if total <= most}
-            changes.enter_context(forwards_replaced({each: partial(_cast, each, copies[each]) for each in copies}))
+            changes.enter_context(replace_forwards({each: partial(_cast, each, copies[each]) for each in copies}))
             for name, each in model.named_modules():
                 if name.endswith("rotary_emb"):
                     changes.enter_context(each.register_forward_hook(_rounded))
-            changes.enter_context(plain_attention(model, longest))
+            changes.enter_context(fastest_attention(model, longest))
         yield
 
 
 @contextmanager
-def plain_attention(model: Any, longest: int) -> Iterator[None]:
+def fastest_attention(model: Any, longest: int) -> Iterator[None]:
     """On a CPU in bfloat16, on rows of up to so many tokens, PyTorch's fused attention is several times slower.
 
     On a GPU, cuDNN's is compiled anew for each length of row.

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from pentimento.common import InputError
 from pentimento.finetuning.data.corpus import Batch
 from pentimento.finetuning.models.head import LinearHead
-from pentimento.finetuning.models.hooks import arguments_of
+from pentimento.finetuning.models.hooks import capture_arguments
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Predictor:
     offset: Tensor | None = None
 
     @classmethod
-    def checked(cls, model: Any, example: Batch, name: str) -> "Predictor":
+    def from_model(cls, model: Any, example: Batch, name: str) -> "Predictor":
         """Find the head, and hold it against the model's own logits on one unpadded `example`."""
         finished: list[nn.Module] = []
         with torch.no_grad():
@@ -44,7 +44,10 @@ class Predictor:
                 raise InputError(f"{name} gives logits that are NaN or infinite. Its training may have diverged.")
             if finished:
                 predictor = cls(model, finished[-1], *_finish(model, finished[-1], example))
-                ours, theirs = predictor.head.logits(predictor.states(example)), where_scored(own, example)
+                ours, theirs = (
+                    predictor.head.logits(predictor.hidden_states(example)),
+                    at_scored_positions(own, example),
+                )
                 rounding = 8 * max(torch.finfo(model.dtype).eps, torch.finfo(predictor.head.weight.dtype).eps, 1e-5)
                 if ours.shape == theirs.shape and (ours - theirs).abs().max() <= rounding * (1 + theirs.abs().max()):
                     return predictor
@@ -71,15 +74,15 @@ class Predictor:
 
     @cached_property
     def blocks(self) -> dict[str, nn.Module]:
-        return blocks_of(self.model)
+        return find_blocks(self.model)
 
     def run(self, batch: Batch) -> Any:
         return run(self.model, batch)
 
-    def states(self, batch: Batch) -> Tensor:
+    def hidden_states(self, batch: Batch) -> Tensor:
         """(targets, units): what the head is given, at each place that is scored. The head itself is not run."""
-        args, _ = arguments_of(self.layer, lambda: self.run(batch))
-        return where_scored(args[0], batch)
+        args, _ = capture_arguments(self.layer, lambda: self.run(batch))
+        return at_scored_positions(args[0], batch)
 
     def logits(self, states: Tensor) -> Tensor:
         """By the layer itself, so that any adapter on it gets its gradient."""
@@ -88,7 +91,7 @@ class Predictor:
 
     def losses(self, batch: Batch) -> Tensor:
         """The cross-entropy of each target."""
-        states = self.states(batch)
+        states = self.hidden_states(batch)
         return self.head.losses(states, batch.targets.to(states.device))
 
     def save(self, folder: Path) -> None:
@@ -99,14 +102,14 @@ class Predictor:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Grafted(Predictor):
+class GraftedPredictor(Predictor):
     """A network whose head was replaced by one of another kind. Batches of the old `task` go to the `old` head."""
 
     old: Predictor
     task: str
 
-    def states(self, batch: Batch) -> Tensor:
-        return self.old.states(batch) if batch.task == self.task else super().states(batch)
+    def hidden_states(self, batch: Batch) -> Tensor:
+        return self.old.hidden_states(batch) if batch.task == self.task else super().hidden_states(batch)
 
 
 def graft(old: Any, tuned: Any) -> Any:
@@ -117,7 +120,7 @@ def graft(old: Any, tuned: Any) -> Any:
     return old
 
 
-def blocks_of(model: Any) -> dict[str, nn.Module]:
+def find_blocks(model: Any) -> dict[str, nn.Module]:
     """The members of the list of layers that holds the most weights; and before them an encoder-decoder's encoder's.
 
     Any other tower for images or sound is passed over.
@@ -133,7 +136,7 @@ def blocks_of(model: Any) -> dict[str, nn.Module]:
     return found
 
 
-def on_device(model: Any, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+def to_model_device(model: Any, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
     return {
         key: each.to(model.device, model.dtype if each.is_floating_point() else None) for key, each in inputs.items()
     }
@@ -142,10 +145,10 @@ def on_device(model: Any, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
 def run(model: Any, batch: Batch, wrapper: Any = None) -> Any:
     """The model's output, if need be through a `wrapper` of it."""
     caches = model.can_generate() or "use_cache" in signature(type(model).forward).parameters
-    return (wrapper or model)(**on_device(model, batch.inputs), **({"use_cache": False} if caches else {}))
+    return (wrapper or model)(**to_model_device(model, batch.inputs), **({"use_cache": False} if caches else {}))
 
 
-def where_scored(values: Tensor, batch: Batch) -> Tensor:
+def at_scored_positions(values: Tensor, batch: Batch) -> Tensor:
     """A row for each target, from a row for each token or for each example."""
     return values[batch.scored.to(values.device)] if values.ndim == 3 else values
 

@@ -11,7 +11,7 @@ from PIL import Image
 
 from pentimento.common import InputError
 from pentimento.finetuning.models.folders import VOCABULARIES, Checkpoint, read_json
-from pentimento.finetuning.models.loading import quietly, refusing
+from pentimento.finetuning.models.loading import as_input_error, silence_libraries
 
 TOKENIZERS = ("tokenizer.json", "vocab.json", "vocab.txt", *VOCABULARIES)
 
@@ -62,5 +62,5 @@ def _both(auto: Any, before: Checkpoint, after: Checkpoint, files: tuple[str, ..
 
 
 def _load(auto: Any, folder: Path, what: str) -> Any:
-    with quietly(), refusing(f"The {what} in {folder}"):
+    with silence_libraries(), as_input_error(f"The {what} in {folder}"):
         return auto.from_pretrained(folder, trust_remote_code=False)

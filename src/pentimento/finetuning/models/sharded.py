@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from pentimento.common import InputError
 from pentimento.finetuning.data.corpus import Batch
 from pentimento.finetuning.models.head import LinearHead
-from pentimento.finetuning.models.predictor import Predictor, run, where_scored
+from pentimento.finetuning.models.predictor import Predictor, at_scored_positions, run
 
 
-class HeadPlace(NamedTuple):
+class HeadLocation(NamedTuple):
     """What was found out about a model's head while one process had it whole."""
 
     layer: str
@@ -22,7 +22,7 @@ class HeadPlace(NamedTuple):
     offset: Tensor | None
 
     @classmethod
-    def of(cls, predictor: Predictor) -> "HeadPlace":
+    def of(cls, predictor: Predictor) -> "HeadLocation":
         if not isinstance(predictor.layer, nn.Linear) or isinstance(predictor.offset, nn.Parameter):
             raise InputError("Under FSDP the head must be a plain linear layer, with no adapter on it.")
         name = next(name for name, each in predictor.model.named_modules() if each is predictor.layer)
@@ -30,25 +30,25 @@ class HeadPlace(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sharded(Predictor):
+class ShardedPredictor(Predictor):
     """`root` is the outermost module, which may wrap `model`."""
 
     root: Any
     probe: Batch
 
     @classmethod
-    def of(cls, root: Any, model: Any, place: HeadPlace, probe: Batch) -> "Sharded":
+    def of(cls, root: Any, model: Any, place: HeadLocation, probe: Batch) -> "ShardedPredictor":
         offset = None if place.offset is None else place.offset.to(model.device)
         return cls(model, model.get_submodule(place.layer), place.scale, place.cap, offset, root=root, probe=probe)
 
     def run(self, batch: Batch) -> Any:
         return run(self.model, batch, self.root)
 
-    def states(self, batch: Batch) -> Tensor:
+    def hidden_states(self, batch: Batch) -> Tensor:
         given: list[Tensor] = []
         with self.layer.register_forward_pre_hook(lambda _, args: given.append(args[0])):
             self.run(batch)
-        return where_scored(given[0], batch)
+        return at_scored_positions(given[0], batch)
 
     @cached_property
     @torch.no_grad()

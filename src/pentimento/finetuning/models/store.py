@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from pentimento.finetuning.cache import Work
+from pentimento.finetuning.cache import DiskCache
 from pentimento.finetuning.models.shards import Shards
 
 PIECE = 2**22
@@ -19,26 +19,26 @@ PIECE = 2**22
 class TensorStore:
     """`folders` has the checkpoints of the versions "before" and "after"."""
 
-    work: Work
+    cache: DiskCache
     folders: Mapping[str, Path]
 
     def get(self, version: str, name: str) -> Tensor:
         """On the CPU, in the type in which it is stored."""
-        if self.work.has(f"{version}/{name}"):
-            return self.work.get(f"{version}/{name}")["weights"]
+        if self.cache.has(f"{version}/{name}"):
+            return self.cache.get(f"{version}/{name}")["weights"]
         tensor = self._from_checkpoint(version, name)
         assert tensor is not None, f"{version} has no {name}."
         return tensor
 
     def put(self, version: str, name: str, tensor: Tensor) -> None:
-        self.work.put(f"{version}/{name}", {"weights": tensor})
+        self.cache.put(f"{version}/{name}", {"weights": tensor})
 
     def keep(self, version: str, name: str, tensor: Tensor) -> None:
         """See to it that `get` gives this tensor, with no copy if it does so already.
 
         Loading may rename or fuse tensors, or merge an adapter into them, so a file's counts only if it is equal.
         """
-        if not self.work.has(f"{version}/{name}") and not _equal(self._from_checkpoint(version, name), tensor):
+        if not self.cache.has(f"{version}/{name}") and not _equal(self._from_checkpoint(version, name), tensor):
             self.put(version, name, tensor)
 
     def _from_checkpoint(self, version: str, name: str) -> Tensor | None:

@@ -13,16 +13,16 @@ from pentimento.common import InputError, listed
 from pentimento.finetuning.data.corpus import Batch
 from pentimento.finetuning.models.folders import Checkpoint
 from pentimento.finetuning.models.loading import stored_dtypes, untie
-from pentimento.finetuning.models.low_rank import FACTORS, Update, truncated
+from pentimento.finetuning.models.low_rank import FACTORS, LowRankUpdate, truncated
 from pentimento.finetuning.models.placement import is_weight, redirect, value_of
-from pentimento.finetuning.models.predictor import Grafted, Predictor
+from pentimento.finetuning.models.predictor import GraftedPredictor, Predictor
 from pentimento.finetuning.models.store import PIECE, TensorStore
 
 Blend: TypeAlias = Mapping[str, float]
 """The weights `before` + Σ share · (version − `before`)."""
 Precision: TypeAlias = Mapping[str, torch.dtype]
 """The type in which each tensor is saved."""
-OLD: Blend = {}
+BASE: Blend = {}
 FINETUNED: Blend = {"after": 1.0}
 
 
@@ -30,9 +30,9 @@ class MismatchError(InputError):
     """The new model, given the old one's weights, is not the old one."""
 
 
-def keep_old_model(load: Callable[[], Predictor], probe: Batch, store: TensorStore) -> None:
-    """Store the old weights, with what `Weights` needs to check that the new model can stand for the old."""
-    if store.work.has("before/about"):
+def store_base_weights(load: Callable[[], Predictor], probe: Batch, store: TensorStore) -> None:
+    """Store the old weights, with what `WeightVersions` needs to check that the new model can stand for the old."""
+    if store.cache.has("before/about"):
         return
     old = load()
     for name, tensor in tensors_of(old.model).items():
@@ -41,11 +41,11 @@ def keep_old_model(load: Callable[[], Predictor], probe: Batch, store: TensorSto
         name: torch.tensor(each.shape) for name, each in old.model.state_dict().items() if isinstance(each, Tensor)
     }
     tied = old.layer.weight is _embeddings(old.model)
-    store.work.put("before/about", shapes | {"/tied": torch.tensor(tied), "/states": old.states(probe)})
+    store.cache.put("before/about", shapes | {"/tied": torch.tensor(tied), "/states": old.hidden_states(probe)})
 
 
 @dataclass
-class Weights:
+class WeightVersions:
     """`predictor` holds the only model in memory, and `store` each version's `changed` tensors.
 
     Where `after` has more rows for new tokens, or a new head, `before` is taken to have had the same.
@@ -60,10 +60,10 @@ class Weights:
     _included: set[str] = field(default_factory=set)
 
     @classmethod
-    def of(cls, after: Predictor, probe: Batch, store: TensorStore, *, new_head: bool) -> "Weights":
-        """Find what changed since `keep_old_model`. The model is left with the old weights, and checked with them."""
-        about = store.work.get("before/about")
-        turned = isinstance(after, Grafted)
+    def of(cls, after: Predictor, probe: Batch, store: TensorStore, *, new_head: bool) -> "WeightVersions":
+        """Find what changed since `store_base_weights`, and leave the model with the base weights."""
+        about = store.cache.get("before/about")
+        turned = isinstance(after, GraftedPredictor)
         if not about["/tied"] and not turned:
             untie(after.model)
         weights = cls(after, store)
@@ -82,8 +82,8 @@ class Weights:
             elif not torch.equal(weights._old_in_new_shape(name).to(tensor), tensor):
                 store.keep("after", name, tensor)
                 weights.changed.append(name)
-        weights.load(OLD)
-        ours, theirs = after.states(probe).float().cpu(), about["/states"].float()
+        weights.load(BASE)
+        ours, theirs = after.hidden_states(probe).float().cpu(), about["/states"].float()
         if (ours - theirs).norm() > max(1e-3, 4 * torch.finfo(after.model.dtype).eps) * theirs.norm():
             raise MismatchError(
                 "The models differ in more than their weights: given the old weights, the fine-tuned model does not "
@@ -113,7 +113,7 @@ class Weights:
         else:
             self.tensors[name].data.copy_(tensor)
 
-    def update(self, name: str) -> Update | None:
+    def update(self, name: str) -> LowRankUpdate | None:
         """If the tensor is the factors of one. Those add up by standing side by side."""
         return self.predictor.model.get_submodule(name.rpartition(".")[0]) if name.endswith(FACTORS) else None
 
@@ -127,7 +127,7 @@ class Weights:
     def stored(self, version: str, name: str) -> Tensor:
         """One tensor of a version, as it lies on disk."""
         place = self._old_places.get(name) if version == "before" else None
-        if name in self._included and version != "before" and not self.store.work.has(f"{version}/{name}"):
+        if name in self._included and version != "before" and not self.store.cache.has(f"{version}/{name}"):
             version = "after"
         return self.store.get(*place or (version, name))
 
@@ -166,7 +166,7 @@ class Weights:
     def blended(self, blend: Blend, name: str) -> Tensor:
         """Any one tensor of a blend, in float32 on the CPU. It needs no model in memory."""
         name = self.name_of(self.predictor.model.state_dict(keep_vars=True)[name]) if name not in self.tensors else name
-        terms = self._terms(blend if name in self.changed else OLD, name)
+        terms = self._terms(blend if name in self.changed else BASE, name)
         if update := self.update(name):
             return update.summed(terms)
         _set_to_sum(tensor := torch.empty(terms[0][1].shape), terms, None)

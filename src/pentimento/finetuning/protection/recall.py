@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pentimento.finetuning.data.corpus import UNSCORED, Batch, Corpus, Example
-from pentimento.finetuning.models.gradients import checkpointed
-from pentimento.finetuning.models.hidden_states import batch_states
-from pentimento.finetuning.models.precision import plain_attention, quickly
-from pentimento.finetuning.models.predictor import Predictor, where_scored
-from pentimento.finetuning.models.sharded import Sharded
+from pentimento.finetuning.data.corpus import IGNORE_INDEX, Batch, Corpus, Example
+from pentimento.finetuning.models.gradients import gradient_checkpointing
+from pentimento.finetuning.models.hidden_states import iter_hidden_states
+from pentimento.finetuning.models.precision import autocast_bf16, fastest_attention
+from pentimento.finetuning.models.predictor import Predictor, at_scored_positions
+from pentimento.finetuning.models.sharded import ShardedPredictor
 
 _LIKELIEST, _TOKENS = 64, 256
 _STRETCH = 24
@@ -50,17 +50,17 @@ class Recall:
                 (logits, logits[:, :0]) if scores else logits.log_softmax(1).topk(min(_LIKELIEST, len(head.weight) - 1))
             )
 
-        for batch, states in batch_states(old, corpus):
-            with quickly(old.model):
+        for batch, states in iter_hidden_states(old, corpus):
+            with autocast_bf16(old.model):
                 tops = [kept(head.logits(each)) for each in states.split(_TOKENS)]
             values, tokens = (torch.cat(each).cpu() for each in zip(*tops, strict=True))
             found |= {at: (tokens[batch.examples == at], values[batch.examples == at]) for at in set(batch.examples)}
         chosen, logs = zip(*(found[at] for at in range(len(corpus))), strict=True)
         return cls(corpus, chosen, logs, float(torch.cat(logs).var(0).sum()) + 1e-12 if scores else None)
 
-    def only(self, places: Sequence[int]) -> "Recall":
+    def select(self, places: Sequence[int]) -> "Recall":
         tokens, logs = ([each[at] for at in places] for each in (self.tokens, self.logs))
-        return Recall(self.corpus.only(places), tokens, logs, self.variance)
+        return Recall(self.corpus.select(places), tokens, logs, self.variance)
 
     def cut(self, counts: Sequence[int]) -> "Recall":
         """Each example of a language model with only its first targets, at most so many."""
@@ -75,8 +75,8 @@ class Recall:
         One token sends a whole answer astray, which a mean over places would hide.
         """
         head, found = model.head, np.zeros(len(self.corpus))
-        for batch, states in batch_states(model, self.corpus):
-            with quickly(model.model):
+        for batch, states in iter_hidden_states(model, self.corpus):
+            with autocast_bf16(model.model):
                 each = torch.cat([self._drift(head.logits(states[at]), *old) for at, *old in self._pieces(batch)])
             for at in set(batch.examples):
                 own = each.cpu()[batch.examples == at]
@@ -85,19 +85,19 @@ class Recall:
 
     def teach(self, model: Predictor, share: slice, backward: Callable[[Tensor], None]) -> None:
         """Take the gradient of the mean divergence; or of the terms that belong to a `share` of the examples."""
-        mine, targets = self.only(range(len(self.corpus))[share]), int(self.corpus.counts.sum())
-        sharded = isinstance(model, Sharded)
+        mine, targets = self.select(range(len(self.corpus))[share]), int(self.corpus.n_targets.sum())
+        sharded = isinstance(model, ShardedPredictor)
         for batch in [mine.corpus.batch(range(len(mine.corpus)))] if sharded else mine.corpus.batches():
             weights = torch.full((len(batch.targets),), 1 / targets)
             weights[batch.firsts] += _FIRST / len(self.corpus) * (batch.task == "tokens")
             weights, pieces = weights.to(model.layer.weight.device), mine._pieces(batch)
-            with checkpointed(model, batch), plain_attention(model.model, self.corpus.longest):
+            with gradient_checkpointing(model, batch), fastest_attention(model.model, self.corpus.longest):
                 if sharded:  # Each process takes one gradient, through the whole model.
-                    logits = where_scored(model.run(batch).logits, batch).float()
+                    logits = at_scored_positions(model.run(batch).logits, batch).float()
                     losses = torch.cat([self._loss(logits[rows], *old) for rows, *old in pieces])
                     backward((losses * weights.to(losses.device)).sum())
                     continue
-                states = model.states(batch)
+                states = model.hidden_states(batch)
                 cut = states.detach().requires_grad_()  # So that the logits of only a few tokens are held.
                 for rows, *old in pieces:
                     backward((self._loss(model.logits(cut[rows]), *old) * weights[rows]).sum())
@@ -124,7 +124,7 @@ class Recall:
 
 
 def _opening(whole: Example, count: int) -> Example:
-    places = (whole.targets != UNSCORED).nonzero()[:, 0]
+    places = (whole.targets != IGNORE_INDEX).nonzero()[:, 0]
     if len(places) <= count:
         return whole
     end = int(places[count])

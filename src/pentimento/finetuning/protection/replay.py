@@ -8,7 +8,7 @@ import numpy as np
 from pentimento.finetuning.chat.interview import Asking, Interview, Transcript
 from pentimento.finetuning.chat.requests import NewTask
 from pentimento.finetuning.chat.respondent import Respondent
-from pentimento.finetuning.data.corpus import Corpus, joined
+from pentimento.finetuning.data.corpus import Corpus, concatenate
 from pentimento.finetuning.models.predictor import Predictor
 from pentimento.finetuning.protection.recall import Recall
 from pentimento.finetuning.protection.samples import LENGTH, Sampler
@@ -39,10 +39,10 @@ class Replay:
     ) -> "Replay":
         """If it `chats`, the first corpus has its conversations. Longer answers there are a user's, and stay whole."""
         parts = [*zip(*map(_parted, corpora), strict=True)]
-        replayed, steered, reported = (Recall.of(arranged(joined(each), old), old) for each in parts)
+        replayed, steered, reported = (Recall.of(arranged(concatenate(each), old), old) for each in parts)
         own = np.arange(len(replayed.corpus)) < chats * len(parts[0][0])
         steered, reported = (replace(each, variance=replayed.variance) for each in (steered, reported))
-        return cls(replayed, steered, reported, own & (replayed.corpus.counts <= LENGTH + _OPENING))
+        return cls(replayed, steered, reported, own & (replayed.corpus.n_targets <= LENGTH + _OPENING))
 
     @property
     def chats(self) -> bool:
@@ -61,7 +61,7 @@ class Replay:
     def tokens(self) -> float:
         """The mean that an example adds to a step's replay."""
         corpus = self.replayed.corpus
-        spared = self.brief * (corpus.counts - _OPENING).clip(min=0) * (1 - 1 / _WHOLE)
+        spared = self.brief * (corpus.n_targets - _OPENING).clip(min=0) * (1 - 1 / _WHOLE)
         return (corpus.tokens - spared.sum()) / len(corpus)
 
     def drawn(self, start: int, count: int, seed: int, *, whole: bool = False) -> Recall:
@@ -70,8 +70,8 @@ class Replay:
         passes = range(start // size, (start + count) // size + 1)
         order = np.concatenate([np.random.default_rng([seed, each]).permutation(size) for each in passes])
         places = order[start % size :][:count]
-        drawn, opened = self.replayed.only(places.tolist()), self.brief[places] & (np.arange(count) % _WHOLE > 0)
-        return drawn if whole else drawn.cut(np.where(opened, _OPENING, drawn.corpus.counts).tolist())
+        drawn, opened = self.replayed.select(places.tolist()), self.brief[places] & (np.arange(count) % _WHOLE > 0)
+        return drawn if whole else drawn.cut(np.where(opened, _OPENING, drawn.corpus.n_targets).tolist())
 
 
 @dataclass(frozen=True)
@@ -93,8 +93,8 @@ class HeldAnswers:
 
     def counts(self, tuned: Predictor) -> dict[str, float]:
         """How many requests were asked, and how many of the answers changed or took the new data's form."""
-        self.respondent.work.discard("tuned")
-        asked = replace(self.respondent, predictor=lambda: tuned, work=self.respondent.work / "tuned")
+        self.respondent.cache.discard("tuned")
+        asked = replace(self.respondent, predictor=lambda: tuned, cache=self.respondent.cache / "tuned")
         new = self.interview.heard(asked, self.old, running_on=False)
         found = {"requests": len(new.scores), "changed": int((new.scores == 0).sum())}
         return found | ({"in_new_form": int((new.formed > self.old.formed).sum())} if self.old.form else {})
@@ -104,4 +104,4 @@ def _parted(corpus: Corpus) -> list[Corpus]:
     documents = corpus.documents
     steered, reported = (min(most, (documents.max() + 1) // 6) for most in (_STEERED, _REPORTED))
     parts = np.select([documents < steered, documents < steered + reported], [1, 2], 0)
-    return [corpus.only(np.flatnonzero(parts == part)) for part in range(3)]
+    return [corpus.select(np.flatnonzero(parts == part)) for part in range(3)]

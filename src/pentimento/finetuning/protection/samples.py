@@ -11,16 +11,16 @@ from typing import Any
 import torch
 
 from pentimento.common import Progress, stepper
-from pentimento.finetuning.cache import Work
+from pentimento.finetuning.cache import DiskCache
 from pentimento.finetuning.chat.chatting import ends_turns
 from pentimento.finetuning.chat.requests import Author, Request
 from pentimento.finetuning.chat.respondent import Respondent
-from pentimento.finetuning.data.chat_images import as_typed
-from pentimento.finetuning.data.options import Preprocessing, Sampling
-from pentimento.finetuning.data.template import Template, stops_of
-from pentimento.finetuning.models.generation import Ids, has_ended
+from pentimento.finetuning.data.chat_images import to_standard_message
+from pentimento.finetuning.data.options import DataConfig, Preprocessing
+from pentimento.finetuning.data.template import ChatTemplate, stop_token_ids
+from pentimento.finetuning.models.generation import TokenIds, has_ended
 from pentimento.finetuning.models.predictor import Predictor
-from pentimento.finetuning.tasks.causal_lm.sampling import sampled
+from pentimento.finetuning.tasks.causal_lm.sampling import sample_text
 
 Row = dict[str, Any]
 LENGTH, TEXT_LENGTH = 32, 128
@@ -34,14 +34,14 @@ class Sampler:
     """`predictor` is the old model."""
 
     predictor: Predictor
-    takes: Preprocessing
-    work: Work
+    preprocessing: Preprocessing
+    cache: DiskCache
 
     @cached_property
     def respondent(self) -> Respondent:
-        template = Template(self.takes.processor, self.takes.media)
-        stops = stops_of(template, self.predictor.model.generation_config.eos_token_id)
-        return Respondent(lambda: self.predictor, template, stops, True, self.work)
+        template = ChatTemplate(self.preprocessing.processor, self.preprocessing.media)
+        stops = stop_token_ids(template, self.predictor.model.generation_config.eos_token_id)
+        return Respondent(lambda: self.predictor, template, stops, True, self.cache)
 
     @cached_property
     def chats(self) -> bool:
@@ -61,24 +61,29 @@ class Sampler:
         step()
         return [each for each in rows if each["messages"][-1]["content"]]
 
-    def texts(self, count: int, length: int, how: Sampling, progress: Progress | None = None) -> list[Row]:
+    def texts(self, count: int, length: int, data_config: DataConfig, progress: Progress | None = None) -> list[Row]:
         """From so many samples of `length` tokens. Each is parted where the model ends a text."""
-        tokenizer, how = self.takes.processor, replace(how, max_tokens=count * length, context=length)
+        tokenizer, data_config = (
+            self.preprocessing.processor,
+            replace(data_config, max_tokens=count * length, context=length),
+        )
         with torch.no_grad():
-            corpus = sampled(lambda: self.predictor, self.takes, how, self.work, lambda n: stepper(progress, n))
+            corpus = sample_text(
+                lambda: self.predictor, self.preprocessing, data_config, self.cache, lambda n: stepper(progress, n)
+            )
         ends = {tokenizer.bos_token_id, tokenizer.eos_token_id}
         samples = (each.inputs["input_ids"].tolist() for each in corpus.examples)
         runs = (run for ids in samples for run in groupby(ids, ends.__contains__))
         return [{"text": text} for is_end, ids in runs if not is_end and (text := tokenizer.decode([*ids])).strip()]
 
-    def _row(self, request: Request, said: Ids) -> Row:
+    def _row(self, request: Request, said: TokenIds) -> Row:
         """An answer that goes on is cut after its last whole sentence, if it has one."""
         text, finished = self.respondent.text(said), has_ended(said, self.respondent.stops)
         if not finished and (whole := _WHOLE_SENTENCES.match(text)):
             text = whole[0]
         arguments = {key: each for key, each in request.chat.arguments.items() if each is not None}
         more = {"tools": arguments.pop("tools", None), "chat_template_kwargs": arguments}
-        messages = [*map(as_typed, request.chat.messages), {"role": "assistant", "content": text}]
+        messages = [*map(to_standard_message, request.chat.messages), {"role": "assistant", "content": text}]
         return {"messages": messages, "kind": request.kind, "finished": finished} | {k: v for k, v in more.items() if v}
 
 

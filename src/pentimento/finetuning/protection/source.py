@@ -14,7 +14,7 @@ from pentimento.common.errors import check_version
 from pentimento.finetuning.chat.respondent import exchanges
 from pentimento.finetuning.data.corpus import Batch
 from pentimento.finetuning.models.folders import read_json
-from pentimento.finetuning.models.generation import some_tokens
+from pentimento.finetuning.models.generation import probe_token_ids
 from pentimento.finetuning.models.predictor import Predictor
 from pentimento.finetuning.protection.samples import Row, as_lines
 
@@ -69,9 +69,9 @@ def _move_out_of_uploads(output_dir: Path, private: Path) -> None:
 def signature(predictor: Predictor, probe: Batch | None = None) -> list[float]:
     """A few of its final states' units; by default on tokens from all over its vocabulary."""
     if probe is None:
-        tokens = some_tokens(predictor.model)
-        probe = exchanges("", [tokens[:8]], [tokens[8:]]).probe()
-    return predictor.states(probe)[:4, :8].float().ravel().tolist()
+        tokens = probe_token_ids(predictor.model)
+        probe = exchanges("", [tokens[:8]], [tokens[8:]]).probe_batch()
+    return predictor.hidden_states(probe)[:4, :8].float().ravel().tolist()
 
 
 def is_same_model(one: list[float], other: list[float]) -> bool:

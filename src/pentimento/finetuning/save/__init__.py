@@ -8,7 +8,7 @@ import xarray as xr
 
 from pentimento.common.destination import check_not_inputs, check_out, publish
 from pentimento.finetuning.cache import FOLDER
-from pentimento.finetuning.pair import Pair
+from pentimento.finetuning.pair import CheckpointPair
 from pentimento.finetuning.save.adapter import AdapterWriter
 from pentimento.finetuning.save.base import Outcome, Writer
 from pentimento.finetuning.save.heads import HeadsWriter
@@ -19,7 +19,7 @@ WRITERS: list[Writer] = [MapWriter(), HeadsWriter(), ModelWriter(), AdapterWrite
 """In the order in which they write. Saving the model gives up the one in memory, so what needs that comes first."""
 
 
-def check_destination(out: Path, kind: str, pair: Pair, inputs: Sequence[Path]) -> None:
+def check_destination(out: Path, kind: str, pair: CheckpointPair, inputs: Sequence[Path]) -> None:
     """Refuse, before any work, a folder in which this job would replace an input or a user's file."""
     check_not_inputs([out / FOLDER], inputs)
     check_out(out, kind, inputs, [writer.name for writer in WRITERS if writer.may_write(kind, pair)])
@@ -30,8 +30,8 @@ def write_all(outcome: Outcome, out: Path, kind: str) -> xr.Dataset:
 
     Returns the result, whose attribute `written` then lists the files.
     """
-    outcome.job.work.discard("outputs")
-    staging = (outcome.job.work / "outputs").folder
+    outcome.job.cache.discard("outputs")
+    staging = (outcome.job.cache / "outputs").folder
     staging.mkdir(parents=True)
     for writer in WRITERS:
         if writer.applies(outcome):

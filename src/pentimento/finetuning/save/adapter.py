@@ -18,14 +18,14 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from pentimento.common import InputError, notice
-from pentimento.common.pytorch.state import kept_randomness
+from pentimento.common.pytorch.state import preserve_rng_state
 from pentimento.finetuning.models.folders import Checkpoint, read_json
-from pentimento.finetuning.models.loading import load_model, quietly, release
+from pentimento.finetuning.models.loading import load_model, release_model, silence_libraries
 from pentimento.finetuning.models.low_rank import FACTORS
 from pentimento.finetuning.models.placement import Placement, is_weight, skeleton, value_of
 from pentimento.finetuning.models.weights import tensors_of
 from pentimento.finetuning.notices import Code
-from pentimento.finetuning.pair import Pair
+from pentimento.finetuning.pair import CheckpointPair
 from pentimento.finetuning.save.base import Outcome, Writer
 from pentimento.finetuning.save.folders import save_processor
 
@@ -41,7 +41,7 @@ _COPY = ".modules_to_save.default."
 class AdapterWriter(Writer):
     name, label = "adapter", "Adapter"
 
-    def may_write(self, kind: str, pair: Pair) -> bool:
+    def may_write(self, kind: str, pair: CheckpointPair) -> bool:
         return kind == "checkpoint_repair" and pair.after.adapter is not None
 
     def applies(self, outcome: Outcome) -> bool:
@@ -52,10 +52,10 @@ class AdapterWriter(Writer):
         assert outcome.weights is not None
         outcome.weights.give_up()
         try:
-            with quietly(), kept_randomness(), warnings.catch_warnings(action="ignore"), torch.no_grad():
+            with silence_libraries(), preserve_rng_state(), warnings.catch_warnings(action="ignore"), torch.no_grad():
                 torch.manual_seed(0)
                 _save(outcome, path)
-            release()
+            release_model()
             _check_saved(outcome, path)
         except ValueError as error:
             if outcome.job.pair.placement.low_rank:
@@ -69,7 +69,7 @@ def _check_saved(outcome: Outcome, folder: Path) -> None:
     pair, weights = outcome.job.pair, outcome.weights
     assert weights is not None
     saved = replace(pair, after=replace(pair.after, name="The repaired adapter", adapter=folder))
-    model = saved.predictor("after", outcome.job.old[0].probe()).model
+    model = saved.predictor("after", outcome.job.old[0].probe_batch()).model
     for name, tensor in tensors_of(model).items():
         found, wanted = value_of(model, name, tensor).float().cpu(), _repaired(outcome, name)
         if update := weights.update(name):

@@ -9,8 +9,8 @@ import xarray as xr
 
 from pentimento.common import Notice
 from pentimento.finetuning.models.head import LinearHead
-from pentimento.finetuning.models.weights import Blend, Precision, Weights
-from pentimento.finetuning.pair import Job, Pair
+from pentimento.finetuning.models.weights import Blend, Precision, WeightVersions
+from pentimento.finetuning.pair import CheckpointPair, Job
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Outcome:
 
     job: Job
     result: xr.Dataset
-    weights: Weights | None = None
+    weights: WeightVersions | None = None
     heads: Mapping[str, LinearHead] = field(default_factory=dict)
     precision: Precision = field(default_factory=dict)
     blend: Blend = field(default_factory=dict)
@@ -35,7 +35,7 @@ class Writer(Protocol):
     name: str
     label: str
 
-    def may_write(self, kind: str, pair: Pair) -> bool:
+    def may_write(self, kind: str, pair: CheckpointPair) -> bool:
         """Tell, before any work, whether a job whose result is of this kind may need its place."""
         return kind == "checkpoint_repair"
 

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from pentimento.finetuning.models.folders import VOCABULARIES
-from pentimento.finetuning.pair import Pair
+from pentimento.finetuning.pair import CheckpointPair
 
 _SIDE_FILES = (
     ["*processor_config.json"],
@@ -14,9 +14,9 @@ _SIDE_FILES = (
 )
 
 
-def save_processor(pair: Pair, folder: Path) -> None:
+def save_processor(pair: CheckpointPair, folder: Path) -> None:
     """With what a processor or Sentence Transformers keeps beside a model, from the first checkpoint that has any."""
-    pair.takes["after"].processor.save_pretrained(folder)
+    pair.preprocessing["after"].processor.save_pretrained(folder)
     for patterns in _SIDE_FILES:
         if source := pair.after.holding(*patterns) or pair.before.holding(*patterns):
             for file in (each for pattern in patterns for each in source.glob(pattern)):

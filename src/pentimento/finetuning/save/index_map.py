@@ -6,7 +6,7 @@ import numpy as np
 from safetensors.numpy import save
 
 from pentimento.common import write_whole
-from pentimento.finetuning.pair import Pair
+from pentimento.finetuning.pair import CheckpointPair
 from pentimento.finetuning.save.base import Outcome, Writer
 from pentimento.finetuning.tasks.embedder import Embedder
 
@@ -16,7 +16,7 @@ FORMAT_VERSION = 1
 class MapWriter(Writer):
     name, label = "map.safetensors", "Map"
 
-    def may_write(self, kind: str, pair: Pair) -> bool:
+    def may_write(self, kind: str, pair: CheckpointPair) -> bool:
         return isinstance(pair.kind, Embedder) and kind == "checkpoint_diagnosis"
 
     def applies(self, outcome: Outcome) -> bool:

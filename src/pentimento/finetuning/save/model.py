@@ -12,10 +12,10 @@ from transformers import GenerationConfig
 from pentimento.common import InputError
 from pentimento.finetuning.data.corpus import Batch
 from pentimento.finetuning.models.folders import Checkpoint
-from pentimento.finetuning.models.loading import quietly
+from pentimento.finetuning.models.loading import silence_libraries
 from pentimento.finetuning.models.predictor import Predictor
 from pentimento.finetuning.models.shards import restore_unchanged
-from pentimento.finetuning.pair import Pair
+from pentimento.finetuning.pair import CheckpointPair
 from pentimento.finetuning.save.base import Outcome, Writer
 from pentimento.finetuning.save.folders import save_processor
 
@@ -32,11 +32,11 @@ class ModelWriter(Writer):
         """The model in memory is given up, so that the saved one can be loaded and held against what was scored."""
         assert outcome.weights is not None
         pair, predictor = outcome.job.pair, outcome.weights.predictor
-        batches = [each.probe() for each in (*outcome.job.old, *outcome.job.new)]
+        batches = [each.probe_batch() for each in (*outcome.job.old, *outcome.job.new)]
         scored = _logits(predictor, batches[-1:] if pair.turned else batches)
         outcome.weights.cast(outcome.precision)
         try:
-            with quietly():
+            with silence_libraries():
                 _save_weights(predictor, pair.after, outcome.job.new[0].stops, path)
                 save_processor(pair, path)
         except SafetensorError as error:
@@ -64,13 +64,13 @@ def _save_weights(predictor: Predictor, tuned: Checkpoint, stops: Sequence[int],
 
 @torch.no_grad()
 def _logits(predictor: Predictor, batches: Sequence[Batch]) -> Tensor:
-    return torch.cat([predictor.head.logits(predictor.states(each)[-_CHECKED:]).cpu() for each in batches])
+    return torch.cat([predictor.head.logits(predictor.hidden_states(each)[-_CHECKED:]).cpu() for each in batches])
 
 
-def _check_saved(pair: Pair, folder: Path, batches: Sequence[Batch], scored: Tensor) -> None:
+def _check_saved(pair: CheckpointPair, folder: Path, batches: Sequence[Batch], scored: Tensor) -> None:
     saved = replace(pair, after=Checkpoint("The repaired model", folder, None))
     found = _logits(saved.predictor("after", batches[0]), batches[-1:] if pair.turned else batches)
     rounding = max(1e-4, 4 * torch.finfo(pair.dtype).eps) * scored.norm()
-    templates = [getattr(each.takes["after"].processor, "chat_template", None) for each in (pair, saved)]
+    templates = [getattr(each.preprocessing["after"].processor, "chat_template", None) for each in (pair, saved)]
     if found.shape != scored.shape or not (found - scored).norm() <= rounding or templates[0] != templates[1]:
         raise InputError("Loaded again, the repaired model is not the one that was scored, so it was not kept.")

@@ -4,31 +4,31 @@ from collections.abc import Collection
 
 from pentimento.common import InputError, listed
 from pentimento.finetuning.models.folders import OWN_CODE, Checkpoint, read_json
-from pentimento.finetuning.tasks.base import Kind
-from pentimento.finetuning.tasks.causal_lm import LanguageModel
+from pentimento.finetuning.tasks.base import ModelKind
+from pentimento.finetuning.tasks.causal_lm import CausalLM
 from pentimento.finetuning.tasks.classifier import ImageClassifier, TextClassifier, TokenClassifier
 from pentimento.finetuning.tasks.embedder import Embedder
-from pentimento.finetuning.tasks.masked_lm import MaskedModel
-from pentimento.finetuning.tasks.seq2seq import EncoderDecoder
+from pentimento.finetuning.tasks.masked_lm import MaskedLM
+from pentimento.finetuning.tasks.seq2seq import Seq2Seq
 from pentimento.finetuning.tasks.speech import Speech
 
-KINDS: list[Kind] = [
-    LanguageModel(),
-    EncoderDecoder(),
+KINDS: list[ModelKind] = [
+    CausalLM(),
+    Seq2Seq(),
     Speech(),
     TextClassifier(),
     TokenClassifier(),
     ImageClassifier(),
-    MaskedModel(),
+    MaskedLM(),
     Embedder(),
 ]
 
 
-def kind_of(checkpoint: Checkpoint) -> Kind:
+def detect_kind(checkpoint: Checkpoint) -> ModelKind:
     """By a kind's own file, an adapter's task, or the classes that the config names. An adapter's word comes first."""
     config = read_json(checkpoint.folder / "config.json")
     family, classes = config["model_type"], config.get("architectures") or []
-    by_class = kind_with_class(family, classes)
+    by_class = kind_for_classes(family, classes)
     if config.get("auto_map") and not by_class:
         raise InputError(OWN_CODE.format(name=checkpoint.name, family=family))
     found = []
@@ -47,7 +47,7 @@ def kind_of(checkpoint: Checkpoint) -> Kind:
     return kind
 
 
-def kind_with_class(family: str, classes: Collection[str]) -> Kind | None:
+def kind_for_classes(family: str, classes: Collection[str]) -> ModelKind | None:
     """The kind that Transformers' own tables give any of these classes, or, if there are none, the family.
 
     A wrapper, such as FSDP's, puts its name before that of the class.

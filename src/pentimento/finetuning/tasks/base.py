@@ -13,14 +13,14 @@ from torch import Tensor
 
 from pentimento.common import InputError, Steps, titled
 from pentimento.common.checks import check_seed, whole_number
-from pentimento.finetuning.cache import Tensors, Work
+from pentimento.finetuning.cache import DiskCache, Tensors
 from pentimento.finetuning.data.corpus import Batch, Corpus
 from pentimento.finetuning.data.files import Source
 from pentimento.finetuning.data.labelled import with_answers
-from pentimento.finetuning.data.options import Preprocessing, Sampling, column_list
-from pentimento.finetuning.metrics import measures_of
-from pentimento.finetuning.metrics.predictions import Observed
-from pentimento.finetuning.metrics.texts import TextScore
+from pentimento.finetuning.data.options import DataConfig, Preprocessing, column_list
+from pentimento.finetuning.metrics import metrics_for
+from pentimento.finetuning.metrics.predictions import Predictions
+from pentimento.finetuning.metrics.texts import TextMetric
 from pentimento.finetuning.models import processors
 from pentimento.finetuning.models.folders import Checkpoint
 from pentimento.finetuning.models.loading import load_config, load_model
@@ -30,7 +30,7 @@ from pentimento.finetuning.models.predictor import Predictor
 OPTIONS = ("context", "text_column", "label_column", "score", "end_token", "labels")
 
 
-class Kind(ABC):
+class ModelKind(ABC):
     """How such a model is recognised and loaded, and how rows become its examples.
 
     Attributes:
@@ -60,16 +60,18 @@ class Kind(ABC):
         return f"{'an' if self.name[0] in 'aeiou' else 'a'} {self.name}"
 
     @abstractmethod
-    def read(self, source: Source, name: str, how: Sampling, takes: Preprocessing) -> Corpus:
+    def read(self, source: Source, name: str, data_config: DataConfig, preprocessing: Preprocessing) -> Corpus:
         """A random sample of a file, or of rows, refused if it is too small."""
 
-    def corpora(self, data: Mapping[str, Source], how: Sampling, takes: Preprocessing) -> list[Corpus]:
+    def read_all(
+        self, data: Mapping[str, Source], data_config: DataConfig, preprocessing: Preprocessing
+    ) -> list[Corpus]:
         """`read` for each, whose errors then say which it was."""
         found = []
         for name, source in data.items():
             with titled(source if isinstance(source, PathLike) else name):
-                found.append(self.read(source, name, how, takes))
-        units = {each.name: measures_of(each)[0].terms.unit for each in found}
+                found.append(self.read(source, name, data_config, preprocessing))
+        units = {each.name: metrics_for(each)[0].terms.unit for each in found}
         if len({*units.values()}) > 1:
             scored = ", ".join(f"{name} by {unit}" for name, unit in units.items())
             raise InputError(f"The old data sets would not be scored alike: {scored}. Give them in separate runs.")
@@ -112,7 +114,7 @@ class Kind(ABC):
     def to_repair(self) -> "PredictorKind":
         """The kind as which it is repaired."""
 
-    def sampling(self, configs: list[Any], *, repairing: bool = False, **given: Any) -> Sampling:
+    def make_data_config(self, configs: list[Any], *, repairing: bool = False, **given: Any) -> DataConfig:
         """The user's options for these models, checked. None stands for the default."""
         for name in OPTIONS:
             if given.get(name) is not None and name not in self.options:
@@ -125,7 +127,7 @@ class Kind(ABC):
         tokens, longest = given.get("max_tokens"), min(self.longest(each.get_text_config()) for each in configs)
         context = None if given.get("context") is None else whole_number("context", given["context"], 2, longest)
         usual = self.repair_tokens if repairing else self.max_tokens
-        return Sampling(
+        return DataConfig(
             usual if tokens is None else whole_number("max_tokens", tokens, 1),
             context or min(512, longest),
             given.get("text_column"),
@@ -139,21 +141,21 @@ class Kind(ABC):
         )
 
 
-class PredictorKind(Kind):
+class PredictorKind(ModelKind):
     """A kind whose answers come from a linear head. It can be repaired, and watched while it trains.
 
     Attributes:
         text_score: Of what an encoder-decoder writes.
     """
 
-    text_score: TextScore | None = None
+    text_score: TextMetric | None = None
 
     def to_repair(self) -> "PredictorKind":
         return self
 
     def predictor(self, model: Any, probe: Batch, name: str) -> Predictor:
         """Its final states, head and blocks."""
-        return Predictor.checked(model, probe, name)
+        return Predictor.from_model(model, probe, name)
 
     def relabelled(self, before: Any, after: Any) -> bool:
         """From the configs, whether the head's rows stand for other targets than they did."""
@@ -163,25 +165,35 @@ class PredictorKind(Kind):
         """If so, the new head's row for each old target; None if it has not got them all."""
         return None
 
-    def made_up_data(
-        self, model: Callable[[], Predictor], takes: Preprocessing, how: Sampling, work: Work, steps: Steps
+    def generate_replay_data(
+        self,
+        model: Callable[[], Predictor],
+        preprocessing: Preprocessing,
+        data_config: DataConfig,
+        cache: DiskCache,
+        steps: Steps,
     ) -> Corpus:
         """What stands in for old data, from the old model. Only a language model has any."""
         raise InputError(f"{self.called.capitalize()} cannot make up its old data. Give --old-data: inputs will do.")
 
     @torch.no_grad()
-    def completed(
-        self, corpus: Corpus, old: Callable[[], Predictor], takes: Preprocessing, how: Sampling, work: Work
+    def fill_labels(
+        self,
+        corpus: Corpus,
+        old: Callable[[], Predictor],
+        preprocessing: Preprocessing,
+        data_config: DataConfig,
+        cache: DiskCache,
     ) -> Corpus:
         """With whatever its rows left to the old model: the labels, if they had none."""
 
         def answers() -> Tensors:
             model = old()
-            found = [(each.examples, model.head.logits(model.states(each)).cpu()) for each in corpus.batches()]
+            found = [(each.examples, model.head.logits(model.hidden_states(each)).cpu()) for each in corpus.batches()]
             examples, logits = zip(*found, strict=True)
             return {"logits": torch.cat(logits)[np.argsort(np.concatenate(examples), kind="stable")]}
 
-        return corpus if corpus.labelled else self.labelled(corpus, work.once("answers", answers)["logits"])
+        return corpus if corpus.labelled else self.labelled(corpus, cache.get_or_compute("answers", answers)["logits"])
 
     def to_follow(self, corpus: Corpus) -> Corpus:
         """Old data as a repair is to follow it, before it is `completed`."""
@@ -191,10 +203,12 @@ class PredictorKind(Kind):
         """From the old model's logits for each target."""
         return with_answers(corpus, logits)
 
-    def as_trained(self, new: Corpus, tuned: Predictor, takes: Preprocessing, how: Sampling) -> Corpus:
+    def as_trained(
+        self, new: Corpus, tuned: Predictor, preprocessing: Preprocessing, data_config: DataConfig
+    ) -> Corpus:
         """The new data, with any more targets that the fine-tuned model shows that it was trained on."""
         return new
 
-    def details(self, before: Observed, after: Observed, takes: Preprocessing) -> xr.Dataset:
+    def details(self, before: Predictions, after: Predictions, preprocessing: Preprocessing) -> xr.Dataset:
         """More variables for the diagnosis of one old data set."""
         return xr.Dataset()

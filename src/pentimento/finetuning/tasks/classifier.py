@@ -10,7 +10,7 @@ from pentimento.common import InputError
 from pentimento.finetuning.data.corpus import Corpus
 from pentimento.finetuning.data.files import Source, folder_of
 from pentimento.finetuning.data.labelled import labelled_images, labelled_texts
-from pentimento.finetuning.data.options import Preprocessing, Sampling
+from pentimento.finetuning.data.options import DataConfig, Preprocessing
 from pentimento.finetuning.data.rankings import CANDIDATES, ranked_texts
 from pentimento.finetuning.data.records import Records
 from pentimento.finetuning.data.scores import SCORES, scored_texts
@@ -77,15 +77,15 @@ class TextClassifier(Classifier):
     architectures = modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
     takes_heads = True
 
-    def read(self, source: Source, name: str, how: Sampling, takes: Preprocessing) -> Corpus:
-        names, columns = class_names(takes.config), [how.text_column, how.label_column]
-        if _chooses(takes.config):
-            corpus = labelled_texts(Records.read(source, name, columns), names, takes, how)
+    def read(self, source: Source, name: str, data_config: DataConfig, preprocessing: Preprocessing) -> Corpus:
+        names, columns = class_names(preprocessing.config), [data_config.text_column, data_config.label_column]
+        if _chooses(preprocessing.config):
+            corpus = labelled_texts(Records.read(source, name, columns), names, preprocessing, data_config)
         else:
             records = Records.read(source, name, [*columns, *SCORES, *CANDIDATES, *names])
-            ranked = ranked_texts(records, takes, how) if len(names) == 1 else None
-            corpus = scored_texts(records, names, takes, how) if ranked is None else ranked
-        return takes.check_tokens(corpus).check_size(_LEAST, _LEAST, "examples")
+            ranked = ranked_texts(records, preprocessing, data_config) if len(names) == 1 else None
+            corpus = scored_texts(records, names, preprocessing, data_config) if ranked is None else ranked
+        return preprocessing.check_tokens(corpus).check_size(_LEAST, _LEAST, "examples")
 
 
 class TokenClassifier(Classifier):
@@ -95,10 +95,10 @@ class TokenClassifier(Classifier):
     max_tokens = repair_tokens = 32_768
     takes_heads = True
 
-    def read(self, source: Source, name: str, how: Sampling, takes: Preprocessing) -> Corpus:
-        records = Records.read(source, name, [how.text_column, how.label_column, *WORDS, *TAGS])
-        corpus = tagged_words(records, class_names(takes.config), takes, how)
-        return takes.check_tokens(corpus).check_size(_LEAST, _LEAST, "words")
+    def read(self, source: Source, name: str, data_config: DataConfig, preprocessing: Preprocessing) -> Corpus:
+        records = Records.read(source, name, [data_config.text_column, data_config.label_column, *WORDS, *TAGS])
+        corpus = tagged_words(records, class_names(preprocessing.config), preprocessing, data_config)
+        return preprocessing.check_tokens(corpus).check_size(_LEAST, _LEAST, "words")
 
 
 class ImageClassifier(Classifier):
@@ -110,13 +110,15 @@ class ImageClassifier(Classifier):
     def processors(self, before: Checkpoint, after: Checkpoint) -> tuple[Any, Any]:
         return image_processors(before, after)
 
-    def read(self, source: Source, name: str, how: Sampling, takes: Preprocessing) -> Corpus:
-        if not _chooses(takes.config):
+    def read(self, source: Source, name: str, data_config: DataConfig, preprocessing: Preprocessing) -> Corpus:
+        if not _chooses(preprocessing.config):
             raise InputError(
                 "Of images, only heads that choose one class are read. See diagnose_finetuning for others."
             )
-        records = Records.read(source, name, [how.label_column])
-        corpus = labelled_images(records, class_names(takes.config), folder_of(source), takes.processor, how)
+        records = Records.read(source, name, [data_config.label_column])
+        corpus = labelled_images(
+            records, class_names(preprocessing.config), folder_of(source), preprocessing.processor, data_config
+        )
         return corpus.check_size(_LEAST, _LEAST, "examples")
 
 

@@ -9,19 +9,19 @@ from torch import Tensor
 from transformers.models.auto import modeling_auto
 
 from pentimento.common import InputError
-from pentimento.finetuning.cache import Work
+from pentimento.finetuning.cache import DiskCache
 from pentimento.finetuning.data.corpus import Batch, Corpus
 from pentimento.finetuning.data.files import Source
-from pentimento.finetuning.data.options import Preprocessing, Sampling
+from pentimento.finetuning.data.options import DataConfig, Preprocessing
 from pentimento.finetuning.data.retrieval import LEAST_DOCUMENTS, Texts, read_queries
 from pentimento.finetuning.models.embedding import Vectors, index_of, load_embedder
 from pentimento.finetuning.models.folders import Checkpoint
 from pentimento.finetuning.models.placement import Placement
 from pentimento.finetuning.models.predictor import Predictor
-from pentimento.finetuning.tasks.base import Kind, PredictorKind
+from pentimento.finetuning.tasks.base import ModelKind, PredictorKind
 
 
-class Embedder(Kind):
+class Embedder(ModelKind):
     name = "sentence embedder"
     auto_class, architectures = "AutoModel", modeling_auto.MODEL_MAPPING_NAMES
     own_file = "modules.json"
@@ -30,8 +30,8 @@ class Embedder(Kind):
     options = ("context",)
     unused_weights = ("pooler.",)
 
-    def read(self, source: Source, name: str, how: Sampling, takes: Preprocessing) -> Corpus:
-        return read_queries(source, name, takes.processor, how)
+    def read(self, source: Source, name: str, data_config: DataConfig, preprocessing: Preprocessing) -> Corpus:
+        return read_queries(source, name, preprocessing.processor, data_config)
 
     def check_pair(self, before: Checkpoint, after: Checkpoint) -> None:
         super().check_pair(before, after)
@@ -51,17 +51,26 @@ class Embedder(Kind):
 class _OfVectors(PredictorKind, Embedder):
     """Each query and each document is an example, whose vector is what is predicted."""
 
-    def read(self, source: Source, name: str, how: Sampling, takes: Preprocessing) -> Corpus:
-        return Texts.read(source, name, takes.processor, how).check_size(LEAST_DOCUMENTS, LEAST_DOCUMENTS, "texts")
+    def read(self, source: Source, name: str, data_config: DataConfig, preprocessing: Preprocessing) -> Corpus:
+        return Texts.read(source, name, preprocessing.processor, data_config).check_size(
+            LEAST_DOCUMENTS, LEAST_DOCUMENTS, "texts"
+        )
 
     def predictor(self, model: Any, probe: Batch, name: str) -> Predictor:
         return Vectors.of(model, probe, name)
 
-    def completed(
-        self, corpus: Corpus, old: Callable[[], Predictor], takes: Preprocessing, how: Sampling, work: Work
+    def fill_labels(
+        self,
+        corpus: Corpus,
+        old: Callable[[], Predictor],
+        preprocessing: Preprocessing,
+        data_config: DataConfig,
+        cache: DiskCache,
     ) -> Corpus:
-        similarity = work.noted("similarity", lambda: cast(Vectors, old()).pipeline.similarity_fn_name)
-        return super().completed(replace(cast(Texts, corpus), similarity=similarity), old, takes, how, work)
+        similarity = cache.get_or_compute_json("similarity", lambda: cast(Vectors, old()).pipeline.similarity_fn_name)
+        return super().fill_labels(
+            replace(cast(Texts, corpus), similarity=similarity), old, preprocessing, data_config, cache
+        )
 
     def labelled(self, corpus: Corpus, logits: Tensor) -> Corpus:
         """Each query is to find the document that the old model finds."""

@@ -9,19 +9,19 @@ import torch
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from pentimento.common import InputError, notice, said_once, warn
-from pentimento.finetuning.cache import Work
+from pentimento.finetuning.cache import DiskCache
 from pentimento.finetuning.data.corpus import Corpus
-from pentimento.finetuning.data.files import Data, Source, named_data
-from pentimento.finetuning.decompose.watch import EmbedderWatch, PredictorWatch
-from pentimento.finetuning.metrics import measures_of
-from pentimento.finetuning.models.sharded import HeadPlace, Sharded
+from pentimento.finetuning.data.files import Data, Source, name_sources
+from pentimento.finetuning.decompose.watch import EmbedderMonitor, PredictorMonitor
+from pentimento.finetuning.metrics import metrics_for
+from pentimento.finetuning.models.sharded import HeadLocation, ShardedPredictor
 from pentimento.finetuning.notices import Code
 from pentimento.finetuning.tasks.base import PredictorKind
 from pentimento.integrations.transformers.trainers import (
     check_whole,
     if_sharded_on_main,
     kind_and_inputs,
-    looking,
+    unwrap_model_for_eval,
     with_old_head,
 )
 
@@ -65,21 +65,29 @@ class ForgettingCallback(TrainerCallback):
         self._trainer, self._last = trainer, (-1, torch.empty(0))
         self._numbers: dict[str, float] = {}
         check_whole(trainer)
-        kind, takes, self._view = with_old_head(trainer, *kind_and_inputs(trainer, tokenizer))
+        kind, preprocessing, self._view = with_old_head(trainer, *kind_and_inputs(trainer, tokenizer))
         columns: dict[str, Any] = {"text_column": text_column, "label_column": label_column}
         columns |= {"score": score, "end_token": end_token, "labels": labels, "ignore_columns": ignore_columns}
-        how = kind.sampling([takes.config], max_tokens=max_tokens, context=context, seed=seed, **columns)
-        if not (files := named_data(old_data, "old data")):
+        data_config = kind.make_data_config(
+            [preprocessing.config], max_tokens=max_tokens, context=context, seed=seed, **columns
+        )
+        if not (files := name_sources(old_data, "old data")):
             raise InputError("old_data must name at least one file.")
-        watch = PredictorWatch if isinstance(kind, PredictorKind) else EmbedderWatch
-        self._watch = watch(kind, kind.corpora(_without_paths(files), how, takes), takes, how, Work.lasting_as(self))
+        watch = PredictorMonitor if isinstance(kind, PredictorKind) else EmbedderMonitor
+        self._watch = watch(
+            kind,
+            kind.read_all(_without_paths(files), data_config, preprocessing),
+            preprocessing,
+            data_config,
+            DiskCache.temporary(self),
+        )
         self._watch.corpora, self._place = if_sharded_on_main(trainer, self._begin)
         self._set_direction(trainer.args)
 
     def _set_direction(self, args: TrainingArguments) -> None:
         """A trainer takes higher for better unless a metric's name ends in "loss", and would keep the worst model."""
         if metric := _best_model_metric(args):
-            terms = measures_of(self._watch.corpora[0])[0].terms
+            terms = metrics_for(self._watch.corpora[0])[0].terms
             args.greater_is_better = metric.endswith("_live") and terms.higher_is_better
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
@@ -87,14 +95,14 @@ class ForgettingCallback(TrainerCallback):
         handler = self._trainer.callback_handler
         handler.callbacks = sorted(handler.callbacks, key=lambda callback: callback is not self)
 
-    def _begin(self) -> tuple[Sequence[Corpus], HeadPlace | None]:
+    def _begin(self) -> tuple[Sequence[Corpus], HeadLocation | None]:
         watch, place = self._watch, None
-        with looking(self._trainer) as model:
+        with unwrap_model_for_eval(self._trainer) as model:
             doubts = watch.begin(self._view(model))
             if self._trainer.is_fsdp_enabled:
-                if not isinstance(watch, PredictorWatch):
+                if not isinstance(watch, PredictorMonitor):
                     raise InputError("An embedder is not watched under FSDP. Diagnose the saved checkpoints.")
-                place = HeadPlace.of(watch.predictor(model))
+                place = HeadLocation.of(watch.predictor(model))
         for finding in said_once([*(each for corpus in watch.corpora for each in corpus.notices), *doubts]):
             warn(finding)
         return watch.corpora, place
@@ -102,10 +110,12 @@ class ForgettingCallback(TrainerCallback):
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any) -> None:
         """A trainer with several evaluation sets calls this for each, and the model is measured once."""
         try:
-            with looking(self._trainer) as model:
+            with unwrap_model_for_eval(self._trainer) as model:
                 model = self._view(model)
                 if self._place:
-                    model = Sharded.of(self._trainer.model, model, self._place, self._watch.corpora[0].probe())
+                    model = ShardedPredictor.of(
+                        self._trainer.model, model, self._place, self._watch.corpora[0].probe_batch()
+                    )
                 mark = self._watch.fingerprint(model)
                 if fresh := self._last[0] != state.global_step or not torch.equal(self._last[1], mark):
                     numbers = if_sharded_on_main(self._trainer, self._watch.measure(model))

@@ -12,12 +12,12 @@ import torch
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from pentimento.common import InputError, notice, warn
-from pentimento.common.pytorch.state import evaluating
+from pentimento.common.pytorch.state import eval_mode
 from pentimento.common.resampling import Estimate, independent_mean
-from pentimento.finetuning.cache import Work
-from pentimento.finetuning.data.files import Data, Source, named_data
+from pentimento.finetuning.cache import DiskCache
+from pentimento.finetuning.data.files import Data, Source, name_sources
 from pentimento.finetuning.models.predictor import Predictor
-from pentimento.finetuning.models.sharded import Sharded
+from pentimento.finetuning.models.sharded import ShardedPredictor
 from pentimento.finetuning.notices import Code
 from pentimento.finetuning.protection.dial import Dial
 from pentimento.finetuning.protection.momentum import has_momentum, into_momentum
@@ -25,10 +25,16 @@ from pentimento.finetuning.protection.recall import Recall
 from pentimento.finetuning.protection.replay import HeldAnswers
 from pentimento.finetuning.protection.source import FORMAT_VERSION, is_same_model
 from pentimento.finetuning.tasks.base import PredictorKind
-from pentimento.finetuning.tasks.causal_lm import LanguageModel
+from pentimento.finetuning.tasks.causal_lm import CausalLM
 from pentimento.integrations.transformers.setups import Course, check_setup
 from pentimento.integrations.transformers.studying import Study, studied
-from pentimento.integrations.transformers.trainers import bare, kind_and_inputs, looking, on_main, with_old_head
+from pentimento.integrations.transformers.trainers import (
+    get_base_model,
+    kind_and_inputs,
+    on_main,
+    unwrap_model_for_eval,
+    with_old_head,
+)
 
 _STATE = "pentimento.protect"
 """Its key in the part of a trainer's state that callbacks add to, which is saved with every checkpoint."""
@@ -76,7 +82,7 @@ def protect(
     check_setup(trainer)
     if any(isinstance(each, Protection) for each in trainer.callback_handler.callbacks):
         raise InputError("This trainer is protected already.")
-    protection = Protection(trainer, drift, named_data(old_data, "old data"), tokenizer)
+    protection = Protection(trainer, drift, name_sources(old_data, "old data"), tokenizer)
     trainer.callback_handler.callbacks.insert(0, protection)  # First, so that those that report see what it logs.
 
 
@@ -95,13 +101,13 @@ class Protection(TrainerCallback):
     """Replay's gradient is taken before the step's own batches. Unless it goes into Adam's momentum, they add to it."""
 
     def __init__(self, trainer: Any, allowed: float | None, old: Mapping[str, Source], tokenizer: Any) -> None:
-        start, (kind, takes, self._view) = (
+        start, (kind, preprocessing, self._view) = (
             time.perf_counter(),
             with_old_head(trainer, *kind_and_inputs(trainer, tokenizer)),
         )
         if not isinstance(kind, PredictorKind):
             raise InputError("An embedder cannot be protected. Repair it once it is trained.")
-        self._trainer, self._speaks = trainer, isinstance(kind, LanguageModel)
+        self._trainer, self._speaks = trainer, isinstance(kind, CausalLM)
         if not old and not self._speaks:
             raise InputError(
                 f"{kind.called.capitalize()} cannot write samples, as a causal language model does. Give some of its "
@@ -111,7 +117,7 @@ class Protection(TrainerCallback):
         self._answers: HeldAnswers | None = None
 
         def study() -> Study:
-            found, answers = studied(trainer, self._view, kind, takes, old, course, Work.lasting_as(self))
+            found, answers = studied(trainer, self._view, kind, preprocessing, old, course, DiskCache.temporary(self))
             self._answers = answers
             return found
 
@@ -126,9 +132,9 @@ class Protection(TrainerCallback):
 
     def _as_it_trains(self) -> Predictor:
         if place := self._study.place:
-            return Sharded.of(self._trainer.model, bare(self._trainer), place, self._study.probe)
-        with looking(self._trainer) as model:
-            return Predictor.checked(self._view(model), self._study.probe, "the model")
+            return ShardedPredictor.of(self._trainer.model, get_base_model(self._trainer), place, self._study.probe)
+        with unwrap_model_for_eval(self._trainer) as model:
+            return Predictor.from_model(self._view(model), self._study.probe, "the model")
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self._now, self._clock = _Progress(), time.perf_counter()
@@ -155,7 +161,7 @@ class Protection(TrainerCallback):
         weight *= args.world_size * accelerator.gradient_accumulation_steps  # The trainer divides by both.
         far = self._now.drift > _FAR * self._allowed
         drawn = self._study.replay.drawn(self._now.steps * self._count, self._count, args.seed, whole=far)
-        with evaluating(bare(self._trainer)), torch.enable_grad(), accelerator.autocast():
+        with eval_mode(get_base_model(self._trainer)), torch.enable_grad(), accelerator.autocast():
             drawn.teach(self._predictor, self._mine, lambda loss: accelerator.backward(weight * loss))
         optimiser = getattr(self._trainer.optimizer, "optimizer", self._trainer.optimizer)
         if self._speaks and not far and not self._trainer.is_fsdp_enabled and has_momentum(optimiser):
@@ -184,7 +190,7 @@ class Protection(TrainerCallback):
 
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         now, drift = self._now, self._drift(self._study.replay.reported)
-        with looking(self._trainer):
+        with unwrap_model_for_eval(self._trainer):
             answers = self._answers.counts(replace(self._predictor)) if self._answers else {}
         found = {"drift": drift.value.item(), "replay_steps": now.steps, "sampling_seconds": self._sampling}
         found |= {"replay_seconds": now.seconds, "training_seconds": now.training_seconds} | answers
@@ -201,10 +207,10 @@ class Protection(TrainerCallback):
     def _drift(self, recall: Recall) -> Estimate:
         """The same in every process."""
         accelerator, sums = self._trainer.accelerator, np.zeros(len(recall.corpus))
-        with looking(self._trainer):
+        with unwrap_model_for_eval(self._trainer):
             if self._study.place:  # Each must run the model as often as the others.
                 return independent_mean(recall.drifts(replace(self._predictor)))
-            sums[self._mine] = recall.only(range(len(sums))[self._mine]).drifts(replace(self._predictor))
+            sums[self._mine] = recall.select(range(len(sums))[self._mine]).drifts(replace(self._predictor))
         total = accelerator.reduce(torch.tensor(sums, dtype=torch.float32, device=accelerator.device), "sum")
         return independent_mean(total.double().cpu().numpy())
 

@@ -11,12 +11,12 @@ import torch
 from transformers import Trainer
 
 from pentimento.common import InputError
-from pentimento.common.pytorch.state import kept_randomness
-from pentimento.finetuning.data.conversations import PICTURES
-from pentimento.finetuning.models.generation import Ids
-from pentimento.finetuning.models.hooks import UNSUPPORTED
+from pentimento.common.pytorch.state import preserve_rng_state
+from pentimento.finetuning.data.conversations import IMAGE_COLUMNS
+from pentimento.finetuning.models.generation import TokenIds
+from pentimento.finetuning.models.hooks import MODEL_ERRORS
 from pentimento.integrations.transformers.streams import some_rows
-from pentimento.integrations.transformers.trainers import check_whole, looking
+from pentimento.integrations.transformers.trainers import check_whole, unwrap_model_for_eval
 
 _ROWS, _TOKENS = 512, 131_072
 """The most of the training data that is looked at."""
@@ -50,7 +50,7 @@ class Course(NamedTuple):
     Where rows have images, `pictured` has them as they were given. Only a causal language model's rows are looked at.
     """
 
-    rows: list[Ids]
+    rows: list[TokenIds]
     in_step: int
     in_all: int
     pictured: list[Any]
@@ -62,9 +62,9 @@ class Course(NamedTuple):
         if not speaks:
             return cls([], in_step, 0, [])
         rows, pictured, tokens = [], [], 0
-        with kept_randomness(), some_rows(trainer) as given:
+        with preserve_rng_state(), some_rows(trainer) as given:
             for row in islice(given, _ROWS):
-                pictured += [deepcopy(row)] if isinstance(row, Mapping) and any(map(row.get, PICTURES)) else []
+                pictured += [deepcopy(row)] if isinstance(row, Mapping) and any(map(row.get, IMAGE_COLUMNS)) else []
                 rows.append(_tokens(row, trainer))
                 tokens += len(rows[-1])
                 if tokens > _TOKENS:
@@ -80,14 +80,14 @@ class Course(NamedTuple):
         return round(np.mean([*map(len, self.rows)]))
 
 
-def _tokens(row: Any, trainer: Any) -> Ids:
+def _tokens(row: Any, trainer: Any) -> TokenIds:
     """Without padding. A row that is not tokens yet goes through the trainer's collator."""
     try:
         if not isinstance(row, Mapping) or "input_ids" not in row:
             row = trainer.data_collator([row])
         ids = torch.as_tensor(row["input_ids"]).ravel()
         return ids[torch.as_tensor(row.get("attention_mask", torch.ones_like(ids))).ravel() != 0].tolist()
-    except UNSUPPORTED as error:
+    except MODEL_ERRORS as error:
         raise InputError(
             "This trainer cannot be protected. Neither its rows nor its collator give input_ids, as supervised "
             f"fine-tuning's do: {error!r:.200}"
@@ -101,7 +101,7 @@ def old_model(trainer: Any) -> Iterator[Any]:
     switched = _has_idle_adapter(outer)
     trained = {each: each.requires_grad for each in outer.parameters()}
     try:
-        with looking(trainer) as model, outer.disable_adapter() if switched else nullcontext():
+        with unwrap_model_for_eval(trainer) as model, outer.disable_adapter() if switched else nullcontext():
             yield model
     finally:
         for each, was in trained.items():  # PEFT sets these anew when it switches an adapter on.

@@ -10,7 +10,7 @@ import numpy as np
 from torch.utils.data import IterableDataset
 
 from pentimento.common import InputError
-from pentimento.common.pytorch.state import kept_randomness
+from pentimento.common.pytorch.state import preserve_rng_state
 
 _COMPARED = 8
 """The rows by which a stream is seen to begin again."""
@@ -34,10 +34,10 @@ def some_rows(trainer: Any) -> Iterator[Iterator[Any]]:
             taken.append(deepcopy(row))  # A collator may change a row.
             yield row
 
-    with kept_randomness():
+    with preserve_rng_state():
         first_pass = iter(data)
         yield reading(first_pass)
-    with kept_randomness():
+    with preserve_rng_state():
         second_pass = iter(data)
         again = list(islice(second_pass, min(_COMPARED, len(taken))))
     if _contents(again) == _contents(taken[:_COMPARED]):

@@ -15,12 +15,12 @@ from pentimento.common.pytorch.state import observing
 from pentimento.finetuning.data.options import Preprocessing
 from pentimento.finetuning.models.embedding import pair_encoder
 from pentimento.finetuning.models.folders import Checkpoint, cached_revisions, find_checkpoint
-from pentimento.finetuning.models.loading import quietly, vocabulary
+from pentimento.finetuning.models.loading import silence_libraries, vocab_size
 from pentimento.finetuning.models.placement import Placement, keep_trainable
 from pentimento.finetuning.models.predictor import graft
 from pentimento.finetuning.models.shards import Shards, agree_where_shared
-from pentimento.finetuning.tasks import KINDS, kind_of, kind_with_class
-from pentimento.finetuning.tasks.base import Kind, PredictorKind
+from pentimento.finetuning.tasks import KINDS, detect_kind, kind_for_classes
+from pentimento.finetuning.tasks.base import ModelKind, PredictorKind
 from pentimento.finetuning.tasks.classifier import Classifier
 from pentimento.finetuning.tasks.embedder import Embedder
 from pentimento.finetuning.tasks.speech import Speech
@@ -28,38 +28,40 @@ from pentimento.finetuning.tasks.speech import Speech
 Result = TypeVar("Result")
 
 
-def kind_and_inputs(trainer: Any, given: Any) -> tuple[Kind, Preprocessing]:
-    if _is_a(model := bare(trainer), "SentenceTransformer"):
+def kind_and_inputs(trainer: Any, given: Any) -> tuple[ModelKind, Preprocessing]:
+    if _is_a(model := get_base_model(trainer), "SentenceTransformer"):
         return Embedder(), Preprocessing(model.tokenizer, model.transformers_model.config)
-    kind = kind_with_class(model.config.model_type, [each.__name__ for each in type(model).__mro__])
+    kind = kind_for_classes(model.config.model_type, [each.__name__ for each in type(model).__mro__])
     if not isinstance(kind, PredictorKind) or model.config.is_encoder_decoder != kind.encoder_decoder:
         raise InputError(f"{type(model).__name__} is none of: {', '.join(each.name for each in KINDS)}.")
     if (processor := trainer.processing_class if given is None else given) is None:
         raise InputError("The trainer has no tokenizer or image processor. Give it as tokenizer=.")
-    part = copy(getattr(processor, "tokenizer" if vocabulary(model.config) else "image_processor", processor))
+    part = copy(getattr(processor, "tokenizer" if vocab_size(model.config) else "image_processor", processor))
     part.chat_template = getattr(processor, "chat_template", None) or getattr(part, "chat_template", None)
     encoder = pair_encoder(trainer.model) if _is_a(trainer.model, "CrossEncoder") else None
     media = getattr(processor, "feature_extractor", None) if isinstance(kind, Speech) else processor
     has_media = hasattr(processor, "tokenizer") and media is not None
     return kind, Preprocessing(
-        part, model.config, vocabulary(model.config), encoder, (lambda: media) if has_media else None
+        part, model.config, vocab_size(model.config), encoder, (lambda: media) if has_media else None
     )
 
 
-def with_old_head(trainer: Any, kind: Kind, takes: Preprocessing) -> tuple[Kind, Preprocessing, Callable[[Any], Any]]:
+def with_old_head(
+    trainer: Any, kind: ModelKind, preprocessing: Preprocessing
+) -> tuple[ModelKind, Preprocessing, Callable[[Any], Any]]:
     """A classifier is often given a new head when it is loaded. What can be forgotten is then read by its checkpoint's.
 
     The function takes the trainer's model to one that shares its network, and has that head. Transformers starts a new
     head's bias at zero, so one with another bias has been trained, and is the old head itself.
     """
-    unchanged = kind, takes, lambda model: model
-    if not isinstance(kind, Classifier) or not (name := (model := bare(trainer)).name_or_path):
+    unchanged = kind, preprocessing, lambda model: model
+    if not isinstance(kind, Classifier) or not (name := (model := get_base_model(trainer)).name_or_path):
         return unchanged
     bias = [None, *(each.bias for each in model.modules() if isinstance(each, nn.Linear))][-1]
     if if_sharded_on_main(trainer, lambda: bias is not None and bool(bias.any())):
         return unchanged
-    with quietly(), titled("The checkpoint that the model was loaded from, which has its old head"):
-        own = kind_of(checkpoint := if_sharded_on_main(trainer, lambda: _loaded_from(model, name)))
+    with silence_libraries(), titled("The checkpoint that the model was loaded from, which has its old head"):
+        own = detect_kind(checkpoint := if_sharded_on_main(trainer, lambda: _loaded_from(model, name)))
     if own is kind and (bias is None or not kind.relabelled(own.config(checkpoint), model.config)):
         return unchanged
     if own is not kind and not own.takes_heads:
@@ -67,7 +69,7 @@ def with_old_head(trainer: Any, kind: Kind, takes: Preprocessing) -> tuple[Kind,
     if trainer.is_fsdp_enabled:
         raise InputError(f"The model has another head than {name}, and under FSDP that one cannot be put back on.")
     old = own.load(checkpoint, (checkpoint, checkpoint), Placement("cpu", model.dtype))
-    return own, replace(takes, config=old.config), lambda model: graft(old, model).to(model.device)
+    return own, replace(preprocessing, config=old.config), lambda model: graft(old, model).to(model.device)
 
 
 def _loaded_from(model: Any, name: str) -> Checkpoint:
@@ -121,7 +123,7 @@ def _is_a(model: object, name: str) -> bool:
     return any(each.__name__ == name for each in type(model).__mro__)
 
 
-def bare(trainer: Any) -> Any:
+def get_base_model(trainer: Any) -> Any:
     """The Transformers model inside any wrappers. LoRA's layers are part of it."""
     model = getattr(trainer.model, "_orig_mod", trainer.model)
     if _is_a(model, "CrossEncoder"):
@@ -134,9 +136,9 @@ def bare(trainer: Any) -> Any:
 
 
 @contextmanager
-def looking(trainer: Any) -> Iterator[Any]:
+def unwrap_model_for_eval(trainer: Any) -> Iterator[Any]:
     """The model in its own precision, as it was before training wrapped it in autocast."""
-    model = bare(trainer)
+    model = get_base_model(trainer)
     keep_trainable(model)
     own = vars(model)
     wrapped = own.get("forward") if "_original_forward" in own else None

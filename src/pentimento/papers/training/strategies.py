@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from pentimento.common.pytorch.state import evaluating
+from pentimento.common.pytorch.state import eval_mode
 from pentimento.papers.training.network import Heads
 
 
@@ -66,7 +66,7 @@ class EWC(_Anchored):
         names, values = zip(*self._parameters(), strict=True)
         fisher = [torch.zeros_like(value) for value in values]
         rows = torch.randperm(len(images))[: self.examples]
-        with evaluating(self.body):
+        with eval_mode(self.body):
             for row in rows.tolist():
                 log_p = self.heads.logits(task, self.body(images[row : row + 1])).log_softmax(1)[0]
                 drawn = torch.multinomial(log_p.detach().exp(), 1)
@@ -115,7 +115,7 @@ class LwF(Strategy):
 
     def begin(self, task: int, images: Tensor) -> None:
         if task:
-            with evaluating(self.body), torch.no_grad():
+            with eval_mode(self.body), torch.no_grad():
                 features = torch.cat([self.body(batch) for batch in images.split(128)])
                 self.state = {str(old): self._soft(old, features) for old in self._held(task)}
 

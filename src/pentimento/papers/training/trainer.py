@@ -16,8 +16,8 @@ from torch.nn import functional as F
 from pentimento.common import InputError, Progress, atomic
 from pentimento.common.images.imageset import ImageSet
 from pentimento.common.images.splits import split_tasks
-from pentimento.common.pytorch.device import usable
-from pentimento.common.pytorch.state import kept_randomness
+from pentimento.common.pytorch.device import resolve_device
+from pentimento.common.pytorch.state import preserve_rng_state
 from pentimento.continual.pytorch.reading.examples import Part
 from pentimento.continual.pytorch.reading.heads import Head
 from pentimento.continual.pytorch.recording.recorder import Recorder
@@ -64,8 +64,8 @@ def train(
         validation=protocol.validation,
         renumber=not protocol.one_head,
     )
-    device = usable(device)
-    with kept_randomness(), torch.backends.cudnn.flags(enabled=True, deterministic=True):
+    device = resolve_device(device)
+    with preserve_rng_state(), torch.backends.cudnn.flags(enabled=True, deterministic=True):
         trainer = _Trainer(protocol, tasks, pretraining, folder / CHECKPOINT, device, progress)
         options: dict[str, Any] = {"layers": "body", "max_examples": None, "shared_head": protocol.one_head or None}
         recorder = Recorder(trainer.network, folder, resume=True, settings=settings, **options)

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 
 from pentimento.common import InputError
 from pentimento.common.objectives.base import Objective, blaming
-from pentimento.common.pytorch.state import kept_randomness
+from pentimento.common.pytorch.state import preserve_rng_state
 from pentimento.continual.pytorch.reading.calling import STAYS, Inputs, count_of
 
 Data: TypeAlias = Dataset | Iterable[object]
@@ -77,7 +77,7 @@ class Drawn:
 
     def __iter__(self) -> Generator[tuple[Inputs, np.ndarray], None, None]:
         collated = getattr(self._source, "collate_fn", None) is default_collate
-        with kept_randomness(*_generators(self._source)):
+        with preserve_rng_state(*_generators(self._source)):
             for batch in self._source:
                 inputs, labels = _unpack(self._prepare(batch), self._name)
                 if collated and isinstance(labels, list) and labels and isinstance(labels[0], torch.Tensor):

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from pentimento.common import InputError, PathLike
-from pentimento.common.pytorch.state import kept_randomness
+from pentimento.common.pytorch.state import preserve_rng_state
 from pentimento.continual.pytorch.reading.features import find_module
 
 Weights: TypeAlias = nn.Module | Mapping[str, torch.Tensor] | PathLike
@@ -115,7 +115,7 @@ def _with_tied(state: dict[str, torch.Tensor], model: nn.Module) -> dict[str, to
 
 def _as_transformers_reads(state: dict[str, torch.Tensor], model: Any) -> dict[str, torch.Tensor]:
     """Transformers saves some weights under other names than its models have, and only it knows which."""
-    with kept_randomness(), suppress(RuntimeError, ValueError, TypeError, AttributeError):
+    with preserve_rng_state(), suppress(RuntimeError, ValueError, TypeError, AttributeError):
         loaded, found = type(model).from_pretrained(
             None, config=copy.deepcopy(model.config), state_dict=dict(state), output_loading_info=True
         )

@@ -7,12 +7,12 @@ import xarray as xr
 from torch import Tensor
 
 from pentimento.finetuning.data.corpus import Example
-from pentimento.finetuning.metrics.predictions import Observed
+from pentimento.finetuning.metrics.predictions import Predictions
 
 _SHOWN, _CHARACTERS, _SHORT = 10, 300, 16
 
 
-def worst(before: Observed, after: Observed, tokenizer: Any) -> xr.Dataset:
+def worst(before: Predictions, after: Predictions, tokenizer: Any) -> xr.Dataset:
     """Passages by their mean rise in loss, and tokens by their part of the whole rise. Gains are not listed."""
     corpus, targets = before.corpus, before.all("targets")
     rise = before.measure.terms.sign * (before.all("scores") - after.all("scores"))
@@ -22,11 +22,11 @@ def worst(before: Observed, after: Observed, tokenizer: Any) -> xr.Dataset:
         return text[:_CHARACTERS] + "…" * (len(text) > _CHARACTERS)
 
     sums = before.by_example(rise)
-    passages = _top(sums / np.maximum(corpus.counts, _SHORT))  # Or the shortest would lead, by chance.
+    passages = _top(sums / np.maximum(corpus.n_targets, _SHORT))  # Or the shortest would lead, by chance.
     passage = {
         "passage": [words(_from_first_target(corpus.examples[at])) for at in passages],
-        "passage_before": (before.totals() / corpus.counts)[passages],
-        "passage_rise": (sums / corpus.counts)[passages],
+        "passage_before": (before.totals() / corpus.n_targets)[passages],
+        "passage_rise": (sums / corpus.n_targets)[passages],
     }
     totals, counts = np.bincount(targets, rise), np.bincount(targets)
     tokens = _top(totals)
