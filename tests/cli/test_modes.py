@@ -67,6 +67,10 @@ def test_a_folder_of_runs_does_not_hide_the_mode(cli, tmp_path, monkeypatch):
     [
         ("diagnose checkpoints", "Give BEFORE AFTER too"),
         ("diagnose runs a.npz --old-data b", "--old-data cannot be used with runs"),
+        ("diagnose runs a.npz --blocks 3", "--blocks cannot be used with runs"),
+        ("diagnose recordings a.csv --scaling variance", "--scaling cannot be used with recordings"),
+        ("diagnose recordings a.csv --shared-head", "--shared-head/--no-shared-head cannot be used with recordings"),
+        ("diagnose recordings a.csv --no-repair", "--repair/--no-repair cannot be used with recordings"),
         ("diagnose org/base org/tuned --new-data b", "There is no file b"),
         ("repair recordings a.csv --keep 0.9", "--keep cannot be used with recordings"),
         ("repair runs a.npz b.npz", "one run"),

@@ -270,12 +270,6 @@ def test_a_command_is_refused(pair, cli, tmp_path, line, message):
     assert message in outcome.err
 
 
-def test_an_option_that_was_accepted_and_ignored_still_is_with_a_warning(cli, request):
-    outcome = cli("diagnose", request.config.rootpath / "tests/stored/features-v1.npz", "--blocks", 3)
-    assert outcome.code == 0
-    assert "--blocks has no effect on runs" in outcome.err
-
-
 @pytest.mark.heavy
 def test_real_models_from_the_hub_on_chat(tmp_path):
     """The base model has no chat template, and borrows the other's. Chat tuning must show as a gain."""

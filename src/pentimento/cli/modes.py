@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from pentimento.cli.common import Json, folder_option, refuse, typed_flags, warn
+from pentimento.cli.common import Json, folder_option, refuse, typed_flags
 from pentimento.common import InputError
 
 
@@ -29,17 +29,13 @@ def closing_options(seeded: str, written: str = "") -> list[Parameter]:
 
 @dataclass(frozen=True)
 class Mode:
-    """`run(inputs, **options)` does the work, and its docstring is the help. `about` says what the `inputs` are.
-
-    `tolerated` are other modes' options that released versions accept here. They get a warning, not an error.
-    """
+    """`run(inputs, **options)` does the work, and its docstring is the help. `about` says what the `inputs` are."""
 
     name: str
     inputs: str
     about: str
     options: Sequence[Parameter]
     run: Callable[..., None]
-    tolerated: Collection[str] = ()
 
     @property
     def keywords(self) -> list[str]:
@@ -80,9 +76,8 @@ class Modes:
         mode, inputs = self.chosen(inputs, flags)
         if not inputs:
             raise InputError(f"Give {mode.inputs} too. See: {call.command_path} {mode.name} --help")
-        foreign = {name: flag for name, flag in flags.items() if name not in mode.keywords}
-        refuse([flag for name, flag in foreign.items() if name not in mode.tolerated], f"with {mode.name}")
-        warn(f"{flag} has no effect on {mode.name}." for flag in foreign.values())
+        foreign_flags = [flag for name, flag in flags.items() if name not in mode.keywords]
+        refuse(foreign_flags, f"with {mode.name}")
         mode.run(inputs, **{name: options[name] for name in mode.keywords})
 
 

@@ -99,7 +99,6 @@ DIAGNOSE = Mode(
         *closing_options("held-out trials and shuffles", "matrix.csv, "),
     ],
     diagnose,
-    tolerated=["scaling", "shared_head", "repair"],
 )
 REPAIR = Mode(
     *_MODE,

@@ -88,7 +88,6 @@ DIAGNOSE = Mode(
         *closing_options("held-out examples and the bootstrap"),
     ],
     diagnose,
-    tolerated=["blocks"],
 )
 REPAIR = Mode(
     "runs",
