@@ -10,18 +10,21 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from pentimento.common import InputError, Progress, check_writable
+from pentimento.common import InputError, check_writable
 from pentimento.common.destination import replacing
 
 if TYPE_CHECKING:
     import pandas as pd
     import xarray as xr
+    from rich.progress import Progress as RichProgress
     from typer.models import OptionInfo
 
     from pentimento.common.report.page import Page
 
 GATE_FAILED, NOTHING_BETTER = 3, 4
 """Exit statuses. Bad input ends with 2, as does a gate that could judge nothing."""
+QUIET_SECONDS = 10
+"""A command that ends sooner than this writes no progress lines to a log."""
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
@@ -138,23 +141,43 @@ def show(
     say(f"Next: {report.next_steps()[0]}")
 
 
+class ProgressDisplay:
+    """A progress callback that draws a bar on a terminal, or writes a line per tenth of the work in a log."""
+
+    shows_stages = True
+    """Tells a computation that it may pass the name of its current stage."""
+
+    def __init__(self, bar: "RichProgress", label: str) -> None:
+        self._bar = bar
+        self._label = label
+        self._task_id = bar.add_task(label, total=None)
+        self._stage: str | None = None
+        self._tenths_logged = 0
+
+    def __call__(self, done: int, total: int, stage: str | None = None) -> None:
+        """Show that `done` of `total` steps are finished, with the name of the `stage` beside the label."""
+        if stage != self._stage:
+            # Each stage may count its own steps from zero.
+            self._stage = stage
+            self._tenths_logged = 0
+        description = self._label if stage is None else f"{self._label} ({stage})"
+        self._bar.update(self._task_id, completed=done, total=total, description=description)
+
+        if self._bar.console.is_terminal:
+            return
+        tenths_done = 10 * done // max(total, 1)
+        elapsed_seconds = self._bar.tasks[0].elapsed or 0.0
+        if tenths_done > self._tenths_logged and elapsed_seconds > QUIET_SECONDS:
+            self._tenths_logged = tenths_done
+            note(f"{description}: {done} of {total}")
+
+
 @contextmanager
-def progress_bar(label: str) -> Iterator[Progress]:
-    """Yield a `progress(done, total)` callback: a bar on a terminal, or a line per tenth in a log."""
+def progress_bar(label: str) -> Iterator[ProgressDisplay]:
+    """Yield a `progress(done, total, stage=None)` callback: a bar on a terminal, or a line per tenth in a log."""
     from rich.console import Console
-    from rich.progress import Progress as Bar
+    from rich.progress import Progress as RichProgress
 
     console = Console(stderr=True)
-    tenths = 0
-    with Bar(console=console, transient=True, disable=not console.is_terminal, redirect_stdout=False) as bar:
-        task = bar.add_task(label, total=None)
-
-        def progress(done: int, total: int) -> None:
-            nonlocal tenths
-            bar.update(task, completed=done, total=total)
-            reached = 10 * done // max(total, 1)
-            if not console.is_terminal and reached > tenths and bar.tasks[0].elapsed > 10:  # type: ignore[operator]
-                tenths = reached
-                note(f"{label}: {done} of {total}")
-
-        yield progress
+    with RichProgress(console=console, transient=True, disable=not console.is_terminal, redirect_stdout=False) as bar:
+        yield ProgressDisplay(bar, label)
