@@ -58,6 +58,7 @@ def test_a_command_prints_and_writes_what_it_did(name, cli):
     assert (
         variables.items() <= {k: v.dims for k, v in pentimento.load_result(out / "result.nc").variables.items()}.items()
     )
+    assert "bound" not in pentimento.load_result(out / "result.nc").dims
     assert set(call["files"]) - {"model", "heads.safetensors", "map.safetensors"} <= set(
         files_of(pentimento.load_result(out / "result.nc").kind)
     )

@@ -67,9 +67,9 @@ def test_every_diagnosis_gives_its_split_in_one_form(results, name):
 def test_a_checkpoints_summary_has_the_intervals_that_it_stores(results):
     diagnosis, repair = results["language"], results["language-repair"]
     flat = pentimento.summary(diagnosis) | pentimento.summary(repair)
-    assert flat["final_split/total_low"] == diagnosis["final_interval"].sel(part="total", bound="low")
-    assert flat["gain_high"] == diagnosis["gain_interval"].sel(bound="high")
-    assert flat["share/old_low"] == repair["share_interval"].sel(task="old", bound="low")
+    assert flat["final_split/total_low"] == diagnosis["final_split_low"].sel(part="total")
+    assert flat["gain_high"] == diagnosis["gain_high"]
+    assert flat["share/old_low"] == repair["share_low"].sel(task="old")
 
 
 def mice(shift, names="abc"):

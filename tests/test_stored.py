@@ -53,7 +53,7 @@ def test_a_recorded_run_resumes(tmp_path):
 def test_a_result_opens_and_draws(version, unit, lost, tmp_path):
     result = pentimento.load_result(STORED / f"result-v{version}.nc")
     assert result["final_split"].values.tolist() == [[lost, lost, 0, 0]]
-    assert (result.format_version, result.attrs["unit"], json.loads(result.notices)) == (2, unit, [])
+    assert (result.format_version, result.attrs["unit"], json.loads(result.notices)) == (3, unit, [])
     assert pentimento.figures(result)["curves"].axes[0].get_ylabel() == f"test {unit}"
     pentimento.save_result(result, tmp_path / "again.nc")
     xr.testing.assert_identical(pentimento.load_result(tmp_path / "again.nc"), result)
@@ -84,6 +84,39 @@ def test_heads_are_still_written_as_they_were(tmp_path):
 def test_a_result_on_checkpoints_opens_and_draws(name, said, tmp_path):
     pentimento.write_report(pentimento.load_result(STORED / f"{name}-v2.nc"), tmp_path / "report.html")
     assert said in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("name", "intervals"),
+    [
+        ("checkpoint-diagnosis", {"split": "split_interval", "final_split": "final_interval", "gain": "gain_interval"}),
+        ("checkpoint-repair", {"share": "share_interval"}),
+        (
+            "embedder-diagnosis",
+            {"split": "split_interval", "final_split": "final_interval", "reindexing": "reindexing_interval"},
+        ),
+    ],
+)
+def test_version_2_opens_whole_with_its_intervals_as_low_and_high(name, intervals):
+    stored = xr.load_dataset(STORED / f"{name}-v2.nc")
+    migrated = pentimento.load_result(STORED / f"{name}-v2.nc")
+
+    expected = stored.drop_dims("bound").assign_attrs(format_version=3)
+    for variable, interval in intervals.items():
+        expected[f"{variable}_low"] = stored[interval].sel(bound="low", drop=True)
+        expected[f"{variable}_high"] = stored[interval].sel(bound="high", drop=True)
+    xr.testing.assert_identical(migrated, expected)
+    # A report migrates a result that another reader opened.
+    assert pentimento.summary(stored) == pentimento.summary(migrated)
+
+
+def test_version_3_opens_as_it_was_stored_and_draws(tmp_path):
+    path = STORED / "checkpoint-diagnosis-v3.nc"
+    result = pentimento.load_result(path)
+    xr.testing.assert_identical(result, xr.load_dataset(path))
+    assert result["gain_low"] < result["gain"] < result["gain_high"]
+    pentimento.write_report(result, tmp_path / "report.html")
+    assert "On the old data the model got worse" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
 def test_an_embedders_map_is_still_written_as_it_was(tmp_path):
@@ -171,7 +204,7 @@ def test_a_lightning_checkpoints_state_is_written_and_read_as_it_was(tmp_path):
 
 
 def test_a_later_version_of_any_file_is_refused(tmp_path):
-    later = xr.load_dataset(STORED / "result-v2.nc").assign_attrs(format_version=3)
+    later = xr.load_dataset(STORED / "result-v2.nc").assign_attrs(format_version=4)
     later.to_netcdf(tmp_path / "result.nc", engine="h5netcdf")
     manifest = json.loads((STORED / "run-v1/manifest.json").read_text())
     (tmp_path / "manifest.json").write_text(json.dumps(manifest | {"format_version": 3}))

@@ -281,5 +281,5 @@ def test_real_models_from_the_hub_on_chat(tmp_path):
     ]
     names = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
     result = pentimento.diagnose_checkpoints(*names, tiny.write_rows(tmp_path / "chat.jsonl", rows))
-    assert result["final_interval"].sel(part="total", bound="high") < -0.5
+    assert result["final_split_high"].sel(part="total") < -0.5
     assert result["targets"].item() < 16 * len(rows)

@@ -3,7 +3,7 @@
 import io
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import h5netcdf
@@ -11,54 +11,88 @@ import numpy as np
 import pandas as pd
 import scipy
 import xarray as xr
+from numpy.typing import ArrayLike
 
 from pentimento.common.errors import InputError, check_version
 from pentimento.common.files import PathLike, atomic, write_whole
-from pentimento.common.migrations import from_version_1, in_todays_form
+from pentimento.common.migrations import FORMAT_VERSION, in_todays_form, migrate_from_version_2
 from pentimento.common.notices import Notice, said_once
 from pentimento.common.version import __version__
 
-FORMAT_VERSION = 2
-"""In version 1 every score was an accuracy. Version 2 names the unit, and keeps each warning as data too."""
+_FORMULA_PREFIXES = ("=", "+", "-", "@", "\t", "\r")
+"""A spreadsheet runs a cell that begins with one of these as a formula."""
+
+_SIGNED_NUMBER = re.compile(r"[+-]\d*\.?\d+([eE][+-]?\d+)?")
+"""Text that begins like a formula, but that a spreadsheet only reads as a number."""
 
 
 def stamp(result: xr.Dataset, kind: str, settings: Mapping[str, object], notices: Iterable[Notice] = ()) -> xr.Dataset:
-    """Label a result. `kind` is a key of `pentimento.common.report.kinds.REPORTS`.
+    """Add the attributes that every result has.
 
-    NetCDF attributes cannot nest, so the settings, versions, notices and their wording are JSON text.
+    NetCDF attributes cannot nest, so the settings, versions, notices and warnings are stored as JSON text.
+
+    Args:
+        result: The variables that were computed.
+        kind: A key of `pentimento.common.report.kinds.REPORTS`.
+        settings: The options that the result was computed with.
+        notices: What to warn the user of.
     """
     versions = {"pentimento": __version__, "numpy": np.__version__, "scipy": scipy.__version__}
-    described = {"settings": json.dumps(dict(settings)), "versions": json.dumps(versions)}
-    labelled = result.assign_attrs(kind=kind, format_version=FORMAT_VERSION, **described, notices="[]", warnings="[]")
-    return with_notices(_as_whole(in_todays_form(labelled)), notices)
+    result = result.assign_attrs(
+        kind=kind,
+        format_version=FORMAT_VERSION,
+        settings=json.dumps(dict(settings)),
+        versions=json.dumps(versions),
+        notices="[]",
+        warnings="[]",
+    )
+
+    result = migrate_from_version_2(result)  # For `share_interval`, `text_change_interval` and `text_share_interval`.
+
+    return with_notices(_record_sizes(result), notices)
+
+
+def make_interval_variables(name: str, dims: str | Sequence[str], intervals: ArrayLike) -> dict[str, xr.Variable]:
+    """Build the variables `<name>_low` and `<name>_high`, in which a result stores the interval of `name`.
+
+    Args:
+        name: The variable that the intervals belong to.
+        dims: Its dimensions.
+        intervals: Shape (*dims, 2), with the low end first.
+    """
+    ends = np.asarray(intervals)
+    return {f"{name}_low": xr.Variable(dims, ends[..., 0]), f"{name}_high": xr.Variable(dims, ends[..., 1])}
 
 
 def is_whole(result: xr.Dataset) -> bool:
-    """Whether this is a result as it was made or read, and not a selection from one or a sum of several."""
-    sizes = result.encoding.get("result_sizes")
-    return sizes is not None and sizes.items() <= result.sizes.items()
+    """Tell whether a result is as it was made or loaded, and not a selection from one or a sum of several."""
+    original_sizes = result.encoding.get("result_sizes")
+    return original_sizes is not None and original_sizes.items() <= result.sizes.items()
 
 
-def _as_whole(result: xr.Dataset) -> xr.Dataset:
+def _record_sizes(result: xr.Dataset) -> xr.Dataset:
+    """Remember the size of each dimension, for `is_whole`. The encoding is not written to files."""
     result.encoding = result.encoding | {"result_sizes": dict(result.sizes)}
     return result
 
 
 def with_notices(result: xr.Dataset, notices: Iterable[Notice]) -> xr.Dataset:
-    """A stamped result with more to warn of, both as data and in words."""
-    said = said_once(notices)
-    records = json.loads(result.attrs["notices"]) + [each.record() for each in said]
-    words = warnings_of(result) + [str(each) for each in said]
-    return result.assign_attrs(notices=json.dumps(records), warnings=json.dumps(words))
+    """Add notices to a stamped result, both as data and in words."""
+    records = json.loads(result.attrs["notices"])
+    messages = warnings_of(result)
+    for notice in said_once(notices):
+        records.append(notice.record())
+        messages.append(str(notice))
+    return result.assign_attrs(notices=json.dumps(records), warnings=json.dumps(messages))
 
 
 def settings_of(result: xr.Dataset) -> dict[str, Any]:
-    """The settings that `stamp` stored."""
+    """Return the settings that `stamp` stored."""
     return json.loads(result.attrs["settings"])
 
 
 def warnings_of(result: xr.Dataset) -> list[str]:
-    """The notices that `stamp` stored, in words."""
+    """Return the notices that `stamp` stored, in words."""
     return json.loads(result.attrs["warnings"])
 
 
@@ -79,24 +113,24 @@ def load_result(path: PathLike) -> xr.Dataset:
     if "kind" not in result.attrs or "format_version" not in result.attrs:
         raise InputError(f"{path} is a NetCDF file, but not a Pentimento result.")
     check_version(path, result.attrs["format_version"], FORMAT_VERSION)
-    if result.attrs["format_version"] == 1:
-        result = from_version_1(result)
-    return _as_whole(in_todays_form(result))
+    return _record_sizes(in_todays_form(result))
 
 
 def save_csv(table: pd.DataFrame, path: PathLike) -> None:
     """Write a table, marking text that a spreadsheet would run as a formula with a leading apostrophe."""
-
-    def as_text(cell: object) -> object:
-        risky = isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r"))
-        return f"'{cell}" if risky and not re.fullmatch(r"[+-]\d*\.?\d+([eE][+-]?\d+)?", str(cell)) else cell
-
-    text = table.select_dtypes(exclude="number").columns
-    table = table.assign(**{name: table[name].map(as_text) for name in text})
+    text_columns = table.select_dtypes(exclude="number").columns
+    table = table.assign(**{name: table[name].map(_escape_formula) for name in text_columns})
+    table = table.rename(columns=_escape_formula)
     with atomic(path) as temporary:
-        table.rename(columns=as_text).to_csv(temporary, index=False)
+        table.to_csv(temporary, index=False)
+
+
+def _escape_formula(cell: object) -> object:
+    if isinstance(cell, str) and cell.startswith(_FORMULA_PREFIXES) and not _SIGNED_NUMBER.fullmatch(cell):
+        return f"'{cell}"
+    return cell
 
 
 def storable(text: str) -> str:
-    """NetCDF ends a text at a zero."""
+    """Replace null characters, at which NetCDF would cut the text off."""
     return text.replace("\0", "␀")

@@ -16,6 +16,7 @@ import xarray as xr
 from torch import Tensor
 
 from pentimento.common import InputError, Notice, stepper
+from pentimento.common.results import make_interval_variables
 from pentimento.finetuning.cache import DiskCache, Tensors
 from pentimento.finetuning.data.corpus import Corpus
 from pentimento.finetuning.data.options import DataConfig
@@ -98,10 +99,10 @@ def diagnose_embedders(job: Job, tuned: DiskCache) -> tuple[xr.Dataset, list[Not
     result = old_summary(curves, old, measure, data_config.seed).assign(
         top=[*_TOPS],
         recall=(("data", "curve", "top"), [[np.mean(r[:, None] < _TOPS, 0) for r in each.values()] for each in ranked]),
-        reindexing_interval=(("data", "bound"), gaps),
         map_weight=(("old_unit", "new_unit"), affine.matrix.T.cpu().numpy()),
         map_bias=("old_unit", affine.offset.cpu().numpy()),
     )
+    result.update(make_interval_variables("reindexing", "data", gaps))
     if new:
         first, second = before[-1], after[-1]
         old_scores, new_scores = (each.scores(measure.score, data[-1]) for each in (first, second))
@@ -154,7 +155,7 @@ def _options(ranked: Sequence[Curves], data: Sequence[Queries], names: list[str]
         means.append(values.mean(-1))
         gains.append([queries.mean([*values[-1] - each], seed).interval() for each in values])
     axes = "domain", "option", "metric"
-    variables = {"search": (axes, means), "reindexing_gain": ((*axes, "bound"), gains)}
+    variables = {"search": (axes, means), **make_interval_variables("reindexing_gain", axes, gains)}
     return xr.Dataset(variables, {"domain": names, "option": [*_OPTIONS], "metric": [*_METRICS]})
 
 

@@ -7,6 +7,7 @@ import xarray as xr
 
 from pentimento.common.decomposition import PARTS, split_loss
 from pentimento.common.resampling import pooled
+from pentimento.common.results import make_interval_variables
 from pentimento.finetuning.data.corpus import Corpus
 from pentimento.finetuning.decompose.curves import Curves
 from pentimento.finetuning.metrics.base import Metric
@@ -34,14 +35,14 @@ def old_summary(curves: Sequence[Curves], corpora: Sequence[Corpus], measure: Me
     variables = {
         "score": (("data", "curve"), scores),
         "split": (("data", "part"), [each.value for each in splits]),
-        "split_interval": (("data", "part", "bound"), [each.interval() for each in splits]),
+        **make_interval_variables("split", ("data", "part"), [each.interval() for each in splits]),
         "final_split": ("part", pooled(splits).value),
-        "final_interval": (("part", "bound"), pooled(splits).interval()),
+        **make_interval_variables("final_split", "part", pooled(splits).interval()),
         "documents": ("data", [each.documents for each in splits]),
         "targets": ("data", [each.n_targets.sum() for each in corpora]),
     }
     labels = {"data": [each.name for each in corpora], "curve": [*curves[0]], "part": [*ALL_PARTS]}
-    return xr.Dataset(variables, labels | {"bound": ["low", "high"]}).assign(xr.concat(documents, "old_document"))
+    return xr.Dataset(variables, labels).assign(xr.concat(documents, "old_document"))
 
 
 def new_summary(before: np.ndarray, after: np.ndarray, corpus: Corpus, measure: Metric, seed: int) -> xr.Dataset:
@@ -51,9 +52,9 @@ def new_summary(before: np.ndarray, after: np.ndarray, corpus: Corpus, measure: 
     variables = {
         "new_score": ("side", found.value[:2]),
         "gain": found.value[2],
-        "gain_interval": ("bound", found.interval()[2]),
+        **make_interval_variables("gain", (), found.interval()[2]),
     }
-    result = xr.Dataset(variables, {"side": ["before", "after"], "bound": ["low", "high"]})
+    result = xr.Dataset(variables, {"side": ["before", "after"]})
     return result.assign(_by_document("new", corpus, [gains]).squeeze("part"))
 
 

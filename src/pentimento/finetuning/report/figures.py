@@ -23,7 +23,9 @@ def split_figure(result: xr.Dataset, names: Mapping[str, str]) -> Figure:
     for axis, data in zip(axes, result["data"].values, strict=True):
         one = result.sel(data=data, part=parts)
         axis.barh([*names.values()], terms.factor * one["split"], color=[_COLOURS[part] for part in parts])
-        axis.hlines(range(len(parts)), *(terms.factor * one["split_interval"].values.T), color="#999999")
+        axis.hlines(
+            range(len(parts)), terms.factor * one["split_low"], terms.factor * one["split_high"], color="#999999"
+        )
         axis.axvline(0, color=GREY, linewidth=0.8)
         axis.invert_yaxis()
         axis.set_title(plain(data[-70:]), loc="left", fontsize=10)

@@ -22,7 +22,8 @@ def advice(result: xr.Dataset) -> Iterator[str]:
     if "search" not in result:
         yield "Diagnose it again, with --new-data, for advice on re-indexing that weighs the new domain too."
         return
-    gains = {each: result["reindexing_gain"].sel(option=each).to_series().unstack("bound") for each in _OPTIONS}
+    ends = xr.Dataset({"low": result["reindexing_gain_low"], "high": result["reindexing_gain_high"]})
+    gains = {each: ends.sel(option=each, drop=True).to_dataframe().sort_index() for each in _OPTIONS}
     safe = [each for each, gain in gains.items() if (gain["low"] <= 0).all()]
     best = max(safe or gains, key=lambda each: float(result["search"].sel(option=each).mean()))
     kept, gain = _OPTIONS[best], gains[best]
