@@ -34,12 +34,8 @@ _SEARCHES = {
 
 class Gain(Part):
     def answer(self) -> list[str]:
-        change = _change(
-            self.new_terms,
-            *self.result["new_score"].values,
-            self.result["gain_low"].item(),
-            self.result["gain_high"].item(),
-        )
+        before, after = self.result["new_score"].values
+        change = _change(self.new_terms, before, after, self.result["gain_low"].item(), self.result["gain_high"].item())
         return [f"On the new data it {change}."]
 
     def changes(self, model: str) -> list[Change]:
