@@ -10,8 +10,10 @@ import xarray as xr
 from threadpoolctl import threadpool_info
 
 from pentimento.common.errors import InputError
+from pentimento.common.sweep import stored_as
 
 
+@stored_as("tests", "cell")
 def cell(settings, scale=1.0):
     if "log" in settings:
         Path(settings["log"], f"{settings['seed']}-{uuid.uuid4().hex}").touch()

@@ -11,7 +11,7 @@ import xarray as xr
 from sweep_cells import calls, cell
 
 from pentimento.common.errors import InputError
-from pentimento.common.sweep import SweepError, sweep
+from pentimento.common.sweep import SweepError, stored_as, sweep
 
 
 def cells_in(log, count=4):
@@ -45,6 +45,7 @@ def test_nothing_stale_is_reused(tmp_path, monkeypatch):
         sweep(function, [settings | {"log": str(tmp_path)}], store=tmp_path / "store", **options)
         return calls(tmp_path) > before
 
+    @stored_as("tests", "other")
     def other(settings):
         return cell(settings)
 
@@ -61,6 +62,27 @@ def test_nothing_stale_is_reused(tmp_path, monkeypatch):
     assert runs({"seed": 0})
     monkeypatch.setattr("pentimento.common.sweep.REVISION", "99")
     assert runs({"seed": 0})
+
+
+def test_a_moved_or_renamed_function_finds_its_cells_until_its_revision_changes(tmp_path):
+    @stored_as("tests", "cell")
+    def moved(settings):
+        return cell(settings)
+
+    @stored_as("tests", "cell", revision="2")
+    def revised(settings):
+        return cell(settings)
+
+    counts = []
+    for function in (cell, moved, revised):
+        sweep(function, cells_in(tmp_path, 1), store=tmp_path / "store")
+        counts.append(calls(tmp_path))
+    assert counts == [1, 1, 2]
+
+
+def test_a_function_without_an_identity_cannot_be_stored(tmp_path):
+    with pytest.raises(TypeError, match="stored_as"):
+        sweep(lambda settings: cell(settings), [{"seed": 0}], store=tmp_path)
 
 
 def test_without_a_store_nothing_is_written(tmp_path, monkeypatch):

@@ -1,12 +1,15 @@
-"""Run one function over many settings, keeping each result so that a killed sweep resumes."""
+"""Run one function over many settings, keeping each result so that a killed sweep resumes.
+
+Each call of the function is a *cell*. A stored cell is one NetCDF file, named by a hash of all that decides its result.
+"""
 
 import hashlib
 import json
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import xarray as xr
@@ -17,21 +20,52 @@ from pentimento.common.progress import Progress
 from pentimento.common.results import load_result, save_result
 from pentimento.common.workers import Failure, run_jobs
 
+CellFunction = TypeVar("CellFunction", bound=Callable[..., xr.Dataset])
+
 FORMAT_VERSION = 1
 REVISION = "0.1.0"
 """Part of every cell's key: the last release that changed what a cell computes. Other upgrades keep stored cells.
-Where only one function has changed, it gets an attribute `revision` in place of this."""
+Where only one function has changed, give `stored_as` a `revision` in place of this."""
+_ATTRIBUTE_PREFIX = "cell_"
+"""Keeps a result's own attributes apart from those of the file that stores it."""
 
 
 class SweepError(RuntimeError):
-    """Some cells failed. `results` has the others, in order, with None for each index in `failures`."""
+    """A failure of some cells. `results` has the others, in order, with None for each index in `failures`."""
 
     results: list[xr.Dataset | None]
     failures: dict[int, Failure]
 
 
 class SweepInputError(SweepError, InputError):
-    """Every cell that failed did so because of what it was given."""
+    """A `SweepError` in which every cell that failed did so because of what it was given."""
+
+
+class _CellIdentity(NamedTuple):
+    """The part of a cell's key that says which function computed it."""
+
+    namespace: str
+    name: str
+    revision: str | None
+
+
+def stored_as(namespace: str, name: str, *, revision: str | None = None) -> Callable[[CellFunction], CellFunction]:
+    """Give a function the permanent identity under which a sweep stores its cells.
+
+    The identity belongs to the stored format. It may read like an import path, but it is never imported, and it must
+    stay as it is when the function is moved or renamed. Otherwise users' stored cells are no longer found.
+
+    Args:
+        namespace: Tells apart functions that have the same `name`.
+        name: The function's name in the store. Its files' names begin with it.
+        revision: Stands in for `REVISION`. Change it when this function's results change.
+    """
+
+    def decorate(function: CellFunction) -> CellFunction:
+        vars(function)["cell_identity"] = _CellIdentity(namespace, name, revision)
+        return function
+
+    return decorate
 
 
 def sweep(
@@ -47,11 +81,12 @@ def sweep(
     """Return `[function(settings, **arrays) for settings in cells]`, in parallel and resumably.
 
     Args:
-        function: A module-level function. Its result must depend on its arguments alone, seeds included.
+        function: A module-level function. Its result must depend on its arguments alone, seeds included. To be used
+            with a store, it must be decorated with `stored_as`.
         cells: One dictionary of settings for each call, holding only what JSON can.
         arrays: Data that every cell needs. Its content is part of each key.
-        store: A folder that keeps each finished cell as NetCDF, under a key made from the function's name,
-            the settings, the arrays and `REVISION`. Without it nothing is written.
+        store: A folder that keeps each finished cell as NetCDF, under a key made from the function's `stored_as`
+            identity, the settings, the arrays and `REVISION`. Without it nothing is written.
         workers: How many local processes to use; by default one per core. Each has one BLAS thread.
             One worker, or one cell to compute, runs in this process.
         scheduler: The address of a Dask scheduler to use in place of local processes.
@@ -64,88 +99,110 @@ def sweep(
     if workers is not None and workers < 1:
         raise InputError(f"workers must be at least 1, not {workers}.")
     arrays = dict(arrays or {})
-    paths = [] if store is None else _paths(Path(store), function, cells, arrays)
-    results = [_stored(path) for path in paths] or [None] * len(cells)
-    jobs = {index: dict(cells[index]) for index, result in enumerate(results) if result is None}
-    failures: dict[int, Failure] = {}
-    report = progress or (lambda done, total: None)
 
-    kept = len(cells) - len(jobs)
-    report(kept, len(cells))
+    paths: list[Path] = []
+    results: list[xr.Dataset | None] = [None] * len(cells)
+    if store is not None:
+        Path(store).mkdir(parents=True, exist_ok=True)
+        paths = compute_cell_paths(store, function, cells, arrays)
+        results = [load_cell(path) for path in paths]
+
+    jobs = {index: dict(cells[index]) for index, result in enumerate(results) if result is None}
+    n_done = len(cells) - len(jobs)
+    if progress:
+        progress(n_done, len(cells))
+
+    failures: dict[int, Failure] = {}
     with closing(run_jobs(partial(function, **arrays), jobs, workers, scheduler)) as outcomes:
-        for done, (index, outcome) in enumerate(outcomes, start=kept + 1):
+        for index, outcome in outcomes:
             if isinstance(outcome, Failure):
                 failures[index] = outcome
+            elif store is None:
+                results[index] = outcome
             else:
-                results[index] = _keep(outcome, cells[index], paths[index]) if paths else outcome
-            report(done, len(cells))
+                _save_cell(outcome, cells[index], paths[index])
+                # Read it back, so that a first run and a resumed one return the very same thing.
+                results[index] = load_cell(paths[index])
+            n_done += 1
+            if progress:
+                progress(n_done, len(cells))
     if failures:
-        raise _error(cells, results, dict(sorted(failures.items())), store)
+        raise _build_error(cells, results, dict(sorted(failures.items())), store)
     return [result for result in results if result is not None]
 
 
-def has_any(
-    store: PathLike | None,
-    function: Callable[..., xr.Dataset],
-    cells: Sequence[Mapping[str, Any]],
-    arrays: Mapping[str, np.ndarray],
-) -> bool:
-    """Whether `sweep` would find any of these cells in the store."""
-    return store is not None and any(path.exists() for path in _paths(Path(store), function, cells, arrays))
-
-
-def _paths(
-    store: Path,
+def compute_cell_paths(
+    store: PathLike,
     function: Callable[..., xr.Dataset],
     cells: Sequence[Mapping[str, Any]],
     arrays: Mapping[str, np.ndarray],
 ) -> list[Path]:
-    store.mkdir(parents=True, exist_ok=True)
-    digests = {name: hashlib.sha256(array.tobytes()).hexdigest() for name, array in arrays.items()}
-    contents = {name: [array.dtype.str, array.shape, digests[name]] for name, array in arrays.items()}
-    common = [function.__module__, function.__qualname__, getattr(function, "revision", REVISION), contents]
-    keys = (hashlib.sha256(_json([*common, dict(settings)]).encode()).hexdigest() for settings in cells)
-    return [store / f"{function.__name__.strip('_<>')}-{key[:24]}.nc" for key in keys]
+    """Return the file in which `sweep` keeps each of these cells, whether or not it exists."""
+    identity: _CellIdentity | None = getattr(function, "cell_identity", None)
+    if identity is None:
+        raise TypeError(f"{function!r} needs the decorator `stored_as` before its cells can be stored.")
+    array_digests = {
+        name: [array.dtype.str, array.shape, hashlib.sha256(array.tobytes()).hexdigest()]
+        for name, array in arrays.items()
+    }
+    shared_key = [identity.namespace, identity.name, identity.revision or REVISION, array_digests]
+
+    paths = []
+    for settings in cells:
+        key = hashlib.sha256(_to_json([*shared_key, dict(settings)]).encode()).hexdigest()
+        paths.append(Path(store, f"{identity.name.strip('_')}-{key[:24]}.nc"))
+    return paths
 
 
-def _json(value: object) -> str:
+def load_cell(path: Path) -> xr.Dataset | None:
+    """Return the cell that is kept at `path`, or None if it is absent or damaged."""
+    try:
+        cell = load_result(path)
+    except InputError:
+        return None
+    cell.attrs = {
+        name.removeprefix(_ATTRIBUTE_PREFIX): value
+        for name, value in cell.attrs.items()
+        if name.startswith(_ATTRIBUTE_PREFIX)
+    }
+    return cell.drop_encoding()
+
+
+def _save_cell(result: xr.Dataset, settings: Mapping[str, Any], path: Path) -> None:
+    cell = result.copy()
+    cell.attrs = {"kind": "cell", "format_version": FORMAT_VERSION, "settings": _to_json(dict(settings))}
+    for name, value in result.attrs.items():
+        cell.attrs[f"{_ATTRIBUTE_PREFIX}{name}"] = value
+    save_result(cell, path)
+
+
+def _to_json(value: object) -> str:
     return json.dumps(value, sort_keys=True, default=np.generic.item)
 
 
-def _stored(path: Path) -> xr.Dataset | None:
-    """The cell kept at `path`, or None if it is absent or damaged."""
-    with suppress(InputError):
-        cell = load_result(path)
-        cell.attrs = {name[5:]: value for name, value in cell.attrs.items() if name.startswith("cell_")}
-        return cell.drop_encoding()
-    return None
-
-
-def _keep(result: xr.Dataset, settings: Mapping[str, Any], path: Path) -> xr.Dataset | None:
-    """Store a cell and read it back, so that a first run and a resumed one return the very same thing."""
-    cell = result.copy()
-    cell.attrs = {"kind": "cell", "format_version": FORMAT_VERSION, "settings": _json(dict(settings))}
-    save_result(cell.assign_attrs({f"cell_{name}": value for name, value in result.attrs.items()}), path)
-    return _stored(path)
-
-
-def _error(
+def _build_error(
     cells: Sequence[Mapping[str, Any]],
     results: list[xr.Dataset | None],
     failures: dict[int, Failure],
     store: PathLike | None,
 ) -> SweepError:
-    causes: dict[str, int] = {}
+    """Make one error that lists each cause of failure once."""
+    first_index_by_message: dict[str, int] = {}
     for index, failure in failures.items():
-        causes.setdefault(failure.message, index)
-    lines = list(causes)
-    if len(failures) < len(cells):
-        lines = [f"{message} (first with {dict(cells[index])})" for message, index in causes.items()]
-        kept = "" if store is None else f" The others are kept in {store}, and will not be run again."
-        lines.append(f"{len(failures)} of {len(cells)} cells failed.{kept}")
+        first_index_by_message.setdefault(failure.message, index)
+
+    if len(failures) == len(cells):
+        lines = list(first_index_by_message)
+    else:
+        lines = [f"{message} (first with {dict(cells[index])})" for message, index in first_index_by_message.items()]
+        store_note = "" if store is None else f" The others are kept in {store}, and will not be run again."
+        lines.append(f"{len(failures)} of {len(cells)} cells failed.{store_note}")
+
     bugs = [failure for failure in failures.values() if not failure.bad_input]
-    error = (SweepError if bugs else SweepInputError)("\n".join(lines))
-    error.results, error.failures = results, failures
+    error_type = SweepError if bugs else SweepInputError
+    error = error_type("\n".join(lines))
+    error.results = results
+    error.failures = failures
     if bugs and bugs[0].traceback:
         error.add_note(bugs[0].traceback)
     return error

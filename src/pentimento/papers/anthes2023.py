@@ -7,6 +7,7 @@ from typing import Any
 import xarray as xr
 
 from pentimento.common.results import stamp
+from pentimento.common.sweep import stored_as
 from pentimento.continual.diagnose import diagnose
 from pentimento.papers.anthes2023_claims import curve_losses, judge
 from pentimento.papers.claims import claims_dataset
@@ -34,6 +35,7 @@ def reproduce(*, preset: str, **where: Any) -> xr.Dataset:
     return stamp(result.assign(claims_dataset(judge(result))), "anthes2023", settings)
 
 
+@stored_as("pentimento.studies.anthes2023", "anthes_run")
 def anthes_run(folder: Path, costs: dict[str, float]) -> xr.Dataset:
     """One run's accuracies by (curve, task, t), and its first task's class means by (t, member, axis)."""
     found = diagnose(folder, repair=False).isel(run=0, layer=0, drop=True)

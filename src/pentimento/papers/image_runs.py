@@ -39,7 +39,7 @@ class ImageRuns:
 
     def measure(self, function: Measure, protocols: Sequence[TrainingSettings]) -> list[xr.Dataset]:
         """Train and measure each protocol. A killed run carries on from its last epoch."""
-        # A cell's key is made from the function's name.
+        # The wrapper takes on the function's `stored_as` identity, from which the cells' keys are made.
         cell = update_wrapper(partial(_cell, function, self._store, self._device), function)
         cells = [protocol.described() for protocol in protocols]
         return sweep(cell, cells, arrays=self._arrays, store=self._store / "cells", **self._options)

@@ -11,6 +11,7 @@ import xarray as xr
 from pentimento.common import Code, notice
 from pentimento.common.objectives import CLASSIFICATION
 from pentimento.common.results import stamp
+from pentimento.common.sweep import stored_as
 from pentimento.continual.diagnose import diagnose
 from pentimento.continual.heads.budget import Budget
 from pentimento.continual.heads.score import final_score, try_budgets
@@ -61,6 +62,7 @@ def reproduce(*, preset: str, seeds: int | None = None, **where: Any) -> xr.Data
     return stamp(result.assign(claims_dataset(judge(result))), "strategies", settings, notices)
 
 
+@stored_as("pentimento.studies.strategies", "strategy_trial")
 def strategy_trial(folder: Path, costs: dict[str, float]) -> xr.Dataset:
     """The mean live accuracy of all tasks at the end."""
     ((run,),) = open_runs(folder)
@@ -68,6 +70,7 @@ def strategy_trial(folder: Path, costs: dict[str, float]) -> xr.Dataset:
     return xr.Dataset({"end": np.mean([final_score(run, task, head) for task, head in heads if head])})
 
 
+@stored_as("pentimento.studies.strategies", "strategy_run", revision="3")
 def strategy_run(folder: Path, costs: dict[str, float]) -> xr.Dataset:
     """Accuracies over all tasks (`onset`, `end`, and `repaired` by budget), the split, and the costs."""
     found = diagnose(folder, repair=False).isel(run=0, layer=0, drop=True)
@@ -87,6 +90,3 @@ def strategy_run(folder: Path, costs: dict[str, float]) -> xr.Dataset:
             "repair_seconds": seconds,
         }
     )
-
-
-vars(strategy_run)["revision"] = "3"

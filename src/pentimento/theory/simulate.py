@@ -15,7 +15,7 @@ from numba.core import event
 
 from pentimento.common import InputError, PathLike, Progress
 from pentimento.common.results import stamp
-from pentimento.common.sweep import has_any
+from pentimento.common.sweep import compute_cell_paths, stored_as
 from pentimento.common.sweep import sweep as run_cells
 from pentimento.theory.capabilities import check_engine, seconds
 from pentimento.theory.course import Course
@@ -104,7 +104,12 @@ def simulate(
         size = together * max(1, int(_CELL_SECONDS * count / work / together))
         return [common | newer | {"runs": runs[first : first + size]} for first in range(0, count, size)]
 
-    begun = (name for name in SAMPLERS if has_any(store, _run_cell, in_cells(name), given))
+    def is_begun(sampler: str) -> bool:
+        return store is not None and any(
+            path.exists() for path in compute_cell_paths(store, _run_cell, in_cells(sampler), given)
+        )
+
+    begun = filter(is_begun, SAMPLERS)
     sampler = next(begun, SAMPLERS[0]) if sampler is None else Choice(SAMPLERS).check("sampler", sampler)
     cells = in_cells(sampler)
     workers = 1 if workers is None and work < _WORTH_A_PROCESS else workers
@@ -148,6 +153,7 @@ def vary(experiment: Experiment, changes: Mapping[str, Any]) -> Experiment:
     return replace(experiment, **(length | dict(changes)))
 
 
+@stored_as("pentimento.theory.simulate", "_run_cell")
 def _run_cell(cell: Mapping[str, Any], **given: np.ndarray) -> xr.Dataset:
     engine = cell["engine"]
     courses = [Course(Experiment(**settings), seed, given, engine == "weights") for seed, settings in cell["runs"]]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
-from pentimento.common.sweep import sweep
+from pentimento.common.sweep import stored_as, sweep
 from pentimento.theory.experiment import Experiment
 from pentimento.theory.simulate import simulate
 
@@ -106,6 +106,7 @@ def _combined(parts: list[xr.Dataset]) -> Any:
     return xr.concat(own, "setup", join="outer")
 
 
+@stored_as("pentimento.studies.lee2022.runs", "_cell", revision="0.2.0")
 def _cell(cell: Mapping[str, Any]) -> xr.Dataset:
     name, experiment = cell["name"], Experiment(**cell["experiment"])
     result = simulate(experiment, workers=1, **cell["options"])
@@ -124,9 +125,6 @@ def _cell(cell: Mapping[str, Any]) -> xr.Dataset:
     if "ewc" in values.dims:  # Strengths differ between set-ups, so the axis counts them.
         values = values.drop_vars("ewc").rename(ewc="drawn_level" if "curve" in values.dims else "level")
     return values.expand_dims(setup=[cell["setup"]]).to_dataset(name=name)
-
-
-_cell.revision = "0.2.0"  # type: ignore[attr-defined]
 
 
 def _measures(result: xr.Dataset) -> xr.DataArray:

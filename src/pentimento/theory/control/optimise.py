@@ -11,6 +11,7 @@ import xarray as xr
 
 from pentimento.common import InputError, PathLike, Progress
 from pentimento.common.results import stamp
+from pentimento.common.sweep import stored_as
 from pentimento.common.sweep import sweep as run_cells
 from pentimento.theory.capabilities import check_engine, equations
 from pentimento.theory.control.problem import Problem
@@ -115,6 +116,7 @@ def _check(e: Experiment) -> None:
             raise InputError(f"A schedule cannot be optimised with {setting}.")
 
 
+@stored_as("pentimento.theory.control.optimise", "_cell")
 def _cell(cell: Mapping[str, Any], **given: np.ndarray) -> xr.Dataset:
     e, seed, budget = Experiment(**cell["experiment"]), cell["seed"], cell["budget"]
     problem, limits = Problem(Course(e, seed, given, full=False), cell["pieces"]), (e.lr, cell["max_lr"], budget)

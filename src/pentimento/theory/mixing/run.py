@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from pentimento.common import Code, InputError, PathLike, Progress, notice
 from pentimento.common.results import stamp
-from pentimento.common.sweep import sweep
+from pentimento.common.sweep import stored_as, sweep
 from pentimento.theory.mixing.network import Network, initial
 from pentimento.theory.mixing.settings import MixingSettings
 from pentimento.theory.mixing.sources import from_arrays, paired, read_images
@@ -85,6 +85,7 @@ def mix(
     return stamp(result, "mixing", recorded, notices)
 
 
+@stored_as("pentimento.theory.mixing.run", "mixing_cell")
 def mixing_cell(cell: dict[str, Any], **pairs: np.ndarray) -> xr.Dataset:
     """A few seeds. Each learns the first task once, and goes on from there at every α."""
     fan_in = cell["fan_in"]
