@@ -1,162 +1,203 @@
-"""Examples for a classifier: texts, pairs of texts or images, each with its class."""
+"""What the readers of all classifiers share: finding and parsing labels, and making an example of a text."""
 
+import math
 import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Iterator, Sequence
 from itertools import islice
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from pentimento.common import InputError, listed
-from pentimento.finetuning.data.corpus import IGNORE_INDEX, Corpus, Example, take_within_budget
-from pentimento.finetuning.data.images import decoded_image, image_in
+from pentimento.finetuning.data.corpus import IGNORE_INDEX, Example
 from pentimento.finetuning.data.options import DataConfig, Preprocessing
-from pentimento.finetuning.data.records import COMPARED, IMAGES, LABELS, TEXTS, Records, as_text, identity
+from pentimento.finetuning.data.records import LABELS, Records, identity
 
-IMAGE_TOKENS = 32
-"""What an image counts as, in a budget of tokens and in a batch."""
+# The usual names of a column of numbers to predict, in order of preference.
+SCORE_COLUMNS = (*LABELS, "score", "scores", "relevance", "target")
+
+# The label id of an example whose real label is elsewhere, or is yet to come from the base model. It only marks the
+# position at which the head is read.
+PLACEHOLDER_LABEL = 0
+
+# A column of class names is recognised from so many of the first rows, so that a large file is not read again.
+_N_ROWS_TO_INSPECT = 200
+
+# Tables often hold binary labels as booleans.
+_BOOLEAN_VALUES = {"false": 0.0, "true": 1.0}
 
 
-def labelled_texts(records: Records, names: list[str], preprocessing: Preprocessing, data_config: DataConfig) -> Corpus:
-    named = data_config.text_column
-    inputs = [*(records.pair(COMPARED) or ()), records.column(TEXTS, named) or records.columns[0]]
-    label = _label_column(records, names, data_config.label_column, inputs)
-    columns = records.text_columns(named, label)
-    if named is None:
-        records.check_unread(set(records.columns) - {label, *columns}, data_config.ignore_columns)
-    without_text = []
+def normalize_label(cell: object) -> str:
+    """Return a label as text. "1.0" becomes "1", since a table with gaps holds its integers as floats."""
+    return re.sub(r"^(\d+)\.0*$", r"\1", str(cell).strip())
 
-    def examples() -> Iterator[Example]:
-        for where, row, cells in _rows(records, names, label, columns, data_config):
-            if all(cell is None for cell in cells):
-                without_text.append(where)
-            else:
-                yield text_example([as_text(cell, where) for cell in cells], row, preprocessing, data_config)
 
-    found = take_within_budget(data_config.max_tokens, examples())
-    records.leave_out(len(without_text), "they have a label and no text")
-    return Corpus(records.name, found, notices=records.notices, task="classes", labelled=label is not None)
+def parse_number(cell: object, location: str) -> float:
+    """Parse a cell as a finite number. True and false count as 1 and 0."""
+    text = normalize_label(cell).lower()
+    if text in _BOOLEAN_VALUES:
+        return _BOOLEAN_VALUES[text]
+    try:
+        number = float(text)
+    except ValueError:
+        number = math.nan
+    if not math.isfinite(number):
+        raise InputError(f"A number was expected at {location}, not {cell!r:.60}.")
+    return number
+
+
+class LabelEncoder:
+    """A map from the labels in one column to label ids, which are the rows of the model's head.
+
+    A label may be a class's name, in any case, or its id. If the names are numbers too, the column's values or
+    `data_config.labels` decide which is meant.
+
+    Args:
+        records: The rows of data.
+        column: The column of labels.
+        class_names: The name of each row of the head.
+        data_config: The user's options.
+    """
+
+    def __init__(self, records: Records, column: str, class_names: list[str], data_config: DataConfig) -> None:
+        self._class_names = class_names
+        self._label2id = _infer_label2id(records, column, class_names, data_config.labels)
+
+    def encode(self, cell: object, location: str) -> int:
+        """Return the id of the label in `cell`. `location` says where the cell is, for an error message."""
+        label = normalize_label(cell)
+        for spelling in (label, label.casefold()):
+            if spelling in self._label2id:
+                return self._label2id[spelling]
+        raise InputError(
+            f"The label at {location} is {repr(label) if label else 'empty'}. The model's classes are "
+            f"{listed(self._class_names)}, or their numbers from 0 to {len(self._class_names) - 1}."
+        )
+
+
+def _infer_label2id(records: Records, column: str, class_names: list[str], label_format: str | None) -> dict[str, int]:
+    """Work out whether a column holds class names or ids, and map each valid label to its id.
+
+    `label_format` is "names" or "numbers" if the user said which it is.
+    """
+    ids_by_name = {name.casefold(): label_id for label_id, name in enumerate(class_names)}
+    # Exact spellings come last, so that they win where two classes differ only in case.
+    ids_by_name.update({name: label_id for label_id, name in enumerate(class_names)})
+    ids_by_number = {str(label_id): label_id for label_id in range(len(class_names))}
+    if label_format is not None:
+        return ids_by_name if label_format == "names" else ids_by_number
+
+    # A data set may number the model's classes in an order of its own.
+    dataset_names = [name.casefold() for name in _get_class_label_names(records, column)]
+    if dataset_names and all(name in ids_by_name for name in dataset_names):
+        return {str(number): ids_by_name[name] for number, name in enumerate(dataset_names)}
+
+    # Both forms can be accepted at once, unless some class is named with the id of another.
+    is_unambiguous = all(ids_by_name.get(number, label_id) == label_id for number, label_id in ids_by_number.items())
+    if is_unambiguous:
+        return ids_by_number | ids_by_name
+
+    labels = {normalize_label(row[column]) for _, row in records.rows() if column in row}
+    could_be_names = labels <= ids_by_name.keys()
+    could_be_numbers = labels <= ids_by_number.keys()
+    if could_be_names and could_be_numbers:
+        raise InputError(
+            f"The labels could be the names of the model's classes, {listed(class_names)}, or their numbers from 0. "
+            "Give --labels names or --labels numbers (labels=)."
+        )
+    return ids_by_number if could_be_numbers else ids_by_name
+
+
+def _get_class_label_names(records: Records, column: str) -> Sequence[str]:
+    """Return the names of the column's `datasets.ClassLabel` feature, or none if it has no such feature."""
+    feature = records.stream.features.get(column, {})
+    # The feature of a list of labels wraps that of one label, in one of two ways.
+    label_feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+    return label_feature.get("names", ())
+
+
+def find_class_column(
+    records: Records, class_names: list[str], input_columns: Sequence[str], data_config: DataConfig
+) -> str | None:
+    """Find the column that holds each row's class. Return None if there are only `input_columns`.
+
+    It is the column that the user named, or one with a usual name, or else the only one that holds nothing but the
+    model's class names.
+    """
+    column = records.column(LABELS, data_config.label_column)
+    if column:
+        return column
+
+    known_labels = {name.casefold() for name in class_names}
+    first_rows = [row for _, row in islice(records.rows(), _N_ROWS_TO_INSPECT)]
+    candidate_columns = []
+    for column in records.columns:
+        labels = {normalize_label(row[column]).casefold() for row in first_rows if column in row}
+        if labels and labels <= known_labels:
+            candidate_columns.append(column)
+    if len(candidate_columns) == 1:
+        return candidate_columns[0]
+    return records.answer_column((), None, input_columns, "the class")
+
+
+class LabelledRow(NamedTuple):
+    """One row of a classifier's data.
+
+    Attributes:
+        location: Where the row is, for an error message.
+        label_id: The id of its class, or `PLACEHOLDER_LABEL` if the data has no labels.
+        cells: Its cell in each of the input columns, or None where that is empty.
+    """
+
+    location: str
+    label_id: int
+    cells: list[Any]
+
+
+def iter_labelled_rows(
+    records: Records,
+    input_columns: Sequence[str],
+    label_column: str | None,
+    class_names: list[str],
+    data_config: DataConfig,
+) -> Iterator[LabelledRow]:
+    """Yield the rows in a random order, each with the id of its class."""
+    if not label_column:
+        for location, row in records.shuffled(input_columns, data_config.seed):
+            yield LabelledRow(location, PLACEHOLDER_LABEL, [row.get(column) for column in input_columns])
+        return
+
+    label_encoder = LabelEncoder(records, label_column, class_names, data_config)
+    for location, row in records.shuffled([label_column, *input_columns], data_config.seed):
+        label_id = label_encoder.encode(row.get(label_column, ""), location)
+        yield LabelledRow(location, label_id, [row.get(column) for column in input_columns])
 
 
 def text_example(
-    texts: Sequence[str], row: int, preprocessing: Preprocessing, data_config: DataConfig, **options: Any
+    texts: Sequence[str], label_id: int, preprocessing: Preprocessing, data_config: DataConfig, **tokenizer_kwargs: Any
 ) -> Example:
-    """A text, or a pair, is cut short at `data_config.longest` tokens, or at the tokenizer's own limit."""
-    longest, tokenizer = min(data_config.longest, preprocessing.longest), preprocessing.processor
+    """Tokenize a text, or a pair of texts, as an example with one label.
+
+    It is truncated to `data_config.longest` tokens, or to the tokenizer's own limit if that is lower.
+    """
+    max_length = min(data_config.longest, preprocessing.longest)
     if preprocessing.encoder:
-        inputs = preprocessing.encoder(texts, longest)
+        encoding = preprocessing.encoder(texts, max_length)
     else:
-        inputs = tokenizer(*texts, truncation=True, max_length=longest, return_tensors="pt", **options)
-    inputs = {key: each[0] for key, each in inputs.items() if isinstance(each, Tensor)}
-    padding = getattr(preprocessing.config.get_text_config(), "pad_token_id", None)
-    last = max((at for at, each in enumerate(inputs["input_ids"].tolist()) if each != padding), default=0)
-    return Example(inputs, _answer(row, last, len(inputs["input_ids"])), identity(*texts))
+        tokenizer = preprocessing.processor
+        encoding = tokenizer(*texts, truncation=True, max_length=max_length, return_tensors="pt", **tokenizer_kwargs)
+    inputs = {key: value[0] for key, value in encoding.items() if isinstance(value, Tensor)}  # A batch of one.
+
+    # A decoder's head reads the last token that is not padding. An encoder's head has pooled the tokens already, so
+    # any position will do for it.
+    input_ids = inputs["input_ids"].tolist()
+    pad_token_id = getattr(preprocessing.config.get_text_config(), "pad_token_id", None)
+    text_positions = [position for position, token_id in enumerate(input_ids) if token_id != pad_token_id]
+    targets = make_single_target(label_id, position=max(text_positions, default=0), length=len(input_ids))
+    return Example(inputs, targets, identity(*texts))
 
 
-def labelled_images(
-    records: Records, names: list[str], folder: Path, processor: Any, data_config: DataConfig
-) -> Corpus:
-    """Images stay encoded until they are in a batch."""
-    if (column := records.column(IMAGES)) is None:
-        raise InputError(f"None of its columns is called {' or '.join(IMAGES)}.")
-    label = _label_column(records, names, data_config.label_column, [column])
-
-    def examples() -> Iterator[Example]:
-        for where, row, (cell,) in _rows(records, names, label, [column], data_config):
-            content = image_in(cell, folder, where)
-            yield Example(content, _answer(row, IMAGE_TOKENS - 1, IMAGE_TOKENS), identity(content))
-
-    found, pixels = take_within_budget(data_config.max_tokens, examples()), partial(_pixels, processor)
-    return Corpus(records.name, found, pixels, notices=records.notices, task="classes", labelled=label is not None)
-
-
-def _pixels(processor: Any, contents: Sequence[bytes]) -> dict[str, Tensor]:
-    return dict(processor([decoded_image(each) for each in contents], return_tensors="pt"))
-
-
-def with_answers(corpus: Corpus, logits: Tensor) -> Corpus:
-    """Labelled by a model's logits for each target: with its classes, its best candidates, or its scores."""
-    if corpus.task == "ranks":
-        best = [places[logits[places].argmax()] for places in corpus.by_document]
-        logits = torch.from_numpy(np.isin(range(len(corpus)), best))[:, None].float()
-    examples = []
-    for example, own in zip(corpus.examples, logits.split(corpus.n_targets.tolist()), strict=True):
-        if example.values is None:
-            example = example._replace(
-                targets=example.targets.masked_scatter(example.targets != IGNORE_INDEX, own.argmax(1))
-            )
-        else:
-            example = example._replace(values=(own[0] > 0).float() if corpus.task == "labels" else own[0].clone())
-        examples.append(example)
-    return replace(corpus, examples=examples, labelled=True)
-
-
-def _answer(row: int, place: int, length: int) -> Tensor:
-    """A decoder's head reads the last token that is not padding. An encoder's has pooled the tokens already."""
-    return torch.tensor([row if at == place else IGNORE_INDEX for at in range(length)])
-
-
-def _label_column(records: Records, names: list[str], named: str | None, inputs: Sequence[str]) -> str | None:
-    """The one that is named or usual, or else the only one that holds nothing but the model's class names."""
-    if column := records.column(LABELS, named):
-        return column
-    known, rows = {name.casefold() for name in names}, [row for _, row in islice(records.rows(), 200)]
-    found = {name: {as_label(row[name]).casefold() for row in rows if name in row} for name in records.columns}
-    fitting = [name for name, values in found.items() if values and values <= known]
-    return fitting[0] if len(fitting) == 1 else records.answer_column((), None, inputs, "the class")
-
-
-def _rows(
-    records: Records, names: list[str], label: str | None, columns: Sequence[str], data_config: DataConfig
-) -> Iterator[tuple[str, int, list[Any]]]:
-    """Each row's place, the head's row for its label, and its cells."""
-    row_of = row_finder(records, names, label, data_config) if label else None
-    for where, cells in records.shuffled([*filter(None, [label]), *columns], data_config.seed):
-        yield where, row_of(cells.get(str(label), ""), where) if row_of else 0, [cells.get(each) for each in columns]
-
-
-def row_finder(records: Records, names: list[str], label: str, data_config: DataConfig) -> Callable[[object, str], int]:
-    """From a label in that column, and its place, to the head's row."""
-    rows = _head_rows(records, names, label, data_config.labels)
-
-    def row_of(cell: object, where: str) -> int:
-        text = as_label(cell)
-        if (row := rows.get(text, rows.get(text.casefold()))) is None:
-            raise InputError(
-                f"The label at {where} is {repr(text) if text else 'empty'}. The model's classes are "
-                f"{listed(names)}, or their numbers from 0 to {len(names) - 1}."
-            )
-        return row
-
-    return row_of
-
-
-def _head_rows(records: Records, names: list[str], label: str, form: str | None) -> dict[str, int]:
-    """A label is a class's name, or the number of its row. If names are numbers too, the column or `form` tells."""
-    by_name = {name.casefold(): row for row, name in enumerate(names)} | {name: row for row, name in enumerate(names)}
-    by_number = {str(row): row for row in range(len(names))}
-    if form is not None:
-        return by_name if form == "names" else by_number
-    feature = records.stream.features.get(label, {})
-    feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)  # Of a list of labels.
-    noted = [each.casefold() for each in feature.get("names", ())]
-    if noted and by_name.keys() >= set(noted):
-        return {str(number): by_name[name] for number, name in enumerate(noted)}
-    if all(by_name.get(number, row) == row for number, row in by_number.items()):
-        return by_number | by_name
-    labels = {as_label(row[label]) for _, row in records.rows() if label in row}
-    if labels <= by_name.keys() & by_number.keys():
-        raise InputError(
-            f"The labels could be the names of the model's classes, {listed(names)}, or their numbers from 0. "
-            "Give --labels names or --labels numbers (labels=)."
-        )
-    return by_number if labels <= by_number.keys() and not labels <= by_name.keys() else by_name
-
-
-def as_label(cell: object) -> str:
-    return re.sub(r"^(\d+)\.0*$", r"\1", str(cell).strip())
+def make_single_target(label_id: int, position: int, length: int) -> Tensor:
+    """Make the targets, of shape (length,), of an example that is scored at only one position."""
+    return torch.tensor([label_id if index == position else IGNORE_INDEX for index in range(length)])

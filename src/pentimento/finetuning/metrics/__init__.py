@@ -1,18 +1,31 @@
-"""How each example is scored. A measure knows no kind of model, only what its targets are."""
+"""The metrics by which models are scored.
+
+A metric knows nothing about kinds of model. It is matched to a corpus by the corpus's `task`, which says what the
+targets stand for.
+"""
 
 from pentimento.finetuning.data.corpus import Corpus
-from pentimento.finetuning.metrics.accuracy import Accuracy
+from pentimento.finetuning.metrics.accuracy import Accuracy, EntityF1, MatthewsCorrelation, R2Score
 from pentimento.finetuning.metrics.base import Metric
-from pentimento.finetuning.metrics.columns import Explained, Matthews
-from pentimento.finetuning.metrics.entities import EntityF1
 from pentimento.finetuning.metrics.loss import BinaryLoss, Loss, SquaredError
-from pentimento.finetuning.metrics.ranking import RankingLoss, ReciprocalRank
-from pentimento.finetuning.metrics.recall import RecallAtK
+from pentimento.finetuning.metrics.recall import RankingLoss, RecallAtK, ReciprocalRank
 
-METRICS: list[Metric] = [Accuracy(), RecallAtK(), EntityF1(), ReciprocalRank(), Explained(), Matthews()]
-METRICS += [Loss(), BinaryLoss(), SquaredError(), RankingLoss()]
-"""Of those that suit a corpus, results are in the first. A repair searches by the last, and must satisfy them all."""
+# The order matters. Of the metrics that suit a corpus, results are reported in the first. A repair searches by the
+# last, which is a loss, and must satisfy them all.
+METRICS: list[Metric] = [
+    Accuracy(),
+    RecallAtK(),
+    EntityF1(),
+    ReciprocalRank(),
+    R2Score(),
+    MatthewsCorrelation(),
+    Loss(),
+    BinaryLoss(),
+    SquaredError(),
+    RankingLoss(),
+]
 
 
 def metrics_for(corpus: Corpus) -> list[Metric]:
-    return [each for each in METRICS if corpus.task in each.suits]
+    """Return the metrics that can score `corpus`, in the order of `METRICS`."""
+    return [metric for metric in METRICS if corpus.task in metric.suits]

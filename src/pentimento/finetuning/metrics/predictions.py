@@ -1,4 +1,4 @@
-"""What one model made of a corpus, batch by batch, on disk: its states, and its own scores."""
+"""One model's hidden states and scores on a corpus, cached on disk batch by batch."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -18,9 +18,14 @@ from pentimento.finetuning.models.predictor import Predictor
 
 @dataclass(frozen=True)
 class Predictions:
-    """If the model numbers the targets in its own way, `rows` has its head's row for each.
+    """One model's hidden states and scores on a corpus. `run` computes them, and the other methods read them from disk.
 
-    `head` stands in for one that has not got them.
+    Attributes:
+        corpus: The examples that the model is run on.
+        cache: Where each batch's results are stored, under the batch's number.
+        measure: The metric that scores the model's predictions.
+        rows: If the model numbers its labels differently from the corpus, its head's row for each of the corpus's.
+        head: A head to use instead of the model's own, if that does not have the corpus's labels.
     """
 
     corpus: Corpus
@@ -30,49 +35,75 @@ class Predictions:
     head: LinearHead | None = None
 
     def run(
-        self, predictor: Callable[[], Predictor], step: Callable[[], None], *, states: bool = True
+        self, load_predictor: Callable[[], Predictor], step: Callable[[], None], *, states: bool = True
     ) -> "Predictions":
-        """Run the model on each batch that is not there yet. `states=False` keeps the scores alone."""
-        for at, places in enumerate(self.corpus.plan_batches()):
-            if not self.cache.has(str(at)):
-                self.cache.put(str(at), self._observed(predictor(), self.corpus.batch(places), states))
+        """Run the model on each batch that is not cached yet, and return `self`.
+
+        Args:
+            load_predictor: Returns the model. It is not called if every batch is cached.
+            step: Called after each batch, to report progress.
+            states: Whether to store the hidden states as well as the scores.
+        """
+        for batch_number, example_indices in enumerate(self.corpus.plan_batches()):
+            if not self.cache.has(str(batch_number)):
+                outputs = self._predict_batch(load_predictor(), self.corpus.batch(example_indices), states)
+                self.cache.put(str(batch_number), outputs)
             step()
         return self
 
     def batches(self, device: str | torch.device = "cpu") -> Iterator[Tensors]:
-        """Each has `examples`, `targets`, `scores`, and `states` if they were kept."""
-        for at in range(len(self.corpus.plan_batches())):
-            yield {key: each.to(device) for key, each in self._upgraded(self.cache.get(str(at))).items()}
+        """Yield each batch's tensors, which all have one row for each target.
+
+        They are "examples" (the index of the target's example), "targets", "scores" and, if they were stored, "states".
+        """
+        n_batches = len(self.corpus.plan_batches())
+        for batch_number in range(n_batches):
+            outputs = self.cache.get(str(batch_number))
+            yield {key: tensor.to(device) for key, tensor in outputs.items()}
 
     def all(self, key: str) -> np.ndarray:
-        """One value for each target, in the order of the batches."""
-        parts = (each[key] for each in self.batches())
-        return np.concatenate([(each.float() if each.is_floating_point() else each).numpy().copy() for each in parts])
+        """Concatenate one of the tensors of `batches` over all batches, in their order."""
+        arrays = []
+        for outputs in self.batches():
+            tensor = outputs[key]
+            if tensor.is_floating_point():
+                tensor = tensor.float()  # NumPy has no bfloat16.
+            arrays.append(tensor.numpy().copy())  # A view would keep the batch's whole file in memory.
+        return np.concatenate(arrays)
 
-    def by_example(self, values: np.ndarray) -> np.ndarray:
-        return np.bincount(self._examples, values, len(self.corpus))
+    def sum_by_example(self, values: np.ndarray) -> np.ndarray:
+        """Add up values of shape (n_targets,), in the order of the batches, to shape (n_examples,)."""
+        return np.bincount(self._example_indices, weights=values, minlength=len(self.corpus))
 
     def totals(self, scores: np.ndarray | None = None) -> np.ndarray:
-        """The measure's sum for each example, from the model's own scores or from others."""
-        return self.measure.sums(self.corpus, self._examples, self.all("scores") if scores is None else scores)
+        """Compute the metric's sum for each example, from `scores` or by default from the model's own."""
+        if scores is None:
+            scores = self.all("scores")
+        return self.measure.sums(self.corpus, self._example_indices, scores)
 
     @cached_property
-    def _examples(self) -> np.ndarray:
+    def _example_indices(self) -> np.ndarray:
         return self.all("examples")
 
     @torch.no_grad()
-    def _observed(self, predictor: Predictor, batch: Batch, keep_states: bool) -> Tensors:
-        states = predictor.hidden_states(batch)
-        if not states.isfinite().all():
+    def _predict_batch(self, predictor: Predictor, batch: Batch, keep_hidden_states: bool) -> Tensors:
+        hidden_states = predictor.hidden_states(batch)  # (n_targets, hidden_size)
+        if not hidden_states.isfinite().all():
             raise InputError(f"A model gives NaN or infinite states on {self.corpus.name}.")
-        head = self.head or (predictor.head if self.rows is None else predictor.head.led_by(self.rows))
-        scores = self.measure.score(head, states, batch.targets.to(states.device))
-        found = {"examples": torch.from_numpy(batch.examples), "targets": batch.targets, "scores": scores}
-        return found | ({"states": states} if keep_states else {})
+        head = self._select_head(predictor)
+        outputs = {
+            "examples": torch.from_numpy(batch.examples),
+            "targets": batch.targets,
+            "scores": self.measure.score(head, hidden_states, batch.targets.to(hidden_states.device)),
+        }
+        if keep_hidden_states:
+            outputs["states"] = hidden_states
+        return outputs
 
-    def _upgraded(self, batch: Tensors) -> Tensors:
-        """Version 1 of the work has a classifier's answers, or else losses."""
-        if "answers" in batch:
-            wanted = batch["targets"] if self.rows is None else self.rows[batch["targets"]]
-            return batch | {"scores": (batch["answers"] == wanted).float()}
-        return batch | {"scores": batch["losses"]} if "losses" in batch else batch
+    def _select_head(self, predictor: Predictor) -> LinearHead:
+        """Return a head whose rows are numbered as the corpus's labels are."""
+        if self.head is not None:
+            return self.head
+        if self.rows is not None:
+            return predictor.head.led_by(self.rows)
+        return predictor.head

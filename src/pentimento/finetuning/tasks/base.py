@@ -1,7 +1,8 @@
-"""What a kind of model must say. The defaults are those of a model that reads text."""
+"""The base classes of the kinds of model. Their defaults are those of a model that reads text."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from os import PathLike
 from typing import Any
 
@@ -14,138 +15,214 @@ from torch import Tensor
 from pentimento.common import InputError, Steps, titled
 from pentimento.common.checks import check_seed, whole_number
 from pentimento.finetuning.cache import DiskCache, Tensors
-from pentimento.finetuning.data.corpus import Batch, Corpus
+from pentimento.finetuning.data.corpus import IGNORE_INDEX, Batch, Corpus
 from pentimento.finetuning.data.files import Source
-from pentimento.finetuning.data.labelled import with_answers
 from pentimento.finetuning.data.options import DataConfig, Preprocessing, column_list
 from pentimento.finetuning.metrics import metrics_for
 from pentimento.finetuning.metrics.predictions import Predictions
 from pentimento.finetuning.metrics.texts import TextMetric
-from pentimento.finetuning.models import processors
 from pentimento.finetuning.models.folders import Checkpoint
 from pentimento.finetuning.models.loading import load_config, load_model
 from pentimento.finetuning.models.placement import Placement
 from pentimento.finetuning.models.predictor import Predictor
+from pentimento.finetuning.models.processors import tokenizers
 
-OPTIONS = ("context", "text_column", "label_column", "score", "end_token", "labels")
+# A length, in tokens, that no example reaches. It stands for "no limit".
+UNLIMITED_LENGTH = 2**20
+
+# The length of a window of running text, in tokens, unless the user gives `context` or the model takes fewer.
+_DEFAULT_CONTEXT = 512
+
+# A window needs at least one token to read and one to predict.
+_MIN_CONTEXT = 2
 
 
 class ModelKind(ABC):
-    """How such a model is recognised and loaded, and how rows become its examples.
+    """A kind of model: how its checkpoints are recognised and loaded, and how rows of data become its examples.
 
     Attributes:
-        name: For messages, and for a result's settings.
-        auto_class, architectures: Transformers' Auto class, and its table of class names by model type.
-        peft_task, own_file: An adapter's `task_type`, or a file, that says that a checkpoint is of this kind.
-        max_tokens, repair_tokens: How much of a file is sampled by default, to diagnose and to repair.
-        options: Which of `OPTIONS` apply.
-        whole_tokens: By default, the length at which an example that cannot be parted is cut short.
-        unused_weights: Prefixes of the weights that a checkpoint may lack.
-        takes_heads: Whether it reads text with a network that may be fine-tuned under a head of another such kind.
+        name: What it is called in messages and in a result's settings.
+        auto_class: The name of the Auto class in Transformers that loads it.
+        architectures: That class's table, from each model type to the name of its class, or to several names.
+        peft_task_type: The `task_type` by which an adapter says that it is of this kind.
+        marker_file: A file whose presence says that a checkpoint is of this kind.
+        encoder_decoder: Whether its models are encoder-decoders.
+        takes_heads: Whether its network reads text, and may be fine-tuned under the head of another such kind.
+        diagnosis_max_tokens: The tokens that are sampled from each file for a diagnosis, by default.
+        repair_max_tokens: The same for a repair.
+        default_max_length: The length at which an example that cannot be split is truncated, by default.
+        supported_options: Which of "context", "text_column", "label_column", "score", "end_token" and "labels" apply.
+        unused_weights: The prefixes of the weights that a checkpoint may lack.
     """
 
     name: str
     auto_class: str
     architectures: Mapping[str, Any]
-    peft_task: str | None = None
-    own_file: str | None = None
-    encoder_decoder = takes_heads = False
-    max_tokens = repair_tokens = 65_536
-    whole_tokens = 512
-    options: tuple[str, ...] = ("context", "text_column", "label_column")
+    peft_task_type: str | None = None
+    marker_file: str | None = None
+    encoder_decoder: bool = False
+    takes_heads: bool = False
+    diagnosis_max_tokens: int = 65_536
+    repair_max_tokens: int = 65_536
+    default_max_length: int = 512
+    supported_options: tuple[str, ...] = ("context", "text_column", "label_column")
     unused_weights: tuple[str, ...] = ()
 
     @property
     def called(self) -> str:
-        return f"{'an' if self.name[0] in 'aeiou' else 'a'} {self.name}"
-
-    @abstractmethod
-    def read(self, source: Source, name: str, data_config: DataConfig, preprocessing: Preprocessing) -> Corpus:
-        """A random sample of a file, or of rows, refused if it is too small."""
-
-    def read_all(
-        self, data: Mapping[str, Source], data_config: DataConfig, preprocessing: Preprocessing
-    ) -> list[Corpus]:
-        """`read` for each, whose errors then say which it was."""
-        found = []
-        for name, source in data.items():
-            with titled(source if isinstance(source, PathLike) else name):
-                found.append(self.read(source, name, data_config, preprocessing))
-        units = {each.name: metrics_for(each)[0].terms.unit for each in found}
-        if len({*units.values()}) > 1:
-            scored = ", ".join(f"{name} by {unit}" for name, unit in units.items())
-            raise InputError(f"The old data sets would not be scored alike: {scored}. Give them in separate runs.")
-        return found
-
-    def classes(self, family: str) -> tuple[str, ...]:
-        """The names of Transformers' classes for this kind, in a family of models."""
-        own = self.architectures.get(family, ())
-        return (own,) if isinstance(own, str) else tuple(own)
-
-    def loader(self, before: Checkpoint, after: Checkpoint) -> Any:
-        """The Auto class that loads both."""
-        return getattr(transformers, self.auto_class)
-
-    def load(self, own: Checkpoint, pair: tuple[Checkpoint, Checkpoint], placement: Placement) -> Any:
-        """One of the `pair`, with a config of its own, since a model changes that."""
-        return load_model(own, self.loader(*pair), self.config(own), placement, self.unused_weights)
-
-    def config(self, checkpoint: Checkpoint) -> Any:
-        return load_config(checkpoint)
-
-    def processors(self, before: Checkpoint, after: Checkpoint) -> tuple[Any, Any]:
-        return processors.tokenizers(before, after)
-
-    def media(self, own: Checkpoint, other: Checkpoint) -> Callable[[], Any] | None:
-        """What one has beside its tokenizer, for sound or images."""
-        return None
-
-    def longest(self, config: Any) -> int:
-        """The most tokens that a model takes at once. RoBERTa and its kin spend two positions on padding."""
-        positions = getattr(config, "max_position_embeddings", None) or 2**20
-        return positions - 2 if positions % 64 == 2 else positions
-
-    def check_pair(self, before: Checkpoint, after: Checkpoint) -> None:
-        """Refuse two checkpoints that leave open how they are to be read."""
-        if after.same_classes is not None:
-            raise InputError(f"--same-classes (same_classes=) does not apply to {self.called}.")
+        """The name with its indefinite article, such as "an image classifier"."""
+        article = "an" if self.name[0] in "aeiou" else "a"
+        return f"{article} {self.name}"
 
     @abstractmethod
     def to_repair(self) -> "PredictorKind":
-        """The kind as which it is repaired."""
+        """Return the kind as which these models are repaired."""
 
-    def make_data_config(self, configs: list[Any], *, repairing: bool = False, **given: Any) -> DataConfig:
-        """The user's options for these models, checked. None stands for the default."""
-        for name in OPTIONS:
-            if given.get(name) is not None and name not in self.options:
-                raise InputError(f"--{name.replace('_', '-')} ({name}=) does not apply to {self.called}.")
-        if given.get("score") not in (None, "assistant", "all"):
-            raise InputError(f"--score (score=) is assistant or all, and not {given['score']!r}.")
-        if given.get("labels") not in (None, "names", "numbers"):
-            raise InputError(f"--labels (labels=) is names or numbers, and not {given['labels']!r}.")
-        ignored = given.get("ignore_columns") or ()
-        tokens, longest = given.get("max_tokens"), min(self.longest(each.get_text_config()) for each in configs)
-        context = None if given.get("context") is None else whole_number("context", given["context"], 2, longest)
-        usual = self.repair_tokens if repairing else self.max_tokens
-        return DataConfig(
-            usual if tokens is None else whole_number("max_tokens", tokens, 1),
-            context or min(512, longest),
-            given.get("text_column"),
-            given.get("label_column"),
-            check_seed(given["seed"]),
-            context or min(self.whole_tokens, longest),
-            given.get("score"),
-            given.get("end_token"),
-            given.get("labels"),
-            column_list(ignored),
+    # Recognising and loading checkpoints
+
+    def get_architectures(self, model_type: str) -> tuple[str, ...]:
+        """Return the names of Transformers' classes of this kind for `model_type`. There may be none."""
+        class_names = self.architectures.get(model_type, ())
+        return (class_names,) if isinstance(class_names, str) else tuple(class_names)
+
+    def check_pair(self, before: Checkpoint, after: Checkpoint) -> None:
+        """Raise `InputError` if it is not clear how the two checkpoints are to be compared."""
+        if after.same_classes is not None:
+            raise InputError(f"--same-classes (same_classes=) does not apply to {self.called}.")
+
+    def loader(self, before: Checkpoint, after: Checkpoint) -> Any:
+        """Return the Auto class that loads both checkpoints."""
+        return getattr(transformers, self.auto_class)
+
+    def config(self, checkpoint: Checkpoint) -> Any:
+        """Load a checkpoint's config."""
+        return load_config(checkpoint)
+
+    def load(self, checkpoint: Checkpoint, pair: tuple[Checkpoint, Checkpoint], placement: Placement) -> Any:
+        """Load the model in `checkpoint`, which is one of `pair`."""
+        auto_class = self.loader(*pair)
+        config = self.config(checkpoint)  # Loaded afresh, since a model modifies its config.
+        return load_model(checkpoint, auto_class, config, placement, self.unused_weights)
+
+    def processors(self, before: Checkpoint, after: Checkpoint) -> tuple[Any, Any]:
+        """Load the tokenizers, or the image processors, of both checkpoints."""
+        return tokenizers(before, after)
+
+    def media(self, checkpoint: Checkpoint, other: Checkpoint) -> Callable[[], Any] | None:
+        """Return a function that loads the processor for audio or images, if the model has one beside its tokenizer.
+
+        It is taken from `other` if `checkpoint` was saved without it.
+        """
+        return None
+
+    def get_max_length(self, config: Any) -> int:
+        """Return the most tokens that a model with this config takes at once."""
+        n_positions = getattr(config, "max_position_embeddings", None) or UNLIMITED_LENGTH
+        # RoBERTa and its kin spend two positions on padding. Their count is two more than a round number, such as 514.
+        return n_positions - 2 if n_positions % 64 == 2 else n_positions
+
+    # Reading data
+
+    @abstractmethod
+    def read(self, source: Source, name: str, data_config: DataConfig, preprocessing: Preprocessing) -> Corpus:
+        """Read a random sample of a data set as a corpus.
+
+        Args:
+            source: A file, or rows in memory.
+            name: What to call the corpus.
+            data_config: How much to read, and from which columns.
+            preprocessing: The model's tokenizer or processor, and its config.
+
+        Raises:
+            InputError: If a row cannot be read, or the sample is too small.
+        """
+
+    def read_all(
+        self, sources: Mapping[str, Source], data_config: DataConfig, preprocessing: Preprocessing
+    ) -> list[Corpus]:
+        """Read several data sets, given by name, and check that one metric scores them all."""
+        corpora = []
+        for name, source in sources.items():
+            with titled(source if isinstance(source, PathLike) else name):  # An error then says which data set it was.
+                corpora.append(self.read(source, name, data_config, preprocessing))
+
+        units = {corpus.name: metrics_for(corpus)[0].terms.unit for corpus in corpora}
+        if len(set(units.values())) > 1:
+            scored_by = ", ".join(f"{name} by {unit}" for name, unit in units.items())
+            raise InputError(f"The old data sets would not be scored alike: {scored_by}. Give them in separate runs.")
+        return corpora
+
+    def make_data_config(
+        self,
+        configs: list[Any],
+        *,
+        seed: int,
+        repairing: bool = False,
+        max_tokens: int | None = None,
+        context: int | None = None,
+        text_column: str | None = None,
+        label_column: str | None = None,
+        score: str | None = None,
+        end_token: bool | None = None,
+        labels: str | None = None,
+        ignore_columns: str | Sequence[str] | None = None,
+    ) -> DataConfig:
+        """Check the user's options for reading data, and fill in this kind's defaults for those that are None.
+
+        `configs` are those of all the models that will read the data, and `repairing` says whether it is for a repair.
+        The other arguments are as in `diagnose_checkpoints`.
+        """
+        self._check_options_apply(
+            context=context,
+            text_column=text_column,
+            label_column=label_column,
+            score=score,
+            end_token=end_token,
+            labels=labels,
         )
+        if score not in (None, "assistant", "all"):
+            raise InputError(f"--score (score=) is assistant or all, and not {score!r}.")
+        if labels not in (None, "names", "numbers"):
+            raise InputError(f"--labels (labels=) is names or numbers, and not {labels!r}.")
+
+        model_max_length = min(self.get_max_length(config.get_text_config()) for config in configs)
+        if context is None:
+            context = min(_DEFAULT_CONTEXT, model_max_length)
+            max_length = min(self.default_max_length, model_max_length)
+        else:
+            context = whole_number("context", context, _MIN_CONTEXT, model_max_length)
+            max_length = context
+
+        if max_tokens is None:
+            max_tokens = self.repair_max_tokens if repairing else self.diagnosis_max_tokens
+        else:
+            max_tokens = whole_number("max_tokens", max_tokens, 1)
+
+        return DataConfig(
+            max_tokens=max_tokens,
+            context=context,
+            text_column=text_column,
+            label_column=label_column,
+            seed=check_seed(seed),
+            longest=max_length,
+            score=score,
+            end_token=end_token,
+            labels=labels,
+            ignore_columns=column_list(ignore_columns or ()),
+        )
+
+    def _check_options_apply(self, **options: object) -> None:
+        """Refuse an option that was given although this kind of model would ignore it."""
+        for name, value in options.items():
+            if value is not None and name not in self.supported_options:
+                raise InputError(f"--{name.replace('_', '-')} ({name}=) does not apply to {self.called}.")
 
 
 class PredictorKind(ModelKind):
-    """A kind whose answers come from a linear head. It can be repaired, and watched while it trains.
+    """A kind of model whose predictions come from a linear head. It can be repaired, and monitored while it trains.
 
     Attributes:
-        text_score: Of what an encoder-decoder writes.
+        text_score: The metric of generated texts, for an encoder-decoder.
     """
 
     text_score: TextMetric | None = None
@@ -153,62 +230,81 @@ class PredictorKind(ModelKind):
     def to_repair(self) -> "PredictorKind":
         return self
 
-    def predictor(self, model: Any, probe: Batch, name: str) -> Predictor:
-        """Its final states, head and blocks."""
-        return Predictor.from_model(model, probe, name)
+    def predictor(self, model: Any, probe_batch: Batch, name: str) -> Predictor:
+        """Wrap a model so that its final hidden states, head and blocks can be used apart.
 
-    def relabelled(self, before: Any, after: Any) -> bool:
-        """From the configs, whether the head's rows stand for other targets than they did."""
+        They are checked against the model's own output on `probe_batch`. Errors call the model `name`.
+        """
+        return Predictor.from_model(model, probe_batch, name)
+
+    def relabelled(self, before_config: Any, after_config: Any) -> bool:
+        """Tell whether fine-tuning changed which labels the head's rows stand for."""
         return False
 
-    def old_rows(self, before: Any, after: Any) -> Tensor | None:
-        """If so, the new head's row for each old target; None if it has not got them all."""
+    def old_rows(self, before_config: Any, after_config: Any) -> Tensor | None:
+        """Find the row of a relabelled head for each of the base model's labels. Return None if some have no row."""
         return None
 
     def generate_replay_data(
         self,
-        model: Callable[[], Predictor],
+        load_base_model: Callable[[], Predictor],
         preprocessing: Preprocessing,
         data_config: DataConfig,
         cache: DiskCache,
         steps: Steps,
     ) -> Corpus:
-        """What stands in for old data, from the old model. Only a language model has any."""
+        """Sample data from the base model, to stand in for old data. Only a causal language model can."""
         raise InputError(f"{self.called.capitalize()} cannot make up its old data. Give --old-data: inputs will do.")
 
-    @torch.no_grad()
+    def to_follow(self, corpus: Corpus) -> Corpus:
+        """Prepare old data for use in a repair. This is called before `fill_labels`."""
+        return corpus
+
     def fill_labels(
         self,
         corpus: Corpus,
-        old: Callable[[], Predictor],
+        load_base_model: Callable[[], Predictor],
         preprocessing: Preprocessing,
         data_config: DataConfig,
         cache: DiskCache,
     ) -> Corpus:
-        """With whatever its rows left to the old model: the labels, if they had none."""
+        """Fill in what the data left to the base model: by default the labels, if it had none.
 
-        def answers() -> Tensors:
-            model = old()
-            found = [(each.examples, model.head.logits(model.hidden_states(each)).cpu()) for each in corpus.batches()]
-            examples, logits = zip(*found, strict=True)
-            return {"logits": torch.cat(logits)[np.argsort(np.concatenate(examples), kind="stable")]}
+        The model is loaded only if its predictions are needed and are not in `cache`.
+        """
+        if corpus.labelled:
+            return corpus
+        predictions = cache.get_or_compute("answers", lambda: _predict_logits(load_base_model(), corpus))
+        return self.label_from_logits(corpus, predictions["logits"])
 
-        return corpus if corpus.labelled else self.labelled(corpus, cache.get_or_compute("answers", answers)["logits"])
-
-    def to_follow(self, corpus: Corpus) -> Corpus:
-        """Old data as a repair is to follow it, before it is `completed`."""
-        return corpus
-
-    def labelled(self, corpus: Corpus, logits: Tensor) -> Corpus:
-        """From the old model's logits for each target."""
-        return with_answers(corpus, logits)
+    def label_from_logits(self, corpus: Corpus, logits: Tensor) -> Corpus:
+        """Label a corpus with the base model's predictions, given its logits of shape (n_targets, n_outputs)."""
+        examples = []
+        for example, example_logits in zip(corpus.examples, logits.split(corpus.n_targets.tolist()), strict=True):
+            is_scored = example.targets != IGNORE_INDEX
+            targets = example.targets.masked_scatter(is_scored, example_logits.argmax(dim=1))
+            examples.append(example._replace(targets=targets))
+        return replace(corpus, examples=examples, labelled=True)
 
     def as_trained(
-        self, new: Corpus, tuned: Predictor, preprocessing: Preprocessing, data_config: DataConfig
+        self, new_data: Corpus, finetuned_model: Predictor, preprocessing: Preprocessing, data_config: DataConfig
     ) -> Corpus:
-        """The new data, with any more targets that the fine-tuned model shows that it was trained on."""
-        return new
+        """Add to the new data any further targets on which the fine-tuned model was evidently trained."""
+        return new_data
 
     def details(self, before: Predictions, after: Predictions, preprocessing: Preprocessing) -> xr.Dataset:
-        """More variables for the diagnosis of one old data set."""
+        """Compute any further variables that this kind adds to the diagnosis of one old data set."""
         return xr.Dataset()
+
+
+@torch.no_grad()
+def _predict_logits(predictor: Predictor, corpus: Corpus) -> Tensors:
+    """Compute {"logits": (n_targets, n_outputs)}, in the order of the corpus."""
+    batch_logits = []
+    example_indices = []
+    for batch in corpus.batches():
+        hidden_states = predictor.hidden_states(batch)
+        batch_logits.append(predictor.head.logits(hidden_states).cpu())
+        example_indices.append(batch.examples)
+    corpus_order = np.argsort(np.concatenate(example_indices), kind="stable")  # The batches were sorted by length.
+    return {"logits": torch.cat(batch_logits)[corpus_order]}

@@ -1,150 +1,116 @@
-"""Classifiers of texts, of their words, and of images. One of texts may give scores instead, as a reranker does."""
+"""The base class of classifiers, which matches the classes of a fine-tuned head with those of the base model's."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.models.auto import modeling_auto
 
 from pentimento.common import InputError
-from pentimento.finetuning.data.corpus import Corpus
-from pentimento.finetuning.data.files import Source, folder_of
-from pentimento.finetuning.data.labelled import labelled_images, labelled_texts
-from pentimento.finetuning.data.options import DataConfig, Preprocessing
-from pentimento.finetuning.data.rankings import CANDIDATES, ranked_texts
-from pentimento.finetuning.data.records import Records
-from pentimento.finetuning.data.scores import SCORES, scored_texts
-from pentimento.finetuning.data.words import TAGS, WORDS, tagged_words
 from pentimento.finetuning.models.adapters import adapter_shapes
 from pentimento.finetuning.models.folders import Checkpoint, read_json
-from pentimento.finetuning.models.processors import image_processors
 from pentimento.finetuning.tasks.base import PredictorKind
 
-_HEADS = ("classifier", "score", "classifier.out_proj")
-_CHOOSING = (None, "single_label_classification")
-_LEAST = 40
+# With fewer examples, a corpus cannot be split into parts to fit on and to score on.
+MIN_EXAMPLES = 40
+
+# The names that Transformers' classifiers give to the weight of their last layer.
+_HEAD_WEIGHT_NAMES = ("classifier.weight", "score.weight", "classifier.out_proj.weight")
 
 
 class Classifier(PredictorKind):
-    """Classes are matched by their names, where both models have some."""
+    """A model whose head has one row for each class. Classes are matched by name where both models name them."""
 
-    options: tuple[str, ...] = (*PredictorKind.options, "labels")
+    supported_options: tuple[str, ...] = (*PredictorKind.supported_options, "labels")
 
     def config(self, checkpoint: Checkpoint) -> Any:
-        """An adapter may bring a head whose classes the base's config does not know."""
-        config, shapes = super().config(checkpoint), adapter_shapes(checkpoint.adapter)
-        if names := _adapters_classes(checkpoint):
-            config.id2label, config.label2id = dict(enumerate(names)), {name: at for at, name in enumerate(names)}
-        elif checkpoint.same_classes is False and checkpoint.adapter:  # The base's names are not its own.
-            config.id2label = {row: f"LABEL_{row}" for row in range(config.num_labels)}
-            config.label2id = {name: row for row, name in config.id2label.items()}
-        for head in _HEADS:
-            if (shape := shapes.get(f"{head}.weight")) and shape[0] != config.num_labels:
-                config.num_labels = shape[0]
+        """Load a checkpoint's config, with the classes of any head that its adapter brings."""
+        config = super().config(checkpoint)
+        adapter_class_names = _read_adapter_class_names(checkpoint)
+        if adapter_class_names:
+            _set_class_names(config, adapter_class_names)
+        elif checkpoint.adapter and checkpoint.same_classes is False:
+            # The user says that the names in the base model's config are not the adapter's.
+            _set_class_names(config, _make_default_names(config.num_labels))
+        for head_size in _read_adapter_head_sizes(checkpoint):
+            if head_size != config.num_labels:
+                config.num_labels = head_size  # This also resets the names to their defaults.
         return config
 
-    def old_rows(self, before: Any, after: Any) -> Tensor | None:
-        old, new = class_names(before), class_names(after)
-        if not _chooses(before):  # Scores are not picked out of a wider head.
-            same = len(old) == len(new) and (old == new or _are_unnamed(old) or _are_unnamed(new))
-            return torch.arange(len(old)) if same else None
-        if _are_unnamed(old) or _are_unnamed(new):
-            return torch.arange(len(old)) if len(old) == len(new) else None
-        return torch.tensor([new.index(name) for name in old]) if set(old) <= set(new) else None
-
-    def relabelled(self, before: Any, after: Any) -> bool:
-        rows = self.old_rows(before, after)
-        return rows is None or rows.tolist() != [*range(after.num_labels)]
-
     def check_pair(self, before: Checkpoint, after: Checkpoint) -> None:
-        """Ask whether a head of the old size has the old classes, unless both checkpoints name them or neither does."""
-        old, new = class_names(self.config(before)), class_names(self.config(after))
-        if after.same_classes and len(old) != len(new):
-            raise InputError(f"{before.name} has {len(old)} classes, and {after.name} has {len(new)}, so they differ.")
-        if after.same_classes is not None or len(old) != len(new) or len(old) == 1:
-            return
-        if _has_nameless_head(after) or _are_unnamed(old) != _are_unnamed(new):
+        """Refuse two heads of the same size if it is not clear whether they are for the same classes.
+
+        It is clear if the user has said so, if both checkpoints name their classes, or if neither does.
+        """
+        before_names = get_class_names(self.config(before))
+        after_names = get_class_names(self.config(after))
+        is_same_size = len(before_names) == len(after_names)
+        if after.same_classes and not is_same_size:
             raise InputError(
-                f"It is not clear whether the head of {after.name} is for the same {len(old)} classes as that of "
-                f"{before.name}, since one of them does not name its classes. Give --same-classes or "
+                f"{before.name} has {len(before_names)} classes, and {after.name} has {len(after_names)}, "
+                "so they differ."
+            )
+        if after.same_classes is not None or not is_same_size or len(before_names) == 1:
+            return
+
+        # PEFT saves a classifier's head with its adapter, but no config that would name the classes.
+        has_unnamed_adapter_head = bool(_read_adapter_head_sizes(after)) and not _read_adapter_class_names(after)
+        if has_unnamed_adapter_head or _are_default_names(before_names) != _are_default_names(after_names):
+            raise InputError(
+                f"It is not clear whether the head of {after.name} is for the same {len(before_names)} classes as that "
+                f"of {before.name}, since one of them does not name its classes. Give --same-classes or "
                 "--no-same-classes (same_classes=), or save a config.json with id2label beside its weights."
             )
 
+    def relabelled(self, before_config: Any, after_config: Any) -> bool:
+        rows = self.old_rows(before_config, after_config)
+        return rows is None or rows.tolist() != list(range(after_config.num_labels))
 
-class TextClassifier(Classifier):
-    name = "sequence classifier"
-    auto_class, peft_task = "AutoModelForSequenceClassification", "SEQ_CLS"
-    architectures = modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
-    takes_heads = True
-
-    def read(self, source: Source, name: str, data_config: DataConfig, preprocessing: Preprocessing) -> Corpus:
-        names, columns = class_names(preprocessing.config), [data_config.text_column, data_config.label_column]
-        if _chooses(preprocessing.config):
-            corpus = labelled_texts(Records.read(source, name, columns), names, preprocessing, data_config)
-        else:
-            records = Records.read(source, name, [*columns, *SCORES, *CANDIDATES, *names])
-            ranked = ranked_texts(records, preprocessing, data_config) if len(names) == 1 else None
-            corpus = scored_texts(records, names, preprocessing, data_config) if ranked is None else ranked
-        return preprocessing.check_tokens(corpus).check_size(_LEAST, _LEAST, "examples")
-
-
-class TokenClassifier(Classifier):
-    name = "token classifier"
-    auto_class, peft_task = "AutoModelForTokenClassification", "TOKEN_CLS"
-    architectures = modeling_auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES
-    max_tokens = repair_tokens = 32_768
-    takes_heads = True
-
-    def read(self, source: Source, name: str, data_config: DataConfig, preprocessing: Preprocessing) -> Corpus:
-        records = Records.read(source, name, [data_config.text_column, data_config.label_column, *WORDS, *TAGS])
-        corpus = tagged_words(records, class_names(preprocessing.config), preprocessing, data_config)
-        return preprocessing.check_tokens(corpus).check_size(_LEAST, _LEAST, "words")
+    def old_rows(self, before_config: Any, after_config: Any) -> Tensor | None:
+        before_names = get_class_names(before_config)
+        after_names = get_class_names(after_config)
+        same_rows = torch.arange(len(before_names))
+        if _are_default_names(before_names) or _are_default_names(after_names):
+            return same_rows if len(before_names) == len(after_names) else None
+        if not is_single_label(before_config):  # Scores are not picked out of a wider or reordered head.
+            return same_rows if before_names == after_names else None
+        if not set(before_names) <= set(after_names):
+            return None
+        return torch.tensor([after_names.index(name) for name in before_names])
 
 
-class ImageClassifier(Classifier):
-    name = "image classifier"
-    auto_class = "AutoModelForImageClassification"
-    architectures = modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
-    options = ("label_column", "labels")
-
-    def processors(self, before: Checkpoint, after: Checkpoint) -> tuple[Any, Any]:
-        return image_processors(before, after)
-
-    def read(self, source: Source, name: str, data_config: DataConfig, preprocessing: Preprocessing) -> Corpus:
-        if not _chooses(preprocessing.config):
-            raise InputError(
-                "Of images, only heads that choose one class are read. See diagnose_finetuning for others."
-            )
-        records = Records.read(source, name, [data_config.label_column])
-        corpus = labelled_images(
-            records, class_names(preprocessing.config), folder_of(source), preprocessing.processor, data_config
-        )
-        return corpus.check_size(_LEAST, _LEAST, "examples")
+def get_class_names(config: Any) -> list[str]:
+    """Return the name of each row of the head."""
+    return [str(config.id2label[label_id]) for label_id in range(config.num_labels)]
 
 
-def class_names(config: Any) -> list[str]:
-    """The name of each row of the head."""
-    return [str(config.id2label[row]) for row in range(config.num_labels)]
+def is_single_label(config: Any) -> bool:
+    """Tell whether the head picks one class, as opposed to giving scores or several labels."""
+    return config.num_labels > 1 and config.problem_type in (None, "single_label_classification")
 
 
-def _chooses(config: Any) -> bool:
-    """Whether the head answers with one class."""
-    return config.num_labels > 1 and config.problem_type in _CHOOSING
+def _set_class_names(config: Any, class_names: list[str]) -> None:
+    config.id2label = dict(enumerate(class_names))
+    config.label2id = {name: label_id for label_id, name in enumerate(class_names)}
 
 
-def _adapters_classes(checkpoint: Checkpoint) -> list[str]:
-    """From a config that was saved beside an adapter."""
+def _make_default_names(n_classes: int) -> list[str]:
+    """Make the names that Transformers gives to classes which nobody has named."""
+    return [f"LABEL_{label_id}" for label_id in range(n_classes)]
+
+
+def _are_default_names(class_names: list[str]) -> bool:
+    return class_names == _make_default_names(len(class_names))
+
+
+def _read_adapter_class_names(checkpoint: Checkpoint) -> list[str]:
+    """Read the class names from a config that was saved beside an adapter. There may be none."""
     if checkpoint.adapter is None or not (checkpoint.adapter / "config.json").exists():
         return []
-    names = read_json(checkpoint.adapter / "config.json").get("id2label") or {}
-    return [names[row] for row in sorted(names, key=int)]
+    id2label = read_json(checkpoint.adapter / "config.json").get("id2label") or {}
+    return [id2label[label_id] for label_id in sorted(id2label, key=int)]  # JSON's keys are text.
 
 
-def _has_nameless_head(checkpoint: Checkpoint) -> bool:
-    """PEFT saves a classifier's head with its adapter, and no config that would name the classes."""
+def _read_adapter_head_sizes(checkpoint: Checkpoint) -> list[int]:
+    """Read the number of rows of each classification head that was saved with an adapter. There may be none."""
     shapes = adapter_shapes(checkpoint.adapter)
-    return any(f"{head}.weight" in shapes for head in _HEADS) and not _adapters_classes(checkpoint)
-
-
-def _are_unnamed(names: list[str]) -> bool:
-    return all(name == f"LABEL_{row}" for row, name in enumerate(names))
+    return [shapes[name][0] for name in _HEAD_WEIGHT_NAMES if name in shapes]

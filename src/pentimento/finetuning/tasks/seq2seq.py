@@ -1,55 +1,220 @@
-"""Encoder-decoders, from text to text."""
+"""Encoder-decoders from text to text, such as T5, BART and NLLB."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
+import torch
 from transformers.models.auto import modeling_auto
+from trl.data_utils import common_prefix_length
 
+from pentimento.common import InputError, require
+from pentimento.common.terms import Terms
 from pentimento.finetuning.cache import DiskCache
-from pentimento.finetuning.data.corpus import Corpus, Example
+from pentimento.finetuning.data.corpus import Corpus, Example, take_within_budget
 from pentimento.finetuning.data.files import Source
+from pentimento.finetuning.data.formats import Row
 from pentimento.finetuning.data.options import DataConfig, Preprocessing
-from pentimento.finetuning.data.records import Records
-from pentimento.finetuning.data.translations import translations, written
-from pentimento.finetuning.metrics.texts import CHRF
+from pentimento.finetuning.data.records import PROMPT_PARTS, PROMPTED, TEXTS, Records, as_text, identity
+from pentimento.finetuning.data.translations import TargetText
+from pentimento.finetuning.metrics.texts import TextMetric
 from pentimento.finetuning.models.predictor import Predictor
 from pentimento.finetuning.models.seq2seq import decode_text, generate_texts
+from pentimento.finetuning.notices import Code
 from pentimento.finetuning.tasks.base import PredictorKind
 
-LEAST = 24
+# With fewer examples, a corpus cannot be split into parts to fit on and to score on.
+MIN_EXAMPLES = 24
+
+# The labels of an example for which the tokenizer gives none, as one that adds no end token does for an empty text.
+# Without any target, the example would be dropped before the base model could label it.
+PLACEHOLDER_LABELS = [0]
+
+# The usual names of the source and target columns, in order of preference.
+_COLUMN_PAIRS = (
+    *PROMPTED,
+    ("source", "target"),
+    ("input", "target"),
+    ("inputs", "targets"),
+    ("input_text", "target_text"),
+    ("text", "summary"),
+    ("document", "summary"),
+    ("article", "highlights"),
+    ("dialogue", "summary"),
+)
+
+# The attributes in which a multilingual tokenizer holds each side's language. Columns of these names override them.
+_LANGUAGE_KEYS = ("src_lang", "tgt_lang")
+
+
+class ChrF(TextMetric):
+    """SacreBLEU's character n-gram F-score, on a scale from 0 to 1."""
+
+    terms = Terms(objective="chrf", unit="chrF", group="text", loss="cross-entropy", percent=True)
+
+    def score(self, predictions: list[str], references: list[str]) -> float:
+        require("sacrebleu", "transformers")
+        import sacrebleu
+
+        return sacrebleu.corpus_chrf(predictions, [references]).score / 100
 
 
 class Seq2Seq(PredictorKind):
+    """An encoder-decoder from text to text. It is scored by its loss on the target, and by the chrF of its output."""
+
     name = "encoder-decoder"
-    auto_class, peft_task = "AutoModelForSeq2SeqLM", "SEQ_2_SEQ_LM"
+    auto_class = "AutoModelForSeq2SeqLM"
     architectures = modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
-    encoder_decoder, text_score = True, CHRF
-    max_tokens = repair_tokens = 32_768
+    peft_task_type = "SEQ_2_SEQ_LM"
+    encoder_decoder = True
+    text_score: TextMetric = ChrF()
+    diagnosis_max_tokens = 32_768
+    repair_max_tokens = 32_768
 
     def read(self, source: Source, name: str, data_config: DataConfig, preprocessing: Preprocessing) -> Corpus:
-        corpus = translations(
-            Records.read(source, name, [data_config.text_column, data_config.label_column]), preprocessing, data_config
-        )
-        return preprocessing.check_tokens(corpus.check_size(LEAST, LEAST, "scored tokens"))
+        require("sacrebleu", "transformers")  # The metric needs it only later, after long work.
+        records = Records.read(source, name, [data_config.text_column, data_config.label_column])
+        corpus = _read_text_pairs(records, preprocessing.processor, data_config)
+        corpus.check_size(MIN_EXAMPLES, MIN_EXAMPLES, "scored tokens")
+        preprocessing.check_tokens(corpus)
+        return corpus
 
     def fill_labels(
         self,
         corpus: Corpus,
-        old: Callable[[], Predictor],
+        load_base_model: Callable[[], Predictor],
         preprocessing: Preprocessing,
         data_config: DataConfig,
         cache: DiskCache,
     ) -> Corpus:
+        """Label an unlabelled corpus with what the base model generates."""
         if corpus.labelled:
             return corpus
-        said = cache.get_or_compute_json("texts", lambda: generate_texts(old(), corpus, data_config.longest))
-        examples = [_saying(*each, preprocessing, data_config) for each in zip(corpus.examples, said, strict=True)]
+        max_length = data_config.longest
+        generations = cache.get_or_compute_json("texts", lambda: generate_texts(load_base_model(), corpus, max_length))
+        examples = [
+            _replace_labels(example, generated_ids, preprocessing.processor, max_length)
+            for example, generated_ids in zip(corpus.examples, generations, strict=True)
+        ]
         return replace(corpus, examples=examples, labelled=True)
 
 
-def _saying(example: Example, ids: list[int], preprocessing: Preprocessing, data_config: DataConfig) -> Example:
-    """With these tokens as its labels. A text that was wanted stays so, for the score of what is written."""
-    form, opening = example.form, example.targets[: example.form.given].tolist()
-    ids = ids[: data_config.longest - len(opening) - len(form.ending)]
-    form = form._replace(text=form.text or decode_text(ids, preprocessing.processor))
-    return written(example.inputs, [*opening, *ids, *form.ending], example.document, form, example.extra)
+def make_seq2seq_example(
+    inputs: dict[str, Any], labels: list[int], target: TargetText, document: int, encoder_length: int
+) -> Example:
+    """Make an example for an encoder-decoder.
+
+    Args:
+        inputs: What the encoder reads.
+        labels: The tokens that the decoder should predict.
+        target: The text that those tokens stand for.
+        document: The example's identity, which keeps its copies on one side of a split.
+        encoder_length: How many tokens the encoder's input counts as.
+    """
+    targets = torch.tensor(labels)
+    # The labels are among the inputs because each model makes its decoder's inputs from them in its own way.
+    return Example(inputs | {"labels": targets}, targets, document, form=target, extra=encoder_length)
+
+
+def make_target_text(text: str, empty_labels: list[int], other_labels: list[int], is_english: bool) -> TargetText:
+    """Describe a target text, given the labels that the tokenizer makes of an empty text and of any other.
+
+    The tokens with which both begin are the prefix that sets the language. The rest of `empty_labels` is the suffix.
+    """
+    prefix_length = common_prefix_length(empty_labels, other_labels)
+    return TargetText(text, prefix_length, is_english, empty_labels[prefix_length:])
+
+
+def _replace_labels(example: Example, generated_ids: list[int], tokenizer: Any, max_length: int) -> Example:
+    """Put generated tokens between an example's prefix and suffix, as its labels."""
+    target: TargetText = example.form
+    prefix_ids = example.targets[: target.given].tolist()
+    generated_ids = generated_ids[: max_length - len(prefix_ids) - len(target.suffix_ids)]
+    if not target.text:  # A reference that the data gave is kept, since generated texts are scored against it.
+        target = target._replace(text=decode_text(generated_ids, tokenizer))
+    labels = [*prefix_ids, *generated_ids, *target.suffix_ids]
+    return make_seq2seq_example(example.inputs, labels, target, example.document, example.extra)
+
+
+def _read_text_pairs(records: Records, tokenizer: Any, data_config: DataConfig) -> Corpus:
+    """Read source texts, with their targets if there are any. Each side is truncated to `data_config.longest`."""
+    source_column, target_column = _find_columns(records, data_config)
+    max_length = data_config.longest
+    n_truncated = 0
+
+    def iter_examples() -> Iterator[Example]:
+        nonlocal n_truncated
+        for location, row in records.shuffled([source_column], data_config.seed):
+            if target_column and target_column not in row:
+                raise InputError(f"The {target_column} at {location} is empty.")
+            source_text = as_text(row.get(source_column), location)
+            target_text = as_text(row[target_column], location) if target_column else ""
+            with _use_row_languages(tokenizer, row, location):
+                untruncated = tokenizer(source_text, text_target=target_text, verbose=False)
+                if max(len(untruncated["input_ids"]), len(untruncated["labels"])) > max_length:
+                    n_truncated += 1
+                example = _tokenize_pair(source_text, target_text, tokenizer, max_length)
+            yield example
+
+    examples = take_within_budget(data_config.max_tokens, iter_examples())
+    if n_truncated:
+        records.note(Code.CUT_SHORT, count=n_truncated, longest=max_length)
+    return Corpus(records.name, examples, notices=records.notices, labelled=target_column is not None)
+
+
+def _find_columns(records: Records, data_config: DataConfig) -> tuple[str, str | None]:
+    """Find the source column and the target column. The target is None if the data holds only sources."""
+    usual_pair = records.pair(_COLUMN_PAIRS)
+    if usual_pair:
+        source_names = [usual_pair[0].casefold()]
+        target_names = [usual_pair[1].casefold()]
+    else:
+        source_names = [*TEXTS, *(source_name for source_name, _ in _COLUMN_PAIRS)]
+        target_names = []
+
+    source_column = records.column(source_names, data_config.text_column)
+    if not source_column:
+        # No name is a usual one for a source, so it must be the only column beside the target.
+        likely_target = records.column([target_name for _, target_name in _COLUMN_PAIRS], data_config.label_column)
+        source_column = records.text_column(None, likely_target)
+
+    input_columns = [source_column, *_LANGUAGE_KEYS]
+    target_column = records.answer_column(
+        target_names, data_config.label_column, input_columns, "the text to be written"
+    )
+    unread_columns = set(records.columns) - {source_column, target_column}
+    records.check_unread(unread_columns, data_config.ignore_columns, PROMPT_PARTS)
+    return source_column, target_column
+
+
+def _tokenize_pair(source_text: str, target_text: str, tokenizer: Any, max_length: int) -> Example:
+    """Make an example of a source and its target, in the languages to which the tokenizer is set."""
+    encoding = tokenizer(source_text, text_target=target_text, truncation=True, max_length=max_length)
+    empty_labels, other_labels = tokenizer(text_target=["", "a"])["input_ids"]
+    target = make_target_text(target_text, empty_labels, other_labels, is_english=False)
+    inputs = {"input_ids": torch.tensor(encoding["input_ids"])}
+    labels = encoding["labels"] or PLACEHOLDER_LABELS
+    return make_seq2seq_example(inputs, labels, target, identity(source_text), len(encoding["input_ids"]))
+
+
+@contextmanager
+def _use_row_languages(tokenizer: Any, row: Row, location: str) -> Iterator[None]:
+    """Temporarily set a tokenizer that marks each side's language, such as NLLB's, to the languages that a row names.
+
+    Where the row names none, the language with which the tokenizer was saved is used.
+    """
+    saved_languages = {key: getattr(tokenizer, key) for key in _LANGUAGE_KEYS if hasattr(tokenizer, key)}
+    try:
+        for key, saved_language in saved_languages.items():
+            language = row.get(key, saved_language)
+            if not language:
+                raise InputError(
+                    f"The tokenizer needs each side's language. Give {key} at {location}, and in every row."
+                )
+            setattr(tokenizer, key, language)
+        yield
+    finally:
+        for key, saved_language in saved_languages.items():
+            if saved_language:  # Setting a language looks up its token, so None cannot be set.
+                setattr(tokenizer, key, saved_language)

@@ -1,88 +1,272 @@
 """Encoder-decoders from speech to text, such as Whisper."""
 
-from collections.abc import Callable
+import io
+from collections.abc import Callable, Iterator, Sequence
+from copy import deepcopy
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from transformers import AutoFeatureExtractor
+import transformers
+from scipy.signal import resample_poly
+from torch import Tensor
 from transformers.models.auto import modeling_auto
 
-from pentimento.common import InputError, listed
+from pentimento.common import InputError, listed, require
 from pentimento.finetuning.cache import DiskCache
-from pentimento.finetuning.data.corpus import Corpus
+from pentimento.finetuning.data.corpus import Corpus, Example, pad_batch, take_within_budget
 from pentimento.finetuning.data.files import Source, folder_of
 from pentimento.finetuning.data.options import DataConfig, Preprocessing
-from pentimento.finetuning.data.records import Records
-from pentimento.finetuning.data.speech import CLIPS, Transcriber, knows_languages, transcripts
+from pentimento.finetuning.data.records import Records, as_text, identity
 from pentimento.finetuning.metrics.texts import WORD_ERRORS
 from pentimento.finetuning.models.folders import Checkpoint
 from pentimento.finetuning.models.predictor import Predictor, to_model_device
 from pentimento.finetuning.models.processors import for_media
-from pentimento.finetuning.tasks.seq2seq import LEAST, Seq2Seq
+from pentimento.finetuning.tasks.seq2seq import (
+    MIN_EXAMPLES,
+    PLACEHOLDER_LABELS,
+    Seq2Seq,
+    make_seq2seq_example,
+    make_target_text,
+)
 
-_HEARD = 9
-"""Clips from which a file's language is told."""
+# The usual names of the column of audio, in order of preference.
+_AUDIO_COLUMNS = ("audio", "file_name", "path", "file", "audio_filepath")
+
+# The usual names of the column of transcripts.
+_TRANSCRIPT_COLUMNS = ("text", "sentence", "transcription", "transcript")
+
+# The usual names of the column that gives each clip's language.
+_LANGUAGE_COLUMNS = ("language", "locale")
+
+# A clip has no tokens, so it counts as this many in a budget of tokens and in a batch.
+_TOKENS_PER_CLIP = 512
+
+# A data set's language is detected from so many of its clips, since each costs a pass through the encoder.
+_N_CLIPS_TO_DETECT_LANGUAGE = 9
+
+# The size of the vocabulary of an English-only Whisper. Whisper's own code takes any larger one as multilingual.
+_ENGLISH_WHISPER_VOCAB_SIZE = 51_864
 
 
 class Speech(Seq2Seq):
+    """A speech-to-text model. It is scored by its loss on the transcript, and by the word error rate of its output."""
+
     name = "speech-to-text model"
-    auto_class, architectures = "AutoModelForSpeechSeq2Seq", modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES
+    auto_class = "AutoModelForSpeechSeq2Seq"
+    architectures = modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES
     text_score = WORD_ERRORS
-    max_tokens = repair_tokens = 131_072
+    diagnosis_max_tokens = 131_072
+    repair_max_tokens = 131_072
 
-    def media(self, own: Checkpoint, other: Checkpoint) -> Callable[[], Any]:
-        return for_media(AutoFeatureExtractor, own, other)
+    def media(self, checkpoint: Checkpoint, other: Checkpoint) -> Callable[[], Any]:
+        return for_media(transformers.AutoFeatureExtractor, checkpoint, other)
 
-    def longest(self, config: Any) -> int:
-        return getattr(config, "max_target_positions", None) or super().longest(config)
+    def get_max_length(self, config: Any) -> int:
+        return getattr(config, "max_target_positions", None) or super().get_max_length(config)
 
     def read(self, source: Source, name: str, data_config: DataConfig, preprocessing: Preprocessing) -> Corpus:
+        require("jiwer", "transformers")  # The metric needs it only later, after long work.
         if preprocessing.media is None:
             raise InputError("Sound needs the model's feature extractor. Give its whole processor as tokenizer=.")
-        records = Records.read(source, name, [*CLIPS, data_config.text_column, data_config.label_column])
-        corpus = transcripts(records, folder_of(source), preprocessing.media(), preprocessing, data_config)
-        return preprocessing.check_tokens(corpus.check_size(LEAST, LEAST, "scored tokens"))
+        records = Records.read(source, name, [*_AUDIO_COLUMNS, data_config.text_column, data_config.label_column])
+        corpus = _read_clips(records, folder_of(source), preprocessing.media(), preprocessing, data_config)
+        corpus.check_size(MIN_EXAMPLES, MIN_EXAMPLES, "scored tokens")
+        preprocessing.check_tokens(corpus)
+        return corpus
 
     def to_follow(self, corpus: Corpus) -> Corpus:
-        """The old model's own transcripts. Loss on others' is mostly about case and marks, which tuning teaches."""
+        """Mark the corpus as unlabelled, so that a repair follows the base model's own transcripts.
+
+        The loss on anyone else's transcripts is mostly about case and punctuation, which fine-tuning teaches.
+        """
         return replace(corpus, labelled=False)
 
     def fill_labels(
         self,
         corpus: Corpus,
-        old: Callable[[], Predictor],
+        load_base_model: Callable[[], Predictor],
         preprocessing: Preprocessing,
         data_config: DataConfig,
         cache: DiskCache,
     ) -> Corpus:
-        """Clips that name no language get the one that the old model hears in a few of them, if it hears only one."""
-        unnamed = [at for at, each in enumerate(corpus.examples) if each.inputs["language"] is None]
-        if unnamed and knows_languages(preprocessing.config):
-            heard = cache.get_or_compute_json(
-                "language", lambda: _language(old().model, corpus.select(unnamed[:_HEARD]), preprocessing)
+        """Fill in missing languages with the one that the base model detects, and then missing transcripts."""
+        languages = [example.inputs["language"] for example in corpus.examples]
+        without_language = [index for index, language in enumerate(languages) if language is None]
+        if without_language and _is_multilingual(preprocessing.config):
+            sample = corpus.select(without_language[:_N_CLIPS_TO_DETECT_LANGUAGE])
+            detected_language = cache.get_or_compute_json(
+                "language", lambda: _detect_language(load_base_model().model, sample, preprocessing.processor)
             )
-            example = Transcriber(preprocessing, data_config.longest).example
-            named = (
-                (e.inputs["clip"], e.form.text, e.inputs["language"] or heard, e.document) for e in corpus.examples
-            )
-            corpus = replace(corpus, examples=[example(*each) for each in named])
-        return super().fill_labels(corpus, old, preprocessing, data_config, cache)
+            builder = _ExampleBuilder(preprocessing, data_config.longest)
+            examples = []
+            for example in corpus.examples:
+                language = example.inputs["language"] or detected_language
+                examples.append(builder.build(example.inputs["clip"], example.form.text, language, example.document))
+            corpus = replace(corpus, examples=examples)
+        return super().fill_labels(corpus, load_base_model, preprocessing, data_config, cache)
+
+
+class _ExampleBuilder:
+    """A maker of examples from clips and their transcripts.
+
+    Whisper's tokenizer begins the labels with the language to which it is set, so a copy is kept for each language.
+    """
+
+    def __init__(self, preprocessing: Preprocessing, max_length: int) -> None:
+        self._tokenizer = preprocessing.processor
+        self._config = preprocessing.config
+        self._max_length = max_length
+        self._tokenizers_by_language: dict[str, Any] = {}
+
+    def build(self, waveform: np.ndarray, transcript: str, language: str | None, document: int) -> Example:
+        """Make an example. If `language` is None, the one with which the tokenizer was saved is used."""
+        language = language or getattr(self._tokenizer, "language", None)
+        tokenizer = self._get_tokenizer(language)
+        encodings = tokenizer([transcript, "", "a"], truncation=True, max_length=self._max_length)
+        labels, empty_labels, other_labels = encodings["input_ids"]
+        if labels[:1] == [self._config.decoder_start_token_id]:  # The model puts that token first by itself.
+            labels = labels[1:]
+            empty_labels = empty_labels[1:]
+            other_labels = other_labels[1:]
+
+        is_english = not language or language.lower() in ("en", "english")
+        target = make_target_text(transcript, empty_labels, other_labels, is_english)
+        inputs = {"clip": waveform, "language": language}
+        return make_seq2seq_example(inputs, labels or PLACEHOLDER_LABELS, target, document, _TOKENS_PER_CLIP)
+
+    def _get_tokenizer(self, language: str | None) -> Any:
+        if language is None or not _is_multilingual(self._config):
+            return self._tokenizer
+        if language not in self._tokenizers_by_language:
+            tokenizer = deepcopy(self._tokenizer)
+            try:
+                tokenizer.set_prefix_tokens(language, tokenizer.task or "transcribe")
+            except ValueError as error:
+                raise InputError(
+                    f"The model does not know the language {language!r}. Give a code, such as de."
+                ) from error
+            self._tokenizers_by_language[language] = tokenizer
+        return self._tokenizers_by_language[language]
+
+
+def _is_multilingual(config: Any) -> bool:
+    """Tell whether a model is a Whisper whose labels begin with their language."""
+    return bool(config.model_type == "whisper" and config.vocab_size > _ENGLISH_WHISPER_VOCAB_SIZE)
 
 
 @torch.no_grad()
-def _language(model: Any, corpus: Corpus, preprocessing: Preprocessing) -> str:
+def _detect_language(model: Any, corpus: Corpus, tokenizer: Any) -> str:
+    """Return the code of the language that Whisper detects in a corpus. Raise `InputError` if it detects several."""
     if not getattr(model.generation_config, "lang_to_id", None):
         raise InputError(f"{corpus.name} needs a column language, with a code such as de.")
-    found = (
-        model.detect_language(to_model_device(model, each.inputs)["input_features"]).tolist()
-        for each in corpus.batches()
-    )
-    tokens = preprocessing.processor.convert_ids_to_tokens(sorted({token for batch in found for token in batch}))
-    languages = [str(token.strip("<|>")) for token in tokens]
+    language_ids: set[int] = set()
+    for batch in corpus.batches():
+        input_features = to_model_device(model, batch.inputs)["input_features"]
+        language_ids.update(model.detect_language(input_features).tolist())
+
+    language_tokens = tokenizer.convert_ids_to_tokens(sorted(language_ids))  # Such as "<|de|>"
+    languages = [str(token.strip("<|>")) for token in language_tokens]
     if len(languages) > 1:
         raise InputError(
             f"{corpus.name} names no language, and the base model hears {listed(languages)} in it. "
             "Add a column language, with a code such as de."
         )
     return languages[0]
+
+
+def _read_clips(
+    records: Records, folder: Path, feature_extractor: Any, preprocessing: Preprocessing, data_config: DataConfig
+) -> Corpus:
+    """Read clips, with their transcripts if there are any. Paths in the rows are relative to `folder`.
+
+    A clip that is longer than the model takes at once is left out.
+    """
+    audio_column, transcript_column, language_column = _find_columns(records, data_config)
+    builder = _ExampleBuilder(preprocessing, data_config.longest)
+    max_samples = getattr(feature_extractor, "n_samples", np.inf)
+    n_too_long = 0
+
+    def iter_examples() -> Iterator[Example]:
+        nonlocal n_too_long
+        for location, row in records.shuffled([audio_column], data_config.seed):
+            waveform = _load_waveform(row[audio_column], folder, feature_extractor.sampling_rate, location)
+            if len(waveform) > max_samples:
+                n_too_long += 1
+                continue
+            language = _parse_language(row.get(language_column, "")) if language_column else None
+            transcript = as_text(row.get(transcript_column), location) if transcript_column else ""
+            yield builder.build(waveform, transcript, language, identity(waveform.tobytes()))
+
+    examples = take_within_budget(data_config.max_tokens, iter_examples())
+    if n_too_long:
+        max_seconds = max_samples / feature_extractor.sampling_rate
+        records.leave_out(n_too_long, f"they are longer than {max_seconds:g} seconds")
+    collate = partial(_collate_clips, feature_extractor)
+    return Corpus(records.name, examples, collate, notices=records.notices, labelled=transcript_column is not None)
+
+
+def _find_columns(records: Records, data_config: DataConfig) -> tuple[str, str | None, str | None]:
+    """Find the columns of audio, of transcripts and of languages. The last two are None if the data lacks them."""
+    audio_column = records.column(_AUDIO_COLUMNS)
+    if audio_column is None:
+        raise InputError(f"None of its columns is called {' or '.join(_AUDIO_COLUMNS)}.")
+    language_column = records.column(_LANGUAGE_COLUMNS)
+    input_columns = [audio_column, language_column] if language_column else [audio_column]
+    requested_column = data_config.text_column or data_config.label_column
+    transcript_column = records.answer_column(_TRANSCRIPT_COLUMNS, requested_column, input_columns, "what is said")
+    return audio_column, transcript_column, language_column
+
+
+def _parse_language(cell: object) -> str | None:
+    """Return a language without its region, so that "de-CH" becomes "de". Return None for an empty cell."""
+    language, _, _ = str(cell).strip().lower().partition("-")
+    return language or None
+
+
+def _load_waveform(cell: Any, folder: Path, sampling_rate: int, location: str) -> np.ndarray:
+    """Load a clip as a mono waveform at `sampling_rate`, of shape (n_samples,).
+
+    The cell holds an audio file's bytes or its path, or a dictionary with either, or one with samples and their rate.
+    """
+    require("soundfile", "transformers")
+    import soundfile
+
+    try:
+        if isinstance(cell, dict) and "array" in cell:
+            waveform = np.asarray(cell["array"], np.float32)
+            original_rate = int(cell["sampling_rate"])
+        else:
+            waveform, original_rate = soundfile.read(io.BytesIO(_read_audio_bytes(cell, folder)), dtype="float32")
+        if waveform.ndim > 1:
+            channel_axis = int(np.argmin(waveform.shape))  # Some libraries put the channels first, and others last.
+            waveform = waveform.mean(axis=channel_axis)
+        if not waveform.size:
+            raise ValueError("it is empty.")
+        return resample_poly(waveform, sampling_rate, original_rate).astype(np.float32)
+    except (OSError, ValueError, KeyError, soundfile.SoundFileError) as error:
+        raise InputError(f"The sound at {location} cannot be read: {error!s:.300}") from error
+
+
+def _read_audio_bytes(cell: Any, folder: Path) -> bytes:
+    """Return the content of the audio file that a cell holds or names."""
+    if isinstance(cell, dict):
+        cell = cell.get("bytes") or cell.get("path")
+    if isinstance(cell, bytes):
+        return cell
+    return (folder / str(cell).strip()).read_bytes()
+
+
+def _collate_clips(feature_extractor: Any, example_inputs: Sequence[dict[str, Any]]) -> dict[str, Tensor]:
+    """Turn the waveforms and labels of several examples into a batch of the model's inputs."""
+    waveforms = [inputs["clip"] for inputs in example_inputs]
+    # Whisper's extractor pads every clip to `n_samples` by default. Others must be asked to pad to the longest.
+    padding_kwargs = {} if hasattr(feature_extractor, "n_samples") else {"padding": True}
+    features = feature_extractor(
+        waveforms, sampling_rate=feature_extractor.sampling_rate, return_tensors="pt", **padding_kwargs
+    )
+    labels = pad_batch([{"labels": inputs["labels"]} for inputs in example_inputs])
+    return dict(features) | labels

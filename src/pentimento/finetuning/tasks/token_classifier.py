@@ -1,0 +1,141 @@
+"""Token classifiers, which tag each word of a text, as in named entity recognition."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from transformers.models.auto import modeling_auto
+
+from pentimento.common import InputError, require
+from pentimento.finetuning.data.conversations import as_list
+from pentimento.finetuning.data.corpus import IGNORE_INDEX, Corpus, Example, take_within_budget
+from pentimento.finetuning.data.files import Source
+from pentimento.finetuning.data.labelled import PLACEHOLDER_LABEL, LabelEncoder, normalize_label
+from pentimento.finetuning.data.options import DataConfig, Preprocessing
+from pentimento.finetuning.data.records import LABELS, TEXTS, Records, as_text, identity
+from pentimento.finetuning.notices import Code
+from pentimento.finetuning.tasks.classifier import MIN_EXAMPLES, Classifier, get_class_names
+
+# The usual names of a column whose text is already split into words.
+_WORD_COLUMNS = ("tokens", "words")
+
+# The usual names of the column of tags, in order of preference.
+_TAG_COLUMNS = ("ner_tags", "tags", *LABELS)
+
+# The tags of the IOB and IOBES schemes, such as O and B-PER.
+_ENTITY_TAG = re.compile(r"O$|[BIES]-")
+
+
+class TokenClassifier(Classifier):
+    """A model that tags words. It is scored by entity F1 if its tags mark entities, and otherwise by accuracy."""
+
+    name = "token classifier"
+    auto_class = "AutoModelForTokenClassification"
+    architectures = modeling_auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES
+    peft_task_type = "TOKEN_CLS"
+    takes_heads = True
+    diagnosis_max_tokens = 32_768
+    repair_max_tokens = 32_768
+
+    def read(self, source: Source, name: str, data_config: DataConfig, preprocessing: Preprocessing) -> Corpus:
+        columns = [data_config.text_column, data_config.label_column, *_WORD_COLUMNS, *_TAG_COLUMNS]
+        corpus = _read_tagged_words(Records.read(source, name, columns), preprocessing, data_config)
+        if corpus.task == "entities":
+            require("seqeval", "transformers")  # The metric needs it only later, after long work.
+        preprocessing.check_tokens(corpus)
+        corpus.check_size(MIN_EXAMPLES, MIN_EXAMPLES, "words")
+        return corpus
+
+
+def _read_tagged_words(records: Records, preprocessing: Preprocessing, data_config: DataConfig) -> Corpus:
+    """Read texts as lists of words, with their tags if there are any."""
+    tokenizer = preprocessing.processor
+    if not tokenizer.is_fast:
+        raise InputError("To find each word's tokens, the tokenizer must be saved as tokenizer.json.")
+    class_names = get_class_names(preprocessing.config)
+    text_column, tag_column = _find_columns(records, data_config)
+    label_encoder = LabelEncoder(records, tag_column, class_names, data_config) if tag_column else None
+    max_length = min(data_config.longest, preprocessing.longest)
+    # Where no tags have to line up with the words, the tokenizer may find the words of a plain text itself.
+    allows_plain_text = not tag_column and text_column.casefold() not in _WORD_COLUMNS
+    n_truncated = 0
+
+    def iter_examples() -> Iterator[Example]:
+        nonlocal n_truncated
+        for location, row in records.shuffled([text_column], data_config.seed):
+            cell = row[text_column]
+            label_ids = None
+            if allows_plain_text and isinstance(cell, str):
+                text = as_text(cell, location)
+                document = identity(text)
+                encoding = tokenizer(text, is_split_into_words=False, truncation=True, max_length=max_length)
+            else:
+                words = [as_text(word, location) for word in _split_cell(cell)]
+                document = identity(*words)
+                if tag_column and label_encoder:
+                    label_ids = _encode_tags(_split_cell(row.get(tag_column, [])), len(words), label_encoder, location)
+                encoding = tokenizer(words, is_split_into_words=True, truncation=True, max_length=max_length)
+            if encoding.encodings[0].overflowing:
+                n_truncated += 1
+            inputs = {key: torch.tensor(values) for key, values in encoding.items()}
+            yield Example(inputs, _align_labels(encoding.word_ids(), label_ids), document)
+
+    examples = take_within_budget(data_config.max_tokens, iter_examples())
+    if n_truncated:
+        records.note(Code.CUT_SHORT, count=n_truncated, longest=max_length)
+    marks_entities = all(_ENTITY_TAG.match(name) for name in class_names)
+    return Corpus(
+        records.name,
+        examples,
+        notices=records.notices,
+        task="entities" if marks_entities else "tags",
+        classes=class_names,
+        labelled=tag_column is not None,
+    )
+
+
+def _find_columns(records: Records, data_config: DataConfig) -> tuple[str, str | None]:
+    """Find the column of words and the column of tags. The second is None if the data has no tags."""
+    text_column = records.column((*_WORD_COLUMNS, *TEXTS), data_config.text_column)
+    if not text_column:
+        # No name is a usual one for words, so they must be in the only column beside the tags.
+        likely_tag_column = records.column(_TAG_COLUMNS, data_config.label_column)
+        text_column = records.text_column(None, likely_tag_column)
+    tag_column = records.answer_column(_TAG_COLUMNS, data_config.label_column, [text_column], "the tags")
+    return text_column, tag_column
+
+
+def _split_cell(cell: Any) -> list[Any]:
+    """Return the items of a cell that holds a list, or else its text split at white space."""
+    items = as_list(cell)
+    return str(cell).split() if items is None else items
+
+
+def _encode_tags(tags: list[Any], n_words: int, label_encoder: LabelEncoder, location: str) -> list[int]:
+    """Return the label id of each word. A tag of -100 leaves its word unscored."""
+    if len(tags) != n_words:
+        raise InputError(f"There are {n_words} words and {len(tags)} tags at {location}.")
+    label_ids = []
+    for tag in tags:
+        is_ignored = normalize_label(tag) == str(IGNORE_INDEX)
+        label_ids.append(IGNORE_INDEX if is_ignored else label_encoder.encode(tag, location))
+    return label_ids
+
+
+def _align_labels(word_ids: list[int | None], label_ids: list[int] | None) -> torch.Tensor:
+    """Give each word's label to its first token, as Transformers' examples do. The other tokens are not scored.
+
+    Args:
+        word_ids: For each token, the number of its word, or None for a special token.
+        label_ids: The label of each word, or None if the base model is to give them.
+    """
+    targets = []
+    previous_word_id = None
+    for word_id in word_ids:
+        if word_id is None or word_id == previous_word_id:
+            targets.append(IGNORE_INDEX)
+        else:
+            targets.append(label_ids[word_id] if label_ids else PLACEHOLDER_LABEL)
+        previous_word_id = word_id
+    return torch.tensor(targets)
