@@ -1,6 +1,8 @@
 """Rows for taggers, scores, rankings and speech, as users save them; and the intervals of scores that are not means."""
 
 import json
+import subprocess
+import sys
 
 import more_kind_examples as more
 import numpy as np
@@ -14,155 +16,239 @@ from seqeval.metrics import f1_score
 from sklearn.metrics import r2_score
 
 import pentimento
+from pentimento.common import MissingExtraError
 from pentimento.finetuning.data.conversations import as_list
 from pentimento.finetuning.data.corpus import Corpus, Example
 from pentimento.finetuning.metrics import metrics_for
 from pentimento.finetuning.pair import CheckpointPair
 
+# The names of rows in `kind_examples.py`.
+TAGGER = "token classifier"
+REGRESSOR = "sequence classifier, of a number"
+MULTILABEL = "sequence classifier, of several labels"
+RERANKER = "sequence classifier, that ranks"
+SEQ2SEQ = "encoder-decoder"
+SPEECH = "speech-to-text model"
 
-def read(case, source, folder=None):
-    pair = CheckpointPair.find(folder or case.models[0], folder or case.models[0], "cpu")
-    return pair.read("before", {"data": source}, pair.kind.make_data_config([*pair.configs], seed=0))[0]
+
+def read_corpus(model_folder, source):
+    """Read a file, a list of rows or a table as old data for a model."""
+    if isinstance(source, pd.DataFrame):
+        source = source.to_dict("records")
+    pair = CheckpointPair.find(model_folder, model_folder, "cpu")
+    data_config = pair.kind.make_data_config(list(pair.configs), seed=0)
+    (corpus,) = pair.read("before", {"data": source}, data_config)
+    return corpus
 
 
-def table_of(file):
+def read_table(file):
     return pd.read_json(file, lines=True)
 
 
 @pytest.mark.parametrize(
-    "write", [json.dumps, str, lambda each: str(np.array(each)), lambda each: " ".join(map(str, each))]
+    "format_list",
+    [json.dumps, str, lambda items: str(np.array(items)), lambda items: " ".join(map(str, items))],
+    ids=["json", "python", "numpy", "spaces"],
 )
-def test_words_and_tags_in_a_csv_file(kind_case, tmp_path, write):
-    case = kind_case("token classifier")
-    table_of(case.old).map(write).to_csv(tmp_path / "a.csv")
-    assert read(case, tmp_path / "a.csv").checksum == read(case, case.old).checksum
+def test_words_and_tags_in_a_csv_file(kind_case, tmp_path, format_list):
+    case = kind_case(TAGGER)
+    read_table(case.old).map(format_list).to_csv(tmp_path / "old.csv")
+    assert read_corpus(case.models[0], tmp_path / "old.csv").checksum == read_corpus(case.models[0], case.old).checksum
 
 
 def test_only_a_list_is_taken_for_one():
     assert as_list("""['a b', "it's", '\\'', -1.5, True]""") == ["a b", "it's", "'", -1.5, True]
-    assert [as_list(each) for each in ("[1] is a note", "[see above]", "{}", 3, "[" + "1" * 99)] == [None] * 5
+    for cell in ("[1] is a note", "[see above]", "{}", 3, "[" + "1" * 99):
+        assert as_list(cell) is None
 
 
 def test_several_labels_in_each_form(kind_case):
-    case = kind_case("sequence classifier, of several labels")
-    table, own = table_of(case.old), read(case, case.old).wanted
-    flags = table["label"].map(lambda names: [int(each in names) for each in "abc"])
-    columns = pd.DataFrame([*flags], columns=[*"abc"]).astype(bool).assign(text=table["text"])
-    others = flags, flags.map(lambda each: np.flatnonzero(each).tolist()), table["label"].map("; ".join)
-    for each in (columns, *(table.assign(label=each) for each in others)):
-        np.testing.assert_array_equal(read(case, each.to_dict("records")).wanted, own)
+    case = kind_case(MULTILABEL)
+    table = read_table(case.old)
+    multi_hot = table["label"].map(lambda labels: [int(name in labels) for name in "abc"])
+    label_ids = multi_hot.map(lambda flags: np.flatnonzero(flags).tolist())
+    forms = [
+        pd.DataFrame(list(multi_hot), columns=list("abc")).astype(bool).assign(text=table["text"]),
+        table.assign(label=multi_hot),
+        table.assign(label=label_ids),
+        table.assign(label=table["label"].map("; ".join)),
+    ]
+    expected = read_corpus(case.models[0], case.old).wanted
+    for form in forms:
+        np.testing.assert_array_equal(read_corpus(case.models[0], form).wanted, expected)
 
 
 def test_one_score_goes_through_a_sigmoid_unless_it_is_a_regression(kind_case, tmp_path):
-    case = kind_case("sequence classifier, of a number")
-    table, model = table_of(case.old), tiny.loaded(case.models[0], more.SCORER)
-    logits = model(more.marked(0, 200, 1000)[0]).logits.detach()[:, 0]
-    rows = table.assign(label=expit(table["label"])).to_dict("records")
+    case = kind_case(REGRESSOR)
+    table = read_table(case.old)
+    probabilities = expit(table["label"])
+    rows = table.assign(label=probabilities).to_dict("records")
+    model = tiny.loaded(case.models[0], more.SCORER)
+    input_ids, _ = more.marked(0, 200, 1000)
+    logits = model(input_ids).logits.detach()[:, 0]
+
     model.config.problem_type = None
-    result = pentimento.diagnose_checkpoints(tiny.saved(model, tmp_path), tmp_path, rows)
-    assert result["score"][0, 0] == pytest.approx(r2_score(expit(table["label"]), expit(logits)), abs=1e-4)
-    assert r2_score(expit(table["label"]), logits) < 0
+    with_sigmoid = tiny.saved(model, tmp_path / "sigmoid")
+    result = pentimento.diagnose_checkpoints(with_sigmoid, with_sigmoid, rows)
+    assert result["score"][0, 0] == pytest.approx(r2_score(probabilities, expit(logits)), abs=1e-4)
+    assert read_corpus(with_sigmoid, table.assign(label=table["label"] / 3 > 0.3)).task == "labels"
+
     model.config.problem_type = "regression"
+    without_sigmoid = tiny.saved(model, tmp_path / "raw")
+    assert r2_score(probabilities, logits) < 0
     with pytest.raises(pentimento.InputError, match="worse than a constant"):
-        pentimento.diagnose_checkpoints(tiny.saved(model, tmp_path / "raw"), tmp_path / "raw", rows)
-    table["label"] /= 3
-    assert read(case, table.assign(label=table["label"] > 0.3).to_dict("records"), tmp_path).task == "labels"
+        pentimento.diagnose_checkpoints(without_sigmoid, without_sigmoid, rows)
 
 
 def test_rankings_in_each_form(kind_case):
-    case = kind_case("sequence classifier, that ranks")
-    table = table_of(case.old).assign(positive=lambda each: each["positive"].str[0])
-    wide = table[["query", "positive"]].assign(**{f"negative_{at + 1}": table["negative"].str[at] for at in range(3)})
-    listed = table[["query"]].assign(
-        docs=[[*r.negative, r.positive] for r in table.itertuples()], labels="[0, 0, 0, 1]"
-    )
-    for each in (wide, listed, table.explode("negative")):
-        assert read(case, each.to_dict("records")).checksum == read(case, case.old).checksum
-    drawn = read(case, table[["query", "positive"]].to_dict("records"))
-    assert (len(drawn), drawn.wanted.sum(), "no negatives" in str(drawn.notices[0])) == (800, 100, True)
+    case = kind_case(RERANKER)
+    table = read_table(case.old)
+    table["positive"] = table["positive"].str[0]
+    negative_columns = {f"negative_{index + 1}": table["negative"].str[index] for index in range(3)}
+    candidate_lists = [[*row.negative, row.positive] for row in table.itertuples()]
+    forms = [
+        table[["query", "positive"]].assign(**negative_columns),
+        table[["query"]].assign(docs=candidate_lists, labels="[0, 0, 0, 1]"),
+        table.explode("negative"),
+    ]
+    expected = read_corpus(case.models[0], case.old).checksum
+    for form in forms:
+        assert read_corpus(case.models[0], form).checksum == expected
+
+    with_sampled_negatives = read_corpus(case.models[0], table[["query", "positive"]])
+    assert len(with_sampled_negatives) == 800
+    assert with_sampled_negatives.wanted.sum() == 100
+    assert "no negatives" in str(with_sampled_negatives.notices[0])
 
 
-def test_a_reward_models_pairs_are_trls(kind_case, tmp_path):
+@pytest.mark.parametrize("conversational", [True, False])
+def test_a_reward_models_pairs_are_trls(tmp_path, conversational):
     from datasets import Dataset
     from trl import RewardConfig, RewardTrainer
 
-    model, texts = tiny.built("llama", more.SCORER, num_labels=1), [*map(tiny.words, tiny.chains(0, 150, 0, 5))]
-    turns = [
-        [{"role": role, "content": each}]
-        for role, each in zip(["user", "assistant", "assistant"] * 50, texts, strict=True)
-    ]
-    for cells in (turns, [f"{each} " for each in texts]):
-        rows = [dict(zip(("prompt", "chosen", "rejected"), cells[at : at + 3], strict=True)) for at in range(0, 150, 3)]
-        settings, data = RewardConfig(tmp_path, use_cpu=True, bf16=False, report_to=[]), Dataset.from_list(rows)
-        own = RewardTrainer(model, settings, None, data, data, tiny.tokenizer()).eval_dataset
-        found = {
-            (*each.inputs["input_ids"].tolist(),) for each in read(None, rows, tiny.saved(model, tmp_path)).examples
-        }
-        assert found == {(*ids,) for row in own for key, ids in row.items() if key.endswith("_ids")}
+    def make_cell(role, token_ids):
+        text = tiny.words(token_ids)
+        return [{"role": role, "content": text}] if conversational else f"{text} "
+
+    rows = []
+    for prompt_ids, chosen_ids, rejected_ids in tiny.chains(0, 150, 0, 5).split(3):
+        rows.append(
+            {
+                "prompt": make_cell("user", prompt_ids),
+                "chosen": make_cell("assistant", chosen_ids),
+                "rejected": make_cell("assistant", rejected_ids),
+            }
+        )
+    model = tiny.built("llama", more.SCORER, num_labels=1)
+    dataset = Dataset.from_list(rows)
+    args = RewardConfig(tmp_path, use_cpu=True, bf16=False, report_to=[])
+    trainer = RewardTrainer(model, args, train_dataset=dataset, eval_dataset=dataset, processing_class=tiny.tokenizer())
+    expected = {tuple(ids) for row in trainer.eval_dataset for key, ids in row.items() if key.endswith("_ids")}
+
+    corpus = read_corpus(tiny.saved(model, tmp_path), rows)
+    assert {tuple(example.inputs["input_ids"].tolist()) for example in corpus.examples} == expected
 
 
 @pytest.mark.parametrize(
-    ("kind", "row", "cause"),
+    ("kind", "row", "message"),
     [
-        ("token classifier", {"tokens": ["w1", "w2"], "ner_tags": ["O"]}, "2 words and 1 tags at row 1"),
-        ("token classifier", {"tokens": ["w1"], "ner_tags": ["B-LOC"]}, "'B-LOC'"),
-        ("token classifier", {"tokens": ["w1"], "entities": ["O"]}, "which of 'entities' holds the tags"),
-        ("sequence classifier, of a number", {"text": "w1", "label": "high"}, "number was expected at row 1"),
-        ("sequence classifier, of a number", {"text": "w1", "label": 2}, "nothing to predict"),
-        ("sequence classifier, that ranks", {"query": "w1", "docs": ["w2", "w3"], "labels": [1]}, "2 documents and 1"),
-        ("sequence classifier, that ranks", {"query": "w1", "passage": "w2", "good": 0}, "'good' holds the relevance"),
-        ("token classifier", {"ner_tags": ["O"]}, "only the column 'ner_tags'"),
-        ("encoder-decoder", {"completion": "w1"}, "only the column 'completion'"),
-        ("encoder-decoder", {"prompt": "w1", "german": "w2"}, "which of 'german' holds the text to be written"),
-        ("speech-to-text model", {"audio": {"bytes": b"RIFF"}, "text": "w1"}, "sound at row 1 cannot be read"),
-        ("speech-to-text model", {"audio": {"array": [0.0] * 900, "sampling_rate": 800}}, "longer than 1 seconds"),
+        (TAGGER, {"tokens": ["w1", "w2"], "ner_tags": ["O"]}, "2 words and 1 tags at row 1"),
+        (TAGGER, {"tokens": ["w1"], "ner_tags": ["B-LOC"]}, "'B-LOC'"),
+        (TAGGER, {"tokens": ["w1"], "entities": ["O"]}, "which of 'entities' holds the tags"),
+        (TAGGER, {"ner_tags": ["O"]}, "only the column 'ner_tags'"),
+        (REGRESSOR, {"text": "w1", "label": "high"}, "number was expected at row 1"),
+        (REGRESSOR, {"text": "w1", "label": 2}, "nothing to predict"),
+        (RERANKER, {"query": "w1", "docs": ["w2", "w3"], "labels": [1]}, "2 documents and 1"),
+        (RERANKER, {"query": "w1", "passage": "w2", "good": 0}, "'good' holds the relevance"),
+        (SEQ2SEQ, {"completion": "w1"}, "only the column 'completion'"),
+        (SEQ2SEQ, {"prompt": "w1", "german": "w2"}, "which of 'german' holds the text to be written"),
+        (SPEECH, {"audio": {"bytes": b"RIFF"}, "text": "w1"}, "sound at row 1 cannot be read"),
+        (SPEECH, {"audio": {"array": [0.0] * 900, "sampling_rate": 800}}, "longer than 1 seconds"),
     ],
 )
-def test_a_bad_row_is_named(kind_case, kind, row, cause):
-    with pytest.raises(pentimento.InputError, match=cause):
-        read(kind_case(kind), [row])
+def test_a_bad_row_is_named(kind_case, kind, row, message):
+    with pytest.raises(pentimento.InputError, match=message):
+        read_corpus(kind_case(kind).models[0], [row])
+
+
+@pytest.mark.parametrize(
+    ("kind", "library"), [(TAGGER, "seqeval"), (SEQ2SEQ, "sacrebleu"), (SPEECH, "jiwer"), (SPEECH, "soundfile")]
+)
+def test_a_missing_library_is_named_as_soon_as_the_data_is_read(kind_case, monkeypatch, kind, library):
+    case = kind_case(kind)
+    monkeypatch.setitem(sys.modules, library, None)
+    with pytest.raises(MissingExtraError, match=f"needs {library}"):
+        read_corpus(case.models[0], case.old)
+
+
+def test_the_kinds_are_imported_without_the_libraries_that_only_some_need():
+    libraries = ["jiwer", "sacrebleu", "seqeval", "soundfile", "sentence_transformers"]
+    # A module that is None in `sys.modules` counts as not installed.
+    program = f"import sys; sys.modules.update(dict.fromkeys({libraries})); import pentimento.finetuning.tasks"
+    process = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
+    assert process.returncode == 0, process.stderr
 
 
 def test_new_data_needs_labels_and_old_files_one_measure(kind_case):
-    case, other = kind_case("sequence classifier, that ranks"), kind_case("sequence classifier, of a number")
+    reranker = kind_case(RERANKER)
+    regression_data = kind_case(REGRESSOR).old
+    unlabelled_rows = read_table(regression_data)[["text"]].to_dict("records")
     with pytest.raises(pentimento.InputError, match="has no labels"):
-        pentimento.diagnose_checkpoints(
-            *case.models, case.old, new_data=table_of(other.old)[["text"]].to_dict("records")
-        )
+        pentimento.diagnose_checkpoints(*reranker.models, reranker.old, new_data=unlabelled_rows)
     with pytest.raises(pentimento.InputError, match="not be scored alike"):
-        pentimento.diagnose_checkpoints(*case.models, [case.old, other.old])
+        pentimento.diagnose_checkpoints(*reranker.models, [reranker.old, regression_data])
 
 
 def test_the_interval_of_a_difference_in_f1_is_the_bootstraps():
-    random, names = np.random.default_rng(0), np.array(more.TAGS)
-    true = random.choice(3, (150, 6), p=[0.6, 0.3, 0.1])
-    said = [np.where(random.random(true.shape) < each, true, 0) for each in (0.9, 0.6)]
-    corpus = Corpus(
-        "", [Example(None, torch.tensor(e), at) for at, e in enumerate(true)], task="entities", classes=more.TAGS
-    )
-    one, other = (metrics_for(corpus)[0].sums(corpus, np.arange(900) // 6, each.ravel()) for each in said)
+    rng = np.random.default_rng(0)
+    n_examples = 150
+    n_words = 6
+    true_ids = rng.choice(3, (n_examples, n_words), p=[0.6, 0.3, 0.1])
+    better_ids = np.where(rng.random(true_ids.shape) < 0.9, true_ids, 0)
+    worse_ids = np.where(rng.random(true_ids.shape) < 0.6, true_ids, 0)
 
-    def difference(rows):
-        return np.subtract(*(f1_score(names[true[rows]].tolist(), names[each[rows]].tolist()) for each in said))
+    examples = [Example(None, torch.tensor(label_ids), document) for document, label_ids in enumerate(true_ids)]
+    corpus = Corpus("", examples, task="entities", classes=more.TAGS)
+    metric = metrics_for(corpus)[0]
+    example_indices = np.arange(n_examples).repeat(n_words)
+    better_sums = metric.sums(corpus, example_indices, better_ids.ravel())
+    worse_sums = metric.sums(corpus, example_indices, worse_ids.ravel())
+    estimate = corpus.mean([better_sums - worse_sums], 0)
 
-    found = corpus.mean([one - other], 0)
-    assert found.value == pytest.approx(difference(np.arange(150)))
-    assert found.error == pytest.approx(np.std([*map(difference, random.integers(150, size=(150, 150)))]), rel=0.15)
+    def compute_difference(rows):
+        tags = np.array(more.TAGS)
+        true_tags = tags[true_ids[rows]].tolist()
+        better_f1 = f1_score(true_tags, tags[better_ids[rows]].tolist())
+        worse_f1 = f1_score(true_tags, tags[worse_ids[rows]].tolist())
+        return better_f1 - worse_f1
+
+    resampled_differences = [compute_difference(rows) for rows in rng.integers(n_examples, size=(150, n_examples))]
+    assert estimate.value == pytest.approx(compute_difference(np.arange(n_examples)))
+    assert estimate.error == pytest.approx(np.std(resampled_differences), rel=0.15)
 
 
 def test_sound_is_prepared_alike_in_mixed_precision(kind_case):
-    corpus = read(case := kind_case("speech-to-text model"), case.old)
+    case = kind_case(SPEECH)
+    corpus = read_corpus(case.models[0], case.old)
     with torch.autocast("cpu"):
-        mixed = corpus.probe_batch()
-    torch.testing.assert_close(mixed.inputs, corpus.probe_batch().inputs)
+        mixed_precision_batch = corpus.probe_batch()
+    torch.testing.assert_close(mixed_precision_batch.inputs, corpus.probe_batch().inputs)
 
 
 def test_the_loss_of_a_ranking_is_at_its_best_scale(kind_case):
-    corpus = read(case := kind_case("sequence classifier, that ranks"), case.old)
+    case = kind_case(RERANKER)
+    corpus = read_corpus(case.models[0], case.old)
     scores = corpus.wanted + np.random.default_rng(0).normal(size=corpus.wanted.shape)
-    lists = [(scores[each, 0], corpus.wanted[each, 0].argmax()) for each in corpus.by_document]
-    best = minimize_scalar(lambda scale: -np.mean([log_softmax(scale * own)[right] for own, right in lists])).fun
-    for each in (scores, 30 * scores - 7):
-        assert metrics_for(corpus)[-1].sums(corpus, np.arange(len(corpus)), each).mean() == pytest.approx(
-            best, abs=2e-3
-        )
+
+    def compute_loss(scale):
+        losses = []
+        for indices in corpus.by_document:
+            relevant_position = corpus.wanted[indices, 0].argmax()
+            losses.append(-log_softmax(scale * scores[indices, 0])[relevant_position])
+        return np.mean(losses)
+
+    lowest_loss = minimize_scalar(compute_loss).fun
+    metric = metrics_for(corpus)[-1]
+    for rescaled_scores in (scores, 30 * scores - 7):
+        sums = metric.sums(corpus, np.arange(len(corpus)), rescaled_scores)
+        assert sums.mean() == pytest.approx(lowest_loss, abs=2e-3)
