@@ -150,7 +150,6 @@ def compare_speeds() -> None:
         "sgd, 16 seeds": engine(16),
         "sgd, 32 seeds": engine(32),
         "sgd, 32 seeds, D = 1e6": engine(32, dim=10**6),
-        "sgd, 32 seeds, ziggurat": engine(32, sampler="ziggurat"),
         "their random numbers alone": lambda: (
             96e6 / timed(lambda: draws_alone(draws, streams, 187_500, (0,) * LANES), 1)
         ),

@@ -225,11 +225,6 @@ def test_the_lanes_draws_have_their_distributions_alone_or_together(dim):
         assert np.abs(np.corrcoef(np.c_[normals, normals**2, squares].T) - np.eye(9)).max() < 0.012
 
 
-def test_the_ziggurat_gives_a_seed_the_run_of_the_first_release():
-    result = simulate(Experiment(dim=100, steps=3000, points=4), engine="sgd", seeds=19, sampler="ziggurat")
-    np.testing.assert_allclose(result.Q[0, [0, 18], -1, 0, 0], [0.029727481160807746, 0.0018499653278355149], rtol=1e-9)
-
-
 def test_long_bursts_of_replay_are_followed_one_by_one():
     bursts = replace(BRISK, dim=100_000, tasks=3, replay_period=150_000, replay_duration=100_000)
     assert gap_to_ode("sgd", bursts, 1) < 0.004

@@ -149,7 +149,7 @@ def test_a_shared_first_phase_is_solved_once(monkeypatch):
 
 
 def test_results_do_not_depend_on_workers_or_on_the_store(tmp_path, monkeypatch):
-    monkeypatch.setattr(importlib.import_module("pentimento.theory.simulate"), "_CELL_SECONDS", 0)
+    monkeypatch.setattr("pentimento.theory.cells._CELL_SECONDS", 0)
     options = {"engine": "sgd", "seeds": 22, "sweep": {"similarity": [0, 0.5, 1]}}
     one = simulate(BRISK, workers=1, **options)
     xr.testing.assert_identical(one, simulate(BRISK, workers=2, store=tmp_path, **options))

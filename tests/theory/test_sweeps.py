@@ -1,7 +1,9 @@
 """What sweeps need: diverged runs, partial starts, and orders of tasks."""
 
 import itertools
+import tarfile
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -9,6 +11,7 @@ import pytest
 import xarray as xr
 
 from pentimento import Experiment, InputError, load_result, simulate, tables
+from pentimento.common.results import settings_of
 from pentimento.theory.engines import ode
 
 BRISK = Experiment(lr=0.5, init_variance=0.3, time=4, points=2, dim=60)
@@ -137,9 +140,31 @@ def test_refusals(changes, options, message):
         simulate(Experiment(**changes), **options)
 
 
-def test_a_store_goes_on_with_the_sampler_that_began_it(tmp_path, monkeypatch):
-    options = {"engine": "sgd", "seeds": 24, "store": tmp_path, "workers": 1}
-    monkeypatch.setattr("pentimento.theory.simulate._CELL_SECONDS", 0)
-    first = simulate(BRISK, **options, sampler="ziggurat")
-    monkeypatch.setattr("pentimento.common.workers._attempt", lambda *_: pytest.fail("The stored cells were not used."))
-    xr.testing.assert_equal(simulate(BRISK, **options), first)
+def test_cells_that_the_ziggurat_drew_are_kept_and_the_missing_ones_are_made(tmp_path, monkeypatch):
+    """The release 6ce9a07 stored this sweep with `sampler="ziggurat"`, in cells of eight runs and of two."""
+    with tarfile.open(Path(__file__).parents[1] / "stored/cells-ziggurat-6ce9a07.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.setattr("pentimento.theory.cells._CELL_SECONDS", 0)
+
+    def run(store):
+        return simulate(Experiment(dim=100, steps=3000, points=4), engine="sgd", seeds=10, workers=1, store=store)
+
+    stored = run(tmp_path)
+    assert stored.Q[0, [0, 9], -1, 0, 0].values.tolist() == [0.029727481160807687, 0.0024296302063809604]
+    assert settings_of(stored)["sampler"] == "ziggurat"
+
+    (tmp_path / "run_cell-183a003713c88aadb1e9035d.nc").write_bytes(b"damaged")
+    resumed = run(tmp_path)
+    xr.testing.assert_equal(resumed.isel(seed=slice(8)), stored.isel(seed=slice(8)))
+    xr.testing.assert_equal(resumed.isel(seed=[8, 9]), run(None).isel(seed=[8, 9]))
+    assert settings_of(resumed)["sampler"] == "box-muller and ziggurat"
+    xr.testing.assert_identical(run(tmp_path), resumed)
+
+
+@pytest.mark.parametrize("sampler", ["box-muller", "ziggurat"])
+def test_a_file_that_names_a_sampler_opens(cli, tmp_path, caplog, sampler):
+    options = ["--engine", "sgd", "--steps", 10, "--similarity", 0.5, "--json"]
+    (tmp_path / "run.toml").write_text(f'sampler = "{sampler}"')
+    assert cli("simulate", tmp_path / "run.toml", *options).json == cli("simulate", *options).json
+    assert ("sampler is ignored" in caplog.text) == (sampler == "ziggurat")
+    assert "there is no setting 'sampler'" in cli("simulate", "--set", f"sampler={sampler}").err

@@ -77,7 +77,7 @@ def command(
     tuning: dict[str, Any] = {"budget": budget, "budget_of": budget_of, "max_lr": max_lr, "pieces": pieces}
     check_out(out, "schedule" if optimise else "simulation", [config, start])
     if optimise:
-        unused = {"--engine": arguments.pop("engine", "ode") != "ode", "sampler": arguments.pop("sampler", "")}
+        unused = {"--engine": arguments.pop("engine", "ode") != "ode"}
         unused["--mark-diverged"] = arguments.pop("mark_diverged", False)
         refuse((name for name, given in unused.items() if given), "with --optimise")
         with progress_bar("Optimising") as progress:

@@ -1,5 +1,6 @@
 """Settings as people type them: in a TOML file, or as text on the command line."""
 
+import logging
 import tomllib
 from collections.abc import Mapping
 from itertools import permutations
@@ -11,7 +12,7 @@ from pentimento.common.errors import check_version
 from pentimento.theory.experiment import SETTINGS, Experiment, check_names
 from pentimento.theory.given import read_start
 
-_OF_THE_RUN = ("engine", "seed", "seeds", "start", "mark_diverged", "sampler")
+_OF_THE_RUN = ("engine", "seed", "seeds", "start", "mark_diverged")
 _EITHER = ({"time", "steps"}, {"seed", "seeds"})
 _SIMILARITIES = [tenths / 10 for tenths in range(11)]
 _MOST_RANKED = 6
@@ -26,6 +27,11 @@ def read_config(path: Path) -> dict[str, Any]:
     if not content:
         raise InputError(f"{path} holds no settings. To run the defaults, leave the file out.")
     check_version(path, content.pop("format_version", 1), 1)
+    # A stored file may name a sampler for the `sgd` engine, which has only one.
+    if content.pop("sampler", "box-muller") != "box-muller":
+        logging.getLogger("pentimento").warning(
+            "%s: sampler is ignored. Examples come from the same distribution, but a seed gives other ones.", path
+        )
     check_names(content, str(path), [*SETTINGS, *_OF_THE_RUN, "sweep"])
     if not isinstance(sweep := content.get("sweep", {}), dict):
         raise InputError(f"{path}: sweep must be a table, [sweep], with a list of values for each setting.")

@@ -15,21 +15,21 @@ from numba.core import event
 
 from pentimento.common import InputError, PathLike, Progress
 from pentimento.common.results import stamp
-from pentimento.common.sweep import compute_cell_paths, stored_as
+from pentimento.common.sweep import compute_cell_paths, load_cell, stored_as
 from pentimento.common.sweep import sweep as run_cells
 from pentimento.theory.capabilities import check_engine, seconds
+from pentimento.theory.cells import name_sampler, plan_cells
 from pentimento.theory.course import Course
-from pentimento.theory.engines.sgd import LANES, SAMPLERS
+from pentimento.theory.engines.sgd import LANES
 from pentimento.theory.experiment import Experiment, check_names, settings_in
 from pentimento.theory.gather import gather, stack
 from pentimento.theory.given import read_start, similarity_of
 from pentimento.theory.measures import measure
 from pentimento.theory.running import run_courses
-from pentimento.theory.values import Choice, Range
+from pentimento.theory.values import Range
 
 _MAX_RUNS, _MAX_NUMBERS = 10**6, 5 * 10**8
 _WORTH_A_PROCESS = 4.0  # Seconds of work below which starting workers costs more than it saves.
-_CELL_SECONDS = 2.0
 _TEACHER_SETTINGS = ("similarity", "similarities", "relation", "shared_units")
 
 
@@ -41,7 +41,6 @@ def simulate(
     seeds: int | Iterable[int] = 1,
     start: PathLike | Mapping[str, Any] | None = None,
     mark_diverged: bool = False,
-    sampler: str | None = None,
     workers: int | None = None,
     scheduler: str | None = None,
     store: PathLike | None = None,
@@ -65,8 +64,6 @@ def simulate(
             `student_teacher`. It sets those sizes; what it lacks is drawn.
         mark_diverged: Let the sweep go on if a run diverges. That run is true in `diverged`, and NaN from the start
             of the task in which it did.
-        sampler: How "sgd" draws its examples: by "box-muller", or by the slower "ziggurat", which gives a seed the
-            run that it had in the first release. By default the first, unless `store` was begun with the second.
         workers: The number of processes; by default one per core, unless the work is too small to gain.
         scheduler: The address of a Dask scheduler to use in place of local processes.
         store: A folder that keeps finished runs, so that a killed sweep resumes.
@@ -95,23 +92,7 @@ def simulate(
     # Seeds vary slowest, so that runs with the same first phase land in the same cell.
     runs = list(product(seeds, [settings_in(each) for each in grid]))
     work = len(seeds) * sum(seconds(engine, each) for each in grid)
-    common = {"engine": engine} | ({"mark_diverged": True} if mark_diverged else {})
-
-    def in_cells(sampler: str) -> list[dict[str, Any]]:
-        """The ziggurat's cells are as earlier releases stored them."""
-        newer = {"sampler": sampler} if engine == "sgd" and sampler != "ziggurat" else {}
-        together = {"ode": len(axes["similarity"]), "sgd": LANES if newer else 8, "weights": 1}[engine]
-        size = together * max(1, int(_CELL_SECONDS * count / work / together))
-        return [common | newer | {"runs": runs[first : first + size]} for first in range(0, count, size)]
-
-    def is_begun(sampler: str) -> bool:
-        return store is not None and any(
-            path.exists() for path in compute_cell_paths(store, _run_cell, in_cells(sampler), given)
-        )
-
-    begun = filter(is_begun, SAMPLERS)
-    sampler = next(begun, SAMPLERS[0]) if sampler is None else Choice(SAMPLERS).check("sampler", sampler)
-    cells = in_cells(sampler)
+    cells = plan_cells(runs, engine, mark_diverged, len(axes["similarity"]), work, partial(_is_stored, store, given))
     workers = 1 if workers is None and work < _WORTH_A_PROCESS else workers
     with event.install_listener("numba:compile", _CompileNotice()):
         if len(cells) > 1 and workers != 1 and scheduler is None:
@@ -122,7 +103,9 @@ def simulate(
     result = gather(parts, axes, seeds, experiment.horizons)
     settings = asdict(experiment) | {"engine": engine, "seeds": seeds, "start": "given" if given else "drawn"}
     settings = {name: value for name, value in settings.items() if name not in swept}
-    return stamp(result, "simulation", settings | {"sweep": axes} | ({"sampler": sampler} if engine == "sgd" else {}))
+    return stamp(
+        result, "simulation", settings | {"sweep": axes} | ({"sampler": name_sampler(cells)} if engine == "sgd" else {})
+    )
 
 
 def prepared(
@@ -159,10 +142,19 @@ def _run_cell(cell: Mapping[str, Any], **given: np.ndarray) -> xr.Dataset:
     courses = [Course(Experiment(**settings), seed, given, engine == "weights") for seed, settings in cell["runs"]]
     marking = cell.get("mark_diverged", False)
     train = import_module(f"pentimento.theory.engines.{engine}").train
-    train = partial(train, sampler=cell.get("sampler", "ziggurat")) if engine == "sgd" else train
     run_courses(courses, train, mark_diverged=marking)
     marks = [{"diverged": np.array(course.diverged_in is not None)} if marking else {} for course in courses]
     return stack([measure(course) | mark for course, mark in zip(courses, marks, strict=True)])
+
+
+def _is_stored(
+    store: PathLike | None, given: Mapping[str, np.ndarray], cells: Sequence[Mapping[str, Any]]
+) -> list[bool]:
+    if store is None:
+        return [False] * len(cells)
+    return [
+        path.exists() and load_cell(path) is not None for path in compute_cell_paths(store, _run_cell, cells, given)
+    ]
 
 
 def _compile(engine: str) -> None:

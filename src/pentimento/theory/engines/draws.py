@@ -2,8 +2,7 @@
 
 A step's row holds `size` normals, a χ² for the other dimensions, a normal for the label's noise, and two spare places.
 Box and Muller's normals need no table and reject nothing, so every lane takes the same path. They have single
-precision, as PyTorch's have, and reach 6.7 standard deviations. The ziggurat has double precision, goes lane by lane,
-and is several times slower.
+precision, as PyTorch's have, and reach 6.7 standard deviations.
 """
 
 import math
@@ -12,7 +11,6 @@ from typing import Any
 import numpy as np
 from numba.extending import register_jitable
 
-from pentimento.common.kernels import kernel
 from pentimento.theory.engines.activations import interpolated
 from pentimento.theory.engines.lanes import (
     as_lanes,
@@ -25,7 +23,7 @@ from pentimento.theory.engines.lanes import (
     on_bits,
     sqrt,
 )
-from pentimento.theory.engines.sampling import FACTOR_1, FACTOR_2, GAMMA, SHIFT_1, SHIFT_2, accepted, chi_square, normal
+from pentimento.theory.engines.sampling import FACTOR_1, FACTOR_2, GAMMA, SHIFT_1, SHIFT_2, accepted, chi_square
 
 _ROOT_HALF, _ONE = (int(np.float32(number).view(np.int32)) for number in (math.sqrt(0.5), 1))
 _LOG = interpolated(lambda s: 2 * np.arctanh(np.sqrt(s)) / np.sqrt(s), 0, (3 - 2 * math.sqrt(2)) ** 2, 5)
@@ -110,18 +108,3 @@ def _chi_squares(draws: np.ndarray, steps: int, freedom: int, width: Any) -> Non
                 word = draws[step, size + 3].view(np.uint64)[lane]
                 if not accepted(draws[step, size + 2, lane], (np.int64(word >> np.uint64(11)) + 1) * 2.0**-53, shape):
                     draws[step, size, lane] = chi_square(freedom, word)[0]
-
-
-@kernel()
-def ziggurat(draws: np.ndarray, steps: int, streams: np.ndarray, dim: int, noisy: bool) -> None:
-    """Fill draws[step, :, lane], one lane after another."""
-    size = draws.shape[1] - 4
-    for lane in range(streams.shape[1]):
-        stream = streams[0, lane]
-        for step in range(steps):
-            for axis in range(size):
-                draws[step, axis, lane], stream = normal(stream)
-            draws[step, size, lane], stream = chi_square(dim - size, stream)
-            if noisy:
-                draws[step, size + 1, lane], stream = normal(stream)
-        streams[0, lane] = stream

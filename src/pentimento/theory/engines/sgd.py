@@ -15,17 +15,16 @@ import numpy as np
 
 from pentimento.common.kernels import kernel
 from pentimento.theory.engines.activations import activate
-from pentimento.theory.engines.draws import box_muller, ziggurat
+from pentimento.theory.engines.draws import box_muller
 from pentimento.theory.engines.lanes import aligned, as_lanes, fma, if_above, sqrt
 from pentimento.theory.engines.lesson import Lesson, Trace, sane, split, task_at, trace_of
 
-SAMPLERS = ("box-muller", "ziggurat")
 LANES = 32
 _WIDTHS = {1: 1, 3: 16, 17: LANES}  # From so many runs on, so many lanes are quickest.
 _BLOCK = 16  # Steps whose random numbers are drawn together.
 
 
-def train(lessons: Sequence[Lesson], sampler: str = SAMPLERS[0]) -> list[Trace | None]:
+def train(lessons: Sequence[Lesson]) -> list[Trace | None]:
     """Run lessons, those of the same shape side by side in SIMD lanes."""
     alike = defaultdict(list)
     for lesson in lessons:
@@ -38,11 +37,11 @@ def train(lessons: Sequence[Lesson], sampler: str = SAMPLERS[0]) -> list[Trace |
         while waiting:
             width = max(width for runs, width in _WIDTHS.items() if len(waiting) >= runs)
             group, waiting = waiting[:width], waiting[width:]
-            traces.update(zip(group, _train_together(group, width, sampler), strict=True))
+            traces.update(zip(group, _train_together(group, width), strict=True))
     return [traces[lesson] for lesson in lessons]
 
 
-def _train_together(group: list[Lesson], width: int, sampler: str) -> list[Trace | None]:
+def _train_together(group: list[Lesson], width: int) -> list[Trace | None]:
     first, rules = group[0], group[0].rules
     units, size = first.learner.student.shape
 
@@ -61,11 +60,9 @@ def _train_together(group: list[Lesson], width: int, sampler: str) -> list[Trace
 
     padded = group + [first] * (width - len(group))
     arrays = [aligned(np.stack(part, axis=-1)) for part in zip(*map(per_lane, padded), strict=True)]
-    drawing = group if sampler == "ziggurat" else padded
-    streams = aligned(np.array([[lesson.learner.stream for lesson in drawing]], np.uint64))
+    streams = aligned(np.array([[lesson.learner.stream for lesson in padded]], np.uint64))
     scratch = aligned(np.zeros((_BLOCK, size + 4, width))), aligned(np.zeros((units + 5, units, width)))
-    switches = bool(first.noise.any()), sampler == "ziggurat"
-    settings = (*rules[:4], *switches, first.head_of, first.mix, first.teacher_kinds, (0,) * width)
+    settings = (*rules[:4], bool(first.noise.any()), first.head_of, first.mix, first.teacher_kinds, (0,) * width)
     arguments: list[Any] = [streams, *arrays, *scratch, *settings]
     records = [np.full((len(first.steps) - 1, *array.shape), np.nan) for array in arrays[:3]]
     for index, (begin, end) in enumerate(zip(first.steps, first.steps[1:], strict=False)):
@@ -89,7 +86,7 @@ def _advance(
     fixed: Any, rest: Any, heads: Any, teachers: Any, teacher_heads: Any, noise: Any,
     rates: Any, kept: Any, drawn: Any, draws: Any, scratch: Any,
     dim: int, activation: int, period: int, duration: int,
-    noisy: bool, by_lane: bool, head_of: Any, mix: Any, teacher_kinds: Any, width: Any,
+    noisy: bool, head_of: Any, mix: Any, teacher_kinds: Any, width: Any,
 ) -> None:  # fmt: skip
     """Take steps `begin` to `end` in place. Only the lower triangle of P is kept up."""
     A, P, h = as_lanes(fixed, width), as_lanes(rest, width), as_lanes(heads, width)
@@ -102,10 +99,7 @@ def _advance(
 
     for block in range(begin, end, _BLOCK):
         count = min(_BLOCK, end - block)
-        if by_lane:
-            ziggurat(draws, count, streams, dim, noisy)
-        else:
-            box_muller(draws, count, streams, dim, noisy, width)
+        box_muller(draws, count, streams, dim, noisy, width)
         for s in range(count):
             task = task_at(block + s, len(head_of), period, duration, mix)
             head = np.uint64(head_of[task])
