@@ -55,7 +55,7 @@ def test_the_shortcuts_for_many_stimuli_cost_little(monkeypatch):
     code = cloud(40, 60, 4.5)
     table = trials([code, code + cloud(40, 60, 3, seed=1)], repeats=8)
     exact = last(repair(table))
-    for module in ("objectives.classification", "recordings.recalibration.follow"):
+    for module in ("common.objectives.classification", "recordings.recalibration.follow"):
         monkeypatch.setattr(f"pentimento.{module}.MANY_CLASSES", 20)
     monkeypatch.setattr("pentimento.common.objectives.classification._SAMPLED_CLASSES", 12)
     quick = last(repair(table))
