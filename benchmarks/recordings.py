@@ -2,12 +2,13 @@
 
     python benchmarks/recordings.py DATA
 
-DATA holds recordings/emg.parquet and recordings/gas.parquet. Each rival is tried on raw, standardised and
+DATA holds recordings/emg.parquet and recordings/gas.parquet. Each baseline is tried on raw, standardised and
 logarithmic channels, and gets whichever does best on the test trials of a row.
 """
 
 import argparse
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,78 +19,94 @@ from scipy.linalg import fractional_matrix_power
 import pentimento
 from pentimento.common.linear.readout import Readout
 from pentimento.common.objectives import CLASSIFICATION
-from pentimento.recordings.decode import Decoding, spread
 from pentimento.recordings.layout import Layout
-from pentimento.recordings.recalibration.choice import choose_method, recalibrated
-from pentimento.recordings.recalibration.folds import folds_of
-from pentimento.recordings.recalibration.problem import Decoder, Problem, on_a_log_scale
-from pentimento.recordings.trials import read_recordings
+from pentimento.recordings.recalibration.folds import make_folds
+from pentimento.recordings.recalibration.problem import Decoder, Problem, fit_on_log_scale
+from pentimento.recordings.recalibration.selection import recalibrate, select_method
+from pentimento.recordings.recording import read_recordings
+from pentimento.recordings.training import DecoderTrainer, compute_channel_std
 
-PLAIN, SCALED = (Decoding(CLASSIFICATION, scale, seed=0) for scale in (False, True))
+UNSCALED = DecoderTrainer(CLASSIFICATION, scale_channels=False, seed=0)
+SCALED = DecoderTrainer(CLASSIFICATION, scale_channels=True, seed=0)
 
 
-def mapped(problem, decoding, matrix):
-    """The reference's decoder, after the later day is centred and multiplied by `matrix`."""
-    old = decoding.fit(problem.reference, problem.targets)
+def fit_with_linear_map(problem, trainer, matrix):
+    """Fit the reference's decoder, and apply it after the later day is centred and multiplied by `matrix`."""
+    old = trainer.fit(problem.reference, problem.reference_targets)
     weight = old.weight @ matrix.T
     bias = old.bias + old.weight @ problem.reference.mean(0) - weight @ problem.later.mean(0)
     return Readout(weight, bias, old.classes)
 
 
-def z_scoring(problem, decoding):
-    return mapped(problem, decoding, np.diag(spread(problem.reference) / spread(problem.later)))
+def fit_z_scoring(problem, trainer):
+    gains = compute_channel_std(problem.reference) / compute_channel_std(problem.later)
+    return fit_with_linear_map(problem, trainer, np.diag(gains))
 
 
-def coral(problem, decoding):
+def fit_coral(problem, trainer):
     """Whiten the later day and colour it as the reference, with the identity added to both correlation matrices."""
-    units = [spread(day) for day in (problem.later, problem.reference)]
-    later, reference = (
-        np.cov((day / unit).T) + np.eye(len(unit))
-        for day, unit in zip((problem.later, problem.reference), units, strict=True)
-    )
+    later_std = compute_channel_std(problem.later)
+    reference_std = compute_channel_std(problem.reference)
+    identity = np.eye(len(later_std))
+    later = np.cov((problem.later / later_std).T) + identity
+    reference = np.cov((problem.reference / reference_std).T) + identity
     matrix = (fractional_matrix_power(later, -0.5) @ fractional_matrix_power(reference, 0.5)).real
-    return mapped(problem, decoding, matrix / units[0][:, None] * units[1])
+    return fit_with_linear_map(problem, trainer, matrix / later_std[:, None] * reference_std)
 
 
-def pooled(problem, decoding):
-    return decoding.fit(np.vstack([problem.reference, problem.labelled]), np.append(problem.targets, problem.given))
+def fit_pooled(problem, trainer):
+    responses = np.vstack([problem.reference, problem.labelled])
+    return trainer.fit(responses, np.append(problem.reference_targets, problem.later_targets))
 
 
-def rivals(table, keys, exemplars):
-    """Mean scores over the later days, by method and by how the channels are prepared."""
-    layout = Layout.of(objective="classification", **keys)
+BASELINES = {"z-scoring": fit_z_scoring, "CORAL": fit_coral, "pooled": fit_pooled}
+
+
+def score_baseline(folds, fit_baseline, channels):
+    """Score a baseline on "raw", "standardised" or "logarithmic" channels."""
+
+    def fit(test_block):
+        problem = folds.problem(test_block)
+        if channels == "logarithmic":
+            return fit_on_log_scale(partial(fit_baseline, trainer=UNSCALED), problem)
+        return Decoder.linear(fit_baseline(problem, SCALED if channels == "standardised" else UNSCALED))
+
+    return folds.score(fit, UNSCALED)
+
+
+def score_baselines(table, keys, exemplars):
+    """Average each baseline's scores over the later days, with the preparation of the channels that suits it best."""
+    layout = Layout.from_options(objective="classification", **keys)
     (recording,) = read_recordings(table, layout)[0].values()
     scores = defaultdict(list)
     for day in recording.days[1:]:
-        folds = folds_of(recording.days[0], day, layout, exemplars, blocks=5)
-        for name, rival in {"z-scoring": z_scoring, "CORAL": coral, "pooled": pooled}.items():
-            forms = (
-                lambda problem, rival=rival: Decoder.linear(rival(problem, PLAIN)),
-                lambda problem, rival=rival: Decoder.linear(rival(problem, SCALED)),
-                lambda problem, rival=rival: on_a_log_scale(lambda each: rival(each, PLAIN), problem),
-            )
-            for number, form in enumerate(forms):
-                scores[name, number].append(folds.score(lambda block, f=form, on=folds: f(on.problem(block)), PLAIN))
-        scores["all labels", 0].append(with_all_labels(folds))
-    return pd.Series({key: np.mean(values) for key, values in scores.items()}).groupby(level=0, sort=False).max()
+        folds = make_folds(recording.days[0], day, layout, exemplars, max_blocks=5)
+        for name, fit_baseline in BASELINES.items():
+            for channels in ("raw", "standardised", "logarithmic"):
+                scores[name, channels].append(score_baseline(folds, fit_baseline, channels))
+        scores["all labels", "raw"].append(score_with_all_labels(folds))
+    means = pd.Series({key: np.mean(values) for key, values in scores.items()})
+    return means.groupby(level=0, sort=False).max()
 
 
-def with_all_labels(folds):
-    """Our own method, given the label of every trial outside the scored block: a harder goal than the probe."""
-    first = folds.reference
-    method, old = choose_method(first, 1, PLAIN), PLAIN.fit(first.responses, first.targets)
+def score_with_all_labels(folds):
+    """Score our own method, given the label of every trial outside the test block: a harder goal than the probe."""
+    reference = folds.reference
+    method = select_method(reference, 1, UNSCALED)
+    old = UNSCALED.fit(reference.responses, reference.targets)
 
-    def fit(block):
-        rows = folds.blocks != block
-        problem = Problem(first.responses, first.targets, folds.responses[rows], folds.targets[rows])
-        return recalibrated(method, problem, old, PLAIN)
+    def fit(test_block):
+        train = folds.blocks != test_block
+        problem = Problem(reference.responses, reference.targets, folds.responses[train], folds.targets[train])
+        return recalibrate(method, problem, old, UNSCALED)
 
-    return folds.score(fit, PLAIN)
+    return folds.score(fit, UNSCALED)
 
 
 def with_only_exemplars(table, keys, exemplars):
     """Score the decoders that are saved when the later days have no labels but the calibration's."""
-    day, label = keys["phase_column"], keys["label_column"]
+    day = keys["phase_column"]
+    label = keys["label_column"]
     hidden = (table[day] > table[day].min()) & (table.groupby([day, label]).cumcount() >= exemplars)
     result = pentimento.repair_trials(table.assign(**{label: table[label].mask(hidden)}), exemplars=exemplars, **keys)
     test = table[hidden]
@@ -109,7 +126,7 @@ def row(name, table, keys, exemplars):
     change = (result.repaired - result.continual).values.ravel()
     harm = {"days": int(np.isfinite(change).sum()), "harmed": int((change < -0.05).sum()), "worst": np.nanmin(change)}
     harm |= {"kept": int((result.way == "old").sum()), **with_only_exemplars(table, keys, exemplars)}
-    return {"data": name, "labels": exemplars, **scores, **rivals(table, keys, exemplars), **harm}
+    return {"data": name, "labels": exemplars, **scores, **score_baselines(table, keys, exemplars), **harm}
 
 
 def main():

@@ -5,7 +5,7 @@ import pandas as pd
 from scipy.stats import ortho_group
 
 from pentimento.recordings.layout import Layout
-from pentimento.recordings.trials import read_recordings
+from pentimento.recordings.recording import read_recordings
 
 KEYS = {"phase_column": "day", "label_column": "stimulus"}
 
@@ -46,13 +46,13 @@ def movement(codes, samples=300, seed=0):
 
 def read(table, **options):
     """The one recording of a table, and its warnings as one text."""
-    runs, notices = read_recordings(table, Layout.of(**{"objective": "classification"} | KEYS | options))
+    runs, notices = read_recordings(table, Layout.from_options(**{"objective": "classification"} | KEYS | options))
     (recording,) = runs.values()
     return recording, " ".join(map(str, notices + recording.notices))
 
 
-def assert_same(found, expected, names=True):
-    for one, other in zip(found.days, expected.days, strict=True):
+def assert_same(actual, expected, names=True):
+    for one, other in zip(actual.days, expected.days, strict=True):
         np.testing.assert_array_equal(one.responses, other.responses)
         np.testing.assert_array_equal(one.targets, other.targets)
         assert one.name == other.name or not names

@@ -22,7 +22,10 @@ if TYPE_CHECKING:
     from pentimento.continual.pytorch.writing.realigner import Realigner
     from pentimento.continual.realign import realign
     from pentimento.finetuning.api import diagnose_checkpoints, repair_checkpoints
-    from pentimento.recordings import decode_trials, diagnose_trials, repair_trials, trial_table
+    from pentimento.recordings.decode import decode_trials
+    from pentimento.recordings.diagnose import diagnose_trials
+    from pentimento.recordings.repair import repair_trials
+    from pentimento.recordings.table import trial_table
     from pentimento.theory.control import optimise
     from pentimento.theory.experiment import Experiment
     from pentimento.theory.mixing import MixingSettings, mix
@@ -38,7 +41,10 @@ _HOMES = {
     "common.results": ["load_result", "save_result"],
     "continual.pytorch.recording.recorder": ["Recorder"],
     "continual.pytorch.writing.realigner": ["Realigner"],
-    "recordings": ["decode_trials", "diagnose_trials", "repair_trials", "trial_table"],
+    "recordings.decode": ["decode_trials"],
+    "recordings.diagnose": ["diagnose_trials"],
+    "recordings.repair": ["repair_trials"],
+    "recordings.table": ["trial_table"],
     "common.saved_heads": ["save_heads"],
     "common.report.kinds": ["figures", "summary", "tables", "write_report"],
     "theory.control": ["optimise"],

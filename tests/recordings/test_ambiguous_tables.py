@@ -152,7 +152,7 @@ def test_dates_whose_order_depends_on_the_reading(dates, order):
     with pytest.raises(InputError, match="--date-order"):
         read(table)
     recording = read(table, date_order=order)[0]
-    assert recording.position_of(dates[1]) == 1
+    assert recording.find_day_index(dates[1]) == 1
     for day, expected in zip(recording.days, CLEAN.days[:2], strict=True):
         np.testing.assert_array_equal(day.responses, expected.responses)
 

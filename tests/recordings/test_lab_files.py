@@ -13,7 +13,7 @@ from simulated_trials import KEYS, assert_same, cloud, read, trials
 
 from pentimento import InputError, decode_trials, repair_trials, save_result, trial_table
 from pentimento.recordings.layout import Layout
-from pentimento.recordings.trials import read_recordings
+from pentimento.recordings.recording import read_recordings
 
 NAMES = [f"n{at}" for at in range(6)]
 TABLE = trials([cloud(3, 6, 12, seed) for seed in range(3)], repeats=8, days=[1, 2, 10])
@@ -42,9 +42,9 @@ def repaired(files, **options):
 def assert_decoded(result, given, day, /, **options):
     """By that day's decoder, rightly, and with nothing to warn of."""
     with warnings.catch_warnings(action="error", category=UserWarning):
-        found = decode_trials(result, given, **options)
-    assert (found.prediction.astype(float) == DAYS[day][1]).mean() > 0.95
-    return found
+        actual = decode_trials(result, given, **options)
+    assert (actual.prediction.astype(float) == DAYS[day][1]).mean() > 0.95
+    return actual
 
 
 def as_frames(responses):
@@ -52,8 +52,8 @@ def as_frames(responses):
     return (responses[:, None] + np.array([-2, 2, 0, 0])[:, None]).reshape(-1, responses.shape[1])
 
 
-def assert_close(found, expected=CLEAN):
-    for one, other in zip(found.days, expected.days, strict=True):
+def assert_close(actual, expected=CLEAN):
+    for one, other in zip(actual.days, expected.days, strict=True):
         np.testing.assert_allclose(one.responses, other.responses, atol=1e-9)
         np.testing.assert_array_equal(one.targets, other.targets)
 
@@ -74,8 +74,8 @@ def test_frames_in_segments_with_labels_in_another_file(cli):
     with pytest.raises(InputError, match="--segment-file"):
         read("m1/events_{day}.mat", **BY_FILE, **options)
     options["segment_file"] = "log_{day}.csv"
-    found, said = read("m1/events_{day}.mat", **BY_FILE, **options)
-    assert_close(found)
+    actual, said = read("m1/events_{day}.mat", **BY_FILE, **options)
+    assert_close(actual)
     assert_close(read(sorted(Path("m1").glob("events*")), **BY_FILE, **options)[0])
     assert "left out: 4 (8 frames, 4 labels)" in said
 
@@ -83,8 +83,8 @@ def test_frames_in_segments_with_labels_in_another_file(cli):
     assert not cli(
         "repair", "{animal}/events_{day}.mat", "--label-column=stimulus", "--exemplars=2", "--out=o", *flags
     ).code
-    for each in ("map.mat", "behaviour_2.mat", "log_2.csv"):
-        Path("m1", each).unlink()
+    for sidecar in ("map.mat", "behaviour_2.mat", "log_2.csv"):
+        Path("m1", sidecar).unlink()
     answers = pd.DataFrame(cli("decode", "o", "m1/events_2.mat", "--json").json["predictions"]).set_index("frame")
     assert answers.prediction.loc[8:103].astype(int).tolist() == DAYS[2][1].tolist()
     assert "30 trials were decoded as on day 2 of m1" in cli("decode", "o", "m1/events_2.mat").out
@@ -143,8 +143,8 @@ def test_animals_are_told_by_their_paths(pattern):
             repaired(files)
         assert set(assert_decoded(repaired(pattern), pattern.format(animal="m2", day=2), 2).run) == {"m2"}
     else:
-        found = decode_trials(repaired(files), "m2.mat")
-        assert (found.prediction.astype(int) == TABLE.stimulus).mean() > 0.95
+        actual = decode_trials(repaired(files), "m2.mat")
+        assert (actual.prediction.astype(int) == TABLE.stimulus).mean() > 0.95
 
 
 def test_some_of_a_maps_days_and_a_day_that_was_not_repaired():
@@ -156,9 +156,9 @@ def test_some_of_a_maps_days_and_a_day_that_was_not_repaired():
     whole = np.column_stack([np.pad(order.argsort() + 1, (0, 10 - len(order))) for order in orders.values()])
     io.savemat("map.mat", {"cell_to_index_map": whole})
     files = ["day2.mat", "day4.mat"]
-    found, said = read(files, **BY_FILE, cell_map="map.mat")
-    assert (found.found.columns, "map" in said) == ({"day2": 1, "day4": 3}, False)
-    for day in (*found.days, *read(files, **BY_FILE, cell_map="map.mat", map_days="2, 4")[0].days):
+    actual, said = read(files, **BY_FILE, cell_map="map.mat")
+    assert (actual.metadata.columns, "map" in said) == ({"day2": 1, "day4": 3}, False)
+    for day in (*actual.days, *read(files, **BY_FILE, cell_map="map.mat", map_days="2, 4")[0].days):
         np.testing.assert_array_equal(day.responses[:, :6], code)
     result = repaired(files, cell_map="map.mat")
     assert_decoded(result, "day5.mat", 2, day=4, map_days=[5])
@@ -172,7 +172,8 @@ def test_some_of_a_maps_days_and_a_day_that_was_not_repaired():
 
 
 def test_cells_that_did_not_go_through_the_map_are_refused():
-    responses, labels = [DAYS[day][0][:, ORDERS[day]] for day in DAYS], [each for _, each in DAYS.values()]
+    responses = [DAYS[day][0][:, ORDERS[day]] for day in DAYS]
+    labels = [day_labels for _, day_labels in DAYS.values()]
     table = trial_table(responses, labels, cell_map=MAP)
     result = repair_trials(table, phase_column="day", label_column="label", exemplars=2)
     assert_decoded(result, trial_table(responses[1:2], days=[2], cell_map=MAP, map_days=[2]), 2)
@@ -194,9 +195,10 @@ def test_a_square_day_lies_as_the_others_do_and_trials_may_have_an_axis_of_time(
     for day, (responses, labels) in DAYS.items():
         count = 6 if day == 2 else 24
         io.savemat(f"turned{day}.mat", {"events": responses[:count].T, "stimulus": labels[:count]})
-        each = np.empty(24, [("data", object), ("stimulus", object)])
-        each[:] = [(np.outer(x, np.ones(5 + at)), y) for at, (x, y) in enumerate(zip(responses, labels, strict=True))]
-        io.savemat(f"struct{day}.mat", {"D": each})
+        structs = np.empty(24, [("data", object), ("stimulus", object)])
+        for trial, (response, label) in enumerate(zip(responses, labels, strict=True)):
+            structs[trial] = (np.outer(response, np.ones(5 + trial)), label)
+        io.savemat(f"struct{day}.mat", {"D": structs})
     np.testing.assert_array_equal(read("turned{day}.mat", **BY_FILE)[0].days[1].responses, DAYS[2][0][:6])
     io.savemat("turned3.mat", {"events": DAYS[1][0][:6], "stimulus": DAYS[1][1][:6]})
     with pytest.raises(InputError, match=r"Either axis .* --cell-axis"):
@@ -208,11 +210,12 @@ def test_a_square_day_lies_as_the_others_do_and_trials_may_have_an_axis_of_time(
 def test_a_files_own_decoder_is_used_and_any_other_must_be_chosen(cli):
     for day, (responses, labels) in DAYS.items():
         pd.DataFrame(responses, columns=NAMES).assign(stimulus=45 * labels - 45).to_csv(f"day{day}.csv", index=False)
-    save_result(result := repaired(sorted(Path().glob("day*"))), "result.nc")
+    result = repaired(sorted(Path().glob("day*")))
+    save_result(result, "result.nc")
     assert not cli("decode", "result.nc", "day2.csv", "day1.csv", "--out", "out").code
-    found = pd.read_csv("out/predictions.csv")
-    assert found.groupby("file", sort=False).day.first().to_dict() == {"day2.csv": 2, "day1.csv": 1}
-    assert found.prediction[:24].tolist() == (45 * DAYS[2][1] - 45).tolist()
+    actual = pd.read_csv("out/predictions.csv")
+    assert actual.groupby("file", sort=False).day.first().to_dict() == {"day2.csv": 2, "day1.csv": 1}
+    assert actual.prediction[:24].tolist() == (45 * DAYS[2][1] - 45).tolist()
     for given, message in (
         (Path("day2.csv").rename("new2.csv"), "no decoder for day '2'"),
         (TABLE[NAMES], "which day"),
@@ -235,14 +238,17 @@ def save_as_nwb(day, counts, labels):
     """Trial i is the second from 2 i. A first unit is noise. Two tables have the stimulus, and neither is `trials`."""
     content = NWBFile("", "", datetime(2024, 3, day, tzinfo=UTC))
     for name in ("gratings_presentations", "flashes_presentations"):
-        (table := content.create_time_intervals(name)).add_column("stimulus", "")
+        table = content.create_time_intervals(name)
+        table.add_column("stimulus", "")
         for at, label in enumerate(labels):
             table.add_row(start_time=2.0 * at, stop_time=2.0 * at + 1, stimulus=int(label) * (name[0] == "g"))
     shown = np.column_stack([labels, np.full(len(labels), np.nan)]).repeat(5, 1).ravel()
     content.add_acquisition(TimeSeries(name="heading", data=shown, unit="", rate=5.0))
     content.add_unit_column("quality", "")
     for unit, column in enumerate([np.arange(len(labels)) % 5, *counts.T]):
-        spikes = [2 * at + each for at, count in enumerate(column) for each in (*np.linspace(0.1, 0.9, count), 1.5)]
+        spikes = []
+        for trial, count in enumerate(column):
+            spikes += [2 * trial + delay for delay in (*np.linspace(0.1, 0.9, count), 1.5)]
         content.add_unit(spike_times=np.array(spikes), quality="good" if unit else "noise")
     with NWBHDF5IO(f"{day}.nwb", "w") as file:
         file.write(content)
@@ -274,10 +280,10 @@ def test_nwb_tables_of_intervals_time_series_and_good_units():
 )
 def test_options_are_checked_before_any_file_is_read(options):
     with pytest.raises(InputError):
-        Layout.of("stimulus", "classification", **options)
+        Layout.from_options("stimulus", "classification", **options)
 
 
 def test_a_pickled_array_is_never_loaded():
     np.save("objects.npy", np.array([{}, {}]))
     with pytest.raises(InputError, match="not a readable array"):
-        read_recordings("objects.npy", Layout.of("stimulus", "classification", label_file="objects.npy"))
+        read_recordings("objects.npy", Layout.from_options("stimulus", "classification", label_file="objects.npy"))

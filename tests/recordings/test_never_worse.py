@@ -10,11 +10,11 @@ from pentimento import InputError, decode_trials, repair_trials
 from pentimento.common.linear import Readout
 from pentimento.common.objectives import CLASSIFICATION
 from pentimento.common.results import warnings_of
-from pentimento.recordings.decode import Decoding
 from pentimento.recordings.pairs import Trials
-from pentimento.recordings.recalibration.check import check_decoder
 from pentimento.recordings.recalibration.folds import Folds
 from pentimento.recordings.recalibration.problem import Decoder
+from pentimento.recordings.recalibration.significance import check_decoder
+from pentimento.recordings.training import DecoderTrainer
 
 CODE = cloud(4, 20, 6)
 CODES = [cloud(3, 6, 12, seed) for seed in range(3)]
@@ -68,7 +68,7 @@ def test_a_regression_without_labels_keeps_the_old_decoder_unless_asked(cli):
 @pytest.mark.parametrize("n_lost", [0, 1, 4])
 def test_the_check_is_mcnemars(n_lost):
     """Each of two decoders reads a channel of its own, which is right on some trials."""
-    decoding = Decoding(CLASSIFICATION, scale_channels=False, seed=0)
+    trainer = DecoderTrainer(CLASSIFICATION, scale_channels=False, seed=0)
     old, new = (Decoder.linear(Readout(np.outer([-1, 1], row), np.zeros(2), np.arange(2))) for row in np.eye(2))
     for n_won in range(1, 16):
         right = np.array([[-1, 1]] * n_won + [[1, -1]] * n_lost + [[1, 1]] * 6)
@@ -79,7 +79,7 @@ def test_the_check_is_mcnemars(n_lost):
             Trials(None, None, responses, targets, targets, blocks), responses, targets, blocks, responses[:0]
         )
         expected = n_won > n_lost and chisquare([n_won, n_lost]).statistic > 4 + 1e-9
-        assert check_decoder(folds, old, new, None, decoding).is_better == expected
+        assert check_decoder(folds, old, new, None, trainer).is_better == expected
 
 
 @pytest.mark.parametrize("shift", [0, 3])

@@ -11,7 +11,7 @@ from sklearn.metrics import r2_score
 
 from pentimento import InputError, decode_trials, load_result, repair_trials, summary
 from pentimento.common.report.kinds import report_of
-from pentimento.recordings.recalibration.follow import Drift, Kernel
+from pentimento.recordings.recalibration.drift_model import DriftModel, Kernel
 
 CODE = cloud(6, 20, 5)
 DRIFTED = trials([CODE, 0.3 * CODE + cloud(6, 20, 5, seed=1) + 1], repeats=16)
@@ -55,7 +55,7 @@ def test_the_shortcuts_for_many_stimuli_cost_little(monkeypatch):
     code = cloud(40, 60, 4.5)
     table = trials([code, code + cloud(40, 60, 3, seed=1)], repeats=8)
     exact = last(repair(table))
-    for module in ("common.objectives.classification", "recordings.recalibration.follow"):
+    for module in ("common.objectives.classification", "recordings.recalibration.drift_model"):
         monkeypatch.setattr(f"pentimento.{module}.MANY_CLASSES", 20)
     monkeypatch.setattr("pentimento.common.objectives.classification._SAMPLED_CLASSES", 12)
     quick = last(repair(table))
@@ -67,9 +67,11 @@ def test_the_shortcuts_for_many_stimuli_cost_little(monkeypatch):
 def test_the_drifts_posterior_is_that_of_a_gaussian_process():
     rng, labels = np.random.default_rng(0), np.array([0, 0, 1, 2, 2, 2])
     later, means, shares = rng.normal(size=(6, 2)), rng.normal(size=(3, 2)), np.eye(3)[labels]
-    likeness, spectrum = np.cov(rng.normal(size=(3, 9))), np.array([0.5, 3])
-    model, kernel = Drift(later, shares, means, np.ones(3) / 3, spectrum, likeness), 0.3 * (likeness + np.eye(3)) + 2
-    gain, moved, _ = model.posterior(shares, [Kernel(0.3, 1, 2)])
+    similarity = np.cov(rng.normal(size=(3, 9)))
+    spectrum = np.array([0.5, 3])
+    model = DriftModel(later, shares, means, np.ones(3) / 3, spectrum, similarity)
+    kernel = 0.3 * (similarity + np.eye(3)) + 2
+    gain, moved, _ = model.infer_means(shares, [Kernel(0.3, 1, 2)])
     for axis, size in enumerate(spectrum):
         errors, covariance = (later - means[labels])[:, axis], size * shares @ kernel @ shares.T + np.eye(6)
         drift = size * kernel @ shares.T @ np.linalg.solve(covariance, errors)
@@ -94,8 +96,8 @@ def test_only_the_first_trials_give_their_labels(exemplars):
 def test_a_scored_block_is_hidden_from_its_decoder(monkeypatch):
     from pentimento.recordings import repair as module
 
-    seen, recalibrated = [], module.recalibrated
-    monkeypatch.setattr(module, "recalibrated", lambda way, p, *rest: seen.append(p) or recalibrated(way, p, *rest))
+    seen, recalibrate = [], module.recalibrate
+    monkeypatch.setattr(module, "recalibrate", lambda way, p, *rest: seen.append(p) or recalibrate(way, p, *rest))
     repair(DRIFTED)
     later = DRIFTED[DRIFTED.day == 2]
     times = sum(np.isin(later.n0, problem.later[:, 0]) for problem in seen)
@@ -148,12 +150,12 @@ def test_the_command_saves_decoders_that_decode_new_trials(tmp_path, cli):
     table = pd.concat([DRIFTED.assign(mouse="<a>"), other], ignore_index=True)
     table.to_csv(tmp_path / "trials.csv", index=False)
     columns = ["--phase-column", "day", "--label-column", "stimulus", "--group-column", "mouse"]
-    found = cli("repair", tmp_path / "trials.csv", *columns, "--exemplars", 1, "--out", tmp_path, "--json").json
+    actual = cli("repair", tmp_path / "trials.csv", *columns, "--exemplars", 1, "--out", tmp_path, "--json").json
     result = load_result(tmp_path / "result.nc")
-    assert found["final"] == {
+    assert actual["final"] == {
         name: result[name].mean("session").mean() for name in ("continual", "repaired", "diagnostic")
     }
-    assert summary(result)["repaired/_a_"] == found["days"][0]["repaired"]
+    assert summary(result)["repaired/_a_"] == actual["days"][0]["repaired"]
     assert "<a>" not in (tmp_path / "report.html").read_text()
     assert "closes 100% of the gap" in cli("repair", tmp_path / "trials.csv", *columns, "--exemplars", 1).out
 

@@ -106,8 +106,8 @@ def test_arrays_with_a_map_of_cells():
     arrays = [
         [day[names].to_numpy() for _, day in moving.groupby("day")] for names in (["n0", "n1", "n2"], ["vx", "vy"])
     ]
-    found = read(trial_table(*arrays), label_column="label", objective="regression")[0]
-    assert_same(found, read(moving, label_column=["vx", "vy"], objective="regression")[0])
+    actual = read(trial_table(*arrays), label_column="label", objective="regression")[0]
+    assert_same(actual, read(moving, label_column=["vx", "vy"], objective="regression")[0])
 
 
 @pytest.mark.parametrize(
@@ -134,8 +134,8 @@ def test_matlab_files(cli):
         io.savemat(f"day{day}.mat", {"data": {"events": stored, "stimulus": labels.astype(float)}, "rate": 20})
     files = sorted(Path().glob("day*"))
     assert_same(read(files, phase_column=None, cell_map="cellRegistered.mat")[0], MAPPED)
-    found = cli("repair", *files, "--label-column", "stimulus", "--cell-map", "cellRegistered.mat", "--json").json
-    assert [(day["day"], day["used_neurons"]) for day in found["days"]] == [(2, 3), (10, 4)]
+    actual = cli("repair", *files, "--label-column", "stimulus", "--cell-map", "cellRegistered.mat", "--json").json
+    assert [(day["day"], day["used_neurons"]) for day in actual["days"]] == [(2, 3), (10, 4)]
 
     cells = {name: np.empty(3, object) for name in ("events", "stimulus")}
     cells["events"][:], cells["stimulus"][:] = RESPONSES, [labels.astype(str).astype(object) for labels in LABELS]
@@ -191,9 +191,9 @@ def test_nwb_units_and_rois(cli):
         {"window": (1, 2), "response_column": "units"},
         {"window": (0, 1), "event_column": "cue", "response_column": "dff"},
     ):
-        found, warnings = read(files, phase_column=None, **options)
-        assert_same(found, expected, names=False)
-        assert [day.name for day in found.days] == ["2024-03-01", "2024-03-02", "2024-03-10"]
+        actual, warnings = read(files, phase_column=None, **options)
+        assert_same(actual, expected, names=False)
+        assert [day.name for day in actual.days] == ["2024-03-01", "2024-03-02", "2024-03-10"]
         assert warnings == ""
     repaired = repair_trials(files, label_column="stimulus", **options)
     assert (decode_trials(repaired, "s-10.nwb").prediction == expected.days[2].targets).mean() == repaired.saved[0, 2]

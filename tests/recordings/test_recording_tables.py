@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 from simulated_trials import assert_same, cloud, read, trials
 
+from pentimento import diagnose_trials
 from pentimento.common.errors import InputError
-from pentimento.recordings import diagnose_trials
 from pentimento.recordings.layout import Layout
 from pentimento.recordings.reading.days import read_calendar
 from pentimento.recordings.reading.numbers import read_numbers
@@ -60,9 +60,9 @@ def names_of(recording):
 
 
 def test_responses_keep_their_stimulus_and_order():
-    found, warnings = read(CLEAN)
-    assert (names_of(found), warnings) == (["2", "10"], "")
-    for day, (_, rows) in zip(found.days, CLEAN.groupby("day"), strict=True):
+    actual, warnings = read(CLEAN)
+    assert (names_of(actual), warnings) == (["2", "10"], "")
+    for day, (_, rows) in zip(actual.days, CLEAN.groupby("day"), strict=True):
         np.testing.assert_array_equal(day.responses, rows.iloc[:, 2:])
         np.testing.assert_array_equal(day.targets, rows.stimulus)
 
@@ -107,15 +107,17 @@ def test_numbers(cells, expected):
 )
 def test_days_sort_by_value(days, names):
     table = pd.DataFrame({"day": days[::-1]})
-    found = find_sessions(table, read_calendar(table.day), Layout.of((), "classification", phase_column="day"))
-    assert (found.tolist()[::-1], list(found.cat.categories)) == (names, names)
+    actual = find_sessions(
+        table, read_calendar(table.day), Layout.from_options((), "classification", phase_column="day")
+    )
+    assert (actual.tolist()[::-1], list(actual.cat.categories)) == (names, names)
 
 
 def test_a_days_sessions_are_told_apart_by_a_pause_or_a_column():
     stamps = pd.Timestamp("2024-03-01") + pd.to_timedelta(CLEAN.day * 3600 + CLEAN.index, "s")
     assert names_of(read(CLEAN.assign(day=stamps))[0]) == ["2024-03-01 02:00", "2024-03-01 10:00"]
-    found, _ = read(CLEAN.assign(day=1, part=CLEAN.day.map({2: "pm", 10: "eve"})), session_column="part")
-    assert names_of(found) == ["1 pm", "1 eve"]
+    actual, _ = read(CLEAN.assign(day=1, part=CLEAN.day.map({2: "pm", 10: "eve"})), session_column="part")
+    assert names_of(actual) == ["1 pm", "1 eve"]
 
 
 def test_timestamps_are_days():
@@ -126,9 +128,9 @@ def test_timestamps_are_days():
 def test_other_columns_do_not_become_neurons_unnoticed():
     noise = np.random.default_rng(0).normal(size=len(CLEAN))
     extra = {"k": CLEAN.index, "note": "fine", "cage": CLEAN.day * 3, "code": CLEAN.stimulus.str.len()}
-    found, warnings = read(CLEAN.assign(**extra, pupil_x=noise, pupil_y=noise), ignore_columns=["pupil_*"])
-    assert_same(found, read(CLEAN)[0])
-    assert [found.roles[name] for name in (*extra, "pupil_x")] == [
+    actual, warnings = read(CLEAN.assign(**extra, pupil_x=noise, pupil_y=noise), ignore_columns=["pupil_*"])
+    assert_same(actual, read(CLEAN)[0])
+    assert [actual.roles[name] for name in (*extra, "pupil_x")] == [
         "only counts up",
         "is text",
         "never changes within a day",
@@ -147,9 +149,9 @@ def test_gaps_are_handled_and_told():
     table.loc[table.day == 10, "n2"] = 0
     extra = CLEAN.iloc[:3].assign(stimulus=["rare", None, "45°"])
     extra.iloc[2, 2:] = np.nan
-    found, warnings = read(pd.concat([table, extra]), fill_gaps=True)
-    assert [day.detected.tolist() for day in found.days] == [[True] * 4, [False, True, True, True]]
-    assert found.days[0].responses[3, 1] == pytest.approx(pd.concat([table.n1[:30], extra.n1[:1]]).mean())
+    actual, warnings = read(pd.concat([table, extra]), fill_gaps=True)
+    assert [day.detected.tolist() for day in actual.days] == [[True] * 4, [False, True, True, True]]
+    assert actual.days[0].responses[3, 1] == pytest.approx(pd.concat([table.n1[:30], extra.n1[:1]]).mean())
     for told in (
         "missing on some days",
         "that day: 1.",

@@ -14,14 +14,13 @@ from sklearn.metrics import balanced_accuracy_score, r2_score
 from sklearn.model_selection import KFold, StratifiedKFold
 from sklearn.preprocessing import StandardScaler
 
-from pentimento import figures
+from pentimento import diagnose_trials, figures
 from pentimento.common.linear.gaussian import class_means
 from pentimento.common.linear.procrustes import align
 from pentimento.common.objectives import CLASSIFICATION, OBJECTIVES
 from pentimento.common.report.kinds import report_of
 from pentimento.common.results import load_result, warnings_of
-from pentimento.recordings import diagnose_trials
-from pentimento.recordings.maps import geometry_p
+from pentimento.recordings.alignment import run_mantel_test
 
 RING = ring(neurons=20, radius=10)
 
@@ -95,7 +94,7 @@ def test_the_null_equals_a_count_over_all_matchings():
     first = rng.normal(size=(6, 3))
     later = first + rng.normal(size=(6, 3))
     scores = [np.corrcoef(pdist(first), pdist(later[list(p)]))[0, 1] for p in itertools.permutations(range(6))]
-    assert geometry_p(first, later, rng) == pytest.approx(np.mean(np.array(scores) >= scores[0]), abs=0.03)
+    assert run_mantel_test(first, later, rng) == pytest.approx(np.mean(np.array(scores) >= scores[0]), abs=0.03)
 
 
 def test_blocks_are_scikit_learns_unshuffled_folds():
@@ -267,27 +266,27 @@ def test_animals_are_decoded_apart_and_reported(tmp_path, cli):
     table = pd.concat([one.assign(mouse="<b>$a_$"), two.assign(mouse="=b")])
     table.assign(speed=np.arange(len(table)) % 7).to_csv(tmp_path / "trials.csv", index=False)
     command = ["diagnose", tmp_path / "trials.csv", "--phase-column", "day", "--label-column", "stimulus"]
-    found = cli(*command, "--group-column", "mouse", "--ignore-columns", "speed", "--out", tmp_path, "--json").json
+    actual = cli(*command, "--group-column", "mouse", "--ignore-columns", "speed", "--out", tmp_path, "--json").json
 
-    assert [record["phase"] for record in found["records"]] == [1, 2, 10, 3, 4]
-    alone = [diagnose(each) for each in (one, two)]
+    assert [record["phase"] for record in actual["records"]] == [1, 2, 10, 3, 4]
+    alone = [diagnose(animal) for animal in (one, two)]
     for name in ("final", "mean"):
-        lost = np.mean([each[f"{name}_split"].sel(part="lost") for each in alone])
-        assert found[name] == {
+        lost = np.mean([single[f"{name}_split"].sel(part="lost") for single in alone])
+        assert actual[name] == {
             "lost": pytest.approx(lost),
             "rigid": None,
             "deformation": None,
-            "forgotten": pytest.approx(lost - found["misalignment"][name]),
+            "forgotten": pytest.approx(lost - actual["misalignment"][name]),
         }
-    assert found["neurons"]["=b"] == ["n0", "n1", "n2", "n3"]
-    assert found["other_columns"]["=b"]["speed"] == "was ignored"
-    assert found["matrix"][5] == {
+    assert actual["neurons"]["=b"] == ["n0", "n1", "n2", "n3"]
+    assert actual["other_columns"]["=b"]["speed"] == "was ignored"
+    assert actual["matrix"][5] == {
         "run": "<b>$a_$",
         "trained_on": "2",
         "tested_on": "10",
         "score": alone[0].transfer[0, 1, 2],
     }
-    assert len(found["matrix"]) == len(pd.read_csv(tmp_path / "matrix.csv")) == 9 + 4
+    assert len(actual["matrix"]) == len(pd.read_csv(tmp_path / "matrix.csv")) == 9 + 4
     page = (tmp_path / "report.html").read_text()
     assert "<b>" not in page
     assert "n0 to n5" in page

@@ -9,7 +9,8 @@ import typer
 from pentimento.cli.common import Json, folder_option, note, print_json, print_table, say, warn
 from pentimento.common.destination import check_out, replacing
 
-_SHOWN = 20
+# More predictions than this would not fit on a screen.
+_MAX_ROWS_SHOWN = 20
 
 
 def command(
@@ -29,22 +30,22 @@ def command(
     """Apply a recalibrated decoder to new trials."""
     check_out(out, "predictions", [decoders, *tables], ["predictions.csv"])
     from pentimento.common.results import save_csv
-    from pentimento.recordings import decode_trials
+    from pentimento.recordings.decode import decode_trials
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         predictions = decode_trials(decoders, tables, day=day, run=run, map_days=map_days, match_by_id=match_by_id)
-    said = list(dict.fromkeys(str(each.message) for each in caught if each.category is UserWarning))
+    messages = list(dict.fromkeys(str(warning.message) for warning in caught if warning.category is UserWarning))
     if out is not None:
         with replacing(out, "predictions") as folder:
             save_csv(predictions, folder / "predictions.csv")
         note(f"Predictions: {out / 'predictions.csv'}")
     if as_json:
-        print_json({"predictions": predictions.to_dict("records"), "warnings": said})
+        print_json({"predictions": predictions.to_dict("records"), "warnings": messages})
         return
-    warn(said)
+    warn(messages)
     for (animal, used), count in predictions.value_counts(["run", "day"], sort=False).items():
         say(f"{count:,} trials were decoded as on day {used} of {animal}.")
-    print_table(predictions.head(_SHOWN))
-    if len(predictions) > _SHOWN:
-        say(f"These are the first {_SHOWN} of {len(predictions):,} trials. --out and --json give all.")
+    print_table(predictions.head(_MAX_ROWS_SHOWN))
+    if len(predictions) > _MAX_ROWS_SHOWN:
+        say(f"These are the first {_MAX_ROWS_SHOWN} of {len(predictions):,} trials. --out and --json give all.")

@@ -49,15 +49,15 @@ _OPTIONS = [
 
 def are_meant(inputs: list[Path], typed: Collection[str]) -> bool:
     """Whether the inputs are meant as trials. If they are of another format, reading them says what to do."""
-    telling = {"matrix", *(each.name for each in _OPTIONS)} - {"objective", "blocks"}
-    return not telling.isdisjoint(typed) or any(path.suffix.lower() in _SUFFIXES for path in inputs)
+    own_options = {"matrix", *(entry.name for entry in _OPTIONS)} - {"objective", "blocks"}
+    return not own_options.isdisjoint(typed) or any(path.suffix.lower() in _SUFFIXES for path in inputs)
 
 
 def diagnose(inputs: list[Path], out: Path | None, as_json: bool, **options: Any) -> None:
     """Say how much a decoder loses over days, and whether the information has moved or is gone."""
-    keywords = _checked(options)
+    keywords = _to_keywords(options)
     check_out(out, "recordings", [*inputs, *map(options.get, _FILES)])
-    from pentimento.recordings import diagnose_trials
+    from pentimento.recordings.diagnose import diagnose_trials
 
     with progress_bar("Decoding") as progress:
         result = diagnose_trials(inputs, progress=progress, **keywords)
@@ -66,9 +66,9 @@ def diagnose(inputs: list[Path], out: Path | None, as_json: bool, **options: Any
 
 def repair(inputs: list[Path], out: Path | None, as_json: bool, **options: Any) -> None:
     """Recalibrate the reference day's decoder for each later day."""
-    keywords = _checked(options)
+    keywords = _to_keywords(options)
     check_out(out, "recordings_repair", [*inputs, *map(options.get, _FILES)])
-    from pentimento.recordings import repair_trials
+    from pentimento.recordings.repair import repair_trials
 
     with progress_bar("Recalibrating") as progress:
         result = repair_trials(inputs, progress=progress, **keywords)
@@ -77,8 +77,8 @@ def repair(inputs: list[Path], out: Path | None, as_json: bool, **options: Any) 
         note(f"Decoders: {out / 'result.nc'}, for pentimento decode")
 
 
-def _checked(options: dict[str, Any]) -> dict[str, Any]:
-    """The keywords of the Python call."""
+def _to_keywords(options: dict[str, Any]) -> dict[str, Any]:
+    """Convert the options to the keywords of the Python call."""
     if options["label_column"] is None:
         raise InputError("Trials need --label-column, to name their stimuli, and usually --phase-column, for the days.")
     columns = {name: _split_at_commas(options[name]) for name in ("ignore_columns", "channels")}

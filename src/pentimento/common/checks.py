@@ -9,7 +9,7 @@ from pentimento.common.errors import InputError
 
 
 def whole_number(name: str, value: object, least: int = 0, most: float = math.inf) -> int:
-    """`value` as a plain `int`, if it is an integer from `least` to `most`."""
+    """Return `value` as a plain `int`, and refuse it unless it is an integer from `least` to `most`."""
     if not isinstance(value, Integral) or not least <= int(value) <= most:
         span = f"of at least {least}" if most == math.inf else f"from {least} to {most:,}"
         raise InputError(f"{name} is {value!r}; it must be a whole number {span}.")
@@ -17,15 +17,15 @@ def whole_number(name: str, value: object, least: int = 0, most: float = math.in
 
 
 def check_seed(seed: object) -> int:
-    """A seed that NumPy's generators take."""
+    """Return a seed as an `int`, and refuse one that NumPy's generators do not take."""
     return whole_number("seed", seed)
 
 
 def why_not_finite(array: np.ndarray) -> str | None:
-    """What keeps `array` from being finite real numbers, in words that follow its name; None if nothing does."""
+    """Say why `array` is not all finite real numbers, in words that follow its name. Return None if it is."""
     if array.dtype.kind not in "biuf":
         return f"must hold real numbers, not {array.dtype}"
     if not np.isfinite(array).all():
-        place = np.argwhere(~np.isfinite(np.atleast_1d(array)))[0].tolist()
-        return f"has NaN or infinite values, first at index {place}"
+        index = np.argwhere(~np.isfinite(np.atleast_1d(array)))[0].tolist()
+        return f"has NaN or infinite values, first at index {index}"
     return None

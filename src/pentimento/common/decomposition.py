@@ -1,4 +1,4 @@
-"""The split of a loss into its parts."""
+"""The decomposition of lost performance into rigid misalignment, deformation and true forgetting."""
 
 from typing import TypeVar
 
@@ -12,5 +12,10 @@ SPLIT_CURVES = ("continual", "procrustes", "diagnostic")
 
 
 def split_loss(continual: Losses, procrustes: Losses, diagnostic: Losses) -> dict[str, Losses]:
-    """`PARTS`, from how much each curve has lost since onset. The last three add up to the first; none is clipped."""
-    return dict(zip(PARTS, (continual, continual - procrustes, procrustes - diagnostic, diagnostic), strict=True))
+    """Compute `PARTS` from what each curve has lost since onset. The last three sum to the first; none is clipped."""
+    return {
+        "lost": continual,
+        "rigid": continual - procrustes,
+        "deformation": procrustes - diagnostic,
+        "forgotten": diagnostic,
+    }

@@ -4,7 +4,7 @@ import csv
 import io
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 import numpy as np
@@ -15,89 +15,144 @@ import pyarrow.compute as pc
 from pentimento.common.errors import InputError
 from pentimento.common.text import TextFile
 
-TITLE_ROWS = 100
-_SPARE = 16
-"""Columns to spare, for rows further down that end in empty cells."""
+# The header is looked for in this many rows, since instruments and spreadsheets write titles above it.
+MAX_TITLE_ROWS = 100
+# Columns that are read beyond the widest of those rows, for later rows that end in empty cells.
+_SPARE_COLUMNS = 16
+# Limits on a chunk, which bound the memory that a large file takes.
+_MAX_CHUNK_ROWS = 2000
+_MAX_CHUNK_CELLS = 2**22
 _TEXT = pd.ArrowDtype(pa.large_string())
 
 
-def header_row(rows: Sequence[Sequence[str]], keys: Iterable[str]) -> tuple[tuple[int, float], int]:
-    """How well the likeliest header fits, and its place: it is the first that names most `keys`, and is not narrow."""
-    wanted, named = {str(key).strip().casefold() for key in keys}, [{c.strip().casefold() for c in r} for r in rows]
-    # A column of row numbers may have no name.
-    widths = [len(each - {""}) + (any(each) and not row[0].strip()) for row, each in zip(rows, named, strict=True)]
-    usual = statistics.median_high([*filter(None, widths)] or [0])
-    fits = [(len(wanted & each), min(width, usual)) for each, width in zip(named, widths, strict=True)]
-    return max(fits), fits.index(max(fits))
+def find_header_row(rows: Sequence[Sequence[str]], keys: Iterable[str]) -> tuple[tuple[int, float], int]:
+    """Find the first row that names the most `keys`, and is not narrower than the typical row.
+
+    Returns:
+        The row's score, by which to compare ways of splitting a file; and its index.
+    """
+    wanted = {str(key).strip().casefold() for key in keys}
+    n_keys = []
+    widths = []
+    for row in rows:
+        names = {cell.strip().casefold() for cell in row}
+        n_keys.append(len(wanted & names))
+        width = len(names - {""})
+        if width and not row[0].strip():  # A column of row numbers may have no name.
+            width += 1
+        widths.append(width)
+    typical_width = statistics.median_high([width for width in widths if width] or [0])
+    scores = [(count, min(width, typical_width)) for count, width in zip(n_keys, widths, strict=True)]
+    best_score = max(scores)
+    return best_score, scores.index(best_score)
 
 
 @dataclass(frozen=True)
 class Delimited:
-    """`title` is the number of lines above the header. No row near the start has more cells than `widest`."""
+    """A delimited text file, with what was inferred about its format.
+
+    Attributes:
+        n_title_lines: The number of lines above the header.
+        max_width: The most cells that a row near the start has.
+        trim: Whether cells lose their leading spaces.
+        quoted: Whether quotation marks quote cells, and are not just text.
+    """
 
     file: TextFile
     delimiter: str
-    title: int
+    n_title_lines: int
     header: list[str]
-    widest: int
+    max_width: int
     trim: bool
     quoted: bool = True
 
     @classmethod
     def of(cls, file: TextFile, keys: Sequence[str], *, trim: bool) -> "Delimited":
-        """Without `trim`, cells keep their leading spaces."""
+        """Infer a file's format, by the delimiter that gives the best header. That should have the names in `keys`."""
         csv.field_size_limit(2**31 - 1)
-        found = []
-        for delimiter in "\t,;|" if file.path.suffix.lower() == ".tsv" else ",;\t|":
+        delimiters = "\t,;|" if file.path.suffix.lower() == ".tsv" else ",;\t|"  # The first wins a tie.
+        candidates = []
+        for delimiter in delimiters:
             reader = csv.reader(io.StringIO(file.head, None), delimiter=delimiter, skipinitialspace=trim)
-            rows, ends = zip(*((row, reader.line_num) for row in islice(reader, TITLE_ROWS)), strict=True)
-            fit, at = header_row(rows, keys)
-            title, widest = (0, *ends)[at], max(map(len, rows[at:]))
-            found.append((fit, (delimiter, title, rows[at], widest)))
-        layout = max(found, key=lambda each: each[0])[1]
-        return cls(file, *layout, trim, layout[0] != "\t" or not _quotes_are_text(file, layout[1]))
+            rows = []
+            lines_before = [0]  # A quoted cell may span several lines.
+            for row in islice(reader, MAX_TITLE_ROWS):
+                rows.append(row)
+                lines_before.append(reader.line_num)
+            score, header_index = find_header_row(rows, keys)
+            max_width = max(len(row) for row in rows[header_index:])
+            candidate = cls(file, delimiter, lines_before[header_index], rows[header_index], max_width, trim)
+            candidates.append((score, candidate))
+        _, best = max(candidates, key=lambda scored: scored[0])
+        if best.delimiter == "\t" and _quotes_are_text(file, best.n_title_lines):
+            return replace(best, quoted=False)
+        return best
 
     def chunks(self) -> Iterator[tuple[pa.Table, np.ndarray]]:
-        """Some rows at a time: their cells as text, and their last lines."""
-        width, line, header = len(self.header), self.title, pa.array(self.header, pa.large_string())
+        """Yield the rows in chunks: their cells as text, and the number of each row's last line."""
+        width = len(self.header)
+        header = pa.array(self.header, pa.large_string())
+        last_line = self.n_title_lines
         for table in self._read():
+            # All cells go into one array, column after column, so that each step is one call however wide the table.
             cells = pa.chunked_array([part for column in table.columns for part in column.chunks])
-            shape, named = (-1, len(table)), width * len(table)  # (columns, rows)
-            lines = line + np.cumsum(1 + np.reshape(pc.count_substring(cells, "\n"), shape).sum(0))
-            beyond = np.reshape(pc.not_equal(pc.utf8_trim_whitespace(cells[named:]), ""), shape)
-            if beyond.any():
-                at = beyond.any(0).argmax()
-                count = width + np.flatnonzero(beyond[:, at])[-1] + 1
-                raise InputError(f"Line {lines[at]} has {count} cells, and the header {width}.")
-            differs = pc.not_equal(cells[:named], header.take(np.arange(named) // len(table)))
-            rows = np.reshape(differs, shape).any(0)  # Joined files repeat the header.
-            yield table.select(range(width)).filter(rows), lines[rows]
-            line = lines[-1]
+            n_rows = len(table)
+            shape = (-1, n_rows)  # (n_columns, n_rows)
+            n_named_cells = width * n_rows
+
+            line_breaks = np.reshape(pc.count_substring(cells, "\n"), shape).sum(0)
+            lines = last_line + np.cumsum(1 + line_breaks)
+            last_line = lines[-1]
+
+            is_surplus = np.reshape(pc.not_equal(pc.utf8_trim_whitespace(cells[n_named_cells:]), ""), shape)
+            if is_surplus.any():
+                row = is_surplus.any(0).argmax()
+                n_cells = width + np.flatnonzero(is_surplus[:, row])[-1] + 1
+                raise InputError(f"Line {lines[row]} has {n_cells} cells, and the header {width}.")
+
+            # The header is dropped wherever it is, since files that were joined repeat it.
+            column_names = header.take(np.arange(n_named_cells) // n_rows)
+            is_data = np.reshape(pc.not_equal(cells[:n_named_cells], column_names), shape).any(0)
+            yield table.select(range(width)).filter(is_data), lines[is_data]
 
     def _read(self) -> Iterator[pa.Table]:
-        as_text = {"na_filter": False, "skip_blank_lines": False, "skipinitialspace": self.trim}
-        quoting, size = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE, min(2000, 2**22 // self.widest + 2)
-        shape = {"sep": self.delimiter, "names": range(self.widest + _SPARE), "chunksize": size, "low_memory": False}
+        """Yield chunks of every row from the header on, with all cells as text."""
         with self.file.opened() as text:
-            for _ in range(self.title):
+            for _ in range(self.n_title_lines):
                 text.readline()
             try:
-                for each in pd.read_csv(text, quoting=quoting, dtype=_TEXT, **shape, **as_text):
-                    yield pa.Table.from_pandas(each, preserve_index=False).replace_schema_metadata()
+                chunks = pd.read_csv(
+                    text,
+                    sep=self.delimiter,
+                    names=range(self.max_width + _SPARE_COLUMNS),
+                    quoting=csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE,
+                    dtype=_TEXT,
+                    na_filter=False,
+                    skip_blank_lines=False,
+                    skipinitialspace=self.trim,
+                    chunksize=min(_MAX_CHUNK_ROWS, _MAX_CHUNK_CELLS // self.max_width + 2),
+                    low_memory=False,
+                )
+                for chunk in chunks:
+                    yield pa.Table.from_pandas(chunk, preserve_index=False).replace_schema_metadata()
             except pd.errors.ParserError as error:
                 cause = str(error).rpartition("error: ")[2].strip()
                 raise InputError(f"A row has too many cells, or a quotation mark is not closed: {cause}.") from error
 
 
-def _quotes_are_text(file: TextFile, title: int) -> bool:
-    """As in GLUE's files: every line has all its tabs, and as quoting the marks would join lines or make no sense."""
+def _quotes_are_text(file: TextFile, n_title_lines: int) -> bool:
+    """Tell whether the quotation marks of a tab-separated file are just text, as in GLUE's files.
+
+    They are if every line has all its tabs, and reading them as quoting would join lines or fail.
+    """
     with file.opened() as text:
-        tabs = {line.count("\t") for line in islice(text, title, None) if line.strip()}
-    if len(tabs) > 1:
+        tab_counts = {line.count("\t") for line in islice(text, n_title_lines, None) if line.strip()}
+    if len(tab_counts) > 1:
         return False
+    has_tabs = tab_counts != {0}
     with file.opened() as text:
-        rows = csv.reader(islice(text, title, None), delimiter="\t", strict=True)
+        rows = csv.reader(islice(text, n_title_lines, None), delimiter="\t", strict=True)
         try:
-            return any(tabs != {0} and "\t" in cell and "\n" in cell for row in rows for cell in row)
+            return any(has_tabs and "\t" in cell and "\n" in cell for row in rows for cell in row)
         except csv.Error:
             return True

@@ -24,26 +24,30 @@ def require(module: str, extra: str) -> None:
 
 @contextmanager
 def titled(title: object) -> Iterator[None]:
-    """Say which file or animal an error is about."""
+    """Prefix any `InputError` from the block with `title`, such as the file or the animal that it is about."""
     try:
         yield
     except InputError as error:
         raise InputError(f"{title}: {error}") from error.__cause__
 
 
-def check_version(source: object, found: object, newest: int) -> None:
+def check_version(source: object, version: object, newest: int) -> None:
     """Refuse a stored format that this release does not know."""
-    if found not in range(1, newest + 1):
+    if version not in range(1, newest + 1):
         raise InputError(
-            f"{source} has format_version {found}, and this release reads up to {newest}. Upgrade Pentimento."
+            f"{source} has format_version {version}, and this release reads up to {newest}. Upgrade Pentimento."
         )
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
-    """PyTorch, safetensors and the system each say so in their own way."""
-    said = str(error).lower()
+    """Tell whether memory ran out. PyTorch, safetensors and the system each say so in their own way."""
+    if isinstance(error, MemoryError):
+        return True
+    if isinstance(error, InputError):
+        return False
+    message = str(error).lower()
     signs = ("out of memory", "can't allocate memory", "cannot allocate memory", "not enough memory", "bad_alloc")
-    return isinstance(error, MemoryError) or (not isinstance(error, InputError) and any(map(said.__contains__, signs)))
+    return any(sign in message for sign in signs)
 
 
 @contextmanager
@@ -58,6 +62,7 @@ def short_of_memory(advice: str) -> Iterator[None]:
 
 
 def listed(items: Iterable[object], most: int = 8) -> str:
-    """The first few items, for a message."""
-    shown = [repr(item) if isinstance(item, str) else str(item) for item in items]
-    return ", ".join(shown[:most]) + (f" and {len(shown) - most} more" if len(shown) > most else "")
+    """Join the first `most` items with commas, for a message, and count the rest."""
+    texts = [repr(item) if isinstance(item, str) else str(item) for item in items]
+    shown = ", ".join(texts[:most])
+    return f"{shown} and {len(texts) - most} more" if len(texts) > most else shown

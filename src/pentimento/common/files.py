@@ -42,8 +42,9 @@ def write_whole(path: PathLike, content: bytes | memoryview) -> None:
 def check_writable(folder: PathLike) -> None:
     """Refuse, before any work is done, a folder that could not be made or written to. Nothing is left behind."""
     path = Path(folder).absolute()
+    nearest_existing = next(filter(os.path.lexists, (path, *path.parents)))
     try:
-        with tempfile.TemporaryFile(dir=next(filter(os.path.lexists, (path, *path.parents))), buffering=0) as file:
+        with tempfile.TemporaryFile(dir=nearest_existing, buffering=0) as file:
             file.write(bytes(4096))
     except OSError as error:
         raise InputError(f"Nothing can be written in {folder}: {error.strerror}.") from error

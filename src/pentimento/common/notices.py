@@ -53,16 +53,16 @@ class Notice:
     places: tuple[str, ...] = ()
 
     def at(self, place: str) -> "Notice":
-        """The same finding, said to be from `place`."""
+        """Return the same notice, marked as coming from `place`."""
         return replace(self, places=(place,))
 
     def record(self) -> dict[str, object]:
-        """The notice as a result stores it."""
+        """Convert the notice to the dictionary that a result stores."""
         return {"code": self.code.name.lower(), "about": self.about, "places": self.places, **self.fields}
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any], codes: type[Wording]) -> "Notice":
-        """The notice that `record` gave."""
+        """Rebuild a notice from the dictionary that a result stored."""
         fields = {name: value for name, value in record.items() if name not in ("code", "about", "places")}
         return cls(codes[record["code"].upper()], tuple(record["about"]), fields, tuple(record["places"]))
 
@@ -72,41 +72,53 @@ class Notice:
 
 
 def notice(code: Wording, about: Iterable[object] = (), **fields: object) -> Notice:
-    """A `Notice`, from any collection of subjects."""
+    """Make a `Notice`, from any collection of subjects."""
     return Notice(code, tuple(about), fields)
 
 
 def said_once(notices: Iterable[Notice]) -> list[Notice]:
-    """Join the notices that differ only in their subjects, and then those that differ only in their places."""
-    return _joined(_joined(notices, "about"), "places")
+    """Merge the notices that differ only in their subjects, and then those that differ only in their places."""
+    return _merge_field(_merge_field(notices, "about"), "places")
 
 
 def warn(finding: Notice) -> None:
-    """Say something at once, where there is no result yet to carry it. It is pinned on the user's own line."""
-    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    inside = str(Path(__file__).parents[1]), contextlib.__file__
-    level = next((at for at, file in enumerate(files, 1) if not file.startswith(inside)), 1)
-    warnings.warn(str(finding), stacklevel=level)
+    """Issue a notice as a Python warning, where there is no result yet to carry it. It points at the user's line."""
+    internal_paths = (str(Path(__file__).parents[1]), contextlib.__file__)
+    stacklevel = 1
+    for depth, (frame, _) in enumerate(traceback.walk_stack(inspect.currentframe()), 1):
+        if not frame.f_code.co_filename.startswith(internal_paths):
+            stacklevel = depth
+            break
+    warnings.warn(str(finding), stacklevel=stacklevel)
 
 
-def _joined(notices: Iterable[Notice], part: str) -> list[Notice]:
-    joined: dict[str, Notice] = {}
-    for each in notices:
-        rest = repr(each.record() | {part: ()})
-        both = (*getattr(joined.get(rest, each), part), *getattr(each, part))
-        changed: dict[str, Any] = {part: tuple(dict.fromkeys(both))}
-        joined[rest] = replace(each, **changed)
-    return list(joined.values())
+def _merge_field(notices: Iterable[Notice], name: str) -> list[Notice]:
+    """Merge the notices that are equal but for the field `name`, which then has the distinct values of them all."""
+    merged: dict[str, Notice] = {}
+    for finding in notices:
+        key = repr(finding.record() | {name: ()})
+        earlier_values = getattr(merged[key], name) if key in merged else ()
+        values = dict.fromkeys([*earlier_values, *getattr(finding, name)])
+        changes: dict[str, Any] = {name: tuple(values)}
+        merged[key] = replace(finding, **changes)
+    return list(merged.values())
 
 
 @dataclass(frozen=True)
 class _Subjects:
+    """The value of `{about}` in a wording. `{about:3}` lists at most three."""
+
     items: tuple[object, ...]
 
-    def __format__(self, most: str) -> str:
-        return listed(self.items, int(most)) if most else listed(self.items)
+    def __format__(self, limit: str) -> str:
+        return listed(self.items, int(limit)) if limit else listed(self.items)
 
 
 class _Number(int):
+    """The value of `{n}` in a wording. `{n:is|are}` picks the singular or the plural."""
+
     def __format__(self, forms: str) -> str:
-        return forms.split("|")[self != 1] if forms else str(int(self))
+        if not forms:
+            return str(int(self))
+        singular, plural = forms.split("|")
+        return singular if self == 1 else plural

@@ -7,7 +7,10 @@ import numpy as np
 
 from pentimento.common.intervals import student_factor
 
-_RESAMPLES = 1000
+# Enough for a standard error that is itself accurate to about 2%.
+_N_RESAMPLES = 1000
+# The resamples are used in batches, which bounds the memory of their floating-point copies.
+_N_BATCHES = 20
 
 
 class Estimate(NamedTuple):
@@ -18,36 +21,49 @@ class Estimate(NamedTuple):
     documents: int
 
     def interval(self) -> np.ndarray:
-        """(..., 2): the ends of the 95% interval."""
+        """Return the two ends of the 95% interval, along a new last axis."""
         half = student_factor(self.documents - 1) * self.error
         return np.stack([self.value - half, self.value + half], -1)
 
 
 def ratio(sums: np.ndarray, counts: np.ndarray, documents: np.ndarray, seed: int = 0) -> Estimate:
-    """Σ `sums` / Σ `counts`, for `sums` of (quantities, examples). `documents` numbers each example's from 0."""
-    top, bottom = np.array([np.bincount(documents, each) for each in sums]), np.bincount(documents, counts)
-    count = len(bottom)
+    """Estimate Σ `sums` / Σ `counts`, with a standard error from a bootstrap over documents.
+
+    Args:
+        sums: The numerators, of shape (n_quantities, n_examples).
+        counts: The denominators, of shape (n_examples,).
+        documents: Each example's document, numbered from 0.
+        seed: For the resamples.
+    """
+    document_sums = np.array([np.bincount(documents, quantity) for quantity in sums])
+    document_counts = np.bincount(documents, counts)
+    n_documents = len(document_counts)
     with np.errstate(divide="ignore", invalid="ignore"):
-        spread = np.std(np.concatenate([top @ times.T / (times @ bottom) for times in _draws(count, seed)], 1), axis=1)
-        return Estimate(top.sum(1) / bottom.sum(), spread * np.sqrt(count / max(count - 1, 1)), count)
+        batches = _bootstrap_weights(n_documents, seed)
+        resampled = [document_sums @ weights.T / (weights @ document_counts) for weights in batches]
+        std = np.std(np.concatenate(resampled, 1), axis=1)
+        bessel_correction = np.sqrt(n_documents / max(n_documents - 1, 1))
+        return Estimate(document_sums.sum(1) / document_counts.sum(), std * bessel_correction, n_documents)
 
 
-@lru_cache(maxsize=4)
-def _draws(count: int, seed: int) -> list[np.ndarray]:
-    """How often each document is in each resample, in blocks. A search asks for the same ones many times."""
-    random = np.random.default_rng(seed)
-    times = (np.bincount(random.integers(count, size=count), minlength=count) for _ in range(_RESAMPLES))
-    return np.split(np.array([each.astype(np.uint8) for each in times]), 20)
+@lru_cache(maxsize=4)  # A search asks for the same resamples many times.
+def _bootstrap_weights(n_documents: int, seed: int) -> list[np.ndarray]:
+    """Draw how often each document is in each resample, in batches of shape (batch_size, n_documents)."""
+    rng = np.random.default_rng(seed)
+    weights = np.empty((_N_RESAMPLES, n_documents), np.uint8)
+    for resample in range(_N_RESAMPLES):
+        weights[resample] = np.bincount(rng.integers(n_documents, size=n_documents), minlength=n_documents)
+    return np.split(weights, _N_BATCHES)
 
 
 def independent_mean(values: np.ndarray) -> Estimate:
-    """Of independent values."""
-    return Estimate(
-        values.mean(keepdims=True), values.std(keepdims=True) / np.sqrt(max(len(values) - 1, 1)), len(values)
-    )
+    """Estimate the mean of independent values."""
+    error = values.std(keepdims=True) / np.sqrt(max(len(values) - 1, 1))
+    return Estimate(values.mean(keepdims=True), error, len(values))
 
 
 def pooled(estimates: list[Estimate]) -> Estimate:
-    """The mean over data sets, which count alike."""
-    error = np.sqrt(np.sum([each.error**2 for each in estimates], axis=0)) / len(estimates)
-    return Estimate(np.mean([each.value for each in estimates], axis=0), error, min(e.documents for e in estimates))
+    """Average the estimates of several data sets, with equal weights."""
+    value = np.mean([estimate.value for estimate in estimates], axis=0)
+    error = np.sqrt(np.sum([estimate.error**2 for estimate in estimates], axis=0)) / len(estimates)
+    return Estimate(value, error, min(estimate.documents for estimate in estimates))

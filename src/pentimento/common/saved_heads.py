@@ -14,24 +14,28 @@ FORMAT_VERSION = 1
 
 
 def as_saved(head: Readout, units: int, *, single_logit: bool) -> Readout:
-    """`head` for a layer of so many `units`; as a `single_logit` for two classes, if the original was one."""
-    weight, bias = resized(head.weight, units), head.bias
+    """Reshape `head` for a layer of width `units`; and to a `single_logit` for two classes, if the original had one."""
+    weight = resized(head.weight, units)
     if single_logit:
-        weight, bias = np.diff(weight, axis=0), np.diff(bias)
-    return Readout(weight, bias, head.classes)
+        return Readout(np.diff(weight, axis=0), np.diff(head.bias), head.classes)
+    return Readout(weight, head.bias, head.classes)
 
 
 def with_idle_rows(head: Readout, classes: np.ndarray, form: Form, centre: np.ndarray) -> Readout:
-    """`head` with a row for each of `classes`, in their order. Those that it lacks are kept from winning.
+    """Give `head` a row for each of `classes`, in their order. The classes that it lacked are kept from winning.
 
-    They get the mean row, whose logit is never the largest; or, if rows have one length, point away from the
-    features' `centre`.
+    They get the mean row, whose logit is never the largest. If all rows must have one norm, they point away from the
+    features' `centre` instead.
     """
-    idle = np.setdiff1d(classes, head.classes)
-    away = -np.linalg.norm(head.weight, axis=1).mean() * unit_rows(centre[None])[0]
-    weight = np.vstack([head.weight, np.tile(away if form.equal_rows else head.weight.mean(0), (len(idle), 1))])
-    bias = np.append(head.bias, np.full(len(idle), head.bias.mean() - form.biased))
-    return Readout(weight, bias, np.concatenate([head.classes, idle])).ordered(classes)
+    missing = np.setdiff1d(classes, head.classes)
+    if form.equal_rows:
+        filler_row = -np.linalg.norm(head.weight, axis=1).mean() * unit_rows(centre[None])[0]
+    else:
+        filler_row = head.weight.mean(0)
+    filler_bias = head.bias.mean() - 1 if form.biased else head.bias.mean()
+    weight = np.vstack([head.weight, np.tile(filler_row, (len(missing), 1))])
+    bias = np.append(head.bias, np.full(len(missing), filler_bias))
+    return Readout(weight, bias, np.concatenate([head.classes, missing])).ordered(classes)
 
 
 def why_nothing_to_save(result: xr.Dataset) -> str | None:
@@ -54,17 +58,22 @@ def save_heads(result: xr.Dataset, path: PathLike) -> None:
     attributes = getattr(result, "attrs", {})
     if "classes" not in attributes and "shared_classes" not in attributes:
         raise InputError("save_heads takes the result of realign, or of diagnose_finetuning with new_data.")
-    if reason := why_nothing_to_save(result):
+    reason = why_nothing_to_save(result)
+    if reason:
         raise InputError(reason)
-    tensors, classes = {}, json.loads(attributes.get("classes", "{}"))
-    for task in list(classes):
-        weight, bias = result["weight"].sel(task=task).values, result["bias"].sel(task=task).values
-        rows, units = ~np.isnan(bias), ~np.isnan(weight[0])
-        if not rows.any():
-            del classes[task]
-            continue
-        tensors[f"{task}.weight"] = np.ascontiguousarray(weight[rows][:, units], np.float32)
-        tensors[f"{task}.bias"] = bias[rows].astype(np.float32)
+
+    tensors = {}
+    classes = {}
+    for task, task_classes in json.loads(attributes.get("classes", "{}")).items():
+        # Heads are padded with NaN to one shape, and a task without a repaired head is all NaN.
+        weight = result["weight"].sel(task=task).values
+        bias = result["bias"].sel(task=task).values
+        rows = ~np.isnan(bias)
+        columns = ~np.isnan(weight[0])
+        if rows.any():
+            tensors[f"{task}.weight"] = np.ascontiguousarray(weight[rows][:, columns], np.float32)
+            tensors[f"{task}.bias"] = bias[rows].astype(np.float32)
+            classes[task] = task_classes
     if "shared_classes" in attributes and result["shared_bias"].notnull().all():
         name = "shared"
         while name in classes:
@@ -77,11 +86,14 @@ def save_heads(result: xr.Dataset, path: PathLike) -> None:
 
 
 def heads_dataset(heads: Mapping[str, Readout]) -> xr.Dataset:
-    """Heads by task as `weight` (task, row, feature) and `bias` (task, row), padded with NaN."""
-    rows, units = np.max([head.weight.shape for head in heads.values()], axis=0)
-    weights, biases = np.full((len(heads), rows, units), np.nan), np.full((len(heads), rows), np.nan)
-    for at, head in enumerate(heads.values()):
-        weights[at, : len(head.weight), : head.weight.shape[1]], biases[at, : len(head.bias)] = head.weight, head.bias
-    labels = json.dumps({name: head.classes.tolist() for name, head in heads.items()})
+    """Stack the tasks' heads as `weight` (task, row, feature) and `bias` (task, row), padded with NaN."""
+    max_rows, max_features = np.max([head.weight.shape for head in heads.values()], axis=0)
+    weights = np.full((len(heads), max_rows, max_features), np.nan)
+    biases = np.full((len(heads), max_rows), np.nan)
+    for index, head in enumerate(heads.values()):
+        n_rows, n_features = head.weight.shape
+        weights[index, :n_rows, :n_features] = head.weight
+        biases[index, :n_rows] = head.bias
+    classes = {task: head.classes.tolist() for task, head in heads.items()}
     variables = {"weight": (("task", "row", "feature"), weights), "bias": (("task", "row"), biases)}
-    return xr.Dataset(variables, {"task": list(heads)}, {"classes": labels})
+    return xr.Dataset(variables, coords={"task": list(heads)}, attrs={"classes": json.dumps(classes)})

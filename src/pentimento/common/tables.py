@@ -18,7 +18,7 @@ MAX_BYTES = 2**30
 
 
 def read_table(source: Path | pd.DataFrame, keys: Sequence[str]) -> tuple[pd.DataFrame, list[Notice]]:
-    """The table, with distinct text for column names. `keys` are names that its header must have.
+    """Read a table, and give it distinct text for column names. `keys` are names that its header must have.
 
     The index is named "line" or "row", and counts from 1. The notices are on how the file was read.
     """
@@ -38,18 +38,21 @@ def read_table(source: Path | pd.DataFrame, keys: Sequence[str]) -> tuple[pd.Dat
 
 
 def find_column(wanted: str, names: Iterable[str]) -> str:
-    """The column that `wanted` names: exactly, or else alone but for case."""
-    names, wanted = list(names), str(wanted).strip()
-    found = [wanted] if wanted in names else [name for name in names if name.casefold() == wanted.casefold()]
-    if len(found) == 1:
-        return found[0]
-    close = found or get_close_matches(wanted, names, 1)
-    hint = f"Did you mean {close[0]!r}?" if close else f"The columns are {listed(names)}."
+    """Find the column that is named `wanted`: exactly, or else as the only match if case is ignored."""
+    names = list(names)
+    wanted = str(wanted).strip()
+    if wanted in names:
+        return wanted
+    matches = [name for name in names if name.casefold() == wanted.casefold()]
+    if len(matches) == 1:
+        return matches[0]
+    suggestions = matches or get_close_matches(wanted, names, 1)
+    hint = f"Did you mean {suggestions[0]!r}?" if suggestions else f"The columns are {listed(names)}."
     raise InputError(f"There is no column {wanted!r}. {hint}")
 
 
-def text_of(column: pd.Series) -> pd.Series:
-    """A column as trimmed text, with "" where it is empty."""
+def as_text(column: pd.Series) -> pd.Series:
+    """Convert a column to trimmed text, with "" where it is empty."""
     return column.astype("string[pyarrow]").fillna("").str.strip()
 
 
@@ -64,8 +67,9 @@ def _read_delimited(path: Path, keys: Sequence[str]) -> tuple[pd.DataFrame, list
 
 
 def column_names(header: Iterable[object]) -> list[str]:
-    """Trimmed names. A column without one is called as pandas would call it."""
+    """Trim a header's names, and refuse repeated ones. A column without a name is called as pandas would call it."""
     names = [str(name).strip() or f"Unnamed: {number}" for number, name in enumerate(header)]
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+    repeated = [name for name, count in Counter(names).items() if count > 1]
+    if repeated:
         raise InputError(f"More than one column is called {listed(repeated)}. Rename them.")
     return names

@@ -52,28 +52,30 @@ class Terms:
         return "classes" if self.group == "class" else "targets"
 
     def level(self, score: float) -> str:
-        """A score: "72.5%", or "0.725"."""
+        """Format a score: "72.5%", or "0.725"."""
         return f"{score:.1%}" if self.percent else f"{score:z.3f}"
 
     def amount(self, difference: float) -> str:
-        """A difference as a bare number: "23.6", or "0.236"."""
+        """Format a difference as a bare number: "23.6", or "0.236"."""
         return f"{100 * difference:z.1f}" if self.percent else f"{difference:z.3f}"
 
     def change(self, difference: float) -> str:
-        """A difference where the unit is known: "23.6 points", or "0.236"."""
-        return self.amount(difference) + " points" * self.percent
+        """Format a difference whose metric is known from the context: "23.6 points", or "0.236"."""
+        amount = self.amount(difference)
+        return f"{amount} points" if self.percent else amount
 
     def quantity(self, difference: float) -> str:
-        """A difference with its unit: "23.6 points of accuracy", "0.236 in R²", or "0.236 nats a token"."""
-        counted = self.percent or self.objective == "language"
-        return f"{self.amount(difference)} {'' if counted else 'in '}{self.measure}"
+        """Format a difference with its metric: "23.6 points of accuracy", "0.236 in R²", or "0.236 nats a token"."""
+        if self.percent or self.objective == "language":
+            return f"{self.amount(difference)} {self.measure}"
+        return f"{self.amount(difference)} in {self.measure}"
 
     def below_constant(self, score: float) -> bool:
-        """Whether an answer that ignores the input is known to do better."""
+        """Tell whether a prediction that ignores the input is known to do better."""
         return self.constant is not None and self.sign * (score - self.constant) < 0
 
     def share_closed(self, start: float, reached: float, goal: float) -> float | None:
-        """How much of the way from `start` to `goal` was covered; None if there was hardly a gap.
+        """Return the fraction of the gap from `start` to `goal` that was closed; None if there was hardly any.
 
         The way starts no lower than a constant answer. R² has no floor, and from −50 any head would close 98%.
         """
@@ -82,19 +84,21 @@ class Terms:
         return (reached - start) / (goal - start) if self.sign * (goal - start) > LITTLE else None
 
     def attributes(self, new: "Terms | None" = None) -> dict[str, str]:
-        """The terms as attributes of a result. `new` are those of a fine-tune's own task."""
-        other = {"new_terms": json.dumps(asdict(new))} if new and new != self else {}
-        return {"objective": self.objective, "unit": self.unit, "terms": json.dumps(asdict(self))} | other
+        """Convert the terms to attributes of a result. `new` are those of a fine-tune's own task."""
+        attributes = {"objective": self.objective, "unit": self.unit, "terms": json.dumps(asdict(self))}
+        if new and new != self:
+            attributes["new_terms"] = json.dumps(asdict(new))
+        return attributes
 
 
 ACCURACY = Terms(objective="classification", unit="accuracy", group="class", loss="cross-entropy", percent=True)
 
 
 def terms_of(result: xr.Dataset) -> Terms:
-    """The terms of a diagnosis or a repair. A file of version 1 that another reader opened has none."""
+    """Read the terms of a diagnosis or a repair. A file of version 1 that another reader opened has none."""
     return Terms(**json.loads(result.attrs["terms"])) if "terms" in result.attrs else ACCURACY
 
 
 def new_terms_of(result: xr.Dataset) -> Terms:
-    """Those of the task that a checkpoint was fine-tuned on."""
+    """Read the terms of the task that a checkpoint was fine-tuned on."""
     return Terms(**json.loads(result.attrs["new_terms"])) if "new_terms" in result.attrs else terms_of(result)

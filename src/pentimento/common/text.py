@@ -12,27 +12,34 @@ from bs4 import UnicodeDammit
 from pentimento.common.errors import InputError
 from pentimento.common.notices import Code, Notice, notice
 
-HEAD = 2**22
-_CUT_LETTER = re.compile(rb"[\xc0-\xff][\x80-\xbf]{0,2}\Z")
+# Enough of a file to infer its encoding and its format from.
+_HEAD_SIZE = 2**22
+# The last UTF-8 character of a sample, which may have been cut short.
+_LAST_MULTIBYTE_CHARACTER = re.compile(rb"[\xc0-\xff][\x80-\xbf]{0,2}\Z")
 
 
 @dataclass(frozen=True)
 class TextFile:
-    """`head` is how it begins."""
+    """A text file with its encoding, and its first characters as `head`."""
 
     path: Path
     encoding: str
     head: str
 
     @classmethod
-    def of(cls, path: Path, looked_at: int = HEAD) -> "TextFile":
-        """The encoding is that of so many bytes."""
+    def of(cls, path: Path, sample_size: int = _HEAD_SIZE) -> "TextFile":
+        """Detect a file's encoding from its first `sample_size` bytes."""
         with path.open("rb") as file:
-            start = _CUT_LETTER.sub(b"", file.read(looked_at)) if path.stat().st_size > looked_at else file.read()
-        decoded = UnicodeDammit(start or b" ", user_encodings=["utf-8", "cp1252", "latin-1"])  # It logs an empty file.
-        if not (text := decoded.unicode_markup or "").strip() or "\0" in text:
+            if path.stat().st_size > sample_size:
+                sample = _LAST_MULTIBYTE_CHARACTER.sub(b"", file.read(sample_size))
+            else:
+                sample = file.read()
+        # The detector would log a warning about an empty sample.
+        decoded = UnicodeDammit(sample or b" ", user_encodings=["utf-8", "cp1252", "latin-1"])
+        text = decoded.unicode_markup or ""
+        if not text.strip() or "\0" in text:
             raise InputError("This file is empty, or holds bytes that are not text. Save it in UTF-8.")
-        return cls(path, str(decoded.original_encoding), text[:HEAD])
+        return cls(path, str(decoded.original_encoding), text[:_HEAD_SIZE])
 
     @classmethod
     def in_unicode(cls, path: Path) -> "TextFile":

@@ -2,30 +2,43 @@
 
 from collections.abc import Mapping
 
-HOLDS, FAILS, UNDECIDED = "holds", "does not hold", "undecided"
+HOLDS = "holds"
+FAILS = "does not hold"
+UNDECIDED = "undecided"
 
 
 def above(low: float, high: float, bar: float = 0.0) -> str:
-    """On the claim that a value is above `bar`, from its interval. One that is too wide or unknown decides nothing."""
-    return HOLDS if low > bar else FAILS if high <= bar else UNDECIDED
+    """Judge the claim that a value is above `bar`. An interval that is too wide, or unknown, decides nothing."""
+    if low > bar:
+        return HOLDS
+    if high <= bar:
+        return FAILS
+    return UNDECIDED
 
 
 def only_when(condition: str) -> str:
-    """The verdict on a claim that holds under `condition`, and fails otherwise."""
+    """Word the verdict on a claim that holds under `condition`, and fails otherwise."""
     return f"{HOLDS} only when {condition}"
 
 
 def over(conditions: Mapping[str, str], joint: str = ", or ") -> str:
-    """One verdict, from that under each condition."""
-    if len(found := {*conditions.values()}) == 1:
-        return found.pop()
-    held, open_ = (joint.join(name for name in conditions if conditions[name] == each) for each in (HOLDS, UNDECIDED))
-    if not open_:
-        return only_when(held)
-    said = [f"{HOLDS} when {held}"] * bool(held) + [f"{UNDECIDED} when {open_}"]
-    return "; ".join(said + [f"otherwise {FAILS}"] * (FAILS in found))
+    """Combine the verdicts under several conditions into one. `joint` goes between the conditions' names."""
+    verdicts = set(conditions.values())
+    if len(verdicts) == 1:
+        return verdicts.pop()
+    holds_when = joint.join(name for name, verdict in conditions.items() if verdict == HOLDS)
+    undecided_when = joint.join(name for name, verdict in conditions.items() if verdict == UNDECIDED)
+    if not undecided_when:
+        return only_when(holds_when)
+    clauses = []
+    if holds_when:
+        clauses.append(f"{HOLDS} when {holds_when}")
+    clauses.append(f"{UNDECIDED} when {undecided_when}")
+    if FAILS in verdicts:
+        clauses.append(f"otherwise {FAILS}")
+    return "; ".join(clauses)
 
 
 def holds_in_part(verdict: str) -> bool:
-    """Whether it holds under some conditions."""
+    """Tell whether a claim holds under some conditions only."""
     return verdict.startswith(f"{HOLDS} ")

@@ -1,95 +1,169 @@
-"""Fitting a day's decoder, and scoring it on blocks of time that it has not seen."""
+"""Applying recalibrated decoders to new trials."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
 
 import numpy as np
+import pandas as pd
+import xarray as xr
 
-from pentimento.common.linear import Probe, Readout, varying
-from pentimento.common.objectives.base import Objective
-from pentimento.recordings.pairs import Trials
+from pentimento.common import InputError, PathLike, listed, notice, titled, warn
+from pentimento.recordings.layout import Layout, parse_map_days
+from pentimento.recordings.new_trials import DecodeOptions, read_new_trials
+from pentimento.recordings.notices import Code
+from pentimento.recordings.reading.locations import FileLocation, Table, locate_files
+from pentimento.recordings.reading.metadata import SourceMetadata
+from pentimento.recordings.reading.numbers import read_finite_numbers
+from pentimento.recordings.reading.source import FILE_AS_DAY, Source
+from pentimento.recordings.reading.spellings import normalise_names, read_labels, spelling_key
+from pentimento.recordings.recalibration.problem import compress
+from pentimento.recordings.recording import MAX_MISSING
+from pentimento.recordings.saved_decoders import SavedDecoders, make_ambiguous_run_error
 
-
-@dataclass(frozen=True)
-class Decoding:
-    """How decoders are fitted and scored. It remembers those that it has fitted to whole days."""
-
-    objective: Objective
-    scale_channels: bool
-    seed: int
-    quick: bool = False
-    _fitted: dict[tuple[object, ...], list[Readout]] = field(default_factory=dict, init=False, repr=False)
-
-    def fit(self, responses: np.ndarray, targets: np.ndarray) -> Probe:
-        """The objective's probe, as a readout of the channels in their own units."""
-        units = self.units(responses)
-        fit = self.objective.quick_probe if self.quick else self.objective.fit_probe
-        probe = fit(responses / units, targets, seed=self.seed)
-        return replace(probe, weight=probe.weight / units)
-
-    def units(self, responses: np.ndarray) -> np.ndarray:
-        """What each channel is divided by."""
-        return spread(responses) if self.scale_channels else np.ones(responses.shape[1])
-
-    def decoders(self, trials: Trials) -> list[Readout]:
-        """For each block, one that is fitted on the others."""
-        key, lively = self.key(trials), varying(trials.responses)
-        if key not in self._fitted:
-            rows = (trials.blocks != block for block in range(trials.count))
-            self._fitted[key] = [self.fit(trials.responses[np.ix_(r, lively)], trials.targets[r]) for r in rows]
-        return [widened(each, lively) for each in self._fitted[key]]
-
-    def key(self, trials: Trials) -> tuple[object, ...]:
-        """Sides with the same key have the same decoders."""
-        stimuli = tuple(np.unique(trials.targets)) if self.objective.exclusive else ()
-        return trials.day, trials.channels[varying(trials.responses)].tobytes(), stimuli, trials.count
-
-    def merits(self, readout: Readout, responses: np.ndarray, targets: np.ndarray, day: np.ndarray) -> np.ndarray:
-        """Each trial's score: whether it is right, or 1 − its squared error over the variance of the `day`'s targets.
-
-        Their mean over a day is its accuracy or R².
-        """
-        if self.objective.exclusive:
-            return (readout.predict(responses) == targets).astype(float)
-        return 1 - np.mean((readout.logits(responses) - targets) ** 2 / day.var(0), axis=1)
-
-    def scores(
-        self, decoders: Sequence[Readout], trials: Trials, like: Trials, responses: np.ndarray | None = None
-    ) -> np.ndarray:
-        """Each block's decoder on that block, with the stimuli as frequent as they are in `like`.
-
-        Without that, a day with more of the easy stimuli would seem to have gained. `responses` replace the trials'.
-        """
-        responses, merits = trials.responses if responses is None else responses, np.empty(len(trials.targets))
-        for block, decoder in enumerate(decoders):
-            rows = trials.blocks == block
-            merits[rows] = self.merits(decoder, responses[rows], trials.targets[rows], trials.targets)
-        sums, counts, mix = _by_cell(trials, merits), _by_cell(trials), _by_cell(like)
-        overall = sums.sum(1, keepdims=True) / counts.sum(1, keepdims=True)
-        means = np.where(counts > 0, sums / np.maximum(counts, 1), overall)
-        return np.average(means, axis=0, weights=None if self.objective.balanced else mix)
-
-    def chance(self, trials: Trials) -> float:
-        """The score of the best answer that ignores the responses."""
-        if not self.objective.exclusive:
-            return 0.0
-        counts = np.bincount(trials.strata)
-        return 1 / len(counts) if self.objective.balanced else counts.max() / counts.sum()
+_GAPS_ALWAYS_FILLED = 3
+"""A channel may lack this many responses, however few the trials are."""
 
 
-def spread(responses: np.ndarray) -> np.ndarray:
-    """Each channel's standard deviation, or 1 if it is constant."""
-    return np.where(varying(responses), responses.std(0), 1)
+def decode_trials(
+    decoders: xr.Dataset | PathLike,
+    table: Table | Sequence[Table],
+    /,
+    *,
+    day: object = None,
+    run: str | None = None,
+    map_days: Sequence[int] | str | None = None,
+    match_by_id: bool = False,
+) -> pd.DataFrame:
+    """Decode new trials with the result of `repair_trials`.
+
+    Args:
+        decoders: That result, its saved file, or the folder that `pentimento repair --out` wrote.
+        table: Trials in the layout that was repaired. They need no labels, and are read with the same cell map.
+        day: Whose decoder to use, or "latest". By default each row gets its own day's, or the latest if it comes after
+            all repaired days. Trials of any other day, or of none, need this.
+        run: Which animal's, if there are several and neither the table nor its path tells.
+        map_days: For days that were not repaired, their columns in the repair's cell map, from 1: one for each file.
+        match_by_id: Take each column, or NWB id, for the decoder's cell of that name, even where that is in doubt.
+
+    Returns:
+        A row for each trial, in order: its `file` if there are several; its `line` or `row` there, or a bin's first
+        `frame` or `time`; the `run` and `day` whose decoder was used; and the `prediction`, or a column
+        `prediction <target>` for each target of a regression. These are missing for a trial without responses.
+    """
+    saved = SavedDecoders.open(decoders)
+    items = locate_files(table)
+    map_columns = [None] * len(items) if map_days is None else parse_map_days(map_days)
+    if len(map_columns) != len(items):
+        raise InputError(f"--map-days (map_days=) must name a column for each of the {len(items)} files.")
+    tables = []
+    for number, (item, map_column) in enumerate(zip(items, map_columns, strict=True), 1):
+        if isinstance(item, FileLocation):
+            item = saved.apply_path_pattern(item)
+        options = DecodeOptions(day, run, map_column, bool(match_by_id))
+        for source, runs in read_new_trials(saved, item, number, options):
+            for finding in source.notices:
+                warn(finding)
+            with titled(source.title):
+                predictions = _decode_source(saved, source, runs, options)
+            if len(items) > 1:
+                predictions.insert(0, "file", source.title)
+            tables.append(predictions)
+    return pd.concat(tables, ignore_index=True)
 
 
-def widened(readout: Readout, used: np.ndarray) -> Readout:
-    """A readout of the channels in the mask `used`, as one of all channels."""
-    weight = np.zeros((len(readout.weight), len(used)))
-    weight[:, used] = readout.weight
-    return Readout(weight, readout.bias, readout.classes)
+def _decode_source(
+    saved: SavedDecoders, source: Source, runs: Mapping[str, SourceMetadata], options: DecodeOptions
+) -> pd.DataFrame:
+    """Return a row for each of the source's trials."""
+    layout = source.layout
+    table = _drop_blank_lines(source.table, layout)
+    if table.empty:
+        raise InputError("There are no trials.")
+    row_names = table.index
+    if not row_names.is_unique:  # Bins of intervals that overlap may begin at the same time.
+        table = table.set_axis(pd.RangeIndex(1, len(table) + 1, name="row"))
+    channels = table.columns.intersection(saved.result.channel.values)
+    recorded = _has_values(table[channels])
+    if not recorded.any():
+        raise InputError(f"No trial has responses in the decoder's channels, {listed(saved.result.channel.values)}.")
+
+    parts = []
+    for run, rows in _split_by_run(table[recorded], runs, layout, chosen=options.run is not None):
+        for session, trials in rows.groupby(saved.assign_sessions(run, rows, layout, options.day)):
+            decoder = saved.select_run(run).isel(session=session)
+            predictions = _predict(decoder, trials, layout)
+            predictions.insert(0, "run", run)
+            predictions.insert(1, "day", decoder.day.item())
+            parts.append(predictions)
+    predictions = pd.concat(parts).reindex(table.index).set_axis(row_names)
+    undecoded = row_names[predictions.run.isna()]
+    if len(undecoded):
+        warn(notice(Code.NO_PREDICTION, undecoded.tolist(), counted_in=row_names.name).at(source.title))
+    return predictions.reset_index()
 
 
-def _by_cell(trials: Trials, values: np.ndarray | None = None) -> np.ndarray:
-    """(strata, blocks): the sum of `values`, or the number of trials."""
-    strata = trials.strata.max() + 1
-    return np.bincount(trials.strata * trials.count + trials.blocks, values, strata * trials.count).reshape(strata, -1)
+def _drop_blank_lines(table: pd.DataFrame, layout: Layout) -> pd.DataFrame:
+    """Drop the empty rows that cannot be trials: all, if trials name their day or animal, or else a file's last."""
+    filled = _has_values(table.drop(columns=FILE_AS_DAY, errors="ignore"))
+    if set(layout.id_columns) - {FILE_AS_DAY}:
+        return table[filled]
+    if table.index.name != "line":  # It is not from a text file.
+        return table
+    up_to_last_filled = filled[::-1].cummax()[::-1]
+    return table[up_to_last_filled]
+
+
+def _has_values(table: pd.DataFrame) -> pd.Series:
+    """Return a mask of the rows in which some cell is not missing."""
+    filled = table.select_dtypes("number").notna().any(axis=1)
+    for _, column in table.select_dtypes(exclude="number").items():
+        if not filled.all():
+            filled |= (read_labels(column) != "").astype(bool)
+    return filled
+
+
+def _split_by_run(
+    table: pd.DataFrame, runs: Mapping[str, SourceMetadata], layout: Layout, *, chosen: bool
+) -> list[tuple[str, pd.DataFrame]]:
+    """Split the trials by the run whose decoders they get, unless the user has `chosen` one."""
+    if chosen or not layout.group_column:
+        if len(runs) > 1:
+            raise make_ambiguous_run_error(runs)
+        return [(next(iter(runs)), table)]
+    to_key = spelling_key if layout.merge_spellings else str
+    parts = []
+    for animal, rows in table.groupby(normalise_names(table[layout.group_column]), sort=False):
+        matches = [name for name, run in runs.items() if to_key(animal) in (to_key(name), to_key(run.group))]
+        if not matches:
+            raise InputError(f"There is no decoder for {animal!r}, only for {listed(runs)}.")
+        if len(matches) > 1:
+            raise make_ambiguous_run_error(matches)
+        parts.append((matches[0], rows))
+    return parts
+
+
+def _predict(decoder: xr.Dataset, trials: pd.DataFrame, layout: Layout) -> pd.DataFrame:
+    """Decode the trials that have at least half of the decoder's channels, with their gaps filled."""
+    decoder = decoder.dropna("channel", subset=["knee"]).dropna("output", subset=["bias"])
+    decoder = decoder.isel(channel=(decoder.weight != 0).any("output").values)
+    channels = decoder.channel.values.astype(object)
+    values = read_finite_numbers(trials.reindex(columns=channels))
+    missing = np.isnan(values)
+    usable = np.ones(len(trials), bool)
+    if layout.undetected == "missing":
+        absent = (missing.sum(0) > max(MAX_MISSING * len(trials), _GAPS_ALWAYS_FILLED)) | ~np.isin(
+            channels, trials.columns
+        )
+        if absent.any():
+            raise InputError(
+                f"The decoder of day {decoder.day.item()!r} needs channels that these trials lack: "
+                f"{listed(channels[absent])}. If they are of a day of their own, repair again with that day."
+            )
+        usable = missing.sum(1) <= len(channels) / 2
+        if missing[usable].any():
+            warn(notice(Code.FILLED_GAPS, gaps=int(missing[usable].sum())))
+
+    responses = np.where(missing, decoder.fill.values, values)[usable]
+    outputs = compress(responses, decoder.knee.values) @ decoder.weight.values.T + decoder.bias.values
+    if layout.objective.exclusive:
+        return pd.DataFrame({"prediction": decoder.output.values[outputs.argmax(1)]}, trials.index[usable])
+    return pd.DataFrame(outputs, trials.index[usable], [f"prediction {name}" for name in decoder.output.values])

@@ -9,17 +9,24 @@ import xarray as xr
 from pentimento.common import Notice, Progress, notice, stepper, titled
 from pentimento.common.checks import check_seed, whole_number
 from pentimento.common.results import stamp
-from pentimento.recordings.decode import Decoding
+from pentimento.recordings.decomposition import add_decomposition
 from pentimento.recordings.drift import CURVES, measure_drift
 from pentimento.recordings.layout import FileOptions, Layout
-from pentimento.recordings.matrix import too_many_fits, transfer
 from pentimento.recordings.notices import Code
-from pentimento.recordings.pairs import Trials, UnpairedError, pair
-from pentimento.recordings.reading.places import Table
-from pentimento.recordings.results import by_run, by_session, not_compared, placed, rare_stimuli, references
-from pentimento.recordings.scaling import scaling_notices, with_best_scaling
-from pentimento.recordings.summary import summarised
-from pentimento.recordings.trials import Recording, read_recordings
+from pentimento.recordings.pairs import Trials, UnpairedError, pair_days
+from pentimento.recordings.reading.locations import Table
+from pentimento.recordings.recording import Recording, read_recordings
+from pentimento.recordings.results import (
+    concat_runs,
+    concat_sessions,
+    find_reference_days,
+    merge_run_notices,
+    report_rare_stimuli,
+    report_skipped_days,
+)
+from pentimento.recordings.scaling import check_scaling, select_scaling
+from pentimento.recordings.training import DecoderTrainer
+from pentimento.recordings.transfer import compute_transfer_matrix, takes_too_many_fits
 
 
 def diagnose_trials(
@@ -81,31 +88,45 @@ def diagnose_trials(
         `scaled` (run): 1 if the channels were scaled, and else 0.
         `role` (run, column): "neuron", or what else became of each column.
     """
-    blocks, seed = whole_number("blocks", blocks, 2, 100), check_seed(seed)
-    names = {"phase_column": phase_column, "group_column": group_column, "undetected": undetected}
-    layout = Layout.of(label_column, objective, ignore_columns, reference=reference, **names, **reading)
+    blocks = whole_number("blocks", blocks, 2, 100)
+    seed = check_seed(seed)
+    layout = Layout.from_options(
+        label_column,
+        objective,
+        ignore_columns,
+        reference=reference,
+        phase_column=phase_column,
+        group_column=group_column,
+        undetected=undetected,
+        **reading,
+    )
     runs, notices = read_recordings(table, layout)
-    starts = references(runs, reference)
+    reference_indices = find_reference_days(runs, reference)
 
-    parts = {}
+    results = {}
+    # Each day is one step in the comparison with the reference, and one in the matrix.
     advance = stepper(progress, sum(2 * len(run.days) for run in runs.values()))
     for name, recording in runs.items():
-        decoding = Decoding(layout.objective, bool(scale_channels), seed)
+        reference_index = reference_indices[name]
+        trainer = DecoderTrainer(layout.objective, bool(scale_channels), seed)
         if scale_channels is None:
-            decoding = with_best_scaling(decoding, recording.days[starts[name]], layout, blocks)
+            trainer = select_scaling(trainer, recording.days[reference_index], layout, blocks)
         with titled(name):
-            parts[name], own_notices = _one_animal(recording, starts[name], layout, blocks, decoding, advance)
-        parts[name]["scaled"] = int(decoding.scale_channels)
-        if matrix or (matrix is None and not too_many_fits(recording.days, layout, blocks)):
-            scores = transfer(recording.days, layout, blocks, decoding, advance)
-            parts[name]["transfer"] = ("trained", "session"), scores
-            parts[name]["trained"] = np.arange(len(recording.days))
+            result, run_notices = _diagnose_animal(recording, reference_index, layout, blocks, trainer, advance)
+        result["scaled"] = int(trainer.scale_channels)
+
+        if matrix or (matrix is None and not takes_too_many_fits(recording.days, layout, blocks)):
+            scores = compute_transfer_matrix(recording.days, layout, blocks, trainer, advance)
+            result["transfer"] = (("trained", "session"), scores)
+            result["trained"] = np.arange(len(recording.days))
         else:
             for _ in recording.days:
                 advance()
+        results[name] = result
+
         if any(finding.code is Code.SCALING_MATTERS for finding in notices):  # One animal's figures make the point.
-            own_notices = [finding for finding in own_notices if finding.code is not Code.SCALING_MATTERS]
-        notices += placed(recording.notices + own_notices, name, runs)
+            run_notices = [finding for finding in run_notices if finding.code is not Code.SCALING_MATTERS]
+        notices += merge_run_notices(recording.notices + run_notices, name, len(runs))
 
     settings = layout.settings() | {
         "reference": layout.reference,
@@ -113,51 +134,78 @@ def diagnose_trials(
         "blocks": blocks,
         "seed": seed,
     }
-    result = stamp(summarised(by_run(parts, runs)), "recordings", settings, notices)
+    result = stamp(add_decomposition(concat_runs(results, runs)), "recordings", settings, notices)
     return result.assign_attrs(layout.objective.terms.attributes())
 
 
-def _one_animal(
-    recording: Recording, start: int, layout: Layout, blocks: int, decoding: Decoding, advance: Callable[[], None]
+def _diagnose_animal(
+    recording: Recording,
+    reference_index: int,
+    layout: Layout,
+    max_blocks: int,
+    trainer: DecoderTrainer,
+    advance: Callable[[], None],
 ) -> tuple[xr.Dataset, list[Notice]]:
-    home, days, reasons, notices = recording.days[start], {}, dict[str, str](), []
-    for at, day in enumerate(recording.days):
+    """Compare each of one animal's days with its reference day."""
+    reference_day = recording.days[reference_index]
+    results = {}
+    skip_reasons = {}
+    notices = []
+    for session, day in enumerate(recording.days):
+        is_reference = session == reference_index
+        advance()
         try:
-            first, second = pair(home, day, layout, blocks)
+            reference, other = pair_days(reference_day, day, layout, max_blocks)
         except UnpairedError as reason:
-            reasons |= {} if at == start else {day.name: str(reason)}
+            if not is_reference:
+                skip_reasons[day.name] = str(reason)
             continue
-        finally:
-            advance()
-        if at == start:
-            own = decoding.scores(decoding.decoders(first), first, like=first)
-            found = xr.Dataset(dict.fromkeys(CURVES, ("block", own)), {"block": np.arange(len(own))})
-            notices += _near_chance(own.mean(), first, decoding)
+        if is_reference:
+            scores = trainer.score_blocks(trainer.fit_per_block(reference), reference, weighted_as=reference)
+            curves = xr.Dataset(dict.fromkeys(CURVES, ("block", scores)), coords={"block": np.arange(len(scores))})
+            notices += _check_above_chance(scores.mean(), reference, trainer)
         else:
-            found, last = measure_drift(first, second, decoding), (at, first, second)
-            notices += rare_stimuli(home, day, second.targets)
-        days[at] = found.assign(_used(first, second))
-    notices += not_compared(reasons, len(recording.days) - 1, home.name)
+            curves = measure_drift(reference, other, trainer)
+            notices += report_rare_stimuli(reference_day, day, other.targets)
+            last_session = session
+            last_pair = (reference, other)
+        results[session] = curves.assign(_count_used(reference, other))
+    # This raises unless some day was compared, so there is a last one below.
+    notices += report_skipped_days(skip_reasons, len(recording.days) - 1, reference_day.name)
 
-    at, first, second = last
-    of_last = {name: int(days[at][f"used_{name}"]) for name in ("trials", "neurons", "stimuli")}
-    result = by_session(days, recording, start)
-    result = result.assign(of_last).assign(chance=decoding.chance(second), recovery=float(days[at].day_recovery))
-    return result, notices + scaling_notices(first, second, decoding)
+    reference, last_trials = last_pair
+    last_result = results[last_session]
+    result = concat_sessions(results, recording, reference_index).assign(
+        trials=int(last_result.used_trials),
+        neurons=int(last_result.used_neurons),
+        stimuli=int(last_result.used_stimuli),
+        chance=trainer.score_chance(last_trials),
+        recovery=float(last_result.day_recovery),
+    )
+    return result, notices + check_scaling(reference, last_trials, trainer)
 
 
-def _used(reference: Trials, other: Trials) -> dict[str, float]:
+def _count_used(reference: Trials, other: Trials) -> dict[str, float]:
+    """Count what a comparison used. The counts are floats, since a day without a comparison has NaN."""
+    n_stimuli = other.strata.max() + 1 if other.targets.ndim == 1 else 0
     return {
         "used_trials": float(len(other.targets)),
         "reference_trials": float(len(reference.targets)),
         "used_neurons": float(len(other.channels)),
-        "used_stimuli": float(other.strata.max() + 1 if other.targets.ndim == 1 else 0),
+        "used_stimuli": float(n_stimuli),
     }
 
 
-def _near_chance(score: float, trials: Trials, decoding: Decoding) -> list[Notice]:
-    chance, count = decoding.chance(trials), len(trials.targets)
-    error = np.sqrt(chance * (1 - chance) / count) if decoding.objective.exclusive else np.sqrt(2) / count + 0.01
-    figures = {"accuracy": round(float(score), 2), "chance": round(float(chance), 2)}
-    scores = [decoding.objective.terms.level(each) for each in (score, chance)]
-    return [notice(Code.NEAR_CHANCE, [], scores=scores, **figures)] if score < chance + 2 * error else []
+def _check_above_chance(score: float, trials: Trials, trainer: DecoderTrainer) -> list[Notice]:
+    """Return a notice if the reference day's score is within two standard errors of chance."""
+    chance = trainer.score_chance(trials)
+    n_trials = len(trials.targets)
+    if trainer.objective.exclusive:
+        standard_error = np.sqrt(chance * (1 - chance) / n_trials)
+    else:
+        standard_error = np.sqrt(2) / n_trials + 0.01
+    if score < chance + 2 * standard_error:
+        terms = trainer.objective.terms
+        numbers = {"accuracy": round(float(score), 2), "chance": round(float(chance), 2)}
+        return [notice(Code.NEAR_CHANCE, [], scores=[terms.level(score), terms.level(chance)], **numbers)]
+    return []

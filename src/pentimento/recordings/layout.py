@@ -12,7 +12,7 @@ from pentimento.common import InputError, PathLike
 from pentimento.common.checks import whole_number
 from pentimento.common.objectives import objective_named
 from pentimento.common.objectives.base import Objective
-from pentimento.recordings.reading.conditions import names_in
+from pentimento.recordings.reading.conditions import list_condition_names
 
 _OBJECTIVES = ("classification", "balanced", "regression")
 
@@ -47,7 +47,7 @@ class FileOptions(TypedDict, total=False):
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
-    """Checked options. Without `labels`, the trials are only to be decoded."""
+    """The user's options for reading files, checked. Without `labels`, the trials are only to be decoded."""
 
     objective: Objective
     labels: tuple[str, ...]
@@ -81,27 +81,33 @@ class Layout:
     match_by_id: bool | None = None
 
     @classmethod
-    def of(
+    def from_options(
         cls,
         label_column: str | Sequence[str],
         objective: str,
         ignore_columns: str | Sequence[str] = (),
-        **names: Any,
+        **options: Any,
     ) -> "Layout":
-        """From the keywords of a public call. Commas part the targets of a regression."""
-        if unknown := set(names) - {each.name for each in fields(cls)}:
+        """Parse and check the keywords of a public call. Commas separate the targets of a regression."""
+        unknown = set(options) - {field.name for field in fields(cls)}
+        if unknown:
             raise TypeError(f"There is no keyword {min(unknown)!r}.")
-        if (found := objective_named(objective)).name not in _OBJECTIVES:
+        parsed_objective = objective_named(objective)
+        if parsed_objective.name not in _OBJECTIVES:
             raise InputError(f"objective is {objective!r}; for trials, choose from {', '.join(_OBJECTIVES)}.")
-        labels = _several(label_column)
-        if not found.exclusive:
+        labels = _as_tuple(label_column)
+        if not parsed_objective.exclusive:
             labels = tuple(name.strip() for label in labels for name in label.split(","))
         elif len(labels) > 1:
             raise InputError("Stimuli are in one column. Several need --objective regression.")
-        given = {name: None if value is None else _READERS.get(name, str)(value) for name, value in names.items()}
-        layout = cls(objective=found, labels=labels, ignore_columns=_several(ignore_columns), **given)  # type: ignore[arg-type]
+
+        parsed: dict[str, Any] = {}
+        for name, value in options.items():
+            parse = _PARSERS.get(name, str)
+            parsed[name] = None if value is None else parse(value)
+        layout = cls(objective=parsed_objective, labels=labels, ignore_columns=_as_tuple(ignore_columns), **parsed)
         if layout.bin_size or layout.segment_file:
-            layout.refuse(["window", "event_column"], "with --bin-size or --segment-file")
+            layout.refuse_options(["window", "event_column"], "with --bin-size or --segment-file")
         if layout.undetected not in ("missing", "silent"):
             raise InputError(f"undetected is {layout.undetected!r}; choose missing or silent.")
         if layout.date_order not in (None, "ymd", "dmy", "mdy"):
@@ -109,33 +115,34 @@ class Layout:
         return layout
 
     @property
-    def naming(self) -> list[str]:
+    def id_columns(self) -> list[str]:
         """The columns that say when, and from whom, a trial was recorded."""
         return [name for name in (self.phase_column, self.group_column, self.session_column) if name is not None]
 
     @property
     def keys(self) -> list[str]:
         """The columns that describe a trial."""
-        return [*self.naming, *self.labels]
+        return [*self.id_columns, *self.labels]
 
     def settings(self) -> dict[str, object]:
-        """As a result stores them. `Layout.of` takes them back."""
-        values = {each.name: getattr(self, each.name) for each in fields(self) if each.name != "labels"}
-        named = values | {"label_column": ",".join(self.labels), "objective": self.objective.name}
-        return {name: value for name, value in named.items() if value is not None}
+        """Return the options as a result stores them. `Layout.from_options` takes them back."""
+        settings = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "labels"}
+        settings["label_column"] = ",".join(self.labels)
+        settings["objective"] = self.objective.name
+        return {name: value for name, value in settings.items() if value is not None}
 
-    def refuse(self, names: Sequence[str], where: str) -> None:
+    def refuse_options(self, names: Sequence[str], where: str) -> None:
         """Stop if any of these options was given, since it would have no effect."""
         for name in names:
             if getattr(self, name) is not None:
                 raise InputError(f"--{name.replace('_', '-')} ({name}=) cannot be used {where}.")
 
 
-def _several(names: object) -> tuple[str, ...]:
+def _as_tuple(names: object) -> tuple[str, ...]:
     return (str(names),) if np.isscalar(names) else tuple(map(str, names))  # type: ignore[call-overload]
 
 
-def _window(window: Sequence[float]) -> tuple[float, float]:
+def _parse_window(window: Sequence[float]) -> tuple[float, float]:
     try:
         start, stop = map(float, window)
     except (TypeError, ValueError):
@@ -145,45 +152,50 @@ def _window(window: Sequence[float]) -> tuple[float, float]:
     return start, stop
 
 
-def _positive_number(name: str, unit: str, value: Any) -> float:
+def _parse_positive_number(name: str, unit: str, value: Any) -> float:
     if not isinstance(value, Real) or not 0 < float(value) < np.inf:
         raise InputError(f"{name} is {value!r}; it must be a number of {unit}.")
     return float(value)
 
 
-def _session_order(order: Any) -> tuple[str, ...]:
+def _parse_session_order(order: Any) -> tuple[str, ...]:
     """Read a list of names, or one text with commas between them."""
-    names = tuple(name.strip() for name in (order.split(",") if isinstance(order, str) else _several(order)))
+    names = tuple(name.strip() for name in (order.split(",") if isinstance(order, str) else _as_tuple(order)))
     if len(set(names)) < len(names):
         raise InputError(f"session_order is {order!r}; it must name each session once.")
     return names
 
 
-def _map_days(days: Any) -> tuple[int, ...]:
-    """Also as typed, with commas."""
-    parts = days.split(",") if isinstance(days, str) else np.atleast_1d(days).tolist()
-    found = tuple(whole_number("map_days", int(e) if str(e).strip().isdecimal() else e, 1) for e in parts)
-    if not found or len(set(found)) < len(found):
+def parse_map_days(days: Any) -> tuple[int, ...]:
+    """Read a list of column numbers, or one text with commas between them."""
+    items = days.split(",") if isinstance(days, str) else np.atleast_1d(days).tolist()
+    numbers = []
+    for item in items:
+        number = int(item) if str(item).strip().isdecimal() else item
+        numbers.append(whole_number("map_days", number, 1))
+    if not numbers or len(set(numbers)) < len(numbers):
         raise InputError(f"map_days is {days!r}; it must name another column for each day.")
-    return found
+    return tuple(numbers)
 
 
-def _conditions(texts: object) -> tuple[str, ...] | None:
-    return _several(texts) if names_in(_several(texts)) else None
+def _parse_conditions(texts: object) -> tuple[str, ...] | None:
+    """Check the syntax of the conditions, and return them as text; or None if there are none."""
+    return _as_tuple(texts) if list_condition_names(_as_tuple(texts)) else None
 
 
-_READERS: dict[str, Callable[[Any], object]] = {
-    "window": _window,
-    "bin_size": partial(_positive_number, "bin_size", "frames, or for NWB of seconds"),
-    "map_days": _map_days,
-    "where": _conditions,
-    "cells_where": _conditions,
-    "channels": lambda names: _several(names) or None,
+# How each option is checked and converted. Those that are not listed are text.
+_PARSERS: dict[str, Callable[[Any], object]] = {
+    "window": _parse_window,
+    "bin_size": partial(_parse_positive_number, "bin_size", "frames, or for NWB of seconds"),
+    "map_days": parse_map_days,
+    "where": _parse_conditions,
+    "cells_where": _parse_conditions,
+    "channels": lambda names: _as_tuple(names) or None,
     "merge_spellings": bool,
     "fill_gaps": bool,
     "match_by_id": bool,
-    "session_order": _session_order,
-    "session_gap": partial(_positive_number, "session_gap", "minutes"),
+    "session_order": _parse_session_order,
+    "session_gap": partial(_parse_positive_number, "session_gap", "minutes"),
     "cell_axis": lambda axis: whole_number("cell_axis", axis, 0, 1),
     "first_frame": lambda number: whole_number("first_frame", number, 0, 1),
 }

@@ -7,21 +7,26 @@ import numpy as np
 import pandas as pd
 
 from pentimento.common import InputError, listed, titled
-from pentimento.recordings.decoders import LATEST, Decoders, day_among, which_run
-from pentimento.recordings.reading.arrays import Session, stacked
-from pentimento.recordings.reading.cell_maps import columns_for, fitting_columns, places_in, unknown_columns
-from pentimento.recordings.reading.found import Found
-from pentimento.recordings.reading.matching import refuse_other_ids
-from pentimento.recordings.reading.places import Place
-from pentimento.recordings.reading.source import FILE_AS_DAY, Source, resolved
-from pentimento.recordings.reading.sources import animal_of, day_of, is_plain_table, read_files
-from pentimento.recordings.reading.table_files import sheets_of
+from pentimento.recordings.reading.arrays import Session, stack_sessions
+from pentimento.recordings.reading.cell_ids import refuse_other_ids
+from pentimento.recordings.reading.cell_maps import (
+    build_cell_index,
+    find_candidate_columns,
+    make_unknown_columns_error,
+    match_map_columns,
+)
+from pentimento.recordings.reading.loading import get_animal, get_day, is_plain_table, read_files
+from pentimento.recordings.reading.locations import FileLocation
+from pentimento.recordings.reading.metadata import SourceMetadata
+from pentimento.recordings.reading.source import FILE_AS_DAY, Source, resolve_columns
+from pentimento.recordings.reading.table_files import read_table_sources
+from pentimento.recordings.saved_decoders import LATEST, SavedDecoders, make_ambiguous_run_error, match_day
 
-_BY_ID = "If each column is already the decoder's cell of that name, give --match-by-id (match_by_id=True)."
+_MATCH_BY_ID_HINT = "If each column is already the decoder's cell of that name, give --match-by-id (match_by_id=True)."
 
 
 @dataclass(frozen=True)
-class Choices:
+class DecodeOptions:
     """What the user says of a file of new trials. `map_column` counts from 1."""
 
     day: object
@@ -30,109 +35,135 @@ class Choices:
     match_by_id: bool
 
 
-def read_new(
-    decoders: Decoders, item: Place | pd.DataFrame, number: int, choices: Choices
-) -> Iterator[tuple[Source, Mapping[str, Found]]]:
-    """Yield each table or session in a file, with the runs that it may be of."""
-    layout = decoders.layout
-    if not isinstance(item, Place) or is_plain_table(item, layout):
-        for source in sheets_of(item, number, layout):
-            title, animal = (source.title, item.animal) if isinstance(item, Place) else ("", "")
-            runs = decoders.runs_for(title, animal, choices.run)
-            if not choices.match_by_id:
-                with titled(source.title):
-                    _check_table_cells(source, decoders, runs)
-            yield source, runs
+def read_new_trials(
+    decoders: SavedDecoders, item: FileLocation | pd.DataFrame, number: int, options: DecodeOptions
+) -> Iterator[tuple[Source, Mapping[str, SourceMetadata]]]:
+    """Yield each table or session in the `number`-th input, with the runs that it may be of."""
+    if isinstance(item, FileLocation) and not is_plain_table(item, decoders.layout):
+        yield from _read_array_sessions(decoders, item, options)
         return
+    for source in read_table_sources(item, number, decoders.layout):
+        if isinstance(item, FileLocation):
+            runs = decoders.find_runs(source.title, item.animal, options.run)
+        else:
+            runs = decoders.find_runs("", "", options.run)
+        if not options.match_by_id:
+            with titled(source.title):
+                _check_table_cells(source, decoders, runs)
+        yield source, runs
 
-    runs = decoders.runs_for(str(item.path), item.animal, choices.run)
-    if len({found.source for found in runs.values()}) > 1:
-        raise which_run(runs)
-    found = next(iter(runs.values()))
-    (file,) = read_files([item], layout, found)
-    subject = file.found.subject
-    if subject and choices.run is None:
-        if found.subject and subject != found.subject:
+
+def _read_array_sessions(
+    decoders: SavedDecoders, location: FileLocation, options: DecodeOptions
+) -> Iterator[tuple[Source, Mapping[str, SourceMetadata]]]:
+    """Yield each session in a MATLAB, NumPy or NWB file, or in a table of frames, with the decoder's cells."""
+    layout = decoders.layout
+    runs = decoders.find_runs(str(location.path), location.animal, options.run)
+    if len({metadata.source for metadata in runs.values()}) > 1:
+        raise make_ambiguous_run_error(runs)
+    repaired = next(iter(runs.values()))
+    (file,) = read_files([location], layout, repaired)
+
+    subject = file.metadata.subject
+    if subject and options.run is None:
+        if repaired.subject and subject != repaired.subject:
             raise InputError(
-                f"{item.path} is of subject {subject!r}, and the decoder was made for {found.subject!r}. To use it all "
-                f"the same, name it with --run (run=): {listed(runs)}."
+                f"{location.path} is of subject {subject!r}, and the decoder was made for {repaired.subject!r}. To use "
+                f"it all the same, name it with --run (run=): {listed(runs)}."
             )
         if len(runs) > 1 and not layout.group_column:
-            runs = decoders.runs_for("", subject, None)
-            found = next(iter(runs.values()))
+            runs = decoders.find_runs("", subject, None)
+            repaired = next(iter(runs.values()))
+
+    layout_with_day = replace(layout, phase_column=layout.phase_column or FILE_AS_DAY)
     for session in file.sessions:
-        with titled(item.path):
-            index = _cell_places(decoders, session, found, choices)
+        with titled(location.path):
+            cell_index = _index_cells(decoders, session, repaired, options)
             keys = session.keys if layout.phase_column else {FILE_AS_DAY: session.name, **session.keys}
-            table = stacked([replace(session, keys=keys)], index)
-        exact = resolved(replace(layout, phase_column=layout.phase_column or FILE_AS_DAY), table)
-        yield Source(str(item.path), table if session.rows is None else table.set_axis(session.rows), exact), runs
+            table = stack_sessions([replace(session, keys=keys)], cell_index)
+        if session.rows is not None:
+            table = table.set_axis(session.rows)
+        yield Source(str(location.path), table, resolve_columns(layout_with_day, table)), runs
 
 
-def _cell_places(decoders: Decoders, session: Session, found: Found, choices: Choices) -> np.ndarray | None:
-    """Return the place in the session of each row of the repair's cell map, or None if it had no map."""
-    if found.cell_map is not None:
-        cell_map = np.array(found.cell_map)
-        column = choices.map_column or _map_column(decoders, session, found, cell_map, choices.day) + 1
-        return places_in(cell_map, columns_for(cell_map, [session], [column], in_order=True), [session])
+def _index_cells(
+    decoders: SavedDecoders, session: Session, repaired: SourceMetadata, options: DecodeOptions
+) -> np.ndarray | None:
+    """Return the session's cell for each row of the repair's cell map.
+
+    If the repair had no map, return None, after checking that the cells are the repaired ones.
+    """
+    if repaired.cell_map is not None:
+        cell_map = np.array(repaired.cell_map)
+        column_number = options.map_column or _find_map_column(decoders, session, repaired, cell_map, options.day) + 1
+        columns = match_map_columns(cell_map, [session], [column_number], in_order=True)
+        return build_cell_index(cell_map, columns, [session])
     if decoders.settings.get("cell_map"):
         raise InputError("This result lacks its cell map. Repair again, or decode a pentimento.trial_table.")
-    if session.cells is not None and (choices.match_by_id or decoders.layout.match_by_id):
+    if session.cells is not None and (options.match_by_id or decoders.layout.match_by_id):
         return None
-    if found.cell_ids:
-        repaired_ids = found.cell_ids.get(animal_of(session, decoders.layout)) or found.cell_ids.get(found.group, [])
+    if repaired.cell_ids:
+        animal = get_animal(session, decoders.layout)
+        repaired_ids = repaired.cell_ids.get(animal) or repaired.cell_ids.get(repaired.group, [])
         refuse_other_ids([repaired_ids, session.cells or ()])
-    elif session.cells is None and found.cells and session.width not in found.cells.values():
-        raise InputError(f"It has {session.width} cells, and the repaired days had {max(found.cells.values())}.")
+    elif session.cells is None and repaired.cells and session.n_cells not in repaired.cells.values():
+        raise InputError(f"It has {session.n_cells} cells, and the repaired days had {max(repaired.cells.values())}.")
     return None
 
 
-def _map_column(decoders: Decoders, session: Session, found: Found, cell_map: np.ndarray, day: object) -> int:
-    """Return the session's column of the map, from 0: that of its own day, or else the only one that its cells fit."""
+def _find_map_column(
+    decoders: SavedDecoders, session: Session, repaired: SourceMetadata, cell_map: np.ndarray, day: object
+) -> int:
+    """Find the session's column of the map, from 0: that of its own day, or else the only one that its cells fit."""
     layout = decoders.layout
-    typed = list(found.columns)
-    name_by_typed = {text: name for name, text in found.days.items()}
-    names = [name_by_typed.get(text, text) for text in typed]
-    own = day_among(day_of(session, layout), names, typed, layout, loosely=layout.phase_column in session.keys)
-    if own is not None:
-        if session.width != found.cells[typed[own]]:
-            raise InputError(f"It has {session.width} cells, and day {names[own]!r} had {found.cells[typed[own]]}.")
-        return found.columns[typed[own]]
+    raw_names = list(repaired.columns)
+    name_by_raw_name = {raw_name: name for name, raw_name in repaired.days.items()}
+    names = [name_by_raw_name.get(raw_name, raw_name) for raw_name in raw_names]
 
-    columns = fitting_columns(cell_map, session, taken=set(found.columns.values()))
+    has_day_column = layout.phase_column in session.keys
+    own_day = match_day(get_day(session, layout), names, raw_names, layout, loosely=has_day_column)
+    if own_day is not None:
+        n_cells = repaired.cells[raw_names[own_day]]
+        if session.n_cells != n_cells:
+            raise InputError(f"It has {session.n_cells} cells, and day {names[own_day]!r} had {n_cells}.")
+        return repaired.columns[raw_names[own_day]]
+
+    candidates = find_candidate_columns(cell_map, session, taken=set(repaired.columns.values()))
     # "latest" chooses a decoder, and does not say that the cells are those of its day.
-    asked = None if day in (None, LATEST) else day_among(day, names, typed, layout, loosely=True)
-    if asked is not None and session.width == found.cells[typed[asked]]:
-        columns.append(found.columns[typed[asked]])
-    if len(columns) == 1:
-        return columns[0]
-    if len(typed) < cell_map.shape[1]:
-        raise unknown_columns(cell_map, [session])
+    if day not in (None, LATEST):
+        named_day = match_day(day, names, raw_names, layout, loosely=True)
+        if named_day is not None and session.n_cells == repaired.cells[raw_names[named_day]]:
+            candidates.append(repaired.columns[raw_names[named_day]])
+    if len(candidates) == 1:
+        return candidates[0]
+    if len(raw_names) < cell_map.shape[1]:
+        raise make_unknown_columns_error(cell_map, [session])
     raise InputError(
         f"Its cells are of none of the cell map's days, {listed(names)}. Name its day with --day (day=), or repair "
         "again with a map that has it."
     )
 
 
-def _check_table_cells(source: Source, decoders: Decoders, runs: Mapping[str, Found]) -> None:
+def _check_table_cells(source: Source, decoders: SavedDecoders, runs: Mapping[str, SourceMetadata]) -> None:
     """Refuse a table whose cells are not known to be numbered as the decoder's are."""
-    table = source.found
-    run, repair = next(iter(runs.items()))
-    if repair.mapped and (table.mapped is False or (repair.cell_map and not table.mapped)):
+    # `mapped` is None where it is not known, as for a table that was saved to a file.
+    new = source.metadata
+    run, repaired = next(iter(runs.items()))
+    if repaired.mapped and (new.mapped is False or (repaired.cell_map and not new.mapped)):
         raise InputError(
             "The decoder's channels are the rows of a cell map, and these trials are not known to have gone through "
-            f"it. Give the map to pentimento.trial_table, or decode the files themselves. {_BY_ID}"
+            f"it. Give the map to pentimento.trial_table, or decode the files themselves. {_MATCH_BY_ID_HINT}"
         )
-    if repair.mapped is False and table.mapped:
-        raise InputError(f"These trials went through a cell map, and those of the repair did not. {_BY_ID}")
-    if repair.map_digests and table.map_digests and set(repair.map_digests).isdisjoint(table.map_digests):
-        raise InputError(f"These trials went through another cell map than those of the repair. {_BY_ID}")
-    if repair.mapped is False and table.mapped is False and len(runs) == 1:
+    if repaired.mapped is False and new.mapped:
+        raise InputError(f"These trials went through a cell map, and those of the repair did not. {_MATCH_BY_ID_HINT}")
+    if repaired.map_digests and new.map_digests and set(repaired.map_digests).isdisjoint(new.map_digests):
+        raise InputError(f"These trials went through another cell map than those of the repair. {_MATCH_BY_ID_HINT}")
+    if repaired.mapped is False and new.mapped is False and len(runs) == 1:
         roles = decoders.result.role.sel(run=run).to_series()
-        n_repaired = max(repair.cells.values(), default=_count_cells(roles.index[roles != ""]))
+        n_repaired = max(repaired.cells.values(), default=_count_cells(roles.index[roles != ""]))
         n_cells = _count_cells(source.table.columns)
         if n_cells != n_repaired:
-            raise InputError(f"It has {n_cells} cells, and the repaired days had {n_repaired}. {_BY_ID}")
+            raise InputError(f"It has {n_cells} cells, and the repaired days had {n_repaired}. {_MATCH_BY_ID_HINT}")
 
 
 def _count_cells(columns: pd.Index) -> int:

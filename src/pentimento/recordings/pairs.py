@@ -7,12 +7,12 @@ import pandas as pd
 
 from pentimento.common.linear import varying
 from pentimento.recordings.layout import Layout
-from pentimento.recordings.trials import Day
+from pentimento.recordings.recording import Day
 
-FEWEST_TRIALS = 2
-"""Of a stimulus on each day: one to fit on, and one to test."""
-FEWEST_SAMPLES = 10
-"""Of a regression on each day."""
+# On each day, a stimulus needs one trial to train on and one to test.
+MIN_TRIALS_PER_STIMULUS = 2
+# With fewer trials on a day, an R² means little.
+MIN_REGRESSION_TRIALS = 10
 
 
 class UnpairedError(ValueError):
@@ -21,71 +21,80 @@ class UnpairedError(ValueError):
 
 @dataclass(frozen=True, eq=False)
 class Trials:
-    """One day's side of a pair. `strata` numbers each trial's stimulus, and is all 0 in a regression."""
+    """The part of one day that is compared with another day."""
 
     day: Day
-    channels: np.ndarray  # Their places in the recording.
-    responses: np.ndarray
-    targets: np.ndarray
-    strata: np.ndarray
-    blocks: np.ndarray
+    channels: np.ndarray  # Indices into the recording's channels.
+    responses: np.ndarray  # (n_trials, n_channels)
+    targets: np.ndarray  # (n_trials,) stimuli, or (n_trials, n_outputs) for a regression.
+    strata: np.ndarray  # Each trial's stimulus, numbered from 0. All 0 for a regression.
+    blocks: np.ndarray  # Each trial's block of time, which is its fold in cross-validation.
 
     @property
-    def count(self) -> int:
-        """Of blocks."""
+    def n_blocks(self) -> int:
         return int(self.blocks.max()) + 1
 
 
-def pair(first: Day, second: Day, layout: Layout, blocks: int) -> tuple[Trials, Trials]:
-    """Both days' trials, in at most so many `blocks`. Raises `UnpairedError`."""
-    channels = shared_channels(first, second, layout)
+def pair_days(first: Day, second: Day, layout: Layout, max_blocks: int) -> tuple[Trials, Trials]:
+    """Select the channels and stimuli that both days have, and cut the trials into blocks. Raises `UnpairedError`."""
+    channels = find_shared_channels(first, second, layout)
     if layout.objective.exclusive:
-        stimuli, counts = _shared_stimuli(first.targets, second.targets)
-        blocks = min(blocks, int(np.median(counts)))
+        stimuli, counts = _find_shared_stimuli(first.targets, second.targets)
+        n_blocks = min(max_blocks, int(np.median(counts)))
     else:
+        check_regression(first.targets)
+        check_regression(second.targets)
         stimuli = None
-        for day in (first, second):
-            check_regression(day.targets)
-        blocks = min(blocks, len(first.targets) // 2, len(second.targets) // 2)
-    return side(first, channels, stimuli, blocks), side(second, channels, stimuli, blocks)
+        n_blocks = min(max_blocks, len(first.targets) // 2, len(second.targets) // 2)
+    return select_trials(first, channels, stimuli, n_blocks), select_trials(second, channels, stimuli, n_blocks)
 
 
-def shared_channels(first: Day, second: Day, layout: Layout) -> np.ndarray:
-    """Those that both days detected, or that either did if the others were silent. Each must vary on one of them."""
+def find_shared_channels(first: Day, second: Day, layout: Layout) -> np.ndarray:
+    """Find the channels that both days detected, or that either did if undetected ones are silent.
+
+    Those that are constant on both days are left out.
+    """
     shared = first.detected | second.detected if layout.undetected == "silent" else first.detected & second.detected
-    lively = [varying(np.vstack([day.responses, day.unlabelled])) for day in (first, second)]
-    if not (shared & lively[0]).any():
+    varies_on_first = first.find_varying_channels()
+    if not (shared & varies_on_first).any():
         raise UnpairedError("no channel that varies was recorded on both")
-    return np.flatnonzero(shared & (lively[0] | lively[1]))
+    return np.flatnonzero(shared & (varies_on_first | second.find_varying_channels()))
 
 
 def check_regression(targets: np.ndarray) -> None:
-    """Raise `UnpairedError` unless R² can be measured on these."""
-    if len(targets) < FEWEST_SAMPLES or not varying(targets).all():
-        raise UnpairedError(f"each day needs {FEWEST_SAMPLES} trials or more, and targets that vary")
+    """Raise `UnpairedError` unless R² can be measured on these targets."""
+    if len(targets) < MIN_REGRESSION_TRIALS or not varying(targets).all():
+        raise UnpairedError(f"each day needs {MIN_REGRESSION_TRIALS} trials or more, and targets that vary")
 
 
-def side(day: Day, channels: np.ndarray, stimuli: np.ndarray | None, blocks: int) -> Trials:
-    """A day's trials of these sorted `stimuli`. Each stimulus's trials are cut into consecutive blocks."""
-    rows = np.ones(len(day.targets), bool) if stimuli is None else np.isin(day.targets, stimuli)
-    strata = np.zeros(rows.sum(), int) if stimuli is None else stimuli.searchsorted(day.targets[rows])
-    return Trials(day, channels, day.responses[np.ix_(rows, channels)], day.targets[rows], strata, cut(strata, blocks))
+def select_trials(day: Day, channels: np.ndarray, stimuli: np.ndarray | None, n_blocks: int) -> Trials:
+    """Select a day's trials of these sorted `stimuli`, or all trials of a regression, and assign them to blocks."""
+    if stimuli is None:
+        rows = np.ones(len(day.targets), bool)
+        strata = np.zeros(len(day.targets), int)
+    else:
+        rows = np.isin(day.targets, stimuli)
+        strata = stimuli.searchsorted(day.targets[rows])
+    responses = day.responses[np.ix_(rows, channels)]
+    return Trials(day, channels, responses, day.targets[rows], strata, assign_blocks(strata, n_blocks))
 
 
-def cut(strata: np.ndarray, blocks: int) -> np.ndarray:
-    """The block of each trial. A stimulus with fewer trials than blocks is absent from some."""
-    return turns(strata) * blocks // np.bincount(strata)[strata]
+def assign_blocks(strata: np.ndarray, n_blocks: int) -> np.ndarray:
+    """Cut each stratum's trials into consecutive blocks. One with fewer trials than blocks is absent from some."""
+    stratum_sizes = np.bincount(strata)
+    return rank_within_strata(strata) * n_blocks // stratum_sizes[strata]
 
 
-def turns(strata: np.ndarray) -> np.ndarray:
-    """How many trials of its own stratum come before each."""
+def rank_within_strata(strata: np.ndarray) -> np.ndarray:
+    """Count, for each trial, the earlier trials of its own stratum."""
     return pd.Series(strata).groupby(strata).cumcount().to_numpy()
 
 
-def _shared_stimuli(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Sorted, with the fewer of their two counts."""
-    counts = pd.concat([pd.Series(day).value_counts() for day in (first, second)], axis=1).fillna(0).min(axis=1)
-    counts = counts[counts >= FEWEST_TRIALS]
+def _find_shared_stimuli(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the stimuli that have enough trials on both days, sorted; and the smaller of their two counts."""
+    counts_by_day = pd.concat([pd.Series(first).value_counts(), pd.Series(second).value_counts()], axis=1)
+    counts = counts_by_day.fillna(0).min(axis=1)
+    counts = counts[counts >= MIN_TRIALS_PER_STIMULUS]
     if len(counts) < 2:
-        raise UnpairedError(f"two stimuli must have at least {FEWEST_TRIALS} trials on both days")
+        raise UnpairedError(f"two stimuli must have at least {MIN_TRIALS_PER_STIMULUS} trials on both days")
     return np.sort(counts.index.to_numpy(str)), counts.to_numpy()

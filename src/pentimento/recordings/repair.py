@@ -11,21 +11,30 @@ from pentimento.common import InputError, Notice, Progress, notice, stepper, tit
 from pentimento.common.checks import check_seed, whole_number
 from pentimento.common.linear import Probe
 from pentimento.common.results import stamp
-from pentimento.recordings.decode import Decoding
 from pentimento.recordings.layout import FileOptions, Layout
 from pentimento.recordings.notices import Code
 from pentimento.recordings.pairs import Trials, UnpairedError
-from pentimento.recordings.reading.found import stored
-from pentimento.recordings.reading.places import Table
-from pentimento.recordings.recalibration.check import check_decoder
-from pentimento.recordings.recalibration.choice import choose_method, method_for_day, recalibrated
-from pentimento.recordings.recalibration.folds import Folds, folds_of
+from pentimento.recordings.reading.locations import Table
+from pentimento.recordings.reading.metadata import dump_metadata
+from pentimento.recordings.recalibration.folds import Folds, make_folds
 from pentimento.recordings.recalibration.problem import Decoder, Problem
-from pentimento.recordings.results import by_run, by_session, not_compared, placed, rare_stimuli, references
-from pentimento.recordings.scaling import with_best_scaling
-from pentimento.recordings.trials import Recording, read_recordings
+from pentimento.recordings.recalibration.selection import confirm_method, recalibrate, select_method
+from pentimento.recordings.recalibration.significance import check_decoder
+from pentimento.recordings.recording import Recording, read_recordings
+from pentimento.recordings.results import (
+    concat_runs,
+    concat_sessions,
+    find_reference_days,
+    merge_run_notices,
+    report_rare_stimuli,
+    report_skipped_days,
+)
+from pentimento.recordings.scaling import select_scaling
+from pentimento.recordings.training import DecoderTrainer
 
-MAX_CHANNELS, MAX_STIMULI = 8192, 1000
+# Recalibration inverts matrices of these sizes, which beyond them takes too much time and memory.
+MAX_CHANNELS = 8192
+MAX_STIMULI = 1000
 
 
 def repair_trials(
@@ -66,25 +75,36 @@ def repair_trials(
         `weight @ asinh(x / knee) + bias`, with x itself where the knee is 0. Unused entries are NaN. The reference
         day has its own decoder there, and no scores.
     """
-    blocks, seed = whole_number("blocks", blocks, 2, 100), check_seed(seed)
+    blocks = whole_number("blocks", blocks, 2, 100)
+    seed = check_seed(seed)
     exemplars = whole_number("exemplars", exemplars)
-    names = {"phase_column": phase_column, "group_column": group_column, "undetected": undetected}
-    layout = Layout.of(label_column, objective, ignore_columns, reference=reference, **names, **reading)
+    layout = Layout.from_options(
+        label_column,
+        objective,
+        ignore_columns,
+        reference=reference,
+        phase_column=phase_column,
+        group_column=group_column,
+        undetected=undetected,
+        **reading,
+    )
     runs, notices = read_recordings(table, layout, unlabelled=True)
-    starts = references(runs, reference)
+    reference_indices = find_reference_days(runs, reference)
 
-    parts = {}
-    advance = stepper(progress, sum(len(run.days) - 1 - starts[name] for name, run in runs.items()))
+    results = {}
+    n_later_days = sum(len(run.days) - 1 - reference_indices[name] for name, run in runs.items())
+    advance = stepper(progress, n_later_days)
     for name, recording in runs.items():
-        decoding = Decoding(layout.objective, bool(scale_channels), seed, quick=True)
+        reference_index = reference_indices[name]
+        trainer = DecoderTrainer(layout.objective, bool(scale_channels), seed, approximate=True)
         if scale_channels is None:
-            decoding = with_best_scaling(decoding, recording.days[starts[name]], layout, blocks)
+            trainer = select_scaling(trainer, recording.days[reference_index], layout, blocks)
         with titled(name):
-            parts[name], own_notices = _one_animal(
-                recording, starts[name], layout, exemplars, blocks, bool(allow_unchecked), decoding, advance
+            results[name], run_notices = _repair_animal(
+                recording, reference_index, layout, exemplars, blocks, bool(allow_unchecked), trainer, advance
             )
-        parts[name]["scaled"] = int(decoding.scale_channels)
-        notices += placed(recording.notices + own_notices, name, runs)
+        results[name]["scaled"] = int(trainer.scale_channels)
+        notices += merge_run_notices(recording.notices + run_notices, name, len(runs))
 
     settings = layout.settings() | {
         "reference": layout.reference,
@@ -94,87 +114,100 @@ def repair_trials(
         "blocks": blocks,
         "seed": seed,
     }
-    result = by_run(parts, runs)
+    result = concat_runs(results, runs)
     result["way"] = result.way.fillna("").astype(object)
     return stamp(result, "recordings_repair", settings, notices).assign_attrs(
         layout.objective.terms.attributes(),
         layout=json.dumps(layout.settings()),
-        reading=stored({name: recording.found for name, recording in runs.items()}),
+        reading=dump_metadata({name: recording.metadata for name, recording in runs.items()}),
     )
 
 
-def _one_animal(
+def _repair_animal(
     recording: Recording,
-    start: int,
+    reference_index: int,
     layout: Layout,
     exemplars: int,
-    blocks: int,
+    max_blocks: int,
     allow_unchecked: bool,
-    decoding: Decoding,
+    trainer: DecoderTrainer,
     advance: Callable[[], None],
 ) -> tuple[xr.Dataset, list[Notice]]:
-    home = recording.days[start]
-    later = list(enumerate(recording.days))[start + 1 :]
-    if not later:
-        raise InputError(f"The reference, day {home.name!r}, is the last one, so there is no later day to repair.")
-    days = {}
-    reasons = {}
+    """Recalibrate one animal's decoder for each day after its reference day."""
+    reference_day = recording.days[reference_index]
+    later_sessions = range(reference_index + 1, len(recording.days))
+    if not later_sessions:
+        raise InputError(
+            f"The reference, day {reference_day.name!r}, is the last one, so there is no later day to repair."
+        )
+    results = {}
+    skip_reasons = {}
     notices = []
-    prepared = {}  # The method and the old decoder, for each set of channels that days share with the reference.
-    for session, day in later:
+    # Days that share the same channels with the reference also share its method and its decoder.
+    methods: dict[bytes, str] = {}
+    old_probes: dict[bytes, Probe] = {}
+    for session in later_sessions:
+        day = recording.days[session]
         try:
-            folds = folds_of(home, day, layout, exemplars, blocks)
+            folds = make_folds(reference_day, day, layout, exemplars, max_blocks)
         except UnpairedError as reason:
-            reasons[day.name] = str(reason)
-        else:
-            first = folds.reference
-            _check_size(len(first.channels), first.strata.max() + 1)
-            key = first.channels.tobytes()
-            if key not in prepared:
-                prepared[key] = choose_method(first, exemplars, decoding), decoding.fit(first.responses, first.targets)
-            scores, decoder, too_few = _one_day(folds, *prepared[key], allow_unchecked, decoding)
-            days[session] = scores.merge(_stored(decoder, first, folds.problem().later, recording, layout))
-            notices += rare_stimuli(home, day, first.targets)
-            if too_few:
-                notices.append(notice(Code.TOO_FEW_TO_CHECK, [day.name]))
+            skip_reasons[day.name] = str(reason)
+            advance()
+            continue
+        reference = folds.reference
+        _check_size(len(reference.channels), reference.strata.max() + 1)
+        channels = reference.channels.tobytes()
+        if channels not in methods:
+            methods[channels] = select_method(reference, exemplars, trainer)
+            old_probes[channels] = trainer.fit(reference.responses, reference.targets)
+
+        scores, decoder, too_few = _repair_day(folds, methods[channels], old_probes[channels], allow_unchecked, trainer)
+        results[session] = scores.merge(_store_decoder(decoder, reference, folds.problem().later, recording, layout))
+        notices += report_rare_stimuli(reference_day, day, reference.targets)
+        if too_few:
+            notices.append(notice(Code.TOO_FEW_TO_CHECK, [day.name]))
         advance()
-    notices += not_compared(reasons, len(later), home.name)
-    first = folds_of(home, home, layout, 0, blocks).reference
-    known = prepared.get(first.channels.tobytes())
-    own = Decoder.linear(known[1] if known else decoding.fit(first.responses, first.targets))
-    days[start] = _stored(own, first, first.responses, recording, layout)
-    return by_session(days, recording, start), notices
+    notices += report_skipped_days(skip_reasons, len(later_sessions), reference_day.name)
+
+    # The reference day's own decoder is saved too, for new trials of that day.
+    reference = make_folds(reference_day, reference_day, layout, 0, max_blocks).reference
+    probe = old_probes.get(reference.channels.tobytes())
+    if probe is None:
+        probe = trainer.fit(reference.responses, reference.targets)
+    results[reference_index] = _store_decoder(Decoder.linear(probe), reference, reference.responses, recording, layout)
+    return concat_sessions(results, recording, reference_index), notices
 
 
-def _one_day(
-    folds: Folds, method: str, old_probe: Probe, allow_unchecked: bool, decoding: Decoding
+def _repair_day(
+    folds: Folds, method: str, old_probe: Probe, allow_unchecked: bool, trainer: DecoderTrainer
 ) -> tuple[xr.Dataset, Decoder, bool]:
     """Return a day's scores, the decoder to save, and whether that is the old one for lack of labels."""
-    method = method_for_day(method, folds.problem(), old_probe, decoding)
+    method = confirm_method(method, folds.problem(), old_probe, trainer)
+
+    def fit_new_decoder(problem: Problem) -> Decoder:
+        return recalibrate(method, problem, old_probe, trainer)
+
+    def fit_own_decoder(test_block: int) -> Decoder:
+        train = folds.blocks != test_block
+        return Decoder.linear(trainer.fit(folds.responses[train], folds.targets[train]))
+
     old = Decoder.linear(old_probe)
-
-    def recalibrate(problem: Problem) -> Decoder:
-        return recalibrated(method, problem, old_probe, decoding)
-
-    def own_decoder(hidden: int) -> Decoder:
-        rows = folds.blocks != hidden
-        return Decoder.linear(decoding.fit(folds.responses[rows], folds.targets[rows]))
-
-    new = recalibrate(folds.problem())
-    old_score = folds.score(lambda _: old, decoding)
-    new_score = folds.score(lambda _: new, decoding)
+    new = fit_new_decoder(folds.problem())
+    old_score = folds.score(lambda _: old, trainer)
+    new_score = folds.score(lambda _: new, trainer)
+    # The new decoder has seen the responses that it is scored on. The reported score is of decoders that have not.
     held_out_score = new_score
     own_score = np.nan
     if len(np.unique(folds.blocks)) > 1:
-        held_out_score = folds.score(lambda hidden: recalibrate(folds.problem(hidden)), decoding)
-        own_score = folds.score(own_decoder, decoding)
+        held_out_score = folds.score(lambda test_block: fit_new_decoder(folds.problem(test_block)), trainer)
+        own_score = folds.score(fit_own_decoder, trainer)
 
-    check = check_decoder(folds, old, new, recalibrate, decoding)
+    comparison = check_decoder(folds, old, new, fit_new_decoder, trainer)
     # Without scored trials the scores are NaN, and these comparisons are false.
     if allow_unchecked:
         keep_old = new_score <= old_score
     else:
-        keep_old = not check.is_better or new_score < old_score or held_out_score < old_score
+        keep_old = not comparison.is_better or new_score < old_score or held_out_score < old_score
     scores = {
         "continual": old_score,
         "repaired": held_out_score,
@@ -183,25 +216,34 @@ def _one_day(
         "way": np.array("old" if keep_old else method, object),
         "calibration_trials": float((~folds.scored).sum()),
         "scored_trials": float(folds.scored.sum()),
-        "checked_trials": float(check.n_trials),
+        "checked_trials": float(comparison.n_trials),
     }
-    return xr.Dataset(scores), old if keep_old else new, check.too_few and not allow_unchecked
+    decoder = old if keep_old else new
+    return xr.Dataset(scores), decoder, comparison.too_few and not allow_unchecked
 
 
-def _stored(decoder: Decoder, reference: Trials, day: np.ndarray, recording: Recording, layout: Layout) -> xr.Dataset:
-    """`fill`, from the `day`'s responses, stands in for a gap in a new trial."""
+def _store_decoder(
+    decoder: Decoder, reference: Trials, day_responses: np.ndarray, recording: Recording, layout: Layout
+) -> xr.Dataset:
+    """Convert a decoder to the result's variables. `fill` is what stands in for a missing response in a new trial."""
     outputs = decoder.readout.classes if layout.objective.exclusive else recording.outputs
-    fill = day.mean(0) * (layout.undetected == "missing")
-    readout, channels = decoder.readout, np.array(recording.channels, object)[reference.channels]
-    labels = {"output": np.array([str(name) for name in outputs], object), "channel": channels}
-    head = {"weight": (("output", "channel"), readout.weight), "bias": ("output", readout.bias)}
-    inputs = {"knee": ("channel", decoder.knee), "fill": ("channel", fill), "used_neurons": float(len(fill))}
-    return xr.Dataset({**head, **inputs}, labels)
+    channels = np.array(recording.channels, object)[reference.channels]
+    fill = day_responses.mean(0) if layout.undetected == "missing" else np.zeros(len(channels))
+    variables = {
+        "weight": (("output", "channel"), decoder.readout.weight),
+        "bias": ("output", decoder.readout.bias),
+        "knee": ("channel", decoder.knee),
+        "fill": ("channel", fill),
+        "used_neurons": float(len(channels)),
+    }
+    return xr.Dataset(
+        variables, coords={"output": np.array([str(name) for name in outputs], object), "channel": channels}
+    )
 
 
-def _check_size(channels: int, stimuli: int) -> None:
-    if channels > MAX_CHANNELS or stimuli > MAX_STIMULI:
+def _check_size(n_channels: int, n_stimuli: int) -> None:
+    if n_channels > MAX_CHANNELS or n_stimuli > MAX_STIMULI:
         raise InputError(
-            f"There are {channels:,} channels and {stimuli:,} stimuli. Repair takes up to {MAX_CHANNELS:,} and "
+            f"There are {n_channels:,} channels and {n_stimuli:,} stimuli. Repair takes up to {MAX_CHANNELS:,} and "
             f"{MAX_STIMULI:,}."
         )

@@ -9,12 +9,17 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from pentimento.common import InputError, PathLike, titled
-from pentimento.recordings.layout import Layout
-from pentimento.recordings.reading.arrays import Session, as_matrix, stacked
-from pentimento.recordings.reading.axes import axis_by_labels, shared_axis
-from pentimento.recordings.reading.cell_maps import columns_for, digests_of, places_in, whole_map
-from pentimento.recordings.reading.found import MAP_DIGESTS, MAPPED
+from pentimento.recordings.layout import parse_map_days
+from pentimento.recordings.reading.arrays import Session, as_matrix, stack_sessions
+from pentimento.recordings.reading.axes import find_common_axis, infer_axis_from_labels
+from pentimento.recordings.reading.cell_maps import (
+    build_cell_index,
+    hash_map_columns,
+    match_map_columns,
+    parse_cell_map,
+)
 from pentimento.recordings.reading.matlab import read_cell_map
+from pentimento.recordings.reading.metadata import MAP_DIGESTS, MAPPED
 
 
 def trial_table(
@@ -37,7 +42,8 @@ def trial_table(
             shows which column is its own.
     """
     days = list(range(1, len(responses) + 1)) if days is None else list(days)
-    if not len(responses) or {len(days), len(responses if labels is None else labels)} != {len(responses)}:
+    n_days = len(responses)
+    if not n_days or len(days) != n_days or (labels is not None and len(labels) != n_days):
         raise InputError("responses, labels and days must each have one entry for every day.")
     if len(set(map(str, days))) < len(days):
         raise InputError("days names a day twice.")
@@ -55,11 +61,12 @@ def trial_table(
     index = None
     digests = []
     if cell_map is not None:
-        whole = whole_map(cell_map, len(days))
-        chosen = Layout.of((), "classification", map_days=map_days).map_days
-        index = places_in(whole, columns_for(whole, sessions, chosen, in_order=True), sessions)
-        digests = digests_of(whole)
-    table = stacked(sessions, index).reset_index(drop=True)
+        parsed_map = parse_cell_map(cell_map, n_days)
+        chosen = None if map_days is None else parse_map_days(map_days)
+        columns = match_map_columns(parsed_map, sessions, chosen, in_order=True)
+        index = build_cell_index(parsed_map, columns, sessions)
+        digests = hash_map_columns(parsed_map)
+    table = stack_sessions(sessions, index).reset_index(drop=True)
     table.attrs = {MAPPED: index is not None, MAP_DIGESTS: digests}
     return table
 
@@ -69,7 +76,7 @@ def _as_trials_by_cells(matrices: list[np.ndarray], labels: Sequence[ArrayLike])
     cell_axes = []
     for number, (matrix, own_labels) in enumerate(zip(matrices, labels, strict=True)):
         n_labels = len(np.atleast_1d(np.squeeze(own_labels)))
-        cell_axes.append(axis_by_labels(matrix.shape, n_labels, f"responses[{number}]"))
-    usual_axis = shared_axis(cell_axes)
+        cell_axes.append(infer_axis_from_labels(matrix.shape, n_labels, f"responses[{number}]"))
+    usual_axis = find_common_axis(cell_axes)
     cell_axes = [usual_axis if axis is None else axis for axis in cell_axes]
     return [matrix.T if axis == 0 else matrix for matrix, axis in zip(matrices, cell_axes, strict=True)]

@@ -79,7 +79,7 @@ def test_a_constant_answer_scores_what_the_terms_say(example, objective):
     constants = [Readout(0 * HEAD, bias, np.arange(4)) for bias in (*rng.normal(size=(20, 4)), np.ones(4), -np.ones(4))]
     constants.append(objective.fit_probe(np.ones_like(features), targets))
     terms, head = objective.terms, Readout(run["a/weight"], run["a/bias"], np.arange(4))
-    best = max(terms.sign * objective.score(each, features, targets) for each in constants)
+    best = max(terms.sign * objective.score(constant, features, targets) for constant in constants)
     assert best < terms.sign * objective.score(head, features, targets) - 0.4
     assert terms.constant is None or terms.sign * best == pytest.approx(terms.constant, abs=1e-6)
 

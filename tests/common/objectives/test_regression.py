@@ -42,7 +42,7 @@ def test_no_outputs_unit_matters():
         scaled |= {key: run[key] * scale + offset for key in (f"{name}/labels_train", f"{name}/labels_test")}
         scaled[f"{name}/weight"] = run[f"{name}/weight"] * scale[:, None]
         scaled[f"{name}/bias"] = run[f"{name}/bias"] * scale + offset
-    first, second = (pentimento.diagnose(each, resamples=20) for each in (run, scaled))
+    first, second = (pentimento.diagnose(variant, resamples=20) for variant in (run, scaled))
     for name in ("final_split", "final_split_low", "repaired", "importance"):
         xr.testing.assert_allclose(first[name], second[name], atol=1e-4)
 
@@ -53,7 +53,7 @@ def test_other_ways_of_writing_one_output_agree():
     column |= {"a/weight": run["a/weight"][:1], "a/bias": run["a/bias"][:1]}
     flat = column | {key: column[key].ravel() for key in ("a/labels_train", "a/labels_test", "a/weight")}
     spelled = flat | {"a/objective": np.array([b" Regression"]), "a/bias": 0}
-    splits = [final_split(pentimento.diagnose(each, repair=False)) for each in (column, flat, spelled)]
+    splits = [final_split(pentimento.diagnose(variant, repair=False)) for variant in (column, flat, spelled)]
     assert splits[0] == splits[1] == splits[2]
     assert splits[0]["rigid"] == pytest.approx(2 * 9 / 9.49, abs=0.2)  # The head reads another unit of equal variance.
 
@@ -64,7 +64,9 @@ def test_classes_say_which_column_each_row_answers_and_other_rows_are_carried():
     wide = run | {"t0/weight": np.vstack([run["t0/weight"][::-1], extra]), "t0/bias": np.r_[run["t0/bias"][::-1], 2]}
     with pytest.raises(InputError, match="5 rows and the targets have 4 columns"):
         pentimento.realign(wide)
-    plain, named = (pentimento.realign(each).sel(task="t0") for each in (run, wide | {"t0/classes": [3, 2, 1, 0, -1]}))
+    plain, named = (
+        pentimento.realign(variant).sel(task="t0") for variant in (run, wide | {"t0/classes": [3, 2, 1, 0, -1]})
+    )
     assert named["repaired"] == plain["repaired"]
     np.testing.assert_allclose(named["weight"][:4], plain["weight"][::-1])
     then, now = run["t0/1/test"] @ extra[0] + 2, run["t0/3/test"] @ named["weight"][4].values + named["bias"][4].item()
@@ -107,9 +109,9 @@ def test_scores_in_different_units_are_never_averaged(cli, tmp_path):
         refused = cli(command, tmp_path / "run.npz")
         assert refused.code == 2
         assert "(regression: 't0'; classification: 't1'). Choose which" in refused.err
-    found = cli("diagnose", tmp_path / "run.npz", "--objective", "regression", "--out", tmp_path, "--json").json
-    assert ({record["task"] for record in found["records"]}, found["unit"]) == ({"t0"}, "R²")
-    assert found["warnings"] == []
+    actual = cli("diagnose", tmp_path / "run.npz", "--objective", "regression", "--out", tmp_path, "--json").json
+    assert ({record["task"] for record in actual["records"]}, actual["unit"]) == ({"t0"}, "R²")
+    assert actual["warnings"] == []
     repaired = pentimento.realign(run, objective="classification")
     assert repaired["task"].values.tolist() == ["t1"]
     assert repaired["repaired"] > repaired["continual"] + 0.3

@@ -5,40 +5,48 @@ from functools import cached_property
 import numpy as np
 from scipy.linalg import lapack
 
-_MANY = 500_000
+# Above this many values, float32 features stay in float32 if they can, which makes their products much cheaper.
+_MIN_SIZE_FOR_FLOAT32 = 500_000
 
 
 class Cloud:
-    """Features of shape (examples, units), centred and without the units that never vary.
+    """A feature matrix that is centred and has its constant columns removed, with its PCA cached.
 
-    `centred` has one column for each index in `alive`. It is in float64, unless there are many features in float32
-    and no unit is nearly a sum of others, so that the cheaper products lose nothing that matters.
+    Attributes:
+        examples: The number of rows.
+        units: The number of columns, including the constant ones.
+        alive: The indices of the columns that vary.
+        mean: The mean of every column, of shape (n_features,).
+        centred: The varying columns minus their means, of shape (n_examples, n_varying). It is in float64, unless the
+            input is a large float32 matrix in which no column is nearly a sum of others, so that the cheaper products
+            lose nothing that matters.
     """
 
     def __init__(self, features: np.ndarray) -> None:
         features = np.asarray(features)
         self.examples, self.units = features.shape
         self.alive = np.flatnonzero(varying(features))
-        living = features.take(self.alive, axis=1)
+        varying_features = features.take(self.alive, axis=1)
         self.mean = features[0].astype(float)
-        self.mean[self.alive] = living.mean(0, dtype=float)
-        if living.dtype == np.float32 and living.size > _MANY and not self.wide:
-            self.centred = living - self.mean[self.alive].astype(np.float32)
-            if _well_conditioned(self.gram):
+        self.mean[self.alive] = varying_features.mean(0, dtype=float)
+        if varying_features.dtype == np.float32 and varying_features.size > _MIN_SIZE_FOR_FLOAT32 and not self.wide:
+            self.centred = varying_features - self.mean[self.alive].astype(np.float32)
+            if _is_well_conditioned(self.gram):
                 return
-            del self.gram
-        self.centred = living - self.mean[self.alive]
+            del self.gram  # Drop the cached float32 product.
+        self.centred = varying_features - self.mean[self.alive]
 
     @property
     def wide(self) -> bool:
-        """Whether there are too few examples to span the living units."""
+        """Whether there are too few examples to span the varying columns."""
         return self.examples <= len(self.alive)
 
     @cached_property
     def gram(self) -> np.ndarray:
         """XᵀX, or XXᵀ if that is smaller. Both have the same non-zero eigenvalues."""
         with np.errstate(over="ignore"):
-            return (self.centred @ self.centred.T if self.wide else self.centred.T @ self.centred).astype(float)
+            gram = self.centred @ self.centred.T if self.wide else self.centred.T @ self.centred
+            return gram.astype(float)
 
     @property
     def norm(self) -> float:
@@ -47,18 +55,21 @@ class Cloud:
 
     @cached_property
     def spectrum(self) -> tuple[np.ndarray, np.ndarray]:
-        """The sum of squares along each direction in which `centred` varies, rising; and those directions."""
-        values, vectors = np.linalg.eigh(self.gram)
-        kept = values > 1e-13 * values.max(initial=0)
-        values, vectors = values[kept], vectors[:, kept]
-        return values, self.centred.T @ (vectors / np.sqrt(values)) if self.wide else vectors
+        """The non-zero eigenvalues of XᵀX in ascending order, and their eigenvectors (n_varying, n_components)."""
+        eigenvalues, eigenvectors = np.linalg.eigh(self.gram)
+        nonzero = eigenvalues > 1e-13 * eigenvalues.max(initial=0)
+        eigenvalues = eigenvalues[nonzero]
+        eigenvectors = eigenvectors[:, nonzero]
+        if self.wide:  # These are eigenvectors of XXᵀ.
+            eigenvectors = self.centred.T @ (eigenvectors / np.sqrt(eigenvalues))
+        return eigenvalues, eigenvectors
 
     def principal_axes(self) -> np.ndarray:
-        """The directions in which `centred` varies, (living units, axes), in order of rising variance."""
+        """Return the principal axes, of shape (n_varying, n_components), in order of ascending variance."""
         return self.spectrum[1]
 
     def coordinates(self) -> np.ndarray:
-        """The examples along the principal axes."""
+        """Project the examples onto the principal axes."""
         return self.centred @ self.principal_axes()
 
     @property
@@ -67,25 +78,28 @@ class Cloud:
         return float(np.sqrt(self.examples) / self.norm)
 
     def in_units(self, weight: np.ndarray, bias: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """A readout of `centred`, as the weight and bias that read the features themselves."""
-        whole = np.zeros((len(weight), self.units))
-        whole[:, self.alive] = weight
-        return whole, bias - whole @ self.mean
+        """Convert a readout of `centred` to the weight and bias of a readout of the original features."""
+        full_weight = np.zeros((len(weight), self.units))
+        full_weight[:, self.alive] = weight
+        return full_weight, bias - full_weight @ self.mean
 
 
-def _well_conditioned(gram: np.ndarray) -> bool:
-    """Whether every direction of the units' correlations has a variance far above single precision."""
+def _is_well_conditioned(gram: np.ndarray) -> bool:
+    """Tell whether every eigenvalue of the columns' correlation matrix is far above single precision."""
     if not (np.isfinite(gram).all() and gram.diagonal().min() > 1e-20):
         return False
-    sizes = np.sqrt(gram.diagonal())
-    return lapack.dpotrf(gram / np.outer(sizes, sizes) - 1e-3 * np.eye(len(gram)))[1] == 0
+    norms = np.sqrt(gram.diagonal())
+    correlation = gram / np.outer(norms, norms)
+    # The Cholesky factorisation succeeds only if all eigenvalues exceed the shift.
+    _, status = lapack.dpotrf(correlation - 1e-3 * np.eye(len(gram)))
+    return status == 0
 
 
 def varying(table: np.ndarray) -> np.ndarray:
-    """A mask of the columns that hold more than one value."""
+    """Return a mask of the columns that hold more than one value."""
     return (table != table[0]).any(0)
 
 
-def as_cloud(features: "np.ndarray | Cloud") -> Cloud:
-    """`features` as a `Cloud`, unless they are one."""
+def prepare_features(features: "np.ndarray | Cloud") -> Cloud:
+    """Wrap `features` in a `Cloud`, unless they are one already."""
     return features if isinstance(features, Cloud) else Cloud(features)

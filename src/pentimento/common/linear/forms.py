@@ -1,6 +1,6 @@
 """What a kind of head can express, and the nearest readout that it can hold."""
 
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from pentimento.common.linear.readout import Readout
 
 @dataclass(frozen=True)
 class Form:
-    """Whether a head has a bias, keeps all its rows at one length, and reads features scaled to length one."""
+    """A kind of head: whether it has a bias, keeps all its rows at one norm, and normalises its input."""
 
     name: str
     biased: bool = False
@@ -17,11 +17,11 @@ class Form:
     normalised: bool = False
 
     def reads(self, features: np.ndarray) -> np.ndarray:
-        """The features that the head's weight multiplies."""
+        """Return the features that the head's weight multiplies."""
         return unit_rows(features) if self.normalised else features
 
     def weight(self, rows: np.ndarray) -> np.ndarray:
-        """`rows` as the head applies them: where all have one length, it is their mean."""
+        """Return `rows` as the head applies them. If all must have one norm, it is their mean norm."""
         return unit_rows(rows) * np.linalg.norm(rows, axis=1).mean() if self.equal_rows else rows
 
 
@@ -40,31 +40,38 @@ FORMS = {
 
 
 def form_with(*, biased: bool = False, equal_rows: bool = False, normalised: bool = False) -> Form:
-    """The form with these properties. One with a bias has rows of any length."""
-    return next(form for form in FORMS.values() if astuple(form)[1:] == (biased, equal_rows and not biased, normalised))
+    """Look up the form with these properties. A head with a bias has rows of any norm."""
+    wanted = (biased, equal_rows and not biased, normalised)
+    return next(form for form in FORMS.values() if (form.biased, form.equal_rows, form.normalised) == wanted)
 
 
 def unit_rows(table: np.ndarray) -> np.ndarray:
-    """Each row at length one. A row of zeros stays."""
+    """Scale each row to unit norm. A row of zeros stays zero."""
     return table / np.linalg.norm(table, axis=1, keepdims=True).clip(min=1e-12)
 
 
-def without_bias(readout: Readout, one: np.ndarray) -> Readout:
-    """The bias moved into the weight, along a direction `one` in which the features are always about 1."""
-    return replace(readout, weight=readout.weight + np.outer(readout.bias, one), bias=np.zeros(len(readout.bias)))
+def without_bias(readout: Readout, constant_direction: np.ndarray) -> Readout:
+    """Fold the bias into the weight, along a direction in which the features are always about 1."""
+    weight = readout.weight + np.outer(readout.bias, constant_direction)
+    return replace(readout, weight=weight, bias=np.zeros(len(readout.bias)))
 
 
 def with_equal_rows(weight: np.ndarray, length: float) -> np.ndarray:
-    """Rows of one `length` that rank the classes as `weight` does, if there are no more classes than units.
+    """Return rows of norm `length` that rank the classes as `weight` does, given no more classes than features.
 
     Adding one vector to every row changes no ranking, so the rows are centred on a point equally far from all.
     """
-    rows = weight - weight.mean(0)
-    squares = (rows**2).sum(1)
-    rows = rows - np.linalg.lstsq(2 * rows, squares - squares.mean(), rcond=1e-8)[0]
-    span = np.linalg.svd(weight - weight.mean(0), full_matrices=False)[2][: len(rows) - 1]
-    aside = np.eye(1, span.shape[1], (span**2).sum(0).argmin())[0]
-    aside -= span.T @ (span @ aside)
-    if (spare := length**2 - (rows**2).sum(1).max()) > 0 and np.linalg.norm(aside) > 1e-6:
-        rows = rows + np.sqrt(spare) * aside / np.linalg.norm(aside)  # This keeps the logits' size too.
+    centred = weight - weight.mean(0)
+    squared_norms = (centred**2).sum(1)
+    circumcentre = np.linalg.lstsq(2 * centred, squared_norms - squared_norms.mean(), rcond=1e-8)[0]
+    rows = centred - circumcentre
+
+    # Lengthening the rows in a direction outside their span, and not by scaling, keeps the logits' size too.
+    span = np.linalg.svd(centred, full_matrices=False)[2][: len(rows) - 1]
+    least_used_feature = (span**2).sum(0).argmin()
+    orthogonal = np.eye(1, span.shape[1], least_used_feature)[0]
+    orthogonal -= span.T @ (span @ orthogonal)
+    shortfall = length**2 - (rows**2).sum(1).max()
+    if shortfall > 0 and np.linalg.norm(orthogonal) > 1e-6:
+        rows = rows + np.sqrt(shortfall) * orthogonal / np.linalg.norm(orthogonal)
     return length * unit_rows(rows)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pentimento.common.linear import Cloud, Readout, as_cloud, resized
+from pentimento.common.linear import Cloud, Readout, prepare_features, resized
 
 SCALINGS = ("least-squares", "variance")
 
@@ -30,63 +30,80 @@ class Alignment:
     cka: float
 
     def __call__(self, features: np.ndarray) -> np.ndarray:
-        """Map (examples, source units) to (examples, target units)."""
-        turned = self._turned(features - self.source_mean, self.rotation, len(self.target_mean))
-        return self.scale * turned + self.target_mean
+        """Map (n_examples, n_source_features) to (n_examples, n_target_features)."""
+        rotated = self._rotate(features - self.source_mean, self.rotation, len(self.target_mean))
+        return self.scale * rotated + self.target_mean
 
     @property
     def matrix(self) -> np.ndarray:
-        """R, from all source units to all target units."""
-        return self._turned(np.eye(len(self.source_mean)), self.rotation, len(self.target_mean))
+        """R, of shape (n_source_features, n_target_features)."""
+        return self._rotate(np.eye(len(self.source_mean)), self.rotation, len(self.target_mean))
 
     def before(self, head: Readout) -> Readout:
-        """The readout of source features that maps them, and then applies `head`."""
-        weight = resized(head.weight, len(self.target_mean))
-        turned = self.scale * self._turned(weight, self.rotation.T, len(self.source_mean))
-        return Readout(turned, head.bias + weight @ self.target_mean - turned @ self.source_mean, head.classes)
+        """Return the readout of source features that first maps them, and then applies `head`."""
+        head_weight = resized(head.weight, len(self.target_mean))
+        weight = self.scale * self._rotate(head_weight, self.rotation.T, len(self.source_mean))
+        bias = head.bias + head_weight @ self.target_mean - weight @ self.source_mean
+        return Readout(weight, bias, head.classes)
 
-    def _turned(self, rows: np.ndarray, rotation: np.ndarray, units: int) -> np.ndarray:
-        """The first `units` columns of `rows` times R, or times its inverse."""
+    def _rotate(self, rows: np.ndarray, rotation: np.ndarray, n_columns: int) -> np.ndarray:
+        """Multiply `rows` by R or by its inverse, and keep the first `n_columns`."""
         rows = resized(rows, max(len(self.source_mean), len(self.target_mean)))
         if self.basis is None:
             rows[:, self.moving] = rows[:, self.moving] @ rotation
         else:
-            inside = rows[:, self.moving] @ self.basis
-            rows[:, self.moving] += (inside @ rotation - inside) @ self.basis.T
-        return rows[:, :units]
+            in_basis = rows[:, self.moving] @ self.basis
+            rows[:, self.moving] += (in_basis @ rotation - in_basis) @ self.basis.T
+        return rows[:, :n_columns]
 
 
 def align(source: np.ndarray | Cloud, target: np.ndarray | Cloud, *, scaling: str = "least-squares") -> Alignment:
-    """The translation, orthogonal map and scale that bring the rows of `source` closest to those of `target`.
+    """Fit the translation, orthogonal map and scale that bring the rows of `source` closest to those of `target`.
 
-    Where the examples leave the map open (fewer examples than units, or dead units), it is the optimal map
+    Where the examples leave the map open (fewer examples than features, or constant features), it is the optimal map
     nearest the identity. `scaling="variance"` matches the total variance in place of the least-squares
     scale, which shrinks features that fit poorly.
     """
-    source, target = as_cloud(source), as_cloud(target)
-    moving, basis = np.union1d(source.alive, target.alive), None
-    rows, columns = moving.searchsorted(source.alive), moving.searchsorted(target.alive)
-    if 2 * source.examples < len(moving):  # Outside the span of both sets, the nearest map is the identity.
-        both = np.zeros((len(moving), 2 * source.examples))
-        both[rows, : source.examples], both[columns, source.examples :] = source.centred.T, target.centred.T
-        basis, inside = np.linalg.qr(both)
-        cross = inside[:, : source.examples] @ inside[:, source.examples :].T
-    else:
-        cross = np.zeros((len(moving), len(moving)))
-        cross[np.ix_(rows, columns)] = source.centred.T @ target.centred
-    rotation, overlap = _nearest_rotation(cross)
+    source = prepare_features(source)
+    target = prepare_features(target)
+    moving = np.union1d(source.alive, target.alive)
+    cross, basis = _cross_product(source, target, moving)
+    rotation, nuclear_norm = _nearest_rotation(cross)
     if not (source.norm and target.norm):
         return Alignment(source.mean, target.mean, 0.0, moving, basis, rotation, np.nan, np.nan)
-    scale = target.norm / source.norm if scaling == "variance" else overlap / source.norm**2
-    disparity = 1 - (overlap / (source.norm * target.norm)) ** 2
-    rounding = 1e-12 if source.centred.dtype == target.centred.dtype == float else 1e-6
-    distance = float(np.sqrt(disparity)) if disparity > rounding else 0.0
+
+    scale = target.norm / source.norm if scaling == "variance" else nuclear_norm / source.norm**2
+    disparity = 1 - (nuclear_norm / (source.norm * target.norm)) ** 2
+    rounding_error = 1e-12 if source.centred.dtype == target.centred.dtype == float else 1e-6
+    distance = float(np.sqrt(disparity)) if disparity > rounding_error else 0.0
     cka = float(np.vdot(cross, cross) / (np.linalg.norm(source.gram) * np.linalg.norm(target.gram)))
     return Alignment(source.mean, target.mean, scale, moving, basis, rotation, distance, min(cka, 1.0))
 
 
+def _cross_product(source: Cloud, target: Cloud, moving: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+    """Compute sourceᵀ target over the `moving` features.
+
+    Returns:
+        The product, and the orthonormal basis that it is expressed in. That is None for the features themselves.
+    """
+    source_features = moving.searchsorted(source.alive)
+    target_features = moving.searchsorted(target.alive)
+    n_examples = source.examples
+    if 2 * n_examples >= len(moving):
+        cross = np.zeros((len(moving), len(moving)))
+        cross[np.ix_(source_features, target_features)] = source.centred.T @ target.centred
+        return cross, None
+
+    # Outside the span of both sets of examples, the nearest map is the identity. So work within that span.
+    examples = np.zeros((len(moving), 2 * n_examples))
+    examples[source_features, :n_examples] = source.centred.T
+    examples[target_features, n_examples:] = target.centred.T
+    basis, coordinates = np.linalg.qr(examples)
+    return coordinates[:, :n_examples] @ coordinates[:, n_examples:].T, basis
+
+
 def _nearest_rotation(cross: np.ndarray) -> tuple[np.ndarray, float]:
-    """Of the orthogonal R that maximise tr(Rᵀ cross), the one with the largest trace; and that maximum."""
+    """Return the orthogonal R of largest trace among those that maximise tr(Rᵀ cross), and that maximum."""
     if not cross.size:
         return cross, 0.0
     left, values, right = np.linalg.svd(cross)

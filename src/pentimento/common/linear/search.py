@@ -11,122 +11,169 @@ from pentimento.common.linear.readout import Probe
 from pentimento.common.linear.softmax import Softmax
 from pentimento.common.linear.solver import Design, Loss, minimise
 
+# Candidate L2 penalties, for features scaled to a total variance of one.
 STRENGTHS = np.logspace(0, -10, 21)
-"""Candidate penalties, for features scaled to a total variance of one."""
-
+# The validation loss must fall by this much for the search to go on.
 WORTHWHILE = 1e-3
-"""By how much the held-out loss must fall, for the search to go on."""
 
-ROUGH_TOLERANCE, SEARCH_TOLERANCE, FINAL_TOLERANCE = 1e-3, 1e-5, 1e-7
-_LARGE, _CLOSE = 200_000, 4e-3
-_SHRINKAGE, _TEMPERED, _FEW_STEPS, _LOGITS = 0.1, 1000, 6, 3 * 10**8
+# The solver's tolerances. Comparing two penalties takes less precision than the probe that is returned.
+_COARSE_TOLERANCE = 1e-3
+_SEARCH_TOLERANCE = 1e-5
+_FINAL_TOLERANCE = 1e-7
+# With more feature values than this, penalties are first compared at the coarse tolerance.
+_LARGE_DESIGN = 200_000
+# Validation losses that are closer than this are compared again at the finer tolerance.
+_CLOSE_CALL = 4e-3
+
+# The approximate fit starts from linear discriminant analysis, whose covariance needs shrinkage to be invertible.
+_LDA_SHRINKAGE = 0.1
+# One temperature needs only a sample of the examples.
+_TEMPERATURE_SAMPLE_SIZE = 1000
+# The approximate fit takes as many steps as compute this many logits, which bounds its time; but at least a few.
+_LOGIT_BUDGET = 3 * 10**8
+_MIN_STEPS = 6
+
+# Rows that are converted to float32 at a time, so that no second copy of the features is made.
+_BATCH_SIZE = 1024
 
 
-def fit_by_descent(cloud: Cloud, loss: Loss, held: np.ndarray, strength: float | None = None) -> Probe:
+def fit_with_lbfgs(prepared: Cloud, loss: Loss, validation: np.ndarray, strength: float | None = None) -> Probe:
     """Minimise mean loss + strength/2 · ‖W‖², on features that are centred and divided by one number.
 
     Rotating, shifting or rescaling the features as a whole therefore changes no output. Unless `strength` is
-    given, it is the one that does best on the `held` examples when they are left out of the fit, and the probe is
-    then refitted on all. Its rows are numbered from 0.
+    given, it is the one that does best on the mask `validation` when those examples are left out of the fit, and the
+    probe is then refitted on all. Its rows are numbered from 0.
     """
-    design, basis = principal_design(cloud)
+    design, basis = principal_design(prepared)
     start = np.zeros((len(loss.wanted), design.columns))
     if strength is None:
-        strength, start = _tune(design, loss, held, start)
-    solution, converged = minimise(design, loss, strength, start, FINAL_TOLERANCE)
-    weight, bias = cloud.in_units(solution[:, :-1] @ basis.T, solution[:, -1])
+        strength, start = _select_strength(design, loss, validation, start)
+    solution, converged = minimise(design, loss, strength, start, _FINAL_TOLERANCE)
+    weight, bias = prepared.in_units(solution[:, :-1] @ basis.T, solution[:, -1])
     return Probe(weight, bias, np.arange(len(bias)), strength, converged)
 
 
-def fit_roughly(cloud: Cloud, loss: Softmax, strength: float) -> Probe:
-    """Towards the same minimum, from the linear discriminant, for as many steps as compute `_LOGITS` logits."""
-    design, basis = principal_design(cloud)
-    means, covariance = class_statistics(design.matrix[:, :-1], loss.targets)
-    weight, bias = discriminant(means, padded(covariance, _SHRINKAGE, len(covariance)))
-    start = loss.identified(np.column_stack([weight, bias + np.log(np.bincount(loss.targets))]))
-    some = np.random.default_rng(0).permutation(design.examples) < _TEMPERED
-    logits, sample, cost = design.on(some).logits(start), loss.on(some), strength * np.sum(start[:, :-1] ** 2) / 2
-    # The penalty wants far less confidence than the discriminant has, and the solver would be misled on its way there.
-    start *= min(np.geomspace(0.003, 1, 25).tolist(), key=lambda at: sample.evaluate(at * logits)[0] + at**2 * cost)
-    steps = max(_LOGITS // (design.examples * loss.classes), _FEW_STEPS)
-    solution, _ = minimise(design, loss, strength, start, ROUGH_TOLERANCE, steps)
-    weight, bias = cloud.in_units(solution[:, :-1] @ basis.T, solution[:, -1])
+def fit_approximately(prepared: Cloud, loss: Softmax, strength: float) -> Probe:
+    """Take a bounded number of steps towards the minimum of `fit_with_lbfgs`, from the linear discriminant."""
+    design, basis = principal_design(prepared)
+    start = _initialise_from_lda(design, loss, strength)
+    n_steps = max(_LOGIT_BUDGET // (design.examples * loss.classes), _MIN_STEPS)
+    solution, _ = minimise(design, loss, strength, start, _COARSE_TOLERANCE, n_steps)
+    weight, bias = prepared.in_units(solution[:, :-1] @ basis.T, solution[:, -1])
     return Probe(weight, bias, np.arange(len(bias)), strength)
 
 
-def principal_design(cloud: Cloud) -> tuple[Design, np.ndarray]:
-    """The scaled features along their principal axes with a column of ones, and the map `basis` that gives them."""
-    axes = cloud.principal_axes()
-    scale, turn = cloud.scale, axes.astype(np.float32)
-    matrix = np.ones((cloud.examples, turn.shape[1] + 1), np.float32)
-    for at in range(0, cloud.examples, 1024):
-        rows = (scale * cloud.centred[at : at + 1024]).astype(np.float32, copy=False)
-        np.matmul(rows, turn, matrix[at : at + 1024, :-1])
+def _initialise_from_lda(design: Design, loss: Softmax, strength: float) -> np.ndarray:
+    """Return the weights of linear discriminant analysis, scaled to minimise the penalised loss."""
+    means, covariance = class_statistics(design.matrix[:, :-1], loss.targets)
+    weight, bias = discriminant(means, padded(covariance, _LDA_SHRINKAGE))
+    log_prior = np.log(np.bincount(loss.targets))
+    weights = loss.project_gradient(np.column_stack([weight, bias + log_prior]))
+
+    # The penalty wants far less confidence than the discriminant has, and the solver would be misled on its way there.
+    sample = np.random.default_rng(0).permutation(design.examples) < _TEMPERATURE_SAMPLE_SIZE
+    logits = design.subset(sample).logits(weights)
+    sample_loss = loss.subset(sample)
+    penalty = strength * np.sum(weights[:, :-1] ** 2) / 2
+
+    def penalised_loss(scale: float) -> float:
+        return sample_loss.evaluate(scale * logits)[0] + scale**2 * penalty
+
+    weights *= min(np.geomspace(0.003, 1, 25).tolist(), key=penalised_loss)
+    return weights
+
+
+def principal_design(prepared: Cloud) -> tuple[Design, np.ndarray]:
+    """Project the scaled features onto their principal axes, and append a column of ones.
+
+    Returns:
+        That design matrix, and the projection, of shape (n_varying, n_components).
+    """
+    axes = prepared.principal_axes()
+    scale = prepared.scale
+    axes_float32 = axes.astype(np.float32)
+    matrix = np.ones((prepared.examples, axes.shape[1] + 1), np.float32)
+    for start in range(0, prepared.examples, _BATCH_SIZE):
+        rows = slice(start, start + _BATCH_SIZE)
+        batch = (scale * prepared.centred[rows]).astype(np.float32, copy=False)
+        np.matmul(batch, axes_float32, out=matrix[rows, :-1])
     return Design(matrix), scale * axes
 
 
 def held_out(groups: np.ndarray, seed: int) -> np.ndarray:
-    """A mask of a random fifth of each group. A group of one or two examples stays whole in the fit."""
+    """Return a mask of a random fifth of each group. A group of one or two examples is all left for training."""
     return ranks_in_groups(groups, np.random.default_rng(seed)) % 5 == 2
 
 
 def ranks_in_groups(groups: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Each example's place, from 0, in a random order of its own group."""
-    order = rng.permutation(len(groups))
-    order = order[np.argsort(groups[order], kind="stable")]
-    counts, rank = np.bincount(groups), np.zeros(len(groups), int)
-    rank[order] = np.arange(len(groups)) - np.repeat(np.cumsum(counts) - counts, counts)
-    return rank
+    """Return each example's position, from 0, in a random order of its own group."""
+    shuffled = rng.permutation(len(groups))
+    by_group = shuffled[np.argsort(groups[shuffled], kind="stable")]
+    group_sizes = np.bincount(groups)
+    group_starts = np.cumsum(group_sizes) - group_sizes
+    ranks = np.zeros(len(groups), int)
+    ranks[by_group] = np.arange(len(groups)) - np.repeat(group_starts, group_sizes)
+    return ranks
 
 
 def first_guess(design: Design, loss: Loss) -> int:
-    """The index in `STRENGTHS` at which to start looking.
+    """Return the index in `STRENGTHS` at which to start the search.
 
     Ridge regression on the targets has a closed-form cross-validation error (GCV) for every strength. Its
     best one finds signal even in directions of tiny variance, which a search from the top would stop short of.
     """
-    count, wanted = design.examples, loss.wanted
-    variance = design.variance[:-1].astype(float)
-    explained = (design.gradient(wanted)[:, :-1] ** 2).sum(0) / variance
-    total = wanted.var(1, dtype=float).sum()
-    share = variance / (variance + STRENGTHS[:, None] / loss.curvature)
-    error = np.maximum(total - (explained * share * (2 - share)).sum(1), 1e-4 * total)
-    score = error / np.maximum(1 - (share.sum(1) + 1) / count, 0.05) ** 2
-    return int(np.argmax(score <= 1.01 * score.min()))
+    targets = loss.wanted
+    variances = design.variance[:-1].astype(float)
+    explained = (design.gradient(targets)[:, :-1] ** 2).sum(0) / variances  # By each component.
+    total_variance = targets.var(1, dtype=float).sum()
+    retained = variances / (variances + STRENGTHS[:, None] / loss.curvature)  # (n_strengths, n_components)
+    train_error = total_variance - (explained * retained * (2 - retained)).sum(1)
+    train_error = np.maximum(train_error, 1e-4 * total_variance)
+    degrees_of_freedom = retained.sum(1) + 1
+    gcv = train_error / np.maximum(1 - degrees_of_freedom / design.examples, 0.05) ** 2
+    return int(np.argmax(gcv <= 1.01 * gcv.min()))  # The strongest penalty that is within 1% of the best.
 
 
-def descend(better: Callable[[int, int], bool], start: int) -> int:
-    """Walk along `STRENGTHS` from `start` for as long as the next is `better` than the last."""
+def descend(is_better: Callable[[int, int], bool], start: int) -> int:
+    """Walk along the indices of `STRENGTHS` from `start`, for as long as `is_better(next, current)` holds."""
     best = start
     for step in (1, -1):
-        while 0 <= best + step < len(STRENGTHS) and better(best + step, best):
+        while 0 <= best + step < len(STRENGTHS) and is_better(best + step, best):
             best += step
         if best != start:
             break
     return best
 
 
-def _tune(design: Design, loss: Loss, held: np.ndarray, start: np.ndarray) -> tuple[float, np.ndarray]:
-    """The best strength, and the weights that it gave without the held-out examples."""
+def _select_strength(design: Design, loss: Loss, validation: np.ndarray, start: np.ndarray) -> tuple[float, np.ndarray]:
+    """Return the best strength, and the weights that it gave without the validation examples."""
     guess = first_guess(design, loss)
-    if not held.any():
+    if not validation.any():
         return float(STRENGTHS[guess]), start
-    fitting, checking = (design.on(~held), loss.on(~held)), (design.on(held), loss.on(held))
-    solved: dict[int, np.ndarray] = {}
+    train_design = design.subset(~validation)
+    train_loss = loss.subset(~validation)
+    validation_design = design.subset(validation)
+    validation_loss = loss.subset(validation)
+    solutions: dict[int, np.ndarray] = {}
 
     @cache
-    def held_out_loss(index: int, tolerance: float) -> float:
-        nearest = next((solved[at] for at in (index, index - 1, index + 1) if at in solved), start)
-        solved[index] = minimise(*fitting, STRENGTHS[index], nearest, tolerance)[0]
-        return checking[1].held_out_loss(checking[0].logits(solved[index]))
+    def evaluate(index: int, tolerance: float) -> float:
+        solved_nearby = [solutions[other] for other in (index, index - 1, index + 1) if other in solutions]
+        warm_start = solved_nearby[0] if solved_nearby else start
+        solutions[index], _ = minimise(train_design, train_loss, STRENGTHS[index], warm_start, tolerance)
+        return validation_loss.held_out_loss(validation_design.logits(solutions[index]))
 
-    def better(new: int, old: int) -> bool:
-        """In a large problem, rough fits decide all but the close calls."""
-        for tolerance in [ROUGH_TOLERANCE] * (design.matrix.size > _LARGE) + [SEARCH_TOLERANCE]:
-            margin = held_out_loss(old, tolerance) - held_out_loss(new, tolerance) - WORTHWHILE
-            if abs(margin) > _CLOSE * max(held_out_loss(old, tolerance), 1):
+    tolerances = [_SEARCH_TOLERANCE]
+    if design.matrix.size > _LARGE_DESIGN:
+        tolerances.insert(0, _COARSE_TOLERANCE)
+
+    def is_better(candidate: int, current: int) -> bool:
+        for tolerance in tolerances:
+            current_loss = evaluate(current, tolerance)
+            margin = current_loss - evaluate(candidate, tolerance) - WORTHWHILE
+            if abs(margin) > _CLOSE_CALL * max(current_loss, 1):
                 break
         return margin > 0
 
-    best = descend(better, guess)
-    return float(STRENGTHS[best]), solved[best]
+    best = descend(is_better, guess)
+    return float(STRENGTHS[best]), solutions[best]

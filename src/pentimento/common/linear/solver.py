@@ -9,9 +9,17 @@ import numpy as np
 
 Operator = Callable[[np.ndarray], np.ndarray]
 
-_MEMORY = 12
-_SMALL_PRODUCT = 750_000  # Multiplications.
+# The steps that L-BFGS remembers.
+_HISTORY_SIZE = 12
+# BLAS does not copy its operands for a product of about this many multiplications.
+_SMALL_PRODUCT = 750_000
+# Blocks of fewer examples are not worth splitting a product into.
+_MIN_BLOCK_SIZE = 64
+# Bounds on the work, for a problem that does not converge.
 _MAX_ITERATIONS = 2000
+_MAX_LINE_SEARCH_STEPS = 40
+# The curvature condition of the line search: the slope must shrink to this share of its size.
+_WOLFE_CURVATURE = 0.7
 
 
 class Loss(Protocol):
@@ -25,20 +33,20 @@ class Loss(Protocol):
     def curvature(self) -> float:
         """About how large the second derivative in a logit is, before any fitting."""
 
-    def on(self, rows: np.ndarray) -> "Loss":
-        """The same loss on the examples that a mask selects."""
+    def subset(self, rows: np.ndarray) -> "Loss":
+        """Return the same loss on the examples that a mask selects."""
 
     def evaluate(self, logits: np.ndarray) -> tuple[float, np.ndarray]:
-        """The mean loss, and the residual: each example's derivative in its logits."""
+        """Return the mean loss, and the residual: each example's derivative in its logits."""
 
-    def identified(self, gradient: np.ndarray) -> np.ndarray:
-        """A gradient (outputs, columns), less any part that the loss cannot depend on."""
+    def project_gradient(self, gradient: np.ndarray) -> np.ndarray:
+        """Remove from a gradient (outputs, columns) any part that the loss cannot depend on."""
 
     def preconditioner(self, design: "Design", residual: np.ndarray, penalty: np.ndarray) -> Operator:
-        """An approximate inverse of the Hessian in the weights, at the point that gave `residual`."""
+        """Approximate the inverse of the Hessian in the weights, at the point that gave `residual`."""
 
     def held_out_loss(self, logits: np.ndarray) -> float:
-        """What the strength of the penalty is chosen by."""
+        """Compute the validation loss by which the strength of the penalty is chosen."""
 
 
 class Design:
@@ -57,113 +65,150 @@ class Design:
         """Each column's mean square."""
         return np.einsum("ij,ij->j", self.matrix, self.matrix) / self.examples
 
-    def on(self, rows: np.ndarray) -> "Design":
-        """The examples that a mask selects."""
+    def subset(self, rows: np.ndarray) -> "Design":
+        """Return the examples that a mask selects."""
         return Design(self.matrix.compress(rows, axis=0))
 
     def logits(self, weights: np.ndarray) -> np.ndarray:
-        """(outputs, examples) under `weights` of shape (outputs, columns)."""
-        turned, (blocks, rest) = weights.T.astype(np.float32, order="C"), self._blocks(len(weights))
-        return np.ascontiguousarray(np.concatenate([(blocks @ turned).reshape(-1, len(weights)), rest @ turned]).T)
+        """Compute (outputs, examples) logits under `weights` of shape (outputs, columns)."""
+        n_outputs = len(weights)
+        transposed = weights.T.astype(np.float32, order="C")
+        blocks, remainder = self._split_into_blocks(n_outputs)
+        logits = np.concatenate([(blocks @ transposed).reshape(-1, n_outputs), remainder @ transposed])
+        return np.ascontiguousarray(logits.T)
 
     def gradient(self, residual: np.ndarray) -> np.ndarray:
-        """The derivative of the mean loss in the weights."""
-        blocks, rest = self._blocks(len(residual))
-        whole = self.examples - len(rest)
-        parts = residual[:, :whole].reshape(len(residual), *blocks.shape[:2]).swapaxes(0, 1) @ blocks
-        return (parts.sum(0, dtype=float) + residual[:, whole:] @ rest) / self.examples
+        """Compute the derivative of the mean loss in the weights, from a `residual` of shape (outputs, examples)."""
+        n_outputs = len(residual)
+        blocks, remainder = self._split_into_blocks(n_outputs)
+        n_blocks, block_size, _ = blocks.shape
+        n_in_blocks = n_blocks * block_size
+        residual_blocks = residual[:, :n_in_blocks].reshape(n_outputs, n_blocks, block_size).swapaxes(0, 1)
+        total = (residual_blocks @ blocks).sum(0, dtype=float) + residual[:, n_in_blocks:] @ remainder
+        return total / self.examples
 
-    def _blocks(self, outputs: int) -> tuple[np.ndarray, np.ndarray]:
-        """The examples in blocks, and those left over. With few outputs, BLAS spends most of a large product on
-        copying the features, which it skips for small ones.
+    def _split_into_blocks(self, n_outputs: int) -> tuple[np.ndarray, np.ndarray]:
+        """Split the examples into (n_blocks, block_size, columns), and those left over.
+
+        With few outputs, BLAS spends most of a large product on copying the features, which it skips for small ones.
         """
-        size = _SMALL_PRODUCT // (outputs * self.columns)
-        size = size if size >= 64 else self.examples + 1
-        count = self.examples // size
-        return self.matrix[: count * size].reshape(count, size, self.columns), self.matrix[count * size :]
+        block_size = _SMALL_PRODUCT // (n_outputs * self.columns)
+        if block_size < _MIN_BLOCK_SIZE:
+            block_size = self.examples + 1  # All examples are left over.
+        n_blocks = self.examples // block_size
+        n_in_blocks = n_blocks * block_size
+        return self.matrix[:n_in_blocks].reshape(n_blocks, block_size, self.columns), self.matrix[n_in_blocks:]
 
 
 class _Point(NamedTuple):
+    """Some weights, with what the loss gives there. `value` includes the penalty."""
+
     weights: np.ndarray
     logits: np.ndarray
     residual: np.ndarray
     value: float
 
 
+class _Update(NamedTuple):
+    """One remembered step of L-BFGS. In Nocedal and Wright, these are s, y and ρ."""
+
+    weight_change: np.ndarray
+    gradient_change: np.ndarray
+    inverse_curvature: float
+
+
 def minimise(
     design: Design, loss: Loss, strength: float, start: np.ndarray, tolerance: float, steps: int = _MAX_ITERATIONS
 ) -> tuple[np.ndarray, bool]:
-    """The weights that minimise mean loss + strength/2 · ‖weights‖², leaving the bias free.
+    """Minimise mean loss + strength/2 · ‖weights‖², without a penalty on the bias.
 
-    With them comes whether the estimated gap to the minimum fell below `tolerance` × the value.
+    Returns:
+        The weights, of shape (outputs, columns); and whether the estimated gap to the minimum fell below `tolerance`
+        times the value.
     """
     problem = _Problem(design, loss, strength)
-    point = problem.at(start, design.logits(start))
+    point = problem.evaluate(start, design.logits(start))
     gradient = problem.gradient(point)
-    history: deque[tuple[np.ndarray, np.ndarray, float]] = deque(maxlen=_MEMORY)
+    history: deque[_Update] = deque(maxlen=_HISTORY_SIZE)
     for iteration in range(steps):
+        # The Hessian changes fastest in the first steps from zero.
         if iteration == 0 or (iteration == 3 and not start.any()) or iteration % 20 == 19:
             precondition = loss.preconditioner(design, point.residual, problem.penalty)
-        direction = -_inverse_hessian_times(gradient, history, precondition)
+        direction = -_apply_inverse_hessian(gradient, history, precondition)
         slope = float(np.vdot(gradient, direction))
         if -slope <= 2 * tolerance * point.value:
             return point.weights, True
-        if (found := problem.search_line(point, direction, slope)) is None:
+
+        accepted = problem.search_line(point, direction, slope)
+        if accepted is None:
             # float32 cannot resolve the slope any more: this is the minimum, to working precision.
             return point.weights, -slope <= 1e-4 * point.value
-        step, point = found
-        previous, gradient = gradient, problem.gradient(point)
-        moved, turned = step * direction, gradient - previous
-        if (curvature := float(np.vdot(moved, turned))) > 0:
-            history.append((moved, turned, 1 / curvature))
+        step, point = accepted
+
+        previous_gradient = gradient
+        gradient = problem.gradient(point)
+        weight_change = step * direction
+        gradient_change = gradient - previous_gradient
+        curvature = float(np.vdot(weight_change, gradient_change))
+        if curvature > 0:
+            history.append(_Update(weight_change, gradient_change, 1 / curvature))
     return point.weights, False
 
 
 class _Problem:
-    def __init__(self, design: Design, loss: Loss, strength: float) -> None:
-        self.design, self.loss = design, loss
-        self.penalty = np.append(np.full(design.columns - 1, strength), 0.0)
+    """The penalised loss, as a function of the weights."""
 
-    def at(self, weights: np.ndarray, logits: np.ndarray) -> _Point:
+    def __init__(self, design: Design, loss: Loss, strength: float) -> None:
+        self.design = design
+        self.loss = loss
+        self.penalty = np.append(np.full(design.columns - 1, strength), 0.0)  # The last column is the bias.
+
+    def evaluate(self, weights: np.ndarray, logits: np.ndarray) -> _Point:
         value, residual = self.loss.evaluate(logits)
-        return _Point(weights, logits, residual, float(value + np.vdot(weights, self.penalty * weights) / 2))
+        penalty = np.vdot(weights, self.penalty * weights) / 2
+        return _Point(weights, logits, residual, float(value + penalty))
 
     def gradient(self, point: _Point) -> np.ndarray:
-        return self.loss.identified(self.design.gradient(point.residual)) + self.penalty * point.weights
+        return self.loss.project_gradient(self.design.gradient(point.residual)) + self.penalty * point.weights
 
     def search_line(self, start: _Point, direction: np.ndarray, slope: float) -> tuple[float, _Point] | None:
-        """A step that meets the strong Wolfe conditions, and where it leads.
+        """Find a step that meets the strong Wolfe conditions, and return it with the point that it leads to.
 
         Logits are linear in the weights, so the search needs only one pass over the features.
         """
-        change = self.design.logits(direction)
-        step, short, long = 1.0, 0.0, np.inf
-        for _ in range(40):
-            point = self.at(start.weights + step * direction, start.logits + np.float32(step) * change)
-            of_penalty = np.vdot(self.penalty * point.weights, direction)
-            new_slope = np.vdot(point.residual, change) / self.design.examples + of_penalty
-            if new_slope < 0.7 * slope:
-                short = step
-            elif new_slope > -0.7 * slope or point.value > start.value * (1 + 1e-5):
-                long = step
+        logit_change = self.design.logits(direction)
+        step = 1.0
+        too_short = 0.0
+        too_long = np.inf
+        for _ in range(_MAX_LINE_SEARCH_STEPS):
+            point = self.evaluate(start.weights + step * direction, start.logits + np.float32(step) * logit_change)
+            penalty_slope = np.vdot(self.penalty * point.weights, direction)
+            new_slope = np.vdot(point.residual, logit_change) / self.design.examples + penalty_slope
+            if new_slope < _WOLFE_CURVATURE * slope:
+                too_short = step
+            elif new_slope > -_WOLFE_CURVATURE * slope or point.value > start.value * (1 + 1e-5):
+                too_long = step
             else:
                 return step, point
-            step = 3 * step if long == np.inf else (short + long) / 2
+            step = 3 * step if too_long == np.inf else (too_short + too_long) / 2
         return None
 
 
-def _inverse_hessian_times(
-    vector: np.ndarray, history: deque[tuple[np.ndarray, np.ndarray, float]], precondition: Operator
-) -> np.ndarray:
-    """The two-loop recursion of L-BFGS, starting from `precondition` scaled to fit the latest step."""
-    result, factors = vector.copy(), []
-    for moved, turned, inverse in reversed(history):
-        factors.append(inverse * np.vdot(moved, result))
-        result -= factors[-1] * turned
+def _apply_inverse_hessian(vector: np.ndarray, history: deque[_Update], precondition: Operator) -> np.ndarray:
+    """Run the two-loop recursion of L-BFGS, starting from `precondition` scaled to fit the latest step."""
+    result = vector.copy()
+    alphas = []
+    for update in reversed(history):
+        alpha = update.inverse_curvature * np.vdot(update.weight_change, result)
+        result -= alpha * update.gradient_change
+        alphas.append(alpha)
+
     result = precondition(result)
     if history:
-        _, turned, inverse = history[-1]
-        result /= inverse * np.vdot(turned, precondition(turned))
-    for (moved, turned, inverse), factor in zip(history, reversed(factors), strict=True):
-        result += (factor - inverse * np.vdot(turned, result)) * moved
+        latest = history[-1]
+        result /= latest.inverse_curvature * np.vdot(latest.gradient_change, precondition(latest.gradient_change))
+
+    for update, alpha in zip(history, reversed(alphas), strict=True):
+        beta = update.inverse_curvature * np.vdot(update.gradient_change, result)
+        result += (alpha - beta) * update.weight_change
     return result

@@ -11,12 +11,13 @@ from pentimento.common.objectives.regression import Regression
 
 CLASSIFICATION = Classification()
 OBJECTIVES: dict[str, Objective] = {
-    each.name: each for each in (CLASSIFICATION, Balanced(), Regression(), Multilabel())
+    objective.name: objective for objective in (CLASSIFICATION, Balanced(), Regression(), Multilabel())
 }
 
 
 def objective_named(name: object, where: str = "objective") -> Objective:
-    """The objective that a user named, in any case, and with or without a hyphen. `where` is for the error."""
-    if (found := OBJECTIVES.get(re.sub(r"[-_\s]", "", str(name)).lower())) is None:
+    """Look up an objective by its name, in any case and with or without a hyphen. `where` is for the error."""
+    key = re.sub(r"[-_\s]", "", str(name)).lower()
+    if key not in OBJECTIVES:
         raise InputError(f"{where} is {name!r}; choose from {', '.join(OBJECTIVES)}.")
-    return found
+    return OBJECTIVES[key]

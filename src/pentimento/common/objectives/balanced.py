@@ -10,17 +10,20 @@ from pentimento.common.terms import ACCURACY
 
 
 class Balanced(Classification):
-    """Every constant answer scores one over the number of classes, however unequal they are.
+    """Classification in which every constant prediction scores 1 / n_classes, however unequal the classes are.
 
     The probe is that of classification, with the classes' frequencies taken out of its bias.
     """
 
-    terms, balanced = replace(ACCURACY, objective="balanced", unit="balanced accuracy"), True
+    terms = replace(ACCURACY, objective="balanced", unit="balanced accuracy")
+    balanced = True
 
     def tallies(self, readout: Readout, features: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        """A right answer counts for more, the rarer its class."""
-        sizes = np.bincount(index := self.strata(targets))
-        return super().tallies(readout, features, targets) * (len(targets) / len(sizes) / sizes[index])
+        """Weight each correct prediction by the inverse frequency of its class."""
+        class_indices = self.strata(targets)
+        class_sizes = np.bincount(class_indices)
+        weights = len(targets) / len(class_sizes) / class_sizes[class_indices]
+        return super().tallies(readout, features, targets) * weights
 
     def strata(self, targets: np.ndarray) -> np.ndarray:
         return np.unique(targets, return_inverse=True)[1]

@@ -13,8 +13,12 @@ from pentimento.common.terms import Terms
 
 ExampleLoss = Callable[[np.ndarray, np.ndarray], np.ndarray]
 """Takes a readout's logits (rows, examples) and those examples' numbers, and gives each one's loss."""
-_TELLING, _FEWEST_TELLING = 0.02, 16
-"""The share and the number of spikes that could matter to a score. The share is also the gain that keeps them."""
+
+# Outliers can matter to a score only if they are at least this fraction of the examples, and this many.
+_MIN_OUTLIER_FRACTION = 0.02
+_MIN_OUTLIERS = 16
+# They are then kept if training on them raises the validation score by more than this.
+_MIN_GAIN_FROM_OUTLIERS = 0.02
 
 
 class TargetError(ValueError):
@@ -38,7 +42,7 @@ class Groups(NamedTuple):
 
 
 class Objective(ABC):
-    """One kind of task. It has no state, and `tests/objectives/test_battery.py` holds every one to the same checks.
+    """One kind of task. It has no state, and one battery of tests holds every objective to the same checks.
 
     Attributes:
         terms: What its scores are called, and which way is better.
@@ -53,12 +57,12 @@ class Objective(ABC):
 
     @property
     def name(self) -> str:
-        """As users write it."""
+        """The name as users write it."""
         return self.terms.objective
 
     @abstractmethod
     def read(self, values: np.ndarray) -> np.ndarray:
-        """A user's targets in the one form that the other methods take. Raises `TargetError`."""
+        """Convert a user's targets to the one form that the other methods take. Raises `TargetError`."""
 
     @abstractmethod
     def check(self, targets: np.ndarray, train: np.ndarray) -> None:
@@ -66,62 +70,72 @@ class Objective(ABC):
 
     @abstractmethod
     def labels(self, targets: np.ndarray) -> np.ndarray:
-        """What a head needs a row for, sorted: the classes, or the numbers of the columns."""
+        """Return what a head needs a row for, sorted: the classes, or the numbers of the columns."""
 
     @abstractmethod
     def groups(self, targets: np.ndarray) -> Groups:
-        """Examples with like targets. Held-out and stored examples are drawn from each group, and each is plotted."""
+        """Group examples with similar targets, for stratified sampling and for plots."""
 
     @abstractmethod
     def fit_probe(
         self, features: np.ndarray | Cloud, targets: np.ndarray, *, seed: int = 0, strength: float | None = None
     ) -> Probe:
-        """The best linear readout, with the penalty that suits unless a `strength` is given.
+        """Fit the best linear readout. Its L2 penalty is tuned, unless a `strength` is given.
 
         Rotating, shifting or rescaling the features as a whole changes no output.
         """
 
     @abstractmethod
     def tallies(self, readout: Readout, features: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        """What the score needs to know of each example, along the first axis."""
+        """Compute the statistics of each example that the score needs, along the first axis."""
 
     @abstractmethod
     def summarise(self, means: np.ndarray) -> np.ndarray:
-        """Scores, from tallies that were averaged over examples. The first axis has one entry for each sample."""
+        """Compute scores from statistics averaged over examples. The first axis has an entry for each sample."""
 
     @abstractmethod
     def loss(self, readout: Readout, targets: np.ndarray) -> ExampleLoss:
-        """The smooth loss by which a unit's importance is measured."""
+        """Return the smooth loss by which a unit's importance is measured."""
 
-    def quick_probe(self, features: np.ndarray | Cloud, targets: np.ndarray, *, seed: int = 0) -> Probe:
-        """`fit_probe`, or nearly that where it would take minutes."""
+    def fit_approximate_probe(self, features: np.ndarray | Cloud, targets: np.ndarray, *, seed: int = 0) -> Probe:
+        """Fit as `fit_probe` does, or approximately where that would take minutes."""
         return self.fit_probe(features, targets, seed=seed)
 
     def probe(self, features: np.ndarray, targets: np.ndarray, seed: int = 0, *, quick: bool = False) -> Probe:
-        """`fit_probe`, on the examples that are not spikes."""
-        rows, cloud = self.without_spikes(features, targets, self.groups(targets).numbers)
-        return (self.quick_probe if quick else self.fit_probe)(cloud, targets[rows], seed=seed)
+        """Fit a probe on the examples that are not outliers; an approximate one if `quick`."""
+        kept, prepared = self.without_spikes(features, targets, self.groups(targets).numbers)
+        fit = self.fit_approximate_probe if quick else self.fit_probe
+        return fit(prepared, targets[kept], seed=seed)
 
     def without_spikes(self, features: np.ndarray, targets: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, Cloud]:
-        """As `calm`. But all stay if the large ones help on held-out examples, as where a layer is nearly dead."""
-        rows, cloud = calm(features, groups)
-        if (~rows).sum() < max(_TELLING * len(rows), _FEWEST_TELLING):
-            return rows, cloud
-        held = (ranks_in_groups(2 * groups + rows, np.random.default_rng(0)) % 2).astype(bool)
-        probes = (self.fit_probe(features[some], targets[some]) for some in (~held & rows, ~held))
-        without, with_all = (self.merit(each, features[held], targets[held]) for each in probes)
-        return (np.ones_like(rows), Cloud(features)) if with_all > without + _TELLING else (rows, cloud)
+        """Remove outliers as `calm` does, unless they help on held-out examples, as where a layer is nearly dead."""
+        kept, prepared = calm(features, groups)
+        if (~kept).sum() < max(_MIN_OUTLIER_FRACTION * len(kept), _MIN_OUTLIERS):
+            return kept, prepared
+
+        strata = 2 * groups + kept  # A group's outliers are halved too.
+        validation = ranks_in_groups(strata, np.random.default_rng(0)) % 2 == 1
+
+        def validation_score(train: np.ndarray) -> float:
+            probe = self.fit_probe(features[train], targets[train])
+            return self.merit(probe, features[validation], targets[validation])
+
+        without_outliers = validation_score(~validation & kept)
+        with_outliers = validation_score(~validation)
+        if with_outliers > without_outliers + _MIN_GAIN_FROM_OUTLIERS:
+            return np.ones_like(kept), Cloud(features)
+        return kept, prepared
 
     def constant(self, targets: np.ndarray) -> Readout:
-        """The best answer that ignores the input, such as the commonest class. Its score is the floor."""
+        """Fit the baseline that ignores the input, such as the majority class."""
         return self.fit_probe(np.zeros((len(targets), 1)), targets)
 
     def as_logits(self, outputs: np.ndarray) -> np.ndarray:
-        """A model's outputs (examples, rows) as a head would give them, if they are probabilities."""
+        """Convert a model's outputs (examples, rows) to logits, if they are probabilities."""
         return outputs
 
     def carriers(self, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each example's number, once for each label that it has; and those labels. Sampling must lose no label."""
+        """Return the example and the label of every pair of the two, so that sampling can keep each label."""
         return np.zeros(0, int), np.zeros(0, int)
 
     def labelled(self, targets: np.ndarray) -> np.ndarray:
@@ -129,25 +143,25 @@ class Objective(ABC):
         return np.ones(len(targets), bool)
 
     def strata(self, targets: np.ndarray) -> np.ndarray:
-        """A number for each example. A resample keeps the count of each."""
+        """Return each example's stratum. A bootstrap resample keeps the size of every stratum."""
         return np.zeros(len(targets), int)
 
     def unscored(self, targets: np.ndarray) -> list[int]:
-        """The columns of `targets` that the score leaves out."""
+        """Return the columns of `targets` that the score leaves out."""
         return []
 
     def answers(self, rows: int) -> int:
-        """How many labels a head with so many rows stands for. One logit tells two classes apart."""
+        """Count the labels that a head with so many rows stands for. One logit tells two classes apart."""
         return max(rows, 2) if self.exclusive else rows
 
     def score(self, readout: Readout, features: np.ndarray, targets: np.ndarray) -> float:
-        """How well `readout` does on these examples."""
+        """Score `readout` on these examples."""
         return self.score_of(self.tallies(readout, features, targets))
 
     def merit(self, readout: Readout, features: np.ndarray, targets: np.ndarray) -> float:
-        """The score, turned so that more is better."""
+        """Score `readout`, with the sign for which higher is better."""
         return self.terms.sign * self.score(readout, features, targets)
 
     def score_of(self, tallies: np.ndarray) -> float:
-        """The score of all the examples tallied."""
+        """Compute one score from the statistics of all examples."""
         return float(self.summarise(tallies.mean(0, dtype=float, keepdims=True))[0])

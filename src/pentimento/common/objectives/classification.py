@@ -5,44 +5,64 @@ from dataclasses import replace
 import numpy as np
 from scipy.special import logit
 
-from pentimento.common.linear import Cloud, Probe, Readout, Softmax, as_cloud, fit_by_descent, fit_roughly, held_out
+from pentimento.common.linear import (
+    Cloud,
+    Probe,
+    Readout,
+    Softmax,
+    fit_approximately,
+    fit_with_lbfgs,
+    held_out,
+    prepare_features,
+)
 from pentimento.common.objectives.base import ExampleLoss, Groups, Objective, TargetError
 from pentimento.common.terms import ACCURACY
 
+# More labels than this are more likely identifiers than classes.
 MAX_CLASSES = 10_000
-MANY_CLASSES, _SAMPLED_CLASSES = 200, 64
-_UNLABELLED = -100  # PyTorch's `ignore_index`.
-_OTHERS = "For other targets, set the task's objective"
+# With more classes than this, an exact fit takes minutes.
+MANY_CLASSES = 200
+# The approximate probe tunes its penalty on this many of them.
+_SAMPLED_CLASSES = 64
+# PyTorch's mark for an example without a label.
+_IGNORE_INDEX = -100
+_OBJECTIVE_HINT = "For other targets, set the task's objective"
 
 
 class Classification(Objective):
     """Targets are (examples,), of integers or text. The probe is multinomial logistic regression."""
 
-    terms, exclusive = ACCURACY, True
+    terms = ACCURACY
+    exclusive = True
 
     def read(self, values: np.ndarray) -> np.ndarray:
         labels = values[:, 0] if values.shape[1:] == (1,) else values
         if labels.ndim != 1 or not labels.size:
-            raise TargetError(f"has shape {labels.shape}, but must hold one label for each example. {_OTHERS}")
-        labels = np.array(labels.tolist()) if labels.dtype == object else labels
-        if labels.dtype.kind in "SU":
-            return np.char.decode(labels, "utf-8", "replace") if labels.dtype.kind == "S" else labels
+            raise TargetError(f"has shape {labels.shape}, but must hold one label for each example. {_OBJECTIVE_HINT}")
+        if labels.dtype == object:
+            labels = np.array(labels.tolist())
+        if labels.dtype.kind == "S":
+            return np.char.decode(labels, "utf-8", "replace")
+        if labels.dtype.kind == "U":
+            return labels
         if labels.dtype.kind not in "biuf" or not np.isfinite(labels).all():
             raise TargetError("must hold integers or text, with no NaN")
-        return labels if (labels != labels // 1).any() else labels.astype(np.int64)
+        has_fractions = (labels != labels // 1).any()  # `check` refuses them.
+        return labels if has_fractions else labels.astype(np.int64)
 
     def check(self, targets: np.ndarray, train: np.ndarray) -> None:
         if targets.dtype.kind == "f":
-            raise TargetError(f"must hold integers or text, not fractions. {_OTHERS}")
+            raise TargetError(f"must hold integers or text, not fractions. {_OBJECTIVE_HINT}")
         if (train == train[0]).all():
             raise TargetError("has only one class, so there is nothing to tell apart")
         classes = len(np.unique(train))
         if classes > MAX_CLASSES or (classes > 2000 and len(train) < 2 * classes):
             raise TargetError(
                 f"has {classes:,} different labels among {len(train):,} training examples. The limit is "
-                f"{MAX_CLASSES:,} classes, or 2,000 if most have one example. Are they identifiers? {_OTHERS}"
+                f"{MAX_CLASSES:,} classes, or 2,000 if most have one example. Are they identifiers? {_OBJECTIVE_HINT}"
             )
-        if unseen := set(targets.tolist()) - set(train.tolist()):
+        unseen = set(targets.tolist()) - set(train.tolist())
+        if unseen:
             raise TargetError(f"has the label {min(unseen)!r}, unseen in training")
 
     def labels(self, targets: np.ndarray) -> np.ndarray:
@@ -55,25 +75,31 @@ class Classification(Objective):
     def fit_probe(
         self, features: np.ndarray | Cloud, targets: np.ndarray, *, seed: int = 0, strength: float | None = None
     ) -> Probe:
-        cloud, (classes, index) = as_cloud(features), np.unique(targets, return_inverse=True)
-        if not cloud.alive.size or len(classes) == 1:
-            constant = Probe(np.zeros((len(classes), cloud.units)), np.log(np.bincount(index) / len(index)), classes)
-            return self._finished(constant, classes, index)
-        probe = fit_by_descent(cloud, Softmax(index, len(classes)), held_out(index, seed), strength)
-        return self._finished(probe, classes, index)
+        prepared = prepare_features(features)
+        classes, class_indices = np.unique(targets, return_inverse=True)
+        if not prepared.alive.size or len(classes) == 1:
+            probe = Probe(np.zeros((len(classes), prepared.units)), _log_frequencies(class_indices), classes)
+        else:
+            loss = Softmax(class_indices, len(classes))
+            probe = fit_with_lbfgs(prepared, loss, held_out(class_indices, seed), strength)
+        return self._with_classes(probe, classes, class_indices)
 
-    def quick_probe(self, features: np.ndarray | Cloud, targets: np.ndarray, *, seed: int = 0) -> Probe:
-        """With many classes, the prior on the weights is the one that suits a sample of them, and the fit is rough."""
-        cloud, (classes, index) = as_cloud(features), np.unique(targets, return_inverse=True)
-        if len(classes) <= MANY_CLASSES or not cloud.alive.size:
-            return self.fit_probe(cloud, targets, seed=seed)
-        some = np.random.default_rng(seed).permutation(len(classes))[index] < _SAMPLED_CLASSES
-        strength = self.fit_probe(cloud.centred[some], index[some], seed=seed).strength * some.mean()
-        return self._finished(fit_roughly(cloud, Softmax(index, len(classes)), strength), classes, index)
+    def fit_approximate_probe(self, features: np.ndarray | Cloud, targets: np.ndarray, *, seed: int = 0) -> Probe:
+        """Fit a probe. With many classes, tune the penalty on a sample of them, and stop the solver early."""
+        prepared = prepare_features(features)
+        classes, class_indices = np.unique(targets, return_inverse=True)
+        if len(classes) <= MANY_CLASSES or not prepared.alive.size:
+            return self.fit_probe(prepared, targets, seed=seed)
+        sample = np.random.default_rng(seed).permutation(len(classes))[class_indices] < _SAMPLED_CLASSES
+        sample_probe = self.fit_probe(prepared.centred[sample], class_indices[sample], seed=seed)
+        # The loss is a mean, so the same prior on the weights is a weaker penalty when there are more examples.
+        strength = sample_probe.strength * sample.mean()
+        probe = fit_approximately(prepared, Softmax(class_indices, len(classes)), strength)
+        return self._with_classes(probe, classes, class_indices)
 
-    def _finished(self, probe: Probe, classes: np.ndarray, index: np.ndarray) -> Probe:
-        """A balanced one has the classes' frequencies taken out of its bias."""
-        bias = probe.bias - np.log(np.bincount(index) / len(index)) if self.balanced else probe.bias
+    def _with_classes(self, probe: Probe, classes: np.ndarray, class_indices: np.ndarray) -> Probe:
+        """Label the probe's rows. For a balanced objective, also take the classes' frequencies out of its bias."""
+        bias = probe.bias - _log_frequencies(class_indices) if self.balanced else probe.bias
         return replace(probe, classes=classes, bias=bias)
 
     def tallies(self, readout: Readout, features: np.ndarray, targets: np.ndarray) -> np.ndarray:
@@ -88,7 +114,7 @@ class Classification(Objective):
         return logit(outputs.clip(1e-7, 1 - 1e-7)) if outputs.shape[1] == 1 else np.log(outputs.clip(min=1e-37))
 
     def labelled(self, targets: np.ndarray) -> np.ndarray:
-        return targets != (str(_UNLABELLED) if targets.dtype.kind == "U" else _UNLABELLED)
+        return targets != (str(_IGNORE_INDEX) if targets.dtype.kind == "U" else _IGNORE_INDEX)
 
     def carriers(self, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return np.arange(len(targets)), targets
@@ -101,3 +127,7 @@ class Classification(Objective):
             return np.log(np.exp(shifted).sum(0)) - shifted[rows[examples], np.arange(len(examples))]
 
         return cross_entropy
+
+
+def _log_frequencies(class_indices: np.ndarray) -> np.ndarray:
+    return np.log(np.bincount(class_indices) / len(class_indices))

@@ -17,7 +17,8 @@ class Columns(Objective):
         if table.ndim != 2 or not table.size:
             raise TargetError(f"has shape {values.shape}, but must be (examples, outputs)")
         table = np.array(table.tolist()) if table.dtype == object else table
-        if problem := why_not_finite(table):
+        problem = why_not_finite(table)
+        if problem:
             raise TargetError(problem)
         return np.array(table, float)
 
@@ -34,5 +35,5 @@ class Columns(Objective):
         return np.flatnonzero(~varying(targets)).tolist()
 
     def outputs(self, readout: Readout, features: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        """The readout's answers, laid out as `targets` are."""
+        """Compute the readout's outputs, in the shape and order of `targets`."""
         return readout.ordered(self.labels(targets)).logits(features)

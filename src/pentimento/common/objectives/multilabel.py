@@ -10,9 +10,9 @@ from pentimento.common.linear import (
     Operator,
     Probe,
     Readout,
-    as_cloud,
-    fit_by_descent,
+    fit_with_lbfgs,
     held_out,
+    prepare_features,
     varying,
 )
 from pentimento.common.objectives.base import ExampleLoss, Groups, TargetError
@@ -35,39 +35,46 @@ class Multilabel(Columns):
 
     def read(self, values: np.ndarray) -> np.ndarray:
         table = super().read(values)
-        if (others := table[(table != 0) & (table != 1)]).size:
-            raise TargetError(f"holds {others[0]:g}, but must have 0 or 1 for each example and label")
+        invalid = table[(table != 0) & (table != 1)]
+        if invalid.size:
+            raise TargetError(f"holds {invalid[0]:g}, but must have 0 or 1 for each example and label")
         return table == 1
 
     def groups(self, targets: np.ndarray) -> Groups:
-        """Each example goes with its rarest label, or with those that have none."""
-        labels = targets.shape[1]
+        """Group the examples by their rarest label. Those without a label form a group too."""
+        no_label = targets.shape[1]
         rarest = np.where(targets, targets.sum(0), np.inf).argmin(1)
-        present, index = np.unique(np.where(targets.any(1), rarest, labels), return_inverse=True)
-        return Groups([f"label {at}" if at < labels else "no label" for at in present], index)
+        labels, numbers = np.unique(np.where(targets.any(1), rarest, no_label), return_inverse=True)
+        return Groups(["no label" if label == no_label else f"label {label}" for label in labels], numbers)
 
     def fit_probe(
         self, features: np.ndarray | Cloud, targets: np.ndarray, *, seed: int = 0, strength: float | None = None
     ) -> Probe:
-        cloud, fitted, labels = as_cloud(features), varying(targets), self.labels(targets)
-        weight, bias = np.zeros((len(labels), cloud.units)), logit((targets.sum(0) + 0.5) / (len(targets) + 1))
-        if not cloud.alive.size or not fitted.any():
+        prepared = prepare_features(features)
+        labels = self.labels(targets)
+        # A label that never varies keeps this constant prediction, its smoothed frequency.
+        weight = np.zeros((len(labels), prepared.units))
+        bias = logit((targets.sum(0) + 0.5) / (len(targets) + 1))
+        varies = varying(targets)
+        if not prepared.alive.size or not varies.any():
             return Probe(weight, bias, labels)
-        held = held_out(self.groups(targets).numbers, seed)
-        probe = fit_by_descent(cloud, Sigmoids(targets[:, fitted].T), held, strength)
-        weight[fitted], bias[fitted] = probe.weight, probe.bias
+
+        validation = held_out(self.groups(targets).numbers, seed)
+        probe = fit_with_lbfgs(prepared, Sigmoids(targets[:, varies].T), validation, strength)
+        weight[varies] = probe.weight
+        bias[varies] = probe.bias
         return Probe(weight, bias, labels, probe.strength, probe.converged)
 
     def tallies(self, readout: Readout, features: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        """Whether each label is both said and true, said, and true: (examples, 3, labels)."""
-        said = self.outputs(readout, features, targets) > 0
-        return np.stack([said & targets, said, targets], axis=1)
+        """Mark the true positives, the predicted positives and the actual positives: (examples, 3, labels)."""
+        predicted = self.outputs(readout, features, targets) > 0
+        return np.stack([predicted & targets, predicted, targets], axis=1)
 
     def summarise(self, means: np.ndarray) -> np.ndarray:
-        both, said, true = means.transpose(1, 0, 2)
-        spread = np.sqrt(said * (1 - said) * true * (1 - true))
-        correlation = (both - said * true) / np.where(spread > 0, spread, np.inf)
-        return mean_of(np.where((true > 0) & (true < 1), correlation, np.nan))
+        true_positive, predicted, actual = means.transpose(1, 0, 2)
+        std_product = np.sqrt(predicted * (1 - predicted) * actual * (1 - actual))
+        correlation = (true_positive - predicted * actual) / np.where(std_product > 0, std_product, np.inf)
+        return mean_of(np.where((actual > 0) & (actual < 1), correlation, np.nan))
 
     def as_logits(self, outputs: np.ndarray) -> np.ndarray:
         return logit(outputs.clip(1e-7, 1 - 1e-7)) if 0 <= outputs.min() <= outputs.max() <= 1 else outputs
@@ -77,8 +84,13 @@ class Multilabel(Columns):
         return examples, labels
 
     def loss(self, readout: Readout, targets: np.ndarray) -> ExampleLoss:
-        rows, wrong_way = readout.rows_of(self.labels(targets)), 1.0 - 2.0 * targets.T
-        return lambda logits, examples: np.logaddexp(0, wrong_way[:, examples] * logits[rows]).mean(0)
+        rows = readout.rows_of(self.labels(targets))
+        signs = 1.0 - 2.0 * targets.T  # −1 where a label applies.
+
+        def binary_cross_entropy(logits: np.ndarray, examples: np.ndarray) -> np.ndarray:
+            return np.logaddexp(0, signs[:, examples] * logits[rows]).mean(0)
+
+        return binary_cross_entropy
 
 
 class Sigmoids:
@@ -87,21 +99,21 @@ class Sigmoids:
     def __init__(self, targets: np.ndarray) -> None:
         self.wanted = np.ascontiguousarray(targets, np.float32)
         self.curvature = float(self.wanted.var(1).mean())
-        self._wrong_way = 1 - 2 * self.wanted
+        self._signs = 1 - 2 * self.wanted
 
-    def on(self, rows: np.ndarray) -> "Sigmoids":
+    def subset(self, rows: np.ndarray) -> "Sigmoids":
         return Sigmoids(self.wanted[:, rows])
 
     def evaluate(self, logits: np.ndarray) -> tuple[float, np.ndarray]:
-        against = np.maximum(self._wrong_way * logits, -40)  # The floor avoids slow denormals.
+        against = np.maximum(self._signs * logits, -40)  # The floor avoids slow denormals.
         losses = np.maximum(against, 0) + np.log1p(np.exp(-np.minimum(np.abs(against), 40)))
-        return float(losses.sum(dtype=float)) / logits.shape[1], self._wrong_way * expit(against)
+        return float(losses.sum(dtype=float)) / logits.shape[1], self._signs * expit(against)
 
-    def identified(self, gradient: np.ndarray) -> np.ndarray:
+    def project_gradient(self, gradient: np.ndarray) -> np.ndarray:
         return gradient
 
     def preconditioner(self, design: Design, residual: np.ndarray, penalty: np.ndarray) -> Operator:
-        """For each label, the Hessian's diagonal about the mean of the examples near its boundary.
+        """Invert each label's Hessian diagonal, taken about the mean of the examples near its boundary.
 
         A rare label's boundary lies far from the overall mean, which ties its bias to its weights.
         """
@@ -117,5 +129,5 @@ class Sigmoids:
         return apply
 
     def held_out_loss(self, logits: np.ndarray) -> float:
-        """Plain cross-entropy: the answer depends on a logit's sign, so the logits must be calibrated."""
+        """Compute plain cross-entropy. A prediction depends on a logit's sign, so logits must be calibrated."""
         return self.evaluate(logits)[0]

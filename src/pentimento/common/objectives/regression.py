@@ -3,7 +3,7 @@
 import numpy as np
 
 from pentimento.common.intervals import mean_of
-from pentimento.common.linear import Cloud, Probe, Readout, as_cloud, fit_ridge, varying
+from pentimento.common.linear import Cloud, Probe, Readout, fit_ridge, prepare_features, varying
 from pentimento.common.objectives.base import ExampleLoss, Groups
 from pentimento.common.objectives.columns import Columns
 from pentimento.common.terms import Terms
@@ -20,24 +20,24 @@ class Regression(Columns):
     terms = Terms(objective="regression", unit="R²", group="quintile", loss="squared error", constant=0.0)
 
     def groups(self, targets: np.ndarray) -> Groups:
-        """Quintiles along the direction in which the standardised targets vary most. Ties stay together."""
-        standard = (targets - targets.mean(0)) * _precision(targets)
+        """Cut the standardised targets into quintiles along their first principal axis. Ties stay together."""
+        standard = (targets - targets.mean(0)) * _inverse_std(targets)
         if standard.shape[1] > 1:
             axis = np.linalg.svd(standard, full_matrices=False)[2][0]
             standard = standard @ (axis * np.sign(axis[np.abs(axis).round(9).argmax()]))  # The SVD's sign is arbitrary.
         position = standard.ravel()
         quintile = 5 * np.searchsorted(np.sort(position), position) // len(position)
         present, index = np.unique(quintile, return_inverse=True)
-        return Groups([_QUINTILES[at] for at in present], index)
+        return Groups([_QUINTILES[number] for number in present], index)
 
     def fit_probe(
         self, features: np.ndarray | Cloud, targets: np.ndarray, *, seed: int = 0, strength: float | None = None
     ) -> Probe:
-        return fit_ridge(as_cloud(features), targets, strength)
+        return fit_ridge(prepare_features(features), targets, strength)
 
     def tallies(self, readout: Readout, features: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        """The squared error, the target and its square, each in standard deviations: (examples, 3, outputs)."""
-        precision = _precision(targets)
+        """Stack the squared error, the target and its square, all standardised: (examples, 3, outputs)."""
+        precision = _inverse_std(targets)
         error = (self.outputs(readout, features, targets) - targets) * precision
         standard = (targets - targets.mean(0)) * precision
         return np.stack([error**2, standard, standard**2], axis=1, dtype=np.float32)
@@ -48,10 +48,16 @@ class Regression(Columns):
         return mean_of(1 - error / np.where(variance > 1e-4 * square, variance, np.nan))
 
     def loss(self, readout: Readout, targets: np.ndarray) -> ExampleLoss:
-        rows, precision = readout.rows_of(self.labels(targets)), _precision(targets)
-        return lambda outputs, examples: np.mean(((outputs[rows].T - targets[examples]) * precision) ** 2, axis=1)
+        rows = readout.rows_of(self.labels(targets))
+        inverse_std = _inverse_std(targets)
+
+        def squared_error(outputs: np.ndarray, examples: np.ndarray) -> np.ndarray:
+            errors = (outputs[rows].T - targets[examples]) * inverse_std
+            return np.mean(errors**2, axis=1)
+
+        return squared_error
 
 
-def _precision(targets: np.ndarray) -> np.ndarray:
-    """One over each column's standard deviation, and 0 for a constant column."""
+def _inverse_std(targets: np.ndarray) -> np.ndarray:
+    """Return one over each column's standard deviation, and 0 for a constant column."""
     return 1 / np.where(varying(targets), targets.std(0), np.inf)

@@ -6,7 +6,7 @@ from pentimento.common import InputError
 
 
 def resolve_device(device: str | None) -> str:
-    """The device that was asked for, once it is known to work; by default a GPU if there is one."""
+    """Return the requested device, once it is known to work; by default a GPU if there is one."""
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
     try:
         torch.empty(1, device=device)
@@ -16,5 +16,5 @@ def resolve_device(device: str | None) -> str:
 
 
 def in_float64(values: torch.Tensor) -> torch.Tensor:
-    """On the CPU if need be, since Apple's GPUs lack that type."""
+    """Convert a tensor to float64; on the CPU if need be, since Apple's GPUs lack that type."""
     return (values.cpu() if values.is_mps else values).double()

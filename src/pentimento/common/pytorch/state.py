@@ -10,8 +10,6 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-_ABSENT = object()
-
 
 @contextmanager
 def preserve_rng_state(*generators: torch.Generator) -> Iterator[None]:
@@ -55,8 +53,9 @@ def observing(model: nn.Module) -> Iterator[None]:
                 _set(stack, module, "forward", module._orig_mod)  # Compiled code skips hooks that are new to it.
             if vars(module).get("_compiled_call_impl") is not None:
                 _set(stack, module, "_compiled_call_impl", None)
-            if (switch := module._buffers.get("observer_enabled")) is not None:
-                switch.data.zero_()
+            observer_enabled = module._buffers.get("observer_enabled")
+            if observer_enabled is not None:
+                observer_enabled.data.zero_()
         if "torch._dynamo" in sys.modules:  # For compiled functions.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         # The fast path of nn.TransformerEncoder hands its layers nested tensors.
@@ -66,24 +65,24 @@ def observing(model: nn.Module) -> Iterator[None]:
 
 
 def _rewind_cuda() -> None:
-    """If CUDA was started inside the block, its generators had drawn nothing before it."""
+    """Reseed CUDA's generators. If it was started inside the block, they had drawn nothing before it."""
     if torch.cuda.is_initialized():
         for generator in torch.cuda.default_generators:
             generator.manual_seed(generator.initial_seed())
 
 
 def _set(stack: ExitStack, module: nn.Module, name: str, value: object) -> None:
-    """Wrappers pass `setattr` on to what they wrap, so this goes around it."""
-    own = vars(module)
-    if (old := own.get(name, _ABSENT)) is _ABSENT:
-        stack.callback(own.pop, name, None)
+    """Set an attribute until the stack exits. Wrappers pass `setattr` on to what they wrap, so this goes around it."""
+    attributes = vars(module)
+    if name in attributes:
+        stack.callback(attributes.__setitem__, name, attributes[name])
     else:
-        stack.callback(own.__setitem__, name, old)
-    own[name] = value
+        stack.callback(attributes.pop, name, None)
+    attributes[name] = value
 
 
 def _keep_buffers(stack: ExitStack, module: nn.Module) -> None:
-    """Some modules update their state in eval mode too. Caches, which are not saved, are left to their modules."""
+    """Restore persistent buffers on exit, since some change in eval mode too. Caches are left to their modules."""
 
     def restore(name: str, buffer: torch.Tensor, copy: torch.Tensor) -> None:
         module._buffers[name] = buffer

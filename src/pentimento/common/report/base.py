@@ -4,6 +4,7 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -29,31 +30,32 @@ class Report(ABC):
     files: tuple[tuple[str, str], ...] = (("result.csv", "records"),)
 
     def __init__(self, result: xr.Dataset) -> None:
-        self.result, self.terms = in_todays_form(result), terms_of(result)
+        self.result = in_todays_form(result)
+        self.terms = terms_of(result)
 
     @abstractmethod
     def answer(self) -> list[str]:
-        """The result in a few sentences."""
+        """State the result in a few sentences."""
 
     @abstractmethod
     def shown(self) -> list[pd.DataFrame]:
-        """The tables that fit a terminal."""
+        """Return the tables that fit a terminal."""
 
     @abstractmethod
     def sections(self) -> list[Section]:
-        """The evidence."""
+        """Return the sections of the page, which give the evidence."""
 
     @abstractmethod
     def next_steps(self) -> list[Block]:
-        """What to do next. It begins with a paragraph that can stand alone."""
+        """Say what to do next, beginning with a paragraph that can stand alone."""
 
     @abstractmethod
     def tables(self) -> dict[str, pd.DataFrame]:
-        """The numbers in full."""
+        """Return the numbers in full, as tables by name."""
 
     @abstractmethod
     def record(self) -> dict[str, object]:
-        """What `--json` prints, beside the warnings and the unit."""
+        """Return what `--json` prints, beside the warnings and the unit."""
 
     @property
     def main(self) -> xr.Dataset:
@@ -61,24 +63,34 @@ class Report(ABC):
         return self.result.isel({axis: -1 for axis in ("time", "epoch") if axis in self.result.dims})
 
     def page(self) -> Page:
-        versions = {f"{name} version": text for name, text in json.loads(self.result.attrs["versions"]).items()}
-        settings, closing = settings_of(self.result) | versions, Section("What to do next", self.next_steps())
+        """Assemble the content of `report.html`."""
+        settings = dict(settings_of(self.result))
+        for package, version in json.loads(self.result.attrs["versions"]).items():
+            settings[f"{package} version"] = version
+        closing = Section("What to do next", self.next_steps())
         return Page(self.title, self.answer(), warnings_of(self.result), self.sections(), settings, closing)
 
     def summary(self) -> dict[str, float]:
-        flat, main = dict[str, float](), self.main
-        for name, end in ((name, end) for name in self.headline for end in ("", "_low", "_high")):
-            if (values := main.get(name + end)) is not None:
-                for labels, value in _cells(values.mean(set(self.averaged) & set(values.dims))):
-                    key = f"{name}{labels}{end}"
-                    while key in flat:  # Labels may differ only in their punctuation.
-                        key += "_"
-                    flat[key] = value
-        return flat
+        """Flatten the headline variables and the ends of their intervals into one dictionary."""
+        summary: dict[str, float] = {}
+        main = self.main
+        for name, suffix in product(self.headline, ("", "_low", "_high")):
+            variable = main.get(name + suffix)
+            if variable is None:
+                continue
+            means = variable.mean(set(self.averaged) & set(variable.dims))
+            for path, value in _flatten(means):
+                key = f"{name}{path}{suffix}"
+                while key in summary:  # Labels may differ only in their punctuation.
+                    key += "_"
+                summary[key] = value
+        return summary
 
 
-def _cells(values: xr.DataArray) -> Iterator[tuple[str, float]]:
-    for place, value in np.ndenumerate(values.values):
-        labels = (str(values[axis].values[at]) for axis, at in zip(values.dims, place, strict=True))
+def _flatten(variable: xr.DataArray) -> Iterator[tuple[str, float]]:
+    """Yield each finite value with its labels as a path, such as "/rigid"."""
+    for indices, value in np.ndenumerate(variable.values):
         if np.isfinite(value):
-            yield "".join("/" + re.sub(r"[^\w.-]+", "_", label) for label in labels), float(value)
+            labels = [str(variable[dim].values[index]) for dim, index in zip(variable.dims, indices, strict=True)]
+            path = "".join("/" + re.sub(r"[^\w.-]+", "_", label) for label in labels)
+            yield path, float(value)

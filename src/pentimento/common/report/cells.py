@@ -10,20 +10,24 @@ from pentimento.common.terms import Terms
 
 
 def share(value: float | None) -> str:
-    """A part of a whole: "87%"."""
+    """Format a fraction as a percentage: "87%"."""
     return "–" if value is None or value != value else f"{value:z.0%}"
 
 
 def in_units(
     table: pd.DataFrame, terms: Terms, scores: Iterable[str] = (), differences: Iterable[str] = ()
 ) -> pd.DataFrame:
-    """The table with those of these columns that it has written as its sentences write them."""
-    written = dict.fromkeys(scores, terms.level) | dict.fromkeys(differences, terms.amount)
-    return table.assign(**{k: table[k].map(write, na_action="ignore") for k, write in written.items() if k in table})
+    """Format these columns of scores and of differences as the report's sentences do. The table may lack some."""
+    formatters = dict.fromkeys(scores, terms.level) | dict.fromkeys(differences, terms.amount)
+    table = table.copy()
+    for column, formatter in formatters.items():
+        if column in table:
+            table[column] = table[column].map(formatter, na_action="ignore")
+    return table
 
 
 def format_cell(value: object) -> str:
-    """Three decimals, powers of ten for tiny values, and a dash for none."""
+    """Format a cell with three decimals, with a power of ten if it is tiny, or as a dash if it is missing."""
     if value is None or value != value:
         return "–"
     if isinstance(value, bool | np.bool_):
@@ -34,12 +38,12 @@ def format_cell(value: object) -> str:
 
 
 def is_figures(column: Iterable[object]) -> bool:
-    """Whether a column is to be aligned on the right."""
-    return all(re.fullmatch(r"([-−–+\d.,e%±() ]|to)+", format_cell(each)) for each in column)
+    """Tell whether a column holds numbers, and so is to be aligned on the right."""
+    return all(re.fullmatch(r"([-−–+\d.,e%±() ]|to)+", format_cell(value)) for value in column)
 
 
 def setting_rows(settings: Mapping[str, object], owner: str = "") -> Iterator[tuple[str, str]]:
-    """Each setting that has a value, with nested ones after the name of their `owner`."""
+    """Yield each setting that has a value. A nested one is named after its `owner`."""
     for name, value in settings.items():
         if isinstance(value, Mapping):
             yield from setting_rows(value, f"{owner}{name}: ")
@@ -48,11 +52,11 @@ def setting_rows(settings: Mapping[str, object], owner: str = "") -> Iterator[tu
 
 
 def typed(value: object) -> str:
-    """A setting's value, much as it would be typed."""
+    """Format a setting's value much as it would be typed."""
     if isinstance(value, Mapping):
         return ", ".join(f"{name} {text}" for name, text in setting_rows(value))
     if isinstance(value, list | tuple):
-        nested = any(isinstance(each, Mapping | list | tuple) for each in value)
+        nested = any(isinstance(item, Mapping | list | tuple) for item in value)
         return ("; " if nested else ", ").join(map(typed, value)) or "none"
     if isinstance(value, float):
         return f"{value:g}"

@@ -27,7 +27,7 @@ REPORTS = {
 
 
 def report_of(result: xr.Dataset) -> Report:
-    """By the result's attribute `kind`."""
+    """Make the report that suits a result's attribute `kind`."""
     kind = str(getattr(result, "attrs", {}).get("kind", ""))
     if kind not in REPORTS:
         raise InputError(f"This is not a result that Pentimento can draw: its 'kind' attribute is {kind!r}.")

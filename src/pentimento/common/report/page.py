@@ -55,21 +55,23 @@ class Page:
 
     @property
     def plots(self) -> list[Plot]:
-        """In order."""
-        return [block for each in self.sections for block in each.blocks if isinstance(block, Plot)]
+        """The plots of all sections, in order."""
+        return [block for section in self.sections for block in section.blocks if isinstance(block, Plot)]
 
     def write(self, path: PathLike) -> None:
+        """Write the page as one HTML file."""
         with atomic(path) as temporary:
             temporary.write_text(self._rendered("page.html"), encoding="utf-8")
 
     def brief(self, dataset: str) -> str:
-        """The answer, the warnings and the first figure, as a piece of HTML that ends with the HTML `dataset`."""
+        """Render the answer, the warnings and the first figure for a notebook, followed by the HTML `dataset`."""
         return self._rendered("brief.html", plot=next(iter(self.plots), None), dataset=dataset)
 
     def _rendered(self, template: str, **content: object) -> str:
         templates = jinja2.Environment(loader=jinja2.PackageLoader("pentimento.common.report", "."), autoescape=True)
         templates.filters.update(png=_png, cell=format_cell, rows=setting_rows, figures=is_figures)
-        templates.tests.update(plot=lambda each: isinstance(each, Plot), folded=lambda each: isinstance(each, Folded))
+        templates.tests["plot"] = lambda block: isinstance(block, Plot)
+        templates.tests["folded"] = lambda block: isinstance(block, Folded)
         return templates.get_template(template).render(content, page=self)
 
 

@@ -12,8 +12,14 @@ from matplotlib.typing import ColorType
 from pentimento.common.terms import ACCURACY, Terms
 
 # Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
-BLUE, ORANGE, GREEN, VERMILION = "#0072B2", "#E69F00", "#009E73", "#D55E00"
-SKY, PURPLE, YELLOW, GREY = "#56B4E9", "#CC79A7", "#F0E442", "#666666"
+BLUE = "#0072B2"
+ORANGE = "#E69F00"
+GREEN = "#009E73"
+VERMILION = "#D55E00"
+SKY = "#56B4E9"
+PURPLE = "#CC79A7"
+YELLOW = "#F0E442"
+GREY = "#666666"
 PALETTE = (BLUE, ORANGE, GREEN, VERMILION, SKY, PURPLE, GREY, YELLOW)
 
 
@@ -24,7 +30,7 @@ Colours = Callable[[float], ColorType]
 def panels(
     rows: int = 1, columns: int = 1, size: tuple[float, float] = (4.2, 3.2), **shared: Any
 ) -> tuple[Figure, list[Axes]]:
-    """A figure and its flat list of axes, each `size` inches."""
+    """Make a figure and its flat list of axes, each `size` inches."""
     figure = Figure(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
     axes = list(figure.subplots(rows, columns, squeeze=False, **shared).flat)
     for axis in axes:
@@ -34,18 +40,18 @@ def panels(
 
 
 def legend_above(axis: Axes, columns: int = 2) -> None:
-    """A legend outside the axes, where it can cover nothing."""
+    """Put a legend above the axes, where it can cover nothing."""
     axis.legend(frameon=False, fontsize=8, ncols=columns, loc="lower center", bbox_to_anchor=(0.5, 1))
 
 
 def plain(text: object) -> str:
-    """A user's text as a plot label that Matplotlib neither reads as mathematics nor hides from a legend."""
+    """Escape a user's text, so that Matplotlib neither reads it as mathematics nor hides it from a legend."""
     escaped = str(text).replace("$", r"\$")
     return f" {escaped}" if escaped.startswith("_") else escaped
 
 
 def percent_format(terms: Terms = ACCURACY) -> Formatter:
-    """For an axis of scores."""
+    """Return the tick formatter for an axis of scores."""
     return PercentFormatter(1) if terms.percent else ScalarFormatter()
 
 

@@ -32,55 +32,68 @@ class Session:
     notices: Sequence[Notice] = ()
 
     @property
-    def width(self) -> int:
+    def n_cells(self) -> int:
         return self.responses.shape[1]
 
 
 def as_matrix(values: object, what: str) -> np.ndarray:
+    """Convert `values` to a dense matrix of numbers. `what` names them in an error."""
     try:
         array = np.asarray(values.toarray() if sparse.issparse(values) else values)  # type: ignore[attr-defined]
-        array = array if array.dtype.kind in "fiu" else array.astype(float)
+        if array.dtype.kind not in "fiu":
+            array = array.astype(float)
     except (TypeError, ValueError):
         raise InputError(f"{what} must be an array of numbers.") from None
     if array.ndim != 2 or not array.size:
-        advice = ", and so take the mean over any axis of time" * (array.ndim > 2)
+        advice = ", and so take the mean over any axis of time" if array.ndim > 2 else ""
         raise InputError(f"{what} has shape {array.shape}. Give one number for each trial and cell{advice}.")
     return array
 
 
-def stacked(sessions: Sequence[Session], index: np.ndarray | None) -> pd.DataFrame:
+def stack_sessions(sessions: Sequence[Session], cell_index: np.ndarray | None) -> pd.DataFrame:
     """Return a row for each trial and a column for each cell, which is empty on the days when it was not detected.
 
-    `index` is (cells, sessions): each cell's place in each session, from 1, or 0.
+    `cell_index` is (n_cells, n_sessions): each cell's number in each session, from 1, or 0 if it was not detected.
     """
-    widths = [session.width for session in sessions]
-    if index is None and len(set(widths)) > 1 and sessions[0].cells is None:
-        raise InputError(f"The days have {listed(widths)} cells. Say which is which with --cell-map (cell_map=).")
+    cell_counts = [session.n_cells for session in sessions]
+    if cell_index is None and len(set(cell_counts)) > 1 and sessions[0].cells is None:
+        raise InputError(f"The days have {listed(cell_counts)} cells. Say which is which with --cell-map (cell_map=).")
     tables = []
     for number, session in enumerate(sessions):
-        used = np.ones(session.width, bool) if session.used is None else session.used
-        places = np.arange(session.width) if index is None else index[:, number] - 1
-        rows = np.flatnonzero((places >= 0) & used[places])
-        names = [session.cells[row] if session.cells and index is None else f"cell{row + 1}" for row in rows.tolist()]
-        cells = pd.DataFrame(session.responses[:, places[rows]].astype(float), columns=names)
-        tables.append(pd.concat([key_columns(session.keys, len(cells), session.name), cells], axis=1))
+        cells = _tabulate_cells(session, None if cell_index is None else cell_index[:, number])
+        keys = tabulate_keys(session.keys, len(cells), session.name)
+        tables.append(pd.concat([keys, cells], axis=1))
     table = pd.concat(tables, ignore_index=True)
-    if index is not None:
-        names = [f"cell{row + 1}" for row in range(len(index)) if f"cell{row + 1}" in table]
+    if cell_index is not None:  # Put the cells in the order of the map, and not of their first detection.
+        names = [f"cell{row + 1}" for row in range(len(cell_index)) if f"cell{row + 1}" in table]
         table = table[[*table.columns.difference(names, sort=False), *names]]
     return table.set_axis(pd.RangeIndex(1, len(table) + 1, name="row"))
 
 
-def key_columns(keys: Mapping[str, object], trials: int, whose: str) -> pd.DataFrame:
-    """A key with several values for each trial gets the columns name[1], name[2] and so on."""
-    columns = dict[str, np.ndarray]()
+def _tabulate_cells(session: Session, cell_numbers: np.ndarray | None) -> pd.DataFrame:
+    """Return the responses of the cells that are used. With `cell_numbers` from a map, they are named by its rows."""
+    used = np.ones(session.n_cells, bool) if session.used is None else session.used
+    columns = np.arange(session.n_cells) if cell_numbers is None else cell_numbers - 1
+    cells = np.flatnonzero((columns >= 0) & used[columns]).tolist()
+    if session.cells and cell_numbers is None:
+        names = [session.cells[cell] for cell in cells]
+    else:
+        names = [f"cell{cell + 1}" for cell in cells]
+    return pd.DataFrame(session.responses[:, columns[cells]].astype(float), columns=names)
+
+
+def tabulate_keys(keys: Mapping[str, object], n_trials: int, session_name: str) -> pd.DataFrame:
+    """Make a table of a session's keys. One with several values a trial gets the columns name[1], name[2] and so on."""
+    columns: dict[str, np.ndarray] = {}
     for name, given in keys.items():
         values = np.squeeze(np.asarray(given))
-        values = values.T if values.ndim == 2 and len(values) != trials else values
-        if values.ndim > 2 or values.shape[:1] not in ((), (trials,)):
-            raise InputError(f"{name!r} of {whose} has shape {values.shape}, and there are {trials} trials.")
+        if values.ndim == 2 and len(values) != n_trials:
+            values = values.T
+        if values.ndim > 2 or (values.ndim > 0 and len(values) != n_trials):
+            raise InputError(f"{name!r} of {session_name} has shape {values.shape}, and there are {n_trials} trials.")
         if values.ndim == 2:
-            columns |= {f"{name}[{number}]": column for number, column in enumerate(values.T, 1)}
+            for number, column in enumerate(values.T, 1):
+                columns[f"{name}[{number}]"] = column
         else:
-            columns[name] = np.broadcast_to(values, trials)
-    return pd.DataFrame(columns, range(trials))
+            columns[name] = np.broadcast_to(values, n_trials)
+    return pd.DataFrame(columns, range(n_trials))

@@ -9,7 +9,7 @@ from pentimento.common import InputError
 ADVICE = "Give --cell-axis (cell_axis=): 0 if each row is a cell, or 1 if each column is."
 
 
-def axis_by_labels(shape: tuple[int, ...], n_labels: int, what: str, slack: int = 0) -> int | None:
+def infer_axis_from_labels(shape: tuple[int, ...], n_labels: int, what: str, slack: int = 0) -> int | None:
     """Return the axis opposite the only one that is as long as the labels, give or take `slack`."""
     fits_labels = [abs(size - n_labels) <= slack for size in shape]
     if not any(fits_labels):
@@ -17,7 +17,7 @@ def axis_by_labels(shape: tuple[int, ...], n_labels: int, what: str, slack: int 
     return _only([not fits for fits in fits_labels])
 
 
-def axis_by_frames(shape: tuple[int, ...], frames: np.ndarray, what: str) -> int | None:
+def infer_axis_from_frames(shape: tuple[int, ...], frames: np.ndarray, what: str) -> int | None:
     """Return the only axis that is too short for most of these `frames`. A recording may end before the last ones."""
     frames = frames[~np.isnan(frames)]
     if not frames.size:
@@ -28,12 +28,12 @@ def axis_by_frames(shape: tuple[int, ...], frames: np.ndarray, what: str) -> int
     return _only(too_short)
 
 
-def axis_by_cell_counts(shape: tuple[int, ...], n_cells: Collection[int]) -> int | None:
+def infer_axis_from_cell_counts(shape: tuple[int, ...], n_cells: Collection[int]) -> int | None:
     """Return the only axis whose length is the known number of cells."""
     return _only([{size} == set(n_cells) for size in shape])
 
 
-def shared_axis(axes: Iterable[int | None]) -> int | None:
+def find_common_axis(axes: Iterable[int | None]) -> int | None:
     """Return the axis of all those matrices that prove theirs, if they agree."""
     proven = set(axes) - {None}
     return proven.pop() if len(proven) == 1 else None

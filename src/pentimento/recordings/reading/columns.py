@@ -11,7 +11,7 @@ import pandas as pd
 from pentimento.common import InputError, listed
 from pentimento.common.tables import find_column
 from pentimento.recordings.reading.numbers import read_numbers, refuse_cells
-from pentimento.recordings.reading.spellings import one_spelling
+from pentimento.recordings.reading.spellings import normalise_names
 
 NEURON = "neuron"
 UNNAMED = r"Unnamed: \d+"
@@ -25,7 +25,7 @@ _BEHAVIOUR = re.compile(
 )
 
 
-def matching_columns(patterns: Sequence[str], names: Sequence[str], *, required: bool = True) -> set[str]:
+def match_columns(patterns: Sequence[str], names: Sequence[str], *, required: bool = True) -> set[str]:
     """Return the columns that `patterns` name, outright or with wildcards. If `required`, each must name one."""
     matched: set[str] = set()
     for pattern in patterns:
@@ -51,15 +51,22 @@ def find_neurons(table: pd.DataFrame, sessions: np.ndarray, stimuli: np.ndarray)
     refuse_cells(table, stray_text | np.isinf(values), "Correct it, empty it, or ignore the column.")
 
     steps = numbers.groupby(sessions).diff()
+    never_falls = ~(steps < 0).any()
+    mostly_rises = (steps > 0).sum() > steps.count() / 2
+    named_like_a_counter = table.columns.str.contains("trial|block|repe", case=False)
+
     by_stimulus = numbers.groupby(stimuli)
-    counters = table.columns.str.contains("trial|block|repe", case=False)
+    fixed_by_stimulus = ~(by_stimulus.max() > by_stimulus.min()).any()
+    stimuli_repeat = stimuli.max() < len(table) / 3  # If they do not, any column is fixed by them.
+
+    # The first reason that applies is the column's role.
     reasons = {
         "is text": n_texts > n_numbers,
         "is empty": n_numbers == 0,
         "has no name": table.columns.str.fullmatch(UNNAMED),
         "never changes within a day": ~(steps.abs() > 0).any(),
-        "only counts up": ~(steps < 0).any() & (((steps > 0).sum() > steps.count() / 2) | counters),
-        "only restates the stimulus": ~(by_stimulus.max() > by_stimulus.min()).any() & (stimuli.max() < len(table) / 3),
+        "only counts up": never_falls & (mostly_rises | named_like_a_counter),
+        "only restates the stimulus": fixed_by_stimulus & stimuli_repeat,
     }
     roles = np.select([np.asarray(mask) for mask in reasons.values()], list(reasons), NEURON)
     if NEURON not in roles:
@@ -91,7 +98,7 @@ def refuse_pooling(table: pd.DataFrame, name_pattern: re.Pattern[str], parts: It
     for name in table.columns:
         if not name_pattern.fullmatch(name.casefold()):
             continue
-        values = one_spelling(table[name]).replace("", None)
+        values = normalise_names(table[name]).replace("", None)
         if values.groupby(np.asarray(parts)).nunique().max() > 1:
             raise InputError(
                 f"Column {name!r} has the values {listed(values.dropna().unique(), 4)}, which would be pooled. Keep "

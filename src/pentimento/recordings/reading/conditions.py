@@ -10,9 +10,9 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from pentimento.common import InputError, listed
-from pentimento.common.tables import text_of
+from pentimento.common.tables import as_text
 from pentimento.recordings.reading.numbers import read_numbers, refuse_cells
-from pentimento.recordings.reading.spellings import labels_of, one_spelling, settle_spellings, spelling_key
+from pentimento.recordings.reading.spellings import merge_similar_names, normalise_names, read_labels, spelling_key
 
 _OPERATORS = {
     "==": operator.eq,
@@ -24,8 +24,8 @@ _OPERATORS = {
     ">": operator.gt,
 }
 _EQUALITIES = ("==", "=", "!=")
-_FORM = re.compile(rf"([^<>=!]+)(?:({'|'.join(_OPERATORS)})([^<>=!]+))?")
-_TRUTHS = {"true": "1", "false": "0"}
+_SYNTAX = re.compile(rf"([^<>=!]+)(?:({'|'.join(_OPERATORS)})([^<>=!]+))?")
+_BOOLEANS = {"true": "1", "false": "0"}
 
 
 class Condition(NamedTuple):
@@ -36,19 +36,24 @@ class Condition(NamedTuple):
     value: str
 
     @classmethod
-    def of(cls, text: str) -> "Condition":
-        """Parse a condition."""
-        parts = _FORM.fullmatch(text.strip())
-        if not parts:
+    def parse(cls, text: str) -> "Condition":
+        """Parse a condition such as `speed > 2`, or a flag's name."""
+        match = _SYNTAX.fullmatch(text.strip())
+        if not match:
             raise InputError(f"{text!r} is not a condition such as 'speed > 2' or 'quality == good'. Give each apart.")
-        return cls(parts[1].strip(), parts[2] or "", (parts[3] or "0").strip().strip("'\""))
+        name, sign, value = match.groups()
+        if sign is None:
+            return cls(name.strip(), "", "0")
+        return cls(name.strip(), sign, value.strip().strip("'\""))
 
-    def holds(self, values: ArrayLike, merge_spellings: bool | None, table: pd.DataFrame | None) -> np.ndarray:
+    def evaluate(self, values: ArrayLike, merge_spellings: bool | None, table: pd.DataFrame | None) -> np.ndarray:
         """Return a mask of the values that meet the condition. A missing value never does."""
         column = pd.Series(values, name=self.name)
         if column.index.name is None:
             column.index = pd.RangeIndex(1, len(column) + 1, name="row")
-        threshold = _as_numbers(pd.Series([self.value], pd.Index([1], name="condition"), name=self.name))[0][0]
+        # The value is read as a table's cell is, so that it may have a decimal comma, or be true or false.
+        value_as_column = pd.Series([self.value], pd.Index([1], name="condition"), name=self.name)
+        (threshold,), _ = _as_numbers(value_as_column)
         if np.isfinite(threshold):
             met = self._compare_numbers(column, threshold, table)
         elif self.sign in _EQUALITIES:
@@ -57,7 +62,7 @@ class Condition(NamedTuple):
             raise InputError(f"{self.sign} needs a number after it, and {self.value!r} is none.")
         if not met.any():
             wanted = f"{self.name} {self.sign or '!='} {self.value}"
-            raise InputError(f"Nothing has {wanted}. The values are {listed(one_spelling(column).unique(), 6)}.")
+            raise InputError(f"Nothing has {wanted}. The values are {listed(normalise_names(column).unique(), 6)}.")
         return met
 
     def _compare_numbers(self, column: pd.Series, threshold: float, table: pd.DataFrame | None) -> np.ndarray:
@@ -70,28 +75,28 @@ class Condition(NamedTuple):
             differences[numbers == float(np.float32(threshold))] = 0
         elif abs(threshold) >= 2**53 and self.value.isdecimal():
             # Identifiers can have more digits than a float holds.
-            for row, text in enumerate(text_of(column)):
+            for row, text in enumerate(as_text(column)):
                 if text.isdecimal():
                     differences[row] = int(text) - int(self.value)
         met = _OPERATORS[self.sign or "!="](differences, 0) & ~np.isnan(numbers)
         return met | is_text if self.sign == "!=" else met
 
     def _compare_texts(self, column: pd.Series, merge_spellings: bool | None) -> np.ndarray:
-        texts = one_spelling(column)
-        wanted = one_spelling(pd.Series([self.value]))[0]
+        texts = normalise_names(column)
+        wanted = normalise_names(pd.Series([self.value]))[0]
         similar = [text for text in texts.unique() if spelling_key(text) == spelling_key(wanted)]
         spellings = pd.Series([wanted, *similar], name=self.name)
-        same = spellings[settle_spellings(spellings, merge_spellings) == wanted]
+        same = spellings[merge_similar_names(spellings, merge_spellings) == wanted]
         equal = texts.isin(same).to_numpy(bool)
-        return ~equal & (labels_of(column) != "").to_numpy(bool) if self.sign == "!=" else equal
+        return ~equal & (read_labels(column) != "").to_numpy(bool) if self.sign == "!=" else equal
 
 
-def names_in(conditions: Sequence[str] | None) -> list[str]:
+def list_condition_names(conditions: Sequence[str] | None) -> list[str]:
     """Return the names that the conditions are about."""
-    return [Condition.of(text).name for text in conditions or ()]
+    return [Condition.parse(text).name for text in conditions or ()]
 
 
-def meeting(
+def evaluate_conditions(
     conditions: Sequence[str] | None,
     column: Callable[[str], ArrayLike],
     count: int,
@@ -103,11 +108,11 @@ def meeting(
     `column` gives the values of a name. If they are from a `table`, that can show which mark is the decimal one.
     """
     met = np.ones(count, bool)
-    for condition in map(Condition.of, conditions or ()):
+    for condition in map(Condition.parse, conditions or ()):
         values = column(condition.name)
         if np.shape(values) != (count,):
             raise InputError(f"A condition needs one value of {condition.name!r} for each of the {count} rows.")
-        met &= condition.holds(values, merge_spellings, table)
+        met &= condition.evaluate(values, merge_spellings, table)
     if count and not met.any():
         raise InputError(f"Nothing meets all of {listed(conditions or ())}.")
     return met
@@ -116,7 +121,7 @@ def meeting(
 def _as_numbers(column: pd.Series, table: pd.DataFrame | None = None) -> tuple[np.ndarray, np.ndarray]:
     """Read a column as `read_numbers` does, with true as 1 and false as 0."""
     if column.dtype.kind not in "biuf":
-        texts = text_of(column)
-        column = texts.mask(texts.str.lower().isin(_TRUTHS), texts.str.lower().replace(_TRUTHS))
+        texts = as_text(column)
+        column = texts.mask(texts.str.lower().isin(_BOOLEANS), texts.str.lower().replace(_BOOLEANS))
     numbers, is_text = read_numbers(column.to_frame(), table)
     return numbers[:, 0], is_text[:, 0]

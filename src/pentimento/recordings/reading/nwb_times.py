@@ -20,13 +20,13 @@ class Spans(NamedTuple):
 
     def within(self, intervals: np.ndarray) -> np.ndarray:
         """Return a mask of the spans that (intervals, 2) cover. Intervals that touch count as one."""
-        starts, stops = _merged(intervals)
+        starts, stops = _merge_intervals(intervals)
         last_begun = starts.searchsorted(self.starts + TOLERANCE, "right") - 1
         return self.stops - TOLERANCE <= np.append(stops, -np.inf)[last_begun]
 
     def overlapping(self, intervals: np.ndarray) -> np.ndarray:
         """Return a mask of the spans that share some time with any of (intervals, 2)."""
-        starts, stops = _merged(intervals)
+        starts, stops = _merge_intervals(intervals)
         last_begun = starts.searchsorted(self.stops - TOLERANCE) - 1
         return self.starts + TOLERANCE < np.append(stops, -np.inf)[last_begun]
 
@@ -43,7 +43,7 @@ def is_step(series: Any) -> bool:
     return series.continuity == "step"
 
 
-def sampled(series: Any, spans: Spans, earliest: np.ndarray) -> np.ndarray:
+def sample_series(series: Any, spans: Spans, earliest: np.ndarray) -> np.ndarray:
     """Return a time series' value in the middle of each span. A mean would be wrong for an angle.
 
     Of a step series, that is the last value before the middle. Of any other it is the nearest sample from `earliest`
@@ -68,7 +68,7 @@ def sampled(series: Any, spans: Spans, earliest: np.ndarray) -> np.ndarray:
     return values
 
 
-def _merged(intervals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _merge_intervals(intervals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the starts and stops of intervals in order of time, with those that touch or overlap joined."""
     intervals = np.reshape(intervals, (-1, 2)).astype(float)
     starts, stops = intervals[np.argsort(intervals[:, 0])].T

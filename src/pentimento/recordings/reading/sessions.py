@@ -7,14 +7,17 @@ from pentimento.common import InputError, listed
 from pentimento.recordings.layout import Layout
 from pentimento.recordings.reading.days import Calendar, read_calendar
 
-_FEWEST = 8  # Trials in a session that is told from its neighbours by the clock.
-_TOO_FEW = 4  # With fewer trials than two of two stimuli, nothing can be a session.
+_MIN_SESSION_TRIALS = 8  # Trials in a session that is told from its neighbours by the clock.
+_MIN_POSSIBLE_TRIALS = 4  # With fewer trials than two of two stimuli, nothing can be a session.
+# A pause this long between trials starts a new session.
 _PAUSE = pd.Timedelta(hours=1)
+# A shorter one does if the time stamps are those of whole sessions, and not of single trials.
 _SHORT_PAUSE = pd.Timedelta(minutes=10)
+# Anything longer without a pause is a continuous log, which is cut at midnight.
 _LONGEST_SESSION = pd.Timedelta(hours=12)
 
 
-def calendar_of(column: pd.Series, layout: Layout) -> Calendar:
+def infer_calendar(column: pd.Series, layout: Layout) -> Calendar:
     """Read a column of days or sessions with the user's options."""
     return read_calendar(column, layout.date_order, layout.session_order)
 
@@ -28,7 +31,7 @@ def find_sessions(names: pd.DataFrame, calendar: Calendar, layout: Layout) -> pd
     days = _as_categories(column, calendar)
     if layout.session_column:
         within = names[layout.session_column]
-        parts = calendar_of(within, layout).days
+        parts = infer_calendar(within, layout).days
         order = np.lexsort([[parts[text][0] if parts else 0 for text in within], days.cat.codes])
         sessions = days.astype(str) + " " + within
         return sessions.astype(pd.CategoricalDtype(sessions.iloc[order].unique()))
@@ -36,15 +39,15 @@ def find_sessions(names: pd.DataFrame, calendar: Calendar, layout: Layout) -> pd
         return days
 
     times = pd.to_datetime(column.map(calendar.times))
-    sessions = _across_midnight(days.astype(str), times)
+    sessions = _join_across_midnight(days.astype(str), times)
     for day, stamps in times.groupby(sessions.copy()):
-        starts = _session_starts(stamps, str(day), layout.session_gap)
+        starts = _find_session_starts(stamps, str(day), layout.session_gap)
         if starts.nunique() > 1:
             sessions[starts.index] = f"{day} " + starts.dt.strftime("%H:%M")
     return sessions.astype(pd.CategoricalDtype(sessions[times.sort_values().index].unique()))
 
 
-def in_known_order(
+def check_session_order(
     sessions: pd.Series, names: pd.DataFrame, calendar: Calendar, layout: Layout, rows_in_order: bool
 ) -> pd.Series:
     """Return the `sessions` of `find_sessions` if their order is known, and refuse them if it is not.
@@ -57,7 +60,7 @@ def in_known_order(
         raise InputError(f"--session-order (session_order=) must have all of {listed(columns[-1].unique(), 20)}.")
 
     unordered = [] if calendar.days else [days]
-    if layout.session_column and not calendar_of(columns[1], layout).days:
+    if layout.session_column and not infer_calendar(columns[1], layout).days:
         unordered += [parts for _, parts in columns[1].groupby(_as_categories(days, calendar), observed=True)]
     categories = list(sessions.cat.categories)
     for column in unordered:
@@ -81,15 +84,16 @@ def _shows_order(column: pd.Series) -> bool:
 
 
 def _as_categories(column: pd.Series, calendar: Calendar) -> pd.Series:
+    """Convert days to a categorical column: in order of time if that is known, or else of appearance."""
     if not calendar.days:
         return column.astype(pd.CategoricalDtype(list(column.unique())))
     days = {text: calendar.days[text] for text in column.unique()}
-    name_by_place = dict(sorted(days.values()))
-    names = column.map({text: name_by_place[place] for text, (place, _) in days.items()})
-    return names.astype(pd.CategoricalDtype(list(name_by_place.values())))
+    name_by_position = dict(sorted(days.values()))
+    names = column.map({text: name_by_position[position] for text, (position, _) in days.items()})
+    return names.astype(pd.CategoricalDtype(list(name_by_position.values())))
 
 
-def _across_midnight(days: pd.Series, times: pd.Series) -> pd.Series:
+def _join_across_midnight(days: pd.Series, times: pd.Series) -> pd.Series:
     """Give a session that runs past midnight the day on which it began. A log without pauses is cut into days."""
     ordered = times.sort_values()
     stretches = (ordered.diff() >= _PAUSE).cumsum()
@@ -98,18 +102,18 @@ def _across_midnight(days: pd.Series, times: pd.Series) -> pd.Series:
     return days.mask(durations < _LONGEST_SESSION, first_days)
 
 
-def _session_starts(stamps: pd.Series, day: str, gap_minutes: float | None) -> pd.Series:
+def _find_session_starts(stamps: pd.Series, day: str, gap_minutes: float | None) -> pd.Series:
     """Return when the session of each of a day's trials began. If trials share their stamps, those are sessions'."""
     ordered = stamps.sort_values()
     if gap_minutes is not None:
         pause = pd.Timedelta(minutes=gap_minutes)
     else:
-        pause = _SHORT_PAUSE if ordered.value_counts().min() >= _FEWEST else _PAUSE
+        pause = _SHORT_PAUSE if ordered.value_counts().min() >= _MIN_SESSION_TRIALS else _PAUSE
     starts = ordered.groupby((ordered.diff() >= pause).cumsum()).transform("min")
     counts = starts.value_counts().sort_index()
-    if gap_minutes is not None or len(counts) == 1 or counts.min() >= _FEWEST:
+    if gap_minutes is not None or len(counts) == 1 or counts.min() >= _MIN_SESSION_TRIALS:
         return starts
-    if counts.max() < _TOO_FEW:
+    if counts.max() < _MIN_POSSIBLE_TRIALS:
         return pd.Series(ordered.iloc[0], ordered.index)
     raise InputError(
         f"Pauses cut day {day} into parts of {listed(counts)} trials, which may or may not be sessions. Give the "

@@ -8,7 +8,7 @@ import pandas as pd
 from pentimento.common import InputError, Notice
 from pentimento.common.tables import find_column
 from pentimento.recordings.layout import Layout
-from pentimento.recordings.reading.found import Found
+from pentimento.recordings.reading.metadata import SourceMetadata
 
 FILE_AS_DAY = "file or sheet"
 
@@ -21,24 +21,31 @@ class Source:
     table: pd.DataFrame
     layout: Layout
     notices: list[Notice] = field(default_factory=list)
-    found: Found = field(default_factory=Found)
+    metadata: SourceMetadata = field(default_factory=SourceMetadata)
     rows_in_order: bool = True
 
 
-def resolved(layout: Layout, table: pd.DataFrame) -> Layout:
-    """The layout with its columns spelt as the table spells them. A target `xy` may be the columns xy[1] and xy[2]."""
-    named = {key: getattr(layout, key) for key in ("phase_column", "group_column", "session_column")}
-    if not layout.labels:  # New trials need not say when, or from whom, they were recorded.
-        known = {name.casefold() for name in table.columns}
-        named = {key: name if name and name.casefold() in known else None for key, name in named.items()}
+def resolve_columns(layout: Layout, table: pd.DataFrame) -> Layout:
+    """Spell the layout's columns as the table spells them. A target `xy` may be the columns xy[1] and xy[2]."""
     labels: list[str] = []
     for label in layout.labels:
-        parts = [name for name in table.columns if name.startswith(f"{label}[")]
-        labels += parts if parts and label not in table else [find_column(label, table.columns)]
+        components = [name for name in table.columns if name.startswith(f"{label}[")]
+        if components and label not in table:
+            labels += components
+        else:
+            labels.append(find_column(label, table.columns))
     if len(labels) > 1 and layout.objective.exclusive:
         raise InputError(f"{layout.labels[0]!r} has several values for each trial, which needs --objective regression.")
-    columns: dict[str, Any] = {key: name and find_column(name, table.columns) for key, name in named.items()}
-    exact = replace(layout, labels=tuple(labels), **columns)
-    if len(set(exact.keys)) < len(exact.keys):
-        raise InputError(f"The day, stimulus and group need a column each, not {', '.join(map(repr, exact.keys))}.")
-    return exact
+
+    present = {name.casefold() for name in table.columns}
+    columns: dict[str, Any] = {}
+    for option in ("phase_column", "group_column", "session_column"):
+        name = getattr(layout, option)
+        if not layout.labels and (not name or name.casefold() not in present):
+            columns[option] = None  # New trials need not say when, or from whom, they were recorded.
+        elif name:
+            columns[option] = find_column(name, table.columns)
+    resolved = replace(layout, labels=tuple(labels), **columns)
+    if len(set(resolved.keys)) < len(resolved.keys):
+        raise InputError(f"The day, stimulus and group need a column each, not {', '.join(map(repr, resolved.keys))}.")
+    return resolved

@@ -6,22 +6,22 @@ import unicodedata
 import pandas as pd
 
 from pentimento.common import InputError
-from pentimento.common.tables import text_of
+from pentimento.common.tables import as_text
 
 _MISSING_MARKS = ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "<NA>")
 """What R, BIDS, Excel, MATLAB and pandas write for a missing value. "None" and "na" may be real stimuli."""
 
 
-def one_spelling(column: pd.Series) -> pd.Series:
+def normalise_names(column: pd.Series) -> pd.Series:
     """Convert a column of names to text. Files from different machines may write 45 as 45.0, or an accent apart."""
-    names = text_of(column).str.normalize("NFC")
+    names = as_text(column).str.normalize("NFC")
     without_zeros = names.str.replace(r"^(-?\d+)[.,]0+$", r"\1", regex=True)
     return without_zeros.mask(names.str.endswith(",000"), names)  # That comma may mark thousands.
 
 
-def labels_of(column: pd.Series) -> pd.Series:
+def read_labels(column: pd.Series) -> pd.Series:
     """Convert a column of labels to text, which is empty where a label is missing."""
-    labels = one_spelling(column)
+    labels = normalise_names(column)
     return labels.mask(labels.isin(_MISSING_MARKS), "")
 
 
@@ -35,7 +35,7 @@ def spelling_key(name: str) -> str:
     return re.sub(r"[\s_]+", "", name.casefold())
 
 
-def settle_spellings(names: pd.Series, merge: bool | None) -> pd.Series:
+def merge_similar_names(names: pd.Series, merge: bool | None) -> pd.Series:
     """Give similar names, such as "Left" and "left", their first spelling if `merge` is true.
 
     They stay apart if it is false, and are refused if it is None.

@@ -6,25 +6,27 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pentimento.common.linear import Readout, varying
-from pentimento.recordings.decode import widened
+from pentimento.recordings.training import expand_to_all_channels
 
-_KNEE = 0.5  # Of a channel's mean size. Above it, responses are read on a logarithmic scale.
-_STRAY_SIGNS = 0.05
+# Responses above this fraction of a channel's mean magnitude are read on a logarithmic scale.
+_KNEE_FRACTION = 0.5
+# A channel counts as having one sign if fewer than this fraction of its responses have the other.
+_MAX_OPPOSITE_SIGN = 0.05
 
 
 @dataclass(frozen=True)
 class Problem:
-    """The reference day's trials, and the later day's. Only the first of those have `given` targets."""
+    """All that a method of recalibration may know."""
 
-    reference: np.ndarray
-    targets: np.ndarray
-    later: np.ndarray
-    given: np.ndarray
+    reference: np.ndarray  # The reference day's responses, (n_reference_trials, n_channels).
+    reference_targets: np.ndarray
+    later: np.ndarray  # The later day's responses, with the labelled trials first.
+    later_targets: np.ndarray  # Only for those labelled trials.
 
     @property
     def labelled(self) -> np.ndarray:
-        """The later day's responses that go with `given`."""
-        return self.later[: len(self.given)]
+        """The later day's responses that go with `later_targets`."""
+        return self.later[: len(self.later_targets)]
 
 
 @dataclass(frozen=True)
@@ -36,35 +38,42 @@ class Decoder:
 
     @classmethod
     def linear(cls, readout: Readout) -> "Decoder":
-        """One that reads every channel as it is."""
+        """Make a decoder that reads every channel as it is."""
         return cls(readout, np.zeros(readout.weight.shape[1]))
 
-    def features(self, responses: np.ndarray) -> np.ndarray:
-        """What the readout takes."""
-        return compressed(responses, self.knee)
+    def transform(self, responses: np.ndarray) -> np.ndarray:
+        """Convert responses to the features that the readout takes."""
+        return compress(responses, self.knee)
 
     def predict(self, responses: np.ndarray) -> np.ndarray:
-        """Each trial's stimulus."""
-        return self.readout.predict(self.features(responses))
+        """Predict each trial's stimulus."""
+        return self.readout.predict(self.transform(responses))
 
 
-def compressed(responses: np.ndarray, knee: np.ndarray) -> np.ndarray:
-    """Nearly a logarithm for large responses, and defined for all."""
-    return np.where(knee > 0, np.arcsinh(responses / np.where(knee > 0, knee, 1)), responses)
+def compress(responses: np.ndarray, knee: np.ndarray) -> np.ndarray:
+    """Apply asinh(x / knee) to channels that have a knee. It is nearly a logarithm for large x, and defined for all."""
+    has_knee = knee > 0
+    return np.where(has_knee, np.arcsinh(responses / np.where(has_knee, knee, 1)), responses)
 
 
-def on_a_log_scale(method: Callable[[Problem], Readout], problem: Problem) -> Decoder:
+def fit_on_log_scale(method: Callable[[Problem], Readout], problem: Problem) -> Decoder:
     """Run a method for stimuli on the channels that vary on both days, with the stimuli numbered from 0.
 
     Channels of one sign, such as rates and amplitudes, are compressed. A change of gain then becomes an offset, and
     strong responses are no noisier than weak ones. Other channels are standardised.
     """
     used = varying(problem.reference) & varying(problem.later)
-    both = np.vstack([problem.reference, problem.later])
-    one_sign = np.minimum((both > 0).mean(0), (both < 0).mean(0)) < _STRAY_SIGNS
-    knee = _KNEE * np.abs(both).mean(0) * (one_sign & used)
-    units = np.where(one_sign, 1, both.std(0))[used]
-    reference, later = (compressed(day, knee)[:, used] / units for day in (problem.reference, problem.later))
-    stimuli, numbers = np.unique(problem.targets, return_inverse=True)
-    found = method(Problem(reference, numbers, later, stimuli.searchsorted(problem.given)))
-    return Decoder(widened(replace(found, weight=found.weight / units, classes=stimuli), used), knee)
+    both_days = np.vstack([problem.reference, problem.later])
+    has_one_sign = np.minimum((both_days > 0).mean(0), (both_days < 0).mean(0)) < _MAX_OPPOSITE_SIGN
+    knee = np.where(has_one_sign & used, _KNEE_FRACTION * np.abs(both_days).mean(0), 0)
+    scales = np.where(has_one_sign, 1, both_days.std(0))[used]
+    stimuli, reference_labels = np.unique(problem.reference_targets, return_inverse=True)
+    transformed = Problem(
+        reference=compress(problem.reference, knee)[:, used] / scales,
+        reference_targets=reference_labels,
+        later=compress(problem.later, knee)[:, used] / scales,
+        later_targets=stimuli.searchsorted(problem.later_targets),
+    )
+    readout = method(transformed)
+    readout = replace(readout, weight=readout.weight / scales, classes=stimuli)
+    return Decoder(expand_to_all_channels(readout, used), knee)

@@ -1,5 +1,7 @@
 """The report on drift in neural recordings."""
 
+from typing import Any
+
 import pandas as pd
 import xarray as xr
 
@@ -8,7 +10,7 @@ from pentimento.common.report.decomposition import accounted_for, split_of, spli
 from pentimento.common.report.style import BLUE, GREEN, ORANGE, SKY
 from pentimento.common.terms import Terms
 from pentimento.recordings.report import tables
-from pentimento.recordings.report.figures import curves_by_day, matrices, shown_note
+from pentimento.recordings.report.figures import describe_omitted_runs, plot_curves_by_day, plot_transfer_matrices
 
 _CURVES = {
     "diagnostic": ("that day's own decoder", GREEN),
@@ -16,7 +18,7 @@ _CURVES = {
     "offset_gain": ("reference, after offset and gain", SKY),
     "continual": ("reference day's decoder", BLUE),
 }
-_NAMED = 8  # Runs that the answer gives a figure for.
+_MAX_NAMED_RUNS = 8  # Runs that the answer gives a figure for.
 _MIN_RECOVERY = 0.8  # The control's threshold, as `_CHECKS` states it.
 _PARTS = (
     "What is lost is misalignment plus true forgetting. Misalignment is cut in two ways: into each channel's offset "
@@ -46,39 +48,61 @@ class RecordingsDiagnosis(Report):
     files = (*Report.files, ("matrix.csv", "matrix"))
 
     def answer(self) -> list[str]:
-        result, terms, split = self.result, self.terms, split_of(self.result)
+        result = self.result
+        terms = self.terms
+        split = split_of(result)
         parts = accounted_for(terms, split, ["misalignment", "forgotten"])
         if "offset_gain" in split.index:
             parts += f" Undoing each channel's offset and gain wins back {terms.amount(split['value']['offset_gain'])}."
-        return [_loss(result, terms), parts, _rigid(result, terms), _used(result)]
+        return [
+            _describe_loss(result, terms),
+            parts,
+            _describe_rigid_change(result, terms),
+            _describe_data_used(result),
+        ]
 
     def shown(self) -> list[pd.DataFrame]:
-        result, rows = self.result, []
+        result = self.result
+        shown = [tables.format_decomposition(result)]
         if result.sizes["run"] > 1:
-            rows.append(tables.run_table(result).drop(columns=["reference", "last day", "high", "offset_gain"]))
-        elif len(days := tables.records(result).rename(columns={"phase": "day"})) <= tables.MOST_ROWS:
-            rows.append(days[["day", "continual", "diagnostic", "lost", "forgotten", "trials", "neurons"]])
-        columns = tables.columns_table(result, tables.MOST_NAMES).head(tables.MOST_ROWS)
-        return [tables.main_split(result), *(tables.for_people(each, result) for each in rows), columns]
+            runs = tables.tabulate_runs(result).drop(columns=["reference", "last day", "high", "offset_gain"])
+            shown.append(tables.format_scores(runs, result))
+        else:
+            days = tables.tabulate_records(result).rename(columns={"phase": "day"})
+            days = days[["day", "continual", "diagnostic", "lost", "forgotten", "trials", "neurons"]]
+            if len(days) <= tables.MAX_TERMINAL_ROWS:
+                shown.append(tables.format_scores(days, result))
+        roles = tables.tabulate_column_roles(result, tables.MAX_TERMINAL_NAMES)
+        return [*shown, roles.head(tables.MAX_TERMINAL_ROWS)]
 
     def sections(self) -> list[Section]:
         result = self.result
-        runs = [tables.for_people(tables.run_table(result), result)] if result.sizes["run"] > 1 else []
-        days = Plot("days", curves_by_day(result, _CURVES), _CAPTION + shown_note(result))
-        by_day = Folded("Every day's scores and parts", tables.for_people(tables.by_day(result), result))
-        sections = [
-            Section("Where the score went", [tables.main_split(result), _interval_note(result), _PARTS, *runs]),
-            Section("Day by day", [days, by_day]),
-        ]
+        decomposition: list[Block] = [tables.format_decomposition(result), _describe_intervals(result), _PARTS]
+        if result.sizes["run"] > 1:
+            decomposition.append(tables.format_scores(tables.tabulate_runs(result), result))
+
+        curves = Plot("days", plot_curves_by_day(result, _CURVES), _CAPTION + describe_omitted_runs(result))
+        day_scores = tables.format_scores(tables.tabulate_day_scores(result), result)
+
+        matrix: Block = _NO_MATRIX
         if "transfer" in result:
             caption = "Each day's decoder on every day. The reference's row is the dark blue curve above."
-            sections.append(Section("Every pair of days", [Plot("matrix", matrices(result), caption)]))
-        else:
-            sections.append(Section("Every pair of days", [_NO_MATRIX]))
-        used = [_PAIRS if "baseline" in result else _MATCHED, _SAME_CELLS, Folded("Every day", tables.counts(result))]
-        checks = Folded("The checks", tables.checks(result))
-        sections.append(Section("Can rigid change be told from deformation?", [_CHECKS, checks]))
-        return [*sections, Section("What was used", [*used, tables.columns_table(result)])]
+            matrix = Plot("matrix", plot_transfer_matrices(result), caption)
+
+        checks = Folded("The checks", tables.tabulate_checks(result))
+        data_used: list[Block] = [
+            _PAIRS if "baseline" in result else _MATCHED,  # The earliest stored results matched all days at once.
+            _SAME_CELLS,
+            Folded("Every day", tables.tabulate_counts(result)),
+            tables.tabulate_column_roles(result),
+        ]
+        return [
+            Section("Where the score went", decomposition),
+            Section("Day by day", [curves, Folded("Every day's scores and parts", day_scores)]),
+            Section("Every pair of days", [matrix]),
+            Section("Can rigid change be told from deformation?", [_CHECKS, checks]),
+            Section("What was used", data_used),
+        ]
 
     def next_steps(self) -> list[Block]:
         if (self.result["split_low"].sel(part="misalignment") > 0).any():
@@ -90,71 +114,93 @@ class RecordingsDiagnosis(Report):
 
     def tables(self) -> dict[str, pd.DataFrame]:
         result = self.result
-        runs = tables.run_table(result).rename(columns={"last day": "last"})
-        found = {"records": tables.records(result), "split": split_records(result), "runs": runs}
-        return found | ({"matrix": tables.matrix(result)} if "transfer" in result else {})
+        by_name = {
+            "records": tables.tabulate_records(result),
+            "split": split_records(result),
+            "runs": tables.tabulate_runs(result).rename(columns={"last day": "last"}),
+        }
+        if "transfer" in result:
+            by_name["matrix"] = tables.tabulate_matrix(result)
+        return by_name
 
     def record(self) -> dict[str, object]:
-        result, found = self.result, {name: table.to_dict("records") for name, table in self.tables().items()}
-        found["records"] = [each | {"phase": tables.as_number(each["phase"])} for each in found["records"]]
-        splits = {name: result[f"{name}_split"].to_series().to_dict() for name in ("final", "mean")}
-        others = ("misalignment", "offset_gain", "remapping")
-        roles, (allowing, split) = result.role.to_pandas(), tables.where_split(result)
-        return {
-            "matrix": None,
-            **found,
-            **{part: {name: parts.pop(part) for name, parts in splits.items()} for part in others},
-            **splits,
-            "where_split": {"runs": allowing, "final": split.to_dict()},
-            "neurons": {run: list(row.index[row == "neuron"]) for run, row in roles.iterrows()},
-            "other_columns": {run: row[~row.isin(["neuron", ""])].to_dict() for run, row in roles.iterrows()},
-        }
+        result = self.result
+        record: dict[str, Any] = {"matrix": None}
+        for name, table in self.tables().items():
+            record[name] = table.to_dict("records")
+        for row in record["records"]:
+            row["phase"] = tables.parse_day_number(row["phase"])
+
+        # `final` and `mean` have the parts that every kind of diagnosis has. The others get keys of their own.
+        final = result["final_split"].to_series().to_dict()
+        mean = result["mean_split"].to_series().to_dict()
+        for part in ("misalignment", "offset_gain", "remapping"):
+            record[part] = {"final": final.pop(part), "mean": mean.pop(part)}
+        record["final"] = final
+        record["mean"] = mean
+
+        runs, split = tables.find_decomposed_runs(result)
+        record["where_split"] = {"runs": runs, "final": split.to_dict()}
+        record["neurons"] = {}
+        record["other_columns"] = {}
+        for run, roles in result.role.to_pandas().iterrows():
+            record["neurons"][run] = list(roles.index[roles == "neuron"])
+            record["other_columns"][run] = roles[~roles.isin(["neuron", ""])].to_dict()
+        return record
 
 
-def _used(result: xr.Dataset) -> str:
-    """How many trials and channels the comparisons had."""
-    counts = tables.counts(result)
-    neurons = counts.loc[tables.by_day(result)["lost"].notna(), "neurons used"]
-    span = " to ".join(f"{count:,}" for count in sorted({neurons.min(), neurons.max()}))
-    whole = int((result.role == "neuron").sum("column").max())
+def _describe_data_used(result: xr.Dataset) -> str:
+    """Say how many trials and channels the comparisons had."""
+    counts = tables.tabulate_counts(result)
+    was_compared = tables.tabulate_day_scores(result)["lost"].notna()
+    neurons = counts.loc[was_compared, "neurons used"]
+    neuron_range = " to ".join(f"{count:,}" for count in sorted({neurons.min(), neurons.max()}))
+    n_neurons = int((result.role == "neuron").sum("column").max())
     return (
         f"Used: {counts['trials used'].sum():,} of {counts['trials recorded'].sum():,} trials, and "
-        f"{span} of {whole:,} channels for each pair of days.{tables.scaling_note(result)}"
+        f"{neuron_range} of {n_neurons:,} channels for each pair of days.{tables.describe_scaling(result)}"
     )
 
 
-def _loss(result: xr.Dataset, terms: Terms) -> str:
-    runs = tables.run_table(result)
-    clear, mean = runs["low"] > 0, terms.quantity(runs["lost"].mean())
+def _describe_loss(result: xr.Dataset, terms: Terms) -> str:
+    """Say what the reference decoder has lost on the last day, and whether that is significant."""
+    runs = tables.tabulate_runs(result)
+    significant = runs["low"] > 0
+    mean = terms.quantity(runs["lost"].mean())
     if len(runs) == 1:
         opening = f"On day {runs['last day'].iloc[0]}, the decoder of day {runs['reference'].iloc[0]}"
-        return f"{opening} has lost {mean}." if clear.all() else f"{opening} shows no clear loss ({mean})."
-    each = [
-        f"{run} {terms.amount(lost)}" + " (not clear)" * (not sure)
-        for run, lost, sure in zip(runs["run"], runs["lost"], clear, strict=True)
-    ]
-    span = " to ".join(map(terms.amount, runs["lost"].agg(["min", "max"])))
-    listing = ", ".join(each) if len(runs) <= _NAMED else span
+        return f"{opening} has lost {mean}." if significant.all() else f"{opening} shows no clear loss ({mean})."
+
+    if len(runs) <= _MAX_NAMED_RUNS:
+        losses = []
+        for run, lost, is_significant in zip(runs["run"], runs["lost"], significant, strict=True):
+            caveat = "" if is_significant else " (not clear)"
+            losses.append(f"{run} {terms.amount(lost)}{caveat}")
+        listing = ", ".join(losses)
+    else:
+        listing = f"{terms.amount(runs['lost'].min())} to {terms.amount(runs['lost'].max())}"
     return (
-        f"On the last day, the reference decoder shows a clear loss in {clear.sum()} of {len(runs)} recordings: "
+        f"On the last day, the reference decoder shows a clear loss in {significant.sum()} of {len(runs)} recordings: "
         f"{listing}. The mean is {mean}."
     )
 
 
-def _rigid(result: xr.Dataset, terms: Terms) -> str:
-    allowing, split = tables.where_split(result)
-    if not allowing:
-        return f"These data cannot split misalignment into rigid change and deformation, since {_why_no_split(result)}."
+def _describe_rigid_change(result: xr.Dataset, terms: Terms) -> str:
+    """Say how much of the misalignment is rigid, or why that is not known."""
+    runs, split = tables.find_decomposed_runs(result)
+    if not runs:
+        reason = _explain_missing_decomposition(result)
+        return f"These data cannot split misalignment into rigid change and deformation, since {reason}."
     parts = f"{terms.amount(split['rigid'])} is rigid change and {terms.amount(split['deformation'])} deformation."
-    if len(allowing) == result.sizes["run"]:
+    if len(runs) == result.sizes["run"]:
         return f"Of the misalignment, {parts}"
     return (
-        f"{len(allowing)} of the {result.sizes['run']} recordings allow a further split. Of their misalignment of "
+        f"{len(runs)} of the {result.sizes['run']} recordings allow a further split. Of their misalignment of "
         f"{terms.amount(split['misalignment'])}, {parts}"
     )
 
 
-def _why_no_split(result: xr.Dataset) -> str:
+def _explain_missing_decomposition(result: xr.Dataset) -> str:
     """Say which check the last days failed. A day that passed the control has failed the null."""
     failed_control = result.day_recovery.isel(session=result["last"]) < _MIN_RECOVERY
     reasons = []
@@ -165,7 +211,7 @@ def _why_no_split(result: xr.Dataset) -> str:
     return ", or ".join(reasons)
 
 
-def _interval_note(result: xr.Dataset) -> str:
+def _describe_intervals(result: xr.Dataset) -> str:
     if result.sizes["run"] > 1:
         return (
             f"Brackets bound the mean over {result.sizes['run']} recordings, at 95%. Each recording's "

@@ -1,29 +1,32 @@
 """Figures with a panel for each recording."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from math import ceil
 from typing import Any
 
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
-from matplotlib.axis import Axis
+from matplotlib.axis import Axis, XAxis
 from matplotlib.figure import Figure
 
 from pentimento.common.report.style import GREY, panels, percent_format, plain, scale_scores
 from pentimento.common.terms import terms_of
 
+# More panels would make a figure too large to read. The tables have every run.
 _MAX_PANELS = 12
 
 
-def shown_note(result: xr.Dataset) -> str:
-    """A sentence for a caption, if some runs are not drawn."""
-    return f" The first {_MAX_PANELS} recordings are drawn." * (result.sizes["run"] > _MAX_PANELS)
+def describe_omitted_runs(result: xr.Dataset) -> str:
+    """Return a sentence to append to a caption, if some runs are not drawn."""
+    return f" The first {_MAX_PANELS} recordings are drawn." if result.sizes["run"] > _MAX_PANELS else ""
 
 
-def curves_by_day(result: xr.Dataset, curves: Mapping[str, tuple[str, str]]) -> Figure:
-    """Each variable of `curves`, with its label and colour, against the days."""
-    terms, (figure, shown) = terms_of(result), _panels(result, 6.4, sharey=True)
-    for axis, run in shown:
+def plot_curves_by_day(result: xr.Dataset, curves: Mapping[str, tuple[str, str]]) -> Figure:
+    """Plot each variable of `curves`, with its label and colour, against the days."""
+    terms = terms_of(result)
+    figure, run_panels = _make_run_panels(result, 6.4, sharey=True)
+    for axis, run in run_panels:
         for curve, (label, colour) in curves.items():
             if curve in run and run[curve].where(run.session != run.reference).notnull().any():
                 values = run[curve].mean(set(run[curve].dims) - {"session"})
@@ -32,43 +35,56 @@ def curves_by_day(result: xr.Dataset, curves: Mapping[str, tuple[str, str]]) -> 
             axis.set_ylim(0, 1.03)
             if "chance" in run:
                 axis.axhline(float(run.chance), color=GREY, linestyle=":", label="chance")
-        _name_days(axis.xaxis, run)
+        _label_days(axis.xaxis, run)
         axis.set(xlabel="day", ylabel=terms.unit)
     for axis in figure.axes:
         scale_scores(axis, terms)
-    lines = {str(line.get_label()): line for axis in figure.axes for line in axis.lines}
-    figure.legend(lines.values(), lines, loc="outside upper center", ncols=2, frameon=False)
+    line_by_label = {str(line.get_label()): line for axis in figure.axes for line in axis.lines}
+    figure.legend(line_by_label.values(), line_by_label, loc="outside upper center", ncols=2, frameon=False)
     return figure
 
 
-def matrices(result: xr.Dataset) -> Figure:
-    """The day-by-day matrix. Scores below 0 have the colour of 0."""
-    figure, shown = _panels(result.dropna("run", subset=["transfer"], how="all"), 4.6)
-    for axis, run in shown:
-        image = axis.imshow(run.transfer.transpose("trained", "session")[: run.sizes["session"]], vmin=0, vmax=1)
-        _name_days(axis.xaxis, run)
-        _name_days(axis.yaxis, run)
+def plot_transfer_matrices(result: xr.Dataset) -> Figure:
+    """Plot each run's day-by-day matrix. Scores below 0 have the colour of 0."""
+    figure, run_panels = _make_run_panels(result.dropna("run", subset=["transfer"], how="all"), 4.6)
+    for axis, run in run_panels:
+        scores = run.transfer.transpose("trained", "session")[: run.sizes["session"]]
+        image = axis.imshow(scores, vmin=0, vmax=1)
+        _label_days(axis.xaxis, run)
+        _label_days(axis.yaxis, run)
         axis.set(xlabel="tested on day", ylabel="trained on day")
     terms = terms_of(result)
     figure.colorbar(image, ax=figure.axes, label=terms.unit, format=percent_format(terms), shrink=0.8)
     return figure
 
 
-def _panels(result: xr.Dataset, width: float, **shared: Any) -> tuple[Figure, Iterator[tuple[Axes, xr.Dataset]]]:
+def _make_run_panels(
+    result: xr.Dataset, single_width: float, **shared: Any
+) -> tuple[Figure, list[tuple[Axes, xr.Dataset]]]:
+    """Make a panel for each run, and pair it with that run's recorded days."""
     names = result.run.values[:_MAX_PANELS]
-    columns = min(len(names), 3)
-    figure, axes = panels(-(-len(names) // columns), columns, size=(width if columns == 1 else 3.8, 3.4), **shared)
+    n_columns = min(len(names), 3)
+    n_rows = ceil(len(names) / n_columns)
+    width = single_width if n_columns == 1 else 3.8
+    figure, axes = panels(n_rows, n_columns, size=(width, 3.4), **shared)
     for axis in axes[len(names) :]:
         axis.remove()
-    for axis, name in zip(axes, names if len(names) > 1 else (), strict=False):
-        axis.set_title(plain(name[-40:]))
-    runs = (result.sel(run=name) for name in names)
-    return figure, zip(axes, (run.isel(session=(run.day != "").values) for run in runs), strict=False)
+
+    run_panels = []
+    for axis, name in zip(axes, names, strict=False):
+        if len(names) > 1:
+            axis.set_title(plain(name[-40:]))
+        run = result.sel(run=name)
+        run_panels.append((axis, run.isel(session=(run.day != "").values)))
+    return figure, run_panels
 
 
-def _name_days(axis: Axis, run: xr.Dataset) -> None:
-    ticks = np.arange(0, run.sizes["session"], -(-run.sizes["session"] // 10))
+def _label_days(axis: Axis, run: xr.Dataset) -> None:
+    """Put the names of up to ten days on an axis."""
+    n_days = run.sizes["session"]
+    ticks = np.arange(0, n_days, ceil(n_days / 10))
     names = [plain(day[-24:]) for day in run.day.values[ticks]]
-    slanted = axis.axis_name == "x" and max(map(len, names)) > 4  # type: ignore[attr-defined]
-    slant: dict[str, Any] = {"rotation": 30, "ha": "right"} if slanted else {}
-    axis.set_ticks(ticks, names, **slant)
+    if isinstance(axis, XAxis) and max(map(len, names)) > 4:
+        axis.set_ticks(ticks, names, rotation=30, ha="right")
+    else:
+        axis.set_ticks(ticks, names)

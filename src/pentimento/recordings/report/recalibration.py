@@ -6,8 +6,15 @@ from pentimento.common.report import Block, Folded, Plot, Report, Section, in_un
 from pentimento.common.report.decomposition import won_back
 from pentimento.common.report.style import BLUE, GREEN, VERMILION
 from pentimento.common.results import settings_of
-from pentimento.recordings.report.figures import curves_by_day, shown_note
-from pentimento.recordings.report.tables import MOST_NAMES, MOST_ROWS, as_number, columns_table, per_day, scaling_note
+from pentimento.recordings.report.figures import describe_omitted_runs, plot_curves_by_day
+from pentimento.recordings.report.tables import (
+    MAX_TERMINAL_NAMES,
+    MAX_TERMINAL_ROWS,
+    describe_scaling,
+    parse_day_number,
+    tabulate_column_roles,
+    tabulate_days,
+)
 
 _SCORES = ("continual", "repaired", "diagnostic", "saved")
 _COUNTS = ("calibration_trials", "scored_trials", "used_neurons", "checked_trials")
@@ -28,41 +35,43 @@ _SAVED = (
 
 class RecordingsRepair(Report):
     title = "A decoder for each later day"
-    headline, averaged = _SCORES, ("session",)
+    headline = _SCORES
+    averaged = ("session",)
 
     def answer(self) -> list[str]:
-        terms, scores, count = self.terms, self._means(), settings_of(self.result)["exemplars"]
-        kind = "stimulus" if terms.group == "class" else terms.group
-        budget = f"{count} labelled trial{'s' * (count > 1)} a {kind}" if count else "no labels"
-        old = self.tables()["records"].way == "old"
-        notes = scaling_note(self.result)
+        terms = self.terms
+        scores = self._mean_scores()
+        budget = self._describe_label_budget()
+        keeps_old = self.tables()["records"].way == "old"
+        n_days = len(keeps_old)
+        notes = describe_scaling(self.result)
         if settings_of(self.result).get("allow_unchecked"):
             notes += " As asked, new decoders were saved without being shown to be better."
         if self.result.repaired.isnull().all():
             return [
-                f"With {budget}, {(~old).sum()} of {len(old)} later days get a new decoder, and the rest keep the old "
-                f"one. No labelled trials were left to score them on.{notes}"
+                f"With {budget}, {(~keeps_old).sum()} of {n_days} later days get a new decoder, and the rest keep the "
+                f"old one. No labelled trials were left to score them on.{notes}"
             ]
-        span = scores["continual"], scores["repaired"], scores["diagnostic"]
-        kept = f"; on {old.sum()} of {len(old)} days that is the old one" if old.any() else ""
+        progression = (scores["continual"], scores["repaired"], scores["diagnostic"])
+        kept = f"; on {keeps_old.sum()} of {n_days} days that is the old one" if keeps_old.any() else ""
         return [
-            won_back(terms, f"With {budget}, recalibration", "the later days", "each day's own decoder", span),
+            won_back(terms, f"With {budget}, recalibration", "the later days", "each day's own decoder", progression),
             f"The saved decoders score {terms.level(scores['saved'])}{kept}.{notes}",
         ]
 
     def shown(self) -> list[pd.DataFrame]:
-        columns = columns_table(self.result, MOST_NAMES).head(MOST_ROWS)
+        columns = tabulate_column_roles(self.result, MAX_TERMINAL_NAMES).head(MAX_TERMINAL_ROWS)
         if self.result.sizes["run"] > 1:
             return [self._run_table(), columns]
         days = self._day_table()[["day", *_SCORES, "method", "scored trials"]]
-        return [days, columns] if len(days) <= MOST_ROWS else [columns]
+        return [days, columns] if len(days) <= MAX_TERMINAL_ROWS else [columns]
 
     def sections(self) -> list[Section]:
-        days = Plot("days", curves_by_day(self.result, _CURVES), _CAPTION + shown_note(self.result))
+        days = Plot("days", plot_curves_by_day(self.result, _CURVES), _CAPTION + describe_omitted_runs(self.result))
         return [
             Section("What recalibration wins back", [self._run_table(), days]),
             Section("The saved decoders", [_SAVED, Folded("Every day", self._day_table())]),
-            Section("What was used", [columns_table(self.result)]),
+            Section("What was used", [tabulate_column_roles(self.result)]),
         ]
 
     def next_steps(self) -> list[Block]:
@@ -73,22 +82,34 @@ class RecordingsRepair(Report):
 
     def tables(self) -> dict[str, pd.DataFrame]:
         counts = {name: self.result[name].fillna(0).astype(int) for name in _COUNTS if name in self.result}
-        days = per_day(self.result, {name: self.result[name] for name in (*_SCORES, "way")} | counts)
+        days = tabulate_days(self.result, {name: self.result[name] for name in (*_SCORES, "way")} | counts)
         return {"records": days[days.way != ""]}
 
     def record(self) -> dict[str, object]:
-        scores, exemplars = self._means(), settings_of(self.result)["exemplars"]
-        days = [each | {"day": as_number(each["day"])} for each in self.tables()["records"].to_dict("records")]
-        return {"saved": scores.pop("saved"), "final": scores, "exemplars": exemplars, "days": days}
+        scores = self._mean_scores()
+        saved = scores.pop("saved")
+        days = self.tables()["records"].to_dict("records")
+        for row in days:
+            row["day"] = parse_day_number(row["day"])
+        return {"saved": saved, "final": scores, "exemplars": settings_of(self.result)["exemplars"], "days": days}
 
-    def _means(self) -> dict[str, float]:
-        """Over each run's later days, and then over runs."""
+    def _describe_label_budget(self) -> str:
+        exemplars = settings_of(self.result)["exemplars"]
+        if not exemplars:
+            return "no labels"
+        trials = "trials" if exemplars > 1 else "trial"
+        group = "stimulus" if self.terms.group == "class" else self.terms.group
+        return f"{exemplars} labelled {trials} a {group}"
+
+    def _mean_scores(self) -> dict[str, float]:
+        """Average each score over each run's later days, and then over runs."""
         return {name: float(self.result[name].mean("session").mean()) for name in _SCORES}
 
     def _run_table(self) -> pd.DataFrame:
         table = self.result[list(_SCORES)].mean("session").to_dataframe().reset_index()
-        closed = (self.terms.share_closed(row.continual, row.repaired, row.diagnostic) for row in table.itertuples())
-        return in_units(table.assign(**{"gap closed": [*map(share, closed)]}), self.terms, _SCORES)
+        fractions = [self.terms.share_closed(row.continual, row.repaired, row.diagnostic) for row in table.itertuples()]
+        table["gap closed"] = [share(fraction) for fraction in fractions]
+        return in_units(table, self.terms, _SCORES)
 
     def _day_table(self) -> pd.DataFrame:
         table = in_units(self.tables()["records"], self.terms, _SCORES).rename(columns={"way": "method"})

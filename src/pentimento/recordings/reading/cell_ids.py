@@ -10,14 +10,16 @@ from collections.abc import Iterable
 from pentimento.common import InputError, listed
 
 _NUMBERED = re.compile(r"(.*?)(\d+)")
-_FEWEST = 3  # Names that make a series.
+_MIN_SERIES_LENGTH = 3  # Names that make a series.
 
 
 def refuse_renumbered(days: Iterable[Iterable[str]]) -> None:
     """Refuse days whose channels are each numbered without gaps from the same start, and differ in their count."""
-    series = [_unbroken_series(names) for names in days]
-    for key in series[0] if series else ():
-        counts = [own.get(key) for own in series]
+    series = [_count_consecutive_names(names) for names in days]
+    if not series:
+        return
+    for key in series[0]:
+        counts = [day_series.get(key) for day_series in series]
         if None not in counts and len(set(counts)) > 1:
             raise InputError(
                 f"The days have {listed(counts)} channels, each numbered without gaps, as if they were found anew each "
@@ -36,13 +38,17 @@ def refuse_other_ids(days: Iterable[Iterable[str]]) -> None:
         )
 
 
-def _unbroken_series(names: Iterable[str]) -> dict[tuple[str, int], int]:
+def _count_consecutive_names(names: Iterable[str]) -> dict[tuple[str, int], int]:
     """Count the names of each series without gaps, such as n0, n1, n2, by its stem and its first number."""
-    numbers = defaultdict(set)
-    for match in filter(None, map(_NUMBERED.fullmatch, names)):
-        numbers[match[1]].add(int(match[2]))
-    return {
-        (stem, min(own)): len(own)
-        for stem, own in numbers.items()
-        if len(own) >= _FEWEST and min(own) <= 1 and max(own) - min(own) == len(own) - 1
-    }
+    numbers_by_stem = defaultdict(set)
+    for name in names:
+        match = _NUMBERED.fullmatch(name)
+        if match:
+            numbers_by_stem[match[1]].add(int(match[2]))
+    counts = {}
+    for stem, numbers in numbers_by_stem.items():
+        first = min(numbers)
+        has_no_gaps = max(numbers) - first == len(numbers) - 1
+        if len(numbers) >= _MIN_SERIES_LENGTH and first <= 1 and has_no_gaps:
+            counts[stem, first] = len(numbers)
+    return counts

@@ -1,4 +1,4 @@
-"""What reading found out about an animal's files. A repair stores it, so that new trials are read in the same way."""
+"""What was inferred about an animal's files. A repair stores it, so that new trials are read in the same way."""
 
 import json
 from collections.abc import Mapping
@@ -12,13 +12,15 @@ MAP_DIGESTS = "cell_map_digests"
 
 
 @dataclass(frozen=True)
-class Found:
-    """A day is known here by how it was typed, or by what its file was called.
+class SourceMetadata:
+    """The facts about one animal's files that decoding needs. The attributes' names are part of the stored format.
+
+    A day is known here by its raw name: how its table wrote it, or what its file was called.
 
     Attributes:
         source, group: The title of the table that the animal was in, and its name there.
-        pattern: That of the files' `Place`.
-        days: For each day's name in the result, how it was typed.
+        pattern: That of the files' `FileLocation`.
+        days: For each day's name in the result, its raw name.
         subject, intervals: Of NWB files.
         responses: The variable that held them.
         by_trial: Whether that was a list with a matrix for each trial, and not for each day.
@@ -49,12 +51,13 @@ class Found:
     label_level: int | None = None
 
 
-def stored(runs: Mapping[str, Found]) -> str:
-    """For a result's attribute `reading`."""
-    return json.dumps({name: asdict(each) for name, each in runs.items()}, separators=(",", ":"))
+def dump_metadata(runs: Mapping[str, SourceMetadata]) -> str:
+    """Convert the runs' metadata to JSON, for a result's attribute `reading`."""
+    return json.dumps({name: asdict(metadata) for name, metadata in runs.items()}, separators=(",", ":"))
 
 
-def found_in(result: xr.Dataset) -> dict[str, Found]:
-    """By run. A result without that attribute knows only its runs' names."""
-    known = json.loads(result.attrs.get("reading", "{}"))
-    return {name: Found(**known.get(name, {"group": name})) for name in map(str, result.run.values)}
+def load_metadata(result: xr.Dataset) -> dict[str, SourceMetadata]:
+    """Read each run's metadata from a result. One without the attribute `reading` knows only its runs' names."""
+    stored = json.loads(result.attrs.get("reading", "{}"))
+    names = [str(name) for name in result.run.values]
+    return {name: SourceMetadata(**stored.get(name, {"group": name})) for name in names}

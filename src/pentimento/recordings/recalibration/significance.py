@@ -5,16 +5,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pentimento.recordings.decode import Decoding
 from pentimento.recordings.recalibration.folds import Folds
 from pentimento.recordings.recalibration.problem import Decoder, Problem
+from pentimento.recordings.training import DecoderTrainer
 
+# A gain is significant beyond this many standard errors.
 _STANDARD_ERRORS = 2
+# With fewer trials than this, a gain that is not significant says nothing, and the user is told to label more.
 _FEW_TRIALS = 10
+# The folds in which the calibration's own trials are cross-validated.
 _CALIBRATION_FOLDS = 5
 
 
-class Check(NamedTuple):
+class Comparison(NamedTuple):
     """Whether the new decoder `is_better` on `n_trials`; and if not, whether they are `too_few` to tell."""
 
     n_trials: int
@@ -23,44 +26,44 @@ class Check(NamedTuple):
 
 
 def check_decoder(
-    folds: Folds, old: Decoder, new: Decoder, recalibrate: Callable[[Problem], Decoder], decoding: Decoding
-) -> Check:
+    folds: Folds, old: Decoder, new: Decoder, recalibrate: Callable[[Problem], Decoder], trainer: DecoderTrainer
+) -> Comparison:
     """Test whether `new` beats `old` by more than chance. For accuracy this is McNemar's test.
 
     The scored trials are used. If they are fewer than the calibration's, those are cross-validated and used too.
     """
     checked = folds.scored.copy()
-    merits = np.zeros(len(folds.targets))
-    merits[checked] = _merits(new, folds, checked, decoding)
+    scores = np.zeros(len(folds.targets))
+    scores[checked] = _score_trials(new, folds, checked, trainer)
     if checked.sum() < (~checked).sum():
-        for hidden in _calibration_folds(folds):
+        for hidden in _split_calibration_trials(folds):
             decoder = recalibrate(folds.problem_without(hidden))
-            merits[hidden] = _merits(decoder, folds, hidden, decoding)
+            scores[hidden] = _score_trials(decoder, folds, hidden, trainer)
             checked |= hidden
     n_trials = int(checked.sum())
     if not n_trials:
-        return Check(0, is_better=False, too_few=True)
+        return Comparison(0, is_better=False, too_few=True)
 
     targets = folds.targets[checked]
-    gains = merits[checked] - _merits(old, folds, checked, decoding)
-    if decoding.objective.balanced:
+    gains = scores[checked] - _score_trials(old, folds, checked, trainer)
+    if trainer.objective.balanced:
         _, stimuli, counts = np.unique(targets, return_inverse=True, return_counts=True)
         gains *= counts.mean() / counts[stimuli]
     significant = gains.sum() > _STANDARD_ERRORS * np.linalg.norm(gains)
     # Of a stimulus that no trial here has, the new decoder might lose every trial. The gain must outweigh that.
-    unseen = np.mean(~np.isin(folds.reference.targets, targets)) if decoding.objective.exclusive else 0
+    unseen = np.mean(~np.isin(folds.reference.targets, targets)) if trainer.objective.exclusive else 0
     outweighs = (1 - unseen) * gains.mean() > unseen
     if significant:
-        return Check(n_trials, is_better=bool(outweighs), too_few=not outweighs)
-    return Check(n_trials, is_better=False, too_few=n_trials < _FEW_TRIALS)
+        return Comparison(n_trials, is_better=bool(outweighs), too_few=not outweighs)
+    return Comparison(n_trials, is_better=False, too_few=n_trials < _FEW_TRIALS)
 
 
-def _merits(decoder: Decoder, folds: Folds, rows: np.ndarray, decoding: Decoding) -> np.ndarray:
-    features = decoder.features(folds.responses[rows])
-    return decoding.merits(decoder.readout, features, folds.targets[rows], folds.reference.targets)
+def _score_trials(decoder: Decoder, folds: Folds, rows: np.ndarray, trainer: DecoderTrainer) -> np.ndarray:
+    features = decoder.transform(folds.responses[rows])
+    return trainer.score_trials(decoder.readout, features, folds.targets[rows], folds.reference.targets)
 
 
-def _calibration_folds(folds: Folds) -> list[np.ndarray]:
+def _split_calibration_trials(folds: Folds) -> list[np.ndarray]:
     """Deal the calibration's trials into masks, so that those with like targets fall into different ones."""
     rows = np.flatnonzero(~folds.scored)
     if len(rows) < 2:
