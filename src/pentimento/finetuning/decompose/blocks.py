@@ -1,7 +1,8 @@
-"""In which blocks the damage is done.
+"""Attribute the rise in loss to the model's blocks, by integrated gradients in weight space.
 
-Along the straight line from the old weights to the new, the rise in loss is the integral of gradient · update. That
-integral is a sum over tensors, so each block has a share, the shares add up to the whole, and no order is chosen.
+Along the straight line from the base weights to the fine-tuned ones, the rise in loss is the integral of
+gradient · update. That product is a sum over tensors. So each block has a share, the shares add up to the whole, and no
+order of the blocks has to be chosen.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -13,82 +14,126 @@ import torch
 import xarray as xr
 from torch import Tensor, nn
 
-from pentimento.finetuning.cache import Tensors
 from pentimento.finetuning.data.corpus import BATCH_TOKENS, Corpus
 from pentimento.finetuning.metrics import metrics_for
 from pentimento.finetuning.models.gradients import share_gradients
 from pentimento.finetuning.models.head import LinearHead
 from pentimento.finetuning.models.predictor import Predictor
-from pentimento.finetuning.models.weights import Blend, WeightVersions
+from pentimento.finetuning.models.weights import WeightVersions
 
-NODES = 3
-"""Gauss-Legendre nodes along the line. They are exact for a loss that is a polynomial of degree six along it."""
-STEPS = NODES + 2
-_TOKENS, _EXAMPLES = 2048, 8
+_N_NODES = 3
+"""Gauss-Legendre nodes along the line. Three are exact for a loss that is a polynomial of degree six along it."""
+
+PASSES_PER_CORPUS = _N_NODES + 2
+"""One pass for the gradient at each node, and one for the loss at each end of the line."""
+
+_SAMPLE_TOKENS = 2048
+"""Backward passes are slow, so only this many tokens of each corpus are used."""
+
+_MIN_SAMPLE_EXAMPLES = 8
+"""Where one example has many tokens that only an encoder reads, the sample grows to hold about this many examples."""
+
+_RELATIVE_TOLERANCE = 0.1
+"""By how much of the whole change the sum of the shares may miss it."""
+
+_ABSOLUTE_TOLERANCE = 0.002
+"""A gap in loss that is allowed on top of that, so that a model that hardly changed passes."""
+
 DOES_NOT_ADD_UP = (
     "The blocks' shares miss the whole change by over a tenth, since the loss is not smooth between the two models, "
     "or running statistics changed."
 )
+"""The reason to give if `shares_add_up` is false."""
 
 
-def by_block(
-    weights: WeightVersions, corpora: Sequence[Corpus], head: LinearHead | None, step: Callable[[], None]
+def attribute_to_blocks(
+    weights: WeightVersions, corpora: Sequence[Corpus], head: LinearHead | None, advance: Callable[[], None]
 ) -> xr.Dataset:
-    """`block_damage` on the first tokens of each corpus, and `block_total`, the rise in loss that is their sum.
+    """Compute each block's share of the rise in loss, on the first tokens of each corpus.
 
-    `head` stands in for the model's own. It takes `STEPS` steps for each corpus.
+    Args:
+        weights: The model, with its base and fine-tuned weights.
+        corpora: The old data.
+        head: A head to use in place of the model's own.
+        advance: Called `PASSES_PER_CORPUS` times for each corpus.
+
+    Returns:
+        `block_damage` (data, block), and `block_total` (data), the measured rise in loss that it should add up to.
     """
-    nodes, sizes = np.polynomial.legendre.leggauss(NODES)
-    points = [(_loss, 0), (_loss, 1), *((_gradient, share) for share in (nodes + 1) / 2)]
-    places = np.array([_place(weights, name) for name in weights.changed])
-    damage, totals = [], []
-    for number, corpus in enumerate(
-        each.take_tokens(max(_TOKENS, _EXAMPLES * each.examples[0].extra)) for each in corpora
-    ):
-        found = []
-        for at, (quantity, share) in enumerate(points):
-            measure = partial(quantity, weights, {"after": share}, corpus, head)
-            found.append(weights.store.cache.get_or_compute(f"blocks/{number} {at}", measure)["value"].numpy().copy())
-            step()
-        start, end, *gradients = found
-        damage.append(pd.Series(sizes / 2 @ gradients).groupby(places, sort=False).sum())
-        totals.append(float(end - start))
+    block_names = np.array([_get_block_name(weights, name) for name in weights.changed])
+    damage = []
+    totals = []
+    for corpus_index, corpus in enumerate(corpora):
+        sample = corpus.take_tokens(max(_SAMPLE_TOKENS, _MIN_SAMPLE_EXAMPLES * corpus.examples[0].extra))
+        tensor_shares, total = _integrate_gradients(weights, sample, head, f"blocks/{corpus_index}", advance)
+        damage.append(pd.Series(tensor_shares).groupby(block_names, sort=False).sum())
+        totals.append(total)
     variables = {"block_damage": (("data", "block"), np.array(damage)), "block_total": ("data", totals)}
-    return xr.Dataset(variables, {"block": [*damage[0].index]})
+    return xr.Dataset(variables, {"block": list(damage[0].index)})
 
 
-def adds_up(damage: xr.Dataset) -> bool:
-    """Tell whether the blocks' shares are within a tenth of the whole change, on every data set."""
-    gap = abs(damage["block_damage"].sum("block") - damage["block_total"])
-    return bool((gap <= 0.1 * abs(damage["block_total"]) + 0.002).all())
-
-
-def _place(weights: WeightVersions, name: str) -> str:
-    """Where a tensor sits: "embeddings", "block 3", "head", or "other"."""
-    predictor = weights.predictor
-    for block in predictor.blocks:
-        if name.startswith(f"{block}."):
-            stack = ("decoder ", "encoder ")["encoder" in block] * predictor.model.config.is_encoder_decoder
-            return f"{stack}block {block.rpartition('.')[2]}"
-    embeds = "embed" in name or isinstance(predictor.model.get_submodule(name.rpartition(".")[0]), nn.Embedding)
-    if any(weights.tensors[name] is each for each in predictor.layer.parameters()):
-        return "embeddings, tied to the head" if embeds else "head"
-    return "embeddings" if embeds else "other"
-
-
-def _loss(weights: WeightVersions, blend: Blend, corpus: Corpus, head: LinearHead | None) -> Tensors:
-    weights.load(blend)
-    return {"value": torch.stack([*mean_in_parts(weights.predictor, corpus, head)]).double().sum()}
-
-
-def _gradient(weights: WeightVersions, blend: Blend, corpus: Corpus, head: LinearHead | None) -> Tensors:
-    weights.load(blend)
-    return {"value": share_gradients(weights, mean_in_parts(weights.predictor, corpus, head))}
+def shares_add_up(attribution: xr.Dataset) -> bool:
+    """Tell whether the blocks' shares add up to about the whole change, on every data set."""
+    total = attribution["block_total"]
+    gap = abs(attribution["block_damage"].sum("block") - total)
+    return bool((gap <= _RELATIVE_TOLERANCE * abs(total) + _ABSOLUTE_TOLERANCE).all())
 
 
 def mean_in_parts(predictor: Predictor, corpus: Corpus, head: LinearHead | None = None) -> Iterator[Tensor]:
-    """Terms that add up to the mean loss, each from a batch that is small enough to take a gradient through."""
+    """Yield terms that add up to the mean loss, each from a batch that is small enough for a backward pass."""
+    loss_metric = metrics_for(corpus)[-1]
+    n_targets = int(corpus.n_targets.sum())
     for batch in corpus.batches(BATCH_TOKENS // 2):
-        states = predictor.hidden_states(batch)
-        losses = metrics_for(corpus)[-1].score(head or predictor.head, states, batch.targets.to(states.device))
-        yield losses.sum() / int(corpus.n_targets.sum())
+        hidden_states = predictor.hidden_states(batch)
+        losses = loss_metric.score(head or predictor.head, hidden_states, batch.targets.to(hidden_states.device))
+        yield losses.sum() / n_targets
+
+
+def _integrate_gradients(
+    weights: WeightVersions, corpus: Corpus, head: LinearHead | None, cache_key: str, advance: Callable[[], None]
+) -> tuple[np.ndarray, float]:
+    """Return each changed tensor's share of the rise in loss, and the whole rise as measured at the line's ends."""
+
+    def compute_loss(fraction: float) -> dict[str, Tensor]:
+        weights.load({"after": fraction})
+        batch_losses = list(mean_in_parts(weights.predictor, corpus, head))
+        return {"value": torch.stack(batch_losses).double().sum()}
+
+    def compute_gradients(fraction: float) -> dict[str, Tensor]:
+        weights.load({"after": fraction})
+        return {"value": share_gradients(weights, mean_in_parts(weights.predictor, corpus, head))}
+
+    # The rule is for the interval from -1 to 1, and the fraction of the update runs from 0 to 1.
+    nodes, node_weights = np.polynomial.legendre.leggauss(_N_NODES)
+    fractions = (nodes + 1) / 2
+    node_weights = node_weights / 2
+
+    passes = [partial(compute_loss, 0), partial(compute_loss, 1)]
+    passes += [partial(compute_gradients, fraction) for fraction in fractions]
+    values = []
+    for index, run_pass in enumerate(passes):
+        cached = weights.store.cache.get_or_compute(f"{cache_key} {index}", run_pass)
+        values.append(cached["value"].numpy().copy())
+        advance()
+
+    base_loss, finetuned_loss, *gradients = values  # gradients: (n_nodes, n_changed_tensors)
+    return node_weights @ gradients, float(finetuned_loss - base_loss)
+
+
+def _get_block_name(weights: WeightVersions, tensor_name: str) -> str:
+    """Name the part of the model that a tensor belongs to, such as "embeddings", "block 3", "head" or "other"."""
+    predictor = weights.predictor
+    for block in predictor.blocks:
+        if tensor_name.startswith(f"{block}."):
+            number = block.rpartition(".")[2]
+            if not predictor.model.config.is_encoder_decoder:
+                return f"block {number}"
+            stack = "encoder" if "encoder" in block else "decoder"
+            return f"{stack} block {number}"
+
+    module_name = tensor_name.rpartition(".")[0]
+    is_embedding = "embed" in tensor_name or isinstance(predictor.model.get_submodule(module_name), nn.Embedding)
+    is_head = any(weights.tensors[tensor_name] is parameter for parameter in predictor.layer.parameters())
+    if is_head:
+        return "embeddings, tied to the head" if is_embedding else "head"
+    return "embeddings" if is_embedding else "other"

@@ -1,14 +1,14 @@
-"""The diagnosis of a sentence embedder. The old index is its head: each stored document is a row.
+"""Diagnose a sentence embedder. The old index plays the part of the head, with a row for each document.
 
-So `continual` is new queries against the old index, `live` is new queries against a new index, and the maps take a
-new query back to the old index, which is left as it is.
+So `continual` is new queries on the old index, and `live` is new queries on a new index. The maps take a new query's
+embedding back to the old index, which is left as it is.
 """
 
 import functools
-from collections.abc import Callable, Sequence
-from functools import partial, reduce
-from operator import add
-from typing import Any, NamedTuple, cast
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 import torch
@@ -21,144 +21,268 @@ from pentimento.finetuning.cache import DiskCache, Tensors
 from pentimento.finetuning.data.corpus import Corpus
 from pentimento.finetuning.data.options import DataConfig
 from pentimento.finetuning.data.retrieval import Queries, texts_corpus
-from pentimento.finetuning.decompose.curves import CURVES, Curves
-from pentimento.finetuning.decompose.maps import FOLDS, CrossFitted, Moments, fit_maps
-from pentimento.finetuning.decompose.summary import new_summary, old_summary
+from pentimento.finetuning.decompose.curves import Curves
+from pentimento.finetuning.decompose.maps import FOLDS, AffineMap, CrossFittedMaps, Moments, fit_maps, sum_moments
+from pentimento.finetuning.decompose.summary import new_summary, summarise_old_data
 from pentimento.finetuning.metrics import metrics_for
+from pentimento.finetuning.metrics.base import Metric
 from pentimento.finetuning.metrics.recall import ranks
 from pentimento.finetuning.models.embedding import embedded, index_of
 from pentimento.finetuning.models.head import LinearHead
 from pentimento.finetuning.models.loading import release_model
 from pentimento.finetuning.pair import SIDES, Job
 
-_TOPS = (1, 5, 10)
-_OPTIONS = ("continual", "diagnostic", "live")
-_METRICS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+ScoreFunction: TypeAlias = Callable[[LinearHead, Tensor, Tensor], Tensor]
+"""Takes an index, the queries' embeddings and each query's relevant document, and gives a number for each query."""
+
+_RECALL_CUTOFFS = (1, 5, 10)
+"""The values of k for which recall@k is stored. Reports take the last to be the main score's."""
+
+_SERVING_OPTIONS = ("continual", "diagnostic", "live")
+"""The ways to serve the fine-tuned model: on the old index, on the old index through the map, and on a new index."""
+
+_RANK_METRICS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "recall@1": lambda rank: rank < 1,
     "recall@10": lambda rank: rank < 10,
     "MRR": lambda rank: 1 / (rank + 1),
 }
+"""The metrics by which those ways are compared. Each takes the rank of the relevant document, counted from 0."""
 
 
-class Retrieval(NamedTuple):
-    """The vectors of some queries, and of the documents that they search by the model's `similarity`."""
+class RetrievalTexts(NamedTuple):
+    """The texts of one retrieval data set, ready to be embedded in batches."""
 
-    queries: Tensor
-    documents: Tensor
+    queries: Corpus
+    documents: Corpus
+
+
+@dataclass(frozen=True)
+class Retrieval:
+    """The embeddings of some queries and of the documents that they search, with the model's similarity function."""
+
+    queries: Tensor  # (n_queries, embedding_size)
+    documents: Tensor  # (n_documents, embedding_size)
     similarity: str
 
-    @classmethod
-    def of(
-        cls, model: Callable[[], Any], texts: Sequence[Corpus], longest: int, cache: DiskCache, step: Callable[[], None]
-    ) -> "Retrieval":
-        """`texts` are the queries and the documents. What is in `cache` already is not embedded again."""
-
-        def embed(corpus: Corpus, places: list[int]) -> Tensors:
-            some = [corpus.examples[at].inputs for at in places]
-            return {"vectors": embedded(model(), some, longest, queries=corpus is texts[0])}
-
-        found = []
-        for corpus in texts:
-            parts, plan = [], corpus.plan_batches()
-            for at, places in enumerate(plan):
-                parts.append(
-                    cache.get_or_compute(f"{corpus.name} {at}", partial(embed, corpus, places))["vectors"].clone()
-                )
-                step()
-            found.append(torch.cat(parts)[np.argsort(np.concatenate(plan))].to(model().device))
-        if not all(each.isfinite().all() for each in found):
-            raise InputError("An embedder gives vectors that are NaN or infinite.")
-        return cls(found[0], found[1], model().similarity_fn_name)
-
-    def scores(self, score: Callable[[LinearHead, Tensor, Tensor], Tensor], data: Queries) -> np.ndarray:
-        answers = data.answers.to(self.documents.device)
-        return score(index_of(self.documents, self.similarity), self.queries, answers).cpu().double().numpy()
+    def score(self, score_function: ScoreFunction, dataset: Queries) -> np.ndarray:
+        """Search the documents, and score each query."""
+        index = index_of(self.documents, self.similarity)
+        relevant = dataset.answers.to(self.documents.device)
+        return score_function(index, self.queries, relevant).cpu().double().numpy()
 
 
-def diagnose_embedders(job: Job, tuned: DiskCache) -> tuple[xr.Dataset, list[Notice]]:
-    """The variables of the result, and what was noticed. What depends on the fine-tuned model is kept in `tuned`."""
-    pair, old, new, data_config, cache, progress = job
-    data, measure = cast(list[Queries], [*old, *new]), metrics_for(old[0])[0]
-    texts = {side: texts_of(data, pair.preprocessing[side].processor, data_config) for side in SIDES}
-    step = stepper(
-        progress, sum(len(corpus.plan_batches()) for side in SIDES for both in texts[side] for corpus in both)
-    )
-    found = []
-    for side, kept in zip(SIDES, (cache, tuned), strict=True):
-        model = functools.cache(partial(pair.load, side))
-        found.append([Retrieval.of(model, both, data_config.longest, kept / side, step) for both in texts[side]])
-        release_model(model)
-    before, after = found
+def diagnose_embedders(job: Job, finetuned_cache: DiskCache) -> tuple[xr.Dataset, list[Notice]]:
+    """Decompose what fine-tuning lost on the old data, and weigh re-indexing against keeping the old index.
 
-    searches, moments = zip(*map(searches_of, data[: len(old)], before, after), strict=True)
-    _, affine = fit_maps([reduce(add, fold) for fold in zip(*moments, strict=True)])
-    curves = [scored(each, measure.score, queries) for each, queries in zip(searches, data, strict=False)]
-    ranked = [scored(each, ranks, queries) for each, queries in zip(searches, data, strict=False)]
-    gains = (_gain_by_reindexing(each, measure.terms.sign) for each in curves)
-    gaps = [queries.mean([gain], data_config.seed).interval()[0] for gain, queries in zip(gains, old, strict=True)]
-    result = old_summary(curves, old, measure, data_config.seed).assign(
-        top=[*_TOPS],
-        recall=(("data", "curve", "top"), [[np.mean(r[:, None] < _TOPS, 0) for r in each.values()] for each in ranked]),
-        map_weight=(("old_unit", "new_unit"), affine.matrix.T.cpu().numpy()),
-        map_bias=("old_unit", affine.offset.cpu().numpy()),
-    )
-    result.update(make_interval_variables("reindexing", "data", gaps))
-    if new:
-        first, second = before[-1], after[-1]
-        old_scores, new_scores = (each.scores(measure.score, data[-1]) for each in (first, second))
-        result.update(new_summary(old_scores, new_scores, data[-1], measure, data_config.seed))
-        on_old_index = (first._replace(queries=each) for each in (second.queries, affine(second.queries)))
-        ranked.append(scored(dict(zip(_OPTIONS, (*on_old_index, second), strict=True)), ranks, data[-1]))
-    domains = [each.name for each in old] + [f"{each.name} (new)" for each in new]
-    result.update(_options(ranked, data, domains, data_config.seed))
-    return result.assign_attrs(normalised=int(after[0].similarity == "cosine")), []
+    Args:
+        job: The two checkpoints and their data. Its cache holds what depends only on the base model.
+        finetuned_cache: Holds what depends on the fine-tuned model.
 
+    Returns:
+        The variables of the result, and what to warn of.
+    """
+    old_datasets = cast(list[Queries], job.old)
+    datasets = cast(list[Queries], [*job.old, *job.new])
+    metric = metrics_for(job.old[0])[0]
+    seed = job.data_config.seed
+    base, finetuned = _embed_with_both_models(job, datasets, finetuned_cache)
 
-def texts_of(data: Sequence[Queries], tokenizer: object, data_config: DataConfig) -> list[tuple[Corpus, Corpus]]:
-    """Each one's queries and documents, with names under which to keep their vectors."""
-    return [
-        (
-            texts_corpus(str(2 * at), [query.inputs for query in each.examples], tokenizer, data_config),
-            texts_corpus(str(2 * at + 1), each.index, tokenizer, data_config),
-        )
-        for at, each in enumerate(data)
-    ]
+    curves_by_dataset = []
+    ranks_by_dataset = []
+    moments_by_dataset = []
+    for index, dataset in enumerate(old_datasets):
+        moments = compute_fold_moments(dataset, base[index], finetuned[index])
+        retrievals = build_retrievals(dataset, base[index], finetuned[index], moments)
+        curves_by_dataset.append(score_retrievals(retrievals, metric.score, dataset))
+        ranks_by_dataset.append(score_retrievals(retrievals, ranks, dataset))
+        moments_by_dataset.append(moments)
+
+    # The map that is saved for the user is fitted on all of the old data.
+    pooled_folds = [sum_moments(fold) for fold in zip(*moments_by_dataset, strict=True)]
+    query_map = fit_maps(pooled_folds).affine
+
+    result = summarise_old_data(curves_by_dataset, old_datasets, metric, seed)
+    result.update(_summarise_recall(ranks_by_dataset))
+    result.update(_summarise_reindexing(curves_by_dataset, old_datasets, metric, seed))
+    result["map_weight"] = (("old_unit", "new_unit"), query_map.matrix.T.cpu().numpy())
+    result["map_bias"] = ("old_unit", query_map.offset.cpu().numpy())
+
+    if job.new:
+        new_dataset = datasets[-1]
+        base_scores = base[-1].score(metric.score, new_dataset)
+        finetuned_scores = finetuned[-1].score(metric.score, new_dataset)
+        result.update(new_summary(base_scores, finetuned_scores, new_dataset, metric, seed))
+        ranks_by_dataset.append(_rank_new_data(new_dataset, base[-1], finetuned[-1], query_map))
+
+    domains = [corpus.name for corpus in job.old] + [f"{corpus.name} (new)" for corpus in job.new]
+    result.update(_compare_serving_options(ranks_by_dataset, datasets, domains, seed))
+    return result.assign_attrs(normalised=int(finetuned[0].similarity == "cosine")), []
 
 
-def searches_of(data: Queries, before: Retrieval, after: Retrieval) -> tuple[dict[str, Retrieval], list[Moments]]:
-    """The search behind each curve, and the moments of each fold: of its queries, and of their documents."""
-    if (old := before.queries.shape[1]) != (new := after.queries.shape[1]):
-        raise InputError(f"The old vectors have {old} units and the new {new}, so you must re-index.")
-    folds, index, moments = torch.from_numpy(data.parts([1] * FOLDS)), before.documents, []
-    for asked in (folds == fold for fold in range(FOLDS)):
-        answers = data.answers[asked]
-        found = answers.unique()
-        of_documents = Moments.of(after.documents[found], index[found], index[found])
-        moments.append(of_documents + Moments.of(after.queries[asked], before.queries[asked], index[answers]))
-    maps = CrossFitted(moments)
-    on_old_index = after.queries, maps.rigid(after.queries, folds), maps.affine(after.queries, folds)
-    searches = before, after, *(before._replace(queries=queries) for queries in on_old_index)
-    return dict(zip(CURVES, searches, strict=True)), moments
+def prepare_texts(datasets: Sequence[Queries], tokenizer: object, data_config: DataConfig) -> list[RetrievalTexts]:
+    """Make a corpus of each data set's queries, and one of its documents. They are numbered, to key the cache."""
+    prepared = []
+    for index, dataset in enumerate(datasets):
+        query_texts = [example.inputs for example in dataset.examples]
+        queries = texts_corpus(str(2 * index), query_texts, tokenizer, data_config)
+        documents = texts_corpus(str(2 * index + 1), dataset.index, tokenizer, data_config)
+        prepared.append(RetrievalTexts(queries, documents))
+    return prepared
 
 
-def scored(
-    searches: dict[str, Retrieval], score: Callable[[LinearHead, Tensor, Tensor], Tensor], data: Queries
-) -> Curves:
-    return {curve: each.scores(score, data) for curve, each in searches.items()}
+def embed_texts(
+    load_model: Callable[[], Any], texts: RetrievalTexts, max_length: int, cache: DiskCache, advance: Callable[[], None]
+) -> Retrieval:
+    """Embed the queries and the documents. Batches that are in `cache` are not embedded again.
+
+    Args:
+        load_model: Returns the `SentenceTransformer`. It is called many times, so it must cache the model.
+        texts: What to embed.
+        max_length: The most tokens of a text.
+        cache: Where the embeddings of this model are kept.
+        advance: Called after each batch.
+    """
+
+    def embed_batch(corpus: Corpus, indices: list[int], are_queries: bool) -> Tensors:
+        batch_texts = [corpus.examples[index].inputs for index in indices]
+        return {"vectors": embedded(load_model(), batch_texts, max_length, queries=are_queries)}
+
+    def embed_corpus(corpus: Corpus, *, are_queries: bool) -> Tensor:
+        batches = corpus.plan_batches()
+        embeddings = []
+        for number, indices in enumerate(batches):
+            compute = partial(embed_batch, corpus, indices, are_queries)
+            embeddings.append(cache.get_or_compute(f"{corpus.name} {number}", compute)["vectors"].clone())
+            advance()
+        original_order = np.argsort(np.concatenate(batches))  # Batches are sorted by length.
+        return torch.cat(embeddings)[original_order].to(load_model().device)
+
+    queries = embed_corpus(texts.queries, are_queries=True)
+    documents = embed_corpus(texts.documents, are_queries=False)
+    if not (queries.isfinite().all() and documents.isfinite().all()):
+        raise InputError("An embedder gives vectors that are NaN or infinite.")
+    return Retrieval(queries, documents, load_model().similarity_fn_name)
 
 
-def _options(ranked: Sequence[Curves], data: Sequence[Queries], names: list[str], seed: int) -> xr.Dataset:
-    """Each way to serve the new model, by each metric on each domain; and what re-indexing gains over it."""
-    means, gains = [], []
-    for found, queries in zip(ranked, data, strict=True):
-        values = np.array([[metric(found[each]) for metric in _METRICS.values()] for each in _OPTIONS], float)
-        means.append(values.mean(-1))
-        gains.append([queries.mean([*values[-1] - each], seed).interval() for each in values])
-    axes = "domain", "option", "metric"
-    variables = {"search": (axes, means), **make_interval_variables("reindexing_gain", axes, gains)}
-    return xr.Dataset(variables, {"domain": names, "option": [*_OPTIONS], "metric": [*_METRICS]})
+def compute_fold_moments(dataset: Queries, base: Retrieval, finetuned: Retrieval) -> list[Moments]:
+    """Compute the moments of each fold, over both its queries and their relevant documents."""
+    base_size = base.queries.shape[1]
+    finetuned_size = finetuned.queries.shape[1]
+    if base_size != finetuned_size:
+        raise InputError(f"The old vectors have {base_size} units and the new {finetuned_size}, so you must re-index.")
+
+    fold_ids = _assign_folds(dataset)
+    old_index = base.documents
+    moments = []
+    for fold in range(FOLDS):
+        in_fold = fold_ids == fold
+        relevant = dataset.answers[in_fold]
+        document_ids = relevant.unique()
+        # A document's row of the head is its own embedding in the old index.
+        of_documents = Moments.of(finetuned.documents[document_ids], old_index[document_ids], old_index[document_ids])
+        of_queries = Moments.of(finetuned.queries[in_fold], base.queries[in_fold], old_index[relevant])
+        moments.append(of_documents + of_queries)
+    return moments
 
 
-def _gain_by_reindexing(curves: Curves, sign: int) -> np.ndarray:
-    """Over the better way to keep the old index."""
-    return sign * curves["live"] - max(sign * curves["continual"], sign * curves["diagnostic"], key=sum)
+def build_retrievals(
+    dataset: Queries, base: Retrieval, finetuned: Retrieval, fold_moments: Sequence[Moments]
+) -> dict[str, Retrieval]:
+    """Pair queries with an index for each curve."""
+    fold_ids = _assign_folds(dataset)
+    maps = CrossFittedMaps(fold_moments)
+    return {
+        "before": base,
+        "live": finetuned,
+        "continual": replace(base, queries=finetuned.queries),
+        "procrustes": replace(base, queries=maps.apply_rigid(finetuned.queries, fold_ids)),
+        "diagnostic": replace(base, queries=maps.apply_affine(finetuned.queries, fold_ids)),
+    }
+
+
+def score_retrievals(retrievals: Mapping[str, Retrieval], score_function: ScoreFunction, dataset: Queries) -> Curves:
+    """Score each query under each curve."""
+    return {curve: retrieval.score(score_function, dataset) for curve, retrieval in retrievals.items()}
+
+
+def _assign_folds(dataset: Queries) -> Tensor:
+    return torch.from_numpy(dataset.parts([1] * FOLDS))
+
+
+def _embed_with_both_models(
+    job: Job, datasets: Sequence[Queries], finetuned_cache: DiskCache
+) -> tuple[list[Retrieval], list[Retrieval]]:
+    """Embed every data set with the base model, and then with the fine-tuned one."""
+    texts_by_side = {}
+    n_batches = 0
+    for side in SIDES:
+        texts_by_side[side] = prepare_texts(datasets, job.pair.preprocessing[side].processor, job.data_config)
+        for texts in texts_by_side[side]:
+            n_batches += len(texts.queries.plan_batches()) + len(texts.documents.plan_batches())
+    advance = stepper(job.progress, n_batches)
+
+    def embed_all(side: str, cache: DiskCache) -> list[Retrieval]:
+        load_model = functools.cache(partial(job.pair.load, side))
+        max_length = job.data_config.longest
+        retrievals = [
+            embed_texts(load_model, texts, max_length, cache / side, advance) for texts in texts_by_side[side]
+        ]
+        release_model(load_model)
+        return retrievals
+
+    base = embed_all("before", job.cache)
+    finetuned = embed_all("after", finetuned_cache)
+    return base, finetuned
+
+
+def _rank_new_data(dataset: Queries, base: Retrieval, finetuned: Retrieval, query_map: AffineMap) -> Curves:
+    """Rank the new data's documents under each serving option. The map has seen none of this data."""
+    retrievals = {
+        "continual": replace(base, queries=finetuned.queries),
+        "diagnostic": replace(base, queries=query_map(finetuned.queries)),
+        "live": finetuned,
+    }
+    return score_retrievals(retrievals, ranks, dataset)
+
+
+def _summarise_recall(ranks_by_dataset: Sequence[Curves]) -> xr.Dataset:
+    """Compute recall@k for each old data set, curve and cutoff."""
+    recall = []
+    for ranks_by_curve in ranks_by_dataset:
+        recall.append([np.mean(rank[:, None] < _RECALL_CUTOFFS, axis=0) for rank in ranks_by_curve.values()])
+    return xr.Dataset({"recall": (("data", "curve", "top"), recall)}, {"top": list(_RECALL_CUTOFFS)})
+
+
+def _summarise_reindexing(
+    curves_by_dataset: Sequence[Curves], datasets: Sequence[Queries], metric: Metric, seed: int
+) -> xr.Dataset:
+    """Compute the interval of what a new index gains on each old data set, over the better way to keep the old one."""
+    sign = metric.terms.sign
+    intervals = []
+    for curves, dataset in zip(curves_by_dataset, datasets, strict=True):
+        best_on_old_index = max(sign * curves["continual"], sign * curves["diagnostic"], key=sum)
+        gains = sign * curves["live"] - best_on_old_index
+        intervals.append(dataset.mean([gains], seed).interval()[0])
+    return xr.Dataset(make_interval_variables("reindexing", "data", intervals))
+
+
+def _compare_serving_options(
+    ranks_by_dataset: Sequence[Curves], datasets: Sequence[Queries], domains: list[str], seed: int
+) -> xr.Dataset:
+    """Score each serving option by each metric on each domain, with the interval of what a new index gains over it."""
+    means = []
+    gain_intervals = []
+    for ranks_by_curve, dataset in zip(ranks_by_dataset, datasets, strict=True):
+        # scores: (n_options, n_metrics, n_queries)
+        scores = np.array([_apply_rank_metrics(ranks_by_curve[option]) for option in _SERVING_OPTIONS], float)
+        gains = scores[_SERVING_OPTIONS.index("live")] - scores
+        means.append(scores.mean(-1))
+        gain_intervals.append([dataset.mean(list(option_gains), seed).interval() for option_gains in gains])
+
+    dims = ("domain", "option", "metric")
+    variables = {"search": (dims, means), **make_interval_variables("reindexing_gain", dims, gain_intervals)}
+    return xr.Dataset(variables, {"domain": domains, "option": list(_SERVING_OPTIONS), "metric": list(_RANK_METRICS)})
+
+
+def _apply_rank_metrics(query_ranks: np.ndarray) -> list[np.ndarray]:
+    return [rank_metric(query_ranks) for rank_metric in _RANK_METRICS.values()]

@@ -1,4 +1,4 @@
-"""From each example's scores to the split, as labelled variables."""
+"""Turn each example's scores into the decomposition, as the labelled variables of a result."""
 
 from collections.abc import Sequence
 
@@ -13,57 +13,82 @@ from pentimento.finetuning.decompose.curves import Curves
 from pentimento.finetuning.metrics.base import Metric
 
 ALL_PARTS = ("total", "head_change", *PARTS)
+"""The parts of the decomposition. total = head_change + lost, and lost = rigid + deformation + forgotten."""
 
 
-def split_of(curves: Curves, measure: Metric) -> list[np.ndarray]:
-    """Each example's `ALL_PARTS`, positive where the model got worse."""
-    lost = {curve: measure.terms.sign * (curves["before"] - each) for curve, each in curves.items()}
+def decompose_curves(curves: Curves, metric: Metric) -> list[np.ndarray]:
+    """Compute each of `ALL_PARTS` for each example. They are positive where the model got worse."""
+    lost = {curve: metric.terms.sign * (curves["before"] - scores) for curve, scores in curves.items()}
+    # What a new probe loses even on the base model's hidden states was not forgotten.
     forgotten = lost["diagnostic"] - lost.get("probe_before", 0)
-    parts = {"total": lost["live"], "head_change": lost["live"] - lost["continual"]}
-    parts |= split_loss(lost["continual"], lost["procrustes"], forgotten)
+    parts = {
+        "total": lost["live"],
+        "head_change": lost["live"] - lost["continual"],
+        **split_loss(lost["continual"], lost["procrustes"], forgotten),
+    }
     return [parts[name] for name in ALL_PARTS]
 
 
-def old_summary(curves: Sequence[Curves], corpora: Sequence[Corpus], measure: Metric, seed: int) -> xr.Dataset:
-    """A row for each old data set, and their mean. Their documents follow one another, for `compare` to pair."""
-    scores, splits, documents = [], [], []
-    for found, corpus in zip(curves, corpora, strict=True):
-        parts = split_of(found, measure)
-        scores.append([each.sum() / corpus.n_targets.sum() for each in found.values()])
-        splits.append(corpus.mean(parts, seed))
-        documents.append(_by_document("old", corpus, parts))
+def summarise_old_data(
+    curves_by_corpus: Sequence[Curves], corpora: Sequence[Corpus], metric: Metric, seed: int
+) -> xr.Dataset:
+    """Summarise the decomposition on each old data set, and its mean over them.
+
+    The sums of every document are kept too, one data set after another, so that `compare` can pair two results.
+    """
+    scores = []
+    estimates = []
+    documents = []
+    for curves, corpus in zip(curves_by_corpus, corpora, strict=True):
+        parts = decompose_curves(curves, metric)
+        scores.append([sums.sum() / corpus.n_targets.sum() for sums in curves.values()])
+        estimates.append(corpus.mean(parts, seed))
+        documents.append(_sum_by_document("old", corpus, parts))
+
+    overall = pooled(estimates)
     variables = {
         "score": (("data", "curve"), scores),
-        "split": (("data", "part"), [each.value for each in splits]),
-        **make_interval_variables("split", ("data", "part"), [each.interval() for each in splits]),
-        "final_split": ("part", pooled(splits).value),
-        **make_interval_variables("final_split", "part", pooled(splits).interval()),
-        "documents": ("data", [each.documents for each in splits]),
-        "targets": ("data", [each.n_targets.sum() for each in corpora]),
+        "split": (("data", "part"), [estimate.value for estimate in estimates]),
+        **make_interval_variables("split", ("data", "part"), [estimate.interval() for estimate in estimates]),
+        "final_split": ("part", overall.value),
+        **make_interval_variables("final_split", "part", overall.interval()),
+        "documents": ("data", [estimate.documents for estimate in estimates]),
+        "targets": ("data", [corpus.n_targets.sum() for corpus in corpora]),
     }
-    labels = {"data": [each.name for each in corpora], "curve": [*curves[0]], "part": [*ALL_PARTS]}
-    return xr.Dataset(variables, labels).assign(xr.concat(documents, "old_document"))
+    coords = {"data": [corpus.name for corpus in corpora], "curve": list(curves_by_corpus[0]), "part": list(ALL_PARTS)}
+    return xr.Dataset(variables, coords).assign(xr.concat(documents, "old_document"))
 
 
-def new_summary(before: np.ndarray, after: np.ndarray, corpus: Corpus, measure: Metric, seed: int) -> xr.Dataset:
-    """Both models on the new data, and the gain, from the sums of each example's scores."""
-    gains = measure.terms.sign * (after - before)
-    found = corpus.mean([before, after, gains], seed)
+def new_summary(before: np.ndarray, after: np.ndarray, corpus: Corpus, metric: Metric, seed: int) -> xr.Dataset:
+    """Summarise both models' scores on the new data, and the gain.
+
+    Args:
+        before: The sum of the base model's scores on each example, of shape (n_examples,).
+        after: The same for the fine-tuned model.
+        corpus: The new data.
+        metric: The metric that the scores are in.
+        seed: The seed of the bootstrap.
+    """
+    gains = metric.terms.sign * (after - before)
+    estimate = corpus.mean([before, after, gains], seed)
+    score_before, score_after, gain = estimate.value
+    _, _, gain_interval = estimate.interval()
     variables = {
-        "new_score": ("side", found.value[:2]),
-        "gain": found.value[2],
-        **make_interval_variables("gain", (), found.interval()[2]),
+        "new_score": ("side", [score_before, score_after]),
+        "gain": gain,
+        **make_interval_variables("gain", (), gain_interval),
     }
-    result = xr.Dataset(variables, {"side": ["before", "after"]})
-    return result.assign(_by_document("new", corpus, [gains]).squeeze("part"))
+    documents = _sum_by_document("new", corpus, [gains]).squeeze("part")
+    return xr.Dataset(variables, {"side": ["before", "after"]}).assign(documents)
 
 
-def _by_document(task: str, corpus: Corpus, sums: list[np.ndarray]) -> xr.Dataset:
-    """Each document's checksum, its number of targets, and its sums."""
-    along, keys = f"{task}_document", [*dict.fromkeys(each.document for each in corpus.examples)]
+def _sum_by_document(task: str, corpus: Corpus, parts: list[np.ndarray]) -> xr.Dataset:
+    """Give each document's checksum, its number of targets, and its sum of each part. `task` is "old" or "new"."""
+    dim = f"{task}_document"
+    checksums = list(dict.fromkeys(example.document for example in corpus.examples))
     variables = {
-        f"{task}_key": (along, keys),
-        f"{task}_targets": (along, np.bincount(corpus.documents, corpus.n_targets)),
-        f"{task}_sums": (("part", along), [np.bincount(corpus.documents, each) for each in sums]),
+        f"{task}_key": (dim, checksums),
+        f"{task}_targets": (dim, np.bincount(corpus.documents, corpus.n_targets)),
+        f"{task}_sums": (("part", dim), [np.bincount(corpus.documents, part) for part in parts]),
     }
     return xr.Dataset(variables)

@@ -1,31 +1,41 @@
-"""Watch a Transformers `Trainer` forget."""
+"""A callback that measures what a model forgets while a Transformers `Trainer` trains it."""
 
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from pentimento.common import InputError, notice, said_once, warn
 from pentimento.finetuning.cache import DiskCache
 from pentimento.finetuning.data.corpus import Corpus
 from pentimento.finetuning.data.files import Data, Source, name_sources
-from pentimento.finetuning.decompose.watch import EmbedderMonitor, PredictorMonitor
+from pentimento.finetuning.decompose.monitor import EmbedderMonitor, PredictorMonitor
 from pentimento.finetuning.metrics import metrics_for
 from pentimento.finetuning.models.sharded import HeadLocation, ShardedPredictor
 from pentimento.finetuning.notices import Code
 from pentimento.finetuning.tasks.base import PredictorKind
 from pentimento.integrations.transformers.trainers import (
     check_whole,
-    if_sharded_on_main,
     kind_and_inputs,
+    run_on_main_if_sharded,
     unwrap_model_for_eval,
     with_old_head,
 )
 
-_PREFIX = "eval_forgetting"
+_METRIC_PREFIX = "eval_forgetting"
+"""How the keys of this callback's metrics begin. A trainer selects its best model only by keys with `eval_`."""
+
+
+class _Measurement(NamedTuple):
+    """The metrics of one evaluation, with the step and the model's fingerprint at which they were measured."""
+
+    step: int
+    fingerprint: Tensor
+    metrics: dict[str, float]
 
 
 class ForgettingCallback(TrainerCallback):
@@ -62,86 +72,120 @@ class ForgettingCallback(TrainerCallback):
         end_token: bool | None = None,
         seed: int = 0,
     ) -> None:
-        self._trainer, self._last = trainer, (-1, torch.empty(0))
-        self._numbers: dict[str, float] = {}
         check_whole(trainer)
-        kind, preprocessing, self._view = with_old_head(trainer, *kind_and_inputs(trainer, tokenizer))
-        columns: dict[str, Any] = {"text_column": text_column, "label_column": label_column}
-        columns |= {"score": score, "end_token": end_token, "labels": labels, "ignore_columns": ignore_columns}
+        kind, preprocessing = kind_and_inputs(trainer, tokenizer)
+        kind, preprocessing, attach_old_head = with_old_head(trainer, kind, preprocessing)
         data_config = kind.make_data_config(
-            [preprocessing.config], max_tokens=max_tokens, context=context, seed=seed, **columns
+            [preprocessing.config],
+            max_tokens=max_tokens,
+            context=context,
+            seed=seed,
+            text_column=text_column,
+            label_column=label_column,
+            score=score,
+            end_token=end_token,
+            labels=labels,
+            ignore_columns=ignore_columns,
         )
-        if not (files := name_sources(old_data, "old data")):
+        sources = name_sources(old_data, "old data")
+        if not sources:
             raise InputError("old_data must name at least one file.")
-        watch = PredictorMonitor if isinstance(kind, PredictorKind) else EmbedderMonitor
-        self._watch = watch(
-            kind,
-            kind.read_all(_without_paths(files), data_config, preprocessing),
-            preprocessing,
-            data_config,
-            DiskCache.temporary(self),
-        )
-        self._watch.corpora, self._place = if_sharded_on_main(trainer, self._begin)
-        self._set_direction(trainer.args)
+        corpora = kind.read_all(_hide_paths(sources), data_config, preprocessing)
 
-    def _set_direction(self, args: TrainingArguments) -> None:
-        """A trainer takes higher for better unless a metric's name ends in "loss", and would keep the worst model."""
-        if metric := _best_model_metric(args):
-            terms = metrics_for(self._watch.corpora[0])[0].terms
-            args.greater_is_better = metric.endswith("_live") and terms.higher_is_better
+        monitor_class = PredictorMonitor if isinstance(kind, PredictorKind) else EmbedderMonitor
+        self._monitor = monitor_class(kind, corpora, preprocessing, data_config, DiskCache.temporary(self))
+        self._trainer = trainer
+        self._attach_old_head = attach_old_head
+        self._latest: _Measurement | None = None
+
+        # The base model may have filled in missing labels, and every process needs the corpora with those.
+        self._monitor.corpora, self._head_location = run_on_main_if_sharded(trainer, self._record_base_model)
+        self._set_greater_is_better(trainer.args)
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         """Go first, so that early stopping and other callbacks find these metrics among the trainer's."""
         handler = self._trainer.callback_handler
         handler.callbacks = sorted(handler.callbacks, key=lambda callback: callback is not self)
 
-    def _begin(self) -> tuple[Sequence[Corpus], HeadLocation | None]:
-        watch, place = self._watch, None
-        with unwrap_model_for_eval(self._trainer) as model:
-            doubts = watch.begin(self._view(model))
-            if self._trainer.is_fsdp_enabled:
-                if not isinstance(watch, PredictorMonitor):
-                    raise InputError("An embedder is not watched under FSDP. Diagnose the saved checkpoints.")
-                place = HeadLocation.of(watch.predictor(model))
-        for finding in said_once([*(each for corpus in watch.corpora for each in corpus.notices), *doubts]):
-            warn(finding)
-        return watch.corpora, place
-
-    def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any) -> None:
-        """A trainer with several evaluation sets calls this for each, and the model is measured once."""
+    def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        """Measure the model, add the metrics to the trainer's, and log them once."""
+        trainer_metrics = kwargs.get("metrics", {})
         try:
-            with unwrap_model_for_eval(self._trainer) as model:
-                model = self._view(model)
-                if self._place:
-                    model = ShardedPredictor.of(
-                        self._trainer.model, model, self._place, self._watch.corpora[0].probe_batch()
-                    )
-                mark = self._watch.fingerprint(model)
-                if fresh := self._last[0] != state.global_step or not torch.equal(self._last[1], mark):
-                    numbers = if_sharded_on_main(self._trainer, self._watch.measure(model))
-                    self._numbers = {f"{_PREFIX}_{key}": each for key, each in numbers.items()}
-        except InputError as error:  # A model that has diverged must not end the training.
+            measurement = self._measure(state.global_step)
+        except InputError as error:
+            # A model that has diverged must not end the training, nor be kept as the best.
             warn(notice(Code.NOT_MEASURED, step=state.global_step, reason=str(error)))
-            if metric := _best_model_metric(args):
-                given.get("metrics", {})[metric] = -math.inf if args.greater_is_better else math.inf
+            best_model_key = _get_best_model_key(args)
+            if best_model_key is not None:
+                trainer_metrics[best_model_key] = -math.inf if args.greater_is_better else math.inf
             return
-        self._last = state.global_step, mark
-        given.get("metrics", {}).update(self._numbers)
-        if fresh:
-            pending = control.should_log
-            self._trainer.log(dict(self._numbers))
-            control.should_log = pending
+
+        trainer_metrics.update(measurement.metrics)
+        if measurement is not self._latest:
+            self._latest = measurement
+            # Logging clears `should_log`, and the trainer's own log of this step may still be due.
+            should_log = control.should_log
+            self._trainer.log(dict(measurement.metrics))
+            control.should_log = should_log
+
+    def _record_base_model(self) -> tuple[Sequence[Corpus], HeadLocation | None]:
+        """Cache the base model's outputs. Return the labelled corpora and, under FSDP, where the head is."""
+        monitor = self._monitor
+        head_location = None
+        with unwrap_model_for_eval(self._trainer) as model:
+            monitor_notices = monitor.record_base_model(self._attach_old_head(model))
+            if self._trainer.is_fsdp_enabled:
+                if not isinstance(monitor, PredictorMonitor):
+                    raise InputError("An embedder is not watched under FSDP. Diagnose the saved checkpoints.")
+                head_location = HeadLocation.of(monitor.as_predictor(model))
+
+        data_notices = [data_notice for corpus in monitor.corpora for data_notice in corpus.notices]
+        for warning in said_once([*data_notices, *monitor_notices]):
+            warn(warning)
+        return monitor.corpora, head_location
+
+    def _set_greater_is_better(self, args: TrainingArguments) -> None:
+        """Tell the trainer which way is better, if it selects its best model by one of this callback's metrics.
+
+        A trainer assumes that higher is better unless a metric's name ends in "loss", and would keep the worst model.
+        """
+        best_model_key = _get_best_model_key(args)
+        if best_model_key is not None:
+            terms = metrics_for(self._monitor.corpora[0])[0].terms
+            args.greater_is_better = best_model_key.endswith("_live") and terms.higher_is_better
+
+    def _measure(self, step: int) -> _Measurement:
+        """Measure the model, or return the latest measurement if neither the step nor the model has changed.
+
+        A trainer with several evaluation sets calls `on_evaluate` once for each.
+        """
+        with unwrap_model_for_eval(self._trainer) as model:
+            model = self._attach_old_head(model)
+            if self._head_location is not None:
+                probe_batch = self._monitor.corpora[0].probe_batch()
+                model = ShardedPredictor.of(self._trainer.model, model, self._head_location, probe_batch)
+
+            fingerprint = self._monitor.compute_fingerprint(model)
+            latest = self._latest
+            if latest is not None and latest.step == step and torch.equal(latest.fingerprint, fingerprint):
+                return latest
+
+            compute_metrics = self._monitor.run_model(model)
+            metrics = run_on_main_if_sharded(self._trainer, compute_metrics)
+        return _Measurement(step, fingerprint, {f"{_METRIC_PREFIX}_{name}": value for name, value in metrics.items()})
 
 
-def _best_model_metric(args: TrainingArguments) -> str | None:
-    """Give the key by which the trainer chooses its best model, if it is one of this callback's."""
-    key = f"eval_{str(args.metric_for_best_model).removeprefix('eval_')}"
-    return key if key.startswith(_PREFIX) else None
+def _get_best_model_key(args: TrainingArguments) -> str | None:
+    """Return the key by which the trainer selects its best model, if it is one of this callback's."""
+    key = "eval_" + str(args.metric_for_best_model).removeprefix("eval_")
+    return key if key.startswith(_METRIC_PREFIX) else None
 
 
-def _without_paths(files: dict[str, Source]) -> dict[str, Source]:
-    """Number the files that are known by their whole paths. Their names reach the logs and the model card."""
-    return {
-        name if Path(name).name == name else f"{number}_{Path(name).name}": source
-        for number, (name, source) in enumerate(files.items(), 1)
-    }
+def _hide_paths(sources: dict[str, Source]) -> dict[str, Source]:
+    """Replace the folders in a source's name by a number, since the names reach the logs and the model card."""
+    renamed = {}
+    for number, (name, source) in enumerate(sources.items(), start=1):
+        file_name = Path(name).name
+        public_name = name if name == file_name else f"{number}_{file_name}"
+        renamed[public_name] = source
+    return renamed

@@ -1,4 +1,4 @@
-"""The model inside a `Trainer`, and what it takes."""
+"""Reach the model inside a `Trainer`, through the wrappers of PEFT, Sentence Transformers, Accelerate and FSDP."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -28,52 +28,138 @@ from pentimento.finetuning.tasks.speech import Speech
 Result = TypeVar("Result")
 
 
-def kind_and_inputs(trainer: Any, given: Any) -> tuple[ModelKind, Preprocessing]:
-    if _is_a(model := get_base_model(trainer), "SentenceTransformer"):
+def get_base_model(trainer: Any) -> Any:
+    """Return the Transformers model, or the `SentenceTransformer`, inside any wrappers. LoRA's layers stay in it."""
+    model = getattr(trainer.model, "_orig_mod", trainer.model)  # The wrapper of `torch.compile`.
+    if _is_instance(model, "CrossEncoder"):
+        model = model.transformers_model
+    if _is_instance(model, "SentenceTransformer") or not hasattr(model, "active_peft_config"):
+        return model
+    if model.active_peft_config.is_prompt_learning:
+        raise InputError("The adapter acts through the prompt, and leaves the weights as they were.")
+    return model.get_base_model()
+
+
+@contextmanager
+def unwrap_model_for_eval(trainer: Any) -> Iterator[Any]:
+    """Provide the model for evaluation in its own precision, without the autocast that training wraps it in."""
+    model = get_base_model(trainer)
+    keep_trainable(model)
+
+    # For mixed precision, Accelerate sets `forward` on the instance, and keeps the plain one as `_original_forward`.
+    attributes = vars(model)
+    autocast_forward = attributes.get("forward") if "_original_forward" in attributes else None
+    with observing(model):
+        if autocast_forward is not None:
+            attributes["forward"] = attributes["_original_forward"]
+        try:
+            yield model
+        finally:
+            if autocast_forward is not None:
+                attributes["forward"] = autocast_forward
+            # Some modules stay gathered after a forward pass, because they expect a backward pass.
+            for module in _find_fsdp_modules(trainer):
+                module.reshard()
+
+
+def kind_and_inputs(trainer: Any, processor: Any) -> tuple[ModelKind, Preprocessing]:
+    """Infer the kind of the trainer's model, and how its inputs are prepared.
+
+    Args:
+        trainer: The trainer.
+        processor: The tokenizer or processor that the user gave, or None to use the trainer's.
+    """
+    model = get_base_model(trainer)
+    if _is_instance(model, "SentenceTransformer"):
         return Embedder(), Preprocessing(model.tokenizer, model.transformers_model.config)
-    kind = kind_for_classes(model.config.model_type, [each.__name__ for each in type(model).__mro__])
+
+    kind = kind_for_classes(model.config.model_type, _get_class_names(model))
     if not isinstance(kind, PredictorKind) or model.config.is_encoder_decoder != kind.encoder_decoder:
-        raise InputError(f"{type(model).__name__} is none of: {', '.join(each.name for each in KINDS)}.")
-    if (processor := trainer.processing_class if given is None else given) is None:
+        supported = ", ".join(supported_kind.name for supported_kind in KINDS)
+        raise InputError(f"{type(model).__name__} is none of: {supported}.")
+
+    if processor is None:
+        processor = trainer.processing_class
+    if processor is None:
         raise InputError("The trainer has no tokenizer or image processor. Give it as tokenizer=.")
-    part = copy(getattr(processor, "tokenizer" if vocab_size(model.config) else "image_processor", processor))
-    part.chat_template = getattr(processor, "chat_template", None) or getattr(part, "chat_template", None)
-    encoder = pair_encoder(trainer.model) if _is_a(trainer.model, "CrossEncoder") else None
-    media = getattr(processor, "feature_extractor", None) if isinstance(kind, Speech) else processor
-    has_media = hasattr(processor, "tokenizer") and media is not None
-    return kind, Preprocessing(
-        part, model.config, vocab_size(model.config), encoder, (lambda: media) if has_media else None
-    )
+
+    n_tokens = vocab_size(model.config)
+    main_processor = _copy_main_processor(processor, reads_text=bool(n_tokens))
+    encoder = pair_encoder(trainer.model) if _is_instance(trainer.model, "CrossEncoder") else None
+    return kind, Preprocessing(main_processor, model.config, n_tokens, encoder, _make_media_getter(processor, kind))
+
+
+def _copy_main_processor(processor: Any, *, reads_text: bool) -> Any:
+    """Copy the tokenizer or the image processor out of a processor that may hold both, with the chat template."""
+    component = "tokenizer" if reads_text else "image_processor"
+    main_processor = copy(getattr(processor, component, processor))
+    own_template = getattr(main_processor, "chat_template", None)
+    main_processor.chat_template = getattr(processor, "chat_template", None) or own_template
+    return main_processor
+
+
+def _make_media_getter(processor: Any, kind: ModelKind) -> Callable[[], Any] | None:
+    """Make the function that returns what prepares audio or a chat's images. Only a multimodal processor has that."""
+    if not hasattr(processor, "tokenizer"):
+        return None
+    media_processor = getattr(processor, "feature_extractor", None) if isinstance(kind, Speech) else processor
+    if media_processor is None:
+        return None
+    return lambda: media_processor
 
 
 def with_old_head(
     trainer: Any, kind: ModelKind, preprocessing: Preprocessing
 ) -> tuple[ModelKind, Preprocessing, Callable[[Any], Any]]:
-    """A classifier is often given a new head when it is loaded. What can be forgotten is then read by its checkpoint's.
+    """Find the head that reads the old task.
 
-    The function takes the trainer's model to one that shares its network, and has that head. Transformers starts a new
-    head's bias at zero, so one with another bias has been trained, and is the old head itself.
+    A classifier is often given a new head when it is loaded. What it can forget is then the task of the checkpoint that
+    it was loaded from, which only that checkpoint's head can read.
+
+    Returns:
+        The kind and the preprocessing of the old task, and a function that takes the trainer's model to one that
+        shares its backbone and has the old head. If the model has that head already, the function changes nothing.
     """
-    unchanged = kind, preprocessing, lambda model: model
-    if not isinstance(kind, Classifier) or not (name := (model := get_base_model(trainer)).name_or_path):
+    unchanged = (kind, preprocessing, lambda model: model)
+    if not isinstance(kind, Classifier):
         return unchanged
-    bias = [None, *(each.bias for each in model.modules() if isinstance(each, nn.Linear))][-1]
-    if if_sharded_on_main(trainer, lambda: bias is not None and bool(bias.any())):
+    model = get_base_model(trainer)
+    name = model.name_or_path
+    if not name:
         return unchanged
+
+    # Transformers initialises a new head's bias to zero. So a head with any other bias is trained, and is the old one.
+    head_bias = _get_head_bias(model)
+    if run_on_main_if_sharded(trainer, lambda: head_bias is not None and bool(head_bias.any())):
+        return unchanged
+
     with silence_libraries(), titled("The checkpoint that the model was loaded from, which has its old head"):
-        own = detect_kind(checkpoint := if_sharded_on_main(trainer, lambda: _loaded_from(model, name)))
-    if own is kind and (bias is None or not kind.relabelled(own.config(checkpoint), model.config)):
-        return unchanged
-    if own is not kind and not own.takes_heads:
-        raise InputError(f"The model was loaded from {own.called}, {name}, whose old task is not read through it.")
+        checkpoint = run_on_main_if_sharded(trainer, lambda: _find_source_checkpoint(model, name))
+        old_kind = detect_kind(checkpoint)
+    if old_kind is kind:
+        if head_bias is None or not kind.relabelled(old_kind.config(checkpoint), model.config):
+            return unchanged
+    elif not old_kind.takes_heads:
+        raise InputError(f"The model was loaded from {old_kind.called}, {name}, whose old task is not read through it.")
     if trainer.is_fsdp_enabled:
         raise InputError(f"The model has another head than {name}, and under FSDP that one cannot be put back on.")
-    old = own.load(checkpoint, (checkpoint, checkpoint), Placement("cpu", model.dtype))
-    return own, replace(preprocessing, config=old.config), lambda model: graft(old, model).to(model.device)
+
+    old_model = old_kind.load(checkpoint, (checkpoint, checkpoint), Placement("cpu", model.dtype))
+
+    def attach_old_head(current_model: Any) -> Any:
+        return graft(old_model, current_model).to(current_model.device)
+
+    return old_kind, replace(preprocessing, config=old_model.config), attach_old_head
 
 
-def _loaded_from(model: Any, name: str) -> Checkpoint:
-    """Find the checkpoint that a model was loaded from. It does not record its revision, so its weights tell."""
+def _get_head_bias(model: Any) -> Tensor | None:
+    """Return the bias of the model's last linear layer, if it has one."""
+    linear_layers = [module for module in model.modules() if isinstance(module, nn.Linear)]
+    return linear_layers[-1].bias if linear_layers else None
+
+
+def _find_source_checkpoint(model: Any, name: str) -> Checkpoint:
+    """Find the checkpoint that a model was loaded from. A model does not record its revision, so its weights tell."""
     if Path(name).is_dir():
         return find_checkpoint(name)
     weights = {key: value for key, value in model.base_model.state_dict().items() if isinstance(value, Tensor)}
@@ -87,68 +173,43 @@ def _loaded_from(model: Any, name: str) -> Checkpoint:
 
 
 def on_main(trainer: Any, compute: Callable[[], Result]) -> Result:
-    """What the main process gets, or its error, in every process."""
-    found: list[Any] = [None]
+    """Call `compute` in the main process, and return its result or raise its `InputError` in every process."""
+    outcome: Any = None
     if trainer.accelerator.is_main_process:
         try:
-            found = [compute()]
+            outcome = compute()
         except InputError as error:
-            found = [error]
-    if isinstance(result := broadcast_object_list(found)[0], InputError):
-        raise result
-    return result
+            outcome = error  # The other processes wait for the broadcast, so it cannot be raised yet.
+    (outcome,) = broadcast_object_list([outcome])
+    if isinstance(outcome, InputError):
+        raise outcome
+    return outcome
 
 
-def if_sharded_on_main(trainer: Any, compute: Callable[[], Result]) -> Result:
-    """Under FSDP only the main process is sure to have had the weights. Otherwise each computes for itself."""
+def run_on_main_if_sharded(trainer: Any, compute: Callable[[], Result]) -> Result:
+    """Call `compute` in every process, or only in the main one under FSDP, where no other is sure to have weights."""
     return on_main(trainer, compute) if trainer.is_fsdp_enabled else compute()
 
 
 def check_whole(trainer: Any) -> None:
-    """The old model must be whole in the main process, and FSDP is the only way to part it later."""
-    if trainer.is_deepspeed_enabled or (trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2):
+    """Check that the main process has the whole base model, and that nothing but FSDP2 will shard it later."""
+    uses_fsdp1 = trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2
+    if trainer.is_deepspeed_enabled or uses_fsdp1:
         raise InputError(
             "DeepSpeed and version 1 of FSDP are not supported. Use FSDP's version 2, or the saved checkpoints."
         )
-    if _shards(trainer):
+    if _find_fsdp_modules(trainer):
         raise InputError("FSDP has parted the model already. Do this before the trainer first trains or evaluates.")
 
 
-def _shards(trainer: Any) -> list[Any]:
-    return [each for each in trainer.model.modules() if _is_a(each, "FSDPModule")]
+def _find_fsdp_modules(trainer: Any) -> list[Any]:
+    return [module for module in trainer.model.modules() if _is_instance(module, "FSDPModule")]
 
 
-def _is_a(model: object, name: str) -> bool:
-    """By name, since Sentence Transformers is slow to import."""
-    return any(each.__name__ == name for each in type(model).__mro__)
+def _is_instance(model: object, class_name: str) -> bool:
+    """Do what `isinstance` does, but by the name of the class, since Sentence Transformers is slow to import."""
+    return class_name in _get_class_names(model)
 
 
-def get_base_model(trainer: Any) -> Any:
-    """The Transformers model inside any wrappers. LoRA's layers are part of it."""
-    model = getattr(trainer.model, "_orig_mod", trainer.model)
-    if _is_a(model, "CrossEncoder"):
-        model = model.transformers_model
-    if _is_a(model, "SentenceTransformer") or not hasattr(model, "active_peft_config"):
-        return model
-    if model.active_peft_config.is_prompt_learning:
-        raise InputError("The adapter acts through the prompt, and leaves the weights as they were.")
-    return model.get_base_model()
-
-
-@contextmanager
-def unwrap_model_for_eval(trainer: Any) -> Iterator[Any]:
-    """The model in its own precision, as it was before training wrapped it in autocast."""
-    model = get_base_model(trainer)
-    keep_trainable(model)
-    own = vars(model)
-    wrapped = own.get("forward") if "_original_forward" in own else None
-    with observing(model):
-        if wrapped:
-            own["forward"] = own["_original_forward"]
-        try:
-            yield model
-        finally:
-            if wrapped:
-                own["forward"] = wrapped
-            for each in _shards(trainer):  # Some stay whole after a pass, in wait for a backward one.
-                each.reshard()
+def _get_class_names(model: object) -> list[str]:
+    return [cls.__name__ for cls in type(model).__mro__]
