@@ -1,23 +1,39 @@
-"""What a writer is given, and what it must do."""
+"""The interface of a writer, and the two writers that save a single file of linear layers."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
+import numpy as np
 import xarray as xr
+from safetensors.numpy import save
 
-from pentimento.common import Notice
+from pentimento.common import Notice, write_whole
+from pentimento.common.linear import Readout
+from pentimento.common.saved_heads import heads_dataset, save_heads
 from pentimento.finetuning.models.head import LinearHead
 from pentimento.finetuning.models.weights import Blend, Precision, WeightVersions
 from pentimento.finetuning.pair import CheckpointPair, Job
+from pentimento.finetuning.tasks.embedder import Embedder
+
+MAP_FORMAT_VERSION = 1
+"""The version of the format of `map.safetensors`."""
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """After a repair, `weights` has the chosen `blend` loaded, rounded to `precision` as it was scored.
+    """All that a diagnosis or a repair hands to the writers.
 
-    It is None if no candidate beat the fine-tuned model. A writer may add to `notices`.
+    Attributes:
+        job: The checkpoints and their data.
+        result: The variables of the result.
+        weights: The repaired model, with `blend` loaded and rounded to `precision`, as it was scored. It is None after
+            a diagnosis, and if no candidate beat the fine-tuned model.
+        heads: A classifier's new heads for the old task, by the name of the model that each belongs to.
+        precision: The dtype in which each tensor is to be saved.
+        blend: The selected candidate.
+        notices: What to warn the user of. A writer may add to it.
     """
 
     job: Job
@@ -30,17 +46,66 @@ class Outcome:
 
 
 class Writer(Protocol):
-    """`name` is its file or folder in `--out`, and `label` what the command calls that."""
+    """The code that saves one file or folder in the output folder.
+
+    Attributes:
+        name: The name of the file or folder.
+        label: What the command calls it.
+    """
 
     name: str
     label: str
 
     def may_write(self, kind: str, pair: CheckpointPair) -> bool:
-        """Tell, before any work, whether a job whose result is of this kind may need its place."""
+        """Tell, before any work is done, whether a job with this kind of result may write the file or folder."""
         return kind == "checkpoint_repair"
 
     def applies(self, outcome: Outcome) -> bool:
-        """Tell whether there is anything for it to write."""
+        """Tell whether there is anything to write."""
 
     def write(self, outcome: Outcome, path: Path) -> None:
-        """Write at `path`, which is moved to `--out` once every writer has succeeded."""
+        """Write at `path`, which is moved to the output folder once every writer has succeeded."""
+
+
+class HeadsWriter(Writer):
+    """The writer of a classifier's new heads for the old task."""
+
+    name = "heads.safetensors"
+    label = "Heads"
+
+    def applies(self, outcome: Outcome) -> bool:
+        return bool(outcome.heads)
+
+    def write(self, outcome: Outcome, path: Path) -> None:
+        readouts = {}
+        for name, head in outcome.heads.items():
+            weight = head.weight.float().cpu().numpy()
+            n_classes = len(weight)
+            bias = np.zeros(n_classes) if head.bias is None else head.bias.float().cpu().numpy()
+            readouts[name] = Readout(weight, bias, np.arange(n_classes))
+        save_heads(heads_dataset(readouts), path)
+
+
+class MapWriter(Writer):
+    """The writer of an embedder's map: a linear layer that takes a new query's embedding to the old index."""
+
+    name = "map.safetensors"
+    label = "Map"
+
+    def may_write(self, kind: str, pair: CheckpointPair) -> bool:
+        return isinstance(pair.kind, Embedder) and kind == "checkpoint_diagnosis"
+
+    def applies(self, outcome: Outcome) -> bool:
+        return "map_weight" in outcome.result
+
+    def write(self, outcome: Outcome, path: Path) -> None:
+        result = outcome.result
+        tensors = {
+            "weight": np.ascontiguousarray(result["map_weight"].values, np.float32),
+            "bias": np.ascontiguousarray(result["map_bias"].values, np.float32),
+        }
+        metadata = {
+            "format_version": str(MAP_FORMAT_VERSION),
+            "normalised": "true" if result.attrs["normalised"] else "false",
+        }
+        write_whole(path, save(tensors, metadata))

@@ -1,4 +1,4 @@
-"""What goes beside the weights in the folder of a saved model or adapter."""
+"""Save the tokenizer or processor, and the other files that go beside the weights of a model or an adapter."""
 
 import shutil
 from pathlib import Path
@@ -6,19 +6,31 @@ from pathlib import Path
 from pentimento.finetuning.models.folders import VOCABULARIES
 from pentimento.finetuning.pair import CheckpointPair
 
-_SIDE_FILES = (
+_COMPANION_FILES = (
     ["*processor_config.json"],
     ["chat_template.json"],
     ["tokenizer.json", *VOCABULARIES, "vocab.*", "merges.txt"],
-    ["modules.json", "*sentence_*.json", "[0-9]_*"],
+    ["modules.json", "*sentence_*.json", "[0-9]_*"],  # The modules of Sentence Transformers.
 )
+"""Patterns of the files that `save_pretrained` may leave out. The files of one group must come from one checkpoint."""
 
 
 def save_processor(pair: CheckpointPair, folder: Path) -> None:
-    """With what a processor or Sentence Transformers keeps beside a model, from the first checkpoint that has any."""
+    """Save the fine-tuned model's processor, and copy its companion files, or else the base model's."""
     pair.preprocessing["after"].processor.save_pretrained(folder)
-    for patterns in _SIDE_FILES:
-        if source := pair.after.holding(*patterns) or pair.before.holding(*patterns):
-            for file in (each for pattern in patterns for each in source.glob(pattern)):
-                if not (folder / file.name).exists():
-                    (shutil.copytree if file.is_dir() else shutil.copyfile)(file, folder / file.name)
+    for patterns in _COMPANION_FILES:
+        source_folder = pair.after.holding(*patterns) or pair.before.holding(*patterns)
+        if source_folder is None:
+            continue
+        for pattern in patterns:
+            for source in source_folder.glob(pattern):
+                _copy_if_missing(source, folder / source.name)
+
+
+def _copy_if_missing(source: Path, destination: Path) -> None:
+    if destination.exists():
+        return
+    if source.is_dir():
+        shutil.copytree(source, destination)
+    else:
+        shutil.copyfile(source, destination)

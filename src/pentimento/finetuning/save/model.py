@@ -1,8 +1,9 @@
-"""The repaired model as an ordinary checkpoint, with the fine-tuned model's config, precision and processor."""
+"""Save the repaired model as an ordinary checkpoint, with the fine-tuned model's config, precision and processor."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -19,58 +20,107 @@ from pentimento.finetuning.pair import CheckpointPair
 from pentimento.finetuning.save.base import Outcome, Writer
 from pentimento.finetuning.save.folders import save_processor
 
-_GENERATION, _CHECKED = "generation_config.json", 64
+_GENERATION_CONFIG_NAME = "generation_config.json"
+"""The file in which Transformers keeps the settings for generation."""
+
+_N_CHECKED_POSITIONS = 64
+"""How many positions of each batch are compared after reloading. Each has logits over the whole vocabulary."""
+
+_TOLERANCE_IN_EPS = 4
+"""The relative difference that rounding may cause in the logits, in multiples of the dtype's machine epsilon."""
+
+_MIN_TOLERANCE = 1e-4
+"""The relative difference that is allowed in any dtype. In float32, errors add up to far more than one epsilon."""
 
 
 class ModelWriter(Writer):
-    name, label = "model", "Model"
+    """The writer of the repaired model."""
+
+    name = "model"
+    label = "Model"
 
     def applies(self, outcome: Outcome) -> bool:
         return outcome.weights is not None and not outcome.job.pair.placement.low_rank
 
     def write(self, outcome: Outcome, path: Path) -> None:
-        """The model in memory is given up, so that the saved one can be loaded and held against what was scored."""
-        assert outcome.weights is not None
-        pair, predictor = outcome.job.pair, outcome.weights.predictor
-        batches = [each.probe_batch() for each in (*outcome.job.old, *outcome.job.new)]
-        scored = _logits(predictor, batches[-1:] if pair.turned else batches)
-        outcome.weights.cast(outcome.precision)
+        """Save the model, free it, and check that the saved one gives the same logits when it is loaded."""
+        weights = outcome.weights
+        assert weights is not None
+        job = outcome.job
+        pair = job.pair
+
+        batches = [corpus.probe_batch() for corpus in (*job.old, *job.new)]
+        # If fine-tuning put on a head of another kind, that head can read only the new data.
+        checked_batches = batches[-1:] if pair.turned else batches
+        expected_logits = _compute_logits(weights.predictor, checked_batches)
+
+        weights.cast(outcome.precision)
         try:
             with silence_libraries():
-                _save_weights(predictor, pair.after, outcome.job.new[0].stops, path)
+                _save_weights(weights.predictor, pair.after, job.new[0].stops, path)
                 save_processor(pair, path)
         except SafetensorError as error:
             raise OSError(f"The model could not be written in {path}: {error}") from error
-        outcome.weights.give_up()
+        weights.give_up()
         if pair.dtype != torch.float32:
             restore_unchanged(path, pair.after.folder, pair.dtype)
-        _check_saved(pair, path, batches, scored)
+
+        saved_pair = replace(pair, after=Checkpoint("The repaired model", path, None))
+        logits = _compute_logits(saved_pair.predictor("after", batches[0]), checked_batches)
+        has_same_template = _get_chat_template(saved_pair) == _get_chat_template(pair)
+        if not (_are_close(logits, expected_logits, pair.dtype) and has_same_template):
+            raise InputError("Loaded again, the repaired model is not the one that was scored, so it was not kept.")
 
 
-def _save_weights(predictor: Predictor, tuned: Checkpoint, stops: Sequence[int], folder: Path) -> None:
-    """Transformers refuses to save settings for generation that it loads without complaint, so those go around it."""
-    if not (model := predictor.model).can_generate():
+def _save_weights(predictor: Predictor, finetuned: Checkpoint, stop_token_ids: Sequence[int], folder: Path) -> None:
+    """Save the model with its generation config, which is made to stop at the tokens that end the new data's turns."""
+    model = predictor.model
+    if not model.can_generate():
         predictor.save(folder)
         return
-    own, model.generation_config = model.generation_config, GenerationConfig()
-    if tuned.adapter and (tuned.adapter / _GENERATION).exists():
-        own = GenerationConfig.from_pretrained(tuned.adapter)
-    ends = [own.eos_token_id] if isinstance(own.eos_token_id, int) else own.eos_token_id or []
-    if more := [each for each in dict.fromkeys(stops) if each not in ends]:
-        own.eos_token_id, own._from_model_config = [*ends, *more], False
+
+    generation_config = model.generation_config
+    if finetuned.adapter and (finetuned.adapter / _GENERATION_CONFIG_NAME).exists():
+        generation_config = GenerationConfig.from_pretrained(finetuned.adapter)
+    _add_eos_tokens(generation_config, stop_token_ids)
+
+    # Transformers refuses to save some generation configs that it loads without complaint. So the model is saved with
+    # the default one, and that file is then overwritten.
+    model.generation_config = GenerationConfig()
     predictor.save(folder)
-    own.to_json_file(folder / _GENERATION)
+    generation_config.to_json_file(folder / _GENERATION_CONFIG_NAME)
+
+
+def _add_eos_tokens(generation_config: Any, token_ids: Sequence[int]) -> None:
+    eos_token_ids = generation_config.eos_token_id
+    if isinstance(eos_token_ids, int):
+        eos_token_ids = [eos_token_ids]
+    elif eos_token_ids is None:
+        eos_token_ids = []
+
+    missing = [token_id for token_id in dict.fromkeys(token_ids) if token_id not in eos_token_ids]
+    if missing:
+        generation_config.eos_token_id = [*eos_token_ids, *missing]
+        generation_config._from_model_config = False  # Otherwise Transformers may rebuild it from the model's config.
 
 
 @torch.no_grad()
-def _logits(predictor: Predictor, batches: Sequence[Batch]) -> Tensor:
-    return torch.cat([predictor.head.logits(predictor.hidden_states(each)[-_CHECKED:]).cpu() for each in batches])
+def _compute_logits(predictor: Predictor, batches: Sequence[Batch]) -> Tensor:
+    """Compute the logits at the last scored positions of each batch, on the CPU."""
+    logits = []
+    for batch in batches:
+        hidden_states = predictor.hidden_states(batch)[-_N_CHECKED_POSITIONS:]
+        logits.append(predictor.head.logits(hidden_states).cpu())
+    return torch.cat(logits)
 
 
-def _check_saved(pair: CheckpointPair, folder: Path, batches: Sequence[Batch], scored: Tensor) -> None:
-    saved = replace(pair, after=Checkpoint("The repaired model", folder, None))
-    found = _logits(saved.predictor("after", batches[0]), batches[-1:] if pair.turned else batches)
-    rounding = max(1e-4, 4 * torch.finfo(pair.dtype).eps) * scored.norm()
-    templates = [getattr(each.preprocessing["after"].processor, "chat_template", None) for each in (pair, saved)]
-    if found.shape != scored.shape or not (found - scored).norm() <= rounding or templates[0] != templates[1]:
-        raise InputError("Loaded again, the repaired model is not the one that was scored, so it was not kept.")
+def _are_close(logits: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
+    """Tell whether the logits differ by no more than rounding in `dtype` explains. NaN is never close."""
+    if logits.shape != expected.shape:
+        return False
+    tolerance = max(_MIN_TOLERANCE, _TOLERANCE_IN_EPS * torch.finfo(dtype).eps)
+    return bool((logits - expected).norm() <= tolerance * expected.norm())
+
+
+def _get_chat_template(pair: CheckpointPair) -> Any:
+    return getattr(pair.preprocessing["after"].processor, "chat_template", None)
