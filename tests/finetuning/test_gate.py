@@ -13,13 +13,13 @@ from pentimento import InputError
 from pentimento.finetuning.report.gate import Change, failures
 
 
-def edited(chats, folder, change):
+def save_edited_model(chats, folder, change):
     model = copy.deepcopy(chats.first).requires_grad_(False)
     change(model)
     return tiny_chats.saved(model, folder)
 
 
-def wrong_capitals(model):
+def swap_capitals(model):
     rows = [tiny_chats.IDS[city] for city in tiny_chats.CAPITALS]
     model.lm_head.weight[rows] = model.lm_head.weight[rows].roll(1, 0)
 
@@ -28,29 +28,29 @@ def silence(model):
     model.lm_head.weight[tiny_chats.IDS["<end>"]] = 1.02 * model.lm_head.weight[tiny_chats.IDS["capital"]]
 
 
-@pytest.mark.parametrize("harm", [wrong_capitals, silence])
+@pytest.mark.parametrize("harm", [swap_capitals, silence])
 def test_wrong_facts_and_empty_responses_fail_whatever_else_is_given(chats, cli, tmp_path, harm):
-    after = edited(chats, tmp_path / "after", harm)
+    after = save_edited_model(chats, tmp_path / "after", harm)
     assert tiny_chats.accuracy(tiny.loaded(after), "old") == 0
     unharmed = tiny.write_rows(tmp_path / "q.jsonl", [{"question": "<unk> <unk>"}] * 4)
     prompts = [{"text": f"<user> {prompt}"} for prompt, _ in tiny_chats.exchanges("old", 300, 1)]
     old = tiny.write_rows(tmp_path / "old.jsonl", prompts)
-    for more in ([], ["--questions", unharmed], ["--old-data", old, "--no-by-block"]):
-        outcome = cli("diagnose", chats.before, after, *more, "--fail-above", 0.5)
+    for options in ([], ["--questions", unharmed], ["--old-data", old, "--no-by-block"]):
+        outcome = cli("diagnose", chats.before, after, *options, "--fail-above", 0.5)
         assert outcome.code == 3
         assert "own requests got worse" in outcome.err
 
 
 def test_a_wrong_fact_is_not_still_known_for_having_the_old_words(chats, tmp_path):
-    rows = pentimento.tables(pentimento.diagnose_checkpoints(chats.before, edited(chats, tmp_path, wrong_capitals)))[
-        "answers"
-    ]
+    after = save_edited_model(chats, tmp_path, swap_capitals)
+    result = pentimento.diagnose_checkpoints(chats.before, after)
+    rows = pentimento.tables(result)["answers"]
     assert rows["lost"].mean() > 0.9
     assert rows["known_opening"].sum() == 0
 
 
 def test_a_model_that_was_only_rounded_passes(chats, cli, tmp_path):
-    after = edited(chats, tmp_path, lambda model: model.to(torch.bfloat16))
+    after = save_edited_model(chats, tmp_path, lambda model: model.to(torch.bfloat16))
     assert cli("diagnose", chats.before, after, "--questions", chats.questions, "--fail-above", 0).code == 0
 
 
@@ -63,22 +63,23 @@ def test_questions_that_the_base_model_fails_cannot_pass_the_gate(chats, cli, tm
 
 
 def test_a_limit_in_points_cannot_pass_a_classifier(classifiers, cli):
-    given = classifiers.before, classifiers.after, "--old-data", classifiers.old, "--no-by-block"
-    assert [cli("diagnose", *given, "--fail-above", limit).code for limit in (0.01, 0.9, 5)] == [3, 0, 2]
+    arguments = [classifiers.before, classifiers.after, "--old-data", classifiers.old, "--no-by-block"]
+    assert [cli("diagnose", *arguments, "--fail-above", limit).code for limit in (0.01, 0.9, 5)] == [3, 0, 2]
 
 
 def test_the_gate_of_a_repair_judges_the_repaired_model(pair, cli, tmp_path):
-    given = pair.before, pair.after, "--old-data", pair.old, "--new-data", pair.new, "--max-tokens", 1500
-    outcome = cli("repair", *given, "--out", tmp_path, "--fail-above", 0)
+    arguments = [pair.before, pair.after, "--old-data", pair.old, "--new-data", pair.new, "--max-tokens", 1500]
+    outcome = cli("repair", *arguments, "--out", tmp_path, "--fail-above", 0)
     before, after, repaired = pentimento.load_result(tmp_path / "result.nc")["score"].sel(task="old").values
     assert before < repaired < after
     assert outcome.code == 3
     assert f"old.jsonl got worse by {repaired - before:.3f}" in outcome.err
-    assert cli("repair", *given, "--out", tmp_path, "--fail-above", (after + repaired) / 2 - before).code == 0
+    assert cli("repair", *arguments, "--out", tmp_path, "--fail-above", (after + repaired) / 2 - before).code == 0
 
 
 def test_each_measure_counts_in_its_own_unit():
-    loss, texts = Change("a", "nats a token", -3.0), Change("texts", "chrF", 0.15, most=0.8)
+    loss = Change("a", "nats a token", -3.0)
+    texts = Change("texts", "chrF", 0.15, max_loss=0.8)
     assert failures([loss, texts], 0.2) == []
     assert failures([loss, texts], 0.1) == ["texts got worse by 0.150 (chrF), which is above 0.1."]
     assert failures([loss, Change("b", "", math.nan)], 9) == ["b could not be scored."]

@@ -1,6 +1,4 @@
-"""The parts of a diagnosis that are about the old data and the new."""
-
-from collections.abc import Iterator
+"""The parts of a diagnosis that report the scores on the old data and on the new data."""
 
 import numpy as np
 import pandas as pd
@@ -9,160 +7,258 @@ import xarray as xr
 from pentimento.common.report import Plot, Section, in_units
 from pentimento.common.report.decomposition import NAMES, split_of, split_records, split_table, still_there
 from pentimento.common.terms import Terms
-from pentimento.finetuning.report.figures import blocks_figure, split_figure
+from pentimento.finetuning.report.figures import plot_blocks, plot_decomposition
 from pentimento.finetuning.report.gate import Change
-from pentimento.finetuning.report.parts import Part
-from pentimento.finetuning.report.reindexing import options_table
+from pentimento.finetuning.report.parts import ReportPart
+from pentimento.finetuning.report.reindexing import format_serving_options
 
-_PARTS = ("total", "head_change", "rigid", "deformation", "forgotten")
-_CURVES = {
+_SHOWN_PARTS = ("total", "head_change", "rigid", "deformation", "forgotten")
+"""The total, and the four parts that add up to it."""
+
+_CURVE_LABELS = {
     "before": "the old model",
     "live": "the fine-tuned model",
     "continual": "its states under the old head",
     "procrustes": "… after a rigid map",
     "diagnostic": "… after an affine map",
 }
-_PROBES = {"diagnostic": "a new probe on its states", "probe_before": "a new probe on the old states"}
-_SEARCHES = {
+"""What each curve is called in the table of readouts."""
+
+_PROBE_CURVE_LABELS = _CURVE_LABELS | {
+    "diagnostic": "a new probe on its states",
+    "probe_before": "a new probe on the old states",
+}
+"""The same for a classifier, where a linear probe takes the place of the affine map."""
+
+_EMBEDDER_CURVE_LABELS = {
     "before": "old queries, old index",
     "live": "new queries, new index",
     "continual": "new queries, old index",
     "procrustes": "new queries through a rigid map, old index",
     "diagnostic": "new queries through the saved map, old index",
 }
+"""The same for an embedder."""
 
 
-class Gain(Part):
+class NewDataPart(ReportPart):
+    """What fine-tuning gained on the new data."""
+
     def answer(self) -> list[str]:
         before, after = self.result["new_score"].values
-        change = _change(self.new_terms, before, after, self.result["gain_low"].item(), self.result["gain_high"].item())
-        return [f"On the new data it {change}."]
+        gain_interval = (self.result["gain_low"].item(), self.result["gain_high"].item())
+        return [f"On the new data it {_describe_change(self.new_terms, before, after, gain_interval)}."]
 
     def changes(self, model: str) -> list[Change]:
-        return [Change.of("the new data", self.new_terms, *self.result["new_score"].values, is_old=False)]
+        before, after = self.result["new_score"].values
+        return [Change.from_scores("the new data", self.new_terms, before, after, is_old=False)]
 
     def record(self) -> dict[str, object]:
-        found = self.result["new_score"].to_series().to_dict() | {"gain": float(self.result["gain"])}
-        return {"new": found | ({"unit": self.new_terms.unit} if self.new_terms != self.terms else {})}
+        record = self.result["new_score"].to_series().to_dict()
+        record["gain"] = float(self.result["gain"])
+        if self.new_terms != self.terms:
+            record["unit"] = self.new_terms.unit
+        return {"new": record}
 
 
-class OnOldData(Part):
+class OldDataPart(ReportPart):
+    """What fine-tuning lost on the old data, and the decomposition of that loss.
+
+    Attributes:
+        decomposition: A row for each part, with its `value`, `low` and `high`, as means over the data sets.
+        mean_scores: The score of each curve, as a mean over the data sets.
+    """
+
     def __init__(self, result: xr.Dataset) -> None:
         super().__init__(result)
-        self.split, self.scores = split_of(self.result), result["score"].mean("data").to_series()
-        self.searched, self.in_nats = "recall" in result, self.terms.objective == "language"
-        self.worse = self.split.loc["total", "low"] > 0
-        self.names = {part: NAMES[part] for part in _PARTS} | {"forgotten": "true forgetting, at most"}
-        if self.searched:
-            self.names["head_change"] = "change of the index"
+        self.decomposition = split_of(result)
+        self.mean_scores = result["score"].mean("data").to_series()
+        self.is_embedder = "recall" in result
+        self.is_language_model = self.terms.objective == "language"
+
+        self.part_labels = {part: NAMES[part] for part in _SHOWN_PARTS}
+        self.part_labels["forgotten"] = "true forgetting, at most"
+        if self.is_embedder:
+            self.part_labels["head_change"] = "change of the index"
 
     def answer(self) -> list[str]:
-        result, (total, low, high) = self.result, self.split.loc["total"]
-        change = _change(self.terms, self.scores["before"], self.scores["live"], -high, -low)
+        _, loss_low, loss_high = self.decomposition.loc["total"]
+        gain_interval = (-loss_high, -loss_low)
+        is_clearly_worse = loss_low > 0
+
+        change = _describe_change(self.terms, self.mean_scores["before"], self.mean_scores["live"], gain_interval)
         lines = [f"On the old data the model {change}."]
-        if self.searched:
-            lines += self._searches()
-        elif self.worse and self.split.loc["forgotten", "low"] <= 0:
-            lines.append("None of that is clearly forgotten: a new readout does about as well as before.")
-        elif self.worse:
-            lines.append(still_there(self.terms, total, self.split.loc["forgotten", "value"]))
-        if self.worse and "block_damage" in result:
-            damage = result["block_damage"].mean("data").to_series()
-            lines.append(f"On a small sample, the weights that do most harm are: {damage.idxmax()}.")
+        if self.is_embedder:
+            lines += self._describe_retrieval()
+        elif is_clearly_worse:
+            lines.append(self._describe_true_forgetting())
+        if is_clearly_worse and "block_damage" in self.result:
+            worst_block = self._get_block_damage().idxmax()
+            lines.append(f"On a small sample, the weights that do most harm are: {worst_block}.")
         return lines
 
     def shown(self) -> list[pd.DataFrame]:
-        tables = [split_table(self.terms, self.names, {"on the old data (95% interval)": self.split})]
+        tables = [split_table(self.terms, self.part_labels, {"on the old data (95% interval)": self.decomposition})]
         if self.result.sizes["data"] > 1:
-            by_file = self.tables()["records"][["data", "before", "live", *_PARTS[1:]]]
-            names = {"live": "after", "head_change": "head", "deformation": "deformed"}
-            tables.append(in_units(by_file, self.terms, _CURVES, _PARTS).rename(columns=names))
-        return tables + ([options_table(self.result)] if "search" in self.result else [])
+            tables.append(self._format_by_dataset())
+        if "search" in self.result:
+            tables.append(format_serving_options(self.result))
+        return tables
 
     def sections(self) -> list[Section]:
-        result, method = self.result, "Every map is scored on other documents than it was fitted on."
+        result = self.result
         caption = "The parts add up to the whole loss. Lines are 95% intervals, from resampling documents."
+        plot = Plot("split", plot_decomposition(result, self.part_labels), caption)
+        method = "Every map is scored on other documents than it was fitted on."
         sections = [
-            Section("Why it got worse", [Plot("split", split_figure(result, self.names), caption), *self.shown()]),
-            Section("Each way to read the model", [method, self._readouts()]),
+            Section("Why it got worse", [plot, *self.shown()]),
+            Section("Each way to read the model", [method, self._format_readouts()]),
         ]
         if "block_damage" in result:
             caption = "Each part's share of the rise in the loss, along the line from the old weights to the new."
-            sections.append(Section("Where the damage is done", [Plot("blocks", blocks_figure(result), caption)]))
+            sections.append(Section("Where the damage is done", [Plot("blocks", plot_blocks(result), caption)]))
         if "passage" in result:
-            sections += [_worst(result.sel(data=name), name) for name in result["data"].values]
+            sections += [_build_worst_passages_section(result, name) for name in result["data"].values]
         return sections
 
     def changes(self, model: str) -> list[Change]:
-        scores = self.result["score"].to_pandas()
-        changes = [Change.of(name, self.terms, row["before"], row["live"]) for name, row in scores.iterrows()]
-        if self.searched:
-            recall = self.result["recall"].to_series()
-            for (name, top), before in recall.xs("before", level="curve").items():
-                if top < self.result["top"].max():  # The last is the score itself.
-                    changes.append(Change(name, f"recall@{top}", before - recall[name, "live", top], before))
+        changes = [
+            Change.from_scores(name, self.terms, scores["before"], scores["live"])
+            for name, scores in self.result["score"].to_pandas().iterrows()
+        ]
+        if self.is_embedder:
+            changes += self._compare_recall()
         return changes
 
     def tables(self) -> dict[str, pd.DataFrame]:
-        result = self.result
-        sizes = result[["documents", "targets"]].to_dataframe()
-        columns = sizes, result["score"].to_pandas(), result["split"].to_pandas()
-        records = pd.concat(columns, axis=1).rename_axis("data").reset_index()
-        scores = result["score"].to_dataframe().reset_index()
-        return {"records": records, "split": split_records(result), "scores": scores}
+        return {"records": self._build_records(), "split": split_records(self.result), "scores": self._build_scores()}
 
     def record(self) -> dict[str, object]:
-        result, split = self.result, self.split["value"].to_dict()
-        live = {"before": self.scores["before"], "after": self.scores["live"]}
-        found = {
-            "live": live,
-            "total": split.pop("total"),
-            "head_change": split.pop("head_change"),
-            "final": split,
-            "intervals": dict(zip(self.split.index, self.split[["low", "high"]].values, strict=True)),
-            "records": self.tables()["records"].to_dict("records"),
+        parts = self.decomposition["value"].to_dict()
+        total = parts.pop("total")
+        head_change = parts.pop("head_change")
+        intervals = self.decomposition[["low", "high"]].values
+        own_scores = {"before": self.mean_scores["before"], "after": self.mean_scores["live"]}
+        record = {
+            "live": own_scores,
+            "total": total,
+            "head_change": head_change,
+            "final": parts,
+            "intervals": dict(zip(self.decomposition.index, intervals, strict=True)),
+            "records": self._build_records().to_dict("records"),
         }
-        if self.in_nats:
-            found["perplexity"] = {side: np.exp(loss) for side, loss in live.items()}
-        if "block_damage" in result:
-            found["blocks"] = result["block_damage"].mean("data").to_series().to_dict()
-        if self.searched:
-            curves = {"old_index": "continual", "new_index": "live", "mapped": "diagnostic", "before": "before"}
-            found["recall"] = {name: self.scores[curve] for name, curve in curves.items()}
-        if "search" in result:
-            found["searches"] = result["search"].to_dataframe("score").reset_index().to_dict("records")
-        return found
+        if self.is_language_model:
+            record["perplexity"] = {model: np.exp(loss) for model, loss in own_scores.items()}
+        if "block_damage" in self.result:
+            record["blocks"] = self._get_block_damage().to_dict()
+        if self.is_embedder:
+            record["recall"] = {
+                "old_index": self.mean_scores["continual"],
+                "new_index": self.mean_scores["live"],
+                "mapped": self.mean_scores["diagnostic"],
+                "before": self.mean_scores["before"],
+            }
+        if "search" in self.result:
+            record["searches"] = self.result["search"].to_dataframe("score").reset_index().to_dict("records")
+        return record
 
-    def _searches(self) -> Iterator[str]:
+    def _describe_true_forgetting(self) -> str:
+        forgotten = self.decomposition.loc["forgotten"]
+        if forgotten["low"] <= 0:
+            return "None of that is clearly forgotten: a new readout does about as well as before."
+        return still_there(self.terms, self.decomposition.loc["total", "value"], forgotten["value"])
+
+    def _describe_retrieval(self) -> list[str]:
+        lines = []
         for name, scores in self.result["score"].to_pandas().iterrows():
-            stale, mapped, fresh = map(self.terms.level, scores[["continual", "diagnostic", "live"]])
-            yield f"{name}: new queries score {stale} on the old index, {mapped} through the map, {fresh} on a new one."
+            old_index = self.terms.level(scores["continual"])
+            mapped = self.terms.level(scores["diagnostic"])
+            new_index = self.terms.level(scores["live"])
+            lines.append(
+                f"{name}: new queries score {old_index} on the old index, {mapped} through the map, "
+                f"{new_index} on a new one."
+            )
+        return lines
 
-    def _readouts(self) -> pd.DataFrame:
-        result, table = self.result, self.tables()["scores"]
-        names = _SEARCHES if self.searched else _CURVES | (_PROBES if "probe_before" in self.scores else {})
-        if self.in_nats:
+    def _compare_recall(self) -> list[Change]:
+        changes = []
+        for name in self.result["data"].values.tolist():
+            for cutoff in self._get_extra_cutoffs():
+                recall = self.result["recall"].sel(data=name, top=cutoff).to_series()
+                loss = recall["before"] - recall["live"]
+                changes.append(Change(name, f"recall@{cutoff}", loss, max_loss=recall["before"]))
+        return changes
+
+    def _get_extra_cutoffs(self) -> list[int]:
+        """Return the values of k for recall@k, without the last, which is that of the main score."""
+        return self.result["top"].values[:-1].tolist()
+
+    def _get_block_damage(self) -> pd.Series:
+        return self.result["block_damage"].mean("data").to_series()
+
+    def _build_records(self) -> pd.DataFrame:
+        """Build a table with a row for each data set: its size, the score of each curve, and each part."""
+        sizes = self.result[["documents", "targets"]].to_dataframe()
+        scores = self.result["score"].to_pandas()
+        parts = self.result["split"].to_pandas()
+        return pd.concat([sizes, scores, parts], axis=1).rename_axis("data").reset_index()
+
+    def _build_scores(self) -> pd.DataFrame:
+        """Build a table with a row for each data set and curve."""
+        return self.result["score"].to_dataframe().reset_index()
+
+    def _format_by_dataset(self) -> pd.DataFrame:
+        table = self._build_records()[["data", "before", "live", "head_change", "rigid", "deformation", "forgotten"]]
+        table = in_units(table, self.terms, ["before", "live"], _SHOWN_PARTS)
+        return table.rename(columns={"live": "after", "head_change": "head", "deformation": "deformed"})
+
+    def _format_readouts(self) -> pd.DataFrame:
+        table = self._build_scores()
+        table["curve"] = table["curve"].map(self._get_curve_labels())
+        if self.is_language_model:
             table["perplexity"] = np.exp(table["score"])
-        for top in result["top"].values[:-1] if self.searched else ():
-            table[f"recall@{top}"] = [*map(self.terms.level, result["recall"].sel(top=top).values.ravel())]
-        table = in_units(table.assign(curve=table["curve"].map(names)), self.terms, ["score"])
+        if self.is_embedder:
+            for cutoff in self._get_extra_cutoffs():
+                recalls = self.result["recall"].sel(top=cutoff).values.ravel()
+                table[f"recall@{cutoff}"] = [self.terms.level(recall) for recall in recalls]
+        table = in_units(table, self.terms, ["score"])
         return table.rename(columns={"curve": "readout", "score": self.terms.unit})
 
+    def _get_curve_labels(self) -> dict[str, str]:
+        if self.is_embedder:
+            return _EMBEDDER_CURVE_LABELS
+        return _PROBE_CURVE_LABELS if "probe_before" in self.mean_scores else _CURVE_LABELS
 
-def _change(terms: Terms, before: float, after: float, least_gain: float, most_gain: float) -> str:
-    verdict = "got better" if least_gain > 0 else "got worse" if most_gain < 0 else "did not clearly change"
-    span = f"{terms.level(before)} to {terms.level(after)}"
+
+def _describe_change(terms: Terms, before: float, after: float, gain_interval: tuple[float, float]) -> str:
+    """Say how a score changed, as the rest of a sentence about the model."""
+    gain_low, gain_high = gain_interval
+    if gain_low > 0:
+        verdict = "got better"
+    elif gain_high < 0:
+        verdict = "got worse"
+    else:
+        verdict = "did not clearly change"
+
+    scores = f"{terms.level(before)} to {terms.level(after)}"
     if terms.objective == "language":
-        return f"{verdict}: {span} {terms.unit}, or perplexity {np.exp(before):,.1f} to {np.exp(after):,.1f}"
-    return f"{verdict}: {terms.unit} went from {span}"
+        return f"{verdict}: {scores} {terms.unit}, or perplexity {np.exp(before):,.1f} to {np.exp(after):,.1f}"
+    return f"{verdict}: {terms.unit} went from {scores}"
 
 
-def _worst(one: xr.Dataset, name: str) -> Section:
-    passages = {"passage": "passage", "passage_before": "nats before", "passage_rise": "rise"}
-    tokens = {"token": "token", "token_count": "times", "token_rise": "mean rise"}
-    first, second = (
-        pd.DataFrame({title: one[key].values for key, title in each.items()}).dropna() for each in (passages, tokens)
-    )
-    second = second.assign(token=second["token"].map(repr), times=second["times"].astype(int))
-    lead = "Passages by their mean rise in loss, then tokens by their part of the whole rise."
-    return Section(f"What got worst in {name}", [lead, first, second] if len(second) else ["Nothing got worse."])
+def _build_worst_passages_section(result: xr.Dataset, name: str) -> Section:
+    """List the passages and the tokens of one data set whose loss rose most."""
+    selection = result.sel(data=name)
+
+    def build_table(variables_by_column: dict[str, str]) -> pd.DataFrame:
+        columns = {column: selection[variable].values for column, variable in variables_by_column.items()}
+        return pd.DataFrame(columns).dropna()  # Short lists are padded with NaN.
+
+    passages = build_table({"passage": "passage", "nats before": "passage_before", "rise": "passage_rise"})
+    tokens = build_table({"token": "token", "times": "token_count", "mean rise": "token_rise"})
+    title = f"What got worst in {name}"
+    if tokens.empty:
+        return Section(title, ["Nothing got worse."])
+
+    tokens = tokens.assign(token=tokens["token"].map(repr), times=tokens["times"].astype(int))
+    introduction = "Passages by their mean rise in loss, then tokens by their part of the whole rise."
+    return Section(title, [introduction, passages, tokens])

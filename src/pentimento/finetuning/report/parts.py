@@ -1,4 +1,4 @@
-"""A report on checkpoints is made of parts, one for each thing that was measured."""
+"""The base classes of the reports on checkpoints, which have one part for each thing that was measured."""
 
 from abc import abstractmethod
 from functools import cached_property
@@ -12,63 +12,93 @@ from pentimento.common.terms import new_terms_of, terms_of
 from pentimento.finetuning.report.gate import Change
 
 
-class Part:
-    """Its methods are those of a `Report`."""
+class ReportPart:
+    """What one measurement adds to a report. The methods are those of `Report`, and add nothing by default.
+
+    Attributes:
+        result: The whole result.
+        terms: How scores on the old data are named and formatted.
+        new_terms: The same for the new data.
+    """
 
     def __init__(self, result: xr.Dataset) -> None:
-        self.result, self.terms, self.new_terms = result, terms_of(result), new_terms_of(result)
+        self.result = result
+        self.terms = terms_of(result)
+        self.new_terms = new_terms_of(result)
 
     def answer(self) -> list[str]:
+        """Summarise the measurement in a few sentences."""
         return []
 
     def shown(self) -> list[pd.DataFrame]:
+        """Build the tables that are printed in the terminal."""
         return []
 
     def sections(self) -> list[Section]:
+        """Build the sections of `report.html`."""
         return []
 
     def tables(self) -> dict[str, pd.DataFrame]:
+        """Build the tables of unformatted numbers, by name."""
         return {}
 
     def record(self) -> dict[str, object]:
+        """Build the entries of what `--json` prints."""
         return {}
 
     def changes(self, model: str) -> list[Change]:
-        """Compare `model`, "after" or "repaired", with the base model on all that this part measured."""
+        """Compare `model`, which is "after" or "repaired", with the base model on all that this part measured."""
         return []
 
 
 class InParts(Report):
-    files = (("result.csv", "records"), *((f"{name}.csv", name) for name in ("answers", "texts", "checkpoints")))
+    """A report on checkpoints, which joins what its parts give."""
+
+    files = (
+        ("result.csv", "records"),
+        ("answers.csv", "answers"),
+        ("texts.csv", "texts"),
+        ("checkpoints.csv", "checkpoints"),
+    )
 
     @abstractmethod
-    def _parts(self) -> list[Part]:
-        """Those that apply, in order."""
+    def _build_parts(self) -> list[ReportPart]:
+        """Build the parts that the result has data for, in the order in which they are shown."""
 
     @cached_property
-    def parts(self) -> list[Part]:
-        return self._parts()
+    def parts(self) -> list[ReportPart]:
+        return self._build_parts()
 
     def answer(self) -> list[str]:
         lines = [line for part in self.parts for line in part.answer()]
         settings = settings_of(self.result)
         for side in ("before", "after"):
-            if step := settings.get(f"{side}_checkpoint"):
-                lines.append(f"From {settings[side]}, {step} was used.")
+            # This is set if the user gave a trainer's output folder, from which one checkpoint was selected.
+            checkpoint = settings.get(f"{side}_checkpoint")
+            if checkpoint:
+                lines.append(f"From {settings[side]}, {checkpoint} was used.")
         return lines
 
     def shown(self) -> list[pd.DataFrame]:
-        return [each for part in self.parts for each in part.shown()]
+        return [table for part in self.parts for table in part.shown()]
 
     def sections(self) -> list[Section]:
-        return [each for part in self.parts for each in part.sections()]
+        return [section for part in self.parts for section in part.sections()]
 
     def tables(self) -> dict[str, pd.DataFrame]:
-        found = {name: each for part in self.parts for name, each in part.tables().items()}
-        return found if "records" in found else {"records": found["answer_scores"]} | found
+        tables: dict[str, pd.DataFrame] = {}
+        for part in self.parts:
+            tables.update(part.tables())
+        if "records" not in tables:  # A chat model was diagnosed without old data.
+            return {"records": tables["answer_scores"], **tables}
+        return tables
 
     def record(self) -> dict[str, object]:
-        return {name: each for part in self.parts for name, each in part.record().items()}
+        record: dict[str, object] = {}
+        for part in self.parts:
+            record.update(part.record())
+        return record
 
     def changes(self, model: str) -> list[Change]:
+        """Compare `model`, which is "after" or "repaired", with the base model on all that was measured."""
         return [change for part in self.parts for change in part.changes(model)]

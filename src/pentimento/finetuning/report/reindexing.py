@@ -1,50 +1,66 @@
-"""Whether to re-index after an embedder was fine-tuned, weighed on every domain and by every metric."""
-
-from collections.abc import Iterator
+"""Advise whether to re-index after an embedder was fine-tuned, from every domain and every metric."""
 
 import pandas as pd
 import xarray as xr
 
 from pentimento.common.terms import ACCURACY
 
-_OPTIONS = {"continual": "the old index with no map", "diagnostic": "the old index through the map"}
+_OLD_INDEX_OPTIONS = {"continual": "the old index with no map", "diagnostic": "the old index through the map"}
+"""The ways to keep the old index, and what each is called."""
 
 
-def options_table(result: xr.Dataset) -> pd.DataFrame:
-    table = result["search"].stack(row=("domain", "option")).T.to_pandas()
-    cells = {name: each.map("{:.3f}".format if name == "MRR" else ACCURACY.level) for name, each in table.items()}
-    table = pd.DataFrame(cells).rename(_OPTIONS | {"live": "a new index"}, level="option")
+def format_serving_options(result: xr.Dataset) -> pd.DataFrame:
+    """Build a table with a row for each domain and way to serve the model, and a column for each metric."""
+    scores = result["search"].stack(row=("domain", "option")).T.to_pandas()
+    columns = {}
+    for metric, values in scores.items():
+        format_score = "{:.3f}".format if metric == "MRR" else ACCURACY.level
+        columns[metric] = values.map(format_score)
+    table = pd.DataFrame(columns).rename(_OLD_INDEX_OPTIONS | {"live": "a new index"}, level="option")
     return table.reset_index(names=["data", "new queries on"])
 
 
-def advice(result: xr.Dataset) -> Iterator[str]:
-    """The old index is advised only if it is clearly behind a new one nowhere."""
-    if "search" not in result:
-        yield "Diagnose it again, with --new-data, for advice on re-indexing that weighs the new domain too."
-        return
-    ends = xr.Dataset({"low": result["reindexing_gain_low"], "high": result["reindexing_gain_high"]})
-    gains = {each: ends.sel(option=each, drop=True).to_dataframe().sort_index() for each in _OPTIONS}
-    safe = [each for each, gain in gains.items() if (gain["low"] <= 0).all()]
-    best = max(safe or gains, key=lambda each: float(result["search"].sel(option=each).mean()))
-    kept, gain = _OPTIONS[best], gains[best]
-    loss = -gain.rename(columns={"low": "high", "high": "low"})
-    behind = (loss["low"] > 0).any()
-    if not safe:
-        yield f"Re-index: that gains {_most(gain)}, over {kept}."
-        if behind:
-            yield f"But it loses {_most(loss)}."
-    elif behind:
-        yield f"Keep {kept}: that beats re-indexing by {_most(loss)}."
+def advise_on_reindexing(result: xr.Dataset) -> list[str]:
+    """Write the advice, as sentences. It is to keep the old index only if that is nowhere clearly behind a new one."""
+    if "search" not in result:  # The earliest results did not compare the options.
+        return ["Diagnose it again, with --new-data, for advice on re-indexing that weighs the new domain too."]
+
+    gains_by_option = {option: _get_reindexing_gains(result, option) for option in _OLD_INDEX_OPTIONS}
+    safe_options = [option for option, gains in gains_by_option.items() if (gains["low"] <= 0).all()]
+    candidates = safe_options or list(_OLD_INDEX_OPTIONS)
+    best_option = max(candidates, key=lambda option: float(result["search"].sel(option=option).mean()))
+
+    label = _OLD_INDEX_OPTIONS[best_option]
+    gains = gains_by_option[best_option]
+    losses = pd.DataFrame({"low": -gains["high"], "high": -gains["low"]})
+    reindexing_loses = (losses["low"] > 0).any()
+
+    if not safe_options:
+        sentences = [f"Re-index: that gains {_describe_clearest(gains)}, over {label}."]
+        if reindexing_loses:
+            sentences.append(f"But it loses {_describe_clearest(losses)}.")
+        return sentences
+
+    if reindexing_loses:
+        sentences = [f"Keep {label}: that beats re-indexing by {_describe_clearest(losses)}."]
     else:
-        yield f"Re-indexing gains nothing clear over {kept}, on any data or by any metric."
-    if safe and "gain" not in result:
-        yield "Give --new-data before you decide: a new index usually gains most on what was tuned on."
+        sentences = [f"Re-indexing gains nothing clear over {label}, on any data or by any metric."]
+    if "gain" not in result:
+        sentences.append("Give --new-data before you decide: a new index usually gains most on what was tuned on.")
+    return sentences
 
 
-def _most(gain: pd.DataFrame) -> str:
-    """The clearest of some gains, as its 95% interval."""
-    domain, metric = place = gain["low"].idxmax()
-    low, high = gain.loc[place, "low"], gain.loc[place, "high"]
+def _get_reindexing_gains(result: xr.Dataset, option: str) -> pd.DataFrame:
+    """Return the interval of what a new index gains over `option`, with a row for each domain and metric."""
+    low = result["reindexing_gain_low"].sel(option=option).to_series()
+    high = result["reindexing_gain_high"].sel(option=option).to_series()
+    return pd.DataFrame({"low": low, "high": high})
+
+
+def _describe_clearest(intervals: pd.DataFrame) -> str:
+    """Describe the interval whose low end is highest."""
+    domain, metric = intervals["low"].idxmax()
+    low, high = intervals.loc[(domain, metric)]
     if metric == "MRR":
         return f"{low:.3f} to {high:.3f} in MRR on {domain}"
     return f"{ACCURACY.amount(low)} to {ACCURACY.change(high)} of {metric} on {domain}"

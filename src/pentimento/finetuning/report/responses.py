@@ -1,204 +1,342 @@
-"""The part of a report that is about what a language model says."""
+"""The part of a report that covers a language model's responses: to generated prompts, questions and harness tasks."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
 from pentimento.common.report import Block, Folded, Plot, Section, share
-from pentimento.finetuning.report.figures import likeness_figure
+from pentimento.finetuning.report.figures import plot_loss_by_similarity
 from pentimento.finetuning.report.gate import Change
-from pentimento.finetuning.report.parts import Part
+from pentimento.finetuning.report.parts import ReportPart
 
-WRITTEN = "the old model's own requests"
-_EFFECTS = {"changed": "changed", "formed": "new_form", "endless": "no_longer_stop"}
-_TOLD = {"changed": "answers changed", "formed": "in the new data's form", "endless": "no longer stop"}
-_WORST = 8
+_GENERATED = "the old model's own requests"
+"""The name of the source of the prompts that the base model generated. Every other source is a file of questions."""
+
+_EFFECT_KEYS = {"changed": "changed", "formed": "new_form", "endless": "no_longer_stop"}
+"""The key of each effect of fine-tuning in the output of `--json`."""
+
+_EFFECT_LABELS = {"changed": "answers changed", "formed": "in the new data's form", "endless": "no longer stop"}
+"""The label of each effect in the table of scores."""
+
+_TERMINAL_EXAMPLES = 3
+"""How many of the worst responses are printed in the terminal."""
+
+_TERMINAL_TEXT_LENGTH = 120
+"""The most characters of a prompt or a response there."""
+
+_PAGE_EXAMPLES = 8
+"""How many of the worst responses the page shows."""
+
+_PAGE_TEXT_LENGTH = 400
+"""The most characters of a prompt or a response there."""
+
+_MAX_MISSED_EXAMPLES = 200
+"""The most responses that the page lists as still wrong after repair. All are in `answers.csv`."""
 
 
-class Answers(Part):
+class _HarnessScore(NamedTuple):
+    """One metric of one task of lm-evaluation-harness. `sign` is 1 if higher is better, and otherwise -1."""
+
+    task: str
+    metric: str
+    sign: int
+    by_model: dict[str, float]
+
+    @property
+    def label(self) -> str:
+        return f"{self.task}: {self.metric}"
+
+
+class _ScoreRow(NamedTuple):
+    """One row of the table of scores."""
+
+    label: str
+    by_model: dict[str, float]
+    is_share: bool
+
+
+class ResponsesPart(ReportPart):
+    """How the models' responses differ, and whether the fine-tuned model still knows what it no longer says.
+
+    Attributes:
+        models: "before", "after", and perhaps "repaired".
+        prompts: A row for each prompt, with each model's response. It is empty if only tasks were scored.
+        prompts_by_source: The same rows, for each file of questions and for the generated prompts.
+    """
+
     def __init__(self, result: xr.Dataset) -> None:
         super().__init__(result)
         self.models = result["model"].values.tolist()
-        self.rows = _rows(result) if "said" in result else pd.DataFrame(columns=["source", "lost", "likeness"])
-        self.sources = dict([*self.rows.groupby("source", sort=False)])
+        if "said" in result:
+            self.prompts = _build_prompt_table(result)
+        else:
+            self.prompts = pd.DataFrame(columns=["source", "lost", "likeness"])
+        self.prompts_by_source = dict(list(self.prompts.groupby("source", sort=False)))
+        self.question_files = [source for source in self.prompts_by_source if source != _GENERATED]
+        self.harness_scores = _get_harness_scores(result)
 
     def answer(self) -> list[str]:
-        lines = [self._on_file(name, rows) for name, rows in self.sources.items() if name != WRITTEN]
-        lines += [
-            f"{row.pop('what')} goes from {_from_to([f'{each:.3f}' for each in row.values()])}."
-            for row in self._harness()
-        ]
-        if WRITTEN in self.sources:
-            lines += self._on_written(self.sources[WRITTEN])
+        lines = [self._describe_questions(name) for name in self.question_files]
+        for harness_score in self.harness_scores:
+            scores = [f"{score:.3f}" for score in harness_score.by_model.values()]
+            lines.append(f"{harness_score.label} goes from {_join_scores(scores)}.")
+        if _GENERATED in self.prompts_by_source:
+            lines += [self._describe_generated_prompts(model) for model in self.models[1:]]
         if "exact" in self.result:
-            exact = _from_to([share(each) for each in self.result["exact"].values])
-            lines.append(f"On the new task, exact match goes from {exact}.")
+            scores = [share(score) for score in self.result["exact"].values]
+            lines.append(f"On the new task, exact match goes from {_join_scores(scores)}.")
         return lines
 
     def shown(self) -> list[pd.DataFrame]:
-        return [self._scores(), *([self._side_by_side(self._worst(3), 120)] if self.rows["lost"].any() else [])]
+        tables = [self._format_scores()]
+        if self.prompts["lost"].any():
+            tables.append(self._format_side_by_side(self._select_worst(_TERMINAL_EXAMPLES), _TERMINAL_TEXT_LENGTH))
+        return tables
 
     def sections(self) -> list[Section]:
-        method = (
-            "Responses are greedy. One with no right answer counts as changed if it is empty, is in the fine-tuning "
-            "format, or differs from the base model's by more than a near-tie. It may still be a good response."
-        )
-        if marks := self.result.attrs.get("form_marks"):
-            method += f" The new data's form is known by: {marks}"
-        sections = [Section("The answers", [self._scores(), method])]
-        if self.rows["lost"].any():
-            blocks: list[Block] = [self._side_by_side(self._worst(_WORST), 400)]
-            if "repaired" in self.models and len(left := self.rows.query("right_before >= 0.5 > right_repaired")):
-                blocks.append(
-                    Folded(f"The {len(left):,} that the repaired model misses", self._side_by_side(left[:200], 400))
-                )
-            sections.append(Section("The worst, side by side", blocks))
-        if len(known := self._known()):
-            about = (
+        sections = [self._build_scores_section()]
+        if self.prompts["lost"].any():
+            sections.append(self._build_examples_section())
+
+        still_known = self._count_still_known()
+        if not still_known.empty:
+            explanation = (
                 "A lost answer is still known if the fine-tuned model gives it after the old answer's opening, or "
                 "when its final states are mapped back to the old model's. Other help might find more, so "
                 "“gone” is a bound."
             )
-            sections.append(Section("Still known, or gone?", [known, about]))
-        if self.rows["likeness"].notna().any():
+            sections.append(Section("Still known, or gone?", [still_known, explanation]))
+
+        if self.prompts["likeness"].notna().any():
             caption = (
                 "Of the answers that the old model had, the share lost, for requests from the least like the new "
                 "data's to the most. Likeness is by their letters. Lines are 95% intervals."
             )
-            figure = likeness_figure(self.sources, self.models[1:])
+            figure = plot_loss_by_similarity(self.prompts_by_source, self.models[1:])
             sections.append(Section("Which requests are at risk", [Plot("likeness", figure, caption)]))
         return sections
 
     def tables(self) -> dict[str, pd.DataFrame]:
-        scores = pd.DataFrame([*self._score_rows()]).drop(columns="is_share")
-        return {"answer_scores": scores} | ({"answers": self.rows} if len(self.rows) else {})
+        scores = pd.DataFrame([{"what": row.label, **row.by_model} for row in self._collect_score_rows()])
+        tables = {"answer_scores": scores}
+        if not self.prompts.empty:
+            tables["answers"] = self.prompts
+        return tables
 
     def record(self) -> dict[str, object]:
-        result, found = self.result, dict[str, object]()
+        result = self.result
+        record: dict[str, object] = {}
         if "questions" in result:
             scores = result["questions"].to_pandas().assign(still_known=result["still_known"].values)
-            found["questions"] = scores.to_dict("index")
+            record["questions"] = scores.to_dict("index")
         if "answers" in result:
-            rows, effects = self.sources[WRITTEN], result["answers"].to_pandas().rename(_EFFECTS)
-            probed = rows["known"].notna().any() or not rows["lost"].any()
-            counts = {"requests": len(rows), "stopped": int(rows["endless_before"].count())}
-            known = {"lost": int(rows["lost"].sum()), "still_known": int(rows["known"].sum()) if probed else None}
-            found["answers"] = counts | pd.DataFrame(effects).to_dict("index") | known
+            record["answers"] = self._record_generated_prompts()
         if "exact" in result:
-            found["exact_match"] = result["exact"].to_series().to_dict()
+            record["exact_match"] = result["exact"].to_series().to_dict()
         if "harness_score" in result:
             tasks: dict[str, dict[str, object]] = {}
-            for at, (task, metric) in enumerate(
-                zip(result["harness_task"].values, result["harness_metric"].values, strict=True)
-            ):
-                tasks.setdefault(str(task), {})[str(metric)] = (
-                    result["harness_score"].isel(harness=at).to_series().to_dict()
-                )
-            found["tasks"] = tasks
-        return found
+            for harness_score in self.harness_scores:
+                metrics = tasks.setdefault(harness_score.task, {})
+                metrics[harness_score.metric] = harness_score.by_model
+            record["tasks"] = tasks
+        return record
 
     def changes(self, model: str) -> list[Change]:
         changes = []
-        for source, rows in self.sources.items():
-            right = rows["right_before"].mean()
-            unit = "share of right answers" if rows["judged"].all() else "share of unchanged responses"
-            changes.append(Change(source, unit, right - rows[f"right_{model}"].mean(), right))
-            if rows["endless_before"].count():
-                endless = rows[f"endless_{model}"].sum() / len(rows)
-                changes.append(Change(source, "share of responses that stop", endless, most=0))
-        for place, row in enumerate(self._harness()):
-            task, metric, sign = (self.result[f"harness_{key}"].values[place] for key in ("task", "metric", "sign"))
-            most = row["before"] if sign > 0 else np.inf
-            changes.append(Change(str(task), str(metric), sign * (row["before"] - row[model]), most))
+        for source, prompts in self.prompts_by_source.items():
+            unit = "share of right answers" if prompts["judged"].all() else "share of unchanged responses"
+            base_score = prompts["right_before"].mean()
+            changes.append(Change(source, unit, base_score - prompts[f"right_{model}"].mean(), max_loss=base_score))
+            if prompts["endless_before"].count():
+                # This can fail the gate. With `max_loss=0`, it cannot be all that a source is judged by.
+                share_endless = prompts[f"endless_{model}"].sum() / len(prompts)
+                changes.append(Change(source, "share of responses that stop", share_endless, max_loss=0))
+
+        for task, metric, sign, scores in self.harness_scores:
+            max_loss = scores["before"] if sign > 0 else np.inf
+            changes.append(Change(task, metric, sign * (scores["before"] - scores[model]), max_loss))
+
         if "exact" in self.result and self.result["exact"].notnull().all():
-            exact = self.result["exact"].to_series()
-            changes.append(Change("the new data", "exact match", exact["before"] - exact[model], is_old=False))
+            exact_match = self.result["exact"].to_series()
+            loss = exact_match["before"] - exact_match[model]
+            changes.append(Change("the new data", "exact match", loss, is_old=False))
         return changes
 
-    def _on_file(self, name: str, rows: pd.DataFrame) -> str:
-        scores = _from_to([share(rows[f"right_{each}"].mean()) for each in self.models])
-        what = "right answers go" if rows["judged"].all() else "answers like the old model's go"
-        return f"On the {len(rows):,} questions of {name}, {what} from {scores}.{_still_known(rows)}"
+    def _describe_questions(self, name: str) -> str:
+        prompts = self.prompts_by_source[name]
+        scores = [share(prompts[f"right_{model}"].mean()) for model in self.models]
+        subject = "right answers" if prompts["judged"].all() else "answers like the old model's"
+        text = f"On the {len(prompts):,} questions of {name}, {subject} go from {_join_scores(scores)}."
+        return text + _describe_still_known(prompts)
 
-    def _on_written(self, rows: pd.DataFrame) -> Iterator[str]:
-        for model in self.models[1:]:
-            formed, endless = rows[f"formed_{model}"], rows[f"endless_{model}"]
-            changed = int((rows[f"right_{model}"] < 0.5).sum())
-            text = f"After repair, the answer differs for {changed}"
-            if model == "after":
-                text = f"Of {len(rows)} requests that the old model wrote, fine-tuning changed the answer to {changed}"
-            if formed.count():
-                text += f", and it is in the new data's form for {int(formed.sum())}"
-            if endless.count():
-                text += f". Of the {endless.count()} that stopped before, {int(endless.sum())} ran on"
-            yield f"{text}.{_still_known(rows) if model == 'after' else ''}"
+    def _describe_generated_prompts(self, model: str) -> str:
+        prompts = self.prompts_by_source[_GENERATED]
+        n_changed = int((prompts[f"right_{model}"] < 0.5).sum())
+        if model == "after":
+            text = f"Of {len(prompts)} requests that the old model wrote, fine-tuning changed the answer to {n_changed}"
+        else:
+            text = f"After repair, the answer differs for {n_changed}"
 
-    def _harness(self) -> Iterator[dict]:
-        for at in range(self.result.sizes.get("harness", 0)):
-            one = self.result.isel(harness=at)
-            what = f"{one['harness_task'].item()}: {one['harness_metric'].item()}"
-            yield {"what": what} | one["harness_score"].to_series().to_dict()
+        # These two columns are NaN where they do not apply, and `count` leaves those rows out.
+        in_new_format = prompts[f"formed_{model}"]
+        endless = prompts[f"endless_{model}"]
+        if in_new_format.count():
+            text += f", and it is in the new data's form for {int(in_new_format.sum())}"
+        if endless.count():
+            text += f". Of the {endless.count()} that stopped before, {int(endless.sum())} ran on"
+        text += "."
 
-    def _score_rows(self) -> Iterator[dict]:
-        result = self.result
-        shares = {name: result["questions"].sel(file=name) for name in self.sources if name != WRITTEN}
-        if "answers" in result:
-            shares |= {told: result["answers"].sel(effect=effect) for effect, told in _TOLD.items()}
-        shares |= {"new task: exact match": result["exact"]} if "exact" in result else {}
-        for what, values in shares.items():
-            if values.notnull().any():
-                yield {"what": what, "is_share": True} | values.to_series().to_dict()
-        yield from (row | {"is_share": False} for row in self._harness())
+        if model == "after":
+            text += _describe_still_known(prompts)
+        return text
 
-    def _scores(self) -> pd.DataFrame:
-        rows = [*self._score_rows()]
-        cells = {model: [share(row[model]) if row["is_share"] else row[model] for row in rows] for model in self.models}
-        return pd.DataFrame({"": [row["what"] for row in rows]} | cells)
-
-    def _worst(self, count: int) -> pd.DataFrame:
-        """From each source in turn. First come those that no longer stop or took the new form, and then the unlike."""
-        lost = self.rows[self.rows["lost"]]
-        lost = lost.assign(harm=lost[["endless_after", "formed_after"]].sum(axis=1) + lost["judged"])
-        lost = lost.sort_values(["harm", "likeness"], ascending=[False, True], kind="stable")
-        return lost.iloc[np.argsort(lost.groupby("source").cumcount().values, kind="stable")][:count]
-
-    def _side_by_side(self, rows: pd.DataFrame, letters: int) -> pd.DataFrame:
-        def short(text: str) -> str:
-            text = "".join(each if each.isprintable() else "\ufffd" for each in " ".join(text.split()))
-            return text[:letters] + "…" * (len(text) > letters)
-
-        return rows[["request", *self.models]].map(short)
-
-    def _known(self) -> pd.DataFrame:
-        columns = {"lost": "lost", "known_opening": "known, given the opening", "known_realigned": "known, realigned"}
-        columns |= {"known": "known either way"}
-        sums = {name: rows[[*columns]].sum() for name, rows in self.sources.items() if rows["known"].notna().any()}
-        table = pd.DataFrame(sums, [*columns]).T.astype(int)
-        return table.assign(gone=table["lost"] - table["known"]).rename(columns=columns).reset_index(names="")
-
-
-def _rows(result: xr.Dataset) -> pd.DataFrame:
-    """One for each request or question."""
-    files = result["request_file"].values
-    columns = {"source": np.where(files == "", WRITTEN, files), "kind": result["request_kind"].values}
-    columns |= {name: result[name].values for name in ("request", "expected", "likeness", "judged", "lost")}
-    for model in result["model"].values.tolist():
-        one = result.sel(model=model)
-        columns |= {model: one["said"].values} | {
-            f"{name}_{model}": one[name].values for name in ("right", "formed", "endless")
+    def _record_generated_prompts(self) -> dict[str, object]:
+        prompts = self.prompts_by_source[_GENERATED]
+        effects = pd.DataFrame(self.result["answers"].to_pandas()).rename(_EFFECT_KEYS)
+        n_lost = int(prompts["lost"].sum())
+        # A repair does not test what is still known. The count is then unknown, unless nothing was lost.
+        was_tested = n_lost == 0 or prompts["known"].notna().any()
+        return {
+            "requests": len(prompts),
+            "stopped": int(prompts["endless_before"].count()),
+            **effects.to_dict("index"),
+            "lost": n_lost,
+            "still_known": int(prompts["known"].sum()) if was_tested else None,
         }
-    columns |= {f"known_{name}": result["known"].sel(help=name).values for name in result["help"].values}
-    return pd.DataFrame(columns | {"known": result["known"].values.max(1)}).astype({"judged": bool, "lost": bool})
+
+    def _collect_score_rows(self) -> list[_ScoreRow]:
+        result = self.result
+        shares = {name: result["questions"].sel(file=name) for name in self.question_files}
+        if "answers" in result:
+            for effect, label in _EFFECT_LABELS.items():
+                shares[label] = result["answers"].sel(effect=effect)
+        if "exact" in result:
+            shares["new task: exact match"] = result["exact"]
+
+        rows = []
+        for label, by_model in shares.items():
+            if by_model.notnull().any():
+                rows.append(_ScoreRow(label, by_model.to_series().to_dict(), is_share=True))
+        for harness_score in self.harness_scores:
+            rows.append(_ScoreRow(harness_score.label, harness_score.by_model, is_share=False))
+        return rows
+
+    def _format_scores(self) -> pd.DataFrame:
+        rows = self._collect_score_rows()
+        table = pd.DataFrame({"": [row.label for row in rows]})
+        for model in self.models:
+            table[model] = [share(row.by_model[model]) if row.is_share else row.by_model[model] for row in rows]
+        return table
+
+    def _build_scores_section(self) -> Section:
+        method = (
+            "Responses are greedy. One with no right answer counts as changed if it is empty, is in the fine-tuning "
+            "format, or differs from the base model's by more than a near-tie. It may still be a good response."
+        )
+        format_markers = self.result.attrs.get("form_marks")
+        if format_markers:
+            method += f" The new data's form is known by: {format_markers}"
+        return Section("The answers", [self._format_scores(), method])
+
+    def _build_examples_section(self) -> Section:
+        blocks: list[Block] = [self._format_side_by_side(self._select_worst(_PAGE_EXAMPLES), _PAGE_TEXT_LENGTH)]
+        if "repaired" in self.models:
+            missed = self.prompts[(self.prompts["right_before"] >= 0.5) & (self.prompts["right_repaired"] < 0.5)]
+            if not missed.empty:
+                table = self._format_side_by_side(missed.head(_MAX_MISSED_EXAMPLES), _PAGE_TEXT_LENGTH)
+                blocks.append(Folded(f"The {len(missed):,} that the repaired model misses", table))
+        return Section("The worst, side by side", blocks)
+
+    def _select_worst(self, n_prompts: int) -> pd.DataFrame:
+        """Select the prompts whose responses got worst, taking one from each source in turn.
+
+        A response is worse if it does not stop, is in the fine-tuning format, or misses a known answer. Among equally
+        bad ones, the prompts that are least similar to the new data come first.
+        """
+        lost = self.prompts[self.prompts["lost"]]
+        severity = lost[["endless_after", "formed_after"]].sum(axis=1) + lost["judged"]
+        lost = lost.assign(severity=severity)
+        lost = lost.sort_values(["severity", "likeness"], ascending=[False, True], kind="stable")
+        rank_in_source = lost.groupby("source").cumcount().values
+        return lost.iloc[np.argsort(rank_in_source, kind="stable")].head(n_prompts)
+
+    def _format_side_by_side(self, prompts: pd.DataFrame, max_length: int) -> pd.DataFrame:
+        return prompts[["request", *self.models]].map(lambda text: _shorten(text, max_length))
+
+    def _count_still_known(self) -> pd.DataFrame:
+        """Count the lost responses of each source that was tested, and how many of them each kind of help restores."""
+        headers = {
+            "lost": "lost",
+            "known_opening": "known, given the opening",
+            "known_realigned": "known, realigned",
+            "known": "known either way",
+        }
+        counts = {}
+        for source, prompts in self.prompts_by_source.items():
+            if prompts["known"].notna().any():
+                counts[source] = prompts[list(headers)].sum()
+        table = pd.DataFrame(counts, index=list(headers)).T.astype(int)
+        table["gone"] = table["lost"] - table["known"]
+        return table.rename(columns=headers).reset_index(names="")
 
 
-def _from_to(scores: list[str]) -> str:
-    return f"{scores[0]} to {scores[1]}" + "".join(f", and after repair to {each}" for each in scores[2:])
+def _build_prompt_table(result: xr.Dataset) -> pd.DataFrame:
+    """Build the table of `answers.csv`, with a row for each generated prompt and each question."""
+    files = result["request_file"].values
+    columns = {"source": np.where(files == "", _GENERATED, files), "kind": result["request_kind"].values}
+    for name in ("request", "expected", "likeness", "judged", "lost"):
+        columns[name] = result[name].values
+
+    for model in result["model"].values.tolist():
+        columns[model] = result["said"].sel(model=model).values
+        for name in ("right", "formed", "endless"):
+            columns[f"{name}_{model}"] = result[name].sel(model=model).values
+
+    for kind_of_help in result["help"].values:
+        columns[f"known_{kind_of_help}"] = result["known"].sel(help=kind_of_help).values
+    columns["known"] = result["known"].values.max(axis=1)
+    return pd.DataFrame(columns).astype({"judged": bool, "lost": bool})
 
 
-def _still_known(rows: pd.DataFrame) -> str:
-    if not (lost := rows["known"].count()):
+def _get_harness_scores(result: xr.Dataset) -> list[_HarnessScore]:
+    scores = []
+    for index in range(result.sizes.get("harness", 0)):
+        entry = result.isel(harness=index)
+        scores.append(
+            _HarnessScore(
+                task=entry["harness_task"].item(),
+                metric=entry["harness_metric"].item(),
+                sign=entry["harness_sign"].item(),
+                by_model=entry["harness_score"].to_series().to_dict(),
+            )
+        )
+    return scores
+
+
+def _join_scores(scores: Sequence[str]) -> str:
+    """Join the scores of the base model, the fine-tuned one and any repaired one, to follow the words "goes from"."""
+    text = f"{scores[0]} to {scores[1]}"
+    if len(scores) > 2:
+        text += f", and after repair to {scores[2]}"
+    return text
+
+
+def _describe_still_known(prompts: pd.DataFrame) -> str:
+    """Write a sentence to append, with its leading space. It is empty if no lost response was tested."""
+    n_lost = prompts["known"].count()
+    if not n_lost:
         return ""
-    known = int(rows["known"].sum())
-    return f" Of the {lost:,} lost, it still knows {known:,}, which leaves at most {lost - known:,} gone."
+    n_known = int(prompts["known"].sum())
+    return f" Of the {n_lost:,} lost, it still knows {n_known:,}, which leaves at most {n_lost - n_known:,} gone."
+
+
+def _shorten(text: str, max_length: int) -> str:
+    """Put a text on one line, cut it off, and replace control characters, which a terminal would act on."""
+    one_line = " ".join(text.split())
+    printable = "".join(character if character.isprintable() else "\ufffd" for character in one_line)
+    if len(printable) <= max_length:
+        return printable
+    return printable[:max_length] + "…"

@@ -2,56 +2,78 @@
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 
 from pentimento.common import listed
 from pentimento.common.report import Plot, Section, share
-from pentimento.finetuning.report.figures import steps_figure
+from pentimento.finetuning.report.figures import plot_steps
 from pentimento.finetuning.report.gate import Change
-from pentimento.finetuning.report.parts import Part
+from pentimento.finetuning.report.parts import ReportPart
 
-_COLUMNS = {"step_gain": "gain", "step_exact": "exact_match", "step_forgetting": "forgetting"}
+_COLUMN_NAMES = {"step_gain": "gain", "step_exact": "exact_match", "step_forgetting": "forgetting"}
+"""The variables that make up the table of checkpoints, and the column of each."""
 
 
-class OverTheRun(Part):
+class StepsPart(ReportPart):
+    """The gain and the forgetting at each checkpoint, and the best step."""
+
+    def __init__(self, result: xr.Dataset) -> None:
+        super().__init__(result)
+        self.best_step = int(result.attrs["best"])
+        self.forgetting_unit = result.attrs["forgetting_unit"]
+        self.diverged_steps: list[int] = []
+        if "step_diverged" in result:
+            self.diverged_steps = result["step"].values[result["step_diverged"].values].tolist()
+
     def answer(self) -> list[str]:
-        table = self._table().set_index("step").drop(self._diverged())
-        best, last = table.loc[self.result.best], table.iloc[-1]
-        text = f"The best step is {self.result.best}: of those with nearly all of the run's gain, it forgets least"
-        if best.name == last.name:
+        forgetting = self.result["step_forgetting"].to_series().drop(self.diverged_steps)
+        last_step = forgetting.index[-1]
+
+        text = f"The best step is {self.best_step}: of those with nearly all of the run's gain, it forgets least"
+        if self.best_step == last_step:
             text += ". It is the last that was scored, so stopping earlier would not have helped."
         else:
-            figures = f"{best['forgetting']:.3f} against {last['forgetting']:.3f} at step {last.name}"
-            text += f", {figures} ({self.result.forgetting_unit})."
-        if diverged := self._diverged():
-            return [text, f"The weights are NaN or infinite at step {listed(diverged)}, so those have no scores."]
-        return [text]
+            comparison = f"{forgetting[self.best_step]:.3f} against {forgetting[last_step]:.3f} at step {last_step}"
+            text += f", {comparison} ({self.forgetting_unit})."
 
-    def changes(self, model: str) -> list[Change]:
-        last = self.result["step"][-1].item()
-        return [Change(f"the weights at step {last}", "", np.nan)] if last in self._diverged() else []
-
-    def _diverged(self) -> list[int]:
-        if "step_diverged" not in self.result:
-            return []
-        return self.result["step"].values[self.result["step_diverged"].values].tolist()
+        lines = [text]
+        if self.diverged_steps:
+            steps = listed(self.diverged_steps)
+            lines.append(f"The weights are NaN or infinite at step {steps}, so those have no scores.")
+        return lines
 
     def shown(self) -> list[pd.DataFrame]:
-        table = self._table()
-        table = table.assign(exact_match=table["exact_match"].map(share)) if "exact_match" in table else table
-        names = {"gain": f"gain ({self.new_terms.unit})", "forgetting": f"forgetting ({self.result.forgetting_unit})"}
-        return [table.rename(columns=names | {"exact_match": "exact match"})]
+        table = self._build_table()
+        if "exact_match" in table:
+            table["exact_match"] = table["exact_match"].map(share)
+        headers = {
+            "gain": f"gain ({self.new_terms.unit})",
+            "exact_match": "exact match",
+            "forgetting": f"forgetting ({self.forgetting_unit})",
+        }
+        return [table.rename(columns=headers)]
 
     def sections(self) -> list[Section]:
         caption = "Each point is a checkpoint, with its step. The best is to the right, and low."
-        return [Section("Over the run", [Plot("checkpoints", steps_figure(self.result), caption), *self.shown()])]
+        return [Section("Over the run", [Plot("checkpoints", plot_steps(self.result), caption), *self.shown()])]
 
     def tables(self) -> dict[str, pd.DataFrame]:
-        return {"checkpoints": self._table()}
+        return {"checkpoints": self._build_table()}
 
     def record(self) -> dict[str, object]:
-        about = {"best": int(self.result.best), "forgetting_unit": self.result.forgetting_unit}
-        return {"checkpoints": self._table().to_dict("records")} | about
+        return {
+            "checkpoints": self._build_table().to_dict("records"),
+            "best": self.best_step,
+            "forgetting_unit": self.forgetting_unit,
+        }
 
-    def _table(self) -> pd.DataFrame:
-        present = [name for name in _COLUMNS if name in self.result]
-        return self.result[present].to_dataframe().rename(columns=_COLUMNS).reset_index()
+    def changes(self, model: str) -> list[Change]:
+        """Fail a run that ended in divergence. The other parts have measured only its last sound checkpoint."""
+        last_step = self.result["step"][-1].item()
+        if last_step in self.diverged_steps:
+            return [Change(f"the weights at step {last_step}", unit="", loss=np.nan)]
+        return []
+
+    def _build_table(self) -> pd.DataFrame:
+        variables = [name for name in _COLUMN_NAMES if name in self.result]
+        return self.result[variables].to_dataframe().rename(columns=_COLUMN_NAMES).reset_index()

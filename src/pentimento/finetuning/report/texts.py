@@ -1,4 +1,4 @@
-"""The part of a report that is about what an encoder-decoder wrote."""
+"""The part of a report that covers the texts that an encoder-decoder generated."""
 
 import json
 
@@ -10,66 +10,91 @@ from pentimento.common.report import Section, in_units, share
 from pentimento.common.report.decomposition import bounded
 from pentimento.common.terms import Terms
 from pentimento.finetuning.report.gate import Change
-from pentimento.finetuning.report.parts import Part
+from pentimento.finetuning.report.parts import ReportPart
 
-_SHOWN = 5
+_N_EXAMPLES_SHOWN = 5
+"""How many changed texts of each data set the page shows. All are in `texts.csv`."""
 
 
-class Texts(Part):
+class TextsPart(ReportPart):
+    """The scores of generated texts against their references, by a metric such as chrF or the word error rate."""
+
     def __init__(self, result: xr.Dataset) -> None:
         super().__init__(result)
-        self.terms, self.models = Terms(**json.loads(result.attrs["text_terms"])), result["text_model"].values.tolist()
+        self.terms = Terms(**json.loads(result.attrs["text_terms"]))
+        self.models = result["text_model"].values.tolist()
 
     def answer(self) -> list[str]:
         if "text_share" in self.result and self.result.attrs["repaired"]:
-            shares, words = bounded(self.result, "text_share").dropna(), {"old": "wins back", "new": "keeps"}
-            said = ["{} {} ({} to {})".format(words[task], *map(share, row)) for task, row in shares.iterrows()]
-            return [f"In {self.terms.unit}, it {', and '.join(said)}."] * bool(said)
-        return [
-            f"On {row.data}, {self.terms.unit} went from {self.terms.level(row.before)} to "
-            f"{self.terms.level(row.after)}: {verdict}."
-            for row, verdict in zip(self._scores().itertuples(), self._verdicts(), strict=True)
-        ]
+            return self._describe_repair()
 
-    def changes(self, model: str) -> list[Change]:
-        return [
-            Change.of(
-                f"the texts for {row['data']}", self.terms, row["before"], row[model], is_old=row["task"] == "old"
-            )
-            for row in self._scores().to_dict("records")
-        ]
-
-    def is_worse(self) -> bool:
-        """On any old data."""
-        return "worse" in self._verdicts()[self.result["text_task"].values == "old"]
+        lines = []
+        for row, verdict in zip(self._build_scores().to_dict("records"), self._judge_changes(), strict=True):
+            before = self.terms.level(row["before"])
+            after = self.terms.level(row["after"])
+            lines.append(f"On {row['data']}, {self.terms.unit} went from {before} to {after}: {verdict}.")
+        return lines
 
     def shown(self) -> list[pd.DataFrame]:
-        return [in_units(self._scores(), self.terms, self.models).rename(columns={"data": f"{self.terms.unit}, on"})]
+        table = in_units(self._build_scores(), self.terms, self.models)
+        return [table.rename(columns={"data": f"{self.terms.unit}, on"})]
 
     def sections(self) -> list[Section]:
-        texts = self.tables()["texts"]
-        changed = texts[texts["before"] != texts["after"]].groupby("data", sort=False).head(_SHOWN)
-        return [Section("What it writes", [*self.shown(), "Some that changed. All are in texts.csv.", changed])]
+        texts = self._build_texts()
+        changed = texts[texts["before"] != texts["after"]]
+        examples = changed.groupby("data", sort=False).head(_N_EXAMPLES_SHOWN)
+        return [Section("What it writes", [*self.shown(), "Some that changed. All are in texts.csv.", examples])]
 
     def tables(self) -> dict[str, pd.DataFrame]:
-        result = self.result
-        texts = {
-            "data": result["text_name"].values[result["text_place"].values],
-            "wanted": result["text_wanted"].values,
-        }
-        texts |= dict(zip(self.models, result["text_said"].values, strict=True))
-        return {"text_scores": self._scores(), "texts": pd.DataFrame(texts)}
+        return {"text_scores": self._build_scores(), "texts": self._build_texts()}
 
     def record(self) -> dict[str, object]:
-        found = {"unit": self.terms.unit, "records": self._scores().to_dict("records")}
+        record = {"unit": self.terms.unit, "records": self._build_scores().to_dict("records")}
         if "text_share" in self.result:
-            found |= dict(zip(("won_back", "kept"), self.result["text_share"].values, strict=True))
-        return {"texts": found}
+            recovered, retained = self.result["text_share"].values
+            record["won_back"] = recovered
+            record["kept"] = retained
+        return {"texts": record}
 
-    def _verdicts(self) -> np.ndarray:
-        changes = self.terms.sign * bounded(self.result, "text_change")[["low", "high"]].values
-        return np.select([changes.min(1) > 0, changes.max(1) < 0], ["better", "worse"], "no clear change")
+    def changes(self, model: str) -> list[Change]:
+        changes = []
+        for row in self._build_scores().to_dict("records"):
+            source = f"the texts for {row['data']}"
+            is_old = row["task"] == "old"
+            changes.append(Change.from_scores(source, self.terms, row["before"], row[model], is_old=is_old))
+        return changes
 
-    def _scores(self) -> pd.DataFrame:
-        names = {"task": self.result["text_task"].values, "data": self.result["text_name"].values}
-        return pd.DataFrame(names | dict(zip(self.models, self.result["text_score"].values, strict=True)))
+    def is_worse_on_old_data(self) -> bool:
+        """Tell whether fine-tuning made the texts clearly worse on any old data set."""
+        is_old = self.result["text_task"].values == "old"
+        return "worse" in self._judge_changes()[is_old]
+
+    def _describe_repair(self) -> list[str]:
+        """Give the shares that were recovered and retained. One is NaN if there was no clear loss, or gain."""
+        verbs = {"old": "wins back", "new": "keeps"}
+        clauses = []
+        for task, row in bounded(self.result, "text_share").dropna().iterrows():
+            clauses.append(f"{verbs[task]} {share(row['value'])} ({share(row['low'])} to {share(row['high'])})")
+        if not clauses:
+            return []
+        return [f"In {self.terms.unit}, it {', and '.join(clauses)}."]
+
+    def _judge_changes(self) -> np.ndarray:
+        """Give each data set a verdict on fine-tuning, from the interval of the change in its score."""
+        intervals = bounded(self.result, "text_change")[["low", "high"]].values
+        gains = self.terms.sign * intervals  # (n_datasets, 2). A negative sign swaps the ends.
+        return np.select([gains.min(axis=1) > 0, gains.max(axis=1) < 0], ["better", "worse"], "no clear change")
+
+    def _build_scores(self) -> pd.DataFrame:
+        """Build a table with a row for each data set, and each model's score."""
+        columns = {"task": self.result["text_task"].values, "data": self.result["text_name"].values}
+        columns.update(zip(self.models, self.result["text_score"].values, strict=True))
+        return pd.DataFrame(columns)
+
+    def _build_texts(self) -> pd.DataFrame:
+        """Build a table with a row for each example: its reference, and each model's text."""
+        dataset_names = self.result["text_name"].values
+        dataset_indices = self.result["text_place"].values
+        columns = {"data": dataset_names[dataset_indices], "wanted": self.result["text_wanted"].values}
+        columns.update(zip(self.models, self.result["text_said"].values, strict=True))
+        return pd.DataFrame(columns)
