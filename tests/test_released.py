@@ -31,37 +31,42 @@ def unpacked(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def assert_holds(found, promised, tolerance):
-    """Keys may be added, and wording may change. Without a `tolerance`, only the keys are compared."""
+def assert_holds(actual, promised, tolerance):
+    """Check that all that was promised is still there. Without a `tolerance`, only the keys are compared.
+
+    Keys may be added, and the wording of warnings may change.
+    """
     if isinstance(promised, dict):
         for key in promised.keys() - {"warnings"}:
-            assert_holds(found[key], promised[key], tolerance)
+            assert_holds(actual[key], promised[key], tolerance)
     elif isinstance(promised, list):
-        assert tolerance is None or len(found) == len(promised)
-        for ours, theirs in zip(found, promised, strict=False):
-            assert_holds(ours, theirs, tolerance)
+        assert tolerance is None or len(actual) == len(promised)
+        for item, promised_item in zip(actual, promised, strict=False):
+            assert_holds(item, promised_item, tolerance)
     elif tolerance is not None:
-        assert found == pytest.approx(promised, abs=tolerance)
+        assert actual == pytest.approx(promised, abs=tolerance)
+
+
+def get_dims(result):
+    return {name: variable.dims for name, variable in result.variables.items()}
 
 
 @pytest.mark.parametrize("name", CALLS)
 def test_a_command_prints_and_writes_what_it_did(name, cli):
     """Searches take other steps on other processors, so only keys count."""
-    call, out = CALLS[name], Path("results", name)
-    variables = {key: each.dims for key, each in pentimento.load_result(out / "result.nc").variables.items()}
+    call = CALLS[name]
+    stored = pentimento.load_result(Path("results", name, "result.nc"))
     out = Path("today")
     if name == "embedder":  # The upgrade step for checkpoints that do not say how they pool.
         tiny.pooled(AutoModel.from_pretrained("embedder0"), Path("embedder0"))
     printed = cli(*call["command"].split(), "--json", "--out", out).json
     searches = name == "schedule" or (name in CHECKPOINTS and "repair" in name)
     assert_holds(printed, call["printed"], None if searches else 1e-3)
-    assert (
-        variables.items() <= {k: v.dims for k, v in pentimento.load_result(out / "result.nc").variables.items()}.items()
-    )
-    assert "bound" not in pentimento.load_result(out / "result.nc").dims
-    assert set(call["files"]) - {"model", "heads.safetensors", "map.safetensors"} <= set(
-        files_of(pentimento.load_result(out / "result.nc").kind)
-    )
+
+    result = pentimento.load_result(out / "result.nc")
+    assert get_dims(stored).items() <= get_dims(result).items()
+    assert "bound" not in result.dims
+    assert set(call["files"]) - {"model", "heads.safetensors", "map.safetensors"} <= set(files_of(result.kind))
     for file, columns in call["files"].items():
         assert (out / file).exists()
         assert not columns or [*pd.read_csv(out / file).columns][: len(columns)] == columns
@@ -92,9 +97,10 @@ def test_a_result_opens_with_its_numbers_and_figures(name):
 def test_no_command_writes_over_an_input_or_another_kind_of_result(cli, line, kept):
     for name in ("matrix.csv", "predictions.csv", "results/recordings/result.csv"):
         shutil.copy("mice.csv", name)
-    was = (path := Path(line.split()[-1], kept)).read_bytes()
+    path = Path(line.split()[-1], kept)
+    content = path.read_bytes()
     outcome = cli(*line.split())
-    assert (outcome.code, path.read_bytes()) == (2, was)
+    assert (outcome.code, path.read_bytes()) == (2, content)
     assert "Choose another folder" in outcome.err
 
 
@@ -102,6 +108,7 @@ def test_the_part_of_a_pickled_avalanche_strategy_that_is_ours_loads():
     """Avalanche's checkpoints pickle the plugin, so these classes keep their modules."""
     repair = pickle.loads(Path("recorded-repair.pickle").read_bytes())
     shutil.copy(ARCHIVE.parent / "overwritten-v1.safetensors", "overwritten.safetensors")
-    torch.nn.init.ones_((model := torch.nn.Linear(2, 1)).weight)
+    model = torch.nn.Linear(2, 1)
+    torch.nn.init.ones_(model.weight)
     repair.put_back(model)
     assert model.weight.tolist() == [[2, 3]]

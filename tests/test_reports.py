@@ -30,7 +30,7 @@ def results(tmp_path_factory):
 
 
 def assert_readable(result, path):
-    """Gives the cells of the report's tables, by column."""
+    """Check that a report ends with advice and shows no Python values, and return its text."""
     pentimento.write_report(result, path)
     page = path.read_text(encoding="utf-8")
     assert re.findall("<h2>(.*)</h2>", page)[-1] == "What to do next"
@@ -43,12 +43,13 @@ def assert_readable(result, path):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_report_ends_with_advice_and_shows_no_python_and_no_bare_share(results, name, tmp_path):
-    text = assert_readable(result := results[name], tmp_path / "report.html")
+    result = results[name]
+    text = assert_readable(result, tmp_path / "report.html")
     assert all(isinstance(table, pd.DataFrame) for table in pentimento.tables(result).values())
     if result.attrs.get("unit") in ("accuracy", "recall@10"):
         report = report_of(result)
-        blocks = [getattr(block, "table", block) for each in report.sections() for block in each.blocks]
-        tables = [each for each in (*blocks, *report.shown()) if isinstance(each, pd.DataFrame)]
+        blocks = [getattr(block, "table", block) for section in report.sections() for block in section.blocks]
+        tables = [block for block in (*blocks, *report.shown()) if isinstance(block, pd.DataFrame)]
         fractions = {column for table in tables for column in table.dropna(how="all", axis=1).select_dtypes(float)}
         not_shares = {"CKA", "cka", "Procrustes distance", "procrustes_distance", "I¹·I²", "cosine", "old", "new"}
         assert fractions <= not_shares | {"p against shuffled stimuli"}
@@ -57,7 +58,8 @@ def test_a_report_ends_with_advice_and_shows_no_python_and_no_bare_share(results
 
 @pytest.mark.parametrize("name", DIAGNOSES)
 def test_every_diagnosis_gives_its_split_in_one_form(results, name):
-    split, flat = pentimento.tables(results[name])["split"], pentimento.summary(results[name])
+    split = pentimento.tables(results[name])["split"]
+    flat = pentimento.summary(results[name])
     assert [*split.columns] == ["part", "value", "low", "high", "unit"]
     for part in ("lost", "forgotten"):
         row = split.set_index("part").loc[part]
@@ -65,35 +67,40 @@ def test_every_diagnosis_gives_its_split_in_one_form(results, name):
 
 
 def test_a_checkpoints_summary_has_the_intervals_that_it_stores(results):
-    diagnosis, repair = results["language"], results["language-repair"]
+    diagnosis = results["language"]
+    repair = results["language-repair"]
     flat = pentimento.summary(diagnosis) | pentimento.summary(repair)
     assert flat["final_split/total_low"] == diagnosis["final_split_low"].sel(part="total")
     assert flat["gain_high"] == diagnosis["gain_high"]
     assert flat["share/old_low"] == repair["share_low"].sel(task="old")
 
 
-def mice(shift, names="abc"):
+def diagnose_mice(shift, names="abc"):
     code = ring(4, 6, 3)
-    tables = [trials([code, code + shift + at], 10, seed=at).assign(mouse=name) for at, name in enumerate(names)]
+    tables = []
+    for index, name in enumerate(names):
+        tables.append(trials([code, code + shift + index], 10, seed=index).assign(mouse=name))
     return pentimento.diagnose_trials(pd.concat(tables), group_column="mouse", matrix=False, **KEYS)
 
 
 def test_recordings_are_paired_by_animal_and_the_interval_is_scipys(tmp_path):
-    near, far = mice(0.5), mice(3)
+    near = diagnose_mice(0.5)
+    far = diagnose_mice(3)
     result = pentimento.compare({"near": near, "far": far.isel(run=[2, 0, 1])})
-    losses = [each["split"].sel(part="lost", session=1).values for each in (far, near)]
-    found = result.sel(measure="lost", pair=0)
-    truth = stats.ttest_rel(*losses).confidence_interval()
-    np.testing.assert_allclose([found["difference_low"], found["difference_high"]], truth)
-    np.testing.assert_allclose(found["value_low"], [each["final_split_low"].sel(part="lost") for each in (near, far)])
+    losses = [diagnosis["split"].sel(part="lost", session=1).values for diagnosis in (far, near)]
+    lost = result.sel(measure="lost", pair=0)
+    expected = stats.ttest_rel(*losses).confidence_interval()
+    np.testing.assert_allclose([lost["difference_low"], lost["difference_high"]], expected)
+    own_lows = [diagnosis["final_split_low"].sel(part="lost") for diagnosis in (near, far)]
+    np.testing.assert_allclose(lost["value_low"], own_lows)
     assert "By the last day “near” lost least" in assert_readable(result, tmp_path / "report.html")
-    assert "other_examples" in codes(pentimento.compare({"near": near, "other": mice(3, "de")}))
+    assert "other_examples" in codes(pentimento.compare({"near": near, "other": diagnose_mice(3, "de")}))
 
 
 def test_single_results_of_the_last_release_are_compared_unpaired_by_their_own_intervals(results, tmp_path):
-    one = results["language"]
-    result = pentimento.compare({"a": one, "b": one})
-    half = (one["final_split_high"] - one["final_split"]).sel(part="total")
+    diagnosis = results["language"]
+    result = pentimento.compare({"a": diagnosis, "b": diagnosis})
+    half = (diagnosis["final_split_high"] - diagnosis["final_split"]).sel(part="total")
     assert result["difference_high"].sel(measure="total").item() == pytest.approx(2**0.5 * half)
     assert codes(result) == {"not_identified", "one_repetition"}
     assert "gained most" in assert_readable(result, tmp_path / "report.html")

@@ -68,7 +68,8 @@ def test_a_regression_run_opens():
 def test_heads_are_still_written_as_they_were(tmp_path):
     """Only users' programs read these files, so it is the writer that has to stay the same."""
     pentimento.save_heads(pentimento.realign(STORED / "features-v1.npz"), tmp_path / "heads.safetensors")
-    old, new = STORED / "heads-v1.safetensors", tmp_path / "heads.safetensors"
+    old = STORED / "heads-v1.safetensors"
+    new = tmp_path / "heads.safetensors"
     assert safe_open(new, "pt").metadata() == safe_open(old, "pt").metadata()
     torch.testing.assert_close(load_file(new), load_file(old), atol=1e-4, rtol=0)
 
@@ -120,7 +121,8 @@ def test_version_3_opens_as_it_was_stored_and_draws(tmp_path):
 
 
 def test_an_embedders_map_is_still_written_as_it_was(tmp_path):
-    old, new = STORED / "map-v1.safetensors", tmp_path / "map.safetensors"
+    old = STORED / "map-v1.safetensors"
+    new = tmp_path / "map.safetensors"
     MapWriter().write(Outcome(None, pentimento.load_result(STORED / "embedder-diagnosis-v2.nc")), new)
     assert safe_open(new, "pt").metadata() == safe_open(old, "pt").metadata()
     torch.testing.assert_close(load_file(new), load_file(old), atol=0, rtol=0)
@@ -152,7 +154,8 @@ def test_version_2_of_a_realigners_state_opens_and_carries_on():
 
 def test_the_weights_that_an_integration_overwrote_are_put_back(tmp_path):
     shutil.copy(STORED / "overwritten-v1.safetensors", tmp_path / "overwritten.safetensors")
-    torch.nn.init.ones_((model := torch.nn.Linear(2, 1)).weight)
+    model = torch.nn.Linear(2, 1)
+    torch.nn.init.ones_(model.weight)
     RecordedRepair(tmp_path, 0).put_back(model)
     assert model.weight.tolist() == [[2, 3]]
 
@@ -182,14 +185,16 @@ def test_a_lightning_checkpoints_state_is_written_and_read_as_it_was(tmp_path):
     """It was saved while task b was being learned, after task a of `run-v1`."""
     stored = json.loads((STORED / "lightning-v1.json").read_text())
     shutil.copytree(STORED / "run-v1", tmp_path / "run")
-    data, trainer = (torch.tensor([[-1.0], [1.0]]), torch.arange(2)), Trainer(logger=False, accelerator="cpu")
+    data = (torch.tensor([[-1.0], [1.0]]), torch.arange(2))
+    trainer = Trainer(logger=False, accelerator="cpu")
 
     class Model(LightningModule):
         def forward(self, x):
             return x
 
     def restart(folder):
-        callback, model = RecorderCallback(folder), Model()
+        callback = RecorderCallback(folder)
+        model = Model()
         trainer.strategy.connect(model)
         trainer._data_connector.attach_data(model)
         callback.set_task("a", data, data, head=lambda: (np.ones((1, 1)), None))
@@ -232,5 +237,5 @@ def test_recalibrated_decoders_open_and_decode():
 
 def test_decoders_read_new_files_through_the_map_that_they_hold(tmp_path):
     savemat(tmp_path / "day2.mat", {"events": 4 * np.eye(3)[[1, 2, 2, 1]][:, [2, 0, 1]].T})
-    found = pentimento.decode_trials(STORED / "decoders-with-map-v2.nc", tmp_path / "day2.mat")
-    assert found.prediction.tolist() == list("1221")
+    decoded = pentimento.decode_trials(STORED / "decoders-with-map-v2.nc", tmp_path / "day2.mat")
+    assert decoded.prediction.tolist() == list("1221")
