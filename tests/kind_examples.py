@@ -4,9 +4,9 @@ Each function fills a folder with `before`, `after`, and a file of `old` and of 
 scores a saved model on task 0, the old one, or on task 1.
 """
 
-import copy
 import io
 import json
+from types import SimpleNamespace
 
 import more_kind_examples as more
 import numpy as np
@@ -21,7 +21,7 @@ DATA = ("old", "new")
 
 
 def language_model(folder):
-    first = tiny.speaking(tiny.built("gpt2"), 0, 60, 1e-2)
+    first = tiny.speaking(tiny.built("gpt2"), 0, 150, 1e-2)
     tiny.saved(first, folder / "before"), tiny.saved(tiny.speaking(first, 1, 30, 3e-3), folder / "after")
     files = [tiny.write_language(folder / f"{name}.jsonl", task, 60) for task, name in enumerate(DATA)]
     return lambda saved, task: tiny.own_loss(tiny.loaded(saved), files[task])
@@ -31,17 +31,20 @@ def accuracy(saved, auto, inputs, labels):
     return (tiny.loaded(saved, auto)(inputs).logits.argmax(1) == labels).double().mean().item()
 
 
+def classified_texts(task, count, seed):
+    """Draw a batch of texts whose words are all of one sort. Each task gives that sort another label."""
+    ids, sorts = more.marked(task, count, seed, n_sorts=1)
+    return {"input_ids": ids, "labels": (sorts[:, 0] + task) % 3}
+
+
 def text_classifier(folder):
-    auto = "AutoModelForSequenceClassification"
-    first = tiny.classifying(tiny.built("bert", auto, num_labels=3), 0, 80, 3e-3)
-    second = tiny.classifying(first, 1, 60, 3e-3)
-    words = second.bert.embeddings.word_embeddings.weight.data[4:22]
-    words.lerp_(words.roll(6, 0), 0.55)
-    tiny.saved(first, folder / "before"), tiny.saved(second, folder / "after")
-    for task, name in enumerate(DATA):
-        rows = zip(*tiny.labelled(task, 200, 1000), strict=True)
-        tiny.write_rows(folder / f"{name}.jsonl", [{"text": tiny.words(ids), "label": int(at)} for ids, at in rows])
-    return lambda saved, task: accuracy(saved, auto, *tiny.labelled(task, 200, 1000))
+    def rows(task):
+        for ids, label in zip(*classified_texts(task, 200, 1000).values(), strict=True):
+            yield {"text": tiny.words(ids), "label": int(label)}
+
+    model = tiny.built("bert", more.SCORER, num_labels=3, **more.WIDE_INIT)
+    more.both(folder, model, classified_texts, rows, steps=(40, 40), rate=3e-3)
+    return lambda saved, task: accuracy(saved, more.SCORER, *classified_texts(task, 200, 1000).values())
 
 
 def pictures(task, count, seed):
@@ -63,14 +66,21 @@ def encoded(image):
     return content.getvalue()
 
 
-VIT = {"image_size": 8, "patch_size": 4, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+VIT = {
+    "image_size": 8,
+    "patch_size": 4,
+    "hidden_size": 16,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "initializer_range": 0.3,  # From the usual 0.02, positions are too faint and training stays at chance.
+}
 
 
-def image_classifier(folder, family="vit", sizes=VIT | {"intermediate_size": 32}):
+def image_classifier(folder, family="vit", sizes=VIT):
     """Old images are bytes in Parquet, and new ones are files that a table names. Only `before` has a processor."""
-    torch.manual_seed(0)
     auto = "AutoModelForImageClassification"
-    model = getattr(transformers, auto).from_config(transformers.AutoConfig.for_model(family, **sizes))
+    model = tiny.from_config(transformers.AutoConfig.for_model(family, **sizes), auto)
     for task, name in enumerate(("before", "after")):
         model = tiny.trained(model, lambda step, task=task: as_batch(task, 32, step), 120, 3e-3)
         model.save_pretrained(folder / name)
@@ -86,22 +96,49 @@ def image_classifier(folder, family="vit", sizes=VIT | {"intermediate_size": 32}
     return lambda saved, task: accuracy(saved, auto, *as_batch(task, 120, 1000).values())
 
 
+def queries_and_documents(task, count, seed):
+    """Draw token ids. In task 0 a query is half of its document, and in task 1 it is that half in other words."""
+    random = np.random.default_rng([task, seed])
+    if task == 0:
+        documents = torch.tensor(random.integers(4, 24, (count, 8)))
+        return {"queries": documents[:, :4], "documents": documents}
+    documents = torch.tensor(random.integers(24, 34, (count, 6)))
+    return {"queries": documents[:, :5] + 10, "documents": documents}
+
+
+class Retriever(torch.nn.Module):
+    """An encoder with mean pooling, whose loss asks each query to find its own document in the batch."""
+
+    def __init__(self, encoder):
+        super().__init__()
+        self.encoder = encoder
+
+    def embed(self, ids):
+        return torch.nn.functional.normalize(self.encoder(ids).last_hidden_state.mean(1))
+
+    def forward(self, queries, documents):
+        similarities = self.embed(queries) @ self.embed(documents).T
+        loss = torch.nn.functional.cross_entropy(20 * similarities, torch.arange(len(queries)))
+        return SimpleNamespace(loss=loss, similarities=similarities)
+
+
 def embedder(folder):
-    """A query is half of its document. The new model has lost much of what told words apart."""
+    """The new model has learned the synonyms of task 1, and has lost much of what told the words of task 0 apart."""
     first = tiny.built("bert", "AutoModel")
     first.embeddings.word_embeddings.weight.data *= 10
-    second = copy.deepcopy(first)
-    second.embeddings.word_embeddings.weight.data[:, 3:] = 0
-    tiny.pooled(first, folder / "before"), tiny.saved(second, folder / "after")
-    documents = torch.tensor(np.random.default_rng(0).integers(4, tiny.VOCABULARY, (2, 100, 8)))
-    for name, each in zip(DATA, documents, strict=True):
-        rows = [{"query": tiny.words(ids[:4]), "document": tiny.words(ids)} for ids in each]
+    second = tiny.trained(Retriever(first), lambda step: queries_and_documents(1, 32, step), 40, 5e-3).encoder
+    second.embeddings.word_embeddings.weight.data[4:24, 3:] = 0
+    tiny.pooled(first, folder / "before")
+    tiny.saved(second, folder / "after")
+    for task, name in enumerate(DATA):
+        pairs = zip(*queries_and_documents(task, 200, 1000).values(), strict=True)
+        rows = [{"query": tiny.words(query), "document": tiny.words(document)} for query, document in pairs]
         tiny.write_rows(folder / f"{name}.jsonl", rows)
 
     def score(saved, task):
-        model, ids = tiny.loaded(saved, "AutoModel"), documents[task]
-        queries, index = (torch.nn.functional.normalize(model(x).last_hidden_state.mean(1)) for x in (ids[:, :4], ids))
-        return top_k_accuracy_score(np.arange(100), (queries @ index.T).detach().numpy(), k=10)
+        retriever = Retriever(tiny.loaded(saved, "AutoModel"))
+        similarities = retriever(**queries_and_documents(task, 200, 1000)).similarities
+        return top_k_accuracy_score(np.arange(200), similarities.detach().numpy(), k=10)
 
     return score
 

@@ -16,13 +16,28 @@ from tokenizers.processors import TemplateProcessing
 
 from pentimento.finetuning.pair import CheckpointPair
 
-SCORER, TAGS = "AutoModelForSequenceClassification", ["O", "B-PER", "I-PER"]
+SCORER = "AutoModelForSequenceClassification"
+TAGS = ["O", "B-PER", "I-PER"]
+# From BERT's usual 0.02, training rewrites so narrow a model entirely, which fine-tuning does not do to a real one.
+WIDE_INIT = {"initializer_range": 0.1}
 
 
-def marked(task, count, seed):
-    """A word that tells the task, and six more, each of one of three sorts."""
-    ids = tiny.labelled(0, count, 2 * seed + task)[0]
-    return torch.cat([torch.full((count, 1), 42 + task), ids], 1), (ids - 4) // 6
+def spell(task, sorts, random):
+    """Turn `sorts`, (n_texts, 6) from 0 to 2, into token ids: a word that tells the task, then a word of each sort.
+
+    In task 1 the first four are synonyms that task 0 never uses. So the tasks share enough words to interfere, and
+    differ enough for a tiny model to hold both.
+    """
+    ids = 4 + 6 * sorts + torch.tensor(random.integers(6, size=sorts.shape))
+    ids[:, :4] += 20 * task
+    return torch.cat([torch.full((len(ids), 1), 42 + task), ids], 1)
+
+
+def marked(task, count, seed, n_sorts=2):
+    """Draw `n_sorts` sorts for each text, which its words take in turn. Return the token ids and each word's sort."""
+    random = np.random.default_rng([task, seed])
+    sorts = torch.tensor(random.integers(3, size=(count, n_sorts))).repeat(1, 6 // n_sorts)
+    return spell(task, sorts, random), sorts
 
 
 def both(folder, model, batch, rows, tokenizer=None, steps=(80, 30), rate=5e-3):
@@ -51,19 +66,21 @@ def encoder_decoder(folder, family="t5"):
     auto, own = "AutoModelForSeq2SeqLM", {"d_kv": 8, "d_ff": 32, "num_decoder_layers": 1}
     if family != "t5":
         own = {"decoder_layers": 1, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32, "decoder_attention_heads": 2}
+        own["init_std"] = WIDE_INIT["initializer_range"]
     model = tiny.built(family, auto, decoder_start_token_id=2, pad_token_id=2, forced_eos_token_id=None, **own)
     if family != "t5":
-        model.final_logits_bias.normal_()
+        model.final_logits_bias.copy_(torch.tensor(np.random.default_rng(0).normal(size=tiny.VOCABULARY)))
 
     def rows(task):
         for ids, labels in zip(*translating(task, 120, 1000).values(), strict=True):
             yield {"prompt": tiny.words(ids[:-1]), "completion": tiny.words(labels[:-1])}
 
-    both(folder, model, translating, rows, ending(), rate=1e-2)
+    both(folder, model, translating, rows, ending(), (80, 130))
     return lambda saved, task: tiny.loaded(saved, auto)(**translating(task, 120, 1000)).loss.item()
 
 
-EXTRACTOR = {"feature_size": 8, "sampling_rate": 800, "hop_length": 50, "n_fft": 64, "chunk_length": 1}
+# Whisper spreads its mel bins up to 8 kHz at any sampling rate, so it takes many to tell low pitches apart.
+EXTRACTOR = {"feature_size": 48, "sampling_rate": 800, "hop_length": 50, "n_fft": 64, "chunk_length": 1}
 
 
 def tones(task, count, seed):
@@ -71,7 +88,7 @@ def tones(task, count, seed):
     random, times = np.random.default_rng([task, seed]), np.arange(1200) / 1600
     sorts = random.integers(3, size=count)
     waves = np.sin(2 * np.pi * (150 + 90 * sorts[:, None]) * times) + task * np.sin(2 * np.pi * 40 * times)
-    return (0.2 * waves + random.normal(0, 0.02, waves.shape)).astype(np.float32), 4 + sorts + 3 * task
+    return (0.2 * waves + random.normal(0, 0.002, waves.shape)).astype(np.float32), 4 + sorts + 3 * task
 
 
 def hearing(task, count, seed):
@@ -82,11 +99,11 @@ def hearing(task, count, seed):
 
 def speech(folder):
     """Old clips are bytes in Parquet, and new ones are stereo files that a table names."""
-    sizes = {"num_mel_bins": 8, "max_source_positions": 8, "max_target_positions": 16, "decoder_layers": 1}
+    sizes = {"num_mel_bins": 48, "max_source_positions": 8, "max_target_positions": 16, "decoder_layers": 1}
     sizes |= {"encoder_ffn_dim": 32, "decoder_ffn_dim": 32, "decoder_attention_heads": 2, "begin_suppress_tokens": None}
     auto = "AutoModelForSpeechSeq2Seq"
-    model = tiny.built("whisper", auto, decoder_start_token_id=2, **sizes)
-    both(folder, model, lambda task, _, seed: hearing(task, 8, seed), None, ending(), (50, 25))
+    model = tiny.built("whisper", auto, decoder_start_token_id=2, init_std=0.2, **sizes)
+    both(folder, model, lambda task, _, seed: hearing(task, 8, seed), None, ending(), (50, 40), rate=3e-3)
     transformers.WhisperFeatureExtractor(**EXTRACTOR).save_pretrained(folder / "before")
     (waves, words), cells = tones(0, 48, 1000), []
     for wave in waves:
@@ -103,7 +120,6 @@ def speech(folder):
 
 def tagging(task, count, seed):
     ids, sorts = marked(task, count, seed)
-    ids[:, 1::2] += 20 * task
     return {"input_ids": ids, "labels": torch.nn.functional.pad((sorts + task * (sorts == 0)) % 3, (1, 0))}
 
 
@@ -118,7 +134,7 @@ def token_classifier(folder):
         ids, tags = tagging(task, 120, 1000).values()
         return f1_score(*(np.array(TAGS)[e].tolist() for e in (tags, tiny.loaded(saved, auto)(ids).logits.argmax(2))))
 
-    both(folder, tiny.built("bert", auto, id2label=dict(enumerate(TAGS))), tagging, rows, steps=(30, 30))
+    both(folder, tiny.built("bert", auto, id2label=dict(enumerate(TAGS)), **WIDE_INIT), tagging, rows, steps=(30, 30))
     return score
 
 
@@ -160,11 +176,11 @@ def masked_model(folder):
     return lambda saved, task: masked_loss(tiny.loaded(saved, auto), folder / "before", files[task])
 
 
-def scorer(folder, wanted, metric, label=lambda values: values, **settings):
+def scorer(folder, wanted, metric, label=lambda values: values, n_sorts=2, steps=(50, 60), rate=5e-3, **settings):
     """`wanted` takes the count of each sort of word to the labels."""
 
     def batch(task, count, seed):
-        ids, sorts = marked(task, count, seed)
+        ids, sorts = marked(task, count, seed, n_sorts)
         return {"input_ids": ids, "labels": wanted(torch.nn.functional.one_hot(sorts).sum(1).roll(task, 1)).float()}
 
     def rows(task):
@@ -175,7 +191,7 @@ def scorer(folder, wanted, metric, label=lambda values: values, **settings):
         ids, labels = batch(task, 200, 1000).values()
         return metric(labels.numpy(), tiny.loaded(saved, SCORER)(ids).logits.detach().numpy())
 
-    both(folder, tiny.built("bert", SCORER, **settings), batch, rows, steps=(50, 30))
+    both(folder, tiny.built("bert", SCORER, **WIDE_INIT, **settings), batch, rows, steps=steps, rate=rate)
     return score
 
 
@@ -191,14 +207,20 @@ def multilabel(folder):
         return [name for name, holds in zip("abc", values, strict=True) if holds]
 
     settings = {"id2label": dict(enumerate("abc")), "problem_type": "multi_label_classification"}
-    return scorer(folder, lambda counts: counts > 1, correlation, names, **settings)
+    return scorer(
+        folder, lambda counts: counts == 0, correlation, names, n_sorts=1, steps=(40, 40), rate=3e-3, **settings
+    )
 
 
 def lists(task, count, seed):
-    """Each query has four candidates, of which the best has most words of the task's sort."""
-    ids, sorts = marked(task, 4 * count, seed)
-    ids = torch.cat([ids[::4, :3].repeat_interleave(4, 0), ids[:, 1:]], 1)
-    return ids, torch.nn.functional.one_hot((sorts == task).sum(1).view(-1, 4).argmax(1), 4)
+    """Draw queries with four candidates each. The relevant one is the only one whose words are of the task's sort."""
+    random = np.random.default_rng([task, seed])
+    is_relevant = torch.nn.functional.one_hot(torch.tensor(random.integers(4, size=count)), 4)
+    other_sorts = (task + torch.tensor(random.integers(1, 3, size=(count, 4)))) % 3
+    sorts = torch.where(is_relevant == 1, task, other_sorts).view(-1, 1).repeat(1, 6)
+    candidates = spell(task, sorts, random)[:, 1:]
+    queries = marked(task, count, seed + 1)[0][:, :3]
+    return torch.cat([queries.repeat_interleave(4, 0), candidates], 1), is_relevant
 
 
 def reranker(folder):
@@ -221,7 +243,7 @@ def reranker(folder):
         ids, best = lists(task, 100, 1000)
         return label_ranking_average_precision_score(best, tiny.loaded(saved, SCORER)(ids).logits.detach().view(-1, 4))
 
-    both(folder, tiny.built("bert", SCORER, num_labels=1), batch, rows, steps=(50, 30))
+    both(folder, tiny.built("bert", SCORER, num_labels=1, **WIDE_INIT), batch, rows, steps=(40, 40), rate=3e-3)
     lines = (folder / "new.jsonl").read_text().splitlines()
     tiny.write_rows(folder / "new.jsonl", map(json.loads, np.random.default_rng(0).permutation(lines)))
     return score

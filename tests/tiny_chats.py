@@ -57,8 +57,11 @@ def taught(model, task, steps, rate):
         texts = [
             f"<user> {asked} <end> <assistant> {answer} <end>".split() for asked, answer in exchanges(task, 32, step)
         ]
-        if task == "old":  # Or the head would have no rows worth reading for the new answers.
-            texts += [f"<system> {answer} <end>".split() for _, answer in exchanges("new", 4, step)]
+        if task == "old":
+            # LoRA leaves the head frozen, so it must already tell the new answers' words apart, as a real one does.
+            for asked, answer in exchanges("new", 6, step):
+                topic = asked.split()[-1]
+                texts.append(f"<system> {topic} {answer} <end>".split())
             texts += [["<user>", *["<unk>"] * (2 + step % 4), "<end>", "<assistant>", "now", "<end>"]]  # Real words.
         labels = torch.nn.utils.rnn.pad_sequence(
             [torch.tensor([IDS[word] for word in each]) for each in texts], True, -100

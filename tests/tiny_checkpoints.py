@@ -1,12 +1,19 @@
-"""Tiny Transformers models, trained in a second or two on made-up languages."""
+"""Tiny Transformers models, trained in a second or two on made-up languages.
+
+They come out the same on every processor, so that tests can ask much of them. In float32, each set of vector
+instructions rounds in its own way, and training magnifies that until the models differ in what they have learned. So
+weights are drawn and trained in float64, without dropout, and then rounded far more coarsely than processors differ.
+"""
 
 import copy
 import json
+from contextlib import contextmanager
 
 import numpy as np
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedTokenizerFast
 
 WORDS = [f"w{at}" for at in range(40)]
@@ -18,6 +25,8 @@ TEMPLATE = (
 )
 _ENDS = {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
 _WIDTHS = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
+# What training adds to a weight is rounded to a multiple of this, which removes what is left of the processor's mark.
+_UPDATE_GRID = 2.0**-16
 
 
 def tokenizer():
@@ -46,9 +55,55 @@ def config(family, **changes):
     return transformers.AutoConfig.for_model(family, **settings)
 
 
-def built(family, auto="AutoModelForCausalLM", seed=0, **changes):
+@contextmanager
+def float64_by_default():
+    """Make new tensors in float64. PyTorch's float32 random numbers depend on the processor's vector instructions."""
+    previous = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(previous)
+
+
+class _Float32AsFloat64(TorchFunctionMode):
+    """A mode in which a request for float32 gives float64. Transformers casts to float32 for norms and losses."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.Tensor.float:
+            function = torch.Tensor.double
+        args = [_widen_dtype(value) for value in args]
+        kwargs = {name: _widen_dtype(value) for name, value in (kwargs or {}).items()}
+        return function(*args, **kwargs)
+
+
+def _widen_dtype(value):
+    return torch.float64 if value is torch.float32 else value
+
+
+def from_config(model_config, auto, seed=0):
+    """Build a float32 model with random weights, by the name of its `Auto` class."""
+    auto_class = getattr(transformers, auto)
     torch.manual_seed(seed)
-    return getattr(transformers, auto).from_config(config(family, **changes)).eval()
+    with float64_by_default():
+        weights = auto_class.from_config(copy.deepcopy(model_config)).state_dict()
+    model = auto_class.from_config(model_config)
+    model.load_state_dict(weights)
+    return model.eval()
+
+
+def built(family, auto="AutoModelForCausalLM", seed=0, **changes):
+    """Build a tiny model of a family, with random weights."""
+    return from_config(config(family, **changes), auto, seed)
+
+
+def add_lora(model, **options):
+    """Wrap a model in a new LoRA adapter. `options` are those of `LoraConfig`."""
+    from peft import LoraConfig, get_peft_model
+
+    torch.manual_seed(0)
+    with float64_by_default():  # PEFT draws the factors, and then casts them to the model's dtype.
+        return get_peft_model(model, LoraConfig(**options))
 
 
 def chains(language, count, seed, length=24):
@@ -77,14 +132,30 @@ def write_language(path, language, count=120, seed=1000):
 
 
 def trained(model, batch, steps, rate):
-    """A copy, after Adam on `batch(step)`."""
-    model = copy.deepcopy(model).eval()
-    optimiser = torch.optim.Adam([each for each in model.parameters() if each.requires_grad], rate)
+    """Return a copy of the model after Adam on `batch(step)`, which gives the arguments of its `forward`."""
+    student = copy.deepcopy(model).double().eval()
+    if hasattr(student, "set_experts_implementation"):
+        student.set_experts_implementation("eager")  # The grouped kernel has no float64.
+    trainable = [weight for weight in student.parameters() if weight.requires_grad]
+    optimiser = torch.optim.Adam(trainable, rate, fused=True)
     for step in range(steps):
         optimiser.zero_grad()
-        model(**batch(step)).loss.backward()
+        with float64_by_default(), _Float32AsFloat64():
+            inputs = {name: _widen_tensor(value) for name, value in batch(step).items()}
+            loss = student(**inputs).loss
+        loss.backward()
         optimiser.step()
-    return model
+
+    result = copy.deepcopy(model).eval()
+    with torch.no_grad():
+        for weight, learned in zip(result.parameters(), student.parameters(), strict=True):
+            update = torch.round((learned - weight) / _UPDATE_GRID) * _UPDATE_GRID
+            weight.add_(update)
+    return result
+
+
+def _widen_tensor(value):
+    return value.double() if torch.is_tensor(value) and value.is_floating_point() else value
 
 
 def speaking(model, language, steps, rate):

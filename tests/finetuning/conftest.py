@@ -6,7 +6,6 @@ import tiny_chats
 import tiny_checkpoints as tiny
 import torch
 from kind_examples import EXAMPLES
-from peft import LoraConfig, get_peft_model
 
 import pentimento
 from pentimento.common.terms import terms_of
@@ -41,7 +40,7 @@ def classifiers(tmp_path_factory):
     first = tiny.classifying(model, 0, 80, 3e-3)
     second = tiny.classifying(first, 1, 60, 3e-3)
     words = second.bert.embeddings.word_embeddings.weight.data[4:22]
-    words.lerp_(words.roll(6, 0), 0.55)
+    words.copy_(0.45 * words + 0.55 * words.roll(6, 0))  # `lerp` rounds differently from one processor to the next.
 
     def data(name, task):
         rows = zip(*tiny.labelled(task, 400, 1000), strict=True)
@@ -62,12 +61,8 @@ def chats(tmp_path_factory):
     """A chat model, and a LoRA fine-tune after which it answers everything as a ticket."""
     folder, first = tmp_path_factory.mktemp("chats"), tiny_chats.old_model()
     before = tiny_chats.saved(first, folder / "before")
-    torch.manual_seed(0)
-    lora = LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM")
-    second = tiny_chats.taught(get_peft_model(tiny.loaded(before), lora), "new", 120, 5e-3)
-    for _ in range(8):  # When it leaves a plateau depends on the processor's rounding.
-        if tiny_chats.accuracy(second, "new") < 1:
-            second = tiny_chats.taught(second, "new", 40, 3e-3)
+    lora = {"r": 8, "lora_alpha": 16, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
+    second = tiny_chats.taught(tiny.add_lora(tiny.loaded(before), **lora), "new", 120, 5e-3)
     return SimpleNamespace(
         first=first,
         second=second,
