@@ -14,10 +14,13 @@ from trl import SFTConfig, SFTTrainer
 
 from pentimento.integrations.transformers import protect
 
+# The drift that the manual says `protect` allows by default: of a chat model, and of any other.
+DEFAULT_CHAT_DRIFT = 0.15
+DEFAULT_DRIFT = 0.25
+# Adam would hide a gradient's scale, and make much of rounding.
 SHORT = {"optim": "sgd", "learning_rate": 0.1}
-"""Adam would hide a gradient's scale, and make much of rounding."""
+# With so large an epsilon it does neither.
 ADAM = {"learning_rate": 0.01, "adam_epsilon": 0.1}
-"""With so large an epsilon it does neither."""
 
 
 class Killed(TrainerCallback):

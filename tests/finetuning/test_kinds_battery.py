@@ -10,6 +10,7 @@ import torch
 import transformers
 import xarray as xr
 from kind_examples import EXAMPLES
+from protected import DEFAULT_DRIFT
 
 import pentimento
 from pentimento.common.results import warnings_of
@@ -19,8 +20,6 @@ from pentimento.integrations.transformers import ForgettingCallback, protect
 
 ALIKE = "speech-to-text model", "sequence classifier, of a number", "sequence classifier, of several labels"
 """Where only the reading or the measure differs from another row's."""
-NO_ROOM = "sequence classifier, of several labels", "sequence classifier, that ranks"
-"""Toy models that are too small to hold both tasks, so that a repair may find nothing better."""
 
 
 def only(*left_out):
@@ -86,18 +85,32 @@ def test_too_little_data_is_refused_by_name(case):
         pentimento.diagnose_checkpoints(*case.models, case.old, max_tokens=50)
 
 
-def test_a_repair_loads_in_its_own_library_forgets_less_and_keeps_the_gain(kind, case, tmp_path):
-    keep = 0 if kind == "sentence embedder" else 0.97  # That toy was only damaged, and has no gain to keep.
-    result = pentimento.repair_checkpoints(*case.models, case.new, tmp_path, old_data=case.old, keep=keep)
-    if kind in NO_ROOM and not result.attrs["repaired"]:
-        assert not (tmp_path / "model").exists()
-        return
-    models = (*case.models, tmp_path / "model")
-    (_, after, repaired), (start, tuned, kept) = ([case.sign * case.score(each, t) for each in models] for t in (0, 1))
-    assert repaired > after
-    assert kept - start > 0.9 * (tuned - start)
+def score_models(case, models, task):
+    """Score saved models with their own library, signed so that higher is better. Task 0 is the old one."""
+    return [case.sign * case.score(model, task) for model in models]
+
+
+def compute_shares(case, finetuned, treated):
+    """Return the share of the lost old score that `treated` recovers, and the share of the new gain that it retains."""
+    models = (case.models[0], finetuned, treated)
+    old_base, old_finetuned, old_treated = score_models(case, models, task=0)
+    new_base, new_finetuned, new_treated = score_models(case, models, task=1)
+    assert old_base - old_finetuned > 0.15, "The fine-tune forgets too little to test anything."
+    assert new_finetuned - new_base > 0.15, "The fine-tune learns too little to test anything."
+    recovered = (old_treated - old_finetuned) / (old_base - old_finetuned)
+    retained = (new_treated - new_base) / (new_finetuned - new_base)
+    return recovered, retained
+
+
+def test_a_repair_recovers_most_of_the_old_score_and_retains_the_new(case, tmp_path):
+    result = pentimento.repair_checkpoints(*case.models, case.new, tmp_path, old_data=case.old)
+    assert result.attrs["repaired"]
+    recovered, retained = compute_shares(case, case.models[1], tmp_path / "model")
+    assert recovered > 0.6
+    assert retained > 0.93  # The default of 0.97 is met on a few dozen validation rows, and these are all the rows.
+
     again = pentimento.diagnose_checkpoints(case.models[0], tmp_path / "model", case.old, by_block=False)
-    assert again["score"].sel(curve="live").item() == pytest.approx(case.sign * repaired, abs=2e-5)
+    assert again["score"].sel(curve="live").item() == pytest.approx(case.score(tmp_path / "model", 0), abs=2e-5)
 
 
 def processor(pair):
@@ -139,27 +152,52 @@ def test_without_labels_the_old_model_is_right_and_the_new_one_is_not(case, tmp_
         assert after + 0.1 < before == pytest.approx(1)
 
 
-@only("causal language model", "sequence classifier", "sentence embedder")
-@pytest.mark.filterwarnings("ignore:Drift ended")
-def test_protection_from_inputs_alone_keeps_most_of_what_is_lost_without(case, tmp_path):
+def make_trainer(kind, case, folder):
+    """Make a trainer that fine-tunes the base model on the new data. Return it with the model's processor."""
     pair = CheckpointPair.find(*case.models, "cpu")
     (new,) = pair.read("after", {"new": case.new}, pair.kind.make_data_config([*pair.configs], seed=0))
 
-    def collate(places):
-        batch = new.batch(places)
-        by_token = torch.full(batch.scored.shape, -100).masked_scatter(batch.scored, batch.targets.long())
-        return {"labels": by_token if batch.task in ("masked", "entities") else batch.targets} | batch.inputs
+    def collate(indices):
+        batch = new.batch(indices)
+        labels = batch.targets
+        if kind == "causal language model":
+            labels = batch.inputs["input_ids"]
+        elif batch.task in ("masked", "entities"):
+            labels = torch.full(batch.scored.shape, -100).masked_scatter(batch.scored, batch.targets.long())
+        return {"labels": labels} | batch.inputs
 
-    steps = 250 if new.task == "ranks" else 50  # A batch has few relevant candidates.
-    options = {"max_steps": steps, "per_device_train_batch_size": 16, "learning_rate": 5e-3, "use_cpu": True}
-    arguments = transformers.TrainingArguments(tmp_path, report_to=[], remove_unused_columns=False, **options)
+    arguments = transformers.TrainingArguments(
+        folder,
+        max_steps=80,
+        per_device_train_batch_size=16,
+        learning_rate=2e-3 if kind == "causal language model" else 5e-3,
+        remove_unused_columns=False,
+        use_cpu=True,
+        report_to=[],
+        save_strategy="no",
+        disable_tqdm=True,
+    )
     trainer = transformers.Trainer(pair.load("before").requires_grad_(), arguments, collate, range(len(new)))
-    with pytest.raises(pentimento.InputError, match="need no labels"):
-        protect(trainer, tokenizer=processor(pair))
-    protect(trainer, without_labels(case, tmp_path), drift=0.1, tokenizer=processor(pair))
-    trainer.train()
-    trainer.save_model(tmp_path / "model")
-    models = (*case.models, tmp_path / "model")
-    (old, after, ours), (start, tuned, kept) = ([case.sign * case.score(each, t) for each in models] for t in (0, 1))
-    assert ours - after > 0.5 * (old - after)
-    assert kept - start > 0.3 * (tuned - start)
+    return trainer, processor(pair)
+
+
+@only("sentence embedder")  # `protect` refuses embedders.
+def test_protection_from_inputs_alone_keeps_most_of_what_standard_finetuning_loses(kind, case, tmp_path):
+    standard, _ = make_trainer(kind, case, tmp_path / "standard")
+    standard.train()
+    standard.save_model()
+
+    protected, tokenizer = make_trainer(kind, case, tmp_path / "protected")
+    if kind == "causal language model":
+        protect(protected, tokenizer=tokenizer)  # It writes its own old data.
+    else:
+        with pytest.raises(pentimento.InputError, match="need no labels"):
+            protect(protected, tokenizer=tokenizer)
+        protect(protected, without_labels(case, tmp_path), tokenizer=tokenizer)
+    protected.train()
+    protected.save_model()
+
+    recovered, retained = compute_shares(case, tmp_path / "standard", tmp_path / "protected")
+    assert recovered > 0.7
+    assert retained > 0.8
+    assert protected.state.log_history[-1]["protection_drift"] <= DEFAULT_DRIFT

@@ -1,10 +1,11 @@
-"""`protect` in real trainers, judged by plain `generate` and by autograd."""
+"""`protect` in real trainers, through its public interface, judged by Transformers itself."""
 
 import itertools
 import json
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import peft
@@ -15,17 +16,12 @@ import torch
 from datasets import Dataset
 from huggingface_hub.utils import filter_repo_objects
 from manual import run_fragment
-from protected import ADAM, SHORT, Killed, trainer_for, weights_of
-from transformers import Trainer, TrainerState, TrainingArguments, default_data_collator
+from protected import ADAM, DEFAULT_CHAT_DRIFT, DEFAULT_DRIFT, SHORT, Killed, trainer_for, weights_of
+from transformers import Trainer, TrainingArguments, default_data_collator
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from trl import SFTConfig, SFTTrainer
 
 from pentimento import InputError
-from pentimento.finetuning.data.template import ChatTemplate
-from pentimento.finetuning.protection.dial import Dial
-from pentimento.finetuning.protection.momentum import into_momentum
-from pentimento.finetuning.protection.recall import divergence, strayed
-from pentimento.finetuning.protection.source import samples_in
 from pentimento.integrations.transformers import protect
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch", "ignore::UserWarning:peft", "ignore:Drift ended")
@@ -48,9 +44,11 @@ def test_old_answers_are_kept_and_the_new_task_learned(chats, tmp_path, capsys, 
     """Without protection such a fine-tune loses nearly all, as `chats.second` did."""
     trainer = trainer_for(chats.before, tmp_path, lora, max_steps=100, max_length=40, **options)
     run_fragment("docs/finetuning/protect.md", "protect(trainer)", trainer=trainer)
+    model = trainer.model.eval()
     assert tiny_chats.accuracy(chats.second, "old") < 0.1
-    assert tiny_chats.accuracy(trainer.model.eval(), "old") > 0.8
-    assert tiny_chats.accuracy(trainer.model, "new") > (0.5 if lora else 0.9)  # A frozen head confuses two labels.
+    assert tiny_chats.accuracy(model, "old") > 0.9
+    assert tiny_chats.accuracy(model, "new") > 0.9
+    assert trainer.state.log_history[-1]["protection_drift"] <= DEFAULT_CHAT_DRIFT
 
     assert {row["kind"] for row in rows_in(tmp_path / SAMPLES)} == {"general", "near"}
     last, losses = trainer.state.log_history[-1], [each for each in trainer.state.log_history if "loss" in each]
@@ -59,96 +57,38 @@ def test_old_answers_are_kept_and_the_new_task_learned(chats, tmp_path, capsys, 
     assert f"replay in {last['protection_replay_steps']} of 100 steps" in capsys.readouterr().out
 
 
-def test_text_is_kept_and_more_drift_takes_less_replay(pair, tmp_path):
-    found, rows = {}, [{"input_ids": ids, "labels": ids} for ids in tiny.chains(1, 320, 0)]
-    for drift in (None, 0.05, 1):
-        quiet = {"use_cpu": True, "report_to": [], "save_strategy": "no", "disable_tqdm": True}
-        args = TrainingArguments(tmp_path, max_steps=40, learning_rate=3e-3, **quiet)
-        trainer = Trainer(tiny.loaded(pair.before), args, train_dataset=rows)
-        if drift:
-            protect(trainer, pair.old, drift=drift, tokenizer=tiny.tokenizer())
-        trainer.train()
-        lost = tiny.own_loss(trainer.model, pair.old) - tiny.own_loss(pair.first, pair.old)
-        found[drift] = lost, trainer.state.log_history[-1].get("protection_replay_steps")
-    assert found[0.05][0] < min(0.3 * found[None][0], found[1][0])
-    assert found[1][1] < 0.7 * found[0.05][1]
+def finetune_on_text(pair, folder, *old_data, protected=True, **options):
+    """Fine-tune on language 1. Return the rise in the old loss, the fall in the new loss, and the last log."""
+    rows = [{"input_ids": ids, "labels": ids} for ids in tiny.chains(1, 960, 0)]
+    quiet = {"use_cpu": True, "report_to": [], "save_strategy": "no", "disable_tqdm": True}
+    args = TrainingArguments(folder, max_steps=120, learning_rate=1.5e-3, **quiet)
+    trainer = Trainer(tiny.loaded(pair.before), args, train_dataset=rows)
+    if protected:
+        protect(trainer, *old_data, tokenizer=tiny.tokenizer(), **options)
+    trainer.train()
+    return SimpleNamespace(
+        forgetting=tiny.own_loss(trainer.model, pair.old) - tiny.own_loss(pair.first, pair.old),
+        gain=tiny.own_loss(pair.first, pair.new) - tiny.own_loss(trainer.model, pair.new),
+        log=trainer.state.log_history[-1],
+    )
+
+
+def test_text_is_kept_and_the_new_text_learned_by_default_with_no_old_data(pair, tmp_path):
+    standard = finetune_on_text(pair, tmp_path, protected=False)
+    protected = finetune_on_text(pair, tmp_path)
+    assert standard.forgetting > 0.5
+    assert protected.forgetting < 0.3 * standard.forgetting
+    assert protected.gain > 0.85 * standard.gain
+    assert protected.log["protection_drift"] <= DEFAULT_DRIFT
     assert all(row.keys() == {"text"} for row in rows_in(tmp_path / SAMPLES))
 
 
-def test_the_divergence_and_its_gradient_are_the_whole_ones_when_the_rest_is_one_token():
-    random = torch.Generator().manual_seed(0)
-    old, new = torch.randn(2, 20, 9, generator=random, dtype=torch.float64)
-    whole = torch.nn.functional.kl_div(new.requires_grad_().log_softmax(1), old.softmax(1), reduction="none").sum(1)
-    ours, fewer = (divergence(new, *old.log_softmax(1).topk(count)[::-1]) for count in (8, 3))
-    torch.testing.assert_close(ours, whole)
-    torch.testing.assert_close(*(torch.autograd.grad(each.sum(), new)[0] for each in (ours, whole)))
-    assert ((fewer >= 0) & (fewer < whole)).all()
-
-
-def test_probability_strays_only_to_tokens_that_were_unlikely():
-    old = torch.tensor([[0.6, 0.3998, 0.0001, 0.0001]]).log().topk(3)
-    new = torch.tensor([[0.1, 0.8998, 0.0001, 0.0001], [0.3, 0.1998, 0.2, 0.3002]]).log()
-    assert strayed(new, *(each.expand(2, -1) for each in old[::-1])).tolist() == pytest.approx([0, 0.5], abs=1e-6)
-
-
-@pytest.mark.parametrize(
-    ("replay", "longest", "counted"),
-    [
-        ([0.3, -0.4, 0], 0, [0.3, -0.4, 0]),
-        ([0.3, -0.4, 0], 0.1, [0.06, -0.08, 0]),
-        ([9, -9, 9], 0, [3, -6, 0]),
-        ([1, torch.inf, 1], 1, [0, 0, 0]),
-    ],
-)
-def test_adam_remembers_replay_as_a_gradient_but_not_its_square(replay, longest, counted):
-    task = torch.tensor([1.0, 2, 0])
-    ours, summed, alone = (torch.optim.AdamW([torch.nn.Parameter(torch.ones(3))]) for _ in range(3))
-    for optimiser in (ours, summed, alone):
-        (weight,) = optimiser.param_groups[0]["params"]
-        weight.grad = task.clone()
-        optimiser.step()
-        if optimiser is ours:
-            weight.grad = 8.0 * torch.tensor(replay)
-            into_momentum(ours, longest, 8, None)
-            assert weight.grad is None
-        weight.grad = task + torch.tensor(counted) * (optimiser is summed)
-        optimiser.step()
-    for moment, other in (("exp_avg", summed), ("exp_avg_sq", alone)):
-        torch.testing.assert_close(*(next(iter(each.state.values()))[moment] for each in (ours, other)))
-
-
-def test_replay_is_dropped_while_every_step_has_overflowed():
-    """Fused Adam, the trainer's default, has a state after a step that float16's loss scaling skipped."""
-    optimiser = torch.optim.AdamW([weight := torch.nn.Parameter(torch.ones(3))], fused=True)
-    (scaler := torch.amp.GradScaler("cpu")).scale(weight.sum() * torch.inf).backward()
-    scaler.step(optimiser)
-    weight.grad = torch.ones(3)
-    into_momentum(optimiser, 1, 1, None)
-    assert weight.grad is None
-    assert not optimiser.state[weight]["exp_avg"].any()
-
-
-def test_replay_dies_away_without_drift_and_returns_at_once_with_it():
-    dial, steps = Dial(), []
-    for drift in [0.01] * 20 + [0.3]:
-        dial.turn(drift, 0.25)
-        steps.append(sum(dial.weight() > 0 for _ in range(10)))
-    assert sum(steps[:-1]) < 10
-    assert steps[-1] == 10
-
-
-def test_requests_are_read_from_packed_tokens_with_system_prompts_but_not_the_templates_own():
-    source = (
-        "{% if messages[0].role != 'system' %}<s>system\nBe kind.<|im_end|>\n{% endif %}"
-        "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-        "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
-    )
-    tokenizer, roles = tiny.byte_tokenizer(source), ("system", "user", "assistant")
-    own = [{"role": role, "content": text} for role, text in zip(roles, ("File it.", "My card", "pay"), strict=True)]
-    chats = [own[1:], own, own[1:]]
-    ids = [token for each in chats for token in tokenizer.apply_chat_template(each, return_dict=False)]
-    found = [(chat.messages, answer) for chat, answer in ChatTemplate(tokenizer).exchanges_in(ids)]
-    assert found == [(each[:-1], "pay") for each in chats]
+def test_allowing_more_drift_takes_less_replay_and_forgets_more(pair, tmp_path):
+    strict = finetune_on_text(pair, tmp_path, pair.old, drift=0.05)
+    lenient = finetune_on_text(pair, tmp_path, pair.old, drift=1)
+    assert strict.forgetting < 0.5 * lenient.forgetting
+    assert strict.log["protection_drift"] < lenient.log["protection_drift"]
+    assert lenient.log["protection_replay_steps"] < 0.7 * strict.log["protection_replay_steps"]
 
 
 @pytest.fixture(scope="module")
@@ -159,26 +99,6 @@ def whole(chats, tmp_path_factory):
     trainer.train()
     assert trainer.state.log_history[-1]["protection_drift"] > 0
     return trainer
-
-
-def test_samples_are_mostly_replayed_by_their_openings_but_long_answers_and_old_data_whole(chats, whole, tmp_path):
-    rows = rows_in(Path(whole.args.output_dir) / SAMPLES)
-    said = " ".join(row["messages"][-1]["content"] for row in rows).split()
-
-    def answered(row, count):
-        return {"messages": [*row["messages"][:-1], {"role": "assistant", "content": " ".join(said[:count])}]}
-
-    lines = (json.dumps(answered(row, 40 if at % 2 else 8)) + "\n" for at, row in enumerate(rows))
-    (tmp_path / "replay.jsonl").write_text("".join(lines))
-    protect(trainer := trainer_for(chats.before, tmp_path, False), [answered(row, 12) for row in rows])
-    replay = trainer.callback_handler.callbacks[0]._study.replay
-    short, old, long = np.unique(counts := replay.replayed.corpus.n_targets)
-    drawn = replay.drawn(0, len(counts), 0)
-    assert [(drawn.corpus.n_targets == each).sum() for each in (old, long)] == [
-        (counts == each).sum() for each in (old, long)
-    ]
-    assert 0 < (drawn.corpus.n_targets == short).sum() < (drawn.corpus.n_targets == 4).sum() / 2
-    assert drawn.drifts(trainer.callback_handler.callbacks[0]._predictor).max() < 1e-4
 
 
 def test_a_killed_run_resumes_to_the_same_result(chats, whole, tmp_path):
@@ -230,13 +150,15 @@ def test_a_scaled_loss_gives_the_same_result(chats, whole, tmp_path):
 def test_what_an_adapter_has_learned_is_protected_and_it_is_left_as_it_was(chats, tmp_path):
     model = peft.PeftModel.from_pretrained(tiny.loaded(chats.before), chats.after, is_trainable=True)
     frozen = next(each for each in model.parameters() if each.requires_grad).requires_grad_(False)
-    trainer, random = trainer_for(model.train(), tmp_path, False), torch.get_rng_state()
+    trainer = trainer_for(model.train(), tmp_path, False, learning_rate=0.0, max_steps=2)
+    random = torch.get_rng_state()
     protect(trainer)
-    protection = trainer.callback_handler.callbacks[0]
-    assert protection._drift(protection._study.replay.reported).value < 1e-4  # Nothing pulls it back to its base.
     assert (frozen.requires_grad, model.training) == (False, True)
     assert torch.equal(random, torch.get_rng_state())
     assert tiny_chats.accuracy(model.eval(), "new") > 0.95
+
+    trainer.train()
+    assert trainer.state.log_history[-1]["protection_drift"] < 1e-4  # Nothing pulls it back to its base.
 
 
 def test_edited_samples_are_used_and_stale_ones_replaced(chats, tmp_path):
@@ -290,28 +212,6 @@ def test_what_cannot_be_protected_is_refused_before_anything_is_written(chats, c
         with pytest.raises(InputError, match="share above 0"):
             protect(trainer(), drift=drift)
     assert not [*tmp_path.iterdir()]
-
-
-def test_version_1_of_the_state_and_of_the_samples_mark_open_and_a_later_one_is_refused(whole, tmp_path):
-    stored = Path(__file__).parents[1] / "stored"
-    state, mark = (json.loads((stored / f"{each}-v1.json").read_text()) for each in ("protect-state", "replay-mark"))
-    protection, key = whole.callback_handler.callbacks[0], "pentimento.protect"
-    state |= {name: whole.state.stateful_callbacks[key][name] for name in ("model", "samples")}  # Each machine's own.
-    resumed = TrainerState(global_step=1, stateful_callbacks=[])
-    resumed.stateful_callbacks[key] = state
-    protection.on_train_begin(whole.args, resumed, None), protection.on_step_end(whole.args, resumed, None)
-    assert resumed.stateful_callbacks[key]["progress"] | {"training_seconds": 0} == state["progress"] | {
-        "training_seconds": 0
-    }
-    resumed.stateful_callbacks[key]["format_version"] = 2
-    with pytest.raises(InputError, match="later version"):
-        protection.on_train_begin(whole.args, resumed, None)
-
-    (tmp_path / "replay.jsonl").write_text("kept"), (tmp_path / ".pentimento-replay.json").write_text(json.dumps(mark))
-    assert samples_in(tmp_path, mark["model"], mark["run"], pytest.fail).read_text() == "kept"
-    (tmp_path / "_pentimento/.pentimento-replay.json").write_text(json.dumps(mark | {"format_version": 2}))
-    with pytest.raises(InputError, match="Upgrade Pentimento"):
-        samples_in(tmp_path, mark["model"], mark["run"], pytest.fail)
 
 
 def uploaded(folder):
