@@ -38,9 +38,9 @@ def classifiers(tmp_path_factory):
     folder, names = tmp_path_factory.mktemp("classifiers"), ["cat", "dog", "owl"]
     model = tiny.built("bert", "AutoModelForSequenceClassification", id2label=dict(enumerate(names)))
     first = tiny.classifying(model, 0, 80, 3e-3)
-    second = tiny.classifying(first, 1, 60, 3e-3)
+    second = tiny.classifying(first, 1, 100, 3e-3)
     words = second.bert.embeddings.word_embeddings.weight.data[4:22]
-    words.copy_(0.45 * words + 0.55 * words.roll(6, 0))  # `lerp` rounds differently from one processor to the next.
+    words.copy_(0.5 * words + 0.5 * words.roll(6, 0))  # `lerp` rounds differently from one processor to the next.
 
     def data(name, task):
         rows = zip(*tiny.labelled(task, 400, 1000), strict=True)
