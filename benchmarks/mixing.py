@@ -29,13 +29,13 @@ def main() -> None:
     parameters = list(model.parameters())
     weight, bias, head, offset = (p.detach().numpy().copy() for p in parameters)
     network = Network(weight, bias, np.append(head, offset))
-    network.after(examples, np.arange(1), LR)
+    network.train(examples, np.arange(1), LR)
 
     ours, theirs = [], []
     for _ in range(5):
         order = rng.permutation(COUNT)
         start = time.process_time()
-        network = network.after(examples, order, LR)
+        network = network.train(examples, order, LR)
         ours.append(COUNT / (time.process_time() - start))
         start = time.process_time()
         for row in order.tolist():

@@ -21,9 +21,9 @@ import xarray as xr
 from scipy.integrate import solve_ivp
 from threadpoolctl import threadpool_limits
 
-from pentimento.theory.engines.draws import box_muller
-from pentimento.theory.engines.lanes import aligned
-from pentimento.theory.engines.sgd import LANES
+from pentimento.theory.engines.sgd import MAX_LANES
+from pentimento.theory.engines.simd import copy_aligned
+from pentimento.theory.engines.simd_random import fill_draws
 from pentimento.theory.experiment import Experiment
 from pentimento.theory.simulate import simulate
 
@@ -132,7 +132,7 @@ def show(name: str, measured: str, value: float) -> None:
 @numba.njit
 def draws_alone(draws: np.ndarray, streams: np.ndarray, blocks: int, width: Any) -> None:
     for _ in range(blocks):
-        box_muller(draws, len(draws), streams, D, False, width)
+        fill_draws(draws, len(draws), streams, D, False, width)
 
 
 def compare_speeds() -> None:
@@ -142,7 +142,10 @@ def compare_speeds() -> None:
         experiment, options = Experiment(dim=dim, steps=steps), {"engine": "sgd", "workers": 1} | options
         return lambda: 2 * steps * seeds / timed(lambda: simulate(experiment, seeds=seeds, **options), 1)
 
-    draws, streams = aligned(np.zeros((16, 8, LANES))), aligned(np.arange(LANES, dtype=np.uint64)[None])
+    draws, streams = (
+        copy_aligned(np.zeros((16, 8, MAX_LANES))),
+        copy_aligned(np.arange(MAX_LANES, dtype=np.uint64)[None]),
+    )
     speeds = {
         "PyTorch autograd loop": lambda: 5000 / timed(lambda: autograd_loop(5000), 1),
         "weights": engine(1, 100_000, engine="weights"),
@@ -151,7 +154,7 @@ def compare_speeds() -> None:
         "sgd, 32 seeds": engine(32),
         "sgd, 32 seeds, D = 1e6": engine(32, dim=10**6),
         "their random numbers alone": lambda: (
-            96e6 / timed(lambda: draws_alone(draws, streams, 187_500, (0,) * LANES), 1)
+            96e6 / timed(lambda: draws_alone(draws, streams, 187_500, (0,) * MAX_LANES), 1)
         ),
     }
     rounds = np.array([[speed() for speed in speeds.values()] for _ in range(8)])[1:]  # The first one compiles.

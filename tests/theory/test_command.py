@@ -108,7 +108,9 @@ def test_bad_input_exits_with_one_message(cli, tmp_path, arguments, text, messag
 
 def test_only_a_call_that_compiles_says_so(monkeypatch, caplog):
     simulate(Experiment(steps=5))
-    monkeypatch.setattr(moments, "output_moments", njit(moments.output_moments.py_func))  # As if never cached.
+    monkeypatch.setattr(
+        moments, "compute_output_moments", njit(moments.compute_output_moments.py_func)
+    )  # As if never cached.
     for notices in (1, 0):
         caplog.clear()
         simulate(Experiment(steps=5))

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from pentimento import Experiment, InputError, figures, load_result, optimise, simulate
-from pentimento.theory.control.problem import Problem
-from pentimento.theory.control.search import constant
-from pentimento.theory.course import Course
+from pentimento.theory.control.problem import ControlProblem
+from pentimento.theory.control.search import make_plan
+from pentimento.theory.run import Run
 
 SHORT = Experiment(lr=1.0, time=(100, 40), noise=0.1, init_variance=0.01, dim=20_000, points=1)
 
@@ -29,13 +29,13 @@ def final(experiment, **options):
 )
 def test_gradients_against_finite_differences_of_the_engine(changes):
     experiment = replace(SHORT, **changes)
-    problem = Problem(Course(experiment, 0, {}, full=False), pieces=3)
-    plan = constant(problem, experiment.lr, 0.3)
+    problem = ControlProblem(Run(experiment, 0, {}, full_weights=False), n_pieces=3)
+    plan = make_plan(problem, experiment.lr, 0.3)
     plan *= np.random.default_rng(0).uniform(0.5, 1.5, plan.shape)
-    error, gradient = problem.gradient(plan)
+    error, gradient = problem.compute_gradient(plan)
 
     def engine(plan):
-        return float(final(replace(experiment, schedule=problem.schedule(plan))))
+        return float(final(replace(experiment, schedule=problem.to_schedule(plan))))
 
     expected = np.zeros_like(plan)
     for place in zip(*np.nonzero(plan), strict=True):

@@ -8,10 +8,10 @@ import xarray as xr
 from numba import njit
 from scipy import special, stats
 
-from pentimento.theory.engines.draws import box_muller
-from pentimento.theory.engines.lesson import task_at
-from pentimento.theory.engines.sampling import bits
-from pentimento.theory.engines.weights import step
+from pentimento.theory.engines.phase import select_task
+from pentimento.theory.engines.scalar_random import draw_bits
+from pentimento.theory.engines.simd_random import fill_draws
+from pentimento.theory.engines.weights import sgd_step
 from pentimento.theory.experiment import Experiment
 from pentimento.theory.integrals import ACTIVATIONS
 from pentimento.theory.simulate import simulate
@@ -40,7 +40,7 @@ def test_one_weights_step_against_autograd(activation, batch):
 
     student, new_head, path = weights / dim**0.5, head.copy(), np.zeros((3, dim))
     kept, kind = 1 / (1 + rate[:, None] * fisher), ACTIVATIONS.index(activation)
-    step(student, new_head, inputs, labels, kind, rate, head_rate, anchor / dim**0.5, kept, path)
+    sgd_step(student, new_head, inputs, labels, kind, rate, head_rate, anchor / dim**0.5, kept, path)
     moved = student * dim**0.5
     # A proximal step takes the penalty's gradient at the new point.
     np.testing.assert_allclose(moved, weights - rate[:, None] * (W.grad.numpy() + fisher * (moved - anchor)))
@@ -168,7 +168,7 @@ def test_tasks_that_share_no_inputs_do_not_interfere(engine):
 
 def test_a_mix_is_dealt_out_evenly():
     with np.errstate(over="ignore"):
-        tasks = np.array([task_at(now, 3, 1, 1, np.array([0.7, 0, 0.3])) for now in range(5000)])
+        tasks = np.array([select_task(now, 3, 1, 1, np.array([0.7, 0, 0.3])) for now in range(5000)])
     assert not (tasks == 1).any()
     assert np.abs(np.cumsum(tasks == 2) - 0.3 * np.arange(1, 5001)).max() < 5
 
@@ -187,7 +187,7 @@ def test_a_constant_mix_is_a_replay_period():
 
 @njit
 def fill(draws, streams, dim, width):
-    box_muller(draws, len(draws), streams, dim, True, width)
+    fill_draws(draws, len(draws), streams, dim, True, width)
 
 
 def drawn(steps, dim, width, size=3):
@@ -203,7 +203,7 @@ def test_the_lanes_normals_are_box_and_mullers():
     words, stream = [], np.uint64(0)
     with np.errstate(over="ignore"):
         for _ in range(1000):
-            word, stream = bits(stream)
+            word, stream = draw_bits(stream)
             words.append(word)
     lower, upper = np.array(words).view(np.uint32).reshape(-1, 2).T
     radius = np.sqrt(-2 * np.log(((upper >> 1) + 0.5) / 2**31)) * np.where(upper & 1, -1, 1)
@@ -233,7 +233,7 @@ def test_long_bursts_of_replay_are_followed_one_by_one():
 
 
 def test_replay_schedule():
-    assert [task_at(now, 3, 3, 2, ()) for now in range(12)] == [0, 0, 0, 1, 1, 0, 0, 0, 2, 2, 0, 0]
+    assert [select_task(now, 3, 3, 2, ()) for now in range(12)] == [0, 0, 0, 1, 1, 0, 0, 0, 2, 2, 0, 0]
 
 
 def test_ode_against_the_exact_solution_for_a_linear_unit():

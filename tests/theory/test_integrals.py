@@ -7,10 +7,19 @@ import pytest
 from numba import njit
 from scipy import special, stats
 
-from pentimento.theory.engines.activations import activate
-from pentimento.theory.engines.lanes import as_lanes
-from pentimento.theory.engines.sampling import chi_square, normal
-from pentimento.theory.integrals import ERF, LINEAR, RELU, gradient_moments, i2, i4, output_moments, stein
+from pentimento.theory.engines.scalar_random import draw_chi_square, draw_normal
+from pentimento.theory.engines.simd import view_as_vectors
+from pentimento.theory.engines.simd_activations import activate
+from pentimento.theory.integrals import (
+    ERF,
+    LINEAR,
+    RELU,
+    compute_gradient_moments,
+    compute_output_moments,
+    i2,
+    i4,
+    stein,
+)
 
 UNITS = {
     ERF: (lambda z: special.erf(z / 2**0.5), lambda z: 2 * stats.norm.pdf(z)),
@@ -53,7 +62,7 @@ def test_integrals_against_monte_carlo(kind, case):
 
     c = np.array([0.7, -1.2, 0.4, 1.0])
     delta = c @ g + 0.5 * np.random.default_rng(2).standard_normal(g.shape[1])
-    for (i, k), value in np.ndenumerate(gradient_moments(kind, C, c, 2, 0.5)):
+    for (i, k), value in np.ndenumerate(compute_gradient_moments(kind, C, c, 2, 0.5)):
         assert_is_mean(value, slope[i] * slope[k] * delta**2)
 
 
@@ -76,13 +85,13 @@ def test_relu_i4_is_symmetric_though_its_quadrature_is_not():
 def test_units_of_different_kinds():
     kinds = np.array([ERF, RELU, LINEAR, RELU])
     g = [UNITS[kind][0](field) for kind, field in zip(kinds, GENERIC @ NORMALS, strict=True)]
-    for (a, b), value in np.ndenumerate(output_moments(kinds, (GENERIC @ GENERIC.T)[None])[0]):
+    for (a, b), value in np.ndenumerate(compute_output_moments(kinds, (GENERIC @ GENERIC.T)[None])[0]):
         assert_is_mean(value, g[a] * g[b])
 
 
 @njit
 def activate_in_lanes(kind, table):
-    rows = as_lanes(table, (0, 0))
+    rows = view_as_vectors(table, (0, 0))
     for row in range(len(rows)):
         rows[row, 0], rows[row, 1] = activate(kind, rows[row, 0])
 
@@ -100,7 +109,7 @@ def test_lane_activations_match_scipy(kind):
 def draw(count, freedom):
     values, stream = np.empty(count), np.uint64(7)
     for index in range(count):
-        values[index], stream = normal(stream) if freedom < 0 else chi_square(freedom, stream)
+        values[index], stream = draw_normal(stream) if freedom < 0 else draw_chi_square(freedom, stream)
     return values
 
 

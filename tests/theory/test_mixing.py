@@ -16,8 +16,8 @@ from pentimento.papers.lee2022 import mixing as study
 from pentimento.papers.lee2022.mixing_claims import hump, judge
 from pentimento.papers.report.lee2022_mixing import sections
 from pentimento.theory.mixing import MixingSettings, mix
-from pentimento.theory.mixing.network import Examples, Network, initial
-from pentimento.theory.mixing.sources import FASHION_MNIST, from_arrays, paired, read_images, resized
+from pentimento.theory.mixing.network import Examples, Network, draw_weights
+from pentimento.theory.mixing.sources import FASHION_MNIST, pair_examples, read_arrays, read_images, resize_images
 from pentimento.theory.mixing.tasks import blend
 
 SMALL = {"epochs": 4, "seeds": 2, "lr": 0.05, "alpha": (0, 0.5, 1)}
@@ -53,7 +53,9 @@ def run(data=None, **settings):
 def random_case(units, dim):
     rng = np.random.default_rng([units, dim])
     examples = Examples(rng.standard_normal((30, dim), np.float32), rng.random(30, np.float32))
-    return Network(initial(rng, (units, dim), 3), initial(rng, units, 1), initial(rng, units + 1, 1)), examples
+    return Network(
+        draw_weights(rng, (units, dim), 3), draw_weights(rng, units, 1), draw_weights(rng, units + 1, 1)
+    ), examples
 
 
 @pytest.mark.parametrize(("units", "dim"), [(1, 2), (3, 7), (8, 784), (13, 67)])
@@ -61,7 +63,7 @@ def test_steps_equal_autograd(units, dim):
     torch = pytest.importorskip("torch")
     start, examples = random_case(units, dim)
     order = np.random.default_rng(0).integers(30, size=60)
-    found = start.after(examples, order, 0.03)
+    found = start.train(examples, order, 0.03)
 
     parameters = [torch.tensor(p, dtype=float, requires_grad=True) for p in (start.weight, start.bias, start.head)]
     weight, bias, head = parameters
@@ -83,28 +85,28 @@ def test_importance_is_the_rise_in_error_without_the_unit():
         return np.mean((hidden @ network.head[:-1][kept] + network.head[-1] - examples.y) ** 2) / 2
 
     units = np.arange(5)
-    assert network.error(examples) == pytest.approx(error(units), rel=1e-5)
+    assert network.compute_error(examples) == pytest.approx(error(units), rel=1e-5)
     rises = [error(units != unit) - error(units) for unit in units]
-    np.testing.assert_allclose(network.importance(examples), rises, atol=1e-6)
+    np.testing.assert_allclose(network.compute_importance(examples), rises, atol=1e-6)
 
 
 @pytest.mark.parametrize(("shape", "size"), [((28, 28), 32), ((9, 14), 12), ((10, 10), 4)])
 def test_resizing_keeps_every_dot_product_of_pillows_images(shape, size):
     images = np.random.default_rng(0).random((5, *shape), np.float32)
     full = np.array([np.ravel(Image.fromarray(i).resize((size, size), Image.Resampling.BILINEAR)) for i in images])
-    short = resized(images, size)
+    short = resize_images(images, size)
     np.testing.assert_allclose(short @ short.T, full @ full.T, rtol=1e-5)
 
 
 def test_pairing_and_blending():
-    sources = from_arrays((data_set(0, 2000), data_set(1, 2000)))
+    sources = read_arrays((data_set(0, 2000), data_set(1, 2000)))
     for pairing, conflicts in (("label", 0), ("random", 0.5)):
-        pairs, warnings = paired(*sources, pairing)
+        pairs, warnings = pair_examples(*sources, pairing)
         assert not warnings
         for side, source in enumerate(sources):  # Every example is there once, with its own label.
             found = np.column_stack([pairs["x_train"][side], pairs["y_train"][side]])
             np.testing.assert_array_equal(np.unique(found, axis=0), np.unique(np.column_stack(source.train), axis=0))
-        task = blend(pairs, 0.25, held_out=100, whiten=False)
+        task = blend(pairs, 0.25, n_validation=100, whiten=False)
         assert np.isin(task.train.y, (0.25, 0.75)).mean() == pytest.approx(conflicts, abs=0.04)
         one, two = pairs["x_train"]
         np.testing.assert_allclose(task.train.x, (one + 3 * two)[100:] / 4, atol=1e-6)
@@ -117,7 +119,7 @@ def test_one_task_alone_is_whitened_and_signs_are_those_of_its_inputs(whiten, mo
     from pentimento.theory.mixing import run as module
 
     redrawn, asked = run(whiten=whiten, redraw_signs=True, alpha=0.5, seeds=1), []
-    signs = module._signs(MixingSettings(whiten=whiten, redraw_signs=True), 0, 0.5, 6)
+    signs = module._draw_axis_signs(MixingSettings(whiten=whiten, redraw_signs=True), 0, 0.5, 6)
 
     def flipped(pairs, alpha, **options):
         asked.append(options["whiten"])
@@ -128,14 +130,19 @@ def test_one_task_alone_is_whitened_and_signs_are_those_of_its_inputs(whiten, mo
     np.testing.assert_allclose(run(whiten=whiten, alpha=0.5, seeds=1).old_error, redrawn.old_error, rtol=1e-4)
     assert asked == [whiten != "second", whiten != "first"]
     assert (
-        len({tuple(module._signs(MixingSettings(whiten=True, redraw_signs=True), seed, 0.5, 30)) for seed in range(5)})
+        len(
+            {
+                tuple(module._draw_axis_signs(MixingSettings(whiten=True, redraw_signs=True), seed, 0.5, 30))
+                for seed in range(5)
+            }
+        )
         == 5
     )
 
 
 def test_whitening_is_pca_fitted_on_training_examples_alone():
-    pairs, _ = paired(*from_arrays((data_set(0), data_set(1))), "label")
-    raw, white = (blend(pairs, 0.3, held_out=20, whiten=whiten) for whiten in (False, True))
+    pairs, _ = pair_examples(*read_arrays((data_set(0), data_set(1))), "label")
+    raw, white = (blend(pairs, 0.3, n_validation=20, whiten=whiten) for whiten in (False, True))
     expected = PCA(whiten=True, svd_solver="full").fit(raw.train.x).transform(raw.test.x)[:, ::-1]
     np.testing.assert_allclose(white.test.x - white.train.x.mean(axis=0), expected * np.sqrt(180 / 179), atol=1e-3)
 

@@ -15,9 +15,9 @@ from pentimento.common.report.kinds import figures
 from pentimento.common.results import load_result, save_result
 from pentimento.theory.engines import ode
 from pentimento.theory.experiment import Experiment
+from pentimento.theory.initialisation import draw_student
 from pentimento.theory.report.simulation_tables import runs, summary
 from pentimento.theory.simulate import simulate
-from pentimento.theory.start import draw_student
 
 BRISK = Experiment(dim=50, lr=0.5, init_variance=0.3, time=10, points=6)
 
@@ -142,7 +142,7 @@ def test_a_threshold_ends_a_task_when_it_is_first_met(engine):
 
 def test_a_shared_first_phase_is_solved_once(monkeypatch):
     solved, train = [], ode.train
-    monkeypatch.setattr(ode, "train", lambda lessons: solved.append(len(lessons)) or train(lessons))
+    monkeypatch.setattr(ode, "train", lambda phases: solved.append(len(phases)) or train(phases))
     result = simulate(BRISK, sweep={"ewc": [0, 1], "similarity": [0, 0.5, 1]})
     assert solved == [1, 6]
     xr.testing.assert_equal(result.error.sel(ewc=1, similarity=[0.5], drop=True), simulate(replace(BRISK, ewc=1)).error)

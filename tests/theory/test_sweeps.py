@@ -43,8 +43,8 @@ def test_a_phase_diagram_from_the_command(cli, tmp_path):
 @pytest.mark.parametrize("lr", [30, 1e3, 1e6])
 @pytest.mark.parametrize("changes", [{}, {"heads": "fixed"}, {"activation": "relu"}], ids=str)
 def test_an_absurd_rate_takes_few_steps_of_the_solver(lr, changes, monkeypatch):
-    calls, velocity = itertools.count(), ode.velocity
-    monkeypatch.setattr(ode, "velocity", lambda *arguments: (next(calls), velocity(*arguments))[1])
+    calls, derivative = itertools.count(), ode.compute_derivative
+    monkeypatch.setattr(ode, "compute_derivative", lambda *arguments: (next(calls), derivative(*arguments))[1])
     simulate(Experiment(lr=lr, **changes), mark_diverged=True)
     assert next(calls) < 100_000
 

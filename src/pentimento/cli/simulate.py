@@ -59,7 +59,7 @@ def command(
     Give a setting several values to sweep it: --ewc 0,1,10 or --set activation=erf,relu.
     """
     from pentimento.theory import control
-    from pentimento.theory.config import arguments_of, parse_values, read_config
+    from pentimento.theory.config import build_arguments, parse_values, read_config
     from pentimento.theory.simulate import simulate
 
     flags = {name: call.params[name] for name in _SWEPT}
@@ -72,7 +72,7 @@ def command(
         flags[name] = text
     values = {name: parse_values(name, text) for name, text in flags.items() if text is not None}
     values |= ({"start": [start]} if start else {}) | ({"mark_diverged": [True]} if mark_diverged else {})
-    arguments = arguments_of(read_config(config) if config else {}, values, rank_orders=not optimise)
+    arguments = build_arguments(read_config(config) if config else {}, values, rank_orders=not optimise)
     arguments |= {"workers": workers, "scheduler": scheduler, "store": store}
     tuning: dict[str, Any] = {"budget": budget, "budget_of": budget_of, "max_lr": max_lr, "pieces": pieces}
     check_out(out, "schedule" if optimise else "simulation", [config, start])

@@ -5,60 +5,98 @@ from pentimento.theory.experiment import Experiment
 
 ENGINES = ("ode", "sgd", "weights")
 _MAX_EQUATIONS = 10_000  # The stiff solver keeps a dense Jacobian.
-_MAX_WEIGHTS = 2 * 10**8
+_MAX_WEIGHTS = 2 * 10**8  # This is 1.6 GB for each copy.
 
 
-def check_engine(engine: str, e: Experiment) -> None:
+def check_engine(engine: str, experiment: Experiment) -> None:
     """Refuse a setting that `engine` cannot run, and name an engine that can."""
     if engine not in ENGINES:
         raise InputError(f"engine must be one of {', '.join(ENGINES)}; not {engine!r}.")
-    needs_weights = {
-        "synaptic intelligence (si)": e.si,
-        "input_noise": any(e.of_task("input_noise", task) for task in range(e.tasks)),
-        "sign labels": e.labels == "sign",
-        "a sampled Fisher (fisher_samples)": e.fisher_samples,
-        "a finite training set (examples)": e.examples,
+    if engine != "weights":
+        _check_needs_no_weights(engine, experiment)
+    if engine == "sgd":
+        _check_sgd(experiment)
+    _check_fisher(experiment)
+    if engine == "ode":
+        _check_ode(experiment)
+    if engine == "weights":
+        _check_weights(experiment)
+
+
+def count_equations(experiment: Experiment) -> int:
+    """Estimate how many equations the ODE has."""
+    n_anchors = experiment.student if experiment.consolidates else 0
+    n_per_unit = experiment.tasks * (experiment.teacher + 1) + experiment.student + n_anchors
+    return experiment.n_parts * experiment.student * n_per_unit
+
+
+def estimate_seconds(engine: str, experiment: Experiment) -> float:
+    """Estimate the order of magnitude of one run's time.
+
+    It decides only how a sweep is shared out. But that sets the keys of stored cells, so leave these numbers alone.
+    """
+    overhead_seconds = 2e-3
+    n_units = experiment.student + experiment.teacher
+    if engine == "ode":
+        seconds_per_integral = 2e-3 if experiment.activation == "relu" else 1e-4
+        n_phases = experiment.cycles * experiment.tasks
+        return n_phases * (experiment.student * n_units) ** 2 * seconds_per_integral + overhead_seconds
+    seconds_per_unit_step = 2e-8 if engine == "sgd" else 2e-9 * experiment.dim * experiment.batch_size
+    return (experiment.total_steps + 50) * n_units * seconds_per_unit_step + overhead_seconds
+
+
+def _has_separate_teacher_activation(experiment: Experiment) -> bool:
+    activations = [experiment.get_for_task("teacher_activation", task) for task in range(experiment.tasks)]
+    return any(activation not in (None, experiment.activation) for activation in activations)
+
+
+def _check_needs_no_weights(engine: str, experiment: Experiment) -> None:
+    is_used = {
+        "synaptic intelligence (si)": experiment.si,
+        "input_noise": any(experiment.get_for_task("input_noise", task) for task in range(experiment.tasks)),
+        "sign labels": experiment.labels == "sign",
+        "a sampled Fisher (fisher_samples)": experiment.fisher_samples,
+        "a finite training set (examples)": experiment.examples,
     }
-    for setting, used in needs_weights.items():
-        if used and engine != "weights":
+    for setting, used in is_used.items():
+        if used:
             raise InputError(f"The {engine} engine cannot run {setting}. The weights engine can.")
-    isotropic = [[1]] * e.tasks
-    beyond_sgd = {
-        "a batch_size above 1": e.batch_size > 1,
-        "inputs of other variances": e.variances.tolist() != isotropic,
+
+
+def _check_sgd(experiment: Experiment) -> None:
+    is_used = {
+        "a batch_size above 1": experiment.batch_size > 1,
+        "inputs of other variances": experiment.n_parts > 1 or (experiment.variances != 1).any(),
     }
-    for setting, used in beyond_sgd.items():
-        if used and engine == "sgd":
+    for setting, used in is_used.items():
+        if used:
             raise InputError(f"The sgd engine cannot run {setting}. The ode and weights engines can.")
-    mixed = any(e.of_task("teacher_activation", task) not in (None, e.activation) for task in range(e.tasks))
-    if e.ewc and e.fisher == "empirical" and not e.fisher_samples and (mixed or e.labels == "sign"):
+
+
+def _check_fisher(experiment: Experiment) -> None:
+    needs_closed_form = experiment.ewc and experiment.fisher == "empirical" and not experiment.fisher_samples
+    if needs_closed_form and (_has_separate_teacher_activation(experiment) or experiment.labels == "sign"):
         raise InputError(
             "The empirical Fisher has no closed form for sign labels or a separate teacher_activation. "
             "The weights engine can estimate it: set fisher_samples."
         )
-    if engine == "ode" and mixed:
+
+
+def _check_ode(experiment: Experiment) -> None:
+    if _has_separate_teacher_activation(experiment):
         raise InputError("The ode engine cannot run a separate teacher_activation. The sgd engine can.")
-    if engine == "ode" and equations(e) > _MAX_EQUATIONS:
+    n_equations = count_equations(experiment)
+    if n_equations > _MAX_EQUATIONS:
         raise InputError(
-            f"The ode engine solves up to {_MAX_EQUATIONS:,} equations, not {equations(e):,}. "
-            "The sgd engine can run it."
+            f"The ode engine solves up to {_MAX_EQUATIONS:,} equations, not {n_equations:,}. The sgd engine can run it."
         )
-    weights = e.dim * (e.student + e.tasks * e.teacher + e.batch_size)
-    if engine == "weights" and weights > _MAX_WEIGHTS:
+
+
+def _check_weights(experiment: Experiment) -> None:
+    n_rows = experiment.student + experiment.tasks * experiment.teacher + experiment.batch_size
+    n_weights = experiment.dim * n_rows
+    if n_weights > _MAX_WEIGHTS:
         raise InputError(
-            f"The weights engine holds up to {_MAX_WEIGHTS:,} weights and inputs, not {weights:,}. "
+            f"The weights engine holds up to {_MAX_WEIGHTS:,} weights and inputs, not {n_weights:,}. "
             "The sgd engine can run any dim."
         )
-
-
-def equations(e: Experiment) -> int:
-    """About how many the ODE has."""
-    return e.variances.shape[1] * e.student * (e.tasks * (e.teacher + 1) + e.student * (1 + e.consolidates))
-
-
-def seconds(engine: str, e: Experiment) -> float:
-    """The order of magnitude of one run's time, which only decides how a sweep is shared out."""
-    steps, units = e.cycles * sum(map(e.length, range(e.tasks))), e.student + e.teacher
-    if engine == "ode":
-        return e.cycles * e.tasks * (e.student * units) ** 2 * (2e-3 if e.activation == "relu" else 1e-4) + 2e-3
-    return (steps + 50) * units * (2e-8 if engine == "sgd" else 2e-9 * e.dim * e.batch_size) + 2e-3

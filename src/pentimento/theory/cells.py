@@ -7,10 +7,10 @@ part of the stored format: any change to it means that stored cells are no longe
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pentimento.theory.engines.sgd import LANES
+from pentimento.theory.engines.sgd import MAX_LANES
 
 Cell = dict[str, Any]
-Run = tuple[int, dict[str, Any]]
+RunSettings = tuple[int, dict[str, Any]]
 """A seed, and the settings of an `Experiment`."""
 
 _CELL_SECONDS = 2.0
@@ -22,7 +22,7 @@ _ZIGGURAT_LANES = 8
 
 
 def plan_cells(
-    runs: Sequence[Run],
+    runs: Sequence[RunSettings],
     engine: str,
     mark_diverged: bool,
     n_similarities: int,
@@ -52,7 +52,7 @@ def plan_cells(
     if engine == "weights":
         return cut(1, options)
 
-    cells = cut(LANES, options | {"sampler": _SAMPLER})
+    cells = cut(MAX_LANES, options | {"sampler": _SAMPLER})
     ziggurat_cells = cut(_ZIGGURAT_LANES, options)
     ziggurat_stored = find_stored(ziggurat_cells)
     if not any(ziggurat_stored) or all(find_stored(cells)):

@@ -9,9 +9,12 @@ from typing import Any
 import numpy as np
 
 from pentimento.common import InputError
-from pentimento.theory.values import Choice, Piece, Range, Row
+from pentimento.theory.validation import Choice, ListOf, Piece, Range
 
 MAX_STEPS = 10**15
+"""Up to here a float holds every step exactly."""
+_DEFAULT_TIME = 1500
+"""The length of a task in τ, as in Fig. 3 of Lee et al."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,21 +124,33 @@ class Experiment:
     def __post_init__(self) -> None:
         for field in fields(self):
             value = getattr(self, field.name)
-            if value is not None or field.default is not None:
-                object.__setattr__(self, field.name, self._checked(field.name, value))
-        self._check_together()
-        self._check_tables()
+            is_unset = value is None and field.default is None
+            if not is_unset:
+                object.__setattr__(self, field.name, self._check_setting(field.name, value))
+        self._check_lengths()
+        self._check_units()
+        if self.replay_duration != 1 and self.replay_period is None:
+            raise InputError("replay_duration needs a replay_period.")
+        self._check_task_relations()
+        self._check_input_parts()
+        self._check_schedule()
 
-    def of_task(self, name: str, task: int) -> Any:
-        """The value that a per-task setting has for one task, counted from 0."""
+    def get_for_task(self, name: str, task: int) -> Any:
+        """Return the value that a per-task setting has for one task, counted from 0."""
         value = getattr(self, name)
         return value[task] if isinstance(value, tuple) else value
 
-    def length(self, task: int) -> int:
-        """The most steps that a task is trained for at a stretch."""
+    def count_steps(self, task: int) -> int:
+        """Return the most steps that a task is trained for in one phase."""
         if self.steps is not None:
-            return self.of_task("steps", task)
-        return round(self.dim * (1500 if self.time is None else self.of_task("time", task)))
+            return self.get_for_task("steps", task)
+        time = _DEFAULT_TIME if self.time is None else self.get_for_task("time", task)
+        return round(self.dim * time)
+
+    @property
+    def total_steps(self) -> int:
+        """The most steps that the whole run takes."""
+        return self.cycles * sum(self.count_steps(task) for task in range(self.tasks))
 
     @property
     def consolidates(self) -> bool:
@@ -144,124 +159,151 @@ class Experiment:
 
     @property
     def variances(self) -> np.ndarray:
-        """(tasks, G): each task's variance in each of G equal parts of the inputs."""
+        """Each task's variance in each of G equal parts of the inputs, (tasks, G)."""
         if self.input_variances is not None:
             return np.array(self.input_variances)
         if self.input_similarity == 1:
             return np.ones((self.tasks, 1))
         return self.input_similarity + (1 - self.input_similarity) * self.tasks * np.eye(self.tasks)
 
-    def _checked(self, name: str, value: Any) -> Any:
-        value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
-        rule = _RULES[name]
-        several = isinstance(value, list | tuple | range)
-        if isinstance(rule, Row):
-            return rule.check(name, value)
-        if name == "horizons":
-            return tuple(sorted({rule.check(name, item) for item in (value if several else [value])}))
-        if several and name in _PER_TASK:
-            if len(value) != self.tasks:
-                raise InputError(f"{name} has {len(value)} values for {self.tasks} tasks. Give one, or one each.")
-            return tuple(rule.check(name, item) for item in value)
-        if several:
-            raise InputError(f"{name} takes one value, not {value!r}. To run several, put them in the sweep.")
-        return rule.check(name, value)
+    @property
+    def n_parts(self) -> int:
+        """G, the number of equal parts of the inputs that have variances of their own."""
+        return self.variances.shape[1]
 
-    def _check_together(self) -> None:
-        tasks = range(self.tasks)
+    def _check_setting(self, name: str, value: Any) -> Any:
+        """Check one setting alone, and return it as plain Python numbers, words and tuples."""
+        if isinstance(value, np.ndarray | np.generic):
+            value = value.tolist()
+        rule = _RULES[name]
+        if isinstance(rule, ListOf):
+            return rule.check(name, value)
+        is_sequence = isinstance(value, list | tuple | range)
+        if name == "horizons":
+            horizons = value if is_sequence else [value]
+            return tuple(sorted({rule.check(name, horizon) for horizon in horizons}))
+        if not is_sequence:
+            return rule.check(name, value)
+        if name not in _PER_TASK:
+            raise InputError(f"{name} takes one value, not {value!r}. To run several, put them in the sweep.")
+        if len(value) != self.tasks:
+            raise InputError(f"{name} has {len(value)} values for {self.tasks} tasks. Give one, or one each.")
+        return tuple(rule.check(name, item) for item in value)
+
+    def _count_independent_units(self) -> int:
+        """Count the units of the student, its anchors and the teachers. Each needs a dimension of its own."""
+        n_anchors = self.student if self.consolidates else 0
+        return self.student + n_anchors + self.tasks * self.teacher
+
+    def _check_lengths(self) -> None:
         if self.time is not None and self.steps is not None:
             raise InputError("Give the length of a task as time or as steps, not both.")
-        lengths = [self.length(task) for task in tasks]
-        if min(lengths) < 1 or sum(lengths) * self.cycles > MAX_STEPS:
+        lengths = [self.count_steps(task) for task in range(self.tasks)]
+        if min(lengths) < 1 or self.total_steps > MAX_STEPS:
             raise InputError(f"Tasks of {lengths} steps cannot be run: each needs 1, and all fit in {MAX_STEPS:.0e}.")
-        if self.horizons and self.horizons[-1] > (shortest := min(lengths[1:] or lengths)):
+        # Horizons are counted from a switch, so the first task limits them only if it is the only one.
+        shortest = min(lengths[1:] or lengths)
+        if self.horizons and self.horizons[-1] > shortest:
             raise InputError(f"The horizon {self.horizons[-1]} lies beyond a task of {shortest} steps.")
-        anchors = self.student * self.consolidates
-        if self.dim < (units := self.student + self.tasks * self.teacher + anchors):
+
+    def _check_units(self) -> None:
+        n_units = self._count_independent_units()
+        if self.dim < n_units:
+            anchors = ", as many anchors" if self.consolidates else ""
             raise InputError(
-                f"dim is {self.dim}, smaller than the {units} units it must hold: "
-                f"{self.student} in the student{', as many anchors' * self.consolidates} "
-                f"and {self.teacher} in each of {self.tasks} teachers."
+                f"dim is {self.dim}, smaller than the {n_units} units it must hold: "
+                f"{self.student} in the student{anchors} and {self.teacher} in each of {self.tasks} teachers."
             )
         if self.shared_units > self.teacher:
             raise InputError(f"shared_units is {self.shared_units}, but a teacher has {self.teacher}.")
-        if (frozen := max(self.of_task("frozen", task) for task in tasks)) > self.student:
-            raise InputError(f"frozen is {frozen}, but the student has {self.student} units.")
+        n_frozen = max(self.get_for_task("frozen", task) for task in range(self.tasks))
+        if n_frozen > self.student:
+            raise InputError(f"frozen is {n_frozen}, but the student has {self.student} units.")
         if self.teacher == 1 and abs(self.readout_similarity) != 1:
             raise InputError(f"With one teacher unit readout_similarity is 1 or -1, not {self.readout_similarity}.")
-        if self.replay_duration != 1 and self.replay_period is None:
-            raise InputError("replay_duration needs a replay_period.")
 
-    def _check_tables(self) -> None:
-        tasks, pieces = self.tasks, self.schedule or ()
-        if self.order is not None and sorted(self.order) != list(range(1, tasks + 1)):
-            raise InputError(f"order must have each of the numbers 1 to {tasks} once, not {list(self.order)}.")
-        if self.similarities is not None:
-            _check_similarities(self.similarities, tasks)
-        if (rows := self.input_variances) is not None:
-            if len(rows) != tasks or len({len(row) for row in rows}) > 1:
-                raise InputError(f"input_variances needs {tasks} rows of one length, a row for each task.")
+    def _check_task_relations(self) -> None:
+        if self.order is not None and sorted(self.order) != list(range(1, self.tasks + 1)):
+            raise InputError(f"order must have each of the numbers 1 to {self.tasks} once, not {list(self.order)}.")
+        if self.similarities is None:
+            return
+        if {len(self.similarities), *map(len, self.similarities)} != {self.tasks}:
+            raise InputError(f"similarities must be {self.tasks} by {self.tasks}, since tasks is {self.tasks}.")
+        matrix = np.array(self.similarities)
+        if not (np.allclose(matrix, matrix.T) and np.allclose(matrix.diagonal(), 1)):
+            raise InputError("similarities must be symmetric, with 1 on its diagonal.")
+        lowest_eigenvalue = np.linalg.eigvalsh(matrix)[0]
+        if lowest_eigenvalue < -1e-9:
+            raise InputError(
+                f"No teachers have these similarities: the matrix has the eigenvalue {lowest_eigenvalue:.3g}."
+            )
+
+    def _check_input_parts(self) -> None:
+        if self.input_variances is not None:
+            row_lengths = {len(row) for row in self.input_variances}
+            if len(self.input_variances) != self.tasks or len(row_lengths) > 1:
+                raise InputError(f"input_variances needs {self.tasks} rows of one length, a row for each task.")
             if self.input_similarity != 1:
                 raise InputError("Give input_similarity or input_variances, not both.")
-        parts, units = self.variances.shape[1], tasks * self.teacher + self.student * (1 + self.consolidates)
-        if self.dim % parts or self.dim // parts < units:
+        n_parts = self.n_parts
+        min_dim = n_parts * self._count_independent_units()
+        if self.dim % n_parts or self.dim < min_dim:
             raise InputError(
-                f"The inputs are in {parts} equal parts, so dim must be a multiple of {parts}, from {parts * units} up."
+                f"The inputs are in {n_parts} equal parts, so dim must be a multiple of {n_parts}, from {min_dim} up."
             )
-        if any(one.start >= other.start for one, other in pairwise(pieces)):
+
+    def _check_schedule(self) -> None:
+        if not self.schedule:
+            return
+        if any(earlier.start >= later.start for earlier, later in pairwise(self.schedule)):
             raise InputError("The starts of a schedule must rise.")
-        if any(piece.mix is not None and len(piece.mix) != tasks for piece in pieces):
-            raise InputError(f"A mix in the schedule needs a share for each of the {tasks} tasks.")
-        if pieces and self.threshold is not None:
+        if any(piece.mix is not None and len(piece.mix) != self.tasks for piece in self.schedule):
+            raise InputError(f"A mix in the schedule needs a share for each of the {self.tasks} tasks.")
+        if self.threshold is not None:
             raise InputError("A schedule goes by the clock, so it cannot go with a threshold.")
-        if pieces and pieces[-1].start >= (end := self.cycles * sum(map(self.length, range(tasks))) / self.dim):
-            raise InputError(
-                f"The schedule has a piece that starts at {pieces[-1].start:g}, and the run ends at {end:g}."
-            )
+        last_start = self.schedule[-1].start
+        end = self.total_steps / self.dim
+        if last_start >= end:
+            raise InputError(f"The schedule has a piece that starts at {last_start:g}, and the run ends at {end:g}.")
 
 
-def _check_similarities(rows: tuple[tuple[float, ...], ...], tasks: int) -> None:
-    if {len(rows), *map(len, rows)} != {tasks}:
-        raise InputError(f"similarities must be {tasks} by {tasks}, since tasks is {tasks}.")
-    matrix = np.array(rows)
-    if not (np.allclose(matrix, matrix.T) and np.allclose(matrix.diagonal(), 1)):
-        raise InputError("similarities must be symmetric, with 1 on its diagonal.")
-    if (lowest := np.linalg.eigvalsh(matrix)[0]) < -1e-9:
-        raise InputError(f"No teachers have these similarities: the matrix has the eigenvalue {lowest:.3g}.")
+def to_cell_settings(experiment: Experiment) -> dict[str, Any]:
+    """Return the settings as a sweep's cell has them.
 
-
-def settings_in(experiment: Experiment) -> dict[str, Any]:
-    """The settings as a sweep's cell has them. Later ones are left out if unused, so stored cells keep their keys."""
-    later = SETTINGS[SETTINGS.index("horizons") + 1 :]
-    return {k: value for k, value in asdict(experiment).items() if k not in later or value != getattr(Experiment, k)}
-
-
-def _each(names: str, rule: Any) -> dict[str, Any]:
-    return dict.fromkeys(names.split(), rule)
+    Those after `horizons` are left out at their defaults, so that adding a setting changes no stored cell's key.
+    """
+    optional_names = SETTINGS[SETTINGS.index("horizons") + 1 :]
+    return {
+        name: value
+        for name, value in asdict(experiment).items()
+        if name not in optional_names or value != getattr(Experiment, name)
+    }
 
 
 _PER_TASK = ("teacher_activation", "frozen", "noise", "input_noise", "time", "steps", "threshold")
-_RULES = {
-    **_each("activation teacher_activation", Choice(("erf", "relu", "linear"))),
-    **_each("copy_head reinitialise", Choice((True, False))),
+_RULES: dict[str, Any] = {
+    **dict.fromkeys(["activation", "teacher_activation"], Choice(("erf", "relu", "linear"))),
+    **dict.fromkeys(["copy_head", "reinitialise"], Choice((True, False))),
     "relation": Choice(("rotation", "interpolation")),
     "teacher_head": Choice(("ones", "signs", "normal")),
     "heads": Choice(("separate", "shared", "fixed")),
     "freeze": Choice(("first", "important")),
     "labels": Choice(("output", "sign")),
     "fisher": Choice(("model", "empirical")),
-    **_each("student teacher tasks", Range(int, 1, 1024)),
-    **_each("shared_units frozen", Range(int, 0, 1024)),
-    **_each("similarity readout_similarity", Range(float, -1, 1)),
-    **_each("init_variance head_variance lr head_lr noise input_noise threshold", Range(float, 0, 1e6)),
-    **_each("ewc l2 node si weight_decay", Range(float, 0, 1e15)),
-    **_each("steps examples replay_period replay_duration horizons", Range(int, 1, MAX_STEPS)),
-    **_each("batch_size cycles fisher_samples", Range(int, 1, 1e6)),
-    "similarities": Row(Row(Range(float, -1, 1))),
-    "order": Row(Range(int, 1, 1024)),
+    **dict.fromkeys(["student", "teacher", "tasks"], Range(int, 1, 1024)),
+    **dict.fromkeys(["shared_units", "frozen"], Range(int, 0, 1024)),
+    **dict.fromkeys(["similarity", "readout_similarity"], Range(float, -1, 1)),
+    **dict.fromkeys(
+        ["init_variance", "head_variance", "lr", "head_lr", "noise", "input_noise", "threshold"], Range(float, 0, 1e6)
+    ),
+    **dict.fromkeys(["ewc", "l2", "node", "si", "weight_decay"], Range(float, 0, 1e15)),
+    **dict.fromkeys(["steps", "examples", "replay_period", "replay_duration", "horizons"], Range(int, 1, MAX_STEPS)),
+    **dict.fromkeys(["batch_size", "cycles", "fisher_samples"], Range(int, 1, 1e6)),
+    "similarities": ListOf(ListOf(Range(float, -1, 1))),
+    "order": ListOf(Range(int, 1, 1024)),
     "input_similarity": Range(float, 0, 1),
-    "input_variances": Row(Row(Range(float, 0, 1e6))),
-    "schedule": Row(Piece),
+    "input_variances": ListOf(ListOf(Range(float, 0, 1e6))),
+    "schedule": ListOf(Piece),
     "spare_scale": Range(float, 0, 1e3),
     "dim": Range(int, 1, 1e12),
     "time": Range(float, 0, MAX_STEPS),

@@ -6,12 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from pentimento.theory.consolidation import activate
-from pentimento.theory.engines.lesson import spread
+from pentimento.theory.engines.phase import expand_parts
 from pentimento.theory.experiment import Experiment
-from pentimento.theory.integrals import ACTIVATIONS, output_moments
-from pentimento.theory.start import Draw
+from pentimento.theory.initialisation import RandomStream
+from pentimento.theory.integrals import ACTIVATIONS, compute_output_moments
 
-_TEST_SET = 50_000  # Only sign labels need one.
+_TEST_SET_SIZE = 50_000  # Only sign labels need a test set.
+_MIN_EIGENVALUE = 1e-13  # Of the hidden outputs' correlation matrix. Smaller ones are rounding, and count as zero.
 
 
 class Moments(NamedTuple):
@@ -21,75 +22,99 @@ class Moments(NamedTuple):
     cross: np.ndarray  # (n, tasks, K): ⟨y g⟩
     label: np.ndarray  # (n, tasks): ⟨y²⟩
 
-    def error(self, heads: np.ndarray) -> np.ndarray:
-        """½⟨(h·g − y)²⟩ (n, tasks), for heads (n, tasks, K)."""
-        return (0.5 * (self.label + np.sum(heads * (self._times(heads) - 2 * self.cross), -1))).clip(0)
+    def compute_error(self, heads: np.ndarray) -> np.ndarray:
+        """Compute ½⟨(h·g − y)²⟩ (n, tasks), for heads (n, tasks, K)."""
+        head_terms = np.sum(heads * (self._multiply_by_hidden(heads) - 2 * self.cross), -1)
+        return (0.5 * (self.label + head_terms)).clip(0)
 
-    def best_error(self) -> np.ndarray:
-        """The error of the least-squares head, ½(⟨y²⟩ − ⟨yg⟩ᵀ⟨ggᵀ⟩⁺⟨yg⟩). A unit's scale does not matter."""
+    def compute_best_error(self) -> np.ndarray:
+        """Compute the error of the least-squares head, ½(⟨y²⟩ − ⟨yg⟩ᵀ⟨ggᵀ⟩⁺⟨yg⟩). A unit's scale does not matter."""
         scale = np.sqrt(np.einsum("ntkk->ntk", self.hidden).clip(1e-100))[:, :, None]
-        variances, axes = np.linalg.eigh(self.hidden / scale / scale.mT)
-        weights = np.where(variances > 1e-13, 1 / variances.clip(1e-13), 0)
-        along = (self.cross[:, :, None] / scale @ axes)[:, :, 0]
-        return (0.5 * (self.label - np.sum(along**2 * weights, -1))).clip(0)
+        eigenvalues, eigenvectors = np.linalg.eigh(self.hidden / scale / scale.mT)
+        inverse_eigenvalues = np.where(eigenvalues > _MIN_EIGENVALUE, 1 / eigenvalues.clip(_MIN_EIGENVALUE), 0)
+        projections = (self.cross[:, :, None] / scale @ eigenvectors)[:, :, 0]
+        explained = np.sum(projections**2 * inverse_eigenvalues, -1)
+        return (0.5 * (self.label - explained)).clip(0)
 
-    def importance(self, heads: np.ndarray) -> np.ndarray:
-        """The rise in error (n, tasks, K) when one unit is masked (the paper's eq. 62)."""
-        own = np.einsum("ntkk->ntk", self.hidden)
-        return heads * (0.5 * heads * own - (self._times(heads) - self.cross))
+    def compute_importance(self, heads: np.ndarray) -> np.ndarray:
+        """Compute the rise in error (n, tasks, K) when one unit is masked (the paper's eq. 62)."""
+        mean_squares = np.einsum("ntkk->ntk", self.hidden)
+        head_gradient = self._multiply_by_hidden(heads) - self.cross
+        return heads * (0.5 * heads * mean_squares - head_gradient)
 
-    def _times(self, heads: np.ndarray) -> np.ndarray:
+    def _multiply_by_hidden(self, heads: np.ndarray) -> np.ndarray:
         return (heads[:, :, None] @ self.hidden)[:, :, 0]
 
 
-def kinds_of(experiment: Experiment) -> tuple[int, np.ndarray]:
-    """The codes of the student's activation and of each teacher's."""
-    names = [experiment.of_task("teacher_activation", task) for task in range(experiment.tasks)]
-    student = ACTIVATIONS.index(experiment.activation)
-    return student, np.array([student if name is None else ACTIVATIONS.index(name) for name in names])
+def get_activation_codes(experiment: Experiment) -> tuple[int, np.ndarray]:
+    """Return the codes of the student's activation and of each teacher's."""
+    teacher_names = [
+        experiment.get_for_task("teacher_activation", task) or experiment.activation for task in range(experiment.tasks)
+    ]
+    return ACTIVATIONS.index(experiment.activation), np.array([ACTIVATIONS.index(name) for name in teacher_names])
 
 
-def gram_of(along: np.ndarray, overlap: np.ndarray, teachers: np.ndarray, variances: np.ndarray) -> np.ndarray:
-    """The covariances (n, K + F, K + F) of the fields of a trace's student and of teachers (tasks, M, G·F).
+def compute_field_covariances(
+    coordinates: np.ndarray, self_overlaps: np.ndarray, teachers: np.ndarray, variances: np.ndarray
+) -> np.ndarray:
+    """Compute the covariances (n, K + F, K + F) of the fields of the student's units, and then all teachers'.
 
-    The inputs' parts have these `variances` (G,). With ones, they are the Gram matrices.
+    Args:
+        coordinates, self_overlaps: As in a `Trajectory`.
+        teachers: Their coordinates (tasks, M, G·F).
+        variances: Of the inputs' parts (G,). With ones, the covariances are the Gram matrices.
     """
-    rows = teachers.reshape(-1, teachers.shape[-1])
-    weighted = rows * spread(variances, rows.shape[1])
-    cross, among = along @ weighted.T, np.broadcast_to(rows @ weighted.T, (len(along), len(rows), len(rows)))
-    own = np.einsum("g,ngik->nik", variances, overlap)
-    return np.concatenate([np.concatenate([own, cross], 2), np.concatenate([cross.mT, among], 2)], 1)
+    teacher_units = teachers.reshape(-1, teachers.shape[-1])
+    n_teacher_units, size = teacher_units.shape
+    weighted_units = teacher_units * expand_parts(variances, size)
+
+    student_student = np.einsum("g,ngik->nik", variances, self_overlaps)
+    student_teacher = coordinates @ weighted_units.T
+    teacher_teacher = np.broadcast_to(
+        teacher_units @ weighted_units.T, (len(coordinates), n_teacher_units, n_teacher_units)
+    )
+    student_rows = np.concatenate([student_student, student_teacher], 2)
+    teacher_rows = np.concatenate([student_teacher.mT, teacher_teacher], 2)
+    return np.concatenate([student_rows, teacher_rows], 1)
 
 
-def of_own_tasks(moments: Sequence[Moments]) -> Moments:
-    """From moments under each task's inputs, each task's under its own."""
-    hidden = np.concatenate([each.hidden for each in moments], 1)
-    cross, label = (np.stack([each[part][:, task] for task, each in enumerate(moments)], 1) for part in (1, 2))
-    return Moments(hidden, cross, label)
+def select_own_tasks(moments_by_task: Sequence[Moments]) -> Moments:
+    """From the moments under each task's inputs, take each task's under its own."""
+    return Moments(
+        hidden=np.concatenate([moments.hidden for moments in moments_by_task], 1),
+        cross=np.stack([moments.cross[:, task] for task, moments in enumerate(moments_by_task)], 1),
+        label=np.stack([moments.label[:, task] for task, moments in enumerate(moments_by_task)], 1),
+    )
 
 
-def moments_of(experiment: Experiment, grams: np.ndarray, teacher_heads: np.ndarray) -> Moments:
-    """The moments for Gram matrices of the student's units followed by those of each teacher."""
-    (student, teachers), (tasks, size) = kinds_of(experiment), teacher_heads.shape
-    units = grams.shape[-1] - tasks * size
-    readout = (np.eye(tasks)[:, :, None] * teacher_heads).reshape(tasks, -1)  # (tasks, F), block diagonal
-    kinds = np.repeat([student, *teachers[:tasks]], [units, *[size] * tasks])
+def compute_moments(experiment: Experiment, grams: np.ndarray, teacher_heads: np.ndarray) -> Moments:
+    """Compute the moments for Gram matrices of the student's units followed by those of each teacher."""
+    student_activation, teacher_activations = get_activation_codes(experiment)
+    n_tasks, teacher_size = teacher_heads.shape
+    n_units = grams.shape[-1] - n_tasks * teacher_size
+    readout = (np.eye(n_tasks)[:, :, None] * teacher_heads).reshape(n_tasks, -1)  # (tasks, F), block diagonal
+    activations = np.r_[np.full(n_units, student_activation), np.repeat(teacher_activations[:n_tasks], teacher_size)]
     if experiment.labels == "sign":
-        return _sampled_moments(kinds, grams, readout)
-    outputs = output_moments(kinds, grams)
-    label = np.sum(readout @ outputs[:, units:, units:] * readout, -1)
-    return Moments(outputs[:, None, :units, :units], readout @ outputs[:, units:, :units], label)
+        return _sample_sign_moments(activations, grams, readout)
+    outputs = compute_output_moments(activations, grams)
+    return Moments(
+        hidden=outputs[:, None, :n_units, :n_units],
+        cross=readout @ outputs[:, n_units:, :n_units],
+        label=np.sum(readout @ outputs[:, n_units:, n_units:] * readout, -1),
+    )
 
 
-def _sampled_moments(kinds: np.ndarray, grams: np.ndarray, readout: np.ndarray) -> Moments:
-    """One fixed test set, drawn as fields rather than inputs, so that its cost does not depend on D."""
-    units = grams.shape[-1] - readout.shape[-1]
-    sample = Draw.TEST.generator(0).standard_normal((grams.shape[-1], _TEST_SET))
-    hidden, cross = [], []
-    for variances, axes in zip(*np.linalg.eigh(grams), strict=True):
-        fields = axes * np.sqrt(variances.clip(0)) @ axes.T @ sample
-        every = np.array([activate(kind, field)[0] for kind, field in zip(kinds, fields, strict=True)])
-        outputs, labels = every[:units], np.where(readout @ every[units:] > 0, 1.0, -1.0)
-        hidden.append(outputs @ outputs.T / _TEST_SET)
-        cross.append(labels @ outputs.T / _TEST_SET)
+def _sample_sign_moments(activations: np.ndarray, grams: np.ndarray, readout: np.ndarray) -> Moments:
+    """Estimate the moments on one fixed test set, drawn as fields and not inputs, so that D does not set its cost."""
+    n_units = grams.shape[-1] - readout.shape[-1]
+    normals = RandomStream.TEST.make_generator(0).standard_normal((grams.shape[-1], _TEST_SET_SIZE))
+    hidden = []
+    cross = []
+    for eigenvalues, eigenvectors in zip(*np.linalg.eigh(grams), strict=True):
+        fields = eigenvectors * np.sqrt(eigenvalues.clip(0)) @ eigenvectors.T @ normals
+        outputs = np.array([activate(code, field)[0] for code, field in zip(activations, fields, strict=True)])
+        student_outputs = outputs[:n_units]
+        labels = np.where(readout @ outputs[n_units:] > 0, 1.0, -1.0)
+        hidden.append(student_outputs @ student_outputs.T / _TEST_SET_SIZE)
+        cross.append(labels @ student_outputs.T / _TEST_SET_SIZE)
     return Moments(np.array(hidden)[:, None], np.array(cross), np.ones((len(grams), len(readout))))

@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
-from importlib import import_module
 from itertools import product
 from typing import Any
 
@@ -17,20 +16,22 @@ from pentimento.common import InputError, PathLike, Progress
 from pentimento.common.results import stamp
 from pentimento.common.sweep import compute_cell_paths, load_cell, stored_as
 from pentimento.common.sweep import sweep as run_cells
-from pentimento.theory.capabilities import check_engine, seconds
-from pentimento.theory.cells import name_sampler, plan_cells
-from pentimento.theory.course import Course
-from pentimento.theory.engines.sgd import LANES
-from pentimento.theory.experiment import Experiment, check_names, settings_in
-from pentimento.theory.gather import gather, stack
-from pentimento.theory.given import read_start, similarity_of
+from pentimento.theory.capabilities import check_engine, estimate_seconds
+from pentimento.theory.cells import Cell, name_sampler, plan_cells
+from pentimento.theory.dataset import assemble_result, stack_runs
+from pentimento.theory.engines.sgd import LANES_BY_MIN_RUNS
+from pentimento.theory.experiment import Experiment, check_names, to_cell_settings
 from pentimento.theory.measures import measure
-from pentimento.theory.running import run_courses
-from pentimento.theory.values import Range
+from pentimento.theory.run import Run
+from pentimento.theory.training import load_engine, train_runs
+from pentimento.theory.user_start import compute_similarity, read_start
+from pentimento.theory.validation import Range, list_items
 
-_MAX_RUNS, _MAX_NUMBERS = 10**6, 5 * 10**8
-_WORTH_A_PROCESS = 4.0  # Seconds of work below which starting workers costs more than it saves.
-_TEACHER_SETTINGS = ("similarity", "similarities", "relation", "shared_units")
+_MAX_RUNS = 10**6  # A larger sweep is refused before its settings are even listed.
+_MAX_RECORDED_NUMBERS = 5 * 10**8  # This is 4 GB.
+_MIN_SECONDS_FOR_WORKERS = 4.0  # With less work, starting workers costs more than it saves.
+_TEACHER_SETTINGS = ("similarity", "similarities", "relation", "shared_units")  # What a start's `teachers` decide.
+_TEACHER_HEAD_SETTINGS = ("teacher_head", "readout_similarity")  # What its `teacher_heads` decide.
 
 
 def simulate(
@@ -76,118 +77,69 @@ def simulate(
     Raises:
         InputError: For a setting that is out of range or beyond the engine, and if a run diverges unmarked.
     """
-    experiment, swept, given = prepared(experiment, sweep, start)
-    seeds = seeds_of(seeds)
-    if (count := len(seeds) * math.prod(map(len, swept.values()))) > _MAX_RUNS:
-        raise InputError(f"The sweep has {count:,} runs, and the limit is {_MAX_RUNS:,}.")
-    grid = [vary(experiment, dict(zip(swept, values, strict=True))) for values in product(*swept.values())]
-    axes = {name: list(dict.fromkeys(getattr(each, name) for each in grid)) for name in swept}
-    for name, values in swept.items():
-        if len(axes[name]) < len(values):
-            raise InputError(f"The sweep lists a value of {name} twice: {values}.")
-    for each in grid:
-        check_engine(engine, each)
+    experiment, swept, start_arrays = resolve_arguments(experiment, sweep, start)
+    seeds = list_seeds(seeds)
+    grid, axes = _build_grid(experiment, swept, len(seeds))
+    for variant in grid:
+        check_engine(engine, variant)
     _check_memory(grid, len(seeds))
 
     # Seeds vary slowest, so that runs with the same first phase land in the same cell.
-    runs = list(product(seeds, [settings_in(each) for each in grid]))
-    work = len(seeds) * sum(seconds(engine, each) for each in grid)
-    cells = plan_cells(runs, engine, mark_diverged, len(axes["similarity"]), work, partial(_is_stored, store, given))
-    workers = 1 if workers is None and work < _WORTH_A_PROCESS else workers
+    runs = list(product(seeds, [to_cell_settings(variant) for variant in grid]))
+    total_seconds = len(seeds) * sum(estimate_seconds(engine, variant) for variant in grid)
+    find_stored = partial(_find_stored_cells, store, start_arrays)
+    cells = plan_cells(runs, engine, mark_diverged, len(axes["similarity"]), total_seconds, find_stored)
+
+    if workers is None and total_seconds < _MIN_SECONDS_FOR_WORKERS:
+        workers = 1
     with event.install_listener("numba:compile", _CompileNotice()):
         if len(cells) > 1 and workers != 1 and scheduler is None:
-            _compile(engine)
-        parts = run_cells(
-            _run_cell, cells, arrays=given, store=store, workers=workers, scheduler=scheduler, progress=progress
+            _compile_engine(engine)
+        stacks = run_cells(
+            _run_cell, cells, arrays=start_arrays, store=store, workers=workers, scheduler=scheduler, progress=progress
         )
-    result = gather(parts, axes, seeds, experiment.horizons)
-    settings = asdict(experiment) | {"engine": engine, "seeds": seeds, "start": "given" if given else "drawn"}
-    settings = {name: value for name, value in settings.items() if name not in swept}
-    return stamp(
-        result, "simulation", settings | {"sweep": axes} | ({"sampler": name_sampler(cells)} if engine == "sgd" else {})
-    )
+    result = assemble_result(stacks, axes, seeds, experiment.horizons)
+
+    settings = {name: value for name, value in asdict(experiment).items() if name not in swept}
+    settings |= {"engine": engine, "seeds": seeds, "start": "given" if start_arrays else "drawn", "sweep": axes}
+    if engine == "sgd":
+        settings["sampler"] = name_sampler(cells)
+    return stamp(result, "simulation", settings)
 
 
-def prepared(
+def resolve_arguments(
     experiment: Experiment | None, sweep: Mapping[str, Iterable[Any]] | None, start: PathLike | Mapping[str, Any] | None
 ) -> tuple[Experiment, dict[str, list[Any]], dict[str, np.ndarray]]:
-    """The experiment with the sizes of the start, the sweep with `similarity` last, and the start's arrays."""
-    experiment = Experiment() if experiment is None else experiment
+    """Check the arguments that `simulate` and `optimise` share against one another.
+
+    Returns:
+        The experiment with the sizes of the start, the sweep with `similarity` last, and the start's arrays.
+    """
+    if experiment is None:
+        experiment = Experiment()
     if not isinstance(experiment, Experiment):
         raise InputError(f"This takes an Experiment, not {type(experiment).__name__}.")
-    swept = {name: _values(name, values) for name, values in (sweep or {}).items()}
+    swept = {name: _list_swept_values(name, values) for name, values in (sweep or {}).items()}
     check_names(swept, "The sweep")
-    given: dict[str, np.ndarray] = {}
+
+    start_arrays: dict[str, np.ndarray] = {}
     if start is not None:
-        given, sizes = read_start(start)
-        experiment = _fit_to_start(experiment, swept, given, sizes)
+        start_arrays, sizes = read_start(start)
+        experiment = _adapt_to_start(experiment, swept, start_arrays, sizes)
+
     if experiment.similarities is not None or "similarities" in swept:
         if "similarity" in swept or experiment.similarity != Experiment.similarity:
             raise InputError("Give similarity or similarities, not both.")
         if experiment.similarities is not None and "similarities" not in swept:
-            experiment = replace(experiment, similarity=experiment.similarities[0][:2][-1])
+            # The result's `similarity` axis is labelled with that of the first two teachers.
+            second_teacher = min(1, experiment.tasks - 1)
+            experiment = replace(experiment, similarity=experiment.similarities[0][second_teacher])
     swept["similarity"] = swept.pop("similarity", [experiment.similarity])
-    return experiment, swept, given
+    return experiment, swept, start_arrays
 
 
-def vary(experiment: Experiment, changes: Mapping[str, Any]) -> Experiment:
-    """`experiment` with some settings changed. A new length replaces the old, in whichever unit."""
-    length: dict[str, Any] = {"time": None, "steps": None} if changes.keys() & {"time", "steps"} else {}
-    return replace(experiment, **(length | dict(changes)))
-
-
-@stored_as("pentimento.theory.simulate", "_run_cell")
-def _run_cell(cell: Mapping[str, Any], **given: np.ndarray) -> xr.Dataset:
-    engine = cell["engine"]
-    courses = [Course(Experiment(**settings), seed, given, engine == "weights") for seed, settings in cell["runs"]]
-    marking = cell.get("mark_diverged", False)
-    train = import_module(f"pentimento.theory.engines.{engine}").train
-    run_courses(courses, train, mark_diverged=marking)
-    marks = [{"diverged": np.array(course.diverged_in is not None)} if marking else {} for course in courses]
-    return stack([measure(course) | mark for course, mark in zip(courses, marks, strict=True)])
-
-
-def _is_stored(
-    store: PathLike | None, given: Mapping[str, np.ndarray], cells: Sequence[Mapping[str, Any]]
-) -> list[bool]:
-    if store is None:
-        return [False] * len(cells)
-    return [
-        path.exists() and load_cell(path) is not None for path in compute_cell_paths(store, _run_cell, cells, given)
-    ]
-
-
-def _compile(engine: str) -> None:
-    """Fill the cache of compiled code here, so that workers do not each compile the same thing."""
-    for count in (LANES + 1, 3):  # Every width of lanes.
-        runs = [(seed, asdict(Experiment(steps=1, tasks=1, points=1))) for seed in range(count)]
-        _run_cell({"engine": engine, "runs": runs})
-
-
-class _CompileNotice(event.Listener):
-    """Numba tells its listeners only about code that it did not find in its cache."""
-
-    said = False
-
-    def on_start(self, _: event.Event) -> None:
-        if not self.said:
-            self.said = True
-            logging.getLogger("pentimento").warning("Compiling the engine. It takes some seconds, and is cached.")
-
-    def on_end(self, _: event.Event) -> None:
-        """Nothing more needs saying."""
-
-
-def _values(name: str, values: Any) -> list[Any]:
-    if name == "horizons":
-        raise InputError("horizons is a list already, so set it in the experiment rather than sweep it.")
-    if isinstance(values, str | Mapping) or not isinstance(values, Iterable) or not (listed := list(values)):
-        raise InputError(f"The sweep needs a list of values for {name}, not {values!r}.")
-    return listed
-
-
-def seeds_of(seeds: Any) -> list[int]:
-    """From a count or a list."""
+def list_seeds(seeds: Any) -> list[int]:
+    """List the seeds, from a count or a list."""
     if isinstance(seeds, str) or not isinstance(seeds, Iterable):
         return list(range(Range(int, 1, _MAX_RUNS).check("seeds", seeds)))
     listed = [Range(int, 0, 2**63 - 1).check("A seed", seed) for seed in seeds]
@@ -196,27 +148,119 @@ def seeds_of(seeds: Any) -> list[int]:
     return listed
 
 
-def _fit_to_start(
-    experiment: Experiment, swept: Mapping[str, Any], given: Mapping[str, np.ndarray], sizes: Mapping[str, int]
+def _build_grid(
+    experiment: Experiment, swept: Mapping[str, list[Any]], n_seeds: int
+) -> tuple[list[Experiment], dict[str, list[Any]]]:
+    """Return an experiment for each combination of the swept values, and those values as the experiments hold them."""
+    n_runs = n_seeds * math.prod(map(len, swept.values()))
+    if n_runs > _MAX_RUNS:
+        raise InputError(f"The sweep has {n_runs:,} runs, and the limit is {_MAX_RUNS:,}.")
+
+    # A swept length replaces the experiment's own, in whichever unit that is.
+    cleared: dict[str, Any] = {"time": None, "steps": None} if swept.keys() & {"time", "steps"} else {}
+    grid = []
+    for combination in product(*swept.values()):
+        changes = cleared | dict(zip(swept, combination, strict=True))
+        grid.append(replace(experiment, **changes))
+
+    axes = {}
+    for name, values in swept.items():
+        axes[name] = list(dict.fromkeys(getattr(variant, name) for variant in grid))
+        if len(axes[name]) < len(values):
+            raise InputError(f"The sweep lists a value of {name} twice: {values}.")
+    return grid, axes
+
+
+@stored_as("pentimento.theory.simulate", "_run_cell")
+def _run_cell(cell: Mapping[str, Any], **start_arrays: np.ndarray) -> xr.Dataset:
+    """Train and measure the runs of one cell."""
+    full_weights = cell["engine"] == "weights"
+    mark_diverged = cell.get("mark_diverged", False)
+    runs = [Run(Experiment(**settings), seed, start_arrays, full_weights) for seed, settings in cell["runs"]]
+    train_runs(runs, load_engine(cell["engine"]), mark_diverged=mark_diverged)
+
+    measured = []
+    for run in runs:
+        variables = measure(run)
+        if mark_diverged:
+            variables["diverged"] = np.array(run.diverged_phase is not None)
+        measured.append(variables)
+    return stack_runs(measured)
+
+
+def _find_stored_cells(
+    store: PathLike | None, start_arrays: Mapping[str, np.ndarray], cells: Sequence[Cell]
+) -> list[bool]:
+    """Tell, for each cell, whether the store holds it undamaged."""
+    if store is None:
+        return [False] * len(cells)
+    paths = compute_cell_paths(store, _run_cell, cells, start_arrays)
+    return [path.exists() and load_cell(path) is not None for path in paths]
+
+
+def _compile_engine(engine: str) -> None:
+    """Fill the cache of compiled code here, so that workers do not each compile the same thing."""
+    settings = asdict(Experiment(steps=1, tasks=1, points=1))
+    for n_runs in LANES_BY_MIN_RUNS:
+        _run_cell({"engine": engine, "runs": [(seed, settings) for seed in range(n_runs)]})
+
+
+class _CompileNotice(event.Listener):
+    """A listener that says once that Numba is compiling. Numba tells it only about code that is not in the cache."""
+
+    has_warned = False
+
+    def on_start(self, _: event.Event) -> None:
+        if not self.has_warned:
+            self.has_warned = True
+            logging.getLogger("pentimento").warning("Compiling the engine. It takes some seconds, and is cached.")
+
+    def on_end(self, _: event.Event) -> None:
+        """Do nothing, since nothing more needs saying."""
+
+
+def _list_swept_values(name: str, values: Any) -> list[Any]:
+    if name == "horizons":
+        raise InputError("horizons is a list already, so set it in the experiment rather than sweep it.")
+    listed = list_items(values)
+    if not listed:
+        raise InputError(f"The sweep needs a list of values for {name}, not {values!r}.")
+    return listed
+
+
+def _adapt_to_start(
+    experiment: Experiment, swept: Mapping[str, Any], start_arrays: Mapping[str, np.ndarray], sizes: Mapping[str, int]
 ) -> Experiment:
-    """Take the sizes and the similarity from a start that was given, unless a setting says otherwise."""
-    similarity = {"similarity": similarity_of(given["teachers"])} if "teachers" in given else {}
-    fixed: dict[str, Any] = {**sizes, **similarity}
-    heads = ("teacher_head", "readout_similarity") if "teacher_heads" in given else ()
-    for name in (*sizes, *_TEACHER_SETTINGS * ("teachers" in given), *heads):
-        asked = swept.get(name, [getattr(experiment, name)])
-        if asked != [fixed.get(name)] and (name in swept or asked != [getattr(Experiment, name)]):
-            found = f" at {fixed[name]:g}" if name in fixed else ""
-            raise InputError(f"The start fixes {name}{found}, so it cannot also be {', '.join(map(str, asked))}.")
-    return replace(experiment, **fixed)
+    """Take the sizes and the similarity from a start that was given, and refuse a setting that says otherwise."""
+    fixed_values: dict[str, Any] = dict(sizes)
+    fixed_names = list(sizes)
+    if "teachers" in start_arrays:
+        fixed_values["similarity"] = compute_similarity(start_arrays["teachers"])
+        fixed_names += _TEACHER_SETTINGS
+    if "teacher_heads" in start_arrays:
+        fixed_names += _TEACHER_HEAD_SETTINGS
+
+    for name in fixed_names:
+        requested = swept.get(name, [getattr(experiment, name)])
+        was_set = name in swept or requested != [getattr(Experiment, name)]
+        if was_set and requested != [fixed_values.get(name)]:
+            at_value = f" at {fixed_values[name]:g}" if name in fixed_values else ""
+            raise InputError(
+                f"The start fixes {name}{at_value}, so it cannot also be {', '.join(map(str, requested))}."
+            )
+    return replace(experiment, **fixed_values)
 
 
-def _check_memory(grid: Sequence[Experiment], seeds: int) -> None:
-    def numbers(e: Experiment) -> int:
-        return e.cycles * e.tasks * (e.points + len(e.horizons)) * (e.student + e.tasks * e.teacher + 3) ** 2
+def _check_memory(grid: Sequence[Experiment], n_seeds: int) -> None:
+    def estimate_numbers(experiment: Experiment) -> int:
+        n_records = experiment.cycles * experiment.tasks * (experiment.points + len(experiment.horizons))
+        n_units = experiment.student + experiment.tasks * experiment.teacher
+        return n_records * (n_units + 3) ** 2
 
-    if (total := len(grid) * seeds * max(map(numbers, grid))) > _MAX_NUMBERS:
+    # Every run is padded to the size of the largest.
+    total = len(grid) * n_seeds * max(map(estimate_numbers, grid))
+    if total > _MAX_RECORDED_NUMBERS:
         raise InputError(
-            f"This would record about {total:.1e} numbers, and the limit is {_MAX_NUMBERS:.0e}. "
+            f"This would record about {total:.1e} numbers, and the limit is {_MAX_RECORDED_NUMBERS:.0e}. "
             "Lower points, or split the sweep."
         )

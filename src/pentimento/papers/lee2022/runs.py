@@ -79,7 +79,7 @@ def run(seeds: Seeds, **where: Any) -> xr.Dataset:
             add("restart_curves", setup, restart, engine, 1, **some)
     stated, theirs, *_ = SETUPS
     # The paper gives no length for Fig. 7b. In its code's 250,000 steps a new network has hardly begun to learn.
-    replaying = replace(SETUPS[theirs], replay_period=1, points=1, steps=SETUPS[stated].length(0), time=None)
+    replaying = replace(SETUPS[theirs], replay_period=1, points=1, steps=SETUPS[stated].count_steps(0), time=None)
     for name in ("slowing_default", "slowing_drawn"):
         add(name, theirs, replaying, "ode", seeds.remedies, reinitialise=[False, True], similarity=_SIMILARITIES)
     for (student, teacher), activation in product(WIDTHS, ("erf", "relu", "linear")):

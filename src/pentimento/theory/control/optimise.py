@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, replace
-from importlib import import_module
 from itertools import product
 from typing import Any
 
@@ -13,17 +12,25 @@ from pentimento.common import InputError, PathLike, Progress
 from pentimento.common.results import stamp
 from pentimento.common.sweep import stored_as
 from pentimento.common.sweep import sweep as run_cells
-from pentimento.theory.capabilities import check_engine, equations
-from pentimento.theory.control.problem import Problem
-from pentimento.theory.control.search import Budget, best_constant, best_period, best_plan, constant
-from pentimento.theory.course import Course
-from pentimento.theory.experiment import Experiment, settings_in
-from pentimento.theory.running import run_courses
-from pentimento.theory.simulate import prepared, seeds_of
-from pentimento.theory.values import Range
+from pentimento.theory.capabilities import check_engine, count_equations
+from pentimento.theory.control.problem import ControlProblem
+from pentimento.theory.control.search import (
+    ReplayBudget,
+    find_best_constant_plan,
+    find_best_period,
+    find_best_plan,
+    make_periodic_plan,
+)
+from pentimento.theory.experiment import Experiment, to_cell_settings
+from pentimento.theory.run import Run
+from pentimento.theory.simulate import list_seeds, resolve_arguments
+from pentimento.theory.training import load_engine, train_runs
+from pentimento.theory.validation import Range
 
 PLANS = ("no replay", "best period", "best constant", "optimised")
-_MOST_EQUATIONS, _MOST_CHECKED_STEPS = 200, 10**8
+_ENGINES = ("ode", "sgd")  # The first finds the plans, and the second checks them at finite D.
+_MAX_EQUATIONS = 200  # Each gradient takes exponentials of many dense matrices of this size.
+_MAX_SGD_STEPS = 10**8  # A longer run is not checked by SGD.
 
 
 def optimise(
@@ -65,103 +72,157 @@ def optimise(
         `replayed` (plan): the share of examples that were replayed, and `replayed_learning` that of the learning.
         `period`: the best one, or 0 for no replay.
     """
-    experiment, swept, given = prepared(experiment, sweep, start)
-    if others := set(swept) - {"similarity"}:
-        raise InputError(f"Only similarity can be swept while optimising, not {min(others)}.")
-    _check(experiment)
-    options: dict[str, Any] = {
-        "budget": Range(float, 0, 1).check("budget, a share,", budget),
-        "max_lr": Range(float, experiment.lr, 1e7).check("max_lr", 10 * experiment.lr if max_lr is None else max_lr),
-        "pieces": Range(int, 1, 200).check("pieces", pieces),
-    }
-    if budget_of not in ("examples", "learning"):
-        raise InputError(f"budget_of is {budget_of!r}; choose examples or learning.")
-    if budget_of == "learning" and experiment.head_lr is not None:
-        raise InputError("With a head_lr of its own, the heads learn whatever the rate, so give a budget of examples.")
-    options |= {"budget_of": budget_of} if budget_of == "learning" else {}  # Stored cells are found by these.
-    grid, seeds = [replace(experiment, similarity=each) for each in swept["similarity"]], seeds_of(seeds)
+    experiment, swept, start_arrays = resolve_arguments(experiment, sweep, start)
+    other_swept = set(swept) - {"similarity"}
+    if other_swept:
+        raise InputError(f"Only similarity can be swept while optimising, not {min(other_swept)}.")
+    _check_experiment(experiment)
+    options = _check_options(experiment, budget, budget_of, max_lr, pieces)
+    grid = [replace(experiment, similarity=similarity) for similarity in swept["similarity"]]
+    seeds = list_seeds(seeds)
     if len(set(grid)) < len(grid):
         raise InputError(f"The sweep lists a value of similarity twice: {swept['similarity']}.")
-    cells = [{"experiment": settings_in(each), "seed": seed, **options} for each, seed in product(grid, seeds)]
-    parts = run_cells(_cell, cells, arrays=given, store=store, workers=workers, scheduler=scheduler, progress=progress)
-    rows = [parts[first : first + len(seeds)] for first in range(0, len(parts), len(seeds))]
+
+    cells = [
+        {"experiment": to_cell_settings(variant), "seed": seed, **options} for variant, seed in product(grid, seeds)
+    ]
+    cell_results = run_cells(
+        _optimise_cell, cells, arrays=start_arrays, store=store, workers=workers, scheduler=scheduler, progress=progress
+    )
+
+    rows = [cell_results[first : first + len(seeds)] for first in range(0, len(cells), len(seeds))]
     result = xr.combine_nested(rows, ["similarity", "seed"], data_vars="all", coords="minimal", compat="override")
-    result = result.assign_coords(similarity=[each.similarity for each in grid], seed=seeds)
-    result["replayed_learning"] = result.replayed.where(result.plan != PLANS[-1], _replayed_learning(result))
+    result = result.assign_coords(similarity=[variant.similarity for variant in grid], seed=seeds)
+    # The other plans have one rate, so their shares of the examples and of the learning are the same.
+    result["replayed_learning"] = result.replayed.where(result.plan != "optimised", _compute_replayed_learning(result))
     settings = {name: value for name, value in asdict(experiment).items() if name != "similarity"}
     return stamp(result.transpose("similarity", "seed", ...), "schedule", settings | options | {"seeds": seeds})
 
 
-def _replayed_learning(result: xr.Dataset) -> xr.DataArray:
-    """Of the optimised schedule. The other plans have one rate, so their two shares are the same."""
+def _compute_replayed_learning(result: xr.Dataset) -> xr.DataArray:
+    """Compute replay's share of the optimised schedule's learning, in which each example counts by its rate."""
     learning = result.lr * (result.end - result.start)
-    shares = result.mix.where(result.task != result.current).sum("task")
-    return (learning * shares).sum("piece") / learning.sum("piece").clip(1e-300)
+    replay_shares = result.mix.where(result.task != result.current).sum("task")
+    return (learning * replay_shares).sum("piece") / learning.sum("piece").clip(1e-300)
 
 
-def _check(e: Experiment) -> None:
-    check_engine("ode", e)
-    at_switches = e.consolidates or e.reinitialise or e.copy_head or e.freeze == "important"
-    refused = {
-        "a single task, since there is nothing to replay": e.tasks == 1,
-        "a replay_period or a schedule, since those are what is looked for": e.replay_period or e.schedule,
-        "a threshold, or several cycles": e.threshold is not None or e.cycles > 1,
-        "an lr of 0": not e.lr,
-        "three or more tasks and a penalty, or another change to the student at each switch": e.tasks > 2
-        and at_switches,
-        f"over {_MOST_EQUATIONS} equations; this has {equations(e):,}": equations(e) > _MOST_EQUATIONS,
+def _check_experiment(experiment: Experiment) -> None:
+    check_engine("ode", experiment)
+    has_schedule = experiment.replay_period or experiment.schedule
+    # The adjoint is not carried through such a change, so only the first switch may make one.
+    changes_at_switches = (
+        experiment.consolidates or experiment.reinitialise or experiment.copy_head or experiment.freeze == "important"
+    )
+    changes_at_later_switches = experiment.tasks > 2 and changes_at_switches
+    n_equations = count_equations(experiment)
+    is_used = {
+        "a single task, since there is nothing to replay": experiment.tasks == 1,
+        "a replay_period or a schedule, since those are what is looked for": has_schedule,
+        "a threshold, or several cycles": experiment.threshold is not None or experiment.cycles > 1,
+        "an lr of 0": not experiment.lr,
+        "three or more tasks and a penalty, or another change to the student at each switch": changes_at_later_switches,
+        f"over {_MAX_EQUATIONS} equations; this has {n_equations:,}": n_equations > _MAX_EQUATIONS,
     }
-    for setting, used in refused.items():
+    for setting, used in is_used.items():
         if used:
             raise InputError(f"A schedule cannot be optimised with {setting}.")
 
 
+def _check_options(
+    experiment: Experiment, budget: float, budget_of: str, max_lr: float | None, pieces: int
+) -> dict[str, Any]:
+    """Check the options of the search, and return them as a cell has them."""
+    if max_lr is None:
+        max_lr = 10 * experiment.lr
+    options = {
+        "budget": Range(float, 0, 1).check("budget, a share,", budget),
+        "max_lr": Range(float, experiment.lr, 1e7).check("max_lr", max_lr),
+        "pieces": Range(int, 1, 200).check("pieces", pieces),
+    }
+    if budget_of not in ("examples", "learning"):
+        raise InputError(f"budget_of is {budget_of!r}; choose examples or learning.")
+    if budget_of == "learning":
+        if experiment.head_lr is not None:
+            raise InputError(
+                "With a head_lr of its own, the heads learn whatever the rate, so give a budget of examples."
+            )
+        options["budget_of"] = budget_of  # The default is left out, as it is in the keys of stored cells.
+    return options
+
+
 @stored_as("pentimento.theory.control.optimise", "_cell")
-def _cell(cell: Mapping[str, Any], **given: np.ndarray) -> xr.Dataset:
-    e, seed, budget = Experiment(**cell["experiment"]), cell["seed"], cell["budget"]
-    problem, limits = Problem(Course(e, seed, given, full=False), cell["pieces"]), (e.lr, cell["max_lr"], budget)
-    period = best_period(problem, e.lr, budget)
-    plans = [constant(problem, e.lr, share) for share in (0, 1 / (period + 1) if period else 0)]
-    plans.append(best_constant(problem, *limits, plans[-1]))
-    plans.append(best_plan(problem, e.lr, cell["max_lr"], Budget(budget, "budget_of" in cell), plans[-1]))
+def _optimise_cell(cell: Mapping[str, Any], **start_arrays: np.ndarray) -> xr.Dataset:
+    """Find and score each of `PLANS`, for one similarity and seed."""
+    experiment = Experiment(**cell["experiment"])
+    seed = cell["seed"]
+    lr = experiment.lr
+    budget = ReplayBudget(cell["budget"], of_learning=cell.get("budget_of") == "learning")
+    problem = ControlProblem(Run(experiment, seed, start_arrays, full_weights=False), cell["pieces"])
 
-    runs = [e, replace(e, replay_period=period), *(replace(e, schedule=problem.schedule(plan)) for plan in plans[2:])]
-    errors = np.array([_final_errors(engine, runs, seed, given) for engine in ("ode", "sgd")]).swapaxes(0, 1)
-    # The engine has the last word, and a tie goes to the later plan.
-    best = len(plans) - 1 - np.nan_to_num(errors[::-1, 0].mean(-1), nan=np.inf).argmin()
-    plans[-1], errors[-1] = plans[best], errors[best]
-    starts, rates, mixes = zip(*problem.schedule(plans[-1]), strict=True)
-    return xr.Dataset(
-        {
-            "lr": ("piece", list(rates)),
-            "mix": (("piece", "task"), list(mixes)),
-            "final_error": (("plan", "engine", "task"), errors),
-            "replayed": ("plan", [np.average(plan[:, 1:].sum(1), weights=problem.lengths) for plan in plans]),
-            "period": period or 0,
-        },
-        {
-            "start": ("piece", list(starts)),
-            "end": ("piece", [each.end / e.dim for each in problem.stretches]),
-            "current": ("piece", [each.task + 1 for each in problem.stretches]),
-            "task": np.arange(1, e.tasks + 1),
-            "plan": list(PLANS),
-            "engine": ["ode", "sgd"],
-        },
-    )
+    # Each search has the plan before it as its baseline.
+    period = find_best_period(problem, lr, budget.share)
+    periodic_plan = make_periodic_plan(problem, lr, period)
+    constant_plan = find_best_constant_plan(problem, lr, cell["max_lr"], budget.share, periodic_plan)
+    optimised_plan = find_best_plan(problem, lr, cell["max_lr"], budget, constant_plan)
+    plans = [make_periodic_plan(problem, lr, None), periodic_plan, constant_plan, optimised_plan]
+
+    variants = [
+        experiment,
+        replace(experiment, replay_period=period),
+        replace(experiment, schedule=problem.to_schedule(constant_plan)),
+        replace(experiment, schedule=problem.to_schedule(optimised_plan)),
+    ]
+    errors_by_engine = [_compute_final_errors(engine, variants, seed, start_arrays) for engine in _ENGINES]
+    errors = np.array(errors_by_engine).swapaxes(0, 1)  # (plan, engine, task)
+
+    # The ODE engine has the last word, and a tie goes to the later plan.
+    ode_errors = np.nan_to_num(errors[:, 0].mean(-1), nan=np.inf)
+    best_index = len(plans) - 1 - ode_errors[::-1].argmin()
+    plans[-1] = plans[best_index]
+    errors[-1] = errors[best_index]
+    return _build_cell_result(problem, plans, errors, period)
 
 
-def _final_errors(engine: str, runs: list[Experiment], seed: int, given: Mapping[str, np.ndarray]) -> np.ndarray:
-    """(runs, tasks)."""
-    e, errors = runs[0], np.full((len(runs), runs[0].tasks), np.nan)
+def _build_cell_result(
+    problem: ControlProblem, plans: list[np.ndarray], errors: np.ndarray, period: int | None
+) -> xr.Dataset:
+    schedule = problem.to_schedule(plans[-1])
+    variables = {
+        "lr": ("piece", [piece.lr for piece in schedule]),
+        "mix": (("piece", "task"), [piece.mix for piece in schedule]),
+        "final_error": (("plan", "engine", "task"), errors),
+        "replayed": ("plan", [np.average(plan[:, 1:].sum(1), weights=problem.lengths) for plan in plans]),
+        "period": period or 0,
+    }
+    coordinates = {
+        "start": ("piece", [piece.start for piece in schedule]),
+        "end": ("piece", [segment.end / problem.dim for segment in problem.segments]),
+        "current": ("piece", [segment.task + 1 for segment in problem.segments]),
+        "task": np.arange(1, problem.run.experiment.tasks + 1),
+        "plan": list(PLANS),
+        "engine": list(_ENGINES),
+    }
+    return xr.Dataset(variables, coordinates)
+
+
+def _compute_final_errors(
+    engine: str, variants: list[Experiment], seed: int, start_arrays: Mapping[str, np.ndarray]
+) -> np.ndarray:
+    """Compute the final errors (variants, tasks). They are NaN where a run diverges, or is beyond the engine."""
+    experiment = variants[0]
+    errors = np.full((len(variants), experiment.tasks), np.nan)
     try:
-        check_engine(engine, e)
+        check_engine(engine, experiment)
     except InputError:
         return errors
-    if engine == "sgd" and sum(map(e.length, range(e.tasks))) > _MOST_CHECKED_STEPS:
+    if engine == "sgd" and experiment.total_steps > _MAX_SGD_STEPS:
         return errors
-    courses = [Course(replace(each, points=1, horizons=()), seed, given, full=False) for each in runs]
-    run_courses(courses, import_module(f"pentimento.theory.engines.{engine}").train, mark_diverged=True)
-    for row, course in zip(errors, courses, strict=True):
-        if course.diverged_in is None:
-            row[:] = course.moments(course.traces[-1]).error(course.heads_of(course.traces[-1]))[-1]
+
+    runs = [
+        Run(replace(variant, points=1, horizons=()), seed, start_arrays, full_weights=False) for variant in variants
+    ]
+    train_runs(runs, load_engine(engine), mark_diverged=True)
+    for index, run in enumerate(runs):
+        if run.diverged_phase is None:
+            errors[index] = run.compute_errors(run.trajectories[-1])[-1]
     return errors

@@ -2,121 +2,186 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba.extending import register_jitable
 
 from pentimento.common.kernels import kernel
-from pentimento.theory.engines.lesson import Learner, Lesson, Trace, record_of, sane, spread, task_at
-from pentimento.theory.engines.sampling import bits, normal
+from pentimento.theory.engines.phase import (
+    Phase,
+    SharedSettings,
+    StudentState,
+    Trajectory,
+    compute_overlaps,
+    expand_parts,
+    is_bounded,
+    select_task,
+)
+from pentimento.theory.engines.scalar_random import draw_bits, draw_normal
 from pentimento.theory.integrals import ERF, RELU
 
-_REORDER = {"reassoc", "contract"}  # Lets sums be vectorised, and leaves NaN and infinity their meaning.
-_WORK_PER_CALL = 10**8  # Compiled code cannot be interrupted, so it returns after about this many inputs.
+_FASTMATH_FLAGS = {"reassoc", "contract"}  # Lets sums be vectorised, and leaves NaN and infinity their meaning.
+_INPUTS_PER_CALL = 10**8  # Compiled code cannot be interrupted, so it returns after about this many inputs.
 
 
-def train(lessons: Sequence[Lesson]) -> list[Trace | None]:
-    """Run lessons one after another."""
-    return [_train(lesson) for lesson in lessons]
+class _DataSource(NamedTuple):
+    """The fields of a `Phase` that decide its examples, in a form that compiled code can take."""
+
+    teachers: np.ndarray
+    teacher_heads: np.ndarray
+    teacher_activations: np.ndarray
+    label_noise: np.ndarray
+    input_noise: np.ndarray
+    train_set_seeds: np.ndarray
+    input_scales: np.ndarray  # (A, D): each input's standard deviation; (A, 0) if all are 1.
+    task_shares: np.ndarray
 
 
-def _train(lesson: Lesson) -> Trace | None:
-    rules, start = lesson.rules, lesson.learner
-    student, heads, path = start.student.copy(), start.heads.copy(), start.path.copy()
-    stream = np.array([start.stream], np.uint64)
-    kept = spread(lesson.kept(), rules.dim if lesson.stiffness.any() else 0)
-    sizes = spread(np.sqrt(lesson.variances), 0 if (lesson.variances == 1).all() else rules.dim)
-    inputs, labels = np.empty((rules.batch_size, rules.dim)), np.empty(rules.batch_size)
-    teachers = lesson.teachers, lesson.teacher_heads, lesson.teacher_kinds
-    source = *teachers, lesson.noise, lesson.input_noise, lesson.training_sets, sizes, lesson.mix
-    update = lesson.rate, lesson.head_rate, lesson.anchor, kept, path
-    stride = max(1, _WORK_PER_CALL // inputs.size)
+def train(phases: Sequence[Phase]) -> list[Trajectory | None]:
+    """Run phases one after another."""
+    return [_train_phase(phase) for phase in phases]
+
+
+def _train_phase(phase: Phase) -> Trajectory | None:
+    settings = phase.settings
+    weights = phase.student.weights.copy()
+    heads = phase.student.heads.copy()
+    path_integral = phase.student.path_integral.copy()
+    rng_state = np.array([phase.student.rng_state], np.uint64)
+    inputs = np.empty((settings.batch_size, settings.dim))
+    labels = np.empty(settings.batch_size)
+
+    # An array of width 0 lets the kernel skip work that would change nothing.
+    shrinkage = expand_parts(phase.compute_shrinkage(), settings.dim if phase.penalty_strength.any() else 0)
+    is_isotropic = (phase.input_variances == 1).all()
+    source = _DataSource(
+        teachers=phase.teachers,
+        teacher_heads=phase.teacher_heads,
+        teacher_activations=phase.teacher_activations,
+        label_noise=phase.label_noise,
+        input_noise=phase.input_noise,
+        train_set_seeds=phase.train_set_seeds,
+        input_scales=expand_parts(np.sqrt(phase.input_variances), 0 if is_isotropic else settings.dim),
+        task_shares=phase.task_shares,
+    )
+    update = (phase.unit_lrs, phase.head_lr, phase.anchor, shrinkage, path_integral)
+
+    steps_per_call = max(1, _INPUTS_PER_CALL // inputs.size)
     records = []
-    for begin, end in zip(lesson.steps, lesson.steps[1:], strict=False):
-        for first in range(begin, end, stride):
-            span = first, min(first + stride, int(end))
-            _advance(*span, stream, student, heads, lesson.head_of, inputs, labels, source, update, rules)
-            if not sane(student, heads):
+    for begin, end in pairwise(phase.steps):
+        for first in range(begin, end, steps_per_call):
+            last = min(first + steps_per_call, int(end))
+            _take_steps(
+                first, last, rng_state, weights, heads, phase.head_indices, inputs, labels, source, update, settings
+            )
+            if not is_bounded(weights, heads):
                 return None
-        records.append((*record_of(student, lesson.frame, lesson.parts), heads.copy()))
-    along, overlap, recorded_heads = map(np.array, zip(*records, strict=True))
-    return Trace(along, overlap, recorded_heads, Learner(student, heads, int(stream[0]), path))
+        records.append((*compute_overlaps(weights, phase.frame, phase.n_parts), heads.copy()))
+    coordinates, self_overlaps, recorded_heads = map(np.array, zip(*records, strict=True))
+    final_student = StudentState(weights, heads, int(rng_state[0]), path_integral)
+    return Trajectory(coordinates, self_overlaps, recorded_heads, final_student)
 
 
 @kernel()
-def _advance(
-    begin: int, end: int, streams: np.ndarray, student: np.ndarray, heads: np.ndarray, head_of: np.ndarray,
-    inputs: np.ndarray, labels: np.ndarray, source: tuple[np.ndarray, ...], update: Any, rules: Any,
+def _take_steps(
+    begin: int, end: int, rng_state: np.ndarray, weights: np.ndarray, heads: np.ndarray, head_indices: np.ndarray,
+    inputs: np.ndarray, labels: np.ndarray, source: _DataSource, update: Any, settings: SharedSettings,
 ) -> None:  # fmt: skip
-    teachers, teacher_heads, teacher_kinds, noise, input_noise, training_sets, sizes, mix = source
-    rate, head_rate, anchor, kept, path = update
-    for now in range(begin, end):
-        task = task_at(now, len(head_of), rules.period, rules.duration, mix)
+    """Take steps `begin` to `end` in place. `inputs` and `labels` are room for one batch."""
+    unit_lrs, head_lr, anchor, shrinkage, path_integral = update
+    n_tasks = len(head_indices)
+    for step in range(begin, end):
+        task = select_task(step, n_tasks, settings.replay_period, settings.replay_duration, source.task_shares)
         for row in range(len(inputs)):
-            stream = streams[0]
-            if rules.examples:  # An example of a finite set is a stream of its own, so none is stored.
-                word, streams[0] = bits(stream)
-                stream = bits(training_sets[task] + word % np.uint64(rules.examples))[0]
-            x, label = inputs[row], 0.0
-            for j in range(len(x)):
-                x[j], stream = normal(stream)
-            for j in range(sizes.shape[1]):
-                x[j] *= sizes[task, j]
-            for m in range(teachers.shape[1]):
-                output = _activate(teacher_kinds[task], _dot(teachers[task, m], x))[0]
-                label += teacher_heads[task, m] * output
-            error, stream = normal(stream)
-            label += noise[task] * error
-            labels[row] = (1.0 if label > 0 else -1.0) if rules.sign_labels else label
-            if input_noise[task]:
-                for j in range(len(x)):
-                    error, stream = normal(stream)
-                    x[j] += input_noise[task] * error
-            if not rules.examples:
-                streams[0] = stream
-        step(student, heads[head_of[task]], inputs, labels, rules.activation, rate, head_rate, anchor, kept, path)
+            if settings.train_size:
+                # An example of a finite set is drawn from a random state of its own, so none is stored.
+                word, rng_state[0] = draw_bits(rng_state[0])
+                example_index = word % np.uint64(settings.train_size)
+                example_state, _ = draw_bits(source.train_set_seeds[task] + example_index)
+                label, _ = _draw_example(inputs[row], source, task, example_state)
+            else:
+                label, rng_state[0] = _draw_example(inputs[row], source, task, rng_state[0])
+            if settings.sign_labels:
+                label = 1.0 if label > 0 else -1.0
+            labels[row] = label
+        head = heads[head_indices[task]]
+        sgd_step(
+            weights, head, inputs, labels, settings.activation, unit_lrs, head_lr, anchor, shrinkage, path_integral
+        )
 
 
-@kernel(fastmath=_REORDER)
-def step(
-    student: np.ndarray, head: np.ndarray, inputs: np.ndarray, labels: np.ndarray, activation: int,
-    rate: np.ndarray, head_rate: float, anchor: np.ndarray, kept: np.ndarray, path: np.ndarray,
+@register_jitable(error_model="numpy")
+def _draw_example(x: np.ndarray, source: _DataSource, task: int, state: Any) -> tuple[float, Any]:
+    """Fill `x` (D,) with the student's input, and return the teacher's noisy output and the new random state."""
+    for j in range(len(x)):
+        x[j], state = draw_normal(state)
+    for j in range(source.input_scales.shape[1]):
+        x[j] *= source.input_scales[task, j]
+
+    label = 0.0
+    for m in range(source.teachers.shape[1]):
+        output, _ = _activate(source.teacher_activations[task], _dot(source.teachers[task, m], x))
+        label += source.teacher_heads[task, m] * output
+    noise, state = draw_normal(state)
+    label += source.label_noise[task] * noise
+
+    # The teacher has seen the clean input.
+    if source.input_noise[task]:
+        for j in range(len(x)):
+            noise, state = draw_normal(state)
+            x[j] += source.input_noise[task] * noise
+    return label, state
+
+
+@kernel(fastmath=_FASTMATH_FLAGS)
+def sgd_step(
+    weights: np.ndarray, head: np.ndarray, inputs: np.ndarray, labels: np.ndarray, activation: int,
+    unit_lrs: np.ndarray, head_lr: float, anchor: np.ndarray, shrinkage: np.ndarray, path_integral: np.ndarray,
 ) -> None:  # fmt: skip
-    """One step in place on the mean of ½Δ² over `inputs` (batch, D), then the penalty's proximal step.
+    """Take one step in place on the mean of ½Δ² over `inputs` (batch, D), then the penalty's proximal step.
 
-    `student` is W/√D. `kept` and `path` are (K, D), or (K, 0) for no penalty and no path integral.
+    `weights` is W/√D. `shrinkage` and `path_integral` are (K, D), or (K, 0) for no penalty and no path integral.
     """
-    (units, dim), batch = student.shape, len(inputs)
-    outputs, signals = np.empty((batch, units)), np.empty((batch, units))
-    for row in range(batch):
+    n_units, dim = weights.shape
+    batch_size = len(inputs)
+    head_gradients = np.empty((batch_size, n_units))  # ∂loss/∂h_k
+    field_gradients = np.empty((batch_size, n_units))  # ∂loss/∂λ_k
+    for row in range(batch_size):
         delta = -labels[row]
-        for k in range(units):
-            outputs[row, k], signals[row, k] = _activate(activation, _dot(student[k], inputs[row]))
-            delta += head[k] * outputs[row, k]
-        for k in range(units):
-            outputs[row, k] *= delta / batch  # Now ∂loss/∂h_k,
-            signals[row, k] *= head[k] * delta / batch  # and ∂loss/∂λ_k.
-    for k in range(units):
-        unit = student[k]
-        for j in range(path.shape[1]):
+        for k in range(n_units):
+            # They start as g(λ_k) and g'(λ_k), and are scaled once Δ is known.
+            head_gradients[row, k], field_gradients[row, k] = _activate(activation, _dot(weights[k], inputs[row]))
+            delta += head[k] * head_gradients[row, k]
+        for k in range(n_units):
+            head_gradients[row, k] *= delta / batch_size
+            field_gradients[row, k] *= head[k] * delta / batch_size
+
+    for k in range(n_units):
+        unit = weights[k]
+        # Synaptic intelligence sums −gradient · change, where the change includes the proximal step.
+        for j in range(path_integral.shape[1]):
             gradient = 0.0
-            for row in range(batch):
-                gradient += signals[row, k] * inputs[row, j]
-            moved = unit[j] - rate[k] / dim * gradient
-            if kept.size:
-                moved = anchor[k, j] + kept[k, j] * (moved - anchor[k, j])
-            path[k, j] -= gradient * (moved - unit[j])
-        for row in range(batch):
-            head[k] -= head_rate / dim * outputs[row, k]
-            move, x = rate[k] / dim * signals[row, k], inputs[row]
+            for row in range(batch_size):
+                gradient += field_gradients[row, k] * inputs[row, j]
+            moved = unit[j] - unit_lrs[k] / dim * gradient
+            if shrinkage.size:
+                moved = anchor[k, j] + shrinkage[k, j] * (moved - anchor[k, j])
+            path_integral[k, j] -= gradient * (moved - unit[j])
+
+        for row in range(batch_size):
+            head[k] -= head_lr / dim * head_gradients[row, k]
+            move = unit_lrs[k] / dim * field_gradients[row, k]
+            x = inputs[row]
             for j in range(dim):
                 unit[j] -= move * x[j]
-        for j in range(kept.shape[1]):
-            unit[j] = anchor[k, j] + kept[k, j] * (unit[j] - anchor[k, j])
+
+        for j in range(shrinkage.shape[1]):
+            unit[j] = anchor[k, j] + shrinkage[k, j] * (unit[j] - anchor[k, j])
 
 
-@register_jitable(fastmath=_REORDER)
+@register_jitable(fastmath=_FASTMATH_FLAGS)
 def _dot(a: np.ndarray, b: np.ndarray) -> float:
     total = 0.0
     for j in range(len(a)):
@@ -125,7 +190,10 @@ def _dot(a: np.ndarray, b: np.ndarray) -> float:
 
 
 @register_jitable
-def _activate(kind: int, z: float) -> tuple[float, float]:
-    if kind == ERF:
+def _activate(activation: int, z: float) -> tuple[float, float]:
+    """Compute g(z) and g'(z)."""
+    if activation == ERF:
         return math.erf(z / math.sqrt(2)), math.sqrt(2 / math.pi) * math.exp(-z * z / 2)
-    return (0.0, 0.0) if kind == RELU and z <= 0 else (z, 1.0)
+    if activation == RELU and z <= 0:
+        return 0.0, 0.0
+    return z, 1.0

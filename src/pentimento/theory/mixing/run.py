@@ -1,9 +1,10 @@
 """Train on one data set, then on its blend with another, and measure what is forgotten."""
 
+import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -12,13 +13,14 @@ from numpy.typing import ArrayLike
 from pentimento.common import Code, InputError, PathLike, Progress, notice
 from pentimento.common.results import stamp
 from pentimento.common.sweep import stored_as, sweep
-from pentimento.theory.mixing.network import Network, initial
+from pentimento.theory.mixing.network import Network, draw_weights
 from pentimento.theory.mixing.settings import MixingSettings
-from pentimento.theory.mixing.sources import from_arrays, paired, read_images
+from pentimento.theory.mixing.sources import pair_examples, read_arrays, read_images
 from pentimento.theory.mixing.tasks import Task, blend
 
-_MAX_WHITENED_INPUTS = 16_384
+_MAX_WHITENED_INPUTS = 16_384  # Whitening decomposes a square matrix of this size.
 _SEEDS_PER_CELL = 20  # The seeds of a cell share the cost of blending and whitening.
+_IMAGE_SETTINGS = ("first_classes", "second_classes", "image_size")  # These do nothing where the data are arrays.
 
 
 def mix(
@@ -53,102 +55,160 @@ def mix(
         `reuse` (seed, alpha): I¹·I².
     """
     settings = settings or MixingSettings()
-    recorded = asdict(settings)
+    recorded_settings = asdict(settings)
     if data is None or isinstance(data, str | os.PathLike):
-        sources, fan_in = read_images(data, settings), settings.image_size**2
-        recorded["data"] = "Fashion-MNIST" if data is None else os.fspath(data)
+        first, second = read_images(data, settings)
+        fan_in = settings.image_size**2  # The images may be held in fewer coordinates than they have pixels.
+        recorded_settings["data"] = "Fashion-MNIST" if data is None else os.fspath(data)
     else:
-        sources = from_arrays(data)
-        fan_in = sources[0].train.x.shape[1]
-        recorded = {name: value for name, value in recorded.items() if not name.endswith(("classes", "size"))}
-    pairs, notices = paired(*sources, settings.pairing)
-    _, count, dim = pairs["x_train"].shape
-    held_out = round(settings.validation * count)
-    if settings.validation and held_out in (0, count):
-        raise InputError(f"validation={settings.validation} holds out {held_out} of {count} training pairs.")
+        first, second = read_arrays(data)
+        fan_in = first.train.x.shape[1]
+        for name in _IMAGE_SETTINGS:
+            del recorded_settings[name]
+    pairs, notices = pair_examples(first, second, settings.pairing)
+    _check_sizes(pairs, settings)
+
+    cells = _plan_cells(settings, fan_in)
+    cell_results = sweep(
+        _run_cell, cells, arrays=pairs, store=store, workers=workers, scheduler=scheduler, progress=progress
+    )
+    result = xr.concat(cell_results, "seed")
+    error_at_switch = result.old_error.isel(epoch=0, drop=True)
+    result["forgetting"] = result.old_error.isel(epoch=-1, drop=True) - error_at_switch
+    result["reuse"] = (result.first_importance * result.second_importance).sum("unit")
+
+    error_of_predicting_mean = pairs["y_test"][0].var() / 2
+    if (error_at_switch.isel(alpha=0) >= error_of_predicting_mean).any():
+        notices.append(notice(Code.NOTHING_LEARNED))
+    return stamp(result, "mixing", recorded_settings, notices)
+
+
+def _check_sizes(pairs: Mapping[str, np.ndarray], settings: MixingSettings) -> None:
+    _, n_pairs, dim = pairs["x_train"].shape
+    n_validation = round(settings.validation * n_pairs)
+    if settings.validation and n_validation in (0, n_pairs):
+        raise InputError(f"validation={settings.validation} holds out {n_validation} of {n_pairs} training pairs.")
     if settings.whiten and dim > _MAX_WHITENED_INPUTS:
         raise InputError(f"Whitening takes up to {_MAX_WHITENED_INPUTS:,} inputs, and these have {dim:,}.")
 
-    end, size = settings.seed + settings.seeds, min(_SEEDS_PER_CELL, -(-settings.seeds // 2))
-    common = asdict(settings) | {"fan_in": fan_in}
+
+def _plan_cells(settings: MixingSettings, fan_in: int) -> list[dict[str, Any]]:
+    """Share the seeds between cells, of which there are at least two if there are two seeds."""
+    shared = asdict(settings) | {"fan_in": fan_in}
     if not settings.redraw_signs:
-        del common["redraw_signs"]  # Cells that were stored without this setting keep their keys.
-    cells = [common | {"seed": seed, "seeds": min(size, end - seed)} for seed in range(settings.seed, end, size)]
-    parts = sweep(
-        mixing_cell, cells, arrays=pairs, store=store, workers=workers, scheduler=scheduler, progress=progress
-    )
-    result = xr.concat(parts, "seed")
-    result["forgetting"] = result.old_error[..., -1].drop_vars("epoch") - result.old_error[..., 0].drop_vars("epoch")
-    result["reuse"] = (result.first_importance * result.second_importance).sum("unit")
-    if (result.old_error[:, 0, 0] >= pairs["y_test"][0].var() / 2).any():
-        notices.append(notice(Code.NOTHING_LEARNED))
-    return stamp(result, "mixing", recorded, notices)
+        del shared["redraw_signs"]  # Cells that were stored without this setting keep their keys.
+    seeds_per_cell = min(_SEEDS_PER_CELL, math.ceil(settings.seeds / 2))
+    end = settings.seed + settings.seeds
+    return [
+        shared | {"seed": first_seed, "seeds": min(seeds_per_cell, end - first_seed)}
+        for first_seed in range(settings.seed, end, seeds_per_cell)
+    ]
+
+
+class _FirstTaskResult(NamedTuple):
+    """What one seed made of the first task."""
+
+    network: Network  # As it was at the best epoch.
+    best_epoch: int
+    test_errors: list[float]  # By epoch.
 
 
 @stored_as("pentimento.theory.mixing.run", "mixing_cell")
-def mixing_cell(cell: dict[str, Any], **pairs: np.ndarray) -> xr.Dataset:
-    """A few seeds. Each learns the first task once, and goes on from there at every α."""
-    fan_in = cell["fan_in"]
+def _run_cell(cell: dict[str, Any], **pairs: np.ndarray) -> xr.Dataset:
+    """Run a few seeds. Each learns the first task once, and goes on from there at every α."""
     settings = MixingSettings(**{name: value for name, value in cell.items() if name != "fan_in"})
-    seeds, units = range(settings.seed, settings.seed + settings.seeds), settings.hidden
-    held_out = round(settings.validation * pairs["y_train"].shape[1])
-    first = blend(pairs, 1.0, held_out=held_out, whiten=settings.whiten in (True, "first"))
+    seeds = range(settings.seed, settings.seed + settings.seeds)
+    n_validation = round(settings.validation * pairs["y_train"].shape[1])
 
-    first_error, stopped = np.empty((len(seeds), settings.epochs + 1)), np.empty(len(seeds), int)
-    learned = []
-    for row, seed in enumerate(seeds):
-        rng = np.random.default_rng([seed, 0])
-        weight, bias = initial(rng, (units, first.train.x.shape[1]), fan_in), initial(rng, units, fan_in)
-        start = Network(weight, bias, initial(rng, units + 1, units))
-        lowest, best = np.inf, start
-        for epoch, network in enumerate(_epochs(start, first, rng, settings)):
-            first_error[row, epoch] = network.error(first.test)
-            score = network.error(first.validation) if held_out else -epoch
-            if score < lowest:
-                lowest, best, stopped[row] = score, network, epoch
-        learned.append(best)
+    first_task = blend(pairs, 1.0, n_validation=n_validation, whiten=settings.whiten in (True, "first"))
+    first_results = [_learn_first_task(first_task, settings, seed, cell["fan_in"]) for seed in seeds]
+    networks = [result.network for result in first_results]
 
-    old_error, new_error = np.empty((2, len(seeds), len(settings.alpha), settings.epochs + 1))
-    second_importance = np.empty((len(seeds), len(settings.alpha), units))
+    shape = (len(seeds), len(settings.alpha))
+    old_error = np.empty((*shape, settings.epochs + 1))
+    new_error = np.empty_like(old_error)
+    second_importance = np.empty((*shape, settings.hidden))
     for column, alpha in enumerate(settings.alpha):
-        second = blend(pairs, alpha, held_out=held_out, whiten=settings.whiten in (True, "second"))
-        for row, (seed, old) in enumerate(zip(seeds, learned, strict=True)):
-            rng = np.random.default_rng([seed, 1])  # One new head and one order at every α, to compare like with like.
-            signs = _signs(settings, seed, alpha, old.weight.shape[1])
-            start = Network(old.weight * signs, old.bias, initial(rng, units + 1, units))
-            for epoch, network in enumerate(_epochs(start, second, rng, settings)):
-                under_old_head = Network(network.weight * signs, network.bias, old.head)
-                old_error[row, column, epoch] = under_old_head.error(first.test)
-                new_error[row, column, epoch] = network.error(second.test)
-            second_importance[row, column] = network.importance(second.test)
+        second_task = blend(pairs, alpha, n_validation=n_validation, whiten=settings.whiten in (True, "second"))
+        for row, seed in enumerate(seeds):
+            outcome = _learn_second_task(networks[row], first_task, second_task, settings, seed, alpha)
+            old_error[row, column], new_error[row, column], second_importance[row, column] = outcome
 
     variables = {
-        "first_error": (("seed", "epoch"), first_error),
-        "stopped": ("seed", stopped),
+        "first_error": (("seed", "epoch"), [result.test_errors for result in first_results]),
+        "stopped": ("seed", [result.best_epoch for result in first_results]),
         "old_error": (("seed", "alpha", "epoch"), old_error),
         "new_error": (("seed", "alpha", "epoch"), new_error),
-        "first_importance": (("seed", "unit"), [network.importance(first.test) for network in learned]),
+        "first_importance": (("seed", "unit"), [network.compute_importance(first_task.test) for network in networks]),
         "second_importance": (("seed", "alpha", "unit"), second_importance),
     }
-    labels = {"seed": list(seeds), "alpha": list(settings.alpha)}
-    return xr.Dataset(variables, {**labels, "epoch": np.arange(settings.epochs + 1), "unit": np.arange(units)})
+    coordinates = {
+        "seed": list(seeds),
+        "alpha": list(settings.alpha),
+        "epoch": np.arange(settings.epochs + 1),
+        "unit": np.arange(settings.hidden),
+    }
+    return xr.Dataset(variables, coordinates)
 
 
-def _signs(settings: MixingSettings, seed: int, alpha: float, inputs: int) -> np.ndarray:
-    """The second task's axes against the first's. Flipping a weight is the same as flipping its input.
+def _learn_first_task(task: Task, settings: MixingSettings, seed: int, fan_in: int) -> _FirstTaskResult:
+    """Train a new network, and keep it at its lowest validation error, or else at its last epoch."""
+    rng = np.random.default_rng([seed, 0])
+    initial_network = Network(
+        weight=draw_weights(rng, (settings.hidden, task.train.x.shape[1]), fan_in),
+        bias=draw_weights(rng, settings.hidden, fan_in),
+        head=draw_weights(rng, settings.hidden + 1, settings.hidden),
+    )
+    best_network = initial_network
+    best_epoch = 0
+    best_score = np.inf
+    test_errors = []
+    for epoch, network in enumerate(_iterate_epochs(initial_network, task, rng, settings)):
+        test_errors.append(network.compute_error(task.test))
+        score = network.compute_error(task.validation) if len(task.validation.y) else -epoch
+        if score < best_score:
+            best_network = network
+            best_epoch = epoch
+            best_score = score
+    return _FirstTaskResult(best_network, best_epoch, test_errors)
 
+
+def _learn_second_task(
+    old_network: Network, first_task: Task, second_task: Task, settings: MixingSettings, seed: int, alpha: float
+) -> tuple[list[float], list[float], np.ndarray]:
+    """Train on with a new head. Return the two tasks' test errors by epoch, and the final importances."""
+    rng = np.random.default_rng([seed, 1])  # One new head and one order at every α, to compare like with like.
+    signs = _draw_axis_signs(settings, seed, alpha, old_network.weight.shape[1])
+    new_head = draw_weights(rng, settings.hidden + 1, settings.hidden)
+    initial_network = Network(old_network.weight * signs, old_network.bias, new_head)
+    old_errors = []
+    new_errors = []
+    for network in _iterate_epochs(initial_network, second_task, rng, settings):
+        with_old_head = Network(network.weight * signs, network.bias, old_network.head)
+        old_errors.append(with_old_head.compute_error(first_task.test))
+        new_errors.append(network.compute_error(second_task.test))
+    return old_errors, new_errors, network.compute_importance(second_task.test)
+
+
+def _draw_axis_signs(settings: MixingSettings, seed: int, alpha: float, n_inputs: int) -> np.ndarray:
+    """Draw the signs of the second task's axes against the first's.
+
+    Flipping a weight is the same as flipping its input.
     If both tasks are whitened, then at α = 1 they have one PCA, and so the same signs.
     """
     if not settings.redraw_signs or (alpha == 1 and settings.whiten is True):
-        return np.ones(inputs, np.float32)
-    return np.random.default_rng([seed, 2, round(alpha * 2**32)]).choice(np.array([-1, 1], np.float32), inputs)
+        return np.ones(n_inputs, np.float32)
+    rng = np.random.default_rng([seed, 2, round(alpha * 2**32)])
+    return rng.choice(np.array([-1, 1], np.float32), n_inputs)
 
 
-def _epochs(network: Network, task: Task, rng: np.random.Generator, settings: MixingSettings) -> Iterator[Network]:
-    """The network as it starts, and after each pass over the task in a new order."""
+def _iterate_epochs(
+    network: Network, task: Task, rng: np.random.Generator, settings: MixingSettings
+) -> Iterator[Network]:
+    """Yield the network as it starts, and after each pass over the task in a new order."""
     yield network
     for _ in range(settings.epochs):
-        network = network.after(task.train, rng.permutation(len(task.train.y)), settings.lr)
+        network = network.train(task.train, rng.permutation(len(task.train.y)), settings.lr)
         if not (np.isfinite(network.head).all() and np.isfinite(network.weight).all()):
             raise InputError(f"Training diverged at lr={settings.lr}. Use a smaller learning rate.")
         yield network

@@ -1,7 +1,7 @@
 """The settings of a data-mixing run."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, Literal
@@ -9,9 +9,14 @@ from typing import Any, Literal
 from pentimento.common import InputError
 from pentimento.common.checks import whole_number
 
-# The smallest and largest value of each whole number.
-_RANGES = {"hidden": (1, 4096), "epochs": (1, 10_000), "seeds": (1, 100_000), "seed": (0, 2**62)}
-_RANGES |= {"image_size": (1, 1024)}
+_RANGES = {
+    "hidden": (1, 4096),
+    "epochs": (1, 10_000),
+    "seeds": (1, 100_000),
+    "seed": (0, 2**62),
+    "image_size": (1, 1024),
+}
+"""The smallest and largest value of each whole number."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,32 +58,47 @@ class MixingSettings:
     image_size: int = 32
 
     def __post_init__(self) -> None:
-        def settle(name: str, valid: bool, rule: str, convert: Callable[[Any], object]) -> None:
-            if not valid:
-                raise InputError(f"{name} must be {rule}, not {getattr(self, name)!r}.")
-            object.__setattr__(self, name, convert(getattr(self, name)))
+        # Each setting is stored in one plain form, since the settings are part of a stored cell's key.
+        for name, (low, high) in _RANGES.items():
+            self._set(name, whole_number(name, getattr(self, name), low, high))
 
-        for name, bounds in _RANGES.items():
-            object.__setattr__(self, name, whole_number(name, getattr(self, name), *bounds))
-        settle("lr", isinstance(self.lr, Real) and 0 < self.lr < math.inf, "a positive number", float)
-        valid = isinstance(self.validation, Real) and 0 <= self.validation < 1
-        settle("validation", valid, "at least 0 and below 1", float)
-        settle("pairing", self.pairing in ("label", "random"), "'label' or 'random'", str)
-        valid = self.whiten in (True, False, "first", "second")
-        settle("whiten", valid, "True or False, or 'first' or 'second'", lambda v: v if isinstance(v, str) else bool(v))
-        settle("redraw_signs", self.redraw_signs in (False, bool(self.whiten)), "False, or True with whiten", bool)
+        self._require("lr", isinstance(self.lr, Real) and 0 < self.lr < math.inf, "a positive number")
+        self._set("lr", float(self.lr))
+        is_share = isinstance(self.validation, Real) and 0 <= self.validation < 1
+        self._require("validation", is_share, "at least 0 and below 1")
+        self._set("validation", float(self.validation))
+        self._require("pairing", self.pairing in ("label", "random"), "'label' or 'random'")
+        self._set("pairing", str(self.pairing))
 
-        alpha = _items(self.alpha)
-        valid = bool(alpha) and all(isinstance(share, Real) and 0 <= float(share) <= 1 for share in alpha)
-        settle("alpha", valid, "one or more numbers from 0 to 1", lambda _: tuple(sorted({*map(float, alpha)})))
+        self._require(
+            "whiten", self.whiten in (True, False, "first", "second"), "True or False, or 'first' or 'second'"
+        )
+        if not isinstance(self.whiten, str):
+            self._set("whiten", bool(self.whiten))
+        self._require("redraw_signs", self.redraw_signs in (False, bool(self.whiten)), "False, or True with whiten")
+        self._set("redraw_signs", bool(self.redraw_signs))
+
+        alphas = _as_list(self.alpha)
+        are_shares = all(isinstance(alpha, Real) and 0 <= float(alpha) <= 1 for alpha in alphas)
+        self._require("alpha", bool(alphas) and are_shares, "one or more numbers from 0 to 1")
+        self._set("alpha", tuple(sorted({float(alpha) for alpha in alphas})))
+
         for name in ("first_classes", "second_classes"):
-            pair = _items(getattr(self, name))
-            valid = len(pair) == 2 and all(isinstance(label, Integral) for label in pair) and pair[0] != pair[1]
-            settle(name, valid, "two different class numbers", lambda value: tuple(map(int, value)))
+            labels = _as_list(getattr(self, name))
+            is_pair = len(labels) == 2 and all(isinstance(label, Integral) for label in labels)
+            self._require(name, is_pair and labels[0] != labels[1], "two different class numbers")
+            self._set(name, tuple(map(int, labels)))
+
+    def _require(self, name: str, is_valid: bool, rule: str) -> None:
+        if not is_valid:
+            raise InputError(f"{name} must be {rule}, not {getattr(self, name)!r}.")
+
+    def _set(self, name: str, value: object) -> None:
+        object.__setattr__(self, name, value)  # The class is frozen.
 
 
-def _items(value: Any) -> list[Any]:
-    """The items of a sequence, or a lone value as the only one."""
+def _as_list(value: Any) -> list[Any]:
+    """List the items of a sequence, or a lone value as the only one."""
     try:
         return list(value)
     except TypeError:

@@ -18,19 +18,25 @@ class Task(NamedTuple):
     test: Examples
 
 
-def blend(pairs: Mapping[str, np.ndarray], alpha: float, *, held_out: int, whiten: bool) -> Task:
-    """The task at `alpha`. The first `held_out` training pairs are kept for validation."""
-    x, y, x_test, y_test = (
-        alpha * pairs[name][0] + (1 - alpha) * pairs[name][1] for name in ("x_train", "y_train", "x_test", "y_test")
-    )
+def blend(pairs: Mapping[str, np.ndarray], alpha: float, *, n_validation: int, whiten: bool) -> Task:
+    """Make the task at `alpha`. The first `n_validation` training pairs are kept for validation."""
+    blended = {name: alpha * first + (1 - alpha) * second for name, (first, second) in pairs.items()}
+    x_train = blended["x_train"]
+    y_train = blended["y_train"]
+    x_test = blended["x_test"]
     if whiten:
-        matrix = whitening(x[held_out:])
-        x, x_test = x @ matrix, x_test @ matrix
-    return Task(Examples(x[held_out:], y[held_out:]), Examples(x[:held_out], y[:held_out]), Examples(x_test, y_test))
+        whitening = _fit_whitening(x_train[n_validation:])
+        x_train = x_train @ whitening
+        x_test = x_test @ whitening
+    return Task(
+        train=Examples(x_train[n_validation:], y_train[n_validation:]),
+        validation=Examples(x_train[:n_validation], y_train[:n_validation]),
+        test=Examples(x_test, blended["y_test"]),
+    )
 
 
-def whitening(x: np.ndarray) -> np.ndarray:
-    """The (d, d) matrix that takes inputs to their principal components, each scaled to unit variance.
+def _fit_whitening(x: np.ndarray) -> np.ndarray:
+    """Find the (d, d) matrix that takes inputs to their principal components, each scaled to unit variance.
 
     Components are in order of variance. Each has its largest entry positive, since a sign left to LAPACK
     would change how the two tasks are related from one machine to the next.

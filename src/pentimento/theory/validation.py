@@ -1,4 +1,4 @@
-"""The kinds of value that a setting may take."""
+"""The kinds of value that a setting may take. Each has a `check` that returns the value in a plain form."""
 
 from collections.abc import Iterable, Mapping
 from numbers import Real
@@ -9,6 +9,13 @@ import numpy as np
 from pentimento.common import InputError
 
 
+def list_items(value: Any) -> list[Any]:
+    """List the items of a sequence or an iterator. Text, a mapping and a single value have none."""
+    if isinstance(value, str | Mapping) or not isinstance(value, Iterable):
+        return []
+    return list(value)
+
+
 class Range(NamedTuple):
     """The numbers that a setting may take."""
 
@@ -17,7 +24,7 @@ class Range(NamedTuple):
     high: float
 
     def check(self, name: str, value: Any) -> Any:
-        """`value` as this range's kind of number. 1e6 counts as a whole number."""
+        """Return `value` as this range's kind of number. 1e6 counts as a whole number."""
         number: Any = value
         if isinstance(value, bool) or not isinstance(value, Real):
             raise InputError(f"{name} must be a number, not {value!r}.")
@@ -34,27 +41,29 @@ class Choice(NamedTuple):
     options: tuple[Any, ...]
 
     def check(self, name: str, value: Any) -> Any:
-        """`value`, if it is one of the options."""
+        """Return `value`, if it is one of the options."""
         if not any(type(value) is type(option) and value == option for option in self.options):
             raise InputError(f"{name} must be one of {', '.join(map(str, self.options)).lower()}; not {value!r}.")
         return value
 
 
-class Row(NamedTuple):
-    """A list of values, each under one rule. With a `Row` as the rule, it is a table."""
+class ListOf(NamedTuple):
+    """A list of values, each under one rule. With a `ListOf` as the rule, it is a table."""
 
     rule: Any
 
     def check(self, name: str, value: Any) -> tuple[Any, ...]:
-        """`value` as a tuple."""
-        value = value.tolist() if isinstance(value, np.ndarray) else value
-        if isinstance(value, str | Mapping) or not isinstance(value, Iterable) or not (items := list(value)):
+        """Return `value` as a tuple."""
+        if isinstance(value, np.ndarray):
+            value = value.tolist()
+        items = list_items(value)
+        if not items:
             raise InputError(f"{name} needs a list here, not {value!r}.")
         return tuple(self.rule.check(name, item) for item in items)
 
 
 class Piece(NamedTuple):
-    """From the time `start` until the next piece: the learning rate, and each task's share of the examples."""
+    """A piece of a schedule: the learning rate and each task's share of the examples, from `start` until the next."""
 
     start: float
     lr: float | None = None
@@ -62,12 +71,16 @@ class Piece(NamedTuple):
 
     @classmethod
     def check(cls, name: str, value: Any) -> "Piece":
-        """From a mapping with these keys, or the values in this order."""
+        """Make a piece from a mapping with these keys, or the values in this order."""
         try:
             start, lr, mix = cls(**value) if isinstance(value, Mapping) else cls(*value)
         except TypeError:
             raise InputError(f"A piece of {name} has a start, and any of lr and mix; not {value!r}.") from None
-        if mix is not None and not sum(mix := Row(Range(float, 0, 1e15)).check(f"A mix in {name}", mix)):
-            raise InputError(f"A mix in {name} must give some task a share.")
-        lr = None if lr is None else Range(float, 0, 1e6).check(f"An lr in {name}", lr)
-        return cls(Range(float, 0, 1e15).check(f"A start in {name}", start), lr, mix)
+        if mix is not None:
+            mix = ListOf(Range(float, 0, 1e15)).check(f"A mix in {name}", mix)
+            if not sum(mix):
+                raise InputError(f"A mix in {name} must give some task a share.")
+        if lr is not None:
+            lr = Range(float, 0, 1e6).check(f"An lr in {name}", lr)
+        start = Range(float, 0, 1e15).check(f"A start in {name}", start)
+        return cls(start, lr, mix)
