@@ -27,10 +27,13 @@ from pentimento.theory.engines.simd_random import fill_draws
 from pentimento.theory.experiment import Experiment
 from pentimento.theory.simulate import simulate
 
-D, RATE, TAU = 1000, 0.1, 1500
+# The defaults of `Experiment`.
+D = 1000
+RATE = 0.1
+TAU = 1500
 
 
-def timed(function: Callable[[], Any], repeats: int = 3) -> float:
+def measure_seconds(function: Callable[[], Any], repeats: int = 3) -> float:
     """The least CPU time of several calls."""
     times = []
     for _ in range(repeats):
@@ -44,7 +47,8 @@ def autograd_loop(steps: int) -> None:
     """One example a step through autograd, with no modules, optimiser object, logging or testing."""
     weights = (0.03 * torch.randn(2, D)).requires_grad_()
     head = (0.03 * torch.randn(2)).requires_grad_()
-    teacher, scale = torch.randn(D), 1 / math.sqrt(2 * D)
+    teacher = torch.randn(D)
+    scale = 1 / math.sqrt(2 * D)
     for _ in range(steps):
         x = scale * torch.randn(D)
         loss = 0.5 * (head @ torch.erf(weights @ x) - torch.erf(teacher @ x)) ** 2
@@ -62,9 +66,12 @@ def field(C: np.ndarray, h: np.ndarray, task: int) -> tuple[np.ndarray, np.ndarr
     I2 = 2 / np.pi * np.arcsin(C / np.sqrt(d[:, None] * d))
     S = C[:2]
     I3 = 2 / np.pi * (C - S[:, :, None] * S[:, None] / d[:2, None, None]) / np.sqrt(pair[:2, None])
-    ia, ka = S[:, None, :, None], S[None, :, :, None]
-    ib, kb = ia.swapaxes(2, 3), ka.swapaxes(2, 3)
-    L4, ik = pair[:2, :2, None, None], C[:2, :2, None, None]
+    ia = S[:, None, :, None]
+    ka = S[None, :, :, None]
+    ib = ia.swapaxes(2, 3)
+    kb = ka.swapaxes(2, 3)
+    L4 = pair[:2, :2, None, None]
+    ik = C[:2, :2, None, None]
     L0 = L4 * C - ka * kb * d[:2, None, None, None] - ia * ib * d[:2, None, None] + ik * (ia * kb + ib * ka)
     L1 = L0.diagonal(axis1=2, axis2=3) + L4[..., 0]
     I4 = 4 / np.pi**2 / np.sqrt(L4) * np.arcsin(L0 / np.sqrt(L1[..., None] * L1[..., None, :]))
@@ -79,7 +86,8 @@ def euler(C: np.ndarray, h: np.ndarray, task: int) -> tuple[np.ndarray, np.ndarr
     """One task in fixed steps of 0.01."""
     for _ in range(100 * TAU):
         dC, dh = field(C, h, task)
-        C, h = C + 0.01 * dC, h + 0.01 * dh
+        C = C + 0.01 * dC
+        h = h + 0.01 * dh
     return C, h
 
 
@@ -130,31 +138,30 @@ def show(name: str, measured: str, value: float) -> None:
 
 
 @numba.njit
-def draws_alone(draws: np.ndarray, streams: np.ndarray, blocks: int, width: Any) -> None:
+def draws_alone(draws: np.ndarray, rng_states: np.ndarray, blocks: int, width: Any) -> None:
     for _ in range(blocks):
-        fill_draws(draws, len(draws), streams, D, False, width)
+        fill_draws(draws, len(draws), rng_states, D, False, width)
 
 
 def compare_speeds() -> None:
     """Steps a second. All are timed in turns, and a ratio is the median of those within a round."""
 
     def engine(seeds: int, steps: int = 1_500_000, dim: int = D, **options: Any) -> Callable[[], float]:
-        experiment, options = Experiment(dim=dim, steps=steps), {"engine": "sgd", "workers": 1} | options
-        return lambda: 2 * steps * seeds / timed(lambda: simulate(experiment, seeds=seeds, **options), 1)
+        experiment = Experiment(dim=dim, steps=steps)
+        options = {"engine": "sgd", "workers": 1} | options
+        return lambda: 2 * steps * seeds / measure_seconds(lambda: simulate(experiment, seeds=seeds, **options), 1)
 
-    draws, streams = (
-        copy_aligned(np.zeros((16, 8, MAX_LANES))),
-        copy_aligned(np.arange(MAX_LANES, dtype=np.uint64)[None]),
-    )
+    draws = copy_aligned(np.zeros((16, 8, MAX_LANES)))
+    rng_states = copy_aligned(np.arange(MAX_LANES, dtype=np.uint64)[None])
     speeds = {
-        "PyTorch autograd loop": lambda: 5000 / timed(lambda: autograd_loop(5000), 1),
+        "PyTorch autograd loop": lambda: 5000 / measure_seconds(lambda: autograd_loop(5000), 1),
         "weights": engine(1, 100_000, engine="weights"),
         "sgd, one run": engine(1),
         "sgd, 16 seeds": engine(16),
         "sgd, 32 seeds": engine(32),
         "sgd, 32 seeds, D = 1e6": engine(32, dim=10**6),
         "their random numbers alone": lambda: (
-            96e6 / timed(lambda: draws_alone(draws, streams, 187_500, (0,) * MAX_LANES), 1)
+            96e6 / measure_seconds(lambda: draws_alone(draws, rng_states, 187_500, (0,) * MAX_LANES), 1)
         ),
     }
     rounds = np.array([[speed() for speed in speeds.values()] for _ in range(8)])[1:]  # The first one compiles.
@@ -169,15 +176,19 @@ def main() -> None:
     compare_speeds()
 
     sweep = {"similarity": np.linspace(0, 1, 11)}
-    ours, run = timed(lambda: simulate(sweep=sweep)), simulate(sweep=sweep).sel(similarity=0.5, seed=0)
-    ends = []
-    theirs = timed(lambda: ends.append(both_tasks(euler, run.isel(time=0))), repeats=1)
-    show("ode, 11 values of V; Euler, one", f"{ours:.3f} s; {theirs:.1f} s", theirs / ours)
-    truth = both_tasks(reference, run.isel(time=0))
-    ours, theirs = (np.abs(end - truth).max() for end in (gram(run.isel(time=-1)), ends[0]))
-    show("worst overlap's error: ode; Euler", f"{ours:.1e}; {theirs:.1e}", theirs / ours)
+    ode_seconds = measure_seconds(lambda: simulate(sweep=sweep))
+    run = simulate(sweep=sweep).sel(similarity=0.5, seed=0)
+    euler_ends = []
+    euler_seconds = measure_seconds(lambda: euler_ends.append(both_tasks(euler, run.isel(time=0))), repeats=1)
+    show("ode, 11 values of V; Euler, one", f"{ode_seconds:.3f} s; {euler_seconds:.1f} s", euler_seconds / ode_seconds)
 
-    short, long = peak_memory(10**4), peak_memory(10**7)
+    truth = both_tasks(reference, run.isel(time=0))
+    ode_error = np.abs(gram(run.isel(time=-1)) - truth).max()
+    euler_error = np.abs(euler_ends[0] - truth).max()
+    show("worst overlap's error: ode; Euler", f"{ode_error:.1e}; {euler_error:.1e}", euler_error / ode_error)
+
+    short = peak_memory(10**4)
+    long = peak_memory(10**7)
     show("memory, 1e7 steps; 1e4 steps", f"{long / 1e3:.0f} kB; {short / 1e3:.0f} kB", long / short)
     for engine in ("ode", "sgd", "weights"):
         show(f"first call, {engine}", "seconds", first_call(engine))

@@ -13,7 +13,7 @@ from simulated_trials import cloud, trials
 
 from pentimento import InputError
 from pentimento.common import kernels
-from pentimento.common.images.imageset import decode
+from pentimento.common.images.imageset import decode_image
 
 
 @pytest.mark.parametrize(
@@ -93,10 +93,10 @@ def test_kernels_compile_where_no_cache_can_be_written(monkeypatch):
 def test_deep_images_are_scaled(suffix, scale, tmp_path):
     grey = np.random.default_rng(0).integers(256, size=(32, 32), dtype=np.uint8)
     Image.fromarray(grey * scale).save(file := tmp_path / f"image.{suffix}")
-    np.testing.assert_array_equal(decode(file, "it")[..., 0], grey)
+    np.testing.assert_array_equal(decode_image(file, "it")[..., 0], grey)
 
 
 def test_an_image_of_unknown_range_is_refused(tmp_path):
     Image.fromarray(np.float32([[-3, 9]])).save(tmp_path / "image.tif")
     with pytest.raises(InputError, match="pixels from -3 to 9"):
-        decode(tmp_path / "image.tif", "it")
+        decode_image(tmp_path / "image.tif", "it")

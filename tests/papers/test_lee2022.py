@@ -12,7 +12,7 @@ from pentimento.common.report.kinds import figures
 from pentimento.common.results import load_result, save_result, warnings_of
 from pentimento.papers import lee2022
 from pentimento.papers.lee2022 import runs
-from pentimento.papers.lee2022.theory_claims import hump, judge, trend
+from pentimento.papers.lee2022.theory_claims import compute_hump, compute_trend, judge
 from pentimento.theory.simulate import simulate
 
 SHORT = {
@@ -68,8 +68,8 @@ def test_verdicts_follow_the_data(result):
 
 def test_statistics():
     values = xr.DataArray([[1, 4, 2, 2, 3], [5, 4, 3, 2, 1], [1] * 5], {"seed": range(3), "similarity": range(5)})
-    np.testing.assert_array_equal(hump(values), [1, -1, 0])
-    np.testing.assert_allclose(trend(values), [stats.spearmanr(range(5), values[0])[0], -1, 0])
+    np.testing.assert_array_equal(compute_hump(values), [1, -1, 0])
+    np.testing.assert_allclose(compute_trend(values), [stats.spearmanr(range(5), values[0])[0], -1, 0])
 
 
 def test_an_unknown_preset():

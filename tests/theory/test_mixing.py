@@ -13,8 +13,8 @@ from pentimento.common.errors import InputError
 from pentimento.common.report.kinds import report_of
 from pentimento.common.results import load_result, save_result, stamp, warnings_of
 from pentimento.papers.lee2022 import mixing as study
-from pentimento.papers.lee2022.mixing_claims import hump, judge
-from pentimento.papers.report.lee2022_mixing import sections
+from pentimento.papers.lee2022.mixing_claims import estimate_hump, judge
+from pentimento.papers.report.lee2022_mixing import build_sections
 from pentimento.theory.mixing import MixingSettings, mix
 from pentimento.theory.mixing.network import Examples, Network, draw_weights
 from pentimento.theory.mixing.sources import FASHION_MNIST, pair_examples, read_arrays, read_images, resize_images
@@ -288,7 +288,7 @@ def test_verdicts_follow_the_data():
 
 def test_picking_the_peak_makes_no_hump_out_of_noise():
     noise = np.random.default_rng(0).normal(size=(400, 20, 6))
-    estimates = np.array([hump(xr.Dataset({"forgetting": (("seed", "alpha"), one)})) for one in noise])
+    estimates = np.array([estimate_hump(xr.Dataset({"forgetting": (("seed", "alpha"), one)})) for one in noise])
     assert (estimates[:, 1] > 0).mean() <= 0.025
 
 
@@ -302,7 +302,7 @@ def test_the_study_can_be_saved_merged_and_drawn(idx_folder, tmp_path, monkeypat
     alone = mix(idx_folder, MixingSettings(epochs=1, seeds=2, seed=study.FIRST_SEED), workers=1)
     np.testing.assert_array_equal(result.mix_reuse.sel(mix_condition="paired at random, not whitened")[:2], alone.reuse)
     save_result(stamp(result.assign(other=("seed", [1, 2])), "lee2022", {}), tmp_path / "result.nc")
-    _, figure_4, _, table = sections(load_result(tmp_path / "result.nc"))[0].blocks
+    _, figure_4, _, table = build_sections(load_result(tmp_path / "result.nc"))[0].blocks
     assert "quick preset" in figure_4.caption
     assert figure_4.figure.axes[0].get_title("left").endswith("whitened, 3 seeds")
     assert list(table.claim) == [claim.claim for claim in claims]

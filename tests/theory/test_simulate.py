@@ -16,7 +16,7 @@ from pentimento.common.results import load_result, save_result
 from pentimento.theory.engines import ode
 from pentimento.theory.experiment import Experiment
 from pentimento.theory.initialisation import draw_student
-from pentimento.theory.report.simulation_tables import runs, summary
+from pentimento.theory.report.simulation_tables import build_run_records, build_summary_table
 from pentimento.theory.simulate import simulate
 
 BRISK = Experiment(dim=50, lr=0.5, init_variance=0.3, time=10, points=6)
@@ -176,12 +176,12 @@ def test_any_setting_can_be_swept_and_saved(sweep, tmp_path):
         np.testing.assert_array_equal(result.error[corner, corner, ..., : alone.sizes["task"], -1], alone[..., -1])
     save_result(result, tmp_path / "result.nc")
     xr.testing.assert_equal(load_result(tmp_path / "result.nc"), result)
-    assert len(summary(result)) == len(runs(result)) == 4
+    assert len(build_summary_table(result)) == len(build_run_records(result)) == 4
 
 
 def test_a_report_of_runs_with_different_shapes():
     result = simulate(BRISK, sweep={"tasks": [1, 3], "similarity": [1, 0]})
-    assert [len(run["error"]) for run in runs(result)] == [1, 1, 3, 3]
+    assert [len(run["error"]) for run in build_run_records(result)] == [1, 1, 3, 3]
     assert {"hump", "errors-2", "overlaps-2", "units-2"} <= set(figures(result))
 
 

@@ -4,7 +4,7 @@ import ctypes
 import os
 import platform
 
-_OPTIONS = {"MALLOC_TRIM_THRESHOLD_": -1, "MALLOC_MMAP_THRESHOLD_": -3}  # Each variable's number in mallopt.
+_MALLOPT_OPTIONS = {"MALLOC_TRIM_THRESHOLD_": -1, "MALLOC_MMAP_THRESHOLD_": -3}  # Each variable's number in mallopt.
 
 
 def keep_freed_memory(keep: bool = True) -> None:
@@ -15,7 +15,7 @@ def keep_freed_memory(keep: bool = True) -> None:
     """
     threshold = 1 << (30 if keep else 18)
     if platform.libc_ver()[0] == "glibc":
-        for variable, option in _OPTIONS.items():
+        for variable, option in _MALLOPT_OPTIONS.items():
             if variable not in os.environ:
                 ctypes.CDLL(None).mallopt(option, threshold)
                 os.environ[variable] = str(threshold)

@@ -21,15 +21,17 @@ if TYPE_CHECKING:
 
     from pentimento.common.report.page import Page
 
-GATE_FAILED, NOTHING_BETTER = 3, 4
-"""Exit statuses. Bad input ends with 2, as does a gate that could judge nothing."""
+GATE_FAILED = 3
+"""The exit status where `--fail-above` is exceeded. Bad input ends with 2, as does a gate that could judge nothing."""
+NOTHING_BETTER = 4
+"""The exit status of a repair that found nothing better to save."""
 QUIET_SECONDS = 10
 """A command that ends sooner than this writes no progress lines to a log."""
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def folder_option(purpose: str) -> "OptionInfo":
-    """An option that names a folder to write in, which is tried before the command starts."""
+    """Declare an option that names a folder to write in, which is tried before the command starts."""
 
     def writable(folder: Path | None) -> Path | None:
         if folder is not None:
@@ -44,21 +46,22 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and no
 
 
 def typed_flags(call: Any, names: Iterable[str]) -> dict[str, str]:
-    """Those of these options that the user typed, each with its flag."""
-    flags = {each.name: "/".join(each.opts + each.secondary_opts) for each in call.command.params}
+    """Return those of these options that the user typed, each with its flag."""
+    flags = {param.name: "/".join(param.opts + param.secondary_opts) for param in call.command.params}
     sources = {name: getattr(call.get_parameter_source(name), "name", "") for name in names}
     return {name: flags[name] for name, source in sources.items() if source == "COMMANDLINE"}
 
 
 def refuse(flags: Iterable[str], mode: str) -> None:
     """End the command if there are any `flags`, which `mode` would ignore."""
-    if named := " and ".join(flags):
-        raise InputError(f"{named} cannot be used {mode}.")
+    listed = " and ".join(flags)
+    if listed:
+        raise InputError(f"{listed} cannot be used {mode}.")
 
 
 def printable(text: str) -> str:
     """Write control characters as escapes, so that text from a user's file cannot command the terminal."""
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+    return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def say(text: str) -> None:
@@ -80,16 +83,16 @@ def warn(warnings: Iterable[str]) -> None:
 def print_json(content: Mapping[str, object]) -> None:
     """Print one strict JSON object, with null for undefined numbers."""
 
-    def strict(value: object) -> object:
+    def to_strict_json(value: object) -> object:
         if hasattr(value, "tolist"):
             value = value.tolist()
         if isinstance(value, dict):
-            return {key: strict(item) for key, item in value.items()}
+            return {key: to_strict_json(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [strict(item) for item in value]
+            return [to_strict_json(item) for item in value]
         return None if isinstance(value, float) and not math.isfinite(value) else value
 
-    typer.echo(json.dumps(strict(content), allow_nan=False))
+    typer.echo(json.dumps(to_strict_json(content), allow_nan=False))
 
 
 def print_table(table: "pd.DataFrame") -> None:

@@ -17,7 +17,7 @@ def command(
     """Explain, diagnose and repair forgetting on bundled digits, offline."""
     check_out(out, "diagnosis")
     from pentimento.papers.demo import run_demo
-    from pentimento.papers.report.demo import story
+    from pentimento.papers.report.demo import build_demo_page
 
     theory, diagnosis = run_demo(out, seed)
-    show(diagnosis, out, as_json, story(theory, diagnosis))
+    show(diagnosis, out, as_json, build_demo_page(theory, diagnosis))

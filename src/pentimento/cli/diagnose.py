@@ -10,7 +10,7 @@ from pentimento.cli import checkpoints, recordings, runs
 from pentimento.cli.modes import Mode, Modes, is_checkpoint
 
 
-def _guess(inputs: list[Path], typed: Collection[str]) -> Mode:
+def _guess_mode(inputs: list[Path], typed: Collection[str]) -> Mode:
     if {"old_data", "questions", "tasks", "all_checkpoints"} & {*typed} or any(map(is_checkpoint, inputs)):
         return checkpoints.DIAGNOSE
     if len(inputs) == 2 and ({"new_data", "fail_above"} & {*typed} or all(map(_may_be_on_the_hub, inputs))):
@@ -19,11 +19,11 @@ def _guess(inputs: list[Path], typed: Collection[str]) -> Mode:
 
 
 def _may_be_on_the_hub(name: Path) -> bool:
-    """As owner/model, where no such folder as the owner's is here."""
+    """Tell whether a name reads as owner/model, where no such folder as the owner's is here."""
     return len(name.parts) == 2 and not Path(name.parts[0]).exists()
 
 
-_MODES = Modes([checkpoints.DIAGNOSE, runs.DIAGNOSE, recordings.DIAGNOSE], _guess)
+_MODES = Modes([checkpoints.DIAGNOSE, runs.DIAGNOSE, recordings.DIAGNOSE], _guess_mode)
 
 
 @_MODES.command

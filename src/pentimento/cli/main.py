@@ -39,7 +39,10 @@ def main() -> None:
     try:
         app(prog_name="pentimento")
     except Exception as error:
-        if not (short := is_out_of_memory(error)) and not isinstance(error, InputError | MissingExtraError | OSError):
+        if is_out_of_memory(error):
+            note(f"Error: this needs more memory than there is. {error}")
+        elif isinstance(error, InputError | MissingExtraError | OSError):
+            note(f"Error: {error}")
+        else:
             raise
-        note(f"Error: this needs more memory than there is. {error}" if short else f"Error: {error}")
         sys.exit(2)

@@ -38,20 +38,20 @@ def command(
     """Measure forgetting on images, when the second task is a blend of the first with new data."""
     from pentimento.theory.mixing import MixingSettings, mix
 
-    given = {each.name: call.params[each.name] for each in fields(MixingSettings)}
-    for name, kind in (("alpha", float), ("first_classes", int), ("second_classes", int)):
-        given[name] = _numbers(f"--{name.replace('_', '-')}", given[name], kind)
-    given["whiten"] = whiten_only or whiten
-    settings = MixingSettings(**given)
+    values = {field.name: call.params[field.name] for field in fields(MixingSettings)}
+    for name, number_type in (("alpha", float), ("first_classes", int), ("second_classes", int)):
+        values[name] = _parse_numbers(f"--{name.replace('_', '-')}", values[name], number_type)
+    values["whiten"] = whiten_only or whiten
+    settings = MixingSettings(**values)
     check_out(out, "mixing", [data])
     with progress_bar("Training") as progress:
         result = mix(data, settings, store=store, workers=workers, scheduler=scheduler, progress=progress)
     show(result, out, as_json)
 
 
-def _numbers(option: str, text: str, kind: Callable[[str], Any]) -> list[Any]:
+def _parse_numbers(option: str, text: str, number_type: Callable[[str], Any]) -> list[Any]:
     try:
-        return [kind(item) for item in text.replace(",", " ").split()]
+        return [number_type(item) for item in text.replace(",", " ").split()]
     except ValueError:
-        what = "whole numbers" if kind is int else "numbers"
+        what = "whole numbers" if number_type is int else "numbers"
         raise InputError(f"{option} takes {what} separated by commas, not {text!r}.") from None

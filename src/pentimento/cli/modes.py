@@ -1,6 +1,6 @@
 """A command with several modes. Each has its own options and its own help, and no option is silently ignored.
 
-The first argument may name the mode. Without it the mode is told from the inputs, so every mode's options are parsed.
+The first argument may name the mode. Without it the inputs decide it, so every mode's options are parsed.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -17,19 +17,31 @@ from pentimento.common import InputError
 
 
 def option(name: str, kind: Any, purpose: str, default: Any = None, **settings: Any) -> Parameter:
-    """`--name`, whose value goes to the mode as the keyword of that name."""
-    return _parameter(name, Annotated[kind, typer.Option(help=purpose, **settings)], default)
+    """Declare `--name`, whose value goes to the mode as the keyword of that name."""
+    return _make_parameter(name, Annotated[kind, typer.Option(help=purpose, **settings)], default)
 
 
 def closing_options(seeded: str, written: str = "") -> list[Parameter]:
-    """`--seed`, `--out` and `--json`."""
+    """Declare `--seed`, `--out` and `--json`. The help says what is `seeded`, and what else is `written`."""
     out = Annotated[Path | None, folder_option(f"Folder for {written}report.html, result.nc and result.csv.")]
-    return [option("seed", int, f"For {seeded}.", 0, min=0), _parameter("out", out), _parameter("as_json", Json, False)]
+    return [
+        option("seed", int, f"For {seeded}.", 0, min=0),
+        _make_parameter("out", out),
+        _make_parameter("as_json", Json, False),
+    ]
 
 
 @dataclass(frozen=True)
 class Mode:
-    """`run(inputs, **options)` does the work, and its docstring is the help. `about` says what the `inputs` are."""
+    """One mode of a command.
+
+    Attributes:
+        name: The word that names it on the command line.
+        inputs: Its arguments, as the usage line writes them.
+        about: What those arguments are.
+        options: Its options.
+        run: Called as `run(inputs, **options)` to do the work. Its docstring is the help.
+    """
 
     name: str
     inputs: str
@@ -38,64 +50,77 @@ class Mode:
     run: Callable[..., None]
 
     @property
-    def keywords(self) -> list[str]:
-        return [each.name for each in self.options]
+    def option_names(self) -> list[str]:
+        """The keywords that `run` takes."""
+        return [parameter.name for parameter in self.options]
 
-    def help(self, command_path: str) -> str:
+    def format_help(self, command_path: str) -> str:
+        """Write the help of a command that has only this mode's options."""
         app = typer.Typer(add_completion=False, rich_markup_mode=None)
-        app.command(help=f"{getdoc(self.run)}\n\n{self.inputs}: {self.about}")(_declared(lambda: None, self.options))
+        placeholder = _set_signature(lambda: None, self.options)
+        app.command(help=f"{getdoc(self.run)}\n\n{self.inputs}: {self.about}")(placeholder)
         command = typer.main.get_command(app)
         return command.get_help(typer.Context(command, info_name=f"{command_path} {self.name} {self.inputs}"))
 
 
 @dataclass(frozen=True)
 class Modes:
-    """`guess` takes the inputs, and the names of the options that were typed."""
+    """The modes of one command. Where none is named, `guess` picks one from the inputs and the typed options' names."""
 
     modes: Sequence[Mode]
     guess: Callable[[list[Path], Collection[str]], Mode]
 
-    def command(self, function: Callable[..., None]) -> Callable[..., None]:
-        """Give a command's function every mode's options, in place of its `**options`."""
-        own = [each for each in signature(function).parameters.values() if each.kind is not each.VAR_KEYWORD]
-        options = {each.name: each for mode in self.modes for each in mode.options}
-        vars(function)["modes"] = self
-        return _declared(function, [*own, *options.values()])
+    @property
+    def options(self) -> dict[str, Parameter]:
+        """Every mode's options, by name."""
+        return {parameter.name: parameter for mode in self.modes for parameter in mode.options}
 
-    def chosen(self, inputs: list[Path], typed: Collection[str]) -> tuple[Mode, list[Path]]:
-        """The mode, and the inputs without its name. A run, a table or a checkpoint may be called as a mode is."""
+    def command(self, function: Callable[..., None]) -> Callable[..., None]:
+        """Give a command's function every mode's options, in place of its `**options`.
+
+        The function must take its arguments as a list called `inputs`.
+        """
+        parameters = signature(function).parameters.values()
+        own_parameters = [parameter for parameter in parameters if parameter.kind is not Parameter.VAR_KEYWORD]
+        vars(function)["modes"] = self
+        return _set_signature(function, [*own_parameters, *self.options.values()])
+
+    def choose(self, inputs: list[Path], typed: Collection[str]) -> tuple[Mode, list[Path]]:
+        """Return the mode, and the inputs without its name."""
         for mode in self.modes:
-            if inputs and str(word := inputs[0]) == mode.name:
-                is_input = word.is_file() or is_run(word) or (is_checkpoint(word) and len(inputs) == 2)
-                if not is_input:
-                    return mode, inputs[1:]
+            if inputs and str(inputs[0]) == mode.name and not _starts_with_real_input(inputs):
+                return mode, inputs[1:]
         return self.guess(inputs, typed), inputs
 
     def run(self, call: typer.Context, inputs: list[Path], options: dict[str, Any]) -> None:
+        """Choose the mode, refuse the options of any other, and run it."""
         flags = typed_flags(call, options)
-        mode, inputs = self.chosen(inputs, flags)
+        mode, inputs = self.choose(inputs, flags)
         if not inputs:
             raise InputError(f"Give {mode.inputs} too. See: {call.command_path} {mode.name} --help")
-        foreign_flags = [flag for name, flag in flags.items() if name not in mode.keywords]
+        foreign_flags = [flag for name, flag in flags.items() if name not in mode.option_names]
         refuse(foreign_flags, f"with {mode.name}")
-        mode.run(inputs, **{name: options[name] for name in mode.keywords})
+        mode.run(inputs, **{name: options[name] for name in mode.option_names})
 
 
 class Command(TyperCommand):
-    """If its function has modes, `--help` is that of the mode which the rest of the line is in, or else lists them."""
+    """A command whose `--help`, if it has modes, is that of the mode of the rest of the line, or else lists them."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         modes: Modes | None = getattr(self.callback, "modes", None)
         if modes is None or "--help" not in args:
             return super().parse_args(ctx, args)
-        rest = self.make_context(ctx.info_name, [each for each in args if each != "--help"], resilient_parsing=True)
-        given = (rest.params.get(each.name or "") for each in self.params if each.param_type_name == "argument")
-        inputs = [Path(word) for each in given if each for word in (each if isinstance(each, list | tuple) else [each])]
-        flags = typed_flags(rest, [name for mode in modes.modes for name in mode.keywords])
-        typer.echo(modes.chosen(inputs, flags)[0].help(ctx.command_path) if inputs else self._overview(ctx, modes))
+        other_args = [arg for arg in args if arg != "--help"]
+        parsed = self.make_context(ctx.info_name, other_args, resilient_parsing=True)
+        inputs = [Path(word) for word in parsed.params.get("inputs") or ()]
+        if inputs:
+            mode, _ = modes.choose(inputs, typed_flags(parsed, modes.options))
+            typer.echo(mode.format_help(ctx.command_path))
+        else:
+            typer.echo(self._format_overview(ctx, modes))
         raise typer.Exit
 
-    def _overview(self, ctx: Any, modes: Modes) -> str:
+    def _format_overview(self, ctx: Any, modes: Modes) -> str:
         page = ctx.make_formatter()
         page.write_usage(ctx.command_path, "[MODE] INPUT... [OPTIONS]")
         self.format_help_text(ctx, page)
@@ -108,22 +133,29 @@ class Command(TyperCommand):
         return page.getvalue().rstrip()
 
 
+def _starts_with_real_input(inputs: list[Path]) -> bool:
+    """Tell whether the first word is a table, a run or a checkpoint, which may be called as a mode is."""
+    first = inputs[0]
+    return first.is_file() or is_run(first) or (is_checkpoint(first) and len(inputs) == 2)
+
+
 def is_run(path: Path) -> bool:
+    """Tell whether a folder is a recorder's."""
     return (path / "manifest.json").exists()
 
 
 def is_checkpoint(path: Path) -> bool:
-    """Whether a folder looks like one, so that a forgotten option can be named."""
-    marks = ("config.json", "adapter_config.json", "checkpoint-*/*config.json")
-    return path.is_dir() and any(any(path.glob(mark)) for mark in marks) and not is_run(path)
+    """Tell whether a folder looks like a checkpoint, so that a forgotten option can be named."""
+    patterns = ("config.json", "adapter_config.json", "checkpoint-*/*config.json")
+    return path.is_dir() and any(any(path.glob(pattern)) for pattern in patterns) and not is_run(path)
 
 
-def _parameter(name: str, annotation: Any, default: Any = None) -> Parameter:
+def _make_parameter(name: str, annotation: Any, default: Any = None) -> Parameter:
     return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
-def _declared(function: Callable[..., None], parameters: Sequence[Parameter]) -> Callable[..., None]:
-    """Typer reads a command's options from its function's signature."""
+def _set_signature(function: Callable[..., None], parameters: Sequence[Parameter]) -> Callable[..., None]:
+    """Give a function these parameters, since Typer reads a command's options from its function's signature."""
     vars(function)["__signature__"] = Signature(parameters)
-    function.__annotations__ = {each.name: each.annotation for each in parameters}
+    function.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return function

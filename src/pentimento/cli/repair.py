@@ -10,23 +10,22 @@ from pentimento.cli import checkpoints, recordings, runs
 from pentimento.cli.modes import Mode, Modes, is_checkpoint
 
 
-def _guess(inputs: list[Path], typed: Collection[str]) -> Mode:
+def _guess_mode(inputs: list[Path], typed: Collection[str]) -> Mode:
     if "new_data" in typed or any(map(is_checkpoint, inputs)):
         return checkpoints.REPAIR
     if recordings.are_meant(inputs, typed):
         return recordings.REPAIR
-    return runs.REPAIR if len(inputs) == 1 or all(each.exists() for each in inputs) else checkpoints.REPAIR
+    if len(inputs) == 1 or all(path.exists() for path in inputs):
+        return runs.REPAIR
+    return checkpoints.REPAIR  # Names that are not here may be on the hub.
 
 
-_MODES = Modes([checkpoints.REPAIR, runs.REPAIR, recordings.REPAIR], _guess)
+_MODES = Modes([checkpoints.REPAIR, runs.REPAIR, recordings.REPAIR], _guess_mode)
 
 
 @_MODES.command
 def command(
-    call: typer.Context,
-    run: Annotated[Path, typer.Argument(metavar="[MODE] INPUT")],
-    after: Annotated[list[Path] | None, typer.Argument(metavar="[INPUT...]")] = None,
-    **options: Any,
+    call: typer.Context, inputs: Annotated[list[Path], typer.Argument(metavar="[MODE] INPUT...")], **options: Any
 ) -> None:
     """Mend a fine-tuned checkpoint, give a run's old tasks new heads, or recalibrate a decoder."""
-    _MODES.run(call, [run, *(after or ())], options)
+    _MODES.run(call, inputs, options)

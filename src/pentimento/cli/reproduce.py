@@ -3,7 +3,7 @@
 from enum import StrEnum
 from importlib import import_module
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Option
@@ -15,7 +15,7 @@ from pentimento.common.destination import check_out
 
 
 class Study(StrEnum):
-    """Each is a module of `pentimento.papers` with a function `reproduce`."""
+    """The studies. Each is a module of `pentimento.papers` with a function `reproduce`."""
 
     lee2022 = "lee2022"
     anthes2023 = "anthes2023"
@@ -49,19 +49,23 @@ def command(
 ) -> None:
     """Redraw a paper's figures from new runs, and judge each of its claims."""
     out = out or Path("out", study.value)
-    chosen = preset or (Preset.paper if study is Study.lee2022 else Preset.quick)
+    if preset is None:
+        preset = Preset.paper if study is Study.lee2022 else Preset.quick
     check_writable(out)
     check_out(out, study.value, [data])
-    on_device = {} if study is Study.lee2022 else {"device": device}
-    if on_device:
+
+    options: dict[str, Any] = {"store": store or out / "store", "workers": workers, "scheduler": scheduler}
+    if study is not Study.lee2022:
         keep_freed_memory()
+        options["device"] = device
     elif device not in (None, "cpu"):
         raise InputError("lee2022 runs on the CPU alone, so --device does nothing for it.")
-    if seeds and study is not Study.strategies:
-        raise InputError(f"--seeds is for the study strategies, and not for {study.value}.")
+    if seeds:
+        if study is not Study.strategies:
+            raise InputError(f"--seeds is for the study strategies, and not for {study.value}.")
+        options["seeds"] = seeds
+
     with progress_bar("Running") as progress:
-        options = {"store": store or out / "store", "workers": workers, "scheduler": scheduler, **on_device}
-        options |= {"seeds": seeds} if seeds else {}
         reproduce = import_module(f"pentimento.papers.{study.value}").reproduce
-        result = reproduce(preset=chosen.value, data=data, progress=progress, **options)
+        result = reproduce(preset=preset.value, data=data, progress=progress, **options)
     show(result, out, as_json)

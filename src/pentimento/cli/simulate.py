@@ -9,7 +9,22 @@ from pentimento.cli.common import Json, Out, folder_option, progress_bar, refuse
 from pentimento.common import InputError
 from pentimento.common.destination import check_out
 
-_SWEPT = "engine dim student teacher similarity time steps lr seed seeds ewc fisher replay_period".split()  # noqa: SIM905
+_SETTING_OPTIONS = (
+    "engine",
+    "dim",
+    "student",
+    "teacher",
+    "similarity",
+    "time",
+    "steps",
+    "lr",
+    "seed",
+    "seeds",
+    "ewc",
+    "fisher",
+    "replay_period",
+)
+"""The options that are short for `--set NAME=VALUE`. They are taken as text, since each may list several values."""
 
 
 def _option(metavar: str, text: str) -> Any:
@@ -62,28 +77,42 @@ def command(
     from pentimento.theory.config import build_arguments, parse_values, read_config
     from pentimento.theory.simulate import simulate
 
-    flags = {name: call.params[name] for name in _SWEPT}
-    for pair in others or []:
-        name, equals, text = pair.partition("=")
-        if not equals:
-            raise InputError(f"--set takes NAME=VALUE, not {pair!r}.")
-        if flags.get(name := name.strip().replace("-", "_")) is not None:
-            raise InputError(f"{name} is given twice.")
-        flags[name] = text
-    values = {name: parse_values(name, text) for name, text in flags.items() if text is not None}
-    values |= ({"start": [start]} if start else {}) | ({"mark_diverged": [True]} if mark_diverged else {})
-    arguments = build_arguments(read_config(config) if config else {}, values, rank_orders=not optimise)
+    texts = _collect_setting_texts(call.params, others or [])
+    flags = {name: parse_values(name, text) for name, text in texts.items()}
+    if start:
+        flags["start"] = [start]
+    if mark_diverged:
+        flags["mark_diverged"] = [True]
+    arguments = build_arguments(read_config(config) if config else {}, flags, rank_orders=not optimise)
     arguments |= {"workers": workers, "scheduler": scheduler, "store": store}
-    tuning: dict[str, Any] = {"budget": budget, "budget_of": budget_of, "max_lr": max_lr, "pieces": pieces}
+    search_options: dict[str, Any] = {"budget": budget, "budget_of": budget_of, "max_lr": max_lr, "pieces": pieces}
     check_out(out, "schedule" if optimise else "simulation", [config, start])
+
     if optimise:
-        unused = {"--engine": arguments.pop("engine", "ode") != "ode"}
-        unused["--mark-diverged"] = arguments.pop("mark_diverged", False)
-        refuse((name for name, given in unused.items() if given), "with --optimise")
+        unusable_flags = []
+        if arguments.pop("engine", "ode") != "ode":
+            unusable_flags.append("--engine")
+        if arguments.pop("mark_diverged", False):
+            unusable_flags.append("--mark-diverged")
+        refuse(unusable_flags, "with --optimise")
         with progress_bar("Optimising") as progress:
-            result = control.optimise(**arguments | tuning, progress=progress)
+            result = control.optimise(**arguments, **search_options, progress=progress)
     else:
-        refuse(typed_flags(call, tuning).values(), "without --optimise")
+        refuse(typed_flags(call, search_options).values(), "without --optimise")
         with progress_bar("Simulating") as progress:
             result = simulate(**arguments, progress=progress)
     show(result, out, as_json)
+
+
+def _collect_setting_texts(params: dict[str, Any], assignments: list[str]) -> dict[str, str]:
+    """Return the text that was typed for each setting, after its own option or in one of `--set`'s `assignments`."""
+    texts = {name: params[name] for name in _SETTING_OPTIONS}
+    for assignment in assignments:
+        name, equals, text = assignment.partition("=")
+        if not equals:
+            raise InputError(f"--set takes NAME=VALUE, not {assignment!r}.")
+        name = name.strip().replace("-", "_")
+        if texts.get(name) is not None:
+            raise InputError(f"{name} is given twice.")
+        texts[name] = text
+    return {name: text for name, text in texts.items() if text is not None}

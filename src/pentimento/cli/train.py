@@ -49,7 +49,7 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Train the network of Anthes et al. on a sequence of image tasks, record it, and diagnose it."""
-    from pentimento.common.images.loading import WHERE, read_protocol_data
+    from pentimento.common.images.loading import CIFAR_SOURCES, read_protocol_data
     from pentimento.continual.diagnose import diagnose
     from pentimento.papers.training.settings import PRESETS, TrainingSettings
     from pentimento.papers.training.trainer import train
@@ -58,10 +58,10 @@ def command(
         raise InputError(f"--preset is {preset!r}; choose from {', '.join(PRESETS)}.")
     if loss_over is not None and scenario != "class":
         raise InputError("--loss-over is for a growing head, so it needs --scenario class.")
-    given = {each.name: call.params.get(each.name) for each in fields(TrainingSettings)}
-    protocol = replace(PRESETS[preset], **{name: value for name, value in given.items() if value is not None})
+    overrides = {field.name: call.params.get(field.name) for field in fields(TrainingSettings)}
+    protocol = replace(PRESETS[preset], **{name: value for name, value in overrides.items() if value is not None})
     if data is None:
-        raise InputError(f"Give the folder of the images with --data. {WHERE}")
+        raise InputError(f"Give the folder of the images with --data. {CIFAR_SOURCES}")
     check_out(out, "diagnosis", [data, pretrain_data])
     note("Reading the images.")
     images, pretraining = read_protocol_data(data, pretrain_data, pretrain=protocol.pretrain_epochs > 0)

@@ -20,19 +20,20 @@ def kernel(*, fastmath: bool | set[str] = False, nogil: bool = False) -> Callabl
     as `theory/`. A kernel may therefore call only code in that folder.
     """
 
-    def compiled(function: Function) -> Function:
-        folder = ".".join(function.__module__.split(".")[:2])
-        function.__qualname__ += f"_{_digest(folder)}"
+    def compile_function(function: Function) -> Function:
+        package = ".".join(function.__module__.split(".")[:2])
+        function.__qualname__ += f"_{_hash_sources(package)}"
         options: dict[str, Any] = {"fastmath": fastmath, "nogil": nogil}
         try:
             return cast(Function, njit(cache=True, error_model="numpy", **options)(function))
         except RuntimeError:  # Neither the installation nor the home folder can be written to.
             return cast(Function, njit(error_model="numpy", **options)(function))
 
-    return compiled
+    return compile_function
 
 
 @cache
-def _digest(package: str) -> str:
+def _hash_sources(package: str) -> str:
+    """Compute a digest of every source file in an imported package."""
     sources = sorted(Path(sys.modules[package].__path__[0]).rglob("*.py"))
     return hashlib.sha256(b"\0".join(source.read_bytes() for source in sources)).hexdigest()[:12]

@@ -17,19 +17,20 @@ from pentimento.common.errors import InputError, MissingExtraError, require
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 
-_CONNECT_SECONDS = 10
+_CONNECT_SECONDS = 10  # How long a Dask scheduler has to answer.
+_TRIES_ALONE = 2  # A worker can die through no fault of its cell, so the cell gets another try.
 
 
 @dataclass(frozen=True)
 class Failure:
-    """Why a cell has no result."""
+    """The reason why a cell has no result."""
 
     message: str
     bad_input: bool = False
     traceback: str = ""
 
 
-_DIED = Failure("The process running this cell kept dying, perhaps for lack of memory. Try fewer workers.")
+_WORKER_DIED = Failure("The process running this cell kept dying, perhaps for lack of memory. Try fewer workers.")
 
 Outcomes = Generator[tuple[int, Result | Failure], None, None]
 
@@ -38,11 +39,11 @@ def run_jobs(
     function: Callable[[Job], Result], jobs: Mapping[int, Job], workers: int | None, scheduler: str | None
 ) -> Outcomes[Result]:
     """Yield `(index, function(jobs[index]))` as each ends, with a `Failure` in place of any exception."""
-    count = min(workers or cpu_count(), len(jobs))
+    n_workers = min(workers or cpu_count(), len(jobs))
     if jobs and scheduler is not None:
-        yield from _on_cluster(function, jobs, scheduler)
-    elif count > 1:
-        yield from _in_processes(function, jobs, count)
+        yield from _run_on_cluster(function, jobs, scheduler)
+    elif n_workers > 1:
+        yield from _run_in_processes(function, jobs, n_workers)
     else:
         for index, job in jobs.items():
             with threadpool_limits(1):  # Gives the caller's own limits back afterwards.
@@ -60,38 +61,41 @@ def _attempt(function: Callable[[Job], Result], job: Job) -> Result | Failure:
         return Failure(f"{type(error).__name__}: {error}", traceback=traceback.format_exc())
 
 
-def _in_processes(function: Callable[[Job], Result], jobs: Mapping[int, Job], count: int) -> Outcomes[Result]:
-    """A worker's death ends the whole pool. The cells that may have caused it then run alone, and the rest go on."""
-    left = dict(jobs)
-    while left:
+def _run_in_processes(function: Callable[[Job], Result], jobs: Mapping[int, Job], n_workers: int) -> Outcomes[Result]:
+    """Run jobs in local processes.
+
+    A worker's death ends the whole pool. The cells that may have caused it then run alone, and the rest go on.
+    """
+    remaining = dict(jobs)
+    while remaining:
         with suppress(BrokenExecutor):
-            for index, outcome in _in_pool(function, dict(left), count):
-                del left[index]
+            for index, outcome in _run_in_pool(function, dict(remaining), n_workers):
+                del remaining[index]
                 yield index, outcome
-        for index in list(left)[:count]:
-            yield index, _alone(function, left.pop(index), count)
+        for index in list(remaining)[:n_workers]:
+            yield index, _run_alone(function, remaining.pop(index), n_workers)
 
 
-def _alone(function: Callable[[Job], Result], job: Job, count: int) -> Result | Failure:
-    for _ in range(2):
+def _run_alone(function: Callable[[Job], Result], job: Job, n_workers: int) -> Result | Failure:
+    for _ in range(_TRIES_ALONE):
         with suppress(BrokenExecutor):
-            return dict(_in_pool(function, {0: job}, count))[0]
-    return _DIED
+            return dict(_run_in_pool(function, {0: job}, n_workers))[0]
+    return _WORKER_DIED
 
 
-def _in_pool(function: Callable[[Job], Result], jobs: Mapping[int, Job], count: int) -> Outcomes[Result]:
-    """Loky starts workers without importing `__main__`, so scripts need no guard and notebooks work."""
+def _run_in_pool(function: Callable[[Job], Result], jobs: Mapping[int, Job], n_workers: int) -> Outcomes[Result]:
+    """Run jobs in one pool. Loky's workers do not import `__main__`, so scripts need no guard and notebooks work."""
 
-    def numbered(index: int, job: Job) -> tuple[int, Result | Failure]:
+    def run_indexed(index: int, job: Job) -> tuple[int, Result | Failure]:
         return index, _attempt(function, job)
 
     with parallel_config("loky", inner_max_num_threads=1):
-        pool = Parallel(count, return_as="generator_unordered", batch_size=1, max_nbytes=None)
-        return pool(delayed(numbered)(index, job) for index, job in jobs.items())
+        pool = Parallel(n_workers, return_as="generator_unordered", batch_size=1, max_nbytes=None)
+        return pool(delayed(run_indexed)(index, job) for index, job in jobs.items())
 
 
-def _on_cluster(function: Callable[[Job], Result], jobs: Mapping[int, Job], address: str) -> Outcomes[Result]:
-    """Results come back over the network, so workers need no shared disk. Dask reruns a dead one's cells."""
+def _run_on_cluster(function: Callable[[Job], Result], jobs: Mapping[int, Job], address: str) -> Outcomes[Result]:
+    """Run jobs with Dask, which reruns a dead worker's cells. Results come over the network, so no disk is shared."""
     require("distributed", "dask")
     from distributed import Client, KilledWorker, as_completed
 
@@ -109,7 +113,7 @@ def _on_cluster(function: Callable[[Job], Result], jobs: Mapping[int, Job], addr
             try:
                 outcome = future.result()
             except KilledWorker:
-                outcome = _DIED
+                outcome = _WORKER_DIED
             except Exception as error:
                 outcome = Failure(f"{type(error).__name__}: {error}")
             yield futures.pop(future), outcome

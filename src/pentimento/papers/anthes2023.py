@@ -9,8 +9,8 @@ import xarray as xr
 from pentimento.common.results import stamp
 from pentimento.common.sweep import stored_as
 from pentimento.continual.diagnose import diagnose
-from pentimento.papers.anthes2023_claims import curve_losses, judge
-from pentimento.papers.claims import claims_dataset
+from pentimento.papers.anthes2023_claims import compute_accuracy_losses, judge
+from pentimento.papers.claims import build_claims_dataset
 from pentimento.papers.image_runs import ImageRuns
 from pentimento.papers.training.settings import PRESETS
 
@@ -19,31 +19,42 @@ REPETITIONS = {"paper": {512: 5, 32: 3, 64: 3, 128: 3, 1024: 3, 2048: 3}, "quick
 it needs feature transfer."""
 
 
-def reproduce(*, preset: str, **where: Any) -> xr.Dataset:
-    """Run every repetition at every width, and judge the paper's claims."""
-    plan = REPETITIONS[preset]
-    cases, main = [(width, seed) for width in plan for seed in range(plan[width])], next(iter(plan))
-    protocols = [replace(PRESETS[preset], width=width, seed=seed, transfer=width == main) for width, seed in cases]
-    runs = ImageRuns(**where)
+def reproduce(*, preset: str, **run_options: Any) -> xr.Dataset:
+    """Run every repetition at every width, and judge the paper's claims. `run_options` go to `ImageRuns`."""
+    repetitions = REPETITIONS[preset]
+    main_width = next(iter(repetitions))
+    protocols = [
+        replace(PRESETS[preset], width=width, seed=seed, transfer=width == main_width)
+        for width, n_seeds in repetitions.items()
+        for seed in range(n_seeds)
+    ]
+    runs = ImageRuns(**run_options)
     result = xr.concat(runs.measure(anthes_run, protocols), "run", data_vars="all", join="outer")
-    widths, seeds = zip(*cases, strict=True)
-    result = result.assign_coords(width=("run", [*widths]), seed=("run", [*seeds])).assign_attrs(main_width=main)
-    result["loss"] = curve_losses(result)
-    described = protocols[0].described()
-    shared = {name: value for name, value in described.items() if value and name not in ("width", "seed")}
-    settings = {"preset": preset, "repetitions by width": plan} | shared | runs.described
-    return stamp(result.assign(claims_dataset(judge(result))), "anthes2023", settings)
+    result = result.assign_coords(
+        width=("run", [protocol.width for protocol in protocols]),
+        seed=("run", [protocol.seed for protocol in protocols]),
+    )
+    result.attrs["main_width"] = main_width
+    result["loss"] = compute_accuracy_losses(result)
+    result = result.assign(build_claims_dataset(judge(result)))
+
+    first_settings = protocols[0].described()
+    shared = {name: value for name, value in first_settings.items() if value and name not in ("width", "seed")}
+    settings = {"preset": preset, "repetitions by width": repetitions} | shared | runs.data_settings
+    return stamp(result, "anthes2023", settings)
 
 
 @stored_as("pentimento.studies.anthes2023", "anthes_run")
 def anthes_run(folder: Path, costs: dict[str, float]) -> xr.Dataset:
-    """One run's accuracies by (curve, task, t), and its first task's class means by (t, member, axis)."""
-    found = diagnose(folder, repair=False).isel(run=0, layer=0, drop=True)
-    curves = found[["continual", "procrustes", "diagnostic"]].to_dataarray("curve")
+    """Measure one run's accuracies by (curve, task, t), and its first task's class means by (t, member, axis)."""
+    diagnosis = diagnose(folder, repair=False).isel(run=0, layer=0, drop=True)
+    curves = diagnosis[["continual", "procrustes", "diagnostic"]].to_dataarray("curve")
 
-    def since_onset(values: xr.DataArray, task: int) -> xr.DataArray:
+    def align_to_onset(values: xr.DataArray, task: int) -> xr.DataArray:
         values = values.isel(task=task, drop=True).rename(phase="t")
-        return values.assign_coords(t=values["t"] - int(found["onset"][task]))
+        return values.assign_coords(t=values["t"] - int(diagnosis["onset"][task]))
 
-    accuracy = xr.concat([since_onset(curves, task) for task in range(found.sizes["task"])], "task", join="outer")
-    return xr.Dataset({"accuracy": accuracy, "mds": since_onset(found["mds"], 0).reindex(t=accuracy["t"])})
+    accuracy = xr.concat(
+        [align_to_onset(curves, task) for task in range(diagnosis.sizes["task"])], "task", join="outer"
+    )
+    return xr.Dataset({"accuracy": accuracy, "mds": align_to_onset(diagnosis["mds"], 0).reindex(t=accuracy["t"])})

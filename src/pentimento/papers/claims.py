@@ -10,11 +10,12 @@ import xarray as xr
 from pentimento.common.verdicts import above, over
 
 Estimate = tuple[float, float, float]
+"""A value, and the low and high ends of its 95% interval."""
 
 
 @dataclass(frozen=True)
 class Claim:
-    """`verdict` is one of `core.verdicts`. `low` and `high` bound `value` over seeds."""
+    """A claim with its verdict, which is one of `common.verdicts`. `low` and `high` bound `value` over seeds."""
 
     claim: str
     statistic: str
@@ -25,26 +26,29 @@ class Claim:
     note: str = ""
 
 
-def claims_dataset(claims: Sequence[Claim]) -> xr.Dataset:
-    """The claims as variables `claim_<field>` along the axis `claim`, to merge into a study's result."""
+def build_claims_dataset(claims: Sequence[Claim]) -> xr.Dataset:
+    """Lay claims out as variables `claim_<field>` along the axis `claim`, to merge into a study's result."""
     names = [field.name for field in fields(Claim)]
     return xr.Dataset({f"claim_{name}": ("claim", [getattr(claim, name) for claim in claims]) for name in names})
 
 
-class Test(NamedTuple):
-    """A claim holds in a set-up if the whole 95% interval of `estimate` is above `bar`, and fails if none is."""
+class ClaimTest(NamedTuple):
+    """The test of a claim. It holds in a set-up if the whole interval is above `threshold`, and fails if none is."""
 
     claim: str
     statistic: str
-    bar: float
+    threshold: float
     estimate: Callable[[xr.Dataset], Estimate]
 
-    def judged(self, setups: Sequence[str], estimates: np.ndarray, statistic: str, digits: str, joint: str) -> Claim:
-        """From its (setups, 3) estimates. The value is that of the first set-up, and the note has the others."""
-        by_setup = dict(zip(setups, estimates.tolist(), strict=True))
-        told = (
-            f"{name.capitalize()}: {v:{digits}} ({a:{digits}} to {b:{digits}})." for name, (v, a, b) in by_setup.items()
-        )
-        verdicts = {name: above(low, high, self.bar) for name, (_, low, high) in by_setup.items()}
-        value, low, high = by_setup[setups[0]]
-        return Claim(self.claim, statistic, value, low, high, over(verdicts, joint), " ".join([*told][1:]))
+    def judge(
+        self, setups: Sequence[str], estimates: np.ndarray, statistic: str, number_format: str, separator: str
+    ) -> Claim:
+        """Give the verdict from the (setups, 3) estimates. The value is the first set-up's; the note has the others."""
+        verdicts = {}
+        notes = []
+        for setup, (value, low, high) in zip(setups, estimates.tolist(), strict=True):
+            verdicts[setup] = above(low, high, self.threshold)
+            bounds = f"{low:{number_format}} to {high:{number_format}}"
+            notes.append(f"{setup.capitalize()}: {value:{number_format}} ({bounds}).")
+        value, low, high = estimates[0].tolist()
+        return Claim(self.claim, statistic, value, low, high, over(verdicts, separator), " ".join(notes[1:]))

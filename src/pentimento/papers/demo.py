@@ -13,7 +13,7 @@ from pentimento.theory.simulate import simulate
 
 
 def run_demo(folder: Path, seed: int = 0) -> tuple[xr.Dataset, xr.Dataset]:
-    """The simulation and the diagnosis. `folder` gets `theory.nc`, and the digits run as `digits.npz`."""
+    """Run the simulation and the diagnosis. `folder` gets `theory.nc`, and the digits run as `digits.npz`."""
     check_out(folder, "demo", names=["digits.npz", "theory.nc"])
     theory = simulate(sweep={"similarity": np.linspace(0, 1, 11).round(1).tolist()}, seeds=[seed], workers=1)
     with replacing(folder, "demo") as staging:

@@ -12,7 +12,7 @@ import xarray as xr
 
 from pentimento.common import InputError
 from pentimento.common.images.imageset import ImageSet
-from pentimento.common.images.loading import WHERE, read_protocol_data
+from pentimento.common.images.loading import CIFAR_SOURCES, read_protocol_data
 from pentimento.common.pytorch.device import resolve_device
 from pentimento.common.sweep import sweep
 from pentimento.papers.training.devices import claimed, workers_for
@@ -20,7 +20,7 @@ from pentimento.papers.training.settings import TrainingSettings
 from pentimento.papers.training.trainer import train
 
 Measure = Callable[[Path, dict[str, float]], xr.Dataset]
-"""Takes a finished run's folder, and the costs that `train` returned."""
+"""A function that takes a finished run's folder, and the costs that `train` returned."""
 
 
 class ImageRuns:
@@ -28,39 +28,44 @@ class ImageRuns:
 
     def __init__(self, data: Path | None, store: Path, device: str | None = None, **options: Any) -> None:
         if data is None:
-            raise InputError(f"Give --data, a folder that holds a cifar10 and a cifar100 folder. {WHERE}")
+            raise InputError(f"Give --data, a folder that holds a cifar10 and a cifar100 folder. {CIFAR_SOURCES}")
         if options.get("scheduler") is None:  # A cluster's machines have devices of their own.
             options["workers"] = options.get("workers") or workers_for(resolve_device(device))
-        sets = zip(("tasks", "pretraining"), read_protocol_data(data, None, pretrain=True), strict=True)
-        self._arrays = {f"{role}_{name}": array for role, images in sets for name, array in vars(images).items()}
-        self._store, self._device, self._options = store.resolve(), device, options
+        task_images, pretraining_images = read_protocol_data(data, None, pretrain=True)
+        self._arrays = {f"tasks_{name}": array for name, array in vars(task_images).items()}
+        self._arrays |= {f"pretraining_{name}": array for name, array in vars(pretraining_images).items()}
+        self._store = store.resolve()
+        self._device = device
+        self._options = options
         folders = sorted(child.name for child in data.iterdir() if "cifar" in child.name.lower())
-        self.described = {"data folders": folders}
+        self.data_settings = {"data folders": folders}
 
     def measure(self, function: Measure, protocols: Sequence[TrainingSettings]) -> list[xr.Dataset]:
         """Train and measure each protocol. A killed run carries on from its last epoch."""
         # The wrapper takes on the function's `stored_as` identity, from which the cells' keys are made.
-        cell = update_wrapper(partial(_cell, function, self._store, self._device), function)
+        cell = update_wrapper(partial(_train_and_measure, function, self._store, self._device), function)
         cells = [protocol.described() for protocol in protocols]
         return sweep(cell, cells, arrays=self._arrays, store=self._store / "cells", **self._options)
 
 
-def run_folder(store: Path, protocol: TrainingSettings, images: ImageSet, pretraining: ImageSet) -> Path:
-    """Where a run is recorded: a readable name, and a digest of all that decides the run."""
+def _name_run_folder(store: Path, protocol: TrainingSettings, images: ImageSet, pretraining: ImageSet) -> Path:
+    """Name the folder in which a run is recorded: a readable part, and a digest of all that decides the run."""
     key = json.dumps([protocol.described(), images.fingerprint(), pretraining.fingerprint()])
     name = f"{protocol.strategy}-width{protocol.width}-seed{protocol.seed}"
     return store / "runs" / f"{name}-{hashlib.sha256(key.encode()).hexdigest()[:10]}"
 
 
-def _cell(
+def _train_and_measure(
     function: Measure, store: Path, device: str | None, settings: Mapping[str, Any], **arrays: np.ndarray
 ) -> xr.Dataset:
     protocol = TrainingSettings(**settings)
-    images, pretraining = (
-        ImageSet(**{name.removeprefix(role): array for name, array in arrays.items() if name.startswith(role)})
-        for role in ("tasks_", "pretraining_")
-    )
-    folder = run_folder(store, protocol, images, pretraining)
-    with claimed(resolve_device(device), store) as own:
-        costs = train(protocol, images, pretraining, folder, device=own, cache=store / "pretrained")
+    images = _unpack_images(arrays, "tasks_")
+    pretraining = _unpack_images(arrays, "pretraining_")
+    folder = _name_run_folder(store, protocol, images, pretraining)
+    with claimed(resolve_device(device), store) as claimed_device:
+        costs = train(protocol, images, pretraining, folder, device=claimed_device, cache=store / "pretrained")
     return function(folder, costs)
+
+
+def _unpack_images(arrays: Mapping[str, np.ndarray], prefix: str) -> ImageSet:
+    return ImageSet(**{name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)})

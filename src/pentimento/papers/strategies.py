@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,10 @@ from pentimento.continual.diagnose import diagnose
 from pentimento.continual.heads.budget import Budget
 from pentimento.continual.heads.score import final_score, try_budgets
 from pentimento.continual.runs.sources import open_runs
-from pentimento.papers.claims import claims_dataset
+from pentimento.papers.claims import build_claims_dataset
 from pentimento.papers.image_runs import ImageRuns
 from pentimento.papers.strategies_claims import judge
-from pentimento.papers.training.settings import PRESETS
+from pentimento.papers.training.settings import PRESETS, TrainingSettings
 
 PROTOCOLS = {
     "paper": PRESETS["paper"],
@@ -36,35 +37,58 @@ STRENGTHS = {
 }
 
 
-def reproduce(*, preset: str, seeds: int | None = None, **where: Any) -> xr.Dataset:
+def reproduce(*, preset: str, seeds: int | None = None, **run_options: Any) -> xr.Dataset:
     """Choose each strategy's strength on validation images, then run every seed on test images."""
-    base, count, runs = replace(PROTOCOLS[preset], transfer=False), seeds or SEEDS[preset], ImageRuns(**where)
-    tried = [(seed, name, each) for seed in range(TUNING_SEEDS) for name in STRENGTHS for each in STRENGTHS[name]]
-    trials = [replace(base, strategy=name, strength=each, validation=True, seed=seed) for seed, name, each in tried]
-    ends = [float(cell["end"]) for cell in runs.measure(strategy_trial, trials)]
-    scores = np.reshape(ends, (TUNING_SEEDS, len(STRENGTHS), -1)).mean(0)
-    chosen = {"none": 0.0} | {name: STRENGTHS[name][row.argmax()] for name, row in zip(STRENGTHS, scores, strict=True)}
-    finals = [
-        replace(base, strategy=name, strength=chosen[name], seed=seed) for seed in range(count) for name in chosen
-    ]
-    cells = runs.measure(strategy_run, finals)
-    grid = [cells[seed * len(chosen) : (seed + 1) * len(chosen)] for seed in range(count)]
-    result = xr.combine_nested(grid, ["seed", "strategy"]).assign_coords(seed=[*range(count)], strategy=list(chosen))
+    base = replace(PROTOCOLS[preset], transfer=False)
+    n_seeds = seeds or SEEDS[preset]
+    runs = ImageRuns(**run_options)
+
+    validation_scores = _score_strengths(runs, base)
+    best_strengths = {"none": 0.0}
+    notices = []
+    for (name, strengths), scores in zip(STRENGTHS.items(), validation_scores, strict=True):
+        best_strengths[name] = strengths[scores.argmax()]
+        if best_strengths[name] in (strengths[0], strengths[-1]):
+            notices.append(notice(Code.STRENGTH_AT_EDGE, strategy=name, strength=best_strengths[name]))
+
+    result = _run_strategies(runs, base, best_strengths, n_seeds)
     result = result.assign(
-        strength=("strategy", list(chosen.values())),
+        strength=("strategy", list(best_strengths.values())),
         tried_strength=(("tuned", "trial"), list(STRENGTHS.values())),
-        tried_score=(("tuned", "trial"), scores),
+        tried_score=(("tuned", "trial"), validation_scores),
     ).assign_coords(tuned=list(STRENGTHS))
-    at_edge = [name for name, each in STRENGTHS.items() if chosen[name] in (each[0], each[-1])]
-    notices = [notice(Code.STRENGTH_AT_EDGE, strategy=name, strength=chosen[name]) for name in at_edge]
+    result = result.assign(build_claims_dataset(judge(result)))
+
     shared = {name: value for name, value in base.described().items() if value and name != "strategy"}
-    settings = {"preset": preset, "seeds": count} | shared | runs.described
-    return stamp(result.assign(claims_dataset(judge(result))), "strategies", settings, notices)
+    settings = {"preset": preset, "seeds": n_seeds} | shared | runs.data_settings
+    return stamp(result, "strategies", settings, notices)
+
+
+def _score_strengths(runs: ImageRuns, base: TrainingSettings) -> np.ndarray:
+    """Return the final validation accuracy (strategy, strength) for each of `STRENGTHS`, as a mean over seeds."""
+    protocols = []
+    for seed, name in product(range(TUNING_SEEDS), STRENGTHS):
+        for strength in STRENGTHS[name]:
+            protocols.append(replace(base, strategy=name, strength=strength, validation=True, seed=seed))
+    accuracies = [float(cell["end"]) for cell in runs.measure(strategy_trial, protocols)]
+    return np.reshape(accuracies, (TUNING_SEEDS, len(STRENGTHS), -1)).mean(0)
+
+
+def _run_strategies(runs: ImageRuns, base: TrainingSettings, strengths: dict[str, float], n_seeds: int) -> xr.Dataset:
+    """Run each strategy at its strength, and return the measurements by (seed, strategy)."""
+    protocols = [
+        replace(base, strategy=name, strength=strengths[name], seed=seed)
+        for seed, name in product(range(n_seeds), strengths)
+    ]
+    cells = runs.measure(strategy_run, protocols)
+    rows = [cells[first : first + len(strengths)] for first in range(0, len(cells), len(strengths))]
+    result = xr.combine_nested(rows, ["seed", "strategy"])
+    return result.assign_coords(seed=list(range(n_seeds)), strategy=list(strengths))
 
 
 @stored_as("pentimento.studies.strategies", "strategy_trial")
 def strategy_trial(folder: Path, costs: dict[str, float]) -> xr.Dataset:
-    """The mean live accuracy of all tasks at the end."""
+    """Measure the mean live accuracy of all tasks at the end."""
     ((run,),) = open_runs(folder)
     heads = [(task, run.head(task, run.phases[-1])) for task in run.learned]
     return xr.Dataset({"end": np.mean([final_score(run, task, head) for task, head in heads if head])})
@@ -72,20 +96,22 @@ def strategy_trial(folder: Path, costs: dict[str, float]) -> xr.Dataset:
 
 @stored_as("pentimento.studies.strategies", "strategy_run", revision="3")
 def strategy_run(folder: Path, costs: dict[str, float]) -> xr.Dataset:
-    """Accuracies over all tasks (`onset`, `end`, and `repaired` by budget), the split, and the costs."""
-    found = diagnose(folder, repair=False).isel(run=0, layer=0, drop=True)
+    """Measure accuracies over all tasks (`onset`, `end`, and `repaired` by budget), the decomposition, and costs."""
+    diagnosis = diagnose(folder, repair=False).isel(run=0, layer=0, drop=True)
     started = time.process_time()
     repair = try_budgets([Budget(open_runs(folder)[0][0])], CLASSIFICATION)
     seconds = time.process_time() - started
-    earlier, newest = found.sizes["task"] - 1, float(found["live"][-1, -1])
+    # Repair is for the earlier tasks. The last one keeps the head that it was trained with.
+    n_tasks = diagnosis.sizes["task"]
+    last_task_accuracy = float(diagnosis["live"][-1, -1])
     return xr.Dataset(
         {
-            "onset": found["live"].sel(phase=found["onset"].astype(int)).mean(),
-            "end": found["live"].isel(phase=-1, drop=True).mean(),
-            "repaired": (earlier * repair["repaired"] + newest) / (earlier + 1),
-            "split": found["final_split"],
+            "onset": diagnosis["live"].sel(phase=diagnosis["onset"].astype(int)).mean(),
+            "end": diagnosis["live"].isel(phase=-1, drop=True).mean(),
+            "repaired": ((n_tasks - 1) * repair["repaired"] + last_task_accuracy) / n_tasks,
+            "split": diagnosis["final_split"],
             "strategy_bytes": costs["bytes"],
-            "repair_bytes": repair["repair_bytes"] * (earlier + 1),
+            "repair_bytes": repair["repair_bytes"] * n_tasks,
             "train_seconds": costs["seconds"],
             "repair_seconds": seconds,
         }

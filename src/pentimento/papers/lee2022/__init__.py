@@ -7,15 +7,19 @@ from typing import Any
 import xarray as xr
 
 from pentimento.common import Code, InputError, Progress, notice
-from pentimento.common.images.idx import WHERE
+from pentimento.common.images.idx import FASHION_MNIST_SOURCES
 from pentimento.common.results import stamp
-from pentimento.papers.claims import Claim, claims_dataset
+from pentimento.papers.claims import Claim, build_claims_dataset
 from pentimento.papers.lee2022 import mixing, runs, theory_claims
 from pentimento.theory.mixing.sources import FASHION_MNIST
 
+_MIXING_THOUSANDTHS = 800
+"""About how much of the study's time the data-mixing runs take."""
+_MAIN_SETTINGS = ("dim", "student", "teacher", "lr", "init_variance", "fisher", "steps")
+
 
 def reproduce(
-    *, preset: str = "paper", data: Path | None = None, progress: Progress | None = None, **where: Any
+    *, preset: str = "paper", data: Path | None = None, progress: Progress | None = None, **sweep_options: Any
 ) -> xr.Dataset:
     """Run the paper's experiments and judge its claims.
 
@@ -23,30 +27,44 @@ def reproduce(
         preset: "paper", or "quick" for fewer seeds and shorter data-mixing runs.
         data: A folder with Fashion-MNIST's IDX files; by default Debian's. If there is none, only the
             teacher-student part is run, and the result carries a warning.
-        where: `store`, `workers` and `scheduler`, as for `pentimento.common.sweep.sweep`.
+        sweep_options: `store`, `workers` and `scheduler`, as for `pentimento.common.sweep.sweep`.
         progress: Called with `(done, total)`, in thousandths of the whole.
     """
     if preset not in runs.PRESETS:
         raise InputError(f"preset must be 'paper' or 'quick', not {preset!r}.")
-    with_images = data is not None or FASHION_MNIST.is_dir()
-    switch = 800 if with_images else 0
-
-    def between(first: int, last: int) -> Progress | None:
-        return progress and (lambda done, total: progress(first + (last - first) * done // total, 1000))
+    has_images = data is not None or FASHION_MNIST.is_dir()
+    mixing_end = _MIXING_THOUSANDTHS if has_images else 0
 
     # The images come first, so that a bad folder is reported at once.
-    mixed = xr.Dataset()
-    mixed_claims: list[Claim] = []
-    if with_images:
-        mixed, mixed_claims = mixing.run(data, preset=preset, progress=between(0, switch), **where)
-    theory = runs.run(runs.PRESETS[preset], progress=between(switch, 1000), **where)
-    tests, claims = theory_claims.judge(theory)
+    mixing_result = xr.Dataset()
+    mixing_claims: list[Claim] = []
+    if has_images:
+        mixing_progress = _scale_progress(progress, 0, mixing_end)
+        mixing_result, mixing_claims = mixing.run(data, preset=preset, progress=mixing_progress, **sweep_options)
+    theory = runs.run(runs.PRESETS[preset], progress=_scale_progress(progress, mixing_end, 1000), **sweep_options)
+    estimates, claims = theory_claims.judge(theory)
+    all_claims = build_claims_dataset(claims + mixing_claims)
+    result = xr.merge([theory, estimates, mixing_result, all_claims], join="exact", compat="equals")
 
-    result = xr.merge([theory, tests, mixed, claims_dataset(claims + mixed_claims)], join="exact", compat="equals")
-    settings: dict[str, Any] = {"preset": preset, "seeds": runs.PRESETS[preset]._asdict()}
-    stated, *_ = described = [asdict(experiment) for experiment in runs.SETUPS.values()]
-    for name, each in zip(runs.SETUPS, described, strict=True):
-        shown = ("dim", "student", "teacher", "lr", "init_variance", "fisher", "steps")
-        settings[name] = {key: value for key, value in each.items() if key in shown or value != stated[key]}
-    notices = [] if with_images else [notice(Code.NO_IMAGES, source=WHERE)]
+    settings = {"preset": preset, "seeds": runs.PRESETS[preset]._asdict(), **_describe_setups()}
+    notices = [] if has_images else [notice(Code.NO_IMAGES, source=FASHION_MNIST_SOURCES)]
     return stamp(result, "lee2022", settings, notices)
+
+
+def _scale_progress(progress: Progress | None, first: int, last: int) -> Progress | None:
+    """Make a callback for a part of the study, which takes the whole from `first` thousandths to `last`."""
+    if progress is None:
+        return None
+    return lambda done, total: progress(first + (last - first) * done // total, 1000)
+
+
+def _describe_setups() -> dict[str, dict[str, Any]]:
+    """List each set-up's main settings, and any others in which it differs from the first."""
+    settings_by_setup = {name: asdict(experiment) for name, experiment in runs.SETUPS.items()}
+    stated = next(iter(settings_by_setup.values()))
+    described = {}
+    for name, settings in settings_by_setup.items():
+        described[name] = {
+            key: value for key, value in settings.items() if key in _MAIN_SETTINGS or value != stated[key]
+        }
+    return described

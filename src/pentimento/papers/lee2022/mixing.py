@@ -25,24 +25,33 @@ CONDITIONS = {
 PRESETS = {"paper": (50, (100, 100, 100, 20, 20)), "quick": (5, (6, 6, 6, 6, 6))}
 
 
-def run(data: Path | None, *, preset: str, progress: Progress | None, **where: Any) -> tuple[xr.Dataset, list[Claim]]:
+def run(
+    data: Path | None, *, preset: str, progress: Progress | None, **sweep_options: Any
+) -> tuple[xr.Dataset, list[Claim]]:
     """Run every condition and judge the claims. Every name in the result starts with `mix_`."""
-    epochs, counts = PRESETS[preset]
+    epochs, seed_counts = PRESETS[preset]
     runs: dict[str, xr.Dataset] = {}
 
-    def report(done: int, total: int) -> None:
+    def report_progress(done: int, total: int) -> None:
+        """Count progress in seeds, over all conditions."""
         if progress:
-            progress(sum(counts[: len(runs)]) + counts[len(runs)] * done // total, sum(counts))
+            n_finished_seeds = sum(seed_counts[: len(runs)])
+            progress(n_finished_seeds + seed_counts[len(runs)] * done // total, sum(seed_counts))
 
-    for (name, settings), seeds in zip(CONDITIONS.items(), counts, strict=True):
-        settings = replace(settings, epochs=epochs, seeds=seeds, seed=FIRST_SEED)
-        runs[name] = mix(data, settings, progress=report, **where)
+    for (name, settings), n_seeds in zip(CONDITIONS.items(), seed_counts, strict=True):
+        settings = replace(settings, epochs=epochs, seeds=n_seeds, seed=FIRST_SEED)
+        runs[name] = mix(data, settings, progress=report_progress, **sweep_options)
+    estimates, claims = judge(runs)
 
-    tests, claims = judge(runs)
-    curves = ("first_error", "old_error")
-    parts = [
-        one.drop_vars("new_error").assign({name: one[name].mean("seed") for name in curves}) for one in runs.values()
+    # The figures need only the mean curves.
+    reduced_runs = [
+        run.drop_vars("new_error").assign(
+            first_error=run.first_error.mean("seed"), old_error=run.old_error.mean("seed")
+        )
+        for run in runs.values()
     ]
-    result = xr.concat(parts, pd.Index(list(runs), name="condition", dtype=object), join="outer").merge(tests)
+    result = xr.concat(reduced_runs, pd.Index(list(runs), name="condition", dtype=object), join="outer").merge(
+        estimates
+    )
     result = result.rename({name: f"mix_{name}" for name in result.variables}).drop_attrs()
     return result.assign(mix_preset=preset), claims

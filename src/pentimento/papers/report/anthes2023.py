@@ -15,6 +15,8 @@ from pentimento.papers.report.claims import Reproduction
 
 
 class Anthes2023(Reproduction):
+    """The report of `reproduce anthes2023`."""
+
     title = "Anthes et al. (2023), reproduced"
 
     def answer(self) -> list[str]:
@@ -22,23 +24,33 @@ class Anthes2023(Reproduction):
         return [*super().answer(), f"Preset: {settings['preset']}. Data: {', '.join(settings['data folders'])}."]
 
     def sections(self) -> list[Section]:
-        result, width, made = self.result, self.result.attrs["main_width"], self.answer()[-1]
+        result = self.result
+        width = result.attrs["main_width"]
+        provenance = self.answer()[-1]
         main = result.isel(run=result["width"].values == width)
         spread = "Dots are runs; bars are standard errors where a width has several."
-        drawn = {
-            "1A": (_curves(main), f"Width {width}; bands are standard errors over {main.sizes['run']} runs."),
-            "1B": (_means(main), "The first task's class means in one shared MDS space; grey marks the onset."),
-            "1C": (_onset(result), f"Accuracy at onset. {spread}"),
-            "1D": (_losses(result), f"Accuracy at onset minus its mean over later phases. {spread}"),
+        figures = {
+            "1A": (_plot_curves(main), f"Width {width}; bands are standard errors over {main.sizes['run']} runs."),
+            "1B": (
+                _plot_class_means(main),
+                "The first task's class means in one shared MDS space; grey marks the onset.",
+            ),
+            "1C": (_plot_onset_accuracy(result), f"Accuracy at onset. {spread}"),
+            "1D": (_plot_losses(result), f"Accuracy at onset minus its mean over later phases. {spread}"),
         }
-        plots = [Plot(name, figure, f"Fig. {name}. {caption} {made}") for name, (figure, caption) in drawn.items()]
+        plots = [
+            Plot(name, figure, f"Fig. {name}. {caption} {provenance}") for name, (figure, caption) in figures.items()
+        ]
         losses = result["loss"].transpose("run", "curve").to_pandas().map(self.terms.amount).add_prefix("points lost: ")
         runs = losses.assign(width=result["width"].values, seed=result["seed"].values).set_index(["width", "seed"])
-        sections = [Section("Verdicts", [self.verdicts()]), Section("Figures", plots)]
-        return [*sections, Section("Runs", [runs.reset_index()])]
+        return [
+            Section("Verdicts", [self.verdicts()]),
+            Section("Figures", plots),
+            Section("Runs", [runs.reset_index()]),
+        ]
 
 
-def _curves(main: xr.Dataset) -> Figure:
+def _plot_curves(main: xr.Dataset) -> Figure:
     by_run = main["accuracy"].mean("task")
     error = by_run.to_series().groupby(["curve", "t"]).sem().to_xarray()
     figure, (axis,) = panels(size=(7, 3.8))
@@ -46,7 +58,7 @@ def _curves(main: xr.Dataset) -> Figure:
     return figure
 
 
-def _means(main: xr.Dataset) -> Figure:
+def _plot_class_means(main: xr.Dataset) -> Figure:
     plane = main["mds"].isel(run=0).dropna("t", how="all").transpose("t", ...)
     figure, axes = panels(1, 3, (2.8, 2.8), sharex=True, sharey=True)
     for axis, step in zip(axes, (0, len(plane) // 2, len(plane) - 1), strict=True):
@@ -55,7 +67,7 @@ def _means(main: xr.Dataset) -> Figure:
     return figure
 
 
-def _onset(result: xr.Dataset) -> Figure:
+def _plot_onset_accuracy(result: xr.Dataset) -> Figure:
     figure, (axis,) = panels(size=(4.6, 3.2))
     _draw_by_width(axis, result["accuracy"].sel(curve="continual", t=0).mean("task"), color=GREY, marker="o")
     axis.set(ylabel="accuracy at onset", ylim=(0, 1))
@@ -63,7 +75,7 @@ def _onset(result: xr.Dataset) -> Figure:
     return figure
 
 
-def _losses(result: xr.Dataset) -> Figure:
+def _plot_losses(result: xr.Dataset) -> Figure:
     figure, (axis,) = panels(size=(4.6, 3.2))
     for curve in result["curve"].values:
         _, colour, marker = CURVE_STYLES[curve]

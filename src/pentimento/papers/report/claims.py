@@ -13,6 +13,8 @@ _COLUMNS = ("claim", "statistic", "value", "low", "high", "verdict", "note")
 
 
 class Reproduction(Report):
+    """The base of the reports whose results hold claims."""
+
     headline = ("claim_value",)
 
     @property
@@ -21,10 +23,17 @@ class Reproduction(Report):
 
     def answer(self) -> list[str]:
         verdicts = [str(verdict) for verdict in self.result["claim_verdict"].values]
-        holds, fails, partly = verdicts.count(HOLDS), verdicts.count(FAILS), sum(map(holds_in_part, verdicts))
-        rest = len(verdicts) - holds - fails - partly
-        counts = f"Claims tested: {len(verdicts)}. Holding: {holds}. Holding only in part: {partly}. Failing: {fails}."
-        return [counts + (f" Undecided: {rest}." if rest else "")]
+        n_holding = verdicts.count(HOLDS)
+        n_failing = verdicts.count(FAILS)
+        n_partial = sum(map(holds_in_part, verdicts))
+        n_undecided = len(verdicts) - n_holding - n_failing - n_partial
+        text = (
+            f"Claims tested: {len(verdicts)}. Holding: {n_holding}. Holding only in part: {n_partial}. "
+            f"Failing: {n_failing}."
+        )
+        if n_undecided:
+            text += f" Undecided: {n_undecided}."
+        return [text]
 
     def shown(self) -> list[pd.DataFrame]:
         return [self.verdicts().drop(columns=["statistic", "note"])]
@@ -41,8 +50,11 @@ class Reproduction(Report):
         return {"preset": settings_of(self.result)["preset"], "claims": self.tables()["records"].to_dict("records")}
 
     def verdicts(self) -> pd.DataFrame:
-        """For people."""
+        """Tabulate the claims for people to read, with each interval in one column."""
         table = self.tables()["records"].astype({"value": float})
-        ends = zip(table.pop("low"), table.pop("high"), strict=True)
-        table.insert(3, "95% interval", [f"{format_cell(a)} to {format_cell(b)}" if a == a else "–" for a, b in ends])
+        intervals = [
+            "–" if pd.isna(low) else f"{format_cell(low)} to {format_cell(high)}"
+            for low, high in zip(table.pop("low"), table.pop("high"), strict=True)
+        ]
+        table.insert(3, "95% interval", intervals)
         return table

@@ -9,9 +9,9 @@ from pentimento.continual.report.diagnosis import RunDiagnosis
 from pentimento.theory.report import simulation
 
 
-def story(theory: xr.Dataset, digits: xr.Dataset) -> Page:
+def build_demo_page(theory: xr.Dataset, digits: xr.Dataset) -> Page:
     """Explain, diagnose and repair on one page."""
-    whole = RunDiagnosis(digits).page()
+    page = RunDiagnosis(digits).page()
     worst = float(theory["forgetting"].sel(task=1).isel(time=-1).mean("seed").idxmax())
     explain = (
         "In the simplest network that forgets, a student with two hidden units learns one teacher and then another. "
@@ -23,11 +23,11 @@ def story(theory: xr.Dataset, digits: xr.Dataset) -> Page:
         "are the two alike in parity, in being under five, in having a loop, and in being prime? The digits are "
         "those of Alpaydin and Kaynak (1998), which come with scikit-learn."
     )
-    first, *rest = whole.sections
+    first, *rest = page.sections
     sections = [
-        Section("Explain: why networks forget", [explain, simulation.hump_plot(theory)]),
+        Section("Explain: why networks forget", [explain, simulation.plot_hump(theory)]),
         Section("Diagnose: a real network", [setting, *first.blocks]),
         *rest,
     ]
-    closing = replace(whole.closing, title="Repair: what to do next")
-    return replace(whole, title="A network learns to compare digits, and forgets", sections=sections, closing=closing)
+    closing = replace(page.closing, title="Repair: what to do next")
+    return replace(page, title="A network learns to compare digits, and forgets", sections=sections, closing=closing)

@@ -3,9 +3,9 @@
 import numpy as np
 import xarray as xr
 
-from pentimento.common.report import Plot, Section
+from pentimento.common.report import Block, Plot, Section
 from pentimento.common.results import settings_of
-from pentimento.papers.report import lee2022_figures as draw
+from pentimento.papers.report import lee2022_figures as figures
 from pentimento.papers.report import lee2022_mixing
 from pentimento.papers.report.claims import Reproduction
 
@@ -19,77 +19,109 @@ _RULE = (
     "set-up, and the note gives the others."
 )
 _UNITS = "Solid lines are the specialised unit, dashed lines the spare one."
+_Q_CURVES = ("Q specialised", "Q spare")
+_R_CURVES = ("R specialised", "R spare")
 
 
 class Lee2022(Reproduction):
+    """The report of `reproduce lee2022`."""
+
     title = "Lee et al. (2022): Maslow's hammer for catastrophic forgetting"
 
     def answer(self) -> list[str]:
-        return [*super().answer(), _agreement(self.result)]
+        return [*super().answer(), _describe_agreement(self.result)]
 
     def sections(self) -> list[Section]:
-        return [Section("Verdicts", [_SETUPS, _RULE, self.verdicts()]), *_figures(self.result)]
+        sections = [
+            Section("Verdicts", [_SETUPS, _RULE, self.verdicts()]),
+            Section("The hump", self._plot_hump()),
+            Section("Re-use against activation", self._plot_reuse()),
+            Section("Elastic weight consolidation", self._plot_ewc()),
+            Section("Replay", self._plot_replay()),
+            Section("Transfer", self._plot_transfer()),
+        ]
+        if "mix_preset" in self.result:
+            sections += lee2022_mixing.build_sections(self.result)
+        return sections
 
+    @property
+    def _preset_note(self) -> str:
+        return f"Made by the {settings_of(self.result)['preset']} preset."
 
-def _figures(result: xr.Dataset) -> list[Section]:
-    made = f"Made by the {settings_of(result)['preset']} preset."
-    means = f"Lines are the ODE and crosses are SGD, both as means of {result.sizes['marked_seed']} seeds. {made}"
-    single = f"Lines are the ODE and crosses are SGD, for one seed. {made}"
+    @property
+    def _means_note(self) -> str:
+        n_seeds = self.result.sizes["marked_seed"]
+        return f"Lines are the ODE and crosses are SGD, both as means of {n_seeds} seeds. {self._preset_note}"
 
-    def panels(name: str, remedy: str, curves: tuple[str, ...], caption: str) -> Plot:
-        return Plot(name, draw.remedy(result, remedy, curves), f"{caption} {single}")
+    @property
+    def _one_seed_note(self) -> str:
+        return f"Lines are the ODE and crosses are SGD, for one seed. {self._preset_note}"
 
-    def versus(name: str, other: str, curve: str, caption: str) -> Plot:
-        return Plot(name, draw.against_replay(result, other, curve), f"{caption} {single}")
+    def _plot_remedy(self, name: str, remedy: str, curves: tuple[str, ...], caption: str) -> Plot:
+        return Plot(name, figures.plot_remedy(self.result, remedy, curves), f"{caption} {self._one_seed_note}")
 
-    hump = [
-        Plot("fig1b", draw.hump(result), f"Figure 1b, and the same at the end of training. {means}"),
-        Plot("joined", draw.split(result), f"{_JOINED} {means}"),
-    ]
-    hammer = [
-        Plot("fig3abc", draw.overlaps(result), f"Figure 3a-c. {_UNITS} {single}"),
-        Plot("fig3de", draw.movement(result), f"Figure 3d-e. Squared norms just after the switch. {single}"),
-        *([Plot("idle", draw.idle(result), f"{_IDLE} {made}")] if "idle" in result else []),
-        Plot("fig3fg", draw.reuse(result), f"Figure 3f-g, with the spare unit's whole growth. {means}"),
-        Plot("deciles", draw.deciles(result), f"Deciles of I¹·I² over {result.sizes['seed']} seeds of the ODE. {made}"),
-        Plot("appendix-b", draw.specialisation(result), f"{_APPENDIX_B} {made}"),
-    ]
-    ewc = [
-        panels("fig5", "ewc", ("first error",), "Figure 5. The first task under EWC."),
-        panels("fig9", "ewc", ("Q specialised", "Q spare"), f"Figure 9. Self-overlaps. {_UNITS}"),
-        panels("fig10", "ewc", ("R specialised", "R spare"), f"Figure 10. Overlaps with teacher 1. {_UNITS}"),
-    ]
-    replay = [
-        panels("fig6", "replay", ("first error",), "Figure 6. The first task under replay."),
-        panels("fig11", "replay", ("Q specialised", "Q spare"), f"Figure 11. Self-overlaps. {_UNITS}"),
-        panels("fig12", "replay", ("R specialised", "R spare"), f"Figure 12. Overlaps with teacher 1. {_UNITS}"),
-        versus("fig7a", "ewc", "first error", "Figure 7a. Replay at T = 1 (solid) and strong EWC (dashed)."),
-        versus(
-            "fig7b", "restart", "first error", "Figure 7b. Replay alone (solid) and after re-initialising (dashed)."
-        ),
-    ]
-    transfer = [
-        panels("fig13", "ewc", ("second error",), "Figure 13. The second task under EWC."),
-        panels("fig14", "replay", ("second error",), "Figure 14. The second task under replay."),
-        versus("fig15", "ewc", "second error", "Figure 15. Figure 7a for the second task."),
-        versus("fig16", "restart", "second error", "Figure 16. Figure 7b for the second task."),
-        Plot("fig17", draw.transfer(result), f"Figure 17. Transfer 10,000 steps after the switch. {means}"),
-    ]
-    return [
-        Section("The hump", hump),
-        Section("Re-use against activation", hammer),
-        Section("Elastic weight consolidation", ewc),
-        Section("Replay", replay),
-        Section("Transfer", transfer),
-        *(lee2022_mixing.sections(result) if "mix_preset" in result else []),
-    ]
+    def _plot_against_replay(self, name: str, other: str, curve: str, caption: str) -> Plot:
+        return Plot(name, figures.plot_against_replay(self.result, other, curve), f"{caption} {self._one_seed_note}")
+
+    def _plot_hump(self) -> list[Block]:
+        forgetting_caption = f"Figure 1b, and the same at the end of training. {self._means_note}"
+        return [
+            Plot("fig1b", figures.plot_forgetting(self.result), forgetting_caption),
+            Plot("joined", figures.plot_decomposition(self.result), f"{_JOINED} {self._means_note}"),
+        ]
+
+    def _plot_reuse(self) -> list[Block]:
+        result = self.result
+        movement_caption = f"Figure 3d-e. Squared norms just after the switch. {self._one_seed_note}"
+        reuse_caption = f"Figure 3f-g, with the spare unit's whole growth. {self._means_note}"
+        deciles_caption = f"Deciles of I¹·I² over {result.sizes['seed']} seeds of the ODE. {self._preset_note}"
+        plots: list[Block] = [
+            Plot("fig3abc", figures.plot_overlaps(result), f"Figure 3a-c. {_UNITS} {self._one_seed_note}"),
+            Plot("fig3de", figures.plot_movement(result), movement_caption),
+        ]
+        if "idle" in result:
+            plots.append(Plot("idle", figures.plot_idle_unit(result), f"{_IDLE} {self._preset_note}"))
+        plots += [
+            Plot("fig3fg", figures.plot_reuse(result), reuse_caption),
+            Plot("deciles", figures.plot_deciles(result), deciles_caption),
+            Plot("appendix-b", figures.plot_specialisation(result), f"{_APPENDIX_B} {self._preset_note}"),
+        ]
+        return plots
+
+    def _plot_ewc(self) -> list[Block]:
+        return [
+            self._plot_remedy("fig5", "ewc", ("first error",), "Figure 5. The first task under EWC."),
+            self._plot_remedy("fig9", "ewc", _Q_CURVES, f"Figure 9. Self-overlaps. {_UNITS}"),
+            self._plot_remedy("fig10", "ewc", _R_CURVES, f"Figure 10. Overlaps with teacher 1. {_UNITS}"),
+        ]
+
+    def _plot_replay(self) -> list[Block]:
+        ewc_caption = "Figure 7a. Replay at T = 1 (solid) and strong EWC (dashed)."
+        restart_caption = "Figure 7b. Replay alone (solid) and after re-initialising (dashed)."
+        return [
+            self._plot_remedy("fig6", "replay", ("first error",), "Figure 6. The first task under replay."),
+            self._plot_remedy("fig11", "replay", _Q_CURVES, f"Figure 11. Self-overlaps. {_UNITS}"),
+            self._plot_remedy("fig12", "replay", _R_CURVES, f"Figure 12. Overlaps with teacher 1. {_UNITS}"),
+            self._plot_against_replay("fig7a", "ewc", "first error", ewc_caption),
+            self._plot_against_replay("fig7b", "restart", "first error", restart_caption),
+        ]
+
+    def _plot_transfer(self) -> list[Block]:
+        transfer_caption = f"Figure 17. Transfer 10,000 steps after the switch. {self._means_note}"
+        return [
+            self._plot_remedy("fig13", "ewc", ("second error",), "Figure 13. The second task under EWC."),
+            self._plot_remedy("fig14", "replay", ("second error",), "Figure 14. The second task under replay."),
+            self._plot_against_replay("fig15", "ewc", "second error", "Figure 15. Figure 7a for the second task."),
+            self._plot_against_replay("fig16", "restart", "second error", "Figure 16. Figure 7b for the second task."),
+            Plot("fig17", figures.plot_transfer(self.result), transfer_caption),
+        ]
 
 
 _JOINED = (
     "The figure that joins the two papers. Forgetting at the end of training is split into misalignment, "
     "which a new head would win back, and true loss."
 )
-# Only the results of earlier releases have this figure.
+# Only some stored results have the data for this figure.
 _IDLE = (
     "What Fig. 3e depends on. A spare unit that has grown at all during the first task overlaps the second "
     "teacher in proportion to V, which gives it a head start. Medians over seeds of the ODE."
@@ -100,7 +132,7 @@ _APPENDIX_B = (
 )
 
 
-def _agreement(result: xr.Dataset) -> str:
+def _describe_agreement(result: xr.Dataset) -> str:
     simulated = result.marks.sel(measure="first error")
     ratio = simulated / result.plain.sel(measure="first error", seed=simulated.marked_seed)
     return (

@@ -11,15 +11,15 @@ from pentimento.common.report.style import panels
 from pentimento.theory.report.mixing import draw_errors, draw_importance, draw_mean
 
 
-def sections(result: xr.Dataset) -> list[Section]:
-    """The data-mixing part of the report."""
+def build_sections(result: xr.Dataset) -> list[Section]:
+    """Make the data-mixing part of the report."""
     mixing = result[[name for name in result.data_vars if str(name).startswith("mix_")]]
     mixing = mixing.rename({name: str(name).removeprefix("mix_") for name in mixing.variables})
     conditions = map(str, mixing.condition.values)
     runs = {name: mixing.sel(condition=name).dropna("seed", subset=["forgetting"]) for name in conditions}
-    made = f" Made by the {mixing.preset.item()} preset, with {int(mixing.epoch[-1])} epochs per task."
-    blocks = [_INTRODUCTION, Plot("fig4", _figure_4(runs), _FIGURE_4 + made)]
-    blocks += [Plot("fig8", _figure_8(runs), _FIGURE_8 + made), _tests(mixing)]
+    provenance = f" Made by the {mixing.preset.item()} preset, with {int(mixing.epoch[-1])} epochs per task."
+    blocks = [_INTRODUCTION, Plot("fig4", _plot_figure_4(runs), _FIGURE_4 + provenance)]
+    blocks += [Plot("fig8", _plot_figure_8(runs), _FIGURE_8 + provenance), _build_tests_table(mixing)]
     return [Section("Data mixing", blocks)]
 
 
@@ -36,7 +36,7 @@ _FIGURE_4 = (
 _FIGURE_8 = "Figure 8. The deciles of I¹·I² over seeds, from the first (dark) to the ninth (light)."
 
 
-def _figure_4(runs: dict[str, xr.Dataset]) -> Figure:
+def _plot_figure_4(runs: dict[str, xr.Dataset]) -> Figure:
     figure, axes = panels(len(runs), 4, size=(3.0, 2.6))
     for (name, run), row in zip(runs.items(), np.array(axes).reshape((-1, 4)), strict=True):
         draw_errors(row[0], run.first_error, run.old_error)
@@ -44,33 +44,33 @@ def _figure_4(runs: dict[str, xr.Dataset]) -> Figure:
         draw_importance(row[2], run.first_importance[0], run.second_importance[0])
         draw_mean(row[3], run.reuse, "(c) I¹·I²")
         row[2].set_ylabel("(b) importance")
-        row[0].set_title(_title(name, run), loc="left", fontweight="bold")
+        row[0].set_title(_format_title(name, run), loc="left", fontweight="bold")
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=6, frameon=False)
     return figure
 
 
-def _figure_8(runs: dict[str, xr.Dataset]) -> Figure:
+def _plot_figure_8(runs: dict[str, xr.Dataset]) -> Figure:
     figure, axes = panels(1, len(runs), size=(3.0, 3.0))
     for (name, run), axis in zip(runs.items(), axes, strict=True):
         for level in np.arange(1, 10) / 10:
             axis.plot(run.alpha, run.reuse.quantile(level, "seed"), ".-", color=colormaps["magma"](0.9 * level))
         axis.set(xlabel="α (1 is the same task)", ylabel="I¹·I²")
-        axis.set_title(_title(name, run), loc="left")
+        axis.set_title(_format_title(name, run), loc="left")
     return figure
 
 
-def _title(name: str, run: xr.Dataset) -> str:
+def _format_title(name: str, run: xr.Dataset) -> str:
     pairing, whitening = name.capitalize().split(", ")
     return f"{pairing},\n{whitening}, {run.sizes['seed']} seeds"
 
 
-def _tests(mixing: xr.Dataset) -> pd.DataFrame:
-    """Each test's value and 95% interval, with one column per condition."""
+def _build_tests_table(mixing: xr.Dataset) -> pd.DataFrame:
+    """Tabulate each test's value and 95% interval, with one column per condition."""
     table = {"claim": list(mixing.test.values)}
     for name in mixing.condition.values:
-        one = mixing.sel(condition=name)
+        condition = mixing.sel(condition=name)
         table[str(name)] = [
             f"{'holds' if holds else 'not shown'}: {value:.3g} ({low:.3g} to {high:.3g})"
-            for holds, (value, low, high) in zip(one.holds.values, one.estimate.values, strict=True)
+            for holds, (value, low, high) in zip(condition.holds.values, condition.estimate.values, strict=True)
         ]
     return pd.DataFrame(table)

@@ -20,44 +20,48 @@ _COSTS = (
 
 
 class Strategies(Reproduction):
+    """The report of `reproduce strategies`."""
+
     title = "Repair against restricted learning"
 
     def answer(self) -> list[str]:
         settings = settings_of(self.result)
-        made = f"Preset: {settings['preset']}, {settings['seeds']} seeds. Data: {', '.join(settings['data folders'])}."
-        return [*super().answer(), made]
+        provenance = (
+            f"Preset: {settings['preset']}, {settings['seeds']} seeds. Data: {', '.join(settings['data folders'])}."
+        )
+        return [*super().answer(), provenance]
 
     def sections(self) -> list[Section]:
         result = self.result
         caption = (
             "Left: mean accuracy over all tasks, with standard errors. Right: the split, under the heads at onset."
         )
-        plot = Plot("strategies", _figure(result), f"{caption} {self.answer()[-1]}")
+        plot = Plot("strategies", _plot_strategies(result), f"{caption} {self.answer()[-1]}")
         tuning = result[["tried_strength", "tried_score"]].to_dataframe().reset_index().drop(columns="trial")
         tuning.columns = pd.Index(["strategy", "strength", "validation accuracy at the end"])
         return [
             Section("Verdicts", [self.verdicts()]),
-            Section("Accuracy", [plot, accuracy_table(result)]),
-            Section("Memory and time", [cost_table(result), _COSTS]),
+            Section("Accuracy", [plot, _build_accuracy_table(result)]),
+            Section("Memory and time", [_build_cost_table(result), _COSTS]),
             Section("Choice of strengths", [in_units(tuning, self.terms, tuning.columns[2:])]),
         ]
 
 
-def accuracy_table(result: xr.Dataset) -> pd.DataFrame:
-    """Means over seeds: accuracy at onset, at the end, after each repair, and the split."""
+def _build_accuracy_table(result: xr.Dataset) -> pd.DataFrame:
+    """Tabulate means over seeds: accuracy at onset, at the end, after each repair, and the decomposition."""
     mean = result[["onset", "end", "repaired", "split"]].mean("seed")
-    columns = {"strategy": _labels(result), "at onset": mean["onset"], "at the end": mean["end"]}
+    columns = {"strategy": _list_labels(result), "at onset": mean["onset"], "at the end": mean["end"]}
     columns |= {f"repair, {count}": mean["repaired"].sel(exemplars=count) for count in result["exemplars"].values}
     parts = {str(part): mean["split"].sel(part=part) for part in result["part"].values[1:]}
     return in_units(pd.DataFrame(columns | parts), ACCURACY, [*columns][1:], parts)
 
 
-def cost_table(result: xr.Dataset) -> pd.DataFrame:
-    """Means over seeds of what each strategy, and repair on top of it, costs."""
+def _build_cost_table(result: xr.Dataset) -> pd.DataFrame:
+    """Tabulate means over seeds of what each strategy, and repair on top of it, costs."""
     mean = result[["strategy_bytes", "repair_bytes", "train_seconds", "repair_seconds"]].mean("seed")
     return pd.DataFrame(
         {
-            "strategy": _labels(result),
+            "strategy": _list_labels(result),
             "strength": [f"{value:g}" for value in result["strength"].values],
             "its memory, MB": mean["strategy_bytes"] / 1e6,
             "repair's memory, MB": mean["repair_bytes"].sel(exemplars=0) / 1e6,
@@ -67,13 +71,13 @@ def cost_table(result: xr.Dataset) -> pd.DataFrame:
     )
 
 
-def _labels(result: xr.Dataset) -> list[str]:
+def _list_labels(result: xr.Dataset) -> list[str]:
     return [_NAMES[name] for name in result["strategy"].values]
 
 
-def _figure(result: xr.Dataset) -> Figure:
+def _plot_strategies(result: xr.Dataset) -> Figure:
     figure, (left, right) = panels(1, 2, (4.8, 3.7))
-    places = np.arange(result.sizes["strategy"])
+    positions = np.arange(result.sizes["strategy"])
     series = [
         ("at onset", result["onset"], GREY, "o"),
         ("at the end", result["end"], VERMILION, "^"),
@@ -82,11 +86,13 @@ def _figure(result: xr.Dataset) -> Figure:
     ]
     for offset, (label, values, colour, marker) in enumerate(series):
         table = pd.DataFrame(values.transpose("seed", "strategy").values)
-        left.errorbar(places + 0.16 * (offset - 1.5), table.mean(), table.sem(), fmt=marker, color=colour, label=label)
+        left.errorbar(
+            positions + 0.16 * (offset - 1.5), table.mean(), table.sem(), fmt=marker, color=colour, label=label
+        )
     left.set_ylabel("test accuracy")
     scale_scores(left)
     legend_above(left)
-    draw_split(right, result["split"].mean("seed"), places)
+    draw_split(right, result["split"].mean("seed"), positions)
     for axis in (left, right):
-        axis.set_xticks(places, _labels(result))
+        axis.set_xticks(positions, _list_labels(result))
     return figure

@@ -18,8 +18,10 @@ Groups = dict[str, dict[str, torch.Tensor]]
 
 def save_checkpoint(path: Path, groups: Mapping[str, Mapping[str, torch.Tensor]], notes: dict[str, Any]) -> None:
     """Write named groups of named tensors."""
-    named = {f"{group}/{name}": each for group, members in groups.items() for name, each in members.items()}
-    tensors = {name: each.detach().cpu().contiguous() for name, each in named.items()}
+    tensors = {}
+    for group, members in groups.items():
+        for name, tensor in members.items():
+            tensors[f"{group}/{name}"] = tensor.detach().cpu().contiguous()
     write_whole(path, save(tensors, {"format_version": str(FORMAT_VERSION), "notes": json.dumps(notes)}))
 
 

@@ -11,23 +11,26 @@ from filelock import FileLock, Timeout
 
 
 def workers_for(device: str) -> int | None:
-    """One worker for each GPU that `device` stands for. None leaves a CPU its one for each core."""
-    return None if device == "cpu" else torch.cuda.device_count() if device == "cuda" else 1
+    """Count one worker for each GPU that `device` stands for. None leaves a CPU its one for each core."""
+    if device == "cpu":
+        return None
+    return torch.cuda.device_count() if device == "cuda" else 1
 
 
 @contextmanager
 def claimed(device: str, folder: Path) -> Iterator[str]:
-    """For "cuda", a GPU that no other worker with this `folder` is using. Spare workers share."""
+    """Yield the device; for "cuda", a GPU that no other worker with this `folder` is using. Spare workers share."""
     if device != "cuda":
         yield device
         return
     folder.mkdir(parents=True, exist_ok=True)
-    for number in range(count := torch.cuda.device_count()):
+    n_gpus = torch.cuda.device_count()
+    for number in range(n_gpus):
         try:
-            held = FileLock(folder / f".gpu-{platform.node()}-{number}").acquire(timeout=0)
+            lock = FileLock(folder / f".gpu-{platform.node()}-{number}").acquire(timeout=0)
         except Timeout:
             continue
-        with held:
+        with lock:
             yield f"cuda:{number}"
         return
-    yield f"cuda:{os.getpid() % count}"
+    yield f"cuda:{os.getpid() % n_gpus}"

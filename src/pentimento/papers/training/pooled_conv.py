@@ -35,43 +35,63 @@ class _SparseBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        images, weight, winners, gradient = (
-            tensor.detach().permute(0, 2, 3, 1).contiguous().numpy() for tensor in (*ctx.saved_tensors, gradients[0])
-        )
-        to_images, to_weight = np.empty_like(images), np.zeros_like(weight)
-        _scatter(images, weight, winners, gradient, to_images, to_weight)
-        by_images, by_weight = (torch.from_numpy(array).permute(0, 3, 1, 2) for array in (to_images, to_weight))
-        return by_images, by_weight, gradients[0].sum((0, 2, 3))
+        (output_grad,) = gradients
+        images, weight, winners = (_to_channels_last(tensor) for tensor in ctx.saved_tensors)
+        images_grad = np.empty_like(images)
+        weight_grad = np.zeros_like(weight)
+        _scatter_gradients(images, weight, winners, _to_channels_last(output_grad), images_grad, weight_grad)
+        return _to_channels_first(images_grad), _to_channels_first(weight_grad), output_grad.sum((0, 2, 3))
+
+
+def _to_channels_last(tensor: Tensor) -> np.ndarray:
+    return tensor.detach().permute(0, 2, 3, 1).contiguous().numpy()
+
+
+def _to_channels_first(array: np.ndarray) -> Tensor:
+    return torch.from_numpy(array).permute(0, 3, 1, 2)
 
 
 @kernel(fastmath=True)
-def _scatter(
-    images: np.ndarray,  # (examples, height, width, inputs)
-    weight: np.ndarray,  # (outputs, 3, 3, inputs)
-    winners: np.ndarray,  # (examples, height', width', outputs): flat positions in the convolution's output
-    gradient: np.ndarray,  # like `winners`
-    to_images: np.ndarray,
-    to_weight: np.ndarray,
+def _scatter_gradients(
+    images: np.ndarray,  # (examples, height, width, in_channels)
+    weight: np.ndarray,  # (out_channels, 3, 3, in_channels)
+    winners: np.ndarray,  # (examples, height', width', out_channels): flat positions in the convolution's output
+    output_grad: np.ndarray,  # like `winners`
+    images_grad: np.ndarray,
+    weight_grad: np.ndarray,
 ) -> None:
-    _, _, width, inputs = images.shape
-    outputs, run = len(weight), np.uint64(3 * inputs)  # One row of a 3×3 patch is contiguous in memory.
-    kernel, to_kernel = weight.ravel(), to_weight.ravel()
-    places = np.empty(gradient[0].size, np.uint32)
+    """Fill `images_grad`, and add to `weight_grad`, from the outputs whose gradient is not zero.
+
+    Indices are unsigned, which spares a test for negative ones and lets the inner loops be vectorised.
+    """
+    _, _, width, in_channels = images.shape
+    out_channels = len(weight)
+    row_length = np.uint64(3 * in_channels)  # One row of a 3×3 patch is contiguous in memory.
+    flat_weight = weight.ravel()
+    flat_weight_grad = weight_grad.ravel()
+    nonzero_indices = np.empty(output_grad[0].size, np.uint32)
     for example in range(len(images)):
-        image, to_image = images[example].ravel(), to_images[example].ravel()
-        slopes, positions = gradient[example].ravel(), winners[example].ravel()
-        to_image[:] = 0
-        count = 0
-        for place in range(len(slopes)):  # No branch here: the zeros are unpredictable.
-            places[count] = place
-            count += slopes[place] != 0
-        for place in places[:count]:
-            slope, position = slopes[place], np.uint32(positions[place])
+        image = images[example].ravel()
+        image_grad = images_grad[example].ravel()
+        gradients = output_grad[example].ravel()
+        positions = winners[example].ravel()
+        image_grad[:] = 0
+
+        n_nonzero = 0
+        for index in range(len(gradients)):  # No branch here: the zeros are unpredictable.
+            nonzero_indices[n_nonzero] = index
+            n_nonzero += gradients[index] != 0
+
+        for index in nonzero_indices[:n_nonzero]:
+            gradient = gradients[index]
+            position = np.uint32(positions[index])
+            # The patch's top left pixel. The image is two pixels wider than the convolution's output.
             corner = position + 2 * (position // np.uint32(width - 2))
-            unit = place % np.uint32(outputs)
+            channel = index % np.uint32(out_channels)
             for row in range(3):
-                x, w = np.uint64((corner + row * width) * inputs), np.uint64((3 * unit + row) * 3 * inputs)
-                for k in range(run):
-                    to_image[x + k] += slope * kernel[w + k]
-                for k in range(run):
-                    to_kernel[w + k] += slope * image[x + k]
+                image_offset = np.uint64((corner + row * width) * in_channels)
+                weight_offset = np.uint64((3 * channel + row) * 3 * in_channels)
+                for k in range(row_length):
+                    image_grad[image_offset + k] += gradient * flat_weight[weight_offset + k]
+                for k in range(row_length):
+                    flat_weight_grad[weight_offset + k] += gradient * image[image_offset + k]

@@ -8,6 +8,19 @@ from pentimento.common import InputError
 from pentimento.continual.runs.run import MAX_UNITS
 
 DEFAULT_STRENGTH = {"none": 0.0, "ewc": 100.0, "si": 0.1, "lwf": 1.0, "replay": 1.0}
+_MINIMUMS = {
+    "width": 1,
+    "epochs": 1,
+    "pretrain_epochs": 0,
+    "batch_size": 1,
+    "seed": 0,
+    "tasks": 2,
+    "classes_per_task": 2,
+    "images_per_class": 2,
+    "task_batch_size": 1,
+    "strength": 0,
+    "memory": 1,
+}
 _CHOICES = {
     "strategy": tuple(DEFAULT_STRENGTH),
     "scenario": ("task", "class"),
@@ -18,7 +31,7 @@ _CHOICES = {
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingSettings:
-    """One run. The defaults are the protocol of Anthes et al. (2023), after Zenke et al. (2017)."""
+    """The settings of one run. The defaults are the protocol of Anthes et al. (2023), after Zenke et al. (2017)."""
 
     width: int = 512
     epochs: int = 60
@@ -40,9 +53,7 @@ class TrainingSettings:
     precision: str = "float32"  # Of the body's products in training. Weights, heads and recording stay in float32.
 
     def __post_init__(self) -> None:
-        least = {"width": 1, "epochs": 1, "pretrain_epochs": 0, "batch_size": 1, "seed": 0, "tasks": 2}
-        least |= {"classes_per_task": 2, "images_per_class": 2, "task_batch_size": 1, "strength": 0, "memory": 1}
-        for name, bound in least.items():
+        for name, bound in _MINIMUMS.items():
             value = getattr(self, name)
             if value is not None and not bound <= value < math.inf:
                 raise InputError(f"{name} is {value}; it must be at least {bound}.")
@@ -62,7 +73,7 @@ class TrainingSettings:
         return self.scenario == "class"
 
     def described(self) -> dict[str, Any]:
-        """The settings that bear on the run. Stored runs and sweep cells are found by these."""
+        """Return the settings that bear on the run. Stored runs and sweep cells are found by these."""
         unused = [] if self.one_head else ["scenario", "loss_over"]
         if self.precision == "float32":
             unused.append("precision")

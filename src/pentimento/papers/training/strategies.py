@@ -17,14 +17,16 @@ class Strategy:
     """Plain training, and the hooks that the others fill in."""
 
     def __init__(self, body: nn.Module, heads: Heads, strength: float = 0.0) -> None:
-        self.body, self.heads, self.strength = body, heads, strength
+        self.body = body
+        self.heads = heads
+        self.strength = strength
         self.state: dict[str, Tensor] = {}
 
     def begin(self, task: int, images: Tensor) -> None:
-        """Called before the first step of a task."""
+        """Prepare for the first step of a task."""
 
     def loss(self, task: int, features: Tensor, rows: Tensor) -> Tensor | float:
-        """What to add to the task's loss on the training examples `rows`, whose features are given."""
+        """Return what to add to the task's loss on the training examples `rows`, whose features are given."""
         return 0.0
 
     def step(self, optimizer: torch.optim.Optimizer) -> None:
@@ -32,10 +34,10 @@ class Strategy:
         optimizer.step()
 
     def end(self, task: int, images: Tensor, labels: Tensor) -> None:
-        """Called after the last step of a task."""
+        """Remember what is needed of a task, after its last step."""
 
 
-class _Anchored(Strategy):
+class _QuadraticPenalty(Strategy):
     """The penalty strength/2 · Σ importance (θ − anchor)², with importances summed over earlier tasks."""
 
     def step(self, optimizer: torch.optim.Optimizer) -> None:
@@ -48,12 +50,12 @@ class _Anchored(Strategy):
     def _parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         return self.body.named_parameters()
 
-    def _anchor(self, name: str, value: Tensor, importance: Tensor) -> None:
+    def _add_anchor(self, name: str, value: Tensor, importance: Tensor) -> None:
         self.state[f"importance/{name}"] = self.state.get(f"importance/{name}", 0) + importance
         self.state[f"anchor/{name}"] = value.detach().clone()
 
 
-class EWC(_Anchored):
+class EWC(_QuadraticPenalty):
     """Elastic weight consolidation (Kirkpatrick et al. 2017), with one anchor at the latest task.
 
     Importance is the diagonal Fisher information: the mean of (∂ log p(y|x)/∂θ)² over single examples,
@@ -73,10 +75,10 @@ class EWC(_Anchored):
                 for total, gradient in zip(fisher, torch.autograd.grad(log_p[drawn], values), strict=True):
                     total.addcmul_(gradient, gradient, value=1 / len(rows))
         for name, value, total in zip(names, values, fisher, strict=True):
-            self._anchor(name, value, total)
+            self._add_anchor(name, value, total)
 
 
-class SynapticIntelligence(_Anchored):
+class SynapticIntelligence(_QuadraticPenalty):
     """Synaptic intelligence (Zenke et al. 2017). `strength` is their c, in c · Σ Ω (θ − anchor)².
 
     Ω = ω / (Δ² + ξ), where ω = −Σ gradient · update over the task's steps, for the task's loss alone, and Δ
@@ -91,7 +93,12 @@ class SynapticIntelligence(_Anchored):
             self.state[f"path/{name}"] = torch.zeros_like(value)
 
     def step(self, optimizer: torch.optim.Optimizer) -> None:
-        before = [(name, x, x.detach().clone(), x.grad.clone()) for name, x in self._parameters() if x.grad is not None]
+        # The gradient is copied before the penalty's is added to it.
+        before = [
+            (name, value, value.detach().clone(), value.grad.clone())
+            for name, value in self._parameters()
+            if value.grad is not None
+        ]
         super().step(optimizer)
         for name, value, old, gradient in before:
             self.state[f"path/{name}"].addcmul_(gradient, old.sub_(value.detach()))
@@ -100,7 +107,7 @@ class SynapticIntelligence(_Anchored):
         for name, value in self._parameters():
             change = value.detach() - self.state.pop(f"start/{name}")
             omega = self.state.pop(f"path/{name}").clamp(min=0) / (change**2 + self.damping)
-            self._anchor(name, value, 2 * omega)
+            self._add_anchor(name, value, 2 * omega)  # The shared penalty has a factor ½, and theirs has none.
 
 
 class LwF(Strategy):
@@ -117,19 +124,27 @@ class LwF(Strategy):
         if task:
             with eval_mode(self.body), torch.no_grad():
                 features = torch.cat([self.body(batch) for batch in images.split(128)])
-                self.state = {str(old): self._soft(old, features) for old in self._held(task)}
+                self.state = {
+                    str(old): self._compute_soft_log_probs(old, features) for old in self._list_distilled_tasks(task)
+                }
 
     def loss(self, task: int, features: Tensor, rows: Tensor) -> Tensor | float:
         divergences = [
-            F.kl_div(self._soft(old, features), self.state[str(old)][rows], reduction="batchmean", log_target=True)
-            for old in self._held(task)
+            F.kl_div(
+                self._compute_soft_log_probs(old, features),
+                self.state[str(old)][rows],
+                reduction="batchmean",
+                log_target=True,
+            )
+            for old in self._list_distilled_tasks(task)
         ]
         return self.strength * self.temperature**2 * sum(divergences) / max(len(divergences), 1)
 
-    def _held(self, task: int) -> range:
+    def _list_distilled_tasks(self, task: int) -> range:
+        """List the tasks whose heads are distilled. A growing head's latest form covers all its old classes."""
         return range(task)[-1:] if self.heads.joined else range(task)
 
-    def _soft(self, task: int, features: Tensor) -> Tensor:
+    def _compute_soft_log_probs(self, task: int, features: Tensor) -> Tensor:
         return (self.heads.logits(task, features) / self.temperature).log_softmax(1)
 
 
@@ -149,21 +164,21 @@ class Replay(Strategy):
     def loss(self, task: int, features: Tensor, rows: Tensor) -> Tensor | float:
         if not self.state:
             return 0.0
-        drawn = torch.randperm(len(self.state["labels"]))[: self.batch_size]
-        recalled = self.body(self.state["images"][drawn])
-        labels, owners = self.state["labels"][drawn], self.state["tasks"][drawn]
-        losses = [
-            F.cross_entropy(
-                self.heads.logits(task if self.heads.joined else old, recalled[owners == old]),
-                labels[owners == old] + self.heads.first_column(old),
-                reduction="sum",
-            )
-            for old in owners.unique().tolist()
-        ]
-        return self.strength * sum(losses) / len(drawn)
+        replayed_rows = torch.randperm(len(self.state["labels"]))[: self.batch_size]
+        replayed_features = self.body(self.state["images"][replayed_rows])
+        labels = self.state["labels"][replayed_rows]
+        tasks = self.state["tasks"][replayed_rows]
+        losses = []
+        for old_task in tasks.unique().tolist():
+            in_task = tasks == old_task
+            logits = self.heads.logits(task if self.heads.joined else old_task, replayed_features[in_task])
+            targets = labels[in_task] + self.heads.count_earlier_classes(old_task)
+            losses.append(F.cross_entropy(logits, targets, reduction="sum"))
+        return self.strength * sum(losses) / len(replayed_rows)
 
     def end(self, task: int, images: Tensor, labels: Tensor) -> None:
         order = torch.randperm(len(labels)).to(labels.device)
-        kept = torch.cat([order[labels[order] == label][: self.memory] for label in labels.unique()])
-        new = {"images": images[kept], "labels": labels[kept], "tasks": torch.full_like(kept, task)}
-        self.state = {key: torch.cat([self.state[key], new[key]]) for key in new} if self.state else new
+        kept_rows = torch.cat([order[labels[order] == label][: self.memory] for label in labels.unique()])
+        added = {"images": images[kept_rows], "labels": labels[kept_rows], "tasks": torch.full_like(kept_rows, task)}
+        for key, values in added.items():
+            self.state[key] = torch.cat([self.state[key], values]) if key in self.state else values

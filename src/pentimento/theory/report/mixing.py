@@ -13,40 +13,50 @@ from pentimento.common.results import settings_of
 
 
 class Mixing(Report):
+    """The report of `mix`."""
+
     title = "Forgetting on mixed data"
     headline = ("forgetting", "reuse", "old_error", "new_error")
 
     def answer(self) -> list[str]:
-        mean, seeds = self.result.forgetting.mean("seed").to_series(), self.result.sizes["seed"]
-        over = "one seed" if seeds == 1 else f"{seeds} seeds"
-        if len(mean) == 1:
-            return [f"At α = {mean.index[0]:g} the first task's error changed by {mean.iloc[0]:+.3g}, over {over}."]
+        forgetting = self.result.forgetting.mean("seed").to_series()  # By α.
+        n_seeds = self.result.sizes["seed"]
+        seeds = "one seed" if n_seeds == 1 else f"{n_seeds} seeds"
+        if len(forgetting) == 1:
+            alpha = forgetting.index[0]
+            return [f"At α = {alpha:g} the first task's error changed by {forgetting.iloc[0]:+.3g}, over {seeds}."]
         return [
-            f"Over {over}, forgetting was greatest at α = {mean.idxmax():g} ({mean.max():.3g}) "
-            f"and least at α = {mean.idxmin():g} ({mean.min():.3g})."
+            f"Over {seeds}, forgetting was greatest at α = {forgetting.idxmax():g} ({forgetting.max():.3g}) "
+            f"and least at α = {forgetting.idxmin():g} ({forgetting.min():.3g})."
         ]
 
     def shown(self) -> list[pd.DataFrame]:
-        return [summary(self.result)]
+        return [build_summary_table(self.result)]
 
     def sections(self) -> list[Section]:
-        result, (errors, (curves, forgetting)) = self.result, panels(1, 2)
-        draw_errors(curves, result.first_error.mean("seed"), result.old_error.mean("seed"))
-        draw_mean(forgetting, result.forgetting, "forgetting")
-        curves.legend(fontsize="small", frameon=False, ncols=2)
-        units, (importance, reuse) = panels(1, 2)
-        draw_importance(importance, result.first_importance[0], result.second_importance[0])
-        draw_mean(reuse, result.reuse, "I¹·I²")
+        result = self.result
+        errors_figure, (curves_axis, forgetting_axis) = panels(1, 2)
+        draw_errors(curves_axis, result.first_error.mean("seed"), result.old_error.mean("seed"))
+        draw_mean(forgetting_axis, result.forgetting, "forgetting")
+        curves_axis.legend(fontsize="small", frameon=False, ncols=2)
+
+        units_figure, (importance_axis, reuse_axis) = panels(1, 2)
+        draw_importance(importance_axis, result.first_importance[0], result.second_importance[0])
+        draw_mean(reuse_axis, result.reuse, "I¹·I²")
         return [
-            Section("Forgetting", [_PROTOCOL, Plot("forgetting", errors, _ERRORS), summary(result)]),
-            Section("Which units are used", [Plot("importance", units, _UNITS)]),
+            Section(
+                "Forgetting",
+                [_PROTOCOL, Plot("forgetting", errors_figure, _ERRORS_CAPTION), build_summary_table(result)],
+            ),
+            Section("Which units are used", [Plot("importance", units_figure, _UNITS_CAPTION)]),
         ]
 
     def next_steps(self) -> list[Block]:
         return ["The shape depends on --pairing and --whiten, so try both. More --seeds narrow the intervals."]
 
     def tables(self) -> dict[str, pd.DataFrame]:
-        start, end = (self.result.isel(epoch=at, drop=True) for at in (0, -1))
+        start = self.result.isel(epoch=0, drop=True)
+        end = self.result.isel(epoch=-1, drop=True)
         runs = end[["stopped", "forgetting", "reuse"]].assign(switch_error=start.old_error)
         return {"records": runs.assign(end[["old_error", "new_error"]]).to_dataframe(["seed", "alpha"]).reset_index()}
 
@@ -59,24 +69,24 @@ _PROTOCOL = (
     "data set plus 1 − α times the second. Forgetting is the rise in the first task's test error, half the "
     "mean square, under its own head."
 )
-_ERRORS = (
+_ERRORS_CAPTION = (
     "Left: the first task's test error, averaged over seeds. At the dotted line training goes back to the "
     "best epoch so far and switches task. Right: mean forgetting, with a 95% interval over seeds."
 )
-_UNITS = (
+_UNITS_CAPTION = (
     "A unit's importance is the rise in test error when it is masked. Left, for the first seed: bars are "
     "I¹, the first task's at the switch, and lines are I², the second task's at the end, coloured by α as "
     "above. Right: their dot product, which is high where the same units serve both tasks."
 )
 
 
-def summary(result: xr.Dataset) -> pd.DataFrame:
-    """Means over seeds, one row for each α."""
+def build_summary_table(result: xr.Dataset) -> pd.DataFrame:
+    """Tabulate the means over seeds, one row for each α."""
     columns = {
         "error at switch": result.old_error[..., 0].mean("seed"),
         "error at end": result.old_error[..., -1].mean("seed"),
         "forgetting": result.forgetting.mean("seed"),
-        "± 95%": _half_width(result.forgetting),
+        "± 95%": _compute_half_width(result.forgetting),
         "new task's error": result.new_error[..., -1].mean("seed"),
         "I¹·I²": result.reuse.mean("seed"),
     }
@@ -87,33 +97,33 @@ def summary(result: xr.Dataset) -> pd.DataFrame:
 
 
 def draw_errors(axis: Axes, first: xr.DataArray, old: xr.DataArray) -> None:
-    """The first task's error: `first` (epoch) before the switch, and `old` (alpha, epoch) after it."""
+    """Draw the first task's error: `first` (epoch) before the switch, and `old` (alpha, epoch) after it."""
     switch = int(first.epoch[-1])
     axis.plot(first.epoch, first, color=GREY)
     axis.axvline(switch, color=GREY, linestyle=":", linewidth=1)
     for curve in old.transpose("alpha", "epoch"):
-        axis.plot(switch + curve.epoch, curve, color=_colour(curve), label=f"α = {float(curve.alpha):g}")
+        axis.plot(switch + curve.epoch, curve, color=_get_alpha_colour(curve), label=f"α = {float(curve.alpha):g}")
     axis.set(xlabel="epoch", ylabel="first task's test error", yscale="log")
 
 
 def draw_importance(axis: Axes, first: xr.DataArray, second: xr.DataArray) -> None:
-    """One seed's importances: `first` (unit) as bars, and `second` (alpha, unit) as lines."""
+    """Draw one seed's importances: `first` (unit) as bars, and `second` (alpha, unit) as lines."""
     axis.bar(first.unit, first, color="#cccccc")
     for line in second.transpose("alpha", "unit"):
-        axis.plot(line.unit, line, ".-", color=_colour(line))
+        axis.plot(line.unit, line, ".-", color=_get_alpha_colour(line))
     axis.set(xlabel="unit", ylabel="importance")
     axis.locator_params(axis="x", integer=True)
 
 
 def draw_mean(axis: Axes, values: xr.DataArray, label: str) -> None:
-    """The mean of `values` (seed, alpha) against α, with its 95% interval."""
-    axis.errorbar(values.alpha, values.mean("seed"), _half_width(values), fmt="o-", color=BLUE, capsize=2)
+    """Draw the mean of `values` (seed, alpha) against α, with its 95% interval."""
+    axis.errorbar(values.alpha, values.mean("seed"), _compute_half_width(values), fmt="o-", color=BLUE, capsize=2)
     axis.set(xlabel="α (1 is the same task)", ylabel=label)
 
 
-def _half_width(values: xr.DataArray) -> np.ndarray:
+def _compute_half_width(values: xr.DataArray) -> np.ndarray:
     return half_width(values.transpose("seed", ...).values)
 
 
-def _colour(line: xr.DataArray) -> tuple[float, ...]:
+def _get_alpha_colour(line: xr.DataArray) -> tuple[float, ...]:
     return colormaps["viridis"](0.95 * float(line.alpha))

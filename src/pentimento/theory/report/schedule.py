@@ -10,132 +10,169 @@ from matplotlib.figure import Figure
 from pentimento.common.report import Block, Folded, Plot, Report, Section, share, typed
 from pentimento.common.report.style import BLUE, GREY, ORANGE, VERMILION, panels, percent_format
 from pentimento.common.results import settings_of
-from pentimento.theory.report.simulation import FLOOR, similarity_colours
+from pentimento.theory.report.simulation import ERROR_FLOOR, add_similarity_colourbar
 
-_HUMP = 1.5  # How many times the worse end's error an inner similarity's must be.
-_SHARES = {"replayed": "replayed", "replayed_learning": "of the learning"}
-_ERRORS = (
+_HUMP_RATIO = 1.5  # An inner similarity makes a hump if it has this many times the worse end's error.
+_MIN_REPLAY_SHARE = 1e-3  # A schedule with less is said not to replay.
+_LATE_REPLAY_TIME = 0.55  # Replay is late if its mean time, from 0 to 1, is clearly past the middle.
+_LOWERED_LR_RATIO = 0.9  # The rate counts as lowered if it ends below this share of its peak.
+_SHARE_COLUMNS = {"replayed": "replayed", "replayed_learning": "of the learning"}
+_ERRORS_CAPTION = (
     "The mean of the tasks' final errors. Lines are the ODE, and crosses are SGD from the same start. The best period "
     "keeps the experiment's rate. The best constant plan may choose another, but changes neither it nor its mix."
 )
 
 
 class Schedule(Report):
+    """The report of `optimise`."""
+
     title = "The best way to learn"
     headline = ("final_error", "replayed", "replayed_learning")
 
     def answer(self) -> list[str]:
-        """By how much the schedule wins, whether a hump is left, and what shape it has."""
-        result = self.result
-        errors, settings = typical(result).sortby("similarity"), settings_of(result)
-        gains = errors / errors.sel(plan="optimised", drop=True)
-        period, constant = (_times(gains.sel(plan=f"best {plan}", engine="ode")) for plan in ("period", "constant"))
-        said = [
-            f"With replay as at most {share(settings['budget'])} of the {settings.get('budget_of', 'examples')}, at "
-            f"rates up to {settings['max_lr']:g}, the schedule ends with {period} times less error than the best fixed "
-            f"period, and {constant} times less than the best constant rate and mix."
-        ]
-        if "replayed_learning" in result:
-            most = (share(float(result[name].sel(plan="optimised").max())) for name in _SHARES)
-            said.append(
-                "Replay is up to {} of its examples, and {} of its learning, which counts each by its rate.".format(
-                    *most
-                )
-            )
-        if gains.sel(plan="best period", engine="sgd").notnull().all():
-            factor = _times(gains.sel(plan="best period", engine="sgd"))
-            said.append(f"Run in SGD, it gains a factor of {factor} on the period.")
-        elif result.final_error.sel(engine="sgd").notnull().any():
-            said.append("Run in SGD, some plans diverged. A larger dim or a lower max_lr may keep them stable.")
-        if result.sizes["similarity"] > 2:
-            values = errors.sel(plan="optimised", engine="ode")
-            inner, ratio = values[1:-1].idxmax().item(), float(values[1:-1].max() / values[[0, -1]].max())
-            hump = f"A hump is left: similarity {inner:g} ends with {_times(ratio)} times the error of the worse end."
-            said.append(hump if ratio > _HUMP else "No middling similarity ends clearly worse than both ends.")
-        replaying = result.replayed.sel(plan="optimised") > 1e-3
-        late, slowing = replaying & (_replay_time(result) > 0.55), result.lr[..., -1] < 0.9 * result.lr.max("piece")
-        said.append(
-            f"Schedules: {replaying.size}. Replaying: {int(replaying.sum())}. Doing so mostly late: {int(late.sum())}. "
-            f"Lowering the rate at the end: {int(slowing.sum())}."
-        )
-        return said
+        """Say by how much the schedule wins, whether a hump is left, and what shape it has."""
+        errors = compute_typical_errors(self.result).sortby("similarity")
+        sentences = _describe_gains(self.result, errors)
+        if self.result.sizes["similarity"] > 2:
+            sentences.append(_describe_hump(errors.sel(plan="optimised", engine="ode")))
+        sentences.append(_describe_shapes(self.result))
+        return sentences
 
     def shown(self) -> list[pd.DataFrame]:
-        return [summary(self.result)]
+        return [build_summary_table(self.result)]
 
     def sections(self) -> list[Section]:
-        result, table = self.result, pieces(self.result)
-        plot = Plot("schedules", _schedules(result), f"The optimised schedules of seed {int(result.seed[0])}.")
-        table = table.assign(**{name: table[name].map(share) for name in table if name.startswith("share")})
+        result = self.result
+        schedules_caption = f"The optimised schedules of seed {int(result.seed[0])}."
+        schedules_plot = Plot("schedules", _plot_schedules(result), schedules_caption)
+        errors_plot = Plot("errors", _plot_errors(result), _ERRORS_CAPTION)
+        pieces = build_pieces_table(result)
+        pieces = pieces.assign(**{name: pieces[name].map(share) for name in pieces if name.startswith("share")})
         return [
-            Section("What a schedule wins", [Plot("errors", _errors(result), _ERRORS), summary(result)]),
-            Section("The schedules", [plot, Folded("Every piece", table)]),
+            Section("What a schedule wins", [errors_plot, build_summary_table(result)]),
+            Section("The schedules", [schedules_plot, Folded("Every piece", pieces)]),
         ]
 
     def next_steps(self) -> list[Block]:
         return ["To try a schedule in another set-up, give the one that --json prints to Experiment(schedule=…)."]
 
     def tables(self) -> dict[str, pd.DataFrame]:
-        return {"records": pieces(self.result)}
+        return {"records": build_pieces_table(self.result)}
 
     def record(self) -> dict[str, object]:
-        """A record for each similarity and seed. Its `schedule` can be given to an experiment as it is."""
+        """Make a record for each similarity and seed. Its `schedule` can be given to an experiment as it is."""
         result = self.result
         records = []
         for similarity, seed in product(result.similarity.values.tolist(), result.seed.values.tolist()):
             run = result.sel(similarity=similarity, seed=seed)
-            schedule = zip(run.start.values, run.lr.values, run.mix.values, strict=True)
-            pieces = [{"start": start, "lr": lr, "mix": mix} for start, lr, mix in schedule]
-            errors = run.final_error.mean("task", skipna=False).to_pandas().to_dict()
-            record = {"similarity": similarity, "seed": seed, "schedule": pieces, "final_error": errors}
-            record |= {name: run[name].to_series().to_dict() for name in _SHARES if name in run}
-            records.append(record | {"period": int(run.period) or None})
+            pieces = zip(run.start.values, run.lr.values, run.mix.values, strict=True)
+            record = {
+                "similarity": similarity,
+                "seed": seed,
+                "schedule": [{"start": start, "lr": lr, "mix": mix} for start, lr, mix in pieces],
+                "final_error": run.final_error.mean("task", skipna=False).to_pandas().to_dict(),
+            }
+            record |= {name: run[name].to_series().to_dict() for name in _SHARE_COLUMNS if name in run}
+            record["period"] = int(run.period) or None
+            records.append(record)
         return {"runs": records}
 
 
-def typical(result: xr.Dataset) -> xr.DataArray:
-    """(similarity, plan, engine): the mean error over tasks, as a geometric mean over seeds."""
-    errors = result.final_error.mean("task", skipna=False).clip(FLOOR)
+def compute_typical_errors(result: xr.Dataset) -> xr.DataArray:
+    """Compute the mean error over tasks (similarity, plan, engine), as a geometric mean over seeds."""
+    errors = result.final_error.mean("task", skipna=False).clip(ERROR_FLOOR)
     return 10 ** xr.apply_ufunc(np.log10, errors).mean("seed", skipna=False)
 
 
-def summary(result: xr.Dataset) -> pd.DataFrame:
-    """A row for each similarity, with every plan's error by the ODE, and the optimised one's by SGD."""
-    errors = typical(result)
+def build_summary_table(result: xr.Dataset) -> pd.DataFrame:
+    """Make a row for each similarity, with every plan's error by the ODE, and the optimised one's by SGD."""
+    errors = compute_typical_errors(result)
     table = errors.sel(engine="ode").to_pandas().assign(**{"in SGD": errors.sel(plan="optimised", engine="sgd")})
     table = table.map(lambda error: "–" if np.isnan(error) else f"{error:.1e}").rename(index=typed)
-    means = result[[name for name in _SHARES if name in result]].sel(plan="optimised").mean("seed")
-    return table.assign(
-        **{_SHARES[str(name)]: [*map(share, each.values)] for name, each in means.items()}
-    ).reset_index()
+    for name, column in _SHARE_COLUMNS.items():
+        if name in result:
+            table[column] = [share(value) for value in result[name].sel(plan="optimised").mean("seed").values]
+    return table.reset_index()
 
 
-def pieces(result: xr.Dataset) -> pd.DataFrame:
-    """A row for each piece of each schedule."""
+def build_pieces_table(result: xr.Dataset) -> pd.DataFrame:
+    """Make a row for each piece of each schedule."""
     shares = {f"share of task {task}": result.mix.sel(task=task, drop=True) for task in result.task.values}
     table = xr.Dataset({"lr": result.lr} | shares).to_dataframe(["similarity", "seed", "piece"]).reset_index()
     return table[["similarity", "seed", "start", "end", "lr", *shares]]
 
 
-def _replayed(result: xr.Dataset) -> xr.DataArray:
+def _describe_gains(result: xr.Dataset, errors: xr.DataArray) -> list[str]:
+    settings = settings_of(result)
+    gains = errors / errors.sel(plan="optimised", drop=True)
+    over_period = _format_ratios(gains.sel(plan="best period", engine="ode"))
+    over_constant = _format_ratios(gains.sel(plan="best constant", engine="ode"))
+    sentences = [
+        f"With replay as at most {share(settings['budget'])} of the {settings.get('budget_of', 'examples')}, at "
+        f"rates up to {settings['max_lr']:g}, the schedule ends with {over_period} times less error than the best "
+        f"fixed period, and {over_constant} times less than the best constant rate and mix."
+    ]
+    if "replayed_learning" in result:  # A stored result may lack it.
+        optimised = result.sel(plan="optimised")
+        of_examples = share(float(optimised.replayed.max()))
+        of_learning = share(float(optimised.replayed_learning.max()))
+        sentences.append(
+            f"Replay is up to {of_examples} of its examples, and {of_learning} of its learning, "
+            "which counts each by its rate."
+        )
+    sgd_gains = gains.sel(plan="best period", engine="sgd")
+    if sgd_gains.notnull().all():
+        sentences.append(f"Run in SGD, it gains a factor of {_format_ratios(sgd_gains)} on the period.")
+    elif result.final_error.sel(engine="sgd").notnull().any():
+        sentences.append("Run in SGD, some plans diverged. A larger dim or a lower max_lr may keep them stable.")
+    return sentences
+
+
+def _describe_hump(errors: xr.DataArray) -> str:
+    """Say whether a middling similarity is worst, given errors in order of similarity."""
+    inner = errors[1:-1]
+    ratio = float(inner.max() / errors[[0, -1]].max())
+    if ratio > _HUMP_RATIO:
+        worst = inner.idxmax().item()
+        return (
+            f"A hump is left: similarity {worst:g} ends with {_format_ratios(ratio)} times the error of the worse end."
+        )
+    return "No middling similarity ends clearly worse than both ends."
+
+
+def _describe_shapes(result: xr.Dataset) -> str:
+    replays = result.replayed.sel(plan="optimised") > _MIN_REPLAY_SHARE
+    replays_late = replays & (_compute_mean_replay_time(result) > _LATE_REPLAY_TIME)
+    lowers_lr = result.lr[..., -1] < _LOWERED_LR_RATIO * result.lr.max("piece")
+    return (
+        f"Schedules: {replays.size}. Replaying: {int(replays.sum())}. Doing so mostly late: {int(replays_late.sum())}. "
+        f"Lowering the rate at the end: {int(lowers_lr.sum())}."
+    )
+
+
+def _compute_replay_shares(result: xr.Dataset) -> xr.DataArray:
     return result.mix.where(result.task != result.current).sum("task")
 
 
-def _replay_time(result: xr.Dataset) -> xr.DataArray:
-    """When the mean replayed example comes, from 0 at the first switch to 1 at the end."""
-    middle = ((result.start + result.end) / 2 - result.start.min()) / (result.end.max() - result.start.min())
-    amounts = _replayed(result) * (result.end - result.start)
-    return (amounts * middle).sum("piece") / amounts.sum("piece").clip(1e-300)
+def _compute_mean_replay_time(result: xr.Dataset) -> xr.DataArray:
+    """Compute when the mean replayed example comes, from 0 at the first switch to 1 at the end."""
+    midpoints = ((result.start + result.end) / 2 - result.start.min()) / (result.end.max() - result.start.min())
+    amounts = _compute_replay_shares(result) * (result.end - result.start)
+    return (amounts * midpoints).sum("piece") / amounts.sum("piece").clip(1e-300)
 
 
-def _times(ratios: xr.DataArray | float) -> str:
-    ends = (f"{end:.2g}" if end < 10 else f"{float(f'{end:.2g}'):,.0f}" for end in np.quantile(ratios, [0, 1]))
+def _format_ratios(ratios: xr.DataArray | float) -> str:
+    """Write the range of some ratios to two digits, or one number if its ends read the same."""
+    ends = []
+    for ratio in np.quantile(ratios, [0, 1]):
+        two_digits = f"{ratio:.2g}"
+        ends.append(two_digits if ratio < 10 else f"{float(two_digits):,.0f}")
     return " to ".join(dict.fromkeys(ends))
 
 
-def _errors(result: xr.Dataset) -> Figure:
+def _plot_errors(result: xr.Dataset) -> Figure:
     figure, (axis,) = panels(size=(6.0, 3.6))
-    errors = typical(result).sortby("similarity")
+    errors = compute_typical_errors(result).sortby("similarity")
     for plan, colour in zip(errors.plan.values, (GREY, BLUE, ORANGE, VERMILION), strict=True):
         axis.semilogy(errors.similarity, errors.sel(plan=plan, engine="ode"), ".-", color=colour, label=plan)
         axis.semilogy(errors.similarity, errors.sel(plan=plan, engine="sgd"), "x", color=colour)
@@ -144,11 +181,12 @@ def _errors(result: xr.Dataset) -> Figure:
     return figure
 
 
-def _schedules(result: xr.Dataset) -> Figure:
+def _plot_schedules(result: xr.Dataset) -> Figure:
     figure, axes = panels(1, 2, (4.2, 3.2))
-    colour, edges = similarity_colours(figure, axes, result.similarity.values), np.r_[result.start, result.end[-1]]
-    drawn = {"share replayed": _replayed(result), "learning rate": result.lr}
-    for axis, (title, values) in zip(axes, drawn.items(), strict=True):
+    colour = add_similarity_colourbar(figure, axes, result.similarity.values)
+    edges = np.r_[result.start, result.end[-1]]
+    quantities = {"share replayed": _compute_replay_shares(result), "learning rate": result.lr}
+    for axis, (title, values) in zip(axes, quantities.items(), strict=True):
         for similarity in result.similarity.values:
             axis.stairs(values.sel(similarity=similarity)[0], edges, baseline=None, color=colour(similarity))
         axis.set(xlabel="time τ", ylabel=title, ylim=(-0.03 * float(values.max()), None))

@@ -1,5 +1,6 @@
 """The report of a teacher-student simulation: the hump, the curves, and what the units did."""
 
+import math
 from collections.abc import Iterator
 from itertools import islice, product
 from typing import Any
@@ -17,36 +18,52 @@ from matplotlib.typing import ColorType
 from pentimento.common.report import Block, Plot, Report, Section, typed
 from pentimento.common.report.style import BLUE, GREY, ORANGE, VERMILION, Colours, panels
 from pentimento.common.results import settings_of
-from pentimento.theory.report.simulation_tables import curves, order_answer, orders, runs, summary, swept
+from pentimento.theory.report.simulation_tables import (
+    build_curves_table,
+    build_orders_table,
+    build_run_records,
+    build_summary_table,
+    describe_orders,
+    list_swept_axes,
+)
 
-FLOOR = 1e-12  # Log axes stop here: smaller errors are at the limit of what the overlaps resolve.
-_MOST_SETTINGS = 8
+ERROR_FLOOR = 1e-12  # Log axes stop here: smaller errors are at the limit of what the overlaps resolve.
+_MAX_PLOTTED_SETTINGS = 8  # Each combination of settings gets a section of figures.
+_MAX_PRINTED_ORDERS = 24  # All those of four tasks. Of more, the five best and the five worst are printed.
 
 
 class Simulation(Report):
+    """The report of `simulate`."""
+
     title = "Teacher-student simulation"
     headline = ("error", "forgetting", "misalignment", "true_loss", "transfer")
     files = (("result.csv", "curves"),)
 
     def answer(self) -> list[str]:
-        return order_answer(self.result) + _answer(self.result)
+        return [*describe_orders(self.result), *_describe_outcome(self.result), _describe_runs(self.result)]
 
     def shown(self) -> list[pd.DataFrame]:
-        if not order_answer(self.result):
-            return [summary(self.result)]
-        table = orders(self.result)
-        return [table if len(table) <= 24 else table.iloc[[*range(5), *range(-5, 0)]]]
+        if not describe_orders(self.result):
+            return [build_summary_table(self.result)]
+        table = build_orders_table(self.result)
+        if len(table) > _MAX_PRINTED_ORDERS:
+            table = pd.concat([table.head(5), table.tail(5)])
+        return [table]
 
     def sections(self) -> list[Section]:
-        result, several = self.result, self.result.sizes["task"] > 1
-        sections = [Section("What was learned", [summary(result)])]
-        if several:
-            hump = [hump_plot(result)] if result.sizes["similarity"] > 1 else []
-            sections = [Section("What was forgotten", [*hump, _EXPLANATION, summary(result)])]
-        for index, (name, part) in enumerate(_settings(result)):
-            suffix = f"-{index + 1}" if name else ""
-            plots = [_errors_plot(part, suffix), _overlaps_plot(part, suffix)]
-            plots += [_units_plot(part, suffix)] if several else []
+        result = self.result
+        has_switch = result.sizes["task"] > 1
+        if has_switch:
+            hump_plots = [plot_hump(result)] if result.sizes["similarity"] > 1 else []
+            sections = [Section("What was forgotten", [*hump_plots, _EXPLANATION, build_summary_table(result)])]
+        else:
+            sections = [Section("What was learned", [build_summary_table(result)])]
+
+        for number, (name, part) in enumerate(_iterate_settings(result), start=1):
+            suffix = f"-{number}" if name else ""
+            plots = [_plot_errors(part, suffix), _plot_overlaps(part, suffix)]
+            if has_switch:
+                plots.append(_plot_units(part, suffix))
             sections.append(Section(f"Training with {name}" if name else "Training", plots))
         return sections
 
@@ -56,20 +73,24 @@ class Simulation(Report):
         return ["Sweep a remedy, as in --ewc 0,0.1,1 or --replay-period 1,10,100; or find the best with --optimise."]
 
     def tables(self) -> dict[str, pd.DataFrame]:
-        ranked = {"orders": orders(self.result)} if "order" in self.result.dims else {}
-        return {"curves": curves(self.result)} | ranked
+        tables = {"curves": build_curves_table(self.result)}
+        if "order" in self.result.dims:
+            tables["orders"] = build_orders_table(self.result)
+        return tables
 
     def record(self) -> dict[str, object]:
-        ranked = {"orders": orders(self.result).to_dict("records")} if "order" in self.result.dims else {}
-        return {"runs": runs(self.result), **ranked}
+        record: dict[str, object] = {"runs": build_run_records(self.result)}
+        if "order" in self.result.dims:
+            record["orders"] = build_orders_table(self.result).to_dict("records")
+        return record
 
 
-def hump_plot(result: xr.Dataset) -> Plot:
-    """The first task's forgetting at the end against similarity, split into misalignment and true loss."""
-    settings = list(_settings(result))
-    columns = min(len(settings), 4)
-    size = (6.0, 3.6) if columns == 1 else (3.2, 2.8)
-    figure, axes = panels(-(-len(settings) // columns), columns, size, sharey=True)
+def plot_hump(result: xr.Dataset) -> Plot:
+    """Plot the first task's forgetting at the end against similarity, split into misalignment and true loss."""
+    settings = list(_iterate_settings(result))
+    n_columns = min(len(settings), 4)
+    size = (6.0, 3.6) if n_columns == 1 else (3.2, 2.8)
+    figure, axes = panels(math.ceil(len(settings) / n_columns), n_columns, size, sharey=True)
     for axis, (name, part) in zip(axes, settings, strict=False):
         draw_split(axis, part.sel(task=1).isel(time=-1).sortby("similarity"))
         axis.set_title(name, fontsize=9)
@@ -81,7 +102,9 @@ def hump_plot(result: xr.Dataset) -> Plot:
         "Forgetting against the similarity of the teachers. Misalignment is what a new head for the first "
         "task would win back; true loss is gone from the hidden layer."
     )
-    return Plot("hump", figure, caption + " Bands span the middle 80% of seeds." * (result.sizes["seed"] > 1))
+    if result.sizes["seed"] > 1:
+        caption += " Bands span the middle 80% of seeds."
+    return Plot("hump", figure, caption)
 
 
 def draw_split(axis: Axes, end: xr.Dataset) -> None:
@@ -98,7 +121,7 @@ def draw_band(axis: Axes, values: xr.DataArray, **style: Any) -> None:
     axis.set_xlabel("teacher similarity V")
 
 
-def similarity_colours(figure: Figure, axes: list[Axes], similarities: np.ndarray) -> Colours:
+def add_similarity_colourbar(figure: Figure, axes: list[Axes], similarities: np.ndarray) -> Colours:
     """Add a colour bar for V, and return the function from V to its colour."""
     scale: Any = ScalarMappable(Normalize(min(0, float(min(similarities))), 1), colormaps["viridis"])
     figure.colorbar(scale, ax=axes, label="teacher similarity V", aspect=30, pad=0.02)
@@ -111,61 +134,81 @@ _EXPLANATION = (
 )
 
 
-def _settings(result: xr.Dataset) -> Iterator[tuple[str, xr.Dataset]]:
-    """The result at each combination of the settings swept besides similarity, up to a readable number."""
-    axes = swept(result)[:-1]
-    for values in islice(product(*(result[axis].values.tolist() for axis in axes)), _MOST_SETTINGS):
+def _iterate_settings(result: xr.Dataset) -> Iterator[tuple[str, xr.Dataset]]:
+    """Yield the result at each combination of the settings swept besides similarity, up to a readable number."""
+    axes = list_swept_axes(result)[:-1]
+    for values in islice(product(*(result[axis].values.tolist() for axis in axes)), _MAX_PLOTTED_SETTINGS):
         chosen = dict(zip(axes, values, strict=True))
         yield ", ".join(f"{axis} = {typed(value)}" for axis, value in chosen.items()), result.sel(chosen)
 
 
-def _answer(result: xr.Dataset) -> list[str]:
-    count = result.error.isel(task=0, time=0).size
-    ran = f"The {settings_of(result)['engine']} engine made {count:,} run{'s' * (count > 1)}."
-    if count // result.sizes["seed"] // result.sizes["similarity"] > _MOST_SETTINGS:
-        ran += f" The figures show the first {_MOST_SETTINGS} combinations of settings, and the table all."
-    if diverged := int(result.get("diverged", xr.DataArray(0)).sum()):
-        ran += f" Of those, {diverged:,} diverged, and are left out of the means."
+def _count_runs(result: xr.Dataset) -> tuple[int, int]:
+    """Count all runs, and those that diverged."""
+    n_diverged = int(result.diverged.sum()) if "diverged" in result else 0
+    return result.error.isel(task=0, time=0).size, n_diverged
+
+
+def _describe_runs(result: xr.Dataset) -> str:
+    n_runs, n_diverged = _count_runs(result)
+    noun = "runs" if n_runs > 1 else "run"
+    text = f"The {settings_of(result)['engine']} engine made {n_runs:,} {noun}."
+    n_settings = n_runs // result.sizes["seed"] // result.sizes["similarity"]
+    if n_settings > _MAX_PLOTTED_SETTINGS:
+        text += f" The figures show the first {_MAX_PLOTTED_SETTINGS} combinations of settings, and the table all."
+    if n_diverged:
+        text += f" Of those, {n_diverged:,} diverged, and are left out of the means."
+    return text
+
+
+def _describe_outcome(result: xr.Dataset) -> list[str]:
+    """Say how the first task ended, at the settings that were worst for it."""
+    n_runs, n_diverged = _count_runs(result)
+    if n_diverged == n_runs:
+        return []
     end = result[["error", "forgetting", "misalignment"]].sel(task=1).isel(time=-1).mean("seed")
-    if diverged == count:
-        return [ran]
     if result.sizes["task"] == 1:
-        ends = dict.fromkeys(f"{float(error):.3g}" for error in (end.error.min(), end.error.max()))
-        return [f"The error ended at {' to '.join(ends)}.", ran]
-    index = np.unravel_index(np.nanargmax(end.forgetting.values), end.forgetting.shape)
-    worst = end.isel(dict(zip(end.forgetting.dims, index, strict=True)))
-    lost, misaligned = float(worst.forgetting), float(worst.misalignment)
-    if lost <= 0:
-        return [f"The first task was not forgotten: its error ended at {float(worst.error):.3g}.", ran]
-    where = ", ".join(f"{axis} {typed(worst[axis].item())}" for axis in swept(result))
+        extremes = dict.fromkeys(f"{float(error):.3g}" for error in (end.error.min(), end.error.max()))
+        return [f"The error ended at {' to '.join(extremes)}."]
+
+    worst_index = np.unravel_index(np.nanargmax(end.forgetting.values), end.forgetting.shape)
+    worst = end.isel(dict(zip(end.forgetting.dims, worst_index, strict=True)))
+    forgetting = float(worst.forgetting)
+    misalignment = float(worst.misalignment)
+    if forgetting <= 0:
+        return [f"The first task was not forgotten: its error ended at {float(worst.error):.3g}."]
+    at_most = ", at most," if end.forgetting.size > 1 else ""
+    settings = ", ".join(f"{axis} {typed(worst[axis].item())}" for axis in list_swept_axes(result))
     return [
-        f"The first task's error rose by {lost:.3g}{', at most,' * (end.forgetting.size > 1)} with {where}. "
-        f"Of that, {misaligned:.3g} is misalignment, which a new head would win back, and "
-        f"{lost - misaligned:.3g} is true loss.",
-        ran,
+        f"The first task's error rose by {forgetting:.3g}{at_most} with {settings}. "
+        f"Of that, {misalignment:.3g} is misalignment, which a new head would win back, and "
+        f"{forgetting - misalignment:.3g} is true loss."
     ]
 
 
-def _runs(part: xr.Dataset, figure: Figure, axes: list[Axes]) -> Iterator[tuple[xr.Dataset, ColorType]]:
-    """The first seed's run at each similarity, and its colour. Also marks the switches."""
-    colour = similarity_colours(figure, axes, part.similarity.values)
+def _iterate_coloured_runs(
+    part: xr.Dataset, figure: Figure, axes: list[Axes]
+) -> Iterator[tuple[xr.Dataset, ColorType]]:
+    """Yield the first seed's run at each similarity, and its colour. Afterwards, label the axes and mark switches."""
+    colour = add_similarity_colourbar(figure, axes, part.similarity.values)
     for similarity in part.similarity.values:
         run = part.sel(similarity=similarity).isel(seed=0)
         yield run, colour(similarity)
+    runs_switch_together = part.end_step.ndim == 1
+    switches = part.end_step.values[:-1] if runs_switch_together else ()
     for axis in axes:
         axis.set_xlabel("step")
         axis.ticklabel_format(axis="x", scilimits=(-3, 4))
-        for switch in run.end_step.values[:-1] if part.end_step.ndim == 1 else ():
+        for switch in switches:
             axis.axvline(switch, color=GREY, linewidth=0.6, linestyle=":")
 
 
-def _errors_plot(part: xr.Dataset, suffix: str) -> Plot:
+def _plot_errors(part: xr.Dataset, suffix: str) -> Plot:
     tasks = part.task.values[:9]
-    figure, axes = panels(-(-len(tasks) // 3), min(len(tasks), 3), (3.9, 3.0), sharey=True)
-    for run, colour in _runs(part, figure, axes):
+    figure, axes = panels(math.ceil(len(tasks) / 3), min(len(tasks), 3), (3.9, 3.0), sharey=True)
+    for run, colour in _iterate_coloured_runs(part, figure, axes):
         for axis, task in zip(axes, tasks, strict=False):
-            axis.semilogy(run.step, run.error.sel(task=task).clip(FLOOR), color=colour)
-            axis.semilogy(run.step, run.best_error.sel(task=task).clip(FLOOR), "--", color=colour, linewidth=0.7)
+            axis.semilogy(run.step, run.error.sel(task=task).clip(ERROR_FLOOR), color=colour)
+            axis.semilogy(run.step, run.best_error.sel(task=task).clip(ERROR_FLOOR), "--", color=colour, linewidth=0.7)
             axis.set_title(f"task {task}")
     for axis in axes[len(tasks) :]:
         axis.set_visible(False)
@@ -174,14 +217,15 @@ def _errors_plot(part: xr.Dataset, suffix: str) -> Plot:
     return Plot(f"errors{suffix}", figure, caption)
 
 
-def _overlaps_plot(part: xr.Dataset, suffix: str) -> Plot:
+def _plot_overlaps(part: xr.Dataset, suffix: str) -> Plot:
     names = [name for name in "QRU" if name in part]
     figure, axes = panels(1, len(names), (3.4, 2.9))
     titles = {"Q": "Q: squared norms", "R": "R: with teacher 1", "U": "U: with teacher 2"}
-    for run, colour in _runs(part, figure, axes):
+    for run, colour in _iterate_coloured_runs(part, figure, axes):
         for axis, name in zip(axes, names, strict=True):
             values = run[name].values
-            values = np.einsum("nkk->nk", values)[..., None] if name == "Q" else values
+            if name == "Q":
+                values = np.einsum("nkk->nk", values)[..., None]  # Only the diagonal is drawn.
             for unit in range(min(run.sizes["unit"], 8)):
                 style = "-" if unit == int(run.get("specialised_unit", unit)) else "--"
                 axis.plot(run.step, values[:, unit, :4], style, color=colour, linewidth=1)
@@ -190,7 +234,7 @@ def _overlaps_plot(part: xr.Dataset, suffix: str) -> Plot:
     return Plot(f"overlaps{suffix}", figure, caption)
 
 
-def _units_plot(part: xr.Dataset, suffix: str) -> Plot:
+def _plot_units(part: xr.Dataset, suffix: str) -> Plot:
     figure, axes = panels(1, 4, (2.8, 2.7))
     part = part.sortby("similarity")
     shown = {
