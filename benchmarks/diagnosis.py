@@ -126,7 +126,7 @@ def speed(path: str, tolerance: float, dtype: str, tasks: int | None) -> None:
             our_times.append(time.process_time() - started)
         targets, truth, head = task.targets["train"], task.targets["test"], run.head(task, task.onset)
         for phase in task.phases:
-            train, test = run.both_splits(task, phase)
+            train, test = run.load_splits(task, phase)
             guess = search.first_guess(search.principal_design(Cloud(train))[0], Softmax(targets, len(task.labels)))
             started = time.process_time()
             weight, bias, strength = peer_probe(train, targets, guess, tolerance, dtype)

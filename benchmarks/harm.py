@@ -22,7 +22,7 @@ import pentimento
 from pentimento.common.files import atomic
 from pentimento.continual.runs.options import ReadOptions
 from pentimento.continual.runs.run import Run
-from pentimento.continual.runs.screening import screened
+from pentimento.continual.runs.screening import screen_run
 from pentimento.continual.runs.sources import open_runs
 
 MINILM, DISTILBERT = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilbert-base-uncased"
@@ -242,7 +242,7 @@ def refusals(file: Path) -> dict[str, bool]:
     for name, variant in variants.items():
         layers = open_runs(variant)[0]
         try:
-            refused[name] = screened(layers, ReadOptions())[0] is not layers[0]
+            refused[name] = screen_run(layers, ReadOptions())[0] is not layers[0]
         except pentimento.InputError:
             refused[name] = True
     return refused

@@ -14,7 +14,7 @@ from threadpoolctl import threadpool_limits
 
 from pentimento.common.decomposition import PARTS
 from pentimento.continual.decompose.layer import diagnose_layer
-from pentimento.continual.decompose.settings import Settings
+from pentimento.continual.decompose.settings import DiagnosisConfig
 from pentimento.continual.runs.sources import open_runs
 
 DRAWS, OUTPUTS = 200, 3
@@ -39,7 +39,7 @@ def run(objective: str, train: int, test: int, units: int, seed: int) -> dict[st
 
 def coverage(objective: str, sizes: tuple[int, int, int]) -> dict[str, float]:
     layers = (open_runs(run(objective, *sizes, seed))[0][0] for seed in range(DRAWS))
-    found = [diagnose_layer(layer, Settings(), False, True, lambda: None).summaries for layer in layers]
+    found = [diagnose_layer(layer, DiagnosisConfig(), False, True, lambda: None).summaries for layer in layers]
     low, value, high = (np.array([each[f"final_split{end}"] for each in found]) for end in ("_low", "", "_high"))
     covered, width = (low <= value.mean(0)) & (value.mean(0) <= high), (high - low).mean(0) / (3.92 * value.std(0))
     return dict(zip(PARTS, covered.mean(0), strict=True)) | {"greatest width": width.max()}

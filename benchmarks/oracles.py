@@ -3,7 +3,7 @@
 import numpy as np
 
 from pentimento.continual.heads.budget import Budget
-from pentimento.continual.heads.method import Current, Onset
+from pentimento.continual.heads.method import CurrentData, OnsetData
 from pentimento.continual.heads.tracker import Tracker
 
 MAX_EXAMPLES = 10_000
@@ -17,9 +17,9 @@ def true_drift(budget: Budget) -> Tracker:
             sides = ([run.features(each, phase, "train") for each in old] for phase in (old[-1].onset, task.onset))
             before, after = map(np.concatenate, sides)
             rows = np.random.default_rng(0).permutation(len(before))[:MAX_EXAMPLES]
-            tracker.advance(Current(before[rows], after[rows]), {})
+            tracker.advance(CurrentData(before[rows], after[rows]), {})
         now = run.features(task, task.onset, "train")
-        tracker.learn(task.name, Onset(task.objective, now, task.targets["train"], budget.old_head(task)))
+        tracker.learn(task.name, OnsetData(task.objective, now, task.targets["train"], budget.get_onset_head(task)))
     return tracker
 
 
@@ -28,5 +28,5 @@ def true_statistics(budget: Budget) -> Tracker:
     run, tracker = budget.run, Tracker()
     for task in run.learned:
         now, targets = run.features(task, run.phases[-1], "train"), task.targets["train"]
-        tracker.learn(task.name, Onset(task.objective, now, targets, task.objective.probe(now, targets)))
+        tracker.learn(task.name, OnsetData(task.objective, now, targets, task.objective.probe(now, targets)))
     return tracker

@@ -17,16 +17,16 @@ from rivals import NearestMean, StoredProbe, ldc, sdc
 from pentimento.common.linear.gaussian import class_statistics, discriminant, padded
 from pentimento.common.linear.readout import Readout
 from pentimento.continual.heads.budget import Budget
-from pentimento.continual.heads.carry import Carry
-from pentimento.continual.heads.method import Method
-from pentimento.continual.heads.score import BUDGETS, final_probe, final_score
+from pentimento.continual.heads.drift_compensation import DriftCompensation
+from pentimento.continual.heads.method import RealignmentMethod
+from pentimento.continual.heads.score import BUDGETS, final_score, fit_final_probe
 from pentimento.continual.heads.tracker import Tracker
 from pentimento.continual.runs.run import Run
 from pentimento.continual.runs.sources import open_runs
 
 COSINE = (False, True)
-METHODS: dict[str, list[Method]] = {
-    "pentimento": [Carry()],
+METHODS: dict[str, list[RealignmentMethod]] = {
+    "pentimento": [DriftCompensation()],
     "probe on stored examples": [StoredProbe(strength) for strength in (1e-1, 1e-2, 1e-3, 1e-4)],
     "nearest class mean": [NearestMean(cosine=cosine) for cosine in COSINE],
     "LDC": [NearestMean(partial(ldc, ridge=ridge), cosine) for ridge in (0.001, 0.03) for cosine in COSINE],
@@ -39,8 +39,8 @@ class Gap:
 
     def __init__(self, run: Run) -> None:
         self.run, self.budget = run, Budget(run)
-        self.low = self.score({task.name: self.budget.old_head(task) for task in run.old_tasks})
-        self.high = self.score({task.name: final_probe(run, task, 0) for task in run.old_tasks})
+        self.low = self.score({task.name: self.budget.get_onset_head(task) for task in run.old_tasks})
+        self.high = self.score({task.name: fit_final_probe(run, task, 0) for task in run.old_tasks})
 
     def score(self, readouts: dict[str, Readout]) -> float:
         return np.mean([final_score(self.run, task, readouts[task.name]) for task in self.run.old_tasks])

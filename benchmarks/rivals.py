@@ -10,7 +10,7 @@ from pentimento.common.linear.gaussian import class_means, padded
 from pentimento.common.linear.readout import Readout
 from pentimento.common.objectives import CLASSIFICATION
 from pentimento.common.objectives.base import Objective
-from pentimento.continual.heads.method import Current, Moved, Onset, State, Stored, pooled
+from pentimento.continual.heads.method import CurrentData, Exemplars, FeaturePair, OnsetData, State, stack_feature_pairs
 
 Compensation = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
 """Takes class means, and other examples' features before and after a phase. Gives the means after it."""
@@ -40,22 +40,22 @@ class NearestMean:
     compensation: Compensation | None = None
     cosine: bool = False
 
-    def learn(self, onset: Onset, rows: np.ndarray) -> State:
+    def learn(self, onset: OnsetData, rows: np.ndarray) -> State:
         return {"means": class_means(onset.features, onset.targets), "classes": np.unique(onset.targets)}
 
-    def advance(self, states: Sequence[State], current: Current, moved: Sequence[Moved]) -> list[State]:
+    def advance(self, states: Sequence[State], current: CurrentData, moved: Sequence[FeaturePair]) -> list[State]:
         if self.compensation is None:
             return list(states)
-        before, after = pooled(current, moved)
+        before, after = stack_feature_pairs(current, moved)
         means = self.compensation(np.concatenate([state["means"] for state in states]), before, after)
         parts = np.split(means, np.cumsum([len(state["means"]) for state in states])[:-1])
         return [state | {"means": part} for state, part in zip(states, parts, strict=True)]
 
-    def readout(self, objective: Objective, state: State, stored: Stored | None) -> Readout:
+    def readout(self, objective: Objective, state: State, stored: Exemplars | None) -> Readout:
         return self.shared_readout(objective, [state], [state["classes"]], stored)
 
     def shared_readout(
-        self, objective: Objective, states: Sequence[State], labels: Sequence[np.ndarray], stored: Stored | None
+        self, objective: Objective, states: Sequence[State], labels: Sequence[np.ndarray], stored: Exemplars | None
     ) -> Readout:
         means, classes = np.concatenate([state["means"] for state in states]), np.concatenate(labels)
         means, classes = (
@@ -73,18 +73,18 @@ class StoredProbe:
 
     strength: float
 
-    def learn(self, onset: Onset, rows: np.ndarray) -> State:
+    def learn(self, onset: OnsetData, rows: np.ndarray) -> State:
         head = onset.head.ordered(np.unique(onset.targets))
         return {"weight": head.weight, "bias": head.bias, "classes": head.classes}
 
-    def advance(self, states: Sequence[State], current: Current, moved: Sequence[Moved]) -> list[State]:
+    def advance(self, states: Sequence[State], current: CurrentData, moved: Sequence[FeaturePair]) -> list[State]:
         return list(states)
 
-    def readout(self, objective: Objective, state: State, stored: Stored | None) -> Readout:
+    def readout(self, objective: Objective, state: State, stored: Exemplars | None) -> Readout:
         return CLASSIFICATION.fit_probe(*stored, strength=self.strength) if stored else Readout(**state)
 
     def shared_readout(
-        self, objective: Objective, states: Sequence[State], labels: Sequence[np.ndarray], stored: Stored | None
+        self, objective: Objective, states: Sequence[State], labels: Sequence[np.ndarray], stored: Exemplars | None
     ) -> Readout:
         if stored:
             return CLASSIFICATION.fit_probe(*stored, strength=self.strength)
@@ -104,13 +104,13 @@ class Dpcr:
     map_ridge: float = 1e-6
     projected: bool = True
 
-    def learn(self, onset: Onset, rows: np.ndarray) -> State:
+    def learn(self, onset: OnsetData, rows: np.ndarray) -> State:
         members = [onset.features[onset.targets == label].astype(float) for label in np.unique(onset.targets)]
         sums, moments = [each.sum(0) for each in members], [each.T @ each for each in members]
         return {"sums": np.stack(sums), "moments": np.stack(moments), "classes": np.unique(onset.targets)}
 
-    def advance(self, states: Sequence[State], current: Current, moved: Sequence[Moved]) -> list[State]:
-        before, after = (each.astype(float) for each in pooled(current, moved))
+    def advance(self, states: Sequence[State], current: CurrentData, moved: Sequence[FeaturePair]) -> list[State]:
+        before, after = (each.astype(float) for each in stack_feature_pairs(current, moved))
         shift = np.linalg.solve(padded(before.T @ before, self.map_ridge), before.T @ after)
         carried = []
         for state in states:
@@ -123,11 +123,11 @@ class Dpcr:
             carried.append(state | {"sums": sums, "moments": maps.mT @ state["moments"] @ maps})
         return carried
 
-    def readout(self, objective: Objective, state: State, stored: Stored | None) -> Readout:
+    def readout(self, objective: Objective, state: State, stored: Exemplars | None) -> Readout:
         return self.shared_readout(objective, [state], [state["classes"]], stored)
 
     def shared_readout(
-        self, objective: Objective, states: Sequence[State], labels: Sequence[np.ndarray], stored: Stored | None
+        self, objective: Objective, states: Sequence[State], labels: Sequence[np.ndarray], stored: Exemplars | None
     ) -> Readout:
         moments = np.sum([state["moments"].sum(0) for state in states], axis=0)
         weight = np.linalg.solve(padded(moments, self.ridge), np.concatenate([state["sums"] for state in states]).T).T

@@ -17,18 +17,18 @@ from rivals import Dpcr, NearestMean, StoredProbe, ldc, weights_aligned
 
 from pentimento.common.linear.readout import Readout
 from pentimento.continual.heads.budget import Budget
-from pentimento.continual.heads.carry import Carry
-from pentimento.continual.heads.method import Method
-from pentimento.continual.heads.one_head import OneHead
+from pentimento.continual.heads.class_incremental import ClassIncrementalProblem
+from pentimento.continual.heads.drift_compensation import DriftCompensation
+from pentimento.continual.heads.method import RealignmentMethod
 from pentimento.continual.heads.tracker import Tracker
-from pentimento.continual.runs.classes import all_classes, has_one_head
+from pentimento.continual.runs.classes import has_one_head, merge_task_classes
 from pentimento.continual.runs.sources import open_runs
 
 BUDGETS = (0, 20)
 COSINE = [{"cosine": False}, {"cosine": True}]
 # Each way to follow the drift, with the settings of the readout that can share it.
-METHODS: dict[str, tuple[list[Method], list[dict[str, float]]]] = {
-    "pentimento": ([Carry()], [{}]),
+METHODS: dict[str, tuple[list[RealignmentMethod], list[dict[str, float]]]] = {
+    "pentimento": ([DriftCompensation()], [{}]),
     "DPCR": (
         [Dpcr(1.0), Dpcr(1.0, projected=False)],
         [{"ridge": ridge} for ridge in (0.001, 0.01, 0.1, 0.3, 1.0, 3.0)],
@@ -45,20 +45,25 @@ class Gap:
     def __init__(self, path: str) -> None:
         self.run = open_runs(path)[0][0]
         self.budget = Budget(self.run)
-        self.problem = OneHead(self.budget, all_classes(self.run, has_one_head(self.run)))
-        self.low, self.high = self.problem.live_scores().mean(), self.problem.scores(self.problem.probe(0)).mean()
+        self.problem = ClassIncrementalProblem(self.budget, merge_task_classes(self.run, has_one_head(self.run)))
+        self.low, self.high = (
+            self.problem.score_live_model().mean(),
+            self.problem.score_tasks(self.problem.fit_probe(0)).mean(),
+        )
 
     def share(self, head: Readout) -> float:
-        return (self.problem.scores(head).mean() - self.low) / (self.high - self.low)
+        return (self.problem.score_tasks(head).mean() - self.low) / (self.high - self.low)
 
-    def closed_by(self, method: Method, settings: list[dict[str, float]], exemplars: int) -> float:
-        tracker = self.budget.with_latest(self.budget.follow(Tracker(exemplars, method)))
+    def closed_by(self, method: RealignmentMethod, settings: list[dict[str, float]], exemplars: int) -> float:
+        tracker = self.budget.add_last_tasks(self.budget.follow(Tracker(exemplars, method)))
         trackers = (replace(tracker, method=replace(method, **each)) for each in settings)
-        return max(self.share(self.problem.repaired(each)) for each in trackers)
+        return max(self.share(self.problem.build_repaired_head(each)) for each in trackers)
 
     def aligned(self) -> float:
         tasks = list(self.problem.classes.labels.values())
-        return max(self.share(weights_aligned(self.problem.live(), tasks, biased=each)) for each in (False, True))
+        return max(
+            self.share(weights_aligned(self.problem.get_live_head(), tasks, biased=each)) for each in (False, True)
+        )
 
 
 def main(paths: list[str]) -> None:
@@ -70,8 +75,12 @@ def main(paths: list[str]) -> None:
         }
         table["probe on stored examples"][0] = np.nan
         table["weight aligning"] = dict.fromkeys(BUDGETS, gap.aligned())
-        table["(drift fitted on old examples)"] = {0: gap.share(gap.problem.repaired(true_drift(gap.budget)))}
-        table["(true means and covariances)"] = {0: gap.share(gap.problem.repaired(true_statistics(gap.budget)))}
+        table["(drift fitted on old examples)"] = {
+            0: gap.share(gap.problem.build_repaired_head(true_drift(gap.budget)))
+        }
+        table["(true means and covariances)"] = {
+            0: gap.share(gap.problem.build_repaired_head(true_statistics(gap.budget)))
+        }
         print(f"{path}: own {gap.low:.3f}, probe {gap.high:.3f}", flush=True)
         print(pd.DataFrame(table).T.round(3).to_string(), flush=True)
 

@@ -9,21 +9,31 @@ from dataclasses import replace
 import pandas as pd
 from shared_head import BUDGETS, Gap
 
-from pentimento.continual.heads.carry import Carry
-from pentimento.continual.heads.carry.tuning import SharedTuning, Tuning
+from pentimento.continual.heads.drift_compensation import DriftCompensation
+from pentimento.continual.heads.drift_compensation.config import CompensationConfig, SharedHeadConfig
 from pentimento.continual.heads.tracker import Tracker
 
 # The value that switches each one off. `prior_variance` falls back on that of a single task's head.
-OFF = dict.fromkeys(["carried_head", "old_head_share", "evening", "own_covariance", "steepening", "handicap"], 0.0)
-OFF |= {"shrinkage": 1e-3, "spread": 1.0, "prior_variance": Tuning().prior_variance}
+OFF = dict.fromkeys(
+    [
+        "logit_covariance_weight",
+        "old_head_share",
+        "row_equalization",
+        "own_covariance",
+        "drift_weight_scale",
+        "drift_bias_penalty",
+    ],
+    0.0,
+)
+OFF |= {"shrinkage": 1e-3, "mean_distance_scale": 1.0, "prior_variance": CompensationConfig().prior_variance}
 
 
 def worth(gap: Gap, exemplars: int) -> dict[str, float]:
-    tracker = gap.budget.with_latest(gap.budget.follow(Tracker(exemplars)))
+    tracker = gap.budget.add_last_tasks(gap.budget.follow(Tracker(exemplars)))
 
     def closed(**changed: float) -> float:
-        method = Carry(Tuning(shared=SharedTuning(**changed)))
-        return 100 * gap.share(gap.problem.repaired(replace(tracker, method=method)))
+        method = DriftCompensation(CompensationConfig(shared=SharedHeadConfig(**changed)))
+        return 100 * gap.share(gap.problem.build_repaired_head(replace(tracker, method=method)))
 
     whole = closed()
     return {name: whole - closed(**{name: value}) for name, value in OFF.items()}

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from pentimento.cli.common import Json, folder_option, progress_bar, show
-from pentimento.cli.runs import parsed
+from pentimento.cli.runs import to_keywords
 from pentimento.common.destination import FOR_PAPER, check_out
 
 
@@ -40,7 +40,7 @@ def command(
     check_out(out, "comparison", methods)
     from pentimento.continual.compare import compare
 
-    repeated = parsed({"varying": varying, "onsets": onsets, "ignore_keys": ignore_keys})
+    repeatable_options = to_keywords({"varying": varying, "onsets": onsets, "ignore_keys": ignore_keys})
     with progress_bar("Comparing") as progress:
         result = compare(
             methods,
@@ -53,6 +53,6 @@ def command(
             resize_heads=resize_heads,
             out=out,
             progress=progress,
-            **repeated,
+            **repeatable_options,
         )
     show(result, out, as_json, keep=FOR_PAPER)

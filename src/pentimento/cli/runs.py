@@ -10,7 +10,7 @@ from pentimento.cli.modes import Mode, closing_options, option
 from pentimento.common import InputError
 from pentimento.common.destination import check_out, replacing
 
-_HEADS = "heads.safetensors"
+_HEADS_FILE = "heads.safetensors"
 
 
 def diagnose(inputs: list[Path], out: Path | None, as_json: bool, **options: Any) -> None:
@@ -19,7 +19,7 @@ def diagnose(inputs: list[Path], out: Path | None, as_json: bool, **options: Any
     from pentimento.continual.diagnose import diagnose
 
     with progress_bar("Diagnosing") as progress:
-        result = diagnose(inputs, progress=progress, **parsed(options))
+        result = diagnose(inputs, progress=progress, **to_keywords(options))
     show(result, out, as_json)
 
 
@@ -32,32 +32,37 @@ def repair(inputs: list[Path], out: Path | None, as_json: bool, **options: Any) 
     from pentimento.continual.realign import realign
 
     with progress_bar("Repairing") as progress:
-        result = realign(inputs[0], progress=progress, **parsed(options))
+        result = realign(inputs[0], progress=progress, **to_keywords(options))
     obstacle = why_nothing_to_save(result) if out else None
     if out and not obstacle:
         with replacing(out, "repair") as folder:
-            save_heads(result, folder / _HEADS)
-        note(f"Heads: {out / _HEADS}")
-    show(result, out, as_json, keep=[] if obstacle else [_HEADS])
+            save_heads(result, folder / _HEADS_FILE)
+        note(f"Heads: {out / _HEADS_FILE}")
+    show(result, out, as_json, keep=[] if obstacle else [_HEADS_FILE])
     if obstacle:
         note(f"No heads were written. {obstacle}")
         raise typer.Exit(NOTHING_BETTER)
 
 
-def parsed(options: dict[str, Any]) -> dict[str, Any]:
-    """Turn the options that can be repeated into the keywords of the Python calls."""
+def to_keywords(options: dict[str, Any]) -> dict[str, Any]:
+    """Turn a command's options into the keywords of the Python calls. Those that were not given are left out."""
     keywords = {name: value for name, value in options.items() if value is not None}
-    onsets = keywords.get("onsets")
-    if onsets == ["best"]:
-        keywords["onsets"] = "best"
-    elif onsets is not None:
-        keywords["onsets"] = {}
-        for text in onsets:
-            task, _, phase = text.rpartition("=")
-            if not task or not phase.removeprefix("-").isdecimal():
-                raise InputError(f"--onsets is {text!r}; give TASK=PHASE once for each task, or best.")
-            keywords["onsets"][task] = int(phase)
+    if "onsets" in keywords:
+        keywords["onsets"] = _parse_onsets(keywords["onsets"])
     return keywords
+
+
+def _parse_onsets(values: list[str]) -> dict[str, int] | str:
+    """Parse the values of --onsets, which are TASK=PHASE once for each task, or just "best"."""
+    if values == ["best"]:
+        return "best"
+    onsets = {}
+    for value in values:
+        task, _, phase = value.rpartition("=")
+        if not task or not phase.removeprefix("-").isdecimal():
+            raise InputError(f"--onsets is {value!r}; give TASK=PHASE once for each task, or best.")
+        onsets[task] = int(phase)
+    return onsets
 
 
 _VARYING = option("varying", list[str] | None, "A recorded setting in which repetitions may differ; can be repeated.")

@@ -1,7 +1,8 @@
-"""`pentimento.compare`."""
+"""Compare methods side by side: `pentimento.compare`."""
 
 import os
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import TypeAlias
 
@@ -16,19 +17,19 @@ from pentimento.continual.comparison.inputs import REPETITIONS
 from pentimento.continual.comparison.report import Comparison
 from pentimento.continual.comparison.statistics import compare_diagnoses
 from pentimento.continual.comparison.tables import SPREADS
-from pentimento.continual.decompose.settings import Settings
-from pentimento.continual.diagnose import diagnosed
+from pentimento.continual.decompose.settings import DiagnosisConfig
+from pentimento.continual.diagnose import diagnose_screened_runs
 from pentimento.continual.notices import Code
 from pentimento.continual.runs.options import Onsets, ReadOptions
-from pentimento.continual.runs.screening import screened
+from pentimento.continual.runs.screening import screen_run
 from pentimento.continual.runs.sources import Source, open_runs
 from pentimento.continual.runs.store import Store
 
-Given: TypeAlias = Source | xr.Dataset
+RunOrResult: TypeAlias = Source | xr.Dataset
 
 
 def compare(
-    methods: Mapping[str, Given | Sequence[Given]] | Sequence[PathLike],
+    methods: Mapping[str, RunOrResult | Sequence[RunOrResult]] | Sequence[PathLike],
     *,
     shared_head: bool | None = None,
     objective: str | None = None,
@@ -78,90 +79,124 @@ def compare(
         check_order=check_order,
         resize_heads=resize_heads,
     )
-    named = {name: _repetitions(name, given) for name, given in _named(methods).items()}
-    for each in (each for given in named.values() for each in given if not isinstance(each, xr.Dataset)):
-        open_runs(each, options, joint=True)  # Bad input is found before minutes are spent on the rest.
-    advance, results = stepper(progress, sum(map(len, named.values()))), {name: list[xr.Dataset]() for name in named}
-    for name, given in named.items():
-        for each in given:
-            if not isinstance(each, xr.Dataset):
-                settings = Settings(shared_head=shared_head, resamples=20, seed=seed)
-                layers = screened(open_runs(each, options, joint=True)[0], options)
-                each = diagnosed([layers], objective, settings)[0]
-            results[name].append(each)
-            advance()
-    result, notices = compare_diagnoses(results, [varying] if isinstance(varying, str) else varying)
-    said = ((name, text) for name, found in results.items() for each in found for text in warnings_of(each))
-    notices += [notice(Code.OF_METHOD, text=text).at(name) for name, text in said]
+    repetitions = {name: _collect_repetitions(name, source) for name, source in _name_methods(methods).items()}
+    all_sources = list(chain.from_iterable(repetitions.values()))
+    for source in all_sources:
+        if not isinstance(source, xr.Dataset):
+            open_runs(source, options, joint=True)  # Bad input is found before minutes are spent on the rest.
+
+    report_progress = stepper(progress, len(all_sources))
+    diagnoses: dict[str, list[xr.Dataset]] = {name: [] for name in repetitions}
+    for name, sources in repetitions.items():
+        for source in sources:
+            diagnoses[name].append(_diagnose_if_needed(source, options, shared_head, objective, seed))
+            report_progress()
+
+    result, notices = compare_diagnoses(diagnoses, [varying] if isinstance(varying, str) else varying)
+    for name, method_diagnoses in diagnoses.items():
+        for diagnosis in method_diagnoses:
+            notices += [notice(Code.OF_METHOD, text=text).at(name) for text in warnings_of(diagnosis)]
     result = stamp(result, "comparison", {"shared_head": shared_head, "seed": seed, "spread": spread}, notices)
-    result = result.assign_attrs(terms_of(next(iter(results.values()))[0]).attributes())
+    first_diagnosis = next(iter(diagnoses.values()))[0]
+    result = result.assign_attrs(terms_of(first_diagnosis).attributes())
     if out is not None:
         with replacing(Path(out), "comparison") as folder:
             Comparison(result).write_for_paper(folder)
     return result
 
 
-def _named(
-    methods: Mapping[str, Given | Sequence[Given]] | Sequence[PathLike],
-) -> Mapping[str, Given | Sequence[Given]]:
+def _diagnose_if_needed(
+    source: RunOrResult, options: ReadOptions, shared_head: bool | None, objective: str | None, seed: int
+) -> xr.Dataset:
+    if isinstance(source, xr.Dataset):
+        return source
+    # A comparison's intervals are over repetitions, so a run's own bootstrap is as small as it may be.
+    config = DiagnosisConfig(shared_head=shared_head, resamples=20, seed=seed)
+    (layers,) = open_runs(source, options, joint=True)
+    diagnosis, _, _ = diagnose_screened_runs([screen_run(layers, options)], objective, config)
+    return diagnosis
+
+
+def _name_methods(
+    methods: Mapping[str, RunOrResult | Sequence[RunOrResult]] | Sequence[PathLike],
+) -> Mapping[str, RunOrResult | Sequence[RunOrResult]]:
+    """Return the methods by name. Those that are given as a list of paths are named after them."""
     if isinstance(methods, str | os.PathLike | xr.Dataset) or len(methods) < 2:
         raise InputError("A comparison needs at least two methods.")
     if isinstance(methods, Mapping):
-        return {str(name): given for name, given in methods.items()}
-    if not all(isinstance(each, str | os.PathLike) for each in methods):
+        return {str(name): source for name, source in methods.items()}
+    if not all(isinstance(path, str | os.PathLike) for path in methods):
         raise InputError("Methods that are not paths need names: give a dictionary, as in {'replay': runs, …}.")
-    return dict(zip(_names([Path(os.path.abspath(each)) for each in methods]), methods, strict=True))
+    return dict(zip(_shorten_paths([Path(os.path.abspath(path)) for path in methods]), methods, strict=True))
 
 
-def _names(paths: Sequence[Path]) -> list[str]:
-    """The shortest ends of the paths that tell them all apart, without `.npz`, `.nc` or `/result.nc`."""
-    if twice := [path for path in paths if paths.count(path) > 1]:
-        raise InputError(f"{twice[0]} is given twice.")
-    bare = [path.with_suffix("") if path.suffix in (".npz", ".nc") else path for path in paths]
-    bare = [path.parent if given.name == "result.nc" else path for path, given in zip(bare, paths, strict=True)]
-    for whole in (bare, paths):
-        for count in range(1, max(len(path.parts) for path in whole)):
-            if len(set(names := ["/".join(path.parts[-count:]) for path in whole])) == len(paths):
+def _shorten_paths(paths: Sequence[Path]) -> list[str]:
+    """Return the shortest ends of the paths that tell them all apart, without `.npz`, `.nc` or `/result.nc`."""
+    short_paths = []
+    for path in paths:
+        if paths.count(path) > 1:
+            raise InputError(f"{path} is given twice.")
+        if path.name == "result.nc":
+            short_paths.append(path.parent)
+        elif path.suffix in (".npz", ".nc"):
+            short_paths.append(path.with_suffix(""))
+        else:
+            short_paths.append(path)
+
+    for candidates in (short_paths, paths):
+        for n_parts in range(1, max(len(path.parts) for path in candidates)):
+            names = ["/".join(path.parts[-n_parts:]) for path in candidates]
+            if len(set(names)) == len(paths):
                 return names
-    return list(map(str, paths))
+    return [str(path) for path in paths]
 
 
-def _repetitions(name: str, given: Given | Sequence[Given]) -> list[Given]:
-    """Runs, and diagnoses that have been read."""
-    if isinstance(given, list | tuple):
-        found = [each for part in given for each in _repetitions(name, part)]
-    elif isinstance(given, str | os.PathLike):
-        found = _at(Path(given))
-    elif isinstance(given, Mapping):
-        found = [given]
+def _collect_repetitions(name: str, source: RunOrResult | Sequence[RunOrResult]) -> list[RunOrResult]:
+    """List a method's runs, and its diagnoses, which are loaded."""
+    repetitions: list[RunOrResult] = []
+    if isinstance(source, list | tuple):
+        for item in source:
+            repetitions += _collect_repetitions(name, item)
+    elif isinstance(source, str | os.PathLike):
+        repetitions = _collect_from_path(Path(source))
+    elif isinstance(source, Mapping):
+        repetitions = [source]
     else:
-        raise InputError(f"Method '{name}' is a {type(given).__name__}, not a run, a result or a list of these.")
-    if not found:
+        raise InputError(f"Method '{name}' is a {type(source).__name__}, not a run, a result or a list of these.")
+    if not repetitions:
         raise InputError(
             f"Method '{name}' has no run or result. Give runs, .npz files, or what `diagnose --out` wrote. "
             "Checkpoints and tables of trials are diagnosed first."
         )
-    for each in found:
-        if isinstance(each, xr.Dataset) and (kind := each.attrs.get("kind")) not in REPETITIONS:
+
+    for item in repetitions:
+        if isinstance(item, xr.Dataset) and item.attrs.get("kind") not in REPETITIONS:
+            kind = item.attrs.get("kind")
             raise InputError(f"Method '{name}' has a result of the kind {kind!r}. Only diagnoses are compared.")
-    return [in_todays_form(each) if isinstance(each, xr.Dataset) else each for each in found]
+    return [in_todays_form(item) if isinstance(item, xr.Dataset) else item for item in repetitions]
 
 
-def _at(path: Path) -> list[Given]:
-    """A folder that is not itself a run stands for the runs in it, and for the saved diagnoses of any others."""
+def _collect_from_path(path: Path) -> list[RunOrResult]:
+    """List what a path stands for. A folder stands for its runs, and for the saved diagnoses of any others."""
     if not path.exists():
         raise InputError(f"{path} does not exist.")
     if not path.is_dir() or Store.exists(path):
         return [load_result(path) if path.suffix == ".nc" else path]
-    inside = [each for each in sorted(path.iterdir()) if not each.name.startswith(".")]
-    runs: list[Given] = [each for each in inside if Store.exists(each) or each.suffix == ".npz"]
-    files = (each / "result.nc" if each.is_dir() else each for each in inside)
-    saved = [load_result(each) for each in files if each.suffix == ".nc" and each.exists()]
-    diagnoses = [each for each in saved if each.attrs.get("kind") in REPETITIONS]
-    here = {each.name for each in inside if each in runs}
-    if not runs:
-        return [*(diagnoses or saved)]
-    for each in (each for each in diagnoses if each.attrs["kind"] == "diagnosis"):
-        others = [at for at, name in enumerate(each["run"].values) if Path(name).name not in here]
-        runs += [each.isel(run=others)] * bool(others)
-    return runs
+
+    entries = [entry for entry in sorted(path.iterdir()) if not entry.name.startswith(".")]
+    run_paths = [entry for entry in entries if Store.exists(entry) or entry.suffix == ".npz"]
+    result_files = [entry / "result.nc" if entry.is_dir() else entry for entry in entries]
+    results = [load_result(file) for file in result_files if file.suffix == ".nc" and file.exists()]
+    diagnoses = [result for result in results if result.attrs.get("kind") in REPETITIONS]
+    if not run_paths:
+        return list(diagnoses or results)  # The caller explains why other results cannot be compared.
+
+    repetitions: list[RunOrResult] = list(run_paths)
+    run_names = {run_path.name for run_path in run_paths}
+    for diagnosis in diagnoses:
+        if diagnosis.attrs["kind"] != "diagnosis":
+            continue
+        other_runs = [index for index, name in enumerate(diagnosis["run"].values) if Path(name).name not in run_names]
+        if other_runs:
+            repetitions.append(diagnosis.isel(run=other_runs))
+    return repetitions

@@ -1,4 +1,4 @@
-"""`pentimento.diagnose`."""
+"""Diagnose the forgetting in recorded runs: `pentimento.diagnose`."""
 
 from collections.abc import Sequence
 
@@ -8,15 +8,15 @@ from pentimento.common import InputError, Notice, Progress, notice
 from pentimento.common.objectives.base import Objective
 from pentimento.common.results import with_notices
 from pentimento.continual.decompose.repetitions import check_same_method, diagnose_runs
-from pentimento.continual.decompose.settings import Settings
+from pentimento.continual.decompose.settings import DiagnosisConfig
 from pentimento.continual.heads.budget import Budget
-from pentimento.continual.heads.method import Current
+from pentimento.continual.heads.method import CurrentData
 from pentimento.continual.heads.score import try_budgets
 from pentimento.continual.notices import Code
 from pentimento.continual.runs.options import Onsets, ReadOptions
 from pentimento.continual.runs.run import Run
-from pentimento.continual.runs.screening import screened
-from pentimento.continual.runs.selection import common_objective, readout_layer, rescored
+from pentimento.continual.runs.screening import screen_run
+from pentimento.continual.runs.selection import choose_objective, get_readout_layer, override_objective
 from pentimento.continual.runs.sources import Source, open_runs
 
 
@@ -66,7 +66,7 @@ def diagnose(
         A dataset with the scores `live`, `continual`, `procrustes` and `diagnostic` by (run, layer, task,
         phase), and the headline `final_split` by (layer, part). Its attribute `unit` names the score.
     """
-    settings = Settings(scaling=scaling, shared_head=shared_head, resamples=resamples, seed=seed)
+    config = DiagnosisConfig(scaling=scaling, shared_head=shared_head, resamples=resamples, seed=seed)
     options = ReadOptions(
         onsets=onsets,
         ignore_keys=ignore_keys,
@@ -74,36 +74,39 @@ def diagnose(
         check_order=check_order,
         resize_heads=resize_heads,
     )
-    opened = open_runs(runs, options)
-    recorded = [(layers[0].name, layers[0].manifest.settings) for layers in opened if layers[0].manifest]
-    check_same_method(recorded, [varying] if isinstance(varying, str) else varying)
-    result, mains, chosen = diagnosed([screened(layers, options) for layers in opened], objective, settings, progress)
+    repetitions = open_runs(runs, options)
+    first_layers = [layers[0] for layers in repetitions]
+    training_settings = [(run.name, run.manifest.settings) for run in first_layers if run.manifest]
+    check_same_method(training_settings, [varying] if isinstance(varying, str) else varying)
+    repetitions = [screen_run(layers, options) for layers in repetitions]
+
+    result, readout_runs, chosen_objective = diagnose_screened_runs(repetitions, objective, config, progress)
     if not repair:
         return result.assign_attrs(repair_skipped="It was not asked for.")
-    return with_repair(result, mains, chosen, settings.seed)
+    return add_repair_scores(result, readout_runs, chosen_objective, config.seed)
 
 
-def diagnosed(
-    runs: Sequence[Sequence[Run]], objective: str | None, settings: Settings, progress: Progress | None = None
+def diagnose_screened_runs(
+    runs: Sequence[Sequence[Run]], objective: str | None, config: DiagnosisConfig, progress: Progress | None = None
 ) -> tuple[xr.Dataset, list[Run], Objective]:
-    """Diagnose screened runs. Return the result, each repetition's headline layer, and the objective."""
-    opened = [[rescored(run, objective) for run in layers] for layers in runs]
-    mains = [readout_layer(layers) for layers in opened]
-    chosen = common_objective(mains, objective)
-    return diagnose_runs(opened, chosen, settings, progress), mains, chosen
+    """Diagnose screened runs. Return the result, each repetition's readout layer, and the objective."""
+    repetitions = [[override_objective(run, objective) for run in layers] for layers in runs]
+    readout_runs = [get_readout_layer(layers) for layers in repetitions]
+    chosen_objective = choose_objective(readout_runs, objective)
+    return diagnose_runs(repetitions, chosen_objective, config, progress), readout_runs, chosen_objective
 
 
-def with_repair(
-    result: xr.Dataset, runs: Sequence[Run], objective: Objective, seed: int, current: Current | None = None
+def add_repair_scores(
+    result: xr.Dataset, runs: Sequence[Run], objective: Objective, seed: int, current: CurrentData | None = None
 ) -> xr.Dataset:
-    """Add what repair wins back, or the reason why these runs cannot be repaired."""
+    """Add what repair recovers, or the reason why these runs cannot be repaired."""
     try:
         repaired = try_budgets([Budget(run, seed, current) for run in runs], objective, "shared_split" in result)
     except InputError as error:
         return result.assign_attrs(repair_skipped=str(error))
-    return with_notices(result.assign(repaired), stream_notices(runs))
+    return with_notices(result.assign(repaired), get_stream_notices(runs))
 
 
-def stream_notices(runs: Sequence[Run]) -> list[Notice]:
+def get_stream_notices(runs: Sequence[Run]) -> list[Notice]:
     """Say so if repair has more to go on than its budget."""
     return [notice(Code.REPAIR_IN_STREAM)] if any(run.manifest and run.manifest.is_stream for run in runs) else []

@@ -1,4 +1,4 @@
-"""`pentimento.diagnose_finetuning`."""
+"""Diagnose what fine-tuning cost one old task of a PyTorch model: `pentimento.diagnose_finetuning`."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,19 +11,19 @@ from pentimento.common.checks import whole_number
 from pentimento.common.objectives import objective_named
 from pentimento.common.report.kinds import write_report
 from pentimento.continual.decompose.repetitions import diagnose_runs
-from pentimento.continual.decompose.settings import Settings
-from pentimento.continual.diagnose import with_repair
+from pentimento.continual.decompose.settings import DiagnosisConfig
+from pentimento.continual.diagnose import add_repair_scores
 from pentimento.continual.heads.budget import Budget
 from pentimento.continual.heads.score import repair_run
 from pentimento.continual.heads.tracker import Tracker
-from pentimento.continual.pytorch.reading.calling import Forward
 from pentimento.continual.pytorch.reading.examples import Data
 from pentimento.continual.pytorch.reading.features import Pool
+from pentimento.continual.pytorch.reading.forward import Forward
 from pentimento.continual.pytorch.reading.heads import Classes, Head
 from pentimento.continual.pytorch.reading.weights import Weights
-from pentimento.continual.pytorch.recording.finetuning import Finetuning, load_sides
+from pentimento.continual.pytorch.recording.finetuning import FinetuningRecorder, load_models
 from pentimento.continual.runs.options import ReadOptions
-from pentimento.continual.runs.screening import screened
+from pentimento.continual.runs.screening import screen_run
 
 if TYPE_CHECKING:
     from torch import nn
@@ -71,23 +71,30 @@ def diagnose_finetuning(
         forward: Called as `forward(model, *inputs)` in place of `model(*inputs)`.
         report: Where to write the HTML report, if anywhere.
     """
-    settings, exemplars, kind = Settings(seed=seed), whole_number("exemplars", exemplars), objective_named(objective)
-    data = {"train": train, "test": test} | ({} if new_data is None else {"new": new_data})
+    config = DiagnosisConfig(seed=seed)
+    exemplars = whole_number("exemplars", exemplars)
+    task_objective = objective_named(objective)
+    data = {"train": train, "test": test}
+    if new_data is not None:
+        data["new"] = new_data
     if report is not None:
         check_writable(Path(report).parent)
-    sides = load_sides(before, after, model, head, forward)
-    runs, current = Finetuning(sides, kind, pool).record(data, layers, classes, max_examples)
-    runs = screened(runs, ReadOptions(allow_overlap=allow_overlap, check_order=False, resize_heads=resize_heads))
-    result = diagnose_runs([runs], kind, settings)
-    if current is None:
+
+    models = load_models(before, after, model, head, forward)
+    runs, new_features = FinetuningRecorder(models, task_objective, pool).record(data, layers, classes, max_examples)
+    runs = screen_run(runs, ReadOptions(allow_overlap=allow_overlap, check_order=False, resize_heads=resize_heads))
+    result = diagnose_runs([runs], task_objective, config)
+
+    readout_run = runs[-1]
+    if new_features is None:
         result.attrs["repair_skipped"] = "It needs the data that was fine-tuned on, as new_data."
     else:
-        result = with_repair(result, runs[-1:], kind, seed, current)
-        if "repaired" in result:
-            budget = Budget(runs[-1], seed, current)
-            heads = repair_run(budget, budget.follow(Tracker(exemplars)), kind, seed)
-            result = result.assign(heads[["weight", "bias"]]).assign_attrs(heads.attrs)
-            result = result.assign(heads[["saved", "saved_head"]].isel(task=0, drop=True))
+        result = add_repair_scores(result, [readout_run], task_objective, seed, new_features)
+    if "repaired" in result:
+        online_run = Budget(readout_run, seed, new_features)
+        heads = repair_run(online_run, online_run.follow(Tracker(exemplars)), task_objective, seed)
+        result = result.assign(heads[["weight", "bias"]]).assign_attrs(heads.attrs)
+        result = result.assign(heads[["saved", "saved_head"]].isel(task=0, drop=True))
     if report is not None:
         write_report(result, report)
     return result

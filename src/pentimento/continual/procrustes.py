@@ -1,4 +1,4 @@
-"""`pentimento.procrustes_map`."""
+"""Fit the rigid map from a task's later features back to those at its onset: `pentimento.procrustes_map`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,12 +8,12 @@ from numpy.typing import ArrayLike
 
 from pentimento.common import InputError, listed, notice, warn
 from pentimento.common.linear import unit_rows
-from pentimento.continual.decompose.fitted import Examples
-from pentimento.continual.decompose.settings import Settings
+from pentimento.continual.decompose.settings import DiagnosisConfig
+from pentimento.continual.decompose.training_set import TrainingSet
 from pentimento.continual.notices import Code
 from pentimento.continual.runs.options import Onsets, ReadOptions
-from pentimento.continual.runs.screening import screened
-from pentimento.continual.runs.selection import named_layer
+from pentimento.continual.runs.screening import screen_run
+from pentimento.continual.runs.selection import get_layer
 from pentimento.continual.runs.sources import Source, open_runs
 
 
@@ -27,10 +27,10 @@ class RigidMap:
     normalised: bool
 
     def __call__(self, points: ArrayLike) -> np.ndarray:
-        given = np.asarray(points, float)
-        if given.shape[-1:] != self.rotation.shape[:1]:
-            raise InputError(f"The map takes points of {len(self.rotation)} units, not the shape {given.shape}.")
-        rows = unit_rows(given.reshape(-1, given.shape[-1])).reshape(given.shape) if self.normalised else given
+        array = np.asarray(points, float)
+        if array.shape[-1:] != self.rotation.shape[:1]:
+            raise InputError(f"The map takes points of {len(self.rotation)} units, not the shape {array.shape}.")
+        rows = unit_rows(array.reshape(-1, array.shape[-1])).reshape(array.shape) if self.normalised else array
         return self.scale * rows @ self.rotation + self.shift
 
 
@@ -58,23 +58,31 @@ def procrustes_map(
         A function of new points (..., units). It computes `scale * points @ rotation + shift`, and has those three
         as attributes. For a cosine head it is `normalised`, and first brings each point to length one.
     """
-    scaling = Settings(scaling=scaling).scaling
+    scaling = DiagnosisConfig(scaling=scaling).scaling
     # The map uses neither test examples nor, at another width, the old head.
     options = ReadOptions(
         onsets=onsets, ignore_keys=ignore_keys, check_order=check_order, allow_overlap=True, resize_heads=True
     )
-    (whole,) = screened([named_layer(open_runs([run], options)[0], layer)], options)
-    if (found := next((each for each in whole.learned if each.name == str(task)), None)) is None:
-        raise InputError(f"{whole.name} has no learned task '{task}'. It has {listed(t.name for t in whole.learned)}.")
-    if (phase := found.phases[-1] if phase is None else phase) not in found.phases:
-        raise InputError(f"Task '{task}' has no phase {phase!r}. Its phases are {list(found.phases)}.")
-    objective, targets = found.objective, found.targets["train"]
+    (layers,) = open_runs([run], options)
+    (layer_run,) = screen_run([get_layer(layers, layer)], options)
+    tasks_by_name = {learned.name: learned for learned in layer_run.learned}
+    if str(task) not in tasks_by_name:
+        raise InputError(f"{layer_run.name} has no learned task '{task}'. It has {listed(tasks_by_name)}.")
+    learned_task = tasks_by_name[str(task)]
+    if phase is None:
+        phase = learned_task.phases[-1]
+    if phase not in learned_task.phases:
+        raise InputError(f"Task '{task}' has no phase {phase!r}. Its phases are {list(learned_task.phases)}.")
+
+    objective = learned_task.objective
+    targets = learned_task.targets["train"]
     groups = objective.groups(targets).numbers
-    now, onset = (
-        Examples(objective, whole.features(found, at, "train"), targets, groups) for at in (phase, found.onset)
-    )
-    fitted = now.realigned(onset, whole.head(found, found.onset) or onset.probe(0), scaling).plain
-    if now.calm[1].wide or onset.calm[1].wide:
-        warn(notice(Code.FEW_EXAMPLES, [found.name], examples=len(targets)))
-    shift = fitted(np.zeros((1, len(fitted.source_mean))))[0]
-    return RigidMap(fitted.matrix, fitted.scale, shift, found.form.normalised)
+    later = TrainingSet(objective, layer_run.features(learned_task, phase, "train"), targets, groups)
+    onset = TrainingSet(objective, layer_run.features(learned_task, learned_task.onset, "train"), targets, groups)
+    head = layer_run.head(learned_task, learned_task.onset) or onset.fit_probe(seed=0)
+    alignment = later.realign_head(onset, head, scaling).alignment
+    if later.is_underdetermined or onset.is_underdetermined:
+        warn(notice(Code.FEW_EXAMPLES, [learned_task.name], examples=len(targets)))
+
+    origin = np.zeros((1, len(alignment.source_mean)))
+    return RigidMap(alignment.matrix, alignment.scale, alignment(origin)[0], learned_task.form.normalised)

@@ -1,4 +1,4 @@
-"""`pentimento.realign`."""
+"""Give the old tasks of a recorded run new heads: `pentimento.realign`."""
 
 from collections.abc import Sequence
 
@@ -7,23 +7,23 @@ import xarray as xr
 from pentimento.common import InputError, Progress, notice
 from pentimento.common.checks import check_seed, whole_number
 from pentimento.common.results import stamp
-from pentimento.continual.diagnose import stream_notices
+from pentimento.continual.diagnose import get_stream_notices
 from pentimento.continual.heads.budget import Budget
-from pentimento.continual.heads.one_head import OneHead, repair_all_classes
+from pentimento.continual.heads.class_incremental import ClassIncrementalProblem, repair_all_classes
 from pentimento.continual.heads.score import repair_run
 from pentimento.continual.heads.tracker import Tracker
 from pentimento.continual.notices import Code
-from pentimento.continual.runs.classes import all_classes, has_one_head
+from pentimento.continual.runs.classes import has_one_head, merge_task_classes
 from pentimento.continual.runs.options import Onsets, ReadOptions
-from pentimento.continual.runs.screening import screened
+from pentimento.continual.runs.screening import screen_run
 from pentimento.continual.runs.selection import (
-    common_objective,
+    choose_objective,
+    filter_by_objective,
+    get_layer,
+    get_stand_in_notices,
     is_shared,
     looks_shared,
-    named_layer,
-    rescored,
-    scored_by,
-    stand_in_notices,
+    override_objective,
 )
 from pentimento.continual.runs.sources import Source, open_runs
 
@@ -67,7 +67,8 @@ def realign(
         share in the repair, `trust`; and `bytes_kept` and `examples_kept`. One head over all classes is
         `shared_weight` and `shared_bias`, and its mean scores over the tasks are `all_classes`.
     """
-    exemplars, seed = whole_number("exemplars", exemplars), check_seed(seed)
+    exemplars = whole_number("exemplars", exemplars)
+    seed = check_seed(seed)
     options = ReadOptions(
         onsets=onsets,
         ignore_keys=ignore_keys,
@@ -75,25 +76,43 @@ def realign(
         check_order=check_order,
         resize_heads=resize_heads,
     )
-    (whole,) = screened([named_layer(open_runs([run], options)[0], layer)], options)
-    whole = rescored(whole, objective)
-    chosen = common_objective([whole], objective)
-    scored = scored_by(whole, chosen)
-    one_head = has_one_head(whole) if shared_head is None else shared_head
-    if same_classes is not None and not one_head:
+    (layers,) = open_runs([run], options)
+    (full_run,) = screen_run([get_layer(layers, layer)], options)
+    full_run = override_objective(full_run, objective)
+    chosen_objective = choose_objective([full_run], objective)
+    scored_run = filter_by_objective(full_run, chosen_objective)
+    needs_shared_head = has_one_head(full_run) if shared_head is None else shared_head
+    if same_classes is not None and not needs_shared_head:
         raise InputError("--same-classes (same_classes=) is for one head over all tasks: add --shared-head.")
-    budget, classes = Budget(whole, seed), all_classes(whole, same_classes) if one_head else None
-    tracker = budget.follow(Tracker(exemplars), progress)
-    notices = [*scored.notices, *stand_in_notices(scored), *stream_notices([whole])]
+
+    # Tasks with another objective are not scored, but their features still show the drift.
+    online_run = Budget(full_run, seed)
+    classes = merge_task_classes(full_run, same_classes) if needs_shared_head else None
+    tracker = online_run.follow(Tracker(exemplars), progress)
+    notices = [*scored_run.notices, *get_stand_in_notices(scored_run), *get_stream_notices([full_run])]
 
     result = xr.Dataset()
-    if not shared_head:
-        shared = is_shared(scored, None) if scored.manifest else chosen.exclusive and looks_shared(scored)
-        result = repair_run(budget, tracker, chosen, seed, shared)
+    if not shared_head:  # A head for each old task.
+        if scored_run.manifest:
+            shared = is_shared(scored_run, None)
+        else:
+            shared = chosen_objective.exclusive and looks_shared(scored_run)
+        result = repair_run(online_run, tracker, chosen_objective, seed, shared)
         if shared or classes is not None:
             notices.append(notice(Code.REPAIRED_WITHIN_TASKS))
-    if classes is not None:
-        joint = repair_all_classes(OneHead(budget, classes), budget.with_latest(tracker), chosen, seed)
-        result = joint if shared_head else result.assign(joint.drop_dims("task")).assign_attrs(joint.attrs)
-    settings = {"run": whole.name, "layer": whole.layer, "exemplars": exemplars, "seed": seed}
-    return stamp(result, "repair", settings | {"shared_head": bool(shared_head)}, notices)
+    if classes is not None:  # One head over all classes.
+        problem = ClassIncrementalProblem(online_run, classes)
+        shared_result = repair_all_classes(problem, online_run.add_last_tasks(tracker), chosen_objective, seed)
+        if shared_head:
+            result = shared_result
+        else:
+            result = result.assign(shared_result.drop_dims("task")).assign_attrs(shared_result.attrs)
+
+    settings = {
+        "run": full_run.name,
+        "layer": full_run.layer,
+        "exemplars": exemplars,
+        "seed": seed,
+        "shared_head": bool(shared_head),
+    }
+    return stamp(result, "repair", settings, notices)

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import pentimento
-from pentimento.continual.report.headline import answer
+from pentimento.continual.report.headline import summarize_diagnosis
 from pentimento.continual.report.tables import main_split
 
 QUICK = {"repair": False, "resamples": 20}
@@ -42,7 +42,7 @@ def test_the_classes_parts_add_up_to_their_losses_and_average_to_the_tasks():
 
 def test_a_shared_heads_report_has_one_total_and_no_legend_on_a_curve():
     result = pentimento.diagnose(one_head_run(keep=0.5, change=bend), shared_head=True, **QUICK)
-    assert " ".join(answer(result)).count(" lost ") == 1
+    assert " ".join(summarize_diagnosis(result)).count(" lost ") == 1
     total, *parts = (float(cell.split()[0]) for cell in main_split(result)["at the last phase"])
     assert (len(parts), sum(parts)) == (5, pytest.approx(total, abs=0.3))
     for figure in map(pentimento.figures(result).get, ("curves", "split")):

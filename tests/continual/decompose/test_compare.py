@@ -9,7 +9,7 @@ from planted import bend, codes, one_head_run, rotation, sequence
 from scipy import stats
 
 import pentimento
-from pentimento.continual.comparison.typeset import Typeset
+from pentimento.continual.comparison.typeset import FormattedTable
 
 SMALL, STORED = {"train": 80, "test": 100}, Path(__file__).parents[2] / "stored"
 
@@ -121,6 +121,6 @@ def test_what_cannot_be_compared_is_refused(results, tmp_path):
 
 def test_text_stays_text_in_markdown_and_latex():
     table = pd.DataFrame({"method": ["[a|b]\n\\c_<i>"], "final": ["−1.0 ± 2.0"]})
-    assert Typeset(table, 1, "").markdown().splitlines()[2] == r"| \[a\|b\] \\c\_\<i\> | −1.0 ± 2.0 |"
+    assert FormattedTable(table, 1, "").markdown().splitlines()[2] == r"| \[a\|b\] \\c\_\<i\> | −1.0 ± 2.0 |"
     row = r"{[}a\textbar{}b] \textbackslash{}c\_\textless{}i\textgreater{} & $-$1.0 $\pm$ 2.0 \\"
-    assert row in Typeset(table, 1, "").latex("").splitlines()
+    assert row in FormattedTable(table, 1, "").latex("").splitlines()

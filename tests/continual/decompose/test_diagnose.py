@@ -132,9 +132,11 @@ def test_summaries_by_hand():
     scores["diagnostic"][2, 1] = 0.04  # Before that task's onset.
 
     def means(scores, sign):
-        total = summary.Summary(scores, onsets, 3)
+        total = summary.RunningSummary(scores, onsets, 3)
         for task in onsets:
-            total.add(summary.Curves({name: each[task] for name, each in scores.items()}, np.array(0.01), task, sign))
+            total.add(
+                summary.TaskCurves({name: each[task] for name, each in scores.items()}, np.array(0.01), task, sign)
+            )
         return total.means()
 
     found, errors = means(scores, 1), means({name: 1 - values for name, values in scores.items()}, -1)

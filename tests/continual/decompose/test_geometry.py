@@ -9,8 +9,8 @@ from sklearn.metrics import log_loss
 from pentimento.common.linear.procrustes import align
 from pentimento.common.linear.readout import Readout
 from pentimento.common.objectives import CLASSIFICATION
-from pentimento.continual.decompose.geometry import shared_plane
-from pentimento.continual.decompose.importance import reuse, unit_importance
+from pentimento.continual.decompose.geometry import project_to_shared_plane
+from pentimento.continual.decompose.importance import compute_reuse, unit_importance
 
 
 @pytest.mark.parametrize(("examples", "units"), [(80, 6), (10, 15), (8, 40)])
@@ -48,7 +48,7 @@ def test_shared_plane_is_torgersons_scaling():
     centring = np.eye(12) - 1 / 12
     values, vectors = np.linalg.eigh(-centring @ squareform(pdist(means.reshape(12, 7))) ** 2 @ centring / 2)
     expected = vectors[:, -2:] * np.sqrt(values[-2:])
-    np.testing.assert_allclose(pdist(shared_plane(list(means)).reshape(12, 2)), pdist(expected))
+    np.testing.assert_allclose(pdist(project_to_shared_plane(list(means)).reshape(12, 2)), pdist(expected))
 
 
 def test_importance_is_the_rise_in_log_loss_under_masking():
@@ -62,4 +62,4 @@ def test_importance_is_the_rise_in_log_loss_under_masking():
 
     expected = [loss(features * mask) - loss(features) for mask in 1 - np.eye(4)]
     np.testing.assert_allclose(unit_importance(CLASSIFICATION, head, features, labels), expected)
-    assert reuse(np.array([3.0, 4.0]), np.array([2.0, 0.0])) == (6, 0.6)
+    assert compute_reuse(np.array([3.0, 4.0]), np.array([2.0, 0.0])) == (6, 0.6)

@@ -8,8 +8,8 @@ from sklearn.metrics import balanced_accuracy_score
 
 from pentimento import diagnose, realign
 from pentimento.continual.decompose.layer import diagnose_layer
-from pentimento.continual.decompose.settings import Settings
-from pentimento.continual.report.headline import answer
+from pentimento.continual.decompose.settings import DiagnosisConfig
+from pentimento.continual.report.headline import summarize_diagnosis
 from pentimento.continual.runs.sources import open_runs
 
 
@@ -91,8 +91,8 @@ def test_noise_is_not_said_to_be_still_in_the_network():
     result = diagnose(unequal(lambda x, rng: 2 * rng.normal(size=x.shape)), repair=False)
     assert result["floor"].item() == pytest.approx(0.98)
     assert {"imbalanced", "probe_at_floor"} <= codes(result)
-    assert "still in the network" not in " ".join(answer(result))
-    assert "not clearly above the floor" in answer(result)[-1]
+    assert "still in the network" not in " ".join(summarize_diagnosis(result))
+    assert "not clearly above the floor" in summarize_diagnosis(result)[-1]
 
 
 def test_balanced_accuracy_is_scikit_learns_and_shows_that_loss(cli, tmp_path):
@@ -108,7 +108,7 @@ def test_balanced_accuracy_is_scikit_learns_and_shows_that_loss(cli, tmp_path):
 def test_what_was_there_before_learning_is_not_credited_to_it():
     result = diagnose(sequence(), repair=False)
     assert (result["learning_added"].item(), result["floor"].item()) == pytest.approx((0, 0.25), abs=0.01)
-    assert "was there before learning" in answer(result)[-1]
+    assert "was there before learning" in summarize_diagnosis(result)[-1]
     run, rng = one_task(lambda x: x * (np.arange(12) >= 2)), np.random.default_rng(0)
     run |= {f"a/-1/{split}": rng.normal(size=(600, 12)) for split in ("train", "test")}
     result = diagnose(run, repair=False).squeeze()
@@ -139,7 +139,9 @@ def test_intervals_cover_with_few_examples(train, test, noise):
     def split(seed):
         rng = np.random.default_rng([seed, 1])
         run = one_task(lambda x: x @ rotation(12) + noise * rng.normal(size=x.shape), train=train, test=test, seed=seed)
-        found = diagnose_layer(open_runs(run)[0][0], Settings(resamples=200), False, True, lambda: None).summaries
+        found = diagnose_layer(
+            open_runs(run)[0][0], DiagnosisConfig(resamples=200), False, True, lambda: None
+        ).summaries
         return [found[f"final_split{end}"].values for end in ("_low", "", "_high")]
 
     low, value, high = np.transpose([split(seed) for seed in range(50)], (1, 0, 2))

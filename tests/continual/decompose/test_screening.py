@@ -12,7 +12,7 @@ import pentimento
 from benchmarks.harm import digits
 from pentimento import InputError
 from pentimento.continual.runs.options import ReadOptions
-from pentimento.continual.runs.screening import screened
+from pentimento.continual.runs.screening import screen_run
 from pentimento.continual.runs.sources import open_runs
 
 
@@ -22,7 +22,7 @@ def diagnose(runs, **options):
 
 def is_left_whole(run):
     layers = open_runs(run)[0]
-    return screened(layers, ReadOptions())[0] is layers[0]
+    return screen_run(layers, ReadOptions())[0] is layers[0]
 
 
 def shuffled(run, *keys):

@@ -9,14 +9,14 @@ from planted import rotation, sequence
 
 from benchmarks.rivals import Dpcr, NearestMean, StoredProbe, ldc, sdc
 from pentimento.continual.heads.budget import Budget
-from pentimento.continual.heads.carry import Carry
-from pentimento.continual.heads.method import Current, Onset
+from pentimento.continual.heads.drift_compensation import DriftCompensation
+from pentimento.continual.heads.method import CurrentData, OnsetData
 from pentimento.continual.heads.score import final_score
 from pentimento.continual.heads.tracker import Tracker
 from pentimento.continual.runs.sources import open_runs
 
 METHODS = {
-    "ours": Carry(),
+    "ours": DriftCompensation(),
     "nearest mean": NearestMean(),
     "LDC": NearestMean(partial(ldc, ridge=0.001)),
     "SDC": NearestMean(partial(sdc, width=0.3)),
@@ -38,10 +38,11 @@ def step(tracker, number):
     before, after = (RUN.features(task, phase, "train") for phase in (task.onset - 1, task.onset))
     if number:
         stored = {
-            old.name: RUN.features(old, task.onset, "train", tracker.rows(old.name)) for old in RUN.learned[:number]
+            old.name: RUN.features(old, task.onset, "train", tracker.get_exemplar_rows(old.name))
+            for old in RUN.learned[:number]
         }
-        tracker.advance(Current(before, after, task.targets["train"]), stored)
-    tracker.learn(task.name, Onset(task.objective, after, task.targets["train"], RUN.head(task, task.onset)))
+        tracker.advance(CurrentData(before, after, task.targets["train"]), stored)
+    tracker.learn(task.name, OnsetData(task.objective, after, task.targets["train"], RUN.head(task, task.onset)))
 
 
 def test_stored_examples_win_back_much_of_a_shift(method):

@@ -17,9 +17,9 @@ from pentimento import InputError, Realigner
 from pentimento.common.linear import Readout
 from pentimento.common.objectives import CLASSIFICATION
 from pentimento.continual.heads.budget import Budget
-from pentimento.continual.heads.carry.covariance import Covariance
-from pentimento.continual.heads.check import CheckSet, NewHead, Tallies, clearly_better
+from pentimento.continual.heads.drift_compensation.covariance import Covariance
 from pentimento.continual.heads.tracker import Tracker
+from pentimento.continual.heads.validation import CandidateHead, ExampleScores, ValidationSet, is_significantly_better
 from pentimento.continual.runs.sources import open_runs
 
 
@@ -48,17 +48,17 @@ def test_stored_examples_are_scored_by_heads_that_were_not_fitted_to_them():
     run |= {key: rng.normal(size=value.shape) for key, value in run.items() if "/2/" in key}
     budget = Budget(open_runs(run)[0][0])
     tracker = budget.follow(Tracker(10))
-    examples = CheckSet(CLASSIFICATION, *tracker.stored("t0"), tracker.folds("t0"))
-    new = NewHead(lambda fitted: fitted.readout("t0"), tracker, lambda: budget.follow_folds(tracker))
-    assert Tallies.of(new.head, examples).score > 0.9
-    assert new.tallies(examples).score < 0.45
+    examples = ValidationSet(CLASSIFICATION, *tracker.get_exemplars("t0"), tracker.get_exemplar_folds("t0"))
+    new = CandidateHead(lambda fitted: fitted.readout("t0"), tracker, lambda: budget.follow_folds(tracker))
+    assert ExampleScores.compute(new.head, examples).score > 0.9
+    assert new.cross_validate(examples).score < 0.45
 
 
 @pytest.mark.parametrize(("wins", "losses", "clear"), [(1, 0, False), (4, 0, True), (12, 10, False), (20, 5, True)])
 def test_a_gain_must_be_larger_than_its_error(wins, losses, clear):
     new = np.repeat([True, False, True], [wins, losses, 50])
     old = np.repeat([False, True, True], [wins, losses, 50])
-    assert clearly_better([Tallies(CLASSIFICATION, new)], [Tallies(CLASSIFICATION, old)]) == clear
+    assert is_significantly_better([ExampleScores(CLASSIFICATION, new)], [ExampleScores(CLASSIFICATION, old)]) == clear
 
 
 def test_an_earlier_repair_is_taken_back_when_the_features_return():
@@ -145,7 +145,7 @@ def test_a_tasks_own_head_under_a_shared_one_gives_the_reported_score(tmp_path):
 
 def test_a_covariance_that_rounding_made_indefinite_can_still_be_divided_by():
     matrix = 1e-14 * np.array([[1.0, 3], [3, 1]])
-    np.testing.assert_allclose(Covariance(matrix).semidefinite().values, 2e-14 * np.ones((2, 2)))
-    assert np.isfinite(Covariance(matrix).semidefinite().dividing(np.eye(2), 0.1)).all()
+    np.testing.assert_allclose(Covariance(matrix).clip_to_semidefinite().values, 2e-14 * np.ones((2, 2)))
+    assert np.isfinite(Covariance(matrix).clip_to_semidefinite().solve(np.eye(2), 0.1)).all()
     sound = Covariance(np.ones((2, 2)))
-    assert sound.semidefinite() is sound
+    assert sound.clip_to_semidefinite() is sound

@@ -13,7 +13,7 @@ from pentimento.common.linear.forms import FORMS, unit_rows
 from pentimento.common.linear.readout import Readout
 from pentimento.common.objectives import CLASSIFICATION
 from pentimento.common.saved_heads import with_idle_rows
-from pentimento.continual.heads.method import Current, Onset
+from pentimento.continual.heads.method import CurrentData, OnsetData
 from pentimento.continual.heads.tracker import Tracker
 
 
@@ -109,8 +109,8 @@ def test_idle_rows_change_no_answer(form):
 def test_dpcr_under_linear_drift_is_ridge_regression_on_the_moved_features():
     rng, tracker = np.random.default_rng(0), Tracker(0, Dpcr(ridge=0.1, map_ridge=0))
     features, current, drift, labels = *rng.normal(size=(2, 90, 6)), rng.normal(size=(6, 6)), np.arange(90) % 3
-    tracker.learn("a", Onset(CLASSIFICATION, features, labels, None))
-    tracker.advance(Current(current, current @ drift), {})
+    tracker.learn("a", OnsetData(CLASSIFICATION, features, labels, None))
+    tracker.advance(CurrentData(current, current @ drift), {})
     moved = features @ drift
     truth = Ridge(0.1 * (moved**2).sum() / 6, fit_intercept=False).fit(moved, np.eye(3)[labels])
     np.testing.assert_allclose(tracker.readout("a").weight, unit_rows(truth.coef_), atol=1e-8)

@@ -55,7 +55,7 @@ def test_slight_drift_keeps_a_head_that_class_means_could_not_replace(size):
 def test_scrambling_everything_beyond_the_budget_changes_no_head(exemplars):
     run, rng = sequence(bend), np.random.default_rng(0)
     tracker = Budget(open_runs(run)[0][0]).follow(Tracker(exemplars))
-    stored = {name: tracker.rows(name) for name in tracker.state}
+    stored = {name: tracker.get_exemplar_rows(name) for name in tracker.state}
     assert all(
         np.bincount(run[f"{name}/labels_train"][rows], minlength=4).tolist() == [exemplars] * 4
         for name, rows in stored.items()

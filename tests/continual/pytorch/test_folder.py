@@ -17,7 +17,7 @@ from torch.utils.data import IterableDataset
 
 import pentimento
 from pentimento import InputError, Recorder
-from pentimento.continual.pytorch.reading import frozen
+from pentimento.continual.pytorch.reading import input_cache
 
 DATA, TEST = blobs(0), blobs(1)
 
@@ -52,7 +52,7 @@ def test_a_stream_is_sampled_evenly_and_an_endless_one_is_refused(tmp_path, monk
     rows, labels = kept(tmp_path / "long", Stream(lambda: range(5000)), max_examples=200)
     assert (len(rows), np.bincount(labels).tolist()) == (200, pytest.approx([40] * 5, abs=18))
     np.testing.assert_array_equal(rows // 1000, labels)
-    monkeypatch.setattr(frozen, "MAX_STREAM", 5000)
+    monkeypatch.setattr(input_cache, "MAX_STREAM", 5000)
     with pytest.raises(InputError, match="has not ended after 5,120 examples"):
         kept(tmp_path / "endless", Stream(count), max_examples=200)
 

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 import pentimento
 from pentimento import InputError, Realigner, Recorder, diagnose_finetuning
 from pentimento.common.results import warnings_of
-from pentimento.continual.report.headline import answer
+from pentimento.continual.report.headline import summarize_diagnosis
 
 TRAIN, TEST, NEW = blobs(0), blobs(1), blobs(2)
 
@@ -154,8 +154,8 @@ def test_a_changed_head_is_its_own_part(given):
     scores = [accuracy(model, TEST) for model in (before, after)]
     assert curve(result, "live") == scores
     assert (final_split(result)["lost"], result["head_change"].item()) == pytest.approx((0, scores[0] - scores[1]))
-    assert answer(result)[0].startswith(f"The model itself went from {scores[0]:.1%} to {scores[1]:.1%}")
-    assert "lost no" not in " ".join(answer(result))
+    assert summarize_diagnosis(result)[0].startswith(f"The model itself went from {scores[0]:.1%} to {scores[1]:.1%}")
+    assert "lost no" not in " ".join(summarize_diagnosis(result))
     assert result["saved"] > scores[0] - 0.03
 
 

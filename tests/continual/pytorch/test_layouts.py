@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from pentimento import InputError
-from pentimento.continual.pytorch.reading.features import Tap
+from pentimento.continual.pytorch.reading.features import FeatureExtractor
 
 
 class Apply(nn.Module):
@@ -51,19 +51,21 @@ def test_axes_are_found_by_testing(name):
     axes, inner, function, by_hand = LAYERS[name]
     model, x = Apply(inner(), function), torch.randn(*[6] * axes)
     expected, kept = by_hand(model(x)).detach(), [each.clone() for each in model.parameters()]
-    np.testing.assert_allclose(Tap(model, "output").read([{"0": x}])["output"], expected, atol=1e-6)
+    np.testing.assert_allclose(FeatureExtractor(model, "output").extract([{"0": x}])["output"], expected, atol=1e-6)
     torch.testing.assert_close(list(model.parameters()), kept, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("model", [nn.Identity(), nn.Sequential(nn.Flatten(0, 1), nn.Linear(6, 6))])
 def test_axes_that_stay_unclear_are_refused(model):
     with pytest.raises(InputError, match=r"which axes hold examples and units\. Pass pool="):
-        Tap(model, "output").read([{"0": torch.randn(6, 6, 6)}])
+        FeatureExtractor(model, "output").extract([{"0": torch.randn(6, 6, 6)}])
 
 
 def test_a_model_that_takes_only_one_size_of_batch():
     model, x = Apply(nn.Linear(4, 4), lambda m, x: m(x) + torch.zeros(7, 5, 4)), torch.randn(7, 5, 4)
-    np.testing.assert_allclose(Tap(model, "output").read([{"0": x}])["output"], model(x).mean(1).detach(), atol=1e-6)
+    np.testing.assert_allclose(
+        FeatureExtractor(model, "output").extract([{"0": x}])["output"], model(x).mean(1).detach(), atol=1e-6
+    )
 
 
 LENGTHS = torch.tensor([5, 3, 2])
@@ -84,7 +86,9 @@ REAL = torch.arange(5) < LENGTHS[:, None]
 )
 def test_padding_is_found_however_it_is_given(forward, second):
     model, x = nn.Linear(4, 4), torch.randn(3, 5, 4)
-    pooled = Tap(model, "output", "last").read([{"0": x, "1": second}], _calling(model, forward))["output"]
+    pooled = FeatureExtractor(model, "output", "last").extract([{"0": x, "1": second}], _calling(model, forward))[
+        "output"
+    ]
     np.testing.assert_allclose(pooled, model(x)[range(3), LENGTHS - 1].detach(), atol=1e-6)
 
 
@@ -99,7 +103,9 @@ def _calling(model, forward):
 def test_keyword_inputs_and_the_encoders_fast_path():
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1).eval()
     x = torch.randn(3, 5, 4)
-    found = Tap(encoder, ["layers.0", "output:input"], "last").read([{"src": x, "src_key_padding_mask": ~REAL}])
+    found = FeatureExtractor(encoder, ["layers.0", "output:input"], "last").extract(
+        [{"src": x, "src_key_padding_mask": ~REAL}]
+    )
     expected = encoder(x, src_key_padding_mask=~REAL).detach()
     np.testing.assert_allclose(found["layers.0"], expected[range(3), LENGTHS - 1], atol=1e-5)
     np.testing.assert_allclose(found["output:input"], x[range(3), LENGTHS - 1])

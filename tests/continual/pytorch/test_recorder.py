@@ -11,7 +11,7 @@ from toy_models import Net, accuracy, examples, fit, loader
 
 import pentimento
 from pentimento import InputError, Recorder
-from pentimento.continual.pytorch.reading.features import Tap
+from pentimento.continual.pytorch.reading.features import FeatureExtractor
 from pentimento.continual.runs.store import Store
 
 
@@ -77,9 +77,9 @@ def test_a_limit_samples_every_class_of_a_sorted_loader(tmp_path):
 def test_pooling():
     model, images = Net(), examples(0)[0]
     expected = model.conv(images).mean((2, 3)).detach()
-    np.testing.assert_allclose(Tap(model, "conv").read([{"0": images}])["conv"], expected, atol=1e-6)
+    np.testing.assert_allclose(FeatureExtractor(model, "conv").extract([{"0": images}])["conv"], expected, atol=1e-6)
     signal = nn.Sequential(nn.Conv1d(2, 5, 3), nn.ReLU())
-    assert Tap(signal, "1").read([{"0": torch.ones(4, 2, 9)}])["1"].shape == (4, 5)
+    assert FeatureExtractor(signal, "1").extract([{"0": torch.ones(4, 2, 9)}])["1"].shape == (4, 5)
 
     class Tokens(nn.Module):
         def forward(self, input_ids, attention_mask):
@@ -90,7 +90,8 @@ def test_pooling():
         "attention_mask": torch.tensor([[1, 1, 0], [0, 1, 1]]),
     }
     pooled = [
-        Tap(Tokens(), "output", pool).read([batch])["output"].ravel().tolist() for pool in ("mean", "first", "last")
+        FeatureExtractor(Tokens(), "output", pool).extract([batch])["output"].ravel().tolist()
+        for pool in ("mean", "first", "last")
     ]
     assert pooled == [[2, 5], [1, 4], [3, 6]]
 

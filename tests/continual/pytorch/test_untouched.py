@@ -12,9 +12,9 @@ from torch.ao.quantization import FakeQuantize, MovingAveragePerChannelMinMaxObs
 
 import pentimento
 from pentimento.common.pytorch.state import preserve_rng_state
-from pentimento.continual.pytorch.reading import calling
-from pentimento.continual.pytorch.reading.examples import Drawn
-from pentimento.continual.pytorch.reading.features import Tap
+from pentimento.continual.pytorch.reading import forward
+from pentimento.continual.pytorch.reading.examples import BatchReader
+from pentimento.continual.pytorch.reading.features import FeatureExtractor
 from pentimento.papers.training import devices
 
 TRAIN, TEST = blobs(0), blobs(1)
@@ -33,7 +33,9 @@ def test_a_compiled_model_is_read_and_stays_compiled(how):
     compiled = torch.compile(model, backend=backend) if how == "wrapped" else model.compile(backend=backend) or model
     with torch.no_grad():
         compiled(TRAIN[0])
-        (found,) = Tap(compiled, "_orig_mod.1" if how == "wrapped" else "1").read([{"0": TRAIN[0]}]).values()
+        (found,) = (
+            FeatureExtractor(compiled, "_orig_mod.1" if how == "wrapped" else "1").extract([{"0": TRAIN[0]}]).values()
+        )
         before = len(runs)
         compiled(TRAIN[0])
     np.testing.assert_allclose(found, expected, atol=1e-6)
@@ -45,7 +47,7 @@ def test_a_distributed_model_is_run_without_the_other_ranks(tmp_path):
     try:
         model, called = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8))), []
         model._pre_forward, own = lambda *inputs: called.append(1) or own(*inputs), model._pre_forward
-        assert Tap(model, "module.1").read([{"0": TRAIN[0]}])["module.1"].shape == (300, 8)
+        assert FeatureExtractor(model, "module.1").extract([{"0": TRAIN[0]}])["module.1"].shape == (300, 8)
         assert not called
         model(TRAIN[0])
         assert called
@@ -80,13 +82,13 @@ def test_state_that_changes_in_eval_mode_is_put_back():
     model(TRAIN[0])
     kept, frozen = copy.deepcopy(model.state_dict()), copy.deepcopy(model)
     frozen.apply(torch.ao.quantization.disable_observer)
-    found = Tap(model, "output").read([{"0": 5 * TEST[0]}])["output"]
+    found = FeatureExtractor(model, "output").extract([{"0": 5 * TEST[0]}])["output"]
     torch.testing.assert_close(model.state_dict(), kept, rtol=0, atol=0)
     np.testing.assert_array_equal(found, frozen(5 * TEST[0]))
 
 
 def test_lengths_stay_on_the_cpu(monkeypatch):
-    monkeypatch.setattr(calling, "device_of", lambda model: torch.device("meta"))
+    monkeypatch.setattr(forward, "get_device", lambda model: torch.device("meta"))
 
     def packs(x, lengths):
         if not lengths.is_cpu:
@@ -94,11 +96,14 @@ def test_lengths_stay_on_the_cpu(monkeypatch):
         return x.device.type
 
     x, lengths = torch.zeros(2, 3), torch.tensor([3, 1])
-    assert calling.Call(nn.Identity(), packs)({"0": x, "1": lengths}) == "meta"
-    assert calling.Call(nn.Identity(), lambda x, task: task.device.type)({"0": x, "1": lengths}) == "meta"
+    assert forward.ModelRunner(nn.Identity(), packs)({"0": x, "1": lengths}) == "meta"
+    assert forward.ModelRunner(nn.Identity(), lambda x, task: task.device.type)({"0": x, "1": lengths}) == "meta"
     monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: torch.zeros_like(tensor, device="cpu"))
-    ((inputs, _),) = Drawn([((x.to("meta"), x), lengths)], "data", None)
-    assert calling.Call(nn.Identity(), lambda *given: [each.device.type for each in given])(inputs) == ["meta", "cpu"]
+    ((inputs, _),) = BatchReader([((x.to("meta"), x), lengths)], "data", None)
+    assert forward.ModelRunner(nn.Identity(), lambda *given: [each.device.type for each in given])(inputs) == [
+        "meta",
+        "cpu",
+    ]
 
 
 def test_the_random_state_of_mps_and_of_late_cuda_is_kept(monkeypatch):

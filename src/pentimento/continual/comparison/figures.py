@@ -14,26 +14,32 @@ from pentimento.common.terms import Terms, terms_of
 _MARKERS = "os^Dv<>PX"
 
 
-def curves_figure(result: xr.Dataset) -> Figure:
+def plot_curves(result: xr.Dataset) -> Figure:
+    """Plot each method's mean live score, against the tasks learned and against the phases since onset."""
+    terms = terms_of(result)
     figure, axes = panels(1, 2, (3.5, 3.0), sharey=True)
-    sides = {"seen": ("tasks_learned", "tasks learned"), "aligned": ("t", "phases since a task was learned")}
-    for axis, (name, (along, label)) in zip(axes, sides.items(), strict=True):
-        for at, method in enumerate(result["method_name"].values):
-            mean, low, high = (result[name + end].sel(method_name=method).values for end in ("", "_low", "_high"))
-            colour, marker = PALETTE[at % 7], _MARKERS[at % len(_MARKERS)]
-            axis.plot(result[along], mean, color=colour, marker=marker, markersize=4, label=plain(method[:40]))
-            axis.fill_between(result[along].values, low, high, color=colour, alpha=0.15, linewidth=0)
-        axis.set_xlabel(label)
+    curves = [("seen", "tasks_learned", "tasks learned"), ("aligned", "t", "phases since a task was learned")]
+    for axis, (name, x_name, x_label) in zip(axes, curves, strict=True):
+        for index, method in enumerate(result["method_name"].values):
+            mean = result[name].sel(method_name=method).values
+            low = result[f"{name}_low"].sel(method_name=method).values
+            high = result[f"{name}_high"].sel(method_name=method).values
+            colour = PALETTE[index % 7]
+            marker = _MARKERS[index % len(_MARKERS)]
+            axis.plot(result[x_name], mean, color=colour, marker=marker, markersize=4, label=plain(method[:40]))
+            axis.fill_between(result[x_name].values, low, high, color=colour, alpha=0.15, linewidth=0)
+        axis.set_xlabel(x_label)
         axis.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    if terms_of(result).percent:
+    if terms.percent:
         axes[0].set_ylim(*np.clip(axes[0].get_ylim(), -0.02, 1.02))
-    scale_scores(axes[0], terms_of(result))
-    axes[0].set_ylabel(f"mean test {terms_of(result).unit}")
+    scale_scores(axes[0], terms)
+    axes[0].set_ylabel(f"mean test {terms.unit}")
     figure.legend(*axes[0].get_legend_handles_labels(), frameon=False, fontsize=8, ncols=4, loc="outside upper center")
     return figure
 
 
-def split_figure(split: xr.DataArray, terms: Terms) -> Figure:
+def plot_split(split: xr.DataArray, terms: Terms) -> Figure:
+    """Plot the parts of each method's loss."""
     names = split["method_name"].values
     figure, (axis,) = panels(size=(max(5.5, 0.6 * len(names)), 3.2))
     draw_split(axis, split, np.arange(len(names)), terms)
@@ -41,18 +47,24 @@ def split_figure(split: xr.DataArray, terms: Terms) -> Figure:
     return figure
 
 
-def differences_figure(result: xr.Dataset, measures: Mapping[str, str]) -> Figure:
-    terms, rows = terms_of(result), np.arange(result.sizes["pair"])
+def plot_differences(result: xr.Dataset, measures: Mapping[str, str]) -> Figure:
+    """Plot each pair's difference with its interval, in one panel for each measure."""
+    terms = terms_of(result)
+    rows = np.arange(result.sizes["pair"])
     figure, axes = panels(1, len(measures), (7 / len(measures), 1.2 + 0.3 * len(rows)), sharey=True)
     for axis, (measure, name) in zip(axes, measures.items(), strict=True):
-        one = result.sel(measure=measure)
-        mean, low, high = (terms.factor * one[f"difference{end}"] for end in ("", "_low", "_high"))
+        selected = result.sel(measure=measure)
+        mean = terms.factor * selected["difference"]
+        low = terms.factor * selected["difference_low"]
+        high = terms.factor * selected["difference_high"]
         axis.axvline(0, color=GREY, linewidth=0.6)
         axis.hlines(rows, low, high, color=BLUE)
         axis.scatter(mean, rows, 20, np.where(result["paired"], BLUE, "white"), edgecolors=BLUE, zorder=3)
         axis.set_title(name, fontsize=9)
     pairs = zip(result["pair_method"].values, result["pair_baseline"].values, strict=True)
-    axes[0].set_yticks(rows, [f"{plain(one[:20])} − {plain(other[:20])}" for one, other in pairs], fontsize=8)
+    axes[0].set_yticks(
+        rows, [f"{plain(method[:20])} − {plain(baseline[:20])}" for method, baseline in pairs], fontsize=8
+    )
     axes[0].set_ylim(len(rows) - 0.5, -0.5)
     figure.supxlabel(f"difference, in {terms.measure}", fontsize=10)
     return figure

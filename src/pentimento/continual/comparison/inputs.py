@@ -1,4 +1,7 @@
-"""What a comparison takes from each kind of diagnosis. A *repetition* is a run, a fine-tuned model or an animal."""
+"""Extract what a comparison needs from each kind of diagnosis.
+
+A *repetition* is a run, a fine-tuned model or an animal.
+"""
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
@@ -13,23 +16,28 @@ from pentimento.common.intervals import mean_of
 from pentimento.common.resampling import pooled, ratio
 from pentimento.common.results import settings_of
 from pentimento.common.terms import terms_of
-from pentimento.continual.decompose.pairing import Identity
-from pentimento.continual.decompose.summary import METRICS, Curves
+from pentimento.continual.decompose.pairing import RunIdentity
+from pentimento.continual.decompose.summary import METRICS, SHARED_PARTS, TaskCurves
 
-_OF_RUNS = (METRICS[0], "average_incremental_accuracy", *METRICS[1:], "confusion", "head_change", *PARTS)
+_RUN_MEASURES = (METRICS[0], "average_incremental_accuracy", *METRICS[1:], "confusion", "head_change", *PARTS)
 _CURVES = ("live", "continual", "procrustes", "diagnostic", "live_seen", "live_within", "joint")
 
 
 class Repetition(NamedTuple):
-    """`numbers` has its `value` by measure, and its `source`. All that are compared must have the same `subject`.
+    """One repetition of a method.
 
-    `half_width` is that of its own intervals, if they mean something when it is a method's only repetition.
+    Attributes:
+        result: Its diagnosis.
+        numbers: Its `value` by measure, and its `source`.
+        subject: What was diagnosed, in words. It must be the same for all repetitions that are compared.
+        identity: What it is paired by, if that is known.
+        half_width: That of its own intervals, if they mean something when it is a method's only repetition.
     """
 
     result: xr.Dataset
     numbers: xr.Dataset
     subject: str
-    identity: Identity | None
+    identity: RunIdentity | None
     half_width: np.ndarray | None = None
 
     @property
@@ -38,54 +46,82 @@ class Repetition(NamedTuple):
         settings = settings_of(self.result).items()
         return {name.removeprefix("training "): value for name, value in settings if name.startswith("training ")}
 
-    def repeats(self, other: "Repetition") -> bool:
-        """Whether both are one run: under any name, with the same features and heads. Probes may differ by seed."""
+    def is_duplicate_of(self, other: "Repetition") -> bool:
+        """Tell whether both are one run: under any name, the same features and heads. Probes may differ by seed."""
         if "importance" not in self.result:
             return self.numbers.equals(other.numbers)
-        seeds = {each.identity.seed for each in (self, other) if each.identity and each.identity.seed}
-        pairs = ((self.result[name].values, other.result[name].values) for name in ("live", "cka", "importance"))
-        defined = ([each[~np.isnan(each)] for each in pair] for pair in pairs)
-        return len(seeds) < 2 and all(a.shape == b.shape and np.allclose(a, b, 1e-5, 1e-9) for a, b in defined)
+        seeds = {run.identity.seed for run in (self, other) if run.identity and run.identity.seed}
+        if len(seeds) > 1:
+            return False
+        for name in ("live", "cka", "importance"):
+            values = _drop_nan(self.result[name].values)
+            other_values = _drop_nan(other.result[name].values)
+            if values.shape != other_values.shape or not np.allclose(values, other_values, rtol=1e-5, atol=1e-9):
+                return False
+        return True
 
 
-def _runs(result: xr.Dataset) -> Iterator[Repetition]:
-    main = result.sel(layer=result.attrs["readout_layer"], drop=True)
-    for run in (main.isel(run=at) for at in range(main.sizes["run"])):
+def _drop_nan(values: np.ndarray) -> np.ndarray:
+    return values[~np.isnan(values)]
+
+
+def _iter_runs(result: xr.Dataset) -> Iterator[Repetition]:
+    """Yield each run of a diagnosis, with only its readout layer and its learned tasks, in order of onset."""
+    layer = result.sel(layer=result.attrs["readout_layer"], drop=True)
+    for run_index in range(layer.sizes["run"]):
+        run = layer.isel(run=run_index)
         learned = np.flatnonzero(run["onset"].notnull().values)
-        run = run.isel(task=learned[run["onset"].values[learned].argsort(kind="stable")])
-        known_by = ("labels_digest", "examples_digest", "training_seed", "run")
-        identity = Identity(*(str(run[name].item()) for name in known_by)) if "labels_digest" in run else None
-        yield Repetition(run, _measured(run), f"{run.sizes['task']} tasks", identity)
+        order = run["onset"].values[learned].argsort(kind="stable")
+        run = run.isel(task=learned[order])
+        identity = None
+        if "labels_digest" in run:
+            identity = RunIdentity(
+                labels=str(run["labels_digest"].item()),
+                examples=str(run["examples_digest"].item()),
+                seed=str(run["training_seed"].item()),
+                name=str(run["run"].item()),
+            )
+        yield Repetition(run, _summarize_run(run), f"{run.sizes['task']} tasks", identity)
 
 
-def _measured(run: xr.Dataset) -> xr.Dataset:
-    """One run's measures; the mean live score of the tasks `seen` after each; and that `aligned` to onset."""
-    run, sign = run.isel(phase=run["diagnostic"].notnull().any("task").values), terms_of(run).sign
+def _summarize_run(run: xr.Dataset) -> xr.Dataset:
+    """Compute one run's measures, and its mean live score: of the tasks `seen` after each, and `aligned` to onset."""
+    sign = terms_of(run).sign
+    run = run.isel(phase=run["diagnostic"].notnull().any("task").values)  # Other runs may have had more phases.
+    n_phases = run.sizes["phase"]
     onsets = run["phase"].values.searchsorted(run["onset"].values)
+    times = np.arange(-onsets.max(), n_phases - onsets.min())
     scores = {name: run[name].transpose("task", "phase").values for name in _CURVES if name in run}
-    times = np.arange(-onsets.max(), run.sizes["phase"] - onsets.min())
-    tasks = [
-        Curves({name: each[row] for name, each in scores.items()}, np.array(np.nan), onset, sign).summaries(times)
-        for row, onset in enumerate(onsets)
-    ]
-    means = {name: mean_of(np.stack([task[name] for task in tasks]), 0) for name in tasks[0]}
+
+    task_summaries = []
+    for task_index, onset in enumerate(onsets):
+        task_scores = {name: values[task_index] for name, values in scores.items()}
+        task_summaries.append(TaskCurves(task_scores, np.array(np.nan), onset, sign).summarize(times))
+    means = {name: mean_of(np.stack([summary[name] for summary in task_summaries]), 0) for name in task_summaries[0]}
     seen = np.array([scores["live"][onsets <= onset, onset].mean() for onset in onsets])
-    values = dict(zip(METRICS, means["metrics"], strict=True)) | dict(zip(PARTS, means["final_split"], strict=True))
-    values["average_incremental_accuracy"], values["head_change"] = seen.mean(), means["head_change"]
-    values["confusion"] = means["shared_split"][2] if "joint" in run else 0.0
-    values = {name: values[name] for name in _OF_RUNS}
-    values["forward_transfer"] = run.get("forward_transfer_by_run", np.nan)
-    if jointly := len(onsets) > 1 and (onsets == run.sizes["phase"] - 1).all():
-        values, seen[:-1] = dict.fromkeys(values, np.nan) | {METRICS[0]: values[METRICS[0]]}, np.nan
-    return _numbers(run["run"].item(), values).assign(
-        jointly=float(jointly),
+
+    measures = dict(zip(METRICS, means["metrics"], strict=True))
+    measures |= dict(zip(PARTS, means["final_split"], strict=True))
+    measures["average_incremental_accuracy"] = seen.mean()
+    measures["head_change"] = means["head_change"]
+    measures["confusion"] = means["shared_split"][SHARED_PARTS.index("confusion")] if "joint" in run else 0.0
+    measures = {name: measures[name] for name in _RUN_MEASURES}
+    measures["forward_transfer"] = run.get("forward_transfer_by_run", np.nan)
+
+    is_joint_training = len(onsets) > 1 and (onsets == n_phases - 1).all()
+    if is_joint_training:  # It has only a final score.
+        measures = dict.fromkeys(measures, np.nan) | {"average_accuracy": measures["average_accuracy"]}
+        seen[:-1] = np.nan
+    return _build_numbers(run["run"].item(), measures).assign(
+        jointly=float(is_joint_training),
         seen=xr.DataArray(seen, {"tasks_learned": 1 + np.arange(len(seen))}),
         aligned=xr.DataArray(means["aligned"][0, times >= 0], {"t": times[times >= 0]}),
     )
 
 
-def _finetunes(result: xr.Dataset) -> Iterator[Repetition]:
-    settings, identity = settings_of(result), None
+def _iter_finetunes(result: xr.Dataset) -> Iterator[Repetition]:
+    settings = settings_of(result)
+    identity = None
     if "final_split" not in result:
         raise InputError(f"Fine-tunes are compared on old data, and {settings['after']} was diagnosed without any.")
     if "new_terms" in result.attrs:  # A comparison has one unit.
@@ -93,49 +129,56 @@ def _finetunes(result: xr.Dataset) -> Iterator[Repetition]:
     values = result["final_split"].to_series().to_dict() | {"gain": result.get("gain", np.nan)}
     highs = np.append(result["final_split_high"], result.get("gain_high", np.nan))
     if "old_sums" in result:
-        identity = Identity(_documents(result, "old"), "", "", settings["after"])
-    numbers = _numbers(settings["after"], values)
+        identity = RunIdentity(_hash_documents(result, "old"), "", "", settings["after"])
+    numbers = _build_numbers(settings["after"], values)
     yield Repetition(result, numbers, f"a {settings['model']}", identity, highs - numbers["value"].values)
 
 
-def _animals(result: xr.Dataset) -> Iterator[Repetition]:
-    """Each on its last day."""
+def _iter_animals(result: xr.Dataset) -> Iterator[Repetition]:
+    """Yield each animal, on its last day."""
     for name in result["run"].values.tolist():
-        last = result.sel(run=name).isel(session=int(result["last"].sel(run=name)))
-        last = last.reindex(part=[*PARTS, "misalignment", "offset_gain", "remapping"])
-        numbers, half = _numbers(name, last["split"].to_series().to_dict()), (last["split_high"] - last["split"]).values
-        yield Repetition(result, numbers, "recordings", Identity(name, "", "", name), half)
+        last_day = result.sel(run=name).isel(session=int(result["last"].sel(run=name)))
+        last_day = last_day.reindex(part=[*PARTS, "misalignment", "offset_gain", "remapping"])
+        numbers = _build_numbers(name, last_day["split"].to_series().to_dict())
+        half_width = (last_day["split_high"] - last_day["split"]).values
+        yield Repetition(result, numbers, "recordings", RunIdentity(name, "", "", name), half_width)
 
 
 REPETITIONS: dict[str, Callable[[xr.Dataset], Iterator[Repetition]]] = {
-    "diagnosis": _runs,
-    "checkpoint_diagnosis": _finetunes,
-    "recordings": _animals,
+    "diagnosis": _iter_runs,
+    "checkpoint_diagnosis": _iter_finetunes,
+    "recordings": _iter_animals,
 }
 
 
-def paired_by_document(one: xr.Dataset, other: xr.Dataset) -> np.ndarray:
-    """Half the width of the interval for each difference of two fine-tunes that were diagnosed on the same old data.
+def compute_paired_half_width(first: xr.Dataset, second: xr.Dataset) -> np.ndarray:
+    """Compute half the interval's width for each difference of two fine-tunes that were scored on the same old data.
 
     That of the gain is NaN unless the new data was the same too.
     """
 
-    def half(task: str, sizes: np.ndarray) -> np.ndarray:
-        sums = np.atleast_2d(other[f"{task}_sums"].values - one[f"{task}_sums"].values)
-        files = np.split(np.arange(sums.shape[1]), np.cumsum(sizes)[:-1])
-        found = pooled([ratio(sums[:, at], one[f"{task}_targets"].values[at], np.arange(len(at))) for at in files])
-        return found.interval()[:, 1] - found.value
+    def compute_half_width(task: str, documents_per_file: np.ndarray) -> np.ndarray:
+        differences = np.atleast_2d(second[f"{task}_sums"].values - first[f"{task}_sums"].values)
+        n_targets = first[f"{task}_targets"].values
+        documents_by_file = np.split(np.arange(differences.shape[1]), np.cumsum(documents_per_file)[:-1])
+        estimates = []
+        for documents in documents_by_file:
+            estimates.append(ratio(differences[:, documents], n_targets[documents], np.arange(len(documents))))
+        estimate = pooled(estimates)
+        return estimate.interval()[:, 1] - estimate.value
 
-    same_new = "new_sums" in one and "new_sums" in other and _documents(one, "new") == _documents(other, "new")
-    gain = half("new", np.array([one.sizes["new_document"]])) if same_new else np.nan
-    return np.append(half("old", one["documents"].values), gain)
+    both_have_new_data = "new_sums" in first and "new_sums" in second
+    gain_half_width: np.ndarray | float = np.nan
+    if both_have_new_data and _hash_documents(first, "new") == _hash_documents(second, "new"):
+        gain_half_width = compute_half_width("new", np.array([first.sizes["new_document"]]))
+    return np.append(compute_half_width("old", first["documents"].values), gain_half_width)
 
 
-def _documents(result: xr.Dataset, task: str) -> str:
-    """A digest of the documents that were scored, and of how many targets each had."""
+def _hash_documents(result: xr.Dataset, task: str) -> str:
+    """Hash the documents that were scored, and how many targets each had."""
     return hashlib.sha256(np.array([result[f"{task}_key"], result[f"{task}_targets"]], np.int64).tobytes()).hexdigest()
 
 
-def _numbers(source: str, values: Mapping[str, object]) -> xr.Dataset:
+def _build_numbers(source: str, values: Mapping[str, object]) -> xr.Dataset:
     variables = {"value": ("measure", np.array([*values.values()], float)), "source": np.array(source, object)}
     return xr.Dataset(variables, {"measure": [*values]})

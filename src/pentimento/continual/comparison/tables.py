@@ -9,67 +9,78 @@ import xarray as xr
 
 from pentimento.common.results import settings_of
 from pentimento.common.terms import terms_of
-from pentimento.continual.comparison.typeset import Typeset
+from pentimento.continual.comparison.typeset import FormattedTable
 
 SPREADS = {"interval": "half of a 95% interval", "sd": "the standard deviation", "se": "the standard error"}
 
 
 def is_score(measure: str) -> bool:
-    """The other measures are differences of scores."""
+    """Tell whether a measure is a score. The others are differences of scores."""
     return measure.startswith("average")
 
 
-def counts(result: xr.Dataset) -> xr.DataArray:
+def count_repetitions(result: xr.Dataset) -> xr.DataArray:
+    """Count each method's repetitions."""
     return (result["source"] != "").sum("repetition")
 
 
-def sequential(result: xr.Dataset) -> xr.Dataset:
-    """Without joint training, which is a reference and no rival; unless there is nothing else."""
-    rivals = result["jointly"].values == 0 if "jointly" in result else np.zeros(0, bool)
-    return result.isel(method_name=rivals) if rivals.any() else result
+def drop_joint_training(result: xr.Dataset) -> xr.Dataset:
+    """Leave out joint training, which is only a reference, unless there is nothing else."""
+    is_sequential = result["jointly"].values == 0 if "jointly" in result else np.zeros(0, bool)
+    return result.isel(method_name=is_sequential) if is_sequential.any() else result
 
 
-def merits(result: xr.Dataset, measure: str) -> pd.Series:
-    """The rivals that have this measure, from best to worst, turned so that more is better."""
-    sign = terms_of(result).sign if is_score(measure) else 1 if measure in ("gain", "forward_transfer") else -1
-    values = sequential(result)["value"].sel(measure=measure).to_series().dropna()
+def rank_methods(result: xr.Dataset, measure: str) -> pd.Series:
+    """Rank the sequential methods that have this measure from best to worst, signed so that higher is better."""
+    if is_score(measure):
+        sign = terms_of(result).sign
+    elif measure in ("gain", "forward_transfer"):
+        sign = 1
+    else:
+        sign = -1
+    values = drop_joint_training(result)["value"].sel(measure=measure).to_series().dropna()
     return (sign * values).sort_values(ascending=False, kind="stable")
 
 
 @dataclass(frozen=True)
-class Tables:
-    """`repetitions` is what they are called. Each table takes the headings of its measures."""
+class TableBuilder:
+    """A builder of a comparison's tables. `repetitions` is the word for them, and `headings` names the measures."""
 
     result: xr.Dataset
     repetitions: str
 
-    def methods(self, names: Mapping[str, str], defined: str) -> Typeset:
+    def methods(self, headings: Mapping[str, str], definitions: str) -> FormattedTable:
+        """Tabulate each method's measures. The best is in bold, unless all are tied."""
         result = self.result
-        rows = {"method": result["method_name"].values, self.repetitions: counts(result).values}
-        table = pd.DataFrame(rows | self._means(result, names))
-        ranked = {name: merits(result, measure) for measure, name in names.items()}
-        best = {name: each.index[np.isclose(each, each.max(), 0, 1e-12)] for name, each in ranked.items()}
-        bold = {
-            (row, name)
-            for name, methods in best.items()
-            for row in table.index[table["method"].isin(methods)]
-            if len(methods) < len(ranked[name])
-        }
-        joint = " Joint training is a reference." * (sequential(result).sizes["method_name"] < len(table))
-        return Typeset(table, 1, f"{self._plus_or_minus} {defined}{joint}", frozenset(bold))
+        columns = {"method": result["method_name"].values, self.repetitions: count_repetitions(result).values}
+        table = pd.DataFrame(columns | self._format_means(result, headings))
 
-    def split(self, names: Mapping[str, str]) -> Typeset:
-        result = sequential(self.result)
-        table = pd.DataFrame({"method": result["method_name"].values} | self._means(result, names))
-        return Typeset(table, 1, f"Where the loss went, in {terms_of(result).measure}. {self._plus_or_minus}")
+        bold_cells = set()
+        for measure, heading in headings.items():
+            ranking = rank_methods(result, measure)
+            best_methods = ranking.index[np.isclose(ranking, ranking.max(), rtol=0, atol=1e-12)]
+            if len(best_methods) < len(ranking):
+                bold_cells |= {(row, heading) for row in table.index[table["method"].isin(best_methods)]}
 
-    def differences(self, names: Mapping[str, str]) -> Typeset:
+        caption = f"{self._plus_or_minus} {definitions}"
+        if drop_joint_training(result).sizes["method_name"] < len(table):
+            caption += " Joint training is a reference."
+        return FormattedTable(table, 1, caption, frozenset(bold_cells))
+
+    def split(self, headings: Mapping[str, str]) -> FormattedTable:
+        result = drop_joint_training(self.result)
+        table = pd.DataFrame({"method": result["method_name"].values} | self._format_means(result, headings))
+        return FormattedTable(table, 1, f"Where the loss went, in {terms_of(result).measure}. {self._plus_or_minus}")
+
+    def differences(self, headings: Mapping[str, str]) -> FormattedTable:
         result = self.result
         pairs = {"method": result["pair_method"].values, "minus": result["pair_baseline"].values}
         pairs[self.repetitions] = np.where(result["paired"], "paired", "unpaired")
-        cells = self._cells(result["difference"], result["difference_high"] - result["difference"], names, False)
+        cells = self._format_cells(
+            result["difference"], result["difference_high"] - result["difference"], headings, False
+        )
         caption = f"Differences of means, in {terms_of(result).measure}, ± {SPREADS['interval']}."
-        return Typeset(pd.DataFrame(pairs | cells), 3, caption)
+        return FormattedTable(pd.DataFrame(pairs | cells), 3, caption)
 
     @property
     def _spread(self) -> str:
@@ -79,24 +90,35 @@ class Tables:
     def _plus_or_minus(self) -> str:
         return f"Means over {self.repetitions}, ± {SPREADS[self._spread]}."
 
-    def _means(self, result: xr.Dataset, names: Mapping[str, str]) -> dict[str, list[str]]:
+    def _format_means(self, result: xr.Dataset, headings: Mapping[str, str]) -> dict[str, list[str]]:
         deviations = [
-            each.to_pandas().std(axis=0) for each in result["value_by_run"].transpose("method_name", ..., "measure")
+            method_values.to_pandas().std(axis=0)
+            for method_values in result["value_by_run"].transpose("method_name", ..., "measure")
         ]
         sd = result["value"].copy(data=np.array(deviations))
-        spreads = {"interval": result["value_high"] - result["value"], "sd": sd, "se": sd / np.sqrt(counts(result))}
-        return self._cells(result["value"], spreads[self._spread], names, True)
+        spreads = {
+            "interval": result["value_high"] - result["value"],
+            "sd": sd,
+            "se": sd / np.sqrt(count_repetitions(result)),
+        }
+        return self._format_cells(result["value"], spreads[self._spread], headings, True)
 
-    def _cells(
-        self, means: xr.DataArray, spreads: xr.DataArray, names: Mapping[str, str], levels: bool
+    def _format_cells(
+        self, means: xr.DataArray, spreads: xr.DataArray, headings: Mapping[str, str], as_scores: bool
     ) -> dict[str, list[str]]:
-        terms, columns = terms_of(self.result), {}
-        for measure, name in names.items():
-            write = terms.level if levels and is_score(measure) else terms.amount
-            columns[name] = [
-                "–" if np.isnan(mean) else write(mean).replace("-", "−") + f" ± {terms.amount(half)}" * (half == half)
-                for mean, half in zip(
-                    *(each.sel(measure=measure).values.tolist() for each in (means, spreads)), strict=True
-                )
-            ]
+        """Format each measure's column as "mean ± spread". Scores are written as such only `as_scores`."""
+        terms = terms_of(self.result)
+        columns = {}
+        for measure, heading in headings.items():
+            format_mean = terms.level if as_scores and is_score(measure) else terms.amount
+            mean_values = means.sel(measure=measure).values.tolist()
+            spread_values = spreads.sel(measure=measure).values.tolist()
+            cells = []
+            for mean, spread in zip(mean_values, spread_values, strict=True):
+                if np.isnan(mean):
+                    cells.append("–")
+                    continue
+                text = format_mean(mean).replace("-", "−")
+                cells.append(text if np.isnan(spread) else f"{text} ± {terms.amount(spread)}")
+            columns[heading] = cells
         return columns

@@ -1,4 +1,4 @@
-"""Tables for other people's documents. Every cell stays text."""
+"""Write tables as Markdown and LaTeX, for other people's documents. Every cell stays text."""
 
 import re
 import textwrap
@@ -7,14 +7,14 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-_WIDE = 14
+_MAX_HEADING_WIDTH = 14  # In characters. A longer heading is wrapped in LaTeX, so that the table fits a page.
 _GREEK = {"α": "alpha", "β": "beta", "γ": "gamma", "δ": "delta", "ε": "epsilon", "η": "eta", "θ": "theta"}
 _GREEK |= {"λ": "lambda", "μ": "mu", "ξ": "xi", "ρ": "rho", "σ": "sigma", "τ": "tau", "Δ": "Delta", "Ω": "Omega"}
 _LATEX = {
     **{letter: f"$\\{name}$" for letter, name in _GREEK.items()},
     "“": "``",
     "”": "''",
-    **{each: f"\\{each}" for each in "&%$#_{}"},
+    **{character: f"\\{character}" for character in "&%$#_{}"},
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
     "^": r"\textasciicircum{}",
@@ -31,8 +31,8 @@ _LATEX = {
 
 
 @dataclass(frozen=True)
-class Typeset:
-    """The first `text_columns` are aligned left, and the rest right. `best` has the row and column of bold cells."""
+class FormattedTable:
+    """A table of text. The first `text_columns` are aligned left, and `best` has the bold cells' rows and columns."""
 
     table: pd.DataFrame
     text_columns: int
@@ -40,54 +40,59 @@ class Typeset:
     best: frozenset[tuple[int, str]] = frozenset()
 
     def markdown(self) -> str:
-        """A pipe table, and its caption."""
-        head, *rows = self._cells(_in_markdown, "**{}**")
-        rule = [":--" if at < self.text_columns else "--:" for at in range(len(head))]
-        return "".join(f"| {' | '.join(row)} |\n" for row in (head, rule, *rows)) + f"\n{_in_markdown(self._caption)}\n"
+        """Write a pipe table, and its caption."""
+        header, *rows = self._format_cells(_escape_markdown, "**{}**")
+        alignments = [":--" if column < self.text_columns else "--:" for column in range(len(header))]
+        lines = [f"| {' | '.join(row)} |" for row in (header, alignments, *rows)]
+        return "\n".join([*lines, "", _escape_markdown(self._caption), ""])
 
     def latex(self, label: str) -> str:
-        """A `table` for the booktabs package. Long headings take two lines, so that it fits a page."""
-        head, *rows = self._cells(_in_latex, r"\textbf{{\boldmath {}}}")
-        head = [_stacked(each) if len(each) > _WIDE else each for each in head]
-        layout = "l" * self.text_columns + "r" * (len(head) - self.text_columns)
-        head_line, *body = (" & ".join(row) + r" \\" for row in (head, *rows))
-        opening = [
+        """Write a `table` for the booktabs package. Long headings take two lines, so that it fits a page."""
+        header, *rows = self._format_cells(_escape_latex, r"\textbf{{\boldmath {}}}")
+        header = [_wrap_heading(heading) if len(heading) > _MAX_HEADING_WIDTH else heading for heading in header]
+        alignments = "l" * self.text_columns + "r" * (len(header) - self.text_columns)
+        lines = [
             r"\begin{table}[ht]",
             r"\centering\small\setlength{\tabcolsep}{4pt}",
-            rf"\caption{{{_in_latex(self._caption)}}}",
-        ]
-        opening += [
+            rf"\caption{{{_escape_latex(self._caption)}}}",
             rf"\label{{tab:{label}}}\smallskip",
-            rf"\begin{{tabular}}{{{layout}}}",
+            rf"\begin{{tabular}}{{{alignments}}}",
             r"\toprule",
-            head_line,
+            " & ".join(header) + r" \\",
             r"\midrule",
+            *[" & ".join(row) + r" \\" for row in rows],
+            r"\bottomrule",
+            r"\end{tabular}",
+            r"\end{table}",
         ]
-        return "\n".join([*opening, *body, r"\bottomrule", r"\end{tabular}", r"\end{table}", ""])
+        return "\n".join(lines) + "\n"
 
     @property
     def _caption(self) -> str:
-        return self.caption + " The best is in bold." * bool(self.best)
+        return f"{self.caption} The best is in bold." if self.best else self.caption
 
-    def _cells(self, escaped: Callable[[str], str], bold: str) -> list[list[str]]:
-        def cell(value: object, row: int | None, column: str) -> str:
-            return (bold if (row, column) in self.best else "{}").format(escaped(" ".join(str(value).split())))
+    def _format_cells(self, escape: Callable[[str], str], bold_template: str) -> list[list[str]]:
+        """Return the header and then the rows, as escaped text."""
 
-        rows = [(None, {name: name for name in self.table}), *self.table.iterrows()]
-        return [[cell(values[name], row, name) for name in self.table] for row, values in rows]
+        def format_cell(value: object, is_bold: bool = False) -> str:
+            text = escape(" ".join(str(value).split()))  # A line break would end the row.
+            return bold_template.format(text) if is_bold else text
+
+        rows = [[format_cell(column) for column in self.table]]
+        for row, values in self.table.iterrows():
+            rows.append([format_cell(values[column], (row, column) in self.best) for column in self.table])
+        return rows
 
 
-def _in_markdown(text: str) -> str:
+def _escape_markdown(text: str) -> str:
     return re.sub(r"([\\`*_\[\]<>|$&~])", r"\\\1", text)
 
 
-def _in_latex(text: str) -> str:
+def _escape_latex(text: str) -> str:
     return text.translate(str.maketrans(_LATEX))
 
 
-def _stacked(heading: str) -> str:
-    return (
-        r"\shortstack[r]{"
-        + r"\\".join(textwrap.wrap(heading, max(_WIDE, len(heading) * 2 // 3), break_long_words=False))
-        + "}"
-    )
+def _wrap_heading(heading: str) -> str:
+    width = max(_MAX_HEADING_WIDTH, len(heading) * 2 // 3)
+    lines = textwrap.wrap(heading, width, break_long_words=False)
+    return r"\shortstack[r]{" + r"\\".join(lines) + "}"

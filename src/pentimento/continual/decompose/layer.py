@@ -1,4 +1,4 @@
-"""The diagnosis of one layer of one run, as a labelled dataset."""
+"""Diagnose one layer of one run, as a labelled dataset."""
 
 from collections.abc import Callable, Mapping, Sequence
 from itertools import combinations
@@ -11,17 +11,18 @@ import xarray as xr
 from pentimento.common import Notice
 from pentimento.common.decomposition import PARTS
 from pentimento.common.terms import Terms
-from pentimento.continual.decompose.bootstrap import floor_notices, plausible_scores
-from pentimento.continual.decompose.classes import by_class, class_cells
-from pentimento.continual.decompose.importance import reuse
-from pentimento.continual.decompose.measure import CURVES, Cell, Measured, measure_task
-from pentimento.continual.decompose.settings import Settings
-from pentimento.continual.decompose.shared_head import SHARED_CURVES, joint_probe
-from pentimento.continual.decompose.summary import Curves, Summary
-from pentimento.continual.runs.run import Learned, Run
+from pentimento.continual.decompose.bootstrap import bootstrap_task_scores, iter_floor_notices
+from pentimento.continual.decompose.classes import break_down_by_class, build_class_dataset
+from pentimento.continual.decompose.importance import compute_reuse
+from pentimento.continual.decompose.measure import CURVES, Cell, TaskMeasurements, measure_task
+from pentimento.continual.decompose.settings import DiagnosisConfig
+from pentimento.continual.decompose.shared_head import SHARED_CURVES, score_joint_probe
+from pentimento.continual.decompose.summary import RunningSummary, TaskCurves
+from pentimento.continual.runs.run import LearnedTask, Run
 
-_CELL = ("task", "phase")
+_CELL_DIMS = ("task", "phase")
 _OTHER_MEASURES = ("cka", "procrustes_distance", "probe_strength", "ahead")
+# The summaries that are scores themselves, and not differences, so that their intervals are clipped to [0, 1].
 _LEVELS = ("aligned", "final_accuracy", "floor", "probe_before")
 
 
@@ -35,118 +36,161 @@ class LayerDiagnosis(NamedTuple):
 
 
 def diagnose_layer(
-    run: Run, settings: Settings, shared: bool, bootstrap: bool, advance: Callable[[], None]
+    run: Run, config: DiagnosisConfig, shared: bool, bootstrap: bool, report_progress: Callable[[], None]
 ) -> LayerDiagnosis:
-    """Diagnose a run whose tasks have one objective. `advance` is called after each task.
+    """Diagnose a run whose tasks have one objective. `report_progress` is called after each task.
 
     With `bootstrap`, each summary `x` comes with `x_low` and `x_high`: its 95% interval over examples.
     """
-    names, onsets = CURVES + SHARED_CURVES * shared, np.searchsorted(run.phases, [task.onset for task in run.learned])
-    joint = {phase: joint_probe(run, phase, settings.seed) for phase in run.phases if shared}
-    summary, resampled = (Summary(names, onsets, len(run.phases)) for _ in range(2))
-    found, curves, classes = [], [], {}
+    curve_names = CURVES + SHARED_CURVES if shared else CURVES
+    onset_indices = np.searchsorted(run.phases, [task.onset for task in run.learned])
+    joint_tallies = {phase: score_joint_probe(run, phase, config.seed) for phase in run.phases} if shared else {}
+    summary = RunningSummary(curve_names, onset_indices, len(run.phases))
+    resampled_summary = RunningSummary(curve_names, onset_indices, len(run.phases))
+
+    all_measurements = []
+    all_curves = []
+    breakdowns = {}
     for task in run.tasks:  # Tallies and resamples are held for one task at a time.
-        tallies, measured = measure_task(run, task, settings, shared)
-        tallies |= {("joint", phase): by_task[task.name] for phase, by_task in joint.items() if task.name in by_task}
-        measured.values |= {cell: task.objective.score_of(each) for cell, each in tallies.items()}
-        found.append(measured)
-        if isinstance(task, Learned):
-            measured.notices += floor_notices(task, tallies)
-            curves.append(_curves(run, task, measured.values, names))
-            summary.add(curves[-1])
-            if measured.answers is not None:
-                classes[task.name] = by_class(run, task, tallies, measured.answers, names)
+        tallies, measurements = measure_task(run, task, config, shared)
+        for phase, tallies_by_task in joint_tallies.items():
+            if task.name in tallies_by_task:
+                tallies["joint", phase] = tallies_by_task[task.name]
+        for cell, cell_tallies in tallies.items():
+            measurements.values[cell] = task.objective.score_of(cell_tallies)
+        all_measurements.append(measurements)
+
+        if isinstance(task, LearnedTask):
+            measurements.notices += iter_floor_notices(task, tallies)
+            curves = _build_curves(run, task, measurements.values, curve_names)
+            all_curves.append(curves)
+            summary.add(curves)
+            if measurements.predictions is not None:
+                breakdowns[task.name] = break_down_by_class(run, task, tallies, measurements.predictions, curve_names)
             if bootstrap:
-                draws = plausible_scores(run, task, tallies, measured, settings, shared)
-                resampled.add(_curves(run, task, draws, names))
-        advance()
-    cells = _cells(run, found, names, curves).assign(_planes(run, found)).assign(_reuse(run, found, curves))
-    if classes:
-        cells = cells.assign(class_cells(run, classes, names, cells.sizes["member"]))
+                draws = bootstrap_task_scores(run, task, tallies, measurements, config, shared)
+                resampled_summary.add(_build_curves(run, task, draws, curve_names))
+        report_progress()
+
+    cells = _build_cells(run, all_measurements, curve_names, all_curves)
+    cells = cells.assign(_build_mds_dataset(run, all_measurements))
+    cells = cells.assign(_build_reuse_dataset(run, all_measurements, all_curves))
+    if breakdowns:
+        cells = cells.assign(build_class_dataset(run, breakdowns, curve_names, cells.sizes["member"]))
+
     summaries = summary.means()
     if bootstrap:
-        summaries = _with_bounds(summaries, resampled.means("draw"), run.tasks[0].objective.terms)
-    summaries["forward_transfer"] = _forward_transfer(run, found)
-    notices = [*run.notices, *(said for each in found for said in each.notices)]
-    return LayerDiagnosis(cells, summaries, [each.lost for each in classes.values()], notices)
+        summaries = _add_intervals(summaries, resampled_summary.means("draw"), run.tasks[0].objective.terms)
+    summaries["forward_transfer"] = _compute_forward_transfer(run, all_measurements)
+
+    notices = list(run.notices)
+    for measurements in all_measurements:
+        notices += measurements.notices
+    return LayerDiagnosis(cells, summaries, [breakdown.lost for breakdown in breakdowns.values()], notices)
 
 
-def _forward_transfer(run: Run, found: Sequence[Measured]) -> float:
-    """As Lopez-Paz and Ranzato have it: what each later task scores just before it is learned, less at the start.
+def _compute_forward_transfer(run: Run, all_measurements: Sequence[TaskMeasurements]) -> float:
+    """Average what each later task scores just before it is learned, less at the start (Lopez-Paz and Ranzato).
 
     It is NaN unless every such task was scored then, and the run starts before anything was learned.
     """
-    start, first, gains = run.phases[0], run.learned[0].onset, []
-    for task, measured in zip(run.learned, found, strict=False):
-        if task.onset > first > start:
-            before = run.phases[run.phases.index(task.onset) - 1]
-            late, early = (measured.values.get(("ahead", phase), np.nan) for phase in (before, start))
-            gains.append(task.objective.terms.sign * (late - early))
+    first_phase = run.phases[0]
+    first_onset = run.learned[0].onset
+    gains = []
+    for task, measurements in zip(run.learned, all_measurements, strict=False):
+        if task.onset > first_onset > first_phase:
+            previous_phase = run.phases[run.phases.index(task.onset) - 1]
+            score_before_onset = measurements.values.get(("ahead", previous_phase), np.nan)
+            initial_score = measurements.values.get(("ahead", first_phase), np.nan)
+            gains.append(task.objective.terms.sign * (score_before_onset - initial_score))
     return float(np.mean(gains)) if gains else np.nan
 
 
-def _curves(run: Run, task: Learned, values: Mapping[Cell, float | np.ndarray], names: Sequence[str]) -> Curves:
+def _build_curves(
+    run: Run, task: LearnedTask, values: Mapping[Cell, float | np.ndarray], names: Sequence[str]
+) -> TaskCurves:
     floor = np.asarray(values["floor", task.onset])
-    scores = {name: _by_phase(values, name, run.phases, floor.shape) for name in names}
-    return Curves(scores, floor, run.phases.index(task.onset), task.objective.terms.sign)
+    scores = {name: _stack_by_phase(values, name, run.phases, floor.shape) for name in names}
+    return TaskCurves(scores, floor, run.phases.index(task.onset), task.objective.terms.sign)
 
 
-def _by_phase(
+def _stack_by_phase(
     values: Mapping[Cell, float | np.ndarray], name: str, phases: Sequence[int], draws: tuple[int, ...] = ()
 ) -> np.ndarray:
-    """(*draws, phases) of one measure."""
+    """Stack one measure's values as (*draws, phases), with NaN where it has none."""
     grid = np.full((*draws, len(phases)), np.nan)
     for column, phase in enumerate(phases):
         grid[..., column] = values.get((name, phase), np.nan)
     return grid
 
 
-def _cells(run: Run, found: Sequence[Measured], names: Sequence[str], curves: Sequence[Curves]) -> xr.Dataset:
-    grids = {name: [_by_phase(each.values, name, run.phases) for each in found] for name in (*names, *_OTHER_MEASURES)}
-    cells = xr.Dataset({name: (_CELL, np.stack(grid)) for name, grid in grids.items()})
-    cells["onset"] = "task", [float(task.onset) if isinstance(task, Learned) else np.nan for task in run.tasks]
-    cells["stand_in"] = "task", [float(task in run.headless) for task in run.tasks]
-    split, only_probed = np.stack([each.split() for each in curves], 1), len(run.tasks) - len(run.learned)
-    cells["split"] = ("part", *_CELL), np.pad(split, [(0, 0), (0, only_probed), (0, 0)], constant_values=np.nan)
-    cells["task_floor"] = "task", [float(each.floor) for each in curves] + [np.nan] * only_probed
+def _build_cells(
+    run: Run, all_measurements: Sequence[TaskMeasurements], curve_names: Sequence[str], all_curves: Sequence[TaskCurves]
+) -> xr.Dataset:
+    """Build the dataset of all measures by task and phase."""
+    variables = {}
+    for name in (*curve_names, *_OTHER_MEASURES):
+        rows = [_stack_by_phase(measurements.values, name, run.phases) for measurements in all_measurements]
+        variables[name] = (_CELL_DIMS, np.stack(rows))
+    cells = xr.Dataset(variables)
+    cells["onset"] = ("task", [float(task.onset) if isinstance(task, LearnedTask) else np.nan for task in run.tasks])
+    cells["stand_in"] = ("task", [float(task in run.headless) for task in run.tasks])
+
+    # The tasks that are only probed come last, and have neither a decomposition nor a floor.
+    n_unlearned = len(run.tasks) - len(run.learned)
+    split = np.stack([curves.split() for curves in all_curves], 1)
+    cells["split"] = (("part", *_CELL_DIMS), np.pad(split, [(0, 0), (0, n_unlearned), (0, 0)], constant_values=np.nan))
+    cells["task_floor"] = ("task", [float(curves.floor) for curves in all_curves] + [np.nan] * n_unlearned)
     return cells.assign_coords(task=[task.name for task in run.tasks], phase=list(run.phases), part=list(PARTS))
 
 
-def _with_bounds(summaries: xr.Dataset, resampled: xr.Dataset, terms: Terms) -> xr.Dataset:
+def _add_intervals(summaries: xr.Dataset, resampled: xr.Dataset, terms: Terms) -> xr.Dataset:
     bounds: dict[str, xr.DataArray] = {}
     for name, draws in resampled.items():
         low, high = np.quantile(draws.values, [0.025, 0.975], axis=draws.get_axis_num("draw"))
         if terms.percent and name in _LEVELS:
-            low, high = low.clip(min=0), high.clip(max=1)
+            low = low.clip(min=0)
+            high = high.clip(max=1)
         bounds |= {f"{name}_low": summaries[name].copy(data=low), f"{name}_high": summaries[name].copy(data=high)}
     return summaries.assign(bounds)
 
 
-def _planes(run: Run, found: Sequence[Measured]) -> xr.Dataset:
-    """Each task's group means in its own plane, and the groups' names."""
-    groups = [task.objective.groups(task.targets["train"]).names for task in run.tasks]
-    most = max(map(len, groups))
-    plane = np.full((len(found), len(run.phases), most, 2), np.nan)
-    for row, each in enumerate(found):
-        for phase, points in each.plane.items():
-            plane[row, run.phases.index(phase), : len(points)] = points
-    names = np.array([each + [""] * (most - len(each)) for each in groups], object)
-    variables = {"mds": ((*_CELL, "member", "axis"), plane), "class_name": (("task", "member"), names)}
-    return xr.Dataset(variables, {"member": np.arange(most)})
+def _build_mds_dataset(run: Run, all_measurements: Sequence[TaskMeasurements]) -> xr.Dataset:
+    """Build the dataset of each task's group means in its own plane, and of the groups' names."""
+    group_names = [task.objective.groups(task.targets["train"]).names for task in run.tasks]
+    max_groups = max(len(names) for names in group_names)
+    coordinates = np.full((len(run.tasks), len(run.phases), max_groups, 2), np.nan)
+    for task_index, measurements in enumerate(all_measurements):
+        for phase, points in measurements.plane.items():
+            coordinates[task_index, run.phases.index(phase), : len(points)] = points
+    padded_names = np.array([names + [""] * (max_groups - len(names)) for names in group_names], object)
+    variables = {
+        "mds": ((*_CELL_DIMS, "member", "axis"), coordinates),
+        "class_name": (("task", "member"), padded_names),
+    }
+    return xr.Dataset(variables, {"member": np.arange(max_groups)})
 
 
-def _reuse(run: Run, found: Sequence[Measured], curves: Sequence[Curves]) -> xr.Dataset:
-    """Each task's unit importances at its onset; and for each pair, I¹·I² and what the later cost the earlier."""
-    vectors = [each.importance for each in found if each.importance is not None]
-    importance = np.full((len(found), max(map(len, vectors))), np.nan)
-    for row, vector in enumerate(vectors):
-        importance[row, : len(vector)] = vector
-    pairs = np.full((3, len(found), len(found)), np.nan)
-    for first, second in combinations(range(len(vectors)), 2):
-        if (onset := curves[second].onset) > curves[first].onset:
-            cost = np.diff(curves[first].loss("live"))[onset - 1]
-            pairs[:, first, second] = *reuse(vectors[first], vectors[second]), cost
-    names = ("reuse", "reuse_cosine", "pair_forgetting")
-    result = xr.Dataset({name: (("task", "later_task"), values) for name, values in zip(names, pairs, strict=True)})
-    result["importance"] = ("task", "unit"), importance
+def _build_reuse_dataset(
+    run: Run, all_measurements: Sequence[TaskMeasurements], all_curves: Sequence[TaskCurves]
+) -> xr.Dataset:
+    """Build the dataset of each task's unit importances at onset, and of each pair's re-use and forgetting."""
+    n_tasks = len(run.tasks)
+    vectors = [measurements.importance for measurements in all_measurements if measurements.importance is not None]
+    importance = np.full((n_tasks, max(len(vector) for vector in vectors)), np.nan)
+    for task_index, vector in enumerate(vectors):
+        importance[task_index, : len(vector)] = vector
+
+    by_pair = {name: np.full((n_tasks, n_tasks), np.nan) for name in ("reuse", "reuse_cosine", "pair_forgetting")}
+    for earlier, later in combinations(range(len(vectors)), 2):
+        later_onset = all_curves[later].onset
+        if later_onset > all_curves[earlier].onset:
+            reuse, cosine = compute_reuse(vectors[earlier], vectors[later])
+            by_pair["reuse"][earlier, later] = reuse
+            by_pair["reuse_cosine"][earlier, later] = cosine
+            # What the earlier task lost in the phase that taught the later one.
+            by_pair["pair_forgetting"][earlier, later] = np.diff(all_curves[earlier].loss("live"))[later_onset - 1]
+
+    result = xr.Dataset({name: (("task", "later_task"), values) for name, values in by_pair.items()})
+    result["importance"] = (("task", "unit"), importance)
     return result.assign_coords(later_task=[task.name for task in run.tasks], unit=np.arange(importance.shape[1]))

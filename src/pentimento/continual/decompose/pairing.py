@@ -1,6 +1,6 @@
-"""Which run of one method goes with which of another."""
+"""Pair the runs of one method with those of another."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple, cast
 
@@ -10,7 +10,7 @@ from scipy.optimize import linear_sum_assignment
 from pentimento.continual.notices import Code
 
 
-class Identity(NamedTuple):
+class RunIdentity(NamedTuple):
     """A run's digests, its training seed and its name. `examples` and `seed` are empty where they are not known."""
 
     labels: str
@@ -18,30 +18,40 @@ class Identity(NamedTuple):
     seed: str
     name: str
 
-    def same_tests(self, other: "Identity") -> bool:
-        """By the examples themselves, or else by their labels."""
+    def has_same_test_set(self, other: "RunIdentity") -> bool:
+        """Compare the test sets by their examples, or else by their labels."""
         return self.examples == other.examples if self.examples and other.examples else self.labels == other.labels
 
-    def goes_with(self, other: "Identity") -> bool:
-        """Whether they have the same tests, and no different seeds."""
-        return self.same_tests(other) and (self.seed == other.seed or not (self.seed and other.seed))
+    def can_pair_with(self, other: "RunIdentity") -> bool:
+        """Tell whether two runs have the same test set, and no different seeds."""
+        return self.has_same_test_set(other) and (self.seed == other.seed or not (self.seed and other.seed))
 
 
-def paired(
-    first: Sequence[Identity | None], second: Sequence[Identity | None]
+def pair_runs(
+    first: Sequence[RunIdentity | None], second: Sequence[RunIdentity | None]
 ) -> tuple[np.ndarray | None, Code | None]:
-    """For each run of the `first` method its partner in the `second`, or None; and any notice of why there is none.
+    """Find the partner in the `second` method of each run of the `first`.
 
-    Among equals, runs with the same file name go together, and then those in the same place.
+    Among equals, runs with the same file name go together, and then those in the same position.
+
+    Returns:
+        The partners' indices, or None if the runs cannot be paired; and any notice that says why not.
     """
     if None in (*first, *second):
         return None, None
-    ones, others = cast(Sequence[Identity], first), cast(Sequence[Identity], second)
-    same = np.array([[one.same_tests(other) for other in others] for one in ones])
-    if not (same.any(0).all() and same.any(1).all()):
+    first_runs = cast(Sequence[RunIdentity], first)
+    second_runs = cast(Sequence[RunIdentity], second)
+
+    def tabulate(relation: Callable[[RunIdentity, RunIdentity], bool]) -> np.ndarray:
+        return np.array([[relation(run, other) for other in second_runs] for run in first_runs])
+
+    same_test_set = tabulate(RunIdentity.has_same_test_set)
+    if not (same_test_set.any(0).all() and same_test_set.any(1).all()):
         return None, Code.OTHER_EXAMPLES
-    fits = np.array([[one.goes_with(other) for other in others] for one in ones])
-    named = np.array([[Path(one.name).stem == Path(other.name).stem for other in others] for one in ones])
-    places = np.subtract.outer(np.arange(len(ones)), np.arange(len(others))) ** 2
-    rows, order = linear_sum_assignment(1e6 * fits + named - 1e-6 * places, maximize=True)
-    return (order, None) if len(ones) == len(others) and fits[rows, order].all() else (None, None)
+    can_pair = tabulate(RunIdentity.can_pair_with)
+    same_name = tabulate(lambda run, other: Path(run.name).stem == Path(other.name).stem)
+    position_distance = np.subtract.outer(np.arange(len(first_runs)), np.arange(len(second_runs))) ** 2
+    rows, partners = linear_sum_assignment(1e6 * can_pair + same_name - 1e-6 * position_distance, maximize=True)
+    if len(first_runs) != len(second_runs) or not can_pair[rows, partners].all():
+        return None, None
+    return partners, None

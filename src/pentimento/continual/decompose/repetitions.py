@@ -1,4 +1,4 @@
-"""The diagnosis of every layer of every repetition, joined into one result."""
+"""Diagnose every layer of every repetition, and join them in one result."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
@@ -8,55 +8,68 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pentimento.common import InputError, Progress, notice, stepper
+from pentimento.common import InputError, Notice, Progress, notice, stepper
 from pentimento.common.intervals import half_width, standard_error
 from pentimento.common.objectives.base import Objective
 from pentimento.common.results import stamp
-from pentimento.continual.decompose.classes import lost_dataset
+from pentimento.continual.decompose.classes import build_lost_examples_dataset
 from pentimento.continual.decompose.layer import LayerDiagnosis, diagnose_layer
-from pentimento.continual.decompose.settings import Settings
+from pentimento.continual.decompose.settings import DiagnosisConfig
 from pentimento.continual.notices import Code
-from pentimento.continual.runs.identity import examples_digest, labels_digest
+from pentimento.continual.runs.digests import hash_test_examples, hash_test_labels
 from pentimento.continual.runs.run import Run
-from pentimento.continual.runs.selection import is_shared, looks_shared, readout_layer, scored_by, stand_in_notices
+from pentimento.continual.runs.selection import (
+    filter_by_objective,
+    get_readout_layer,
+    get_stand_in_notices,
+    is_shared,
+    looks_shared,
+)
 
 Repetitions = Sequence[Sequence[Run]]
 """For each repetition of an experiment, its layers."""
 
-_OF_HEADLINE = (Code.HEAD_AT_FLOOR, Code.PROBE_AT_FLOOR)  # Early layers may know little.
+_READOUT_LAYER_ONLY = (Code.HEAD_AT_FLOOR, Code.PROBE_AT_FLOOR)  # Early layers may know little.
 
 
 def diagnose_runs(
-    runs: Repetitions, objective: Objective, settings: Settings, progress: Progress | None = None
+    runs: Repetitions, objective: Objective, config: DiagnosisConfig, progress: Progress | None = None
 ) -> xr.Dataset:
-    """Diagnose the tasks that have `objective`. Summaries are means over repetitions; see `with_uncertainty`."""
-    runs = [[scored_by(run, objective) for run in layers] for layers in _with_same_layers(runs)]
-    main = readout_layer(runs[0])
-    mains = [layers[runs[0].index(main)] for layers in runs]
-    shared = is_shared(main, settings.shared_head)
-    for other in mains[1:]:
-        if is_shared(other, settings.shared_head) != shared:
+    """Diagnose the tasks that have `objective`. Summaries are means over repetitions; see `average_over_runs`."""
+    runs = [[filter_by_objective(run, objective) for run in layers] for layers in _unify_layer_names(runs)]
+    first_run = get_readout_layer(runs[0])
+    readout_index = runs[0].index(first_run)
+    readout_runs = [layers[readout_index] for layers in runs]
+    shared = is_shared(first_run, config.shared_head)
+    for other in readout_runs[1:]:
+        if is_shared(other, config.shared_head) != shared:
             raise InputError(
-                f"Only one of {main.name} and {other.name} has one head for all tasks, so they are no repetitions. "
-                "pentimento compare sets methods side by side."
+                f"Only one of {first_run.name} and {other.name} has one head for all tasks, so they are no "
+                "repetitions. pentimento compare sets methods side by side."
             )
-    advance = stepper(progress, sum(len(run.tasks) for layers in runs for run in layers))
-    found = [[diagnose_layer(run, settings, shared, len(runs) == 1, advance) for run in layers] for layers in runs]
 
-    by_layer = (pair for layers in found for pair in zip(layers, runs[0], strict=True))
-    said = ((each, run) for layer, run in by_layer for each in layer.notices)
-    notices = [each for each, run in said if run is main or each.code not in _OF_HEADLINE]
-    if settings.shared_head is None and not main.manifest and looks_shared(main):
+    report_progress = stepper(progress, sum(len(run.tasks) for layers in runs for run in layers))
+    bootstrap = len(runs) == 1  # Several repetitions give intervals of their own.
+    diagnoses = []  # (repetitions, layers)
+    for layers in runs:
+        diagnoses.append([diagnose_layer(run, config, shared, bootstrap, report_progress) for run in layers])
+
+    notices = _collect_notices(diagnoses, readout_index)
+    if config.shared_head is None and not first_run.manifest and looks_shared(first_run):
         notices.append(notice(Code.LOOKS_SHARED))
-    at, names = runs[0].index(main), [layers[0].name for layers in runs]
-    lost = lost_dataset([table for layers in found for table in layers[at].lost])
-    notices += [said for run in mains for said in stand_in_notices(run)]
-    described = asdict(settings) | {"shared_head": shared, "runs": names}
-    if main.manifest:
-        described |= {f"training {name}": value for name, value in main.manifest.settings.items()}
-    joined = _joined(found, names, [run.layer for run in runs[0]]).assign(lost).assign(_identities(mains))
-    result = stamp(joined, "diagnosis", described, notices)
-    return result.assign_attrs(objective.terms.attributes(), readout_layer=main.layer)
+    for run in readout_runs:
+        notices += get_stand_in_notices(run)
+
+    run_names = [layers[0].name for layers in runs]
+    settings = asdict(config) | {"shared_head": shared, "runs": run_names}
+    if first_run.manifest:
+        settings |= {f"training {name}": value for name, value in first_run.manifest.settings.items()}
+    lost_examples = [table for layers in diagnoses for table in layers[readout_index].lost]
+    result = _join_diagnoses(diagnoses, run_names, [run.layer for run in runs[0]])
+    result = result.assign(build_lost_examples_dataset(lost_examples))
+    result = result.assign(_build_identity_dataset(readout_runs))
+    result = stamp(result, "diagnosis", settings, notices)
+    return result.assign_attrs(objective.terms.attributes(), readout_layer=first_run.layer)
 
 
 def check_same_method(runs: Sequence[tuple[str, Mapping[str, object]]], varying: Sequence[str]) -> None:
@@ -64,66 +77,90 @@ def check_same_method(runs: Sequence[tuple[str, Mapping[str, object]]], varying:
 
     A run that recorded no settings cannot be told from any other.
     """
-    described = [(name, settings) for name, settings in runs if settings]
-    for (first, ours), (second, theirs) in pairwise(described):
-        for setting in {**ours, **theirs}:
-            if ours.get(setting) != theirs.get(setting) and "seed" not in setting.lower() and setting not in varying:
+    described_runs = [(name, settings) for name, settings in runs if settings]
+    for (first, first_settings), (second, second_settings) in pairwise(described_runs):
+        for setting in {**first_settings, **second_settings}:
+            first_value = first_settings.get(setting)
+            second_value = second_settings.get(setting)
+            if first_value != second_value and "seed" not in setting.lower() and setting not in varying:
                 raise InputError(
-                    f"{first} has {setting} = {ours.get(setting)!r} and {second} has {theirs.get(setting)!r}, so they "
+                    f"{first} has {setting} = {first_value!r} and {second} has {second_value!r}, so they "
                     "are not averaged as repetitions. To set them side by side, give each to pentimento compare as a "
                     f"method. If the setting does not change the method, give --varying {setting} (varying=)."
                 )
 
 
-def join(datasets: Sequence[xr.Dataset], axis: str, labels: Sequence[str]) -> xr.Dataset:
+def stack_datasets(datasets: Sequence[xr.Dataset], axis: str, labels: Sequence[str]) -> xr.Dataset:
     """Stack datasets along a new axis. Numeric labels come out sorted, and names in order of first appearance."""
     union = {}
     for name in datasets[0].indexes:
-        values = pd.unique(np.concatenate([each[name].values for each in datasets]))
+        values = pd.unique(np.concatenate([dataset[name].values for dataset in datasets]))
         union[name] = np.sort(values) if values.dtype.kind in "if" else np.array(values, str)
-    padded = [each.reindex(union) for each in datasets]
+    padded = [dataset.reindex(union) for dataset in datasets]
     return xr.concat(padded, axis, data_vars="all", join="exact").assign_coords({axis: list(labels)})
 
 
-def with_uncertainty(summaries: xr.Dataset) -> xr.Dataset:
-    """Each variable's mean over `run`. Several runs add `_se`, its standard error, and a 95% Student interval."""
+def average_over_runs(summaries: xr.Dataset) -> xr.Dataset:
+    """Average each variable over `run`. Several runs add `_se`, its standard error, and a 95% Student interval."""
     if summaries.sizes["run"] == 1:
         return summaries.isel(run=0, drop=True)
     result = summaries.mean("run")
     for name, values in summaries.items():
-        mean, sample = result[name], values.transpose("run", ...).values
+        mean = result[name]
+        sample = values.transpose("run", ...).values
         half = half_width(sample)
         result[f"{name}_se"] = mean.copy(data=standard_error(sample))
-        result[f"{name}_low"], result[f"{name}_high"] = mean - half, mean + half
+        result[f"{name}_low"] = mean - half
+        result[f"{name}_high"] = mean + half
     return result
 
 
-def _identities(runs: Sequence[Run]) -> xr.Dataset:
-    """What a comparison pairs runs by."""
+def _collect_notices(diagnoses: Sequence[Sequence[LayerDiagnosis]], readout_index: int) -> list[Notice]:
+    notices = []
+    for layers in diagnoses:
+        for layer_index, diagnosis in enumerate(layers):
+            for layer_notice in diagnosis.notices:
+                if layer_index == readout_index or layer_notice.code not in _READOUT_LAYER_ONLY:
+                    notices.append(layer_notice)
+    return notices
+
+
+def _build_identity_dataset(runs: Sequence[Run]) -> xr.Dataset:
+    """Build the variables by which a comparison pairs runs."""
     columns = {
-        "labels_digest": [labels_digest(run) for run in runs],
-        "examples_digest": [examples_digest(run) for run in runs],
+        "labels_digest": [hash_test_labels(run) for run in runs],
+        "examples_digest": [hash_test_examples(run) for run in runs],
         "training_seed": [str(run.manifest.settings.get("seed", "")) if run.manifest else "" for run in runs],
     }
     return xr.Dataset({name: ("run", np.array(values, object)) for name, values in columns.items()})
 
 
-def _with_same_layers(runs: Repetitions) -> Repetitions:
-    """Repetitions of a single layer may call it differently, and get the first one's name."""
+def _unify_layer_names(runs: Repetitions) -> Repetitions:
+    """Check that the repetitions have the same layers. A single layer may differ in name, and gets the first one's."""
     names = [run.layer for run in runs[0]]
-    for other in runs[1:]:
-        if (theirs := [run.layer for run in other]) != names and not len(theirs) == len(names) == 1:
-            raise InputError(f"{other[0].name} has layers {theirs}, but {runs[0][0].name} has {names}.")
+    for layers in runs[1:]:
+        other_names = [run.layer for run in layers]
+        if other_names != names and not len(other_names) == len(names) == 1:
+            raise InputError(f"{layers[0].name} has layers {other_names}, but {runs[0][0].name} has {names}.")
     return [[replace(run, layer=name) for run, name in zip(layers, names, strict=True)] for layers in runs]
 
 
-def _joined(found: Sequence[Sequence[LayerDiagnosis]], runs: Sequence[str], layers: Sequence[str]) -> xr.Dataset:
-    cells = join([join([layer.cells for layer in each], "layer", layers) for each in found], "run", runs)
-    summaries = join([join([layer.summaries for layer in each], "layer", layers) for each in found], "run", runs)
-    for name in {"onset", "class_name", "class_count"} & cells.keys():
-        cells[name] = cells[name].isel(layer=0, drop=True)
+def _join_diagnoses(
+    diagnoses: Sequence[Sequence[LayerDiagnosis]], run_names: Sequence[str], layer_names: Sequence[str]
+) -> xr.Dataset:
+    """Join the diagnoses along the axes `run` and `layer`, and average their summaries over the runs."""
+    cells_by_run = []
+    summaries_by_run = []
+    for layers in diagnoses:
+        cells_by_run.append(stack_datasets([layer.cells for layer in layers], "layer", layer_names))
+        summaries_by_run.append(stack_datasets([layer.summaries for layer in layers], "layer", layer_names))
+    cells = stack_datasets(cells_by_run, "run", run_names)
+    summaries = stack_datasets(summaries_by_run, "run", run_names)
+
+    for name in ("onset", "class_name", "class_count"):  # These are the same in every layer.
+        if name in cells:
+            cells[name] = cells[name].isel(layer=0, drop=True)
     cells["class_name"] = cells["class_name"].fillna("").astype(str)
-    by_run = {
-        f"{name}_by_run": summaries[name] for name in ("final_split", "mean_split", "aligned", "forward_transfer")
-    }
-    return cells.assign(with_uncertainty(summaries)).assign(by_run)
+    result = cells.assign(average_over_runs(summaries))
+    kept_by_run = ("final_split", "mean_split", "aligned", "forward_transfer")
+    return result.assign({f"{name}_by_run": summaries[name] for name in kept_by_run})

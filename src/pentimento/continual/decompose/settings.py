@@ -8,8 +8,8 @@ from pentimento.common.linear.procrustes import SCALINGS
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    """See `pentimento.diagnose`."""
+class DiagnosisConfig:
+    """The settings of a diagnosis. `pentimento.diagnose` describes each field."""
 
     scaling: str = "least-squares"
     shared_head: bool | None = None

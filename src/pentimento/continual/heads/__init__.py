@@ -1,1 +1,1 @@
-"""Arrays in, readouts out."""
+"""Build new heads for old tasks from arrays of features, and check them before they replace the model's own."""

@@ -1,7 +1,7 @@
-"""The only door between a recorded run and a repair.
+"""Present a recorded run phase by phase, with only the data that a continual learner would have had.
 
-Repair methods never get the run. They get what this file hands out: a task's training features at its own
-onset, the current task's training features before and after each phase, and the stored examples.
+Realignment methods never get the run. They get what this file hands out: a task's training features at its own
+onset, the current task's training features before and after each phase, and the exemplars.
 """
 
 from itertools import pairwise
@@ -10,29 +10,35 @@ import numpy as np
 
 from pentimento.common import InputError, Progress, stepper
 from pentimento.common.linear import Readout
-from pentimento.continual.heads.method import Current, Onset
+from pentimento.continual.heads.method import CurrentData, OnsetData
 from pentimento.continual.heads.tracker import Tracker
 from pentimento.continual.runs.keys import Key
-from pentimento.continual.runs.run import Learned, Run
+from pentimento.continual.runs.run import LearnedTask, Run
 
 
 class Budget:
-    """A run, as a learner that cannot go back would have met it.
+    """A recorded run, as a learner that cannot go back to old data would have met it.
 
     `current` gives the new data outright, for a run of two phases.
     """
 
-    def __init__(self, run: Run, seed: int = 0, current: Current | None = None) -> None:
-        self.run, self._seed, self._given = run, seed, current
+    def __init__(self, run: Run, seed: int = 0, current: CurrentData | None = None) -> None:
+        self.run = run
+        self._seed = seed
+        self._given_current = current
         self._phases = [phase for phase in run.phases if phase >= run.learned[0].onset]
-        steps = pairwise(self._phases) if current is None else ()
-        self._steps = {after: (before, self._current_task(before, after)) for before, after in steps}
-        self._widths: dict[int, int] = {}
-        self._stand_ins: dict[str, Readout] = {}
-        self._folds: dict[int, list[Tracker]] = {}
+        # For each phase, the phase before it and the task whose features show the drift between the two.
+        self._steps: dict[int, tuple[int, LearnedTask]] = {}
+        if current is None:
+            for before, after in pairwise(self._phases):
+                self._steps[after] = (before, self._find_current_task(before, after))
+        self._n_units_by_phase: dict[int, int] = {}
+        self._stand_in_probes: dict[str, Readout] = {}
+        self._fold_trackers: dict[int, list[Tracker]] = {}  # by the number of exemplars
+
         self._form = max((task.form for task in run.learned), key=lambda form: form.normalised)
         for task in run.old_tasks:
-            self._need(task, self._phases[-1], "to be scored at the last phase")
+            self._require_phase(task, self._phases[-1], "to be scored at the last phase")
             if task.form.normalised != self._form.normalised:
                 raise InputError(
                     f"{run.name}: some heads scale the features to length one, and that of task '{task.name}' does "
@@ -40,80 +46,96 @@ class Budget:
                 )
 
     def follow(self, tracker: Tracker, progress: Progress | None = None, since: int | None = None) -> Tracker:
-        """Take a new `tracker` through every phase, and return it. Or one that is up to date at the phase `since`."""
+        """Take a tracker through every phase, and return it. It must be new, or up to date at the phase `since`."""
         phases = [phase for phase in self._phases if since is None or phase > since]
-        advance = stepper(progress, len(phases))
+        report_progress = stepper(progress, len(phases))
         for phase in phases:
-            if tracked := [task for task in self.run.old_tasks if task.onset < phase]:
-                stored = {task.name: self._stored(task, phase, tracker.rows(task.name)) for task in tracked}
-                tracker.advance(self._current(phase), stored)
+            earlier_tasks = [task for task in self.run.old_tasks if task.onset < phase]
+            if earlier_tasks:
+                exemplar_features = {
+                    task.name: self._load_exemplar_features(task, phase, tracker.get_exemplar_rows(task.name))
+                    for task in earlier_tasks
+                }
+                tracker.advance(self._load_current_data(phase), exemplar_features)
             for task in self.run.old_tasks:
                 if task.onset == phase:
-                    tracker.learn(task.name, self._onset(task))
-            advance()
+                    tracker.learn(task.name, self._load_onset_data(task))
+            report_progress()
         return tracker
 
-    def with_latest(self, tracker: Tracker) -> Tracker:
-        """Add to a tracker that is up to date the tasks that were learned last, as a head over all classes needs."""
+    def add_last_tasks(self, tracker: Tracker) -> Tracker:
+        """Add the tasks of the last phase to a tracker that is up to date. A head over all classes needs them."""
         for task in self.run.learned[len(self.run.old_tasks) :]:
-            tracker.learn(task.name, self._onset(task))
+            tracker.learn(task.name, self._load_onset_data(task))
         return tracker
 
     def follow_folds(self, tracker: Tracker) -> list[Tracker]:
-        """Follow all tasks as `tracker` did, once without each fold of the stored examples."""
-        if tracker.exemplars not in self._folds:
-            self._folds[tracker.exemplars] = [self.with_latest(self.follow(fold)) for fold in tracker.fold_trackers()]
-        return self._folds[tracker.exemplars]
+        """Follow all tasks as `tracker` did, once without each fold of the exemplars."""
+        if tracker.exemplars not in self._fold_trackers:
+            fold_trackers = tracker.make_fold_trackers()
+            for fold_tracker in fold_trackers:
+                self.follow(fold_tracker)
+                self.add_last_tasks(fold_tracker)
+            self._fold_trackers[tracker.exemplars] = fold_trackers
+        return self._fold_trackers[tracker.exemplars]
 
-    def live_head(self, task: Learned, shared: bool = False) -> Readout:
-        """The task's head at the last phase, or else the probe that stands in for it."""
-        last = self.run.phases[-1]
-        return (shared and self.run.successor(task, last)) or self.run.live_head(task, last) or self.old_head(task)
+    def get_live_head(self, task: LearnedTask, shared: bool = False) -> Readout:
+        """Return the task's head at the last phase, or else the probe that stands in for it."""
+        last_phase = self.run.phases[-1]
+        successor = self.run.find_successor_head(task, last_phase) if shared else None
+        return successor or self.run.live_head(task, last_phase) or self.get_onset_head(task)
 
-    def old_head(self, task: Learned) -> Readout:
-        """The task's head at onset, or else the probe that stands in for it."""
-        if head := self.run.head(task, task.onset):
+    def get_onset_head(self, task: LearnedTask) -> Readout:
+        """Return the task's head at onset, or else the probe that stands in for it."""
+        head = self.run.head(task, task.onset)
+        if head is not None:
             return head
-        if task.name not in self._stand_ins:
-            features = self._features(task, task.onset)
-            self._stand_ins[task.name] = task.objective.probe(features, task.targets["train"], self._seed)
-        return self._stand_ins[task.name]
+        if task.name not in self._stand_in_probes:
+            features = self._load_features(task, task.onset)
+            self._stand_in_probes[task.name] = task.objective.probe(features, task.targets["train"], self._seed)
+        return self._stand_in_probes[task.name]
 
-    def _onset(self, task: Learned) -> Onset:
-        features, head = self._features(task, task.onset), self.old_head(task)
+    def _load_onset_data(self, task: LearnedTask) -> OnsetData:
+        features = self._load_features(task, task.onset)
+        head = self.get_onset_head(task)
         self.run.check_head(task, task.onset, features.shape[1])
-        return Onset(task.objective, features, task.targets["train"], head, task.form)
+        return OnsetData(task.objective, features, task.targets["train"], head, task.form)
 
-    def _current(self, phase: int) -> Current:
-        if self._given is not None:
-            given = self._given
-            return Current(self._form.reads(given.before), self._form.reads(given.after), given.classes)
-        before, task = self._steps[phase]
-        then, now = self._features(task, before), self._features(task, phase)
-        return Current.of(task.objective, then, now, task.targets["train"])
+    def _load_current_data(self, phase: int) -> CurrentData:
+        current = self._given_current
+        if current is not None:
+            return CurrentData(self._form.reads(current.before), self._form.reads(current.after), current.classes)
+        previous_phase, task = self._steps[phase]
+        before = self._load_features(task, previous_phase)
+        after = self._load_features(task, phase)
+        return CurrentData.from_task(task.objective, before, after, task.targets["train"])
 
-    def _stored(self, task: Learned, phase: int, rows: np.ndarray) -> np.ndarray | None:
-        return self._features(task, phase, rows) if len(rows) and phase in task.phases else None
+    def _load_exemplar_features(self, task: LearnedTask, phase: int, rows: np.ndarray) -> np.ndarray | None:
+        return self._load_features(task, phase, rows) if len(rows) and phase in task.phases else None
 
-    def _features(self, task: Learned, phase: int, rows: np.ndarray | None = None) -> np.ndarray:
+    def _load_features(self, task: LearnedTask, phase: int, rows: np.ndarray | None = None) -> np.ndarray:
         features = self._form.reads(self.run.features(task, phase, "train", rows))
-        if (width := self._widths.setdefault(phase, features.shape[1])) != features.shape[1]:
+        n_units = self._n_units_by_phase.setdefault(phase, features.shape[1])
+        if features.shape[1] != n_units:
             raise InputError(
                 f"{self.run.name}: '{Key(task.name, 'train', phase)}' has {features.shape[1]} units, and another task "
-                f"has {width} in that phase. Repair needs all tasks to come from one layer."
+                f"has {n_units} in that phase. Repair needs all tasks to come from one layer."
             )
         return features
 
-    def _current_task(self, before: int, after: int) -> Learned:
-        """The task learned in this step; else the next, if its recording has begun; else the latest."""
-        coming = [task for task in self.run.learned if task.onset >= after][:1]
-        latest = [task for task in self.run.learned if task.onset <= before][-1]
-        task = coming[0] if coming and (coming[0].onset == after or before in coming[0].phases) else latest
+    def _find_current_task(self, before: int, after: int) -> LearnedTask:
+        """Find the task that was learned in this step; else the next, if its recording has begun; else the latest."""
+        earlier_tasks = [task for task in self.run.learned if task.onset <= before]
+        next_task = next((task for task in self.run.learned if task.onset >= after), None)
+        if next_task is not None and (next_task.onset == after or before in next_task.phases):
+            task = next_task
+        else:
+            task = earlier_tasks[-1]
         for phase in (before, after):
-            self._need(task, phase, "before and after each phase of learning it")
+            self._require_phase(task, phase, "before and after each phase of learning it")
         return task
 
-    def _need(self, task: Learned, phase: int, why: str) -> None:
+    def _require_phase(self, task: LearnedTask, phase: int, reason: str) -> None:
         if phase not in task.phases:
             key = Key(task.name, "train", phase)
-            raise self.run.arrays.error(key, f"is missing. Repair needs a task's features {why}")
+            raise self.run.arrays.error(key, f"is missing. Repair needs a task's features {reason}")

@@ -1,4 +1,4 @@
-"""What a repair method is given, and what it must do. Ours and its rivals share this interface."""
+"""The interface of a realignment method, which the baselines in `benchmarks/` also implement."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ State = dict[str, np.ndarray]
 """All that a method keeps of one task. The arrays hold numbers or text, never objects."""
 
 
-class Onset(NamedTuple):
+class OnsetData(NamedTuple):
     """A task that has just been learned, while its training data is still at hand."""
 
     objective: Objective
@@ -23,7 +23,7 @@ class Onset(NamedTuple):
     form: Form = AFFINE
 
 
-class Current(NamedTuple):
+class CurrentData(NamedTuple):
     """The data being learned: its features (examples, units) before and after the phase, and any class labels."""
 
     before: np.ndarray
@@ -31,8 +31,10 @@ class Current(NamedTuple):
     classes: np.ndarray | None = None
 
     @classmethod
-    def of(cls, objective: Objective, before: np.ndarray, after: np.ndarray, targets: np.ndarray) -> "Current":
-        """A task's data, whose targets count only if they are classes."""
+    def from_task(
+        cls, objective: Objective, before: np.ndarray, after: np.ndarray, targets: np.ndarray
+    ) -> "CurrentData":
+        """Wrap a task's data. Its targets are kept only if they are classes."""
         return cls(before, after, targets if objective.exclusive else None)
 
     @property
@@ -42,56 +44,56 @@ class Current(NamedTuple):
             return np.zeros(len(self.before), int)
         return np.unique(self.classes, return_inverse=True)[1]
 
-    def only(self, rows: np.ndarray) -> "Current":
-        """The examples in a mask."""
-        return Current(self.before[rows], self.after[rows], None if self.classes is None else self.classes[rows])
+    def select(self, rows: np.ndarray) -> "CurrentData":
+        """Keep the examples in a mask."""
+        return CurrentData(self.before[rows], self.after[rows], None if self.classes is None else self.classes[rows])
 
 
 @dataclass(frozen=True)
-class Repaired(Readout):
-    """A head from a method that judges itself. Below a `trust` of 1 it is partly the old head, and at 0 wholly."""
+class RepairedHead(Readout):
+    """A head with its method's `trust` in it. Below 1 it is partly the old head, and at 0 wholly."""
 
     trust: float = 1.0
 
 
-class Moved(NamedTuple):
+class FeaturePair(NamedTuple):
     """Some examples' features before and after the phase."""
 
     before: np.ndarray
     after: np.ndarray
 
 
-class Stored(NamedTuple):
-    """One task's stored examples: their features now, and their targets."""
+class Exemplars(NamedTuple):
+    """One task's stored examples: their present features, and their targets."""
 
     features: np.ndarray
     targets: np.ndarray
 
 
-def pooled(current: Current, moved: Sequence[Moved]) -> Moved:
-    """All the examples that show a phase's drift: the current ones, and then the stored."""
-    everything: list[Current | Moved] = [current, *moved]
-    before, after = [each.before for each in everything], [each.after for each in everything]
-    return Moved(np.concatenate(before), np.concatenate(after))
+def stack_feature_pairs(current: CurrentData, exemplar_pairs: Sequence[FeaturePair]) -> FeaturePair:
+    """Stack all examples that show a phase's drift: the current ones, and then the exemplars."""
+    before = [current.before] + [pair.before for pair in exemplar_pairs]
+    after = [current.after] + [pair.after for pair in exemplar_pairs]
+    return FeaturePair(np.concatenate(before), np.concatenate(after))
 
 
-class Method(Protocol):
-    """A way to keep old readouts right. It holds only its settings, and changes none of its arguments."""
+class RealignmentMethod(Protocol):
+    """A way to keep old heads aligned with the features. It holds only its settings, and changes no argument."""
 
-    def learn(self, onset: Onset, rows: np.ndarray) -> State:
-        """What to keep of a task. `rows` are the examples that will be stored."""
+    def learn(self, onset: OnsetData, rows: np.ndarray) -> State:
+        """Return what to keep of a task. `rows` are the indices of the examples that become exemplars."""
 
-    def advance(self, states: Sequence[State], current: Current, moved: Sequence[Moved]) -> list[State]:
-        """All old tasks' states after one more phase. `moved` has an entry for each task with stored examples."""
+    def advance(self, states: Sequence[State], current: CurrentData, moved: Sequence[FeaturePair]) -> list[State]:
+        """Return all old tasks' states after one more phase. `moved` has an entry for each task with exemplars."""
 
-    def readout(self, objective: Objective, state: State, stored: Stored | None) -> Readout:
-        """A head for the features as they are now, with a row for each of the task's labels at least."""
+    def readout(self, objective: Objective, state: State, exemplars: Exemplars | None) -> Readout:
+        """Build a head for the present features, with at least a row for each of the task's labels."""
 
     def shared_readout(
-        self, objective: Objective, states: Sequence[State], labels: Sequence[np.ndarray], stored: Stored | None
+        self, objective: Objective, states: Sequence[State], labels: Sequence[np.ndarray], exemplars: Exemplars | None
     ) -> Readout:
-        """One head over all tasks' classes, with its rows sorted.
+        """Build one head over all tasks' classes, with its rows sorted.
 
         `labels` has, for each task, what its sorted classes are called in that head; equal labels are one class.
-        `stored` has all tasks' stored examples, under those labels.
+        `exemplars` has all tasks' exemplars, under those labels.
         """

@@ -1,7 +1,6 @@
-"""Scoring finished repairs on test data, which the repair itself never sees."""
+"""Score finished repairs on test data, which the repair itself never sees."""
 
 from collections.abc import Sequence
-from itertools import product
 
 import numpy as np
 import xarray as xr
@@ -10,88 +9,108 @@ from pentimento.common.linear import Readout
 from pentimento.common.objectives.base import Objective
 from pentimento.common.saved_heads import heads_dataset
 from pentimento.continual.heads.budget import Budget
-from pentimento.continual.heads.choice import choose_task_head, live_tallies
-from pentimento.continual.heads.loadable import parameters_for, why_not_saved
-from pentimento.continual.heads.one_head import OneHead
+from pentimento.continual.heads.class_incremental import ClassIncrementalProblem
+from pentimento.continual.heads.export import explain_not_saved, get_module_parameters
+from pentimento.continual.heads.selection import score_live_head, select_task_head
 from pentimento.continual.heads.tracker import Tracker
-from pentimento.continual.runs.classes import all_classes
-from pentimento.continual.runs.run import Learned, Run
-from pentimento.continual.runs.selection import scored_by
+from pentimento.continual.runs.classes import merge_task_classes
+from pentimento.continual.runs.run import LearnedTask, Run
+from pentimento.continual.runs.selection import filter_by_objective
 
+# The numbers of exemplars per class for which a diagnosis reports what repair recovers.
 BUDGETS = (0, 1, 5, 20)
 
 
-def final_score(run: Run, task: Learned, readout: Readout, shared: bool = False) -> float:
-    """The task's test score at the last phase. A `shared` head chooses among the task's own classes."""
+def final_score(run: Run, task: LearnedTask, readout: Readout, shared: bool = False) -> float:
+    """Compute the task's test score at the last phase. A `shared` head chooses among the task's own classes."""
     features = run.features(task, run.phases[-1], "test")
-    return task.objective.score(readout.only(task.labels) if shared else readout, features, task.targets["test"])
+    if shared:
+        readout = readout.only(task.labels)
+    return task.objective.score(readout, features, task.targets["test"])
 
 
-def final_probe(run: Run, task: Learned, seed: int) -> Readout:
-    """The mark to reach: a probe on all of the task's training examples at the last phase."""
-    return task.objective.probe(run.both_splits(task, run.phases[-1]).train, task.targets["train"], seed)
+def fit_final_probe(run: Run, task: LearnedTask, seed: int) -> Readout:
+    """Fit the upper reference: a probe on all of the task's training examples at the last phase."""
+    return task.objective.probe(run.load_splits(task, run.phases[-1]).train, task.targets["train"], seed)
 
 
-def repair_run(budget: Budget, tracker: Tracker, objective: Objective, seed: int, shared: bool = False) -> xr.Dataset:
+def repair_run(
+    online_run: Budget, tracker: Tracker, objective: Objective, seed: int, shared: bool = False
+) -> xr.Dataset:
     """Choose the head to save for each old task that has `objective`, and score every candidate at the last phase."""
-    run = scored_by(budget.run, objective)
+    run = filter_by_objective(online_run.run, objective)
     heads = {}
     rows = []
     for task in run.old_tasks:
-        new = tracker.readout(task.name)
-        choice = choose_task_head(budget, task, tracker, shared)
-        heads[task.name] = parameters_for(run, task, choice.head)
-        live = live_tallies(budget, task, shared).score
+        new_head = tracker.readout(task.name)
+        selected = select_task_head(online_run, task, tracker, shared)
+        heads[task.name] = get_module_parameters(run, task, selected.head)
+        live_score = score_live_head(online_run, task, shared).score
         rows.append(
             {
-                "live": live,
-                "continual": final_score(run, task, budget.old_head(task), shared),
-                "repaired": final_score(run, task, new, shared),
-                "saved": live if choice.head is None else final_score(run, task, choice.head),
-                "diagnostic": final_score(run, task, final_probe(run, task, seed)),
-                "saved_head": choice.name,
-                "trust": getattr(new, "trust", 1.0),
+                "live": live_score,
+                "continual": final_score(run, task, online_run.get_onset_head(task), shared),
+                "repaired": final_score(run, task, new_head, shared),
+                "saved": live_score if selected.head is None else final_score(run, task, selected.head),
+                "diagnostic": final_score(run, task, fit_final_probe(run, task, seed)),
+                "saved_head": selected.name,
+                "trust": getattr(new_head, "trust", 1.0),
                 "bytes_kept": tracker.nbytes(task.name),
-                "examples_kept": len(tracker.rows(task.name)),
+                "examples_kept": len(tracker.get_exemplar_rows(task.name)),
             }
         )
     columns = {name: ("task", [row[name] for row in rows]) for name in rows[0]}
     result = heads_dataset(heads).assign(columns)
     if result["bias"].isnull().all("row").any():
-        result.attrs["not_saved"] = why_not_saved(run, run.old_tasks)
+        result.attrs["not_saved"] = explain_not_saved(run, run.old_tasks)
     return result.assign_attrs(objective.terms.attributes(), exemplars=tracker.exemplars)
 
 
-def try_budgets(budgets: Sequence[Budget], objective: Objective, shared: bool = False) -> xr.Dataset:
-    """For each of `BUDGETS`: the mean score after repair, the least gain of any task over the live model, and the
-    bytes of a task's statistics. No check on old examples has a part in these.
+def try_budgets(online_runs: Sequence[Budget], objective: Objective, shared: bool = False) -> xr.Dataset:
+    """Repair some repetitions with each number of exemplars in `BUDGETS`. No head is checked on old examples.
 
-    With a `shared` head there is also the mean score of all tasks among all classes, before and after.
+    Returns:
+        By the number of exemplars: the mean score after repair, the least gain of any task over the live model, and the
+        mean bytes of a task's statistics. With a `shared` head, also the mean score of all tasks among all classes,
+        before and after repair.
     """
-    problems = {budget: OneHead(budget, all_classes(budget.run, True)) for budget in budgets if shared}
-    found: list[list[np.ndarray]] = [[] for _ in BUDGETS]
-    among_all: list[list[float]] = [[] for _ in BUDGETS]
-    for (at, count), budget in product(enumerate(BUDGETS), budgets):
-        tracker = budget.follow(Tracker(count))
-        found[at].append(_scores(budget, tracker, objective, shared))
-        if problem := problems.get(budget):
-            among_all[at].append(problem.scores(problem.repaired(budget.with_latest(tracker))).mean())
-    repaired, _, size = np.array([np.mean([run.mean(0) for run in runs], axis=0) for runs in found]).T
-    least = [min(run[:, 1].min() for run in runs) for runs in found]
-    columns = {"repaired": repaired, "repair_least_gain": least, "repair_bytes": size}
-    result = xr.Dataset({name: ("exemplars", values) for name, values in columns.items()}, {"exemplars": list(BUDGETS)})
+    problems = {}
     if shared:
-        result["repaired_all_classes"] = "exemplars", np.mean(among_all, axis=1)
-        result["live_all_classes"] = np.mean([problem.live_scores().mean() for problem in problems.values()])
+        for online_run in online_runs:
+            problems[online_run] = ClassIncrementalProblem(online_run, merge_task_classes(online_run.run, same=True))
+
+    summaries = []
+    all_class_scores = []  # (budgets, repetitions)
+    for n_exemplars in BUDGETS:
+        tables = []
+        scores = []
+        for online_run in online_runs:
+            tracker = online_run.follow(Tracker(n_exemplars))
+            tables.append(_score_repaired_tasks(online_run, tracker, objective, shared))
+            if shared:
+                problem = problems[online_run]
+                head = problem.build_repaired_head(online_run.add_last_tasks(tracker))
+                scores.append(problem.score_tasks(head).mean())
+        mean_score, _, mean_bytes = np.mean([table.mean(0) for table in tables], axis=0)
+        least_gain = min(table[:, 1].min() for table in tables)
+        summaries.append({"repaired": mean_score, "repair_least_gain": least_gain, "repair_bytes": mean_bytes})
+        all_class_scores.append(scores)
+
+    variables = {name: ("exemplars", [summary[name] for summary in summaries]) for name in summaries[0]}
+    result = xr.Dataset(variables, {"exemplars": list(BUDGETS)})
+    if shared:
+        result["repaired_all_classes"] = ("exemplars", np.mean(all_class_scores, axis=1))
+        result["live_all_classes"] = np.mean([problem.score_live_model().mean() for problem in problems.values()])
     return result
 
 
-def _scores(budget: Budget, tracker: Tracker, objective: Objective, shared: bool) -> np.ndarray:
-    """For each task: its score after repair, its gain, and its bytes."""
-    run = scored_by(budget.run, objective)
-    readouts, rows = tracker.readouts(), []
+def _score_repaired_tasks(online_run: Budget, tracker: Tracker, objective: Objective, shared: bool) -> np.ndarray:
+    """Return (old tasks, 3): each task's score after repair, its gain over the live model, and its bytes."""
+    run = filter_by_objective(online_run.run, objective)
+    readouts = tracker.readouts()
+    rows = []
     for task in run.old_tasks:
         score = final_score(run, task, readouts[task.name], shared)
-        gain = objective.terms.sign * (score - live_tallies(budget, task, shared).score)
+        gain = objective.terms.sign * (score - score_live_head(online_run, task, shared).score)
         rows.append((score, gain, tracker.nbytes(task.name)))
     return np.array(rows)

@@ -1,4 +1,4 @@
-"""Reading and writing other people's PyTorch models."""
+"""Record the features and heads of a user's PyTorch model, and write repaired heads into it."""
 
 from pentimento.common import require
 

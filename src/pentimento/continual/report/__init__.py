@@ -1,1 +1,1 @@
-"""Reports on recorded runs, and on the studies that train networks."""
+"""Report on the diagnosis and the repair of recorded runs."""

@@ -7,71 +7,85 @@ import xarray as xr
 from pentimento.common.report import Block, in_units, share
 from pentimento.common.report.decomposition import gap_name
 from pentimento.common.terms import LITTLE, Terms, terms_of
-from pentimento.continual.report.tables import at_end, headline
+from pentimento.continual.report.tables import get_final_score, select_readout_layer
 
 
 def next_steps(result: xr.Dataset) -> list[Block]:
-    """The advice, and what it rests on."""
+    """Write the advice, with the table that it rests on."""
     if "repaired" not in result:
         return [f"Repair was not measured. {result.attrs['repair_skipped']}"]
-    subject = "the earlier tasks at the last phase" + (
-        ", each among its own classes" if "shared_split" in result else ""
-    )
     if "repaired_all_classes" in result:
         subject = "all tasks at the last phase, with one head over all classes seen"
+    elif "shared_split" in result:
+        subject = "the earlier tasks at the last phase, each among its own classes"
+    else:
+        subject = "the earlier tasks at the last phase"
     note = (
         f"Mean test {terms_of(result).unit} of {subject}. “Before” is the model as it is. Repair itself sees no test "
         "data, and leaves the backbone alone."
     )
-    return [_advice(result), budget_table(result), note]
+    return [_recommend_budget(result), budget_table(result), note]
 
 
 def budget_table(result: xr.Dataset) -> pd.DataFrame:
-    """What repair wins back at each budget."""
-    terms, (before, repaired, probe) = terms_of(result), _by_budget(result)
+    """Tabulate what repair recovers with each number of exemplars."""
+    terms = terms_of(result)
+    before, repaired, probe = _get_scores_by_budget(result)
     scores = {"before": before, "repaired": repaired, "probe": probe}
     table = pd.DataFrame({f"stored examples per {terms.group}": result["exemplars"].values} | scores)
-    table[f"{gap_name(terms, before)} closed"] = [share(terms.share_closed(before, each, probe)) for each in repaired]
+    table[f"{gap_name(terms, before)} closed"] = [share(terms.share_closed(before, score, probe)) for score in repaired]
     table["kB of statistics per task"] = np.ceil(result["repair_bytes"].values / 1000).astype(int)
     return in_units(table, terms, scores)
 
 
-def budget_name(exemplars: int, terms: Terms) -> str:
-    return f"{exemplars} stored example{'s' * (exemplars > 1)} per {terms.group}" if exemplars else "no old examples"
+def describe_budget(exemplars: int, terms: Terms) -> str:
+    """Put a number of exemplars in words."""
+    if not exemplars:
+        return "no old examples"
+    noun = "example" if exemplars == 1 else "examples"
+    return f"{exemplars} stored {noun} per {terms.group}"
 
 
-def _by_budget(result: xr.Dataset) -> tuple[float, np.ndarray, float]:
-    """The model as it is, after each repair, and under a probe: all on the classes that repair chooses among."""
+def _get_scores_by_budget(result: xr.Dataset) -> tuple[float, np.ndarray, float]:
+    """Return the scores of the model as it is, of each repair, and of a probe, on the classes that repair predicts."""
     if "repaired_all_classes" in result:
-        probe = float(headline(result)["joint"].isel(phase=-1).mean())
+        probe = float(select_readout_layer(result)["joint"].isel(phase=-1).mean())
         return float(result["live_all_classes"]), result["repaired_all_classes"].values, probe
-    live = at_end(result, "live_within" if "shared_split" in result else "live")
+    live = get_final_score(result, "live_within" if "shared_split" in result else "live")
     if np.isnan(live):  # Fine-tuning removed the head.
-        live = at_end(result, "continual")
-    return live, result["repaired"].values, at_end(result, "diagnostic")
+        live = get_final_score(result, "continual")
+    return live, result["repaired"].values, get_final_score(result, "diagnostic")
 
 
-def _advice(result: xr.Dataset) -> str:
-    terms, (before, repaired, _) = terms_of(result), _by_budget(result)
+def _recommend_budget(result: xr.Dataset) -> str:
+    """Recommend the smallest number of exemplars that gains nearly as much as any."""
+    terms = terms_of(result)
+    before, repaired, _ = _get_scores_by_budget(result)
     gains = terms.sign * (repaired - before)
     if gains.max() < LITTLE:
         return f"Repair gains less than {terms.change(LITTLE)} here, so leave the readouts as they are."
-    at = int(np.argmax(gains >= max(gains.max() - 2 * LITTLE, LITTLE)))
-    count = int(result["exemplars"][at])
-    if terms.below_constant(best := float(repaired[at])):
-        useless = f"The best repair scores {terms.level(best)}. That is still worse than a constant answer."
-        return f"{useless} Store more examples, or fit new heads."
+
+    sufficient_gain = max(gains.max() - 2 * LITTLE, LITTLE)
+    index = int(np.argmax(gains >= sufficient_gain))
+    n_exemplars = int(result["exemplars"][index])
+    score = float(repaired[index])
+    if terms.below_constant(score):
+        return (
+            f"The best repair scores {terms.level(score)}. That is still worse than a constant answer. "
+            "Store more examples, or fit new heads."
+        )
     return (
-        f"Realign the readouts with {budget_name(count, terms)}: on this run that wins back {terms.change(gains[at])}, "
-        f"and no larger budget adds more than {terms.amount(2 * LITTLE)}. {_how(result, count)}"
+        f"Realign the readouts with {describe_budget(n_exemplars, terms)}: on this run that wins back "
+        f"{terms.change(gains[index])}, and no larger budget adds more than {terms.amount(2 * LITTLE)}. "
+        f"{_explain_how_to_repair(result, n_exemplars)}"
     )
 
 
-def _how(result: xr.Dataset, count: int) -> str:
-    """The ways to get that repair which this run allows."""
+def _explain_how_to_repair(result: xr.Dataset, count: int) -> str:
+    """Name the ways to get that repair which this run allows."""
     if "weight" in result:
         return f"Give diagnose_finetuning exemplars={count}, and its result to pentimento.save_heads."
-    balanced = " --objective balanced" * (terms_of(result).objective == "balanced")
+    balanced = " --objective balanced" if terms_of(result).objective == "balanced" else ""
     if "repaired_all_classes" in result:
         return (
             f"Run “pentimento repair RUN --shared-head --exemplars {count}{balanced} --out DIR” for the new head, or "
@@ -80,7 +94,7 @@ def _how(result: xr.Dataset, count: int) -> str:
     run = f"Run “pentimento repair RUN --exemplars {count}{balanced} --out DIR” for the new heads"
     if "shared_split" in result:
         return f"{run}. They need to be told each example's task, so they cannot replace the shared head."
-    if headline(result)["stand_in"].max():
+    if select_readout_layer(result)["stand_in"].max():
         return f"{run}. Where no head was recorded, they replace the probe that stood in for it."
     if "repair_least_gain" in result and result["repair_least_gain"].sel(exemplars=count) < -2 * LITTLE:
         return f"{run}. It checks each one, which matters here: unchecked, some task would get worse."

@@ -8,7 +8,7 @@ from pentimento.common.report.decomposition import split_records
 from pentimento.common.terms import terms_of
 from pentimento.continual.report import advice, classes, tables
 from pentimento.continual.report import figures as draw
-from pentimento.continual.report.headline import answer
+from pentimento.continual.report.headline import summarize_diagnosis
 
 _BY_CLASS = ("classes", "destinations", "lost_examples")
 
@@ -24,40 +24,49 @@ class RunDiagnosis(Report):
 
     @property
     def main(self) -> xr.Dataset:
-        return tables.headline(self.result)
+        return tables.select_readout_layer(self.result)
 
     def answer(self) -> list[str]:
-        return answer(self.result)
+        return summarize_diagnosis(self.result)
 
     def shown(self) -> list[pd.DataFrame]:
-        result, shown = self.result, [tables.main_split(self.result)]
+        result = self.result
+        shown = [tables.main_split(self.result)]
         if result.sizes["layer"] > 1:
             shown.append(tables.layer_table(result).drop(columns=["probe at onset", "probe at the end"]))
         return [*shown, advice.budget_table(result).iloc[:, :5]] if "repaired" in result else shown
 
     def sections(self) -> list[Section]:
         result = self.result
-        sections = [_curves(result), _split(result), *classes.sections(result)]
+        sections = [_curves_section(result), _split_section(result), *classes.sections(result)]
         if result.sizes["layer"] > 1:
             caption = "Where the two lines part, the layer has lost information that a linear readout could use."
-            plot = Plot("layers", draw.layers_figure(result), caption)
+            plot = Plot("layers", draw.plot_layers(result), caption)
             sections.append(Section("Layer by layer", [plot, tables.layer_table(result)]))
-        return [*sections, _geometry(result), _tasks(result), _matrix(result), *_reuse(result)]
+        return [
+            *sections,
+            _geometry_section(result),
+            _tasks_section(result),
+            _matrix_section(result),
+            *_reuse_sections(result),
+        ]
 
     def next_steps(self) -> list[Block]:
         return advice.next_steps(self.result)
 
     def tables(self) -> dict[str, pd.DataFrame]:
-        records, by_class = tables.records(self.result), classes.tables(self.result)
+        records = tables.records(self.result)
+        by_class = classes.tables(self.result)
         return {"records": records, **by_class, "split": split_records(self.main)}
 
     def record(self) -> dict[str, object]:
-        main, found = self.main, self.tables()
-        found["records"] = found["records"][["run", "layer", "task", "phase", *main["curve"].values]]
+        main = self.main
+        all_tables = self.tables()
+        all_tables["records"] = all_tables["records"][["run", "layer", "task", "phase", *main["curve"].values]]
         by_label = {"final": "final_split", "mean": "mean_split", "metrics": "metrics", "shared_head": "shared_split"}
         numbers = ("edge", "head_change", "floor", "probe_before", "learning_added", "learning_kept")
         return (
-            {name: table.to_dict("records") for name, table in found.items()}
+            {name: table.to_dict("records") for name, table in all_tables.items()}
             | {key: main[name].to_series().to_dict() for key, name in by_label.items() if name in main}
             | {name: float(main[name]) for name in numbers}
             | {"forward_transfer": float(main.get("forward_transfer", "nan"))}
@@ -65,23 +74,24 @@ class RunDiagnosis(Report):
         )
 
 
-def _curves(result: xr.Dataset) -> Section:
-    runs, unit = result.sizes["run"], terms_of(result).unit
-    bands = f"standard errors over {runs} repetitions" if runs > 1 else tables.interval_kind(result)
+def _curves_section(result: xr.Dataset) -> Section:
+    runs = result.sizes["run"]
+    unit = terms_of(result).unit
+    bands = f"standard errors over {runs} repetitions" if runs > 1 else tables.describe_intervals(result)
     caption = (
         f"Test {unit} in layer '{result.attrs['readout_layer']}', averaged over tasks after aligning them to their "
         f"onset. Fewer tasks reach the points far from zero. Bands are {bands}."
     )
     if "shared_split" in result:
         caption += " The live head and the probe over all classes get no hint of the task; the others do."
-    return Section(f"{unit[0].upper()}{unit[1:]} over time", [Plot("curves", draw.curves_figure(result), caption)])
+    return Section(f"{unit[0].upper()}{unit[1:]} over time", [Plot("curves", draw.plot_curves(result), caption)])
 
 
-def _split(result: xr.Dataset) -> Section:
-    edge = terms_of(result).change(float(tables.headline(result)["edge"]))
+def _split_section(result: xr.Dataset) -> Section:
+    edge = terms_of(result).change(float(tables.select_readout_layer(result)["edge"]))
     caption = "The parts add up to the loss. A part is negative where its step made things worse."
     text = (
-        f"Brackets give {tables.interval_kind(result)}. Each curve's loss is counted from its own value at onset, "
+        f"Brackets give {tables.describe_intervals(result)}. Each curve's loss is counted from its own value at onset, "
         f"where the probe's edge over the head is {edge}; that edge is in no part."
     )
     if "shared_split" in result:
@@ -89,36 +99,37 @@ def _split(result: xr.Dataset) -> Section:
             " An example is confused between tasks when the shared head gets it right among its own task's classes "
             "but prefers a class of another task. The other parts are measured among the task's own classes."
         )
-    plot = Plot("split", draw.split_figure(result), caption)
+    plot = Plot("split", draw.plot_split(result), caption)
     return Section("Where the loss went", [plot, tables.main_split(result), text])
 
 
-def _geometry(result: xr.Dataset) -> Section:
+def _geometry_section(result: xr.Dataset) -> Section:
     caption = (
         f"The mean features of each {terms_of(result).group}, by classical multidimensional scaling. Each row shares "
         "one space over all its phases, and grey marks where the means were at onset."
     )
-    return Section(f"How the {terms_of(result).subject} moved", [Plot("mds", draw.mds_figure(result), caption)])
+    return Section(f"How the {terms_of(result).subject} moved", [Plot("mds", draw.plot_mds(result), caption)])
 
 
-def _tasks(result: xr.Dataset) -> Section:
+def _tasks_section(result: xr.Dataset) -> Section:
     text = (
         f"At the last phase, with the parts in {terms_of(result).measure}. CKA (1 is alike) and Procrustes distance "
         "(0 is alike) compare a task's features with those at onset."
     )
     by_task = tables.task_tables(result).items()
-    folded = [Folded(f"{name}, phase by phase", tables.for_people(table, result)) for name, table in by_task]
+    folded = [Folded(f"{name}, phase by phase", tables.format_scores(table, result)) for name, table in by_task]
     return Section("Task by task", [text, tables.last_phase_table(result), *folded])
 
 
-def _matrix(result: xr.Dataset) -> Section:
-    unit, which = terms_of(result).unit, ", in the first run" if result.sizes["run"] > 1 else ""
+def _matrix_section(result: xr.Dataset) -> Section:
+    unit = terms_of(result).unit
+    which = ", in the first run" if result.sizes["run"] > 1 else ""
     caption = f"Live {unit} of each task after each phase{which}."
-    plot = Plot("matrix", draw.matrix_figure(result), caption)
+    plot = Plot("matrix", draw.plot_matrix(result), caption)
     return Section(f"The {unit} matrix", [plot, tables.metric_table(result)])
 
 
-def _reuse(result: xr.Dataset) -> list[Section]:
+def _reuse_sections(result: xr.Dataset) -> list[Section]:
     pairs = tables.pair_table(result)
     if pairs.empty:
         return []
@@ -128,5 +139,5 @@ def _reuse(result: xr.Dataset) -> list[Section]:
         "masked. I¹·I² is large when a later task leans on the units that an earlier one needed (Lee et al. 2022). "
         f"Forgetting is what the earlier task lost in live {terms.unit}, in the phase that taught the later one."
     )
-    plot = Plot("reuse", draw.reuse_figure(result), "Each point is one pair of tasks.")
+    plot = Plot("reuse", draw.plot_reuse(result), "Each point is one pair of tasks.")
     return [Section("Re-use of units", [text, plot, Folded("Every pair", pairs) if len(pairs) > 10 else pairs])]

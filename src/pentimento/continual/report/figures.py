@@ -11,7 +11,7 @@ from pentimento.common.report import share, style
 from pentimento.common.report.decomposition import draw_split
 from pentimento.common.report.style import BLUE, GREEN, GREY, PALETTE, PURPLE, SKY, VERMILION
 from pentimento.common.terms import ACCURACY, Terms, terms_of
-from pentimento.continual.report.tables import headline, probe_scores
+from pentimento.continual.report.tables import get_probe_scores, select_readout_layer
 
 CURVE_STYLES = {
     "diagnostic": ("diagnostic: a new probe", GREEN, "o"),
@@ -26,18 +26,27 @@ _MARKERS = "os^Dv<>PX"
 def draw_curves(
     axis: Axes, values: xr.DataArray, low: xr.DataArray, high: xr.DataArray, terms: Terms = ACCURACY
 ) -> None:
-    """Scores by (curve, t) in a band. The live curve is left out where it is the continual one."""
-    t = values["t"].values
-    lines = [(curve, t >= 0, *look) for curve, look in CURVE_STYLES.items() if curve in values["curve"]]
-    own, old = (values.reindex(curve=[curve]).values for curve in ("live", "continual"))
-    if np.allclose(own, old, equal_nan=True):
-        lines = [line for line in lines if line[0] != "live"]
-    lines.append(("diagnostic", t < 0, "feature transfer: a probe before onset", GREY, "o"))
-    for curve, side, label, colour, marker in lines:
-        if (shown := side & values.sel(curve=curve).notnull().values).any():
-            middle, bottom, top = (each.sel(curve=curve).values[shown] for each in (values, low, high))
-            axis.plot(t[shown], middle, color=colour, marker=marker, markersize=4, label=label)
-            axis.fill_between(t[shown], bottom, top, color=colour, alpha=0.15, linewidth=0)
+    """Draw scores by (curve, t) in a band. The live curve is left out where it equals the continual one."""
+    times = values["t"].values
+    live = values.reindex(curve=["live"]).values
+    continual = values.reindex(curve=["continual"]).values
+    hidden_curves = ["live"] if np.allclose(live, continual, equal_nan=True) else []
+    lines = []
+    for curve, line_style in CURVE_STYLES.items():
+        if curve in values["curve"] and curve not in hidden_curves:
+            lines.append((curve, times >= 0, *line_style))
+    lines.append(("diagnostic", times < 0, "feature transfer: a probe before onset", GREY, "o"))
+
+    for curve, in_range, label, colour, marker in lines:
+        shown = in_range & values.sel(curve=curve).notnull().values
+        if not shown.any():
+            continue
+        axis.plot(
+            times[shown], values.sel(curve=curve).values[shown], color=colour, marker=marker, markersize=4, label=label
+        )
+        bottom = low.sel(curve=curve).values[shown]
+        top = high.sel(curve=curve).values[shown]
+        axis.fill_between(times[shown], bottom, top, color=colour, alpha=0.15, linewidth=0)
     axis.axvline(0, color=GREY, linewidth=0.6, linestyle=":")
     axis.set(xlabel="phases since the task was learned", ylabel=f"test {terms.unit}")
     style.scale_scores(axis, terms)
@@ -46,62 +55,69 @@ def draw_curves(
 
 
 def draw_means(axis: Axes, onset: np.ndarray, now: np.ndarray, names: list[str]) -> None:
-    """Up to 50 group means, (groups, 2), each joined to where it was at onset."""
-    for at, name in enumerate(names[:50]):
-        axis.plot(*np.transpose([onset[at], now[at]]), ".-", color="#d0d0d0", linewidth=0.7, zorder=0)
-        axis.plot(*now[at], _MARKERS[at % len(_MARKERS)], color=PALETTE[at % 7], label=style.plain(name[:24]))
+    """Draw up to 50 group means, (groups, 2), each joined to where it was at onset."""
+    for index, name in enumerate(names[:50]):
+        axis.plot(*np.transpose([onset[index], now[index]]), ".-", color="#d0d0d0", linewidth=0.7, zorder=0)
+        axis.plot(*now[index], _MARKERS[index % len(_MARKERS)], color=PALETTE[index % 7], label=style.plain(name[:24]))
     axis.set(xticks=[], yticks=[], aspect="equal")
 
 
-def curves_figure(result: xr.Dataset) -> Figure:
-    """The curves aligned to onset. Bands are standard errors, or for one run bootstrap intervals."""
-    main = headline(result)
-    values, low, high = main["aligned"], main["aligned_low"], main["aligned_high"]
-    if "aligned_se" in main:
-        low, high = values - main["aligned_se"], values + main["aligned_se"]
+def plot_curves(result: xr.Dataset) -> Figure:
+    """Plot the curves aligned to onset. Bands are standard errors, or for one run bootstrap intervals."""
+    layer = select_readout_layer(result)
+    values = layer["aligned"]
+    low = layer["aligned_low"]
+    high = layer["aligned_high"]
+    if "aligned_se" in layer:
+        low = values - layer["aligned_se"]
+        high = values + layer["aligned_se"]
     figure, (axis,) = style.panels(size=(7.5, 3.8))
-    if "floor" in main:
-        floor = float(main["floor"])
+    if "floor" in layer:
+        floor = float(layer["floor"])
         axis.axhline(floor, color="black", linewidth=0.8, linestyle="--", label="floor: a constant answer")
     draw_curves(axis, values, low, high, terms_of(result))
     return figure
 
 
-def split_figure(result: xr.Dataset) -> Figure:
-    """The parts against phases since onset."""
+def plot_split(result: xr.Dataset) -> Figure:
+    """Plot the parts of the loss against the phases since onset."""
     figure, (axis,) = style.panels(size=(7.5, 3.4))
-    main = headline(result).sel(t=slice(1, None))
-    split = main["aligned_split"]
-    if "aligned_shared_split" in main:
-        shared = main["aligned_shared_split"].rename(shared_part="part")
+    layer = select_readout_layer(result).sel(t=slice(1, None))
+    split = layer["aligned_split"]
+    if "aligned_shared_split" in layer:
+        shared = layer["aligned_shared_split"].rename(shared_part="part")
         split = xr.concat([shared, split.drop_sel(part="lost")], "part")
-    total = "lost within tasks" if "shared_split" in main and "aligned_shared_split" not in main else None
+    total = "lost within tasks" if "shared_split" in layer and "aligned_shared_split" not in layer else None
     draw_split(axis, split, split["t"].values, terms_of(result), total)
     axis.set_xlabel("phases since the task was learned")
     axis.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     return figure
 
 
-def layers_figure(result: xr.Dataset) -> Figure:
-    """What a probe reads from each layer at onset and at the end, and each layer's split."""
+def plot_layers(result: xr.Dataset) -> Figure:
+    """Plot what a probe reads from each layer at onset and at the end, and each layer's decomposition."""
     figure, (left, right) = style.panels(1, 2, (4.8, 4))
-    places, terms, (onset, now) = np.arange(result.sizes["layer"]), terms_of(result), probe_scores(result)
-    left.plot(places, onset, "o--", color=GREY, label="at onset")
-    left.plot(places, now, "s-", color=GREEN, label="at the end")
+    positions = np.arange(result.sizes["layer"])
+    terms = terms_of(result)
+    onset, now = get_probe_scores(result)
+    left.plot(positions, onset, "o--", color=GREY, label="at onset")
+    left.plot(positions, now, "s-", color=GREEN, label="at the end")
     left.set_ylabel(f"{terms.unit} of a new probe")
     style.scale_scores(left, terms)
     style.legend_above(left)
-    draw_split(right, result["final_split"], places, terms, "lost within tasks" if "shared_split" in result else None)
+    draw_split(
+        right, result["final_split"], positions, terms, "lost within tasks" if "shared_split" in result else None
+    )
     for axis in (left, right):
         axis.set_xticks(
-            places, [style.plain(name) for name in result["layer"].values], rotation=35, ha="right", fontsize=8
+            positions, [style.plain(name) for name in result["layer"].values], rotation=35, ha="right", fontsize=8
         )
     return figure
 
 
-def mds_figure(result: xr.Dataset, tasks: int = 2) -> Figure:
-    """Group means of the first tasks of the first run: at onset, about halfway, and at the end."""
-    first = headline(result).isel(run=0)
+def plot_mds(result: xr.Dataset, tasks: int = 2) -> Figure:
+    """Plot the group means of the first tasks of the first run: at onset, about halfway, and at the end."""
+    first = select_readout_layer(result).isel(run=0)
     planes = {str(name): first["mds"].sel(task=name).dropna("phase", how="all") for name in first["task"].values}
     planes = dict([(name, plane) for name, plane in planes.items() if plane.sizes["phase"] > 1][:tasks])
     columns = min(3, max(plane.sizes["phase"] for plane in planes.values()))
@@ -117,33 +133,42 @@ def mds_figure(result: xr.Dataset, tasks: int = 2) -> Figure:
     return figure
 
 
-def matrix_figure(result: xr.Dataset) -> Figure:
-    """Live scores by task and phase, in the first run."""
-    live = headline(result)["live"].isel(run=0).dropna("task", how="all").dropna("phase", how="all")
-    tasks, phases = live.shape
-    figure, (axis,) = style.panels(size=(min(2.6 + 0.5 * phases, 10), min(1.2 + 0.32 * tasks, 8)))
-    terms, shade = terms_of(result), Normalize(0, max(1, float(live.max())))
-    image = axis.imshow(live, cmap="cividis", norm=shade, aspect="auto")
-    beyond = "min" if live.min() < 0 else "neither"
-    figure.colorbar(image, label=terms.unit, format=style.percent_format(terms), extend=beyond)
-    for (row, column), value in np.ndenumerate(live.values if max(live.shape) <= 15 else np.empty((0, 0))):
-        if value == value:
-            text = share(value) if terms.percent else f"{value:z.{2 if abs(value) < 10 else 0}f}"
-            axis.text(column, row, text, ha="center", va="center", size=8, c="k" if shade(value) > 0.55 else "w")
-    rows, columns = (range(0, count, 1 + count // 25) for count in live.shape)
-    axis.set_yticks(rows, [style.plain(name[:30]) for name in live["task"].values[rows]])
-    axis.set_xticks(columns, live["phase"].values[columns])
+def plot_matrix(result: xr.Dataset) -> Figure:
+    """Plot the live scores by task and phase, in the first run."""
+    terms = terms_of(result)
+    live = select_readout_layer(result)["live"].isel(run=0).dropna("task", how="all").dropna("phase", how="all")
+    n_tasks, n_phases = live.shape
+    figure, (axis,) = style.panels(size=(min(2.6 + 0.5 * n_phases, 10), min(1.2 + 0.32 * n_tasks, 8)))
+    colour_scale = Normalize(0, max(1, float(live.max())))
+    image = axis.imshow(live, cmap="cividis", norm=colour_scale, aspect="auto")
+    extend = "min" if live.min() < 0 else "neither"
+    figure.colorbar(image, label=terms.unit, format=style.percent_format(terms), extend=extend)
+
+    if max(n_tasks, n_phases) <= 15:  # The cells of a larger matrix are too small for text.
+        for (row, column), value in np.ndenumerate(live.values):
+            if np.isnan(value):
+                continue
+            n_decimals = 2 if abs(value) < 10 else 0
+            text = share(value) if terms.percent else f"{value:z.{n_decimals}f}"
+            text_colour = "k" if colour_scale(value) > 0.55 else "w"
+            axis.text(column, row, text, ha="center", va="center", size=8, c=text_colour)
+
+    labelled_rows = range(0, n_tasks, 1 + n_tasks // 25)
+    labelled_columns = range(0, n_phases, 1 + n_phases // 25)
+    axis.set_yticks(labelled_rows, [style.plain(name[:30]) for name in live["task"].values[labelled_rows]])
+    axis.set_xticks(labelled_columns, live["phase"].values[labelled_columns])
     axis.set_xlabel("phase")
     return figure
 
 
-def reuse_figure(result: xr.Dataset) -> Figure:
-    """Each pair's forgetting against its re-use index, raw and as a cosine."""
-    main, terms = headline(result), terms_of(result)
+def plot_reuse(result: xr.Dataset) -> Figure:
+    """Plot each pair's forgetting against its re-use index, raw and as a cosine."""
+    layer = select_readout_layer(result)
+    terms = terms_of(result)
     figure, axes = style.panels(1, 2, sharey=True)
     labels = {"reuse": "re-use index I¹·I²", "reuse_cosine": "cosine of I¹ and I²"}
     for axis, (name, label) in zip(axes, labels.items(), strict=True):
-        axis.scatter(main[name].values, terms.factor * main["pair_forgetting"].values, s=16, color=BLUE, alpha=0.7)
+        axis.scatter(layer[name].values, terms.factor * layer["pair_forgetting"].values, s=16, color=BLUE, alpha=0.7)
         axis.axhline(0, color=GREY, linewidth=0.6)
         axis.set_xlabel(label)
         axis.xaxis.set_major_locator(MaxNLocator(4))

@@ -1,4 +1,4 @@
-"""A diagnosis in a few sentences, for the report and the terminal alike."""
+"""Summarise a diagnosis in a few sentences, for the report and the terminal alike."""
 
 import math
 from collections.abc import Sequence
@@ -9,105 +9,139 @@ import xarray as xr
 from pentimento.common.report import share
 from pentimento.common.report.decomposition import accounted_for, split_of, still_there
 from pentimento.common.terms import LITTLE, Terms, terms_of
-from pentimento.continual.report.tables import PARTS, headline, probe_scores
+from pentimento.continual.report.tables import NEGLIGIBLE_LOSS, PARTS, get_probe_scores, select_readout_layer
 
 
-def answer(result: xr.Dataset) -> list[str]:
-    """How much was lost, and how much of that is still in the network."""
-    main, terms = headline(result), terms_of(result)
-    if "shared_split" in main:
-        return _all_classes(main, terms)
-    return _with_head_change(main, terms, _own_readouts(main, terms)) + _baselines(main, terms)
+def summarize_diagnosis(result: xr.Dataset) -> list[str]:
+    """Say how much was lost, and how much of that is still in the network."""
+    layer = select_readout_layer(result)
+    terms = terms_of(result)
+    if "shared_split" in layer:
+        return _describe_shared_head(layer, terms)
+    return _prepend_head_change(layer, terms, _describe_loss(layer, terms)) + _describe_baselines(layer, terms)
 
 
-def _own_readouts(main: xr.Dataset, terms: Terms) -> list[str]:
-    split = split_of(main)
-    lost, end = split.loc["lost", "value"], float(main["final_accuracy"].sel(curve="continual"))
-    span = f"from {terms.level(end + terms.sign * lost)} when just learned to {terms.level(end)} at the end"
-    if lost < 0.0005:
-        if _head_change(main) >= 0.0005:
+def _describe_loss(layer: xr.Dataset, terms: Terms) -> list[str]:
+    """Say what the earlier tasks lost under the heads that they had at onset, and where that went."""
+    split = split_of(layer)
+    lost = split.loc["lost", "value"]
+    end_score = float(layer["final_accuracy"].sel(curve="continual"))
+    onset_score = end_score + terms.sign * lost
+    span = f"from {terms.level(onset_score)} when just learned to {terms.level(end_score)} at the end"
+    if lost < NEGLIGIBLE_LOSS:
+        if _get_head_change(layer) >= NEGLIGIBLE_LOSS:
             return [f"The features still suit the heads as they were at onset, which go {span}."]
         nothing = f"no {terms.unit}" if terms.percent else f"nothing in {terms.unit}"
         return [f"Earlier tasks lost {nothing} under their own readouts: they went {span}."]
-    still = still_there(terms, lost, split.loc["forgotten", "value"]) if terms.percent else _probe_reads(main, terms)
-    if _at_floor(main, terms):
-        still = "Nothing of the tasks is shown to be left in the network: a new readout does no better than a constant."
-    first = f"Earlier tasks lost {terms.quantity(lost)}, {span}. {still}"
-    return [first, *_parts(split, "lost", PARTS[1:], terms)]
+
+    if _is_at_floor(layer, terms):
+        remainder = (
+            "Nothing of the tasks is shown to be left in the network: a new readout does no better than a constant."
+        )
+    elif terms.percent:
+        remainder = still_there(terms, lost, split.loc["forgotten", "value"])
+    else:
+        remainder = _describe_probe(layer, terms)
+    return [
+        f"Earlier tasks lost {terms.quantity(lost)}, {span}. {remainder}",
+        *_describe_parts(split, "lost", PARTS[1:], terms),
+    ]
 
 
-def _parts(split: pd.DataFrame, whole: str, parts: Sequence[str], terms: Terms) -> list[str]:
-    doubts = ["The loss is within the uncertainty of the measurement."] if split.loc[whole, "low"] <= 0 else []
-    return [accounted_for(terms, split, parts), *doubts]
+def _describe_parts(split: pd.DataFrame, total: str, parts: Sequence[str], terms: Terms) -> list[str]:
+    caveats = ["The loss is within the uncertainty of the measurement."] if split.loc[total, "low"] <= 0 else []
+    return [accounted_for(terms, split, parts), *caveats]
 
 
-def _head_change(main: xr.Dataset) -> float:
-    """Results of earlier releases have the curves, but not this summary."""
-    if "head_change" in main:
-        return float(main["head_change"])
-    ends = main["final_accuracy"]
-    return float(ends.sel(curve="continual") - ends.sel(curve="live_within" if "joint" in main else "live"))
+def _get_head_change(layer: xr.Dataset) -> float:
+    """Return what the heads' own change cost. Results of earlier releases have only the curves for it."""
+    if "head_change" in layer:
+        return float(layer["head_change"])
+    ends = layer["final_accuracy"]
+    return float(ends.sel(curve="continual") - ends.sel(curve="live_within" if "joint" in layer else "live"))
 
 
-def _with_head_change(main: xr.Dataset, terms: Terms, sentences: list[str]) -> list[str]:
-    """If the heads have changed too, the model's own loss comes first."""
-    change = _head_change(main)
+def _prepend_head_change(layer: xr.Dataset, terms: Terms, sentences: list[str]) -> list[str]:
+    """Put the model's own loss before the `sentences`, if its heads have changed too."""
+    change = _get_head_change(layer)
     if math.isnan(change):
         return [*sentences, "The model no longer has this head, so these are the old head's scores and not its own."]
-    if abs(change) < 0.0005:
+    if abs(change) < NEGLIGIBLE_LOSS:
         return sentences
-    whole, end = change + float(main["final_split"].sel(part="lost")), float(main["final_accuracy"].sel(curve="live"))
+    total_loss = change + float(layer["final_split"].sel(part="lost"))
+    end_score = float(layer["final_accuracy"].sel(curve="live"))
+    onset_score = end_score + terms.sign * total_loss
+    verb = "cost" if change > 0 else "won back"
     first = (
-        f"The model itself went from {terms.level(end + terms.sign * whole)} to {terms.level(end)} on its earlier "
-        f"tasks. The change of its heads {'cost' if change > 0 else 'won back'} {terms.quantity(abs(change))}."
+        f"The model itself went from {terms.level(onset_score)} to {terms.level(end_score)} on its earlier tasks. "
+        f"The change of its heads {verb} {terms.quantity(abs(change))}."
     )
     second = sentences[0].replace("Earlier tasks", "With the heads as they were at onset, they", 1)
     return [first, second, *sentences[1:]]
 
 
-def _at_floor(main: xr.Dataset, terms: Terms) -> bool:
-    """Whether the last probe is within a twentieth of its way up from the floor, or below it."""
-    if "floor" not in main:
+def _is_at_floor(layer: xr.Dataset, terms: Terms) -> bool:
+    """Tell whether the last probe is within a twentieth of its way up from the floor, or below it."""
+    if "floor" not in layer:
         return False
-    onset, now = (terms.sign * float(score - main["floor"]) for score in probe_scores(main))
-    return now <= max(0.05 * onset, 0)
+    onset_score, end_score = get_probe_scores(layer)
+    onset_margin = terms.sign * float(onset_score - layer["floor"])
+    final_margin = terms.sign * float(end_score - layer["floor"])
+    return final_margin <= max(0.05 * onset_margin, 0)
 
 
-def _baselines(main: xr.Dataset, terms: Terms) -> list[str]:
-    """What a probe would score without any learning, and how much of what learning added is kept."""
-    if "floor" not in main:
+def _describe_baselines(layer: xr.Dataset, terms: Terms) -> list[str]:
+    """Say what a probe would score without any learning, and how much of what learning added is kept."""
+    if "floor" not in layer:
         return []
-    onset, now = (terms.level(float(score)) for score in probe_scores(main))
-    before, added, kept = (float(main[name]) for name in ("probe_before", "learning_added", "learning_kept"))
+    onset_score, end_score = get_probe_scores(layer)
+    score_before = float(layer["probe_before"])
+    has_score_before = not math.isnan(score_before)
     constant = "chance, or the commonest class," if terms.percent else "a constant answer"
-    text = f"The floor: {constant} scores {terms.level(float(main['floor']))}. A new probe scores "
-    if recorded := before == before:
-        text += f"{terms.level(before)} just before a task is learned, "
-    text += f"{onset} at onset and {now} at the end."
-    if added < 2 * LITTLE or float(main["learning_added_low"]) <= 0:
-        cause = "was there before learning, which added nothing clear" if recorded else "is not clearly above the floor"
-        return [f"{text} So what it finds {cause}."]
-    amount = "none" if kept <= 0 else "all" if kept >= added else share(kept / added)
-    source = "that learning added" if recorded else "above the floor at onset"
+    text = f"The floor: {constant} scores {terms.level(float(layer['floor']))}. A new probe scores "
+    if has_score_before:
+        text += f"{terms.level(score_before)} just before a task is learned, "
+    text += f"{terms.level(float(onset_score))} at onset and {terms.level(float(end_score))} at the end."
+
+    added = float(layer["learning_added"])
+    if added < 2 * LITTLE or float(layer["learning_added_low"]) <= 0:
+        if has_score_before:
+            return [f"{text} So what it finds was there before learning, which added nothing clear."]
+        return [f"{text} So what it finds is not clearly above the floor."]
+
+    kept = float(layer["learning_kept"])
+    if kept <= 0:
+        amount = "none"
+    elif kept >= added:
+        amount = "all"
+    else:
+        amount = share(kept / added)
+    source = "that learning added" if has_score_before else "above the floor at onset"
     return [f"{text} Of the {terms.change(added)} {source}, {amount} is kept."]
 
 
-def _probe_reads(main: xr.Dataset, terms: Terms) -> str:
-    """A share of the loss would flatter a score that can fall without bound, so the probe's own scores are given."""
-    onset, now = (terms.level(float(score)) for score in probe_scores(main))
-    return f"What is still in the network gives a new readout {now}, against {onset} at onset."
+def _describe_probe(layer: xr.Dataset, terms: Terms) -> str:
+    """Give the probe's own scores. A share of the loss would flatter a score that can fall without bound."""
+    onset_score, end_score = get_probe_scores(layer)
+    return (
+        f"What is still in the network gives a new readout {terms.level(float(end_score))}, "
+        f"against {terms.level(float(onset_score))} at onset."
+    )
 
 
-def _all_classes(main: xr.Dataset, terms: Terms) -> list[str]:
-    """One total, over all classes seen. Every other figure is a part of it."""
-    split = split_of(main)
+def _describe_shared_head(layer: xr.Dataset, terms: Terms) -> list[str]:
+    """Give one total, over all classes seen. Every other figure is a part of it."""
+    split = split_of(layer)
     lost = split.loc["total", "value"]
-    now, joint = (float(main["final_accuracy"].sel(curve=curve)) for curve in ("live_seen", "joint"))
-    amount = terms.quantity(lost) if lost >= 0.0005 else f"no {terms.unit}"
+    now = float(layer["final_accuracy"].sel(curve="live_seen"))
+    joint = float(layer["final_accuracy"].sel(curve="joint"))
+    amount = terms.quantity(lost) if lost >= NEGLIGIBLE_LOSS else f"no {terms.unit}"
     sentences = [
         f"Over all classes seen so far, earlier tasks lost {amount}, from {terms.level(now + lost)} when just learned "
         f"to {terms.level(now)} at the end. One new probe over all classes scores {terms.level(joint)} on them."
     ]
-    if lost >= 0.0005:
-        sentences += _parts(split, "total", ["confusion", "head_change", *PARTS[1:]], terms)
-    return sentences + [text.replace(":", ", among a task's own classes:", 1) for text in _baselines(main, terms)]
+    if lost >= NEGLIGIBLE_LOSS:
+        sentences += _describe_parts(split, "total", ["confusion", "head_change", *PARTS[1:]], terms)
+    return sentences + [
+        text.replace(":", ", among a task's own classes:", 1) for text in _describe_baselines(layer, terms)
+    ]

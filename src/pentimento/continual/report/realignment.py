@@ -10,7 +10,7 @@ from pentimento.common.report import Block, Plot, Report, Section, in_units, sha
 from pentimento.common.report.decomposition import won_back
 from pentimento.common.report.style import BLUE, GREEN, PURPLE, SKY, VERMILION, panels, plain, scale_scores
 from pentimento.common.terms import LITTLE
-from pentimento.continual.report.advice import budget_name
+from pentimento.continual.report.advice import describe_budget
 
 _COLOURS = {"live": PURPLE, "continual": VERMILION, "repaired": BLUE, "saved": SKY, "diagnostic": GREEN}
 _FINAL = ("continual", "repaired", "diagnostic")
@@ -19,18 +19,20 @@ _COLUMNS = (*_FINAL, "bytes_kept", "examples_kept", "live", "saved", "saved_head
 
 class RunRepair(Report):
     title = "What realigning the readouts wins back"
-    headline, averaged = (*_COLOURS, "all_classes"), ("task",)
+    headline = (*_COLOURS, "all_classes")
+    averaged = ("task",)
 
     def answer(self) -> list[str]:
-        """Of one head over all classes, of a head for each task, or of both."""
-        result, said = self.result, []
+        """Describe one head over all classes, a head for each task, or both."""
+        result = self.result
+        sentences = []
         if "all_classes" in result:
             subject = f"all tasks, choosing among {result.attrs['classes_seen']} classes,"
-            said.append(self._told(subject, result["all_classes"].to_series().to_dict()))
+            sentences.append(self._describe_scores(subject, result["all_classes"].to_series().to_dict()))
         if "weight" in result:
-            subject = "the earlier tasks, each among its own classes," if said else "the earlier tasks"
-            said.append(self._told(subject, self._means()))
-        return said
+            subject = "the earlier tasks, each among its own classes," if sentences else "the earlier tasks"
+            sentences.append(self._describe_scores(subject, self._compute_means()))
+        return sentences
 
     def shown(self) -> list[pd.DataFrame]:
         return [self._task_table()[["task", *_COLOURS, "saved head"]]]
@@ -40,10 +42,10 @@ class RunRepair(Report):
             f"Test {self.terms.unit} at the last phase. "
             "The probe, fitted on all the old training examples, is the mark to reach."
         )
-        return [Section("Task by task", [Plot("repair", self._figure(), caption), self._task_table()])]
+        return [Section("Task by task", [Plot("repair", self._plot_scores(), caption), self._task_table()])]
 
     def next_steps(self) -> list[Block]:
-        means = self._means()
+        means = self._compute_means()
         advice = "Load the new heads from heads.safetensors, which --out and save_heads write."
         if "not_saved" in self.result.attrs:
             advice = f"Not every task has a head in heads.safetensors. {self.result.attrs['not_saved']}"
@@ -55,22 +57,25 @@ class RunRepair(Report):
         return {"records": self.result[[name for name in _COLUMNS if name in self.result]].to_dataframe().reset_index()}
 
     def record(self) -> dict[str, object]:
-        result, means = self.result, self._means()
-        found = {"final": {name: means.pop(name) for name in _FINAL}, "exemplars": result.attrs["exemplars"]}
+        result = self.result
+        means = self._compute_means()
+        record = {"final": {name: means.pop(name) for name in _FINAL}, "exemplars": result.attrs["exemplars"]}
         if "all_classes" in result:
-            found["all_classes"] = result["all_classes"].to_series().to_dict()
-        return found | means | {"tasks": self.tables()["records"].to_dict("records")}
+            record["all_classes"] = result["all_classes"].to_series().to_dict()
+        return record | means | {"tasks": self.tables()["records"].to_dict("records")}
 
-    def _means(self) -> dict[str, float]:
-        """Over the earlier tasks, or over all under one head. Results of the first release lack `live` and `saved`."""
+    def _compute_means(self) -> dict[str, float]:
+        """Average over the earlier tasks, or over all under one head. The first release stored no `live` or `saved`."""
         return {name: float(self.result[name].mean()) for name in _COLOURS if name in self.result}
 
-    def _told(self, subject: str, scores: Mapping[str, float]) -> str:
-        terms, after = self.terms, scores["repaired"]
-        repair = f"With {budget_name(int(self.result.attrs['exemplars']), terms)}, repair"
+    def _describe_scores(self, subject: str, scores: Mapping[str, float]) -> str:
+        terms = self.terms
+        after = scores["repaired"]
+        repair = f"With {describe_budget(int(self.result.attrs['exemplars']), terms)}, repair"
         span = scores.get("live", scores["continual"]), after, scores["diagnostic"]
         text = won_back(terms, repair, subject, "a probe with all the old data", span)
-        if (saved := terms.level(scores.get("saved", after))) != terms.level(after):
+        saved = terms.level(scores.get("saved", after))
+        if saved != terms.level(after):
             text += f" After a check on the old training examples, the saved heads score {saved}."
         return text
 
@@ -80,16 +85,18 @@ class RunRepair(Report):
             table["trust"] = table["trust"].map(share)
         return table.rename(columns=lambda name: name.replace("_", " "))
 
-    def _figure(self) -> Figure:
+    def _plot_scores(self) -> Figure:
         figure, (axis,) = panels(size=(7.5, 3.4))
-        result, colours, places = self.result, dict(_COLOURS), np.arange(self.result.sizes["task"])
+        result = self.result
+        colours = dict(_COLOURS)
+        positions = np.arange(self.result.sizes["task"])
         for name, twin in (("live", "continual"), ("saved", "repaired")):
             if name not in result or np.allclose(result[name], result[twin]):
                 del colours[name]
-        for at, (name, colour) in enumerate(colours.items()):
-            shift = 0.8 * ((at + 0.5) / len(colours) - 0.5)
-            axis.bar(places + shift, result[name], 0.75 / len(colours), color=colour, label=name)
-        axis.set_xticks(places, [plain(name[:30]) for name in result["task"].values], rotation=30, ha="right")
+        for index, (name, colour) in enumerate(colours.items()):
+            shift = 0.8 * ((index + 0.5) / len(colours) - 0.5)
+            axis.bar(positions + shift, result[name], 0.75 / len(colours), color=colour, label=name)
+        axis.set_xticks(positions, [plain(name[:30]) for name in result["task"].values], rotation=30, ha="right")
         axis.set_ylabel(f"test {self.terms.unit}")
         scale_scores(axis, self.terms)
         axis.legend(frameon=False, ncols=5, loc="lower center", bbox_to_anchor=(0.5, 1))

@@ -1,4 +1,4 @@
-"""A diagnosis as tables, for the report and the terminal alike."""
+"""Turn a diagnosis into tables, for the report and the terminal alike."""
 
 import numpy as np
 import pandas as pd
@@ -11,6 +11,9 @@ from pentimento.common.terms import terms_of
 CURVES = ["live", "continual", "procrustes", "diagnostic"]
 SHARED_CURVES = ["live_seen", "live_within", "joint"]
 PARTS = ["lost", "rigid", "deformation", "forgotten"]
+
+# A smaller loss rounds to 0.0 points, and is reported as none.
+NEGLIGIBLE_LOSS = 0.0005
 _METRIC_NAMES = {
     "average_accuracy": "Average {unit}: all tasks, at the end",
     "backward_transfer": "Backward transfer: last minus onset",
@@ -19,64 +22,67 @@ _METRIC_NAMES = {
 }
 
 
-def headline(result: xr.Dataset) -> xr.Dataset:
-    """The layer that the network's heads read."""
+def select_readout_layer(result: xr.Dataset) -> xr.Dataset:
+    """Select the layer that the network's heads read."""
     return result.sel(layer=result.attrs["readout_layer"])
 
 
-def interval_kind(result: xr.Dataset) -> str:
-    """What the intervals of this result are over."""
+def describe_intervals(result: xr.Dataset) -> str:
+    """Say what the intervals of this result are over."""
     runs = result.sizes["run"]
     return f"95% intervals over {runs} repetitions" if runs > 1 else "95% bootstrap intervals over examples"
 
 
-def at_end(result: xr.Dataset, curve: str) -> float:
-    """The earlier tasks' mean score at the last phase, in the headline layer."""
-    return float(headline(result)["final_accuracy"].sel(curve=curve))
+def get_final_score(result: xr.Dataset, curve: str) -> float:
+    """Return the earlier tasks' mean score at the last phase, in the readout layer."""
+    return float(select_readout_layer(result)["final_accuracy"].sel(curve=curve))
 
 
-def probe_scores(result: xr.Dataset) -> tuple[xr.DataArray, xr.DataArray]:
-    """What a probe reads of the earlier tasks, at their onset and at the end."""
+def get_probe_scores(result: xr.Dataset) -> tuple[xr.DataArray, xr.DataArray]:
+    """Return what a probe scores on the earlier tasks, at their onset and at the end."""
     now = result["final_accuracy"].sel(curve="diagnostic", drop=True)
     return now + terms_of(result).sign * result["final_split"].sel(part="forgotten", drop=True), now
 
 
 def records(result: xr.Dataset) -> pd.DataFrame:
-    """One row for each run, layer, task and phase that was recorded."""
-    curves = CURVES + SHARED_CURVES * ("joint" in result)
+    """Tabulate every run, layer, task and phase that was recorded."""
+    curves = CURVES + SHARED_CURVES if "joint" in result else CURVES
     cells = result[[*curves, "cka", "procrustes_distance"]].assign(result["split"].to_dataset("part"))
     table = cells.to_dataframe(["run", "layer", "task", "phase"]).dropna(subset="diagnostic")
     return table.reset_index()
 
 
 def main_split(result: xr.Dataset) -> pd.DataFrame:
-    """The split at the last phase and on average. Under a shared head, one total and its five parts."""
-    main, terms = headline(result), terms_of(result)
-    split, names = split_of(main), {part: NAMES[part] for part in PARTS}
-    if "shared_split" in main:
+    """Tabulate the decomposition at the last phase and on average; under a shared head, one total in five parts."""
+    layer = select_readout_layer(result)
+    terms = terms_of(result)
+    split = split_of(layer)
+    names = {part: NAMES[part] for part in PARTS}
+    if "shared_split" in layer:
         names = {part: NAMES[part] for part in split.index.drop("lost")}
         return split_table(terms, names, {"at the last phase": split})
-    if abs(split["value"].get("head_change", 0)) >= 0.0005:
+    if abs(split["value"].get("head_change", 0)) >= NEGLIGIBLE_LOSS:
         names |= {"lost": "lost under the old heads", "head_change": "and from the heads' change"}
-    return split_table(terms, names, {"at the last phase": split, "mean after onset": bounded(main, "mean_split")})
+    return split_table(terms, names, {"at the last phase": split, "mean after onset": bounded(layer, "mean_split")})
 
 
 def metric_table(result: xr.Dataset) -> pd.DataFrame:
-    """The field's usual summaries of the matrix of live scores."""
+    """Tabulate the field's usual summaries of the matrix of live scores."""
     terms = terms_of(result)
     names = [name.format(unit=terms.unit) for name in _METRIC_NAMES.values()]
-    values = with_intervals(bounded(headline(result), "metrics"), terms)
-    if np.isfinite(forward := float(headline(result).get("forward_transfer", np.nan))):
+    values = with_intervals(bounded(select_readout_layer(result), "metrics"), terms)
+    forward_transfer = float(select_readout_layer(result).get("forward_transfer", np.nan))
+    if np.isfinite(forward_transfer):
         names.append("Forward transfer: just before onset minus at the start (Lopez-Paz and Ranzato)")
-        values = [*values, terms.amount(forward)]
+        values = [*values, terms.amount(forward_transfer)]
     return pd.DataFrame({"metric": names, "points" if terms.percent else terms.unit: values})
 
 
 def layer_table(result: xr.Dataset) -> pd.DataFrame:
-    """The split at the last phase in each layer, beside what a probe reads from it."""
+    """Tabulate each layer's decomposition at the last phase, beside what a probe scores on it."""
     table = result["final_split"].transpose("layer", "part").to_pandas()
     assert isinstance(table, pd.DataFrame)
-    onset, now = probe_scores(result)
+    onset, now = get_probe_scores(result)
     table.insert(0, "probe at onset", onset.values)
     table.insert(1, "probe at the end", now.values)
     table["readout"] = ["probe" if probe else "head" for probe in result["stand_in"].max(["run", "task"]).values]
@@ -84,7 +90,7 @@ def layer_table(result: xr.Dataset) -> pd.DataFrame:
 
 
 def task_tables(result: xr.Dataset) -> dict[str, pd.DataFrame]:
-    """For each task of each run, its measurements by phase in the headline layer."""
+    """Tabulate, for each task of each run, its measurements by phase in the readout layer."""
     table = records(result).query("layer == @result.attrs['readout_layer']").drop(columns="layer")
     several = result.sizes["run"] > 1
     return {
@@ -94,7 +100,7 @@ def task_tables(result: xr.Dataset) -> dict[str, pd.DataFrame]:
 
 
 def last_phase_table(result: xr.Dataset) -> pd.DataFrame:
-    """One row for each task: its score at onset, and the measurements at its last phase."""
+    """Tabulate each task's score at onset, and its measurements at its last phase."""
     shown = [*CURVES[1:], *PARTS[1:], "cka", "procrustes_distance"]
     rows = [
         {"task": name, "at onset": table["continual"].dropna().iloc[0]} | table[shown].iloc[-1].to_dict()
@@ -102,18 +108,18 @@ def last_phase_table(result: xr.Dataset) -> pd.DataFrame:
         if table["continual"].notna().any()
     ]
     names = {"cka": "CKA", "procrustes_distance": "Procrustes distance"}
-    return for_people(pd.DataFrame(rows), result).rename(columns=names)
+    return format_scores(pd.DataFrame(rows), result).rename(columns=names)
 
 
-def for_people(table: pd.DataFrame, result: xr.Dataset) -> pd.DataFrame:
-    """Any table of scores and parts, in the result's units."""
+def format_scores(table: pd.DataFrame, result: xr.Dataset) -> pd.DataFrame:
+    """Format any table of scores and parts in the result's units."""
     scores = [*CURVES, *SHARED_CURVES, "at onset", "at_onset", "at_end"]
     return in_units(table, terms_of(result), scores, [*PARTS, "confusion", "head_change"])
 
 
 def pair_table(result: xr.Dataset) -> pd.DataFrame:
-    """The re-use index of each pair of tasks, beside what learning the later one cost the earlier."""
-    pairs = headline(result)[["reuse", "reuse_cosine", "pair_forgetting"]].drop_vars("layer")
+    """Tabulate the re-use index of each pair of tasks, beside what learning the later one cost the earlier."""
+    pairs = select_readout_layer(result)[["reuse", "reuse_cosine", "pair_forgetting"]].drop_vars("layer")
     table = pairs.to_dataframe(["run", "task", "later_task"]).dropna(subset="reuse").reset_index()
     names = {"later_task": "later task", "reuse": "I¹·I²", "reuse_cosine": "cosine", "pair_forgetting": "forgetting"}
     table = table.drop(columns=["run"] if result.sizes["run"] == 1 else []).rename(columns=names)

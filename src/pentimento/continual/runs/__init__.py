@@ -1,1 +1,1 @@
-"""What a run is: its keys, its typed tasks and their checks, and the folder that stores it."""
+"""Read and store a run: its keys, its tasks and their checks, and the folder that holds it."""

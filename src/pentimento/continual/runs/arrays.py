@@ -1,4 +1,4 @@
-"""A run's arrays by key: loaded when asked for, and checked as they are."""
+"""A run's arrays by key, which are loaded and checked when they are asked for."""
 
 import zipfile
 import zlib
@@ -15,11 +15,13 @@ _UNREADABLE = (ValueError, TypeError, RuntimeError, OSError, EOFError, zipfile.B
 
 
 class Arrays:
-    """Nothing that is loaded is kept. Every error names the `source` and the key."""
+    """A lazy mapping from keys to arrays, which keeps nothing that it loads. Errors name the `source` and the key."""
 
     def __init__(self, source: str, keys: Collection[Key], fetch: Callable[[Key], ArrayLike]) -> None:
-        self.source, self._keys, self._fetch = source, keys, fetch
-        self._finite: set[Key] = set()
+        self.source = source
+        self._keys = keys
+        self._fetch = fetch
+        self._checked_keys: set[Key] = set()
 
     def __contains__(self, key: Key) -> bool:
         return key in self._keys
@@ -28,24 +30,24 @@ class Arrays:
         return iter(self._keys)
 
     def __getitem__(self, key: Key) -> np.ndarray:
-        return load(lambda: self._fetch(key), self.source, key)
+        return load_array(lambda: self._fetch(key), self.source, key)
 
-    def only(self, keys: Collection[Key]) -> "Arrays":
+    def select_keys(self, keys: Collection[Key]) -> "Arrays":
         """Return the arrays of some keys."""
         return Arrays(self.source, keys, self._fetch)
 
-    def with_rows(self, task: str, split: Split, kept: np.ndarray) -> "Arrays":
+    def select_rows(self, task: str, split: Split, kept: np.ndarray) -> "Arrays":
         """Return the arrays with only the `kept` examples of one split. Test examples keep their places in the data."""
         parts = {split, f"labels_{split}"}
         keys = list(self._keys)
-        index = Key(task, "index_test")
+        index_key = Key(task, "index_test")
         if split == "test":
             parts |= {"output", "index_test"}
-            if index not in self:
-                keys.append(index)
+            if index_key not in self:
+                keys.append(index_key)
 
         def fetch(key: Key) -> np.ndarray:
-            array = np.arange(len(kept)) if key == index and key not in self else self[key]
+            array = np.arange(len(kept)) if key == index_key and key not in self else self[key]
             if key.task != task or key.part not in parts:
                 return array
             if array.shape[:1] != kept.shape:
@@ -54,44 +56,48 @@ class Arrays:
 
         return Arrays(self.source, dict.fromkeys(keys), fetch)
 
-    def numbers(self, key: Key) -> np.ndarray:
-        """An array of finite real numbers."""
-        return self.finite(key, self[key])
+    def read_numbers(self, key: Key) -> np.ndarray:
+        """Read an array of finite real numbers."""
+        return self.check_finite(key, self[key])
 
-    def finite(self, key: Key, array: np.ndarray, rows: np.ndarray | None = None) -> np.ndarray:
-        """`array`, or some `rows` of it, if they hold finite real numbers. Half precision is widened."""
-        array = array if rows is None else array[rows]
-        if key not in self._finite and (problem := why_not_finite(array)):
-            raise self.error(key, problem)
+    def check_finite(self, key: Key, array: np.ndarray, rows: np.ndarray | None = None) -> np.ndarray:
+        """Return `array`, or some `rows` of it, if they hold finite real numbers. Half precision is widened."""
+        if rows is not None:
+            array = array[rows]
+        if key not in self._checked_keys:
+            problem = why_not_finite(array)
+            if problem:
+                raise self.error(key, problem)
         if rows is None:
-            self._finite.add(key)
+            self._checked_keys.add(key)
         return array.astype(np.float32) if array.dtype == np.float16 else array
 
-    def integer(self, key: Key) -> int:
-        """A single whole number."""
-        array = self.numbers(key)
+    def read_integer(self, key: Key) -> int:
+        """Read a single whole number."""
+        array = self.read_numbers(key)
         if array.size != 1 or array.item() != int(array.item()):
             raise self.error(key, f"must be one integer, not {array.tolist()!s:.40}")
         return int(array.item())
 
-    def text(self, key: Key) -> str:
-        """A single word."""
+    def read_text(self, key: Key) -> str:
+        """Read a single word."""
         array = self[key]
-        if array.size != 1 or not isinstance(word := array.item(), str | bytes):
+        word = array.item() if array.size == 1 else None
+        if not isinstance(word, str | bytes):
             raise self.error(key, f"must be one word, not {array.tolist()!s:.40}")
         return word if isinstance(word, str) else word.decode(errors="replace")
 
     def describe(self, key: Key) -> str:
-        """What errors call `key`."""
+        """Return what errors call `key`."""
         return f"{self.source}: '{key}'"
 
     def error(self, key: Key, problem: str) -> InputError:
-        """The error to raise about `key`."""
+        """Make the error to raise about `key`."""
         return InputError(f"{self.describe(key)} {problem}.")
 
 
-def load(loader: Callable[[], ArrayLike], source: str, key: Key | str) -> np.ndarray:
-    """What `loader` gives, as an array."""
+def load_array(loader: Callable[[], ArrayLike], source: str, key: Key | str) -> np.ndarray:
+    """Call `loader`, and return its result as an array. A failure becomes an `InputError` that names the key."""
     try:
         return np.asarray(loader())
     except InputError:

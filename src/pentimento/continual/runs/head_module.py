@@ -8,7 +8,7 @@ from pentimento.common.linear import unit_rows
 from pentimento.continual.runs.arrays import Arrays
 from pentimento.continual.runs.keys import MODULE_PARTS, Key
 
-MASKED = 1e-6
+MIN_GAIN = 1e-6
 """Below this gain, the model overwrites a logit."""
 
 
@@ -28,29 +28,29 @@ class HeadModule:
     offset: np.ndarray
     equal_rows: np.ndarray
 
-    def effective(self) -> tuple[np.ndarray, np.ndarray]:
+    def compute_effective_head(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the weight and bias that map features to the model's logits."""
         weight = self.weight_gain[:, None] * self.weight[self.rows]
         return weight, self.bias_gain * self.bias[self.rows] + self.offset
 
-    def holding(self, weight: np.ndarray, bias: np.ndarray) -> "HeadModule":
+    def with_effective_head(self, weight: np.ndarray, bias: np.ndarray) -> "HeadModule":
         """Return the module whose effective weight and bias are as near to these as it can hold."""
         new_weight = self.weight.astype(float)
-        free = np.abs(self.weight_gain) > MASKED
-        new_weight[self.rows[free]] = weight[free] / self.weight_gain[free, None]
+        is_unmasked = np.abs(self.weight_gain) > MIN_GAIN
+        new_weight[self.rows[is_unmasked]] = weight[is_unmasked] / self.weight_gain[is_unmasked, None]
         if self.equal_rows:
             new_weight = np.linalg.norm(self.weight, axis=1).mean() * unit_rows(new_weight)
         new_bias = self.bias.astype(float)
-        free = np.abs(self.bias_gain) > MASKED
-        new_bias[self.rows[free]] = (bias - self.offset)[free] / self.bias_gain[free]
+        is_unmasked = np.abs(self.bias_gain) > MIN_GAIN
+        new_bias[self.rows[is_unmasked]] = (bias - self.offset)[is_unmasked] / self.bias_gain[is_unmasked]
         return replace(self, weight=new_weight, bias=new_bias)
 
-    def parts(self) -> dict[str, np.ndarray]:
+    def to_arrays(self) -> dict[str, np.ndarray]:
         """Return the arrays under the names that they have in a run."""
         return {f"module_{name}": array for name, array in vars(self).items()}
 
     @classmethod
-    def stored(cls, arrays: Arrays, task: str, phase: int) -> "HeadModule | None":
+    def load(cls, arrays: Arrays, task: str, phase: int) -> "HeadModule | None":
         """Read the module that a run has for a task in one phase, if any."""
         if Key(task, "module_weight", phase) not in arrays:
             return None

@@ -17,8 +17,8 @@ MODULE_PARTS = tuple(
 )
 """What a recorder adds to a phase for the fields of a `HeadModule`."""
 
-_OF_TASK = re.compile(rf"(.*)/({'|'.join(TASK_PARTS)})", re.DOTALL)
-_OF_PHASE = re.compile(rf"(.*)/(-?\d+)/({'|'.join(PHASE_PARTS + MODULE_PARTS)})", re.DOTALL)
+_TASK_KEY_PATTERN = re.compile(rf"(.*)/({'|'.join(TASK_PARTS)})", re.DOTALL)
+_PHASE_KEY_PATTERN = re.compile(rf"(.*)/(-?\d+)/({'|'.join(PHASE_PARTS + MODULE_PARTS)})", re.DOTALL)
 
 
 class Key(NamedTuple):
@@ -30,11 +30,11 @@ class Key(NamedTuple):
 
     @classmethod
     def targets(cls, task: str, split: Split) -> "Key":
-        """The key of a split's labels."""
+        """Make the key of a split's labels."""
         return cls(task, f"labels_{split}")
 
     def sibling(self, part: str) -> "Key":
-        """Another part of the same task and phase."""
+        """Make the key of another part of the same task and phase."""
         return self._replace(part=part)
 
     def __str__(self) -> str:
@@ -42,35 +42,40 @@ class Key(NamedTuple):
 
 
 def parse_keys(texts: Iterable[str], source: str) -> tuple[dict[Key, str], list[str]]:
-    """Each key with the text that it was written as, and the texts that are no part of the format.
+    """Parse keys. Return each with the text that it was written as, and the texts that are no part of the format.
 
     A task's name may itself hold slashes and digits, so the tasks are found first, by their training labels.
     """
     texts = [text for text in texts if text != VERSION_KEY]
     tasks = {text.removesuffix("/labels_train") for text in texts if text.endswith("/labels_train")}
     keys: dict[Key, str] = {}
-    strays = []
+    unknown_texts = []
     for text in texts:
-        own, phased = _OF_TASK.fullmatch(text), _OF_PHASE.fullmatch(text)
-        if own and own[1] in tasks:
-            keys[Key(own[1], own[2])] = text
-        elif phased and phased[1] in tasks:
-            if (other := keys.setdefault(Key(phased[1], phased[3], int(phased[2])), text)) != text:
-                raise InputError(f"{source}: '{text}' and '{other}' name the same phase.")
-        elif match := phased or own:
-            raise InputError(f"{source}: '{Key.targets(match[1], 'train')}' is missing, though '{text}' is there.")
+        task_match = _TASK_KEY_PATTERN.fullmatch(text)
+        phase_match = _PHASE_KEY_PATTERN.fullmatch(text)
+        any_match = phase_match or task_match
+        if task_match and task_match[1] in tasks:
+            task, part = task_match.groups()
+            keys[Key(task, part)] = text
+        elif phase_match and phase_match[1] in tasks:
+            task, phase, part = phase_match.groups()
+            first_text = keys.setdefault(Key(task, part, int(phase)), text)
+            if first_text != text:  # As with "a/1/test" and "a/01/test".
+                raise InputError(f"{source}: '{text}' and '{first_text}' name the same phase.")
+        elif any_match:
+            raise InputError(f"{source}: '{Key.targets(any_match[1], 'train')}' is missing, though '{text}' is there.")
         else:
-            strays.append(text)
-    return keys, strays
+            unknown_texts.append(text)
+    return keys, unknown_texts
 
 
-def check_strays(strays: Iterable[str], tasks: Iterable[str], source: str) -> None:
+def check_unknown_keys(unknown_texts: Iterable[str], tasks: Iterable[str], source: str) -> None:
     """Refuse an unknown key that names a task or a part of the format, since it may be a misspelt one.
 
     Other keys, such as `seed`, are the user's own notes.
     """
     names = "|".join(map(re.escape, (*tasks, *TASK_PARTS, *PHASE_PARTS)))
-    for text in strays:
+    for text in unknown_texts:
         if re.match(rf"\s*({names})(?![^\W_])", text, re.IGNORECASE):
             raise InputError(
                 f"{source}: '{text}' is not a key of the format. A task has '<task>/<part>' for "
@@ -83,5 +88,6 @@ def check_task_names(names: Iterable[str]) -> None:
     """Refuse a task whose keys would be taken for those of another task's phase."""
     names = set(names)
     for name in names:
-        if (match := re.fullmatch(r"(.*)/-?\d+", name, re.DOTALL)) and match[1] in names:
+        match = re.fullmatch(r"(.*)/-?\d+", name, re.DOTALL)
+        if match and match[1] in names:
             raise InputError(f"Task '{name}' would be taken for a phase of task '{match[1]}'. Rename either.")

@@ -97,22 +97,22 @@ class Manifest:
         return tuple(sorted(onsets, key=onsets.__getitem__))
 
     def fingerprint(self, phase: int) -> str:
-        """What tells this recording of a phase from any other: the name of one of its files."""
+        """Return what tells this recording of a phase from any other: the name of one of its files."""
         in_phase = (name for names in self.files.values() for key, name in names.items() if key.phase == phase)
         return min(in_phase, default="")
 
     @classmethod
     def decode(cls, text: bytes, file: Path) -> "Manifest":
-        """A manifest of this or any earlier version."""
+        """Decode a manifest of this or any earlier version."""
         try:
             content = json.loads(text)
             check_version(file.parent, content["format_version"], FORMAT_VERSION)
             notes = content["notes"]
             tasks = {name: TaskEntry(**entry) for name, entry in notes["tasks"].items()}
-            files = {
-                layer: {key: names[text] for key, text in parse_keys(names, str(file.parent))[0].items()}
-                for layer, names in content["layers"].items()
-            }
+            files = {}
+            for layer, file_names in content["layers"].items():
+                keys, _ = parse_keys(file_names, str(file.parent))
+                files[layer] = {key: file_names[key_text] for key, key_text in keys.items()}
             manifest = cls(files, notes["phase"], tasks, notes["shared_head"], notes["settings"])
             if content["format_version"] == 1:  # It did not tell a task that was begun from one that was watched.
                 return replace(manifest, training=any(task.onset is None for task in tasks.values()))
@@ -128,7 +128,7 @@ class Manifest:
             raise InputError(f"{file} is damaged: {error!r}") from error
 
     def encode(self) -> bytes:
-        """The file's content."""
+        """Encode the manifest as the content of its file."""
         notes = {name: value for name, value in vars(self).items() if name != "files"}
         notes["tasks"] = {name: asdict(entry) for name, entry in self.tasks.items()}
         notes["notices"] = notes.pop("notice_records")

@@ -14,19 +14,20 @@ from scipy.stats import chi2
 
 from pentimento.common import InputError
 from pentimento.continual.runs.keys import SPLITS, Key, Split
-from pentimento.continual.runs.run import Features, Learned, Run
+from pentimento.continual.runs.run import Features, LearnedTask, Run
 
+# The check looks at a sample of the rows and at their leading directions, which bounds its time.
 _MAX_ROWS = 1000
 _MAX_DIRECTIONS = 16
-_ROWS_PER_DIRECTION = 8
+_ROWS_PER_DIRECTION = 8  # With fewer, directions would correlate by chance.
 
 # Dependence is measured in standard deviations above what unrelated tables show.
-_ABSENT = 3.0
-_CLEAR = 10.0
+_NO_DEPENDENCE = 3.0
+_CLEAR_DEPENDENCE = 10.0
 
 _MIN_ROWS_ALONE = 80  # With fewer examples, a split that shows no dependence may just be too small.
-_NEIGHBOURS = 5
-_MIN_MIXING = 0.44  # For two samples of one distribution, `_mixing` is about 0.5.
+_N_NEIGHBOURS = 5
+_MIN_MIXING = 0.44  # For two samples of one distribution, `_measure_mixing` is about 0.5.
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class _Sample:
 class OrderCheck:
     """Check the order of one task's rows. Call `add` with each of its phases in turn."""
 
-    def __init__(self, run: Run, task: Learned) -> None:
+    def __init__(self, run: Run, task: LearnedTask) -> None:
         self._run = run
         self._task = task
         self._groups = {split: task.objective.groups(task.targets[split]).numbers for split in SPLITS}
@@ -58,15 +59,17 @@ class OrderCheck:
         samples = {split: self._sample(split, phase, table) for split, table in zip(SPLITS, features, strict=True)}
         for split, other in (SPLITS, SPLITS[::-1]):
             sample = samples[split]
-            if self._should_fit_labels(phase, split, sample) and _lost_labels(sample, samples[other]):
+            if self._should_fit_labels(phase, split, sample) and _is_shuffled_against_labels(sample, samples[other]):
                 raise self._error(sample.key, Key.targets(self._task.name, split))
         for split, other in (SPLITS, SPLITS[::-1]):
             sample = samples[split]
-            if self._previous and _lost_pairing(self._previous[split], sample, self._previous[other], samples[other]):
+            if self._previous and _is_shuffled_between_phases(
+                self._previous[split], sample, self._previous[other], samples[other]
+            ):
                 raise self._error(sample.key, self._previous[split].key)
             if sample.structured:
                 earlier = self._previous_structured.get(split)
-                if earlier is not None and _dependence(earlier.basis, sample.basis) < _ABSENT:
+                if earlier is not None and _measure_dependence(earlier.basis, sample.basis) < _NO_DEPENDENCE:
                     raise self._error(sample.key, earlier.key)
                 self._previous_structured[split] = sample
         self._previous = samples
@@ -77,7 +80,7 @@ class OrderCheck:
             # A small test set cannot show that it lacks the clusters of examples that were learned by heart.
             return phase == self._task.onset and (split == "train" or len(sample.basis) >= _MIN_ROWS_ALONE / 2)
         # Noisy training labels fit the features only while they are known by heart.
-        return split == "test" and _dependence(self._previous[split].basis, sample.basis) < _ABSENT
+        return split == "test" and _measure_dependence(self._previous[split].basis, sample.basis) < _NO_DEPENDENCE
 
     def _sample(self, split: Split, phase: int, table: np.ndarray) -> _Sample:
         rows = np.random.default_rng(0).permutation(len(table))[:_MAX_ROWS]
@@ -85,15 +88,15 @@ class OrderCheck:
         features -= features.mean(0)
         groups = np.unique(self._groups[split][rows], return_inverse=True)[1]
         one_hot = np.eye(groups.max() + 1)[groups]
-        basis = _leading_basis(features, self._directions)
+        basis = _compute_leading_basis(features, self._directions)
         group_means = one_hot.T @ basis / one_hot.sum(0)[:, None]
         return _Sample(
             key=Key(self._task.name, split, phase),
             features=table[rows],
-            label_basis=_leading_basis(one_hot - one_hot.mean(0), self._directions),
+            label_basis=_compute_leading_basis(one_hot - one_hot.mean(0), self._directions),
             basis=basis,
-            residual_basis=_orthonormal(basis - group_means[groups], 1.0),
-            structured=_effective_rows(basis) >= _MIN_ROWS_ALONE / 2 and _units_correlate(features),
+            residual_basis=_orthonormalize(basis - group_means[groups], 1.0),
+            structured=_count_effective_rows(basis) >= _MIN_ROWS_ALONE / 2 and _units_correlate(features),
         )
 
     def _error(self, key: Key, reference: Key) -> InputError:
@@ -104,33 +107,36 @@ class OrderCheck:
         )
 
 
-def _lost_labels(sample: _Sample, other: _Sample) -> bool:
+def _is_shuffled_against_labels(sample: _Sample, other: _Sample) -> bool:
     """Tell whether a split is unrelated to its labels, though it has the clusters that fit the other split's."""
-    if not _absent_where_expected((sample.label_basis, sample.basis), (other.label_basis, other.basis)):
+    if not _lacks_expected_dependence((sample.label_basis, sample.basis), (other.label_basis, other.basis)):
         return False
     # A network that only memorised its training examples does not put test examples in these clusters.
-    directions = _orthonormal((other.features - other.features.mean(0)).T @ other.label_basis)
-    return _mixing(sample.features @ directions, other.features @ directions) > _MIN_MIXING
+    directions = _orthonormalize((other.features - other.features.mean(0)).T @ other.label_basis)
+    return _measure_mixing(sample.features @ directions, other.features @ directions) > _MIN_MIXING
 
 
-def _lost_pairing(before: _Sample, after: _Sample, other_before: _Sample, other_after: _Sample) -> bool:
+def _is_shuffled_between_phases(before: _Sample, after: _Sample, other_before: _Sample, other_after: _Sample) -> bool:
     """Tell whether a split's rows are unrelated between two phases within classes, while the other split's are."""
-    own = (before.residual_basis, after.residual_basis)
-    others = (other_before.residual_basis, other_after.residual_basis)
-    if not _absent_where_expected(own, others):
+    residuals = (before.residual_basis, after.residual_basis)
+    other_residuals = (other_before.residual_basis, other_after.residual_basis)
+    if not _lacks_expected_dependence(residuals, other_residuals):
         return False
-    return all(_mixing(a.features, b.features) > _MIN_MIXING for a, b in ((before, other_before), (after, other_after)))
+    # A shuffle leaves the two splits with the same distribution, in both phases.
+    if not _measure_mixing(before.features, other_before.features) > _MIN_MIXING:
+        return False
+    return _measure_mixing(after.features, other_after.features) > _MIN_MIXING
 
 
-def _absent_where_expected(own: tuple[np.ndarray, np.ndarray], other: tuple[np.ndarray, np.ndarray]) -> bool:
+def _lacks_expected_dependence(own: tuple[np.ndarray, np.ndarray], other: tuple[np.ndarray, np.ndarray]) -> bool:
     """Tell whether one pair of bases shows no dependence, though the other pair shows enough for it to be seen."""
-    if min(_effective_rows(basis) / len(basis) for basis in (*own, *other)) < 0.2:
+    if min(_count_effective_rows(basis) / len(basis) for basis in (*own, *other)) < 0.2:
         return False  # A few examples decide, as in a nearly dead layer.
-    expected = _dependence(*other) * min(len(own[0]) / len(other[0]), 1)
-    return expected > _CLEAR and _dependence(*own) < _ABSENT
+    expected = _measure_dependence(*other) * min(len(own[0]) / len(other[0]), 1)
+    return expected > _CLEAR_DEPENDENCE and _measure_dependence(*own) < _NO_DEPENDENCE
 
 
-def _dependence(first: np.ndarray, second: np.ndarray) -> float:
+def _measure_dependence(first: np.ndarray, second: np.ndarray) -> float:
     """Return Pillai's trace of two bases, standardised by its chi-squared distribution under a shuffle."""
     freedom = first.shape[1] * second.shape[1]
     if not freedom:
@@ -139,21 +145,21 @@ def _dependence(first: np.ndarray, second: np.ndarray) -> float:
     return float((statistic - freedom) / np.sqrt(2 * freedom))
 
 
-def _leading_basis(table: np.ndarray, count: int) -> np.ndarray:
+def _compute_leading_basis(table: np.ndarray, count: int) -> np.ndarray:
     """Approximate the first `count` left singular vectors, by two steps of subspace iteration."""
-    basis = _orthonormal(table @ np.random.default_rng(0).normal(size=(table.shape[1], count)))
+    basis = _orthonormalize(table @ np.random.default_rng(0).normal(size=(table.shape[1], count)))
     for _ in range(2):
-        basis = _orthonormal(table @ _orthonormal(table.T @ basis))
+        basis = _orthonormalize(table @ _orthonormalize(table.T @ basis))
     return basis
 
 
-def _orthonormal(columns: np.ndarray, scale: float | None = None) -> np.ndarray:
+def _orthonormalize(columns: np.ndarray, scale: float | None = None) -> np.ndarray:
     """Return orthonormal columns with the same span, without directions that are rounding errors beside `scale`."""
     left, values, _ = np.linalg.svd(columns, full_matrices=False)
     return left[:, values > 1e-6 * (scale or values.max(initial=0))]
 
 
-def _effective_rows(basis: np.ndarray) -> float:
+def _count_effective_rows(basis: np.ndarray) -> float:
     """Count the examples that carry a basis, as the participation ratio of their leverages."""
     leverage = np.sum(basis**2, axis=1)
     return float(leverage.sum() ** 2 / (leverage @ leverage)) if basis.size else 0.0
@@ -170,12 +176,12 @@ def _units_correlate(centred: np.ndarray) -> bool:
     return bool(statistic > max(2 * len(correlations), chi2.isf(1e-9, len(correlations))))
 
 
-def _mixing(first: np.ndarray, second: np.ndarray) -> float:
+def _measure_mixing(first: np.ndarray, second: np.ndarray) -> float:
     """Return the share of the rows' nearest neighbours that are in the other table."""
     count = min(len(first), len(second), 300)
     pooled = np.concatenate([first[:count], second[:count]])
     distances = cdist(pooled, pooled, "sqeuclidean")
     np.fill_diagonal(distances, np.inf)
     is_second = np.arange(len(pooled)) >= count
-    neighbours = distances.argsort(1)[:, :_NEIGHBOURS]
+    neighbours = distances.argsort(1)[:, :_N_NEIGHBOURS]
     return float(np.mean(is_second[neighbours] != is_second[:, None]))

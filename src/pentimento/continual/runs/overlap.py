@@ -6,18 +6,19 @@ from scipy.stats import hypergeom
 
 from pentimento.common import InputError
 
-_FEW = 0.01  # So small a share of duplicates moves no score by more than a point. CIFAR has a few.
+_NEGLIGIBLE_SHARE = 0.01  # So small a share of duplicates moves no score by more than a point. CIFAR has a few.
 _SIGNIFICANCE = 1e-6
 
 
-def leaked_rows(train: np.ndarray, test: np.ndarray, subject: str) -> np.ndarray:
+def find_leaked_rows(train: np.ndarray, test: np.ndarray, subject: str) -> np.ndarray:
     """Return a mask of the test rows that repeat a training row, or refuse `subject` if most of them do.
 
     Features can repeat by nature, as for discrete inputs or a dead layer. The mask is empty unless test rows repeat
     a unique training row clearly more often than one training row repeats another that is otherwise unique.
     """
     projection = np.random.default_rng(0).normal(size=(train.shape[1], 3))
-    train, test = train @ projection, test @ projection
+    train = train @ projection
+    test = test @ projection
     tolerance = 1e-5 * np.median(np.abs(train - np.median(train, axis=0)))  # Other batch sizes round differently.
     tree = KDTree(train)
     test_matches = np.sum(tree.query(test, 2)[0] <= tolerance, axis=1)
@@ -26,7 +27,7 @@ def leaked_rows(train: np.ndarray, test: np.ndarray, subject: str) -> np.ndarray
     observed = np.sum(test_matches == 1)
     natural = np.sum(train_matches == 1)
     p_value = hypergeom.sf(observed - 1, len(train) + len(test), observed + natural, len(test))
-    if observed / len(test) <= _FEW + 2 * natural / len(train) or p_value > _SIGNIFICANCE:
+    if observed / len(test) <= _NEGLIGIBLE_SHARE + 2 * natural / len(train) or p_value > _SIGNIFICANCE:
         return np.zeros(len(test), bool)
 
     leaked = test_matches > 0

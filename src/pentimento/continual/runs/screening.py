@@ -12,29 +12,29 @@ from pentimento.continual.notices import Code
 from pentimento.continual.runs.keys import Key
 from pentimento.continual.runs.options import ReadOptions
 from pentimento.continual.runs.order import OrderCheck
-from pentimento.continual.runs.overlap import leaked_rows
-from pentimento.continual.runs.run import Features, Learned, Run
-from pentimento.continual.runs.selection import readout_layer
+from pentimento.continual.runs.overlap import find_leaked_rows
+from pentimento.continual.runs.run import Features, LearnedTask, Run
+from pentimento.continual.runs.selection import get_readout_layer
 
-_SAME_SCORE = 0.02  # Half precision alone moves a score by less.
+_SCORE_TOLERANCE = 0.02  # Half precision alone moves a score by less.
 _MAX_MATCHED_CLASSES = 1000
 
 
-def screened(layers: Sequence[Run], options: ReadOptions) -> list[Run]:
+def screen_run(layers: Sequence[Run], options: ReadOptions) -> list[Run]:
     """Check the layers of one run, and return them without the test examples that are also training examples."""
     for run in layers:
         _check_features(run, options)
-    main = readout_layer(layers)
-    if options.allow_overlap or (main.manifest and main.manifest.allow_overlap):
+    readout_run = get_readout_layer(layers)
+    if options.allow_overlap or (readout_run.manifest and readout_run.manifest.allow_overlap):
         return list(layers)
-    for task in main.learned:
-        leaked = leaked_rows(*main.both_splits(task, task.onset), f"{main.name}, task '{task.name}'")
+    for task in readout_run.learned:
+        leaked = find_leaked_rows(*readout_run.load_splits(task, task.onset), f"{readout_run.name}, task '{task.name}'")
         if leaked.any():
-            layers = [_without_test_rows(run, task.name, leaked) for run in layers]
+            layers = [_drop_test_rows(run, task.name, leaked) for run in layers]
     return list(layers)
 
 
-def output_matches_head(run: Run, task: Learned, phase: int) -> bool:
+def output_matches_head(run: Run, task: LearnedTask, phase: int) -> bool:
     """Tell whether the model's own output, if the run has it, scores what the task's head scores in that phase."""
     output = run.output(task, phase)
     if output is None:
@@ -45,21 +45,21 @@ def output_matches_head(run: Run, task: Learned, phase: int) -> bool:
     targets = task.targets["test"]
     by_model = task.objective.score(*output, targets)
     by_head = task.objective.score(head, run.features(task, phase, "test"), targets)
-    return bool(np.isclose(by_model, by_head, _SAME_SCORE, max(_SAME_SCORE, 2 / len(targets))))
+    return bool(np.isclose(by_model, by_head, _SCORE_TOLERANCE, max(_SCORE_TOLERANCE, 2 / len(targets))))
 
 
 def _check_features(run: Run, options: ReadOptions) -> None:
     for task in run.tasks:
         run.test_index(task)
-        if not isinstance(task, Learned):
+        if not isinstance(task, LearnedTask):
             for phase in task.phases:
-                run.both_splits(task, phase)
+                run.load_splits(task, phase)
             continue
         # A recorder replays stored inputs, so its rows are always in order.
         order = OrderCheck(run, task) if options.check_order and run.manifest is None else None
         onset_units = 0
         for phase in task.phases:
-            features = run.both_splits(task, phase)
+            features = run.load_splits(task, phase)
             run.output(task, phase)
             if order is not None:
                 order.add(phase, features)
@@ -76,7 +76,7 @@ def _check_features(run: Run, options: ReadOptions) -> None:
                 )
 
 
-def _check_head_at_onset(run: Run, task: Learned, features: Features) -> None:
+def _check_head_at_onset(run: Run, task: LearnedTask, features: Features) -> None:
     """Refuse a head that is not the model's, or whose rows answer other classes than they are taken to."""
     head = run.head(task, task.onset)
     if head is None:
@@ -106,14 +106,14 @@ def _check_head_at_onset(run: Run, task: Learned, features: Features) -> None:
         )
 
 
-def _without_test_rows(run: Run, name: str, leaked: np.ndarray) -> Run:
+def _drop_test_rows(run: Run, name: str, leaked: np.ndarray) -> Run:
     tasks = list(run.tasks)
-    place = [task.name for task in tasks].index(name)
-    task = tasks[place]
+    task_index = [task.name for task in tasks].index(name)
+    task = tasks[task_index]
     targets = {**task.targets, "test": task.targets["test"][~leaked]}
     with blaming(f"{run.name}: the test data of '{name}', without the examples that are also training examples,"):
         task.objective.check(targets["test"], targets["train"])
-    tasks[place] = replace(task, targets=targets)
+    tasks[task_index] = replace(task, targets=targets)
     left_out = notice(Code.OVERLAP_LEFT_OUT, [name], count=int(leaked.sum()))
-    arrays = run.arrays.with_rows(name, "test", ~leaked)
+    arrays = run.arrays.select_rows(name, "test", ~leaked)
     return replace(run, arrays=arrays, tasks=tasks, notices=[*run.notices, left_out])

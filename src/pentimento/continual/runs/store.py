@@ -33,7 +33,7 @@ class Store:
 
     @staticmethod
     def exists(path: PathLike) -> bool:
-        """Whether `path` holds a store."""
+        """Tell whether `path` holds a store."""
         return Path(path, _MANIFEST).is_file()
 
     @classmethod
@@ -57,7 +57,8 @@ class Store:
             )
         try:
             yield
-            if (content := self.manifest.encode()) != self._committed:
+            content = self.manifest.encode()
+            if content != self._committed:
                 write_whole(self._file, content)
                 self._committed = content
         except BaseException:
@@ -73,9 +74,9 @@ class Store:
         self.manifest.files[layer][key] = name
 
     def layer(self, layer: str, source: str | None = None) -> Arrays:
-        """One layer's arrays, each memory-mapped when it is asked for. Errors call the run `source`."""
+        """Return one layer's arrays, each memory-mapped when it is asked for. Errors call the run `source`."""
         files = self.manifest.files[layer]
-        return Arrays(source or str(self.path), files, lambda key: self._mapped(files[key]))
+        return Arrays(source or str(self.path), files, lambda key: self._memory_map(files[key]))
 
-    def _mapped(self, name: str) -> np.ndarray:
+    def _memory_map(self, name: str) -> np.ndarray:
         return np.load(self.path / "arrays" / Path(name).name, mmap_mode="r", allow_pickle=False)

@@ -1,1 +1,1 @@
-"""Calling a user's model without changing it: its examples, features and heads."""
+"""Run a user's model without changing it, to read its examples, features and heads."""

@@ -1,1 +1,1 @@
-"""Recording a model's features and heads as a run."""
+"""Record a model's features and heads as a run."""

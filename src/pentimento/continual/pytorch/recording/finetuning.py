@@ -1,4 +1,4 @@
-"""Recording a run of two phases from a model before and after fine-tuning."""
+"""Record a run of two phases from a model before and after fine-tuning."""
 
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -10,19 +10,24 @@ import numpy as np
 from torch import nn
 
 from pentimento.common.objectives.base import Objective
-from pentimento.continual.heads.method import Current
-from pentimento.continual.pytorch.reading.answers import Answers
-from pentimento.continual.pytorch.reading.calling import Forward, Inputs
-from pentimento.continual.pytorch.reading.examples import Data, check_limit, check_targets
-from pentimento.continual.pytorch.reading.features import OUTPUT, Known, Pool, Tap
-from pentimento.continual.pytorch.reading.frozen import first_batch, freeze, thaw
-from pentimento.continual.pytorch.reading.head_check import Reading, answers_the_task, own_answers, read_head
-from pentimento.continual.pytorch.reading.head_module import head_arrays
-from pentimento.continual.pytorch.reading.heads import Classes, Head, Parts, named_classes, resolve
-from pentimento.continual.pytorch.reading.layers import default_layers
-from pentimento.continual.pytorch.reading.weights import Weights, as_model, check_distinct, has_head
+from pentimento.continual.heads.method import CurrentData
+from pentimento.continual.pytorch.reading.examples import Data, check_max_examples, check_targets
+from pentimento.continual.pytorch.reading.features import OUTPUT, AxesCache, FeatureExtractor, Pool
+from pentimento.continual.pytorch.reading.forward import Forward, Inputs
+from pentimento.continual.pytorch.reading.head_analysis import (
+    HeadAnalysis,
+    analyze_head,
+    find_model_output,
+    output_solves_task,
+)
+from pentimento.continual.pytorch.reading.head_module import get_head_arrays
+from pentimento.continual.pytorch.reading.heads import Classes, Head, HeadArrays, get_named_classes, resolve_head
+from pentimento.continual.pytorch.reading.input_cache import cache_inputs, load_inputs, load_trial_batch
+from pentimento.continual.pytorch.reading.layers import choose_default_layers
+from pentimento.continual.pytorch.reading.outputs import OutputReader
+from pentimento.continual.pytorch.reading.weights import Weights, check_distinct, has_head, load_model
 from pentimento.continual.runs.arrays import Arrays
-from pentimento.continual.runs.checks import checked_run
+from pentimento.continual.runs.build import build_run
 from pentimento.continual.runs.keys import SPLITS, Key
 from pentimento.continual.runs.run import Run
 
@@ -30,142 +35,194 @@ TASK = "old task"
 
 
 @dataclass(frozen=True)
-class Side:
+class LoadedModel:
     """The model before or after fine-tuning, how to run it, and its head for the old task if it has one."""
 
     model: nn.Module
     forward: Forward | None
-    head: nn.Module | Parts | None
+    head: nn.Module | HeadArrays | None
 
 
-def load_sides(
+def load_models(
     before: Weights, after: Weights, model: nn.Module | None, head: Head | None, forward: Forward | None
-) -> tuple[Side, Side]:
-    """Load what is given as weights into copies of `model`. A head that is part of either is looked up in both."""
-    owners = [each for each in (model, before, after) if isinstance(each, nn.Module)]
-    first = as_model(before, next(iter(owners), None), "before")
-    old = None if head is None else resolve(first, head)
-    name = head if isinstance(head, str) else next(filter(None, (_name_in(each, old) for each in owners)), None)
-    if name is not None and not isinstance(head, str) and name not in dict(first.named_modules()):
-        name = None
-    second = as_model(after, next(iter(owners), None), "after", name)
-    check_distinct(before, after, (first, second), next(iter(owners), None))
-    if name is None:
-        new = old
-    elif has_head(after, first, name):
-        old, new = resolve(first, name), resolve(second, name)
-    else:
-        old, new = resolve(first, name), None
-    runs = [forward and partial(forward, each) for each in (first, second)]
-    return Side(first, runs[0], old), Side(second, runs[1], new)
+) -> tuple[LoadedModel, LoadedModel]:
+    """Load both models. Weights go into copies of `model`. A head that is part of either is looked up in both."""
+    modules = [source for source in (model, before, after) if isinstance(source, nn.Module)]
+    template = modules[0] if modules else None
+    base_model = load_model(before, template, "before")
+    base_head = None if head is None else resolve_head(base_model, head)
+    head_name = head if isinstance(head, str) else _find_head_name(base_head, modules, base_model)
+    finetuned_model = load_model(after, template, "after", head_name)
+    check_distinct(before, after, (base_model, finetuned_model), template)
+
+    finetuned_head = base_head  # A head outside the models serves both.
+    if head_name is not None:
+        head_survives = has_head(after, base_model, head_name)
+        base_head = resolve_head(base_model, head_name)
+        finetuned_head = resolve_head(finetuned_model, head_name) if head_survives else None
+
+    base_forward = partial(forward, base_model) if forward else None
+    finetuned_forward = partial(forward, finetuned_model) if forward else None
+    return LoadedModel(base_model, base_forward, base_head), LoadedModel(
+        finetuned_model, finetuned_forward, finetuned_head
+    )
 
 
-class Finetuning:
-    """What the two models make of the old task's examples."""
+class FinetuningRecorder:
+    """A recorder of the old task's features and heads in two models: the base model, and then the fine-tuned one."""
 
-    def __init__(self, sides: Sequence[Side], objective: Objective, pool: Pool) -> None:
-        self._sides = sides
+    def __init__(self, models: Sequence[LoadedModel], objective: Objective, pool: Pool) -> None:
+        self._models = models
         self._objective = objective
         self._pool = pool
+        # Both models have the same layers, so their extractors share these.
         self._pools: dict[str, str] = {}
-        self._known: Known = {}  # Both models have the same layers.
+        self._axes_cache: AxesCache = {}
 
     def record(
         self, data: Mapping[str, Data], layers: str | Sequence[str] | None, classes: Classes | None, limit: int | None
-    ) -> tuple[list[Run], Current | None]:
-        """A run for each layer, the head's last; and that layer's features of `data["new"]`, before and after.
+    ) -> tuple[list[Run], CurrentData | None]:
+        """Record both models on `data`, which has "train" and "test" for the old task, and optionally "new".
 
-        `data` has "train" and "test" for the old task, and optionally "new".
+        Returns:
+            A run for each layer, ending in the one that the head reads. Then that layer's features of the new data in
+            both models, if there is such data.
         """
-        check_limit(limit)
+        check_max_examples(limit)
         with tempfile.TemporaryDirectory(prefix="pentimento-") as scratch:
-            folder, targets, places = Path(scratch), {}, {}
+            folder = Path(scratch)
+            cached = {}
             for split, examples in data.items():
-                kind = None if split == "new" else self._objective
-                targets[split], places[split] = freeze(examples, f"the {split} data", limit, kind, folder / split)
-            check_targets(self._objective, targets["train"], targets["test"], "the old task")
-            batch = first_batch(folder / "train")
-            names = self._layers(layers, batch)
-            shared = {Key(TASK, "onset"): np.array(0), Key(TASK, "objective"): np.array(self._objective.name)}
-            shared[Key(TASK, "index_test")] = places["test"]
-            arrays = {name: shared | {Key.targets(TASK, split): targets[split] for split in SPLITS} for name in names}
-            answers = self._heads(arrays[names[-1]], names[-1], batch, classes, targets["train"])
-            self._features(arrays, answers, folder, targets["train"])
-            current = self._current(names[-1], folder / "new", targets["new"]) if "new" in data else None
-        held = {name: Arrays("fine-tuning", each, each.__getitem__) for name, each in arrays.items()}
-        removed = self._sides[0].head is not None and self._sides[1].head is None
-        return [replace(checked_run(layer, name), head_removed=removed) for name, layer in held.items()], current
+                objective = None if split == "new" else self._objective
+                cached[split] = cache_inputs(examples, f"the {split} data", limit, objective, folder / split)
+            train_targets = cached["train"].targets
+            check_targets(self._objective, train_targets, cached["test"].targets, "the old task")
 
-    def _tap(self, side: Side, layers: str | Sequence[str]) -> Tap:
-        tap = Tap(side.model, layers, self._pool)
-        tap.pools, tap.known = self._pools, self._known
-        return tap
+            batch = load_trial_batch(folder / "train")
+            layer_names = self._choose_layers(layers, batch)
+            readout_layer = layer_names[-1]
+            task_arrays = {
+                Key(TASK, "onset"): np.array(0),
+                Key(TASK, "objective"): np.array(self._objective.name),
+                Key(TASK, "index_test"): cached["test"].indices,
+                Key.targets(TASK, "train"): train_targets,
+                Key.targets(TASK, "test"): cached["test"].targets,
+            }
+            arrays_by_layer = {layer: dict(task_arrays) for layer in layer_names}
+            readers = self._record_heads(arrays_by_layer[readout_layer], readout_layer, batch, classes, train_targets)
+            self._record_features(arrays_by_layer, readers, folder, train_targets)
+            new_data = None
+            if "new" in data:
+                new_data = self._extract_new_data(readout_layer, folder / "new", cached["new"].targets)
 
-    def _reading(self, side: Side, layers: Sequence[str], batch: Inputs, repool: bool = False) -> Reading:
-        assert side.head is not None
-        return read_head(self._tap(side, layers), side.head, self._objective, batch, side.forward, repool)
+        base, finetuned = self._models
+        head_removed = base.head is not None and finetuned.head is None
+        runs = []
+        for layer, arrays in arrays_by_layer.items():
+            run = build_run(Arrays("fine-tuning", arrays, arrays.__getitem__), layer)
+            runs.append(replace(run, head_removed=head_removed))
+        return runs, new_data
 
-    def _layers(self, asked: str | Sequence[str] | None, batch: Inputs) -> list[str]:
-        """The layers to look at, ending in the one that the head reads; which may have to be its own input."""
-        side = self._sides[0]
-        if asked is None:
-            names = default_layers(side.model, batch, self._pool, side.forward)
+    def _make_extractor(self, loaded: LoadedModel, layers: str | Sequence[str]) -> FeatureExtractor:
+        extractor = FeatureExtractor(loaded.model, layers, self._pool)
+        extractor.pools = self._pools
+        extractor.axes_cache = self._axes_cache
+        return extractor
+
+    def _analyze_head(
+        self, loaded: LoadedModel, layers: Sequence[str], batch: Inputs, try_other_pools: bool = False
+    ) -> HeadAnalysis:
+        assert loaded.head is not None
+        extractor = self._make_extractor(loaded, layers)
+        return analyze_head(extractor, loaded.head, self._objective, batch, loaded.forward, try_other_pools)
+
+    def _choose_layers(self, requested: str | Sequence[str] | None, batch: Inputs) -> list[str]:
+        """List the layers to look at, ending in the one that the head reads. That may have to be the head's input."""
+        base = self._models[0]
+        if requested is None:
+            names = choose_default_layers(base.model, batch, self._pool, base.forward)
         else:
-            names = Tap(side.model, asked).layers
-        if side.head is None:
+            names = FeatureExtractor(base.model, requested).layers
+        if base.head is None:
             return names
-        own = _name_in(side.model, side.head)
-        reading = self._reading(side, [*names, OUTPUT] if asked is None else names, batch)
-        if not reading.layers and own is not None:
-            reading = self._reading(side, [f"{own}:input"], batch, repool=True)
-            self._pools = dict.fromkeys(reading.layers, reading.pool) if reading.pool else {}
-        reading.refuse_doubt(TASK, names)
-        read = ([layer for layer in reading.layers if layer in names] or reading.layers)[-1]
-        return [*(name for name in names if name != read), read]
 
-    def _heads(
+        head_name = _find_module_name(base.model, base.head)
+        analysis = self._analyze_head(base, [*names, OUTPUT] if requested is None else names, batch)
+        if not analysis.layers and head_name is not None:
+            analysis = self._analyze_head(base, [f"{head_name}:input"], batch, try_other_pools=True)
+            self._pools = dict.fromkeys(analysis.layers, analysis.pool) if analysis.pool else {}
+        analysis.raise_if_unverified(TASK, names)
+
+        candidates = [layer for layer in analysis.layers if layer in names] or analysis.layers
+        readout_layer = candidates[-1]
+        return [name for name in names if name != readout_layer] + [readout_layer]
+
+    def _record_heads(
         self, arrays: dict[Key, np.ndarray], layer: str, batch: Inputs, classes: Classes | None, targets: np.ndarray
-    ) -> list[Answers | None]:
-        """Add both models' heads to the last layer's `arrays`, and say where each model's own answers are."""
-        answers: list[Answers | None] = []
-        for phase, side in enumerate(self._sides):
-            if side.head is not None:
-                reading = self._reading(side, [layer], batch)
-                reading.refuse_doubt(TASK, [layer])
-                rows = reading.classes(TASK, named_classes(side.head, classes), self._objective, targets)
-                parts = head_arrays(side.head, reading, rows)
-                arrays |= {Key(TASK, part, phase): array for part, array in parts.items()}
-                arrays.setdefault(Key(TASK, "form"), np.array(reading.linear.form.name))
-                answers.append(reading.answers)
-            elif Key(TASK, "weight", 0) in arrays:
-                answers.append(None)
+    ) -> list[OutputReader | None]:
+        """Add both models' heads to the readout layer's `arrays`. Return a reader of each model's own predictions."""
+        readers: list[OutputReader | None] = []
+        for phase, loaded in enumerate(self._models):
+            if loaded.head is not None:
+                analysis = self._analyze_head(loaded, [layer], batch)
+                analysis.raise_if_unverified(TASK, [layer])
+                named_classes = get_named_classes(loaded.head, classes)
+                row_classes = analysis.resolve_classes(TASK, named_classes, self._objective, targets)
+                for part, array in get_head_arrays(loaded.head, analysis, row_classes).items():
+                    arrays[Key(TASK, part, phase)] = array
+                arrays.setdefault(Key(TASK, "form"), np.array(analysis.effective_map.form.name))
+                readers.append(analysis.output_reader)
+            elif Key(TASK, "weight", 0) in arrays:  # Fine-tuning removed the head, so the output is another task's.
+                readers.append(None)
             else:
+                extractor = self._make_extractor(loaded, layer)
                 labels = self._objective.labels(targets)
-                answers.append(own_answers(self._tap(side, layer), self._objective, batch, side.forward, labels))
-        return answers
+                readers.append(find_model_output(extractor, self._objective, batch, loaded.forward, labels))
+        return readers
 
-    def _features(
-        self, arrays: dict[str, dict[Key, np.ndarray]], answers: list[Answers | None], folder: Path, targets: np.ndarray
+    def _record_features(
+        self,
+        arrays_by_layer: dict[str, dict[Key, np.ndarray]],
+        readers: list[OutputReader | None],
+        folder: Path,
+        train_targets: np.ndarray,
     ) -> None:
-        last = list(arrays.values())[-1]
-        believed = Key(TASK, "weight", 0) in last  # Without a head, the output has to show that it answers the task.
-        for phase, (side, pick) in enumerate(zip(self._sides, answers, strict=True)):
-            tap = self._tap(side, list(arrays))
+        """Add both models' features to every layer's arrays, and their test logits to the readout layer's."""
+        readout_arrays = list(arrays_by_layer.values())[-1]
+        # Without a head, the base model's output has to show that it solves the task.
+        output_is_for_task = Key(TASK, "weight", 0) in readout_arrays
+        for phase, (loaded, reader) in enumerate(zip(self._models, readers, strict=True)):
+            extractor = self._make_extractor(loaded, list(arrays_by_layer))
             for split in SPLITS:
-                features, table = tap.see(thaw(folder / split), side.forward, pick)
-                for name, values in features.items():
-                    arrays[name][Key(TASK, split, phase)] = values
-                if pick is None or table is None:
+                features, predictions = extractor.extract_with_outputs(
+                    load_inputs(folder / split), loaded.forward, reader
+                )
+                for layer, values in features.items():
+                    arrays_by_layer[layer][Key(TASK, split, phase)] = values
+                if reader is None or predictions is None:
                     continue
-                if (phase, split) == (0, "train"):
-                    believed = believed or answers_the_task(pick.logits(table), self._objective, targets)
-                if split == "test" and believed:
-                    last[Key(TASK, "output", phase)] = pick.logits(table)
+                if phase == 0 and split == "train" and not output_is_for_task:
+                    logits = reader.to_logits(predictions)
+                    output_is_for_task = output_solves_task(logits, self._objective, train_targets)
+                if split == "test" and output_is_for_task:
+                    readout_arrays[Key(TASK, "output", phase)] = reader.to_logits(predictions)
 
-    def _current(self, layer: str, folder: Path, classes: np.ndarray) -> Current:
-        before, after = (self._tap(side, layer).read(thaw(folder), side.forward)[layer] for side in self._sides)
-        return Current(before, after, classes)
+    def _extract_new_data(self, layer: str, folder: Path, classes: np.ndarray) -> CurrentData:
+        before, after = [
+            self._make_extractor(loaded, layer).extract(load_inputs(folder), loaded.forward)[layer]
+            for loaded in self._models
+        ]
+        return CurrentData(before, after, classes)
 
 
-def _name_in(model: nn.Module, head: object) -> str | None:
+def _find_head_name(head: object, modules: list[nn.Module], base_model: nn.Module) -> str | None:
+    """Find the head's name in the first of `modules` that contains it, provided that the base model has that name."""
+    for module in modules:
+        name = _find_module_name(module, head)
+        if name is not None:
+            return name if name in dict(base_model.named_modules()) else None
+    return None
+
+
+def _find_module_name(model: nn.Module, head: object) -> str | None:
     return next((name for name, module in model.named_modules() if module is head and name), None)

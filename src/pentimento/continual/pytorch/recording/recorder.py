@@ -1,4 +1,4 @@
-"""Recording a model's features and heads around each task of a user's own training loop."""
+"""Record a model's features and heads around each task of a user's own training loop."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -10,16 +10,17 @@ from torch import nn
 from pentimento.common import InputError, PathLike, check_writable, notice, warn
 from pentimento.common.objectives import CLASSIFICATION, objective_named
 from pentimento.continual.notices import Code
-from pentimento.continual.pytorch.reading.calling import Context, Forward
-from pentimento.continual.pytorch.reading.examples import Data, check_limit
-from pentimento.continual.pytorch.reading.features import OUTPUT, Pool, Tap
+from pentimento.continual.pytorch.reading.examples import Data, check_max_examples
+from pentimento.continual.pytorch.reading.features import OUTPUT, FeatureExtractor, Pool
+from pentimento.continual.pytorch.reading.forward import Context, Forward
 from pentimento.continual.pytorch.reading.heads import Classes, Head
-from pentimento.continual.pytorch.recording.folder import Claim, open_store
-from pentimento.continual.pytorch.recording.phases import Handles, Phases
+from pentimento.continual.pytorch.recording.folder import FolderLock, open_store
+from pentimento.continual.pytorch.recording.phases import PhaseWriter, TaskHandles
 from pentimento.continual.runs.manifest import Manifest, TaskEntry
 from pentimento.continual.runs.store import Store
 
-_FUNCTION = "a function"
+# What the manifest says in place of a pool that is a function, which cannot be stored.
+_CUSTOM_POOL = "a function"
 
 
 class Recorder:
@@ -62,26 +63,36 @@ class Recorder:
         settings: Mapping[str, object] | None = None,
         allow_overlap: bool = False,
     ) -> None:
-        check_limit(max_examples)
+        check_max_examples(max_examples)
         self.path = Path(path)
         check_writable(self.path)
-        tap = Tap(model, layers, pool)
-        new = Manifest({layer: {} for layer in tap.layers}, shared_head=shared_head, settings=dict(settings or {}))
-        new.pool = _FUNCTION if callable(pool) else pool
-        self._claim = Claim(self.path, resume)
-        with self._claim.briefly():
-            self._store = open_store(self.path, new, resume)
-        if (known := self._store.manifest.pool) not in (None, new.pool):
-            if _FUNCTION in (known, new.pool):
-                raise InputError(f"{self.path} was pooled by {known}, and not by {new.pool}. Give the same pool=.")
-            tap.pool = cast(Pool, known)
+        extractor = FeatureExtractor(model, layers, pool)
+        pool_name = _CUSTOM_POOL if callable(pool) else pool
+        new_manifest = Manifest(
+            files={layer: {} for layer in extractor.layers},
+            shared_head=shared_head,
+            settings=dict(settings or {}),
+            pool=pool_name,
+        )
+        self._folder_lock = FolderLock(self.path, resume)
+        with self._folder_lock.hold():
+            self._store = open_store(self.path, new_manifest, resume)
+
+        stored_pool = self._store.manifest.pool
+        if stored_pool not in (None, pool_name):  # A resumed run goes on pooling as it did.
+            if _CUSTOM_POOL in (stored_pool, pool_name):
+                raise InputError(
+                    f"{self.path} was pooled by {stored_pool}, and not by {pool_name}. Give the same pool=."
+                )
+            extractor.pool = cast(Pool, stored_pool)
         if allow_overlap:
             with self._writing():
                 self._store.manifest.allow_overlap = True
-        self._phases = Phases(self._store, tap, max_examples)
-        self._open: str | None = None
-        self._unchecked = bool(self._tasks)  # Whether the model has yet to be compared with what is stored.
-        self._warned = False
+
+        self._writer = PhaseWriter(self._store, extractor, max_examples)
+        self._open_task: str | None = None
+        self._must_check_model = bool(self._tasks)  # Whether the model has yet to be compared with what is stored.
+        self._has_warned = False
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -122,13 +133,13 @@ class Recorder:
         if name in self.learned:
             raise InputError(f"Task '{name}' has been learned already. To train on it again, call snapshot() after.")
         self.begin(name, train, test, head=head, classes=classes, forward=forward, objective=objective)
-        self._claim.firm = True
+        self._folder_lock.exclusive = True
         try:
             yield
             self.finish(name)
         finally:
-            self._open = None
-            self._claim.release()
+            self._open_task = None
+            self._folder_lock.release()
 
     def begin(
         self,
@@ -146,19 +157,19 @@ class Recorder:
         If it never does, no phase is added, and the same task may be begun again.
         """
         name = str(name)
-        if name != self._open:
+        if name != self._open_task:
             self._refuse_inside_a_task(f"Task '{name}' was started")
         self._check_heads_present()
         with self._writing():
             if name in self._tasks:
-                self._hand_over(name, Handles(head, classes, forward))
+                self._update_handles(name, TaskHandles(head, classes, forward))
             self._check_resumed(strictly=not self._store.manifest.training)
-            self._watch(name, train, test, Handles(head, classes, forward), objective)
-            if isinstance(self._phases.handles[name].head, str | nn.Module) and name not in self.learned:
-                self._try_head(name)
+            self._watch(name, train, test, TaskHandles(head, classes, forward), objective)
+            if isinstance(self._writer.handles[name].head, str | nn.Module) and name not in self.learned:
+                self._check_head_before_training(name)
             self._store.manifest.training = True
-        self._claim.take()
-        self._open = name
+        self._folder_lock.acquire()
+        self._open_task = name
 
     def finish(self, name: object, *others: object) -> None:
         """The end of `task`: record every task so far as a new phase, which is this task's onset unless it has one.
@@ -168,14 +179,15 @@ class Recorder:
 
         For joint training, `watch` every task, train, and then finish all at once.
         """
-        names = [*dict.fromkeys(map(str, (name, *others)))]
-        if unknown := [each for each in names if each not in self._tasks]:
-            raise InputError(f"Task '{unknown[0]}' cannot be finished, since it was never begun.")
-        if self._open not in names:
+        task_names = list(dict.fromkeys(str(task) for task in (name, *others)))
+        for task_name in task_names:
+            if task_name not in self._tasks:
+                raise InputError(f"Task '{task_name}' cannot be finished, since it was never begun.")
+        if self._open_task not in task_names:
             self._refuse_inside_a_task(f"Task '{name}' was finished")
-        self._next_phase([each for each in names if each not in self.learned])
-        self._open = None
-        self._claim.release()
+        self._next_phase([task_name for task_name in task_names if task_name not in self.learned])
+        self._open_task = None
+        self._folder_lock.release()
 
     def watch(
         self,
@@ -193,10 +205,12 @@ class Recorder:
         Tasks that are watched with their `head` from the start also give forward transfer.
         The arguments are those of `task`. For a task that the run already has, the stored examples stay.
         """
+        name = str(name)
         with self._writing():
-            new = str(name) not in self._tasks
-            self._watch(str(name), train, test, Handles(head, classes, forward), objective)
-            self._phases.note_heads([str(name)] * new)
+            is_new = name not in self._tasks
+            self._watch(name, train, test, TaskHandles(head, classes, forward), objective)
+            if is_new:
+                self._writer.record_unlearned_heads([name])
 
     def snapshot(self) -> None:
         """Record every task as a new phase, after training that was not a new task.
@@ -213,65 +227,78 @@ class Recorder:
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
-        with self._claim.briefly(), self._store.transaction():
+        with self._folder_lock.hold(), self._store.transaction():
             yield
 
-    def _watch(self, name: str, train: Data | None, test: Data | None, given: Handles, objective: str | None) -> None:
-        asked = None if objective is None else objective_named(objective)
+    def _watch(
+        self, name: str, train: Data | None, test: Data | None, handles: TaskHandles, objective: str | None
+    ) -> None:
+        requested = None if objective is None else objective_named(objective)
         is_new = name not in self._tasks
         if is_new:
-            self._phases.handles[name] = given
-            self._phases.add(name, train, test, asked or CLASSIFICATION)
-        elif asked not in (None, known := self._phases.objective(name)):
-            raise InputError(f"Task '{name}' is being recorded as {known.name}, not {objective}.")
-        self._hand_over(name, given)
-        if given.head is not None and name not in self.learned:
-            self._tasks[name].head_name = given.head if isinstance(given.head, str) else None
-            if isinstance(given.head, nn.Module):  # Names and functions may stand for a head that is not built yet.
-                reading, _ = self._phases.checked_head(name)
+            self._writer.handles[name] = handles
+            self._writer.add_task(name, train, test, requested or CLASSIFICATION)
+        else:
+            recorded = self._writer.get_objective(name)
+            if requested not in (None, recorded):
+                raise InputError(f"Task '{name}' is being recorded as {recorded.name}, not {objective}.")
+        self._update_handles(name, handles)
+        if handles.head is not None and name not in self.learned:
+            self._tasks[name].head_name = handles.head if isinstance(handles.head, str) else None
+            if isinstance(handles.head, nn.Module):  # Names and functions may stand for a head that is not built yet.
+                analysis, _ = self._writer.analyze_head(name)
                 if is_new:  # A known task may have been trained already; `begin` checks it otherwise.
-                    reading.refuse_doubt(name, self._phases.tap.layers)
+                    analysis.raise_if_unverified(name, self._writer.extractor.layers)
 
-    def _hand_over(self, name: str, given: Handles) -> None:
-        vars(self._phases.handles[name]).update({part: each for part, each in vars(given).items() if each is not None})
-        self._tasks[name].own_forward |= given.forward is not None
+    def _update_handles(self, name: str, handles: TaskHandles) -> None:
+        """Replace those of the task's handles that are given, and keep the others."""
+        for field_name, value in vars(handles).items():
+            if value is not None:
+                setattr(self._writer.handles[name], field_name, value)
+        if handles.forward is not None:
+            self._tasks[name].own_forward = True
 
-    def _try_head(self, name: str) -> None:
-        problem = self._phases.check_head_ahead(name)
-        if problem is not None and not self._warned:
+    def _check_head_before_training(self, name: str) -> None:
+        problem = self._writer.check_head_ahead(name)
+        if problem is not None and not self._has_warned:
             warn(notice(Code.HEAD_NOT_READY, problem=str(problem)))
-            self._warned = True
+            self._has_warned = True
 
-    def _refuse_inside_a_task(self, what: str) -> None:
-        if self._open is not None:
-            raise InputError(f"{what} inside the block of task '{self._open}'; do that between tasks.")
+    def _refuse_inside_a_task(self, action: str) -> None:
+        if self._open_task is not None:
+            raise InputError(f"{action} inside the block of task '{self._open_task}'; do that between tasks.")
 
     def _check_heads_present(self) -> None:
         for name, task in self._tasks.items():
-            if task.head_layers and self._phases.handles[name].head is None:
+            if task.head_layers and self._writer.handles[name].head is None:
                 raise InputError(f"The resumed run needs the head of task '{name}': call watch() with head= first.")
 
     def _check_resumed(self, strictly: bool) -> None:
-        self._phases.check_resumed(strictly and self._unchecked)
-        self._unchecked = False
+        self._writer.check_resumed(strictly and self._must_check_model)
+        self._must_check_model = False
 
     def _next_phase(self, learned: Sequence[str]) -> None:
         self._check_heads_present()
         with self._writing():
             self._check_resumed(strictly=False)
-            self._phases.advance(learned)
+            self._writer.advance(learned)
 
 
-def for_trainer(recorder: Recorder, *, carried_on: bool, context: Context = nullcontext) -> Recorder:
-    """For integrations, which make a recorder for each step of a run, and run the model in their own `context`.
+def adapt_to_trainer(recorder: Recorder, *, continues_run: bool, context: Context = nullcontext) -> Recorder:
+    """Prepare a recorder for an integration, which makes a new one for each step of a run.
 
-    Once a run is being `carried_on`, the model may rightly have changed between two recorders.
+    Args:
+        recorder: It is changed in place, and returned.
+        continues_run: Whether the same training is going on. The model may then rightly have changed since the last
+            recorder, and is not compared with the stored features.
+        context: Entered around each call of the model, as for the trainer's mixed precision.
     """
-    recorder._unchecked &= not carried_on
-    recorder._phases.tap.context = context
+    if continues_run:
+        recorder._must_check_model = False
+    recorder._writer.extractor.context = context
     return recorder
 
 
-def learned_in(path: PathLike) -> tuple[str, ...] | None:
-    """The tasks that the run in `path` has finished, in order; None if no recorder has started one there."""
+def read_learned_tasks(path: PathLike) -> tuple[str, ...] | None:
+    """Read which tasks the run in `path` has finished, in order. Return None if there is no run there."""
     return Store(path).manifest.learned if Store.exists(path) else None

@@ -1,1 +1,1 @@
-"""Writing repaired heads into a model, and putting the trained ones back."""
+"""Write repaired heads into a model, and put the trained ones back."""

@@ -1,4 +1,4 @@
-"""Repairing a PyTorch model's heads in place, at each task boundary."""
+"""Repair a PyTorch model's heads in place, at each task boundary."""
 
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,18 +13,18 @@ from pentimento.common import InputError, PathLike, listed, notice, warn
 from pentimento.common.linear import AFFINE
 from pentimento.common.objectives import objective_named
 from pentimento.common.objectives.base import Objective
-from pentimento.continual.heads.method import Current, Onset, Stored
+from pentimento.continual.heads.method import CurrentData, Exemplars, OnsetData
 from pentimento.continual.heads.tracker import Tracker
 from pentimento.continual.notices import Code
-from pentimento.continual.pytorch.reading.calling import Forward, Inputs, count_of
-from pentimento.continual.pytorch.reading.examples import Data, check_limit
-from pentimento.continual.pytorch.reading.features import OUTPUT, Pool, Tap
-from pentimento.continual.pytorch.reading.frozen import first_batch, freeze, thaw
-from pentimento.continual.pytorch.reading.head_check import read_head
-from pentimento.continual.pytorch.reading.heads import Classes, Head, named_classes, resolve
-from pentimento.continual.pytorch.writing.old_heads import OldHeads, OldTask
-from pentimento.continual.pytorch.writing.realigner_file import SavedState, sample_of, write_state
-from pentimento.continual.pytorch.writing.writable import Writable
+from pentimento.continual.pytorch.reading.examples import Data, check_max_examples
+from pentimento.continual.pytorch.reading.features import OUTPUT, FeatureExtractor, Pool
+from pentimento.continual.pytorch.reading.forward import Forward, Inputs, get_batch_size
+from pentimento.continual.pytorch.reading.head_analysis import analyze_head
+from pentimento.continual.pytorch.reading.heads import Classes, Head, get_named_classes, resolve_head
+from pentimento.continual.pytorch.reading.input_cache import cache_inputs, load_inputs, load_trial_batch
+from pentimento.continual.pytorch.writing.realigner_file import SavedState, sample_parameters, write_state
+from pentimento.continual.pytorch.writing.registry import HeadRegistry, TaskInputs
+from pentimento.continual.pytorch.writing.writable_head import WritableHead
 
 
 class Realigner:
@@ -59,32 +59,34 @@ class Realigner:
         max_examples: int | None = 10_000,
         shared_head: bool | None = None,
     ) -> None:
-        check_limit(max_examples)
-        self._tap = Tap(model, [layer], pool)
-        self._tracker, self._limit = Tracker(exemplars), max_examples
-        self._folds = self._tracker.fold_trackers() if self._tracker.exemplars else []
-        self._old = OldHeads(model, self._tracker, self._folds, shared_head)
+        check_max_examples(max_examples)
+        self._extractor = FeatureExtractor(model, [layer], pool)
+        self._tracker = Tracker(exemplars)
+        self._limit = max_examples
+        self._fold_trackers = self._tracker.make_fold_trackers() if self._tracker.exemplars else []
+        self._registry = HeadRegistry(model, self._tracker, self._fold_trackers, shared_head)
         self._form = AFFINE  # How all the heads read the layer.
-        self._open: str | None = None
-        self._expected: dict[str, list[float]] = {}  # After `load`, a sample of the weights that the model should have.
+        self._open_task: str | None = None
+        # After `load`, a sample of the weights that the model should have.
+        self._expected_weights: dict[str, list[float]] = {}
         if not self._tracker.exemplars:
             warn(notice(Code.NO_STORED_EXAMPLES, cause="exemplars=0 stores no examples", tasks="any task"))
 
     @property
     def learned(self) -> tuple[str, ...]:
         """The names of the tasks that have been finished, in order."""
-        return tuple(self._old.tasks)
+        return tuple(self._registry.tasks)
 
     @property
     def repaired(self) -> tuple[str, ...]:
         """The names of the tasks whose head now holds a repair. The others have the head that training left."""
-        return tuple(self._old.repaired())
+        return tuple(self._registry.list_repaired_tasks())
 
     @property
     def bytes_kept(self) -> dict[str, int]:
         """For each task, the size of its statistics and stored examples."""
         sizes = {}
-        for name, task in self._old.tasks.items():
+        for name, task in self._registry.tasks.items():
             statistics = sum(tracker.nbytes(name) for tracker in self._trackers)
             sizes[name] = statistics + sum(value.nbytes for batch in task.examples for value in batch.values())
         return sizes
@@ -105,47 +107,63 @@ class Realigner:
         Give a head that grows inside the block by its name. A task may come round again under the same name.
         If the block raises, no head is repaired.
         """
-        name, kind = str(name), objective_named(objective)
+        name = str(name)
+        task_objective = objective_named(objective)
         self._check_resumed()
         with tempfile.TemporaryDirectory(prefix="pentimento-") as scratch:
             folder = Path(scratch, "inputs")
-            frozen = freeze(train, f"the data of task '{name}'", self._limit, kind, folder)
-            batch, targets = first_batch(folder), frozen.targets
+            targets = cache_inputs(train, f"the data of task '{name}'", self._limit, task_objective, folder).targets
+            batch = load_trial_batch(folder)
 
-            def checked() -> tuple[Writable, list[str]]:
-                module = self._module(name, head)
-                named, first = named_classes(module, classes), not self._old.tasks
-                found = Writable.tested(self._tap, module, kind, forward, name, batch, targets, named, repool=first)
-                self._check_form(name, found)
-                return found, self._old.served_by(name, found, kind.labels(targets))
+            def check_head() -> tuple[WritableHead, list[str]]:
+                """Test the head as it is now. Return it, and the earlier tasks that it serves too."""
+                module = self._resolve_module(name, head)
+                writable = WritableHead.from_module(
+                    self._extractor,
+                    module,
+                    objective=task_objective,
+                    forward=forward,
+                    task=name,
+                    batch=batch,
+                    targets=targets,
+                    named_classes=get_named_classes(module, classes),
+                    try_other_pools=not self._registry.tasks,
+                )
+                self._check_form(name, writable)
+                return writable, self._registry.find_served_tasks(name, writable, task_objective.labels(targets))
 
-            if isinstance(head, nn.Module):  # Names and functions may stand for a head that is not built yet.
-                checked()
+            # Refuse a bad head before training. Names and functions may stand for one that is not built yet.
+            if isinstance(head, nn.Module):
+                check_head()
             elif isinstance(head, str):
-                self._check_named_head(name, head, kind, batch, forward)
-            self._old.resume_training(self._module_so_far(name, head))
-            before = self._read(thaw(folder), forward) if self._old.tasks.keys() - {name} else None
-            self._open = name
+                self._check_named_head(name, head, task_objective, batch, forward)
+            self._registry.resume_training(self._resolve_module_before_training(name, head))
+            has_earlier_tasks = any(task != name for task in self._registry.tasks)
+            before = self._extract_features(load_inputs(folder), forward) if has_earlier_tasks else None
+
+            self._open_task = name
             try:
                 yield
             finally:
-                self._open = None
-            writable, served = checked()
-            after = self._read(thaw(folder), forward)
-            current = None if before is None else Current.of(kind, before, after, targets)
-            self._track(name, current, Onset(kind, after, targets, writable.readout(batch), writable.form))
-            self._old.add(name, OldTask(forward, _pick(thaw(folder), self._tracker.rows(name))), writable, served)
-            self._old.repair(batch, Stored(after, targets))
+                self._open_task = None
+
+            writable, served_tasks = check_head()
+            after = self._extract_features(load_inputs(folder), forward)
+            current = None if before is None else CurrentData.from_task(task_objective, before, after, targets)
+            self._track(name, current, OnsetData(task_objective, after, targets, writable.read(batch), writable.form))
+            exemplar_inputs = _select_rows(load_inputs(folder), self._tracker.get_exemplar_rows(name))
+            self._registry.add(name, TaskInputs(forward, exemplar_inputs), writable, served_tasks)
+            self._registry.repair(batch, Exemplars(after, targets))
 
     def undo(self) -> None:
         """Put back the heads as training left them. The next task's end repairs them afresh."""
-        self._old.undo()
+        self._registry.undo()
 
     def save(self, path: PathLike) -> None:
         """Write the state as one safetensors file, between two tasks. Save the model's weights at the same time."""
-        if self._open is not None:
-            raise InputError(f"save() was called inside the block of task '{self._open}'; do that between tasks.")
-        write_state(path, self._settings, self._tap, self._old, self._trackers)
+        if self._open_task is not None:
+            raise InputError(f"save() was called inside the block of task '{self._open_task}'; do that between tasks.")
+        write_state(path, self._settings, self._extractor, self._registry, self._trackers)
 
     def load(
         self, path: PathLike, *, heads: Mapping[Any, Head] | None = None, forwards: Mapping[Any, Forward] | None = None
@@ -158,68 +176,90 @@ class Realigner:
             heads: By task, the heads that cannot be found again by their names in the model.
             forwards: By task, any `forward` that it was given.
         """
-        saved, given = SavedState.read(path), {str(name): each for name, each in (heads or {}).items()}
+        saved = SavedState.read(path)
         for key, value in saved.notes["settings"].items():
-            if value != self._settings[key] and (key, value) != ("exemplars", 0):
+            if key == "exemplars" and value == 0:
+                continue
+            if value != self._settings[key]:
                 raise InputError(f"{path} was saved with {key}={value!r}, not {self._settings[key]!r}.")
-        functions = {str(name): each for name, each in (forwards or {}).items()}
-        self._old.tasks, self._old.heads = saved.tasks(functions), saved.heads(self._tap, given, functions)
+
+        heads_by_task = {str(name): head for name, head in (heads or {}).items()}
+        forwards_by_task = {str(name): forward for name, forward in (forwards or {}).items()}
+        # Both can raise, so nothing is changed until both have been loaded.
+        tasks = saved.load_tasks(forwards_by_task)
+        registered_heads = saved.load_heads(self._extractor, heads_by_task, forwards_by_task)
+        self._registry.tasks = tasks
+        self._registry.heads = registered_heads
         for tracker in self._trackers:
-            tracker.state = saved.states(tracker.held_out)
-        self._tap.pools, self._expected = saved.notes["pools"], saved.notes["sample"]
-        self._form = self._old.heads[-1].writable.form if self._old.heads else AFFINE
-        unchecked = [name for name, task in self._old.tasks.items() if not task.examples]
-        if unchecked and self._tracker.exemplars:
-            warn(notice(Code.NO_STORED_EXAMPLES, cause=f"{path} has no stored examples", tasks=listed(unchecked)))
+            tracker.state = saved.load_tracker_state(tracker.held_out)
+        self._extractor.pools = saved.notes["pools"]
+        self._expected_weights = saved.notes["sample"]
+        self._form = registered_heads[-1].writable.form if registered_heads else AFFINE
+
+        without_exemplars = [name for name, task in tasks.items() if not task.examples]
+        if without_exemplars and self._tracker.exemplars:
+            cause = f"{path} has no stored examples"
+            warn(notice(Code.NO_STORED_EXAMPLES, cause=cause, tasks=listed(without_exemplars)))
 
     @property
     def _settings(self) -> dict[str, object]:
-        pool = self._tap.pool if isinstance(self._tap.pool, str) else "a function"
-        sizes = {"exemplars": self._tracker.exemplars, "max_examples": self._limit and int(self._limit)}
-        return {"layer": self._tap.layers[0], "pool": pool, "shared_head": self._old.shared, **sizes}
+        return {
+            "layer": self._extractor.layers[0],
+            "pool": self._extractor.pool if isinstance(self._extractor.pool, str) else "a function",
+            "shared_head": self._registry.shared,
+            "exemplars": self._tracker.exemplars,
+            "max_examples": None if self._limit is None else int(self._limit),
+        }
 
     @property
     def _trackers(self) -> list[Tracker]:
-        return [self._tracker, *self._folds]
+        return [self._tracker, *self._fold_trackers]
 
-    def _track(self, name: str, current: Current | None, onset: Onset) -> None:
-        """Carry the earlier tasks through the phase that taught task `name`, and begin to follow that one."""
-        stored = self._stored_features(name)
-        folds = {task: self._tracker.folds(task) for task in stored}
+    def _track(self, name: str, current: CurrentData | None, onset: OnsetData) -> None:
+        """Take the earlier tasks through the phase that taught task `name`, and begin to follow that one."""
+        exemplar_features = self._extract_exemplar_features(name)
+        folds = {task: self._tracker.get_exemplar_folds(task) for task in exemplar_features}
         for tracker in self._trackers:
             tracker.forget(name)
             if current is not None:
-                own = {task: features[folds[task] != tracker.held_out] for task, features in stored.items()}
-                tracker.advance(current, own)
+                visible_features = {
+                    task: features[folds[task] != tracker.held_out] for task, features in exemplar_features.items()
+                }
+                tracker.advance(current, visible_features)
             tracker.learn(name, onset)
 
     def _check_resumed(self) -> None:
-        """Drift that no block saw would be missing from every later repair."""
-        now = sample_of(self._tap.model, []) if self._expected else {}
-        for name, then in self._expected.items():
-            if len(now.get(name, ())) == len(then) and not np.allclose(now[name], then, rtol=0.01, atol=1e-6):
+        """Refuse a model that has changed since `save`. Drift that no block saw would be missing from every repair."""
+        present_weights = sample_parameters(self._extractor.model, []) if self._expected_weights else {}
+        for name, expected in self._expected_weights.items():
+            if len(present_weights.get(name, ())) == len(expected) and not np.allclose(
+                present_weights[name], expected, rtol=0.01, atol=1e-6
+            ):
                 raise InputError(
                     f"The model's '{name}' is not as it was when the Realigner was saved. Load the weights of that "
                     "time before the next block; later ones can be loaded inside it."
                 )
-        self._expected = {}
+        self._expected_weights = {}
 
-    def _stored_features(self, but: str) -> dict[str, np.ndarray]:
-        tasks = ((name, task) for name, task in self._old.tasks.items() if name != but and task.examples)
-        return {name: self._read(task.examples, task.forward) for name, task in tasks}
+    def _extract_exemplar_features(self, excluded_task: str) -> dict[str, np.ndarray]:
+        tasks = ((name, task) for name, task in self._registry.tasks.items() if name != excluded_task and task.examples)
+        return {name: self._extract_features(task.examples, task.forward) for name, task in tasks}
 
-    def _read(self, batches: Iterable[Inputs], forward: Forward | None) -> np.ndarray:
-        return self._form.reads(self._tap.read(batches, forward)[self._tap.layers[0]])
+    def _extract_features(self, batches: Iterable[Inputs], forward: Forward | None) -> np.ndarray:
+        return self._form.reads(self._extractor.extract(batches, forward)[self._extractor.layers[0]])
 
-    def _module(self, name: str, head: Head) -> nn.Module:
-        if not isinstance(module := resolve(self._tap.model, head), nn.Module):
+    def _resolve_module(self, name: str, head: Head) -> nn.Module:
+        module = resolve_head(self._extractor.model, head)
+        if not isinstance(module, nn.Module):
             raise InputError(f"The head of task '{name}' must be a module, for repair to write to.")
         return module
 
-    def _module_so_far(self, name: str, head: Head) -> nn.Module | None:
-        """The head before training, if a shared one may have been copied into it and it exists yet."""
-        with suppress(InputError, LookupError, AttributeError):
-            return self._module(name, head) if len(self._old.heads) < len(self._old.tasks) else None
+    def _resolve_module_before_training(self, name: str, head: Head) -> nn.Module | None:
+        """Return the head before training, if it exists yet and a shared head may have been copied into it."""
+        has_shared_head = len(self._registry.heads) < len(self._registry.tasks)
+        if has_shared_head:
+            with suppress(InputError, LookupError, AttributeError):
+                return self._resolve_module(name, head)
         return None
 
     def _check_named_head(
@@ -227,14 +267,16 @@ class Realigner:
     ) -> None:
         """Refuse now a head that exists and does not give the model's answers. It may still be built or grown."""
         try:
-            reading = read_head(self._tap, self._module(name, head), objective, batch, forward, not self._old.tasks)
+            analysis = analyze_head(
+                self._extractor, self._resolve_module(name, head), objective, batch, forward, not self._registry.tasks
+            )
         except InputError as problem:
             warn(notice(Code.HEAD_NOT_READY, problem=str(problem)))
         else:
-            reading.refuse_doubt(name, self._tap.layers)
+            analysis.raise_if_unverified(name, self._extractor.layers)
 
-    def _check_form(self, name: str, head: Writable) -> None:
-        if self._old.tasks and head.form.normalised != self._form.normalised:
+    def _check_form(self, name: str, head: WritableHead) -> None:
+        if self._registry.tasks and head.form.normalised != self._form.normalised:
             raise InputError(
                 f"Only some heads scale the features to length one, and that of task '{name}' differs from the "
                 "earlier ones. Repair needs all heads to read the same features."
@@ -242,12 +284,14 @@ class Realigner:
         self._form = head.form
 
 
-def _pick(batches: Iterator[Inputs], rows: np.ndarray) -> list[Inputs]:
-    """The examples at the sorted `rows`, still in their batches, whose padding may differ."""
-    picked, start = [], 0
+def _select_rows(batches: Iterator[Inputs], rows: np.ndarray) -> list[Inputs]:
+    """Select the examples at the sorted `rows`. They stay in their batches, whose padding may differ."""
+    selected = []
+    start = 0
     for batch in batches:
-        count = count_of(batch)
-        if (inside := rows[(start <= rows) & (rows < start + count)] - start).size:
-            picked.append({key: value[inside] for key, value in batch.items()})
-        start += count
-    return picked
+        end = start + get_batch_size(batch)
+        rows_in_batch = rows[(start <= rows) & (rows < end)] - start
+        if rows_in_batch.size:
+            selected.append({key: value[rows_in_batch] for key, value in batch.items()})
+        start = end
+    return selected

@@ -1,4 +1,4 @@
-"""A `Realigner`'s state as one safetensors file. `docs/formats.md` describes it."""
+"""Save and load a `Realigner`'s state as one safetensors file. `docs/formats.md` describes it."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -17,54 +17,76 @@ from pentimento.common.errors import check_version
 from pentimento.common.linear import FORMS
 from pentimento.common.objectives import objective_named
 from pentimento.continual.heads.method import State
-from pentimento.continual.heads.tracker import Tracker, folds_of
-from pentimento.continual.pytorch.reading.answers import Finish
-from pentimento.continual.pytorch.reading.calling import Forward
-from pentimento.continual.pytorch.reading.features import Tap
-from pentimento.continual.pytorch.reading.heads import Head, resolve
-from pentimento.continual.pytorch.writing.old_heads import OldHead, OldHeads, OldTask
-from pentimento.continual.pytorch.writing.overwritten import Overwritten, below
-from pentimento.continual.pytorch.writing.writable import Writable
+from pentimento.continual.heads.tracker import Tracker, assign_folds
+from pentimento.continual.pytorch.reading.features import FeatureExtractor
+from pentimento.continual.pytorch.reading.forward import Forward
+from pentimento.continual.pytorch.reading.heads import Head, resolve_head
+from pentimento.continual.pytorch.reading.outputs import LogitTransform
+from pentimento.continual.pytorch.writing.backup import ParameterBackup, select_by_prefix
+from pentimento.continual.pytorch.writing.registry import HeadRegistry, RegisteredHead, TaskInputs
+from pentimento.continual.pytorch.writing.writable_head import WritableHead
 
 FORMAT_VERSION = 2
-"""Version 2 adds the statistics that were carried without each fold of the stored examples."""
+"""Version 2 adds the state of the trackers that each hold out one fold of the exemplars."""
 
 _KIND = "pentimento realigner"
 
 
-def sample_of(model: nn.Module, heads: list[nn.Module]) -> dict[str, list[float]]:
-    """A few values of each parameter outside the `heads`, by which to know the model again."""
-    skipped = {id(each) for head in heads for each in head.parameters()}
-    kept = ((name, each) for name, each in model.named_parameters() if id(each) not in skipped and not each.is_meta)
-    return {name: each.detach().flatten()[:: 1 + each.numel() // 8].float().tolist() for name, each in kept}
+def sample_parameters(model: nn.Module, heads: list[nn.Module]) -> dict[str, list[float]]:
+    """Take a few values of each parameter outside the `heads`, by which to recognise the model."""
+    head_ids = {id(parameter) for head in heads for parameter in head.parameters()}
+    sample = {}
+    for name, parameter in model.named_parameters():
+        if id(parameter) not in head_ids and not parameter.is_meta:
+            stride = 1 + parameter.numel() // 8
+            sample[name] = parameter.detach().flatten()[::stride].float().tolist()
+    return sample
 
 
 def write_state(
-    path: PathLike, settings: Mapping[str, object], tap: Tap, old: OldHeads, trackers: Sequence[Tracker]
+    path: PathLike,
+    settings: Mapping[str, object],
+    extractor: FeatureExtractor,
+    registry: HeadRegistry,
+    trackers: Sequence[Tracker],
 ) -> None:
-    """Arrays of numbers become tensors, and all else is JSON in the metadata."""
+    """Write the file. Arrays of numbers become tensors, and all else is JSON in the metadata."""
     tensors: dict[str, torch.Tensor] = {}
-    tasks, heads, names = {}, [], {id(module): name for name, module in tap.model.named_modules()}
-    for at, (name, task) in enumerate(old.tasks.items()):
-        state = trackers[0].state[name]
-        text = {key: array.tolist() for key, array in state.items() if array.dtype.kind == "U"}
+    task_notes = {}
+    for task_index, (name, task) in enumerate(registry.tasks.items()):
+        text_arrays = {key: array.tolist() for key, array in trackers[0].state[name].items() if array.dtype.kind == "U"}
         for tracker in trackers:
-            prefix = _state_prefix(at, tracker.held_out)
+            prefix = _state_prefix(task_index, tracker.held_out)
             for key, array in tracker.state[name].items():
-                if key not in text:
+                if key not in text_arrays:
                     tensors[f"{prefix}/{key}"] = torch.from_numpy(np.array(array, order="C"))
-        for number, batch in enumerate(task.examples):
-            tensors |= {f"task/{at}/inputs/{number}/{key}": each.contiguous() for key, each in batch.items()}
-        tasks[name] = {"text": text, "inputs": list(map(list, task.examples)), "forward": task.forward is not None}
-    for at, each in enumerate(old.heads):
-        head = each.writable
-        tensors |= {f"head/{at}/{key}": value for key, value in each.overwritten.tensors().items()}
-        finish = [part.tolist() for part in head.finish]
-        facts = {"objective": head.objective.name, "form": head.form.name, "classes": head.classes.tolist()}
-        heads.append({"name": names.get(id(head.module)), "tasks": each.tasks, "finish": finish, **facts})
-    sample = sample_of(tap.model, [each.writable.module for each in old.heads])
-    notes = {"settings": settings, "pools": tap.pools, "tasks": tasks, "heads": heads, "sample": sample}
-    write_whole(path, save(tensors, {"kind": _KIND, "format_version": str(FORMAT_VERSION), "notes": json.dumps(notes)}))
+        for batch_index, batch in enumerate(task.examples):
+            for key, tensor in batch.items():
+                tensors[f"task/{task_index}/inputs/{batch_index}/{key}"] = tensor.contiguous()
+        input_keys = [list(batch) for batch in task.examples]
+        task_notes[name] = {"text": text_arrays, "inputs": input_keys, "forward": task.forward is not None}
+
+    module_names = {id(module): name for name, module in extractor.model.named_modules()}
+    head_notes = []
+    for head_index, entry in enumerate(registry.heads):
+        for key, tensor in entry.backup.to_tensors().items():
+            tensors[f"head/{head_index}/{key}"] = tensor
+        head = entry.writable
+        head_notes.append(
+            {
+                "name": module_names.get(id(head.module)),
+                "tasks": entry.tasks,
+                "finish": [array.tolist() for array in head.transform],
+                "objective": head.objective.name,
+                "form": head.form.name,
+                "classes": head.classes.tolist(),
+            }
+        )
+
+    sample = sample_parameters(extractor.model, [entry.writable.module for entry in registry.heads])
+    notes = {"settings": settings, "pools": extractor.pools, "tasks": task_notes, "heads": head_notes, "sample": sample}
+    metadata = {"kind": _KIND, "format_version": str(FORMAT_VERSION), "notes": json.dumps(notes)}
+    write_whole(path, save(tensors, metadata))
 
 
 @dataclass
@@ -77,7 +99,7 @@ class SavedState:
 
     @classmethod
     def read(cls, path: PathLike) -> "SavedState":
-        """From a file of this or any earlier version."""
+        """Read a file of this or any earlier version."""
         try:
             with safe_open(Path(path), "pt") as file:
                 metadata = file.metadata() or {}
@@ -89,52 +111,74 @@ class SavedState:
             raise InputError(f"{path} is not a whole file from Realigner.save: {error}") from error
         return cls(Path(path), json.loads(metadata["notes"]), tensors)
 
-    def states(self, held_out: int | None) -> dict[str, State]:
+    def load_tracker_state(self, held_out: int | None) -> dict[str, State]:
         """Return the state of the tracker that holds out one fold, or none."""
         states = {}
-        for at, (name, task) in enumerate(self.notes["tasks"].items()):
-            state = self._numbers(at, None) | {key: np.array(text) for key, text in task["text"].items()}
+        for task_index, (name, task) in enumerate(self.notes["tasks"].items()):
+            state = self._load_arrays(task_index, None) | {key: np.array(text) for key, text in task["text"].items()}
             if held_out is not None:
                 # Version 1 has no statistics for the folds, which then go on from those of all stored examples.
-                state = _without_fold(state, held_out) | self._numbers(at, held_out)
+                state = _without_fold(state, held_out) | self._load_arrays(task_index, held_out)
             states[name] = state
         return states
 
-    def tasks(self, forwards: Mapping[str, Forward]) -> dict[str, OldTask]:
-        """Each task, with its function from `forwards` if it had one."""
+    def load_tasks(self, forwards: Mapping[str, Forward]) -> dict[str, TaskInputs]:
+        """Load each task's exemplars, and give it its function from `forwards` if it had one."""
         tasks = {}
-        for at, (name, task) in enumerate(self.notes["tasks"].items()):
-            if task["forward"] and name not in forwards:
+        for task_index, (name, notes) in enumerate(self.notes["tasks"].items()):
+            if notes["forward"] and name not in forwards:
                 raise InputError(f"Task '{name}' had a forward=, which cannot be saved. Give it in forwards=.")
-            batches = enumerate(task["inputs"])
-            inputs = [{key: self.tensors[f"task/{at}/inputs/{n}/{key}"] for key in keys} for n, keys in batches]
-            tasks[name] = OldTask(forwards.get(name), inputs)
+            batches = []
+            for batch_index, keys in enumerate(notes["inputs"]):
+                batches.append({key: self.tensors[f"task/{task_index}/inputs/{batch_index}/{key}"] for key in keys})
+            tasks[name] = TaskInputs(forwards.get(name), batches)
         return tasks
 
-    def heads(self, tap: Tap, given: Mapping[str, Head], forwards: Mapping[str, Forward]) -> list[OldHead]:
-        """Each head, as `given` for one of its tasks, or else by its name in the model."""
+    def load_heads(
+        self, extractor: FeatureExtractor, heads_by_task: Mapping[str, Head], forwards: Mapping[str, Forward]
+    ) -> list[RegisteredHead]:
+        """Find each head's module: in `heads_by_task` under one of its tasks, or else by its name in the model."""
         heads = []
-        for at, each in enumerate(self.notes["heads"]):
-            task = each["tasks"][-1]
-            head = next((given[name] for name in reversed(each["tasks"]) if name in given), each["name"])
-            module = tap.model if head == "" else None if head is None else resolve(tap.model, head)
+        for head_index, notes in enumerate(self.notes["heads"]):
+            last_task = notes["tasks"][-1]
+            given_heads = [heads_by_task[name] for name in notes["tasks"] if name in heads_by_task]
+            head = given_heads[-1] if given_heads else notes["name"]
+            module: object = None
+            if head == "":  # The model itself is the head.
+                module = extractor.model
+            elif head is not None:
+                module = resolve_head(extractor.model, head)
             if not isinstance(module, nn.Module):
-                raise InputError(f"The head of task '{task}' is no part of the model. Give its module in heads=.")
-            facts = FORMS[each["form"]], Finish(*map(np.array, each["finish"])), np.array(each["classes"])
-            writable = Writable(tap, module, objective_named(each["objective"]), forwards.get(task), task, *facts)
-            heads.append(OldHead(writable, each["tasks"], Overwritten.from_tensors(below(self.tensors, f"head/{at}"))))
+                raise InputError(f"The head of task '{last_task}' is no part of the model. Give its module in heads=.")
+
+            writable = WritableHead(
+                extractor,
+                module,
+                objective=objective_named(notes["objective"]),
+                forward=forwards.get(last_task),
+                task=last_task,
+                form=FORMS[notes["form"]],
+                transform=LogitTransform(*[np.array(values) for values in notes["finish"]]),
+                classes=np.array(notes["classes"]),
+            )
+            backup = ParameterBackup.from_tensors(select_by_prefix(self.tensors, f"head/{head_index}"))
+            heads.append(RegisteredHead(writable, notes["tasks"], backup))
         return heads
 
-    def _numbers(self, task: int, held_out: int | None) -> State:
-        return {key: tensor.numpy() for key, tensor in below(self.tensors, _state_prefix(task, held_out)).items()}
+    def _load_arrays(self, task_index: int, held_out: int | None) -> State:
+        return {
+            key: tensor.numpy()
+            for key, tensor in select_by_prefix(self.tensors, _state_prefix(task_index, held_out)).items()
+        }
 
 
-def _state_prefix(task: int, held_out: int | None) -> str:
-    return f"task/{task}/state" if held_out is None else f"task/{task}/fold/{held_out}"
+def _state_prefix(task_index: int, held_out: int | None) -> str:
+    return f"task/{task_index}/state" if held_out is None else f"task/{task_index}/fold/{held_out}"
 
 
 def _without_fold(state: State, fold: int) -> State:
-    kept = folds_of(objective_named(state["objective"].item()), state["stored_targets"]) != fold
+    """Remove one fold of the exemplars from a task's state."""
+    kept = assign_folds(objective_named(state["objective"].item()), state["stored_targets"]) != fold
     state = state | {key: array[kept] for key, array in state.items() if key.startswith(("rows", "stored_"))}
     if not kept.any():
         state.pop("stored_features", None)

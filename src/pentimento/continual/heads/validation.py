@@ -1,4 +1,4 @@
-"""Check a new head against the one that it would replace, on examples that it was not fitted to."""
+"""Compare a new head with the one that it would replace, on examples that it was not fitted to."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -17,8 +17,8 @@ NOT_STORED = -1
 """The fold of an example that no head was fitted to."""
 
 
-class CheckSet(NamedTuple):
-    """One task's examples to check on, and for each its fold among the stored examples."""
+class ValidationSet(NamedTuple):
+    """One task's examples to validate on. `folds` has each exemplar's fold, and `NOT_STORED` for the others."""
 
     objective: Objective
     features: np.ndarray
@@ -26,19 +26,19 @@ class CheckSet(NamedTuple):
     folds: np.ndarray
 
     @classmethod
-    def unseen(cls, objective: Objective, features: np.ndarray, targets: np.ndarray) -> "CheckSet":
-        """Make a set of examples that are not stored."""
+    def from_held_out(cls, objective: Objective, features: np.ndarray, targets: np.ndarray) -> "ValidationSet":
+        """Make a set of examples of which none is an exemplar."""
         return cls(objective, features, targets, np.full(len(targets), NOT_STORED))
 
 
-class Tallies(NamedTuple):
-    """What a head's score needs to know of each of one task's examples."""
+class ExampleScores(NamedTuple):
+    """A head's results on each of one task's examples, from which the objective computes its score."""
 
     objective: Objective
     values: np.ndarray
 
     @classmethod
-    def of(cls, head: Readout, examples: CheckSet) -> "Tallies":
+    def compute(cls, head: Readout, examples: ValidationSet) -> "ExampleScores":
         """Score a head that was fitted to none of the examples."""
         return cls(examples.objective, examples.objective.tallies(head, examples.features, examples.targets))
 
@@ -48,8 +48,8 @@ class Tallies(NamedTuple):
         return self.objective.score_of(self.values)
 
     @property
-    def merit(self) -> float:
-        """The score, turned so that more is better."""
+    def signed_score(self) -> float:
+        """The score, with its sign chosen so that higher is better."""
         return self.objective.terms.sign * self.score
 
     def leave_one_out(self) -> np.ndarray:
@@ -58,8 +58,8 @@ class Tallies(NamedTuple):
         return self.objective.summarise((values.sum(0) - values) / max(len(values) - 1, 1))
 
 
-class NewHead:
-    """The head that `build` makes from a tracker. On the stored examples it is scored by cross-validation.
+class CandidateHead:
+    """The head that `build` makes from a tracker. On the exemplars it is scored by cross-validation.
 
     `fold_trackers` returns the trackers that followed the same tasks without one fold each. It is called if needed.
     """
@@ -71,31 +71,34 @@ class NewHead:
         self._build = build
         self.head = build(tracker)
 
-    def tallies(self, examples: CheckSet) -> Tallies:
+    def cross_validate(self, examples: ValidationSet) -> ExampleScores:
         """Score each example by a head that was not fitted to it."""
-        tallies = Tallies.of(self.head, examples)
+        scores = ExampleScores.compute(self.head, examples)
         for fold in np.unique(examples.folds[examples.folds != NOT_STORED]):
             in_fold = examples.folds == fold
-            tallies.values[in_fold] = Tallies.of(self._fold_heads[fold], examples).values[in_fold]
-        return tallies
+            fold_scores = ExampleScores.compute(self._fold_heads[fold], examples)
+            scores.values[in_fold] = fold_scores.values[in_fold]
+        return scores
 
     @cached_property
     def _fold_heads(self) -> list[Readout]:
         return [self._build(tracker) for tracker in self._fold_trackers()]
 
 
-def clearly_better(challenger: Sequence[Tallies], incumbent: Sequence[Tallies], margin: float = MARGIN) -> bool:
+def is_significantly_better(
+    challenger: Sequence[ExampleScores], incumbent: Sequence[ExampleScores], margin: float = MARGIN
+) -> bool:
     """Tell whether one head's mean score over some tasks is above another's by `margin` standard errors.
 
-    The error is the jackknife's, of the paired difference. The doubt of one more example is added, so that a few
+    The error is the jackknife's, of the paired difference. The variance of one more example is added, so that a few
     examples never look certain.
     """
     gain = 0.0
     variance = 0.0
     for new, old in zip(challenger, incumbent, strict=True):
-        count = len(new.values)
+        n_examples = len(new.values)
         differences = new.leave_one_out() - old.leave_one_out()
         differences = differences[~np.isnan(differences)]
-        gain += new.merit - old.merit
-        variance += (count - 1) * differences.var() + 1 / count**2 if differences.size else np.inf
+        gain += new.signed_score - old.signed_score
+        variance += (n_examples - 1) * differences.var() + 1 / n_examples**2 if differences.size else np.inf
     return bool(gain > margin * np.sqrt(variance))

@@ -6,26 +6,26 @@ import numpy as np
 
 from pentimento.common.linear import Readout, without_bias
 from pentimento.common.saved_heads import as_saved
-from pentimento.continual.runs.head_module import MASKED, HeadModule
-from pentimento.continual.runs.run import Learned, Run
+from pentimento.continual.runs.head_module import MIN_GAIN, HeadModule
+from pentimento.continual.runs.run import LearnedTask, Run
 
 
-def as_loaded(run: Run, task: Learned, head: Readout) -> Readout:
+def simulate_save_and_load(run: Run, task: LearnedTask, head: Readout) -> Readout:
     """Return what the model computes once `head` has been saved and loaded, which its module may not hold exactly."""
-    module = _module_holding(run, task, head)
-    return head if module is None else Readout.from_head(*module.effective(), head.classes)
+    module = _load_into_module(run, task, head)
+    return head if module is None else Readout.from_head(*module.compute_effective_head(), head.classes)
 
 
-def parameters_for(run: Run, task: Learned, head: Readout | None) -> Readout:
+def get_module_parameters(run: Run, task: LearnedTask, head: Readout | None) -> Readout:
     """Return the weight and bias to load into the task's module, so that the model answers as `head` does.
 
     They are NaN if there is no such head, or the run does not say what the model does to the module's logits.
     """
     if head is None or _lacks_module(run, task):
         return Readout(np.full((1, 1), np.nan), np.full(1, np.nan), task.labels[:0])
-    module = _module_holding(run, task, head)
+    module = _load_into_module(run, task, head)
     if module is None:
-        return _in_shape(run, task, head)
+        return _to_saved_shape(run, task, head)
     if len(module.rows) != len(head.classes):  # One logit tells two classes apart.
         return Readout(module.weight, module.bias, head.classes)
     classes = np.full(len(module.bias), None, object)  # The model may use only some of the rows.
@@ -33,8 +33,8 @@ def parameters_for(run: Run, task: Learned, head: Readout | None) -> Readout:
     return Readout(module.weight, module.bias, classes)
 
 
-def why_not_saved(run: Run, tasks: Sequence[Learned]) -> str:
-    """Explain why `parameters_for` has nothing for some of these tasks."""
+def explain_not_saved(run: Run, tasks: Sequence[LearnedTask]) -> str:
+    """Explain why `get_module_parameters` has nothing for some of these tasks."""
     if any(_lacks_module(run, task) for task in tasks):
         return (
             "The model changes its head's logits, and the release that recorded this run did not note how, so a saved "
@@ -43,27 +43,28 @@ def why_not_saved(run: Run, tasks: Sequence[Learned]) -> str:
     return "No new head is clearly better than the model's own output, so the model's head should stay as it is."
 
 
-def _lacks_module(run: Run, task: Learned) -> bool:
+def _lacks_module(run: Run, task: LearnedTask) -> bool:
     """Tell whether an earlier release saw the model change this head's logits, and did not record how."""
     records = run.manifest.notice_records if run.manifest else []
     changed = any(record["code"] == "head_finished" and task.name in record["about"] for record in records)
     return changed and run.head_module(task) is None
 
 
-def _in_shape(run: Run, task: Learned, head: Readout) -> Readout:
+def _to_saved_shape(run: Run, task: LearnedTask, head: Readout) -> Readout:
     units = run.features(task, run.phases[-1], "test").shape[1]
     single_logit = task.objective.exclusive and run.head_rows(task) == 1 and len(head.classes) == 2
     return as_saved(head, units, single_logit=single_logit)
 
 
-def _module_holding(run: Run, task: Learned, head: Readout) -> HeadModule | None:
+def _load_into_module(run: Run, task: LearnedTask, head: Readout) -> HeadModule | None:
+    """Return the task's module with the parameters that come nearest to `head`, if the run describes it."""
     module = run.head_module(task)
     if module is None:
         return None
-    head = _in_shape(run, task, head)
+    head = _to_saved_shape(run, task, head)
     if not module.bias_gain.any():  # Move what the module cannot add into its weight, as far as the features allow.
         features = run.features(task, run.phases[-1], "train")
-        direction_of_one = np.linalg.lstsq(features, np.ones(len(features)), rcond=1e-4)[0]
-        missing = np.where(np.abs(module.weight_gain) > MASKED, head.bias - module.offset, 0)
-        head = without_bias(Readout(head.weight, missing, head.classes), direction_of_one)
-    return module.holding(head.weight, head.bias)
+        constant_direction = np.linalg.lstsq(features, np.ones(len(features)), rcond=1e-4)[0]
+        missing_bias = np.where(np.abs(module.weight_gain) > MIN_GAIN, head.bias - module.offset, 0)
+        head = without_bias(Readout(head.weight, missing_bias, head.classes), constant_direction)
+    return module.with_effective_head(head.weight, head.bias)
