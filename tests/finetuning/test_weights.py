@@ -1,4 +1,4 @@
-"""The versions of a model's weights, and the hooks by which its blocks are run."""
+"""Tests of how the versions of a model's weights are stored, and of the hooks that run its blocks."""
 
 import pytest
 import tiny_checkpoints as tiny
@@ -15,40 +15,46 @@ from pentimento.finetuning.models.predictor import Predictor
 from pentimento.finetuning.models.store import TensorStore
 
 
-def test_weights_that_lie_in_the_checkpoints_are_not_copied(pair, tmp_path):
-    def stop(done, total):
+def test_weights_that_the_checkpoints_hold_are_not_copied_to_the_cache(pair, tmp_path):
+    def interrupt_at_the_end(done, total):
         if done == total:
-            raise KeyboardInterrupt
+            raise KeyboardInterrupt  # A run that finishes deletes its cache.
 
     with pytest.raises(KeyboardInterrupt):
-        pentimento.diagnose_checkpoints(pair.before, pair.after, pair.old, out=tmp_path, progress=stop)
+        pentimento.diagnose_checkpoints(pair.before, pair.after, pair.old, out=tmp_path, progress=interrupt_at_the_end)
+
     assert any(tmp_path.glob("*/*/blocks"))
-    assert [each.name for side in ("before", "after") for each in tmp_path.glob(f"*/*/{side}/*")] == [
-        "about.safetensors"
-    ]
+    cached_files = [*tmp_path.glob("*/*/before/*"), *tmp_path.glob("*/*/after/*")]
+    assert [file.name for file in cached_files] == ["about.safetensors"]
 
 
-def test_a_tensor_that_loading_changed_is_copied_though_its_name_is_in_the_file(pair, tmp_path):
-    store, name = TensorStore(DiskCache(tmp_path), {"after": pair.after}), "model.norm.weight"
-    merged = pair.second.model.norm.weight.detach() + 1
-    store.keep("after", name, merged)
-    assert torch.equal(store.get("after", name), merged)
+def test_a_tensor_that_loading_changed_is_cached_although_the_checkpoint_has_its_name(pair, tmp_path):
+    store = TensorStore(DiskCache(tmp_path), {"after": pair.after})
+    changed_weight = pair.second.model.norm.weight.detach() + 1
+
+    store.keep("after", "model.norm.weight", changed_weight)
+
+    assert torch.equal(store.get("after", "model.norm.weight"), changed_weight)
 
 
-def test_accelerates_hooks_outlive_ours():
-    class Counting(ModelHook):
-        calls = 0
+def test_an_accelerate_hook_still_runs_after_a_blocks_forward_was_replaced():
+    class CountingHook(ModelHook):
+        n_calls = 0
 
         def pre_forward(self, module, *args, **kwargs):
-            self.calls += 1
+            self.n_calls += 1
             return args, kwargs
 
-    model, hook = tiny.built("llama"), Counting()
+    model = tiny.built("llama")
+    hook = CountingHook()
     add_hook_to_module(model.model.layers[0], hook)
-    probe = Corpus("", [make_example(tiny.chains(0, 1, 0)[0].tolist(), 0)]).probe_batch()
+    token_ids = tiny.chains(0, 1, 0)[0].tolist()
+    probe = Corpus("", [make_example(token_ids, 0)]).probe_batch()
     predictor = Predictor.from_model(model, probe, "")
     with torch.no_grad(), gradient_checkpointing(predictor):
         assert BlockRunner.checked(predictor, probe)
-    calls = hook.calls
+
+    n_earlier_calls = hook.n_calls
     predictor.hidden_states(probe)
-    assert hook.calls == calls + 1
+
+    assert hook.n_calls == n_earlier_calls + 1

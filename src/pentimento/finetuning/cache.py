@@ -1,4 +1,4 @@
-"""A folder of finished steps. It keeps large things out of memory, and lets a killed run go on where it was."""
+"""An on-disk cache of intermediate results. It keeps large tensors out of memory, and lets a killed run resume."""
 
 import hashlib
 import json
@@ -22,18 +22,23 @@ from pentimento.common.version import __version__
 
 Tensors: TypeAlias = dict[str, torch.Tensor]
 
+# The cache lives inside the output folder, so that running the same command again finds it.
 FOLDER = ".pentimento-work"
 
 
 @dataclass(frozen=True)
 class DiskCache:
-    """Tensors on disk, each set under a name. A set is there whole or not at all."""
+    """A folder of named entries, each of which is a dictionary of tensors in one safetensors file.
+
+    Entries are written atomically, so a killed run never leaves a partial one. `cache / "name"` is the cache in a
+    subfolder.
+    """
 
     folder: Path
 
     @classmethod
     def temporary(cls, owner: object) -> "DiskCache":
-        """In the system's temporary folder, until `owner` is gone."""
+        """Create a cache in the system's temporary folder, which is deleted when `owner` is garbage collected."""
         folder = Path(tempfile.mkdtemp(prefix="pentimento-"))
         weakref.finalize(owner, shutil.rmtree, folder, ignore_errors=True)
         return cls(folder)
@@ -42,36 +47,43 @@ class DiskCache:
         return DiskCache(self.folder / name)
 
     def has(self, name: str) -> bool:
-        return self._file(name).exists()
+        """Return whether the entry exists."""
+        return self._entry_path(name).exists()
 
     def get(self, name: str) -> Tensors:
-        return load_file(self._file(name))
+        """Load an entry onto the CPU."""
+        return load_file(self._entry_path(name))
 
     def put(self, name: str, tensors: Mapping[str, torch.Tensor]) -> None:
+        """Write an entry, replacing any that has the same name."""
+        cpu_tensors = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
         try:
-            with atomic(self._file(name)) as temporary:
-                save_file({key: each.detach().cpu().contiguous() for key, each in tensors.items()}, temporary)
+            with atomic(self._entry_path(name)) as temporary_path:
+                save_file(cpu_tensors, temporary_path)
         except SafetensorError as error:
             raise OSError(f"Unfinished work could not be kept in {self.folder}: {error}") from error
 
     def get_or_compute(self, name: str, compute: Callable[[], Mapping[str, torch.Tensor]]) -> Tensors:
-        """What `compute` gave, now or in an earlier run. It is on the CPU."""
+        """Load an entry onto the CPU, first calling `compute` to create it if it does not exist."""
         if not self.has(name):
             self.put(name, compute())
         return self.get(name)
 
     def get_or_compute_json(self, name: str, compute: Callable[[], object]) -> Any:
-        """The same for whatever JSON can hold."""
-        found = self.get_or_compute(
-            name, lambda: {"json": torch.tensor(bytearray(json.dumps(compute()).encode())).byte()}
-        )
-        return json.loads(found["json"].numpy().tobytes())
+        """Load a JSON-serialisable value, first calling `compute` to create it if it does not exist."""
+
+        def compute_as_bytes() -> Tensors:
+            encoded = json.dumps(compute()).encode()
+            return {"json": torch.tensor(bytearray(encoded), dtype=torch.uint8)}
+
+        entry = self.get_or_compute(name, compute_as_bytes)
+        return json.loads(entry["json"].numpy().tobytes())
 
     def discard(self, name: str) -> None:
-        """Remove the folder `self / name`, if it is there."""
+        """Delete the subfolder `self / name`, if it exists."""
         shutil.rmtree(self.folder / name, ignore_errors=True)
 
-    def _file(self, name: str) -> Path:
+    def _entry_path(self, name: str) -> Path:
         return self.folder / f"{name}.safetensors"
 
 
@@ -79,35 +91,51 @@ class DiskCache:
 def open_cache(
     out: Path | None, files: Iterable[Path], settings: Mapping[str, object], sample: object
 ) -> Iterator[DiskCache]:
-    """The work inside `out` that belongs to these very files, settings and sample. It goes once the block succeeds.
+    """Open the cache of a run, resuming an interrupted run only if that had exactly the same inputs.
 
-    Without `out` it is in the system's temporary folder, and nothing is kept.
+    The cache is deleted once the `with` block succeeds.
+
+    Args:
+        out: The output folder, which holds the cache. If None, a temporary folder is used and nothing can be resumed.
+        files: The input files, whose paths, sizes and modification times identify the run.
+        settings: The run's settings, which must be JSON-serialisable.
+        sample: A JSON-serialisable value that identifies the rows that were sampled from the data.
     """
     if out is None:
         with tempfile.TemporaryDirectory(prefix="pentimento-") as folder:
             yield DiskCache(Path(folder))
         return
-    seen = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    fingerprint = _digest([__version__, seen, settings, sample])
+
+    fingerprint = _compute_fingerprint(files, settings, sample)
     root = out / FOLDER
     root.mkdir(parents=True, exist_ok=True)
     try:
-        held = FileLock(root / "lock").acquire(timeout=0)
+        lock = FileLock(root / "lock").acquire(timeout=0)
     except Timeout as error:
         raise InputError(f"Another run is at work in {out}. Wait for it, or choose another folder.") from error
-    with held:
-        for other in root.iterdir():
-            if other.is_dir() and other.name != fingerprint:
-                shutil.rmtree(other)
+
+    with lock:
+        for path in root.iterdir():
+            is_stale_cache = path.is_dir() and path.name != fingerprint
+            if is_stale_cache:
+                shutil.rmtree(path)
         try:
             yield DiskCache(root / fingerprint)
-        except OccupiedError:  # The work is good, once the user has made room for the result.
+        except OccupiedError:
+            # The cache is still valid, and the run can resume once the user has made room for the result.
             raise
-        except InputError:  # The same inputs would fail again, so there is nothing to resume.
+        except InputError:
+            # The same inputs would fail again, so there is nothing to resume.
             shutil.rmtree(root, ignore_errors=True)
             raise
     shutil.rmtree(root, ignore_errors=True)
 
 
-def _digest(content: object) -> str:
-    return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]
+def _compute_fingerprint(files: Iterable[Path], settings: Mapping[str, object], sample: object) -> str:
+    """Hash everything that the cached results depend on."""
+    file_stamps = []
+    for file in files:
+        status = file.stat()
+        file_stamps.append((str(file.resolve()), status.st_size, status.st_mtime_ns))
+    description = json.dumps([__version__, file_stamps, settings, sample])
+    return hashlib.sha256(description.encode()).hexdigest()[:16]

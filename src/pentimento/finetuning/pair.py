@@ -1,10 +1,10 @@
-"""A checkpoint and its fine-tuned descendant, checked to be the same network."""
+"""A base checkpoint and its fine-tuned checkpoint, validated to have the same architecture."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 
@@ -32,15 +32,30 @@ from pentimento.finetuning.notices import Code
 from pentimento.finetuning.tasks import detect_kind
 from pentimento.finetuning.tasks.base import ModelKind
 
+# The values of a `side` argument: the base model, and the fine-tuned model. Results use the same labels.
 SIDES = ("before", "after")
-_SHAPE = ("model_type", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "hidden_sizes")
+
+# Fine-tuning changes none of these config fields, so a difference means that the models are unrelated.
+_ARCHITECTURE_FIELDS = (
+    "model_type",
+    "hidden_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "intermediate_size",
+    "hidden_sizes",
+)
 
 
 @dataclass(frozen=True)
 class CheckpointPair:
-    """Both sides are computed in one type, so that rounding does not pass for forgetting.
+    """A base checkpoint and its fine-tuned checkpoint, with what is needed to load either.
 
-    `kind` is the old model's, and `new_kind` the fine-tuned one's.
+    Attributes:
+        before: The base model's checkpoint.
+        after: The fine-tuned model's checkpoint.
+        kind: The base model's kind, such as a causal language model or a text classifier.
+        new_kind: The fine-tuned model's kind, which differs if it was trained with another type of head.
+        placement: How both are loaded. They share one dtype, so that rounding is not mistaken for forgetting.
     """
 
     before: Checkpoint
@@ -60,42 +75,60 @@ class CheckpointPair:
         adapter_base: PathLike | None = None,
         same_classes: bool | None = None,
     ) -> "CheckpointPair":
+        """Locate both checkpoints and validate that they can be compared, without loading either model.
+
+        The arguments are the user's, as documented for `diagnose_checkpoints`.
+        """
         device = resolve_device(device)
-        room, quantise = room_in(max_memory, device), checked_quantise(quantise)
-        with silence_libraries():
-            try:
-                first = find_checkpoint(before)
-            except UnknownBaseError:
-                if adapter_base is None:
-                    raise
-                first = find_checkpoint(before, adapter_base)
-            second = replace(find_checkpoint(after, adapter_base, first), same_classes=same_classes)
-        if adapter_base is not None and not (first.adapter or second.adapter):
-            raise InputError("--adapter-base (adapter_base=) is for adapters, and neither checkpoint is one.")
-        for checkpoint in (first, second):
-            if tensor := next(filter(None, map(first_diverged, checkpoint.folders)), None):
-                raise InputError(
-                    f"{checkpoint.name} has NaN or infinite weights, in {tensor}. Its training may have diverged."
-                )
-        kind, other = detect_kind(first), detect_kind(second)
-        if kind is not other and not (kind.takes_heads and other.takes_heads):
-            raise InputError(
-                f"{first.name} is {kind.called}, and {second.name} is {other.called}. Both must be of one kind, "
-                "so that there is an old task on which to compare them."
-            )
-        pair = cls(first, second, kind, other, _placement(first, second, device, room, quantise))
-        for key in _SHAPE:
-            old, new = (getattr(config.get_text_config(), key, None) for config in pair.configs)
-            if old != new:
-                raise InputError(f"The models do not match: {key} is {old} in {first.name} and {new} in {second.name}.")
-        old_rows, new_rows = map(vocab_size, pair.configs)
-        if new_rows < old_rows and new_rows < len(
-            pair.preprocessing["before"].processor
-        ):  # Unused rows may be cut off.
-            raise InputError(f"The models do not match: {second.name} has fewer tokens. Is it the earlier of the two?")
+        memory_limits = room_in(max_memory, device)
+        quantise = checked_quantise(quantise)
+
+        base, finetuned = _find_checkpoints(before, after, adapter_base)
+        finetuned = replace(finetuned, same_classes=same_classes)
+        _check_weights_are_finite(base)
+        _check_weights_are_finite(finetuned)
+        base_kind, finetuned_kind = _detect_kinds(base, finetuned)
+        placement = _placement(base, finetuned, device, memory_limits, quantise)
+
+        pair = cls(base, finetuned, base_kind, finetuned_kind, placement)
+        pair._check_architectures_match()
+        pair._check_no_tokens_were_removed()
         if not pair.turned:
-            kind.check_pair(first, second)
+            base_kind.check_pair(base, finetuned)
         return pair
+
+    def _check_architectures_match(self) -> None:
+        base_config, finetuned_config = self.configs
+        for key in _ARCHITECTURE_FIELDS:
+            base_value = getattr(base_config.get_text_config(), key, None)
+            finetuned_value = getattr(finetuned_config.get_text_config(), key, None)
+            if base_value != finetuned_value:
+                raise InputError(
+                    f"The models do not match: {key} is {base_value} in {self.before.name} "
+                    f"and {finetuned_value} in {self.after.name}."
+                )
+
+    def _check_no_tokens_were_removed(self) -> None:
+        base_config, finetuned_config = self.configs
+        finetuned_vocab_size = vocab_size(finetuned_config)
+        if finetuned_vocab_size >= vocab_size(base_config):
+            return
+        # Embeddings are often padded beyond the tokenizer's size, and fine-tuning may cut those unused rows off.
+        base_tokenizer = self.preprocessing["before"].processor
+        if finetuned_vocab_size < len(base_tokenizer):
+            raise InputError(
+                f"The models do not match: {self.after.name} has fewer tokens. Is it the earlier of the two?"
+            )
+
+    @property
+    def checkpoints(self) -> tuple[Checkpoint, Checkpoint]:
+        """The base checkpoint and the fine-tuned checkpoint."""
+        return self.before, self.after
+
+    @cached_property
+    def configs(self) -> tuple[Any, Any]:
+        """The Transformers configs of the base model and the fine-tuned model."""
+        return self.kind.config(self.before), self.new_kind.config(self.after)
 
     @property
     def device(self) -> str:
@@ -107,77 +140,50 @@ class CheckpointPair:
 
     @property
     def turned(self) -> bool:
-        """Whether it was fine-tuned under a head of another kind."""
+        """Whether fine-tuning replaced the head with another type, as when a masked LM becomes a classifier."""
         return self.kind.name != self.new_kind.name
 
     @property
     def relabelled(self) -> bool:
-        """Whether the head's rows stand for other targets than they did."""
-        return self.turned or self.after.same_classes is False or self.kind.to_repair().relabelled(*self.configs)
+        """Whether the rows of the fine-tuned head stand for other labels than the rows of the base head."""
+        if self.turned or self.after.same_classes is False:
+            return True
+        return self.kind.to_repair().relabelled(*self.configs)
 
     @property
     def old_rows(self) -> torch.Tensor | None:
-        """The fine-tuned head's row for each old target; None if it has not got them all."""
+        """The row of the fine-tuned head for each of the base model's labels, or None if any label has no row."""
         if self.turned or self.after.same_classes is False:
             return None
         return self.kind.to_repair().old_rows(*self.configs)
 
     @cached_property
-    def configs(self) -> tuple[Any, Any]:
-        return self.kind.config(self.before), self.new_kind.config(self.after)
-
-    @cached_property
     def preprocessing(self) -> dict[str, Preprocessing]:
-        """By side. Both models read the old data, and only the fine-tuned one's tokens need fit the new."""
-        processors, rows = self.kind.processors(self.before, self.after), [*map(vocab_size, self.configs)]
-        encoders = (pair_encoder(cross_encoder(each)) if each.is_cross_encoder else None for each in self.checkpoints)
-        media = map(self.kind.media, self.checkpoints, self.checkpoints[::-1])
-        preprocessing = map(Preprocessing, processors, self.configs, (min(rows), rows[1]), encoders, media)
-        return dict(zip(SIDES, preprocessing, strict=True))
-
-    @property
-    def checkpoints(self) -> tuple[Checkpoint, Checkpoint]:
-        return self.before, self.after
-
-    def check_max_rank(self) -> None:
-        """Refuse a cap on the rank, unless an adapter is saved whose update is counted from the base model."""
-        if self.after.adapter is None:
-            raise InputError(f"--max-rank (max_rank=) is for a saved adapter, and {self.after.name} is not an adapter.")
-        is_base = not self.before.adapter and have_same_weights(self.before.folder, self.after.folder)
-        if not (is_base or self.placement.low_rank):
-            raise InputError(f"--max-rank (max_rank=) needs {self.before.name} to be the base of the adapter.")
-
-    def to_repair(self) -> "CheckpointPair":
-        kind = self.kind.to_repair()
-        return self if kind is self.kind else replace(self, kind=kind, new_kind=kind)
-
-    def kind_of(self, side: str) -> ModelKind:
-        return self.kind if side == "before" else self.new_kind
-
-    def read(self, side: str, data: Mapping[str, Source], data_config: DataConfig) -> list[Corpus]:
-        """Old data is read as "before" takes it, and new data as "after" does."""
-        corpora = self.kind_of(side).read_all(data, data_config, self.preprocessing[side])
-        if side == "after" and (bare := [each.name for each in corpora if not each.labelled]):
-            raise InputError(f"{bare[0]} has no labels. New data needs them, to show what was learned.")
-        return corpora
-
-    def load(self, side: str) -> Any:
-        return self.kind_of(side).load(getattr(self, side), self.checkpoints, self.placement)
-
-    def predictor(self, side: str, probe: Batch) -> Predictor:
-        """`probe` is of the old data."""
-        own = self.kind_of(side).to_repair().predictor(self.load(side), probe, getattr(self, side).name)
-        if side == "before" or not self.turned:
-            return own
-        old = Predictor.from_model(graft(self.load("before"), own.model), probe, self.before.name)
-        return GraftedPredictor(own.model, own.layer, own.scale, own.cap, own.offset, old=old, task=probe.task)
-
-    def store(self, cache: DiskCache) -> TensorStore:
-        return TensorStore(cache, {"before": self.before.folder, "after": self.after.folder})
+        """The tokenizer or processor, and its limits, for each side."""
+        base_processor, finetuned_processor = self.kind.processors(self.before, self.after)
+        base_config, finetuned_config = self.configs
+        # Both models read the old data, so its tokens must fit both vocabularies. The new data's need not.
+        shared_vocab_size = min(vocab_size(base_config), vocab_size(finetuned_config))
+        return {
+            "before": Preprocessing(
+                base_processor,
+                base_config,
+                shared_vocab_size,
+                _load_text_pair_encoder(self.before),
+                self.kind.media(self.before, self.after),
+            ),
+            "after": Preprocessing(
+                finetuned_processor,
+                finetuned_config,
+                vocab_size(finetuned_config),
+                _load_text_pair_encoder(self.after),
+                self.kind.media(self.after, self.before),
+            ),
+        }
 
     @property
     def settings(self) -> dict[str, object]:
-        """How the two are loaded, and which checkpoint was taken from a `Trainer`'s folder."""
+        """The loading options that are recorded in a result."""
         settings: dict[str, object] = {"device": self.device, "dtype": str(self.dtype).removeprefix("torch.")}
         if self.placement.quantise:
             settings["quantise"] = self.placement.quantise
@@ -186,45 +192,130 @@ class CheckpointPair:
         if self.after.same_classes is not None:
             settings["same_classes"] = self.after.same_classes
         for side, checkpoint in zip(SIDES, self.checkpoints, strict=True):
-            if checkpoint.folders[0].parent == Path(checkpoint.name).expanduser():
-                settings[f"{side}_checkpoint"] = checkpoint.folders[0].name
+            # If the user named a `Trainer`'s output folder, record which of its checkpoints was selected.
+            selected_folder = checkpoint.folders[0]
+            if selected_folder.parent == Path(checkpoint.name).expanduser():
+                settings[f"{side}_checkpoint"] = selected_folder.name
         return settings
 
+    def check_max_rank(self) -> None:
+        """Reject `max_rank` unless the repair is saved as an adapter whose update is relative to the base model."""
+        if self.after.adapter is None:
+            raise InputError(f"--max-rank (max_rank=) is for a saved adapter, and {self.after.name} is not an adapter.")
+        is_adapters_base = not self.before.adapter and have_same_weights(self.before.folder, self.after.folder)
+        if not is_adapters_base and not self.placement.low_rank:
+            raise InputError(f"--max-rank (max_rank=) needs {self.before.name} to be the base of the adapter.")
+
+    def to_repair(self) -> "CheckpointPair":
+        """Return the pair with the kind that a repair uses, which for an embedder is not the diagnosed kind."""
+        repair_kind = self.kind.to_repair()
+        if repair_kind is self.kind:
+            return self
+        return replace(self, kind=repair_kind, new_kind=repair_kind)
+
+    def kind_of(self, side: str) -> ModelKind:
+        """Return the kind of the model on one side."""
+        return self.kind if side == "before" else self.new_kind
+
+    def read(self, side: str, data: Mapping[str, Source], data_config: DataConfig) -> list[Corpus]:
+        """Read data sets with one side's preprocessing: "before" for old data, and "after" for new data."""
+        corpora = self.kind_of(side).read_all(data, data_config, self.preprocessing[side])
+        if side == "after":
+            for corpus in corpora:
+                if not corpus.labelled:
+                    raise InputError(f"{corpus.name} has no labels. New data needs them, to show what was learned.")
+        return corpora
+
+    def load(self, side: str) -> Any:
+        """Load the model on one side."""
+        checkpoint = getattr(self, side)
+        return self.kind_of(side).load(checkpoint, self.checkpoints, self.placement)
+
+    def predictor(self, side: str, probe: Batch) -> Predictor:
+        """Load the model on one side as a `Predictor`, validated on `probe`, which is a batch of the old data."""
+        checkpoint = getattr(self, side)
+        kind = self.kind_of(side).to_repair()
+        predictor = kind.predictor(self.load(side), probe, checkpoint.name)
+        if side == "before" or not self.turned:
+            return predictor
+
+        # The fine-tuned model has no head for the old task, so the base model's head is put on its backbone.
+        old_task_model = graft(self.load("before"), predictor.model)
+        old_task_predictor = Predictor.from_model(old_task_model, probe, self.before.name)
+        return GraftedPredictor(
+            predictor.model,
+            predictor.layer,
+            predictor.scale,
+            predictor.cap,
+            predictor.offset,
+            old=old_task_predictor,
+            task=probe.task,
+        )
+
+    def store(self, cache: DiskCache) -> TensorStore:
+        """Create a store of weights that reads from both checkpoints, and writes to `cache`."""
+        return TensorStore(cache, {"before": self.before.folder, "after": self.after.folder})
+
     def notices(self) -> list[Notice]:
-        return [notice(Code.NEW_HEAD)] if self.relabelled and self.old_rows is None else []
+        """Return the warnings that follow from the two checkpoints alone."""
+        if self.relabelled and self.old_rows is None:
+            return [notice(Code.NEW_HEAD)]
+        return []
 
     def files(self) -> list[Path]:
+        """List the files of both checkpoints."""
         return self.before.files() + self.after.files()
 
 
 def pairs_over_run(
     before: PathLike, run: PathLike, **options: Any
 ) -> tuple[CheckpointPair, dict[int, CheckpointPair | None]]:
-    """Pair the base model with each checkpoint in a `Trainer`'s folder. One that has diverged gets None.
+    """Pair the base model with each checkpoint in a `Trainer`'s output folder.
 
-    The first pair is the one to diagnose in full: the folder's own model, or else its last sound checkpoint.
-    `options` are those of `Pair.find`.
+    Args:
+        before: The base model.
+        run: The output folder, which has subfolders `checkpoint-N`.
+        options: Passed to `CheckpointPair.find`.
+
+    Returns:
+        The pair to diagnose in full, and the pair for each training step, which is None if its weights diverged. The
+        first has the final model in the folder itself, or else the last checkpoint that did not diverge.
     """
-    folder = Path(run).expanduser()
-    saved = saved_steps(folder)
-    if not saved:
+    run_folder = Path(run).expanduser()
+    step_folders = saved_steps(run_folder)
+    if not step_folders:
         raise InputError(f"{run} has no folders checkpoint-N. Give a Trainer's output folder.")
-    steps = {
-        step: None if first_diverged(path) else CheckpointPair.find(before, path, **options)
-        for step, path in saved.items()
-    }
-    sound = [step for step, pair in steps.items() if pair]
-    if not sound:
+
+    finite_pairs = {}
+    for step, folder in step_folders.items():
+        if not first_diverged(folder):
+            finite_pairs[step] = CheckpointPair.find(before, folder, **options)
+    if not finite_pairs:
         raise InputError(f"Every checkpoint in {run} has weights that are NaN or infinite. Its training has diverged.")
-    if is_checkpoint(folder) and not first_diverged(folder):
-        return CheckpointPair.find(before, run, **options), steps
-    last = cast(CheckpointPair, steps[sound[-1]])
-    steps[sound[-1]] = last = replace(last, after=replace(last.after, name=str(run)))
-    return last, steps
+    pairs_by_step = {step: finite_pairs.get(step) for step in step_folders}
+
+    if is_checkpoint(run_folder) and not first_diverged(run_folder):
+        return CheckpointPair.find(before, run, **options), pairs_by_step
+
+    # The last checkpoint stands for the whole run, so it takes the name that the user gave.
+    last_step = max(finite_pairs)
+    last_pair = finite_pairs[last_step]
+    last_pair = replace(last_pair, after=replace(last_pair.after, name=str(run)))
+    pairs_by_step[last_step] = last_pair
+    return last_pair, pairs_by_step
 
 
 class Job(NamedTuple):
-    """What a diagnosis or a repair is given. `new` has one corpus, or none."""
+    """The inputs of a diagnosis or a repair.
+
+    Attributes:
+        pair: The two checkpoints.
+        old: The data sets on which forgetting is measured.
+        new: The fine-tuning data: one data set, or none.
+        data_config: How the data sets were read.
+        cache: Where intermediate results are kept.
+        progress: The user's progress callback.
+    """
 
     pair: CheckpointPair
     old: list[Corpus]
@@ -233,32 +324,105 @@ class Job(NamedTuple):
     cache: DiskCache
     progress: Progress | None
 
-    def fill_labels(self, before: Callable[[], Predictor], *, repairing: bool = False) -> tuple["Job", list[Notice]]:
-        """With what its data left to the old model, and what was noticed in that."""
-        kind, done, notices = self.pair.kind.to_repair(), [], list[Notice]()
-        for at, corpus in enumerate([*self.old, *self.new]):
-            preprocessing = self.pair.preprocessing["before" if at < len(self.old) else "after"]
-            given = kind.to_follow(corpus) if repairing and at < len(self.old) else corpus
-            done.append(
-                kind.fill_labels(given, before, preprocessing, self.data_config, self.cache / f"completed {at}")
+    def fill_labels(self, load_base: Callable[[], Predictor], *, repairing: bool = False) -> tuple["Job", list[Notice]]:
+        """Use the base model's predictions wherever the data has no labels or responses.
+
+        Args:
+            load_base: Returns the base model. It is called only if something is missing and is not cached.
+            repairing: Whether the old data is to be prepared as replay data.
+
+        Returns:
+            The job with the completed data, and the warnings that arose in completing it.
+        """
+        kind = self.pair.kind.to_repair()
+        n_old = len(self.old)
+        completed_corpora = []
+        notices: list[Notice] = []
+        for index, corpus in enumerate([*self.old, *self.new]):
+            is_old = index < n_old
+            n_earlier_notices = len(corpus.notices)
+            if repairing and is_old:
+                corpus = kind.to_follow(corpus)
+            preprocessing = self.pair.preprocessing["before" if is_old else "after"]
+            cache = self.cache / f"completed {index}"
+            completed = kind.fill_labels(corpus, load_base, preprocessing, self.data_config, cache)
+            completed_corpora.append(completed)
+            notices.extend(completed.notices[n_earlier_notices:])
+        job = self._replace(old=completed_corpora[:n_old], new=completed_corpora[n_old:])
+        return job, said_once(notices)
+
+
+def _find_checkpoints(
+    before: PathLike, after: PathLike, adapter_base: PathLike | None
+) -> tuple[Checkpoint, Checkpoint]:
+    """Locate the base checkpoint and the fine-tuned checkpoint."""
+    with silence_libraries():
+        try:
+            base = find_checkpoint(before)
+        except UnknownBaseError:
+            # `adapter_base` is meant for the fine-tuned adapter. It applies to `before` only as a fallback.
+            if adapter_base is None:
+                raise
+            base = find_checkpoint(before, adapter_base)
+        finetuned = find_checkpoint(after, adapter_base, base)
+    if adapter_base is not None and not base.adapter and not finetuned.adapter:
+        raise InputError("--adapter-base (adapter_base=) is for adapters, and neither checkpoint is one.")
+    return base, finetuned
+
+
+def _check_weights_are_finite(checkpoint: Checkpoint) -> None:
+    for folder in checkpoint.folders:
+        tensor_name = first_diverged(folder)
+        if tensor_name:
+            raise InputError(
+                f"{checkpoint.name} has NaN or infinite weights, in {tensor_name}. Its training may have diverged."
             )
-            notices += done[-1].notices[len(corpus.notices) :]
-        return self._replace(old=done[: len(self.old)], new=done[len(self.old) :]), said_once(notices)
+
+
+def _detect_kinds(base: Checkpoint, finetuned: Checkpoint) -> tuple[ModelKind, ModelKind]:
+    """Detect the kinds of both models, which may differ only if their heads fit the same backbone."""
+    base_kind = detect_kind(base)
+    finetuned_kind = detect_kind(finetuned)
+    can_swap_heads = base_kind.takes_heads and finetuned_kind.takes_heads
+    if base_kind is not finetuned_kind and not can_swap_heads:
+        raise InputError(
+            f"{base.name} is {base_kind.called}, and {finetuned.name} is {finetuned_kind.called}. Both must be of one "
+            "kind, so that there is an old task on which to compare them."
+        )
+    return base_kind, finetuned_kind
+
+
+def _load_text_pair_encoder(checkpoint: Checkpoint) -> Callable[..., dict[str, torch.Tensor]] | None:
+    """Load a cross-encoder's own way to tokenize a pair of texts. Return None for any other model."""
+    if not checkpoint.is_cross_encoder:
+        return None
+    return pair_encoder(cross_encoder(checkpoint))
 
 
 def _placement(
-    before: Checkpoint, after: Checkpoint, device: str, room: Mapping[int | str, int] | None, quantise: str | None
+    base: Checkpoint,
+    finetuned: Checkpoint,
+    device: str,
+    max_memory: Mapping[int | str, int] | None,
+    quantise: str | None,
 ) -> Placement:
-    saved = [each for each in (before, after) if quantisation(each.folder)]
-    if saved and quantise:
-        raise InputError(f"{saved[0].name} is quantised already, so leave out --quantise (quantise=).")
-    if quantised := bool(saved or quantise):
-        if after.adapter is None and after.folder != before.folder:
-            raise InputError(f"{after.name} is not an adapter. Only adapters are read on a quantised base.")
-        if room:
-            raise InputError("A quantised model is not offloaded, so leave out --max-memory (max_memory=).")
-    wider = torch.promote_types(stored_dtypes(before)[0], stored_dtypes(after)[0])
-    low_rank = quantised or bool(room and after.adapter)
-    if room and before.adapter and not after.adapter:
-        raise InputError(f"{before.name} is an adapter, which cannot be merged into offloaded weights. Merge it first.")
-    return Placement(device, torch.float32 if torch.device(device).type == "cpu" else wider, room, quantise, low_rank)
+    """Decide how both models are loaded, and reject the combinations of options that are not supported."""
+    saved_quantised = [checkpoint for checkpoint in (base, finetuned) if quantisation(checkpoint.folder)]
+    if saved_quantised and quantise:
+        raise InputError(f"{saved_quantised[0].name} is quantised already, so leave out --quantise (quantise=).")
+
+    is_quantised = bool(saved_quantised or quantise)
+    is_offloaded = bool(max_memory)
+    if is_quantised and finetuned.adapter is None and finetuned.folder != base.folder:
+        raise InputError(f"{finetuned.name} is not an adapter. Only adapters are read on a quantised base.")
+    if is_quantised and is_offloaded:
+        raise InputError("A quantised model is not offloaded, so leave out --max-memory (max_memory=).")
+    if is_offloaded and base.adapter and not finetuned.adapter:
+        raise InputError(f"{base.name} is an adapter, which cannot be merged into offloaded weights. Merge it first.")
+    keep_lora_unmerged = is_quantised or (is_offloaded and finetuned.adapter is not None)
+
+    base_dtype, _ = stored_dtypes(base)
+    finetuned_dtype, _ = stored_dtypes(finetuned)
+    is_cpu = torch.device(device).type == "cpu"
+    dtype = torch.float32 if is_cpu else torch.promote_types(base_dtype, finetuned_dtype)
+    return Placement(device, dtype, max_memory, quantise, keep_lora_unmerged)

@@ -1,1 +1,1 @@
-"""From a name or a folder to a model, its processor, its head and its blocks."""
+"""Finding, loading and running Hugging Face models, and blending the versions of their weights."""

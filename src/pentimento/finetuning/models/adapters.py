@@ -1,4 +1,4 @@
-"""Merging a PEFT adapter into its base, held against what PEFT computes before the merge."""
+"""Merging a PEFT adapter into its base model, and checking the result against PEFT's unmerged output."""
 
 import re
 import warnings
@@ -16,115 +16,218 @@ from pentimento.finetuning.models.low_rank import LowRankUpdate
 from pentimento.finetuning.models.predictor import find_blocks
 from pentimento.finetuning.models.shards import opened
 
-_WRAPPERS = re.compile(r"^base_model\.model\.|\.base_layer|\.token_adapter")
+# The parts that PEFT's wrappers add to a tensor's name. Without them, it is the name in the base model.
+_PEFT_NAME_PARTS = re.compile(r"^base_model\.model\.|\.base_layer|\.token_adapter")
+
+# The values of `init_lora_weights` that leave the base weights unchanged. Others, such as PiSSA, move a part of the
+# base weights into the adapter.
 ADDED = (True, False, "gaussian", "eva", "orthogonal")
-"""Ways to begin LoRA that leave the base as it is. Others, such as PiSSA, move a part of it into the adapter."""
-_UNREPEATABLE = ("pissa_niter", "corda", "lora_ga")
-"""Ways to start an adapter that change the base's weights, by an amount that cannot be worked out again."""
+
+# These initialisations change the base weights by an amount that cannot be computed again from the saved files.
+_IRREPRODUCIBLE_INITS = ("pissa_niter", "corda", "lora_ga")
+
+# One second of sound at the usual sampling rate, as a dummy input for a model that reads waveforms.
+_DUMMY_AUDIO_SAMPLES = 16_000
 
 
 def adapter_shapes(adapter: Path | None) -> dict[str, list[int]]:
-    """By the names that the tensors have in the base model."""
+    """Read the shapes of an adapter's tensors, keyed by their names without PEFT's wrappers."""
     if adapter is None:
         return {}
+    shapes = {}
     with opened(adapter / "adapter_model.safetensors") as file:
-        shapes = {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
-    return {_WRAPPERS.sub("", key): each for key, each in shapes.items()}
+        for key in list(file.keys()):
+            name = _PEFT_NAME_PARTS.sub("", key)
+            shapes[name] = file.get_slice(key).get_shape()
+    return shapes
 
 
 @torch.no_grad()
 def merged(model: Any, adapter: Path, low_rank: bool) -> Any:
-    """Raises a ValueError unless all of the adapter is in the plain model that is returned.
+    """Merge an adapter into `model`, in place, and return the model without PEFT's wrappers.
 
-    If `low_rank`, what it adds to the blocks' linear layers stays beside them.
+    Args:
+        model: The adapter's base model.
+        adapter: The adapter's folder.
+        low_rank: Whether the LoRA weights in the blocks stay unmerged, each as a `LowRankUpdate`. That is necessary
+            if the base weights are quantised or offloaded.
+
+    Raises:
+        ValueError: If the returned model would not contain the whole adapter.
     """
     head = model.get_output_embeddings()
     embeddings = None if head is None else model.get_input_embeddings()
-    tied = embeddings is not None and head.weight is embeddings.weight
-    inputs = _some_inputs(model)
-    with warnings.catch_warnings(action="ignore"):  # What matters in them is checked here.
-        with _as_if_whole(model):
-            tuned = _wrapped(model, adapter, low_rank)
-        theirs = tuned.get_base_model()(**inputs)[0].float()
-        if tied and (embeddings, head) != (model.get_input_embeddings(), model.get_output_embeddings()):
-            head.weight = nn.Parameter(head.weight.clone())  # Or a merge into one end would change the other too.
+    was_tied = embeddings is not None and head.weight is embeddings.weight
+    inputs = _make_dummy_inputs(model)
+
+    # PEFT warns about tied weights and missing keys. Both are checked here instead.
+    with warnings.catch_warnings(action="ignore"):
+        with _hide_offloading(model):
+            peft_model = _load_peft_model(model, adapter, low_rank)
+        peft_output = peft_model.get_base_model()(**inputs)[0].float()
+
+        if was_tied and (model.get_input_embeddings() is not embeddings or model.get_output_embeddings() is not head):
+            # PEFT wrapped one of the two. Untie them, or merging into one would change the other too.
+            head.weight = nn.Parameter(head.weight.clone())
         if low_rank:
-            _set_beside(model)
-        with _as_if_whole(model):
-            plain = tuned.merge_and_unload().eval()
-    if tied:
-        embeddings, head = plain.get_input_embeddings(), plain.get_output_embeddings()
-        if same := torch.equal(embeddings.weight, head.weight):
-            head.weight = embeddings.weight
-        plain.config.tie_word_embeddings = plain.config.get_text_config().tie_word_embeddings = same
-    gap = (plain(**inputs)[0].float() - theirs).norm() / theirs.norm()
-    if gap > max(1e-3, 8 * torch.finfo(plain.dtype).eps):
-        raise ValueError(f"merged into the weights, its adapter's outputs differ by {gap:.1%} from those of PEFT.")
-    return plain
+            _replace_lora_layers(model)
+        with _hide_offloading(model):
+            merged_model = peft_model.merge_and_unload().eval()
+
+    if was_tied:
+        _retie_embeddings_if_equal(merged_model)
+
+    merged_output = merged_model(**inputs)[0].float()
+    relative_error = (merged_output - peft_output).norm() / peft_output.norm()
+    tolerance = max(1e-3, 8 * torch.finfo(merged_model.dtype).eps)
+    if relative_error > tolerance:
+        raise ValueError(
+            f"merged into the weights, its adapter's outputs differ by {relative_error:.1%} from those of PEFT."
+        )
+    return merged_model
 
 
-def _set_beside(model: Any) -> None:
-    for name, layer in [(f"{at}.{n}", e) for at, block in find_blocks(model).items() for n, e in block.named_modules()]:
-        if hasattr(layer, "lora_A"):
-            down, up = (each["default"].weight for each in (layer.lora_A, layer.lora_B))
-            model.set_submodule(name, layer.base_layer)
-            LowRankUpdate.attach(layer.base_layer, down.T, layer.scaling["default"] * up)
+def _load_peft_model(model: Any, adapter: Path, low_rank: bool) -> PeftModel:
+    """Load an adapter onto `model`, and raise a ValueError unless all of its tensors were used."""
+    config = PeftConfig.from_pretrained(str(adapter))
+    if low_rank and not _can_stay_unmerged(model, adapter, config):
+        raise ValueError("on a quantised or offloaded base only plain LoRA is read, and its adapter does more.")
+    _check_mergeable(config)
+
+    peft_model = PeftModel.from_pretrained(model, str(adapter), torch_device="cpu")
+    # The weights are loaded a second time, because only `load_adapter` reports the keys that did not match.
+    load_result = peft_model.load_adapter(str(adapter), "default", torch_device="cpu")
+
+    # A tied parameter is saved under only one of its names, so its other names are not really missing.
+    all_names = {name for name, _ in peft_model.named_parameters(remove_duplicate=False)}
+    first_names = {name for name, _ in peft_model.named_parameters()}
+    tied_names = all_names - first_names
+    reported_keys = [*load_result.unexpected_keys, *load_result.missing_keys]
+    unmatched = [key for key in reported_keys if f"{key}.default" not in tied_names]
+    if unmatched:
+        raise ValueError(
+            f"{len(unmatched)} tensors of its adapter and its base do not match, such as {listed(unmatched, 2)}."
+        )
+    return peft_model.eval()
+
+
+def _can_stay_unmerged(model: Any, adapter: Path, config: Any) -> bool:
+    """Return whether all that an adapter does to frozen weights is to add plain LoRA updates."""
+    if config.peft_type != "LORA":
+        return False
+    if config.init_lora_weights not in ADDED or config.use_dora or config.bias != "none":
+        return False
+    if not hasattr(model, "_hf_hook"):
+        return True
+    # Accelerate manages the blocks' weights, so the adapter must not bring a whole layer for any of them.
+    block_prefixes = tuple(f"{name}." for name in find_blocks(model))
+    block_keys = [key for key in adapter_shapes(adapter) if key.startswith(block_prefixes)]
+    return all("lora_" in key for key in block_keys)
+
+
+def _check_mergeable(config: Any) -> None:
+    """Raise a ValueError if the model that was trained cannot be recovered by merging the adapter."""
+    if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
+        raise ValueError("its adapter acts through the prompt, and cannot be merged into the weights.")
+    init_method = str(getattr(config, "init_lora_weights", ""))
+    if init_method.startswith(_IRREPRODUCIBLE_INITS):
+        raise ValueError(
+            f"its adapter began as {init_method}, which changed the base's weights in a way that was not saved. Give "
+            "the merged model, or save the adapter with path_initial_model_for_weight_conversion."
+        )
+
+
+def _replace_lora_layers(model: Any) -> None:
+    """Replace each of PEFT's LoRA layers in the blocks with its base layer and an equivalent `LowRankUpdate`."""
+    lora_layers = {}
+    for block_name, block in find_blocks(model).items():
+        for name, module in block.named_modules(prefix=block_name):
+            if hasattr(module, "lora_A"):
+                lora_layers[name] = module
+
+    for name, lora_layer in lora_layers.items():
+        down = lora_layer.lora_A["default"].weight.T  # (in_features, rank)
+        up = lora_layer.scaling["default"] * lora_layer.lora_B["default"].weight  # (out_features, rank)
+        model.set_submodule(name, lora_layer.base_layer)
+        LowRankUpdate.attach(lora_layer.base_layer, down, up)
+
+
+def _retie_embeddings_if_equal(model: Any) -> None:
+    """Tie the head to the embeddings again if merging left them equal, and record the outcome in the config."""
+    embeddings = model.get_input_embeddings()
+    head = model.get_output_embeddings()
+    are_equal = torch.equal(embeddings.weight, head.weight)
+    if are_equal:
+        head.weight = embeddings.weight
+    model.config.tie_word_embeddings = are_equal
+    model.config.get_text_config().tie_word_embeddings = are_equal
 
 
 @contextmanager
-def _as_if_whole(model: Any) -> Iterator[None]:
-    """PEFT would fetch all offloaded weights at once, and write them anew. It sees stand-ins that take no memory."""
-    hooks = [each._hf_hook for each in model.modules() if getattr(vars(each).get("_hf_hook"), "offload", False)]
-    places = vars(model).pop("hf_device_map", None)
-    absent = [(e._parameters, key, p) for e in model.modules() for key, p in e._parameters.items() if _is_absent(p)]
-    for owner, key, each in absent:
-        owner[key] = nn.Parameter(torch.zeros((), dtype=each.dtype, device=model.device).expand(each.shape), False)
-    for hook in hooks:
+def _hide_offloading(model: Any) -> Iterator[None]:
+    """Make an offloaded model look like an ordinary one, with placeholder weights that take no memory.
+
+    Otherwise PEFT would load all the offloaded weights at once, and write them to disk again.
+    """
+    offload_hooks = []
+    offloaded_parameters = []
+    for module in model.modules():
+        hook: Any = vars(module).get("_hf_hook")
+        if getattr(hook, "offload", False):
+            offload_hooks.append(hook)
+        for name, parameter in module._parameters.items():
+            if parameter is not None and parameter.is_meta:
+                offloaded_parameters.append((module, name, parameter))
+
+    device_map = vars(model).pop("hf_device_map", None)
+    for module, name, parameter in offloaded_parameters:
+        zero = torch.zeros((), dtype=parameter.dtype, device=model.device)
+        module._parameters[name] = nn.Parameter(zero.expand(parameter.shape), requires_grad=False)
+    for hook in offload_hooks:
         hook.offload = False
-    yield
-    for hook in hooks:
-        hook.offload = True
-    for owner, key, each in absent:
-        owner[key] = each
-    vars(model).update({"hf_device_map": places} if places else {})
+    try:
+        yield
+    finally:
+        for hook in offload_hooks:
+            hook.offload = True
+        for module, name, parameter in offloaded_parameters:
+            module._parameters[name] = parameter
+        if device_map:
+            model.hf_device_map = device_map
 
 
-def _is_absent(parameter: Tensor | None) -> bool:
-    return parameter is not None and parameter.is_meta
+def _make_dummy_inputs(model: Any) -> dict[str, Tensor]:
+    """Make a batch of one example of text, sound or an image, whichever the model reads."""
+    config = model.config
+    vocab_size = getattr(config.get_text_config(), "vocab_size", 1)
+    # Eight tokens from across the vocabulary, without its two ends, where the special tokens usually are.
+    token_ids = torch.linspace(0, vocab_size - 1, 10).long()[1:-1]
+    input_ids = token_ids[None].to(model.device)
 
-
-def _wrapped(model: Any, adapter: Path, low_rank: bool) -> PeftModel:
-    config = PeftConfig.from_pretrained(str(adapter))
-    plain = config.peft_type == "LORA" and config.init_lora_weights in ADDED and not config.use_dora
-    hooked = tuple(f"{name}." for name in find_blocks(model) if hasattr(model, "_hf_hook"))
-    whole = any(key.startswith(hooked) and "lora_" not in key for key in adapter_shapes(adapter))
-    if low_rank and (whole or not plain or config.bias != "none"):
-        raise ValueError("on a quantised or offloaded base only plain LoRA is read, and its adapter does more.")
-    if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
-        raise ValueError("its adapter acts through the prompt, and cannot be merged into the weights.")
-    if (start := str(getattr(config, "init_lora_weights", ""))).startswith(_UNREPEATABLE):
-        raise ValueError(
-            f"its adapter began as {start}, which changed the base's weights in a way that was not saved. Give the "
-            "merged model, or save the adapter with path_initial_model_for_weight_conversion."
-        )
-    tuned = PeftModel.from_pretrained(model, str(adapter), torch_device="cpu")
-    found = tuned.load_adapter(str(adapter), "default", torch_device="cpu")  # Only this call says what did not fit.
-    twins = dict(tuned.named_parameters(remove_duplicate=False)).keys() - dict(tuned.named_parameters())
-    if unfit := [key for key in (*found.unexpected_keys, *found.missing_keys) if f"{key}.default" not in twins]:
-        raise ValueError(f"{len(unfit)} tensors of its adapter and its base do not match, such as {listed(unfit, 2)}.")
-    return tuned.eval()
-
-
-def _some_inputs(model: Any) -> dict[str, Tensor]:
-    ids = torch.linspace(0, getattr(model.config.get_text_config(), "vocab_size", 1) - 1, 10).long()[None, 1:-1]
-    config, ids = model.config, ids.to(model.device)
-    begun = {"decoder_input_ids": ids} if config.is_encoder_decoder else {}
     if model.main_input_name == "input_ids":
-        return {"input_ids": ids} | begun
-    if begun:
-        whisper = config.model_type == "whisper"
-        shape = (config.num_mel_bins, 2 * config.max_source_positions) if whisper else (16_000,)
-        return {model.main_input_name: torch.rand(1, *shape, dtype=model.dtype, device=model.device)} | begun
-    size, channels = getattr(model.config, "image_size", 224), getattr(model.config, "num_channels", 3)
-    shape = (size, size) if isinstance(size, int) else size
-    return {"pixel_values": torch.rand(1, channels, *shape, dtype=model.dtype, device=model.device)}
+        inputs = {"input_ids": input_ids}
+    elif config.is_encoder_decoder:
+        audio = torch.rand(1, *_get_audio_shape(config), dtype=model.dtype, device=model.device)
+        inputs = {model.main_input_name: audio}
+    else:
+        pixel_values = torch.rand(1, *_get_image_shape(config), dtype=model.dtype, device=model.device)
+        inputs = {"pixel_values": pixel_values}
+
+    if config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = input_ids
+    return inputs
+
+
+def _get_audio_shape(config: Any) -> tuple[int, ...]:
+    if config.model_type == "whisper":
+        # Whisper takes a spectrogram of a fixed length, which its convolutions halve.
+        return config.num_mel_bins, 2 * config.max_source_positions
+    return (_DUMMY_AUDIO_SAMPLES,)
+
+
+def _get_image_shape(config: Any) -> tuple[int, ...]:
+    n_channels = getattr(config, "num_channels", 3)
+    image_size = getattr(config, "image_size", 224)
+    if isinstance(image_size, int):
+        return n_channels, image_size, image_size
+    return n_channels, *image_size

@@ -1,4 +1,7 @@
-"""Embedders and cross-encoders, which Sentence Transformers runs."""
+"""Sentence embedders and cross-encoders, which are run by Sentence Transformers.
+
+That library is imported only when such a model is loaded, so that no other kind of model needs it.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,7 +14,7 @@ import transformers
 from accelerate.utils import send_to_device
 from torch import Tensor, nn
 
-from pentimento.common import InputError
+from pentimento.common import InputError, require
 from pentimento.common.pytorch.state import preserve_rng_state
 from pentimento.finetuning.data.corpus import Batch
 from pentimento.finetuning.models.folders import Checkpoint
@@ -21,115 +24,195 @@ from pentimento.finetuning.models.loading import as_input_error, load_config, lo
 from pentimento.finetuning.models.placement import Placement
 from pentimento.finetuning.models.predictor import Predictor
 
-_REST = "after_pooling"
+# The pooling and later modules are attached to the Transformers model under this name, so that a repair sees them.
+_POOLING_MODULES_NAME = "after_pooling"
+
+# The prompts that `encode_query` and `encode_document` look for, in their order of preference.
+_PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}
 
 
-def load_embedder(own: Checkpoint, other: Checkpoint, placement: Placement, unused: tuple[str, ...]) -> Any:
-    """A `SentenceTransformer`. A bare checkpoint takes the `other`'s pooling and prompts.
+def load_embedder(checkpoint: Checkpoint, fallback: Checkpoint, placement: Placement, unused: tuple[str, ...]) -> Any:
+    """Load a checkpoint as a frozen `SentenceTransformer`.
 
-    Its network is then loaded as any other is, so that an adapter, and the weights that are there, get checked.
+    Args:
+        checkpoint: The checkpoint to load.
+        fallback: Supplies the pooling and the prompts if `checkpoint` is a plain Transformers model.
+        placement: The device and the dtype.
+        unused: Prefixes of the weights that the checkpoint may lack.
     """
     if placement.room or placement.low_rank:
         raise InputError("An embedder is neither quantised nor offloaded.")
-    model = _pipeline("SentenceTransformer", own.name, own.holding("modules.json") or other.holding("modules.json"))
-    inner = model.transformers_model
-    if sum(isinstance(each, type(model[0])) for each in model.modules()) != 1 or model[0].auto_model is not inner:
-        raise InputError(f"{own.name} does not begin with one Transformers model.")
-    inner = inner.get_base_model() if hasattr(inner, "get_base_model") else inner
-    inner.to("meta")
-    model[0].model = load_model(own, getattr(transformers, type(inner).__name__), load_config(own), placement, unused)
-    return model.to(placement.device, placement.dtype).requires_grad_(False).eval()
+    folder = checkpoint.holding("modules.json") or fallback.holding("modules.json")
+    embedder = _load_pipeline("SentenceTransformer", checkpoint.name, folder)
+
+    backbone = embedder.transformers_model
+    first_module = embedder[0]
+    n_transformer_modules = sum(isinstance(module, type(first_module)) for module in embedder.modules())
+    if n_transformer_modules != 1 or first_module.auto_model is not backbone:
+        raise InputError(f"{checkpoint.name} does not begin with one Transformers model.")
+
+    # Free the backbone and load it again with `load_model`, which validates its weights and any adapter.
+    if hasattr(backbone, "get_base_model"):
+        backbone = backbone.get_base_model()
+    backbone.to("meta")
+    model_class = getattr(transformers, type(backbone).__name__)
+    first_module.model = load_model(checkpoint, model_class, load_config(checkpoint), placement, unused)
+    return embedder.to(placement.device, placement.dtype).requires_grad_(False).eval()
 
 
-def embedded(model: Any, texts: Sequence[str], longest: int, *, queries: bool) -> Tensor:
-    """(texts, units). Where the model compares by cosine, they have length 1."""
-    encode, cosine = model.encode_query if queries else model.encode_document, model.similarity_fn_name == "cosine"
-    with _at_most(model, longest):
-        options = {"convert_to_tensor": True, "normalize_embeddings": cosine, "show_progress_bar": False}
-        return encode([*texts], batch_size=len(texts), **options).float()
+def embedded(embedder: Any, texts: Sequence[str], max_length: int, *, queries: bool) -> Tensor:
+    """Embed texts in one batch, as queries or as documents, truncated to `max_length` tokens.
+
+    Returns:
+        A tensor of shape (n_texts, embedding_size). Its rows are normalised if the embedder uses cosine similarity.
+    """
+    encode = embedder.encode_query if queries else embedder.encode_document
+    with _limit_sequence_length(embedder, max_length):
+        embeddings = encode(
+            list(texts),
+            batch_size=len(texts),
+            convert_to_tensor=True,
+            normalize_embeddings=embedder.similarity_fn_name == "cosine",
+            show_progress_bar=False,
+        )
+    return embeddings.float()
 
 
 @dataclass(frozen=True, kw_only=True)
 class Vectors(Predictor):
-    """An embedder whose states are its vectors, under a head that changes nothing. Its batches have `texts`."""
+    """A sentence embedder as a `Predictor`: its hidden states are the embeddings, and its head is the identity.
+
+    The inputs of its batches are texts and a limit on their length, instead of token ids.
+
+    Attributes:
+        pipeline: The `SentenceTransformer`. `model` is the Transformers model inside it.
+    """
 
     pipeline: Any
 
     @classmethod
     @torch.no_grad()
     def of(cls, pipeline: Any, probe: Batch, name: str) -> "Vectors":
-        """The layers after the network are made a part of it, so that their weights are repaired too."""
-        model, texts, longest = pipeline.transformers_model, probe.inputs["texts"], probe.inputs["longest"]
-        model.add_module(_REST, nn.ModuleDict(dict([*pipeline.named_children()][1:])))
-        own = embedded(pipeline, [each.text for each in texts], longest, queries=texts[0].is_query)
-        layer = nn.Linear(own.shape[1], own.shape[1], bias=False, device="meta")
-        layer.weight = nn.Parameter(torch.eye(own.shape[1], device=own.device), requires_grad=False)
-        found = cls(model, layer, pipeline=pipeline)
-        if not agree_within_rounding(found.hidden_states(probe), own, model.dtype):
+        """Wrap a `SentenceTransformer`, and check on `probe` that the wrapper reproduces its embeddings."""
+        model = pipeline.transformers_model
+        # The modules after the backbone become a part of it, so that their weights are repaired too.
+        pooling_modules = dict(list(pipeline.named_children())[1:])
+        model.add_module(_POOLING_MODULES_NAME, nn.ModuleDict(pooling_modules))
+
+        items = probe.inputs["texts"]
+        texts = [item.text for item in items]
+        expected = embedded(pipeline, texts, probe.inputs["longest"], queries=items[0].is_query)
+
+        embedding_size = expected.shape[1]
+        # On the meta device, the layer's initialisation draws no random numbers.
+        identity = nn.Linear(embedding_size, embedding_size, bias=False, device="meta")
+        identity.weight = nn.Parameter(torch.eye(embedding_size, device=expected.device), requires_grad=False)
+
+        predictor = cls(model, identity, pipeline=pipeline)
+        if not agree_within_rounding(predictor.hidden_states(probe), expected, model.dtype):
             raise InputError(f"The vectors of {name} are not made in a way that is known here, or are not finite.")
-        return found
+        return predictor
 
     def run(self, batch: Batch) -> Tensor:
-        pipeline, texts = self.pipeline, batch.inputs["texts"]
-        names = ("query",) if texts[0].is_query else ("document", "passage", "corpus")
-        name = next((each for each in names if each in pipeline.prompts), pipeline.default_prompt_name)
-        with _at_most(pipeline, batch.inputs["longest"]):
-            features = pipeline.preprocess([each.text for each in texts], pipeline.prompts.get(name), task=names[0])
-        vectors = pipeline(send_to_device(features, self.model.device), task=names[0])["sentence_embedding"]
-        vectors = vectors[:, : pipeline.truncate_dim].float()
-        return nn.functional.normalize(vectors) if pipeline.similarity_fn_name == "cosine" else vectors
+        """Embed a batch of queries or of documents. Unlike `SentenceTransformer.encode`, this allows gradients."""
+        pipeline = self.pipeline
+        items = batch.inputs["texts"]
+        texts = [item.text for item in items]
+        task = "query" if items[0].is_query else "document"
+        with _limit_sequence_length(pipeline, batch.inputs["longest"]):
+            features = pipeline.preprocess(texts, _get_prompt(pipeline, task), task=task)
+        features = send_to_device(features, self.model.device)
+
+        embeddings = pipeline(features, task=task)["sentence_embedding"]
+        embeddings = embeddings[:, : pipeline.truncate_dim].float()
+        if pipeline.similarity_fn_name == "cosine":
+            return nn.functional.normalize(embeddings)
+        return embeddings
 
     def hidden_states(self, batch: Batch) -> Tensor:
+        """Compute the embeddings, of shape (n_texts, embedding_size)."""
         return self.run(batch)
 
     def save(self, folder: Path) -> None:
-        rest = self.model._modules.pop(_REST)
+        """Save the embedder in the layout of Sentence Transformers."""
+        # The pooling modules have their own subfolders, and must not be saved with the backbone as well.
+        pooling_modules = self.model._modules.pop(_POOLING_MODULES_NAME)
         self.pipeline.save(str(folder), create_model_card=False)
-        self.model.add_module(_REST, rest)
+        self.model.add_module(_POOLING_MODULES_NAME, pooling_modules)
 
 
 def index_of(documents: Tensor, similarity: str) -> LinearHead:
-    """Its logits put the documents in the order in which the model's `similarity` does."""
-    if similarity not in ("cosine", "dot", "euclidean"):
-        raise InputError(f"The embedder compares by {similarity}. Only cosine, dot and euclidean are read.")
-    return LinearHead(documents, -documents.square().sum(1) / 2 if similarity == "euclidean" else None)
+    """Build a linear head whose logits for a query rank the documents in the same order as `similarity`.
+
+    Args:
+        documents: Embeddings of shape (n_documents, embedding_size), already normalised for cosine similarity.
+        similarity: The embedder's `similarity_fn_name`.
+    """
+    if similarity in ("cosine", "dot"):
+        return LinearHead(documents, None)
+    if similarity == "euclidean":
+        # −|q − d|² / 2 = q · d − |d|² / 2 − |q|² / 2, and the last term is the same for every document.
+        bias = -documents.square().sum(1) / 2
+        return LinearHead(documents, bias)
+    raise InputError(f"The embedder compares by {similarity}. Only cosine, dot and euclidean are read.")
 
 
 def cross_encoder(checkpoint: Checkpoint) -> Any:
-    """Its `CrossEncoder`, without the weights."""
-    return _pipeline("CrossEncoder", checkpoint.name, checkpoint.holding("modules.json")).to("meta")
+    """Load a checkpoint's `CrossEncoder` for its preprocessing alone. Its weights are freed."""
+    model = _load_pipeline("CrossEncoder", checkpoint.name, checkpoint.holding("modules.json"))
+    return model.to("meta")
 
 
 def pair_encoder(model: Any) -> Callable[[Sequence[str], int], dict[str, Tensor]]:
-    """What a `CrossEncoder` gives its network for a pair of texts."""
+    """Make a function that tokenizes a pair of texts, up to a maximum length, as the `CrossEncoder` itself does."""
     if len(model) != 1:
         raise InputError("The cross-encoder has layers after its classifier, so its answers cannot be split.")
 
-    def encode(texts: Sequence[str], longest: int) -> dict[str, Tensor]:
+    def encode(texts: Sequence[str], max_length: int) -> dict[str, Tensor]:
         if len(texts) != 2:
             raise InputError("A cross-encoder needs a pair of texts in each row, such as sentence1 and sentence2.")
-        with _at_most(model, longest):
-            return model.preprocess([tuple(texts)], prompt=model.prompts.get(model.default_prompt_name))
+        prompt = model.prompts.get(model.default_prompt_name)
+        with _limit_sequence_length(model, max_length):
+            return model.preprocess([tuple(texts)], prompt=prompt)
 
     return encode
 
 
-def _pipeline(kind: str, name: str, folder: Any) -> Any:
+def _load_pipeline(class_name: str, checkpoint_name: str, folder: Any) -> Any:
+    """Load a `SentenceTransformer` or a `CrossEncoder` onto the CPU, without opening pickles or running its code."""
+    require("sentence_transformers", "transformers")
     import sentence_transformers
 
-    for pickle in folder.rglob("pytorch_model.bin"):  # It would open these, for the layers after the pooling.
-        if not any(pickle.parent.glob("model*.safetensors")):
-            raise InputError(f"{pickle} is a pickle, which is never opened. Save the model again as safetensors.")
-    with silence_libraries("sentence_transformers"), preserve_rng_state(), as_input_error(name):
-        safe = {"trust_remote_code": False, "local_files_only": True, "model_kwargs": {"use_safetensors": True}}
-        return getattr(sentence_transformers, kind)(str(folder), device="cpu", **safe)
+    # For the modules after the pooling, the library falls back to a pickle if it finds no safetensors file.
+    for pickle_path in folder.rglob("pytorch_model.bin"):
+        if not any(pickle_path.parent.glob("model*.safetensors")):
+            raise InputError(f"{pickle_path} is a pickle, which is never opened. Save the model again as safetensors.")
+
+    with silence_libraries("sentence_transformers"), preserve_rng_state(), as_input_error(checkpoint_name):
+        pipeline_class = getattr(sentence_transformers, class_name)
+        return pipeline_class(
+            str(folder),
+            device="cpu",
+            trust_remote_code=False,
+            local_files_only=True,
+            model_kwargs={"use_safetensors": True},
+        )
+
+
+def _get_prompt(embedder: Any, task: str) -> str | None:
+    """Return the text that an embedder puts before each "query" or each "document"."""
+    for prompt_name in _PROMPT_NAMES[task]:
+        if prompt_name in embedder.prompts:
+            return embedder.prompts[prompt_name]
+    return embedder.prompts.get(embedder.default_prompt_name)
 
 
 @contextmanager
-def _at_most(model: Any, tokens: int) -> Iterator[None]:
-    own = model.max_seq_length
-    model.max_seq_length = min(own or tokens, tokens)
+def _limit_sequence_length(pipeline: Any, max_length: int) -> Iterator[None]:
+    """Temporarily truncate inputs to `max_length` tokens, unless the model's own limit is lower."""
+    original_max_length = pipeline.max_seq_length
+    pipeline.max_seq_length = min(original_max_length or max_length, max_length)
     try:
         yield
     finally:
-        model.max_seq_length = own
+        pipeline.max_seq_length = original_max_length

@@ -1,4 +1,4 @@
-"""Finding a checkpoint's files, and checking that they can be loaded safely."""
+"""Locating a checkpoint's files, on disk or on the Hugging Face Hub, and checking that they are safe to load."""
 
 import json
 from dataclasses import dataclass
@@ -12,12 +12,24 @@ from transformers import CONFIG_MAPPING
 from pentimento.common import InputError, PathLike, listed
 from pentimento.finetuning.models.shards import have_same_weights
 
+# The files that the tokenizers of Transformers read, apart from JSON and text files.
 VOCABULARIES = ["*.model", "*.spm", "*.codes", "*.tokenizer"]
-"""Beside JSON and text, the files that the tokenizers of Transformers read."""
-_WANTED = ["*.json", "*.txt", "*.jinja", *VOCABULARIES, "model*.safetensors", "adapter_model.safetensors"]
-_LAYERS = "[0-9]_*/model.safetensors"
-"""An embedder's, after its pooling."""
-_ABOUT_PIPELINE = "config_sentence_transformers.json"
+
+# Only these files are downloaded. Repositories often hold the same weights again as pickles or in other formats.
+_CHECKPOINT_PATTERNS = [
+    "*.json",
+    "*.txt",
+    "*.jinja",
+    *VOCABULARIES,
+    "model*.safetensors",
+    "adapter_model.safetensors",
+    "[0-9]_*/model.safetensors",  # An embedder's modules after its pooling.
+]
+
+# Sentence Transformers records here whether a model is an embedder or a cross-encoder.
+_SENTENCE_TRANSFORMERS_CONFIG = "config_sentence_transformers.json"
+
+# The message for any model that would need `trust_remote_code=True`.
 OWN_CODE = (
     "{name} is of the type {family!r}, for which this version of Transformers has no code. "
     "A checkpoint's own code is never run."
@@ -25,14 +37,18 @@ OWN_CODE = (
 
 
 class UnknownBaseError(InputError):
-    """It is not known on which model an adapter goes."""
+    """An error for an adapter whose base model cannot be identified with certainty."""
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`folder` has the config and the full weights. An `adapter` is merged into them on loading.
+    """The location of a saved model, or of a saved adapter and its base model.
 
-    `same_classes` is the user's word on whether a fine-tuned classifier's head has the base model's classes.
+    Attributes:
+        name: The path or Hub name that the user gave, for messages.
+        folder: The folder with the config and the full weights. For an adapter, that is its base model's folder.
+        adapter: The folder of a PEFT adapter, which is merged into the weights on loading.
+        same_classes: The user's statement of whether a fine-tuned classifier's head has the base model's classes.
     """
 
     name: str
@@ -42,161 +58,219 @@ class Checkpoint:
 
     @property
     def folders(self) -> list[Path]:
-        """Where its files are, in the order in which to look."""
-        return [self.adapter, self.folder] if self.adapter else [self.folder]
-
-    def files(self) -> list[Path]:
-        patterns = *_WANTED, _LAYERS, "[0-9]_*/config.json"
-        return sorted({file for folder in self.folders for pattern in patterns for file in folder.glob(pattern)})
+        """The folders to search for a file. An adapter's files take precedence over those of its base model."""
+        if self.adapter:
+            return [self.adapter, self.folder]
+        return [self.folder]
 
     @property
     def is_cross_encoder(self) -> bool:
-        """Whether Sentence Transformers saved it as one."""
-        folder = self.holding(_ABOUT_PIPELINE)
-        return folder is not None and read_json(folder / _ABOUT_PIPELINE).get("model_type") == "CrossEncoder"
+        """Whether Sentence Transformers saved the model as a `CrossEncoder`."""
+        folder = self.holding(_SENTENCE_TRANSFORMERS_CONFIG)
+        if folder is None:
+            return False
+        return read_json(folder / _SENTENCE_TRANSFORMERS_CONFIG).get("model_type") == "CrossEncoder"
+
+    def files(self) -> list[Path]:
+        """List the files that loading may read."""
+        patterns = [*_CHECKPOINT_PATTERNS, "[0-9]_*/config.json"]
+        files: set[Path] = set()
+        for folder in self.folders:
+            for pattern in patterns:
+                files.update(folder.glob(pattern))
+        return sorted(files)
 
     def holding(self, *patterns: str) -> Path | None:
-        """The first of its folders that has such a file."""
-        return next((each for each in self.folders if any(any(each.glob(pattern)) for pattern in patterns)), None)
+        """Find the first of the checkpoint's folders in which a file matches any of the glob patterns."""
+        for folder in self.folders:
+            for pattern in patterns:
+                if any(folder.glob(pattern)):
+                    return folder
+        return None
 
 
-def find_checkpoint(given: PathLike, base: PathLike | None = None, before: Checkpoint | None = None) -> Checkpoint:
-    """Find a folder, a `Trainer`'s output folder or a name on the hub, which may end in `@revision`.
+def find_checkpoint(
+    name_or_path: PathLike, base: PathLike | None = None, before: Checkpoint | None = None
+) -> Checkpoint:
+    """Locate a checkpoint, downloading it if necessary, and check that it is safe to load.
 
     Args:
-        base: The model that an adapter goes on, in place of the one that its config names.
-        before: The model from before fine-tuning. An adapter's own base must be that model.
+        name_or_path: A model's or an adapter's folder, a `Trainer`'s output folder, or a name on the Hub, which may
+            end in `@revision`.
+        base: The base model of an adapter, overriding the one that the adapter's config names.
+        before: The model from before fine-tuning. Unless `base` is given, an adapter's base must be this model.
     """
-    name, folder = str(given), _folder(given)
+    name = str(name_or_path)
+    folder = _resolve_folder(name_or_path)
     if not is_checkpoint(folder):
-        folder = _final_step(name, folder)
-    if not (folder / "adapter_config.json").exists():
-        _check_model(name, folder)
-        return Checkpoint(name, folder, None)
+        folder = _find_final_checkpoint(name, folder)
+
+    is_adapter = (folder / "adapter_config.json").exists()
+    if not is_adapter:
+        _check_model_folder(name, folder)
+        return Checkpoint(name, folder, adapter=None)
 
     _check_safetensors(name, folder, "adapter_model")
     if base is None:
-        return Checkpoint(name, _own_base(name, folder, before), folder)
-    chosen = find_checkpoint(base)
-    if chosen.adapter:
+        return Checkpoint(name, _find_adapter_base(name, folder, before), adapter=folder)
+    base_checkpoint = find_checkpoint(base)
+    if base_checkpoint.adapter:
         raise InputError(f"--adapter-base (adapter_base=) must have full weights, and {base} is an adapter. Merge it.")
-    return Checkpoint(name, chosen.folder, folder)
+    return Checkpoint(name, base_checkpoint.folder, adapter=folder)
 
 
-def _final_step(name: str, run: Path) -> Path:
-    """Find the checkpoint with which a `Trainer` ended. Its state does not say whether it went back to the best one."""
-    steps = saved_steps(run)
-    if not steps:
-        raise InputError(f"{name} has no config.json or adapter_config.json, so it is not a checkpoint.")
-    latest = steps[max(steps)]
-    state = latest / "trainer_state.json"
-    best = read_json(state).get("best_model_checkpoint") if state.exists() else None
-    if best and _last_part(best) != latest.name:
-        raise InputError(
-            f"The run in {name} has a best checkpoint that is not its latest. Give the one that you mean: "
-            f"{run / _last_part(best)} or {latest}."
-        )
-    return latest
-
-
-def _own_base(name: str, adapter: Path, before: Checkpoint | None) -> Path:
-    """Find the model that an adapter's config names, and check that it is the model from `before` fine-tuning."""
-    config = read_json(adapter / "adapter_config.json")
-    named = str(config.get("base_model_name_or_path") or "")
-    settle = "Give the model that it was trained on as --adapter-base (adapter_base=)."
-    if not named:
-        if before is None:
-            raise UnknownBaseError(f"{name} is an adapter that names no base. {settle}")
-        return before.folder
-
-    place = f"{named}@{config['revision']}" if config.get("revision") and not Path(named).exists() else named
-    try:
-        own_quantisation = quantisation(_folder(place, ["config.json"]))
-        is_stored_alike = before is None or own_quantisation == quantisation(before.folder)
-        base = _folder(place) if is_stored_alike else None  # Weights that cannot be compared are not downloaded.
-    except InputError as error:
-        if before and _last_part(named) == _last_part(before.name):  # It was trained on another machine.
-            return before.folder
-        raise UnknownBaseError(
-            f"{name} is an adapter for {named!r}, which cannot be found. {settle} {error}"
-        ) from error
-    if base:
-        _check_model(named, base)
-    if base and (before is None or have_same_weights(base, before.folder)):
-        return base
-    assert before is not None
-    difference = "has other weights than" if base else "is quantised otherwise than"
-    raise UnknownBaseError(f"{name} is an adapter for {named!r}, which {difference} {before.name}. {settle}")
-
-
-def _last_part(name: str) -> str:
-    """Give the last part of a name on the hub, or of a path that any system wrote."""
-    return PureWindowsPath(name.partition("@")[0]).name
+def is_checkpoint(folder: Path) -> bool:
+    """Return whether a folder holds a model or an adapter."""
+    return (folder / "config.json").exists() or (folder / "adapter_config.json").exists()
 
 
 def cached_revisions(name: str) -> list[Path]:
-    """List the folders of all revisions of a model on the hub that have been downloaded."""
+    """List the folders of all downloaded revisions of a model on the Hub."""
     repository = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=name, repo_type="model"))
-    return sorted(filter(is_checkpoint, repository.glob("snapshots/*")))
+    return sorted(folder for folder in repository.glob("snapshots/*") if is_checkpoint(folder))
 
 
-def saved_steps(folder: Path) -> dict[int, Path]:
-    """The checkpoints that a `Trainer` left in its output folder, in order."""
-    saved = {each.name.removeprefix("checkpoint-"): each for each in folder.glob("checkpoint-*")}
-    return dict(sorted((int(step), each) for step, each in saved.items() if step.isdecimal() and is_checkpoint(each)))
+def saved_steps(run_folder: Path) -> dict[int, Path]:
+    """Find the checkpoints in a `Trainer`'s output folder, keyed by training step in ascending order."""
+    step_folders = []
+    for folder in run_folder.glob("checkpoint-*"):
+        step = folder.name.removeprefix("checkpoint-")
+        if step.isdecimal() and is_checkpoint(folder):
+            step_folders.append((int(step), folder))
+    return dict(sorted(step_folders))
 
 
 def quantisation(folder: Path) -> dict[str, Any]:
-    """How the checkpoint there was saved; empty if in full."""
+    """Read a model's `quantization_config`, which is empty if the model was saved unquantised."""
     return read_json(folder / "config.json").get("quantization_config") or {}
 
 
 def read_json(path: Path) -> Any:
+    """Read a JSON file, and raise an `InputError` if that fails."""
     try:
         return json.loads(path.read_bytes())
     except (ValueError, OSError) as error:
         raise InputError(f"{path} is not readable JSON: {error}") from error
 
 
-def is_checkpoint(folder: Path) -> bool:
-    return (folder / "config.json").exists() or (folder / "adapter_config.json").exists()
-
-
-def _folder(given: PathLike, wanted: list[str] | None = None) -> Path:
-    path = Path(given).expanduser()
+def _resolve_folder(name_or_path: PathLike, allow_patterns: list[str] = _CHECKPOINT_PATTERNS) -> Path:
+    """Return a local folder as it is, or download the files that match `allow_patterns` from the Hub."""
+    path = Path(name_or_path).expanduser()
     if path.is_dir():
         return path
     if path.exists():
-        raise InputError(f"{given} is a file. Give the folder that holds the model's config.json and its weights.")
-    name, _, revision = path.as_posix().partition("@")
-    if path.is_absolute() or name.count("/") > 1 or str(given).startswith("."):
-        raise InputError(f"There is no folder {given}.")
+        raise InputError(
+            f"{name_or_path} is a file. Give the folder that holds the model's config.json and its weights."
+        )
+
+    repo_id, _, revision = path.as_posix().partition("@")
+    is_local_path = path.is_absolute() or repo_id.count("/") > 1 or str(name_or_path).startswith(".")
+    if is_local_path:
+        raise InputError(f"There is no folder {name_or_path}.")
     try:
-        return Path(snapshot_download(name, revision=revision or None, allow_patterns=wanted or [*_WANTED, _LAYERS]))
-    except Exception as error:  # The hub's client lets through the errors of whichever HTTP library it uses.
+        return Path(snapshot_download(repo_id, revision=revision or None, allow_patterns=allow_patterns))
+    except Exception as error:  # The Hub's client lets through the errors of whichever HTTP library it uses.
         cause = " ".join(str(error).split())[:600]
-        raise InputError(f"{given} is neither a folder nor a model that the hub would give: {cause}") from error
+        raise InputError(f"{name_or_path} is neither a folder nor a model that the hub would give: {cause}") from error
 
 
-def _check_model(name: str, folder: Path) -> None:
+def _find_final_checkpoint(name: str, run_folder: Path) -> Path:
+    """Find the checkpoint with which a `Trainer` ended.
+
+    The trainer's state does not say whether the best checkpoint was loaded at the end, so the user has to choose if
+    the best is not the latest.
+    """
+    step_folders = saved_steps(run_folder)
+    if not step_folders:
+        raise InputError(f"{name} has no config.json or adapter_config.json, so it is not a checkpoint.")
+    latest = step_folders[max(step_folders)]
+
+    state_file = latest / "trainer_state.json"
+    state = read_json(state_file) if state_file.exists() else {}
+    best = state.get("best_model_checkpoint")
+    if best and _get_basename(best) != latest.name:
+        raise InputError(
+            f"The run in {name} has a best checkpoint that is not its latest. Give the one that you mean: "
+            f"{run_folder / _get_basename(best)} or {latest}."
+        )
+    return latest
+
+
+def _find_adapter_base(name: str, adapter: Path, before: Checkpoint | None) -> Path:
+    """Find the base model that an adapter's config names, and check that it is the model `before` fine-tuning."""
+    advice = "Give the model that it was trained on as --adapter-base (adapter_base=)."
+    config = read_json(adapter / "adapter_config.json")
+    base_name = str(config.get("base_model_name_or_path") or "")
+    if not base_name:
+        if before is None:
+            raise UnknownBaseError(f"{name} is an adapter that names no base. {advice}")
+        return before.folder
+
+    location = base_name
+    if config.get("revision") and not Path(base_name).exists():
+        location = f"{base_name}@{config['revision']}"
+    try:
+        # The config comes first, so that weights that cannot be compared with `before` are never downloaded.
+        base_quantisation = quantisation(_resolve_folder(location, ["config.json"]))
+        is_comparable = before is None or base_quantisation == quantisation(before.folder)
+        base_folder = _resolve_folder(location) if is_comparable else None
+    except InputError as error:
+        if before is not None and _get_basename(base_name) == _get_basename(before.name):
+            return before.folder  # The adapter was trained on another machine, where the model had another path.
+        raise UnknownBaseError(
+            f"{name} is an adapter for {base_name!r}, which cannot be found. {advice} {error}"
+        ) from error
+
+    if base_folder is None:
+        assert before is not None
+        raise UnknownBaseError(
+            f"{name} is an adapter for {base_name!r}, which is quantised otherwise than {before.name}. {advice}"
+        )
+    _check_model_folder(base_name, base_folder)
+    if before is not None and not have_same_weights(base_folder, before.folder):
+        raise UnknownBaseError(
+            f"{name} is an adapter for {base_name!r}, which has other weights than {before.name}. {advice}"
+        )
+    return base_folder
+
+
+def _get_basename(name_or_path: str) -> str:
+    """Return the last part of a name on the Hub, or of a path that any operating system wrote."""
+    without_revision = name_or_path.partition("@")[0]
+    return PureWindowsPath(without_revision).name  # It splits at both kinds of slash.
+
+
+def _check_model_folder(name: str, folder: Path) -> None:
+    """Reject a model that needs remote code, has an unsupported quantisation, or is not saved as safetensors."""
     config = read_json(folder / "config.json")
-    if config.get("model_type") not in CONFIG_MAPPING:
-        raise InputError(OWN_CODE.format(name=name, family=config.get("model_type")))
-    if (method := quantisation(folder).get("quant_method", "bitsandbytes")) != "bitsandbytes":
-        raise InputError(f"{name} is quantised by {method}. Give the checkpoint from which it was made.")
+    model_type = config.get("model_type")
+    if model_type not in CONFIG_MAPPING:
+        raise InputError(OWN_CODE.format(name=name, family=model_type))
+    quant_method = quantisation(folder).get("quant_method", "bitsandbytes")
+    if quant_method != "bitsandbytes":
+        raise InputError(f"{name} is quantised by {quant_method}. Give the checkpoint from which it was made.")
     _check_safetensors(name, folder, "model", config.get("transformers_weights"))
 
 
-def _check_safetensors(name: str, folder: Path, stem: str, redirect: str | None = None) -> None:
-    """An index or a config may name any file as weights, and Transformers would unpickle it."""
-    index = folder / f"{stem}.safetensors.index.json"
-    files = set(read_json(index).get("weight_map", {}).values()) if index.exists() else set()
+def _check_safetensors(name: str, folder: Path, stem: str, weights_override: str | None = None) -> None:
+    """Check that all the weight files exist and are safetensors files.
+
+    An index, or the config's `transformers_weights` (`weights_override`), can name any file as weights, and
+    Transformers would unpickle that file.
+    """
+    filenames: set[str] = set()
+    index_file = folder / f"{stem}.safetensors.index.json"
+    if index_file.exists():
+        filenames = set(read_json(index_file).get("weight_map", {}).values())
     if (folder / f"{stem}.safetensors").exists():
-        files = {f"{stem}.safetensors"}
-    if not files or not all(each.endswith(".safetensors") for each in files) or redirect:
+        filenames = {f"{stem}.safetensors"}  # Transformers prefers the single file to an index.
+
+    are_all_safetensors = all(filename.endswith(".safetensors") for filename in filenames)
+    if not filenames or not are_all_safetensors or weights_override:
         raise InputError(
             f"{name} has no weights as {stem}.safetensors or its shards. Pickles, such as .bin files, are never "
             "opened: if you trust this one, load it yourself and save it again with save_pretrained."
         )
-    if lost := sorted(each for each in files if not (folder / each).exists()):
-        raise InputError(f"{name} lacks {listed(lost)}, which its index names.")
+    missing = sorted(filename for filename in filenames if not (folder / filename).exists())
+    if missing:
+        raise InputError(f"{name} lacks {listed(missing)}, which its index names.")

@@ -1,7 +1,7 @@
-"""Gradients that need little more memory than the model."""
+"""Computing gradients with little more memory than the model itself needs."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import torch
@@ -14,47 +14,69 @@ from pentimento.finetuning.models.predictor import Predictor, is_offloaded
 from pentimento.finetuning.models.store import PIECE
 from pentimento.finetuning.models.weights import WeightVersions
 
-_HELD = 2**23
-"""Up to so many units in all the blocks' states, which is about 1 GB of activations, those are kept."""
+# Up to this value of n_tokens × n_blocks × hidden_size, the activations take about 1 GB at most, and keeping them is
+# faster than recomputing them.
+_MAX_KEPT_HIDDEN_VALUES = 2**23
 
 
 def gradient_checkpointing(predictor: Predictor, batch: Batch | None = None) -> AbstractContextManager[None]:
-    """Have each block work out its activations again when its gradient is taken, unless `batch` is small.
+    """Make each block recompute its activations in the backward pass, unless `batch` is given and is small."""
+    if batch is not None and _can_keep_activations(predictor, batch):
+        return nullcontext()
+    blocks = predictor.blocks.values()
+    return replace_forwards({block: partial(checkpoint, block.forward, use_reentrant=False) for block in blocks})
 
-    The activations of an offloaded block would hold all its weights.
-    """
-    blocks, units = [*predictor.blocks.values()], predictor.layer.weight.shape[1]
-    if batch is not None and "input_ids" in batch.inputs and not is_offloaded(predictor.model):
-        tokens = max(batch.inputs["input_ids"].numel(), batch.scored.numel())
-        blocks = blocks if tokens * len(blocks) * units > _HELD else []
-    return replace_forwards({each: partial(checkpoint, each.forward, use_reentrant=False) for each in blocks})
+
+def _can_keep_activations(predictor: Predictor, batch: Batch) -> bool:
+    if "input_ids" not in batch.inputs:
+        return False  # The number of positions in an image or a sound is not known here.
+    if is_offloaded(predictor.model):
+        return False  # The activations of an offloaded block would keep all its weights in memory.
+    n_tokens = max(batch.inputs["input_ids"].numel(), batch.scored.numel())
+    hidden_size = predictor.layer.weight.shape[1]
+    return n_tokens * len(predictor.blocks) * hidden_size <= _MAX_KEPT_HIDDEN_VALUES
 
 
 def share_gradients(weights: WeightVersions, losses: Iterator[Tensor]) -> Tensor:
-    """For each changed tensor, the derivative of the sum of `losses` in its share of the update, as loaded.
+    """Differentiate the total loss with respect to each changed tensor's interpolation coefficient.
 
-    It is gradient · (after − before), so each tensor's gradient is dropped as soon as it is known.
+    If a tensor is `base + α · (finetuned − base)`, the derivative in α is `gradient · (finetuned − base)`. That is one
+    number, so each tensor's gradient is freed as soon as it has been computed.
+
+    Args:
+        weights: The model. The derivatives are taken at the weights that it has loaded.
+        losses: The losses to sum. They must be computed lazily, because gradients are enabled only in here.
+
+    Returns:
+        A float64 tensor of shape (len(weights.changed),).
     """
-    found = torch.zeros(len(weights.changed), dtype=torch.float64)
+    derivatives = torch.zeros(len(weights.changed), dtype=torch.float64)
 
-    def use(at: int, tensor: Tensor) -> None:
-        assert tensor.grad is not None
-        whole, tensor.grad = tensor.grad, None
-        stored = weights.ends(weights.changed[at])
-        for pieces in zip(*(each.ravel().split(PIECE) for each in (whole, *stored)), strict=True):
-            gradient, old, new = (each.to(whole.device, torch.float32) for each in pieces)
-            found[at] += (gradient @ (new - old)).cpu()
+    def consume_gradient(index: int, parameter: Tensor) -> None:
+        gradient = parameter.grad
+        assert gradient is not None
+        parameter.grad = None
+        base, finetuned = weights.ends(weights.changed[index])
+        chunks = [tensor.ravel().split(PIECE) for tensor in (gradient, base, finetuned)]
+        for gradient_chunk, base_chunk, finetuned_chunk in zip(*chunks, strict=True):
+            base_chunk = base_chunk.to(gradient.device, torch.float32)
+            finetuned_chunk = finetuned_chunk.to(gradient.device, torch.float32)
+            derivatives[index] += (gradient_chunk.float() @ (finetuned_chunk - base_chunk)).cpu()
 
-    changed = enumerate(weights.tensors[name] for name in weights.changed)
-    trained = {at: each.requires_grad_() for at, each in changed if isinstance(each, nn.Parameter)}
-    handles = [each.register_post_accumulate_grad_hook(partial(use, at)) for at, each in trained.items()]
+    hooked_parameters = []
+    for index, name in enumerate(weights.changed):
+        tensor = weights.tensors[name]
+        if isinstance(tensor, nn.Parameter):  # Buffers, such as running statistics, have no gradient.
+            tensor.requires_grad_(True)
+            handle = tensor.register_post_accumulate_grad_hook(partial(consume_gradient, index))
+            hooked_parameters.append((tensor, handle))
     try:
         with torch.enable_grad(), gradient_checkpointing(weights.predictor):
             for loss in losses:
                 if loss.requires_grad:
                     loss.backward()
     finally:
-        for tensor, handle in zip(trained.values(), handles, strict=True):
+        for parameter, handle in hooked_parameters:
             handle.remove()
-            tensor.requires_grad_(False)
-    return found
+            parameter.requires_grad_(False)
+    return derivatives

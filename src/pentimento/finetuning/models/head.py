@@ -1,4 +1,4 @@
-"""The linear layer that turns a model's final states into logits."""
+"""The linear layer that turns a model's final hidden states into logits."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -13,93 +13,145 @@ from pentimento.common.objectives import CLASSIFICATION
 from pentimento.finetuning.cache import DiskCache, Tensors
 from pentimento.finetuning.data.corpus import BATCH_TOKENS
 
-_TILE = 2048
-"""Rows of the head that are applied at a time. Their logits stay in the processor's cache."""
+# The head is applied this many rows at a time, so that their logits stay in the CPU's cache.
+_ROWS_PER_TILE = 2048
+
+# Logits further below the maximum are clamped, because their exponentials would be denormal numbers, which are slow.
+_MIN_SHIFTED_LOGIT = -80
+
+# The bias of a class that a probe saw no example of. It is low enough that the class is never predicted.
+_UNSEEN_CLASS_BIAS = -1e4
 
 
 @dataclass(frozen=True)
 class LinearHead:
-    """Logits are `scale` · (states `weight`ᵀ + `bias`), and then `cap` · tanh(… / `cap`) if there is a cap."""
+    """A linear head, with the scaling and soft-capping that some models apply to their logits.
 
-    weight: Tensor
-    bias: Tensor | None
+    The logits are `z = scale · (hidden_states @ weight.T + bias)`, or `cap · tanh(z / cap)` if there is a cap.
+    """
+
+    weight: Tensor  # (n_labels, hidden_size)
+    bias: Tensor | None  # (n_labels,)
     scale: float = 1.0
-    cap: float = 0.0
+    cap: float = 0.0  # 0 means no soft-capping.
 
-    def logits(self, states: Tensor, rows: slice = slice(None)) -> Tensor:
-        return self.finished(self.outputs(states, rows).float())
+    def logits(self, hidden_states: Tensor, rows: slice = slice(None)) -> Tensor:
+        """Compute float32 logits of shape (..., n_labels), or only those of the labels in `rows`."""
+        return self.finished(self.outputs(hidden_states, rows).float())
 
-    def outputs(self, states: Tensor, rows: slice = slice(None)) -> Tensor:
-        """Before any scale or cap.
+    def outputs(self, hidden_states: Tensor, rows: slice = slice(None)) -> Tensor:
+        """Apply the linear layer alone, without scaling or soft-capping."""
+        bias = None if self.bias is None else self.bias[rows]
+        # Given a slice of a larger tensor, PyTorch would copy the weight once for each row of the batch.
+        hidden_states = hidden_states.clone(memory_format=torch.contiguous_format)
+        device_type = hidden_states.device.type
+        if not torch.is_autocast_enabled(device_type):
+            return functional.linear(hidden_states.to(self.weight.dtype), self.weight[rows], bias)
 
-        Under autocast, what all rows have in common stays in float32. GPT-2's logits lie near −100, where bfloat16
-        has steps of a half.
-        """
-        bias, device = None if self.bias is None else self.bias[rows], states.device.type
-        states = states.clone(memory_format=torch.contiguous_format)  # For a slice, the head is copied for each row.
-        if not torch.is_autocast_enabled(device):
-            return functional.linear(states.to(self.weight.dtype), self.weight[rows], bias)
-        with torch.autocast(device, enabled=False):
-            mean, rest = self._centred
-            common = states.float() @ mean[:, None]
-            return functional.linear(states.to(rest.dtype), rest[rows]) + (common if bias is None else common + bias)
+        # GPT-2's logits lie near −100, where bfloat16 has steps of 0.5. So the part that all labels have in common
+        # is computed in float32, and only each label's difference from it in bfloat16.
+        with torch.autocast(device_type, enabled=False):
+            mean_row, centred_weight = self._mean_and_centred_weight
+            shift = hidden_states.float() @ mean_row[:, None]  # (..., 1)
+            if bias is not None:
+                shift = shift + bias
+            return functional.linear(hidden_states.to(centred_weight.dtype), centred_weight[rows]) + shift
+
+    def finished(self, outputs: Tensor) -> Tensor:
+        """Turn the linear layer's outputs into logits, by scaling and soft-capping them."""
+        logits = outputs if self.scale == 1 else outputs * self.scale
+        if self.cap:
+            return self.cap * torch.tanh(logits / self.cap)
+        return logits
 
     @cached_property
-    def _centred(self) -> tuple[Tensor, Tensor]:
-        mean = self.weight.detach().float().mean(0)
-        return mean, torch.cat([(each - mean).bfloat16() for each in self.weight.detach().split(_TILE)])
+    def _mean_and_centred_weight(self) -> tuple[Tensor, Tensor]:
+        """The mean of the weight's rows in float32, and the weight minus that mean in bfloat16."""
+        weight = self.weight.detach()
+        mean_row = weight.float().mean(0)
+        centred_tiles = [(tile - mean_row).bfloat16() for tile in weight.split(_ROWS_PER_TILE)]
+        return mean_row, torch.cat(centred_tiles)
 
-    def losses(self, states: Tensor, targets: Tensor) -> Tensor:
-        """The cross-entropy of each state, in nats. The logits of the whole vocabulary are never held."""
-        parts = zip(states.split(BATCH_TOKENS), targets.split(BATCH_TOKENS), strict=True)
-        if torch.is_grad_enabled() and len(states) > BATCH_TOKENS:
-            return torch.cat([checkpoint(self._losses, *part, use_reentrant=False) for part in parts])
-        return torch.cat([self._losses(*part) for part in parts])
+    def losses(self, hidden_states: Tensor, targets: Tensor) -> Tensor:
+        """Compute the cross-entropy of each target in nats, without holding the logits of all targets at once.
 
-    def led_by(self, rows: Tensor) -> "LinearHead":
-        """With these rows first, and then the others."""
-        order = [*dict.fromkeys([*rows.tolist(), *range(len(self.weight))])]
-        return replace(self, weight=self.weight[order], bias=None if self.bias is None else self.bias[order])
+        Args:
+            hidden_states: Shape (n_targets, hidden_size).
+            targets: Label indices, of shape (n_targets,).
+        """
+        # The backward pass would otherwise keep the logits of every chunk.
+        use_checkpointing = torch.is_grad_enabled() and len(hidden_states) > BATCH_TOKENS
+        chunks = zip(hidden_states.split(BATCH_TOKENS), targets.split(BATCH_TOKENS), strict=True)
+        losses = []
+        for hidden_chunk, target_chunk in chunks:
+            if use_checkpointing:
+                losses.append(checkpoint(self._cross_entropy, hidden_chunk, target_chunk, use_reentrant=False))
+            else:
+                losses.append(self._cross_entropy(hidden_chunk, target_chunk))
+        return torch.cat(losses)
 
-    def refitted(self, states: Tensor, targets: Tensor, seed: int) -> "LinearHead":
-        """A probe with the same rows. One that has no example is never answered."""
-        probe = CLASSIFICATION.probe(states.float().cpu().numpy(), targets.cpu().numpy(), seed)
-        weight, bias = torch.zeros(self.weight.shape), torch.full((len(self.weight),), -1e4)
-        weight[probe.classes], bias[probe.classes] = (torch.tensor(each).float() for each in (probe.weight, probe.bias))
-        return LinearHead(weight.to(states.device), bias.to(states.device))
+    def _cross_entropy(self, hidden_states: Tensor, targets: Tensor) -> Tensor:
+        hidden_states = hidden_states.to(self.weight.dtype)
+        # Tiles do not pay if each needs its own backward pass, or its own kernel launches on a GPU.
+        if torch.is_grad_enabled() or not hidden_states.is_cpu:
+            return functional.cross_entropy(self.logits(hidden_states), targets, reduction="none")
+        return self._tiled_cross_entropy(hidden_states, targets)
+
+    def _tiled_cross_entropy(self, hidden_states: Tensor, targets: Tensor) -> Tensor:
+        """Compute logsumexp(logits) − logits[target], from one tile of the vocabulary at a time."""
+        target_logits = torch.zeros(len(hidden_states))
+        tile_logsumexps = []
+        for start in range(0, len(self.weight), _ROWS_PER_TILE):
+            end = start + _ROWS_PER_TILE
+            logits = self.logits(hidden_states, slice(start, end))  # (n_targets, tile_size)
+
+            is_in_tile = (targets >= start) & (targets < end)
+            positions = is_in_tile.nonzero()[:, 0]
+            target_logits[positions] = logits[positions, targets[positions] - start]
+
+            max_logits = logits.amax(1, keepdim=True)
+            shifted_logits = logits.sub_(max_logits).clamp_(min=_MIN_SHIFTED_LOGIT)
+            tile_logsumexps.append(shifted_logits.exp_().sum(1).log_() + max_logits[:, 0])
+        return torch.stack(tile_logsumexps).logsumexp(0) - target_logits
+
+    def led_by(self, first_rows: Tensor) -> "LinearHead":
+        """Return a head that has `first_rows` first, followed by the remaining rows in their original order."""
+        all_rows = range(len(self.weight))
+        order = list(dict.fromkeys([*first_rows.tolist(), *all_rows]))  # Keeps the first occurrence of each row.
+        bias = None if self.bias is None else self.bias[order]
+        return replace(self, weight=self.weight[order], bias=bias)
+
+    def refitted(self, hidden_states: Tensor, targets: Tensor, seed: int) -> "LinearHead":
+        """Fit a linear probe with the same labels as this head. A label that has no example is never predicted."""
+        probe = CLASSIFICATION.probe(hidden_states.float().cpu().numpy(), targets.cpu().numpy(), seed)
+        weight = torch.zeros(self.weight.shape)
+        weight[probe.classes] = torch.tensor(probe.weight).float()
+        bias = torch.full((len(self.weight),), _UNSEEN_CLASS_BIAS)
+        bias[probe.classes] = torch.tensor(probe.bias).float()
+        return LinearHead(weight.to(hidden_states.device), bias.to(hidden_states.device))
 
     @classmethod
     def kept(
-        cls, cache: DiskCache, head: Callable[[], "LinearHead"], device: str | torch.device, name: str = "old head"
+        cls, cache: DiskCache, get_head: Callable[[], "LinearHead"], device: str | torch.device, name: str = "old head"
     ) -> "LinearHead":
-        """What `head` gave when this was first called, from disk."""
-        tensors = cache.get_or_compute(name, lambda: head().tensors())
+        """Load a head from the cache onto `device`, first calling `get_head` and storing it if it is not there."""
+        tensors = cache.get_or_compute(name, lambda: get_head().tensors())
+        weight = tensors["weight"].to(device)
         bias = tensors["bias"].to(device) if "bias" in tensors else None
-        return cls(tensors["weight"].to(device), bias, *tensors["finish"].tolist())
+        scale, cap = tensors["finish"].tolist()
+        return cls(weight, bias, scale, cap)
 
     def tensors(self) -> Tensors:
-        finish = torch.tensor([self.scale, self.cap], dtype=torch.float64)
-        return {"weight": self.weight, "finish": finish} | ({} if self.bias is None else {"bias": self.bias})
+        """Return the head as a dictionary of tensors, in which "finish" holds the scale and the cap."""
+        tensors = {"weight": self.weight, "finish": torch.tensor([self.scale, self.cap], dtype=torch.float64)}
+        if self.bias is not None:
+            tensors["bias"] = self.bias
+        return tensors
 
     def equals(self, other: "LinearHead") -> bool:
-        ours, theirs = self.tensors(), other.tensors()
-        return ours.keys() == theirs.keys() and all(
-            torch.equal(each, theirs[key].to(each)) for key, each in ours.items()
-        )
-
-    def _losses(self, states: Tensor, targets: Tensor) -> Tensor:
-        states = states.to(self.weight.dtype)
-        if torch.is_grad_enabled() or not states.is_cpu:  # Tiles would cost a gradient, or a launch, each.
-            return functional.cross_entropy(self.logits(states), targets, reduction="none")
-        totals, chosen = [], torch.zeros(len(states))
-        for start in range(0, len(self.weight), _TILE):
-            logits = self.logits(states, slice(start, start + _TILE))
-            here = ((targets >= start) & (targets < start + _TILE)).nonzero()[:, 0]
-            chosen[here] = logits[here, targets[here] - start]
-            top = logits.amax(1, keepdim=True)
-            totals.append(logits.sub_(top).clamp_(min=-80).exp_().sum(1).log_() + top[:, 0])  # Denormals are slow.
-        return torch.stack(totals).logsumexp(0) - chosen
-
-    def finished(self, logits: Tensor) -> Tensor:
-        logits = logits if self.scale == 1 else logits * self.scale
-        return self.cap * torch.tanh(logits / self.cap) if self.cap else logits
+        """Return whether `other` has exactly the same values, once it is cast to this head's dtype."""
+        tensors = self.tensors()
+        other_tensors = other.tensors()
+        if tensors.keys() != other_tensors.keys():
+            return False
+        return all(torch.equal(tensor, other_tensors[key].to(tensor)) for key, tensor in tensors.items())

@@ -1,4 +1,4 @@
-"""A model's final states on a whole corpus."""
+"""Computing and caching a model's final hidden states for a whole corpus."""
 
 from collections.abc import Callable
 
@@ -13,24 +13,41 @@ from pentimento.finetuning.models.predictor import Predictor
 
 @torch.no_grad()
 def iter_hidden_states(predictor: Predictor, corpus: Corpus) -> list[tuple[Batch, Tensor]]:
-    """Each batch, with its states."""
+    """Run the model on a corpus, and return each batch with its hidden states, of shape (n_targets, hidden_size)."""
     with cached_bf16_weights(predictor, corpus.longest), autocast_bf16(predictor.model):
-        return [(each, predictor.hidden_states(each)) for each in corpus.batches()]
+        return [(batch, predictor.hidden_states(batch)) for batch in corpus.batches()]
 
 
 def cached_hidden_states(
     cache: DiskCache,
     name: str,
-    loaded: Callable[[], Predictor],
+    load_predictor: Callable[[], Predictor],
     corpus: Corpus,
-    arranged: Callable[[Corpus, Predictor], Corpus] = lambda corpus, _: corpus,
+    arranged: Callable[[Corpus, Predictor], Corpus] | None = None,
 ) -> list[Tensor]:
-    """(targets, units) for each example, on the CPU. The corpus is `arranged` for the model, if that must be loaded."""
+    """Load each example's final hidden states from the cache, first computing them if they are not there.
+
+    Args:
+        cache: The cache to use.
+        name: The name of the cache entry.
+        load_predictor: Returns the model. It is called only if the entry does not exist.
+        corpus: The examples.
+        arranged: Prepares the corpus for the loaded model, for example by packing shared prefixes.
+
+    Returns:
+        For each example, a tensor of shape (n_targets, hidden_size) on the CPU.
+    """
 
     def compute() -> Tensors:
-        predictor, found = loaded(), dict[int, Tensor]()
-        for batch, states in iter_hidden_states(predictor, arranged(corpus, predictor)):
-            found |= {at: states[batch.examples == at].cpu() for at in set(batch.examples)}
-        return {"states": torch.cat([found[at] for at in range(len(corpus))])}
+        predictor = load_predictor()
+        prepared_corpus = corpus if arranged is None else arranged(corpus, predictor)
+        states_by_example = {}
+        for batch, hidden_states in iter_hidden_states(predictor, prepared_corpus):
+            for example_index in set(batch.examples):
+                states_by_example[example_index] = hidden_states[batch.examples == example_index].cpu()
+        # Batches group the examples by length, so the corpus's order has to be restored.
+        ordered_states = [states_by_example[example_index] for example_index in range(len(corpus))]
+        return {"states": torch.cat(ordered_states)}
 
-    return [*cache.get_or_compute(name, compute)["states"].split(corpus.n_targets.tolist())]
+    all_states = cache.get_or_compute(name, compute)["states"]
+    return list(all_states.split(corpus.n_targets.tolist()))

@@ -1,4 +1,4 @@
-"""Reaching into a model while it runs, and leaving it as it was."""
+"""Temporary hooks that observe or change a model's forward pass, and leave the model as it was."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -6,14 +6,14 @@ from typing import Any
 
 from torch import nn
 
+# The errors that a model may raise when it is called in a way that it does not support.
 MODEL_ERRORS = (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError)
-"""What a model may raise when it is called in a way that it does not take."""
 
 
 @contextmanager
 def forward_pre_hooks(modules: list[Any], hook: Callable[[nn.Module, tuple[Any, ...]], None]) -> Iterator[None]:
-    """Call `hook(module, arguments)` before each of the modules."""
-    handles = [each.register_forward_pre_hook(hook) for each in modules]
+    """Call `hook(module, args)` before the forward pass of each of the modules."""
+    handles = [module.register_forward_pre_hook(hook) for module in modules]
     try:
         yield
     finally:
@@ -23,31 +23,33 @@ def forward_pre_hooks(modules: list[Any], hook: Callable[[nn.Module, tuple[Any, 
 
 @contextmanager
 def replace_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
-    """Have each module run another function. Accelerate's hooks replace `forward` too, so what was there returns."""
-    earlier = {module: vars(module).get("forward") for module in forwards}
+    """Temporarily replace the `forward` method of each module with the given function."""
+    # Accelerate's hooks also override `forward` on the instance, so an earlier override must be restored.
+    earlier_overrides = {module: vars(module).get("forward") for module in forwards}
     for module, forward in forwards.items():
         vars(module)["forward"] = forward
     try:
         yield
     finally:
-        for module, own in earlier.items():
-            del vars(module)["forward"]
-            if own is not None:
-                vars(module)["forward"] = own
+        for module, earlier_override in earlier_overrides.items():
+            if earlier_override is None:
+                del vars(module)["forward"]
+            else:
+                vars(module)["forward"] = earlier_override
 
 
-class _Reached(Exception):
-    pass
+class _StopForward(Exception):
+    """A signal that ends a forward pass early."""
 
 
 def capture_arguments(module: nn.Module, call: Callable[[], object]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """What `module` is given during `call`, which goes no further."""
-    given = []
+    """Run `call` until it reaches `module`, and return that module's `args` and `kwargs` without running it."""
+    captured = []
 
-    def stop(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        given.append((args, kwargs))
-        raise _Reached
+    def capture_and_stop(_module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        captured.append((args, kwargs))
+        raise _StopForward
 
-    with module.register_forward_pre_hook(stop, with_kwargs=True), suppress(_Reached):
+    with module.register_forward_pre_hook(capture_and_stop, with_kwargs=True), suppress(_StopForward):
         call()
-    return given[0]
+    return captured[0]

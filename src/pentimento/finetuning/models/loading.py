@@ -28,148 +28,233 @@ from pentimento.finetuning.models.placement import Placement, is_quantised, keep
 from pentimento.finetuning.models.predictor import find_blocks
 from pentimento.finetuning.models.shards import opened
 
-_DTYPES = {"F16": torch.float16, "BF16": torch.bfloat16}
-_BY_TOKEN = tuple(f"{name}.weight" for name in ("embed_tokens", "wte", "word_embeddings", "embed_in", "lm_head"))
-"""PEFT saves these with an adapter if they grew."""
+# The half-precision dtypes, by their names in a safetensors file. Every other dtype is treated as float32.
+_HALF_DTYPES = {"F16": torch.float16, "BF16": torch.bfloat16}
+
+# The weights that have one row for each token. PEFT saves them with an adapter if the vocabulary was resized.
+_EMBEDDING_WEIGHT_NAMES = (
+    "embed_tokens.weight",
+    "wte.weight",
+    "word_embeddings.weight",
+    "embed_in.weight",
+    "lm_head.weight",
+)
+
+# The context length of a model whose config states none. It is longer than any input.
+_UNLIMITED_POSITIONS = 2**20
 
 
 @contextmanager
 def silence_libraries(*libraries: str) -> Iterator[None]:
-    """Keep Transformers' bars and advice off the terminal. What matters in them is checked, and raised, here.
+    """Hide the progress bars and warnings of Transformers, and the warnings of the loggers named in `libraries`.
 
-    `libraries` name other loggers to silence.
+    The conditions that matter, such as missing weights, are checked by the callers and raised as errors.
     """
-    log, others = transformers.utils.logging, [logging.getLogger(name) for name in libraries]
-    level, bars, levels = log.get_verbosity(), log.is_progress_bar_enabled(), [each.level for each in others]
-    log.set_verbosity_error()
-    log.disable_progress_bar()
-    for each in others:
-        each.setLevel(logging.ERROR)
+    transformers_logging = transformers.utils.logging
+    original_verbosity = transformers_logging.get_verbosity()
+    had_progress_bars = transformers_logging.is_progress_bar_enabled()
+    original_levels = {name: logging.getLogger(name).level for name in libraries}
+
+    transformers_logging.set_verbosity_error()
+    transformers_logging.disable_progress_bar()
+    for name in libraries:
+        logging.getLogger(name).setLevel(logging.ERROR)
     try:
         yield
     finally:
-        log.set_verbosity(level)
-        if bars:
-            log.enable_progress_bar()
-        for each, own in zip(others, levels, strict=True):
-            each.setLevel(own)
+        transformers_logging.set_verbosity(original_verbosity)
+        if had_progress_bars:
+            transformers_logging.enable_progress_bar()
+        for name, level in original_levels.items():
+            logging.getLogger(name).setLevel(level)
 
 
 @contextmanager
 def as_input_error(name: object) -> Iterator[None]:
-    """Whatever a library raises on a checkpoint's files is bad input. `tokenizers` raises a bare `Exception`."""
+    """Turn any error that a library raises while it loads `name` into an `InputError`, unless memory ran out."""
     try:
         yield
-    except Exception as error:
+    except Exception as error:  # Nothing narrower will do, since `tokenizers` raises a bare `Exception`.
         if isinstance(error, InputError) or is_out_of_memory(error):
             raise
         raise InputError(f"{name} could not be loaded: {error!s:.600}") from error
 
 
-def load_config(checkpoint: Checkpoint) -> Any:
-    """Its config. An adapter may bring a vocabulary whose size the base's config does not know."""
-    config = _base_config(checkpoint)
-    if checkpoint.adapter and vocab_size(config):
-        saved = [shape[0] for key, shape in adapter_shapes(checkpoint.adapter).items() if key.endswith(_BY_TOKEN)]
-        needed = max(vocab_size(config), max(chain(*_trained_tokens(checkpoint.adapter)), default=-1) + 1)
-        if not saved:
-            _check_added_rows(checkpoint, config, range(vocab_size(config), needed))
-        config.get_text_config().vocab_size = max(saved, default=needed)
-    return config
-
-
 def vocab_size(config: Any) -> int:
-    """The number of embeddings; 0 if the model reads no text."""
+    """Return the number of token embeddings, which is 0 if the model reads no text."""
     return getattr(config.get_text_config(), "vocab_size", 0)
 
 
 def max_positions(config: Any) -> int:
-    """The most tokens that a language model takes."""
-    return getattr(config.get_text_config(), "max_position_embeddings", None) or 2**20
+    """Return a language model's context length, in tokens."""
+    return getattr(config.get_text_config(), "max_position_embeddings", None) or _UNLIMITED_POSITIONS
 
 
-def count_added_tokens(before: Any, after: Any) -> int:
-    """From one config to the other."""
-    return vocab_size(after) - vocab_size(before)
+def count_added_tokens(base_config: Any, finetuned_config: Any) -> int:
+    """Count the rows that fine-tuning added to the token embeddings."""
+    return vocab_size(finetuned_config) - vocab_size(base_config)
 
 
-def _check_added_rows(checkpoint: Checkpoint, config: Any, added: range) -> None:
-    """Refuse an adapter that adds tokens, and brings only some of their embeddings. The others were random."""
-    assert checkpoint.adapter is not None
-    trained = _trained_tokens(checkpoint.adapter)
-    layers = 1 if getattr(config.get_text_config(), "tie_word_embeddings", True) else 2
-    if added and sum(set(added) <= set(tokens) for tokens in trained) < layers:
-        raise InputError(
-            f"{checkpoint.name} adds {len(added):,} tokens to its base, and lacks rows of the embeddings or the head "
-            "for some. Save it with save_embedding_layers=True, or give the merged model."
-        )
+def load_config(checkpoint: Checkpoint) -> Any:
+    """Load a checkpoint's config, with the vocabulary size that the model has once any adapter is merged."""
+    config = _load_stored_config(checkpoint)
+    if checkpoint.adapter and vocab_size(config):
+        config.get_text_config().vocab_size = _infer_adapter_vocab_size(checkpoint, config)
+    return config
 
 
-def stored_dtypes(checkpoint: Checkpoint) -> tuple[torch.dtype, dict[str, torch.dtype]]:
-    """The type that most of its weights have, which a config often misstates; and each tensor's, by its name."""
-    sizes, each_own = Counter[torch.dtype](), {}
-    for shard in sorted(checkpoint.folder.glob("model*.safetensors")):
-        with opened(shard) as file:
-            for key in file.keys():  # noqa: SIM118
-                each_own[key] = _DTYPES.get(stored := file.get_slice(key).get_dtype(), torch.float32)
-                sizes[each_own[key]] += math.prod(file.get_slice(key).get_shape()) * ("F" in stored)
-    return max(sizes, key=sizes.__getitem__, default=torch.float32), each_own
-
-
-def load_model(checkpoint: Checkpoint, loader: Any, config: Any, placement: Placement, unused: tuple[str, ...]) -> Any:
-    """The model in eval mode, with no gradients asked for. Only weights that are `unused` may be left at random."""
-    with silence_libraries("accelerate", "bitsandbytes"), preserve_rng_state(), as_input_error(checkpoint.name):
-        torch.manual_seed(0)
-        if (tokens := vocab_size(config)) != (stored := vocab_size(_base_config(checkpoint))):
-            config.get_text_config().vocab_size = stored
-        options: dict[str, Any] = placement.options(loader, config)
-        options |= {"use_safetensors": True, "trust_remote_code": False}
-        if placement.room:  # For the weights that loading converts.
-            options["offload_folder"] = tempfile.mkdtemp(prefix="pentimento-")
-        model, found = loader.from_pretrained(
-            checkpoint.folder, config=config, ignore_mismatched_sizes=True, output_loading_info=True, **options
-        )
-        if placement.room:
-            weakref.finalize(model, shutil.rmtree, options["offload_folder"], ignore_errors=True)
-        keep_trainable(model)
-        unfilled = {*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])}
-        if tokens != stored:
-            model.resize_token_embeddings(tokens)
-        if checkpoint.adapter:
-            brought = tuple(adapter_shapes(checkpoint.adapter))
-            model = merged(model, checkpoint.adapter, placement.low_rank)
-            unfilled = {key for key in unfilled if not any(each.endswith(key) for each in brought)}
-    if unfilled := {key for key in unfilled if not key.startswith(unused)}:
-        raise InputError(f"{checkpoint.name} has no weights of the right shape for {listed(sorted(unfilled), 4)}.")
-    if placement.low_rank:
-        for layer in [each for block in find_blocks(model).values() for each in block.modules()]:
-            if (type(layer) in (nn.Linear, Conv1D) or is_quantised(layer)) and not hasattr(layer, "update"):
-                LowRankUpdate.attach(layer, *(torch.zeros(each, 0, device=model.device) for each in layer_shape(layer)))
-    return (model if "device_map" in options else model.to(placement.device)).requires_grad_(False).eval()
-
-
-def release_model(*cached: Any) -> None:
-    """Free the model that some cached functions hold, before the next is loaded. Modules refer to others in cycles."""
-    for function in cached:
-        function.cache_clear()
-    gc.collect()
-    torch.cuda.empty_cache()
-
-
-def untie(model: Any) -> None:
-    """Give the head its own copy of the embeddings."""
-    head = model.get_output_embeddings()
-    if head is not None and head.weight is model.get_input_embeddings().weight:
-        head.weight = nn.Parameter(head.weight.detach().clone(), requires_grad=False)
-        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
-
-
-def _base_config(checkpoint: Checkpoint) -> Any:
+def _load_stored_config(checkpoint: Checkpoint) -> Any:
+    """Load the config of the full weights, ignoring any adapter."""
     with as_input_error(checkpoint.name):
         return transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
 
 
-def _trained_tokens(adapter: Path) -> list[list[int]]:
-    """List, for each layer, the tokens whose rows an adapter has trained. PEFT takes one list, or several."""
-    given = read_json(adapter / "adapter_config.json").get("trainable_token_indices") or []
-    return list(given.values()) if isinstance(given, dict) else [given]
+def _infer_adapter_vocab_size(checkpoint: Checkpoint, base_config: Any) -> int:
+    """Infer the size of the vocabulary that an adapter was trained with, which its base's config does not know."""
+    assert checkpoint.adapter is not None
+    shapes = adapter_shapes(checkpoint.adapter)
+    saved_sizes = [shape[0] for key, shape in shapes.items() if key.endswith(_EMBEDDING_WEIGHT_NAMES)]
+    if saved_sizes:
+        return max(saved_sizes)
+
+    # Without whole embeddings, the adapter can add tokens only through PEFT's `trainable_token_indices`.
+    trained_ids_by_layer = _read_trainable_token_indices(checkpoint.adapter)
+    highest_trained_id = max(chain.from_iterable(trained_ids_by_layer), default=-1)
+    base_size = vocab_size(base_config)
+    added_ids = set(range(base_size, highest_trained_id + 1))
+
+    # Any added row that was not trained had random values, which were not saved.
+    is_tied = getattr(base_config.get_text_config(), "tie_word_embeddings", True)
+    n_embedding_layers = 1 if is_tied else 2
+    n_complete_layers = sum(added_ids.issubset(trained_ids) for trained_ids in trained_ids_by_layer)
+    if added_ids and n_complete_layers < n_embedding_layers:
+        raise InputError(
+            f"{checkpoint.name} adds {len(added_ids):,} tokens to its base, and lacks rows of the embeddings or the "
+            "head for some. Save it with save_embedding_layers=True, or give the merged model."
+        )
+    return base_size + len(added_ids)
+
+
+def _read_trainable_token_indices(adapter: Path) -> list[list[int]]:
+    """List, for each layer, the tokens whose rows an adapter has trained."""
+    indices = read_json(adapter / "adapter_config.json").get("trainable_token_indices") or []
+    # PEFT accepts one list for the input embeddings, or a dictionary with a list for each layer.
+    if isinstance(indices, dict):
+        return list(indices.values())
+    return [indices]
+
+
+def stored_dtypes(checkpoint: Checkpoint) -> tuple[torch.dtype, dict[str, torch.dtype]]:
+    """Read the dtypes from a checkpoint's weight files, because a config often misstates them.
+
+    Returns:
+        The dtype that most of the floating-point weights have, and the dtype of each tensor by name.
+    """
+    dtypes_by_name = {}
+    n_weights_by_dtype: Counter[torch.dtype] = Counter()
+    for shard in sorted(checkpoint.folder.glob("model*.safetensors")):
+        with opened(shard) as file:
+            for name in list(file.keys()):
+                header = file.get_slice(name)
+                dtype_name = header.get_dtype()
+                dtype = _HALF_DTYPES.get(dtype_name, torch.float32)
+                dtypes_by_name[name] = dtype
+                if dtype_name.startswith(("F", "BF")):
+                    n_weights_by_dtype[dtype] += math.prod(header.get_shape())
+    main_dtype = max(n_weights_by_dtype, key=lambda dtype: n_weights_by_dtype[dtype], default=torch.float32)
+    return main_dtype, dtypes_by_name
+
+
+def load_model(checkpoint: Checkpoint, loader: Any, config: Any, placement: Placement, unused: tuple[str, ...]) -> Any:
+    """Load a frozen model in eval mode, with any adapter merged in.
+
+    Args:
+        checkpoint: The checkpoint to load.
+        loader: The Transformers class, or Auto class, to load it with.
+        config: The result of `load_config`. The model keeps this object, and changes it.
+        placement: The device, the dtype, and any quantisation or offloading.
+        unused: Prefixes of the weights that may stay randomly initialised. Any other missing weight is an error.
+    """
+    with silence_libraries("accelerate", "bitsandbytes"), preserve_rng_state(), as_input_error(checkpoint.name):
+        torch.manual_seed(0)  # Weights that the checkpoint lacks get the same values each time.
+
+        # An adapter may resize the vocabulary, but the base weights must first be loaded in their stored shape.
+        final_vocab_size = vocab_size(config)
+        stored_vocab_size = vocab_size(_load_stored_config(checkpoint))
+        is_resized = final_vocab_size != stored_vocab_size
+        if is_resized:
+            config.get_text_config().vocab_size = stored_vocab_size
+        options = placement.options(loader, config)
+        model, missing_keys = _load_pretrained(checkpoint.folder, loader, config, options, offload=bool(placement.room))
+        keep_trainable(model)
+        if is_resized:
+            model.resize_token_embeddings(final_vocab_size)
+
+        if checkpoint.adapter:
+            model = merged(model, checkpoint.adapter, placement.low_rank)
+            # The adapter may supply weights that its base lacks, such as a classifier's head.
+            for adapter_key in adapter_shapes(checkpoint.adapter):
+                missing_keys = {key for key in missing_keys if not adapter_key.endswith(key)}
+
+    required_keys = sorted(key for key in missing_keys if not key.startswith(unused))
+    if required_keys:
+        raise InputError(f"{checkpoint.name} has no weights of the right shape for {listed(required_keys, 4)}.")
+    if placement.low_rank:
+        _attach_empty_updates(model)
+    if "device_map" not in options:
+        model = model.to(placement.device)
+    return model.requires_grad_(False).eval()
+
+
+def _load_pretrained(
+    folder: Path, loader: Any, config: Any, options: dict[str, Any], *, offload: bool
+) -> tuple[Any, set[str]]:
+    """Call `from_pretrained`, and return the model with the names of its missing or wrongly shaped weights."""
+    if offload:
+        # Weights that Transformers converts on loading cannot be read from the checkpoint, and are written here.
+        options = {**options, "offload_folder": tempfile.mkdtemp(prefix="pentimento-")}
+    model, loading_info = loader.from_pretrained(
+        folder,
+        config=config,
+        use_safetensors=True,
+        trust_remote_code=False,
+        ignore_mismatched_sizes=True,
+        output_loading_info=True,
+        **options,
+    )
+    if offload:
+        weakref.finalize(model, shutil.rmtree, options["offload_folder"], ignore_errors=True)
+    mismatched_keys = {key for key, *_shapes in loading_info["mismatched_keys"]}
+    return model, mismatched_keys.union(loading_info["missing_keys"])
+
+
+def _attach_empty_updates(model: Any) -> None:
+    """Attach an update of rank 0 to each linear layer in the blocks that has no `LowRankUpdate` yet.
+
+    The base model and the fine-tuned model then have the same tensors, whichever layers the adapter targets.
+    """
+    for block in find_blocks(model).values():
+        for layer in list(block.modules()):
+            is_linear = type(layer) in (nn.Linear, Conv1D) or is_quantised(layer)
+            if is_linear and not hasattr(layer, "update"):
+                in_features, out_features = layer_shape(layer)
+                down = torch.zeros(in_features, 0, device=model.device)
+                up = torch.zeros(out_features, 0, device=model.device)
+                LowRankUpdate.attach(layer, down, up)
+
+
+def release_model(*cached_loaders: Any) -> None:
+    """Free the models that some `functools.cache` functions hold, so that the next model fits in memory."""
+    for loader in cached_loaders:
+        loader.cache_clear()
+    gc.collect()  # Modules refer to each other in cycles.
+    torch.cuda.empty_cache()
+
+
+def untie(model: Any) -> None:
+    """Give the head its own copy of the weight, if it shares that with the input embeddings."""
+    head = model.get_output_embeddings()
+    if head is not None and head.weight is model.get_input_embeddings().weight:
+        head.weight = nn.Parameter(head.weight.detach().clone(), requires_grad=False)
+        model.config.tie_word_embeddings = False
+        model.config.get_text_config().tie_word_embeddings = False

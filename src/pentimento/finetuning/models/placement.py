@@ -1,4 +1,4 @@
-"""Where a model's weights are, and in what form: quantised, or offloaded by Accelerate, if it is large."""
+"""Where a model's weights are loaded and in what form, including quantisation and offloading by Accelerate."""
 
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping
@@ -14,7 +14,8 @@ from transformers import BitsAndBytesConfig
 from pentimento.common import InputError, require
 from pentimento.finetuning.models.predictor import find_blocks
 
-_QUANTISED: dict[str, dict[str, Any]] = {
+# The arguments of `BitsAndBytesConfig` for each value of the user's `quantise` option.
+_BITSANDBYTES_OPTIONS: dict[str, dict[str, Any]] = {
     "nf4": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},
     "fp4": {"load_in_4bit": True},
     "int8": {"load_in_8bit": True},
@@ -23,129 +24,205 @@ _QUANTISED: dict[str, dict[str, Any]] = {
 
 @dataclass(frozen=True)
 class Placement:
-    """How both sides are loaded.
-
-    Attributes:
-        room: By device, the bytes that weights may take. The blocks that find none stay on disk.
-        quantise: How bitsandbytes is to quantise weights that were saved in full.
-        low_rank: Whether an adapter stays beside the blocks' weights, since it cannot be merged into them.
-    """
+    """The options with which both the base model and the fine-tuned model are loaded."""
 
     device: str
     dtype: torch.dtype
+    # The bytes that weights may take on each device, with the main device first. Blocks that do not fit stay on disk.
     room: Mapping[int | str, int] | None = None
+    # How bitsandbytes is to quantise weights that were saved unquantised: "nf4", "fp4" or "int8".
     quantise: str | None = None
+    # Whether LoRA updates in the blocks stay unmerged, because the weights there are quantised or offloaded.
     low_rank: bool = False
 
     def options(self, loader: Any, config: Any) -> dict[str, Any]:
-        """For `from_pretrained`."""
-        found: dict[str, Any] = {"dtype": self.dtype}
+        """Build the keyword arguments for `loader.from_pretrained`."""
+        options: dict[str, Any] = {"dtype": self.dtype}
         if self.quantise or getattr(config, "quantization_config", None):
             require("bitsandbytes", "qlora")
-            found["device_map"] = {"": self.device}
+            options["device_map"] = {"": self.device}
         if self.quantise:
-            found["quantization_config"] = BitsAndBytesConfig(
-                **_QUANTISED[self.quantise], bnb_4bit_compute_dtype=self.dtype
+            options["quantization_config"] = BitsAndBytesConfig(
+                **_BITSANDBYTES_OPTIONS[self.quantise], bnb_4bit_compute_dtype=self.dtype
             )
-        return found | ({"device_map": self._map(skeleton(loader, config, self.dtype))} if self.room else {})
-
-    def _map(self, model: Any) -> dict[str, int | str]:
-        """All but the blocks is on the first device, since the head is used outside of the model too."""
-        blocks, room = find_blocks(model), dict(self.room or {})
-        inner, first = nn.ModuleList(blocks.values()), next(iter(room))
-        outside = compute_module_sizes(model)[""] - compute_module_sizes(inner)[""]
-        if outside > room[first]:
-            raise InputError(f"--max-memory is too small: what is outside the blocks takes {outside / 1e6:,.0f} MB.")
-        room = {"cpu": 0} | room | {first: room[first] - outside}
-        whole = [*{type(each).__name__ for each in inner}]
-        places = infer_auto_device_map(inner, room, whole, clean_result=False)
-        placed = {name: places.get(str(at), places.get("", "disk")) for at, name in enumerate(blocks)}
-        return dict.fromkeys(_outside(model, "", blocks), first) | placed
+        if self.room:
+            empty_model = skeleton(loader, config, self.dtype)
+            options["device_map"] = _infer_device_map(empty_model, self.room)
+        return options
 
 
-def checked_quantise(given: object) -> str | None:
-    if given is not None and given not in _QUANTISED:
-        raise InputError(f"--quantise (quantise=) is nf4, fp4 or int8, and not {given!r}.")
-    return None if given is None else str(given)
+def _infer_device_map(model: Any, max_memory: Mapping[int | str, int]) -> dict[str, int | str]:
+    """Distribute the blocks over the devices and the disk.
+
+    Everything else goes on the main device, because the head is also used outside of the model's forward pass.
+    """
+    blocks = find_blocks(model)
+    block_list = nn.ModuleList(blocks.values())
+    main_device = next(iter(max_memory))
+    bytes_outside_blocks = compute_module_sizes(model)[""] - compute_module_sizes(block_list)[""]
+    if bytes_outside_blocks > max_memory[main_device]:
+        raise InputError(
+            f"--max-memory is too small: what is outside the blocks takes {bytes_outside_blocks / 1e6:,.0f} MB."
+        )
+
+    memory_for_blocks: dict[int | str, int] = {"cpu": 0, **max_memory}
+    memory_for_blocks[main_device] -= bytes_outside_blocks
+    block_classes = list({type(block).__name__ for block in block_list})
+    block_devices = infer_auto_device_map(
+        block_list, max_memory=memory_for_blocks, no_split_module_classes=block_classes, clean_result=False
+    )
+
+    device_map = dict.fromkeys(_iter_names_outside_blocks(model, "", blocks), main_device)
+    default_device = block_devices.get("", "disk")  # The key "" stands for the whole list.
+    for index, block_name in enumerate(blocks):
+        device_map[block_name] = block_devices.get(str(index), default_device)
+    return device_map
 
 
-def room_in(given: Any, device: str) -> dict[int | str, int] | None:
-    """From one size, for `device`; or from several, as "0=20GB,cpu=60GB" or in a dictionary. GPUs come first."""
-    if given is None:
-        return None
-    own = "cpu" if (place := torch.device(device)).type == "cpu" else place.index or 0
-    try:
-        parts = (each.rpartition("=")[::2] for each in str(given).split(","))
-        sizes = given.items() if isinstance(given, Mapping) else parts
-        named = ((str(key).strip().removeprefix("cuda:"), str(size).replace(" ", "")) for key, size in sizes)
-        room = {own if not k else k if k == "cpu" else int(k): convert_file_size_to_int(_bytes(s)) for k, s in named}
-    except ValueError as error:
-        raise InputError(f"--max-memory is {given!r}. Give a size, such as 20GB, or 0=20GB,cpu=60GB.") from error
-    if own not in room or any(key != "cpu" and (own == "cpu" or int(key) >= torch.cuda.device_count()) for key in room):
-        raise InputError(f"--max-memory must have a size for the device {device}, and name only devices that are used.")
-    return dict(sorted(room.items(), key=lambda each: (each[0] != own, str(each[0]))))
+def _iter_names_outside_blocks(module: nn.Module, prefix: str, blocks: Mapping[str, nn.Module]) -> Iterator[str]:
+    """Yield the names of the tensors and the largest submodules that together cover everything but the blocks."""
+    for tensor_name in (*module._parameters, *module._buffers):
+        yield prefix + tensor_name
+    for child_name, child in module.named_children():
+        full_name = prefix + child_name
+        contains_blocks = any(block_name.startswith(f"{full_name}.") for block_name in blocks)
+        if contains_blocks:
+            yield from _iter_names_outside_blocks(child, f"{full_name}.", blocks)
+        elif full_name not in blocks:
+            yield full_name
 
 
 def skeleton(loader: Any, config: Any, dtype: torch.dtype) -> Any:
-    """The model without any weights."""
+    """Build a model on the meta device, where its weights take no memory."""
+    # Model classes have `_from_config`, and Auto classes have `from_config`.
+    from_config = loader._from_config if hasattr(loader, "_from_config") else loader.from_config
     with torch.device("meta"):
-        return getattr(loader, "_from_config", getattr(loader, "from_config", None))(config, dtype=dtype)  # type: ignore[misc]
+        return from_config(config, dtype=dtype)
+
+
+def checked_quantise(quantise: object) -> str | None:
+    """Validate the user's `quantise` option."""
+    if quantise is None:
+        return None
+    if quantise not in _BITSANDBYTES_OPTIONS:
+        raise InputError(f"--quantise (quantise=) is nf4, fp4 or int8, and not {quantise!r}.")
+    return str(quantise)
+
+
+def room_in(max_memory: Any, device: str) -> dict[int | str, int] | None:
+    """Parse the user's `max_memory` option.
+
+    Args:
+        max_memory: One size, which applies to `device`; or several, as "0=20GB,cpu=60GB" or as a dictionary.
+        device: The main device.
+
+    Returns:
+        The limit in bytes for each GPU index and for "cpu", with the main device first and any other GPUs next.
+    """
+    if max_memory is None:
+        return None
+    torch_device = torch.device(device)
+    main_device: int | str = "cpu"
+    if torch_device.type != "cpu":
+        main_device = torch_device.index or 0
+
+    limits = {}
+    try:
+        for device_name, size in _split_max_memory(max_memory):
+            limits[_parse_device(device_name, main_device)] = _parse_size(size)
+    except ValueError as error:
+        raise InputError(f"--max-memory is {max_memory!r}. Give a size, such as 20GB, or 0=20GB,cpu=60GB.") from error
+
+    gpu_indices = [key for key in limits if isinstance(key, int)]
+    names_unusable_gpu = any(main_device == "cpu" or index >= torch.cuda.device_count() for index in gpu_indices)
+    if main_device not in limits or names_unusable_gpu:
+        raise InputError(f"--max-memory must have a size for the device {device}, and name only devices that are used.")
+
+    other_devices = sorted(limits.keys() - {main_device}, key=str)  # Digits sort before "cpu".
+    return {key: limits[key] for key in (main_device, *other_devices)}
+
+
+def _split_max_memory(max_memory: Any) -> list[tuple[str, str]]:
+    """Split the option into pairs of a device and a size. The device is empty if only a size was given."""
+    if isinstance(max_memory, Mapping):
+        return [(str(device_name), str(size)) for device_name, size in max_memory.items()]
+    entries = []
+    for entry in str(max_memory).split(","):
+        device_name, _, size = entry.rpartition("=")
+        entries.append((device_name, size))
+    return entries
+
+
+def _parse_device(device_name: str, default: int | str) -> int | str:
+    """Convert a device's name to Accelerate's form, which is "cpu" or the index of a GPU."""
+    device_name = device_name.strip().removeprefix("cuda:")
+    if not device_name:
+        return default
+    if device_name == "cpu":
+        return "cpu"
+    return int(device_name)
+
+
+def _parse_size(size: str) -> int:
+    """Convert a size, such as "20GB" or "1000", to bytes."""
+    size = size.replace(" ", "")
+    if size.isdecimal():
+        return int(size)
+    return convert_file_size_to_int(size.upper())  # Accelerate would read a lower-case "b" as bits.
 
 
 def is_quantised(layer: nn.Module) -> bool:
+    """Return whether a module is one of the quantised layers of bitsandbytes."""
     return type(layer).__module__.startswith("bitsandbytes")
 
 
 def keep_trainable(model: Any) -> None:
-    """On some CPUs bitsandbytes repacks a layer that runs in eval mode, after which its gradients are wrong."""
-    for each in model.modules():
-        if is_quantised(each):
-            each.support_avx512bf16_for_cpu = False
+    """Stop bitsandbytes from repacking quantised weights.
+
+    On some CPUs it repacks a layer that runs in eval mode, after which the gradients through that layer are wrong.
+    """
+    for module in model.modules():
+        if is_quantised(module):
+            module.support_avx512bf16_for_cpu = False
 
 
 def is_weight(model: Any, name: str, entry: Any) -> bool:
-    """Whether an entry of its `state_dict` is plain numbers, and no part of a quantised weight."""
-    owner, _, key = name.rpartition(".")
-    layer = model.get_submodule(owner.partition(".weight")[0] if ".weight." in name else owner)
-    return isinstance(entry, Tensor) and entry.is_floating_point() and (key == "bias" or not is_quantised(layer))
+    """Return whether a `state_dict` entry is a floating-point tensor that is no part of a quantised weight."""
+    module_name, _, tensor_name = name.rpartition(".")
+    if ".weight." in name:
+        # bitsandbytes stores its quantisation state under names such as `q_proj.weight.absmax`.
+        module_name = module_name.partition(".weight")[0]
+    module = model.get_submodule(module_name)
+    if not isinstance(entry, Tensor) or not entry.is_floating_point():
+        return False
+    return tensor_name == "bias" or not is_quantised(module)
 
 
 def value_of(model: Any, name: str, tensor: Tensor) -> Tensor:
-    """The tensor itself; or, if it is offloaded, what it stands for."""
+    """Return the values of one of the model's tensors, reading them from disk or the CPU if it is offloaded."""
     if not tensor.is_meta:
         return tensor
-    hook, key = _hook(model, name)
+    hook, key = _find_offload_hook(model, name)
     return hook.weights_map[key].to(tensor.dtype)
 
 
 def redirect(model: Any, name: str, fetch: Callable[[], Tensor]) -> None:
-    """Have an offloaded tensor be what `fetch` gives, each time that it is needed."""
-    hook, key = _hook(model, name)
-    if not isinstance(hook.weights_map, _Redirected):
-        hook.weights_map = _Redirected({}, hook.weights_map)
+    """Make Accelerate call `fetch` each time that it needs the values of an offloaded tensor."""
+    hook, key = _find_offload_hook(model, name)
+    if not isinstance(hook.weights_map, _LazyWeightsMap):
+        hook.weights_map = _LazyWeightsMap({}, hook.weights_map)
     hook.weights_map[key] = fetch
 
 
-class _Redirected(ChainMap[str, Any]):
+class _LazyWeightsMap(ChainMap[str, Any]):
+    """An overlay on Accelerate's map of offloaded weights, whose entries may be functions that return the tensor."""
+
     def __getitem__(self, key: str) -> Tensor:
-        return found() if callable(found := super().__getitem__(key)) else found
+        entry = super().__getitem__(key)
+        return entry() if callable(entry) else entry
 
 
-def _hook(model: Any, name: str) -> tuple[Any, str]:
-    owner, _, key = name.rpartition(".")
-    return model.get_submodule(owner)._hf_hook, key
-
-
-def _bytes(size: str) -> int | str:
-    """Read a size as bytes. In lower case, Accelerate would read it as bits."""
-    return int(size) if size.isdecimal() else size.upper()
-
-
-def _outside(module: nn.Module, prefix: str, blocks: Mapping[str, nn.Module]) -> Iterator[str]:
-    """The largest parts that hold no block."""
-    yield from (prefix + name for name in (*module._parameters, *module._buffers))
-    for name, each in module.named_children():
-        if any(block.startswith(f"{prefix}{name}.") for block in blocks):
-            yield from _outside(each, f"{prefix}{name}.", blocks)
-        elif prefix + name not in blocks:
-            yield prefix + name
+def _find_offload_hook(model: Any, name: str) -> tuple[Any, str]:
+    """Return the Accelerate hook that loads an offloaded tensor, and the tensor's key in that hook's weights map."""
+    module_name, _, key = name.rpartition(".")
+    return model.get_submodule(module_name)._hf_hook, key

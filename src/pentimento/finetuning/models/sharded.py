@@ -1,4 +1,8 @@
-"""A model whose weights FSDP has spread over processes. All of them must run it, whole, and as often as each other."""
+"""A `Predictor` for a model whose weights FSDP has sharded across processes.
+
+A forward pass gathers weights from all the processes. So every process must run the model the same number of times,
+and no forward pass may stop early.
+"""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,8 +18,9 @@ from pentimento.finetuning.models.predictor import Predictor, at_scored_position
 
 
 class HeadLocation(NamedTuple):
-    """What was found out about a model's head while one process had it whole."""
+    """What a `Predictor` found out about a model's head before sharding, in a form that outlasts the sharding."""
 
+    # The name of the head's module. The other fields are those of `Predictor`.
     layer: str
     scale: float
     cap: float
@@ -23,43 +28,54 @@ class HeadLocation(NamedTuple):
 
     @classmethod
     def of(cls, predictor: Predictor) -> "HeadLocation":
+        """Describe the head of a model that is not yet sharded."""
         if not isinstance(predictor.layer, nn.Linear) or isinstance(predictor.offset, nn.Parameter):
             raise InputError("Under FSDP the head must be a plain linear layer, with no adapter on it.")
-        name = next(name for name, each in predictor.model.named_modules() if each is predictor.layer)
-        return cls(name, predictor.scale, predictor.cap, predictor.offset)
+        layer_name = next(name for name, module in predictor.model.named_modules() if module is predictor.layer)
+        return cls(layer_name, predictor.scale, predictor.cap, predictor.offset)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ShardedPredictor(Predictor):
-    """`root` is the outermost module, which may wrap `model`."""
+    """A `Predictor` that always runs the whole forward pass, through FSDP's outermost module.
+
+    Attributes:
+        root: The outermost module, which may be a wrapper around `model`.
+        probe: A small batch, which is run to gather the head's weights.
+    """
 
     root: Any
     probe: Batch
 
     @classmethod
-    def of(cls, root: Any, model: Any, place: HeadLocation, probe: Batch) -> "ShardedPredictor":
-        offset = None if place.offset is None else place.offset.to(model.device)
-        return cls(model, model.get_submodule(place.layer), place.scale, place.cap, offset, root=root, probe=probe)
+    def of(cls, root: Any, model: Any, location: HeadLocation, probe: Batch) -> "ShardedPredictor":
+        """Create the predictor of a sharded model, whose head was located before sharding."""
+        head_layer = model.get_submodule(location.layer)
+        offset = None if location.offset is None else location.offset.to(model.device)
+        return cls(model, head_layer, location.scale, location.cap, offset, root=root, probe=probe)
 
     def run(self, batch: Batch) -> Any:
-        return run(self.model, batch, self.root)
+        """Run the forward pass through the outermost module, and return its output."""
+        return run(self.model, batch, wrapper=self.root)
 
     def hidden_states(self, batch: Batch) -> Tensor:
-        given: list[Tensor] = []
-        with self.layer.register_forward_pre_hook(lambda _, args: given.append(args[0])):
+        """Compute the head's input for each target, of shape (n_targets, hidden_size). The head runs too."""
+        head_inputs: list[Tensor] = []
+        with self.layer.register_forward_pre_hook(lambda _layer, args: head_inputs.append(args[0])):
             self.run(batch)
-        return at_scored_positions(given[0], batch)
+        return at_scored_positions(head_inputs[0], batch)
 
     @cached_property
     @torch.no_grad()
     def head(self) -> LinearHead:
-        """A copy, taken while the layer runs, since only then is it whole."""
-        found: list[LinearHead] = []
+        """A copy of the head, taken while its layer runs, because only then are its weights gathered."""
+        copies: list[LinearHead] = []
 
-        def copy(*_: object) -> None:
-            own = Predictor(self.model, self.layer, self.scale, self.cap, self.offset).head
-            found.append(replace(own, weight=own.weight.clone(), bias=None if own.bias is None else own.bias.clone()))
+        def copy_head(_layer: nn.Module, _args: object) -> None:
+            head = Predictor(self.model, self.layer, self.scale, self.cap, self.offset).head
+            bias = None if head.bias is None else head.bias.clone()
+            copies.append(replace(head, weight=head.weight.clone(), bias=bias))
 
-        with self.layer.register_forward_pre_hook(copy):
+        with self.layer.register_forward_pre_hook(copy_head):
             self.run(self.probe)
-        return found[0]
+        return copies[0]

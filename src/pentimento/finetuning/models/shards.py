@@ -1,4 +1,4 @@
-"""Reading the safetensors files of a checkpoint, a tensor at a time."""
+"""Reading and comparing the safetensors files of checkpoints, one tensor at a time."""
 
 from collections.abc import Iterator, Mapping
 from functools import cache
@@ -15,7 +15,7 @@ from pentimento.common.errors import is_out_of_memory
 
 
 def opened(path: Path) -> Any:
-    """Open a safetensors file."""
+    """Open a safetensors file, and raise an `InputError` if it is missing or damaged."""
     try:
         return safe_open(path, "pt")
     except (SafetensorError, OSError) as error:
@@ -25,19 +25,23 @@ def opened(path: Path) -> Any:
 
 
 class Shards(Mapping[str, Tensor]):
-    """The tensors of a folder's `model.safetensors` or its shards. Each is read when it is asked for."""
+    """A lazy state dict, which reads a tensor from a folder's `model.safetensors` or its shards on each access.
+
+    Attributes:
+        files: The file that holds each tensor.
+    """
 
     def __init__(self, folder: Path) -> None:
-        self.files = {
-            key: file for file in sorted(folder.glob("model*.safetensors")) for key in list(opened(file).keys())
-        }
+        self.files: dict[str, Path] = {}
+        for path in sorted(folder.glob("model*.safetensors")):
+            for key in _list_keys(path):
+                self.files[key] = path
 
     def __getitem__(self, key: str) -> Tensor:
-        with opened(self.files[key]) as file:
-            return file.get_tensor(key)
+        return _read_tensor(self.files[key], key)
 
     def __contains__(self, key: object) -> bool:
-        return key in self.files
+        return key in self.files  # The inherited method would read the tensor.
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.files)
@@ -46,64 +50,105 @@ class Shards(Mapping[str, Tensor]):
         return len(self.files)
 
 
-def have_same_weights(one: Path, other: Path) -> bool:
-    """Tell whether two folders hold one model, which may have been saved again in another precision."""
-    return one.samefile(other) or agree_where_shared(Shards(one), Shards(other))
+def strip_model_prefix(key: str) -> str:
+    """Remove the first part of a tensor's name, such as "model." or "bert.", which a model without a head lacks."""
+    return key.partition(".")[2]
 
 
-def agree_where_shared(ours: Mapping[str, Tensor], theirs: Mapping[str, Tensor]) -> bool:
-    """Tell whether two models have tensors in common, all of which are equal but for rounding to half precision.
+def have_same_weights(first_folder: Path, second_folder: Path) -> bool:
+    """Return whether two folders hold the same model, which may have been saved again in another precision."""
+    return first_folder.samefile(second_folder) or agree_where_shared(Shards(first_folder), Shards(second_folder))
 
-    A name may lack its first part, as in a model without a head. Tensors of other shapes, such as a new head's, are
-    passed over.
+
+def agree_where_shared(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> bool:
+    """Return whether two state dicts have tensors in common, all of which are equal once rounded to half precision.
+
+    Names are matched with or without the model's prefix. Tensors of different shapes, such as those of a new head,
+    are skipped.
     """
-    their_keys = {key.partition(".")[2]: key for key in theirs} | {key: key for key in theirs}
-    compared = False
-    for key in ours:
-        their_key = their_keys.get(key) or their_keys.get(key.partition(".")[2])
-        if their_key is None:
+    second_keys = {strip_model_prefix(key): key for key in second}
+    second_keys.update({key: key for key in second})  # An exact match takes precedence.
+
+    n_compared = 0
+    for key in first:
+        second_key = second_keys.get(key) or second_keys.get(strip_model_prefix(key))
+        if second_key is None:
             continue
-        one, other = ours[key].cpu(), theirs[their_key].cpu()
-        if one.shape != other.shape or one.is_floating_point() != other.is_floating_point():
+        first_tensor = first[key].cpu()
+        second_tensor = second[second_key].cpu()
+        if first_tensor.shape != second_tensor.shape:
             continue
-        if not any(torch.equal(one.to(half), other.to(half)) for half in (torch.bfloat16, torch.float16)):
+        if first_tensor.is_floating_point() != second_tensor.is_floating_point():
+            continue
+        if not _are_equal_in_half_precision(first_tensor, second_tensor):
             return False
-        compared = True
-    return compared
+        n_compared += 1
+    return n_compared > 0
+
+
+def _are_equal_in_half_precision(first: Tensor, second: Tensor) -> bool:
+    return any(torch.equal(first.to(dtype), second.to(dtype)) for dtype in (torch.bfloat16, torch.float16))
 
 
 def first_diverged(folder: Path) -> str | None:
-    """Name the first tensor of a model or an adapter that holds NaN or infinity. Stored attention masks may."""
-    files = sorted(folder.glob("*model*.safetensors"))
-    return next(filter(None, (_first_diverged(file.resolve(), file.stat().st_mtime_ns) for file in files)), None)
-
-
-@cache
-def _first_diverged(file: Path, _modified: int) -> str | None:
-    """A base model is paired with every checkpoint of a run, and is read only once."""
-    for key in list(opened(file).keys()):
-        tensor = opened(file).get_tensor(key)  # Opened anew, so that no more than one tensor stays mapped.
-        is_weight = tensor.is_floating_point() and tensor.element_size() > 1 and tensor.numel() and "mask" not in key
-        if is_weight and not torch.stack(tensor.aminmax()).isfinite().all():
-            return str(key)
+    """Find the name of the first weight of a model or an adapter that holds NaN or infinity, if any does."""
+    for path in sorted(folder.glob("*model*.safetensors")):
+        key = _find_non_finite_weight(path.resolve(), path.stat().st_mtime_ns)
+        if key:
+            return key
     return None
 
 
-def restore_unchanged(saved: Path, source: Path, loaded_as: torch.dtype) -> None:
-    """Give the model in `saved` the very bits that `source` has, for each tensor that only loading has changed.
+@cache
+def _find_non_finite_weight(path: Path, _modification_time: int) -> str | None:
+    """Scan one file. The result is cached, because a base model is paired with every checkpoint of a run."""
+    for key in _list_keys(path):
+        if "mask" in key:
+            continue  # A stored attention mask may rightly hold infinity.
+        tensor = _read_tensor(path, key)
+        # `aminmax` supports neither 8-bit floats nor empty tensors.
+        if not tensor.is_floating_point() or tensor.element_size() == 1 or tensor.numel() == 0:
+            continue
+        extremes = torch.stack(tensor.aminmax())  # NaN propagates to both, and no copy of the tensor is made.
+        if not extremes.isfinite().all():
+            return key
+    return None
 
-    A model that was `loaded_as` bfloat16 has had its few float32 tensors rounded.
+
+def restore_unchanged(saved_folder: Path, source_folder: Path, loaded_dtype: torch.dtype) -> None:
+    """Undo the rounding that loading caused, for each tensor of a saved model that is otherwise unchanged.
+
+    For example, loading a model in bfloat16 rounds its few float32 tensors.
+
+    Args:
+        saved_folder: The saved model, whose files are rewritten where necessary.
+        source_folder: The checkpoint from which it was loaded, and from which the exact values are copied.
+        loaded_dtype: The dtype in which it was loaded.
     """
-    originals, written = Shards(source), Shards(saved)
-    restored = {}
-    for key in written.keys() & originals.keys():
-        original = originals[key]
-        is_rounded = original.is_floating_point() and torch.promote_types(original.dtype, loaded_as) != loaded_as
-        if is_rounded and torch.equal(original.to(loaded_as), written[key].to(loaded_as)):
-            restored[key] = original
-    for shard in {written.files[key] for key in restored}:
+    source_tensors = Shards(source_folder)
+    saved_tensors = Shards(saved_folder)
+    restored_tensors = {}
+    for key in saved_tensors.keys() & source_tensors.keys():
+        original = source_tensors[key]
+        was_rounded = original.is_floating_point() and torch.promote_types(original.dtype, loaded_dtype) != loaded_dtype
+        if was_rounded and torch.equal(original.to(loaded_dtype), saved_tensors[key].to(loaded_dtype)):
+            restored_tensors[key] = original
+
+    affected_shards = {saved_tensors.files[key] for key in restored_tensors}
+    for shard in affected_shards:
         with opened(shard) as file:
-            tensors = {key: restored.get(key, file.get_tensor(key)) for key in list(file.keys())}
+            tensors = {key: restored_tensors.get(key, file.get_tensor(key)) for key in list(file.keys())}
             metadata = file.metadata()
-        with atomic(shard) as temporary:
-            save_file(tensors, temporary, metadata)
+        with atomic(shard) as temporary_path:
+            save_file(tensors, temporary_path, metadata)
+
+
+def _list_keys(path: Path) -> list[str]:
+    with opened(path) as file:
+        return list(file.keys())
+
+
+def _read_tensor(path: Path, key: str) -> Tensor:
+    """Read one tensor. The file is opened for it alone, so that its pages are unmapped when the tensor is freed."""
+    with opened(path) as file:
+        return file.get_tensor(key)

@@ -1,4 +1,10 @@
-"""One model in memory, which takes any blend of the versions of its weights."""
+"""One model in memory, into which any version of its weights, or any blend of versions, can be loaded.
+
+A *version* is a named set of weights on disk. "before" is the base model, "after" is the fine-tuned model, and each
+repair method adds versions of its own. A *blend* maps versions to coefficients, and stands for the weights
+
+    before + Σ coefficient · (version − before).
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -18,254 +24,404 @@ from pentimento.finetuning.models.placement import is_weight, redirect, value_of
 from pentimento.finetuning.models.predictor import GraftedPredictor, Predictor
 from pentimento.finetuning.models.store import PIECE, TensorStore
 
+# The coefficient of each version. See the module's docstring.
 Blend: TypeAlias = Mapping[str, float]
-"""The weights `before` + Σ share · (version − `before`)."""
+
+# The dtype in which each tensor is saved, by the tensor's name.
 Precision: TypeAlias = Mapping[str, torch.dtype]
-"""The type in which each tensor is saved."""
+
+# The blend that gives the base model's weights.
 BASE: Blend = {}
+
+# The blend that gives the fine-tuned model's weights.
 FINETUNED: Blend = {"after": 1.0}
+
+# The cache entry that describes the base model once it has been freed. It has each tensor's shape under the tensor's
+# name, and two keys that no tensor can have: "/tied" for tied embeddings, and "/states" for the probe's hidden states.
+_BASE_INFO_ENTRY = "before/about"
 
 
 class MismatchError(InputError):
-    """The new model, given the old one's weights, is not the old one."""
+    """An error for a fine-tuned model that does not become the base model when it is given the base weights."""
 
 
-def store_base_weights(load: Callable[[], Predictor], probe: Batch, store: TensorStore) -> None:
-    """Store the old weights, with what `WeightVersions` needs to check that the new model can stand for the old."""
-    if store.cache.has("before/about"):
+def store_base_weights(load_base: Callable[[], Predictor], probe: Batch, store: TensorStore) -> None:
+    """Store the base weights as the version "before", with what `WeightVersions` needs to validate them later.
+
+    `load_base` is not called if an interrupted run has stored them already.
+    """
+    if store.cache.has(_BASE_INFO_ENTRY):
         return
-    old = load()
-    for name, tensor in tensors_of(old.model).items():
-        store.keep("before", name, value_of(old.model, name, tensor))
-    shapes = {
-        name: torch.tensor(each.shape) for name, each in old.model.state_dict().items() if isinstance(each, Tensor)
-    }
-    tied = old.layer.weight is _embeddings(old.model)
-    store.cache.put("before/about", shapes | {"/tied": torch.tensor(tied), "/states": old.hidden_states(probe)})
+    base = load_base()
+    for name, tensor in tensors_of(base.model).items():
+        store.keep("before", name, value_of(base.model, name, tensor))
+
+    base_info = {}
+    for name, entry in base.model.state_dict().items():
+        if isinstance(entry, Tensor):
+            base_info[name] = torch.tensor(entry.shape)
+    is_tied = base.layer.weight is _get_embedding_weight(base.model)
+    base_info["/tied"] = torch.tensor(is_tied)
+    base_info["/states"] = base.hidden_states(probe)
+    store.cache.put(_BASE_INFO_ENTRY, base_info)
 
 
 @dataclass
 class WeightVersions:
-    """`predictor` holds the only model in memory, and `store` each version's `changed` tensors.
+    """The only model in memory, together with the versions of its weights on disk.
 
-    Where `after` has more rows for new tokens, or a new head, `before` is taken to have had the same.
-    With a `max_rank`, a blend that is rounded for saving also has the update of each block's layers cut to that rank.
+    If fine-tuning added rows for new tokens, or a new head, the version "before" has the fine-tuned values for those.
+
+    Attributes:
+        predictor: The model, which has the fine-tuned checkpoint's architecture.
+        store: Holds each version's values of the `changed` tensors.
+        max_rank: If set, a blend that is prepared for saving has the update of each linear layer in the blocks
+            truncated to this rank.
+        changed: The names of the tensors that differ between versions. No other tensor is ever loaded or blended.
     """
 
     predictor: Predictor
     store: TensorStore
     max_rank: int | None = None
     changed: list[str] = field(default_factory=list)
-    _old_places: dict[str, tuple[str, str]] = field(default_factory=dict)  # Those not stored as ("before", name).
-    _included: set[str] = field(default_factory=set)
+    # The (version, name) in the store of each base tensor that is not stored under ("before", its own name).
+    _base_locations: dict[str, tuple[str, str]] = field(default_factory=dict)
+    # The tensors that fine-tuning left unchanged, and that were added to `changed` later.
+    _added_names: set[str] = field(default_factory=set)
+
+    # Comparing the fine-tuned model with the base model
 
     @classmethod
-    def of(cls, after: Predictor, probe: Batch, store: TensorStore, *, new_head: bool) -> "WeightVersions":
-        """Find what changed since `store_base_weights`, and leave the model with the base weights."""
-        about = store.cache.get("before/about")
-        turned = isinstance(after, GraftedPredictor)
-        if not about["/tied"] and not turned:
-            untie(after.model)
-        weights = cls(after, store)
-        if about["/tied"] and not turned:
-            head, embeddings = weights.name_of(after.layer.weight), weights.name_of(_embeddings(after.model))
-            weights._old_places[head] = "before", embeddings
-        own = {weights.name_of(each) for each in after.layer.parameters()} if new_head else set()
-        own |= {name for name in weights.tensors if name not in about} if turned else set()
-        if strange := [name for name in weights.tensors if name not in about and name not in own]:
-            raise MismatchError(f"The models do not match: only the fine-tuned one has {listed(strange, 4)}.")
-        for name in weights.tensors:
-            tensor = weights.value(name)
-            if name in own:
-                store.keep("after", name, tensor)
-                weights._old_places[name] = "after", name
-            elif not torch.equal(weights._old_in_new_shape(name).to(tensor), tensor):
-                store.keep("after", name, tensor)
-                weights.changed.append(name)
+    def of(cls, finetuned: Predictor, probe: Batch, store: TensorStore, *, new_head: bool) -> "WeightVersions":
+        """Find and store the tensors that fine-tuning changed, and leave the model with the base weights loaded.
+
+        Args:
+            finetuned: The fine-tuned model.
+            probe: The batch that was passed to `store_base_weights`.
+            store: The store that was passed to `store_base_weights`.
+            new_head: Whether the fine-tuned head has other labels, so that the base head cannot take its place.
+
+        Raises:
+            MismatchError: If the two models differ in more than the values of their weights.
+        """
+        base_info = store.cache.get(_BASE_INFO_ENTRY)
+        weights = cls(finetuned, store)
+        is_grafted = isinstance(finetuned, GraftedPredictor)
+        if not is_grafted:
+            weights._reconcile_tying(is_base_tied=bool(base_info["/tied"]))
+
+        head_names: set[str] = set()
+        if new_head:
+            head_names.update(weights.name_of(parameter) for parameter in finetuned.layer.parameters())
+        names_not_in_base = [name for name in weights.tensors if name not in base_info]
+        if is_grafted:
+            head_names.update(names_not_in_base)  # Another type of head may bring more layers, such as a pooler.
+        unexpected_names = [name for name in names_not_in_base if name not in head_names]
+        if unexpected_names:
+            raise MismatchError(f"The models do not match: only the fine-tuned one has {listed(unexpected_names, 4)}.")
+
+        weights._store_finetuned_weights(head_names)
         weights.load(BASE)
-        ours, theirs = after.hidden_states(probe).float().cpu(), about["/states"].float()
-        if (ours - theirs).norm() > max(1e-3, 4 * torch.finfo(after.model.dtype).eps) * theirs.norm():
-            raise MismatchError(
-                "The models differ in more than their weights: given the old weights, the fine-tuned model does not "
-                "compute what the old one does. Compare their config.json, for example on rope_scaling."
-            )
+        _check_reproduces_base(finetuned, probe, base_info["/states"])
         return weights
+
+    def _reconcile_tying(self, is_base_tied: bool) -> None:
+        """Let the model take the base weights, even if only one of the two ties its head to its embeddings.
+
+        This must run before `tensors` is first read, because untying adds a tensor.
+        """
+        model = self.predictor.model
+        if is_base_tied:
+            head_name = self.name_of(self.predictor.layer.weight)
+            embeddings_name = self.name_of(_get_embedding_weight(model))
+            self._base_locations[head_name] = ("before", embeddings_name)
+        else:
+            untie(model)
+
+    def _store_finetuned_weights(self, new_head_names: set[str]) -> None:
+        """Store a new head, and every tensor that differs from the base model's, as the version "after"."""
+        for name in self.tensors:
+            tensor = self.value(name)
+            if name in new_head_names:
+                self.store.keep("after", name, tensor)
+                self._base_locations[name] = ("after", name)
+            elif not torch.equal(self._resize_base_tensor(name).to(tensor), tensor):
+                self.store.keep("after", name, tensor)
+                self.changed.append(name)
+
+    def _resize_base_tensor(self, name: str) -> Tensor:
+        """Return a base tensor for the fine-tuned vocabulary, and store it if it had to be resized.
+
+        Added tokens get their fine-tuned rows, and rows that fine-tuning cut off are dropped.
+        """
+        finetuned = self.tensors[name]
+        base = self.stored("before", name)
+        if base.shape == finetuned.shape or self.update(name) is not None:
+            return base
+
+        predictor = self.predictor
+        vocabulary_tensors = [*predictor.layer.parameters(), predictor.offset, _get_embedding_weight(predictor.model)]
+        has_row_per_token = any(finetuned is tensor for tensor in vocabulary_tensors)
+        if not has_row_per_token or base.shape[1:] != finetuned.shape[1:]:
+            raise MismatchError(
+                f"The models do not match: {name} has the shapes {list(base.shape)} and {list(finetuned.shape)}."
+            )
+        shared_rows = base.to(finetuned)[: len(finetuned)]
+        added_rows = finetuned[len(base) :]
+        resized = torch.cat([shared_rows, added_rows])
+        self.store.keep("grown", name, resized)
+        self._base_locations[name] = ("grown", name)
+        return resized
+
+    # The tensors in the model
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
+        """The model's own parameters and buffers, by name. Those that are offloaded are on the meta device."""
         return tensors_of(self.predictor.model)
 
     def name_of(self, tensor: object) -> str:
-        """For a tied head, that is the embeddings' name."""
-        return next(name for name, each in self.tensors.items() if each is tensor)
+        """Return the name of one of the model's tensors. A tied head has the name of the embeddings."""
+        return next(name for name, candidate in self.tensors.items() if candidate is tensor)
 
     def value(self, name: str) -> Tensor:
-        """What is loaded."""
+        """Return the values that are loaded for a tensor, even if it is offloaded."""
         return value_of(self.predictor.model, name, self.tensors[name])
 
-    def assign(self, name: str, tensor: Tensor) -> None:
-        """Load this. If it is offloaded, it is written to the work."""
-        if self.tensors[name].is_meta:
-            self.store.put("loaded", name, tensor)
+    def assign(self, name: str, values: Tensor) -> None:
+        """Load values into one of the model's tensors. Those of an offloaded tensor are written to the cache."""
+        tensor = self.tensors[name]
+        if tensor.is_meta:
+            self.store.put("loaded", name, values)
             redirect(self.predictor.model, name, partial(self.store.get, "loaded", name))
-        elif self.update(name):
-            self.tensors[name].data = tensor.to(self.tensors[name])
+        elif self.update(name) is not None:
+            tensor.data = values.to(tensor)  # The rank may change, so they cannot be copied in place.
         else:
-            self.tensors[name].data.copy_(tensor)
+            tensor.data.copy_(values)
 
     def update(self, name: str) -> LowRankUpdate | None:
-        """If the tensor is the factors of one. Those add up by standing side by side."""
-        return self.predictor.model.get_submodule(name.rpartition(".")[0]) if name.endswith(FACTORS) else None
+        """Return the `LowRankUpdate` whose factors a tensor holds, or None if it is an ordinary tensor.
 
-    def ends(self, name: str) -> tuple[Tensor, Tensor]:
-        """Before and after, in the shape that it has between them."""
-        old, new = self.stored("before", name), self.stored("after", name)
-        if update := self.update(name):
-            return update.summed([(0, new), (1, old)]), update.summed([(1, new), (0, old)])
-        return old, new
+        Factors are added by concatenating their columns, and not element by element.
+        """
+        if not name.endswith(FACTORS):
+            return None
+        module_name = name.rpartition(".")[0]
+        return self.predictor.model.get_submodule(module_name)
+
+    # The versions on disk
 
     def stored(self, version: str, name: str) -> Tensor:
-        """One tensor of a version, as it lies on disk."""
-        place = self._old_places.get(name) if version == "before" else None
-        if name in self._included and version != "before" and not self.store.cache.has(f"{version}/{name}"):
-            version = "after"
-        return self.store.get(*place or (version, name))
+        """Read one tensor of a version onto the CPU, in the dtype in which it is stored."""
+        if version == "before":
+            version, name = self._base_locations.get(name, (version, name))
+        elif name in self._added_names and not self.store.is_cached(version, name):
+            version = "after"  # This version does not change the tensor.
+        return self.store.get(version, name)
 
     def get(self, version: str, name: str) -> Tensor:
-        """The same in float32, on the model's device."""
-        place = self.tensors[name].device
-        return self.stored(version, name).to(self.predictor.model.device if place.type == "meta" else place).float()
+        """Read one tensor of a version in float32, onto the device on which the model uses it."""
+        tensor = self.tensors[name]
+        device = self.predictor.model.device if tensor.is_meta else tensor.device
+        return self.stored(version, name).to(device).float()
 
-    def put(self, version: str, name: str, tensor: Tensor) -> None:
-        tensor = update.reduced(tensor) if (update := self.update(name)) else tensor
-        self.store.put(version, name, tensor.to(self.tensors[name].dtype))
+    def put(self, version: str, name: str, values: Tensor) -> None:
+        """Write one tensor of a version, in the dtype that it has in the model."""
+        update = self.update(name)
+        if update is not None:
+            values = update.reduced(values)
+        self.store.put(version, name, values.to(self.tensors[name].dtype))
+
+    def ends(self, name: str) -> tuple[Tensor, Tensor]:
+        """Read a tensor's base and fine-tuned values, both in the shape that it has in a blend of the two."""
+        base = self.stored("before", name)
+        finetuned = self.stored("after", name)
+        update = self.update(name)
+        if update is None:
+            return base, finetuned
+        # A blend has the columns of both versions, with those of "before" last.
+        padded_base = update.summed([(0, finetuned), (1, base)])
+        padded_finetuned = update.summed([(1, finetuned), (0, base)])
+        return padded_base, padded_finetuned
 
     def include(self, name: str) -> None:
-        """Let versions change a tensor that fine-tuning did not. Those that were made already leave it as it is."""
+        """Let later versions change a tensor that fine-tuning did not. Existing versions keep its fine-tuned values."""
         if name not in self.changed:
             self.store.keep("after", name, self.value(name))
             self.changed.append(name)
-            self._included.add(name)
+            self._added_names.add(name)
+
+    # Blending versions
 
     def load(self, blend: Blend, only: Iterable[str] | None = None, rounded: Precision | None = None) -> None:
-        """Give the model these weights, if need be `rounded` as they would be on saving."""
-        names = set(self.changed if only is None else only)
-        for name in (each for each in self.changed if each in names):
-            tensor, dtype = self.tensors[name], rounded[name] if rounded else None
-            if dtype and self._is_capped(name):
-                self.assign(name, self.as_saved(blend, name).to(dtype))
-            elif tensor.is_meta or self.update(name):
-                self.assign(name, self.blended(blend, name).to(dtype or tensor.dtype))
+        """Load a blend into the model.
+
+        Args:
+            blend: The coefficient of each version.
+            only: The names of the tensors to load. By default, all the changed tensors are loaded.
+            rounded: The dtypes for saving. If given, the weights are rounded to them and truncated to `max_rank`, so
+                that the model computes what the saved model will.
+        """
+        selected_names = set(self.changed if only is None else only)
+        for name in self.changed:
+            if name not in selected_names:
+                continue
+            tensor = self.tensors[name]
+            save_dtype = rounded[name] if rounded else None
+            if save_dtype is not None and self._is_rank_limited(name):
+                self.assign(name, self.as_saved(blend, name).to(save_dtype))
+            elif tensor.is_meta or self.update(name) is not None:
+                self.assign(name, self.blended(blend, name).to(save_dtype or tensor.dtype))
             else:
-                _set_to_sum(tensor.data, self._terms(blend, name), dtype)
+                _write_weighted_sum(tensor.data, self._read_terms(blend, name), save_dtype)
 
     def loaded(self, blend: Blend, rounded: Precision | None = None) -> Predictor:
+        """Load a blend into the model, as `load` does, and return the model."""
         self.load(blend, rounded=rounded)
         return self.predictor
 
     def blended(self, blend: Blend, name: str) -> Tensor:
-        """Any one tensor of a blend, in float32 on the CPU. It needs no model in memory."""
-        name = self.name_of(self.predictor.model.state_dict(keep_vars=True)[name]) if name not in self.tensors else name
-        terms = self._terms(blend if name in self.changed else BASE, name)
-        if update := self.update(name):
+        """Compute any one tensor of a blend, in float32 on the CPU. This works after the model's memory is freed."""
+        if name not in self.tensors:
+            # It is the second name of a tied weight.
+            name = self.name_of(self.predictor.model.state_dict(keep_vars=True)[name])
+        terms = self._read_terms(blend if name in self.changed else BASE, name)
+        update = self.update(name)
+        if update is not None:
             return update.summed(terms)
-        _set_to_sum(tensor := torch.empty(terms[0][1].shape), terms, None)
-        return tensor
+        _, first_tensor = terms[0]
+        result = torch.empty(first_tensor.shape)
+        _write_weighted_sum(result, terms, round_to=None)
+        return result
+
+    def _read_terms(self, blend: Blend, name: str) -> list[tuple[float, Tensor]]:
+        """Read the pairs of a coefficient and a stored tensor whose weighted sum is one tensor of a blend."""
+        coefficients = {**blend, "before": 1 - sum(blend.values())}
+        terms = []
+        for version, coefficient in coefficients.items():
+            if coefficient != 0:
+                terms.append((coefficient, self.stored(version, name)))
+        return terms
+
+    # Preparing to save
 
     def as_saved(self, blend: Blend, name: str) -> Tensor:
-        """Give the same tensor as `blended`, but with its update cut to `max_rank`."""
+        """Compute one tensor of a blend, in float32 on the CPU, with its update truncated to `max_rank`."""
         tensor = self.blended(blend, name)
-        if not self._is_capped(name):
+        if not self._is_rank_limited(name):
             return tensor
-        if update := self.update(name):
-            return update.reduced(tensor)[:, : self.max_rank]
         assert self.max_rank is not None
+        update = self.update(name)
+        if update is not None:
+            return update.reduced(tensor)[:, : self.max_rank]
         base = self.stored("before", name).float()
         return base + truncated(tensor - base, self.max_rank)
 
-    def _is_capped(self, name: str) -> bool:
+    def _is_rank_limited(self, name: str) -> bool:
+        """Return whether `max_rank` applies to a tensor, as it does to the changed linear layers in the blocks."""
         if self.max_rank is None or name not in self.changed:
             return False
-        owner, _, part = name.rpartition(".")
-        is_linear = part == "weight" and type(self.predictor.model.get_submodule(owner)) in (nn.Linear, Conv1D)
-        in_block = name.startswith(tuple(f"{block}." for block in self.predictor.blocks))
-        return in_block and (is_linear or name.endswith(FACTORS))
+        block_prefixes = tuple(f"{block_name}." for block_name in self.predictor.blocks)
+        if not name.startswith(block_prefixes):
+            return False
+        if name.endswith(FACTORS):
+            return True
+        module_name, _, tensor_name = name.rpartition(".")
+        module = self.predictor.model.get_submodule(module_name)
+        return tensor_name == "weight" and type(module) in (nn.Linear, Conv1D)
 
-    def cast(self, precision: Precision) -> None:
-        """Give what is loaded the types in which it is to be saved."""
+    def precision(self, checkpoint: Checkpoint) -> Precision:
+        """Choose the dtype in which to save each tensor, which is its dtype in the fine-tuned `checkpoint`."""
+        if any(name.endswith(FACTORS) for name in self.tensors):
+            # A model with unmerged updates is saved only as an adapter, which rounds nothing.
+            return dict.fromkeys(self.tensors, torch.float32)
 
-        def fetch(name: str) -> Tensor:
-            return self.store.get("loaded" if name in self.changed else "before", name).to(precision[name])
+        main_dtype, dtypes_by_name = stored_dtypes(checkpoint)
+        if set(dtypes_by_name.values()) == {main_dtype}:
+            return dict.fromkeys(self.tensors, main_dtype)
+
+        # An adapter's checkpoint holds the base weights, so those are the values that show the stored dtype.
+        version = "before" if checkpoint.adapter else "after"
+        save_dtypes = {}
+        for name in self.tensors:
+            if name in dtypes_by_name:
+                save_dtypes[name] = dtypes_by_name[name]
+            else:
+                save_dtypes[name] = self._infer_stored_dtype(version, name, main_dtype)
+        return save_dtypes
+
+    def _infer_stored_dtype(self, version: str, name: str, main_dtype: torch.dtype) -> torch.dtype:
+        """Infer the dtype of a tensor that loading renamed: `main_dtype` if that loses nothing, or else float32."""
+        values = self.stored(version, name) if name in self.changed else self.value(name)
+        sample = values.ravel()[:PIECE].float()
+        is_lossless = torch.equal(sample.to(main_dtype).float(), sample)
+        return main_dtype if is_lossless else torch.float32
+
+    def cast(self, save_dtypes: Precision) -> None:
+        """Cast the model's tensors to the dtypes in which they are to be saved."""
+
+        def fetch_offloaded(name: str) -> Tensor:
+            version = "loaded" if name in self.changed else "before"
+            return self.store.get(version, name).to(save_dtypes[name])
 
         for name, tensor in self.tensors.items():
             if tensor.is_meta:
-                redirect(self.predictor.model, name, partial(fetch, name))
+                redirect(self.predictor.model, name, partial(fetch_offloaded, name))
             else:
-                tensor.data = tensor.data.to(precision[name])
+                tensor.data = tensor.data.to(save_dtypes[name])
 
     def give_up(self) -> None:
-        """Free the model's memory. Only `blended` and `as_saved` still work."""
-        for tensor in self.predictor.model.parameters():
-            tensor.data = tensor.new_empty(0)
-
-    def _terms(self, blend: Blend, name: str) -> list[tuple[float, Tensor]]:
-        shares = {**blend, "before": 1 - sum(blend.values())}
-        return [(share, self.stored(version, name)) for version, share in shares.items() if share]
-
-    def precision(self, checkpoint: Checkpoint) -> Precision:
-        """As the fine-tuned checkpoint has it. One that loading renamed has the usual type, if that loses nothing.
-
-        Updates of a low rank are saved only as an adapter, which rounds nothing.
-        """
-        (usual, named), version = stored_dtypes(checkpoint), "before" if checkpoint.adapter else "after"
-
-        def inferred(name: str) -> torch.dtype:
-            values = self.stored(version, name) if name in self.changed else self.value(name)
-            some = values.ravel()[:PIECE].float()
-            return usual if torch.equal(some.to(usual).float(), some) else torch.float32
-
-        alike = {*named.values()} == {usual}
-        found = {name: usual if alike else named.get(name) or inferred(name) for name in self.tensors}
-        return dict.fromkeys(found, torch.float32) if any(map(self.update, found)) else found
-
-    def _old_in_new_shape(self, name: str) -> Tensor:
-        """The old tensor, with the new one's rows for any tokens that were added, and none that were cut off."""
-        tensor = self.tensors[name]
-        old = self.stored("before", name)
-        if old.shape == tensor.shape or self.update(name):
-            return old
-        by_token = (*self.predictor.layer.parameters(), self.predictor.offset, _embeddings(self.predictor.model))
-        if not any(tensor is each for each in by_token) or old.shape[1:] != tensor.shape[1:]:
-            raise MismatchError(f"The models do not match: {name} has the shapes {[*old.shape]} and {[*tensor.shape]}.")
-        grown = torch.cat([old.to(tensor)[: len(tensor)], tensor[len(old) :]])
-        self.store.keep("grown", name, grown)
-        self._old_places[name] = "grown", name
-        return grown
-
-
-def _set_to_sum(tensor: Tensor, terms: list[tuple[float, Tensor]], rounded: torch.dtype | None) -> None:
-    """Σ share · term, added up in float32, a few rows at a time."""
-    if len(terms) == 1 and rounded is None:
-        tensor.copy_(terms[0][1])
-        return
-    tensor = torch.atleast_1d(tensor)
-    size = max(PIECE // max(tensor[0].numel(), 1), 1)
-    for rows in (slice(start, start + size) for start in range(0, len(tensor), size)):
-        total = torch.zeros_like(tensor[rows], dtype=torch.float32)
-        for share, term in terms:
-            total.add_(torch.atleast_1d(term)[rows].to(total), alpha=share)
-        tensor[rows] = total.to(rounded)
+        """Free the model's memory. It cannot be run or loaded again, but tensors of a blend can still be computed."""
+        for parameter in self.predictor.model.parameters():
+            parameter.data = parameter.new_empty(0)
 
 
 def tensors_of(model: nn.Module) -> dict[str, Tensor]:
-    """Parameters and running statistics, unless they are quantised. A tied weight is there once, by its first name."""
-    found: dict[int, tuple[str, Tensor]] = {}
+    """Return a model's floating-point parameters and persistent buffers by name, except for quantised weights.
+
+    A tied weight appears once, under its first name.
+    """
+    tensors = {}
+    seen_ids = set()
     for name, tensor in model.state_dict(keep_vars=True).items():
-        if is_weight(model, name, tensor):
-            found.setdefault(id(tensor), (name, tensor))
-    return dict(found.values())
+        if is_weight(model, name, tensor) and id(tensor) not in seen_ids:
+            seen_ids.add(id(tensor))
+            tensors[name] = tensor
+    return tensors
 
 
-def _embeddings(model: Any) -> Tensor | None:
-    has_tokens = model.main_input_name == "input_ids" or model.can_generate()
-    return getattr(model.get_input_embeddings(), "weight", None) if has_tokens else None
+def _get_embedding_weight(model: Any) -> Tensor | None:
+    """Return the weight of the token embeddings, or None if the model has no tokens."""
+    if model.main_input_name != "input_ids" and not model.can_generate():
+        return None
+    return getattr(model.get_input_embeddings(), "weight", None)
+
+
+def _check_reproduces_base(predictor: Predictor, probe: Batch, base_hidden_states: Tensor) -> None:
+    """Check that the fine-tuned architecture, with the base weights loaded, computes what the base model did."""
+    actual = predictor.hidden_states(probe).float().cpu()
+    expected = base_hidden_states.float()
+    tolerance = max(1e-3, 4 * torch.finfo(predictor.model.dtype).eps)
+    if (actual - expected).norm() > tolerance * expected.norm():
+        raise MismatchError(
+            "The models differ in more than their weights: given the old weights, the fine-tuned model does not "
+            "compute what the old one does. Compare their config.json, for example on rope_scaling."
+        )
+
+
+def _write_weighted_sum(output: Tensor, terms: list[tuple[float, Tensor]], round_to: torch.dtype | None) -> None:
+    """Overwrite `output` with Σ coefficient · tensor, summed in float32 a few rows at a time to save memory."""
+    if len(terms) == 1 and round_to is None:
+        _, tensor = terms[0]  # The coefficients sum to 1.
+        output.copy_(tensor)
+        return
+
+    output = torch.atleast_1d(output)
+    row_size = max(output[0].numel(), 1)
+    rows_per_chunk = max(PIECE // row_size, 1)
+    for start in range(0, len(output), rows_per_chunk):
+        rows = slice(start, start + rows_per_chunk)
+        total = torch.zeros_like(output[rows], dtype=torch.float32)
+        for coefficient, tensor in terms:
+            total.add_(torch.atleast_1d(tensor)[rows].to(total), alpha=coefficient)
+        output[rows] = total if round_to is None else total.to(round_to)
