@@ -1,4 +1,4 @@
-"""Checkpoints and data in the forms that users have them, and those that are refused."""
+"""Checkpoints and data in the formats that users have, and those that are refused."""
 
 import copy
 import json
@@ -15,209 +15,289 @@ import pentimento
 from pentimento.common.report.kinds import report_of
 from pentimento.common.results import warnings_of
 
-SMALL = {"max_tokens": 1200, "context": 24}
+# These options read little data, so that a repair is quick.
+SMALL_SAMPLE = {"max_tokens": 1200, "context": 24}
 
 
-def live(result):
+def get_losses(result):
+    """Return the losses of the base model and of the fine-tuned model on the first data set."""
     return result["score"].sel(curve=["before", "live"]).values[0].tolist()
 
 
-def check(pair, folder, model, before=None):
-    result = pentimento.diagnose_checkpoints(before or pair.before, folder, pair.old, new_data=pair.new, by_block=True)
-    assert live(result) == pytest.approx([tiny.own_loss(each, pair.old) for each in (pair.first, model)], abs=2e-5)
+def diagnose_and_check_losses(pair, folder, finetuned_model):
+    """Diagnose the checkpoint in `folder`, and check its losses against those that Transformers computes."""
+    result = pentimento.diagnose_checkpoints(pair.before, folder, pair.old, new_data=pair.new, by_block=True)
+    expected = [tiny.own_loss(model, pair.old) for model in (pair.first, finetuned_model)]
+    assert get_losses(result) == pytest.approx(expected, abs=2e-5)
     return result
 
 
-def test_shards_and_a_trainers_folder_without_a_tokenizer(pair, tmp_path):
+def update_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+# Formats of checkpoints
+
+
+def test_a_trainers_output_folder_with_shards_and_no_tokenizer_is_read(pair, tmp_path):
     pair.first.save_pretrained(tmp_path / "checkpoint-9")
     pair.second.save_pretrained(tmp_path / "checkpoint-10", max_shard_size="20KB")
     assert (tmp_path / "checkpoint-10/model.safetensors.index.json").exists()
-    assert "checkpoint-10 was used" in report_of(check(pair, tmp_path, pair.second)).answer()[-1]
+
+    result = diagnose_and_check_losses(pair, tmp_path, pair.second)
+
+    assert "checkpoint-10 was used" in report_of(result).answer()[-1]
 
 
 def test_bfloat16_is_scored_in_float32_and_repaired_as_bfloat16(pair, tmp_path):
     folder = tiny.saved(copy.deepcopy(pair.second).bfloat16(), tmp_path / "after")
-    check(pair, folder, tiny.loaded(folder))
-    pentimento.repair_checkpoints(pair.before, folder, pair.new, tmp_path, **SMALL)
-    assert {each.dtype for each in load_file(tmp_path / "model/model.safetensors").values()} == {torch.bfloat16}
+    diagnose_and_check_losses(pair, folder, tiny.loaded(folder))
+
+    pentimento.repair_checkpoints(pair.before, folder, pair.new, tmp_path, **SMALL_SAMPLE)
+
+    weights = load_file(tmp_path / "model/model.safetensors")
+    assert {tensor.dtype for tensor in weights.values()} == {torch.bfloat16}
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(
-    "options", [{}, {"modules_to_save": ["lm_head"]}, {"target_modules": ["q_proj", "lm_head"]}, {"use_dora": True}]
+    "lora_options",
+    [{}, {"modules_to_save": ["lm_head"]}, {"target_modules": ["q_proj", "lm_head"]}, {"use_dora": True}],
 )
-def test_lora_adapters(pair, tmp_path, options):
-    config = peft.LoraConfig(**{"r": 8, "target_modules": ["q_proj", "v_proj"], "task_type": "CAUSAL_LM"} | options)
-    tuned = tiny.speaking(peft.get_peft_model(tiny.loaded(pair.before), config), 1, 15, 1e-2)
-    tuned.save_pretrained(tmp_path / "adapter")
-    check(pair, tmp_path / "adapter", tuned)
-    if "use_dora" not in options:
-        was = (tmp_path / "adapter/adapter_model.safetensors").read_bytes()
-        with pytest.raises(pentimento.InputError, match="adapter is or holds an input"):
-            pentimento.repair_checkpoints(pair.before, tmp_path / "adapter", pair.new, tmp_path, **SMALL)
-        pentimento.repair_checkpoints(pair.before, tmp_path / "adapter", pair.new, tmp_path / "out", **SMALL)
-        assert (tmp_path / "adapter/adapter_model.safetensors").read_bytes() == was
-        assert not (tmp_path / "out/model/adapter_config.json").exists()
-        model = tiny.loaded(tmp_path / "out/model")
-        first, second, third = (tiny.own_loss(each, pair.new) for each in (pair.first, tuned, model))
-        assert (first - third) / (first - second) > 0.94
-        assert tiny.own_loss(model, pair.old) < tiny.own_loss(tuned, pair.old)
+def test_lora_adapters_are_diagnosed_and_repaired(pair, tmp_path, lora_options):
+    defaults = {"r": 8, "target_modules": ["q_proj", "v_proj"], "task_type": "CAUSAL_LM"}
+    peft_model = peft.get_peft_model(tiny.loaded(pair.before), peft.LoraConfig(**(defaults | lora_options)))
+    finetuned_model = tiny.speaking(peft_model, 1, 15, 1e-2)
+    adapter = tmp_path / "adapter"
+    finetuned_model.save_pretrained(adapter)
+    diagnose_and_check_losses(pair, adapter, finetuned_model)
+    if "use_dora" in lora_options:
+        return
+
+    # A repair saves a folder called "adapter" too, which must not overwrite the input.
+    original_weights = (adapter / "adapter_model.safetensors").read_bytes()
+    with pytest.raises(pentimento.InputError, match="adapter is or holds an input"):
+        pentimento.repair_checkpoints(pair.before, adapter, pair.new, tmp_path, **SMALL_SAMPLE)
+    pentimento.repair_checkpoints(pair.before, adapter, pair.new, tmp_path / "out", **SMALL_SAMPLE)
+    assert (adapter / "adapter_model.safetensors").read_bytes() == original_weights
+    assert not (tmp_path / "out/model/adapter_config.json").exists()
+
+    repaired_model = tiny.loaded(tmp_path / "out/model")
+    base_loss = tiny.own_loss(pair.first, pair.new)
+    finetuned_gain = base_loss - tiny.own_loss(finetuned_model, pair.new)
+    repaired_gain = base_loss - tiny.own_loss(repaired_model, pair.new)
+    assert repaired_gain / finetuned_gain > 0.94
+    assert tiny.own_loss(repaired_model, pair.old) < tiny.own_loss(finetuned_model, pair.old)
 
 
-def test_a_vocabulary_that_grew(pair, tmp_path):
-    model, tokenizer = copy.deepcopy(pair.second), tiny.tokenizer()
+def test_a_model_with_added_tokens_is_diagnosed_and_repaired(pair, tmp_path):
+    tokenizer = tiny.tokenizer()
     tokenizer.add_tokens(["fresh"])
+    model = copy.deepcopy(pair.second)
     model.resize_token_embeddings(len(tokenizer) + 3)
-    for each in (model, tokenizer):
-        each.save_pretrained(tmp_path / "after")
-    check(pair, tmp_path / "after", model)
-    new = tiny.write_rows(tmp_path / "new.jsonl", [{"text": f"fresh {tiny.words(r)}"} for r in tiny.chains(1, 60, 7)])
-    result = pentimento.repair_checkpoints(pair.before, tmp_path / "after", new, tmp_path, **SMALL)
+    folder = tmp_path / "after"
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    diagnose_and_check_losses(pair, folder, model)
+
+    rows = [{"text": f"fresh {tiny.words(token_ids)}"} for token_ids in tiny.chains(1, 60, 7)]
+    new_data = tiny.write_rows(tmp_path / "new.jsonl", rows)
+    result = pentimento.repair_checkpoints(pair.before, folder, new_data, tmp_path, **SMALL_SAMPLE)
+
     assert result["share"].sel(task="old") > 0.3
     assert tiny.loaded(tmp_path / "model").config.vocab_size == tiny.VOCABULARY + 4
 
 
-@pytest.mark.parametrize("form", ["csv", "excel.csv", "tsv", "parquet", "json", "bom.jsonl"])
-def test_every_format_gives_the_same_result(pair, diagnosis, tmp_path, form):
-    table, path = pd.read_json(pair.old, lines=True).assign(source="x"), tmp_path / f"old.{form}"
-    {
-        "csv": lambda: table.to_csv(path),
+def test_models_that_differ_in_more_than_weights_are_diagnosed_but_not_repaired(pair, tmp_path):
+    folder = shutil.copytree(pair.after, tmp_path / "after")
+    update_json(folder / "config.json", hidden_act="relu")
+
+    result = diagnose_and_check_losses(pair, folder, tiny.loaded(folder))
+
+    assert "view by block is left out" in warnings_of(result)[0]
+    with pytest.raises(pentimento.InputError, match="differ in more than their weights"):
+        pentimento.repair_checkpoints(pair.before, folder, pair.new, tmp_path, **SMALL_SAMPLE)
+
+
+@pytest.mark.heavy
+def test_real_models_from_the_hub_on_chat(tmp_path):
+    """The base model has no chat template, and borrows the other's. Chat tuning must show as a gain."""
+    rows = []
+    for first in range(12):
+        for second in range(5):
+            prompt = f"What is {first} plus {second}?"
+            response = f"The sum of {first} and {second} is {first + second}."
+            rows.append(make_row("messages", [prompt, response]))
+    data = tiny.write_rows(tmp_path / "chat.jsonl", rows)
+
+    result = pentimento.diagnose_checkpoints("HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct", data)
+
+    assert result["final_split_high"].sel(part="total") < -0.5
+    assert result["targets"].item() < 16 * len(rows)
+
+
+# Formats of data
+
+
+@pytest.mark.parametrize("name", ["old.csv", "excel.csv", "old.tsv", "old.parquet", "old.json", "bom.jsonl"])
+def test_every_file_format_gives_the_same_result(pair, diagnosis, tmp_path, name):
+    table = pd.read_json(pair.old, lines=True).assign(source="x")
+    path = tmp_path / name
+    writers = {
+        "old.csv": lambda: table.to_csv(path),
         "excel.csv": lambda: table.to_csv(path, index=False, sep=";", encoding="utf-8-sig", lineterminator="\r\n"),
-        "tsv": lambda: table.rename(columns=str.title).to_csv(path, index=False, sep="\t", encoding="utf-16"),
-        "parquet": lambda: table.to_parquet(path),
-        "json": lambda: table.to_json(path, orient="records", indent=2),
+        "old.tsv": lambda: table.rename(columns=str.title).to_csv(path, index=False, sep="\t", encoding="utf-16"),
+        "old.parquet": lambda: table.to_parquet(path),
+        "old.json": lambda: table.to_json(path, orient="records", indent=2),
         "bom.jsonl": lambda: path.write_text(pair.old.read_text().replace("\n", "\r\n\r\n"), encoding="utf-8-sig"),
-    }[form]()
+    }
+    writers[name]()
+
     result = pentimento.diagnose_checkpoints(pair.before, pair.after, path)
+
     assert result["final_split"].values.tolist() == diagnosis["final_split"].values.tolist()
 
 
-def masked_loss(model, rows):
-    """Each row is a list of (text, whether it is scored)."""
-    total = count = 0
-    for row in rows:
-        pieces = [(tiny.tokenizer()(text)["input_ids"], scored) for text, scored in row]
-        ids = torch.tensor([[at for piece, _ in pieces for at in piece]])
-        labels = torch.tensor([[at if scored else -100 for piece, scored in pieces for at in piece]])
-        size = int((labels[:, 1:] >= 0).sum())
-        total, count = total + model(ids, labels=labels).loss.item() * size, count + size
-    return total / count
+def make_row(row_format, turns):
+    """Make a row from the texts of turns, which alternate between the user and the assistant."""
+    if row_format == "messages":
+        roles = ["user", "assistant"]
+        return {"messages": [{"role": roles[index % 2], "content": text} for index, text in enumerate(turns)]}
+    if row_format == "sharegpt":
+        roles = ["human", "gpt"]
+        return {"messages": [{"from": roles[index % 2], "value": text} for index, text in enumerate(turns)]}
+
+    prompt, response = turns
+    rows = {
+        "completion": {"prompt": f"{prompt} ", "completion": response},
+        "rendered": {"text": f"<user> {prompt} <end> <assistant> {response} <end>"},
+        "plain": {"text": f"{prompt} {response}"},
+    }
+    return rows[row_format]
 
 
-@pytest.mark.parametrize("form", ["messages", "sharegpt", "completion"])
-def test_only_answers_are_scored(pair, tmp_path, form):
-    talks = [[tiny.words(each) for each in row.split(6)] for row in tiny.chains(0, 60, 3)]
-    if form == "completion":
-        rows = [{"prompt": f"{a} {b} ", "completion": f"{c} {d}"} for a, b, c, d in talks]
-        truth = [[(f"{a} {b}", False), (f"{c} {d} <end>", True)] for a, b, c, d in talks]
-    else:
-        keys, roles = (
-            (("role", "content"), ["user", "assistant"])
-            if form == "messages"
-            else (("from", "value"), ["human", "gpt"])
-        )
-        rows = [
-            {"messages": [dict(zip(keys, turn, strict=True)) for turn in zip(roles * 2, talk, strict=True)]}
-            for talk in talks
-        ]
-        truth = [
-            [
-                (f"<user> {a} <end> <assistant>", False),
-                (f"{b} <end>", True),
-                (f"<user> {c} <end> <assistant>", False),
-                (f"{d} <end>", True),
+def compute_masked_loss(model, sequences):
+    """Compute the mean loss per scored token. Each sequence is a list of pairs of a text and whether it is scored."""
+    tokenizer = tiny.tokenizer()
+    total_loss = 0.0
+    total_targets = 0
+    for segments in sequences:
+        input_ids = []
+        labels = []
+        for text, is_scored in segments:
+            token_ids = tokenizer(text)["input_ids"]
+            input_ids += token_ids
+            labels += token_ids if is_scored else [-100] * len(token_ids)
+        mean_loss = model(torch.tensor([input_ids]), labels=torch.tensor([labels])).loss.item()
+        n_targets = sum(label != -100 for label in labels[1:])
+        total_loss += mean_loss * n_targets
+        total_targets += n_targets
+    return total_loss / total_targets
+
+
+@pytest.mark.parametrize("row_format", ["messages", "sharegpt", "completion"])
+def test_only_responses_are_scored(pair, tmp_path, row_format):
+    rows = []
+    sequences = []
+    for token_ids in tiny.chains(0, 60, 3):
+        if row_format == "completion":
+            turns = [tiny.words(turn_ids) for turn_ids in token_ids.split(12)]
+            segments = [(turns[0], False), (f"{turns[1]} <end>", True)]
+        else:
+            turns = [tiny.words(turn_ids) for turn_ids in token_ids.split(6)]
+            segments = [
+                (f"<user> {turns[0]} <end> <assistant>", False),
+                (f"{turns[1]} <end>", True),
+                (f"<user> {turns[2]} <end> <assistant>", False),
+                (f"{turns[3]} <end>", True),
             ]
-            for a, b, c, d in talks
-        ]
+        rows.append(make_row(row_format, turns))
+        sequences.append(segments)
+
     result = pentimento.diagnose_checkpoints(pair.before, pair.after, tiny.write_rows(tmp_path / "a.jsonl", rows))
-    assert live(result) == pytest.approx([masked_loss(each, truth) for each in (pair.first, pair.second)], abs=2e-5)
+
+    expected = [compute_masked_loss(model, sequences) for model in (pair.first, pair.second)]
+    assert get_losses(result) == pytest.approx(expected, abs=2e-5)
 
 
-@pytest.mark.parametrize("form", ["messages", "completion", "rendered", "plain"])
-def test_only_loss_is_claimed_if_the_old_model_does_not_chat(pair, cli, tmp_path, form):
-    def row(asked, answer):
-        return {
-            "messages": {"messages": [{"role": "user", "content": asked}, {"role": "assistant", "content": answer}]},
-            "completion": {"prompt": f"{asked} ", "completion": answer},
-            "rendered": {"text": f"<user> {asked} <end> <assistant> {answer} <end>"},
-            "plain": {"text": f"{asked} {answer}"},
-        }[form]
+@pytest.mark.parametrize("row_format", ["messages", "completion", "rendered", "plain"])
+def test_only_the_loss_is_reported_if_the_base_model_does_not_chat(pair, cli, tmp_path, row_format):
+    rows = []
+    for token_ids in tiny.chains(1, 40, 3):
+        rows.append(make_row(row_format, [tiny.words(token_ids[:6]), tiny.words(token_ids[6:])]))
+    new_data = tiny.write_rows(tmp_path / "a.jsonl", rows)
+    arguments = [pair.before, pair.after, "--new-data", new_data, "--old-data", pair.old, "--max-tokens", 1200]
 
-    new = tiny.write_rows(
-        tmp_path / "a.jsonl", [row(*map(tiny.words, r.split([6, 18]))) for r in tiny.chains(1, 40, 3)]
-    )
-    given = [pair.before, pair.after, "--new-data", new, "--old-data", pair.old, "--max-tokens", 1200]
-    assert "answers" not in cli("diagnose", *given, "--json").json
-    assert "Only this loss was checked" in cli("repair", *given, "--out", tmp_path).out
+    assert "answers" not in cli("diagnose", *arguments, "--json").json
+    assert "Only this loss was checked" in cli("repair", *arguments, "--out", tmp_path).out
 
 
-def test_running_text_is_cut_into_windows(pair, tmp_path):
-    (tmp_path / "old.txt").write_text("\n".join(map(tiny.words, tiny.chains(0, 120, 1000))))
-    result = pentimento.diagnose_checkpoints(pair.before, pair.after, tmp_path / "old.txt", context=24)
-    assert live(result)[1] == pytest.approx(tiny.own_loss(pair.second, pair.old), abs=2e-5)
-    assert pentimento.diagnose_checkpoints(pair.before, pair.after, tmp_path / "old.txt", **SMALL)["documents"] == 50
+def test_a_text_file_is_cut_into_windows(pair, tmp_path):
+    # These are the texts of `pair.old`, each of which is exactly one window long.
+    path = tmp_path / "old.txt"
+    path.write_text("\n".join(map(tiny.words, tiny.chains(0, 120, 1000))))
+
+    whole_file = pentimento.diagnose_checkpoints(pair.before, pair.after, path, context=24)
+    _, finetuned_loss = get_losses(whole_file)
+    assert finetuned_loss == pytest.approx(tiny.own_loss(pair.second, pair.old), abs=2e-5)
+
+    sample = pentimento.diagnose_checkpoints(pair.before, pair.after, path, **SMALL_SAMPLE)
+    assert sample["documents"] == 50
 
 
-def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+# What is refused
 
 
-def pickled(folder):
+def convert_to_pickle(folder):
     torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
     (folder / "model.safetensors").unlink()
 
 
-def index_of_pickles(folder):
-    pickled(folder)
+def point_index_at_pickle(folder):
+    convert_to_pickle(folder)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": "pytorch_model.bin"}}))
 
 
-def own_code(folder):
+def add_custom_code(folder):
+    """Give the checkpoint its own code, which creates a file called "ran" if it is imported."""
     (folder / "mine.py").write_text(f"open({str(folder / 'ran')!r}, 'w')")
-    edit_json(folder / "config.json", model_type="mine", auto_map={"AutoConfig": "mine.Config"})
+    update_json(folder / "config.json", model_type="mine", auto_map={"AutoConfig": "mine.Config"})
 
 
-def swapped_tokens(folder):
+def swap_two_tokens(folder):
     text = (folder / "tokenizer.json").read_text()
     (folder / "tokenizer.json").write_text(text.replace('"w1"', '"?"').replace('"w2"', '"w1"').replace('"?"', '"w2"'))
 
 
-def diverged(folder):
+def set_a_weight_to_nan(folder):
     model = tiny.loaded(folder)
     model.model.norm.weight.data[0] = torch.nan
     model.save_pretrained(folder)
 
 
 @pytest.mark.parametrize(
-    ("spoil", "message"),
+    ("break_checkpoint", "message"),
     [
-        (pickled, "never opened"),
-        (index_of_pickles, "never opened"),
-        (own_code, "own code is never run"),
-        (swapped_tokens, "tokenizers differ"),
-        (diverged, "NaN or infinite"),
+        (convert_to_pickle, "never opened"),
+        (point_index_at_pickle, "never opened"),
+        (add_custom_code, "own code is never run"),
+        (swap_two_tokens, "tokenizers differ"),
+        (set_a_weight_to_nan, "NaN or infinite"),
         (shutil.rmtree, "There is no folder"),
         (lambda folder: (folder / "config.json").unlink(), "not a checkpoint"),
         (lambda folder: (folder / "model.safetensors").write_bytes(b"cut short"), "not a readable safetensors"),
         (lambda folder: tiny.built("llama", hidden_size=16).save_pretrained(folder), "hidden_size is 32 in .* and 16"),
         (lambda folder: tiny.built("gpt2").save_pretrained(folder), "model_type is llama"),
-        (lambda folder: edit_json(folder / "config.json", architectures=["LlamaModel"]), "must be of one kind"),
+        (lambda folder: update_json(folder / "config.json", architectures=["LlamaModel"]), "must be of one kind"),
     ],
 )
-def test_a_checkpoint_is_refused(pair, tmp_path, spoil, message):
-    spoil(folder := shutil.copytree(pair.after, tmp_path / "after"))
+def test_a_checkpoint_is_refused(pair, tmp_path, break_checkpoint, message):
+    folder = shutil.copytree(pair.after, tmp_path / "after")
+    break_checkpoint(folder)
+
     with pytest.raises(pentimento.InputError, match=message):
         pentimento.diagnose_checkpoints(pair.before, folder, pair.old)
     assert not (folder / "ran").exists()
-
-
-def test_models_that_differ_in_more_than_weights_are_diagnosed_but_not_repaired(pair, tmp_path):
-    edit_json(shutil.copytree(pair.after, tmp_path / "after") / "config.json", hidden_act="relu")
-    assert (
-        "view by block is left out" in warnings_of(check(pair, tmp_path / "after", tiny.loaded(tmp_path / "after")))[0]
-    )
-    with pytest.raises(pentimento.InputError, match="differ in more than their weights"):
-        pentimento.repair_checkpoints(pair.before, tmp_path / "after", pair.new, tmp_path, **SMALL)
 
 
 @pytest.mark.parametrize(
@@ -236,9 +316,13 @@ def test_models_that_differ_in_more_than_weights_are_diagnosed_but_not_repaired(
     ids=range(9),
 )
 def test_data_is_refused(pair, cli, tmp_path, name, content, message):
-    (tmp_path / name).write_text(content)
-    outcome = cli("diagnose", pair.before, pair.after, "--old-data", tmp_path / name, "--out", tmp_path / "out")
-    assert (outcome.code, outcome.out) == (2, "")
+    path = tmp_path / name
+    path.write_text(content)
+
+    outcome = cli("diagnose", pair.before, pair.after, "--old-data", path, "--out", tmp_path / "out")
+
+    assert outcome.code == 2
+    assert outcome.out == ""
     assert message in outcome.err
     assert not any((tmp_path / "out").glob("*"))
 
@@ -264,22 +348,10 @@ def test_data_is_refused(pair, cli, tmp_path, name, content, message):
     ],
 )
 def test_a_command_is_refused(pair, cli, tmp_path, line, message):
-    paths = {name.upper(): each for name, each in vars(pair).items()} | {"OUT": tmp_path}
-    outcome = cli(*(paths.get(word, word) for word in line.split()))
+    paths = {"BEFORE": pair.before, "AFTER": pair.after, "OLD": pair.old, "NEW": pair.new, "OUT": tmp_path}
+    arguments = [paths.get(word, word) for word in line.split()]
+
+    outcome = cli(*arguments)
+
     assert outcome.code == 2
     assert message in outcome.err
-
-
-@pytest.mark.heavy
-def test_real_models_from_the_hub_on_chat(tmp_path):
-    """The base model has no chat template, and borrows the other's. Chat tuning must show as a gain."""
-    rows = [
-        {"messages": [{"role": "user", "content": f"What is {a} plus {b}?"}, {"role": "assistant", "content": answer}]}
-        for a in range(12)
-        for b in range(5)
-        if (answer := f"The sum of {a} and {b} is {a + b}.")
-    ]
-    names = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
-    result = pentimento.diagnose_checkpoints(*names, tiny.write_rows(tmp_path / "chat.jsonl", rows))
-    assert result["final_split_high"].sel(part="total") < -0.5
-    assert result["targets"].item() < 16 * len(rows)

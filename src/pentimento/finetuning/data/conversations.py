@@ -1,9 +1,11 @@
-"""The forms that trainers give a row of training data, each turned into TRL's."""
+"""Parsing a row of training data into a conversation or a completion in TRL's format.
+
+A row may be in the format of TRL, OpenAI, ShareGPT, Alpaca or LLaMA-Factory, and may hold a preference pair.
+"""
 
 import json
 import re
 from ast import literal_eval
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,25 +15,64 @@ import numpy as np
 from trl.data_utils import extract_prompt
 
 from pentimento.common import InputError
-from pentimento.finetuning.data.chat_images import as_part
-from pentimento.finetuning.data.images import image_in
-from pentimento.finetuning.data.records import CHATS, PROMPTED, as_text
+from pentimento.finetuning.data.files import Row
+from pentimento.finetuning.data.images import encode_data_url, image_in
+from pentimento.finetuning.data.records import CHAT_COLUMNS, PROMPTED, as_text
 
 Message: TypeAlias = dict[str, Any]
-_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant", "function_call": "assistant"}
-_ROLES |= {"observation": "tool", "function": "tool"}
-REASONING = ("reasoning_content", "reasoning", "thinking")
-_SAID = ("content", "value", "tool_calls", "function_call", *REASONING)
-_ITEM = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[-+.\de]+|True|False"""
-IMAGE_COLUMNS, _OTHER_MEDIA = ("images", "image"), ("video", "videos", "audio", "audios")
-ASKED = ("prompt", "instruction", "question", "input")
+"""One turn of a conversation, with at least a `role` and a string as its `content`."""
+
+# The usual names of a prompt that has no response column to pair with, in order of preference.
+PROMPT_COLUMNS = ("prompt", "instruction", "question", "input")
+
+# The columns that Alpaca and Dolly append to an `instruction`.
+INSTRUCTION_INPUT_COLUMNS = ("input", "context")
+
+# The columns in which TRL looks for the images of a conversation.
+IMAGE_COLUMNS = ("images", "image")
+
+# A row with one of these is refused, since its response would be scored without what it responds to.
+_UNSUPPORTED_MEDIA_COLUMNS = ("video", "videos", "audio", "audios")
+
+# The keys under which chat templates look for an assistant's reasoning.
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+
+# A message must have one of these keys. Otherwise its text is under an unknown key, and would be read as empty.
+_CONTENT_KEYS = ("content", "value", "tool_calls", "function_call", *REASONING_KEYS)
+
+# The keys under which the part of a message may hold its own image, in order of preference.
+_IMAGE_PART_KEYS = ("image", "url", "path", "image_url")
+
+# LLaMA-Factory marks the position of an image in a message with this string.
+_IMAGE_PLACEHOLDER = "<image>"
+
+# The roles of ShareGPT and of other formats, and the names that chat templates expect for them.
+_STANDARD_ROLES = {
+    "human": "user",
+    "gpt": "assistant",
+    "model": "assistant",
+    "bot": "assistant",
+    "function_call": "assistant",
+    "observation": "tool",
+    "function": "tool",
+}
+
+# A string in single or double quotes, a number or a boolean, as Python prints it.
+_LITERAL_PATTERN = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[-+.\de]+|True|False"""
+
+# A list of such literals. Python separates them with commas, and NumPy with spaces.
+_LIST_PATTERN = rf"\[\s*(?:(?:{_LITERAL_PATTERN})(?:\s*,\s*|\s+|(?=\])))*\]"
 
 
 @dataclass(frozen=True)
 class Conversation:
-    """If the first `prompt` messages are marked off as the prompt, all that follows them is the answer.
+    """A list of messages, with the arguments that the chat template needs to render them.
 
-    `arguments` go to the chat template: `tools`, and any others.
+    Attributes:
+        messages: The messages, in order.
+        prompt: The number of leading messages that are the prompt, if the data says so. All the others are then the
+            response. If None, every turn of the assistant is a response.
+        arguments: Keyword arguments for the chat template: `tools`, and any others.
     """
 
     messages: list[Message]
@@ -39,172 +80,326 @@ class Conversation:
     arguments: dict[str, Any] = field(default_factory=dict)
 
 
-def single_turn(request: str) -> Conversation:
-    return Conversation([{"role": "user", "content": request}])
-
-
 @dataclass(frozen=True)
 class Completion:
-    """Plain text, in which the `answer` follows the `prompt` with nothing between."""
+    """A prompt and its response as plain text. They are joined with nothing between, and with no chat template."""
 
     prompt: str
     answer: str
 
 
-class RowReader:
-    """Takes from a row what it reads, so that `left` is what it did not. `template` is the model's, or "".
+def single_turn(prompt: str) -> Conversation:
+    """Make a conversation of one message from the user."""
+    return Conversation([{"role": "user", "content": prompt}])
 
-    Paths of images start at `folder`.
+
+class RowParser:
+    """A parser for one row of training data.
+
+    Args:
+        row: The row, without its empty cells.
+        location: The location of the row, for error messages.
+        chat_template: The source of the model's chat template, or "" if it has none.
+        folder: The folder to which the paths of images are relative.
+
+    Attributes:
+        unread: The cells that have not been used, by column name in lower case. Parsing removes those that it uses.
     """
 
-    def __init__(self, row: Mapping[str, Any], where: str, template: str, folder: Path = Path()) -> None:
-        self.left = {key.casefold(): cell for key, cell in row.items()}
-        self._where, self._template, self._folder = where, template, folder
-        cells = [self.left.pop(key) for key in IMAGE_COLUMNS if key in self.left]
-        self._images = [each for cell in cells for each in as_list(cell) or [cell]]
+    def __init__(self, row: Row, location: str, chat_template: str, folder: Path = Path()) -> None:
+        self.unread = {column.casefold(): cell for column, cell in row.items()}
+        self._location = location
+        self._chat_template = chat_template
+        self._folder = folder
 
-    def read(self, columns: set[str]) -> Conversation | Completion:
-        """`columns` are all the data's, since this row may leave one of a pair empty."""
-        left = self.left
-        if media := [key for key in _OTHER_MEDIA if key in left]:
-            raise InputError(f"It has {media[0]} at {self._where}, and only text and images can be in a chat.")
-        chat = next((left.pop(key) for key in CHATS if key in left), None)
-        if "chosen" in left:
-            return self._preferred(chat)
-        if chat is not None:
-            return self._conversation(self._messages(chat), None)
-        pairs = (pair for pair in PROMPTED if columns.issuperset(pair) and not left.keys().isdisjoint(pair))
-        asked, answered = max(pairs, key=lambda pair: left.keys() >= {*pair}, default=("", ""))
-        if not asked:
-            return self._conversation(self._turns(left.pop(next(filter(left.get, ASKED), ""), ""), "user"), None)
-        return self._answered(asked, left.pop(answered, ""))
+        # The row's images that have not yet been put into a message.
+        self._unplaced_images: list[Any] = []
+        for column in IMAGE_COLUMNS:
+            if column in self.unread:
+                cell = self.unread.pop(column)
+                self._unplaced_images += as_list(cell) or [cell]
 
-    def _preferred(self, chat: Any) -> Conversation | Completion:
-        """Of a preference pair, the answer that was chosen."""
-        chosen, rejected = decoded(self.left.pop("chosen")), decoded(self.left.get("rejected"))
+    def parse(self, dataset_columns: set[str]) -> Conversation | Completion:
+        """Parse the row.
+
+        Args:
+            dataset_columns: The columns of the whole data set, in lower case. They are needed to recognize a row whose
+                prompt or response is empty.
+        """
+        media_column = self._find_unread(_UNSUPPORTED_MEDIA_COLUMNS)
+        if media_column is not None:
+            raise InputError(f"It has {media_column} at {self._location}, and only text and images can be in a chat.")
+
+        chat_column = self._find_unread(CHAT_COLUMNS)
+        chat_cell = None if chat_column is None else self.unread.pop(chat_column)
+        if "chosen" in self.unread:
+            return self._parse_preference(chat_cell)
+        if chat_cell is not None:
+            return self._build_conversation(self._parse_messages(chat_cell))
+
+        column_pair = self._find_prompt_and_response_columns(dataset_columns)
+        if column_pair is None:
+            return self._parse_prompt_only()
+        prompt_column, response_column = column_pair
+        response = self.unread.pop(response_column, "")
+        return self._parse_prompt_and_response(prompt_column, response)
+
+    def _find_unread(self, columns: tuple[str, ...]) -> str | None:
+        """Return the first of `columns` in which the row has an unread cell."""
+        return next((column for column in columns if column in self.unread), None)
+
+    def _find_prompt_and_response_columns(self, dataset_columns: set[str]) -> tuple[str, str] | None:
+        """Find the first usual pair of columns of which the row fills both, or else the first of which it fills one."""
+        pairs = [pair for pair in PROMPTED if dataset_columns.issuperset(pair)]
+        for prompt_column, response_column in pairs:
+            if prompt_column in self.unread and response_column in self.unread:
+                return prompt_column, response_column
+        for prompt_column, response_column in pairs:
+            if prompt_column in self.unread or response_column in self.unread:
+                return prompt_column, response_column
+        return None
+
+    # The formats of a row
+
+    def _parse_prompt_only(self) -> Conversation:
+        """Parse a row without a response. Its prompt is empty if it has only images."""
+        prompt = ""
+        for column in PROMPT_COLUMNS:
+            if self.unread.get(column):
+                prompt = self.unread.pop(column)
+                break
+        return self._build_conversation(self._parse_text_or_messages(prompt, "user"))
+
+    def _parse_preference(self, chat_cell: Any) -> Conversation | Completion:
+        """Parse a preference pair into its prompt and its chosen response. `chat_cell` is ShareGPT's prompt, if any."""
+        chosen = decode_cell(self.unread.pop("chosen"))
+        rejected = decode_cell(self.unread.get("rejected"))
         if not isinstance(chosen, str):
-            chosen = self._messages(chosen)
-            if chosen[0]["role"] != "assistant":  # It holds its prompt.
-                other = self._messages(rejected) if rejected else []
-                shared = extract_prompt({"chosen": chosen, "rejected": other})["prompt"] if other else chosen[:-1]
-                return self._conversation(chosen, len(shared))
-        if chat is not None:
-            self.left["prompt"] = chat
-        if asked := next((key for key in ASKED if key in self.left), None):
-            return self._answered(asked, chosen)
+            chosen = self._parse_messages(chosen)
+            if chosen[0]["role"] != "assistant":
+                return self._parse_implicit_prompt(chosen, rejected)
+
+        if chat_cell is not None:
+            self.unread["prompt"] = chat_cell
+        prompt_column = self._find_unread(PROMPT_COLUMNS)
+        if prompt_column is not None:
+            return self._parse_prompt_and_response(prompt_column, chosen)
+
         if not isinstance(chosen, str) or not isinstance(rejected, str):
-            raise InputError(f"The chosen answer at {self._where} has no prompt.")
-        split = extract_prompt({"chosen": chosen, "rejected": rejected})
-        return Completion(str(split["prompt"]), str(split["chosen"]))
+            raise InputError(f"The chosen answer at {self._location} has no prompt.")
+        # The prompt is the text with which both responses begin.
+        extracted = extract_prompt({"chosen": chosen, "rejected": rejected})
+        return Completion(str(extracted["prompt"]), str(extracted["chosen"]))
 
-    def _answered(self, key: str, answer: Any) -> Conversation | Completion:
-        """Alpaca's `instruction` goes through a chat template if there is one, as in LLaMA-Factory."""
-        asked = self.left.pop(key, "")
-        if _are_messages(asked) or _are_messages(answer) or self._images:
-            prompt = self._turns(asked, "user")
-            return self._conversation(prompt + self._turns(answer, "assistant"), len(prompt))
-        further = [self.left.pop(each) for each in ("input", "context") if key == "instruction" and each in self.left]
-        asked = "\n".join(self._text(each) for each in (asked, *further) if each != "")
-        if (key == "instruction" and self._template) or not self.left.keys().isdisjoint(("system", "history")):
-            history = decoded(self.left.pop("history", []))
-            if not all(isinstance(each, list | tuple) and len(each) == 2 for each in history):
-                raise InputError(f"The history at {self._where} must be a list of [request, answer].")
-            said = [text for pair in (*history, (asked, answer)) for text in pair]
-            roles = ["user", "assistant"] * (len(history) + 1)
-            return self._conversation([self._turns(*each)[0] for each in zip(said, roles, strict=True)], None)
-        return Completion(asked, self._text(answer))
+    def _parse_implicit_prompt(self, chosen: list[Message], rejected_cell: Any) -> Conversation:
+        """Parse a preference pair of whole conversations, whose prompt is the messages that they share."""
+        if rejected_cell:
+            rejected = self._parse_messages(rejected_cell)
+            prompt = extract_prompt({"chosen": chosen, "rejected": rejected})["prompt"]
+        else:
+            prompt = chosen[:-1]
+        return self._build_conversation(chosen, n_prompt_messages=len(prompt))
 
-    def _conversation(self, messages: list[Message], prompt: int | None) -> Conversation:
-        if self._images:  # As in TRL, those that no message has a place for come first.
-            first = next((each for each in messages if each["role"] == "user"), messages[0])
-            images = [self._image({}) for _ in [*self._images]]
-            first["parts"] = images + first.get("parts", [{"type": "text", "text": first["content"]}])
-        if "system" in self.left and messages[0]["role"] != "system":
-            messages, prompt = self._turns(self.left.pop("system"), "system") + messages, prompt and prompt + 1
-        tools = decoded(self.left.pop("tools", None) or self.left.pop("functions", None)) or []
-        arguments = decoded(self.left.pop("chat_template_kwargs", {}))
-        if not isinstance(tools, list) or not isinstance(arguments, dict):
-            raise InputError(f"At {self._where}, tools must be a list, and chat_template_kwargs a dictionary.")
-        tools = [{"type": "function", "function": each} if "name" in each else each for each in map(decoded, tools)]
-        return Conversation(messages, prompt, {"tools": tools or None} | arguments)
+    def _parse_prompt_and_response(self, prompt_column: str, response: Any) -> Conversation | Completion:
+        """Parse a row that has its prompt and its response in separate cells."""
+        prompt = self.unread.pop(prompt_column, "")
+        if _holds_messages(prompt) or _holds_messages(response) or self._unplaced_images:
+            prompt_messages = self._parse_text_or_messages(prompt, "user")
+            response_messages = self._parse_text_or_messages(response, "assistant")
+            return self._build_conversation(prompt_messages + response_messages, len(prompt_messages))
 
-    def _turns(self, cell: Any, role: str) -> list[Message]:
-        return self._messages(cell if _are_messages(cell) else {"role": role, "content": self._text(cell)})
+        is_alpaca = prompt_column == "instruction"
+        prompt_cells = [prompt]
+        if is_alpaca:
+            prompt_cells += [self.unread.pop(column) for column in INSTRUCTION_INPUT_COLUMNS if column in self.unread]
+        prompt_text = "\n".join(self._to_text(cell) for cell in prompt_cells if cell != "")
 
-    def _messages(self, cell: Any) -> list[Message]:
-        given = decoded(cell)
+        # As in LLaMA-Factory, an Alpaca row goes through the chat template if the model has one.
+        if (is_alpaca and self._chat_template) or "system" in self.unread or "history" in self.unread:
+            return self._parse_with_history(prompt_text, response)
+        return Completion(prompt_text, self._to_text(response))
+
+    def _parse_with_history(self, prompt: str, response: Any) -> Conversation:
+        """Make a conversation of the exchanges in the `history` column, if any, and then `prompt` and `response`."""
+        history = decode_cell(self.unread.pop("history", []))
+        if not all(isinstance(exchange, list | tuple) and len(exchange) == 2 for exchange in history):
+            raise InputError(f"The history at {self._location} must be a list of [request, answer].")
+        messages = []
+        for user_text, assistant_text in [*history, (prompt, response)]:
+            messages.append(self._parse_text_or_messages(user_text, "user")[0])
+            messages.append(self._parse_text_or_messages(assistant_text, "assistant")[0])
+        return self._build_conversation(messages)
+
+    # The columns that go with any conversation
+
+    def _build_conversation(self, messages: list[Message], n_prompt_messages: int | None = None) -> Conversation:
+        """Combine `messages` with the row's remaining images, system prompt, tools and template arguments."""
+        if self._unplaced_images:
+            self._prepend_unplaced_images(messages)
+        if "system" in self.unread and messages[0]["role"] != "system":
+            messages = self._parse_text_or_messages(self.unread.pop("system"), "system") + messages
+            if n_prompt_messages:
+                n_prompt_messages += 1
+        return Conversation(messages, n_prompt_messages, self._parse_template_arguments())
+
+    def _prepend_unplaced_images(self, messages: list[Message]) -> None:
+        """Put the images that have no placeholder at the start of the first user message, as TRL does."""
+        message = next((message for message in messages if message["role"] == "user"), messages[0])
+        image_parts = [self._load_image_part(image) for image in self._unplaced_images]
+        self._unplaced_images = []
+        other_parts = message.get("parts", [{"type": "text", "text": message["content"]}])
+        message["parts"] = image_parts + other_parts
+
+    def _parse_template_arguments(self) -> dict[str, Any]:
+        """Parse the row's tools and `chat_template_kwargs` into keyword arguments for the chat template."""
+        tools_cell = self.unread.pop("tools", None) or self.unread.pop("functions", None)
+        tools = decode_cell(tools_cell) or []
+        template_kwargs = decode_cell(self.unread.pop("chat_template_kwargs", {}))
+        if not isinstance(tools, list) or not isinstance(template_kwargs, dict):
+            raise InputError(f"At {self._location}, tools must be a list, and chat_template_kwargs a dictionary.")
+        standard_tools = [_to_standard_tool(decode_cell(tool)) for tool in tools]
+        return {"tools": standard_tools or None} | template_kwargs
+
+    # Messages
+
+    def _parse_text_or_messages(self, cell: Any, role: str) -> list[Message]:
+        """Parse a cell that holds either messages, or the text of one message from `role`."""
+        if _holds_messages(cell):
+            return self._parse_messages(cell)
+        return self._parse_messages({"role": role, "content": self._to_text(cell)})
+
+    def _parse_messages(self, cell: Any) -> list[Message]:
+        """Parse a cell that holds one message, or a list of at least one."""
+        raw_messages = decode_cell(cell)
+        if isinstance(raw_messages, dict):
+            raw_messages = [raw_messages]
         try:
-            messages = [self._message(decoded(each)) for each in ([given] if isinstance(given, dict) else given)]
-        except (KeyError, TypeError, AttributeError):
+            messages = [self._parse_message(decode_cell(raw_message)) for raw_message in raw_messages]
+        except (KeyError, TypeError, AttributeError):  # Some value does not have the expected keys or type.
             messages = []
         if not messages:
-            raise InputError(f"At {self._where} there must be a list of messages, each with a role and text content.")
+            raise InputError(
+                f"At {self._location} there must be a list of messages, each with a role and text content."
+            )
         return messages
 
-    def _message(self, given: Message) -> Message:
-        """From `role` and `content`, ShareGPT's `from` and `value`, or either of OpenAI's ways to call a tool."""
-        message = {key: value for key, value in given.items() if value is not None}
-        if message.keys().isdisjoint(_SAID):
+    def _parse_message(self, raw_message: dict[str, Any]) -> Message:
+        """Parse a message that has `role` and `content`, or ShareGPT's `from` and `value`.
+
+        Tool calls may be under OpenAI's `tool_calls` or its older `function_call`. Keys that are not known here are
+        kept for the chat template.
+        """
+        message = {key: value for key, value in raw_message.items() if value is not None}
+        if message.keys().isdisjoint(_CONTENT_KEYS):
             raise KeyError("content")
-        role, content = (message.pop("from", None) or message["role"]).strip().lower(), message.pop("value", "")
-        if isinstance(content := message.get("content", content), str) and self._images:  # As LLaMA-Factory marks them.
-            content = [
-                {"type": "image"} if each == "<image>" else each for each in re.split("(<image>)", content) if each
-            ]
+        role = message.pop("from", None) or message["role"]
+        role = role.strip().lower()
+        sharegpt_content = message.pop("value", "")
+        content = message.get("content", sharegpt_content)
+
+        if isinstance(content, str) and self._unplaced_images:
+            content = _split_at_image_placeholders(content)
         if isinstance(content, list):
-            parts = [self._part(each) for each in content]
-            content = "".join(each.get("text", "") for each in parts)
-            message |= {"parts": parts} if any("url" in each for each in parts) else {}
-        calls = decoded(message.pop("tool_calls", None) or message.pop("function_call", None))
-        if role == "function_call" and "tool_calls" in self._template and not isinstance(decoded(content), str):
-            calls, content = decoded(content), ""
-        message |= {"role": _ROLES.get(role, role), "content": self._text(content)}
-        calls = [calls] if isinstance(calls, dict) else calls
-        return message | ({"tool_calls": [_call(decoded(each)) for each in calls]} if calls else {})
+            parts = [self._parse_part(part) for part in content]
+            content = "".join(part["text"] for part in parts if part["type"] == "text")
+            if any(part["type"] == "image" for part in parts):
+                message["parts"] = parts
 
-    def _part(self, given: Any) -> dict[str, str]:
-        if not isinstance(given, str) and given.get("type") in ("image", "image_url"):
-            return self._image(given)
-        return {"type": "text", "text": given if isinstance(given, str) else given["text"]}
+        tool_calls = decode_cell(message.pop("tool_calls", None) or message.pop("function_call", None))
+        # ShareGPT has a call as the JSON text of a message. It stays text for a template that cannot render calls.
+        if role == "function_call" and "tool_calls" in self._chat_template:
+            decoded_content = decode_cell(content)
+            if not isinstance(decoded_content, str):
+                tool_calls = decoded_content
+                content = ""
+        if isinstance(tool_calls, dict):
+            tool_calls = [tool_calls]
 
-    def _image(self, part: dict[str, Any]) -> dict[str, str]:
-        """The one that it holds, or else the next of the row's."""
-        own = next(filter(None, map(part.get, ("image", "url", "path", "image_url"))), None)
-        if own is None and not self._images:
-            raise InputError(f"The messages at {self._where} have more places for images than the row has images.")
-        return as_part(image_in(self._images.pop(0) if own is None else own, self._folder, self._where))
+        message["role"] = _STANDARD_ROLES.get(role, role)
+        message["content"] = self._to_text(content)
+        if tool_calls:
+            message["tool_calls"] = [_to_standard_tool_call(decode_cell(call)) for call in tool_calls]
+        return message
 
-    def _text(self, cell: Any) -> str:
-        return as_text(cell, self._where, unix=False)
+    def _parse_part(self, part: Any) -> dict[str, str]:
+        """Parse one part of a message's content. An image part without an image takes the next of the row's."""
+        if isinstance(part, str):
+            return {"type": "text", "text": part}
+        if part.get("type") not in ("image", "image_url"):
+            return {"type": "text", "text": part["text"]}
+        for key in _IMAGE_PART_KEYS:
+            if part.get(key):
+                return self._load_image_part(part[key])
+        if not self._unplaced_images:
+            raise InputError(f"The messages at {self._location} have more places for images than the row has images.")
+        return self._load_image_part(self._unplaced_images.pop(0))
+
+    def _load_image_part(self, image: Any) -> dict[str, str]:
+        """Read an image, and return the part of a message that holds it as a data URL."""
+        content = image_in(image, self._folder, self._location)
+        return {"type": "image", "url": encode_data_url(content)}
+
+    def _to_text(self, cell: Any) -> str:
+        """Convert a cell to text. Its line ends are kept, since a trainer keeps them."""
+        return as_text(cell, self._location, normalize_newlines=False)
 
 
-def _call(given: dict[str, Any]) -> dict[str, Any]:
-    """Its arguments as a mapping, which is what Transformers asks for."""
-    call: Message = given if "function" in given else {"type": "function", "function": given}
-    function = call["function"]
-    return call | {"function": function | {key: decoded(function[key]) for key in function.keys() & {"arguments"}}}
-
-
-def decoded(cell: Any) -> Any:
-    """A list or a mapping, also if it is held as an array or as JSON text. Any other cell stays as it is."""
+def decode_cell(cell: Any) -> Any:
+    """Decode a list or a dictionary that is stored as JSON text or as an array. Return any other cell unchanged."""
+    if isinstance(cell, np.ndarray):
+        return cell.tolist()
     if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
         with suppress(ValueError):
             return json.loads(cell)
-    return cell.tolist() if isinstance(cell, np.ndarray) else cell
+    return cell
 
 
 def as_list(cell: Any) -> list[Any] | None:
-    """None unless it is one. A table holds a list as text: in JSON, or as Python or NumPy writes it."""
-    given = decoded(cell)
-    if isinstance(given, str) and re.fullmatch(rf"\[\s*(?:(?:{_ITEM})(?:\s*,\s*|\s+|(?=\])))*\]", given.strip()):
+    """Parse a cell that holds a list, or return None if it holds none.
+
+    A CSV file holds a list as text, either in JSON or as Python or NumPy prints it.
+    """
+    value = decode_cell(cell)
+    if isinstance(value, list | tuple):
+        return list(value)
+    if isinstance(value, str) and re.fullmatch(_LIST_PATTERN, value.strip()):
         with suppress(ValueError, SyntaxError):
-            given = [literal_eval(each) for each in re.findall(_ITEM, given)]
-    return [*given] if isinstance(given, list | tuple) else None
+            return [literal_eval(literal) for literal in re.findall(_LITERAL_PATTERN, value)]
+    return None
 
 
-def _are_messages(cell: Any) -> bool:
-    """Text counts only if it is a JSON list of messages, since an answer may well be other JSON."""
+def _holds_messages(cell: Any) -> bool:
+    """Return whether a cell is to be parsed as messages, and not as the text of one."""
     if not isinstance(cell, str):
         return isinstance(cell, list | dict | np.ndarray)
-    first = found[0] if isinstance(found := decoded(cell), list) and found else None
-    return isinstance(first, dict) and first.keys() >= {"role", "content"}
+    # Text counts only if it is a JSON list of messages, since a response may well be other JSON.
+    value = decode_cell(cell)
+    if not isinstance(value, list) or not value:
+        return False
+    return isinstance(value[0], dict) and "role" in value[0] and "content" in value[0]
+
+
+def _split_at_image_placeholders(text: str) -> list[dict[str, str]]:
+    """Split the text of a message into text parts, and an empty image part for each placeholder."""
+    parts = []
+    for piece in re.split(f"({_IMAGE_PLACEHOLDER})", text):
+        if piece == _IMAGE_PLACEHOLDER:
+            parts.append({"type": "image"})
+        elif piece:
+            parts.append({"type": "text", "text": piece})
+    return parts
+
+
+def _to_standard_tool(tool: dict[str, Any]) -> dict[str, Any]:
+    """Wrap the bare schema of a function as a tool, which is what chat templates expect."""
+    return {"type": "function", "function": tool} if "name" in tool else tool
+
+
+def _to_standard_tool_call(call: dict[str, Any]) -> dict[str, Any]:
+    """Convert a tool call to the format of Transformers, in which the arguments are a dictionary and not JSON text."""
+    if "function" not in call:
+        call = {"type": "function", "function": call}
+    function = {**call["function"]}
+    if "arguments" in function:
+        function["arguments"] = decode_cell(function["arguments"])
+    return call | {"function": function}

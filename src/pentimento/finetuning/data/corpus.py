@@ -1,10 +1,9 @@
-"""Examples that know their document, and batches of them."""
+"""Tokenized examples, and how they are split and batched."""
 
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,16 +15,28 @@ from pentimento.common import InputError, Notice
 from pentimento.common.resampling import Estimate, ratio
 from pentimento.finetuning.data.chat_images import image_inputs
 
+# The default size of a batch, padding included. It is in tokens so that memory does not depend on example lengths.
 BATCH_TOKENS = 1024
+
+# The target of a position that is not scored, as in PyTorch and Transformers.
 IGNORE_INDEX = -100
+
+# The key under which the inputs of an example with images hold its `ImageToken`. No model is given this key.
+IMAGE_TOKEN_KEY = "pictured"
 
 
 class Example(NamedTuple):
-    """`targets` has an entry for each token: what the head should answer there, or `IGNORE_INDEX`.
+    """One tokenized sequence, image or recording, with what the model should predict for it.
 
-    `inputs` are tensors for the model, or whatever the corpus's `prepare` turns into them. `last` says that a text
-    ends here, without a token that marks its end. `form` is the conversation or completion that it was made from.
-    `extra` counts the tokens that only an encoder reads. If the head gives scores, `values` are those wanted of it.
+    Attributes:
+        inputs: Tensors for the model, or anything that the corpus's collate function turns into them.
+        targets: For each position, the token or class that the head should predict there, or `IGNORE_INDEX`. The shape
+            is (sequence_length,). Unlike the `labels` of Transformers, a language model's targets are shifted already.
+        document: The id of the document that the example comes from. A long text gives several examples.
+        last: Whether a text ends with this example, and has no token that marks its end.
+        form: What the example was tokenized from, such as a conversation or a completion.
+        extra: The number of tokens that only an encoder reads.
+        values: The target scores, for a head that predicts scores and not a token or a class.
     """
 
     inputs: Any
@@ -38,14 +49,20 @@ class Example(NamedTuple):
 
     @property
     def size(self) -> int:
-        """In tokens."""
+        """The number of tokens, including those that only an encoder reads."""
         return len(self.targets) + self.extra
 
 
 class Batch(NamedTuple):
-    """`scored` (examples, places) marks where `targets` belong. `examples` is each target's place in the corpus.
+    """The inputs of one forward pass, and the targets of its scored positions.
 
-    A target is the number of a row of the head, or a row of values.
+    Attributes:
+        inputs: The keyword arguments for the model.
+        scored: A boolean mask of the positions that have a target, of shape (batch_size, sequence_length).
+        targets: The token or class at each scored position, of shape (n_targets,). For a head that predicts scores,
+            the shape is (n_targets, n_outputs).
+        examples: For each target, the index of its example in the corpus, of shape (n_targets,).
+        task: What the targets stand for, as in `Corpus`.
     """
 
     inputs: dict[str, Any]
@@ -56,29 +73,53 @@ class Batch(NamedTuple):
 
     @property
     def firsts(self) -> np.ndarray:
-        """The place among `targets` of each example's first."""
-        return np.unique(self.examples, return_index=True)[1]
+        """The index in `targets` of the first target of each example."""
+        _, first_indices = np.unique(self.examples, return_index=True)
+        return first_indices
 
 
 def pad_batch(rows: Sequence[dict[str, Any]]) -> dict[str, Tensor]:
-    """Tokens padded on the right, where they move no other token's position."""
-    marks = [row["pictured"] for row in rows if "pictured" in row]
-    rows = [{key: each for key, each in row.items() if key != "pictured"} for row in rows]
-    rows = [row | {"attention_mask": torch.ones_like(row["input_ids"])} if "input_ids" in row else row for row in rows]
-    inputs = {key: pad_sequence([row[key] for row in rows], True, IGNORE_INDEX * (key == "labels")) for key in rows[0]}
-    return inputs | image_inputs(marks, inputs["input_ids"]) if marks else inputs
+    """Collate the inputs of examples into tensors of shape (batch_size, sequence_length).
+
+    Padding goes on the right, where it changes the position of no other token. An attention mask is added, and so are
+    the inputs for any images.
+    """
+    image_tokens = []
+    tensor_rows = []
+    for row in rows:
+        tensors = dict(row)
+        if IMAGE_TOKEN_KEY in tensors:
+            image_tokens.append(tensors.pop(IMAGE_TOKEN_KEY))
+        if "input_ids" in tensors:
+            tensors["attention_mask"] = torch.ones_like(tensors["input_ids"])
+        tensor_rows.append(tensors)
+
+    inputs = {}
+    for name in tensor_rows[0]:
+        sequences = [tensors[name] for tensors in tensor_rows]
+        padding_value = IGNORE_INDEX if name == "labels" else 0
+        inputs[name] = pad_sequence(sequences, batch_first=True, padding_value=padding_value)
+    if image_tokens:
+        inputs |= image_inputs(image_tokens, inputs["input_ids"])
+    return inputs
 
 
 @dataclass(frozen=True)
 class Corpus:
-    """Examples in a random order. Those of one document are never parted: not by a split, and not by a resampling.
+    """The examples that were sampled from one data set, in a random order.
+
+    The examples of one document always stay together, both in a split and in a bootstrap resample.
 
     Attributes:
-        stops: The tokens with which its answers end.
-        notices: What was noticed in reading it.
-        task: What its targets stand for, such as "tokens" or "classes". Measures go by that.
-        classes: The names of the head's rows, where a measure needs them.
-        labelled: If not, its targets only hold places, until the old model has answered.
+        name: The name of the data set in results and messages.
+        examples: The examples.
+        prepare: The collate function, from the `inputs` of some examples to the model's keyword arguments.
+        chats: Whether it holds prompts with responses, and not only plain text.
+        stops: The ids of the tokens with which its responses end.
+        notices: The warnings that arose while it was read.
+        task: What its targets stand for, such as "tokens" or "classes". This selects the metric.
+        classes: The names of the head's outputs, if the metric needs them.
+        labelled: Whether its targets are real. If not, they are placeholders for the base model's predictions.
     """
 
     name: str
@@ -96,115 +137,176 @@ class Corpus:
 
     @cached_property
     def documents(self) -> np.ndarray:
-        """For each example, its document's number, counted from 0 in the order of first appearance."""
-        numbers: dict[int, int] = {}
-        return np.array([numbers.setdefault(each.document, len(numbers)) for each in self.examples], int)
+        """The index of each example's document, counted from 0 in order of first appearance. Shape: (n_examples,)."""
+        index_by_id: dict[int, int] = {}
+        for example in self.examples:
+            index_by_id.setdefault(example.document, len(index_by_id))
+        return np.array([index_by_id[example.document] for example in self.examples], dtype=int)
 
     @cached_property
     def by_document(self) -> list[np.ndarray]:
-        """The places of each document's examples."""
-        return np.split(np.argsort(self.documents, kind="stable"), np.bincount(self.documents).cumsum()[:-1])
+        """For each document, the indices of its examples."""
+        example_indices = np.argsort(self.documents, kind="stable")
+        document_ends = np.bincount(self.documents).cumsum()
+        return np.split(example_indices, document_ends[:-1])
 
     @cached_property
     def n_targets(self) -> np.ndarray:
-        """The targets in each example."""
-        return np.array([int((each.targets != IGNORE_INDEX).sum()) for each in self.examples], int)
+        """The number of scored positions in each example. Shape: (n_examples,)."""
+        return np.array([int((example.targets != IGNORE_INDEX).sum()) for example in self.examples], dtype=int)
 
     @property
     def tokens(self) -> int:
-        return sum(each.size for each in self.examples)
+        """The number of tokens in all examples."""
+        return sum(example.size for example in self.examples)
 
     @property
     def longest(self) -> int:
-        """The tokens in its longest example."""
-        return max((each.size for each in self.examples), default=0)
+        """The number of tokens in the longest example."""
+        return max((example.size for example in self.examples), default=0)
 
     @property
     def checksum(self) -> int:
-        """Of which documents were drawn, and what is scored in them."""
-        documents = np.array([each.document for each in self.examples])
-        return zlib.crc32(documents.tobytes() + torch.cat([each.targets for each in self.examples]).numpy().tobytes())
+        """A checksum of which documents were sampled, and of what is scored in them."""
+        document_ids = np.array([example.document for example in self.examples])
+        targets = torch.cat([example.targets for example in self.examples]).numpy()
+        return zlib.crc32(document_ids.tobytes() + targets.tobytes())
 
     @cached_property
     def wanted(self) -> np.ndarray:
-        """All its targets, in order."""
-        found = (e.targets[e.targets != IGNORE_INDEX] if e.values is None else e.values[None] for e in self.examples)
-        return torch.cat([*found]).numpy()
+        """The targets of all examples, in order. Shape: (n_targets,), or (n_targets, n_outputs) for scores."""
+        targets = []
+        for example in self.examples:
+            if example.values is None:
+                targets.append(example.targets[example.targets != IGNORE_INDEX])
+            else:
+                targets.append(example.values.unsqueeze(0))
+        return torch.cat(targets).numpy()
 
     def mean(self, sums: Sequence[np.ndarray], seed: int) -> Estimate:
-        """The means over targets of some quantities, from each example's sums."""
+        """Estimate the mean per target of some quantities, with errors from a bootstrap over documents.
+
+        Args:
+            sums: For each quantity, its sum over the targets of each example. Shape: (n_quantities, n_examples).
+            seed: The seed of the bootstrap.
+        """
         return ratio(np.array(sums), self.n_targets, self.documents, seed)
 
-    def plan_batches(self, tokens: int = BATCH_TOKENS) -> list[list[int]]:
-        """The examples of each batch. Like lengths go together, so that little is padding."""
-        lengths = [each.size for each in self.examples]
-        order, plan = iter(sorted(range(len(self)), key=lambda at: -lengths[at])), []
-        for longest in order:
-            plan.append([longest, *islice(order, max(tokens // lengths[longest] - 1, 0))])
-        return plan
+    # Batching
 
-    def batch(self, places: Sequence[int]) -> Batch:
-        chosen = [self.examples[at] for at in places]
-        targets = pad_sequence([each.targets for each in chosen], batch_first=True, padding_value=IGNORE_INDEX)
-        scored = targets != IGNORE_INDEX
-        owners = np.asarray(places)[scored.nonzero()[:, 0].numpy()]
-        values = [each.values for each in chosen if each.values is not None]
-        wanted = torch.stack(values) if values else targets[scored]
-        with torch.autocast("cpu", enabled=False):  # Whisper's features are made with PyTorch.
-            return Batch(self.prepare([each.inputs for each in chosen]), scored, wanted, owners, self.task)
+    def plan_batches(self, tokens: int = BATCH_TOKENS) -> list[list[int]]:
+        """Group the examples into batches of at most `tokens` tokens, and return the indices of each batch.
+
+        Examples of similar length go together, so that there is little padding. One that exceeds `tokens` goes alone.
+        """
+        lengths = [example.size for example in self.examples]
+        longest_first = sorted(range(len(self)), key=lambda index: -lengths[index])
+        batches = []
+        start = 0
+        while start < len(longest_first):
+            padded_length = lengths[longest_first[start]]
+            batch_size = max(tokens // padded_length, 1)
+            batches.append(longest_first[start : start + batch_size])
+            start += batch_size
+        return batches
+
+    def batch(self, indices: Sequence[int]) -> Batch:
+        """Collate the examples at `indices` into one batch."""
+        examples = [self.examples[index] for index in indices]
+        padded_targets = pad_sequence(
+            [example.targets for example in examples], batch_first=True, padding_value=IGNORE_INDEX
+        )
+        loss_mask = padded_targets != IGNORE_INDEX  # (batch_size, sequence_length)
+        target_rows = loss_mask.nonzero()[:, 0].numpy()  # (n_targets,)
+        example_indices = np.asarray(indices)[target_rows]
+
+        target_scores = [example.values for example in examples if example.values is not None]
+        targets = torch.stack(target_scores) if target_scores else padded_targets[loss_mask]
+
+        # Whisper's features are computed with PyTorch, and a caller's autocast would lower their precision.
+        with torch.autocast("cpu", enabled=False):
+            inputs = self.prepare([example.inputs for example in examples])
+        return Batch(inputs, loss_mask, targets, example_indices, self.task)
 
     def batches(self, tokens: int = BATCH_TOKENS) -> Iterator[Batch]:
+        """Iterate over all examples, in batches of at most `tokens` tokens."""
         return map(self.batch, self.plan_batches(tokens))
 
     def probe_batch(self) -> Batch:
-        """The shortest example alone, on which to check a model."""
-        return self.batch([min(range(len(self)), key=lambda at: self.examples[at].size)])
+        """Make a batch of the shortest example alone, which is the cheapest input on which to check a model."""
+        shortest_index = min(range(len(self)), key=lambda index: self.examples[index].size)
+        return self.batch([shortest_index])
 
-    def select(self, places: Iterable[int]) -> "Corpus":
-        return replace(self, examples=[self.examples[at] for at in places])
+    # Subsets
+
+    def select(self, indices: Iterable[int]) -> "Corpus":
+        """Return a corpus of the examples at `indices`."""
+        return replace(self, examples=[self.examples[index] for index in indices])
 
     def take_tokens(self, tokens: int) -> "Corpus":
-        """The first examples, up to the one that reaches so many tokens."""
-        lengths = np.cumsum([each.size for each in self.examples])
-        return self.select(range(min(int(lengths.searchsorted(tokens)) + 1, len(self))))
+        """Return a corpus of the first examples, up to and including the one that brings the total to `tokens`."""
+        cumulative_lengths = np.cumsum([example.size for example in self.examples])
+        n_examples = int(cumulative_lengths.searchsorted(tokens)) + 1
+        return self.select(range(min(n_examples, len(self))))
 
     def parts(self, shares: Sequence[float]) -> np.ndarray:
-        """For each example, the part that its document goes to. The parts get about these shares of the targets."""
-        sizes = np.bincount(self.documents, self.n_targets)
-        filled, parts = np.zeros(len(shares)), np.zeros(len(sizes), int)
-        for document, size in enumerate(sizes):
-            parts[document] = np.argmin(filled / shares)
-            filled[parts[document]] += size
-        return parts[self.documents]
+        """Assign each document to a split, so that the splits get about these `shares` of the targets.
+
+        Returns:
+            The index of each example's split, of shape (n_examples,).
+        """
+        document_sizes = np.bincount(self.documents, weights=self.n_targets)
+        split_sizes = np.zeros(len(shares))
+        document_splits = np.zeros(len(document_sizes), dtype=int)
+        # The documents are in a random order already. Each goes to the split that is furthest below its share.
+        for document, size in enumerate(document_sizes):
+            emptiest_split = np.argmin(split_sizes / shares)
+            document_splits[document] = emptiest_split
+            split_sizes[emptiest_split] += size
+        return document_splits[self.documents]
 
     def split(self, *shares: float) -> list["Corpus"]:
-        parts = self.parts(shares)
-        return [self.select(np.flatnonzero(parts == part)) for part in range(len(shares))]
+        """Split the corpus by document into corpora that have about these `shares` of the targets."""
+        example_splits = self.parts(shares)
+        return [self.select(np.flatnonzero(example_splits == split)) for split in range(len(shares))]
 
     def check_size(self, documents: int, targets: int, unit: str) -> "Corpus":
-        """Refuse a corpus that is too small to be fitted on one part and scored on another."""
-        found = len(set(self.documents))
-        if found < documents or self.n_targets.sum() < targets:
-            raise InputError(
-                f"It gives too little: {self.n_targets.sum():,} {unit} in {found:,} distinct "
-                f"document{'s' * (found != 1)}, where {targets:,} in {documents} are needed. Give more, or raise "
-                "--max-tokens. Long running text is cut into documents if it is in a .txt file."
-                + "".join(f" {each}" for each in self.notices)
-            )
-        return self
+        """Return the corpus, or raise an `InputError` if it is too small to split into a train and a test set.
+
+        Args:
+            documents: The minimum number of distinct documents.
+            targets: The minimum number of targets.
+            unit: What the error message calls the targets, such as "scored tokens".
+        """
+        n_documents = len(set(self.documents))
+        n_targets = self.n_targets.sum()
+        if n_documents >= documents and n_targets >= targets:
+            return self
+        noun = "document" if n_documents == 1 else "documents"
+        message = (
+            f"It gives too little: {n_targets:,} {unit} in {n_documents:,} distinct {noun}, where {targets:,} in "
+            f"{documents} are needed. Give more, or raise --max-tokens. Long running text is cut into documents if it "
+            "is in a .txt file."
+        )
+        # The notices may explain why, for example if many rows were left out.
+        raise InputError(" ".join([message, *map(str, self.notices)]))
 
 
 def concatenate(corpora: Sequence[Corpus]) -> Corpus:
-    """All their examples as one corpus."""
-    return replace(corpora[0], examples=[example for each in corpora for example in each.examples])
+    """Join the examples of several corpora into one corpus, which takes its other attributes from the first."""
+    examples = [example for corpus in corpora for example in corpus.examples]
+    return replace(corpora[0], examples=examples)
 
 
-def take_within_budget(tokens: int, examples: Iterable[Example]) -> list[Example]:
-    """The first of `examples` that have a target, while they stay within so many tokens."""
+def take_within_budget(max_tokens: int, examples: Iterable[Example]) -> list[Example]:
+    """Take examples until the next would exceed `max_tokens` in total. Examples without a target are skipped."""
     taken = []
+    n_tokens = 0
     for example in examples:
-        if (example.targets != IGNORE_INDEX).any():
-            if (tokens := tokens - example.size) < 0:
-                break
-            taken.append(example)
+        if (example.targets == IGNORE_INDEX).all():
+            continue
+        n_tokens += example.size
+        if n_tokens > max_tokens:
+            break
+        taken.append(example)
     return taken

@@ -1,4 +1,4 @@
-"""The data that a user gives: files, or rows in memory."""
+"""The sources of data that a user can give: files, or rows in memory."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -7,49 +7,80 @@ from typing import Any, TypeAlias
 
 from pentimento.common import InputError, PathLike
 
-Rows: TypeAlias = Sequence[Mapping[str, Any]]
+Row: TypeAlias = Mapping[str, Any]
+"""One row of data, as a mapping from column names to cells."""
+
+Rows: TypeAlias = Sequence[Row]
 """A list of rows, or a `datasets.Dataset`."""
+
 Data: TypeAlias = PathLike | Rows
+"""One data set, as a user gives it."""
+
 Source: TypeAlias = Path | Rows
+"""One data set, after its path has been checked."""
 
 
-def name_sources(given: Data | Sequence[Data] | None, called: str) -> dict[str, Source]:
-    """Files by their names, or by their whole paths where two have one name. Rows are `called` so."""
-    is_list = isinstance(given, list | tuple) and not _are_rows(given)
-    several: Any = [] if given is None else given if is_list else [given]
-    sources = [each if _are_rows(each) else _file(each) for each in several]
-    paths = [each for each in sources if isinstance(each, Path)]
+def name_sources(data: Data | Sequence[Data] | None, default_name: str) -> dict[str, Source]:
+    """Check the data sets that a user gave, and give each a name for results and messages.
+
+    Args:
+        data: One data set, a list of data sets, or None.
+        default_name: The name of rows in memory, such as "old data". It is numbered if there are several data sets.
+
+    Returns:
+        The sources by name. A file goes by its name, or by its whole path if another file has the same name.
+    """
+    sources = [_to_source(dataset) for dataset in _list_datasets(data)]
+    paths = [source for source in sources if isinstance(source, Path)]
     if len({path.resolve() for path in paths}) < len(paths):
-        raise InputError(f"The same file is given twice as {called}.")
-    short = [path.name for path in paths]
-    named: dict[str, Source] = {}
-    for number, each in enumerate(sources, 1):
-        if isinstance(each, Path):
-            named[each.name if short.count(each.name) == 1 else str(each)] = each
+        raise InputError(f"The same file is given twice as {default_name}.")
+
+    file_names = [path.name for path in paths]
+    named_sources: dict[str, Source] = {}
+    for number, source in enumerate(sources, start=1):
+        if isinstance(source, Path):
+            name = source.name if file_names.count(source.name) == 1 else str(source)
         else:
-            named[called if len(sources) == 1 else f"{called} {number}"] = each
-    return named
+            name = default_name if len(sources) == 1 else f"{default_name} {number}"
+        named_sources[name] = source
+    return named_sources
 
 
-def _are_rows(given: object) -> bool:
-    if isinstance(given, list | tuple):
-        return bool(given) and all(isinstance(each, Mapping) for each in given)
-    return hasattr(given, "num_rows") and hasattr(given, "features")
+def folder_of(source: Source) -> Path:
+    """Return the folder to which the paths in a source's rows, such as those of images, are relative."""
+    return source.parent if isinstance(source, Path) else Path()
 
 
-def _file(given: object) -> Path:
-    if not isinstance(given, str | os.PathLike):
+def _list_datasets(data: object) -> list[Any]:
+    """Return `data` as a list of data sets. A list of rows is one data set."""
+    if data is None:
+        return []
+    if isinstance(data, list | tuple) and not _is_in_memory(data):
+        return list(data)
+    return [data]
+
+
+def _is_in_memory(dataset: object) -> bool:
+    """Return whether `dataset` is a list of rows or a `datasets.Dataset`."""
+    if isinstance(dataset, list | tuple):
+        return len(dataset) > 0 and all(isinstance(row, Mapping) for row in dataset)
+    # A `DatasetDict` has no `features`, and an `IterableDataset` has no `num_rows`.
+    return hasattr(dataset, "num_rows") and hasattr(dataset, "features")
+
+
+def _to_source(dataset: Any) -> Source:
+    """Return rows in memory unchanged, and a path as the `Path` of a file that exists."""
+    if _is_in_memory(dataset):
+        return dataset
+    if not isinstance(dataset, str | os.PathLike):
         raise InputError(
             "Data is a file's path, a list of rows as dictionaries, or one datasets.Dataset, and not "
-            f"{type(given).__name__}. Choose a split of a DatasetDict, and give a stream as list(stream.take(2000))."
+            f"{type(dataset).__name__}. Choose a split of a DatasetDict, and give a stream as list(stream.take(2000))."
         )
-    if os.path.isdir(path := Path(given).expanduser()):
+    path = Path(dataset).expanduser()
+    # Unlike `Path.is_dir`, `os.path` does not raise if a long text was given in place of a path.
+    if os.path.isdir(path):
         raise InputError(f"{path} is a folder, and data must be a file.")
     if not os.path.isfile(path):
         raise InputError(f"There is no file {path!s:.200}.")
     return path
-
-
-def folder_of(source: Source) -> Path:
-    """Where the paths in its rows start."""
-    return source.parent if isinstance(source, Path) else Path()

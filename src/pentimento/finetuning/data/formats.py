@@ -1,8 +1,10 @@
-"""Each format of data as a stream of rows, which can be gone through again and is never held whole."""
+"""Each format of data as a stream of rows, which can be read many times and is never held in memory whole.
+
+`benchmarks/reading_rows.py` shows why files are not read with the `datasets` library.
+"""
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from types import MappingProxyType, SimpleNamespace
@@ -16,141 +18,226 @@ from pentimento.common import InputError
 from pentimento.common.delimited import Delimited
 from pentimento.common.tables import column_names
 from pentimento.common.text import TextFile
-from pentimento.finetuning.data.files import Source
+from pentimento.finetuning.data.files import Row, Source
 
-Row: TypeAlias = Mapping[str, Any]
-_JSON, _TABLES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv", ".parquet")
-_BATCH = 256
+LocatedRow: TypeAlias = tuple[str, Row]
+"""A row's location for error messages, such as "line 7", and the row."""
+
+# A file with one of these suffixes is read as rows.
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_TABLE_SUFFIXES = (".csv", ".tsv", ".parquet")
+
+# Every other file is read as plain text, so the common binary formats are refused by name.
+_UNSUPPORTED_SUFFIXES = (".gz", ".zip", ".zst", ".xlsx", ".xls", ".arrow", ".pkl", ".pt", ".pdf", ".docx")
+
+# Arrow rows become Python objects this many at a time. It is small because a row may hold an image or a recording.
+_ARROW_BATCH_SIZE = 256
+
+# With a read buffer, Arrow does not load a whole row group of a Parquet file at once.
+_PARQUET_BUFFER_BYTES = 2**20
 
 
 class Stream(NamedTuple):
-    """`rows()` gives each row's place, for messages, and its cells. `size` is about their bytes, or 0 if in memory.
+    """The rows of one source, in their stored order.
 
-    `features` are those that the `datasets` library has noted of the columns.
+    Attributes:
+        rows: A function that starts a new pass over the rows.
+        n_bytes: The approximate size of all the rows, or 0 for a list that is in memory already.
+        features: The column types that the `datasets` library stored with the rows, such as the names of classes.
     """
 
-    rows: Callable[[], Iterable[tuple[str, Row]]]
-    size: int = 0
-    features: Row = MappingProxyType({})
+    rows: Callable[[], Iterable[LocatedRow]]
+    n_bytes: int = 0
+    features: Mapping[str, Any] = MappingProxyType({})
 
 
 def is_running_text(source: Source) -> bool:
-    """Whether it is a file that is to be read as one text, by its suffix."""
+    """Return whether `source` is a file that is read as one long text and not as rows. Its suffix decides."""
     if not isinstance(source, Path):
         return False
-    if source.suffix.lower() in (".gz", ".zip", ".zst", ".xlsx", ".xls", ".arrow", ".pkl", ".pt", ".pdf", ".docx"):
+    suffix = source.suffix.lower()
+    if suffix in _UNSUPPORTED_SUFFIXES:
         raise InputError(f"{source.suffix} files are not read. Give text, JSON Lines, CSV or Parquet.")
-    return source.suffix.lower() not in _JSON + _TABLES
+    return suffix not in _JSON_SUFFIXES + _TABLE_SUFFIXES
 
 
-def stream_of(source: Source, keys: Sequence[str]) -> Stream:
-    """`keys` are names by which to know a header."""
+def open_stream(source: Source, expected_columns: Sequence[str]) -> Stream:
+    """Open a source that holds rows.
+
+    Args:
+        source: A JSON, JSON Lines, CSV, TSV or Parquet file, or rows in memory.
+        expected_columns: Likely column names, by which the header of a CSV file is told from a title above it.
+    """
     if not isinstance(source, Path):
-        return _in_memory(source)
+        return _stream_from_memory(source)
     if is_running_text(source):
         raise InputError("This kind of model needs a table: a .jsonl, .json, .csv, .tsv or .parquet file.")
-    if (suffix := source.suffix.lower()) == ".parquet":
-        return _parquet(source)
-    file, size = TextFile.in_unicode(source), source.stat().st_size
-    if suffix in _JSON:
-        return Stream(partial(_json_rows, file), size)
-    table = Delimited.of(file, keys, trim=False)
-    return Stream(partial(_delimited_rows, table), size)
+    suffix = source.suffix.lower()
+    if suffix == ".parquet":
+        return _stream_parquet(source)
+
+    file = TextFile.in_unicode(source)
+    n_bytes = source.stat().st_size
+    if suffix in _JSON_SUFFIXES:
+        return Stream(partial(_iter_json_rows, file), n_bytes)
+    table = Delimited.of(file, expected_columns, trim=False)
+    return Stream(partial(_iter_delimited_rows, table), n_bytes)
 
 
 def pieces(file: TextFile, length: int) -> Stream:
-    """Running text in rows of about so many characters, which end between words where there are any."""
-
-    def rows() -> Iterator[tuple[str, Row]]:
-        with file.opened() as text:
-            rest = ""
-            while more := text.read(length):
-                piece = rest + more
-                cut = max(piece.rfind(" ", length // 2), piece.rfind("\n", length // 2))
-                piece, rest = (piece[:cut], piece[cut:]) if cut > 0 else (piece, "")
-                yield "the file", {"text": piece}
-            yield "the file", {"text": rest}
-
-    return Stream(rows, file.path.stat().st_size)
+    """Open a plain text file as rows with one column, "text", of about `length` characters."""
+    return Stream(partial(_iter_text_chunks, file, length), file.path.stat().st_size)
 
 
-def _numbered(rows: Iterable[Row], word: str = "row") -> Iterator[tuple[str, Row]]:
-    return ((f"{word} {number}", row) for number, row in enumerate(rows, 1))
+def _number_rows(rows: Iterable[Row], unit: str = "row") -> Iterator[LocatedRow]:
+    """Give each row its location, counting from 1."""
+    for number, row in enumerate(rows, start=1):
+        yield f"{unit} {number}", row
 
 
-def _in_memory(rows: Any) -> Stream:
-    if not hasattr(rows, "features") or rows.format["type"] == "custom":
-        return Stream(partial(_numbered, rows))
-    stored = rows.with_format("arrow")
-    return Stream(lambda: _arrow_rows(stored.iter(_BATCH)), rows.data.nbytes, features=rows.features.to_dict())
+# Plain text and CSV
 
 
-def _parquet(path: Path) -> Stream:
-    def rows() -> Iterator[tuple[str, Row]]:
-        try:
-            yield from _arrow_rows(pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False).iter_batches(_BATCH))
-        except (pa.ArrowException, OSError) as error:
-            raise InputError(f"This is not a readable Parquet file: {error}") from error
-
-    next(rows(), None)
-    about = pq.read_metadata(path)
-    size = sum(about.row_group(at).total_byte_size for at in range(about.num_row_groups))
-    noted = json.loads((pq.read_schema(path).metadata or {}).get(b"huggingface", "{}"))
-    return Stream(rows, size, features=noted.get("info", {}).get("features", {}))
-
-
-def _arrow_rows(batches: Iterable[pa.Table | pa.RecordBatch]) -> Iterator[tuple[str, Row]]:
-    rows = ((row, kind) for each in batches for kind in [pa.struct(each.schema)] for row in each.to_pylist())
-    return _numbered(_as_json(*each) for each in rows)
+def _iter_text_chunks(file: TextFile, length: int) -> Iterator[LocatedRow]:
+    """Yield chunks of about `length` characters, which end between two words where that is possible."""
+    with file.opened() as handle:
+        remainder = ""
+        for block in iter(partial(handle.read, length), ""):
+            text = remainder + block
+            last_space = text.rfind(" ", length // 2)
+            last_newline = text.rfind("\n", length // 2)
+            end = max(last_space, last_newline)
+            if end <= 0:  # Some languages put no spaces between words.
+                end = len(text)
+            remainder = text[end:]
+            yield "the file", {"text": text[:end]}
+        yield "the file", {"text": remainder}
 
 
-def _as_json(value: Any, kind: pa.DataType) -> Any:
-    """Arrow gives every record all the keys that any has, and holds values of mixed types as JSON text."""
-    if isinstance(value, dict) and pa.types.is_struct(kind):
-        return {key: _as_json(each, kind[key].type) for key, each in value.items() if each is not None}
-    if isinstance(value, list) and hasattr(kind, "value_type"):
-        return [_as_json(each, kind.value_type) for each in value]
-    return json.loads(value) if isinstance(kind, pa.JsonType) and value is not None else value
+def _iter_delimited_rows(table: Delimited) -> Iterator[LocatedRow]:
+    """Yield the rows of a CSV or TSV file. Every cell is a string."""
+    columns = column_names(table.header)
+    for chunk, line_numbers in table.chunks():
+        rows = chunk.rename_columns(columns).to_pylist()
+        for line_number, row in zip(line_numbers, rows, strict=True):
+            yield f"line {line_number}", row
 
 
-def _delimited_rows(table: Delimited) -> Iterator[tuple[str, Row]]:
-    names = column_names(table.header)
-    for part, lines in table.chunks():
-        yield from zip(map("line {}".format, lines), part.rename_columns(names).to_pylist(), strict=True)
+# Arrow: Parquet files and `datasets.Dataset`
 
 
-def _json_rows(file: TextFile) -> Iterator[tuple[str, Row]]:
-    values = _json_lines(file) if _has_lines(file.head) else _json_values(file)
-    return _numbered(map(_as_row, values), "record")
+def _stream_from_memory(dataset: Any) -> Stream:
+    """Open a list of rows or a `datasets.Dataset`."""
+    # A transform, as set by `with_transform`, runs only if the rows are read through the data set itself.
+    if not hasattr(dataset, "features") or dataset.format["type"] == "custom":
+        return Stream(partial(_number_rows, dataset))
+
+    # The Arrow format leaves images and audio encoded, as they are in a Parquet file.
+    arrow_dataset = dataset.with_format("arrow")
+
+    def iter_rows() -> Iterator[LocatedRow]:
+        return _number_rows(_iter_arrow_rows(arrow_dataset.iter(_ARROW_BATCH_SIZE)))
+
+    return Stream(iter_rows, dataset.data.nbytes, dataset.features.to_dict())
 
 
-def _as_row(value: Any) -> Row:
-    return value if isinstance(value, dict) else {"messages" if isinstance(value, list) else "text": value}
+def _stream_parquet(path: Path) -> Stream:
+    """Open a Parquet file, with the features that `datasets` stored in its schema, if any."""
+    # Read one row first, so that a file which is not Parquet is refused with an `InputError`.
+    next(_iter_parquet_rows(path), None)
+
+    file_metadata = pq.read_metadata(path)
+    n_bytes = sum(file_metadata.row_group(index).total_byte_size for index in range(file_metadata.num_row_groups))
+    schema_metadata = pq.read_schema(path).metadata or {}
+    dataset_info = json.loads(schema_metadata.get(b"huggingface", "{}")).get("info", {})
+    return Stream(partial(_iter_parquet_rows, path), n_bytes, dataset_info.get("features", {}))
 
 
-def _has_lines(head: str) -> bool:
-    """Whether each line is a record, and not a part of one, or a list of them all."""
-    first, _, rest = head.strip().partition("\n")
-    with suppress(ValueError):
-        return not isinstance(json.loads(first), list) or bool(rest)
-    return False
+def _iter_parquet_rows(path: Path) -> Iterator[LocatedRow]:
+    """Yield the rows of a Parquet file."""
+    try:
+        file = pq.ParquetFile(path, buffer_size=_PARQUET_BUFFER_BYTES, pre_buffer=False)
+        yield from _number_rows(_iter_arrow_rows(file.iter_batches(_ARROW_BATCH_SIZE)))
+    except (pa.ArrowException, OSError) as error:
+        raise InputError(f"This is not a readable Parquet file: {error}") from error
 
 
-def _json_lines(file: TextFile) -> Iterator[Any]:
-    with file.opened() as text:
-        for number, line in enumerate(text, 1):
+def _iter_arrow_rows(batches: Iterable[pa.Table | pa.RecordBatch]) -> Iterator[Row]:
+    """Yield the rows of Arrow batches as they would be read from JSON."""
+    for batch in batches:
+        row_type = pa.struct(batch.schema)
+        for row in batch.to_pylist():
+            yield _restore_json_value(row, row_type)
+
+
+def _restore_json_value(value: Any, arrow_type: pa.DataType) -> Any:
+    """Undo what Arrow does to fit a JSON value into a column of one type.
+
+    Arrow gives every dictionary all the keys that any other has, and stores values of mixed types as JSON text. A chat
+    template would write both into the prompt.
+    """
+    if isinstance(value, dict) and pa.types.is_struct(arrow_type):
+        return {key: _restore_json_value(item, arrow_type[key].type) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and hasattr(arrow_type, "value_type"):
+        return [_restore_json_value(item, arrow_type.value_type) for item in value]
+    if isinstance(arrow_type, pa.JsonType) and value is not None:
+        return json.loads(value)
+    return value
+
+
+# JSON and JSON Lines
+
+
+def _iter_json_rows(file: TextFile) -> Iterator[LocatedRow]:
+    """Yield the rows of a JSON or JSON Lines file. Its content, not its suffix, says which of the two it is."""
+    values = _iter_json_lines(file) if _is_json_lines(file.head) else _iter_json_values(file)
+    return _number_rows(map(_json_value_to_row, values), unit="record")
+
+
+def _json_value_to_row(value: Any) -> Row:
+    """Return an object as it is, a bare list as a conversation, and anything else as a text."""
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, list):
+        return {"messages": value}
+    return {"text": value}
+
+
+def _is_json_lines(file_start: str) -> bool:
+    """Return whether each line is one row, and neither a part of a row nor the list of all rows."""
+    first_line, _, other_lines = file_start.strip().partition("\n")
+    try:
+        first_value = json.loads(first_line)
+    except ValueError:
+        return False
+    is_list_of_all_rows = isinstance(first_value, list) and not other_lines
+    return not is_list_of_all_rows
+
+
+def _iter_json_lines(file: TextFile) -> Iterator[Any]:
+    """Yield the value on each line that is not blank."""
+    with file.opened() as handle:
+        for line_number, line in enumerate(handle, start=1):
+            if not line.strip():
+                continue
             try:
-                yield from [json.loads(line.lstrip("\ufeff"))] if line.strip() else []
+                # Files that were concatenated can have a byte-order mark at the start of any line.
+                value = json.loads(line.lstrip("\ufeff"))
             except json.JSONDecodeError as error:
-                raise InputError(f"Line {number} is not valid JSON: {error.msg}, at column {error.colno}.") from error
+                raise InputError(
+                    f"Line {line_number} is not valid JSON: {error.msg}, at column {error.colno}."
+                ) from error
+            yield value
 
 
-def _json_values(file: TextFile) -> Iterator[Any]:
-    """The items of a list, or values one after another."""
-    with file.opened() as text:
-        encoded = SimpleNamespace(read=lambda size: text.read(size).encode())
-        prefix = "item" if file.head.lstrip().startswith("[") else ""
+def _iter_json_values(file: TextFile) -> Iterator[Any]:
+    """Yield the items of a top-level list, or else the top-level values one after another."""
+    prefix = "item" if file.head.lstrip().startswith("[") else ""
+    with file.opened() as handle:
+        # ijson reads UTF-8 bytes, and the file may be in UTF-16.
+        utf8_reader = SimpleNamespace(read=lambda size: handle.read(size).encode())
         try:
-            yield from ijson.items(encoded, prefix, multiple_values=True, use_float=True)
+            yield from ijson.items(utf8_reader, prefix, multiple_values=True, use_float=True)
         except ijson.JSONError as error:
-            raise InputError(f"This is not valid JSON: {' '.join(str(error).split()):.200}") from error
+            reason = " ".join(str(error).split())
+            raise InputError(f"This is not valid JSON: {reason:.200}") from error

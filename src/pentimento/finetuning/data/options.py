@@ -1,4 +1,4 @@
-"""What decides how data becomes examples."""
+"""The user's options and the model's preprocessing, which together decide how rows become examples."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,9 +12,21 @@ from pentimento.finetuning.data.corpus import Corpus
 
 @dataclass(frozen=True)
 class DataConfig:
-    """How much of each file is taken, from which columns, and what is scored.
+    """The options that say how much of each data set is read, from which columns, and what is scored.
 
-    `context` is the length of a window of text. What cannot be parted, such as a chat, is cut short at `longest`.
+    Attributes:
+        max_tokens: The most tokens that are sampled from one data set.
+        context: The length, in tokens, of the windows into which a text is cut.
+        text_column: The column of texts, or None to find it by its name.
+        label_column: The column of labels, or None to find it by its name.
+        seed: The seed for sampling rows.
+        longest: The length, in tokens, at which an example that cannot be cut into windows, such as a conversation,
+            is truncated.
+        score: "all" to score prompts as well as responses. Otherwise only responses are scored.
+        end_token: Whether to end each text with the end-of-sequence token. If None, a completion gets one and a plain
+            text does not.
+        labels: "names" or "numbers": what a classifier's labels are, if the names of its classes are numbers too.
+        ignore_columns: Columns that may be left out although a model usually reads them.
     """
 
     max_tokens: int
@@ -30,26 +42,41 @@ class DataConfig:
 
     @property
     def settings(self) -> dict[str, object]:
-        """For a result. Those that only some models take are there if they were given."""
-        usual = {name: getattr(self, name) for name in ("max_tokens", "context", "text_column", "label_column", "seed")}
-        optional = {name: getattr(self, name) for name in ("score", "end_token", "labels", "ignore_columns")}
-        return usual | {name: value for name, value in optional.items() if value not in (None, ())}
+        """The options to save with a result. Those that only some models take are included if they were given."""
+        settings: dict[str, object] = {
+            "max_tokens": self.max_tokens,
+            "context": self.context,
+            "text_column": self.text_column,
+            "label_column": self.label_column,
+            "seed": self.seed,
+        }
+        optional_settings = {
+            "score": self.score,
+            "end_token": self.end_token,
+            "labels": self.labels,
+            "ignore_columns": self.ignore_columns,
+        }
+        return settings | {name: value for name, value in optional_settings.items() if value not in (None, ())}
 
 
-def column_list(given: str | Sequence[str]) -> tuple[str, ...]:
-    """Read the names of columns, from a list or from text with commas."""
-    joined = given if isinstance(given, str) else ",".join(given)
-    return tuple(name.strip() for name in joined.split(",") if name.strip())
+def column_list(columns: str | Sequence[str]) -> tuple[str, ...]:
+    """Parse column names that are given as a list, as one string with commas, or as a list of such strings."""
+    comma_separated = columns if isinstance(columns, str) else ",".join(columns)
+    return tuple(name.strip() for name in comma_separated.split(",") if name.strip())
 
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """What one model takes. `processor` is its tokenizer or image processor.
+    """All that is needed to turn data into the inputs of one model.
 
     Attributes:
-        vocabulary: The number of tokens that every model which is to read this data has an embedding for.
-        encoder: From a text or a pair, and a limit on tokens, to inputs; if that takes more than the tokenizer.
-        media: Gives what turns sound, or the images of a chat, into inputs.
+        processor: The model's tokenizer or image processor.
+        config: The model's configuration.
+        vocabulary: The number of tokens for which every model that will read this data has an embedding.
+        encoder: A function from one text or a pair, and a maximum length, to the model's inputs. It is set only if
+            that takes more than the tokenizer.
+        media: A function that loads the processor for audio, or for the images of a conversation. It is None for a
+            model that takes neither.
     """
 
     processor: Any
@@ -60,16 +87,20 @@ class Preprocessing:
 
     @property
     def longest(self) -> int:
-        """The tokenizer's own limit."""
+        """The tokenizer's own limit on the length of a sequence."""
         return self.processor.model_max_length
 
     def check_tokens(self, corpus: Corpus) -> Corpus:
-        """Refuse a token that a model has no embedding for."""
-        rows = (each.inputs[key] for each in corpus.examples for key in ("input_ids", "labels") if key in each.inputs)
-        highest = max((int(each.max()) for each in rows), default=0)
-        if self.vocabulary and highest >= self.vocabulary:
+        """Return `corpus`, or raise an `InputError` if it has a token for which some model has no embedding."""
+        max_token_id = 0
+        for example in corpus.examples:
+            for name in ("input_ids", "labels"):
+                if name in example.inputs:
+                    max_token_id = max(max_token_id, int(example.inputs[name].max()))
+        if self.vocabulary and max_token_id >= self.vocabulary:
+            token = self.processor.decode([max_token_id])
             raise InputError(
-                f"It has the token {self.processor.decode([highest])!r}, number {highest:,}, and a model has only "
-                f"{self.vocabulary:,}. Save each checkpoint with its own tokenizer, and give the earlier one first."
+                f"It has the token {token!r}, number {max_token_id:,}, and a model has only {self.vocabulary:,}. "
+                "Save each checkpoint with its own tokenizer, and give the earlier one first."
             )
         return corpus

@@ -1,71 +1,133 @@
-"""Conversations side by side in one row, as a tree: an opening that several share is computed once."""
+"""Packing several examples into one sequence, so that a prefix which they share is computed once.
+
+The examples form a prefix tree, and the sequence has one position for each of its nodes. Two examples with the same
+system prompt `S1 S2` are packed like this:
+
+    input_ids       S1  S2  A1  A2  B1  B2  B3
+    position_ids     0   1   2   3   2   3   4
+
+The attention mask lets each token see only its ancestors, so the model computes what it would for each example alone.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from pentimento.finetuning.data.corpus import BATCH_TOKENS, IGNORE_INDEX, Batch, Corpus, Example
 
+# Attention is computed between all the tokens of a sequence, so on a CPU longer sequences waste more than they save.
 PACKED_LENGTH = 320
-"""Attention is worked out between all the tokens of a row, so on a CPU longer rows waste more than they save."""
+
+# The parent of an example's first token.
+_ROOT = -1
 
 
-@dataclass
-class _Tree:
-    """A node is a token with all that comes before it, and its target. `paths` has each one's line of descent."""
+class _PrefixTree:
+    """A tree of the tokens of some examples, in which they share the nodes of a common prefix that is not scored.
 
-    places: dict[tuple[int, int], int] = field(default_factory=dict)
-    paths: list[list[int]] = field(default_factory=list)
-    nodes: list[tuple[int, int, int]] = field(default_factory=list)
+    Each attribute has one entry per node. Nodes are numbered in the order in which they were added.
 
-    def add(self, example: Example, owner: int) -> int:
-        """Gives the number of nodes. Tokens after the last target are left out, since nothing reads them."""
-        path, shares, end = [], True, int((example.targets != IGNORE_INDEX).nonzero()[-1]) + 1  # type: ignore[var-annotated]
-        for token, target in zip(example.inputs["input_ids"].tolist(), example.targets[:end].tolist(), strict=False):
-            shares, key = shares and target == IGNORE_INDEX, (path[-1] if path else -1, token)
-            place = self.places.setdefault(key, len(self.nodes)) if shares else len(self.nodes)
-            path = [*path, place]
-            if place == len(self.nodes):
-                self.nodes.append((token, target, owner))
-                self.paths.append(path)
-        return len(self.nodes)
+    Attributes:
+        token_ids: The node's token.
+        targets: The node's target, or `IGNORE_INDEX`.
+        example_indices: The index in the corpus of the example that added the node.
+        paths: The nodes from the first token of that example down to the node itself.
+    """
+
+    def __init__(self) -> None:
+        self.token_ids: list[int] = []
+        self.targets: list[int] = []
+        self.example_indices: list[int] = []
+        self.paths: list[list[int]] = []
+        self._shared_nodes: dict[tuple[int, int], int] = {}  # By parent node and token id.
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
+
+    def add(self, example: Example, example_index: int) -> None:
+        """Add the tokens of an example. Those after its last target are left out, since nothing reads them."""
+        token_ids = example.inputs["input_ids"].tolist()
+        targets = example.targets.tolist()
+        scored_positions = [position for position, target in enumerate(targets) if target != IGNORE_INDEX]
+
+        path: list[int] = []
+        for position in range(scored_positions[-1] + 1):
+            parent = path[-1] if path else _ROOT
+            key = (parent, token_ids[position])
+            # A node has one target and one example, so nothing is shared from the first target on.
+            is_shareable = position < scored_positions[0]
+            if is_shareable and key in self._shared_nodes:
+                path.append(self._shared_nodes[key])
+                continue
+
+            node = len(self)
+            path.append(node)
+            if is_shareable:
+                self._shared_nodes[key] = node
+            self.token_ids.append(token_ids[position])
+            self.targets.append(targets[position])
+            self.example_indices.append(example_index)
+            self.paths.append(path.copy())
+
+    def to_batch(self) -> Batch:
+        """Flatten the tree into a batch of one sequence."""
+        n_nodes = len(self)
+        attention_mask = np.full((n_nodes, n_nodes), -np.inf, dtype=np.float32)  # It is added to the attention scores.
+        for node, path in enumerate(self.paths):
+            attention_mask[node, path] = 0
+        position_ids = [len(path) - 1 for path in self.paths]
+        inputs = {
+            "input_ids": torch.tensor([self.token_ids]),  # (1, n_nodes)
+            "position_ids": torch.tensor([position_ids]),  # (1, n_nodes)
+            "attention_mask": torch.tensor(attention_mask)[None, None],  # (1, 1, n_nodes, n_nodes)
+        }
+
+        targets = torch.tensor([self.targets])
+        example_indices = torch.tensor([self.example_indices])
+        loss_mask = targets != IGNORE_INDEX  # (1, n_nodes)
+        return Batch(inputs, loss_mask, targets[loss_mask], example_indices[loss_mask].numpy())
 
 
 @dataclass(frozen=True)
 class PackedCorpus(Corpus):
-    """Each token sees only its own example, and has the position that it would have alone."""
+    """A corpus in which each batch is one packed sequence.
+
+    Attributes:
+        row: The most tokens in a packed sequence.
+    """
 
     row: int = PACKED_LENGTH
 
     def plan_batches(self, tokens: int = BATCH_TOKENS) -> list[list[int]]:
-        """In the examples' own order."""
-        plan: list[list[int]] = []
-        tree = _Tree()
-        for at, example in enumerate(self.examples):
-            if len(example.targets) > PACKED_LENGTH:
-                plan.insert(0, [at])
-            elif tree.nodes and tree.add(example, at) <= min(tokens, self.row):
-                plan[-1].append(at)
-            else:
-                (tree := _Tree()).add(example, at)
-                plan.append([at])
-        return plan
+        """Group consecutive examples into packed sequences of at most `tokens` tokens, and return their indices.
 
-    def batch(self, places: Sequence[int]) -> Batch:
-        if len(places) == 1:
-            return super().batch(places)
-        tree = _Tree()
-        for at in places:
-            tree.add(self.examples[at], at)
-        (ids, targets, owners), mask = torch.tensor(tree.nodes).T, np.full((len(tree.nodes),) * 2, -np.inf, np.float32)
-        for at, path in enumerate(tree.paths):
-            mask[at, path] = 0
-        positions, scored = torch.tensor([len(each) - 1 for each in tree.paths]), targets != IGNORE_INDEX
-        inputs = {
-            "input_ids": ids[None],
-            "position_ids": positions[None],
-            "attention_mask": torch.tensor(mask)[None, None],
-        }
-        return Batch(inputs, scored[None], targets[scored], owners[scored].numpy())
+        An example that is longer than `PACKED_LENGTH` gets a batch of its own. Those batches come first.
+        """
+        max_length = min(tokens, self.row)
+        unpacked_batches = []
+        packed_batches: list[list[int]] = []
+        tree = _PrefixTree()
+        for index, example in enumerate(self.examples):
+            if len(example.targets) > PACKED_LENGTH:
+                unpacked_batches.append([index])
+                continue
+            # How much an example adds is known only once it is in the tree.
+            tree.add(example, index)
+            if packed_batches and len(tree) <= max_length:
+                packed_batches[-1].append(index)
+            else:
+                tree = _PrefixTree()
+                tree.add(example, index)
+                packed_batches.append([index])
+        return unpacked_batches[::-1] + packed_batches
+
+    def batch(self, indices: Sequence[int]) -> Batch:
+        """Pack the examples at `indices` into one sequence."""
+        if len(indices) == 1:
+            return super().batch(indices)
+        tree = _PrefixTree()
+        for index in indices:
+            tree.add(self.examples[index], index)
+        return tree.to_batch()

@@ -1,34 +1,47 @@
-"""A user's questions: with answers to look for, with choices, or with neither."""
+"""Reading a user's evaluation questions, which may have reference answers, choices, or neither."""
 
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from string import ascii_uppercase
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from pentimento.common import InputError, listed
 from pentimento.finetuning.data.conversations import (
     IMAGE_COLUMNS,
+    INSTRUCTION_INPUT_COLUMNS,
     Conversation,
-    RowReader,
+    RowParser,
     as_list,
-    decoded,
+    decode_cell,
     single_turn,
 )
-from pentimento.finetuning.data.files import Source, folder_of
-from pentimento.finetuning.data.formats import Row, stream_of
-from pentimento.finetuning.data.records import CHATS, PROMPT_PARTS, Records, as_text
+from pentimento.finetuning.data.files import Row, Source, folder_of
+from pentimento.finetuning.data.formats import open_stream
+from pentimento.finetuning.data.records import CHAT_COLUMNS, PROMPT_PARTS, Records, as_text
 
-MOST = 20_000
-_ASKED = ("question", "prompt", "instruction", "input", "query", *CHATS, "text")
-_ANSWERS = ("answer", "answers", "answerkey", "completion", "response", "output", "target", "label")
-_CHOICES = ("choices", "options")
-_SETTING = ("system", "tools", "chat_template_kwargs", *IMAGE_COLUMNS)
+# Questions are not sampled: every one is held in memory and put to each model, so their number is limited.
+MAX_QUESTIONS = 20_000
+
+# The usual names of the columns, in lower case and in order of preference.
+_QUESTION_COLUMNS = ("question", "prompt", "instruction", "input", "query", *CHAT_COLUMNS, "text")
+_ANSWER_COLUMNS = ("answer", "answers", "answerkey", "completion", "response", "output", "target", "label")
+_CHOICES_COLUMNS = ("choices", "options")
+
+# These columns go to the chat template together with the question.
+_TEMPLATE_COLUMNS = ("system", "tools", "chat_template_kwargs", *IMAGE_COLUMNS)
 
 
 class Question(NamedTuple):
-    """Any of `answers` is right. `row` is as the user gave it."""
+    """One question for a chat model.
+
+    Attributes:
+        chat: The prompt.
+        answers: The reference answers, of which any one is correct. With choices, these are the correct choices' texts.
+        choices: The texts to choose from, if it is a multiple-choice question.
+        row: The row as the user gave it, for the user's own scorer.
+    """
 
     chat: Conversation
     answers: list[str]
@@ -38,109 +51,235 @@ class Question(NamedTuple):
 
 @dataclass(frozen=True)
 class QuestionSet:
+    """The questions of one data set, with its name."""
+
     name: str
     rows: Sequence[Question]
 
 
+class _Columns(NamedTuple):
+    """The columns of a data set of questions, as it spells them."""
+
+    question: str
+    answer: str | None
+    choices: str | None
+
+    @property
+    def question_inputs(self) -> tuple[str, ...]:
+        """The names, in lower case, of the columns that are appended to the question."""
+        return INSTRUCTION_INPUT_COLUMNS if self.question.casefold() == "instruction" else ()
+
+
 def read_questions(source: Source, name: str, ignored: Sequence[str] = (), *, has_scorer: bool = False) -> QuestionSet:
-    """Read every row, in its own order. A user's scorer may find the answer in any column."""
-    records = Records(stream_of(source, [*_ASKED, *_ANSWERS, *_CHOICES]), name)
-    if len(records) > MOST:
-        raise InputError(f"It has {len(records):,} rows, and at most {MOST:,} are asked. Give a sample.")
-    asked, answer, choices = (records.column(each) for each in (_ASKED, _ANSWERS, _CHOICES))
-    if asked is None:
+    """Read every question of a source, in its stored order.
+
+    Args:
+        source: The file or the rows.
+        name: The name of the data set in results and messages.
+        ignored: The columns that the user has allowed to be left out.
+        has_scorer: Whether the user gave a scorer, which may find the answer in any column.
+    """
+    records = Records(open_stream(source, [*_QUESTION_COLUMNS, *_ANSWER_COLUMNS, *_CHOICES_COLUMNS]), name)
+    if len(records) > MAX_QUESTIONS:
+        raise InputError(f"It has {len(records):,} rows, and at most {MAX_QUESTIONS:,} are asked. Give a sample.")
+    columns = _find_columns(records)
+
+    rows = [(location, row) for location, row in records.rows() if row]
+    folder = folder_of(source)
+    questions = [_parse_question(row, location, columns, folder) for location, row in rows]
+
+    # Either all questions are graded against answers, or none is.
+    is_graded = any(question.answers or question.choices for question in questions)
+    for (location, _), question in zip(rows, questions, strict=True):
+        if is_graded and not question.answers:
+            raise InputError(f"The question at {location} has no answer.")
+
+    unread_columns = _find_unread_columns(records, columns)
+    records.check_unread(unread_columns, ignored, PROMPT_PARTS)
+    if not is_graded and not has_scorer:
+        _check_no_answers_are_missed(unread_columns, ignored)
+    return QuestionSet(name, _resolve_correct_choices(questions))
+
+
+# Columns
+
+
+def _find_columns(records: Records) -> _Columns:
+    """Find the columns of the questions, the answers and the choices. Only the first is required."""
+    question_column = records.column(_QUESTION_COLUMNS)
+    if question_column is None:
         raise InputError(f"None of its columns, {listed(records.columns)}, is called question, prompt or messages.")
-    rows = [(where, row) for where, row in records.rows() if row]
-    found = [_question(row, where, asked, answer, choices, folder_of(source)) for where, row in rows]
-    if any(each.answers or each.choices for each in found):
-        for (where, _), each in zip(rows, found, strict=True):
-            if not each.answers:
-                raise InputError(f"The question at {where} has no answer.")
-    further = {"context", "input"} if asked.casefold() == "instruction" else set()
-    used = {asked, answer, choices, *(each for each in records.columns if each.casefold() in further)}
-    unread = {name for name in records.columns if name not in used and name.casefold() not in _SETTING}
-    records.check_unread(unread, ignored, PROMPT_PARTS)
-    unexplained = sorted(name for name in unread if name.casefold() not in map(str.casefold, ignored))
-    if unexplained and not has_scorer and not any(question.answers for question in found):
+    return _Columns(question_column, records.column(_ANSWER_COLUMNS), records.column(_CHOICES_COLUMNS))
+
+
+def _find_unread_columns(records: Records, columns: _Columns) -> list[str]:
+    """Return the columns that are part of neither the prompt, the answers nor the choices."""
+    main_columns = (columns.question, columns.answer, columns.choices)
+    prompt_columns = (*columns.question_inputs, *_TEMPLATE_COLUMNS)
+    return [name for name in records.columns if name not in main_columns and name.casefold() not in prompt_columns]
+
+
+def _check_no_answers_are_missed(unread_columns: Sequence[str], ignored: Sequence[str]) -> None:
+    """Raise an `InputError` if questions without answers have a column that might hold them under another name."""
+    ignored_names = {column.casefold() for column in ignored}
+    suspects = sorted(column for column in unread_columns if column.casefold() not in ignored_names)
+    if suspects:
         raise InputError(
-            f"It has no column called answer, and may have its answers in {listed(unexplained)}. Rename that column. "
-            f"To compare with the base model's responses instead, give --ignore-columns {','.join(unexplained)} "
+            f"It has no column called answer, and may have its answers in {listed(suspects)}. Rename that column. "
+            f"To compare with the base model's responses instead, give --ignore-columns {','.join(suspects)} "
             "(ignore_columns=)."
         )
-    return QuestionSet(name, _with_right_choices(found))
 
 
-def _question(row: Row, where: str, asked: str, answer: str | None, choices: str | None, folder: Path) -> Question:
-    if asked not in row:
-        raise InputError(f"There is no {asked} at {where}.")
-    cells = {key.casefold(): cell for key, cell in row.items()}
-    messages = row[asked]
-    if asked.casefold() not in CHATS and not isinstance(messages, list):
-        further = [cells[key] for key in ("input", "context") if asked.casefold() == "instruction" and key in cells]
-        messages = single_turn("\n".join(as_text(each, where).strip() for each in (messages, *further))).messages
-    about = {key: cells[key] for key in _SETTING if key in cells}
-    chat = RowReader({"messages": messages} | about, where, "", folder).read(set())
-    assert isinstance(chat, Conversation)
-    answers = _texts(row[answer], where) if answer and answer in row else []
-    if chat.messages[-1]["role"] == "assistant" and len(chat.messages) > 1:
-        answers, chat = (
-            answers or [chat.messages[-1]["content"]],
-            Conversation(chat.messages[:-1], None, chat.arguments),
-        )
-    options = _texts(decoded(row[choices]), where) if choices and choices in row else []
-    if len(options) == 1:
-        raise InputError(f'The choices at {where} must be a list of two or more, such as ["yes", "no"].')
-    if not all(options):
-        raise InputError(f"A choice at {where} is empty.")
-    return Question(chat, answers, options, row)
+# Rows
 
 
-def _texts(cell: Any, where: str) -> list[str]:
-    """One text, or a list of them; also under `text`, as ARC and SQuAD have theirs, or as messages.
+def _parse_question(row: Row, location: str, columns: _Columns, folder: Path) -> Question:
+    """Parse one row. Its answers are still as the user wrote them, which may be the letters of choices."""
+    conversation = _parse_conversation(row, location, columns, folder)
+    answers = []
+    if columns.answer is not None and columns.answer in row:
+        answers = _parse_texts(row[columns.answer], location)
 
-    A table holds a list as text, in JSON or as Python writes it. Any other JSON is an answer as it stands.
+    # A final turn of the assistant is not part of the prompt. It is the answer, unless a column gives another.
+    *earlier_messages, last_message = conversation.messages
+    if earlier_messages and last_message["role"] == "assistant":
+        answers = answers or [last_message["content"]]
+        conversation = Conversation(earlier_messages, arguments=conversation.arguments)
+
+    choices = []
+    if columns.choices is not None and columns.choices in row:
+        choices = _parse_texts(decode_cell(row[columns.choices]), location)
+    if len(choices) == 1:
+        raise InputError(f'The choices at {location} must be a list of two or more, such as ["yes", "no"].')
+    if not all(choices):
+        raise InputError(f"A choice at {location} is empty.")
+    return Question(conversation, answers, choices, row)
+
+
+def _parse_conversation(row: Row, location: str, columns: _Columns, folder: Path) -> Conversation:
+    """Parse the question of a row, which is a text or a list of messages, with its system prompt, tools and images."""
+    if columns.question not in row:
+        raise InputError(f"There is no {columns.question} at {location}.")
+    cells = {column.casefold(): cell for column, cell in row.items()}
+    question_cell = row[columns.question]
+    if columns.question.casefold() in CHAT_COLUMNS or isinstance(question_cell, list):
+        messages = question_cell
+    else:
+        input_cells = [cells[column] for column in columns.question_inputs if column in cells]
+        texts = [as_text(cell, location).strip() for cell in [question_cell, *input_cells]]
+        messages = single_turn("\n".join(texts)).messages
+
+    chat_row = {"messages": messages} | {column: cells[column] for column in _TEMPLATE_COLUMNS if column in cells}
+    conversation = RowParser(chat_row, location, chat_template="", folder=folder).parse(dataset_columns=set())
+    assert isinstance(conversation, Conversation)  # A row with messages is never a completion.
+    return conversation
+
+
+def _parse_texts(cell: Any, location: str) -> list[str]:
+    """Parse a cell of answers or choices.
+
+    It may hold one text, a list of texts, a list of messages, or a list under the key `text`, as in ARC and SQuAD. A
+    CSV file holds a list of texts as one string, in JSON or as Python prints it. Any other JSON is itself one answer.
     """
-    given = decoded(cell)
-    given = as_list(given.get("text") if isinstance(given, dict) else given)
-    if given is not None and (not isinstance(cell, str) or all(isinstance(each, str) for each in given)):
-        return [as_text(each.get("content", each) if isinstance(each, dict) else each, where).strip() for each in given]
-    return [json.dumps(cell, ensure_ascii=False) if isinstance(cell, dict) else as_text(cell, where).strip()]
+    value = decode_cell(cell)
+    if isinstance(value, dict):
+        value = value.get("text")
+    items = as_list(value)
+
+    if items is None:
+        if isinstance(cell, dict):
+            return [json.dumps(cell, ensure_ascii=False)]
+        return [as_text(cell, location).strip()]
+    if isinstance(cell, str) and not all(isinstance(item, str) for item in items):
+        return [as_text(cell, location).strip()]  # An answer such as "[1, 2]".
+
+    texts = []
+    for item in items:
+        content = item.get("content", item) if isinstance(item, dict) else item
+        texts.append(as_text(content, location).strip())
+    return texts
 
 
-def _number(answer: str, first: int) -> int | None:
-    return int(digits) - first if (digits := answer.removesuffix(".0")).isdecimal() else None
+# Multiple choice
+
+_ChoiceMatcher: TypeAlias = Callable[[str, list[str]], int | None]
+"""A function from an answer and the choices to the index of the choice that the answer names, or None."""
 
 
-_PLACES: dict[str, Callable[[str, list[str]], int | None]] = {
-    "texts": lambda answer, choices: next(
-        (at for at, c in enumerate(choices) if c.casefold() == answer.casefold()), None
-    ),
-    "numbers from 0": lambda answer, _: _number(answer, 0),
-    "letters": lambda answer, _: (
-        ascii_uppercase.find(answer.upper()) if answer.isalpha() and len(answer) == 1 else _number(answer, 1)
-    ),
-}
-"""Ways to name the right choice. ARC mixes letters with numbers from 1."""
+def _match_by_text(answer: str, choices: list[str]) -> int | None:
+    """Match an answer that repeats the text of a choice, in any case."""
+    for index, choice in enumerate(choices):
+        if choice.casefold() == answer.casefold():
+            return index
+    return None
 
 
-def _with_right_choices(found: list[Question]) -> list[Question]:
-    """One way must fit the whole file. A number that is not text is first taken as a place."""
-    chosen = [each for each in found if each.choices]
-    if not chosen:
-        return found
-    numbered = all(
-        any(key.casefold() in _ANSWERS and isinstance(cell, int) for key, cell in each.row.items()) for each in chosen
-    )
-    misfits = []
-    for way in sorted(_PLACES, key=lambda way: numbered and way == "texts"):
-        places = [[_PLACES[way](answer, each.choices) for answer in each.answers] for each in chosen]
-        unfit = [each for each, ats in zip(chosen, places, strict=True) if not set(ats) <= {*range(len(each.choices))}]
-        if not unfit:
-            right = iter([each.choices[at or 0] for at in ats] for each, ats in zip(chosen, places, strict=True))
-            return [each._replace(answers=next(right)) if each.choices else each for each in found]
-        misfits.append(unfit)
-    worst = min(misfits, key=len)[0]
+def _match_by_number(answer: str, choices: list[str], first_number: int = 0) -> int | None:
+    """Match an answer that is the number of a choice, counted from `first_number`."""
+    digits = answer.removesuffix(".0")  # pandas writes integers as floats if their column has a gap.
+    if not digits.isdecimal():
+        return None
+    index = int(digits) - first_number
+    return index if 0 <= index < len(choices) else None
+
+
+def _match_by_letter(answer: str, choices: list[str]) -> int | None:
+    """Match an answer that is the letter of a choice or its number from 1. ARC mixes the two."""
+    if not (answer.isalpha() and len(answer) == 1):
+        return _match_by_number(answer, choices, first_number=1)
+    index = ascii_uppercase.find(answer.upper())
+    return index if 0 <= index < len(choices) else None
+
+
+def _resolve_correct_choices(questions: list[Question]) -> list[Question]:
+    """Replace the answers of multiple-choice questions with the texts of the choices that they name.
+
+    One way of naming choices must fit the whole data set, since an answer such as "1" or "A" can be read in several.
+    """
+    matchers: list[_ChoiceMatcher]
+    if all(_has_integer_answer(question) for question in questions if question.choices):
+        # A number that is not stored as text is an index, even if the choices are numbers too.
+        matchers = [_match_by_number, _match_by_letter, _match_by_text]
+    else:
+        matchers = [_match_by_text, _match_by_number, _match_by_letter]
+
+    failures_by_matcher = []
+    for matcher in matchers:
+        resolved = []
+        failures = []
+        for question in questions:
+            resolved_question = _resolve_question(question, matcher)
+            if resolved_question is None:
+                failures.append(question)
+            else:
+                resolved.append(resolved_question)
+        if not failures:
+            return resolved
+        failures_by_matcher.append(failures)
+
+    # The way that fails least often is probably the one that the user meant.
+    culprit = min(failures_by_matcher, key=len)[0]
+    prompt = culprit.chat.messages[-1]["content"]
     raise InputError(
-        f"The answer {worst.answers[0]!r:.60} to {worst.chat.messages[-1]['content']!r:.80} names none of its choices. "
+        f"The answer {culprit.answers[0]!r:.60} to {prompt!r:.80} names none of its choices. "
         "Give every answer as a choice's text, as its number from 0, or as its letter."
     )
+
+
+def _resolve_question(question: Question, matcher: _ChoiceMatcher) -> Question | None:
+    """Return the question with the texts of its correct choices as answers, or None if an answer matches no choice."""
+    if not question.choices:
+        return question
+    correct_choices = []
+    for answer in question.answers:
+        index = matcher(answer, question.choices)
+        if index is None:
+            return None
+        correct_choices.append(question.choices[index])
+    return question._replace(answers=correct_choices)
+
+
+def _has_integer_answer(question: Question) -> bool:
+    """Return whether the question's row stores an answer as an integer, and not as text."""
+    return any(column.casefold() in _ANSWER_COLUMNS and isinstance(cell, int) for column, cell in question.row.items())

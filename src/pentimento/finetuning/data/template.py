@@ -1,4 +1,4 @@
-"""A conversation as tokens, and which of them are the assistant's, as TRL's `SFTTrainer` has them."""
+"""Tokenizing a conversation with a chat template, and marking the tokens that TRL's `SFTTrainer` would score."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -15,214 +15,382 @@ from trl.data_utils import common_prefix_length
 
 from pentimento.common import InputError
 from pentimento.finetuning.data.chat_images import expand_image_tokens, find_images
-from pentimento.finetuning.data.conversations import REASONING, Conversation, Message, single_turn
+from pentimento.finetuning.data.conversations import REASONING_KEYS, Conversation, Message, single_turn
 
-_SAMPLE = [{"role": "user", "content": "Is it so?"}, {"role": "assistant", "content": "So it is."}]
+# A template's markers are inferred by rendering these messages and looking at what surrounds their texts.
+_PROBE_SYSTEM = {"role": "system", "content": "Be brief."}
+_PROBE_USER = {"role": "user", "content": "Is it so?"}
+_PROBE_ASSISTANT = {"role": "assistant", "content": "So it is."}
+
+# This stands in for a marker that a template lacks, since `str.split` and `str.partition` refuse an empty separator.
+_ABSENT_MARKER = "\0"
 
 
 class TokenizedChat(NamedTuple):
-    """`scored` says of each token whether it is a target."""
+    """The tokens of a prompt with its response, or of a whole conversation.
 
-    ids: list[int]
-    scored: list[bool]
+    Attributes:
+        input_ids: The token ids.
+        loss_mask: For each token, whether it is scored.
+    """
+
+    input_ids: list[int]
+    loss_mask: list[bool]
 
     @classmethod
-    def after(cls, prompt: list[int], ids: list[int]) -> "TokenizedChat":
-        """The answer begins where the two part, which can be a little before the prompt's end."""
-        start = common_prefix_length(prompt, ids)
-        return cls(ids, [at >= start for at in range(len(ids))])
+    def from_prompt(cls, prompt_ids: list[int], input_ids: list[int]) -> "TokenizedChat":
+        """Score the tokens of `input_ids` that follow the prompt.
+
+        The response begins where the two lists first differ. That can be a little before the end of `prompt_ids`, for
+        example if one token spans the boundary.
+        """
+        response_start = common_prefix_length(prompt_ids, input_ids)
+        return cls(input_ids, [position >= response_start for position in range(len(input_ids))])
 
 
 @dataclass(frozen=True)
 class ChatTemplate:
-    """A tokenizer's chat template. `media` gives the processor of a model that sees images."""
+    """A tokenizer's chat template, and what can be inferred about its format.
+
+    The examples in the docstrings are for ChatML.
+
+    Attributes:
+        tokenizer: The tokenizer.
+        media: A function that loads the model's processor, or None if the model reads only text.
+    """
 
     tokenizer: Any
     media: Callable[[], Any] | None = None
 
+    # The template's markers
+
     @property
     def source(self) -> str:
+        """The Jinja source of the template, or "" if the tokenizer has none."""
         return str(self.tokenizer.chat_template or "")
 
     @cached_property
-    def cue(self) -> str:
-        """What comes before each turn of the assistant."""
-        question, asked, answered = (self._text(_SAMPLE[:n], cued) for n, cued in ((1, False), (1, True), (2, False)))
-        return asked[_alike(question, asked) : _alike(asked, answered)]
+    def assistant_prefix(self) -> str:
+        r"""The text that comes before every turn of the assistant, such as "<|im_start|>assistant\n"."""
+        user_turn = self._render([_PROBE_USER])
+        prompt = self._render([_PROBE_USER], add_generation_prompt=True)
+        exchange = self._render([_PROBE_USER, _PROBE_ASSISTANT])
+        # A generation prompt may go on, say with an empty block of reasoning, where a finished turn does not.
+        start = _count_common_prefix(user_turn, prompt)
+        end = _count_common_prefix(prompt, exchange)
+        return prompt[start:end]
 
     @cached_property
     def end_of_turn(self) -> int | None:
-        """The token at which generation must stop."""
-        with suppress(jinja2.TemplateError, TypeError):
+        """The id of the token that ends the assistant's turn, at which generation must stop, or None if unknown."""
+        try:
             return get_chat_template_end_of_turn_token_id(self.tokenizer)
-        return None
+        except (jinja2.TemplateError, TypeError):
+            return None
 
     @cached_property
     def around_request(self) -> tuple[str, str]:
-        """The text that opens a user's turn, and that between its end and the answer."""
-        asked, answered = (each["content"] for each in _SAMPLE)
-        first, between = self._text(_SAMPLE).partition(answered)[0].split(asked)[:2]
-        later = self._text([*_SAMPLE, _SAMPLE[0]]).partition(answered)[2].partition(asked)[0]
-        return first[len(first) - _alike(first[::-1], later[::-1]) :], between
+        """The text that opens a user's turn, and the text between the end of the user's words and the response."""
+        prompt = _PROBE_USER["content"]
+        response = _PROBE_ASSISTANT["content"]
+        one_exchange = self._render([_PROBE_USER, _PROBE_ASSISTANT])
+        before_response = one_exchange.partition(response)[0]
+        before_first_prompt, after_prompt = before_response.split(prompt)[:2]
 
-    def prompt(self, chat: Conversation) -> list[int]:
-        """The tokens after which the assistant answers."""
-        ids = self._ids(self._text(chat.messages, True, **chat.arguments))
-        return self._with_images(chat, TokenizedChat(ids, [False] * len(ids)), cued=True).ids
+        # The first turn may follow a default system prompt. The opening is what it has in common with a later turn.
+        with_second_prompt = self._render([_PROBE_USER, _PROBE_ASSISTANT, _PROBE_USER])
+        after_response = with_second_prompt.partition(response)[2]
+        before_second_prompt = after_response.partition(prompt)[0]
+        opening_length = _count_common_prefix(before_first_prompt[::-1], before_second_prompt[::-1])
+        opening = before_first_prompt[len(before_first_prompt) - opening_length :]
+        return opening, after_prompt
+
+    @cached_property
+    def _system_delimiters(self) -> tuple[str, str]:
+        """The text before a system prompt, and that between it and the user's words. Both are "" if it takes none."""
+        try:
+            text = self._render([_PROBE_SYSTEM, _PROBE_USER])
+        except InputError:
+            return "", ""
+        before_prompt = text.partition(_PROBE_USER["content"])[0]
+        opening, _, closing = before_prompt.partition(_PROBE_SYSTEM["content"])
+        return opening.strip(), closing.strip()
+
+    # From messages to tokens
+
+    def prompt(self, conversation: Conversation) -> list[int]:
+        """Tokenize a conversation with the generation prompt, after which the assistant responds."""
+        text = self._render(conversation.messages, conversation.arguments, add_generation_prompt=True)
+        input_ids = self._encode(text)
+        tokenized = TokenizedChat(input_ids, [False] * len(input_ids))
+        return self._expand_images(conversation, tokenized, add_generation_prompt=True).input_ids
 
     def begun(self, words: str) -> list[int]:
-        """The tokens of a conversation, up to the first `words` of the user's turn."""
-        opening = self._text(_SAMPLE[:1]).partition(_SAMPLE[0]["content"])[0]
-        return self._ids(opening + words if words else opening.rstrip(" "))
+        """Tokenize the start of a conversation, up to the first `words` of the user, for a model to continue."""
+        before_prompt = self._render([_PROBE_USER]).partition(_PROBE_USER["content"])[0]
+        if not words:
+            # Most tokenizers join a space to the word after it, so the model must be the one to write it.
+            return self._encode(before_prompt.rstrip(" "))
+        return self._encode(before_prompt + words)
 
-    def exchanges_in(self, ids: list[int]) -> Iterator[tuple[Conversation, str]]:
-        """Each request in tokens that went through the template, with any system prompt just before, and its answer."""
-        opening, closing = (each.strip() or "\0" for each in self.around_request)
-        end = "\0" if self.end_of_turn is None else self.tokenizer.decode([self.end_of_turn])
-        for asked, answered in pairwise(self.tokenizer.decode(ids).split(closing)):
-            chat = single_turn(request := asked.rpartition(opening)[2].strip())
-            if system := self._system_in(asked.rstrip().removesuffix(request).rstrip()):
-                chat = replace(chat, messages=[{"role": "system", "content": system}, *chat.messages])
-            yield chat, answered.partition(end)[0].strip()
-
-    def tokens(self, chat: Conversation, *, whole: bool) -> TokenizedChat:
-        """With `whole` every token is scored. Some templates want the arguments of a tool's call as JSON text."""
+    def tokenize(self, conversation: Conversation, *, score_all: bool) -> TokenizedChat:
+        """Tokenize a conversation, and mark its responses as scored, or with `score_all` every token."""
         try:
-            tokens = self._tokens(chat, whole)
+            tokenized = self._tokenize_text(conversation, score_all)
         except InputError:
+            # Some templates take the arguments of a tool call only as JSON text. If that fails too, the first error is
+            # the one to report.
             with suppress(InputError):
-                return self._with_images(other := _with_arguments_as_text(chat), self._tokens(other, whole))
+                converted = _serialize_tool_arguments(conversation)
+                return self._expand_images(converted, self._tokenize_text(converted, score_all))
             raise
-        return self._with_images(chat, tokens)
+        return self._expand_images(conversation, tokenized)
 
-    def left_out(self, chat: Conversation) -> Iterator[str]:
-        """The parts of a conversation without which the template writes the very same."""
-        messages, keys = chat.messages, {key for each in chat.messages for key in each}
-        without = {}
-        if chat.arguments["tools"]:
-            without["tools"] = replace(chat, arguments=chat.arguments | {"tools": None})
-        for key in keys & {"tool_calls", *REASONING}:
-            without[key] = replace(chat, messages=[{k: v for k, v in each.items() if k != key} for each in messages])
-        for role in {each["role"] for each in messages} - {"user", "assistant"}:
-            without[f"{role} messages"] = replace(chat, messages=[each for each in messages if each["role"] != role])
-        for part, less in sorted(without.items()):
-            with suppress(InputError):
-                if self._text(less.messages, **less.arguments) == self._text(messages, **chat.arguments):
-                    yield part
+    def find_ignored_parts(self, conversation: Conversation) -> Iterator[str]:
+        """Yield the names of the parts of a conversation without which the template renders the very same text."""
+        ablations = _make_ablations(conversation)
+        for name in sorted(ablations):
+            ablated = ablations[name]
+            try:
+                ablated_text = self._render(ablated.messages, ablated.arguments)
+                full_text = self._render(conversation.messages, conversation.arguments)
+            except InputError:  # A template that fails without a part does not ignore it.
+                continue
+            if ablated_text == full_text:
+                yield name
 
-    def _with_images(self, chat: Conversation, tokens: TokenizedChat, *, cued: bool = False) -> TokenizedChat:
-        if not (images := find_images(chat.messages)):
-            return tokens
-        assert self.media is not None
-        return TokenizedChat(
-            *expand_image_tokens(self.media(), self._text(chat.messages, cued, **chat.arguments), images, *tokens)
-        )
+    def _tokenize_text(self, conversation: Conversation, score_all: bool) -> TokenizedChat:
+        """Tokenize a conversation and mark what is scored. Each image is still a placeholder."""
+        messages = conversation.messages
+        arguments = conversation.arguments
+        if score_all:
+            input_ids = self._encode(self._render(messages, arguments))
+            return TokenizedChat(input_ids, [True] * len(input_ids))
+        if conversation.prompt is not None:
+            prompt_text = self._render(messages[: conversation.prompt], arguments, add_generation_prompt=True)
+            full_text = self._render(messages, arguments)
+            return TokenizedChat.from_prompt(self._encode(prompt_text), self._encode(full_text))
 
-    def _system_in(self, text: str) -> str:
-        """The system prompt in a text that ends where a request begins, unless it is the template's own."""
-        opening, closing = self._around_system
-        if not opening or not closing or not text.endswith(closing) or opening not in text.removesuffix(closing):
-            return ""
-        system = text.removesuffix(closing).rpartition(opening)[2].strip()
-        return "" if system in self._text(_SAMPLE[:1]) else system
-
-    @cached_property
-    def _around_system(self) -> tuple[str, str]:
-        """Both are empty if the template has no place for one."""
-        with suppress(InputError):
-            text = self._text([{"role": "system", "content": "Be brief."}, _SAMPLE[0]])
-            opening, _, closing = text.partition(_SAMPLE[0]["content"])[0].partition("Be brief.")
-            return opening.strip(), closing.strip()
-        return "", ""
-
-    def _tokens(self, chat: Conversation, whole: bool) -> TokenizedChat:
-        messages, arguments = chat.messages, chat.arguments
-        if whole or chat.prompt is not None:
-            prompt = "" if whole else self._text(messages[: chat.prompt], True, **arguments)
-            ids = self.tokenizer([prompt, self._text(messages, **arguments)], add_special_tokens=False, verbose=False)
-            return TokenizedChat.after(*ids["input_ids"])
+        # Both ways to find the assistant's turns need the character offsets of tokens.
         if not self.tokenizer.is_fast:
             raise InputError("To find the assistant's turns, the tokenizer must be saved as tokenizer.json.")
-        if self._marked is None or not all(each.get("weight", 1) for each in messages):
-            return self._found(chat)
-        masked = {"tokenize": True, "return_dict": True, "return_assistant_tokens_mask": True}
-        found = self._applied(messages, {"chat_template": self._marked} | arguments | masked)
-        return TokenizedChat(found["input_ids"], [*map(bool, found["assistant_masks"])])
+        if self._training_template is None or not all(_has_weight(message) for message in messages):
+            return self._tokenize_by_spans(conversation)
+        return self._tokenize_with_training_template(conversation)
 
     @cached_property
-    def _marked(self) -> str | None:
-        """The template that TRL trains with, in which the assistant's turns are marked; None if it has none."""
-        with suppress(ValueError, TypeError):
-            marked = get_training_chat_template(self.tokenizer, require_prefix_preservation=False)
-            return marked or self.tokenizer.get_chat_template()
-        return None
+    def _training_template(self) -> str | None:
+        """The template that TRL trains with, whose `{% generation %}` tags mark the assistant's turns, if any."""
+        try:
+            patched_template = get_training_chat_template(self.tokenizer, require_prefix_preservation=False)
+            # TRL returns None if the tokenizer's own template has the tags.
+            return patched_template or self.tokenizer.get_chat_template()
+        except (ValueError, TypeError):
+            return None
 
-    def _found(self, chat: Conversation) -> TokenizedChat:
-        """For a template without marks: a turn is what it adds after the cue to answer, with its end marker."""
-        messages, text, end, spans = chat.messages, self._text(chat.messages, **chat.arguments), 0, []
-        closing = self._text(_SAMPLE).rpartition(_SAMPLE[1]["content"])[2]
-        for at in (at for at, each in enumerate(messages) if each["role"] == "assistant"):
-            asked = self._text(messages[:at], True, **chat.arguments) if at else ""
-            answered = self._text(messages[: at + 1], **chat.arguments)
-            start, earlier = _alike(asked, text), max(asked.rfind(self.cue), 0)
-            # Some templates write a turn otherwise once another follows. It is then known by its cue and its end.
-            if not at or start < earlier:
-                start = _past(self.cue, text, end)
-            end = len(answered) if text.startswith(answered) else _past(closing, text, start)
-            spans += [(start, end)] if messages[at].get("weight", 1) else []
-        tokens = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        scored = [any(start < last <= end for start, end in spans) for _, last in tokens["offset_mapping"]]
-        return TokenizedChat(tokens["input_ids"], scored)
+    def _tokenize_with_training_template(self, conversation: Conversation) -> TokenizedChat:
+        """Tokenize a conversation as `SFTTrainer` does with `assistant_only_loss=True`."""
+        options = {
+            "chat_template": self._training_template,
+            **conversation.arguments,
+            "tokenize": True,
+            "return_dict": True,
+            "return_assistant_tokens_mask": True,
+        }
+        encoding = self._apply_chat_template(conversation.messages, options)
+        return TokenizedChat(encoding["input_ids"], [bool(flag) for flag in encoding["assistant_masks"]])
 
-    def _ids(self, text: str) -> list[int]:
+    def _tokenize_by_spans(self, conversation: Conversation) -> TokenizedChat:
+        """Tokenize a conversation without `{% generation %}` tags. A token is scored if it ends within a response."""
+        text = self._render(conversation.messages, conversation.arguments)
+        spans = self._find_response_spans(conversation, text)
+        encoding = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        loss_mask = []
+        for _, token_end in encoding["offset_mapping"]:
+            loss_mask.append(any(start < token_end <= end for start, end in spans))
+        return TokenizedChat(encoding["input_ids"], loss_mask)
+
+    def _find_response_spans(self, conversation: Conversation, text: str) -> list[tuple[int, int]]:
+        """Find the start and end, in characters, of each scored turn of the assistant in the rendered `text`.
+
+        A turn is what its message adds after the generation prompt, including the marker that ends it. Some templates
+        render a turn differently once another follows it. Such a turn is found by its two markers instead.
+        """
+        messages = conversation.messages
+        probe_exchange = self._render([_PROBE_USER, _PROBE_ASSISTANT])
+        assistant_suffix = probe_exchange.rpartition(_PROBE_ASSISTANT["content"])[2]
+
+        spans = []
+        end = 0
+        for index, message in enumerate(messages):
+            if message["role"] != "assistant":
+                continue
+            prompt = ""
+            if index > 0:
+                prompt = self._render(messages[:index], conversation.arguments, add_generation_prompt=True)
+            prompt_and_response = self._render(messages[: index + 1], conversation.arguments)
+
+            start = _count_common_prefix(prompt, text)
+            is_history_rewritten = start < prompt.rfind(self.assistant_prefix)
+            if index == 0 or is_history_rewritten:
+                start = _find_marker_end(self.assistant_prefix, text, start=end)
+            if text.startswith(prompt_and_response):
+                end = len(prompt_and_response)
+            else:
+                end = _find_marker_end(assistant_suffix, text, start=start)
+            if _has_weight(message):
+                spans.append((start, end))
+        return spans
+
+    def _expand_images(
+        self, conversation: Conversation, tokenized: TokenizedChat, *, add_generation_prompt: bool = False
+    ) -> TokenizedChat:
+        """Replace the placeholders of a conversation's images, if it has any, with their tokens."""
+        images = find_images(conversation.messages)
+        if not images:
+            return tokenized
+        assert self.media is not None  # Otherwise the conversation could not have been rendered.
+        processor = self.media()
+        text = self._render(conversation.messages, conversation.arguments, add_generation_prompt=add_generation_prompt)
+        input_ids, loss_mask = expand_image_tokens(processor, text, images, tokenized.input_ids, tokenized.loss_mask)
+        return TokenizedChat(input_ids, loss_mask)
+
+    # From tokens back to messages
+
+    def exchanges_in(self, input_ids: list[int]) -> Iterator[tuple[Conversation, str]]:
+        """Recover the exchanges in tokens that were rendered with this template.
+
+        Yields:
+            Each prompt, together with any system prompt that comes just before it, and the text of its response.
+        """
+        user_opening, user_closing = self.around_request
+        user_opening = user_opening.strip() or _ABSENT_MARKER
+        user_closing = user_closing.strip() or _ABSENT_MARKER
+        end_of_turn = _ABSENT_MARKER if self.end_of_turn is None else self.tokenizer.decode([self.end_of_turn])
+
+        # At each cut, the segment before ends with a prompt, and the segment after begins with its response.
+        segments = self.tokenizer.decode(input_ids).split(user_closing)
+        for before, after in pairwise(segments):
+            prompt = before.rpartition(user_opening)[2].strip()
+            response = after.partition(end_of_turn)[0].strip()
+            conversation = single_turn(prompt)
+            before_prompt = before.rstrip().removesuffix(prompt).rstrip()
+            system_prompt = self._extract_system_prompt(before_prompt)
+            if system_prompt:
+                conversation = Conversation([{"role": "system", "content": system_prompt}, *conversation.messages])
+            yield conversation, response
+
+    def _extract_system_prompt(self, text: str) -> str:
+        """Return the system prompt at the end of `text`, or "" if there is none or it is the template's default.
+
+        `text` is a rendered conversation that stops where the user's words begin.
+        """
+        opening, closing = self._system_delimiters
+        if not opening or not closing or not text.endswith(closing):
+            return ""
+        text = text.removesuffix(closing)
+        if opening not in text:
+            return ""
+        system_prompt = text.rpartition(opening)[2].strip()
+        is_default = system_prompt in self._render([_PROBE_USER])
+        return "" if is_default else system_prompt
+
+    # Calling the tokenizer
+
+    def _encode(self, text: str) -> list[int]:
+        """Tokenize rendered text, to which the template has added the special tokens."""
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
-    def _text(self, messages: list[Message], cued: bool = False, /, **arguments: Any) -> str:
-        return self._applied(messages, arguments | {"tokenize": False, "add_generation_prompt": cued})
+    def _render(
+        self, messages: list[Message], arguments: dict[str, Any] | None = None, *, add_generation_prompt: bool = False
+    ) -> str:
+        """Render messages as text. `arguments` are those of their conversation."""
+        options = {**(arguments or {}), "tokenize": False, "add_generation_prompt": add_generation_prompt}
+        return self._apply_chat_template(messages, options)
 
-    def _applied(self, messages: list[Message], options: dict[str, Any]) -> Any:
+    def _apply_chat_template(self, messages: list[Message], options: dict[str, Any]) -> Any:
+        """Call the tokenizer's `apply_chat_template`, and raise an `InputError` if it cannot take the messages."""
         if not self.source:
             raise InputError("It holds a conversation, and neither checkpoint's tokenizer has a chat template.")
         if find_images(messages) and self.media is None:
             raise InputError("It has images, and the model reads only text.")
         try:
-            given = [_in_parts(each) if self._wants_parts or "parts" in each else each for each in messages]
-            return self.tokenizer.apply_chat_template(given, **options)
+            template_messages = []
+            for message in messages:
+                needs_parts = self._requires_content_parts or "parts" in message
+                template_messages.append(_with_content_parts(message) if needs_parts else message)
+            return self.tokenizer.apply_chat_template(template_messages, **options)
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise InputError(f"The chat template refuses the messages: {error}") from error
 
     @cached_property
-    def _wants_parts(self) -> bool:
-        """Templates for models that see images may take content only as a list of parts."""
-        with suppress(jinja2.TemplateError, TypeError):
-            return _SAMPLE[0]["content"] not in self.tokenizer.apply_chat_template(_SAMPLE, tokenize=False)
-        return True
+    def _requires_content_parts(self) -> bool:
+        """Whether the template takes content only as a list of parts, as those of some vision models do."""
+        try:
+            text = self.tokenizer.apply_chat_template([_PROBE_USER, _PROBE_ASSISTANT], tokenize=False)
+        except (jinja2.TemplateError, TypeError):
+            return True
+        return _PROBE_USER["content"] not in text
 
 
-def stop_token_ids(template: ChatTemplate, own: int | list[int] | None) -> frozenset[int]:
-    """The tokens that end an answer. `own` are those of the model's generation config."""
-    ends = [*(own if isinstance(own, list) else [own]), template.tokenizer.eos_token_id]
-    ends += [template.end_of_turn] if template.source else []
-    return frozenset(each for each in ends if each is not None)
+def stop_token_ids(template: ChatTemplate, eos_token_id: int | list[int] | None) -> frozenset[int]:
+    """Collect the ids of all tokens that end a response. `eos_token_id` is that of the model's generation config."""
+    configured_ids = eos_token_id if isinstance(eos_token_id, list) else [eos_token_id]
+    token_ids = [*configured_ids, template.tokenizer.eos_token_id]
+    if template.source:
+        token_ids.append(template.end_of_turn)
+    return frozenset(token_id for token_id in token_ids if token_id is not None)
 
 
-def _alike(one: str, other: str) -> int:
-    """How many characters they begin with alike."""
-    return common_prefix_length([*map(ord, one)], [*map(ord, other)])
+def _count_common_prefix(first: str, second: str) -> int:
+    """Count the leading characters that two strings have in common."""
+    return common_prefix_length(list(first), list(second))
 
 
-def _past(mark: str, text: str, start: int) -> int:
-    if not mark or (at := text.find(mark, start)) < 0:
+def _find_marker_end(marker: str, text: str, start: int) -> int:
+    """Return the index just after the first `marker` in `text` from `start` on."""
+    index = text.find(marker, start)
+    if not marker or index < 0:
         raise InputError("The chat template rewrites the assistant's turn, so it cannot be found. Try --score all.")
-    return at + len(mark)
+    return index + len(marker)
 
 
-def _in_parts(message: Message) -> Message:
-    return message | {"content": message.get("parts") or [{"type": "text", "text": message["content"]}]}
+def _has_weight(message: Message) -> bool:
+    """Return whether a message may be scored. In OpenAI's format, a `weight` of 0 says that it is not trained on."""
+    return bool(message.get("weight", 1))
 
 
-def _with_arguments_as_text(chat: Conversation) -> Conversation:
-    chat = deepcopy(chat)
-    for function in (call["function"] for each in chat.messages for call in each.get("tool_calls", ())):
-        function["arguments"] = json.dumps(function.get("arguments", {}), ensure_ascii=False)
-    return chat
+def _with_content_parts(message: Message) -> Message:
+    """Return a copy of a message whose content is a list of parts."""
+    parts = message.get("parts") or [{"type": "text", "text": message["content"]}]
+    return message | {"content": parts}
+
+
+def _serialize_tool_arguments(conversation: Conversation) -> Conversation:
+    """Return a copy of a conversation in which the arguments of every tool call are JSON text."""
+    conversation = deepcopy(conversation)
+    for message in conversation.messages:
+        for call in message.get("tool_calls", ()):
+            function = call["function"]
+            function["arguments"] = json.dumps(function.get("arguments", {}), ensure_ascii=False)
+    return conversation
+
+
+def _make_ablations(conversation: Conversation) -> dict[str, Conversation]:
+    """Return, by the name of each part that a template might ignore, a copy of the conversation without that part."""
+    messages = conversation.messages
+    ablations = {}
+    if conversation.arguments["tools"]:
+        ablations["tools"] = replace(conversation, arguments=conversation.arguments | {"tools": None})
+    for key in ("tool_calls", *REASONING_KEYS):
+        if any(key in message for message in messages):
+            ablations[key] = replace(conversation, messages=[_without_key(message, key) for message in messages])
+    for role in {message["role"] for message in messages} - {"user", "assistant"}:
+        other_messages = [message for message in messages if message["role"] != role]
+        ablations[f"{role} messages"] = replace(conversation, messages=other_messages)
+    return ablations
+
+
+def _without_key(message: Message, key: str) -> Message:
+    """Return a copy of a message without `key`."""
+    return {name: value for name, value in message.items() if name != key}
