@@ -391,6 +391,19 @@ def test_an_unreadable_message_is_refused_and_not_read_as_empty(user_message):
         read_corpus([{"messages": [user_message, MESSAGES[1]]}], TEMPLATES["qwen3"])
 
 
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"instruction": PROMPT, "output": RESPONSE, "history": 3}, "history at row 1 must be a list"),
+        ({"messages": MESSAGES, "tools": [1]}, "Row 1: The chat template refuses"),
+        ({"input_ids": [[1], [2, 3]]}, "At row 1, input_ids must be a list"),
+    ],
+)
+def test_a_cell_of_the_wrong_type_is_refused_with_its_row(row, message):
+    with pytest.raises(InputError, match=message):
+        read_corpus([row], TEMPLATES["qwen3"])
+
+
 # Windows and sampling
 
 

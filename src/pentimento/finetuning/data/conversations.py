@@ -6,6 +6,7 @@ A row may be in the format of TRL, OpenAI, ShareGPT, Alpaca or LLaMA-Factory, an
 import json
 import re
 from ast import literal_eval
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -222,7 +223,7 @@ class RowParser:
     def _parse_with_history(self, prompt: str, response: Any) -> Conversation:
         """Make a conversation of the exchanges in the `history` column, if any, and then `prompt` and `response`."""
         history = decode_cell(self.unread.pop("history", []))
-        if not all(isinstance(exchange, list | tuple) and len(exchange) == 2 for exchange in history):
+        if not isinstance(history, list | tuple) or not all(_is_pair(exchange) for exchange in history):
             raise InputError(f"The history at {self._location} must be a list of [request, answer].")
         messages = []
         for user_text, assistant_text in [*history, (prompt, response)]:
@@ -379,6 +380,11 @@ def _holds_messages(cell: Any) -> bool:
     return isinstance(value[0], dict) and "role" in value[0] and "content" in value[0]
 
 
+def _is_pair(value: Any) -> bool:
+    """Return whether a value is a list of two items."""
+    return isinstance(value, list | tuple) and len(value) == 2
+
+
 def _split_at_image_placeholders(text: str) -> list[dict[str, str]]:
     """Split the text of a message into text parts, and an empty image part for each placeholder."""
     parts = []
@@ -390,9 +396,11 @@ def _split_at_image_placeholders(text: str) -> list[dict[str, str]]:
     return parts
 
 
-def _to_standard_tool(tool: dict[str, Any]) -> dict[str, Any]:
-    """Wrap the bare schema of a function as a tool, which is what chat templates expect."""
-    return {"type": "function", "function": tool} if "name" in tool else tool
+def _to_standard_tool(tool: Any) -> Any:
+    """Wrap the bare schema of a function as a tool. Anything else is left for the chat template to take or refuse."""
+    if isinstance(tool, Mapping) and "name" in tool:
+        return {"type": "function", "function": tool}
+    return tool
 
 
 def _to_standard_tool_call(call: dict[str, Any]) -> dict[str, Any]:

@@ -373,18 +373,23 @@ class _CorpusBuilder:
 
 def _parse_tokenized_row(row: Row, location: str) -> TokenizedChat:
     """Parse a row of `input_ids`, as a trainer takes it. Its `labels`, or else TRL's masks, say what is scored."""
-    input_ids = np.asarray(row["input_ids"])
-    attention_mask = np.asarray(row.get("attention_mask", np.ones(input_ids.shape))) != 0
-    masks = [attention_mask]
-    if "labels" in row:
-        masks.append(np.asarray(row["labels"]) != IGNORE_INDEX)
-    else:
-        masks += [np.asarray(row[column]) != 0 for column in ("completion_mask", "assistant_masks") if column in row]
+    message = f"At {location}, input_ids must be a list of tokens' numbers, and as long as any labels or mask."
+    try:
+        input_ids = np.asarray(row["input_ids"])
+        attention_mask = np.asarray(row.get("attention_mask", np.ones(input_ids.shape))) != 0
+        masks = [attention_mask, *_parse_loss_masks(row)]
+    except ValueError as error:  # A cell holds lists of different lengths.
+        raise InputError(message) from error
 
     are_token_ids = input_ids.ndim == 1 and input_ids.dtype.kind in "iu" and input_ids.min() >= 0
     if not are_token_ids or any(mask.shape != input_ids.shape for mask in masks):
-        raise InputError(
-            f"At {location}, input_ids must be a list of tokens' numbers, and as long as any labels or mask."
-        )
+        raise InputError(message)
     loss_mask = np.all(masks, axis=0)
     return TokenizedChat(input_ids[attention_mask].tolist(), loss_mask[attention_mask].tolist())
+
+
+def _parse_loss_masks(row: Row) -> list[np.ndarray]:
+    """Return the boolean masks of a tokenized row. A token is scored if all of them are true."""
+    if "labels" in row:
+        return [np.asarray(row["labels"]) != IGNORE_INDEX]
+    return [np.asarray(row[column]) != 0 for column in ("completion_mask", "assistant_masks") if column in row]
