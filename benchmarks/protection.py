@@ -2,9 +2,8 @@
 
     python benchmarks/protection.py DATA FOLDER [NAME ...] [--seeds 0 1 2] [--only METHOD ...]
 
-Models are judged as in `chats.py`. "eased" allows more drift, with the samples that "protected" wrote. "even" and
-"late" replay as often and as heavily as "eased" did: at a fixed period, or all at the end. Finished work in FOLDER is
-kept.
+Models are judged as in `chats.py`. "eased" allows more drift, with the samples that "protected" wrote.
+Finished work in FOLDER is kept.
 
 Only "stopped" runs `SFTTrainer` as it comes. The others get the same loss sooner from `shared_opening.py`, which is
 checked against it. So nothing is timed here: `protection_cost.py` does that.
@@ -15,7 +14,6 @@ import json
 import shutil
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import torch
@@ -25,7 +23,6 @@ from shared_opening import shared_loss
 from transformers import TrainerCallback
 
 from pentimento.cli.allocator import keep_freed_memory
-from pentimento.finetuning.protection.dial import Dial
 from pentimento.integrations.transformers import protect
 
 SLOWER, STOP, MORE_ROWS = 4, 15, 1
@@ -71,26 +68,11 @@ class Runs(Finetune):
     def real(self, seed, out):
         return self.plain(seed, out, self.real_rows(STEPS * MORE_ROWS), per_device_train_batch_size=BATCH + MORE_ROWS)
 
-    def even(self, seed, out):
-        return self.scheduled(seed, out, lambda count: np.linspace(0, STEPS, count, endpoint=False).astype(int))
-
-    def late(self, seed, out):
-        return self.scheduled(seed, out, lambda count: np.arange(STEPS - count, STEPS))
-
-    def scheduled(self, seed, out, steps):
-        self.scores("eased", [seed])
-        used, weights = json.loads((self.folder / f"eased {seed}/weights.json").read_text()), np.zeros(STEPS)
-        weights[steps(np.count_nonzero(used))] = [*filter(None, used)]
-        return self.eased(seed, out, mock.Mock(side_effect=weights.tolist()))
-
-    def eased(self, seed, out, weight=Dial.weight):
-        self.scores("protected", [seed]), out.mkdir(exist_ok=True)
+    def eased(self, seed, out):
+        self.scores("protected", [seed])
+        out.mkdir(exist_ok=True)
         shutil.copy(self.folder / f"protected {seed}/_pentimento/replay.jsonl", out)
-        used = []
-        with mock.patch.object(Dial, "weight", lambda dial: used.append(weight(dial)) or used[-1]):
-            seconds = self.plain(seed, out, prepare=partial(protect, drift=EASED_DRIFT))
-        (out / "weights.json").write_text(json.dumps(used))
-        return seconds
+        return self.plain(seed, out, prepare=partial(protect, drift=EASED_DRIFT))
 
     def scores(self, method, seeds):
         """Facts and task, with a row for each seed."""
@@ -127,7 +109,7 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*", default=list(RECIPES))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument("--only", nargs="*", default=METHODS, choices=[*METHODS, "eased", "even", "late"])
+    parser.add_argument("--only", nargs="*", default=METHODS, choices=[*METHODS, "eased"])
     options = parser.parse_args()
     keep_freed_memory()
     for name in options.names:

@@ -21,8 +21,8 @@ from peft import LoraConfig
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
-from pentimento.finetuning.protection.dial import Dial
-from pentimento.finetuning.protection.samples import Sampler
+from pentimento.finetuning import ProtectConfig
+from pentimento.finetuning.chat.lm import LM
 from pentimento.integrations.transformers import protect
 
 WARM, STEPS = 4, 14
@@ -56,8 +56,8 @@ def measured(options, protected, size, lora, recipe, batch, accumulated):
             AutoConfig.from_pretrained(options.model, **SIZES[size]), dtype=torch.float32
         )
     steps = {"max_steps": STEPS, "per_device_train_batch_size": batch, "gradient_accumulation_steps": accumulated}
-    always, chatting = mock.patch.object(Dial, "weight", return_value=1.0), mock.patch.object(Sampler, "chats", True)
-    with tempfile.TemporaryDirectory() as folder, always, chatting:
+    chatting = mock.patch.object(LM, "_ends_its_turn", return_value=True)
+    with tempfile.TemporaryDirectory() as folder, chatting:
         trainer = SFTTrainer(
             model,
             SFTConfig(folder, **steps, save_strategy="no", report_to="none", disable_tqdm=True),
@@ -68,7 +68,7 @@ def measured(options, protected, size, lora, recipe, batch, accumulated):
         )
         if protected:
             shutil.copy(options.samples, Path(folder) / "replay.jsonl")  # protect moves it to its own folder.
-            protect(trainer)
+            protect(trainer, drift=1, config=ProtectConfig(replay_every=1))
         trainer.train()
     return (clock.end - clock.start) / (STEPS - WARM), clock.peak
 

@@ -1,6 +1,7 @@
 """Print `docs/reference.md`, from the docstrings of the public interface. `make reference` runs it."""
 
 import ast
+import dataclasses
 import inspect
 import re
 import textwrap
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import get_args
 
 import pentimento
+import pentimento.finetuning
 from pentimento.integrations.lightning import RecorderCallback
 from pentimento.integrations.transformers import ForgettingCallback, protect
 
@@ -17,6 +19,19 @@ CHAPTERS = {
     "Diagnose": ["diagnose", "diagnose_finetuning", "compare", "procrustes_map"],
     "Repair": ["realign", "save_heads", "Realigner"],
     "Hugging Face checkpoints": ["diagnose_checkpoints", "repair_checkpoints", "protect", "ForgettingCallback"],
+    "Configs for Hugging Face checkpoints": [
+        "DiagnosisConfig",
+        "RepairConfig",
+        "ProtectConfig",
+        "PromptConfig",
+        "JudgeConfig",
+        "ChatRepairConfig",
+        "RegMeanConfig",
+        "DistillationConfig",
+        "LossConfig",
+        "OptimizerConfig",
+        "SelectionConfig",
+    ],
     "Neural recordings": ["diagnose_trials", "repair_trials", "decode_trials", "trial_table"],
     "Explain": ["simulate", "optimise", "Experiment", "mix", "MixingSettings"],
     "Results and errors": ["save_result", "load_result", "write_report", "figures", "tables", "summary", "InputError"],
@@ -25,13 +40,14 @@ OPENING = """# API reference
 
 Everything that is public in Python. `RecorderCallback` is in `pentimento.integrations.lightning`, `RecorderPlugin` in
 `pentimento.integrations.avalanche`, `protect` and `ForgettingCallback` in `pentimento.integrations.transformers`,
-and the rest in `pentimento`.
+the configs in `pentimento.finetuning`, and the rest in `pentimento`.
 `make reference` writes this page from the docstrings."""
 
 
 def public() -> dict[str, object]:
     """Every public function, class, method and property, by name. The integrations' hooks are for their frameworks."""
     found = {name: getattr(pentimento, name) for name in pentimento.__all__ if name != "__version__"}
+    found |= {name: getattr(pentimento.finetuning, name) for name in pentimento.finetuning.__all__}
     for owner in (pentimento.Recorder, pentimento.Realigner):
         members = {name: each for name, each in vars(owner).items() if not name.startswith("_")}
         found |= {f"{owner.__name__}.{name}": each for name, each in members.items()}
@@ -50,8 +66,17 @@ def arguments(member: object) -> list[str] | None:
         if each.kind is each.VAR_KEYWORD:
             listed += [f"{name}=None" for name in get_args(each.annotation)[0].__annotations__]
         elif each.name != "self":
-            listed.append(each.name if each.default is each.empty else f"{each.name}={each.default!r}")
+            listed.append(each.name if each.default is each.empty else f"{each.name}={_default(each.default)}")
     return listed
+
+
+def _default(value: object) -> str:
+    """Write a default value. A config shows only the fields that differ from its own defaults."""
+    if dataclasses.is_dataclass(value):
+        fields = [(field.name, getattr(value, field.name), field.default) for field in dataclasses.fields(value)]
+        changed = [f"{name}={_default(given)}" for name, given, default in fields if given != default]
+        return f"{type(value).__name__}({', '.join(changed)})"
+    return repr(round(value, 4)) if isinstance(value, float) and abs(value) > 0.01 else repr(value)
 
 
 def page() -> str:

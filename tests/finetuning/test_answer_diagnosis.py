@@ -12,7 +12,7 @@ import torch
 import pentimento
 from pentimento.common.report.kinds import report_of
 from pentimento.common.results import warnings_of
-from pentimento.finetuning.chat.wording import overlap
+from pentimento.finetuning.chat.matching import word_f1
 
 
 @pytest.fixture(scope="module")
@@ -103,7 +103,7 @@ def test_answers_that_part_at_a_near_tie_have_not_changed(chats, tmp_path):
         return pentimento.tables(result)["answers"].query("kind == ''")
 
     near, far = (responses(twinned(0.99), twinned(times)) for times in (1.01, 1.5))
-    assert np.mean([overlap(*each) < 1 / 3 for each in near[["before", "after"]].values]) > 0.2
+    assert np.mean([word_f1(*each) < 1 / 3 for each in near[["before", "after"]].values]) > 0.2
     assert near["lost"].mean() < 0.05 < 0.9 < far["lost"].mean()
     assert responses(chats.before, twinned(1.01))["lost"].mean() > 0.9  # The base model was sure, so it is no tie.
 

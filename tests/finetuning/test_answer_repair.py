@@ -35,7 +35,7 @@ def test_the_saved_model_and_adapter_have_the_old_answers_and_the_new(chats, rep
     config = json.loads((out / "adapter/adapter_config.json").read_text())
     assert (config["base_model_name_or_path"], config["r"] <= 24) == (None, True)
     rows = pentimento.tables(result)["answers"]
-    assert rows["repaired"].tolist() == tiny_chats.answers(tiny.loaded(out / "model"), rows["request"].tolist(), 24)
+    assert rows["repaired"].tolist() == tiny_chats.answers(tiny.loaded(out / "model"), rows["request"].tolist(), 64)
     found = report_of(result).record()
     assert [*found["questions"]["capitals.jsonl"]] == ["before", "after", "repaired", "still_known"]
     changed = found["answers"]["changed"]
@@ -77,7 +77,7 @@ def test_a_chat_model_tuned_on_plain_text_has_its_responses_checked(chats, tmp_p
     result = pentimento.repair_checkpoints(chats.before, chats.after, rows, tmp_path, max_tokens=1024, context=16)
     rows = pentimento.tables(result)["answers"]
     assert len(rows) > 30
-    assert rows["repaired"].tolist() == tiny_chats.answers(tiny.loaded(tmp_path / "model"), [*rows["request"]], 24)
+    assert rows["repaired"].tolist() == tiny_chats.answers(tiny.loaded(tmp_path / "model"), [*rows["request"]], 64)
     said = " ".join(report_of(result).answer())
     assert "Only this loss was checked, and no generated response." in said
     assert "keeps" not in said
@@ -86,7 +86,7 @@ def test_a_chat_model_tuned_on_plain_text_has_its_responses_checked(chats, tmp_p
 @pytest.mark.parametrize(
     "options",
     [
-        {"target_modules": ["q_proj"]},
+        {"target_modules": ["o_proj"]},
         {"target_modules": ["v_proj", "lm_head"], "use_dora": True},
         {"target_modules": ["embed_tokens", "up_proj"]},
     ],

@@ -11,7 +11,7 @@ import xarray as xr
 from safetensors.torch import load_file
 
 import pentimento
-from pentimento.finetuning.distill.regmean import Realignment
+from pentimento.finetuning.distill.regmean import RegMean
 from pentimento.finetuning.models.predictor import Predictor
 from pentimento.finetuning.tasks.causal_lm import CausalLM
 
@@ -98,7 +98,7 @@ def test_a_repair_goes_on_after_kills_and_ends_the_same(pair, repaired, tmp_path
         patch.setattr(torch.autograd, "backward", lambda *_, **__: pytest.fail("Finished training was done again."))
         patch.setattr(CausalLM, "as_trained", lambda _, new, *__: new)  # Its one batch is not kept.
         patch.setattr(Predictor, "losses", lambda *_: pytest.fail("Finished scoring was done again."))
-        patch.setattr(Realignment, "_block", lambda *_: pytest.fail("Finished RegMean was done again."))
+        patch.setattr(RegMean, "_merge_block", lambda *_: pytest.fail("Finished RegMean was done again."))
         result = pentimento.repair_checkpoints(pair.before, pair.after, pair.new, tmp_path, **SMALL)
     xr.testing.assert_identical(result, repaired[0])
     assert digest(tmp_path / "model") == digest(repaired[1] / "model")

@@ -7,12 +7,12 @@ import torch
 from scipy.stats import chisquare
 
 from pentimento.common import InputError
-from pentimento.finetuning.chat.hearing import PROBE
-from pentimento.finetuning.chat.respondent import exchanges, packed
+from pentimento.finetuning.chat.lm import PROBE_BATCH, make_response_corpus, pack_if_supported
 from pentimento.finetuning.data.packing import PackedCorpus
-from pentimento.finetuning.distill.layers import _Moments, solver
+from pentimento.finetuning.distill.regmean import SecondMoments, make_solver
 from pentimento.finetuning.models import precision as speed
-from pentimento.finetuning.models.generation import Speaker, sample_tokens
+from pentimento.finetuning.models.attention import choose_eager_attention
+from pentimento.finetuning.models.generation import BatchGenerator, sample_tokens
 from pentimento.finetuning.models.head import LinearHead
 from pentimento.finetuning.models.hidden_states import iter_hidden_states
 from pentimento.finetuning.models.predictor import Predictor
@@ -22,7 +22,7 @@ FAMILIES = {"llama": {}, "gpt2": {}, "gemma2": {"sliding_window": 9}, "bloom": {
 
 def predictor_of(family):
     model = tiny.built(family, initializer_range=0.3, **FAMILIES[family])
-    return Predictor.from_model(model, PROBE, family)
+    return Predictor.from_model(model, PROBE_BATCH, family)
 
 
 def prompts(count, seed=0):
@@ -40,13 +40,13 @@ def test_batched_answers_are_those_of_generate_on_each_prompt_alone(family, pena
         for ids, limit in zip((torch.tensor([each]) for each in asked), limits, strict=True)
     ]
     wanted = [ids[0, len(each) :].tolist() for ids, each in zip(alone, asked, strict=True)]
-    speaker = Speaker(predictor, {0, 11})
-    assert speaker.continued(asked, limits) == wanted
-    assert (speaker._layout == "shared") >= (family == "llama")
+    generator = BatchGenerator(predictor, {0, 11})
+    assert generator.generate(asked, limits) == wanted
+    assert (generator.layout == "shared") >= (family == "llama")
 
 
 def test_an_answer_ends_with_the_models_positions():
-    said = Speaker(predictor_of("gpt2"), ()).continued([[5] * 60, [5] * 10, [5] * 64], 20)
+    said = BatchGenerator(predictor_of("gpt2"), ()).generate([[5] * 60, [5] * 10, [5] * 64], 20)
     assert [*map(len, said)] == [4, 20, 0]
 
 
@@ -54,14 +54,17 @@ def test_a_model_that_cannot_generate_is_refused_with_the_cause(monkeypatch):
     predictor = predictor_of("llama")
     monkeypatch.setattr(predictor.model, "generate", lambda *_, **__: [][0])
     with pytest.raises(InputError, match="cannot generate with this model: list index"):
-        Speaker(predictor, ()).continued([[5]], 2)
+        BatchGenerator(predictor, ()).generate([[5]], 2)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 @torch.no_grad()
 def test_packed_rows_give_each_conversations_own_states(family):
-    predictor, corpus = predictor_of(family), exchanges("", prompts(60), [each[::-1] for each in prompts(60, 1)])
-    ours = packed(corpus, predictor)
+    predictor, corpus = (
+        predictor_of(family),
+        make_response_corpus("", prompts(60), [each[::-1] for each in prompts(60, 1)]),
+    )
+    ours = pack_if_supported(corpus, predictor)
     assert isinstance(ours, PackedCorpus) == (family in ("llama", "gpt2"))
     assert sorted(at for each in ours.plan_batches() for at in each) == [*range(60)]
     for batch in ours.batches():
@@ -77,8 +80,11 @@ def test_packed_rows_give_each_conversations_own_states(family):
 def test_a_long_row_is_no_longer_than_the_model_sees(window, rows):
     sizes = {"sliding_window": window, "max_position_embeddings": 2048, "num_key_value_heads": 2}
     model = tiny.built("mistral", initializer_range=0.3, **sizes)
-    predictor, corpus = Predictor.from_model(model, PROBE, ""), exchanges("", prompts(80), prompts(80, 1))
-    batches = [*packed(corpus, predictor, 1024).batches()]
+    predictor, corpus = (
+        Predictor.from_model(model, PROBE_BATCH, ""),
+        make_response_corpus("", prompts(80), prompts(80, 1)),
+    )
+    batches = [*pack_if_supported(corpus, predictor, 1024).batches()]
     assert len(batches) == rows
     alone = [predictor.hidden_states(corpus.batch([at])) for at in range(80)]
     torch.testing.assert_close(torch.cat([*map(predictor.hidden_states, batches)]), torch.cat(alone), atol=2e-4, rtol=0)
@@ -96,7 +102,7 @@ def test_bfloat16_spares_what_a_large_mean_would_swamp():
     states, weight = (torch.randn(rows, 64, generator=random) for rows in (200, 500))
     states, head = states + 10, LinearHead(weight / 80 - 0.2, None)
     with torch.autocast("cpu", torch.bfloat16):
-        ours, plain, moments = head.logits(states), states @ head.weight.T, _Moments(states[:5])
+        ours, plain, moments = head.logits(states), states @ head.weight.T, SecondMoments(states[:5])
         moments.add(states, torch.ones(200))
     exact = head.logits(states).log_softmax(1)
     assert (ours.log_softmax(1) - exact).abs().max() < 0.05 < (plain.float().log_softmax(1) - exact).abs().max()
@@ -108,20 +114,37 @@ def test_bfloat16_spares_what_a_large_mean_would_swamp():
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2"])
 @torch.no_grad()
 def test_bfloat16_gives_nearly_the_same_and_leaves_the_model_as_it_was(family, monkeypatch):
-    predictor = Predictor.from_model(tiny.built(family), PROBE, family)
-    corpus = packed(exchanges("", prompts(12), prompts(12, 1)), predictor)
+    predictor = Predictor.from_model(tiny.built(family), PROBE_BATCH, family)
+    corpus = pack_if_supported(make_response_corpus("", prompts(12), prompts(12, 1)), predictor)
 
     def states():
         return torch.cat([each for _, each in iter_hidden_states(predictor, corpus)])
 
-    exact, said = states(), Speaker(predictor, ()).continued(prompts(12), 2)
+    exact, said = states(), BatchGenerator(predictor, ()).generate(prompts(12), 2)
     with monkeypatch.context() as patch:
         patch.setattr(speed, "_gains", lambda _: True)
         assert 1e-5 < (states() - exact).norm() / exact.norm() < 0.02
-        assert np.mean(np.equal(Speaker(predictor, ()).continued(prompts(12), 2), said)) > 0.8
+        assert np.mean(np.equal(BatchGenerator(predictor, ()).generate(prompts(12), 2), said)) > 0.8
     assert torch.equal(states(), exact)
 
 
 def test_a_matrix_that_rounding_left_indefinite_is_still_solved():
     gram, right = torch.tensor([[1.0, 1.001], [1.001, 1.0]]), torch.ones(2, 1)
-    torch.testing.assert_close(gram @ solver(gram)(right), right)
+    torch.testing.assert_close(gram @ make_solver(gram)(right), right)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
+def test_grouped_attention_has_the_outputs_and_gradients_of_transformers_own(family):
+    window = {"sliding_window": 4} if family == "mistral" else {}
+    model = tiny.built(family, initializer_range=0.3, num_attention_heads=4, num_key_value_heads=2, **window)
+    token_ids = tiny.chains(0, 3, 0)[:, :9]
+    mask = torch.arange(9) >= torch.tensor([[0], [2], [5]])
+
+    def run(implementation):
+        model.set_attn_implementation(implementation)
+        logits = model(token_ids, attention_mask=mask.long()).logits[mask]
+        gradient = torch.autograd.grad(logits.square().mean(), model.get_input_embeddings().weight)
+        return logits, gradient, model.generate(token_ids, attention_mask=mask.long(), max_new_tokens=5)
+
+    assert choose_eager_attention(model.config) != "eager"
+    torch.testing.assert_close(run(choose_eager_attention(model.config)), run("sdpa"), atol=1e-4, rtol=1e-4)

@@ -12,22 +12,19 @@ import pytest
 import tiny_chats
 import tiny_checkpoints as tiny
 import torch
+from fake_candidates import make_distiller, make_selector
 from huggingface_hub import ModelCard, constants
 from safetensors.torch import load_file, save_file
 
 import pentimento
 from pentimento import InputError
 from pentimento.common.report.kinds import report_of
-from pentimento.common.resampling import independent_mean
+from pentimento.finetuning import PromptConfig, RepairConfig
 from pentimento.finetuning import pair as pair_module
-from pentimento.finetuning.chat import requests
-from pentimento.finetuning.chat.search import AnswerSearch
-from pentimento.finetuning.choice.routes import ByLoss
-from pentimento.finetuning.choice.scoring import AFTER, EXACT, HeldOut
-from pentimento.finetuning.choice.search import Search
-from pentimento.finetuning.choice.texts import TextSearch
-from pentimento.finetuning.data.corpus import Corpus
-from pentimento.finetuning.data.language import make_example
+from pentimento.finetuning.chat import prompts as own_prompts
+from pentimento.finetuning.distill import search
+from pentimento.finetuning.distill.scoring import EXACT_MATCH
+from pentimento.finetuning.distill.select import GenerationScores
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 SMALL = {"max_tokens": 1500, "context": 24}
@@ -38,67 +35,78 @@ SMALL = {"max_tokens": 1500, "context": 24}
 def test_whatever_is_chosen_meets_keep_in_loss_and_in_exact_match(seed, by_answers):
     """Each fitted model falls short of the fine-tuned one by about as much as noise, and blends lie in between."""
     rng = np.random.default_rng(seed)
-    corpus = Corpus("", [make_example([1, 2], place) for place in range(60)])
     difficulty = rng.random(60)
     shortfall = rng.uniform(0.02, 0.15)
 
     def score(_name, blend):
         fitted, tuned = blend.get("fitted", 0), blend.get("after", 0)
         learned = tuned + (1 - shortfall) * fitted
-        new = {"loss": 3 - 2.9 * (tuned + 0.99 * fitted) + 0 * difficulty, EXACT: 1.0 * (difficulty < 0.9 * learned)}
+        new = {
+            "loss": 3 - 2.9 * (tuned + 0.99 * fitted) + 0 * difficulty,
+            EXACT_MATCH: 1.0 * (difficulty < 0.9 * learned),
+        }
         return [{"loss": 1 + tuned + 0.01 * difficulty}, new]
 
-    def hear(_name, blend):
-        return SimpleNamespace(scores=1.0 * (np.linspace(0, 0.99, 40) >= blend.get("after", 0)), formed=np.zeros(40))
+    def score_generation(candidate):
+        return GenerationScores(1.0 * (np.linspace(0, 0.99, 40) < candidate.blend.get("after", 0)))
 
-    data = HeldOut([corpus], corpus, None, 0)
+    selector = make_selector(score, 60, score_generation if by_answers else None)
     if by_answers:
-        search = AnswerSearch(data, score, 0.97, hear)
-        chosen = search.mended(lambda *_: {"fitted": 1.0})
+        chosen = search.search_by_responses(selector, make_distiller(), RepairConfig().chat)
     else:
-        search = Search(data, score, 0.97)
-        chosen = search.run([("fitted", {"fitted": 1.0})])
-    ours, tuned = (candidate.scores[-1] for candidate in (chosen, search.tried[AFTER]))
-    assert chosen.name != AFTER
-    assert ours[EXACT].sum() >= 0.97 * tuned[EXACT].sum()
+        chosen = search.search_by_loss(selector, make_distiller(), RepairConfig().single_round)
+    ours, tuned = (candidate.scores[-1] for candidate in (chosen, selector.finetuned))
+    assert chosen is not selector.finetuned
+    assert ours[EXACT_MATCH].sum() >= 0.97 * tuned[EXACT_MATCH].sum()
     assert 3 - ours["loss"].mean() >= 0.97 * 2.9
 
 
+def search_by_texts(text_scores):
+    """The fitted model has the base model's old loss and the fine-tuned one's new loss.
+
+    `text_scores(fitted, tuned)` gives the scores of a blend's old and new texts, from its shares of those two.
+    """
+
+    def shares(blend):
+        return blend.get("fitted", 0), blend.get("after", 0)
+
+    def score(_name, blend):
+        fitted, tuned = shares(blend)
+        return [{"loss": np.full(60, 1.0 + tuned)}, {"loss": np.full(60, 0.1 + 2.9 * (1 - tuned - fitted) ** 2)}]
+
+    def score_generation(candidate):
+        old, new = text_scores(*shares(candidate.blend))
+        return GenerationScores(np.full(9, -old), -new)
+
+    selector = make_selector(score, 60)
+    search.search_by_loss(selector, make_distiller(), RepairConfig().single_round)
+    finalists = search.pick_finalists(selector)
+    selector.score_generation = score_generation
+    chosen = search.search_by_texts(selector, finalists)
+    return selector, chosen, text_scores(*shares(chosen.blend))
+
+
 def test_an_encoder_decoder_steps_back_until_its_texts_meet_keep():
-    """The fitted model has the fine-tuned one's loss, and only 90% of its gain in texts."""
-    corpus = Corpus("", [make_example([1, 2], place) for place in range(60)])
-    blends = {}
+    """The fitted model has only 90% of the gain in texts."""
+    selector, chosen, (old, new) = search_by_texts(lambda fitted, tuned: (1 - tuned, tuned + 0.9 * fitted))
+    assert 0.97 <= new == pytest.approx(selector.retained(chosen))
+    assert old > 0.2
+    assert not selector.meets_keep(selector.candidates[search.REGMEAN])
 
-    def score(name, blend):
-        blends[name] = blend
-        fitted, tuned = blend.get("fitted", 0), blend.get("after", 0)
-        return [{"loss": np.full(60, 1.0 + tuned)}, {"loss": np.full(60, 3 - 2.9 * (tuned + fitted))}]
 
-    def text_scores(name):
-        fitted, tuned = (blends[name].get(version, 0) for version in ("fitted", "after"))
-        return np.array([1 - tuned, tuned + 0.9 * fitted])
-
-    def lead(one, other):
-        return [independent_mean(np.full(9, lead)) for lead in text_scores(one) - text_scores(other)]
-
-    texts = SimpleNamespace(hear=lambda *_: None, lead=lead)
-    search = TextSearch(HeldOut([corpus], corpus, None, 0), score, 0.97, texts, lambda _: None)
-    chosen = search.run([("fitted", {"fitted": 1.0})])
-    assert 0.97 <= text_scores(chosen.name)[1] == pytest.approx(search.kept(chosen))
-    assert text_scores(chosen.name)[0] > 0.2
-    assert not search.allowed(search.tried["fitted"])
+@pytest.mark.parametrize(("fitted_score", "family"), [(1.0, search.REGMEAN), (0.05, search.INTERPOLATION)])
+def test_interpolation_is_chosen_if_it_writes_clearly_better(fitted_score, family):
+    _, chosen, _ = search_by_texts(
+        lambda fitted, tuned: (1 - tuned - (1 - fitted_score) * fitted, 1.0 * (tuned + fitted > 0.5))
+    )
+    assert chosen.family == family
 
 
 def test_a_choice_that_the_test_rows_show_to_be_worse_is_not_written(pair, cli, tmp_path, monkeypatch):
     given = "repair", pair.before, pair.after, "--new-data", pair.new, "--old-data", pair.old, "--out", tmp_path
     assert cli(*given, "--max-tokens", 1500).code == 0
 
-    def unlucky(_route, _fitting, data, score, keep):
-        search = Search(data, score, keep)
-        search.begin()
-        return search, search.tried_at("twice the update", "", {"after": 2.0})
-
-    monkeypatch.setattr(ByLoss, "chosen", unlucky)
+    monkeypatch.setattr(search, "search_by_loss", lambda selector, *_: selector.add("twice", "", {"after": 2.0}))
     outcome = cli(*given)
     assert (outcome.code, "on test rows of 'old.jsonl'" in outcome.out) == (4, True)
     assert not (tmp_path / "model").exists()  # Nor does the earlier run's model pass for this one's.
@@ -200,18 +208,19 @@ def test_varied_training_data_does_not_filter_out_the_replay_prompts():
     vocabulary = ["".join(rng.choice([*"abcdefghijklmnop"], 6)) for _ in range(3000)]
 
     def prompts(count, words, kind):
-        return [requests.Request(" ".join(rng.choice(vocabulary, words)), kind, None) for _ in range(count)]
+        return [own_prompts.Prompt(" ".join(rng.choice(vocabulary, words)), kind, None) for _ in range(count)]
 
-    training, general = prompts(200, 40, "new"), prompts(100, 4, requests.GENERAL)
-    likeness = requests.Likeness([request.text for request in training])
-    assert np.mean(likeness([request.text for request in general]) < likeness.of_the_task) < 0.3
-    copied = training[0]._replace(kind=requests.NEAR)
-    kept = requests._outside_the_task([*general, copied], training)
+    training, general = prompts(200, 40, "new"), prompts(100, 4, own_prompts.GENERAL)
+    task = own_prompts.NewTask(training)
+    similarity = own_prompts.TaskSimilarity(task, PromptConfig())
+    assert np.mean(similarity(general) < similarity.task_threshold) < 0.3
+    copied = training[0]._replace(source=own_prompts.IN_DOMAIN)
+    kept = own_prompts.drop_task_prompts([*general, copied], task, PromptConfig())
     assert len(kept) >= 80
     assert copied not in kept
 
 
 def test_a_chat_model_that_writes_too_few_prompts_is_not_repaired_as_plain_text(chats, tmp_path, monkeypatch):
-    monkeypatch.setattr(requests, "_outside_the_task", lambda written, _: written[:10])
+    monkeypatch.setattr(own_prompts, "drop_task_prompts", lambda written, *_: written[:10])
     with pytest.raises(InputError, match="wrote only 10 different prompts"):
         pentimento.repair_checkpoints(chats.before, chats.after, tiny_chats.rows("new", 200, 1), tmp_path)

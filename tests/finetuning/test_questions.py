@@ -5,7 +5,8 @@ import pytest
 import tiny_checkpoints as tiny
 
 from pentimento.common import InputError
-from pentimento.finetuning.chat.wording import Form, is_right, overlap
+from pentimento.finetuning import JudgeConfig
+from pentimento.finetuning.chat.matching import ResponseFormat, contains_answer, word_f1
 from pentimento.finetuning.data.questions import read_questions
 
 
@@ -31,24 +32,24 @@ from pentimento.finetuning.data.questions import read_questions
     ],
 )
 def test_an_answer_is_right_if_it_holds_the_words(said, answer, right):
-    assert is_right(said, [answer]) == right
+    assert contains_answer(said, [answer]) == right
 
 
 def test_overlap_is_f1_of_words():
-    assert overlap("the cat sat down", "The dog sat.") == pytest.approx(2 * 2 / 7)
-    assert (overlap("", ""), overlap("", "a"), overlap("!", "?")) == (1, 0, 0)
+    assert word_f1("the cat sat down", "The dog sat.") == pytest.approx(2 * 2 / 7)
+    assert (word_f1("", ""), word_f1("", "a"), word_f1("!", "?")) == (1, 0, 0)
 
 
 def test_a_form_is_what_new_answers_share_and_old_ones_lack():
     old = ["The sky is blue.", "It is: a cat.", "The end."]
-    form = Form.of([f'{{"intent": "{each}"}}' for each in ("pay", "lend", "save")], old)
-    assert [form.taken_by(each) for each in ('{"intent": "capital"}', 'He said "no".', *old)] == [1, 0, 0, 0, 0]
-    labels = Form.of(["spam", "ham", "eggs"] * 4, old)
-    assert [labels.taken_by(each) for each in (" ham", "I like ham.")] == [True, False]
+    form = ResponseFormat.detect([f'{{"intent": "{each}"}}' for each in ("pay", "lend", "save")], old, JudgeConfig())
+    assert [form.matches(each) for each in ('{"intent": "capital"}', 'He said "no".', *old)] == [1, 0, 0, 0, 0]
+    labels = ResponseFormat.detect(["spam", "ham", "eggs"] * 4, old, JudgeConfig())
+    assert [labels.matches(each) for each in (" ham", "I like ham.")] == [True, False]
     coded = ["Call f(x) here.", "It is (as said) so.", "Use g(y) and"]
-    calls = Form.of(["on(hall.fan)", "off(attic.radio)", "status(garage.fan)"], coded)
-    assert [calls.taken_by(each) for each in ("status( France. capital )", *coded)] == [1, 0, 0, 0]
-    assert Form.of(["The cat is here.", "The dog is out.", "We left."], old) is None
+    calls = ResponseFormat.detect(["on(hall.fan)", "off(attic.radio)", "status(garage.fan)"], coded, JudgeConfig())
+    assert [calls.matches(each) for each in ("status( France. capital )", *coded)] == [1, 0, 0, 0]
+    assert ResponseFormat.detect(["The cat is here.", "The dog is out.", "We left."], old, JudgeConfig()) is None
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet"])

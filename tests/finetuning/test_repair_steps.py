@@ -1,29 +1,30 @@
 """The steps of a repair, each on its own: sampling, RegMean, distillation, selection and factorising."""
 
-from types import SimpleNamespace
+import copy
 
 import numpy as np
 import pytest
 import tiny_checkpoints as tiny
 import torch
+from fake_candidates import make_distiller, make_selector
 from scipy.stats import binom
 from tokenizers.processors import TemplateProcessing
 
+from pentimento.common import Stages
+from pentimento.finetuning import DistillationConfig, LossConfig, RepairConfig
 from pentimento.finetuning.cache import DiskCache
-from pentimento.finetuning.chat.search import AnswerSearch
-from pentimento.finetuning.choice.scoring import AFTER, BEFORE, EXACT, HeldOut, share_of
-from pentimento.finetuning.choice.search import Search
 from pentimento.finetuning.data.corpus import Corpus
 from pentimento.finetuning.data.language import make_example
 from pentimento.finetuning.data.options import DataConfig, Preprocessing
 from pentimento.finetuning.decompose.blocks import mean_in_parts
-from pentimento.finetuning.distill.base import Fitting
-from pentimento.finetuning.distill.corrections import imitation
-from pentimento.finetuning.distill.distil import Distil
-from pentimento.finetuning.distill.regmean import Realignment
+from pentimento.finetuning.distill import search
+from pentimento.finetuning.distill.loss import accumulate_gradients
+from pentimento.finetuning.distill.reference import Reference
+from pentimento.finetuning.distill.scoring import BASE_NAME, EXACT_MATCH, FINETUNED_NAME, estimate_share_of_counts
+from pentimento.finetuning.distill.select import GenerationScores
+from pentimento.finetuning.distill.train import Distiller
 from pentimento.finetuning.models.blocks import BlockRunner
 from pentimento.finetuning.models.gradients import share_gradients
-from pentimento.finetuning.models.head import LinearHead
 from pentimento.finetuning.models.predictor import Predictor
 from pentimento.finetuning.models.store import TensorStore
 from pentimento.finetuning.models.weights import WeightVersions, store_base_weights
@@ -58,16 +59,40 @@ def test_other_families_are_realigned_block_by_block_and_distilled(family, tmp_p
         return np.array([sum(mean_in_parts(weights.predictor, each)).item() for each in data.values()])
 
     with torch.no_grad():
-        stages = BlockRunner.checked(weights.predictor, data["old"].probe_batch())
-        assert stages is not None
-        Realignment(weights, stages, data).run(lambda: None)
-    left, kept = (losses({"realigned": 1}) - losses({})) / (losses({"after": 1}) - losses({}))
+        assert BlockRunner.checked(weights.predictor, data["old"].probe_batch()) is not None
+        distiller = make_real_distiller(weights, data)
+        merged = distiller.merge()
+    left, kept = (losses(merged) - losses({})) / (losses({"after": 1}) - losses({}))
     assert left < 0.4
     assert kept > 0.85
     if family in ("gpt2", "gemma2", "mixtral"):
         with torch.no_grad():
-            Distil().candidate(Fitting(weights, data), {"realigned": 1}, lambda _: lambda: None)
-        assert losses({"distilled": 1}).sum() < losses({"realigned": 1}).sum()
+            distilled = distiller.distil(merged, 1, RepairConfig().single_round)
+        assert losses(distilled).sum() < losses(merged).sum()
+
+
+def make_real_distiller(weights, data):
+    reference = Reference.compute(data["old"], weights.loaded({}), 64)
+    return Distiller(
+        weights, reference, data["new"], None, data["old"].probe_batch(), RepairConfig(), 0, Stages(None, [])
+    )
+
+
+@torch.no_grad()
+def test_a_state_space_model_is_distilled_and_left_with_its_own_layers(tmp_path):
+    """PEFT refuses to adapt some of Mamba's linear layers."""
+    first = tiny.built("mamba", state_size=4)
+    second = copy.deepcopy(first)
+    for name, parameter in second.named_parameters():
+        parameter += 0.1 * torch.randn_like(parameter) * ("proj" in name)
+    weights = weights_of(first, second, tmp_path)
+    modules = dict(second.named_modules())
+    distiller = make_real_distiller(weights, {"old": corpus(0), "new": corpus(1)})
+    distilled = distiller.distil({"after": 1.0}, 1, DistillationConfig(steps=2))
+    assert dict(second.named_modules()) == modules
+    assert not any(parameter.requires_grad for parameter in second.parameters())
+    name = "backbone.layers.0.mixer.in_proj.weight"
+    assert not torch.allclose(weights.blended(distilled, name), weights.get("after", name), atol=1e-5)
 
 
 @pytest.mark.parametrize("marked", [False, True])
@@ -87,15 +112,6 @@ def test_sampled_text_begins_as_the_tokenizer_begins_real_text(pair, tmp_path, m
     ids = torch.stack([each.inputs["input_ids"] for each in found.examples])
     assert ids.shape == (32, 24)
     assert (ids[:, 0] == 0).double().mean() == pytest.approx(float(marked), abs=0.1)
-
-
-def test_sampling_goes_on_from_the_smaller_batches_of_version_1(pair, tmp_path):
-    takes = Preprocessing(tiny.tokenizer(), pair.first.config, tiny.VOCABULARY)
-    for at in range(2):
-        DiskCache(tmp_path).put(f"sampled/{at}", {"ids": torch.full((32, 24), at + 4)})
-    model, how = Predictor.from_model(pair.first, corpus(0).probe_batch(), ""), DataConfig(2500, 24, None, None, 0, 24)
-    found = sample_text(lambda: model, takes, how, DiskCache(tmp_path), lambda _: lambda: None)
-    assert (len(found), found.examples[63].inputs["input_ids"].tolist()) == (96, [5] * 24)
 
 
 def test_gradients_are_the_derivatives_in_the_shares(pair, tmp_path):
@@ -122,87 +138,102 @@ def test_a_small_update_is_factorised_whole_through_the_rounding_of_bfloat16():
     assert _factorised(0.1 * base, tolerance) is None
 
 
-def search_among(candidates, kind=Search, **more):
+ROUNDS = [search.DISTILLED, f"{search.DISTILLED} in 2 rounds", f"{search.DISTILLED} in 3 rounds"]
+
+
+def selector_among(candidates, score_generation=None):
     """Each has an old loss, a new loss and an exact match, on 100 examples whose losses vary a little."""
-    corpus, random = Corpus("", [make_example([1, 2], at) for at in range(100)]), np.random.default_rng(0)
-    table = {BEFORE: (1, 3, 0), AFTER: (2, 0.03, 0.9)} | candidates
+    rng = np.random.default_rng(0)
+    table = {BASE_NAME: (1, 3, 0), FINETUNED_NAME: (2, 0.03, 0.9)} | candidates
 
     def score(name, _blend):
         old, new, exact = table.get(name, (2, 3, 0))
-        losses = [{"loss": each + 0.001 * random.normal(size=100)} for each in (old, new)]
-        return [losses[0], losses[1] | {EXACT: np.arange(100) < round(100 * exact)}]
+        old_losses, new_losses = ({"loss": loss + 0.001 * rng.normal(size=100)} for loss in (old, new))
+        return [old_losses, new_losses | {EXACT_MATCH: np.arange(100) < round(100 * exact)}]
 
-    return kind(HeldOut([corpus], corpus, None, 0), score, 0.97, **more)
+    return make_selector(score, 100, score_generation)
+
+
+def select_among(candidates):
+    selector = selector_among(candidates)
+    for name in candidates:
+        selector.add(name, "", {})
+    return selector.select().name
 
 
 def test_exact_match_is_kept_as_well_as_loss():
-    candidates = {"loses answers": (1.0, 0.05, 0.68), "keeps them": (1.1, 0.06, 0.89)}
-    assert search_among(candidates).run((name, {}) for name in candidates).name == "keeps them"
+    assert select_among({"loses answers": (1.0, 0.05, 0.68), "keeps them": (1.1, 0.06, 0.89)}) == "keeps them"
 
 
 def test_no_new_skill_is_traded_for_next_to_nothing():
-    candidates = {"first": (1.056, 0.03, 0.9), "second": (1.05, 0.11, 0.9)}
-    assert search_among(candidates).run((name, {}) for name in candidates).name == "first"
+    assert select_among({"first": (1.056, 0.03, 0.9), "second": (1.05, 0.11, 0.9)}) == "first"
 
 
 def test_nothing_more_is_made_once_a_candidate_is_enough():
-    def fitted():
-        yield "cheap", {}
-        pytest.fail("Another was asked for.")
+    distiller = make_distiller()
+    selector = selector_among({search.REGMEAN: (1.02, 0.04, 0.9)})
+    assert search.search_by_loss(selector, distiller, RepairConfig().single_round).name == search.REGMEAN
+    assert (distiller.rounds, len(selector.candidates)) == ([], 3)
 
-    assert search_among({"cheap": (1.02, 0.04, 0.9)}).run(fitted()).name == "cheap"
+
+def search_in_rounds(scores, n_changed, n_prompts, changes_are_in_format=False):
+    """`scores` and `n_changed` are by round. The fine-tuned model changes every response, as does any other."""
+    n_changed = {BASE_NAME: 0} | dict(zip(ROUNDS, n_changed, strict=False))
+
+    def score_generation(candidate):
+        is_changed = np.arange(n_prompts) < n_changed.get(candidate.name, n_prompts)
+        return GenerationScores(1.0 * is_changed, in_format=is_changed.mean() * changes_are_in_format)
+
+    selector = selector_among(dict(zip(ROUNDS, scores, strict=False)), score_generation)
+    distiller = make_distiller()
+    return search.search_by_responses(selector, distiller, RepairConfig().chat), selector, distiller.rounds
 
 
-def test_each_round_of_mending_leans_to_the_task_that_fell_short():
-    names = [f"realigned and mended{each}" for each in ("", " in 2 rounds", " in 3 rounds")]
-    candidates = dict(zip(names, [(1.0, 0.05, 0.7), (1.2, 0.04, 0.9), (1.3, 0.04, 0.9)], strict=True))
-    changed, leanings = dict(zip([BEFORE, AFTER, *names], [0, 40, 2, 30, 4], strict=True)), []
-
-    def hear(name, _blend):
-        return SimpleNamespace(scores=1.0 * (np.arange(40) >= changed[name]), formed=np.zeros(40))
-
-    search = search_among(candidates, AnswerSearch, hear=hear)
-    assert search.mended(lambda _, *leaning: leanings.append(leaning) or {}).name == names[2]
-    assert leanings == [(1, False), (0.5, True), (1, False)]
+def test_each_round_leans_to_the_task_that_fell_short():
+    chosen, _, rounds = search_in_rounds([(1.0, 0.05, 0.7), (1.2, 0.04, 0.9), (1.3, 0.04, 0.9)], [2, 30, 4], 40)
+    assert chosen.name == ROUNDS[2]
+    assert [(config.old_weight, hardest) for config, hardest in rounds] == [(1, False), (0.5, True), (1, False)]
 
 
 def test_a_round_that_is_good_enough_is_taken_over_one_that_was_not():
     """So few answers cannot tell the two apart surely, and the first has the lower new loss."""
-    names = [f"realigned and mended{each}" for each in ("", " in 2 rounds")]
-    candidates = dict(zip(names, [(1.1, 0.03, 0.9), (1.0, 0.04, 0.9)], strict=True))
-    formed = dict(zip([BEFORE, AFTER, *names], [0, 33, 5, 3], strict=True))
-
-    def hear(name, _blend):
-        return SimpleNamespace(scores=1.0 * (np.arange(33) >= formed[name]), formed=np.arange(33) < formed[name])
-
-    assert search_among(candidates, AnswerSearch, hear=hear).mended(lambda *_: {}).name == names[1]
+    chosen, _, _ = search_in_rounds([(1.1, 0.03, 0.9), (1.0, 0.04, 0.9)], [5, 3], 33, changes_are_in_format=True)
+    assert chosen.name == ROUNDS[1]
 
 
-def test_mending_stops_when_leaning_to_the_new_task_does_not_help_and_goes_on_from_the_best():
-    names = [f"realigned and mended{each}" for each in ("", " in 2 rounds")]
-    candidates, rounds = dict(zip(names, [(1.0, 0.5, 0.5), (1.0, 0.6, 0.4)], strict=True)), []
-    heard = SimpleNamespace(scores=np.zeros(40), formed=np.zeros(40))
-    search = search_among(candidates, AnswerSearch, hear=lambda *_: heard)
-    search.mended(lambda number, *_: rounds.append(number) or {})
-    assert rounds == [1, 2]
-    assert [*search.tried][-1].startswith(f"{names[0]}, then")
+def test_rounds_stop_when_leaning_to_the_new_task_does_not_help_and_the_search_goes_on_from_the_best():
+    _, selector, rounds = search_in_rounds([(1.0, 0.5, 0.5), (1.0, 0.6, 0.4)], [40, 40], 40)
+    assert len(rounds) == 2
+    assert [*selector.candidates][-1].startswith(f"{ROUNDS[0]}, then")
 
 
-@pytest.mark.parametrize("sure", [None, 0.5])
-def test_imitation_has_the_gradient_of_its_cross_entropy(sure):
-    random = torch.Generator().manual_seed(0)
-    states, taught, weight = (torch.randn(rows, 6, generator=random) for rows in (300, 300, 9))
-    head, emphasis = LinearHead(weight, None), torch.rand(300, generator=random)
-    own = torch.nn.functional.one_hot(targets := head.logits(taught).argmax(1), 9)
-    lead = head.logits(taught).double().softmax(1).amax(1, keepdim=True).logit().float()
-    lowered = 0 if sure is None else own * (lead - sure).relu()
-    wanted = 0.7 * (head.logits(taught) - lowered).softmax(1) + 0.3 * own
-    losses = torch.nn.functional.cross_entropy(head.logits(states.requires_grad_()) - lowered, wanted, reduction="none")
-    found = imitation(states, head, head, taught, targets, 0.3, emphasis, sure)
-    torch.testing.assert_close(found, torch.autograd.grad(losses @ emphasis, states)[0], atol=1e-4, rtol=0)
+@pytest.mark.parametrize("max_log_odds", [None, 0.5])
+def test_the_gradient_is_that_of_the_cross_entropy_over_the_whole_vocabulary(pair, max_log_odds):
+    """With all tokens but one cached, nothing is pooled. The rows are padded, and fill several batches and chunks."""
+    data = Corpus("", [*corpus(0).examples, *corpus(1).examples])
+    teacher, student = (
+        Predictor.from_model(tiny.loaded(path), data.probe_batch(), "") for path in (pair.before, pair.after)
+    )
+    config = LossConfig(label_weight=0.3, first_token_weight=0.25, max_log_odds=max_log_odds)
+    accumulate_gradients(student, Reference.compute(data, teacher, 10**6), config, torch.Tensor.backward)
+
+    losses = []
+    for example in data.examples:
+        token_ids = example.inputs["input_ids"][None]
+        is_label = torch.nn.functional.one_hot(token_ids[0, 1:], tiny.VOCABULARY)
+        teacher_logits = teacher.model(token_ids).logits[0, :-1].detach()
+        log_odds = (teacher_logits.double().softmax(1) * is_label).sum(1, keepdim=True).logit().float()
+        lowered = 0 if max_log_odds is None else is_label * (log_odds - max_log_odds).relu()
+        target = 0.7 * (teacher_logits - lowered).softmax(1) + 0.3 * is_label
+        logits = student.model(token_ids).logits[0, :-1] - lowered
+        losses.append(torch.nn.functional.cross_entropy(logits, target, reduction="none"))
+    loss = torch.cat(losses).mean() + 0.25 * torch.stack([row[0] for row in losses]).mean()
+    parameters = list(student.model.parameters())
+    expected = torch.autograd.grad(loss, parameters)
+    torch.testing.assert_close([parameter.grad for parameter in parameters], list(expected), atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize("truth", [0.5, 0.9, 0.98])
 def test_the_interval_of_a_share_of_answers_covers_it(truth):
-    ends = np.array([share_of(1.0 * (np.arange(60) < right), np.ones(60))[1:] for right in range(61)])
+    ends = np.array([estimate_share_of_counts(1.0 * (np.arange(60) < right), np.ones(60))[1:] for right in range(61)])
     assert binom.pmf(range(61), 60, truth) @ ((ends[:, 0] <= truth) & (truth <= ends[:, 1])) > 0.92

@@ -1,4 +1,4 @@
-"""The kind, measure, repair and writer that the page for contributors adds, with no other change to the product."""
+"""The kind, metric and writer that the page for contributors adds, with no other change to the product."""
 
 import pytest
 import tiny_checkpoints as tiny
@@ -7,7 +7,6 @@ from manual import ROOT, blocks
 from safetensors.torch import load_file
 
 import pentimento
-from pentimento.finetuning.distill import REPAIRS
 from pentimento.finetuning.metrics import METRICS
 from pentimento.finetuning.save import WRITERS
 from pentimento.finetuning.tasks import KINDS
@@ -17,7 +16,7 @@ AUTO = "AutoModelForNextSentencePrediction"
 
 @pytest.fixture(autouse=True)
 def _tables_are_put_back():
-    tables = [(table, [*table]) for table in (KINDS, METRICS, REPAIRS, WRITERS)]
+    tables = [(table, [*table]) for table in (KINDS, METRICS, WRITERS)]
     yield
     for table, entries in tables:
         table[:] = entries
@@ -28,7 +27,7 @@ def sentences(task, count, seed):
     return {"input_ids": ids, "labels": labels.clamp(max=1)}
 
 
-def test_the_four_examples_work_together(tmp_path, monkeypatch):
+def test_the_three_examples_work_together(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     models = [tiny.built("bert", AUTO)]
     for task, data in enumerate(("old", "new")):
@@ -55,7 +54,6 @@ def test_the_four_examples_work_together(tmp_path, monkeypatch):
     assert again["score"].sel(curve="live").item() == pytest.approx(confidence(repaired))
     assert confidence(repaired) > confidence(models[2])
     assert names["repair"].attrs["unit"] == "confidence"
-    assert "only the larger half of each update" in names["repair"]["candidate"]
     old, new = models[1].state_dict(), repaired.state_dict()
     update = load_file("repaired/update.safetensors")
     torch.testing.assert_close(update, {name: new[name] - old[name] for name in update})

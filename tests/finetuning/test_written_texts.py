@@ -12,8 +12,7 @@ import transformers
 from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
 
 import pentimento
-from pentimento.common.resampling import Estimate, independent_mean
-from pentimento.finetuning.choice.writings import Writings
+from pentimento.common.resampling import independent_mean
 from pentimento.finetuning.data.translations import TargetText
 from pentimento.finetuning.metrics.texts import WORD_ERRORS
 
@@ -113,14 +112,3 @@ def test_each_sides_language_is_marked_as_its_tokenizer_marks_it(family, codes, 
     assert result["score"][0, 0] == pytest.approx(model(**batch).loss.item(), abs=1e-4)
     language = tokenizer.convert_tokens_to_ids(codes[0])
     assert begun == {(language,) if family == "mbart" else (config.decoder_start_token_id, language)}
-
-
-def test_interpolation_is_chosen_if_it_writes_clearly_better(kind_case, tmp_path, monkeypatch):
-    case = kind_case("encoder-decoder")
-    for name, lead in (("plain", -1.0), ("led", 1.0)):
-        leads = [Estimate(np.array([each]), np.array([0.1]), 20) for each in (lead, 0)]
-        monkeypatch.setattr(Writings, "lead", lambda *_, leads=leads: leads)
-        result = pentimento.repair_checkpoints(
-            *case.models, case.new, tmp_path / name, old_data=case.old, keep=0.8, max_tokens=600
-        )
-        assert result.attrs["chosen"].startswith("weight interpolation") == (lead > 0)

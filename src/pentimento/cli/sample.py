@@ -33,12 +33,21 @@ def command(
 
     new = name_sources(new_data, "new data")
     require_libraries()
-    from pentimento.finetuning.protection.samples import as_lines
-    from pentimento.finetuning.sample import samples_of
+    from pentimento.finetuning.distill.replay_file import to_json_lines
+    from pentimento.finetuning.sample import sample_checkpoint
 
     keep_freed_memory()
     with progress_bar("Sampling") as progress:
-        rows, notices = samples_of(model, new, count, tokens, unfinished, seed, device, progress)
-    write_whole(out, as_lines(rows))
+        rows, notices = sample_checkpoint(
+            model,
+            new,
+            n_samples=count,
+            max_new_tokens=tokens,
+            keep_unfinished=unfinished,
+            seed=seed,
+            device=device,
+            progress=progress,
+        )
+    write_whole(out, to_json_lines(rows))
     warn(map(str, said_once(notices)))
     note(f"{len(rows):,} samples: {out}")

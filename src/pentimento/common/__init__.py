@@ -3,4 +3,4 @@
 from pentimento.common.errors import InputError, MissingExtraError, listed, require, titled
 from pentimento.common.files import PathLike, atomic, check_writable, write_whole
 from pentimento.common.notices import Code, Notice, notice, said_once, warn
-from pentimento.common.progress import Progress, Steps, Stretches, stepper
+from pentimento.common.progress import Progress, Stages, Steps, stepper

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 
 from pentimento.common.errors import InputError, check_version
 from pentimento.common.files import PathLike, atomic, write_whole
-from pentimento.common.migrations import FORMAT_VERSION, in_todays_form, migrate_from_version_2
+from pentimento.common.migrations import FORMAT_VERSION, in_todays_form
 from pentimento.common.notices import Notice, said_once
 from pentimento.common.version import __version__
 
@@ -46,8 +46,6 @@ def stamp(result: xr.Dataset, kind: str, settings: Mapping[str, object], notices
         notices="[]",
         warnings="[]",
     )
-
-    result = migrate_from_version_2(result)  # For `share_interval`, `text_change_interval` and `text_share_interval`.
 
     return with_notices(_record_sizes(result), notices)
 

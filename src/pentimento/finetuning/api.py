@@ -1,13 +1,11 @@
-"""`pentimento.diagnose_checkpoints` and `pentimento.repair_checkpoints`.
+"""The public calls on checkpoints. They check their arguments, read the inputs, run a job, and save its outcome.
 
-They import PyTorch and Transformers only once the quick checks have passed.
+PyTorch and Transformers are slow to import, so they are imported only once the quick checks have passed.
 """
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
-from itertools import chain
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -18,15 +16,17 @@ from pentimento.common import InputError, Notice, PathLike, Progress, check_writ
 from pentimento.common.checks import whole_number
 from pentimento.common.errors import short_of_memory
 from pentimento.common.results import stamp
+from pentimento.finetuning.config import DiagnosisConfig, RepairConfig, resolve_config
 from pentimento.finetuning.data.files import Data, Source, name_sources
 
 if TYPE_CHECKING:
-    from pentimento.finetuning.chat.interview import Asking
+    from pentimento.finetuning.chat.judge import EvalOptions
     from pentimento.finetuning.pair import CheckpointPair, Job
+    from pentimento.finetuning.save.base import Outcome
 
-_CHAT_TOKENS = 65_536
-_SCORERS = ("jiwer", "sacrebleu", "seqeval", "soundfile")
-_TO_SAVE_MEMORY = (
+# By default, a repair reads this many tokens of new chats. Most of a chat is its prompt, which is not scored.
+_REPAIR_CHAT_TOKENS = 65_536
+_OUT_OF_MEMORY_ADVICE = (
     "Lower --context, which sets the size of a batch, or --max-tokens; a diagnosis also needs less with --no-by-block. "
     "A CPU holds the model at 4 bytes a weight: --max-memory offloads what does not fit."
 )
@@ -59,11 +59,12 @@ def diagnose_checkpoints(
     quantise: str | None = None,
     adapter_base: PathLike | None = None,
     same_classes: bool | None = None,
+    config: DiagnosisConfig | None = None,
     seed: int = 0,
     out: PathLike | None = None,
     progress: Progress | None = None,
 ) -> xr.Dataset:
-    """What fine-tuning cost a Hugging Face model, and why. It needs the `transformers` extra.
+    """Find what fine-tuning cost a Hugging Face model, and why. It needs the `transformers` extra.
 
     Args:
         before, after: Names on the hub, as `name` or `name@revision`; `save_pretrained` or `Trainer` folders; or LoRA
@@ -101,33 +102,54 @@ def diagnose_checkpoints(
             names is not `before`, or cannot be found.
         same_classes: Whether a classifier's fine-tuned head has the old classes. It is needed where one of the two
             checkpoints does not name them, as an adapter does not.
+        config: A `DiagnosisConfig`. It is saved among the result's settings.
         out: A folder in which to keep unfinished work, so that the same call goes on after a kill. An embedder's
             fitted map is written there, as `map.safetensors`.
         progress: Called with `(done, total)`.
 
     Returns:
-        `score` by `data` and `curve`; `split` by `data` and `part`, positive where the model got worse, with its
-        `split_interval`; and their means over the files, `final_split` and `final_interval`. Where answers were
-        asked for: `answers` by `effect` and `model`; `questions` and `still_known` by `file`; and all that was `said`.
+        `score` by `data` and `curve`; `split` by `data` and `part`, positive where the model got worse, and its mean
+        over the files, `final_split`. The ends of each one's interval are `split_low`, `split_high` and so on. Where
+        answers were asked for: `answers` by `effect` and `model`; `questions` and `still_known` by `file`; and all
+        that was `said`.
     """
-    old, new = name_sources(old_data, "old data"), _only_one(new_data)
+    old = name_sources(old_data, "old data")
+    new = _name_new_data(new_data)
     if all_checkpoints and not new:
         raise InputError("--all-checkpoints (all_checkpoints=) needs new data, to weigh the gain against forgetting.")
-    asked = _Asked.checked(questions, scorer, tasks, task_limit, answer_tokens)
-    reading: dict[str, Any] = {
+    evaluation = _EvalArguments.check(questions, scorer, tasks, task_limit, answer_tokens)
+    config = resolve_config(config, DiagnosisConfig)
+    loading = {
+        "device": device,
+        "max_memory": max_memory,
+        "quantise": quantise,
+        "adapter_base": adapter_base,
+        "same_classes": same_classes,
+    }
+    reading = {
         "max_tokens": max_tokens,
         "context": context,
         "text_column": text_column,
         "label_column": label_column,
+        "labels": labels,
+        "ignore_columns": ignore_columns,
+        "score": score,
+        "end_token": end_token,
+        "seed": seed,
     }
-    reading |= {"score": score, "end_token": end_token, "labels": labels, "ignore_columns": ignore_columns}
-    loading: dict[str, Any] = {"device": device, "max_memory": max_memory, "quantise": quantise}
-    loading |= {"adapter_base": adapter_base, "same_classes": same_classes}
-    inputs = _Inputs(before, after, old, new, asked, all_checkpoints)
-    with _job(inputs, out, loading, progress, None, seed=seed, **reading) as (job, asking, steps, finished):
-        from pentimento.finetuning.diagnose import diagnose_pair
+    call = _Call("checkpoint_diagnosis", old, new, evaluation, reading, _check_out(out), progress)
+    call.settings["config"] = asdict(config)
 
-        return finished(*diagnose_pair(job, by_block, asking, steps, always_ask=always_ask))
+    require_libraries()
+    with short_of_memory(_OUT_OF_MEMORY_ADVICE):
+        from pentimento.finetuning.diagnose import diagnose
+
+        pair, checkpoints = call.find_checkpoints(before, after, loading, whole_run=all_checkpoints)
+
+        def run(job: "Job", options: "EvalOptions") -> tuple["Outcome", list[Notice]]:
+            return diagnose(job, options, config, checkpoints, by_block=by_block, always_ask=always_ask)
+
+        return call.execute(pair, run)
 
 
 def repair_checkpoints(
@@ -157,6 +179,7 @@ def repair_checkpoints(
     quantise: str | None = None,
     adapter_base: PathLike | None = None,
     same_classes: bool | None = None,
+    config: RepairConfig | None = None,
     seed: int = 0,
     progress: Progress | None = None,
 ) -> xr.Dataset:
@@ -182,36 +205,64 @@ def repair_checkpoints(
             an embedder. Other models take what their diagnosis does.
         context, text_column, label_column, labels, ignore_columns, score, end_token: As for `diagnose_checkpoints`.
         device, max_memory, quantise, adapter_base, same_classes, seed, progress: The same.
+        config: A `RepairConfig`. It is saved among the result's settings.
 
     Returns:
         `score` by `task` (old, new) and `model` (before, after, repaired); `share` by `task`, which is how much was
-        won back and how much kept, with its `share_interval`; and each `candidate`'s losses, as `tried`.
+        won back and how much kept, from `share_low` to `share_high`; and each `candidate`'s losses, as `tried`.
         Answers are there as in a diagnosis. If the attribute `by_answers` is 1, `share` is of answers and exact match.
     """
-    old, new = name_sources(old_data, "old data"), _only_one(new_data)
+    old = name_sources(old_data, "old data")
+    new = _name_new_data(new_data)
     if not new or out is None:
         raise InputError("A repair needs new data, to know what to keep, and a folder to write the model in.")
     if not isinstance(keep, Real) or not 0 <= keep <= 1:
         raise InputError(f"keep is {keep!r}; it must be a share from 0 to 1, such as 0.97.")
-    reading: dict[str, Any] = {
+    max_rank = _optional_count("max_rank", max_rank)
+    evaluation = _EvalArguments.check(questions, scorer, tasks, task_limit, answer_tokens)
+    config = resolve_config(config, RepairConfig)
+    loading = {
+        "device": device,
+        "max_memory": max_memory,
+        "quantise": quantise,
+        "adapter_base": adapter_base,
+        "same_classes": same_classes,
+    }
+    reading = {
         "max_tokens": max_tokens,
         "context": context,
         "text_column": text_column,
         "label_column": label_column,
+        "labels": labels,
+        "ignore_columns": ignore_columns,
+        "score": score,
+        "end_token": end_token,
+        "seed": seed,
     }
-    reading |= {"score": score, "end_token": end_token, "labels": labels, "ignore_columns": ignore_columns}
-    loading: dict[str, Any] = {"device": device, "max_memory": max_memory, "quantise": quantise}
-    loading |= {"adapter_base": adapter_base, "same_classes": same_classes}
-    inputs = _Inputs(before, after, old, new, _Asked.checked(questions, scorer, tasks, task_limit, answer_tokens))
-    aim = _Aim(float(keep), None if max_rank is None else whole_number("max_rank", max_rank, 1))
-    with _job(inputs, out, loading, progress, aim, seed=seed, **reading) as (job, asking, _, finished):
-        from pentimento.finetuning.repair import repair_pair
+    call = _Call("checkpoint_repair", old, new, evaluation, reading, _check_out(out), progress)
+    call.settings["keep"] = float(keep)
+    call.settings["config"] = asdict(config)
 
-        return finished(*repair_pair(job, aim.keep, aim.max_rank, asking))
+    require_libraries()
+    with short_of_memory(_OUT_OF_MEMORY_ADVICE):
+        from pentimento.finetuning.repair import repair
+
+        pair, _ = call.find_checkpoints(before, after, loading)
+        pair = pair.to_repair()
+        if max_rank:
+            pair.check_max_rank()
+            call.settings["max_rank"] = max_rank
+        return call.execute(pair, lambda job, options: repair(job, float(keep), max_rank, options, config))
 
 
-class _Asked(NamedTuple):
-    """What the user wants put to a language model, before any of it is read."""
+def require_libraries() -> None:
+    """Refuse to go on without the libraries that every model needs. Those of one kind of model are required by it."""
+    for module in ("torch", "transformers", "peft", "trl", "ijson"):
+        require(module, "transformers")
+
+
+class _EvalArguments(NamedTuple):
+    """The user's arguments on what to ask a language model, before any file is read."""
 
     questions: dict[str, Source]
     scorer: Any
@@ -220,118 +271,145 @@ class _Asked(NamedTuple):
     answer_tokens: int | None
 
     @classmethod
-    def checked(cls, questions: Any, scorer: Any, tasks: Any, task_limit: Any, answer_tokens: Any) -> "_Asked":
-        several = [] if tasks is None else [tasks] if isinstance(tasks, str | os.PathLike) else tasks
-        files = name_sources(questions, "questions")
-        if scorer is not None and not (callable(scorer) and files):
+    def check(cls, questions: Any, scorer: Any, tasks: Any, task_limit: Any, answer_tokens: Any) -> "_EvalArguments":
+        if tasks is None:
+            tasks = []
+        elif isinstance(tasks, str | os.PathLike):
+            tasks = [tasks]
+        question_sources = name_sources(questions, "questions")
+        if scorer is not None and not (callable(scorer) and question_sources):
             raise InputError("scorer must be a function of an answer and its row, and needs questions to score.")
-        if task_limit is not None and not several:
+        if task_limit is not None and not tasks:
             raise InputError("--task-limit (task_limit=) needs --tasks (tasks=).")
-        given = {"task_limit": task_limit, "answer_tokens": answer_tokens}
-        limit, length = (None if each is None else whole_number(name, each, 1) for name, each in given.items())
-        return cls(files, scorer, [*dict.fromkeys(map(str, several))], limit, length)
+        return cls(
+            questions=question_sources,
+            scorer=scorer,
+            tasks=list(dict.fromkeys(map(str, tasks))),
+            task_limit=_optional_count("task_limit", task_limit),
+            answer_tokens=_optional_count("answer_tokens", answer_tokens),
+        )
 
     @property
     def settings(self) -> dict[str, object]:
-        """Those that were given."""
-        return {
-            name: each
-            for name, each in (self._asdict() | {"questions": [*self.questions], "scorer": None}).items()
-            if each
+        """The arguments that were given, as a result stores them."""
+        settings = {
+            "questions": list(self.questions),
+            "tasks": self.tasks,
+            "task_limit": self.task_limit,
+            "answer_tokens": self.answer_tokens,
         }
+        return {name: value for name, value in settings.items() if value}
 
-    def read(self, ignored: Sequence[str]) -> "Asking":
-        from pentimento.finetuning.chat.harness import Tasks
-        from pentimento.finetuning.chat.interview import Asking
+    def read(self, ignored_columns: Sequence[str]) -> "EvalOptions":
+        """Read the questions, and load the tasks."""
+        from pentimento.finetuning.chat.harness import HarnessTasks
+        from pentimento.finetuning.chat.judge import EvalOptions
         from pentimento.finetuning.data.questions import read_questions
 
-        files = []
+        question_sets = []
         for name, source in self.questions.items():
             with titled(source if isinstance(source, Path) else name):
-                files.append(read_questions(source, name, ignored, has_scorer=self.scorer is not None))
-        tasks = Tasks.found(self.tasks, self.task_limit) if self.tasks else None
-        return Asking(files, self.scorer, tasks, self.answer_tokens)
+                question_sets.append(read_questions(source, name, ignored_columns, has_scorer=self.scorer is not None))
+        harness_tasks = HarnessTasks.load(self.tasks, self.task_limit) if self.tasks else None
+        return EvalOptions(question_sets, self.scorer, harness_tasks, self.answer_tokens)
 
 
-class _Aim(NamedTuple):
-    """What a repair must meet."""
+@dataclass
+class _Call:
+    """The steps that a diagnosis and a repair share, around the job itself.
 
-    keep: float
-    max_rank: int | None
+    Attributes:
+        result_kind: "checkpoint_diagnosis" or "checkpoint_repair".
+        reading: The options for reading data, from which a `DataConfig` is made.
+        settings: What the result stores of the call, beside its inputs and those options.
+        checkpoint_files: The files of a training run's other checkpoints.
+    """
 
-
-class _Inputs(NamedTuple):
-    before: PathLike
-    after: PathLike
+    result_kind: str
     old: dict[str, Source]
     new: dict[str, Source]
-    asked: _Asked
-    all_checkpoints: bool = False
+    evaluation: _EvalArguments
+    reading: dict[str, Any]
+    out: Path | None
+    progress: Progress | None
+    settings: dict[str, object] = field(default_factory=dict)
+    checkpoint_files: list[Path] = field(default_factory=list)
 
+    def find_checkpoints(
+        self, before: PathLike, after: PathLike, loading: dict[str, Any], *, whole_run: bool = False
+    ) -> tuple["CheckpointPair", dict[int, "CheckpointPair | None"]]:
+        """Find the two checkpoints. With `whole_run`, also pair the base model with each step in a trainer's folder."""
+        from pentimento.finetuning.pair import CheckpointPair, pairs_over_run
 
-@contextmanager
-def _job(
-    inputs: _Inputs,
-    out: PathLike | None,
-    loading: dict[str, Any],
-    progress: Progress | None,
-    aim: _Aim | None,
-    **reading: Any,
-) -> Iterator[tuple["Job", "Asking", dict[int, "CheckpointPair | None"], Callable[..., xr.Dataset]]]:
-    """The job, its questions, a run's checkpoints, and a function that writes its outcome and stamps its result.
+        if loading["adapter_base"]:
+            self.settings["adapter_base"] = str(loading["adapter_base"])
+        if not whole_run:
+            return CheckpointPair.find(before, after, **loading), {}
+        pair, by_step = pairs_over_run(before, after, **loading)
+        for step_pair in filter(None, by_step.values()):
+            self.checkpoint_files += step_pair.after.files()
+        return pair, by_step
 
-    Only a repair has an `aim`. `loading` has the options of `Pair.find`.
-    """
-    before, after, old, new, asked, all_checkpoints = inputs
-    kind = "checkpoint_diagnosis" if aim is None else "checkpoint_repair"
-    data_files = [each for each in (*old.values(), *new.values()) if isinstance(each, Path)]
-    question_files = [each for each in asked.questions.values() if isinstance(each, Path)]
-    if folder := None if out is None else Path(out).expanduser():
-        check_writable(folder)
-    require_libraries()
-    with short_of_memory(_TO_SAVE_MEMORY):
+    def execute(
+        self, pair: "CheckpointPair", run: Callable[["Job", "EvalOptions"], tuple["Outcome", list[Notice]]]
+    ) -> xr.Dataset:
+        """Read the data, `run` the job with a cache that survives a kill, and save its outcome."""
         from pentimento.finetuning.cache import open_cache
-        from pentimento.finetuning.pair import CheckpointPair, Job, pairs_over_run
-        from pentimento.finetuning.save import Outcome, check_destination, write_all
+        from pentimento.finetuning.pair import Job
+        from pentimento.finetuning.save import check_destination, write_all
 
-        if all_checkpoints:
-            pair, steps = pairs_over_run(before, after, **loading)
-        else:
-            pair, steps = CheckpointPair.find(before, after, **loading), {}
-        pair = pair if aim is None else pair.to_repair()
-        if aim and aim.max_rank:
-            pair.check_max_rank()
-        data_config = pair.new_kind.make_data_config([*pair.configs], repairing=aim is not None, **reading)
-        asking = asked.read(data_config.ignore_columns)
-        files = [*pair.files(), *data_files, *(file for each in steps.values() if each for file in each.after.files())]
-        settings: dict[str, object] = {"before": pair.before.name, "after": pair.after.name, "model": pair.kind.name}
-        settings |= {"old_data": [*old], "new_data": next(iter(new), None), **data_config.settings, **pair.settings}
-        settings |= {"adapter_base": str(loading["adapter_base"])} if loading["adapter_base"] else {}
-        settings |= {name: value for name, value in aim._asdict().items() if value is not None} if aim else {}
-        if folder:
-            check_destination(folder, kind, pair, [*pair.before.folders, *pair.after.folders, *files, *question_files])
-        old_corpora, new_corpora = pair.read("before", old, data_config), pair.read("after", new, data_config)
-        if aim and reading["max_tokens"] is None and new_corpora[0].chats:  # Most of a chat is its prompt.
-            new_corpora = pair.read("after", new, replace(data_config, max_tokens=_CHAT_TOKENS))
-        settings |= asked.settings
-        corpora = old_corpora + new_corpora
+        is_repair = self.result_kind == "checkpoint_repair"
+        data_config = pair.new_kind.make_data_config(list(pair.configs), repairing=is_repair, **self.reading)
+        options = self.evaluation.read(data_config.ignore_columns)
+        input_files = [*pair.files(), *_paths(self.old), *_paths(self.new), *self.checkpoint_files]
+        if self.out:
+            inputs = [*pair.before.folders, *pair.after.folders, *input_files, *_paths(self.evaluation.questions)]
+            check_destination(self.out, self.result_kind, pair, inputs)
 
-        def finished(outcome: Outcome, notices: list[Notice]) -> xr.Dataset:
-            result = write_all(outcome, folder, kind) if folder else outcome.result
-            on_data = said_once(chain(*(each.notices for each in corpora)))
-            return stamp(result, kind, settings, [*pair.notices(), *on_data, *notices, *outcome.notices])
+        old = pair.read("before", self.old, data_config)
+        new = pair.read("after", self.new, data_config)
+        if is_repair and new[0].chats and self.reading["max_tokens"] is None:
+            new = pair.read("after", self.new, replace(data_config, max_tokens=_REPAIR_CHAT_TOKENS))
 
-        sample = [data_config.longest, *(each.checksum for each in corpora)]
-        with open_cache(folder, files, settings, sample) as cache:
-            yield Job(pair, old_corpora, new_corpora, data_config, cache, progress), asking, steps, finished
-
-
-def require_libraries() -> None:
-    for module in ("torch", "transformers", "peft", "trl", "sentence_transformers", "ijson", *_SCORERS):
-        require(module, "transformers")
+        settings = {
+            "before": pair.before.name,
+            "after": pair.after.name,
+            "model": pair.kind.name,
+            "old_data": list(self.old),
+            "new_data": next(iter(self.new), None),
+            **data_config.settings,
+            **pair.settings,
+            **self.evaluation.settings,
+            **self.settings,
+        }
+        drawn_sample = [data_config.longest, *(corpus.checksum for corpus in old + new)]
+        with open_cache(self.out, input_files, settings, drawn_sample) as cache:
+            outcome, job_notices = run(Job(pair, old, new, data_config, cache, self.progress), options)
+            result = write_all(outcome, self.out, self.result_kind) if self.out else outcome.result
+            data_notices = said_once(found for corpus in old + new for found in corpus.notices)
+            notices = [*pair.notices(), *data_notices, *job_notices, *outcome.notices]
+            return stamp(result, self.result_kind, settings, notices)
 
 
-def _only_one(given: Data | None) -> dict[str, Source]:
-    if len(data := name_sources(given, "new data")) > 1:
+def _name_new_data(new_data: Data | None) -> dict[str, Source]:
+    sources = name_sources(new_data, "new data")
+    if len(sources) > 1:
         raise InputError("new_data must be one file, or one set of rows.")
-    return data
+    return sources
+
+
+def _check_out(out: PathLike | None) -> Path | None:
+    if out is None:
+        return None
+    folder = Path(out).expanduser()
+    check_writable(folder)
+    return folder
+
+
+def _optional_count(name: str, value: Any) -> int | None:
+    return None if value is None else whole_number(name, value, 1)
+
+
+def _paths(sources: Mapping[str, Source]) -> list[Path]:
+    """Return those sources that are files, and not rows in memory."""
+    return [source for source in sources.values() if isinstance(source, Path)]

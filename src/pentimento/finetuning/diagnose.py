@@ -1,20 +1,20 @@
-"""From a pair of checkpoints and their data files to a diagnosis, whatever the kind of model."""
+"""Diagnose a pair of checkpoints, of any kind of model: what fine-tuning cost it, and why."""
 
 import functools
 from collections.abc import Mapping
-from functools import partial
 
 import xarray as xr
 
-from pentimento.common import InputError, Notice, Stretches
+from pentimento.common import InputError, Notice, Stages
 from pentimento.finetuning.cache import DiskCache
-from pentimento.finetuning.chat.diagnosis import NEEDS_OLD_DATA, AnswerDiagnosis
-from pentimento.finetuning.chat.hearing import can_answer
-from pentimento.finetuning.chat.interview import Asking
-from pentimento.finetuning.choice.writings import Writings
+from pentimento.finetuning.chat.comparison import can_respond
+from pentimento.finetuning.chat.diagnosis import NEEDS_OLD_DATA, ResponseDiagnosis
+from pentimento.finetuning.chat.judge import EvalOptions
+from pentimento.finetuning.config import DiagnosisConfig
 from pentimento.finetuning.decompose.embedders import diagnose_embedders
 from pentimento.finetuning.decompose.predictors import diagnose_predictors
 from pentimento.finetuning.decompose.steps import steps_summary
+from pentimento.finetuning.distill.texts import GeneratedTexts
 from pentimento.finetuning.metrics import metrics_for
 from pentimento.finetuning.metrics.base import PooledMetric
 from pentimento.finetuning.metrics.loss import Loss
@@ -24,82 +24,121 @@ from pentimento.finetuning.save.base import Outcome
 from pentimento.finetuning.tasks.base import PredictorKind
 
 
-def diagnose_pair(
-    job: Job, by_block: bool | None, asking: Asking, steps: Mapping[int, CheckpointPair | None], *, always_ask: bool
+def diagnose(
+    job: Job,
+    options: EvalOptions,
+    config: DiagnosisConfig,
+    checkpoints: Mapping[int, CheckpointPair | None],
+    *,
+    by_block: bool | None,
+    always_ask: bool,
 ) -> tuple[Outcome, list[Notice]]:
-    """Diagnose a pair. By default the view by block is given wherever it can be.
+    """Compare the models' responses, and decompose their loss on old data. Each is done where it applies.
 
-    `steps` are the run's checkpoints, or None where one diverged.
+    Args:
+        checkpoints: A training run's checkpoints by step, or None where one diverged. It is empty for a single pair.
+        by_block: Whether to find the blocks that did the damage. By default that is done wherever it can be.
+        always_ask: Compare a language model's responses even where old data alone would do.
     """
-    kind, chats = job.pair.kind, [each.name for each in job.new if each.chats]
-    speaks, writes = can_answer(job, asking), kind.to_repair().text_score is not None
-    if not job.old and (by_block or not speaks):
-        raise InputError(f"{NEEDS_OLD_DATA}. {'--by-block' if speaks else kind.called.capitalize()} cannot do without.")
-    if (obstacle := _against_blocks(job)) and by_block:
-        raise InputError(f"--by-block (by_block=) does not apply to {obstacle}.")
-    asks, others = (
-        speaks and bool(always_ask or asking or chats or not job.old),
-        {n: p for n, p in steps.items() if p and p != job.pair},
-    )
-    sizes = {"old answers": 100 * (asks or writes), "data": 200 * bool(job.old), "answers": 100 * (asks or writes)}
-    stretches = Stretches(job.progress, sizes | {"steps": 100 * len(others)})
-    job, texts, noticed = _begun(job)
-    answers = AnswerDiagnosis.begun(job, asking, stretches.steps("old answers")(2)) if asks else None
+    is_language_model = can_respond(job.pair, options)
+    if not job.old and (by_block or not is_language_model):
+        needed_by = "--by-block" if is_language_model else job.pair.kind.called.capitalize()
+        raise InputError(f"{NEEDS_OLD_DATA}. {needed_by} cannot do without.")
+    by_block = _resolve_by_block(job, by_block)
+    has_chats = any(corpus.chats for corpus in job.new)
+    asks = is_language_model and (always_ask or options.has_questions or has_chats or not job.old)
+    other_checkpoints = {step: pair for step, pair in checkpoints.items() if pair and pair != job.pair}
+    is_stage_run = {
+        "base model's responses": asks,
+        "decomposition": bool(job.old),
+        "fine-tuned model's responses": asks,
+        "other checkpoints": bool(other_checkpoints),
+    }
+    stages = Stages(job.progress, [name for name, is_run in is_stage_run.items() if is_run])
 
-    on_data = job._replace(progress=partial(stretches.advance, "data") if asks or writes or others else job.progress)
-    result, notices = _on_data(on_data, not obstacle if by_block is None else by_block, job.cache)
-    if texts:
-        texts.hear("after", tuned := functools.cache(partial(job.pair.predictor, "after", job.old[0].probe_batch())))
-        release_model(tuned)
-        result = result.assign(written := texts.summary()).assign_attrs(written.attrs)
-    if answers:
-        result = xr.merge(
-            [result, answers.of(job, job.cache, probing=True)],
-            compat="no_conflicts",
-            combine_attrs="no_conflicts",
-            join="exact",
-        )
-        notices = answers.notices(job) + notices
-    stretches.steps("answers")(1)()
-
-    found = {number: result for number, pair in steps.items() if pair}
-    step = stretches.steps("steps")(len(others))
-    for number, pair in others.items():
-        earlier, cache = job._replace(pair=pair, progress=None), job.cache / f"step {number}"
-        found[number] = _on_data(earlier, False, cache)[0]
-        found[number] = found[number].assign(answers.of(earlier, cache, probing=False)) if answers else found[number]
+    # First, everything that the base model generates.
+    job, texts, notices = _run_base_model_on_old_data(job)
+    responses = None
+    if asks:
+        step = stages.steps("base model's responses")(2)
+        responses = ResponseDiagnosis.run_base_model(job, options, config, step)
         step()
-    terms = [metrics_for(each)[0].terms for each in (*job.old, *job.new)] or [Loss.terms]
-    if steps:
-        result = result.assign(over_run := steps_summary(found, [*steps], terms[0].unit)).assign_attrs(over_run.attrs)
-    return Outcome(job, result.assign_attrs(terms[0].attributes(new=terms[-1]))), noticed + notices
+
+    decomposition_job = job._replace(progress=functools.partial(stages.advance, "decomposition"))
+    result, decomposition_notices = _decompose(decomposition_job, by_block, job.cache)
+
+    # Then everything that the fine-tuned model generates.
+    if texts:
+        load_finetuned = functools.cache(functools.partial(job.pair.predictor, "after", job.old[0].probe_batch()))
+        texts.generate("after", load_finetuned)
+        release_model(load_finetuned)
+        result = _with_variables(result, texts.summarise())
+    if responses:
+        compared = responses.run_finetuned_model(job, job.cache, probe=True)
+        result = xr.merge([result, compared], compat="no_conflicts", combine_attrs="no_conflicts", join="exact")
+        notices += responses.notices(job)
+    if asks:
+        stages.finish("fine-tuned model's responses")
+
+    terms = [metrics_for(corpus)[0].terms for corpus in (*job.old, *job.new)] or [Loss.terms]
+    if checkpoints:
+        by_step = {step_number: result for step_number, pair in checkpoints.items() if pair}
+        step = stages.steps("other checkpoints")(len(other_checkpoints))
+        for step_number, pair in other_checkpoints.items():
+            step_job = job._replace(pair=pair, progress=None)
+            by_step[step_number] = _diagnose_briefly(step_job, responses, job.cache / f"step {step_number}")
+            step()
+        over_run = steps_summary(by_step, list(checkpoints), terms[0].unit, config.best_step_keep)
+        result = _with_variables(result, over_run)
+
+    result = result.assign_attrs(terms[0].attributes(new=terms[-1]))
+    return Outcome(job, result), notices + decomposition_notices
 
 
-def _against_blocks(job: Job) -> str | None:
-    """What it is, if it has no view by block. That needs each weight's gradient, of a mean over examples."""
+def _resolve_by_block(job: Job, by_block: bool | None) -> bool:
+    """Decide on the view by block. It needs each weight's gradient, of a loss that is a mean over examples."""
     if not isinstance(job.pair.kind, PredictorKind):
-        return job.pair.kind.called
-    if job.old and isinstance(metrics_for(job.old[0])[-1], PooledMetric):
-        return "a ranking"
-    return "an offloaded model" if job.pair.placement.room else None
+        obstacle = job.pair.kind.called
+    elif job.old and isinstance(metrics_for(job.old[0])[-1], PooledMetric):
+        obstacle = "a ranking"
+    elif job.pair.placement.room:
+        obstacle = "an offloaded model"
+    else:
+        return by_block is None or by_block
+    if by_block:
+        raise InputError(f"--by-block (by_block=) does not apply to {obstacle}.")
+    return False
 
 
-def _begun(job: Job) -> tuple[Job, Writings | None, list[Notice]]:
-    """With any labels from the old model, and what it writes if it is an encoder-decoder."""
+def _run_base_model_on_old_data(job: Job) -> tuple[Job, GeneratedTexts | None, list[Notice]]:
+    """Have the base model label any unlabelled old data, and generate its texts if it is an encoder-decoder."""
     if not job.old or not isinstance(job.pair.kind, PredictorKind):
         return job, None, []
-    job, notices = job.fill_labels(
-        old := functools.cache(partial(job.pair.predictor, "before", job.old[0].probe_batch()))
-    )
-    if texts := Writings.of(job, job.old, job.new):
-        texts.hear("before", old, new=count_added_tokens(*job.pair.configs) <= 0)
-    release_model(old)
+    load_base = functools.cache(functools.partial(job.pair.predictor, "before", job.old[0].probe_batch()))
+    job, notices = job.fill_labels(load_base)
+    texts = GeneratedTexts.create(job, job.old, job.new)
+    if texts:
+        texts.generate("before", load_base, include_new=count_added_tokens(*job.pair.configs) <= 0)
+    release_model(load_base)
     return job, texts, notices
 
 
-def _on_data(job: Job, by_block: bool, tuned: DiskCache) -> tuple[xr.Dataset, list[Notice]]:
+def _decompose(job: Job, by_block: bool, finetuned_cache: DiskCache) -> tuple[xr.Dataset, list[Notice]]:
+    """Decompose the loss on old data into misalignment, deformation and true forgetting."""
     if not job.old:
         return xr.Dataset(), []
-    if isinstance(kind := job.pair.kind, PredictorKind):
-        return diagnose_predictors(job, kind, by_block, tuned)
-    return diagnose_embedders(job, tuned)
+    if isinstance(job.pair.kind, PredictorKind):
+        return diagnose_predictors(job, job.pair.kind, by_block, finetuned_cache)
+    return diagnose_embedders(job, finetuned_cache)
+
+
+def _diagnose_briefly(job: Job, responses: ResponseDiagnosis | None, cache: DiskCache) -> xr.Dataset:
+    """Measure only the gain and the forgetting of one more checkpoint."""
+    result, _ = _decompose(job, False, cache)
+    if responses:
+        result = result.assign(responses.run_finetuned_model(job, cache, probe=False))
+    return result
+
+
+def _with_variables(result: xr.Dataset, more: xr.Dataset) -> xr.Dataset:
+    return result.assign(more).assign_attrs(more.attrs)

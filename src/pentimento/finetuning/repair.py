@@ -1,137 +1,322 @@
-"""From a pair of checkpoints and their data files to a repaired checkpoint, with one model in memory."""
+"""Repair a fine-tuned checkpoint, so that it forgets less and retains what it learned.
+
+Only one model is in memory at a time. The base model is run first, and all that is needed of it is cached. The
+fine-tuned model then takes on the weights of each candidate in turn.
+"""
 
 import functools
-from functools import partial
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 import xarray as xr
 
-from pentimento.common import InputError, Notice, listed
-from pentimento.finetuning.chat.hearing import PROBE, Heard, Hearing, can_answer
-from pentimento.finetuning.chat.interview import Asking
-from pentimento.finetuning.chat.repair import RESPONSE_TOKENS, ByAnswers, repair_by_answers
-from pentimento.finetuning.choice.heads import new_head
-from pentimento.finetuning.choice.routes import ByLoss, Route
-from pentimento.finetuning.choice.scoring import AFTER, BEFORE, HeldOut, Parts, Scores
-from pentimento.finetuning.choice.search import Candidate, Search
-from pentimento.finetuning.choice.summary import repair_summary, worse_answers
-from pentimento.finetuning.choice.writings import Writings
-from pentimento.finetuning.data.corpus import concatenate
+from pentimento.common import InputError, Notice, Stages, listed
+from pentimento.finetuning.chat.comparison import ResponseComparison, can_respond, make_lm, read_new_task
+from pentimento.finetuning.chat.judge import EvalOptions
+from pentimento.finetuning.chat.lm import LM, PROBE_BATCH, pack_if_supported
+from pentimento.finetuning.chat.prompts import generate_prompts
+from pentimento.finetuning.config import DiagnosisConfig, RepairConfig
+from pentimento.finetuning.data.corpus import Batch, Corpus, concatenate
 from pentimento.finetuning.decompose.curves import uses_linear_probe
-from pentimento.finetuning.distill.base import Fitting
+from pentimento.finetuning.distill import search
+from pentimento.finetuning.distill.new_head import fit_old_task_head
+from pentimento.finetuning.distill.reference import Reference
+from pentimento.finetuning.distill.replay import ChatReplay, split_data
+from pentimento.finetuning.distill.scoring import BASE_NAME, FINETUNED_NAME, Scores, Split, Splits
+from pentimento.finetuning.distill.select import Candidate, GenerationScores, Selector
+from pentimento.finetuning.distill.summary import find_harmed_prompts, summarise_repair
+from pentimento.finetuning.distill.texts import GeneratedTexts
+from pentimento.finetuning.distill.train import Distiller, take_packed_tokens
 from pentimento.finetuning.models.head import LinearHead
-from pentimento.finetuning.models.loading import release_model
-from pentimento.finetuning.models.weights import BASE, FINETUNED, Blend, Precision, WeightVersions, store_base_weights
+from pentimento.finetuning.models.loading import count_added_tokens, release_model, vocab_size
+from pentimento.finetuning.models.predictor import Predictor
+from pentimento.finetuning.models.weights import FINETUNED, Blend, Precision, WeightVersions, store_base_weights
 from pentimento.finetuning.pair import Job
 from pentimento.finetuning.save.base import Outcome
 
-_CHECKED_PROMPTS = 64
+_STAGES = ("replay data", "base model", "RegMean", "distillation", "test")
 
 
 @torch.no_grad()
-def repair_pair(job: Job, keep: float, max_rank: int | None, asking: Asking) -> tuple[Outcome, list[Notice]]:
-    """A chat model that was tuned on chats is repaired by its answers, and any other model by its loss."""
-    pair, kind, store = job.pair, job.pair.kind.to_repair(), job.pair.store(job.cache)
+def repair(
+    job: Job, keep: float, max_rank: int | None, options: EvalOptions, config: RepairConfig
+) -> tuple[Outcome, list[Notice]]:
+    """Make candidates, select one, and test it. The caller saves the outcome.
 
-    # First all that needs the old model itself.
-    before = functools.cache(partial(pair.predictor, "before", job.old[0].probe_batch() if job.old else PROBE))
-    job, notices = job.fill_labels(before, repairing=True)
-    _, old, (new,), data_config, cache, _ = job
-    hearing = Hearing(job, asking, before) if can_answer(job, asking) else None
-    talks = ByAnswers.of(hearing) if hearing else None
-    route: Route = talks or ByLoss(job, kind)
-    parts = route.ask_old_model(before)
-    probe = route.probe
-    parts.choose.score_old_model(before)
-    parts.report.score_old_model(before)
-    if texts := Writings.of(job, parts.report.old, [parts.report.new]):
-        texts.hear("before", before, new=False)
-    heard = None
-    if hearing and talks:
-        heard = hearing.begin(talks.interview("report", asking), probes_written=False)
-    elif hearing and (hearing.chats or asking):  # A repair by loss need not restore responses, so they are checked.
-        interview = hearing.interview(hearing.written(_CHECKED_PROMPTS), asking, asking.length or RESPONSE_TOKENS)
-        heard = hearing.begin(interview, probes_written=False)
-    store_base_weights(before, probe, store)
-    relabelled, probed = pair.relabelled, bool(old) and uses_linear_probe(old[0])
-    old_head = LinearHead.kept(cache, lambda: before().head, pair.device) if probed or relabelled else None
-    release_model(before)
-    route.stretches.advance("old model", 1, 1)
+    Args:
+        keep: The share of fine-tuning's gain on the new data that the repair must retain.
+        max_rank: The highest rank of the saved adapter.
+        options: The user's questions, which are reported on and never trained on.
+    """
+    stages = Stages(job.progress, _STAGES)
 
-    after = pair.predictor("after", probe)
-    new = kind.as_trained(new, after, pair.preprocessing["after"], data_config)
-    parts = route.parts(new, after)
-    weights = WeightVersions.of(after, probe, store, new_head=relabelled)
+    # 1. Load the base model, and get the replay data with that model's predictions on it.
+    probe = job.old[0].probe_batch() if job.old else PROBE_BATCH
+    load_base = functools.cache(functools.partial(job.pair.predictor, "before", probe))
+    job, notices = job.fill_labels(load_base, repairing=True)
+    base = _run_base_model(job, load_base, options, config, stages)
+    release_model(load_base)
+
+    # 2. Load the fine-tuned model.
+    model, new_data, splits = _load_finetuned_model(job, base, max_rank)
+
+    # 3. Make candidates on the train split, and select one on the validation split.
+    selector = Selector(splits.validation, functools.partial(model.score, splits.validation), keep, config.selection)
+    selected = _search(selector, model, base, splits, config, stages)
+
+    # 4. Test it as it will be saved. If the test split shows harm, nothing is saved.
+    step = stages.steps("test")(2)
+    result, harmed = _test(selector, selected, model, base, splits.test)
+    if harmed:
+        selected = selector.finetuned
+        result, _ = _test(selector, selected, model, base, splits.test)
+        result.attrs["harm"] = listed(harmed)
+    result.attrs["sampled"] = int(not job.old)
+    step()
+
+    # 5. A classifier also gets heads of its own for the old task.
+    heads: dict[str, LinearHead] = {}
+    if base.head and job.old and uses_linear_probe(job.old[0]):
+        heads, result["new_head"] = _fit_heads(model, selected, base.head, splits)
+    step()
+
+    if base.comparison:
+        notices += base.comparison.notices()
+    job = job._replace(old=list(splits.test.old), new=[new_data])
+    if selected is selector.finetuned:
+        return Outcome(job, result, heads=heads), notices
+    model.load(selected.name, selected.blend)
+    return Outcome(job, result, model.weights, heads, model.precision, selected.blend), notices
+
+
+@dataclass(frozen=True)
+class _BaseOutputs:
+    """All that a repair needs of the base model, apart from its weights and scores, which are in the cache.
+
+    Attributes:
+        old_data: The user's old data, or the text that the base model sampled in its place.
+        chat: The base model's own conversations, if it is a chat model that was fine-tuned on chats.
+        reference: Its predictions on the train split of both.
+        probe: The batch on which the fine-tuned model, given the base weights, is checked against the base model.
+        comparison: A language model's responses to the test prompts and to the user's questions.
+        texts: An encoder-decoder's texts for the test split.
+        head: Its head, if it is a classifier or if fine-tuning replaced the head.
+    """
+
+    old_data: list[Corpus]
+    chat: ChatReplay | None
+    reference: Reference
+    probe: Batch
+    comparison: ResponseComparison | None
+    texts: GeneratedTexts | None
+    head: LinearHead | None
+
+
+def _run_base_model(
+    job: Job, load_base: Callable[[], Predictor], options: EvalOptions, config: RepairConfig, stages: Stages
+) -> _BaseOutputs:
+    pair = job.pair
+    task = read_new_task(job)
+    lm = make_lm(pair, "before", load_base, job.cache / "responses/before") if can_respond(pair, options) else None
+
+    # Get the data to replay.
+    stages.advance("replay data", 0, 1)
+    old_data = job.old
+    chat = None
+    if lm and lm.is_chat and job.new[0].chats:
+        chat = ChatReplay.generate(job, lm, task, options.max_new_tokens, config)
+    if lm and chat:
+        probe = PROBE_BATCH
+        splits = chat.split_data(job, job.new[0], lm)
+        train_data = pack_if_supported(concatenate(splits.train.old), load_base())
+    else:
+        if not old_data:
+            arguments = (pair.preprocessing["before"], job.data_config, job.cache, stages.steps("replay data"))
+            old_data = [pair.kind.to_repair().generate_replay_data(load_base, *arguments)]
+        probe = old_data[0].probe_batch()
+        splits = split_data(job, old_data, job.new[0])
+        train_data = concatenate(splits.train.old)
+    stages.finish("replay data")
+
+    # Cache its predictions on the train split, and its scores on the other two.
+    step = stages.steps("base model")(3)
+    shared_vocab_size = vocab_size(pair.configs[1]) if count_added_tokens(*pair.configs) < 0 else None
+    reference = Reference.load_or_compute(
+        job.cache / "old data", train_data, load_base, config.top_k, shared_vocab_size
+    )
+    splits.validation.score_base_model(load_base)
+    splits.test.score_base_model(load_base)
+    step()
+
+    # Generate what the report compares with. A repair by loss need not restore responses, so those are checked too.
+    texts = GeneratedTexts.create(job, splits.test.old, [splits.test.new])
+    if texts:
+        texts.generate("before", load_base, include_new=False)
+    comparison = None
+    if lm and (lm.is_chat or options.has_questions):
+        prompts = chat.prompts["test"] if chat else []
+        if lm.is_chat and not chat:
+            n_prompts = round(config.chat.test_share * config.chat.n_prompts)
+            prompts = generate_prompts(lm, n_prompts, task, config.prompts, job.data_config.seed)
+        diagnosis_config = DiagnosisConfig(prompts=config.prompts, judge=config.judge)
+        comparison = ResponseComparison(job, lm, prompts, task, options, diagnosis_config, probe_own_prompts=False)
+    step()
+
+    store_base_weights(load_base, probe, pair.store(job.cache))
+    head = None
+    if pair.relabelled or (job.old and uses_linear_probe(job.old[0])):
+        head = LinearHead.kept(job.cache, lambda: load_base().head, pair.device)
+    step()
+    return _BaseOutputs(old_data, chat, reference, probe, comparison, texts, head)
+
+
+@dataclass(frozen=True)
+class _CandidateModel:
+    """The fine-tuned model, which takes on the weights of any candidate.
+
+    Attributes:
+        precision: The type in which each tensor will be saved.
+        old_head: The base model's head, which is used on old data if fine-tuning replaced the head.
+    """
+
+    job: Job
+    weights: WeightVersions
+    precision: Precision
+    old_head: LinearHead | None
+
+    def load(self, name: str, blend: Blend) -> Predictor:
+        """Load a candidate. A repair is rounded as it will be saved, so its scores are those of the saved model."""
+        is_repair = name not in (BASE_NAME, FINETUNED_NAME)
+        return self.weights.loaded(blend, self.precision if is_repair else None)
+
+    def score(self, split: Split, name: str, blend: Blend) -> Scores:
+        return split.score(name, functools.partial(self.load, name, blend), self.old_head)
+
+    def loader(self, candidate: Candidate) -> Callable[[], Predictor]:
+        """Return a function that loads a candidate at its first call. It must be used before another is loaded."""
+        return functools.cache(functools.partial(self.load, candidate.name, candidate.blend))
+
+    def as_lm(self, candidate: Candidate, is_chat: bool) -> LM:
+        load = functools.partial(self.load, candidate.name, candidate.blend)
+        return make_lm(self.job.pair, "after", load, self.job.cache / f"responses/{candidate.name}", is_chat)
+
+
+def _load_finetuned_model(job: Job, base: _BaseOutputs, max_rank: int | None) -> tuple[_CandidateModel, Corpus, Splits]:
+    """Load the fine-tuned model. Return it with the new data and the splits, as that model reads them."""
+    pair = job.pair
+    predictor = pair.predictor("after", base.probe)
+    new_data = pair.kind.to_repair().as_trained(job.new[0], predictor, pair.preprocessing["after"], job.data_config)
+    if base.chat:
+        splits = base.chat.split_data(job, new_data, make_lm(pair, "after", lambda: predictor, job.cache, is_chat=True))
+    else:
+        splits = split_data(job, base.old_data, new_data)
+
+    weights = WeightVersions.of(predictor, base.probe, pair.store(job.cache), new_head=pair.relabelled)
     weights.max_rank = max_rank
     if not weights.changed:
         raise InputError(f"{pair.before.name} and {pair.after.name} have the same weights, so nothing was forgotten.")
-    data, saved = {"old": concatenate(parts.fit.old), "new": parts.fit.new}, weights.precision(pair.after)
-    fitting = Fitting(weights, data, old_head if relabelled else None, saved, data_config.seed)
-
-    def score(data: HeldOut, name: str, blend: Blend) -> Scores:
-        return data.score(name, blend, weights, fitting.old_head, saved)
-
-    search, chosen = route.chosen(fitting, parts.choose, partial(score, parts.choose), keep)
-    step = route.stretches.steps("report")(2)
-    result, harmed = _tested(search, chosen, fitting, parts.report, heard, texts)
-    if harmed:
-        chosen = search.tried[AFTER]
-        result = _tested(search, chosen, fitting, parts.report, heard, texts)[0].assign_attrs(harm=listed(harmed))
-    result = (repair_by_answers(result) if talks else result).assign_attrs(sampled=int(not old))
-    step()
-
-    heads: dict[str, LinearHead] = {}
-    if old_head and probed:
-        heads, result["new_head"] = _new_heads(weights, chosen, saved, old_head, parts)
-    step()
-    job = job._replace(old=[*parts.report.old], new=[new])
-    notices += heard.notices() if heard else []
-    if chosen.name == AFTER:
-        return Outcome(job, result, heads=heads), notices
-    weights.load(chosen.blend, rounded=saved)
-    return Outcome(job, result, weights, heads, saved, chosen.blend), notices
+    old_head = base.head if pair.relabelled else None
+    return _CandidateModel(job, weights, weights.precision(pair.after), old_head), new_data, splits
 
 
-def _tested(
-    search: Search, chosen: Candidate, fitting: Fitting, test: HeldOut, heard: Heard | None, texts: Writings | None
+def _search(
+    selector: Selector, model: _CandidateModel, base: _BaseOutputs, splits: Splits, config: RepairConfig, stages: Stages
+) -> Candidate:
+    """Search by responses for a chat model, and by loss for any other. An encoder-decoder's texts then decide."""
+    job = model.job
+    seed = job.data_config.seed
+    old_data = concatenate(splits.train.old)
+    new_data = splits.train.new
+    if base.chat:
+        old_data = pack_if_supported(old_data, model.weights.predictor)
+        new_data = take_packed_tokens(new_data, config.chat.new_train_tokens)
+    # The two models' chat templates may differ, but the responses that the reference belongs to are the same.
+    old_reference = replace(base.reference, corpus=old_data)
+    distiller = Distiller(model.weights, old_reference, new_data, model.old_head, base.probe, config, seed, stages)
+
+    if base.chat:
+        selector.score_generation = functools.partial(_score_responses, selector, model, base.chat)
+        return search.search_by_responses(selector, distiller, config.chat)
+
+    selected = search.search_by_loss(selector, distiller, config.single_round)
+    if not base.texts:
+        return selected
+
+    # Texts vary much, so their old rows include those of the train split. That can only favour what was trained.
+    old_rows = concatenate([*splits.validation.old, old_data])
+    old_rows = old_rows.select(np.random.default_rng(seed).permutation(len(old_rows)))
+    texts = GeneratedTexts.create(job._replace(cache=splits.validation.cache), [old_rows], [splits.validation.new])
+    assert texts is not None
+    finalists = search.pick_finalists(selector)
+    selector.score_generation = functools.partial(_score_texts, model, texts)
+    return search.search_by_texts(selector, finalists)
+
+
+def _score_responses(
+    selector: Selector, model: _CandidateModel, chat: ChatReplay, candidate: Candidate
+) -> GenerationScores:
+    """Mark the validation prompts whose responses changed, and the exact matches on old data that were lost."""
+    judge = chat.validation_judge
+    if candidate is selector.base:
+        result = judge.base
+    else:
+        result = judge.evaluate(model.as_lm(candidate, is_chat=True), check_stopping=False)
+    old_costs = np.concatenate([1 - result.scores, *search.find_lost_exact_matches(selector, candidate)])
+    return GenerationScores(old_costs, in_format=float(np.nan_to_num(result.in_format).mean()))
+
+
+def _score_texts(model: _CandidateModel, texts: GeneratedTexts, candidate: Candidate) -> GenerationScores:
+    texts.generate(candidate.name, model.loader(candidate))
+    old_costs, new_costs = texts.costs(candidate.name)
+    return GenerationScores(old_costs, float(new_costs.mean()))
+
+
+def _test(
+    selector: Selector, selected: Candidate, model: _CandidateModel, base: _BaseOutputs, test: Split
 ) -> tuple[xr.Dataset, list[str]]:
-    """Score the base, fine-tuned and chosen models on the test rows.
+    """Score the base, the fine-tuned and the selected model on the test split.
 
-    Returns the result, and the data sets on which the chosen model is clearly worse than the fine-tuned one.
+    Returns the result, and the data sets on which the selected model is clearly worse than the fine-tuned one.
     """
-    weights = fitting.weights
-    is_repair = chosen.name != AFTER
-    models = {BEFORE: BASE, AFTER: FINETUNED, chosen.name: chosen.blend}
-    scores = {name: test.score(name, blend, weights, fitting.old_head, fitting.saved) for name, blend in models.items()}
-    result = repair_summary(search, chosen, test, [scores[BEFORE], scores[AFTER], scores[chosen.name]])
-    harmed = test.worse_on_old(scores[chosen.name], scores[AFTER])
-    if heard:
-        tuned = heard.hearing.loading(weights, FINETUNED, "after", None)
-        repaired = heard.hearing.loading(weights, chosen.blend, chosen.name, fitting.saved) if is_repair else tuned
-        answers = heard.summary(tuned, repaired)
-        result = result.assign(answers).assign_attrs(answers.attrs)
-        harmed += worse_answers(result, search.keep)
-    if texts:
-        texts.hear("before", functools.cache(partial(weights.loaded, BASE)))
-        texts.hear("after", functools.cache(partial(weights.loaded, FINETUNED)))
-        if is_repair:
-            texts.hear("repaired", functools.cache(partial(weights.loaded, chosen.blend, fitting.saved)))
+    finetuned = selector.finetuned
+    scores = [model.score(test, candidate.name, candidate.blend) for candidate in (selector.base, finetuned, selected)]
+    harmed = test.find_harmed(scores[2], scores[1])
+    details = []
+
+    responses = None
+    if base.comparison:
+        is_chat = base.comparison.is_chat
+        responses = base.comparison.compare(model.as_lm(finetuned, is_chat), model.as_lm(selected, is_chat))
+        harmed += find_harmed_prompts(responses, selector.keep)
+        details.append(responses)
+
+    if base.texts:
+        base.texts.generate("before", model.loader(selector.base))
+        base.texts.generate("after", model.loader(finetuned))
+        if selected is finetuned:
+            base.texts.texts["repaired"] = base.texts.texts["after"]
         else:
-            texts.said["repaired"] = texts.said["after"]
-        written = texts.summary()
-        result = result.assign(written).assign_attrs(written.attrs)
-        harmed += texts.worse_on_old("repaired", "after")
-    return result, [*dict.fromkeys(harmed)]
+            base.texts.generate("repaired", model.loader(selected))
+        harmed += base.texts.find_harmed()
+        details.append(base.texts.summarise())
+
+    result = summarise_repair(selector, selected, test, scores, responses if base.chat else None)
+    for variables in details:
+        result = result.assign(variables).assign_attrs(variables.attrs)
+    return result, list(dict.fromkeys(harmed))
 
 
-def _new_heads(
-    weights: WeightVersions, chosen: Candidate, saved: Precision, old: LinearHead, parts: Parts
+def _fit_heads(
+    model: _CandidateModel, selected: Candidate, base_head: LinearHead, splits: Splits
 ) -> tuple[dict[str, LinearHead], xr.DataArray]:
-    """Fit a head for the old task on the fine-tuned network, and on any repaired one. Returns their scores too."""
-    heads, scores = {}, {"before": [np.nan] * len(parts.report.old)}
-    heads["after"], scores["after"] = new_head(weights.loaded(FINETUNED), old, *parts)
-    scores["repaired"] = scores["after"]
-    if chosen.name != AFTER:
-        heads["repaired"], scores["repaired"] = new_head(weights.loaded(chosen.blend, saved), old, *parts)
-    return heads, xr.DataArray([*scores.values()], dims=("model", "data"))
+    """Fit a head for the old task on the fine-tuned network, and on any repaired one. Return their test scores too."""
+    heads = {}
+    heads["after"], finetuned_scores = fit_old_task_head(model.load(FINETUNED_NAME, FINETUNED), base_head, splits)
+    repaired_scores = finetuned_scores
+    if selected.name != FINETUNED_NAME:
+        repaired = model.load(selected.name, selected.blend)
+        heads["repaired"], repaired_scores = fit_old_task_head(repaired, base_head, splits)
+    base_scores = [np.nan] * len(splits.test.old)
+    return heads, xr.DataArray([base_scores, finetuned_scores, repaired_scores], dims=("model", "data"))

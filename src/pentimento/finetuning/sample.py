@@ -1,54 +1,147 @@
-"""From a checkpoint to the samples that protect it, for any trainer."""
+"""Have a language model write samples to replay: conversations if it is a chat model, and otherwise text.
 
+`protect` calls this before training, and `pentimento sample` for any other trainer.
+"""
+
+import math
+import re
 import tempfile
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from itertools import groupby
 from pathlib import Path
+from typing import Any, TypeAlias
 
-from pentimento.common import InputError, Notice, PathLike, Progress, notice
+import torch
+
+from pentimento.common import InputError, Notice, PathLike, Progress, notice, stepper
 from pentimento.finetuning.cache import DiskCache
-from pentimento.finetuning.chat.hearing import PROBE
-from pentimento.finetuning.chat.requests import NewTask
+from pentimento.finetuning.chat.comparison import make_lm
+from pentimento.finetuning.chat.lm import LM, PROBE_BATCH
+from pentimento.finetuning.chat.prompts import NewTask, Prompt, generate_prompts
+from pentimento.finetuning.config import PromptConfig, ProtectConfig
+from pentimento.finetuning.data.chat_images import to_standard_message
 from pentimento.finetuning.data.files import Source
+from pentimento.finetuning.data.options import DataConfig, Preprocessing
+from pentimento.finetuning.models.generation import TokenIds, has_ended
 from pentimento.finetuning.notices import Code
 from pentimento.finetuning.pair import CheckpointPair
-from pentimento.finetuning.protection.samples import TEXT_LENGTH, Row, Sampler
 from pentimento.finetuning.tasks.causal_lm import CausalLM
+from pentimento.finetuning.tasks.causal_lm.sampling import sample_text
 
-RESPONSE_TOKENS = 256
+Row: TypeAlias = dict[str, Any]
+
+# The default of `--tokens`. Another trainer learns the responses themselves, so they must be able to end.
+_COMMAND_RESPONSE_TOKENS = 256
+_PROMPTS_PER_STEP = 128
+# Everything up to the end of the last whole sentence. A full stop after a digit may be a list's numbering.
+_WHOLE_SENTENCES = re.compile(r".*(?:[^\d\s][.?!][\"'”)]?(?=\s)|[。？！])", re.DOTALL)
 
 
-def samples_of(
+def sample_checkpoint(
     model: PathLike,
-    new: Mapping[str, Source],
-    count: int,
-    length: int | None,
-    unfinished: bool,
+    new_data: Mapping[str, Source],
+    *,
+    n_samples: int,
+    max_new_tokens: int | None,
+    keep_unfinished: bool,
     seed: int,
     device: str | None,
     progress: Progress | None,
 ) -> tuple[list[Row], list[Notice]]:
-    """Have a model write its own conversations or text.
+    """Load a checkpoint, and sample from it.
 
-    Responses that do not end within `length` tokens are dropped unless `unfinished` is set, since a trainer that
+    Responses that do not end within `max_new_tokens` are dropped unless `keep_unfinished` is set, since a trainer that
     learns them would learn to stop early.
     """
+    config = ProtectConfig()
     pair = CheckpointPair.find(model, model, device)
     if not isinstance(pair.kind, CausalLM):
         raise InputError(f"{model} is {pair.kind.called}, and only a causal language model writes samples.")
-    data_config = pair.kind.make_data_config([*pair.configs], seed=seed)
-    corpora = pair.read("before", new, data_config)
-    notices = [each for corpus in corpora for each in corpus.notices]
+    data_config = pair.kind.make_data_config(list(pair.configs), seed=seed)
+    corpora = pair.read("before", new_data, data_config)
+    notices = [corpus_notice for corpus in corpora for corpus_notice in corpus.notices]
+    predictor = pair.predictor("before", PROBE_BATCH)
+
     with tempfile.TemporaryDirectory(prefix="pentimento-") as folder:
-        predictor = pair.predictor("before", PROBE)
-        sampler = Sampler(predictor, pair.preprocessing["before"], DiskCache(Path(folder)))
-        if not sampler.chats:
-            return sampler.texts(count, min(length or TEXT_LENGTH, data_config.context), data_config, progress), notices
-        near = [each for corpus in corpora for each in NewTask.of(corpus, sampler.respondent.template).requests]
-        if corpora and not near:
+        lm = make_lm(pair, "before", lambda: predictor, DiskCache(Path(folder)))
+        if not lm.is_chat:
+            length = min(max_new_tokens or config.text_tokens, data_config.context)
+            return sample_texts(lm, n_samples, length, pair.preprocessing["before"], data_config, progress), notices
+
+        task = NewTask.from_corpus(corpora[0], lm.template) if corpora else NewTask()
+        if corpora and not task.prompts:
             notices.append(notice(Code.NO_NEAR_SAMPLES))
-        limit = length or RESPONSE_TOKENS
-        rows = sampler.conversations(count, near, limit, seed, progress)
-    kept = [row for row in rows if unfinished or row["finished"]]
+        length = max_new_tokens or _COMMAND_RESPONSE_TOKENS
+        rows = sample_conversations(lm, n_samples, length, task, config.prompts, seed, progress)
+
+    kept = [row for row in rows if keep_unfinished or row["finished"]]
     if not kept:
-        raise InputError(f"None of the model's {len(rows)} responses ended within {limit} tokens. Raise --tokens.")
+        raise InputError(f"None of the model's {len(rows)} responses ended within {length} tokens. Raise --tokens.")
     return kept, notices
+
+
+def sample_conversations(
+    lm: LM,
+    n_samples: int,
+    max_new_tokens: int,
+    task: NewTask,
+    config: PromptConfig,
+    seed: int,
+    progress: Progress | None = None,
+) -> list[Row]:
+    """Return up to `n_samples` rows of `messages`, with the model's own prompts and its greedy responses."""
+    step = stepper(progress, 1 + math.ceil(n_samples / _PROMPTS_PER_STEP))
+    prompts = generate_prompts(lm, n_samples, task, config, seed)
+    step()
+    rows = []
+    for start in range(0, n_samples, _PROMPTS_PER_STEP):
+        chunk = prompts[start : start + _PROMPTS_PER_STEP]
+        responses = lm.generate([lm.encode_prompt(prompt.chat) for prompt in chunk], max_new_tokens)
+        rows += [_make_row(lm, prompt, response) for prompt, response in zip(chunk, responses, strict=True)]
+        step()
+    return [row for row in rows if row["messages"][-1]["content"]]
+
+
+@torch.no_grad()
+def sample_texts(
+    lm: LM,
+    n_samples: int,
+    length: int,
+    preprocessing: Preprocessing,
+    data_config: DataConfig,
+    progress: Progress | None = None,
+) -> list[Row]:
+    """Return rows of `text`, from `n_samples` samples of `length` tokens that are split wherever a text ends."""
+    tokenizer = preprocessing.processor
+    data_config = replace(data_config, max_tokens=n_samples * length, context=length)
+    corpus = sample_text(lm.load, preprocessing, data_config, lm.cache, partial(stepper, progress))
+    separator_ids = {tokenizer.bos_token_id, tokenizer.eos_token_id}
+    rows = []
+    for example in corpus.examples:
+        token_ids = example.inputs["input_ids"].tolist()
+        for is_separator, span in groupby(token_ids, lambda token_id: token_id in separator_ids):
+            text = tokenizer.decode(list(span))
+            if not is_separator and text.strip():
+                rows.append({"text": text})
+    return rows
+
+
+def _make_row(lm: LM, prompt: Prompt, response: TokenIds) -> Row:
+    """Make a row as TRL takes it. A response that was cut off ends with its last whole sentence, if it has one."""
+    text = lm.decode(response)
+    is_finished = has_ended(response, lm.stop_ids)
+    whole_sentences = _WHOLE_SENTENCES.match(text)
+    if whole_sentences and not is_finished:
+        text = whole_sentences[0]
+
+    messages = [*map(to_standard_message, prompt.chat.messages), {"role": "assistant", "content": text}]
+    row = {"messages": messages, "kind": prompt.source, "finished": is_finished}
+    template_arguments = {name: value for name, value in prompt.chat.arguments.items() if value is not None}
+    tools = template_arguments.pop("tools", None)
+    if tools:
+        row["tools"] = tools
+    if template_arguments:
+        row["chat_template_kwargs"] = template_arguments
+    return row

@@ -1,1 +1,1 @@
-"""What a language model says: requests to put to it, its answers, and how those of two models differ."""
+"""A language model's prompts and responses: write prompts, generate responses, and judge them."""

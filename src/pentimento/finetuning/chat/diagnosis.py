@@ -1,81 +1,107 @@
-"""The diagnosis of a language model's answers, with one of the two models in memory at a time."""
+"""The diagnosis of a language model's responses, with one of the two models in memory at a time."""
 
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import xarray as xr
 
 from pentimento.common import InputError, Notice, notice
 from pentimento.finetuning.cache import DiskCache, Tensors
-from pentimento.finetuning.chat.hearing import PROBE, Heard, Hearing
-from pentimento.finetuning.chat.interview import LENGTH, Asking
-from pentimento.finetuning.chat.respondent import packed
-from pentimento.finetuning.choice.scoring import EXACT, is_exact, scored
+from pentimento.finetuning.chat.comparison import ResponseComparison, make_lm, read_new_task
+from pentimento.finetuning.chat.judge import EvalOptions
+from pentimento.finetuning.chat.lm import PROBE_BATCH, pack_if_supported
+from pentimento.finetuning.chat.prompts import generate_prompts
+from pentimento.finetuning.config import DiagnosisConfig
 from pentimento.finetuning.data.corpus import Corpus
 from pentimento.finetuning.decompose.summary import new_summary
+from pentimento.finetuning.distill.scoring import EXACT_MATCH, has_exact_answers, score_corpus
 from pentimento.finetuning.metrics.loss import Loss
 from pentimento.finetuning.models.loading import count_added_tokens, release_model
 from pentimento.finetuning.models.predictor import Predictor
 from pentimento.finetuning.notices import Code
 from pentimento.finetuning.pair import Job
 
-_WRITTEN, _LEAST_WRITTEN = 128, 16
-_NEW_TOKENS = 12_288
-"""Of the new data, for its exact match; and for its loss, if no old data is given."""
 NEEDS_OLD_DATA = "Give --old-data (old_data=): a file of what the model did well on before it was fine-tuned"
 
 
 @dataclass(frozen=True)
-class AnswerDiagnosis:
-    """What the old model said. `on_new` has its scores on the sample `new`, unless it cannot read that."""
+class ResponseDiagnosis:
+    """The base model's half of a diagnosis, which any number of fine-tuned checkpoints can be compared with.
 
-    heard: Heard
-    new: Corpus | None
-    on_new: Tensors | None
+    Attributes:
+        new_sample: The part of the new data on which both models are scored here.
+        base_scores: The base model's scores on it, unless that model lacks some of its tokens.
+    """
+
+    comparison: ResponseComparison
+    new_sample: Corpus | None
+    base_scores: Tensors | None
 
     @classmethod
-    def begun(cls, job: Job, asking: Asking, step: Callable[[], None]) -> "AnswerDiagnosis | None":
-        """None if there is nothing to ask. It takes two steps."""
-        old = functools.cache(partial(job.pair.predictor, "before", PROBE))
-        hearing = Hearing(job, asking, old)
-        written = hearing.written(_WRITTEN)
-        written = written if len(written) >= _LEAST_WRITTEN else []
-        step()
-        if not written and not asking and not job.old:
-            raise InputError(f"{job.pair.before.name} does not write conversations. {NEEDS_OLD_DATA}; or --questions.")
-        found = None
-        if written or asking:
-            heard = hearing.begin(hearing.interview(written, asking, asking.length or LENGTH), probes_written=True)
-            new = next((each.take_tokens(_NEW_TOKENS) for each in job.new if each.chats or not job.old), None)
-            reads = new is not None and count_added_tokens(*job.pair.configs) <= 0
-            found = cls(heard, new, _scores(old, new, job.cache / "before") if new and reads else None)
-        release_model(old)
-        step()
-        return found
+    def run_base_model(
+        cls, job: Job, options: EvalOptions, config: DiagnosisConfig, step: Callable[[], None]
+    ) -> "ResponseDiagnosis | None":
+        """Have the base model write prompts and respond. Return None if there is nothing to ask.
 
-    def of(self, job: Job, cache: DiskCache, *, probing: bool) -> xr.Dataset:
-        """`job` has the fine-tuned model. With `probing`, it is also asked what that still knows."""
-        predictor = functools.cache(partial(job.pair.predictor, "after", PROBE))
-        result = self.heard.summary(
-            self.heard.hearing.respondent("after", predictor, cache / "answers/after"), probing=probing
-        )
-        if new := self.new:
-            before, after = self.on_new, _scores(predictor, new, cache / "after")
-            if is_exact(after):
-                result["exact"] = "model", [float(each[EXACT].mean()) if each else np.nan for each in (before, after)]
-            if before and not job.old:
-                old_losses, new_losses = (each[Loss.key].numpy() for each in (before, after))
-                result.update(new_summary(old_losses, new_losses, new, Loss(), job.data_config.seed))
-        release_model(predictor)
+        `step` is called once the prompts are written.
+        """
+        load_base = functools.cache(functools.partial(job.pair.predictor, "before", PROBE_BATCH))
+        base_lm = make_lm(job.pair, "before", load_base, job.cache / "responses/before")
+        task = read_new_task(job)
+        prompts = []
+        if base_lm.is_chat:
+            prompts = generate_prompts(base_lm, config.n_prompts, task, config.prompts, job.data_config.seed)
+        if len(prompts) < config.min_prompts:
+            prompts = []
+        step()
+
+        if not prompts and not options.has_questions:
+            release_model(load_base)
+            if job.old:
+                return None
+            raise InputError(f"{job.pair.before.name} does not write conversations. {NEEDS_OLD_DATA}; or --questions.")
+        comparison = ResponseComparison(job, base_lm, prompts, task, options, config, probe_own_prompts=True)
+
+        # With old data, the decomposition measures the new loss, and only exact match on chats is left to do here.
+        new_sample = None
+        base_scores = None
+        if job.new and (job.new[0].chats or not job.old):
+            new_sample = job.new[0].take_tokens(config.new_tokens)
+            if count_added_tokens(*job.pair.configs) <= 0:
+                base_scores = _score_new_sample(load_base, new_sample, job.cache / "before")
+        release_model(load_base)
+        return cls(comparison, new_sample, base_scores)
+
+    def run_finetuned_model(self, job: Job, cache: DiskCache, *, probe: bool) -> xr.Dataset:
+        """Compare the job's fine-tuned model with the base model. With `probe`, also ask what it still knows."""
+        load_finetuned = functools.cache(functools.partial(job.pair.predictor, "after", PROBE_BATCH))
+        lm = make_lm(job.pair, "after", load_finetuned, cache / "responses/after", self.comparison.is_chat)
+        result = self.comparison.compare(lm, probe=probe)
+
+        if self.new_sample:
+            scores = _score_new_sample(load_finetuned, self.new_sample, cache / "after")
+            if has_exact_answers(scores):
+                base_exact_match = float(self.base_scores[EXACT_MATCH].mean()) if self.base_scores else np.nan
+                result["exact"] = ("model", [base_exact_match, float(scores[EXACT_MATCH].mean())])
+            if self.base_scores and not job.old:
+                base_losses = self.base_scores[Loss.key].numpy()
+                losses = scores[Loss.key].numpy()
+                result.update(new_summary(base_losses, losses, self.new_sample, Loss(), job.data_config.seed))
+        release_model(load_finetuned)
         return result
 
     def notices(self, job: Job) -> list[Notice]:
-        unread = self.new is not None and self.on_new is None and not job.old
-        return self.heard.notices() + [notice(Code.GAIN_UNKNOWN)] * unread
+        notices = self.comparison.notices()
+        if self.new_sample is not None and self.base_scores is None and not job.old:
+            notices.append(notice(Code.GAIN_UNKNOWN))
+        return notices
 
 
-def _scores(predictor: Callable[[], Predictor], new: Corpus, cache: DiskCache) -> Tensors:
-    return cache.get_or_compute("on the new task", lambda: scored(predictor(), packed(new, predictor()), [Loss()]))
+def _score_new_sample(load: Callable[[], Predictor], sample: Corpus, cache: DiskCache) -> Tensors:
+    def compute() -> Tensors:
+        predictor = load()
+        return score_corpus(predictor, pack_if_supported(sample, predictor), [Loss()])
+
+    return cache.get_or_compute("new sample", compute)

@@ -1,8 +1,7 @@
-"""Ways to make weights that keep what fine-tuning gained, and forget less."""
+"""Distillation from cached teachers, and the selection of a repair.
 
-from pentimento.finetuning.distill.base import Repair
-from pentimento.finetuning.distill.distil import Distil
-from pentimento.finetuning.distill.regmean import Realign
-
-REPAIRS: list[Repair] = [Realign(), Distil()]
-"""Each starts from the candidate before it. None is made once an earlier one is enough."""
+- `reference.py` caches a teacher's predictions, and `loss.py` compares a student with them. `protect` uses both too.
+- `replay.py` gives a repair its data. `regmean.py` and `train.py` make candidates from the train split.
+- `search.py` decides which candidates to make, and `select.py` selects one by its scores on the validation split.
+- `replay_file.py` and `momentum.py` serve `protect`: they store its samples, and hand its gradient to Adam.
+"""

@@ -1,11 +1,16 @@
-"""Having a language model go on from many prompts, through Transformers' `generate`."""
+"""Batched text generation, through Transformers' `generate`.
 
+Two things are added to plain `generate`, and `benchmarks/generation.py` times both. The prefix that all prompts share,
+such as a system prompt, is computed once. And rows that have finished are dropped from the batch from time to time.
+"""
+
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from inspect import signature
 from itertools import groupby
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 from weakref import WeakKeyDictionary
 
 import torch
@@ -22,163 +27,216 @@ from pentimento.finetuning.models.precision import autocast_bf16, cached_bf16_we
 from pentimento.finetuning.models.predictor import Predictor, to_model_device
 
 TokenIds: TypeAlias = list[int]
-Pick: TypeAlias = Callable[[Tensor, Tensor], Tensor]
-"""From the tokens that each row has gained, and its logits, to its next token."""
+# Takes the tokens generated so far, (rows, length), and the logits, (rows, vocabulary). Returns each row's next token.
+TokenSampler: TypeAlias = Callable[[Tensor, Tensor], Tensor]
+# How prompts of unlike lengths share a batch: padded after their common prefix, padded on the left, or not at all.
+Layout: TypeAlias = Literal["shared", "padded", "unpadded"]
 
-_ROWS, MAX_CACHED_TOKENS = 192, 16_384
-"""The most prompts in a batch, and the most tokens whose keys and values are held."""
-_FIRST_STRETCH = 32
-"""Tokens after which the rows that have ended are dropped. Each further stretch ends at three times the length."""
-_LAYOUTS: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
+MAX_BATCH_SIZE = 192
+# The most tokens whose keys and values are in memory at once.
+MAX_CACHED_TOKENS = 16_384
+# Finished rows are dropped after this many tokens, and again each time that the length has tripled.
+_FIRST_DROP_AFTER = 32
+
+_layout_by_model: WeakKeyDictionary[Any, Layout] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
-class Speaker:
-    """Greedy, with the model's own penalty on repeats. A row ends with the first of `stops`, which is kept."""
+class BatchGenerator:
+    """A generator of continuations. Each ends with its first token from `stop_ids`, which is kept."""
 
     predictor: Predictor
-    stops: Collection[int]
+    stop_ids: Collection[int]
 
     @property
     def model(self) -> Any:
         return self.predictor.model
 
-    def continued(
-        self, prompts: Sequence[TokenIds], limits: int | Sequence[int], pick: Pick | None = None
+    def generate(
+        self, prompts: Sequence[TokenIds], max_new_tokens: int | Sequence[int], sampler: TokenSampler | None = None
     ) -> list[TokenIds]:
-        """What follows each prompt, in at most so many tokens, and within the model's positions."""
-        room = max_positions(self.model.config)
-        asked = [limits] * len(prompts) if isinstance(limits, int) else limits
-        most = [min(limit, room - len(prompt)) for limit, prompt in zip(asked, prompts, strict=True)]
-        said: list[TokenIds] = [[] for _ in prompts]
-        layout, stops = self._layout, self.stops
-        with cached_bf16_weights(self.predictor, max(map(len, prompts), default=0)), self._quick_head():
-            while going := [at for at, ids in enumerate(said) if len(ids) < most[at] and not has_ended(ids, stops)]:
-                done = min(len(said[at]) for at in going)
-                until = min(max(3 * done, _FIRST_STRETCH) if pick is None else room, max(most[at] for at in going))
-                for places in self._plan({at: prompts[at] + said[at] for at in going}, until - done):
-                    rows = [prompts[at] + said[at] for at in places]
-                    count = min(until - done, room - max(map(len, rows)))
-                    for at, more in zip(places, self._generated(rows, count, pick, layout), strict=True):
-                        said[at] = self._cut(said[at] + more)[: most[at]]
-        return said
+        """Generate a continuation of each prompt, within the model's context length.
 
-    def _cut(self, said: TokenIds) -> TokenIds:
-        return said[: next((at + 1 for at, each in enumerate(said) if each in self.stops), None)]
+        Args:
+            max_new_tokens: One limit for all prompts, or one for each.
+            sampler: Chooses each next token. Without it, decoding is greedy, with the model's own repetition penalty.
+        """
+        context_length = max_positions(self.model.config)
+        if isinstance(max_new_tokens, int):
+            max_new_tokens = [max_new_tokens] * len(prompts)
+        limits = [min(limit, context_length - len(ids)) for limit, ids in zip(max_new_tokens, prompts, strict=True)]
+        outputs: list[TokenIds] = [[] for _ in prompts]
+        layout = self.layout
+        longest_prompt = max(map(len, prompts), default=0)
 
-    def _plan(self, rows: dict[int, TokenIds], more: int) -> Iterator[list[int]]:
-        order = sorted(rows, key=lambda at: -len(rows[at]))
-        for _, group in groupby(order, lambda at: len(rows[at]) if self._layout == "unpadded" else 0):
-            left = [*group]
-            while left:
-                most = max(min(_ROWS, MAX_CACHED_TOKENS // (len(rows[left[0]]) + more)), 1)
-                size = -(-len(left) // -(-len(left) // most))  # Batches of even sizes.
-                yield left[:size]
-                left = left[size:]
+        with cached_bf16_weights(self.predictor, longest_prompt), self._use_bf16_head():
+            while True:
+                unfinished = {
+                    index: prompts[index] + output
+                    for index, output in enumerate(outputs)
+                    if len(output) < limits[index] and not has_ended(output, self.stop_ids)
+                }
+                if not unfinished:
+                    return outputs
+
+                n_generated = min(len(outputs[index]) for index in unfinished)
+                target_length = max(limits[index] for index in unfinished)
+                if sampler is None:  # A sampler counts the tokens so far, so it must not be interrupted.
+                    target_length = min(target_length, max(3 * n_generated, _FIRST_DROP_AFTER))
+                n_tokens = target_length - n_generated
+
+                for indices in self._plan_batches(unfinished, n_tokens):
+                    rows = [unfinished[index] for index in indices]
+                    room = context_length - max(map(len, rows))
+                    continuations = self._generate_batch(rows, min(n_tokens, room), sampler, layout)
+                    for index, continuation in zip(indices, continuations, strict=True):
+                        outputs[index] = self._cut_after_stop(outputs[index] + continuation)[: limits[index]]
 
     @property
-    def _layout(self) -> str:
-        if self.model not in _LAYOUTS:
-            _LAYOUTS[self.model] = self._checked_layout()
-        return _LAYOUTS[self.model]
+    def layout(self) -> Layout:
+        """The fastest way to batch prompts that does not change this model's logits."""
+        if self.model not in _layout_by_model:
+            _layout_by_model[self.model] = self._find_layout()
+        return _layout_by_model[self.model]
 
-    def _checked_layout(self) -> str:
-        """The quickest way to batch prompts of unlike lengths with which the model gives each one's own logits."""
-        tokens = probe_token_ids(self.model)
-        rows = [tokens, tokens[:5] + tokens[:2]]
+    def _cut_after_stop(self, token_ids: TokenIds) -> TokenIds:
+        for position, token_id in enumerate(token_ids):
+            if token_id in self.stop_ids:
+                return token_ids[: position + 1]
+        return token_ids
 
-        def logits(some: list[TokenIds], layout: str) -> Tensor:
-            seen: list[Tensor] = []
+    def _plan_batches(self, rows: dict[int, TokenIds], n_new_tokens: int) -> Iterator[list[int]]:
+        """Group the rows' indices into batches of even sizes, with the longest rows first."""
+        by_length = sorted(rows, key=lambda index: -len(rows[index]))
+        groups = [by_length]
+        if self.layout == "unpadded":
+            groups = [list(group) for _, group in groupby(by_length, lambda index: len(rows[index]))]
+        for remaining in groups:
+            while remaining:
+                row_length = len(rows[remaining[0]]) + n_new_tokens
+                max_size = max(min(MAX_BATCH_SIZE, MAX_CACHED_TOKENS // row_length), 1)
+                n_batches = math.ceil(len(remaining) / max_size)
+                size = math.ceil(len(remaining) / n_batches)
+                yield remaining[:size]
+                remaining = remaining[size:]
 
-            def pick(_said: Tensor, scores: Tensor) -> Tensor:
-                seen.append(scores.float().clone())
-                return torch.full((len(scores),), tokens[3], device=scores.device)
+    def _find_layout(self) -> Layout:
+        """Try each layout on two probe prompts, and compare the shorter one's logits with those that it has alone."""
+        probe_ids = probe_token_ids(self.model)
+        short_row = probe_ids[:5] + probe_ids[:2]
 
-            Speaker(self.predictor, ())._generated(some, 2, pick, layout, exact=True)
-            return seen[-1][-1] - seen[-1][-1].mean()
+        def last_logits(rows: list[TokenIds], layout: Layout) -> Tensor:
+            steps: list[Tensor] = []
+
+            def record(_generated: Tensor, logits: Tensor) -> Tensor:
+                steps.append(logits.float().clone())
+                return torch.full((len(logits),), probe_ids[3], device=logits.device)
+
+            BatchGenerator(self.predictor, ())._generate_batch(rows, 2, record, layout, allow_bf16=False)
+            logits = steps[-1][-1]
+            return logits - logits.mean()
 
         try:
-            alone = logits(rows[1:], "unpadded")
+            expected = last_logits([short_row], "unpadded")
         except MODEL_ERRORS as error:
             if is_out_of_memory(error):
                 raise
             raise InputError(f"Transformers cannot generate with this model: {error!s:.300}") from error
-        for layout in ("shared", "padded"):
+        layouts: tuple[Layout, ...] = ("shared", "padded")
+        for layout in layouts:
             with suppress(*MODEL_ERRORS):
-                if agree_within_rounding(logits(rows, layout), alone, self.model.dtype):
+                if agree_within_rounding(last_logits([probe_ids, short_row], layout), expected, self.model.dtype):
                     return layout
         return "unpadded"
 
     @torch.no_grad()
-    def _generated(
-        self, rows: list[TokenIds], count: int, pick: Pick | None, layout: str, exact: bool = False
+    def _generate_batch(
+        self, rows: list[TokenIds], n_tokens: int, sampler: TokenSampler | None, layout: Layout, allow_bf16: bool = True
     ) -> list[TokenIds]:
-        """If "shared", the rows' common opening is run once, and the padding comes after it."""
-        model, width, marks = self.model, max(map(len, rows)), [*find_image_tokens(rows)]
-        shares = layout == "shared" and len(rows) > 1 and not marks and width + count <= attention_span(model)
-        shared = common_prefix_length(min(rows), max(rows)) if shares else 0
-        shared = min(shared, min(map(len, rows)) - 1)
-        padded = torch.tensor([each[:shared] + [-1] * (width - len(each)) + each[shared:] for each in rows])
-        mask, padded = (padded >= 0).long().to(model.device), padded.to(model.device)
-        ids = padded.where(padded >= 0, padded[:, -1:])  # A row's own token, which adds no penalty on repeats.
+        """Call `generate` once, and return the new tokens of each row."""
+        model = self.model
+        width = max(map(len, rows))
+        images = list(find_image_tokens(rows))
 
-        def picked(so_far: Tensor, scores: Tensor) -> Tensor:
-            assert pick is not None
-            chosen = pick(so_far[:, width:], scores)
-            return torch.zeros_like(scores).scatter_(1, chosen[:, None], 1.0)
+        n_shared = 0
+        if layout == "shared" and len(rows) > 1 and not images and width + n_tokens <= attention_span(model):
+            # The first and the last row in sorted order share the least. Every row keeps one token of its own.
+            n_shared = min(common_prefix_length(min(rows), max(rows)), min(map(len, rows)) - 1)
 
-        options: dict[str, Any] = {"logits_processor": LogitsProcessorList([picked] if pick else [])}
-        options |= to_model_device(model, image_inputs(marks, ids))
-        with self._settings(count, penalised=pick is None), silence_libraries(), autocast_bf16(model, not exact):
-            if shared:
-                name = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
-                options[name] = model(ids[:1, :shared], use_cache=True)[name]
-                options[name].batch_repeat_interleave(len(rows))
-            return model.generate(ids, attention_mask=mask, **options)[:, width:].tolist()
+        # The padding goes after the shared prefix. It repeats a row's own last token, which adds no repetition penalty.
+        padded_rows = [row[:n_shared] + [-1] * (width - len(row)) + row[n_shared:] for row in rows]
+        padded = torch.tensor(padded_rows, device=model.device)  # (rows, width)
+        is_token = padded >= 0
+        input_ids = padded.where(is_token, padded[:, -1:])
 
-    def _quick_head(self) -> AbstractContextManager[None]:
-        """Unless something else stands in for it already."""
+        def force_sampled_token(token_ids: Tensor, logits: Tensor) -> Tensor:
+            assert sampler is not None
+            next_ids = sampler(token_ids[:, width:], logits)
+            return torch.zeros_like(logits).scatter_(1, next_ids[:, None], 1.0)
+
+        options: dict[str, Any] = to_model_device(model, image_inputs(images, input_ids))
+        options["logits_processor"] = LogitsProcessorList([force_sampled_token] if sampler else [])
+        greedy = self._use_greedy_config(n_tokens, penalise_repeats=sampler is None)
+        with greedy, silence_libraries(), autocast_bf16(model, allow_bf16):
+            if n_shared:
+                cache_name = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
+                key_values = model(input_ids[:1, :n_shared], use_cache=True)[cache_name]
+                key_values.batch_repeat_interleave(len(rows))
+                options[cache_name] = key_values
+            output_ids = model.generate(input_ids, attention_mask=is_token.long(), **options)
+        return output_ids[:, width:].tolist()
+
+    def _use_bf16_head(self) -> AbstractContextManager[None]:
+        """Run the head through `LinearHead`, which is accurate in bfloat16, unless something replaces it already."""
         layer = self.predictor.layer
-        return replace_forwards({} if "forward" in vars(layer) else {layer: self.predictor.head.outputs})
+        if "forward" in vars(layer):
+            return nullcontext()
+        return replace_forwards({layer: self.predictor.head.outputs})
 
     @contextmanager
-    def _settings(self, count: int, *, penalised: bool) -> Iterator[None]:
-        """In place of the model's own, which may sample, or search."""
-        own, stops = self.model.generation_config, sorted(self.stops)
-        settings = GenerationConfig(
-            max_new_tokens=count, eos_token_id=stops or None, pad_token_id=min(stops, default=0)
+    def _use_greedy_config(self, n_tokens: int, *, penalise_repeats: bool) -> Iterator[None]:
+        """Replace the model's generation config, which may sample or search with beams."""
+        original = self.model.generation_config
+        stop_ids = sorted(self.stop_ids)
+        greedy = GenerationConfig(
+            max_new_tokens=n_tokens,
+            eos_token_id=stop_ids or None,
+            pad_token_id=min(stop_ids, default=0),
         )
-        settings.repetition_penalty = own.repetition_penalty if penalised else None
-        self.model.generation_config = settings
+        greedy.repetition_penalty = original.repetition_penalty if penalise_repeats else None
+        self.model.generation_config = greedy
         try:
             yield
         finally:
-            self.model.generation_config = own
+            self.model.generation_config = original
 
 
-def has_ended(said: TokenIds, stops: Collection[int]) -> bool:
-    return bool(said) and said[-1] in stops
+def has_ended(token_ids: TokenIds, stop_ids: Collection[int]) -> bool:
+    """Tell whether a response ends with a stop token, and so was not cut off."""
+    return bool(token_ids) and token_ids[-1] in stop_ids
 
 
-def sample_tokens(odds: Tensor, random: torch.Generator) -> Tensor:
-    """A token for each row, in proportion to its `odds`. It is five times as quick as `torch.multinomial`."""
-    totals = odds.cumsum(1)
-    marks = torch.rand(len(odds), 1, generator=random).to(odds.device) * totals[:, -1:]
-    return torch.searchsorted(totals, marks, right=True)[:, 0].clamp(max=odds.shape[1] - 1)
+def sample_tokens(weights: Tensor, generator: torch.Generator) -> Tensor:
+    """Draw a token for each row, in proportion to its weight. This is five times as fast as `torch.multinomial`."""
+    cumulative = weights.cumsum(1)  # (rows, vocabulary)
+    thresholds = torch.rand(len(weights), 1, generator=generator).to(weights.device) * cumulative[:, -1:]
+    token_ids = torch.searchsorted(cumulative, thresholds, right=True)[:, 0]
+    return token_ids.clamp(max=weights.shape[1] - 1)
 
 
 def probe_token_ids(model: Any) -> TokenIds:
-    """Twelve, from all over its vocabulary."""
+    """Return twelve tokens from all over a model's vocabulary."""
     return torch.linspace(0, vocab_size(model.config) - 1, 14).long()[1:-1].tolist()
 
 
 def attention_span(model: Any) -> int:
-    """How far back every layer sees. Beyond that, a mask of our own would differ from the model's."""
+    """Return how far back every layer sees. Beyond that, a mask of our own would differ from the model's."""
     config = model.config.get_text_config()
-    spans = (getattr(config, key, None) for key in ("sliding_window", "attention_chunk_size", "window_size"))
-    return min((each for each in spans if isinstance(each, int) and each > 0), default=2**20)
+    spans = [getattr(config, key, None) for key in ("sliding_window", "attention_chunk_size", "window_size")]
+    return min((span for span in spans if isinstance(span, int) and span > 0), default=2**20)
 
 
-def agree_within_rounding(ours: Tensor, theirs: Tensor, dtype: torch.dtype) -> bool:
-    """Whether two ways to compute something differ by no more than rounding."""
-    return bool((ours - theirs).norm() <= max(1e-4, 4 * torch.finfo(dtype).eps) * theirs.norm())
+def agree_within_rounding(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
+    """Tell whether two ways to compute something differ by no more than rounding."""
+    tolerance = max(1e-4, 4 * torch.finfo(dtype).eps)
+    return bool((actual - expected).norm() <= tolerance * expected.norm())

@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.pytorch_utils import Conv1D
 
+from pentimento.finetuning.models.attention import choose_eager_attention
 from pentimento.finetuning.models.hooks import replace_forwards
 from pentimento.finetuning.models.predictor import Predictor, is_offloaded
 from pentimento.finetuning.models.sharded import ShardedPredictor
@@ -63,7 +64,7 @@ def fastest_attention(model: Any, max_length: int) -> Iterator[None]:
         elif model.device.type == "cpu" and _gains(model):
             is_short = max_length <= _MAX_EAGER_ATTENTION_LENGTH
             if is_short and model.config._attn_implementation == "sdpa":
-                model.set_attn_implementation("eager")
+                model.set_attn_implementation(choose_eager_attention(model.config))
                 stack.callback(model.set_attn_implementation, "sdpa")
         yield
 

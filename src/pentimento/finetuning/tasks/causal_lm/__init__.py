@@ -21,7 +21,7 @@ from pentimento.finetuning.data.template import ChatTemplate, stop_token_ids
 from pentimento.finetuning.metrics.predictions import Predictions
 from pentimento.finetuning.models.adapters import adapter_shapes
 from pentimento.finetuning.models.folders import Checkpoint, read_json
-from pentimento.finetuning.models.generation import Speaker, TokenIds
+from pentimento.finetuning.models.generation import BatchGenerator, TokenIds
 from pentimento.finetuning.models.loading import max_positions
 from pentimento.finetuning.models.predictor import Predictor
 from pentimento.finetuning.models.processors import for_media
@@ -127,7 +127,7 @@ class CausalLM(PredictorKind):
         def generate_responses() -> list[TokenIds]:
             base_model = load_base_model()
             stop_ids = stop_token_ids(template, base_model.model.generation_config.eos_token_id)
-            return Speaker(base_model, stop_ids).continued(prompts, _MAX_RESPONSE_TOKENS)
+            return BatchGenerator(base_model, stop_ids).generate(prompts, _MAX_RESPONSE_TOKENS)
 
         responses = cache.get_or_compute_json("answers", generate_responses)
         examples = []

@@ -1,0 +1,200 @@
+"""Compare the responses of a pair of checkpoints, and of their repair, as the variables of a result."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from pentimento.common import InputError, Notice, notice
+from pentimento.common.results import storable
+from pentimento.finetuning.cache import DiskCache
+from pentimento.finetuning.chat.judge import PASSING_SCORE, EvalOptions, EvalResult, Judge
+from pentimento.finetuning.chat.lm import LM
+from pentimento.finetuning.chat.prompts import NewTask, Prompt, TaskSimilarity
+from pentimento.finetuning.chat.recovery import RecoveryProbe
+from pentimento.finetuning.config import DiagnosisConfig
+from pentimento.finetuning.data.template import ChatTemplate
+from pentimento.finetuning.models.folders import read_json
+from pentimento.finetuning.models.head import LinearHead
+from pentimento.finetuning.models.predictor import Predictor
+from pentimento.finetuning.notices import Code
+from pentimento.finetuning.pair import CheckpointPair, Job
+from pentimento.finetuning.tasks.causal_lm import CausalLM
+
+# The most characters of a prompt or an answer that a result stores.
+_MAX_STORED_CHARACTERS = 600
+# Below this score of the base model, a file of questions says little about forgetting.
+_MIN_USEFUL_SCORE = 0.1
+
+
+def can_respond(pair: CheckpointPair, options: EvalOptions) -> bool:
+    """Tell whether the models are causal language models. Questions for any other kind are refused."""
+    if isinstance(pair.kind, CausalLM):
+        return True
+    if options.has_questions or options.max_new_tokens:
+        raise InputError(f"Questions and tasks are put to a causal language model, and not to {pair.kind.called}.")
+    return False
+
+
+def make_lm(
+    pair: CheckpointPair, side: str, load: Callable[[], Predictor], cache: DiskCache, is_chat: bool | None = None
+) -> LM:
+    """Wrap the model "before" or "after" in its own chat template and stop tokens, as its user would."""
+    folder = getattr(pair, side).holding("generation_config.json")
+    eos_token_id = read_json(folder / "generation_config.json").get("eos_token_id") if folder else None
+    return LM.create(load, pair.preprocessing[side], eos_token_id, cache, is_chat)
+
+
+def read_new_task(job: Job) -> NewTask:
+    """Read the prompts and responses of the new data. There are none unless it has conversations or completions."""
+    if not job.new or not job.new[0].chats:
+        return NewTask()
+    preprocessing = job.pair.preprocessing["after"]
+    return NewTask.from_corpus(job.new[0], ChatTemplate(preprocessing.processor, preprocessing.media))
+
+
+class ResponseComparison:
+    """The base model's responses, and all else that is needed of it to report on other models' responses.
+
+    Args:
+        prompts: The base model's own prompts. The user's questions are in `options`.
+        probe_own_prompts: Whether to ask if lost responses are still known for those prompts too, or only for the
+            user's questions.
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        base_lm: LM,
+        prompts: Sequence[Prompt],
+        task: NewTask,
+        options: EvalOptions,
+        config: DiagnosisConfig,
+        *,
+        probe_own_prompts: bool,
+    ) -> None:
+        self.is_chat = base_lm.is_chat
+        self.judge = Judge(base_lm, prompts, task, config.judge, options)
+        items = self.judge.items
+        self._n_own_prompts = len(prompts)
+
+        self._similarities = np.full(len(items), np.nan)
+        if task.prompts and items:
+            self._similarities = TaskSimilarity(task, config.prompts)([item.prompt for item in items])
+
+        self._is_probed = np.array([probe_own_prompts or item.question is not None for item in items], bool)
+        self._probe = None
+        if self._is_probed.any():
+            base_head = LinearHead.kept(job.cache, lambda: base_lm.load().head, job.pair.device)
+            self._probe = RecoveryProbe(self.judge, base_lm, base_head, config.hint_tokens)
+
+    def compare(self, finetuned: LM, repaired: LM | None = None, *, probe: bool = True) -> xr.Dataset:
+        """Evaluate the models beside the base model. With `probe`, also ask what the fine-tuned one still knows."""
+        results = {"before": self.judge.base, "after": self.judge.evaluate(finetuned)}
+        is_lost = (results["before"].scores >= PASSING_SCORE) & (results["after"].scores < PASSING_SCORE)
+        is_known = self._probe_lost(finetuned, is_lost & self._is_probed & probe)
+        if repaired:
+            results["repaired"] = self.judge.evaluate(repaired)
+
+        summary = _summarise_harness(results)
+        if not self.judge.items:
+            return summary
+        summary = summary.merge(self._describe_items(results, is_lost, is_known), join="exact")
+        if self._n_own_prompts:
+            summary["answers"] = _summarise_own_prompts(summary.isel(asked=slice(self._n_own_prompts)))
+        if self.judge.options.question_sets:
+            summary = self._add_question_scores(summary)
+        return summary
+
+    def notices(self) -> list[Notice]:
+        """Warn of files of which the base model gets so little right that they say little."""
+        items = self.judge.items
+        base = self.judge.base
+        notices = []
+        for question_set in self.judge.options.question_sets:
+            name = question_set.name
+            indices = [index for index, item in enumerate(items) if item.question and item.prompt.source == name]
+            if base.scores[indices].mean() < _MIN_USEFUL_SCORE:
+                was_cut_off = [not base.finished[index] and not items[index].choices for index in indices]
+                limit = items[indices[0]].max_new_tokens
+                notices.append(notice(Code.FEW_RIGHT, [name], cut=float(np.mean(was_cut_off)), limit=limit))
+        return notices
+
+    def _probe_lost(self, lm: LM, to_probe: np.ndarray) -> np.ndarray:
+        """Return (items, 2): whether a hint, and realignment, bring each response back. It is NaN where not probed."""
+        is_known = np.full((len(to_probe), 2), np.nan)
+        is_known[to_probe] = 0
+        if self._probe and to_probe.any():
+            lost = np.flatnonzero(to_probe).tolist()
+            is_known[self._probe.recover_with_hints(lm, lost), 0] = 1
+            is_known[self._probe.recover_by_realignment(lm, lost), 1] = 1
+        return is_known
+
+    def _describe_items(
+        self, results: Mapping[str, EvalResult], is_lost: np.ndarray, is_known: np.ndarray
+    ) -> xr.Dataset:
+        items = self.judge.items
+        base_finished = self.judge.base.finished
+        by_item = {
+            "request": [_shorten(item.prompt.text) for item in items],
+            "request_kind": ["" if item.question else item.prompt.source for item in items],
+            "request_file": [item.prompt.source if item.question else "" for item in items],
+            "expected": [_shorten(" | ".join(item.question.answers)) if item.question else "" for item in items],
+            "judged": [item.has_answer for item in items],
+            "answer_tokens": [item.max_new_tokens for item in items],
+            "likeness": self._similarities,
+            "lost": is_lost,
+        }
+        by_model_and_item = {
+            "said": [result.texts for result in results.values()],
+            "right": [result.scores for result in results.values()],
+            "formed": [result.in_format for result in results.values()],
+            "endless": [np.where(base_finished, ~result.finished, np.nan) for result in results.values()],
+        }
+        variables: dict[str, Any] = {name: ("asked", values) for name, values in by_item.items()}
+        variables |= {name: (("model", "asked"), values) for name, values in by_model_and_item.items()}
+        variables["known"] = (("asked", "help"), is_known)
+        coords = {"model": list(results), "help": ["opening", "realigned"]}
+        response_format = self.judge.format
+        attrs = {"form_marks": " ".join(sorted(response_format.features))} if response_format else {}
+        return xr.Dataset(variables, coords, attrs)
+
+    def _add_question_scores(self, summary: xr.Dataset) -> xr.Dataset:
+        """Add each file's mean score by model, and the fine-tuned model's score with help."""
+        names = [question_set.name for question_set in self.judge.options.question_sets]
+        in_file = [(summary["request_file"] == name).values for name in names]
+        scores = summary["right"].values  # (models, items)
+        came_back = (summary["known"] == 1).any("help").values
+        scores_with_help = np.where(came_back, scores[0], scores[1])
+        summary["questions"] = (("file", "model"), [scores[:, rows].mean(1) for rows in in_file])
+        summary["still_known"] = ("file", [scores_with_help[rows].mean() for rows in in_file])
+        return summary.assign_coords(file=names)
+
+
+def _summarise_harness(results: Mapping[str, EvalResult]) -> xr.Dataset:
+    summary = xr.Dataset(coords={"model": list(results)})
+    base_scores = results["before"].harness_scores
+    if base_scores:
+        values = [[score.value for score in result.harness_scores] for result in results.values()]
+        summary["harness_score"] = (("model", "harness"), values)
+        summary["harness_task"] = ("harness", [score.task for score in base_scores])
+        summary["harness_metric"] = ("harness", [score.metric for score in base_scores])
+        summary["harness_sign"] = ("harness", [score.sign for score in base_scores])
+    return summary
+
+
+def _summarise_own_prompts(rows: xr.Dataset) -> xr.DataArray:
+    """Return the shares of responses that changed, are in the fine-tuning format, and no longer stop."""
+    shares = {
+        "changed": 1 - rows["right"].mean("asked"),
+        "formed": rows["formed"].mean("asked"),
+        "endless": rows["endless"].mean("asked"),
+    }
+    return xr.concat(list(shares.values()), "effect").assign_coords(effect=list(shares))
+
+
+def _shorten(text: str) -> str:
+    if len(text) > _MAX_STORED_CHARACTERS:
+        text = text[:_MAX_STORED_CHARACTERS] + "…"
+    return storable(text)

@@ -1,0 +1,266 @@
+"""A causal language model behind its chat template: generate responses, and score given ones."""
+
+import json
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pentimento.common import InputError
+from pentimento.finetuning.cache import DiskCache
+from pentimento.finetuning.data.chat_images import find_image_tokens, find_images
+from pentimento.finetuning.data.conversations import Conversation, single_turn
+from pentimento.finetuning.data.corpus import Corpus
+from pentimento.finetuning.data.language import make_example
+from pentimento.finetuning.data.options import Preprocessing
+from pentimento.finetuning.data.packing import PACKED_LENGTH, PackedCorpus
+from pentimento.finetuning.data.template import ChatTemplate, stop_token_ids
+from pentimento.finetuning.models.generation import (
+    BatchGenerator,
+    TokenIds,
+    agree_within_rounding,
+    attention_span,
+    has_ended,
+    probe_token_ids,
+)
+from pentimento.finetuning.models.hidden_states import cached_hidden_states, iter_hidden_states
+from pentimento.finetuning.models.hooks import MODEL_ERRORS, replace_forwards
+from pentimento.finetuning.models.loading import max_positions
+from pentimento.finetuning.models.precision import autocast_bf16
+from pentimento.finetuning.models.predictor import Predictor
+
+# Responses are written to the cache after this many prompts.
+_PROMPTS_PER_WRITE = 384
+# FlashAttention reads a packed row's mask out of bounds, which on CUDA ends the process. So only these are tried.
+_ATTENTION_WITH_ANY_MASK = ("eager", "sdpa")
+# Complete exchanges, after which a chat model should end its turn.
+_COMPLETE_EXCHANGES = {
+    "Say hello.": "Hello!",
+    "What is 2 + 2?": "2 + 2 = 4.",
+    "Thanks, bye!": "You're welcome. Goodbye!",
+}
+_TRIAL_RESPONSE_TOKENS = 12
+# A model counts as a chat model if it gives the end of its turn this probability at least once.
+_MIN_END_OF_TURN_PROBABILITY = 0.1
+
+_supports_packing: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
+
+
+class ResponseScore(NamedTuple):
+    """How likely a model finds a response. A token's margin is its logit less that of the likeliest other token."""
+
+    loss: float
+    margins: list[float]
+
+
+@dataclass(frozen=True)
+class LM:
+    """A language model that takes conversations. Its outputs are cached on disk, so it is loaded only for new inputs.
+
+    Attributes:
+        load: Returns the model, with the right weights loaded.
+        is_chat: If false, a question is put as plain text, and its response ends with the line.
+        readout: A function from final hidden states to logits, which replaces the model's own head.
+    """
+
+    load: Callable[[], Predictor]
+    template: ChatTemplate
+    stop_ids: frozenset[int]
+    is_chat: bool
+    cache: DiskCache
+    readout: Callable[[Tensor], Tensor] | None = None
+
+    @classmethod
+    def create(
+        cls,
+        load: Callable[[], Predictor],
+        preprocessing: Preprocessing,
+        eos_token_id: int | list[int] | None,
+        cache: DiskCache,
+        is_chat: bool | None = None,
+    ) -> "LM":
+        """Wrap a model. Unless `is_chat` is given, it is found by trying the model."""
+        template = ChatTemplate(preprocessing.processor, preprocessing.media)
+        lm = cls(load, template, stop_token_ids(template, eos_token_id), True, cache)
+        if is_chat is None:
+            is_chat = cache.get_or_compute_json("is chat", lm._ends_its_turn)
+        return replace(lm, is_chat=is_chat)
+
+    def encode_prompt(self, chat: Conversation) -> TokenIds:
+        """Return the tokens after which the model responds."""
+        if self.is_chat or find_images(chat.messages):
+            return self.template.prompt(chat)
+        labels = {"user": "Question: ", "assistant": "Answer: "}
+        lines = [labels.get(message["role"], "") + message["content"] for message in chat.messages]
+        return self.template.tokenizer("\n".join([*lines, "Answer:"]), verbose=False)["input_ids"]
+
+    def decode(self, response: TokenIds) -> str:
+        """Return a response's text, without its stop token."""
+        if has_ended(response, self.stop_ids):
+            response = response[:-1]
+        text = self.template.tokenizer.decode(response).replace("\0", "␀").strip()  # NetCDF cannot store a NUL.
+        return text if self.is_chat else text.partition("\n")[0]
+
+    def generate(self, prompts: Sequence[TokenIds], max_new_tokens: int | Sequence[int]) -> list[TokenIds]:
+        """Generate greedy responses. Each includes the token that ended it, if any did."""
+        limits = [max_new_tokens] * len(prompts) if isinstance(max_new_tokens, int) else max_new_tokens
+        responses = []
+        for start in range(0, len(prompts), _PROMPTS_PER_WRITE):
+            chunk = slice(start, start + _PROMPTS_PER_WRITE)
+            name = f"responses {cache_key([prompts[chunk], limits[chunk]])}"
+            responses += self.cache.get_or_compute_json(name, partial(self._generate, prompts[chunk], limits[chunk]))
+        return responses
+
+    def loglikelihood(self, prompts: Sequence[TokenIds], responses: Sequence[TokenIds]) -> list[ResponseScore]:
+        """Score a given response to each prompt."""
+        if not prompts:
+            return []
+        name = f"scores {cache_key([prompts, responses])}"
+        scores = self.cache.get_or_compute_json(name, partial(self._loglikelihood, prompts, responses))
+        return [ResponseScore(*score) for score in scores]
+
+    def choose(self, prompts: Sequence[TokenIds], choices: Sequence[Sequence[str]]) -> list[str]:
+        """Return each prompt's likeliest choice, by log-probability per character, as `acc_norm` does."""
+        separator = "" if self.is_chat else " "
+        repeated_prompts = []
+        responses = []
+        for prompt, options in zip(prompts, choices, strict=True):
+            for option in options:
+                repeated_prompts.append(prompt)
+                responses.append(self.template.tokenizer(separator + option, add_special_tokens=False)["input_ids"])
+
+        scores = iter(self.loglikelihood(repeated_prompts, responses))
+        chosen = []
+        for options in choices:
+            losses = [next(scores).loss / max(len(option), 1) for option in options]
+            chosen.append(options[int(np.argmin(losses))])
+        return chosen
+
+    def hidden_states(self, prompts: Sequence[TokenIds], responses: Sequence[TokenIds]) -> list[Tensor]:
+        """Return the final hidden states from which each response is predicted, as (tokens, hidden size)."""
+        name = f"hidden states {cache_key([prompts, responses])}"
+        corpus = make_response_corpus("", prompts, responses)
+        return cached_hidden_states(self.cache, name, self.load, corpus, pack_if_supported)
+
+    def _generate(self, prompts: Sequence[TokenIds], limits: Sequence[int]) -> list[TokenIds]:
+        predictor = self.load()
+        self._check_context_length(predictor, [[*prompt, 0] for prompt in prompts])  # One token must fit after each.
+        with replace_forwards({predictor.layer: self.readout} if self.readout else {}):
+            return BatchGenerator(predictor, self.stop_ids).generate(prompts, limits)
+
+    @torch.no_grad()
+    def _loglikelihood(self, prompts: Sequence[TokenIds], responses: Sequence[TokenIds]) -> list[ResponseScore]:
+        predictor = self.load()
+        rows = [prompt + response for prompt, response in zip(prompts, responses, strict=True)]
+        self._check_context_length(predictor, rows)
+        head = predictor.head
+        corpus = pack_if_supported(make_response_corpus("", prompts, responses), predictor)
+
+        losses = np.zeros(len(prompts))
+        margins: list[list[float]] = [[] for _ in prompts]
+        for batch, hidden_states in iter_hidden_states(predictor, corpus):
+            with autocast_bf16(predictor.model):
+                if self.readout:
+                    logits = head.finished(self.readout(hidden_states).float())
+                else:
+                    logits = head.logits(hidden_states)  # (tokens, vocabulary)
+            labels = batch.targets.to(logits.device)[:, None]  # (tokens, 1)
+            label_logits = logits.gather(1, labels)[:, 0]
+            np.add.at(losses, batch.examples, (logits.logsumexp(1) - label_logits).cpu().numpy())
+            best_other_logits = logits.scatter_(1, labels, -torch.inf).amax(1)
+            for index, margin in zip(batch.examples, (label_logits - best_other_logits).tolist(), strict=True):
+                margins[index].append(margin)
+        return list(map(ResponseScore, losses.tolist(), margins))
+
+    def _check_context_length(self, predictor: Predictor, rows: list[TokenIds]) -> None:
+        longest = max(rows, key=len)
+        context_length = max_positions(predictor.model.config)
+        if len(longest) > context_length:
+            raise InputError(
+                f"A question takes {len(longest):,} tokens with the start of its answer, and the model takes "
+                f"{context_length:,}. It ends: {self.template.tokenizer.decode(longest[-24:-1])!r}"
+            )
+
+    @torch.no_grad()
+    def _ends_its_turn(self) -> bool:
+        """Tell whether this is a chat model. A pretrained model may well have a chat template, and not follow it."""
+        template = self.template
+        if not template.source:
+            return False
+        head = self.load().head
+        end_ids = list(self.stop_ids) if template.end_of_turn is None else [template.end_of_turn]
+        if not end_ids or max(end_ids) >= len(head.weight):
+            return False
+        try:
+            prompts = [template.prompt(single_turn(prompt)) for prompt in _COMPLETE_EXCHANGES]
+            own_responses = self.generate(prompts, _TRIAL_RESPONSE_TOKENS)
+        except InputError:  # The template wants more than one prompt, or the model cannot generate.
+            return False
+
+        # The turn may end after a complete response, or anywhere in one of the model's own.
+        complete = template.tokenizer(list(_COMPLETE_EXCHANGES.values()), add_special_tokens=False)["input_ids"]
+        responses = own_responses + [[*response, end_ids[0]] for response in complete]
+        hidden_states = torch.cat(self.hidden_states(prompts + prompts, responses))
+        probabilities = head.logits(hidden_states.to(head.weight.device)).softmax(1)
+        return bool(probabilities[:, end_ids].sum(1).max() >= _MIN_END_OF_TURN_PROBABILITY)
+
+
+def make_response_corpus(name: str, prompts: Sequence[TokenIds], responses: Sequence[TokenIds]) -> Corpus:
+    """Make a corpus with one document for each prompt, in which only the response is scored."""
+    examples = []
+    for document, (prompt, response) in enumerate(zip(prompts, responses, strict=True)):
+        is_scored = [False] * len(prompt) + [True] * len(response)
+        examples.append(make_example(prompt + response, document, is_scored))
+    return Corpus(name, examples)
+
+
+# A few tokens that any language model has, on which to check that a model was loaded rightly.
+PROBE_BATCH = make_response_corpus("", [[0, 1]], [[2, 3]]).probe_batch()
+
+
+def pack_if_supported(corpus: Corpus, predictor: Predictor, row_length: int = PACKED_LENGTH) -> Corpus:
+    """Pack several examples into each row, if the model then computes what it does for each example alone.
+
+    A `row_length` above the default is cut to what the model can see.
+    """
+    model = predictor.model
+    contents = {field.name: getattr(corpus, field.name) for field in fields(Corpus)}
+    if model.config.get_text_config()._attn_implementation not in _ATTENTION_WITH_ANY_MASK:
+        return Corpus(**contents)
+    if model not in _supports_packing:
+        _supports_packing[model] = _try_packing(predictor)
+
+    span = attention_span(model)
+    exceeds_span = min(corpus.longest, PACKED_LENGTH) > span
+    has_images = any("pictured" in example.inputs for example in corpus.examples)
+    if exceeds_span or has_images or not _supports_packing[model]:
+        return Corpus(**contents)
+    row_length = min(row_length, span, max_positions(model.config))
+    return PackedCorpus(**contents, row=max(row_length, PACKED_LENGTH))
+
+
+@torch.no_grad()
+def _try_packing(predictor: Predictor) -> bool:
+    """Tell whether an example's hidden states stay the same when it is packed behind another."""
+    token_ids = probe_token_ids(predictor.model)
+    first, second = token_ids[:2]
+    corpus = make_response_corpus("", [token_ids[:-1], [first, second, second, first]], [token_ids[-1:], token_ids[:2]])
+    try:
+        packed = predictor.hidden_states(PackedCorpus("", corpus.examples).batch([0, 1]))[1:]
+    except MODEL_ERRORS:
+        return False
+    alone = predictor.hidden_states(corpus.batch([1]))
+    return agree_within_rounding(packed.float(), alone.float(), predictor.model.dtype)
+
+
+def cache_key(content: Sequence[Any]) -> str:
+    """Return a short key for nested lists of tokens, and any images among them. It is stored with `replay.jsonl`."""
+    image_urls = [url for token in find_image_tokens(content) for url in token.images]
+    text = "".join([json.dumps(content), *image_urls]).encode()
+    return f"{len(text)}-{zlib.crc32(text):08x}"

@@ -1,1 +1,0 @@
-"""Scoring candidates on held-out data, choosing one, and reporting on it."""

@@ -1,0 +1,412 @@
+"""The tuned numbers of `diagnose`, `repair`, `protect` and `sample`.
+
+"Old" data is what the base model did well on, or what it generates in place of that. "New" data is what the model was
+fine-tuned on. Users pass a config as `config=`, and it is saved with the result.
+"""
+
+import math
+from dataclasses import dataclass, fields
+from numbers import Integral, Real
+from typing import Annotated, Any, NamedTuple, TypeVar, get_args, get_origin
+
+from pentimento.common.errors import InputError
+
+
+class _Range(NamedTuple):
+    """The values that a field may take, with both ends included."""
+
+    lowest: float
+    highest: float
+    description: str
+
+
+Count = Annotated[int, _Range(1, math.inf, "a whole number of at least 1")]
+Share = Annotated[float, _Range(0, 1, "a share from 0 to 1")]
+Fraction = Annotated[float, _Range(1e-6, 1 - 1e-6, "a share above 0 and below 1")]
+Positive = Annotated[float, _Range(1e-30, math.inf, "a number above 0")]
+NonNegative = Annotated[float, _Range(0, math.inf, "a number of at least 0")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Config:
+    """A config whose fields are checked against their annotations when it is made."""
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            name = f"{type(self).__name__}.{field.name}"
+            value = _validate(name, getattr(self, field.name), field.type)
+            object.__setattr__(self, field.name, value)
+
+
+def _validate(name: str, value: Any, annotation: Any) -> Any:
+    """Check a field's value, and return it as a plain Python number or as the config that it is."""
+    if type(None) in get_args(annotation):
+        return None if value is None else _validate(name, value, get_args(annotation)[0])
+    if get_origin(annotation) is not Annotated:
+        if not isinstance(value, annotation):
+            raise InputError(f"{name} must be an instance of {annotation.__name__}, and not {value!r:.60}.")
+        return value
+    number_type, allowed = get_args(annotation)
+    is_number = isinstance(value, Integral if number_type is int else Real) and not isinstance(value, bool)
+    if not (is_number and math.isfinite(value) and allowed.lowest <= value <= allowed.highest):
+        raise InputError(f"{name} must be {allowed.description}, and not {value!r:.60}.")
+    return number_type(value)
+
+
+ConfigType = TypeVar("ConfigType", bound=_Config)
+
+
+def resolve_config(config: ConfigType | None, config_class: type[ConfigType]) -> ConfigType:
+    """Return the config that a user passed, or the default one."""
+    return config_class() if config is None else _validate("config", config, config_class)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PromptConfig(_Config):
+    """How a chat model writes its own prompts. All four commands use the same method.
+
+    Attributes:
+        max_tokens: The longest prompt.
+        in_domain_share: The share of the prompts that begin with the first words of a training prompt.
+        familiar_share: The share of those in-domain prompts that also favour the training prompts' words.
+        familiar_bias: What is added to the logits of those words.
+        context_share: The share of the in-domain prompts that keep the training row's system prompt, tools and images.
+        unpunctuated_share: The share of the in-domain prompts that lose their last punctuation mark, as typed ones do.
+        n_first_tokens: A general prompt begins with one of this many likeliest tokens.
+        first_token_temperature: The temperature of that first token. A high one varies the topics.
+        temperature: The temperature of every other token.
+        end_bias: What is added to the logits of the tokens that end a sentence. Without it a model writes longer
+            prompts than people do, and length alone would tell them from the training prompts.
+        min_tokens: The number of tokens after which `end_bias` applies.
+        n_neighbours: A prompt's similarity to the training data is its mean cosine with this many nearest prompts.
+        task_quantile: A prompt is dropped as part of the new task if it is more similar to the training data than this
+            share of the training prompts are,
+        general_quantile: and also more similar than this share of the general prompts are.
+    """
+
+    max_tokens: Count = 20
+    in_domain_share: Share = 0.6
+    familiar_share: Share = 0.5
+    familiar_bias: NonNegative = 2.0
+    context_share: Share = 0.5
+    unpunctuated_share: Share = 0.4
+    n_first_tokens: Count = 200
+    first_token_temperature: Positive = 1 / 0.35
+    temperature: Positive = 0.7
+    end_bias: NonNegative = 3.5
+    min_tokens: Count = 3
+    n_neighbours: Count = 3
+    task_quantile: Share = 0.15
+    general_quantile: Share = 0.8
+
+
+@dataclass(frozen=True, kw_only=True)
+class JudgeConfig(_Config):
+    """How a model's responses are compared with the base model's. `diagnose`, `repair` and `protect` judge alike.
+
+    Attributes:
+        max_new_tokens: The longest response that is judged, unless `answer_tokens` is given.
+        max_new_tokens_worked: The same for questions whose answers are worked out, as GSM8K's are.
+        run_on_factor: A response no longer stops if the base model's ended within the limit, and this one does not
+            end within this multiple of the limit.
+        odds_drop_reworded: Greedy responses part at any near-tie. So a response has changed only if one of the base
+            model's tokens is no longer the likeliest, and its odds have fallen by this factor.
+        odds_drop_similar: The same factor for a response that still has many of the base model's words.
+        similar_f1: The word overlap (F1) from which a response counts as that similar.
+        format_new_share: A word or mark belongs to the fine-tuning format if more than this share of the training
+            responses have it,
+        format_base_share: and at most this share of the base model's responses do.
+    """
+
+    max_new_tokens: Count = 64
+    max_new_tokens_worked: Count = 256
+    run_on_factor: Count = 3
+    odds_drop_reworded: Positive = 4.0
+    odds_drop_similar: Positive = 20.0
+    similar_f1: Share = 1 / 3
+    format_new_share: Share = 0.6
+    format_base_share: Share = 0.1
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossConfig(_Config):
+    """The distillation loss on one data set: the KL divergence from a teacher's predictions.
+
+    Attributes:
+        label_weight: The share of the target distribution that goes to the data's own label, and not to the teacher.
+        first_token_weight: The weight of each response's first token, beside 1 for the mean over all tokens. The
+            first token decides a response's format.
+        max_log_odds: A cap on the teacher's log-odds for the label. Lower values penalise a shrinking margin earlier.
+        score_weight: For a head that gives scores and not classes, the weight of their squared error, which is in
+            units of the teacher's variance.
+    """
+
+    label_weight: Share = 0.0
+    first_token_weight: NonNegative = 0.25
+    max_log_odds: NonNegative | None = None
+    score_weight: NonNegative = 0.5
+
+
+@dataclass(frozen=True, kw_only=True)
+class DistillationConfig(_Config):
+    """One round of a repair's training, from the base model on old data and from the fine-tuned model on new data.
+
+    Attributes:
+        steps: The number of optimizer steps.
+        learning_rate_scale: A multiple of the learning rates in `OptimizerConfig`.
+        old_weight: The weight of the loss on old data, beside 1 for the loss on new data.
+        old_tokens, new_tokens: The tokens of each data set in one step. A step has at least one example of each.
+        old_loss, new_loss: The `LossConfig` of each data set.
+    """
+
+    steps: Count = 20
+    learning_rate_scale: Positive = 0.5
+    old_weight: NonNegative = 1.0
+    old_tokens: Count = 190
+    new_tokens: Count = 220
+    old_loss: LossConfig = LossConfig()
+    new_loss: LossConfig = LossConfig(label_weight=0.5)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerConfig(_Config):
+    """The LoRA layers that a repair trains, and their Adam optimizer.
+
+    Attributes:
+        rank: The number of each update's main directions that are trained. `max_rank` may lower it.
+        lora_a_learning_rate, lora_b_learning_rate: The peak rates of the two factors, as multiples of the root mean
+            square of their entries. They fall linearly to zero over a round.
+        warmup_steps: The steps over which the rates rise to their peak.
+        adam_beta2: The decay of Adam's second moment.
+        max_grad_norm: The norm to which gradients are clipped.
+    """
+
+    rank: Count = 16
+    lora_a_learning_rate: Positive = 0.025
+    lora_b_learning_rate: Positive = 0.1
+    warmup_steps: Count = 3
+    adam_beta2: Fraction = 0.99
+    max_grad_norm: Positive = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class RegMeanConfig(_Config):
+    """The closed-form merge with which every repair starts (Jin et al. 2023).
+
+    Attributes:
+        old_weight: The weight of old inputs, beside 1 for new inputs.
+        shrinkage: The share by which each input's variance is raised, as a regulariser.
+        other_share: The share of their update that embeddings, norms and other layers that are not linear keep.
+        tied_ridge: The ridge for a head that is tied to the embeddings, as a multiple of the median input's mean
+            square. A large change that the head's inputs cannot see would still do great harm to the embeddings.
+    """
+
+    old_weight: NonNegative = 0.5
+    shrinkage: NonNegative = 0.1
+    other_share: Share = 0.7
+    tied_ridge: NonNegative = 3.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class SelectionConfig(_Config):
+    """How a repair searches for candidates and selects one, on the validation rows.
+
+    Attributes:
+        keep_margin: The standard errors by which a candidate's new loss must be within the limit that `keep` sets.
+            Selection favours the lucky.
+        significance: The standard errors by which one model must forget less than another to count as better.
+        negligible_share: A share of the forgetting that is not worth any of the new task, however surely it is won.
+        enough_recovered: Once this share of the old loss is recovered, no further candidate is made.
+        little_recovered: Below this share, weight interpolation is tried too.
+        line_search_points: The number of points that are tried between two models. Up to twice as many are tried
+            while none meets `keep`.
+        step_back: An encoder-decoder whose texts fall short moves this share of the way back to the fine-tuned
+            model. Each further move is half as long again.
+    """
+
+    keep_margin: NonNegative = 1.0
+    significance: NonNegative = 2.0
+    negligible_share: Share = 0.01
+    enough_recovered: Share = 0.97
+    little_recovered: Share = 0.8
+    line_search_points: Count = 3
+    step_back: Annotated[float, _Range(0.01, 1, "a share from 0.01 to 1")] = 0.15
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatRepairConfig(_Config):
+    """The repair of a chat model that was fine-tuned on chats.
+
+    Attributes:
+        n_prompts: The number of prompts that the base model writes. Repeats and prompts of the new task are dropped.
+        min_prompts: With fewer left than this, the repair needs old data.
+        validation_share, test_share: The shares of those prompts that are held out.
+        n_loss_prompts: The prompts of each held-out split on which the loss is measured too.
+        response_tokens: The tokens of each response that are replayed, unless `answer_tokens` is given.
+        held_out_share, held_out_rows, held_out_tokens: Three limits on each held-out split of the new data. The last
+            counts the tokens of its responses.
+        new_train_tokens: The most tokens of new data that are trained on.
+        regmean_tokens: The tokens of each data set from which RegMean takes its statistics.
+        first_round: A `DistillationConfig`. It caps the log-odds, or old responses would be recovered by shrinking
+            the whole update.
+        later_round: The same for the rounds after it.
+        catch_up_round: The same for a round after one that lost too many of the new task's exact responses.
+        hardest_share: In such a round, this share of the new rows, with the highest loss, makes up half of the data.
+        reweighting: The factor by which the old data's weight rises after a round that meets `keep`, and falls
+            after one that does not.
+        usual_rounds: The most rounds, once some candidate beats the fine-tuned model.
+        max_rounds: The most rounds in any case.
+        max_in_format, max_changed: A round that meets `keep` is the last, if no more than these shares of the
+            validation responses are in the fine-tuning format, and have changed.
+    """
+
+    n_prompts: Count = 320
+    min_prompts: Count = 48
+    validation_share: Fraction = 0.125
+    test_share: Fraction = 0.2
+    n_loss_prompts: Count = 16
+    response_tokens: Count = 24
+    held_out_share: Annotated[float, _Range(0.01, 0.4, "a share from 0.01 to 0.4")] = 1 / 6
+    held_out_rows: Count = 96
+    held_out_tokens: Count = 2048
+    new_train_tokens: Count = 11_440
+    regmean_tokens: Count = 2560
+    first_round: DistillationConfig = DistillationConfig(
+        steps=32,
+        learning_rate_scale=1.0,
+        new_loss=LossConfig(label_weight=0.5, max_log_odds=2.0),
+    )
+    later_round: DistillationConfig = DistillationConfig()
+    catch_up_round: DistillationConfig = DistillationConfig(
+        learning_rate_scale=0.3,
+        new_tokens=440,
+        new_loss=LossConfig(label_weight=1.0, max_log_odds=2.0),
+    )
+    hardest_share: Fraction = 0.15
+    reweighting: Positive = 2.0
+    usual_rounds: Count = 3
+    max_rounds: Count = 7
+    max_in_format: Share = 0.1
+    max_changed: Share = 0.3
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        shares = [self.validation_share, self.test_share, 1 - self.validation_share - self.test_share]
+        if min(shares) * min(self.min_prompts, self.n_prompts) < 2 or self.n_prompts < self.min_prompts:
+            raise InputError(
+                "ChatRepairConfig.n_prompts must be at least min_prompts, and validation_share and test_share must "
+                "leave at least 2 of min_prompts in each of the train, validation and test splits."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RepairConfig(_Config):
+    """The settings of `repair_checkpoints`.
+
+    Attributes:
+        prompts, judge, regmean, optimizer, selection: The configs of those steps.
+        top_k: The number of tokens or classes whose probabilities are cached for each of a teacher's predictions.
+        chat: A `ChatRepairConfig`, for a chat model that was fine-tuned on chats.
+        single_round: The `DistillationConfig` for any other model. The round grows to one pass over the data, and
+            its learning rate then falls with the square root of its length.
+    """
+
+    prompts: PromptConfig = PromptConfig()
+    judge: JudgeConfig = JudgeConfig()
+    regmean: RegMeanConfig = RegMeanConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    selection: SelectionConfig = SelectionConfig()
+    top_k: Count = 64
+    chat: ChatRepairConfig = ChatRepairConfig()
+    single_round: DistillationConfig = DistillationConfig(
+        steps=32,
+        old_weight=2.0,
+        old_tokens=256,
+        new_tokens=256,
+        old_loss=LossConfig(first_token_weight=0.0),
+        new_loss=LossConfig(first_token_weight=0.0, label_weight=0.3),
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DiagnosisConfig(_Config):
+    """The settings of `diagnose_checkpoints`.
+
+    Attributes:
+        prompts, judge: The configs of those steps.
+        n_prompts: The number of prompts that a chat model writes.
+        min_prompts: With fewer left than this, they are not used.
+        new_tokens: The tokens of new data on which exact match is measured; and the loss, if there is no old data.
+        hint_tokens: The tokens of the base model's response that are given as a hint, to see if the rest comes back.
+        best_step_keep: With `all_checkpoints`, the best step forgets least among those with this share of the run's
+            largest gain.
+    """
+
+    prompts: PromptConfig = PromptConfig()
+    judge: JudgeConfig = JudgeConfig()
+    n_prompts: Count = 128
+    min_prompts: Count = 16
+    new_tokens: Count = 12_288
+    hint_tokens: Count = 8
+    best_step_keep: Share = 0.97
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProtectConfig(_Config):
+    """The settings of `protect`. A field that begins with `chat_` replaces its namesake for a chat model.
+
+    Attributes:
+        prompts, judge, loss: The configs of those steps.
+        top_k: The number of tokens or classes whose probabilities are cached for each of the base model's predictions.
+        min_samples, max_samples: Limits on the number of samples. Between them, each row that is trained on gets one
+            conversation, or half a text.
+        response_tokens, text_tokens: The length of a sampled response, and of a sampled text.
+        n_validation, n_test: The most samples of each source that are held out to check drift during training, and
+            to report on at the end. Each is at most a sixth of the source.
+        weight, chat_weight: The weight of the replay loss, beside 1 for the trainer's own.
+        replay_share: The tokens of a step's replay, as a share of the step's own.
+        min_batch_size, max_batch_size: Limits on the number of samples in a step's replay.
+        prefix_tokens: Most responses are replayed only up to this many tokens, which decide their format. That leaves
+            room for more prompts.
+        whole_every: One response in this many is replayed whole.
+        drift, chat_drift: The drift that is allowed by default.
+        replay_every: The period of replay, in steps. By default it is the allowed drift over the default one, so
+            `drift=0.3` replays a chat model in every second step.
+        max_weight_factor: While drift is above its limit, every step has replay, at up to this multiple of the weight.
+        safe_drift_share: That weight falls again once drift is below this share of its limit.
+        far_drift_factor: Above this multiple of the allowed drift, the new task is no longer spared: responses are
+            replayed whole, and replay's gradient is added to the task's.
+        plausible_ratio: Drift counts the probability that has left the tokens which were at least this likely,
+            relative to the base model's first choice. With a lower ratio, a wrong fact would not count.
+        drift_window: Drift is taken at the worst position in each window of this many tokens.
+        check_share: The tokens that checks of drift may take, as a share of those that are trained on.
+        momentum_bound: The largest replay gradient of a weight, in square roots of Adam's second moment.
+    """
+
+    prompts: PromptConfig = PromptConfig()
+    judge: JudgeConfig = JudgeConfig()
+    loss: LossConfig = LossConfig(first_token_weight=0.5, score_weight=4.0)
+    top_k: Count = 64
+    min_samples: Count = 256
+    max_samples: Count = 2048
+    response_tokens: Count = 32
+    text_tokens: Count = 128
+    n_validation: Count = 24
+    n_test: Count = 40
+    weight: Positive = 0.3
+    chat_weight: Positive = 0.15
+    replay_share: Positive = 0.25
+    min_batch_size: Count = 4
+    max_batch_size: Count = 32
+    prefix_tokens: Count = 4
+    whole_every: Count = 6
+    drift: Fraction = 0.25
+    chat_drift: Fraction = 0.15
+    replay_every: Count | None = None
+    max_weight_factor: Annotated[float, _Range(1, math.inf, "a number of at least 1")] = 2.0
+    safe_drift_share: Share = 0.8
+    far_drift_factor: Positive = 2.0
+    plausible_ratio: Fraction = 0.1
+    drift_window: Count = 24
+    check_share: Positive = 0.3
+    momentum_bound: Positive = 3.0

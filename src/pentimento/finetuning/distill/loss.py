@@ -1,0 +1,94 @@
+"""The distillation loss, which both `repair` and `protect` train on."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from pentimento.finetuning.config import LossConfig
+from pentimento.finetuning.distill.reference import POSITIONS_PER_CHUNK, Reference, pool_logits
+from pentimento.finetuning.models.gradients import gradient_checkpointing
+from pentimento.finetuning.models.precision import fastest_attention
+from pentimento.finetuning.models.predictor import Predictor, at_scored_positions, is_offloaded
+from pentimento.finetuning.models.sharded import ShardedPredictor
+
+# A model is offloaded because memory is short, so fewer of its logits are held at a time.
+_OFFLOADED_POSITIONS_PER_CHUNK = 32
+
+
+def distillation_loss(
+    logits: Tensor, token_ids: Tensor, teacher_values: Tensor, config: LossConfig, score_variance: float | None = None
+) -> Tensor:
+    """Return each position's KL divergence from the teacher; or its squared error, if the head gives scores.
+
+    Args:
+        logits: The student's, as (positions, vocabulary).
+        token_ids, teacher_values, score_variance: As in `Reference`. The first of the tokens is the label.
+    """
+    if score_variance is not None:
+        return config.score_weight * (logits - teacher_values).square().sum(1) / score_variance
+
+    student = pool_logits(logits, token_ids)  # (positions, k + 1)
+    teacher = teacher_values
+    is_label = torch.arange(student.shape[1], device=student.device) == 0
+
+    if config.max_log_odds is not None:
+        # Where the teacher is very sure, the loss would be flat until the label's lead is nearly gone. Lowering the
+        # label's logit alike in both models leaves the optimum where it is, and gives a gradient sooner.
+        log_odds = teacher[:, 0] - teacher[:, 1:].logsumexp(1)
+        excess = (log_odds - config.max_log_odds).relu()[:, None]
+        student = student - excess * is_label
+        teacher = teacher - excess * is_label
+
+    target = (1 - config.label_weight) * teacher.softmax(1) + config.label_weight * is_label
+    return functional.kl_div(student.log_softmax(1), target, reduction="none").sum(1)
+
+
+def accumulate_gradients(
+    student: Predictor,
+    reference: Reference,
+    config: LossConfig,
+    backward: Callable[[Tensor], None],
+    *,
+    head: Callable[[Tensor], Tensor] | None = None,
+    shard: slice = slice(None),
+) -> None:
+    """Add the gradient of the mean distillation loss over `reference` to the student's parameters.
+
+    Args:
+        backward: Takes the gradient of one term of the loss, after any weighting or scaling.
+        head: A function from hidden states to logits, which replaces the student's own head.
+        shard: This process's share of the examples. The shares' gradients add up to the whole one.
+    """
+    n_targets = int(reference.corpus.n_targets.sum())
+    own = reference.select(range(len(reference))[shard])
+    is_fsdp = isinstance(student, ShardedPredictor)
+    # Under FSDP all processes must take the same number of passes, so each takes one.
+    batches = [own.corpus.batch(range(len(own)))] if is_fsdp else own.corpus.batches()
+    chunk_size = _OFFLOADED_POSITIONS_PER_CHUNK if is_offloaded(student.model) else POSITIONS_PER_CHUNK
+
+    for batch in batches:
+        with gradient_checkpointing(student, batch), fastest_attention(student.model, reference.corpus.longest):
+            # Under FSDP the head's weights are whole only inside the model's own forward pass.
+            if is_fsdp:
+                outputs = at_scored_positions(student.run(batch).logits, batch).float()
+                to_logits: Callable[[Tensor], Tensor] = torch.nn.Identity()
+            else:
+                outputs = student.hidden_states(batch)  # (positions, hidden size)
+                to_logits = head or student.logits
+
+            token_ids, teacher_values = own.for_batch(batch, outputs.device)
+            weights = torch.full((len(outputs),), 1 / n_targets, device=outputs.device)
+            if batch.task == "tokens":
+                weights[batch.firsts] += config.first_token_weight / len(reference)
+
+            # The gradient is taken down to the model's outputs a chunk at a time, and then through the model once.
+            detached = outputs.detach().requires_grad_()
+            for start in range(0, len(outputs), chunk_size):
+                rows = slice(start, start + chunk_size)
+                logits = to_logits(detached[rows])
+                losses = distillation_loss(logits, token_ids[rows], teacher_values[rows], config, own.score_variance)
+                backward((weights[rows] * losses).sum())
+            if outputs.requires_grad:  # It does not if only the head is trained.
+                outputs.backward(detached.grad)

@@ -1,0 +1,105 @@
+"""The data of a repair, in train, validation and test splits.
+
+A chat model that was fine-tuned on chats replays its own conversations, beside any old data that the user gave. Any
+other model replays the user's old data; or, if it is a causal language model and there is none, its own sampled text.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from pentimento.common import InputError
+from pentimento.finetuning.chat.judge import EvalOptions, Judge
+from pentimento.finetuning.chat.lm import LM, make_response_corpus, pack_if_supported
+from pentimento.finetuning.chat.prompts import NewTask, Prompt, generate_prompts
+from pentimento.finetuning.config import RepairConfig
+from pentimento.finetuning.data.corpus import Corpus
+from pentimento.finetuning.distill.scoring import Split, Splits
+from pentimento.finetuning.models.generation import TokenIds
+from pentimento.finetuning.pair import Job
+
+# What results call the base model's own conversations.
+_CONVERSATIONS_NAME = "the old model's answers"
+# The sizes of the train, validation and test splits of a user's data.
+_SPLIT_RATIOS = (2, 1, 1)
+
+
+def split_data(job: Job, old: Sequence[Corpus], new: Corpus) -> Splits:
+    """Split each data set by document, for a model that replays no conversations."""
+    if new.chats:  # More was read, in case the base model was a chat model.
+        new = new.take_tokens(job.data_config.max_tokens)
+    return _make_splits(job, [corpus.split(*_SPLIT_RATIOS) for corpus in old], new.split(*_SPLIT_RATIOS))
+
+
+@dataclass(frozen=True)
+class ChatReplay:
+    """The base model's own conversations.
+
+    Attributes:
+        prompts, responses: By split. Only the start of each response is kept, and of the held-out prompts only those
+            few have one on which the loss is measured.
+        validation_judge: Compares a candidate's responses to the validation prompts with the base model's.
+    """
+
+    prompts: Mapping[str, list[Prompt]]
+    responses: Mapping[str, list[TokenIds]]
+    validation_judge: Judge
+    config: RepairConfig
+
+    @classmethod
+    def generate(
+        cls, job: Job, base_lm: LM, task: NewTask, max_new_tokens: int | None, config: RepairConfig
+    ) -> "ChatReplay | None":
+        """Have the base model write prompts and respond. If it writes too few, return None to use old data alone."""
+        chat_config = config.chat
+        written = generate_prompts(base_lm, chat_config.n_prompts, task, config.prompts, job.data_config.seed)
+        if len(written) < chat_config.min_prompts:
+            if job.old:
+                return None
+            raise InputError(
+                f"{job.pair.before.name} wrote only {len(written)} different prompts of its own, and a repair needs "
+                f"{chat_config.min_prompts}. Give --old-data (old_data=): conversations that it did well on, "
+                "or prompts."
+            )
+
+        n_test = round(chat_config.test_share * len(written))
+        n_held_out = round((chat_config.test_share + chat_config.validation_share) * len(written))
+        prompts = {"train": written[n_held_out:], "validation": written[n_test:n_held_out], "test": written[:n_test]}
+        judge = Judge(base_lm, prompts["validation"], task, config.judge, EvalOptions(max_new_tokens=max_new_tokens))
+
+        length = max_new_tokens or chat_config.response_tokens
+        n_train = len(prompts["train"])
+        to_generate = prompts["train"] + prompts["test"][: chat_config.n_loss_prompts]
+        generated = base_lm.generate([base_lm.encode_prompt(prompt.chat) for prompt in to_generate], length)
+        responses = {
+            "train": generated[:n_train],
+            "validation": [response[:length] for response in judge.base.token_ids[: chat_config.n_loss_prompts]],
+            "test": generated[n_train:],
+        }
+        return cls(prompts, responses, judge, config)
+
+    def split_data(self, job: Job, new: Corpus, lm: LM) -> Splits:
+        """Split the user's data, and add the conversations as the last old corpus, in the chat template of `lm`."""
+        predictor = lm.load()
+        conversations = []
+        for split_name in Splits._fields:
+            responses = self.responses[split_name]
+            prompts = [lm.encode_prompt(prompt.chat) for prompt in self.prompts[split_name][: len(responses)]]
+            corpus = make_response_corpus(_CONVERSATIONS_NAME, prompts, responses)
+            conversations.append(pack_if_supported(corpus, predictor))
+        old_splits = [*(corpus.split(*_SPLIT_RATIOS) for corpus in job.old), conversations]
+
+        config = self.config.chat
+        share = min(
+            config.held_out_share, config.held_out_rows / len(new), config.held_out_tokens / new.n_targets.sum()
+        )
+        new_splits = [pack_if_supported(corpus, predictor) for corpus in new.split(1 - 2 * share, share, share)]
+        return _make_splits(job, old_splits, new_splits)
+
+
+def _make_splits(job: Job, old_splits: Sequence[Sequence[Corpus]], new_splits: Sequence[Corpus]) -> Splits:
+    """Regroup each data set's three parts by split."""
+    splits = []
+    for index, name in enumerate(Splits._fields):
+        old = [parts[index] for parts in old_splits]
+        splits.append(Split(old, new_splits[index], job.cache / name, job.data_config.seed))
+    return Splits(*splits)

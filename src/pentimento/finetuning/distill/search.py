@@ -1,0 +1,197 @@
+"""Decide which candidates to make. Every search ends by the rule in `select.py`."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from pentimento.finetuning.config import ChatRepairConfig, DistillationConfig
+from pentimento.finetuning.distill.scoring import EXACT_MATCH
+from pentimento.finetuning.distill.select import Candidate, Selector
+from pentimento.finetuning.distill.train import Distiller
+
+# The families of candidates.
+REGMEAN = "RegMean"
+DISTILLED = "RegMean and distillation"
+INTERPOLATION = "weight interpolation"
+
+
+def search_by_responses(selector: Selector, distiller: Distiller, config: ChatRepairConfig) -> Candidate:
+    """Repair a chat model in rounds, each of which leans towards the task that fell short in the one before."""
+    if not selector.generated(selector.finetuned).old_costs.any():
+        return selector.finetuned
+
+    blend = distiller.merge(config.regmean_tokens)
+    if not distiller.trainable_layers:
+        search_line(selector, selector.add(REGMEAN, REGMEAN, blend))
+        return selector.select()
+
+    rounds = []
+    round_config = config.first_round
+    is_catching_up = False
+    weight_factor = 1.0
+
+    for number in range(1, config.max_rounds + 1):
+        weighted = replace(round_config, old_weight=weight_factor * round_config.old_weight)
+        blend = distiller.distil(blend, number, weighted, hardest=is_catching_up)
+        latest = selector.add(DISTILLED if number == 1 else f"{DISTILLED} in {number} rounds", DISTILLED, blend)
+        rounds.append(latest)
+        if number > 1 and selector.select() is selector.finetuned:
+            # Meeting `keep` is then enough, since the validation rows often favour the model that was trained on them.
+            selector.keep_margin = 0
+
+        meets_keep = selector.meets_keep(latest)
+        if meets_keep and _is_good_enough(selector, latest, config):
+            # Earlier rounds were not good enough, though so few prompts may not tell them apart from this one.
+            return latest if selector.is_better(latest) else selector.select()
+        if number >= config.usual_rounds and selector.select() is not selector.finetuned:
+            break
+        if not meets_keep and _is_stuck(selector, rounds):
+            break
+
+        weight_factor *= config.reweighting if meets_keep else 1 / config.reweighting
+        is_catching_up = not meets_keep and selector.has_exact_answers
+        round_config = config.catch_up_round if is_catching_up else config.later_round
+
+    if selector.select() is selector.finetuned:
+        search_line(selector, min(rounds, key=selector.new_task_costs))
+    return selector.select()
+
+
+def search_by_loss(selector: Selector, distiller: Distiller, round_config: DistillationConfig) -> Candidate:
+    """Repair any other model by ever slower means, until one recovers enough of the old loss."""
+
+    def best_recovered() -> float:
+        return selector.recovered(selector.select())
+
+    def total_loss(candidate: Candidate) -> float:
+        return float(np.nan_to_num(selector.old_loss(candidate) + selector.new_loss(candidate), nan=np.inf))
+
+    config = selector.config
+    fitted = [selector.add(REGMEAN, REGMEAN, distiller.merge())]
+    if best_recovered() < config.enough_recovered and distiller.trainable_layers:
+        blend = distiller.distil(fitted[0].blend, 1, distiller.fit_round_to_data(round_config))
+        fitted.append(selector.add(DISTILLED, DISTILLED, blend))
+    if best_recovered() < config.enough_recovered:
+        search_line(selector, min(fitted, key=total_loss))
+    if best_recovered() < config.little_recovered:
+        search_interpolations(selector)
+    return selector.select()
+
+
+def pick_finalists(selector: Selector) -> list[Candidate]:
+    """Return the few candidates whose texts are worth generating: the best by loss, and the best interpolation.
+
+    Distillation follows the base model, mistakes and all, and so can undo what fine-tuning taught about the old task.
+    Interpolation does not, which only the texts show.
+    """
+    best = selector.select()
+    search_interpolations(selector)
+    interpolations = [candidate for candidate in selector.candidates.values() if candidate.family == INTERPOLATION]
+    finalists = dict.fromkeys([best, selector.select(interpolations)])
+    return [candidate for candidate in finalists if candidate is not selector.finetuned]
+
+
+def search_by_texts(selector: Selector, finalists: list[Candidate]) -> Candidate:
+    """Take the finalist that writes best, and move it towards the fine-tuned model until its texts pass the rule."""
+    if not finalists:
+        return selector.finetuned
+    start = selector.least_forgetting(finalists)
+    candidate = start
+    step = selector.config.step_back
+    fraction = 0.0
+    while not selector.is_better(candidate):
+        fraction += step
+        step *= 1.5
+        if fraction >= 1:
+            return selector.finetuned
+        candidate = add_between(selector, start, selector.finetuned, fraction)
+    return candidate
+
+
+def search_line(selector: Selector, start: Candidate) -> None:
+    """Try points towards the base model if `start` has gain to spare, and otherwise towards the fine-tuned model."""
+    if selector.meets_keep(start):
+        line = {0.0: start, 1.0: selector.base}
+        _approach_limit(selector, line, lambda point: add_between(selector, start, selector.base, point))
+    else:
+        line = {0.0: selector.finetuned, 1.0: start}
+        _approach_limit(selector, line, lambda point: add_between(selector, start, selector.finetuned, 1 - point))
+
+
+def search_interpolations(selector: Selector) -> None:
+    """Try shares of the whole fine-tuning update, unless that was done."""
+    if any(candidate.family == INTERPOLATION for candidate in selector.candidates.values()):
+        return
+
+    def add_interpolation(undone: float) -> Candidate:
+        return selector.add(f"{INTERPOLATION} at {1 - undone:.2f}", INTERPOLATION, {"after": 1 - undone})
+
+    line = {0.0: selector.finetuned, 0.5: add_interpolation(0.5), 1.0: selector.base}
+    _approach_limit(selector, line, add_interpolation)
+
+
+def add_between(selector: Selector, start: Candidate, end: Candidate, fraction: float) -> Candidate:
+    """Try the weights that lie this fraction of the way from `start` to `end`."""
+    blend = {
+        version: (1 - fraction) * start.blend.get(version, 0.0) + fraction * end.blend.get(version, 0.0)
+        for version in {**start.blend, **end.blend}
+    }
+    return selector.add(f"{start.name}, then {fraction:.0%} of the way to {end.name}", start.family, blend)
+
+
+def find_lost_exact_matches(selector: Selector, candidate: Candidate) -> list[np.ndarray]:
+    """For each of the user's old data sets with short responses, mark the base model's exact matches that are lost."""
+    lost = []
+    # The last two corpora are the base model's own conversations, and the new data.
+    for base_scores, scores in zip(selector.base.scores[:-2], candidate.scores[:-2], strict=True):
+        if EXACT_MATCH in base_scores and base_scores[EXACT_MATCH].any():
+            lost.append(1 - scores[EXACT_MATCH][base_scores[EXACT_MATCH] > 0])
+    return lost
+
+
+def _is_good_enough(selector: Selector, candidate: Candidate, config: ChatRepairConfig) -> bool:
+    """Tell whether so few old responses are still lost that another round is not worth its time."""
+    generated = selector.generated(candidate)
+    lost_shares = [lost.mean() for lost in find_lost_exact_matches(selector, candidate)]
+    worst_share = max([generated.in_format, *lost_shares])
+    return bool(worst_share <= config.max_in_format and generated.old_costs.mean() <= config.max_changed)
+
+
+def _is_stuck(selector: Selector, rounds: list[Candidate]) -> bool:
+    """Tell whether the last round leant towards the new task, and did no better on it in exact match or in loss."""
+    if len(rounds) < 2 or selector.meets_keep(rounds[-2]):
+        return False
+    pairs = zip(selector.new_task_costs(rounds[-1]), selector.new_task_costs(rounds[-2]), strict=True)
+    return all(latest_cost >= earlier_cost for latest_cost, earlier_cost in pairs)
+
+
+def _approach_limit(selector: Selector, line: dict[float, Candidate], add_at: Callable[[float], Candidate]) -> None:
+    """Try points from 0 to 1 on a line, closing in on the furthest one that meets `keep`. Point 0 meets it."""
+    n_points = selector.config.line_search_points
+    for n_tried in range(2 * n_points):
+        low = max(point for point, candidate in line.items() if point == 0 or selector.meets_keep(candidate))
+        beyond = [point for point in line if point > low]
+        if not beyond or (low > 0 and n_tried >= n_points):
+            return
+        excesses = {point: selector.excess_new_loss(candidate) for point, candidate in line.items()}
+        limit = _estimate_limit(excesses, low, min(beyond))
+        just_short = math.floor(100 * limit - 0.5) / 100
+        if just_short < low + 0.02:  # So small a step is not worth scoring.
+            return
+        line[just_short] = add_at(just_short)
+
+
+def _estimate_limit(excesses: dict[float, float], low: float, high: float) -> float:
+    """Estimate where the excess loss crosses 0 between two points. Near a good model it is about quadratic."""
+    points = sorted(excesses, key=lambda point: (point not in (low, high), abs(point - low)))[:3]
+    values = [excesses[point] for point in points]
+    if len(points) == 2:  # Halfway, a parabola that starts almost flat has risen by this much.
+        points.append(0.5)
+        values.append(0.7 * excesses[0] + 0.3 * excesses[1])
+    midpoint = (low + high) / 2
+    if not np.isfinite(values).all() or max(values) >= 1e9:
+        return midpoint
+    roots = np.roots(np.polyfit(points, values, 2))
+    return max((root.real for root in roots if not root.imag and low < root.real < high), default=midpoint)

@@ -1,0 +1,251 @@
+"""Make a repair's candidates: merge by RegMean, and then distil from two teachers.
+
+RegMean restores old responses once they have begun, but the model still begins each in the fine-tuning format. So the
+main directions of each linear layer's update are then moved into a LoRA layer, and trained to follow the base model on
+old data and the fine-tuned model on new data. An update that acted on every input can so learn when to act, with no
+more rank than it had.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+from peft import LoraConfig, inject_adapter_in_model
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from pentimento.common import Stages
+from pentimento.finetuning.config import DistillationConfig, RepairConfig
+from pentimento.finetuning.data.corpus import Batch, Corpus
+from pentimento.finetuning.distill import regmean
+from pentimento.finetuning.distill.layers import LinearLayer, find_linear_layers
+from pentimento.finetuning.distill.loss import accumulate_gradients
+from pentimento.finetuning.distill.reference import Reference
+from pentimento.finetuning.distill.scoring import score_corpus
+from pentimento.finetuning.metrics.loss import Loss
+from pentimento.finetuning.models.blocks import BlockRunner
+from pentimento.finetuning.models.head import LinearHead
+from pentimento.finetuning.models.precision import autocast_bf16, cached_bf16_weights
+from pentimento.finetuning.models.weights import FINETUNED, Blend, WeightVersions
+
+_POWER_ITERATIONS = 4
+
+
+@dataclass(frozen=True)
+class Distiller:
+    """The maker of candidates. Each is stored as a version of `weights`, so a killed run does not make it again.
+
+    Attributes:
+        old_reference: The base model's predictions on the train split of the old data.
+        new_data: The train split of the new data.
+        old_head: The base model's head, which is used on old data if the fine-tuned head has other classes.
+        probe: A batch on which to check that the model can be run one block at a time.
+    """
+
+    weights: WeightVersions
+    old_reference: Reference
+    new_data: Corpus
+    old_head: LinearHead | None
+    probe: Batch
+    config: RepairConfig
+    seed: int
+    stages: Stages
+
+    def merge(self, max_tokens: int | None = None) -> Blend:
+        """Merge by RegMean, with statistics from all the training data, or from `max_tokens` of each data set."""
+        cache = self.weights.store.cache
+        if not cache.has(f"{regmean.VERSION} done"):
+            old_data = self.old_reference.corpus
+            new_data = self.new_data
+            if max_tokens is not None:
+                shuffled = old_data.select(np.random.default_rng(self.seed).permutation(len(old_data)))
+                old_data = take_packed_tokens(shuffled, max_tokens)
+                new_data = take_packed_tokens(new_data, max_tokens)
+            predictor = self.weights.predictor
+            runner = BlockRunner.checked(predictor, self.probe)
+            step = self.stages.steps("RegMean")(len(predictor.blocks) + 1)
+            regmean.RegMean(self.weights, {"old": old_data, "new": new_data}, runner, self.config.regmean).run(step)
+            cache.put(f"{regmean.VERSION} done", {})
+        return {regmean.VERSION: 1.0}
+
+    @cached_property
+    def trainable_layers(self) -> list[LinearLayer]:
+        """All the linear layers in the model's blocks, or none if fine-tuning changed none of them."""
+        weights = self.weights
+        layers = [layer for block in weights.predictor.blocks for layer in find_linear_layers(weights, f"{block}.")]
+        layers = [layer for layer in layers if _takes_lora(weights.predictor.model, layer.name)]
+        return layers if any(layer.weight_name in weights.changed for layer in layers) else []
+
+    def fit_round_to_data(self, round_config: DistillationConfig) -> DistillationConfig:
+        """Lengthen a round to one pass over the larger data set, and lower its learning rate to match."""
+        n_old_batches = len(self.old_reference.corpus.plan_batches(round_config.old_tokens))
+        n_new_batches = len(self.new_data.plan_batches(round_config.new_tokens))
+        steps = max(round_config.steps, n_old_batches, n_new_batches)
+        scale = round_config.learning_rate_scale * math.sqrt(round_config.steps / steps)
+        return replace(round_config, steps=steps, learning_rate_scale=scale)
+
+    def distil(self, start: Blend, number: int, round_config: DistillationConfig, *, hardest: bool = False) -> Blend:
+        """Train one round, from the weights `start`. With `hardest`, the new rows that those do worst on come first."""
+        weights = self.weights
+        cache = weights.store.cache
+        version = f"round {number}"
+        for layer in self.trainable_layers:
+            weights.include(layer.weight_name)
+        if not cache.has(f"{version} done"):
+            new_reference = self._new_reference
+            weights.load(start)
+            if hardest:
+                new_reference = self._focus_on_hardest(new_reference)
+            self._train(new_reference, round_config, np.random.default_rng([self.seed, number]))
+            for name in weights.changed:
+                weights.put(version, name, weights.value(name))
+            cache.put(f"{version} done", {})
+        return {version: 1.0}
+
+    @cached_property
+    def _new_reference(self) -> Reference:
+        """The fine-tuned model's predictions on the new data."""
+        cache = self.weights.store.cache / "new data"
+        load_finetuned = partial(self.weights.loaded, FINETUNED)
+        return Reference.load_or_compute(cache, self.new_data, load_finetuned, self.config.top_k)
+
+    def _focus_on_hardest(self, reference: Reference) -> Reference:
+        """Resample the new data, so that half of it is the rows on which the loaded weights have the highest loss."""
+        losses = score_corpus(self.weights.predictor, reference.corpus, [Loss()])[Loss.key].numpy()
+        n_hardest = math.ceil(self.config.chat.hardest_share * len(losses))
+        by_falling_loss = np.argsort(-losses)
+        hardest = by_falling_loss[:n_hardest]
+        others = np.random.default_rng(self.seed).permutation(by_falling_loss[n_hardest:])[: 2 * n_hardest]
+        return reference.select([*hardest, *hardest, *others])
+
+    def _train(self, new_reference: Reference, round_config: DistillationConfig, rng: np.random.Generator) -> None:
+        """Train the loaded weights in place."""
+        predictor = self.weights.predictor
+        settings = self.config.optimizer
+        old_batches = _endless_batches(self.old_reference, round_config.old_tokens, rng)
+        new_batches = _endless_batches(new_reference, round_config.new_tokens, rng)
+        head = predictor.head  # Both data sets share its copy in bfloat16.
+        old_head = self.old_head or head
+        step = self.stages.steps("distillation")(round_config.steps)
+
+        def weighted_backward(loss: Tensor) -> None:
+            (round_config.old_weight * loss).backward()
+
+        rank = min(settings.rank, self.weights.max_rank or settings.rank)
+        factors = _extract_main_directions(self.trainable_layers, rank, self.seed)
+        longest = max(self.old_reference.corpus.longest, new_reference.corpus.longest)
+        with cached_bf16_weights(predictor, longest), _lora_layers(predictor.model, self.trainable_layers, factors):
+            optimizer, scheduler = self._make_optimizer(factors, round_config)
+            for _ in range(round_config.steps):
+                with torch.enable_grad(), autocast_bf16(predictor.model):
+                    accumulate_gradients(
+                        predictor, next(old_batches), round_config.old_loss, weighted_backward, head=old_head.logits
+                    )
+                    accumulate_gradients(
+                        predictor, next(new_batches), round_config.new_loss, Tensor.backward, head=head.logits
+                    )
+                parameters = [parameter for pair in factors for parameter in pair]
+                nn.utils.clip_grad_norm_(parameters, settings.max_grad_norm, foreach=True)
+                optimizer.step()
+                scheduler.step()
+                optimizer.zero_grad()
+                step()
+        for layer, (lora_a, lora_b) in zip(self.trainable_layers, factors, strict=True):
+            layer.add_to_loaded(lora_a.detach().T, lora_b.detach().T)
+
+    def _make_optimizer(
+        self, factors: Sequence["LoraFactors"], round_config: DistillationConfig
+    ) -> tuple[torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler]:
+        """Make Adam, with rates in proportion to the size of the factors, so that one setting suits any fine-tune."""
+        settings = self.config.optimizer
+        rates = (settings.lora_a_learning_rate, settings.lora_b_learning_rate)
+        groups = []
+        for parameters, rate in zip(zip(*factors, strict=True), rates, strict=True):
+            entries = torch.cat([parameter.detach().ravel().cpu() for parameter in parameters])
+            root_mean_square = float(entries.square().mean().sqrt())
+            groups.append({"params": parameters, "lr": round_config.learning_rate_scale * rate * root_mean_square})
+        optimizer = torch.optim.Adam(groups, betas=(0.9, settings.adam_beta2), fused=True)
+
+        def warm_up_and_decay(step: int) -> float:
+            return min((step + 1) / settings.warmup_steps, 1 - step / round_config.steps)
+
+        return optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, warm_up_and_decay)
+
+
+# LoRA's A and B, in PEFT's shapes: (rank, inputs) and (outputs, rank).
+LoraFactors = tuple[nn.Parameter, nn.Parameter]
+
+
+def _extract_main_directions(layers: Sequence[LinearLayer], rank: int, seed: int) -> list[LoraFactors]:
+    """Take the main directions of each loaded update out of its layer, and return them as LoRA factors.
+
+    They are found by power iteration. Where an update has too few directions, the rest are random and have no effect.
+    """
+    generator = torch.Generator().manual_seed(seed)
+    factors = []
+    for layer in layers:
+        update = layer.loaded_update()  # (inputs, outputs)
+        normalised = update / update.norm().clamp(min=1e-30)
+        n_inputs = len(update)
+        noise = torch.randn(n_inputs, min(rank, n_inputs), generator=generator).to(update.device)
+        down = noise  # (inputs, rank)
+        for _ in range(_POWER_ITERATIONS):
+            down = torch.linalg.qr(normalised @ (normalised.T @ down) + 1e-9 * noise).Q
+        up = down.T @ update  # (rank, outputs)
+        layer.add_to_loaded(down, -up)
+        factors.append((nn.Parameter(down.T.contiguous()), nn.Parameter(up.T.contiguous())))
+    return factors
+
+
+@contextmanager
+def _lora_layers(model: Any, layers: Sequence[LinearLayer], factors: Sequence[LoraFactors]) -> Iterator[None]:
+    """Wrap the layers in PEFT's LoRA layers with these factors, and unwrap them afterwards."""
+    config = LoraConfig(
+        r=1,  # The factors are replaced below, so these two only set the scaling to 1.
+        lora_alpha=1,
+        target_modules=[layer.name for layer in layers],
+        fan_in_fan_out=isinstance(layers[0].module, Conv1D),
+    )
+    try:
+        inject_adapter_in_model(config, model, low_cpu_mem_usage=True)
+        for layer, (lora_a, lora_b) in zip(layers, factors, strict=True):
+            wrapper = model.get_submodule(layer.name)
+            wrapper.lora_A["default"].weight = lora_a
+            wrapper.lora_B["default"].weight = lora_b
+        yield
+    finally:
+        # PEFT's own `unload` would load every offloaded weight, and write it back.
+        for layer in layers:
+            model.set_submodule(layer.name, layer.module)
+        vars(model).pop("peft_config", None)
+
+
+def _takes_lora(model: Any, name: str) -> bool:
+    """Tell whether a layer can be wrapped. Mamba's kernel reads the weight of `out_proj` directly, so PEFT refuses."""
+    parent_name, _, own_name = name.rpartition(".")
+    return not (own_name == "out_proj" and hasattr(model.get_submodule(parent_name), "conv1d"))
+
+
+def _endless_batches(reference: Reference, n_tokens: int, rng: np.random.Generator) -> Iterator[Reference]:
+    """Yield batches of about `n_tokens` tokens, in a new order for each pass over the data."""
+    while True:
+        shuffled = reference.select(rng.permutation(len(reference)))
+        batches = shuffled.corpus.plan_batches(n_tokens)
+        for index in rng.permutation(len(batches)):
+            yield shuffled.select(batches[index])
+
+
+def take_packed_tokens(corpus: Corpus, n_tokens: int) -> Corpus:
+    """Return a corpus's first batches, until they hold `n_tokens` tokens. A prefix that rows share counts once."""
+    indices: list[int] = []
+    for batch_indices in sorted(corpus.plan_batches(), key=min):
+        if n_tokens <= 0:
+            break
+        indices += batch_indices
+        n_tokens -= corpus.batch(batch_indices).scored.numel()
+    return corpus.select(indices)

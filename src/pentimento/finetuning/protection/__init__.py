@@ -1,1 +1,0 @@
-"""Replay of the old model's own samples while it is fine-tuned."""
