@@ -17,6 +17,7 @@ from transformers import AutoModel
 
 import pentimento
 from pentimento.common.destination import files_of
+from pentimento.continual.pytorch.recorded_repair import RecordedRepair
 
 ARCHIVE = Path(__file__).parent / "stored/af72fb1.tar.xz"
 with tarfile.open(ARCHIVE) as archive:
@@ -105,8 +106,11 @@ def test_no_command_writes_over_an_input_or_another_kind_of_result(cli, line, ke
 
 
 def test_the_part_of_a_pickled_avalanche_strategy_that_is_ours_loads():
-    """Avalanche's checkpoints pickle the plugin, so these classes keep their modules."""
+    """Avalanche's checkpoints pickle the plugin, whose module imports `RecordedRepair` before this part is read."""
     repair = pickle.loads(Path("recorded-repair.pickle").read_bytes())
+    assert type(repair) is RecordedRepair
+    assert pickle.dumps(repair).count(b"pentimento") == 1  # A new checkpoint names no other class.
+    repair = pickle.loads(pickle.dumps(repair))
     shutil.copy(ARCHIVE.parent / "overwritten-v1.safetensors", "overwritten.safetensors")
     model = torch.nn.Linear(2, 1)
     torch.nn.init.ones_(model.weight)

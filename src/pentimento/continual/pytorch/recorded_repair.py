@@ -1,10 +1,13 @@
 """Repair a model's heads from its own recording, as the integrations do after each task.
 
-Avalanche's checkpoints pickle a `RecordedRepair`, so it cannot move to another module.
+Avalanche's checkpoints pickle a `RecordedRepair`, so every path under which it was released must stay loadable.
 """
 
+import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
@@ -40,6 +43,15 @@ class RecordedRepair:
         self._file = folder / _FILE
         self._tracker = Tracker(exemplars)
         self._followed: tuple[int, str] | None = None  # The phase that the tracker has reached, and its fingerprint.
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickle only the arguments, and not the tracker, so that a checkpoint names no other class of ours."""
+        return {"folder": self._file.parent, "exemplars": self._tracker.exemplars}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_tracker" in state:  # Release 0.1 pickled all attributes.
+            state = {"folder": state["_file"].parent, "exemplars": state["_tracker"].exemplars}
+        RecordedRepair.__init__(self, **state)
 
     @classmethod
     def from_arguments(cls, repair: bool, folder: Path, exemplars: int) -> "RecordedRepair | None":
@@ -118,3 +130,18 @@ class RecordedRepair:
                 yield run.learned[-1].name, selected.head
         else:
             raise InputError("Some tasks share a head and others do not. Only a Realigner can repair such a model.")
+
+
+class _PickledAttributes:
+    """A stand-in for the tracker and its parts in a checkpoint of release 0.1. Only their attributes are read."""
+
+
+# The classes that those checkpoints name. Unpickling a strategy imports the plugin first, and so this module.
+_PICKLED_BY_RELEASE_0_1: dict[str, dict[str, type]] = {
+    "pentimento.deep.recorded_repair": {"RecordedRepair": RecordedRepair},
+    "pentimento.repair.tracker": {"Tracker": _PickledAttributes},
+    "pentimento.repair.carry": {"Carry": _PickledAttributes},
+    "pentimento.repair.carry.tuning": {"Tuning": _PickledAttributes, "SharedTuning": _PickledAttributes},
+}
+for _module_name, _classes in _PICKLED_BY_RELEASE_0_1.items():
+    vars(sys.modules.setdefault(_module_name, ModuleType(_module_name))).update(_classes)

@@ -16,7 +16,7 @@ from pentimento.common import InputError
 from pentimento.finetuning.cache import DiskCache
 from pentimento.finetuning.data.chat_images import find_image_tokens, find_images
 from pentimento.finetuning.data.conversations import Conversation, single_turn
-from pentimento.finetuning.data.corpus import Corpus
+from pentimento.finetuning.data.corpus import IMAGE_TOKEN_KEY, Corpus
 from pentimento.finetuning.data.language import make_example
 from pentimento.finetuning.data.options import Preprocessing
 from pentimento.finetuning.data.packing import PACKED_LENGTH, PackedCorpus
@@ -238,7 +238,7 @@ def pack_if_supported(corpus: Corpus, predictor: Predictor, row_length: int = PA
 
     span = attention_span(model)
     exceeds_span = min(corpus.longest, PACKED_LENGTH) > span
-    has_images = any("pictured" in example.inputs for example in corpus.examples)
+    has_images = any(IMAGE_TOKEN_KEY in example.inputs for example in corpus.examples)
     if exceeds_span or has_images or not _supports_packing[model]:
         return Corpus(**contents)
     row_length = min(row_length, span, max_positions(model.config))
