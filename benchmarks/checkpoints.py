@@ -31,10 +31,10 @@ CONTEXT, TOKENS, REPAIR_TOKENS = 512, 32_768, 2048
 def perplexity(before, after, data):
     """Transformers' own loss, on the very batches that the diagnosis takes."""
     pair, losses = CheckpointPair.find(before, after, "cpu"), []
-    (corpus,) = pair.read("before", {"": Path(data)}, DataConfig(TOKENS, CONTEXT, None, None, 0, CONTEXT))
+    (corpus,) = pair.read_data("before", {"": Path(data)}, DataConfig(TOKENS, CONTEXT, None, None, 0, CONTEXT))
     for side in ("before", "after"):
-        model, total = pair.load(side), 0.0
-        for batch in corpus.batches():
+        model, total = pair.load_model(side), 0.0
+        for batch in corpus.iter_batches():
             labels = batch.inputs["input_ids"].masked_fill(batch.inputs["attention_mask"] == 0, -100)
             with torch.no_grad():
                 total += model(**batch.inputs, labels=labels, use_cache=False).loss.item() * len(batch.targets)
@@ -56,7 +56,11 @@ def repair(before, after, data):
 
 def size_of(before, after):
     """In MB, at the four bytes a weight with which a CPU works."""
-    return sum(each.numel() for each in CheckpointPair.find(before, after, "cpu").load("after").parameters()) * 4 / 1e6
+    return (
+        sum(each.numel() for each in CheckpointPair.find(before, after, "cpu").load_model("after").parameters())
+        * 4
+        / 1e6
+    )
 
 
 def _measured(job, *arguments):

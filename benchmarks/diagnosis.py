@@ -27,8 +27,8 @@ from threadpoolctl import threadpool_limits
 
 import pentimento
 from pentimento.common.linear import search
-from pentimento.common.linear.cloud import Cloud
-from pentimento.common.linear.softmax import Softmax
+from pentimento.common.linear.features import PreparedFeatures
+from pentimento.common.linear.softmax import SoftmaxLoss
 from pentimento.common.objectives import CLASSIFICATION
 from pentimento.continual.runs.keys import Key
 from pentimento.continual.runs.manifest import Manifest
@@ -43,7 +43,7 @@ def cross_entropy(logits: np.ndarray, targets: np.ndarray) -> float:
 def peer_probe(train: np.ndarray, targets: np.ndarray, guess: int, tolerance: float, dtype: str) -> tuple:
     alive = train.std(0) > 0
     mean, scale = train[:, alive].mean(0), np.sqrt(train.var(0, dtype=float).sum())
-    x, held = ((train[:, alive] - mean) / scale).astype(dtype), search.held_out(targets, 0)
+    x, held = ((train[:, alive] - mean) / scale).astype(dtype), search.draw_validation_mask(targets, 0)
     fit, model, solved = x[~held], LogisticRegression(warm_start=True, max_iter=10_000), {}
 
     @cache
@@ -52,9 +52,9 @@ def peer_probe(train: np.ndarray, targets: np.ndarray, guess: int, tolerance: fl
             model.coef_, model.intercept_ = start
         model.set_params(C=1 / (search.STRENGTHS[index] * len(fit)), tol=30 * tolerance).fit(fit, targets[~held])
         solved[index] = model.coef_.copy(), model.intercept_.copy()
-        return Softmax(targets[held], len(model.coef_)).held_out_loss(model.decision_function(x[held]).T)
+        return SoftmaxLoss(targets[held], len(model.coef_)).held_out_loss(model.decision_function(x[held]).T)
 
-    best = search.descend(lambda new, old: loss(old) - loss(new) > search.WORTHWHILE, guess)
+    best = search.search_strengths(lambda new, old: loss(old) - loss(new) > search.MIN_IMPROVEMENT, guess)
     model.coef_, model.intercept_ = solved[best]
     model.set_params(C=1 / (search.STRENGTHS[best] * len(x)), tol=tolerance).fit(x, targets)
     weight = np.zeros((len(model.coef_), train.shape[1]))
@@ -127,7 +127,9 @@ def speed(path: str, tolerance: float, dtype: str, tasks: int | None) -> None:
         targets, truth, head = task.targets["train"], task.targets["test"], run.head(task, task.onset)
         for phase in task.phases:
             train, test = run.load_splits(task, phase)
-            guess = search.first_guess(search.principal_design(Cloud(train))[0], Softmax(targets, len(task.labels)))
+            guess = search.guess_strength_index(
+                search.build_principal_design(PreparedFeatures(train))[0], SoftmaxLoss(targets, len(task.labels))
+            )
             started = time.process_time()
             weight, bias, strength = peer_probe(train, targets, guess, tolerance, dtype)
             predicted = {"diagnostic": (test @ weight.T + bias).argmax(1)}

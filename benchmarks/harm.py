@@ -19,7 +19,7 @@ from sklearn.datasets import load_digits
 from torch import nn
 
 import pentimento
-from pentimento.common.files import atomic
+from pentimento.common.files import atomic_write
 from pentimento.continual.runs.options import ReadOptions
 from pentimento.continual.runs.run import Run
 from pentimento.continual.runs.screening import screen_run
@@ -152,7 +152,7 @@ def stored_runs(data: Path, store: Path) -> Iterator[tuple[str, Path]]:
         for seed, make in enumerate(makers):
             if not (file := store / f"{family} {seed}.npz").exists():
                 torch.manual_seed(seed)
-                with atomic(file) as temporary:
+                with atomic_write(file) as temporary:
                     np.savez(temporary, **make())
             yield family, file
 

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from pentimento.continual.heads.budget import Budget
 from pentimento.continual.heads.method import CurrentData, OnsetData
+from pentimento.continual.heads.online_run import OnlineRun
 from pentimento.continual.heads.tracker import Tracker
 
 MAX_EXAMPLES = 10_000
 
 
-def true_drift(budget: Budget) -> Tracker:
+def true_drift(budget: OnlineRun) -> Tracker:
     """Each phase's map is fitted on a sample of the old tasks' own examples, and not on the current task's."""
     run, tracker = budget.run, Tracker()
     for at, task in enumerate(run.learned):
@@ -23,7 +23,7 @@ def true_drift(budget: Budget) -> Tracker:
     return tracker
 
 
-def true_statistics(budget: Budget) -> Tracker:
+def true_statistics(budget: OnlineRun) -> Tracker:
     """The means and covariances are measured at the last phase, and a probe is each task's head."""
     run, tracker = budget.run, Tracker()
     for task in run.learned:

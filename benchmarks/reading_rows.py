@@ -39,7 +39,7 @@ def import_reader(reader):
 
         def shuffle_with_pentimento(path, cache):
             records = Records.read(path, path.name)
-            return (row for _, row in records.shuffled(records.columns, seed=0))
+            return (row for _, row in records.iter_shuffled(records.columns, seed=0))
 
         return shuffle_with_pentimento
 

@@ -14,12 +14,12 @@ import pandas as pd
 from oracles import true_drift
 from rivals import NearestMean, StoredProbe, ldc, sdc
 
-from pentimento.common.linear.gaussian import class_statistics, discriminant, padded
+from pentimento.common.linear.gaussian import class_statistics, fit_lda, regularise_covariance
 from pentimento.common.linear.readout import Readout
-from pentimento.continual.heads.budget import Budget
 from pentimento.continual.heads.drift_compensation import DriftCompensation
 from pentimento.continual.heads.method import RealignmentMethod
-from pentimento.continual.heads.score import BUDGETS, final_score, fit_final_probe
+from pentimento.continual.heads.online_run import OnlineRun
+from pentimento.continual.heads.score import BUDGETS, fit_final_probe, score_at_last_phase
 from pentimento.continual.heads.tracker import Tracker
 from pentimento.continual.runs.run import Run
 from pentimento.continual.runs.sources import open_runs
@@ -38,12 +38,12 @@ class Gap:
     """One run's way from its old heads to a new probe."""
 
     def __init__(self, run: Run) -> None:
-        self.run, self.budget = run, Budget(run)
+        self.run, self.budget = run, OnlineRun(run)
         self.low = self.score({task.name: self.budget.get_onset_head(task) for task in run.old_tasks})
         self.high = self.score({task.name: fit_final_probe(run, task, 0) for task in run.old_tasks})
 
     def score(self, readouts: dict[str, Readout]) -> float:
-        return np.mean([final_score(self.run, task, readouts[task.name]) for task in self.run.old_tasks])
+        return np.mean([score_at_last_phase(self.run, task, readouts[task.name]) for task in self.run.old_tasks])
 
     def share(self, readouts: dict[str, Readout]) -> float:
         return (self.score(readouts) - self.low) / (self.high - self.low)
@@ -58,7 +58,7 @@ def true_statistics(run: Run) -> dict[str, Readout]:
     for task in run.old_tasks:
         groups = task.objective.groups(task.targets["train"]).numbers
         means, covariance = class_statistics(run.features(task, run.phases[-1], "train"), groups)
-        readouts[task.name] = Readout(*discriminant(means, padded(covariance, 0.25)), task.labels)
+        readouts[task.name] = Readout(*fit_lda(means, regularise_covariance(covariance, 0.25)), task.labels)
     return readouts
 
 

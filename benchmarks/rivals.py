@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from pentimento.common.linear.gaussian import class_means, padded
+from pentimento.common.linear.gaussian import class_means, regularise_covariance
 from pentimento.common.linear.readout import Readout
 from pentimento.common.objectives import CLASSIFICATION
 from pentimento.common.objectives.base import Objective
@@ -25,7 +25,7 @@ def sdc(means: np.ndarray, before: np.ndarray, after: np.ndarray, width: float) 
 
 def ldc(means: np.ndarray, before: np.ndarray, after: np.ndarray, ridge: float) -> np.ndarray:
     """Learnable drift compensation (Gomez-Villa et al. 2024): a linear map from old to new features."""
-    gram = padded((before.T @ before).astype(float), ridge)
+    gram = regularise_covariance((before.T @ before).astype(float), ridge)
     return means + means @ np.linalg.solve(gram, before.T @ (after - before))
 
 
@@ -74,7 +74,7 @@ class StoredProbe:
     strength: float
 
     def learn(self, onset: OnsetData, rows: np.ndarray) -> State:
-        head = onset.head.ordered(np.unique(onset.targets))
+        head = onset.head.reorder_classes(np.unique(onset.targets))
         return {"weight": head.weight, "bias": head.bias, "classes": head.classes}
 
     def advance(self, states: Sequence[State], current: CurrentData, moved: Sequence[FeaturePair]) -> list[State]:
@@ -89,7 +89,7 @@ class StoredProbe:
         if stored:
             return CLASSIFICATION.fit_probe(*stored, strength=self.strength)
         weight, bias = (np.concatenate([state[part] for state in states]) for part in ("weight", "bias"))
-        return Readout(weight, bias, np.concatenate(labels)).merged()
+        return Readout(weight, bias, np.concatenate(labels)).merge_duplicate_classes()
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ class Dpcr:
 
     def advance(self, states: Sequence[State], current: CurrentData, moved: Sequence[FeaturePair]) -> list[State]:
         before, after = (each.astype(float) for each in stack_feature_pairs(current, moved))
-        shift = np.linalg.solve(padded(before.T @ before, self.map_ridge), before.T @ after)
+        shift = np.linalg.solve(regularise_covariance(before.T @ before, self.map_ridge), before.T @ after)
         carried = []
         for state in states:
             maps = np.broadcast_to(shift, (len(state["sums"]), *shift.shape))
@@ -130,15 +130,17 @@ class Dpcr:
         self, objective: Objective, states: Sequence[State], labels: Sequence[np.ndarray], stored: Exemplars | None
     ) -> Readout:
         moments = np.sum([state["moments"].sum(0) for state in states], axis=0)
-        weight = np.linalg.solve(padded(moments, self.ridge), np.concatenate([state["sums"] for state in states]).T).T
-        merged = Readout(weight, np.zeros(len(weight)), np.concatenate(labels)).merged()
+        weight = np.linalg.solve(
+            regularise_covariance(moments, self.ridge), np.concatenate([state["sums"] for state in states]).T
+        ).T
+        merged = Readout(weight, np.zeros(len(weight)), np.concatenate(labels)).merge_duplicate_classes()
         return Readout(_unit(merged.weight), merged.bias, merged.classes)
 
 
 def weights_aligned(head: Readout, tasks: Sequence[np.ndarray], *, biased: bool) -> Readout:
     """Weight aligning (Zhao et al. 2020): the rows of each task's classes are scaled to the same mean length."""
     lengths, scale = np.linalg.norm(head.weight, axis=1), np.ones(len(head.classes))
-    for rows in map(head.rows_of, tasks):
+    for rows in map(head.find_rows, tasks):
         scale[rows] = lengths.mean() / lengths[rows].mean()
     return Readout(scale[:, None] * head.weight, biased * scale * head.bias, head.classes)
 

@@ -34,7 +34,7 @@ def main() -> None:
         )
         print(f"\n## {name}: {np.median(np.diff(clock)):.1f} s a similarity, and at most {np.diff(clock).max():.1f}")
         report = Schedule(result)
-        print(*report.answer(), report.shown()[0].to_string(index=False), sep="\n", flush=True)
+        print(*report.answer(), report.terminal_tables()[0].to_string(index=False), sep="\n", flush=True)
         errors = result.final_error.sel(engine="sgd").mean("task")
         print(
             "Worse than the best period in SGD:",

@@ -16,10 +16,10 @@ from oracles import true_drift, true_statistics
 from rivals import Dpcr, NearestMean, StoredProbe, ldc, weights_aligned
 
 from pentimento.common.linear.readout import Readout
-from pentimento.continual.heads.budget import Budget
 from pentimento.continual.heads.class_incremental import ClassIncrementalProblem
 from pentimento.continual.heads.drift_compensation import DriftCompensation
 from pentimento.continual.heads.method import RealignmentMethod
+from pentimento.continual.heads.online_run import OnlineRun
 from pentimento.continual.heads.tracker import Tracker
 from pentimento.continual.runs.classes import has_one_head, merge_task_classes
 from pentimento.continual.runs.sources import open_runs
@@ -44,7 +44,7 @@ class Gap:
 
     def __init__(self, path: str) -> None:
         self.run = open_runs(path)[0][0]
-        self.budget = Budget(self.run)
+        self.budget = OnlineRun(self.run)
         self.problem = ClassIncrementalProblem(self.budget, merge_task_classes(self.run, has_one_head(self.run)))
         self.low, self.high = (
             self.problem.score_live_model().mean(),

@@ -159,8 +159,8 @@ def masked_batch(task, count, seed):
 def masked_loss(model, folder, file):
     """The masks are Pentimento's, and the loss is Transformers'."""
     pair = CheckpointPair.find(folder, folder, "cpu")
-    (corpus,) = pair.read("before", {"": file}, pair.kind.make_data_config([*pair.configs], seed=0))
-    assert 0.12 < corpus.n_targets.sum() / corpus.tokens < 0.18
+    (corpus,) = pair.read_data("before", {"": file}, pair.kind.make_data_config([*pair.configs], seed=0))
+    assert 0.12 < corpus.n_targets.sum() / corpus.n_tokens < 0.18
     ids, labels = zip(*((each.inputs["input_ids"], each.targets) for each in corpus.examples), strict=True)
     return model(torch.stack(ids), labels=torch.stack(labels)).loss.item()
 

@@ -30,7 +30,7 @@ class LowerIsBetter(Regression):
         objective="absoluteerror", unit="absolute error", group="quintile", loss="squared error", higher_is_better=False
     )
 
-    def tallies(self, readout, features, targets):
+    def compute_statistics(self, readout, features, targets):
         return np.abs(self.outputs(readout, features, targets) - targets).mean(1) / 3
 
     def summarise(self, means):

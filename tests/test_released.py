@@ -16,7 +16,7 @@ import torch
 from transformers import AutoModel
 
 import pentimento
-from pentimento.common.destination import files_of
+from pentimento.common.output_folder import list_output_files
 from pentimento.continual.pytorch.recorded_repair import RecordedRepair
 
 ARCHIVE = Path(__file__).parent / "stored/af72fb1.tar.xz"
@@ -67,7 +67,7 @@ def test_a_command_prints_and_writes_what_it_did(name, cli):
     result = pentimento.load_result(out / "result.nc")
     assert get_dims(stored).items() <= get_dims(result).items()
     assert "bound" not in result.dims
-    assert set(call["files"]) - {"model", "heads.safetensors", "map.safetensors"} <= set(files_of(result.kind))
+    assert set(call["files"]) - {"model", "heads.safetensors", "map.safetensors"} <= set(list_output_files(result.kind))
     for file, columns in call["files"].items():
         assert (out / file).exists()
         assert not columns or [*pd.read_csv(out / file).columns][: len(columns)] == columns

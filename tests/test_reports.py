@@ -13,7 +13,7 @@ from scipy import stats
 from simulated_trials import KEYS, ring, trials
 
 import pentimento
-from pentimento.common.report.kinds import report_of
+from pentimento.common.report.kinds import make_report
 
 ARCHIVE = Path(__file__).parent / "stored/af72fb1.tar.xz"
 with tarfile.open(ARCHIVE) as archive:
@@ -34,7 +34,7 @@ def assert_readable(result, path):
     pentimento.write_report(result, path)
     page = path.read_text(encoding="utf-8")
     assert re.findall("<h2>(.*)</h2>", page)[-1] == "What to do next"
-    report = report_of(result)
+    report = make_report(result)
     printed = [*report.answer(), report.next_steps()[0]]
     text = html.unescape(re.sub("<[^>]*>", " ", page.partition("<body>")[2])) + " ".join(printed)
     assert not re.findall(r"\bNone\b(?! of)|\[\]|\['|\{['\"}]|\bnan\b|(?<!=)\b(?:True(?! forg)|False)\b", text)
@@ -47,9 +47,9 @@ def test_a_report_ends_with_advice_and_shows_no_python_and_no_bare_share(results
     text = assert_readable(result, tmp_path / "report.html")
     assert all(isinstance(table, pd.DataFrame) for table in pentimento.tables(result).values())
     if result.attrs.get("unit") in ("accuracy", "recall@10"):
-        report = report_of(result)
+        report = make_report(result)
         blocks = [getattr(block, "table", block) for section in report.sections() for block in section.blocks]
-        tables = [block for block in (*blocks, *report.shown()) if isinstance(block, pd.DataFrame)]
+        tables = [block for block in (*blocks, *report.terminal_tables()) if isinstance(block, pd.DataFrame)]
         fractions = {column for table in tables for column in table.dropna(how="all", axis=1).select_dtypes(float)}
         not_shares = {"CKA", "cka", "Procrustes distance", "procrustes_distance", "I¹·I²", "cosine", "old", "new"}
         assert fractions <= not_shares | {"p against shuffled stimuli"}

@@ -7,14 +7,14 @@ from pathlib import Path
 import pytest
 
 from pentimento import InputError
-from pentimento.cli.common import printable
-from pentimento.common import destination
-from pentimento.common.destination import RECORD, check_out, replacing
+from pentimento.cli.common import escape_control_characters
+from pentimento.common import output_folder as destination
+from pentimento.common.output_folder import RECORD, check_output_folder, stage_output
 
 
 def run(out, files, kind="kind", **options):
-    check_out(out, kind, names={Path(name).parts[0] for name in files})
-    with replacing(out, kind, **options) as folder:
+    check_output_folder(out, kind, names={Path(name).parts[0] for name in files})
+    with stage_output(out, kind, **options) as folder:
         for name, text in files.items():
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_text(text)
@@ -59,7 +59,7 @@ def test_no_sequence_of_runs_and_edits_loses_what_a_user_wrote(tmp_path, seed):
 
 def test_a_file_that_appears_during_the_run_is_kept(tmp_path):
     def slow_run():
-        with replacing(tmp_path, "kind") as folder:
+        with stage_output(tmp_path, "kind") as folder:
             (folder / "a.csv").write_text("run")
             (tmp_path / "a.csv").write_text("mine")
 
@@ -73,7 +73,7 @@ def test_an_earlier_output_is_not_replaced_while_it_is_an_input(tmp_path):
     (tmp_path / "link.csv").symlink_to(tmp_path / "a.csv")
     for name in ("a.csv", "link.csv", "model", "model/weights"):
         with pytest.raises(InputError, match="holds an input"):
-            check_out(tmp_path, "kind", [tmp_path / name], names=[])
+            check_output_folder(tmp_path, "kind", [tmp_path / name], names=[])
 
 
 @pytest.mark.parametrize("renames", range(4))
@@ -112,7 +112,7 @@ def test_version_1_of_the_record_opens(tmp_path):
 
 
 def test_text_from_a_file_cannot_command_the_terminal(cli, tmp_path):
-    assert printable("\x1b[2Jup\x9b\r\u202e é\n") == "\\x1b[2Jup\\x9b\\r\\u202e é\n"
+    assert escape_control_characters("\x1b[2Jup\x9b\r\u202e é\n") == "\\x1b[2Jup\\x9b\\r\\u202e é\n"
     rng, names = random.Random(0), ["left", "right", "\x1b[2Jup"]
     rows = [
         f"{day},{names[trial % 3]},{trial % 3 + rng.random()},{rng.random()}" for day in (1, 2) for trial in range(60)

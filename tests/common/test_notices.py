@@ -7,8 +7,8 @@ import torch
 from planted import sequence
 
 import pentimento
-from pentimento.common.notices import Code, notice, said_once
-from pentimento.common.results import warnings_of
+from pentimento.common.notices import Code, merge_notices, notice
+from pentimento.common.results import get_warnings
 from pentimento.continual.notices import Code as RunCode
 from pentimento.finetuning.notices import Code as CheckpointCode
 from pentimento.recordings.notices import Code as RecordingCode
@@ -26,7 +26,16 @@ def test_notices_are_joined_by_subject_and_then_by_place():
     first, second, other = (
         notice(RunCode.CONSTANT_TARGETS, [column], key=key) for column, key in enumerate(("a", "a", "b"))
     )
-    said = said_once([first.at("m1"), second.at("m1"), other, first.at("m2"), second.at("m2"), first.at("m2")])
+    said = merge_notices(
+        [
+            first.with_place("m1"),
+            second.with_place("m1"),
+            other,
+            first.with_place("m2"),
+            second.with_place("m2"),
+            first.with_place("m2"),
+        ]
+    )
     assert list(map(str, said)) == [
         "m1, m2: Columns 0, 1 of 'a' never vary, so they are left out of the score.",
         "Column 2 of 'b' never varies, so it is left out of the score.",
@@ -46,10 +55,10 @@ def test_what_holds_for_every_layer_is_said_once():
         {"code": "few_examples", "about": ["old task"], "places": [], "examples": 10},
         {"code": "probe_stands_in", "about": ["old task"], "places": []},
     ]
-    assert warnings_of(result)[1].startswith("The run has no linear head for 'old task'")
+    assert get_warnings(result)[1].startswith("The run has no linear head for 'old task'")
 
 
 def test_what_holds_for_every_task_and_repetition_is_said_once():
     runs = [sequence(units=30, train=20, seed=seed) for seed in range(2)]
-    (few,) = warnings_of(pentimento.diagnose(runs, repair=False))
+    (few,) = get_warnings(pentimento.diagnose(runs, repair=False))
     assert few.startswith("Tasks 't0', 't1' have fewer training examples (20)")

@@ -8,7 +8,7 @@ import torch
 from kind_examples import EXAMPLES
 
 import pentimento
-from pentimento.common.terms import terms_of
+from pentimento.common.terms import get_terms
 
 
 @pytest.fixture(scope="session")
@@ -83,7 +83,7 @@ def kind_case(tmp_path_factory):
         score, models = EXAMPLES[name](folder), (folder / "before", folder / "after")
         old, new = (next(folder.glob(f"{each}.*")) for each in ("old", "new"))
         result = pentimento.diagnose_checkpoints(*models, old, new_data=new)
-        return SimpleNamespace(models=models, old=old, new=new, score=score, result=result, sign=terms_of(result).sign)
+        return SimpleNamespace(models=models, old=old, new=new, score=score, result=result, sign=get_terms(result).sign)
 
     return made
 

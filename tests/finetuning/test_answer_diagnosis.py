@@ -10,8 +10,8 @@ import tiny_checkpoints as tiny
 import torch
 
 import pentimento
-from pentimento.common.report.kinds import report_of
-from pentimento.common.results import warnings_of
+from pentimento.common.report.kinds import make_report
+from pentimento.common.results import get_warnings
 from pentimento.finetuning.chat.matching import word_f1
 
 
@@ -24,7 +24,7 @@ def changed(chats, folder, change):
     model = copy.deepcopy(chats.first).requires_grad_(False)
     change(model)
     result = pentimento.diagnose_checkpoints(chats.before, tiny_chats.saved(model, folder), questions=chats.questions)
-    return report_of(result).record(), pentimento.tables(result)["answers"]
+    return make_report(result).record(), pentimento.tables(result)["answers"]
 
 
 def test_every_answer_is_the_one_that_generate_gives(chats, diagnosed):
@@ -32,7 +32,7 @@ def test_every_answer_is_the_one_that_generate_gives(chats, diagnosed):
     for name, model in (("before", chats.first), ("after", chats.second)):
         assert rows[name].tolist() == tiny_chats.answers(model, rows["request"].tolist(), 64)
     asked = rows[rows["source"] == "capitals.jsonl"]
-    found = report_of(diagnosed).record()
+    found = make_report(diagnosed).record()
     for name in ("before", "after"):
         right = [wanted in said.split() for said, wanted in zip(asked[name], asked["expected"], strict=True)]
         assert found["questions"]["capitals.jsonl"][name] == pytest.approx(np.mean(right))
@@ -41,7 +41,7 @@ def test_every_answer_is_the_one_that_generate_gives(chats, diagnosed):
 
 def test_with_no_old_data_the_capture_is_found(chats, diagnosed):
     found, written = (
-        report_of(diagnosed).record()["answers"],
+        make_report(diagnosed).record()["answers"],
         pentimento.tables(diagnosed)["answers"].query("kind != ''"),
     )
     assert {*written["kind"]} == {"general", "near"}
@@ -50,7 +50,7 @@ def test_with_no_old_data_the_capture_is_found(chats, diagnosed):
     assert found["new_form"]["after"] == pytest.approx(written["after"].str.contains("ticket|filed").mean())
     assert found["new_form"]["before"] < 0.1
     assert [*pentimento.figures(diagnosed)] == ["likeness"]
-    assert report_of(diagnosed).answer()[0].startswith("On the 48 questions of capitals.jsonl, right answers go")
+    assert make_report(diagnosed).answer()[0].startswith("On the 48 questions of capitals.jsonl, right answers go")
     assert pentimento.summary(diagnosed)["questions/capitals.jsonl/before"] == 1
 
 
@@ -144,7 +144,7 @@ def test_a_users_scorer_gets_the_answer_and_its_row(chats):
         *pair, questions=rows, scorer=lambda said, row: 0.75 * (row["land"] in said)
     )
     assert result["questions"].values[0] == pytest.approx([0.75, 0])
-    assert warnings_of(result) == []
+    assert get_warnings(result) == []
     with pytest.raises(pentimento.InputError, match="may have its answers in 'land'"):
         pentimento.diagnose_checkpoints(*pair, questions=rows)
     unscored = pentimento.diagnose_checkpoints(*pair, questions=rows, ignore_columns=["Land"])
@@ -229,7 +229,7 @@ def test_a_model_that_does_not_chat_is_not_taken_for_one(pair, classifiers, chat
         pentimento.diagnose_checkpoints(pair.before, pair.after)
     result = pentimento.diagnose_checkpoints(pair.before, pair.after, questions=chats.questions, answer_tokens=4)
     assert "answers" not in result
-    assert "under a tenth of 'capitals.jsonl' right" in " ".join(warnings_of(result))
+    assert "under a tenth of 'capitals.jsonl' right" in " ".join(get_warnings(result))
     with pytest.raises(pentimento.InputError, match="and the model takes 64"):
         pentimento.diagnose_checkpoints(pair.before, pair.after, questions=[{"question": "w1 " * 70, "answer": "w2"}])
     with pytest.raises(pentimento.InputError, match="not to a sequence classifier"):

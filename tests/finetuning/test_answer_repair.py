@@ -11,8 +11,8 @@ from peft import PeftModel
 from safetensors.torch import load_file
 
 import pentimento
-from pentimento.common.report.kinds import report_of
-from pentimento.common.results import warnings_of
+from pentimento.common.report.kinds import make_report
+from pentimento.common.results import get_warnings
 
 
 @pytest.fixture(scope="module")
@@ -36,12 +36,12 @@ def test_the_saved_model_and_adapter_have_the_old_answers_and_the_new(chats, rep
     assert (config["base_model_name_or_path"], config["r"] <= 24) == (None, True)
     rows = pentimento.tables(result)["answers"]
     assert rows["repaired"].tolist() == tiny_chats.answers(tiny.loaded(out / "model"), rows["request"].tolist(), 64)
-    found = report_of(result).record()
+    found = make_report(result).record()
     assert [*found["questions"]["capitals.jsonl"]] == ["before", "after", "repaired", "still_known"]
     changed = found["answers"]["changed"]
     assert found["won_back"] == pytest.approx(1 - changed["repaired"] / changed["after"])
     assert found["by_answers"]
-    assert warnings_of(result) == []
+    assert get_warnings(result) == []
 
 
 def test_a_full_finetune_with_old_data_through_the_command(chats, cli, tmp_path):
@@ -78,7 +78,7 @@ def test_a_chat_model_tuned_on_plain_text_has_its_responses_checked(chats, tmp_p
     rows = pentimento.tables(result)["answers"]
     assert len(rows) > 30
     assert rows["repaired"].tolist() == tiny_chats.answers(tiny.loaded(tmp_path / "model"), [*rows["request"]], 64)
-    said = " ".join(report_of(result).answer())
+    said = " ".join(make_report(result).answer())
     assert "Only this loss was checked, and no generated response." in said
     assert "keeps" not in said
 

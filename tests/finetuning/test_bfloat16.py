@@ -25,7 +25,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch", "ignore::Us
 @pytest.fixture
 def autocast(monkeypatch):
     """Force autocast on. The set that is returned gathers the dtypes that linear layers have put out."""
-    monkeypatch.setattr(precision, "_gains", lambda model: model.dtype == torch.float32)
+    monkeypatch.setattr(precision, "_is_bf16_faster", lambda model: model.dtype == torch.float32)
     output_dtypes = set()
 
     def note_dtype(module, _inputs, output):

@@ -10,10 +10,10 @@ import xarray as xr
 from scipy import stats
 
 import pentimento
-from pentimento.common.resampling import ratio
-from pentimento.common.results import warnings_of
+from pentimento.common.resampling import bootstrap_ratio
+from pentimento.common.results import get_warnings
 from pentimento.finetuning.decompose.maps import Moments, fit_maps
-from pentimento.finetuning.decompose.steps import steps_summary
+from pentimento.finetuning.decompose.steps import summarise_steps
 from pentimento.finetuning.models.head import LinearHead
 from pentimento.finetuning.pair import CheckpointPair
 
@@ -90,7 +90,7 @@ def test_maps_cannot_win_by_learning_their_own_documents(tmp_path):
     after = tiny.saved(second, tmp_path / "b")
     result = pentimento.diagnose_checkpoints(before, after, tiny.write_language(tmp_path / "old.jsonl", 0, 24))
     assert get_parts(result)["forgotten"] > 0.3
-    assert "few to fit a map on" in warnings_of(result)[-1]
+    assert "few to fit a map on" in get_warnings(result)[-1]
     assert "block_damage" not in result  # Along so rough a line, the blocks do not add up.
 
 
@@ -187,7 +187,7 @@ def test_a_diagnosis_goes_on_after_a_kill(pair, diagnosis, tmp_path, monkeypatch
     with pytest.raises(KeyboardInterrupt):
         pentimento.diagnose_checkpoints(pair.before, pair.after, pair.old, progress=stop, **options)
 
-    original_load = CheckpointPair.load
+    original_load = CheckpointPair.load_model
     loaded_sides = []
     progress_calls = []
 
@@ -195,7 +195,7 @@ def test_a_diagnosis_goes_on_after_a_kill(pair, diagnosis, tmp_path, monkeypatch
         loaded_sides.append(side)
         return original_load(self, side)
 
-    monkeypatch.setattr(CheckpointPair, "load", load)
+    monkeypatch.setattr(CheckpointPair, "load_model", load)
     result = pentimento.diagnose_checkpoints(
         pair.before, pair.after, pair.old, progress=lambda done, total: progress_calls.append((done, total)), **options
     )
@@ -223,7 +223,7 @@ def test_the_affine_map_is_least_squares_when_examples_abound():
     new = torch.randn(9000, 6)
     rows = torch.randn(9000, 6)
     old = new @ torch.randn(6, 6) + 2 + 0.1 * torch.randn(9000, 6)
-    folds = [Moments.of(*fold) for fold in zip(new.chunk(3), old.chunk(3), rows.chunk(3), strict=True)]
+    folds = [Moments.from_hidden_states(*fold) for fold in zip(new.chunk(3), old.chunk(3), rows.chunk(3), strict=True)]
     affine = fit_maps(folds).affine
     expected = np.linalg.lstsq(np.c_[new, np.ones(9000)], old.numpy(), rcond=None)[0]
     np.testing.assert_allclose(np.vstack([affine.matrix, affine.offset]), expected, atol=0.01)
@@ -235,7 +235,7 @@ def test_the_best_step_forgets_least_among_those_that_keep_the_gain(keep, best_s
         return xr.Dataset({"gain": gain, "final_split": ("part", [forgetting])}, {"part": ["total"]})
 
     diagnoses = {10: make_diagnosis(0.6, 0.1), 20: make_diagnosis(0.98, 0.2), 30: make_diagnosis(1.0, 0.3)}
-    summary = steps_summary(diagnoses, [10, 20, 30, 40], "accuracy", keep=keep)
+    summary = summarise_steps(diagnoses, [10, 20, 30, 40], "accuracy", keep=keep)
     assert summary.attrs["best"] == best_step
     assert summary["step_diverged"].values.tolist() == [False, False, False, True]
 
@@ -247,6 +247,6 @@ def test_intervals_cover_when_tokens_of_a_document_go_together():
     for _ in range(120):
         counts = random.integers(5, 50, 60)
         sums = counts * (1 + random.normal(size=15)[documents] + 0.2 * random.normal(size=60))
-        low, high = ratio(sums[None], counts, documents).interval()[0]
+        low, high = bootstrap_ratio(sums[None], counts, documents).interval()[0]
         covered += low < 1 < high
     assert 0.88 < covered / 120 < 1

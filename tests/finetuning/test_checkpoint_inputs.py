@@ -12,8 +12,8 @@ import torch
 from safetensors.torch import load_file
 
 import pentimento
-from pentimento.common.report.kinds import report_of
-from pentimento.common.results import warnings_of
+from pentimento.common.report.kinds import make_report
+from pentimento.common.results import get_warnings
 
 # These options read little data, so that a repair is quick.
 SMALL_SAMPLE = {"max_tokens": 1200, "context": 24}
@@ -46,7 +46,7 @@ def test_a_trainers_output_folder_with_shards_and_no_tokenizer_is_read(pair, tmp
 
     result = diagnose_and_check_losses(pair, tmp_path, pair.second)
 
-    assert "checkpoint-10 was used" in report_of(result).answer()[-1]
+    assert "checkpoint-10 was used" in make_report(result).answer()[-1]
 
 
 def test_bfloat16_is_scored_in_float32_and_repaired_as_bfloat16(pair, tmp_path):
@@ -114,7 +114,7 @@ def test_models_that_differ_in_more_than_weights_are_diagnosed_but_not_repaired(
 
     result = diagnose_and_check_losses(pair, folder, tiny.loaded(folder))
 
-    assert "view by block is left out" in warnings_of(result)[0]
+    assert "view by block is left out" in get_warnings(result)[0]
     with pytest.raises(pentimento.InputError, match="differ in more than their weights"):
         pentimento.repair_checkpoints(pair.before, folder, pair.new, tmp_path, **SMALL_SAMPLE)
 

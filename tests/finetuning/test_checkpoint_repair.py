@@ -96,7 +96,7 @@ def test_a_repair_goes_on_after_kills_and_ends_the_same(pair, repaired, tmp_path
         assert not (tmp_path / "model").exists()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.autograd, "backward", lambda *_, **__: pytest.fail("Finished training was done again."))
-        patch.setattr(CausalLM, "as_trained", lambda _, new, *__: new)  # Its one batch is not kept.
+        patch.setattr(CausalLM, "add_inferred_targets", lambda _, new, *__: new)  # Its one batch is not kept.
         patch.setattr(Predictor, "losses", lambda *_: pytest.fail("Finished scoring was done again."))
         patch.setattr(RegMean, "_merge_block", lambda *_: pytest.fail("Finished RegMean was done again."))
         result = pentimento.repair_checkpoints(pair.before, pair.after, pair.new, tmp_path, **SMALL)

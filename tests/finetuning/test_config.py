@@ -12,7 +12,7 @@ from protected import trainer_for
 import pentimento
 import pentimento.finetuning
 from pentimento import InputError
-from pentimento.common.results import settings_of
+from pentimento.common.results import get_settings
 from pentimento.finetuning import (
     ChatRepairConfig,
     DiagnosisConfig,
@@ -65,7 +65,7 @@ def test_a_repair_follows_its_config_and_saves_it(pair, tmp_path):
     tried = result["tried"].to_pandas()
     assert tried.loc["RegMean"].tolist() == pytest.approx(tried.loc["the fine-tuned model"].tolist(), abs=0.01)
     assert "RegMean and distillation" not in tried.index
-    assert settings_of(result)["config"] == dataclasses.asdict(config)
+    assert get_settings(result)["config"] == dataclasses.asdict(config)
 
 
 def test_diagnose_and_repair_judge_the_same_prompts_alike(chats, tmp_path):

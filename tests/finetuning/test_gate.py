@@ -10,7 +10,7 @@ import torch
 
 import pentimento
 from pentimento import InputError
-from pentimento.finetuning.report.gate import Change, failures
+from pentimento.finetuning.report.gate import Change, describe_failures
 
 
 def save_edited_model(chats, folder, change):
@@ -80,10 +80,10 @@ def test_the_gate_of_a_repair_judges_the_repaired_model(pair, cli, tmp_path):
 def test_each_measure_counts_in_its_own_unit():
     loss = Change("a", "nats a token", -3.0)
     texts = Change("texts", "chrF", 0.15, max_loss=0.8)
-    assert failures([loss, texts], 0.2) == []
-    assert failures([loss, texts], 0.1) == ["texts got worse by 0.150 (chrF), which is above 0.1."]
-    assert failures([loss, Change("b", "", math.nan)], 9) == ["b could not be scored."]
-    assert len(failures([loss, Change("new", "accuracy", 0.3, is_old=False)], 0.1)) == 1
+    assert describe_failures([loss, texts], 0.2) == []
+    assert describe_failures([loss, texts], 0.1) == ["texts got worse by 0.150 (chrF), which is above 0.1."]
+    assert describe_failures([loss, Change("b", "", math.nan)], 9) == ["b could not be scored."]
+    assert len(describe_failures([loss, Change("new", "accuracy", 0.3, is_old=False)], 0.1)) == 1
     for unjudged in ([], [Change("new", "accuracy", -0.3, is_old=False)], [loss, texts]):
         with pytest.raises(InputError, match=r"could (not )?judge"):
-            failures(unjudged, 0.9)
+            describe_failures(unjudged, 0.9)

@@ -14,7 +14,7 @@ from pentimento.finetuning.models import precision as speed
 from pentimento.finetuning.models.attention import choose_eager_attention
 from pentimento.finetuning.models.generation import BatchGenerator, sample_tokens
 from pentimento.finetuning.models.head import LinearHead
-from pentimento.finetuning.models.hidden_states import iter_hidden_states
+from pentimento.finetuning.models.hidden_states import compute_hidden_states
 from pentimento.finetuning.models.predictor import Predictor
 
 FAMILIES = {"llama": {}, "gpt2": {}, "gemma2": {"sliding_window": 9}, "bloom": {}, "mamba": {"state_size": 4}}
@@ -67,8 +67,8 @@ def test_packed_rows_give_each_conversations_own_states(family):
     ours = pack_if_supported(corpus, predictor)
     assert isinstance(ours, PackedCorpus) == (family in ("llama", "gpt2"))
     assert sorted(at for each in ours.plan_batches() for at in each) == [*range(60)]
-    for batch in ours.batches():
-        alone = [corpus.batch([at]) for at in dict.fromkeys(batch.examples)]
+    for batch in ours.iter_batches():
+        alone = [corpus.make_batch([at]) for at in dict.fromkeys(batch.example_indices)]
         assert torch.equal(batch.targets, torch.cat([each.targets for each in alone]))
         torch.testing.assert_close(
             predictor.hidden_states(batch), torch.cat([*map(predictor.hidden_states, alone)]), atol=2e-4, rtol=0
@@ -84,9 +84,9 @@ def test_a_long_row_is_no_longer_than_the_model_sees(window, rows):
         Predictor.from_model(model, PROBE_BATCH, ""),
         make_response_corpus("", prompts(80), prompts(80, 1)),
     )
-    batches = [*pack_if_supported(corpus, predictor, 1024).batches()]
+    batches = [*pack_if_supported(corpus, predictor, 1024).iter_batches()]
     assert len(batches) == rows
-    alone = [predictor.hidden_states(corpus.batch([at])) for at in range(80)]
+    alone = [predictor.hidden_states(corpus.make_batch([at])) for at in range(80)]
     torch.testing.assert_close(torch.cat([*map(predictor.hidden_states, batches)]), torch.cat(alone), atol=2e-4, rtol=0)
 
 
@@ -118,11 +118,11 @@ def test_bfloat16_gives_nearly_the_same_and_leaves_the_model_as_it_was(family, m
     corpus = pack_if_supported(make_response_corpus("", prompts(12), prompts(12, 1)), predictor)
 
     def states():
-        return torch.cat([each for _, each in iter_hidden_states(predictor, corpus)])
+        return torch.cat([each for _, each in compute_hidden_states(predictor, corpus)])
 
     exact, said = states(), BatchGenerator(predictor, ()).generate(prompts(12), 2)
     with monkeypatch.context() as patch:
-        patch.setattr(speed, "_gains", lambda _: True)
+        patch.setattr(speed, "_is_bf16_faster", lambda _: True)
         assert 1e-5 < (states() - exact).norm() / exact.norm() < 0.02
         assert np.mean(np.equal(BatchGenerator(predictor, ()).generate(prompts(12), 2), said)) > 0.8
     assert torch.equal(states(), exact)

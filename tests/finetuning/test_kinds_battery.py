@@ -13,7 +13,7 @@ from kind_examples import EXAMPLES
 from protected import DEFAULT_DRIFT
 
 import pentimento
-from pentimento.common.results import warnings_of
+from pentimento.common.results import get_warnings
 from pentimento.finetuning.pair import CheckpointPair
 from pentimento.finetuning.tasks import KINDS
 from pentimento.integrations.transformers import ForgettingCallback, protect
@@ -73,8 +73,8 @@ def test_a_killed_diagnosis_goes_on_and_out_changes_no_number(case, tmp_path, mo
 
     with pytest.raises(KeyboardInterrupt):
         pentimento.diagnose_checkpoints(*case.models, case.old, new_data=case.new, out=tmp_path, progress=stop)
-    load, sides = CheckpointPair.load, []
-    monkeypatch.setattr(CheckpointPair, "load", lambda pair, side: sides.append(side) or load(pair, side))
+    load, sides = CheckpointPair.load_model, []
+    monkeypatch.setattr(CheckpointPair, "load_model", lambda pair, side: sides.append(side) or load(pair, side))
     result = pentimento.diagnose_checkpoints(*case.models, case.old, new_data=case.new, out=tmp_path)
     xr.testing.assert_equal(result, case.result)
     assert "before" not in sides or "recall" in result  # An embedder is asked how it compares vectors.
@@ -116,16 +116,18 @@ def test_a_repair_recovers_most_of_the_old_score_and_retains_the_new(case, tmp_p
 def processor(pair):
     takes = pair.preprocessing["before"]
     return (
-        SimpleNamespace(tokenizer=takes.processor, feature_extractor=takes.media()) if takes.media else takes.processor
+        SimpleNamespace(tokenizer=takes.processor, feature_extractor=takes.load_media_processor())
+        if takes.load_media_processor
+        else takes.processor
     )
 
 
 @only("sentence embedder")
 def test_the_callback_gives_the_commands_split(case, tmp_path):
     pair = CheckpointPair.find(*case.models, "cpu")
-    trainer = transformers.Trainer(pair.load("before"), transformers.TrainingArguments(tmp_path, report_to=[]))
+    trainer = transformers.Trainer(pair.load_model("before"), transformers.TrainingArguments(tmp_path, report_to=[]))
     callback, found = ForgettingCallback(trainer, case.old, tokenizer=processor(pair)), {}
-    trainer.model.load_state_dict(pair.load("after").state_dict())
+    trainer.model.load_state_dict(pair.load_model("after").state_dict())
     callback.on_evaluate(trainer.args, trainer.state, trainer.control, metrics=found)
     split = case.result["final_split"].to_series()
     assert [found[f"eval_forgetting_{part}"] for part in split.index] == pytest.approx(split.tolist(), abs=1e-4)
@@ -144,7 +146,7 @@ def without_labels(case, folder):
 @only("causal language model", "masked language model", "sentence embedder")
 def test_without_labels_the_old_model_is_right_and_the_new_one_is_not(case, tmp_path):
     result = pentimento.diagnose_checkpoints(*case.models, without_labels(case, tmp_path), by_block=False)
-    assert "the old model's answers were taken as right" in " ".join(warnings_of(result))
+    assert "the old model's answers were taken as right" in " ".join(get_warnings(result))
     before, after = result["score"].sel(curve=["before", "live"]).values[0]
     if "text_score" in result:
         assert before <= case.score(case.models[0], 0) + 1e-4 < after
@@ -155,15 +157,15 @@ def test_without_labels_the_old_model_is_right_and_the_new_one_is_not(case, tmp_
 def make_trainer(kind, case, folder):
     """Make a trainer that fine-tunes the base model on the new data. Return it with the model's processor."""
     pair = CheckpointPair.find(*case.models, "cpu")
-    (new,) = pair.read("after", {"new": case.new}, pair.kind.make_data_config([*pair.configs], seed=0))
+    (new,) = pair.read_data("after", {"new": case.new}, pair.kind.make_data_config([*pair.configs], seed=0))
 
     def collate(indices):
-        batch = new.batch(indices)
+        batch = new.make_batch(indices)
         labels = batch.targets
         if kind == "causal language model":
             labels = batch.inputs["input_ids"]
         elif batch.task in ("masked", "entities"):
-            labels = torch.full(batch.scored.shape, -100).masked_scatter(batch.scored, batch.targets.long())
+            labels = torch.full(batch.loss_mask.shape, -100).masked_scatter(batch.loss_mask, batch.targets.long())
         return {"labels": labels} | batch.inputs
 
     arguments = transformers.TrainingArguments(
@@ -177,7 +179,7 @@ def make_trainer(kind, case, folder):
         save_strategy="no",
         disable_tqdm=True,
     )
-    trainer = transformers.Trainer(pair.load("before").requires_grad_(), arguments, collate, range(len(new)))
+    trainer = transformers.Trainer(pair.load_model("before").requires_grad_(), arguments, collate, range(len(new)))
     return trainer, processor(pair)
 
 

@@ -61,7 +61,7 @@ def test_qlora_is_diagnosed_and_repaired_to_an_adapter_on_the_quantised_base(pai
         [old, after], abs=1e-4 if saved else 0.02
     )
     assert found["block_damage"].sum() == pytest.approx(found["block_total"].item(), rel=0.1)
-    blocks = CheckpointPair.find(*given, "cpu", **option).load("after").model.layers
+    blocks = CheckpointPair.find(*given, "cpu", **option).load_model("after").model.layers
     assert max(each.numel() for each in blocks.parameters() if each.is_floating_point()) < 32 * 16
 
     result = pentimento.repair_checkpoints(*given, pair.new, tmp_path / "out", old_data=pair.old, **option)
@@ -85,7 +85,7 @@ def test_qlora_is_protected(chats, tmp_path):
 
 
 def test_an_offloaded_model_gives_the_same_diagnosis_and_the_same_repair(pair, diagnosis, tmp_path):
-    places = CheckpointPair.find(pair.before, pair.after, "cpu", ROOM).load("after").hf_device_map
+    places = CheckpointPair.find(pair.before, pair.after, "cpu", ROOM).load_model("after").hf_device_map
     assert (places["model.layers.1"], places["lm_head"]) == ("disk", "cpu")
     found = pentimento.diagnose_checkpoints(pair.before, pair.after, pair.old, max_memory=f"{ROOM // 1000}KB")
     xr.testing.assert_allclose(found["split"], diagnosis["split"], atol=1e-5)

@@ -16,10 +16,10 @@ from torch.nn.functional import pad
 import pentimento
 from pentimento.common.errors import MissingExtraError
 from pentimento.finetuning.models import adapters, folders
-from pentimento.finetuning.models.embedding import cross_encoder
+from pentimento.finetuning.models.embedders import load_cross_encoder
 from pentimento.finetuning.models.predictor import find_blocks
 from pentimento.finetuning.save import model as writer
-from pentimento.finetuning.save.folders import save_processor
+from pentimento.finetuning.save.processor import save_processor
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -175,7 +175,7 @@ def test_a_missing_sentence_transformers_names_the_extra_to_install(tmp_path, mo
     (tmp_path / "modules.json").write_text("[]")
     monkeypatch.setitem(sys.modules, "sentence_transformers", None)
     with pytest.raises(MissingExtraError, match=r"sentence_transformers.*'transformers' extra"):
-        cross_encoder(folders.Checkpoint("reranker", tmp_path, adapter=None))
+        load_cross_encoder(folders.Checkpoint("reranker", tmp_path, adapter=None))
 
 
 def test_a_decoder_classifier_is_read_at_the_last_token_before_its_padding(tmp_path):

@@ -18,7 +18,7 @@ from safetensors.torch import load_file, save_file
 
 import pentimento
 from pentimento import InputError
-from pentimento.common.report.kinds import report_of
+from pentimento.common.report.kinds import make_report
 from pentimento.finetuning import PromptConfig, RepairConfig
 from pentimento.finetuning import pair as pair_module
 from pentimento.finetuning.chat import prompts as own_prompts
@@ -130,9 +130,9 @@ def test_tensors_that_a_repair_leaves_alone_keep_their_bits_when_it_works_in_bfl
         file = tiny.saved(model, tmp_path / name) / "model.safetensors"
         tensors = {key: tensor if "norm" in key else tensor.bfloat16() for key, tensor in load_file(file).items()}
         save_file(tensors, file, {"format": "pt"})
-    placement = pair_module._placement
+    placement = pair_module._choose_placement
     monkeypatch.setattr(
-        pair_module, "_placement", lambda *given: dataclasses.replace(placement(*given), dtype=torch.bfloat16)
+        pair_module, "_choose_placement", lambda *given: dataclasses.replace(placement(*given), dtype=torch.bfloat16)
     )
     pentimento.repair_checkpoints(
         tmp_path / "before", tmp_path / "after", pair.new, tmp_path, old_data=pair.old, **SMALL
@@ -176,7 +176,7 @@ def test_an_adapter_has_one_rank_and_is_the_model_that_was_scored(pair, adapter,
     for model in (by_hand, peft.PeftModel.from_pretrained(tiny.loaded(pair.before), tmp_path / "adapter")):
         torch.testing.assert_close(model(ids).logits, merged(ids).logits, atol=5e-3, rtol=0)
     assert tiny.own_loss(merged, pair.old) < tiny.own_loss(adapter.model, pair.old)
-    assert report_of(result).record()["kept_on_validation"] >= 0.9
+    assert make_report(result).record()["kept_on_validation"] >= 0.9
     for name in ("adapter", "model"):
         assert tmp_path.parent.name not in all_text(tmp_path / name)
 

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from sklearn.metrics import top_k_accuracy_score
 
 import pentimento
-from pentimento.common.results import warnings_of
+from pentimento.common.results import get_warnings
 
 CLASSIFIER = "AutoModelForSequenceClassification"
 OLD_TASK = 0
@@ -86,7 +86,7 @@ def test_a_head_for_other_classes_is_kept_and_the_old_one_stands_in(classifiers,
 
     repair = pentimento.repair_checkpoints(classifiers.before, after, new_data, tmp_path, old_data=classifiers.old)
     repaired_model = tiny.loaded(tmp_path / "model", CLASSIFIER)
-    assert "another head" in warnings_of(repair)[0]
+    assert "another head" in get_warnings(repair)[0]
     assert compute_accuracy(repaired_model, NEW_TASK) > compute_accuracy(model, NEW_TASK) - 0.04
 
     diagnosis = pentimento.diagnose_checkpoints(

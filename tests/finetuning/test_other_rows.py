@@ -17,9 +17,9 @@ from sklearn.metrics import r2_score
 
 import pentimento
 from pentimento.common import MissingExtraError
-from pentimento.finetuning.data.conversations import as_list
+from pentimento.finetuning.data.conversations import parse_list
 from pentimento.finetuning.data.corpus import Corpus, Example
-from pentimento.finetuning.metrics import metrics_for
+from pentimento.finetuning.metrics import get_metrics
 from pentimento.finetuning.pair import CheckpointPair
 
 # The names of rows in `kind_examples.py`.
@@ -37,7 +37,7 @@ def read_corpus(model_folder, source):
         source = source.to_dict("records")
     pair = CheckpointPair.find(model_folder, model_folder, "cpu")
     data_config = pair.kind.make_data_config(list(pair.configs), seed=0)
-    (corpus,) = pair.read("before", {"data": source}, data_config)
+    (corpus,) = pair.read_data("before", {"data": source}, data_config)
     return corpus
 
 
@@ -57,9 +57,9 @@ def test_words_and_tags_in_a_csv_file(kind_case, tmp_path, format_list):
 
 
 def test_only_a_list_is_taken_for_one():
-    assert as_list("""['a b', "it's", '\\'', -1.5, True]""") == ["a b", "it's", "'", -1.5, True]
+    assert parse_list("""['a b', "it's", '\\'', -1.5, True]""") == ["a b", "it's", "'", -1.5, True]
     for cell in ("[1] is a note", "[see above]", "{}", 3, "[" + "1" * 99):
-        assert as_list(cell) is None
+        assert parse_list(cell) is None
 
 
 def test_several_labels_in_each_form(kind_case):
@@ -73,9 +73,9 @@ def test_several_labels_in_each_form(kind_case):
         table.assign(label=label_ids),
         table.assign(label=table["label"].map("; ".join)),
     ]
-    expected = read_corpus(case.models[0], case.old).wanted
+    expected = read_corpus(case.models[0], case.old).all_targets
     for form in forms:
-        np.testing.assert_array_equal(read_corpus(case.models[0], form).wanted, expected)
+        np.testing.assert_array_equal(read_corpus(case.models[0], form).all_targets, expected)
 
 
 def test_one_score_goes_through_a_sigmoid_unless_it_is_a_regression(kind_case, tmp_path):
@@ -117,7 +117,7 @@ def test_rankings_in_each_form(kind_case):
 
     with_sampled_negatives = read_corpus(case.models[0], table[["query", "positive"]])
     assert len(with_sampled_negatives) == 800
-    assert with_sampled_negatives.wanted.sum() == 100
+    assert with_sampled_negatives.all_targets.sum() == 100
     assert "no negatives" in str(with_sampled_negatives.notices[0])
 
 
@@ -208,12 +208,12 @@ def test_the_interval_of_a_difference_in_f1_is_the_bootstraps():
     worse_ids = np.where(rng.random(true_ids.shape) < 0.6, true_ids, 0)
 
     examples = [Example(None, torch.tensor(label_ids), document) for document, label_ids in enumerate(true_ids)]
-    corpus = Corpus("", examples, task="entities", classes=more.TAGS)
-    metric = metrics_for(corpus)[0]
+    corpus = Corpus("", examples, task="entities", class_names=more.TAGS)
+    metric = get_metrics(corpus)[0]
     example_indices = np.arange(n_examples).repeat(n_words)
-    better_sums = metric.sums(corpus, example_indices, better_ids.ravel())
-    worse_sums = metric.sums(corpus, example_indices, worse_ids.ravel())
-    estimate = corpus.mean([better_sums - worse_sums], 0)
+    better_sums = metric.sum_by_example(corpus, example_indices, better_ids.ravel())
+    worse_sums = metric.sum_by_example(corpus, example_indices, worse_ids.ravel())
+    estimate = corpus.estimate_mean([better_sums - worse_sums], 0)
 
     def compute_difference(rows):
         tags = np.array(more.TAGS)
@@ -231,24 +231,24 @@ def test_sound_is_prepared_alike_in_mixed_precision(kind_case):
     case = kind_case(SPEECH)
     corpus = read_corpus(case.models[0], case.old)
     with torch.autocast("cpu"):
-        mixed_precision_batch = corpus.probe_batch()
-    torch.testing.assert_close(mixed_precision_batch.inputs, corpus.probe_batch().inputs)
+        mixed_precision_batch = corpus.make_trial_batch()
+    torch.testing.assert_close(mixed_precision_batch.inputs, corpus.make_trial_batch().inputs)
 
 
 def test_the_loss_of_a_ranking_is_at_its_best_scale(kind_case):
     case = kind_case(RERANKER)
     corpus = read_corpus(case.models[0], case.old)
-    scores = corpus.wanted + np.random.default_rng(0).normal(size=corpus.wanted.shape)
+    scores = corpus.all_targets + np.random.default_rng(0).normal(size=corpus.all_targets.shape)
 
     def compute_loss(scale):
         losses = []
-        for indices in corpus.by_document:
-            relevant_position = corpus.wanted[indices, 0].argmax()
+        for indices in corpus.examples_by_document:
+            relevant_position = corpus.all_targets[indices, 0].argmax()
             losses.append(-log_softmax(scale * scores[indices, 0])[relevant_position])
         return np.mean(losses)
 
     lowest_loss = minimize_scalar(compute_loss).fun
-    metric = metrics_for(corpus)[-1]
+    metric = get_metrics(corpus)[-1]
     for rescaled_scores in (scores, 30 * scores - 7):
-        sums = metric.sums(corpus, np.arange(len(corpus)), rescaled_scores)
+        sums = metric.sum_by_example(corpus, np.arange(len(corpus)), rescaled_scores)
         assert sums.mean() == pytest.approx(lowest_loss, abs=2e-3)

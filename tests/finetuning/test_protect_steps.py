@@ -117,7 +117,7 @@ def test_requests_are_read_from_packed_tokens_with_system_prompts_but_not_the_te
     own = [{"role": role, "content": text} for role, text in zip(roles, ("File it.", "My card", "pay"), strict=True)]
     chats = [own[1:], own, own[1:]]
     ids = [token for each in chats for token in tokenizer.apply_chat_template(each, return_dict=False)]
-    found = [(chat.messages, answer) for chat, answer in ChatTemplate(tokenizer).exchanges_in(ids)]
+    found = [(chat.messages, answer) for chat, answer in ChatTemplate(tokenizer).parse_exchanges(ids)]
     assert found == [(each[:-1], "pay") for each in chats]
 
 

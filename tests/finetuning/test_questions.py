@@ -58,7 +58,9 @@ def test_the_right_choice_is_named_in_any_usual_way(tmp_path, suffix, answers):
     table = pd.DataFrame({"Question": ["Sky?", "Wet?"], "choices": [["red", "blue"], ["yes", "no"]], "answer": answers})
     write = {"jsonl": lambda to: table.to_json(to, orient="records", lines=True), "parquet": table.to_parquet}
     write.get(suffix, lambda to: table.to_csv(to, index=False))(path := tmp_path / f"q.{suffix}")
-    assert [(each.chat.messages[0]["content"], each.answers) for each in read_questions(path, "q").rows] == [
+    assert [
+        (each.conversation.messages[0]["content"], each.answers) for each in read_questions(path, "q").questions
+    ] == [
         ("Sky?", ["blue"]),
         ("Wet?", ["yes"]),
     ]
@@ -66,8 +68,8 @@ def test_the_right_choice_is_named_in_any_usual_way(tmp_path, suffix, answers):
 
 def test_other_forms_of_row():
     def read(row):
-        (found,) = read_questions([row], "q").rows
-        return [each["content"] for each in found.chat.messages], found.answers
+        (found,) = read_questions([row], "q").questions
+        return [each["content"] for each in found.conversation.messages], found.answers
 
     turns = [{"role": "user", "content": "Sky?"}, {"role": "assistant", "content": "blue"}]
     assert read({"messages": turns}) == read({"prompt": turns[:1], "completion": turns[1:]}) == (["Sky?"], ["blue"])

@@ -16,7 +16,7 @@ from pentimento.finetuning.cache import DiskCache
 from pentimento.finetuning.data.corpus import Corpus
 from pentimento.finetuning.data.language import make_example
 from pentimento.finetuning.data.options import DataConfig, Preprocessing
-from pentimento.finetuning.decompose.blocks import mean_in_parts
+from pentimento.finetuning.decompose.blocks import iter_batch_losses
 from pentimento.finetuning.distill import search
 from pentimento.finetuning.distill.loss import accumulate_gradients
 from pentimento.finetuning.distill.reference import Reference
@@ -24,11 +24,10 @@ from pentimento.finetuning.distill.scoring import BASE_NAME, EXACT_MATCH, FINETU
 from pentimento.finetuning.distill.select import GenerationScores
 from pentimento.finetuning.distill.train import Distiller
 from pentimento.finetuning.models.blocks import BlockRunner
-from pentimento.finetuning.models.gradients import share_gradients
+from pentimento.finetuning.models.gradients import compute_blend_gradients
 from pentimento.finetuning.models.predictor import Predictor
-from pentimento.finetuning.models.store import TensorStore
-from pentimento.finetuning.models.weights import WeightVersions, store_base_weights
-from pentimento.finetuning.save.adapter import _factorised
+from pentimento.finetuning.models.weights import TensorStore, WeightVersions, store_base_weights
+from pentimento.finetuning.save.adapter import _factorise_update
 from pentimento.finetuning.tasks.causal_lm.sampling import sample_text
 
 
@@ -38,9 +37,9 @@ def corpus(language):
 
 
 def weights_of(first, second, folder):
-    probe, store = corpus(0).probe_batch(), TensorStore(DiskCache(folder), {})
+    probe, store = corpus(0).make_trial_batch(), TensorStore(DiskCache(folder), {})
     store_base_weights(lambda: Predictor.from_model(first, probe, ""), probe, store)
-    return WeightVersions.of(
+    return WeightVersions.from_finetuned(
         Predictor.from_model(second.requires_grad_(False), probe, ""), probe, store, new_head=False
     )
 
@@ -56,10 +55,10 @@ def test_other_families_are_realigned_block_by_block_and_distilled(family, tmp_p
 
     def losses(blend):
         weights.load(blend)
-        return np.array([sum(mean_in_parts(weights.predictor, each)).item() for each in data.values()])
+        return np.array([sum(iter_batch_losses(weights.predictor, each)).item() for each in data.values()])
 
     with torch.no_grad():
-        assert BlockRunner.checked(weights.predictor, data["old"].probe_batch()) is not None
+        assert BlockRunner.from_predictor(weights.predictor, data["old"].make_trial_batch()) is not None
         distiller = make_real_distiller(weights, data)
         merged = distiller.merge()
     left, kept = (losses(merged) - losses({})) / (losses({"after": 1}) - losses({}))
@@ -72,9 +71,9 @@ def test_other_families_are_realigned_block_by_block_and_distilled(family, tmp_p
 
 
 def make_real_distiller(weights, data):
-    reference = Reference.compute(data["old"], weights.loaded({}), 64)
+    reference = Reference.compute(data["old"], weights.load_predictor({}), 64)
     return Distiller(
-        weights, reference, data["new"], None, data["old"].probe_batch(), RepairConfig(), 0, Stages(None, [])
+        weights, reference, data["new"], None, data["old"].make_trial_batch(), RepairConfig(), 0, Stages(None, [])
     )
 
 
@@ -92,7 +91,7 @@ def test_a_state_space_model_is_distilled_and_left_with_its_own_layers(tmp_path)
     assert dict(second.named_modules()) == modules
     assert not any(parameter.requires_grad for parameter in second.parameters())
     name = "backbone.layers.0.mixer.in_proj.weight"
-    assert not torch.allclose(weights.blended(distilled, name), weights.get("after", name), atol=1e-5)
+    assert not torch.allclose(weights.compute_blend(distilled, name), weights.get("after", name), atol=1e-5)
 
 
 @pytest.mark.parametrize("marked", [False, True])
@@ -103,7 +102,7 @@ def test_sampled_text_begins_as_the_tokenizer_begins_real_text(pair, tmp_path, m
         tokenizer.backend_tokenizer.post_processor = TemplateProcessing("<end> $A", special_tokens=[("<end>", 0)])
     takes, how = Preprocessing(tokenizer, pair.first.config, tiny.VOCABULARY), DataConfig(768, 24, None, None, 0, 24)
     found = sample_text(
-        lambda: Predictor.from_model(pair.first, corpus(0).probe_batch(), ""),
+        lambda: Predictor.from_model(pair.first, corpus(0).make_trial_batch(), ""),
         takes,
         how,
         DiskCache(tmp_path),
@@ -117,13 +116,13 @@ def test_sampled_text_begins_as_the_tokenizer_begins_real_text(pair, tmp_path, m
 def test_gradients_are_the_derivatives_in_the_shares(pair, tmp_path):
     weights, data = weights_of(pair.first, tiny.loaded(pair.after), tmp_path), corpus(0)
     weights.load({"after": 0.5})
-    gradients = share_gradients(weights, mean_in_parts(weights.predictor, data))
+    gradients = compute_blend_gradients(weights, iter_batch_losses(weights.predictor, data))
     for at in (0, 3, len(gradients) - 1):
         ends = []
         for nudge in (-0.01, 0.01):
             weights.load({"after": 0.5})
             weights.load({"after": 0.5 + nudge}, [weights.changed[at]])
-            ends.append(sum(mean_in_parts(weights.predictor, data)).item())
+            ends.append(sum(iter_batch_losses(weights.predictor, data)).item())
         assert gradients[at].item() == pytest.approx((ends[1] - ends[0]) / 0.02, abs=2e-3)
 
 
@@ -132,10 +131,10 @@ def test_a_small_update_is_factorised_whole_through_the_rounding_of_bfloat16():
     base, down, up = (torch.randn(*shape, generator=random) for shape in ((512, 384), (8, 384), (512, 8)))
     update = 0.002 * up * torch.linspace(1, 0.3, 8) @ down
     rounded, tolerance = (base + update).bfloat16().float() - base, 2**-8 * float(base.norm())
-    down, up = _factorised(rounded, tolerance)
+    down, up = _factorise_update(rounded, tolerance)
     assert len(down) == 8
     assert (up @ down - update).norm() < 0.1 * update.norm() < 0.3 * (rounded - update).norm()
-    assert _factorised(0.1 * base, tolerance) is None
+    assert _factorise_update(0.1 * base, tolerance) is None
 
 
 ROUNDS = [search.DISTILLED, f"{search.DISTILLED} in 2 rounds", f"{search.DISTILLED} in 3 rounds"]
@@ -212,7 +211,7 @@ def test_the_gradient_is_that_of_the_cross_entropy_over_the_whole_vocabulary(pai
     """With all tokens but one cached, nothing is pooled. The rows are padded, and fill several batches and chunks."""
     data = Corpus("", [*corpus(0).examples, *corpus(1).examples])
     teacher, student = (
-        Predictor.from_model(tiny.loaded(path), data.probe_batch(), "") for path in (pair.before, pair.after)
+        Predictor.from_model(tiny.loaded(path), data.make_trial_batch(), "") for path in (pair.before, pair.after)
     )
     config = LossConfig(label_weight=0.3, first_token_weight=0.25, max_log_odds=max_log_odds)
     accumulate_gradients(student, Reference.compute(data, teacher, 10**6), config, torch.Tensor.backward)

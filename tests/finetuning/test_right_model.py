@@ -14,8 +14,8 @@ from transformers import AutoModelForSequenceClassification, EarlyStoppingCallba
 
 import pentimento
 from pentimento import InputError
-from pentimento.finetuning.models import folders
-from pentimento.finetuning.models.placement import room_in
+from pentimento.finetuning.models import checkpoint as folders
+from pentimento.finetuning.models.placement import parse_max_memory
 from pentimento.integrations.transformers import ForgettingCallback
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -148,7 +148,7 @@ def test_checkpoints_that_diverged_are_skipped_and_fail_the_gate(pair, cli, tmp_
 
 @pytest.mark.parametrize(("size", "n_bytes"), [("20gb", 20 * 10**9), ("20Gb", 20 * 10**9), ("1gib", 2**30)])
 def test_a_memory_size_in_lower_case_means_bytes_and_not_bits(size, n_bytes):
-    assert room_in(size, "cpu") == {"cpu": n_bytes}
+    assert parse_max_memory(size, "cpu") == {"cpu": n_bytes}
 
 
 def test_a_download_asks_for_all_tokenizer_files_and_passes_on_the_hubs_error(monkeypatch):

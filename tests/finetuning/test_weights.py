@@ -12,7 +12,7 @@ from pentimento.finetuning.data.language import make_example
 from pentimento.finetuning.models.blocks import BlockRunner
 from pentimento.finetuning.models.gradients import gradient_checkpointing
 from pentimento.finetuning.models.predictor import Predictor
-from pentimento.finetuning.models.store import TensorStore
+from pentimento.finetuning.models.weights import TensorStore
 
 
 def test_weights_that_the_checkpoints_hold_are_not_copied_to_the_cache(pair, tmp_path):
@@ -32,7 +32,7 @@ def test_a_tensor_that_loading_changed_is_cached_although_the_checkpoint_has_its
     store = TensorStore(DiskCache(tmp_path), {"after": pair.after})
     changed_weight = pair.second.model.norm.weight.detach() + 1
 
-    store.keep("after", "model.norm.weight", changed_weight)
+    store.put_if_missing("after", "model.norm.weight", changed_weight)
 
     assert torch.equal(store.get("after", "model.norm.weight"), changed_weight)
 
@@ -49,10 +49,10 @@ def test_an_accelerate_hook_still_runs_after_a_blocks_forward_was_replaced():
     hook = CountingHook()
     add_hook_to_module(model.model.layers[0], hook)
     token_ids = tiny.chains(0, 1, 0)[0].tolist()
-    probe = Corpus("", [make_example(token_ids, 0)]).probe_batch()
+    probe = Corpus("", [make_example(token_ids, 0)]).make_trial_batch()
     predictor = Predictor.from_model(model, probe, "")
     with torch.no_grad(), gradient_checkpointing(predictor):
-        assert BlockRunner.checked(predictor, probe)
+        assert BlockRunner.from_predictor(predictor, probe)
 
     n_earlier_calls = hook.n_calls
     predictor.hidden_states(probe)

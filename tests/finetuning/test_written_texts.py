@@ -13,8 +13,8 @@ from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
 
 import pentimento
 from pentimento.common.resampling import independent_mean
-from pentimento.finetuning.data.translations import TargetText
-from pentimento.finetuning.metrics.texts import WORD_ERRORS
+from pentimento.finetuning.metrics.texts import TargetText
+from pentimento.finetuning.tasks.speech import WORD_ERROR_RATE
 
 AUTO = "AutoModelForSeq2SeqLM"
 
@@ -51,13 +51,16 @@ def test_the_word_error_rate_is_jiwers(kind_case):
 
 def test_words_are_compared_as_whisper_does_and_the_interval_is_a_binomials():
     assert (
-        WORD_ERRORS.values(
+        WORD_ERROR_RATE.compute_pseudo_values(
             ["Seven.", "it's 20"] * 2, [TargetText("7", 0, True), TargetText("it is twenty", 0, True)] * 2
         ).mean()
         == 0
     )
     draws = np.random.default_rng(0).choice(["yes", "no"], (40, 200), p=[0.7, 0.3])
-    errors = [independent_mean(WORD_ERRORS.values(each, [TargetText("yes", 0)] * 200)).error for each in draws]
+    errors = [
+        independent_mean(WORD_ERROR_RATE.compute_pseudo_values(each, [TargetText("yes", 0)] * 200)).error
+        for each in draws
+    ]
     assert np.mean(errors) == pytest.approx((0.21 / 200) ** 0.5, rel=0.1)
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import xarray as xr
 
-from pentimento.common.verdicts import FAILS, HOLDS, UNDECIDED, above, over
+from pentimento.common.verdicts import FAILS, HOLDS, UNDECIDED, combine_verdicts, judge_above
 from pentimento.papers import anthes2023, anthes2023_claims, image_runs, strategies, strategies_claims
 from pentimento.papers.training.settings import TrainingSettings
 
@@ -94,14 +94,14 @@ def test_the_verdicts_on_repair_follow_the_data():
 
 
 def test_an_interval_that_is_too_wide_decides_nothing_under_any_condition():
-    assert [above(*each) for each in ((1, 2), (-1, 2), (-2, -1), (np.nan, np.nan))] == [
+    assert [judge_above(*each) for each in ((1, 2), (-1, 2), (-2, -1), (np.nan, np.nan))] == [
         HOLDS,
         UNDECIDED,
         FAILS,
         UNDECIDED,
     ]
-    assert over({"a": HOLDS, "b": FAILS}) == "holds only when a"
-    assert over({"a": HOLDS, "b": UNDECIDED}) == "holds when a; undecided when b"
-    assert over({"a": FAILS, "b": UNDECIDED}) == "undecided when b; otherwise does not hold"
+    assert combine_verdicts({"a": HOLDS, "b": FAILS}) == "holds only when a"
+    assert combine_verdicts({"a": HOLDS, "b": UNDECIDED}) == "holds when a; undecided when b"
+    assert combine_verdicts({"a": FAILS, "b": UNDECIDED}) == "undecided when b; otherwise does not hold"
     noisy = planted_runs(0.22, 0.12, 0.02, lambda width: np.array([1, -3, 3, 1, 1, 1]))
     assert {claim.verdict for claim in anthes2023_claims.judge(noisy)[4:]} == {UNDECIDED}

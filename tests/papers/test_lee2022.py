@@ -9,7 +9,7 @@ from scipy import stats
 
 from pentimento.common.errors import InputError
 from pentimento.common.report.kinds import figures
-from pentimento.common.results import load_result, save_result, warnings_of
+from pentimento.common.results import get_warnings, load_result, save_result
 from pentimento.papers import lee2022
 from pentimento.papers.lee2022 import runs
 from pentimento.papers.lee2022.theory_claims import compute_hump, compute_trend, judge
@@ -40,7 +40,7 @@ def verdicts(result, start):
 def test_the_report_has_every_figure_and_says_what_is_missing(result):
     numbers = ["1b", "3abc", "3de", "3fg", 5, 6, "7a", "7b", *range(9, 18)]
     assert {"joined", *(f"fig{number}" for number in numbers)} <= set(figures(result))
-    assert "dataset-fashion-mnist" in warnings_of(result)[0]
+    assert "dataset-fashion-mnist" in get_warnings(result)[0]
     assert np.isfinite(result.claim_value).all()
 
 

@@ -9,7 +9,7 @@ from simulated_trials import KEYS, cloud, movement, rotation, trials
 from pentimento import InputError, decode_trials, repair_trials
 from pentimento.common.linear import Readout
 from pentimento.common.objectives import CLASSIFICATION
-from pentimento.common.results import warnings_of
+from pentimento.common.results import get_warnings
 from pentimento.recordings.pairs import Trials
 from pentimento.recordings.recalibration.folds import Folds
 from pentimento.recordings.recalibration.problem import Decoder
@@ -44,13 +44,13 @@ def test_a_day_of_mostly_one_stimulus_and_few_labels_keeps_the_old_decoder(seed,
     result = repair_trials(with_few_labels(table, n_labels), **KEYS, exemplars=exemplars)
     np.testing.assert_array_equal(result.weight[0, 1], result.weight[0, 0])
     assert (result.way[0, 1], result.checked_trials[0, 1]) == ("old", 4 * n_labels)
-    assert "too few labelled trials to check" in warnings_of(result)[-1]
+    assert "too few labelled trials to check" in get_warnings(result)[-1]
 
 
 def test_the_calibrations_own_trials_can_show_that_a_decoder_is_better():
     table = trials([CODE, 0.3 * CODE + cloud(4, 20, 6, seed=1)], repeats=20)
     result = repair_trials(with_few_labels(table, 4), **KEYS, exemplars=4)
-    assert (result.scored_trials[0, 1], result.checked_trials[0, 1], warnings_of(result)) == (0, 16, [])
+    assert (result.scored_trials[0, 1], result.checked_trials[0, 1], get_warnings(result)) == (0, 16, [])
     later = table[table.day == 2]
     assert accuracy(result, later, day=1) < 0.7 < 0.95 < accuracy(result, later)
 

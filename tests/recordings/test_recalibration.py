@@ -10,7 +10,7 @@ from simulated_trials import KEYS, cloud, movement, rotation, trials
 from sklearn.metrics import r2_score
 
 from pentimento import InputError, decode_trials, load_result, repair_trials, summary
-from pentimento.common.report.kinds import report_of
+from pentimento.common.report.kinds import make_report
 from pentimento.recordings.recalibration.drift_model import DriftModel, Kernel
 
 CODE = cloud(6, 20, 5)
@@ -90,7 +90,7 @@ def test_only_the_first_trials_give_their_labels(exemplars):
     assert (scored.scored_trials[0, 1], blind.scored_trials[0, 1]) == (96 - 6 * exemplars, 0)
     np.testing.assert_allclose(scored.weight, blind.weight)
     assert blind.way[0, 1] == "follow"
-    assert "without being shown to be better" in report_of(blind).answer()[0]
+    assert "without being shown to be better" in make_report(blind).answer()[0]
 
 
 def test_a_scored_block_is_hidden_from_its_decoder(monkeypatch):
@@ -130,7 +130,7 @@ def test_the_old_decoder_is_kept_if_the_new_one_is_worse():
     result = repair(table, 3)
     assert last(result).saved == last(result).continual == 1
     np.testing.assert_array_equal(result.weight[0, 1], result.weight[0, 0])
-    assert "on 1 of 1 days that is the old one" in report_of(result).answer()[1]
+    assert "on 1 of 1 days that is the old one" in make_report(result).answer()[1]
 
 
 def test_a_regression_is_recalibrated():

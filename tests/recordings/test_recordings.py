@@ -18,8 +18,8 @@ from pentimento import diagnose_trials, figures
 from pentimento.common.linear.gaussian import class_means
 from pentimento.common.linear.procrustes import align
 from pentimento.common.objectives import CLASSIFICATION, OBJECTIVES
-from pentimento.common.report.kinds import report_of
-from pentimento.common.results import load_result, warnings_of
+from pentimento.common.report.kinds import make_report
+from pentimento.common.results import get_warnings, load_result
 from pentimento.recordings.alignment import run_mantel_test
 
 RING = ring(neurons=20, radius=10)
@@ -73,7 +73,7 @@ def test_the_trap_is_real_and_avoided():
     split = result.final_split.to_series()
     assert split[["rigid", "deformation"]].isna().all()
     assert split.misalignment > 0.7
-    assert "does not undo even a known rotation" in report_of(result).answer()[2]
+    assert "does not undo even a known rotation" in make_report(result).answer()[2]
 
 
 @pytest.mark.parametrize(("stimuli", "neurons"), [(2, 5), (4, 3), (6, 2), (12, 10)])
@@ -115,7 +115,7 @@ def test_slow_noise_does_not_pass_for_a_code():
     blocked = diagnose(table)
     assert blocked.diagnostic.mean() < 0.35
     assert diagnose(table.sample(frac=1, random_state=0)).diagnostic.mean() > 0.5
-    assert any("long runs" in warning for warning in warnings_of(blocked))
+    assert any("long runs" in warning for warning in get_warnings(blocked))
 
 
 def test_more_trials_and_neurons_on_the_first_day_are_not_forgetting():
@@ -126,7 +126,7 @@ def test_more_trials_and_neurons_on_the_first_day_are_not_forgetting():
     assert result.used_trials.values.tolist() == [[800, 120]]
     assert result.recorded_neurons.values.tolist() == [[60, 30]]
     assert abs(result.final_split.sel(part="forgotten")) < 0.1
-    assert warnings_of(result)[0].startswith("Some channels are missing on some days")
+    assert get_warnings(result)[0].startswith("Some channels are missing on some days")
 
 
 def test_a_day_with_fewer_trials_has_not_forgotten():
@@ -204,18 +204,18 @@ def test_a_day_that_shares_nothing_is_told_and_spoils_no_other():
     table.loc[table.day == 3, "stimulus"] += 2
     result = diagnose(table)
     assert result["last"].item() == 1
-    assert "Day '3' could not be compared" in warnings_of(result)[0]
+    assert "Day '3' could not be compared" in get_warnings(result)[0]
 
 
 def test_scaling_is_scikit_learns_and_is_used_where_it_matters():
     table = trials([cloud(3, 6, 5)] * 2, repeats=20)
     loud = table.join(pd.DataFrame(1e6 * np.random.default_rng(0).normal(size=(120, 30))).add_prefix("m"))
-    assert "that matters" in " ".join(warnings_of(diagnose(loud, scale_channels=False)))
-    assert not warnings_of(diagnose(table))
+    assert "that matters" in " ".join(get_warnings(diagnose(loud, scale_channels=False)))
+    assert not get_warnings(diagnose(table))
     assert not diagnose(table).scaled.item()
     scaled, (x, y) = diagnose(loud), arrays(loud, 1)
     np.testing.assert_array_equal(scaled.continual, diagnose(loud, scale_channels=True).continual)
-    assert "divided by its standard deviation" in report_of(scaled).answer()[3]
+    assert "divided by its standard deviation" in make_report(scaled).answer()[3]
     test = pd.Series(y).groupby(y).cumcount().to_numpy() < 4
     standard = StandardScaler().fit(x[~test]).transform(x)
     probe = CLASSIFICATION.fit_probe(standard[~test], y[~test])
@@ -254,7 +254,7 @@ def test_two_animals_that_each_lose_are_each_said_to():
     )
     result = diagnose(pd.concat([one.assign(mouse="a"), two.assign(mouse="b")]), group_column="mouse")
     assert result.final_split_low.sel(part="lost") < 0
-    said = " ".join(report_of(result).answer())
+    said = " ".join(make_report(result).answer())
     assert "a clear loss in 2 of 2 recordings: a " in said
     assert "1 of the 2 recordings allow a further split" in said
     assert f"{100 * result.split.sel(run='a', part='rigid')[1]:.1f} is rigid change" in said

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from numba import njit
 
-from pentimento.common.results import load_result, settings_of
+from pentimento.common.results import get_settings, load_result
 from pentimento.theory import moments
 from pentimento.theory.experiment import Experiment
 from pentimento.theory.simulate import simulate
@@ -64,7 +64,7 @@ def test_outputs(cli, tmp_path):
     outcome = cli("simulate", "--similarity", "0,0.5,1", "--seeds", 2, "--time", 300, "--out", tmp_path)
     assert "misalignment" in outcome.out
     result, table = load_result(tmp_path / "result.nc"), pd.read_csv(tmp_path / "result.csv")
-    assert settings_of(result)["sweep"] == {"similarity": [0, 0.5, 1]}
+    assert get_settings(result)["sweep"] == {"similarity": [0, 0.5, 1]}
     np.testing.assert_allclose(table.error, result.error.values.ravel())
     assert (tmp_path / "report.html").read_text(encoding="utf-8").count("<img") == 4
 

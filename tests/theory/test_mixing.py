@@ -10,8 +10,8 @@ from sklearn.decomposition import PCA
 
 from pentimento.cli.mix import command
 from pentimento.common.errors import InputError
-from pentimento.common.report.kinds import report_of
-from pentimento.common.results import load_result, save_result, stamp, warnings_of
+from pentimento.common.report.kinds import make_report
+from pentimento.common.results import add_metadata, get_warnings, load_result, save_result
 from pentimento.papers.lee2022 import mixing as study
 from pentimento.papers.lee2022.mixing_claims import estimate_hump, judge
 from pentimento.papers.report.lee2022_mixing import build_sections
@@ -173,7 +173,7 @@ def test_early_stopping_restores_the_best_epoch_and_never_sees_test_data():
     np.testing.assert_array_equal(result.old_error[:, 0, 0], result.first_error.sel(epoch=result.stopped))
     flipped = run(((*first[:3], 1 - y_test), first), **settings)
     np.testing.assert_array_equal(flipped.stopped, result.stopped)
-    assert "nothing to forget" in warnings_of(flipped)[0]
+    assert "nothing to forget" in get_warnings(flipped)[0]
     assert (run(validation=0).stopped == 4).all()
 
 
@@ -188,7 +188,7 @@ def test_any_two_labels_and_any_input_shape_give_the_same_run():
 
 def test_unequal_sizes_are_cut_with_a_warning():
     result = run((data_set(0), data_set(1, 150)), pairing="label")
-    assert warnings_of(result)[0].startswith("50 train examples had no partner")
+    assert get_warnings(result)[0].startswith("50 train examples had no partner")
 
 
 def changed(index, value):
@@ -239,8 +239,8 @@ def test_the_command_equals_the_library(cli, idx_folder, tmp_path):
     assert [(run["seed"], run["alpha"]) for run in runs] == [(0, 0.5), (0, 1), (1, 0.5), (1, 1)]
     assert [run["forgetting"] for run in runs] == expected.forgetting.values.ravel().tolist()
     xr.testing.assert_identical(load_result(tmp_path / "out/result.nc"), expected)
-    assert report_of(expected).answer()[0] in (tmp_path / "out/report.html").read_text()
-    assert report_of(expected).answer()[0] in cli("mix", *options).out
+    assert make_report(expected).answer()[0] in (tmp_path / "out/report.html").read_text()
+    assert make_report(expected).answer()[0] in cli("mix", *options).out
 
 
 def test_the_commands_defaults_are_the_librarys():
@@ -301,7 +301,7 @@ def test_the_study_can_be_saved_merged_and_drawn(idx_folder, tmp_path, monkeypat
     assert all(name.startswith("mix_") for name in (*result.variables, *result.dims))
     alone = mix(idx_folder, MixingSettings(epochs=1, seeds=2, seed=study.FIRST_SEED), workers=1)
     np.testing.assert_array_equal(result.mix_reuse.sel(mix_condition="paired at random, not whitened")[:2], alone.reuse)
-    save_result(stamp(result.assign(other=("seed", [1, 2])), "lee2022", {}), tmp_path / "result.nc")
+    save_result(add_metadata(result.assign(other=("seed", [1, 2])), "lee2022", {}), tmp_path / "result.nc")
     _, figure_4, _, table = build_sections(load_result(tmp_path / "result.nc"))[0].blocks
     assert "quick preset" in figure_4.caption
     assert figure_4.figure.axes[0].get_title("left").endswith("whitened, 3 seeds")

@@ -11,7 +11,7 @@ import pytest
 import xarray as xr
 
 from pentimento import Experiment, InputError, load_result, simulate, tables
-from pentimento.common.results import settings_of
+from pentimento.common.results import get_settings
 from pentimento.theory.engines import ode
 
 BRISK = Experiment(lr=0.5, init_variance=0.3, time=4, points=2, dim=60)
@@ -151,13 +151,13 @@ def test_cells_that_the_ziggurat_drew_are_kept_and_the_missing_ones_are_made(tmp
 
     stored = run(tmp_path)
     assert stored.Q[0, [0, 9], -1, 0, 0].values.tolist() == [0.029727481160807687, 0.0024296302063809604]
-    assert settings_of(stored)["sampler"] == "ziggurat"
+    assert get_settings(stored)["sampler"] == "ziggurat"
 
     (tmp_path / "run_cell-183a003713c88aadb1e9035d.nc").write_bytes(b"damaged")
     resumed = run(tmp_path)
     xr.testing.assert_equal(resumed.isel(seed=slice(8)), stored.isel(seed=slice(8)))
     xr.testing.assert_equal(resumed.isel(seed=[8, 9]), run(None).isel(seed=[8, 9]))
-    assert settings_of(resumed)["sampler"] == "box-muller and ziggurat"
+    assert get_settings(resumed)["sampler"] == "box-muller and ziggurat"
     xr.testing.assert_identical(run(tmp_path), resumed)
 
 

@@ -9,19 +9,19 @@ import typer
 
 from pentimento.cli.allocator import keep_freed_memory
 from pentimento.cli.common import GATE_FAILED, NOTHING_BETTER, note, progress_bar, show
-from pentimento.cli.modes import Mode, closing_options, option
+from pentimento.cli.modes import Mode, declare_output_options, option
 from pentimento.common import InputError
-from pentimento.common.destination import check_out
+from pentimento.common.output_folder import check_output_folder
 
 if TYPE_CHECKING:
-    from pentimento.finetuning.report.parts import InParts
+    from pentimento.finetuning.report.parts import CheckpointReport
 
 
 def diagnose(inputs: list[Path], out: Path | None, as_json: bool, fail_above: float | None, **options: Any) -> None:
     """Say what fine-tuning cost a model, and why: in a chat model's answers, or on old data."""
     before, after = _two(inputs)
     _check_limit(fail_above, options)
-    check_out(out, "checkpoint_diagnosis", _files(inputs, options))
+    check_output_folder(out, "checkpoint_diagnosis", _files(inputs, options))
     from pentimento.finetuning.api import diagnose_checkpoints
     from pentimento.finetuning.report.diagnosis import CheckpointDiagnosis
 
@@ -42,7 +42,7 @@ def repair(inputs: list[Path], out: Path | None, as_json: bool, fail_above: floa
     if options["new_data"] is None or out is None:
         raise InputError("Two checkpoints need --new-data, to know what to keep, and --out, for the repaired model.")
     _check_limit(fail_above, options)
-    check_out(out, "checkpoint_repair", _files(inputs, options))
+    check_output_folder(out, "checkpoint_repair", _files(inputs, options))
     from pentimento.finetuning.api import repair_checkpoints
     from pentimento.finetuning.report.repaired import CheckpointRepair
 
@@ -64,10 +64,10 @@ def _check_limit(limit: float | None, options: dict[str, Any]) -> None:
         raise InputError(f"--fail-above is {limit:g}. Give a share from 0 to below 1, such as 0.05 for five points.")
 
 
-def _gate(report: "InParts", model: str, limit: float | None) -> None:
-    from pentimento.finetuning.report.gate import failures
+def _gate(report: "CheckpointReport", model: str, limit: float | None) -> None:
+    from pentimento.finetuning.report.gate import describe_failures
 
-    failed = [] if limit is None else failures(report.changes(model), limit)
+    failed = [] if limit is None else describe_failures(report.changes(model), limit)
     for text in failed:
         note(f"Failed: {text}")
     if failed:
@@ -145,7 +145,7 @@ DIAGNOSE = Mode(
             "all_checkpoints", bool, "AFTER is a Trainer's folder: weigh gain against forgetting at each step.", False
         ),
         option("by_block", bool | None, "Find in which blocks the damage is done, as is the default."),
-        *closing_options("the sample of each file"),
+        *declare_output_options("the sample of each file"),
     ],
     diagnose,
 )
@@ -155,7 +155,7 @@ REPAIR = Mode(
         *_data("It needs no labels, and a causal language model needs none.", "Needed.", "16,384"),
         option("keep", float, "The least share of the new task's gain to keep.", 0.97),
         option("max_rank", int | None, "The highest rank of the saved adapter. Candidates are scored at that rank."),
-        *closing_options("sampled and held-out examples", "model/, adapter/, "),
+        *declare_output_options("sampled and held-out examples", "model/, adapter/, "),
     ],
     repair,
 )

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from pentimento.common import InputError, check_writable
-from pentimento.common.destination import replacing
+from pentimento.common.output_folder import stage_output
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -45,7 +45,7 @@ Out = Annotated[Path | None, folder_option("Folder for report.html, result.nc an
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 
 
-def typed_flags(call: Any, names: Iterable[str]) -> dict[str, str]:
+def get_typed_flags(call: Any, names: Iterable[str]) -> dict[str, str]:
     """Return those of these options that the user typed, each with its flag."""
     flags = {param.name: "/".join(param.opts + param.secondary_opts) for param in call.command.params}
     sources = {name: getattr(call.get_parameter_source(name), "name", "") for name in names}
@@ -59,19 +59,19 @@ def refuse(flags: Iterable[str], mode: str) -> None:
         raise InputError(f"{listed} cannot be used {mode}.")
 
 
-def printable(text: str) -> str:
+def escape_control_characters(text: str) -> str:
     """Write control characters as escapes, so that text from a user's file cannot command the terminal."""
     return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def say(text: str) -> None:
     """Print a part of the result."""
-    typer.echo(printable(text))
+    typer.echo(escape_control_characters(text))
 
 
 def note(text: str) -> None:
     """Tell the person at the terminal something, leaving stdout to the result."""
-    typer.echo(printable(text), err=True)
+    typer.echo(escape_control_characters(text), err=True)
 
 
 def warn(warnings: Iterable[str]) -> None:
@@ -101,13 +101,17 @@ def print_table(table: "pd.DataFrame") -> None:
     from rich.console import Console
     from rich.table import Table
 
-    from pentimento.common.report.cells import format_cell, is_figures
+    from pentimento.common.report.cells import format_cell, is_numeric_column
 
     shown = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for name, column in table.items():
-        shown.add_column(printable(str(name)), justify="right" if is_figures(column) else "left", overflow="fold")
+        shown.add_column(
+            escape_control_characters(str(name)),
+            justify="right" if is_numeric_column(column) else "left",
+            overflow="fold",
+        )
     for row in table.itertuples(index=False):
-        shown.add_row(*(printable(format_cell(cell)) for cell in row))
+        shown.add_row(*(escape_control_characters(format_cell(cell)) for cell in row))
     Console(markup=False, emoji=False, highlight=False).print(shown)
 
 
@@ -118,13 +122,13 @@ def show(
 
     The files that the result lists as `written`, and those in `keep`, are this run's too, and stay in `out`.
     """
-    from pentimento.common.report.kinds import report_of
-    from pentimento.common.results import save_csv, save_result, warnings_of
+    from pentimento.common.report.kinds import make_report
+    from pentimento.common.results import get_warnings, save_csv, save_result
 
-    report = report_of(result)
+    report = make_report(result)
     if out is not None:
         written = json.loads(result.attrs.get("written", "{}"))
-        with replacing(out, result.attrs["kind"], [*written.values(), *keep]) as folder:
+        with stage_output(out, result.attrs["kind"], [*written.values(), *keep]) as folder:
             save_result(result, folder / "result.nc")
             tables = report.tables()
             for file, name in report.files:
@@ -135,11 +139,11 @@ def show(
             note(f"{label}: {out / name}")
     if as_json:
         unit = {"unit": result.attrs["unit"]} if "unit" in result.attrs else {}
-        print_json(report.record() | {"warnings": warnings_of(result)} | unit)
+        print_json(report.record() | {"warnings": get_warnings(result)} | unit)
         return
-    warn(warnings_of(result))
+    warn(get_warnings(result))
     say("\n".join(report.answer()))
-    for table in report.shown():
+    for table in report.terminal_tables():
         print_table(table)
     say(f"Next: {report.next_steps()[0]}")
 

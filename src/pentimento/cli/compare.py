@@ -7,7 +7,7 @@ import typer
 
 from pentimento.cli.common import Json, folder_option, progress_bar, show
 from pentimento.cli.runs import to_keywords
-from pentimento.common.destination import FOR_PAPER, check_out
+from pentimento.common.output_folder import COMPARISON_FILES, check_output_folder
 
 
 def command(
@@ -37,7 +37,7 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Set methods, fine-tunes or recordings side by side, with paired differences."""
-    check_out(out, "comparison", methods)
+    check_output_folder(out, "comparison", methods)
     from pentimento.continual.compare import compare
 
     repeatable_options = to_keywords({"varying": varying, "onsets": onsets, "ignore_keys": ignore_keys})
@@ -55,4 +55,4 @@ def command(
             progress=progress,
             **repeatable_options,
         )
-    show(result, out, as_json, keep=FOR_PAPER)
+    show(result, out, as_json, keep=COMPARISON_FILES)

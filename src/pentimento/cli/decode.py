@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from pentimento.cli.common import Json, folder_option, note, print_json, print_table, say, warn
-from pentimento.common.destination import check_out, replacing
+from pentimento.common.output_folder import check_output_folder, stage_output
 
 # More predictions than this would not fit on a screen.
 _MAX_ROWS_SHOWN = 20
@@ -28,7 +28,7 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Apply a recalibrated decoder to new trials."""
-    check_out(out, "predictions", [decoders, *tables], ["predictions.csv"])
+    check_output_folder(out, "predictions", [decoders, *tables], ["predictions.csv"])
     from pentimento.common.results import save_csv
     from pentimento.recordings.decode import decode_trials
 
@@ -37,7 +37,7 @@ def command(
         predictions = decode_trials(decoders, tables, day=day, run=run, map_days=map_days, match_by_id=match_by_id)
     messages = list(dict.fromkeys(str(warning.message) for warning in caught if warning.category is UserWarning))
     if out is not None:
-        with replacing(out, "predictions") as folder:
+        with stage_output(out, "predictions") as folder:
             save_csv(predictions, folder / "predictions.csv")
         note(f"Predictions: {out / 'predictions.csv'}")
     if as_json:

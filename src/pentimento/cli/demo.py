@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from pentimento.cli.common import Json, folder_option, show
-from pentimento.common.destination import check_out
+from pentimento.common.output_folder import check_output_folder
 
 
 def command(
@@ -15,7 +15,7 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Explain, diagnose and repair forgetting on bundled digits, offline."""
-    check_out(out, "diagnosis")
+    check_output_folder(out, "diagnosis")
     from pentimento.papers.demo import run_demo
     from pentimento.papers.report.demo import build_demo_page
 

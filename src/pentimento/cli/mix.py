@@ -9,7 +9,7 @@ from typer import Context, Option
 
 from pentimento.cli.common import Json, Out, folder_option, progress_bar, show
 from pentimento.common import InputError
-from pentimento.common.destination import check_out
+from pentimento.common.output_folder import check_output_folder
 
 
 def command(
@@ -43,7 +43,7 @@ def command(
         values[name] = _parse_numbers(f"--{name.replace('_', '-')}", values[name], number_type)
     values["whiten"] = whiten_only or whiten
     settings = MixingSettings(**values)
-    check_out(out, "mixing", [data])
+    check_output_folder(out, "mixing", [data])
     with progress_bar("Training") as progress:
         result = mix(data, settings, store=store, workers=workers, scheduler=scheduler, progress=progress)
     show(result, out, as_json)

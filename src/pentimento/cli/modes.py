@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from pentimento.cli.common import Json, folder_option, refuse, typed_flags
+from pentimento.cli.common import Json, folder_option, get_typed_flags, refuse
 from pentimento.common import InputError
 
 
@@ -21,7 +21,7 @@ def option(name: str, kind: Any, purpose: str, default: Any = None, **settings: 
     return _make_parameter(name, Annotated[kind, typer.Option(help=purpose, **settings)], default)
 
 
-def closing_options(seeded: str, written: str = "") -> list[Parameter]:
+def declare_output_options(seeded: str, written: str = "") -> list[Parameter]:
     """Declare `--seed`, `--out` and `--json`. The help says what is `seeded`, and what else is `written`."""
     out = Annotated[Path | None, folder_option(f"Folder for {written}report.html, result.nc and result.csv.")]
     return [
@@ -94,7 +94,7 @@ class Modes:
 
     def run(self, call: typer.Context, inputs: list[Path], options: dict[str, Any]) -> None:
         """Choose the mode, refuse the options of any other, and run it."""
-        flags = typed_flags(call, options)
+        flags = get_typed_flags(call, options)
         mode, inputs = self.choose(inputs, flags)
         if not inputs:
             raise InputError(f"Give {mode.inputs} too. See: {call.command_path} {mode.name} --help")
@@ -114,7 +114,7 @@ class Command(TyperCommand):
         parsed = self.make_context(ctx.info_name, other_args, resilient_parsing=True)
         inputs = [Path(word) for word in parsed.params.get("inputs") or ()]
         if inputs:
-            mode, _ = modes.choose(inputs, typed_flags(parsed, modes.options))
+            mode, _ = modes.choose(inputs, get_typed_flags(parsed, modes.options))
             typer.echo(mode.format_help(ctx.command_path))
         else:
             typer.echo(self._format_overview(ctx, modes))

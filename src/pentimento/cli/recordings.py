@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from pentimento.cli.common import note, progress_bar, show
-from pentimento.cli.modes import Mode, closing_options, option
+from pentimento.cli.modes import Mode, declare_output_options, option
 from pentimento.common import InputError
-from pentimento.common.destination import check_out
+from pentimento.common.output_folder import check_output_folder
 
 _SUFFIXES = {".csv", ".tsv", ".txt", ".parquet", ".xlsx", ".xlsm", ".mat", ".npy", ".nwb"}
 _FILES = ("cell_map", "label_file", "segment_file")
@@ -56,7 +56,7 @@ def are_meant(inputs: list[Path], typed: Collection[str]) -> bool:
 def diagnose(inputs: list[Path], out: Path | None, as_json: bool, **options: Any) -> None:
     """Say how much a decoder loses over days, and whether the information has moved or is gone."""
     keywords = _to_keywords(options)
-    check_out(out, "recordings", [*inputs, *map(options.get, _FILES)])
+    check_output_folder(out, "recordings", [*inputs, *map(options.get, _FILES)])
     from pentimento.recordings.diagnose import diagnose_trials
 
     with progress_bar("Decoding") as progress:
@@ -67,7 +67,7 @@ def diagnose(inputs: list[Path], out: Path | None, as_json: bool, **options: Any
 def repair(inputs: list[Path], out: Path | None, as_json: bool, **options: Any) -> None:
     """Recalibrate the reference day's decoder for each later day."""
     keywords = _to_keywords(options)
-    check_out(out, "recordings_repair", [*inputs, *map(options.get, _FILES)])
+    check_output_folder(out, "recordings_repair", [*inputs, *map(options.get, _FILES)])
     from pentimento.recordings.repair import repair_trials
 
     with progress_bar("Recalibrating") as progress:
@@ -96,7 +96,7 @@ DIAGNOSE = Mode(
     [
         *_OPTIONS,
         option("matrix", bool | None, "Score each day's decoder on every day; by default if that is quick."),
-        *closing_options("held-out trials and shuffles", "matrix.csv, "),
+        *declare_output_options("held-out trials and shuffles", "matrix.csv, "),
     ],
     diagnose,
 )
@@ -106,7 +106,7 @@ REPAIR = Mode(
         option("exemplars", int, "Labelled trials a day, per stimulus or quintile.", 0, min=0),
         option("allow_unchecked", bool, "Save new decoders that the labelled trials do not show to be better.", False),
         *_OPTIONS,
-        *closing_options("held-out trials"),
+        *declare_output_options("held-out trials"),
     ],
     repair,
 )

@@ -11,7 +11,7 @@ from typer import Option
 from pentimento.cli.allocator import keep_freed_memory
 from pentimento.cli.common import Json, folder_option, progress_bar, show
 from pentimento.common import InputError, check_writable
-from pentimento.common.destination import check_out
+from pentimento.common.output_folder import check_output_folder
 
 
 class Study(StrEnum):
@@ -52,7 +52,7 @@ def command(
     if preset is None:
         preset = Preset.paper if study is Study.lee2022 else Preset.quick
     check_writable(out)
-    check_out(out, study.value, [data])
+    check_output_folder(out, study.value, [data])
 
     options: dict[str, Any] = {"store": store or out / "store", "workers": workers, "scheduler": scheduler}
     if study is not Study.lee2022:

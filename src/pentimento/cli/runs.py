@@ -6,16 +6,16 @@ from typing import Any
 import typer
 
 from pentimento.cli.common import NOTHING_BETTER, note, progress_bar, show
-from pentimento.cli.modes import Mode, closing_options, option
+from pentimento.cli.modes import Mode, declare_output_options, option
 from pentimento.common import InputError
-from pentimento.common.destination import check_out, replacing
+from pentimento.common.output_folder import check_output_folder, stage_output
 
 _HEADS_FILE = "heads.safetensors"
 
 
 def diagnose(inputs: list[Path], out: Path | None, as_json: bool, **options: Any) -> None:
     """Split what a run's earlier tasks lost into rigid misalignment, deformation and true forgetting."""
-    check_out(out, "diagnosis", inputs)
+    check_output_folder(out, "diagnosis", inputs)
     from pentimento.continual.diagnose import diagnose
 
     with progress_bar("Diagnosing") as progress:
@@ -27,7 +27,7 @@ def repair(inputs: list[Path], out: Path | None, as_json: bool, **options: Any) 
     """Give a run's old tasks new heads, or one head over all classes."""
     if len(inputs) > 1:
         raise InputError(f"Repair takes one run, and not {len(inputs)}.")
-    check_out(out, "repair", inputs)
+    check_output_folder(out, "repair", inputs)
     from pentimento.common.saved_heads import save_heads, why_nothing_to_save
     from pentimento.continual.realign import realign
 
@@ -35,7 +35,7 @@ def repair(inputs: list[Path], out: Path | None, as_json: bool, **options: Any) 
         result = realign(inputs[0], progress=progress, **to_keywords(options))
     obstacle = why_nothing_to_save(result) if out else None
     if out and not obstacle:
-        with replacing(out, "repair") as folder:
+        with stage_output(out, "repair") as folder:
             save_heads(result, folder / _HEADS_FILE)
         note(f"Heads: {out / _HEADS_FILE}")
     show(result, out, as_json, keep=[] if obstacle else [_HEADS_FILE])
@@ -90,7 +90,7 @@ DIAGNOSE = Mode(
         option("repair", bool, "Measure what repair would win back.", True),
         _VARYING,
         *_READ_OPTIONS,
-        *closing_options("held-out examples and the bootstrap"),
+        *declare_output_options("held-out examples and the bootstrap"),
     ],
     diagnose,
 )
@@ -107,7 +107,7 @@ REPAIR = Mode(
         option("layer", str | None, "The layer to read out; by default the one that the heads read."),
         _OBJECTIVE,
         *_READ_OPTIONS,
-        *closing_options("held-out examples", "heads.safetensors, "),
+        *declare_output_options("held-out examples", "heads.safetensors, "),
     ],
     repair,
 )

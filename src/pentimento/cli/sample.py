@@ -7,8 +7,8 @@ import typer
 
 from pentimento.cli.allocator import keep_freed_memory
 from pentimento.cli.common import note, progress_bar, warn
-from pentimento.common import check_writable, said_once, write_whole
-from pentimento.common.destination import check_out
+from pentimento.common import check_writable, merge_notices, write_bytes_atomically
+from pentimento.common.output_folder import check_output_folder
 
 
 def command(
@@ -26,10 +26,10 @@ def command(
     device: Annotated[str | None, typer.Option(help="cpu, cuda or mps; by default a GPU if there is one.")] = None,
 ) -> None:
     """Have a model write its own conversations or text, to replay while it is fine-tuned."""
-    check_out(out.parent, "samples", names=[out.name])
+    check_output_folder(out.parent, "samples", names=[out.name])
     check_writable(out.parent)
     from pentimento.finetuning.api import require_libraries
-    from pentimento.finetuning.data.files import name_sources
+    from pentimento.finetuning.data.sources import name_sources
 
     new = name_sources(new_data, "new data")
     require_libraries()
@@ -48,6 +48,6 @@ def command(
             device=device,
             progress=progress,
         )
-    write_whole(out, to_json_lines(rows))
-    warn(map(str, said_once(notices)))
+    write_bytes_atomically(out, to_json_lines(rows))
+    warn(map(str, merge_notices(notices)))
     note(f"{len(rows):,} samples: {out}")

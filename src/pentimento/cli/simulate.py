@@ -5,9 +5,9 @@ from typing import Annotated, Any
 
 import typer
 
-from pentimento.cli.common import Json, Out, folder_option, progress_bar, refuse, show, typed_flags
+from pentimento.cli.common import Json, Out, folder_option, get_typed_flags, progress_bar, refuse, show
 from pentimento.common import InputError
-from pentimento.common.destination import check_out
+from pentimento.common.output_folder import check_output_folder
 
 _SETTING_OPTIONS = (
     "engine",
@@ -86,7 +86,7 @@ def command(
     arguments = build_arguments(read_config(config) if config else {}, flags, rank_orders=not optimise)
     arguments |= {"workers": workers, "scheduler": scheduler, "store": store}
     search_options: dict[str, Any] = {"budget": budget, "budget_of": budget_of, "max_lr": max_lr, "pieces": pieces}
-    check_out(out, "schedule" if optimise else "simulation", [config, start])
+    check_output_folder(out, "schedule" if optimise else "simulation", [config, start])
 
     if optimise:
         unusable_flags = []
@@ -98,7 +98,7 @@ def command(
         with progress_bar("Optimising") as progress:
             result = control.optimise(**arguments, **search_options, progress=progress)
     else:
-        refuse(typed_flags(call, search_options).values(), "without --optimise")
+        refuse(get_typed_flags(call, search_options).values(), "without --optimise")
         with progress_bar("Simulating") as progress:
             result = simulate(**arguments, progress=progress)
     show(result, out, as_json)

@@ -10,7 +10,7 @@ from typer import Option
 from pentimento.cli.allocator import keep_freed_memory
 from pentimento.cli.common import Json, folder_option, note, progress_bar, show
 from pentimento.common import InputError
-from pentimento.common.destination import check_out
+from pentimento.common.output_folder import check_output_folder
 
 
 def command(
@@ -62,7 +62,7 @@ def command(
     protocol = replace(PRESETS[preset], **{name: value for name, value in overrides.items() if value is not None})
     if data is None:
         raise InputError(f"Give the folder of the images with --data. {CIFAR_SOURCES}")
-    check_out(out, "diagnosis", [data, pretrain_data])
+    check_output_folder(out, "diagnosis", [data, pretrain_data])
     note("Reading the images.")
     images, pretraining = read_protocol_data(data, pretrain_data, pretrain=protocol.pretrain_epochs > 0)
     keep_freed_memory()

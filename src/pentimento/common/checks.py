@@ -8,7 +8,7 @@ import numpy as np
 from pentimento.common.errors import InputError
 
 
-def whole_number(name: str, value: object, least: int = 0, most: float = math.inf) -> int:
+def check_integer(name: str, value: object, least: int = 0, most: float = math.inf) -> int:
     """Return `value` as a plain `int`, and refuse it unless it is an integer from `least` to `most`."""
     if not isinstance(value, Integral) or not least <= int(value) <= most:
         span = f"of at least {least}" if most == math.inf else f"from {least} to {most:,}"
@@ -18,10 +18,10 @@ def whole_number(name: str, value: object, least: int = 0, most: float = math.in
 
 def check_seed(seed: object) -> int:
     """Return a seed as an `int`, and refuse one that NumPy's generators do not take."""
-    return whole_number("seed", seed)
+    return check_integer("seed", seed)
 
 
-def why_not_finite(array: np.ndarray) -> str | None:
+def describe_non_finite(array: np.ndarray) -> str | None:
     """Say why `array` is not all finite real numbers, in words that follow its name. Return None if it is."""
     if array.dtype.kind not in "biuf":
         return f"must hold real numbers, not {array.dtype}"

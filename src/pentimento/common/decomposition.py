@@ -8,10 +8,10 @@ import xarray as xr
 Losses = TypeVar("Losses", np.ndarray, xr.DataArray)
 
 PARTS = ("lost", "rigid", "deformation", "forgotten")
-SPLIT_CURVES = ("continual", "procrustes", "diagnostic")
+DECOMPOSITION_CURVES = ("continual", "procrustes", "diagnostic")
 
 
-def split_loss(continual: Losses, procrustes: Losses, diagnostic: Losses) -> dict[str, Losses]:
+def decompose_loss(continual: Losses, procrustes: Losses, diagnostic: Losses) -> dict[str, Losses]:
     """Compute `PARTS` from what each curve has lost since onset. The last three sum to the first; none is clipped."""
     return {
         "lost": continual,

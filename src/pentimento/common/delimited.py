@@ -48,7 +48,7 @@ def find_header_row(rows: Sequence[Sequence[str]], keys: Iterable[str]) -> tuple
 
 
 @dataclass(frozen=True)
-class Delimited:
+class DelimitedFile:
     """A delimited text file, with what was inferred about its format.
 
     Attributes:
@@ -67,7 +67,7 @@ class Delimited:
     quoted: bool = True
 
     @classmethod
-    def of(cls, file: TextFile, keys: Sequence[str], *, trim: bool) -> "Delimited":
+    def detect(cls, file: TextFile, keys: Sequence[str], *, trim: bool) -> "DelimitedFile":
         """Infer a file's format, by the delimiter that gives the best header. That should have the names in `keys`."""
         csv.field_size_limit(2**31 - 1)
         delimiters = "\t,;|" if file.path.suffix.lower() == ".tsv" else ",;\t|"  # The first wins a tie.
@@ -117,7 +117,7 @@ class Delimited:
 
     def _read(self) -> Iterator[pa.Table]:
         """Yield chunks of every row from the header on, with all cells as text."""
-        with self.file.opened() as text:
+        with self.file.open() as text:
             for _ in range(self.n_title_lines):
                 text.readline()
             try:
@@ -145,12 +145,12 @@ def _quotes_are_text(file: TextFile, n_title_lines: int) -> bool:
 
     They are if every line has all its tabs, and reading them as quoting would join lines or fail.
     """
-    with file.opened() as text:
+    with file.open() as text:
         tab_counts = {line.count("\t") for line in islice(text, n_title_lines, None) if line.strip()}
     if len(tab_counts) > 1:
         return False
     has_tabs = tab_counts != {0}
-    with file.opened() as text:
+    with file.open() as text:
         rows = csv.reader(islice(text, n_title_lines, None), delimiter="\t", strict=True)
         try:
             return any(has_tabs and "\t" in cell and "\n" in cell for row in rows for cell in row)

@@ -23,7 +23,7 @@ def require(module: str, extra: str) -> None:
 
 
 @contextmanager
-def titled(title: object) -> Iterator[None]:
+def prefix_errors(title: object) -> Iterator[None]:
     """Prefix any `InputError` from the block with `title`, such as the file or the animal that it is about."""
     try:
         yield
@@ -51,7 +51,7 @@ def is_out_of_memory(error: BaseException | None) -> bool:
 
 
 @contextmanager
-def short_of_memory(advice: str) -> Iterator[None]:
+def explain_out_of_memory(advice: str) -> Iterator[None]:
     """Turn running out of memory into a `MemoryError` that says what to lower."""
     try:
         yield
@@ -61,7 +61,7 @@ def short_of_memory(advice: str) -> Iterator[None]:
         raise
 
 
-def listed(items: Iterable[object], most: int = 8) -> str:
+def format_list(items: Iterable[object], most: int = 8) -> str:
     """Join the first `most` items with commas, for a message, and count the rest."""
     texts = [repr(item) if isinstance(item, str) else str(item) for item in items]
     shown = ", ".join(texts[:most])

@@ -13,7 +13,7 @@ PathLike = str | os.PathLike[str]
 
 
 @contextmanager
-def atomic(path: PathLike) -> Iterator[Path]:
+def atomic_write(path: PathLike) -> Iterator[Path]:
     """Yield a temporary path that replaces `path` once the block ends without an error."""
     target = Path(path)
     temporary = target.with_name(f".partial-{uuid.uuid4().hex[:12]}{target.suffix}")
@@ -30,12 +30,12 @@ def atomic(path: PathLike) -> Iterator[Path]:
             temporary.unlink()
 
 
-def write_whole(path: PathLike, content: bytes | memoryview) -> None:
+def write_bytes_atomically(path: PathLike, content: bytes | memoryview) -> None:
     """Write a file that a library has made in memory.
 
     Left to write for themselves, HDF5 crashes on a full disk, and safetensors ignores the user's umask.
     """
-    with atomic(path) as temporary:
+    with atomic_write(path) as temporary:
         temporary.write_bytes(content)
 
 

@@ -5,7 +5,7 @@ from numpy.typing import ArrayLike
 from scipy import stats
 
 
-def mean_of(values: np.ndarray, axis: int = -1) -> np.ndarray:
+def nanmean(values: np.ndarray, axis: int = -1) -> np.ndarray:
     """Average the values that are not NaN along `axis`. If there are none, return NaN without a warning."""
     count = (~np.isnan(values)).sum(axis)
     return np.nansum(values, axis) / np.where(count, count, np.nan)
@@ -13,18 +13,18 @@ def mean_of(values: np.ndarray, axis: int = -1) -> np.ndarray:
 
 def standard_error(sample: np.ndarray) -> np.ndarray:
     """Compute the standard error of the mean along the first axis."""
-    variance = mean_of((sample - mean_of(sample, 0)) ** 2, 0)
+    variance = nanmean((sample - nanmean(sample, 0)) ** 2, 0)
     return np.sqrt(variance / _degrees_of_freedom(sample))
 
 
-def student_factor(freedom: ArrayLike, miss: float = 0.05) -> np.ndarray:
+def t_critical_value(freedom: ArrayLike, miss: float = 0.05) -> np.ndarray:
     """Return the two-sided critical value of Student's t, for these degrees of `freedom` at significance `miss`."""
     return stats.t.ppf(1 - miss / 2, freedom)
 
 
 def half_width(sample: np.ndarray, miss: float = 0.05) -> np.ndarray:
     """Compute half the width of the confidence interval for the mean along the first axis."""
-    return student_factor(_degrees_of_freedom(sample), miss) * standard_error(sample)
+    return t_critical_value(_degrees_of_freedom(sample), miss) * standard_error(sample)
 
 
 def interval(values: ArrayLike) -> tuple[float, float, float]:

@@ -30,7 +30,7 @@ _VERSION_2_INTERVALS = {
 """The variables that hold both ends of an interval along an axis `bound`, each with the stem of its new names."""
 
 
-def in_todays_form(result: xr.Dataset) -> xr.Dataset:
+def migrate_result(result: xr.Dataset) -> xr.Dataset:
     """Apply every migration that a result needs. A result of the current version is returned as it is."""
     stored_version = int(result.attrs.get("format_version", FORMAT_VERSION))
     for version in range(stored_version, FORMAT_VERSION):

@@ -10,7 +10,7 @@ from enum import Enum, unique
 from pathlib import Path
 from typing import Any
 
-from pentimento.common.errors import listed
+from pentimento.common.errors import format_list
 
 
 class Wording(Enum):
@@ -52,7 +52,7 @@ class Notice:
     fields: Mapping[str, object] = field(default_factory=dict)
     places: tuple[str, ...] = ()
 
-    def at(self, place: str) -> "Notice":
+    def with_place(self, place: str) -> "Notice":
         """Return the same notice, marked as coming from `place`."""
         return replace(self, places=(place,))
 
@@ -76,7 +76,7 @@ def notice(code: Wording, about: Iterable[object] = (), **fields: object) -> Not
     return Notice(code, tuple(about), fields)
 
 
-def said_once(notices: Iterable[Notice]) -> list[Notice]:
+def merge_notices(notices: Iterable[Notice]) -> list[Notice]:
     """Merge the notices that differ only in their subjects, and then those that differ only in their places."""
     return _merge_field(_merge_field(notices, "about"), "places")
 
@@ -111,7 +111,7 @@ class _Subjects:
     items: tuple[object, ...]
 
     def __format__(self, limit: str) -> str:
-        return listed(self.items, int(limit)) if limit else listed(self.items)
+        return format_list(self.items, int(limit)) if limit else format_list(self.items)
 
 
 class _Number(int):

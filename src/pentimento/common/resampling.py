@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pentimento.common.intervals import student_factor
+from pentimento.common.intervals import t_critical_value
 
 # Enough for a standard error that is itself accurate to about 2%.
 _N_RESAMPLES = 1000
@@ -22,11 +22,11 @@ class Estimate(NamedTuple):
 
     def interval(self) -> np.ndarray:
         """Return the two ends of the 95% interval, along a new last axis."""
-        half = student_factor(self.documents - 1) * self.error
+        half = t_critical_value(self.documents - 1) * self.error
         return np.stack([self.value - half, self.value + half], -1)
 
 
-def ratio(sums: np.ndarray, counts: np.ndarray, documents: np.ndarray, seed: int = 0) -> Estimate:
+def bootstrap_ratio(sums: np.ndarray, counts: np.ndarray, documents: np.ndarray, seed: int = 0) -> Estimate:
     """Estimate Σ `sums` / Σ `counts`, with a standard error from a bootstrap over documents.
 
     Args:
@@ -62,7 +62,7 @@ def independent_mean(values: np.ndarray) -> Estimate:
     return Estimate(values.mean(keepdims=True), error, len(values))
 
 
-def pooled(estimates: list[Estimate]) -> Estimate:
+def pool_estimates(estimates: list[Estimate]) -> Estimate:
     """Average the estimates of several data sets, with equal weights."""
     value = np.mean([estimate.value for estimate in estimates], axis=0)
     error = np.sqrt(np.sum([estimate.error**2 for estimate in estimates], axis=0)) / len(estimates)

@@ -14,9 +14,9 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from pentimento.common.errors import InputError, check_version
-from pentimento.common.files import PathLike, atomic, write_whole
-from pentimento.common.migrations import FORMAT_VERSION, in_todays_form
-from pentimento.common.notices import Notice, said_once
+from pentimento.common.files import PathLike, atomic_write, write_bytes_atomically
+from pentimento.common.migrations import FORMAT_VERSION, migrate_result
+from pentimento.common.notices import Notice, merge_notices
 from pentimento.common.version import __version__
 
 _FORMULA_PREFIXES = ("=", "+", "-", "@", "\t", "\r")
@@ -26,7 +26,9 @@ _SIGNED_NUMBER = re.compile(r"[+-]\d*\.?\d+([eE][+-]?\d+)?")
 """Text that begins like a formula, but that a spreadsheet only reads as a number."""
 
 
-def stamp(result: xr.Dataset, kind: str, settings: Mapping[str, object], notices: Iterable[Notice] = ()) -> xr.Dataset:
+def add_metadata(
+    result: xr.Dataset, kind: str, settings: Mapping[str, object], notices: Iterable[Notice] = ()
+) -> xr.Dataset:
     """Add the attributes that every result has.
 
     NetCDF attributes cannot nest, so the settings, versions, notices and warnings are stored as JSON text.
@@ -47,7 +49,7 @@ def stamp(result: xr.Dataset, kind: str, settings: Mapping[str, object], notices
         warnings="[]",
     )
 
-    return with_notices(_record_sizes(result), notices)
+    return add_notices(_record_sizes(result), notices)
 
 
 def make_interval_variables(name: str, dims: str | Sequence[str], intervals: ArrayLike) -> dict[str, xr.Variable]:
@@ -62,35 +64,35 @@ def make_interval_variables(name: str, dims: str | Sequence[str], intervals: Arr
     return {f"{name}_low": xr.Variable(dims, ends[..., 0]), f"{name}_high": xr.Variable(dims, ends[..., 1])}
 
 
-def is_whole(result: xr.Dataset) -> bool:
+def is_complete_result(result: xr.Dataset) -> bool:
     """Tell whether a result is as it was made or loaded, and not a selection from one or a sum of several."""
     original_sizes = result.encoding.get("result_sizes")
     return original_sizes is not None and original_sizes.items() <= result.sizes.items()
 
 
 def _record_sizes(result: xr.Dataset) -> xr.Dataset:
-    """Remember the size of each dimension, for `is_whole`. The encoding is not written to files."""
+    """Remember the size of each dimension, for `is_complete_result`. The encoding is not written to files."""
     result.encoding = result.encoding | {"result_sizes": dict(result.sizes)}
     return result
 
 
-def with_notices(result: xr.Dataset, notices: Iterable[Notice]) -> xr.Dataset:
+def add_notices(result: xr.Dataset, notices: Iterable[Notice]) -> xr.Dataset:
     """Add notices to a stamped result, both as data and in words."""
     records = json.loads(result.attrs["notices"])
-    messages = warnings_of(result)
-    for notice in said_once(notices):
+    messages = get_warnings(result)
+    for notice in merge_notices(notices):
         records.append(notice.record())
         messages.append(str(notice))
     return result.assign_attrs(notices=json.dumps(records), warnings=json.dumps(messages))
 
 
-def settings_of(result: xr.Dataset) -> dict[str, Any]:
-    """Return the settings that `stamp` stored."""
+def get_settings(result: xr.Dataset) -> dict[str, Any]:
+    """Return the settings that `add_metadata` stored."""
     return json.loads(result.attrs["settings"])
 
 
-def warnings_of(result: xr.Dataset) -> list[str]:
-    """Return the notices that `stamp` stored, in words."""
+def get_warnings(result: xr.Dataset) -> list[str]:
+    """Return the notices that `add_metadata` stored, in words."""
     return json.loads(result.attrs["warnings"])
 
 
@@ -99,7 +101,7 @@ def save_result(result: xr.Dataset, path: PathLike) -> None:
     content = io.BytesIO()
     with h5netcdf.File(content, "w", decode_vlen_strings=True) as file:
         result.dump_to_store(xr.backends.H5NetCDFStore(file, mode="w"))
-    write_whole(path, content.getbuffer())
+    write_bytes_atomically(path, content.getbuffer())
 
 
 def load_result(path: PathLike) -> xr.Dataset:
@@ -111,7 +113,7 @@ def load_result(path: PathLike) -> xr.Dataset:
     if "kind" not in result.attrs or "format_version" not in result.attrs:
         raise InputError(f"{path} is a NetCDF file, but not a Pentimento result.")
     check_version(path, result.attrs["format_version"], FORMAT_VERSION)
-    return _record_sizes(in_todays_form(result))
+    return _record_sizes(migrate_result(result))
 
 
 def save_csv(table: pd.DataFrame, path: PathLike) -> None:
@@ -119,7 +121,7 @@ def save_csv(table: pd.DataFrame, path: PathLike) -> None:
     text_columns = table.select_dtypes(exclude="number").columns
     table = table.assign(**{name: table[name].map(_escape_formula) for name in text_columns})
     table = table.rename(columns=_escape_formula)
-    with atomic(path) as temporary:
+    with atomic_write(path) as temporary:
         table.to_csv(temporary, index=False)
 
 
@@ -129,6 +131,6 @@ def _escape_formula(cell: object) -> object:
     return cell
 
 
-def storable(text: str) -> str:
+def escape_null_characters(text: str) -> str:
     """Replace null characters, at which NetCDF would cut the text off."""
     return text.replace("\0", "␀")

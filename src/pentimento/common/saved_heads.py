@@ -7,21 +7,21 @@ import numpy as np
 import xarray as xr
 from safetensors.numpy import save
 
-from pentimento.common import InputError, PathLike, write_whole
-from pentimento.common.linear import Form, Readout, resized, unit_rows
+from pentimento.common import InputError, PathLike, write_bytes_atomically
+from pentimento.common.linear import HeadForm, Readout, normalise_rows, resize_columns
 
 FORMAT_VERSION = 1
 
 
-def as_saved(head: Readout, units: int, *, single_logit: bool) -> Readout:
+def reshape_for_saving(head: Readout, units: int, *, single_logit: bool) -> Readout:
     """Reshape `head` for a layer of width `units`; and to a `single_logit` for two classes, if the original had one."""
-    weight = resized(head.weight, units)
+    weight = resize_columns(head.weight, units)
     if single_logit:
         return Readout(np.diff(weight, axis=0), np.diff(head.bias), head.classes)
     return Readout(weight, head.bias, head.classes)
 
 
-def with_idle_rows(head: Readout, classes: np.ndarray, form: Form, centre: np.ndarray) -> Readout:
+def add_missing_classes(head: Readout, classes: np.ndarray, form: HeadForm, centre: np.ndarray) -> Readout:
     """Give `head` a row for each of `classes`, in their order. The classes that it lacked are kept from winning.
 
     They get the mean row, whose logit is never the largest. If all rows must have one norm, they point away from the
@@ -29,13 +29,13 @@ def with_idle_rows(head: Readout, classes: np.ndarray, form: Form, centre: np.nd
     """
     missing = np.setdiff1d(classes, head.classes)
     if form.equal_rows:
-        filler_row = -np.linalg.norm(head.weight, axis=1).mean() * unit_rows(centre[None])[0]
+        filler_row = -np.linalg.norm(head.weight, axis=1).mean() * normalise_rows(centre[None])[0]
     else:
         filler_row = head.weight.mean(0)
     filler_bias = head.bias.mean() - 1 if form.biased else head.bias.mean()
     weight = np.vstack([head.weight, np.tile(filler_row, (len(missing), 1))])
     bias = np.append(head.bias, np.full(len(missing), filler_bias))
-    return Readout(weight, bias, np.concatenate([head.classes, missing])).ordered(classes)
+    return Readout(weight, bias, np.concatenate([head.classes, missing])).reorder_classes(classes)
 
 
 def why_nothing_to_save(result: xr.Dataset) -> str | None:
@@ -82,7 +82,7 @@ def save_heads(result: xr.Dataset, path: PathLike) -> None:
         for part in ("weight", "bias"):
             tensors[f"{name}.{part}"] = np.ascontiguousarray(result[f"shared_{part}"], np.float32)
     metadata = {"format_version": str(FORMAT_VERSION), "classes": json.dumps(classes)}
-    write_whole(path, save(tensors, metadata))
+    write_bytes_atomically(path, save(tensors, metadata))
 
 
 def heads_dataset(heads: Mapping[str, Readout]) -> xr.Dataset:

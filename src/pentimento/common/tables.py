@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from pentimento.common.delimited import Delimited
-from pentimento.common.errors import InputError, listed
+from pentimento.common.delimited import DelimitedFile
+from pentimento.common.errors import InputError, format_list
 from pentimento.common.notices import Notice
 from pentimento.common.text import TextFile
 
@@ -47,7 +47,7 @@ def find_column(wanted: str, names: Iterable[str]) -> str:
     if len(matches) == 1:
         return matches[0]
     suggestions = matches or get_close_matches(wanted, names, 1)
-    hint = f"Did you mean {suggestions[0]!r}?" if suggestions else f"The columns are {listed(names)}."
+    hint = f"Did you mean {suggestions[0]!r}?" if suggestions else f"The columns are {format_list(names)}."
     raise InputError(f"There is no column {wanted!r}. {hint}")
 
 
@@ -59,7 +59,7 @@ def as_text(column: pd.Series) -> pd.Series:
 def _read_delimited(path: Path, keys: Sequence[str]) -> tuple[pd.DataFrame, list[Notice]]:
     if path.stat().st_size > MAX_BYTES:
         raise InputError("Tables in text files are read up to 1 GiB. Save this one as Parquet.")
-    file = Delimited.of(TextFile.of(path, MAX_BYTES), keys, trim=True)
+    file = DelimitedFile.detect(TextFile.detect(path, MAX_BYTES), keys, trim=True)
     names = column_names(file.header)
     parts, lines = zip(*file.chunks(), strict=True)
     table = pa.concat_tables(parts).rename_columns(names).to_pandas(types_mapper=lambda _: pd.StringDtype("pyarrow"))
@@ -71,5 +71,5 @@ def column_names(header: Iterable[object]) -> list[str]:
     names = [str(name).strip() or f"Unnamed: {number}" for number, name in enumerate(header)]
     repeated = [name for name, count in Counter(names).items() if count > 1]
     if repeated:
-        raise InputError(f"More than one column is called {listed(repeated)}. Rename them.")
+        raise InputError(f"More than one column is called {format_list(repeated)}. Rename them.")
     return names

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 
 import xarray as xr
 
-LITTLE = 0.005
+NEGLIGIBLE_DIFFERENCE = 0.005
 """A difference in a score that is not worth acting on, nor speaking of a share of."""
 
 
@@ -51,37 +51,37 @@ class Terms:
         """What a readout has to find in the features."""
         return "classes" if self.group == "class" else "targets"
 
-    def level(self, score: float) -> str:
+    def format_score(self, score: float) -> str:
         """Format a score: "72.5%", or "0.725"."""
         return f"{score:.1%}" if self.percent else f"{score:z.3f}"
 
-    def amount(self, difference: float) -> str:
+    def format_difference(self, difference: float) -> str:
         """Format a difference as a bare number: "23.6", or "0.236"."""
         return f"{100 * difference:z.1f}" if self.percent else f"{difference:z.3f}"
 
-    def change(self, difference: float) -> str:
+    def format_change(self, difference: float) -> str:
         """Format a difference whose metric is known from the context: "23.6 points", or "0.236"."""
-        amount = self.amount(difference)
+        amount = self.format_difference(difference)
         return f"{amount} points" if self.percent else amount
 
-    def quantity(self, difference: float) -> str:
+    def format_with_metric(self, difference: float) -> str:
         """Format a difference with its metric: "23.6 points of accuracy", "0.236 in R²", or "0.236 nats a token"."""
         if self.percent or self.objective == "language":
-            return f"{self.amount(difference)} {self.measure}"
-        return f"{self.amount(difference)} in {self.measure}"
+            return f"{self.format_difference(difference)} {self.measure}"
+        return f"{self.format_difference(difference)} in {self.measure}"
 
-    def below_constant(self, score: float) -> bool:
+    def is_below_constant(self, score: float) -> bool:
         """Tell whether a prediction that ignores the input is known to do better."""
         return self.constant is not None and self.sign * (score - self.constant) < 0
 
-    def share_closed(self, start: float, reached: float, goal: float) -> float | None:
+    def fraction_closed(self, start: float, reached: float, goal: float) -> float | None:
         """Return the fraction of the gap from `start` to `goal` that was closed; None if there was hardly any.
 
         The way starts no lower than a constant answer. R² has no floor, and from −50 any head would close 98%.
         """
-        if self.constant is not None and self.below_constant(start):
+        if self.constant is not None and self.is_below_constant(start):
             start = self.constant
-        return (reached - start) / (goal - start) if self.sign * (goal - start) > LITTLE else None
+        return (reached - start) / (goal - start) if self.sign * (goal - start) > NEGLIGIBLE_DIFFERENCE else None
 
     def attributes(self, new: "Terms | None" = None) -> dict[str, str]:
         """Convert the terms to attributes of a result. `new` are those of a fine-tune's own task."""
@@ -94,11 +94,11 @@ class Terms:
 ACCURACY = Terms(objective="classification", unit="accuracy", group="class", loss="cross-entropy", percent=True)
 
 
-def terms_of(result: xr.Dataset) -> Terms:
+def get_terms(result: xr.Dataset) -> Terms:
     """Read the terms of a diagnosis or a repair. A file of version 1 that another reader opened has none."""
     return Terms(**json.loads(result.attrs["terms"])) if "terms" in result.attrs else ACCURACY
 
 
-def new_terms_of(result: xr.Dataset) -> Terms:
+def get_new_task_terms(result: xr.Dataset) -> Terms:
     """Read the terms of the task that a checkpoint was fine-tuned on."""
-    return Terms(**json.loads(result.attrs["new_terms"])) if "new_terms" in result.attrs else terms_of(result)
+    return Terms(**json.loads(result.attrs["new_terms"])) if "new_terms" in result.attrs else get_terms(result)

@@ -27,7 +27,7 @@ class TextFile:
     head: str
 
     @classmethod
-    def of(cls, path: Path, sample_size: int = _HEAD_SIZE) -> "TextFile":
+    def detect(cls, path: Path, sample_size: int = _HEAD_SIZE) -> "TextFile":
         """Detect a file's encoding from its first `sample_size` bytes."""
         with path.open("rb") as file:
             if path.stat().st_size > sample_size:
@@ -42,9 +42,9 @@ class TextFile:
         return cls(path, str(decoded.original_encoding), text[:_HEAD_SIZE])
 
     @classmethod
-    def in_unicode(cls, path: Path) -> "TextFile":
+    def detect_unicode(cls, path: Path) -> "TextFile":
         """Open a file whose every letter matters. Nothing in a file says which of the older encodings it has."""
-        file = cls.of(path)
+        file = cls.detect(path)
         if not file.encoding.startswith("utf"):
             raise InputError("This file is not valid UTF-8, and does not say which encoding it has. Save it in UTF-8.")
         return file
@@ -55,7 +55,7 @@ class TextFile:
         return [] if is_unicode else [notice(Code.NOT_UTF8, [self.path.name], encoding=self.encoding)]
 
     @contextmanager
-    def opened(self) -> Iterator[TextIO]:
+    def open(self) -> Iterator[TextIO]:
         """With Unix's line ends, and without a byte-order mark."""
         try:
             with self.path.open(encoding=self.encoding) as file:

@@ -7,7 +7,7 @@ FAILS = "does not hold"
 UNDECIDED = "undecided"
 
 
-def above(low: float, high: float, bar: float = 0.0) -> str:
+def judge_above(low: float, high: float, bar: float = 0.0) -> str:
     """Judge the claim that a value is above `bar`. An interval that is too wide, or unknown, decides nothing."""
     if low > bar:
         return HOLDS
@@ -21,7 +21,7 @@ def only_when(condition: str) -> str:
     return f"{HOLDS} only when {condition}"
 
 
-def over(conditions: Mapping[str, str], joint: str = ", or ") -> str:
+def combine_verdicts(conditions: Mapping[str, str], joint: str = ", or ") -> str:
     """Combine the verdicts under several conditions into one. `joint` goes between the conditions' names."""
     verdicts = set(conditions.values())
     if len(verdicts) == 1:

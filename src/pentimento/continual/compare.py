@@ -9,10 +9,10 @@ from typing import TypeAlias
 import xarray as xr
 
 from pentimento.common import InputError, PathLike, Progress, check_writable, notice, stepper
-from pentimento.common.destination import FOR_PAPER, check_out, replacing
-from pentimento.common.migrations import in_todays_form
-from pentimento.common.results import load_result, stamp, warnings_of
-from pentimento.common.terms import terms_of
+from pentimento.common.migrations import migrate_result
+from pentimento.common.output_folder import COMPARISON_FILES, check_output_folder, stage_output
+from pentimento.common.results import add_metadata, get_warnings, load_result
+from pentimento.common.terms import get_terms
 from pentimento.continual.comparison.inputs import REPETITIONS
 from pentimento.continual.comparison.report import Comparison
 from pentimento.continual.comparison.statistics import compare_diagnoses
@@ -71,7 +71,7 @@ def compare(
         raise InputError(f"spread is {spread!r}; choose from {', '.join(SPREADS)}.")
     if out is not None:
         check_writable(out)
-        check_out(Path(out), "comparison", names=FOR_PAPER)  # No diagnosis has a file of these names.
+        check_output_folder(Path(out), "comparison", names=COMPARISON_FILES)  # No diagnosis has a file of these names.
     options = ReadOptions(
         onsets=onsets,
         ignore_keys=ignore_keys,
@@ -95,12 +95,12 @@ def compare(
     result, notices = compare_diagnoses(diagnoses, [varying] if isinstance(varying, str) else varying)
     for name, method_diagnoses in diagnoses.items():
         for diagnosis in method_diagnoses:
-            notices += [notice(Code.OF_METHOD, text=text).at(name) for text in warnings_of(diagnosis)]
-    result = stamp(result, "comparison", {"shared_head": shared_head, "seed": seed, "spread": spread}, notices)
+            notices += [notice(Code.OF_METHOD, text=text).with_place(name) for text in get_warnings(diagnosis)]
+    result = add_metadata(result, "comparison", {"shared_head": shared_head, "seed": seed, "spread": spread}, notices)
     first_diagnosis = next(iter(diagnoses.values()))[0]
-    result = result.assign_attrs(terms_of(first_diagnosis).attributes())
+    result = result.assign_attrs(get_terms(first_diagnosis).attributes())
     if out is not None:
-        with replacing(Path(out), "comparison") as folder:
+        with stage_output(Path(out), "comparison") as folder:
             Comparison(result).write_for_paper(folder)
     return result
 
@@ -173,7 +173,7 @@ def _collect_repetitions(name: str, source: RunOrResult | Sequence[RunOrResult])
         if isinstance(item, xr.Dataset) and item.attrs.get("kind") not in REPETITIONS:
             kind = item.attrs.get("kind")
             raise InputError(f"Method '{name}' has a result of the kind {kind!r}. Only diagnoses are compared.")
-    return [in_todays_form(item) if isinstance(item, xr.Dataset) else item for item in repetitions]
+    return [migrate_result(item) if isinstance(item, xr.Dataset) else item for item in repetitions]
 
 
 def _collect_from_path(path: Path) -> list[RunOrResult]:

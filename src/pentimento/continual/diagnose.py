@@ -6,12 +6,12 @@ import xarray as xr
 
 from pentimento.common import InputError, Notice, Progress, notice
 from pentimento.common.objectives.base import Objective
-from pentimento.common.results import with_notices
+from pentimento.common.results import add_notices
 from pentimento.continual.decompose.repetitions import check_same_method, diagnose_runs
 from pentimento.continual.decompose.settings import DiagnosisConfig
-from pentimento.continual.heads.budget import Budget
 from pentimento.continual.heads.method import CurrentData
-from pentimento.continual.heads.score import try_budgets
+from pentimento.continual.heads.online_run import OnlineRun
+from pentimento.continual.heads.score import score_exemplar_budgets
 from pentimento.continual.notices import Code
 from pentimento.continual.runs.options import Onsets, ReadOptions
 from pentimento.continual.runs.run import Run
@@ -101,10 +101,12 @@ def add_repair_scores(
 ) -> xr.Dataset:
     """Add what repair recovers, or the reason why these runs cannot be repaired."""
     try:
-        repaired = try_budgets([Budget(run, seed, current) for run in runs], objective, "shared_split" in result)
+        repaired = score_exemplar_budgets(
+            [OnlineRun(run, seed, current) for run in runs], objective, "shared_split" in result
+        )
     except InputError as error:
         return result.assign_attrs(repair_skipped=str(error))
-    return with_notices(result.assign(repaired), get_stream_notices(runs))
+    return add_notices(result.assign(repaired), get_stream_notices(runs))
 
 
 def get_stream_notices(runs: Sequence[Run]) -> list[Notice]:

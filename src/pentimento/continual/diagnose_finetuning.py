@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 import xarray as xr
 
 from pentimento.common import PathLike, check_writable
-from pentimento.common.checks import whole_number
-from pentimento.common.objectives import objective_named
+from pentimento.common.checks import check_integer
+from pentimento.common.objectives import get_objective
 from pentimento.common.report.kinds import write_report
 from pentimento.continual.decompose.repetitions import diagnose_runs
 from pentimento.continual.decompose.settings import DiagnosisConfig
 from pentimento.continual.diagnose import add_repair_scores
-from pentimento.continual.heads.budget import Budget
+from pentimento.continual.heads.online_run import OnlineRun
 from pentimento.continual.heads.score import repair_run
 from pentimento.continual.heads.tracker import Tracker
 from pentimento.continual.pytorch.reading.examples import Data
@@ -72,8 +72,8 @@ def diagnose_finetuning(
         report: Where to write the HTML report, if anywhere.
     """
     config = DiagnosisConfig(seed=seed)
-    exemplars = whole_number("exemplars", exemplars)
-    task_objective = objective_named(objective)
+    exemplars = check_integer("exemplars", exemplars)
+    task_objective = get_objective(objective)
     data = {"train": train, "test": test}
     if new_data is not None:
         data["new"] = new_data
@@ -91,7 +91,7 @@ def diagnose_finetuning(
     else:
         result = add_repair_scores(result, [readout_run], task_objective, seed, new_features)
     if "repaired" in result:
-        online_run = Budget(readout_run, seed, new_features)
+        online_run = OnlineRun(readout_run, seed, new_features)
         heads = repair_run(online_run, online_run.follow(Tracker(exemplars)), task_objective, seed)
         result = result.assign(heads[["weight", "bias"]]).assign_attrs(heads.attrs)
         result = result.assign(heads[["saved", "saved_head"]].isel(task=0, drop=True))

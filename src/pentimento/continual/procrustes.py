@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pentimento.common import InputError, listed, notice, warn
-from pentimento.common.linear import unit_rows
+from pentimento.common import InputError, format_list, notice, warn
+from pentimento.common.linear import normalise_rows
 from pentimento.continual.decompose.settings import DiagnosisConfig
 from pentimento.continual.decompose.training_set import TrainingSet
 from pentimento.continual.notices import Code
@@ -30,7 +30,7 @@ class RigidMap:
         array = np.asarray(points, float)
         if array.shape[-1:] != self.rotation.shape[:1]:
             raise InputError(f"The map takes points of {len(self.rotation)} units, not the shape {array.shape}.")
-        rows = unit_rows(array.reshape(-1, array.shape[-1])).reshape(array.shape) if self.normalised else array
+        rows = normalise_rows(array.reshape(-1, array.shape[-1])).reshape(array.shape) if self.normalised else array
         return self.scale * rows @ self.rotation + self.shift
 
 
@@ -67,7 +67,7 @@ def procrustes_map(
     (layer_run,) = screen_run([get_layer(layers, layer)], options)
     tasks_by_name = {learned.name: learned for learned in layer_run.learned}
     if str(task) not in tasks_by_name:
-        raise InputError(f"{layer_run.name} has no learned task '{task}'. It has {listed(tasks_by_name)}.")
+        raise InputError(f"{layer_run.name} has no learned task '{task}'. It has {format_list(tasks_by_name)}.")
     learned_task = tasks_by_name[str(task)]
     if phase is None:
         phase = learned_task.phases[-1]

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import xarray as xr
 
 from pentimento.common import InputError, Progress, notice
-from pentimento.common.checks import check_seed, whole_number
-from pentimento.common.results import stamp
+from pentimento.common.checks import check_integer, check_seed
+from pentimento.common.results import add_metadata
 from pentimento.continual.diagnose import get_stream_notices
-from pentimento.continual.heads.budget import Budget
 from pentimento.continual.heads.class_incremental import ClassIncrementalProblem, repair_all_classes
+from pentimento.continual.heads.online_run import OnlineRun
 from pentimento.continual.heads.score import repair_run
 from pentimento.continual.heads.tracker import Tracker
 from pentimento.continual.notices import Code
@@ -67,7 +67,7 @@ def realign(
         share in the repair, `trust`; and `bytes_kept` and `examples_kept`. One head over all classes is
         `shared_weight` and `shared_bias`, and its mean scores over the tasks are `all_classes`.
     """
-    exemplars = whole_number("exemplars", exemplars)
+    exemplars = check_integer("exemplars", exemplars)
     seed = check_seed(seed)
     options = ReadOptions(
         onsets=onsets,
@@ -86,7 +86,7 @@ def realign(
         raise InputError("--same-classes (same_classes=) is for one head over all tasks: add --shared-head.")
 
     # Tasks with another objective are not scored, but their features still show the drift.
-    online_run = Budget(full_run, seed)
+    online_run = OnlineRun(full_run, seed)
     classes = merge_task_classes(full_run, same_classes) if needs_shared_head else None
     tracker = online_run.follow(Tracker(exemplars), progress)
     notices = [*scored_run.notices, *get_stand_in_notices(scored_run), *get_stream_notices([full_run])]
@@ -115,4 +115,4 @@ def realign(
         "seed": seed,
         "shared_head": bool(shared_head),
     }
-    return stamp(result, "repair", settings, notices)
+    return add_metadata(result, "repair", settings, notices)

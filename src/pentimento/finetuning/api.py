@@ -12,17 +12,26 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import xarray as xr
 
-from pentimento.common import InputError, Notice, PathLike, Progress, check_writable, require, said_once, titled
-from pentimento.common.checks import whole_number
-from pentimento.common.errors import short_of_memory
-from pentimento.common.results import stamp
+from pentimento.common import (
+    InputError,
+    Notice,
+    PathLike,
+    Progress,
+    check_writable,
+    merge_notices,
+    prefix_errors,
+    require,
+)
+from pentimento.common.checks import check_integer
+from pentimento.common.errors import explain_out_of_memory
+from pentimento.common.results import add_metadata
 from pentimento.finetuning.config import DiagnosisConfig, RepairConfig, resolve_config
-from pentimento.finetuning.data.files import Data, Source, name_sources
+from pentimento.finetuning.data.sources import Data, Source, name_sources
 
 if TYPE_CHECKING:
     from pentimento.finetuning.chat.judge import EvalOptions
     from pentimento.finetuning.pair import CheckpointPair, Job
-    from pentimento.finetuning.save.base import Outcome
+    from pentimento.finetuning.save.writers import Outcome
 
 # By default, a repair reads this many tokens of new chats. Most of a chat is its prompt, which is not scored.
 _REPAIR_CHAT_TOKENS = 65_536
@@ -141,7 +150,7 @@ def diagnose_checkpoints(
     call.settings["config"] = asdict(config)
 
     require_libraries()
-    with short_of_memory(_OUT_OF_MEMORY_ADVICE):
+    with explain_out_of_memory(_OUT_OF_MEMORY_ADVICE):
         from pentimento.finetuning.diagnose import diagnose
 
         pair, checkpoints = call.find_checkpoints(before, after, loading, whole_run=all_checkpoints)
@@ -244,11 +253,11 @@ def repair_checkpoints(
     call.settings["config"] = asdict(config)
 
     require_libraries()
-    with short_of_memory(_OUT_OF_MEMORY_ADVICE):
+    with explain_out_of_memory(_OUT_OF_MEMORY_ADVICE):
         from pentimento.finetuning.repair import repair
 
         pair, _ = call.find_checkpoints(before, after, loading)
-        pair = pair.to_repair()
+        pair = pair.with_repair_kind()
         if max_rank:
             pair.check_max_rank()
             call.settings["max_rank"] = max_rank
@@ -308,7 +317,7 @@ class _EvalArguments(NamedTuple):
 
         question_sets = []
         for name, source in self.questions.items():
-            with titled(source if isinstance(source, Path) else name):
+            with prefix_errors(source if isinstance(source, Path) else name):
                 question_sets.append(read_questions(source, name, ignored_columns, has_scorer=self.scorer is not None))
         harness_tasks = HarnessTasks.load(self.tasks, self.task_limit) if self.tasks else None
         return EvalOptions(question_sets, self.scorer, harness_tasks, self.answer_tokens)
@@ -339,15 +348,15 @@ class _Call:
         self, before: PathLike, after: PathLike, loading: dict[str, Any], *, whole_run: bool = False
     ) -> tuple["CheckpointPair", dict[int, "CheckpointPair | None"]]:
         """Find the two checkpoints. With `whole_run`, also pair the base model with each step in a trainer's folder."""
-        from pentimento.finetuning.pair import CheckpointPair, pairs_over_run
+        from pentimento.finetuning.pair import CheckpointPair, find_pairs_in_run
 
         if loading["adapter_base"]:
             self.settings["adapter_base"] = str(loading["adapter_base"])
         if not whole_run:
             return CheckpointPair.find(before, after, **loading), {}
-        pair, by_step = pairs_over_run(before, after, **loading)
+        pair, by_step = find_pairs_in_run(before, after, **loading)
         for step_pair in filter(None, by_step.values()):
-            self.checkpoint_files += step_pair.after.files()
+            self.checkpoint_files += step_pair.after.list_files()
         return pair, by_step
 
     def execute(
@@ -356,20 +365,20 @@ class _Call:
         """Read the data, `run` the job with a cache that survives a kill, and save its outcome."""
         from pentimento.finetuning.cache import open_cache
         from pentimento.finetuning.pair import Job
-        from pentimento.finetuning.save import check_destination, write_all
+        from pentimento.finetuning.save import check_destination, write_outputs
 
         is_repair = self.result_kind == "checkpoint_repair"
-        data_config = pair.new_kind.make_data_config(list(pair.configs), repairing=is_repair, **self.reading)
+        data_config = pair.finetuned_kind.make_data_config(list(pair.configs), repairing=is_repair, **self.reading)
         options = self.evaluation.read(data_config.ignore_columns)
-        input_files = [*pair.files(), *_paths(self.old), *_paths(self.new), *self.checkpoint_files]
+        input_files = [*pair.list_files(), *_paths(self.old), *_paths(self.new), *self.checkpoint_files]
         if self.out:
             inputs = [*pair.before.folders, *pair.after.folders, *input_files, *_paths(self.evaluation.questions)]
             check_destination(self.out, self.result_kind, pair, inputs)
 
-        old = pair.read("before", self.old, data_config)
-        new = pair.read("after", self.new, data_config)
-        if is_repair and new[0].chats and self.reading["max_tokens"] is None:
-            new = pair.read("after", self.new, replace(data_config, max_tokens=_REPAIR_CHAT_TOKENS))
+        old = pair.read_data("before", self.old, data_config)
+        new = pair.read_data("after", self.new, data_config)
+        if is_repair and new[0].has_prompts and self.reading["max_tokens"] is None:
+            new = pair.read_data("after", self.new, replace(data_config, max_tokens=_REPAIR_CHAT_TOKENS))
 
         settings = {
             "before": pair.before.name,
@@ -382,13 +391,13 @@ class _Call:
             **self.evaluation.settings,
             **self.settings,
         }
-        drawn_sample = [data_config.longest, *(corpus.checksum for corpus in old + new)]
+        drawn_sample = [data_config.max_length, *(corpus.checksum for corpus in old + new)]
         with open_cache(self.out, input_files, settings, drawn_sample) as cache:
             outcome, job_notices = run(Job(pair, old, new, data_config, cache, self.progress), options)
-            result = write_all(outcome, self.out, self.result_kind) if self.out else outcome.result
-            data_notices = said_once(found for corpus in old + new for found in corpus.notices)
-            notices = [*pair.notices(), *data_notices, *job_notices, *outcome.notices]
-            return stamp(result, self.result_kind, settings, notices)
+            result = write_outputs(outcome, self.out, self.result_kind) if self.out else outcome.result
+            data_notices = merge_notices(found for corpus in old + new for found in corpus.notices)
+            notices = [*pair.get_notices(), *data_notices, *job_notices, *outcome.notices]
+            return add_metadata(result, self.result_kind, settings, notices)
 
 
 def _name_new_data(new_data: Data | None) -> dict[str, Source]:
@@ -407,7 +416,7 @@ def _check_out(out: PathLike | None) -> Path | None:
 
 
 def _optional_count(name: str, value: Any) -> int | None:
-    return None if value is None else whole_number(name, value, 1)
+    return None if value is None else check_integer(name, value, 1)
 
 
 def _paths(sources: Mapping[str, Source]) -> list[Path]:

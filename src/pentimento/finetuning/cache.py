@@ -16,14 +16,14 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from pentimento.common import InputError, atomic
-from pentimento.common.destination import OccupiedError
+from pentimento.common import InputError, atomic_write
+from pentimento.common.output_folder import OccupiedError
 from pentimento.common.version import __version__
 
 Tensors: TypeAlias = dict[str, torch.Tensor]
 
 # The cache lives inside the output folder, so that running the same command again finds it.
-FOLDER = ".pentimento-work"
+CACHE_FOLDER_NAME = ".pentimento-work"
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class DiskCache:
         """Write an entry, replacing any that has the same name."""
         cpu_tensors = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
         try:
-            with atomic(self._entry_path(name)) as temporary_path:
+            with atomic_write(self._entry_path(name)) as temporary_path:
                 save_file(cpu_tensors, temporary_path)
         except SafetensorError as error:
             raise OSError(f"Unfinished work could not be kept in {self.folder}: {error}") from error
@@ -107,7 +107,7 @@ def open_cache(
         return
 
     fingerprint = _compute_fingerprint(files, settings, sample)
-    root = out / FOLDER
+    root = out / CACHE_FOLDER_NAME
     root.mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(root / "lock").acquire(timeout=0)

@@ -22,14 +22,14 @@ from pentimento.finetuning.chat.lm import LM, PROBE_BATCH, cache_key, pack_if_su
 from pentimento.finetuning.chat.prompts import NewTask
 from pentimento.finetuning.config import ProtectConfig
 from pentimento.finetuning.data.corpus import BATCH_TOKENS, Batch, Corpus, concatenate
-from pentimento.finetuning.data.files import Source
 from pentimento.finetuning.data.language import read_language_data
 from pentimento.finetuning.data.options import DataConfig, Preprocessing
 from pentimento.finetuning.data.packing import PACKED_LENGTH
+from pentimento.finetuning.data.sources import Source
 from pentimento.finetuning.distill import replay_file
 from pentimento.finetuning.distill.reference import POSITIONS_PER_CHUNK, Reference
 from pentimento.finetuning.models.generation import TokenIds
-from pentimento.finetuning.models.hidden_states import iter_hidden_states
+from pentimento.finetuning.models.hidden_states import compute_hidden_states
 from pentimento.finetuning.models.precision import autocast_bf16
 from pentimento.finetuning.models.predictor import Predictor
 from pentimento.finetuning.notices import Code
@@ -93,7 +93,7 @@ class ReplayData:
         corpus = self.train.corpus
         truncated_share = 1 - 1 / self.config.whole_every
         cut_tokens = (corpus.n_targets[self.can_truncate] - self.config.prefix_tokens).clip(min=0).sum()
-        return (corpus.tokens - truncated_share * cut_tokens) / len(corpus)
+        return (corpus.n_tokens - truncated_share * cut_tokens) / len(corpus)
 
     def batch_size(self, tokens_per_step: float) -> int:
         """Return the number of examples to replay beside a training step of this many tokens."""
@@ -192,7 +192,7 @@ def prepare_replay(
 
     # Read the old data, and have the base model label any that has no labels.
     corpora = kind.read_all(old_data, data_config, preprocessing)
-    probe = PROBE_BATCH if is_language_model else corpora[0].probe_batch()
+    probe = PROBE_BATCH if is_language_model else corpora[0].make_trial_batch()
     base = Predictor.from_model(model, probe, "the model")
     for index, corpus in enumerate(corpora):
         corpora[index] = kind.fill_labels(corpus, lambda: base, preprocessing, data_config, cache / f"old {index}")
@@ -268,7 +268,7 @@ def _find_or_write_samples(
 
 def _split(corpus: Corpus, config: ProtectConfig) -> list[Corpus]:
     """Split a corpus by document into train, validation and test."""
-    documents = corpus.documents
+    documents = corpus.document_indices
     max_held_out = (documents.max() + 1) // 6
     n_validation = min(config.n_validation, max_held_out)
     n_held_out = n_validation + min(config.n_test, max_held_out)
@@ -302,7 +302,7 @@ def measure_drift(model: Predictor, reference: Reference, config: ProtectConfig)
     """
     head = model.head
     drifts = np.zeros(len(reference))
-    for batch, hidden_states in iter_hidden_states(model, reference.corpus):
+    for batch, hidden_states in compute_hidden_states(model, reference.corpus):
         token_ids, base_values = reference.for_batch(batch, hidden_states.device)
         chunks = []
         for start in range(0, len(hidden_states), POSITIONS_PER_CHUNK):
@@ -316,8 +316,8 @@ def measure_drift(model: Predictor, reference: Reference, config: ProtectConfig)
                 chunks.append(squared_distances.sqrt().clamp(max=1))
 
         by_position = torch.cat(chunks).cpu()
-        for index in set(batch.examples):
-            own = by_position[batch.examples == index]
+        for index in set(batch.example_indices):
+            own = by_position[batch.example_indices == index]
             windows = own.tensor_split(max(len(own) // config.drift_window, 1))
             drifts[index] = np.mean([float(window.max()) for window in windows])
     return drifts

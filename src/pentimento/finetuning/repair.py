@@ -12,7 +12,7 @@ import numpy as np
 import torch
 import xarray as xr
 
-from pentimento.common import InputError, Notice, Stages, listed
+from pentimento.common import InputError, Notice, Stages, format_list
 from pentimento.finetuning.chat.comparison import ResponseComparison, can_respond, make_lm, read_new_task
 from pentimento.finetuning.chat.judge import EvalOptions
 from pentimento.finetuning.chat.lm import LM, PROBE_BATCH, pack_if_supported
@@ -30,11 +30,11 @@ from pentimento.finetuning.distill.summary import find_harmed_prompts, summarise
 from pentimento.finetuning.distill.texts import GeneratedTexts
 from pentimento.finetuning.distill.train import Distiller, take_packed_tokens
 from pentimento.finetuning.models.head import LinearHead
-from pentimento.finetuning.models.loading import count_added_tokens, release_model, vocab_size
+from pentimento.finetuning.models.loading import count_added_tokens, get_vocab_size, release_model
 from pentimento.finetuning.models.predictor import Predictor
-from pentimento.finetuning.models.weights import FINETUNED, Blend, Precision, WeightVersions, store_base_weights
+from pentimento.finetuning.models.weights import FINETUNED, Blend, SaveDtypes, WeightVersions, store_base_weights
 from pentimento.finetuning.pair import Job
-from pentimento.finetuning.save.base import Outcome
+from pentimento.finetuning.save.writers import Outcome
 
 _STAGES = ("replay data", "base model", "RegMean", "distillation", "test")
 
@@ -53,8 +53,8 @@ def repair(
     stages = Stages(job.progress, _STAGES)
 
     # 1. Load the base model, and get the replay data with that model's predictions on it.
-    probe = job.old[0].probe_batch() if job.old else PROBE_BATCH
-    load_base = functools.cache(functools.partial(job.pair.predictor, "before", probe))
+    probe = job.old_data[0].make_trial_batch() if job.old_data else PROBE_BATCH
+    load_base = functools.cache(functools.partial(job.pair.load_predictor, "before", probe))
     job, notices = job.fill_labels(load_base, repairing=True)
     base = _run_base_model(job, load_base, options, config, stages)
     release_model(load_base)
@@ -72,19 +72,19 @@ def repair(
     if harmed:
         selected = selector.finetuned
         result, _ = _test(selector, selected, model, base, splits.test)
-        result.attrs["harm"] = listed(harmed)
-    result.attrs["sampled"] = int(not job.old)
+        result.attrs["harm"] = format_list(harmed)
+    result.attrs["sampled"] = int(not job.old_data)
     step()
 
     # 5. A classifier also gets heads of its own for the old task.
     heads: dict[str, LinearHead] = {}
-    if base.head and job.old and uses_linear_probe(job.old[0]):
+    if base.head and job.old_data and uses_linear_probe(job.old_data[0]):
         heads, result["new_head"] = _fit_heads(model, selected, base.head, splits)
     step()
 
     if base.comparison:
         notices += base.comparison.notices()
-    job = job._replace(old=list(splits.test.old), new=[new_data])
+    job = job._replace(old_data=list(splits.test.old), new_data=[new_data])
     if selected is selector.finetuned:
         return Outcome(job, result, heads=heads), notices
     model.load(selected.name, selected.blend)
@@ -123,26 +123,26 @@ def _run_base_model(
 
     # Get the data to replay.
     stages.advance("replay data", 0, 1)
-    old_data = job.old
+    old_data = job.old_data
     chat = None
-    if lm and lm.is_chat and job.new[0].chats:
+    if lm and lm.is_chat and job.new_data[0].has_prompts:
         chat = ChatReplay.generate(job, lm, task, options.max_new_tokens, config)
     if lm and chat:
         probe = PROBE_BATCH
-        splits = chat.split_data(job, job.new[0], lm)
+        splits = chat.split_data(job, job.new_data[0], lm)
         train_data = pack_if_supported(concatenate(splits.train.old), load_base())
     else:
         if not old_data:
             arguments = (pair.preprocessing["before"], job.data_config, job.cache, stages.steps("replay data"))
-            old_data = [pair.kind.to_repair().generate_replay_data(load_base, *arguments)]
-        probe = old_data[0].probe_batch()
-        splits = split_data(job, old_data, job.new[0])
+            old_data = [pair.kind.as_predictor_kind().generate_replay_data(load_base, *arguments)]
+        probe = old_data[0].make_trial_batch()
+        splits = split_data(job, old_data, job.new_data[0])
         train_data = concatenate(splits.train.old)
     stages.finish("replay data")
 
     # Cache its predictions on the train split, and its scores on the other two.
     step = stages.steps("base model")(3)
-    shared_vocab_size = vocab_size(pair.configs[1]) if count_added_tokens(*pair.configs) < 0 else None
+    shared_vocab_size = get_vocab_size(pair.configs[1]) if count_added_tokens(*pair.configs) < 0 else None
     reference = Reference.load_or_compute(
         job.cache / "old data", train_data, load_base, config.top_k, shared_vocab_size
     )
@@ -164,10 +164,10 @@ def _run_base_model(
         comparison = ResponseComparison(job, lm, prompts, task, options, diagnosis_config, probe_own_prompts=False)
     step()
 
-    store_base_weights(load_base, probe, pair.store(job.cache))
+    store_base_weights(load_base, probe, pair.make_store(job.cache))
     head = None
-    if pair.relabelled or (job.old and uses_linear_probe(job.old[0])):
-        head = LinearHead.kept(job.cache, lambda: load_base().head, pair.device)
+    if pair.labels_changed or (job.old_data and uses_linear_probe(job.old_data[0])):
+        head = LinearHead.from_cache(job.cache, lambda: load_base().head, pair.device)
     step()
     return _BaseOutputs(old_data, chat, reference, probe, comparison, texts, head)
 
@@ -183,13 +183,13 @@ class _CandidateModel:
 
     job: Job
     weights: WeightVersions
-    precision: Precision
+    precision: SaveDtypes
     old_head: LinearHead | None
 
     def load(self, name: str, blend: Blend) -> Predictor:
         """Load a candidate. A repair is rounded as it will be saved, so its scores are those of the saved model."""
         is_repair = name not in (BASE_NAME, FINETUNED_NAME)
-        return self.weights.loaded(blend, self.precision if is_repair else None)
+        return self.weights.load_predictor(blend, self.precision if is_repair else None)
 
     def score(self, split: Split, name: str, blend: Blend) -> Scores:
         return split.score(name, functools.partial(self.load, name, blend), self.old_head)
@@ -206,19 +206,23 @@ class _CandidateModel:
 def _load_finetuned_model(job: Job, base: _BaseOutputs, max_rank: int | None) -> tuple[_CandidateModel, Corpus, Splits]:
     """Load the fine-tuned model. Return it with the new data and the splits, as that model reads them."""
     pair = job.pair
-    predictor = pair.predictor("after", base.probe)
-    new_data = pair.kind.to_repair().as_trained(job.new[0], predictor, pair.preprocessing["after"], job.data_config)
+    predictor = pair.load_predictor("after", base.probe)
+    new_data = pair.kind.as_predictor_kind().add_inferred_targets(
+        job.new_data[0], predictor, pair.preprocessing["after"], job.data_config
+    )
     if base.chat:
         splits = base.chat.split_data(job, new_data, make_lm(pair, "after", lambda: predictor, job.cache, is_chat=True))
     else:
         splits = split_data(job, base.old_data, new_data)
 
-    weights = WeightVersions.of(predictor, base.probe, pair.store(job.cache), new_head=pair.relabelled)
+    weights = WeightVersions.from_finetuned(
+        predictor, base.probe, pair.make_store(job.cache), new_head=pair.labels_changed
+    )
     weights.max_rank = max_rank
     if not weights.changed:
         raise InputError(f"{pair.before.name} and {pair.after.name} have the same weights, so nothing was forgotten.")
-    old_head = base.head if pair.relabelled else None
-    return _CandidateModel(job, weights, weights.precision(pair.after), old_head), new_data, splits
+    old_head = base.head if pair.labels_changed else None
+    return _CandidateModel(job, weights, weights.choose_save_dtypes(pair.after), old_head), new_data, splits
 
 
 def _search(

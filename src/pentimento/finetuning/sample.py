@@ -21,9 +21,9 @@ from pentimento.finetuning.chat.comparison import make_lm
 from pentimento.finetuning.chat.lm import LM, PROBE_BATCH
 from pentimento.finetuning.chat.prompts import NewTask, Prompt, generate_prompts
 from pentimento.finetuning.config import PromptConfig, ProtectConfig
-from pentimento.finetuning.data.chat_images import to_standard_message
-from pentimento.finetuning.data.files import Source
+from pentimento.finetuning.data.images import to_standard_message
 from pentimento.finetuning.data.options import DataConfig, Preprocessing
+from pentimento.finetuning.data.sources import Source
 from pentimento.finetuning.models.generation import TokenIds, has_ended
 from pentimento.finetuning.notices import Code
 from pentimento.finetuning.pair import CheckpointPair
@@ -58,11 +58,11 @@ def sample_checkpoint(
     config = ProtectConfig()
     pair = CheckpointPair.find(model, model, device)
     if not isinstance(pair.kind, CausalLM):
-        raise InputError(f"{model} is {pair.kind.called}, and only a causal language model writes samples.")
+        raise InputError(f"{model} is {pair.kind.name_with_article}, and only a causal language model writes samples.")
     data_config = pair.kind.make_data_config(list(pair.configs), seed=seed)
-    corpora = pair.read("before", new_data, data_config)
+    corpora = pair.read_data("before", new_data, data_config)
     notices = [corpus_notice for corpus in corpora for corpus_notice in corpus.notices]
-    predictor = pair.predictor("before", PROBE_BATCH)
+    predictor = pair.load_predictor("before", PROBE_BATCH)
 
     with tempfile.TemporaryDirectory(prefix="pentimento-") as folder:
         lm = make_lm(pair, "before", lambda: predictor, DiskCache(Path(folder)))
@@ -138,7 +138,7 @@ def _make_row(lm: LM, prompt: Prompt, response: TokenIds) -> Row:
 
     messages = [*map(to_standard_message, prompt.chat.messages), {"role": "assistant", "content": text}]
     row = {"messages": messages, "kind": prompt.source, "finished": is_finished}
-    template_arguments = {name: value for name, value in prompt.chat.arguments.items() if value is not None}
+    template_arguments = {name: value for name, value in prompt.chat.template_kwargs.items() if value is not None}
     tools = template_arguments.pop("tools", None)
     if tools:
         row["tools"] = tools

@@ -26,8 +26,8 @@ from torch import distributed, nn
 from torch.utils.data import DataLoader
 
 from pentimento.common import PathLike
-from pentimento.common.pytorch.state import observing, preserve_rng_state
-from pentimento.continual.pytorch.reading.examples import Data, Part
+from pentimento.common.pytorch.state import inspection_mode, preserve_rng_state
+from pentimento.continual.pytorch.reading.examples import Data, DataSubset
 from pentimento.continual.pytorch.reading.features import OUTPUT, Pool, find_module
 from pentimento.continual.pytorch.reading.forward import Forward
 from pentimento.continual.pytorch.reading.heads import Head, extract_linear_map
@@ -202,7 +202,7 @@ class RecorderPlugin(SupervisedPlugin):
         if len(self._tests) == 1:  # One test set serves all experiences, so each takes its own classes from it.
             classes = {int(label) for label in experience.classes_in_this_experience}
             rows = [row for row, target in enumerate(test.dataset.targets) if int(target) in classes]
-            test_data = Part(_make_loader(test.dataset.subset(rows)), rows)
+            test_data = DataSubset(_make_loader(test.dataset.subset(rows)), rows)
         else:
             test_data = _make_loader(test.dataset)
 
@@ -317,7 +317,7 @@ class RecorderPlugin(SupervisedPlugin):
     def _list_output_classes(self, strategy: SupervisedTemplate, number: int) -> list[int] | None:
         """List the class of each column of the strategy's output, from which Avalanche computes its accuracy."""
         forward = self._make_forward(strategy, number)
-        with observing(strategy.model):
+        with inspection_mode(strategy.model):
             output = forward(self._load_first_inputs(strategy, number))
         if not isinstance(output, torch.Tensor) or output.ndim != 2:
             return None

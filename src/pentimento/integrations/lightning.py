@@ -18,7 +18,7 @@ from lightning.pytorch.trainer.states import RunningStage
 
 from pentimento.common import PathLike, notice, warn
 from pentimento.common.errors import check_version
-from pentimento.common.pytorch.state import observing
+from pentimento.common.pytorch.state import inspection_mode
 from pentimento.continual.notices import Code
 from pentimento.continual.pytorch.reading.examples import Data, PreparedData
 from pentimento.continual.pytorch.reading.features import OUTPUT, Pool
@@ -245,7 +245,7 @@ def _prepare_batch(trainer: Trainer, model: LightningModule, batch: object) -> o
     original_stage = trainer.state.stage
     trainer.state.stage = RunningStage.VALIDATING  # The hooks augment a batch only in training.
     try:
-        with observing(model):
+        with inspection_mode(model):
             batch = trainer.precision_plugin.convert_input(batch)
             batch = model._on_before_batch_transfer(batch)
             return model._apply_batch_transfer_handler(batch, trainer.strategy.root_device)

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import torch
 from torch import nn
 
-from pentimento.common.pytorch.state import observing
+from pentimento.common.pytorch.state import inspection_mode
 
 # Logits that are computed again from the same weights differ by rounding. This is both relative and absolute.
 _TOLERANCE = 1e-3
@@ -29,7 +29,7 @@ def extract_masked_head(
     Returns:
         The weight (classes, features) and the bias (classes,), or None if no linear map gives the logits.
     """
-    with observing(model):
+    with inspection_mode(model):
         logits, calls = _run_and_record_inputs(classifier, run_model)
         if not calls or not isinstance(logits, torch.Tensor) or logits.ndim != 2:
             return None

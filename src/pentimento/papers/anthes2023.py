@@ -6,7 +6,7 @@ from typing import Any
 
 import xarray as xr
 
-from pentimento.common.results import stamp
+from pentimento.common.results import add_metadata
 from pentimento.common.sweep import stored_as
 from pentimento.continual.diagnose import diagnose
 from pentimento.papers.anthes2023_claims import compute_accuracy_losses, judge
@@ -38,10 +38,10 @@ def reproduce(*, preset: str, **run_options: Any) -> xr.Dataset:
     result["loss"] = compute_accuracy_losses(result)
     result = result.assign(build_claims_dataset(judge(result)))
 
-    first_settings = protocols[0].described()
+    first_settings = protocols[0].to_stored_settings()
     shared = {name: value for name, value in first_settings.items() if value and name not in ("width", "seed")}
     settings = {"preset": preset, "repetitions by width": repetitions} | shared | runs.data_settings
-    return stamp(result, "anthes2023", settings)
+    return add_metadata(result, "anthes2023", settings)
 
 
 @stored_as("pentimento.studies.anthes2023", "anthes_run")

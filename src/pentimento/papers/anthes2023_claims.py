@@ -7,9 +7,9 @@ import numpy as np
 import xarray as xr
 from scipy import stats
 
-from pentimento.common.decomposition import SPLIT_CURVES, split_loss
-from pentimento.common.intervals import half_width, interval, student_factor
-from pentimento.common.verdicts import FAILS, HOLDS, UNDECIDED, above, only_when, over
+from pentimento.common.decomposition import DECOMPOSITION_CURVES, decompose_loss
+from pentimento.common.intervals import half_width, interval, t_critical_value
+from pentimento.common.verdicts import FAILS, HOLDS, UNDECIDED, combine_verdicts, judge_above, only_when
 from pentimento.papers.claims import Claim, Estimate
 
 ABOUT_HALF = (1 / 3, 2 / 3)
@@ -21,8 +21,8 @@ SAME_ACCURACY = 0.03
 def judge(runs: xr.Dataset) -> list[Claim]:
     """Judge every claim. Those about width use all runs, and the others those at the main width."""
     main = runs["accuracy"].isel(run=runs["width"].values == runs.attrs["main_width"])
-    continual, procrustes, diagnostic = (compute_accuracy_losses(runs).sel(curve=name) for name in SPLIT_CURVES)
-    parts = split_loss(continual, procrustes, diagnostic)
+    continual, procrustes, diagnostic = (compute_accuracy_losses(runs).sel(curve=name) for name in DECOMPOSITION_CURVES)
+    parts = decompose_loss(continual, procrustes, diagnostic)
     losses = {
         "the loss of continual accuracy": continual,
         "the loss of Procrustes accuracy": procrustes,
@@ -56,7 +56,9 @@ def _judge_misalignment(accuracy: xr.DataArray) -> Claim:
     statistic = (
         "(diagnostic − continual) minus the loss of diagnostic accuracy, over t > 0; its interval must lie above 0"
     )
-    return Claim("Misalignment is the largest part of the loss", statistic, value, low, high, above(low, high), note)
+    return Claim(
+        "Misalignment is the largest part of the loss", statistic, value, low, high, judge_above(low, high), note
+    )
 
 
 def _judge_half_of_gap(accuracy: xr.DataArray) -> Claim:
@@ -80,8 +82,10 @@ def _judge_stays_above(accuracy: xr.DataArray) -> Claim:
     by_t = {int(t): interval(gain.sel(t=t)) for t in gain["t"]}
     steps_by_verdict: dict[str, list[int]] = {}
     for t, (_, low, high) in by_t.items():
-        steps_by_verdict.setdefault(above(low, high), []).append(t)
-    verdict = over({f"t is {_format_numbers(steps)}": verdict for verdict, steps in steps_by_verdict.items()})
+        steps_by_verdict.setdefault(judge_above(low, high), []).append(t)
+    verdict = combine_verdicts(
+        {f"t is {_format_numbers(steps)}": verdict for verdict, steps in steps_by_verdict.items()}
+    )
     statistic = (
         "diagnostic at t minus diagnostic at t = −1, at its weakest t; the interval must lie above 0 at every t > 0"
     )
@@ -100,12 +104,12 @@ def _judge_onset(runs: xr.Dataset) -> Claim:
     verdicts = {}
     for width in means["width"].values[:-1]:
         margin = SAME_ACCURACY - np.ptp(means.sel(width=slice(width, None)).values)
-        verdicts[f"the width is {width} or more"] = above(margin - uncertainty, margin + uncertainty)
+        verdicts[f"the width is {width} or more"] = judge_above(margin - uncertainty, margin + uncertainty)
     verdict = next(iter(verdicts.values()))
     not_failing = [condition for condition in verdicts if verdicts[condition] != FAILS]
     if verdict == FAILS and not_failing:
         widest_condition = not_failing[0]
-        verdict = over({widest_condition: verdicts[widest_condition], "it is less": FAILS})
+        verdict = combine_verdicts({widest_condition: verdicts[widest_condition], "it is less": FAILS})
     statistic = (
         f"change in onset accuracy for each doubling of width; the widths' means must lie within {SAME_ACCURACY}"
     )
@@ -115,13 +119,15 @@ def _judge_onset(runs: xr.Dataset) -> Claim:
 def _judge_shrinks(name: str, loss: xr.DataArray) -> Claim:
     value, low, high = _fit_slope(loss)
     statistic = "change for each doubling of width, by least squares over runs; its interval must lie below 0"
-    return Claim(f"Width shrinks {name}", statistic, value, low, high, above(-high, -low), _describe_by_width(loss))
+    return Claim(
+        f"Width shrinks {name}", statistic, value, low, high, judge_above(-high, -low), _describe_by_width(loss)
+    )
 
 
 def _fit_slope(values: xr.DataArray) -> Estimate:
     """Estimate the change for each doubling of width."""
     line = stats.linregress(np.log2(values["width"].values), values.values)
-    half = line.stderr * student_factor(values.size - 2)
+    half = line.stderr * t_critical_value(values.size - 2)
     return float(line.slope), float(line.slope - half), float(line.slope + half)
 
 

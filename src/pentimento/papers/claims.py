@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import xarray as xr
 
-from pentimento.common.verdicts import above, over
+from pentimento.common.verdicts import combine_verdicts, judge_above
 
 Estimate = tuple[float, float, float]
 """A value, and the low and high ends of its 95% interval."""
@@ -47,8 +47,10 @@ class ClaimTest(NamedTuple):
         verdicts = {}
         notes = []
         for setup, (value, low, high) in zip(setups, estimates.tolist(), strict=True):
-            verdicts[setup] = above(low, high, self.threshold)
+            verdicts[setup] = judge_above(low, high, self.threshold)
             bounds = f"{low:{number_format}} to {high:{number_format}}"
             notes.append(f"{setup.capitalize()}: {value:{number_format}} ({bounds}).")
         value, low, high = estimates[0].tolist()
-        return Claim(self.claim, statistic, value, low, high, over(verdicts, separator), " ".join(notes[1:]))
+        return Claim(
+            self.claim, statistic, value, low, high, combine_verdicts(verdicts, separator), " ".join(notes[1:])
+        )

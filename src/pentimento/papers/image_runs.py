@@ -15,7 +15,7 @@ from pentimento.common.images.imageset import ImageSet
 from pentimento.common.images.loading import CIFAR_SOURCES, read_protocol_data
 from pentimento.common.pytorch.device import resolve_device
 from pentimento.common.sweep import sweep
-from pentimento.papers.training.devices import claimed, workers_for
+from pentimento.papers.training.devices import claim_device, count_workers
 from pentimento.papers.training.settings import TrainingSettings
 from pentimento.papers.training.trainer import train
 
@@ -30,7 +30,7 @@ class ImageRuns:
         if data is None:
             raise InputError(f"Give --data, a folder that holds a cifar10 and a cifar100 folder. {CIFAR_SOURCES}")
         if options.get("scheduler") is None:  # A cluster's machines have devices of their own.
-            options["workers"] = options.get("workers") or workers_for(resolve_device(device))
+            options["workers"] = options.get("workers") or count_workers(resolve_device(device))
         task_images, pretraining_images = read_protocol_data(data, None, pretrain=True)
         self._arrays = {f"tasks_{name}": array for name, array in vars(task_images).items()}
         self._arrays |= {f"pretraining_{name}": array for name, array in vars(pretraining_images).items()}
@@ -44,13 +44,13 @@ class ImageRuns:
         """Train and measure each protocol. A killed run carries on from its last epoch."""
         # The wrapper takes on the function's `stored_as` identity, from which the cells' keys are made.
         cell = update_wrapper(partial(_train_and_measure, function, self._store, self._device), function)
-        cells = [protocol.described() for protocol in protocols]
+        cells = [protocol.to_stored_settings() for protocol in protocols]
         return sweep(cell, cells, arrays=self._arrays, store=self._store / "cells", **self._options)
 
 
 def _name_run_folder(store: Path, protocol: TrainingSettings, images: ImageSet, pretraining: ImageSet) -> Path:
     """Name the folder in which a run is recorded: a readable part, and a digest of all that decides the run."""
-    key = json.dumps([protocol.described(), images.fingerprint(), pretraining.fingerprint()])
+    key = json.dumps([protocol.to_stored_settings(), images.fingerprint(), pretraining.fingerprint()])
     name = f"{protocol.strategy}-width{protocol.width}-seed{protocol.seed}"
     return store / "runs" / f"{name}-{hashlib.sha256(key.encode()).hexdigest()[:10]}"
 
@@ -62,7 +62,7 @@ def _train_and_measure(
     images = _unpack_images(arrays, "tasks_")
     pretraining = _unpack_images(arrays, "pretraining_")
     folder = _name_run_folder(store, protocol, images, pretraining)
-    with claimed(resolve_device(device), store) as claimed_device:
+    with claim_device(resolve_device(device), store) as claimed_device:
         costs = train(protocol, images, pretraining, folder, device=claimed_device, cache=store / "pretrained")
     return function(folder, costs)
 

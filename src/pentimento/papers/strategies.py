@@ -11,11 +11,11 @@ import xarray as xr
 
 from pentimento.common import Code, notice
 from pentimento.common.objectives import CLASSIFICATION
-from pentimento.common.results import stamp
+from pentimento.common.results import add_metadata
 from pentimento.common.sweep import stored_as
 from pentimento.continual.diagnose import diagnose
-from pentimento.continual.heads.budget import Budget
-from pentimento.continual.heads.score import final_score, try_budgets
+from pentimento.continual.heads.online_run import OnlineRun
+from pentimento.continual.heads.score import score_at_last_phase, score_exemplar_budgets
 from pentimento.continual.runs.sources import open_runs
 from pentimento.papers.claims import build_claims_dataset
 from pentimento.papers.image_runs import ImageRuns
@@ -59,9 +59,9 @@ def reproduce(*, preset: str, seeds: int | None = None, **run_options: Any) -> x
     ).assign_coords(tuned=list(STRENGTHS))
     result = result.assign(build_claims_dataset(judge(result)))
 
-    shared = {name: value for name, value in base.described().items() if value and name != "strategy"}
+    shared = {name: value for name, value in base.to_stored_settings().items() if value and name != "strategy"}
     settings = {"preset": preset, "seeds": n_seeds} | shared | runs.data_settings
-    return stamp(result, "strategies", settings, notices)
+    return add_metadata(result, "strategies", settings, notices)
 
 
 def _score_strengths(runs: ImageRuns, base: TrainingSettings) -> np.ndarray:
@@ -91,7 +91,7 @@ def strategy_trial(folder: Path, costs: dict[str, float]) -> xr.Dataset:
     """Measure the mean live accuracy of all tasks at the end."""
     ((run,),) = open_runs(folder)
     heads = [(task, run.head(task, run.phases[-1])) for task in run.learned]
-    return xr.Dataset({"end": np.mean([final_score(run, task, head) for task, head in heads if head])})
+    return xr.Dataset({"end": np.mean([score_at_last_phase(run, task, head) for task, head in heads if head])})
 
 
 @stored_as("pentimento.studies.strategies", "strategy_run", revision="3")
@@ -99,7 +99,7 @@ def strategy_run(folder: Path, costs: dict[str, float]) -> xr.Dataset:
     """Measure accuracies over all tasks (`onset`, `end`, and `repaired` by budget), the decomposition, and costs."""
     diagnosis = diagnose(folder, repair=False).isel(run=0, layer=0, drop=True)
     started = time.process_time()
-    repair = try_budgets([Budget(open_runs(folder)[0][0])], CLASSIFICATION)
+    repair = score_exemplar_budgets([OnlineRun(open_runs(folder)[0][0])], CLASSIFICATION)
     seconds = time.process_time() - started
     # Repair is for the earlier tasks. The last one keeps the head that it was trained with.
     n_tasks = diagnosis.sizes["task"]

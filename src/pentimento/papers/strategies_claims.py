@@ -3,7 +3,7 @@
 import xarray as xr
 
 from pentimento.common.intervals import interval
-from pentimento.common.verdicts import FAILS, HOLDS, UNDECIDED, above, only_when
+from pentimento.common.verdicts import FAILS, HOLDS, UNDECIDED, judge_above, only_when
 from pentimento.papers.claims import Claim
 
 MARGIN = 0.02
@@ -32,7 +32,9 @@ def judge(result: xr.Dataset) -> list[Claim]:
 def _judge_no_worse(claim: str, baseline: str, lead: xr.DataArray, budget: int = 0) -> Claim:
     """Judge repair's `lead` (seed, exemplars) at `budget`. If that falls short, say which larger budget is enough."""
     estimates = {int(count): interval(lead.sel(exemplars=count)) for count in lead["exemplars"]}
-    verdicts = {count: above(low, high, -MARGIN) for count, (_, low, high) in estimates.items() if count >= budget}
+    verdicts = {
+        count: judge_above(low, high, -MARGIN) for count, (_, low, high) in estimates.items() if count >= budget
+    }
     verdict = verdicts[budget]
     sufficient_budgets = [count for count in verdicts if verdicts[count] == HOLDS]
     if sufficient_budgets and verdict != HOLDS:
@@ -54,4 +56,4 @@ def _judge_plasticity(result: xr.Dataset) -> Claim:
     means = ", ".join(f"{mean:.3f} for {name}" for name, mean in cost.mean("seed").to_series().items())
     statistic = "onset accuracy without a strategy minus that under EWC, SI and LwF; its interval must lie above 0"
     note = f"By strategy: {means}."
-    return Claim("Restricting learning costs plasticity", statistic, value, low, high, above(low, high), note)
+    return Claim("Restricting learning costs plasticity", statistic, value, low, high, judge_above(low, high), note)

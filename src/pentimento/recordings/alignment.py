@@ -12,7 +12,7 @@ import numpy as np
 from scipy.spatial.distance import pdist, squareform
 from sklearn.cluster import KMeans
 
-from pentimento.common.linear import class_means, varying
+from pentimento.common.linear import class_means, find_varying_columns
 from pentimento.common.linear.procrustes import align
 from pentimento.recordings.pairs import Trials
 
@@ -81,7 +81,9 @@ def _compute_moments(
     weights = condition_weights[trials.conditions[rows]]
     mean = np.average(responses, axis=0, weights=weights)
     std = np.sqrt(np.average((responses - mean) ** 2, axis=0, weights=weights))
-    return mean, np.where(varying(responses), std, 0)  # Rounding leaves a constant channel with a tiny one.
+    return mean, np.where(
+        find_varying_columns(responses), std, 0
+    )  # Rounding leaves a constant channel with a tiny one.
 
 
 def align_rigidly(

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pentimento.common import InputError, PathLike, listed, notice, titled, warn
+from pentimento.common import InputError, PathLike, format_list, notice, prefix_errors, warn
 from pentimento.recordings.layout import Layout, parse_map_days
 from pentimento.recordings.new_trials import DecodeOptions, read_new_trials
 from pentimento.recordings.notices import Code
@@ -62,7 +62,7 @@ def decode_trials(
         for source, runs in read_new_trials(saved, item, number, options):
             for finding in source.notices:
                 warn(finding)
-            with titled(source.title):
+            with prefix_errors(source.title):
                 predictions = _decode_source(saved, source, runs, options)
             if len(items) > 1:
                 predictions.insert(0, "file", source.title)
@@ -84,7 +84,9 @@ def _decode_source(
     channels = table.columns.intersection(saved.result.channel.values)
     recorded = _has_values(table[channels])
     if not recorded.any():
-        raise InputError(f"No trial has responses in the decoder's channels, {listed(saved.result.channel.values)}.")
+        raise InputError(
+            f"No trial has responses in the decoder's channels, {format_list(saved.result.channel.values)}."
+        )
 
     parts = []
     for run, rows in _split_by_run(table[recorded], runs, layout, chosen=options.run is not None):
@@ -97,7 +99,7 @@ def _decode_source(
     predictions = pd.concat(parts).reindex(table.index).set_axis(row_names)
     undecoded = row_names[predictions.run.isna()]
     if len(undecoded):
-        warn(notice(Code.NO_PREDICTION, undecoded.tolist(), counted_in=row_names.name).at(source.title))
+        warn(notice(Code.NO_PREDICTION, undecoded.tolist(), counted_in=row_names.name).with_place(source.title))
     return predictions.reset_index()
 
 
@@ -134,7 +136,7 @@ def _split_by_run(
     for animal, rows in table.groupby(normalise_names(table[layout.group_column]), sort=False):
         matches = [name for name, run in runs.items() if to_key(animal) in (to_key(name), to_key(run.group))]
         if not matches:
-            raise InputError(f"There is no decoder for {animal!r}, only for {listed(runs)}.")
+            raise InputError(f"There is no decoder for {animal!r}, only for {format_list(runs)}.")
         if len(matches) > 1:
             raise make_ambiguous_run_error(matches)
         parts.append((matches[0], rows))
@@ -156,7 +158,7 @@ def _predict(decoder: xr.Dataset, trials: pd.DataFrame, layout: Layout) -> pd.Da
         if absent.any():
             raise InputError(
                 f"The decoder of day {decoder.day.item()!r} needs channels that these trials lack: "
-                f"{listed(channels[absent])}. If they are of a day of their own, repair again with that day."
+                f"{format_list(channels[absent])}. If they are of a day of their own, repair again with that day."
             )
         usable = missing.sum(1) <= len(channels) / 2
         if missing[usable].any():

@@ -3,7 +3,7 @@
 import numpy as np
 import xarray as xr
 
-from pentimento.common.decomposition import PARTS, split_loss
+from pentimento.common.decomposition import PARTS, decompose_loss
 from pentimento.common.intervals import half_width
 
 ALL_PARTS = (*PARTS, "misalignment", "offset_gain", "remapping")
@@ -32,7 +32,7 @@ def add_decomposition(result: xr.Dataset) -> xr.Dataset:
 def _decompose_blocks(result: xr.Dataset) -> np.ndarray:
     """Compute `ALL_PARTS` for every block of time, as (n_blocks, n_runs, n_sessions, n_parts)."""
     loss = {str(curve): result.baseline.sel(curve=curve, drop=True) - result[curve] for curve in result.curve.values}
-    parts = split_loss(loss["continual"], loss["procrustes"], loss["diagnostic"])
+    parts = decompose_loss(loss["continual"], loss["procrustes"], loss["diagnostic"])
     parts["misalignment"] = loss["continual"] - loss["diagnostic"]
     parts["offset_gain"] = loss["continual"] - loss["offset_gain"]
     parts["remapping"] = loss["offset_gain"] - loss["diagnostic"]

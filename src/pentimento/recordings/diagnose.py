@@ -6,9 +6,9 @@ from typing import Unpack
 import numpy as np
 import xarray as xr
 
-from pentimento.common import Notice, Progress, notice, stepper, titled
-from pentimento.common.checks import check_seed, whole_number
-from pentimento.common.results import stamp
+from pentimento.common import Notice, Progress, notice, prefix_errors, stepper
+from pentimento.common.checks import check_integer, check_seed
+from pentimento.common.results import add_metadata
 from pentimento.recordings.decomposition import add_decomposition
 from pentimento.recordings.drift import CURVES, measure_drift
 from pentimento.recordings.layout import FileOptions, Layout
@@ -88,7 +88,7 @@ def diagnose_trials(
         `scaled` (run): 1 if the channels were scaled, and else 0.
         `role` (run, column): "neuron", or what else became of each column.
     """
-    blocks = whole_number("blocks", blocks, 2, 100)
+    blocks = check_integer("blocks", blocks, 2, 100)
     seed = check_seed(seed)
     layout = Layout.from_options(
         label_column,
@@ -111,7 +111,7 @@ def diagnose_trials(
         trainer = DecoderTrainer(layout.objective, bool(scale_channels), seed)
         if scale_channels is None:
             trainer = select_scaling(trainer, recording.days[reference_index], layout, blocks)
-        with titled(name):
+        with prefix_errors(name):
             result, run_notices = _diagnose_animal(recording, reference_index, layout, blocks, trainer, advance)
         result["scaled"] = int(trainer.scale_channels)
 
@@ -134,7 +134,7 @@ def diagnose_trials(
         "blocks": blocks,
         "seed": seed,
     }
-    result = stamp(add_decomposition(concat_runs(results, runs)), "recordings", settings, notices)
+    result = add_metadata(add_decomposition(concat_runs(results, runs)), "recordings", settings, notices)
     return result.assign_attrs(layout.objective.terms.attributes())
 
 
@@ -207,5 +207,5 @@ def _check_above_chance(score: float, trials: Trials, trainer: DecoderTrainer) -
     if score < chance + 2 * standard_error:
         terms = trainer.objective.terms
         numbers = {"accuracy": round(float(score), 2), "chance": round(float(chance), 2)}
-        return [notice(Code.NEAR_CHANCE, [], scores=[terms.level(score), terms.level(chance)], **numbers)]
+        return [notice(Code.NEAR_CHANCE, [], scores=[terms.format_score(score), terms.format_score(chance)], **numbers)]
     return []

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import xarray as xr
 
-from pentimento.common.linear import ranks_in_groups
+from pentimento.common.linear import draw_ranks_in_groups
 from pentimento.recordings.alignment import (
     ConditionedTrials,
     align_rigidly,
@@ -109,7 +109,7 @@ def _draw_equal_training_sets(reference: Trials, other: Trials, seed: int) -> _T
         outside = trials.blocks != block
         strata = trials.strata[outside]
         mask = outside.copy()
-        mask[outside] = ranks_in_groups(strata, np.random.default_rng(seed)) < counts[strata]
+        mask[outside] = draw_ranks_in_groups(strata, np.random.default_rng(seed)) < counts[strata]
         return mask
 
     masks = _TrainMasks([], [])

@@ -9,8 +9,8 @@ from typing import Any, TypedDict
 import numpy as np
 
 from pentimento.common import InputError, PathLike
-from pentimento.common.checks import whole_number
-from pentimento.common.objectives import objective_named
+from pentimento.common.checks import check_integer
+from pentimento.common.objectives import get_objective
 from pentimento.common.objectives.base import Objective
 from pentimento.recordings.reading.conditions import list_condition_names
 
@@ -92,7 +92,7 @@ class Layout:
         unknown = set(options) - {field.name for field in fields(cls)}
         if unknown:
             raise TypeError(f"There is no keyword {min(unknown)!r}.")
-        parsed_objective = objective_named(objective)
+        parsed_objective = get_objective(objective)
         if parsed_objective.name not in _OBJECTIVES:
             raise InputError(f"objective is {objective!r}; for trials, choose from {', '.join(_OBJECTIVES)}.")
         labels = _as_tuple(label_column)
@@ -172,7 +172,7 @@ def parse_map_days(days: Any) -> tuple[int, ...]:
     numbers = []
     for item in items:
         number = int(item) if str(item).strip().isdecimal() else item
-        numbers.append(whole_number("map_days", number, 1))
+        numbers.append(check_integer("map_days", number, 1))
     if not numbers or len(set(numbers)) < len(numbers):
         raise InputError(f"map_days is {days!r}; it must name another column for each day.")
     return tuple(numbers)
@@ -196,6 +196,6 @@ _PARSERS: dict[str, Callable[[Any], object]] = {
     "match_by_id": bool,
     "session_order": _parse_session_order,
     "session_gap": partial(_parse_positive_number, "session_gap", "minutes"),
-    "cell_axis": lambda axis: whole_number("cell_axis", axis, 0, 1),
-    "first_frame": lambda number: whole_number("first_frame", number, 0, 1),
+    "cell_axis": lambda axis: check_integer("cell_axis", axis, 0, 1),
+    "first_frame": lambda number: check_integer("first_frame", number, 0, 1),
 }

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from pentimento.common import InputError, listed, titled
+from pentimento.common import InputError, format_list, prefix_errors
 from pentimento.recordings.reading.arrays import Session, stack_sessions
 from pentimento.recordings.reading.cell_ids import refuse_other_ids
 from pentimento.recordings.reading.cell_maps import (
@@ -48,7 +48,7 @@ def read_new_trials(
         else:
             runs = decoders.find_runs("", "", options.run)
         if not options.match_by_id:
-            with titled(source.title):
+            with prefix_errors(source.title):
                 _check_table_cells(source, decoders, runs)
         yield source, runs
 
@@ -69,7 +69,7 @@ def _read_array_sessions(
         if repaired.subject and subject != repaired.subject:
             raise InputError(
                 f"{location.path} is of subject {subject!r}, and the decoder was made for {repaired.subject!r}. To use "
-                f"it all the same, name it with --run (run=): {listed(runs)}."
+                f"it all the same, name it with --run (run=): {format_list(runs)}."
             )
         if len(runs) > 1 and not layout.group_column:
             runs = decoders.find_runs("", subject, None)
@@ -77,7 +77,7 @@ def _read_array_sessions(
 
     layout_with_day = replace(layout, phase_column=layout.phase_column or FILE_AS_DAY)
     for session in file.sessions:
-        with titled(location.path):
+        with prefix_errors(location.path):
             cell_index = _index_cells(decoders, session, repaired, options)
             keys = session.keys if layout.phase_column else {FILE_AS_DAY: session.name, **session.keys}
             table = stack_sessions([replace(session, keys=keys)], cell_index)
@@ -139,7 +139,8 @@ def _find_map_column(
     if len(raw_names) < cell_map.shape[1]:
         raise make_unknown_columns_error(cell_map, [session])
     raise InputError(
-        f"Its cells are of none of the cell map's days, {listed(names)}. Name its day with --day (day=), or repair "
+        f"Its cells are of none of the cell map's days, {format_list(names)}. Name its day with --day (day=), or "
+        "repair "
         "again with a map that has it."
     )
 

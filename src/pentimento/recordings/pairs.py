@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from pentimento.common.linear import varying
+from pentimento.common.linear import find_varying_columns
 from pentimento.recordings.layout import Layout
 from pentimento.recordings.recording import Day
 
@@ -63,7 +63,7 @@ def find_shared_channels(first: Day, second: Day, layout: Layout) -> np.ndarray:
 
 def check_regression(targets: np.ndarray) -> None:
     """Raise `UnpairedError` unless R² can be measured on these targets."""
-    if len(targets) < MIN_REGRESSION_TRIALS or not varying(targets).all():
+    if len(targets) < MIN_REGRESSION_TRIALS or not find_varying_columns(targets).all():
         raise UnpairedError(f"each day needs {MIN_REGRESSION_TRIALS} trials or more, and targets that vary")
 
 

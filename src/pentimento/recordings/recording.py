@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pandas as pd
 
-from pentimento.common import InputError, Notice, listed, notice, titled
-from pentimento.common.linear import varying
+from pentimento.common import InputError, Notice, format_list, notice, prefix_errors
+from pentimento.common.linear import find_varying_columns
 from pentimento.recordings.layout import Layout
 from pentimento.recordings.notices import Code
 from pentimento.recordings.reading import columns
@@ -40,7 +40,7 @@ class Day:
 
     def find_varying_channels(self) -> np.ndarray:
         """Return a mask of the channels that vary among this day's trials, labelled or not."""
-        return varying(np.vstack([self.responses, self.unlabelled]))
+        return find_varying_columns(np.vstack([self.responses, self.unlabelled]))
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,9 @@ class Recording:
         matches = [name for name, raw_name in self.metadata.days.items() if raw_name == str(day)]
         index = find_day(matches[0] if len(matches) == 1 else day, names)
         if index is None:
-            raise InputError(f"There is no day {str(day)!r} to take as the reference. The days are {listed(names)}.")
+            raise InputError(
+                f"There is no day {str(day)!r} to take as the reference. The days are {format_list(names)}."
+            )
         return index
 
 
@@ -86,10 +88,10 @@ def read_recordings(
     runs: dict[str, Recording] = {}
     notices = []
     for number, source in enumerate(sources, 1):
-        with titled(source.title):
+        with prefix_errors(source.title):
             animals, animal_notices = _read_animals(source, unlabelled)
         for finding in source.notices + animal_notices:
-            notices.append(finding.at(source.title) if len(sources) > 1 else finding)
+            notices.append(finding.with_place(source.title) if len(sources) > 1 else finding)
         for animal, recording in animals.items():
             name = animal or source.title
             if animal and len(sources) > 1:
@@ -122,7 +124,7 @@ def _read_animals(source: Source, unlabelled: bool) -> tuple[dict[str, Recording
     neurons, roles = _read_neurons(source.table[rows], sessions, targets, layout)
     recordings = {}
     for animal, days in sessions.items():
-        with titled(f"{layout.group_column} {animal!r}") if animal else nullcontext():
+        with prefix_errors(f"{layout.group_column} {animal!r}") if animal else nullcontext():
             recording = _build_recording(neurons.loc[days.index], targets.loc[days.index], days, roles, layout)
         raw_names = names[layout.phase_column][days.index].groupby(days.astype(str)).first().to_dict()
         metadata = replace(source.metadata, source=source.title, group=animal, days=raw_names)
@@ -144,7 +146,7 @@ def _check_names(names: pd.DataFrame, targets: pd.DataFrame, layout: Layout) -> 
     unit = names.index.name
     labelled = targets.notna().all(axis=1)
     if not labelled.any():
-        raise InputError(f"There are no trials: no {unit} has a value in column {listed(layout.labels)}.")
+        raise InputError(f"There are no trials: no {unit} has a value in column {format_list(layout.labels)}.")
     for key in names:
         lacking = (names[key] == "") & labelled
         if lacking.any():

@@ -7,10 +7,10 @@ from typing import Unpack
 import numpy as np
 import xarray as xr
 
-from pentimento.common import InputError, Notice, Progress, notice, stepper, titled
-from pentimento.common.checks import check_seed, whole_number
+from pentimento.common import InputError, Notice, Progress, notice, prefix_errors, stepper
+from pentimento.common.checks import check_integer, check_seed
 from pentimento.common.linear import Probe
-from pentimento.common.results import stamp
+from pentimento.common.results import add_metadata
 from pentimento.recordings.layout import FileOptions, Layout
 from pentimento.recordings.notices import Code
 from pentimento.recordings.pairs import Trials, UnpairedError
@@ -75,9 +75,9 @@ def repair_trials(
         `weight @ asinh(x / knee) + bias`, with x itself where the knee is 0. Unused entries are NaN. The reference
         day has its own decoder there, and no scores.
     """
-    blocks = whole_number("blocks", blocks, 2, 100)
+    blocks = check_integer("blocks", blocks, 2, 100)
     seed = check_seed(seed)
-    exemplars = whole_number("exemplars", exemplars)
+    exemplars = check_integer("exemplars", exemplars)
     layout = Layout.from_options(
         label_column,
         objective,
@@ -99,7 +99,7 @@ def repair_trials(
         trainer = DecoderTrainer(layout.objective, bool(scale_channels), seed, approximate=True)
         if scale_channels is None:
             trainer = select_scaling(trainer, recording.days[reference_index], layout, blocks)
-        with titled(name):
+        with prefix_errors(name):
             results[name], run_notices = _repair_animal(
                 recording, reference_index, layout, exemplars, blocks, bool(allow_unchecked), trainer, advance
             )
@@ -116,7 +116,7 @@ def repair_trials(
     }
     result = concat_runs(results, runs)
     result["way"] = result.way.fillna("").astype(object)
-    return stamp(result, "recordings_repair", settings, notices).assign_attrs(
+    return add_metadata(result, "recordings_repair", settings, notices).assign_attrs(
         layout.objective.terms.attributes(),
         layout=json.dumps(layout.settings()),
         reading=dump_metadata({name: recording.metadata for name, recording in runs.items()}),

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pentimento.common import InputError, Notice, notice, said_once, titled
+from pentimento.common import InputError, Notice, merge_notices, notice, prefix_errors
 from pentimento.recordings.notices import Code
 from pentimento.recordings.pairs import MIN_TRIALS_PER_STIMULUS
 from pentimento.recordings.recording import Day, Recording
@@ -20,7 +20,7 @@ def find_reference_days(runs: Mapping[str, Recording], reference: object) -> dic
     """Find the index of each run's reference day."""
     indices = {}
     for name, recording in runs.items():
-        with titled(name):
+        with prefix_errors(name):
             indices[name] = recording.find_day_index(reference)
     return indices
 
@@ -47,8 +47,8 @@ def concat_runs(results: Mapping[str, xr.Dataset], runs: Mapping[str, Recording]
 
 def merge_run_notices(notices: list[Notice], name: str, n_runs: int) -> list[Notice]:
     """Merge the notices of one run, and put its `name` on them if there are other runs."""
-    merged = said_once(notices)
-    return [finding.at(name) for finding in merged] if n_runs > 1 else merged
+    merged = merge_notices(notices)
+    return [finding.with_place(name) for finding in merged] if n_runs > 1 else merged
 
 
 def report_rare_stimuli(reference: Day, other: Day, used_targets: np.ndarray) -> list[Notice]:

@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 import xarray as xr
 
-from pentimento.common import InputError, PathLike, listed
+from pentimento.common import InputError, PathLike, format_list
 from pentimento.common.results import load_result
 from pentimento.recordings.layout import Layout
 from pentimento.recordings.reading.locations import FileLocation
@@ -65,7 +65,7 @@ class SavedDecoders:
             return same_file or self.runs
         runs = {name: metadata for name, metadata in self.runs.items() if wanted in (name, metadata.source)}
         if not runs:
-            raise InputError(f"There is no decoder for {wanted!r}, only for {listed(self.runs)}.")
+            raise InputError(f"There is no decoder for {wanted!r}, only for {format_list(self.runs)}.")
         return runs
 
     def apply_path_pattern(self, location: FileLocation) -> FileLocation:
@@ -90,7 +90,7 @@ class SavedDecoders:
         names = self.select_run(run).day.values.tolist()
         raw_names = [self.runs[run].days.get(name, name) for name in names]
         latest = len(names) - 1
-        advice = f"Choose with --day (day=) from {listed(names)}, or {LATEST!r}."
+        advice = f"Choose with --day (day=) from {format_list(names)}, or {LATEST!r}."
         if day is not None:
             index = match_day(day, names, raw_names, layout, loosely=True)
             if index is None and str(day) != LATEST:
@@ -112,7 +112,7 @@ class SavedDecoders:
 
 def make_ambiguous_run_error(runs: Iterable[str]) -> InputError:
     """Return the error for trials that could be of several animals."""
-    return InputError(f"There are decoders for {listed(runs)}. Choose with --run (run=).")
+    return InputError(f"There are decoders for {format_list(runs)}. Choose with --run (run=).")
 
 
 def match_day(day: object, names: list[str], raw_names: list[str], layout: Layout, *, loosely: bool) -> int | None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from pentimento.common import Notice, notice
-from pentimento.common.linear import varying
+from pentimento.common.linear import find_varying_columns
 from pentimento.recordings.layout import Layout
 from pentimento.recordings.notices import Code
 from pentimento.recordings.pairs import Trials, UnpairedError, pair_days
@@ -44,13 +44,16 @@ def check_scaling(reference: Trials, other: Trials, trainer: DecoderTrainer) -> 
     if np.abs(np.subtract(unscaled, scaled)).max() < _MIN_CHANGE_TO_REPORT:
         return []
     terms = trainer.objective.terms
-    scores = {"plain": [terms.level(score) for score in unscaled], "scaled": [terms.level(score) for score in scaled]}
+    scores = {
+        "plain": [terms.format_score(score) for score in unscaled],
+        "scaled": [terms.format_score(score) for score in scaled],
+    }
     return [notice(Code.SCALING_MATTERS, [], ratio=ratio, day=other.day.name, **scores)]
 
 
 def _compute_std_ratio(trials: Trials) -> float:
     """Divide the 90th percentile of the channels' standard deviations by the 10th."""
-    stds = trials.responses.std(0)[varying(trials.responses)]
+    stds = trials.responses.std(0)[find_varying_columns(trials.responses)]
     if not stds.size:
         return 1.0
     low, high = np.quantile(stds, [0.1, 0.9], method="nearest")

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from pentimento.common import InputError, PathLike, titled
+from pentimento.common import InputError, PathLike, prefix_errors
 from pentimento.recordings.layout import parse_map_days
 from pentimento.recordings.reading.arrays import Session, as_matrix, stack_sessions
 from pentimento.recordings.reading.axes import find_common_axis, infer_axis_from_labels
@@ -56,7 +56,7 @@ def trial_table(
         sessions.append(Session(f"day {day}", matrix, keys))
 
     if isinstance(cell_map, str | os.PathLike):
-        with titled(cell_map):
+        with prefix_errors(cell_map):
             cell_map = read_cell_map(Path(cell_map))
     index = None
     digests = []

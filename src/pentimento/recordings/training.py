@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from pentimento.common.linear import Probe, Readout, varying
+from pentimento.common.linear import Probe, Readout, find_varying_columns
 from pentimento.common.objectives.base import Objective
 from pentimento.recordings.pairs import Trials
 
@@ -38,7 +38,7 @@ class DecoderTrainer:
 
     def fit_per_block(self, trials: Trials) -> list[Readout]:
         """Fit a decoder for each block of time, on the trials of the other blocks."""
-        varies = varying(trials.responses)
+        varies = find_varying_columns(trials.responses)
         stimuli = tuple(np.unique(trials.targets)) if self.objective.exclusive else ()
         key = (trials.day, trials.channels[varies].tobytes(), stimuli, trials.n_blocks)
         if key not in self._cache:
@@ -98,7 +98,7 @@ class DecoderTrainer:
 
 def compute_channel_std(responses: np.ndarray) -> np.ndarray:
     """Compute each channel's standard deviation, or 1 if it is constant."""
-    return np.where(varying(responses), responses.std(0), 1)
+    return np.where(find_varying_columns(responses), responses.std(0), 1)
 
 
 def expand_to_all_channels(readout: Readout, used: np.ndarray) -> Readout:

@@ -13,7 +13,7 @@ import xarray as xr
 from numba.core import event
 
 from pentimento.common import InputError, PathLike, Progress
-from pentimento.common.results import stamp
+from pentimento.common.results import add_metadata
 from pentimento.common.sweep import compute_cell_paths, load_cell, stored_as
 from pentimento.common.sweep import sweep as run_cells
 from pentimento.theory.capabilities import check_engine, estimate_seconds
@@ -104,7 +104,7 @@ def simulate(
     settings |= {"engine": engine, "seeds": seeds, "start": "given" if start_arrays else "drawn", "sweep": axes}
     if engine == "sgd":
         settings["sampler"] = name_sampler(cells)
-    return stamp(result, "simulation", settings)
+    return add_metadata(result, "simulation", settings)
 
 
 def resolve_arguments(

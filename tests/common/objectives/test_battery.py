@@ -17,8 +17,8 @@ import pentimento
 from pentimento.common.linear.readout import Readout
 from pentimento.common.objectives import OBJECTIVES
 from pentimento.common.objectives.base import TargetError
-from pentimento.common.results import warnings_of
-from pentimento.continual.decompose.importance import unit_importance
+from pentimento.common.results import get_warnings
+from pentimento.continual.decompose.importance import compute_unit_importance
 
 
 def test_every_objective_is_in_the_battery():
@@ -121,7 +121,7 @@ def test_the_interval_matches_fresh_test_sets(example):
 def test_only_the_units_that_the_head_reads_are_important(example, objective):
     run = one_task(example)
     head = Readout(HEAD[::-1], run["a/bias"][::-1], np.arange(4)[::-1])
-    importance = unit_importance(objective, head, run["a/0/test"], objective.read(run["a/labels_test"]))
+    importance = compute_unit_importance(objective, head, run["a/0/test"], objective.read(run["a/labels_test"]))
     assert (importance[:4] > 0.02).all()
     assert not importance[4:].any()
 
@@ -151,7 +151,7 @@ def test_repair_undoes_planted_drift(example, objective, change, share, exemplar
     result = pentimento.realign(drifting(example, change), exemplars=exemplars).mean()
     before, after, probe = (result[name].item() for name in ("continual", "repaired", "diagnostic"))
     assert objective.terms.sign * (probe - before) > 0.3
-    assert objective.terms.share_closed(before, after, probe) > share
+    assert objective.terms.fraction_closed(before, after, probe) > share
 
 
 def test_repair_sees_nothing_beyond_its_budget(example):
@@ -229,7 +229,7 @@ def test_finetuning_is_diagnosed_and_repaired(example, objective, tmp_path):
     head = load_file(tmp_path / "head.safetensors")
     after[1] = linear(head["old task.weight"], head["old task.bias"])
     assert own_score(example, after, test) == pytest.approx(scores[0], abs=0.01)
-    assert (warnings_of(result), json.loads(result.attrs["classes"])) == ([], {"old task": [0, 1, 2, 3]})
+    assert (get_warnings(result), json.loads(result.attrs["classes"])) == ([], {"old task": [0, 1, 2, 3]})
 
 
 def test_a_head_that_repair_made_worse_is_not_saved(example, objective):

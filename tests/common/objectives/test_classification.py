@@ -4,7 +4,7 @@ from planted import rotation
 from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression
 
-from pentimento.common.linear.search import held_out
+from pentimento.common.linear.search import draw_validation_mask
 from pentimento.common.objectives import CLASSIFICATION
 
 
@@ -79,4 +79,4 @@ def test_constant_features_predict_the_commonest_class():
 
 def test_held_out_takes_a_fifth_of_each_class_but_never_a_rare_one():
     targets = np.repeat([0, 1, 2], [100, 50, 1])
-    assert np.bincount(targets[held_out(targets, 0)], minlength=3).tolist() == [20, 10, 0]
+    assert np.bincount(targets[draw_validation_mask(targets, 0)], minlength=3).tolist() == [20, 10, 0]

@@ -7,7 +7,7 @@ from sklearn.linear_model import LogisticRegression
 
 import pentimento
 from pentimento.common.objectives import OBJECTIVES
-from pentimento.common.results import warnings_of
+from pentimento.common.results import get_warnings
 
 MULTILABEL, EXAMPLE = OBJECTIVES["multilabel"], EXAMPLES["multilabel"]
 
@@ -53,7 +53,7 @@ def test_labels_that_never_or_hardly_occur():
     run["a/labels_train"][:, 2], run["a/labels_test"][:, 3] = 0, 0
     run["a/labels_train"][:, 1] = np.arange(600) == 7
     result = diagnose(run)
-    assert warnings_of(result) == ["Column 3 of 'a/labels_test' never varies, so it is left out of the score."]
+    assert get_warnings(result) == ["Column 3 of 'a/labels_test' never varies, so it is left out of the score."]
     logits = run["a/0/test"] @ run["a/weight"].T + run["a/bias"]
     expected = EXAMPLE.score(run["a/labels_test"][:, :3], logits[:, :3])
     assert result["continual"].sel(phase=0).item() == pytest.approx(expected)

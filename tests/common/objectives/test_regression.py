@@ -10,11 +10,11 @@ from torch import nn
 
 import pentimento
 from pentimento import InputError
-from pentimento.common.linear.cloud import Cloud
+from pentimento.common.linear.features import PreparedFeatures
 from pentimento.common.linear.ridge import RIDGE_STRENGTHS, fit_ridge
 from pentimento.common.objectives import OBJECTIVES
-from pentimento.common.report.kinds import report_of
-from pentimento.common.results import warnings_of
+from pentimento.common.report.kinds import make_report
+from pentimento.common.results import get_warnings
 
 REGRESSION, CLASSES = EXAMPLES["regression"], EXAMPLES["classification"]
 
@@ -31,7 +31,7 @@ def test_the_probe_is_scikit_learns_ridge_with_leave_one_out(examples, units):
     new, size = rng.normal(size=(9, units)), features.var(0).sum() * examples
     tuned = RidgeCV(RIDGE_STRENGTHS * size, alpha_per_target=True).fit(features, targets)
     for peer, strength in ((tuned, None), (Ridge(0.01 * size).fit(features, targets), 0.01)):
-        ours = fit_ridge(Cloud(features), targets, strength)
+        ours = fit_ridge(PreparedFeatures(features), targets, strength)
         np.testing.assert_allclose(ours.logits(new), peer.predict(new), rtol=1e-4, atol=1e-4)
 
 
@@ -80,7 +80,7 @@ def test_a_constant_output_is_left_out_and_said_so():
     four = run | {key: np.where(np.arange(4) == 3, 0.1, run[key]) for key in run if "labels" in key}
     result = pentimento.diagnose(four, repair=False)
     assert final_split(result) == pytest.approx(final_split(pentimento.diagnose(three, repair=False)))
-    assert warnings_of(result) == ["Column 3 of 'a/labels_test' never varies, so it is left out of the score."]
+    assert get_warnings(result) == ["Column 3 of 'a/labels_test' never varies, so it is left out of the score."]
 
 
 def test_tied_targets_stay_in_one_quintile():
@@ -93,13 +93,13 @@ def test_a_fall_far_below_zero_is_not_made_to_look_like_a_large_share():
     """Half of what the head read is gone, and a shift has thrown the old head off by far more than that."""
     run = drifting(REGRESSION, lambda x, phase: x * (np.arange(12) >= 6) + 9 if phase == 3 else x)
     diagnosed, repaired = pentimento.diagnose(run), pentimento.realign(run)
-    before, after, probe = report_of(repaired).record()["final"].values()
+    before, after, probe = make_report(repaired).record()["final"].values()
     assert before < -20
     assert 0.3 < probe < 0.6
-    first = report_of(diagnosed).answer()[0]
+    first = make_report(diagnosed).answer()[0]
     assert "%" not in first
     assert f"gives a new readout {probe:.3f}, against 0.9" in first
-    assert f"closes {after / probe:.0%} of the gap from a constant answer" in report_of(repaired).answer()[0]
+    assert f"closes {after / probe:.0%} of the gap from a constant answer" in make_report(repaired).answer()[0]
 
 
 def test_scores_in_different_units_are_never_averaged(cli, tmp_path):
@@ -181,5 +181,5 @@ def test_a_repair_that_stays_below_a_constant_answer_is_not_passed_off_as_a_succ
     run |= {f"t{task}/3/test": run[f"t{task}/3/test"] + 2 for task in range(2)}  # No training example shows this.
     repaired = pentimento.realign(run)
     assert repaired["continual"].mean() < repaired["repaired"].mean() < 0
-    for text in (report_of(repaired).answer()[0], report_of(pentimento.diagnose(run)).next_steps()[0]):
+    for text in (make_report(repaired).answer()[0], make_report(pentimento.diagnose(run)).next_steps()[0]):
         assert "still worse than a constant answer" in text

@@ -5,7 +5,7 @@ from planted import final_split, one_task, project, rotation, sequence, turn
 from scipy.linalg import sqrtm
 
 import pentimento
-from pentimento.common.results import warnings_of
+from pentimento.common.results import get_warnings
 from pentimento.continual.decompose import summary
 
 
@@ -35,7 +35,7 @@ def test_each_planted_change_lands_in_its_own_part(change, part):
 def test_nothing_is_lost_if_nothing_moved(options):
     result = diagnose(one_task(lambda x: x, **options))
     assert set(final_split(result).values()) == {0}
-    assert any("not identified" in warning for warning in warnings_of(result)) == bool(options)
+    assert any("not identified" in warning for warning in get_warnings(result)) == bool(options)
 
 
 def test_test_examples_never_influence_a_fit():
@@ -111,7 +111,7 @@ def test_live_follows_the_latest_head_and_continual_does_not():
 def test_the_probe_stands_in_for_a_missing_head():
     result = diagnose({key: value for key, value in one_task(turn).items() if key not in ("a/weight", "a/bias")})
     assert result["edge"].item() == 0
-    assert "stands in" in warnings_of(result)[0]
+    assert "stands in" in get_warnings(result)[0]
 
 
 def test_transfer_onset_order_and_probed_tasks():
@@ -188,7 +188,7 @@ def test_a_shared_head_sets_confusion_apart(bias, confusion):
     expected = {"lost": confusion, "within": 0, "confusion": confusion, "head_change": 0}
     assert result["shared_split"].to_series().to_dict() == expected
     assert result["joint"].sel(task="a", phase=1) == 1
-    assert "--shared-head" in warnings_of(diagnose(class_incremental(bias)))[0]
+    assert "--shared-head" in get_warnings(diagnose(class_incremental(bias)))[0]
 
 
 def test_reuse_is_high_only_for_tasks_on_the_same_units():

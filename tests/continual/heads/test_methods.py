@@ -8,10 +8,10 @@ import pytest
 from planted import rotation, sequence
 
 from benchmarks.rivals import Dpcr, NearestMean, StoredProbe, ldc, sdc
-from pentimento.continual.heads.budget import Budget
 from pentimento.continual.heads.drift_compensation import DriftCompensation
 from pentimento.continual.heads.method import CurrentData, OnsetData
-from pentimento.continual.heads.score import final_score
+from pentimento.continual.heads.online_run import OnlineRun
+from pentimento.continual.heads.score import score_at_last_phase
 from pentimento.continual.heads.tracker import Tracker
 from pentimento.continual.runs.sources import open_runs
 
@@ -46,9 +46,12 @@ def step(tracker, number):
 
 
 def test_stored_examples_win_back_much_of_a_shift(method):
-    readouts = Budget(RUN).follow(Tracker(10, method)).readouts()
+    readouts = OnlineRun(RUN).follow(Tracker(10, method)).readouts()
     first = RUN.learned[0]
-    assert final_score(RUN, first, readouts["t0"]) > final_score(RUN, first, RUN.head(first, first.onset)) + 0.25
+    assert (
+        score_at_last_phase(RUN, first, readouts["t0"])
+        > score_at_last_phase(RUN, first, RUN.head(first, first.onset)) + 0.25
+    )
 
 
 @pytest.mark.parametrize("exemplars", [0, 3])

@@ -16,8 +16,8 @@ from benchmarks.harm import digits, realigner_gains
 from pentimento import InputError, Realigner
 from pentimento.common.linear import Readout
 from pentimento.common.objectives import CLASSIFICATION
-from pentimento.continual.heads.budget import Budget
 from pentimento.continual.heads.drift_compensation.covariance import Covariance
+from pentimento.continual.heads.online_run import OnlineRun
 from pentimento.continual.heads.tracker import Tracker
 from pentimento.continual.heads.validation import CandidateHead, ExampleScores, ValidationSet, is_significantly_better
 from pentimento.continual.runs.sources import open_runs
@@ -46,7 +46,7 @@ def test_stored_examples_are_scored_by_heads_that_were_not_fitted_to_them():
     """The later features are noise, which a head can learn by heart."""
     run, rng = sequence(tasks=2, units=100, train=40), np.random.default_rng(0)
     run |= {key: rng.normal(size=value.shape) for key, value in run.items() if "/2/" in key}
-    budget = Budget(open_runs(run)[0][0])
+    budget = OnlineRun(open_runs(run)[0][0])
     tracker = budget.follow(Tracker(10))
     examples = ValidationSet(CLASSIFICATION, *tracker.get_exemplars("t0"), tracker.get_exemplar_folds("t0"))
     new = CandidateHead(lambda fitted: fitted.readout("t0"), tracker, lambda: budget.follow_folds(tracker))

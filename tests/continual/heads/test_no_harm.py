@@ -9,7 +9,7 @@ from planted import rotation, sequence
 from recorded import within_budget
 
 from pentimento import Realigner, diagnose, realign
-from pentimento.common.linear.forms import with_equal_rows
+from pentimento.common.linear.forms import equalise_row_norms
 from pentimento.continual.heads.drift_compensation import covariance, drift
 from pentimento.continual.report.advice import budget_table, next_steps
 
@@ -101,6 +101,6 @@ def test_working_in_the_span_of_the_examples_changes_nothing(exemplars, monkeypa
 def test_rows_of_one_length_rank_the_classes_as_before(length):
     rng = np.random.default_rng(0)
     weight, x = rng.normal(size=(5, 9)) * rng.uniform(0.2, 3, (5, 1)), rng.normal(size=(200, 9))
-    equal = with_equal_rows(weight, length)
+    equal = equalise_row_norms(weight, length)
     np.testing.assert_allclose(np.linalg.norm(equal, axis=1), length)
     np.testing.assert_array_equal((x @ equal.T).argsort(1), (x @ weight.T).argsort(1))

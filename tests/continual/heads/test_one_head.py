@@ -9,10 +9,10 @@ from sklearn.linear_model import LogisticRegression, Ridge
 
 import pentimento
 from benchmarks.rivals import Dpcr, weights_aligned
-from pentimento.common.linear.forms import FORMS, unit_rows
+from pentimento.common.linear.forms import FORMS, normalise_rows
 from pentimento.common.linear.readout import Readout
 from pentimento.common.objectives import CLASSIFICATION
-from pentimento.common.saved_heads import with_idle_rows
+from pentimento.common.saved_heads import add_missing_classes
 from pentimento.continual.heads.method import CurrentData, OnsetData
 from pentimento.continual.heads.tracker import Tracker
 
@@ -100,9 +100,9 @@ def test_a_diagnosis_advises_the_repair_of_the_shared_head(tmp_path):
 @pytest.mark.parametrize("form", FORMS.values())
 def test_idle_rows_change_no_answer(form):
     rng = np.random.default_rng(0)
-    features, weight = form.reads(np.abs(rng.normal(size=(500, 9)))), form.weight(rng.normal(size=(6, 9)))
+    features, weight = form.transform_features(np.abs(rng.normal(size=(500, 9)))), form.weight(rng.normal(size=(6, 9)))
     head = Readout(weight, form.biased * rng.normal(size=6), np.arange(2, 8))
-    whole = with_idle_rows(head, np.arange(10), form, features.mean(0))
+    whole = add_missing_classes(head, np.arange(10), form, features.mean(0))
     np.testing.assert_array_equal(whole.predict(features), head.predict(features))
 
 
@@ -113,10 +113,10 @@ def test_dpcr_under_linear_drift_is_ridge_regression_on_the_moved_features():
     tracker.advance(CurrentData(current, current @ drift), {})
     moved = features @ drift
     truth = Ridge(0.1 * (moved**2).sum() / 6, fit_intercept=False).fit(moved, np.eye(3)[labels])
-    np.testing.assert_allclose(tracker.readout("a").weight, unit_rows(truth.coef_), atol=1e-8)
+    np.testing.assert_allclose(tracker.readout("a").weight, normalise_rows(truth.coef_), atol=1e-8)
 
 
 def test_weight_aligning_undoes_a_scaling_of_one_tasks_rows():
-    weight = unit_rows(np.random.default_rng(0).normal(size=(4, 5)))
+    weight = normalise_rows(np.random.default_rng(0).normal(size=(4, 5)))
     head = Readout(weight * [[1], [1], [3], [3]], np.zeros(4), np.arange(4))
     np.testing.assert_allclose(weights_aligned(head, [np.arange(2), np.arange(2, 4)], biased=False).weight, 2 * weight)

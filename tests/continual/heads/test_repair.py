@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 
 import pentimento
 from pentimento import InputError
-from pentimento.continual.heads.budget import Budget
+from pentimento.continual.heads.online_run import OnlineRun
 from pentimento.continual.heads.tracker import Tracker
 from pentimento.continual.runs.sources import open_runs
 from pentimento.papers.digits import record_digits
@@ -54,7 +54,7 @@ def test_slight_drift_keeps_a_head_that_class_means_could_not_replace(size):
 @pytest.mark.parametrize("exemplars", [0, 3])
 def test_scrambling_everything_beyond_the_budget_changes_no_head(exemplars):
     run, rng = sequence(bend), np.random.default_rng(0)
-    tracker = Budget(open_runs(run)[0][0]).follow(Tracker(exemplars))
+    tracker = OnlineRun(open_runs(run)[0][0]).follow(Tracker(exemplars))
     stored = {name: tracker.get_exemplar_rows(name) for name in tracker.state}
     assert all(
         np.bincount(run[f"{name}/labels_train"][rows], minlength=4).tolist() == [exemplars] * 4

@@ -7,12 +7,12 @@ import pytest
 from drifting_layer import drifting_layer
 from planted import sequence
 
-from pentimento.continual.heads.budget import Budget
 from pentimento.continual.heads.class_incremental import ClassIncrementalProblem
 from pentimento.continual.heads.drift_compensation import DriftCompensation
 from pentimento.continual.heads.drift_compensation.config import CompensationConfig, SharedHeadConfig
 from pentimento.continual.heads.herding import select_exemplars
-from pentimento.continual.heads.score import final_score
+from pentimento.continual.heads.online_run import OnlineRun
+from pentimento.continual.heads.score import score_at_last_phase
 from pentimento.continual.heads.tracker import Tracker
 from pentimento.continual.runs.classes import merge_task_classes
 from pentimento.continual.runs.sources import open_runs
@@ -110,13 +110,13 @@ NEEDS |= JUDGEMENT
 
 
 def repaired(run, exemplars, config):
-    budget = Budget(open_runs(run)[0][0])
+    budget = OnlineRun(open_runs(run)[0][0])
     return budget.run, budget.follow(Tracker(exemplars, DriftCompensation(config))).readouts()
 
 
 def score(run, exemplars, config):
     run, readouts = repaired(run, exemplars, config)
-    return np.mean([final_score(run, task, readouts[task.name]) for task in run.old_tasks])
+    return np.mean([score_at_last_phase(run, task, readouts[task.name]) for task in run.old_tasks])
 
 
 def test_every_constant_has_a_test():
@@ -161,7 +161,7 @@ def test_a_shared_head_is_worse_without(name):
     off, exemplars, problem, least = SHARED_NEEDS[name]
     gains = []
     for seed in range(6):
-        budget = Budget(open_runs(drifting_layer(seed, **problem))[0][0])
+        budget = OnlineRun(open_runs(drifting_layer(seed, **problem))[0][0])
         head = ClassIncrementalProblem(budget, merge_task_classes(budget.run, False))
         tracker = budget.add_last_tasks(budget.follow(Tracker(exemplars)))
         without = replace(tracker, method=DriftCompensation(CompensationConfig(shared=SharedHeadConfig(**{name: off}))))

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 import pentimento
 from pentimento import InputError, Realigner, Recorder, diagnose_finetuning
-from pentimento.common.results import warnings_of
+from pentimento.common.results import get_warnings
 from pentimento.continual.report.headline import summarize_diagnosis
 
 TRAIN, TEST, NEW = blobs(0), blobs(1), blobs(2)
@@ -197,5 +197,5 @@ def test_half_precision_is_no_reason_for_doubt():
     before = trained(Net(HEADS["adapted"]), TRAIN).bfloat16()
     train, test = ((x.bfloat16(), y) for x, y in (TRAIN, TEST))
     result = diagnose_finetuning(before, copy.deepcopy(before), train, test, head="heads.0", layers="body")
-    assert (curve(result, "live"), warnings_of(result)) == ([accuracy(before, test)] * 2, [])
+    assert (curve(result, "live"), get_warnings(result)) == ([accuracy(before, test)] * 2, [])
     np.testing.assert_allclose(curve(result, "continual"), curve(result, "live"), atol=0.01)

@@ -17,7 +17,7 @@ from torch.nn import functional as F
 
 import pentimento
 from pentimento import InputError, Realigner, Recorder, diagnose_finetuning
-from pentimento.common.report.kinds import report_of
+from pentimento.common.report.kinds import make_report
 
 TRAIN, TEST, NEW = blobs(0), blobs(1), blobs(2)
 PRIOR = torch.tensor([0.0, -4, -8])
@@ -133,7 +133,7 @@ def test_a_model_that_has_lost_the_head_has_no_live_score(tmp_path):
     assert result["head_change"].isnull().all()
     assert final_split(result)["lost"] == pytest.approx(accuracy(before, TEST) - reattached)
     assert pentimento.tables(result)["classes"]["at_end"].mean() == pytest.approx(reattached)
-    report = report_of(result)
+    report = make_report(result)
     assert "no longer has this head" in " ".join(report.answer())
     assert "Realign the readouts" in report.next_steps()[0]
     assert "nan" not in (tmp_path / "report.html").read_text(encoding="utf-8").split()

@@ -121,8 +121,8 @@ def test_the_random_state_of_mps_and_of_late_cuda_is_kept(monkeypatch):
 
 def test_each_worker_gets_a_gpu_of_its_own(monkeypatch, tmp_path):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    assert [devices.workers_for(each) for each in ("cuda", "cuda:1", "mps", "cpu")] == [2, 1, 1, None]
-    with devices.claimed("cuda", tmp_path) as first, devices.claimed("cuda", tmp_path) as second:
+    assert [devices.count_workers(each) for each in ("cuda", "cuda:1", "mps", "cpu")] == [2, 1, 1, None]
+    with devices.claim_device("cuda", tmp_path) as first, devices.claim_device("cuda", tmp_path) as second:
         assert (first, second) == ("cuda:0", "cuda:1")
-    with devices.claimed("cuda", tmp_path) as again:
+    with devices.claim_device("cuda", tmp_path) as again:
         assert again == "cuda:0"

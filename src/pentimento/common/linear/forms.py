@@ -8,7 +8,7 @@ from pentimento.common.linear.readout import Readout
 
 
 @dataclass(frozen=True)
-class Form:
+class HeadForm:
     """A kind of head: whether it has a bias, keeps all its rows at one norm, and normalises its input."""
 
     name: str
@@ -16,47 +16,47 @@ class Form:
     equal_rows: bool = False
     normalised: bool = False
 
-    def reads(self, features: np.ndarray) -> np.ndarray:
+    def transform_features(self, features: np.ndarray) -> np.ndarray:
         """Return the features that the head's weight multiplies."""
-        return unit_rows(features) if self.normalised else features
+        return normalise_rows(features) if self.normalised else features
 
     def weight(self, rows: np.ndarray) -> np.ndarray:
         """Return `rows` as the head applies them. If all must have one norm, it is their mean norm."""
-        return unit_rows(rows) * np.linalg.norm(rows, axis=1).mean() if self.equal_rows else rows
+        return normalise_rows(rows) * np.linalg.norm(rows, axis=1).mean() if self.equal_rows else rows
 
 
-AFFINE = Form("affine", biased=True)
+AFFINE = HeadForm("affine", biased=True)
 FORMS = {
     form.name: form
     for form in (
         AFFINE,
-        Form("linear"),
-        Form("equal rows", equal_rows=True),
-        Form("normalised affine", biased=True, normalised=True),
-        Form("normalised linear", normalised=True),
-        Form("cosine", equal_rows=True, normalised=True),
+        HeadForm("linear"),
+        HeadForm("equal rows", equal_rows=True),
+        HeadForm("normalised affine", biased=True, normalised=True),
+        HeadForm("normalised linear", normalised=True),
+        HeadForm("cosine", equal_rows=True, normalised=True),
     )
 }
 
 
-def form_with(*, biased: bool = False, equal_rows: bool = False, normalised: bool = False) -> Form:
+def find_form(*, biased: bool = False, equal_rows: bool = False, normalised: bool = False) -> HeadForm:
     """Look up the form with these properties. A head with a bias has rows of any norm."""
     wanted = (biased, equal_rows and not biased, normalised)
     return next(form for form in FORMS.values() if (form.biased, form.equal_rows, form.normalised) == wanted)
 
 
-def unit_rows(table: np.ndarray) -> np.ndarray:
+def normalise_rows(table: np.ndarray) -> np.ndarray:
     """Scale each row to unit norm. A row of zeros stays zero."""
     return table / np.linalg.norm(table, axis=1, keepdims=True).clip(min=1e-12)
 
 
-def without_bias(readout: Readout, constant_direction: np.ndarray) -> Readout:
+def fold_bias_into_weight(readout: Readout, constant_direction: np.ndarray) -> Readout:
     """Fold the bias into the weight, along a direction in which the features are always about 1."""
     weight = readout.weight + np.outer(readout.bias, constant_direction)
     return replace(readout, weight=weight, bias=np.zeros(len(readout.bias)))
 
 
-def with_equal_rows(weight: np.ndarray, length: float) -> np.ndarray:
+def equalise_row_norms(weight: np.ndarray, length: float) -> np.ndarray:
     """Return rows of norm `length` that rank the classes as `weight` does, given no more classes than features.
 
     Adding one vector to every row changes no ranking, so the rows are centred on a point equally far from all.
@@ -74,4 +74,4 @@ def with_equal_rows(weight: np.ndarray, length: float) -> np.ndarray:
     shortfall = length**2 - (rows**2).sum(1).max()
     if shortfall > 0 and np.linalg.norm(orthogonal) > 1e-6:
         rows = rows + np.sqrt(shortfall) * orthogonal / np.linalg.norm(orthogonal)
-    return length * unit_rows(rows)
+    return length * normalise_rows(rows)

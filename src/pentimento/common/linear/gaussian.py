@@ -16,7 +16,7 @@ def class_statistics(features: np.ndarray, targets: np.ndarray) -> tuple[np.ndar
     return means, within.T @ within / len(within)
 
 
-def padded(covariance: np.ndarray, shrinkage: float, n_features: int | None = None) -> np.ndarray:
+def regularise_covariance(covariance: np.ndarray, shrinkage: float, n_features: int | None = None) -> np.ndarray:
     """Add `shrinkage` times the mean variance to the diagonal of a covariance matrix.
 
     If the covariance is that of a subspace, `n_features` is the size of the whole space.
@@ -25,7 +25,7 @@ def padded(covariance: np.ndarray, shrinkage: float, n_features: int | None = No
     return covariance + shrinkage * (mean_variance or 1.0) * np.eye(len(covariance))
 
 
-def discriminant(means: np.ndarray, covariance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def fit_lda(means: np.ndarray, covariance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Compute the weight and bias of linear discriminant analysis, for equally likely classes."""
     centre = means.mean(0)
     weight = linalg.cho_solve(linalg.cho_factor(covariance), (means - centre).T).T

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pentimento.common.linear.cloud import Cloud
+from pentimento.common.linear.features import PreparedFeatures
 from pentimento.common.linear.gaussian import class_means
 
 # Ordinary training makes a new task's direction dominant too, but not by this ratio of variances.
-DEAFENING = 150.0
+EXTREME_VARIANCE_RATIO = 150.0
 # An example is an outlier if it is this many times as far from the centre as the 90th percentile.
 _OUTLIER_DISTANCE = 4.0
 # Directions are dominant if the variance of each is this many times that of any other.
@@ -19,7 +19,7 @@ _MAX_DOMINANT_DIRECTIONS = 32
 _MAX_ROUNDS = 4
 
 
-def calm(features: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, Cloud]:
+def remove_outliers(features: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, PreparedFeatures]:
     """Remove outlying examples. A group, such as a class, that lies far out as a whole is kept.
 
     Args:
@@ -30,23 +30,23 @@ def calm(features: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, Cloud]:
         A mask of the examples that are kept, and their features.
     """
     kept = np.ones(len(features), bool)
-    prepared = Cloud(features)
+    prepared = PreparedFeatures(features)
     for _ in range(_MAX_ROUNDS):
         outliers = _find_outliers(prepared, groups[kept])
         if not outliers.any():
             break
         kept[np.flatnonzero(kept)[outliers]] = False
-        prepared = Cloud(features[kept])
+        prepared = PreparedFeatures(features[kept])
     return kept, prepared
 
 
-def _find_outliers(prepared: Cloud, groups: np.ndarray) -> np.ndarray:
+def _find_outliers(prepared: PreparedFeatures, groups: np.ndarray) -> np.ndarray:
     """Return a mask of the examples that are far from the centre, unless half of their group is."""
     squared_norms = np.einsum("ij,ij->i", prepared.centred, prepared.centred)
     far = _is_far(squared_norms)
     if not far.any():
-        dominant = loud_directions(prepared, groups)
-        if dominant.ratio > DEAFENING:
+        dominant = find_dominant_directions(prepared, groups)
+        if dominant.ratio > EXTREME_VARIANCE_RATIO:
             # Such directions swamp the norms, so look along each of them, and in the rest of the space, separately.
             along = (prepared.centred @ dominant.axes) ** 2
             remainder = squared_norms - along.sum(1)
@@ -67,7 +67,7 @@ class DominantDirections(NamedTuple):
     ratio: float
 
 
-def loud_directions(prepared: Cloud, groups: np.ndarray) -> DominantDirections:
+def find_dominant_directions(prepared: PreparedFeatures, groups: np.ndarray) -> DominantDirections:
     """Find the directions that have far more variance than the rest, and say little about the groups."""
     variances = prepared.spectrum[0][::-1]  # Descending.
     axes = prepared.spectrum[1][:, ::-1]
@@ -83,12 +83,12 @@ def loud_directions(prepared: Cloud, groups: np.ndarray) -> DominantDirections:
     projections = prepared.centred @ top_axes.astype(prepared.centred.dtype)
     _, group_sizes = np.unique(groups, return_counts=True)
     explained_by_groups = group_sizes @ class_means(projections, groups) ** 2 / (projections**2).sum(0)
-    dominant = np.flatnonzero(explained_by_groups < 0.1 + 2 * len(group_sizes) / prepared.examples)
+    dominant = np.flatnonzero(explained_by_groups < 0.1 + 2 * len(group_sizes) / prepared.n_examples)
     ratio = variances[dominant].max(initial=0) / np.delete(variances, dominant).max()
     return DominantDirections(top_axes[:, dominant], float(ratio))
 
 
-def quietened(stds: np.ndarray) -> np.ndarray:
+def compute_damping_factors(stds: np.ndarray) -> np.ndarray:
     """Return a factor for each feature: 1, or what brings an outlying standard deviation down to a typical one."""
     typical = np.quantile(stds, 0.8) if stds.size else 0.0
     is_outlier = (stds > 2 * _OUTLIER_DISTANCE * typical) & (typical > 0)

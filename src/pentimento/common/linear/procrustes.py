@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pentimento.common.linear import Cloud, Readout, prepare_features, resized
+from pentimento.common.linear import PreparedFeatures, Readout, prepare_features, resize_columns
 
 SCALINGS = ("least-squares", "variance")
 
@@ -39,16 +39,16 @@ class Alignment:
         """R, of shape (n_source_features, n_target_features)."""
         return self._rotate(np.eye(len(self.source_mean)), self.rotation, len(self.target_mean))
 
-    def before(self, head: Readout) -> Readout:
+    def compose_with_head(self, head: Readout) -> Readout:
         """Return the readout of source features that first maps them, and then applies `head`."""
-        head_weight = resized(head.weight, len(self.target_mean))
+        head_weight = resize_columns(head.weight, len(self.target_mean))
         weight = self.scale * self._rotate(head_weight, self.rotation.T, len(self.source_mean))
         bias = head.bias + head_weight @ self.target_mean - weight @ self.source_mean
         return Readout(weight, bias, head.classes)
 
     def _rotate(self, rows: np.ndarray, rotation: np.ndarray, n_columns: int) -> np.ndarray:
         """Multiply `rows` by R or by its inverse, and keep the first `n_columns`."""
-        rows = resized(rows, max(len(self.source_mean), len(self.target_mean)))
+        rows = resize_columns(rows, max(len(self.source_mean), len(self.target_mean)))
         if self.basis is None:
             rows[:, self.moving] = rows[:, self.moving] @ rotation
         else:
@@ -57,7 +57,9 @@ class Alignment:
         return rows[:, :n_columns]
 
 
-def align(source: np.ndarray | Cloud, target: np.ndarray | Cloud, *, scaling: str = "least-squares") -> Alignment:
+def align(
+    source: np.ndarray | PreparedFeatures, target: np.ndarray | PreparedFeatures, *, scaling: str = "least-squares"
+) -> Alignment:
     """Fit the translation, orthogonal map and scale that bring the rows of `source` closest to those of `target`.
 
     Where the examples leave the map open (fewer examples than features, or constant features), it is the optimal map
@@ -66,7 +68,7 @@ def align(source: np.ndarray | Cloud, target: np.ndarray | Cloud, *, scaling: st
     """
     source = prepare_features(source)
     target = prepare_features(target)
-    moving = np.union1d(source.alive, target.alive)
+    moving = np.union1d(source.varying_columns, target.varying_columns)
     cross, basis = _cross_product(source, target, moving)
     rotation, nuclear_norm = _nearest_rotation(cross)
     if not (source.norm and target.norm):
@@ -80,15 +82,17 @@ def align(source: np.ndarray | Cloud, target: np.ndarray | Cloud, *, scaling: st
     return Alignment(source.mean, target.mean, scale, moving, basis, rotation, distance, min(cka, 1.0))
 
 
-def _cross_product(source: Cloud, target: Cloud, moving: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+def _cross_product(
+    source: PreparedFeatures, target: PreparedFeatures, moving: np.ndarray
+) -> tuple[np.ndarray, np.ndarray | None]:
     """Compute sourceᵀ target over the `moving` features.
 
     Returns:
         The product, and the orthonormal basis that it is expressed in. That is None for the features themselves.
     """
-    source_features = moving.searchsorted(source.alive)
-    target_features = moving.searchsorted(target.alive)
-    n_examples = source.examples
+    source_features = moving.searchsorted(source.varying_columns)
+    target_features = moving.searchsorted(target.varying_columns)
+    n_examples = source.n_examples
     if 2 * n_examples >= len(moving):
         cross = np.zeros((len(moving), len(moving)))
         cross[np.ix_(source_features, target_features)] = source.centred.T @ target.centred

@@ -24,7 +24,7 @@ class Readout:
         return cls(weight, bias, np.asarray(classes))
 
     @classmethod
-    def of_outputs(cls, rows: int, classes: np.ndarray) -> "Readout":
+    def identity(cls, rows: int, classes: np.ndarray) -> "Readout":
         """Make the identity readout, whose features are a model's own logits."""
         return cls.from_head(np.eye(rows), np.zeros(rows), classes)
 
@@ -37,22 +37,22 @@ class Readout:
         """Return each example's class of largest logit."""
         return self.classes[self.logits(features).argmax(1)]
 
-    def only(self, labels: np.ndarray) -> "Readout":
+    def keep_classes(self, labels: np.ndarray) -> "Readout":
         """Keep just the rows for `labels`, in their present order."""
         return self._select_rows(np.isin(self.classes, labels))
 
-    def ordered(self, labels: np.ndarray) -> "Readout":
+    def reorder_classes(self, labels: np.ndarray) -> "Readout":
         """Return the readout with one row for each of `labels`, in their order."""
-        return self._select_rows(self.rows_of(labels))
+        return self._select_rows(self.find_rows(labels))
 
-    def merged(self) -> "Readout":
+    def merge_duplicate_classes(self) -> "Readout":
         """Average the rows that have the same label, and sort them by label."""
         classes, index, counts = np.unique(self.classes, return_inverse=True, return_counts=True)
         weight = np.zeros((len(classes), self.weight.shape[1]))
         np.add.at(weight, index, self.weight)
         return Readout(weight / counts[:, None], np.bincount(index, self.bias) / counts, classes)
 
-    def rows_of(self, labels: np.ndarray) -> np.ndarray:
+    def find_rows(self, labels: np.ndarray) -> np.ndarray:
         """Find the row of each label."""
         order = np.argsort(self.classes)
         return order[np.searchsorted(self.classes, labels, sorter=order)]
@@ -69,7 +69,7 @@ class Probe(Readout):
     converged: bool = True
 
 
-def resized(array: np.ndarray, n_columns: int) -> np.ndarray:
+def resize_columns(array: np.ndarray, n_columns: int) -> np.ndarray:
     """Copy `array` with its last columns dropped, or zeros appended, so that it has `n_columns`."""
     n_missing = max(n_columns - array.shape[1], 0)
     return np.pad(array[:, :n_columns], [(0, 0), (0, n_missing)])

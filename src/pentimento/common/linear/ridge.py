@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pentimento.common.linear.cloud import Cloud
+from pentimento.common.linear.features import PreparedFeatures
 from pentimento.common.linear.readout import Probe
 from pentimento.common.linear.search import STRENGTHS
 
@@ -10,7 +10,7 @@ RIDGE_STRENGTHS = np.concatenate([[1e4, 1e2, 1e1], STRENGTHS])
 """They reach further up than a classifier's, since fitting noise costs a regression even where nothing can be won."""
 
 
-def fit_ridge(prepared: Cloud, targets: np.ndarray, strength: float | None = None) -> Probe:
+def fit_ridge(prepared: PreparedFeatures, targets: np.ndarray, strength: float | None = None) -> Probe:
     """Minimise mean squared error + strength · ‖w‖² for each column of `targets` (n_examples, n_outputs).
 
     The features are scaled to a total variance of one, and the bias is not penalised. The probe's `strength` is the
@@ -19,15 +19,15 @@ def fit_ridge(prepared: Cloud, targets: np.ndarray, strength: float | None = Non
     n_outputs = targets.shape[1]
     outputs = np.arange(n_outputs)
     target_mean = targets.mean(0)
-    if not prepared.alive.size:
-        return Probe(np.zeros((n_outputs, prepared.units)), target_mean, outputs)
+    if not prepared.varying_columns.size:
+        return Probe(np.zeros((n_outputs, prepared.n_features)), target_mean, outputs)
 
     # In the basis of the features' SVD, ridge regression shrinks each component on its own.
     axes = prepared.scale * prepared.principal_axes()
     left_vectors = prepared.centred @ axes  # (n_examples, n_components)
     singular_values = np.sqrt(np.einsum("ij,ij->j", left_vectors, left_vectors))
     left_vectors /= singular_values
-    variances = singular_values**2 / prepared.examples
+    variances = singular_values**2 / prepared.n_examples
     centred_targets = targets - target_mean
     if strength is None:
         strengths = _select_strengths(left_vectors, variances, centred_targets)
@@ -36,7 +36,7 @@ def fit_ridge(prepared: Cloud, targets: np.ndarray, strength: float | None = Non
 
     least_squares = (centred_targets.T @ left_vectors) / singular_values  # (n_outputs, n_components)
     solution = least_squares * variances / (variances + strengths[:, None])
-    weight, bias = prepared.in_units(solution @ axes.T, target_mean)
+    weight, bias = prepared.to_original_features(solution @ axes.T, target_mean)
     return Probe(weight, bias, outputs, float(np.median(strengths)))
 
 

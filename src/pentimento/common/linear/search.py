@@ -5,16 +5,16 @@ from functools import cache
 
 import numpy as np
 
-from pentimento.common.linear.cloud import Cloud
-from pentimento.common.linear.gaussian import class_statistics, discriminant, padded
+from pentimento.common.linear.features import PreparedFeatures
+from pentimento.common.linear.gaussian import class_statistics, fit_lda, regularise_covariance
 from pentimento.common.linear.readout import Probe
-from pentimento.common.linear.softmax import Softmax
+from pentimento.common.linear.softmax import SoftmaxLoss
 from pentimento.common.linear.solver import Design, Loss, minimise
 
 # Candidate L2 penalties, for features scaled to a total variance of one.
 STRENGTHS = np.logspace(0, -10, 21)
 # The validation loss must fall by this much for the search to go on.
-WORTHWHILE = 1e-3
+MIN_IMPROVEMENT = 1e-3
 
 # The solver's tolerances. Comparing two penalties takes less precision than the probe that is returned.
 _COARSE_TOLERANCE = 1e-3
@@ -37,36 +37,38 @@ _MIN_STEPS = 6
 _BATCH_SIZE = 1024
 
 
-def fit_with_lbfgs(prepared: Cloud, loss: Loss, validation: np.ndarray, strength: float | None = None) -> Probe:
+def fit_with_lbfgs(
+    prepared: PreparedFeatures, loss: Loss, validation: np.ndarray, strength: float | None = None
+) -> Probe:
     """Minimise mean loss + strength/2 · ‖W‖², on features that are centred and divided by one number.
 
     Rotating, shifting or rescaling the features as a whole therefore changes no output. Unless `strength` is
     given, it is the one that does best on the mask `validation` when those examples are left out of the fit, and the
     probe is then refitted on all. Its rows are numbered from 0.
     """
-    design, basis = principal_design(prepared)
+    design, basis = build_principal_design(prepared)
     start = np.zeros((len(loss.wanted), design.columns))
     if strength is None:
         strength, start = _select_strength(design, loss, validation, start)
     solution, converged = minimise(design, loss, strength, start, _FINAL_TOLERANCE)
-    weight, bias = prepared.in_units(solution[:, :-1] @ basis.T, solution[:, -1])
+    weight, bias = prepared.to_original_features(solution[:, :-1] @ basis.T, solution[:, -1])
     return Probe(weight, bias, np.arange(len(bias)), strength, converged)
 
 
-def fit_approximately(prepared: Cloud, loss: Softmax, strength: float) -> Probe:
+def fit_approximately(prepared: PreparedFeatures, loss: SoftmaxLoss, strength: float) -> Probe:
     """Take a bounded number of steps towards the minimum of `fit_with_lbfgs`, from the linear discriminant."""
-    design, basis = principal_design(prepared)
+    design, basis = build_principal_design(prepared)
     start = _initialise_from_lda(design, loss, strength)
     n_steps = max(_LOGIT_BUDGET // (design.examples * loss.classes), _MIN_STEPS)
     solution, _ = minimise(design, loss, strength, start, _COARSE_TOLERANCE, n_steps)
-    weight, bias = prepared.in_units(solution[:, :-1] @ basis.T, solution[:, -1])
+    weight, bias = prepared.to_original_features(solution[:, :-1] @ basis.T, solution[:, -1])
     return Probe(weight, bias, np.arange(len(bias)), strength)
 
 
-def _initialise_from_lda(design: Design, loss: Softmax, strength: float) -> np.ndarray:
+def _initialise_from_lda(design: Design, loss: SoftmaxLoss, strength: float) -> np.ndarray:
     """Return the weights of linear discriminant analysis, scaled to minimise the penalised loss."""
     means, covariance = class_statistics(design.matrix[:, :-1], loss.targets)
-    weight, bias = discriminant(means, padded(covariance, _LDA_SHRINKAGE))
+    weight, bias = fit_lda(means, regularise_covariance(covariance, _LDA_SHRINKAGE))
     log_prior = np.log(np.bincount(loss.targets))
     weights = loss.project_gradient(np.column_stack([weight, bias + log_prior]))
 
@@ -83,7 +85,7 @@ def _initialise_from_lda(design: Design, loss: Softmax, strength: float) -> np.n
     return weights
 
 
-def principal_design(prepared: Cloud) -> tuple[Design, np.ndarray]:
+def build_principal_design(prepared: PreparedFeatures) -> tuple[Design, np.ndarray]:
     """Project the scaled features onto their principal axes, and append a column of ones.
 
     Returns:
@@ -92,20 +94,20 @@ def principal_design(prepared: Cloud) -> tuple[Design, np.ndarray]:
     axes = prepared.principal_axes()
     scale = prepared.scale
     axes_float32 = axes.astype(np.float32)
-    matrix = np.ones((prepared.examples, axes.shape[1] + 1), np.float32)
-    for start in range(0, prepared.examples, _BATCH_SIZE):
+    matrix = np.ones((prepared.n_examples, axes.shape[1] + 1), np.float32)
+    for start in range(0, prepared.n_examples, _BATCH_SIZE):
         rows = slice(start, start + _BATCH_SIZE)
         batch = (scale * prepared.centred[rows]).astype(np.float32, copy=False)
         np.matmul(batch, axes_float32, out=matrix[rows, :-1])
     return Design(matrix), scale * axes
 
 
-def held_out(groups: np.ndarray, seed: int) -> np.ndarray:
+def draw_validation_mask(groups: np.ndarray, seed: int) -> np.ndarray:
     """Return a mask of a random fifth of each group. A group of one or two examples is all left for training."""
-    return ranks_in_groups(groups, np.random.default_rng(seed)) % 5 == 2
+    return draw_ranks_in_groups(groups, np.random.default_rng(seed)) % 5 == 2
 
 
-def ranks_in_groups(groups: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def draw_ranks_in_groups(groups: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Return each example's position, from 0, in a random order of its own group."""
     shuffled = rng.permutation(len(groups))
     by_group = shuffled[np.argsort(groups[shuffled], kind="stable")]
@@ -116,7 +118,7 @@ def ranks_in_groups(groups: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return ranks
 
 
-def first_guess(design: Design, loss: Loss) -> int:
+def guess_strength_index(design: Design, loss: Loss) -> int:
     """Return the index in `STRENGTHS` at which to start the search.
 
     Ridge regression on the targets has a closed-form cross-validation error (GCV) for every strength. Its
@@ -134,7 +136,7 @@ def first_guess(design: Design, loss: Loss) -> int:
     return int(np.argmax(gcv <= 1.01 * gcv.min()))  # The strongest penalty that is within 1% of the best.
 
 
-def descend(is_better: Callable[[int, int], bool], start: int) -> int:
+def search_strengths(is_better: Callable[[int, int], bool], start: int) -> int:
     """Walk along the indices of `STRENGTHS` from `start`, for as long as `is_better(next, current)` holds."""
     best = start
     for step in (1, -1):
@@ -147,7 +149,7 @@ def descend(is_better: Callable[[int, int], bool], start: int) -> int:
 
 def _select_strength(design: Design, loss: Loss, validation: np.ndarray, start: np.ndarray) -> tuple[float, np.ndarray]:
     """Return the best strength, and the weights that it gave without the validation examples."""
-    guess = first_guess(design, loss)
+    guess = guess_strength_index(design, loss)
     if not validation.any():
         return float(STRENGTHS[guess]), start
     train_design = design.subset(~validation)
@@ -170,10 +172,10 @@ def _select_strength(design: Design, loss: Loss, validation: np.ndarray, start: 
     def is_better(candidate: int, current: int) -> bool:
         for tolerance in tolerances:
             current_loss = evaluate(current, tolerance)
-            margin = current_loss - evaluate(candidate, tolerance) - WORTHWHILE
+            margin = current_loss - evaluate(candidate, tolerance) - MIN_IMPROVEMENT
             if abs(margin) > _CLOSE_CALL * max(current_loss, 1):
                 break
         return margin > 0
 
-    best = descend(is_better, guess)
+    best = search_strengths(is_better, guess)
     return float(STRENGTHS[best]), solutions[best]

@@ -11,7 +11,7 @@ _MAX_EXACT_WEIGHTS = 120
 _MAX_HESSIAN_EXAMPLES = 1280
 
 
-class Softmax:
+class SoftmaxLoss:
     """The `Loss` of multinomial logistic regression, for `targets` numbered from 0."""
 
     def __init__(self, targets: np.ndarray, classes: int) -> None:
@@ -25,8 +25,8 @@ class Softmax:
     def wanted(self) -> np.ndarray:
         return (self.targets == np.arange(self.classes)[:, None]).astype(np.float32)
 
-    def subset(self, rows: np.ndarray) -> "Softmax":
-        return Softmax(self.targets[rows], self.classes)
+    def subset(self, rows: np.ndarray) -> "SoftmaxLoss":
+        return SoftmaxLoss(self.targets[rows], self.classes)
 
     def evaluate(self, logits: np.ndarray) -> tuple[float, np.ndarray]:
         shifted = logits - logits.max(0)

@@ -15,7 +15,7 @@ OBJECTIVES: dict[str, Objective] = {
 }
 
 
-def objective_named(name: object, where: str = "objective") -> Objective:
+def get_objective(name: object, where: str = "objective") -> Objective:
     """Look up an objective by its name, in any case and with or without a hyphen. `where` is for the error."""
     key = re.sub(r"[-_\s]", "", str(name)).lower()
     if key not in OBJECTIVES:

@@ -18,12 +18,12 @@ class Balanced(Classification):
     terms = replace(ACCURACY, objective="balanced", unit="balanced accuracy")
     balanced = True
 
-    def tallies(self, readout: Readout, features: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    def compute_statistics(self, readout: Readout, features: np.ndarray, targets: np.ndarray) -> np.ndarray:
         """Weight each correct prediction by the inverse frequency of its class."""
         class_indices = self.strata(targets)
         class_sizes = np.bincount(class_indices)
         weights = len(targets) / len(class_sizes) / class_sizes[class_indices]
-        return super().tallies(readout, features, targets) * weights
+        return super().compute_statistics(readout, features, targets) * weights
 
     def strata(self, targets: np.ndarray) -> np.ndarray:
         return np.unique(targets, return_inverse=True)[1]

@@ -8,7 +8,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from pentimento.common import InputError
-from pentimento.common.linear import Cloud, Probe, Readout, calm, ranks_in_groups
+from pentimento.common.linear import PreparedFeatures, Probe, Readout, draw_ranks_in_groups, remove_outliers
 from pentimento.common.terms import Terms
 
 ExampleLoss = Callable[[np.ndarray, np.ndarray], np.ndarray]
@@ -26,7 +26,7 @@ class TargetError(ValueError):
 
 
 @contextmanager
-def blaming(subject: str) -> Iterator[None]:
+def convert_target_errors(subject: str) -> Iterator[None]:
     """Turn a `TargetError` into an error for the user, about `subject`."""
     try:
         yield
@@ -78,7 +78,12 @@ class Objective(ABC):
 
     @abstractmethod
     def fit_probe(
-        self, features: np.ndarray | Cloud, targets: np.ndarray, *, seed: int = 0, strength: float | None = None
+        self,
+        features: np.ndarray | PreparedFeatures,
+        targets: np.ndarray,
+        *,
+        seed: int = 0,
+        strength: float | None = None,
     ) -> Probe:
         """Fit the best linear readout. Its L2 penalty is tuned, unless a `strength` is given.
 
@@ -86,7 +91,7 @@ class Objective(ABC):
         """
 
     @abstractmethod
-    def tallies(self, readout: Readout, features: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    def compute_statistics(self, readout: Readout, features: np.ndarray, targets: np.ndarray) -> np.ndarray:
         """Compute the statistics of each example that the score needs, along the first axis."""
 
     @abstractmethod
@@ -97,36 +102,40 @@ class Objective(ABC):
     def loss(self, readout: Readout, targets: np.ndarray) -> ExampleLoss:
         """Return the smooth loss by which a unit's importance is measured."""
 
-    def fit_approximate_probe(self, features: np.ndarray | Cloud, targets: np.ndarray, *, seed: int = 0) -> Probe:
+    def fit_approximate_probe(
+        self, features: np.ndarray | PreparedFeatures, targets: np.ndarray, *, seed: int = 0
+    ) -> Probe:
         """Fit as `fit_probe` does, or approximately where that would take minutes."""
         return self.fit_probe(features, targets, seed=seed)
 
     def probe(self, features: np.ndarray, targets: np.ndarray, seed: int = 0, *, quick: bool = False) -> Probe:
         """Fit a probe on the examples that are not outliers; an approximate one if `quick`."""
-        kept, prepared = self.without_spikes(features, targets, self.groups(targets).numbers)
+        kept, prepared = self.drop_harmful_outliers(features, targets, self.groups(targets).numbers)
         fit = self.fit_approximate_probe if quick else self.fit_probe
         return fit(prepared, targets[kept], seed=seed)
 
-    def without_spikes(self, features: np.ndarray, targets: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, Cloud]:
-        """Remove outliers as `calm` does, unless they help on held-out examples, as where a layer is nearly dead."""
-        kept, prepared = calm(features, groups)
+    def drop_harmful_outliers(
+        self, features: np.ndarray, targets: np.ndarray, groups: np.ndarray
+    ) -> tuple[np.ndarray, PreparedFeatures]:
+        """Remove outliers, unless they help on held-out examples, as they do where a layer is nearly dead."""
+        kept, prepared = remove_outliers(features, groups)
         if (~kept).sum() < max(_MIN_OUTLIER_FRACTION * len(kept), _MIN_OUTLIERS):
             return kept, prepared
 
         strata = 2 * groups + kept  # A group's outliers are halved too.
-        validation = ranks_in_groups(strata, np.random.default_rng(0)) % 2 == 1
+        validation = draw_ranks_in_groups(strata, np.random.default_rng(0)) % 2 == 1
 
         def validation_score(train: np.ndarray) -> float:
             probe = self.fit_probe(features[train], targets[train])
-            return self.merit(probe, features[validation], targets[validation])
+            return self.signed_score(probe, features[validation], targets[validation])
 
         without_outliers = validation_score(~validation & kept)
         with_outliers = validation_score(~validation)
         if with_outliers > without_outliers + _MIN_GAIN_FROM_OUTLIERS:
-            return np.ones_like(kept), Cloud(features)
+            return np.ones_like(kept), PreparedFeatures(features)
         return kept, prepared
 
-    def constant(self, targets: np.ndarray) -> Readout:
+    def fit_constant_baseline(self, targets: np.ndarray) -> Readout:
         """Fit the baseline that ignores the input, such as the majority class."""
         return self.fit_probe(np.zeros((len(targets), 1)), targets)
 
@@ -134,7 +143,7 @@ class Objective(ABC):
         """Convert a model's outputs (examples, rows) to logits, if they are probabilities."""
         return outputs
 
-    def carriers(self, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def list_example_labels(self, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the example and the label of every pair of the two, so that sampling can keep each label."""
         return np.zeros(0, int), np.zeros(0, int)
 
@@ -146,22 +155,22 @@ class Objective(ABC):
         """Return each example's stratum. A bootstrap resample keeps the size of every stratum."""
         return np.zeros(len(targets), int)
 
-    def unscored(self, targets: np.ndarray) -> list[int]:
+    def find_unscored_columns(self, targets: np.ndarray) -> list[int]:
         """Return the columns of `targets` that the score leaves out."""
         return []
 
-    def answers(self, rows: int) -> int:
+    def count_labels(self, rows: int) -> int:
         """Count the labels that a head with so many rows stands for. One logit tells two classes apart."""
         return max(rows, 2) if self.exclusive else rows
 
     def score(self, readout: Readout, features: np.ndarray, targets: np.ndarray) -> float:
         """Score `readout` on these examples."""
-        return self.score_of(self.tallies(readout, features, targets))
+        return self.score_statistics(self.compute_statistics(readout, features, targets))
 
-    def merit(self, readout: Readout, features: np.ndarray, targets: np.ndarray) -> float:
+    def signed_score(self, readout: Readout, features: np.ndarray, targets: np.ndarray) -> float:
         """Score `readout`, with the sign for which higher is better."""
         return self.terms.sign * self.score(readout, features, targets)
 
-    def score_of(self, tallies: np.ndarray) -> float:
+    def score_statistics(self, tallies: np.ndarray) -> float:
         """Compute one score from the statistics of all examples."""
         return float(self.summarise(tallies.mean(0, dtype=float, keepdims=True))[0])

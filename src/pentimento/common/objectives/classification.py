@@ -6,13 +6,13 @@ import numpy as np
 from scipy.special import logit
 
 from pentimento.common.linear import (
-    Cloud,
+    PreparedFeatures,
     Probe,
     Readout,
-    Softmax,
+    SoftmaxLoss,
+    draw_validation_mask,
     fit_approximately,
     fit_with_lbfgs,
-    held_out,
     prepare_features,
 )
 from pentimento.common.objectives.base import ExampleLoss, Groups, Objective, TargetError
@@ -73,28 +73,35 @@ class Classification(Objective):
         return Groups([str(label) for label in classes.tolist()], index)
 
     def fit_probe(
-        self, features: np.ndarray | Cloud, targets: np.ndarray, *, seed: int = 0, strength: float | None = None
+        self,
+        features: np.ndarray | PreparedFeatures,
+        targets: np.ndarray,
+        *,
+        seed: int = 0,
+        strength: float | None = None,
     ) -> Probe:
         prepared = prepare_features(features)
         classes, class_indices = np.unique(targets, return_inverse=True)
-        if not prepared.alive.size or len(classes) == 1:
-            probe = Probe(np.zeros((len(classes), prepared.units)), _log_frequencies(class_indices), classes)
+        if not prepared.varying_columns.size or len(classes) == 1:
+            probe = Probe(np.zeros((len(classes), prepared.n_features)), _log_frequencies(class_indices), classes)
         else:
-            loss = Softmax(class_indices, len(classes))
-            probe = fit_with_lbfgs(prepared, loss, held_out(class_indices, seed), strength)
+            loss = SoftmaxLoss(class_indices, len(classes))
+            probe = fit_with_lbfgs(prepared, loss, draw_validation_mask(class_indices, seed), strength)
         return self._with_classes(probe, classes, class_indices)
 
-    def fit_approximate_probe(self, features: np.ndarray | Cloud, targets: np.ndarray, *, seed: int = 0) -> Probe:
+    def fit_approximate_probe(
+        self, features: np.ndarray | PreparedFeatures, targets: np.ndarray, *, seed: int = 0
+    ) -> Probe:
         """Fit a probe. With many classes, tune the penalty on a sample of them, and stop the solver early."""
         prepared = prepare_features(features)
         classes, class_indices = np.unique(targets, return_inverse=True)
-        if len(classes) <= MANY_CLASSES or not prepared.alive.size:
+        if len(classes) <= MANY_CLASSES or not prepared.varying_columns.size:
             return self.fit_probe(prepared, targets, seed=seed)
         sample = np.random.default_rng(seed).permutation(len(classes))[class_indices] < _SAMPLED_CLASSES
         sample_probe = self.fit_probe(prepared.centred[sample], class_indices[sample], seed=seed)
         # The loss is a mean, so the same prior on the weights is a weaker penalty when there are more examples.
         strength = sample_probe.strength * sample.mean()
-        probe = fit_approximately(prepared, Softmax(class_indices, len(classes)), strength)
+        probe = fit_approximately(prepared, SoftmaxLoss(class_indices, len(classes)), strength)
         return self._with_classes(probe, classes, class_indices)
 
     def _with_classes(self, probe: Probe, classes: np.ndarray, class_indices: np.ndarray) -> Probe:
@@ -102,7 +109,7 @@ class Classification(Objective):
         bias = probe.bias - _log_frequencies(class_indices) if self.balanced else probe.bias
         return replace(probe, classes=classes, bias=bias)
 
-    def tallies(self, readout: Readout, features: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    def compute_statistics(self, readout: Readout, features: np.ndarray, targets: np.ndarray) -> np.ndarray:
         return readout.predict(features) == targets
 
     def summarise(self, means: np.ndarray) -> np.ndarray:
@@ -116,11 +123,11 @@ class Classification(Objective):
     def labelled(self, targets: np.ndarray) -> np.ndarray:
         return targets != (str(_IGNORE_INDEX) if targets.dtype.kind == "U" else _IGNORE_INDEX)
 
-    def carriers(self, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def list_example_labels(self, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return np.arange(len(targets)), targets
 
     def loss(self, readout: Readout, targets: np.ndarray) -> ExampleLoss:
-        rows = readout.rows_of(targets)
+        rows = readout.find_rows(targets)
 
         def cross_entropy(logits: np.ndarray, examples: np.ndarray) -> np.ndarray:
             shifted = logits - logits.max(0)

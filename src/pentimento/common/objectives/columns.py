@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from pentimento.common.checks import why_not_finite
-from pentimento.common.linear import Readout, varying
+from pentimento.common.checks import describe_non_finite
+from pentimento.common.linear import Readout, find_varying_columns
 from pentimento.common.objectives.base import Objective, TargetError
 
 
@@ -17,7 +17,7 @@ class Columns(Objective):
         if table.ndim != 2 or not table.size:
             raise TargetError(f"has shape {values.shape}, but must be (examples, outputs)")
         table = np.array(table.tolist()) if table.dtype == object else table
-        problem = why_not_finite(table)
+        problem = describe_non_finite(table)
         if problem:
             raise TargetError(problem)
         return np.array(table, float)
@@ -25,15 +25,15 @@ class Columns(Objective):
     def check(self, targets: np.ndarray, train: np.ndarray) -> None:
         if targets.shape[1] != train.shape[1]:
             raise TargetError(f"has {targets.shape[1]} columns, but the training targets have {train.shape[1]}")
-        if not varying(targets).any():
+        if not find_varying_columns(targets).any():
             raise TargetError("is the same for every example, so there is nothing to predict")
 
     def labels(self, targets: np.ndarray) -> np.ndarray:
         return np.arange(targets.shape[1])
 
-    def unscored(self, targets: np.ndarray) -> list[int]:
-        return np.flatnonzero(~varying(targets)).tolist()
+    def find_unscored_columns(self, targets: np.ndarray) -> list[int]:
+        return np.flatnonzero(~find_varying_columns(targets)).tolist()
 
     def outputs(self, readout: Readout, features: np.ndarray, targets: np.ndarray) -> np.ndarray:
         """Compute the readout's outputs, in the shape and order of `targets`."""
-        return readout.ordered(self.labels(targets)).logits(features)
+        return readout.reorder_classes(self.labels(targets)).logits(features)

@@ -3,17 +3,17 @@
 import numpy as np
 from scipy.special import expit, logit
 
-from pentimento.common.intervals import mean_of
+from pentimento.common.intervals import nanmean
 from pentimento.common.linear import (
-    Cloud,
     Design,
     Operator,
+    PreparedFeatures,
     Probe,
     Readout,
+    draw_validation_mask,
+    find_varying_columns,
     fit_with_lbfgs,
-    held_out,
     prepare_features,
-    varying,
 )
 from pentimento.common.objectives.base import ExampleLoss, Groups, TargetError
 from pentimento.common.objectives.columns import Columns
@@ -48,24 +48,29 @@ class Multilabel(Columns):
         return Groups(["no label" if label == no_label else f"label {label}" for label in labels], numbers)
 
     def fit_probe(
-        self, features: np.ndarray | Cloud, targets: np.ndarray, *, seed: int = 0, strength: float | None = None
+        self,
+        features: np.ndarray | PreparedFeatures,
+        targets: np.ndarray,
+        *,
+        seed: int = 0,
+        strength: float | None = None,
     ) -> Probe:
         prepared = prepare_features(features)
         labels = self.labels(targets)
         # A label that never varies keeps this constant prediction, its smoothed frequency.
-        weight = np.zeros((len(labels), prepared.units))
+        weight = np.zeros((len(labels), prepared.n_features))
         bias = logit((targets.sum(0) + 0.5) / (len(targets) + 1))
-        varies = varying(targets)
-        if not prepared.alive.size or not varies.any():
+        varies = find_varying_columns(targets)
+        if not prepared.varying_columns.size or not varies.any():
             return Probe(weight, bias, labels)
 
-        validation = held_out(self.groups(targets).numbers, seed)
+        validation = draw_validation_mask(self.groups(targets).numbers, seed)
         probe = fit_with_lbfgs(prepared, Sigmoids(targets[:, varies].T), validation, strength)
         weight[varies] = probe.weight
         bias[varies] = probe.bias
         return Probe(weight, bias, labels, probe.strength, probe.converged)
 
-    def tallies(self, readout: Readout, features: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    def compute_statistics(self, readout: Readout, features: np.ndarray, targets: np.ndarray) -> np.ndarray:
         """Mark the true positives, the predicted positives and the actual positives: (examples, 3, labels)."""
         predicted = self.outputs(readout, features, targets) > 0
         return np.stack([predicted & targets, predicted, targets], axis=1)
@@ -74,17 +79,17 @@ class Multilabel(Columns):
         true_positive, predicted, actual = means.transpose(1, 0, 2)
         std_product = np.sqrt(predicted * (1 - predicted) * actual * (1 - actual))
         correlation = (true_positive - predicted * actual) / np.where(std_product > 0, std_product, np.inf)
-        return mean_of(np.where((actual > 0) & (actual < 1), correlation, np.nan))
+        return nanmean(np.where((actual > 0) & (actual < 1), correlation, np.nan))
 
     def as_logits(self, outputs: np.ndarray) -> np.ndarray:
         return logit(outputs.clip(1e-7, 1 - 1e-7)) if 0 <= outputs.min() <= outputs.max() <= 1 else outputs
 
-    def carriers(self, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def list_example_labels(self, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         examples, labels = np.nonzero(targets)
         return examples, labels
 
     def loss(self, readout: Readout, targets: np.ndarray) -> ExampleLoss:
-        rows = readout.rows_of(self.labels(targets))
+        rows = readout.find_rows(self.labels(targets))
         signs = 1.0 - 2.0 * targets.T  # −1 where a label applies.
 
         def binary_cross_entropy(logits: np.ndarray, examples: np.ndarray) -> np.ndarray:

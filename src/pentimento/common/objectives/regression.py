@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from pentimento.common.intervals import mean_of
-from pentimento.common.linear import Cloud, Probe, Readout, fit_ridge, prepare_features, varying
+from pentimento.common.intervals import nanmean
+from pentimento.common.linear import PreparedFeatures, Probe, Readout, find_varying_columns, fit_ridge, prepare_features
 from pentimento.common.objectives.base import ExampleLoss, Groups
 from pentimento.common.objectives.columns import Columns
 from pentimento.common.terms import Terms
@@ -31,11 +31,16 @@ class Regression(Columns):
         return Groups([_QUINTILES[number] for number in present], index)
 
     def fit_probe(
-        self, features: np.ndarray | Cloud, targets: np.ndarray, *, seed: int = 0, strength: float | None = None
+        self,
+        features: np.ndarray | PreparedFeatures,
+        targets: np.ndarray,
+        *,
+        seed: int = 0,
+        strength: float | None = None,
     ) -> Probe:
         return fit_ridge(prepare_features(features), targets, strength)
 
-    def tallies(self, readout: Readout, features: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    def compute_statistics(self, readout: Readout, features: np.ndarray, targets: np.ndarray) -> np.ndarray:
         """Stack the squared error, the target and its square, all standardised: (examples, 3, outputs)."""
         precision = _inverse_std(targets)
         error = (self.outputs(readout, features, targets) - targets) * precision
@@ -45,10 +50,10 @@ class Regression(Columns):
     def summarise(self, means: np.ndarray) -> np.ndarray:
         error, mean, square = means.transpose(1, 0, 2)
         variance = square - mean**2
-        return mean_of(1 - error / np.where(variance > 1e-4 * square, variance, np.nan))
+        return nanmean(1 - error / np.where(variance > 1e-4 * square, variance, np.nan))
 
     def loss(self, readout: Readout, targets: np.ndarray) -> ExampleLoss:
-        rows = readout.rows_of(self.labels(targets))
+        rows = readout.find_rows(self.labels(targets))
         inverse_std = _inverse_std(targets)
 
         def squared_error(outputs: np.ndarray, examples: np.ndarray) -> np.ndarray:
@@ -60,4 +65,4 @@ class Regression(Columns):
 
 def _inverse_std(targets: np.ndarray) -> np.ndarray:
     """Return one over each column's standard deviation, and 0 for a constant column."""
-    return 1 / np.where(varying(targets), targets.std(0), np.inf)
+    return 1 / np.where(find_varying_columns(targets), targets.std(0), np.inf)

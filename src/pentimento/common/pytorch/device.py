@@ -15,6 +15,6 @@ def resolve_device(device: str | None) -> str:
     return device
 
 
-def in_float64(values: torch.Tensor) -> torch.Tensor:
+def to_float64(values: torch.Tensor) -> torch.Tensor:
     """Convert a tensor to float64; on the CPU if need be, since Apple's GPUs lack that type."""
     return (values.cpu() if values.is_mps else values).double()

@@ -39,7 +39,7 @@ def eval_mode(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def observing(model: nn.Module) -> Iterator[None]:
+def inspection_mode(model: nn.Module) -> Iterator[None]:
     """Make the model safe to run with hooks and without gradients, and then leave it as it was.
 
     It runs in eval mode, uncompiled, on this process alone, and with its quantisation observers switched off.

@@ -10,10 +10,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pentimento.common.migrations import in_todays_form
+from pentimento.common.migrations import migrate_result
 from pentimento.common.report.page import Block, Page, Section
-from pentimento.common.results import settings_of, warnings_of
-from pentimento.common.terms import terms_of
+from pentimento.common.results import get_settings, get_warnings
+from pentimento.common.terms import get_terms
 
 
 class Report(ABC):
@@ -30,15 +30,15 @@ class Report(ABC):
     files: tuple[tuple[str, str], ...] = (("result.csv", "records"),)
 
     def __init__(self, result: xr.Dataset) -> None:
-        self.result = in_todays_form(result)
-        self.terms = terms_of(result)
+        self.result = migrate_result(result)
+        self.terms = get_terms(result)
 
     @abstractmethod
     def answer(self) -> list[str]:
         """State the result in a few sentences."""
 
     @abstractmethod
-    def shown(self) -> list[pd.DataFrame]:
+    def terminal_tables(self) -> list[pd.DataFrame]:
         """Return the tables that fit a terminal."""
 
     @abstractmethod
@@ -64,11 +64,11 @@ class Report(ABC):
 
     def page(self) -> Page:
         """Assemble the content of `report.html`."""
-        settings = dict(settings_of(self.result))
+        settings = dict(get_settings(self.result))
         for package, version in json.loads(self.result.attrs["versions"]).items():
             settings[f"{package} version"] = version
         closing = Section("What to do next", self.next_steps())
-        return Page(self.title, self.answer(), warnings_of(self.result), self.sections(), settings, closing)
+        return Page(self.title, self.answer(), get_warnings(self.result), self.sections(), settings, closing)
 
     def summary(self) -> dict[str, float]:
         """Flatten the headline variables and the ends of their intervals into one dictionary."""

@@ -9,16 +9,16 @@ import pandas as pd
 from pentimento.common.terms import Terms
 
 
-def share(value: float | None) -> str:
+def format_percent(value: float | None) -> str:
     """Format a fraction as a percentage: "87%"."""
     return "–" if value is None or value != value else f"{value:z.0%}"
 
 
-def in_units(
+def format_score_columns(
     table: pd.DataFrame, terms: Terms, scores: Iterable[str] = (), differences: Iterable[str] = ()
 ) -> pd.DataFrame:
     """Format these columns of scores and of differences as the report's sentences do. The table may lack some."""
-    formatters = dict.fromkeys(scores, terms.level) | dict.fromkeys(differences, terms.amount)
+    formatters = dict.fromkeys(scores, terms.format_score) | dict.fromkeys(differences, terms.format_difference)
     table = table.copy()
     for column, formatter in formatters.items():
         if column in table:
@@ -37,7 +37,7 @@ def format_cell(value: object) -> str:
     return f"{value:.2e}" if 1e-12 < abs(value) < 1e-4 else f"{value:z.3f}"
 
 
-def is_figures(column: Iterable[object]) -> bool:
+def is_numeric_column(column: Iterable[object]) -> bool:
     """Tell whether a column holds numbers, and so is to be aligned on the right."""
     return all(re.fullmatch(r"([-−–+\d.,e%±() ]|to)+", format_cell(value)) for value in column)
 
@@ -48,16 +48,16 @@ def setting_rows(settings: Mapping[str, object], owner: str = "") -> Iterator[tu
         if isinstance(value, Mapping):
             yield from setting_rows(value, f"{owner}{name}: ")
         elif value not in (None, "", []):
-            yield owner + name, typed(value)
+            yield owner + name, format_setting(value)
 
 
-def typed(value: object) -> str:
+def format_setting(value: object) -> str:
     """Format a setting's value much as it would be typed."""
     if isinstance(value, Mapping):
         return ", ".join(f"{name} {text}" for name, text in setting_rows(value))
     if isinstance(value, list | tuple):
         nested = any(isinstance(item, Mapping | list | tuple) for item in value)
-        return ("; " if nested else ", ").join(map(typed, value)) or "none"
+        return ("; " if nested else ", ").join(map(format_setting, value)) or "none"
     if isinstance(value, float):
         return f"{value:g}"
     return "none" if value is None else format_cell(value)

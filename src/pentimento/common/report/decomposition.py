@@ -7,9 +7,9 @@ import pandas as pd
 import xarray as xr
 from matplotlib.axes import Axes
 
-from pentimento.common.report.cells import share
+from pentimento.common.report.cells import format_percent
 from pentimento.common.report.style import BLUE, ORANGE, PURPLE, SKY, legend_above
-from pentimento.common.terms import ACCURACY, Terms, terms_of
+from pentimento.common.terms import ACCURACY, Terms, get_terms
 
 NAMES = {
     "total": "lost in all",
@@ -41,7 +41,7 @@ _MEANINGS = {
 }
 
 
-def bounded(result: xr.Dataset, name: str) -> pd.DataFrame:
+def tabulate_with_interval(result: xr.Dataset, name: str) -> pd.DataFrame:
     """Tabulate a scalar or one-dimensional variable and its interval, in the columns `value`, `low` and `high`."""
     variables = {"value": name, "low": f"{name}_low", "high": f"{name}_high"}
     columns = {column: result[variable].values.ravel() for column, variable in variables.items()}
@@ -49,84 +49,88 @@ def bounded(result: xr.Dataset, name: str) -> pd.DataFrame:
     return pd.DataFrame(columns, index=labels or [name])
 
 
-def split_of(result: xr.Dataset) -> pd.DataFrame:
+def tabulate_decomposition(result: xr.Dataset) -> pd.DataFrame:
     """Tabulate every part of a diagnosis's final decomposition. A part is positive where the model got worse."""
-    parts = [bounded(result, "final_split")]
+    parts = [tabulate_with_interval(result, "final_split")]
     if "shared_split" in result:
-        parts.append(bounded(result, "shared_split").rename({"lost": "total"}))
+        parts.append(tabulate_with_interval(result, "shared_split").rename({"lost": "total"}))
     elif "head_change" in result:
-        parts.append(bounded(result, "head_change"))
+        parts.append(tabulate_with_interval(result, "head_change"))
     split = pd.concat(parts)
     return split.loc[[part for part in NAMES if part in split.index]]
 
 
-def split_records(result: xr.Dataset) -> pd.DataFrame:
+def decomposition_records(result: xr.Dataset) -> pd.DataFrame:
     """Tabulate the final decomposition in the form that `tables` gives."""
-    return split_of(result).rename_axis("part").reset_index().assign(unit=terms_of(result).unit)
+    return tabulate_decomposition(result).rename_axis("part").reset_index().assign(unit=get_terms(result).unit)
 
 
-def split_table(terms: Terms, names: Mapping[str, str], columns: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
+def format_decomposition_table(
+    terms: Terms, names: Mapping[str, str], columns: Mapping[str, pd.DataFrame]
+) -> pd.DataFrame:
     """Format a row for each part of `names` and a column for each decomposition, with 95% intervals in brackets."""
-    cells = {title: with_intervals(split.reindex([*names]), terms) for title, split in columns.items()}
+    cells = {title: format_intervals(split.reindex([*names]), terms) for title, split in columns.items()}
     return pd.DataFrame({terms.measure: [*names.values()]} | cells)
 
 
-def with_intervals(rows: pd.DataFrame, terms: Terms) -> list[str]:
-    """Format each row of `bounded` as "23.6 (21.0 to 26.2)"."""
+def format_intervals(rows: pd.DataFrame, terms: Terms) -> list[str]:
+    """Format each row of `tabulate_with_interval` as "23.6 (21.0 to 26.2)"."""
     cells = []
     for value, low, high in rows.reindex(columns=["value", "low", "high"]).values:
         if np.isnan(value):
             cells.append("–")
         elif np.isnan(low):
-            cells.append(terms.amount(value))
+            cells.append(terms.format_difference(value))
         else:
-            cells.append(f"{terms.amount(value)} ({terms.amount(low)} to {terms.amount(high)})")
+            cells.append(
+                f"{terms.format_difference(value)} ({terms.format_difference(low)} to {terms.format_difference(high)})"
+            )
     return cells
 
 
-def accounted_for(terms: Terms, split: pd.DataFrame, parts: Iterable[str]) -> str:
+def describe_parts(terms: Terms, split: pd.DataFrame, parts: Iterable[str]) -> str:
     """Give the size and the meaning of each part, in one sentence."""
     clauses: list[str] = []
     for part in parts:
         subject = f"{NAMES[part]}, {_MEANINGS[part]}," if part in _MEANINGS else NAMES[part]
         size = split.loc[part, "value"]
-        told = f"for {terms.amount(size)}" if clauses else f"accounts for {terms.change(size)}"
+        told = f"for {terms.format_difference(size)}" if clauses else f"accounts for {terms.format_change(size)}"
         clauses.append(f"{subject} {told}")
     return f"{'; '.join(clauses[:-1])}; and {clauses[-1]}.".capitalize()
 
 
-def still_there(terms: Terms, lost: float, forgotten: float) -> str:
+def describe_recoverable(terms: Terms, lost: float, forgotten: float) -> str:
     """Say how much of a loss a new readout recovers. A better one might recover more, so the rest is a bound."""
     if forgotten <= 0:
         return "All of that is still in the network."
     if forgotten >= lost:
         return "A new readout wins none of that back, so all of it may be forgotten."
     return (
-        f"A new readout finds {share(1 - forgotten / lost)} of that still in the network. "
-        f"So at most {terms.change(forgotten)} is forgotten."
+        f"A new readout finds {format_percent(1 - forgotten / lost)} of that still in the network. "
+        f"So at most {terms.format_change(forgotten)} is forgotten."
     )
 
 
-def won_back(terms: Terms, repair: str, subject: str, goal: str, scores: tuple[float, float, float]) -> str:
+def describe_recovery(terms: Terms, repair: str, subject: str, goal: str, scores: tuple[float, float, float]) -> str:
     """Say what a repair of readouts achieves. `scores` are those before it, after it, and of the `goal`, or NaN."""
     before, after, best = scores
-    text = f"{repair} takes {subject} from {terms.level(before)} to {terms.level(after)}"
+    text = f"{repair} takes {subject} from {terms.format_score(before)} to {terms.format_score(after)}"
     text += "" if terms.percent else f" in {terms.unit}"
-    text += "." if np.isnan(best) else f", where {goal} scores {terms.level(best)}."
-    if terms.below_constant(after):
+    text += "." if np.isnan(best) else f", where {goal} scores {terms.format_score(best)}."
+    if terms.is_below_constant(after):
         return f"{text} That is still worse than a constant answer."
-    closed = terms.share_closed(before, after, best)
+    closed = terms.fraction_closed(before, after, best)
     if closed is not None and closed >= 0:
-        return f"{text} That closes {share(closed)} of the {gap_name(terms, before)}."
+        return f"{text} That closes {format_percent(closed)} of the {gap_name(terms, before)}."
     return text
 
 
 def gap_name(terms: Terms, before: float) -> str:
     """Name the gap that `Terms.share_closed` is a fraction of."""
-    return "gap from a constant answer" if terms.below_constant(before) else "gap"
+    return "gap from a constant answer" if terms.is_below_constant(before) else "gap"
 
 
-def draw_split(
+def draw_decomposition(
     axis: Axes, split: xr.DataArray, positions: np.ndarray, terms: Terms = ACCURACY, name: str | None = None
 ) -> None:
     """Draw `split` (part, position) as stacked bars. Negative parts hang below zero, and a dot `name` marks `lost`."""

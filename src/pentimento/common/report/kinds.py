@@ -26,7 +26,7 @@ REPORTS = {
 }
 
 
-def report_of(result: xr.Dataset) -> Report:
+def make_report(result: xr.Dataset) -> Report:
     """Make the report that suits a result's attribute `kind`."""
     kind = str(getattr(result, "attrs", {}).get("kind", ""))
     if kind not in REPORTS:
@@ -40,7 +40,7 @@ def summary(result: xr.Dataset) -> dict[str, float]:
     A key is a variable and its labels, as in `final_split/rigid`, with `_low` and `_high` for the ends of an interval.
     It has only letters, digits and `_-./`. Undefined numbers are left out, and seeds are averaged.
     """
-    return report_of(result).summary()
+    return make_report(result).summary()
 
 
 def tables(result: xr.Dataset) -> dict[str, pd.DataFrame]:
@@ -53,14 +53,14 @@ def tables(result: xr.Dataset) -> dict[str, pd.DataFrame]:
     A comparison has `methods`, `runs` and `differences`.
     A simulation has `curves`; and `orders`, from the best to the worst, if `order` was swept.
     """
-    return report_of(result).tables()
+    return make_report(result).tables()
 
 
 def figures(result: xr.Dataset) -> dict[str, Figure]:
     """The figures of a result's report, by name, as Matplotlib objects to restyle or save."""
-    return {plot.name: plot.figure for plot in report_of(result).page().plots}
+    return {plot.name: plot.figure for plot in make_report(result).page().plots}
 
 
 def write_report(result: xr.Dataset, path: PathLike) -> None:
     """Write a result's report as one HTML file that works offline."""
-    report_of(result).page().write(path)
+    make_report(result).page().write(path)

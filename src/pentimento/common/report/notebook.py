@@ -5,7 +5,7 @@ from contextlib import suppress
 import xarray as xr
 
 from pentimento.common import InputError
-from pentimento.common.results import is_whole
+from pentimento.common.results import is_complete_result
 
 
 @xr.register_dataset_accessor("_repr_mimebundle_")
@@ -16,9 +16,9 @@ class _Shown:
         self._dataset = dataset
 
     def __call__(self, include: object = None, exclude: object = None) -> dict[str, str]:
-        if is_whole(self._dataset):
-            from pentimento.common.report.kinds import report_of
+        if is_complete_result(self._dataset):
+            from pentimento.common.report.kinds import make_report
 
             with suppress(InputError, KeyError, AttributeError):  # Variables have been dropped from it.
-                return {"text/html": report_of(self._dataset).page().brief(self._dataset._repr_html_())}
+                return {"text/html": make_report(self._dataset).page().brief(self._dataset._repr_html_())}
         return {}

@@ -10,8 +10,8 @@ import jinja2
 import pandas as pd
 from matplotlib.figure import Figure
 
-from pentimento.common import PathLike, atomic
-from pentimento.common.report.cells import format_cell, is_figures, setting_rows
+from pentimento.common import PathLike, atomic_write
+from pentimento.common.report.cells import format_cell, is_numeric_column, setting_rows
 
 
 @dataclass(frozen=True)
@@ -24,14 +24,14 @@ class Plot:
 
 
 @dataclass(frozen=True)
-class Folded:
+class CollapsedTable:
     """A table that opens on a click."""
 
     title: str
     table: pd.DataFrame
 
 
-Block: TypeAlias = str | Plot | pd.DataFrame | Folded
+Block: TypeAlias = str | Plot | pd.DataFrame | CollapsedTable
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Page:
 
     def write(self, path: PathLike) -> None:
         """Write the page as one HTML file."""
-        with atomic(path) as temporary:
+        with atomic_write(path) as temporary:
             temporary.write_text(self._rendered("page.html"), encoding="utf-8")
 
     def brief(self, dataset: str) -> str:
@@ -69,9 +69,9 @@ class Page:
 
     def _rendered(self, template: str, **content: object) -> str:
         templates = jinja2.Environment(loader=jinja2.PackageLoader("pentimento.common.report", "."), autoescape=True)
-        templates.filters.update(png=_png, cell=format_cell, rows=setting_rows, figures=is_figures)
+        templates.filters.update(png=_png, cell=format_cell, rows=setting_rows, figures=is_numeric_column)
         templates.tests["plot"] = lambda block: isinstance(block, Plot)
-        templates.tests["folded"] = lambda block: isinstance(block, Folded)
+        templates.tests["folded"] = lambda block: isinstance(block, CollapsedTable)
         return templates.get_template(template).render(content, page=self)
 
 

@@ -27,7 +27,7 @@ Colours = Callable[[float], ColorType]
 """Gives the colour that stands for a value."""
 
 
-def panels(
+def make_panels(
     rows: int = 1, columns: int = 1, size: tuple[float, float] = (4.2, 3.2), **shared: Any
 ) -> tuple[Figure, list[Axes]]:
     """Make a figure and its flat list of axes, each `size` inches."""
@@ -44,7 +44,7 @@ def legend_above(axis: Axes, columns: int = 2) -> None:
     axis.legend(frameon=False, fontsize=8, ncols=columns, loc="lower center", bbox_to_anchor=(0.5, 1))
 
 
-def plain(text: object) -> str:
+def escape_label(text: object) -> str:
     """Escape a user's text, so that Matplotlib neither reads it as mathematics nor hides it from a legend."""
     escaped = str(text).replace("$", r"\$")
     return f" {escaped}" if escaped.startswith("_") else escaped

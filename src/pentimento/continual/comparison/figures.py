@@ -7,17 +7,17 @@ import xarray as xr
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from pentimento.common.report.decomposition import draw_split
-from pentimento.common.report.style import BLUE, GREY, PALETTE, panels, plain, scale_scores
-from pentimento.common.terms import Terms, terms_of
+from pentimento.common.report.decomposition import draw_decomposition
+from pentimento.common.report.style import BLUE, GREY, PALETTE, escape_label, make_panels, scale_scores
+from pentimento.common.terms import Terms, get_terms
 
 _MARKERS = "os^Dv<>PX"
 
 
 def plot_curves(result: xr.Dataset) -> Figure:
     """Plot each method's mean live score, against the tasks learned and against the phases since onset."""
-    terms = terms_of(result)
-    figure, axes = panels(1, 2, (3.5, 3.0), sharey=True)
+    terms = get_terms(result)
+    figure, axes = make_panels(1, 2, (3.5, 3.0), sharey=True)
     curves = [("seen", "tasks_learned", "tasks learned"), ("aligned", "t", "phases since a task was learned")]
     for axis, (name, x_name, x_label) in zip(axes, curves, strict=True):
         for index, method in enumerate(result["method_name"].values):
@@ -26,7 +26,7 @@ def plot_curves(result: xr.Dataset) -> Figure:
             high = result[f"{name}_high"].sel(method_name=method).values
             colour = PALETTE[index % 7]
             marker = _MARKERS[index % len(_MARKERS)]
-            axis.plot(result[x_name], mean, color=colour, marker=marker, markersize=4, label=plain(method[:40]))
+            axis.plot(result[x_name], mean, color=colour, marker=marker, markersize=4, label=escape_label(method[:40]))
             axis.fill_between(result[x_name].values, low, high, color=colour, alpha=0.15, linewidth=0)
         axis.set_xlabel(x_label)
         axis.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
@@ -41,17 +41,17 @@ def plot_curves(result: xr.Dataset) -> Figure:
 def plot_split(split: xr.DataArray, terms: Terms) -> Figure:
     """Plot the parts of each method's loss."""
     names = split["method_name"].values
-    figure, (axis,) = panels(size=(max(5.5, 0.6 * len(names)), 3.2))
-    draw_split(axis, split, np.arange(len(names)), terms)
-    axis.set_xticks(range(len(names)), [plain(name[:40]) for name in names], rotation=20, ha="right")
+    figure, (axis,) = make_panels(size=(max(5.5, 0.6 * len(names)), 3.2))
+    draw_decomposition(axis, split, np.arange(len(names)), terms)
+    axis.set_xticks(range(len(names)), [escape_label(name[:40]) for name in names], rotation=20, ha="right")
     return figure
 
 
 def plot_differences(result: xr.Dataset, measures: Mapping[str, str]) -> Figure:
     """Plot each pair's difference with its interval, in one panel for each measure."""
-    terms = terms_of(result)
+    terms = get_terms(result)
     rows = np.arange(result.sizes["pair"])
-    figure, axes = panels(1, len(measures), (7 / len(measures), 1.2 + 0.3 * len(rows)), sharey=True)
+    figure, axes = make_panels(1, len(measures), (7 / len(measures), 1.2 + 0.3 * len(rows)), sharey=True)
     for axis, (measure, name) in zip(axes, measures.items(), strict=True):
         selected = result.sel(measure=measure)
         mean = terms.factor * selected["difference"]
@@ -63,7 +63,7 @@ def plot_differences(result: xr.Dataset, measures: Mapping[str, str]) -> Figure:
         axis.set_title(name, fontsize=9)
     pairs = zip(result["pair_method"].values, result["pair_baseline"].values, strict=True)
     axes[0].set_yticks(
-        rows, [f"{plain(method[:20])} − {plain(baseline[:20])}" for method, baseline in pairs], fontsize=8
+        rows, [f"{escape_label(method[:20])} − {escape_label(baseline[:20])}" for method, baseline in pairs], fontsize=8
     )
     axes[0].set_ylim(len(rows) - 0.5, -0.5)
     figure.supxlabel(f"difference, in {terms.measure}", fontsize=10)

@@ -12,10 +12,10 @@ import xarray as xr
 
 from pentimento.common import InputError
 from pentimento.common.decomposition import PARTS
-from pentimento.common.intervals import mean_of
-from pentimento.common.resampling import pooled, ratio
-from pentimento.common.results import settings_of
-from pentimento.common.terms import terms_of
+from pentimento.common.intervals import nanmean
+from pentimento.common.resampling import bootstrap_ratio, pool_estimates
+from pentimento.common.results import get_settings
+from pentimento.common.terms import get_terms
 from pentimento.continual.decompose.pairing import RunIdentity
 from pentimento.continual.decompose.summary import METRICS, SHARED_PARTS, TaskCurves
 
@@ -43,7 +43,7 @@ class Repetition(NamedTuple):
     @property
     def training_settings(self) -> dict[str, object]:
         """The settings that its recorder was given."""
-        settings = settings_of(self.result).items()
+        settings = get_settings(self.result).items()
         return {name.removeprefix("training "): value for name, value in settings if name.startswith("training ")}
 
     def is_duplicate_of(self, other: "Repetition") -> bool:
@@ -86,7 +86,7 @@ def _iter_runs(result: xr.Dataset) -> Iterator[Repetition]:
 
 def _summarize_run(run: xr.Dataset) -> xr.Dataset:
     """Compute one run's measures, and its mean live score: of the tasks `seen` after each, and `aligned` to onset."""
-    sign = terms_of(run).sign
+    sign = get_terms(run).sign
     run = run.isel(phase=run["diagnostic"].notnull().any("task").values)  # Other runs may have had more phases.
     n_phases = run.sizes["phase"]
     onsets = run["phase"].values.searchsorted(run["onset"].values)
@@ -97,7 +97,7 @@ def _summarize_run(run: xr.Dataset) -> xr.Dataset:
     for task_index, onset in enumerate(onsets):
         task_scores = {name: values[task_index] for name, values in scores.items()}
         task_summaries.append(TaskCurves(task_scores, np.array(np.nan), onset, sign).summarize(times))
-    means = {name: mean_of(np.stack([summary[name] for summary in task_summaries]), 0) for name in task_summaries[0]}
+    means = {name: nanmean(np.stack([summary[name] for summary in task_summaries]), 0) for name in task_summaries[0]}
     seen = np.array([scores["live"][onsets <= onset, onset].mean() for onset in onsets])
 
     measures = dict(zip(METRICS, means["metrics"], strict=True))
@@ -120,7 +120,7 @@ def _summarize_run(run: xr.Dataset) -> xr.Dataset:
 
 
 def _iter_finetunes(result: xr.Dataset) -> Iterator[Repetition]:
-    settings = settings_of(result)
+    settings = get_settings(result)
     identity = None
     if "final_split" not in result:
         raise InputError(f"Fine-tunes are compared on old data, and {settings['after']} was diagnosed without any.")
@@ -163,8 +163,10 @@ def compute_paired_half_width(first: xr.Dataset, second: xr.Dataset) -> np.ndarr
         documents_by_file = np.split(np.arange(differences.shape[1]), np.cumsum(documents_per_file)[:-1])
         estimates = []
         for documents in documents_by_file:
-            estimates.append(ratio(differences[:, documents], n_targets[documents], np.arange(len(documents))))
-        estimate = pooled(estimates)
+            estimates.append(
+                bootstrap_ratio(differences[:, documents], n_targets[documents], np.arange(len(documents)))
+            )
+        estimate = pool_estimates(estimates)
         return estimate.interval()[:, 1] - estimate.value
 
     both_have_new_data = "new_sums" in first and "new_sums" in second

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pentimento.common import atomic, write_whole
+from pentimento.common import atomic_write, write_bytes_atomically
 from pentimento.common.report.base import Report
 from pentimento.common.report.decomposition import NAMES
 from pentimento.common.report.page import Block, Plot, Section
@@ -91,7 +91,7 @@ class Comparison(Report):
         ranking = [line for measure in self.judged for line in self._describe_ranking(measure)]
         return [*ranking, self.format_tables()["methods"].caption.partition(". ")[0] + "."]
 
-    def shown(self) -> list[pd.DataFrame]:
+    def terminal_tables(self) -> list[pd.DataFrame]:
         return [formatted.table for formatted in self.format_tables().values()]
 
     def sections(self) -> list[Section]:
@@ -175,11 +175,11 @@ class Comparison(Report):
         for name, table in self.tables().items():
             save_csv(table, folder / f"{name}.csv")
         for name, table in self.format_tables().items():
-            write_whole(folder / f"{name}.md", table.markdown().encode())
-            write_whole(folder / f"{name}.tex", table.latex(name).encode())
+            write_bytes_atomically(folder / f"{name}.md", table.markdown().encode())
+            write_bytes_atomically(folder / f"{name}.tex", table.latex(name).encode())
         with matplotlib.rc_context({"pdf.fonttype": 42}):
             for plot in self.page().plots:
-                with atomic(folder / f"{plot.name}.pdf") as temporary:
+                with atomic_write(folder / f"{plot.name}.pdf") as temporary:
                     plot.figure.savefig(temporary, metadata={"CreationDate": None})
 
     def _describe_ranking(self, measure: str) -> Iterator[str]:
@@ -188,7 +188,7 @@ class Comparison(Report):
         values = self.result["value"].sel(measure=measure).to_series()
         best, *others = rank_methods(self.result, measure).index
         references = [name for name in values.index if name not in (best, *others)]
-        best_value = terms.level(values[best]) if is_score(measure) else terms.quantity(values[best])
+        best_value = terms.format_score(values[best]) if is_score(measure) else terms.format_with_metric(values[best])
         yield self.wording.verdicts[measure].format(name=best, unit=terms.unit, value=best_value)
 
         pairs = self.tables()["differences"].query("measure == @measure")
@@ -198,7 +198,9 @@ class Comparison(Report):
             half_width = (pair["high"] - pair["low"]) / 2
             if np.isfinite(half_width):
                 pairing = "paired" if pair["paired"] else "unpaired"
-                ending = f" ({terms.amount(lead - half_width)} to {terms.amount(lead + half_width)}, {pairing})"
+                low = terms.format_difference(lead - half_width)
+                high = terms.format_difference(lead + half_width)
+                ending = f" ({low} to {high}, {pairing})"
                 if not lead > half_width:
                     ending += ", which is within the uncertainty"
             else:
@@ -206,9 +208,9 @@ class Comparison(Report):
 
             if other in references:
                 verb = "trails" if terms.sign * (values[other] - values[best]) > 0 else "leads"
-                yield f"It {verb} joint training, “{other}”, by {terms.change(lead)}{ending}."
+                yield f"It {verb} joint training, “{other}”, by {terms.format_change(lead)}{ending}."
             else:
-                yield f"It leads “{other}” by {terms.change(lead)}{ending}."
+                yield f"It leads “{other}” by {terms.format_change(lead)}{ending}."
 
     def _get_split(self) -> xr.DataArray:
         """Return the whole loss and then its parts, without those about the head that no method has."""

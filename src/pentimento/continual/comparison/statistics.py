@@ -8,9 +8,9 @@ import pandas as pd
 import xarray as xr
 
 from pentimento.common import InputError, Notice, notice
-from pentimento.common.errors import titled
-from pentimento.common.intervals import half_width, mean_of, standard_error, student_factor
-from pentimento.common.terms import terms_of
+from pentimento.common.errors import prefix_errors
+from pentimento.common.intervals import half_width, nanmean, standard_error, t_critical_value
+from pentimento.common.terms import get_terms
 from pentimento.continual.comparison.inputs import REPETITIONS, Repetition, compute_paired_half_width
 from pentimento.continual.decompose.pairing import pair_runs
 from pentimento.continual.decompose.repetitions import check_same_method
@@ -63,7 +63,7 @@ def _collect_distinct_repetitions(name: str, results: Sequence[xr.Dataset], vary
         for run in iter_repetitions(result):
             if not any(run.is_duplicate_of(other) for other in repetitions):
                 repetitions.append(run)
-    with titled(f"Method '{name}'"):
+    with prefix_errors(f"Method '{name}'"):
         check_same_method([(run.numbers["source"].item(), run.training_settings) for run in repetitions], varying)
     return repetitions
 
@@ -74,9 +74,9 @@ def _check_comparable(runs: Methods) -> None:
     for name, repetitions in runs.items():
         labelled_runs += [(f"'{name}' ({run.numbers['source'].item()})", run) for run in repetitions]
     first_label, first_run = labelled_runs[0]
-    first_unit = terms_of(first_run.result).unit
+    first_unit = get_terms(first_run.result).unit
     for label, run in labelled_runs[1:]:
-        unit = terms_of(run.result).unit
+        unit = get_terms(run.result).unit
         if unit != first_unit:
             raise InputError(f"{first_label} is scored by {first_unit} and {label} by {unit}: they cannot be compared.")
         if run.subject != first_run.subject:
@@ -95,7 +95,7 @@ def _average_over_repetitions(result: xr.Dataset, runs: Methods) -> xr.Dataset:
             means = np.array([_compute_mean(repetitions) for repetitions in runs.values()])
             half_widths = np.array([_compute_half_width(repetitions) for repetitions in runs.values()])
         else:
-            means = mean_of(sample.values, 0)
+            means = nanmean(sample.values, 0)
             half_widths = half_width(sample.values)
         mean = sample.isel(repetition=0, drop=True).copy(data=means)
         result = result.assign({f"{name}_by_run": result[name], name: mean})
@@ -179,4 +179,4 @@ def _compute_welch_half_width(first: np.ndarray, second: np.ndarray) -> np.ndarr
     # The Welch–Satterthwaite degrees of freedom.
     denominator = first_variance**2 / max(len(first) - 1, 1) + second_variance**2 / max(len(second) - 1, 1)
     degrees_of_freedom = np.divide(variance**2, denominator, out=np.ones_like(variance), where=denominator > 0)
-    return student_factor(degrees_of_freedom) * np.sqrt(variance)
+    return t_critical_value(degrees_of_freedom) * np.sqrt(variance)

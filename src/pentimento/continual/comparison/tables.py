@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pentimento.common.results import settings_of
-from pentimento.common.terms import terms_of
+from pentimento.common.results import get_settings
+from pentimento.common.terms import get_terms
 from pentimento.continual.comparison.typeset import FormattedTable
 
 SPREADS = {"interval": "half of a 95% interval", "sd": "the standard deviation", "se": "the standard error"}
@@ -33,7 +33,7 @@ def drop_joint_training(result: xr.Dataset) -> xr.Dataset:
 def rank_methods(result: xr.Dataset, measure: str) -> pd.Series:
     """Rank the sequential methods that have this measure from best to worst, signed so that higher is better."""
     if is_score(measure):
-        sign = terms_of(result).sign
+        sign = get_terms(result).sign
     elif measure in ("gain", "forward_transfer"):
         sign = 1
     else:
@@ -70,7 +70,7 @@ class TableBuilder:
     def split(self, headings: Mapping[str, str]) -> FormattedTable:
         result = drop_joint_training(self.result)
         table = pd.DataFrame({"method": result["method_name"].values} | self._format_means(result, headings))
-        return FormattedTable(table, 1, f"Where the loss went, in {terms_of(result).measure}. {self._plus_or_minus}")
+        return FormattedTable(table, 1, f"Where the loss went, in {get_terms(result).measure}. {self._plus_or_minus}")
 
     def differences(self, headings: Mapping[str, str]) -> FormattedTable:
         result = self.result
@@ -79,12 +79,12 @@ class TableBuilder:
         cells = self._format_cells(
             result["difference"], result["difference_high"] - result["difference"], headings, False
         )
-        caption = f"Differences of means, in {terms_of(result).measure}, ± {SPREADS['interval']}."
+        caption = f"Differences of means, in {get_terms(result).measure}, ± {SPREADS['interval']}."
         return FormattedTable(pd.DataFrame(pairs | cells), 3, caption)
 
     @property
     def _spread(self) -> str:
-        return str(settings_of(self.result).get("spread", "interval"))
+        return str(get_settings(self.result).get("spread", "interval"))
 
     @property
     def _plus_or_minus(self) -> str:
@@ -107,10 +107,10 @@ class TableBuilder:
         self, means: xr.DataArray, spreads: xr.DataArray, headings: Mapping[str, str], as_scores: bool
     ) -> dict[str, list[str]]:
         """Format each measure's column as "mean ± spread". Scores are written as such only `as_scores`."""
-        terms = terms_of(self.result)
+        terms = get_terms(self.result)
         columns = {}
         for measure, heading in headings.items():
-            format_mean = terms.level if as_scores and is_score(measure) else terms.amount
+            format_mean = terms.format_score if as_scores and is_score(measure) else terms.format_difference
             mean_values = means.sel(measure=measure).values.tolist()
             spread_values = spreads.sel(measure=measure).values.tolist()
             cells = []
@@ -119,6 +119,6 @@ class TableBuilder:
                     cells.append("–")
                     continue
                 text = format_mean(mean).replace("-", "−")
-                cells.append(text if np.isnan(spread) else f"{text} ± {terms.amount(spread)}")
+                cells.append(text if np.isnan(spread) else f"{text} ± {terms.format_difference(spread)}")
             columns[heading] = cells
         return columns

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from pentimento.common import Notice, notice
-from pentimento.common.intervals import student_factor
-from pentimento.common.linear import ranks_in_groups
+from pentimento.common.intervals import t_critical_value
+from pentimento.common.linear import draw_ranks_in_groups
 from pentimento.common.objectives.base import Objective
 from pentimento.continual.decompose.measure import Cell, TaskMeasurements
 from pentimento.continual.decompose.settings import DiagnosisConfig
@@ -55,7 +55,9 @@ def iter_floor_notices(task: LearnedTask, tallies: Tallies) -> Iterator[Notice]:
     strata = objective.strata(task.targets["test"])
     draws = resample_scores(objective, compared, strata, 100, np.random.default_rng(0))
     for code, cell in cells.items():
-        margin = objective.terms.sign * (objective.score_of(tallies[cell]) - objective.score_of(tallies[floor]))
+        margin = objective.terms.sign * (
+            objective.score_statistics(tallies[cell]) - objective.score_statistics(tallies[floor])
+        )
         if margin <= 2 * np.std(draws[cell] - draws[floor]):
             yield notice(code, [task.name])
 
@@ -98,7 +100,7 @@ def _widen_for_small_test_set(draws: Draws, tallies: Tallies, task: LearnedTask,
     """
     targets = task.targets["test"]
     stratum_sizes = np.bincount(task.objective.strata(targets))
-    student_ratio = student_factor(max(len(targets) - 1, 1)) / student_factor(np.inf)
+    student_ratio = t_critical_value(max(len(targets) - 1, 1)) / t_critical_value(np.inf)
     stretch = student_ratio * np.sqrt(1 + 1 / stratum_sizes.min())
     noise_std = np.sqrt(np.mean(0.5 / stratum_sizes**2)) / len(stratum_sizes)
 
@@ -148,7 +150,7 @@ def _estimate_training_noise(
         onset_probe = onset_set.fit_probe(config.seed, choose_penalty(task.onset))
         old_head = onset_head or onset_probe
         if shared:
-            old_head = old_head.only(task.labels)
+            old_head = old_head.keep_classes(task.labels)
         readouts = {
             ("diagnostic", False): onset_probe,
             ("diagnostic", True): final_set.fit_probe(config.seed, choose_penalty(task.phases[-1])),
@@ -177,6 +179,6 @@ def _estimate_training_noise(
 
 def _split_in_halves(groups: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     """Draw two masks, each with half of every group, rounded down. A group's only example is in both."""
-    rank = ranks_in_groups(groups, rng)
+    rank = draw_ranks_in_groups(groups, rng)
     size = np.bincount(groups)[groups]
     return (rank < size // 2) | (size == 1), (rank >= size - size // 2) | (size == 1)

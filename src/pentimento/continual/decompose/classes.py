@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pentimento.common.decomposition import SPLIT_CURVES, split_loss
+from pentimento.common.decomposition import DECOMPOSITION_CURVES, decompose_loss
 from pentimento.continual.decompose.measure import Cell
 from pentimento.continual.runs.run import LearnedTask, Run
 
@@ -69,8 +69,8 @@ def build_class_dataset(
             n_classes = len(breakdown.counts)
             counts[task_index, :n_classes] = breakdown.counts
             scores[:, :, task_index, :n_classes] = breakdown.scores
-    losses = [-np.diff(scores[curves.index(curve)], axis=0)[0] for curve in SPLIT_CURVES]
-    parts = split_loss(*losses)
+    losses = [-np.diff(scores[curves.index(curve)], axis=0)[0] for curve in DECOMPOSITION_CURVES]
+    parts = decompose_loss(*losses)
     variables = {
         "class_count": (("task", "member"), counts),
         "class_accuracy": (("curve", "moment", "task", "member"), scores),

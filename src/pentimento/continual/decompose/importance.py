@@ -8,7 +8,9 @@ from pentimento.common.objectives.base import Objective
 MAX_EXAMPLES = 2000
 
 
-def unit_importance(objective: Objective, head: Readout, features: np.ndarray, targets: np.ndarray) -> np.ndarray:
+def compute_unit_importance(
+    objective: Objective, head: Readout, features: np.ndarray, targets: np.ndarray
+) -> np.ndarray:
     """Compute, for each unit, the rise in the objective's mean loss when it is set to zero: (units,).
 
     At most `MAX_EXAMPLES` examples, drawn at random, are used.

@@ -57,7 +57,7 @@ def diagnose_layer(
             if task.name in tallies_by_task:
                 tallies["joint", phase] = tallies_by_task[task.name]
         for cell, cell_tallies in tallies.items():
-            measurements.values[cell] = task.objective.score_of(cell_tallies)
+            measurements.values[cell] = task.objective.score_statistics(cell_tallies)
         all_measurements.append(measurements)
 
         if isinstance(task, LearnedTask):

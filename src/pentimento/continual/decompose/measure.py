@@ -7,7 +7,7 @@ import numpy as np
 from pentimento.common import Notice, notice
 from pentimento.common.linear import Readout, class_means
 from pentimento.continual.decompose.geometry import project_to_shared_plane
-from pentimento.continual.decompose.importance import unit_importance
+from pentimento.continual.decompose.importance import compute_unit_importance
 from pentimento.continual.decompose.settings import DiagnosisConfig
 from pentimento.continual.decompose.training_set import TrainingSet
 from pentimento.continual.notices import Code
@@ -114,11 +114,11 @@ class _TaskEvaluator:
     def _evaluate_onset(self, task: LearnedTask, examples: TrainingSet, test: np.ndarray, probe: Readout) -> None:
         self.onset = examples
         self.live = self.run.head(task, task.onset) or probe
-        self.head = self.live.only(task.labels) if self.shared else self.live
-        self.measurements.importance = unit_importance(task.objective, self.head, test, task.targets["test"])
+        self.head = self.live.keep_classes(task.labels) if self.shared else self.live
+        self.measurements.importance = compute_unit_importance(task.objective, self.head, test, task.targets["test"])
         self.measurements.values |= {("cka", task.onset): 1.0, ("procrustes_distance", task.onset): 0.0}
         self._score("procrustes", task.onset, self.head, test)
-        self._score("floor", task.onset, task.objective.constant(examples.targets), test)
+        self._score("floor", task.onset, task.objective.fit_constant_baseline(examples.targets), test)
         if _is_imbalanced(task):
             self._add_notice(Code.IMBALANCED)
 
@@ -138,15 +138,15 @@ class _TaskEvaluator:
             self._score("live", phase, live_readout, live_inputs)
         self._score("continual", phase, self.head, test)
         if self.shared:
-            self._score("live_within", phase, live_readout.only(task.labels), live_inputs)
+            self._score("live_within", phase, live_readout.keep_classes(task.labels), live_inputs)
             seen_labels = np.concatenate([other.labels for other in self.run.learned if other.onset <= phase])
-            live_readout = live_readout.only(seen_labels)
+            live_readout = live_readout.keep_classes(seen_labels)
             self._score("live_seen", phase, live_readout, live_inputs)
         if task.objective.exclusive and phase == task.phases[-1] and phase > task.onset:
             self.measurements.predictions = live_readout.predict(live_inputs)
 
     def _score(self, curve: str, phase: int, readout: Readout, test: np.ndarray) -> None:
-        self.tallies[curve, phase] = self.task.objective.tallies(readout, test, self.task.targets["test"])
+        self.tallies[curve, phase] = self.task.objective.compute_statistics(readout, test, self.task.targets["test"])
 
     def _add_notice(self, code: Code, **fields: object) -> None:
         self.measurements.notices.append(notice(code, [self.task.name], **fields))

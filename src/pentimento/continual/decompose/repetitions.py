@@ -11,7 +11,7 @@ import xarray as xr
 from pentimento.common import InputError, Notice, Progress, notice, stepper
 from pentimento.common.intervals import half_width, standard_error
 from pentimento.common.objectives.base import Objective
-from pentimento.common.results import stamp
+from pentimento.common.results import add_metadata
 from pentimento.continual.decompose.classes import build_lost_examples_dataset
 from pentimento.continual.decompose.layer import LayerDiagnosis, diagnose_layer
 from pentimento.continual.decompose.settings import DiagnosisConfig
@@ -68,7 +68,7 @@ def diagnose_runs(
     result = _join_diagnoses(diagnoses, run_names, [run.layer for run in runs[0]])
     result = result.assign(build_lost_examples_dataset(lost_examples))
     result = result.assign(_build_identity_dataset(readout_runs))
-    result = stamp(result, "diagnosis", settings, notices)
+    result = add_metadata(result, "diagnosis", settings, notices)
     return result.assign_attrs(objective.terms.attributes(), readout_layer=first_run.layer)
 
 

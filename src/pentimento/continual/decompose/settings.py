@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from pentimento.common import InputError
-from pentimento.common.checks import check_seed, whole_number
+from pentimento.common.checks import check_integer, check_seed
 from pentimento.common.linear.procrustes import SCALINGS
 
 
@@ -19,5 +19,5 @@ class DiagnosisConfig:
     def __post_init__(self) -> None:
         if self.scaling not in SCALINGS:
             raise InputError(f"scaling is {self.scaling!r}; choose from {', '.join(SCALINGS)}.")
-        object.__setattr__(self, "resamples", whole_number("resamples", self.resamples, 20, 100_000))
+        object.__setattr__(self, "resamples", check_integer("resamples", self.resamples, 20, 100_000))
         object.__setattr__(self, "seed", check_seed(self.seed))

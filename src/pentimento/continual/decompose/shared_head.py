@@ -26,4 +26,4 @@ def score_joint_probe(run: Run, phase: int, seed: int) -> dict[str, np.ndarray]:
     objective = seen_tasks[0].objective
     probe = objective.probe(np.concatenate(parts), labels, seed)
     tests = ((task.name, run.features(task, phase, "test"), task.targets["test"]) for task in seen_tasks)
-    return {name: objective.tallies(probe, features, targets) for name, features, targets in tests}
+    return {name: objective.compute_statistics(probe, features, targets) for name, features, targets in tests}

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 import xarray as xr
 
-from pentimento.common.decomposition import PARTS, SPLIT_CURVES, split_loss
-from pentimento.common.intervals import mean_of
+from pentimento.common.decomposition import DECOMPOSITION_CURVES, PARTS, decompose_loss
+from pentimento.common.intervals import nanmean
 
 SHARED_PARTS = ("lost", "within", "confusion", "head_change")
 METRICS = ("average_accuracy", "backward_transfer", "forgetting_from_onset", "forgetting_from_best")
@@ -52,7 +52,7 @@ class TaskCurves:
 
     def split(self) -> np.ndarray:
         """Decompose the loss into `PARTS`, along a new first axis."""
-        parts = split_loss(*map(self.loss, SPLIT_CURVES))
+        parts = decompose_loss(*map(self.loss, DECOMPOSITION_CURVES))
         return np.where(np.isnan(parts["lost"]), np.nan, np.stack(list(parts.values())))
 
     def summarize(self, times: np.ndarray) -> dict[str, np.ndarray]:
@@ -62,7 +62,7 @@ class TaskCurves:
         within_task_curve = "live_within" if "joint" in self.scores else "live"
         summaries = {
             "final_split": self._get_final(parts),
-            "mean_split": mean_of(parts[..., self.onset + 1 :]),
+            "mean_split": nanmean(parts[..., self.onset + 1 :]),
             "aligned_split": self._align_to_onset(parts, times),
             "aligned": self._align_to_onset(scores, times),
             "final_accuracy": self._get_final(scores),

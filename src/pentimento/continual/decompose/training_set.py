@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pentimento.common.linear import DEAFENING, Cloud, Probe, Readout, loud_directions
+from pentimento.common.linear import EXTREME_VARIANCE_RATIO, PreparedFeatures, Probe, Readout, find_dominant_directions
 from pentimento.common.linear.procrustes import Alignment, align
 from pentimento.common.objectives.base import Objective
 
@@ -35,9 +35,9 @@ class TrainingSet:
     groups: np.ndarray
 
     @cached_property
-    def inliers(self) -> tuple[np.ndarray, Cloud]:
+    def inliers(self) -> tuple[np.ndarray, PreparedFeatures]:
         """A mask of the examples that are not outliers, and those examples."""
-        return self.objective.without_spikes(self.features, self.targets, self.groups)
+        return self.objective.drop_harmful_outliers(self.features, self.targets, self.groups)
 
     @property
     def inlier_mask(self) -> np.ndarray:
@@ -47,7 +47,7 @@ class TrainingSet:
     @property
     def is_underdetermined(self) -> bool:
         """Whether there are too few examples to determine a rotation of the features."""
-        return self.inliers[1].wide
+        return self.inliers[1].is_wide
 
     def fit_probe(self, seed: int, strength: float | None = None) -> Probe:
         """Fit the best linear readout, or the one with the penalty `strength`."""
@@ -64,47 +64,53 @@ class TrainingSet:
         source = self._get_cloud(rows)
         target = onset._get_cloud(rows)
         alignment = align(source, target, scaling=scaling)
-        ordinary_head = alignment.before(head)
-        dominant_now = loud_directions(source, self.groups[rows])
-        dominant_at_onset = loud_directions(target, self.groups[rows])
+        ordinary_head = alignment.compose_with_head(head)
+        dominant_now = find_dominant_directions(source, self.groups[rows])
+        dominant_at_onset = find_dominant_directions(target, self.groups[rows])
         if not alignment.scale or not (dominant_now.ratio or dominant_at_onset.ratio):
             return RealignedHead(ordinary_head, alignment)
 
         dominant_axes = (dominant_now.axes, dominant_at_onset.axes)
         robust_head = _align_without_dominant_directions(head, source, target, dominant_axes, scaling)
         shift = replace(alignment, scale=1.0, rotation=np.eye(len(alignment.rotation)))
-        candidates = [ordinary_head, robust_head, shift.before(head)]
-        scores = [self.objective.merit(candidate, self.features[rows], self.targets[rows]) for candidate in candidates]
+        candidates = [ordinary_head, robust_head, shift.compose_with_head(head)]
+        scores = [
+            self.objective.signed_score(candidate, self.features[rows], self.targets[rows]) for candidate in candidates
+        ]
         gains = np.array(scores) - scores[0]
 
         is_suspect = (
             dominant_at_onset.ratio > _MAX_ONSET_DOMINANCE
-            or dominant_now.ratio > DEAFENING
+            or dominant_now.ratio > EXTREME_VARIANCE_RATIO
             or gains[-1] > _MAX_LOSS_TO_SHIFT
         )
         if is_suspect and gains.max() > _MIN_GAIN_TO_REPLACE:
             return RealignedHead(candidates[int(gains.argmax())], alignment)
         return RealignedHead(ordinary_head, alignment)
 
-    def _get_cloud(self, rows: np.ndarray) -> Cloud:
+    def _get_cloud(self, rows: np.ndarray) -> PreparedFeatures:
         inlier_mask, cloud = self.inliers
-        return cloud if np.array_equal(rows, inlier_mask) else Cloud(self.features[rows])
+        return cloud if np.array_equal(rows, inlier_mask) else PreparedFeatures(self.features[rows])
 
 
 def _align_without_dominant_directions(
-    head: Readout, source: Cloud, target: Cloud, dominant_axes: tuple[np.ndarray, np.ndarray], scaling: str
+    head: Readout,
+    source: PreparedFeatures,
+    target: PreparedFeatures,
+    dominant_axes: tuple[np.ndarray, np.ndarray],
+    scaling: str,
 ) -> Readout:
     """Put `head` behind the rigid map of the other directions, and make it ignore the dominant ones."""
     source_axes, target_axes = dominant_axes
     alignment = align(_project_out(source, source_axes), _project_out(target, target_axes), scaling=scaling)
-    readout = alignment.before(head)
-    axes_in_all_units = source.in_units(source_axes.T, np.zeros(1))[0]
+    readout = alignment.compose_with_head(head)
+    axes_in_all_units = source.to_original_features(source_axes.T, np.zeros(1))[0]
     dominant_weight = readout.weight @ axes_in_all_units.T @ axes_in_all_units
     return Readout(readout.weight - dominant_weight, readout.bias + dominant_weight @ source.mean, head.classes)
 
 
-def _project_out(cloud: Cloud, axes: np.ndarray) -> np.ndarray:
+def _project_out(cloud: PreparedFeatures, axes: np.ndarray) -> np.ndarray:
     """Return the features, (examples, all units), without their variation along `axes` (varying units, axes)."""
-    features = np.tile(cloud.mean, (cloud.examples, 1))
-    features[:, cloud.alive] += cloud.centred - cloud.centred @ axes @ axes.T
+    features = np.tile(cloud.mean, (cloud.n_examples, 1))
+    features[:, cloud.varying_columns] += cloud.centred - cloud.centred @ axes @ axes.T
     return features

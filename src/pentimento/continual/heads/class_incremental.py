@@ -7,11 +7,11 @@ from functools import partial
 import numpy as np
 import xarray as xr
 
-from pentimento.common.linear import Readout, resized
+from pentimento.common.linear import Readout, resize_columns
 from pentimento.common.objectives.base import Objective
-from pentimento.common.saved_heads import with_idle_rows
-from pentimento.continual.heads.budget import Budget
+from pentimento.common.saved_heads import add_missing_classes
 from pentimento.continual.heads.export import explain_not_saved, get_module_parameters, simulate_save_and_load
+from pentimento.continual.heads.online_run import OnlineRun
 from pentimento.continual.heads.selection import SelectedHead, select_head
 from pentimento.continual.heads.tracker import Tracker
 from pentimento.continual.heads.validation import CandidateHead, ExampleScores, ValidationSet
@@ -25,7 +25,7 @@ MAX_PROBE_EXAMPLES = 60_000
 class ClassIncrementalProblem:
     """A run at its last phase, as a choice among all the `classes` that it has seen."""
 
-    def __init__(self, online_run: Budget, classes: AllClasses) -> None:
+    def __init__(self, online_run: OnlineRun, classes: AllClasses) -> None:
         self.online_run = online_run
         self.run = online_run.run
         self.classes = classes
@@ -36,17 +36,17 @@ class ClassIncrementalProblem:
         """Return the model's own head, or its heads side by side. A class in several of them gets their mean."""
         model_head = self._get_model_head()
         if model_head is not None:
-            return model_head.only(self.classes.seen)
-        heads = [self.online_run.get_live_head(task).ordered(task.labels) for task in self.tasks]
+            return model_head.keep_classes(self.classes.seen)
+        heads = [self.online_run.get_live_head(task).reorder_classes(task.labels) for task in self.tasks]
         n_units = heads[-1].weight.shape[1]
-        weight = np.concatenate([resized(head.weight, n_units) for head in heads])
+        weight = np.concatenate([resize_columns(head.weight, n_units) for head in heads])
         bias = np.concatenate([head.bias for head in heads])
         labels = np.concatenate(list(self.classes.labels.values()))
-        return Readout(weight, bias, labels).merged()
+        return Readout(weight, bias, labels).merge_duplicate_classes()
 
     def build_repaired_head(self, tracker: Tracker) -> Readout:
         """Build the head of a tracker that has followed all tasks, with its rows in the order of the model's."""
-        return tracker.shared_readout(self.classes.labels).ordered(self.get_live_head().classes)
+        return tracker.shared_readout(self.classes.labels).reorder_classes(self.get_live_head().classes)
 
     def select_head(self, tracker: Tracker) -> SelectedHead:
         """Select the model's own head or the new one, in the shape of the model's own."""
@@ -94,7 +94,7 @@ class ClassIncrementalProblem:
             output = self.run.output(task, self.last_phase) if self.classes.one_head else None
             if output is not None and np.isin(self.classes.seen, output[0].classes).all():
                 readout, logits = output
-                scores.append(self._score_examples(task, readout.only(self.classes.seen), logits))
+                scores.append(self._score_examples(task, readout.keep_classes(self.classes.seen), logits))
             else:
                 scores.append(self._score_examples(task, live_head))
         return scores
@@ -106,7 +106,9 @@ class ClassIncrementalProblem:
             return head
         task = self.tasks[-1]
         feature_mean = self.run.features(task, self.last_phase, "train").mean(0)
-        return simulate_save_and_load(self.run, task, with_idle_rows(head, model_head.classes, task.form, feature_mean))
+        return simulate_save_and_load(
+            self.run, task, add_missing_classes(head, model_head.classes, task.form, feature_mean)
+        )
 
     def _get_model_head(self) -> Readout | None:
         """Return the model's one head, if it has one with a row for every class."""

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pentimento.common.linear import Readout, without_bias
-from pentimento.common.saved_heads import as_saved
+from pentimento.common.linear import Readout, fold_bias_into_weight
+from pentimento.common.saved_heads import reshape_for_saving
 from pentimento.continual.runs.head_module import MIN_GAIN, HeadModule
 from pentimento.continual.runs.run import LearnedTask, Run
 
@@ -53,7 +53,7 @@ def _lacks_module(run: Run, task: LearnedTask) -> bool:
 def _to_saved_shape(run: Run, task: LearnedTask, head: Readout) -> Readout:
     units = run.features(task, run.phases[-1], "test").shape[1]
     single_logit = task.objective.exclusive and run.head_rows(task) == 1 and len(head.classes) == 2
-    return as_saved(head, units, single_logit=single_logit)
+    return reshape_for_saving(head, units, single_logit=single_logit)
 
 
 def _load_into_module(run: Run, task: LearnedTask, head: Readout) -> HeadModule | None:
@@ -66,5 +66,5 @@ def _load_into_module(run: Run, task: LearnedTask, head: Readout) -> HeadModule 
         features = run.features(task, run.phases[-1], "train")
         constant_direction = np.linalg.lstsq(features, np.ones(len(features)), rcond=1e-4)[0]
         missing_bias = np.where(np.abs(module.weight_gain) > MIN_GAIN, head.bias - module.offset, 0)
-        head = without_bias(Readout(head.weight, missing_bias, head.classes), constant_direction)
+        head = fold_bias_into_weight(Readout(head.weight, missing_bias, head.classes), constant_direction)
     return module.with_effective_head(head.weight, head.bias)

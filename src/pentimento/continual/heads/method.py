@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from pentimento.common.linear import AFFINE, Form, Readout
+from pentimento.common.linear import AFFINE, HeadForm, Readout
 from pentimento.common.objectives.base import Objective
 
 State = dict[str, np.ndarray]
@@ -20,7 +20,7 @@ class OnsetData(NamedTuple):
     features: np.ndarray
     targets: np.ndarray
     head: Readout
-    form: Form = AFFINE
+    form: HeadForm = AFFINE
 
 
 class CurrentData(NamedTuple):

@@ -8,9 +8,9 @@ import xarray as xr
 from pentimento.common.linear import Readout
 from pentimento.common.objectives.base import Objective
 from pentimento.common.saved_heads import heads_dataset
-from pentimento.continual.heads.budget import Budget
 from pentimento.continual.heads.class_incremental import ClassIncrementalProblem
 from pentimento.continual.heads.export import explain_not_saved, get_module_parameters
+from pentimento.continual.heads.online_run import OnlineRun
 from pentimento.continual.heads.selection import score_live_head, select_task_head
 from pentimento.continual.heads.tracker import Tracker
 from pentimento.continual.runs.classes import merge_task_classes
@@ -21,11 +21,11 @@ from pentimento.continual.runs.selection import filter_by_objective
 BUDGETS = (0, 1, 5, 20)
 
 
-def final_score(run: Run, task: LearnedTask, readout: Readout, shared: bool = False) -> float:
+def score_at_last_phase(run: Run, task: LearnedTask, readout: Readout, shared: bool = False) -> float:
     """Compute the task's test score at the last phase. A `shared` head chooses among the task's own classes."""
     features = run.features(task, run.phases[-1], "test")
     if shared:
-        readout = readout.only(task.labels)
+        readout = readout.keep_classes(task.labels)
     return task.objective.score(readout, features, task.targets["test"])
 
 
@@ -35,7 +35,7 @@ def fit_final_probe(run: Run, task: LearnedTask, seed: int) -> Readout:
 
 
 def repair_run(
-    online_run: Budget, tracker: Tracker, objective: Objective, seed: int, shared: bool = False
+    online_run: OnlineRun, tracker: Tracker, objective: Objective, seed: int, shared: bool = False
 ) -> xr.Dataset:
     """Choose the head to save for each old task that has `objective`, and score every candidate at the last phase."""
     run = filter_by_objective(online_run.run, objective)
@@ -49,10 +49,10 @@ def repair_run(
         rows.append(
             {
                 "live": live_score,
-                "continual": final_score(run, task, online_run.get_onset_head(task), shared),
-                "repaired": final_score(run, task, new_head, shared),
-                "saved": live_score if selected.head is None else final_score(run, task, selected.head),
-                "diagnostic": final_score(run, task, fit_final_probe(run, task, seed)),
+                "continual": score_at_last_phase(run, task, online_run.get_onset_head(task), shared),
+                "repaired": score_at_last_phase(run, task, new_head, shared),
+                "saved": live_score if selected.head is None else score_at_last_phase(run, task, selected.head),
+                "diagnostic": score_at_last_phase(run, task, fit_final_probe(run, task, seed)),
                 "saved_head": selected.name,
                 "trust": getattr(new_head, "trust", 1.0),
                 "bytes_kept": tracker.nbytes(task.name),
@@ -66,7 +66,7 @@ def repair_run(
     return result.assign_attrs(objective.terms.attributes(), exemplars=tracker.exemplars)
 
 
-def try_budgets(online_runs: Sequence[Budget], objective: Objective, shared: bool = False) -> xr.Dataset:
+def score_exemplar_budgets(online_runs: Sequence[OnlineRun], objective: Objective, shared: bool = False) -> xr.Dataset:
     """Repair some repetitions with each number of exemplars in `BUDGETS`. No head is checked on old examples.
 
     Returns:
@@ -104,13 +104,13 @@ def try_budgets(online_runs: Sequence[Budget], objective: Objective, shared: boo
     return result
 
 
-def _score_repaired_tasks(online_run: Budget, tracker: Tracker, objective: Objective, shared: bool) -> np.ndarray:
+def _score_repaired_tasks(online_run: OnlineRun, tracker: Tracker, objective: Objective, shared: bool) -> np.ndarray:
     """Return (old tasks, 3): each task's score after repair, its gain over the live model, and its bytes."""
     run = filter_by_objective(online_run.run, objective)
     readouts = tracker.readouts()
     rows = []
     for task in run.old_tasks:
-        score = final_score(run, task, readouts[task.name], shared)
+        score = score_at_last_phase(run, task, readouts[task.name], shared)
         gain = objective.terms.sign * (score - score_live_head(online_run, task, shared).score)
         rows.append((score, gain, tracker.nbytes(task.name)))
     return np.array(rows)

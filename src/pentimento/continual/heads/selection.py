@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pentimento.common.linear import Readout, resized
-from pentimento.common.saved_heads import with_idle_rows
-from pentimento.continual.heads.budget import Budget
+from pentimento.common.linear import Readout, resize_columns
+from pentimento.common.saved_heads import add_missing_classes
 from pentimento.continual.heads.export import simulate_save_and_load
+from pentimento.continual.heads.online_run import OnlineRun
 from pentimento.continual.heads.tracker import Tracker
 from pentimento.continual.heads.validation import (
     NOT_STORED,
@@ -79,16 +79,16 @@ def select_head(
     return SelectedHead("old" if run.head_removed else "live", live)
 
 
-def select_task_head(online_run: Budget, task: LearnedTask, tracker: Tracker, shared: bool) -> SelectedHead:
+def select_task_head(online_run: OnlineRun, task: LearnedTask, tracker: Tracker, shared: bool) -> SelectedHead:
     """Select among a task's live, old and new head. Under a `shared` head, each predicts only the task's classes."""
     run = online_run.run
     live_head = online_run.get_live_head(task, shared)
     feature_mean = run.features(task, run.phases[-1], "train").mean(0)
 
     def fit_into_model(head: Readout) -> Readout:
-        head = head.only(task.labels if shared else live_head.classes)
-        head = Readout(resized(head.weight, len(feature_mean)), head.bias, head.classes)
-        return simulate_save_and_load(run, task, with_idle_rows(head, live_head.classes, task.form, feature_mean))
+        head = head.keep_classes(task.labels if shared else live_head.classes)
+        head = Readout(resize_columns(head.weight, len(feature_mean)), head.bias, head.classes)
+        return simulate_save_and_load(run, task, add_missing_classes(head, live_head.classes, task.form, feature_mean))
 
     get_fold_trackers = partial(online_run.follow_folds, tracker)
     candidates = {
@@ -101,7 +101,7 @@ def select_task_head(online_run: Budget, task: LearnedTask, tracker: Tracker, sh
     return select_head(run, [task], tracker, fit_into_model(live_head), live_on_test, candidates)
 
 
-def score_live_head(online_run: Budget, task: LearnedTask, shared: bool) -> ExampleScores:
+def score_live_head(online_run: OnlineRun, task: LearnedTask, shared: bool) -> ExampleScores:
     """Score the model as it is on the task's test examples: by its own output, where the run has that."""
     run = online_run.run
     last_phase = run.phases[-1]
@@ -112,7 +112,7 @@ def score_live_head(online_run: Budget, task: LearnedTask, shared: bool) -> Exam
         head = online_run.get_live_head(task, shared)
         inputs = run.features(task, last_phase, "test")
     if shared:
-        head = head.only(task.labels)
+        head = head.keep_classes(task.labels)
     return ExampleScores.compute(head, ValidationSet.from_held_out(task.objective, inputs, task.targets["test"]))
 
 

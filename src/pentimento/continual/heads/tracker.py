@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from pentimento.common.checks import whole_number
+from pentimento.common.checks import check_integer
 from pentimento.common.linear import Readout
-from pentimento.common.objectives import objective_named
+from pentimento.common.objectives import get_objective
 from pentimento.common.objectives.base import Objective
 from pentimento.continual.heads.drift_compensation import DriftCompensation
 from pentimento.continual.heads.herding import select_exemplars
@@ -36,7 +36,7 @@ class Tracker:
     held_out: int | None = None
 
     def __post_init__(self) -> None:
-        self.exemplars = whole_number("exemplars", self.exemplars)
+        self.exemplars = check_integer("exemplars", self.exemplars)
 
     def learn(self, name: str, onset: OnsetData) -> None:
         """Start to follow a task, or start again."""
@@ -90,7 +90,7 @@ class Tracker:
                 targets.append(task_labels[class_indices])
         exemplars = Exemplars(np.concatenate(features), np.concatenate(targets)) if features else None
 
-        objective = objective_named(states[-1]["objective"].item())
+        objective = get_objective(states[-1]["objective"].item())
         method_states = [_get_method_state(state) for state in states]
         return self.method.shared_readout(objective, method_states, list(labels.values()), exemplars)
 
@@ -101,7 +101,7 @@ class Tracker:
     def get_exemplar_folds(self, name: str) -> np.ndarray:
         """Return the fold of each of the task's stored examples."""
         state = self.state[name]
-        return assign_folds(objective_named(state["objective"].item()), state["stored_targets"])
+        return assign_folds(get_objective(state["objective"].item()), state["stored_targets"])
 
     def make_fold_trackers(self) -> list["Tracker"]:
         """Return a new tracker for each fold, which holds that fold out."""
@@ -115,7 +115,7 @@ class Tracker:
         """Build one task's head for the present features."""
         state = self.state[name]
         return self.method.readout(
-            objective_named(state["objective"].item()), _get_method_state(state), self.get_exemplars(name)
+            get_objective(state["objective"].item()), _get_method_state(state), self.get_exemplars(name)
         )
 
     def get_exemplars(self, name: str) -> Exemplars | None:

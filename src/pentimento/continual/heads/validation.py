@@ -40,12 +40,12 @@ class ExampleScores(NamedTuple):
     @classmethod
     def compute(cls, head: Readout, examples: ValidationSet) -> "ExampleScores":
         """Score a head that was fitted to none of the examples."""
-        return cls(examples.objective, examples.objective.tallies(head, examples.features, examples.targets))
+        return cls(examples.objective, examples.objective.compute_statistics(head, examples.features, examples.targets))
 
     @property
     def score(self) -> float:
         """The score on all examples."""
-        return self.objective.score_of(self.values)
+        return self.objective.score_statistics(self.values)
 
     @property
     def signed_score(self) -> float:

@@ -13,12 +13,12 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import distributed, nn
 
-from pentimento.common import InputError, write_whole
+from pentimento.common import InputError, write_bytes_atomically
 from pentimento.common.errors import check_version
 from pentimento.common.linear import Readout
-from pentimento.common.saved_heads import with_idle_rows
-from pentimento.continual.heads.budget import Budget
+from pentimento.common.saved_heads import add_missing_classes
 from pentimento.continual.heads.class_incremental import ClassIncrementalProblem
+from pentimento.continual.heads.online_run import OnlineRun
 from pentimento.continual.heads.selection import select_task_head
 from pentimento.continual.heads.tracker import Tracker
 from pentimento.continual.pytorch.recording.recorder import Recorder
@@ -70,7 +70,7 @@ class RecordedRepair:
         if run.headless:
             raise InputError(f"Repair needs a linear or cosine head, and task '{run.headless[0].name}' has none.")
         modules = modules or {name: writer.get_head_module(name) for name in recorder.learned}
-        online_run = Budget(run)
+        online_run = OnlineRun(run)
         self._update_tracker(online_run, store.manifest)
 
         backup = ParameterBackup()
@@ -79,9 +79,9 @@ class RecordedRepair:
                 head, batch = writer.get_writable_head(name, run.layer, modules[name])
                 feature_mean = run.features(run.learned[-1], run.phases[-1], "train").mean(0)
                 with backup.track(writer.extractor.model, head.module):
-                    head.write(with_idle_rows(new_head, head.classes, head.form, feature_mean), batch)
+                    head.write(add_missing_classes(new_head, head.classes, head.form, feature_mean), batch)
         finally:  # Even after an error, what has been replaced must be there to put back.
-            write_whole(self._file, save(backup.to_tensors(), {"format_version": str(FORMAT_VERSION)}))
+            write_bytes_atomically(self._file, save(backup.to_tensors(), {"format_version": str(FORMAT_VERSION)}))
 
     def put_back(self, model: nn.Module) -> None:
         """Undo the last repair in every parameter that still holds it. Call this before training."""
@@ -96,7 +96,7 @@ class RecordedRepair:
         except SafetensorError as error:
             raise InputError(f"{self._file} is damaged: {error}") from error
 
-    def _update_tracker(self, online_run: Budget, manifest: Manifest) -> None:
+    def _update_tracker(self, online_run: OnlineRun, manifest: Manifest) -> None:
         """Bring the tracker to the last phase. It starts again if the phase that it had reached was recorded anew."""
         reached_phase = None
         if self._followed is not None:
@@ -113,7 +113,7 @@ class RecordedRepair:
         self._followed = (last_phase, manifest.fingerprint(last_phase))
 
     def _select_better_heads(
-        self, online_run: Budget, modules: Mapping[str, nn.Module]
+        self, online_run: OnlineRun, modules: Mapping[str, nn.Module]
     ) -> Iterator[tuple[str, Readout]]:
         """Yield, for each head that can be improved, one of its tasks and its new weights."""
         run = online_run.run

@@ -4,9 +4,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pentimento.common.report import Block, in_units, share
+from pentimento.common.report import Block, format_percent, format_score_columns
 from pentimento.common.report.decomposition import gap_name
-from pentimento.common.terms import LITTLE, Terms, terms_of
+from pentimento.common.terms import NEGLIGIBLE_DIFFERENCE, Terms, get_terms
 from pentimento.continual.report.tables import get_final_score, select_readout_layer
 
 
@@ -21,7 +21,7 @@ def next_steps(result: xr.Dataset) -> list[Block]:
     else:
         subject = "the earlier tasks at the last phase"
     note = (
-        f"Mean test {terms_of(result).unit} of {subject}. “Before” is the model as it is. Repair itself sees no test "
+        f"Mean test {get_terms(result).unit} of {subject}. “Before” is the model as it is. Repair itself sees no test "
         "data, and leaves the backbone alone."
     )
     return [_recommend_budget(result), budget_table(result), note]
@@ -29,13 +29,15 @@ def next_steps(result: xr.Dataset) -> list[Block]:
 
 def budget_table(result: xr.Dataset) -> pd.DataFrame:
     """Tabulate what repair recovers with each number of exemplars."""
-    terms = terms_of(result)
+    terms = get_terms(result)
     before, repaired, probe = _get_scores_by_budget(result)
     scores = {"before": before, "repaired": repaired, "probe": probe}
     table = pd.DataFrame({f"stored examples per {terms.group}": result["exemplars"].values} | scores)
-    table[f"{gap_name(terms, before)} closed"] = [share(terms.share_closed(before, score, probe)) for score in repaired]
+    table[f"{gap_name(terms, before)} closed"] = [
+        format_percent(terms.fraction_closed(before, score, probe)) for score in repaired
+    ]
     table["kB of statistics per task"] = np.ceil(result["repair_bytes"].values / 1000).astype(int)
-    return in_units(table, terms, scores)
+    return format_score_columns(table, terms, scores)
 
 
 def describe_budget(exemplars: int, terms: Terms) -> str:
@@ -59,24 +61,26 @@ def _get_scores_by_budget(result: xr.Dataset) -> tuple[float, np.ndarray, float]
 
 def _recommend_budget(result: xr.Dataset) -> str:
     """Recommend the smallest number of exemplars that gains nearly as much as any."""
-    terms = terms_of(result)
+    terms = get_terms(result)
     before, repaired, _ = _get_scores_by_budget(result)
     gains = terms.sign * (repaired - before)
-    if gains.max() < LITTLE:
-        return f"Repair gains less than {terms.change(LITTLE)} here, so leave the readouts as they are."
+    if gains.max() < NEGLIGIBLE_DIFFERENCE:
+        negligible = terms.format_change(NEGLIGIBLE_DIFFERENCE)
+        return f"Repair gains less than {negligible} here, so leave the readouts as they are."
 
-    sufficient_gain = max(gains.max() - 2 * LITTLE, LITTLE)
+    sufficient_gain = max(gains.max() - 2 * NEGLIGIBLE_DIFFERENCE, NEGLIGIBLE_DIFFERENCE)
     index = int(np.argmax(gains >= sufficient_gain))
     n_exemplars = int(result["exemplars"][index])
     score = float(repaired[index])
-    if terms.below_constant(score):
+    if terms.is_below_constant(score):
         return (
-            f"The best repair scores {terms.level(score)}. That is still worse than a constant answer. "
+            f"The best repair scores {terms.format_score(score)}. That is still worse than a constant answer. "
             "Store more examples, or fit new heads."
         )
     return (
         f"Realign the readouts with {describe_budget(n_exemplars, terms)}: on this run that wins back "
-        f"{terms.change(gains[index])}, and no larger budget adds more than {terms.amount(2 * LITTLE)}. "
+        f"{terms.format_change(gains[index])}, and no larger budget adds more than "
+        f"{terms.format_difference(2 * NEGLIGIBLE_DIFFERENCE)}. "
         f"{_explain_how_to_repair(result, n_exemplars)}"
     )
 
@@ -85,7 +89,7 @@ def _explain_how_to_repair(result: xr.Dataset, count: int) -> str:
     """Name the ways to get that repair which this run allows."""
     if "weight" in result:
         return f"Give diagnose_finetuning exemplars={count}, and its result to pentimento.save_heads."
-    balanced = " --objective balanced" if terms_of(result).objective == "balanced" else ""
+    balanced = " --objective balanced" if get_terms(result).objective == "balanced" else ""
     if "repaired_all_classes" in result:
         return (
             f"Run “pentimento repair RUN --shared-head --exemplars {count}{balanced} --out DIR” for the new head, or "
@@ -96,6 +100,6 @@ def _explain_how_to_repair(result: xr.Dataset, count: int) -> str:
         return f"{run}. They need to be told each example's task, so they cannot replace the shared head."
     if select_readout_layer(result)["stand_in"].max():
         return f"{run}. Where no head was recorded, they replace the probe that stood in for it."
-    if "repair_least_gain" in result and result["repair_least_gain"].sel(exemplars=count) < -2 * LITTLE:
+    if "repair_least_gain" in result and result["repair_least_gain"].sel(exemplars=count) < -2 * NEGLIGIBLE_DIFFERENCE:
         return f"{run}. It checks each one, which matters here: unchecked, some task would get worse."
     return f"{run}, or use pentimento.Realigner to update them as you train."

@@ -3,7 +3,7 @@
 import pandas as pd
 import xarray as xr
 
-from pentimento.common.report import Block, Folded, Section
+from pentimento.common.report import Block, CollapsedTable, Section
 from pentimento.continual.report.tables import format_scores, select_readout_layer
 
 _EXAMPLE_COLUMNS = ("run", "task", "index", "label", "answer", "cause")
@@ -88,8 +88,8 @@ def _show_first_rows(table: pd.DataFrame, rows: str) -> list[Block]:
     return [table] if len(table) <= _MAX_SHOWN_ROWS else [table.head(_MAX_SHOWN_ROWS), _fold(table, rows)]
 
 
-def _fold(table: pd.DataFrame, rows: str) -> Folded:
-    return Folded(
+def _fold(table: pd.DataFrame, rows: str) -> CollapsedTable:
+    return CollapsedTable(
         f"All {rows}" if len(table) <= _MAX_FOLDED_ROWS else f"The first {_MAX_FOLDED_ROWS} {rows}",
         table.head(_MAX_FOLDED_ROWS),
     )

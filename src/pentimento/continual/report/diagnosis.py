@@ -3,9 +3,9 @@
 import pandas as pd
 import xarray as xr
 
-from pentimento.common.report import Block, Folded, Plot, Report, Section
-from pentimento.common.report.decomposition import split_records
-from pentimento.common.terms import terms_of
+from pentimento.common.report import Block, CollapsedTable, Plot, Report, Section
+from pentimento.common.report.decomposition import decomposition_records
+from pentimento.common.terms import get_terms
 from pentimento.continual.report import advice, classes, tables
 from pentimento.continual.report import figures as draw
 from pentimento.continual.report.headline import summarize_diagnosis
@@ -29,7 +29,7 @@ class RunDiagnosis(Report):
     def answer(self) -> list[str]:
         return summarize_diagnosis(self.result)
 
-    def shown(self) -> list[pd.DataFrame]:
+    def terminal_tables(self) -> list[pd.DataFrame]:
         result = self.result
         shown = [tables.main_split(self.result)]
         if result.sizes["layer"] > 1:
@@ -57,7 +57,7 @@ class RunDiagnosis(Report):
     def tables(self) -> dict[str, pd.DataFrame]:
         records = tables.records(self.result)
         by_class = classes.tables(self.result)
-        return {"records": records, **by_class, "split": split_records(self.main)}
+        return {"records": records, **by_class, "split": decomposition_records(self.main)}
 
     def record(self) -> dict[str, object]:
         main = self.main
@@ -76,7 +76,7 @@ class RunDiagnosis(Report):
 
 def _curves_section(result: xr.Dataset) -> Section:
     runs = result.sizes["run"]
-    unit = terms_of(result).unit
+    unit = get_terms(result).unit
     bands = f"standard errors over {runs} repetitions" if runs > 1 else tables.describe_intervals(result)
     caption = (
         f"Test {unit} in layer '{result.attrs['readout_layer']}', averaged over tasks after aligning them to their "
@@ -88,7 +88,7 @@ def _curves_section(result: xr.Dataset) -> Section:
 
 
 def _split_section(result: xr.Dataset) -> Section:
-    edge = terms_of(result).change(float(tables.select_readout_layer(result)["edge"]))
+    edge = get_terms(result).format_change(float(tables.select_readout_layer(result)["edge"]))
     caption = "The parts add up to the loss. A part is negative where its step made things worse."
     text = (
         f"Brackets give {tables.describe_intervals(result)}. Each curve's loss is counted from its own value at onset, "
@@ -105,24 +105,24 @@ def _split_section(result: xr.Dataset) -> Section:
 
 def _geometry_section(result: xr.Dataset) -> Section:
     caption = (
-        f"The mean features of each {terms_of(result).group}, by classical multidimensional scaling. Each row shares "
+        f"The mean features of each {get_terms(result).group}, by classical multidimensional scaling. Each row shares "
         "one space over all its phases, and grey marks where the means were at onset."
     )
-    return Section(f"How the {terms_of(result).subject} moved", [Plot("mds", draw.plot_mds(result), caption)])
+    return Section(f"How the {get_terms(result).subject} moved", [Plot("mds", draw.plot_mds(result), caption)])
 
 
 def _tasks_section(result: xr.Dataset) -> Section:
     text = (
-        f"At the last phase, with the parts in {terms_of(result).measure}. CKA (1 is alike) and Procrustes distance "
+        f"At the last phase, with the parts in {get_terms(result).measure}. CKA (1 is alike) and Procrustes distance "
         "(0 is alike) compare a task's features with those at onset."
     )
     by_task = tables.task_tables(result).items()
-    folded = [Folded(f"{name}, phase by phase", tables.format_scores(table, result)) for name, table in by_task]
+    folded = [CollapsedTable(f"{name}, phase by phase", tables.format_scores(table, result)) for name, table in by_task]
     return Section("Task by task", [text, tables.last_phase_table(result), *folded])
 
 
 def _matrix_section(result: xr.Dataset) -> Section:
-    unit = terms_of(result).unit
+    unit = get_terms(result).unit
     which = ", in the first run" if result.sizes["run"] > 1 else ""
     caption = f"Live {unit} of each task after each phase{which}."
     plot = Plot("matrix", draw.plot_matrix(result), caption)
@@ -133,11 +133,11 @@ def _reuse_sections(result: xr.Dataset) -> list[Section]:
     pairs = tables.pair_table(result)
     if pairs.empty:
         return []
-    terms = terms_of(result)
+    terms = get_terms(result)
     text = (
         f"A unit's importance to a task is the rise in that task's {terms.loss}, at its onset, when the unit is "
         "masked. I¹·I² is large when a later task leans on the units that an earlier one needed (Lee et al. 2022). "
         f"Forgetting is what the earlier task lost in live {terms.unit}, in the phase that taught the later one."
     )
     plot = Plot("reuse", draw.plot_reuse(result), "Each point is one pair of tasks.")
-    return [Section("Re-use of units", [text, plot, Folded("Every pair", pairs) if len(pairs) > 10 else pairs])]
+    return [Section("Re-use of units", [text, plot, CollapsedTable("Every pair", pairs) if len(pairs) > 10 else pairs])]

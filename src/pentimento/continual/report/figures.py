@@ -7,10 +7,10 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from pentimento.common.report import share, style
-from pentimento.common.report.decomposition import draw_split
+from pentimento.common.report import format_percent, style
+from pentimento.common.report.decomposition import draw_decomposition
 from pentimento.common.report.style import BLUE, GREEN, GREY, PALETTE, PURPLE, SKY, VERMILION
-from pentimento.common.terms import ACCURACY, Terms, terms_of
+from pentimento.common.terms import ACCURACY, Terms, get_terms
 from pentimento.continual.report.tables import get_probe_scores, select_readout_layer
 
 CURVE_STYLES = {
@@ -58,7 +58,9 @@ def draw_means(axis: Axes, onset: np.ndarray, now: np.ndarray, names: list[str])
     """Draw up to 50 group means, (groups, 2), each joined to where it was at onset."""
     for index, name in enumerate(names[:50]):
         axis.plot(*np.transpose([onset[index], now[index]]), ".-", color="#d0d0d0", linewidth=0.7, zorder=0)
-        axis.plot(*now[index], _MARKERS[index % len(_MARKERS)], color=PALETTE[index % 7], label=style.plain(name[:24]))
+        axis.plot(
+            *now[index], _MARKERS[index % len(_MARKERS)], color=PALETTE[index % 7], label=style.escape_label(name[:24])
+        )
     axis.set(xticks=[], yticks=[], aspect="equal")
 
 
@@ -71,24 +73,24 @@ def plot_curves(result: xr.Dataset) -> Figure:
     if "aligned_se" in layer:
         low = values - layer["aligned_se"]
         high = values + layer["aligned_se"]
-    figure, (axis,) = style.panels(size=(7.5, 3.8))
+    figure, (axis,) = style.make_panels(size=(7.5, 3.8))
     if "floor" in layer:
         floor = float(layer["floor"])
         axis.axhline(floor, color="black", linewidth=0.8, linestyle="--", label="floor: a constant answer")
-    draw_curves(axis, values, low, high, terms_of(result))
+    draw_curves(axis, values, low, high, get_terms(result))
     return figure
 
 
 def plot_split(result: xr.Dataset) -> Figure:
     """Plot the parts of the loss against the phases since onset."""
-    figure, (axis,) = style.panels(size=(7.5, 3.4))
+    figure, (axis,) = style.make_panels(size=(7.5, 3.4))
     layer = select_readout_layer(result).sel(t=slice(1, None))
     split = layer["aligned_split"]
     if "aligned_shared_split" in layer:
         shared = layer["aligned_shared_split"].rename(shared_part="part")
         split = xr.concat([shared, split.drop_sel(part="lost")], "part")
     total = "lost within tasks" if "shared_split" in layer and "aligned_shared_split" not in layer else None
-    draw_split(axis, split, split["t"].values, terms_of(result), total)
+    draw_decomposition(axis, split, split["t"].values, get_terms(result), total)
     axis.set_xlabel("phases since the task was learned")
     axis.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     return figure
@@ -96,21 +98,25 @@ def plot_split(result: xr.Dataset) -> Figure:
 
 def plot_layers(result: xr.Dataset) -> Figure:
     """Plot what a probe reads from each layer at onset and at the end, and each layer's decomposition."""
-    figure, (left, right) = style.panels(1, 2, (4.8, 4))
+    figure, (left, right) = style.make_panels(1, 2, (4.8, 4))
     positions = np.arange(result.sizes["layer"])
-    terms = terms_of(result)
+    terms = get_terms(result)
     onset, now = get_probe_scores(result)
     left.plot(positions, onset, "o--", color=GREY, label="at onset")
     left.plot(positions, now, "s-", color=GREEN, label="at the end")
     left.set_ylabel(f"{terms.unit} of a new probe")
     style.scale_scores(left, terms)
     style.legend_above(left)
-    draw_split(
+    draw_decomposition(
         right, result["final_split"], positions, terms, "lost within tasks" if "shared_split" in result else None
     )
     for axis in (left, right):
         axis.set_xticks(
-            positions, [style.plain(name) for name in result["layer"].values], rotation=35, ha="right", fontsize=8
+            positions,
+            [style.escape_label(name) for name in result["layer"].values],
+            rotation=35,
+            ha="right",
+            fontsize=8,
         )
     return figure
 
@@ -121,13 +127,13 @@ def plot_mds(result: xr.Dataset, tasks: int = 2) -> Figure:
     planes = {str(name): first["mds"].sel(task=name).dropna("phase", how="all") for name in first["task"].values}
     planes = dict([(name, plane) for name, plane in planes.items() if plane.sizes["phase"] > 1][:tasks])
     columns = min(3, max(plane.sizes["phase"] for plane in planes.values()))
-    figure, axes = style.panels(len(planes), columns, (3.1, 2.8), sharex="row", sharey="row")
+    figure, axes = style.make_panels(len(planes), columns, (3.1, 2.8), sharex="row", sharey="row")
     for row, (name, plane) in enumerate(planes.items()):
         names = [label for label in first["class_name"].sel(task=name).values if label]
         steps = np.ceil(np.linspace(0, plane.sizes["phase"] - 1, columns)).astype(int)
         for axis, step in zip(axes[row * columns :], steps, strict=False):
             draw_means(axis, plane.values[0], plane.values[step], names)
-            axis.set_title(f"{style.plain(name[:30])}, phase {int(plane['phase'][step])}", fontsize=9)
+            axis.set_title(f"{style.escape_label(name[:30])}, phase {int(plane['phase'][step])}", fontsize=9)
         if len(names) <= 12:
             axis.legend(frameon=False, fontsize=7, loc="center left", bbox_to_anchor=(1, 0.5))
     return figure
@@ -135,10 +141,10 @@ def plot_mds(result: xr.Dataset, tasks: int = 2) -> Figure:
 
 def plot_matrix(result: xr.Dataset) -> Figure:
     """Plot the live scores by task and phase, in the first run."""
-    terms = terms_of(result)
+    terms = get_terms(result)
     live = select_readout_layer(result)["live"].isel(run=0).dropna("task", how="all").dropna("phase", how="all")
     n_tasks, n_phases = live.shape
-    figure, (axis,) = style.panels(size=(min(2.6 + 0.5 * n_phases, 10), min(1.2 + 0.32 * n_tasks, 8)))
+    figure, (axis,) = style.make_panels(size=(min(2.6 + 0.5 * n_phases, 10), min(1.2 + 0.32 * n_tasks, 8)))
     colour_scale = Normalize(0, max(1, float(live.max())))
     image = axis.imshow(live, cmap="cividis", norm=colour_scale, aspect="auto")
     extend = "min" if live.min() < 0 else "neither"
@@ -149,13 +155,13 @@ def plot_matrix(result: xr.Dataset) -> Figure:
             if np.isnan(value):
                 continue
             n_decimals = 2 if abs(value) < 10 else 0
-            text = share(value) if terms.percent else f"{value:z.{n_decimals}f}"
+            text = format_percent(value) if terms.percent else f"{value:z.{n_decimals}f}"
             text_colour = "k" if colour_scale(value) > 0.55 else "w"
             axis.text(column, row, text, ha="center", va="center", size=8, c=text_colour)
 
     labelled_rows = range(0, n_tasks, 1 + n_tasks // 25)
     labelled_columns = range(0, n_phases, 1 + n_phases // 25)
-    axis.set_yticks(labelled_rows, [style.plain(name[:30]) for name in live["task"].values[labelled_rows]])
+    axis.set_yticks(labelled_rows, [style.escape_label(name[:30]) for name in live["task"].values[labelled_rows]])
     axis.set_xticks(labelled_columns, live["phase"].values[labelled_columns])
     axis.set_xlabel("phase")
     return figure
@@ -164,8 +170,8 @@ def plot_matrix(result: xr.Dataset) -> Figure:
 def plot_reuse(result: xr.Dataset) -> Figure:
     """Plot each pair's forgetting against its re-use index, raw and as a cosine."""
     layer = select_readout_layer(result)
-    terms = terms_of(result)
-    figure, axes = style.panels(1, 2, sharey=True)
+    terms = get_terms(result)
+    figure, axes = style.make_panels(1, 2, sharey=True)
     labels = {"reuse": "re-use index I¹·I²", "reuse_cosine": "cosine of I¹ and I²"}
     for axis, (name, label) in zip(axes, labels.items(), strict=True):
         axis.scatter(layer[name].values, terms.factor * layer["pair_forgetting"].values, s=16, color=BLUE, alpha=0.7)

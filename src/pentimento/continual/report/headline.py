@@ -6,16 +6,16 @@ from collections.abc import Sequence
 import pandas as pd
 import xarray as xr
 
-from pentimento.common.report import share
-from pentimento.common.report.decomposition import accounted_for, split_of, still_there
-from pentimento.common.terms import LITTLE, Terms, terms_of
+from pentimento.common.report import format_percent
+from pentimento.common.report.decomposition import describe_parts, describe_recoverable, tabulate_decomposition
+from pentimento.common.terms import NEGLIGIBLE_DIFFERENCE, Terms, get_terms
 from pentimento.continual.report.tables import NEGLIGIBLE_LOSS, PARTS, get_probe_scores, select_readout_layer
 
 
 def summarize_diagnosis(result: xr.Dataset) -> list[str]:
     """Say how much was lost, and how much of that is still in the network."""
     layer = select_readout_layer(result)
-    terms = terms_of(result)
+    terms = get_terms(result)
     if "shared_split" in layer:
         return _describe_shared_head(layer, terms)
     return _prepend_head_change(layer, terms, _describe_loss(layer, terms)) + _describe_baselines(layer, terms)
@@ -23,11 +23,11 @@ def summarize_diagnosis(result: xr.Dataset) -> list[str]:
 
 def _describe_loss(layer: xr.Dataset, terms: Terms) -> list[str]:
     """Say what the earlier tasks lost under the heads that they had at onset, and where that went."""
-    split = split_of(layer)
+    split = tabulate_decomposition(layer)
     lost = split.loc["lost", "value"]
     end_score = float(layer["final_accuracy"].sel(curve="continual"))
     onset_score = end_score + terms.sign * lost
-    span = f"from {terms.level(onset_score)} when just learned to {terms.level(end_score)} at the end"
+    span = f"from {terms.format_score(onset_score)} when just learned to {terms.format_score(end_score)} at the end"
     if lost < NEGLIGIBLE_LOSS:
         if _get_head_change(layer) >= NEGLIGIBLE_LOSS:
             return [f"The features still suit the heads as they were at onset, which go {span}."]
@@ -39,18 +39,18 @@ def _describe_loss(layer: xr.Dataset, terms: Terms) -> list[str]:
             "Nothing of the tasks is shown to be left in the network: a new readout does no better than a constant."
         )
     elif terms.percent:
-        remainder = still_there(terms, lost, split.loc["forgotten", "value"])
+        remainder = describe_recoverable(terms, lost, split.loc["forgotten", "value"])
     else:
         remainder = _describe_probe(layer, terms)
     return [
-        f"Earlier tasks lost {terms.quantity(lost)}, {span}. {remainder}",
+        f"Earlier tasks lost {terms.format_with_metric(lost)}, {span}. {remainder}",
         *_describe_parts(split, "lost", PARTS[1:], terms),
     ]
 
 
 def _describe_parts(split: pd.DataFrame, total: str, parts: Sequence[str], terms: Terms) -> list[str]:
     caveats = ["The loss is within the uncertainty of the measurement."] if split.loc[total, "low"] <= 0 else []
-    return [accounted_for(terms, split, parts), *caveats]
+    return [describe_parts(terms, split, parts), *caveats]
 
 
 def _get_head_change(layer: xr.Dataset) -> float:
@@ -73,8 +73,9 @@ def _prepend_head_change(layer: xr.Dataset, terms: Terms, sentences: list[str]) 
     onset_score = end_score + terms.sign * total_loss
     verb = "cost" if change > 0 else "won back"
     first = (
-        f"The model itself went from {terms.level(onset_score)} to {terms.level(end_score)} on its earlier tasks. "
-        f"The change of its heads {verb} {terms.quantity(abs(change))}."
+        f"The model itself went from {terms.format_score(onset_score)} to {terms.format_score(end_score)} on its "
+        "earlier tasks. "
+        f"The change of its heads {verb} {terms.format_with_metric(abs(change))}."
     )
     second = sentences[0].replace("Earlier tasks", "With the heads as they were at onset, they", 1)
     return [first, second, *sentences[1:]]
@@ -98,13 +99,13 @@ def _describe_baselines(layer: xr.Dataset, terms: Terms) -> list[str]:
     score_before = float(layer["probe_before"])
     has_score_before = not math.isnan(score_before)
     constant = "chance, or the commonest class," if terms.percent else "a constant answer"
-    text = f"The floor: {constant} scores {terms.level(float(layer['floor']))}. A new probe scores "
+    text = f"The floor: {constant} scores {terms.format_score(float(layer['floor']))}. A new probe scores "
     if has_score_before:
-        text += f"{terms.level(score_before)} just before a task is learned, "
-    text += f"{terms.level(float(onset_score))} at onset and {terms.level(float(end_score))} at the end."
+        text += f"{terms.format_score(score_before)} just before a task is learned, "
+    text += f"{terms.format_score(float(onset_score))} at onset and {terms.format_score(float(end_score))} at the end."
 
     added = float(layer["learning_added"])
-    if added < 2 * LITTLE or float(layer["learning_added_low"]) <= 0:
+    if added < 2 * NEGLIGIBLE_DIFFERENCE or float(layer["learning_added_low"]) <= 0:
         if has_score_before:
             return [f"{text} So what it finds was there before learning, which added nothing clear."]
         return [f"{text} So what it finds is not clearly above the floor."]
@@ -115,30 +116,32 @@ def _describe_baselines(layer: xr.Dataset, terms: Terms) -> list[str]:
     elif kept >= added:
         amount = "all"
     else:
-        amount = share(kept / added)
+        amount = format_percent(kept / added)
     source = "that learning added" if has_score_before else "above the floor at onset"
-    return [f"{text} Of the {terms.change(added)} {source}, {amount} is kept."]
+    return [f"{text} Of the {terms.format_change(added)} {source}, {amount} is kept."]
 
 
 def _describe_probe(layer: xr.Dataset, terms: Terms) -> str:
     """Give the probe's own scores. A share of the loss would flatter a score that can fall without bound."""
     onset_score, end_score = get_probe_scores(layer)
     return (
-        f"What is still in the network gives a new readout {terms.level(float(end_score))}, "
-        f"against {terms.level(float(onset_score))} at onset."
+        f"What is still in the network gives a new readout {terms.format_score(float(end_score))}, "
+        f"against {terms.format_score(float(onset_score))} at onset."
     )
 
 
 def _describe_shared_head(layer: xr.Dataset, terms: Terms) -> list[str]:
     """Give one total, over all classes seen. Every other figure is a part of it."""
-    split = split_of(layer)
+    split = tabulate_decomposition(layer)
     lost = split.loc["total", "value"]
     now = float(layer["final_accuracy"].sel(curve="live_seen"))
     joint = float(layer["final_accuracy"].sel(curve="joint"))
-    amount = terms.quantity(lost) if lost >= NEGLIGIBLE_LOSS else f"no {terms.unit}"
+    amount = terms.format_with_metric(lost) if lost >= NEGLIGIBLE_LOSS else f"no {terms.unit}"
     sentences = [
-        f"Over all classes seen so far, earlier tasks lost {amount}, from {terms.level(now + lost)} when just learned "
-        f"to {terms.level(now)} at the end. One new probe over all classes scores {terms.level(joint)} on them."
+        f"Over all classes seen so far, earlier tasks lost {amount}, from {terms.format_score(now + lost)} when "
+        "just learned "
+        f"to {terms.format_score(now)} at the end. One new probe over all classes scores "
+        f"{terms.format_score(joint)} on them."
     ]
     if lost >= NEGLIGIBLE_LOSS:
         sentences += _describe_parts(split, "total", ["confusion", "head_change", *PARTS[1:]], terms)

@@ -6,10 +6,10 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from pentimento.common.report import Block, Plot, Report, Section, in_units, share
-from pentimento.common.report.decomposition import won_back
-from pentimento.common.report.style import BLUE, GREEN, PURPLE, SKY, VERMILION, panels, plain, scale_scores
-from pentimento.common.terms import LITTLE
+from pentimento.common.report import Block, Plot, Report, Section, format_percent, format_score_columns
+from pentimento.common.report.decomposition import describe_recovery
+from pentimento.common.report.style import BLUE, GREEN, PURPLE, SKY, VERMILION, escape_label, make_panels, scale_scores
+from pentimento.common.terms import NEGLIGIBLE_DIFFERENCE
 from pentimento.continual.report.advice import describe_budget
 
 _COLOURS = {"live": PURPLE, "continual": VERMILION, "repaired": BLUE, "saved": SKY, "diagnostic": GREEN}
@@ -34,7 +34,7 @@ class RunRepair(Report):
             sentences.append(self._describe_scores(subject, self._compute_means()))
         return sentences
 
-    def shown(self) -> list[pd.DataFrame]:
+    def terminal_tables(self) -> list[pd.DataFrame]:
         return [self._task_table()[["task", *_COLOURS, "saved head"]]]
 
     def sections(self) -> list[Section]:
@@ -49,7 +49,7 @@ class RunRepair(Report):
         advice = "Load the new heads from heads.safetensors, which --out and save_heads write."
         if "not_saved" in self.result.attrs:
             advice = f"Not every task has a head in heads.safetensors. {self.result.attrs['not_saved']}"
-        if self.terms.sign * (means["diagnostic"] - means["repaired"]) > 2 * LITTLE:
+        if self.terms.sign * (means["diagnostic"] - means["repaired"]) > 2 * NEGLIGIBLE_DIFFERENCE:
             advice += " More stored examples (--exemplars) usually close more of the gap."
         return [advice]
 
@@ -73,20 +73,20 @@ class RunRepair(Report):
         after = scores["repaired"]
         repair = f"With {describe_budget(int(self.result.attrs['exemplars']), terms)}, repair"
         span = scores.get("live", scores["continual"]), after, scores["diagnostic"]
-        text = won_back(terms, repair, subject, "a probe with all the old data", span)
-        saved = terms.level(scores.get("saved", after))
-        if saved != terms.level(after):
+        text = describe_recovery(terms, repair, subject, "a probe with all the old data", span)
+        saved = terms.format_score(scores.get("saved", after))
+        if saved != terms.format_score(after):
             text += f" After a check on the old training examples, the saved heads score {saved}."
         return text
 
     def _task_table(self) -> pd.DataFrame:
-        table = in_units(self.tables()["records"], self.terms, _COLOURS)
+        table = format_score_columns(self.tables()["records"], self.terms, _COLOURS)
         if "trust" in table:
-            table["trust"] = table["trust"].map(share)
+            table["trust"] = table["trust"].map(format_percent)
         return table.rename(columns=lambda name: name.replace("_", " "))
 
     def _plot_scores(self) -> Figure:
-        figure, (axis,) = panels(size=(7.5, 3.4))
+        figure, (axis,) = make_panels(size=(7.5, 3.4))
         result = self.result
         colours = dict(_COLOURS)
         positions = np.arange(self.result.sizes["task"])
@@ -96,7 +96,7 @@ class RunRepair(Report):
         for index, (name, colour) in enumerate(colours.items()):
             shift = 0.8 * ((index + 0.5) / len(colours) - 0.5)
             axis.bar(positions + shift, result[name], 0.75 / len(colours), color=colour, label=name)
-        axis.set_xticks(positions, [plain(name[:30]) for name in result["task"].values], rotation=30, ha="right")
+        axis.set_xticks(positions, [escape_label(name[:30]) for name in result["task"].values], rotation=30, ha="right")
         axis.set_ylabel(f"test {self.terms.unit}")
         scale_scores(axis, self.terms)
         axis.legend(frameon=False, ncols=5, loc="lower center", bbox_to_anchor=(0.5, 1))

@@ -4,9 +4,15 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pentimento.common.report import in_units
-from pentimento.common.report.decomposition import NAMES, bounded, split_of, split_table, with_intervals
-from pentimento.common.terms import terms_of
+from pentimento.common.report import format_score_columns
+from pentimento.common.report.decomposition import (
+    NAMES,
+    format_decomposition_table,
+    format_intervals,
+    tabulate_decomposition,
+    tabulate_with_interval,
+)
+from pentimento.common.terms import get_terms
 
 CURVES = ["live", "continual", "procrustes", "diagnostic"]
 SHARED_CURVES = ["live_seen", "live_within", "joint"]
@@ -41,7 +47,7 @@ def get_final_score(result: xr.Dataset, curve: str) -> float:
 def get_probe_scores(result: xr.Dataset) -> tuple[xr.DataArray, xr.DataArray]:
     """Return what a probe scores on the earlier tasks, at their onset and at the end."""
     now = result["final_accuracy"].sel(curve="diagnostic", drop=True)
-    return now + terms_of(result).sign * result["final_split"].sel(part="forgotten", drop=True), now
+    return now + get_terms(result).sign * result["final_split"].sel(part="forgotten", drop=True), now
 
 
 def records(result: xr.Dataset) -> pd.DataFrame:
@@ -55,26 +61,28 @@ def records(result: xr.Dataset) -> pd.DataFrame:
 def main_split(result: xr.Dataset) -> pd.DataFrame:
     """Tabulate the decomposition at the last phase and on average; under a shared head, one total in five parts."""
     layer = select_readout_layer(result)
-    terms = terms_of(result)
-    split = split_of(layer)
+    terms = get_terms(result)
+    split = tabulate_decomposition(layer)
     names = {part: NAMES[part] for part in PARTS}
     if "shared_split" in layer:
         names = {part: NAMES[part] for part in split.index.drop("lost")}
-        return split_table(terms, names, {"at the last phase": split})
+        return format_decomposition_table(terms, names, {"at the last phase": split})
     if abs(split["value"].get("head_change", 0)) >= NEGLIGIBLE_LOSS:
         names |= {"lost": "lost under the old heads", "head_change": "and from the heads' change"}
-    return split_table(terms, names, {"at the last phase": split, "mean after onset": bounded(layer, "mean_split")})
+    return format_decomposition_table(
+        terms, names, {"at the last phase": split, "mean after onset": tabulate_with_interval(layer, "mean_split")}
+    )
 
 
 def metric_table(result: xr.Dataset) -> pd.DataFrame:
     """Tabulate the field's usual summaries of the matrix of live scores."""
-    terms = terms_of(result)
+    terms = get_terms(result)
     names = [name.format(unit=terms.unit) for name in _METRIC_NAMES.values()]
-    values = with_intervals(bounded(select_readout_layer(result), "metrics"), terms)
+    values = format_intervals(tabulate_with_interval(select_readout_layer(result), "metrics"), terms)
     forward_transfer = float(select_readout_layer(result).get("forward_transfer", np.nan))
     if np.isfinite(forward_transfer):
         names.append("Forward transfer: just before onset minus at the start (Lopez-Paz and Ranzato)")
-        values = [*values, terms.amount(forward_transfer)]
+        values = [*values, terms.format_difference(forward_transfer)]
     return pd.DataFrame({"metric": names, "points" if terms.percent else terms.unit: values})
 
 
@@ -86,7 +94,7 @@ def layer_table(result: xr.Dataset) -> pd.DataFrame:
     table.insert(0, "probe at onset", onset.values)
     table.insert(1, "probe at the end", now.values)
     table["readout"] = ["probe" if probe else "head" for probe in result["stand_in"].max(["run", "task"]).values]
-    return in_units(table.reset_index(), terms_of(result), ["probe at onset", "probe at the end"], PARTS)
+    return format_score_columns(table.reset_index(), get_terms(result), ["probe at onset", "probe at the end"], PARTS)
 
 
 def task_tables(result: xr.Dataset) -> dict[str, pd.DataFrame]:
@@ -114,7 +122,7 @@ def last_phase_table(result: xr.Dataset) -> pd.DataFrame:
 def format_scores(table: pd.DataFrame, result: xr.Dataset) -> pd.DataFrame:
     """Format any table of scores and parts in the result's units."""
     scores = [*CURVES, *SHARED_CURVES, "at onset", "at_onset", "at_end"]
-    return in_units(table, terms_of(result), scores, [*PARTS, "confusion", "head_change"])
+    return format_score_columns(table, get_terms(result), scores, [*PARTS, "confusion", "head_change"])
 
 
 def pair_table(result: xr.Dataset) -> pd.DataFrame:
@@ -123,4 +131,4 @@ def pair_table(result: xr.Dataset) -> pd.DataFrame:
     table = pairs.to_dataframe(["run", "task", "later_task"]).dropna(subset="reuse").reset_index()
     names = {"later_task": "later task", "reuse": "I¹·I²", "reuse_cosine": "cosine", "pair_forgetting": "forgetting"}
     table = table.drop(columns=["run"] if result.sizes["run"] == 1 else []).rename(columns=names)
-    return in_units(table, terms_of(result), differences=["forgetting"])
+    return format_score_columns(table, get_terms(result), differences=["forgetting"])

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pentimento.common import InputError
-from pentimento.common.checks import why_not_finite
+from pentimento.common.checks import describe_non_finite
 from pentimento.continual.runs.keys import Key, Split
 
 _UNREADABLE = (ValueError, TypeError, RuntimeError, OSError, EOFError, zipfile.BadZipFile, zlib.error)
@@ -65,7 +65,7 @@ class Arrays:
         if rows is not None:
             array = array[rows]
         if key not in self._checked_keys:
-            problem = why_not_finite(array)
+            problem = describe_non_finite(array)
             if problem:
                 raise self.error(key, problem)
         if rows is None:

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from pentimento.common import InputError, Notice, notice
-from pentimento.common.linear import AFFINE, FORMS, Form
-from pentimento.common.objectives import CLASSIFICATION, objective_named
-from pentimento.common.objectives.base import Objective, blaming
+from pentimento.common.linear import AFFINE, FORMS, HeadForm
+from pentimento.common.objectives import CLASSIFICATION, get_objective
+from pentimento.common.objectives.base import Objective, convert_target_errors
 from pentimento.continual.notices import Code
 from pentimento.continual.runs.arrays import Arrays
 from pentimento.continual.runs.keys import SPLITS, Key, Split
@@ -51,7 +51,7 @@ def build_run(arrays: Arrays, layer: str = "features", manifest: Manifest | None
 def read_objective(arrays: Arrays, task: str) -> Objective:
     """Read the objective that a task names. The default is classification."""
     key = Key(task, "objective")
-    return objective_named(arrays.read_text(key), arrays.describe(key)) if key in arrays else CLASSIFICATION
+    return get_objective(arrays.read_text(key), arrays.describe(key)) if key in arrays else CLASSIFICATION
 
 
 def _drop_unlabelled(arrays: Arrays, name: str) -> Arrays:
@@ -59,7 +59,7 @@ def _drop_unlabelled(arrays: Arrays, name: str) -> Arrays:
     for split in SPLITS:
         key = Key.targets(name, split)
         _require_key(arrays, key)
-        with blaming(arrays.describe(key)):
+        with convert_target_errors(arrays.describe(key)):
             labelled = objective.labelled(objective.read(arrays[key]))
         if not labelled.any():
             raise arrays.error(key, "has no labelled example")
@@ -84,7 +84,7 @@ def _build_task(arrays: Arrays, name: str, keys: Sequence[Key], onset: int | Non
     return LearnedTask(name, objective, targets, phases, onset, heads, _read_form(arrays, Key(name, "form")))
 
 
-def _read_form(arrays: Arrays, key: Key) -> Form:
+def _read_form(arrays: Arrays, key: Key) -> HeadForm:
     name = arrays.read_text(key).strip().lower() if key in arrays else AFFINE.name
     if name not in FORMS:
         raise arrays.error(key, f"is {name!r}; choose from {', '.join(FORMS)}")
@@ -95,7 +95,7 @@ def _read_targets(arrays: Arrays, name: str, objective: Objective) -> dict[Split
     targets: dict[Split, np.ndarray] = {}
     for split in SPLITS:
         key = Key.targets(name, split)
-        with blaming(arrays.describe(key)):
+        with convert_target_errors(arrays.describe(key)):
             targets[split] = objective.read(arrays[key])
             objective.check(targets[split], targets["train"])
     return targets
@@ -126,7 +126,7 @@ def _check_phases(arrays: Arrays, learned: Sequence[LearnedTask], phases: Sequen
 
 def _iter_constant_target_notices(tasks: Iterable[Task]) -> Iterator[Notice]:
     for task in tasks:
-        columns = task.objective.unscored(task.targets["test"])
+        columns = task.objective.find_unscored_columns(task.targets["test"])
         if columns:
             yield notice(Code.CONSTANT_TARGETS, columns, key=str(Key.targets(task.name, "test")))
 

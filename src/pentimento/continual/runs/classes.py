@@ -81,5 +81,5 @@ def _continues_head(run: Run, earlier: LearnedTask, later: LearnedTask, presumed
         return False
     if later.onset not in earlier.heads:
         return presumed
-    new = new.ordered(old.classes)
+    new = new.reorder_classes(old.classes)
     return np.allclose(old.weight - old.weight.mean(0), new.weight - new.weight.mean(0))

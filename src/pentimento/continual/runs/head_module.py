@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pentimento.common.linear import unit_rows
+from pentimento.common.linear import normalise_rows
 from pentimento.continual.runs.arrays import Arrays
 from pentimento.continual.runs.keys import MODULE_PARTS, Key
 
@@ -39,7 +39,7 @@ class HeadModule:
         is_unmasked = np.abs(self.weight_gain) > MIN_GAIN
         new_weight[self.rows[is_unmasked]] = weight[is_unmasked] / self.weight_gain[is_unmasked, None]
         if self.equal_rows:
-            new_weight = np.linalg.norm(self.weight, axis=1).mean() * unit_rows(new_weight)
+            new_weight = np.linalg.norm(self.weight, axis=1).mean() * normalise_rows(new_weight)
         new_bias = self.bias.astype(float)
         is_unmasked = np.abs(self.bias_gain) > MIN_GAIN
         new_bias[self.rows[is_unmasked]] = (bias - self.offset)[is_unmasked] / self.bias_gain[is_unmasked]

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from pentimento.common import InputError, listed
-from pentimento.common.checks import whole_number
+from pentimento.common import InputError, format_list
+from pentimento.common.checks import check_integer
 from pentimento.continual.runs.keys import Key
 from pentimento.continual.runs.manifest import Manifest
 from pentimento.continual.runs.options import Onsets
@@ -37,7 +37,7 @@ def infer_onsets(
                 hint = " Or give --onsets best, for the phase in which its head did best in training."
             raise InputError(
                 f"{source} has only snapshots, so it does not say when '{name}' had just been learned. Give one of "
-                f"the phases {listed(candidates)} as --onsets '{name}=PHASE' (onsets={{{name!r}: PHASE}}).{hint}"
+                f"the phases {format_list(candidates)} as --onsets '{name}=PHASE' (onsets={{{name!r}: PHASE}}).{hint}"
             )
     return inferred
 
@@ -48,9 +48,9 @@ def _check_given_onsets(
     onsets = {str(name): phase for name, phase in user_onsets.items()}
     for name, phase in onsets.items():
         if name not in keys:
-            raise InputError(f"{source} has no task '{name}', which onsets names. Its tasks are {listed(keys)}.")
+            raise InputError(f"{source} has no task '{name}', which onsets names. Its tasks are {format_list(keys)}.")
         if Key(name, "onset") in keys[name]:
             raise InputError(f"{source} marks the onset of '{name}' itself. Leave that task out of onsets.")
         first_phase = min((key.phase for key in keys[name] if key.phase is not None), default=0)
-        onsets[name] = whole_number(f"The onset of '{name}'", phase, first_phase)
+        onsets[name] = check_integer(f"The onset of '{name}'", phase, first_phase)
     return onsets

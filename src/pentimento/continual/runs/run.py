@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from pentimento.common import Notice
-from pentimento.common.linear import Form, Readout
+from pentimento.common.linear import HeadForm, Readout
 from pentimento.common.objectives import CLASSIFICATION
-from pentimento.common.objectives.base import Objective, blaming
+from pentimento.common.objectives.base import Objective, convert_target_errors
 from pentimento.continual.runs.arrays import Arrays
 from pentimento.continual.runs.head_module import HeadModule
 from pentimento.continual.runs.keys import Key, Split
@@ -49,7 +49,7 @@ class LearnedTask(Task):
 
     onset: int
     heads: Mapping[int, Key]
-    form: Form
+    form: HeadForm
 
 
 class Features(NamedTuple):
@@ -108,7 +108,7 @@ class Run:
         if features.shape[1] > MAX_UNITS:
             raise self.arrays.error(key, f"has {features.shape[1]} units, and the limit is {MAX_UNITS}. Pool the layer")
         features = self.arrays.check_finite(key, features, rows)
-        return task.form.reads(features) if isinstance(task, LearnedTask) else features
+        return task.form.transform_features(features) if isinstance(task, LearnedTask) else features
 
     def load_splits(self, task: Task, phase: int) -> Features:
         """Load the training and test features, and check them against each other and against this phase's head."""
@@ -141,7 +141,7 @@ class Run:
         bias = np.atleast_1d(self.arrays.read_numbers(bias_key)) if bias_key in self.arrays else np.zeros(len(weight))
         if bias.shape != (len(weight),):
             raise self.arrays.error(bias_key, f"has shape {bias.shape}, but '{key}' has {len(weight)} rows")
-        classes = self._row_labels(task, key, task.objective.answers(len(weight)))
+        classes = self._row_labels(task, key, task.objective.count_labels(len(weight)))
         return Readout.from_head(task.form.weight(weight), bias, classes)
 
     def live_head(self, task: LearnedTask, phase: int) -> Readout | None:
@@ -176,8 +176,8 @@ class Run:
         if output.ndim not in (1, 2) or len(output) != count or not output.size:
             raise self.arrays.error(key, f"has shape {output.shape}, but must be ({count}, rows) to match its labels")
         output = output.reshape(count, -1)
-        classes = self._row_labels(task, key, task.objective.answers(output.shape[1]))
-        return Readout.of_outputs(output.shape[1], classes), output
+        classes = self._row_labels(task, key, task.objective.count_labels(output.shape[1]))
+        return Readout.identity(output.shape[1], classes), output
 
     def test_index(self, task: Task) -> np.ndarray:
         """Return each test example's index in the user's data: as given, or else its row.
@@ -205,7 +205,7 @@ class Run:
             if task.labels.tolist() != list(range(count)):
                 raise self.arrays.error(Key(task.name, "classes"), _why_classes_are_needed(task, weight_key, count))
             return np.arange(count)
-        with blaming(self.arrays.describe(keys[0])):
+        with convert_target_errors(self.arrays.describe(keys[0])):
             classes = CLASSIFICATION.read(np.atleast_1d(self.arrays[keys[0]]))
         if len(classes) != count or len(np.unique(classes)) != count:
             raise self.arrays.error(keys[0], f"must list {count} different labels to match '{weight_key}'")

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 
 from pentimento.common import InputError, notice
-from pentimento.common.objectives.base import blaming
+from pentimento.common.objectives.base import convert_target_errors
 from pentimento.continual.notices import Code
 from pentimento.continual.runs.keys import Key
 from pentimento.continual.runs.options import ReadOptions
@@ -111,7 +111,9 @@ def _drop_test_rows(run: Run, name: str, leaked: np.ndarray) -> Run:
     task_index = [task.name for task in tasks].index(name)
     task = tasks[task_index]
     targets = {**task.targets, "test": task.targets["test"][~leaked]}
-    with blaming(f"{run.name}: the test data of '{name}', without the examples that are also training examples,"):
+    with convert_target_errors(
+        f"{run.name}: the test data of '{name}', without the examples that are also training examples,"
+    ):
         task.objective.check(targets["test"], targets["train"])
     tasks[task_index] = replace(task, targets=targets)
     left_out = notice(Code.OVERLAP_LEFT_OUT, [name], count=int(leaked.sum()))

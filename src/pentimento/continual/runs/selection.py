@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from pentimento.common import InputError, Notice, listed, notice
-from pentimento.common.objectives import objective_named
+from pentimento.common import InputError, Notice, format_list, notice
+from pentimento.common.objectives import get_objective
 from pentimento.common.objectives.base import Objective
 from pentimento.continual.notices import Code
 from pentimento.continual.runs.run import Run
@@ -30,7 +30,7 @@ def override_objective(run: Run, requested: str | None) -> Run:
     """Score every task that has classes by the `requested` objective, if that is one of the accuracies."""
     if requested is None:
         return run
-    objective = objective_named(requested)
+    objective = get_objective(requested)
     if not objective.exclusive:
         return run
     tasks = [replace(task, objective=objective) if task.objective.exclusive else task for task in run.tasks]
@@ -47,12 +47,12 @@ def choose_objective(runs: Sequence[Run], requested: str | None) -> Objective:
         for task in run.old_tasks or run.learned:
             task_names.setdefault(task.objective, []).append(task.name)
     if requested is None and len(task_names) > 1:
-        kinds = "; ".join(f"{kind.name}: {listed(dict.fromkeys(names), 3)}" for kind, names in task_names.items())
+        kinds = "; ".join(f"{kind.name}: {format_list(dict.fromkeys(names), 3)}" for kind, names in task_names.items())
         raise InputError(
             f"The earlier tasks are scored in different units, which cannot be averaged ({kinds}). "
             "Choose which to report on with --objective (objective=)."
         )
-    objective = next(iter(task_names)) if requested is None else objective_named(requested)
+    objective = next(iter(task_names)) if requested is None else get_objective(requested)
     for run in runs:
         if all(task.objective is not objective for task in run.old_tasks or run.learned):
             raise InputError(f"{run.name} has no {objective.name} task that was learned before the last phase.")

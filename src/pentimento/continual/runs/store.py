@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pentimento.common import InputError, PathLike, atomic, write_whole
+from pentimento.common import InputError, PathLike, atomic_write, write_bytes_atomically
 from pentimento.continual.runs.arrays import Arrays
 from pentimento.continual.runs.keys import Key
 from pentimento.continual.runs.manifest import Manifest
@@ -39,7 +39,7 @@ class Store:
     @classmethod
     def create(cls, path: PathLike, manifest: Manifest) -> "Store":
         """Start a store."""
-        write_whole(Path(path, _MANIFEST), manifest.encode())
+        write_bytes_atomically(Path(path, _MANIFEST), manifest.encode())
         return cls(path)
 
     @property
@@ -59,7 +59,7 @@ class Store:
             yield
             content = self.manifest.encode()
             if content != self._committed:
-                write_whole(self._file, content)
+                write_bytes_atomically(self._file, content)
                 self._committed = content
         except BaseException:
             self._committed = self._file.read_bytes()
@@ -69,7 +69,7 @@ class Store:
     def put(self, layer: str, key: Key, array: ArrayLike) -> None:
         """Write an array, inside a transaction."""
         name = f"{uuid.uuid4().hex}.npy"
-        with atomic(self.path / "arrays" / name) as temporary:
+        with atomic_write(self.path / "arrays" / name) as temporary:
             np.save(temporary, array, allow_pickle=False)
         self.manifest.files[layer][key] = name
 

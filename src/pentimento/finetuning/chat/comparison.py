@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 
 from pentimento.common import InputError, Notice, notice
-from pentimento.common.results import storable
+from pentimento.common.results import escape_null_characters
 from pentimento.finetuning.cache import DiskCache
 from pentimento.finetuning.chat.judge import PASSING_SCORE, EvalOptions, EvalResult, Judge
 from pentimento.finetuning.chat.lm import LM
@@ -15,7 +15,7 @@ from pentimento.finetuning.chat.prompts import NewTask, Prompt, TaskSimilarity
 from pentimento.finetuning.chat.recovery import RecoveryProbe
 from pentimento.finetuning.config import DiagnosisConfig
 from pentimento.finetuning.data.template import ChatTemplate
-from pentimento.finetuning.models.folders import read_json
+from pentimento.finetuning.models.checkpoint import read_json
 from pentimento.finetuning.models.head import LinearHead
 from pentimento.finetuning.models.predictor import Predictor
 from pentimento.finetuning.notices import Code
@@ -33,7 +33,9 @@ def can_respond(pair: CheckpointPair, options: EvalOptions) -> bool:
     if isinstance(pair.kind, CausalLM):
         return True
     if options.has_questions or options.max_new_tokens:
-        raise InputError(f"Questions and tasks are put to a causal language model, and not to {pair.kind.called}.")
+        raise InputError(
+            f"Questions and tasks are put to a causal language model, and not to {pair.kind.name_with_article}."
+        )
     return False
 
 
@@ -41,17 +43,19 @@ def make_lm(
     pair: CheckpointPair, side: str, load: Callable[[], Predictor], cache: DiskCache, is_chat: bool | None = None
 ) -> LM:
     """Wrap the model "before" or "after" in its own chat template and stop tokens, as its user would."""
-    folder = getattr(pair, side).holding("generation_config.json")
+    folder = getattr(pair, side).find_folder_with("generation_config.json")
     eos_token_id = read_json(folder / "generation_config.json").get("eos_token_id") if folder else None
     return LM.create(load, pair.preprocessing[side], eos_token_id, cache, is_chat)
 
 
 def read_new_task(job: Job) -> NewTask:
     """Read the prompts and responses of the new data. There are none unless it has conversations or completions."""
-    if not job.new or not job.new[0].chats:
+    if not job.new_data or not job.new_data[0].has_prompts:
         return NewTask()
     preprocessing = job.pair.preprocessing["after"]
-    return NewTask.from_corpus(job.new[0], ChatTemplate(preprocessing.processor, preprocessing.media))
+    return NewTask.from_corpus(
+        job.new_data[0], ChatTemplate(preprocessing.processor, preprocessing.load_media_processor)
+    )
 
 
 class ResponseComparison:
@@ -86,7 +90,7 @@ class ResponseComparison:
         self._is_probed = np.array([probe_own_prompts or item.question is not None for item in items], bool)
         self._probe = None
         if self._is_probed.any():
-            base_head = LinearHead.kept(job.cache, lambda: base_lm.load().head, job.pair.device)
+            base_head = LinearHead.from_cache(job.cache, lambda: base_lm.load().head, job.pair.device)
             self._probe = RecoveryProbe(self.judge, base_lm, base_head, config.hint_tokens)
 
     def compare(self, finetuned: LM, repaired: LM | None = None, *, probe: bool = True) -> xr.Dataset:
@@ -197,4 +201,4 @@ def _summarise_own_prompts(rows: xr.Dataset) -> xr.DataArray:
 def _shorten(text: str) -> str:
     if len(text) > _MAX_STORED_CHARACTERS:
         text = text[:_MAX_STORED_CHARACTERS] + "…"
-    return storable(text)
+    return escape_null_characters(text)

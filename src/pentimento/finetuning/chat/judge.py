@@ -188,10 +188,10 @@ def _make_items(prompts: Sequence[Prompt], options: EvalOptions, config: JudgeCo
     worked_limit = options.max_new_tokens or config.max_new_tokens_worked
     items = [EvalItem(prompt, None, usual_limit, has_answer=False) for prompt in prompts]
     for question_set in options.question_sets:
-        is_worked = any(RESULT_MARKER in answer for question in question_set.rows for answer in question.answers)
+        is_worked = any(RESULT_MARKER in answer for question in question_set.questions for answer in question.answers)
         limit = worked_limit if is_worked else usual_limit
-        for question in question_set.rows:
-            prompt = Prompt(question.chat.messages[-1]["content"], question_set.name, question.chat)
+        for question in question_set.questions:
+            prompt = Prompt(question.conversation.messages[-1]["content"], question_set.name, question.conversation)
             items.append(EvalItem(prompt, question, limit, has_answer=bool(question.answers or options.scorer)))
     return items
 

@@ -14,13 +14,13 @@ from torch import Tensor
 
 from pentimento.common import InputError
 from pentimento.finetuning.cache import DiskCache
-from pentimento.finetuning.data.chat_images import find_image_tokens, find_images
-from pentimento.finetuning.data.conversations import Conversation, single_turn
+from pentimento.finetuning.data.conversations import Conversation, make_single_turn
 from pentimento.finetuning.data.corpus import IMAGE_TOKEN_KEY, Corpus
+from pentimento.finetuning.data.images import find_image_tokens, find_images
 from pentimento.finetuning.data.language import make_example
 from pentimento.finetuning.data.options import Preprocessing
 from pentimento.finetuning.data.packing import PACKED_LENGTH, PackedCorpus
-from pentimento.finetuning.data.template import ChatTemplate, stop_token_ids
+from pentimento.finetuning.data.template import ChatTemplate, collect_stop_token_ids
 from pentimento.finetuning.models.generation import (
     BatchGenerator,
     TokenIds,
@@ -29,9 +29,9 @@ from pentimento.finetuning.models.generation import (
     has_ended,
     probe_token_ids,
 )
-from pentimento.finetuning.models.hidden_states import cached_hidden_states, iter_hidden_states
+from pentimento.finetuning.models.hidden_states import compute_hidden_states, get_or_compute_hidden_states
 from pentimento.finetuning.models.hooks import MODEL_ERRORS, replace_forwards
-from pentimento.finetuning.models.loading import max_positions
+from pentimento.finetuning.models.loading import get_max_positions
 from pentimento.finetuning.models.precision import autocast_bf16
 from pentimento.finetuning.models.predictor import Predictor
 
@@ -86,8 +86,8 @@ class LM:
         is_chat: bool | None = None,
     ) -> "LM":
         """Wrap a model. Unless `is_chat` is given, it is found by trying the model."""
-        template = ChatTemplate(preprocessing.processor, preprocessing.media)
-        lm = cls(load, template, stop_token_ids(template, eos_token_id), True, cache)
+        template = ChatTemplate(preprocessing.processor, preprocessing.load_media_processor)
+        lm = cls(load, template, collect_stop_token_ids(template, eos_token_id), True, cache)
         if is_chat is None:
             is_chat = cache.get_or_compute_json("is chat", lm._ends_its_turn)
         return replace(lm, is_chat=is_chat)
@@ -95,7 +95,7 @@ class LM:
     def encode_prompt(self, chat: Conversation) -> TokenIds:
         """Return the tokens after which the model responds."""
         if self.is_chat or find_images(chat.messages):
-            return self.template.prompt(chat)
+            return self.template.tokenize_prompt(chat)
         labels = {"user": "Question: ", "assistant": "Answer: "}
         lines = [labels.get(message["role"], "") + message["content"] for message in chat.messages]
         return self.template.tokenizer("\n".join([*lines, "Answer:"]), verbose=False)["input_ids"]
@@ -146,12 +146,12 @@ class LM:
         """Return the final hidden states from which each response is predicted, as (tokens, hidden size)."""
         name = f"hidden states {cache_key([prompts, responses])}"
         corpus = make_response_corpus("", prompts, responses)
-        return cached_hidden_states(self.cache, name, self.load, corpus, pack_if_supported)
+        return get_or_compute_hidden_states(self.cache, name, self.load, corpus, pack_if_supported)
 
     def _generate(self, prompts: Sequence[TokenIds], limits: Sequence[int]) -> list[TokenIds]:
         predictor = self.load()
         self._check_context_length(predictor, [[*prompt, 0] for prompt in prompts])  # One token must fit after each.
-        with replace_forwards({predictor.layer: self.readout} if self.readout else {}):
+        with replace_forwards({predictor.head_layer: self.readout} if self.readout else {}):
             return BatchGenerator(predictor, self.stop_ids).generate(prompts, limits)
 
     @torch.no_grad()
@@ -164,23 +164,23 @@ class LM:
 
         losses = np.zeros(len(prompts))
         margins: list[list[float]] = [[] for _ in prompts]
-        for batch, hidden_states in iter_hidden_states(predictor, corpus):
+        for batch, hidden_states in compute_hidden_states(predictor, corpus):
             with autocast_bf16(predictor.model):
                 if self.readout:
-                    logits = head.finished(self.readout(hidden_states).float())
+                    logits = head.scale_and_softcap(self.readout(hidden_states).float())
                 else:
                     logits = head.logits(hidden_states)  # (tokens, vocabulary)
             labels = batch.targets.to(logits.device)[:, None]  # (tokens, 1)
             label_logits = logits.gather(1, labels)[:, 0]
-            np.add.at(losses, batch.examples, (logits.logsumexp(1) - label_logits).cpu().numpy())
+            np.add.at(losses, batch.example_indices, (logits.logsumexp(1) - label_logits).cpu().numpy())
             best_other_logits = logits.scatter_(1, labels, -torch.inf).amax(1)
-            for index, margin in zip(batch.examples, (label_logits - best_other_logits).tolist(), strict=True):
+            for index, margin in zip(batch.example_indices, (label_logits - best_other_logits).tolist(), strict=True):
                 margins[index].append(margin)
         return list(map(ResponseScore, losses.tolist(), margins))
 
     def _check_context_length(self, predictor: Predictor, rows: list[TokenIds]) -> None:
         longest = max(rows, key=len)
-        context_length = max_positions(predictor.model.config)
+        context_length = get_max_positions(predictor.model.config)
         if len(longest) > context_length:
             raise InputError(
                 f"A question takes {len(longest):,} tokens with the start of its answer, and the model takes "
@@ -194,11 +194,11 @@ class LM:
         if not template.source:
             return False
         head = self.load().head
-        end_ids = list(self.stop_ids) if template.end_of_turn is None else [template.end_of_turn]
+        end_ids = list(self.stop_ids) if template.end_of_turn_token_id is None else [template.end_of_turn_token_id]
         if not end_ids or max(end_ids) >= len(head.weight):
             return False
         try:
-            prompts = [template.prompt(single_turn(prompt)) for prompt in _COMPLETE_EXCHANGES]
+            prompts = [template.tokenize_prompt(make_single_turn(prompt)) for prompt in _COMPLETE_EXCHANGES]
             own_responses = self.generate(prompts, _TRIAL_RESPONSE_TOKENS)
         except InputError:  # The template wants more than one prompt, or the model cannot generate.
             return False
@@ -221,7 +221,7 @@ def make_response_corpus(name: str, prompts: Sequence[TokenIds], responses: Sequ
 
 
 # A few tokens that any language model has, on which to check that a model was loaded rightly.
-PROBE_BATCH = make_response_corpus("", [[0, 1]], [[2, 3]]).probe_batch()
+PROBE_BATCH = make_response_corpus("", [[0, 1]], [[2, 3]]).make_trial_batch()
 
 
 def pack_if_supported(corpus: Corpus, predictor: Predictor, row_length: int = PACKED_LENGTH) -> Corpus:
@@ -237,12 +237,12 @@ def pack_if_supported(corpus: Corpus, predictor: Predictor, row_length: int = PA
         _supports_packing[model] = _try_packing(predictor)
 
     span = attention_span(model)
-    exceeds_span = min(corpus.longest, PACKED_LENGTH) > span
+    exceeds_span = min(corpus.max_length, PACKED_LENGTH) > span
     has_images = any(IMAGE_TOKEN_KEY in example.inputs for example in corpus.examples)
     if exceeds_span or has_images or not _supports_packing[model]:
         return Corpus(**contents)
-    row_length = min(row_length, span, max_positions(model.config))
-    return PackedCorpus(**contents, row=max(row_length, PACKED_LENGTH))
+    row_length = min(row_length, span, get_max_positions(model.config))
+    return PackedCorpus(**contents, max_packed_length=max(row_length, PACKED_LENGTH))
 
 
 @torch.no_grad()
@@ -252,10 +252,10 @@ def _try_packing(predictor: Predictor) -> bool:
     first, second = token_ids[:2]
     corpus = make_response_corpus("", [token_ids[:-1], [first, second, second, first]], [token_ids[-1:], token_ids[:2]])
     try:
-        packed = predictor.hidden_states(PackedCorpus("", corpus.examples).batch([0, 1]))[1:]
+        packed = predictor.hidden_states(PackedCorpus("", corpus.examples).make_batch([0, 1]))[1:]
     except MODEL_ERRORS:
         return False
-    alone = predictor.hidden_states(corpus.batch([1]))
+    alone = predictor.hidden_states(corpus.make_batch([1]))
     return agree_within_rounding(packed.float(), alone.float(), predictor.model.dtype)
 
 

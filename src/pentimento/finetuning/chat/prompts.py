@@ -18,7 +18,7 @@ from torch import Tensor
 from pentimento.finetuning.chat.lm import LM
 from pentimento.finetuning.chat.matching import normalised_words
 from pentimento.finetuning.config import PromptConfig
-from pentimento.finetuning.data.conversations import Completion, Conversation, single_turn
+from pentimento.finetuning.data.conversations import Completion, Conversation, make_single_turn
 from pentimento.finetuning.data.corpus import Corpus, Example
 from pentimento.finetuning.data.template import ChatTemplate
 from pentimento.finetuning.models.generation import BatchGenerator, TokenIds, sample_tokens
@@ -56,7 +56,7 @@ class NewTask(NamedTuple):
     @classmethod
     def from_token_ids(cls, rows: Iterable[TokenIds], template: ChatTemplate) -> "NewTask":
         """Read every turn of rows that went through the template. A packed row holds several conversations."""
-        return cls._from_turns([turn for token_ids in rows for turn in template.exchanges_in(token_ids)], "")
+        return cls._from_turns([turn for token_ids in rows for turn in template.parse_exchanges(token_ids)], "")
 
     @classmethod
     def _from_turns(cls, turns: Sequence[tuple[Conversation, str]], source: str) -> "NewTask":
@@ -67,17 +67,21 @@ class NewTask(NamedTuple):
 
 def _first_turn(example: Example, template: ChatTemplate) -> tuple[Conversation, str]:
     """Return a row's first prompt and its response."""
-    row = example.form
+    row = example.origin
     if isinstance(row, Completion):
-        return single_turn(row.prompt.strip()), row.answer
+        return make_single_turn(row.prompt.strip()), row.response
     if not isinstance(row, Conversation):  # It went through the template already, so it is read from its text.
-        turns = template.exchanges_in(example.inputs["input_ids"].tolist())
-        return next(turns, (single_turn(""), ""))
+        turns = template.parse_exchanges(example.inputs["input_ids"].tolist())
+        return next(turns, (make_single_turn(""), ""))
 
     roles = [message["role"] for message in row.messages]
     n_prompt_messages = roles.index("user") + 1 if "user" in roles else 0
     responses = [message["content"] for message in row.messages[n_prompt_messages:] if message["role"] == "assistant"]
-    chat = Conversation(row.messages[:n_prompt_messages], None, row.arguments) if n_prompt_messages else single_turn("")
+    chat = (
+        Conversation(row.messages[:n_prompt_messages], None, row.template_kwargs)
+        if n_prompt_messages
+        else make_single_turn("")
+    )
     return chat, responses[0] if responses else ""
 
 
@@ -116,7 +120,7 @@ def generate_prompts(lm: LM, n_prompts: int, task: NewTask, config: PromptConfig
 
     def generate() -> list[object]:
         prompts = PromptGenerator(lm, task, config, seed).generate(n_prompts)
-        return [(prompt.text, prompt.source, prompt.chat.messages, prompt.chat.arguments) for prompt in prompts]
+        return [(prompt.text, prompt.source, prompt.chat.messages, prompt.chat.template_kwargs) for prompt in prompts]
 
     rows = lm.cache.get_or_compute_json(f"prompts {n_prompts}", generate)
     return [Prompt(text, source, Conversation(messages, None, arguments)) for text, source, messages, arguments in rows]
@@ -153,13 +157,13 @@ class PromptGenerator:
         in_domain_texts = self._complete(openings[:n_unbiased], self.seed + 1, favour_task_words=False)
         in_domain_texts += self._complete(openings[n_unbiased:], self.seed + 2, favour_task_words=True)
 
-        by_text = {text: Prompt(text, GENERAL, single_turn(text)) for text in general_texts if text}
+        by_text = {text: Prompt(text, GENERAL, make_single_turn(text)) for text in general_texts if text}
         for text, original in zip(in_domain_texts, originals, strict=True):
             if not text:
                 continue
             text = self._vary_typing(text, rng)
             keeps_context = rng.random() < config.context_share
-            chat = _replace_last_turn(original.chat, text) if keeps_context else single_turn(text)
+            chat = _replace_last_turn(original.chat, text) if keeps_context else make_single_turn(text)
             by_text[text] = Prompt(text, IN_DOMAIN, chat)
 
         prompts = drop_task_prompts(list(by_text.values()), self.task, config)
@@ -186,10 +190,10 @@ class PromptGenerator:
                 logits[:, end_ids] += config.end_bias
             return sample_tokens(logits.softmax(1), generator)
 
-        prefixes = [template.begun(opening) for opening in openings]
+        prefixes = [template.tokenize_prompt_start(opening) for opening in openings]
         batch_generator = BatchGenerator(self.lm.load(), self.lm.stop_ids)
         continuations = batch_generator.generate(prefixes, config.max_tokens, sample_next)
-        n_template_tokens = len(template.begun(""))
+        n_template_tokens = len(template.tokenize_prompt_start(""))
         return [
             self._first_sentence(prefix[n_template_tokens:], continuation)
             for prefix, continuation in zip(prefixes, continuations, strict=True)
@@ -200,7 +204,7 @@ class PromptGenerator:
         template = self.lm.template
         special_ids = {*template.tokenizer.all_special_ids, *self.lm.stop_ids}
         turn = list(takewhile(lambda token_id: token_id not in special_ids, continuation))
-        end_of_turn_text = template.around_request[1].strip() or "\0"
+        end_of_turn_text = template.user_delimiters[1].strip() or "\0"
         text, end_of_turn, _ = template.tokenizer.decode(opening + turn).strip().partition(end_of_turn_text)
 
         sentence_end = _SENTENCE_END.search(text, _MIN_SENTENCE_CHARACTERS)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from pentimento.finetuning.chat.judge import PASSING_SCORE, Judge, generate_responses
 from pentimento.finetuning.chat.lm import LM
-from pentimento.finetuning.decompose.maps import FOLDS, AffineMap, Moments, fit_maps_per_fold
+from pentimento.finetuning.decompose.maps import N_FOLDS, AffineMap, Moments, fit_maps_per_fold
 from pentimento.finetuning.models.generation import TokenIds
 from pentimento.finetuning.models.head import LinearHead
 
@@ -49,7 +49,7 @@ class RecoveryProbe:
         """Return those of the `lost` items that come back through a map that was fitted on other items."""
         recovered = []
         for fold, affine_map in enumerate(self._fit_maps(lm)):
-            indices = [index for index in lost if index % FOLDS == fold]
+            indices = [index for index in lost if index % N_FOLDS == fold]
             items = [self._judge.items[index] for index in indices]
             readout = partial(_read_through_map, self._base_head, affine_map)
             realigned = replace(lm, cache=lm.cache / f"realigned {fold}", readout=readout)
@@ -98,19 +98,21 @@ class RecoveryProbe:
     def _fit_maps(self, lm: LM) -> list[AffineMap]:
         """Fit a map for each fold of the items, on the other folds' responses."""
         n_items = len(self._base_hidden_states)
-        if n_items < 2 * FOLDS:
+        if n_items < 2 * N_FOLDS:
             return []
         hidden_states = self._hidden_states(lm)
         moments = []
-        for fold in range(FOLDS):
-            labels = [token_id for index in range(fold, n_items, FOLDS) for token_id in self._base_response(lm, index)]
-            tuned_states = torch.cat(hidden_states[fold::FOLDS])
-            base_states = torch.cat(self._base_hidden_states[fold::FOLDS])
-            moments.append(Moments.of(tuned_states, base_states, self._base_head.weight[labels].cpu()))
+        for fold in range(N_FOLDS):
+            labels = [
+                token_id for index in range(fold, n_items, N_FOLDS) for token_id in self._base_response(lm, index)
+            ]
+            tuned_states = torch.cat(hidden_states[fold::N_FOLDS])
+            base_states = torch.cat(self._base_hidden_states[fold::N_FOLDS])
+            moments.append(Moments.from_hidden_states(tuned_states, base_states, self._base_head.weight[labels].cpu()))
         return [affine_map for _, affine_map in fit_maps_per_fold(moments)]
 
 
 def _read_through_map(head: LinearHead, affine_map: Callable[[Tensor], Tensor], hidden_states: Tensor) -> Tensor:
     with torch.autocast(hidden_states.device.type, enabled=False):
         mapped = affine_map(hidden_states.flatten(0, -2)).view(hidden_states.shape)
-    return head.outputs(mapped)
+    return head.apply_linear(mapped)

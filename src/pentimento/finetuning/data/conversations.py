@@ -16,9 +16,9 @@ import numpy as np
 from trl.data_utils import extract_prompt
 
 from pentimento.common import InputError
-from pentimento.finetuning.data.files import Row
-from pentimento.finetuning.data.images import encode_data_url, image_in
-from pentimento.finetuning.data.records import CHAT_COLUMNS, PROMPTED, as_text
+from pentimento.finetuning.data.images import encode_data_url, read_image_bytes
+from pentimento.finetuning.data.records import CHAT_COLUMNS, PROMPT_RESPONSE_COLUMNS, cell_to_text
+from pentimento.finetuning.data.sources import Row
 
 Message: TypeAlias = dict[str, Any]
 """One turn of a conversation, with at least a `role` and a string as its `content`."""
@@ -30,7 +30,7 @@ PROMPT_COLUMNS = ("prompt", "instruction", "question", "input")
 INSTRUCTION_INPUT_COLUMNS = ("input", "context")
 
 # The columns in which TRL looks for the images of a conversation.
-IMAGE_COLUMNS = ("images", "image")
+CHAT_IMAGE_COLUMNS = ("images", "image")
 
 # A row with one of these is refused, since its response would be scored without what it responds to.
 _UNSUPPORTED_MEDIA_COLUMNS = ("video", "videos", "audio", "audios")
@@ -71,14 +71,14 @@ class Conversation:
 
     Attributes:
         messages: The messages, in order.
-        prompt: The number of leading messages that are the prompt, if the data says so. All the others are then the
-            response. If None, every turn of the assistant is a response.
-        arguments: Keyword arguments for the chat template: `tools`, and any others.
+        n_prompt_messages: The number of leading messages that are the prompt, if the data says so.
+            All the others are then the response. If None, every turn of the assistant is a response.
+        template_kwargs: Keyword arguments for the chat template: `tools`, and any others.
     """
 
     messages: list[Message]
-    prompt: int | None = None
-    arguments: dict[str, Any] = field(default_factory=dict)
+    n_prompt_messages: int | None = None
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -86,10 +86,10 @@ class Completion:
     """A prompt and its response as plain text. They are joined with nothing between, and with no chat template."""
 
     prompt: str
-    answer: str
+    response: str
 
 
-def single_turn(prompt: str) -> Conversation:
+def make_single_turn(prompt: str) -> Conversation:
     """Make a conversation of one message from the user."""
     return Conversation([{"role": "user", "content": prompt}])
 
@@ -115,10 +115,10 @@ class RowParser:
 
         # The row's images that have not yet been put into a message.
         self._unplaced_images: list[Any] = []
-        for column in IMAGE_COLUMNS:
+        for column in CHAT_IMAGE_COLUMNS:
             if column in self.unread:
                 cell = self.unread.pop(column)
-                self._unplaced_images += as_list(cell) or [cell]
+                self._unplaced_images += parse_list(cell) or [cell]
 
     def parse(self, dataset_columns: set[str]) -> Conversation | Completion:
         """Parse the row.
@@ -151,7 +151,7 @@ class RowParser:
 
     def _find_prompt_and_response_columns(self, dataset_columns: set[str]) -> tuple[str, str] | None:
         """Find the first usual pair of columns of which the row fills both, or else the first of which it fills one."""
-        pairs = [pair for pair in PROMPTED if dataset_columns.issuperset(pair)]
+        pairs = [pair for pair in PROMPT_RESPONSE_COLUMNS if dataset_columns.issuperset(pair)]
         for prompt_column, response_column in pairs:
             if prompt_column in self.unread and response_column in self.unread:
                 return prompt_column, response_column
@@ -337,12 +337,12 @@ class RowParser:
 
     def _load_image_part(self, image: Any) -> dict[str, str]:
         """Read an image, and return the part of a message that holds it as a data URL."""
-        content = image_in(image, self._folder, self._location)
+        content = read_image_bytes(image, self._folder, self._location)
         return {"type": "image", "url": encode_data_url(content)}
 
     def _to_text(self, cell: Any) -> str:
         """Convert a cell to text. Its line ends are kept, since a trainer keeps them."""
-        return as_text(cell, self._location, normalize_newlines=False)
+        return cell_to_text(cell, self._location, normalize_newlines=False)
 
 
 def decode_cell(cell: Any) -> Any:
@@ -355,7 +355,7 @@ def decode_cell(cell: Any) -> Any:
     return cell
 
 
-def as_list(cell: Any) -> list[Any] | None:
+def parse_list(cell: Any) -> list[Any] | None:
     """Parse a cell that holds a list, or return None if it holds none.
 
     A CSV file holds a list as text, either in JSON or as Python or NumPy prints it.

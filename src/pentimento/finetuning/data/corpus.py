@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from pentimento.common import InputError, Notice
-from pentimento.common.resampling import Estimate, ratio
-from pentimento.finetuning.data.chat_images import image_inputs
+from pentimento.common.resampling import Estimate, bootstrap_ratio
+from pentimento.finetuning.data.images import compute_image_inputs
 
 # The default size of a batch, padding included. It is in tokens so that memory does not depend on example lengths.
 BATCH_TOKENS = 1024
@@ -33,24 +33,24 @@ class Example(NamedTuple):
         targets: For each position, the token or class that the head should predict there, or `IGNORE_INDEX`. The shape
             is (sequence_length,). Unlike the `labels` of Transformers, a language model's targets are shifted already.
         document: The id of the document that the example comes from. A long text gives several examples.
-        last: Whether a text ends with this example, and has no token that marks its end.
-        form: What the example was tokenized from, such as a conversation or a completion.
-        extra: The number of tokens that only an encoder reads.
-        values: The target scores, for a head that predicts scores and not a token or a class.
+        ends_text: Whether a text ends with this example, and has no token that marks its end.
+        origin: What the example was tokenized from, such as a conversation or a completion.
+        n_encoder_tokens: The number of tokens that only an encoder reads.
+        target_scores: The target scores, for a head that predicts scores and not a token or a class.
     """
 
     inputs: Any
     targets: Tensor
     document: int
-    last: bool = False
-    form: Any = None
-    extra: int = 0
-    values: Tensor | None = None
+    ends_text: bool = False
+    origin: Any = None
+    n_encoder_tokens: int = 0
+    target_scores: Tensor | None = None
 
     @property
-    def size(self) -> int:
+    def n_tokens(self) -> int:
         """The number of tokens, including those that only an encoder reads."""
-        return len(self.targets) + self.extra
+        return len(self.targets) + self.n_encoder_tokens
 
 
 class Batch(NamedTuple):
@@ -58,23 +58,23 @@ class Batch(NamedTuple):
 
     Attributes:
         inputs: The keyword arguments for the model.
-        scored: A boolean mask of the positions that have a target, of shape (batch_size, sequence_length).
+        loss_mask: A boolean mask of the positions that have a target, of shape (batch_size, sequence_length).
         targets: The token or class at each scored position, of shape (n_targets,). For a head that predicts scores,
             the shape is (n_targets, n_outputs).
-        examples: For each target, the index of its example in the corpus, of shape (n_targets,).
+        example_indices: For each target, the index of its example in the corpus, of shape (n_targets,).
         task: What the targets stand for, as in `Corpus`.
     """
 
     inputs: dict[str, Any]
-    scored: Tensor
+    loss_mask: Tensor
     targets: Tensor
-    examples: np.ndarray
+    example_indices: np.ndarray
     task: str = "tokens"
 
     @property
-    def firsts(self) -> np.ndarray:
+    def first_target_indices(self) -> np.ndarray:
         """The index in `targets` of the first target of each example."""
-        _, first_indices = np.unique(self.examples, return_index=True)
+        _, first_indices = np.unique(self.example_indices, return_index=True)
         return first_indices
 
 
@@ -100,7 +100,7 @@ def pad_batch(rows: Sequence[dict[str, Any]]) -> dict[str, Tensor]:
         padding_value = IGNORE_INDEX if name == "labels" else 0
         inputs[name] = pad_sequence(sequences, batch_first=True, padding_value=padding_value)
     if image_tokens:
-        inputs |= image_inputs(image_tokens, inputs["input_ids"])
+        inputs |= compute_image_inputs(image_tokens, inputs["input_ids"])
     return inputs
 
 
@@ -113,30 +113,30 @@ class Corpus:
     Attributes:
         name: The name of the data set in results and messages.
         examples: The examples.
-        prepare: The collate function, from the `inputs` of some examples to the model's keyword arguments.
-        chats: Whether it holds prompts with responses, and not only plain text.
-        stops: The ids of the tokens with which its responses end.
+        collate_fn: The collate function, from the `inputs` of some examples to the model's keyword arguments.
+        has_prompts: Whether it holds prompts with responses, and not only plain text.
+        stop_token_ids: The ids of the tokens with which its responses end.
         notices: The warnings that arose while it was read.
         task: What its targets stand for, such as "tokens" or "classes". This selects the metric.
-        classes: The names of the head's outputs, if the metric needs them.
-        labelled: Whether its targets are real. If not, they are placeholders for the base model's predictions.
+        class_names: The names of the head's outputs, if the metric needs them.
+        has_labels: Whether its targets are real. If not, they are placeholders for the base model's predictions.
     """
 
     name: str
     examples: Sequence[Example]
-    prepare: Callable[[Sequence[Any]], dict[str, Tensor]] = pad_batch
-    chats: bool = False
-    stops: Sequence[int] = ()
+    collate_fn: Callable[[Sequence[Any]], dict[str, Tensor]] = pad_batch
+    has_prompts: bool = False
+    stop_token_ids: Sequence[int] = ()
     notices: Sequence[Notice] = ()
     task: str = "tokens"
-    classes: Sequence[str] = ()
-    labelled: bool = True
+    class_names: Sequence[str] = ()
+    has_labels: bool = True
 
     def __len__(self) -> int:
         return len(self.examples)
 
     @cached_property
-    def documents(self) -> np.ndarray:
+    def document_indices(self) -> np.ndarray:
         """The index of each example's document, counted from 0 in order of first appearance. Shape: (n_examples,)."""
         index_by_id: dict[int, int] = {}
         for example in self.examples:
@@ -144,10 +144,10 @@ class Corpus:
         return np.array([index_by_id[example.document] for example in self.examples], dtype=int)
 
     @cached_property
-    def by_document(self) -> list[np.ndarray]:
+    def examples_by_document(self) -> list[np.ndarray]:
         """For each document, the indices of its examples."""
-        example_indices = np.argsort(self.documents, kind="stable")
-        document_ends = np.bincount(self.documents).cumsum()
+        example_indices = np.argsort(self.document_indices, kind="stable")
+        document_ends = np.bincount(self.document_indices).cumsum()
         return np.split(example_indices, document_ends[:-1])
 
     @cached_property
@@ -156,14 +156,14 @@ class Corpus:
         return np.array([int((example.targets != IGNORE_INDEX).sum()) for example in self.examples], dtype=int)
 
     @property
-    def tokens(self) -> int:
+    def n_tokens(self) -> int:
         """The number of tokens in all examples."""
-        return sum(example.size for example in self.examples)
+        return sum(example.n_tokens for example in self.examples)
 
     @property
-    def longest(self) -> int:
+    def max_length(self) -> int:
         """The number of tokens in the longest example."""
-        return max((example.size for example in self.examples), default=0)
+        return max((example.n_tokens for example in self.examples), default=0)
 
     @property
     def checksum(self) -> int:
@@ -173,33 +173,33 @@ class Corpus:
         return zlib.crc32(document_ids.tobytes() + targets.tobytes())
 
     @cached_property
-    def wanted(self) -> np.ndarray:
+    def all_targets(self) -> np.ndarray:
         """The targets of all examples, in order. Shape: (n_targets,), or (n_targets, n_outputs) for scores."""
         targets = []
         for example in self.examples:
-            if example.values is None:
+            if example.target_scores is None:
                 targets.append(example.targets[example.targets != IGNORE_INDEX])
             else:
-                targets.append(example.values.unsqueeze(0))
+                targets.append(example.target_scores.unsqueeze(0))
         return torch.cat(targets).numpy()
 
-    def mean(self, sums: Sequence[np.ndarray], seed: int) -> Estimate:
+    def estimate_mean(self, sums: Sequence[np.ndarray], seed: int) -> Estimate:
         """Estimate the mean per target of some quantities, with errors from a bootstrap over documents.
 
         Args:
             sums: For each quantity, its sum over the targets of each example. Shape: (n_quantities, n_examples).
             seed: The seed of the bootstrap.
         """
-        return ratio(np.array(sums), self.n_targets, self.documents, seed)
+        return bootstrap_ratio(np.array(sums), self.n_targets, self.document_indices, seed)
 
     # Batching
 
     def plan_batches(self, tokens: int = BATCH_TOKENS) -> list[list[int]]:
-        """Group the examples into batches of at most `tokens` tokens, and return the indices of each batch.
+        """Group the examples into batches of at most `n_tokens` tokens, and return the indices of each batch.
 
-        Examples of similar length go together, so that there is little padding. One that exceeds `tokens` goes alone.
+        Examples of similar length go together, so that there is little padding. One that exceeds `n_tokens` goes alone.
         """
-        lengths = [example.size for example in self.examples]
+        lengths = [example.n_tokens for example in self.examples]
         longest_first = sorted(range(len(self)), key=lambda index: -lengths[index])
         batches = []
         start = 0
@@ -210,7 +210,7 @@ class Corpus:
             start += batch_size
         return batches
 
-    def batch(self, indices: Sequence[int]) -> Batch:
+    def make_batch(self, indices: Sequence[int]) -> Batch:
         """Collate the examples at `indices` into one batch."""
         examples = [self.examples[index] for index in indices]
         padded_targets = pad_sequence(
@@ -220,22 +220,22 @@ class Corpus:
         target_rows = loss_mask.nonzero()[:, 0].numpy()  # (n_targets,)
         example_indices = np.asarray(indices)[target_rows]
 
-        target_scores = [example.values for example in examples if example.values is not None]
+        target_scores = [example.target_scores for example in examples if example.target_scores is not None]
         targets = torch.stack(target_scores) if target_scores else padded_targets[loss_mask]
 
         # Whisper's features are computed with PyTorch, and a caller's autocast would lower their precision.
         with torch.autocast("cpu", enabled=False):
-            inputs = self.prepare([example.inputs for example in examples])
+            inputs = self.collate_fn([example.inputs for example in examples])
         return Batch(inputs, loss_mask, targets, example_indices, self.task)
 
-    def batches(self, tokens: int = BATCH_TOKENS) -> Iterator[Batch]:
-        """Iterate over all examples, in batches of at most `tokens` tokens."""
-        return map(self.batch, self.plan_batches(tokens))
+    def iter_batches(self, tokens: int = BATCH_TOKENS) -> Iterator[Batch]:
+        """Iterate over all examples, in batches of at most `n_tokens` tokens."""
+        return map(self.make_batch, self.plan_batches(tokens))
 
-    def probe_batch(self) -> Batch:
+    def make_trial_batch(self) -> Batch:
         """Make a batch of the shortest example alone, which is the cheapest input on which to check a model."""
-        shortest_index = min(range(len(self)), key=lambda index: self.examples[index].size)
-        return self.batch([shortest_index])
+        shortest_index = min(range(len(self)), key=lambda index: self.examples[index].n_tokens)
+        return self.make_batch([shortest_index])
 
     # Subsets
 
@@ -244,18 +244,18 @@ class Corpus:
         return replace(self, examples=[self.examples[index] for index in indices])
 
     def take_tokens(self, tokens: int) -> "Corpus":
-        """Return a corpus of the first examples, up to and including the one that brings the total to `tokens`."""
-        cumulative_lengths = np.cumsum([example.size for example in self.examples])
+        """Return a corpus of the first examples, up to and including the one that brings the total to `n_tokens`."""
+        cumulative_lengths = np.cumsum([example.n_tokens for example in self.examples])
         n_examples = int(cumulative_lengths.searchsorted(tokens)) + 1
         return self.select(range(min(n_examples, len(self))))
 
-    def parts(self, shares: Sequence[float]) -> np.ndarray:
+    def assign_splits(self, shares: Sequence[float]) -> np.ndarray:
         """Assign each document to a split, so that the splits get about these `shares` of the targets.
 
         Returns:
             The index of each example's split, of shape (n_examples,).
         """
-        document_sizes = np.bincount(self.documents, weights=self.n_targets)
+        document_sizes = np.bincount(self.document_indices, weights=self.n_targets)
         split_sizes = np.zeros(len(shares))
         document_splits = np.zeros(len(document_sizes), dtype=int)
         # The documents are in a random order already. Each goes to the split that is furthest below its share.
@@ -263,11 +263,11 @@ class Corpus:
             emptiest_split = np.argmin(split_sizes / shares)
             document_splits[document] = emptiest_split
             split_sizes[emptiest_split] += size
-        return document_splits[self.documents]
+        return document_splits[self.document_indices]
 
     def split(self, *shares: float) -> list["Corpus"]:
         """Split the corpus by document into corpora that have about these `shares` of the targets."""
-        example_splits = self.parts(shares)
+        example_splits = self.assign_splits(shares)
         return [self.select(np.flatnonzero(example_splits == split)) for split in range(len(shares))]
 
     def check_size(self, documents: int, targets: int, unit: str) -> "Corpus":
@@ -278,7 +278,7 @@ class Corpus:
             targets: The minimum number of targets.
             unit: What the error message calls the targets, such as "scored tokens".
         """
-        n_documents = len(set(self.documents))
+        n_documents = len(set(self.document_indices))
         n_targets = self.n_targets.sum()
         if n_documents >= documents and n_targets >= targets:
             return self
@@ -305,7 +305,7 @@ def take_within_budget(max_tokens: int, examples: Iterable[Example]) -> list[Exa
     for example in examples:
         if (example.targets == IGNORE_INDEX).all():
             continue
-        n_tokens += example.size
+        n_tokens += example.n_tokens
         if n_tokens > max_tokens:
             break
         taken.append(example)

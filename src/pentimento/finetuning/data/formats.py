@@ -15,10 +15,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pentimento.common import InputError
-from pentimento.common.delimited import Delimited
+from pentimento.common.delimited import DelimitedFile
 from pentimento.common.tables import column_names
 from pentimento.common.text import TextFile
-from pentimento.finetuning.data.files import Row, Source
+from pentimento.finetuning.data.sources import Row, Source
 
 LocatedRow: TypeAlias = tuple[str, Row]
 """A row's location for error messages, such as "line 7", and the row."""
@@ -51,7 +51,7 @@ class Stream(NamedTuple):
     features: Mapping[str, Any] = MappingProxyType({})
 
 
-def is_running_text(source: Source) -> bool:
+def is_text_file(source: Source) -> bool:
     """Return whether `source` is a file that is read as one long text and not as rows. Its suffix decides."""
     if not isinstance(source, Path):
         return False
@@ -70,21 +70,21 @@ def open_stream(source: Source, expected_columns: Sequence[str]) -> Stream:
     """
     if not isinstance(source, Path):
         return _stream_from_memory(source)
-    if is_running_text(source):
+    if is_text_file(source):
         raise InputError("This kind of model needs a table: a .jsonl, .json, .csv, .tsv or .parquet file.")
     suffix = source.suffix.lower()
     if suffix == ".parquet":
         return _stream_parquet(source)
 
-    file = TextFile.in_unicode(source)
+    file = TextFile.detect_unicode(source)
     n_bytes = source.stat().st_size
     if suffix in _JSON_SUFFIXES:
         return Stream(partial(_iter_json_rows, file), n_bytes)
-    table = Delimited.of(file, expected_columns, trim=False)
+    table = DelimitedFile.detect(file, expected_columns, trim=False)
     return Stream(partial(_iter_delimited_rows, table), n_bytes)
 
 
-def pieces(file: TextFile, length: int) -> Stream:
+def stream_text_chunks(file: TextFile, length: int) -> Stream:
     """Open a plain text file as rows with one column, "text", of about `length` characters."""
     return Stream(partial(_iter_text_chunks, file, length), file.path.stat().st_size)
 
@@ -100,7 +100,7 @@ def _number_rows(rows: Iterable[Row], unit: str = "row") -> Iterator[LocatedRow]
 
 def _iter_text_chunks(file: TextFile, length: int) -> Iterator[LocatedRow]:
     """Yield chunks of about `length` characters, which end between two words where that is possible."""
-    with file.opened() as handle:
+    with file.open() as handle:
         remainder = ""
         for block in iter(partial(handle.read, length), ""):
             text = remainder + block
@@ -114,7 +114,7 @@ def _iter_text_chunks(file: TextFile, length: int) -> Iterator[LocatedRow]:
         yield "the file", {"text": remainder}
 
 
-def _iter_delimited_rows(table: Delimited) -> Iterator[LocatedRow]:
+def _iter_delimited_rows(table: DelimitedFile) -> Iterator[LocatedRow]:
     """Yield the rows of a CSV or TSV file. Every cell is a string."""
     columns = column_names(table.header)
     for chunk, line_numbers in table.chunks():
@@ -216,7 +216,7 @@ def _is_json_lines(file_start: str) -> bool:
 
 def _iter_json_lines(file: TextFile) -> Iterator[Any]:
     """Yield the value on each line that is not blank."""
-    with file.opened() as handle:
+    with file.open() as handle:
         for line_number, line in enumerate(handle, start=1):
             if not line.strip():
                 continue
@@ -233,7 +233,7 @@ def _iter_json_lines(file: TextFile) -> Iterator[Any]:
 def _iter_json_values(file: TextFile) -> Iterator[Any]:
     """Yield the items of a top-level list, or else the top-level values one after another."""
     prefix = "item" if file.head.lstrip().startswith("[") else ""
-    with file.opened() as handle:
+    with file.open() as handle:
         # ijson reads UTF-8 bytes, and the file may be in UTF-16.
         utf8_reader = SimpleNamespace(read=lambda size: handle.read(size).encode())
         try:

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pentimento.common import InputError, listed
+from pentimento.common import InputError, format_list
 from pentimento.finetuning.data.corpus import IGNORE_INDEX, Example
 from pentimento.finetuning.data.options import DataConfig, Preprocessing
-from pentimento.finetuning.data.records import LABELS, Records, identity
+from pentimento.finetuning.data.records import LABEL_COLUMNS, Records, compute_document_id
 
 # The usual names of a column of numbers to predict, in order of preference.
-SCORE_COLUMNS = (*LABELS, "score", "scores", "relevance", "target")
+SCORE_COLUMNS = (*LABEL_COLUMNS, "score", "scores", "relevance", "target")
 
 # The label id of an example whose real label is elsewhere, or is yet to come from the base model. It only marks the
 # position at which the head is read.
@@ -72,7 +72,7 @@ class LabelEncoder:
                 return self._label2id[spelling]
         raise InputError(
             f"The label at {location} is {repr(label) if label else 'empty'}. The model's classes are "
-            f"{listed(self._class_names)}, or their numbers from 0 to {len(self._class_names) - 1}."
+            f"{format_list(self._class_names)}, or their numbers from 0 to {len(self._class_names) - 1}."
         )
 
 
@@ -98,12 +98,13 @@ def _infer_label2id(records: Records, column: str, class_names: list[str], label
     if is_unambiguous:
         return ids_by_number | ids_by_name
 
-    labels = {normalize_label(row[column]) for _, row in records.rows() if column in row}
+    labels = {normalize_label(row[column]) for _, row in records.iter_rows() if column in row}
     could_be_names = labels <= ids_by_name.keys()
     could_be_numbers = labels <= ids_by_number.keys()
     if could_be_names and could_be_numbers:
         raise InputError(
-            f"The labels could be the names of the model's classes, {listed(class_names)}, or their numbers from 0. "
+            f"The labels could be the names of the model's classes, {format_list(class_names)}, or their numbers "
+            "from 0. "
             "Give --labels names or --labels numbers (labels=)."
         )
     return ids_by_number if could_be_numbers else ids_by_name
@@ -125,12 +126,12 @@ def find_class_column(
     It is the column that the user named, or one with a usual name, or else the only one that holds nothing but the
     model's class names.
     """
-    column = records.column(LABELS, data_config.label_column)
+    column = records.find_column(LABEL_COLUMNS, data_config.label_column)
     if column:
         return column
 
     known_labels = {name.casefold() for name in class_names}
-    first_rows = [row for _, row in islice(records.rows(), _N_ROWS_TO_INSPECT)]
+    first_rows = [row for _, row in islice(records.iter_rows(), _N_ROWS_TO_INSPECT)]
     candidate_columns = []
     for column in records.columns:
         labels = {normalize_label(row[column]).casefold() for row in first_rows if column in row}
@@ -138,7 +139,7 @@ def find_class_column(
             candidate_columns.append(column)
     if len(candidate_columns) == 1:
         return candidate_columns[0]
-    return records.answer_column((), None, input_columns, "the class")
+    return records.find_label_column((), None, input_columns, "the class")
 
 
 class LabelledRow(NamedTuple):
@@ -164,26 +165,26 @@ def iter_labelled_rows(
 ) -> Iterator[LabelledRow]:
     """Yield the rows in a random order, each with the id of its class."""
     if not label_column:
-        for location, row in records.shuffled(input_columns, data_config.seed):
+        for location, row in records.iter_shuffled(input_columns, data_config.seed):
             yield LabelledRow(location, PLACEHOLDER_LABEL, [row.get(column) for column in input_columns])
         return
 
     label_encoder = LabelEncoder(records, label_column, class_names, data_config)
-    for location, row in records.shuffled([label_column, *input_columns], data_config.seed):
+    for location, row in records.iter_shuffled([label_column, *input_columns], data_config.seed):
         label_id = label_encoder.encode(row.get(label_column, ""), location)
         yield LabelledRow(location, label_id, [row.get(column) for column in input_columns])
 
 
-def text_example(
+def make_text_example(
     texts: Sequence[str], label_id: int, preprocessing: Preprocessing, data_config: DataConfig, **tokenizer_kwargs: Any
 ) -> Example:
     """Tokenize a text, or a pair of texts, as an example with one label.
 
-    It is truncated to `data_config.longest` tokens, or to the tokenizer's own limit if that is lower.
+    It is truncated to `data_config.max_length` tokens, or to the tokenizer's own limit if that is lower.
     """
-    max_length = min(data_config.longest, preprocessing.longest)
-    if preprocessing.encoder:
-        encoding = preprocessing.encoder(texts, max_length)
+    max_length = min(data_config.max_length, preprocessing.max_length)
+    if preprocessing.encode_fn:
+        encoding = preprocessing.encode_fn(texts, max_length)
     else:
         tokenizer = preprocessing.processor
         encoding = tokenizer(*texts, truncation=True, max_length=max_length, return_tensors="pt", **tokenizer_kwargs)
@@ -195,7 +196,7 @@ def text_example(
     pad_token_id = getattr(preprocessing.config.get_text_config(), "pad_token_id", None)
     text_positions = [position for position, token_id in enumerate(input_ids) if token_id != pad_token_id]
     targets = make_single_target(label_id, position=max(text_positions, default=0), length=len(input_ids))
-    return Example(inputs, targets, identity(*texts))
+    return Example(inputs, targets, compute_document_id(*texts))
 
 
 def make_single_target(label_id: int, position: int, length: int) -> Tensor:

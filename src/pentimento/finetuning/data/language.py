@@ -9,15 +9,29 @@ from typing import Any
 import numpy as np
 import torch
 
-from pentimento.common import InputError, titled
+from pentimento.common import InputError, prefix_errors
 from pentimento.common.text import TextFile
-from pentimento.finetuning.data.chat_images import find_image_tokens
-from pentimento.finetuning.data.conversations import IMAGE_COLUMNS, PROMPT_COLUMNS, Completion, Conversation, RowParser
+from pentimento.finetuning.data.conversations import (
+    CHAT_IMAGE_COLUMNS,
+    PROMPT_COLUMNS,
+    Completion,
+    Conversation,
+    RowParser,
+)
 from pentimento.finetuning.data.corpus import IGNORE_INDEX, IMAGE_TOKEN_KEY, Corpus, Example, take_within_budget
-from pentimento.finetuning.data.files import Row, Source, folder_of
-from pentimento.finetuning.data.formats import is_running_text, pieces
+from pentimento.finetuning.data.formats import is_text_file, stream_text_chunks
+from pentimento.finetuning.data.images import find_image_tokens
 from pentimento.finetuning.data.options import DataConfig, Preprocessing
-from pentimento.finetuning.data.records import CHAT_COLUMNS, PROMPT_PARTS, PROMPTED, TEXTS, Records, as_text, identity
+from pentimento.finetuning.data.records import (
+    CHAT_COLUMNS,
+    PROMPT_PART_COLUMNS,
+    PROMPT_RESPONSE_COLUMNS,
+    TEXT_COLUMNS,
+    Records,
+    cell_to_text,
+    compute_document_id,
+)
+from pentimento.finetuning.data.sources import Row, Source, get_base_folder
 from pentimento.finetuning.data.template import ChatTemplate, TokenizedChat
 from pentimento.finetuning.notices import Code
 
@@ -44,11 +58,11 @@ def read_language_data(source: Source, name: str, preprocessing: Preprocessing, 
     If the source holds conversations and none has a response, the corpus holds their prompts and is marked as having
     no labels.
     """
-    if isinstance(source, Path) and is_running_text(source):
+    if isinstance(source, Path) and is_text_file(source):
         return _read_text_file(source, name, preprocessing.processor, data_config)
 
-    template = ChatTemplate(preprocessing.processor, preprocessing.media)
-    folder = folder_of(source)
+    template = ChatTemplate(preprocessing.processor, preprocessing.load_media_processor)
+    folder = get_base_folder(source)
     records = Records.read(source, name, [data_config.text_column])
     builder = _CorpusBuilder(records, template, data_config, folder)
     corpus = builder.build()
@@ -57,9 +71,9 @@ def read_language_data(source: Source, name: str, preprocessing: Preprocessing, 
 
     # Start again with fresh records, without the notice that these rows were left out.
     records = Records.read(source, name, [data_config.text_column])
-    records.note(Code.LABELLED_BY_OLD_MODEL, [name])
+    records.add_notice(Code.LABELLED_BY_OLD_MODEL, [name])
     prompts = _CorpusBuilder(records, template, data_config, folder, prompts_only=True).build()
-    return replace(prompts, labelled=False)
+    return replace(prompts, has_labels=False)
 
 
 def make_example(ids: list[int], document: int, scored: Sequence[bool] | None = None) -> Example:
@@ -107,7 +121,7 @@ class _TextSplitter:
         """Tokenize one document, and return an example for each window. The first token of a window is not scored."""
         token_ids = self.tokenizer(text, verbose=False)["input_ids"][len(self.bos_ids) :]
         stride = self.window_length - len(self.bos_ids)
-        document = identity(text)
+        document = compute_document_id(text)
         examples = []
         for start in range(0, len(token_ids), stride):
             # Every window begins with the special token, since a model that was trained with it is lost without.
@@ -128,7 +142,7 @@ class _TextSplitter:
 
 def _read_text_file(path: Path, name: str, tokenizer: Any, data_config: DataConfig) -> Corpus:
     """Sample windows uniformly from all of a plain text file. Each window counts as a document."""
-    file = TextFile.in_unicode(path)
+    file = TextFile.detect_unicode(path)
     splitter = _TextSplitter(tokenizer, data_config.context)
     if path.stat().st_size > MAX_SMALL_FILE_BYTES:
         windows = _shuffle_large_file(file, name, splitter, data_config.seed)
@@ -140,21 +154,21 @@ def _read_text_file(path: Path, name: str, tokenizer: Any, data_config: DataConf
 def _shuffle_small_file(file: TextFile, splitter: _TextSplitter, seed: int) -> Iterator[Example]:
     """Tokenize a whole file, and yield its windows in a random order."""
     rng = np.random.default_rng(seed)
-    text = as_text(file.head, "the file")  # The head of a small file is all of it.
+    text = cell_to_text(file.head, "the file")  # The head of a small file is all of it.
     windows = []
     for start in rng.permutation(range(0, len(text), _TOKENIZER_BLOCK_LENGTH)):
         windows += splitter.split(text[start : start + _TOKENIZER_BLOCK_LENGTH])
     for index in rng.permutation(len(windows)):
         window = windows[index]
-        document = identity(window.inputs["input_ids"].numpy().tobytes())
+        document = compute_document_id(window.inputs["input_ids"].numpy().tobytes())
         yield window._replace(document=document)
 
 
 def _shuffle_large_file(file: TextFile, name: str, splitter: _TextSplitter, seed: int) -> Iterator[Example]:
     """Cut a file into chunks of about one window, and tokenize them one at a time in a random order."""
     chunk_length = splitter.estimate_window_characters(file.head[:_TOKENIZER_BLOCK_LENGTH])
-    chunks = Records(pieces(file, chunk_length), name)
-    for _, row in chunks.shuffled(["text"], seed):
+    chunks = Records(stream_text_chunks(file, chunk_length), name)
+    for _, row in chunks.iter_shuffled(["text"], seed):
         yield from splitter.split(row["text"])
 
 
@@ -205,16 +219,20 @@ class _CorpusBuilder:
         """Sample and tokenize rows until the token budget is used up."""
         examples = take_within_budget(self._config.max_tokens, self._iter_examples())
         if self._n_truncated:
-            self._records.note(Code.CUT_SHORT, count=self._n_truncated, longest=self._config.longest)
-        self._records.leave_out(self._n_unscored, "they have no response within the context")
+            self._records.add_notice(Code.CUT_SHORT, count=self._n_truncated, longest=self._config.max_length)
+        self._records.report_skipped_rows(self._n_unscored, "they have no response within the context")
 
         has_prompts = self._saw_prompt
         if not has_prompts and self._contains_rendered_chat(examples):
             has_prompts = True
-            self._stop_token_ids.add(self._template.end_of_turn)
+            self._stop_token_ids.add(self._template.end_of_turn_token_id)
         stop_token_ids = sorted(token_id for token_id in self._stop_token_ids if token_id is not None)
         return Corpus(
-            self._records.name, examples, chats=has_prompts, stops=stop_token_ids, notices=self._records.notices
+            self._records.name,
+            examples,
+            has_prompts=has_prompts,
+            stop_token_ids=stop_token_ids,
+            notices=self._records.notices,
         )
 
     def _find_structured_columns(self) -> list[str]:
@@ -223,24 +241,26 @@ class _CorpusBuilder:
         requested = self._config.text_column
         if requested is not None:
             # A column that the user names is the only one that is read.
-            return [str(records.column([], requested))] if requested.casefold() in CHAT_COLUMNS else []
+            return [str(records.find_column([], requested))] if requested.casefold() in CHAT_COLUMNS else []
 
         columns: list[str | None] = []
-        for candidate in PROMPTED:
-            columns += records.pair([candidate]) or ()
-        has_images = self._template.media is not None and records.column(IMAGE_COLUMNS) is not None
-        if has_images and not columns and records.column(TEXTS) is None:
+        for candidate in PROMPT_RESPONSE_COLUMNS:
+            columns += records.find_column_pair([candidate]) or ()
+        has_images = (
+            self._template.load_media_processor is not None and records.find_column(CHAT_IMAGE_COLUMNS) is not None
+        )
+        if has_images and not columns and records.find_column(TEXT_COLUMNS) is None:
             # These are questions about images, without responses.
-            columns.append(records.column(PROMPT_COLUMNS))
+            columns.append(records.find_column(PROMPT_COLUMNS))
         for name in (*CHAT_COLUMNS, "chosen", "input_ids"):
-            columns.append(records.column([name]))
+            columns.append(records.find_column([name]))
         return [column for column in columns if column is not None]
 
     def _find_text_column(self) -> str | None:
         """Find the column of plain text. It is optional if the data has structured columns."""
         if self._structured_columns:
-            return self._records.column(TEXTS, self._config.text_column)
-        return self._records.text_column(self._config.text_column)
+            return self._records.find_column(TEXT_COLUMNS, self._config.text_column)
+        return self._records.find_text_column(self._config.text_column)
 
     def _iter_examples(self) -> Iterator[Example]:
         """Yield the first few windows of each row in a random order, and only then the rest of the long rows."""
@@ -250,7 +270,7 @@ class _CorpusBuilder:
         max_windows_per_row = max(self._config.max_tokens // _MIN_DOCUMENTS // self._config.context, 1)
 
         deferred = []
-        for location, row in self._records.shuffled(columns, self._config.seed):
+        for location, row in self._records.iter_shuffled(columns, self._config.seed):
             examples = self._read_row(row, location)
             yield from examples[:max_windows_per_row]
             deferred += examples[max_windows_per_row:]
@@ -268,13 +288,13 @@ class _CorpusBuilder:
         """Cut the plain text of a row into windows."""
         assert self._text_column is not None  # The row was sampled, and it fills no structured column.
         if self._config.text_column is None:
-            self._records.check_unread(row.keys() - {self._text_column}, self._config.ignore_columns)
-        text = as_text(row[self._text_column], location)
+            self._records.check_unread_columns(row.keys() - {self._text_column}, self._config.ignore_columns)
+        text = cell_to_text(row[self._text_column], location)
         if self._config.end_token:
             return self._splitter.split(self._append_eos(text))
         windows = self._splitter.split(text)
         if windows:
-            windows[-1] = windows[-1]._replace(last=True)
+            windows[-1] = windows[-1]._replace(ends_text=True)
         return windows
 
     def _read_prompt_row(self, row: Row, location: str) -> list[Example]:
@@ -284,32 +304,32 @@ class _CorpusBuilder:
         if any(str(parser.unread.get(column)).lower() == "false" for column in _DESIRABILITY_COLUMNS):
             return []
 
-        with titled(location.capitalize()):
+        with prefix_errors(location.capitalize()):
             if isinstance(parsed, Conversation):
                 tokenized = self._tokenize_conversation(parsed)
             else:
                 tokenized = self._tokenize_completion(parsed)
         self._check_unread_cells(parser.unread, tokenized)
         self._saw_prompt = True
-        return [example._replace(form=parsed) for example in self._truncate_to_example(tokenized)]
+        return [example._replace(origin=parsed) for example in self._truncate_to_example(tokenized)]
 
     def _tokenize_conversation(self, conversation: Conversation) -> TokenizedChat:
         """Tokenize a conversation, and add a notice for each part of it that the chat template ignores."""
         if self._prompts_only:
-            prompt_ids = self._template.prompt(conversation)
+            prompt_ids = self._template.tokenize_prompt(conversation)
             return TokenizedChat.from_prompt(prompt_ids, [*prompt_ids, _PLACEHOLDER_TOKEN_ID])
 
         if all(message["role"] != "assistant" for message in conversation.messages):
             self.saw_prompt_without_response = True
         tokenized = self._template.tokenize(conversation, score_all=self._config.score == "all")
         for part in self._template.find_ignored_parts(conversation):
-            self._records.note(Code.LEFT_OUT_BY_TEMPLATE, [part])
-        self._stop_token_ids.add(self._template.end_of_turn)
+            self._records.add_notice(Code.LEFT_OUT_BY_TEMPLATE, [part])
+        self._stop_token_ids.add(self._template.end_of_turn_token_id)
         return tokenized
 
     def _tokenize_completion(self, completion: Completion) -> TokenizedChat:
         """Tokenize a completion. As in TRL, it ends with the end-of-sequence token, unless the user turned that off."""
-        response = completion.answer
+        response = completion.response
         if self._config.end_token is not False:
             response = self._append_eos(response)
         texts = [completion.prompt, completion.prompt + response]
@@ -334,7 +354,7 @@ class _CorpusBuilder:
             is_repeated = isinstance(cell, str) and cell.strip() in text
             if not is_repeated:
                 missing_columns.append(column)
-        self._records.check_unread(missing_columns, self._config.ignore_columns, PROMPT_PARTS)
+        self._records.check_unread_columns(missing_columns, self._config.ignore_columns, PROMPT_PART_COLUMNS)
 
     def _truncate_to_example(self, tokenized: TokenizedChat) -> list[Example]:
         """Make one example of a sequence, of which the start is kept if it is too long, as in a trainer.
@@ -342,7 +362,7 @@ class _CorpusBuilder:
         Returns:
             A list of that example. It is empty if no scored token is left, or if the cut removes part of an image.
         """
-        max_length = self._config.longest
+        max_length = self._config.max_length
         input_ids = tokenized.input_ids[:max_length]
         loss_mask = tokenized.loss_mask[:max_length]
         removed_ids = tokenized.input_ids[max_length:]
@@ -357,7 +377,7 @@ class _CorpusBuilder:
 
         # Different images of one size have the same tokens, so the images are part of the document's id.
         image_urls = [url for image_token in image_tokens for url in image_token.images]
-        document = identity(np.array(tokenized.input_ids).tobytes(), *image_urls)
+        document = compute_document_id(np.array(tokenized.input_ids).tobytes(), *image_urls)
         return [make_example(input_ids, document, loss_mask)]
 
     def _contains_rendered_chat(self, examples: Iterable[Example]) -> bool:

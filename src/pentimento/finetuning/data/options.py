@@ -20,7 +20,7 @@ class DataConfig:
         text_column: The column of texts, or None to find it by its name.
         label_column: The column of labels, or None to find it by its name.
         seed: The seed for sampling rows.
-        longest: The length, in tokens, at which an example that cannot be cut into windows, such as a conversation,
+        max_length: The length, in tokens, at which an example that cannot be cut into windows, such as a conversation,
             is truncated.
         score: "all" to score prompts as well as responses. Otherwise only responses are scored.
         end_token: Whether to end each text with the end-of-sequence token. If None, a completion gets one and a plain
@@ -34,7 +34,7 @@ class DataConfig:
     text_column: str | None
     label_column: str | None
     seed: int
-    longest: int
+    max_length: int
     score: str | None = None
     end_token: bool | None = None
     labels: str | None = None
@@ -59,7 +59,7 @@ class DataConfig:
         return settings | {name: value for name, value in optional_settings.items() if value not in (None, ())}
 
 
-def column_list(columns: str | Sequence[str]) -> tuple[str, ...]:
+def parse_column_names(columns: str | Sequence[str]) -> tuple[str, ...]:
     """Parse column names that are given as a list, as one string with commas, or as a list of such strings."""
     comma_separated = columns if isinstance(columns, str) else ",".join(columns)
     return tuple(name.strip() for name in comma_separated.split(",") if name.strip())
@@ -72,21 +72,21 @@ class Preprocessing:
     Attributes:
         processor: The model's tokenizer or image processor.
         config: The model's configuration.
-        vocabulary: The number of tokens for which every model that will read this data has an embedding.
-        encoder: A function from one text or a pair, and a maximum length, to the model's inputs. It is set only if
+        vocab_size: The number of tokens for which every model that will read this data has an embedding.
+        encode_fn: A function from one text or a pair, and a maximum length, to the model's inputs. It is set only if
             that takes more than the tokenizer.
-        media: A function that loads the processor for audio, or for the images of a conversation. It is None for a
-            model that takes neither.
+        load_media_processor: A function that loads the processor for audio, or for the images of a conversation.
+            It is None for a model that takes neither.
     """
 
     processor: Any
     config: Any
-    vocabulary: int | None = None
-    encoder: Callable[[Sequence[str], int], dict[str, Tensor]] | None = None
-    media: Callable[[], Any] | None = None
+    vocab_size: int | None = None
+    encode_fn: Callable[[Sequence[str], int], dict[str, Tensor]] | None = None
+    load_media_processor: Callable[[], Any] | None = None
 
     @property
-    def longest(self) -> int:
+    def max_length(self) -> int:
         """The tokenizer's own limit on the length of a sequence."""
         return self.processor.model_max_length
 
@@ -97,10 +97,10 @@ class Preprocessing:
             for name in ("input_ids", "labels"):
                 if name in example.inputs:
                     max_token_id = max(max_token_id, int(example.inputs[name].max()))
-        if self.vocabulary and max_token_id >= self.vocabulary:
+        if self.vocab_size and max_token_id >= self.vocab_size:
             token = self.processor.decode([max_token_id])
             raise InputError(
-                f"It has the token {token!r}, number {max_token_id:,}, and a model has only {self.vocabulary:,}. "
+                f"It has the token {token!r}, number {max_token_id:,}, and a model has only {self.vocab_size:,}. "
                 "Save each checkpoint with its own tokenizer, and give the earlier one first."
             )
         return corpus

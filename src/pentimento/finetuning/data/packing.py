@@ -95,17 +95,17 @@ class PackedCorpus(Corpus):
     """A corpus in which each batch is one packed sequence.
 
     Attributes:
-        row: The most tokens in a packed sequence.
+        max_packed_length: The most tokens in a packed sequence.
     """
 
-    row: int = PACKED_LENGTH
+    max_packed_length: int = PACKED_LENGTH
 
     def plan_batches(self, tokens: int = BATCH_TOKENS) -> list[list[int]]:
-        """Group consecutive examples into packed sequences of at most `tokens` tokens, and return their indices.
+        """Group consecutive examples into packed sequences of at most `n_tokens` tokens, and return their indices.
 
         An example that is longer than `PACKED_LENGTH` gets a batch of its own. Those batches come first.
         """
-        max_length = min(tokens, self.row)
+        max_length = min(tokens, self.max_packed_length)
         unpacked_batches = []
         packed_batches: list[list[int]] = []
         tree = _PrefixTree()
@@ -123,10 +123,10 @@ class PackedCorpus(Corpus):
                 packed_batches.append([index])
         return unpacked_batches[::-1] + packed_batches
 
-    def batch(self, indices: Sequence[int]) -> Batch:
+    def make_batch(self, indices: Sequence[int]) -> Batch:
         """Pack the examples at `indices` into one sequence."""
         if len(indices) == 1:
-            return super().batch(indices)
+            return super().make_batch(indices)
         tree = _PrefixTree()
         for index in indices:
             tree.add(self.examples[index], index)

@@ -7,19 +7,19 @@ from pathlib import Path
 from string import ascii_uppercase
 from typing import Any, NamedTuple, TypeAlias
 
-from pentimento.common import InputError, listed
+from pentimento.common import InputError, format_list
 from pentimento.finetuning.data.conversations import (
-    IMAGE_COLUMNS,
+    CHAT_IMAGE_COLUMNS,
     INSTRUCTION_INPUT_COLUMNS,
     Conversation,
     RowParser,
-    as_list,
     decode_cell,
-    single_turn,
+    make_single_turn,
+    parse_list,
 )
-from pentimento.finetuning.data.files import Row, Source, folder_of
 from pentimento.finetuning.data.formats import open_stream
-from pentimento.finetuning.data.records import CHAT_COLUMNS, PROMPT_PARTS, Records, as_text
+from pentimento.finetuning.data.records import CHAT_COLUMNS, PROMPT_PART_COLUMNS, Records, cell_to_text
+from pentimento.finetuning.data.sources import Row, Source, get_base_folder
 
 # Questions are not sampled: every one is held in memory and put to each model, so their number is limited.
 MAX_QUESTIONS = 20_000
@@ -30,20 +30,20 @@ _ANSWER_COLUMNS = ("answer", "answers", "answerkey", "completion", "response", "
 _CHOICES_COLUMNS = ("choices", "options")
 
 # These columns go to the chat template together with the question.
-_TEMPLATE_COLUMNS = ("system", "tools", "chat_template_kwargs", *IMAGE_COLUMNS)
+_TEMPLATE_COLUMNS = ("system", "tools", "chat_template_kwargs", *CHAT_IMAGE_COLUMNS)
 
 
 class Question(NamedTuple):
     """One question for a chat model.
 
     Attributes:
-        chat: The prompt.
+        conversation: The prompt.
         answers: The reference answers, of which any one is correct. With choices, these are the correct choices' texts.
         choices: The texts to choose from, if it is a multiple-choice question.
         row: The row as the user gave it, for the user's own scorer.
     """
 
-    chat: Conversation
+    conversation: Conversation
     answers: list[str]
     choices: list[str]
     row: Row
@@ -54,7 +54,7 @@ class QuestionSet:
     """The questions of one data set, with its name."""
 
     name: str
-    rows: Sequence[Question]
+    questions: Sequence[Question]
 
 
 class _Columns(NamedTuple):
@@ -84,8 +84,8 @@ def read_questions(source: Source, name: str, ignored: Sequence[str] = (), *, ha
         raise InputError(f"It has {len(records):,} rows, and at most {MAX_QUESTIONS:,} are asked. Give a sample.")
     columns = _find_columns(records)
 
-    rows = [(location, row) for location, row in records.rows() if row]
-    folder = folder_of(source)
+    rows = [(location, row) for location, row in records.iter_rows() if row]
+    folder = get_base_folder(source)
     questions = [_parse_question(row, location, columns, folder) for location, row in rows]
 
     # Either all questions are graded against answers, or none is.
@@ -95,7 +95,7 @@ def read_questions(source: Source, name: str, ignored: Sequence[str] = (), *, ha
             raise InputError(f"The question at {location} has no answer.")
 
     unread_columns = _find_unread_columns(records, columns)
-    records.check_unread(unread_columns, ignored, PROMPT_PARTS)
+    records.check_unread_columns(unread_columns, ignored, PROMPT_PART_COLUMNS)
     if not is_graded and not has_scorer:
         _check_no_answers_are_missed(unread_columns, ignored)
     return QuestionSet(name, _resolve_correct_choices(questions))
@@ -106,10 +106,12 @@ def read_questions(source: Source, name: str, ignored: Sequence[str] = (), *, ha
 
 def _find_columns(records: Records) -> _Columns:
     """Find the columns of the questions, the answers and the choices. Only the first is required."""
-    question_column = records.column(_QUESTION_COLUMNS)
+    question_column = records.find_column(_QUESTION_COLUMNS)
     if question_column is None:
-        raise InputError(f"None of its columns, {listed(records.columns)}, is called question, prompt or messages.")
-    return _Columns(question_column, records.column(_ANSWER_COLUMNS), records.column(_CHOICES_COLUMNS))
+        raise InputError(
+            f"None of its columns, {format_list(records.columns)}, is called question, prompt or messages."
+        )
+    return _Columns(question_column, records.find_column(_ANSWER_COLUMNS), records.find_column(_CHOICES_COLUMNS))
 
 
 def _find_unread_columns(records: Records, columns: _Columns) -> list[str]:
@@ -125,7 +127,7 @@ def _check_no_answers_are_missed(unread_columns: Sequence[str], ignored: Sequenc
     suspects = sorted(column for column in unread_columns if column.casefold() not in ignored_names)
     if suspects:
         raise InputError(
-            f"It has no column called answer, and may have its answers in {listed(suspects)}. Rename that column. "
+            f"It has no column called answer, and may have its answers in {format_list(suspects)}. Rename that column. "
             f"To compare with the base model's responses instead, give --ignore-columns {','.join(suspects)} "
             "(ignore_columns=)."
         )
@@ -145,7 +147,7 @@ def _parse_question(row: Row, location: str, columns: _Columns, folder: Path) ->
     *earlier_messages, last_message = conversation.messages
     if earlier_messages and last_message["role"] == "assistant":
         answers = answers or [last_message["content"]]
-        conversation = Conversation(earlier_messages, arguments=conversation.arguments)
+        conversation = Conversation(earlier_messages, template_kwargs=conversation.template_kwargs)
 
     choices = []
     if columns.choices is not None and columns.choices in row:
@@ -167,8 +169,8 @@ def _parse_conversation(row: Row, location: str, columns: _Columns, folder: Path
         messages = question_cell
     else:
         input_cells = [cells[column] for column in columns.question_inputs if column in cells]
-        texts = [as_text(cell, location).strip() for cell in [question_cell, *input_cells]]
-        messages = single_turn("\n".join(texts)).messages
+        texts = [cell_to_text(cell, location).strip() for cell in [question_cell, *input_cells]]
+        messages = make_single_turn("\n".join(texts)).messages
 
     chat_row = {"messages": messages} | {column: cells[column] for column in _TEMPLATE_COLUMNS if column in cells}
     conversation = RowParser(chat_row, location, chat_template="", folder=folder).parse(dataset_columns=set())
@@ -185,19 +187,19 @@ def _parse_texts(cell: Any, location: str) -> list[str]:
     value = decode_cell(cell)
     if isinstance(value, dict):
         value = value.get("text")
-    items = as_list(value)
+    items = parse_list(value)
 
     if items is None:
         if isinstance(cell, dict):
             return [json.dumps(cell, ensure_ascii=False)]
-        return [as_text(cell, location).strip()]
+        return [cell_to_text(cell, location).strip()]
     if isinstance(cell, str) and not all(isinstance(item, str) for item in items):
-        return [as_text(cell, location).strip()]  # An answer such as "[1, 2]".
+        return [cell_to_text(cell, location).strip()]  # An answer such as "[1, 2]".
 
     texts = []
     for item in items:
         content = item.get("content", item) if isinstance(item, dict) else item
-        texts.append(as_text(content, location).strip())
+        texts.append(cell_to_text(content, location).strip())
     return texts
 
 
@@ -260,7 +262,7 @@ def _resolve_correct_choices(questions: list[Question]) -> list[Question]:
 
     # The way that fails least often is probably the one that the user meant.
     culprit = min(failures_by_matcher, key=len)[0]
-    prompt = culprit.chat.messages[-1]["content"]
+    prompt = culprit.conversation.messages[-1]["content"]
     raise InputError(
         f"The answer {culprit.answers[0]!r:.60} to {prompt!r:.80} names none of its choices. "
         "Give every answer as a choice's text, as its number from 0, or as its letter."

@@ -9,20 +9,20 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pentimento.common import InputError, Notice, listed, notice
+from pentimento.common import InputError, Notice, format_list, notice
 from pentimento.common.tables import find_column
-from pentimento.finetuning.data.files import Source
 from pentimento.finetuning.data.formats import LocatedRow, Stream, open_stream
+from pentimento.finetuning.data.sources import Source
 from pentimento.finetuning.notices import Code
 
 # The usual names of columns, in lower case and in order of preference.
-TEXTS = ("text", "content", "sentence", "document", "code")
+TEXT_COLUMNS = ("text", "content", "sentence", "document", "code")
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
-LABELS = ("label", "labels")
-IMAGES = ("image", "img", "image_path", "file_name", "path")
+LABEL_COLUMNS = ("label", "labels")
+IMAGE_FILE_COLUMNS = ("image", "img", "image_path", "file_name", "path")
 
 # The usual names of a prompt and its response.
-PROMPTED = (
+PROMPT_RESPONSE_COLUMNS = (
     ("prompt", "completion"),
     ("prompt", "response"),
     ("instruction", "output"),
@@ -32,7 +32,7 @@ PROMPTED = (
 )
 
 # The usual names of a query and the document that it should retrieve.
-QUERIED = (
+QUERY_DOCUMENT_COLUMNS = (
     ("query", "document"),
     ("query", "passage"),
     ("query", "positive"),
@@ -42,7 +42,7 @@ QUERIED = (
 )
 
 # The usual names of two texts that a classifier reads together.
-COMPARED = (
+TEXT_PAIR_COLUMNS = (
     ("text", "text_pair"),
     ("sentence1", "sentence2"),
     ("premise", "hypothesis"),
@@ -50,18 +50,18 @@ COMPARED = (
     ("question1", "question2"),
     ("text1", "text2"),
     ("text_a", "text_b"),
-    *QUERIED,
+    *QUERY_DOCUMENT_COLUMNS,
 )
 
 # Columns that add to a prompt or its response. Others beside a conversation, such as `text`, only repeat it.
-PROMPT_PARTS = {"system", "history", "tools", "context", "input", "passage", "reasoning"}
+PROMPT_PART_COLUMNS = {"system", "history", "tools", "context", "input", "passage", "reasoning"}
 
 # Columns that usually reach a model. To leave one out in silence would score the model on other data than it saw.
 MODEL_INPUT_COLUMNS = {
-    *TEXTS,
+    *TEXT_COLUMNS,
     *CHAT_COLUMNS,
-    *PROMPT_PARTS,
-    *(column for pair in PROMPTED + COMPARED for column in pair),
+    *PROMPT_PART_COLUMNS,
+    *(column for pair in PROMPT_RESPONSE_COLUMNS + TEXT_PAIR_COLUMNS for column in pair),
     "chosen",
     "input_ids",
     "negative",
@@ -102,7 +102,7 @@ class Records:
 
         schema_ids: dict[tuple[str, ...], int] = {}
         row_schema_ids = array("i")  # This takes four bytes a row, half of what a list would.
-        for _, row in self.rows():
+        for _, row in self.iter_rows():
             schema_id = schema_ids.setdefault(tuple(row), len(schema_ids))
             row_schema_ids.append(schema_id)
         self._schemas = list(schema_ids)
@@ -118,13 +118,13 @@ class Records:
     @classmethod
     def read(cls, source: Source, name: str, requested_columns: Iterable[str | None] = ()) -> "Records":
         """Open a source. `requested_columns` are those that the user named, with None for an option not given."""
-        expected_columns = [*MODEL_INPUT_COLUMNS, *LABELS, *IMAGES]
+        expected_columns = [*MODEL_INPUT_COLUMNS, *LABEL_COLUMNS, *IMAGE_FILE_COLUMNS]
         expected_columns += [column for column in requested_columns if column]
         return cls(open_stream(source, expected_columns), name)
 
     # Finding columns
 
-    def column(self, candidates: Sequence[str], requested: str | None = None) -> str | None:
+    def find_column(self, candidates: Sequence[str], requested: str | None = None) -> str | None:
         """Find the column that the user `requested`, or else the first of the `candidates` that exists, in any case."""
         if requested is not None:
             return find_column(requested, self.columns)
@@ -134,39 +134,39 @@ class Records:
                 return columns_by_lower_case[candidate]
         return None
 
-    def pair(self, candidates: Sequence[tuple[str, str]]) -> tuple[str, str] | None:
+    def find_column_pair(self, candidates: Sequence[tuple[str, str]]) -> tuple[str, str] | None:
         """Find the first of the `candidates` of which both columns exist."""
         for first_name, second_name in candidates:
-            first = self.column([first_name])
-            second = self.column([second_name])
+            first = self.find_column([first_name])
+            second = self.find_column([second_name])
             if first and second:
                 return first, second
         return None
 
-    def text_column(self, requested: str | None, besides: str | None = None) -> str:
+    def find_text_column(self, requested: str | None, besides: str | None = None) -> str:
         """Find the text: the `requested` column, one with a usual name, or the only one `besides` that of the label."""
         other_columns = [column for column in self.columns if column != besides]
         if not other_columns:
             raise InputError(f"It has only the column {besides!r}, and no text for the model to read.")
-        column = self.column(TEXTS, requested)
+        column = self.find_column(TEXT_COLUMNS, requested)
         if column:
             return column
         if len(other_columns) == 1 and other_columns[0]:
             return other_columns[0]
         raise InputError(
-            f"It is not clear which of {listed(other_columns)} holds the text. Name it with --text-column."
+            f"It is not clear which of {format_list(other_columns)} holds the text. Name it with --text-column."
         )
 
-    def text_columns(self, requested: str | None, label_column: str | None) -> list[str]:
+    def find_text_columns(self, requested: str | None, label_column: str | None) -> list[str]:
         """Find the one text, or the pair of texts, that a classifier reads."""
         if requested is None:
             label_name = str(label_column).casefold()
-            pair = self.pair([candidate for candidate in COMPARED if label_name not in candidate])
+            pair = self.find_column_pair([candidate for candidate in TEXT_PAIR_COLUMNS if label_name not in candidate])
             if pair is not None:
                 return list(pair)
-        return [self.text_column(requested, besides=label_column)]
+        return [self.find_text_column(requested, besides=label_column)]
 
-    def answer_column(
+    def find_label_column(
         self, candidates: Sequence[str], requested: str | None, input_columns: Collection[str], description: str
     ) -> str | None:
         """Find the column of labels.
@@ -181,19 +181,20 @@ class Records:
             The column, or None if the data has only `input_columns`. The base model's predictions are then the labels,
             and a notice says so.
         """
-        column = self.column(candidates, requested)
+        column = self.find_column(candidates, requested)
         if column:
             return column
         other_columns = [name for name in self.columns if name not in input_columns]
         if other_columns:
             raise InputError(
-                f"It is not clear which of {listed(other_columns)} holds {description}. Name it with --label-column; "
+                f"It is not clear which of {format_list(other_columns)} holds {description}. Name it with "
+                "--label-column; "
                 "or, if the old model is to give the answers, keep only the columns of inputs."
             )
-        self.note(Code.LABELLED_BY_OLD_MODEL, [self.name])
+        self.add_notice(Code.LABELLED_BY_OLD_MODEL, [self.name])
         return None
 
-    def check_unread(
+    def check_unread_columns(
         self, columns: Iterable[str], ignored: Collection[str], inputs: Collection[str] = MODEL_INPUT_COLUMNS
     ) -> None:
         """Raise an `InputError` if a column that usually reaches a model would be left out.
@@ -207,31 +208,32 @@ class Records:
         unread = sorted(column for column in columns if column.casefold() in required)
         if unread:
             raise InputError(
-                f"The model would not be given {listed(unread)}. Join such a column to the text or the prompt if the "
+                f"The model would not be given {format_list(unread)}. Join such a column to the text or the "
+                "prompt if the "
                 f"model should read it, or give --ignore-columns {','.join(unread)} (ignore_columns=)."
             )
 
     # Notices
 
-    def note(self, code: Code, about: Iterable[object] = (), **fields: object) -> None:
+    def add_notice(self, code: Code, about: Iterable[object] = (), **fields: object) -> None:
         """Add a notice about this data set, unless it has the same one already."""
         new_notice = notice(code, about, data=self.name, **fields)
         if new_notice not in self.notices:
             self.notices.append(new_notice)
 
-    def leave_out(self, count: int, reason: str) -> None:
+    def report_skipped_rows(self, count: int, reason: str) -> None:
         """Add a notice that `count` rows cannot be scored, if any. In the message, `reason` follows "since"."""
         if count:
-            self.note(Code.ROWS_LEFT_OUT, count=count, reason=reason)
+            self.add_notice(Code.ROWS_LEFT_OUT, count=count, reason=reason)
 
     # Reading rows
 
-    def rows(self) -> Iterator[LocatedRow]:
+    def iter_rows(self) -> Iterator[LocatedRow]:
         """Yield every row in its stored order, without its empty cells."""
         for location, row in self.stream.rows():
             yield location, {str(column): cell for column, cell in row.items() if not _is_empty(cell)}
 
-    def shuffled(self, columns: Collection[str], seed: int) -> Iterator[LocatedRow]:
+    def iter_shuffled(self, columns: Collection[str], seed: int) -> Iterator[LocatedRow]:
         """Yield the rows that fill any of the `columns`, in a uniformly random order.
 
         The order does not depend on the format of the source, or on how many rows each pass fetches.
@@ -257,20 +259,20 @@ class Records:
             n_rows = np.isin(self._row_schema_ids, unknown_ids).sum()
             unknown_columns = sorted(set(self.columns) - known_columns)
             raise InputError(
-                f"{n_rows:,} of its rows have none of the columns {listed(sorted(columns))}, and have "
-                f"{listed(unknown_columns)} instead. Give those rows the same columns, or remove them."
+                f"{n_rows:,} of its rows have none of the columns {format_list(sorted(columns))}, and have "
+                f"{format_list(unknown_columns)} instead. Give those rows the same columns, or remove them."
             )
         return np.flatnonzero(np.isin(self._row_schema_ids, usable_ids))
 
     def _fetch_rows(self, indices: list[int]) -> list[LocatedRow]:
         """Read the rows at `indices` in one pass, and return them in that order."""
         index_set = set(indices)
-        rows_by_index = {index: row for index, row in enumerate(self.rows()) if index in index_set}
+        rows_by_index = {index: row for index, row in enumerate(self.iter_rows()) if index in index_set}
         # A row is missing only if the file has become shorter since the first pass.
         return [rows_by_index[index] for index in indices if index in rows_by_index]
 
 
-def as_text(cell: object, location: str, *, normalize_newlines: bool = True) -> str:
+def cell_to_text(cell: object, location: str, *, normalize_newlines: bool = True) -> str:
     """Convert a cell that holds a string, a number or nothing to text.
 
     Args:
@@ -289,7 +291,7 @@ def as_text(cell: object, location: str, *, normalize_newlines: bool = True) -> 
     return text
 
 
-def identity(*parts: str | bytes) -> int:
+def compute_document_id(*parts: str | bytes) -> int:
     """Compute a document's id from its content, so that copies of a document fall on the same side of every split."""
     encoded_parts = [part.encode() if isinstance(part, str) else part for part in parts]
     return zlib.crc32(b"\0".join(encoded_parts))

@@ -13,7 +13,7 @@ from pentimento.finetuning.data.options import DataConfig
 
 
 @dataclass(frozen=True)
-class Queries(Corpus):
+class RetrievalCorpus(Corpus):
     """Queries and the documents that they search, on which an embedder is diagnosed.
 
     An example's `inputs` are the text of a query, and its one target is the position of its document in `index`.
@@ -25,7 +25,7 @@ class Queries(Corpus):
     index: Sequence[str] = ()
 
     @cached_property
-    def answers(self) -> torch.Tensor:
+    def document_ids(self) -> torch.Tensor:
         """The position in `index` of each query's document, of shape (n_queries,)."""
         return torch.cat([example.targets for example in self.examples])
 
@@ -64,7 +64,7 @@ class EmbeddingCorpus(Corpus):
         return batches
 
 
-def texts_corpus(name: str, texts: Sequence[str], tokenizer: Any, data_config: DataConfig) -> Corpus:
+def make_text_corpus(name: str, texts: Sequence[str], tokenizer: Any, data_config: DataConfig) -> Corpus:
     """Wrap texts in a corpus, so that it can plan their batches by length."""
     examples = []
     for text, n_tokens in zip(texts, count_tokens(texts, tokenizer, data_config), strict=True):

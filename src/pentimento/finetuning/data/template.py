@@ -14,8 +14,8 @@ from trl.chat_template_utils import get_chat_template_end_of_turn_token_id, get_
 from trl.data_utils import common_prefix_length
 
 from pentimento.common import InputError
-from pentimento.finetuning.data.chat_images import expand_image_tokens, find_images
-from pentimento.finetuning.data.conversations import REASONING_KEYS, Conversation, Message, single_turn
+from pentimento.finetuning.data.conversations import REASONING_KEYS, Conversation, Message, make_single_turn
+from pentimento.finetuning.data.images import expand_image_tokens, find_images
 
 # A template's markers are inferred by rendering these messages and looking at what surrounds their texts.
 _PROBE_SYSTEM = {"role": "system", "content": "Be brief."}
@@ -56,11 +56,11 @@ class ChatTemplate:
 
     Attributes:
         tokenizer: The tokenizer.
-        media: A function that loads the model's processor, or None if the model reads only text.
+        load_media_processor: A function that loads the model's processor, or None if the model reads only text.
     """
 
     tokenizer: Any
-    media: Callable[[], Any] | None = None
+    load_media_processor: Callable[[], Any] | None = None
 
     # The template's markers
 
@@ -81,7 +81,7 @@ class ChatTemplate:
         return prompt[start:end]
 
     @cached_property
-    def end_of_turn(self) -> int | None:
+    def end_of_turn_token_id(self) -> int | None:
         """The id of the token that ends the assistant's turn, at which generation must stop, or None if unknown."""
         try:
             return get_chat_template_end_of_turn_token_id(self.tokenizer)
@@ -89,7 +89,7 @@ class ChatTemplate:
             return None
 
     @cached_property
-    def around_request(self) -> tuple[str, str]:
+    def user_delimiters(self) -> tuple[str, str]:
         """The text that opens a user's turn, and the text between the end of the user's words and the response."""
         prompt = _PROBE_USER["content"]
         response = _PROBE_ASSISTANT["content"]
@@ -118,14 +118,14 @@ class ChatTemplate:
 
     # From messages to tokens
 
-    def prompt(self, conversation: Conversation) -> list[int]:
+    def tokenize_prompt(self, conversation: Conversation) -> list[int]:
         """Tokenize a conversation with the generation prompt, after which the assistant responds."""
-        text = self._render(conversation.messages, conversation.arguments, add_generation_prompt=True)
+        text = self._render(conversation.messages, conversation.template_kwargs, add_generation_prompt=True)
         input_ids = self._encode(text)
         tokenized = TokenizedChat(input_ids, [False] * len(input_ids))
         return self._expand_images(conversation, tokenized, add_generation_prompt=True).input_ids
 
-    def begun(self, words: str) -> list[int]:
+    def tokenize_prompt_start(self, words: str) -> list[int]:
         """Tokenize the start of a conversation, up to the first `words` of the user, for a model to continue."""
         before_prompt = self._render([_PROBE_USER]).partition(_PROBE_USER["content"])[0]
         if not words:
@@ -152,8 +152,8 @@ class ChatTemplate:
         for name in sorted(ablations):
             ablated = ablations[name]
             try:
-                ablated_text = self._render(ablated.messages, ablated.arguments)
-                full_text = self._render(conversation.messages, conversation.arguments)
+                ablated_text = self._render(ablated.messages, ablated.template_kwargs)
+                full_text = self._render(conversation.messages, conversation.template_kwargs)
             except InputError:  # A template that fails without a part does not ignore it.
                 continue
             if ablated_text == full_text:
@@ -162,12 +162,14 @@ class ChatTemplate:
     def _tokenize_text(self, conversation: Conversation, score_all: bool) -> TokenizedChat:
         """Tokenize a conversation and mark what is scored. Each image is still a placeholder."""
         messages = conversation.messages
-        arguments = conversation.arguments
+        arguments = conversation.template_kwargs
         if score_all:
             input_ids = self._encode(self._render(messages, arguments))
             return TokenizedChat(input_ids, [True] * len(input_ids))
-        if conversation.prompt is not None:
-            prompt_text = self._render(messages[: conversation.prompt], arguments, add_generation_prompt=True)
+        if conversation.n_prompt_messages is not None:
+            prompt_text = self._render(
+                messages[: conversation.n_prompt_messages], arguments, add_generation_prompt=True
+            )
             full_text = self._render(messages, arguments)
             return TokenizedChat.from_prompt(self._encode(prompt_text), self._encode(full_text))
 
@@ -192,7 +194,7 @@ class ChatTemplate:
         """Tokenize a conversation as `SFTTrainer` does with `assistant_only_loss=True`."""
         options = {
             "chat_template": self._training_template,
-            **conversation.arguments,
+            **conversation.template_kwargs,
             "tokenize": True,
             "return_dict": True,
             "return_assistant_tokens_mask": True,
@@ -202,7 +204,7 @@ class ChatTemplate:
 
     def _tokenize_by_spans(self, conversation: Conversation) -> TokenizedChat:
         """Tokenize a conversation without `{% generation %}` tags. A token is scored if it ends within a response."""
-        text = self._render(conversation.messages, conversation.arguments)
+        text = self._render(conversation.messages, conversation.template_kwargs)
         spans = self._find_response_spans(conversation, text)
         encoding = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         loss_mask = []
@@ -227,8 +229,8 @@ class ChatTemplate:
                 continue
             prompt = ""
             if index > 0:
-                prompt = self._render(messages[:index], conversation.arguments, add_generation_prompt=True)
-            prompt_and_response = self._render(messages[: index + 1], conversation.arguments)
+                prompt = self._render(messages[:index], conversation.template_kwargs, add_generation_prompt=True)
+            prompt_and_response = self._render(messages[: index + 1], conversation.template_kwargs)
 
             start = _count_common_prefix(prompt, text)
             is_history_rewritten = start < prompt.rfind(self.assistant_prefix)
@@ -249,31 +251,35 @@ class ChatTemplate:
         images = find_images(conversation.messages)
         if not images:
             return tokenized
-        assert self.media is not None  # Otherwise the conversation could not have been rendered.
-        processor = self.media()
-        text = self._render(conversation.messages, conversation.arguments, add_generation_prompt=add_generation_prompt)
+        assert self.load_media_processor is not None  # Otherwise the conversation could not have been rendered.
+        processor = self.load_media_processor()
+        text = self._render(
+            conversation.messages, conversation.template_kwargs, add_generation_prompt=add_generation_prompt
+        )
         input_ids, loss_mask = expand_image_tokens(processor, text, images, tokenized.input_ids, tokenized.loss_mask)
         return TokenizedChat(input_ids, loss_mask)
 
     # From tokens back to messages
 
-    def exchanges_in(self, input_ids: list[int]) -> Iterator[tuple[Conversation, str]]:
+    def parse_exchanges(self, input_ids: list[int]) -> Iterator[tuple[Conversation, str]]:
         """Recover the exchanges in tokens that were rendered with this template.
 
         Yields:
             Each prompt, together with any system prompt that comes just before it, and the text of its response.
         """
-        user_opening, user_closing = self.around_request
+        user_opening, user_closing = self.user_delimiters
         user_opening = user_opening.strip() or _ABSENT_MARKER
         user_closing = user_closing.strip() or _ABSENT_MARKER
-        end_of_turn = _ABSENT_MARKER if self.end_of_turn is None else self.tokenizer.decode([self.end_of_turn])
+        end_of_turn = (
+            _ABSENT_MARKER if self.end_of_turn_token_id is None else self.tokenizer.decode([self.end_of_turn_token_id])
+        )
 
         # At each cut, the segment before ends with a prompt, and the segment after begins with its response.
         segments = self.tokenizer.decode(input_ids).split(user_closing)
         for before, after in pairwise(segments):
             prompt = before.rpartition(user_opening)[2].strip()
             response = after.partition(end_of_turn)[0].strip()
-            conversation = single_turn(prompt)
+            conversation = make_single_turn(prompt)
             before_prompt = before.rstrip().removesuffix(prompt).rstrip()
             system_prompt = self._extract_system_prompt(before_prompt)
             if system_prompt:
@@ -312,7 +318,7 @@ class ChatTemplate:
         """Call the tokenizer's `apply_chat_template`, and raise an `InputError` if it cannot take the messages."""
         if not self.source:
             raise InputError("It holds a conversation, and neither checkpoint's tokenizer has a chat template.")
-        if find_images(messages) and self.media is None:
+        if find_images(messages) and self.load_media_processor is None:
             raise InputError("It has images, and the model reads only text.")
         try:
             template_messages = []
@@ -333,12 +339,12 @@ class ChatTemplate:
         return _PROBE_USER["content"] not in text
 
 
-def stop_token_ids(template: ChatTemplate, eos_token_id: int | list[int] | None) -> frozenset[int]:
+def collect_stop_token_ids(template: ChatTemplate, eos_token_id: int | list[int] | None) -> frozenset[int]:
     """Collect the ids of all tokens that end a response. `eos_token_id` is that of the model's generation config."""
     configured_ids = eos_token_id if isinstance(eos_token_id, list) else [eos_token_id]
     token_ids = [*configured_ids, template.tokenizer.eos_token_id]
     if template.source:
-        token_ids.append(template.end_of_turn)
+        token_ids.append(template.end_of_turn_token_id)
     return frozenset(token_id for token_id in token_ids if token_id is not None)
 
 
@@ -380,8 +386,8 @@ def _make_ablations(conversation: Conversation) -> dict[str, Conversation]:
     """Return, by the name of each part that a template might ignore, a copy of the conversation without that part."""
     messages = conversation.messages
     ablations = {}
-    if conversation.arguments["tools"]:
-        ablations["tools"] = replace(conversation, arguments=conversation.arguments | {"tools": None})
+    if conversation.template_kwargs["tools"]:
+        ablations["tools"] = replace(conversation, template_kwargs=conversation.template_kwargs | {"tools": None})
     for key in ("tool_calls", *REASONING_KEYS):
         if any(key in message for message in messages):
             ablations[key] = replace(conversation, messages=[_without_key(message, key) for message in messages])

@@ -15,8 +15,8 @@ import xarray as xr
 from torch import Tensor, nn
 
 from pentimento.finetuning.data.corpus import BATCH_TOKENS, Corpus
-from pentimento.finetuning.metrics import metrics_for
-from pentimento.finetuning.models.gradients import share_gradients
+from pentimento.finetuning.metrics import get_metrics
+from pentimento.finetuning.models.gradients import compute_blend_gradients
 from pentimento.finetuning.models.head import LinearHead
 from pentimento.finetuning.models.predictor import Predictor
 from pentimento.finetuning.models.weights import WeightVersions
@@ -64,7 +64,7 @@ def attribute_to_blocks(
     damage = []
     totals = []
     for corpus_index, corpus in enumerate(corpora):
-        sample = corpus.take_tokens(max(_SAMPLE_TOKENS, _MIN_SAMPLE_EXAMPLES * corpus.examples[0].extra))
+        sample = corpus.take_tokens(max(_SAMPLE_TOKENS, _MIN_SAMPLE_EXAMPLES * corpus.examples[0].n_encoder_tokens))
         tensor_shares, total = _integrate_gradients(weights, sample, head, f"blocks/{corpus_index}", advance)
         damage.append(pd.Series(tensor_shares).groupby(block_names, sort=False).sum())
         totals.append(total)
@@ -79,11 +79,11 @@ def shares_add_up(attribution: xr.Dataset) -> bool:
     return bool((gap <= _RELATIVE_TOLERANCE * abs(total) + _ABSOLUTE_TOLERANCE).all())
 
 
-def mean_in_parts(predictor: Predictor, corpus: Corpus, head: LinearHead | None = None) -> Iterator[Tensor]:
+def iter_batch_losses(predictor: Predictor, corpus: Corpus, head: LinearHead | None = None) -> Iterator[Tensor]:
     """Yield terms that add up to the mean loss, each from a batch that is small enough for a backward pass."""
-    loss_metric = metrics_for(corpus)[-1]
+    loss_metric = get_metrics(corpus)[-1]
     n_targets = int(corpus.n_targets.sum())
-    for batch in corpus.batches(BATCH_TOKENS // 2):
+    for batch in corpus.iter_batches(BATCH_TOKENS // 2):
         hidden_states = predictor.hidden_states(batch)
         losses = loss_metric.score(head or predictor.head, hidden_states, batch.targets.to(hidden_states.device))
         yield losses.sum() / n_targets
@@ -96,12 +96,12 @@ def _integrate_gradients(
 
     def compute_loss(fraction: float) -> dict[str, Tensor]:
         weights.load({"after": fraction})
-        batch_losses = list(mean_in_parts(weights.predictor, corpus, head))
+        batch_losses = list(iter_batch_losses(weights.predictor, corpus, head))
         return {"value": torch.stack(batch_losses).double().sum()}
 
     def compute_gradients(fraction: float) -> dict[str, Tensor]:
         weights.load({"after": fraction})
-        return {"value": share_gradients(weights, mean_in_parts(weights.predictor, corpus, head))}
+        return {"value": compute_blend_gradients(weights, iter_batch_losses(weights.predictor, corpus, head))}
 
     # The rule is for the interval from -1 to 1, and the fraction of the update runs from 0 to 1.
     nodes, node_weights = np.polynomial.legendre.leggauss(_N_NODES)
@@ -133,7 +133,7 @@ def _get_block_name(weights: WeightVersions, tensor_name: str) -> str:
 
     module_name = tensor_name.rpartition(".")[0]
     is_embedding = "embed" in tensor_name or isinstance(predictor.model.get_submodule(module_name), nn.Embedding)
-    is_head = any(weights.tensors[tensor_name] is parameter for parameter in predictor.layer.parameters())
+    is_head = any(weights.tensors[tensor_name] is parameter for parameter in predictor.head_layer.parameters())
     if is_head:
         return "embeddings, tied to the head" if is_embedding else "head"
     return "embeddings" if is_embedding else "other"

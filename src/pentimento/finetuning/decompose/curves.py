@@ -24,7 +24,7 @@ from torch import Tensor
 from pentimento.common import Notice, notice
 from pentimento.finetuning.cache import Tensors
 from pentimento.finetuning.data.corpus import Corpus
-from pentimento.finetuning.decompose.maps import FOLDS, CrossFittedMaps, Moments
+from pentimento.finetuning.decompose.maps import N_FOLDS, CrossFittedMaps, Moments
 from pentimento.finetuning.metrics.predictions import Predictions
 from pentimento.finetuning.models.head import LinearHead
 from pentimento.finetuning.notices import Code
@@ -59,7 +59,7 @@ def compute_curves_with_map(
     """
     example_folds = _assign_folds(base.corpus, base_head)
     maps = _fit_maps(base, finetuned, base_head, example_folds)
-    score = partial(base.measure.score, base_head)
+    score = partial(base.metric.score, base_head)
 
     def score_batch(batch: Tensors) -> Tensors:
         hidden_states = batch["states"]
@@ -89,10 +89,10 @@ def compute_curves_with_probe(base: Predictions, finetuned: Predictions, base_he
     """
     example_folds = _assign_folds(base.corpus, base_head)
     maps = _fit_maps(base, finetuned, base_head, example_folds)
-    score = base.measure.score
+    score = base.metric.score
 
     def load_all(predictions: Predictions, key: str) -> Tensor:
-        return torch.tensor(predictions.all(key)).to(example_folds.device)
+        return torch.tensor(predictions.concatenate(key)).to(example_folds.device)
 
     fold_ids = example_folds[load_all(base, "examples")]
     targets = load_all(base, "targets")
@@ -101,9 +101,9 @@ def compute_curves_with_probe(base: Predictions, finetuned: Predictions, base_he
 
     def cross_validate_probe(hidden_states: Tensor) -> Tensor:
         scores = torch.empty_like(targets, dtype=torch.float32)
-        for fold in range(FOLDS):
+        for fold in range(N_FOLDS):
             is_test = fold_ids == fold
-            probe = base_head.refitted(hidden_states[~is_test], targets[~is_test], seed)
+            probe = base_head.fit_probe(hidden_states[~is_test], targets[~is_test], seed)
             scores[is_test] = score(probe, hidden_states[is_test], targets[is_test])
         return scores
 
@@ -131,15 +131,15 @@ def check_sample_sizes(corpora: Sequence[Corpus], head: LinearHead) -> list[Noti
 
 def _collect_curves(base: Predictions, finetuned: Predictions, target_scores: Tensors) -> Curves:
     """Sum each readout's scores by example, and put the two models' own curves first."""
-    curves = {"before": base.totals(), "live": finetuned.totals()}
+    curves = {"before": base.compute_example_sums(), "live": finetuned.compute_example_sums()}
     for curve, scores in target_scores.items():
-        curves[curve] = base.totals(scores.cpu().numpy())
+        curves[curve] = base.compute_example_sums(scores.cpu().numpy())
     return curves
 
 
 def _assign_folds(corpus: Corpus, head: LinearHead) -> Tensor:
     """Give each example a fold, on the head's device. The examples of one document share theirs."""
-    return torch.from_numpy(corpus.parts([1] * FOLDS)).to(head.weight.device)
+    return torch.from_numpy(corpus.assign_splits([1] * N_FOLDS)).to(head.weight.device)
 
 
 def _fit_maps(
@@ -150,10 +150,12 @@ def _fit_maps(
     totals: dict[int, Moments] = {}
     for base_batch, finetuned_batch in zip(base.batches(device), finetuned.batches(device), strict=True):
         fold_ids = example_folds[base_batch["examples"]]
-        for fold in range(FOLDS):
+        for fold in range(N_FOLDS):
             in_fold = fold_ids == fold
             head_rows = _select_head_rows(base_head, base_batch["targets"][in_fold])
-            moments = Moments.of(finetuned_batch["states"][in_fold], base_batch["states"][in_fold], head_rows)
+            moments = Moments.from_hidden_states(
+                finetuned_batch["states"][in_fold], base_batch["states"][in_fold], head_rows
+            )
             totals[fold] = totals[fold] + moments if fold in totals else moments
     return CrossFittedMaps(list(totals.values()))
 

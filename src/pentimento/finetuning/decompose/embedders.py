@@ -20,14 +20,14 @@ from pentimento.common.results import make_interval_variables
 from pentimento.finetuning.cache import DiskCache, Tensors
 from pentimento.finetuning.data.corpus import Corpus
 from pentimento.finetuning.data.options import DataConfig
-from pentimento.finetuning.data.retrieval import Queries, texts_corpus
+from pentimento.finetuning.data.retrieval import RetrievalCorpus, make_text_corpus
 from pentimento.finetuning.decompose.curves import Curves
-from pentimento.finetuning.decompose.maps import FOLDS, AffineMap, CrossFittedMaps, Moments, fit_maps, sum_moments
-from pentimento.finetuning.decompose.summary import new_summary, summarise_old_data
-from pentimento.finetuning.metrics import metrics_for
+from pentimento.finetuning.decompose.maps import N_FOLDS, AffineMap, CrossFittedMaps, Moments, fit_maps, sum_moments
+from pentimento.finetuning.decompose.summary import summarise_new_data, summarise_old_data
+from pentimento.finetuning.metrics import get_metrics
 from pentimento.finetuning.metrics.base import Metric
-from pentimento.finetuning.metrics.recall import ranks
-from pentimento.finetuning.models.embedding import embedded, index_of
+from pentimento.finetuning.metrics.ranking import compute_ranks
+from pentimento.finetuning.models.embedders import build_retrieval_head, embed_texts
 from pentimento.finetuning.models.head import LinearHead
 from pentimento.finetuning.models.loading import release_model
 from pentimento.finetuning.pair import SIDES, Job
@@ -64,10 +64,10 @@ class Retrieval:
     documents: Tensor  # (n_documents, embedding_size)
     similarity: str
 
-    def score(self, score_function: ScoreFunction, dataset: Queries) -> np.ndarray:
+    def score(self, score_function: ScoreFunction, dataset: RetrievalCorpus) -> np.ndarray:
         """Search the documents, and score each query."""
-        index = index_of(self.documents, self.similarity)
-        relevant = dataset.answers.to(self.documents.device)
+        index = build_retrieval_head(self.documents, self.similarity)
+        relevant = dataset.document_ids.to(self.documents.device)
         return score_function(index, self.queries, relevant).cpu().double().numpy()
 
 
@@ -81,9 +81,9 @@ def diagnose_embedders(job: Job, finetuned_cache: DiskCache) -> tuple[xr.Dataset
     Returns:
         The variables of the result, and what to warn of.
     """
-    old_datasets = cast(list[Queries], job.old)
-    datasets = cast(list[Queries], [*job.old, *job.new])
-    metric = metrics_for(job.old[0])[0]
+    old_datasets = cast(list[RetrievalCorpus], job.old_data)
+    datasets = cast(list[RetrievalCorpus], [*job.old_data, *job.new_data])
+    metric = get_metrics(job.old_data[0])[0]
     seed = job.data_config.seed
     base, finetuned = _embed_with_both_models(job, datasets, finetuned_cache)
 
@@ -94,7 +94,7 @@ def diagnose_embedders(job: Job, finetuned_cache: DiskCache) -> tuple[xr.Dataset
         moments = compute_fold_moments(dataset, base[index], finetuned[index])
         retrievals = build_retrievals(dataset, base[index], finetuned[index], moments)
         curves_by_dataset.append(score_retrievals(retrievals, metric.score, dataset))
-        ranks_by_dataset.append(score_retrievals(retrievals, ranks, dataset))
+        ranks_by_dataset.append(score_retrievals(retrievals, compute_ranks, dataset))
         moments_by_dataset.append(moments)
 
     # The map that is saved for the user is fitted on all of the old data.
@@ -107,30 +107,32 @@ def diagnose_embedders(job: Job, finetuned_cache: DiskCache) -> tuple[xr.Dataset
     result["map_weight"] = (("old_unit", "new_unit"), query_map.matrix.T.cpu().numpy())
     result["map_bias"] = ("old_unit", query_map.offset.cpu().numpy())
 
-    if job.new:
+    if job.new_data:
         new_dataset = datasets[-1]
         base_scores = base[-1].score(metric.score, new_dataset)
         finetuned_scores = finetuned[-1].score(metric.score, new_dataset)
-        result.update(new_summary(base_scores, finetuned_scores, new_dataset, metric, seed))
+        result.update(summarise_new_data(base_scores, finetuned_scores, new_dataset, metric, seed))
         ranks_by_dataset.append(_rank_new_data(new_dataset, base[-1], finetuned[-1], query_map))
 
-    domains = [corpus.name for corpus in job.old] + [f"{corpus.name} (new)" for corpus in job.new]
+    domains = [corpus.name for corpus in job.old_data] + [f"{corpus.name} (new)" for corpus in job.new_data]
     result.update(_compare_serving_options(ranks_by_dataset, datasets, domains, seed))
     return result.assign_attrs(normalised=int(finetuned[0].similarity == "cosine")), []
 
 
-def prepare_texts(datasets: Sequence[Queries], tokenizer: object, data_config: DataConfig) -> list[RetrievalTexts]:
+def prepare_texts(
+    datasets: Sequence[RetrievalCorpus], tokenizer: object, data_config: DataConfig
+) -> list[RetrievalTexts]:
     """Make a corpus of each data set's queries, and one of its documents. They are numbered, to key the cache."""
     prepared = []
     for index, dataset in enumerate(datasets):
         query_texts = [example.inputs for example in dataset.examples]
-        queries = texts_corpus(str(2 * index), query_texts, tokenizer, data_config)
-        documents = texts_corpus(str(2 * index + 1), dataset.index, tokenizer, data_config)
+        queries = make_text_corpus(str(2 * index), query_texts, tokenizer, data_config)
+        documents = make_text_corpus(str(2 * index + 1), dataset.index, tokenizer, data_config)
         prepared.append(RetrievalTexts(queries, documents))
     return prepared
 
 
-def embed_texts(
+def embed_retrieval_texts(
     load_model: Callable[[], Any], texts: RetrievalTexts, max_length: int, cache: DiskCache, advance: Callable[[], None]
 ) -> Retrieval:
     """Embed the queries and the documents. Batches that are in `cache` are not embedded again.
@@ -145,7 +147,7 @@ def embed_texts(
 
     def embed_batch(corpus: Corpus, indices: list[int], are_queries: bool) -> Tensors:
         batch_texts = [corpus.examples[index].inputs for index in indices]
-        return {"vectors": embedded(load_model(), batch_texts, max_length, queries=are_queries)}
+        return {"vectors": embed_texts(load_model(), batch_texts, max_length, queries=are_queries)}
 
     def embed_corpus(corpus: Corpus, *, are_queries: bool) -> Tensor:
         batches = corpus.plan_batches()
@@ -164,7 +166,7 @@ def embed_texts(
     return Retrieval(queries, documents, load_model().similarity_fn_name)
 
 
-def compute_fold_moments(dataset: Queries, base: Retrieval, finetuned: Retrieval) -> list[Moments]:
+def compute_fold_moments(dataset: RetrievalCorpus, base: Retrieval, finetuned: Retrieval) -> list[Moments]:
     """Compute the moments of each fold, over both its queries and their relevant documents."""
     base_size = base.queries.shape[1]
     finetuned_size = finetuned.queries.shape[1]
@@ -174,19 +176,21 @@ def compute_fold_moments(dataset: Queries, base: Retrieval, finetuned: Retrieval
     fold_ids = _assign_folds(dataset)
     old_index = base.documents
     moments = []
-    for fold in range(FOLDS):
+    for fold in range(N_FOLDS):
         in_fold = fold_ids == fold
-        relevant = dataset.answers[in_fold]
+        relevant = dataset.document_ids[in_fold]
         document_ids = relevant.unique()
         # A document's row of the head is its own embedding in the old index.
-        of_documents = Moments.of(finetuned.documents[document_ids], old_index[document_ids], old_index[document_ids])
-        of_queries = Moments.of(finetuned.queries[in_fold], base.queries[in_fold], old_index[relevant])
+        of_documents = Moments.from_hidden_states(
+            finetuned.documents[document_ids], old_index[document_ids], old_index[document_ids]
+        )
+        of_queries = Moments.from_hidden_states(finetuned.queries[in_fold], base.queries[in_fold], old_index[relevant])
         moments.append(of_documents + of_queries)
     return moments
 
 
 def build_retrievals(
-    dataset: Queries, base: Retrieval, finetuned: Retrieval, fold_moments: Sequence[Moments]
+    dataset: RetrievalCorpus, base: Retrieval, finetuned: Retrieval, fold_moments: Sequence[Moments]
 ) -> dict[str, Retrieval]:
     """Pair queries with an index for each curve."""
     fold_ids = _assign_folds(dataset)
@@ -200,17 +204,19 @@ def build_retrievals(
     }
 
 
-def score_retrievals(retrievals: Mapping[str, Retrieval], score_function: ScoreFunction, dataset: Queries) -> Curves:
+def score_retrievals(
+    retrievals: Mapping[str, Retrieval], score_function: ScoreFunction, dataset: RetrievalCorpus
+) -> Curves:
     """Score each query under each curve."""
     return {curve: retrieval.score(score_function, dataset) for curve, retrieval in retrievals.items()}
 
 
-def _assign_folds(dataset: Queries) -> Tensor:
-    return torch.from_numpy(dataset.parts([1] * FOLDS))
+def _assign_folds(dataset: RetrievalCorpus) -> Tensor:
+    return torch.from_numpy(dataset.assign_splits([1] * N_FOLDS))
 
 
 def _embed_with_both_models(
-    job: Job, datasets: Sequence[Queries], finetuned_cache: DiskCache
+    job: Job, datasets: Sequence[RetrievalCorpus], finetuned_cache: DiskCache
 ) -> tuple[list[Retrieval], list[Retrieval]]:
     """Embed every data set with the base model, and then with the fine-tuned one."""
     texts_by_side = {}
@@ -222,10 +228,10 @@ def _embed_with_both_models(
     advance = stepper(job.progress, n_batches)
 
     def embed_all(side: str, cache: DiskCache) -> list[Retrieval]:
-        load_model = functools.cache(partial(job.pair.load, side))
-        max_length = job.data_config.longest
+        load_model = functools.cache(partial(job.pair.load_model, side))
+        max_length = job.data_config.max_length
         retrievals = [
-            embed_texts(load_model, texts, max_length, cache / side, advance) for texts in texts_by_side[side]
+            embed_retrieval_texts(load_model, texts, max_length, cache / side, advance) for texts in texts_by_side[side]
         ]
         release_model(load_model)
         return retrievals
@@ -235,14 +241,14 @@ def _embed_with_both_models(
     return base, finetuned
 
 
-def _rank_new_data(dataset: Queries, base: Retrieval, finetuned: Retrieval, query_map: AffineMap) -> Curves:
+def _rank_new_data(dataset: RetrievalCorpus, base: Retrieval, finetuned: Retrieval, query_map: AffineMap) -> Curves:
     """Rank the new data's documents under each serving option. The map has seen none of this data."""
     retrievals = {
         "continual": replace(base, queries=finetuned.queries),
         "diagnostic": replace(base, queries=query_map(finetuned.queries)),
         "live": finetuned,
     }
-    return score_retrievals(retrievals, ranks, dataset)
+    return score_retrievals(retrievals, compute_ranks, dataset)
 
 
 def _summarise_recall(ranks_by_dataset: Sequence[Curves]) -> xr.Dataset:
@@ -254,7 +260,7 @@ def _summarise_recall(ranks_by_dataset: Sequence[Curves]) -> xr.Dataset:
 
 
 def _summarise_reindexing(
-    curves_by_dataset: Sequence[Curves], datasets: Sequence[Queries], metric: Metric, seed: int
+    curves_by_dataset: Sequence[Curves], datasets: Sequence[RetrievalCorpus], metric: Metric, seed: int
 ) -> xr.Dataset:
     """Compute the interval of what a new index gains on each old data set, over the better way to keep the old one."""
     sign = metric.terms.sign
@@ -262,12 +268,12 @@ def _summarise_reindexing(
     for curves, dataset in zip(curves_by_dataset, datasets, strict=True):
         best_on_old_index = max(sign * curves["continual"], sign * curves["diagnostic"], key=sum)
         gains = sign * curves["live"] - best_on_old_index
-        intervals.append(dataset.mean([gains], seed).interval()[0])
+        intervals.append(dataset.estimate_mean([gains], seed).interval()[0])
     return xr.Dataset(make_interval_variables("reindexing", "data", intervals))
 
 
 def _compare_serving_options(
-    ranks_by_dataset: Sequence[Curves], datasets: Sequence[Queries], domains: list[str], seed: int
+    ranks_by_dataset: Sequence[Curves], datasets: Sequence[RetrievalCorpus], domains: list[str], seed: int
 ) -> xr.Dataset:
     """Score each serving option by each metric on each domain, with the interval of what a new index gains over it."""
     means = []
@@ -277,7 +283,7 @@ def _compare_serving_options(
         scores = np.array([_apply_rank_metrics(ranks_by_curve[option]) for option in _SERVING_OPTIONS], float)
         gains = scores[_SERVING_OPTIONS.index("live")] - scores
         means.append(scores.mean(-1))
-        gain_intervals.append([dataset.mean(list(option_gains), seed).interval() for option_gains in gains])
+        gain_intervals.append([dataset.estimate_mean(list(option_gains), seed).interval() for option_gains in gains])
 
     dims = ("domain", "option", "metric")
     variables = {"search": (dims, means), **make_interval_variables("reindexing_gain", dims, gain_intervals)}

@@ -16,9 +16,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pentimento.common.pytorch.device import in_float64
+from pentimento.common.pytorch.device import to_float64
 
-FOLDS = 3
+N_FOLDS = 3
 """The number of folds. Three is the fewest that gives a map a training fold, a validation fold and a test fold."""
 
 _RIGID_METHODS = ("identity", "shift", "procrustes", "procrustes_in_metric")
@@ -71,11 +71,11 @@ class Moments:
     products: Tensor  # (3, hidden_size, hidden_size): xᵀx, xᵀy, wᵀw
 
     @classmethod
-    def of(cls, finetuned_states: Tensor, base_states: Tensor, head_rows: Tensor) -> "Moments":
+    def from_hidden_states(cls, finetuned_states: Tensor, base_states: Tensor, head_rows: Tensor) -> "Moments":
         """Compute the moments of some examples, in float64. Each argument has the shape (n_examples, hidden_size)."""
-        x = in_float64(finetuned_states)
-        y = in_float64(base_states)
-        w = in_float64(head_rows)
+        x = to_float64(finetuned_states)
+        y = to_float64(base_states)
+        w = to_float64(head_rows)
         sums = torch.stack([x.sum(0), y.sum(0), w.sum(0)])
         products = torch.stack([x.T @ x, x.T @ y, w.T @ w])
         return cls(len(x), sums, products)

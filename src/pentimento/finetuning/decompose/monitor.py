@@ -13,7 +13,7 @@ from pentimento.common import Notice
 from pentimento.finetuning.cache import DiskCache
 from pentimento.finetuning.data.corpus import Corpus
 from pentimento.finetuning.data.options import DataConfig, Preprocessing
-from pentimento.finetuning.data.retrieval import Queries
+from pentimento.finetuning.data.retrieval import RetrievalCorpus
 from pentimento.finetuning.decompose.curves import (
     Curves,
     check_sample_sizes,
@@ -26,14 +26,14 @@ from pentimento.finetuning.decompose.embedders import (
     RetrievalTexts,
     build_retrievals,
     compute_fold_moments,
-    embed_texts,
+    embed_retrieval_texts,
     prepare_texts,
     score_retrievals,
 )
 from pentimento.finetuning.decompose.summary import ALL_PARTS, decompose_curves
-from pentimento.finetuning.metrics import metrics_for
+from pentimento.finetuning.metrics import get_metrics
 from pentimento.finetuning.metrics.predictions import Predictions
-from pentimento.finetuning.models.embedding import embedded
+from pentimento.finetuning.models.embedders import embed_texts
 from pentimento.finetuning.models.head import LinearHead
 from pentimento.finetuning.models.predictor import Predictor
 from pentimento.finetuning.tasks.base import ModelKind, PredictorKind
@@ -82,7 +82,7 @@ class ForgettingMonitor(ABC):
         values_by_corpus = {}
         for corpus, compute_curves in zip(self.corpora, curve_functions, strict=True):
             curves = compute_curves()
-            example_sums = [curves["live"], *decompose_curves(curves, metrics_for(corpus)[0])]
+            example_sums = [curves["live"], *decompose_curves(curves, get_metrics(corpus)[0])]
             values_by_corpus[corpus.name] = [float(sums.sum() / corpus.n_targets.sum()) for sums in example_sums]
 
         means = np.mean(list(values_by_corpus.values()), axis=0)
@@ -111,20 +111,20 @@ class PredictorMonitor(ForgettingMonitor):
 
         for index in range(len(self.corpora)):
             self._get_predictions(index, "before").run(lambda: predictor, _no_progress)
-        base_head = LinearHead.kept(self.cache, lambda: predictor.head, "cpu")
+        base_head = LinearHead.from_cache(self.cache, lambda: predictor.head, "cpu")
         return check_sample_sizes(self.corpora, base_head)
 
     def compute_fingerprint(self, model: Any) -> Tensor:
         predictor = self.as_predictor(model)
         head = predictor.head
-        hidden_states = predictor.hidden_states(self.corpora[0].probe_batch())
+        hidden_states = predictor.hidden_states(self.corpora[0].make_trial_batch())
         return head.logits(hidden_states[-1:]).cpu()
 
     def as_predictor(self, model: Any) -> Predictor:
         """Wrap a Transformers model in a `Predictor`, unless it is one already."""
         if isinstance(model, Predictor):
             return model
-        return self.kind.predictor(model, self.corpora[0].probe_batch(), "The model")
+        return self.kind.make_predictor(model, self.corpora[0].make_trial_batch(), "The model")
 
     def _run_on_corpus(self, model: Any, index: int) -> Callable[[], Curves]:
         predictor = self.as_predictor(model)
@@ -134,7 +134,7 @@ class PredictorMonitor(ForgettingMonitor):
         def compute_curves() -> Curves:
             base = self._get_predictions(index, "before")
             # `record_base_model` has cached the head, so this only loads it.
-            base_head = LinearHead.kept(self.cache, lambda: current_head, current_head.weight.device)
+            base_head = LinearHead.from_cache(self.cache, lambda: current_head, current_head.weight.device)
             if uses_linear_probe(base.corpus):
                 return compute_curves_with_probe(base, current, base_head, self.data_config.seed)
             same_head = base_head.equals(current_head)
@@ -144,7 +144,7 @@ class PredictorMonitor(ForgettingMonitor):
 
     def _get_predictions(self, index: int, side: str) -> Predictions:
         corpus = self.corpora[index]
-        return Predictions(corpus, self.cache / side / str(index), metrics_for(corpus)[0])
+        return Predictions(corpus, self.cache / side / str(index), get_metrics(corpus)[0])
 
 
 class EmbedderMonitor(ForgettingMonitor):
@@ -157,21 +157,23 @@ class EmbedderMonitor(ForgettingMonitor):
 
     def compute_fingerprint(self, model: Any) -> Tensor:
         first_query = self.corpora[0].examples[0].inputs
-        return embedded(model, [first_query], self.data_config.longest, queries=True).cpu()
+        return embed_texts(model, [first_query], self.data_config.max_length, queries=True).cpu()
 
     def _run_on_corpus(self, model: Any, index: int) -> Callable[[], Curves]:
-        dataset = cast(Queries, self.corpora[index])
+        dataset = cast(RetrievalCorpus, self.corpora[index])
         base = self._embed(model, index, "before")  # `record_base_model` has cached these, so this only loads them.
         current = self._embed(model, index, "after")
         retrievals = build_retrievals(dataset, base, current, compute_fold_moments(dataset, base, current))
-        return partial(score_retrievals, retrievals, metrics_for(dataset)[0].score, dataset)
+        return partial(score_retrievals, retrievals, get_metrics(dataset)[0].score, dataset)
 
     def _embed(self, model: Any, index: int, side: str) -> Retrieval:
-        return embed_texts(lambda: model, self._texts[index], self.data_config.longest, self.cache / side, _no_progress)
+        return embed_retrieval_texts(
+            lambda: model, self._texts[index], self.data_config.max_length, self.cache / side, _no_progress
+        )
 
     @cached_property
     def _texts(self) -> list[RetrievalTexts]:
-        return prepare_texts(cast(list[Queries], self.corpora), self.preprocessing.processor, self.data_config)
+        return prepare_texts(cast(list[RetrievalCorpus], self.corpora), self.preprocessing.processor, self.data_config)
 
 
 def _no_progress() -> None:

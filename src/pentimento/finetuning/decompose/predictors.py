@@ -18,8 +18,8 @@ from pentimento.finetuning.decompose.curves import (
     compute_curves_with_probe,
     uses_linear_probe,
 )
-from pentimento.finetuning.decompose.summary import new_summary, summarise_old_data
-from pentimento.finetuning.metrics import metrics_for
+from pentimento.finetuning.decompose.summary import summarise_new_data, summarise_old_data
+from pentimento.finetuning.metrics import get_metrics
 from pentimento.finetuning.metrics.predictions import Predictions
 from pentimento.finetuning.models.head import LinearHead
 from pentimento.finetuning.models.loading import count_added_tokens, release_model
@@ -56,7 +56,7 @@ def diagnose_predictors(
 
     curves = diagnosis.compute_curves(base_head, same_head=same_head)
     result = diagnosis.summarise(kind, curves, attribution)
-    return result, diagnosis.notices + check_sample_sizes(job.old, base_head)
+    return result, diagnosis.notices + check_sample_sizes(job.old_data, base_head)
 
 
 class _PredictorDiagnosis:
@@ -68,27 +68,27 @@ class _PredictorDiagnosis:
 
     def __init__(self, job: Job, by_block: bool, finetuned_cache: DiskCache) -> None:
         pair = job.pair
-        probe_batch = job.old[0].probe_batch()
+        probe_batch = job.old_data[0].make_trial_batch()
         self.job = job
         self.by_block = by_block
         self.finetuned_cache = finetuned_cache
-        self.metric = metrics_for(job.old[0])[0]
+        self.metric = get_metrics(job.old_data[0])[0]
         self.probe_batch = probe_batch
-        self.weight_store = pair.store(job.cache)
+        self.weight_store = pair.make_store(job.cache)
         self.notices: list[Notice] = []
 
-        self.is_relabelled = pair.relabelled
-        self.old_label_rows = pair.old_rows if self.is_relabelled else None
+        self.is_relabelled = pair.labels_changed
+        self.old_label_rows = pair.base_label_rows if self.is_relabelled else None
         # The base model cannot read new tokens or predict new classes. On the new data, the fine-tuned model with the
         # base weights then stands in for it.
-        self.needs_stand_in = bool(job.new) and (self.is_relabelled or count_added_tokens(*pair.configs) > 0)
+        self.needs_stand_in = bool(job.new_data) and (self.is_relabelled or count_added_tokens(*pair.configs) > 0)
         self.needs_base_weights = by_block or self.needs_stand_in
 
         self.base_on_old, self.base_on_new = self._prepare_predictions("before", job.cache)
         self.finetuned_on_old, self.finetuned_on_new = self._prepare_predictions("after", finetuned_cache)
 
-        self.load_model = functools.cache(lambda side: pair.predictor(side, probe_batch))
-        self.n_block_passes = blocks.PASSES_PER_CORPUS * len(job.old) if by_block else 0
+        self.load_model = functools.cache(lambda side: pair.load_predictor(side, probe_batch))
+        self.n_block_passes = blocks.PASSES_PER_CORPUS * len(job.old_data) if by_block else 0
         self.advance = stepper(job.progress, self._count_progress_steps())
 
     def run_base_model(self) -> LinearHead:
@@ -99,7 +99,7 @@ class _PredictorDiagnosis:
         for predictions in self.base_on_old:
             _check_label_scale(predictions)
 
-        base_head = LinearHead.kept(self.job.cache, lambda: self.load_model("before").head, self.job.pair.device)
+        base_head = LinearHead.from_cache(self.job.cache, lambda: self.load_model("before").head, self.job.pair.device)
         if self.needs_base_weights:
             store_base_weights(partial(self.load_model, "before"), self.probe_batch, self.weight_store)
         return base_head
@@ -110,7 +110,7 @@ class _PredictorDiagnosis:
             # If the fine-tuned head lacks some of the old classes, the base model's head is used on the old data.
             head = base_head if self.old_label_rows is None else None
             self.finetuned_on_old = [
-                replace(predictions, rows=self.old_label_rows, head=head) for predictions in self.finetuned_on_old
+                replace(predictions, label_rows=self.old_label_rows, head=head) for predictions in self.finetuned_on_old
             ]
         self._predict(self.finetuned_on_old, "after", keep_hidden_states=True)
         self._predict(self.finetuned_on_new, "after", keep_hidden_states=False)
@@ -141,7 +141,7 @@ class _PredictorDiagnosis:
             return None
 
         head = base_head if self.is_relabelled else None
-        attribution = blocks.attribute_to_blocks(weights, self.job.old, head, self.advance)
+        attribution = blocks.attribute_to_blocks(weights, self.job.old_data, head, self.advance)
         if not blocks.shares_add_up(attribution):
             self.notices.append(notice(Code.NO_BLOCKS, reason=blocks.DOES_NOT_ADD_UP))
             return None
@@ -155,7 +155,7 @@ class _PredictorDiagnosis:
         """Compute the curves of each old data set from the cached hidden states."""
         curves = []
         for base, finetuned in zip(self.base_on_old, self.finetuned_on_old, strict=True):
-            if uses_linear_probe(self.job.old[0]):
+            if uses_linear_probe(self.job.old_data[0]):
                 curves.append(compute_curves_with_probe(base, finetuned, base_head, self.job.data_config.seed))
             else:
                 curves.append(compute_curves_with_map(base, finetuned, base_head, self.advance, same_head=same_head))
@@ -164,33 +164,41 @@ class _PredictorDiagnosis:
     def summarise(self, kind: PredictorKind, curves: Sequence[Curves], attribution: xr.Dataset | None) -> xr.Dataset:
         """Gather the variables of the result."""
         seed = self.job.data_config.seed
-        summaries = [summarise_old_data(curves, self.job.old, self.metric, seed)]
+        summaries = [summarise_old_data(curves, self.job.old_data, self.metric, seed)]
         if attribution is not None:
             summaries.append(attribution)
 
         details = [
-            kind.details(base, finetuned, self.job.pair.preprocessing["before"])
+            kind.compute_details(base, finetuned, self.job.pair.preprocessing["before"])
             for base, finetuned in zip(self.base_on_old, self.finetuned_on_old, strict=True)
         ]
         summaries.append(xr.concat(details, "data"))
 
         for base, finetuned in zip(self.base_on_new, self.finetuned_on_new, strict=True):
-            summaries.append(new_summary(base.totals(), finetuned.totals(), finetuned.corpus, finetuned.measure, seed))
+            summaries.append(
+                summarise_new_data(
+                    base.compute_example_sums(),
+                    finetuned.compute_example_sums(),
+                    finetuned.corpus,
+                    finetuned.metric,
+                    seed,
+                )
+            )
         return xr.merge(summaries, compat="no_conflicts", join="exact")
 
     def _prepare_predictions(self, side: str, cache: DiskCache) -> tuple[list[Predictions], list[Predictions]]:
         """Set up where one model's predictions on the old data and on the new data are kept. Nothing is run yet."""
         on_old = [
             Predictions(corpus, cache / f"{side} on old {index}", self.metric)
-            for index, corpus in enumerate(self.job.old)
+            for index, corpus in enumerate(self.job.old_data)
         ]
-        on_new = [Predictions(corpus, cache / f"{side} on new", metrics_for(corpus)[0]) for corpus in self.job.new]
+        on_new = [Predictions(corpus, cache / f"{side} on new", get_metrics(corpus)[0]) for corpus in self.job.new_data]
         return on_old, on_new
 
     def _count_progress_steps(self) -> int:
-        n_old_batches = sum(len(corpus.plan_batches()) for corpus in self.job.old)
-        n_new_batches = sum(len(corpus.plan_batches()) for corpus in self.job.new)
-        n_mapped_batches = 0 if uses_linear_probe(self.job.old[0]) else n_old_batches
+        n_old_batches = sum(len(corpus.plan_batches()) for corpus in self.job.old_data)
+        n_new_batches = sum(len(corpus.plan_batches()) for corpus in self.job.new_data)
+        n_mapped_batches = 0 if uses_linear_probe(self.job.old_data[0]) else n_old_batches
         return 2 * (n_old_batches + n_new_batches) + n_mapped_batches + self.n_block_passes
 
     def _predict(self, all_predictions: Sequence[Predictions], side: str, *, keep_hidden_states: bool) -> None:
@@ -201,7 +209,9 @@ class _PredictorDiagnosis:
         """Load the base weights into the fine-tuned model. Return None if they do not fit and can be done without."""
         try:
             finetuned = self.load_model("after")
-            return WeightVersions.of(finetuned, self.probe_batch, self.weight_store, new_head=self.is_relabelled)
+            return WeightVersions.from_finetuned(
+                finetuned, self.probe_batch, self.weight_store, new_head=self.is_relabelled
+            )
         except MismatchError as error:
             if self.needs_stand_in:
                 raise
@@ -211,8 +221,8 @@ class _PredictorDiagnosis:
 
 def _check_label_scale(base: Predictions) -> None:
     """Refuse labels on which the base model does worse than a constant, since its scores are then on another scale."""
-    mean_score = base.totals().sum() / base.corpus.n_targets.sum()
-    if base.measure.terms.below_constant(mean_score):
+    mean_score = base.compute_example_sums().sum() / base.corpus.n_targets.sum()
+    if base.metric.terms.is_below_constant(mean_score):
         raise InputError(
             f"On {base.corpus.name} the base model does worse than a constant answer, so its scores are not on the "
             "labels' scale. For a reranker, give relevance as 0 or 1. Or leave the labels out, to compare with the "

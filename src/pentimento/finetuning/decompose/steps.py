@@ -14,7 +14,9 @@ class _Forgetting(NamedTuple):
     unit: str
 
 
-def steps_summary(results: Mapping[int, xr.Dataset], steps: Sequence[int], unit: str, keep: float = 0.97) -> xr.Dataset:
+def summarise_steps(
+    results: Mapping[int, xr.Dataset], steps: Sequence[int], unit: str, keep: float = 0.97
+) -> xr.Dataset:
     """Summarise the diagnoses of a run's checkpoints, along the dimension `step`.
 
     Args:

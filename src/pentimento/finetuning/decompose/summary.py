@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import xarray as xr
 
-from pentimento.common.decomposition import PARTS, split_loss
-from pentimento.common.resampling import pooled
+from pentimento.common.decomposition import PARTS, decompose_loss
+from pentimento.common.resampling import pool_estimates
 from pentimento.common.results import make_interval_variables
 from pentimento.finetuning.data.corpus import Corpus
 from pentimento.finetuning.decompose.curves import Curves
@@ -24,7 +24,7 @@ def decompose_curves(curves: Curves, metric: Metric) -> list[np.ndarray]:
     parts = {
         "total": lost["live"],
         "head_change": lost["live"] - lost["continual"],
-        **split_loss(lost["continual"], lost["procrustes"], forgotten),
+        **decompose_loss(lost["continual"], lost["procrustes"], forgotten),
     }
     return [parts[name] for name in ALL_PARTS]
 
@@ -42,10 +42,10 @@ def summarise_old_data(
     for curves, corpus in zip(curves_by_corpus, corpora, strict=True):
         parts = decompose_curves(curves, metric)
         scores.append([sums.sum() / corpus.n_targets.sum() for sums in curves.values()])
-        estimates.append(corpus.mean(parts, seed))
+        estimates.append(corpus.estimate_mean(parts, seed))
         documents.append(_sum_by_document("old", corpus, parts))
 
-    overall = pooled(estimates)
+    overall = pool_estimates(estimates)
     variables = {
         "score": (("data", "curve"), scores),
         "split": (("data", "part"), [estimate.value for estimate in estimates]),
@@ -59,7 +59,7 @@ def summarise_old_data(
     return xr.Dataset(variables, coords).assign(xr.concat(documents, "old_document"))
 
 
-def new_summary(before: np.ndarray, after: np.ndarray, corpus: Corpus, metric: Metric, seed: int) -> xr.Dataset:
+def summarise_new_data(before: np.ndarray, after: np.ndarray, corpus: Corpus, metric: Metric, seed: int) -> xr.Dataset:
     """Summarise both models' scores on the new data, and the gain.
 
     Args:
@@ -70,7 +70,7 @@ def new_summary(before: np.ndarray, after: np.ndarray, corpus: Corpus, metric: M
         seed: The seed of the bootstrap.
     """
     gains = metric.terms.sign * (after - before)
-    estimate = corpus.mean([before, after, gains], seed)
+    estimate = corpus.estimate_mean([before, after, gains], seed)
     score_before, score_after, gain = estimate.value
     _, _, gain_interval = estimate.interval()
     variables = {
@@ -88,7 +88,7 @@ def _sum_by_document(task: str, corpus: Corpus, parts: list[np.ndarray]) -> xr.D
     checksums = list(dict.fromkeys(example.document for example in corpus.examples))
     variables = {
         f"{task}_key": (dim, checksums),
-        f"{task}_targets": (dim, np.bincount(corpus.documents, corpus.n_targets)),
-        f"{task}_sums": (("part", dim), [np.bincount(corpus.documents, part) for part in parts]),
+        f"{task}_targets": (dim, np.bincount(corpus.document_indices, corpus.n_targets)),
+        f"{task}_sums": (("part", dim), [np.bincount(corpus.document_indices, part) for part in parts]),
     }
     return xr.Dataset(variables)

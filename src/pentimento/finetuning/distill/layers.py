@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from pentimento.finetuning.models.low_rank import FACTORS
+from pentimento.finetuning.models.low_rank import FACTORS_SUFFIX
 from pentimento.finetuning.models.placement import is_quantised
 from pentimento.finetuning.models.weights import WeightVersions
 
@@ -24,7 +24,7 @@ class LinearLayer:
     def weight_name(self) -> str:
         """The name of its weight among the model's tensors. A tied head has the embeddings' name."""
         name = f"{self.name}.weight"
-        return name if name in self.weights.tensors else self.weights.name_of(self.module.weight)
+        return name if name in self.weights.tensors else self.weights.get_name(self.module.weight)
 
     @property
     def has_bias_row(self) -> bool:
@@ -45,12 +45,12 @@ class LinearLayer:
     def loaded_update(self) -> Tensor:
         """Return the loaded weight less the base model's, without any bias."""
         base = self.weights.get("before", self.weight_name)
-        loaded = self.weights.value(self.weight_name).data.to(base.device)
+        loaded = self.weights.get_loaded(self.weight_name).data.to(base.device)
         return self._transpose(loaded) - self._transpose(base)
 
     def add_to_loaded(self, down: Tensor, up: Tensor) -> None:
         """Add `down @ up` to the loaded weight. Their shapes are (inputs, rank) and (rank, outputs)."""
-        loaded = self.weights.value(self.weight_name).data
+        loaded = self.weights.get_loaded(self.weight_name).data
         self.weights.assign(self.weight_name, loaded + self._transpose(down @ up).to(loaded.device))
 
     def _transpose(self, weight: Tensor) -> Tensor:
@@ -65,23 +65,25 @@ class LowRankLayer(LinearLayer):
 
     @property
     def weight_name(self) -> str:
-        return self.name + FACTORS
+        return self.name + FACTORS_SUFFIX
 
     def get_matrix(self, version: str) -> Tensor:
-        return self.module.update.dense(self.weights.get(version, self.weight_name))
+        return self.module.update.to_dense(self.weights.get(version, self.weight_name))
 
     def put_matrix(self, version: str, matrix: Tensor) -> None:
         """Store a matrix whose rows are combinations of the rows of "before" and "after", as RegMean's are."""
-        ups = [self.module.update.parted(self.weights.get(end, self.weight_name))[1] for end in ("before", "after")]
+        ups = [
+            self.module.update.split_factors(self.weights.get(end, self.weight_name))[1] for end in ("before", "after")
+        ]
         basis = torch.linalg.qr(torch.cat(ups, 1)).Q  # (outputs, rank)
         self.weights.put(version, self.weight_name, torch.cat([matrix @ basis, basis]))
 
     def loaded_update(self) -> Tensor:
-        return self.module.update.dense(self.weights.value(self.weight_name).data) - self.get_matrix("before")
+        return self.module.update.to_dense(self.weights.get_loaded(self.weight_name).data) - self.get_matrix("before")
 
     def add_to_loaded(self, down: Tensor, up: Tensor) -> None:
         factors = torch.cat([down, up.T])  # (inputs + outputs, rank)
-        self.weights.assign(self.weight_name, torch.cat([self.weights.value(self.weight_name), factors], 1))
+        self.weights.assign(self.weight_name, torch.cat([self.weights.get_loaded(self.weight_name), factors], 1))
 
 
 def find_linear_layers(weights: WeightVersions, prefix: str = "") -> list[LinearLayer]:
@@ -90,7 +92,7 @@ def find_linear_layers(weights: WeightVersions, prefix: str = "") -> list[Linear
     for name, module in weights.predictor.model.named_modules():
         if not name.startswith(prefix):
             continue
-        if name + FACTORS in weights.tensors:
+        if name + FACTORS_SUFFIX in weights.tensors:
             layers.append(LowRankLayer(name, module, weights))
         elif not is_quantised(module) and _is_linear(module) and isinstance(module.weight, nn.Parameter):
             layers.append(LinearLayer(name, module, weights))

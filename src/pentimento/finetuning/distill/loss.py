@@ -8,10 +8,10 @@ from torch.nn import functional
 
 from pentimento.finetuning.config import LossConfig
 from pentimento.finetuning.distill.reference import POSITIONS_PER_CHUNK, Reference, pool_logits
+from pentimento.finetuning.models.fsdp import ShardedPredictor
 from pentimento.finetuning.models.gradients import gradient_checkpointing
 from pentimento.finetuning.models.precision import fastest_attention
-from pentimento.finetuning.models.predictor import Predictor, at_scored_positions, is_offloaded
-from pentimento.finetuning.models.sharded import ShardedPredictor
+from pentimento.finetuning.models.predictor import Predictor, is_offloaded, select_scored_positions
 
 # A model is offloaded because memory is short, so fewer of its logits are held at a time.
 _OFFLOADED_POSITIONS_PER_CHUNK = 32
@@ -65,14 +65,14 @@ def accumulate_gradients(
     own = reference.select(range(len(reference))[shard])
     is_fsdp = isinstance(student, ShardedPredictor)
     # Under FSDP all processes must take the same number of passes, so each takes one.
-    batches = [own.corpus.batch(range(len(own)))] if is_fsdp else own.corpus.batches()
+    batches = [own.corpus.make_batch(range(len(own)))] if is_fsdp else own.corpus.iter_batches()
     chunk_size = _OFFLOADED_POSITIONS_PER_CHUNK if is_offloaded(student.model) else POSITIONS_PER_CHUNK
 
     for batch in batches:
-        with gradient_checkpointing(student, batch), fastest_attention(student.model, reference.corpus.longest):
+        with gradient_checkpointing(student, batch), fastest_attention(student.model, reference.corpus.max_length):
             # Under FSDP the head's weights are whole only inside the model's own forward pass.
             if is_fsdp:
-                outputs = at_scored_positions(student.run(batch).logits, batch).float()
+                outputs = select_scored_positions(student.run(batch).logits, batch).float()
                 to_logits: Callable[[Tensor], Tensor] = torch.nn.Identity()
             else:
                 outputs = student.hidden_states(batch)  # (positions, hidden size)
@@ -81,7 +81,7 @@ def accumulate_gradients(
             token_ids, teacher_values = own.for_batch(batch, outputs.device)
             weights = torch.full((len(outputs),), 1 / n_targets, device=outputs.device)
             if batch.task == "tokens":
-                weights[batch.firsts] += config.first_token_weight / len(reference)
+                weights[batch.first_target_indices] += config.first_token_weight / len(reference)
 
             # The gradient is taken down to the model's outputs a chunk at a time, and then through the model once.
             detached = outputs.detach().requires_grad_()

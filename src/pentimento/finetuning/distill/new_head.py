@@ -20,10 +20,12 @@ def fit_old_task_head(predictor: Predictor, base_head: LinearHead, splits: Split
     def score_heads(corpus: Corpus, heads: list[LinearHead]) -> np.ndarray:
         hidden_states, labels, example_indices = _collect_features(predictor, corpus)
         scores = [metric.score(head, hidden_states, labels).cpu().double().numpy() for head in heads]
-        return np.array([metric.sums(corpus, example_indices, values).sum() / len(labels) for values in scores])
+        return np.array(
+            [metric.sum_by_example(corpus, example_indices, values).sum() / len(labels) for values in scores]
+        )
 
     hidden_states, labels, _ = _collect_features(predictor, concatenate(splits.train.old))
-    heads = [base_head, base_head.refitted(hidden_states, labels, splits.train.seed)]
+    heads = [base_head, base_head.fit_probe(hidden_states, labels, splits.train.seed)]
     validation_scores = score_heads(concatenate(splits.validation.old), heads)
     best = heads[np.argmax(metric.terms.sign * validation_scores)]
     return best, [score_heads(corpus, [best]).item() for corpus in splits.test.old]
@@ -34,8 +36,8 @@ def _collect_features(predictor: Predictor, corpus: Corpus) -> tuple[Tensor, Ten
     hidden_states = []
     labels = []
     example_indices = []
-    for batch in corpus.batches():
+    for batch in corpus.iter_batches():
         hidden_states.append(predictor.hidden_states(batch))
         labels.append(batch.targets)
-        example_indices.append(batch.examples)
+        example_indices.append(batch.example_indices)
     return torch.cat(hidden_states), torch.cat(labels).to(hidden_states[0].device), np.concatenate(example_indices)

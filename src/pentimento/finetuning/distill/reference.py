@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pentimento.finetuning.cache import DiskCache, Tensors
 from pentimento.finetuning.data.corpus import IGNORE_INDEX, Batch, Corpus, Example
-from pentimento.finetuning.models.hidden_states import iter_hidden_states
+from pentimento.finetuning.models.hidden_states import compute_hidden_states
 from pentimento.finetuning.models.precision import autocast_bf16
 from pentimento.finetuning.models.predictor import Predictor
 
@@ -79,7 +79,7 @@ class Reference:
 
     def for_batch(self, batch: Batch, device: torch.device) -> tuple[Tensor, Tensor]:
         """Return `token_ids` and `values`, with a row for each of a batch's targets."""
-        indices = dict.fromkeys(batch.examples)
+        indices = dict.fromkeys(batch.example_indices)
         token_ids = torch.cat([self.token_ids[index] for index in indices])
         values = torch.cat([self.values[index] for index in indices])
         return token_ids.to(device), values.to(device)
@@ -99,8 +99,8 @@ def _predict(corpus: Corpus, teacher: Predictor, top_k: int, vocab_size: int | N
     token_ids = []
     values = []
     example_indices = []
-    for batch, hidden_states in iter_hidden_states(teacher, corpus):
-        example_indices += batch.examples.tolist()
+    for batch, hidden_states in compute_hidden_states(teacher, corpus):
+        example_indices += batch.example_indices.tolist()
         chunks = zip(hidden_states.split(POSITIONS_PER_CHUNK), batch.targets.split(POSITIONS_PER_CHUNK), strict=True)
         for chunk, labels in chunks:
             with autocast_bf16(teacher.model):
@@ -121,7 +121,7 @@ def _predict(corpus: Corpus, teacher: Predictor, top_k: int, vocab_size: int | N
 
 
 def _has_scores(corpus: Corpus) -> bool:
-    return corpus.examples[0].values is not None
+    return corpus.examples[0].target_scores is not None
 
 
 def _truncate_example(example: Example, length: int) -> Example:

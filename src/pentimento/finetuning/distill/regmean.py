@@ -13,14 +13,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pentimento.common.pytorch.device import in_float64
+from pentimento.common.pytorch.device import to_float64
 from pentimento.finetuning.cache import DiskCache
 from pentimento.finetuning.config import RegMeanConfig
 from pentimento.finetuning.data.corpus import IGNORE_INDEX, Batch, Corpus
 from pentimento.finetuning.distill.layers import LinearLayer, find_linear_layers
 from pentimento.finetuning.models.blocks import BlockRunner
 from pentimento.finetuning.models.hooks import forward_pre_hooks
-from pentimento.finetuning.models.low_rank import layer_shape
+from pentimento.finetuning.models.low_rank import get_layer_shape
 from pentimento.finetuning.models.precision import autocast_bf16
 from pentimento.finetuning.models.weights import BASE, FINETUNED, WeightVersions
 
@@ -55,14 +55,14 @@ class RegMean:
         """Store the merged weights as `VERSION`. `step` is called after each block, and once more at the end."""
         # Every tensor starts as a plain interpolation, which the linear layers then overwrite.
         for name in self.weights.changed:
-            base, finetuned = self.weights.ends(name)
+            base, finetuned = self.weights.read_base_and_finetuned(name)
             self.weights.put(VERSION, name, base.float().lerp(finetuned.float(), self.config.other_share))
 
         if self.runner:
             for task in self.data:
                 self.weights.load(_TEACHERS[task])
                 for key, batch in self._batches(task):
-                    self._save_hidden_states(0, key, self.runner.entering(batch))
+                    self._save_hidden_states(0, key, self.runner.run_before_blocks(batch))
         for depth, block_name in enumerate(self.weights.predictor.blocks):
             if self.runner:
                 self._merge_block(self.runner, depth, block_name)
@@ -79,7 +79,7 @@ class RegMean:
         for task in self.data:
             self.weights.load(_TEACHERS[task], tensor_names)
             for key, batch in self._batches(task):
-                run_block = partial(runner.through, depth, batch, self._load_hidden_states(depth, key))
+                run_block = partial(runner.run_block, depth, batch, self._load_hidden_states(depth, key))
                 with autocast_bf16(self.weights.predictor.model):
                     inputs, output = _capture_inputs(layers, run_block)
                     grams[task].add(inputs, [_token_weights(batch, output)])
@@ -95,7 +95,7 @@ class RegMean:
         for layer in find_linear_layers(self.weights):
             if layer.name.startswith(merged_prefixes) or not self._has_changed(layer):
                 continue
-            n_inputs, _ = layer_shape(layer.module)
+            n_inputs, _ = get_layer_shape(layer.module)
             room -= n_inputs**2
             if room < 0:
                 groups.append([])
@@ -111,7 +111,7 @@ class RegMean:
             for key, batch in self._batches(task):
                 if self.runner:
                     last_hidden_states = self._load_hidden_states(len(predictor.blocks), key)
-                    run_model = partial(self.runner.leaving, batch, last_hidden_states)
+                    run_model = partial(self.runner.run_after_blocks, batch, last_hidden_states)
                 else:
                     run_model = partial(predictor.hidden_states, batch)
                 masks = [batch.inputs["attention_mask"]] if "attention_mask" in batch.inputs else []
@@ -155,7 +155,7 @@ class RegMean:
 
     def _batches(self, task: str) -> Iterator[tuple[str, Batch]]:
         """Yield a data set's batches, each with the key under which its hidden states are saved."""
-        for index, batch in enumerate(self.data[task].batches()):
+        for index, batch in enumerate(self.data[task].iter_batches()):
             yield f"{task} {index}", batch
 
     @property
@@ -261,9 +261,9 @@ def make_solver(gram: Tensor) -> Callable[[Tensor], Tensor]:
     if not failed:
         return lambda right_side: torch.cholesky_solve(right_side, cholesky_factor)
     # Rounding can leave a singular matrix indefinite, which needs the slower LU decomposition.
-    lu_factors = torch.linalg.lu_factor(in_float64(gram))
+    lu_factors = torch.linalg.lu_factor(to_float64(gram))
     device = gram.device
-    return lambda right_side: torch.linalg.lu_solve(*lu_factors, in_float64(right_side)).float().to(device)
+    return lambda right_side: torch.linalg.lu_solve(*lu_factors, to_float64(right_side)).float().to(device)
 
 
 def _capture_inputs(layers: Iterable[LinearLayer], run: Callable[[], Tensor]) -> tuple[dict[str, Tensor], Tensor]:

@@ -25,7 +25,7 @@ _SPLIT_RATIOS = (2, 1, 1)
 
 def split_data(job: Job, old: Sequence[Corpus], new: Corpus) -> Splits:
     """Split each data set by document, for a model that replays no conversations."""
-    if new.chats:  # More was read, in case the base model was a chat model.
+    if new.has_prompts:  # More was read, in case the base model was a chat model.
         new = new.take_tokens(job.data_config.max_tokens)
     return _make_splits(job, [corpus.split(*_SPLIT_RATIOS) for corpus in old], new.split(*_SPLIT_RATIOS))
 
@@ -53,7 +53,7 @@ class ChatReplay:
         chat_config = config.chat
         written = generate_prompts(base_lm, chat_config.n_prompts, task, config.prompts, job.data_config.seed)
         if len(written) < chat_config.min_prompts:
-            if job.old:
+            if job.old_data:
                 return None
             raise InputError(
                 f"{job.pair.before.name} wrote only {len(written)} different prompts of its own, and a repair needs "
@@ -86,7 +86,7 @@ class ChatReplay:
             prompts = [lm.encode_prompt(prompt.chat) for prompt in self.prompts[split_name][: len(responses)]]
             corpus = make_response_corpus(_CONVERSATIONS_NAME, prompts, responses)
             conversations.append(pack_if_supported(corpus, predictor))
-        old_splits = [*(corpus.split(*_SPLIT_RATIOS) for corpus in job.old), conversations]
+        old_splits = [*(corpus.split(*_SPLIT_RATIOS) for corpus in job.old_data), conversations]
 
         config = self.config.chat
         share = min(

@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 
-from pentimento.common import check_writable, write_whole
-from pentimento.common.destination import OccupiedError
+from pentimento.common import check_writable, write_bytes_atomically
 from pentimento.common.errors import check_version
+from pentimento.common.output_folder import OccupiedError
 from pentimento.finetuning.chat.lm import make_response_corpus
 from pentimento.finetuning.data.corpus import Batch
-from pentimento.finetuning.models.folders import read_json
+from pentimento.finetuning.models.checkpoint import read_json
 from pentimento.finetuning.models.generation import probe_token_ids
 from pentimento.finetuning.models.predictor import Predictor
 
@@ -44,7 +44,7 @@ def find_or_write_samples(
     file = folder / FILE_NAME
     mark_file = folder / _MARK_NAME
     check_writable(folder)
-    write_whole(folder / ".gitignore", b"*\n")
+    write_bytes_atomically(folder / ".gitignore", b"*\n")
     _move_out_of_uploads(output_dir, folder)
 
     if file.exists():
@@ -63,8 +63,8 @@ def find_or_write_samples(
 
     content = to_json_lines(sample())
     mark = {"format_version": _MARK_VERSION, "model": fingerprint, "run": run_key, "written": zlib.crc32(content)}
-    write_whole(mark_file, json.dumps(mark).encode())
-    write_whole(file, content)
+    write_bytes_atomically(mark_file, json.dumps(mark).encode())
+    write_bytes_atomically(file, content)
     return file
 
 
@@ -91,7 +91,7 @@ def fingerprint_model(predictor: Predictor, probe: Batch | None = None) -> list[
     """Return a few of a model's final hidden features on `probe`; by default on tokens from all over its vocabulary."""
     if probe is None:
         token_ids = probe_token_ids(predictor.model)
-        probe = make_response_corpus("", [token_ids[:8]], [token_ids[8:]]).probe_batch()
+        probe = make_response_corpus("", [token_ids[:8]], [token_ids[8:]]).make_trial_batch()
     return predictor.hidden_states(probe)[:4, :8].float().ravel().tolist()
 
 

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import torch
 
-from pentimento.common.intervals import student_factor
-from pentimento.common.resampling import Estimate, independent_mean, pooled
+from pentimento.common.intervals import t_critical_value
+from pentimento.common.resampling import Estimate, independent_mean, pool_estimates
 from pentimento.finetuning.cache import DiskCache, Tensors
 from pentimento.finetuning.data.corpus import Corpus
-from pentimento.finetuning.metrics import metrics_for
-from pentimento.finetuning.metrics.accuracy import Accuracy
+from pentimento.finetuning.metrics import get_metrics
 from pentimento.finetuning.metrics.base import Metric
+from pentimento.finetuning.metrics.classification import Accuracy
 from pentimento.finetuning.models.head import LinearHead
 from pentimento.finetuning.models.precision import autocast_bf16, cached_bf16_weights
 from pentimento.finetuning.models.predictor import Predictor
@@ -45,23 +45,23 @@ def score_corpus(
 ) -> Tensors:
     """Return each example's summed score, by the metric's key. `head` replaces the model's own."""
     by_key = {metric.key: metric for metric in metrics}
-    if corpus.chats and np.median(corpus.n_targets) <= _MAX_EXACT_TOKENS:
+    if corpus.has_prompts and np.median(corpus.n_targets) <= _MAX_EXACT_TOKENS:
         by_key[EXACT_MATCH] = Accuracy()
     head = head or predictor.head
 
     example_indices = []
     target_scores: dict[str, list[np.ndarray]] = {key: [] for key in by_key}
-    with cached_bf16_weights(predictor, corpus.longest), autocast_bf16(predictor.model):
-        for batch in corpus.batches():
+    with cached_bf16_weights(predictor, corpus.max_length), autocast_bf16(predictor.model):
+        for batch in corpus.iter_batches():
             hidden_states = predictor.hidden_states(batch)
             targets = batch.targets.to(hidden_states.device)
-            example_indices.append(batch.examples)
+            example_indices.append(batch.example_indices)
             for key, metric in by_key.items():
                 target_scores[key].append(metric.score(head, hidden_states, targets).cpu().double().numpy())
 
     sums = {}
     for key, metric in by_key.items():
-        sums[key] = metric.sums(corpus, np.concatenate(example_indices), np.concatenate(target_scores[key]))
+        sums[key] = metric.sum_by_example(corpus, np.concatenate(example_indices), np.concatenate(target_scores[key]))
     if EXACT_MATCH in sums:  # Greedy decoding gives a response if each of its tokens is the likeliest.
         sums[EXACT_MATCH] = (sums[EXACT_MATCH] == corpus.n_targets).astype(float)
     return {key: torch.from_numpy(values) for key, values in sums.items()}
@@ -103,15 +103,15 @@ class Split:
     def _score_corpus(
         self, key: str, load: Callable[[], Predictor], corpus: Corpus, head: LinearHead | None
     ) -> Tensors:
-        return self.cache.get_or_compute(key, lambda: score_corpus(load(), corpus, metrics_for(corpus), head))
+        return self.cache.get_or_compute(key, lambda: score_corpus(load(), corpus, get_metrics(corpus), head))
 
     def metrics(self, position: int) -> list[Metric]:
         """Return each corpus's metric at this position, such as `REPORTED` or `LOSS`; or its last, if it has fewer."""
-        return [metrics[min(position, len(metrics) - 1)] for metrics in map(metrics_for, self.corpora)]
+        return [metrics[min(position, len(metrics) - 1)] for metrics in map(get_metrics, self.corpora)]
 
     @property
     def positions_before_loss(self) -> range:
-        return range(max(len(metrics_for(corpus)) for corpus in self.corpora) - 1)
+        return range(max(len(get_metrics(corpus)) for corpus in self.corpora) - 1)
 
     def costs(self, scores: Scores, position: int = LOSS) -> PerExample:
         """Return the scores in one metric, with the sign that makes lower better."""
@@ -124,17 +124,19 @@ class Split:
 
     def old_mean(self, values: PerExample) -> Estimate:
         """Estimate the mean on the old data, in which all corpora count alike."""
-        return pooled([corpus.mean([sums], self.seed) for sums, corpus in zip(values[:-1], self.old, strict=True)])
+        return pool_estimates(
+            [corpus.estimate_mean([sums], self.seed) for sums, corpus in zip(values[:-1], self.old, strict=True)]
+        )
 
     def new_mean(self, values: PerExample) -> Estimate:
         """Estimate the mean on the new data."""
-        return self.new.mean([values[-1]], self.seed)
+        return self.new.estimate_mean([values[-1]], self.seed)
 
     def find_harmed(self, scores: Scores, finetuned_scores: Scores) -> list[str]:
         """Name the old corpora on which a model is clearly worse than the fine-tuned one, in the reported metric."""
         rises = subtract(self.costs(scores, REPORTED), self.costs(finetuned_scores, REPORTED))
         pairs = zip(self.old, rises[:-1], strict=True)
-        return [corpus.name for corpus, rise in pairs if is_clearly_positive(corpus.mean([rise], self.seed))]
+        return [corpus.name for corpus, rise in pairs if is_clearly_positive(corpus.estimate_mean([rise], self.seed))]
 
 
 class Splits(NamedTuple):
@@ -179,7 +181,7 @@ def estimate_share_of_counts(part: np.ndarray, whole: np.ndarray) -> Share:
     The interval allows for one more example that differs, or it would have no width where all agree.
     """
     share, low, high = estimate_share(lambda values: independent_mean(values[0]), [part], [whole])
-    one_example = student_factor(len(part) - 1) / max(whole.sum(), 1)
+    one_example = t_critical_value(len(part) - 1) / max(whole.sum(), 1)
     return Share(share, share - np.hypot(share - low, one_example), share + np.hypot(high - share, one_example))
 
 

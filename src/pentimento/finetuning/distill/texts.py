@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pentimento.common.resampling import Estimate, independent_mean, pooled
-from pentimento.common.results import storable
+from pentimento.common.resampling import Estimate, independent_mean, pool_estimates
+from pentimento.common.results import escape_null_characters
 from pentimento.finetuning.data.corpus import Corpus
 from pentimento.finetuning.distill.scoring import (
     PerExample,
@@ -46,7 +46,7 @@ class GeneratedTexts:
     @classmethod
     def create(cls, job: Job, old: Sequence[Corpus], new: Sequence[Corpus]) -> "GeneratedTexts | None":
         """Return None unless the model is an encoder-decoder."""
-        metric = job.pair.kind.to_repair().text_score
+        metric = job.pair.kind.as_predictor_kind().text_metric
         if metric is None:
             return None
         corpora = [corpus.select(range(min(len(corpus), _MAX_EXAMPLES))) for corpus in (*old, *new)]
@@ -57,7 +57,7 @@ class GeneratedTexts:
         tokenizer = self.job.pair.preprocessing["after"].processor
 
         def generate_for(corpus: Corpus) -> list[str]:
-            rows = generate_texts(load(), corpus, self.job.data_config.longest)
+            rows = generate_texts(load(), corpus, self.job.data_config.max_length)
             return [decode_text(token_ids, tokenizer) for token_ids in rows]
 
         corpora = self.corpora if include_new else self.corpora[: self.n_old]
@@ -83,8 +83,11 @@ class GeneratedTexts:
         is_old = [index < self.n_old for index in range(n_corpora)]
         scores = {name: self._scores(name)[:n_corpora] for name in self.texts}
         changes = [independent_mean(change) for change in subtract(scores["after"], scores["before"])]
-        expected = [storable(example.form.text) for corpus in corpora for example in corpus.examples]
-        generated = [[storable(text) for rows in texts[:n_corpora] for text in rows] for texts in self.texts.values()]
+        expected = [escape_null_characters(example.origin.text) for corpus in corpora for example in corpus.examples]
+        generated = [
+            [escape_null_characters(text) for rows in texts[:n_corpora] for text in rows]
+            for texts in self.texts.values()
+        ]
         means = [[values.mean() for values in by_corpus] for by_corpus in scores.values()]
 
         variables: dict[str, Any] = {
@@ -110,11 +113,14 @@ class GeneratedTexts:
 
     def _scores(self, model_name: str) -> PerExample:
         pairs = zip(self.texts[model_name], self.corpora, strict=False)
-        return [self.metric.values(texts, [example.form for example in corpus.examples]) for texts, corpus in pairs]
+        return [
+            self.metric.compute_pseudo_values(texts, [example.origin for example in corpus.examples])
+            for texts, corpus in pairs
+        ]
 
 
 def _old_mean(values: PerExample) -> Estimate:
-    return pooled([independent_mean(corpus_values) for corpus_values in values[:-1]])
+    return pool_estimates([independent_mean(corpus_values) for corpus_values in values[:-1]])
 
 
 def _new_mean(values: PerExample) -> Estimate:

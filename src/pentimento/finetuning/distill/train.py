@@ -67,7 +67,7 @@ class Distiller:
                 old_data = take_packed_tokens(shuffled, max_tokens)
                 new_data = take_packed_tokens(new_data, max_tokens)
             predictor = self.weights.predictor
-            runner = BlockRunner.checked(predictor, self.probe)
+            runner = BlockRunner.from_predictor(predictor, self.probe)
             step = self.stages.steps("RegMean")(len(predictor.blocks) + 1)
             regmean.RegMean(self.weights, {"old": old_data, "new": new_data}, runner, self.config.regmean).run(step)
             cache.put(f"{regmean.VERSION} done", {})
@@ -95,7 +95,7 @@ class Distiller:
         cache = weights.store.cache
         version = f"round {number}"
         for layer in self.trainable_layers:
-            weights.include(layer.weight_name)
+            weights.mark_changed(layer.weight_name)
         if not cache.has(f"{version} done"):
             new_reference = self._new_reference
             weights.load(start)
@@ -103,7 +103,7 @@ class Distiller:
                 new_reference = self._focus_on_hardest(new_reference)
             self._train(new_reference, round_config, np.random.default_rng([self.seed, number]))
             for name in weights.changed:
-                weights.put(version, name, weights.value(name))
+                weights.put(version, name, weights.get_loaded(name))
             cache.put(f"{version} done", {})
         return {version: 1.0}
 
@@ -111,7 +111,7 @@ class Distiller:
     def _new_reference(self) -> Reference:
         """The fine-tuned model's predictions on the new data."""
         cache = self.weights.store.cache / "new data"
-        load_finetuned = partial(self.weights.loaded, FINETUNED)
+        load_finetuned = partial(self.weights.load_predictor, FINETUNED)
         return Reference.load_or_compute(cache, self.new_data, load_finetuned, self.config.top_k)
 
     def _focus_on_hardest(self, reference: Reference) -> Reference:
@@ -138,7 +138,7 @@ class Distiller:
 
         rank = min(settings.rank, self.weights.max_rank or settings.rank)
         factors = _extract_main_directions(self.trainable_layers, rank, self.seed)
-        longest = max(self.old_reference.corpus.longest, new_reference.corpus.longest)
+        longest = max(self.old_reference.corpus.max_length, new_reference.corpus.max_length)
         with cached_bf16_weights(predictor, longest), _lora_layers(predictor.model, self.trainable_layers, factors):
             optimizer, scheduler = self._make_optimizer(factors, round_config)
             for _ in range(round_config.steps):
@@ -247,5 +247,5 @@ def take_packed_tokens(corpus: Corpus, n_tokens: int) -> Corpus:
         if n_tokens <= 0:
             break
         indices += batch_indices
-        n_tokens -= corpus.batch(batch_indices).scored.numel()
+        n_tokens -= corpus.make_batch(batch_indices).loss_mask.numel()
     return corpus.select(indices)

@@ -5,10 +5,10 @@ targets stand for.
 """
 
 from pentimento.finetuning.data.corpus import Corpus
-from pentimento.finetuning.metrics.accuracy import Accuracy, EntityF1, MatthewsCorrelation, R2Score
 from pentimento.finetuning.metrics.base import Metric
+from pentimento.finetuning.metrics.classification import Accuracy, EntityF1, MatthewsCorrelation, R2Score
 from pentimento.finetuning.metrics.loss import BinaryLoss, Loss, SquaredError
-from pentimento.finetuning.metrics.recall import RankingLoss, RecallAtK, ReciprocalRank
+from pentimento.finetuning.metrics.ranking import RankingLoss, RecallAtK, ReciprocalRank
 
 # The order matters. Of the metrics that suit a corpus, results are reported in the first. A repair searches by the
 # last, which is a loss, and must satisfy them all.
@@ -26,6 +26,6 @@ METRICS: list[Metric] = [
 ]
 
 
-def metrics_for(corpus: Corpus) -> list[Metric]:
+def get_metrics(corpus: Corpus) -> list[Metric]:
     """Return the metrics that can score `corpus`, in the order of `METRICS`."""
     return [metric for metric in METRICS if corpus.task in metric.suits]

@@ -18,7 +18,7 @@ _DIFFERENCE_STEP = 1e-6
 class Metric(ABC):
     """A score of a corpus that can be computed from final hidden states and any linear head.
 
-    A metric works in two steps. `score` is called on each batch, and `sums` then gives one number for each example.
+    First `score` is called on each batch, and then `sum_by_example` gives one number for each example.
     The total of those numbers, divided by the number of targets, is the score of the corpus. Resampling them gives
     its confidence interval.
 
@@ -42,10 +42,10 @@ class Metric(ABC):
             targets: Label ids of shape (n_targets,), or values of shape (n_targets, n_outputs).
 
         Returns:
-            A score for each target, or a row for each target with whatever else `sums` needs.
+            A score for each target, or a row for each target with whatever else `sum_by_example` needs.
         """
 
-    def sums(self, corpus: Corpus, example_indices: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    def sum_by_example(self, corpus: Corpus, example_indices: np.ndarray, scores: np.ndarray) -> np.ndarray:
         """Add up the scores of each example's targets.
 
         Args:
@@ -77,7 +77,7 @@ class PooledMetric(Metric):
     def aggregate(self, means: np.ndarray) -> np.ndarray:
         """Compute the metric from each row of mean statistics: (n_rows, ...) to (n_rows,)."""
 
-    def sums(self, corpus: Corpus, example_indices: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    def sum_by_example(self, corpus: Corpus, example_indices: np.ndarray, scores: np.ndarray) -> np.ndarray:
         corpus_order = np.argsort(example_indices, kind="stable")
         statistics = self.compute_statistics(corpus, scores[corpus_order]).astype(float)
         means = statistics.mean(axis=0, keepdims=True)

@@ -23,15 +23,15 @@ class Predictions:
     Attributes:
         corpus: The examples that the model is run on.
         cache: Where each batch's results are stored, under the batch's number.
-        measure: The metric that scores the model's predictions.
-        rows: If the model numbers its labels differently from the corpus, its head's row for each of the corpus's.
+        metric: The metric that scores the model's predictions.
+        label_rows: The head's row for each of the corpus's labels, if the model numbers them differently.
         head: A head to use instead of the model's own, if that does not have the corpus's labels.
     """
 
     corpus: Corpus
     cache: DiskCache
-    measure: Metric
-    rows: Tensor | None = None
+    metric: Metric
+    label_rows: Tensor | None = None
     head: LinearHead | None = None
 
     def run(
@@ -46,7 +46,7 @@ class Predictions:
         """
         for batch_number, example_indices in enumerate(self.corpus.plan_batches()):
             if not self.cache.has(str(batch_number)):
-                outputs = self._predict_batch(load_predictor(), self.corpus.batch(example_indices), states)
+                outputs = self._predict_batch(load_predictor(), self.corpus.make_batch(example_indices), states)
                 self.cache.put(str(batch_number), outputs)
             step()
         return self
@@ -61,7 +61,7 @@ class Predictions:
             outputs = self.cache.get(str(batch_number))
             yield {key: tensor.to(device) for key, tensor in outputs.items()}
 
-    def all(self, key: str) -> np.ndarray:
+    def concatenate(self, key: str) -> np.ndarray:
         """Concatenate one of the tensors of `batches` over all batches, in their order."""
         arrays = []
         for outputs in self.batches():
@@ -75,15 +75,15 @@ class Predictions:
         """Add up values of shape (n_targets,), in the order of the batches, to shape (n_examples,)."""
         return np.bincount(self._example_indices, weights=values, minlength=len(self.corpus))
 
-    def totals(self, scores: np.ndarray | None = None) -> np.ndarray:
+    def compute_example_sums(self, scores: np.ndarray | None = None) -> np.ndarray:
         """Compute the metric's sum for each example, from `scores` or by default from the model's own."""
         if scores is None:
-            scores = self.all("scores")
-        return self.measure.sums(self.corpus, self._example_indices, scores)
+            scores = self.concatenate("scores")
+        return self.metric.sum_by_example(self.corpus, self._example_indices, scores)
 
     @cached_property
     def _example_indices(self) -> np.ndarray:
-        return self.all("examples")
+        return self.concatenate("examples")
 
     @torch.no_grad()
     def _predict_batch(self, predictor: Predictor, batch: Batch, keep_hidden_states: bool) -> Tensors:
@@ -92,9 +92,9 @@ class Predictions:
             raise InputError(f"A model gives NaN or infinite states on {self.corpus.name}.")
         head = self._select_head(predictor)
         outputs = {
-            "examples": torch.from_numpy(batch.examples),
+            "examples": torch.from_numpy(batch.example_indices),
             "targets": batch.targets,
-            "scores": self.measure.score(head, hidden_states, batch.targets.to(hidden_states.device)),
+            "scores": self.metric.score(head, hidden_states, batch.targets.to(hidden_states.device)),
         }
         if keep_hidden_states:
             outputs["states"] = hidden_states
@@ -104,6 +104,6 @@ class Predictions:
         """Return a head whose rows are numbered as the corpus's labels are."""
         if self.head is not None:
             return self.head
-        if self.rows is not None:
-            return predictor.head.led_by(self.rows)
+        if self.label_rows is not None:
+            return predictor.head.move_rows_first(self.label_rows)
         return predictor.head

@@ -2,13 +2,28 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
-from transformers.models.whisper.english_normalizer import BasicTextNormalizer, EnglishTextNormalizer
 
-from pentimento.common import require
 from pentimento.common.terms import Terms
-from pentimento.finetuning.data.translations import TargetText
+
+
+class TargetText(NamedTuple):
+    """The text that an encoder-decoder should generate, and the special tokens around it. It is an example's `origin`.
+
+    Attributes:
+        text: The reference text.
+        prefix_length: The number of tokens before the text, such as a language's code. The decoder is given them.
+        is_english: Whether the text is normalized as English before it is scored.
+        suffix_ids: The tokens after the text, such as the end token.
+    """
+
+    text: str
+    prefix_length: int
+    is_english: bool = False
+    suffix_ids: Sequence[int] = ()
+
 
 # The jackknife leaves out one group of texts at a time. Each group costs one more pass of the metric over the corpus.
 _MAX_JACKKNIFE_GROUPS = 20
@@ -31,7 +46,7 @@ class TextMetric(ABC):
         """Bring a prediction, or the reference itself, into the form in which the two are compared."""
         return text
 
-    def values(self, predictions: Sequence[str], targets: Sequence[TargetText]) -> np.ndarray:
+    def compute_pseudo_values(self, predictions: Sequence[str], targets: Sequence[TargetText]) -> np.ndarray:
         """Compute jackknife pseudo-values, of shape (n_groups,).
 
         Their mean is the score of the corpus, and the standard error of that mean is the score's standard error.
@@ -49,33 +64,3 @@ class TextMetric(ABC):
 
         corpus_score = self.score(predictions, references)
         return corpus_score + (n_groups - 1) * (partial_scores.mean() - partial_scores)
-
-
-class WordErrorRate(TextMetric):
-    """JiWER's word error rate, on texts that are normalized as in Whisper's evaluation."""
-
-    terms = Terms(
-        objective="wer",
-        unit="word error rate",
-        group="clip",
-        loss="cross-entropy",
-        percent=True,
-        higher_is_better=False,
-    )
-
-    def __init__(self) -> None:
-        self._english_normalizer = EnglishTextNormalizer({})
-        self._basic_normalizer = BasicTextNormalizer()
-
-    def normalize(self, text: str, target: TargetText) -> str:
-        normalizer = self._english_normalizer if target.is_english else self._basic_normalizer
-        return normalizer(text)
-
-    def score(self, predictions: list[str], references: list[str]) -> float:
-        require("jiwer", "transformers")
-        import jiwer
-
-        return jiwer.wer(references, predictions)
-
-
-WORD_ERRORS = WordErrorRate()

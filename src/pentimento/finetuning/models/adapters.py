@@ -11,17 +11,17 @@ import torch
 from peft import PeftConfig, PeftModel
 from torch import Tensor, nn
 
-from pentimento.common import listed
+from pentimento.common import format_list
 from pentimento.finetuning.models.low_rank import LowRankUpdate
 from pentimento.finetuning.models.predictor import find_blocks
-from pentimento.finetuning.models.shards import opened
+from pentimento.finetuning.models.tensor_files import open_safetensors
 
 # The parts that PEFT's wrappers add to a tensor's name. Without them, it is the name in the base model.
 _PEFT_NAME_PARTS = re.compile(r"^base_model\.model\.|\.base_layer|\.token_adapter")
 
 # The values of `init_lora_weights` that leave the base weights unchanged. Others, such as PiSSA, move a part of the
 # base weights into the adapter.
-ADDED = (True, False, "gaussian", "eva", "orthogonal")
+_BASE_PRESERVING_INITS = (True, False, "gaussian", "eva", "orthogonal")
 
 # These initialisations change the base weights by an amount that cannot be computed again from the saved files.
 _IRREPRODUCIBLE_INITS = ("pissa_niter", "corda", "lora_ga")
@@ -30,12 +30,12 @@ _IRREPRODUCIBLE_INITS = ("pissa_niter", "corda", "lora_ga")
 _DUMMY_AUDIO_SAMPLES = 16_000
 
 
-def adapter_shapes(adapter: Path | None) -> dict[str, list[int]]:
+def read_adapter_shapes(adapter: Path | None) -> dict[str, list[int]]:
     """Read the shapes of an adapter's tensors, keyed by their names without PEFT's wrappers."""
     if adapter is None:
         return {}
     shapes = {}
-    with opened(adapter / "adapter_model.safetensors") as file:
+    with open_safetensors(adapter / "adapter_model.safetensors") as file:
         for key in list(file.keys()):
             name = _PEFT_NAME_PARTS.sub("", key)
             shapes[name] = file.get_slice(key).get_shape()
@@ -43,7 +43,7 @@ def adapter_shapes(adapter: Path | None) -> dict[str, list[int]]:
 
 
 @torch.no_grad()
-def merged(model: Any, adapter: Path, low_rank: bool) -> Any:
+def merge_adapter(model: Any, adapter: Path, low_rank: bool) -> Any:
     """Merge an adapter into `model`, in place, and return the model without PEFT's wrappers.
 
     Args:
@@ -106,7 +106,7 @@ def _load_peft_model(model: Any, adapter: Path, low_rank: bool) -> PeftModel:
     unmatched = [key for key in reported_keys if f"{key}.default" not in tied_names]
     if unmatched:
         raise ValueError(
-            f"{len(unmatched)} tensors of its adapter and its base do not match, such as {listed(unmatched, 2)}."
+            f"{len(unmatched)} tensors of its adapter and its base do not match, such as {format_list(unmatched, 2)}."
         )
     return peft_model.eval()
 
@@ -115,13 +115,13 @@ def _can_stay_unmerged(model: Any, adapter: Path, config: Any) -> bool:
     """Return whether all that an adapter does to frozen weights is to add plain LoRA updates."""
     if config.peft_type != "LORA":
         return False
-    if config.init_lora_weights not in ADDED or config.use_dora or config.bias != "none":
+    if config.init_lora_weights not in _BASE_PRESERVING_INITS or config.use_dora or config.bias != "none":
         return False
     if not hasattr(model, "_hf_hook"):
         return True
     # Accelerate manages the blocks' weights, so the adapter must not bring a whole layer for any of them.
     block_prefixes = tuple(f"{name}." for name in find_blocks(model))
-    block_keys = [key for key in adapter_shapes(adapter) if key.startswith(block_prefixes)]
+    block_keys = [key for key in read_adapter_shapes(adapter) if key.startswith(block_prefixes)]
     return all("lora_" in key for key in block_keys)
 
 

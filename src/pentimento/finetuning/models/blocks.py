@@ -32,10 +32,10 @@ class BlockRunner:
     predictor: Predictor
     blocks: list[nn.Module]
     # How many values follow the hidden states in the tuple that a block returns. None if it returns a plain tensor.
-    extras: int | None
+    n_extra_outputs: int | None
 
     @classmethod
-    def checked(cls, predictor: Predictor, probe: Batch) -> "BlockRunner | None":
+    def from_predictor(cls, predictor: Predictor, probe: Batch) -> "BlockRunner | None":
         """Create a runner, or return None if running the blocks one by one does not reproduce the model on `probe`."""
         blocks = list(predictor.blocks.values())
         if not blocks or predictor.model.config.is_encoder_decoder:
@@ -51,10 +51,10 @@ class BlockRunner:
 
         runner = cls(predictor, blocks, n_extra_outputs)
         try:
-            hidden_states = runner.entering(probe)
+            hidden_states = runner.run_before_blocks(probe)
             for block_index in range(len(blocks)):
-                hidden_states = runner.through(block_index, probe, hidden_states)
-            actual = runner.leaving(probe, hidden_states).float()
+                hidden_states = runner.run_block(block_index, probe, hidden_states)
+            actual = runner.run_after_blocks(probe, hidden_states).float()
         except MODEL_ERRORS:
             return None  # The blocks pass more than hidden states to each other.
 
@@ -62,12 +62,12 @@ class BlockRunner:
             return None
         return runner
 
-    def entering(self, batch: Batch) -> Tensor:
+    def run_before_blocks(self, batch: Batch) -> Tensor:
         """Compute the input of the first block, of shape (batch_size, seq_len, hidden_size)."""
         args, kwargs = capture_arguments(self.blocks[0], lambda: self.predictor.run(batch))
         return _get_hidden_states_argument(args, kwargs)
 
-    def through(self, block_index: int, batch: Batch, hidden_states: Tensor) -> Tensor:
+    def run_block(self, block_index: int, batch: Batch, hidden_states: Tensor) -> Tensor:
         """Run one block on `hidden_states`, with the attention mask and the positions of `batch`."""
         original_forward = self.blocks[block_index].forward
 
@@ -77,7 +77,7 @@ class BlockRunner:
             else:
                 kwargs["hidden_states"] = hidden_states
             output = original_forward(*args, **kwargs)
-            raise _BlockFinished(output if self.extras is None else output[0])
+            raise _BlockFinished(output if self.n_extra_outputs is None else output[0])
 
         try:
             with self._skip_to_block(block_index, run_and_stop):
@@ -86,7 +86,7 @@ class BlockRunner:
             return finished.hidden_states
         raise RuntimeError(f"The model never called its block {block_index}.")
 
-    def leaving(self, batch: Batch, hidden_states: Tensor) -> Tensor:
+    def run_after_blocks(self, batch: Batch, hidden_states: Tensor) -> Tensor:
         """Compute the head's input, of shape (n_targets, hidden_size), from the last block's output."""
 
         def return_hidden_states(*_args: Any, **_kwargs: Any) -> Any:
@@ -96,9 +96,9 @@ class BlockRunner:
             return self.predictor.hidden_states(batch)
 
     def _format_as_block_output(self, hidden_states: Tensor) -> Any:
-        if self.extras is None:
+        if self.n_extra_outputs is None:
             return hidden_states
-        placeholders = [None] * self.extras
+        placeholders = [None] * self.n_extra_outputs
         return hidden_states, *placeholders
 
     def _skip_to_block(self, block_index: int, forward: Callable[..., Any]) -> AbstractContextManager[None]:

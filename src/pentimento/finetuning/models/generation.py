@@ -20,9 +20,9 @@ from trl.data_utils import common_prefix_length
 
 from pentimento.common import InputError
 from pentimento.common.errors import is_out_of_memory
-from pentimento.finetuning.data.chat_images import find_image_tokens, image_inputs
+from pentimento.finetuning.data.images import compute_image_inputs, find_image_tokens
 from pentimento.finetuning.models.hooks import MODEL_ERRORS, replace_forwards
-from pentimento.finetuning.models.loading import max_positions, silence_libraries, vocab_size
+from pentimento.finetuning.models.loading import get_max_positions, get_vocab_size, silence_libraries
 from pentimento.finetuning.models.precision import autocast_bf16, cached_bf16_weights
 from pentimento.finetuning.models.predictor import Predictor, to_model_device
 
@@ -61,7 +61,7 @@ class BatchGenerator:
             max_new_tokens: One limit for all prompts, or one for each.
             sampler: Chooses each next token. Without it, decoding is greedy, with the model's own repetition penalty.
         """
-        context_length = max_positions(self.model.config)
+        context_length = get_max_positions(self.model.config)
         if isinstance(max_new_tokens, int):
             max_new_tokens = [max_new_tokens] * len(prompts)
         limits = [min(limit, context_length - len(ids)) for limit, ids in zip(max_new_tokens, prompts, strict=True)]
@@ -174,7 +174,7 @@ class BatchGenerator:
             next_ids = sampler(token_ids[:, width:], logits)
             return torch.zeros_like(logits).scatter_(1, next_ids[:, None], 1.0)
 
-        options: dict[str, Any] = to_model_device(model, image_inputs(images, input_ids))
+        options: dict[str, Any] = to_model_device(model, compute_image_inputs(images, input_ids))
         options["logits_processor"] = LogitsProcessorList([force_sampled_token] if sampler else [])
         greedy = self._use_greedy_config(n_tokens, penalise_repeats=sampler is None)
         with greedy, silence_libraries(), autocast_bf16(model, allow_bf16):
@@ -188,10 +188,10 @@ class BatchGenerator:
 
     def _use_bf16_head(self) -> AbstractContextManager[None]:
         """Run the head through `LinearHead`, which is accurate in bfloat16, unless something replaces it already."""
-        layer = self.predictor.layer
+        layer = self.predictor.head_layer
         if "forward" in vars(layer):
             return nullcontext()
-        return replace_forwards({layer: self.predictor.head.outputs})
+        return replace_forwards({layer: self.predictor.head.apply_linear})
 
     @contextmanager
     def _use_greedy_config(self, n_tokens: int, *, penalise_repeats: bool) -> Iterator[None]:
@@ -226,7 +226,7 @@ def sample_tokens(weights: Tensor, generator: torch.Generator) -> Tensor:
 
 def probe_token_ids(model: Any) -> TokenIds:
     """Return twelve tokens from all over a model's vocabulary."""
-    return torch.linspace(0, vocab_size(model.config) - 1, 14).long()[1:-1].tolist()
+    return torch.linspace(0, get_vocab_size(model.config) - 1, 14).long()[1:-1].tolist()
 
 
 def attention_span(model: Any) -> int:

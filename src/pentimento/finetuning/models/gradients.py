@@ -11,8 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from pentimento.finetuning.data.corpus import Batch
 from pentimento.finetuning.models.hooks import replace_forwards
 from pentimento.finetuning.models.predictor import Predictor, is_offloaded
-from pentimento.finetuning.models.store import PIECE
-from pentimento.finetuning.models.weights import WeightVersions
+from pentimento.finetuning.models.weights import CHUNK_SIZE, WeightVersions
 
 # Up to this value of n_tokens × n_blocks × hidden_size, the activations take about 1 GB at most, and keeping them is
 # faster than recomputing them.
@@ -32,12 +31,12 @@ def _can_keep_activations(predictor: Predictor, batch: Batch) -> bool:
         return False  # The number of positions in an image or a sound is not known here.
     if is_offloaded(predictor.model):
         return False  # The activations of an offloaded block would keep all its weights in memory.
-    n_tokens = max(batch.inputs["input_ids"].numel(), batch.scored.numel())
-    hidden_size = predictor.layer.weight.shape[1]
+    n_tokens = max(batch.inputs["input_ids"].numel(), batch.loss_mask.numel())
+    hidden_size = predictor.head_layer.weight.shape[1]
     return n_tokens * len(predictor.blocks) * hidden_size <= _MAX_KEPT_HIDDEN_VALUES
 
 
-def share_gradients(weights: WeightVersions, losses: Iterator[Tensor]) -> Tensor:
+def compute_blend_gradients(weights: WeightVersions, losses: Iterator[Tensor]) -> Tensor:
     """Differentiate the total loss with respect to each changed tensor's interpolation coefficient.
 
     If a tensor is `base + α · (finetuned − base)`, the derivative in α is `gradient · (finetuned − base)`. That is one
@@ -56,8 +55,8 @@ def share_gradients(weights: WeightVersions, losses: Iterator[Tensor]) -> Tensor
         gradient = parameter.grad
         assert gradient is not None
         parameter.grad = None
-        base, finetuned = weights.ends(weights.changed[index])
-        chunks = [tensor.ravel().split(PIECE) for tensor in (gradient, base, finetuned)]
+        base, finetuned = weights.read_base_and_finetuned(weights.changed[index])
+        chunks = [tensor.ravel().split(CHUNK_SIZE) for tensor in (gradient, base, finetuned)]
         for gradient_chunk, base_chunk, finetuned_chunk in zip(*chunks, strict=True):
             base_chunk = base_chunk.to(gradient.device, torch.float32)
             finetuned_chunk = finetuned_chunk.to(gradient.device, torch.float32)

@@ -33,13 +33,13 @@ class LinearHead:
     weight: Tensor  # (n_labels, hidden_size)
     bias: Tensor | None  # (n_labels,)
     scale: float = 1.0
-    cap: float = 0.0  # 0 means no soft-capping.
+    softcap: float = 0.0  # 0 means no soft-capping.
 
     def logits(self, hidden_states: Tensor, rows: slice = slice(None)) -> Tensor:
         """Compute float32 logits of shape (..., n_labels), or only those of the labels in `rows`."""
-        return self.finished(self.outputs(hidden_states, rows).float())
+        return self.scale_and_softcap(self.apply_linear(hidden_states, rows).float())
 
-    def outputs(self, hidden_states: Tensor, rows: slice = slice(None)) -> Tensor:
+    def apply_linear(self, hidden_states: Tensor, rows: slice = slice(None)) -> Tensor:
         """Apply the linear layer alone, without scaling or soft-capping."""
         bias = None if self.bias is None else self.bias[rows]
         # Given a slice of a larger tensor, PyTorch would copy the weight once for each row of the batch.
@@ -57,11 +57,11 @@ class LinearHead:
                 shift = shift + bias
             return functional.linear(hidden_states.to(centred_weight.dtype), centred_weight[rows]) + shift
 
-    def finished(self, outputs: Tensor) -> Tensor:
+    def scale_and_softcap(self, outputs: Tensor) -> Tensor:
         """Turn the linear layer's outputs into logits, by scaling and soft-capping them."""
         logits = outputs if self.scale == 1 else outputs * self.scale
-        if self.cap:
-            return self.cap * torch.tanh(logits / self.cap)
+        if self.softcap:
+            return self.softcap * torch.tanh(logits / self.softcap)
         return logits
 
     @cached_property
@@ -114,14 +114,14 @@ class LinearHead:
             tile_logsumexps.append(shifted_logits.exp_().sum(1).log_() + max_logits[:, 0])
         return torch.stack(tile_logsumexps).logsumexp(0) - target_logits
 
-    def led_by(self, first_rows: Tensor) -> "LinearHead":
+    def move_rows_first(self, first_rows: Tensor) -> "LinearHead":
         """Return a head that has `first_rows` first, followed by the remaining rows in their original order."""
         all_rows = range(len(self.weight))
         order = list(dict.fromkeys([*first_rows.tolist(), *all_rows]))  # Keeps the first occurrence of each row.
         bias = None if self.bias is None else self.bias[order]
         return replace(self, weight=self.weight[order], bias=bias)
 
-    def refitted(self, hidden_states: Tensor, targets: Tensor, seed: int) -> "LinearHead":
+    def fit_probe(self, hidden_states: Tensor, targets: Tensor, seed: int) -> "LinearHead":
         """Fit a linear probe with the same labels as this head. A label that has no example is never predicted."""
         probe = CLASSIFICATION.probe(hidden_states.float().cpu().numpy(), targets.cpu().numpy(), seed)
         weight = torch.zeros(self.weight.shape)
@@ -131,27 +131,27 @@ class LinearHead:
         return LinearHead(weight.to(hidden_states.device), bias.to(hidden_states.device))
 
     @classmethod
-    def kept(
+    def from_cache(
         cls, cache: DiskCache, get_head: Callable[[], "LinearHead"], device: str | torch.device, name: str = "old head"
     ) -> "LinearHead":
         """Load a head from the cache onto `device`, first calling `get_head` and storing it if it is not there."""
-        tensors = cache.get_or_compute(name, lambda: get_head().tensors())
+        tensors = cache.get_or_compute(name, lambda: get_head().to_tensors())
         weight = tensors["weight"].to(device)
         bias = tensors["bias"].to(device) if "bias" in tensors else None
         scale, cap = tensors["finish"].tolist()
         return cls(weight, bias, scale, cap)
 
-    def tensors(self) -> Tensors:
+    def to_tensors(self) -> Tensors:
         """Return the head as a dictionary of tensors, in which "finish" holds the scale and the cap."""
-        tensors = {"weight": self.weight, "finish": torch.tensor([self.scale, self.cap], dtype=torch.float64)}
+        tensors = {"weight": self.weight, "finish": torch.tensor([self.scale, self.softcap], dtype=torch.float64)}
         if self.bias is not None:
             tensors["bias"] = self.bias
         return tensors
 
     def equals(self, other: "LinearHead") -> bool:
         """Return whether `other` has exactly the same values, once it is cast to this head's dtype."""
-        tensors = self.tensors()
-        other_tensors = other.tensors()
+        tensors = self.to_tensors()
+        other_tensors = other.to_tensors()
         if tensors.keys() != other_tensors.keys():
             return False
         return all(torch.equal(tensor, other_tensors[key].to(tensor)) for key, tensor in tensors.items())

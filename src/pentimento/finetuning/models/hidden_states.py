@@ -12,13 +12,13 @@ from pentimento.finetuning.models.predictor import Predictor
 
 
 @torch.no_grad()
-def iter_hidden_states(predictor: Predictor, corpus: Corpus) -> list[tuple[Batch, Tensor]]:
+def compute_hidden_states(predictor: Predictor, corpus: Corpus) -> list[tuple[Batch, Tensor]]:
     """Run the model on a corpus, and return each batch with its hidden states, of shape (n_targets, hidden_size)."""
-    with cached_bf16_weights(predictor, corpus.longest), autocast_bf16(predictor.model):
-        return [(batch, predictor.hidden_states(batch)) for batch in corpus.batches()]
+    with cached_bf16_weights(predictor, corpus.max_length), autocast_bf16(predictor.model):
+        return [(batch, predictor.hidden_states(batch)) for batch in corpus.iter_batches()]
 
 
-def cached_hidden_states(
+def get_or_compute_hidden_states(
     cache: DiskCache,
     name: str,
     load_predictor: Callable[[], Predictor],
@@ -42,9 +42,9 @@ def cached_hidden_states(
         predictor = load_predictor()
         prepared_corpus = corpus if arranged is None else arranged(corpus, predictor)
         states_by_example = {}
-        for batch, hidden_states in iter_hidden_states(predictor, prepared_corpus):
-            for example_index in set(batch.examples):
-                states_by_example[example_index] = hidden_states[batch.examples == example_index].cpu()
+        for batch, hidden_states in compute_hidden_states(predictor, prepared_corpus):
+            for example_index in set(batch.example_indices):
+                states_by_example[example_index] = hidden_states[batch.example_indices == example_index].cpu()
         # Batches group the examples by length, so the corpus's order has to be restored.
         ordered_states = [states_by_example[example_index] for example_index in range(len(corpus))]
         return {"states": torch.cat(ordered_states)}

@@ -18,15 +18,15 @@ import transformers
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from pentimento.common import InputError, listed
+from pentimento.common import InputError, format_list
 from pentimento.common.errors import is_out_of_memory
 from pentimento.common.pytorch.state import preserve_rng_state
-from pentimento.finetuning.models.adapters import adapter_shapes, merged
-from pentimento.finetuning.models.folders import Checkpoint, read_json
-from pentimento.finetuning.models.low_rank import LowRankUpdate, layer_shape
-from pentimento.finetuning.models.placement import Placement, is_quantised, keep_trainable
+from pentimento.finetuning.models.adapters import merge_adapter, read_adapter_shapes
+from pentimento.finetuning.models.checkpoint import Checkpoint, read_json
+from pentimento.finetuning.models.low_rank import LowRankUpdate, get_layer_shape
+from pentimento.finetuning.models.placement import Placement, disable_bitsandbytes_repacking, is_quantised
 from pentimento.finetuning.models.predictor import find_blocks
-from pentimento.finetuning.models.shards import opened
+from pentimento.finetuning.models.tensor_files import open_safetensors
 
 # The half-precision dtypes, by their names in a safetensors file. Every other dtype is treated as float32.
 _HALF_DTYPES = {"F16": torch.float16, "BF16": torch.bfloat16}
@@ -80,25 +80,25 @@ def as_input_error(name: object) -> Iterator[None]:
         raise InputError(f"{name} could not be loaded: {error!s:.600}") from error
 
 
-def vocab_size(config: Any) -> int:
+def get_vocab_size(config: Any) -> int:
     """Return the number of token embeddings, which is 0 if the model reads no text."""
     return getattr(config.get_text_config(), "vocab_size", 0)
 
 
-def max_positions(config: Any) -> int:
+def get_max_positions(config: Any) -> int:
     """Return a language model's context length, in tokens."""
     return getattr(config.get_text_config(), "max_position_embeddings", None) or _UNLIMITED_POSITIONS
 
 
 def count_added_tokens(base_config: Any, finetuned_config: Any) -> int:
     """Count the rows that fine-tuning added to the token embeddings."""
-    return vocab_size(finetuned_config) - vocab_size(base_config)
+    return get_vocab_size(finetuned_config) - get_vocab_size(base_config)
 
 
 def load_config(checkpoint: Checkpoint) -> Any:
     """Load a checkpoint's config, with the vocabulary size that the model has once any adapter is merged."""
     config = _load_stored_config(checkpoint)
-    if checkpoint.adapter and vocab_size(config):
+    if checkpoint.adapter and get_vocab_size(config):
         config.get_text_config().vocab_size = _infer_adapter_vocab_size(checkpoint, config)
     return config
 
@@ -112,7 +112,7 @@ def _load_stored_config(checkpoint: Checkpoint) -> Any:
 def _infer_adapter_vocab_size(checkpoint: Checkpoint, base_config: Any) -> int:
     """Infer the size of the vocabulary that an adapter was trained with, which its base's config does not know."""
     assert checkpoint.adapter is not None
-    shapes = adapter_shapes(checkpoint.adapter)
+    shapes = read_adapter_shapes(checkpoint.adapter)
     saved_sizes = [shape[0] for key, shape in shapes.items() if key.endswith(_EMBEDDING_WEIGHT_NAMES)]
     if saved_sizes:
         return max(saved_sizes)
@@ -120,7 +120,7 @@ def _infer_adapter_vocab_size(checkpoint: Checkpoint, base_config: Any) -> int:
     # Without whole embeddings, the adapter can add tokens only through PEFT's `trainable_token_indices`.
     trained_ids_by_layer = _read_trainable_token_indices(checkpoint.adapter)
     highest_trained_id = max(chain.from_iterable(trained_ids_by_layer), default=-1)
-    base_size = vocab_size(base_config)
+    base_size = get_vocab_size(base_config)
     added_ids = set(range(base_size, highest_trained_id + 1))
 
     # Any added row that was not trained had random values, which were not saved.
@@ -144,7 +144,7 @@ def _read_trainable_token_indices(adapter: Path) -> list[list[int]]:
     return [indices]
 
 
-def stored_dtypes(checkpoint: Checkpoint) -> tuple[torch.dtype, dict[str, torch.dtype]]:
+def read_stored_dtypes(checkpoint: Checkpoint) -> tuple[torch.dtype, dict[str, torch.dtype]]:
     """Read the dtypes from a checkpoint's weight files, because a config often misstates them.
 
     Returns:
@@ -153,7 +153,7 @@ def stored_dtypes(checkpoint: Checkpoint) -> tuple[torch.dtype, dict[str, torch.
     dtypes_by_name = {}
     n_weights_by_dtype: Counter[torch.dtype] = Counter()
     for shard in sorted(checkpoint.folder.glob("model*.safetensors")):
-        with opened(shard) as file:
+        with open_safetensors(shard) as file:
             for name in list(file.keys()):
                 header = file.get_slice(name)
                 dtype_name = header.get_dtype()
@@ -179,27 +179,29 @@ def load_model(checkpoint: Checkpoint, loader: Any, config: Any, placement: Plac
         torch.manual_seed(0)  # Weights that the checkpoint lacks get the same values each time.
 
         # An adapter may resize the vocabulary, but the base weights must first be loaded in their stored shape.
-        final_vocab_size = vocab_size(config)
-        stored_vocab_size = vocab_size(_load_stored_config(checkpoint))
+        final_vocab_size = get_vocab_size(config)
+        stored_vocab_size = get_vocab_size(_load_stored_config(checkpoint))
         is_resized = final_vocab_size != stored_vocab_size
         if is_resized:
             config.get_text_config().vocab_size = stored_vocab_size
-        options = placement.options(loader, config)
-        model, missing_keys = _load_pretrained(checkpoint.folder, loader, config, options, offload=bool(placement.room))
-        keep_trainable(model)
+        options = placement.make_loading_kwargs(loader, config)
+        model, missing_keys = _load_pretrained(
+            checkpoint.folder, loader, config, options, offload=bool(placement.max_memory)
+        )
+        disable_bitsandbytes_repacking(model)
         if is_resized:
             model.resize_token_embeddings(final_vocab_size)
 
         if checkpoint.adapter:
-            model = merged(model, checkpoint.adapter, placement.low_rank)
+            model = merge_adapter(model, checkpoint.adapter, placement.keep_lora_unmerged)
             # The adapter may supply weights that its base lacks, such as a classifier's head.
-            for adapter_key in adapter_shapes(checkpoint.adapter):
+            for adapter_key in read_adapter_shapes(checkpoint.adapter):
                 missing_keys = {key for key in missing_keys if not adapter_key.endswith(key)}
 
     required_keys = sorted(key for key in missing_keys if not key.startswith(unused))
     if required_keys:
-        raise InputError(f"{checkpoint.name} has no weights of the right shape for {listed(required_keys, 4)}.")
-    if placement.low_rank:
+        raise InputError(f"{checkpoint.name} has no weights of the right shape for {format_list(required_keys, 4)}.")
+    if placement.keep_lora_unmerged:
         _attach_empty_updates(model)
     if "device_map" not in options:
         model = model.to(placement.device)
@@ -237,7 +239,7 @@ def _attach_empty_updates(model: Any) -> None:
         for layer in list(block.modules()):
             is_linear = type(layer) in (nn.Linear, Conv1D) or is_quantised(layer)
             if is_linear and not hasattr(layer, "update"):
-                in_features, out_features = layer_shape(layer)
+                in_features, out_features = get_layer_shape(layer)
                 down = torch.zeros(in_features, 0, device=model.device)
                 up = torch.zeros(out_features, 0, device=model.device)
                 LowRankUpdate.attach(layer, down, up)
@@ -251,7 +253,7 @@ def release_model(*cached_loaders: Any) -> None:
     torch.cuda.empty_cache()
 
 
-def untie(model: Any) -> None:
+def untie_embeddings(model: Any) -> None:
     """Give the head its own copy of the weight, if it shares that with the input embeddings."""
     head = model.get_output_embeddings()
     if head is not None and head.weight is model.get_input_embeddings().weight:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 # The end of the name that an update's factors have in the model's `state_dict`.
-FACTORS = ".update.factors"
+FACTORS_SUFFIX = ".update.factors"
 
 # A randomised SVD is accurate for the leading singular vectors only if it computes some more than are needed.
 _SVD_OVERSAMPLING = 48
@@ -31,7 +31,7 @@ class LowRankUpdate(nn.Module):
 
     def __init__(self, in_features: int, factors: Tensor) -> None:
         super().__init__()
-        self.inputs = in_features
+        self.in_features = in_features
         self.factors = nn.Parameter(factors, requires_grad=False)
 
     @classmethod
@@ -39,38 +39,38 @@ class LowRankUpdate(nn.Module):
         """Make `layer` add `x @ down @ up.T` to its output, and keep the update as `layer.update`."""
         factors = torch.cat([down, up]).float()
         layer.update = cls(len(down), factors)
-        layer.register_forward_hook(layer.update.added)
+        layer.register_forward_hook(layer.update.add_to_output)
 
-    def added(self, _layer: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    def add_to_output(self, _layer: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
         """Add the update to the layer's output. This is the forward hook."""
         rank = self.factors.shape[1]
         if rank == 0:
             return output
-        down, up = self.parted(self.factors.to(output.device))
+        down, up = self.split_factors(self.factors.to(output.device))
         layer_input = args[0].to(down)
         return output + (layer_input @ down @ up.T).to(output.dtype)
 
-    def parted(self, factors: Tensor) -> tuple[Tensor, Tensor]:
+    def split_factors(self, factors: Tensor) -> tuple[Tensor, Tensor]:
         """Split stacked factors into `down` and `up`."""
-        return factors[: self.inputs], factors[self.inputs :]
+        return factors[: self.in_features], factors[self.in_features :]
 
-    def dense(self, factors: Tensor) -> Tensor:
+    def to_dense(self, factors: Tensor) -> Tensor:
         """Multiply stacked factors out, into a matrix of shape (in_features, out_features)."""
-        down, up = self.parted(factors)
+        down, up = self.split_factors(factors)
         return down @ up.T
 
-    def summed(self, terms: Sequence[tuple[float, Tensor]]) -> Tensor:
+    def sum_factors(self, terms: Sequence[tuple[float, Tensor]]) -> Tensor:
         """Compute the factors of a weighted sum of updates, from pairs of a coefficient and stacked factors.
 
         The result has the columns of all the terms, in order.
         """
         scaled_terms = []
         for coefficient, factors in terms:
-            down, up = self.parted(factors.float())
+            down, up = self.split_factors(factors.float())
             scaled_terms.append(torch.cat([down, coefficient * up]))
         return torch.cat(scaled_terms, dim=1)
 
-    def reduced(self, factors: Tensor) -> Tensor:
+    def compress_factors(self, factors: Tensor) -> Tensor:
         """Compute factors of the same update that have no more columns than its rank.
 
         The columns are in descending order of singular value, and `down` and `up` have the same norm.
@@ -78,7 +78,7 @@ class LowRankUpdate(nn.Module):
         if factors.shape[1] == 0:
             return factors
         # down @ up.T = down_q @ (down_r @ up_r.T) @ up_q.T, so only the small matrix in the middle needs an SVD.
-        down, up = self.parted(factors)
+        down, up = self.split_factors(factors)
         down_q, down_r = torch.linalg.qr(down)
         up_q, up_r = torch.linalg.qr(up)
         u, singular_values, vh = torch.linalg.svd(down_r @ up_r.T, full_matrices=False)
@@ -87,14 +87,14 @@ class LowRankUpdate(nn.Module):
         return balanced_factors[:, is_significant]
 
 
-def layer_shape(layer: Any) -> tuple[int, int]:
+def get_layer_shape(layer: Any) -> tuple[int, int]:
     """Return the numbers of input and output features of a linear layer, or of GPT-2's `Conv1D`."""
     if isinstance(layer, Conv1D):
         return layer.nx, layer.nf
     return layer.in_features, layer.out_features
 
 
-def truncated(matrix: Tensor, rank: int) -> Tensor:
+def truncate_rank(matrix: Tensor, rank: int) -> Tensor:
     """Compute the nearest matrix of the given rank, by a randomised SVD with a fixed seed."""
     n_components = min(rank + _SVD_OVERSAMPLING, *matrix.shape)
     with torch.random.fork_rng(devices=[]):

@@ -29,13 +29,13 @@ class Placement:
     device: str
     dtype: torch.dtype
     # The bytes that weights may take on each device, with the main device first. Blocks that do not fit stay on disk.
-    room: Mapping[int | str, int] | None = None
+    max_memory: Mapping[int | str, int] | None = None
     # How bitsandbytes is to quantise weights that were saved unquantised: "nf4", "fp4" or "int8".
     quantise: str | None = None
     # Whether LoRA updates in the blocks stay unmerged, because the weights there are quantised or offloaded.
-    low_rank: bool = False
+    keep_lora_unmerged: bool = False
 
-    def options(self, loader: Any, config: Any) -> dict[str, Any]:
+    def make_loading_kwargs(self, loader: Any, config: Any) -> dict[str, Any]:
         """Build the keyword arguments for `loader.from_pretrained`."""
         options: dict[str, Any] = {"dtype": self.dtype}
         if self.quantise or getattr(config, "quantization_config", None):
@@ -45,9 +45,9 @@ class Placement:
             options["quantization_config"] = BitsAndBytesConfig(
                 **_BITSANDBYTES_OPTIONS[self.quantise], bnb_4bit_compute_dtype=self.dtype
             )
-        if self.room:
-            empty_model = skeleton(loader, config, self.dtype)
-            options["device_map"] = _infer_device_map(empty_model, self.room)
+        if self.max_memory:
+            empty_model = build_empty_model(loader, config, self.dtype)
+            options["device_map"] = _infer_device_map(empty_model, self.max_memory)
         return options
 
 
@@ -92,7 +92,7 @@ def _iter_names_outside_blocks(module: nn.Module, prefix: str, blocks: Mapping[s
             yield full_name
 
 
-def skeleton(loader: Any, config: Any, dtype: torch.dtype) -> Any:
+def build_empty_model(loader: Any, config: Any, dtype: torch.dtype) -> Any:
     """Build a model on the meta device, where its weights take no memory."""
     # Model classes have `_from_config`, and Auto classes have `from_config`.
     from_config = loader._from_config if hasattr(loader, "_from_config") else loader.from_config
@@ -100,7 +100,7 @@ def skeleton(loader: Any, config: Any, dtype: torch.dtype) -> Any:
         return from_config(config, dtype=dtype)
 
 
-def checked_quantise(quantise: object) -> str | None:
+def validate_quantise(quantise: object) -> str | None:
     """Validate the user's `quantise` option."""
     if quantise is None:
         return None
@@ -109,7 +109,7 @@ def checked_quantise(quantise: object) -> str | None:
     return str(quantise)
 
 
-def room_in(max_memory: Any, device: str) -> dict[int | str, int] | None:
+def parse_max_memory(max_memory: Any, device: str) -> dict[int | str, int] | None:
     """Parse the user's `max_memory` option.
 
     Args:
@@ -176,7 +176,7 @@ def is_quantised(layer: nn.Module) -> bool:
     return type(layer).__module__.startswith("bitsandbytes")
 
 
-def keep_trainable(model: Any) -> None:
+def disable_bitsandbytes_repacking(model: Any) -> None:
     """Stop bitsandbytes from repacking quantised weights.
 
     On some CPUs it repacks a layer that runs in eval mode, after which the gradients through that layer are wrong.
@@ -186,7 +186,7 @@ def keep_trainable(model: Any) -> None:
             module.support_avx512bf16_for_cpu = False
 
 
-def is_weight(model: Any, name: str, entry: Any) -> bool:
+def is_float_weight(model: Any, name: str, entry: Any) -> bool:
     """Return whether a `state_dict` entry is a floating-point tensor that is no part of a quantised weight."""
     module_name, _, tensor_name = name.rpartition(".")
     if ".weight." in name:
@@ -198,7 +198,7 @@ def is_weight(model: Any, name: str, entry: Any) -> bool:
     return tensor_name == "bias" or not is_quantised(module)
 
 
-def value_of(model: Any, name: str, tensor: Tensor) -> Tensor:
+def materialise_tensor(model: Any, name: str, tensor: Tensor) -> Tensor:
     """Return the values of one of the model's tensors, reading them from disk or the CPU if it is offloaded."""
     if not tensor.is_meta:
         return tensor
@@ -206,7 +206,7 @@ def value_of(model: Any, name: str, tensor: Tensor) -> Tensor:
     return hook.weights_map[key].to(tensor.dtype)
 
 
-def redirect(model: Any, name: str, fetch: Callable[[], Tensor]) -> None:
+def set_offloaded_source(model: Any, name: str, fetch: Callable[[], Tensor]) -> None:
     """Make Accelerate call `fetch` each time that it needs the values of an offloaded tensor."""
     hook, key = _find_offload_hook(model, name)
     if not isinstance(hook.weights_map, _LazyWeightsMap):

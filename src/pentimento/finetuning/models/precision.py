@@ -12,9 +12,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.pytorch_utils import Conv1D
 
 from pentimento.finetuning.models.attention import choose_eager_attention
+from pentimento.finetuning.models.fsdp import ShardedPredictor
 from pentimento.finetuning.models.hooks import replace_forwards
 from pentimento.finetuning.models.predictor import Predictor, is_offloaded
-from pentimento.finetuning.models.sharded import ShardedPredictor
 
 # Narrower models are no faster in bfloat16.
 _MIN_HIDDEN_SIZE = 256
@@ -31,7 +31,7 @@ _CUDA_ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATT
 
 def autocast_bf16(model: Any, wanted: bool = True) -> AbstractContextManager[object]:
     """Autocast to bfloat16 if that makes this model faster on its device. The second argument can turn it off."""
-    if wanted and _gains(model):
+    if wanted and _is_bf16_faster(model):
         return torch.autocast(model.device.type, torch.bfloat16, cache_enabled=False)
     return nullcontext()
 
@@ -46,7 +46,7 @@ def cached_bf16_weights(predictor: Predictor, max_length: int) -> Iterator[None]
     """
     model = predictor.model
     with ExitStack() as stack:
-        if model.device.type == "cpu" and _gains(model):
+        if model.device.type == "cpu" and _is_bf16_faster(model):
             stack.enter_context(replace_forwards(_make_bf16_forwards(predictor)))
             for name, module in model.named_modules():
                 if name.endswith("rotary_emb"):
@@ -61,7 +61,7 @@ def fastest_attention(model: Any, max_length: int) -> Iterator[None]:
     with ExitStack() as stack:
         if model.device.type == "cuda":
             stack.enter_context(sdpa_kernel(_CUDA_ATTENTION_BACKENDS))
-        elif model.device.type == "cpu" and _gains(model):
+        elif model.device.type == "cpu" and _is_bf16_faster(model):
             is_short = max_length <= _MAX_EAGER_ATTENTION_LENGTH
             if is_short and model.config._attn_implementation == "sdpa":
                 model.set_attn_implementation(choose_eager_attention(model.config))
@@ -107,7 +107,7 @@ def _cast_rotary_embeddings(_module: nn.Module, _args: object, cos_and_sin: Any)
     return cos_and_sin
 
 
-def _gains(model: Any) -> bool:
+def _is_bf16_faster(model: Any) -> bool:
     """Return whether autocasting to bfloat16 makes this model faster."""
     hidden_size = getattr(model.config.get_text_config(), "hidden_size", 0)
     return _has_native_bf16(model.device) and hidden_size >= _MIN_HIDDEN_SIZE and model.dtype == torch.float32

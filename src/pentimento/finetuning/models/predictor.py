@@ -32,11 +32,11 @@ class Predictor:
 
     model: Any
     # The model's last linear layer, such as `lm_head`. Its input is what is meant by the final hidden states.
-    layer: Any
+    head_layer: Any
     # The factor by which the model multiplies that layer's output.
     scale: float = 1.0
     # The value at which the model soft-caps its logits, or 0 if it does not.
-    cap: float = 0.0
+    softcap: float = 0.0
     # A tensor that the model adds to that layer's output, such as BART's `final_logits_bias`.
     offset: Tensor | None = None
 
@@ -64,7 +64,7 @@ class Predictor:
         """Return whether the head, applied to the hidden states, gives the model's logits up to rounding."""
         head = self.head
         actual = head.logits(self.hidden_states(batch))
-        expected = at_scored_positions(model_logits, batch)
+        expected = select_scored_positions(model_logits, batch)
         if actual.shape != expected.shape:
             return False
         epsilon = max(torch.finfo(self.model.dtype).eps, torch.finfo(head.weight.dtype).eps, 1e-5)
@@ -75,9 +75,9 @@ class Predictor:
     def head(self) -> LinearHead:
         """The head. It shares its weight with the model, unless an unmerged adapter acts on that layer."""
         bias: Tensor | None
-        if isinstance(self.layer, nn.Linear):
-            weight: Tensor = self.layer.weight
-            bias = self.layer.bias
+        if isinstance(self.head_layer, nn.Linear):
+            weight: Tensor = self.head_layer.weight
+            bias = self.head_layer.bias
         else:
             weight, bias = self._adapted_weight_and_bias
         if not weight.is_floating_point():
@@ -85,17 +85,17 @@ class Predictor:
         if self.offset is not None:
             offset = self.offset.ravel()
             bias = offset if bias is None else bias + offset
-        return LinearHead(weight, bias, self.scale, self.cap)
+        return LinearHead(weight, bias, self.scale, self.softcap)
 
     @cached_property
     @torch.no_grad()
     def _adapted_weight_and_bias(self) -> tuple[Tensor, Tensor]:
         """The effective weight and bias of a head that PEFT wraps, from its outputs for zero and the unit vectors."""
-        base_weight = self.layer.get_base_layer().weight
+        base_weight = self.head_layer.get_base_layer().weight
         hidden_size = base_weight.shape[1]
         unit_vectors = torch.eye(hidden_size, dtype=base_weight.dtype, device=base_weight.device)
-        bias = self.layer(unit_vectors.new_zeros(1, hidden_size))[0]
-        weight = (self.layer(unit_vectors) - bias).T.contiguous()
+        bias = self.head_layer(unit_vectors.new_zeros(1, hidden_size))[0]
+        weight = (self.head_layer(unit_vectors) - bias).T.contiguous()
         return weight, bias
 
     @cached_property
@@ -105,21 +105,21 @@ class Predictor:
 
     def run(self, batch: Batch) -> Any:
         """Run the model's forward pass, and return its output."""
-        return run(self.model, batch)
+        return run_model(self.model, batch)
 
     def hidden_states(self, batch: Batch) -> Tensor:
         """Compute the head's input for each target, of shape (n_targets, hidden_size), without running the head."""
-        args, _ = capture_arguments(self.layer, lambda: self.run(batch))
-        return at_scored_positions(args[0], batch)
+        args, _ = capture_arguments(self.head_layer, lambda: self.run(batch))
+        return select_scored_positions(args[0], batch)
 
     def logits(self, hidden_states: Tensor) -> Tensor:
         """Compute float32 logits by calling the model's own layer, so that any adapter on it receives gradients."""
-        outputs = self.layer(hidden_states)
+        outputs = self.head_layer(hidden_states)
         if self.offset is not None:
             outputs = outputs + self.offset.ravel()
         # Only the scale and the cap are needed. `self.head` would compute an adapted layer's whole weight.
-        head = LinearHead(self.layer.weight, None, self.scale, self.cap)
-        return head.finished(outputs.float())
+        head = LinearHead(self.head_layer.weight, None, self.scale, self.softcap)
+        return head.scale_and_softcap(outputs.float())
 
     def losses(self, batch: Batch) -> Tensor:
         """Compute the cross-entropy of each target, of shape (n_targets,)."""
@@ -137,19 +137,19 @@ class Predictor:
 class GraftedPredictor(Predictor):
     """A model that was fine-tuned with a new type of head, and that uses the base model's head for the old task."""
 
-    # The base model's head on the fine-tuned backbone, which `graft` makes.
-    old: Predictor
+    # The base model's head on the fine-tuned backbone, which `share_backbone` makes.
+    old_task_predictor: Predictor
     # The value of `Batch.task` that marks a batch of the old task.
-    task: str
+    old_task: str
 
     def hidden_states(self, batch: Batch) -> Tensor:
         """Compute the input of whichever head serves the batch's task."""
-        if batch.task == self.task:
-            return self.old.hidden_states(batch)
+        if batch.task == self.old_task:
+            return self.old_task_predictor.hidden_states(batch)
         return super().hidden_states(batch)
 
 
-def graft(base: Any, finetuned: Any) -> Any:
+def share_backbone(base: Any, finetuned: Any) -> Any:
     """Make `base` share each part of the backbone that `finetuned` also has, and return it. It keeps its own head."""
     # In Transformers, `base_model` is the backbone of a model that has a head.
     for name, module in finetuned.base_model.named_children():
@@ -204,7 +204,7 @@ def to_model_device(model: Any, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
     return moved_inputs
 
 
-def run(model: Any, batch: Batch, wrapper: Any = None) -> Any:
+def run_model(model: Any, batch: Batch, wrapper: Any = None) -> Any:
     """Run a forward pass without a key-value cache. If a `wrapper` of the model is given, that is called instead."""
     inputs: dict[str, Any] = to_model_device(model, batch.inputs)
     if model.can_generate() or "use_cache" in signature(type(model).forward).parameters:
@@ -213,10 +213,10 @@ def run(model: Any, batch: Batch, wrapper: Any = None) -> Any:
     return module(**inputs)
 
 
-def at_scored_positions(values: Tensor, batch: Batch) -> Tensor:
+def select_scored_positions(values: Tensor, batch: Batch) -> Tensor:
     """Select one row for each target, from values of shape (batch_size, seq_len, size) or (batch_size, size)."""
     if values.ndim == 3:
-        return values[batch.scored.to(values.device)]
+        return values[batch.loss_mask.to(values.device)]
     return values
 
 
@@ -232,7 +232,7 @@ def _trace_last_linear_layer(model: Any, example: Batch) -> tuple[Tensor, nn.Mod
             # A PEFT wrapper finishes after the layers inside it, so an adapted head is found as a whole.
             if isinstance(module, nn.Linear) or hasattr(module, "get_base_layer"):
                 hooks.enter_context(module.register_forward_hook(record))
-        logits = run(model, example).logits.float()
+        logits = run_model(model, example).logits.float()
     last_layer = finished_layers[-1] if finished_layers else None
     return logits, last_layer
 
@@ -249,7 +249,7 @@ def _infer_logit_transform(model: Any, head_layer: nn.Module, example: Batch) ->
         return torch.where(labels == 1, _HUGE_OUTPUT, _TINY_OUTPUT).expand(output.shape)
 
     with head_layer.register_forward_hook(replace_output):
-        all_logits = run(model, example).logits
+        all_logits = run_model(model, example).logits
     logits = all_logits.flatten(0, -2)[0].float()  # (n_labels,), at the first position
 
     offset = _find_logit_offset(model, logits)

@@ -13,20 +13,20 @@ import transformers
 from PIL import Image
 
 from pentimento.common import InputError
-from pentimento.finetuning.models.folders import VOCABULARIES, Checkpoint, read_json
+from pentimento.finetuning.models.checkpoint import VOCABULARY_PATTERNS, Checkpoint, read_json
 from pentimento.finetuning.models.loading import as_input_error, silence_libraries
 
 # A folder has a tokenizer if it has any of these files.
-TOKENIZERS = ("tokenizer.json", "vocab.json", "vocab.txt", *VOCABULARIES)
+_TOKENIZER_PATTERNS = ("tokenizer.json", "vocab.json", "vocab.txt", *VOCABULARY_PATTERNS)
 
 
-def tokenizers(base: Checkpoint, finetuned: Checkpoint) -> tuple[Any, Any]:
+def load_tokenizers(base: Checkpoint, finetuned: Checkpoint) -> tuple[Any, Any]:
     """Load both tokenizers. One that has no chat template gets the other's.
 
     Fine-tuning may have added tokens, but every token of the base vocabulary must have kept its id.
     """
     base_tokenizer, finetuned_tokenizer = _load_both(
-        transformers.AutoTokenizer, base, finetuned, TOKENIZERS, "tokenizer"
+        transformers.AutoTokenizer, base, finetuned, _TOKENIZER_PATTERNS, "tokenizer"
     )
     _check_token_ids_match(base_tokenizer, finetuned_tokenizer)
 
@@ -43,7 +43,7 @@ def tokenizers(base: Checkpoint, finetuned: Checkpoint) -> tuple[Any, Any]:
     return base_tokenizer, finetuned_tokenizer
 
 
-def image_processors(base: Checkpoint, finetuned: Checkpoint) -> tuple[Any, Any]:
+def load_image_processors(base: Checkpoint, finetuned: Checkpoint) -> tuple[Any, Any]:
     """Load both image processors, and check that they give the same pixel values for a test image."""
     base_processor, finetuned_processor = _load_both(
         transformers.AutoImageProcessor, base, finetuned, ("preprocessor_config.json",), "image processor"
@@ -57,7 +57,7 @@ def image_processors(base: Checkpoint, finetuned: Checkpoint) -> tuple[Any, Any]
     return base_processor, finetuned_processor
 
 
-def for_media(auto_class: Any, checkpoint: Checkpoint, fallback: Checkpoint) -> Callable[[], Any]:
+def make_processor_loader(auto_class: Any, checkpoint: Checkpoint, fallback: Checkpoint) -> Callable[[], Any]:
     """Make a function that returns a checkpoint's processor for images or sound, loading it on the first call."""
 
     @cache
@@ -82,7 +82,7 @@ def _check_token_ids_match(base_tokenizer: Any, finetuned_tokenizer: Any) -> Non
 
 def _read_processor_chat_template(checkpoint: Checkpoint) -> str | None:
     """Read the chat template that a vision-language model may keep in a file that only its processor loads."""
-    folder = checkpoint.holding("chat_template.json")
+    folder = checkpoint.find_folder_with("chat_template.json")
     if folder is None:
         return None
     return read_json(folder / "chat_template.json").get("chat_template")
@@ -99,8 +99,8 @@ def _load_both(
         patterns: Glob patterns, of which any shows that a folder has one.
         description: What error messages call it.
     """
-    second_folder = second.holding(*patterns)
-    first_folder = first.holding(*patterns) or second_folder
+    second_folder = second.find_folder_with(*patterns)
+    first_folder = first.find_folder_with(*patterns) or second_folder
     if first_folder is None:
         raise InputError(f"Neither {first.name} nor {second.name} has a {description}. Save it beside one.")
     first_processor = _load_processor(auto_class, first_folder, description)

@@ -38,9 +38,9 @@ def generate_texts(predictor: Predictor, corpus: Corpus, max_length: int) -> lis
 
     outputs_by_example = {}
     for example_indices in corpus.plan_batches(_GENERATION_BATCH_TOKENS):
-        inputs = to_model_device(model, corpus.batch(example_indices).inputs)
+        inputs = to_model_device(model, corpus.make_batch(example_indices).inputs)
         labels = inputs.pop("labels")
-        n_forced_tokens = min(corpus.examples[index].form.given for index in example_indices)
+        n_forced_tokens = min(corpus.examples[index].origin.prefix_length for index in example_indices)
         decoder_input_ids = _make_decoder_prompt(model, labels, n_forced_tokens)
         with silence_libraries(), autocast_bf16(model):
             # Whisper overrides `generate`, and would choose the first tokens again.
@@ -62,7 +62,7 @@ def decode_text(token_ids: list[int], tokenizer: Any) -> str:
 def _make_generation_config(model: Any, corpus: Corpus, max_length: int) -> Any:
     """Copy the model's generation config, with sampling turned off and a length limit that suits the corpus."""
     length_limit = _MAX_LENGTH_WITHOUT_REFERENCE
-    if corpus.labelled:
+    if corpus.has_labels:
         longest_reference = int(corpus.n_targets.max())
         length_limit = 2 * longest_reference + 8
     generation_config = deepcopy(model.generation_config)

@@ -3,16 +3,16 @@
 import shlex
 
 from pentimento.common.report import Block
-from pentimento.common.results import settings_of
+from pentimento.common.results import get_settings
 from pentimento.finetuning.report.old_data import NewDataPart, OldDataPart
-from pentimento.finetuning.report.parts import InParts, ReportPart
+from pentimento.finetuning.report.parts import CheckpointReport, ReportPart
 from pentimento.finetuning.report.reindexing import advise_on_reindexing
 from pentimento.finetuning.report.responses import ResponsesPart
 from pentimento.finetuning.report.steps import StepsPart
 from pentimento.finetuning.report.texts import TextsPart
 
 
-class CheckpointDiagnosis(InParts):
+class CheckpointDiagnosis(CheckpointReport):
     """The report on a result of `diagnose_checkpoints`."""
 
     title = "What fine-tuning cost"
@@ -56,7 +56,7 @@ class CheckpointDiagnosis(InParts):
 
     def _advise_on_repair(self) -> str:
         result = self.result
-        settings = settings_of(result)
+        settings = get_settings(result)
         models = shlex.join([settings["before"], settings["after"]])
         if "answers" in result and result["lost"].any():
             return f"Run “pentimento repair {models} --new-data FILE --out DIR” to get the old answers back."

@@ -11,8 +11,16 @@ from matplotlib.figure import Figure
 from scipy.stats import binomtest
 
 from pentimento.common.report.decomposition import COLOURS
-from pentimento.common.report.style import GREY, PALETTE, VERMILION, legend_above, panels, percent_format, plain
-from pentimento.common.terms import new_terms_of, terms_of
+from pentimento.common.report.style import (
+    GREY,
+    PALETTE,
+    VERMILION,
+    escape_label,
+    legend_above,
+    make_panels,
+    percent_format,
+)
+from pentimento.common.terms import get_new_task_terms, get_terms
 
 _PART_COLOURS = COLOURS | {"total": VERMILION}
 """The colour of each part of the decomposition."""
@@ -41,10 +49,10 @@ _MAX_BINS = 6
 
 def plot_decomposition(result: xr.Dataset, part_labels: Mapping[str, str]) -> Figure:
     """Draw a panel for each old data set, with a bar and an interval for each part in `part_labels`."""
-    terms = terms_of(result)
+    terms = get_terms(result)
     parts = list(part_labels)
     colours = [_PART_COLOURS[part] for part in parts]
-    figure, axes = panels(result.sizes["data"], size=(7.5, 2.2), sharex=True)
+    figure, axes = make_panels(result.sizes["data"], size=(7.5, 2.2), sharex=True)
     for axis, name in zip(axes, result["data"].values, strict=True):
         selection = result.sel(data=name, part=parts)
         low = terms.factor * selection["split_low"].values
@@ -53,21 +61,21 @@ def plot_decomposition(result: xr.Dataset, part_labels: Mapping[str, str]) -> Fi
         axis.hlines(range(len(parts)), low, high, color="#999999")
         axis.axvline(0, color=GREY, linewidth=0.8)
         axis.invert_yaxis()
-        axis.set_title(plain(name[-_TITLE_LENGTH:]), loc="left", fontsize=10)
+        axis.set_title(escape_label(name[-_TITLE_LENGTH:]), loc="left", fontsize=10)
     axes[-1].set_xlabel(f"{terms.measure} lost")
     return figure
 
 
 def plot_blocks(result: xr.Dataset) -> Figure:
     """Draw each block's share of the damage, with a bar for each old data set."""
-    figure, (axis,) = panels(size=(7.5, 3.4))
+    figure, (axis,) = make_panels(size=(7.5, 3.4))
     positions = np.arange(result.sizes["block"])
     n_datasets = result.sizes["data"]
     group_width = 0.8
     for index, name in enumerate(result["data"].values):
         offset = group_width * ((index + 0.5) / n_datasets - 0.5)
         damage = result["block_damage"].sel(data=name)
-        axis.bar(positions + offset, damage, group_width / n_datasets, label=plain(name[-_LEGEND_LENGTH:]))
+        axis.bar(positions + offset, damage, group_width / n_datasets, label=escape_label(name[-_LEGEND_LENGTH:]))
     axis.axhline(0, color=GREY, linewidth=0.8)
     axis.set_xticks(positions, result["block"].values, rotation=45, ha="right", fontsize=8)
     axis.set_ylabel("rise in loss")
@@ -77,7 +85,7 @@ def plot_blocks(result: xr.Dataset) -> Figure:
 
 def plot_candidates(result: xr.Dataset) -> Figure:
     """Draw the old loss against the new loss of every candidate, with a line for each family of candidates."""
-    figure, (axis,) = panels(size=(7.5, 4))
+    figure, (axis,) = make_panels(size=(7.5, 4))
     candidates = result["tried"].to_pandas().assign(family=result["family"].values)
     base = candidates.loc["the old model"]
     finetuned = candidates.loc["the fine-tuned model"]
@@ -105,7 +113,7 @@ def plot_loss_by_similarity(prompts_by_source: Mapping[str, pd.DataFrame], model
         prompts_by_source: For each source of prompts, a table with a row for each prompt.
         models: "after", and perhaps "repaired", whose lines are dashed.
     """
-    figure, (axis,) = panels(size=(7.5, 3.6))
+    figure, (axis,) = make_panels(size=(7.5, 3.6))
     for index, (source, prompts) in enumerate(prompts_by_source.items()):
         right_before = prompts[prompts["right_before"] >= 0.5]
         if right_before.empty:
@@ -139,7 +147,7 @@ def _draw_share_lost(axis: Axes, bins: Sequence[pd.DataFrame], source: str, mode
         shares.append(test.statistic)
         intervals.append(test.proportion_ci(method="wilson"))
 
-    label = plain(source[-_LEGEND_LENGTH:])
+    label = escape_label(source[-_LEGEND_LENGTH:])
     line_style = "-"
     if model == "repaired":
         label += ", repaired"
@@ -156,17 +164,17 @@ def plot_steps(result: xr.Dataset) -> Figure:
         x_label = "exact match on the new task"
     else:
         gains = result["step_gain"].to_series()
-        x_label = f"gain on the new data ({new_terms_of(result).unit})"
+        x_label = f"gain on the new data ({get_new_task_terms(result).unit})"
     forgetting = result["step_forgetting"].to_series()
     best_step = result.attrs["best"]
 
-    figure, (axis,) = panels(size=(7.5, 4))
+    figure, (axis,) = make_panels(size=(7.5, 4))
     axis.plot(gains, forgetting, "o-", linewidth=0.8)
     for step in gains.dropna().index:
         axis.annotate(str(step), (gains[step], forgetting[step]), (4, 4), textcoords="offset points", fontsize=8)
     axis.plot(gains[best_step], forgetting[best_step], "o", label="best", **_SELECTED_STYLE)
     axis.set_xlabel(x_label)
-    axis.set_ylabel(plain(f"forgetting ({result.attrs['forgetting_unit']})"))
+    axis.set_ylabel(escape_label(f"forgetting ({result.attrs['forgetting_unit']})"))
     legend_above(axis)
     return figure
 

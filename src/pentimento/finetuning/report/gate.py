@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pentimento.common import InputError, listed
+from pentimento.common import InputError, format_list
 from pentimento.common.terms import Terms
 
 _TOLERANCE = 1e-9
@@ -40,7 +40,7 @@ class Change(NamedTuple):
         return cls(source, terms.unit, terms.sign * (before - after), max_loss, is_old)
 
 
-def failures(changes: Sequence[Change], limit: float) -> list[str]:
+def describe_failures(changes: Sequence[Change], limit: float) -> list[str]:
     """Describe each metric that got worse by more than `limit`, in its own unit, or could not be measured.
 
     Raises:
@@ -63,7 +63,8 @@ def _check_could_fail(changes: Sequence[Change], limit: float) -> None:
     unjudged = [source for source in sources if source not in judged]
     if unjudged:
         raise InputError(
-            f"--fail-above could not judge {listed(unjudged)}: the base model scores no more than {limit:g} there, so "
+            f"--fail-above could not judge {format_list(unjudged)}: the base model scores no more than {limit:g} "
+            "there, so "
             "no loss could exceed that. Give a lower limit, such as 0.05 for five points, or data on which the base "
             "model does better."
         )

@@ -4,8 +4,14 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pentimento.common.report import Plot, Section, in_units
-from pentimento.common.report.decomposition import NAMES, split_of, split_records, split_table, still_there
+from pentimento.common.report import Plot, Section, format_score_columns
+from pentimento.common.report.decomposition import (
+    NAMES,
+    decomposition_records,
+    describe_recoverable,
+    format_decomposition_table,
+    tabulate_decomposition,
+)
 from pentimento.common.terms import Terms
 from pentimento.finetuning.report.figures import plot_blocks, plot_decomposition
 from pentimento.finetuning.report.gate import Change
@@ -70,7 +76,7 @@ class OldDataPart(ReportPart):
 
     def __init__(self, result: xr.Dataset) -> None:
         super().__init__(result)
-        self.decomposition = split_of(result)
+        self.decomposition = tabulate_decomposition(result)
         self.mean_scores = result["score"].mean("data").to_series()
         self.is_embedder = "recall" in result
         self.is_language_model = self.terms.objective == "language"
@@ -97,7 +103,11 @@ class OldDataPart(ReportPart):
         return lines
 
     def shown(self) -> list[pd.DataFrame]:
-        tables = [split_table(self.terms, self.part_labels, {"on the old data (95% interval)": self.decomposition})]
+        tables = [
+            format_decomposition_table(
+                self.terms, self.part_labels, {"on the old data (95% interval)": self.decomposition}
+            )
+        ]
         if self.result.sizes["data"] > 1:
             tables.append(self._format_by_dataset())
         if "search" in self.result:
@@ -130,7 +140,11 @@ class OldDataPart(ReportPart):
         return changes
 
     def tables(self) -> dict[str, pd.DataFrame]:
-        return {"records": self._build_records(), "split": split_records(self.result), "scores": self._build_scores()}
+        return {
+            "records": self._build_records(),
+            "split": decomposition_records(self.result),
+            "scores": self._build_scores(),
+        }
 
     def record(self) -> dict[str, object]:
         parts = self.decomposition["value"].to_dict()
@@ -165,14 +179,14 @@ class OldDataPart(ReportPart):
         forgotten = self.decomposition.loc["forgotten"]
         if forgotten["low"] <= 0:
             return "None of that is clearly forgotten: a new readout does about as well as before."
-        return still_there(self.terms, self.decomposition.loc["total", "value"], forgotten["value"])
+        return describe_recoverable(self.terms, self.decomposition.loc["total", "value"], forgotten["value"])
 
     def _describe_retrieval(self) -> list[str]:
         lines = []
         for name, scores in self.result["score"].to_pandas().iterrows():
-            old_index = self.terms.level(scores["continual"])
-            mapped = self.terms.level(scores["diagnostic"])
-            new_index = self.terms.level(scores["live"])
+            old_index = self.terms.format_score(scores["continual"])
+            mapped = self.terms.format_score(scores["diagnostic"])
+            new_index = self.terms.format_score(scores["live"])
             lines.append(
                 f"{name}: new queries score {old_index} on the old index, {mapped} through the map, "
                 f"{new_index} on a new one."
@@ -208,7 +222,7 @@ class OldDataPart(ReportPart):
 
     def _format_by_dataset(self) -> pd.DataFrame:
         table = self._build_records()[["data", "before", "live", "head_change", "rigid", "deformation", "forgotten"]]
-        table = in_units(table, self.terms, ["before", "live"], _SHOWN_PARTS)
+        table = format_score_columns(table, self.terms, ["before", "live"], _SHOWN_PARTS)
         return table.rename(columns={"live": "after", "head_change": "head", "deformation": "deformed"})
 
     def _format_readouts(self) -> pd.DataFrame:
@@ -219,8 +233,8 @@ class OldDataPart(ReportPart):
         if self.is_embedder:
             for cutoff in self._get_extra_cutoffs():
                 recalls = self.result["recall"].sel(top=cutoff).values.ravel()
-                table[f"recall@{cutoff}"] = [self.terms.level(recall) for recall in recalls]
-        table = in_units(table, self.terms, ["score"])
+                table[f"recall@{cutoff}"] = [self.terms.format_score(recall) for recall in recalls]
+        table = format_score_columns(table, self.terms, ["score"])
         return table.rename(columns={"curve": "readout", "score": self.terms.unit})
 
     def _get_curve_labels(self) -> dict[str, str]:
@@ -239,7 +253,7 @@ def _describe_change(terms: Terms, before: float, after: float, gain_interval: t
     else:
         verdict = "did not clearly change"
 
-    scores = f"{terms.level(before)} to {terms.level(after)}"
+    scores = f"{terms.format_score(before)} to {terms.format_score(after)}"
     if terms.objective == "language":
         return f"{verdict}: {scores} {terms.unit}, or perplexity {np.exp(before):,.1f} to {np.exp(after):,.1f}"
     return f"{verdict}: {terms.unit} went from {scores}"

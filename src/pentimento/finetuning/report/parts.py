@@ -7,8 +7,8 @@ import pandas as pd
 import xarray as xr
 
 from pentimento.common.report import Report, Section
-from pentimento.common.results import settings_of
-from pentimento.common.terms import new_terms_of, terms_of
+from pentimento.common.results import get_settings
+from pentimento.common.terms import get_new_task_terms, get_terms
 from pentimento.finetuning.report.gate import Change
 
 
@@ -23,8 +23,8 @@ class ReportPart:
 
     def __init__(self, result: xr.Dataset) -> None:
         self.result = result
-        self.terms = terms_of(result)
-        self.new_terms = new_terms_of(result)
+        self.terms = get_terms(result)
+        self.new_terms = get_new_task_terms(result)
 
     def answer(self) -> list[str]:
         """Summarise the measurement in a few sentences."""
@@ -51,7 +51,7 @@ class ReportPart:
         return []
 
 
-class InParts(Report):
+class CheckpointReport(Report):
     """A report on checkpoints, which joins what its parts give."""
 
     files = (
@@ -71,7 +71,7 @@ class InParts(Report):
 
     def answer(self) -> list[str]:
         lines = [line for part in self.parts for line in part.answer()]
-        settings = settings_of(self.result)
+        settings = get_settings(self.result)
         for side in ("before", "after"):
             # This is set if the user gave a trainer's output folder, from which one checkpoint was selected.
             checkpoint = settings.get(f"{side}_checkpoint")
@@ -79,7 +79,7 @@ class InParts(Report):
                 lines.append(f"From {settings[side]}, {checkpoint} was used.")
         return lines
 
-    def shown(self) -> list[pd.DataFrame]:
+    def terminal_tables(self) -> list[pd.DataFrame]:
         return [table for part in self.parts for table in part.shown()]
 
     def sections(self) -> list[Section]:

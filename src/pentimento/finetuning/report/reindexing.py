@@ -14,7 +14,7 @@ def format_serving_options(result: xr.Dataset) -> pd.DataFrame:
     scores = result["search"].stack(row=("domain", "option")).T.to_pandas()
     columns = {}
     for metric, values in scores.items():
-        format_score = "{:.3f}".format if metric == "MRR" else ACCURACY.level
+        format_score = "{:.3f}".format if metric == "MRR" else ACCURACY.format_score
         columns[metric] = values.map(format_score)
     table = pd.DataFrame(columns).rename(_OLD_INDEX_OPTIONS | {"live": "a new index"}, level="option")
     return table.reset_index(names=["data", "new queries on"])
@@ -63,4 +63,4 @@ def _describe_clearest(intervals: pd.DataFrame) -> str:
     low, high = intervals.loc[(domain, metric)]
     if metric == "MRR":
         return f"{low:.3f} to {high:.3f} in MRR on {domain}"
-    return f"{ACCURACY.amount(low)} to {ACCURACY.change(high)} of {metric} on {domain}"
+    return f"{ACCURACY.format_difference(low)} to {ACCURACY.format_change(high)} of {metric} on {domain}"

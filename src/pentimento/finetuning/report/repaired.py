@@ -7,12 +7,12 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pentimento.common.report import Block, Folded, Plot, Section, in_units, share
-from pentimento.common.report.decomposition import bounded
-from pentimento.common.results import settings_of
+from pentimento.common.report import Block, CollapsedTable, Plot, Section, format_percent, format_score_columns
+from pentimento.common.report.decomposition import tabulate_with_interval
+from pentimento.common.results import get_settings
 from pentimento.finetuning.report.figures import plot_candidates
 from pentimento.finetuning.report.gate import Change
-from pentimento.finetuning.report.parts import InParts, ReportPart
+from pentimento.finetuning.report.parts import CheckpointReport, ReportPart
 from pentimento.finetuning.report.responses import ResponsesPart
 from pentimento.finetuning.report.texts import TextsPart
 
@@ -23,7 +23,7 @@ _RUNNER_UP_MIN_RETAINED = 0.8
 """It must also retain this share of the gain on the new task."""
 
 
-class CheckpointRepair(InParts):
+class CheckpointRepair(CheckpointReport):
     """The report on a result of `repair_checkpoints`."""
 
     title = "What repair wins back"
@@ -55,7 +55,7 @@ class CheckpointRepair(InParts):
         """Name each folder that was saved, and the call that loads it."""
         written = json.loads(self.result.attrs.get("written", "{}"))
         saved_names = list(written.values()) or ["model"]  # The earliest results do not list their files.
-        is_embedder = "embedder" in settings_of(self.result)["model"]
+        is_embedder = "embedder" in get_settings(self.result)["model"]
         loaders = {
             "model": "SentenceTransformer" if is_embedder else "from_pretrained",
             "adapter": "PeftModel.from_pretrained",
@@ -84,8 +84,8 @@ class SelectionPart(ReportPart):
 
     def shown(self) -> list[pd.DataFrame]:
         records = self._build_records()
-        old_rows = in_units(records.iloc[:-1], self.terms, self.models)
-        new_row = in_units(records.iloc[-1:], self.new_terms, self.models)
+        old_rows = format_score_columns(records.iloc[:-1], self.terms, self.models)
+        new_row = format_score_columns(records.iloc[-1:], self.new_terms, self.models)
         table = pd.concat([old_rows, new_row])
         if self.new_terms != self.terms:
             units = [self.terms.unit] * len(old_rows) + [self.new_terms.unit]
@@ -101,7 +101,7 @@ class SelectionPart(ReportPart):
         plot = Plot("candidates", plot_candidates(self.result), caption)
         return [
             Section("Before and after", [method, *self.shown()]),
-            Section("Every candidate", [plot, Folded("Their losses", self._build_candidates())]),
+            Section("Every candidate", [plot, CollapsedTable("Their losses", self._build_candidates())]),
         ]
 
     def tables(self) -> dict[str, pd.DataFrame]:
@@ -151,7 +151,7 @@ class SelectionPart(ReportPart):
 
     def _build_shares(self) -> pd.DataFrame:
         """Build a table of the share of the loss that was recovered and of the gain that was retained."""
-        return bounded(self.result, "share").set_axis(["won_back", "kept"]).rename_axis("share")
+        return tabulate_with_interval(self.result, "share").set_axis(["won_back", "kept"]).rename_axis("share")
 
     def _build_candidates(self) -> pd.DataFrame:
         """Build a table of each candidate's validation losses. The base and the fine-tuned model come first."""
@@ -220,32 +220,32 @@ class SelectionPart(ReportPart):
         runner_up = alternatives.loc[alternatives["retained"].idxmax()]
         recovered = (finetuned_loss - runner_up["old"]) / forgetting
         # Suggest a whole percentage that the runner-up reaches, and that is below the one that the user gave.
-        highest_keep = min(runner_up["retained"], settings_of(self.result)["keep"] - 0.01)
+        highest_keep = min(runner_up["retained"], get_settings(self.result)["keep"] - 0.01)
         suggested_keep = math.floor(100 * highest_keep + 1e-9) / 100
         return [
-            f"A candidate that fell short of --keep wins back {share(recovered)} of the old loss, and keeps "
-            f"{share(runner_up['retained'])} of the gain on the validation rows. For one like it, try "
+            f"A candidate that fell short of --keep wins back {format_percent(recovered)} of the old loss, and keeps "
+            f"{format_percent(runner_up['retained'])} of the gain on the validation rows. For one like it, try "
             f"--keep {suggested_keep:g}. Or give rows that training has not seen, which do not favour the fine-tuned "
             "model."
         ]
 
     def _describe_new_head(self) -> str:
         scores = self._get_new_head_scores()
-        text = f"With a head of its own, the old task scores {self.terms.level(scores['after'])} when fine-tuned"
+        text = f"With a head of its own, the old task scores {self.terms.format_score(scores['after'])} when fine-tuned"
         if self.is_repaired:
-            text += f", and {self.terms.level(scores['repaired'])} when repaired"
+            text += f", and {self.terms.format_score(scores['repaired'])} when repaired"
         return f"{text}."
 
     def _format_share(self, task: str) -> str | None:
         """Format a share with its interval. Return None if there was no clear loss, or gain, to take a share of."""
-        row = bounded(self.result, "share").loc[task]
+        row = tabulate_with_interval(self.result, "share").loc[task]
         if not np.isfinite(row).all():
             return None
-        return f"{share(row['value'])} ({share(row['low'])} to {share(row['high'])})"
+        return f"{format_percent(row['value'])} ({format_percent(row['low'])} to {format_percent(row['high'])})"
 
     def _format_scores(self, task: str) -> str:
         terms = self.terms if task == "old" else self.new_terms
-        scores = self.result["score"].sel(task=task).to_series().map(terms.level)
+        scores = self.result["score"].sel(task=task).to_series().map(terms.format_score)
         return (
             f"{scores['repaired']} ({terms.unit}), against {scores['after']} for the fine-tuned model "
             f"and {scores['before']} for the base model"

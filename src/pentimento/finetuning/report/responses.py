@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pentimento.common.report import Block, Folded, Plot, Section, share
+from pentimento.common.report import Block, CollapsedTable, Plot, Section, format_percent
 from pentimento.finetuning.report.figures import plot_loss_by_similarity
 from pentimento.finetuning.report.gate import Change
 from pentimento.finetuning.report.parts import ReportPart
@@ -86,7 +86,7 @@ class ResponsesPart(ReportPart):
         if _GENERATED in self.prompts_by_source:
             lines += [self._describe_generated_prompts(model) for model in self.models[1:]]
         if "exact" in self.result:
-            scores = [share(score) for score in self.result["exact"].values]
+            scores = [format_percent(score) for score in self.result["exact"].values]
             lines.append(f"On the new task, exact match goes from {_join_scores(scores)}.")
         return lines
 
@@ -167,7 +167,7 @@ class ResponsesPart(ReportPart):
 
     def _describe_questions(self, name: str) -> str:
         prompts = self.prompts_by_source[name]
-        scores = [share(prompts[f"right_{model}"].mean()) for model in self.models]
+        scores = [format_percent(prompts[f"right_{model}"].mean()) for model in self.models]
         subject = "right answers" if prompts["judged"].all() else "answers like the old model's"
         text = f"On the {len(prompts):,} questions of {name}, {subject} go from {_join_scores(scores)}."
         return text + _describe_still_known(prompts)
@@ -228,7 +228,9 @@ class ResponsesPart(ReportPart):
         rows = self._collect_score_rows()
         table = pd.DataFrame({"": [row.label for row in rows]})
         for model in self.models:
-            table[model] = [share(row.by_model[model]) if row.is_share else row.by_model[model] for row in rows]
+            table[model] = [
+                format_percent(row.by_model[model]) if row.is_share else row.by_model[model] for row in rows
+            ]
         return table
 
     def _build_scores_section(self) -> Section:
@@ -247,7 +249,7 @@ class ResponsesPart(ReportPart):
             missed = self.prompts[(self.prompts["right_before"] >= 0.5) & (self.prompts["right_repaired"] < 0.5)]
             if not missed.empty:
                 table = self._format_side_by_side(missed.head(_MAX_MISSED_EXAMPLES), _PAGE_TEXT_LENGTH)
-                blocks.append(Folded(f"The {len(missed):,} that the repaired model misses", table))
+                blocks.append(CollapsedTable(f"The {len(missed):,} that the repaired model misses", table))
         return Section("The worst, side by side", blocks)
 
     def _select_worst(self, n_prompts: int) -> pd.DataFrame:

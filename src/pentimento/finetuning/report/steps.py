@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pentimento.common import listed
-from pentimento.common.report import Plot, Section, share
+from pentimento.common import format_list
+from pentimento.common.report import Plot, Section, format_percent
 from pentimento.finetuning.report.figures import plot_steps
 from pentimento.finetuning.report.gate import Change
 from pentimento.finetuning.report.parts import ReportPart
@@ -38,14 +38,14 @@ class StepsPart(ReportPart):
 
         lines = [text]
         if self.diverged_steps:
-            steps = listed(self.diverged_steps)
+            steps = format_list(self.diverged_steps)
             lines.append(f"The weights are NaN or infinite at step {steps}, so those have no scores.")
         return lines
 
     def shown(self) -> list[pd.DataFrame]:
         table = self._build_table()
         if "exact_match" in table:
-            table["exact_match"] = table["exact_match"].map(share)
+            table["exact_match"] = table["exact_match"].map(format_percent)
         headers = {
             "gain": f"gain ({self.new_terms.unit})",
             "exact_match": "exact match",

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pentimento.common.report import Section, in_units, share
-from pentimento.common.report.decomposition import bounded
+from pentimento.common.report import Section, format_percent, format_score_columns
+from pentimento.common.report.decomposition import tabulate_with_interval
 from pentimento.common.terms import Terms
 from pentimento.finetuning.report.gate import Change
 from pentimento.finetuning.report.parts import ReportPart
@@ -30,13 +30,13 @@ class TextsPart(ReportPart):
 
         lines = []
         for row, verdict in zip(self._build_scores().to_dict("records"), self._judge_changes(), strict=True):
-            before = self.terms.level(row["before"])
-            after = self.terms.level(row["after"])
+            before = self.terms.format_score(row["before"])
+            after = self.terms.format_score(row["after"])
             lines.append(f"On {row['data']}, {self.terms.unit} went from {before} to {after}: {verdict}.")
         return lines
 
     def shown(self) -> list[pd.DataFrame]:
-        table = in_units(self._build_scores(), self.terms, self.models)
+        table = format_score_columns(self._build_scores(), self.terms, self.models)
         return [table.rename(columns={"data": f"{self.terms.unit}, on"})]
 
     def sections(self) -> list[Section]:
@@ -73,15 +73,18 @@ class TextsPart(ReportPart):
         """Give the shares that were recovered and retained. One is NaN if there was no clear loss, or gain."""
         verbs = {"old": "wins back", "new": "keeps"}
         clauses = []
-        for task, row in bounded(self.result, "text_share").dropna().iterrows():
-            clauses.append(f"{verbs[task]} {share(row['value'])} ({share(row['low'])} to {share(row['high'])})")
+        for task, row in tabulate_with_interval(self.result, "text_share").dropna().iterrows():
+            clauses.append(
+                f"{verbs[task]} {format_percent(row['value'])} ({format_percent(row['low'])} to "
+                f"{format_percent(row['high'])})"
+            )
         if not clauses:
             return []
         return [f"In {self.terms.unit}, it {', and '.join(clauses)}."]
 
     def _judge_changes(self) -> np.ndarray:
         """Give each data set a verdict on fine-tuning, from the interval of the change in its score."""
-        intervals = bounded(self.result, "text_change")[["low", "high"]].values
+        intervals = tabulate_with_interval(self.result, "text_change")[["low", "high"]].values
         gains = self.terms.sign * intervals  # (n_datasets, 2). A negative sign swaps the ends.
         return np.select([gains.min(axis=1) > 0, gains.max(axis=1) < 0], ["better", "worse"], "no clear change")
 

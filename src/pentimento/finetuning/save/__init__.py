@@ -6,12 +6,12 @@ from pathlib import Path
 
 import xarray as xr
 
-from pentimento.common.destination import check_not_inputs, check_out, publish
-from pentimento.finetuning.cache import FOLDER
+from pentimento.common.output_folder import check_not_inputs, check_output_folder, publish
+from pentimento.finetuning.cache import CACHE_FOLDER_NAME
 from pentimento.finetuning.pair import CheckpointPair
 from pentimento.finetuning.save.adapter import AdapterWriter
-from pentimento.finetuning.save.base import HeadsWriter, MapWriter, Outcome, Writer
 from pentimento.finetuning.save.model import ModelWriter
+from pentimento.finetuning.save.writers import HeadsWriter, MapWriter, Outcome, Writer
 
 WRITERS: list[Writer] = [MapWriter(), HeadsWriter(), ModelWriter(), AdapterWriter()]
 """The writers, in the order in which they run. Saving the model frees it, so any writer that needs it comes first."""
@@ -19,12 +19,12 @@ WRITERS: list[Writer] = [MapWriter(), HeadsWriter(), ModelWriter(), AdapterWrite
 
 def check_destination(out: Path, kind: str, pair: CheckpointPair, inputs: Sequence[Path]) -> None:
     """Refuse, before any work is done, an output folder in which this job would replace an input or a user's file."""
-    check_not_inputs([out / FOLDER], inputs)
+    check_not_inputs([out / CACHE_FOLDER_NAME], inputs)
     output_names = [writer.name for writer in WRITERS if writer.may_write(kind, pair)]
-    check_out(out, kind, inputs, output_names)
+    check_output_folder(out, kind, inputs, output_names)
 
 
-def write_all(outcome: Outcome, out: Path, kind: str) -> xr.Dataset:
+def write_outputs(outcome: Outcome, out: Path, kind: str) -> xr.Dataset:
     """Run the writers that apply in a staging folder, and then replace the previous run's files with theirs.
 
     Args:

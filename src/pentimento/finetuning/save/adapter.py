@@ -20,15 +20,15 @@ from transformers.pytorch_utils import Conv1D
 
 from pentimento.common import InputError, notice
 from pentimento.common.pytorch.state import preserve_rng_state
-from pentimento.finetuning.models.folders import Checkpoint, read_json
+from pentimento.finetuning.models.checkpoint import Checkpoint, read_json
 from pentimento.finetuning.models.loading import load_model, release_model, silence_libraries
-from pentimento.finetuning.models.low_rank import FACTORS
-from pentimento.finetuning.models.placement import Placement, is_weight, skeleton, value_of
-from pentimento.finetuning.models.weights import WeightVersions, tensors_of
+from pentimento.finetuning.models.low_rank import FACTORS_SUFFIX
+from pentimento.finetuning.models.placement import Placement, build_empty_model, is_float_weight, materialise_tensor
+from pentimento.finetuning.models.weights import WeightVersions, get_float_tensors
 from pentimento.finetuning.notices import Code
 from pentimento.finetuning.pair import CheckpointPair
-from pentimento.finetuning.save.base import Outcome, Writer
-from pentimento.finetuning.save.folders import save_processor
+from pentimento.finetuning.save.processor import save_processor
+from pentimento.finetuning.save.writers import Outcome, Writer
 
 _SKETCH_SIZES = (40, 120, 264)
 """The sizes of the randomised SVDs that are tried in turn. An update of a higher rank is saved whole."""
@@ -73,7 +73,7 @@ class AdapterWriter(Writer):
 
     def write(self, outcome: Outcome, path: Path) -> None:
         """Save the adapter and check it. If the merged model has been saved, a failure here is only a warning."""
-        _get_weights(outcome).give_up()  # Make room for the base model. The repaired tensors are read from disk.
+        _get_weights(outcome).free_model()  # Make room for the base model. The repaired tensors are read from disk.
         try:
             with silence_libraries(), preserve_rng_state(), warnings.catch_warnings(action="ignore"), torch.no_grad():
                 torch.manual_seed(0)
@@ -81,7 +81,7 @@ class AdapterWriter(Writer):
             release_model()
             _check_saved_adapter(outcome, path)
         except ValueError as error:
-            if outcome.job.pair.placement.low_rank:  # There is no merged model to fall back on.
+            if outcome.job.pair.placement.keep_lora_unmerged:  # There is no merged model to fall back on.
                 raise InputError(f"The repair could not be saved as an adapter. {error}") from error
             outcome.notices.append(notice(Code.NO_ADAPTER, reason=str(error)))
             shutil.rmtree(path, ignore_errors=True)
@@ -100,7 +100,7 @@ def _save_adapter(outcome: Outcome, folder: Path) -> None:
     model.config.name_or_path = base_name  # PEFT writes this in the adapter's config and in its model card.
 
     # PEFT is only needed to name and write the adapter's tensors, so it is given a model without weights.
-    model = skeleton(type(model), model.config, torch.float32)
+    model = build_empty_model(type(model), model.config, torch.float32)
     peft_model = get_peft_model(model, lora_config)
     _set_lora_weights(model, factors, lora_config.r)
     _set_whole_modules(model, outcome)
@@ -115,11 +115,13 @@ def _save_adapter(outcome: Outcome, folder: Path) -> None:
 
 def _load_base_model(pair: CheckpointPair) -> Any:
     """Load the fine-tuned adapter's base model. Unless it is held with low-rank updates, it is exact and on the CPU."""
-    kind = pair.new_kind
+    kind = pair.finetuned_kind
     checkpoint = replace(pair.after, adapter=None)
-    placement = pair.placement if pair.placement.low_rank else Placement("cpu", torch.float32)
+    placement = pair.placement if pair.placement.keep_lora_unmerged else Placement("cpu", torch.float32)
     may_be_missing = ("",)  # Any weight: the base model may lack a head that only the adapter has.
-    return load_model(checkpoint, kind.loader(*pair.checkpoints), kind.config(pair.after), placement, may_be_missing)
+    return load_model(
+        checkpoint, kind.get_auto_class(*pair.checkpoints), kind.load_config(pair.after), placement, may_be_missing
+    )
 
 
 def _find_differences(outcome: Outcome, base_model: Any) -> tuple[dict[str, LoraFactors], list[str]]:
@@ -134,16 +136,16 @@ def _find_differences(outcome: Outcome, base_model: Any) -> tuple[dict[str, Lora
     is_large_by_whole_module: dict[str, bool] = {}
 
     for name, tensor in base_model.state_dict(keep_vars=True).items():
-        update = weights.update(name)
+        update = weights.get_low_rank_update(name)
         if update is not None:  # The update is held as factors already, as it is beside a quantised layer.
-            down, up = update.parted(update.reduced(_load_repaired_tensor(outcome, name)))
+            down, up = update.split_factors(update.compress_factors(_load_repaired_tensor(outcome, name)))
             if down.numel():
-                factors[name.removesuffix(FACTORS)] = LoraFactors(down.T, up)
+                factors[name.removesuffix(FACTORS_SUFFIX)] = LoraFactors(down.T, up)
             continue
-        if not is_weight(base_model, name, tensor):
+        if not is_float_weight(base_model, name, tensor):
             continue
 
-        base = value_of(base_model, name, tensor).cpu()
+        base = materialise_tensor(base_model, name, tensor).cpu()
         repaired = _load_repaired_tensor(outcome, name)
         if torch.equal(base.to(outcome.job.pair.dtype).float(), repaired):
             continue
@@ -175,14 +177,14 @@ def _factorise_layer(outcome: Outcome, layer: nn.Module, base: Tensor, repaired:
     update = repaired - base
     if isinstance(layer, Conv1D):  # It stores its weight transposed.
         update = update.T
-    factors = _factorised(update, tolerance=_get_rounding_error(outcome) * float(repaired.norm()))
+    factors = _factorise_update(update, tolerance=_get_rounding_error(outcome) * float(repaired.norm()))
     if factors is None:
         return None
     max_rank = _get_weights(outcome).max_rank
     return LoraFactors(factors.lora_a[:max_rank], factors.lora_b[:, :max_rank])
 
 
-def _factorised(update: Tensor, tolerance: float) -> LoraFactors | None:
+def _factorise_update(update: Tensor, tolerance: float) -> LoraFactors | None:
     """Factorise an update, leaving out its rounding errors. Return None if its rank is too high.
 
     Rounding errors are spread evenly over all directions, so only the singular values that stand out are kept.
@@ -282,14 +284,14 @@ def _check_saved_adapter(outcome: Outcome, folder: Path) -> None:
     """Load the saved adapter, and compare each tensor with the repaired one as it was before rounding."""
     pair = outcome.job.pair
     saved_pair = replace(pair, after=replace(pair.after, name="The repaired adapter", adapter=folder))
-    model = saved_pair.predictor("after", outcome.job.old[0].probe_batch()).model
-    for name, tensor in tensors_of(model).items():
-        loaded = value_of(model, name, tensor).float().cpu()
+    model = saved_pair.load_predictor("after", outcome.job.old_data[0].make_trial_batch()).model
+    for name, tensor in get_float_tensors(model).items():
+        loaded = materialise_tensor(model, name, tensor).float().cpu()
         expected = _load_repaired_tensor(outcome, name)
-        update = _get_weights(outcome).update(name)
+        update = _get_weights(outcome).get_low_rank_update(name)
         if update is not None:  # Factors are not unique, so their products are compared.
-            loaded = update.dense(loaded)
-            expected = update.dense(expected)
+            loaded = update.to_dense(loaded)
+            expected = update.to_dense(expected)
         tolerance = _RELOAD_TOLERANCE * _get_rounding_error(outcome) * expected.norm()
         error = expected.sub_(loaded).norm()  # In place, since the embeddings can be much of a small model.
         if error > tolerance:
@@ -302,7 +304,7 @@ def _get_weights(outcome: Outcome) -> WeightVersions:
 
 
 def _load_repaired_tensor(outcome: Outcome, name: str) -> Tensor:
-    return _get_weights(outcome).as_saved(outcome.blend, name)
+    return _get_weights(outcome).compute_blend_for_saving(outcome.blend, name)
 
 
 def _get_rounding_error(outcome: Outcome) -> float:

@@ -12,13 +12,13 @@ from transformers import GenerationConfig
 
 from pentimento.common import InputError
 from pentimento.finetuning.data.corpus import Batch
-from pentimento.finetuning.models.folders import Checkpoint
+from pentimento.finetuning.models.checkpoint import Checkpoint
 from pentimento.finetuning.models.loading import silence_libraries
 from pentimento.finetuning.models.predictor import Predictor
-from pentimento.finetuning.models.shards import restore_unchanged
+from pentimento.finetuning.models.tensor_files import restore_unchanged_tensors
 from pentimento.finetuning.pair import CheckpointPair
-from pentimento.finetuning.save.base import Outcome, Writer
-from pentimento.finetuning.save.folders import save_processor
+from pentimento.finetuning.save.processor import save_processor
+from pentimento.finetuning.save.writers import Outcome, Writer
 
 _GENERATION_CONFIG_NAME = "generation_config.json"
 """The file in which Transformers keeps the settings for generation."""
@@ -40,7 +40,7 @@ class ModelWriter(Writer):
     label = "Model"
 
     def applies(self, outcome: Outcome) -> bool:
-        return outcome.weights is not None and not outcome.job.pair.placement.low_rank
+        return outcome.weights is not None and not outcome.job.pair.placement.keep_lora_unmerged
 
     def write(self, outcome: Outcome, path: Path) -> None:
         """Save the model, free it, and check that the saved one gives the same logits when it is loaded."""
@@ -49,24 +49,24 @@ class ModelWriter(Writer):
         job = outcome.job
         pair = job.pair
 
-        batches = [corpus.probe_batch() for corpus in (*job.old, *job.new)]
+        batches = [corpus.make_trial_batch() for corpus in (*job.old_data, *job.new_data)]
         # If fine-tuning put on a head of another kind, that head can read only the new data.
-        checked_batches = batches[-1:] if pair.turned else batches
+        checked_batches = batches[-1:] if pair.head_type_changed else batches
         expected_logits = _compute_logits(weights.predictor, checked_batches)
 
         weights.cast(outcome.precision)
         try:
             with silence_libraries():
-                _save_weights(weights.predictor, pair.after, job.new[0].stops, path)
+                _save_weights(weights.predictor, pair.after, job.new_data[0].stop_token_ids, path)
                 save_processor(pair, path)
         except SafetensorError as error:
             raise OSError(f"The model could not be written in {path}: {error}") from error
-        weights.give_up()
+        weights.free_model()
         if pair.dtype != torch.float32:
-            restore_unchanged(path, pair.after.folder, pair.dtype)
+            restore_unchanged_tensors(path, pair.after.folder, pair.dtype)
 
         saved_pair = replace(pair, after=Checkpoint("The repaired model", path, None))
-        logits = _compute_logits(saved_pair.predictor("after", batches[0]), checked_batches)
+        logits = _compute_logits(saved_pair.load_predictor("after", batches[0]), checked_batches)
         has_same_template = _get_chat_template(saved_pair) == _get_chat_template(pair)
         if not (_are_close(logits, expected_logits, pair.dtype) and has_same_template):
             raise InputError("Loaded again, the repaired model is not the one that was scored, so it was not kept.")

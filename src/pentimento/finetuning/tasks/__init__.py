@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 
-from pentimento.common import InputError, listed
-from pentimento.finetuning.models.folders import OWN_CODE, Checkpoint, read_json
+from pentimento.common import InputError, format_list
+from pentimento.finetuning.models.checkpoint import REMOTE_CODE_MESSAGE, Checkpoint, read_json
 from pentimento.finetuning.tasks.base import ModelKind
 from pentimento.finetuning.tasks.causal_lm import CausalLM
 from pentimento.finetuning.tasks.embedder import Embedder
@@ -36,19 +36,19 @@ def detect_kind(checkpoint: Checkpoint) -> ModelKind:
     config = read_json(checkpoint.folder / "config.json")
     model_type = config["model_type"]
     architectures = config.get("architectures") or []
-    architecture_kind = kind_for_classes(model_type, architectures)
+    architecture_kind = find_kind_by_classes(model_type, architectures)
     if config.get("auto_map") and architecture_kind is None:
-        raise InputError(OWN_CODE.format(name=checkpoint.name, family=model_type))
+        raise InputError(REMOTE_CODE_MESSAGE.format(name=checkpoint.name, family=model_type))
 
     declared_kinds = _find_declared_kinds(checkpoint, model_type)
     kind = declared_kinds[0] if declared_kinds else architecture_kind
 
     # A kind with a marker file brings its own pipeline, which can run either sort of network.
     is_encoder_decoder = bool(config.get("is_encoder_decoder"))
-    if kind is None or (kind.marker_file is None and kind.encoder_decoder != is_encoder_decoder):
+    if kind is None or (kind.marker_file is None and kind.is_encoder_decoder != is_encoder_decoder):
         supported = ", ".join(known_kind.name for known_kind in KINDS)
         raise InputError(
-            f"{checkpoint.name} is a {listed(architectures) or model_type}, which is none of: {supported}."
+            f"{checkpoint.name} is a {format_list(architectures) or model_type}, which is none of: {supported}."
         )
     if checkpoint.is_cross_encoder and not isinstance(kind, SequenceClassifier):
         raise InputError(f"{checkpoint.name} is a reranker without a classifier's head. Only those with one are read.")
@@ -69,7 +69,7 @@ def _find_declared_kinds(checkpoint: Checkpoint, model_type: str) -> list[ModelK
     return declared_kinds
 
 
-def kind_for_classes(model_type: str, class_names: Collection[str]) -> ModelKind | None:
+def find_kind_by_classes(model_type: str, class_names: Collection[str]) -> ModelKind | None:
     """Find the first kind to which Transformers' own tables assign any of `class_names`.
 
     If no class is named, it is the first kind that exists for `model_type`.

@@ -12,20 +12,20 @@ import transformers
 import xarray as xr
 from torch import Tensor
 
-from pentimento.common import InputError, Steps, titled
-from pentimento.common.checks import check_seed, whole_number
+from pentimento.common import InputError, Steps, prefix_errors
+from pentimento.common.checks import check_integer, check_seed
 from pentimento.finetuning.cache import DiskCache, Tensors
 from pentimento.finetuning.data.corpus import IGNORE_INDEX, Batch, Corpus
-from pentimento.finetuning.data.files import Source
-from pentimento.finetuning.data.options import DataConfig, Preprocessing, column_list
-from pentimento.finetuning.metrics import metrics_for
+from pentimento.finetuning.data.options import DataConfig, Preprocessing, parse_column_names
+from pentimento.finetuning.data.sources import Source
+from pentimento.finetuning.metrics import get_metrics
 from pentimento.finetuning.metrics.predictions import Predictions
 from pentimento.finetuning.metrics.texts import TextMetric
-from pentimento.finetuning.models.folders import Checkpoint
+from pentimento.finetuning.models.checkpoint import Checkpoint
 from pentimento.finetuning.models.loading import load_config, load_model
 from pentimento.finetuning.models.placement import Placement
 from pentimento.finetuning.models.predictor import Predictor
-from pentimento.finetuning.models.processors import tokenizers
+from pentimento.finetuning.models.processors import load_tokenizers
 
 # A length, in tokens, that no example reaches. It stands for "no limit".
 UNLIMITED_LENGTH = 2**20
@@ -46,8 +46,8 @@ class ModelKind(ABC):
         architectures: That class's table, from each model type to the name of its class, or to several names.
         peft_task_type: The `task_type` by which an adapter says that it is of this kind.
         marker_file: A file whose presence says that a checkpoint is of this kind.
-        encoder_decoder: Whether its models are encoder-decoders.
-        takes_heads: Whether its network reads text, and may be fine-tuned under the head of another such kind.
+        is_encoder_decoder: Whether its models are encoder-decoders.
+        can_swap_heads: Whether its network reads text, and may be fine-tuned under the head of another such kind.
         diagnosis_max_tokens: The tokens that are sampled from each file for a diagnosis, by default.
         repair_max_tokens: The same for a repair.
         default_max_length: The length at which an example that cannot be split is truncated, by default.
@@ -60,8 +60,8 @@ class ModelKind(ABC):
     architectures: Mapping[str, Any]
     peft_task_type: str | None = None
     marker_file: str | None = None
-    encoder_decoder: bool = False
-    takes_heads: bool = False
+    is_encoder_decoder: bool = False
+    can_swap_heads: bool = False
     diagnosis_max_tokens: int = 65_536
     repair_max_tokens: int = 65_536
     default_max_length: int = 512
@@ -69,13 +69,13 @@ class ModelKind(ABC):
     unused_weights: tuple[str, ...] = ()
 
     @property
-    def called(self) -> str:
+    def name_with_article(self) -> str:
         """The name with its indefinite article, such as "an image classifier"."""
         article = "an" if self.name[0] in "aeiou" else "a"
         return f"{article} {self.name}"
 
     @abstractmethod
-    def to_repair(self) -> "PredictorKind":
+    def as_predictor_kind(self) -> "PredictorKind":
         """Return the kind as which these models are repaired."""
 
     # Recognising and loading checkpoints
@@ -88,27 +88,27 @@ class ModelKind(ABC):
     def check_pair(self, before: Checkpoint, after: Checkpoint) -> None:
         """Raise `InputError` if it is not clear how the two checkpoints are to be compared."""
         if after.same_classes is not None:
-            raise InputError(f"--same-classes (same_classes=) does not apply to {self.called}.")
+            raise InputError(f"--same-classes (same_classes=) does not apply to {self.name_with_article}.")
 
-    def loader(self, before: Checkpoint, after: Checkpoint) -> Any:
+    def get_auto_class(self, before: Checkpoint, after: Checkpoint) -> Any:
         """Return the Auto class that loads both checkpoints."""
         return getattr(transformers, self.auto_class)
 
-    def config(self, checkpoint: Checkpoint) -> Any:
+    def load_config(self, checkpoint: Checkpoint) -> Any:
         """Load a checkpoint's config."""
         return load_config(checkpoint)
 
     def load(self, checkpoint: Checkpoint, pair: tuple[Checkpoint, Checkpoint], placement: Placement) -> Any:
         """Load the model in `checkpoint`, which is one of `pair`."""
-        auto_class = self.loader(*pair)
-        config = self.config(checkpoint)  # Loaded afresh, since a model modifies its config.
+        auto_class = self.get_auto_class(*pair)
+        config = self.load_config(checkpoint)  # Loaded afresh, since a model modifies its config.
         return load_model(checkpoint, auto_class, config, placement, self.unused_weights)
 
-    def processors(self, before: Checkpoint, after: Checkpoint) -> tuple[Any, Any]:
+    def load_processors(self, before: Checkpoint, after: Checkpoint) -> tuple[Any, Any]:
         """Load the tokenizers, or the image processors, of both checkpoints."""
-        return tokenizers(before, after)
+        return load_tokenizers(before, after)
 
-    def media(self, checkpoint: Checkpoint, other: Checkpoint) -> Callable[[], Any] | None:
+    def get_media_loader(self, checkpoint: Checkpoint, other: Checkpoint) -> Callable[[], Any] | None:
         """Return a function that loads the processor for audio or images, if the model has one beside its tokenizer.
 
         It is taken from `other` if `checkpoint` was saved without it.
@@ -143,10 +143,12 @@ class ModelKind(ABC):
         """Read several data sets, given by name, and check that one metric scores them all."""
         corpora = []
         for name, source in sources.items():
-            with titled(source if isinstance(source, PathLike) else name):  # An error then says which data set it was.
+            with prefix_errors(
+                source if isinstance(source, PathLike) else name
+            ):  # An error then says which data set it was.
                 corpora.append(self.read(source, name, data_config, preprocessing))
 
-        units = {corpus.name: metrics_for(corpus)[0].terms.unit for corpus in corpora}
+        units = {corpus.name: get_metrics(corpus)[0].terms.unit for corpus in corpora}
         if len(set(units.values())) > 1:
             scored_by = ", ".join(f"{name} by {unit}" for name, unit in units.items())
             raise InputError(f"The old data sets would not be scored alike: {scored_by}. Give them in separate runs.")
@@ -190,13 +192,13 @@ class ModelKind(ABC):
             context = min(_DEFAULT_CONTEXT, model_max_length)
             max_length = min(self.default_max_length, model_max_length)
         else:
-            context = whole_number("context", context, _MIN_CONTEXT, model_max_length)
+            context = check_integer("context", context, _MIN_CONTEXT, model_max_length)
             max_length = context
 
         if max_tokens is None:
             max_tokens = self.repair_max_tokens if repairing else self.diagnosis_max_tokens
         else:
-            max_tokens = whole_number("max_tokens", max_tokens, 1)
+            max_tokens = check_integer("max_tokens", max_tokens, 1)
 
         return DataConfig(
             max_tokens=max_tokens,
@@ -204,44 +206,44 @@ class ModelKind(ABC):
             text_column=text_column,
             label_column=label_column,
             seed=check_seed(seed),
-            longest=max_length,
+            max_length=max_length,
             score=score,
             end_token=end_token,
             labels=labels,
-            ignore_columns=column_list(ignore_columns or ()),
+            ignore_columns=parse_column_names(ignore_columns or ()),
         )
 
     def _check_options_apply(self, **options: object) -> None:
         """Refuse an option that was given although this kind of model would ignore it."""
         for name, value in options.items():
             if value is not None and name not in self.supported_options:
-                raise InputError(f"--{name.replace('_', '-')} ({name}=) does not apply to {self.called}.")
+                raise InputError(f"--{name.replace('_', '-')} ({name}=) does not apply to {self.name_with_article}.")
 
 
 class PredictorKind(ModelKind):
     """A kind of model whose predictions come from a linear head. It can be repaired, and monitored while it trains.
 
     Attributes:
-        text_score: The metric of generated texts, for an encoder-decoder.
+        text_metric: The metric of generated texts, for an encoder-decoder.
     """
 
-    text_score: TextMetric | None = None
+    text_metric: TextMetric | None = None
 
-    def to_repair(self) -> "PredictorKind":
+    def as_predictor_kind(self) -> "PredictorKind":
         return self
 
-    def predictor(self, model: Any, probe_batch: Batch, name: str) -> Predictor:
+    def make_predictor(self, model: Any, probe_batch: Batch, name: str) -> Predictor:
         """Wrap a model so that its final hidden states, head and blocks can be used apart.
 
         They are checked against the model's own output on `probe_batch`. Errors call the model `name`.
         """
         return Predictor.from_model(model, probe_batch, name)
 
-    def relabelled(self, before_config: Any, after_config: Any) -> bool:
+    def is_relabelled(self, before_config: Any, after_config: Any) -> bool:
         """Tell whether fine-tuning changed which labels the head's rows stand for."""
         return False
 
-    def old_rows(self, before_config: Any, after_config: Any) -> Tensor | None:
+    def find_base_label_rows(self, before_config: Any, after_config: Any) -> Tensor | None:
         """Find the row of a relabelled head for each of the base model's labels. Return None if some have no row."""
         return None
 
@@ -254,9 +256,11 @@ class PredictorKind(ModelKind):
         steps: Steps,
     ) -> Corpus:
         """Sample data from the base model, to stand in for old data. Only a causal language model can."""
-        raise InputError(f"{self.called.capitalize()} cannot make up its old data. Give --old-data: inputs will do.")
+        raise InputError(
+            f"{self.name_with_article.capitalize()} cannot make up its old data. Give --old-data: inputs will do."
+        )
 
-    def to_follow(self, corpus: Corpus) -> Corpus:
+    def prepare_replay_data(self, corpus: Corpus) -> Corpus:
         """Prepare old data for use in a repair. This is called before `fill_labels`."""
         return corpus
 
@@ -272,7 +276,7 @@ class PredictorKind(ModelKind):
 
         The model is loaded only if its predictions are needed and are not in `cache`.
         """
-        if corpus.labelled:
+        if corpus.has_labels:
             return corpus
         predictions = cache.get_or_compute("answers", lambda: _predict_logits(load_base_model(), corpus))
         return self.label_from_logits(corpus, predictions["logits"])
@@ -284,15 +288,15 @@ class PredictorKind(ModelKind):
             is_scored = example.targets != IGNORE_INDEX
             targets = example.targets.masked_scatter(is_scored, example_logits.argmax(dim=1))
             examples.append(example._replace(targets=targets))
-        return replace(corpus, examples=examples, labelled=True)
+        return replace(corpus, examples=examples, has_labels=True)
 
-    def as_trained(
+    def add_inferred_targets(
         self, new_data: Corpus, finetuned_model: Predictor, preprocessing: Preprocessing, data_config: DataConfig
     ) -> Corpus:
         """Add to the new data any further targets on which the fine-tuned model was evidently trained."""
         return new_data
 
-    def details(self, before: Predictions, after: Predictions, preprocessing: Preprocessing) -> xr.Dataset:
+    def compute_details(self, before: Predictions, after: Predictions, preprocessing: Preprocessing) -> xr.Dataset:
         """Compute any further variables that this kind adds to the diagnosis of one old data set."""
         return xr.Dataset()
 
@@ -302,9 +306,9 @@ def _predict_logits(predictor: Predictor, corpus: Corpus) -> Tensors:
     """Compute {"logits": (n_targets, n_outputs)}, in the order of the corpus."""
     batch_logits = []
     example_indices = []
-    for batch in corpus.batches():
+    for batch in corpus.iter_batches():
         hidden_states = predictor.hidden_states(batch)
         batch_logits.append(predictor.head.logits(hidden_states).cpu())
-        example_indices.append(batch.examples)
+        example_indices.append(batch.example_indices)
     corpus_order = np.argsort(np.concatenate(example_indices), kind="stable")  # The batches were sorted by length.
     return {"logits": torch.cat(batch_logits)[corpus_order]}

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from pentimento.common import InputError
-from pentimento.finetuning.models.adapters import adapter_shapes
-from pentimento.finetuning.models.folders import Checkpoint, read_json
+from pentimento.finetuning.models.adapters import read_adapter_shapes
+from pentimento.finetuning.models.checkpoint import Checkpoint, read_json
 from pentimento.finetuning.tasks.base import PredictorKind
 
 # With fewer examples, a corpus cannot be split into parts to fit on and to score on.
@@ -22,9 +22,9 @@ class Classifier(PredictorKind):
 
     supported_options: tuple[str, ...] = (*PredictorKind.supported_options, "labels")
 
-    def config(self, checkpoint: Checkpoint) -> Any:
+    def load_config(self, checkpoint: Checkpoint) -> Any:
         """Load a checkpoint's config, with the classes of any head that its adapter brings."""
-        config = super().config(checkpoint)
+        config = super().load_config(checkpoint)
         adapter_class_names = _read_adapter_class_names(checkpoint)
         if adapter_class_names:
             _set_class_names(config, adapter_class_names)
@@ -41,8 +41,8 @@ class Classifier(PredictorKind):
 
         It is clear if the user has said so, if both checkpoints name their classes, or if neither does.
         """
-        before_names = get_class_names(self.config(before))
-        after_names = get_class_names(self.config(after))
+        before_names = get_class_names(self.load_config(before))
+        after_names = get_class_names(self.load_config(after))
         is_same_size = len(before_names) == len(after_names)
         if after.same_classes and not is_same_size:
             raise InputError(
@@ -61,11 +61,11 @@ class Classifier(PredictorKind):
                 "--no-same-classes (same_classes=), or save a config.json with id2label beside its weights."
             )
 
-    def relabelled(self, before_config: Any, after_config: Any) -> bool:
-        rows = self.old_rows(before_config, after_config)
+    def is_relabelled(self, before_config: Any, after_config: Any) -> bool:
+        rows = self.find_base_label_rows(before_config, after_config)
         return rows is None or rows.tolist() != list(range(after_config.num_labels))
 
-    def old_rows(self, before_config: Any, after_config: Any) -> Tensor | None:
+    def find_base_label_rows(self, before_config: Any, after_config: Any) -> Tensor | None:
         before_names = get_class_names(before_config)
         after_names = get_class_names(after_config)
         same_rows = torch.arange(len(before_names))
@@ -112,5 +112,5 @@ def _read_adapter_class_names(checkpoint: Checkpoint) -> list[str]:
 
 def _read_adapter_head_sizes(checkpoint: Checkpoint) -> list[int]:
     """Read the number of rows of each classification head that was saved with an adapter. There may be none."""
-    shapes = adapter_shapes(checkpoint.adapter)
+    shapes = read_adapter_shapes(checkpoint.adapter)
     return [shapes[name][0] for name in _HEAD_WEIGHT_NAMES if name in shapes]

@@ -10,15 +10,22 @@ import torch
 from torch import Tensor
 from transformers.models.auto import modeling_auto
 
-from pentimento.common import InputError, listed
+from pentimento.common import InputError, format_list
 from pentimento.finetuning.cache import DiskCache
 from pentimento.finetuning.data.corpus import IGNORE_INDEX, Batch, Corpus, Example, take_within_budget
-from pentimento.finetuning.data.files import Source
 from pentimento.finetuning.data.options import DataConfig, Preprocessing
-from pentimento.finetuning.data.records import PROMPT_PARTS, QUERIED, TEXTS, Records, as_text, identity
-from pentimento.finetuning.data.retrieval import EmbedderInput, EmbeddingCorpus, Queries, count_tokens
-from pentimento.finetuning.models.embedding import Vectors, index_of, load_embedder
-from pentimento.finetuning.models.folders import Checkpoint
+from pentimento.finetuning.data.records import (
+    PROMPT_PART_COLUMNS,
+    QUERY_DOCUMENT_COLUMNS,
+    TEXT_COLUMNS,
+    Records,
+    cell_to_text,
+    compute_document_id,
+)
+from pentimento.finetuning.data.retrieval import EmbedderInput, EmbeddingCorpus, RetrievalCorpus, count_tokens
+from pentimento.finetuning.data.sources import Source
+from pentimento.finetuning.models.checkpoint import Checkpoint
+from pentimento.finetuning.models.embedders import EmbeddingPredictor, build_retrieval_head, load_embedder
 from pentimento.finetuning.models.placement import Placement
 from pentimento.finetuning.models.predictor import Predictor
 from pentimento.finetuning.notices import Code
@@ -31,7 +38,7 @@ _MIN_DOCUMENTS = 50
 _MODULES_FILE = "modules.json"
 
 # Columns that are not ignored silently. A title is part of its document, and a label may say that a pair is no match.
-_SIGNIFICANT_COLUMNS = {*PROMPT_PARTS, "title", "label", "score"}
+_SIGNIFICANT_COLUMNS = {*PROMPT_PART_COLUMNS, "title", "label", "score"}
 
 
 class Embedder(ModelKind):
@@ -46,12 +53,12 @@ class Embedder(ModelKind):
     supported_options = ("context",)
     unused_weights = ("pooler.",)
 
-    def to_repair(self) -> PredictorKind:
+    def as_predictor_kind(self) -> PredictorKind:
         return _EmbeddingPredictor()
 
     def check_pair(self, before: Checkpoint, after: Checkpoint) -> None:
         super().check_pair(before, after)
-        if not (before.holding(_MODULES_FILE) or after.holding(_MODULES_FILE)):
+        if not (before.find_folder_with(_MODULES_FILE) or after.find_folder_with(_MODULES_FILE)):
             raise InputError(
                 f"Neither {before.name} nor {after.name} says how its tokens are pooled into one vector. Save one of "
                 "them with Sentence Transformers. For the mean of the tokens: SentenceTransformer(FOLDER).save(FOLDER)."
@@ -77,16 +84,16 @@ class _EmbeddingPredictor(PredictorKind, Embedder):
             queries = _read_queries(records, tokenizer, data_config)
             examples = _split_pairs(queries, tokenizer, data_config)
         else:
-            records.note(Code.LABELLED_BY_OLD_MODEL, [name])
+            records.add_notice(Code.LABELLED_BY_OLD_MODEL, [name])
             examples = take_within_budget(data_config.max_tokens, _iter_unpaired_texts(records, tokenizer, data_config))
 
-        collate = partial(_collate_texts, data_config.longest)
-        corpus = EmbeddingCorpus(name, examples, collate, notices=records.notices, task="vectors", labelled=has_pairs)
+        collate = partial(_collate_texts, data_config.max_length)
+        corpus = EmbeddingCorpus(name, examples, collate, notices=records.notices, task="vectors", has_labels=has_pairs)
         corpus.check_size(_MIN_DOCUMENTS, _MIN_DOCUMENTS, "texts")
         return corpus
 
-    def predictor(self, model: Any, probe_batch: Batch, name: str) -> Predictor:
-        return Vectors.of(model, probe_batch, name)
+    def make_predictor(self, model: Any, probe_batch: Batch, name: str) -> Predictor:
+        return EmbeddingPredictor.from_pipeline(model, probe_batch, name)
 
     def fill_labels(
         self,
@@ -99,7 +106,7 @@ class _EmbeddingPredictor(PredictorKind, Embedder):
         """Record how the base model compares embeddings, and then pair any unpaired queries with documents."""
 
         def get_similarity() -> str:
-            return cast(Vectors, load_base_model()).pipeline.similarity_fn_name
+            return cast(EmbeddingPredictor, load_base_model()).pipeline.similarity_fn_name
 
         similarity = cache.get_or_compute_json("similarity", get_similarity)
         corpus = replace(cast(EmbeddingCorpus, corpus), similarity=similarity)
@@ -110,17 +117,17 @@ class _EmbeddingPredictor(PredictorKind, Embedder):
         corpus = cast(EmbeddingCorpus, corpus)
         query_indices = np.flatnonzero(corpus.is_query)
         document_indices = np.flatnonzero(~corpus.is_query)
-        index = index_of(logits[document_indices], corpus.similarity)
+        index = build_retrieval_head(logits[document_indices], corpus.similarity)
         scores = index.logits(logits[query_indices])  # (n_queries, n_documents)
         retrieved_indices = document_indices[scores.argmax(dim=1).numpy()]
 
         examples = list(corpus.examples)
         for query_index, document_index in zip(query_indices, retrieved_indices, strict=True):
             examples[query_index] = examples[query_index]._replace(document=examples[document_index].document)
-        return replace(corpus, examples=examples, labelled=True)
+        return replace(corpus, examples=examples, has_labels=True)
 
 
-def _read_queries(records: Records, tokenizer: Any, data_config: DataConfig) -> Queries:
+def _read_queries(records: Records, tokenizer: Any, data_config: DataConfig) -> RetrievalCorpus:
     """Read a random sample of query-document pairs, of at most `data_config.max_tokens`."""
     examples = []
     document_ids: dict[str, int] = {}
@@ -132,32 +139,32 @@ def _read_queries(records: Records, tokenizer: Any, data_config: DataConfig) -> 
         if remaining_tokens < 0:
             break
         document_id = document_ids.setdefault(document, len(document_ids))
-        examples.append(Example(query, torch.tensor([document_id]), identity(document)))
+        examples.append(Example(query, torch.tensor([document_id]), compute_document_id(document)))
 
     if len(document_ids) < _MIN_DOCUMENTS:
         raise InputError(
             f"It gives too little: {len(document_ids)} distinct documents, where {_MIN_DOCUMENTS} are needed to "
             "make finding one a test. Give more, or raise --max-tokens."
         )
-    return Queries(records.name, examples, index=list(document_ids), notices=records.notices, task="documents")
+    return RetrievalCorpus(records.name, examples, index=list(document_ids), notices=records.notices, task="documents")
 
 
 def _iter_pairs(records: Records, data_config: DataConfig) -> Iterator[tuple[str, str]]:
     """Yield each row's query and document, in a random order."""
-    columns = records.pair(QUERIED)
+    columns = records.find_column_pair(QUERY_DOCUMENT_COLUMNS)
     if columns is None:
-        raise InputError(f"An embedder needs the columns query and document, not {listed(records.columns)}.")
-    records.check_unread(set(records.columns) - set(columns), data_config.ignore_columns, _SIGNIFICANT_COLUMNS)
+        raise InputError(f"An embedder needs the columns query and document, not {format_list(records.columns)}.")
+    records.check_unread_columns(set(records.columns) - set(columns), data_config.ignore_columns, _SIGNIFICANT_COLUMNS)
 
     query_column, document_column = columns
-    for location, row in records.shuffled(columns, data_config.seed):
+    for location, row in records.iter_shuffled(columns, data_config.seed):
         for column in columns:
             if column not in row:
                 raise InputError(f"The {column} at {location} is empty.")
-        yield as_text(row[query_column], location), as_text(row[document_column], location)
+        yield cell_to_text(row[query_column], location), cell_to_text(row[document_column], location)
 
 
-def _split_pairs(queries: Queries, tokenizer: Any, data_config: DataConfig) -> list[Example]:
+def _split_pairs(queries: RetrievalCorpus, tokenizer: Any, data_config: DataConfig) -> list[Example]:
     """Make a separate example of each distinct query and each distinct document."""
     documents_by_input: dict[EmbedderInput, int] = {}
     for pair in queries.examples:
@@ -169,17 +176,17 @@ def _split_pairs(queries: Queries, tokenizer: Any, data_config: DataConfig) -> l
 
 def _iter_unpaired_texts(records: Records, tokenizer: Any, data_config: DataConfig) -> Iterator[Example]:
     """Yield the texts of a single column in a random order. Every second one is taken as a query."""
-    column = records.column(TEXTS) or records.columns[0]
-    for row_number, (location, row) in enumerate(records.shuffled([column], data_config.seed)):
-        inputs = EmbedderInput(as_text(row[column], location), is_query=row_number % 2 == 1)
-        yield _make_example(inputs, identity(inputs.text), tokenizer, data_config)
+    column = records.find_column(TEXT_COLUMNS) or records.columns[0]
+    for row_number, (location, row) in enumerate(records.iter_shuffled([column], data_config.seed)):
+        inputs = EmbedderInput(cell_to_text(row[column], location), is_query=row_number % 2 == 1)
+        yield _make_example(inputs, compute_document_id(inputs.text), tokenizer, data_config)
 
 
 def _make_example(inputs: EmbedderInput, document: int, tokenizer: Any, data_config: DataConfig) -> Example:
     """Make an example with a single prediction, its embedding. Its targets and values are placeholders."""
     (n_tokens,) = count_tokens([inputs.text], tokenizer, data_config)
     targets = torch.tensor([0] + [IGNORE_INDEX] * (n_tokens - 1))  # A corpus takes an example's length from these.
-    return Example(inputs, targets, document, values=torch.zeros(1))
+    return Example(inputs, targets, document, target_scores=torch.zeros(1))
 
 
 def _collate_texts(max_length: int, example_inputs: Sequence[EmbedderInput]) -> dict[str, Any]:

@@ -11,10 +11,10 @@ from transformers.models.auto import modeling_auto
 from pentimento.common import InputError
 from pentimento.common.text import TextFile
 from pentimento.finetuning.data.corpus import Corpus, Example, take_within_budget
-from pentimento.finetuning.data.files import Source
-from pentimento.finetuning.data.formats import is_running_text, pieces
+from pentimento.finetuning.data.formats import is_text_file, stream_text_chunks
 from pentimento.finetuning.data.options import DataConfig, Preprocessing
-from pentimento.finetuning.data.records import Records, as_text, identity
+from pentimento.finetuning.data.records import Records, cell_to_text, compute_document_id
+from pentimento.finetuning.data.sources import Source
 from pentimento.finetuning.tasks.base import PredictorKind
 
 # With fewer documents, a corpus cannot be split into parts to fit on and to score on.
@@ -34,21 +34,21 @@ class MaskedLM(PredictorKind):
     auto_class = "AutoModelForMaskedLM"
     architectures = modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
     supported_options = ("context", "text_column")
-    takes_heads = True
+    can_swap_heads = True
 
     def read(self, source: Source, name: str, data_config: DataConfig, preprocessing: Preprocessing) -> Corpus:
         tokenizer = preprocessing.processor
         if tokenizer.mask_token is None:
             raise InputError("The tokenizer has no mask token.")
-        max_length = min(data_config.context, preprocessing.longest)
+        max_length = min(data_config.context, preprocessing.max_length)
 
-        if isinstance(source, Path) and is_running_text(source):
-            documents = pieces(TextFile.in_unicode(source), _CHARACTERS_PER_TOKEN * max_length)
+        if isinstance(source, Path) and is_text_file(source):
+            documents = stream_text_chunks(TextFile.detect_unicode(source), _CHARACTERS_PER_TOKEN * max_length)
             records = Records(documents, name)
             text_column = "text"
         else:
             records = Records.read(source, name, [data_config.text_column])
-            text_column = records.text_column(data_config.text_column)
+            text_column = records.find_text_column(data_config.text_column)
 
         all_examples = _iter_masked_examples(records, text_column, tokenizer, max_length, data_config.seed)
         examples = take_within_budget(data_config.max_tokens, all_examples)
@@ -63,9 +63,9 @@ def _iter_masked_examples(
 ) -> Iterator[Example]:
     """Yield a masked example for each window of each text, with the texts in a random order."""
     collator = transformers.DataCollatorForLanguageModeling(tokenizer)
-    for location, row in records.shuffled([text_column], seed):
-        text = as_text(row[text_column], location)
-        document = identity(text)
+    for location, row in records.iter_shuffled([text_column], seed):
+        text = cell_to_text(row[text_column], location)
+        document = compute_document_id(text)
         windows = tokenizer([text], truncation=True, max_length=max_length, return_overflowing_tokens=True)
         for window_number, input_ids in enumerate(windows["input_ids"]):
             # The collator draws from the global generator. That is seeded here, and then restored, so that the masks

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from pentimento.common import InputError
-from pentimento.finetuning.data.conversations import as_list
+from pentimento.finetuning.data.conversations import parse_list
 from pentimento.finetuning.data.corpus import Corpus, Example
 from pentimento.finetuning.data.formats import Row
-from pentimento.finetuning.data.labelled import PLACEHOLDER_LABEL, SCORE_COLUMNS, parse_number, text_example
+from pentimento.finetuning.data.labelled import PLACEHOLDER_LABEL, SCORE_COLUMNS, make_text_example, parse_number
 from pentimento.finetuning.data.options import DataConfig, Preprocessing
-from pentimento.finetuning.data.records import Records, as_text, identity
+from pentimento.finetuning.data.records import Records, cell_to_text, compute_document_id
 from pentimento.finetuning.notices import Code
 
 # The usual names of a column with one candidate or a list of them, in order of preference.
@@ -67,7 +67,7 @@ def read_rankings(records: Records, preprocessing: Preprocessing, data_config: D
     Returns:
         The corpus, or None if the rows are of neither form. They may then be a regression's.
     """
-    preference_columns = records.pair([("chosen", "rejected")])
+    preference_columns = records.find_column_pair([("chosen", "rejected")])
     if preference_columns:
         pairs = _iter_preference_pairs(records, preference_columns, preprocessing, data_config)
         return _make_corpus(records, pairs, data_config.max_tokens, labelled=True)
@@ -85,13 +85,15 @@ def read_rankings(records: Records, preprocessing: Preprocessing, data_config: D
     # If each query has just one candidate, that is taken as its positive although no label says so.
     labelled = None not in relevances or all(len(candidates) == 1 for candidates in queries.values())
     if not labelled:
-        records.note(Code.LABELLED_BY_OLD_MODEL, [records.name])
+        records.add_notice(Code.LABELLED_BY_OLD_MODEL, [records.name])
     elif 0 not in relevances:
         queries = _add_sampled_negatives(queries, data_config.seed)
-        records.note(Code.NEGATIVES_DRAWN, count=_N_SAMPLED_NEGATIVES)
+        records.add_notice(Code.NEGATIVES_DRAWN, count=_N_SAMPLED_NEGATIVES)
 
     usable_queries = {query: candidates for query, candidates in queries.items() if _can_rank(candidates, labelled)}
-    records.leave_out(len(queries) - len(usable_queries), "their query lacks a relevant document, or any other")
+    records.report_skipped_rows(
+        len(queries) - len(usable_queries), "their query lacks a relevant document, or any other"
+    )
     groups = _iter_query_examples(usable_queries, preprocessing, data_config)
     return _make_corpus(records, groups, data_config.max_tokens, labelled)
 
@@ -99,7 +101,7 @@ def read_rankings(records: Records, preprocessing: Preprocessing, data_config: D
 def mark_top_candidates(corpus: Corpus, scores: Tensor) -> Tensor:
     """Give a relevance of 1 to each query's highest-scoring candidate, and 0 to the rest. Both are (n_examples, 1)."""
     relevances = torch.zeros(len(corpus), 1)
-    for candidate_indices in corpus.by_document:
+    for candidate_indices in corpus.examples_by_document:
         top_position = int(scores[candidate_indices].argmax())
         relevances[candidate_indices[top_position]] = 1
     return relevances
@@ -110,17 +112,17 @@ def _make_corpus(records: Records, groups: Iterable[list[Example]], max_tokens: 
     groups_by_document: dict[int, list[Example]] = {}
     remaining_tokens = max_tokens
     for group in groups:
-        remaining_tokens -= sum(example.size for example in group)
+        remaining_tokens -= sum(example.n_tokens for example in group)
         if remaining_tokens < 0:
             break
-        document = identity(*sorted(str(example.document) for example in group))
+        document = compute_document_id(*sorted(str(example.document) for example in group))
         groups_by_document[document] = [example._replace(document=document) for example in group]
     examples = [example for group in groups_by_document.values() for example in group]
-    return Corpus(records.name, examples, notices=records.notices, task="ranks", labelled=labelled)
+    return Corpus(records.name, examples, notices=records.notices, task="ranks", has_labels=labelled)
 
 
 def _set_relevance(example: Example, relevance: float) -> Example:
-    return example._replace(values=torch.tensor([float(relevance)]))
+    return example._replace(target_scores=torch.tensor([float(relevance)]))
 
 
 def _iter_preference_pairs(
@@ -128,7 +130,7 @@ def _iter_preference_pairs(
 ) -> Iterator[list[Example]]:
     """Yield the examples of each row's chosen and rejected responses, with the rows in a random order."""
     chosen_column, rejected_column = columns
-    for location, row in records.shuffled(columns, data_config.seed):
+    for location, row in records.iter_shuffled(columns, data_config.seed):
         prompt = row.get("prompt", "")
         chosen = _tokenize_response(prompt, row.get(chosen_column), location, preprocessing, data_config)
         rejected = _tokenize_response(prompt, row.get(rejected_column), location, preprocessing, data_config)
@@ -140,26 +142,28 @@ def _tokenize_response(
 ) -> Example:
     """Tokenize a prompt and a response, each a text or a list of messages, as TRL's `RewardTrainer` does."""
     tokenizer = preprocessing.processor
-    response_messages = as_list(response)
+    response_messages = parse_list(response)
     if response_messages:
-        prompt_messages = as_list(prompt) or []
+        prompt_messages = parse_list(prompt) or []
         try:
             text = tokenizer.apply_chat_template(prompt_messages + response_messages, tokenize=False)
         except Exception as error:  # A template may raise anything.
             raise InputError(f"The messages at {location} do not go through a chat template: {error}") from error
         add_special_tokens = False  # The template has written them.
     else:
-        text = as_text(prompt, location) + as_text(response, location)
+        text = cell_to_text(prompt, location) + cell_to_text(response, location)
         if tokenizer.eos_token and not text.endswith(tokenizer.eos_token):
             text += tokenizer.eos_token
         add_special_tokens = True
-    return text_example([text], PLACEHOLDER_LABEL, preprocessing, data_config, add_special_tokens=add_special_tokens)
+    return make_text_example(
+        [text], PLACEHOLDER_LABEL, preprocessing, data_config, add_special_tokens=add_special_tokens
+    )
 
 
 def _find_columns(records: Records, data_config: DataConfig) -> _RankingColumns | None:
     """Find the columns of queries and candidates. Return None if there are none, or the user chose one text column."""
-    query_column = records.column(_QUERY_COLUMNS)
-    candidate_column = records.column(CANDIDATE_COLUMNS)
+    query_column = records.find_column(_QUERY_COLUMNS)
+    candidate_column = records.find_column(CANDIDATE_COLUMNS)
     positive_columns = [name for name in records.columns if _POSITIVE_COLUMN.fullmatch(name.casefold())]
     negative_columns = [name for name in records.columns if _NEGATIVE_COLUMN.fullmatch(name.casefold())]
     if query_column is None or data_config.text_column is not None or not (candidate_column or positive_columns):
@@ -167,10 +171,10 @@ def _find_columns(records: Records, data_config: DataConfig) -> _RankingColumns 
 
     relevance_column = None
     if candidate_column:
-        relevance_column = records.column(SCORE_COLUMNS, data_config.label_column)
+        relevance_column = records.find_column(SCORE_COLUMNS, data_config.label_column)
         if not relevance_column and not positive_columns and len(records.columns) > 2:
             # One of the other columns may hold the relevance. This raises the error that asks the user which.
-            records.answer_column((), None, [query_column, candidate_column], "the relevance")
+            records.find_label_column((), None, [query_column, candidate_column], "the relevance")
     return _RankingColumns(query_column, candidate_column, relevance_column, positive_columns, negative_columns)
 
 
@@ -181,20 +185,20 @@ def _sample_queries(records: Records, columns: _RankingColumns, data_config: Dat
     """
 
     def iter_rows_with_query() -> Iterator[tuple[str, str, Row]]:
-        for location, row in records.rows():
+        for location, row in records.iter_rows():
             if columns.query in row:
-                yield as_text(row[columns.query], location), location, row
+                yield cell_to_text(row[columns.query], location), location, row
 
-    query_hashes = np.fromiter((identity(query) for query, _, _ in iter_rows_with_query()), dtype=int)
+    query_hashes = np.fromiter((compute_document_id(query) for query, _, _ in iter_rows_with_query()), dtype=int)
     shuffled_hashes = np.random.default_rng(data_config.seed).permutation(np.unique(query_hashes))
     max_queries = data_config.max_tokens // _MIN_TOKENS_PER_QUERY
     position_by_hash = {value: position for position, value in enumerate(shuffled_hashes[:max_queries].tolist())}
 
     queries: dict[str, _Candidates] = {}
     for query, location, row in iter_rows_with_query():
-        if identity(query) in position_by_hash:
+        if compute_document_id(query) in position_by_hash:
             queries.setdefault(query, {}).update(_parse_candidates(row, columns, location))
-    shuffled_queries = sorted(queries, key=lambda query: position_by_hash[identity(query)])
+    shuffled_queries = sorted(queries, key=lambda query: position_by_hash[compute_document_id(query)])
     return {query: queries[query] for query in shuffled_queries}
 
 
@@ -209,15 +213,15 @@ def _parse_candidates(row: Row, columns: _RankingColumns, location: str) -> _Can
     # Where the positives have a column of their own, any other candidate is a negative.
     default_relevance = 0 if columns.positives else None
     for position, cell in enumerate(listed_cells):
-        text = as_text(cell, location)
+        text = cell_to_text(cell, location)
         candidates[text] = parse_number(relevance_cells[position], location) if relevance_cells else default_relevance
     for column in columns.negatives:
         for cell in _get_cell_items(row, column):
-            candidates[as_text(cell, location)] = 0
+            candidates[cell_to_text(cell, location)] = 0
     # The positives come last, since a list of candidates may include them too.
     for column in columns.positives:
         for cell in _get_cell_items(row, column):
-            candidates[as_text(cell, location)] = 1
+            candidates[cell_to_text(cell, location)] = 1
     return candidates
 
 
@@ -225,7 +229,7 @@ def _get_cell_items(row: Row, column: str | None) -> list[Any]:
     """Return the items in a cell that holds a list of them, a single one, or nothing."""
     if column is None or column not in row:
         return []
-    items = as_list(row[column])
+    items = parse_list(row[column])
     return [row[column]] if items is None else items
 
 
@@ -263,6 +267,6 @@ def _iter_query_examples(
     for query, candidates in queries.items():
         group = []
         for text, relevance in candidates.items():
-            example = text_example([query, text], PLACEHOLDER_LABEL, preprocessing, data_config)
+            example = make_text_example([query, text], PLACEHOLDER_LABEL, preprocessing, data_config)
             group.append(_set_relevance(example, relevance or 0))  # An unknown relevance is filled in later.
         yield group

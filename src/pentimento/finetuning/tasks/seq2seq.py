@@ -13,12 +13,18 @@ from pentimento.common import InputError, require
 from pentimento.common.terms import Terms
 from pentimento.finetuning.cache import DiskCache
 from pentimento.finetuning.data.corpus import Corpus, Example, take_within_budget
-from pentimento.finetuning.data.files import Source
 from pentimento.finetuning.data.formats import Row
 from pentimento.finetuning.data.options import DataConfig, Preprocessing
-from pentimento.finetuning.data.records import PROMPT_PARTS, PROMPTED, TEXTS, Records, as_text, identity
-from pentimento.finetuning.data.translations import TargetText
-from pentimento.finetuning.metrics.texts import TextMetric
+from pentimento.finetuning.data.records import (
+    PROMPT_PART_COLUMNS,
+    PROMPT_RESPONSE_COLUMNS,
+    TEXT_COLUMNS,
+    Records,
+    cell_to_text,
+    compute_document_id,
+)
+from pentimento.finetuning.data.sources import Source
+from pentimento.finetuning.metrics.texts import TargetText, TextMetric
 from pentimento.finetuning.models.predictor import Predictor
 from pentimento.finetuning.models.seq2seq import decode_text, generate_texts
 from pentimento.finetuning.notices import Code
@@ -33,7 +39,7 @@ PLACEHOLDER_LABELS = [0]
 
 # The usual names of the source and target columns, in order of preference.
 _COLUMN_PAIRS = (
-    *PROMPTED,
+    *PROMPT_RESPONSE_COLUMNS,
     ("source", "target"),
     ("input", "target"),
     ("inputs", "targets"),
@@ -67,8 +73,8 @@ class Seq2Seq(PredictorKind):
     auto_class = "AutoModelForSeq2SeqLM"
     architectures = modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
     peft_task_type = "SEQ_2_SEQ_LM"
-    encoder_decoder = True
-    text_score: TextMetric = ChrF()
+    is_encoder_decoder = True
+    text_metric: TextMetric = ChrF()
     diagnosis_max_tokens = 32_768
     repair_max_tokens = 32_768
 
@@ -89,15 +95,15 @@ class Seq2Seq(PredictorKind):
         cache: DiskCache,
     ) -> Corpus:
         """Label an unlabelled corpus with what the base model generates."""
-        if corpus.labelled:
+        if corpus.has_labels:
             return corpus
-        max_length = data_config.longest
+        max_length = data_config.max_length
         generations = cache.get_or_compute_json("texts", lambda: generate_texts(load_base_model(), corpus, max_length))
         examples = [
             _replace_labels(example, generated_ids, preprocessing.processor, max_length)
             for example, generated_ids in zip(corpus.examples, generations, strict=True)
         ]
-        return replace(corpus, examples=examples, labelled=True)
+        return replace(corpus, examples=examples, has_labels=True)
 
 
 def make_seq2seq_example(
@@ -114,7 +120,7 @@ def make_seq2seq_example(
     """
     targets = torch.tensor(labels)
     # The labels are among the inputs because each model makes its decoder's inputs from them in its own way.
-    return Example(inputs | {"labels": targets}, targets, document, form=target, extra=encoder_length)
+    return Example(inputs | {"labels": targets}, targets, document, origin=target, n_encoder_tokens=encoder_length)
 
 
 def make_target_text(text: str, empty_labels: list[int], other_labels: list[int], is_english: bool) -> TargetText:
@@ -128,28 +134,28 @@ def make_target_text(text: str, empty_labels: list[int], other_labels: list[int]
 
 def _replace_labels(example: Example, generated_ids: list[int], tokenizer: Any, max_length: int) -> Example:
     """Put generated tokens between an example's prefix and suffix, as its labels."""
-    target: TargetText = example.form
-    prefix_ids = example.targets[: target.given].tolist()
+    target: TargetText = example.origin
+    prefix_ids = example.targets[: target.prefix_length].tolist()
     generated_ids = generated_ids[: max_length - len(prefix_ids) - len(target.suffix_ids)]
     if not target.text:  # A reference that the data gave is kept, since generated texts are scored against it.
         target = target._replace(text=decode_text(generated_ids, tokenizer))
     labels = [*prefix_ids, *generated_ids, *target.suffix_ids]
-    return make_seq2seq_example(example.inputs, labels, target, example.document, example.extra)
+    return make_seq2seq_example(example.inputs, labels, target, example.document, example.n_encoder_tokens)
 
 
 def _read_text_pairs(records: Records, tokenizer: Any, data_config: DataConfig) -> Corpus:
-    """Read source texts, with their targets if there are any. Each side is truncated to `data_config.longest`."""
+    """Read source texts, with their targets if there are any. Each side is truncated to `data_config.max_length`."""
     source_column, target_column = _find_columns(records, data_config)
-    max_length = data_config.longest
+    max_length = data_config.max_length
     n_truncated = 0
 
     def iter_examples() -> Iterator[Example]:
         nonlocal n_truncated
-        for location, row in records.shuffled([source_column], data_config.seed):
+        for location, row in records.iter_shuffled([source_column], data_config.seed):
             if target_column and target_column not in row:
                 raise InputError(f"The {target_column} at {location} is empty.")
-            source_text = as_text(row.get(source_column), location)
-            target_text = as_text(row[target_column], location) if target_column else ""
+            source_text = cell_to_text(row.get(source_column), location)
+            target_text = cell_to_text(row[target_column], location) if target_column else ""
             with _use_row_languages(tokenizer, row, location):
                 untruncated = tokenizer(source_text, text_target=target_text, verbose=False)
                 if max(len(untruncated["input_ids"]), len(untruncated["labels"])) > max_length:
@@ -159,32 +165,32 @@ def _read_text_pairs(records: Records, tokenizer: Any, data_config: DataConfig) 
 
     examples = take_within_budget(data_config.max_tokens, iter_examples())
     if n_truncated:
-        records.note(Code.CUT_SHORT, count=n_truncated, longest=max_length)
-    return Corpus(records.name, examples, notices=records.notices, labelled=target_column is not None)
+        records.add_notice(Code.CUT_SHORT, count=n_truncated, longest=max_length)
+    return Corpus(records.name, examples, notices=records.notices, has_labels=target_column is not None)
 
 
 def _find_columns(records: Records, data_config: DataConfig) -> tuple[str, str | None]:
     """Find the source column and the target column. The target is None if the data holds only sources."""
-    usual_pair = records.pair(_COLUMN_PAIRS)
+    usual_pair = records.find_column_pair(_COLUMN_PAIRS)
     if usual_pair:
         source_names = [usual_pair[0].casefold()]
         target_names = [usual_pair[1].casefold()]
     else:
-        source_names = [*TEXTS, *(source_name for source_name, _ in _COLUMN_PAIRS)]
+        source_names = [*TEXT_COLUMNS, *(source_name for source_name, _ in _COLUMN_PAIRS)]
         target_names = []
 
-    source_column = records.column(source_names, data_config.text_column)
+    source_column = records.find_column(source_names, data_config.text_column)
     if not source_column:
         # No name is a usual one for a source, so it must be the only column beside the target.
-        likely_target = records.column([target_name for _, target_name in _COLUMN_PAIRS], data_config.label_column)
-        source_column = records.text_column(None, likely_target)
+        likely_target = records.find_column([target_name for _, target_name in _COLUMN_PAIRS], data_config.label_column)
+        source_column = records.find_text_column(None, likely_target)
 
     input_columns = [source_column, *_LANGUAGE_KEYS]
-    target_column = records.answer_column(
+    target_column = records.find_label_column(
         target_names, data_config.label_column, input_columns, "the text to be written"
     )
     unread_columns = set(records.columns) - {source_column, target_column}
-    records.check_unread(unread_columns, data_config.ignore_columns, PROMPT_PARTS)
+    records.check_unread_columns(unread_columns, data_config.ignore_columns, PROMPT_PART_COLUMNS)
     return source_column, target_column
 
 
@@ -195,7 +201,7 @@ def _tokenize_pair(source_text: str, target_text: str, tokenizer: Any, max_lengt
     target = make_target_text(target_text, empty_labels, other_labels, is_english=False)
     inputs = {"input_ids": torch.tensor(encoding["input_ids"])}
     labels = encoding["labels"] or PLACEHOLDER_LABELS
-    return make_seq2seq_example(inputs, labels, target, identity(source_text), len(encoding["input_ids"]))
+    return make_seq2seq_example(inputs, labels, target, compute_document_id(source_text), len(encoding["input_ids"]))
 
 
 @contextmanager

@@ -16,9 +16,8 @@ from torch import Tensor
 from transformers.models.auto import modeling_auto
 
 from pentimento.common import InputError
-from pentimento.finetuning.data.conversations import as_list
+from pentimento.finetuning.data.conversations import parse_list
 from pentimento.finetuning.data.corpus import Corpus, Example, take_within_budget
-from pentimento.finetuning.data.files import Source
 from pentimento.finetuning.data.formats import Row
 from pentimento.finetuning.data.labelled import (
     PLACEHOLDER_LABEL,
@@ -26,12 +25,13 @@ from pentimento.finetuning.data.labelled import (
     LabelEncoder,
     find_class_column,
     iter_labelled_rows,
+    make_text_example,
     normalize_label,
     parse_number,
-    text_example,
 )
 from pentimento.finetuning.data.options import DataConfig, Preprocessing
-from pentimento.finetuning.data.records import COMPARED, TEXTS, Records, as_text
+from pentimento.finetuning.data.records import TEXT_COLUMNS, TEXT_PAIR_COLUMNS, Records, cell_to_text
+from pentimento.finetuning.data.sources import Source
 from pentimento.finetuning.tasks.classifier import MIN_EXAMPLES, Classifier, get_class_names, is_single_label
 from pentimento.finetuning.tasks.reranker import CANDIDATE_COLUMNS, mark_top_candidates, read_rankings
 
@@ -49,7 +49,7 @@ class SequenceClassifier(Classifier):
     auto_class = "AutoModelForSequenceClassification"
     architectures = modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
     peft_task_type = "SEQ_CLS"
-    takes_heads = True
+    can_swap_heads = True
 
     def read(self, source: Source, name: str, data_config: DataConfig, preprocessing: Preprocessing) -> Corpus:
         class_names = get_class_names(preprocessing.config)
@@ -77,26 +77,26 @@ class SequenceClassifier(Classifier):
         else:
             values = logits
         examples = [
-            example._replace(values=example_values.clone())
+            example._replace(target_scores=example_values.clone())
             for example, example_values in zip(corpus.examples, values, strict=True)
         ]
-        return replace(corpus, examples=examples, labelled=True)
+        return replace(corpus, examples=examples, has_labels=True)
 
 
 def _guess_text_columns(records: Records, data_config: DataConfig) -> list[str]:
     """List the columns that may hold the model's input, and so are not taken for its labels."""
-    pair_columns = records.pair(COMPARED) or ()
-    text_column = records.column(TEXTS, data_config.text_column) or records.columns[0]
+    pair_columns = records.find_column_pair(TEXT_PAIR_COLUMNS) or ()
+    text_column = records.find_column(TEXT_COLUMNS, data_config.text_column) or records.columns[0]
     return [*pair_columns, text_column]
 
 
 def _find_text_columns(records: Records, label_columns: list[str], data_config: DataConfig) -> list[str]:
     """Find the column of texts, or the pair of them. Unless the user chose it, check that no input is left unread."""
     first_label_column = label_columns[0] if label_columns else None
-    text_columns = records.text_columns(data_config.text_column, first_label_column)
+    text_columns = records.find_text_columns(data_config.text_column, first_label_column)
     if data_config.text_column is None:
         unread_columns = set(records.columns) - {*label_columns, *text_columns}
-        records.check_unread(unread_columns, data_config.ignore_columns)
+        records.check_unread_columns(unread_columns, data_config.ignore_columns)
     return text_columns
 
 
@@ -114,12 +114,12 @@ def _read_classes(
             if all(cell is None for cell in row.cells):
                 n_without_text += 1
                 continue
-            texts = [as_text(cell, row.location) for cell in row.cells]
-            yield text_example(texts, row.label_id, preprocessing, data_config)
+            texts = [cell_to_text(cell, row.location) for cell in row.cells]
+            yield make_text_example(texts, row.label_id, preprocessing, data_config)
 
     examples = take_within_budget(data_config.max_tokens, iter_examples())
-    records.leave_out(n_without_text, "they have a label and no text")
-    return Corpus(records.name, examples, notices=records.notices, task="classes", labelled=label_column is not None)
+    records.report_skipped_rows(n_without_text, "they have a label and no text")
+    return Corpus(records.name, examples, notices=records.notices, task="classes", has_labels=label_column is not None)
 
 
 def _read_scores(
@@ -135,16 +135,16 @@ def _read_scores(
         parse_values = partial(_parse_value_columns, value_columns, len(output_names))
 
     def iter_examples() -> Iterator[Example]:
-        for location, row in records.shuffled(text_columns, data_config.seed):
+        for location, row in records.iter_shuffled(text_columns, data_config.seed):
             for column in text_columns:
                 if column not in row:
                     raise InputError(f"The {column} at {location} is empty.")
-            texts = [as_text(row[column], location) for column in text_columns]
-            example = text_example(texts, PLACEHOLDER_LABEL, preprocessing, data_config)
-            yield example._replace(values=torch.tensor(parse_values(row, location)))
+            texts = [cell_to_text(row[column], location) for column in text_columns]
+            example = make_text_example(texts, PLACEHOLDER_LABEL, preprocessing, data_config)
+            yield example._replace(target_scores=torch.tensor(parse_values(row, location)))
 
     examples = take_within_budget(data_config.max_tokens, iter_examples())
-    corpus = Corpus(records.name, examples, notices=records.notices, task="numbers", labelled=bool(value_columns))
+    corpus = Corpus(records.name, examples, notices=records.notices, task="numbers", has_labels=bool(value_columns))
     if not examples:  # It will be refused as too small.
         return corpus
     return replace(corpus, task=_infer_task(corpus, preprocessing.config))
@@ -153,12 +153,14 @@ def _read_scores(
 def _find_value_columns(records: Records, output_names: list[str], data_config: DataConfig) -> list[str]:
     """Find the columns to predict: one named after each output, or one for them all, or none if there are no labels."""
     if data_config.label_column is None:
-        matches = [records.column([name.casefold()]) for name in output_names]
+        matches = [records.find_column([name.casefold()]) for name in output_names]
         output_columns = [column for column in matches if column]
         if len(output_columns) == len(output_names):
             return output_columns
     input_columns = _guess_text_columns(records, data_config)
-    column = records.answer_column(SCORE_COLUMNS, data_config.label_column, input_columns, "what is to be predicted")
+    column = records.find_label_column(
+        SCORE_COLUMNS, data_config.label_column, input_columns, "what is to be predicted"
+    )
     return [column] if column else []
 
 
@@ -168,7 +170,7 @@ def _parse_value_columns(columns: list[str], n_outputs: int, row: Row, location:
         return [0.0] * n_outputs  # These are placeholders, until the base model has given its own.
     cells = []
     for column in columns:
-        cells += as_list(row.get(column)) or [row.get(column, "")]
+        cells += parse_list(row.get(column)) or [row.get(column, "")]
     if len(cells) != n_outputs:
         raise InputError(f"There are {len(cells)} values at {location}, and the model gives {n_outputs}.")
     return [parse_number(cell, location) for cell in cells]
@@ -189,7 +191,7 @@ def _make_multilabel_parser(
     def parse_multi_hot(row: Row, location: str) -> list[float]:
         return [parse_number(label, location) for label in get_labels(row)]
 
-    if all(_is_multi_hot(get_labels(row), len(class_names)) for _, row in records.rows() if row):
+    if all(_is_multi_hot(get_labels(row), len(class_names)) for _, row in records.iter_rows() if row):
         return parse_multi_hot
 
     label_encoder = LabelEncoder(records, column, class_names, data_config)
@@ -203,7 +205,7 @@ def _make_multilabel_parser(
 
 def _split_labels(cell: Any, class_names: list[str]) -> list[Any]:
     """Return the labels in a cell that holds a list, or a text with commas, semicolons or bars between them."""
-    labels = as_list(cell)
+    labels = parse_list(cell)
     if labels is not None:
         return labels
     if str(cell).strip() in class_names:  # A class's name may itself contain a separator.
@@ -225,10 +227,10 @@ def _infer_task(corpus: Corpus, config: Any) -> str:
         "labels" for 0s and 1s, or "shares" for numbers from 0 to 1, if the head gives their logits, or else "numbers".
     """
     is_multilabel = _is_multilabel(config)
-    if not corpus.labelled:
+    if not corpus.has_labels:
         return "labels" if is_multilabel else "numbers"
 
-    values = corpus.wanted  # (n_examples, n_outputs)
+    values = corpus.all_targets  # (n_examples, n_outputs)
     if not values.std(axis=0).any():
         raise InputError("All its rows have the same label, so there is nothing to predict.")
     are_probabilities = values.min() >= 0 and values.max() <= 1

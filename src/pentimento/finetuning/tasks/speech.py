@@ -14,17 +14,19 @@ import transformers
 from scipy.signal import resample_poly
 from torch import Tensor
 from transformers.models.auto import modeling_auto
+from transformers.models.whisper.english_normalizer import BasicTextNormalizer, EnglishTextNormalizer
 
-from pentimento.common import InputError, listed, require
+from pentimento.common import InputError, format_list, require
+from pentimento.common.terms import Terms
 from pentimento.finetuning.cache import DiskCache
 from pentimento.finetuning.data.corpus import Corpus, Example, pad_batch, take_within_budget
-from pentimento.finetuning.data.files import Source, folder_of
 from pentimento.finetuning.data.options import DataConfig, Preprocessing
-from pentimento.finetuning.data.records import Records, as_text, identity
-from pentimento.finetuning.metrics.texts import WORD_ERRORS
-from pentimento.finetuning.models.folders import Checkpoint
+from pentimento.finetuning.data.records import Records, cell_to_text, compute_document_id
+from pentimento.finetuning.data.sources import Source, get_base_folder
+from pentimento.finetuning.metrics.texts import TargetText, TextMetric
+from pentimento.finetuning.models.checkpoint import Checkpoint
 from pentimento.finetuning.models.predictor import Predictor, to_model_device
-from pentimento.finetuning.models.processors import for_media
+from pentimento.finetuning.models.processors import make_processor_loader
 from pentimento.finetuning.tasks.seq2seq import (
     MIN_EXAMPLES,
     PLACEHOLDER_LABELS,
@@ -52,38 +54,70 @@ _N_CLIPS_TO_DETECT_LANGUAGE = 9
 _ENGLISH_WHISPER_VOCAB_SIZE = 51_864
 
 
+class WordErrorRate(TextMetric):
+    """JiWER's word error rate, on texts that are normalized as in Whisper's evaluation."""
+
+    terms = Terms(
+        objective="wer",
+        unit="word error rate",
+        group="clip",
+        loss="cross-entropy",
+        percent=True,
+        higher_is_better=False,
+    )
+
+    def __init__(self) -> None:
+        self._english_normalizer = EnglishTextNormalizer({})
+        self._basic_normalizer = BasicTextNormalizer()
+
+    def normalize(self, text: str, target: TargetText) -> str:
+        normalizer = self._english_normalizer if target.is_english else self._basic_normalizer
+        return normalizer(text)
+
+    def score(self, predictions: list[str], references: list[str]) -> float:
+        require("jiwer", "transformers")
+        import jiwer
+
+        return jiwer.wer(references, predictions)
+
+
+WORD_ERROR_RATE = WordErrorRate()
+
+
 class Speech(Seq2Seq):
     """A speech-to-text model. It is scored by its loss on the transcript, and by the word error rate of its output."""
 
     name = "speech-to-text model"
     auto_class = "AutoModelForSpeechSeq2Seq"
     architectures = modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES
-    text_score = WORD_ERRORS
+    text_metric = WORD_ERROR_RATE
     diagnosis_max_tokens = 131_072
     repair_max_tokens = 131_072
 
-    def media(self, checkpoint: Checkpoint, other: Checkpoint) -> Callable[[], Any]:
-        return for_media(transformers.AutoFeatureExtractor, checkpoint, other)
+    def get_media_loader(self, checkpoint: Checkpoint, other: Checkpoint) -> Callable[[], Any]:
+        return make_processor_loader(transformers.AutoFeatureExtractor, checkpoint, other)
 
     def get_max_length(self, config: Any) -> int:
         return getattr(config, "max_target_positions", None) or super().get_max_length(config)
 
     def read(self, source: Source, name: str, data_config: DataConfig, preprocessing: Preprocessing) -> Corpus:
         require("jiwer", "transformers")  # The metric needs it only later, after long work.
-        if preprocessing.media is None:
+        if preprocessing.load_media_processor is None:
             raise InputError("Sound needs the model's feature extractor. Give its whole processor as tokenizer=.")
         records = Records.read(source, name, [*_AUDIO_COLUMNS, data_config.text_column, data_config.label_column])
-        corpus = _read_clips(records, folder_of(source), preprocessing.media(), preprocessing, data_config)
+        corpus = _read_clips(
+            records, get_base_folder(source), preprocessing.load_media_processor(), preprocessing, data_config
+        )
         corpus.check_size(MIN_EXAMPLES, MIN_EXAMPLES, "scored tokens")
         preprocessing.check_tokens(corpus)
         return corpus
 
-    def to_follow(self, corpus: Corpus) -> Corpus:
+    def prepare_replay_data(self, corpus: Corpus) -> Corpus:
         """Mark the corpus as unlabelled, so that a repair follows the base model's own transcripts.
 
         The loss on anyone else's transcripts is mostly about case and punctuation, which fine-tuning teaches.
         """
-        return replace(corpus, labelled=False)
+        return replace(corpus, has_labels=False)
 
     def fill_labels(
         self,
@@ -101,11 +135,11 @@ class Speech(Seq2Seq):
             detected_language = cache.get_or_compute_json(
                 "language", lambda: _detect_language(load_base_model().model, sample, preprocessing.processor)
             )
-            builder = _ExampleBuilder(preprocessing, data_config.longest)
+            builder = _ExampleBuilder(preprocessing, data_config.max_length)
             examples = []
             for example in corpus.examples:
                 language = example.inputs["language"] or detected_language
-                examples.append(builder.build(example.inputs["clip"], example.form.text, language, example.document))
+                examples.append(builder.build(example.inputs["clip"], example.origin.text, language, example.document))
             corpus = replace(corpus, examples=examples)
         return super().fill_labels(corpus, load_base_model, preprocessing, data_config, cache)
 
@@ -164,7 +198,7 @@ def _detect_language(model: Any, corpus: Corpus, tokenizer: Any) -> str:
     if not getattr(model.generation_config, "lang_to_id", None):
         raise InputError(f"{corpus.name} needs a column language, with a code such as de.")
     language_ids: set[int] = set()
-    for batch in corpus.batches():
+    for batch in corpus.iter_batches():
         input_features = to_model_device(model, batch.inputs)["input_features"]
         language_ids.update(model.detect_language(input_features).tolist())
 
@@ -172,7 +206,7 @@ def _detect_language(model: Any, corpus: Corpus, tokenizer: Any) -> str:
     languages = [str(token.strip("<|>")) for token in language_tokens]
     if len(languages) > 1:
         raise InputError(
-            f"{corpus.name} names no language, and the base model hears {listed(languages)} in it. "
+            f"{corpus.name} names no language, and the base model hears {format_list(languages)} in it. "
             "Add a column language, with a code such as de."
         )
     return languages[0]
@@ -186,38 +220,38 @@ def _read_clips(
     A clip that is longer than the model takes at once is left out.
     """
     audio_column, transcript_column, language_column = _find_columns(records, data_config)
-    builder = _ExampleBuilder(preprocessing, data_config.longest)
+    builder = _ExampleBuilder(preprocessing, data_config.max_length)
     max_samples = getattr(feature_extractor, "n_samples", np.inf)
     n_too_long = 0
 
     def iter_examples() -> Iterator[Example]:
         nonlocal n_too_long
-        for location, row in records.shuffled([audio_column], data_config.seed):
+        for location, row in records.iter_shuffled([audio_column], data_config.seed):
             waveform = _load_waveform(row[audio_column], folder, feature_extractor.sampling_rate, location)
             if len(waveform) > max_samples:
                 n_too_long += 1
                 continue
             language = _parse_language(row.get(language_column, "")) if language_column else None
-            transcript = as_text(row.get(transcript_column), location) if transcript_column else ""
-            yield builder.build(waveform, transcript, language, identity(waveform.tobytes()))
+            transcript = cell_to_text(row.get(transcript_column), location) if transcript_column else ""
+            yield builder.build(waveform, transcript, language, compute_document_id(waveform.tobytes()))
 
     examples = take_within_budget(data_config.max_tokens, iter_examples())
     if n_too_long:
         max_seconds = max_samples / feature_extractor.sampling_rate
-        records.leave_out(n_too_long, f"they are longer than {max_seconds:g} seconds")
+        records.report_skipped_rows(n_too_long, f"they are longer than {max_seconds:g} seconds")
     collate = partial(_collate_clips, feature_extractor)
-    return Corpus(records.name, examples, collate, notices=records.notices, labelled=transcript_column is not None)
+    return Corpus(records.name, examples, collate, notices=records.notices, has_labels=transcript_column is not None)
 
 
 def _find_columns(records: Records, data_config: DataConfig) -> tuple[str, str | None, str | None]:
     """Find the columns of audio, of transcripts and of languages. The last two are None if the data lacks them."""
-    audio_column = records.column(_AUDIO_COLUMNS)
+    audio_column = records.find_column(_AUDIO_COLUMNS)
     if audio_column is None:
         raise InputError(f"None of its columns is called {' or '.join(_AUDIO_COLUMNS)}.")
-    language_column = records.column(_LANGUAGE_COLUMNS)
+    language_column = records.find_column(_LANGUAGE_COLUMNS)
     input_columns = [audio_column, language_column] if language_column else [audio_column]
     requested_column = data_config.text_column or data_config.label_column
-    transcript_column = records.answer_column(_TRANSCRIPT_COLUMNS, requested_column, input_columns, "what is said")
+    transcript_column = records.find_label_column(_TRANSCRIPT_COLUMNS, requested_column, input_columns, "what is said")
     return audio_column, transcript_column, language_column
 
 

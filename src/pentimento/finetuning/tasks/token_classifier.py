@@ -8,12 +8,12 @@ import torch
 from transformers.models.auto import modeling_auto
 
 from pentimento.common import InputError, require
-from pentimento.finetuning.data.conversations import as_list
+from pentimento.finetuning.data.conversations import parse_list
 from pentimento.finetuning.data.corpus import IGNORE_INDEX, Corpus, Example, take_within_budget
-from pentimento.finetuning.data.files import Source
 from pentimento.finetuning.data.labelled import PLACEHOLDER_LABEL, LabelEncoder, normalize_label
 from pentimento.finetuning.data.options import DataConfig, Preprocessing
-from pentimento.finetuning.data.records import LABELS, TEXTS, Records, as_text, identity
+from pentimento.finetuning.data.records import LABEL_COLUMNS, TEXT_COLUMNS, Records, cell_to_text, compute_document_id
+from pentimento.finetuning.data.sources import Source
 from pentimento.finetuning.notices import Code
 from pentimento.finetuning.tasks.classifier import MIN_EXAMPLES, Classifier, get_class_names
 
@@ -21,7 +21,7 @@ from pentimento.finetuning.tasks.classifier import MIN_EXAMPLES, Classifier, get
 _WORD_COLUMNS = ("tokens", "words")
 
 # The usual names of the column of tags, in order of preference.
-_TAG_COLUMNS = ("ner_tags", "tags", *LABELS)
+_TAG_COLUMNS = ("ner_tags", "tags", *LABEL_COLUMNS)
 
 # The tags of the IOB and IOBES schemes, such as O and B-PER.
 _ENTITY_TAG = re.compile(r"O$|[BIES]-")
@@ -34,7 +34,7 @@ class TokenClassifier(Classifier):
     auto_class = "AutoModelForTokenClassification"
     architectures = modeling_auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES
     peft_task_type = "TOKEN_CLS"
-    takes_heads = True
+    can_swap_heads = True
     diagnosis_max_tokens = 32_768
     repair_max_tokens = 32_768
 
@@ -56,23 +56,23 @@ def _read_tagged_words(records: Records, preprocessing: Preprocessing, data_conf
     class_names = get_class_names(preprocessing.config)
     text_column, tag_column = _find_columns(records, data_config)
     label_encoder = LabelEncoder(records, tag_column, class_names, data_config) if tag_column else None
-    max_length = min(data_config.longest, preprocessing.longest)
+    max_length = min(data_config.max_length, preprocessing.max_length)
     # Where no tags have to line up with the words, the tokenizer may find the words of a plain text itself.
     allows_plain_text = not tag_column and text_column.casefold() not in _WORD_COLUMNS
     n_truncated = 0
 
     def iter_examples() -> Iterator[Example]:
         nonlocal n_truncated
-        for location, row in records.shuffled([text_column], data_config.seed):
+        for location, row in records.iter_shuffled([text_column], data_config.seed):
             cell = row[text_column]
             label_ids = None
             if allows_plain_text and isinstance(cell, str):
-                text = as_text(cell, location)
-                document = identity(text)
+                text = cell_to_text(cell, location)
+                document = compute_document_id(text)
                 encoding = tokenizer(text, is_split_into_words=False, truncation=True, max_length=max_length)
             else:
-                words = [as_text(word, location) for word in _split_cell(cell)]
-                document = identity(*words)
+                words = [cell_to_text(word, location) for word in _split_cell(cell)]
+                document = compute_document_id(*words)
                 if tag_column and label_encoder:
                     label_ids = _encode_tags(_split_cell(row.get(tag_column, [])), len(words), label_encoder, location)
                 encoding = tokenizer(words, is_split_into_words=True, truncation=True, max_length=max_length)
@@ -83,32 +83,32 @@ def _read_tagged_words(records: Records, preprocessing: Preprocessing, data_conf
 
     examples = take_within_budget(data_config.max_tokens, iter_examples())
     if n_truncated:
-        records.note(Code.CUT_SHORT, count=n_truncated, longest=max_length)
+        records.add_notice(Code.CUT_SHORT, count=n_truncated, longest=max_length)
     marks_entities = all(_ENTITY_TAG.match(name) for name in class_names)
     return Corpus(
         records.name,
         examples,
         notices=records.notices,
         task="entities" if marks_entities else "tags",
-        classes=class_names,
-        labelled=tag_column is not None,
+        class_names=class_names,
+        has_labels=tag_column is not None,
     )
 
 
 def _find_columns(records: Records, data_config: DataConfig) -> tuple[str, str | None]:
     """Find the column of words and the column of tags. The second is None if the data has no tags."""
-    text_column = records.column((*_WORD_COLUMNS, *TEXTS), data_config.text_column)
+    text_column = records.find_column((*_WORD_COLUMNS, *TEXT_COLUMNS), data_config.text_column)
     if not text_column:
         # No name is a usual one for words, so they must be in the only column beside the tags.
-        likely_tag_column = records.column(_TAG_COLUMNS, data_config.label_column)
-        text_column = records.text_column(None, likely_tag_column)
-    tag_column = records.answer_column(_TAG_COLUMNS, data_config.label_column, [text_column], "the tags")
+        likely_tag_column = records.find_column(_TAG_COLUMNS, data_config.label_column)
+        text_column = records.find_text_column(None, likely_tag_column)
+    tag_column = records.find_label_column(_TAG_COLUMNS, data_config.label_column, [text_column], "the tags")
     return text_column, tag_column
 
 
 def _split_cell(cell: Any) -> list[Any]:
     """Return the items of a cell that holds a list, or else its text split at white space."""
-    items = as_list(cell)
+    items = parse_list(cell)
     return str(cell).split() if items is None else items
 
 

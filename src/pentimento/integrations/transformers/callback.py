@@ -9,21 +9,21 @@ import torch
 from torch import Tensor
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from pentimento.common import InputError, notice, said_once, warn
+from pentimento.common import InputError, merge_notices, notice, warn
 from pentimento.finetuning.cache import DiskCache
 from pentimento.finetuning.data.corpus import Corpus
-from pentimento.finetuning.data.files import Data, Source, name_sources
+from pentimento.finetuning.data.sources import Data, Source, name_sources
 from pentimento.finetuning.decompose.monitor import EmbedderMonitor, PredictorMonitor
-from pentimento.finetuning.metrics import metrics_for
-from pentimento.finetuning.models.sharded import HeadLocation, ShardedPredictor
+from pentimento.finetuning.metrics import get_metrics
+from pentimento.finetuning.models.fsdp import HeadLocation, ShardedPredictor
 from pentimento.finetuning.notices import Code
 from pentimento.finetuning.tasks.base import PredictorKind
 from pentimento.integrations.transformers.trainers import (
-    check_whole,
-    kind_and_inputs,
+    check_not_sharded,
+    find_old_head,
+    infer_kind_and_preprocessing,
     run_on_main_if_sharded,
     unwrap_model_for_eval,
-    with_old_head,
 )
 
 _METRIC_PREFIX = "eval_forgetting"
@@ -72,9 +72,9 @@ class ForgettingCallback(TrainerCallback):
         end_token: bool | None = None,
         seed: int = 0,
     ) -> None:
-        check_whole(trainer)
-        kind, preprocessing = kind_and_inputs(trainer, tokenizer)
-        kind, preprocessing, attach_old_head = with_old_head(trainer, kind, preprocessing)
+        check_not_sharded(trainer)
+        kind, preprocessing = infer_kind_and_preprocessing(trainer, tokenizer)
+        kind, preprocessing, attach_old_head = find_old_head(trainer, kind, preprocessing)
         data_config = kind.make_data_config(
             [preprocessing.config],
             max_tokens=max_tokens,
@@ -137,10 +137,10 @@ class ForgettingCallback(TrainerCallback):
             if self._trainer.is_fsdp_enabled:
                 if not isinstance(monitor, PredictorMonitor):
                     raise InputError("An embedder is not watched under FSDP. Diagnose the saved checkpoints.")
-                head_location = HeadLocation.of(monitor.as_predictor(model))
+                head_location = HeadLocation.from_predictor(monitor.as_predictor(model))
 
         data_notices = [data_notice for corpus in monitor.corpora for data_notice in corpus.notices]
-        for warning in said_once([*data_notices, *monitor_notices]):
+        for warning in merge_notices([*data_notices, *monitor_notices]):
             warn(warning)
         return monitor.corpora, head_location
 
@@ -151,7 +151,7 @@ class ForgettingCallback(TrainerCallback):
         """
         best_model_key = _get_best_model_key(args)
         if best_model_key is not None:
-            terms = metrics_for(self._monitor.corpora[0])[0].terms
+            terms = get_metrics(self._monitor.corpora[0])[0].terms
             args.greater_is_better = best_model_key.endswith("_live") and terms.higher_is_better
 
     def _measure(self, step: int) -> _Measurement:
@@ -162,8 +162,8 @@ class ForgettingCallback(TrainerCallback):
         with unwrap_model_for_eval(self._trainer) as model:
             model = self._attach_old_head(model)
             if self._head_location is not None:
-                probe_batch = self._monitor.corpora[0].probe_batch()
-                model = ShardedPredictor.of(self._trainer.model, model, self._head_location, probe_batch)
+                probe_batch = self._monitor.corpora[0].make_trial_batch()
+                model = ShardedPredictor.from_location(self._trainer.model, model, self._head_location, probe_batch)
 
             fingerprint = self._monitor.compute_fingerprint(model)
             latest = self._latest

@@ -11,29 +11,29 @@ import numpy as np
 import torch
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from pentimento.common import InputError, notice, said_once, warn
+from pentimento.common import InputError, merge_notices, notice, warn
 from pentimento.common.pytorch.state import eval_mode
 from pentimento.common.resampling import Estimate, independent_mean
 from pentimento.finetuning.cache import DiskCache
 from pentimento.finetuning.config import ProtectConfig, resolve_config
-from pentimento.finetuning.data.files import Data, Source, name_sources
+from pentimento.finetuning.data.sources import Data, Source, name_sources
 from pentimento.finetuning.distill.loss import accumulate_gradients
 from pentimento.finetuning.distill.momentum import has_momentum, move_gradients_to_momentum
 from pentimento.finetuning.distill.reference import Reference
 from pentimento.finetuning.distill.replay_file import is_same_model
+from pentimento.finetuning.models.fsdp import HeadLocation, ShardedPredictor
 from pentimento.finetuning.models.predictor import Predictor
-from pentimento.finetuning.models.sharded import HeadLocation, ShardedPredictor
 from pentimento.finetuning.notices import Code
 from pentimento.finetuning.protect import ReplayData, ReplaySchedule, ResponseCheck, measure_drift, prepare_replay
 from pentimento.finetuning.tasks.base import PredictorKind
 from pentimento.finetuning.tasks.causal_lm import CausalLM
 from pentimento.integrations.transformers.trainer_setup import check_can_protect, describe_run, model_before_training
 from pentimento.integrations.transformers.trainers import (
+    find_old_head,
     get_base_model,
-    kind_and_inputs,
-    on_main,
+    infer_kind_and_preprocessing,
+    run_on_main_process,
     unwrap_model_for_eval,
-    with_old_head,
 )
 
 # The key and the version of what is added to the trainer's state, which is saved with every checkpoint.
@@ -110,13 +110,14 @@ class ProtectionCallback(TrainerCallback):
         self, trainer: Any, old_data: Mapping[str, Source], drift: float | None, tokenizer: Any, config: ProtectConfig
     ) -> None:
         start = time.perf_counter()
-        kind, preprocessing, with_base_head = with_old_head(trainer, *kind_and_inputs(trainer, tokenizer))
+        kind, preprocessing, with_base_head = find_old_head(trainer, *infer_kind_and_preprocessing(trainer, tokenizer))
         if not isinstance(kind, PredictorKind):
             raise InputError("An embedder cannot be protected. Repair it once it is trained.")
         self._is_language_model = isinstance(kind, CausalLM)
         if not old_data and not self._is_language_model:
             raise InputError(
-                f"{kind.called.capitalize()} cannot write samples, as a causal language model does. Give some of its "
+                f"{kind.name_with_article.capitalize()} cannot write samples, as a causal language model does. "
+                "Give some of its "
                 "old inputs, which need no labels: protect(trainer, old_data)."
             )
         self._trainer = trainer
@@ -138,19 +139,19 @@ class ProtectionCallback(TrainerCallback):
                     check_responses=not is_fsdp,  # One process cannot run a sharded model alone.
                     log=trainer.accelerator.print,
                 )
-            for found in said_once(notices):
+            for found in merge_notices(notices):
                 warn(found)
             if not is_fsdp:
                 return replay, None
             with unwrap_model_for_eval(trainer) as model:
-                return replay, HeadLocation.of(Predictor.from_model(model, replay.probe, "the model"))
+                return replay, HeadLocation.from_predictor(Predictor.from_model(model, replay.probe, "the model"))
 
         # The main process samples, and sends the others the result.
-        replay, head_location = on_main(trainer, prepare)
+        replay, head_location = run_on_main_process(trainer, prepare)
         self._replay = replay
         self._sampling_seconds = time.perf_counter() - start
         if head_location:
-            self._student: Predictor = ShardedPredictor.of(
+            self._student: Predictor = ShardedPredictor.from_location(
                 trainer.model, get_base_model(trainer), head_location, replay.probe
             )
         else:
@@ -163,7 +164,7 @@ class ProtectionCallback(TrainerCallback):
         self._batch_size = replay.batch_size(tokens_per_step)
         if is_fsdp:  # Every process must have an example.
             self._batch_size = max(self._batch_size, trainer.args.world_size)
-        steps_per_check = replay.validation.corpus.tokens / (config.check_share * tokens_per_step)
+        steps_per_check = replay.validation.corpus.n_tokens / (config.check_share * tokens_per_step)
         self._check_interval = int(np.clip(steps_per_check, _MIN_CHECK_INTERVAL, _MAX_CHECK_INTERVAL))
 
         default_limit = config.chat_drift if replay.is_chat else config.drift

@@ -17,7 +17,7 @@ _N_COMPARED_ROWS = 8
 
 
 @contextmanager
-def some_rows(trainer: Any) -> Iterator[Iterator[Any]]:
+def peek_training_rows(trainer: Any) -> Iterator[Iterator[Any]]:
     """Provide an iterator over the training rows, in a random order if they can be indexed.
 
     If the data set is a stream that does not restart, such as an open file, it is replaced on exit by one that begins

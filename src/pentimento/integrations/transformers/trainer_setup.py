@@ -12,12 +12,12 @@ from transformers import Trainer
 
 from pentimento.common import InputError
 from pentimento.common.pytorch.state import preserve_rng_state
-from pentimento.finetuning.data.conversations import IMAGE_COLUMNS
+from pentimento.finetuning.data.conversations import CHAT_IMAGE_COLUMNS
 from pentimento.finetuning.models.generation import TokenIds
 from pentimento.finetuning.models.hooks import MODEL_ERRORS
 from pentimento.finetuning.protect import TrainingRun
-from pentimento.integrations.transformers.streams import some_rows
-from pentimento.integrations.transformers.trainers import check_whole, unwrap_model_for_eval
+from pentimento.integrations.transformers.streams import peek_training_rows
+from pentimento.integrations.transformers.trainers import check_not_sharded, unwrap_model_for_eval
 
 # The most of the training data that is read before training.
 _MAX_ROWS = 512
@@ -31,7 +31,7 @@ def check_can_protect(trainer: Any) -> None:
     obstacle = _find_obstacle(trainer)
     if obstacle:
         raise InputError(f"This trainer cannot be protected. {obstacle}")
-    check_whole(trainer)
+    check_not_sharded(trainer)
 
 
 def _find_obstacle(trainer: Any) -> str | None:
@@ -63,9 +63,9 @@ def describe_run(trainer: Any, *, read_rows: bool) -> TrainingRun:
         return run
 
     n_tokens = 0
-    with preserve_rng_state(), some_rows(trainer) as rows:
+    with preserve_rng_state(), peek_training_rows(trainer) as rows:
         for row in islice(rows, _MAX_ROWS):
-            if isinstance(row, Mapping) and any(row.get(column) for column in IMAGE_COLUMNS):
+            if isinstance(row, Mapping) and any(row.get(column) for column in CHAT_IMAGE_COLUMNS):
                 run.image_rows.append(deepcopy(row))  # The collator may change a row in place.
             run.rows.append(_token_ids(row, trainer))
             n_tokens += len(run.rows[-1])

@@ -10,16 +10,16 @@ from typing import Any, TypeVar
 from accelerate.utils import broadcast_object_list
 from torch import Tensor, nn
 
-from pentimento.common import InputError, titled
-from pentimento.common.pytorch.state import observing
+from pentimento.common import InputError, prefix_errors
+from pentimento.common.pytorch.state import inspection_mode
 from pentimento.finetuning.data.options import Preprocessing
-from pentimento.finetuning.models.embedding import pair_encoder
-from pentimento.finetuning.models.folders import Checkpoint, cached_revisions, find_checkpoint
-from pentimento.finetuning.models.loading import silence_libraries, vocab_size
-from pentimento.finetuning.models.placement import Placement, keep_trainable
-from pentimento.finetuning.models.predictor import graft
-from pentimento.finetuning.models.shards import Shards, agree_where_shared
-from pentimento.finetuning.tasks import KINDS, detect_kind, kind_for_classes
+from pentimento.finetuning.models.checkpoint import Checkpoint, find_checkpoint, list_cached_revisions
+from pentimento.finetuning.models.embedders import make_pair_encoder
+from pentimento.finetuning.models.loading import get_vocab_size, silence_libraries
+from pentimento.finetuning.models.placement import Placement, disable_bitsandbytes_repacking
+from pentimento.finetuning.models.predictor import share_backbone
+from pentimento.finetuning.models.tensor_files import LazyStateDict, have_equal_shared_tensors
+from pentimento.finetuning.tasks import KINDS, detect_kind, find_kind_by_classes
 from pentimento.finetuning.tasks.base import ModelKind, PredictorKind
 from pentimento.finetuning.tasks.classifier import Classifier
 from pentimento.finetuning.tasks.embedder import Embedder
@@ -44,12 +44,12 @@ def get_base_model(trainer: Any) -> Any:
 def unwrap_model_for_eval(trainer: Any) -> Iterator[Any]:
     """Provide the model for evaluation in its own precision, without the autocast that training wraps it in."""
     model = get_base_model(trainer)
-    keep_trainable(model)
+    disable_bitsandbytes_repacking(model)
 
     # For mixed precision, Accelerate sets `forward` on the instance, and keeps the plain one as `_original_forward`.
     attributes = vars(model)
     autocast_forward = attributes.get("forward") if "_original_forward" in attributes else None
-    with observing(model):
+    with inspection_mode(model):
         if autocast_forward is not None:
             attributes["forward"] = attributes["_original_forward"]
         try:
@@ -62,7 +62,7 @@ def unwrap_model_for_eval(trainer: Any) -> Iterator[Any]:
                 module.reshard()
 
 
-def kind_and_inputs(trainer: Any, processor: Any) -> tuple[ModelKind, Preprocessing]:
+def infer_kind_and_preprocessing(trainer: Any, processor: Any) -> tuple[ModelKind, Preprocessing]:
     """Infer the kind of the trainer's model, and how its inputs are prepared.
 
     Args:
@@ -73,8 +73,8 @@ def kind_and_inputs(trainer: Any, processor: Any) -> tuple[ModelKind, Preprocess
     if _is_instance(model, "SentenceTransformer"):
         return Embedder(), Preprocessing(model.tokenizer, model.transformers_model.config)
 
-    kind = kind_for_classes(model.config.model_type, _get_class_names(model))
-    if not isinstance(kind, PredictorKind) or model.config.is_encoder_decoder != kind.encoder_decoder:
+    kind = find_kind_by_classes(model.config.model_type, _get_class_names(model))
+    if not isinstance(kind, PredictorKind) or model.config.is_encoder_decoder != kind.is_encoder_decoder:
         supported = ", ".join(supported_kind.name for supported_kind in KINDS)
         raise InputError(f"{type(model).__name__} is none of: {supported}.")
 
@@ -83,9 +83,9 @@ def kind_and_inputs(trainer: Any, processor: Any) -> tuple[ModelKind, Preprocess
     if processor is None:
         raise InputError("The trainer has no tokenizer or image processor. Give it as tokenizer=.")
 
-    n_tokens = vocab_size(model.config)
+    n_tokens = get_vocab_size(model.config)
     main_processor = _copy_main_processor(processor, reads_text=bool(n_tokens))
-    encoder = pair_encoder(trainer.model) if _is_instance(trainer.model, "CrossEncoder") else None
+    encoder = make_pair_encoder(trainer.model) if _is_instance(trainer.model, "CrossEncoder") else None
     return kind, Preprocessing(main_processor, model.config, n_tokens, encoder, _make_media_getter(processor, kind))
 
 
@@ -108,7 +108,7 @@ def _make_media_getter(processor: Any, kind: ModelKind) -> Callable[[], Any] | N
     return lambda: media_processor
 
 
-def with_old_head(
+def find_old_head(
     trainer: Any, kind: ModelKind, preprocessing: Preprocessing
 ) -> tuple[ModelKind, Preprocessing, Callable[[Any], Any]]:
     """Find the head that reads the old task.
@@ -133,21 +133,23 @@ def with_old_head(
     if run_on_main_if_sharded(trainer, lambda: head_bias is not None and bool(head_bias.any())):
         return unchanged
 
-    with silence_libraries(), titled("The checkpoint that the model was loaded from, which has its old head"):
+    with silence_libraries(), prefix_errors("The checkpoint that the model was loaded from, which has its old head"):
         checkpoint = run_on_main_if_sharded(trainer, lambda: _find_source_checkpoint(model, name))
         old_kind = detect_kind(checkpoint)
     if old_kind is kind:
-        if head_bias is None or not kind.relabelled(old_kind.config(checkpoint), model.config):
+        if head_bias is None or not kind.is_relabelled(old_kind.load_config(checkpoint), model.config):
             return unchanged
-    elif not old_kind.takes_heads:
-        raise InputError(f"The model was loaded from {old_kind.called}, {name}, whose old task is not read through it.")
+    elif not old_kind.can_swap_heads:
+        raise InputError(
+            f"The model was loaded from {old_kind.name_with_article}, {name}, whose old task is not read through it."
+        )
     if trainer.is_fsdp_enabled:
         raise InputError(f"The model has another head than {name}, and under FSDP that one cannot be put back on.")
 
     old_model = old_kind.load(checkpoint, (checkpoint, checkpoint), Placement("cpu", model.dtype))
 
     def attach_old_head(current_model: Any) -> Any:
-        return graft(old_model, current_model).to(current_model.device)
+        return share_backbone(old_model, current_model).to(current_model.device)
 
     return old_kind, replace(preprocessing, config=old_model.config), attach_old_head
 
@@ -163,8 +165,8 @@ def _find_source_checkpoint(model: Any, name: str) -> Checkpoint:
     if Path(name).is_dir():
         return find_checkpoint(name)
     weights = {key: value for key, value in model.base_model.state_dict().items() if isinstance(value, Tensor)}
-    for folder in cached_revisions(name):
-        if agree_where_shared(weights, Shards(folder)):
+    for folder in list_cached_revisions(name):
+        if have_equal_shared_tensors(weights, LazyStateDict(folder)):
             return find_checkpoint(folder)
     raise InputError(
         f"No downloaded revision of {name} has the model's weights in safetensors. Save the checkpoint in a folder "
@@ -172,7 +174,7 @@ def _find_source_checkpoint(model: Any, name: str) -> Checkpoint:
     )
 
 
-def on_main(trainer: Any, compute: Callable[[], Result]) -> Result:
+def run_on_main_process(trainer: Any, compute: Callable[[], Result]) -> Result:
     """Call `compute` in the main process, and return its result or raise its `InputError` in every process."""
     outcome: Any = None
     if trainer.accelerator.is_main_process:
@@ -188,10 +190,10 @@ def on_main(trainer: Any, compute: Callable[[], Result]) -> Result:
 
 def run_on_main_if_sharded(trainer: Any, compute: Callable[[], Result]) -> Result:
     """Call `compute` in every process, or only in the main one under FSDP, where no other is sure to have weights."""
-    return on_main(trainer, compute) if trainer.is_fsdp_enabled else compute()
+    return run_on_main_process(trainer, compute) if trainer.is_fsdp_enabled else compute()
 
 
-def check_whole(trainer: Any) -> None:
+def check_not_sharded(trainer: Any) -> None:
     """Check that the main process has the whole base model, and that nothing but FSDP2 will shard it later."""
     uses_fsdp1 = trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2
     if trainer.is_deepspeed_enabled or uses_fsdp1:

@@ -8,7 +8,7 @@ import xarray as xr
 
 from pentimento.common import Code, InputError, Progress, notice
 from pentimento.common.images.idx import FASHION_MNIST_SOURCES
-from pentimento.common.results import stamp
+from pentimento.common.results import add_metadata
 from pentimento.papers.claims import Claim, build_claims_dataset
 from pentimento.papers.lee2022 import mixing, runs, theory_claims
 from pentimento.theory.mixing.sources import FASHION_MNIST
@@ -48,7 +48,7 @@ def reproduce(
 
     settings = {"preset": preset, "seeds": runs.PRESETS[preset]._asdict(), **_describe_setups()}
     notices = [] if has_images else [notice(Code.NO_IMAGES, source=FASHION_MNIST_SOURCES)]
-    return stamp(result, "lee2022", settings, notices)
+    return add_metadata(result, "lee2022", settings, notices)
 
 
 def _scale_progress(progress: Progress | None, first: int, last: int) -> Progress | None:

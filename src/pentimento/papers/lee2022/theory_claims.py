@@ -11,7 +11,7 @@ import xarray as xr
 from scipy import stats
 
 from pentimento.common.intervals import interval
-from pentimento.common.verdicts import above, over
+from pentimento.common.verdicts import combine_verdicts, judge_above
 from pentimento.papers.claims import Claim, ClaimTest, Estimate
 from pentimento.papers.lee2022.runs import FIG_5, FIG_7A
 
@@ -254,7 +254,7 @@ def _judge_slowing(runs: xr.DataArray, start: str) -> Claim:
         value,
         low,
         high,
-        above(low, high),
+        judge_above(low, high),
     )
 
 
@@ -267,7 +267,7 @@ def _judge_specialisation(concentration: xr.DataArray) -> Claim:
         estimates_by_noise = [interval(case.sel(noise=noise)) for noise in case.noise]
         estimates += estimates_by_noise
         _, low, high = np.min(estimates_by_noise, axis=0)
-        verdicts[f"it is {activation} with {width} units"] = above(low, high, _SPECIALISED_SHARE)
+        verdicts[f"it is {activation} with {width} units"] = judge_above(low, high, _SPECIALISED_SHARE)
 
     ranges = []
     for activation in concentration.activation.values:
@@ -277,6 +277,6 @@ def _judge_specialisation(concentration: xr.DataArray) -> Claim:
         "Appendix B: the student specialises whatever the activation, width or noise",
         f"share of importance in the top M units, worst of {len(estimates)} cases; above {_SPECIALISED_SHARE}",
         *min(estimates),
-        over(verdicts),
+        combine_verdicts(verdicts),
         f"Range over widths (student:teacher) and noise. {'; '.join(ranges)}.",
     )

@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from pentimento.common.report import Plot, Section
-from pentimento.common.report.style import GREY, panels, scale_scores
-from pentimento.common.results import settings_of
+from pentimento.common.report.style import GREY, make_panels, scale_scores
+from pentimento.common.results import get_settings
 from pentimento.continual.report.figures import CURVE_STYLES, draw_curves, draw_means
 from pentimento.papers.report.claims import Reproduction
 
@@ -20,7 +20,7 @@ class Anthes2023(Reproduction):
     title = "Anthes et al. (2023), reproduced"
 
     def answer(self) -> list[str]:
-        settings = settings_of(self.result)
+        settings = get_settings(self.result)
         return [*super().answer(), f"Preset: {settings['preset']}. Data: {', '.join(settings['data folders'])}."]
 
     def sections(self) -> list[Section]:
@@ -41,7 +41,13 @@ class Anthes2023(Reproduction):
         plots = [
             Plot(name, figure, f"Fig. {name}. {caption} {provenance}") for name, (figure, caption) in figures.items()
         ]
-        losses = result["loss"].transpose("run", "curve").to_pandas().map(self.terms.amount).add_prefix("points lost: ")
+        losses = (
+            result["loss"]
+            .transpose("run", "curve")
+            .to_pandas()
+            .map(self.terms.format_difference)
+            .add_prefix("points lost: ")
+        )
         runs = losses.assign(width=result["width"].values, seed=result["seed"].values).set_index(["width", "seed"])
         return [
             Section("Verdicts", [self.verdicts()]),
@@ -53,14 +59,14 @@ class Anthes2023(Reproduction):
 def _plot_curves(main: xr.Dataset) -> Figure:
     by_run = main["accuracy"].mean("task")
     error = by_run.to_series().groupby(["curve", "t"]).sem().to_xarray()
-    figure, (axis,) = panels(size=(7, 3.8))
+    figure, (axis,) = make_panels(size=(7, 3.8))
     draw_curves(axis, by_run.mean("run"), by_run.mean("run") - error, by_run.mean("run") + error)
     return figure
 
 
 def _plot_class_means(main: xr.Dataset) -> Figure:
     plane = main["mds"].isel(run=0).dropna("t", how="all").transpose("t", ...)
-    figure, axes = panels(1, 3, (2.8, 2.8), sharex=True, sharey=True)
+    figure, axes = make_panels(1, 3, (2.8, 2.8), sharex=True, sharey=True)
     for axis, step in zip(axes, (0, len(plane) // 2, len(plane) - 1), strict=True):
         draw_means(axis, plane.values[0], plane.values[step], [""] * plane.sizes["member"])
         axis.set_title(f"t = {step}", fontsize=10)
@@ -68,7 +74,7 @@ def _plot_class_means(main: xr.Dataset) -> Figure:
 
 
 def _plot_onset_accuracy(result: xr.Dataset) -> Figure:
-    figure, (axis,) = panels(size=(4.6, 3.2))
+    figure, (axis,) = make_panels(size=(4.6, 3.2))
     _draw_by_width(axis, result["accuracy"].sel(curve="continual", t=0).mean("task"), color=GREY, marker="o")
     axis.set(ylabel="accuracy at onset", ylim=(0, 1))
     scale_scores(axis)
@@ -76,7 +82,7 @@ def _plot_onset_accuracy(result: xr.Dataset) -> Figure:
 
 
 def _plot_losses(result: xr.Dataset) -> Figure:
-    figure, (axis,) = panels(size=(4.6, 3.2))
+    figure, (axis,) = make_panels(size=(4.6, 3.2))
     for curve in result["curve"].values:
         _, colour, marker = CURVE_STYLES[curve]
         _draw_by_width(axis, 100 * result["loss"].sel(curve=curve), color=colour, marker=marker, label=curve)

@@ -6,7 +6,7 @@ import xarray as xr
 from pentimento.common.report.base import Report
 from pentimento.common.report.cells import format_cell
 from pentimento.common.report.page import Block
-from pentimento.common.results import settings_of
+from pentimento.common.results import get_settings
 from pentimento.common.verdicts import FAILS, HOLDS, holds_in_part
 
 _COLUMNS = ("claim", "statistic", "value", "low", "high", "verdict", "note")
@@ -35,11 +35,11 @@ class Reproduction(Report):
             text += f" Undecided: {n_undecided}."
         return [text]
 
-    def shown(self) -> list[pd.DataFrame]:
+    def terminal_tables(self) -> list[pd.DataFrame]:
         return [self.verdicts().drop(columns=["statistic", "note"])]
 
     def next_steps(self) -> list[Block]:
-        if settings_of(self.result)["preset"] == "quick":
+        if get_settings(self.result)["preset"] == "quick":
             return ["These runs are a reduced protocol. Before you cite a verdict, run the study with --preset paper."]
         return ["Read each verdict with its note, which says where it depends on the set-up."]
 
@@ -47,7 +47,7 @@ class Reproduction(Report):
         return {"records": pd.DataFrame({name: self.result[f"claim_{name}"].values for name in _COLUMNS})}
 
     def record(self) -> dict[str, object]:
-        return {"preset": settings_of(self.result)["preset"], "claims": self.tables()["records"].to_dict("records")}
+        return {"preset": get_settings(self.result)["preset"], "claims": self.tables()["records"].to_dict("records")}
 
     def verdicts(self) -> pd.DataFrame:
         """Tabulate the claims for people to read, with each interval in one column."""

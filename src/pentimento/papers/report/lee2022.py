@@ -4,7 +4,7 @@ import numpy as np
 import xarray as xr
 
 from pentimento.common.report import Block, Plot, Section
-from pentimento.common.results import settings_of
+from pentimento.common.results import get_settings
 from pentimento.papers.report import lee2022_figures as figures
 from pentimento.papers.report import lee2022_mixing
 from pentimento.papers.report.claims import Reproduction
@@ -46,7 +46,7 @@ class Lee2022(Reproduction):
 
     @property
     def _preset_note(self) -> str:
-        return f"Made by the {settings_of(self.result)['preset']} preset."
+        return f"Made by the {get_settings(self.result)['preset']} preset."
 
     @property
     def _means_note(self) -> str:

@@ -9,7 +9,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from pentimento.common.report.style import BLUE, GREY, ORANGE, PALETTE, VERMILION, Colours, panels
+from pentimento.common.report.style import BLUE, GREY, ORANGE, PALETTE, VERMILION, Colours, make_panels
 from pentimento.theory.report.simulation import ERROR_FLOOR, add_similarity_colourbar
 
 _CROSSES_PER_CURVE = 14  # More would hide the curve that they lie on.
@@ -35,7 +35,7 @@ def plot_reuse(result: xr.Dataset) -> Figure:
 
 def plot_decomposition(result: xr.Dataset) -> Figure:
     """Plot the hump as misalignment and true loss."""
-    figure, axes = panels(1, result.sizes["setup"], (3.3, 2.9), sharey=True)
+    figure, axes = make_panels(1, result.sizes["setup"], (3.3, 2.9), sharey=True)
     for axis, setup in zip(axes, _iterate_setups(result), strict=True):
         for measure, colour in (("forgetting", VERMILION), ("misalignment", ORANGE), ("true_loss", BLUE)):
             _draw_means(axis, setup, measure, colour)
@@ -47,7 +47,7 @@ def plot_decomposition(result: xr.Dataset) -> Figure:
 
 def plot_deciles(result: xr.Dataset) -> Figure:
     """Plot Fig. 8's counterpart for teacher and student."""
-    figure, axes = panels(1, result.sizes["setup"], (3.3, 2.7), sharey=True)
+    figure, axes = make_panels(1, result.sizes["setup"], (3.3, 2.7), sharey=True)
     for axis, setup in zip(axes, _iterate_setups(result), strict=True):
         for level in np.arange(1, 10) / 10:
             values = setup.plain.sel(measure="importance overlap").quantile(level, "seed")
@@ -60,7 +60,7 @@ def plot_deciles(result: xr.Dataset) -> Figure:
 
 def plot_idle_unit(result: xr.Dataset) -> Figure:
     """Plot Fig. 3e as a function of similarity, as the spare unit's start shrinks."""
-    figure, (axis,) = panels(size=(6.0, 3.2))
+    figure, (axis,) = make_panels(size=(6.0, 3.2))
     for scale in result.spare_scale.values[::-1]:
         moved = result.idle.sel(spare_scale=scale).median("fresh_seed")
         axis.semilogy(moved.similarity, moved, marker="o", markersize=3, label=f"{scale:g}")
@@ -71,7 +71,7 @@ def plot_idle_unit(result: xr.Dataset) -> Figure:
 
 def plot_specialisation(result: xr.Dataset) -> Figure:
     """Plot Appendix B, for which the paper has no figure."""
-    figure, axes = panels(1, result.sizes["activation"], (3.3, 2.7), sharey=True)
+    figure, axes = make_panels(1, result.sizes["activation"], (3.3, 2.7), sharey=True)
     places = np.arange(result.sizes["width"])
     for axis, activation in zip(axes, result.activation.values, strict=True):
         for index, noise in enumerate(result.noise.values):
@@ -129,7 +129,7 @@ def plot_remedy(result: xr.Dataset, name: str, curves: Sequence[str]) -> Figure:
 
 def plot_against_replay(result: xr.Dataset, other: str, curve: str) -> Figure:
     """Plot replay at T = 1 beside "ewc" at the λ of Fig. 7a, or beside a "restart"."""
-    figure, axes = panels(1, result.sizes["setup"], (3.5, 3.1))
+    figure, axes = make_panels(1, result.sizes["setup"], (3.5, 3.1))
     colour = add_similarity_colourbar(figure, axes, result.drawn_similarity.values)
     for axis, setup in zip(axes, _iterate_setups(result), strict=True):
         level = int(result.get("compared_level", -1))
@@ -156,7 +156,7 @@ def _get_axis_label(curve: str) -> str:
 
 def _make_grid(result: xr.Dataset, columns: int, **shared: Any) -> tuple[Figure, np.ndarray, Colours]:
     """Make a row of axes for each set-up, and give the colour of each similarity."""
-    figure, axes = panels(result.sizes["setup"], columns, (2.7 if columns > 2 else 3.8, 2.3), **shared)
+    figure, axes = make_panels(result.sizes["setup"], columns, (2.7 if columns > 2 else 3.8, 2.3), **shared)
     rows = np.array(axes).reshape(-1, columns)
     for row, setup in zip(rows, _iterate_setups(result), strict=True):
         row[0].set_ylabel(_get_setup_name(setup))
@@ -164,7 +164,7 @@ def _make_grid(result: xr.Dataset, columns: int, **shared: Any) -> tuple[Figure,
 
 
 def _plot_by_similarity(result: xr.Dataset, rows: dict[str, str]) -> Figure:
-    figure, axes = panels(len(rows), result.sizes["setup"], (3.3, 2.5))
+    figure, axes = make_panels(len(rows), result.sizes["setup"], (3.3, 2.5))
     for row, (measure, label) in zip(np.array(axes).reshape(len(rows), -1), rows.items(), strict=True):
         for axis, setup in zip(row, _iterate_setups(result), strict=True):
             _draw_means(axis, setup, measure, BLUE)

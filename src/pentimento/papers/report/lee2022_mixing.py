@@ -7,7 +7,7 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 
 from pentimento.common.report import Plot, Section
-from pentimento.common.report.style import panels
+from pentimento.common.report.style import make_panels
 from pentimento.theory.report.mixing import draw_errors, draw_importance, draw_mean
 
 
@@ -37,7 +37,7 @@ _FIGURE_8 = "Figure 8. The deciles of I¹·I² over seeds, from the first (dark)
 
 
 def _plot_figure_4(runs: dict[str, xr.Dataset]) -> Figure:
-    figure, axes = panels(len(runs), 4, size=(3.0, 2.6))
+    figure, axes = make_panels(len(runs), 4, size=(3.0, 2.6))
     for (name, run), row in zip(runs.items(), np.array(axes).reshape((-1, 4)), strict=True):
         draw_errors(row[0], run.first_error, run.old_error)
         draw_mean(row[1], run.forgetting, "(a) forgetting")
@@ -50,7 +50,7 @@ def _plot_figure_4(runs: dict[str, xr.Dataset]) -> Figure:
 
 
 def _plot_figure_8(runs: dict[str, xr.Dataset]) -> Figure:
-    figure, axes = panels(1, len(runs), size=(3.0, 3.0))
+    figure, axes = make_panels(1, len(runs), size=(3.0, 3.0))
     for (name, run), axis in zip(runs.items(), axes, strict=True):
         for level in np.arange(1, 10) / 10:
             axis.plot(run.alpha, run.reuse.quantile(level, "seed"), ".-", color=colormaps["magma"](0.9 * level))

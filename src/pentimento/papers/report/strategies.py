@@ -5,10 +5,10 @@ import pandas as pd
 import xarray as xr
 from matplotlib.figure import Figure
 
-from pentimento.common.report import Plot, Section, in_units
-from pentimento.common.report.decomposition import draw_split
-from pentimento.common.report.style import BLUE, GREY, SKY, VERMILION, legend_above, panels, scale_scores
-from pentimento.common.results import settings_of
+from pentimento.common.report import Plot, Section, format_score_columns
+from pentimento.common.report.decomposition import draw_decomposition
+from pentimento.common.report.style import BLUE, GREY, SKY, VERMILION, legend_above, make_panels, scale_scores
+from pentimento.common.results import get_settings
 from pentimento.common.terms import ACCURACY
 from pentimento.papers.report.claims import Reproduction
 
@@ -25,7 +25,7 @@ class Strategies(Reproduction):
     title = "Repair against restricted learning"
 
     def answer(self) -> list[str]:
-        settings = settings_of(self.result)
+        settings = get_settings(self.result)
         provenance = (
             f"Preset: {settings['preset']}, {settings['seeds']} seeds. Data: {', '.join(settings['data folders'])}."
         )
@@ -43,7 +43,7 @@ class Strategies(Reproduction):
             Section("Verdicts", [self.verdicts()]),
             Section("Accuracy", [plot, _build_accuracy_table(result)]),
             Section("Memory and time", [_build_cost_table(result), _COSTS]),
-            Section("Choice of strengths", [in_units(tuning, self.terms, tuning.columns[2:])]),
+            Section("Choice of strengths", [format_score_columns(tuning, self.terms, tuning.columns[2:])]),
         ]
 
 
@@ -53,7 +53,7 @@ def _build_accuracy_table(result: xr.Dataset) -> pd.DataFrame:
     columns = {"strategy": _list_labels(result), "at onset": mean["onset"], "at the end": mean["end"]}
     columns |= {f"repair, {count}": mean["repaired"].sel(exemplars=count) for count in result["exemplars"].values}
     parts = {str(part): mean["split"].sel(part=part) for part in result["part"].values[1:]}
-    return in_units(pd.DataFrame(columns | parts), ACCURACY, [*columns][1:], parts)
+    return format_score_columns(pd.DataFrame(columns | parts), ACCURACY, [*columns][1:], parts)
 
 
 def _build_cost_table(result: xr.Dataset) -> pd.DataFrame:
@@ -76,7 +76,7 @@ def _list_labels(result: xr.Dataset) -> list[str]:
 
 
 def _plot_strategies(result: xr.Dataset) -> Figure:
-    figure, (left, right) = panels(1, 2, (4.8, 3.7))
+    figure, (left, right) = make_panels(1, 2, (4.8, 3.7))
     positions = np.arange(result.sizes["strategy"])
     series = [
         ("at onset", result["onset"], GREY, "o"),
@@ -92,7 +92,7 @@ def _plot_strategies(result: xr.Dataset) -> Figure:
     left.set_ylabel("test accuracy")
     scale_scores(left)
     legend_above(left)
-    draw_split(right, result["split"].mean("seed"), positions)
+    draw_decomposition(right, result["split"].mean("seed"), positions)
     for axis in (left, right):
         axis.set_xticks(positions, _list_labels(result))
     return figure

@@ -9,7 +9,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
-from pentimento.common import InputError, write_whole
+from pentimento.common import InputError, write_bytes_atomically
 from pentimento.common.errors import check_version
 
 FORMAT_VERSION = 1
@@ -22,7 +22,7 @@ def save_checkpoint(path: Path, groups: Mapping[str, Mapping[str, torch.Tensor]]
     for group, members in groups.items():
         for name, tensor in members.items():
             tensors[f"{group}/{name}"] = tensor.detach().cpu().contiguous()
-    write_whole(path, save(tensors, {"format_version": str(FORMAT_VERSION), "notes": json.dumps(notes)}))
+    write_bytes_atomically(path, save(tensors, {"format_version": str(FORMAT_VERSION), "notes": json.dumps(notes)}))
 
 
 def load_checkpoint(path: Path, device: str) -> tuple[Groups, dict[str, Any]]:

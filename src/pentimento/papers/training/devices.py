@@ -10,7 +10,7 @@ import torch
 from filelock import FileLock, Timeout
 
 
-def workers_for(device: str) -> int | None:
+def count_workers(device: str) -> int | None:
     """Count one worker for each GPU that `device` stands for. None leaves a CPU its one for each core."""
     if device == "cpu":
         return None
@@ -18,7 +18,7 @@ def workers_for(device: str) -> int | None:
 
 
 @contextmanager
-def claimed(device: str, folder: Path) -> Iterator[str]:
+def claim_device(device: str, folder: Path) -> Iterator[str]:
     """Yield the device; for "cuda", a GPU that no other worker with this `folder` is using. Spare workers share."""
     if device != "cuda":
         yield device

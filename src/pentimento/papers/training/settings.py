@@ -72,7 +72,7 @@ class TrainingSettings:
         """Whether all tasks' classes share a head."""
         return self.scenario == "class"
 
-    def described(self) -> dict[str, Any]:
+    def to_stored_settings(self) -> dict[str, Any]:
         """Return the settings that bear on the run. Stored runs and sweep cells are found by these."""
         unused = [] if self.one_head else ["scenario", "loss_over"]
         if self.precision == "float32":

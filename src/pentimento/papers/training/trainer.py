@@ -13,12 +13,12 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from pentimento.common import InputError, Progress, atomic
+from pentimento.common import InputError, Progress, atomic_write
 from pentimento.common.images.imageset import ImageSet
 from pentimento.common.images.splits import TaskImages, split_tasks
 from pentimento.common.pytorch.device import resolve_device
 from pentimento.common.pytorch.state import preserve_rng_state
-from pentimento.continual.pytorch.reading.examples import Part
+from pentimento.continual.pytorch.reading.examples import DataSubset
 from pentimento.continual.pytorch.reading.heads import Head
 from pentimento.continual.pytorch.recording.recorder import Recorder
 from pentimento.continual.runs.store import Store
@@ -55,7 +55,7 @@ def train(
     if protocol.pretrain_epochs and pretraining is None:
         raise InputError("There is no data to pretrain on. Give --pretrain-data, or --pretrain-epochs 0.")
     pretraining = pretraining if protocol.pretrain_epochs else None
-    settings = protocol.described() | {"data": images.fingerprint()}
+    settings = protocol.to_stored_settings() | {"data": images.fingerprint()}
     settings["pretrain_data"] = pretraining.fingerprint() if pretraining else None
     _check_same_run(folder, settings)
     tasks = split_tasks(
@@ -94,9 +94,9 @@ def _name_pretrained_file(settings: dict[str, Any]) -> str:
 def _learn_and_record(trainer: "_Trainer", recorder: Recorder, tasks: Sequence[TaskImages]) -> None:
     """Learn the tasks that the recorder does not have yet."""
 
-    def get_recorder_arguments(index: int) -> tuple[str, Any, Part]:
+    def get_recorder_arguments(index: int) -> tuple[str, Any, DataSubset]:
         task = tasks[index]
-        test_data = Part((task.test_images, task.test_labels), task.test_rows)
+        test_data = DataSubset((task.test_images, task.test_labels), task.test_rows)
         return f"task {index + 1}", (task.train_images, task.train_labels), test_data
 
     # A resumed recorder must be shown the finished tasks again. For feature transfer it watches the later ones too.
@@ -171,7 +171,7 @@ class _Trainer:
             return
         self.learn(0)
         if shared:
-            with atomic(shared) as temporary:
+            with atomic_write(shared) as temporary:
                 shutil.copyfile(self.checkpoint, temporary)
 
     def learn(self, phase: int) -> None:

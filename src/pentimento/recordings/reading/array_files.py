@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from pentimento.common import InputError, listed, titled
+from pentimento.common import InputError, format_list, prefix_errors
 from pentimento.common.tables import find_column
 from pentimento.recordings.layout import Layout
 from pentimento.recordings.reading import axes, frames
@@ -78,7 +78,7 @@ class ArrayFile:
             # Labels for each day need responses for each day.
             names = [name for name in names if isinstance(self.variables[name], list)] or names
         if len(names) != 1:
-            variables = listed(names or self.variables)
+            variables = format_list(names or self.variables)
             raise InputError(f"Name the responses with --response-column. The variables are {variables}.")
         return names[0]
 
@@ -137,7 +137,7 @@ class ArrayFile:
         if self.label_file is None:
             return {}
         path = self.label_file.path
-        with titled(path):
+        with prefix_errors(path):
             if path.suffix.lower() == ".npy":
                 # It has no names, so it holds the first variable that is wanted.
                 name = self.layout.labels[0] if self.layout.labels else self.layout.event_column
@@ -177,7 +177,7 @@ class ArrayFile:
         if not self.layout.segment_file or not self.layout.labels:
             return None
         path = require_sidecar(self.location, self.layout.segment_file).path
-        with titled(path):
+        with prefix_errors(path):
             return frames.read_segments(path, self.layout.first_frame)
 
     def _split_table(self, table: pd.DataFrame) -> dict[str, Any]:

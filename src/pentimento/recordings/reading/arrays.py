@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from pentimento.common import InputError, Notice, listed
+from pentimento.common import InputError, Notice, format_list
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,9 @@ def stack_sessions(sessions: Sequence[Session], cell_index: np.ndarray | None) -
     """
     cell_counts = [session.n_cells for session in sessions]
     if cell_index is None and len(set(cell_counts)) > 1 and sessions[0].cells is None:
-        raise InputError(f"The days have {listed(cell_counts)} cells. Say which is which with --cell-map (cell_map=).")
+        raise InputError(
+            f"The days have {format_list(cell_counts)} cells. Say which is which with --cell-map (cell_map=)."
+        )
     tables = []
     for number, session in enumerate(sessions):
         cells = _tabulate_cells(session, None if cell_index is None else cell_index[:, number])

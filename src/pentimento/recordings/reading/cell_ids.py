@@ -7,7 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
-from pentimento.common import InputError, listed
+from pentimento.common import InputError, format_list
 
 _NUMBERED = re.compile(r"(.*?)(\d+)")
 _MIN_SERIES_LENGTH = 3  # Names that make a series.
@@ -22,7 +22,8 @@ def refuse_renumbered(days: Iterable[Iterable[str]]) -> None:
         counts = [day_series.get(key) for day_series in series]
         if None not in counts and len(set(counts)) > 1:
             raise InputError(
-                f"The days have {listed(counts)} channels, each numbered without gaps, as if they were found anew each "
+                f"The days have {format_list(counts)} channels, each numbered without gaps, as if they were found "
+                "anew each "
                 "day. Match them first, as pentimento.trial_table does with a cell map. If a name is the same cell on "
                 "every day, give --match-by-id (match_by_id=True)."
             )
@@ -33,7 +34,8 @@ def refuse_other_ids(days: Iterable[Iterable[str]]) -> None:
     ids = [frozenset(names) for names in days]
     if len(set(ids)) > 1:
         raise InputError(
-            f"The files have {listed(map(len, ids))} cells, and not the same ids. Say which is which with --cell-map "
+            f"The files have {format_list(map(len, ids))} cells, and not the same ids. Say which is which with "
+            "--cell-map "
             "(cell_map=). If an id is the same cell on every day, give --match-by-id (match_by_id=True)."
         )
 

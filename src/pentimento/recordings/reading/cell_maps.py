@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from pentimento.common import InputError, listed
+from pentimento.common import InputError, format_list
 from pentimento.recordings.reading.arrays import Session, as_matrix
 
 
@@ -70,8 +70,9 @@ def find_candidate_columns(cell_map: np.ndarray, session: Session, taken: Collec
 def make_unknown_columns_error(cell_map: np.ndarray, sessions: Sequence[Session]) -> InputError:
     """Return the error for a map whose counts of cells do not show which column is which day."""
     return InputError(
-        f"The cell map's columns count up to {listed(cell_map.max(0).tolist(), 12)}, and the days "
-        f"{listed([session.name for session in sessions])} have {listed([session.n_cells for session in sessions])} "
+        f"The cell map's columns count up to {format_list(cell_map.max(0).tolist(), 12)}, and the days "
+        f"{format_list([session.name for session in sessions])} have "
+        f"{format_list([session.n_cells for session in sessions])} "
         "cells, which does not show that it is their map, or which column is which. If it is theirs, give their "
         "columns, from 1, with --map-days (map_days=)."
     )

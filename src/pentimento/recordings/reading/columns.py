@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 import numpy as np
 import pandas as pd
 
-from pentimento.common import InputError, listed
+from pentimento.common import InputError, format_list
 from pentimento.common.tables import find_column
 from pentimento.recordings.reading.numbers import read_numbers, refuse_cells
 from pentimento.recordings.reading.spellings import normalise_names
@@ -88,7 +88,7 @@ def refuse_doubtful_neurons(names: Sequence[str]) -> None:
             doubtful.append(name)
     if doubtful:
         raise InputError(
-            f"By their names, these columns may not be neurons: {listed(doubtful)}. Leave them out with "
+            f"By their names, these columns may not be neurons: {format_list(doubtful)}. Leave them out with "
             "--ignore-columns (ignore_columns=), or name the neurons with --channels (channels=), where '*' takes all."
         )
 
@@ -101,6 +101,7 @@ def refuse_pooling(table: pd.DataFrame, name_pattern: re.Pattern[str], parts: It
         values = normalise_names(table[name]).replace("", None)
         if values.groupby(np.asarray(parts)).nunique().max() > 1:
             raise InputError(
-                f"Column {name!r} has the values {listed(values.dropna().unique(), 4)}, which would be pooled. Keep "
+                f"Column {name!r} has the values {format_list(values.dropna().unique(), 4)}, which would be "
+                "pooled. Keep "
                 f"them apart with {option} {name}, or pool them with --ignore-columns {name}."
             )

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from pentimento.common import InputError, listed
+from pentimento.common import InputError, format_list
 from pentimento.common.tables import as_text
 from pentimento.recordings.reading.numbers import read_numbers, refuse_cells
 from pentimento.recordings.reading.spellings import merge_similar_names, normalise_names, read_labels, spelling_key
@@ -62,7 +62,9 @@ class Condition(NamedTuple):
             raise InputError(f"{self.sign} needs a number after it, and {self.value!r} is none.")
         if not met.any():
             wanted = f"{self.name} {self.sign or '!='} {self.value}"
-            raise InputError(f"Nothing has {wanted}. The values are {listed(normalise_names(column).unique(), 6)}.")
+            raise InputError(
+                f"Nothing has {wanted}. The values are {format_list(normalise_names(column).unique(), 6)}."
+            )
         return met
 
     def _compare_numbers(self, column: pd.Series, threshold: float, table: pd.DataFrame | None) -> np.ndarray:
@@ -114,7 +116,7 @@ def evaluate_conditions(
             raise InputError(f"A condition needs one value of {condition.name!r} for each of the {count} rows.")
         met &= condition.evaluate(values, merge_spellings, table)
     if count and not met.any():
-        raise InputError(f"Nothing meets all of {listed(conditions or ())}.")
+        raise InputError(f"Nothing meets all of {format_list(conditions or ())}.")
     return met
 
 

@@ -9,7 +9,7 @@ from datetime import datetime
 
 import pandas as pd
 
-from pentimento.common import InputError, listed
+from pentimento.common import InputError, format_list
 
 _NUMBERED = re.compile(r"(?P<word>[^\W\d_]+[ _-]?|)(?P<number>[+-]?\d+(?:[.,]\d+)?)")
 _YEAR_LAST = re.compile(r"(\d\d?)([./-]) ?(\d\d?)\2 ?(\d{4}|\d\d)(?:[ ,T]+(.*))?")
@@ -190,6 +190,7 @@ def _ranks(values: Mapping[str, datetime] | Mapping[str, tuple[float, str]]) -> 
 
 def _make_ambiguous_order_error(texts: list[str]) -> InputError:
     return InputError(
-        f"The order of the dates {listed(texts, 4)} depends on whether the year, the month or the day comes first. "
+        f"The order of the dates {format_list(texts, 4)} depends on whether the year, the month or the day comes "
+        "first. "
         "Give --date-order (date_order=) as ymd, mdy or dmy, or write them as YYYY-MM-DD."
     )

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from pentimento.common import InputError, Notice, listed, warn
+from pentimento.common import InputError, Notice, format_list, warn
 from pentimento.common.delimited import MAX_TITLE_ROWS, find_header_row
 from pentimento.common.tables import as_text, read_table
 
@@ -50,9 +50,11 @@ def read_sheet(path: Path, keys: Sequence[str]) -> pd.DataFrame:
     """Read a file's only table, without empty rows at its end. Others may stand for frames that have no value."""
     tables, notices = read_sheets(path, keys)
     if len(tables) > 1:
-        raise InputError(f"It has the sheets {listed(tables)}. With frames or a label file, give a file for each day.")
+        raise InputError(
+            f"It has the sheets {format_list(tables)}. With frames or a label file, give a file for each day."
+        )
     for finding in notices:
-        warn(finding.at(str(path)))
+        warn(finding.with_place(str(path)))
     table = tables[""]
     filled = (table.notna() & (table != "")).fillna(False).any(axis=1).astype(bool)
     up_to_last_filled = filled[::-1].cummax()[::-1]
@@ -92,6 +94,6 @@ def _read_workbook(path: Path, keys: Sequence[str]) -> dict[str, pd.DataFrame]:
             table, _ = read_table(sheet.iloc[number + 1 :].set_axis(as_text(sheet.iloc[number]), axis=1), keys)
             tables[str(name)] = table.set_axis(table.index + number + 1)
         elif len(names & fullest) > len(fullest) / 2:
-            lacking = listed(sorted((wanted & fullest) - names))
+            lacking = format_list(sorted((wanted & fullest) - names))
             raise InputError(f"Sheet {name!r} has the channels, but no column {lacking}. Add it, or remove the sheet.")
     return tables if len(tables) > 1 else {"": next(iter(tables.values()))}

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from pentimento.common import InputError, Notice, listed, notice
+from pentimento.common import InputError, Notice, format_list, notice
 from pentimento.common.tables import read_table
 from pentimento.recordings.notices import Code
 from pentimento.recordings.reading.arrays import tabulate_keys
@@ -67,7 +67,7 @@ def _find_frame_column(table: pd.DataFrame, pattern: re.Pattern[str]) -> str:
     matches = [name for name in table if pattern.search(name)]
     matches = [name for name in matches if "frame" in name.lower()] or matches
     if len(matches) != 1:
-        raise InputError(f"It needs one column such as first_frame, and one last_frame, and has {listed(table)}.")
+        raise InputError(f"It needs one column such as first_frame, and one last_frame, and has {format_list(table)}.")
     return matches[0]
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from pentimento.common import InputError, titled
+from pentimento.common import InputError, prefix_errors
 from pentimento.recordings.layout import Layout
 from pentimento.recordings.reading.array_files import ArrayFile
 from pentimento.recordings.reading.arrays import Session, stack_sessions
@@ -88,7 +88,7 @@ def read_files(locations: Sequence[FileLocation], layout: Layout, known: SourceM
     proven_axes = []
     for location in locations:
         file = ArrayFile(location, layout, known)
-        with titled(location.path):
+        with prefix_errors(location.path):
             proven_axes += file.cell_axes
             if None not in file.cell_axes:
                 files[location] = _read_array_file(file, None)
@@ -97,7 +97,7 @@ def read_files(locations: Sequence[FileLocation], layout: Layout, known: SourceM
         usual_axis = 0 if known.turned else 1
     for location in locations:
         if location not in files:
-            with titled(location.path):
+            with prefix_errors(location.path):
                 files[location] = _read_array_file(ArrayFile(location, layout, known), usual_axis)
     contents = [files[location] for location in locations]
     return [file._replace(metadata=replace(file.metadata, turned=usual_axis == 0)) for file in contents]
@@ -129,7 +129,7 @@ def _is_nwb(location: FileLocation) -> bool:
 
 def _read_nwb_file(location: FileLocation, layout: Layout, known: SourceMetadata) -> FileContents:
     layout = replace(layout, intervals=layout.intervals or known.intervals)
-    with titled(location.path):
+    with prefix_errors(location.path):
         session, metadata = read_nwb(location.path, layout)
     if "{day}" in location.pattern:
         session = replace(session, name=location.day)
@@ -196,7 +196,7 @@ def _join_files(files: list[FileContents], layout: Layout) -> Source:
     if len(files) > 1:
         title += f" and {len(files) - 1} more"
 
-    with titled(title):
+    with prefix_errors(title):
         if cell_map is None:
             cell_index = None
             cell_ids = _check_unmapped_cells(sessions, layout, is_nwb=_is_nwb(first.location))
@@ -259,7 +259,7 @@ def _check_cell_maps(locations: list[FileLocation], template: str) -> None:
     check_sidecars(animals, template)
     paths = []
     for location in animals:
-        with titled(location.path):
+        with prefix_errors(location.path):
             paths.append(require_sidecar(location, template).path)
     if len(set(paths)) < len(paths):
         raise InputError(f"Several animals would get the cell map {template}. Put each one's own in its folder.")
@@ -273,7 +273,7 @@ def _find_cell_map(files: list[FileContents], layout: Layout) -> np.ndarray | No
     """Read the map that the user named, or else the one in the files."""
     if layout.cell_map is not None:
         path = require_sidecar(files[0].location, layout.cell_map).path
-        with titled(path):
+        with prefix_errors(path):
             return read_cell_map(path)
     maps = [file.cell_map for file in files if file.cell_map is not None]
     if any(not np.array_equal(other, maps[0], equal_nan=True) for other in maps[1:]):

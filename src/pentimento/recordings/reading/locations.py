@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 import pandas as pd
 
-from pentimento.common import InputError, PathLike, listed
+from pentimento.common import InputError, PathLike, format_list
 
 Table: TypeAlias = pd.DataFrame | PathLike
 _FIELD = re.compile(r"\{(day|animal)\}")
@@ -83,7 +83,8 @@ def refuse_several_animals(locations: Sequence[FileLocation]) -> None:
             folders.append(location.absolute.parents[location.pattern.count("/")])
     if 1 < len(set(folders)) < len(folders):
         raise InputError(
-            f"The days are grouped in the folders {listed(map(str, dict.fromkeys(folders)), 3)}, which may be animals. "
+            f"The days are grouped in the folders {format_list(map(str, dict.fromkeys(folders)), 3)}, which may "
+            "be animals. "
             f"{ADVICE} If they are of one animal, put * for those folders."
         )
 
@@ -136,7 +137,7 @@ def _resolve_file(path: Path) -> Path:
     if not traces:
         raise InputError(f"{path} is a folder, not a table, and has no spks.npy of suite2p's.")
     if len(traces) > 1:
-        planes = listed(map(str, traces), 3)
+        planes = format_list(map(str, traces), 3)
         raise InputError(f"{path} is a folder, not a table, and has several planes, {planes}. Give one.")
     return traces[0]
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from pymatreader import read_mat
 
-from pentimento.common import InputError, listed
+from pentimento.common import InputError, format_list
 
 MAP = "cell_to_index_map"
 _UNUSED = ["spatial_footprints_corrected"]  # CellReg stores gigabytes of these beside its map.
@@ -38,7 +38,7 @@ def find_cell_map(variables: Mapping[str, object]) -> np.ndarray | None:
     maps = {name: np.asarray(value) for name, value in variables.items() if name.endswith(MAP)}
     first = next(iter(maps.values()), None)
     if first is not None and any(not np.array_equal(first, other, equal_nan=True) for other in maps.values()):
-        raise InputError(f"It has several cell maps, {listed(maps)}. Keep one.")
+        raise InputError(f"It has several cell maps, {format_list(maps)}. Keep one.")
     return first
 
 

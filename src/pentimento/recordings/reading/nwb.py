@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pentimento.common import InputError, listed, require
+from pentimento.common import InputError, format_list, require
 from pentimento.common.tables import find_column
 from pentimento.recordings.layout import Layout
 from pentimento.recordings.reading.arrays import Session
@@ -118,7 +118,9 @@ def _find_intervals(content: Any, layout: Layout, series: dict[str, Any]) -> tup
             return layout.intervals, tables[layout.intervals]
         matches = [name for name in tables if name.startswith(layout.intervals)]
         if len(matches) != 1:
-            raise InputError(f"It has no table of intervals {layout.intervals!r}, only {listed(tables, 20) or 'none'}.")
+            raise InputError(
+                f"It has no table of intervals {layout.intervals!r}, only {format_list(tables, 20) or 'none'}."
+            )
         return matches[0], tables[matches[0]]
 
     wanted = list(layout.keys) if layout.labels else []
@@ -136,11 +138,15 @@ def _find_intervals(content: Any, layout: Layout, series: dict[str, Any]) -> tup
     if len(candidates) == 1:
         return candidates[0], tables[candidates[0]]
     if candidates:
-        raise InputError(f"Choose its table of intervals with --intervals (intervals=), from {listed(candidates, 20)}.")
-    available = [f"{name} has {listed(table.colnames, 20)}" for name, table in tables.items()]
+        raise InputError(
+            f"Choose its table of intervals with --intervals (intervals=), from {format_list(candidates, 20)}."
+        )
+    available = [f"{name} has {format_list(table.colnames, 20)}" for name, table in tables.items()]
     if series:
-        available.append(f"the time series are {listed(series, 20)}")
-    raise InputError(f"It has no table of intervals with {listed(needed) or 'a row'}. {'; '.join(available)}".strip())
+        available.append(f"the time series are {format_list(series, 20)}")
+    raise InputError(
+        f"It has no table of intervals with {format_list(needed) or 'a row'}. {'; '.join(available)}".strip()
+    )
 
 
 def _make_windows(table: Any, source: Any, layout: Layout) -> tuple[np.ndarray, Spans]:
@@ -225,7 +231,7 @@ def _find_responses(content: Any, wanted: str | None) -> Any:
         raise InputError("It has neither units with spike times nor a RoiResponseSeries.")
     matches = [source for name, source in sources.items() if wanted is None or f"/{wanted}/" in f"/{name}/"]
     if len(matches) != 1:
-        raise InputError(f"Choose its responses with --response-column, from {listed(sorted(sources))}.")
+        raise InputError(f"Choose its responses with --response-column, from {format_list(sorted(sources))}.")
     return matches[0]
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from pentimento.common import InputError, listed
+from pentimento.common import InputError, format_list
 from pentimento.recordings.layout import Layout
 from pentimento.recordings.reading.days import Calendar, read_calendar
 
@@ -57,7 +57,7 @@ def check_session_order(
     days = names[layout.phase_column]
     columns = [days] if not layout.session_column else [days, names[layout.session_column]]
     if layout.session_order and not any(set(column) <= set(layout.session_order) for column in columns):
-        raise InputError(f"--session-order (session_order=) must have all of {listed(columns[-1].unique(), 20)}.")
+        raise InputError(f"--session-order (session_order=) must have all of {format_list(columns[-1].unique(), 20)}.")
 
     unordered = [] if calendar.days else [days]
     if layout.session_column and not infer_calendar(columns[1], layout).days:
@@ -70,7 +70,7 @@ def check_session_order(
             return sessions.cat.reorder_categories(sorted(categories, key=lambda name: name != layout.reference))
         alternative = ", or name the first with --reference (reference=)" if len(categories) == 2 else ""
         raise InputError(
-            f"The order of the sessions {listed(column.unique())} is not known. List them in order of time with "
+            f"The order of the sessions {format_list(column.unique())} is not known. List them in order of time with "
             f"--session-order (session_order=){alternative}."
         )
     return sessions
@@ -116,6 +116,6 @@ def _find_session_starts(stamps: pd.Series, day: str, gap_minutes: float | None)
     if counts.max() < _MIN_POSSIBLE_TRIALS:
         return pd.Series(ordered.iloc[0], ordered.index)
     raise InputError(
-        f"Pauses cut day {day} into parts of {listed(counts)} trials, which may or may not be sessions. Give the "
+        f"Pauses cut day {day} into parts of {format_list(counts)} trials, which may or may not be sessions. Give the "
         "minutes that start a new session with --session-gap (session_gap=), where 1440 keeps each day whole."
     )

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pandas as pd
 
-from pentimento.common import InputError, titled
+from pentimento.common import InputError, prefix_errors
 from pentimento.common.tables import find_column, read_table
 from pentimento.recordings.layout import Layout
 from pentimento.recordings.reading.cell_ids import refuse_renumbered
@@ -47,13 +47,13 @@ def read_table_sources(item: FileLocation | pd.DataFrame, number: int, layout: L
         title = str(item.path)
         default_day = item.day
         pattern = item.pattern
-        with titled(title):
+        with prefix_errors(title):
             tables, notices = read_sheets(item.path, header)
     else:
         title = f"table {number}"
         default_day = title if layout.labels else ""
         pattern = ""
-        with titled(title):
+        with prefix_errors(title):
             table, notices = read_table(item, header)
         tables = {"": table}
 
@@ -61,7 +61,7 @@ def read_table_sources(item: FileLocation | pd.DataFrame, number: int, layout: L
         sheet_title = f"{title}, sheet {sheet}" if sheet else title
         digests = list(table.attrs.get(MAP_DIGESTS, ()))
         metadata = SourceMetadata(pattern=pattern, mapped=table.attrs.get(MAPPED), map_digests=digests)
-        with titled(sheet_title):
+        with prefix_errors(sheet_title):
             sheet_layout = resolve_columns(layout, table)
             table = _select_rows(table, sheet_layout)
             if layout.channel_column or layout.response_column or layout.trial_column:
@@ -91,7 +91,7 @@ def _list_sessions(source: Source) -> dict[str, list[str]]:
     names = pd.DataFrame({key: normalise_names(source.table[key]) for key in layout.keys})
     names = names[(names != "").all(axis=1)]
     by_animal = {}
-    with titled(source.title):
+    with prefix_errors(source.title):
         for animal, rows in names.groupby(layout.group_column or (lambda _: "")):
             days = rows[layout.phase_column]
             sessions = find_sessions(rows, infer_calendar(days, layout), layout)

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import linalg
 from scipy.special import softmax
 
-from pentimento.common.linear import Probe, Readout, varying
+from pentimento.common.linear import Probe, Readout, find_varying_columns
 from pentimento.recordings.recalibration.problem import Problem
 from pentimento.recordings.training import DecoderTrainer
 
@@ -57,7 +57,7 @@ def _estimate_gain_and_offset(problem: Problem, old: Readout, is_classifier: boo
     n_channels = weight.shape[1]
     reference_spread = compute_output_spread(reference)
 
-    gain = np.divide(reference.std(0), later.std(0), out=np.ones(n_channels), where=varying(later))
+    gain = np.divide(reference.std(0), later.std(0), out=np.ones(n_channels), where=find_varying_columns(later))
     change_without_gain = abs(np.log(compute_output_spread(later)) - np.log(reference_spread))
     change_with_gain = abs(np.log(compute_output_spread(later * gain)) - np.log(reference_spread))
     if change_without_gain > np.log(_LARGE_GAIN) and change_with_gain < change_without_gain / 2:

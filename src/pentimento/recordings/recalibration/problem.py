@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pentimento.common.linear import Readout, varying
+from pentimento.common.linear import Readout, find_varying_columns
 from pentimento.recordings.training import expand_to_all_channels
 
 # Responses above this fraction of a channel's mean magnitude are read on a logarithmic scale.
@@ -62,7 +62,7 @@ def fit_on_log_scale(method: Callable[[Problem], Readout], problem: Problem) -> 
     Channels of one sign, such as rates and amplitudes, are compressed. A change of gain then becomes an offset, and
     strong responses are no noisier than weak ones. Other channels are standardised.
     """
-    used = varying(problem.reference) & varying(problem.later)
+    used = find_varying_columns(problem.reference) & find_varying_columns(problem.later)
     both_days = np.vstack([problem.reference, problem.later])
     has_one_sign = np.minimum((both_days > 0).mean(0), (both_days < 0).mean(0)) < _MAX_OPPOSITE_SIGN
     knee = np.where(has_one_sign & used, _KNEE_FRACTION * np.abs(both_days).mean(0), 0)

@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from pentimento.common.linear import Probe, varying
+from pentimento.common.linear import Probe, find_varying_columns
 from pentimento.recordings.pairs import Trials, assign_blocks, rank_within_strata
 from pentimento.recordings.recalibration.adjust import adjust_decoder
 from pentimento.recordings.recalibration.drift_model import fit_drift_model
@@ -28,7 +28,7 @@ _MIN_TRIALS_PER_HALF = 2
 
 def recalibrate(method: str, problem: Problem, old: Probe, trainer: DecoderTrainer) -> Decoder:
     """Fit the later day's decoder by one of the methods. `old` is the reference day's."""
-    if not (varying(problem.reference) & varying(problem.later)).any():
+    if not (find_varying_columns(problem.reference) & find_varying_columns(problem.later)).any():
         return Decoder.linear(old)
     if method == "adjust":
         return Decoder.linear(adjust_decoder(problem, old, trainer))
@@ -59,7 +59,7 @@ def select_method(reference: Trials, exemplars: int, trainer: DecoderTrainer) ->
         return "follow"
 
     candidates = ["follow"]
-    n_channels = varying(reference.responses).sum()
+    n_channels = find_varying_columns(reference.responses).sum()
     if _MIN_CHANNELS_PER_STIMULUS * len(trials_per_stimulus) <= n_channels < len(reference.targets):
         candidates.append("ignore")
     accuracy = _validate_methods(candidates, reference, min(exemplars, 1), trainer)

@@ -5,8 +5,8 @@ from typing import Any
 import pandas as pd
 import xarray as xr
 
-from pentimento.common.report import Block, Folded, Plot, Report, Section
-from pentimento.common.report.decomposition import accounted_for, split_of, split_records
+from pentimento.common.report import Block, CollapsedTable, Plot, Report, Section
+from pentimento.common.report.decomposition import decomposition_records, describe_parts, tabulate_decomposition
 from pentimento.common.report.style import BLUE, GREEN, ORANGE, SKY
 from pentimento.common.terms import Terms
 from pentimento.recordings.report import tables
@@ -50,10 +50,11 @@ class RecordingsDiagnosis(Report):
     def answer(self) -> list[str]:
         result = self.result
         terms = self.terms
-        split = split_of(result)
-        parts = accounted_for(terms, split, ["misalignment", "forgotten"])
+        split = tabulate_decomposition(result)
+        parts = describe_parts(terms, split, ["misalignment", "forgotten"])
         if "offset_gain" in split.index:
-            parts += f" Undoing each channel's offset and gain wins back {terms.amount(split['value']['offset_gain'])}."
+            recovered = terms.format_difference(split["value"]["offset_gain"])
+            parts += f" Undoing each channel's offset and gain wins back {recovered}."
         return [
             _describe_loss(result, terms),
             parts,
@@ -61,7 +62,7 @@ class RecordingsDiagnosis(Report):
             _describe_data_used(result),
         ]
 
-    def shown(self) -> list[pd.DataFrame]:
+    def terminal_tables(self) -> list[pd.DataFrame]:
         result = self.result
         shown = [tables.format_decomposition(result)]
         if result.sizes["run"] > 1:
@@ -89,16 +90,16 @@ class RecordingsDiagnosis(Report):
             caption = "Each day's decoder on every day. The reference's row is the dark blue curve above."
             matrix = Plot("matrix", plot_transfer_matrices(result), caption)
 
-        checks = Folded("The checks", tables.tabulate_checks(result))
+        checks = CollapsedTable("The checks", tables.tabulate_checks(result))
         data_used: list[Block] = [
             _PAIRS if "baseline" in result else _MATCHED,  # The earliest stored results matched all days at once.
             _SAME_CELLS,
-            Folded("Every day", tables.tabulate_counts(result)),
+            CollapsedTable("Every day", tables.tabulate_counts(result)),
             tables.tabulate_column_roles(result),
         ]
         return [
             Section("Where the score went", decomposition),
-            Section("Day by day", [curves, Folded("Every day's scores and parts", day_scores)]),
+            Section("Day by day", [curves, CollapsedTable("Every day's scores and parts", day_scores)]),
             Section("Every pair of days", [matrix]),
             Section("Can rigid change be told from deformation?", [_CHECKS, checks]),
             Section("What was used", data_used),
@@ -116,7 +117,7 @@ class RecordingsDiagnosis(Report):
         result = self.result
         by_name = {
             "records": tables.tabulate_records(result),
-            "split": split_records(result),
+            "split": decomposition_records(result),
             "runs": tables.tabulate_runs(result).rename(columns={"last day": "last"}),
         }
         if "transfer" in result:
@@ -166,7 +167,7 @@ def _describe_loss(result: xr.Dataset, terms: Terms) -> str:
     """Say what the reference decoder has lost on the last day, and whether that is significant."""
     runs = tables.tabulate_runs(result)
     significant = runs["low"] > 0
-    mean = terms.quantity(runs["lost"].mean())
+    mean = terms.format_with_metric(runs["lost"].mean())
     if len(runs) == 1:
         opening = f"On day {runs['last day'].iloc[0]}, the decoder of day {runs['reference'].iloc[0]}"
         return f"{opening} has lost {mean}." if significant.all() else f"{opening} shows no clear loss ({mean})."
@@ -175,10 +176,10 @@ def _describe_loss(result: xr.Dataset, terms: Terms) -> str:
         losses = []
         for run, lost, is_significant in zip(runs["run"], runs["lost"], significant, strict=True):
             caveat = "" if is_significant else " (not clear)"
-            losses.append(f"{run} {terms.amount(lost)}{caveat}")
+            losses.append(f"{run} {terms.format_difference(lost)}{caveat}")
         listing = ", ".join(losses)
     else:
-        listing = f"{terms.amount(runs['lost'].min())} to {terms.amount(runs['lost'].max())}"
+        listing = f"{terms.format_difference(runs['lost'].min())} to {terms.format_difference(runs['lost'].max())}"
     return (
         f"On the last day, the reference decoder shows a clear loss in {significant.sum()} of {len(runs)} recordings: "
         f"{listing}. The mean is {mean}."
@@ -191,12 +192,14 @@ def _describe_rigid_change(result: xr.Dataset, terms: Terms) -> str:
     if not runs:
         reason = _explain_missing_decomposition(result)
         return f"These data cannot split misalignment into rigid change and deformation, since {reason}."
-    parts = f"{terms.amount(split['rigid'])} is rigid change and {terms.amount(split['deformation'])} deformation."
+    rigid = terms.format_difference(split["rigid"])
+    deformation = terms.format_difference(split["deformation"])
+    parts = f"{rigid} is rigid change and {deformation} deformation."
     if len(runs) == result.sizes["run"]:
         return f"Of the misalignment, {parts}"
     return (
         f"{len(runs)} of the {result.sizes['run']} recordings allow a further split. Of their misalignment of "
-        f"{terms.amount(split['misalignment'])}, {parts}"
+        f"{terms.format_difference(split['misalignment'])}, {parts}"
     )
 
 

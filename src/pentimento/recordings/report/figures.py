@@ -10,8 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis, XAxis
 from matplotlib.figure import Figure
 
-from pentimento.common.report.style import GREY, panels, percent_format, plain, scale_scores
-from pentimento.common.terms import terms_of
+from pentimento.common.report.style import GREY, escape_label, make_panels, percent_format, scale_scores
+from pentimento.common.terms import get_terms
 
 # More panels would make a figure too large to read. The tables have every run.
 _MAX_PANELS = 12
@@ -24,7 +24,7 @@ def describe_omitted_runs(result: xr.Dataset) -> str:
 
 def plot_curves_by_day(result: xr.Dataset, curves: Mapping[str, tuple[str, str]]) -> Figure:
     """Plot each variable of `curves`, with its label and colour, against the days."""
-    terms = terms_of(result)
+    terms = get_terms(result)
     figure, run_panels = _make_run_panels(result, 6.4, sharey=True)
     for axis, run in run_panels:
         for curve, (label, colour) in curves.items():
@@ -53,7 +53,7 @@ def plot_transfer_matrices(result: xr.Dataset) -> Figure:
         _label_days(axis.xaxis, run)
         _label_days(axis.yaxis, run)
         axis.set(xlabel="tested on day", ylabel="trained on day")
-    terms = terms_of(result)
+    terms = get_terms(result)
     figure.colorbar(image, ax=figure.axes, label=terms.unit, format=percent_format(terms), shrink=0.8)
     return figure
 
@@ -66,14 +66,14 @@ def _make_run_panels(
     n_columns = min(len(names), 3)
     n_rows = ceil(len(names) / n_columns)
     width = single_width if n_columns == 1 else 3.8
-    figure, axes = panels(n_rows, n_columns, size=(width, 3.4), **shared)
+    figure, axes = make_panels(n_rows, n_columns, size=(width, 3.4), **shared)
     for axis in axes[len(names) :]:
         axis.remove()
 
     run_panels = []
     for axis, name in zip(axes, names, strict=False):
         if len(names) > 1:
-            axis.set_title(plain(name[-40:]))
+            axis.set_title(escape_label(name[-40:]))
         run = result.sel(run=name)
         run_panels.append((axis, run.isel(session=(run.day != "").values)))
     return figure, run_panels
@@ -83,7 +83,7 @@ def _label_days(axis: Axis, run: xr.Dataset) -> None:
     """Put the names of up to ten days on an axis."""
     n_days = run.sizes["session"]
     ticks = np.arange(0, n_days, ceil(n_days / 10))
-    names = [plain(day[-24:]) for day in run.day.values[ticks]]
+    names = [escape_label(day[-24:]) for day in run.day.values[ticks]]
     if isinstance(axis, XAxis) and max(map(len, names)) > 4:
         axis.set_ticks(ticks, names, rotation=30, ha="right")
     else:

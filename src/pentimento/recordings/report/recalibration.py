@@ -2,10 +2,10 @@
 
 import pandas as pd
 
-from pentimento.common.report import Block, Folded, Plot, Report, Section, in_units, share
-from pentimento.common.report.decomposition import won_back
+from pentimento.common.report import Block, CollapsedTable, Plot, Report, Section, format_percent, format_score_columns
+from pentimento.common.report.decomposition import describe_recovery
 from pentimento.common.report.style import BLUE, GREEN, VERMILION
-from pentimento.common.results import settings_of
+from pentimento.common.results import get_settings
 from pentimento.recordings.report.figures import describe_omitted_runs, plot_curves_by_day
 from pentimento.recordings.report.tables import (
     MAX_TERMINAL_NAMES,
@@ -45,7 +45,7 @@ class RecordingsRepair(Report):
         keeps_old = self.tables()["records"].way == "old"
         n_days = len(keeps_old)
         notes = describe_scaling(self.result)
-        if settings_of(self.result).get("allow_unchecked"):
+        if get_settings(self.result).get("allow_unchecked"):
             notes += " As asked, new decoders were saved without being shown to be better."
         if self.result.repaired.isnull().all():
             return [
@@ -55,11 +55,13 @@ class RecordingsRepair(Report):
         progression = (scores["continual"], scores["repaired"], scores["diagnostic"])
         kept = f"; on {keeps_old.sum()} of {n_days} days that is the old one" if keeps_old.any() else ""
         return [
-            won_back(terms, f"With {budget}, recalibration", "the later days", "each day's own decoder", progression),
-            f"The saved decoders score {terms.level(scores['saved'])}{kept}.{notes}",
+            describe_recovery(
+                terms, f"With {budget}, recalibration", "the later days", "each day's own decoder", progression
+            ),
+            f"The saved decoders score {terms.format_score(scores['saved'])}{kept}.{notes}",
         ]
 
-    def shown(self) -> list[pd.DataFrame]:
+    def terminal_tables(self) -> list[pd.DataFrame]:
         columns = tabulate_column_roles(self.result, MAX_TERMINAL_NAMES).head(MAX_TERMINAL_ROWS)
         if self.result.sizes["run"] > 1:
             return [self._run_table(), columns]
@@ -70,13 +72,13 @@ class RecordingsRepair(Report):
         days = Plot("days", plot_curves_by_day(self.result, _CURVES), _CAPTION + describe_omitted_runs(self.result))
         return [
             Section("What recalibration wins back", [self._run_table(), days]),
-            Section("The saved decoders", [_SAVED, Folded("Every day", self._day_table())]),
+            Section("The saved decoders", [_SAVED, CollapsedTable("Every day", self._day_table())]),
             Section("What was used", [tabulate_column_roles(self.result)]),
         ]
 
     def next_steps(self) -> list[Block]:
         advice = "Apply the decoders that --out saves to new trials, with “pentimento decode DIR TABLE”."
-        if not settings_of(self.result)["exemplars"]:
+        if not get_settings(self.result)["exemplars"]:
             advice += " One labelled trial of each stimulus a day (--exemplars 1) usually does much better than none."
         return [advice]
 
@@ -91,10 +93,10 @@ class RecordingsRepair(Report):
         days = self.tables()["records"].to_dict("records")
         for row in days:
             row["day"] = parse_day_number(row["day"])
-        return {"saved": saved, "final": scores, "exemplars": settings_of(self.result)["exemplars"], "days": days}
+        return {"saved": saved, "final": scores, "exemplars": get_settings(self.result)["exemplars"], "days": days}
 
     def _describe_label_budget(self) -> str:
-        exemplars = settings_of(self.result)["exemplars"]
+        exemplars = get_settings(self.result)["exemplars"]
         if not exemplars:
             return "no labels"
         trials = "trials" if exemplars > 1 else "trial"
@@ -107,10 +109,12 @@ class RecordingsRepair(Report):
 
     def _run_table(self) -> pd.DataFrame:
         table = self.result[list(_SCORES)].mean("session").to_dataframe().reset_index()
-        fractions = [self.terms.share_closed(row.continual, row.repaired, row.diagnostic) for row in table.itertuples()]
-        table["gap closed"] = [share(fraction) for fraction in fractions]
-        return in_units(table, self.terms, _SCORES)
+        fractions = [
+            self.terms.fraction_closed(row.continual, row.repaired, row.diagnostic) for row in table.itertuples()
+        ]
+        table["gap closed"] = [format_percent(fraction) for fraction in fractions]
+        return format_score_columns(table, self.terms, _SCORES)
 
     def _day_table(self) -> pd.DataFrame:
-        table = in_units(self.tables()["records"], self.terms, _SCORES).rename(columns={"way": "method"})
+        table = format_score_columns(self.tables()["records"], self.terms, _SCORES).rename(columns={"way": "method"})
         return table.rename(columns=lambda name: name.replace("_", " "))

@@ -7,10 +7,15 @@ from itertools import groupby
 import pandas as pd
 import xarray as xr
 
-from pentimento.common.report import in_units, share
-from pentimento.common.report.decomposition import NAMES, bounded, split_of, split_table
-from pentimento.common.results import settings_of
-from pentimento.common.terms import terms_of
+from pentimento.common.report import format_percent, format_score_columns
+from pentimento.common.report.decomposition import (
+    NAMES,
+    format_decomposition_table,
+    tabulate_decomposition,
+    tabulate_with_interval,
+)
+from pentimento.common.results import get_settings
+from pentimento.common.terms import get_terms
 
 # A table in the terminal should fit on one screen. The report has it in full.
 MAX_TERMINAL_ROWS = 16
@@ -24,24 +29,27 @@ _CURVES = ("continual", "offset_gain", "procrustes", "diagnostic")
 
 def format_decomposition(result: xr.Dataset) -> pd.DataFrame:
     """Format the parts of the loss, on the last day and over all days."""
-    columns = {"on the last day": split_of(result), "mean of days": bounded(result, "mean_split")}
+    columns = {
+        "on the last day": tabulate_decomposition(result),
+        "mean of days": tabulate_with_interval(result, "mean_split"),
+    }
     runs, split = find_decomposed_runs(result)
     if 0 < len(runs) < result.sizes["run"]:
         columns[f"last day, the {len(runs)} with a split"] = split.to_frame("value")
     names = {part: _NAMES[part] for part in _ORDER if part in result.part}
-    return split_table(terms_of(result), names, columns)
+    return format_decomposition_table(get_terms(result), names, columns)
 
 
 def format_scores(table: pd.DataFrame, result: xr.Dataset) -> pd.DataFrame:
     """Format any table of scores and parts in the result's units."""
     scores = ["continual", "after offset_gain", "procrustes", "diagnostic"]
-    return in_units(table, terms_of(result), scores, [*_ORDER, "low", "high"])
+    return format_score_columns(table, get_terms(result), scores, [*_ORDER, "low", "high"])
 
 
 def tabulate_records(result: xr.Dataset) -> pd.DataFrame:
     """Make a row for each run and day, beginning with the columns that a diagnosis of networks has."""
     days = tabulate_day_scores(result).rename(columns={"day": "phase"})
-    table = days.assign(layer="neurons", task=settings_of(result).get("label_column"), live=days.continual)
+    table = days.assign(layer="neurons", task=get_settings(result).get("label_column"), live=days.continual)
     leading = ["run", "layer", "task", "phase", "live", "continual", "procrustes", "diagnostic"]
     table = table[leading + [name for name in days if name not in leading]]
     counts = tabulate_counts(result)
@@ -133,7 +141,7 @@ def tabulate_checks(result: xr.Dataset) -> pd.DataFrame:
     recovery = "won back after a known rotation"
     table = tabulate_days(result, {recovery: result.day_recovery, "p against shuffled stimuli": result.geometry_p})
     table = table.dropna().copy()
-    table[recovery] = table[recovery].map(share)
+    table[recovery] = table[recovery].map(format_percent)
     return table
 
 

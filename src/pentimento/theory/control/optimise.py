@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 
 from pentimento.common import InputError, PathLike, Progress
-from pentimento.common.results import stamp
+from pentimento.common.results import add_metadata
 from pentimento.common.sweep import stored_as
 from pentimento.common.sweep import sweep as run_cells
 from pentimento.theory.capabilities import check_engine, count_equations
@@ -96,7 +96,7 @@ def optimise(
     # The other plans have one rate, so their shares of the examples and of the learning are the same.
     result["replayed_learning"] = result.replayed.where(result.plan != "optimised", _compute_replayed_learning(result))
     settings = {name: value for name, value in asdict(experiment).items() if name != "similarity"}
-    return stamp(result.transpose("similarity", "seed", ...), "schedule", settings | options | {"seeds": seeds})
+    return add_metadata(result.transpose("similarity", "seed", ...), "schedule", settings | options | {"seeds": seeds})
 
 
 def _compute_replayed_learning(result: xr.Dataset) -> xr.DataArray:

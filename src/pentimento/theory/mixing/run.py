@@ -11,7 +11,7 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from pentimento.common import Code, InputError, PathLike, Progress, notice
-from pentimento.common.results import stamp
+from pentimento.common.results import add_metadata
 from pentimento.common.sweep import stored_as, sweep
 from pentimento.theory.mixing.network import Network, draw_weights
 from pentimento.theory.mixing.settings import MixingSettings
@@ -80,7 +80,7 @@ def mix(
     error_of_predicting_mean = pairs["y_test"][0].var() / 2
     if (error_at_switch.isel(alpha=0) >= error_of_predicting_mean).any():
         notices.append(notice(Code.NOTHING_LEARNED))
-    return stamp(result, "mixing", recorded_settings, notices)
+    return add_metadata(result, "mixing", recorded_settings, notices)
 
 
 def _check_sizes(pairs: Mapping[str, np.ndarray], settings: MixingSettings) -> None:

@@ -7,7 +7,7 @@ from numbers import Integral, Real
 from typing import Any, Literal
 
 from pentimento.common import InputError
-from pentimento.common.checks import whole_number
+from pentimento.common.checks import check_integer
 
 _RANGES = {
     "hidden": (1, 4096),
@@ -60,7 +60,7 @@ class MixingSettings:
     def __post_init__(self) -> None:
         # Each setting is stored in one plain form, since the settings are part of a stored cell's key.
         for name, (low, high) in _RANGES.items():
-            self._set(name, whole_number(name, getattr(self, name), low, high))
+            self._set(name, check_integer(name, getattr(self, name), low, high))
 
         self._require("lr", isinstance(self.lr, Real) and 0 < self.lr < math.inf, "a positive number")
         self._set("lr", float(self.lr))

@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 
 from pentimento.common.intervals import half_width
 from pentimento.common.report import Block, Plot, Report, Section
-from pentimento.common.report.style import BLUE, GREY, panels
-from pentimento.common.results import settings_of
+from pentimento.common.report.style import BLUE, GREY, make_panels
+from pentimento.common.results import get_settings
 
 
 class Mixing(Report):
@@ -30,17 +30,17 @@ class Mixing(Report):
             f"and least at α = {forgetting.idxmin():g} ({forgetting.min():.3g})."
         ]
 
-    def shown(self) -> list[pd.DataFrame]:
+    def terminal_tables(self) -> list[pd.DataFrame]:
         return [build_summary_table(self.result)]
 
     def sections(self) -> list[Section]:
         result = self.result
-        errors_figure, (curves_axis, forgetting_axis) = panels(1, 2)
+        errors_figure, (curves_axis, forgetting_axis) = make_panels(1, 2)
         draw_errors(curves_axis, result.first_error.mean("seed"), result.old_error.mean("seed"))
         draw_mean(forgetting_axis, result.forgetting, "forgetting")
         curves_axis.legend(fontsize="small", frameon=False, ncols=2)
 
-        units_figure, (importance_axis, reuse_axis) = panels(1, 2)
+        units_figure, (importance_axis, reuse_axis) = make_panels(1, 2)
         draw_importance(importance_axis, result.first_importance[0], result.second_importance[0])
         draw_mean(reuse_axis, result.reuse, "I¹·I²")
         return [
@@ -61,7 +61,7 @@ class Mixing(Report):
         return {"records": runs.assign(end[["old_error", "new_error"]]).to_dataframe(["seed", "alpha"]).reset_index()}
 
     def record(self) -> dict[str, object]:
-        return {"runs": self.tables()["records"].to_dict("records"), "settings": settings_of(self.result)}
+        return {"runs": self.tables()["records"].to_dict("records"), "settings": get_settings(self.result)}
 
 
 _PROTOCOL = (

@@ -7,9 +7,9 @@ import pandas as pd
 import xarray as xr
 from matplotlib.figure import Figure
 
-from pentimento.common.report import Block, Folded, Plot, Report, Section, share, typed
-from pentimento.common.report.style import BLUE, GREY, ORANGE, VERMILION, panels, percent_format
-from pentimento.common.results import settings_of
+from pentimento.common.report import Block, CollapsedTable, Plot, Report, Section, format_percent, format_setting
+from pentimento.common.report.style import BLUE, GREY, ORANGE, VERMILION, make_panels, percent_format
+from pentimento.common.results import get_settings
 from pentimento.theory.report.simulation import ERROR_FLOOR, add_similarity_colourbar
 
 _HUMP_RATIO = 1.5  # An inner similarity makes a hump if it has this many times the worse end's error.
@@ -38,7 +38,7 @@ class Schedule(Report):
         sentences.append(_describe_shapes(self.result))
         return sentences
 
-    def shown(self) -> list[pd.DataFrame]:
+    def terminal_tables(self) -> list[pd.DataFrame]:
         return [build_summary_table(self.result)]
 
     def sections(self) -> list[Section]:
@@ -47,10 +47,12 @@ class Schedule(Report):
         schedules_plot = Plot("schedules", _plot_schedules(result), schedules_caption)
         errors_plot = Plot("errors", _plot_errors(result), _ERRORS_CAPTION)
         pieces = build_pieces_table(result)
-        pieces = pieces.assign(**{name: pieces[name].map(share) for name in pieces if name.startswith("share")})
+        pieces = pieces.assign(
+            **{name: pieces[name].map(format_percent) for name in pieces if name.startswith("share")}
+        )
         return [
             Section("What a schedule wins", [errors_plot, build_summary_table(result)]),
-            Section("The schedules", [schedules_plot, Folded("Every piece", pieces)]),
+            Section("The schedules", [schedules_plot, CollapsedTable("Every piece", pieces)]),
         ]
 
     def next_steps(self) -> list[Block]:
@@ -88,10 +90,10 @@ def build_summary_table(result: xr.Dataset) -> pd.DataFrame:
     """Make a row for each similarity, with every plan's error by the ODE, and the optimised one's by SGD."""
     errors = compute_typical_errors(result)
     table = errors.sel(engine="ode").to_pandas().assign(**{"in SGD": errors.sel(plan="optimised", engine="sgd")})
-    table = table.map(lambda error: "–" if np.isnan(error) else f"{error:.1e}").rename(index=typed)
+    table = table.map(lambda error: "–" if np.isnan(error) else f"{error:.1e}").rename(index=format_setting)
     for name, column in _SHARE_COLUMNS.items():
         if name in result:
-            table[column] = [share(value) for value in result[name].sel(plan="optimised").mean("seed").values]
+            table[column] = [format_percent(value) for value in result[name].sel(plan="optimised").mean("seed").values]
     return table.reset_index()
 
 
@@ -103,19 +105,20 @@ def build_pieces_table(result: xr.Dataset) -> pd.DataFrame:
 
 
 def _describe_gains(result: xr.Dataset, errors: xr.DataArray) -> list[str]:
-    settings = settings_of(result)
+    settings = get_settings(result)
     gains = errors / errors.sel(plan="optimised", drop=True)
     over_period = _format_ratios(gains.sel(plan="best period", engine="ode"))
     over_constant = _format_ratios(gains.sel(plan="best constant", engine="ode"))
     sentences = [
-        f"With replay as at most {share(settings['budget'])} of the {settings.get('budget_of', 'examples')}, at "
+        f"With replay as at most {format_percent(settings['budget'])} of the "
+        f"{settings.get('budget_of', 'examples')}, at "
         f"rates up to {settings['max_lr']:g}, the schedule ends with {over_period} times less error than the best "
         f"fixed period, and {over_constant} times less than the best constant rate and mix."
     ]
     if "replayed_learning" in result:  # A stored result may lack it.
         optimised = result.sel(plan="optimised")
-        of_examples = share(float(optimised.replayed.max()))
-        of_learning = share(float(optimised.replayed_learning.max()))
+        of_examples = format_percent(float(optimised.replayed.max()))
+        of_learning = format_percent(float(optimised.replayed_learning.max()))
         sentences.append(
             f"Replay is up to {of_examples} of its examples, and {of_learning} of its learning, "
             "which counts each by its rate."
@@ -171,7 +174,7 @@ def _format_ratios(ratios: xr.DataArray | float) -> str:
 
 
 def _plot_errors(result: xr.Dataset) -> Figure:
-    figure, (axis,) = panels(size=(6.0, 3.6))
+    figure, (axis,) = make_panels(size=(6.0, 3.6))
     errors = compute_typical_errors(result).sortby("similarity")
     for plan, colour in zip(errors.plan.values, (GREY, BLUE, ORANGE, VERMILION), strict=True):
         axis.semilogy(errors.similarity, errors.sel(plan=plan, engine="ode"), ".-", color=colour, label=plan)
@@ -182,7 +185,7 @@ def _plot_errors(result: xr.Dataset) -> Figure:
 
 
 def _plot_schedules(result: xr.Dataset) -> Figure:
-    figure, axes = panels(1, 2, (4.2, 3.2))
+    figure, axes = make_panels(1, 2, (4.2, 3.2))
     colour = add_similarity_colourbar(figure, axes, result.similarity.values)
     edges = np.r_[result.start, result.end[-1]]
     quantities = {"share replayed": _compute_replay_shares(result), "learning rate": result.lr}

@@ -15,9 +15,9 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.typing import ColorType
 
-from pentimento.common.report import Block, Plot, Report, Section, typed
-from pentimento.common.report.style import BLUE, GREY, ORANGE, VERMILION, Colours, panels
-from pentimento.common.results import settings_of
+from pentimento.common.report import Block, Plot, Report, Section, format_setting
+from pentimento.common.report.style import BLUE, GREY, ORANGE, VERMILION, Colours, make_panels
+from pentimento.common.results import get_settings
 from pentimento.theory.report.simulation_tables import (
     build_curves_table,
     build_orders_table,
@@ -42,7 +42,7 @@ class Simulation(Report):
     def answer(self) -> list[str]:
         return [*describe_orders(self.result), *_describe_outcome(self.result), _describe_runs(self.result)]
 
-    def shown(self) -> list[pd.DataFrame]:
+    def terminal_tables(self) -> list[pd.DataFrame]:
         if not describe_orders(self.result):
             return [build_summary_table(self.result)]
         table = build_orders_table(self.result)
@@ -90,7 +90,7 @@ def plot_hump(result: xr.Dataset) -> Plot:
     settings = list(_iterate_settings(result))
     n_columns = min(len(settings), 4)
     size = (6.0, 3.6) if n_columns == 1 else (3.2, 2.8)
-    figure, axes = panels(math.ceil(len(settings) / n_columns), n_columns, size, sharey=True)
+    figure, axes = make_panels(math.ceil(len(settings) / n_columns), n_columns, size, sharey=True)
     for axis, (name, part) in zip(axes, settings, strict=False):
         draw_split(axis, part.sel(task=1).isel(time=-1).sortby("similarity"))
         axis.set_title(name, fontsize=9)
@@ -139,7 +139,7 @@ def _iterate_settings(result: xr.Dataset) -> Iterator[tuple[str, xr.Dataset]]:
     axes = list_swept_axes(result)[:-1]
     for values in islice(product(*(result[axis].values.tolist() for axis in axes)), _MAX_PLOTTED_SETTINGS):
         chosen = dict(zip(axes, values, strict=True))
-        yield ", ".join(f"{axis} = {typed(value)}" for axis, value in chosen.items()), result.sel(chosen)
+        yield ", ".join(f"{axis} = {format_setting(value)}" for axis, value in chosen.items()), result.sel(chosen)
 
 
 def _count_runs(result: xr.Dataset) -> tuple[int, int]:
@@ -151,7 +151,7 @@ def _count_runs(result: xr.Dataset) -> tuple[int, int]:
 def _describe_runs(result: xr.Dataset) -> str:
     n_runs, n_diverged = _count_runs(result)
     noun = "runs" if n_runs > 1 else "run"
-    text = f"The {settings_of(result)['engine']} engine made {n_runs:,} {noun}."
+    text = f"The {get_settings(result)['engine']} engine made {n_runs:,} {noun}."
     n_settings = n_runs // result.sizes["seed"] // result.sizes["similarity"]
     if n_settings > _MAX_PLOTTED_SETTINGS:
         text += f" The figures show the first {_MAX_PLOTTED_SETTINGS} combinations of settings, and the table all."
@@ -177,7 +177,7 @@ def _describe_outcome(result: xr.Dataset) -> list[str]:
     if forgetting <= 0:
         return [f"The first task was not forgotten: its error ended at {float(worst.error):.3g}."]
     at_most = ", at most," if end.forgetting.size > 1 else ""
-    settings = ", ".join(f"{axis} {typed(worst[axis].item())}" for axis in list_swept_axes(result))
+    settings = ", ".join(f"{axis} {format_setting(worst[axis].item())}" for axis in list_swept_axes(result))
     return [
         f"The first task's error rose by {forgetting:.3g}{at_most} with {settings}. "
         f"Of that, {misalignment:.3g} is misalignment, which a new head would win back, and "
@@ -204,7 +204,7 @@ def _iterate_coloured_runs(
 
 def _plot_errors(part: xr.Dataset, suffix: str) -> Plot:
     tasks = part.task.values[:9]
-    figure, axes = panels(math.ceil(len(tasks) / 3), min(len(tasks), 3), (3.9, 3.0), sharey=True)
+    figure, axes = make_panels(math.ceil(len(tasks) / 3), min(len(tasks), 3), (3.9, 3.0), sharey=True)
     for run, colour in _iterate_coloured_runs(part, figure, axes):
         for axis, task in zip(axes, tasks, strict=False):
             axis.semilogy(run.step, run.error.sel(task=task).clip(ERROR_FLOOR), color=colour)
@@ -219,7 +219,7 @@ def _plot_errors(part: xr.Dataset, suffix: str) -> Plot:
 
 def _plot_overlaps(part: xr.Dataset, suffix: str) -> Plot:
     names = [name for name in "QRU" if name in part]
-    figure, axes = panels(1, len(names), (3.4, 2.9))
+    figure, axes = make_panels(1, len(names), (3.4, 2.9))
     titles = {"Q": "Q: squared norms", "R": "R: with teacher 1", "U": "U: with teacher 2"}
     for run, colour in _iterate_coloured_runs(part, figure, axes):
         for axis, name in zip(axes, names, strict=True):
@@ -235,7 +235,7 @@ def _plot_overlaps(part: xr.Dataset, suffix: str) -> Plot:
 
 
 def _plot_units(part: xr.Dataset, suffix: str) -> Plot:
-    figure, axes = panels(1, 4, (2.8, 2.7))
+    figure, axes = make_panels(1, 4, (2.8, 2.7))
     part = part.sortby("similarity")
     shown = {
         "specialised unit: change in Q": part.specialised_movement.isel(time=-1),

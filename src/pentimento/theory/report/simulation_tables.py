@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pentimento.common.report import typed
-from pentimento.common.results import settings_of
+from pentimento.common.report import format_setting
+from pentimento.common.results import get_settings
 
 
 def list_swept_axes(result: xr.Dataset) -> list[str]:
@@ -19,7 +19,7 @@ def build_run_records(result: xr.Dataset) -> list[dict[str, Any]]:
     """Make a record for each run: its settings, its seed, and `error` and `best_error` as [task][time]."""
     axes = [*list_swept_axes(result), "seed"]
     labels = {axis: result[axis].values.tolist() for axis in axes}
-    default_n_tasks = settings_of(result).get("tasks")
+    default_n_tasks = get_settings(result).get("tasks")
     errors = {name: result[name].values for name in ("error", "best_error")}
     steps = result.step.broadcast_like(result.error.isel(task=0)).transpose(*axes, "time").values
 
@@ -60,7 +60,7 @@ def build_summary_table(result: xr.Dataset) -> pd.DataFrame:
     means = xr.Dataset({name: values.reset_coords(drop=True).mean("seed") for name, values in columns.items()})
     table = means.to_dataframe(list_swept_axes(result)).reset_index()
     for column in table:
-        table[column] = table[column].map(_format_error if column in error_columns else typed)
+        table[column] = table[column].map(_format_error if column in error_columns else format_setting)
     return table
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from pentimento.common.linear import FORMS, Readout, calm
+from pentimento.common.linear import FORMS, Readout, remove_outliers
 from pentimento.common.objectives.base import Objective
 from pentimento.continual.heads.drift_compensation.config import CompensationConfig
 from pentimento.continual.heads.drift_compensation.constraints import append_unused_rows, project_to_form
@@ -35,8 +35,8 @@ class DriftCompensation:
     def advance(self, states: Sequence[State], current: CurrentData, moved: Sequence[FeaturePair]) -> list[State]:
         # A few examples with huge features would decide a least-squares fit alone.
         groups = current.groups
-        inliers_before, _ = calm(current.before, groups)
-        inliers_after, _ = calm(current.after, groups)
+        inliers_before, _ = remove_outliers(current.before, groups)
+        inliers_after, _ = remove_outliers(current.after, groups)
         current = current.select(inliers_before & inliers_after)
 
         drift = fit_drift(current, moved, self.config)

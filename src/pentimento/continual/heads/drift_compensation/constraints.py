@@ -4,7 +4,7 @@ import numpy as np
 from scipy import linalg, optimize
 from scipy.special import log_softmax, softmax
 
-from pentimento.common.linear import Form, Readout, unit_rows, with_equal_rows, without_bias
+from pentimento.common.linear import HeadForm, Readout, equalise_row_norms, fold_bias_into_weight, normalise_rows
 from pentimento.continual.heads.drift_compensation.covariance import Covariance
 from pentimento.continual.heads.drift_compensation.estimate import FeatureEstimate, center_logits
 
@@ -37,11 +37,11 @@ def append_unused_rows(head: Readout, estimate: FeatureEstimate, trust: float) -
     )
 
 
-def project_to_form(head: Readout, old_head: Readout, form: Form, estimate: FeatureEstimate) -> Readout:
+def project_to_form(head: Readout, old_head: Readout, form: HeadForm, estimate: FeatureEstimate) -> Readout:
     """Return the nearest head that `form` allows: without a bias, or with rows as long as those of `old_head`."""
     unconstrained = head
     if not form.biased:
-        head = without_bias(head, _fit_constant_direction(estimate))
+        head = fold_bias_into_weight(head, _fit_constant_direction(estimate))
     if not form.equal_rows:
         return head
 
@@ -49,9 +49,9 @@ def project_to_form(head: Readout, old_head: Readout, form: Form, estimate: Feat
     if not estimate.objective.exclusive:
         weight = form.weight(head.weight)
     elif len(head.weight) <= len(estimate.units):
-        weight = with_equal_rows(head.weight, row_length)
+        weight = equalise_row_norms(head.weight, row_length)
     else:  # With more classes than units, no rows of equal length rank the classes exactly as the head does.
-        initial_rows = unit_rows(head.weight - head.weight.mean(0))
+        initial_rows = normalise_rows(head.weight - head.weight.mean(0))
         weight = row_length * _distill_unit_rows(unconstrained, initial_rows, _sample_features(estimate))
     return Readout(weight, head.bias, head.classes)
 
@@ -75,7 +75,7 @@ def _distill_unit_rows(teacher: Readout, initial_rows: np.ndarray, features: np.
         # The parameters are the rows, and then the logarithm of the inverse temperature.
         rows = parameters[:-1].reshape(initial_rows.shape)
         gain = np.exp(parameters[-1])
-        directions = unit_rows(rows)
+        directions = normalise_rows(rows)
         log_probs = log_softmax(gain * features @ directions.T, axis=1)
         loss = -np.vdot(teacher_probs, log_probs) / len(features)
 
@@ -86,7 +86,7 @@ def _distill_unit_rows(teacher: Readout, initial_rows: np.ndarray, features: np.
 
     initial = np.append(initial_rows, 0)
     solution = optimize.minimize(loss_and_gradient, initial, jac=True, method="L-BFGS-B", options={"maxiter": 200})
-    return unit_rows(solution.x[:-1].reshape(initial_rows.shape))
+    return normalise_rows(solution.x[:-1].reshape(initial_rows.shape))
 
 
 def _fit_constant_direction(estimate: FeatureEstimate) -> np.ndarray:

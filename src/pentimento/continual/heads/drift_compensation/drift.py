@@ -9,14 +9,14 @@ import numpy as np
 from scipy.special import expit
 
 from pentimento.common.linear import (
-    Cloud,
+    PreparedFeatures,
     class_means,
     class_statistics,
-    discriminant,
-    padded,
-    quietened,
-    resized,
-    varying,
+    compute_damping_factors,
+    find_varying_columns,
+    fit_lda,
+    regularise_covariance,
+    resize_columns,
 )
 from pentimento.continual.heads.drift_compensation.config import CompensationConfig
 from pentimento.continual.heads.drift_compensation.covariance import Covariance
@@ -67,7 +67,7 @@ class Drift:
     def __call__(self, features: np.ndarray) -> np.ndarray:
         """Predict where `features` (examples, columns) are after the phase."""
         centred = features - self.before_mean
-        moved = self.gain * resized(centred, len(self.after_mean)) + self.after_mean
+        moved = self.gain * resize_columns(centred, len(self.after_mean)) + self.after_mean
         moved[:, self.targets] += reduce(np.matmul, self.factors, centred[:, self.sources])
         return moved
 
@@ -113,10 +113,10 @@ def fit_drift(current: CurrentData, exemplar_pairs: Sequence[FeaturePair], confi
     n_current = len(current.before)
     groups = current.groups
 
-    source_columns = np.flatnonzero(varying(before))
+    source_columns = np.flatnonzero(find_varying_columns(before))
     # A column that has stopped varying stays a target, so that the map sends it to its constant.
     surviving_columns = source_columns[source_columns < after.shape[1]]
-    target_columns = np.union1d(np.flatnonzero(varying(after)), surviving_columns)
+    target_columns = np.union1d(np.flatnonzero(find_varying_columns(after)), surviving_columns)
     drift = _fit_affine_map(
         _weight_features(before, source_columns, weights, groups, config.between_class_share),
         _weight_features(after, target_columns, weights, groups, config.between_class_share),
@@ -150,13 +150,13 @@ def _weigh_current_examples(current: CurrentData, confidence_penalty: float) -> 
     groups = current.groups
     if not groups.any():
         return np.ones(len(groups))
-    cloud = Cloud(current.after)
-    if not cloud.alive.size:
+    cloud = PreparedFeatures(current.after)
+    if not cloud.varying_columns.size:
         return np.ones(len(groups))
 
-    features = cloud.coordinates() if cloud.wide else cloud.centred
+    features = cloud.coordinates() if cloud.is_wide else cloud.centred
     means, covariance = class_statistics(features, groups)
-    class_directions = discriminant(means, padded(covariance, 1.0, len(cloud.alive)))[0]
+    class_directions = fit_lda(means, regularise_covariance(covariance, 1.0, len(cloud.varying_columns)))[0]
     evidence = (features * class_directions[groups]).sum(1)
     return 2 * expit(-confidence_penalty * (evidence - evidence.mean()) / (evidence.std() or 1.0))
 
@@ -242,7 +242,7 @@ def _compute_column_scales(before: _WeightedFeatures, after: _WeightedFeatures) 
         is_original = is_original_column(features.columns)
         for mask in (is_original, ~is_original):
             columns = features.columns[mask]
-            scales[columns] = np.minimum(scales[columns], quietened(norms[mask]))
+            scales[columns] = np.minimum(scales[columns], compute_damping_factors(norms[mask]))
     return scales
 
 

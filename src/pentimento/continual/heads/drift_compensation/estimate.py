@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pentimento.common.linear import Readout, padded
+from pentimento.common.linear import Readout, regularise_covariance
 from pentimento.common.objectives.base import Objective
 
 
@@ -100,7 +100,7 @@ class FeatureEstimate:
 
     def regularize(self, covariance: np.ndarray, shrinkage: float) -> np.ndarray:
         """Add `shrinkage` times a unit's mean variance to `covariance`, in every direction."""
-        return padded(covariance, shrinkage, len(self.units))
+        return regularise_covariance(covariance, shrinkage, len(self.units))
 
     def normalize_logits(self, logits: np.ndarray) -> np.ndarray:
         """Keep the part of `logits` (n, rows) that predictions depend on."""

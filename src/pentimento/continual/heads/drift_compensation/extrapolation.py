@@ -4,7 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
-from pentimento.common.linear import Cloud, fit_ridge, quietened
+from pentimento.common.linear import PreparedFeatures, compute_damping_factors, fit_ridge
 from pentimento.continual.heads.drift_compensation.config import CompensationConfig
 from pentimento.continual.heads.drift_compensation.covariance import Covariance
 from pentimento.continual.heads.drift_compensation.drift import scatter_columns
@@ -22,8 +22,8 @@ class FitRegion:
     def __init__(self, current: CurrentData, config: CompensationConfig) -> None:
         self._current = current
         self._blend_distance = config.blend_distance
-        self._unit_scales = quietened(current.before.std(0))
-        self._cloud = Cloud(current.before * self._unit_scales)
+        self._unit_scales = compute_damping_factors(current.before.std(0))
+        self._cloud = PreparedFeatures(current.before * self._unit_scales)
 
     def compute_distance(self, means: np.ndarray, shares: np.ndarray, units: np.ndarray, within: Covariance) -> float:
         """Compute a task's mean squared Mahalanobis distance from the region, relative to that of the current data.
@@ -38,9 +38,9 @@ class FitRegion:
             within: Their covariance within groups.
         """
         cloud = self._cloud
-        if not cloud.alive.size:
+        if not cloud.varying_columns.size:
             return 1.0  # The map is then a shift.
-        variances = cloud.spectrum[0] / cloud.examples
+        variances = cloud.spectrum[0] / cloud.n_examples
         axes = self._principal_axes
 
         # The task's second moments about the region's mean: along each axis, and outside the axes' span.
@@ -51,7 +51,7 @@ class FitRegion:
         outside_span = max(within.trace + np.vdot(offsets, offsets) - along_axes.sum(), 0)
 
         def compute_ratio(shrinkage: float) -> float:
-            ridge = shrinkage * variances.sum() / cloud.units
+            ridge = shrinkage * variances.sum() / cloud.n_features
             task_distance = (along_axes / (variances + ridge)).sum() + outside_span / ridge
             current_distance = (variances / (variances + ridge)).sum()
             return float(task_distance / current_distance)
@@ -64,13 +64,15 @@ class FitRegion:
     @cached_property
     def _principal_axes(self) -> np.ndarray:
         """The region's principal axes, (axes, all units). Every old task is measured along them."""
-        return scatter_columns(self._cloud.principal_axes().T, self._cloud.alive, np.arange(self._cloud.units))
+        return scatter_columns(
+            self._cloud.principal_axes().T, self._cloud.varying_columns, np.arange(self._cloud.n_features)
+        )
 
     @cached_property
     def _is_affine(self) -> bool:
         """Whether a map that is fitted to one side of the current data does about as well on the other side."""
         before = self._cloud.coordinates()
-        after = Cloud(self._current.after).coordinates()
+        after = PreparedFeatures(self._current.after).coordinates()
         rounding_error = 1e-8 * after.var(0).sum()
         n_examples, n_directions = before.shape
         if n_examples < 4 * n_directions:  # Half of these would not determine a map, so only exact drift passes.
@@ -92,7 +94,7 @@ def _compute_held_out_error(before: np.ndarray, after: np.ndarray, is_train: np.
         return 0.0
     if not is_train.any() or is_train.all():
         return np.inf
-    affine_map = fit_ridge(Cloud(before[is_train]), after[is_train], 1e-10)
+    affine_map = fit_ridge(PreparedFeatures(before[is_train]), after[is_train], 1e-10)
     residuals = affine_map.logits(before[~is_train]) - after[~is_train]
     return float(np.vdot(residuals, residuals) / len(residuals))
 

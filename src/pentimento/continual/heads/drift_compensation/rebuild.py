@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import linalg
 
-from pentimento.common.linear import Cloud, Readout, fit_ridge
+from pentimento.common.linear import PreparedFeatures, Readout, fit_ridge
 from pentimento.continual.heads.drift_compensation.config import CompensationConfig
 from pentimento.continual.heads.drift_compensation.estimate import FeatureEstimate, SubspaceHead
 from pentimento.continual.heads.drift_compensation.rectified import compute_equalizing_factors
@@ -73,7 +73,7 @@ def _rebuild_regressor(estimate: FeatureEstimate, config: CompensationConfig) ->
         return head
     features = estimate.to_subspace(estimate.exemplars.features)
     residuals = estimate.exemplars.logits - features @ head.weight.T - head.bias
-    correction = fit_ridge(Cloud(features), residuals)
+    correction = fit_ridge(PreparedFeatures(features), residuals)
     return SubspaceHead(head.weight + correction.weight, head.bias + correction.bias)
 
 

@@ -103,7 +103,7 @@ class _PooledStatistics:
             logit_mean=np.zeros(0),
             logit_variance=0.0,
             exemplars=exemplar_data,
-            unused=UnusedRows(old_head.only(self.classes[:0]), empty, np.zeros(0)),
+            unused=UnusedRows(old_head.keep_classes(self.classes[:0]), empty, np.zeros(0)),
             rectified=float(task_shares @ [task.rectified for task in self.tasks]),
             discriminant=empty.T,
         )

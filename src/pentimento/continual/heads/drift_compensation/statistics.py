@@ -5,7 +5,14 @@ from typing import NamedTuple
 import numpy as np
 
 from pentimento.common import InputError
-from pentimento.common.linear import Readout, calm, class_means, resized, unit_rows, varying
+from pentimento.common.linear import (
+    Readout,
+    class_means,
+    find_varying_columns,
+    normalise_rows,
+    remove_outliers,
+    resize_columns,
+)
 from pentimento.common.objectives.base import Objective
 from pentimento.continual.heads.drift_compensation.config import CompensationConfig
 from pentimento.continual.heads.drift_compensation.covariance import Covariance
@@ -78,14 +85,14 @@ class TaskStatistics(NamedTuple):
             raise InputError(f"The layer has {n_units} units, and repair's limit is {MAX_UNITS}. Pool it.")
         groups = onset.objective.groups(onset.targets).numbers
         n_used = len(onset.objective.labels(onset.targets))
-        is_inlier, _ = calm(onset.features, groups)
+        is_inlier, _ = remove_outliers(onset.features, groups)
         head, scale, all_logits = _standardize_head(onset, is_inlier)
         groups = groups[is_inlier]
         logits = all_logits[is_inlier]
         n_examples = len(groups)
 
         expanded = expand_features(onset.features[is_inlier], config.sqrt_feature_scale)
-        columns = np.flatnonzero(varying(expanded))
+        columns = np.flatnonzero(find_varying_columns(expanded))
         values = expanded.take(columns, axis=1).astype(float)
         shares = np.bincount(groups) / n_examples
         means = np.tile(expanded[0].astype(float), (len(shares), 1))  # Any example gives the constant columns.
@@ -123,7 +130,7 @@ class TaskStatistics(NamedTuple):
     @property
     def head(self) -> Readout:
         """The head at onset, divided by `scale`, for as many units as there are now."""
-        return Readout(resized(self.weight, self.means.shape[1] // 2), self.bias, self.classes)
+        return Readout(resize_columns(self.weight, self.means.shape[1] // 2), self.bias, self.classes)
 
     @property
     def units(self) -> np.ndarray:
@@ -197,10 +204,10 @@ class TaskStatistics(NamedTuple):
         def project(rows: np.ndarray) -> np.ndarray:
             return rows if basis is None else rows @ basis
 
-        unused_head = self.head.ordered(self.classes[n_used:])
+        unused_head = self.head.reorder_classes(self.classes[n_used:])
         return FeatureEstimate(
             objective=objective,
-            old_head=self.head.ordered(self.classes[:n_used]),
+            old_head=self.head.reorder_classes(self.classes[:n_used]),
             means=self.unit_means,
             shares=self.shares,
             units=units,
@@ -237,7 +244,7 @@ def compute_exemplar_discount(exemplar_targets: np.ndarray | None) -> float:
 
 def _compute_orthonormal_span(rows: np.ndarray) -> np.ndarray:
     """Compute orthonormal columns that span the rows."""
-    rows = unit_rows(rows)
+    rows = normalise_rows(rows)
     values, vectors = np.linalg.eigh(rows @ rows.T)
     kept = values > 1e-10 * values[-1]
     return rows.T @ (vectors[:, kept] / np.sqrt(values[kept]))
@@ -249,9 +256,9 @@ def _standardize_head(onset: OnsetData, is_inlier: np.ndarray) -> tuple[Readout,
     Return the head, what its rows were divided by, and the part of its logits that predictions depend on.
     """
     labels = onset.objective.labels(onset.targets)
-    head = onset.head.ordered(np.concatenate([labels, np.setdiff1d(onset.head.classes, labels)]))
+    head = onset.head.reorder_classes(np.concatenate([labels, np.setdiff1d(onset.head.classes, labels)]))
     logits = head.logits(onset.features)
     if onset.objective.exclusive:
         return head, np.array(1.0), logits - logits[:, : len(labels)].mean(1, keepdims=True)
-    scale = np.where(varying(logits[is_inlier]), logits[is_inlier].std(0), 1.0)
+    scale = np.where(find_varying_columns(logits[is_inlier]), logits[is_inlier].std(0), 1.0)
     return Readout(head.weight / scale[:, None], head.bias / scale, head.classes), scale, logits / scale

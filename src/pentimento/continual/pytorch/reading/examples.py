@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 from pentimento.common import InputError
-from pentimento.common.objectives.base import Objective, blaming
+from pentimento.common.objectives.base import Objective, convert_target_errors
 from pentimento.common.pytorch.state import preserve_rng_state
 from pentimento.continual.pytorch.reading.forward import CPU_SUFFIX, Inputs, get_batch_size
 
@@ -32,7 +32,7 @@ class PreparedData(NamedTuple):
     prepare: Callable[[object], object]
 
 
-class Part(NamedTuple):
+class DataSubset(NamedTuple):
     """A subset of a user's data. `rows` has each example's index in the whole."""
 
     data: Data
@@ -75,7 +75,7 @@ class BatchReader:
             self._prepare = data.prepare
             data = data.data
         self._subset_rows = None
-        if isinstance(data, Part):
+        if isinstance(data, DataSubset):
             self._subset_rows = data.rows
             data = data.data
         if objective is None and isinstance(data, torch.Tensor | np.ndarray):
@@ -119,7 +119,7 @@ class BatchReader:
 def check_targets(objective: Objective, train: np.ndarray, test: np.ndarray, owner: str) -> None:
     """Refuse now the targets that a diagnosis would refuse later."""
     for split, targets in (("train", train), ("test", test)):
-        with blaming(f"The {split} data of {owner}"):
+        with convert_target_errors(f"The {split} data of {owner}"):
             objective.check(targets, train)
 
 
@@ -218,7 +218,7 @@ def _read_targets(
     elif labels is None:
         raise InputError(f"Each batch of {name} must be (inputs, labels, ...) or a dictionary with 'labels'.")
     else:
-        with blaming(f"A batch of labels in {name}"):
+        with convert_target_errors(f"A batch of labels in {name}"):
             targets = objective.read(as_array(labels))
     for key, value in inputs.items():
         if len(value) != len(targets):

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from pentimento.common import InputError
-from pentimento.common.pytorch.state import observing
+from pentimento.common.pytorch.state import inspection_mode
 from pentimento.continual.pytorch.reading.axes import (
     POOLS,
     LayerAxes,
@@ -101,7 +101,7 @@ class FeatureExtractor:
         runner = self.make_runner(forward)
         feature_batches = []
         prediction_batches = []
-        with observing(self.model):
+        with inspection_mode(self.model):
             for inputs in batches:
                 batch_features, output = self._extract_batch(inputs, runner)
                 feature_batches.append(batch_features)
@@ -120,7 +120,7 @@ class FeatureExtractor:
         """List the layers that run and give one vector for each example, in the order in which they run."""
         runner = self.make_runner(forward)
         usable_layers = []
-        with observing(self.model):
+        with inspection_mode(self.model):
             axes_by_layer = self.infer_axes(inputs, runner)
             small_batch = self.shrink_batch(inputs, runner, 3)
             for layer, value in self.trace(small_batch, runner).activations.items():
@@ -155,7 +155,7 @@ class FeatureExtractor:
         return pooled.float().cpu().numpy().copy()
 
     def trace(self, inputs: Inputs, runner: ModelRunner) -> ForwardTrace:
-        """Run the model on a small batch, and keep its activations. Call this while `observing` the model."""
+        """Run the model on a small batch, and keep its activations. Call this while `inspection_mode` the model."""
         activations = {}
         modules: list[nn.Module] = []
         n_modules_before = {}

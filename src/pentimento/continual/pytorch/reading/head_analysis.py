@@ -12,9 +12,9 @@ import torch
 from torch import nn
 
 from pentimento.common import InputError
-from pentimento.common.linear import FORMS, Readout, form_with
+from pentimento.common.linear import FORMS, Readout, find_form
 from pentimento.common.objectives.base import Objective
-from pentimento.common.pytorch.state import observing
+from pentimento.common.pytorch.state import inspection_mode
 from pentimento.continual.pytorch.reading.axes import OTHER_POOLS, POOLS, LayerAxes
 from pentimento.continual.pytorch.reading.examples import as_array
 from pentimento.continual.pytorch.reading.features import OUTPUT, FeatureExtractor, Pool, get_pooling_mask
@@ -85,7 +85,7 @@ class HeadAnalysis:
         columns, gain, offset = self.transform
         weight = module_map.weight[columns] * gain[:, None]
         bias = module_map.bias[columns] * gain + offset
-        return LinearMap(weight, bias, form_with(biased=True, normalised=module_map.form.normalised))
+        return LinearMap(weight, bias, find_form(biased=True, normalised=module_map.form.normalised))
 
     def raise_if_unverified(self, task: str, layers: list[str]) -> None:
         """Raise `InputError` unless the head is known to read one of the `layers`."""
@@ -98,7 +98,7 @@ class HeadAnalysis:
         """Return the class of each row of `effective_map`, and check that they cover the task's `targets`."""
         columns = self.transform.columns
         n_module_rows = len(self.module_map.bias)
-        classes = np.arange(objective.answers(len(columns))) if named_classes is None else named_classes
+        classes = np.arange(objective.count_labels(len(columns))) if named_classes is None else named_classes
         if len(columns) < n_module_rows:  # The model keeps some of the head's rows. Labels may number either.
             if named_classes is None and not np.isin(objective.labels(targets), classes).all():
                 classes = columns
@@ -117,7 +117,7 @@ def analyze_head(
     try_other_pools: bool = False,
 ) -> HeadAnalysis:
     """Test a head on a batch. With `try_other_pools`, it may also read a layer that is pooled in another way."""
-    with observing(extractor.model):
+    with inspection_mode(extractor.model):
         tracer = _HeadTracer(extractor, head, objective, batch, extractor.make_runner(forward))
         if tracer.head_inputs:
             return tracer.analyze_called_head(try_other_pools)
@@ -307,7 +307,7 @@ class _HeadTracer:
         if module_map.form.normalised:
             return module_map
         input_norm = float(self.head_inputs[-1].float().norm(dim=-1).mean())
-        form = form_with(biased=module_map.form.biased, equal_rows=module_map.form.equal_rows, normalised=True)
+        form = find_form(biased=module_map.form.biased, equal_rows=module_map.form.equal_rows, normalised=True)
         return LinearMap(input_norm * module_map.weight, module_map.bias, form)
 
     def _pool_layer(self, layer: str, value: torch.Tensor, pool: Pool | None) -> np.ndarray:
@@ -339,13 +339,13 @@ def find_model_output(
 ) -> OutputReader | None:
     """Find the predictions of a model without a head: its first output, if that has a column for each label 0, 1, …"""
     runner = extractor.make_runner(forward)
-    with observing(extractor.model):
+    with inspection_mode(extractor.model):
         small_batch = extractor.shrink_batch(batch, runner, 3)
         tensors = find_output_tensors(runner(small_batch), get_batch_size(small_batch))
     if not tensors:
         return None
     index = min(tensors)
-    n_labels = objective.answers(tensors[index][0].numel())
+    n_labels = objective.count_labels(tensors[index][0].numel())
     return OutputReader(index, objective) if labels.tolist() == list(range(n_labels)) else None
 
 
@@ -354,6 +354,6 @@ def output_solves_task(logits: np.ndarray, objective: Objective, targets: np.nda
 
     Features that merely have one column for each label would not.
     """
-    constant_score = objective.score(objective.constant(targets), logits, targets)
-    score = objective.score(Readout.of_outputs(logits.shape[1], objective.labels(targets)), logits, targets)
+    constant_score = objective.score(objective.fit_constant_baseline(targets), logits, targets)
+    score = objective.score(Readout.identity(logits.shape[1], objective.labels(targets)), logits, targets)
     return score - constant_score > (1 - constant_score) / 4

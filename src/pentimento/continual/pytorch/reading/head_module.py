@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from pentimento.common.pytorch.state import observing
+from pentimento.common.pytorch.state import inspection_mode
 from pentimento.continual.pytorch.reading.examples import as_array
 from pentimento.continual.pytorch.reading.forward import iter_tensors
 from pentimento.continual.pytorch.reading.head_analysis import HeadAnalysis
@@ -87,7 +87,7 @@ def _describe_rescaling_module(
 
     def logits_at_zero(bias_value: float) -> np.ndarray:
         changed = {"bias": torch.full_like(parameters["bias"], bias_value)} if "bias" in parameters else {}
-        with observing(head):
+        with inspection_mode(head):
             output = torch.func.functional_call(head, changed, (torch.zeros_like(weight[:1]),))
         return as_array(next(iter_tensors(output))).reshape(-1).astype(float)
 

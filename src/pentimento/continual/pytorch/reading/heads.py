@@ -9,9 +9,9 @@ from numpy.typing import ArrayLike
 from torch import nn
 
 from pentimento.common import InputError
-from pentimento.common.linear import AFFINE, Form, form_with
+from pentimento.common.linear import AFFINE, HeadForm, find_form
 from pentimento.common.objectives.base import Objective
-from pentimento.common.pytorch.state import observing
+from pentimento.common.pytorch.state import inspection_mode
 from pentimento.continual.pytorch.reading.examples import as_array
 from pentimento.continual.pytorch.reading.features import find_module
 from pentimento.continual.pytorch.reading.forward import get_device, iter_tensors
@@ -35,10 +35,10 @@ class LinearMap(NamedTuple):
 
     weight: np.ndarray
     bias: np.ndarray
-    form: Form
+    form: HeadForm
 
     def __call__(self, features: np.ndarray) -> np.ndarray:
-        return self.form.reads(features) @ self.weight.T + self.bias
+        return self.form.transform_features(features) @ self.weight.T + self.bias
 
 
 def resolve_head(model: nn.Module, head: Head) -> nn.Module | HeadArrays:
@@ -57,10 +57,10 @@ def extract_linear_map(head: nn.Module | HeadArrays, input_sizes: list[int]) -> 
     """Extract what a head computes now. `input_sizes` are the numbers of features to try, if it does not say."""
     if isinstance(head, tuple):
         return _build_linear_map(head[0], head[1], AFFINE)
-    with observing(head):
+    with inspection_mode(head):
         is_customized = head._forward_hooks or head._forward_pre_hooks or "forward" in vars(head)
         if type(head) is nn.Linear and not is_customized:
-            return _build_linear_map(head.weight, head.bias, form_with(biased=head.bias is not None))
+            return _build_linear_map(head.weight, head.bias, find_form(biased=head.bias is not None))
         declared_sizes = [module.in_features for module in head.modules() if isinstance(module, nn.Linear)]
         for input_size in dict.fromkeys([*declared_sizes[:1], *input_sizes]):
             linear_map = _extract_by_calling(head, input_size)
@@ -87,7 +87,7 @@ def check_rows(
     """Refuse a head whose rows do not answer the task's targets."""
     row_classes = classes.tolist()
     labels = objective.labels(targets).tolist()
-    if len(set(row_classes)) != len(row_classes) or len(row_classes) != objective.answers(n_rows):
+    if len(set(row_classes)) != len(row_classes) or len(row_classes) != objective.count_labels(n_rows):
         raise InputError(f"The head of task '{task}' has {n_rows} rows but {len(set(row_classes))} classes.")
     missing_labels = set(labels) - set(row_classes)
     if objective.exclusive and missing_labels:
@@ -121,7 +121,7 @@ def tables_agree(actual: np.ndarray, expected: np.ndarray, precision: float) -> 
     return bool(np.linalg.norm(beyond_rounding) <= (0.01 + 4 * precision) * spread)
 
 
-def _build_linear_map(weight: Values, bias: Values | None, form: Form) -> LinearMap:
+def _build_linear_map(weight: Values, bias: Values | None, form: HeadForm) -> LinearMap:
     weight_array = np.atleast_2d(_to_single_precision(weight))
     if bias is None:
         return LinearMap(weight_array, np.zeros(len(weight_array), weight_array.dtype), form)
@@ -159,7 +159,7 @@ def _extract_by_calling(head: nn.Module, input_size: int) -> LinearMap | None:
         weight = unit_responses if normalised else unit_responses / _TEST_INPUT_SIZE
         row_norms = np.linalg.norm(weight, axis=1)
         has_equal_rows = len(weight) > 1 and np.ptp(row_norms) < 10 * precision * row_norms.mean()
-        form = form_with(biased=has_bias, equal_rows=has_equal_rows, normalised=normalised)
+        form = find_form(biased=has_bias, equal_rows=has_equal_rows, normalised=normalised)
         linear_map = LinearMap(weight.astype(np.float32), bias.astype(np.float32), form)
         if tables_agree(linear_map(random_features.numpy()), expected, precision):
             return linear_map

@@ -14,7 +14,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 
-from pentimento.common import InputError, write_whole
+from pentimento.common import InputError, write_bytes_atomically
 from pentimento.common.objectives.base import Objective
 from pentimento.continual.pytorch.reading.examples import BatchReader, Data
 from pentimento.continual.pytorch.reading.forward import Inputs, get_batch_size
@@ -155,7 +155,7 @@ def _select_rare_labels(
     is_selected = np.zeros(len(targets), bool)
     if objective is None:
         return is_selected
-    examples, labels = objective.carriers(targets)
+    examples, labels = objective.list_example_labels(targets)
     for example, label in zip(examples.tolist(), labels.tolist(), strict=True):
         if is_candidate[example] and label_counts[label] < _MIN_EXAMPLES_PER_LABEL:
             is_selected[example] = True
@@ -164,7 +164,7 @@ def _select_rare_labels(
 
 
 def _write_batch(file: Path, inputs: Inputs, rows: np.ndarray) -> None:
-    write_whole(file, save({key: value[rows].contiguous() for key, value in inputs.items()}))
+    write_bytes_atomically(file, save({key: value[rows].contiguous() for key, value in inputs.items()}))
 
 
 def _read_batch(file: Path) -> Inputs:

@@ -370,7 +370,9 @@ class PhaseWriter:
         self._put(Key(name, "form"), linear_map.form.name, analysis.layers)
 
         head = Readout.from_head(linear_map.weight, linear_map.bias, classes)
-        score = self.get_objective(name).merit(head, linear_map.form.reads(features), self._load_train_targets(name))
+        score = self.get_objective(name).signed_score(
+            head, linear_map.form.transform_features(features), self._load_train_targets(name)
+        )
         self.tasks[name].merits[str(phase)] = score
 
     def _measure_distance_from_stored(self, name: str) -> float:

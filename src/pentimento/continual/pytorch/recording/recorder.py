@@ -8,7 +8,7 @@ from typing import cast
 from torch import nn
 
 from pentimento.common import InputError, PathLike, check_writable, notice, warn
-from pentimento.common.objectives import CLASSIFICATION, objective_named
+from pentimento.common.objectives import CLASSIFICATION, get_objective
 from pentimento.continual.notices import Code
 from pentimento.continual.pytorch.reading.examples import Data, check_max_examples
 from pentimento.continual.pytorch.reading.features import OUTPUT, FeatureExtractor, Pool
@@ -233,7 +233,7 @@ class Recorder:
     def _watch(
         self, name: str, train: Data | None, test: Data | None, handles: TaskHandles, objective: str | None
     ) -> None:
-        requested = None if objective is None else objective_named(objective)
+        requested = None if objective is None else get_objective(objective)
         is_new = name not in self._tasks
         if is_new:
             self._writer.handles[name] = handles

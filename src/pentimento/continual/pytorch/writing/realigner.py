@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from pentimento.common import InputError, PathLike, listed, notice, warn
+from pentimento.common import InputError, PathLike, format_list, notice, warn
 from pentimento.common.linear import AFFINE
-from pentimento.common.objectives import objective_named
+from pentimento.common.objectives import get_objective
 from pentimento.common.objectives.base import Objective
 from pentimento.continual.heads.method import CurrentData, Exemplars, OnsetData
 from pentimento.continual.heads.tracker import Tracker
@@ -108,7 +108,7 @@ class Realigner:
         If the block raises, no head is repaired.
         """
         name = str(name)
-        task_objective = objective_named(objective)
+        task_objective = get_objective(objective)
         self._check_resumed()
         with tempfile.TemporaryDirectory(prefix="pentimento-") as scratch:
             folder = Path(scratch, "inputs")
@@ -199,7 +199,7 @@ class Realigner:
         without_exemplars = [name for name, task in tasks.items() if not task.examples]
         if without_exemplars and self._tracker.exemplars:
             cause = f"{path} has no stored examples"
-            warn(notice(Code.NO_STORED_EXAMPLES, cause=cause, tasks=listed(without_exemplars)))
+            warn(notice(Code.NO_STORED_EXAMPLES, cause=cause, tasks=format_list(without_exemplars)))
 
     @property
     def _settings(self) -> dict[str, object]:
@@ -246,7 +246,7 @@ class Realigner:
         return {name: self._extract_features(task.examples, task.forward) for name, task in tasks}
 
     def _extract_features(self, batches: Iterable[Inputs], forward: Forward | None) -> np.ndarray:
-        return self._form.reads(self._extractor.extract(batches, forward)[self._extractor.layers[0]])
+        return self._form.transform_features(self._extractor.extract(batches, forward)[self._extractor.layers[0]])
 
     def _resolve_module(self, name: str, head: Head) -> nn.Module:
         module = resolve_head(self._extractor.model, head)

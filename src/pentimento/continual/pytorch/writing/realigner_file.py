@@ -12,10 +12,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import nn
 
-from pentimento.common import InputError, PathLike, write_whole
+from pentimento.common import InputError, PathLike, write_bytes_atomically
 from pentimento.common.errors import check_version
 from pentimento.common.linear import FORMS
-from pentimento.common.objectives import objective_named
+from pentimento.common.objectives import get_objective
 from pentimento.continual.heads.method import State
 from pentimento.continual.heads.tracker import Tracker, assign_folds
 from pentimento.continual.pytorch.reading.features import FeatureExtractor
@@ -86,7 +86,7 @@ def write_state(
     sample = sample_parameters(extractor.model, [entry.writable.module for entry in registry.heads])
     notes = {"settings": settings, "pools": extractor.pools, "tasks": task_notes, "heads": head_notes, "sample": sample}
     metadata = {"kind": _KIND, "format_version": str(FORMAT_VERSION), "notes": json.dumps(notes)}
-    write_whole(path, save(tensors, metadata))
+    write_bytes_atomically(path, save(tensors, metadata))
 
 
 @dataclass
@@ -154,7 +154,7 @@ class SavedState:
             writable = WritableHead(
                 extractor,
                 module,
-                objective=objective_named(notes["objective"]),
+                objective=get_objective(notes["objective"]),
                 forward=forwards.get(last_task),
                 task=last_task,
                 form=FORMS[notes["form"]],
@@ -178,7 +178,7 @@ def _state_prefix(task_index: int, held_out: int | None) -> str:
 
 def _without_fold(state: State, fold: int) -> State:
     """Remove one fold of the exemplars from a task's state."""
-    kept = assign_folds(objective_named(state["objective"].item()), state["stored_targets"]) != fold
+    kept = assign_folds(get_objective(state["objective"].item()), state["stored_targets"]) != fold
     state = state | {key: array[kept] for key, array in state.items() if key.startswith(("rows", "stored_"))}
     if not kept.any():
         state.pop("stored_features", None)

@@ -8,7 +8,7 @@ from torch import nn
 
 from pentimento.common import InputError
 from pentimento.common.linear import Readout
-from pentimento.common.saved_heads import with_idle_rows
+from pentimento.common.saved_heads import add_missing_classes
 from pentimento.continual.heads.method import Exemplars
 from pentimento.continual.heads.tracker import Tracker
 from pentimento.continual.heads.validation import CandidateHead, ExampleScores, ValidationSet, is_significantly_better
@@ -167,7 +167,7 @@ class HeadRegistry:
         if len(entry.tasks) == 1:
             return tracker.readout(entry.tasks[0])
         head = tracker.shared_readout({name: tracker.state[name]["labels"] for name in entry.tasks})
-        return with_idle_rows(head, classes, entry.writable.form, feature_mean)
+        return add_missing_classes(head, classes, entry.writable.form, feature_mean)
 
     def _replaces(self, head: WritableHead, entry: RegisteredHead, labels: np.ndarray) -> bool:
         """Tell whether `head` is that of `entry`, or has taken its place with more rows, for new classes only."""

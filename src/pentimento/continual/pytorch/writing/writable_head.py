@@ -11,9 +11,9 @@ from torch.nn.utils import parametrize
 from torch.nn.utils.weight_norm import WeightNorm
 
 from pentimento.common import InputError
-from pentimento.common.linear import Form, Readout, unit_rows
+from pentimento.common.linear import HeadForm, Readout, normalise_rows
 from pentimento.common.objectives.base import Objective
-from pentimento.common.saved_heads import as_saved
+from pentimento.common.saved_heads import reshape_for_saving
 from pentimento.continual.pytorch.reading.features import FeatureExtractor
 from pentimento.continual.pytorch.reading.forward import Forward, Inputs
 from pentimento.continual.pytorch.reading.head_analysis import HeadAnalysis, analyze_head
@@ -39,7 +39,7 @@ class WritableHead:
     objective: Objective
     forward: Forward | None
     task: str
-    form: Form
+    form: HeadForm
     transform: LogitTransform
     classes: np.ndarray
 
@@ -93,7 +93,7 @@ class WritableHead:
         """Read the head as it is now, with `transform` applied to it."""
         linear_map = HeadAnalysis(self._read_module_map(batch), self.transform).effective_map
         n_rows = len(linear_map.bias)
-        if self.objective.answers(n_rows) != len(self.classes):
+        if self.objective.count_labels(n_rows) != len(self.classes):
             raise InputError(f"The head of task '{self.task}' had {len(self.classes)} rows, and has {n_rows}.")
         return Readout.from_head(linear_map.weight, linear_map.bias, self.classes)
 
@@ -106,7 +106,9 @@ class WritableHead:
                 f"An old head takes {module_map.weight.shape[1]} features, but the layer now has {n_units}."
             )
         columns, gain, offset = self.transform
-        new_head = as_saved(new_head.ordered(self.classes), n_units, single_logit=len(columns) < len(self.classes))
+        new_head = reshape_for_saving(
+            new_head.reorder_classes(self.classes), n_units, single_logit=len(columns) < len(self.classes)
+        )
 
         # Invert the transform. The rows that the model masks or does not use stay as they are.
         is_unmasked = np.abs(gain) > MIN_GAIN
@@ -139,7 +141,7 @@ class WritableHead:
 
     def _matches(self, actual: LinearMap, target: LinearMap, precision: float) -> bool:
         if self.form.equal_rows:  # The module decides the rows' length, so only their directions count.
-            return tables_agree(unit_rows(actual.weight).T, unit_rows(target.weight).T, precision)
+            return tables_agree(normalise_rows(actual.weight).T, normalise_rows(target.weight).T, precision)
         # The weight is also compared alone, because a large bias would hide its errors.
         if not tables_agree(actual.weight.T, target.weight.T, precision):
             return False

@@ -14,17 +14,17 @@ from transformers.models.auto import modeling_auto
 from pentimento.common import Steps
 from pentimento.finetuning.cache import DiskCache
 from pentimento.finetuning.data.corpus import IGNORE_INDEX, Corpus, Example
-from pentimento.finetuning.data.files import Source
 from pentimento.finetuning.data.language import make_example, read_language_data
 from pentimento.finetuning.data.options import DataConfig, Preprocessing
-from pentimento.finetuning.data.template import ChatTemplate, stop_token_ids
+from pentimento.finetuning.data.sources import Source
+from pentimento.finetuning.data.template import ChatTemplate, collect_stop_token_ids
 from pentimento.finetuning.metrics.predictions import Predictions
-from pentimento.finetuning.models.adapters import adapter_shapes
-from pentimento.finetuning.models.folders import Checkpoint, read_json
+from pentimento.finetuning.models.adapters import read_adapter_shapes
+from pentimento.finetuning.models.checkpoint import Checkpoint, read_json
 from pentimento.finetuning.models.generation import BatchGenerator, TokenIds
-from pentimento.finetuning.models.loading import max_positions
+from pentimento.finetuning.models.loading import get_max_positions
 from pentimento.finetuning.models.predictor import Predictor
-from pentimento.finetuning.models.processors import for_media
+from pentimento.finetuning.models.processors import make_processor_loader
 from pentimento.finetuning.tasks.base import PredictorKind
 from pentimento.finetuning.tasks.causal_lm.sampling import sample_text
 
@@ -77,23 +77,23 @@ class CausalLM(PredictorKind):
             class_names += (_VISION_LANGUAGE_ARCHITECTURES[model_type],)
         return class_names
 
-    def loader(self, before: Checkpoint, after: Checkpoint) -> Any:
+    def get_auto_class(self, before: Checkpoint, after: Checkpoint) -> Any:
         """Return the Auto class. A vision-language model is loaded whole, unless only its language model was tuned."""
         if _is_vision_language(before) and _is_vision_language(after):
             return transformers.AutoModelForImageTextToText
-        return super().loader(before, after)
+        return super().get_auto_class(before, after)
 
-    def media(self, checkpoint: Checkpoint, other: Checkpoint) -> Callable[[], Any] | None:
+    def get_media_loader(self, checkpoint: Checkpoint, other: Checkpoint) -> Callable[[], Any] | None:
         if _is_vision_language(checkpoint) and _is_vision_language(other):
-            return for_media(transformers.AutoProcessor, checkpoint, other)
+            return make_processor_loader(transformers.AutoProcessor, checkpoint, other)
         return None
 
     def get_max_length(self, config: Any) -> int:
-        return max_positions(config)
+        return get_max_positions(config)
 
     def read(self, source: Source, name: str, data_config: DataConfig, preprocessing: Preprocessing) -> Corpus:
         corpus = read_language_data(source, name, preprocessing, data_config)
-        if corpus.labelled:
+        if corpus.has_labels:
             corpus.check_size(_MIN_DOCUMENTS, _MIN_SCORED_TOKENS, "scored tokens")
         else:
             corpus.check_size(_MIN_DOCUMENTS, _MIN_PROMPTS, "requests")
@@ -119,14 +119,14 @@ class CausalLM(PredictorKind):
         cache: DiskCache,
     ) -> Corpus:
         """Complete a corpus of bare prompts with the base model's responses, which are then the scored tokens."""
-        if corpus.labelled:
+        if corpus.has_labels:
             return corpus
-        template = ChatTemplate(preprocessing.processor, preprocessing.media)
-        prompts = [template.prompt(example.form) for example in corpus.examples]
+        template = ChatTemplate(preprocessing.processor, preprocessing.load_media_processor)
+        prompts = [template.tokenize_prompt(example.origin) for example in corpus.examples]
 
         def generate_responses() -> list[TokenIds]:
             base_model = load_base_model()
-            stop_ids = stop_token_ids(template, base_model.model.generation_config.eos_token_id)
+            stop_ids = collect_stop_token_ids(template, base_model.model.generation_config.eos_token_id)
             return BatchGenerator(base_model, stop_ids).generate(prompts, _MAX_RESPONSE_TOKENS)
 
         responses = cache.get_or_compute_json("answers", generate_responses)
@@ -135,9 +135,9 @@ class CausalLM(PredictorKind):
             if response_ids:
                 is_scored = [False] * len(prompt_ids) + [True] * len(response_ids)
                 examples.append(make_example(prompt_ids + response_ids, example.document, is_scored))
-        return replace(corpus, examples=examples, labelled=True)
+        return replace(corpus, examples=examples, has_labels=True)
 
-    def as_trained(
+    def add_inferred_targets(
         self, new_data: Corpus, finetuned_model: Predictor, preprocessing: Preprocessing, data_config: DataConfig
     ) -> Corpus:
         """Score the end token after each plain text, if the fine-tuned model expects it there.
@@ -150,15 +150,15 @@ class CausalLM(PredictorKind):
         if not _expects_eos(finetuned_model, new_data, eos_token_id):
             return new_data
         examples = [
-            _set_last_target(example, eos_token_id) if example.last else example for example in new_data.examples
+            _set_last_target(example, eos_token_id) if example.ends_text else example for example in new_data.examples
         ]
-        return replace(new_data, examples=examples, stops=[*new_data.stops, eos_token_id])
+        return replace(new_data, examples=examples, stop_token_ids=[*new_data.stop_token_ids, eos_token_id])
 
-    def details(self, before: Predictions, after: Predictions, preprocessing: Preprocessing) -> xr.Dataset:
+    def compute_details(self, before: Predictions, after: Predictions, preprocessing: Preprocessing) -> xr.Dataset:
         """List, along the dimension "rank", the passages and the tokens that got worst. Gains are not listed."""
         tokenizer = preprocessing.processor
         # For each target, how much worse its score became: (n_targets,)
-        loss_increases = before.measure.terms.sign * (before.all("scores") - after.all("scores"))
+        loss_increases = before.metric.terms.sign * (before.concatenate("scores") - after.concatenate("scores"))
         variables = _find_worst_passages(before, loss_increases, tokenizer)
         variables |= _find_worst_tokens(before, loss_increases, tokenizer)
         return xr.Dataset({name: ("rank", values) for name, values in variables.items()})
@@ -177,13 +177,15 @@ def _is_vision_language(checkpoint: Checkpoint) -> bool:
     # weights: only in the language model alone do they begin with "model.layers.".
     vision_language_class = _VISION_LANGUAGE_ARCHITECTURES[model_type]
     was_saved_whole = any(name.endswith(vision_language_class) for name in config.get("architectures") or ())
-    adapts_language_model_alone = any(name.startswith("model.layers.") for name in adapter_shapes(checkpoint.adapter))
+    adapts_language_model_alone = any(
+        name.startswith("model.layers.") for name in read_adapter_shapes(checkpoint.adapter)
+    )
     return was_saved_whole and not adapts_language_model_alone
 
 
 def _expects_eos(predictor: Predictor, corpus: Corpus, eos_token_id: int) -> bool:
     """Tell whether a model predicts the end token after those texts of a corpus that end without one."""
-    final_examples = [example for example in corpus.examples if example.last]
+    final_examples = [example for example in corpus.examples if example.ends_text]
     if not final_examples:
         return False
     eos_examples = []
@@ -192,7 +194,7 @@ def _expects_eos(predictor: Predictor, corpus: Corpus, eos_token_id: int) -> boo
         eos_examples.append(_set_last_target(unscored_example, eos_token_id))
 
     eos_corpus = replace(corpus, examples=eos_examples)
-    eos_losses = torch.cat([predictor.losses(batch) for batch in eos_corpus.batches()])
+    eos_losses = torch.cat([predictor.losses(batch) for batch in eos_corpus.iter_batches()])
     mean_probability = torch.exp(-eos_losses).mean()
     return bool(mean_probability >= _MIN_EOS_PROBABILITY)
 
@@ -208,7 +210,7 @@ def _find_worst_passages(before: Predictions, loss_increases: np.ndarray, tokeni
     example_increases = before.sum_by_example(loss_increases)  # (n_examples,)
     worst_indices = _select_worst(example_increases / np.maximum(corpus.n_targets, _MIN_PASSAGE_TOKENS))
     passages = [_decode_for_report(_get_scored_passage(corpus.examples[index]), tokenizer) for index in worst_indices]
-    mean_losses_before = before.totals() / corpus.n_targets
+    mean_losses_before = before.compute_example_sums() / corpus.n_targets
     mean_increases = example_increases / corpus.n_targets
     return {
         "passage": _pad_ranking(passages, ""),
@@ -219,7 +221,7 @@ def _find_worst_passages(before: Predictions, loss_increases: np.ndarray, tokeni
 
 def _find_worst_tokens(before: Predictions, loss_increases: np.ndarray, tokenizer: Any) -> dict[str, np.ndarray]:
     """Find the tokens that add most to the whole rise in loss. Return their texts, counts and mean increases."""
-    target_ids = before.all("targets")
+    target_ids = before.concatenate("targets")
     total_increases = np.bincount(target_ids, weights=loss_increases)  # Indexed by token id, as are the counts.
     counts = np.bincount(target_ids)
     worst_ids = _select_worst(total_increases)

@@ -66,7 +66,7 @@ def _sample_batch(
     generator = torch.Generator().manual_seed(seed)
 
     def sample_next(_generated: Tensor, logits: Tensor) -> Tensor:
-        return sample_tokens(logits[:, : preprocessing.vocabulary].softmax(1), generator)
+        return sample_tokens(logits[:, : preprocessing.vocab_size].softmax(1), generator)
 
     continuations = BatchGenerator(predictor, ()).generate([[start_id]] * n_rows, length - len(prefix), sample_next)
     return {"ids": torch.tensor([prefix + continuation for continuation in continuations])}

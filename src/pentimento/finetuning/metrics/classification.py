@@ -39,7 +39,7 @@ class EntityF1(PooledMetric):
     def compute_statistics(self, corpus: Corpus, scores: np.ndarray) -> np.ndarray:
         """Count, for each example, the numerator and the denominator of F1 = 2 TP / (predicted + true)."""
         predicted_entities = _find_entities(corpus, scores)
-        true_entities = _find_entities(corpus, corpus.wanted)
+        true_entities = _find_entities(corpus, corpus.all_targets)
         counts = []
         for predicted, true in zip(predicted_entities, true_entities, strict=True):
             n_true_positives = len(predicted & true)
@@ -56,8 +56,8 @@ def _find_entities(corpus: Corpus, label_ids: np.ndarray) -> list[set[tuple[str,
     from seqeval.metrics.sequence_labeling import get_entities
 
     # A class that the corpus does not know counts as O, since nobody marked such entities in it.
-    tag_names = np.array([*corpus.classes, "O"])
-    tags = tag_names[label_ids.astype(int).clip(max=len(corpus.classes))]
+    tag_names = np.array([*corpus.class_names, "O"])
+    tags = tag_names[label_ids.astype(int).clip(max=len(corpus.class_names))]
     example_boundaries = corpus.n_targets.cumsum()[:-1]
     return [set(get_entities(example_tags.tolist())) for example_tags in np.split(tags, example_boundaries)]
 
@@ -82,7 +82,7 @@ class _ObjectiveMetric(PooledMetric):
         # An objective applies a head to features. These are outputs already, so it is given the identity.
         n_outputs = scores.shape[1]
         identity_head = Readout(np.eye(n_outputs), np.zeros(n_outputs), np.arange(n_outputs))
-        return self._objective.tallies(identity_head, outputs, self._objective.read(corpus.wanted))
+        return self._objective.compute_statistics(identity_head, outputs, self._objective.read(corpus.all_targets))
 
     def aggregate(self, means: np.ndarray) -> np.ndarray:
         return self._objective.summarise(means)

@@ -16,7 +16,7 @@ from pentimento.continual.runs.keys import Key
 from pentimento.continual.runs.run import LearnedTask, Run
 
 
-class Budget:
+class OnlineRun:
     """A recorded run, as a learner that cannot go back to old data would have met it.
 
     `current` gives the new data outright, for a run of two phases.
@@ -104,7 +104,11 @@ class Budget:
     def _load_current_data(self, phase: int) -> CurrentData:
         current = self._given_current
         if current is not None:
-            return CurrentData(self._form.reads(current.before), self._form.reads(current.after), current.classes)
+            return CurrentData(
+                self._form.transform_features(current.before),
+                self._form.transform_features(current.after),
+                current.classes,
+            )
         previous_phase, task = self._steps[phase]
         before = self._load_features(task, previous_phase)
         after = self._load_features(task, phase)
@@ -114,7 +118,7 @@ class Budget:
         return self._load_features(task, phase, rows) if len(rows) and phase in task.phases else None
 
     def _load_features(self, task: LearnedTask, phase: int, rows: np.ndarray | None = None) -> np.ndarray:
-        features = self._form.reads(self.run.features(task, phase, "train", rows))
+        features = self._form.transform_features(self.run.features(task, phase, "train", rows))
         n_units = self._n_units_by_phase.setdefault(phase, features.shape[1])
         if features.shape[1] != n_units:
             raise InputError(

@@ -10,11 +10,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from pentimento.common import InputError, atomic
+from pentimento.common import InputError, atomic_write
 from pentimento.common.errors import is_out_of_memory
 
 
-def opened(path: Path) -> Any:
+def open_safetensors(path: Path) -> Any:
     """Open a safetensors file, and raise an `InputError` if it is missing or damaged."""
     try:
         return safe_open(path, "pt")
@@ -24,7 +24,7 @@ def opened(path: Path) -> Any:
         raise InputError(f"{path} is not a readable safetensors file: {error}") from error
 
 
-class Shards(Mapping[str, Tensor]):
+class LazyStateDict(Mapping[str, Tensor]):
     """A lazy state dict, which reads a tensor from a folder's `model.safetensors` or its shards on each access.
 
     Attributes:
@@ -57,10 +57,12 @@ def strip_model_prefix(key: str) -> str:
 
 def have_same_weights(first_folder: Path, second_folder: Path) -> bool:
     """Return whether two folders hold the same model, which may have been saved again in another precision."""
-    return first_folder.samefile(second_folder) or agree_where_shared(Shards(first_folder), Shards(second_folder))
+    return first_folder.samefile(second_folder) or have_equal_shared_tensors(
+        LazyStateDict(first_folder), LazyStateDict(second_folder)
+    )
 
 
-def agree_where_shared(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> bool:
+def have_equal_shared_tensors(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> bool:
     """Return whether two state dicts have tensors in common, all of which are equal once rounded to half precision.
 
     Names are matched with or without the model's prefix. Tensors of different shapes, such as those of a new head,
@@ -90,7 +92,7 @@ def _are_equal_in_half_precision(first: Tensor, second: Tensor) -> bool:
     return any(torch.equal(first.to(dtype), second.to(dtype)) for dtype in (torch.bfloat16, torch.float16))
 
 
-def first_diverged(folder: Path) -> str | None:
+def find_diverged_weight(folder: Path) -> str | None:
     """Find the name of the first weight of a model or an adapter that holds NaN or infinity, if any does."""
     for path in sorted(folder.glob("*model*.safetensors")):
         key = _find_non_finite_weight(path.resolve(), path.stat().st_mtime_ns)
@@ -115,7 +117,7 @@ def _find_non_finite_weight(path: Path, _modification_time: int) -> str | None:
     return None
 
 
-def restore_unchanged(saved_folder: Path, source_folder: Path, loaded_dtype: torch.dtype) -> None:
+def restore_unchanged_tensors(saved_folder: Path, source_folder: Path, loaded_dtype: torch.dtype) -> None:
     """Undo the rounding that loading caused, for each tensor of a saved model that is otherwise unchanged.
 
     For example, loading a model in bfloat16 rounds its few float32 tensors.
@@ -125,8 +127,8 @@ def restore_unchanged(saved_folder: Path, source_folder: Path, loaded_dtype: tor
         source_folder: The checkpoint from which it was loaded, and from which the exact values are copied.
         loaded_dtype: The dtype in which it was loaded.
     """
-    source_tensors = Shards(source_folder)
-    saved_tensors = Shards(saved_folder)
+    source_tensors = LazyStateDict(source_folder)
+    saved_tensors = LazyStateDict(saved_folder)
     restored_tensors = {}
     for key in saved_tensors.keys() & source_tensors.keys():
         original = source_tensors[key]
@@ -136,19 +138,19 @@ def restore_unchanged(saved_folder: Path, source_folder: Path, loaded_dtype: tor
 
     affected_shards = {saved_tensors.files[key] for key in restored_tensors}
     for shard in affected_shards:
-        with opened(shard) as file:
+        with open_safetensors(shard) as file:
             tensors = {key: restored_tensors.get(key, file.get_tensor(key)) for key in list(file.keys())}
             metadata = file.metadata()
-        with atomic(shard) as temporary_path:
+        with atomic_write(shard) as temporary_path:
             save_file(tensors, temporary_path, metadata)
 
 
 def _list_keys(path: Path) -> list[str]:
-    with opened(path) as file:
+    with open_safetensors(path) as file:
         return list(file.keys())
 
 
 def _read_tensor(path: Path, key: str) -> Tensor:
     """Read one tensor. The file is opened for it alone, so that its pages are unmapped when the tensor is freed."""
-    with opened(path) as file:
+    with open_safetensors(path) as file:
         return file.get_tensor(key)

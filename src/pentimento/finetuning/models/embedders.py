@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from pentimento.common import InputError, require
 from pentimento.common.pytorch.state import preserve_rng_state
 from pentimento.finetuning.data.corpus import Batch
-from pentimento.finetuning.models.folders import Checkpoint
+from pentimento.finetuning.models.checkpoint import Checkpoint
 from pentimento.finetuning.models.generation import agree_within_rounding
 from pentimento.finetuning.models.head import LinearHead
 from pentimento.finetuning.models.loading import as_input_error, load_config, load_model, silence_libraries
@@ -40,9 +40,9 @@ def load_embedder(checkpoint: Checkpoint, fallback: Checkpoint, placement: Place
         placement: The device and the dtype.
         unused: Prefixes of the weights that the checkpoint may lack.
     """
-    if placement.room or placement.low_rank:
+    if placement.max_memory or placement.keep_lora_unmerged:
         raise InputError("An embedder is neither quantised nor offloaded.")
-    folder = checkpoint.holding("modules.json") or fallback.holding("modules.json")
+    folder = checkpoint.find_folder_with("modules.json") or fallback.find_folder_with("modules.json")
     embedder = _load_pipeline("SentenceTransformer", checkpoint.name, folder)
 
     backbone = embedder.transformers_model
@@ -60,7 +60,7 @@ def load_embedder(checkpoint: Checkpoint, fallback: Checkpoint, placement: Place
     return embedder.to(placement.device, placement.dtype).requires_grad_(False).eval()
 
 
-def embedded(embedder: Any, texts: Sequence[str], max_length: int, *, queries: bool) -> Tensor:
+def embed_texts(embedder: Any, texts: Sequence[str], max_length: int, *, queries: bool) -> Tensor:
     """Embed texts in one batch, as queries or as documents, truncated to `max_length` tokens.
 
     Returns:
@@ -79,7 +79,7 @@ def embedded(embedder: Any, texts: Sequence[str], max_length: int, *, queries: b
 
 
 @dataclass(frozen=True, kw_only=True)
-class Vectors(Predictor):
+class EmbeddingPredictor(Predictor):
     """A sentence embedder as a `Predictor`: its hidden states are the embeddings, and its head is the identity.
 
     The inputs of its batches are texts and a limit on their length, instead of token ids.
@@ -92,7 +92,7 @@ class Vectors(Predictor):
 
     @classmethod
     @torch.no_grad()
-    def of(cls, pipeline: Any, probe: Batch, name: str) -> "Vectors":
+    def from_pipeline(cls, pipeline: Any, probe: Batch, name: str) -> "EmbeddingPredictor":
         """Wrap a `SentenceTransformer`, and check on `probe` that the wrapper reproduces its embeddings."""
         model = pipeline.transformers_model
         # The modules after the backbone become a part of it, so that their weights are repaired too.
@@ -101,7 +101,7 @@ class Vectors(Predictor):
 
         items = probe.inputs["texts"]
         texts = [item.text for item in items]
-        expected = embedded(pipeline, texts, probe.inputs["longest"], queries=items[0].is_query)
+        expected = embed_texts(pipeline, texts, probe.inputs["longest"], queries=items[0].is_query)
 
         embedding_size = expected.shape[1]
         # On the meta device, the layer's initialisation draws no random numbers.
@@ -141,7 +141,7 @@ class Vectors(Predictor):
         self.model.add_module(_POOLING_MODULES_NAME, pooling_modules)
 
 
-def index_of(documents: Tensor, similarity: str) -> LinearHead:
+def build_retrieval_head(documents: Tensor, similarity: str) -> LinearHead:
     """Build a linear head whose logits for a query rank the documents in the same order as `similarity`.
 
     Args:
@@ -157,13 +157,13 @@ def index_of(documents: Tensor, similarity: str) -> LinearHead:
     raise InputError(f"The embedder compares by {similarity}. Only cosine, dot and euclidean are read.")
 
 
-def cross_encoder(checkpoint: Checkpoint) -> Any:
+def load_cross_encoder(checkpoint: Checkpoint) -> Any:
     """Load a checkpoint's `CrossEncoder` for its preprocessing alone. Its weights are freed."""
-    model = _load_pipeline("CrossEncoder", checkpoint.name, checkpoint.holding("modules.json"))
+    model = _load_pipeline("CrossEncoder", checkpoint.name, checkpoint.find_folder_with("modules.json"))
     return model.to("meta")
 
 
-def pair_encoder(model: Any) -> Callable[[Sequence[str], int], dict[str, Tensor]]:
+def make_pair_encoder(model: Any) -> Callable[[Sequence[str], int], dict[str, Tensor]]:
     """Make a function that tokenizes a pair of texts, up to a maximum length, as the `CrossEncoder` itself does."""
     if len(model) != 1:
         raise InputError("The cross-encoder has layers after its classifier, so its answers cannot be split.")

@@ -3,13 +3,13 @@
 import shutil
 from pathlib import Path
 
-from pentimento.finetuning.models.folders import VOCABULARIES
+from pentimento.finetuning.models.checkpoint import VOCABULARY_PATTERNS
 from pentimento.finetuning.pair import CheckpointPair
 
 _COMPANION_FILES = (
     ["*processor_config.json"],
     ["chat_template.json"],
-    ["tokenizer.json", *VOCABULARIES, "vocab.*", "merges.txt"],
+    ["tokenizer.json", *VOCABULARY_PATTERNS, "vocab.*", "merges.txt"],
     ["modules.json", "*sentence_*.json", "[0-9]_*"],  # The modules of Sentence Transformers.
 )
 """Patterns of the files that `save_pretrained` may leave out. The files of one group must come from one checkpoint."""
@@ -19,7 +19,7 @@ def save_processor(pair: CheckpointPair, folder: Path) -> None:
     """Save the fine-tuned model's processor, and copy its companion files, or else the base model's."""
     pair.preprocessing["after"].processor.save_pretrained(folder)
     for patterns in _COMPANION_FILES:
-        source_folder = pair.after.holding(*patterns) or pair.before.holding(*patterns)
+        source_folder = pair.after.find_folder_with(*patterns) or pair.before.find_folder_with(*patterns)
         if source_folder is None:
             continue
         for pattern in patterns:

@@ -9,18 +9,18 @@ from huggingface_hub import constants, snapshot_download
 from huggingface_hub.file_download import repo_folder_name
 from transformers import CONFIG_MAPPING
 
-from pentimento.common import InputError, PathLike, listed
-from pentimento.finetuning.models.shards import have_same_weights
+from pentimento.common import InputError, PathLike, format_list
+from pentimento.finetuning.models.tensor_files import have_same_weights
 
 # The files that the tokenizers of Transformers read, apart from JSON and text files.
-VOCABULARIES = ["*.model", "*.spm", "*.codes", "*.tokenizer"]
+VOCABULARY_PATTERNS = ["*.model", "*.spm", "*.codes", "*.tokenizer"]
 
 # Only these files are downloaded. Repositories often hold the same weights again as pickles or in other formats.
 _CHECKPOINT_PATTERNS = [
     "*.json",
     "*.txt",
     "*.jinja",
-    *VOCABULARIES,
+    *VOCABULARY_PATTERNS,
     "model*.safetensors",
     "adapter_model.safetensors",
     "[0-9]_*/model.safetensors",  # An embedder's modules after its pooling.
@@ -30,7 +30,7 @@ _CHECKPOINT_PATTERNS = [
 _SENTENCE_TRANSFORMERS_CONFIG = "config_sentence_transformers.json"
 
 # The message for any model that would need `trust_remote_code=True`.
-OWN_CODE = (
+REMOTE_CODE_MESSAGE = (
     "{name} is of the type {family!r}, for which this version of Transformers has no code. "
     "A checkpoint's own code is never run."
 )
@@ -66,12 +66,12 @@ class Checkpoint:
     @property
     def is_cross_encoder(self) -> bool:
         """Whether Sentence Transformers saved the model as a `CrossEncoder`."""
-        folder = self.holding(_SENTENCE_TRANSFORMERS_CONFIG)
+        folder = self.find_folder_with(_SENTENCE_TRANSFORMERS_CONFIG)
         if folder is None:
             return False
         return read_json(folder / _SENTENCE_TRANSFORMERS_CONFIG).get("model_type") == "CrossEncoder"
 
-    def files(self) -> list[Path]:
+    def list_files(self) -> list[Path]:
         """List the files that loading may read."""
         patterns = [*_CHECKPOINT_PATTERNS, "[0-9]_*/config.json"]
         files: set[Path] = set()
@@ -80,7 +80,7 @@ class Checkpoint:
                 files.update(folder.glob(pattern))
         return sorted(files)
 
-    def holding(self, *patterns: str) -> Path | None:
+    def find_folder_with(self, *patterns: str) -> Path | None:
         """Find the first of the checkpoint's folders in which a file matches any of the glob patterns."""
         for folder in self.folders:
             for pattern in patterns:
@@ -124,13 +124,13 @@ def is_checkpoint(folder: Path) -> bool:
     return (folder / "config.json").exists() or (folder / "adapter_config.json").exists()
 
 
-def cached_revisions(name: str) -> list[Path]:
+def list_cached_revisions(name: str) -> list[Path]:
     """List the folders of all downloaded revisions of a model on the Hub."""
     repository = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=name, repo_type="model"))
     return sorted(folder for folder in repository.glob("snapshots/*") if is_checkpoint(folder))
 
 
-def saved_steps(run_folder: Path) -> dict[int, Path]:
+def find_step_checkpoints(run_folder: Path) -> dict[int, Path]:
     """Find the checkpoints in a `Trainer`'s output folder, keyed by training step in ascending order."""
     step_folders = []
     for folder in run_folder.glob("checkpoint-*"):
@@ -140,7 +140,7 @@ def saved_steps(run_folder: Path) -> dict[int, Path]:
     return dict(sorted(step_folders))
 
 
-def quantisation(folder: Path) -> dict[str, Any]:
+def read_quantisation_config(folder: Path) -> dict[str, Any]:
     """Read a model's `quantization_config`, which is empty if the model was saved unquantised."""
     return read_json(folder / "config.json").get("quantization_config") or {}
 
@@ -180,7 +180,7 @@ def _find_final_checkpoint(name: str, run_folder: Path) -> Path:
     The trainer's state does not say whether the best checkpoint was loaded at the end, so the user has to choose if
     the best is not the latest.
     """
-    step_folders = saved_steps(run_folder)
+    step_folders = find_step_checkpoints(run_folder)
     if not step_folders:
         raise InputError(f"{name} has no config.json or adapter_config.json, so it is not a checkpoint.")
     latest = step_folders[max(step_folders)]
@@ -211,8 +211,8 @@ def _find_adapter_base(name: str, adapter: Path, before: Checkpoint | None) -> P
         location = f"{base_name}@{config['revision']}"
     try:
         # The config comes first, so that weights that cannot be compared with `before` are never downloaded.
-        base_quantisation = quantisation(_resolve_folder(location, ["config.json"]))
-        is_comparable = before is None or base_quantisation == quantisation(before.folder)
+        base_quantisation = read_quantisation_config(_resolve_folder(location, ["config.json"]))
+        is_comparable = before is None or base_quantisation == read_quantisation_config(before.folder)
         base_folder = _resolve_folder(location) if is_comparable else None
     except InputError as error:
         if before is not None and _get_basename(base_name) == _get_basename(before.name):
@@ -245,8 +245,8 @@ def _check_model_folder(name: str, folder: Path) -> None:
     config = read_json(folder / "config.json")
     model_type = config.get("model_type")
     if model_type not in CONFIG_MAPPING:
-        raise InputError(OWN_CODE.format(name=name, family=model_type))
-    quant_method = quantisation(folder).get("quant_method", "bitsandbytes")
+        raise InputError(REMOTE_CODE_MESSAGE.format(name=name, family=model_type))
+    quant_method = read_quantisation_config(folder).get("quant_method", "bitsandbytes")
     if quant_method != "bitsandbytes":
         raise InputError(f"{name} is quantised by {quant_method}. Give the checkpoint from which it was made.")
     _check_safetensors(name, folder, "model", config.get("transformers_weights"))
@@ -273,4 +273,4 @@ def _check_safetensors(name: str, folder: Path, stem: str, weights_override: str
         )
     missing = sorted(filename for filename in filenames if not (folder / filename).exists())
     if missing:
-        raise InputError(f"{name} lacks {listed(missing)}, which its index names.")
+        raise InputError(f"{name} lacks {format_list(missing)}, which its index names.")

@@ -9,11 +9,11 @@ import numpy as np
 import xarray as xr
 from safetensors.numpy import save
 
-from pentimento.common import Notice, write_whole
+from pentimento.common import Notice, write_bytes_atomically
 from pentimento.common.linear import Readout
 from pentimento.common.saved_heads import heads_dataset, save_heads
 from pentimento.finetuning.models.head import LinearHead
-from pentimento.finetuning.models.weights import Blend, Precision, WeightVersions
+from pentimento.finetuning.models.weights import Blend, SaveDtypes, WeightVersions
 from pentimento.finetuning.pair import CheckpointPair, Job
 from pentimento.finetuning.tasks.embedder import Embedder
 
@@ -40,7 +40,7 @@ class Outcome:
     result: xr.Dataset
     weights: WeightVersions | None = None
     heads: Mapping[str, LinearHead] = field(default_factory=dict)
-    precision: Precision = field(default_factory=dict)
+    precision: SaveDtypes = field(default_factory=dict)
     blend: Blend = field(default_factory=dict)
     notices: list[Notice] = field(default_factory=list)
 
@@ -108,4 +108,4 @@ class MapWriter(Writer):
             "format_version": str(MAP_FORMAT_VERSION),
             "normalised": "true" if result.attrs["normalised"] else "false",
         }
-        write_whole(path, save(tensors, metadata))
+        write_bytes_atomically(path, save(tensors, metadata))

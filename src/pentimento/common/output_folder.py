@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from pentimento.common.errors import InputError, check_version
-from pentimento.common.files import write_whole
+from pentimento.common.files import write_bytes_atomically
 
 RECORD = ".pentimento-files.json"
 FORMAT_VERSION = 1
@@ -22,15 +22,15 @@ Checksums = dict[str, list[str]]
 """For each name in the folder, its checksum. A name has two while it is being replaced, so that a kill does no harm."""
 
 _REPORT = ("result.nc", "result.csv", "report.html")
-FOR_PAPER = [f"{name}.{suffix}" for name in ("methods", "differences", "split") for suffix in ("md", "tex")]
-FOR_PAPER += ["methods.csv", "differences.csv", "runs.csv", "curves.pdf", "split.pdf", "differences.pdf"]
+COMPARISON_FILES = [f"{name}.{suffix}" for name in ("methods", "differences", "split") for suffix in ("md", "tex")]
+COMPARISON_FILES += ["methods.csv", "differences.csv", "runs.csv", "curves.pdf", "split.pdf", "differences.pdf"]
 _BESIDE_THE_REPORT = {
     "diagnosis": ["classes.csv", "destinations.csv", "lost_examples.csv"],
     "repair": ["heads.safetensors"],
     "checkpoint_diagnosis": ["answers.csv", "texts.csv", "checkpoints.csv"],
     "checkpoint_repair": ["answers.csv", "texts.csv"],
     "recordings": ["matrix.csv"],
-    "comparison": FOR_PAPER,
+    "comparison": COMPARISON_FILES,
 }
 
 
@@ -38,12 +38,14 @@ class OccupiedError(InputError):
     """A run would replace a file that is not its own."""
 
 
-def files_of(kind: str) -> list[str]:
+def list_output_files(kind: str) -> list[str]:
     """List the files that a command may write for a result of this kind."""
     return [*_REPORT, *_BESIDE_THE_REPORT.get(kind, ())]
 
 
-def check_out(out: Path | None, kind: str, inputs: Iterable[object] = (), names: Iterable[str] | None = None) -> None:
+def check_output_folder(
+    out: Path | None, kind: str, inputs: Iterable[object] = (), names: Iterable[str] | None = None
+) -> None:
     """Refuse, before any work, a folder in which a run of this kind would replace an input or a user's file.
 
     Args:
@@ -53,7 +55,7 @@ def check_out(out: Path | None, kind: str, inputs: Iterable[object] = (), names:
     if out is None:
         return
     written = _read_record(out).get(kind, {})
-    claimed = dict.fromkeys([*(files_of(kind) if names is None else names), *written])
+    claimed = dict.fromkeys([*(list_output_files(kind) if names is None else names), *written])
     paths = [out / name for name in claimed if os.path.lexists(out / name)]
     check_not_inputs(paths, inputs)
     for path in paths:
@@ -75,7 +77,7 @@ def check_not_inputs(paths: Iterable[Path], inputs: Iterable[object]) -> None:
 
 
 @contextmanager
-def replacing(out: Path, kind: str, keep: Collection[str] = ()) -> Iterator[Path]:
+def stage_output(out: Path, kind: str, keep: Collection[str] = ()) -> Iterator[Path]:
     """Yield an empty folder to write in, and `publish` its files once the block ends without an error."""
     out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=out) as staging:
@@ -92,7 +94,7 @@ def publish(staging: Path, out: Path, kind: str, keep: Collection[str] = ()) -> 
     record = _read_record(out)
     written = record.get(kind, {})
     kept = {name: checksums for name, checksums in written.items() if name in keep and name not in new}
-    check_out(out, kind, names=new)  # A long run gives the user time to put something there.
+    check_output_folder(out, kind, names=new)  # A long run gives the user time to put something there.
 
     both = written | {name: written.get(name, []) + checksums for name, checksums in new.items()}
     _write_record(out, record | {kind: both})
@@ -134,4 +136,6 @@ def _read_record(out: Path) -> dict[str, Checksums]:
 
 
 def _write_record(out: Path, record: dict[str, Checksums]) -> None:
-    write_whole(out / RECORD, json.dumps({"format_version": FORMAT_VERSION, "written": record}, indent=1).encode())
+    write_bytes_atomically(
+        out / RECORD, json.dumps({"format_version": FORMAT_VERSION, "written": record}, indent=1).encode()
+    )

@@ -15,7 +15,7 @@ from pentimento.finetuning.chat.lm import PROBE_BATCH, pack_if_supported
 from pentimento.finetuning.chat.prompts import generate_prompts
 from pentimento.finetuning.config import DiagnosisConfig
 from pentimento.finetuning.data.corpus import Corpus
-from pentimento.finetuning.decompose.summary import new_summary
+from pentimento.finetuning.decompose.summary import summarise_new_data
 from pentimento.finetuning.distill.scoring import EXACT_MATCH, has_exact_answers, score_corpus
 from pentimento.finetuning.metrics.loss import Loss
 from pentimento.finetuning.models.loading import count_added_tokens, release_model
@@ -47,7 +47,7 @@ class ResponseDiagnosis:
 
         `step` is called once the prompts are written.
         """
-        load_base = functools.cache(functools.partial(job.pair.predictor, "before", PROBE_BATCH))
+        load_base = functools.cache(functools.partial(job.pair.load_predictor, "before", PROBE_BATCH))
         base_lm = make_lm(job.pair, "before", load_base, job.cache / "responses/before")
         task = read_new_task(job)
         prompts = []
@@ -59,7 +59,7 @@ class ResponseDiagnosis:
 
         if not prompts and not options.has_questions:
             release_model(load_base)
-            if job.old:
+            if job.old_data:
                 return None
             raise InputError(f"{job.pair.before.name} does not write conversations. {NEEDS_OLD_DATA}; or --questions.")
         comparison = ResponseComparison(job, base_lm, prompts, task, options, config, probe_own_prompts=True)
@@ -67,8 +67,8 @@ class ResponseDiagnosis:
         # With old data, the decomposition measures the new loss, and only exact match on chats is left to do here.
         new_sample = None
         base_scores = None
-        if job.new and (job.new[0].chats or not job.old):
-            new_sample = job.new[0].take_tokens(config.new_tokens)
+        if job.new_data and (job.new_data[0].has_prompts or not job.old_data):
+            new_sample = job.new_data[0].take_tokens(config.new_tokens)
             if count_added_tokens(*job.pair.configs) <= 0:
                 base_scores = _score_new_sample(load_base, new_sample, job.cache / "before")
         release_model(load_base)
@@ -76,7 +76,7 @@ class ResponseDiagnosis:
 
     def run_finetuned_model(self, job: Job, cache: DiskCache, *, probe: bool) -> xr.Dataset:
         """Compare the job's fine-tuned model with the base model. With `probe`, also ask what it still knows."""
-        load_finetuned = functools.cache(functools.partial(job.pair.predictor, "after", PROBE_BATCH))
+        load_finetuned = functools.cache(functools.partial(job.pair.load_predictor, "after", PROBE_BATCH))
         lm = make_lm(job.pair, "after", load_finetuned, cache / "responses/after", self.comparison.is_chat)
         result = self.comparison.compare(lm, probe=probe)
 
@@ -85,16 +85,16 @@ class ResponseDiagnosis:
             if has_exact_answers(scores):
                 base_exact_match = float(self.base_scores[EXACT_MATCH].mean()) if self.base_scores else np.nan
                 result["exact"] = ("model", [base_exact_match, float(scores[EXACT_MATCH].mean())])
-            if self.base_scores and not job.old:
+            if self.base_scores and not job.old_data:
                 base_losses = self.base_scores[Loss.key].numpy()
                 losses = scores[Loss.key].numpy()
-                result.update(new_summary(base_losses, losses, self.new_sample, Loss(), job.data_config.seed))
+                result.update(summarise_new_data(base_losses, losses, self.new_sample, Loss(), job.data_config.seed))
         release_model(load_finetuned)
         return result
 
     def notices(self, job: Job) -> list[Notice]:
         notices = self.comparison.notices()
-        if self.new_sample is not None and self.base_scores is None and not job.old:
+        if self.new_sample is not None and self.base_scores is None and not job.old_data:
             notices.append(notice(Code.GAIN_UNKNOWN))
         return notices
 

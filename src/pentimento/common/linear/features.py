@@ -9,13 +9,13 @@ from scipy.linalg import lapack
 _MIN_SIZE_FOR_FLOAT32 = 500_000
 
 
-class Cloud:
+class PreparedFeatures:
     """A feature matrix that is centred and has its constant columns removed, with its PCA cached.
 
     Attributes:
-        examples: The number of rows.
-        units: The number of columns, including the constant ones.
-        alive: The indices of the columns that vary.
+        n_examples: The number of rows.
+        n_features: The number of columns, including the constant ones.
+        varying_columns: The indices of the columns that vary.
         mean: The mean of every column, of shape (n_features,).
         centred: The varying columns minus their means, of shape (n_examples, n_varying). It is in float64, unless the
             input is a large float32 matrix in which no column is nearly a sum of others, so that the cheaper products
@@ -24,28 +24,28 @@ class Cloud:
 
     def __init__(self, features: np.ndarray) -> None:
         features = np.asarray(features)
-        self.examples, self.units = features.shape
-        self.alive = np.flatnonzero(varying(features))
-        varying_features = features.take(self.alive, axis=1)
+        self.n_examples, self.n_features = features.shape
+        self.varying_columns = np.flatnonzero(find_varying_columns(features))
+        varying_features = features.take(self.varying_columns, axis=1)
         self.mean = features[0].astype(float)
-        self.mean[self.alive] = varying_features.mean(0, dtype=float)
-        if varying_features.dtype == np.float32 and varying_features.size > _MIN_SIZE_FOR_FLOAT32 and not self.wide:
-            self.centred = varying_features - self.mean[self.alive].astype(np.float32)
+        self.mean[self.varying_columns] = varying_features.mean(0, dtype=float)
+        if varying_features.dtype == np.float32 and varying_features.size > _MIN_SIZE_FOR_FLOAT32 and not self.is_wide:
+            self.centred = varying_features - self.mean[self.varying_columns].astype(np.float32)
             if _is_well_conditioned(self.gram):
                 return
             del self.gram  # Drop the cached float32 product.
-        self.centred = varying_features - self.mean[self.alive]
+        self.centred = varying_features - self.mean[self.varying_columns]
 
     @property
-    def wide(self) -> bool:
+    def is_wide(self) -> bool:
         """Whether there are too few examples to span the varying columns."""
-        return self.examples <= len(self.alive)
+        return self.n_examples <= len(self.varying_columns)
 
     @cached_property
     def gram(self) -> np.ndarray:
         """XᵀX, or XXᵀ if that is smaller. Both have the same non-zero eigenvalues."""
         with np.errstate(over="ignore"):
-            gram = self.centred @ self.centred.T if self.wide else self.centred.T @ self.centred
+            gram = self.centred @ self.centred.T if self.is_wide else self.centred.T @ self.centred
             return gram.astype(float)
 
     @property
@@ -60,7 +60,7 @@ class Cloud:
         nonzero = eigenvalues > 1e-13 * eigenvalues.max(initial=0)
         eigenvalues = eigenvalues[nonzero]
         eigenvectors = eigenvectors[:, nonzero]
-        if self.wide:  # These are eigenvectors of XXᵀ.
+        if self.is_wide:  # These are eigenvectors of XXᵀ.
             eigenvectors = self.centred.T @ (eigenvectors / np.sqrt(eigenvalues))
         return eigenvalues, eigenvectors
 
@@ -75,12 +75,12 @@ class Cloud:
     @property
     def scale(self) -> float:
         """The factor that gives the features a total variance of one."""
-        return float(np.sqrt(self.examples) / self.norm)
+        return float(np.sqrt(self.n_examples) / self.norm)
 
-    def in_units(self, weight: np.ndarray, bias: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def to_original_features(self, weight: np.ndarray, bias: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Convert a readout of `centred` to the weight and bias of a readout of the original features."""
-        full_weight = np.zeros((len(weight), self.units))
-        full_weight[:, self.alive] = weight
+        full_weight = np.zeros((len(weight), self.n_features))
+        full_weight[:, self.varying_columns] = weight
         return full_weight, bias - full_weight @ self.mean
 
 
@@ -95,11 +95,11 @@ def _is_well_conditioned(gram: np.ndarray) -> bool:
     return status == 0
 
 
-def varying(table: np.ndarray) -> np.ndarray:
+def find_varying_columns(table: np.ndarray) -> np.ndarray:
     """Return a mask of the columns that hold more than one value."""
     return (table != table[0]).any(0)
 
 
-def prepare_features(features: "np.ndarray | Cloud") -> Cloud:
-    """Wrap `features` in a `Cloud`, unless they are one already."""
-    return features if isinstance(features, Cloud) else Cloud(features)
+def prepare_features(features: "np.ndarray | PreparedFeatures") -> PreparedFeatures:
+    """Wrap `features` in a `PreparedFeatures`, unless they are one already."""
+    return features if isinstance(features, PreparedFeatures) else PreparedFeatures(features)

@@ -46,7 +46,7 @@ def name_sources(data: Data | Sequence[Data] | None, default_name: str) -> dict[
     return named_sources
 
 
-def folder_of(source: Source) -> Path:
+def get_base_folder(source: Source) -> Path:
     """Return the folder to which the paths in a source's rows, such as those of images, are relative."""
     return source.parent if isinstance(source, Path) else Path()
 

@@ -12,7 +12,7 @@ from pentimento.common.terms import Terms
 from pentimento.finetuning.data.corpus import Corpus
 from pentimento.finetuning.data.retrieval import EmbeddingCorpus
 from pentimento.finetuning.metrics.base import Metric, PooledMetric, divide_or_zero
-from pentimento.finetuning.models.embedding import index_of
+from pentimento.finetuning.models.embedders import build_retrieval_head
 from pentimento.finetuning.models.head import LinearHead
 
 # A query counts as answered if its document is among so many of the first results. The metric's unit names this number.
@@ -36,10 +36,10 @@ class RecallAtK(Metric):
     suits = ("documents",)
 
     def score(self, head: LinearHead, hidden_states: Tensor, targets: Tensor) -> Tensor:
-        return (ranks(head, hidden_states, targets) < _RECALL_TOP_K).float()
+        return (compute_ranks(head, hidden_states, targets) < _RECALL_TOP_K).float()
 
 
-def ranks(index: LinearHead, queries: Tensor, document_ids: Tensor) -> Tensor:
+def compute_ranks(index: LinearHead, queries: Tensor, document_ids: Tensor) -> Tensor:
     """Count, for each query, the other documents that score at least as high as its own.
 
     A tie counts against the query, so a model whose embeddings have collapsed finds nothing.
@@ -146,17 +146,17 @@ def _iter_queries(corpus: Corpus, outputs: np.ndarray) -> Iterator[_ScoredQuery]
 
 def _iter_reranker_queries(corpus: Corpus, scores: np.ndarray) -> Iterator[_ScoredQuery]:
     """Yield a reranker's queries. Each example is one candidate, and those of a query share their `document`."""
-    for indices in corpus.by_document:
-        is_relevant = corpus.wanted[indices, 0] > 0
+    for indices in corpus.examples_by_document:
+        is_relevant = corpus.all_targets[indices, 0] > 0
         yield _ScoredQuery(indices[0], scores[indices, 0], is_relevant)
 
 
 def _iter_embedder_queries(corpus: EmbeddingCorpus, embeddings: np.ndarray) -> Iterator[_ScoredQuery]:
     """Yield an embedder's queries. The candidates of each are all the documents in the corpus."""
     is_document = ~corpus.is_query
-    index = index_of(torch.tensor(embeddings[is_document]), corpus.similarity)
+    index = build_retrieval_head(torch.tensor(embeddings[is_document]), corpus.similarity)
     for query_index in np.flatnonzero(corpus.is_query).tolist():
         query_embedding = torch.tensor(embeddings[query_index][None])  # (1, hidden_size)
         scores = index.logits(query_embedding)[0].numpy()
-        is_relevant = corpus.documents[is_document] == corpus.documents[query_index]
+        is_relevant = corpus.document_indices[is_document] == corpus.document_indices[query_index]
         yield _ScoredQuery(query_index, scores, is_relevant)
