@@ -126,7 +126,7 @@ def describe_recovery(terms: Terms, repair: str, subject: str, goal: str, scores
 
 
 def gap_name(terms: Terms, before: float) -> str:
-    """Name the gap that `Terms.share_closed` is a fraction of."""
+    """Name the gap that `Terms.fraction_closed` is a fraction of."""
     return "gap from a constant answer" if terms.is_below_constant(before) else "gap"
 
 

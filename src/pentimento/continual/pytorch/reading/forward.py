@@ -22,7 +22,7 @@ CPU_SUFFIX = "@cpu"
 
 @dataclass(frozen=True)
 class ModelRunner:
-    """A model, and the function that is called in its place, if any. Use it while `observing` the model."""
+    """A model, and the function that is called in its place, if any. Use it while `inspection_mode` the model."""
 
     model: nn.Module
     forward: Forward | None = None
