@@ -1,7 +1,9 @@
 """Repair through its public interface: chat models judged by plain `generate`, and adapters by PEFT."""
 
 import json
+from pathlib import Path
 
+import numpy as np
 import pytest
 import tiny_chats
 import tiny_checkpoints as tiny
@@ -13,6 +15,8 @@ from safetensors.torch import load_file
 import pentimento
 from pentimento.common.report.kinds import make_report
 from pentimento.common.results import get_warnings
+from pentimento.finetuning.distill import search
+from pentimento.finetuning.distill.scoring import BASE_NAME, FINETUNED_NAME
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +46,36 @@ def test_the_saved_model_and_adapter_have_the_old_answers_and_the_new(chats, rep
     assert found["won_back"] == pytest.approx(1 - changed["repaired"] / changed["after"])
     assert found["by_answers"]
     assert get_warnings(result) == []
+
+
+def test_each_candidate_that_generated_has_its_share_of_changed_responses(chats, tmp_path, monkeypatch):
+    """Exact matches on old data count in the selection, but are not among the responses. Here none is lost."""
+
+    def search_without_training(selector, distiller, config):
+        selector.add("silent", search.INTERPOLATION, {"after": 0.9})
+        assert selector.generated(selector.finetuned).old_costs.mean() < 0.1
+        return selector.finetuned
+
+    monkeypatch.setattr(search, "search_by_responses", search_without_training)
+    monkeypatch.setattr(search, "find_lost_exact_matches", lambda *_: [np.zeros(1000)])
+    result = pentimento.repair_checkpoints(chats.before, chats.after, chats.new, tmp_path)
+    changed = pentimento.tables(result)["candidates"].set_index("candidate")["changed"]
+    assert changed[BASE_NAME] == 0
+    assert changed[FINETUNED_NAME] > 0.8
+    assert np.isnan(changed["silent"])
+
+
+def test_results_without_shares_of_changed_responses_are_still_reported(repaired):
+    result, _ = repaired
+    changed = pentimento.tables(result)["candidates"].set_index("candidate")["changed"]
+    assert changed[result.chosen] < changed[FINETUNED_NAME]
+    stored = pentimento.load_result(Path(__file__).parents[1] / "stored/checkpoint-repair-v2.nc")
+    for earlier in (stored, result.drop_vars("tried_changed")):
+        assert [*pentimento.tables(earlier)["candidates"]] == ["candidate", "old", "new", "allowed"]
+        report = make_report(earlier)
+        assert report.answer()
+        assert report.sections()
+        assert "changed" not in report.record()["candidates"][0]
 
 
 def test_a_full_finetune_with_old_data_through_the_command(chats, cli, tmp_path):

@@ -219,7 +219,8 @@ def repair_checkpoints(
     Returns:
         `score` by `task` (old, new) and `model` (before, after, repaired); `share` by `task`, which is how much was
         won back and how much kept, from `share_low` to `share_high`; and each `candidate`'s losses, as `tried`.
-        Answers are there as in a diagnosis. If the attribute `by_answers` is 1, `share` is of answers and exact match.
+        Answers are there as in a diagnosis. If the attribute `by_answers` is 1, `share` is of answers and exact match,
+        and `tried_changed` is each candidate's share of changed validation answers, or NaN if it generated none.
     """
     old = name_sources(old_data, "old data")
     new = _name_new_data(new_data)

@@ -242,6 +242,7 @@ def _search(
 
     if base.chat:
         selector.score_generation = functools.partial(_score_responses, selector, model, base.chat)
+        selector.generated(selector.base)  # The judge has its responses already, and the result shows their scores.
         return search.search_by_responses(selector, distiller, config.chat)
 
     selected = search.search_by_loss(selector, distiller, config.single_round)
@@ -267,8 +268,10 @@ def _score_responses(
         result = judge.base
     else:
         result = judge.evaluate(model.as_lm(candidate, is_chat=True), check_stopping=False)
-    old_costs = np.concatenate([1 - result.scores, *search.find_lost_exact_matches(selector, candidate)])
-    return GenerationScores(old_costs, in_format=float(np.nan_to_num(result.in_format).mean()))
+    is_changed = 1 - result.scores
+    old_costs = np.concatenate([is_changed, *search.find_lost_exact_matches(selector, candidate)])
+    in_format = float(np.nan_to_num(result.in_format).mean())
+    return GenerationScores(old_costs, in_format=in_format, changed=float(is_changed.mean()))
 
 
 def _score_texts(model: _CandidateModel, texts: GeneratedTexts, candidate: Candidate) -> GenerationScores:

@@ -36,17 +36,20 @@ _TOLERANCE = 1e-9
 
 
 class GenerationScores(NamedTuple):
-    """The scores of what a model generates. Lower is better in all three.
+    """The scores of what a model generates. Lower is better in all of them.
 
     Attributes:
         old_costs: For each old prompt, 1 if its response changed; or for an encoder-decoder, its text's cost.
         new_cost: An encoder-decoder's mean cost on the new data.
         in_format: The share of a chat model's old prompts that it answers in the fine-tuning format.
+        changed: The share of those prompts whose responses changed. Unlike `old_costs`, it leaves out the exact
+            matches that were lost on the user's old data.
     """
 
     old_costs: np.ndarray
     new_cost: float | None = None
     in_format: float = 0.0
+    changed: float = np.nan
 
 
 @dataclass(eq=False)

@@ -101,7 +101,7 @@ class SelectionPart(ReportPart):
         plot = Plot("candidates", plot_candidates(self.result), caption)
         return [
             Section("Before and after", [method, *self.shown()]),
-            Section("Every candidate", [plot, CollapsedTable("Their losses", self._build_candidates())]),
+            Section("Every candidate", [plot, CollapsedTable("Their scores", self._build_candidates())]),
         ]
 
     def tables(self) -> dict[str, pd.DataFrame]:
@@ -154,9 +154,11 @@ class SelectionPart(ReportPart):
         return tabulate_with_interval(self.result, "share").set_axis(["won_back", "kept"]).rename_axis("share")
 
     def _build_candidates(self) -> pd.DataFrame:
-        """Build a table of each candidate's validation losses. The base and the fine-tuned model come first."""
-        losses = self.result["tried"].to_pandas().rename_axis(columns=None)
-        return losses.assign(allowed=self.result["allowed"].values).reset_index()
+        """Build a table of each candidate's validation scores. The base and the fine-tuned model come first."""
+        scores = self.result["tried"].to_pandas().rename_axis(columns=None)
+        if "tried_changed" in self.result:  # A repair by loss lacks it, as do earlier results.
+            scores = scores.assign(changed=self.result["tried_changed"].values)
+        return scores.assign(allowed=self.result["allowed"].values).reset_index()
 
     def _get_new_head_scores(self) -> pd.Series:
         return self.result["new_head"].mean("data").to_series()
