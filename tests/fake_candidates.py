@@ -21,8 +21,8 @@ def make_distiller():
     """Every method gives the version "fitted". `rounds` records the config of each round, and if it took hard rows."""
     rounds = []
 
-    def distil(_start, _number, config, hardest=False):
-        rounds.append((config, hardest))
+    def distil(_start, _number, config, hardest_share=None):
+        rounds.append((config, hardest_share is not None))
         return {"fitted": 1.0}
 
     return SimpleNamespace(

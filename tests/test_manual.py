@@ -51,7 +51,7 @@ def test_snippets(page, cli, tmp_path, monkeypatch):
 def test_every_fragment_has_a_test_that_runs_it():
     """They are the next test, one in each file of `integrations/`, `test_seams.py` and `test_protect.py`."""
     pages = [page.name for page in PAGES for language, _ in blocks(page) if language == "py"]
-    assert pages == ["README.md", *["integrations.md"] * 2, *["contributing.md"] * 4, "protect.md", "trainer.md"]
+    assert pages == ["README.md", *["integrations.md"] * 2, *["contributing.md"] * 3, "protect.md", "trainer.md"]
 
 
 def test_the_readmes_fragment(tmp_path, monkeypatch):

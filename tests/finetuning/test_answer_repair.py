@@ -150,3 +150,13 @@ def test_a_classifiers_adapter_keeps_its_head(classifiers, tmp_path):
     torch.testing.assert_close(
         adapted(ids).logits, tiny.loaded(tmp_path / "model", auto)(ids).logits, atol=5e-3, rtol=0
     )
+
+
+def test_a_finetune_that_changed_no_response_is_told_so_and_not_to_lower_keep(chats, cli, tmp_path):
+    tuned = tiny.loaded(chats.before).requires_grad_(False)
+    tuned.model.norm.weight *= 1.01
+    given = "--new-data", chats.new, "--keep", 0, "--out", tmp_path / "out"
+    outcome = cli("repair", chats.before, tiny_chats.saved(tuned, tmp_path / "after"), *given)
+    assert outcome.code == 4
+    assert "changed none of the validation responses" in " ".join(outcome.out.split())
+    assert "lower --keep" not in (tmp_path / "out/report.html").read_text(encoding="utf-8")

@@ -201,10 +201,11 @@ def test_a_diagnosis_goes_on_after_a_kill(pair, diagnosis, tmp_path, monkeypatch
     )
     xr.testing.assert_identical(result, diagnosis)
     assert loaded_sides == ["after"]
-    assert progress_calls[-1] == (len(progress_calls), len(progress_calls))
+    assert progress_calls == sorted(progress_calls)
+    assert progress_calls[-1][0] == progress_calls[-1][1]
 
 
-@pytest.mark.parametrize("finish", [{}, {"scale": 0.5, "cap": 3.0}])
+@pytest.mark.parametrize("finish", [{}, {"scale": 0.5, "softcap": 3.0}])
 def test_losses_in_tiles_are_the_cross_entropy(finish):
     torch.manual_seed(0)
     head = LinearHead(torch.randn(5000, 8), torch.randn(5000), **finish)

@@ -15,7 +15,7 @@ from torch.nn.functional import pad
 
 import pentimento
 from pentimento.common.errors import MissingExtraError
-from pentimento.finetuning.models import adapters, folders
+from pentimento.finetuning.models import adapters, checkpoint
 from pentimento.finetuning.models.embedders import load_cross_encoder
 from pentimento.finetuning.models.predictor import find_blocks
 from pentimento.finetuning.save import model as writer
@@ -167,7 +167,7 @@ def test_a_qlora_adapter_is_applied_to_unquantised_weights_only_on_request(pair,
 
 def test_a_name_on_the_hub_may_have_a_revision(pair, monkeypatch):
     snapshots = {("us/model", None): pair.before, ("us/model", "refs/pr/1"): pair.after}
-    monkeypatch.setattr(folders, "snapshot_download", lambda name, revision, **_: snapshots[name, revision])
+    monkeypatch.setattr(checkpoint, "snapshot_download", lambda name, revision, **_: snapshots[name, revision])
     assert_loss_matches("us/model", "us/model@refs/pr/1", pair.second, pair.old)
 
 
@@ -175,7 +175,7 @@ def test_a_missing_sentence_transformers_names_the_extra_to_install(tmp_path, mo
     (tmp_path / "modules.json").write_text("[]")
     monkeypatch.setitem(sys.modules, "sentence_transformers", None)
     with pytest.raises(MissingExtraError, match=r"sentence_transformers.*'transformers' extra"):
-        load_cross_encoder(folders.Checkpoint("reranker", tmp_path, adapter=None))
+        load_cross_encoder(checkpoint.Checkpoint("reranker", tmp_path, adapter=None))
 
 
 def test_a_decoder_classifier_is_read_at_the_last_token_before_its_padding(tmp_path):

@@ -48,13 +48,14 @@ def test_whatever_is_chosen_meets_keep_in_loss_and_in_exact_match(seed, by_answe
         return [{"loss": 1 + tuned + 0.01 * difficulty}, new]
 
     def score_generation(candidate):
-        return GenerationScores(1.0 * (np.linspace(0, 0.99, 40) < candidate.blend.get("after", 0)))
+        is_changed = np.linspace(0, 0.99, 40) < candidate.blend.get("after", 0)
+        return GenerationScores(1.0 * is_changed, changed=is_changed.mean())
 
     selector = make_selector(score, 60, score_generation if by_answers else None)
     if by_answers:
-        chosen = search.search_by_responses(selector, make_distiller(), RepairConfig().chat)
+        chosen = search.search_by_responses(selector, make_distiller(), RepairConfig())
     else:
-        chosen = search.search_by_loss(selector, make_distiller(), RepairConfig().single_round)
+        chosen = search.search_by_loss(selector, make_distiller(), RepairConfig())
     ours, tuned = (candidate.scores[-1] for candidate in (chosen, selector.finetuned))
     assert chosen is not selector.finetuned
     assert ours[EXACT_MATCH].sum() >= 0.97 * tuned[EXACT_MATCH].sum()
@@ -79,7 +80,7 @@ def search_by_texts(text_scores):
         return GenerationScores(np.full(9, -old), -new)
 
     selector = make_selector(score, 60)
-    search.search_by_loss(selector, make_distiller(), RepairConfig().single_round)
+    search.search_by_loss(selector, make_distiller(), RepairConfig())
     finalists = search.pick_finalists(selector)
     selector.score_generation = score_generation
     chosen = search.search_by_texts(selector, finalists)

@@ -100,11 +100,11 @@ def test_replay_is_dropped_while_every_step_has_overflowed():
 def test_replay_keeps_its_period_except_while_drift_is_too_high():
     schedule = ReplaySchedule(period=3, drift_limit=0.2, config=ProtectConfig())
     usual = [1, 0, 0, 1]
-    expected = [(0.01, usual), (0.19, usual), (0.3, [1.5] * 4), (0.19, [1.5] * 4), (np.nan, [2] * 4)]
+    expected = [(0.01, usual), (0.19, usual), (0.3, [1.5] * 4), (0.19, [1.5] * 4), (1.0, [2] * 4)]
     expected += [(0.15, [1.5] * 4), (0.1, usual)]
     for drift, factors in expected:
         schedule.update(drift)
-        assert [schedule.weight_factor(step) for step in range(4)] == pytest.approx(factors)
+        assert [schedule.weight_factor(step) for step in range(1, 5)] == pytest.approx(factors)
 
 
 def test_requests_are_read_from_packed_tokens_with_system_prompts_but_not_the_templates_own():

@@ -66,7 +66,7 @@ def test_other_families_are_realigned_block_by_block_and_distilled(family, tmp_p
     assert kept > 0.85
     if family in ("gpt2", "gemma2", "mixtral"):
         with torch.no_grad():
-            distilled = distiller.distil(merged, 1, RepairConfig().single_round)
+            distilled = distiller.distil(merged, 1, RepairConfig().loss_round)
         assert losses(distilled).sum() < losses(merged).sum()
 
 
@@ -171,8 +171,28 @@ def test_no_new_skill_is_traded_for_next_to_nothing():
 def test_nothing_more_is_made_once_a_candidate_is_enough():
     distiller = make_distiller()
     selector = selector_among({search.REGMEAN: (1.02, 0.04, 0.9)})
-    assert search.search_by_loss(selector, distiller, RepairConfig().single_round).name == search.REGMEAN
+    assert search.search_by_loss(selector, distiller, RepairConfig()).name == search.REGMEAN
     assert (distiller.rounds, len(selector.candidates)) == ([], 3)
+
+
+def test_a_round_that_misses_keep_is_followed_by_one_that_leans_to_the_new_task():
+    distiller = make_distiller()
+    selector = selector_among({ROUNDS[0]: (1.0, 0.5, 0.9), ROUNDS[1]: (1.1, 0.04, 0.9)})
+    assert search.search_by_loss(selector, distiller, RepairConfig()).name == ROUNDS[1]
+    assert [config.old_weight for config, _ in distiller.rounds] == [2, 1]
+
+
+def test_exact_matches_on_old_data_do_not_hide_responses_that_changed():
+    """Each round changes 24 of 40 responses, and keeps 50 exact matches."""
+
+    def score_generation(candidate):
+        n_changed = {BASE_NAME: 0, FINETUNED_NAME: 40}.get(candidate.name, 24)
+        return GenerationScores(1.0 * (np.arange(90) < n_changed), changed=n_changed / 40)
+
+    distiller = make_distiller()
+    selector = selector_among(dict.fromkeys(ROUNDS, (1.0, 0.03, 0.9)), score_generation)
+    search.search_by_responses(selector, distiller, RepairConfig())
+    assert len(distiller.rounds) == 3
 
 
 def search_in_rounds(scores, n_changed, n_prompts, changes_are_in_format=False):
@@ -181,11 +201,13 @@ def search_in_rounds(scores, n_changed, n_prompts, changes_are_in_format=False):
 
     def score_generation(candidate):
         is_changed = np.arange(n_prompts) < n_changed.get(candidate.name, n_prompts)
-        return GenerationScores(1.0 * is_changed, in_format=is_changed.mean() * changes_are_in_format)
+        return GenerationScores(
+            1.0 * is_changed, in_format=is_changed.mean() * changes_are_in_format, changed=is_changed.mean()
+        )
 
     selector = selector_among(dict(zip(ROUNDS, scores, strict=False)), score_generation)
     distiller = make_distiller()
-    return search.search_by_responses(selector, distiller, RepairConfig().chat), selector, distiller.rounds
+    return search.search_by_responses(selector, distiller, RepairConfig()), selector, distiller.rounds
 
 
 def test_each_round_leans_to_the_task_that_fell_short():

@@ -107,7 +107,7 @@ def read_corpus(source, template=None, tokenizer=None, **options):
         "text_column": None,
         "label_column": None,
         "seed": 0,
-        "longest": 4096,
+        "max_length": 4096,
     }
     preprocessing = Preprocessing(tokenizer or tiny.byte_tokenizer(template), None)
     return read_language_data(source, "data", preprocessing, DataConfig(**(defaults | options)))
@@ -335,8 +335,8 @@ def test_every_source_gives_the_same_tokens_as_a_list_of_rows(tmp_path):
     [
         ("tools", {}, "template leaves out the 'tool_calls'"),
         ("reasoning", {}, "leaves out the 'reasoning_content'"),
-        ("messages", {"longest": 20}, "no response within the context"),
-        ("messages", {"longest": 200}, "cut short at 200 tokens"),
+        ("messages", {"max_length": 20}, "no response within the context"),
+        ("messages", {"max_length": 200}, "cut short at 200 tokens"),
     ],
 )
 def test_dropped_content_gives_a_notice(row_format, options, message):

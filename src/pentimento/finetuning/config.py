@@ -1,7 +1,8 @@
 """The tuned numbers of `diagnose`, `repair`, `protect` and `sample`.
 
 "Old" data is what the base model did well on, or what it generates in place of that. "New" data is what the model was
-fine-tuned on. Users pass a config as `config=`, and it is saved with the result.
+fine-tuned on. Users pass a config as `config=`, and it is saved with the result. `sample` uses `ProtectConfig`'s
+defaults.
 """
 
 import math
@@ -217,7 +218,8 @@ class SelectionConfig(_Config):
         significance: The standard errors by which one model must forget less than another to count as better.
         negligible_share: A share of the forgetting that is not worth any of the new task, however surely it is won.
         enough_recovered: Once this share of the old loss is recovered, no further candidate is made.
-        little_recovered: Below this share, weight interpolation is tried too.
+        little_recovered: Below this share, a second round follows one that missed `keep`, and weight interpolation is
+            tried too.
         line_search_points: The number of points that are tried between two models. Up to twice as many are tried
             while none meets `keep`.
         step_back: An encoder-decoder whose texts fall short moves this share of the way back to the fine-tuned
@@ -252,12 +254,11 @@ class ChatRepairConfig(_Config):
         later_round: The same for the rounds after it.
         catch_up_round: The same for a round after one that lost too many of the new task's exact responses.
         hardest_share: In such a round, this share of the new rows, with the highest loss, makes up half of the data.
-        reweighting: The factor by which the old data's weight rises after a round that meets `keep`, and falls
-            after one that does not.
         usual_rounds: The most rounds, once some candidate beats the fine-tuned model.
         max_rounds: The most rounds in any case.
         max_in_format, max_changed: A round that meets `keep` is the last, if no more than these shares of the
-            validation responses are in the fine-tuning format, and have changed.
+            validation responses are in the fine-tuning format, and have changed. The first also limits the share of
+            exact matches that are lost on the user's old data.
     """
 
     n_prompts: Count = 320
@@ -283,7 +284,6 @@ class ChatRepairConfig(_Config):
         new_loss=LossConfig(label_weight=1.0, max_log_odds=2.0),
     )
     hardest_share: Fraction = 0.15
-    reweighting: Positive = 2.0
     usual_rounds: Count = 3
     max_rounds: Count = 7
     max_in_format: Share = 0.1
@@ -306,8 +306,10 @@ class RepairConfig(_Config):
     Attributes:
         prompts, judge, regmean, optimizer, selection: The configs of those steps.
         top_k: The number of tokens or classes whose probabilities are cached for each of a teacher's predictions.
+        reweighting: The factor by which the old data's weight rises after a round that meets `keep`, and falls after
+            one that does not.
         chat: A `ChatRepairConfig`, for a chat model that was fine-tuned on chats.
-        single_round: The `DistillationConfig` for any other model. The round grows to one pass over the data, and
+        loss_round: The `DistillationConfig` for any other model. A round grows to one pass over the data, and
             its learning rate then falls with the square root of its length.
     """
 
@@ -317,8 +319,9 @@ class RepairConfig(_Config):
     optimizer: OptimizerConfig = OptimizerConfig()
     selection: SelectionConfig = SelectionConfig()
     top_k: Count = 64
+    reweighting: Positive = 2.0
     chat: ChatRepairConfig = ChatRepairConfig()
-    single_round: DistillationConfig = DistillationConfig(
+    loss_round: DistillationConfig = DistillationConfig(
         steps=32,
         old_weight=2.0,
         old_tokens=256,
@@ -370,8 +373,8 @@ class ProtectConfig(_Config):
             room for more prompts.
         whole_every: One response in this many is replayed whole.
         drift, chat_drift: The drift that is allowed by default.
-        replay_every: The period of replay, in steps. By default it is the allowed drift over the default one, so
-            `drift=0.3` replays a chat model in every second step.
+        replay_every: The period of replay, in steps. By default it is the allowed drift over the default one,
+            rounded. So `drift=0.3` replays a chat model in every second step.
         max_weight_factor: While drift is above its limit, every step has replay, at up to this multiple of the weight.
         safe_drift_share: That weight falls again once drift is below this share of its limit.
         far_drift_factor: Above this multiple of the allowed drift, the new task is no longer spared: responses are

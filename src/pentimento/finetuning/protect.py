@@ -5,7 +5,6 @@ During training, `ReplaySchedule` says when to replay, `ReplayData.draw` says wh
 `integrations/transformers/protection.py` connects these to a `Trainer`.
 """
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -77,15 +76,12 @@ class ReplayData:
     train: Reference
     validation: Reference
     test: Reference
+    is_chat: bool
     can_truncate: np.ndarray
     probe: Batch
     fingerprint: list[float]
     checksums: list[int]
     config: ProtectConfig
-
-    @property
-    def is_chat(self) -> bool:
-        return bool(self.can_truncate.any())
 
     @property
     def tokens_per_example(self) -> float:
@@ -129,10 +125,10 @@ class ReplaySchedule:
     boost: float | None = None
 
     def weight_factor(self, step: int) -> float:
-        """Return a step's multiple of the usual replay weight, or 0. Step 0 has replay, since most harm comes early."""
+        """Return a step's multiple of the usual replay weight, or 0. At step 0 the model is still the base model."""
         if self.boost is not None:
             return self.boost
-        return float(step % self.period == 0)
+        return float(step > 0 and (step - 1) % self.period == 0)
 
     @property
     def effort(self) -> float:
@@ -140,8 +136,8 @@ class ReplaySchedule:
         return self.boost or 1 / self.period
 
     def update(self, drift: float) -> None:
-        """Respond to a check of drift. A model that gives NaN has drifted as far as it can."""
-        ratio = (1.0 if math.isnan(drift) else drift) / self.drift_limit
+        """Respond to a check of drift."""
+        ratio = drift / self.drift_limit
         if ratio > 1:
             self.boost = min((self.boost or 1) * ratio, self.config.max_weight_factor)
         elif self.boost is not None and ratio < self.config.safe_drift_share:
@@ -200,6 +196,7 @@ def prepare_replay(
 
     # A causal language model writes samples too. They become the first corpus.
     notices = []
+    is_chat = False
     n_conversations = 0
     response_check = None
     if is_language_model:
@@ -219,7 +216,8 @@ def prepare_replay(
         file = _find_or_write_samples(run, lm.is_chat, fingerprint, config, sample)
         read_config = replace(data_config, max_tokens=_MAX_READ_TOKENS)
         corpora = kind.read_all({replay_file.FILE_NAME: file}, read_config, preprocessing) + corpora
-        if lm.is_chat:
+        is_chat = lm.is_chat
+        if is_chat:
             train_samples, _, test_samples = _split(corpora[0], config)
             n_conversations = len(train_samples)
             test_prompts = NewTask.from_corpus(test_samples, lm.template).prompts
@@ -231,7 +229,9 @@ def prepare_replay(
     # A sampled response can grow by a few tokens, such as the end of the turn, when it is read back from its text.
     is_short = train.corpus.n_targets <= config.response_tokens + config.prefix_tokens
     checksums = [corpus.checksum for corpus in corpora]
-    replay = ReplayData(train, validation, test, is_conversation & is_short, probe, fingerprint, checksums, config)
+    replay = ReplayData(
+        train, validation, test, is_chat, is_conversation & is_short, probe, fingerprint, checksums, config
+    )
 
     for corpus in corpora:  # Replay follows the base model's predictions, so it does not matter who gave the labels.
         notices += [found for found in corpus.notices if found.code is not Code.LABELLED_BY_OLD_MODEL]
@@ -320,7 +320,7 @@ def measure_drift(model: Predictor, reference: Reference, config: ProtectConfig)
             own = by_position[batch.example_indices == index]
             windows = own.tensor_split(max(len(own) // config.drift_window, 1))
             drifts[index] = np.mean([float(window.max()) for window in windows])
-    return drifts
+    return np.nan_to_num(drifts, nan=1.0)  # A model that gives NaN has drifted as far as it can.
 
 
 def lost_probability(logits: Tensor, token_ids: Tensor, base_logprobs: Tensor, plausible_ratio: float) -> Tensor:

@@ -23,7 +23,7 @@ from pentimento.finetuning.decompose.curves import uses_linear_probe
 from pentimento.finetuning.distill import search
 from pentimento.finetuning.distill.new_head import fit_old_task_head
 from pentimento.finetuning.distill.reference import Reference
-from pentimento.finetuning.distill.replay import ChatReplay, split_data
+from pentimento.finetuning.distill.replay import ChatReplay, split_plain_data
 from pentimento.finetuning.distill.scoring import BASE_NAME, FINETUNED_NAME, Scores, Split, Splits
 from pentimento.finetuning.distill.select import Candidate, GenerationScores, Selector
 from pentimento.finetuning.distill.summary import find_harmed_prompts, summarise_repair
@@ -48,7 +48,7 @@ def repair(
     Args:
         keep: The share of fine-tuning's gain on the new data that the repair must retain.
         max_rank: The highest rank of the saved adapter.
-        options: The user's questions, which are reported on and never trained on.
+        options: The user's questions. They are never trained on, but a repair that does worse on them is not saved.
     """
     stages = Stages(job.progress, _STAGES)
 
@@ -118,25 +118,23 @@ def _run_base_model(
     job: Job, load_base: Callable[[], Predictor], options: EvalOptions, config: RepairConfig, stages: Stages
 ) -> _BaseOutputs:
     pair = job.pair
-    task = read_new_task(job)
     lm = make_lm(pair, "before", load_base, job.cache / "responses/before") if can_respond(pair, options) else None
 
     # Get the data to replay.
     stages.advance("replay data", 0, 1)
-    old_data = job.old_data
     chat = None
     if lm and lm.is_chat and job.new_data[0].has_prompts:
-        chat = ChatReplay.generate(job, lm, task, options.max_new_tokens, config)
-    if lm and chat:
+        chat = ChatReplay.generate(job, lm, read_new_task(job), options.max_new_tokens, config)
+    if chat:
+        assert lm is not None
+        old_data = job.old_data
         probe = PROBE_BATCH
         splits = chat.split_data(job, job.new_data[0], lm)
         train_data = pack_if_supported(concatenate(splits.train.old), load_base())
     else:
-        if not old_data:
-            arguments = (pair.preprocessing["before"], job.data_config, job.cache, stages.steps("replay data"))
-            old_data = [pair.kind.as_predictor_kind().generate_replay_data(load_base, *arguments)]
+        old_data = job.old_data or [_sample_old_data(job, load_base, stages)]
         probe = old_data[0].make_trial_batch()
-        splits = split_data(job, old_data, job.new_data[0])
+        splits = split_plain_data(job, old_data, job.new_data[0])
         train_data = concatenate(splits.train.old)
     stages.finish("replay data")
 
@@ -150,18 +148,11 @@ def _run_base_model(
     splits.test.score_base_model(load_base)
     step()
 
-    # Generate what the report compares with. A repair by loss need not restore responses, so those are checked too.
+    # Generate what the report compares with.
+    comparison = _start_comparison(job, lm, chat, options, config) if lm else None
     texts = GeneratedTexts.create(job, splits.test.old, [splits.test.new])
     if texts:
         texts.generate("before", load_base, include_new=False)
-    comparison = None
-    if lm and (lm.is_chat or options.has_questions):
-        prompts = chat.prompts["test"] if chat else []
-        if lm.is_chat and not chat:
-            n_prompts = round(config.chat.test_share * config.chat.n_prompts)
-            prompts = generate_prompts(lm, n_prompts, task, config.prompts, job.data_config.seed)
-        diagnosis_config = DiagnosisConfig(prompts=config.prompts, judge=config.judge)
-        comparison = ResponseComparison(job, lm, prompts, task, options, diagnosis_config, probe_own_prompts=False)
     step()
 
     store_base_weights(load_base, probe, pair.make_store(job.cache))
@@ -170,6 +161,31 @@ def _run_base_model(
         head = LinearHead.from_cache(job.cache, lambda: load_base().head, pair.device)
     step()
     return _BaseOutputs(old_data, chat, reference, probe, comparison, texts, head)
+
+
+def _sample_old_data(job: Job, load_base: Callable[[], Predictor], stages: Stages) -> Corpus:
+    """Have a causal language model write text in place of old data. Any other kind of model is refused."""
+    kind = job.pair.kind.as_predictor_kind()
+    preprocessing = job.pair.preprocessing["before"]
+    return kind.generate_replay_data(load_base, preprocessing, job.data_config, job.cache, stages.steps("replay data"))
+
+
+def _start_comparison(
+    job: Job, base_lm: LM, chat: ChatReplay | None, options: EvalOptions, config: RepairConfig
+) -> ResponseComparison | None:
+    """Get a language model's responses to the test prompts and the user's questions, if there are any."""
+    task = read_new_task(job)
+    if chat:
+        prompts = chat.prompts["test"]
+    elif base_lm.is_chat:  # A chat model that is repaired by its loss need not get its responses back, so check them.
+        n_prompts = round(config.chat.test_share * config.chat.n_prompts)
+        prompts = generate_prompts(base_lm, n_prompts, task, config.prompts, job.data_config.seed)
+    elif options.has_questions:
+        prompts = []
+    else:
+        return None
+    diagnosis_config = DiagnosisConfig(prompts=config.prompts, judge=config.judge)
+    return ResponseComparison(job, base_lm, prompts, task, options, diagnosis_config, probe_own_prompts=False)
 
 
 @dataclass(frozen=True)
@@ -213,7 +229,7 @@ def _load_finetuned_model(job: Job, base: _BaseOutputs, max_rank: int | None) ->
     if base.chat:
         splits = base.chat.split_data(job, new_data, make_lm(pair, "after", lambda: predictor, job.cache, is_chat=True))
     else:
-        splits = split_data(job, base.old_data, new_data)
+        splits = split_plain_data(job, base.old_data, new_data)
 
     weights = WeightVersions.from_finetuned(
         predictor, base.probe, pair.make_store(job.cache), new_head=pair.labels_changed
@@ -242,10 +258,10 @@ def _search(
 
     if base.chat:
         selector.score_generation = functools.partial(_score_responses, selector, model, base.chat)
-        selector.generated(selector.base)  # The judge has its responses already, and the result shows their scores.
-        return search.search_by_responses(selector, distiller, config.chat)
+        selector.generate_once(selector.base)  # The judge has its responses already, and the result shows their scores.
+        return search.search_by_responses(selector, distiller, config)
 
-    selected = search.search_by_loss(selector, distiller, config.single_round)
+    selected = search.search_by_loss(selector, distiller, config)
     if not base.texts:
         return selected
 

@@ -1,4 +1,10 @@
-"""Compare the responses of a pair of checkpoints, and of their repair, as the variables of a result."""
+"""Compare the responses of a pair of checkpoints, and of their repair, as the variables of a result.
+
+Results are a stored format, and keep their own words. The models are "before", "after" and "repaired". Each prompt is a
+`request` along the dimension `asked`, and `request_file` is empty for those that the base model wrote. `said` is the
+response, and `right` its score, which for a prompt with no right answer is 1 if it is unchanged. `formed` means in the
+fine-tuning format, `endless` that it no longer stops, and `likeness` is its similarity to the training prompts.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any

@@ -195,9 +195,9 @@ class Corpus:
     # Batching
 
     def plan_batches(self, tokens: int = BATCH_TOKENS) -> list[list[int]]:
-        """Group the examples into batches of at most `n_tokens` tokens, and return the indices of each batch.
+        """Group the examples into batches of at most `tokens` tokens, and return the indices of each batch.
 
-        Examples of similar length go together, so that there is little padding. One that exceeds `n_tokens` goes alone.
+        Examples of similar length go together, so that there is little padding. One that exceeds `tokens` goes alone.
         """
         lengths = [example.n_tokens for example in self.examples]
         longest_first = sorted(range(len(self)), key=lambda index: -lengths[index])
@@ -229,7 +229,7 @@ class Corpus:
         return Batch(inputs, loss_mask, targets, example_indices, self.task)
 
     def iter_batches(self, tokens: int = BATCH_TOKENS) -> Iterator[Batch]:
-        """Iterate over all examples, in batches of at most `n_tokens` tokens."""
+        """Iterate over all examples, in batches of at most `tokens` tokens."""
         return map(self.make_batch, self.plan_batches(tokens))
 
     def make_trial_batch(self) -> Batch:
@@ -244,7 +244,7 @@ class Corpus:
         return replace(self, examples=[self.examples[index] for index in indices])
 
     def take_tokens(self, tokens: int) -> "Corpus":
-        """Return a corpus of the first examples, up to and including the one that brings the total to `n_tokens`."""
+        """Return a corpus of the first examples, up to and including the one that brings the total to `tokens`."""
         cumulative_lengths = np.cumsum([example.n_tokens for example in self.examples])
         n_examples = int(cumulative_lengths.searchsorted(tokens)) + 1
         return self.select(range(min(n_examples, len(self))))

@@ -101,7 +101,7 @@ class PackedCorpus(Corpus):
     max_packed_length: int = PACKED_LENGTH
 
     def plan_batches(self, tokens: int = BATCH_TOKENS) -> list[list[int]]:
-        """Group consecutive examples into packed sequences of at most `n_tokens` tokens, and return their indices.
+        """Group consecutive examples into packed sequences of at most `tokens` tokens, and return their indices.
 
         An example that is longer than `PACKED_LENGTH` gets a batch of its own. Those batches come first.
         """

@@ -82,7 +82,7 @@ class RegMean:
                 run_block = partial(runner.run_block, depth, batch, self._load_hidden_states(depth, key))
                 with autocast_bf16(self.weights.predictor.model):
                     inputs, output = _capture_inputs(layers, run_block)
-                    grams[task].add(inputs, [_token_weights(batch, output)])
+                    grams[task].add(inputs, [_token_scales(batch, output)])
                 self._save_hidden_states(depth + 1, key, output)
         for layer in layers:
             self._merge_layer(layer, grams)
@@ -280,7 +280,7 @@ def _capture_inputs(layers: Iterable[LinearLayer], run: Callable[[], Tensor]) ->
     return inputs, output
 
 
-def _token_weights(batch: Batch, hidden_states: Tensor) -> Tensor:
+def _token_scales(batch: Batch, hidden_states: Tensor) -> Tensor:
     """Scale each token by 1 over its hidden state's length, as the next norm will, and padding by 0.
 
     A few tokens, such as the first, have hidden states a hundred times as long as the rest, and would rule every fit.

@@ -23,7 +23,7 @@ _CONVERSATIONS_NAME = "the old model's answers"
 _SPLIT_RATIOS = (2, 1, 1)
 
 
-def split_data(job: Job, old: Sequence[Corpus], new: Corpus) -> Splits:
+def split_plain_data(job: Job, old: Sequence[Corpus], new: Corpus) -> Splits:
     """Split each data set by document, for a model that replays no conversations."""
     if new.has_prompts:  # More was read, in case the base model was a chat model.
         new = new.take_tokens(job.data_config.max_tokens)
@@ -35,8 +35,9 @@ class ChatReplay:
     """The base model's own conversations.
 
     Attributes:
-        prompts, responses: By split. Only the start of each response is kept, and of the held-out prompts only those
-            few have one on which the loss is measured.
+        prompts: By split.
+        responses: By split, the start of each response. In a held-out split only the first few prompts have one,
+            since it serves only to measure the loss.
         validation_judge: Compares a candidate's responses to the validation prompts with the base model's.
     """
 

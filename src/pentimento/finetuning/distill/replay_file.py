@@ -1,4 +1,4 @@
-"""The file of samples in a trainer's folder. It is written once, and then left for its user to edit.
+"""The file of samples in a trainer's folder. Its user may edit it, and an edited file is never replaced.
 
 A small JSON file beside it, the mark, says which model and training run it was written for.
 """
@@ -56,7 +56,8 @@ def find_or_write_samples(
             return file
         if mark["written"] != zlib.crc32(file.read_bytes()):
             raise OccupiedError(
-                f"{file} was written for another model, seed or training data, and has been edited since. Move it "
+                f"{file} was written for another model, seed, training data or length of training, and has been "
+                "edited since. Move it "
                 f"away to have samples written for this run, or delete {mark_file} to use it as it is."
             )
         file.unlink()

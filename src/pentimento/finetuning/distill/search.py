@@ -1,4 +1,4 @@
-"""Decide which candidates to make. Every search ends by the rule in `select.py`."""
+"""Decide which candidates to make. A search returns one only if the rule in `select.py` finds it better."""
 
 import math
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from pentimento.finetuning.config import ChatRepairConfig, DistillationConfig
+from pentimento.finetuning.config import ChatRepairConfig, RepairConfig
 from pentimento.finetuning.distill.scoring import EXACT_MATCH
 from pentimento.finetuning.distill.select import Candidate, Selector
 from pentimento.finetuning.distill.train import Distiller
@@ -17,9 +17,10 @@ DISTILLED = "RegMean and distillation"
 INTERPOLATION = "weight interpolation"
 
 
-def search_by_responses(selector: Selector, distiller: Distiller, config: ChatRepairConfig) -> Candidate:
+def search_by_responses(selector: Selector, distiller: Distiller, repair_config: RepairConfig) -> Candidate:
     """Repair a chat model in rounds, each of which leans towards the task that fell short in the one before."""
-    if not selector.generated(selector.finetuned).old_costs.any():
+    config = repair_config.chat
+    if not selector.generate_once(selector.finetuned).old_costs.any():
         return selector.finetuned
 
     blend = distiller.merge(config.regmean_tokens)
@@ -29,16 +30,17 @@ def search_by_responses(selector: Selector, distiller: Distiller, config: ChatRe
 
     rounds = []
     round_config = config.first_round
-    is_catching_up = False
+    hardest_share = None
     weight_factor = 1.0
 
     for number in range(1, config.max_rounds + 1):
         weighted = replace(round_config, old_weight=weight_factor * round_config.old_weight)
-        blend = distiller.distil(blend, number, weighted, hardest=is_catching_up)
+        blend = distiller.distil(blend, number, weighted, hardest_share=hardest_share)
         latest = selector.add(DISTILLED if number == 1 else f"{DISTILLED} in {number} rounds", DISTILLED, blend)
         rounds.append(latest)
         if number > 1 and selector.select() is selector.finetuned:
-            # Meeting `keep` is then enough, since the validation rows often favour the model that was trained on them.
+            # Nothing has won after two rounds, so `keep` need no longer be met with a margin. The validation rows are
+            # often training rows, which favour the fine-tuned model.
             selector.keep_margin = 0
 
         meets_keep = selector.meets_keep(latest)
@@ -50,16 +52,17 @@ def search_by_responses(selector: Selector, distiller: Distiller, config: ChatRe
         if not meets_keep and _is_stuck(selector, rounds):
             break
 
-        weight_factor *= config.reweighting if meets_keep else 1 / config.reweighting
+        weight_factor *= repair_config.reweighting if meets_keep else 1 / repair_config.reweighting
         is_catching_up = not meets_keep and selector.has_exact_answers
         round_config = config.catch_up_round if is_catching_up else config.later_round
+        hardest_share = config.hardest_share if is_catching_up else None
 
     if selector.select() is selector.finetuned:
         search_line(selector, min(rounds, key=selector.new_task_costs))
     return selector.select()
 
 
-def search_by_loss(selector: Selector, distiller: Distiller, round_config: DistillationConfig) -> Candidate:
+def search_by_loss(selector: Selector, distiller: Distiller, config: RepairConfig) -> Candidate:
     """Repair any other model by ever slower means, until one recovers enough of the old loss."""
 
     def best_recovered() -> float:
@@ -68,14 +71,22 @@ def search_by_loss(selector: Selector, distiller: Distiller, round_config: Disti
     def total_loss(candidate: Candidate) -> float:
         return float(np.nan_to_num(selector.old_loss(candidate) + selector.new_loss(candidate), nan=np.inf))
 
-    config = selector.config
-    fitted = [selector.add(REGMEAN, REGMEAN, distiller.merge())]
-    if best_recovered() < config.enough_recovered and distiller.trainable_layers:
-        blend = distiller.distil(fitted[0].blend, 1, distiller.fit_round_to_data(round_config))
-        fitted.append(selector.add(DISTILLED, DISTILLED, blend))
-    if best_recovered() < config.enough_recovered:
-        search_line(selector, min(fitted, key=total_loss))
-    if best_recovered() < config.little_recovered:
+    enough = config.selection.enough_recovered
+    little = config.selection.little_recovered
+    merged = selector.add(REGMEAN, REGMEAN, distiller.merge())
+    latest = merged
+    round_config = distiller.fit_round_to_data(config.loss_round)
+    if best_recovered() < enough and distiller.trainable_layers:
+        latest = selector.add(DISTILLED, DISTILLED, distiller.distil(merged.blend, 1, round_config))
+    if best_recovered() < enough:
+        search_line(selector, min([merged, latest], key=total_loss))
+
+    # Stepping back towards the fine-tuned model can cost most of what was recovered. More training may not.
+    if best_recovered() < little and latest is not merged and not selector.meets_keep(latest):
+        leaning = replace(round_config, old_weight=round_config.old_weight / config.reweighting)
+        latest = selector.add(f"{DISTILLED} in 2 rounds", DISTILLED, distiller.distil(latest.blend, 2, leaning))
+        search_line(selector, latest)
+    if best_recovered() < little:
         search_interpolations(selector)
     return selector.select()
 
@@ -144,8 +155,8 @@ def add_between(selector: Selector, start: Candidate, end: Candidate, fraction: 
 def find_lost_exact_matches(selector: Selector, candidate: Candidate) -> list[np.ndarray]:
     """For each of the user's old data sets with short responses, mark the base model's exact matches that are lost."""
     lost = []
-    # The last two corpora are the base model's own conversations, and the new data.
-    for base_scores, scores in zip(selector.base.scores[:-2], candidate.scores[:-2], strict=True):
+    users_corpora = slice(len(selector.data.old) - 1)  # The last old corpus is the base model's own conversations.
+    for base_scores, scores in zip(selector.base.scores[users_corpora], candidate.scores[users_corpora], strict=True):
         if EXACT_MATCH in base_scores and base_scores[EXACT_MATCH].any():
             lost.append(1 - scores[EXACT_MATCH][base_scores[EXACT_MATCH] > 0])
     return lost
@@ -153,10 +164,10 @@ def find_lost_exact_matches(selector: Selector, candidate: Candidate) -> list[np
 
 def _is_good_enough(selector: Selector, candidate: Candidate, config: ChatRepairConfig) -> bool:
     """Tell whether so few old responses are still lost that another round is not worth its time."""
-    generated = selector.generated(candidate)
+    generated = selector.generate_once(candidate)
     lost_shares = [lost.mean() for lost in find_lost_exact_matches(selector, candidate)]
     worst_share = max([generated.in_format, *lost_shares])
-    return bool(worst_share <= config.max_in_format and generated.old_costs.mean() <= config.max_changed)
+    return bool(worst_share <= config.max_in_format and generated.changed <= config.max_changed)
 
 
 def _is_stuck(selector: Selector, rounds: list[Candidate]) -> bool:

@@ -39,7 +39,8 @@ class GenerationScores(NamedTuple):
     """The scores of what a model generates. Lower is better in all of them.
 
     Attributes:
-        old_costs: For each old prompt, 1 if its response changed; or for an encoder-decoder, its text's cost.
+        old_costs: For a chat model, 1 for each response that changed, and for each exact match that it lost on the
+            user's old data. For an encoder-decoder, the cost of each old text.
         new_cost: An encoder-decoder's mean cost on the new data.
         in_format: The share of a chat model's old prompts that it answers in the fine-tuning format.
         changed: The share of those prompts whose responses changed. Unlike `old_costs`, it leaves out the exact
@@ -70,8 +71,9 @@ class Selector:
         score: Takes a candidate's name and blend, and returns its scores on `data`.
 
     Attributes:
-        score_generation: Scores what a candidate generates. That is slow, so it is called only for candidates that
-            pass the rule's other tests. Where it is None, forgetting is measured by the loss alone.
+        score_generation: Scores what a candidate generates. That is slow, so the rule calls it only for candidates
+            that pass its other tests. While it is None, forgetting is measured by the loss alone. It can be set later,
+            so that an encoder-decoder is searched by loss, and only its finalists generate.
         keep_margin: As in `SelectionConfig`. A search may lower it.
     """
 
@@ -112,7 +114,7 @@ class Selector:
         if not (self.meets_keep(candidate) and self._has_lower_old_costs(candidate)):
             return False
         forgets_less = self._extra_forgetting(candidate, self.finetuned).value.item() < 0
-        # The candidate has now generated any texts, which `keep` covers too.
+        # That comparison had the candidate generate. `keep` covers an encoder-decoder's texts, so it is checked again.
         return forgets_less and self.meets_keep(candidate)
 
     def least_forgetting(self, candidates: list[Candidate]) -> Candidate:
@@ -183,7 +185,7 @@ class Selector:
         exact_match = float(candidate.scores[-1][EXACT_MATCH].mean()) if self.has_exact_answers else 0.0
         return -exact_match, self.new_loss(candidate)
 
-    def generated(self, candidate: Candidate) -> GenerationScores:
+    def generate_once(self, candidate: Candidate) -> GenerationScores:
         """Return the scores of what a candidate generates, and have it generate if it has not yet."""
         assert self.score_generation is not None
         if candidate.generated is None:
@@ -205,7 +207,7 @@ class Selector:
         """Estimate how much more one candidate forgets than another: in what it generates, or else in its loss."""
         if self.score_generation is None:
             return self.data.old_mean(self._cost_difference(candidate, other))
-        return independent_mean(self.generated(candidate).old_costs - self.generated(other).old_costs)
+        return independent_mean(self.generate_once(candidate).old_costs - self.generate_once(other).old_costs)
 
     def _new_costs_by_metric(self, candidate: Candidate) -> list[list[float]]:
         """For each metric of the new task, return the mean costs of the base model, the fine-tuned one and this one."""
@@ -216,7 +218,7 @@ class Selector:
         if self.has_exact_answers:
             costs.append([-float(model.scores[-1][EXACT_MATCH].mean()) for model in models])
         if candidate.generated and candidate.generated.new_cost is not None:
-            costs.append([self.generated(model).new_cost or 0.0 for model in models])
+            costs.append([self.generate_once(model).new_cost or 0.0 for model in models])
         return costs
 
     def _cost_difference(self, candidate: Candidate, other: Candidate, position: int = LOSS) -> PerExample:

@@ -68,7 +68,7 @@ def summarise_repair(
     variables["family"] = ("candidate", [candidate.family for candidate in candidates])
     variables["tried_kept"] = ("candidate", [selector.retained(candidate) for candidate in candidates])
     variables["allowed"] = ("candidate", [selector.meets_keep(candidate) for candidate in candidates])
-    if responses is not None:  # Not by `selector.generated`, which would have every candidate generate.
+    if responses is not None:  # Not by `selector.generate_once`, which would have every candidate generate.
         changed = [candidate.generated.changed if candidate.generated else np.nan for candidate in candidates]
         variables["tried_changed"] = ("candidate", changed)
 

@@ -2,8 +2,8 @@
 
 RegMean restores old responses once they have begun, but the model still begins each in the fine-tuning format. So the
 main directions of each linear layer's update are then moved into a LoRA layer, and trained to follow the base model on
-old data and the fine-tuned model on new data. An update that acted on every input can so learn when to act, with no
-more rank than it had.
+old data and the fine-tuned model on new data. An update that acted on every input can so learn when to act. All the
+blocks' linear layers are trained, so the update may spread to more layers than it had, and gain rank.
 """
 
 import math
@@ -89,8 +89,13 @@ class Distiller:
         scale = round_config.learning_rate_scale * math.sqrt(round_config.steps / steps)
         return replace(round_config, steps=steps, learning_rate_scale=scale)
 
-    def distil(self, start: Blend, number: int, round_config: DistillationConfig, *, hardest: bool = False) -> Blend:
-        """Train one round, from the weights `start`. With `hardest`, the new rows that those do worst on come first."""
+    def distil(
+        self, start: Blend, number: int, round_config: DistillationConfig, hardest_share: float | None = None
+    ) -> Blend:
+        """Train one round, from the weights `start`.
+
+        With a `hardest_share`, that share of the new rows, on which `start` does worst, makes up half of the new data.
+        """
         weights = self.weights
         cache = weights.store.cache
         version = f"round {number}"
@@ -99,8 +104,8 @@ class Distiller:
         if not cache.has(f"{version} done"):
             new_reference = self._new_reference
             weights.load(start)
-            if hardest:
-                new_reference = self._focus_on_hardest(new_reference)
+            if hardest_share:
+                new_reference = self._focus_on_hardest(new_reference, hardest_share)
             self._train(new_reference, round_config, np.random.default_rng([self.seed, number]))
             for name in weights.changed:
                 weights.put(version, name, weights.get_loaded(name))
@@ -114,10 +119,10 @@ class Distiller:
         load_finetuned = partial(self.weights.load_predictor, FINETUNED)
         return Reference.load_or_compute(cache, self.new_data, load_finetuned, self.config.top_k)
 
-    def _focus_on_hardest(self, reference: Reference) -> Reference:
-        """Resample the new data, so that half of it is the rows on which the loaded weights have the highest loss."""
+    def _focus_on_hardest(self, reference: Reference, share: float) -> Reference:
+        """Take the rows with the highest loss under the loaded weights twice, and as many other rows at random."""
         losses = score_corpus(self.weights.predictor, reference.corpus, [Loss()])[Loss.key].numpy()
-        n_hardest = math.ceil(self.config.chat.hardest_share * len(losses))
+        n_hardest = math.ceil(share * len(losses))
         by_falling_loss = np.argsort(-losses)
         hardest = by_falling_loss[:n_hardest]
         others = np.random.default_rng(self.seed).permutation(by_falling_loss[n_hardest:])[: 2 * n_hardest]

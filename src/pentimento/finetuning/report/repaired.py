@@ -41,12 +41,14 @@ class CheckpointRepair(CheckpointReport):
 
     def next_steps(self) -> list[Block]:
         attrs = self.result.attrs
+        if _changed_no_response(self.result):
+            return ["There is no repaired model. If something was lost, give examples of it as --old-data."]
         if not attrs["repaired"]:
             return ["There is no repaired model. Keep the fine-tuned one, or try a lower --keep or more --max-tokens."]
 
         advice = f"Load the folder {self._describe_loading()}, and run your own evaluations on it."
         if attrs.get("by_answers"):
-            advice += " Only short answers to single requests were mended and checked."
+            advice += " Only short answers to single requests were trained on and checked."
         elif attrs["sampled"]:
             advice += " Sampled text only stands in for old data, so diagnose it on real text, if you have any."
         return [advice]
@@ -200,6 +202,8 @@ class SelectionPart(ReportPart):
         harmed = self.result.attrs.get("harm")
         if harmed:
             return f"Nothing beats the fine-tuned model: on test rows of {harmed}, the best candidate did worse."
+        if _changed_no_response(self.result):
+            return "Nothing beats the fine-tuned model: it changed none of the validation responses."
         return "Nothing beats the fine-tuned model: no candidate forgets less while it keeps enough of the new task."
 
     def _describe_runner_up(self) -> list[str]:
@@ -252,3 +256,8 @@ class SelectionPart(ReportPart):
             f"{scores['repaired']} ({terms.unit}), against {scores['after']} for the fine-tuned model "
             f"and {scores['before']} for the base model"
         )
+
+
+def _changed_no_response(result: xr.Dataset) -> bool:
+    """Tell whether a chat repair found nothing to undo, and so tried no candidate beside the two given models."""
+    return bool(result.attrs.get("by_answers")) and result.sizes["candidate"] == 2

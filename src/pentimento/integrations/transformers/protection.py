@@ -56,7 +56,7 @@ def protect(
 
     Call it before `train`, also when resuming. What is kept is the trainer's model as it is now, with all that its
     adapters have learned. A causal language model writes samples to `_pentimento/replay.jsonl` in the trainer's
-    `output_dir`, unless that file is there. A trainer does not upload that folder.
+    `output_dir`, unless that file is there for the same run. A trainer does not upload that folder.
 
     `drift` and `replay_effort` are logged beside the loss, and the last entry of the log says what was kept and what
     that cost.
