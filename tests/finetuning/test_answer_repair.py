@@ -53,7 +53,7 @@ def test_each_candidate_that_generated_has_its_share_of_changed_responses(chats,
 
     def search_without_training(selector, distiller, config):
         selector.add("silent", search.INTERPOLATION, {"after": 0.9})
-        assert selector.generated(selector.finetuned).old_costs.mean() < 0.1
+        assert selector.generate_once(selector.finetuned).old_costs.mean() < 0.1
         return selector.finetuned
 
     monkeypatch.setattr(search, "search_by_responses", search_without_training)

@@ -264,18 +264,23 @@ def test_a_repaired_model_stops_where_it_was_fine_tuned_to_stop(pair, tmp_path):
 
 
 def test_a_model_that_was_fine_tuned_to_chat_keeps_its_template_and_its_end_of_turn_token(tmp_path):
-    def save_model(folder, seed, chat_template):
-        tiny.built("llama", seed=seed, vocab_size=260, eos_token_id=257).save_pretrained(folder)
+    def save_model(folder, model, chat_template):
+        model.save_pretrained(folder)
         tiny.byte_tokenizer(chat_template).save_pretrained(folder)
         return folder
 
     template = tiny.TEMPLATE.replace("<end> ", "<|im_end|>")
-    before = save_model(tmp_path / "before", seed=0, chat_template=None)
-    after = save_model(tmp_path / "after", seed=1, chat_template=template)
     rows = []
-    for number in range(60):
+    for number in range(10, 70):
         messages = [{"role": role, "content": f"It is {number}."} for role in ("user", "assistant")]
         rows.append({"messages": messages})
+    conversations = [row["messages"] for row in rows[::4]]
+    token_ids = tiny.byte_tokenizer(template).apply_chat_template(conversations, return_tensors="pt")["input_ids"]
+
+    base_model = tiny.speaking(tiny.built("llama", vocab_size=260, eos_token_id=257), 0, 60, 1e-2)
+    finetuned_model = tiny.trained(base_model, lambda _: {"input_ids": token_ids, "labels": token_ids}, 20, 5e-3)
+    before = save_model(tmp_path / "before", base_model, chat_template=None)
+    after = save_model(tmp_path / "after", finetuned_model, chat_template=template)
 
     pentimento.repair_checkpoints(before, after, rows, tmp_path, max_tokens=3000)
 
