@@ -1,7 +1,7 @@
 """Batched text generation, through Transformers' `generate`.
 
 Two things are added to plain `generate`, and `benchmarks/generation.py` times both. The prefix that all prompts share,
-such as a system prompt, is computed once. And rows that have finished are dropped from the batch from time to time.
+such as a system prompt, is computed once. And rows that have finished are dropped from the batch, once that pays.
 """
 
 import math
@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessorList
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 from trl.data_utils import common_prefix_length
 
 from pentimento.common import InputError
@@ -35,8 +35,11 @@ Layout: TypeAlias = Literal["shared", "padded", "unpadded"]
 MAX_BATCH_SIZE = 192
 # The most tokens whose keys and values are in memory at once.
 MAX_CACHED_TOKENS = 16_384
-# Finished rows are dropped after this many tokens, and again each time that the length has tripled.
-_FIRST_DROP_AFTER = 32
+# Batches leave room for this many new tokens at first, and then for the length to triple. Most responses end early,
+# so room for the longest possible one would make the batches needlessly small.
+_FIRST_HORIZON = 96
+# Dropping finished rows means computing the others' tokens again. It must promise to save this many times that cost.
+_MIN_RESTART_GAIN = 2
 
 _layout_by_model: WeakKeyDictionary[Any, Layout] = WeakKeyDictionary()
 
@@ -82,15 +85,16 @@ class BatchGenerator:
                 n_generated = min(len(outputs[index]) for index in unfinished)
                 target_length = max(limits[index] for index in unfinished)
                 if sampler is None:  # A sampler counts the tokens so far, so it must not be interrupted.
-                    target_length = min(target_length, max(3 * n_generated, _FIRST_DROP_AFTER))
+                    target_length = min(target_length, max(3 * n_generated, _FIRST_HORIZON))
                 n_tokens = target_length - n_generated
 
                 for indices in self._plan_batches(unfinished, n_tokens):
                     rows = [unfinished[index] for index in indices]
                     room = context_length - max(map(len, rows))
-                    continuations = self._generate_batch(rows, min(n_tokens, room), sampler, layout)
-                    for index, continuation in zip(indices, continuations, strict=True):
-                        outputs[index] = self._cut_after_stop(outputs[index] + continuation)[: limits[index]]
+                    row_limits = [min(limits[index] - len(outputs[index]), n_tokens, room) for index in indices]
+                    continuations = self._generate_batch(rows, row_limits, sampler, layout)
+                    for index, continuation, limit in zip(indices, continuations, row_limits, strict=True):
+                        outputs[index] = self._cut_after_stop(outputs[index] + continuation[:limit])
 
     @property
     def layout(self) -> Layout:
@@ -132,7 +136,7 @@ class BatchGenerator:
                 steps.append(logits.float().clone())
                 return torch.full((len(logits),), probe_ids[3], device=logits.device)
 
-            BatchGenerator(self.predictor, ())._generate_batch(rows, 2, record, layout, allow_bf16=False)
+            BatchGenerator(self.predictor, ())._generate_batch(rows, [2] * len(rows), record, layout, allow_bf16=False)
             logits = steps[-1][-1]
             return logits - logits.mean()
 
@@ -151,10 +155,16 @@ class BatchGenerator:
 
     @torch.no_grad()
     def _generate_batch(
-        self, rows: list[TokenIds], n_tokens: int, sampler: TokenSampler | None, layout: Layout, allow_bf16: bool = True
+        self,
+        rows: list[TokenIds],
+        limits: list[int],
+        sampler: TokenSampler | None,
+        layout: Layout,
+        allow_bf16: bool = True,
     ) -> list[TokenIds]:
-        """Call `generate` once, and return the new tokens of each row."""
+        """Call `generate` once, and return the new tokens of each row. Without a sampler it may return early."""
         model = self.model
+        n_tokens = max(limits)
         width = max(map(len, rows))
         images = list(find_image_tokens(rows))
 
@@ -176,6 +186,8 @@ class BatchGenerator:
 
         options: dict[str, Any] = to_model_device(model, compute_image_inputs(images, input_ids))
         options["logits_processor"] = LogitsProcessorList([force_sampled_token] if sampler else [])
+        if sampler is None:
+            options["stopping_criteria"] = StoppingCriteriaList([self._make_restart_criterion(limits, width, n_shared)])
         greedy = self._use_greedy_config(n_tokens, penalise_repeats=sampler is None)
         with greedy, silence_libraries(), autocast_bf16(model, allow_bf16):
             if n_shared:
@@ -185,6 +197,20 @@ class BatchGenerator:
                 options[cache_name] = key_values
             output_ids = model.generate(input_ids, attention_mask=is_token.long(), **options)
         return output_ids[:, width:].tolist()
+
+    def _make_restart_criterion(self, limits: list[int], width: int, n_shared: int) -> Callable[..., Tensor]:
+        """Make a stopping criterion that ends the whole batch once it is cheaper to go on without its finished rows."""
+        row_limits = torch.tensor(limits, device=self.model.device)
+        stop_ids = torch.tensor(list(self.stop_ids), dtype=torch.long, device=self.model.device)
+
+        def should_restart(token_ids: Tensor, _logits: Tensor, **_: Any) -> Tensor:
+            generated = token_ids[:, width:]
+            is_finished = torch.isin(generated, stop_ids).any(1) | (row_limits <= generated.shape[1])
+            wasted_tokens = is_finished.sum() * (max(limits) - generated.shape[1])
+            repeated_tokens = (~is_finished).sum() * (token_ids.shape[1] - n_shared)
+            return (wasted_tokens >= _MIN_RESTART_GAIN * repeated_tokens).expand(len(limits))
+
+        return should_restart
 
     def _use_bf16_head(self) -> AbstractContextManager[None]:
         """Run the head through `LinearHead`, which is accurate in bfloat16, unless something replaces it already."""
