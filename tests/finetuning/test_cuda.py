@@ -32,7 +32,7 @@ def test_old_answers_are_kept_in_mixed_precision(chats, tmp_path, precision, lor
     assert (trainer.model.device.type, trainer.accelerator.scaler is not None) == ("cuda", precision == "fp16")
     model = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False).cpu().eval()
     assert tiny_chats.accuracy(model, "old") > 0.8
-    assert tiny_chats.accuracy(model, "new") > (0.5 if lora else 0.9)
+    assert tiny_chats.accuracy(model, "new") > 0.9
 
 
 def test_the_result_is_the_cpus_also_in_float16_and_once_resumed(chats, tmp_path):

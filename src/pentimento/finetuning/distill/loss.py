@@ -26,6 +26,9 @@ def distillation_loss(
         logits: The student's, as (positions, vocabulary).
         token_ids, teacher_values, score_variance: As in `Reference`. The first of the tokens is the label.
     """
+    # In a model that is spread over devices, the head may be on another one than the hidden states.
+    token_ids = token_ids.to(logits.device)
+    teacher_values = teacher_values.to(logits.device)
     if score_variance is not None:
         return config.score_weight * (logits - teacher_values).square().sum(1) / score_variance
 
@@ -89,6 +92,6 @@ def accumulate_gradients(
                 rows = slice(start, start + chunk_size)
                 logits = to_logits(detached[rows])
                 losses = distillation_loss(logits, token_ids[rows], teacher_values[rows], config, own.score_variance)
-                backward((weights[rows] * losses).sum())
+                backward((weights[rows].to(losses.device) * losses).sum())
             if outputs.requires_grad:  # It does not if only the head is trained.
                 outputs.backward(detached.grad)
