@@ -104,7 +104,7 @@ def test_replay_keeps_its_period_except_while_drift_is_too_high():
     expected += [(0.15, [1.5] * 4), (0.1, usual)]
     for drift, factors in expected:
         schedule.update(drift)
-        assert [schedule.weight_factor(step) for step in range(1, 5)] == pytest.approx(factors)
+        assert [schedule.weight_factor(step) for step in range(4)] == pytest.approx(factors)
 
 
 def test_requests_are_read_from_packed_tokens_with_system_prompts_but_not_the_templates_own():

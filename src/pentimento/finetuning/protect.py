@@ -125,10 +125,10 @@ class ReplaySchedule:
     boost: float | None = None
 
     def weight_factor(self, step: int) -> float:
-        """Return a step's multiple of the usual replay weight, or 0. At step 0 the model is still the base model."""
+        """Return a step's multiple of the usual replay weight, or 0."""
         if self.boost is not None:
             return self.boost
-        return float(step > 0 and (step - 1) % self.period == 0)
+        return float(step % self.period == 0)
 
     @property
     def effort(self) -> float:
