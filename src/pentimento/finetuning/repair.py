@@ -16,7 +16,7 @@ from pentimento.common import InputError, Notice, Stages, format_list
 from pentimento.finetuning.chat.comparison import ResponseComparison, can_respond, make_lm, read_new_task
 from pentimento.finetuning.chat.judge import EvalOptions
 from pentimento.finetuning.chat.lm import LM, PROBE_BATCH, pack_if_supported
-from pentimento.finetuning.chat.prompts import generate_prompts
+from pentimento.finetuning.chat.prompts import NewTask, generate_prompts
 from pentimento.finetuning.config import DiagnosisConfig, RepairConfig
 from pentimento.finetuning.data.corpus import Batch, Corpus, concatenate
 from pentimento.finetuning.decompose.curves import uses_linear_probe
@@ -119,12 +119,13 @@ def _run_base_model(
 ) -> _BaseOutputs:
     pair = job.pair
     lm = make_lm(pair, "before", load_base, job.cache / "responses/before") if can_respond(pair, options) else None
+    task = read_new_task(job)
 
     # Get the data to replay.
     stages.advance("replay data", 0, 1)
     chat = None
     if lm and lm.is_chat and job.new_data[0].has_prompts:
-        chat = ChatReplay.generate(job, lm, read_new_task(job), options.max_new_tokens, config)
+        chat = ChatReplay.generate(job, lm, task, options.max_new_tokens, config)
     if chat:
         assert lm is not None
         old_data = job.old_data
@@ -149,7 +150,7 @@ def _run_base_model(
     step()
 
     # Generate what the report compares with.
-    comparison = _start_comparison(job, lm, chat, options, config) if lm else None
+    comparison = _start_comparison(job, lm, task, chat, options, config) if lm else None
     texts = GeneratedTexts.create(job, splits.test.old, [splits.test.new])
     if texts:
         texts.generate("before", load_base, include_new=False)
@@ -171,10 +172,9 @@ def _sample_old_data(job: Job, load_base: Callable[[], Predictor], stages: Stage
 
 
 def _start_comparison(
-    job: Job, base_lm: LM, chat: ChatReplay | None, options: EvalOptions, config: RepairConfig
+    job: Job, base_lm: LM, task: NewTask, chat: ChatReplay | None, options: EvalOptions, config: RepairConfig
 ) -> ResponseComparison | None:
     """Get a language model's responses to the test prompts and the user's questions, if there are any."""
-    task = read_new_task(job)
     if chat:
         prompts = chat.prompts["test"]
     elif base_lm.is_chat:  # A chat model that is repaired by its loss need not get its responses back, so check them.

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from pentimento.common import InputError
+from pentimento.common.results import escape_null_characters
 from pentimento.finetuning.cache import DiskCache
 from pentimento.finetuning.data.conversations import Conversation, make_single_turn
 from pentimento.finetuning.data.corpus import IMAGE_TOKEN_KEY, Corpus
@@ -104,7 +105,7 @@ class LM:
         """Return a response's text, without its stop token."""
         if has_ended(response, self.stop_ids):
             response = response[:-1]
-        text = self.template.tokenizer.decode(response).replace("\0", "␀").strip()  # NetCDF cannot store a NUL.
+        text = escape_null_characters(self.template.tokenizer.decode(response)).strip()
         return text if self.is_chat else text.partition("\n")[0]
 
     def generate(self, prompts: Sequence[TokenIds], max_new_tokens: int | Sequence[int]) -> list[TokenIds]:

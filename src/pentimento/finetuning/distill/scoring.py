@@ -10,6 +10,7 @@ import torch
 
 from pentimento.common.intervals import t_critical_value
 from pentimento.common.resampling import Estimate, independent_mean, pool_estimates
+from pentimento.common.results import make_interval_variables
 from pentimento.finetuning.cache import DiskCache, Tensors
 from pentimento.finetuning.data.corpus import Corpus
 from pentimento.finetuning.metrics import get_metrics
@@ -185,10 +186,7 @@ def estimate_share_of_counts(part: np.ndarray, whole: np.ndarray) -> Share:
     return Share(share, share - np.hypot(share - low, one_example), share + np.hypot(high - share, one_example))
 
 
-def share_variables(name: str, recovered: Share, retained: Share) -> dict[str, tuple[str, list[float]]]:
+def share_variables(name: str, recovered: Share, retained: Share) -> dict[str, Any]:
     """Return two shares and their intervals as a result's variables, along the dimension "task": old, and new."""
-    return {
-        name: ("task", [recovered.value, retained.value]),
-        f"{name}_low": ("task", [recovered.low, retained.low]),
-        f"{name}_high": ("task", [recovered.high, retained.high]),
-    }
+    intervals = [(recovered.low, recovered.high), (retained.low, retained.high)]
+    return {name: ("task", [recovered.value, retained.value]), **make_interval_variables(name, "task", intervals)}

@@ -63,7 +63,7 @@ def search_by_responses(selector: Selector, distiller: Distiller, repair_config:
 
 
 def search_by_loss(selector: Selector, distiller: Distiller, config: RepairConfig) -> Candidate:
-    """Repair any other model by ever slower means, until one recovers enough of the old loss."""
+    """Try RegMean, distillation and then interpolation, until one recovers enough of the old loss."""
 
     def best_recovered() -> float:
         return selector.recovered(selector.select())
@@ -171,7 +171,7 @@ def _is_good_enough(selector: Selector, candidate: Candidate, config: ChatRepair
 
 
 def _is_stuck(selector: Selector, rounds: list[Candidate]) -> bool:
-    """Tell whether the last round leant towards the new task, and did no better on it in exact match or in loss."""
+    """Tell whether more weight on the new task in the last round improved neither its exact match nor its loss."""
     if len(rounds) < 2 or selector.meets_keep(rounds[-2]):
         return False
     pairs = zip(selector.new_task_costs(rounds[-1]), selector.new_task_costs(rounds[-2]), strict=True)

@@ -10,7 +10,7 @@ import numpy as np
 import xarray as xr
 
 from pentimento.common.resampling import Estimate, independent_mean, pool_estimates
-from pentimento.common.results import escape_null_characters
+from pentimento.common.results import escape_null_characters, make_interval_variables
 from pentimento.finetuning.data.corpus import Corpus
 from pentimento.finetuning.distill.scoring import (
     PerExample,
@@ -95,8 +95,7 @@ class GeneratedTexts:
             "text_name": ("text_data", [corpus.name for corpus in corpora]),
             "text_task": ("text_data", ["old" if old else "new" for old in is_old]),
             "text_change": ("text_data", [change.value.item() for change in changes]),
-            "text_change_low": ("text_data", [change.interval()[0, 0] for change in changes]),
-            "text_change_high": ("text_data", [change.interval()[0, 1] for change in changes]),
+            **make_interval_variables("text_change", "text_data", [change.interval()[0] for change in changes]),
             "text_place": ("text_row", np.repeat(range(n_corpora), [len(corpus) for corpus in corpora])),
             "text_wanted": ("text_row", expected),
             "text_said": (("text_model", "text_row"), generated),
