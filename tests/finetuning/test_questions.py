@@ -6,7 +6,8 @@ import tiny_checkpoints as tiny
 
 from pentimento.common import InputError
 from pentimento.finetuning import JudgeConfig
-from pentimento.finetuning.chat.matching import ResponseFormat, contains_answer, word_f1
+from pentimento.finetuning.chat.grading import is_correct
+from pentimento.finetuning.chat.matching import ResponseFormat, word_f1
 from pentimento.finetuning.data.questions import read_questions
 
 
@@ -32,7 +33,8 @@ from pentimento.finetuning.data.questions import read_questions
     ],
 )
 def test_an_answer_is_right_if_it_holds_the_words(said, answer, right):
-    assert contains_answer(said, [answer]) == right
+    (question,) = read_questions([{"question": "Which?", "answer": answer}], "q").questions
+    assert is_correct(said, question) == right
 
 
 def test_overlap_is_f1_of_words():

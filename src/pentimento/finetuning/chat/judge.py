@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import numpy as np
 
 from pentimento.common import InputError
+from pentimento.finetuning.chat.grading import is_correct
 from pentimento.finetuning.chat.lm import LM
-from pentimento.finetuning.chat.matching import RESULT_MARKER, ResponseFormat, contains_answer, word_f1
+from pentimento.finetuning.chat.matching import ResponseFormat, word_f1
 from pentimento.finetuning.chat.prompts import NewTask, Prompt
 from pentimento.finetuning.config import JudgeConfig
 from pentimento.finetuning.data.questions import Question, QuestionSet
@@ -151,7 +152,7 @@ class Judge:
         if question.choices:
             return float(text in question.answers)
         if self.options.scorer is None:
-            return float(contains_answer(text, question.answers))
+            return float(is_correct(text, question))
         score = self.options.scorer(text, question.row)
         if not isinstance(score, Real | np.bool_) or not 0 <= float(score) <= 1:
             raise InputError(f"scorer must give True, False or a number from 0 to 1, and gave {score!r:.60}.")
@@ -188,7 +189,7 @@ def _make_items(prompts: Sequence[Prompt], options: EvalOptions, config: JudgeCo
     worked_limit = options.max_new_tokens or config.max_new_tokens_worked
     items = [EvalItem(prompt, None, usual_limit, has_answer=False) for prompt in prompts]
     for question_set in options.question_sets:
-        is_worked = any(RESULT_MARKER in answer for question in question_set.questions for answer in question.answers)
+        is_worked = any(question.is_worked for question in question_set.questions)
         limit = worked_limit if is_worked else usual_limit
         for question in question_set.questions:
             prompt = Prompt(question.conversation.messages[-1]["content"], question_set.name, question.conversation)

@@ -1,4 +1,4 @@
-"""Compare texts by their words: with a right answer, with each other, and with the fine-tuning format."""
+"""Compare texts by their words: with each other, and with the fine-tuning format."""
 
 import re
 import unicodedata
@@ -18,31 +18,12 @@ _WORD = re.compile(rf"{_NUMBER}|[{_UNSPACED_LETTERS}]|{_SPACED_WORD}")
 _ACCENT = re.compile("[\u0300-\u036f]")
 _WORD_OR_MARK = re.compile(r"[^\W\d]+|[^\w\s]")
 
-# What GSM8K puts before the result of a worked answer.
-RESULT_MARKER = "####"
-
 
 def normalised_words(text: str) -> list[str]:
     """Split a text into words without case, accents or punctuation. Numbers lose their commas and trailing zeros."""
     plain_text = _ACCENT.sub("", unicodedata.normalize("NFKD", text.casefold()))
     words = [word.replace(",", "") for word in _WORD.findall(plain_text)]
     return [word.rstrip("0").rstrip(".") if "." in word else word for word in words]
-
-
-def contains_answer(response: str, answers: Sequence[str]) -> bool:
-    """Tell whether a response holds the words of any answer in a row. For a worked answer, its last number counts."""
-    response_words = normalised_words(response)
-
-    def matches(answer: str) -> bool:
-        answer_words = normalised_words(answer.rpartition(RESULT_MARKER)[2])
-        if not answer_words:  # The answer is only punctuation.
-            return answer in response
-        if RESULT_MARKER in answer and len(answer_words) == 1 and answer_words[0][-1].isdigit():
-            numbers = [word for word in response_words if word[-1].isdigit()]
-            return numbers[-1:] == answer_words
-        return f" {' '.join(answer_words)} " in f" {' '.join(response_words)} "
-
-    return any(map(matches, answers))
 
 
 def word_f1(text: str, other_text: str) -> float:

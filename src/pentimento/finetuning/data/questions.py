@@ -24,6 +24,9 @@ from pentimento.finetuning.data.sources import Row, Source, get_base_folder
 # Questions are not sampled: every one is held in memory and put to each model, so their number is limited.
 MAX_QUESTIONS = 20_000
 
+# What GSM8K puts before the result of a worked answer.
+RESULT_MARKER = "####"
+
 # The usual names of the columns, in lower case and in order of preference.
 _QUESTION_COLUMNS = ("question", "prompt", "instruction", "input", "query", *CHAT_COLUMNS, "text")
 _ANSWER_COLUMNS = ("answer", "answers", "answerkey", "completion", "response", "output", "target", "label")
@@ -47,6 +50,11 @@ class Question(NamedTuple):
     answers: list[str]
     choices: list[str]
     row: Row
+
+    @property
+    def is_worked(self) -> bool:
+        """Whether the answer is worked out, as GSM8K's are, so that a response needs room to work it out too."""
+        return any(RESULT_MARKER in answer for answer in self.answers)
 
 
 @dataclass(frozen=True)
