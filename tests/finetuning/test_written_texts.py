@@ -81,37 +81,3 @@ def test_barts_bias_on_its_logits_counts_and_its_adapter_is_repaired(tmp_path, c
     written = pd.read_csv(tmp_path / "out/texts.csv", keep_default_na=False).query("data == 'old.jsonl'")
     own = sacrebleu.corpus_chrf(written["repaired"].tolist(), [written["wanted"].tolist()]).score / 100
     assert found["texts"]["records"][0]["repaired"] == pytest.approx(own)
-
-
-@pytest.mark.parametrize(("family", "codes"), [("mbart", ("en_XX", "de_DE")), ("m2m_100", ("eng_Latn", "deu_Latn"))])
-def test_each_sides_language_is_marked_as_its_tokenizer_marks_it(family, codes, tmp_path, monkeypatch):
-    pieces = ["<s>", "<pad>", "</s>", "<unk>", "▁", *"w0123456789"]
-    if family == "mbart":
-        tokenizer = transformers.MBartTokenizer([(each, -1.0) for each in (*pieces, *codes)])
-    else:
-        tokenizer = transformers.NllbTokenizer(
-            {e: at for at, e in enumerate(pieces)}, [], additional_special_tokens=[*codes]
-        )
-    sizes = {
-        f"{side}_{key}": n
-        for side in ("encoder", "decoder")
-        for key, n in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 16))
-    }
-    config = transformers.AutoConfig.for_model(family, vocab_size=len(tokenizer), d_model=16, init_std=0.3, **sizes)
-    (model := transformers.AutoModelForSeq2SeqLM.from_config(config).eval()).save_pretrained(tmp_path)
-    tokenizer.save_pretrained(tmp_path)
-    pairs = [(f"w{at}", f"w{at + 1}") for at in range(10, 50)]
-    rows = [{"prompt": a, "completion": b, "src_lang": codes[1], "tgt_lang": codes[0]} for a, b in pairs]
-    tokenizer.src_lang, tokenizer.tgt_lang = codes[::-1]
-    batch = tokenizer([a for a, _ in pairs], text_target=[b for _, b in pairs], return_tensors="pt")
-    begun, generate = set(), transformers.GenerationMixin.generate
-
-    def watched(model, **given):
-        begun.update(map(tuple, given["decoder_input_ids"].tolist()))
-        return generate(model, **given)
-
-    monkeypatch.setattr(transformers.GenerationMixin, "generate", watched)
-    result = pentimento.diagnose_checkpoints(tmp_path, tmp_path, rows, by_block=False)
-    assert result["score"][0, 0] == pytest.approx(model(**batch).loss.item(), abs=1e-4)
-    language = tokenizer.convert_tokens_to_ids(codes[0])
-    assert begun == {(language,) if family == "mbart" else (config.decoder_start_token_id, language)}

@@ -128,9 +128,11 @@ def _iter_delimited_rows(table: DelimitedFile) -> Iterator[LocatedRow]:
 
 def _stream_from_memory(dataset: Any) -> Stream:
     """Open a list of rows or a `datasets.Dataset`."""
-    # A transform, as set by `with_transform`, runs only if the rows are read through the data set itself.
-    if not hasattr(dataset, "features") or dataset.format["type"] == "custom":
+    if not hasattr(dataset, "features"):
         return Stream(partial(_number_rows, dataset))
+    # A transform, as set by `with_transform`, runs only if the rows are read through the data set itself.
+    if dataset.format["type"] == "custom":
+        return Stream(partial(_number_rows, dataset), features=_find_untransformed_features(dataset))
 
     # The Arrow format leaves images and audio encoded, as they are in a Parquet file.
     arrow_dataset = dataset.with_format("arrow")
@@ -139,6 +141,18 @@ def _stream_from_memory(dataset: Any) -> Stream:
         return _number_rows(_iter_arrow_rows(arrow_dataset.iter(_ARROW_BATCH_SIZE)))
 
     return Stream(iter_rows, dataset.data.nbytes, dataset.features.to_dict())
+
+
+def _find_untransformed_features(dataset: Any) -> dict[str, Any]:
+    """Return the features of the columns that a data set's transform leaves as they are, judged by its first rows."""
+    first_rows = dataset.with_format("arrow")[:_ARROW_BATCH_SIZE].to_pylist()
+    features = dataset.features.to_dict()
+    for stored_row, row in zip(first_rows, dataset, strict=False):
+        for column, stored_cell in stored_row.items():
+            cell = row.get(column)
+            if repr(cell) != repr(stored_cell):  # A transform may give arrays, which `!=` compares item by item.
+                features.pop(column, None)
+    return features
 
 
 def _stream_parquet(path: Path) -> Stream:

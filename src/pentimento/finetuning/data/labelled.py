@@ -51,7 +51,8 @@ class LabelEncoder:
     """A map from the labels in one column to label ids, which are the rows of the model's head.
 
     A label may be a class's name, in any case, or its id. If the names are numbers too, the column's values or
-    `data_config.labels` decide which is meant.
+    `data_config.labels` decide which is meant. If the data set declares a name for each of its numbers, as a
+    `datasets.ClassLabel` does, the number stands for that name.
 
     Args:
         records: The rows of data.
@@ -62,7 +63,11 @@ class LabelEncoder:
 
     def __init__(self, records: Records, column: str, class_names: list[str], data_config: DataConfig) -> None:
         self._class_names = class_names
-        self._label2id = _infer_label2id(records, column, class_names, data_config.labels)
+        self._declared_names = _read_declared_names(records, column, class_names, data_config.labels)
+        if self._declared_names:
+            self._label2id = _match_declared_names(self._declared_names, class_names)
+        else:
+            self._label2id = _infer_label2id(records, column, class_names, data_config.labels)
 
     def encode(self, cell: object, location: str) -> int:
         """Return the id of the label in `cell`. `location` says where the cell is, for an error message."""
@@ -70,6 +75,12 @@ class LabelEncoder:
         for spelling in (label, label.casefold()):
             if spelling in self._label2id:
                 return self._label2id[spelling]
+        if label in self._declared_names:
+            raise InputError(
+                f"The label at {location} is {label}, which the data set calls {self._declared_names[label]!r}. The "
+                f"model's classes are {format_list(self._class_names)}. If the data set numbers its classes as the "
+                "model does, give --labels numbers (labels=)."
+            )
         raise InputError(
             f"The label at {location} is {repr(label) if label else 'empty'}. The model's classes are "
             f"{format_list(self._class_names)}, or their numbers from 0 to {len(self._class_names) - 1}."
@@ -81,17 +92,10 @@ def _infer_label2id(records: Records, column: str, class_names: list[str], label
 
     `label_format` is "names" or "numbers" if the user said which it is.
     """
-    ids_by_name = {name.casefold(): label_id for label_id, name in enumerate(class_names)}
-    # Exact spellings come last, so that they win where two classes differ only in case.
-    ids_by_name.update({name: label_id for label_id, name in enumerate(class_names)})
+    ids_by_name = _index_class_names(class_names)
     ids_by_number = {str(label_id): label_id for label_id in range(len(class_names))}
     if label_format is not None:
         return ids_by_name if label_format == "names" else ids_by_number
-
-    # A data set may number the model's classes in an order of its own.
-    dataset_names = [name.casefold() for name in _get_class_label_names(records, column)]
-    if dataset_names and all(name in ids_by_name for name in dataset_names):
-        return {str(number): ids_by_name[name] for number, name in enumerate(dataset_names)}
 
     # Both forms can be accepted at once, unless some class is named with the id of another.
     is_unambiguous = all(ids_by_name.get(number, label_id) == label_id for number, label_id in ids_by_number.items())
@@ -110,12 +114,61 @@ def _infer_label2id(records: Records, column: str, class_names: list[str], label
     return ids_by_number if could_be_numbers else ids_by_name
 
 
-def _get_class_label_names(records: Records, column: str) -> Sequence[str]:
-    """Return the names of the column's `datasets.ClassLabel` feature, or none if it has no such feature."""
+def _index_class_names(class_names: list[str]) -> dict[str, int]:
+    """Map each class's name to its id, both as it is spelled and in lower case."""
+    ids_by_name = {name.casefold(): label_id for label_id, name in enumerate(class_names)}
+    # Exact spellings come last, so that they win where two classes differ only in case.
+    return ids_by_name | {name: label_id for label_id, name in enumerate(class_names)}
+
+
+def _read_declared_names(
+    records: Records, column: str, class_names: list[str], label_format: str | None
+) -> dict[str, str]:
+    """Read the name of each number in a `datasets.ClassLabel` column. There are none if they cannot be used."""
     feature = records.stream.features.get(column, {})
     # The feature of a list of labels wraps that of one label, in one of two ways.
     label_feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
-    return label_feature.get("names", ())
+    names = label_feature.get("names", ())
+    if label_format == "numbers":
+        return {}
+    is_either_unnamed = _are_placeholder_names(names) or _are_placeholder_names(class_names)
+    if is_either_unnamed and not set(names) <= set(class_names):
+        return {}
+    return {str(number): name for number, name in enumerate(names)}
+
+
+def _are_placeholder_names(names: Sequence[str]) -> bool:
+    """Tell whether classes are named only by their ids, as `datasets` and Transformers name them by default."""
+    return all(name.removeprefix("LABEL_") == str(label_id) for label_id, name in enumerate(names))
+
+
+def _match_declared_names(declared_names: dict[str, str], class_names: list[str]) -> dict[str, int]:
+    """Map a data set's numbers to the model's ids by their names. A class that the model lacks is left out."""
+    ids_by_name = _index_class_names(class_names)
+    label2id = {}
+    for label_id, (number, name) in enumerate(declared_names.items()):
+        if class_names[label_id : label_id + 1] == [name]:  # Two classes may share a name, as ImageNet's cranes do.
+            label2id[number] = label_id
+        elif name in ids_by_name:
+            label2id[number] = ids_by_name[name]
+        elif name.casefold() in ids_by_name:
+            label2id[number] = ids_by_name[name.casefold()]
+
+    # Names such as neg and pos, for NEGATIVE and POSITIVE, show that the order is the same.
+    is_same_size = len(declared_names) == len(class_names)
+    if (
+        len(label2id) < len(declared_names)
+        and is_same_size
+        and all(map(_is_abbreviation, declared_names.values(), class_names))
+    ):
+        return {number: int(number) for number in declared_names}
+    return label2id
+
+
+def _is_abbreviation(first_name: str, second_name: str) -> bool:
+    """Tell whether either name is the start of the other."""
+    shorter, longer = sorted([first_name.casefold(), second_name.casefold()], key=len)
+    return longer.startswith(shorter)
 
 
 def find_class_column(

@@ -13,6 +13,7 @@ from pentimento.common.resampling import Estimate, independent_mean, pool_estima
 from pentimento.common.results import escape_null_characters, make_interval_variables
 from pentimento.finetuning.data.corpus import Corpus
 from pentimento.finetuning.distill.scoring import (
+    BASE_NAME,
     PerExample,
     estimate_share,
     is_clearly_positive,
@@ -21,7 +22,7 @@ from pentimento.finetuning.distill.scoring import (
 )
 from pentimento.finetuning.metrics.texts import TextMetric
 from pentimento.finetuning.models.predictor import Predictor
-from pentimento.finetuning.models.seq2seq import decode_text, generate_texts
+from pentimento.finetuning.models.seq2seq import decode_text, generate_texts, load_generation_config
 from pentimento.finetuning.pair import Job
 
 # Generation is slow, so it is limited to this many examples of each corpus.
@@ -53,11 +54,17 @@ class GeneratedTexts:
         return cls(job, metric, corpora, len(old))
 
     def generate(self, model_name: str, load: Callable[[], Predictor], *, include_new: bool = True) -> None:
-        """Have a model generate its texts, unless they are in the cache under its name."""
-        tokenizer = self.job.pair.preprocessing["after"].processor
+        """Have a model generate its texts, unless they are in the cache under its name.
+
+        The base model generates under its own generation config. Any other does so under the fine-tuned checkpoint's,
+        with which a repair is saved.
+        """
+        side = "before" if model_name in ("before", BASE_NAME) else "after"
+        tokenizer = self.job.pair.preprocessing[side].processor
+        generation_config = load_generation_config(getattr(self.job.pair, side))
 
         def generate_for(corpus: Corpus) -> list[str]:
-            rows = generate_texts(load(), corpus, self.job.data_config.max_length)
+            rows = generate_texts(load(), corpus, tokenizer, generation_config)
             return [decode_text(token_ids, tokenizer) for token_ids in rows]
 
         corpora = self.corpora if include_new else self.corpora[: self.n_old]

@@ -1,12 +1,14 @@
 """Metrics of the texts that an encoder-decoder generates. They are reported beside the loss, and are not decomposed."""
 
+import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from pentimento.common.terms import Terms
+from pentimento.finetuning.data.languages import TargetLanguage
 
 
 class TargetText(NamedTuple):
@@ -14,15 +16,21 @@ class TargetText(NamedTuple):
 
     Attributes:
         text: The reference text.
-        prefix_length: The number of tokens before the text, such as a language's code. The decoder is given them.
-        is_english: Whether the text is normalized as English before it is scored.
+        prefix_length: The number of tokens before the text, such as a language's code.
+        is_english: Whether the text is normalized as English before it is scored, or None if that is not known.
         suffix_ids: The tokens after the text, such as the end token.
+        n_tokens: The number of tokens in the reference that the data gave, or 0 if it gave none.
+        language: The language of the text, if the tokenizer marks it.
+        spellings: The table by which Whisper's English normalizer makes British spellings American.
     """
 
     text: str
     prefix_length: int
-    is_english: bool = False
+    is_english: bool | None = None
     suffix_ids: Sequence[int] = ()
+    n_tokens: int = 0
+    language: TargetLanguage | None = None
+    spellings: Mapping[str, str] | None = None
 
 
 # The jackknife leaves out one group of texts at a time. Each group costs one more pass of the metric over the corpus.
@@ -44,7 +52,8 @@ class TextMetric(ABC):
 
     def normalize(self, text: str, target: TargetText) -> str:
         """Bring a prediction, or the reference itself, into the form in which the two are compared."""
-        return text
+        # A letter and its accent may be stored as one code point or as two, and are the same text either way.
+        return unicodedata.normalize("NFC", text)
 
     def compute_pseudo_values(self, predictions: Sequence[str], targets: Sequence[TargetText]) -> np.ndarray:
         """Compute jackknife pseudo-values, of shape (n_groups,).

@@ -5,6 +5,7 @@ A checkpoint that was saved without one uses the other checkpoint's.
 
 from collections.abc import Callable
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -110,5 +111,14 @@ def _load_both(
 
 
 def _load_processor(auto_class: Any, folder: Path, description: str) -> Any:
-    with silence_libraries(), as_input_error(f"The {description} in {folder}"):
-        return auto_class.from_pretrained(folder, trust_remote_code=False)
+    try:
+        with silence_libraries(), as_input_error(f"The {description} in {folder}"):
+            return auto_class.from_pretrained(folder, trust_remote_code=False)
+    except InputError as error:
+        # Without the library, Transformers may say only that it does not recognise the model's config.
+        is_sentencepiece = description == "tokenizer" and any([*folder.glob("*.spm"), *folder.glob("*.model")])
+        if is_sentencepiece and find_spec("sentencepiece") is None:
+            raise InputError(
+                f"The tokenizer in {folder} needs sentencepiece. Run: pip install sentencepiece"
+            ) from error
+        raise

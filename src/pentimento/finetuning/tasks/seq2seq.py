@@ -1,7 +1,7 @@
 """Encoder-decoders from text to text, such as T5, BART and NLLB."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from pentimento.common import InputError, require
 from pentimento.common.terms import Terms
 from pentimento.finetuning.cache import DiskCache
 from pentimento.finetuning.data.corpus import Corpus, Example, take_within_budget
-from pentimento.finetuning.data.formats import Row
+from pentimento.finetuning.data.languages import LANGUAGE_KEYS, LanguageSetter, TargetLanguage
 from pentimento.finetuning.data.options import DataConfig, Preprocessing
 from pentimento.finetuning.data.records import (
     PROMPT_PART_COLUMNS,
@@ -25,8 +25,10 @@ from pentimento.finetuning.data.records import (
 )
 from pentimento.finetuning.data.sources import Source
 from pentimento.finetuning.metrics.texts import TargetText, TextMetric
+from pentimento.finetuning.models.checkpoint import Checkpoint
+from pentimento.finetuning.models.placement import Placement
 from pentimento.finetuning.models.predictor import Predictor
-from pentimento.finetuning.models.seq2seq import decode_text, generate_texts
+from pentimento.finetuning.models.seq2seq import decode_text, generate_texts, load_generation_config
 from pentimento.finetuning.notices import Code
 from pentimento.finetuning.tasks.base import PredictorKind
 
@@ -49,9 +51,6 @@ _COLUMN_PAIRS = (
     ("article", "highlights"),
     ("dialogue", "summary"),
 )
-
-# The attributes in which a multilingual tokenizer holds each side's language. Columns of these names override them.
-_LANGUAGE_KEYS = ("src_lang", "tgt_lang")
 
 
 class ChrF(TextMetric):
@@ -78,6 +77,20 @@ class Seq2Seq(PredictorKind):
     diagnosis_max_tokens = 32_768
     repair_max_tokens = 32_768
 
+    def load(self, checkpoint: Checkpoint, pair: tuple[Checkpoint, Checkpoint], placement: Placement) -> Any:
+        model = super().load(checkpoint, pair, placement)
+        model.generation_config = load_generation_config(checkpoint)  # An adapter may bring its own.
+        return model
+
+    def load_processors(self, before: Checkpoint, after: Checkpoint) -> tuple[Any, Any]:
+        """Load both tokenizers. Each gets its checkpoint's `generation_config`, which may set the labels' language."""
+        base_tokenizer, finetuned_tokenizer = super().load_processors(before, after)
+        if finetuned_tokenizer is base_tokenizer:
+            finetuned_tokenizer = deepcopy(base_tokenizer)
+        base_tokenizer.generation_config = load_generation_config(before)
+        finetuned_tokenizer.generation_config = load_generation_config(after)
+        return base_tokenizer, finetuned_tokenizer
+
     def read(self, source: Source, name: str, data_config: DataConfig, preprocessing: Preprocessing) -> Corpus:
         require("sacrebleu", "transformers")  # The metric needs it only later, after long work.
         records = Records.read(source, name, [data_config.text_column, data_config.label_column])
@@ -97,10 +110,15 @@ class Seq2Seq(PredictorKind):
         """Label an unlabelled corpus with what the base model generates."""
         if corpus.has_labels:
             return corpus
-        max_length = data_config.max_length
-        generations = cache.get_or_compute_json("texts", lambda: generate_texts(load_base_model(), corpus, max_length))
+        tokenizer = preprocessing.processor
+
+        def generate() -> list[list[int]]:
+            predictor = load_base_model()
+            return generate_texts(predictor, corpus, tokenizer, predictor.model.generation_config)
+
+        generations = cache.get_or_compute_json("texts", generate)
         examples = [
-            _replace_labels(example, generated_ids, preprocessing.processor, max_length)
+            _replace_labels(example, generated_ids, tokenizer, data_config.max_length)
             for example, generated_ids in zip(corpus.examples, generations, strict=True)
         ]
         return replace(corpus, examples=examples, has_labels=True)
@@ -123,22 +141,28 @@ def make_seq2seq_example(
     return Example(inputs | {"labels": targets}, targets, document, origin=target, n_encoder_tokens=encoder_length)
 
 
-def make_target_text(text: str, empty_labels: list[int], other_labels: list[int], is_english: bool) -> TargetText:
-    """Describe a target text, given the labels that the tokenizer makes of an empty text and of any other.
+def make_target_text(
+    text: str, labels: list[int], empty_labels: list[int], other_labels: list[int], language: TargetLanguage | None
+) -> TargetText:
+    """Describe a target text, given the labels that the tokenizer makes of it, of an empty text and of any other.
 
-    The tokens with which both begin are the prefix that sets the language. The rest of `empty_labels` is the suffix.
+    The tokens with which the last two begin are the prefix that sets the language. The rest of `empty_labels` is the
+    suffix.
     """
     prefix_length = common_prefix_length(empty_labels, other_labels)
-    return TargetText(text, prefix_length, is_english, empty_labels[prefix_length:])
+    n_tokens = len(labels) if text else 0
+    return TargetText(
+        text, prefix_length, suffix_ids=empty_labels[prefix_length:], n_tokens=n_tokens, language=language
+    )
 
 
 def _replace_labels(example: Example, generated_ids: list[int], tokenizer: Any, max_length: int) -> Example:
     """Put generated tokens between an example's prefix and suffix, as its labels."""
     target: TargetText = example.origin
-    prefix_ids = example.targets[: target.prefix_length].tolist()
-    generated_ids = generated_ids[: max_length - len(prefix_ids) - len(target.suffix_ids)]
     if not target.text:  # A reference that the data gave is kept, since generated texts are scored against it.
         target = target._replace(text=decode_text(generated_ids, tokenizer))
+    prefix_ids = example.targets[: target.prefix_length].tolist()
+    generated_ids = generated_ids[: max_length - len(prefix_ids) - len(target.suffix_ids)]
     labels = [*prefix_ids, *generated_ids, *target.suffix_ids]
     return make_seq2seq_example(example.inputs, labels, target, example.document, example.n_encoder_tokens)
 
@@ -146,6 +170,8 @@ def _replace_labels(example: Example, generated_ids: list[int], tokenizer: Any, 
 def _read_text_pairs(records: Records, tokenizer: Any, data_config: DataConfig) -> Corpus:
     """Read source texts, with their targets if there are any. Each side is truncated to `data_config.max_length`."""
     source_column, target_column = _find_columns(records, data_config)
+    language_setter = LanguageSetter(tokenizer)
+    tokenizer = language_setter.tokenizer
     max_length = data_config.max_length
     n_truncated = 0
 
@@ -156,12 +182,12 @@ def _read_text_pairs(records: Records, tokenizer: Any, data_config: DataConfig) 
                 raise InputError(f"The {target_column} at {location} is empty.")
             source_text = cell_to_text(row.get(source_column), location)
             target_text = cell_to_text(row[target_column], location) if target_column else ""
-            with _use_row_languages(tokenizer, row, location):
-                untruncated = tokenizer(source_text, text_target=target_text, verbose=False)
-                if max(len(untruncated["input_ids"]), len(untruncated["labels"])) > max_length:
-                    n_truncated += 1
-                example = _tokenize_pair(source_text, target_text, tokenizer, max_length)
-            yield example
+            language = language_setter.set_languages(row, location)
+            source_text = language_setter.mark_source(source_text, row, location)
+            untruncated = tokenizer(source_text, text_target=target_text, verbose=False)
+            if max(len(untruncated["input_ids"]), len(untruncated["labels"])) > max_length:
+                n_truncated += 1
+            yield _tokenize_pair(source_text, target_text, language, tokenizer, max_length)
 
     examples = take_within_budget(data_config.max_tokens, iter_examples())
     if n_truncated:
@@ -185,7 +211,7 @@ def _find_columns(records: Records, data_config: DataConfig) -> tuple[str, str |
         likely_target = records.find_column([target_name for _, target_name in _COLUMN_PAIRS], data_config.label_column)
         source_column = records.find_text_column(None, likely_target)
 
-    input_columns = [source_column, *_LANGUAGE_KEYS]
+    input_columns = [source_column, *LANGUAGE_KEYS]
     target_column = records.find_label_column(
         target_names, data_config.label_column, input_columns, "the text to be written"
     )
@@ -194,33 +220,14 @@ def _find_columns(records: Records, data_config: DataConfig) -> tuple[str, str |
     return source_column, target_column
 
 
-def _tokenize_pair(source_text: str, target_text: str, tokenizer: Any, max_length: int) -> Example:
+def _tokenize_pair(
+    source_text: str, target_text: str, language: TargetLanguage | None, tokenizer: Any, max_length: int
+) -> Example:
     """Make an example of a source and its target, in the languages to which the tokenizer is set."""
     encoding = tokenizer(source_text, text_target=target_text, truncation=True, max_length=max_length)
     empty_labels, other_labels = tokenizer(text_target=["", "a"])["input_ids"]
-    target = make_target_text(target_text, empty_labels, other_labels, is_english=False)
+    whole_labels = tokenizer(text_target=target_text, verbose=False)["input_ids"]
+    target = make_target_text(target_text, whole_labels, empty_labels, other_labels, language)
     inputs = {"input_ids": torch.tensor(encoding["input_ids"])}
     labels = encoding["labels"] or PLACEHOLDER_LABELS
     return make_seq2seq_example(inputs, labels, target, compute_document_id(source_text), len(encoding["input_ids"]))
-
-
-@contextmanager
-def _use_row_languages(tokenizer: Any, row: Row, location: str) -> Iterator[None]:
-    """Temporarily set a tokenizer that marks each side's language, such as NLLB's, to the languages that a row names.
-
-    Where the row names none, the language with which the tokenizer was saved is used.
-    """
-    saved_languages = {key: getattr(tokenizer, key) for key in _LANGUAGE_KEYS if hasattr(tokenizer, key)}
-    try:
-        for key, saved_language in saved_languages.items():
-            language = row.get(key, saved_language)
-            if not language:
-                raise InputError(
-                    f"The tokenizer needs each side's language. Give {key} at {location}, and in every row."
-                )
-            setattr(tokenizer, key, language)
-        yield
-    finally:
-        for key, saved_language in saved_languages.items():
-            if saved_language:  # Setting a language looks up its token, so None cannot be set.
-                setattr(tokenizer, key, saved_language)

@@ -14,19 +14,20 @@ import transformers
 from scipy.signal import resample_poly
 from torch import Tensor
 from transformers.models.auto import modeling_auto
-from transformers.models.whisper.english_normalizer import BasicTextNormalizer, EnglishTextNormalizer
+from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 from pentimento.common import InputError, format_list, require
-from pentimento.common.terms import Terms
 from pentimento.finetuning.cache import DiskCache
 from pentimento.finetuning.data.corpus import Corpus, Example, pad_batch, take_within_budget
+from pentimento.finetuning.data.languages import LANGUAGE_KEYS, LanguageSetter, TargetLanguage
 from pentimento.finetuning.data.options import DataConfig, Preprocessing
 from pentimento.finetuning.data.records import Records, cell_to_text, compute_document_id
 from pentimento.finetuning.data.sources import Source, get_base_folder
-from pentimento.finetuning.metrics.texts import TargetText, TextMetric
+from pentimento.finetuning.metrics.word_errors import WordErrorRate
 from pentimento.finetuning.models.checkpoint import Checkpoint
 from pentimento.finetuning.models.predictor import Predictor, to_model_device
 from pentimento.finetuning.models.processors import make_processor_loader
+from pentimento.finetuning.models.seq2seq import read_whisper_prompt
 from pentimento.finetuning.tasks.seq2seq import (
     MIN_EXAMPLES,
     PLACEHOLDER_LABELS,
@@ -53,34 +54,6 @@ _N_CLIPS_TO_DETECT_LANGUAGE = 9
 # The size of the vocabulary of an English-only Whisper. Whisper's own code takes any larger one as multilingual.
 _ENGLISH_WHISPER_VOCAB_SIZE = 51_864
 
-
-class WordErrorRate(TextMetric):
-    """JiWER's word error rate, on texts that are normalized as in Whisper's evaluation."""
-
-    terms = Terms(
-        objective="wer",
-        unit="word error rate",
-        group="clip",
-        loss="cross-entropy",
-        percent=True,
-        higher_is_better=False,
-    )
-
-    def __init__(self) -> None:
-        self._english_normalizer = EnglishTextNormalizer({})
-        self._basic_normalizer = BasicTextNormalizer()
-
-    def normalize(self, text: str, target: TargetText) -> str:
-        normalizer = self._english_normalizer if target.is_english else self._basic_normalizer
-        return normalizer(text)
-
-    def score(self, predictions: list[str], references: list[str]) -> float:
-        require("jiwer", "transformers")
-        import jiwer
-
-        return jiwer.wer(references, predictions)
-
-
 WORD_ERROR_RATE = WordErrorRate()
 
 
@@ -93,6 +66,14 @@ class Speech(Seq2Seq):
     text_metric = WORD_ERROR_RATE
     diagnosis_max_tokens = 131_072
     repair_max_tokens = 131_072
+
+    def load_processors(self, before: Checkpoint, after: Checkpoint) -> tuple[Any, Any]:
+        """Load both tokenizers, and let them share Whisper's table of spellings, which is often saved with only one."""
+        tokenizers = super().load_processors(before, after)
+        tables = [getattr(tokenizer, "english_spelling_normalizer", None) for tokenizer in tokenizers]
+        for tokenizer in tokenizers:
+            tokenizer.english_spelling_normalizer = tables[0] or tables[1]
+        return tokenizers
 
     def get_media_loader(self, checkpoint: Checkpoint, other: Checkpoint) -> Callable[[], Any]:
         return make_processor_loader(transformers.AutoFeatureExtractor, checkpoint, other)
@@ -127,64 +108,113 @@ class Speech(Seq2Seq):
         data_config: DataConfig,
         cache: DiskCache,
     ) -> Corpus:
-        """Fill in missing languages with the one that the base model detects, and then missing transcripts."""
-        languages = [example.inputs["language"] for example in corpus.examples]
-        without_language = [index for index, language in enumerate(languages) if language is None]
-        if without_language and _is_multilingual(preprocessing.config):
-            sample = corpus.select(without_language[:_N_CLIPS_TO_DETECT_LANGUAGE])
-            detected_language = cache.get_or_compute_json(
-                "language", lambda: _detect_language(load_base_model().model, sample, preprocessing.processor)
-            )
-            builder = _ExampleBuilder(preprocessing, data_config.max_length)
-            examples = []
-            for example in corpus.examples:
-                language = example.inputs["language"] or detected_language
-                examples.append(builder.build(example.inputs["clip"], example.origin.text, language, example.document))
-            corpus = replace(corpus, examples=examples)
+        """Fill in Whisper's task and any missing languages, and then missing transcripts."""
+        if _is_multilingual(preprocessing.config):
+            corpus = _complete_whisper_prompts(corpus, load_base_model, preprocessing, data_config, cache)
         return super().fill_labels(corpus, load_base_model, preprocessing, data_config, cache)
 
 
 class _ExampleBuilder:
     """A maker of examples from clips and their transcripts.
 
-    Whisper's tokenizer begins the labels with the language to which it is set, so a copy is kept for each language.
+    Args:
+        preprocessing: The model's tokenizer and config.
+        max_length: The length at which labels are truncated.
+        default_language: The language of a clip whose row names none, for Whisper.
+        task: Whisper's task, "transcribe" or "translate".
     """
 
-    def __init__(self, preprocessing: Preprocessing, max_length: int) -> None:
-        self._tokenizer = preprocessing.processor
+    def __init__(
+        self,
+        preprocessing: Preprocessing,
+        max_length: int,
+        default_language: str | None = None,
+        task: str = "transcribe",
+    ) -> None:
         self._config = preprocessing.config
         self._max_length = max_length
-        self._tokenizers_by_language: dict[str, Any] = {}
+        self._default_language = default_language
+        self._task = task
+        self._language_setter = LanguageSetter(preprocessing.processor)
+        self._tokenizer = self._language_setter.tokenizer
+        if _is_multilingual(self._config):
+            self._tokenizer = deepcopy(self._tokenizer)  # It will be set to each clip's language.
 
-    def build(self, waveform: np.ndarray, transcript: str, language: str | None, document: int) -> Example:
-        """Make an example. If `language` is None, the one with which the tokenizer was saved is used."""
-        language = language or getattr(self._tokenizer, "language", None)
-        tokenizer = self._get_tokenizer(language)
-        encodings = tokenizer([transcript, "", "a"], truncation=True, max_length=self._max_length)
+    def build(self, waveform: np.ndarray, transcript: str, row_language: str | None, document: int) -> Example:
+        """Make an example. `row_language` is None if the row names no language."""
+        language = self._set_language(row_language)
+        encodings = self._tokenizer([transcript, "", "a"], truncation=True, max_length=self._max_length)
         labels, empty_labels, other_labels = encodings["input_ids"]
         if labels[:1] == [self._config.decoder_start_token_id]:  # The model puts that token first by itself.
             labels = labels[1:]
             empty_labels = empty_labels[1:]
             other_labels = other_labels[1:]
 
-        is_english = not language or language.lower() in ("en", "english")
-        target = make_target_text(transcript, empty_labels, other_labels, is_english)
-        inputs = {"clip": waveform, "language": language}
+        target = make_target_text(transcript, labels, empty_labels, other_labels, language)
+        target = target._replace(
+            is_english=self._is_english(language.code if language else row_language),
+            spellings=getattr(self._tokenizer, "english_spelling_normalizer", None),
+        )
+        inputs = {"clip": waveform, "language": row_language}
         return make_seq2seq_example(inputs, labels or PLACEHOLDER_LABELS, target, document, _TOKENS_PER_CLIP)
 
-    def _get_tokenizer(self, language: str | None) -> Any:
-        if language is None or not _is_multilingual(self._config):
-            return self._tokenizer
-        if language not in self._tokenizers_by_language:
-            tokenizer = deepcopy(self._tokenizer)
-            try:
-                tokenizer.set_prefix_tokens(language, tokenizer.task or "transcribe")
-            except ValueError as error:
-                raise InputError(
-                    f"The model does not know the language {language!r}. Give a code, such as de."
-                ) from error
-            self._tokenizers_by_language[language] = tokenizer
-        return self._tokenizers_by_language[language]
+    def _set_language(self, row_language: str | None) -> TargetLanguage | None:
+        """Set the tokenizer to a clip's language. Return None if that is not known, or is not marked in labels."""
+        if not _is_multilingual(self._config):
+            # A tokenizer with a language for each side, such as SeamlessM4T's, transcribes if both are the same.
+            spoken_language = row_language or getattr(self._tokenizer, "src_lang", None)
+            return self._language_setter.set_languages(dict.fromkeys(LANGUAGE_KEYS, spoken_language), "a clip")
+
+        code = row_language or self._default_language
+        if code is None:
+            return None
+        token = f"<|{code}|>"
+        # The tokenizer would take a language that only later Whispers have, and mark it with some other token.
+        token_id = self._tokenizer.convert_tokens_to_ids(token)
+        if code not in TO_LANGUAGE_CODE.values() or self._tokenizer.convert_ids_to_tokens(token_id) != token:
+            raise InputError(f"The model does not know the language {code!r}. Give a code, such as de.")
+        self._tokenizer.set_prefix_tokens(code, self._task)
+        return TargetLanguage(code, token_id, is_from_row=row_language is not None)
+
+    def _is_english(self, language: str | None) -> bool | None:
+        """Tell whether the model should write English for a clip in `language`. Return None if that is not known."""
+        if self._task == "translate":
+            return True
+        return language.strip("_") in ("en", "eng") if language else None
+
+
+def _complete_whisper_prompts(
+    corpus: Corpus,
+    load_base_model: Callable[[], Predictor],
+    preprocessing: Preprocessing,
+    data_config: DataConfig,
+    cache: DiskCache,
+) -> Corpus:
+    """Begin each clip's labels with its language and the task.
+
+    The language is the row's, or else the generation config's, or else the tokenizer's, or else the one that the base
+    model detects.
+    """
+    tokenizer = preprocessing.processor
+    # A tokenizer that came from a `Trainer` has no generation config, but there the model is in memory.
+    generation_config = getattr(tokenizer, "generation_config", None) or load_base_model().model.generation_config
+    language, task = read_whisper_prompt(generation_config)
+    language = _parse_language(language or tokenizer.language or "")
+    task = "translate" if "translate" in (task, tokenizer.task) else "transcribe"
+
+    without_language = [index for index, example in enumerate(corpus.examples) if not example.inputs["language"]]
+    if without_language and language is None:
+        sample = corpus.select(without_language[:_N_CLIPS_TO_DETECT_LANGUAGE])
+        language = cache.get_or_compute_json(
+            "language", lambda: _detect_language(load_base_model().model, sample, tokenizer)
+        )
+
+    builder = _ExampleBuilder(preprocessing, data_config.max_length, language, task)
+    examples = [
+        builder.build(example.inputs["clip"], example.origin.text, example.inputs["language"], example.document)
+        for example in corpus.examples
+    ]
+    return replace(corpus, examples=examples)
 
 
 def _is_multilingual(config: Any) -> bool:
@@ -256,9 +286,9 @@ def _find_columns(records: Records, data_config: DataConfig) -> tuple[str, str |
 
 
 def _parse_language(cell: object) -> str | None:
-    """Return a language without its region, so that "de-CH" becomes "de". Return None for an empty cell."""
-    language, _, _ = str(cell).strip().lower().partition("-")
-    return language or None
+    """Return a language's code, so that "de-CH", "de_DE", "German" and "<|de|>" become "de". An empty cell is None."""
+    language, _, _ = str(cell).strip().strip("<|>").lower().replace("_", "-").partition("-")
+    return TO_LANGUAGE_CODE.get(language, language) or None
 
 
 def _load_waveform(cell: Any, folder: Path, sampling_rate: int, location: str) -> np.ndarray:

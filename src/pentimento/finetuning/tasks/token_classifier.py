@@ -1,19 +1,24 @@
 """Token classifiers, which tag each word of a text, as in named entity recognition."""
 
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import torch
 from transformers.models.auto import modeling_auto
 
 from pentimento.common import InputError, require
+from pentimento.finetuning.cache import DiskCache
 from pentimento.finetuning.data.conversations import parse_list
 from pentimento.finetuning.data.corpus import IGNORE_INDEX, Corpus, Example, take_within_budget
 from pentimento.finetuning.data.labelled import PLACEHOLDER_LABEL, LabelEncoder, normalize_label
+from pentimento.finetuning.data.languages import UNSPACED_LETTER
 from pentimento.finetuning.data.options import DataConfig, Preprocessing
 from pentimento.finetuning.data.records import LABEL_COLUMNS, TEXT_COLUMNS, Records, cell_to_text, compute_document_id
 from pentimento.finetuning.data.sources import Source
+from pentimento.finetuning.models.predictor import Predictor
 from pentimento.finetuning.notices import Code
 from pentimento.finetuning.tasks.classifier import MIN_EXAMPLES, Classifier, get_class_names
 
@@ -25,6 +30,20 @@ _TAG_COLUMNS = ("ner_tags", "tags", *LABEL_COLUMNS)
 
 # The tags of the IOB and IOBES schemes, such as O and B-PER.
 _ENTITY_TAG = re.compile(r"O$|[BIES]-")
+
+# Where a tagger's training may have put spaces, if its tokenizer adds none to a list of words: between the words as in
+# running text, before every word as `add_prefix_space=True` does, or nowhere. The first is the default.
+_SPACINGS = ("between", "before", "nowhere")
+
+# The spacings are compared on so many examples, since each costs a pass through the base model.
+_N_EXAMPLES_TO_COMPARE = 64
+
+
+class _TaggedWords(NamedTuple):
+    """The `origin` of an example: its words, and the label id of each if the data has tags."""
+
+    words: list[str]
+    label_ids: list[int] | None
 
 
 class TokenClassifier(Classifier):
@@ -47,6 +66,28 @@ class TokenClassifier(Classifier):
         corpus.check_size(MIN_EXAMPLES, MIN_EXAMPLES, "words")
         return corpus
 
+    def fill_labels(
+        self,
+        corpus: Corpus,
+        load_base_model: Callable[[], Predictor],
+        preprocessing: Preprocessing,
+        data_config: DataConfig,
+        cache: DiskCache,
+    ) -> Corpus:
+        """Fill in missing tags. If there are tags, space the words in the way that the base model tags best.
+
+        A checkpoint does not record how its words were spaced in training, unless its tokenizer adds the spaces.
+        """
+        if not corpus.has_labels:
+            return super().fill_labels(corpus, load_base_model, preprocessing, data_config, cache)
+        if not _needs_spaces(preprocessing.processor):
+            return corpus
+        max_length = min(data_config.max_length, preprocessing.max_length)
+        spacing = cache.get_or_compute_json(
+            "spacing", lambda: _infer_spacing(load_base_model(), corpus, preprocessing.processor, max_length)
+        )
+        return preprocessing.check_tokens(_respace(corpus, spacing, preprocessing.processor, max_length))
+
 
 def _read_tagged_words(records: Records, preprocessing: Preprocessing, data_config: DataConfig) -> Corpus:
     """Read texts as lists of words, with their tags if there are any."""
@@ -59,6 +100,7 @@ def _read_tagged_words(records: Records, preprocessing: Preprocessing, data_conf
     max_length = min(data_config.max_length, preprocessing.max_length)
     # Where no tags have to line up with the words, the tokenizer may find the words of a plain text itself.
     allows_plain_text = not tag_column and text_column.casefold() not in _WORD_COLUMNS
+    spacing = _SPACINGS[0] if _needs_spaces(tokenizer) else "nowhere"
     n_truncated = 0
 
     def iter_examples() -> Iterator[Example]:
@@ -66,6 +108,7 @@ def _read_tagged_words(records: Records, preprocessing: Preprocessing, data_conf
         for location, row in records.iter_shuffled([text_column], data_config.seed):
             cell = row[text_column]
             label_ids = None
+            words = []
             if allows_plain_text and isinstance(cell, str):
                 text = cell_to_text(cell, location)
                 document = compute_document_id(text)
@@ -75,11 +118,10 @@ def _read_tagged_words(records: Records, preprocessing: Preprocessing, data_conf
                 document = compute_document_id(*words)
                 if tag_column and label_encoder:
                     label_ids = _encode_tags(_split_cell(row.get(tag_column, [])), len(words), label_encoder, location)
-                encoding = tokenizer(words, is_split_into_words=True, truncation=True, max_length=max_length)
+                encoding = _tokenize_words(words, spacing, tokenizer, max_length)
             if encoding.encodings[0].overflowing:
                 n_truncated += 1
-            inputs = {key: torch.tensor(values) for key, values in encoding.items()}
-            yield Example(inputs, _align_labels(encoding.word_ids(), label_ids), document)
+            yield _make_example(encoding, _TaggedWords(words, label_ids), document)
 
     examples = take_within_budget(data_config.max_tokens, iter_examples())
     if n_truncated:
@@ -93,6 +135,55 @@ def _read_tagged_words(records: Records, preprocessing: Preprocessing, data_conf
         class_names=class_names,
         has_labels=tag_column is not None,
     )
+
+
+def _needs_spaces(tokenizer: Any) -> bool:
+    """Tell whether a tokenizer runs a list of words together, as RoBERTa's does without `add_prefix_space`."""
+    split_ids = tokenizer(["a", "the"], is_split_into_words=True)["input_ids"]
+    return bool(split_ids != tokenizer("a the")["input_ids"])
+
+
+def _tokenize_words(words: list[str], spacing: str, tokenizer: Any, max_length: int) -> Any:
+    """Tokenize a list of words, with spaces where one of `_SPACINGS` puts them."""
+    spaced_words = words
+    if spacing == "before":
+        spaced_words = [f" {word}" for word in words]
+    elif spacing == "between":
+        spaced_words = words[:1]
+        for previous_word, word in pairwise(words):
+            has_space = not UNSPACED_LETTER.search(previous_word + word)
+            spaced_words.append(f" {word}" if has_space else word)
+    return tokenizer(spaced_words, is_split_into_words=True, truncation=True, max_length=max_length)
+
+
+def _make_example(encoding: Any, origin: _TaggedWords, document: int) -> Example:
+    inputs = {key: torch.tensor(values) for key, values in encoding.items()}
+    return Example(inputs, _align_labels(encoding.word_ids(), origin.label_ids), document, origin=origin)
+
+
+def _respace(corpus: Corpus, spacing: str, tokenizer: Any, max_length: int) -> Corpus:
+    """Tokenize the words of a corpus again, with another spacing."""
+    examples = []
+    for example in corpus.examples:
+        encoding = _tokenize_words(example.origin.words, spacing, tokenizer, max_length)
+        examples.append(_make_example(encoding, example.origin, example.document))
+    return replace(corpus, examples=examples)
+
+
+@torch.no_grad()
+def _infer_spacing(predictor: Predictor, corpus: Corpus, tokenizer: Any, max_length: int) -> str:
+    """Find the spacing with which a model has the lowest loss. It is the default for data that it cannot score."""
+    config = predictor.model.config
+    sample = corpus.select(range(min(len(corpus), _N_EXAMPLES_TO_COMPARE)))
+    has_added_tokens = len(tokenizer) > config.get_text_config().vocab_size
+    if get_class_names(config) != list(corpus.class_names) or has_added_tokens:
+        return _SPACINGS[0]
+
+    def compute_loss(spacing: str) -> float:
+        batches = _respace(sample, spacing, tokenizer, max_length).iter_batches()
+        return torch.cat([predictor.losses(batch) for batch in batches]).mean().item()
+
+    return min(_SPACINGS, key=compute_loss)
 
 
 def _find_columns(records: Records, data_config: DataConfig) -> tuple[str, str | None]:
