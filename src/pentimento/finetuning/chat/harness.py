@@ -1,11 +1,12 @@
 """Tasks of lm-evaluation-harness, run by that library on a model that is in memory."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from copy import deepcopy
 from dataclasses import dataclass
 from io import StringIO
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -29,49 +30,61 @@ class HarnessScore(NamedTuple):
 
 @dataclass(frozen=True)
 class HarnessTasks:
-    """Loaded tasks. `limit` is the most examples of each, and `fingerprint` changes with their definitions and data."""
+    """Loaded tasks.
+
+    Attributes:
+        names: The name or the file by which the harness loads each task, group or tag.
+        limit: The most examples of each task.
+        fingerprint: Texts that change with the tasks' definitions and data.
+        members: The tasks in each of the `names`, by the name under which it is scored. A task is its own only member.
+    """
 
     names: Sequence[str]
     limit: int | None
     manager: Any
     fingerprint: list[str]
+    members: Mapping[str, Sequence[str]]
 
     @classmethod
     def load(cls, names_or_files: Sequence[str], limit: int | None) -> "HarnessTasks":
         """Load tasks by name or from their YAML files, so that a mistake shows before any model is run."""
         require("lm_eval", "harness")
         import lm_eval
-        from lm_eval.tasks import TaskManager
 
-        names = []
-        files = []
-        for name in names_or_files:
-            if name.lower().endswith(_TASK_SUFFIXES):
-                file = Path(name).expanduser()
-                if not file.is_file():
-                    raise InputError(f"There is no task file {file}.")
-                files.append(file)
-                name = str(file)
-            names.append(name)
+        files = {name: Path(name).expanduser() for name in names_or_files if name.lower().endswith(_TASK_SUFFIXES)}
+        for file in files.values():
+            if not file.is_file():
+                raise InputError(f"There is no task file {file}.")
 
         # A task's file may include others in its folder, and call code there.
-        folders = sorted({file.parent for file in files})
+        folders = sorted({file.parent for file in files.values()})
         definitions = [
             path for folder in folders for path in sorted(folder.iterdir()) if path.suffix in (*_TASK_SUFFIXES, ".py")
         ]
-        fingerprint = [lm_eval.__version__, *names, *(path.read_bytes().hex() for path in definitions)]
+        fingerprint = [lm_eval.__version__, *names_or_files, *(path.read_bytes().hex() for path in definitions)]
+        names = []
+        members = {}
         with _isolate_harness():
-            manager = TaskManager(include_path=folders, include_defaults=len(files) < len(names))
-            for name in names:
-                with as_input_error(f"The task {name}"):
-                    for task in manager.load(name)["tasks"].values():
-                        fingerprint += [split._fingerprint for split in task.dataset.values()]
-        return cls(names, limit, manager, fingerprint)
+            manager = _make_manager(folders, needs_built_in_tasks=len(files) < len(set(names_or_files)))
+            for name_or_file in names_or_files:
+                name = _find_name(files[name_or_file], manager) if name_or_file in files else name_or_file
+                with as_input_error(f"The task {name_or_file}"):
+                    tasks = manager.load(name)["tasks"]
+                for task in tasks.values():
+                    fingerprint += [split._fingerprint for split in task.dataset.values()]
+                fingerprint += _read_definitions(tasks, manager)
+                names.append(name)
+                members[name if name in manager.task_index else next(iter(tasks))] = list(tasks)
+        return cls(names, limit, manager, fingerprint, members)
 
     def evaluate(self, lm: LM) -> list[HarnessScore]:
-        """Return a model's score in each metric of each task."""
-        name = f"harness {cache_key([self.fingerprint, self.limit])}"
-        return [HarnessScore(*row) for row in lm.cache.get_or_compute_json(name, lambda: self._evaluate(lm))]
+        """Return a model's score in each metric of each task. Those that the user named come first, in that order."""
+        key = f"harness {cache_key([self.fingerprint, self.limit])}"
+        scores = [HarnessScore(*row) for row in lm.cache.get_or_compute_json(key, lambda: self._evaluate(lm))]
+        named_scores = []
+        for name, tasks in self.members.items():
+            named_scores += [score for score in scores if score.task == name] or _average_tasks(name, tasks, scores)
+        return named_scores + [score for score in scores if score.task not in self.members]
 
     def _evaluate(self, lm: LM) -> list[HarnessScore]:
         from lm_eval import simple_evaluate
@@ -104,6 +117,67 @@ class HarnessTasks:
                 lower_is_better = output["higher_is_better"].get(task, {}).get(metric) is False
                 scores.append(HarnessScore(task, key.removesuffix(",none"), -1 if lower_is_better else 1, float(value)))
         return scores
+
+
+def _make_manager(folders: Sequence[Path], *, needs_built_in_tasks: bool) -> Any:
+    """Index the tasks in the user's folders. The harness's own take long to index, and are added only if needed."""
+    from lm_eval.tasks import TaskManager
+
+    if not needs_built_in_tasks:
+        manager = TaskManager(include_path=folders, include_defaults=False)
+        groups = [manager.task_index[name].cfg for name in manager.all_groups]
+        if all(member in manager.task_index for group in groups for member in _list_members(group)):
+            return manager
+    return TaskManager(include_path=folders)
+
+
+def _list_members(config: Any) -> list[str]:
+    """Return the names that a group's definition refers to. A member that defines its own data refers to none."""
+    if isinstance(config, str):
+        return [config]
+    if isinstance(config, list):
+        return [name for member in config for name in _list_members(member)]
+    if isinstance(config, dict) and "dataset_path" not in config:
+        return _list_members(config.get("task") or config.get("group"))
+    return []
+
+
+def _find_name(file: Path, manager: Any) -> str:
+    """Return what the harness loads a file by: its path if it is a task, and its name if it is a group."""
+    import yaml
+
+    with as_input_error(f"The task {file}"):
+        config = yaml.load(file.read_bytes(), yaml.BaseLoader)  # This loader passes over tags such as !function.
+    if not isinstance(config, dict) or "group" not in config or isinstance(config.get("task"), str):
+        return str(file)
+
+    name = str(config["group"])
+    entry = manager.task_index.get(name)
+    if entry is None or entry.yaml_path is None or not file.samefile(entry.yaml_path):
+        raise InputError(
+            f"lm-evaluation-harness does not find the group {name!r} in {file}. The file's name must end in .yaml, "
+            "and no other file in its folder may define that name."
+        )
+    return name
+
+
+def _read_definitions(task_names: Iterable[str], manager: Any) -> list[str]:
+    """Return the contents of the files that define tasks. A group's tasks may lie in folders below its own."""
+    entries = [manager.task_index[name] for name in task_names if name in manager.task_index]
+    return [entry.yaml_path.read_bytes().hex() for entry in entries if entry.yaml_path]
+
+
+def _average_tasks(name: str, tasks: Sequence[str], scores: Sequence[HarnessScore]) -> list[HarnessScore]:
+    """Score a tag, or a group with no score of its own, by the mean over its tasks of each metric that all have."""
+    scores_by_metric: dict[str, list[HarnessScore]] = {}
+    for score in scores:
+        if score.task in tasks:
+            scores_by_metric.setdefault(score.metric, []).append(score)
+    return [
+        HarnessScore(name, metric, task_scores[0].sign, fmean(score.value for score in task_scores))
+        for metric, task_scores in scores_by_metric.items()
+        if len(task_scores) == len(tasks)
+    ]
 
 
 @contextmanager

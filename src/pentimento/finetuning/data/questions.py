@@ -1,21 +1,20 @@
 """Reading a user's evaluation questions, which may have reference answers, choices, or neither."""
 
-import json
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from string import ascii_uppercase
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from pentimento.common import InputError, format_list
+from pentimento.finetuning.data import answers as reference_answers
+from pentimento.finetuning.data import choices as multiple_choice
+from pentimento.finetuning.data.cells import parse_items, parse_record
 from pentimento.finetuning.data.conversations import (
     CHAT_IMAGE_COLUMNS,
     INSTRUCTION_INPUT_COLUMNS,
     Conversation,
     RowParser,
-    decode_cell,
     make_single_turn,
-    parse_list,
 )
 from pentimento.finetuning.data.formats import open_stream
 from pentimento.finetuning.data.records import CHAT_COLUMNS, PROMPT_PART_COLUMNS, Records, cell_to_text
@@ -28,9 +27,20 @@ MAX_QUESTIONS = 20_000
 RESULT_MARKER = "####"
 
 # The usual names of the columns, in lower case and in order of preference.
-_QUESTION_COLUMNS = ("question", "prompt", "instruction", "input", "query", *CHAT_COLUMNS, "text")
-_ANSWER_COLUMNS = ("answer", "answers", "answerkey", "completion", "response", "output", "target", "label")
+_QUESTION_COLUMNS = ("question", "question_stem", "prompt", "instruction", "input", "query", *CHAT_COLUMNS, "text")
+_ANSWER_COLUMNS = (
+    *("answer", "answers", "answerkey", "answer_key", "correct_answer", "correct answer", "ground_truth"),
+    *("completion", "response", "output", "target", "label"),
+    *("final_decision", "cop", "correct"),  # These are PubMedQA's, MedMCQA's and AQuA's.
+)
+_ALIAS_COLUMNS = ("aliases", "answer_aliases", "possible_answers")
 _CHOICES_COLUMNS = ("choices", "options")
+
+# These columns are shown to the model before the question.
+_PASSAGE_COLUMNS = ("context", "contexts", "passage", "paragraph", "article", "story", "document", "premise")
+
+# Beside a question, one of these may be its passage, or a copy of the row that gives the answer away.
+_UNCLEAR_TEXT_COLUMNS = ("text", "content", "sentence", "evidence")
 
 # These columns go to the chat template together with the question.
 _TEMPLATE_COLUMNS = ("system", "tools", "chat_template_kwargs", *CHAT_IMAGE_COLUMNS)
@@ -56,6 +66,16 @@ class Question(NamedTuple):
         """Whether the answer is worked out, as GSM8K's are, so that a response needs room to work it out too."""
         return any(RESULT_MARKER in answer for answer in self.answers)
 
+    @property
+    def final_answers(self) -> list[str]:
+        """The answers, without the working that leads to any of them."""
+        return [answer.rpartition(RESULT_MARKER)[2].strip() for answer in self.answers]
+
+    @property
+    def text(self) -> str:
+        """The text of the prompt's last message."""
+        return self.conversation.messages[-1]["content"]
+
 
 @dataclass(frozen=True)
 class QuestionSet:
@@ -66,11 +86,21 @@ class QuestionSet:
 
 
 class _Columns(NamedTuple):
-    """The columns of a data set of questions, as it spells them."""
+    """The columns of a data set of questions, as it spells them.
+
+    Attributes:
+        choices: The column that holds a list of choices.
+        single_choices: The columns that hold one choice each, such as A to D.
+        distractors: The columns that hold one wrong choice each.
+    """
 
     question: str
+    passages: list[str]
     answer: str | None
+    aliases: str | None
     choices: str | None
+    single_choices: list[str]
+    distractors: list[str]
 
     @property
     def question_inputs(self) -> tuple[str, ...]:
@@ -85,60 +115,74 @@ def read_questions(source: Source, name: str, ignored: Sequence[str] = (), *, ha
         source: The file or the rows.
         name: The name of the data set in results and messages.
         ignored: The columns that the user has allowed to be left out.
-        has_scorer: Whether the user gave a scorer, which may find the answer in any column.
+        has_scorer: Whether the user gave a scorer, which may find the answer in any column and in any form.
+
+    Raises:
+        InputError: If there is no scorer, and the answers have a form that no rule can judge.
     """
     records = Records(open_stream(source, [*_QUESTION_COLUMNS, *_ANSWER_COLUMNS, *_CHOICES_COLUMNS]), name)
-    if len(records) > MAX_QUESTIONS:
-        raise InputError(f"It has {len(records):,} rows, and at most {MAX_QUESTIONS:,} are asked. Give a sample.")
-    columns = _find_columns(records)
+    n_questions = sum(1 for _, row in records.iter_rows() if row)
+    if n_questions > MAX_QUESTIONS:
+        raise InputError(f"It has {n_questions:,} rows, and at most {MAX_QUESTIONS:,} are asked. Give a sample.")
+    ignored_names = {column.casefold() for column in ignored}
+    columns = _find_columns(records, ignored_names)
 
-    rows = [(location, row) for location, row in records.iter_rows() if row]
     folder = get_base_folder(source)
-    questions = [_parse_question(row, location, columns, folder) for location, row in rows]
-
-    # Either all questions are graded against answers, or none is.
-    is_graded = any(question.answers or question.choices for question in questions)
-    for (location, _), question in zip(rows, questions, strict=True):
-        if is_graded and not question.answers:
-            raise InputError(f"The question at {location} has no answer.")
-
+    rows = [(location, row) for location, row in records.iter_rows() if row]
+    questions = {location: _parse_question(row, location, columns, folder) for location, row in rows}
     unread_columns = _find_unread_columns(records, columns)
-    records.check_unread_columns(unread_columns, ignored, PROMPT_PART_COLUMNS)
-    if not is_graded and not has_scorer:
-        _check_no_answers_are_missed(unread_columns, ignored)
-    return QuestionSet(name, _resolve_correct_choices(questions))
+    unclear_columns = () if columns.question.casefold() in CHAT_COLUMNS else _UNCLEAR_TEXT_COLUMNS
+    records.check_unread_columns(unread_columns, ignored, {*PROMPT_PART_COLUMNS, *unclear_columns})
+    suspects = sorted(column for column in unread_columns if column.casefold() not in ignored_names)
+    _check_no_answer_is_missing(questions, columns, suspects, has_scorer)
+
+    if any(question.choices for question in questions.values()):
+        questions = _resolve_choices(questions, columns)
+    else:
+        questions = _name_classes(questions, _get_class_names(records, columns))
+    if not has_scorer:
+        _check_answers_can_be_judged(questions, columns)
+        questions = _ask_for_verdicts(questions)
+    return QuestionSet(name, list(questions.values()))
 
 
 # Columns
 
 
-def _find_columns(records: Records) -> _Columns:
-    """Find the columns of the questions, the answers and the choices. Only the first is required."""
+def _find_columns(records: Records, ignored_names: Collection[str]) -> _Columns:
+    """Find the columns of the questions, and of any passages, answers and choices."""
     question_column = records.find_column(_QUESTION_COLUMNS)
     if question_column is None:
         raise InputError(
             f"None of its columns, {format_list(records.columns)}, is called question, prompt or messages."
         )
-    return _Columns(question_column, records.find_column(_ANSWER_COLUMNS), records.find_column(_CHOICES_COLUMNS))
+    optional_columns = [column for column in records.columns if column.casefold() not in ignored_names]
+    choices_column = records.find_column(_CHOICES_COLUMNS)
+    columns = _Columns(
+        question=question_column,
+        passages=[],
+        answer=records.find_column(_ANSWER_COLUMNS),
+        aliases=records.find_column([name for name in _ALIAS_COLUMNS if name not in ignored_names]),
+        choices=choices_column,
+        single_choices=[] if choices_column else multiple_choice.find_choice_columns(optional_columns),
+        distractors=[] if choices_column else multiple_choice.find_distractor_columns(optional_columns),
+    )
+    passage_names = set(_PASSAGE_COLUMNS) - set(columns.question_inputs)
+    return columns._replace(passages=[column for column in optional_columns if column.casefold() in passage_names])
 
 
 def _find_unread_columns(records: Records, columns: _Columns) -> list[str]:
     """Return the columns that are part of neither the prompt, the answers nor the choices."""
-    main_columns = (columns.question, columns.answer, columns.choices)
+    read_columns = [columns.question, columns.answer, columns.aliases, columns.choices]
+    read_columns += [*columns.passages, *columns.single_choices, *columns.distractors]
     prompt_columns = (*columns.question_inputs, *_TEMPLATE_COLUMNS)
-    return [name for name in records.columns if name not in main_columns and name.casefold() not in prompt_columns]
+    return [name for name in records.columns if name not in read_columns and name.casefold() not in prompt_columns]
 
 
-def _check_no_answers_are_missed(unread_columns: Sequence[str], ignored: Sequence[str]) -> None:
-    """Raise an `InputError` if questions without answers have a column that might hold them under another name."""
-    ignored_names = {column.casefold() for column in ignored}
-    suspects = sorted(column for column in unread_columns if column.casefold() not in ignored_names)
-    if suspects:
-        raise InputError(
-            f"It has no column called answer, and may have its answers in {format_list(suspects)}. Rename that column. "
-            f"To compare with the base model's responses instead, give --ignore-columns {','.join(suspects)} "
-            "(ignore_columns=)."
-        )
+def _get_class_names(records: Records, columns: _Columns) -> Sequence[str]:
+    """Return the names that the `datasets` library stored for the numbers in the column of answers, if any."""
+    feature = records.stream.features.get(columns.answer or "")
+    return feature.get("names", ()) if isinstance(feature, Mapping) else ()
 
 
 # Rows
@@ -146,39 +190,50 @@ def _check_no_answers_are_missed(unread_columns: Sequence[str], ignored: Sequenc
 
 def _parse_question(row: Row, location: str, columns: _Columns, folder: Path) -> Question:
     """Parse one row. Its answers are still as the user wrote them, which may be the letters of choices."""
-    conversation = _parse_conversation(row, location, columns, folder)
+    if columns.question not in row:
+        raise InputError(f"There is no {columns.question} at {location}.")
+    question_cell = row[columns.question]
+    choices_cell = row.get(columns.choices or "")
+    if isinstance(question_cell, dict) and "stem" in question_cell:  # As ARC and CommonsenseQA were released.
+        choices_cell = question_cell.get("choices", choices_cell)
+        question_cell = question_cell["stem"]
+    conversation = _parse_conversation(question_cell, row, location, columns, folder)
+
     answers = []
-    if columns.answer is not None and columns.answer in row:
-        answers = _parse_texts(row[columns.answer], location)
+    for column in (columns.answer, columns.aliases):
+        if column is not None and column in row:
+            answers += reference_answers.parse_answers(row[column], location)
 
     # A final turn of the assistant is not part of the prompt. It is the answer, unless a column gives another.
     *earlier_messages, last_message = conversation.messages
     if earlier_messages and last_message["role"] == "assistant":
-        answers = answers or [last_message["content"]]
+        answers = answers or reference_answers.parse_answers([last_message], location)
         conversation = Conversation(earlier_messages, template_kwargs=conversation.template_kwargs)
 
-    choices = []
-    if columns.choices is not None and columns.choices in row:
-        choices = _parse_texts(decode_cell(row[columns.choices]), location)
-    if len(choices) == 1:
-        raise InputError(f'The choices at {location} must be a list of two or more, such as ["yes", "no"].')
-    if not all(choices):
-        raise InputError(f"A choice at {location} is empty.")
-    return Question(conversation, answers, choices, row)
+    if columns.single_choices:
+        choices_cell = [row.get(column) for column in columns.single_choices]
+    choices = multiple_choice.parse_choices(choices_cell, location)
+    distractors = [cell_to_text(row[column], location).strip() for column in columns.distractors if column in row]
+    if distractors and not choices:
+        choices = sorted({*answers, *distractors})  # Otherwise a tie would favour the right one.
+    return Question(conversation, list(dict.fromkeys(answers)), choices, row)
 
 
-def _parse_conversation(row: Row, location: str, columns: _Columns, folder: Path) -> Conversation:
-    """Parse the question of a row, which is a text or a list of messages, with its system prompt, tools and images."""
-    if columns.question not in row:
-        raise InputError(f"There is no {columns.question} at {location}.")
+def _parse_conversation(question_cell: Any, row: Row, location: str, columns: _Columns, folder: Path) -> Conversation:
+    """Parse a question, which is a text or a list of messages, with its passage, system prompt, tools and images."""
     cells = {column.casefold(): cell for column, cell in row.items()}
-    question_cell = row[columns.question]
+    passages = [_parse_passage(row[column], location) for column in columns.passages if column in row]
     if columns.question.casefold() in CHAT_COLUMNS or isinstance(question_cell, list):
+        if passages:
+            raise InputError(
+                f"The model would not be given {format_list(columns.passages)}, since the prompt at {location} is a "
+                "list of messages. Put the passage in a message, or name it in --ignore-columns (ignore_columns=)."
+            )
         messages = question_cell
     else:
         input_cells = [cells[column] for column in columns.question_inputs if column in cells]
         texts = [cell_to_text(cell, location).strip() for cell in [question_cell, *input_cells]]
-        messages = make_single_turn("\n".join(texts)).messages
+        messages = make_single_turn("\n\n".join([*passages, "\n".join(texts)])).messages
 
     chat_row = {"messages": messages} | {column: cells[column] for column in _TEMPLATE_COLUMNS if column in cells}
     conversation = RowParser(chat_row, location, chat_template="", folder=folder).parse(dataset_columns=set())
@@ -186,110 +241,102 @@ def _parse_conversation(row: Row, location: str, columns: _Columns, folder: Path
     return conversation
 
 
-def _parse_texts(cell: Any, location: str) -> list[str]:
-    """Parse a cell of answers or choices.
+def _parse_passage(cell: Any, location: str) -> str:
+    """Parse a passage: a text, a list of paragraphs, or such a list under the key `contexts`, as in PubMedQA."""
+    record = parse_record(cell)
+    if record is not None and "contexts" in record:
+        cell = record["contexts"]
+    return "\n".join(cell_to_text(paragraph, location).strip() for paragraph in parse_items(cell) or [cell])
 
-    It may hold one text, a list of texts, a list of messages, or a list under the key `text`, as in ARC and SQuAD. A
-    CSV file holds a list of texts as one string, in JSON or as Python prints it. Any other JSON is itself one answer.
+
+def _append_to_prompt(question: Question, line: str) -> Question:
+    """Return the question with a further line in its last message."""
+    *earlier_messages, last_message = question.conversation.messages
+    messages = [*earlier_messages, last_message | {"content": f"{question.text}\n{line}"}]
+    return question._replace(conversation=replace(question.conversation, messages=messages))
+
+
+# The whole data set, with its questions by their locations
+
+
+def _check_no_answer_is_missing(
+    questions: Mapping[str, Question], columns: _Columns, suspects: Sequence[str], has_scorer: bool
+) -> None:
+    """Raise an `InputError` unless every question has an answer, or none is meant to.
+
+    Args:
+        suspects: The columns that are not read, which might hold the answers under another name.
     """
-    value = decode_cell(cell)
-    if isinstance(value, dict):
-        value = value.get("text")
-    items = parse_list(value)
-
-    if items is None:
-        if isinstance(cell, dict):
-            return [json.dumps(cell, ensure_ascii=False)]
-        return [cell_to_text(cell, location).strip()]
-    if isinstance(cell, str) and not all(isinstance(item, str) for item in items):
-        return [cell_to_text(cell, location).strip()]  # An answer such as "[1, 2]".
-
-    texts = []
-    for item in items:
-        content = item.get("content", item) if isinstance(item, dict) else item
-        texts.append(cell_to_text(content, location).strip())
-    return texts
-
-
-# Multiple choice
-
-_ChoiceMatcher: TypeAlias = Callable[[str, list[str]], int | None]
-"""A function from an answer and the choices to the index of the choice that the answer names, or None."""
+    has_answers = any(question.answers for question in questions.values())
+    has_choices = any(question.choices for question in questions.values())
+    if not has_answers and has_scorer and not has_choices:
+        return
+    if not has_answers and columns.answer is None and suspects:
+        raise InputError(
+            f"It has no column called answer, and may have its answers in {format_list(suspects)}. Rename that column, "
+            "or run a standard benchmark with --tasks. To compare with the base model's responses instead, give "
+            f"--ignore-columns {','.join(suspects)} (ignore_columns=)."
+        )
+    if has_answers or has_choices or columns.answer is not None:
+        for location, question in questions.items():
+            if not question.answers:
+                raise InputError(
+                    f"The question at {location} has no answer. If it is meant to be unanswerable, as some of SQuAD "
+                    "2.0 are, remove it, or run the benchmark with --tasks."
+                )
 
 
-def _match_by_text(answer: str, choices: list[str]) -> int | None:
-    """Match an answer that repeats the text of a choice, in any case."""
-    for index, choice in enumerate(choices):
-        if choice.casefold() == answer.casefold():
-            return index
-    return None
+def _resolve_choices(questions: Mapping[str, Question], columns: _Columns) -> dict[str, Question]:
+    """Replace the answers of multiple-choice questions with the texts of the choices that they name."""
+    resolved = dict(questions)
+    if columns.distractors and not columns.single_choices:
+        return resolved  # The answers are texts already.
+
+    rows = {location: (question.answers, question.choices) for location, question in questions.items()}
+    counts_from_one = bool(columns.single_choices) and columns.single_choices[0].endswith("1")
+    for location, correct_choices in multiple_choice.find_correct_choices(rows, counts_from_one).items():
+        question = questions[location]._replace(answers=correct_choices)
+        if multiple_choice.refer_to_each_other(question.choices):
+            question = _append_to_prompt(question, multiple_choice.format_choices(question.choices))
+        resolved[location] = question
+    return resolved
 
 
-def _match_by_number(answer: str, choices: list[str], first_number: int = 0) -> int | None:
-    """Match an answer that is the number of a choice, counted from `first_number`."""
-    digits = answer.removesuffix(".0")  # pandas writes integers as floats if their column has a gap.
-    if not digits.isdecimal():
-        return None
-    index = int(digits) - first_number
-    return index if 0 <= index < len(choices) else None
+def _name_classes(questions: Mapping[str, Question], class_names: Sequence[str]) -> dict[str, Question]:
+    """Replace answers that stand for a class with its name: its number, if names were stored, or Y, N, T and F."""
+    names = {str(number): name for number, name in enumerate(class_names)}
+    all_answers = {answer for question in questions.values() for answer in question.answers}
+    for abbreviations in ({"Y": "yes", "N": "no"}, {"T": "true", "F": "false"}):
+        if all_answers == abbreviations.keys():
+            names = abbreviations
+    return {
+        location: question._replace(answers=[names.get(answer, answer) for answer in question.answers])
+        for location, question in questions.items()
+    }
 
 
-def _match_by_letter(answer: str, choices: list[str]) -> int | None:
-    """Match an answer that is the letter of a choice or its number from 1. ARC mixes the two."""
-    if not (answer.isalpha() and len(answer) == 1):
-        return _match_by_number(answer, choices, first_number=1)
-    index = ascii_uppercase.find(answer.upper())
-    return index if 0 <= index < len(choices) else None
+def _check_answers_can_be_judged(questions: Mapping[str, Question], columns: _Columns) -> None:
+    """Raise an `InputError` if responses would be judged against answers that no rule fits."""
+    references = {
+        location: reference_answers.Reference(question.final_answers, question.conversation)
+        for location, question in questions.items()
+        if question.answers and not question.choices
+    }
+    if references:
+        reference_answers.check_forms(references, columns.answer)
 
 
-def _resolve_correct_choices(questions: list[Question]) -> list[Question]:
-    """Replace the answers of multiple-choice questions with the texts of the choices that they name.
-
-    One way of naming choices must fit the whole data set, since an answer such as "1" or "A" can be read in several.
-    """
-    matchers: list[_ChoiceMatcher]
-    if all(_has_integer_answer(question) for question in questions if question.choices):
-        # A number that is not stored as text is an index, even if the choices are numbers too.
-        matchers = [_match_by_number, _match_by_letter, _match_by_text]
-    else:
-        matchers = [_match_by_text, _match_by_number, _match_by_letter]
-
-    failures_by_matcher = []
-    for matcher in matchers:
-        resolved = []
-        failures = []
-        for question in questions:
-            resolved_question = _resolve_question(question, matcher)
-            if resolved_question is None:
-                failures.append(question)
-            else:
-                resolved.append(resolved_question)
-        if not failures:
-            return resolved
-        failures_by_matcher.append(failures)
-
-    # The way that fails least often is probably the one that the user meant.
-    culprit = min(failures_by_matcher, key=len)[0]
-    prompt = culprit.conversation.messages[-1]["content"]
-    raise InputError(
-        f"The answer {culprit.answers[0]!r:.60} to {prompt!r:.80} names none of its choices. "
-        "Give every answer as a choice's text, as its number from 0, or as its letter."
-    )
-
-
-def _resolve_question(question: Question, matcher: _ChoiceMatcher) -> Question | None:
-    """Return the question with the texts of its correct choices as answers, or None if an answer matches no choice."""
-    if not question.choices:
-        return question
-    correct_choices = []
-    for answer in question.answers:
-        index = matcher(answer, question.choices)
-        if index is None:
-            return None
-        correct_choices.append(question.choices[index])
-    return question._replace(answers=correct_choices)
-
-
-def _has_integer_answer(question: Question) -> bool:
-    """Return whether the question's row stores an answer as an integer, and not as text."""
-    return any(column.casefold() in _ANSWER_COLUMNS and isinstance(cell, int) for column, cell in question.row.items())
+def _ask_for_verdicts(questions: Mapping[str, Question]) -> dict[str, Question]:
+    """Tell the model to answer yes or no where that is the answer. Otherwise it often says neither word."""
+    verdicts = {
+        location: reference_answers.parse_verdict(question.answers)
+        for location, question in questions.items()
+        if not question.choices
+    }
+    instruction = "Answer yes, no or maybe." if "maybe" in verdicts.values() else "Answer yes or no."
+    instructed = dict(questions)
+    for location, verdict in verdicts.items():
+        prompt = reference_answers.join_messages(questions[location].conversation)
+        if verdict and not reference_answers.OFFERED_VERDICTS.search(prompt):
+            instructed[location] = _append_to_prompt(questions[location], instruction)
+    return instructed

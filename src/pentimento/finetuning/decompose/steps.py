@@ -67,7 +67,7 @@ def _get_forgetting(diagnosis: xr.Dataset, old_data_unit: str) -> _Forgetting:
         change = float(diagnosis["questions"].diff("model").mean())
         return _Forgetting(-change, "share of the questions")
     if "harness_score" in diagnosis:
-        task = diagnosis.isel(harness=0)
+        task = diagnosis.isel(harness=0)  # This is the first task or group that the user named.
         lost = -task["harness_sign"] * task["harness_score"].diff("model")
         return _Forgetting(lost.item(), f"{task['harness_metric'].item()} on {task['harness_task'].item()}")
     if "answers" in diagnosis:
