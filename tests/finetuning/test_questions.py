@@ -86,7 +86,8 @@ def test_other_forms_of_row():
         ([{"messages": [{"role": "user", "content": "Sky?"}], "passage": "Blue."}], "would not be given 'passage'"),
         ([{"question": "Sky?", "first": "red", "second": "blue", "answer": "B"}], "letters, but it has no choices"),
         ([{"question": "Wet?", "answer": 1}, {"question": "Dry?", "answer": 0}], "numbers of classes"),
-        ([{"question": "Mood?", "label": 2}], "numbers of classes"),
+        ([{"question": "Mood in 1990?", "label": 2}], "numbers of classes"),
+        ([{"question": "Mood?", "label": -1}], "numbers of classes"),
     ],
 )
 def test_bad_questions_are_refused(tmp_path, rows, message):
@@ -125,6 +126,8 @@ TOOL_CALL = {"role": "assistant", "tool_calls": [{"type": "function", "function"
         ({"answer": "def f(x): return x"}, "code or a formula"),
         ({"answer": "SELECT name FROM users"}, "code or a formula"),
         ({"answer": "2\\sqrt{2}"}, "code or a formula"),
+        ({"answer": "#DIV/0!"}, "missing value"),
+        ({"answer": "(7)"}, "negative number"),
         ({"answer": "blue|azure"}, "aliases as a list"),
         ({"answer": "It scatters.\n####"}, "no result"),
         ({"answer": {"number": "", "spans": ["red", "blue"]}}, "several parts"),

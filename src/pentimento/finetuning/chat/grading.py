@@ -19,7 +19,13 @@ from pentimento.finetuning.chat.mentions import (
     split_answer,
     split_words,
 )
-from pentimento.finetuning.data.answers import OFFERED_VERDICTS, join_messages, parse_json_answer, parse_verdict
+from pentimento.finetuning.data.answers import (
+    OFFERED_VERDICTS,
+    join_messages,
+    parse_json_answer,
+    parse_verdict,
+    remove_passage,
+)
 from pentimento.finetuning.data.choices import OPTION_LABEL, find_listed_options, find_named_option
 from pentimento.finetuning.data.numerals import Numeral, find_numerals, parse_number, standardise_numerals
 from pentimento.finetuning.data.questions import RESULT_MARKER, Question
@@ -109,7 +115,7 @@ def _matches(response: str, answer: str, question: Question) -> bool:
     if question.is_worked:
         response = response.rpartition(RESULT_MARKER)[2]
     response = _STATEMENT.split(response)[-1]
-    rivals = _find_rivals(split_words(_remove_passage(question.text)), answer_words)
+    rivals = _find_rivals(split_words(remove_passage(question.text)), answer_words)
     if rivals:
         return _prefers(response, answer_words, rivals)
     return _gives_text(response, answer, asked_words)
@@ -141,11 +147,6 @@ def _find_asking_sentence(prompt: str) -> str:
     """Return the last sentence of a prompt that ends with a question mark, or an empty text."""
     sentences = [sentence.strip() for sentence in _split_sentences(prompt)]
     return next((sentence for sentence in reversed(sentences) if sentence.endswith(("?", "？"))), "")
-
-
-def _remove_passage(prompt: str) -> str:
-    """Return what follows a prompt's last empty line. A passage, whose words are there to be repeated, comes before."""
-    return prompt.rpartition("\n\n")[2]
 
 
 def _remove_echo(response: str, prompt: str) -> str:
@@ -240,7 +241,7 @@ def _gives_number(response: str, expected: Numeral, prompt: str, *, is_worked: b
     A number that it states as its answer settles that. A calculation is judged by its last number. Any other response
     may give the number last, or in its first sentence with numbers. Numbers that repeat the question's are passed over.
     """
-    given_values = {number.value for number in _find_numbers(_remove_passage(prompt))}
+    given_values = {number.value for number in _find_numbers(remove_passage(prompt))}
 
     stated_numbers = _find_results(_find_statement(response), given_values)
     if stated_numbers:

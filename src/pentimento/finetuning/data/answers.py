@@ -34,6 +34,10 @@ _MIN_SENTENCE_WORDS = 4
 # The signs of code and formulas, which have many right spellings, and whose meaning is not in their words.
 _CODE = re.compile(r"[=<>^\\{}`]|\w ?\+ ?\w|\w\(\)|^select\b.+\bfrom\b|^(def|return|import) [a-z_]", re.IGNORECASE)
 
+# What spreadsheets and pandas write in place of a value, and how accountants write a negative number.
+_PLACEHOLDER = re.compile(r"#[A-Z/0]+[!?]|#?n/a|nan|<na>", re.IGNORECASE)
+_ACCOUNTING_NEGATIVE = re.compile(r"\(\W?\d[\d.,]*\)|\d[\d.,]*-")
+
 _OTHER_WAYS = (
     "Give short answers, judge the responses with your own scorer=, or run a task of lm-evaluation-harness with "
     "--tasks. To compare with the base model's responses instead, remove the answers."
@@ -78,6 +82,11 @@ def parse_json_answer(answer: str) -> dict[str, Any] | list[Any] | None:
 def join_messages(conversation: Conversation) -> str:
     """Return the text of all the messages of a prompt."""
     return "\n".join(message["content"] for message in conversation.messages)
+
+
+def remove_passage(prompt: str) -> str:
+    """Return what follows a prompt's last empty line. A passage comes before that."""
+    return prompt.rpartition("\n\n")[2]
 
 
 def check_forms(references: Mapping[str, Reference], column: str | None) -> None:
@@ -142,6 +151,10 @@ def _find_fault(answer: str, prompt: str) -> str | None:
         return "has no result after its working"
     if value is not None or parse_number(answer) or answer in prompt:
         return None  # A quotation from the prompt has one right wording, however long it is.
+    if _PLACEHOLDER.fullmatch(answer):
+        return "stands for a missing value"
+    if _ACCOUNTING_NEGATIVE.fullmatch(answer):
+        return "may be a negative number; if so, write it with a minus sign before it"
     if _CODE.search(answer):
         return "is code or a formula, which can be right in many spellings"
     if "\n" in answer or len(answer.split()) > _MAX_ANSWER_WORDS or len(answer.encode()) > _MAX_ANSWER_BYTES:
@@ -170,11 +183,16 @@ def _check_answers_are_not_labels(references: Mapping[str, Reference], column: s
             'the column choices, or in the question as "A) red B) blue".'
         )
 
-    is_label_column = str(column).casefold() == "label"
-    are_class_numbers = all_answers == {"0", "1"} or (is_label_column and all(map(str.isdecimal, all_answers)))
     prompts = [join_messages(reference.conversation) for reference in references.values()]
-    if are_class_numbers and not all(re.search(r"\d", prompt) for prompt in prompts):
+    if str(column).casefold() == "label" and all(re.fullmatch(r"-?\d+", answer) for answer in all_answers):
+        is_unexplained = not all(all_answers <= set(re.findall(r"-?\d+", prompt)) for prompt in prompts)
+    else:
+        # Sums may well all come to 0 or 1.
+        are_sums = all(re.search(r"\d", remove_passage(prompt)) for prompt in prompts)
+        is_unexplained = all_answers == {"0", "1"} and not are_sums
+    if is_unexplained:
         raise InputError(
             "Its answers seem to be the numbers of classes, which the model is never told. Write them as words, such "
-            "as yes and no, give the choices in the column choices, or say in each prompt what the numbers mean."
+            "as yes and no, give the choices in the column choices, or say in each prompt what the numbers mean. "
+            "If they are plain numbers, call their column answer."
         )

@@ -7,6 +7,7 @@ is not used. It finds one number in a text, misses "−3" and "-$5", and has tim
 
 import re
 import unicodedata
+from collections.abc import Callable
 from contextlib import suppress
 from fractions import Fraction
 from functools import lru_cache
@@ -29,32 +30,29 @@ _SUPERSCRIPT = re.compile("[⁻⁰¹²³⁴-⁹]+")
 _VULGAR_FRACTION = re.compile("[¼-¾⅐-⅞]")
 
 # The rewritings, in order, that give a number one spelling.
-_RESPELLINGS = [
-    (re.compile(pattern, re.IGNORECASE), replacement)
-    for pattern, replacement in [
-        (r"[−–]", "-"),
-        (r"⁄", "/"),
-        (r"\\([$%])", r"\1"),
-        (r"\{,\}|٬", ","),
-        (r"٫", "."),
-        (r"\\[dt]frac", r"\\frac"),
-        (r"\\[,!]", ""),
-        (rf"-{_CURRENCY}(?=[\d.])", "-"),
-        (r"(?<=\d) ?(?:[×x*]|\\times|\\cdot) ?(?=10\^)", r"\\times "),
-        (r"(?<=\d) ?per ?cent\b", "%"),
-        (r"\b([1-9])[ -](\d+)(?:rd|th)s?\b", r"\1/\2"),  # "Two thirds" has become "2 3rds".
-        (r"(?<![\d)] )\b(?:minus|negative) (?=\d)", "-"),
-        # Thousands, as in 1.234.567 or 1.234,5; then as in 1,234 or 1 234 or 1,23,456; and then a decimal comma.
-        (
-            r"(?<![\d.,])[1-9]\d{0,2}(?:(?:\.\d{3}){2,}|\.\d{3}(?=,\d))(?!\.?\d)",
-            lambda match: match[0].replace(".", ""),
-        ),
-        (
-            r"(?<![\d.])(?<!\d,)[1-9]\d{0,2}(?:(?:,\d\d)*(?:,\d{3})+|(?: \d{3})+)(?!\d)",
-            lambda match: re.sub("[, ]", "", match[0]),
-        ),
-        (r"(?<![\d.])(?<!\d,)(\d+),(\d+)(?![,.]?\d)", r"\1.\2"),
-    ]
+_RESPELLINGS: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
+    (r"[−–]", "-"),
+    (r"⁄", "/"),
+    (r"\\([$%])", r"\1"),
+    (r"\{,\}|٬", ","),
+    (r"٫", "."),
+    (r"\\[dt]frac", r"\\frac"),
+    (r"\\[,!]", ""),
+    (rf"-{_CURRENCY}(?=[\d.])", "-"),
+    (r"(?<=\d) ?(?:[×x*]|\\times|\\cdot) ?(?=10\^)", r"\\times "),
+    (r"(?<=\d) ?per ?cent\b", "%"),
+    (r"\b([1-9])[ -](\d+)(?:rd|th)s?\b", r"\1/\2"),  # "Two thirds" has become "2 3rds".
+    (r"(?<![\d)] )\b(?:minus|negative) (?=\d)", "-"),
+    # Thousands, as in 1.234.567 or 1.234,5; then as in 1,234 or 1 234 or 1,23,456; and then a decimal comma.
+    (
+        r"(?<![\d.,])[1-9]\d{0,2}(?:(?:\.\d{3}){2,}|\.\d{3}(?=,\d))(?!\.?\d)",
+        lambda match: match[0].replace(".", ""),
+    ),
+    (
+        r"(?<![\d.])(?<!\d,)[1-9]\d{0,2}(?:(?:,\d\d)*(?:,\d{3})+|(?: \d{3})+)(?!\d)",
+        lambda match: re.sub("[, ]", "", match[0]),
+    ),
+    (r"(?<![\d.])(?<!\d,)(\d+),(\d+)(?![,.]?\d)", r"\1.\2"),
 ]
 
 _SCALE_WORD = re.compile(rf"(?<=\d) ({'|'.join(_EXPONENTS)})\b", re.IGNORECASE)
@@ -127,7 +125,7 @@ def standardise_numerals(text: str, *, read_words: bool = True) -> str:
     if read_words:
         text = "\n".join(_read_number_words(line) for line in text.split("\n"))
     for pattern, replacement in _RESPELLINGS:
-        text = pattern.sub(replacement, text)
+        text = re.sub(pattern, replacement, text, flags=re.IGNORECASE)
     return text
 
 

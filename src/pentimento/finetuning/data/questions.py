@@ -329,7 +329,7 @@ def _check_answers_can_be_judged(questions: Mapping[str, Question], columns: _Co
 def _ask_for_verdicts(questions: Mapping[str, Question]) -> dict[str, Question]:
     """Tell the model to answer yes or no where that is the answer. Otherwise it often says neither word."""
     verdicts = {
-        location: reference_answers.parse_verdict(question.answers)
+        location: reference_answers.parse_verdict(question.final_answers)
         for location, question in questions.items()
         if not question.choices
     }
