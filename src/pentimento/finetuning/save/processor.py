@@ -9,6 +9,7 @@ from pentimento.finetuning.pair import CheckpointPair
 _COMPANION_FILES = (
     ["*processor_config.json"],
     ["chat_template.json"],
+    ["normalizer.json"],  # Whisper's table of spellings.
     ["tokenizer.json", *VOCABULARY_PATTERNS, "vocab.*", "merges.txt"],
     ["modules.json", "*sentence_*.json", "[0-9]_*"],  # The modules of Sentence Transformers.
 )
