@@ -42,7 +42,7 @@ def compare(predictor, tokenizer, prompts, n_tokens):
             predictor.model.generate(**inputs, max_new_tokens=n_tokens, do_sample=False)
 
     times = {"plain generate": seconds(plain)}
-    with mock.patch.multiple(generation, _FIRST_HORIZON=n_tokens, _MIN_RESTART_GAIN=10**6):
+    with mock.patch.multiple(generation, _FIRST_HORIZON=n_tokens, _TOKENS_PER_CALL=n_tokens):
         times["shared prefix"] = seconds(lambda: generator.generate(prompts, n_tokens))
     times["and finished rows dropped"] = seconds(lambda: generator.generate(prompts, n_tokens))
     print(f"{n_tokens} tokens:", "; ".join(f"{name} {value:.1f} s" for name, value in times.items()), flush=True)

@@ -31,6 +31,7 @@ CHAPTERS = {
         "LossConfig",
         "OptimizerConfig",
         "SelectionConfig",
+        "SkillConfig",
     ],
     "Neural recordings": ["diagnose_trials", "repair_trials", "decode_trials", "trial_table"],
     "Explain": ["simulate", "optimise", "Experiment", "mix", "MixingSettings"],

@@ -62,7 +62,7 @@ def test_the_same_model_twice_has_lost_nothing(chats, tmp_path):
 
 def test_answers_behind_turned_states_are_still_known(chats, tmp_path):
     found, rows = changed(chats, tmp_path, lambda model: model.model.norm.weight[16:].neg_())
-    assert found["questions"]["capitals.jsonl"]["after"] < 0.2
+    assert rows.query("source == 'capitals.jsonl'")["right_after"].eq(1).mean() < 0.2
     assert rows["known_realigned"].mean() > 0.9
     assert found["questions"]["capitals.jsonl"]["still_known"] > 0.95
 

@@ -5,6 +5,7 @@ import pytest
 import tiny_checkpoints as tiny
 import torch
 from scipy.stats import chisquare
+from transformers import GPTNeoConfig, GPTNeoForCausalLM
 
 from pentimento.common import InputError
 from pentimento.finetuning.chat.lm import PROBE_BATCH, make_response_corpus, pack_if_supported
@@ -13,6 +14,7 @@ from pentimento.finetuning.distill.regmean import SecondMoments, make_solver
 from pentimento.finetuning.models import precision as speed
 from pentimento.finetuning.models.attention import choose_eager_attention
 from pentimento.finetuning.models.generation import BatchGenerator, sample_tokens
+from pentimento.finetuning.models.generation_batches import group_by_prefix
 from pentimento.finetuning.models.head import LinearHead
 from pentimento.finetuning.models.hidden_states import compute_hidden_states
 from pentimento.finetuning.models.predictor import Predictor
@@ -148,3 +150,61 @@ def test_grouped_attention_has_the_outputs_and_gradients_of_transformers_own(fam
 
     assert choose_eager_attention(model.config) != "eager"
     torch.testing.assert_close(run(choose_eager_attention(model.config)), run("sdpa"), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"suppress_tokens": [*range(12, 30)]},
+        {"begin_suppress_tokens": [*range(12, 38)]},
+        {"no_repeat_ngram_size": 1},
+        {"min_new_tokens": 9},
+        {"min_length": 14},
+        {"bad_words_ids": [[token, token + 1] for token in range(4, 38)]},
+        {"num_beams": 3},
+        {"encoder_repetition_penalty": 3.0},
+        {"do_sample": True, "temperature": 5.0, "max_new_tokens": 2},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_responses_follow_the_models_own_generation_config(options):
+    predictor = predictor_of("llama")
+    stop_ids = [0, 11, 31, 33]
+    plain = BatchGenerator(predictor, stop_ids).generate(prompts(10), 20)
+    predictor.model.generation_config.update(**options)
+    wanted = []
+    for prompt in prompts(10):
+        ids = torch.tensor([prompt])
+        settings = {"max_new_tokens": 20, "do_sample": False, "eos_token_id": stop_ids}
+        wanted.append(
+            predictor.model.generate(ids, attention_mask=torch.ones_like(ids), **settings)[0, len(prompt) :].tolist()
+        )
+    assert BatchGenerator(predictor, stop_ids).generate(prompts(10), 20) == wanted
+    assert (wanted == plain) == ("do_sample" in options)
+
+
+@pytest.mark.parametrize("rope", [None, {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}])
+def test_long_responses_after_long_common_prefixes_are_those_of_each_prompt_alone(rope):
+    sizes = {"max_position_embeddings": 1024, "hidden_size": 32, "num_attention_heads": 2, "initializer_range": 0.3}
+    if rope:
+        sizes["rope_parameters"] = rope | {"rope_theta": 1e4, "original_max_position_embeddings": 200}
+    predictor = Predictor.from_model(tiny.built("llama", **sizes), PROBE_BATCH, "")
+    prefixes = [[], *np.random.default_rng(0).integers(4, 40, (2, 300)).tolist()]
+    asked = [prefixes[index % 3] + prompt for index, prompt in enumerate(prompts(18))]
+    limits = [70 if index < 3 else 1 + index for index in range(18)]
+    assert sorted(map(len, group_by_prefix(dict(enumerate(asked))))) == [6, 6, 6]
+    wanted = []
+    for prompt, limit in zip(asked, limits, strict=True):
+        ids = torch.tensor([prompt])
+        output = predictor.model.generate(
+            ids, attention_mask=torch.ones_like(ids), max_new_tokens=limit, eos_token_id=None
+        )
+        wanted.append(output[0, len(prompt) :].tolist())
+    assert BatchGenerator(predictor, ()).generate(asked, limits) == wanted
+
+
+def test_a_model_whose_window_is_shorter_than_a_packed_row_is_not_packed():
+    layers = {"num_layers": 2, "num_heads": 2, "attention_types": [[["global", "local"], 1]], "window_size": 256}
+    model = GPTNeoForCausalLM(GPTNeoConfig(vocab_size=40, hidden_size=32, **layers)).eval()
+    corpus = make_response_corpus("", prompts(60), prompts(60, 1))
+    assert not isinstance(pack_if_supported(corpus, Predictor.from_model(model, PROBE_BATCH, "")), PackedCorpus)

@@ -27,8 +27,8 @@ COMPARISON_FILES += ["methods.csv", "differences.csv", "runs.csv", "curves.pdf",
 _BESIDE_THE_REPORT = {
     "diagnosis": ["classes.csv", "destinations.csv", "lost_examples.csv"],
     "repair": ["heads.safetensors"],
-    "checkpoint_diagnosis": ["answers.csv", "texts.csv", "checkpoints.csv"],
-    "checkpoint_repair": ["answers.csv", "texts.csv"],
+    "checkpoint_diagnosis": ["answers.csv", "skills.csv", "texts.csv", "checkpoints.csv"],
+    "checkpoint_repair": ["answers.csv", "skills.csv", "texts.csv"],
     "recordings": ["matrix.csv"],
     "comparison": COMPARISON_FILES,
 }

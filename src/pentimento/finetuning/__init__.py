@@ -15,6 +15,7 @@ from pentimento.finetuning.config import (
     RegMeanConfig,
     RepairConfig,
     SelectionConfig,
+    SkillConfig,
 )
 
 __all__ = [
@@ -29,4 +30,5 @@ __all__ = [
     "RegMeanConfig",
     "RepairConfig",
     "SelectionConfig",
+    "SkillConfig",
 ]

@@ -52,6 +52,7 @@ def diagnose_checkpoints(
     tasks: PathLike | Sequence[PathLike] | None = None,
     task_limit: int | None = None,
     answer_tokens: int | None = None,
+    skills: bool = True,
     always_ask: bool = False,
     all_checkpoints: bool = False,
     by_block: bool | None = None,
@@ -88,7 +89,9 @@ def diagnose_checkpoints(
             answer is right if it holds the words of the row's `answer`.
         tasks: Tasks of lm-evaluation-harness, as names or YAML files. They need the `harness` extra.
         task_limit: The most examples of each task.
-        answer_tokens: The most tokens of an answer; by default 64, or 256 where answers are worked as in GSM8K.
+        answer_tokens: The most tokens of an answer, after any reasoning; by default 512. One that is cut off is not
+            scored. For a prompt with no right answer, 64 tokens are compared by default.
+        skills: Whether to ask a chat model the built-in suite of skills, whenever its responses are compared.
         always_ask: Compare a chat model's responses even where old data is given. `--fail-above` does so.
         all_checkpoints: `after` is a `Trainer`'s folder: give gain and forgetting at each checkpoint, and the best.
         by_block: Also find in which blocks the damage is done. That is the default, where it can be done.
@@ -120,13 +123,13 @@ def diagnose_checkpoints(
         `score` by `data` and `curve`; `split` by `data` and `part`, positive where the model got worse, and its mean
         over the files, `final_split`. The ends of each one's interval are `split_low`, `split_high` and so on. Where
         answers were asked for: `answers` by `effect` and `model`; `questions` and `still_known` by `file`; and all
-        that was `said`.
+        that was `said`. For a chat model: `skills` and `skill_verdict`, by `setting`, `skill` and `model`.
     """
     old = name_sources(old_data, "old data")
     new = _name_new_data(new_data)
     if all_checkpoints and not new:
         raise InputError("--all-checkpoints (all_checkpoints=) needs new data, to weigh the gain against forgetting.")
-    evaluation = _EvalArguments.check(questions, scorer, tasks, task_limit, answer_tokens)
+    evaluation = _EvalArguments.check(questions, scorer, tasks, task_limit, answer_tokens, skills)
     config = resolve_config(config, DiagnosisConfig)
     loading = {
         "device": device,
@@ -175,6 +178,7 @@ def repair_checkpoints(
     tasks: PathLike | Sequence[PathLike] | None = None,
     task_limit: int | None = None,
     answer_tokens: int | None = None,
+    skills: bool = True,
     max_tokens: int | None = None,
     context: int | None = None,
     text_column: str | None = None,
@@ -208,8 +212,8 @@ def repair_checkpoints(
         keep: The least share of the gain on the new data to keep, from 0 to 1: in loss, and in accuracy or exact match.
             It is met on the validation rows.
         max_rank: The highest rank of the saved adapter. Every candidate is scored at that rank.
-        questions, scorer, tasks, task_limit, answer_tokens: As for `diagnose_checkpoints`. Nothing is fitted to
-            questions and tasks. A repair that does clearly worse on the questions than `after` is not written.
+        questions, scorer, tasks, task_limit, answer_tokens, skills: As for `diagnose_checkpoints`. Nothing is fitted
+            to any of them. A repair that does clearly worse on the questions than `after` is not written.
         max_tokens: How much of each file to sample: by default 16,384 of plain text, and 65,536 of chats or for
             an embedder. Other models take what their diagnosis does.
         context, text_column, label_column, labels, ignore_columns, score, end_token: As for `diagnose_checkpoints`.
@@ -229,7 +233,7 @@ def repair_checkpoints(
     if not isinstance(keep, Real) or not 0 <= keep <= 1:
         raise InputError(f"keep is {keep!r}; it must be a share from 0 to 1, such as 0.97.")
     max_rank = _optional_count("max_rank", max_rank)
-    evaluation = _EvalArguments.check(questions, scorer, tasks, task_limit, answer_tokens)
+    evaluation = _EvalArguments.check(questions, scorer, tasks, task_limit, answer_tokens, skills)
     config = resolve_config(config, RepairConfig)
     loading = {
         "device": device,
@@ -267,7 +271,8 @@ def repair_checkpoints(
 
 def require_libraries() -> None:
     """Refuse to go on without the libraries that every model needs. Those of one kind of model are required by it."""
-    for module in ("torch", "transformers", "peft", "trl", "ijson"):
+    graders = ("latex2sympy2_extended", "text_to_num", "py3langid", "pydantic_monty")
+    for module in ("torch", "transformers", "peft", "trl", "ijson", *graders):
         require(module, "transformers")
 
 
@@ -279,9 +284,12 @@ class _EvalArguments(NamedTuple):
     tasks: list[str]
     task_limit: int | None
     answer_tokens: int | None
+    skills: bool
 
     @classmethod
-    def check(cls, questions: Any, scorer: Any, tasks: Any, task_limit: Any, answer_tokens: Any) -> "_EvalArguments":
+    def check(
+        cls, questions: Any, scorer: Any, tasks: Any, task_limit: Any, answer_tokens: Any, skills: bool
+    ) -> "_EvalArguments":
         if tasks is None:
             tasks = []
         elif isinstance(tasks, str | os.PathLike):
@@ -297,6 +305,7 @@ class _EvalArguments(NamedTuple):
             tasks=list(dict.fromkeys(map(str, tasks))),
             task_limit=_optional_count("task_limit", task_limit),
             answer_tokens=_optional_count("answer_tokens", answer_tokens),
+            skills=bool(skills),
         )
 
     @property
@@ -321,7 +330,7 @@ class _EvalArguments(NamedTuple):
             with prefix_errors(source if isinstance(source, Path) else name):
                 question_sets.append(read_questions(source, name, ignored_columns, has_scorer=self.scorer is not None))
         harness_tasks = HarnessTasks.load(self.tasks, self.task_limit) if self.tasks else None
-        return EvalOptions(question_sets, self.scorer, harness_tasks, self.answer_tokens)
+        return EvalOptions(question_sets, self.scorer, harness_tasks, self.answer_tokens, self.skills)
 
 
 @dataclass

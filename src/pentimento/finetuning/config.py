@@ -106,10 +106,14 @@ class JudgeConfig(_Config):
     """How a model's responses are compared with the base model's. `diagnose`, `repair` and `protect` judge alike.
 
     Attributes:
-        max_new_tokens: The longest response that is judged, unless `answer_tokens` is given.
-        max_new_tokens_worked: The same for questions whose answers are worked out, as GSM8K's are.
-        run_on_factor: A response no longer stops if the base model's ended within the limit, and this one does not
-            end within this multiple of the limit.
+        max_new_tokens: For a prompt with no right answer, this many tokens are compared with the base model's,
+            unless `answer_tokens` is given.
+        max_answer_tokens: The longest response to a question with a right answer, unless `answer_tokens` is given.
+            One that has not ended by then is not scored.
+        max_reasoning_tokens: The tokens of reasoning that may come before that response, on top of its limit.
+        run_on_factor: Where the base model's response ended, another model's may be this many times as long. For a
+            prompt with no right answer, it is a multiple of the limit.
+        rounding_margin: The most by which rounding the weights may change a token's lead over the others, in logits.
         odds_drop_reworded: Greedy responses part at any near-tie. So a response has changed only if one of the base
             model's tokens is no longer the likeliest, and its odds have fallen by this factor.
         odds_drop_similar: The same factor for a response that still has many of the base model's words.
@@ -120,13 +124,42 @@ class JudgeConfig(_Config):
     """
 
     max_new_tokens: Count = 64
-    max_new_tokens_worked: Count = 256
+    max_answer_tokens: Count = 512
+    max_reasoning_tokens: Count = 4096
     run_on_factor: Count = 3
+    rounding_margin: NonNegative = 1.0
     odds_drop_reworded: Positive = 4.0
     odds_drop_similar: Positive = 20.0
     similar_f1: Share = 1 / 3
     format_new_share: Share = 0.6
     format_base_share: Share = 0.1
+
+
+@dataclass(frozen=True, kw_only=True)
+class SkillConfig(_Config):
+    """How the suite of skills is asked, and how its verdicts are reached.
+
+    Attributes:
+        max_new_tokens: The longest response, unless `answer_tokens` is higher. The prompts ask for short ones.
+        max_reasoning_tokens: The tokens of reasoning that may come before it, on top of that limit.
+        run_on_factor: Where the base model's response ended, another model's may be this many times as long.
+        min_base_passes: The base model has a skill if it passes this many of its prompts, look-alikes aside.
+        max_p_value: A change is real if McNemar's exact test, on both sides, gives a p-value below this,
+        min_change: and if it is at least this share of the prompts.
+        max_context_tokens: The longest start of a training conversation after which the suite is asked again.
+        n_fitted_responses, fitted_tokens: The map that realigns hidden states is fitted on this many responses, and
+            on this many tokens of each.
+    """
+
+    max_new_tokens: Count = 256
+    max_reasoning_tokens: Count = 2048
+    run_on_factor: Count = 2
+    min_base_passes: Count = 8
+    max_p_value: Fraction = 0.05
+    min_change: Share = 0.05
+    max_context_tokens: Count = 4096
+    n_fitted_responses: Count = 160
+    fitted_tokens: Count = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -304,7 +337,7 @@ class RepairConfig(_Config):
     """The settings of `repair_checkpoints`.
 
     Attributes:
-        prompts, judge, regmean, optimizer, selection: The configs of those steps.
+        prompts, judge, skills, regmean, optimizer, selection: The configs of those steps.
         top_k: The number of tokens or classes whose probabilities are cached for each of a teacher's predictions.
         reweighting: The factor by which the old data's weight rises after a round that meets `keep`, and falls after
             one that does not.
@@ -315,6 +348,7 @@ class RepairConfig(_Config):
 
     prompts: PromptConfig = PromptConfig()
     judge: JudgeConfig = JudgeConfig()
+    skills: SkillConfig = SkillConfig()
     regmean: RegMeanConfig = RegMeanConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     selection: SelectionConfig = SelectionConfig()
@@ -336,7 +370,7 @@ class DiagnosisConfig(_Config):
     """The settings of `diagnose_checkpoints`.
 
     Attributes:
-        prompts, judge: The configs of those steps.
+        prompts, judge, skills: The configs of those steps.
         n_prompts: The number of prompts that a chat model writes.
         min_prompts: With fewer left than this, they are not used.
         new_tokens: The tokens of new data on which exact match is measured; and the loss, if there is no old data.
@@ -347,7 +381,8 @@ class DiagnosisConfig(_Config):
 
     prompts: PromptConfig = PromptConfig()
     judge: JudgeConfig = JudgeConfig()
-    n_prompts: Count = 128
+    skills: SkillConfig = SkillConfig()
+    n_prompts: Count = 64
     min_prompts: Count = 16
     new_tokens: Count = 12_288
     hint_tokens: Count = 8

@@ -60,7 +60,7 @@ def diagnose(
     job, texts, notices = _run_base_model_on_old_data(job)
     responses = None
     if asks:
-        step = stages.steps("base model's responses")(2)
+        step = stages.steps("base model's responses")(3)
         responses = ResponseDiagnosis.run_base_model(job, options, config, step)
         step()
 
@@ -76,7 +76,7 @@ def diagnose(
         release_model(load_finetuned)
         result = _with_variables(result, texts.summarise())
     if responses:
-        compared = responses.run_finetuned_model(job, job.cache, probe=True)
+        compared = responses.run_finetuned_model(job, job.cache, is_brief=False)
         result = xr.merge([result, compared], compat="no_conflicts", combine_attrs="no_conflicts", join="exact")
         notices += responses.notices(job)
     if asks:
@@ -140,7 +140,7 @@ def _diagnose_briefly(job: Job, responses: ResponseDiagnosis | None, cache: Disk
     """Measure only the gain and the forgetting of one more checkpoint."""
     result, _ = _decompose(job, False, cache)
     if responses:
-        result = result.assign(responses.run_finetuned_model(job, cache, probe=False))
+        result = result.assign(responses.run_finetuned_model(job, cache, is_brief=True))
     return result
 
 

@@ -22,11 +22,15 @@ class Code(Wording):
     ROWS_LEFT_OUT = "{count:,} of the rows drawn from {data!r} are left out, since {reason}."
     CUT_SHORT = "{count:,} of the rows drawn from {data!r} were cut short at {longest:,} tokens. See --context."
     LEFT_OUT_BY_TEMPLATE = "The model's chat template leaves out the {about} of {data!r}."
+    NO_STOP_TOKEN = (
+        "The generation config of {model} lacks the token that ends its turn, so generate runs on past it. Add "
+        "{token_id} to eos_token_id in its generation_config.json."
+    )
 
     # What the data can show
     FEW_RIGHT = (
         "The old model gets under a tenth of {about} right, so they say little about forgetting. Of its answers, "
-        "{cut:.0%} were cut short at {limit:,} tokens. See answers.csv, and --answer-tokens."
+        "{cut:.0%} were cut off at {limit:,} tokens, and are not scored. See answers.csv, and --answer-tokens."
     )
     FEW_TOKENS = (
         "{about} {n:has|have} under {enough:,} scored tokens or examples, which is few to fit a map on. The bound on "

@@ -200,7 +200,7 @@ def prepare_replay(
     n_conversations = 0
     response_check = None
     if is_language_model:
-        lm = LM.create(lambda: base, preprocessing, base.model.generation_config.eos_token_id, cache)
+        lm = LM.create(lambda: base, preprocessing, base.model.generation_config, cache)
         task = _read_new_task(run, lm, preprocessing, data_config)
 
         def sample(n_samples: int) -> list[Row]:

@@ -29,12 +29,14 @@ from pentimento.finetuning.distill.select import Candidate, GenerationScores, Se
 from pentimento.finetuning.distill.summary import find_harmed_prompts, summarise_repair
 from pentimento.finetuning.distill.texts import GeneratedTexts
 from pentimento.finetuning.distill.train import Distiller, take_packed_tokens
+from pentimento.finetuning.models.generation_config import add_eos_tokens
 from pentimento.finetuning.models.head import LinearHead
 from pentimento.finetuning.models.loading import count_added_tokens, get_vocab_size, release_model
 from pentimento.finetuning.models.predictor import Predictor
 from pentimento.finetuning.models.weights import FINETUNED, Blend, SaveDtypes, WeightVersions, store_base_weights
 from pentimento.finetuning.pair import Job
 from pentimento.finetuning.save.writers import Outcome
+from pentimento.finetuning.skills.evaluate import SkillEvaluator
 
 _STAGES = ("replay data", "base model", "RegMean", "distillation", "test")
 
@@ -76,7 +78,13 @@ def repair(
     result.attrs["sampled"] = int(not job.old_data)
     step()
 
-    # 5. A classifier also gets heads of its own for the old task.
+    # 5. A chat model is asked the skill suite, which decides nothing. A classifier gets heads for the old task.
+    if base.skills:
+        candidates = {"after": selector.finetuned, "repaired": selected}
+        results = {
+            name: base.skills.evaluate(model.as_lm(candidate, is_chat=True)) for name, candidate in candidates.items()
+        }
+        result.update(base.skills.summarise(results))
     heads: dict[str, LinearHead] = {}
     if base.head and job.old_data and uses_linear_probe(job.old_data[0]):
         heads, result["new_head"] = _fit_heads(model, selected, base.head, splits)
@@ -101,6 +109,7 @@ class _BaseOutputs:
         reference: Its predictions on the train split of both.
         probe: The batch on which the fine-tuned model, given the base weights, is checked against the base model.
         comparison: A language model's responses to the test prompts and to the user's questions.
+        skills: A chat model's responses to the skill suite.
         texts: An encoder-decoder's texts for the test split.
         head: Its head, if it is a classifier or if fine-tuning replaced the head.
     """
@@ -110,6 +119,7 @@ class _BaseOutputs:
     reference: Reference
     probe: Batch
     comparison: ResponseComparison | None
+    skills: SkillEvaluator | None
     texts: GeneratedTexts | None
     head: LinearHead | None
 
@@ -151,6 +161,7 @@ def _run_base_model(
 
     # Generate what the report compares with.
     comparison = _start_comparison(job, lm, task, chat, options, config) if lm else None
+    skills = SkillEvaluator.create(job, lm, options, config.skills, in_context=False) if lm else None
     texts = GeneratedTexts.create(job, splits.test.old, [splits.test.new])
     if texts:
         texts.generate("before", load_base, include_new=False)
@@ -161,7 +172,7 @@ def _run_base_model(
     if pair.labels_changed or (job.old_data and uses_linear_probe(job.old_data[0])):
         head = LinearHead.from_cache(job.cache, lambda: load_base().head, pair.device)
     step()
-    return _BaseOutputs(old_data, chat, reference, probe, comparison, texts, head)
+    return _BaseOutputs(old_data, chat, reference, probe, comparison, skills, texts, head)
 
 
 def _sample_old_data(job: Job, load_base: Callable[[], Predictor], stages: Stages) -> Corpus:
@@ -216,7 +227,11 @@ class _CandidateModel:
 
     def as_lm(self, candidate: Candidate, is_chat: bool) -> LM:
         load = functools.partial(self.load, candidate.name, candidate.blend)
-        return make_lm(self.job.pair, "after", load, self.job.cache / f"responses/{candidate.name}", is_chat)
+        lm = make_lm(self.job.pair, "after", load, self.job.cache / f"responses/{candidate.name}", is_chat)
+        if candidate.name == FINETUNED_NAME:
+            return lm
+        # A repair is saved so that it stops where the new data's turns do.
+        return replace(lm, generation_config=add_eos_tokens(lm.generation_config, self.job.new_data[0].stop_token_ids))
 
 
 def _load_finetuned_model(job: Job, base: _BaseOutputs, max_rank: int | None) -> tuple[_CandidateModel, Corpus, Splits]:

@@ -1,7 +1,7 @@
 """The judge of responses, which `diagnose`, `repair` and `protect` share.
 
-It puts the same prompts to one model after another. A question with a right answer is scored as right or wrong. Any
-other prompt is scored by whether its response is still the base model's.
+It puts the same prompts to one model after another. A question with a right answer is scored on the whole response,
+and not at all if that was cut off. Any other prompt is scored by whether its response still begins as the base model's.
 """
 
 import math
@@ -11,15 +11,17 @@ from numbers import Real
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
+from trl.data_utils import common_prefix_length
 
 from pentimento.common import InputError
 from pentimento.finetuning.chat.grading import is_correct
 from pentimento.finetuning.chat.lm import LM
 from pentimento.finetuning.chat.matching import ResponseFormat, word_f1
 from pentimento.finetuning.chat.prompts import NewTask, Prompt
+from pentimento.finetuning.chat.responses import Request, Response, read_response, respond
 from pentimento.finetuning.config import JudgeConfig
 from pentimento.finetuning.data.questions import Question, QuestionSet
-from pentimento.finetuning.models.generation import TokenIds, has_ended
+from pentimento.finetuning.models.generation import TokenIds
 
 if TYPE_CHECKING:
     from pentimento.finetuning.chat.harness import HarnessScore, HarnessTasks
@@ -28,16 +30,24 @@ if TYPE_CHECKING:
 Scorer: TypeAlias = Callable[[str, Mapping[str, Any]], float]
 # From this score on, a response counts as right.
 PASSING_SCORE = 0.5
+# The responses that are checked for ties at once.
+_TIES_PER_CHUNK = 16
 
 
 @dataclass(frozen=True)
 class EvalOptions:
-    """What the user wants evaluated. `max_new_tokens` is their `answer_tokens`, which overrides the config."""
+    """What the user wants evaluated.
+
+    Attributes:
+        max_new_tokens: Their `answer_tokens`, which overrides the config.
+        skills: Whether a chat model is asked the skill suite.
+    """
 
     question_sets: Sequence[QuestionSet] = ()
     scorer: Scorer | None = None
     harness_tasks: "HarnessTasks | None" = None
     max_new_tokens: int | None = None
+    skills: bool = True
 
     @property
     def has_questions(self) -> bool:
@@ -49,7 +59,7 @@ class EvalItem(NamedTuple):
 
     prompt: Prompt
     question: Question | None
-    max_new_tokens: int
+    request: Request
     has_answer: bool
 
     @property
@@ -61,19 +71,31 @@ class EvalResult(NamedTuple):
     """One model's results, with an entry for each item.
 
     Attributes:
-        token_ids, texts: The response, within the item's limit. A multiple-choice item has only its text.
-        scores: From 0 to 1. For an item with no right answer, 1 means that the response has not changed.
-        finished: Whether the response ended by itself.
+        responses: For an item with no right answer, the response is cut to the item's limit. For a multiple-choice
+            item it is the choice, without tokens.
+        scores: From 0 to 1, or NaN for an answer that was cut off. For an item with no right answer, 1 means that the
+            response has not changed.
         in_format: Whether it is in the fine-tuning format. It is NaN for a choice, and if there is no such format.
         harness_scores: The scores on any tasks of lm-evaluation-harness.
     """
 
-    token_ids: list[TokenIds]
-    texts: list[str]
+    responses: list[Response]
     scores: np.ndarray
-    finished: np.ndarray
     in_format: np.ndarray
     harness_scores: "list[HarnessScore]"
+
+    @property
+    def texts(self) -> list[str]:
+        return [response.text for response in self.responses]
+
+    @property
+    def token_ids(self) -> list[TokenIds]:
+        return [response.token_ids for response in self.responses]
+
+    @property
+    def stopped(self) -> np.ndarray:
+        """Whether each response was generated, and stopped by itself."""
+        return np.array([response.stopped and bool(response.token_ids) for response in self.responses], bool)
 
 
 class Judge:
@@ -99,30 +121,38 @@ class Judge:
         self.options = options or EvalOptions()
         self.items = _make_items(prompts, self.options, config)
 
-        token_ids, texts = generate_responses(base_lm, self.items, [item.max_new_tokens for item in self.items])
-        generated_texts = [text for text, response in zip(texts, token_ids, strict=True) if response]
+        responses = respond_to_items(base_lm, self.items, [item.request for item in self.items])
+        generated_texts = [response.text for response in responses if response.token_ids]
         self.format = ResponseFormat.detect(task.responses, generated_texts, config)
-        self.base = self._make_result(base_lm, token_ids, texts)
-        without_answer = [index for index, item in enumerate(self.items) if not item.has_answer]
-        self._base_margins = self._margins(base_lm, without_answer)
+        self.base = self._make_result(base_lm, responses)
+        to_compare = [index for index, score in enumerate(self.base.scores) if score > 0 or responses[index].stopped]
+        self._base_margins = self._margins(base_lm, to_compare)
 
     def evaluate(self, lm: LM, *, check_stopping: bool = True) -> EvalResult:
         """Generate and score a model's responses.
 
         With `check_stopping`, a response may run on past its limit where the base model's ended, to see if it ends.
         """
-        limits = [item.max_new_tokens for item in self.items]
+        requests = [item.request for item in self.items]
         if check_stopping:
-            for index in np.flatnonzero(self.base.finished):
-                limits[index] *= self.config.run_on_factor
-        result = self._make_result(lm, *generate_responses(lm, self.items, limits))
+            for index in np.flatnonzero(self.base.stopped).tolist():
+                requests[index] = self._make_room(index)
+        result = self._make_result(lm, respond_to_items(lm, self.items, requests))
 
         without_answer = [index for index, item in enumerate(self.items) if not item.has_answer]
         took_format = result.in_format > self.base.in_format
-        to_compare = {index: result.texts[index] for index in without_answer if not took_format[index]}
+        to_compare = {index: result.responses[index].text for index in without_answer if not took_format[index]}
         result.scores[without_answer] = 0
         result.scores[self.find_unchanged(lm, to_compare)] = 1
         return result
+
+    def differs_by_rounding(self, lm: LM, result: EvalResult) -> bool:
+        """Tell whether every response that got worse parted from the base model's at a tie that rounding broke."""
+        is_worse = (result.scores < self.base.scores) | (self.base.stopped & ~result.stopped)
+        worse = np.flatnonzero(is_worse).tolist()
+        # A damaged model shows itself in the first few, so the others need not be scored.
+        chunks = (worse[start : start + _TIES_PER_CHUNK] for start in range(0, len(worse), _TIES_PER_CHUNK))
+        return all(self._are_ties(lm, result, indices) for indices in chunks)
 
     def find_unchanged(self, lm: LM, texts: Mapping[int, str], n_given: Mapping[int, int] | None = None) -> list[int]:
         """Return the indices of the items whose responses are still the base model's, to within near-ties.
@@ -131,22 +161,23 @@ class Judge:
             texts: The model's responses, by the item's index.
             n_given: The number of the base model's tokens that each response was given to begin with.
         """
-        unchanged = [index for index, text in texts.items() if text == self.base.texts[index]]
-        different = [index for index, text in texts.items() if text and text != self.base.texts[index]]
+        base_texts = self.base.texts
+        unchanged = [index for index, text in texts.items() if text == base_texts[index]]
+        different = [index for index, text in texts.items() if text and text != base_texts[index]]
         for index, margins in self._margins(lm, different).items():
             start = n_given[index] if n_given else 0
             drops = self._base_margins[index][start:] - margins[start:]
             lost_lead = margins[start:] < 0
             largest_drop = drops[lost_lead].max(initial=0)
 
-            is_similar = word_f1(texts[index], self.base.texts[index]) >= self.config.similar_f1
+            is_similar = word_f1(texts[index], base_texts[index]) >= self.config.similar_f1
             max_odds_drop = self.config.odds_drop_similar if is_similar else self.config.odds_drop_reworded
             if largest_drop < math.log(max_odds_drop):
                 unchanged.append(index)
         return unchanged
 
     def score_answer(self, item: EvalItem, text: str) -> float:
-        """Score a response from 0 to 1, for an item that has a right answer."""
+        """Score a response's content from 0 to 1, for an item that has a right answer."""
         question = item.question
         assert question is not None
         if question.choices:
@@ -158,70 +189,94 @@ class Judge:
             raise InputError(f"scorer must give True, False or a number from 0 to 1, and gave {score!r:.60}.")
         return float(score)
 
-    def _make_result(self, lm: LM, token_ids: list[TokenIds], texts: list[str]) -> EvalResult:
+    def _make_room(self, index: int) -> Request:
+        """Raise the limit of an item on which the base model stopped."""
+        item = self.items[index]
+        limit = item.request.max_new_tokens
+        length = len(self.base.responses[index].token_ids) if item.has_answer else limit
+        return item.request._replace(max_new_tokens=max(limit, self.config.run_on_factor * length))
+
+    def _make_result(self, lm: LM, responses: list[Response]) -> EvalResult:
         """Score what needs no comparison with the base model. Items without a right answer get 1."""
         scores = np.ones(len(self.items))
         in_format = np.full(len(self.items), np.nan)
-        for index, item in enumerate(self.items):
+        for index, (item, response) in enumerate(zip(self.items, responses, strict=True)):
             if item.has_answer:
-                scores[index] = self.score_answer(item, texts[index])
-            if self.format and token_ids[index]:
-                in_format[index] = self.format.matches(texts[index])
+                scores[index] = self.score_answer(item, response.content) if response.is_whole else np.nan
+            if self.format and response.token_ids:
+                in_format[index] = self.format.matches(response.text)
         harness_tasks = self.options.harness_tasks
-        return EvalResult(
-            token_ids=[ids[: item.max_new_tokens] for ids, item in zip(token_ids, self.items, strict=True)],
-            texts=texts,
-            scores=scores,
-            finished=np.array([has_ended(ids, lm.stop_ids) for ids in token_ids], bool),
-            in_format=in_format,
-            harness_scores=harness_tasks.evaluate(lm) if harness_tasks else [],
-        )
+        return EvalResult(responses, scores, in_format, harness_tasks.evaluate(lm) if harness_tasks else [])
+
+    def _are_ties(self, lm: LM, result: EvalResult, indices: Sequence[int]) -> bool:
+        """Tell whether the base model's responses to these items lost leads that rounding could take away."""
+        tolerance = self.config.rounding_margin
+        for index, margins in self._margins(lm, indices).items():
+            if np.abs(self._base_margins[index] - margins).max() > tolerance:
+                return False
+            if self.items[index].choices:
+                continue
+            # If the tokens are the same, or the base model's still leads, it is the generation config that differs.
+            parting = common_prefix_length(self.base.responses[index].token_ids, result.responses[index].token_ids)
+            if parting >= len(margins) or margins[parting] > tolerance:
+                return False
+        return True
 
     def _margins(self, lm: LM, indices: Sequence[int]) -> dict[int, np.ndarray]:
-        """Return a model's margin for each token of the base model's responses, by the item's index."""
-        prompts = [lm.encode_prompt(self.items[index].prompt.chat) for index in indices]
-        scores = lm.loglikelihood(prompts, [self.base.token_ids[index] for index in indices])
-        return {index: np.array(score.margins) for index, score in zip(indices, scores, strict=True)}
+        """Return a model's margin for each token of the base model's responses, by the item's index.
+
+        A choice has one margin, which is its lead per character over the best other choice, times its length.
+        """
+        generated = [index for index in indices if not self.items[index].choices]
+        prompts = [lm.encode_prompt(self.items[index].prompt.chat) for index in generated]
+        scores = lm.loglikelihood(prompts, [self.base.responses[index].token_ids for index in generated])
+        margins = {index: np.array(score.margins) for index, score in zip(generated, scores, strict=True)}
+
+        with_choices = [index for index in indices if self.items[index].choices]
+        all_losses = _score_choices(lm, [self.items[index] for index in with_choices])
+        for index, losses in zip(with_choices, all_losses, strict=True):
+            choice = self.base.responses[index].text
+            position = self.items[index].choices.index(choice)
+            margins[index] = len(choice) * (np.delete(losses, position).min(keepdims=True) - losses[position])
+        return margins
 
 
 def _make_items(prompts: Sequence[Prompt], options: EvalOptions, config: JudgeConfig) -> list[EvalItem]:
-    usual_limit = options.max_new_tokens or config.max_new_tokens
-    worked_limit = options.max_new_tokens or config.max_new_tokens_worked
-    items = [EvalItem(prompt, None, usual_limit, has_answer=False) for prompt in prompts]
+    compared_tokens = options.max_new_tokens or config.max_new_tokens
+    answer_tokens = options.max_new_tokens or config.max_answer_tokens
+    items = [EvalItem(prompt, None, Request(prompt.chat, compared_tokens), has_answer=False) for prompt in prompts]
     for question_set in options.question_sets:
-        is_worked = any(question.is_worked for question in question_set.questions)
-        limit = worked_limit if is_worked else usual_limit
         for question in question_set.questions:
-            prompt = Prompt(question.conversation.messages[-1]["content"], question_set.name, question.conversation)
-            items.append(EvalItem(prompt, question, limit, has_answer=bool(question.answers or options.scorer)))
+            chat = question.conversation
+            has_answer = bool(question.answers or options.scorer)
+            request = Request(chat, compared_tokens)
+            if has_answer:
+                request = Request(chat, answer_tokens, config.max_reasoning_tokens, is_multiline=question.is_worked)
+            items.append(
+                EvalItem(Prompt(chat.messages[-1]["content"], question_set.name, chat), question, request, has_answer)
+            )
     return items
 
 
-def generate_responses(
-    lm: LM, items: Sequence[EvalItem], limits: Sequence[int], hints: Sequence[TokenIds] | None = None
-) -> tuple[list[TokenIds], list[str]]:
-    """Generate a response to each item, or pick one of its choices.
+def respond_to_items(lm: LM, items: Sequence[EvalItem], requests: Sequence[Request]) -> list[Response]:
+    """Generate a response to each item's request, or pick one of the item's choices."""
+    generated = iter(respond(lm, [request for item, request in zip(items, requests, strict=True) if not item.choices]))
+    choice_losses = iter(_score_choices(lm, [item for item in items if item.choices]))
+    responses = []
+    for item in items:
+        if item.choices:
+            choice = item.choices[int(next(choice_losses).argmin())]
+            responses.append(Response([], choice, choice))
+        else:
+            responses.append(next(generated) if item.has_answer else _cut_to_limit(lm, item, next(generated)))
+    return responses
 
-    Args:
-        limits: The most tokens to generate for each item.
-        hints: The tokens that each response is given to begin with.
 
-    Returns:
-        The generated tokens, which are none for a choice; and the texts, with their hints, within each item's limit.
-    """
-    hints = hints or [[] for _ in items]
-    prompts = [lm.encode_prompt(item.prompt.chat) + hint for item, hint in zip(items, hints, strict=True)]
-    token_ids: list[TokenIds] = [[] for _ in items]
-    texts = [""] * len(items)
+def _score_choices(lm: LM, items: Sequence[EvalItem]) -> list[np.ndarray]:
+    return lm.score_choices([lm.encode_prompt(item.prompt.chat) for item in items], [item.choices for item in items])
 
-    open_ended = [index for index, item in enumerate(items) if not item.choices]
-    responses = lm.generate([prompts[index] for index in open_ended], [limits[index] for index in open_ended])
-    for index, response in zip(open_ended, responses, strict=True):
-        token_ids[index] = response
-        texts[index] = lm.decode((hints[index] + response)[: items[index].max_new_tokens])
 
-    with_choices = [index for index, item in enumerate(items) if item.choices]
-    chosen = lm.choose([prompts[index] for index in with_choices], [items[index].choices for index in with_choices])
-    for index, choice in zip(with_choices, chosen, strict=True):
-        texts[index] = choice
-    return token_ids, texts
+def _cut_to_limit(lm: LM, item: EvalItem, response: Response) -> Response:
+    """Keep the part of a response that is compared with the base model's, and whether the whole of it stopped."""
+    cut = read_response(lm, item.request, response.token_ids[: item.request.max_new_tokens])
+    return cut._replace(stopped=response.stopped)

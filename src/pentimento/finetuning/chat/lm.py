@@ -4,7 +4,8 @@ import json
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
-from functools import partial
+from functools import cached_property, partial
+from itertools import takewhile
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -15,6 +16,7 @@ from torch import Tensor
 from pentimento.common import InputError
 from pentimento.common.results import escape_null_characters
 from pentimento.finetuning.cache import DiskCache
+from pentimento.finetuning.chat.parsing import THINK_END, THINK_START, ResponseParser
 from pentimento.finetuning.data.conversations import Conversation, make_single_turn
 from pentimento.finetuning.data.corpus import IMAGE_TOKEN_KEY, Corpus
 from pentimento.finetuning.data.images import find_image_tokens, find_images
@@ -24,20 +26,26 @@ from pentimento.finetuning.data.packing import PACKED_LENGTH, PackedCorpus
 from pentimento.finetuning.data.template import ChatTemplate, collect_stop_token_ids
 from pentimento.finetuning.models.generation import (
     BatchGenerator,
+    EndRule,
     TokenIds,
     agree_within_rounding,
     attention_span,
     has_ended,
     probe_token_ids,
 )
+from pentimento.finetuning.models.generation_config import get_eos_token_ids
 from pentimento.finetuning.models.hidden_states import compute_hidden_states, get_or_compute_hidden_states
 from pentimento.finetuning.models.hooks import MODEL_ERRORS, replace_forwards
-from pentimento.finetuning.models.loading import get_max_positions
+from pentimento.finetuning.models.loading import get_max_positions, get_short_rope_length
 from pentimento.finetuning.models.precision import autocast_bf16
 from pentimento.finetuning.models.predictor import Predictor
 
+# What comes before each question that is put as plain text.
+PLAIN_QUESTION = "Question:"
 # Responses are written to the cache after this many prompts.
-_PROMPTS_PER_WRITE = 384
+_PROMPTS_PER_WRITE = 1024
+# Scores are written after this many tokens, whose hidden states are all in memory at once.
+_SCORED_TOKENS_PER_WRITE = 32_768
 # FlashAttention reads a packed row's mask out of bounds, which on CUDA ends the process. So only these are tried.
 _ATTENTION_WITH_ANY_MASK = ("eager", "sdpa")
 # Complete exchanges, after which a chat model should end its turn.
@@ -66,13 +74,14 @@ class LM:
 
     Attributes:
         load: Returns the model, with the right weights loaded.
-        is_chat: If false, a question is put as plain text, and its response ends with the line.
+        generation_config: The checkpoint's own. Responses follow all of it but its sampling and its limits.
+        is_chat: If false, a question is put as plain text.
         readout: A function from final hidden states to logits, which replaces the model's own head.
     """
 
     load: Callable[[], Predictor]
     template: ChatTemplate
-    stop_ids: frozenset[int]
+    generation_config: Any
     is_chat: bool
     cache: DiskCache
     readout: Callable[[Tensor], Tensor] | None = None
@@ -82,22 +91,36 @@ class LM:
         cls,
         load: Callable[[], Predictor],
         preprocessing: Preprocessing,
-        eos_token_id: int | list[int] | None,
+        generation_config: Any,
         cache: DiskCache,
         is_chat: bool | None = None,
     ) -> "LM":
         """Wrap a model. Unless `is_chat` is given, it is found by trying the model."""
         template = ChatTemplate(preprocessing.processor, preprocessing.load_media_processor)
-        lm = cls(load, template, collect_stop_token_ids(template, eos_token_id), True, cache)
+        lm = cls(load, template, generation_config, True, cache)
         if is_chat is None:
             is_chat = cache.get_or_compute_json("is chat", lm._ends_its_turn)
         return replace(lm, is_chat=is_chat)
+
+    @cached_property
+    def eos_ids(self) -> frozenset[int]:
+        """The tokens at which the checkpoint's own `generate` stops."""
+        return get_eos_token_ids(self.generation_config)
+
+    @cached_property
+    def stop_ids(self) -> frozenset[int]:
+        """The tokens that end the model's turn. A faulty generation config lacks some of them."""
+        return collect_stop_token_ids(self.template, self.eos_ids)
+
+    @cached_property
+    def parser(self) -> ResponseParser:
+        return ResponseParser.find(self.template)
 
     def encode_prompt(self, chat: Conversation) -> TokenIds:
         """Return the tokens after which the model responds."""
         if self.is_chat or find_images(chat.messages):
             return self.template.tokenize_prompt(chat)
-        labels = {"user": "Question: ", "assistant": "Answer: "}
+        labels = {"user": PLAIN_QUESTION + " ", "assistant": "Answer: "}
         lines = [labels.get(message["role"], "") + message["content"] for message in chat.messages]
         return self.template.tokenizer("\n".join([*lines, "Answer:"]), verbose=False)["input_ids"]
 
@@ -105,29 +128,50 @@ class LM:
         """Return a response's text, without its stop token."""
         if has_ended(response, self.stop_ids):
             response = response[:-1]
-        text = escape_null_characters(self.template.tokenizer.decode(response)).strip()
-        return text if self.is_chat else text.partition("\n")[0]
+        return escape_null_characters(self.template.tokenizer.decode(response)).strip()
 
-    def generate(self, prompts: Sequence[TokenIds], max_new_tokens: int | Sequence[int]) -> list[TokenIds]:
-        """Generate greedy responses. Each includes the token that ended it, if any did."""
-        limits = [max_new_tokens] * len(prompts) if isinstance(max_new_tokens, int) else max_new_tokens
+    def generate(self, prompts: Sequence[TokenIds], max_new_tokens: int) -> list[TokenIds]:
+        """Generate greedy responses up to the end of the turn. Each includes the token that ended it, if any did."""
+        return self.generate_until(prompts, [max_new_tokens] * len(prompts), self.stop_ids)
+
+    def generate_until(
+        self,
+        prompts: Sequence[TokenIds],
+        limits: Sequence[int],
+        stop_ids: frozenset[int],
+        should_end: EndRule | None = None,
+        rule_key: Sequence[object] = (),
+    ) -> list[TokenIds]:
+        """Generate greedy responses. `rule_key` tells one `should_end` from another in the cache."""
+
+        def generate_chunk(start: int) -> list[TokenIds]:
+            chunk = slice(start, start + _PROMPTS_PER_WRITE)
+            predictor = self.load()
+            self._check_context_length(predictor, [[*prompt, 0] for prompt in prompts[chunk]])  # One token must fit.
+            generator = BatchGenerator(predictor, stop_ids, self.generation_config, self.template.tokenizer)
+            if should_end:
+                generator = replace(generator, should_end=lambda index, ids: should_end(start + index, ids))
+            with replace_forwards({predictor.head_layer: self.readout} if self.readout else {}):
+                return generator.generate(prompts[chunk], limits[chunk])
+
+        key = cache_key([prompts, limits, sorted(stop_ids), rule_key])
         responses = []
         for start in range(0, len(prompts), _PROMPTS_PER_WRITE):
-            chunk = slice(start, start + _PROMPTS_PER_WRITE)
-            name = f"responses {cache_key([prompts[chunk], limits[chunk]])}"
-            responses += self.cache.get_or_compute_json(name, partial(self._generate, prompts[chunk], limits[chunk]))
+            responses += self.cache.get_or_compute_json(f"responses {key} {start}", partial(generate_chunk, start))
         return responses
 
     def loglikelihood(self, prompts: Sequence[TokenIds], responses: Sequence[TokenIds]) -> list[ResponseScore]:
         """Score a given response to each prompt."""
-        if not prompts:
-            return []
-        name = f"scores {cache_key([prompts, responses])}"
-        scores = self.cache.get_or_compute_json(name, partial(self._loglikelihood, prompts, responses))
+        chunk_numbers = np.cumsum([len(response) for response in responses]) // _SCORED_TOKENS_PER_WRITE
+        scores = []
+        for chunk_number in np.unique(chunk_numbers):
+            indices = np.flatnonzero(chunk_numbers == chunk_number).tolist()
+            chunk = [[prompts[index] for index in indices], [responses[index] for index in indices]]
+            scores += self.cache.get_or_compute_json(f"scores {cache_key(chunk)}", partial(self._loglikelihood, *chunk))
         return [ResponseScore(*score) for score in scores]
 
-    def choose(self, prompts: Sequence[TokenIds], choices: Sequence[Sequence[str]]) -> list[str]:
-        """Return each prompt's likeliest choice, by log-probability per character, as `acc_norm` does."""
+    def score_choices(self, prompts: Sequence[TokenIds], choices: Sequence[Sequence[str]]) -> list[np.ndarray]:
+        """Return the loss per character of each prompt's choices. The lowest is chosen, as for `acc_norm`."""
         separator = "" if self.is_chat else " "
         repeated_prompts = []
         responses = []
@@ -137,23 +181,13 @@ class LM:
                 responses.append(self.template.tokenizer(separator + option, add_special_tokens=False)["input_ids"])
 
         scores = iter(self.loglikelihood(repeated_prompts, responses))
-        chosen = []
-        for options in choices:
-            losses = [next(scores).loss / max(len(option), 1) for option in options]
-            chosen.append(options[int(np.argmin(losses))])
-        return chosen
+        return [np.array([next(scores).loss / max(len(option), 1) for option in options]) for options in choices]
 
     def hidden_states(self, prompts: Sequence[TokenIds], responses: Sequence[TokenIds]) -> list[Tensor]:
         """Return the final hidden states from which each response is predicted, as (tokens, hidden size)."""
         name = f"hidden states {cache_key([prompts, responses])}"
         corpus = make_response_corpus("", prompts, responses)
         return get_or_compute_hidden_states(self.cache, name, self.load, corpus, pack_if_supported)
-
-    def _generate(self, prompts: Sequence[TokenIds], limits: Sequence[int]) -> list[TokenIds]:
-        predictor = self.load()
-        self._check_context_length(predictor, [[*prompt, 0] for prompt in prompts])  # One token must fit after each.
-        with replace_forwards({predictor.head_layer: self.readout} if self.readout else {}):
-            return BatchGenerator(predictor, self.stop_ids).generate(prompts, limits)
 
     @torch.no_grad()
     def _loglikelihood(self, prompts: Sequence[TokenIds], responses: Sequence[TokenIds]) -> list[ResponseScore]:
@@ -201,15 +235,26 @@ class LM:
         try:
             prompts = [template.tokenize_prompt(make_single_turn(prompt)) for prompt in _COMPLETE_EXCHANGES]
             own_responses = self.generate(prompts, _TRIAL_RESPONSE_TOKENS)
+            complete = [self._encode_turn(prompt, response) for prompt, response in _COMPLETE_EXCHANGES.items()]
         except InputError:  # The template wants more than one prompt, or the model cannot generate.
             return False
 
         # The turn may end after a complete response, or anywhere in one of the model's own.
-        complete = template.tokenizer(list(_COMPLETE_EXCHANGES.values()), add_special_tokens=False)["input_ids"]
         responses = own_responses + [[*response, end_ids[0]] for response in complete]
         hidden_states = torch.cat(self.hidden_states(prompts + prompts, responses))
         probabilities = head.logits(hidden_states.to(head.weight.device)).softmax(1)
         return bool(probabilities[:, end_ids].sum(1).max() >= _MIN_END_OF_TURN_PROBABILITY)
+
+    def _encode_turn(self, prompt: str, response: str) -> TokenIds:
+        """Return a response's tokens as the template writes them, up to the end of the turn."""
+        chat = make_single_turn(prompt)
+        text = self.template.render_last_turn(
+            Conversation([*chat.messages, {"role": "assistant", "content": response}])
+        )
+        if self.template.render_prompt(chat).rstrip().endswith(THINK_START) and THINK_END not in text:
+            text = f"{THINK_END}\n\n{text}"  # A model that always thinks ends no turn before it has thought.
+        token_ids = self.template.tokenizer.encode(text, add_special_tokens=False)
+        return list(takewhile(lambda token_id: token_id not in self.stop_ids, token_ids))
 
 
 def make_response_corpus(name: str, prompts: Sequence[TokenIds], responses: Sequence[TokenIds]) -> Corpus:
@@ -238,7 +283,8 @@ def pack_if_supported(corpus: Corpus, predictor: Predictor, row_length: int = PA
         _supports_packing[model] = _try_packing(predictor)
 
     span = attention_span(model)
-    exceeds_span = min(corpus.max_length, PACKED_LENGTH) > span
+    # Some models count their window by position in the row, so a whole packed row must fit it.
+    exceeds_span = min(span, get_short_rope_length(model.config)) < PACKED_LENGTH
     has_images = any(IMAGE_TOKEN_KEY in example.inputs for example in corpus.examples)
     if exceeds_span or has_images or not _supports_packing[model]:
         return Corpus(**contents)

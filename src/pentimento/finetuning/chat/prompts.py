@@ -65,6 +65,17 @@ class NewTask(NamedTuple):
         return cls([prompt for prompt in prompts if prompt.text], responses)
 
 
+def read_first_exchange(example: Example, template: ChatTemplate) -> Conversation:
+    """Return a row up to its second prompt: any system prompt, the first prompt, and all that responds to that."""
+    row = example.origin
+    if isinstance(row, Conversation):
+        prompt_positions = [position for position, message in enumerate(row.messages) if message["role"] == "user"]
+        end = prompt_positions[1] if len(prompt_positions) > 1 else None
+        return Conversation(row.messages[:end], None, row.template_kwargs)
+    chat, response = _first_turn(example, template)
+    return replace(chat, messages=[*chat.messages, {"role": "assistant", "content": response}])
+
+
 def _first_turn(example: Example, template: ChatTemplate) -> tuple[Conversation, str]:
     """Return a row's first prompt and its response."""
     row = example.origin
@@ -191,8 +202,8 @@ class PromptGenerator:
             return sample_tokens(logits.softmax(1), generator)
 
         prefixes = [template.tokenize_prompt_start(opening) for opening in openings]
-        batch_generator = BatchGenerator(self.lm.load(), self.lm.stop_ids)
-        continuations = batch_generator.generate(prefixes, config.max_tokens, sample_next)
+        batch_generator = BatchGenerator(self.lm.load(), self.lm.stop_ids, sampler=sample_next)
+        continuations = batch_generator.generate(prefixes, config.max_tokens)
         n_template_tokens = len(template.tokenize_prompt_start(""))
         return [
             self._first_sentence(prefix[n_template_tokens:], continuation)

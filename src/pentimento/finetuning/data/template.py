@@ -1,7 +1,7 @@
 """Tokenizing a conversation with a chat template, and marking the tokens that TRL's `SFTTrainer` would score."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -118,10 +118,19 @@ class ChatTemplate:
 
     # From messages to tokens
 
+    def render_prompt(self, conversation: Conversation) -> str:
+        """Render a conversation with the generation prompt, as text."""
+        return self._render(conversation.messages, conversation.template_kwargs, add_generation_prompt=True)
+
+    def render_last_turn(self, conversation: Conversation) -> str:
+        """Render what the assistant's last turn adds to its prompt."""
+        prompt = self.render_prompt(replace(conversation, messages=conversation.messages[:-1]))
+        whole = self._render(conversation.messages, conversation.template_kwargs)
+        return whole[_count_common_prefix(prompt, whole) :]
+
     def tokenize_prompt(self, conversation: Conversation) -> list[int]:
         """Tokenize a conversation with the generation prompt, after which the assistant responds."""
-        text = self._render(conversation.messages, conversation.template_kwargs, add_generation_prompt=True)
-        input_ids = self._encode(text)
+        input_ids = self._encode(self.render_prompt(conversation))
         tokenized = TokenizedChat(input_ids, [False] * len(input_ids))
         return self._expand_images(conversation, tokenized, add_generation_prompt=True).input_ids
 
@@ -339,10 +348,9 @@ class ChatTemplate:
         return _PROBE_USER["content"] not in text
 
 
-def collect_stop_token_ids(template: ChatTemplate, eos_token_id: int | list[int] | None) -> frozenset[int]:
-    """Collect the ids of all tokens that end a response. `eos_token_id` is that of the model's generation config."""
-    configured_ids = eos_token_id if isinstance(eos_token_id, list) else [eos_token_id]
-    token_ids = [*configured_ids, template.tokenizer.eos_token_id]
+def collect_stop_token_ids(template: ChatTemplate, eos_token_ids: Collection[int]) -> frozenset[int]:
+    """Collect all tokens that end the assistant's turn. `eos_token_ids` are those of the model's generation config."""
+    token_ids = [*eos_token_ids, template.tokenizer.eos_token_id]
     if template.source:
         token_ids.append(template.end_of_turn_token_id)
     return frozenset(token_id for token_id in token_ids if token_id is not None)

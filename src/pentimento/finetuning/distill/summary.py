@@ -101,7 +101,10 @@ def find_harmed_prompts(responses: xr.Dataset, keep: float) -> list[str]:
         return []
     harmed = []
     for name, scores in responses["right"].groupby(responses["request_file"]):
-        base, finetuned, repaired = scores.transpose("model", ...).values
+        scored = scores.dropna("asked")
+        if not scored.size:
+            continue
+        base, finetuned, repaired = scored.transpose("model", ...).values
         allowed_loss = (1 - keep) * max((finetuned - base).mean(), 0)
         if is_clearly_positive(independent_mean(finetuned - repaired - allowed_loss)):
             harmed.append(str(name) or "the base model's own prompts")

@@ -21,8 +21,9 @@ from pentimento.finetuning.distill.scoring import (
     subtract,
 )
 from pentimento.finetuning.metrics.texts import TextMetric
+from pentimento.finetuning.models.generation_config import load_generation_config
 from pentimento.finetuning.models.predictor import Predictor
-from pentimento.finetuning.models.seq2seq import decode_text, generate_texts, load_generation_config
+from pentimento.finetuning.models.seq2seq import decode_text, generate_texts
 from pentimento.finetuning.pair import Job
 
 # Generation is slow, so it is limited to this many examples of each corpus.

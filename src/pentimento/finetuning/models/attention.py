@@ -37,8 +37,10 @@ def grouped_attention(
     stacked_queries = (query * scaling).reshape(batch_size, n_key_heads, -1, head_size)
     scores = (stacked_queries @ key.transpose(2, 3)).view(batch_size, n_heads, n_queries, n_keys)
     if attention_mask is not None:
-        scores = scores + attention_mask[..., :n_keys]
-    weights = scores.softmax(-1, dtype=torch.float32).to(query.dtype)
+        # Adding tensors of two types is slow. The clamp keeps the mask finite, or a padded row would become NaN.
+        lowest = torch.finfo(scores.dtype).min / 2
+        scores = scores + attention_mask[..., :n_keys].clamp(min=lowest).to(scores.dtype)
+    weights = scores.softmax(-1).to(query.dtype)  # It sums in float32 for any type.
     weights = nn.functional.dropout(weights, dropout, module.training)
 
     output = weights.view(batch_size, n_key_heads, -1, n_keys) @ value

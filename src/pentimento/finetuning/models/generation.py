@@ -1,100 +1,127 @@
 """Batched text generation, through Transformers' `generate`.
 
-Two things are added to plain `generate`, and `benchmarks/generation.py` times both. The prefix that all prompts share,
-such as a system prompt, is computed once. And rows that have finished are dropped from the batch, once that pays.
+Two things are added to plain `generate`, and `benchmarks/generation.py` times both. A prefix that prompts share, such
+as a system prompt, is computed once. And every few tokens, the rows that have finished are dropped from the batch.
 """
 
-import math
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, field, replace
 from inspect import signature
-from itertools import groupby
 from typing import Any, Literal, TypeAlias
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+from transformers import GenerationConfig, LogitsProcessorList
 from trl.data_utils import common_prefix_length
 
 from pentimento.common import InputError
 from pentimento.common.errors import is_out_of_memory
 from pentimento.finetuning.data.images import compute_image_inputs, find_image_tokens
+from pentimento.finetuning.models.generation_batches import group_by_prefix, split_into_batches
+from pentimento.finetuning.models.generation_config import is_positional, make_greedy, use_generation_config
 from pentimento.finetuning.models.hooks import MODEL_ERRORS, replace_forwards
-from pentimento.finetuning.models.loading import get_max_positions, get_vocab_size, silence_libraries
+from pentimento.finetuning.models.loading import (
+    get_max_positions,
+    get_short_rope_length,
+    get_vocab_size,
+)
 from pentimento.finetuning.models.precision import autocast_bf16, cached_bf16_weights
 from pentimento.finetuning.models.predictor import Predictor, to_model_device
 
 TokenIds: TypeAlias = list[int]
 # Takes the tokens generated so far, (rows, length), and the logits, (rows, vocabulary). Returns each row's next token.
 TokenSampler: TypeAlias = Callable[[Tensor, Tensor], Tensor]
+# Takes a prompt's index and the tokens generated so far. Tells whether no more are needed.
+EndRule: TypeAlias = Callable[[int, TokenIds], bool]
 # How prompts of unlike lengths share a batch: padded after their common prefix, padded on the left, or not at all.
+# The first also means that rows of the model's cache can be repeated and dropped.
 Layout: TypeAlias = Literal["shared", "padded", "unpadded"]
 
-MAX_BATCH_SIZE = 192
-# The most tokens whose keys and values are in memory at once.
-MAX_CACHED_TOKENS = 16_384
-# Batches leave room for this many new tokens at first, and then for the length to triple. Most responses end early,
-# so room for the longest possible one would make the batches needlessly small.
-_FIRST_HORIZON = 96
-# Dropping finished rows means computing the others' tokens again. It must promise to save this many times that cost.
-_MIN_RESTART_GAIN = 2
+# Batches leave room for this many new tokens at first. Most responses end early, so room for the longest possible one
+# would make the batches needlessly small. The rows that are left are then regrouped, with room for more.
+_FIRST_HORIZON = 64
+_HORIZON_GROWTH = 4
+# Finished rows are dropped after every so many tokens.
+_TOKENS_PER_CALL = 4
 
 _layout_by_model: WeakKeyDictionary[Any, Layout] = WeakKeyDictionary()
 
 
+@dataclass
+class _Row:
+    """A prompt and its continuation so far."""
+
+    index: int
+    prompt: TokenIds
+    limit: int
+    output: TokenIds = field(default_factory=list)
+    is_done: bool = False
+
+    @property
+    def token_ids(self) -> TokenIds:
+        return self.prompt + self.output
+
+
 @dataclass(frozen=True)
 class BatchGenerator:
-    """A generator of continuations. Each ends with its first token from `stop_ids`, which is kept."""
+    """A generator of continuations. Each ends with its first token from `stop_ids`, which is kept.
+
+    Attributes:
+        config: The generation config, if it is not the model's own. Its sampling and its limits are not used.
+        tokenizer: It is needed only for a config with `stop_strings` or `token_healing`.
+        sampler: Chooses each next token, in place of the config.
+        should_end: Ends a continuation before its limit, and without a stop token.
+    """
 
     predictor: Predictor
     stop_ids: Collection[int]
+    config: Any = None
+    tokenizer: Any = None
+    sampler: TokenSampler | None = None
+    should_end: EndRule | None = None
 
     @property
     def model(self) -> Any:
         return self.predictor.model
 
-    def generate(
-        self, prompts: Sequence[TokenIds], max_new_tokens: int | Sequence[int], sampler: TokenSampler | None = None
-    ) -> list[TokenIds]:
-        """Generate a continuation of each prompt, within the model's context length.
-
-        Args:
-            max_new_tokens: One limit for all prompts, or one for each.
-            sampler: Chooses each next token. Without it, decoding is greedy, with the model's own repetition penalty.
-        """
+    @torch.no_grad()
+    def generate(self, prompts: Sequence[TokenIds], max_new_tokens: int | Sequence[int]) -> list[TokenIds]:
+        """Continue each prompt, within the model's context length. Give one limit for all, or one for each."""
         context_length = get_max_positions(self.model.config)
         if isinstance(max_new_tokens, int):
             max_new_tokens = [max_new_tokens] * len(prompts)
-        limits = [min(limit, context_length - len(ids)) for limit, ids in zip(max_new_tokens, prompts, strict=True)]
-        outputs: list[TokenIds] = [[] for _ in prompts]
-        layout = self.layout
+        rows = []
+        for index, (prompt, limit) in enumerate(zip(prompts, max_new_tokens, strict=True)):
+            room = min(limit, context_length - len(prompt))
+            rows.append(_Row(index, prompt, room, is_done=room <= 0))
+
+        config = self._make_config()
+        can_resume = not is_positional(config)
+        layout = self.layout if can_resume else "unpadded"
+        horizon = _FIRST_HORIZON if can_resume else _FIRST_HORIZON * _HORIZON_GROWTH
+        tokens_per_call = _TOKENS_PER_CALL
+        if self.sampler:  # A sampler counts the tokens so far and draws for all rows, so its batches stay whole.
+            horizon = context_length
+            tokens_per_call = context_length
         longest_prompt = max(map(len, prompts), default=0)
 
-        with cached_bf16_weights(self.predictor, longest_prompt), self._use_bf16_head():
-            while True:
-                unfinished = {
-                    index: prompts[index] + output
-                    for index, output in enumerate(outputs)
-                    if len(output) < limits[index] and not has_ended(output, self.stop_ids)
-                }
-                if not unfinished:
-                    return outputs
-
-                n_generated = min(len(outputs[index]) for index in unfinished)
-                target_length = max(limits[index] for index in unfinished)
-                if sampler is None:  # A sampler counts the tokens so far, so it must not be interrupted.
-                    target_length = min(target_length, max(3 * n_generated, _FIRST_HORIZON))
-                n_tokens = target_length - n_generated
-
-                for indices in self._plan_batches(unfinished, n_tokens):
-                    rows = [unfinished[index] for index in indices]
-                    room = context_length - max(map(len, rows))
-                    row_limits = [min(limits[index] - len(outputs[index]), n_tokens, room) for index in indices]
-                    continuations = self._generate_batch(rows, row_limits, sampler, layout)
-                    for index, continuation, limit in zip(indices, continuations, row_limits, strict=True):
-                        outputs[index] = self._cut_after_stop(outputs[index] + continuation[:limit])
+        with (
+            cached_bf16_weights(self.predictor, longest_prompt),
+            self._use_bf16_head(),
+            use_generation_config(self.model, config),
+            autocast_bf16(self.model),
+        ):
+            while not all(row.is_done for row in rows):
+                unfinished = [row for row in rows if not row.is_done]
+                if not can_resume:
+                    for row in unfinished:
+                        row.output = []
+                for batch in self._plan_batches(unfinished, horizon, layout):
+                    self._generate_batch(batch, horizon, layout, tokens_per_call)
+                horizon *= _HORIZON_GROWTH
+        return [row.output for row in rows]
 
     @property
     def layout(self) -> Layout:
@@ -103,45 +130,134 @@ class BatchGenerator:
             _layout_by_model[self.model] = self._find_layout()
         return _layout_by_model[self.model]
 
-    def _cut_after_stop(self, token_ids: TokenIds) -> TokenIds:
-        for position, token_id in enumerate(token_ids):
-            if token_id in self.stop_ids:
-                return token_ids[: position + 1]
-        return token_ids
+    def _make_config(self) -> Any:
+        config = GenerationConfig() if self.sampler else make_greedy(self.config or self.model.generation_config)
+        config.eos_token_id = sorted(self.stop_ids) or None
+        config.pad_token_id = min(self.stop_ids, default=0)
+        return config
 
-    def _plan_batches(self, rows: dict[int, TokenIds], n_new_tokens: int) -> Iterator[list[int]]:
-        """Group the rows' indices into batches of even sizes, with the longest rows first."""
-        by_length = sorted(rows, key=lambda index: -len(rows[index]))
-        groups = [by_length]
-        if self.layout == "unpadded":
-            groups = [list(group) for _, group in groupby(by_length, lambda index: len(rows[index]))]
-        for remaining in groups:
-            while remaining:
-                row_length = len(rows[remaining[0]]) + n_new_tokens
-                max_size = max(min(MAX_BATCH_SIZE, MAX_CACHED_TOKENS // row_length), 1)
-                n_batches = math.ceil(len(remaining) / max_size)
-                size = math.ceil(len(remaining) / n_batches)
-                yield remaining[:size]
-                remaining = remaining[size:]
+    def _plan_batches(self, rows: list[_Row], horizon: int, layout: Layout) -> Iterator[list[_Row]]:
+        """Group the rows into batches, in which none changes another's continuation."""
+        final_lengths = [len(row.prompt) + min(row.limit, horizon) for row in rows]
+        short_rope_length = get_short_rope_length(self.model.config)
+        padded = {}
+        by_shape: dict[tuple[int, int], list[int]] = {}
+        for position, row in enumerate(rows):
+            if layout == "unpadded" or final_lengths[position] > short_rope_length:
+                by_shape.setdefault((len(row.token_ids), final_lengths[position]), []).append(position)
+            else:
+                padded[position] = row.token_ids
 
+        groups = list(by_shape.values())
+        if padded:
+            groups += group_by_prefix(padded) if layout == "shared" else [list(padded)]
+        for group in groups:
+            for batch in split_into_batches({position: final_lengths[position] for position in group}):
+                yield [rows[position] for position in batch]
+
+    def _generate_batch(self, rows: list[_Row], horizon: int, layout: Layout, tokens_per_call: int) -> None:
+        """Continue some rows until each is done, or has `horizon` new tokens."""
+        model = self.model
+        prompts = [row.token_ids for row in rows]
+        width = max(map(len, prompts))
+        images = list(find_image_tokens(prompts))
+
+        # A short row's room may exceed that of the padded batch. It then goes on in a later one.
+        n_tokens = max(min(row.limit, horizon) - len(row.output) for row in rows)
+        max_width = get_max_positions(model.config)
+        if width < get_short_rope_length(model.config) and len(set(map(len, prompts))) > 1:
+            max_width = min(max_width, get_short_rope_length(model.config))
+        final_width = min(width + n_tokens, max_width)
+
+        can_select_rows = layout == "shared" and not images
+        n_shared = 0
+        if can_select_rows and len(rows) > 1 and final_width <= attention_span(model):
+            # The first and the last row in sorted order share the least. Every row keeps one token of its own.
+            n_shared = min(common_prefix_length(min(prompts), max(prompts)), min(map(len, prompts)) - 1)
+
+        # The padding goes after the shared prefix. It repeats a row's own last token, which adds no repetition penalty.
+        padded_prompts = [ids[:n_shared] + [-1] * (width - len(ids)) + ids[n_shared:] for ids in prompts]
+        padded = torch.tensor(padded_prompts, device=model.device)  # (rows, width)
+        is_token = padded >= 0
+        input_ids = padded.where(is_token, padded[:, -1:])
+
+        options: dict[str, Any] = to_model_device(model, compute_image_inputs(images, input_ids))
+        cache_name = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
+        if n_shared:
+            options[cache_name] = model(input_ids[:1, :n_shared], use_cache=True, logits_to_keep=1)[cache_name]
+            options[cache_name].batch_repeat_interleave(len(rows))
+
+        while rows and input_ids.shape[1] < final_width:
+            n_new = final_width - input_ids.shape[1]
+            if can_select_rows:
+                n_new = min(n_new, tokens_per_call)
+            attention_mask = torch.ones_like(input_ids)
+            attention_mask[:, :width] = is_token
+            output = self._call_generate(input_ids, attention_mask, n_new, width, options)
+            for row, new_ids in zip(rows, output.sequences[:, input_ids.shape[1] :].tolist(), strict=True):
+                # Only a stop string ends a row early without a stop token. The other rows have padding after theirs.
+                padding = [model.generation_config.pad_token_id] * (n_new - len(new_ids))
+                self._extend(row, new_ids + padding)
+            if not can_select_rows:
+                return
+
+            kept = [position for position, row in enumerate(rows) if not row.is_done]
+            options[cache_name] = output[cache_name]
+            if 0 < len(kept) < len(rows):
+                options[cache_name].batch_select_indices(torch.tensor(kept, device=model.device))
+            rows = [rows[position] for position in kept]
+            input_ids = output.sequences[kept]
+            is_token = is_token[kept]
+
+    def _call_generate(
+        self, input_ids: Tensor, attention_mask: Tensor, n_tokens: int, prompt_width: int, options: dict[str, Any]
+    ) -> Any:
+        def force_sampled_token(token_ids: Tensor, logits: Tensor) -> Tensor:
+            assert self.sampler is not None
+            next_ids = self.sampler(token_ids[:, prompt_width:], logits)
+            return torch.zeros_like(logits).scatter_(1, next_ids[:, None], 1.0)
+
+        return self.model.generate(
+            input_ids,
+            attention_mask=attention_mask,
+            max_new_tokens=n_tokens,
+            logits_processor=LogitsProcessorList([force_sampled_token] if self.sampler else []),
+            tokenizer=self.tokenizer,
+            return_dict_in_generate=True,
+            **options,
+        )
+
+    def _extend(self, row: _Row, new_ids: TokenIds) -> None:
+        """Append tokens to a row, until it is done."""
+        for token_id in new_ids:
+            row.output.append(token_id)
+            has_stopped = token_id in self.stop_ids or len(row.output) >= row.limit
+            if has_stopped or (self.should_end and self.should_end(row.index, row.output)):
+                row.is_done = True
+                return
+
+    @torch.no_grad()
     def _find_layout(self) -> Layout:
         """Try each layout on two probe prompts, and compare the shorter one's logits with those that it has alone."""
         probe_ids = probe_token_ids(self.model)
-        short_row = probe_ids[:5] + probe_ids[:2]
+        short_prompt = probe_ids[:5] + probe_ids[:2]
 
-        def last_logits(rows: list[TokenIds], layout: Layout) -> Tensor:
+        def last_logits(layout: Layout) -> Tensor:
             steps: list[Tensor] = []
 
             def record(_generated: Tensor, logits: Tensor) -> Tensor:
                 steps.append(logits.float().clone())
                 return torch.full((len(logits),), probe_ids[3], device=logits.device)
 
-            BatchGenerator(self.predictor, ())._generate_batch(rows, [2] * len(rows), record, layout, allow_bf16=False)
+            longer_rows = [] if layout == "unpadded" else [_Row(0, probe_ids, 1)]
+            generator = replace(self, stop_ids=(), sampler=record, should_end=None)
+            with use_generation_config(self.model, generator._make_config()):
+                generator._generate_batch([*longer_rows, _Row(1, short_prompt, 2)], 2, layout, tokens_per_call=1)
             logits = steps[-1][-1]
             return logits - logits.mean()
 
         try:
-            expected = last_logits([short_row], "unpadded")
+            expected = last_logits("unpadded")
         except MODEL_ERRORS as error:
             if is_out_of_memory(error):
                 raise
@@ -149,68 +265,9 @@ class BatchGenerator:
         layouts: tuple[Layout, ...] = ("shared", "padded")
         for layout in layouts:
             with suppress(*MODEL_ERRORS):
-                if agree_within_rounding(last_logits([probe_ids, short_row], layout), expected, self.model.dtype):
+                if agree_within_rounding(last_logits(layout), expected, self.model.dtype):
                     return layout
         return "unpadded"
-
-    @torch.no_grad()
-    def _generate_batch(
-        self,
-        rows: list[TokenIds],
-        limits: list[int],
-        sampler: TokenSampler | None,
-        layout: Layout,
-        allow_bf16: bool = True,
-    ) -> list[TokenIds]:
-        """Call `generate` once, and return the new tokens of each row. Without a sampler it may return early."""
-        model = self.model
-        n_tokens = max(limits)
-        width = max(map(len, rows))
-        images = list(find_image_tokens(rows))
-
-        n_shared = 0
-        if layout == "shared" and len(rows) > 1 and not images and width + n_tokens <= attention_span(model):
-            # The first and the last row in sorted order share the least. Every row keeps one token of its own.
-            n_shared = min(common_prefix_length(min(rows), max(rows)), min(map(len, rows)) - 1)
-
-        # The padding goes after the shared prefix. It repeats a row's own last token, which adds no repetition penalty.
-        padded_rows = [row[:n_shared] + [-1] * (width - len(row)) + row[n_shared:] for row in rows]
-        padded = torch.tensor(padded_rows, device=model.device)  # (rows, width)
-        is_token = padded >= 0
-        input_ids = padded.where(is_token, padded[:, -1:])
-
-        def force_sampled_token(token_ids: Tensor, logits: Tensor) -> Tensor:
-            assert sampler is not None
-            next_ids = sampler(token_ids[:, width:], logits)
-            return torch.zeros_like(logits).scatter_(1, next_ids[:, None], 1.0)
-
-        options: dict[str, Any] = to_model_device(model, compute_image_inputs(images, input_ids))
-        options["logits_processor"] = LogitsProcessorList([force_sampled_token] if sampler else [])
-        if sampler is None:
-            options["stopping_criteria"] = StoppingCriteriaList([self._make_restart_criterion(limits, width, n_shared)])
-        greedy = self._use_greedy_config(n_tokens, penalise_repeats=sampler is None)
-        with greedy, silence_libraries(), autocast_bf16(model, allow_bf16):
-            if n_shared:
-                cache_name = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
-                key_values = model(input_ids[:1, :n_shared], use_cache=True)[cache_name]
-                key_values.batch_repeat_interleave(len(rows))
-                options[cache_name] = key_values
-            output_ids = model.generate(input_ids, attention_mask=is_token.long(), **options)
-        return output_ids[:, width:].tolist()
-
-    def _make_restart_criterion(self, limits: list[int], width: int, n_shared: int) -> Callable[..., Tensor]:
-        """Make a stopping criterion that ends the whole batch once it is cheaper to go on without its finished rows."""
-        row_limits = torch.tensor(limits, device=self.model.device)
-        stop_ids = torch.tensor(list(self.stop_ids), dtype=torch.long, device=self.model.device)
-
-        def should_restart(token_ids: Tensor, _logits: Tensor, **_: Any) -> Tensor:
-            generated = token_ids[:, width:]
-            is_finished = torch.isin(generated, stop_ids).any(1) | (row_limits <= generated.shape[1])
-            wasted_tokens = is_finished.sum() * (max(limits) - generated.shape[1])
-            repeated_tokens = (~is_finished).sum() * (token_ids.shape[1] - n_shared)
-            return (wasted_tokens >= _MIN_RESTART_GAIN * repeated_tokens).expand(len(limits))
-
-        return should_restart
 
     def _use_bf16_head(self) -> AbstractContextManager[None]:
         """Run the head through `LinearHead`, which is accurate in bfloat16, unless something replaces it already."""
@@ -218,23 +275,6 @@ class BatchGenerator:
         if "forward" in vars(layer):
             return nullcontext()
         return replace_forwards({layer: self.predictor.head.apply_linear})
-
-    @contextmanager
-    def _use_greedy_config(self, n_tokens: int, *, penalise_repeats: bool) -> Iterator[None]:
-        """Replace the model's generation config, which may sample or search with beams."""
-        original = self.model.generation_config
-        stop_ids = sorted(self.stop_ids)
-        greedy = GenerationConfig(
-            max_new_tokens=n_tokens,
-            eos_token_id=stop_ids or None,
-            pad_token_id=min(stop_ids, default=0),
-        )
-        greedy.repetition_penalty = original.repetition_penalty if penalise_repeats else None
-        self.model.generation_config = greedy
-        try:
-            yield
-        finally:
-            self.model.generation_config = original
 
 
 def has_ended(token_ids: TokenIds, stop_ids: Collection[int]) -> bool:

@@ -1,12 +1,14 @@
 """Computing and caching a model's final hidden states for a whole corpus."""
 
 from collections.abc import Callable
+from itertools import groupby
 
 import torch
 from torch import Tensor
 
 from pentimento.finetuning.cache import DiskCache, Tensors
 from pentimento.finetuning.data.corpus import Batch, Corpus
+from pentimento.finetuning.models.loading import get_short_rope_length
 from pentimento.finetuning.models.precision import autocast_bf16, cached_bf16_weights
 from pentimento.finetuning.models.predictor import Predictor
 
@@ -14,8 +16,13 @@ from pentimento.finetuning.models.predictor import Predictor
 @torch.no_grad()
 def compute_hidden_states(predictor: Predictor, corpus: Corpus) -> list[tuple[Batch, Tensor]]:
     """Run the model on a corpus, and return each batch with its hidden states, of shape (n_targets, hidden_size)."""
+    short_rope_length = get_short_rope_length(predictor.model.config)
+    batches = []
+    for indices in corpus.plan_batches():
+        by_rope = groupby(indices, lambda index: corpus.examples[index].n_tokens > short_rope_length)
+        batches += [corpus.make_batch(list(group)) for _, group in by_rope]
     with cached_bf16_weights(predictor, corpus.max_length), autocast_bf16(predictor.model):
-        return [(batch, predictor.hidden_states(batch)) for batch in corpus.iter_batches()]
+        return [(batch, predictor.hidden_states(batch)) for batch in batches]
 
 
 def get_or_compute_hidden_states(

@@ -90,6 +90,14 @@ def get_max_positions(config: Any) -> int:
     return getattr(config.get_text_config(), "max_position_embeddings", None) or _UNLIMITED_POSITIONS
 
 
+def get_short_rope_length(config: Any) -> int:
+    """Return the length up to which LongRoPE, as in Phi-3, uses its short factors. It goes by a batch's longest row."""
+    parameters = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    if parameters.get("rope_type") != "longrope":
+        return _UNLIMITED_POSITIONS
+    return parameters["original_max_position_embeddings"]
+
+
 def count_added_tokens(base_config: Any, finetuned_config: Any) -> int:
     """Count the rows that fine-tuning added to the token embeddings."""
     return get_vocab_size(finetuned_config) - get_vocab_size(base_config)

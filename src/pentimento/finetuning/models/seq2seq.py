@@ -3,19 +3,15 @@
 import inspect
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
-from copy import deepcopy
 from itertools import takewhile
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import GenerationConfig
 
-from pentimento.common import InputError
 from pentimento.finetuning.data.corpus import BATCH_TOKENS, Corpus, Example
-from pentimento.finetuning.models.checkpoint import Checkpoint
-from pentimento.finetuning.models.loading import as_input_error, get_max_positions, silence_libraries
+from pentimento.finetuning.models.generation_config import make_greedy, use_generation_config
+from pentimento.finetuning.models.loading import get_max_positions, silence_libraries
 from pentimento.finetuning.models.predictor import Predictor, to_model_device
 
 # The room for generated tokens when there is no reference text from which to derive it.
@@ -26,26 +22,6 @@ _DEFAULT_NEW_TOKENS = 20
 
 # Generation computes the logits of only one position at a time, so it can take larger batches than scoring.
 _GENERATION_BATCH_TOKENS = 4 * BATCH_TOKENS
-
-# These settings make `generate` repeatable, and make it return one sequence of token ids for each input.
-_FIXED_SETTINGS = {
-    "do_sample": False,
-    "max_time": None,
-    "num_return_sequences": 1,
-    "return_dict_in_generate": False,
-    "output_attentions": False,
-    "output_hidden_states": False,
-}
-
-
-def load_generation_config(checkpoint: Checkpoint) -> Any:
-    """Load a checkpoint's generation config. One that was saved with an adapter replaces its base model's."""
-    folder = checkpoint.find_folder_with("generation_config.json")
-    with silence_libraries(), as_input_error(f"The generation config of {checkpoint.name}"):
-        if folder:
-            return GenerationConfig.from_pretrained(folder)
-        # Older checkpoints have these settings in their config, where `from_pretrained` also looks for them.
-        return GenerationConfig.from_pretrained(checkpoint.folder, "config.json", _from_model_config=True)
 
 
 def read_whisper_prompt(generation_config: Any) -> tuple[str | None, str | None]:
@@ -78,17 +54,16 @@ def generate_texts(predictor: Predictor, corpus: Corpus, tokenizer: Any, generat
         For each example, the token ids after those that set the language, up to and excluding the end token.
     """
     model = predictor.model
-    settings = _FIXED_SETTINGS | {
-        "max_length": _choose_max_length(model.config, generation_config, corpus),
-        "max_new_tokens": None,
-    }
+    greedy_config = make_greedy(generation_config)
+    greedy_config.max_length = _choose_max_length(model.config, generation_config, corpus)
+    greedy_config.forced_eos_token_id = generation_config.forced_eos_token_id
     marker_ids = {*tokenizer.all_special_ids, *getattr(tokenizer, "lang_code_to_id", {}).values()}
     outputs_by_example = {}
     for example_indices in _plan_batches(corpus, generation_config):
         example = corpus.examples[example_indices[0]]
         inputs = to_model_device(model, corpus.make_batch(example_indices).inputs)
         del inputs["labels"]
-        with _use_generation_config(model, generation_config, settings):
+        with use_generation_config(model, greedy_config):
             if model.config.model_type == "whisper":
                 sequences = _generate_with_whisper(model, inputs, example, tokenizer)
             else:
@@ -139,25 +114,6 @@ def _plan_batches(corpus: Corpus, generation_config: Any) -> Iterator[list[int]]
     for indices in groups.values():
         for batch in corpus.select(indices).plan_batches(_GENERATION_BATCH_TOKENS):
             yield [indices[position] for position in batch]
-
-
-@contextmanager
-def _use_generation_config(model: Any, generation_config: Any, settings: dict[str, Any]) -> Iterator[None]:
-    """Give a model a copy of a generation config, with some settings changed.
-
-    Passing the config to `generate` would not do: whatever it leaves unset would be filled in from the model's.
-    """
-    original = model.generation_config
-    model.generation_config = deepcopy(generation_config)
-    for name, value in settings.items():
-        setattr(model.generation_config, name, value)
-    try:
-        with silence_libraries():
-            yield
-    except ValueError as error:
-        raise InputError(f"The model cannot generate under its generation config: {error!s:.600}") from error
-    finally:
-        model.generation_config = original
 
 
 def _generate(model: Any, inputs: dict[str, Any], example: Example, tokenizer: Any) -> list[list[int]]:

@@ -7,7 +7,7 @@ from pentimento.common.results import get_settings
 from pentimento.finetuning.report.old_data import NewDataPart, OldDataPart
 from pentimento.finetuning.report.parts import CheckpointReport, ReportPart
 from pentimento.finetuning.report.reindexing import advise_on_reindexing
-from pentimento.finetuning.report.responses import ResponsesPart
+from pentimento.finetuning.report.skills import SkillsPart, build_response_parts
 from pentimento.finetuning.report.steps import StepsPart
 from pentimento.finetuning.report.texts import TextsPart
 
@@ -21,6 +21,7 @@ class CheckpointDiagnosis(CheckpointReport):
         "score",
         "new_score",
         "gain",
+        "skills",
         "answers",
         "questions",
         "still_known",
@@ -31,9 +32,7 @@ class CheckpointDiagnosis(CheckpointReport):
 
     def _build_parts(self) -> list[ReportPart]:
         result = self.result
-        parts: list[ReportPart] = []
-        if self._has_responses():
-            parts.append(ResponsesPart(result))
+        parts = build_response_parts(result)
         if "final_split" in result:
             parts.append(OldDataPart(result))
         if "gain" in result:
@@ -58,7 +57,8 @@ class CheckpointDiagnosis(CheckpointReport):
         result = self.result
         settings = get_settings(result)
         models = shlex.join([settings["before"], settings["after"]])
-        if "answers" in result and result["lost"].any():
+        has_lost_skills = "skills" in result and SkillsPart(result).find_lost("after")
+        if has_lost_skills or ("answers" in result and result["lost"].any()):
             return f"Run “pentimento repair {models} --new-data FILE --out DIR” to get the old answers back."
 
         command = f"pentimento repair {models} --old-data FILE --new-data FILE --out DIR"
@@ -80,7 +80,7 @@ class CheckpointDiagnosis(CheckpointReport):
         return "model" in self.result
 
     def _has_worse_responses(self) -> bool:
-        return self._has_responses() and any(change.loss > 0 for change in ResponsesPart(self.result).changes("after"))
+        return any(change.loss > 0 for part in build_response_parts(self.result) for change in part.changes("after"))
 
     def _is_worse_on_old_data(self) -> bool:
         """Tell whether the whole interval of the loss on the old data is above zero."""

@@ -26,6 +26,10 @@ class ReportPart:
         self.terms = get_terms(result)
         self.new_terms = get_new_task_terms(result)
 
+    def opening(self) -> list[pd.DataFrame]:
+        """Build the tables that are printed before any sentence."""
+        return []
+
     def answer(self) -> list[str]:
         """Summarise the measurement in a few sentences."""
         return []
@@ -57,6 +61,7 @@ class CheckpointReport(Report):
     files = (
         ("result.csv", "records"),
         ("answers.csv", "answers"),
+        ("skills.csv", "skill_responses"),
         ("texts.csv", "texts"),
         ("checkpoints.csv", "checkpoints"),
     )
@@ -79,6 +84,9 @@ class CheckpointReport(Report):
                 lines.append(f"From {settings[side]}, {checkpoint} was used.")
         return lines
 
+    def opening_tables(self) -> list[pd.DataFrame]:
+        return [table for part in self.parts for table in part.opening()]
+
     def terminal_tables(self) -> list[pd.DataFrame]:
         return [table for part in self.parts for table in part.shown()]
 
@@ -90,7 +98,7 @@ class CheckpointReport(Report):
         for part in self.parts:
             tables.update(part.tables())
         if "records" not in tables:  # A chat model was diagnosed without old data.
-            return {"records": tables["answer_scores"], **tables}
+            return {"records": tables.get("answer_scores", tables.get("skills")), **tables}
         return tables
 
     def record(self) -> dict[str, object]:

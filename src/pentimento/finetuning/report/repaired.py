@@ -13,7 +13,7 @@ from pentimento.common.results import get_settings
 from pentimento.finetuning.report.figures import plot_candidates
 from pentimento.finetuning.report.gate import Change
 from pentimento.finetuning.report.parts import CheckpointReport, ReportPart
-from pentimento.finetuning.report.responses import ResponsesPart
+from pentimento.finetuning.report.skills import build_response_parts
 from pentimento.finetuning.report.texts import TextsPart
 
 _RUNNER_UP_MIN_LEAD = 0.3
@@ -27,13 +27,21 @@ class CheckpointRepair(CheckpointReport):
     """The report on a result of `repair_checkpoints`."""
 
     title = "What repair wins back"
-    headline = ("score", "share", "answers", "questions", "still_known", "exact", "harness_score", "text_score")
+    headline = (
+        "score",
+        "share",
+        "skills",
+        "answers",
+        "questions",
+        "still_known",
+        "exact",
+        "harness_score",
+        "text_score",
+    )
 
     def _build_parts(self) -> list[ReportPart]:
         result = self.result
-        parts: list[ReportPart] = []
-        if "said" in result or "exact" in result or "harness_score" in result:
-            parts.append(ResponsesPart(result))
+        parts = build_response_parts(result)
         parts.append(SelectionPart(result))
         if "text_score" in result:
             parts.append(TextsPart(result))

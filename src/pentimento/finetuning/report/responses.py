@@ -11,6 +11,12 @@ from pentimento.common.report import Block, CollapsedTable, Plot, Section, forma
 from pentimento.finetuning.report.figures import plot_loss_by_similarity
 from pentimento.finetuning.report.gate import Change
 from pentimento.finetuning.report.parts import ReportPart
+from pentimento.finetuning.report.side_by_side import (
+    PAGE_TEXT_LENGTH,
+    TERMINAL_TEXT_LENGTH,
+    format_side_by_side,
+    take_in_turn,
+)
 
 _GENERATED = "the old model's own requests"
 """The name of the source of the prompts that the base model generated. Every other source is a file of questions."""
@@ -24,14 +30,8 @@ _EFFECT_LABELS = {"changed": "answers changed", "formed": "in the new data's for
 _TERMINAL_EXAMPLES = 3
 """How many of the worst responses are printed in the terminal."""
 
-_TERMINAL_TEXT_LENGTH = 120
-"""The most characters of a prompt or a response there."""
-
 _PAGE_EXAMPLES = 8
 """How many of the worst responses the page shows."""
-
-_PAGE_TEXT_LENGTH = 400
-"""The most characters of a prompt or a response there."""
 
 _MAX_MISSED_EXAMPLES = 200
 """The most responses that the page lists as still wrong after repair. All are in `answers.csv`."""
@@ -65,10 +65,12 @@ class ResponsesPart(ReportPart):
         models: "before", "after", and perhaps "repaired".
         prompts: A row for each prompt, with each model's response. It is empty if only tasks were scored.
         prompts_by_source: The same rows, for each file of questions and for the generated prompts.
+        shows_generated: Whether the terminal shows generated prompts. The suite's are clearer, if it applies.
     """
 
-    def __init__(self, result: xr.Dataset) -> None:
+    def __init__(self, result: xr.Dataset, *, shows_generated: bool = True) -> None:
         super().__init__(result)
+        self.shows_generated = shows_generated
         self.models = result["model"].values.tolist()
         if "said" in result:
             self.prompts = _build_prompt_table(result)
@@ -92,8 +94,13 @@ class ResponsesPart(ReportPart):
 
     def shown(self) -> list[pd.DataFrame]:
         tables = [self._format_scores()]
-        if self.prompts["lost"].any():
-            tables.append(self._format_side_by_side(self._select_worst(_TERMINAL_EXAMPLES), _TERMINAL_TEXT_LENGTH))
+        lost = self.prompts[self.prompts["lost"]]
+        if not self.shows_generated:
+            lost = lost[lost["source"] != _GENERATED]
+        if not lost.empty:
+            tables.append(
+                format_side_by_side(_select_worst(lost, _TERMINAL_EXAMPLES), self.models, TERMINAL_TEXT_LENGTH)
+            )
         return tables
 
     def sections(self) -> list[Section]:
@@ -131,7 +138,12 @@ class ResponsesPart(ReportPart):
         record: dict[str, object] = {}
         if "questions" in result:
             scores = result["questions"].to_pandas().assign(still_known=result["still_known"].values)
-            record["questions"] = scores.to_dict("index")
+            by_file = scores.to_dict("index")
+            for name, prompts in self.prompts_by_source.items():
+                n_unscored = {model: int(prompts[f"right_{model}"].isna().sum()) for model in self.models}
+                if any(n_unscored.values()):
+                    by_file[name]["unfinished"] = n_unscored
+            record["questions"] = by_file
         if "answers" in result:
             record["answers"] = self._record_generated_prompts()
         if "exact" in result:
@@ -148,12 +160,16 @@ class ResponsesPart(ReportPart):
         changes = []
         for source, prompts in self.prompts_by_source.items():
             unit = "share of right answers" if prompts["judged"].all() else "share of unchanged responses"
-            base_score = prompts["right_before"].mean()
-            changes.append(Change(source, unit, base_score - prompts[f"right_{model}"].mean(), max_loss=base_score))
+            paired = prompts.dropna(subset=["right_before", f"right_{model}"])
+            base_score = paired["right_before"].sum() / max(len(paired), 1)
+            loss = base_score - paired[f"right_{model}"].sum() / max(len(paired), 1)
+            changes.append(Change(source, unit, loss, max_loss=base_score))
             if prompts["endless_before"].count():
                 # This can fail the gate. With `max_loss=0`, it cannot be all that a source is judged by.
                 share_endless = prompts[f"endless_{model}"].sum() / len(prompts)
                 changes.append(Change(source, "share of responses that stop", share_endless, max_loss=0))
+        if "only_rounding" in self.result and self.result["only_rounding"].sel(model=model):
+            changes = [change._replace(loss=0.0) for change in changes]
 
         for task, metric, sign, scores in self.harness_scores:
             max_loss = scores["before"] if sign > 0 else np.inf
@@ -170,6 +186,9 @@ class ResponsesPart(ReportPart):
         scores = [format_percent(prompts[f"right_{model}"].mean()) for model in self.models]
         subject = "right answers" if prompts["judged"].all() else "answers like the old model's"
         text = f"On the {len(prompts):,} questions of {name}, {subject} go from {_join_scores(scores)}."
+        n_unscored = [str(prompts[f"right_{model}"].isna().sum()) for model in self.models]
+        if set(n_unscored) != {"0"}:
+            text += f" Responses that were cut off are not scored, and go from {_join_scores(n_unscored)}."
         return text + _describe_still_known(prompts)
 
     def _describe_generated_prompts(self, model: str) -> str:
@@ -244,29 +263,14 @@ class ResponsesPart(ReportPart):
         return Section("The answers", [self._format_scores(), method])
 
     def _build_examples_section(self) -> Section:
-        blocks: list[Block] = [self._format_side_by_side(self._select_worst(_PAGE_EXAMPLES), _PAGE_TEXT_LENGTH)]
+        worst = _select_worst(self.prompts[self.prompts["lost"]], _PAGE_EXAMPLES)
+        blocks: list[Block] = [format_side_by_side(worst, self.models, PAGE_TEXT_LENGTH)]
         if "repaired" in self.models:
             missed = self.prompts[(self.prompts["right_before"] >= 0.5) & (self.prompts["right_repaired"] < 0.5)]
             if not missed.empty:
-                table = self._format_side_by_side(missed.head(_MAX_MISSED_EXAMPLES), _PAGE_TEXT_LENGTH)
+                table = format_side_by_side(missed.head(_MAX_MISSED_EXAMPLES), self.models, PAGE_TEXT_LENGTH)
                 blocks.append(CollapsedTable(f"The {len(missed):,} that the repaired model misses", table))
         return Section("The worst, side by side", blocks)
-
-    def _select_worst(self, n_prompts: int) -> pd.DataFrame:
-        """Select the prompts whose responses got worst, taking one from each source in turn.
-
-        A response is worse if it does not stop, is in the fine-tuning format, or misses a known answer. Among equally
-        bad ones, the prompts that are least similar to the new data come first.
-        """
-        lost = self.prompts[self.prompts["lost"]]
-        severity = lost[["endless_after", "formed_after"]].sum(axis=1) + lost["judged"]
-        lost = lost.assign(severity=severity)
-        lost = lost.sort_values(["severity", "likeness"], ascending=[False, True], kind="stable")
-        rank_in_source = lost.groupby("source").cumcount().values
-        return lost.iloc[np.argsort(rank_in_source, kind="stable")].head(n_prompts)
-
-    def _format_side_by_side(self, prompts: pd.DataFrame, max_length: int) -> pd.DataFrame:
-        return prompts[["request", *self.models]].map(lambda text: _shorten(text, max_length))
 
     def _count_still_known(self) -> pd.DataFrame:
         """Count the lost responses of each source that was tested, and how many of them each kind of help restores."""
@@ -279,7 +283,7 @@ class ResponsesPart(ReportPart):
         counts = {}
         for source, prompts in self.prompts_by_source.items():
             if prompts["known"].notna().any():
-                counts[source] = prompts[list(headers)].sum()
+                counts[source] = prompts.assign(lost=prompts["known"].notna())[list(headers)].sum()
         table = pd.DataFrame(counts, index=list(headers)).T.astype(int)
         table["gone"] = table["lost"] - table["known"]
         return table.rename(columns=headers).reset_index(names="")
@@ -291,6 +295,7 @@ def _build_prompt_table(result: xr.Dataset) -> pd.DataFrame:
     columns = {"source": np.where(files == "", _GENERATED, files), "kind": result["request_kind"].values}
     for name in ("request", "expected", "likeness", "judged", "lost"):
         columns[name] = result[name].values
+    columns["conversation"] = result.get("conversation", result["request"]).values  # Earlier results lack it.
 
     for model in result["model"].values.tolist():
         columns[model] = result["said"].sel(model=model).values
@@ -301,6 +306,18 @@ def _build_prompt_table(result: xr.Dataset) -> pd.DataFrame:
         columns[f"known_{kind_of_help}"] = result["known"].sel(help=kind_of_help).values
     columns["known"] = result["known"].values.max(axis=1)
     return pd.DataFrame(columns).astype({"judged": bool, "lost": bool})
+
+
+def _select_worst(lost: pd.DataFrame, n_prompts: int) -> pd.DataFrame:
+    """Select the prompts whose responses got worst, taking one from each source in turn.
+
+    A response is worse if it does not stop, is in the fine-tuning format, or misses a known answer. Among equally
+    bad ones, the prompts that are least similar to the new data come first.
+    """
+    severity = lost[["endless_after", "formed_after"]].sum(axis=1) + lost["judged"]
+    lost = lost.assign(severity=severity)
+    lost = lost.sort_values(["severity", "likeness"], ascending=[False, True], kind="stable")
+    return take_in_turn(lost, "source", n_prompts)
 
 
 def _get_harness_scores(result: xr.Dataset) -> list[_HarnessScore]:
@@ -332,13 +349,5 @@ def _describe_still_known(prompts: pd.DataFrame) -> str:
     if not n_lost:
         return ""
     n_known = int(prompts["known"].sum())
-    return f" Of the {n_lost:,} lost, it still knows {n_known:,}, which leaves at most {n_lost - n_known:,} gone."
-
-
-def _shorten(text: str, max_length: int) -> str:
-    """Put a text on one line, cut it off, and replace control characters, which a terminal would act on."""
-    one_line = " ".join(text.split())
-    printable = "".join(character if character.isprintable() else "\ufffd" for character in one_line)
-    if len(printable) <= max_length:
-        return printable
-    return printable[:max_length] + "…"
+    what = "lost" if n_lost == prompts["lost"].sum() else "lost or cut off"
+    return f" Of the {n_lost:,} {what}, it still knows {n_known:,}, which leaves at most {n_lost - n_known:,} gone."

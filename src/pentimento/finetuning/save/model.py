@@ -13,6 +13,7 @@ from transformers import GenerationConfig
 from pentimento.common import InputError
 from pentimento.finetuning.data.corpus import Batch
 from pentimento.finetuning.models.checkpoint import Checkpoint
+from pentimento.finetuning.models.generation_config import add_eos_tokens, load_generation_config
 from pentimento.finetuning.models.loading import silence_libraries
 from pentimento.finetuning.models.predictor import Predictor
 from pentimento.finetuning.models.tensor_files import restore_unchanged_tensors
@@ -79,29 +80,13 @@ def _save_weights(predictor: Predictor, finetuned: Checkpoint, stop_token_ids: S
         predictor.save(folder)
         return
 
-    generation_config = model.generation_config
-    if finetuned.adapter and (finetuned.adapter / _GENERATION_CONFIG_NAME).exists():
-        generation_config = GenerationConfig.from_pretrained(finetuned.adapter)
-    _add_eos_tokens(generation_config, stop_token_ids)
+    generation_config = add_eos_tokens(load_generation_config(finetuned), stop_token_ids)
 
     # Transformers refuses to save some generation configs that it loads without complaint. So the model is saved with
     # the default one, and that file is then overwritten.
     model.generation_config = GenerationConfig()
     predictor.save(folder)
     generation_config.to_json_file(folder / _GENERATION_CONFIG_NAME)
-
-
-def _add_eos_tokens(generation_config: Any, token_ids: Sequence[int]) -> None:
-    eos_token_ids = generation_config.eos_token_id
-    if isinstance(eos_token_ids, int):
-        eos_token_ids = [eos_token_ids]
-    elif eos_token_ids is None:
-        eos_token_ids = []
-
-    missing = [token_id for token_id in dict.fromkeys(token_ids) if token_id not in eos_token_ids]
-    if missing:
-        generation_config.eos_token_id = [*eos_token_ids, *missing]
-        generation_config._from_model_config = False  # Otherwise Transformers may rebuild it from the model's config.
 
 
 @torch.no_grad()

@@ -26,9 +26,10 @@ from pentimento.finetuning.data.records import (
 from pentimento.finetuning.data.sources import Source
 from pentimento.finetuning.metrics.texts import TargetText, TextMetric
 from pentimento.finetuning.models.checkpoint import Checkpoint
+from pentimento.finetuning.models.generation_config import load_generation_config
 from pentimento.finetuning.models.placement import Placement
 from pentimento.finetuning.models.predictor import Predictor
-from pentimento.finetuning.models.seq2seq import decode_text, generate_texts, load_generation_config
+from pentimento.finetuning.models.seq2seq import decode_text, generate_texts
 from pentimento.finetuning.notices import Code
 from pentimento.finetuning.tasks.base import PredictorKind
 

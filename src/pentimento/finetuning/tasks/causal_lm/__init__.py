@@ -22,6 +22,7 @@ from pentimento.finetuning.metrics.predictions import Predictions
 from pentimento.finetuning.models.adapters import read_adapter_shapes
 from pentimento.finetuning.models.checkpoint import Checkpoint, read_json
 from pentimento.finetuning.models.generation import BatchGenerator, TokenIds
+from pentimento.finetuning.models.generation_config import get_eos_token_ids
 from pentimento.finetuning.models.loading import get_max_positions
 from pentimento.finetuning.models.predictor import Predictor
 from pentimento.finetuning.models.processors import make_processor_loader
@@ -126,8 +127,9 @@ class CausalLM(PredictorKind):
 
         def generate_responses() -> list[TokenIds]:
             base_model = load_base_model()
-            stop_ids = collect_stop_token_ids(template, base_model.model.generation_config.eos_token_id)
-            return BatchGenerator(base_model, stop_ids).generate(prompts, _MAX_RESPONSE_TOKENS)
+            stop_ids = collect_stop_token_ids(template, get_eos_token_ids(base_model.model.generation_config))
+            generator = BatchGenerator(base_model, stop_ids, tokenizer=template.tokenizer)
+            return generator.generate(prompts, _MAX_RESPONSE_TOKENS)
 
         responses = cache.get_or_compute_json("answers", generate_responses)
         examples = []

@@ -11,7 +11,8 @@ from pentimento.finetuning.cache import DiskCache
 from pentimento.finetuning.data.corpus import Corpus
 from pentimento.finetuning.data.language import make_example
 from pentimento.finetuning.data.options import DataConfig, Preprocessing
-from pentimento.finetuning.models.generation import MAX_CACHED_TOKENS, BatchGenerator, sample_tokens
+from pentimento.finetuning.models.generation import BatchGenerator, sample_tokens
+from pentimento.finetuning.models.generation_batches import MAX_CACHED_TOKENS
 from pentimento.finetuning.models.predictor import Predictor
 
 NAME = "sampled text"
@@ -68,5 +69,7 @@ def _sample_batch(
     def sample_next(_generated: Tensor, logits: Tensor) -> Tensor:
         return sample_tokens(logits[:, : preprocessing.vocab_size].softmax(1), generator)
 
-    continuations = BatchGenerator(predictor, ()).generate([[start_id]] * n_rows, length - len(prefix), sample_next)
+    continuations = BatchGenerator(predictor, (), sampler=sample_next).generate(
+        [[start_id]] * n_rows, length - len(prefix)
+    )
     return {"ids": torch.tensor([prefix + continuation for continuation in continuations])}
