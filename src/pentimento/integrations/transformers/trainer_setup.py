@@ -27,7 +27,7 @@ _MAX_TOKENS = 131_072
 def check_can_protect(trainer: Any) -> None:
     """Refuse a trainer in which replay cannot work."""
     if not isinstance(trainer, Trainer):
-        raise InputError(f"protect takes a Transformers Trainer or TRL's SFTTrainer, not {type(trainer).__name__}.")
+        raise InputError(f"protect takes a Trainer of Transformers or TRL, not {type(trainer).__name__}.")
     obstacle = _find_obstacle(trainer)
     if obstacle:
         raise InputError(f"This trainer cannot be protected. {obstacle}")
@@ -82,6 +82,10 @@ def describe_run(trainer: Any, *, read_rows: bool) -> TrainingRun:
 def _token_ids(row: Any, trainer: Any) -> TokenIds:
     """Return a row's tokens without padding. A row that is not tokenized yet goes through the trainer's collator."""
     try:
+        if isinstance(row, Mapping) and "chosen_ids" in row:  # A preference pair, as `DPOTrainer` prepares it.
+            return [*row["prompt_ids"], *row["chosen_ids"]]
+        if isinstance(row, Mapping) and "prompt" in row and hasattr(trainer, "reward_funcs"):
+            return _tokenize_prompt(row["prompt"], trainer)
         if not isinstance(row, Mapping) or "input_ids" not in row:
             row = trainer.data_collator([row])
         token_ids = torch.as_tensor(row["input_ids"]).ravel()
@@ -89,9 +93,17 @@ def _token_ids(row: Any, trainer: Any) -> TokenIds:
         return token_ids[mask != 0].tolist()
     except MODEL_ERRORS as error:
         raise InputError(
-            "This trainer cannot be protected. Neither its rows nor its collator give input_ids, as supervised "
-            f"fine-tuning's do: {error!r:.200}"
+            f"This trainer cannot be protected. Neither its rows nor its collator give input_ids: {error!r:.200}"
         ) from error
+
+
+def _tokenize_prompt(prompt: str | list[dict[str, Any]], trainer: Any) -> TokenIds:
+    """Tokenize a prompt of a trainer that generates the responses itself, as `GRPOTrainer` does."""
+    tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
+    if isinstance(prompt, str):
+        return tokenizer.encode(prompt)
+    options = {"add_generation_prompt": True, "return_dict": False, **trainer.chat_template_kwargs}
+    return tokenizer.apply_chat_template(prompt, **options)
 
 
 @contextmanager
