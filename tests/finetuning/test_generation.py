@@ -193,6 +193,8 @@ def test_long_responses_after_long_common_prefixes_are_those_of_each_prompt_alon
     asked = [prefixes[index % 3] + prompt for index, prompt in enumerate(prompts(18))]
     limits = [70 if index < 3 else 1 + index for index in range(18)]
     assert sorted(map(len, group_by_prefix(dict(enumerate(asked))))) == [6, 6, 6]
+    asked += [[5] * 20 + prefix for prefix in prefixes[1:]]  # These are long, and have only a short start in common.
+    limits += [6, 6]
     wanted = []
     for prompt, limit in zip(asked, limits, strict=True):
         ids = torch.tensor([prompt])

@@ -235,7 +235,7 @@ def format_conversation(chat: Conversation) -> str:
     if tools:
         lines.append("tools: " + ", ".join(str(tool.get("function", tool).get("name")) for tool in tools))
     for message in chat.messages:
-        calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())]
+        calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls") or ()]
         words = " ".join([message["content"], *calls]).split()
         lines.append(f"{message['role']}: {_shorten(' '.join(words))}")
     return "\n".join(lines)

@@ -161,25 +161,15 @@ class BatchGenerator:
         prompts = [row.token_ids for row in rows]
         width = max(map(len, prompts))
         images = list(find_image_tokens(prompts))
-
-        # A short row's room may exceed that of the padded batch. It then goes on in a later one.
-        n_tokens = max(min(row.limit, horizon) - len(row.output) for row in rows)
-        max_width = get_max_positions(model.config)
-        if width < get_short_rope_length(model.config) and len(set(map(len, prompts))) > 1:
-            max_width = min(max_width, get_short_rope_length(model.config))
-        final_width = min(width + n_tokens, max_width)
+        final_width = self._find_final_width(rows, horizon)
 
         can_select_rows = layout == "shared" and not images
+        longest_with_sharing = min(attention_span(model), get_short_rope_length(model.config))
         n_shared = 0
-        if can_select_rows and len(rows) > 1 and final_width <= attention_span(model):
+        if can_select_rows and len(rows) > 1 and final_width <= longest_with_sharing:
             # The first and the last row in sorted order share the least. Every row keeps one token of its own.
             n_shared = min(common_prefix_length(min(prompts), max(prompts)), min(map(len, prompts)) - 1)
-
-        # The padding goes after the shared prefix. It repeats a row's own last token, which adds no repetition penalty.
-        padded_prompts = [ids[:n_shared] + [-1] * (width - len(ids)) + ids[n_shared:] for ids in prompts]
-        padded = torch.tensor(padded_prompts, device=model.device)  # (rows, width)
-        is_token = padded >= 0
-        input_ids = padded.where(is_token, padded[:, -1:])
+        input_ids, is_token = _pad_after_prefix(prompts, n_shared, model.device)
 
         options: dict[str, Any] = to_model_device(model, compute_image_inputs(images, input_ids))
         cache_name = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
@@ -208,6 +198,16 @@ class BatchGenerator:
             rows = [rows[position] for position in kept]
             input_ids = output.sequences[kept]
             is_token = is_token[kept]
+
+    def _find_final_width(self, rows: list[_Row], horizon: int) -> int:
+        """Return the width to which a batch may grow. A short row that needs more room goes on in a later batch."""
+        widths = {len(row.token_ids) for row in rows}
+        n_tokens = max(min(row.limit, horizon) - len(row.output) for row in rows)
+        max_width = get_max_positions(self.model.config)
+        short_rope_length = get_short_rope_length(self.model.config)
+        if len(widths) > 1 and max(widths) < short_rope_length:
+            max_width = min(max_width, short_rope_length)
+        return min(max(widths) + n_tokens, max_width)
 
     def _call_generate(
         self, input_ids: Tensor, attention_mask: Tensor, n_tokens: int, prompt_width: int, options: dict[str, Any]
@@ -275,6 +275,16 @@ class BatchGenerator:
         if "forward" in vars(layer):
             return nullcontext()
         return replace_forwards({layer: self.predictor.head.apply_linear})
+
+
+def _pad_after_prefix(prompts: list[TokenIds], n_shared: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Return the token ids and their mask, both (rows, width), with the padding after the first `n_shared` tokens."""
+    width = max(map(len, prompts))
+    rows = [ids[:n_shared] + [-1] * (width - len(ids)) + ids[n_shared:] for ids in prompts]
+    padded = torch.tensor(rows, device=device)
+    is_token = padded >= 0
+    # The padding repeats a row's own last token, which adds no repetition penalty.
+    return padded.where(is_token, padded[:, -1:]), is_token
 
 
 def has_ended(token_ids: TokenIds, stop_ids: Collection[int]) -> bool:

@@ -39,6 +39,8 @@ def score_response(prompt: SkillPrompt, response: Response) -> float:
     """Return 1 if a response passes and 0 if it fails, or NaN if it was cut off before that could be told."""
     if not response.is_whole and not _is_settled_by_opening(prompt, response):
         return math.nan
+    if not prompt.rules:
+        return 1.0
     if response.tool_calls and "calls" not in prompt.rules:
         return 0.0
     # In its own language, a prompt that is only repeated would pass for an answer.

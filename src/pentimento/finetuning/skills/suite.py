@@ -2,11 +2,14 @@
 
 import tomllib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from importlib.resources import files
 from itertools import cycle
 from typing import Any, NamedTuple
 
+from pentimento.common import InputError
 from pentimento.finetuning.chat.prompts import read_first_exchange
 from pentimento.finetuning.data.conversations import Conversation
 from pentimento.finetuning.data.corpus import Corpus
@@ -72,8 +75,9 @@ def find_contexts(new_data: Corpus, template: ChatTemplate, max_tokens: int) -> 
         is_complete = "user" in roles and roles[-1] == "assistant"
         if not is_complete or exchange in exchanges or find_images(exchange.messages):
             continue
-        if len(template.tokenize_prompt(exchange)) <= max_tokens:
-            exchanges.append(exchange)
+        with suppress(InputError):  # Some templates take a tool call only in another form than the data's.
+            if len(template.tokenize_prompt(_add_user_turn(exchange))) <= max_tokens:
+                exchanges.append(exchange)
         if len(exchanges) == _N_EXCHANGES:
             break
 
@@ -84,6 +88,10 @@ def find_contexts(new_data: Corpus, template: ChatTemplate, max_tokens: int) -> 
             contexts.append(Conversation(system_messages, None, exchange.template_kwargs))
         contexts.append(exchange)
     return contexts
+
+
+def _add_user_turn(chat: Conversation) -> Conversation:
+    return replace(chat, messages=[*chat.messages, {"role": "user", "content": "Hello!"}])
 
 
 def put_in_context(prompts: Sequence[SkillPrompt], contexts: Sequence[Conversation]) -> list[SkillPrompt]:
