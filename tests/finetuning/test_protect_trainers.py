@@ -8,7 +8,7 @@ import tiny_chats
 import tiny_checkpoints as tiny
 import torch
 from datasets import Dataset
-from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
+from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
 
 from pentimento.integrations.transformers import protect
 
