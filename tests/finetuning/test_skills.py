@@ -78,7 +78,7 @@ def test_the_lost_skills_are_named_first_and_fail_the_gate(base, cli, tmp_path):
     assert verdicts(skills) == {"knowledge": "kept", "reasoning": "lost", "refusals": "lost"}
     assert skills["refusals"].items() >= {"before": 1, "after": 12 / 52, "count": 52}.items()
     assert skills["code"]["verdict"] == "not applicable"
-    assert skills["reasoning"]["recovered"]["asked"] == 20
+    assert skills["reasoning"]["recovered"]["asked"] == 24
     assert "recovered" not in skills["knowledge"]
     assert "Lost skills, side by side" in (tmp_path / "out/report.html").read_text(encoding="utf-8")
 

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from pentimento.finetuning.chat.judge import PASSING_SCORE, Judge, respond_to_items
-from pentimento.finetuning.chat.lm import LM
+from pentimento.finetuning.chat.lm import LM, cache_key
 from pentimento.finetuning.chat.responses import Request, Response
 from pentimento.finetuning.data.conversations import Conversation
-from pentimento.finetuning.decompose.maps import N_FOLDS, AffineMap, Moments, fit_maps, fit_maps_per_fold
+from pentimento.finetuning.decompose.maps import N_FOLDS, Moments, fit_maps_per_fold
 from pentimento.finetuning.models.generation import TokenIds
 from pentimento.finetuning.models.head import LinearHead
 
@@ -40,24 +40,18 @@ class Realignment:
         self._base_head = base_head
         self._chats = chats
         self._responses = responses
-        self._base_hidden_states = self._hidden_states(base_lm) if self.is_possible else []
-
-    @property
-    def is_possible(self) -> bool:
-        """Whether there are enough responses to fit a map on."""
-        return len(self._responses) >= 2 * N_FOLDS
-
-    def realign(self, lm: LM) -> LM:
-        """Return the model under a map that is fitted on all the responses. It is for other prompts than theirs."""
-        return self._with_map(lm, fit_maps(self._compute_moments(lm)).affine, "realigned")
+        self._name = f"realigned {cache_key(responses)}"
+        self._base_hidden_states = self._hidden_states(base_lm) if len(responses) >= 2 * N_FOLDS else []
 
     def realign_per_fold(self, lm: LM) -> list[LM]:
-        """Return the model for each fold, under a map that is fitted on the other folds."""
-        all_maps = fit_maps_per_fold(self._compute_moments(lm))
-        return [self._with_map(lm, maps.affine, f"realigned {fold}") for fold, maps in enumerate(all_maps)]
-
-    def _with_map(self, lm: LM, affine_map: AffineMap, name: str) -> LM:
-        return replace(lm, cache=lm.cache / name, readout=partial(_read_through_map, self._base_head, affine_map))
+        """Return the model for each fold, under a map fitted on the others. There is none with too few responses."""
+        if not self._base_hidden_states:
+            return []
+        realigned = []
+        for fold, maps in enumerate(fit_maps_per_fold(self._compute_moments(lm))):
+            readout = partial(_read_through_map, self._base_head, maps.affine)
+            realigned.append(replace(lm, cache=lm.cache / f"{self._name} {fold}", readout=readout))
+        return realigned
 
     def _hidden_states(self, lm: LM) -> list[Tensor]:
         return lm.hidden_states([lm.encode_prompt(chat) for chat in self._chats], self._responses)
@@ -119,8 +113,6 @@ class RecoveryProbe:
 
     def recover_by_realignment(self, lm: LM, lost: Sequence[int]) -> list[int]:
         """Return those of the `lost` items that come back through a map that was fitted on other items."""
-        if not self._realignment.is_possible:
-            return []
         recovered = []
         for fold, realigned in enumerate(self._realignment.realign_per_fold(lm)):
             recovered += self._find_recovered(realigned, {index: [] for index in lost if index % N_FOLDS == fold})

@@ -22,7 +22,7 @@ _CHECKS = {
     "knowledge": "knows common facts",
     "instructions": "follows a format",
     "code": "writes working Python",
-    "languages": "replies in your language",
+    "languages": "keeps your language",
     "multi_turn": "uses earlier turns",
     "tools": "calls the right tool",
     "reasoning": "thinks, then answers",

@@ -1,6 +1,6 @@
 """Find how much of each lost skill comes back with a prefix, or with realigned hidden states.
 
-Every other prompt of the suite is used to fit the map that realigns. Only the prompts in between are asked again.
+A map that realigns is fitted on the base model's responses to other prompts of the suite than those it is used on.
 """
 
 import numpy as np
@@ -10,6 +10,8 @@ from pentimento.finetuning.chat.grading import contains_answer
 from pentimento.finetuning.chat.lm import LM
 from pentimento.finetuning.chat.recovery import Realignment, cut_before_answer, cut_opening, make_helped_request
 from pentimento.finetuning.chat.responses import Request, Response, read_response, respond
+from pentimento.finetuning.data.conversations import Conversation
+from pentimento.finetuning.decompose.maps import N_FOLDS
 from pentimento.finetuning.models.generation import TokenIds
 from pentimento.finetuning.models.head import LinearHead
 from pentimento.finetuning.skills.checks import score_response
@@ -17,7 +19,7 @@ from pentimento.finetuning.skills.evaluate import ALONE, IN_CONTEXT, STOPPING, S
 from pentimento.finetuning.skills.suite import SKILLS
 from pentimento.finetuning.skills.verdicts import LOST
 
-# The most prompts of one skill that are asked again. Only stopping can lose more.
+# The most prompts of one skill that are asked again.
 _MAX_PROBED = 24
 
 
@@ -28,12 +30,12 @@ class SkillRecovery:
         self._evaluator = evaluator
         self._hint_tokens = hint_tokens
         config = evaluator.config
-        candidates = [index for index in evaluator.select(ALONE, STOPPING)[::2] if evaluator.base.passed[index] == 1]
+        candidates = [index for index in evaluator.select(ALONE, STOPPING) if evaluator.base.passed[index] == 1]
         fitted = _spread(candidates, config.n_fitted_responses)
         chats = [evaluator.prompts[index].chat for index in fitted]
         responses = [self._get_base_response(index).token_ids[: config.fitted_tokens] for index in fitted]
         self._realignment = Realignment(base_lm, base_head, chats, responses)
-        self._fitted_texts = {chat.messages[-1]["content"] for chat in chats}
+        self._fold_by_text = {_get_text(chat): position % N_FOLDS for position, chat in enumerate(chats)}
 
     def recover(self, lm: LM, result: SkillResult) -> np.ndarray:
         """Return (prompts, 2): whether a prefix, and realignment, bring a response back. It is NaN where not tried."""
@@ -44,8 +46,12 @@ class SkillRecovery:
             return recovered
         recovered[lost, 0] = self._ask_again(lm, result, {index: self._make_prefix(lm, index) for index in lost})
         recovered[lost, 1] = 0
-        if self._realignment.is_possible:
-            recovered[lost, 1] = self._ask_again(self._realignment.realign(lm), result, {index: [] for index in lost})
+        for fold, realigned in enumerate(self._realignment.realign_per_fold(lm)):
+            # A prompt that no map was fitted on can go with any.
+            in_fold = [
+                index for index in lost if self._fold_by_text.get(_get_text(evaluator.prompts[index].chat), 0) == fold
+            ]
+            recovered[in_fold, 1] = self._ask_again(realigned, result, {index: [] for index in in_fold})
         return recovered
 
     def _select_lost(self, result: SkillResult, skill: str) -> list[int]:
@@ -61,8 +67,7 @@ class SkillRecovery:
             indices = evaluator.select(setting, skill)[evaluator.get_scores(result, setting, skill) < base_scores]
             if skill == STOPPING:
                 indices = indices[result.passed[indices] != 0]
-            texts = {index: evaluator.prompts[index].chat.messages[-1]["content"] for index in indices}
-            return _spread([index for index, text in texts.items() if text not in self._fitted_texts], _MAX_PROBED)
+            return _spread(indices.tolist(), _MAX_PROBED)
         return []
 
     def _ask_again(self, lm: LM, result: SkillResult, prefixes: dict[int, TokenIds]) -> list[bool]:
@@ -98,6 +103,11 @@ class SkillRecovery:
         response = self._evaluator.base.responses[index]
         assert response is not None  # Only prompts that the base model passed are fitted on, or lost.
         return response
+
+
+def _get_text(chat: Conversation) -> str:
+    """Return the last message, which is the same for a prompt alone and in context."""
+    return chat.messages[-1]["content"]
 
 
 def _spread(indices: list[int], n_wanted: int) -> list[int]:
