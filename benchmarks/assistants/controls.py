@@ -82,12 +82,9 @@ def list_controls(folder):
     }
     for name in ("assistant", "medical", "dpo"):
         small[f"a hundredth of {name}"] = apply_a_hundredth(folder / name / "after")
-    larger = {
-        "360M, int8 in groups of 32": round_to_int8(32),
-        "360M, noise of 0.3%": add_noise(0.003, 0),
-        "360M, a hundredth of sql": apply_a_hundredth(folder / "sql/after"),
-    }
-    return {str(folder / TAUGHT): small, LARGER: larger}
+    small["int8 in groups of 64"] = round_to_int8(64)
+    small["noise of 1.0%, in bfloat16"] = lambda model: add_noise(0.01, 4)(model).bfloat16()
+    return {str(folder / TAUGHT): small, LARGER: {"360M, int8 in groups of 32": round_to_int8(32)}}
 
 
 def make_job(base, after, cache):
@@ -121,10 +118,12 @@ def run_control(base, change, cache):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    folder = parser.parse_args().folder.resolve()
+    parser.add_argument("--start", type=int, default=0, help="the number of controls to skip")
+    options = parser.parse_args()
+    folder = options.folder.resolve()
     keep_freed_memory()
-    for base, controls in list_controls(folder).items():
+    controls = [(base, *control) for base, by_name in list_controls(folder).items() for control in by_name.items()]
+    for base, name, change in controls[options.start :]:
         cache = DiskCache(folder / "controls" / f"cache of {Path(base).name}")
-        for name, change in controls.items():
-            run = functools.partial(run_control, base, change, cache)
-            print(name, json.dumps(load_or_compute(folder / "controls" / f"{name}.json", run)), flush=True)
+        run = functools.partial(run_control, base, change, cache)
+        print(name, json.dumps(load_or_compute(folder / "controls" / f"{name}.json", run)), flush=True)

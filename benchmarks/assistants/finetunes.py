@@ -72,7 +72,8 @@ def read_medical(data):
 
 
 def read_conversations(data):
-    return read_rows(data / "conversations.jsonl")
+    """Read the first two exchanges of each conversation."""
+    return [{"messages": row["messages"][:4]} for row in read_rows(data / "conversations.jsonl")]
 
 
 def read_preferences(data):
