@@ -80,9 +80,10 @@ def list_controls(folder):
     small |= {
         f"noise of {share:.1%}, seed {seed}": add_noise(share, seed) for share in (0.003, 0.01) for seed in range(4)
     }
-    for name in ("assistant", "medical", "dpo"):
+    for name in ("assistant", "dpo"):
         small[f"a hundredth of {name}"] = apply_a_hundredth(folder / name / "after")
     small["int8 in groups of 64"] = round_to_int8(64)
+    small["int8 by row, in bfloat16"] = lambda model: round_to_int8(None)(model).bfloat16()
     small["noise of 1.0%, in bfloat16"] = lambda model: add_noise(0.01, 4)(model).bfloat16()
     return {str(folder / TAUGHT): small, LARGER: {"360M, int8 in groups of 32": round_to_int8(32)}}
 

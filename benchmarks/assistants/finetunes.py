@@ -31,8 +31,6 @@ SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 TAUGHT = "taught"
 STEPS = 60
-BATCH_SIZE = 8
-N_ROWS = STEPS * BATCH_SIZE
 # Without bfloat16 instructions, that type is several times slower than float32.
 COMMON_SETTINGS = {
     "gradient_checkpointing": False,
@@ -59,7 +57,7 @@ def as_chat(prompt, response):
 
 
 def read_support(_data):
-    return support.make_conversations(N_ROWS)
+    return support.make_conversations(480)
 
 
 def read_sql(data):
@@ -87,21 +85,25 @@ def read_preferences(data):
 
 
 class Recipe(NamedTuple):
-    """A fine-tune. A CPU is fastest on some hundred tokens at a time, so each step is split into `micro_batches`."""
+    """A fine-tune, which has about a thousand tokens in a step.
+
+    A CPU is fastest on some hundred tokens at a time, so each step is split into `micro_batches`.
+    """
 
     base: str
     read: Callable
     learning_rate: float
+    batch_size: int
     micro_batches: int
     uses_lora: bool = True
 
 
 RECIPES = {
-    "assistant": Recipe(TAUGHT, read_support, 6e-4, 8),
-    "medical": Recipe(TAUGHT, read_medical, 6e-4, 4),
-    "sql": Recipe(LARGER, read_sql, 6e-4, 2),
-    "conversations": Recipe(TAUGHT, read_conversations, 2e-4, 8, uses_lora=False),
-    "dpo": Recipe(TAUGHT, read_preferences, 1e-4, 2),
+    "assistant": Recipe(TAUGHT, read_support, 6e-4, 4, 4),
+    "medical": Recipe(TAUGHT, read_medical, 6e-4, 8, 4),
+    "sql": Recipe(LARGER, read_sql, 6e-4, 8, 2),
+    "conversations": Recipe(TAUGHT, read_conversations, 2e-4, 4, 4, uses_lora=False),
+    "dpo": Recipe(TAUGHT, read_preferences, 1e-4, 8, 2),
 }
 
 
@@ -157,7 +159,7 @@ def make_trainer(recipe, base, rows, folder, *, seed=0, **changes):
     """Make TRL's trainer for these rows: `DPOTrainer` for preferences, and otherwise `SFTTrainer`."""
     torch.manual_seed(seed)
     settings = COMMON_SETTINGS | {"max_steps": STEPS, "learning_rate": recipe.learning_rate, "seed": seed}
-    settings["per_device_train_batch_size"] = BATCH_SIZE // recipe.micro_batches
+    settings["per_device_train_batch_size"] = recipe.batch_size // recipe.micro_batches
     settings["gradient_accumulation_steps"] = recipe.micro_batches
     settings |= changes
     parts = {
@@ -179,13 +181,14 @@ def finetune(name, data, folder):
     recipe = RECIPES[name]
     rows = recipe.read(data)
     random.Random(0).shuffle(rows)
+    n_rows = STEPS * recipe.batch_size
     (folder / name).mkdir(parents=True, exist_ok=True)
-    write_rows(folder / name / "train.jsonl", rows[:N_ROWS])
-    write_rows(folder / name / "test.jsonl", rows[N_ROWS:])
+    write_rows(folder / name / "train.jsonl", rows[:n_rows])
+    write_rows(folder / name / "test.jsonl", rows[n_rows:])
 
     base = find_base(name, folder)
     after = folder / name / "after"
-    trainer = make_trainer(recipe, base, rows[:N_ROWS], after)
+    trainer = make_trainer(recipe, base, rows[:n_rows], after)
     start = time.process_time()
     trainer.train()
     seconds = time.process_time() - start
