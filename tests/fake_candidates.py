@@ -18,11 +18,11 @@ def make_selector(score, n_examples, score_generation=None):
 
 
 def make_distiller():
-    """Every method gives the version "fitted". `rounds` records the config of each round, and if it took hard rows."""
+    """Every method gives the version "fitted". `rounds` records the config of each round."""
     rounds = []
 
-    def distil(_start, _number, config, hardest_share=None):
-        rounds.append((config, hardest_share is not None))
+    def distil(_start, _number, config):
+        rounds.append(config)
         return {"fitted": 1.0}
 
     return SimpleNamespace(
@@ -30,5 +30,6 @@ def make_distiller():
         distil=distil,
         fit_round_to_data=lambda config: config,
         trainable_layers=["a layer"],
+        budget=1.0,
         rounds=rounds,
     )

@@ -72,11 +72,16 @@ def test_diagnose_and_repair_judge_the_same_prompts_alike(chats, tmp_path):
     judge = JudgeConfig(max_new_tokens=3)
     given = {"new_data": chats.new, "out": tmp_path}
     repair = pentimento.repair_checkpoints(chats.before, chats.after, **given, config=RepairConfig(judge=judge))
-    config = DiagnosisConfig(judge=judge, n_prompts=ChatRepairConfig().n_prompts)
-    diagnosis = pentimento.diagnose_checkpoints(chats.before, chats.after, new_data=chats.new, config=config)
-    tested = diagnosis.isel(asked=slice(repair.sizes["asked"]))
-    assert set(tested["answer_tokens"].values) == {3}
+    repair = repair.isel(asked=repair["conversation"] == "user: " + repair["request"].astype(object))
+    assert repair.sizes["asked"] > 10
+    questions = [{"question": prompt} for prompt in repair["request"].values]
+    config = DiagnosisConfig(judge=judge)
+    diagnosis = pentimento.diagnose_checkpoints(
+        chats.before, chats.after, new_data=chats.new, questions=questions, config=config
+    )
+    tested = diagnosis.isel(asked=diagnosis["request_file"] != "")
     assert tested["request"].values.tolist() == repair["request"].values.tolist()
+    assert set(tested["answer_tokens"].values) == {3}
     for name in ("said", "right", "formed"):
         np.testing.assert_array_equal(tested[name], repair[name].sel(model=["before", "after"]))
 

@@ -19,7 +19,7 @@ from safetensors.torch import load_file, save_file
 import pentimento
 from pentimento import InputError
 from pentimento.common.report.kinds import make_report
-from pentimento.finetuning import PromptConfig, RepairConfig
+from pentimento.finetuning import RepairConfig
 from pentimento.finetuning import pair as pair_module
 from pentimento.finetuning.chat import prompts as own_prompts
 from pentimento.finetuning.distill import search
@@ -203,25 +203,7 @@ def test_an_adapter_names_a_base_from_the_hub_by_its_name_and_not_by_its_cache(p
     assert tmp_path.parent.name not in all_text(tmp_path / "adapter")
 
 
-def test_varied_training_data_does_not_filter_out_the_replay_prompts():
-    """Long training prompts on all subjects are less like each other than any short prompt is like them."""
-    rng = np.random.default_rng(0)
-    vocabulary = ["".join(rng.choice([*"abcdefghijklmnop"], 6)) for _ in range(3000)]
-
-    def prompts(count, words, kind):
-        return [own_prompts.Prompt(" ".join(rng.choice(vocabulary, words)), kind, None) for _ in range(count)]
-
-    training, general = prompts(200, 40, "new"), prompts(100, 4, own_prompts.GENERAL)
-    task = own_prompts.NewTask(training)
-    similarity = own_prompts.TaskSimilarity(task, PromptConfig())
-    assert np.mean(similarity(general) < similarity.task_threshold) < 0.3
-    copied = training[0]._replace(source=own_prompts.IN_DOMAIN)
-    kept = own_prompts.drop_task_prompts([*general, copied], task, PromptConfig())
-    assert len(kept) >= 80
-    assert copied not in kept
-
-
 def test_a_chat_model_that_writes_too_few_prompts_is_not_repaired_as_plain_text(chats, tmp_path, monkeypatch):
-    monkeypatch.setattr(own_prompts, "drop_task_prompts", lambda written, *_: written[:10])
+    monkeypatch.setattr(own_prompts, "_sort_by_scope", lambda written, *_: own_prompts.WrittenPrompts(written[:10], []))
     with pytest.raises(InputError, match="wrote only 10 different prompts"):
         pentimento.repair_checkpoints(chats.before, chats.after, tiny_chats.rows("new", 200, 1), tmp_path)

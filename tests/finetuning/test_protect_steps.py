@@ -11,13 +11,14 @@ from protected import ADAM, trainer_for
 from transformers import TrainerState
 
 from pentimento import InputError
-from pentimento.finetuning import LossConfig, ProtectConfig
+from pentimento.finetuning import DriftConfig, LossConfig, ProtectConfig
 from pentimento.finetuning.data.template import ChatTemplate
+from pentimento.finetuning.distill.drift import lost_probability, measure_drift
 from pentimento.finetuning.distill.loss import distillation_loss
 from pentimento.finetuning.distill.momentum import move_gradients_to_momentum
 from pentimento.finetuning.distill.reference import pool_logits
 from pentimento.finetuning.distill.replay_file import find_or_write_samples
-from pentimento.finetuning.protect import ReplaySchedule, lost_probability, measure_drift
+from pentimento.finetuning.protect import ReplaySchedule
 from pentimento.integrations.transformers import protect
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch", "ignore:Drift ended")
@@ -138,7 +139,7 @@ def test_samples_are_mostly_replayed_by_their_openings_but_long_answers_and_old_
         (counts == each).sum() for each in (old, long)
     ]
     assert 0 < (drawn.corpus.n_targets == short).sum() < (drawn.corpus.n_targets == 4).sum() / 2
-    assert measure_drift(protection._student, drawn, ProtectConfig()).max() < 1e-4
+    assert measure_drift(protection._student, drawn, DriftConfig()).max() < 1e-4
 
 
 STORED = Path(__file__).parents[1] / "stored"

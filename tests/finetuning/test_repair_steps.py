@@ -73,7 +73,7 @@ def test_other_families_are_realigned_block_by_block_and_distilled(family, tmp_p
 def make_real_distiller(weights, data):
     reference = Reference.compute(data["old"], weights.load_predictor({}), 64)
     return Distiller(
-        weights, reference, data["new"], None, data["old"].make_trial_batch(), RepairConfig(), 0, Stages(None, [])
+        weights, reference, data["new"], None, data["old"].make_trial_batch(), RepairConfig(), 1.0, 0, Stages(None, [])
     )
 
 
@@ -179,7 +179,7 @@ def test_a_round_that_misses_keep_is_followed_by_one_that_leans_to_the_new_task(
     distiller = make_distiller()
     selector = selector_among({ROUNDS[0]: (1.0, 0.5, 0.9), ROUNDS[1]: (1.1, 0.04, 0.9)})
     assert search.search_by_loss(selector, distiller, RepairConfig()).name == ROUNDS[1]
-    assert [config.old_weight for config, _ in distiller.rounds] == [2, 1]
+    assert [config.old_weight for config in distiller.rounds] == [2, 1]
 
 
 def test_exact_matches_on_old_data_do_not_hide_responses_that_changed():
@@ -213,7 +213,9 @@ def search_in_rounds(scores, n_changed, n_prompts, changes_are_in_format=False):
 def test_each_round_leans_to_the_task_that_fell_short():
     chosen, _, rounds = search_in_rounds([(1.0, 0.05, 0.7), (1.2, 0.04, 0.9), (1.3, 0.04, 0.9)], [2, 30, 4], 40)
     assert chosen.name == ROUNDS[2]
-    assert [(config.old_weight, hardest) for config, hardest in rounds] == [(1, False), (0.5, True), (1, False)]
+    assert [config.old_weight for config in rounds] == [1, 0.5, 1]
+    assert [config.new_loss.label_weight for config in rounds] == [0.5, 1, 0.5]
+    assert [config.worst_share > 0 for config in rounds] == [False, True, True]
 
 
 def test_a_round_that_is_good_enough_is_taken_over_one_that_was_not():

@@ -1,6 +1,9 @@
 """`pentimento diagnose` and `pentimento repair` on Hugging Face checkpoints."""
 
 import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from inspect import Parameter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 from pentimento.cli.allocator import keep_freed_memory
-from pentimento.cli.common import GATE_FAILED, NOTHING_BETTER, note, progress_bar, show
+from pentimento.cli.common import GATE_FAILED, NOTHING_BETTER, SCOPE_HELP, note, progress_bar, show
 from pentimento.cli.modes import Mode, declare_output_options, option
 from pentimento.common import InputError
 from pentimento.common.output_folder import check_output_folder
@@ -47,12 +50,35 @@ def repair(inputs: list[Path], out: Path | None, as_json: bool, fail_above: floa
     from pentimento.finetuning.report.repaired import CheckpointRepair
 
     keep_freed_memory(not (options["max_memory"] or options["quantise"]))
-    with progress_bar("Repairing") as progress:
+    with (
+        _share_between_processes(options) as is_main,
+        progress_bar("Repairing") if is_main else nullcontext() as progress,
+    ):
         result = repair_checkpoints(before, after, out=out, progress=progress, **options)
+    if not is_main:
+        return
     show(result, out, as_json)
     if not result.attrs["repaired"]:
         raise typer.Exit(NOTHING_BETTER)
     _gate(CheckpointRepair(result), "repaired", fail_above)
+
+
+@contextmanager
+def _share_between_processes(options: dict[str, Any]) -> Iterator[bool]:
+    """Join the other processes of `accelerate launch`, if there are any, and tell whether this is the main one."""
+    if os.environ.get("WORLD_SIZE", "1") == "1":
+        yield True
+        return
+    if options["max_memory"]:
+        raise InputError("--max-memory spreads one model over devices. Run it as one process, without a launcher.")
+    from pentimento.finetuning.api import require_libraries
+
+    require_libraries()
+    from pentimento.finetuning.processes import share_work
+
+    with share_work(options["device"]) as processes:
+        options["device"] = processes.device
+        yield processes.is_main
 
 
 def _check_limit(limit: float | None, options: dict[str, Any]) -> None:
@@ -155,6 +181,8 @@ REPAIR = Mode(
     [
         *_data("It needs no labels, and a causal language model needs none.", "Needed.", "16,384"),
         option("keep", float, "The least share of the new task's gain to keep.", 0.97),
+        option("scope", str, SCOPE_HELP, "similar"),
+        option("budget", float, "The compute to spend, as a multiple of the usual. More gives a better model.", 1.0),
         option("max_rank", int | None, "The highest rank of the saved adapter. Candidates are scored at that rank."),
         *declare_output_options("sampled and held-out examples", "model/, adapter/, "),
     ],

@@ -25,6 +25,10 @@ GATE_FAILED = 3
 """The exit status where `--fail-above` is exceeded. Bad input ends with 2, as does a gate that could judge nothing."""
 NOTHING_BETTER = 4
 """The exit status of a repair that found nothing better to save."""
+SCOPE_HELP = (
+    "What belongs to a chat model's new task: prompts that are similar to the new data's; or, with system-prompt, "
+    "also everything under its system prompt."
+)
 QUIET_SECONDS = 10
 """A command that ends sooner than this writes no progress lines to a log."""
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")

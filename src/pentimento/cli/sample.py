@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from pentimento.cli.allocator import keep_freed_memory
-from pentimento.cli.common import note, progress_bar, warn
+from pentimento.cli.common import SCOPE_HELP, note, progress_bar, warn
 from pentimento.common import check_writable, merge_notices, write_bytes_atomically
 from pentimento.common.output_folder import check_output_folder
 
@@ -22,6 +22,7 @@ def command(
     unfinished: Annotated[
         bool, typer.Option(help="Keep responses that were cut off. They suit protect, and no other trainer.")
     ] = False,
+    scope: Annotated[str, typer.Option(help=SCOPE_HELP)] = "similar",
     seed: Annotated[int, typer.Option(min=0, help="Decides the samples.")] = 0,
     device: Annotated[str | None, typer.Option(help="cpu, cuda or mps; by default a GPU if there is one.")] = None,
 ) -> None:
@@ -29,9 +30,11 @@ def command(
     check_output_folder(out.parent, "samples", names=[out.name])
     check_writable(out.parent)
     from pentimento.finetuning.api import require_libraries
+    from pentimento.finetuning.config import check_scope
     from pentimento.finetuning.data.sources import name_sources
 
     new = name_sources(new_data, "new data")
+    check_scope(scope)
     require_libraries()
     from pentimento.finetuning.distill.replay_file import to_json_lines
     from pentimento.finetuning.sample import sample_checkpoint
@@ -44,6 +47,7 @@ def command(
             n_samples=count,
             max_new_tokens=tokens,
             keep_unfinished=unfinished,
+            scope=scope,
             seed=seed,
             device=device,
             progress=progress,

@@ -28,7 +28,7 @@ _BESIDE_THE_REPORT = {
     "diagnosis": ["classes.csv", "destinations.csv", "lost_examples.csv"],
     "repair": ["heads.safetensors"],
     "checkpoint_diagnosis": ["answers.csv", "skills.csv", "texts.csv", "checkpoints.csv"],
-    "checkpoint_repair": ["answers.csv", "skills.csv", "texts.csv"],
+    "checkpoint_repair": ["answers.csv", "skills.csv", "new_task.csv", "texts.csv"],
     "recordings": ["matrix.csv"],
     "comparison": COMPARISON_FILES,
 }

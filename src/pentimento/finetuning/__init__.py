@@ -7,6 +7,7 @@ from pentimento.finetuning.config import (
     ChatRepairConfig,
     DiagnosisConfig,
     DistillationConfig,
+    DriftConfig,
     JudgeConfig,
     LossConfig,
     OptimizerConfig,
@@ -14,6 +15,7 @@ from pentimento.finetuning.config import (
     ProtectConfig,
     RegMeanConfig,
     RepairConfig,
+    ScopeConfig,
     SelectionConfig,
     SkillConfig,
 )
@@ -22,6 +24,7 @@ __all__ = [
     "ChatRepairConfig",
     "DiagnosisConfig",
     "DistillationConfig",
+    "DriftConfig",
     "JudgeConfig",
     "LossConfig",
     "OptimizerConfig",
@@ -29,6 +32,7 @@ __all__ = [
     "ProtectConfig",
     "RegMeanConfig",
     "RepairConfig",
+    "ScopeConfig",
     "SelectionConfig",
     "SkillConfig",
 ]

@@ -25,7 +25,7 @@ from pentimento.common import (
 from pentimento.common.checks import check_integer
 from pentimento.common.errors import explain_out_of_memory
 from pentimento.common.results import add_metadata
-from pentimento.finetuning.config import DiagnosisConfig, RepairConfig, resolve_config
+from pentimento.finetuning.config import DiagnosisConfig, RepairConfig, check_scope, resolve_config
 from pentimento.finetuning.data.sources import Data, Source, name_sources
 
 if TYPE_CHECKING:
@@ -35,6 +35,8 @@ if TYPE_CHECKING:
 
 # By default, a repair reads this many tokens of new chats. Most of a chat is its prompt, which is not scored.
 _REPAIR_CHAT_TOKENS = 65_536
+_MIN_BUDGET = 0.25
+_MAX_BUDGET = 64
 _OUT_OF_MEMORY_ADVICE = (
     "Lower --context, which sets the size of a batch, or --max-tokens; a diagnosis also needs less with --no-by-block. "
     "A CPU holds the model at 4 bytes a weight: --max-memory offloads what does not fit."
@@ -172,6 +174,8 @@ def repair_checkpoints(
     *,
     old_data: Data | Sequence[Data] | None = None,
     keep: float = 0.97,
+    scope: str = "similar",
+    budget: float = 1.0,
     max_rank: int | None = None,
     questions: Data | Sequence[Data] | None = None,
     scorer: Callable[[str, Mapping[str, Any]], float] | None = None,
@@ -211,6 +215,10 @@ def repair_checkpoints(
         old_data: As for `diagnose_checkpoints`. It needs no labels. A causal language model writes its own.
         keep: The least share of the gain on the new data to keep, from 0 to 1: in loss, and in accuracy or exact match.
             It is met on the validation rows.
+        scope: What belongs to a chat model's new task, and so stays as fine-tuning made it: prompts that are "similar"
+            to the training prompts; or with "system-prompt", also everything under the data's system prompt and tools.
+        budget: The compute to spend, from 0.25 to 64, as a multiple of the usual. It scales the steps of training,
+            and the number of prompts that a chat model replays.
         max_rank: The highest rank of the saved adapter. Every candidate is scored at that rank.
         questions, scorer, tasks, task_limit, answer_tokens, skills: As for `diagnose_checkpoints`. Nothing is fitted
             to any of them. A repair that does clearly worse on the questions than `after` is not written.
@@ -232,6 +240,9 @@ def repair_checkpoints(
         raise InputError("A repair needs new data, to know what to keep, and a folder to write the model in.")
     if not isinstance(keep, Real) or not 0 <= keep <= 1:
         raise InputError(f"keep is {keep!r}; it must be a share from 0 to 1, such as 0.97.")
+    if isinstance(budget, bool) or not isinstance(budget, Real) or not _MIN_BUDGET <= float(budget) <= _MAX_BUDGET:
+        raise InputError(f"budget is {budget!r}; it must be a number from {_MIN_BUDGET} to {_MAX_BUDGET}, such as 2.")
+    scope = check_scope(scope)
     max_rank = _optional_count("max_rank", max_rank)
     evaluation = _EvalArguments.check(questions, scorer, tasks, task_limit, answer_tokens, skills)
     config = resolve_config(config, RepairConfig)
@@ -254,19 +265,21 @@ def repair_checkpoints(
         "seed": seed,
     }
     call = _Call("checkpoint_repair", old, new, evaluation, reading, _check_out(out), progress)
-    call.settings["keep"] = float(keep)
+    call.settings |= {"keep": float(keep), "scope": scope, "budget": float(budget)}
+    call.chat_tokens = round(max(budget, 1) * _REPAIR_CHAT_TOKENS)
     call.settings["config"] = asdict(config)
 
     require_libraries()
     with explain_out_of_memory(_OUT_OF_MEMORY_ADVICE):
-        from pentimento.finetuning.repair import repair
+        from pentimento.finetuning.repair import RepairGoal, repair
 
         pair, _ = call.find_checkpoints(before, after, loading)
         pair = pair.with_repair_kind()
         if max_rank:
             pair.check_max_rank()
             call.settings["max_rank"] = max_rank
-        return call.execute(pair, lambda job, options: repair(job, float(keep), max_rank, options, config))
+        goal = RepairGoal(float(keep), scope, float(budget), max_rank)
+        return call.execute(pair, lambda job, options: repair(job, goal, options, config))
 
 
 def require_libraries() -> None:
@@ -342,6 +355,7 @@ class _Call:
         reading: The options for reading data, from which a `DataConfig` is made.
         settings: What the result stores of the call, beside its inputs and those options.
         checkpoint_files: The files of a training run's other checkpoints.
+        chat_tokens: The tokens to read of new data that has chats, if that differs from the default.
     """
 
     result_kind: str
@@ -353,6 +367,7 @@ class _Call:
     progress: Progress | None
     settings: dict[str, object] = field(default_factory=dict)
     checkpoint_files: list[Path] = field(default_factory=list)
+    chat_tokens: int | None = None
 
     def find_checkpoints(
         self, before: PathLike, after: PathLike, loading: dict[str, Any], *, whole_run: bool = False
@@ -375,6 +390,7 @@ class _Call:
         """Read the data, `run` the job with a cache that survives a kill, and save its outcome."""
         from pentimento.finetuning.cache import open_cache
         from pentimento.finetuning.pair import Job
+        from pentimento.finetuning.processes import get_processes, work_alone
         from pentimento.finetuning.save import check_destination, write_outputs
 
         is_repair = self.result_kind == "checkpoint_repair"
@@ -387,8 +403,8 @@ class _Call:
 
         old = pair.read_data("before", self.old, data_config)
         new = pair.read_data("after", self.new, data_config)
-        if is_repair and new[0].has_prompts and self.reading["max_tokens"] is None:
-            new = pair.read_data("after", self.new, replace(data_config, max_tokens=_REPAIR_CHAT_TOKENS))
+        if self.chat_tokens and new[0].has_prompts and self.reading["max_tokens"] is None:
+            new = pair.read_data("after", self.new, replace(data_config, max_tokens=self.chat_tokens))
 
         settings = {
             "before": pair.before.name,
@@ -404,7 +420,12 @@ class _Call:
         drawn_sample = [data_config.max_length, *(corpus.checksum for corpus in old + new)]
         with open_cache(self.out, input_files, settings, drawn_sample) as cache:
             outcome, job_notices = run(Job(pair, old, new, data_config, cache, self.progress), options)
-            result = write_outputs(outcome, self.out, self.result_kind) if self.out else outcome.result
+            processes = get_processes()
+            processes.wait()  # The main process deletes the cache once it has saved the model.
+            result = outcome.result
+            if self.out and processes.is_main:
+                with work_alone():
+                    result = write_outputs(outcome, self.out, self.result_kind)
             data_notices = merge_notices(found for corpus in old + new for found in corpus.notices)
             notices = [*pair.get_notices(), *data_notices, *job_notices, *outcome.notices]
             return add_metadata(result, self.result_kind, settings, notices)

@@ -6,7 +6,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -19,6 +19,7 @@ from safetensors.torch import load_file, save_file
 from pentimento.common import InputError, atomic_write
 from pentimento.common.output_folder import OccupiedError
 from pentimento.common.version import __version__
+from pentimento.finetuning.processes import get_processes
 
 Tensors: TypeAlias = dict[str, torch.Tensor]
 
@@ -31,7 +32,7 @@ class DiskCache:
     """A folder of named entries, each of which is a dictionary of tensors in one safetensors file.
 
     Entries are written atomically, so a killed run never leaves a partial one. `cache / "name"` is the cache in a
-    subfolder.
+    subfolder. Processes that share a repair have one cache. All of them call `put` and `discard`, and one acts.
     """
 
     folder: Path
@@ -56,12 +57,16 @@ class DiskCache:
 
     def put(self, name: str, tensors: Mapping[str, torch.Tensor]) -> None:
         """Write an entry, replacing any that has the same name."""
-        cpu_tensors = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
-        try:
-            with atomic_write(self._entry_path(name)) as temporary_path:
-                save_file(cpu_tensors, temporary_path)
-        except SafetensorError as error:
-            raise OSError(f"Unfinished work could not be kept in {self.folder}: {error}") from error
+
+        def write() -> None:
+            cpu_tensors = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
+            try:
+                with atomic_write(self._entry_path(name)) as temporary_path:
+                    save_file(cpu_tensors, temporary_path)
+            except SafetensorError as error:
+                raise OSError(f"Unfinished work could not be kept in {self.folder}: {error}") from error
+
+        _change_files(write)
 
     def get_or_compute(self, name: str, compute: Callable[[], Mapping[str, torch.Tensor]]) -> Tensors:
         """Load an entry onto the CPU, first calling `compute` to create it if it does not exist."""
@@ -81,10 +86,19 @@ class DiskCache:
 
     def discard(self, name: str) -> None:
         """Delete the subfolder `self / name`, if it exists."""
-        shutil.rmtree(self.folder / name, ignore_errors=True)
+        _change_files(lambda: shutil.rmtree(self.folder / name, ignore_errors=True))
 
     def _entry_path(self, name: str) -> Path:
         return self.folder / f"{name}.safetensors"
+
+
+def _change_files(change: Callable[[], None]) -> None:
+    """Have the main process change the cache while the others wait, so that all of them see the same entries."""
+    processes = get_processes()
+    processes.wait()
+    if processes.is_main:
+        change()
+    processes.wait()
 
 
 @contextmanager
@@ -101,6 +115,14 @@ def open_cache(
         settings: The run's settings, which must be JSON-serialisable.
         sample: A JSON-serialisable value that identifies the rows that were sampled from the data.
     """
+    with ExitStack() as stack:
+        yield get_processes().run_on_main(lambda: stack.enter_context(_own_cache(out, files, settings, sample)))
+
+
+@contextmanager
+def _own_cache(
+    out: Path | None, files: Iterable[Path], settings: Mapping[str, object], sample: object
+) -> Iterator[DiskCache]:
     if out is None:
         with tempfile.TemporaryDirectory(prefix="pentimento-") as folder:
             yield DiskCache(Path(folder))

@@ -12,6 +12,11 @@ from typing import Annotated, Any, NamedTuple, TypeVar, get_args, get_origin
 
 from pentimento.common.errors import InputError
 
+# What belongs to the new task: prompts like the training prompts, or also all under the training data's system prompt.
+SIMILAR_PROMPTS = "similar"
+SYSTEM_PROMPT = "system-prompt"
+SCOPES = (SIMILAR_PROMPTS, SYSTEM_PROMPT)
+
 
 class _Range(NamedTuple):
     """The values that a field may take, with both ends included."""
@@ -62,43 +67,82 @@ def resolve_config(config: ConfigType | None, config_class: type[ConfigType]) ->
     return config_class() if config is None else _validate("config", config, config_class)
 
 
+def check_scope(scope: object) -> str:
+    """Return the scope that a user stated, if it is one."""
+    if not isinstance(scope, str) or scope not in SCOPES:
+        raise InputError(f"--scope (scope=) must be {' or '.join(SCOPES)}, and not {scope!r:.60}.")
+    return scope
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScopeConfig(_Config):
+    """The linear probe that decides which of a model's own prompts belong to the new task.
+
+    Attributes:
+        depth: The share of the base model's blocks after which its hidden states are read.
+        max_tokens: The tokens of each prompt that are read.
+        n_task_prompts: The most training prompts that it is fitted on.
+        inverse_penalty: The `C` of its logistic regression, times the hidden size.
+        outside_probability: Up to this probability of belonging to the task, a prompt is outside it.
+        general_quantile: That limit is raised until this share of the general prompts are outside.
+        margin: A prompt is inside the task from this far above the limit. Those in between are not used.
+    """
+
+    depth: Fraction = 2 / 3
+    max_tokens: Count = 32
+    n_task_prompts: Count = 96
+    inverse_penalty: Positive = 2.3
+    outside_probability: Fraction = 0.35
+    general_quantile: Share = 0.8
+    margin: Fraction = 0.1
+
+
 @dataclass(frozen=True, kw_only=True)
 class PromptConfig(_Config):
     """How a chat model writes its own prompts. All four commands use the same method.
 
     Attributes:
-        max_tokens: The longest prompt.
-        in_domain_share: The share of the prompts that begin with the first words of a training prompt.
+        scope: The `ScopeConfig`.
+        max_tokens: The longest short prompt. A diagnosis has no others.
+        in_domain_share: The share of the short prompts that begin with the first words of a training prompt.
         familiar_share: The share of those in-domain prompts that also favour the training prompts' words.
         familiar_bias: What is added to the logits of those words.
-        context_share: The share of the in-domain prompts that keep the training row's system prompt, tools and images.
         unpunctuated_share: The share of the in-domain prompts that lose their last punctuation mark, as typed ones do.
         n_first_tokens: A general prompt begins with one of this many likeliest tokens.
         first_token_temperature: The temperature of that first token. A high one varies the topics.
         temperature: The temperature of every other token.
+        variant_temperature: The temperature of the prompts that reword the new task.
         end_bias: What is added to the logits of the tokens that end a sentence. Without it a model writes longer
             prompts than people do, and length alone would tell them from the training prompts.
         min_tokens: The number of tokens after which `end_bias` applies.
-        n_neighbours: A prompt's similarity to the training data is its mean cosine with this many nearest prompts.
-        task_quantile: A prompt is dropped as part of the new task if it is more similar to the training data than this
-            share of the training prompts are,
-        general_quantile: and also more similar than this share of the general prompts are.
+        long_share, long_tokens: The share of the replay prompts that are long, and the most tokens of one.
+        max_seed_share: The largest share of them that come from the built-in seeds.
+        context_share: The share of the prompts that take a training row's system prompt, tools and images.
+        follow_up_share: The share of the replay prompts that follow the first exchange of a training conversation.
+        n_exchanges, max_exchange_tokens: The number of those exchanges, and the most tokens of the response in one.
+        thinking_share: The share of the replay prompts that have thinking turned on, if the template has a switch.
     """
 
+    scope: ScopeConfig = ScopeConfig()
     max_tokens: Count = 20
     in_domain_share: Share = 0.6
     familiar_share: Share = 0.5
     familiar_bias: NonNegative = 2.0
-    context_share: Share = 0.5
     unpunctuated_share: Share = 0.4
     n_first_tokens: Count = 200
     first_token_temperature: Positive = 1 / 0.35
     temperature: Positive = 0.7
+    variant_temperature: Positive = 0.9
     end_bias: NonNegative = 3.5
     min_tokens: Count = 3
-    n_neighbours: Count = 3
-    task_quantile: Share = 0.15
-    general_quantile: Share = 0.8
+    long_share: Share = 0.05
+    long_tokens: Count = 96
+    max_seed_share: Share = 0.28
+    context_share: Share = 0.25
+    follow_up_share: Share = 0.2
+    n_exchanges: Count = 4
+    max_exchange_tokens: Count = 256
+    thinking_share: Share = 0.25
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -182,6 +226,20 @@ class LossConfig(_Config):
 
 
 @dataclass(frozen=True, kw_only=True)
+class DriftConfig(_Config):
+    """How far a model is from a teacher on one example. `protect` steers by it, and `repair` finds the worst by it.
+
+    Attributes:
+        plausible_ratio: Drift counts the probability that has left the tokens which were at least this likely,
+            relative to the teacher's first choice. With a lower ratio, a wrong fact would not count.
+        window: Drift is taken at the worst position in each window of this many tokens.
+    """
+
+    plausible_ratio: Fraction = 0.1
+    window: Count = 24
+
+
+@dataclass(frozen=True, kw_only=True)
 class DistillationConfig(_Config):
     """One round of a repair's training, from the base model on old data and from the fine-tuned model on new data.
 
@@ -191,6 +249,9 @@ class DistillationConfig(_Config):
         old_weight: The weight of the loss on old data, beside 1 for the loss on new data.
         old_tokens, new_tokens: The tokens of each data set in one step. A step has at least one example of each.
         old_loss, new_loss: The `LossConfig` of each data set.
+        worst_share: This share of each data set, on which the model has drifted furthest from its teacher, makes up
+            half of the round. At 0, all examples count alike.
+        worst_tokens: That drift is measured on this many tokens of each response.
     """
 
     steps: Count = 20
@@ -200,6 +261,8 @@ class DistillationConfig(_Config):
     new_tokens: Count = 220
     old_loss: LossConfig = LossConfig()
     new_loss: LossConfig = LossConfig(label_weight=0.5)
+    worst_share: Share = 0.0
+    worst_tokens: Count = 12
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -278,6 +341,11 @@ class ChatRepairConfig(_Config):
         validation_share, test_share: The shares of those prompts that are held out.
         n_loss_prompts: The prompts of each held-out split on which the loss is measured too.
         response_tokens: The tokens of each response that are replayed, unless `answer_tokens` is given.
+        long_every, long_response_tokens: One response in so many is replayed up to this many tokens.
+        n_variants: The number of prompts in which the base model rewords the new task.
+        variant_tokens: The tokens of the fine-tuned model's response to each that are replayed.
+        n_task_validation, n_task_test: The most held-out rows of the new data, and also the most reworded prompts, to
+            which responses are generated and compared with the fine-tuned model's.
         held_out_share, held_out_rows, held_out_tokens: Three limits on each held-out split of the new data. The last
             counts the tokens of its responses.
         new_train_tokens: The most tokens of new data that are trained on.
@@ -286,41 +354,51 @@ class ChatRepairConfig(_Config):
             the whole update.
         later_round: The same for the rounds after it.
         catch_up_round: The same for a round after one that lost too many of the new task's exact responses.
-        hardest_share: In such a round, this share of the new rows, with the highest loss, makes up half of the data.
         usual_rounds: The most rounds, once some candidate beats the fine-tuned model.
         max_rounds: The most rounds in any case.
         max_in_format, max_changed: A round that meets `keep` is the last, if no more than these shares of the
             validation responses are in the fine-tuning format, and have changed. The first also limits the share of
             exact matches that are lost on the user's old data.
+        max_task_changed: Nor may more than this share of the new task's responses have changed.
+        regmean_strictness: RegMean alone is enough if it stays within those three limits, divided by this.
     """
 
     n_prompts: Count = 320
     min_prompts: Count = 48
     validation_share: Fraction = 0.125
-    test_share: Fraction = 0.2
+    test_share: Fraction = 0.15
     n_loss_prompts: Count = 16
     response_tokens: Count = 24
+    long_every: Count = 16
+    long_response_tokens: Count = 96
+    n_variants: Count = 128
+    variant_tokens: Count = 40
+    n_task_validation: Count = 12
+    n_task_test: Count = 20
     held_out_share: Annotated[float, _Range(0.01, 0.4, "a share from 0.01 to 0.4")] = 1 / 6
     held_out_rows: Count = 96
-    held_out_tokens: Count = 2048
-    new_train_tokens: Count = 11_440
+    held_out_tokens: Count = 1536
+    new_train_tokens: Count = 8192
     regmean_tokens: Count = 2560
     first_round: DistillationConfig = DistillationConfig(
         steps=32,
         learning_rate_scale=1.0,
         new_loss=LossConfig(label_weight=0.5, max_log_odds=2.0),
     )
-    later_round: DistillationConfig = DistillationConfig()
+    later_round: DistillationConfig = DistillationConfig(worst_share=0.2)
     catch_up_round: DistillationConfig = DistillationConfig(
         learning_rate_scale=0.3,
         new_tokens=440,
         new_loss=LossConfig(label_weight=1.0, max_log_odds=2.0),
+        worst_share=0.15,
+        worst_tokens=48,
     )
-    hardest_share: Fraction = 0.15
     usual_rounds: Count = 3
     max_rounds: Count = 7
     max_in_format: Share = 0.1
-    max_changed: Share = 0.3
+    max_changed: Share = 0.2
+    max_task_changed: Share = 0.15
+    regmean_strictness: Annotated[float, _Range(1, math.inf, "a number of at least 1")] = 2.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -337,7 +415,7 @@ class RepairConfig(_Config):
     """The settings of `repair_checkpoints`.
 
     Attributes:
-        prompts, judge, skills, regmean, optimizer, selection: The configs of those steps.
+        prompts, judge, skills, regmean, optimizer, selection, drift_measure: The configs of those steps.
         top_k: The number of tokens or classes whose probabilities are cached for each of a teacher's predictions.
         reweighting: The factor by which the old data's weight rises after a round that meets `keep`, and falls after
             one that does not.
@@ -352,6 +430,7 @@ class RepairConfig(_Config):
     regmean: RegMeanConfig = RegMeanConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     selection: SelectionConfig = SelectionConfig()
+    drift_measure: DriftConfig = DriftConfig()
     top_k: Count = 64
     reweighting: Positive = 2.0
     chat: ChatRepairConfig = ChatRepairConfig()
@@ -394,11 +473,12 @@ class ProtectConfig(_Config):
     """The settings of `protect`. A field that begins with `chat_` replaces its namesake for a chat model.
 
     Attributes:
-        prompts, judge, loss: The configs of those steps.
+        prompts, judge, loss, drift_measure: The configs of those steps.
         top_k: The number of tokens or classes whose probabilities are cached for each of the base model's predictions.
         min_samples, max_samples: Limits on the number of samples. Between them, each row that is trained on gets one
             conversation, or half a text.
         response_tokens, text_tokens: The length of a sampled response, and of a sampled text.
+        long_every, long_response_tokens: One response in so many may have this many tokens.
         n_validation, n_test: The most samples of each source that are held out to check drift during training, and
             to report on at the end. Each is at most a sixth of the source.
         weight, chat_weight: The weight of the replay loss, beside 1 for the trainer's own.
@@ -414,9 +494,6 @@ class ProtectConfig(_Config):
         safe_drift_share: That weight falls again once drift is below this share of its limit.
         far_drift_factor: Above this multiple of the allowed drift, the new task is no longer spared: responses are
             replayed whole, and replay's gradient is added to the task's.
-        plausible_ratio: Drift counts the probability that has left the tokens which were at least this likely,
-            relative to the base model's first choice. With a lower ratio, a wrong fact would not count.
-        drift_window: Drift is taken at the worst position in each window of this many tokens.
         check_share: The tokens that checks of drift may take, as a share of those that are trained on.
         momentum_bound: The largest replay gradient of a weight, in square roots of Adam's second moment.
     """
@@ -424,11 +501,14 @@ class ProtectConfig(_Config):
     prompts: PromptConfig = PromptConfig()
     judge: JudgeConfig = JudgeConfig()
     loss: LossConfig = LossConfig(first_token_weight=0.5, score_weight=4.0)
+    drift_measure: DriftConfig = DriftConfig()
     top_k: Count = 64
     min_samples: Count = 256
     max_samples: Count = 2048
     response_tokens: Count = 32
     text_tokens: Count = 128
+    long_every: Count = 32
+    long_response_tokens: Count = 96
     n_validation: Count = 24
     n_test: Count = 40
     weight: Positive = 0.3
@@ -444,7 +524,5 @@ class ProtectConfig(_Config):
     max_weight_factor: Annotated[float, _Range(1, math.inf, "a number of at least 1")] = 2.0
     safe_drift_share: Share = 0.8
     far_drift_factor: Positive = 2.0
-    plausible_ratio: Fraction = 0.1
-    drift_window: Count = 24
     check_share: Positive = 0.3
     momentum_bound: Positive = 3.0

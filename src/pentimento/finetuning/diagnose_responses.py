@@ -12,7 +12,7 @@ from pentimento.finetuning.cache import DiskCache, Tensors
 from pentimento.finetuning.chat.comparison import ResponseComparison, check_stop_tokens, make_lm, read_new_task
 from pentimento.finetuning.chat.judge import EvalOptions
 from pentimento.finetuning.chat.lm import PROBE_BATCH, pack_if_supported
-from pentimento.finetuning.chat.prompts import generate_prompts
+from pentimento.finetuning.chat.prompts import generate_short_prompts
 from pentimento.finetuning.config import DiagnosisConfig
 from pentimento.finetuning.data.corpus import Corpus
 from pentimento.finetuning.decompose.summary import summarise_new_data
@@ -58,7 +58,7 @@ class ResponseDiagnosis:
         task = read_new_task(job)
         prompts = []
         if base_lm.is_chat:
-            prompts = generate_prompts(base_lm, config.n_prompts, task, config.prompts, job.data_config.seed)
+            prompts = generate_short_prompts(base_lm, config.n_prompts, task, config.prompts, job.data_config.seed)
         if len(prompts) < config.min_prompts:
             prompts = []
         step()

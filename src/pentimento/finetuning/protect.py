@@ -7,32 +7,29 @@ During training, `ReplaySchedule` says when to replay, `ReplayData.draw` says wh
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from pentimento.common import Notice, notice
 from pentimento.finetuning.cache import DiskCache
 from pentimento.finetuning.chat.judge import Judge
 from pentimento.finetuning.chat.lm import LM, PROBE_BATCH, cache_key, pack_if_supported
-from pentimento.finetuning.chat.prompts import NewTask
-from pentimento.finetuning.config import ProtectConfig
+from pentimento.finetuning.chat.task import NewTask, read_last_prompts
+from pentimento.finetuning.config import SIMILAR_PROMPTS, ProtectConfig
 from pentimento.finetuning.data.corpus import BATCH_TOKENS, Batch, Corpus, concatenate
 from pentimento.finetuning.data.language import read_language_data
 from pentimento.finetuning.data.options import DataConfig, Preprocessing
 from pentimento.finetuning.data.packing import PACKED_LENGTH
 from pentimento.finetuning.data.sources import Source
 from pentimento.finetuning.distill import replay_file
-from pentimento.finetuning.distill.reference import POSITIONS_PER_CHUNK, Reference
+from pentimento.finetuning.distill.reference import Reference
 from pentimento.finetuning.models.generation import TokenIds
-from pentimento.finetuning.models.hidden_states import compute_hidden_states
-from pentimento.finetuning.models.precision import autocast_bf16
 from pentimento.finetuning.models.predictor import Predictor
 from pentimento.finetuning.notices import Code
-from pentimento.finetuning.sample import Row, sample_conversations, sample_texts
+from pentimento.finetuning.sample import Row, sample_conversations, sample_texts, score_sampled_responses
 from pentimento.finetuning.tasks.base import PredictorKind
 from pentimento.finetuning.tasks.causal_lm import CausalLM
 
@@ -162,69 +159,67 @@ class ResponseCheck(NamedTuple):
         return counts
 
 
-def prepare_replay(
-    model: Any,
-    kind: PredictorKind,
-    preprocessing: Preprocessing,
-    old_data: Mapping[str, Source],
-    run: TrainingRun,
-    config: ProtectConfig,
-    cache: DiskCache,
-    *,
-    check_responses: bool,
-    log: Callable[[str], None],
-) -> tuple[ReplayData, ResponseCheck | None, list[Notice]]:
-    """Get the data to replay, and cache the base model's predictions on it.
+class _Samples(NamedTuple):
+    """A causal language model's samples. A chat model's come with the means to check its responses after training."""
 
-    Args:
-        model: The base model, which is the trainer's model before training.
+    corpus: Corpus
+    is_chat: bool
+    response_check: ResponseCheck | None
+    notices: list[Notice]
+
+
+@dataclass(frozen=True)
+class ReplayPlan:
+    """What is to be protected, and in which training run.
+
+    Attributes:
+        scope: What belongs to a chat model's new task, and so is not replayed.
         check_responses: Whether a chat model can be asked to respond again after training.
     """
+
+    kind: PredictorKind
+    preprocessing: Preprocessing
+    old_data: Mapping[str, Source]
+    run: TrainingRun
+    scope: str
+    config: ProtectConfig
+    check_responses: bool
+
+    @cached_property
+    def data_config(self) -> DataConfig:
+        """Replayed text is as long as the training rows, or position would tell the two apart."""
+        data_config = self.kind.make_data_config([self.preprocessing.config], seed=self.run.seed)
+        if not isinstance(self.kind, CausalLM):
+            return data_config
+        context = min(max(self.run.mean_length, self.config.response_tokens), data_config.context)
+        return replace(data_config, context=context)
+
+
+def prepare_replay(
+    model: Any, plan: ReplayPlan, cache: DiskCache, log: Callable[[str], None]
+) -> tuple[ReplayData, ResponseCheck | None, list[Notice]]:
+    """Get the data to replay, and cache the predictions of `model` on it. That is the trainer's, before training."""
+    kind = plan.kind
+    config = plan.config
     is_language_model = isinstance(kind, CausalLM)
-    data_config = kind.make_data_config([preprocessing.config], seed=run.seed)
-    if is_language_model:  # Replayed text is as long as the training rows, or position would tell the two apart.
-        context = min(max(run.mean_length, config.response_tokens), data_config.context)
-        data_config = replace(data_config, context=context)
 
     # Read the old data, and have the base model label any that has no labels.
-    corpora = kind.read_all(old_data, data_config, preprocessing)
+    corpora = kind.read_all(plan.old_data, plan.data_config, plan.preprocessing)
     probe = PROBE_BATCH if is_language_model else corpora[0].make_trial_batch()
     base = Predictor.from_model(model, probe, "the model")
     for index, corpus in enumerate(corpora):
-        corpora[index] = kind.fill_labels(corpus, lambda: base, preprocessing, data_config, cache / f"old {index}")
+        old_cache = cache / f"old {index}"
+        corpora[index] = kind.fill_labels(corpus, lambda: base, plan.preprocessing, plan.data_config, old_cache)
     fingerprint = replay_file.fingerprint_model(base, None if is_language_model else probe)
 
     # A causal language model writes samples too. They become the first corpus.
-    notices = []
-    is_chat = False
-    n_conversations = 0
-    response_check = None
-    if is_language_model:
-        lm = LM.create(lambda: base, preprocessing, base.model.generation_config, cache)
-        task = _read_new_task(run, lm, preprocessing, data_config)
-
-        def sample(n_samples: int) -> list[Row]:
-            file = run.output_dir / replay_file.FOLDER / replay_file.FILE_NAME
-            log(f"The old model is writing up to {n_samples:,} samples to {file}.")
-            if not lm.is_chat:
-                length = min(data_config.context, config.text_tokens)
-                return sample_texts(lm, n_samples, length, preprocessing, data_config)
-            if not task.prompts:
-                notices.append(notice(Code.NO_NEAR_SAMPLES))
-            return sample_conversations(lm, n_samples, config.response_tokens, task, config.prompts, run.seed)
-
-        file = _find_or_write_samples(run, lm.is_chat, fingerprint, config, sample)
-        read_config = replace(data_config, max_tokens=_MAX_READ_TOKENS)
-        corpora = kind.read_all({replay_file.FILE_NAME: file}, read_config, preprocessing) + corpora
-        is_chat = lm.is_chat
-        if is_chat:
-            train_samples, _, test_samples = _split(corpora[0], config)
-            n_conversations = len(train_samples)
-            test_prompts = NewTask.from_corpus(test_samples, lm.template).prompts
-            if check_responses and test_prompts:
-                response_check = ResponseCheck(Judge(lm, test_prompts, task, config.judge), lm)
+    samples = _get_samples(base, plan, fingerprint, cache, log) if is_language_model else None
+    if samples:
+        corpora.insert(0, samples.corpus)
+    is_chat = bool(samples and samples.is_chat)
 
     train, validation, test = _compute_references(corpora, base, config, pack=is_language_model)
+    n_conversations = len(_split(corpora[0], config)[0]) if is_chat else 0
     is_conversation = np.arange(len(train)) < n_conversations
     # A sampled response can grow by a few tokens, such as the end of the turn, when it is read back from its text.
     is_short = train.corpus.n_targets <= config.response_tokens + config.prefix_tokens
@@ -233,9 +228,46 @@ def prepare_replay(
         train, validation, test, is_chat, is_conversation & is_short, probe, fingerprint, checksums, config
     )
 
+    notices = list(samples.notices) if samples else []
     for corpus in corpora:  # Replay follows the base model's predictions, so it does not matter who gave the labels.
         notices += [found for found in corpus.notices if found.code is not Code.LABELLED_BY_OLD_MODEL]
-    return replay, response_check, notices
+    return replay, samples.response_check if samples else None, notices
+
+
+def _get_samples(
+    base: Predictor, plan: ReplayPlan, fingerprint: list[float], cache: DiskCache, log: Callable[[str], None]
+) -> _Samples:
+    """Read the samples in the trainer's folder, after having the base model write them if they are not there."""
+    config = plan.config
+    run = plan.run
+    lm = LM.create(lambda: base, plan.preprocessing, base.model.generation_config, cache)
+    task = _read_new_task(run, lm, plan.preprocessing, plan.data_config).with_scope(plan.scope)
+    notices = []
+
+    def sample(n_samples: int) -> list[Row]:
+        file = run.output_dir / replay_file.FOLDER / replay_file.FILE_NAME
+        log(f"The base model is writing up to {n_samples:,} samples to {file}.")
+        if not lm.is_chat:
+            length = min(plan.data_config.context, config.text_tokens)
+            return sample_texts(lm, n_samples, length, plan.preprocessing, plan.data_config)
+        if not task.prompts:
+            notices.append(notice(Code.NO_NEAR_SAMPLES))
+        n_long = n_samples // config.long_every
+        limits = [config.long_response_tokens] * n_long + [config.response_tokens] * (n_samples - n_long)
+        return sample_conversations(lm, limits, task, config.prompts, run.seed)
+
+    file = _find_or_write_samples(plan, lm.is_chat, fingerprint, sample)
+    read_config = replace(plan.data_config, max_tokens=_MAX_READ_TOKENS)
+    (corpus,) = plan.kind.read_all({replay_file.FILE_NAME: file}, read_config, plan.preprocessing)
+    if not lm.is_chat:
+        return _Samples(corpus, False, None, notices)
+
+    corpus = score_sampled_responses(corpus, lm)
+    test_prompts = read_last_prompts(_split(corpus, config)[2], lm.template)
+    response_check = None
+    if plan.check_responses and test_prompts:
+        response_check = ResponseCheck(Judge(lm, test_prompts, task, config.judge), lm)
+    return _Samples(corpus, True, response_check, notices)
 
 
 def _read_new_task(run: TrainingRun, lm: LM, preprocessing: Preprocessing, data_config: DataConfig) -> NewTask:
@@ -250,18 +282,23 @@ def _read_new_task(run: TrainingRun, lm: LM, preprocessing: Preprocessing, data_
 
 
 def _find_or_write_samples(
-    run: TrainingRun, is_chat: bool, fingerprint: list[float], config: ProtectConfig, sample: Callable[[int], list[Row]]
+    plan: ReplayPlan, is_chat: bool, fingerprint: list[float], sample: Callable[[int], list[Row]]
 ) -> Path:
+    run = plan.run
+    config = plan.config
     n_wanted = run.total_rows if is_chat else run.total_rows // 2
     n_samples = int(np.clip(n_wanted, config.min_samples, config.max_samples))
 
     def sampling_settings(config: ProtectConfig) -> list[object]:
-        return [asdict(config.prompts), config.response_tokens, config.text_tokens]
+        lengths = [config.response_tokens, config.long_every, config.long_response_tokens, config.text_tokens]
+        return [asdict(config.prompts), *lengths]
 
     # Default settings are left out of the key, so that stored samples stay valid when a release tunes those.
     depends_on: list[object] = [run.rows, run.seed, n_samples]
     if sampling_settings(config) != sampling_settings(ProtectConfig()):
         depends_on += sampling_settings(config)
+    if plan.scope != SIMILAR_PROMPTS:
+        depends_on.append(plan.scope)
     run_key = cache_key(depends_on)
     return replay_file.find_or_write_samples(run.output_dir, fingerprint, run_key, lambda: sample(n_samples))
 
@@ -291,41 +328,3 @@ def _compute_references(
         references.append(Reference.compute(corpus, base, config.top_k))
     # The held-out splits are too small to measure a variance on.
     return [replace(reference, score_variance=references[0].score_variance) for reference in references]
-
-
-@torch.no_grad()
-def measure_drift(model: Predictor, reference: Reference, config: ProtectConfig) -> np.ndarray:
-    """Return each example's drift from the base model, from 0 to 1.
-
-    It is the drift at the example's worst position; or, in a long example, the mean of that over windows. One token
-    sends a whole response astray, which a mean over positions would hide.
-    """
-    head = model.head
-    drifts = np.zeros(len(reference))
-    for batch, hidden_states in compute_hidden_states(model, reference.corpus):
-        token_ids, base_values = reference.for_batch(batch, hidden_states.device)
-        chunks = []
-        for start in range(0, len(hidden_states), POSITIONS_PER_CHUNK):
-            rows = slice(start, start + POSITIONS_PER_CHUNK)
-            with autocast_bf16(model.model):
-                logits = head.logits(hidden_states[rows])
-            if reference.score_variance is None:
-                chunks.append(lost_probability(logits, token_ids[rows], base_values[rows], config.plausible_ratio))
-            else:  # Scores drift by the distance that they have moved, in standard deviations, up to 1.
-                squared_distances = (logits - base_values[rows]).square().sum(1) / reference.score_variance
-                chunks.append(squared_distances.sqrt().clamp(max=1))
-
-        by_position = torch.cat(chunks).cpu()
-        for index in set(batch.example_indices):
-            own = by_position[batch.example_indices == index]
-            windows = own.tensor_split(max(len(own) // config.drift_window, 1))
-            drifts[index] = np.mean([float(window.max()) for window in windows])
-    return np.nan_to_num(drifts, nan=1.0)  # A model that gives NaN has drifted as far as it can.
-
-
-def lost_probability(logits: Tensor, token_ids: Tensor, base_logprobs: Tensor, plausible_ratio: float) -> Tensor:
-    """Return, for each position, the probability that has left the tokens which the base model found plausible."""
-    base = base_logprobs[:, :-1].exp()  # (positions, k), without the outcome that pools all other tokens.
-    is_plausible = base >= plausible_ratio * base.amax(1, keepdim=True)
-    lost = base - logits.softmax(1).gather(1, token_ids)
-    return lost.where(is_plausible, 0).sum(1).clamp(min=0)

@@ -7,6 +7,7 @@ fine-tuned model then takes on the weights of each candidate in turn.
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +17,8 @@ from pentimento.common import InputError, Notice, Stages, format_list
 from pentimento.finetuning.chat.comparison import ResponseComparison, can_respond, make_lm, read_new_task
 from pentimento.finetuning.chat.judge import EvalOptions
 from pentimento.finetuning.chat.lm import LM, PROBE_BATCH, pack_if_supported
-from pentimento.finetuning.chat.prompts import NewTask, generate_prompts
+from pentimento.finetuning.chat.prompts import generate_short_prompts
+from pentimento.finetuning.chat.task import NewTask
 from pentimento.finetuning.config import DiagnosisConfig, RepairConfig
 from pentimento.finetuning.data.corpus import Batch, Corpus, concatenate
 from pentimento.finetuning.decompose.curves import uses_linear_probe
@@ -24,6 +26,7 @@ from pentimento.finetuning.distill import search
 from pentimento.finetuning.distill.new_head import fit_old_task_head
 from pentimento.finetuning.distill.reference import Reference
 from pentimento.finetuning.distill.replay import ChatReplay, split_plain_data
+from pentimento.finetuning.distill.retention import TaskRetention
 from pentimento.finetuning.distill.scoring import BASE_NAME, FINETUNED_NAME, Scores, Split, Splits
 from pentimento.finetuning.distill.select import Candidate, GenerationScores, Selector
 from pentimento.finetuning.distill.summary import find_harmed_prompts, summarise_repair
@@ -41,15 +44,27 @@ from pentimento.finetuning.skills.evaluate import SkillEvaluator
 _STAGES = ("replay data", "base model", "RegMean", "distillation", "test")
 
 
+class RepairGoal(NamedTuple):
+    """What the user asks of a repair.
+
+    Attributes:
+        keep: The share of fine-tuning's gain on the new data that the repair must retain.
+        scope: What belongs to a chat model's new task.
+        budget: The multiple of the usual amount of replay and training.
+        max_rank: The highest rank of the saved adapter.
+    """
+
+    keep: float
+    scope: str
+    budget: float
+    max_rank: int | None
+
+
 @torch.no_grad()
-def repair(
-    job: Job, keep: float, max_rank: int | None, options: EvalOptions, config: RepairConfig
-) -> tuple[Outcome, list[Notice]]:
+def repair(job: Job, goal: RepairGoal, options: EvalOptions, config: RepairConfig) -> tuple[Outcome, list[Notice]]:
     """Make candidates, select one, and test it. The caller saves the outcome.
 
     Args:
-        keep: The share of fine-tuning's gain on the new data that the repair must retain.
-        max_rank: The highest rank of the saved adapter.
         options: The user's questions. They are never trained on, but a repair that does worse on them is not saved.
     """
     stages = Stages(job.progress, _STAGES)
@@ -58,15 +73,28 @@ def repair(
     probe = job.old_data[0].make_trial_batch() if job.old_data else PROBE_BATCH
     load_base = functools.cache(functools.partial(job.pair.load_predictor, "before", probe))
     job, notices = job.fill_labels(load_base, repairing=True)
-    base = _run_base_model(job, load_base, options, config, stages)
+    base = _run_base_model(job, load_base, goal, options, config, stages)
     release_model(load_base)
 
-    # 2. Load the fine-tuned model.
-    model, new_data, splits = _load_finetuned_model(job, base, max_rank)
+    # 2. Load the fine-tuned model. A chat model responds to prompts of the new task.
+    model, new_data, splits = _load_finetuned_model(job, base, goal.max_rank)
+    score = functools.partial(model.score, splits.validation)
+    selector = Selector(splits.validation, score, goal.keep, config.selection)
+    retention = None
+    if base.chat:
+        finetuned_lm = model.as_lm(selector.finetuned, is_chat=True)
+        retention = TaskRetention.generate(
+            finetuned_lm, base.chat.task_prompts, splits, options.max_new_tokens, config, job.data_config.seed
+        )
 
     # 3. Make candidates on the train split, and select one on the validation split.
-    selector = Selector(splits.validation, functools.partial(model.score, splits.validation), keep, config.selection)
-    selected = _search(selector, model, base, splits, config, stages)
+    distiller = _make_distiller(model, base, retention, splits, goal.budget, config, stages)
+    if base.chat and retention:
+        selector.score_generation = functools.partial(_score_responses, selector, model, base.chat, retention)
+        selector.generate_once(selector.base)  # The judge has its responses already, and the result shows their scores.
+        selected = search.search_by_responses(selector, distiller, config)
+    else:
+        selected = _search_by_loss(selector, distiller, model, base, splits, config)
 
     # 4. Test it as it will be saved. If the test split shows harm, nothing is saved.
     step = stages.steps("test")(2)
@@ -75,6 +103,8 @@ def repair(
         selected = selector.finetuned
         result, _ = _test(selector, selected, model, base, splits.test)
         result.attrs["harm"] = format_list(harmed)
+    if retention and selected is not selector.finetuned:
+        result.update(retention.summarise(model.as_lm(selected, is_chat=True)))
     result.attrs["sampled"] = int(not job.old_data)
     step()
 
@@ -125,17 +155,22 @@ class _BaseOutputs:
 
 
 def _run_base_model(
-    job: Job, load_base: Callable[[], Predictor], options: EvalOptions, config: RepairConfig, stages: Stages
+    job: Job,
+    load_base: Callable[[], Predictor],
+    goal: RepairGoal,
+    options: EvalOptions,
+    config: RepairConfig,
+    stages: Stages,
 ) -> _BaseOutputs:
     pair = job.pair
     lm = make_lm(pair, "before", load_base, job.cache / "responses/before") if can_respond(pair, options) else None
-    task = read_new_task(job)
+    task = read_new_task(job).with_scope(goal.scope)
 
     # Get the data to replay.
     stages.advance("replay data", 0, 1)
     chat = None
     if lm and lm.is_chat and job.new_data[0].has_prompts:
-        chat = ChatReplay.generate(job, lm, task, options.max_new_tokens, config)
+        chat = ChatReplay.generate(job, lm, task, options.max_new_tokens, config, goal.budget)
     if chat:
         assert lm is not None
         old_data = job.old_data
@@ -190,7 +225,7 @@ def _start_comparison(
         prompts = chat.prompts["test"]
     elif base_lm.is_chat:  # A chat model that is repaired by its loss need not get its responses back, so check them.
         n_prompts = round(config.chat.test_share * config.chat.n_prompts)
-        prompts = generate_prompts(base_lm, n_prompts, task, config.prompts, job.data_config.seed)
+        prompts = generate_short_prompts(base_lm, n_prompts, task, config.prompts, job.data_config.seed)
     elif options.has_questions:
         prompts = []
     else:
@@ -256,33 +291,45 @@ def _load_finetuned_model(job: Job, base: _BaseOutputs, max_rank: int | None) ->
     return _CandidateModel(job, weights, weights.choose_save_dtypes(pair.after), old_head), new_data, splits
 
 
-def _search(
-    selector: Selector, model: _CandidateModel, base: _BaseOutputs, splits: Splits, config: RepairConfig, stages: Stages
-) -> Candidate:
-    """Search by responses for a chat model, and by loss for any other. An encoder-decoder's texts then decide."""
-    job = model.job
-    seed = job.data_config.seed
+def _make_distiller(
+    model: _CandidateModel,
+    base: _BaseOutputs,
+    retention: TaskRetention | None,
+    splits: Splits,
+    budget: float,
+    config: RepairConfig,
+    stages: Stages,
+) -> Distiller:
     old_data = concatenate(splits.train.old)
     new_data = splits.train.new
-    if base.chat:
-        old_data = pack_if_supported(old_data, model.weights.predictor)
-        new_data = take_packed_tokens(new_data, config.chat.new_train_tokens)
+    if retention:
+        predictor = model.weights.predictor
+        old_data = pack_if_supported(old_data, predictor)
+        new_data = take_packed_tokens(new_data, round(budget * config.chat.new_train_tokens))
+        new_data = pack_if_supported(concatenate([new_data, retention.train]), predictor)
     # The two models' chat templates may differ, but the responses that the reference belongs to are the same.
     old_reference = replace(base.reference, corpus=old_data)
-    distiller = Distiller(model.weights, old_reference, new_data, model.old_head, base.probe, config, seed, stages)
+    seed = model.job.data_config.seed
+    return Distiller(model.weights, old_reference, new_data, model.old_head, base.probe, config, budget, seed, stages)
 
-    if base.chat:
-        selector.score_generation = functools.partial(_score_responses, selector, model, base.chat)
-        selector.generate_once(selector.base)  # The judge has its responses already, and the result shows their scores.
-        return search.search_by_responses(selector, distiller, config)
 
+def _search_by_loss(
+    selector: Selector,
+    distiller: Distiller,
+    model: _CandidateModel,
+    base: _BaseOutputs,
+    splits: Splits,
+    config: RepairConfig,
+) -> Candidate:
+    """Search by loss. An encoder-decoder's texts then decide."""
+    job = model.job
     selected = search.search_by_loss(selector, distiller, config)
     if not base.texts:
         return selected
 
     # Texts vary much, so their old rows include those of the train split. That can only favour what was trained.
-    old_rows = concatenate([*splits.validation.old, old_data])
-    old_rows = old_rows.select(np.random.default_rng(seed).permutation(len(old_rows)))
+    old_rows = concatenate([*splits.validation.old, *splits.train.old])
+    old_rows = old_rows.select(np.random.default_rng(job.data_config.seed).permutation(len(old_rows)))
     texts = GeneratedTexts.create(job._replace(cache=splits.validation.cache), [old_rows], [splits.validation.new])
     assert texts is not None
     finalists = search.pick_finalists(selector)
@@ -291,18 +338,17 @@ def _search(
 
 
 def _score_responses(
-    selector: Selector, model: _CandidateModel, chat: ChatReplay, candidate: Candidate
+    selector: Selector, model: _CandidateModel, chat: ChatReplay, retention: TaskRetention, candidate: Candidate
 ) -> GenerationScores:
     """Mark the validation prompts whose responses changed, and the exact matches on old data that were lost."""
     judge = chat.validation_judge
-    if candidate is selector.base:
-        result = judge.base
-    else:
-        result = judge.evaluate(model.as_lm(candidate, is_chat=True), check_stopping=False)
+    lm = model.as_lm(candidate, is_chat=True)
+    result = judge.base if candidate is selector.base else judge.evaluate(lm, check_stopping=False)
+    task_changed = 0.0 if candidate in (selector.base, selector.finetuned) else retention.share_changed(lm)
     is_changed = 1 - result.scores
     old_costs = np.concatenate([is_changed, *search.find_lost_exact_matches(selector, candidate)])
     in_format = float(np.nan_to_num(result.in_format).mean())
-    return GenerationScores(old_costs, in_format=in_format, changed=float(is_changed.mean()))
+    return GenerationScores(old_costs, in_format=in_format, changed=float(is_changed.mean()), task_changed=task_changed)
 
 
 def _score_texts(model: _CandidateModel, texts: GeneratedTexts, candidate: Candidate) -> GenerationScores:

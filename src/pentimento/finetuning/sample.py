@@ -6,7 +6,7 @@
 import math
 import re
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
@@ -19,9 +19,13 @@ from pentimento.common import InputError, Notice, PathLike, Progress, notice, st
 from pentimento.finetuning.cache import DiskCache
 from pentimento.finetuning.chat.comparison import make_lm
 from pentimento.finetuning.chat.lm import LM, PROBE_BATCH
-from pentimento.finetuning.chat.prompts import NewTask, Prompt, generate_prompts
+from pentimento.finetuning.chat.prompts import generate_replay_prompts
+from pentimento.finetuning.chat.task import NewTask, Prompt
 from pentimento.finetuning.config import PromptConfig, ProtectConfig
+from pentimento.finetuning.data.conversations import REASONING_KEYS, Conversation
+from pentimento.finetuning.data.corpus import Corpus
 from pentimento.finetuning.data.images import to_standard_message
+from pentimento.finetuning.data.language import make_example
 from pentimento.finetuning.data.options import DataConfig, Preprocessing
 from pentimento.finetuning.data.sources import Source
 from pentimento.finetuning.models.generation import TokenIds, has_ended
@@ -46,6 +50,7 @@ def sample_checkpoint(
     n_samples: int,
     max_new_tokens: int | None,
     keep_unfinished: bool,
+    scope: str,
     seed: int,
     device: str | None,
     progress: Progress | None,
@@ -74,7 +79,7 @@ def sample_checkpoint(
         if corpora and not task.prompts:
             notices.append(notice(Code.NO_NEAR_SAMPLES))
         length = max_new_tokens or _COMMAND_RESPONSE_TOKENS
-        rows = sample_conversations(lm, n_samples, length, task, config.prompts, seed, progress)
+        rows = sample_conversations(lm, [length] * n_samples, task.with_scope(scope), config.prompts, seed, progress)
 
     kept = [row for row in rows if keep_unfinished or row["finished"]]
     if not kept:
@@ -83,25 +88,53 @@ def sample_checkpoint(
 
 
 def sample_conversations(
-    lm: LM,
-    n_samples: int,
-    max_new_tokens: int,
-    task: NewTask,
-    config: PromptConfig,
-    seed: int,
-    progress: Progress | None = None,
+    lm: LM, limits: Sequence[int], task: NewTask, config: PromptConfig, seed: int, progress: Progress | None = None
 ) -> list[Row]:
-    """Return up to `n_samples` rows of `messages`, with the model's own prompts and its greedy responses."""
+    """Return rows of `messages`, with the model's own prompts and its greedy responses.
+
+    There is at most one row for each of `limits`, which is the most tokens of its response.
+    """
+    n_samples = len(limits)
     step = stepper(progress, 1 + math.ceil(n_samples / _PROMPTS_PER_STEP))
-    prompts = generate_prompts(lm, n_samples, task, config, seed)
+    prompts = generate_replay_prompts(lm, n_samples, 0, task, config, seed).outside
     step()
     rows = []
     for start in range(0, n_samples, _PROMPTS_PER_STEP):
         chunk = prompts[start : start + _PROMPTS_PER_STEP]
-        responses = lm.generate([lm.encode_prompt(prompt.chat) for prompt in chunk], max_new_tokens)
+        encoded = [lm.encode_prompt(prompt.chat) for prompt in chunk]
+        responses = lm.generate_until(encoded, limits[start : start + len(chunk)], lm.stop_ids)
         rows += [_make_row(lm, prompt, response) for prompt, response in zip(chunk, responses, strict=True)]
         step()
     return [row for row in rows if row["messages"][-1]["content"]]
+
+
+def score_sampled_responses(samples: Corpus, lm: LM) -> Corpus:
+    """Tokenize each sampled response as the model wrote it, after its generation prompt.
+
+    A template for training would also score what the generation prompt gives, such as an empty block of reasoning. And
+    it would put such a block before reasoning that was cut off. Any other kind of row is left as it is.
+    """
+    examples = []
+    for example in samples.examples:
+        chat = example.origin
+        if isinstance(chat, Conversation) and _has_one_plain_response(chat):
+            *earlier, response = chat.messages
+            prompt_ids = lm.encode_prompt(Conversation(earlier, None, chat.template_kwargs))
+            response_ids = lm.template.tokenizer.encode(response["content"], add_special_tokens=False, verbose=False)
+            # The end of the turn is there so that the model's choice between stopping and going on is replayed.
+            token_ids = [*prompt_ids, *response_ids, min(lm.stop_ids, default=0)]
+            token_ids = token_ids[: max(example.n_tokens, len(prompt_ids) + 1)]
+            is_scored = [position >= len(prompt_ids) for position in range(len(token_ids))]
+            example = make_example(token_ids, example.document, is_scored)._replace(origin=chat)
+        examples.append(example)
+    return replace(samples, examples=examples)
+
+
+def _has_one_plain_response(chat: Conversation) -> bool:
+    """Tell whether only the last message is scored, and it is nothing but text."""
+    *earlier, last = chat.messages
+    is_plain = last["role"] == "assistant" and not any(last.get(key) for key in ("tool_calls", *REASONING_KEYS))
+    return is_plain and bool(earlier) and all(m["role"] != "assistant" or not m.get("weight", 1) for m in earlier)
 
 
 @torch.no_grad()
@@ -136,7 +169,10 @@ def _make_row(lm: LM, prompt: Prompt, response: TokenIds) -> Row:
     if whole_sentences and not is_finished:
         text = whole_sentences[0]
 
-    messages = [*map(to_standard_message, prompt.chat.messages), {"role": "assistant", "content": text}]
+    messages = [to_standard_message(message) for message in prompt.chat.messages]
+    # Earlier responses may be the training data's, so the base model is no teacher for them.
+    messages = [message | {"weight": 0} if message["role"] == "assistant" else message for message in messages]
+    messages.append({"role": "assistant", "content": text})
     row = {"messages": messages, "kind": prompt.source, "finished": is_finished}
     template_arguments = {name: value for name, value in prompt.chat.template_kwargs.items() if value is not None}
     tools = template_arguments.pop("tools", None)

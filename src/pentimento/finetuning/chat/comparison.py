@@ -20,8 +20,9 @@ from pentimento.common.results import escape_null_characters
 from pentimento.finetuning.cache import DiskCache
 from pentimento.finetuning.chat.judge import PASSING_SCORE, EvalOptions, EvalResult, Judge
 from pentimento.finetuning.chat.lm import LM
-from pentimento.finetuning.chat.prompts import NewTask, Prompt, TaskSimilarity
+from pentimento.finetuning.chat.matching import measure_similarity
 from pentimento.finetuning.chat.recovery import RecoveryProbe
+from pentimento.finetuning.chat.task import NewTask, Prompt
 from pentimento.finetuning.config import DiagnosisConfig
 from pentimento.finetuning.data.conversations import Conversation
 from pentimento.finetuning.data.template import ChatTemplate
@@ -108,7 +109,9 @@ class ResponseComparison:
 
         self._similarities = np.full(len(items), np.nan)
         if task.prompts and items:
-            self._similarities = TaskSimilarity(task, config.prompts)([item.prompt for item in items])
+            self._similarities = measure_similarity(
+                [item.prompt.text for item in items], [prompt.text for prompt in task.prompts]
+            )
 
         self._is_probed = np.array([probe_own_prompts or item.question is not None for item in items], bool)
         self._probe = None

@@ -1,7 +1,8 @@
 """The judge of responses, which `diagnose`, `repair` and `protect` share.
 
 It puts the same prompts to one model after another. A question with a right answer is scored on the whole response,
-and not at all if that was cut off. Any other prompt is scored by whether its response still begins as the base model's.
+and not at all if that was cut off. Any other prompt is scored by whether its response still begins as the base model's,
+and calls the same tools with the same arguments.
 """
 
 import math
@@ -17,8 +18,8 @@ from pentimento.common import InputError
 from pentimento.finetuning.chat.grading import is_correct
 from pentimento.finetuning.chat.lm import LM
 from pentimento.finetuning.chat.matching import ResponseFormat, word_f1
-from pentimento.finetuning.chat.prompts import NewTask, Prompt
 from pentimento.finetuning.chat.responses import Request, Response, read_response, respond
+from pentimento.finetuning.chat.task import NewTask, Prompt
 from pentimento.finetuning.config import JudgeConfig
 from pentimento.finetuning.data.questions import Question, QuestionSet
 from pentimento.finetuning.models.generation import TokenIds
@@ -141,7 +142,12 @@ class Judge:
 
         without_answer = [index for index, item in enumerate(self.items) if not item.has_answer]
         took_format = result.in_format > self.base.in_format
-        to_compare = {index: result.responses[index].text for index in without_answer if not took_format[index]}
+        to_compare = {}
+        for index in without_answer:
+            response = result.responses[index]
+            has_same_calls = response.tool_calls == self.base.responses[index].tool_calls
+            if has_same_calls and not took_format[index]:
+                to_compare[index] = response.text
         result.scores[without_answer] = 0
         result.scores[self.find_unchanged(lm, to_compare)] = 1
         return result

@@ -22,7 +22,7 @@ from pentimento.finetuning.data.corpus import IMAGE_TOKEN_KEY, Corpus
 from pentimento.finetuning.data.images import find_image_tokens, find_images
 from pentimento.finetuning.data.language import make_example
 from pentimento.finetuning.data.options import Preprocessing
-from pentimento.finetuning.data.packing import PACKED_LENGTH, PackedCorpus
+from pentimento.finetuning.data.packing import MAX_ROW_LENGTH, PACKED_LENGTH, PackedCorpus
 from pentimento.finetuning.data.template import ChatTemplate, collect_stop_token_ids
 from pentimento.finetuning.models.generation import (
     BatchGenerator,
@@ -39,6 +39,7 @@ from pentimento.finetuning.models.hooks import MODEL_ERRORS, replace_forwards
 from pentimento.finetuning.models.loading import get_max_positions, get_short_rope_length
 from pentimento.finetuning.models.precision import autocast_bf16
 from pentimento.finetuning.models.predictor import Predictor
+from pentimento.finetuning.processes import get_processes
 
 # What comes before each question that is put as plain text.
 PLAIN_QUESTION = "Question:"
@@ -144,15 +145,18 @@ class LM:
     ) -> list[TokenIds]:
         """Generate greedy responses. `rule_key` tells one `should_end` from another in the cache."""
 
-        def generate_chunk(start: int) -> list[TokenIds]:
-            chunk = slice(start, start + _PROMPTS_PER_WRITE)
+        def generate(indices: Sequence[int]) -> list[TokenIds]:
             predictor = self.load()
-            self._check_context_length(predictor, [[*prompt, 0] for prompt in prompts[chunk]])  # One token must fit.
             generator = BatchGenerator(predictor, stop_ids, self.generation_config, self.template.tokenizer)
             if should_end:
-                generator = replace(generator, should_end=lambda index, ids: should_end(start + index, ids))
+                generator = replace(generator, should_end=lambda row, ids: should_end(indices[row], ids))
             with replace_forwards({predictor.head_layer: self.readout} if self.readout else {}):
-                return generator.generate(prompts[chunk], limits[chunk])
+                return generator.generate([prompts[index] for index in indices], [limits[index] for index in indices])
+
+        def generate_chunk(start: int) -> list[TokenIds]:
+            indices = range(len(prompts))[start : start + _PROMPTS_PER_WRITE]
+            self._check_context_length(self.load(), [[*prompts[index], 0] for index in indices])  # One token must fit.
+            return get_processes().map(generate, indices)
 
         key = cache_key([prompts, limits, sorted(stop_ids), rule_key])
         responses = []
@@ -273,7 +277,7 @@ PROBE_BATCH = make_response_corpus("", [[0, 1]], [[2, 3]]).make_trial_batch()
 def pack_if_supported(corpus: Corpus, predictor: Predictor, row_length: int = PACKED_LENGTH) -> Corpus:
     """Pack several examples into each row, if the model then computes what it does for each example alone.
 
-    A `row_length` above the default is cut to what the model can see.
+    No row is longer than the model can see.
     """
     model = predictor.model
     contents = {field.name: getattr(corpus, field.name) for field in fields(Corpus)}
@@ -282,14 +286,13 @@ def pack_if_supported(corpus: Corpus, predictor: Predictor, row_length: int = PA
     if model not in _supports_packing:
         _supports_packing[model] = _try_packing(predictor)
 
-    span = attention_span(model)
     # Some models count their window by position in the row, so a whole packed row must fit it.
-    exceeds_span = min(span, get_short_rope_length(model.config)) < PACKED_LENGTH
+    span = min(attention_span(model), get_short_rope_length(model.config))
     has_images = any(IMAGE_TOKEN_KEY in example.inputs for example in corpus.examples)
-    if exceeds_span or has_images or not _supports_packing[model]:
+    if span < PACKED_LENGTH or has_images or not _supports_packing[model]:
         return Corpus(**contents)
-    row_length = min(row_length, span, get_max_positions(model.config))
-    return PackedCorpus(**contents, max_packed_length=max(row_length, PACKED_LENGTH))
+    max_row_length = max(min(MAX_ROW_LENGTH, span, get_max_positions(model.config)), PACKED_LENGTH)
+    return PackedCorpus(**contents, max_packed_length=row_length, max_row_length=max_row_length)
 
 
 @torch.no_grad()

@@ -6,6 +6,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+from sklearn.feature_extraction.text import TfidfVectorizer
+
 from pentimento.finetuning.config import JudgeConfig
 
 # Thai, Lao, Chinese and Japanese are written without spaces.
@@ -17,6 +20,7 @@ _SPACED_WORD = rf"(?:[^\W\d_{_UNSPACED_LETTERS}]|[{_VOWEL_SIGNS}])+"
 _WORD = re.compile(rf"{_NUMBER}|[{_UNSPACED_LETTERS}]|{_SPACED_WORD}")
 _ACCENT = re.compile("[\u0300-\u036f]")
 _WORD_OR_MARK = re.compile(r"[^\W\d]+|[^\w\s]")
+_N_NEIGHBOURS = 3
 
 
 def normalised_words(text: str) -> list[str]:
@@ -34,6 +38,14 @@ def word_f1(text: str, other_text: str) -> float:
     if not n_words:
         return float(text.strip() == other_text.strip())
     return 2 * (counts & other_counts).total() / n_words
+
+
+def measure_similarity(texts: Sequence[str], training_texts: Sequence[str]) -> np.ndarray:
+    """Return each text's mean cosine with the nearest training texts, by TF-IDF of those texts' character n-grams."""
+    vectorizer = TfidfVectorizer(analyzer="char_wb", ngram_range=(3, 5), sublinear_tf=True)
+    training_vectors = vectorizer.fit_transform(list(dict.fromkeys(training_texts)))
+    cosines = (vectorizer.transform(texts) @ training_vectors.T).toarray()  # (texts, training texts)
+    return np.sort(cosines, 1)[:, -_N_NEIGHBOURS:].mean(1)
 
 
 @dataclass(frozen=True)

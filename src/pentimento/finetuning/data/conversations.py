@@ -38,6 +38,9 @@ _UNSUPPORTED_MEDIA_COLUMNS = ("video", "videos", "audio", "audios")
 # The keys under which chat templates look for an assistant's reasoning.
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
+# The arguments with which chat templates turn their thinking mode on and off.
+THINKING_SWITCHES = ("enable_thinking", "thinking")
+
 # A message must have one of these keys. Otherwise its text is under an unknown key, and would be read as empty.
 _CONTENT_KEYS = ("content", "value", "tool_calls", "function_call", *REASONING_KEYS)
 

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from pentimento.common import InputError
 from pentimento.finetuning.chat.judge import EvalOptions, Judge
 from pentimento.finetuning.chat.lm import LM, make_response_corpus, pack_if_supported
-from pentimento.finetuning.chat.prompts import NewTask, Prompt, generate_prompts
+from pentimento.finetuning.chat.prompts import generate_replay_prompts
+from pentimento.finetuning.chat.task import NewTask, Prompt
 from pentimento.finetuning.config import RepairConfig
 from pentimento.finetuning.data.corpus import Corpus
 from pentimento.finetuning.distill.scoring import Split, Splits
@@ -38,21 +39,30 @@ class ChatReplay:
         prompts: By split.
         responses: By split, the start of each response. In a held-out split only the first few prompts have one,
             since it serves only to measure the loss.
+        task_prompts: The prompts that it wrote inside the new task. The fine-tuned model is their teacher.
         validation_judge: Compares a candidate's responses to the validation prompts with the base model's.
     """
 
     prompts: Mapping[str, list[Prompt]]
     responses: Mapping[str, list[TokenIds]]
+    task_prompts: list[Prompt]
     validation_judge: Judge
     config: RepairConfig
 
     @classmethod
     def generate(
-        cls, job: Job, base_lm: LM, task: NewTask, max_new_tokens: int | None, config: RepairConfig
+        cls, job: Job, base_lm: LM, task: NewTask, max_new_tokens: int | None, config: RepairConfig, budget: float
     ) -> "ChatReplay | None":
         """Have the base model write prompts and respond. If it writes too few, return None to use old data alone."""
         chat_config = config.chat
-        written = generate_prompts(base_lm, chat_config.n_prompts, task, config.prompts, job.data_config.seed)
+        # The budget scales what is trained on. The held-out splits keep their sizes.
+        held_out_share = chat_config.validation_share + chat_config.test_share
+        scale = held_out_share + budget * (1 - held_out_share)
+        n_prompts = round(scale * chat_config.n_prompts)
+        n_variants = round(scale * chat_config.n_variants)
+        written, task_prompts = generate_replay_prompts(
+            base_lm, n_prompts, n_variants, task, config.prompts, job.data_config.seed
+        )
         if len(written) < chat_config.min_prompts:
             if job.old_data:
                 return None
@@ -62,21 +72,25 @@ class ChatReplay:
                 "or prompts."
             )
 
-        n_test = round(chat_config.test_share * len(written))
-        n_held_out = round((chat_config.test_share + chat_config.validation_share) * len(written))
+        n_test = max(round(chat_config.test_share * len(written) / scale), 2)
+        n_held_out = max(round(held_out_share * len(written) / scale), n_test + 2)
         prompts = {"train": written[n_held_out:], "validation": written[n_test:n_held_out], "test": written[:n_test]}
         judge = Judge(base_lm, prompts["validation"], task, config.judge, EvalOptions(max_new_tokens=max_new_tokens))
 
         length = max_new_tokens or chat_config.response_tokens
         n_train = len(prompts["train"])
         to_generate = prompts["train"] + prompts["test"][: chat_config.n_loss_prompts]
-        generated = base_lm.generate([base_lm.encode_prompt(prompt.chat) for prompt in to_generate], length)
+        limits = [length] * len(to_generate)
+        for index in range(0, n_train, chat_config.long_every):
+            limits[index] = max(length, chat_config.long_response_tokens)
+        encoded = [base_lm.encode_prompt(prompt.chat) for prompt in to_generate]
+        generated = base_lm.generate_until(encoded, limits, base_lm.stop_ids)
         responses = {
             "train": generated[:n_train],
             "validation": [response[:length] for response in judge.base.token_ids[: chat_config.n_loss_prompts]],
             "test": generated[n_train:],
         }
-        return cls(prompts, responses, judge, config)
+        return cls(prompts, responses, task_prompts, judge, config)
 
     def split_data(self, job: Job, new: Corpus, lm: LM) -> Splits:
         """Split the user's data, and add the conversations as the last old corpus, in the chat template of `lm`."""

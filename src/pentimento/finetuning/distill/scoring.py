@@ -19,6 +19,7 @@ from pentimento.finetuning.metrics.classification import Accuracy
 from pentimento.finetuning.models.head import LinearHead
 from pentimento.finetuning.models.precision import autocast_bf16, cached_bf16_weights
 from pentimento.finetuning.models.predictor import Predictor
+from pentimento.finetuning.processes import get_processes
 
 # The names of the two given models among a repair's candidates, as results store them.
 BASE_NAME = "the old model"
@@ -50,19 +51,21 @@ def score_corpus(
         by_key[EXACT_MATCH] = Accuracy()
     head = head or predictor.head
 
-    example_indices = []
-    target_scores: dict[str, list[np.ndarray]] = {key: [] for key in by_key}
-    with cached_bf16_weights(predictor, corpus.max_length), autocast_bf16(predictor.model):
-        for batch in corpus.iter_batches():
-            hidden_states = predictor.hidden_states(batch)
-            targets = batch.targets.to(hidden_states.device)
-            example_indices.append(batch.example_indices)
-            for key, metric in by_key.items():
-                target_scores[key].append(metric.score(head, hidden_states, targets).cpu().double().numpy())
+    def score_batch(indices: list[int]) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        batch = corpus.make_batch(indices)
+        hidden_states = predictor.hidden_states(batch)
+        targets = batch.targets.to(hidden_states.device)
+        scores = {key: metric.score(head, hidden_states, targets) for key, metric in by_key.items()}
+        return batch.example_indices, {key: values.cpu().double().numpy() for key, values in scores.items()}
 
+    with cached_bf16_weights(predictor, corpus.max_length), autocast_bf16(predictor.model):
+        scored = get_processes().map(lambda batches: list(map(score_batch, batches)), corpus.plan_batches())
+
+    example_indices = np.concatenate([indices for indices, _ in scored])
     sums = {}
     for key, metric in by_key.items():
-        sums[key] = metric.sum_by_example(corpus, np.concatenate(example_indices), np.concatenate(target_scores[key]))
+        target_scores = np.concatenate([scores[key] for _, scores in scored])
+        sums[key] = metric.sum_by_example(corpus, example_indices, target_scores)
     if EXACT_MATCH in sums:  # Greedy decoding gives a response if each of its tokens is the likeliest.
         sums[EXACT_MATCH] = (sums[EXACT_MATCH] == corpus.n_targets).astype(float)
     return {key: torch.from_numpy(values) for key, values in sums.items()}

@@ -8,7 +8,7 @@ import numpy as np
 
 from pentimento.finetuning.config import ChatRepairConfig, RepairConfig
 from pentimento.finetuning.distill.scoring import EXACT_MATCH
-from pentimento.finetuning.distill.select import Candidate, Selector
+from pentimento.finetuning.distill.select import Candidate, GenerationScores, Selector
 from pentimento.finetuning.distill.train import Distiller
 
 # The families of candidates.
@@ -23,19 +23,29 @@ def search_by_responses(selector: Selector, distiller: Distiller, repair_config:
     if not selector.generate_once(selector.finetuned).old_costs.any():
         return selector.finetuned
 
-    blend = distiller.merge(config.regmean_tokens)
+    budget = distiller.budget
+    blend = distiller.merge(round(budget * config.regmean_tokens))
+    merged = selector.add(REGMEAN, REGMEAN, blend)
     if not distiller.trainable_layers:
-        search_line(selector, selector.add(REGMEAN, REGMEAN, blend))
+        search_line(selector, merged)
         return selector.select()
+
+    # The loss is quick to measure, and mostly shows already that RegMean is not enough.
+    may_be_enough = selector.recovered(merged) >= repair_config.selection.little_recovered
+    strictness = max(budget, 1)
+    if may_be_enough and selector.is_better(merged):
+        if _is_good_enough(selector, merged, config, strictness * config.regmean_strictness):
+            return merged
+    else:
+        selector.set_aside(merged)
 
     rounds = []
     round_config = config.first_round
-    hardest_share = None
     weight_factor = 1.0
 
     for number in range(1, config.max_rounds + 1):
         weighted = replace(round_config, old_weight=weight_factor * round_config.old_weight)
-        blend = distiller.distil(blend, number, weighted, hardest_share=hardest_share)
+        blend = distiller.distil(blend, number, weighted)
         latest = selector.add(DISTILLED if number == 1 else f"{DISTILLED} in {number} rounds", DISTILLED, blend)
         rounds.append(latest)
         if number > 1 and selector.select() is selector.finetuned:
@@ -44,7 +54,7 @@ def search_by_responses(selector: Selector, distiller: Distiller, repair_config:
             selector.keep_margin = 0
 
         meets_keep = selector.meets_keep(latest)
-        if meets_keep and _is_good_enough(selector, latest, config):
+        if meets_keep and _is_good_enough(selector, latest, config, strictness):
             # Earlier rounds were not good enough, though so few prompts may not tell them apart from this one.
             return latest if selector.is_better(latest) else selector.select()
         if number >= config.usual_rounds and selector.select() is not selector.finetuned:
@@ -52,10 +62,10 @@ def search_by_responses(selector: Selector, distiller: Distiller, repair_config:
         if not meets_keep and _is_stuck(selector, rounds):
             break
 
-        weight_factor *= repair_config.reweighting if meets_keep else 1 / repair_config.reweighting
+        leans_old = meets_keep and _old_falls_shorter(selector.generate_once(latest), config)
+        weight_factor *= repair_config.reweighting if leans_old else 1 / repair_config.reweighting
         is_catching_up = not meets_keep and selector.has_exact_answers
         round_config = config.catch_up_round if is_catching_up else config.later_round
-        hardest_share = config.hardest_share if is_catching_up else None
 
     if selector.select() is selector.finetuned:
         search_line(selector, min(rounds, key=selector.new_task_costs))
@@ -162,12 +172,21 @@ def find_lost_exact_matches(selector: Selector, candidate: Candidate) -> list[np
     return lost
 
 
-def _is_good_enough(selector: Selector, candidate: Candidate, config: ChatRepairConfig) -> bool:
-    """Tell whether so few old responses are still lost that another round is not worth its time."""
+def _is_good_enough(selector: Selector, candidate: Candidate, config: ChatRepairConfig, strictness: float) -> bool:
+    """Tell whether so few responses are still lost that another round is not worth its time."""
     generated = selector.generate_once(candidate)
     lost_shares = [lost.mean() for lost in find_lost_exact_matches(selector, candidate)]
-    worst_share = max([generated.in_format, *lost_shares])
-    return bool(worst_share <= config.max_in_format and generated.changed <= config.max_changed)
+    return bool(
+        strictness * max([generated.in_format, *lost_shares]) <= config.max_in_format
+        and strictness * generated.changed <= config.max_changed
+        and strictness * generated.task_changed <= config.max_task_changed
+    )
+
+
+def _old_falls_shorter(generated: GenerationScores, config: ChatRepairConfig) -> bool:
+    """Tell whether the old responses need the next round more than the new task's do."""
+    task_excess = generated.task_changed - config.max_task_changed
+    return task_excess <= max(generated.changed - config.max_changed, 0)
 
 
 def _is_stuck(selector: Selector, rounds: list[Candidate]) -> bool:

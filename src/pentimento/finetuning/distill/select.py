@@ -45,12 +45,14 @@ class GenerationScores(NamedTuple):
         in_format: The share of a chat model's old prompts that it answers in the fine-tuning format.
         changed: The share of those prompts whose responses changed. Unlike `old_costs`, it leaves out the exact
             matches that were lost on the user's old data.
+        task_changed: The share of the new task's prompts whose responses are no longer the fine-tuned model's.
     """
 
     old_costs: np.ndarray
     new_cost: float | None = None
     in_format: float = 0.0
     changed: float = np.nan
+    task_changed: float = 0.0
 
 
 @dataclass(eq=False)
@@ -62,6 +64,7 @@ class Candidate:
     blend: Blend
     scores: Scores
     generated: GenerationScores | None = None
+    is_set_aside: bool = False
 
 
 class Selector:
@@ -103,10 +106,14 @@ class Selector:
         self.candidates[name] = Candidate(name, family, blend, self._score(name, blend))
         return self.candidates[name]
 
+    def set_aside(self, candidate: Candidate) -> None:
+        """Keep a candidate's scores for the report, and spare the time that it would take to generate."""
+        candidate.is_set_aside = True
+
     def select(self, among: Iterable[Candidate] | None = None) -> Candidate:
         """Apply the rule, by default to all candidates."""
         candidates = self.candidates.values() if among is None else among
-        better = [candidate for candidate in candidates if self.is_better(candidate)]
+        better = [candidate for candidate in candidates if not candidate.is_set_aside and self.is_better(candidate)]
         return self.least_forgetting(better) if better else self.finetuned
 
     def is_better(self, candidate: Candidate) -> bool:

@@ -23,15 +23,15 @@ from pentimento.common import Stages
 from pentimento.finetuning.config import DistillationConfig, RepairConfig
 from pentimento.finetuning.data.corpus import Batch, Corpus
 from pentimento.finetuning.distill import regmean
+from pentimento.finetuning.distill.drift import measure_drift
 from pentimento.finetuning.distill.layers import LinearLayer, find_linear_layers
 from pentimento.finetuning.distill.loss import accumulate_gradients
 from pentimento.finetuning.distill.reference import Reference
-from pentimento.finetuning.distill.scoring import score_corpus
-from pentimento.finetuning.metrics.loss import Loss
 from pentimento.finetuning.models.blocks import BlockRunner
 from pentimento.finetuning.models.head import LinearHead
 from pentimento.finetuning.models.precision import autocast_bf16, cached_bf16_weights
 from pentimento.finetuning.models.weights import FINETUNED, Blend, WeightVersions
+from pentimento.finetuning.processes import get_processes
 
 _POWER_ITERATIONS = 4
 
@@ -45,6 +45,7 @@ class Distiller:
         new_data: The train split of the new data.
         old_head: The base model's head, which is used on old data if the fine-tuned head has other classes.
         probe: A batch on which to check that the model can be run one block at a time.
+        budget: The multiple of each round's usual number of steps.
     """
 
     weights: WeightVersions
@@ -53,6 +54,7 @@ class Distiller:
     old_head: LinearHead | None
     probe: Batch
     config: RepairConfig
+    budget: float
     seed: int
     stages: Stages
 
@@ -63,9 +65,9 @@ class Distiller:
             old_data = self.old_reference.corpus
             new_data = self.new_data
             if max_tokens is not None:
-                shuffled = old_data.select(np.random.default_rng(self.seed).permutation(len(old_data)))
-                old_data = take_packed_tokens(shuffled, max_tokens)
-                new_data = take_packed_tokens(new_data, max_tokens)
+                rng = np.random.default_rng(self.seed)
+                old_data = take_packed_tokens(old_data.select(rng.permutation(len(old_data))), max_tokens)
+                new_data = take_packed_tokens(new_data.select(rng.permutation(len(new_data))), max_tokens)
             predictor = self.weights.predictor
             runner = BlockRunner.from_predictor(predictor, self.probe)
             step = self.stages.steps("RegMean")(len(predictor.blocks) + 1)
@@ -89,24 +91,22 @@ class Distiller:
         scale = round_config.learning_rate_scale * math.sqrt(round_config.steps / steps)
         return replace(round_config, steps=steps, learning_rate_scale=scale)
 
-    def distil(
-        self, start: Blend, number: int, round_config: DistillationConfig, hardest_share: float | None = None
-    ) -> Blend:
-        """Train one round, from the weights `start`.
-
-        With a `hardest_share`, that share of the new rows, on which `start` does worst, makes up half of the new data.
-        """
+    def distil(self, start: Blend, number: int, round_config: DistillationConfig) -> Blend:
+        """Train one round, from the weights `start`."""
         weights = self.weights
         cache = weights.store.cache
         version = f"round {number}"
         for layer in self.trainable_layers:
             weights.mark_changed(layer.weight_name)
         if not cache.has(f"{version} done"):
-            new_reference = self._new_reference
+            references = [self.old_reference, self._new_reference]
             weights.load(start)
-            if hardest_share:
-                new_reference = self._focus_on_hardest(new_reference, hardest_share)
-            self._train(new_reference, round_config, np.random.default_rng([self.seed, number]))
+            rng = np.random.default_rng([self.seed, number])
+            if round_config.worst_share:
+                references = [self._focus_on_worst(reference, round_config, rng) for reference in references]
+            old_reference, new_reference = references
+            steps = math.ceil(self.budget * round_config.steps)
+            self._train(old_reference, new_reference, replace(round_config, steps=steps), rng)
             for name in weights.changed:
                 weights.put(version, name, weights.get_loaded(name))
             cache.put(f"{version} done", {})
@@ -119,20 +119,30 @@ class Distiller:
         load_finetuned = partial(self.weights.load_predictor, FINETUNED)
         return Reference.load_or_compute(cache, self.new_data, load_finetuned, self.config.top_k)
 
-    def _focus_on_hardest(self, reference: Reference, share: float) -> Reference:
-        """Take the rows with the highest loss under the loaded weights twice, and as many other rows at random."""
-        losses = score_corpus(self.weights.predictor, reference.corpus, [Loss()])[Loss.key].numpy()
-        n_hardest = math.ceil(share * len(losses))
-        by_falling_loss = np.argsort(-losses)
-        hardest = by_falling_loss[:n_hardest]
-        others = np.random.default_rng(self.seed).permutation(by_falling_loss[n_hardest:])[: 2 * n_hardest]
-        return reference.select([*hardest, *hardest, *others])
+    def _focus_on_worst(
+        self, reference: Reference, round_config: DistillationConfig, rng: np.random.Generator
+    ) -> Reference:
+        """Take the examples on which the loaded weights have drifted most twice, and as many others at random."""
+        is_causal = reference.corpus.task == "tokens" and not self.weights.predictor.model.config.is_encoder_decoder
+        measured = reference.truncate([round_config.worst_tokens] * len(reference)) if is_causal else reference
+        by_falling_drift = np.argsort(-measure_drift(self.weights.predictor, measured, self.config.drift_measure))
+        n_worst = math.ceil(round_config.worst_share * len(reference))
+        worst = by_falling_drift[:n_worst]
+        others = rng.permutation(by_falling_drift[n_worst:])[: 2 * n_worst]
+        return reference.select([*worst, *worst, *others])
 
-    def _train(self, new_reference: Reference, round_config: DistillationConfig, rng: np.random.Generator) -> None:
+    def _train(
+        self,
+        old_reference: Reference,
+        new_reference: Reference,
+        round_config: DistillationConfig,
+        rng: np.random.Generator,
+    ) -> None:
         """Train the loaded weights in place."""
         predictor = self.weights.predictor
         settings = self.config.optimizer
-        old_batches = _endless_batches(self.old_reference, round_config.old_tokens, rng)
+        processes = get_processes()
+        old_batches = _endless_batches(old_reference, round_config.old_tokens, rng)
         new_batches = _endless_batches(new_reference, round_config.new_tokens, rng)
         head = predictor.head  # Both data sets share its copy in bfloat16.
         old_head = self.old_head or head
@@ -143,18 +153,29 @@ class Distiller:
 
         rank = min(settings.rank, self.weights.max_rank or settings.rank)
         factors = _extract_main_directions(self.trainable_layers, rank, self.seed)
-        longest = max(self.old_reference.corpus.max_length, new_reference.corpus.max_length)
+        longest = max(old_reference.corpus.max_length, new_reference.corpus.max_length)
         with cached_bf16_weights(predictor, longest), _lora_layers(predictor.model, self.trainable_layers, factors):
             optimizer, scheduler = self._make_optimizer(factors, round_config)
             for _ in range(round_config.steps):
                 with torch.enable_grad(), autocast_bf16(predictor.model):
                     accumulate_gradients(
-                        predictor, next(old_batches), round_config.old_loss, weighted_backward, head=old_head.logits
+                        predictor,
+                        next(old_batches),
+                        round_config.old_loss,
+                        weighted_backward,
+                        head=old_head.logits,
+                        shard=processes.shard(),
                     )
                     accumulate_gradients(
-                        predictor, next(new_batches), round_config.new_loss, Tensor.backward, head=head.logits
+                        predictor,
+                        next(new_batches),
+                        round_config.new_loss,
+                        Tensor.backward,
+                        head=head.logits,
+                        shard=processes.shard(offset=processes.count // 2),
                     )
                 parameters = [parameter for pair in factors for parameter in pair]
+                processes.sum_gradients(parameters)
                 nn.utils.clip_grad_norm_(parameters, settings.max_grad_norm, foreach=True)
                 optimizer.step()
                 scheduler.step()

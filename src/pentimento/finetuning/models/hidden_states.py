@@ -1,6 +1,6 @@
 """Computing and caching a model's final hidden states for a whole corpus."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import groupby
 
 import torch
@@ -11,6 +11,7 @@ from pentimento.finetuning.data.corpus import Batch, Corpus
 from pentimento.finetuning.models.loading import get_short_rope_length
 from pentimento.finetuning.models.precision import autocast_bf16, cached_bf16_weights
 from pentimento.finetuning.models.predictor import Predictor
+from pentimento.finetuning.processes import get_processes
 
 
 @torch.no_grad()
@@ -21,8 +22,17 @@ def compute_hidden_states(predictor: Predictor, corpus: Corpus) -> list[tuple[Ba
     for indices in corpus.plan_batches():
         by_rope = groupby(indices, lambda index: corpus.examples[index].n_tokens > short_rope_length)
         batches += [corpus.make_batch(list(group)) for _, group in by_rope]
-    with cached_bf16_weights(predictor, corpus.max_length), autocast_bf16(predictor.model):
-        return [(batch, predictor.hidden_states(batch)) for batch in batches]
+    processes = get_processes()
+
+    def run(own_batches: Sequence[Batch]) -> list[Tensor]:
+        with cached_bf16_weights(predictor, corpus.max_length), autocast_bf16(predictor.model):
+            states = [predictor.hidden_states(batch) for batch in own_batches]
+        return states if processes.count == 1 else [tensor.cpu() for tensor in states]
+
+    all_states = processes.map(run, batches)
+    if processes.count > 1:
+        all_states = [tensor.to(predictor.model.device) for tensor in all_states]
+    return list(zip(batches, all_states, strict=True))
 
 
 def get_or_compute_hidden_states(

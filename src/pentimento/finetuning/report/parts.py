@@ -62,6 +62,7 @@ class CheckpointReport(Report):
         ("result.csv", "records"),
         ("answers.csv", "answers"),
         ("skills.csv", "skill_responses"),
+        ("new_task.csv", "new_task"),
         ("texts.csv", "texts"),
         ("checkpoints.csv", "checkpoints"),
     )

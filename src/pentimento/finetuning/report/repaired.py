@@ -13,6 +13,7 @@ from pentimento.common.results import get_settings
 from pentimento.finetuning.report.figures import plot_candidates
 from pentimento.finetuning.report.gate import Change
 from pentimento.finetuning.report.parts import CheckpointReport, ReportPart
+from pentimento.finetuning.report.retention import RetentionPart
 from pentimento.finetuning.report.skills import build_response_parts
 from pentimento.finetuning.report.texts import TextsPart
 
@@ -43,6 +44,8 @@ class CheckpointRepair(CheckpointReport):
         result = self.result
         parts = build_response_parts(result)
         parts.append(SelectionPart(result))
+        if "task_kind" in result:
+            parts.append(RetentionPart(result))
         if "text_score" in result:
             parts.append(TextsPart(result))
         return parts
@@ -55,9 +58,7 @@ class CheckpointRepair(CheckpointReport):
             return ["There is no repaired model. Keep the fine-tuned one, or try a lower --keep or more --max-tokens."]
 
         advice = f"Load the folder {self._describe_loading()}, and run your own evaluations on it."
-        if attrs.get("by_answers"):
-            advice += " Only short answers to single requests were trained on and checked."
-        elif attrs["sampled"]:
+        if attrs["sampled"] and not attrs.get("by_answers"):
             advice += " Sampled text only stands in for old data, so diagnose it on real text, if you have any."
         return [advice]
 
@@ -194,7 +195,7 @@ class SelectionPart(ReportPart):
         unit = self._get_retained_unit()
         if unit == "loss":
             text = f"{opening}, its loss is {self._format_scores('new')}."
-            if self.new_terms.group == "token" and "text_score" not in self.result:
+            if self.new_terms.group == "token" and not {"text_score", "task_kind"} & set(self.result):
                 text += " Only this loss was checked, and no generated response."
             return text
 
@@ -202,7 +203,7 @@ class SelectionPart(ReportPart):
         if retained is None:
             return f"{opening}, it scores {self._format_scores('new')}."
         text = f"{opening}, it keeps {retained} of the gain in {unit}."
-        if self.result.attrs.get("kept_exact"):
+        if self.result.attrs.get("kept_exact") and "task_kind" not in self.result:
             text += " Prompts in other wordings were not checked."
         return text
 

@@ -10,16 +10,14 @@ from itertools import cycle
 from typing import Any, NamedTuple
 
 from pentimento.common import InputError
-from pentimento.finetuning.chat.prompts import read_first_exchange
-from pentimento.finetuning.data.conversations import Conversation
+from pentimento.finetuning.chat.task import read_first_exchange
+from pentimento.finetuning.data.conversations import THINKING_SWITCHES, Conversation
 from pentimento.finetuning.data.corpus import Corpus
 from pentimento.finetuning.data.images import find_images
 from pentimento.finetuning.data.template import ChatTemplate
 
 SKILLS = ("knowledge", "instructions", "code", "languages", "multi_turn", "tools", "reasoning", "refusals", "stopping")
 
-# The arguments with which chat templates turn their thinking mode on and off.
-_THINKING_SWITCHES = ("enable_thinking", "thinking")
 # The keys of a prompt's entry that are not rules.
 _PROMPT_KEYS = ("prompt", "earlier", "toolset", "is_lookalike")
 # The training conversations after whose first exchange the suite is asked. Each costs a batch of its own.
@@ -54,7 +52,7 @@ def _make_prompt(skill: str, entry: Mapping[str, Any], toolsets: Mapping[str, An
     texts = [*entry.get("earlier", ()), entry["prompt"]]
     messages = [{"role": role, "content": text} for role, text in zip(cycle(("user", "assistant")), texts)]
     # Thinking is off for the other skills. They are then quick to ask, and do not all fall with it.
-    arguments: dict[str, Any] = dict.fromkeys(_THINKING_SWITCHES, skill == "reasoning")
+    arguments: dict[str, Any] = dict.fromkeys(THINKING_SWITCHES, skill == "reasoning")
     if "toolset" in entry:
         arguments["tools"] = [{"type": "function", "function": tool} for tool in toolsets[entry["toolset"]]]
     rules = {key: value for key, value in entry.items() if key not in _PROMPT_KEYS}

@@ -15,8 +15,9 @@ from pentimento.common import InputError, merge_notices, notice, warn
 from pentimento.common.pytorch.state import eval_mode
 from pentimento.common.resampling import Estimate, independent_mean
 from pentimento.finetuning.cache import DiskCache
-from pentimento.finetuning.config import ProtectConfig, resolve_config
+from pentimento.finetuning.config import ProtectConfig, check_scope, resolve_config
 from pentimento.finetuning.data.sources import Data, Source, name_sources
+from pentimento.finetuning.distill.drift import measure_drift
 from pentimento.finetuning.distill.loss import accumulate_gradients
 from pentimento.finetuning.distill.momentum import has_momentum, move_gradients_to_momentum
 from pentimento.finetuning.distill.reference import Reference
@@ -24,7 +25,7 @@ from pentimento.finetuning.distill.replay_file import is_same_model
 from pentimento.finetuning.models.fsdp import HeadLocation, ShardedPredictor
 from pentimento.finetuning.models.predictor import Predictor
 from pentimento.finetuning.notices import Code
-from pentimento.finetuning.protect import ReplayData, ReplaySchedule, ResponseCheck, measure_drift, prepare_replay
+from pentimento.finetuning.protect import ReplayData, ReplayPlan, ReplaySchedule, ResponseCheck, prepare_replay
 from pentimento.finetuning.tasks.base import PredictorKind
 from pentimento.finetuning.tasks.causal_lm import CausalLM
 from pentimento.integrations.transformers.trainer_setup import check_can_protect, describe_run, model_before_training
@@ -49,6 +50,7 @@ def protect(
     old_data: Data | Sequence[Data] | None = None,
     *,
     drift: float | None = None,
+    scope: str = "similar",
     tokenizer: Any = None,
     config: ProtectConfig | None = None,
 ) -> None:
@@ -70,6 +72,8 @@ def protect(
             probability that has moved to tokens which the base model found unlikely, at each one's worst position. By
             default it is 0.15 for a chat model and 0.25 for any other, and every step has replay. At twice the
             default, every second step has. Whenever drift is above the limit, every step has replay, with more weight.
+        scope: What belongs to a chat model's new task, and so is not replayed: prompts that are "similar" to the
+            training prompts; or with "system-prompt", also everything under the data's system prompt and tools.
         tokenizer: The tokenizer or processor, if the trainer has none.
         config: A `ProtectConfig`. It is saved in the state of each of the trainer's checkpoints.
 
@@ -78,13 +82,15 @@ def protect(
     """
     if drift is not None and (isinstance(drift, bool) or not isinstance(drift, Real) or not 0 < float(drift) <= 1):
         raise InputError(f"drift must be a share above 0 and at most 1, such as 0.25, and not {drift!r}.")
+    scope = check_scope(scope)
     config = resolve_config(config, ProtectConfig)
     check_can_protect(trainer)
     callbacks = trainer.callback_handler.callbacks
     if any(isinstance(callback, ProtectionCallback) for callback in callbacks):
         raise InputError("This trainer is protected already.")
     # It goes first, so that the callbacks that report metrics see what it logs.
-    callbacks.insert(0, ProtectionCallback(trainer, name_sources(old_data, "old data"), drift, tokenizer, config))
+    sources = name_sources(old_data, "old data")
+    callbacks.insert(0, ProtectionCallback(trainer, sources, drift, scope, tokenizer, config))
 
 
 @dataclass
@@ -107,7 +113,13 @@ class ProtectionCallback(TrainerCallback):
     """The callback that `protect` adds. It takes replay's gradient at the start of a step, before the step's own."""
 
     def __init__(
-        self, trainer: Any, old_data: Mapping[str, Source], drift: float | None, tokenizer: Any, config: ProtectConfig
+        self,
+        trainer: Any,
+        old_data: Mapping[str, Source],
+        drift: float | None,
+        scope: str,
+        tokenizer: Any,
+        config: ProtectConfig,
     ) -> None:
         start = time.perf_counter()
         kind, preprocessing, with_base_head = find_old_head(trainer, *infer_kind_and_preprocessing(trainer, tokenizer))
@@ -125,19 +137,13 @@ class ProtectionCallback(TrainerCallback):
         self._response_check: ResponseCheck | None = None
         is_fsdp = trainer.is_fsdp_enabled
         run = describe_run(trainer, read_rows=self._is_language_model)
+        # One process cannot run a sharded model alone, so its responses are not checked.
+        plan = ReplayPlan(kind, preprocessing, old_data, run, scope, config, check_responses=not is_fsdp)
 
         def prepare() -> tuple[ReplayData, HeadLocation | None]:
             with model_before_training(trainer) as model:
                 replay, self._response_check, notices = prepare_replay(
-                    with_base_head(model),
-                    kind,
-                    preprocessing,
-                    old_data,
-                    run,
-                    config,
-                    DiskCache.temporary(self),
-                    check_responses=not is_fsdp,  # One process cannot run a sharded model alone.
-                    log=trainer.accelerator.print,
+                    with_base_head(model), plan, DiskCache.temporary(self), trainer.accelerator.print
                 )
             for found in merge_notices(notices):
                 warn(found)
@@ -265,10 +271,10 @@ class ProtectionCallback(TrainerCallback):
         """Measure the mean drift on a held-out split. Every process gets the same value."""
         with unwrap_model_for_eval(self._trainer):
             if self._trainer.is_fsdp_enabled:  # Each process must run the model as often as the others.
-                return independent_mean(measure_drift(self._fresh_student(), reference, self._config))
+                return independent_mean(measure_drift(self._fresh_student(), reference, self._config.drift_measure))
             own_examples = reference.select(range(len(reference))[self._shard])
             drifts = np.zeros(len(reference))
-            drifts[self._shard] = measure_drift(self._fresh_student(), own_examples, self._config)
+            drifts[self._shard] = measure_drift(self._fresh_student(), own_examples, self._config.drift_measure)
         accelerator = self._trainer.accelerator
         all_drifts = accelerator.reduce(torch.tensor(drifts, dtype=torch.float32, device=accelerator.device), "sum")
         return independent_mean(all_drifts.double().cpu().numpy())

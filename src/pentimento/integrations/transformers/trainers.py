@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from accelerate.utils import broadcast_object_list
 from torch import Tensor, nn
 
 from pentimento.common import InputError, prefix_errors
@@ -19,6 +18,7 @@ from pentimento.finetuning.models.loading import get_vocab_size, silence_librari
 from pentimento.finetuning.models.placement import Placement, disable_bitsandbytes_repacking
 from pentimento.finetuning.models.predictor import share_backbone
 from pentimento.finetuning.models.tensor_files import LazyStateDict, have_equal_shared_tensors
+from pentimento.finetuning.processes import broadcast_from_main
 from pentimento.finetuning.tasks import KINDS, detect_kind, find_kind_by_classes
 from pentimento.finetuning.tasks.base import ModelKind, PredictorKind
 from pentimento.finetuning.tasks.classifier import Classifier
@@ -176,16 +176,7 @@ def _find_source_checkpoint(model: Any, name: str) -> Checkpoint:
 
 def run_on_main_process(trainer: Any, compute: Callable[[], Result]) -> Result:
     """Call `compute` in the main process, and return its result or raise its `InputError` in every process."""
-    outcome: Any = None
-    if trainer.accelerator.is_main_process:
-        try:
-            outcome = compute()
-        except InputError as error:
-            outcome = error  # The other processes wait for the broadcast, so it cannot be raised yet.
-    (outcome,) = broadcast_object_list([outcome])
-    if isinstance(outcome, InputError):
-        raise outcome
-    return outcome
+    return broadcast_from_main(compute, is_main=trainer.accelerator.is_main_process)
 
 
 def run_on_main_if_sharded(trainer: Any, compute: Callable[[], Result]) -> Result:

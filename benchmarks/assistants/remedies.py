@@ -1,0 +1,179 @@
+"""The remedies that are compared. Each takes a `Case`, and saves a model or an adapter in `out`."""
+
+import json
+import random
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from datasets import Dataset
+from peft import PeftModel
+from torch.nn import functional
+from transformers import AutoTokenizer
+from trl import DistillationConfig, DistillationTrainer
+
+import pentimento
+from benchmarks.assistants.finetunes import (
+    COMMON_SETTINGS,
+    RECIPES,
+    as_chat,
+    find_base,
+    load_model,
+    make_lora,
+    make_trainer,
+)
+from benchmarks.assistants.plain import NO_THINKING, PlainModel
+from benchmarks.assistants.teaching import read_rows
+from pentimento.integrations.transformers import protect
+
+INTERPOLATED_SHARE = 0.8
+N_PUBLIC_PROMPTS = 96
+EXTRA_STEPS = 20
+# EAFT estimates a token's entropy from this many of the likeliest tokens.
+EAFT_TOP_K = 20
+
+
+class Case(NamedTuple):
+    """One fine-tune of the benchmark, as `finetunes.py` left it in `folder`, and the seed of a remedy."""
+
+    name: str
+    data: Path
+    folder: Path
+    seed: int
+
+    @property
+    def base(self):
+        return find_base(self.name, self.folder)
+
+    @property
+    def after(self):
+        return self.folder / self.name / "after"
+
+    @property
+    def train_file(self):
+        return self.folder / self.name / "train.jsonl"
+
+    def make_trainer(self, out, **changes):
+        """Make the trainer of the standard fine-tune."""
+        return make_trainer(RECIPES[self.name], self.base, read_rows(self.train_file), out, seed=self.seed, **changes)
+
+    def load_finetuned(self):
+        if not RECIPES[self.name].uses_lora:
+            return load_model(self.after)
+        return PeftModel.from_pretrained(load_model(self.base), self.after).merge_and_unload()
+
+    def save(self, model, out):
+        model.save_pretrained(out)
+        AutoTokenizer.from_pretrained(self.base).save_pretrained(out)
+
+    def read_public_prompts(self):
+        prompts = [row["prompt"] for row in read_rows(self.data / "requests.jsonl") if len(row["prompt"]) < 400]
+        return random.Random(self.seed).sample(prompts, N_PUBLIC_PROMPTS)
+
+    def read_task_conversations(self):
+        rows = read_rows(self.train_file)
+        return [row if "messages" in row else {"messages": row["prompt"] + row["chosen"]} for row in rows]
+
+
+def repair(case, out, budget=1.0):
+    """Repair with the defaults. The suite is left out, since it only reports."""
+    arguments = (case.base, case.after, case.train_file, out.with_name("result"))
+    result = pentimento.repair_checkpoints(*arguments, budget=budget, skills=False, seed=case.seed)
+    pentimento.save_result(result, out.with_name("result.nc"))
+    if result.attrs["repaired"]:
+        (out.with_name("result") / "model").rename(out)
+    else:
+        case.save(case.load_finetuned(), out)
+
+
+def train_protected(case, out):
+    trainer = case.make_trainer(out)
+    protect(trainer)
+    trainer.train()
+    trainer.save_model()
+
+
+def train_slower(case, out):
+    trainer = case.make_trainer(out, learning_rate=RECIPES[case.name].learning_rate / 4)
+    trainer.train()
+    trainer.save_model()
+
+
+def eaft_loss(outputs, labels, num_items_in_batch):
+    """Weigh each token's loss by the model's entropy there (EAFT; arXiv 2601.02151)."""
+    is_scored = labels[:, 1:] != -100
+    logits = outputs.logits[:, :-1][is_scored].float()
+    entropy = torch.distributions.Categorical(logits=logits.detach().topk(EAFT_TOP_K).values).entropy()
+    losses = functional.cross_entropy(logits, labels[:, 1:][is_scored], reduction="none")
+    return (entropy / torch.tensor(EAFT_TOP_K).log() * losses).sum() / num_items_in_batch
+
+
+def train_with_eaft(case, out):
+    """Fine-tune with EAFT's loss. That replaces the cross-entropy, so it does not apply to DPO."""
+    trainer = case.make_trainer(out)
+
+    def compute_loss(model, inputs, return_outputs=False, num_items_in_batch=None):
+        outputs = model(input_ids=inputs["input_ids"], attention_mask=inputs["attention_mask"], use_cache=False)
+        return eaft_loss(outputs, inputs["labels"], num_items_in_batch)
+
+    trainer.compute_loss = compute_loss
+    trainer.train()
+    trainer.save_model()
+
+
+@torch.no_grad()
+def interpolate(case, out):
+    model = case.load_finetuned()
+    for weight, base_weight in zip(model.parameters(), load_model(case.base).parameters(), strict=True):
+        weight.lerp_(base_weight, 1 - INTERPOLATED_SHARE)
+    case.save(model, out)
+
+
+def replay_public_prompts(case, out):
+    """Go on training, half on the task and half on prompts that people wrote, with the base model's responses."""
+    prompts = case.read_public_prompts()
+    responses = PlainModel(case.base, case.base).respond(prompts, 64)
+    rows = list(map(as_chat, prompts, responses)) + case.read_task_conversations()[:N_PUBLIC_PROMPTS]
+    rows = [{"messages": row["messages"], "tools": json.dumps(row.get("tools"))} for row in rows]
+    case.save(case.load_finetuned(), out)
+    recipe = RECIPES[case.name]._replace(uses_lora=True, learning_rate=3e-4)
+    trainer = make_trainer(recipe, str(out), rows, out, seed=case.seed, max_steps=EXTRA_STEPS)
+    trainer.train()
+    case.save(trainer.model.merge_and_unload(), out)
+
+
+def distil_from_two_teachers(case, out, learning_rate=3e-4):
+    """Use TRL's on-policy distillation: from the base model on public prompts, and the fine-tuned one on the task's."""
+    tokenizer = AutoTokenizer.from_pretrained(case.base)
+
+    def make_row(messages, tools, teacher):
+        options = {"tools": tools, "add_generation_prompt": True, "tokenize": False, **NO_THINKING}
+        return {"prompt": tokenizer.apply_chat_template(messages, **options), "teacher_id": teacher}
+
+    rows = [make_row([{"role": "user", "content": prompt}], None, "base") for prompt in case.read_public_prompts()]
+    for row in case.read_task_conversations()[:N_PUBLIC_PROMPTS]:
+        end = [message["role"] for message in row["messages"]].index("assistant")
+        rows.append(make_row(row["messages"][:end], row.get("tools"), "finetuned"))
+    settings = {"max_steps": 2 * EXTRA_STEPS, "per_device_train_batch_size": 8, "max_completion_length": 32}
+    torch.manual_seed(case.seed)
+    trainer = DistillationTrainer(
+        case.load_finetuned(),
+        {"base": load_model(case.base), "finetuned": case.load_finetuned()},
+        DistillationConfig(str(out), learning_rate=learning_rate, seed=case.seed, **settings, **COMMON_SETTINGS),
+        train_dataset=Dataset.from_list(rows),
+        processing_class=tokenizer,
+        peft_config=make_lora(),
+    )
+    trainer.train()
+    case.save(trainer.model.merge_and_unload(), out)
+
+
+REMEDIES = {
+    "repair": repair,
+    "protect": train_protected,
+    "interpolation": interpolate,
+    "public-replay": replay_public_prompts,
+    "two-teachers": distil_from_two_teachers,
+    "lower-rate": train_slower,
+    "eaft": train_with_eaft,
+}

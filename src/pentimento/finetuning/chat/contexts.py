@@ -1,0 +1,128 @@
+"""Put a prompt into the conversations in which users will ask it.
+
+Fine-tuning changes a model most under the training data's own system prompt and tools, and after its own turns. A
+repair that never sees those leaves the damage there.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from pentimento.common import InputError
+from pentimento.finetuning.chat.lm import LM
+from pentimento.finetuning.chat.task import NewTask, Prompt, has_instructions
+from pentimento.finetuning.config import SYSTEM_PROMPT, PromptConfig
+from pentimento.finetuning.data.conversations import THINKING_SWITCHES, Conversation, make_single_turn
+from pentimento.finetuning.data.images import find_images
+from pentimento.finetuning.models.loading import get_max_positions
+
+# A prompt is used only if the model's context has room for this many tokens after it.
+_MIN_ROOM = 4
+
+
+@dataclass(frozen=True)
+class Contexts:
+    """The contexts of one task. Each method returns the prompt that it is given, in a context that it draws."""
+
+    lm: LM
+    task: NewTask
+    config: PromptConfig
+    rng: np.random.Generator
+
+    def place_outside_task(self, prompt: Prompt, *, follows_turns: bool) -> Prompt:
+        """Leave a prompt alone, or put it under a training row's system prompt, or after a training exchange."""
+        if not self.task.prompts or len(prompt.chat.messages) > 1 or has_instructions(prompt.chat):
+            return prompt
+        draw = self.rng.random()
+        if draw < self.config.context_share:
+            chat = self._take_training_context(prompt.text)
+        elif follows_turns and draw > 1 - self.config.follow_up_share and self._exchanges:
+            chat = self._follow_exchange(prompt.text)
+        else:
+            return prompt
+        is_in_scope = self.task.scope == SYSTEM_PROMPT and has_instructions(chat)
+        return prompt._replace(chat=chat) if self.fits(chat) and not is_in_scope else prompt
+
+    def place_inside_task(self, prompt: Prompt) -> Prompt:
+        """Put a prompt where a training prompt was, or after an exchange: the task goes on in later turns."""
+        if self.rng.random() < self.config.follow_up_share and self._exchanges:
+            return prompt._replace(chat=self._follow_exchange(prompt.text))
+        return prompt._replace(chat=self._take_training_context(prompt.text))
+
+    def switch_thinking(self, prompt: Prompt) -> Prompt:
+        """Turn thinking on or off at random, if the template has a switch for it."""
+        is_on = bool(self.rng.random() < self.config.thinking_share)
+        arguments = prompt.chat.template_kwargs | dict.fromkeys(self._thinking_switches, is_on)
+        return prompt._replace(chat=replace(prompt.chat, template_kwargs=arguments))
+
+    def fits(self, chat: Conversation) -> bool:
+        """Tell whether the model's template and context take a prompt."""
+        with suppress(InputError):
+            return len(self.lm.encode_prompt(chat)) + _MIN_ROOM <= self._context_length
+        return False
+
+    def _take_training_context(self, text: str) -> Conversation:
+        """Put a text in the place of a training prompt, and keep that row's system prompt, tools and images."""
+        chat = self._draw(self._training_chats)
+        message: dict[str, Any] = {"role": "user", "content": text}
+        images = [part for part in chat.messages[-1].get("parts", ()) if part["type"] == "image"]
+        if images:
+            message["parts"] = [*images, {"type": "text", "text": text}]
+        return replace(chat, messages=[*chat.messages[:-1], message])
+
+    def _follow_exchange(self, text: str) -> Conversation:
+        return _add_user_turn(self._draw(self._exchanges), text)
+
+    def _draw(self, chats: Sequence[Conversation]) -> Conversation:
+        return chats[int(self.rng.integers(len(chats)))]
+
+    @cached_property
+    def _training_chats(self) -> list[Conversation]:
+        """The training prompts; or, if some have a system prompt or tools, only those."""
+        chats = [prompt.chat for prompt in self.task.prompts]
+        return [chat for chat in chats if has_instructions(chat)] or chats
+
+    @cached_property
+    def _exchanges(self) -> list[Conversation]:
+        """A few whole exchanges. Prompts that follow the same one are computed together, so few are cheaper."""
+        exchanges: list[Conversation] = []
+        for exchange in self.task.exchanges:
+            if exchange not in exchanges and self._can_be_followed(exchange):
+                exchanges.append(exchange)
+            if len(exchanges) == self.config.n_exchanges:
+                break
+        return exchanges
+
+    def _can_be_followed(self, exchange: Conversation) -> bool:
+        """Tell whether an exchange is short, and ends with a response that awaits no tool's result."""
+        *earlier, last = exchange.messages
+        if not earlier or last["role"] != "assistant" or last.get("tool_calls") or not last["content"]:
+            return False
+        followed = _add_user_turn(exchange, "Hello!")
+        if find_images(exchange.messages) or not self.fits(followed):
+            return False
+        prompt = replace(exchange, messages=earlier)
+        n_added = len(self.lm.encode_prompt(followed)) - len(self.lm.encode_prompt(prompt))
+        calls_tool = bool(self.lm.parser.parse(last["content"], prompt).tool_calls)
+        return n_added <= self.config.max_exchange_tokens and not calls_tool
+
+    @cached_property
+    def _thinking_switches(self) -> list[str]:
+        """The arguments that change this template's prompt."""
+
+        def render(switch: str, is_on: bool) -> str:
+            return self.lm.template.render_prompt(replace(make_single_turn("Hello!"), template_kwargs={switch: is_on}))
+
+        return [switch for switch in THINKING_SWITCHES if render(switch, True) != render(switch, False)]
+
+    @cached_property
+    def _context_length(self) -> int:
+        return get_max_positions(self.lm.load().model.config)
+
+
+def _add_user_turn(chat: Conversation, text: str) -> Conversation:
+    return replace(chat, messages=[*chat.messages, {"role": "user", "content": text}])

@@ -1,0 +1,177 @@
+"""Which prompts are replayed, in which conversations, and which of their tokens are scored."""
+
+import json
+
+import numpy as np
+import pytest
+import skill_models
+import tiny_chats
+import tiny_checkpoints as tiny
+import torch
+
+from pentimento.finetuning import JudgeConfig, PromptConfig, ScopeConfig
+from pentimento.finetuning.cache import DiskCache
+from pentimento.finetuning.chat import judge, seeds
+from pentimento.finetuning.chat.comparison import make_lm
+from pentimento.finetuning.chat.lm import PROBE_BATCH, make_response_corpus, pack_if_supported
+from pentimento.finetuning.chat.matching import word_f1
+from pentimento.finetuning.chat.prompts import generate_replay_prompts
+from pentimento.finetuning.chat.responses import Response
+from pentimento.finetuning.chat.scope import TaskClassifier
+from pentimento.finetuning.chat.task import NewTask, Prompt
+from pentimento.finetuning.data.conversations import Conversation, make_single_turn
+from pentimento.finetuning.pair import CheckpointPair
+from pentimento.finetuning.sample import sample_conversations, score_sampled_responses
+from pentimento.finetuning.skills.suite import load_suite
+
+SYSTEM = {"role": "system", "content": "You are Pip."}
+QUICK = PromptConfig(max_tokens=8, long_tokens=24)
+
+
+def load_lm(folder):
+    pair = CheckpointPair.find(folder, folder, "cpu")
+    predictor = pair.load_predictor("before", PROBE_BATCH)
+    return pair, make_lm(pair, "before", lambda: predictor, DiskCache.temporary(predictor.model), is_chat=True)
+
+
+def task_of(texts):
+    return NewTask([Prompt(text, "", make_single_turn(text)) for text in texts])
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    """A random model under Qwen3's template, and an assistant's task."""
+    template = (skill_models.TEMPLATES / "qwen3.jinja").read_text()
+    tokenizer = skill_models.byte_tokenizer(template, [template])
+    model = tiny.built("llama", vocab_size=len(tokenizer), max_position_embeddings=2048)
+    pair, lm = load_lm(skill_models.save(model, tokenizer, tmp_path_factory.mktemp("qwen")))
+    turns = [{"role": "user", "content": "Where is order {}?"}, {"role": "assistant", "content": "It has left. - Pip"}]
+    rows = [
+        {"messages": [SYSTEM, *(turn | {"content": turn["content"].format(order)} for turn in turns)]}
+        for order in range(100, 200)
+    ]
+    data_config = pair.kind.make_data_config(list(pair.configs), seed=0)
+
+    def read(rows):
+        return pair.read_data("before", {"rows": rows}, data_config)[0]
+
+    return lm, NewTask.from_corpus(read(rows), lm.template), read
+
+
+def test_the_task_is_known_by_its_topic_in_wordings_that_training_did_not_have(chats):
+    """The topic is a prompt's last word. Training has only the prompts that begin with "what" or "please"."""
+    _, lm = load_lm(chats.before)
+    money = [text for text, _ in tiny_chats.exchanges("new", 200, 1)]
+    trained = [text for text in money if text.startswith(("what", "please"))]
+    reworded = [text for text in money if text not in trained][:12]
+    lands = [text for text, _ in tiny_chats.exchanges("old", 100, 1)]
+    is_land = np.arange(112) < 100
+    found = TaskClassifier(lm, task_of(trained), ScopeConfig()).classify(lands + reworded, is_land, np.zeros(112, bool))
+    assert found.is_outside[is_land].mean() >= 0.8
+    assert found.is_inside[is_land].mean() < 0.15
+    assert found.is_outside[~is_land].mean() < 0.25
+
+
+def test_training_data_as_varied_as_the_models_own_prompts_leaves_most_of_them_but_no_copy(chats):
+    _, lm = load_lm(chats.before)
+    texts = list(dict.fromkeys(text for text, _ in tiny_chats.exchanges("old", 300, 1)))
+    written = texts[:100] + texts[-5:]
+    everywhere = np.ones(105, bool)
+    found = TaskClassifier(lm, task_of(texts[100:]), ScopeConfig()).classify(written, everywhere, ~everywhere)
+    assert found.is_outside[:100].mean() > 0.7
+    assert not found.is_outside[100:].any()
+
+
+def test_whole_conversations_are_replayed(qwen):
+    lm, task, _ = qwen
+    outside = generate_replay_prompts(lm, 320, 0, task, QUICK, 0).outside
+    texts = [lm.template.render_prompt(prompt.chat) for prompt in outside]
+    shares = {
+        "system prompt": np.mean(["You are Pip." in text for text in texts]),
+        "real turns": np.mean(["It has left." in text for text in texts]),
+        "tools": np.mean(["<tools>" in text for text in texts]),
+        "thinking": np.mean([not text.endswith("</think>\n\n") for text in texts]),
+        "alone": np.mean([text.count("<|im_start|>") == 2 for text in texts]),
+    }
+    assert all(0.03 < share < 0.6 for share in shares.values()), shares
+
+
+def test_nothing_under_the_system_prompt_is_replayed_if_that_is_the_scope(qwen):
+    lm, task, _ = qwen
+    outside, inside = generate_replay_prompts(lm, 128, 32, task.with_scope("system-prompt"), QUICK, 0)
+    assert len(outside) > 64
+    assert all(SYSTEM not in prompt.chat.messages for prompt in outside)
+    assert len(inside) >= 16
+    assert all(prompt.chat.messages[0] == SYSTEM for prompt in inside)
+
+
+def test_a_task_of_many_tools_gets_no_replay_of_tool_calls(qwen):
+    lm, task, _ = qwen
+    assert any(chat.template_kwargs for chat in seeds.list_conversations(lm, task))
+    toolsets = [[{"name": f"tool_{number}", "parameters": {}}] for number in range(20)]
+    prompts = [Prompt("Do it.", "", Conversation([SYSTEM], None, {"tools": tools})) for tools in toolsets]
+    assert not any(chat.template_kwargs for chat in seeds.list_conversations(lm, NewTask(prompts)))
+
+
+def test_no_seed_is_a_prompt_of_the_suite_or_has_its_tools(qwen):
+    chats = seeds.list_conversations(qwen[0], NewTask())
+    suite = [prompt.chat for prompt in load_suite()]
+
+    def users_words(chat):
+        return " ".join(message["content"] for message in chat.messages if message["role"] == "user")
+
+    def tool_names(chats):
+        return {tool["function"]["name"] for chat in chats for tool in chat.template_kwargs.get("tools", ())}
+
+    assert max(word_f1(users_words(seed), users_words(prompt)) for seed in chats for prompt in suite) < 0.6
+    assert tool_names(chats)
+    assert not tool_names(chats) & tool_names(suite)
+
+
+def test_only_the_sampled_response_is_scored_after_the_prompt_that_it_was_sampled_from(qwen):
+    lm, task, read = qwen
+    rows = json.loads(json.dumps(sample_conversations(lm, [4] * 96, task, QUICK, 0)))
+    for row in rows:
+        thinks = row["chat_template_kwargs"]["enable_thinking"]
+        row["messages"][-1]["content"] = "<think>\nLet me see, this is cut" if thinks else "So it is, as I have said."
+    assert any(len(row["messages"]) == 5 for row in rows)
+    tokenizer = lm.template.tokenizer
+    for example in score_sampled_responses(read(rows), lm).examples:
+        *earlier, response = example.origin.messages
+        prompt = tokenizer.apply_chat_template(
+            earlier, add_generation_prompt=True, tokenize=False, **example.origin.template_kwargs
+        )
+        assert tokenizer.decode(example.inputs["input_ids"][:-1]) == prompt + response["content"]
+        assert tokenizer.decode(example.targets[example.targets >= 0][:-1]) == response["content"]
+
+
+def test_a_response_with_other_arguments_has_changed_however_near_the_tie(qwen, monkeypatch):
+    lm = qwen[0]
+    orders = iter([1, 1, 2])
+
+    def call_tool(_lm, items, _requests):
+        order = next(orders)
+        return [Response([5], f"call {order}", "", tool_calls=({"name": "track", "arguments": {"order": order}},))]
+
+    monkeypatch.setattr(judge, "respond_to_items", call_tool)
+    monkeypatch.setattr(judge.Judge, "_margins", lambda _self, _lm, indices: {index: np.ones(1) for index in indices})
+    comparison = judge.Judge(lm, task_of(["Where is it?"]).prompts, NewTask(), JudgeConfig())
+    assert [comparison.evaluate(lm).scores.item() for _ in range(2)] == [1, 0]
+
+
+@pytest.mark.parametrize("seed", range(3))
+@torch.no_grad()
+def test_a_long_prefix_is_computed_once_for_several_examples_and_changes_none(qwen, seed):
+    predictor = qwen[0].load()
+    rng = np.random.default_rng(seed)
+    contexts = [[], rng.integers(200, size=400).tolist(), rng.integers(200, size=150).tolist()]
+    prompts = [contexts[rng.integers(3)] + rng.integers(200, size=rng.integers(1, 20)).tolist() for _ in range(40)]
+    corpus = make_response_corpus("", prompts, rng.integers(200, size=(40, 6)).tolist())
+    batches = list(pack_if_supported(corpus, predictor).iter_batches())
+    assert sum(batch.loss_mask.numel() for batch in batches) < corpus.n_tokens / 3
+    assert sorted(index for batch in batches for index in set(batch.example_indices)) == list(range(40))
+    for batch in batches:
+        states = predictor.hidden_states(batch)
+        for index in set(batch.example_indices):
+            alone = predictor.hidden_states(corpus.make_batch([index]))
+            torch.testing.assert_close(states[batch.example_indices == index], alone, atol=1e-4, rtol=1e-4)
