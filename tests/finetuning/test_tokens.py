@@ -246,6 +246,34 @@ EQUIVALENT_ROWS = {
         },
         make_row("tools"),
     ),
+    "ms-swift's query": (
+        {"query": PROMPT, "response": RESPONSE},
+        {"messages": MESSAGES[:2]},
+    ),
+    "ms-swift's tool calls": (
+        {
+            "messages": [
+                *MESSAGES[:2],
+                *[make_message("tool_call", json.dumps(FUNCTION_CALL))] * 2,
+                *[make_message("tool_response", "blue")] * 2,
+                MESSAGES[3],
+            ],
+            "tools": json.dumps([FUNCTION_SCHEMA]),
+        },
+        {
+            "messages": [
+                MESSAGES[0],
+                MESSAGES[1] | {"tool_calls": [{"type": "function", "function": FUNCTION_CALL}] * 2},
+                *[make_message("tool", "blue")] * 2,
+                MESSAGES[3],
+            ],
+            "tools": [{"type": "function", "function": FUNCTION_SCHEMA}],
+        },
+    ),
+    "ms-swift's loss": (
+        {"messages": [MESSAGES[0], MESSAGES[1] | {"loss": False}, MESSAGES[2], MESSAGES[3] | {"loss": True}]},
+        make_row("chat completion"),
+    ),
     "system column": (
         {"messages": MESSAGES, "system": "Be brief."},
         {"messages": [SYSTEM_MESSAGE, *MESSAGES]},

@@ -1,6 +1,6 @@
 """Parsing a row of training data into a conversation or a completion in TRL's format.
 
-A row may be in the format of TRL, OpenAI, ShareGPT, Alpaca or LLaMA-Factory, and may hold a preference pair.
+A row may be in the format of TRL, OpenAI, ShareGPT, Alpaca, LLaMA-Factory or ms-swift, and may hold a preference pair.
 """
 
 import json
@@ -59,7 +59,15 @@ _STANDARD_ROLES = {
     "function_call": "assistant",
     "observation": "tool",
     "function": "tool",
+    "tool_call": "assistant",
+    "tool_response": "tool",
 }
+
+# In these roles, of ShareGPT and of ms-swift, a message's text is a tool call in JSON.
+_TOOL_CALL_ROLES = ("function_call", "tool_call")
+
+# A prompt in one of these columns goes through the chat template, as in LLaMA-Factory and ms-swift.
+_CHAT_PROMPT_COLUMNS = ("instruction", "query")
 
 # A string in single or double quotes, a number or a boolean, as Python prints it.
 _LITERAL_PATTERN = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[-+.\de]+|True|False"""
@@ -218,8 +226,8 @@ class RowParser:
             prompt_cells += [self.unread.pop(column) for column in INSTRUCTION_INPUT_COLUMNS if column in self.unread]
         prompt_text = "\n".join(self._to_text(cell) for cell in prompt_cells if cell != "")
 
-        # As in LLaMA-Factory, an Alpaca row goes through the chat template if the model has one.
-        if (is_alpaca and self._chat_template) or "system" in self.unread or "history" in self.unread:
+        is_chat = prompt_column in _CHAT_PROMPT_COLUMNS and bool(self._chat_template)
+        if is_chat or "system" in self.unread or "history" in self.unread:
             return self._parse_with_history(prompt_text, response)
         return Completion(prompt_text, self._to_text(response))
 
@@ -278,7 +286,13 @@ class RowParser:
         if isinstance(raw_messages, dict):
             raw_messages = [raw_messages]
         try:
-            messages = [self._parse_message(decode_cell(raw_message)) for raw_message in raw_messages]
+            messages = []
+            for raw_message in map(decode_cell, raw_messages):
+                message = self._parse_message(raw_message)
+                if raw_message.get("role") == "tool_call" and _can_join_calls(messages, message):
+                    messages[-1]["tool_calls"] = [*messages[-1].get("tool_calls", ()), *message["tool_calls"]]
+                else:
+                    messages.append(message)
         except (KeyError, TypeError, AttributeError):  # Some value does not have the expected keys or type.
             messages = []
         if not messages:
@@ -310,8 +324,8 @@ class RowParser:
                 message["parts"] = parts
 
         tool_calls = decode_cell(message.pop("tool_calls", None) or message.pop("function_call", None))
-        # ShareGPT has a call as the JSON text of a message. It stays text for a template that cannot render calls.
-        if role == "function_call" and "tool_calls" in self._chat_template:
+        # A call that is the JSON text of a message stays text for a template that cannot render calls.
+        if role in _TOOL_CALL_ROLES and "tool_calls" in self._chat_template:
             decoded_content = decode_cell(content)
             if not isinstance(decoded_content, str):
                 tool_calls = decoded_content
@@ -319,6 +333,8 @@ class RowParser:
         if isinstance(tool_calls, dict):
             tool_calls = [tool_calls]
 
+        if message.pop("loss", True) is False:  # It is ms-swift's way to say what a `weight` of 0 says for OpenAI.
+            message["weight"] = 0
         message["role"] = _STANDARD_ROLES.get(role, role)
         message["content"] = self._to_text(content)
         if tool_calls:
@@ -381,6 +397,11 @@ def _holds_messages(cell: Any) -> bool:
     if not isinstance(value, list) or not value:
         return False
     return isinstance(value[0], dict) and "role" in value[0] and "content" in value[0]
+
+
+def _can_join_calls(earlier_messages: list[Message], message: Message) -> bool:
+    """Return whether a message's tool calls continue the assistant's turn. ms-swift has one message for each call."""
+    return "tool_calls" in message and bool(earlier_messages) and earlier_messages[-1]["role"] == "assistant"
 
 
 def _is_pair(value: Any) -> bool:

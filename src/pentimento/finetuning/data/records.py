@@ -29,6 +29,7 @@ PROMPT_RESPONSE_COLUMNS = (
     ("instruction", "response"),
     ("question", "answer"),
     ("input", "output"),
+    ("query", "response"),
 )
 
 # The usual names of a query and the document that it should retrieve.

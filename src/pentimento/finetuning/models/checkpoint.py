@@ -1,6 +1,7 @@
 """Locating a checkpoint's files, on disk or on the Hugging Face Hub, and checking that they are safe to load."""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -28,6 +29,9 @@ _CHECKPOINT_PATTERNS = [
 
 # Sentence Transformers records here whether a model is an embedder or a cross-encoder.
 _SENTENCE_TRANSFORMERS_CONFIG = "config_sentence_transformers.json"
+
+# ms-swift puts each run in a subfolder of its output folder, named by a number, the date and the time.
+_SWIFT_RUN_NAME = re.compile(r"v\d+-\d{8}-\d{6}")
 
 # The message for any model that would need `trust_remote_code=True`.
 REMOTE_CODE_MESSAGE = (
@@ -133,7 +137,7 @@ def list_cached_revisions(name: str) -> list[Path]:
 def find_step_checkpoints(run_folder: Path) -> dict[int, Path]:
     """Find the checkpoints in a `Trainer`'s output folder, keyed by training step in ascending order."""
     step_folders = []
-    for folder in run_folder.glob("checkpoint-*"):
+    for folder in _resolve_swift_run(run_folder).glob("checkpoint-*"):
         step = folder.name.removeprefix("checkpoint-")
         if step.isdecimal() and is_checkpoint(folder):
             step_folders.append((int(step), folder))
@@ -174,6 +178,18 @@ def _resolve_folder(name_or_path: PathLike, allow_patterns: list[str] = _CHECKPO
         raise InputError(f"{name_or_path} is neither a folder nor a model that the hub would give: {cause}") from error
 
 
+def _resolve_swift_run(output_folder: Path) -> Path:
+    """Return the one run with checkpoints in an output folder of ms-swift. Return any other folder as it is."""
+    if any(output_folder.glob("checkpoint-*")):
+        return output_folder
+    runs = {folder.parent for folder in output_folder.glob("v*/checkpoint-*") if is_checkpoint(folder)}
+    swift_runs = sorted(run for run in runs if _SWIFT_RUN_NAME.fullmatch(run.name))
+    if len(swift_runs) > 1:
+        names = ", ".join(run.name for run in swift_runs)
+        raise InputError(f"{output_folder} holds several runs of ms-swift. Give the folder of one of them: {names}.")
+    return swift_runs[0] if swift_runs else output_folder
+
+
 def _find_final_checkpoint(name: str, run_folder: Path) -> Path:
     """Find the checkpoint with which a `Trainer` ended.
 
@@ -191,7 +207,7 @@ def _find_final_checkpoint(name: str, run_folder: Path) -> Path:
     if best and _get_basename(best) != latest.name:
         raise InputError(
             f"The run in {name} has a best checkpoint that is not its latest. Give the one that you mean: "
-            f"{run_folder / _get_basename(best)} or {latest}."
+            f"{latest.parent / _get_basename(best)} or {latest}."
         )
     return latest
 
