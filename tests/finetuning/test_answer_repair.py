@@ -1,6 +1,7 @@
 """Repair through its public interface: chat models judged by plain `generate`, and adapters by PEFT."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 import xarray as xr
 from peft import PeftModel
 from safetensors.torch import load_file
+from transformers import GenerationConfig
 
 import pentimento
 from pentimento.common.report.kinds import make_report
@@ -134,6 +136,19 @@ def test_an_adapter_for_text_computes_what_the_merged_model_does(pair, tmp_path,
     adapted, ids = PeftModel.from_pretrained(tiny.loaded(pair.before), tmp_path / "adapter"), tiny.chains(0, 4, 9)
     assert result.attrs["repaired"]
     torch.testing.assert_close(adapted(ids).logits, tiny.loaded(tmp_path / "model")(ids).logits, atol=5e-3, rtol=0)
+
+
+def test_an_adapter_has_a_generation_config_that_stops_where_the_new_responses_end(pair, tmp_path):
+    """A server would otherwise use the base model's, which stops at another token."""
+    before = shutil.copytree(pair.before, tmp_path / "before")
+    GenerationConfig(eos_token_id=1, repetition_penalty=1.1).save_pretrained(before)
+    tuned = tiny.add_lora(tiny.loaded(before), r=4, task_type="CAUSAL_LM", target_modules=["o_proj"])
+    tiny.speaking(tuned, 1, 30, 1e-2).save_pretrained(tmp_path / "after")
+    options = {"max_tokens": 1500, "context": 32, "end_token": True}
+    pentimento.repair_checkpoints(before, tmp_path / "after", pair.new, tmp_path / "out", **options)
+    config = GenerationConfig.from_pretrained(tmp_path / "out/adapter")
+    assert config.eos_token_id == [1, tiny.tokenizer().eos_token_id]
+    assert config.repetition_penalty == 1.1
 
 
 def test_a_classifiers_adapter_keeps_its_head(classifiers, tmp_path):

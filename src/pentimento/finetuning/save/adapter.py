@@ -21,6 +21,7 @@ from transformers.pytorch_utils import Conv1D
 from pentimento.common import InputError, notice
 from pentimento.common.pytorch.state import preserve_rng_state
 from pentimento.finetuning.models.checkpoint import Checkpoint, read_json
+from pentimento.finetuning.models.generation_config import add_eos_tokens, load_generation_config
 from pentimento.finetuning.models.loading import load_model, release_model, silence_libraries
 from pentimento.finetuning.models.low_rank import FACTORS_SUFFIX
 from pentimento.finetuning.models.placement import Placement, build_empty_model, is_float_weight, materialise_tensor
@@ -110,7 +111,9 @@ def _save_adapter(outcome: Outcome, folder: Path) -> None:
     if not base_name:
         _remove_base_model_from_card(folder)
     save_processor(pair, folder)
-    _copy_configs(finetuned_adapter, folder)
+    _copy_model_config(finetuned_adapter, folder)
+    if model.can_generate():
+        _save_generation_config(outcome, folder)
 
 
 def _load_base_model(pair: CheckpointPair) -> Any:
@@ -271,13 +274,20 @@ def _remove_base_model_from_card(folder: Path) -> None:
     card.save(folder / "README.md")
 
 
-def _copy_configs(source_folder: Path, folder: Path) -> None:
-    """Copy any configs that were saved with the fine-tuned adapter, without the local path that they may hold."""
-    for name in ("config.json", "generation_config.json"):
-        if (source_folder / name).exists():
-            config = read_json(source_folder / name)
-            config.pop("_name_or_path", None)
-            (folder / name).write_text(json.dumps(config, indent=2))
+def _copy_model_config(source_folder: Path, folder: Path) -> None:
+    """Copy any model config that was saved with the fine-tuned adapter, without the local path that it may hold."""
+    if (source_folder / "config.json").exists():
+        config = read_json(source_folder / "config.json")
+        config.pop("_name_or_path", None)
+        (folder / "config.json").write_text(json.dumps(config, indent=2))
+
+
+def _save_generation_config(outcome: Outcome, folder: Path) -> None:
+    """Save the generation config that the repair was judged with. The base model's may not stop where a turn ends."""
+    job = outcome.job
+    config = add_eos_tokens(load_generation_config(job.pair.after), job.new_data[0].stop_token_ids)
+    vars(config).pop("_name_or_path", None)
+    config.to_json_file(folder / "generation_config.json")
 
 
 def _check_saved_adapter(outcome: Outcome, folder: Path) -> None:
