@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
+SWIFT_VENV ?= .venv-swift
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-all test-lowest lint reference
+.PHONY: demo test test-all test-lowest test-swift lint reference
 
 demo: $(VENV)/.installed
 	$(BIN)/pentimento demo --out out/demo
@@ -25,6 +26,10 @@ test-all: test .venv-all/.installed
 test-lowest: .venv-lowest/.installed
 	OMP_NUM_THREADS=1 .venv-lowest/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
+# ms-swift needs an older TRL than Pentimento does, so the tests call it in an environment of its own.
+test-swift: $(VENV)/.installed-dev $(SWIFT_VENV)/.installed
+	SWIFT_VENV=$(SWIFT_VENV) OMP_NUM_THREADS=1 $(BIN)/pytest -m heavy tests/finetuning/test_swift.py
+
 reference: $(VENV)/.installed-dev
 	$(BIN)/python tools/reference.py > docs/reference.md
 
@@ -42,6 +47,11 @@ $(VENV)/.installed-dev: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-all
 	.venv-all/bin/pip install --quiet --constraint constraints-all.txt \
 		--editable ".[avalanche,test]" timm
+	touch $@
+
+$(SWIFT_VENV)/.installed: constraints.txt
+	$(PYTHON) -m venv $(SWIFT_VENV)
+	$(SWIFT_VENV)/bin/pip install --quiet --constraint constraints.txt ms-swift==4.6.0
 	touch $@
 
 .venv-lowest/.installed: pyproject.toml
