@@ -1,7 +1,7 @@
-"""`protect` through three fine-tunes in a row, in one output folder, judged by plain `generate`."""
+"""`protect` through three fine-tunes in a row, judged by plain `generate`."""
 
-import shutil
-from types import SimpleNamespace
+import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +10,8 @@ import tiny_checkpoints as tiny
 from datasets import Dataset
 from trl import SFTConfig, SFTTrainer
 
+from pentimento import InputError
+from pentimento.finetuning.distill.history import read_earlier_runs
 from pentimento.integrations.transformers import protect
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch", "ignore::UserWarning:peft", "ignore:Drift ended")
@@ -86,52 +88,34 @@ def test_without_protection_each_finetune_erases_all_before_it(chats, tmp_path, 
             assert measure_accuracy(model, earlier) < 0.2, f"{earlier} after {task}"
 
 
-@pytest.fixture(scope="module", params=[False, True], ids=["full", "one adapter"])
-def protected(request, chats, tmp_path_factory):
-    """Protect each fine-tune with the earlier tasks' rows, and measure all that has been learned after each.
-
-    A fine-tuned model writes other prompts than the base model did, so the base model's samples are old data too.
-    """
-    lora = request.param
-    folder = tmp_path_factory.mktemp("in_a_row")
+@pytest.mark.parametrize("lora", [False, True], ids=["full, loaded from its folder", "one adapter, in memory"])
+def test_each_finetune_keeps_all_before_it_with_no_old_data(chats, tmp_path, lora):
     model = load_model(chats.before, lora)
-    old_data = []
-    accuracies = []
     for index, task in enumerate(TASKS):
-        trainer = make_trainer(model, task, folder / "output", lora)
-        protect(trainer, old_data or None)
-        trainer.train()
-        accuracies.append({learned: measure_accuracy(model, learned) for learned in [BASE_SKILL, *TASKS[: index + 1]]})
-
-        if index == 0:  # The next call of `protect` replaces this file.
-            old_data.append(shutil.copy(folder / "output/_pentimento/replay.jsonl", folder / "base_samples.jsonl"))
-        old_data.append(tiny.write_rows(folder / f"{task}.jsonl", make_rows(task)))
-        if not lora:
-            model = tiny.loaded(tiny_chats.saved(model, folder / task))
-    return SimpleNamespace(lora=lora, accuracies=accuracies)
-
-
-def test_with_old_data_everything_is_kept_through_the_second_finetune(protected):
-    for accuracies in protected.accuracies[:2]:
-        assert min(accuracies.values()) > 0.9, accuracies
-
-
-def test_with_old_data_everything_is_kept_through_the_third_finetune(protected, request):
-    accuracies = protected.accuracies[2]
-    assert accuracies[BASE_SKILL] > 0.9
-    assert accuracies[TASKS[2]] > 0.9
-    if protected.lora:
-        reason = "With some seeds, the adapter loses a tenth of an earlier task."
-        request.applymarker(pytest.mark.xfail(raises=AssertionError, reason=reason))
-    assert min(accuracies.values()) > 0.9, accuracies
-
-
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="The model writes no prompts of the first task.")
-def test_without_old_data_the_first_task_is_kept_through_the_second(chats, tmp_path):
-    model = load_model(chats.before, lora=False)
-    for task in TASKS[:2]:
-        trainer = make_trainer(model, task, tmp_path, lora=False)
+        trainer = make_trainer(model, task, tmp_path / task, lora)
         protect(trainer)
         trainer.train()
-    for learned in [BASE_SKILL, *TASKS[:2]]:
-        assert measure_accuracy(model, learned) > 0.9, learned
+        accuracies = {learned: measure_accuracy(model, learned) for learned in [BASE_SKILL, *TASKS[: index + 1]]}
+        assert min(accuracies.values()) > 0.9, accuracies
+        if not lora:
+            model = tiny.loaded(tiny_chats.saved(model, tmp_path / task / "final"))
+
+
+def test_another_try_at_one_finetune_inherits_nothing(chats, tmp_path):
+    for task in TASKS[:2]:
+        protect(make_trainer(load_model(chats.before, False), task, tmp_path, False))
+    assert '"earlier"' not in (tmp_path / "_pentimento/replay.jsonl").read_text()
+
+
+def test_version_1_of_the_history_opens_and_a_later_or_a_damaged_one_is_refused(tmp_path):
+    stored = json.loads((Path(__file__).parents[1] / "stored/protect-history-v1.json").read_text())
+    file = tmp_path / "_pentimento/history.json"
+    file.parent.mkdir()
+    file.write_text(json.dumps(stored))
+    (run,) = read_earlier_runs([tmp_path], [1.0, 0.0], "other data")
+    assert [prompt.text for prompt in run.prompts] == ["Where is order 7?"]
+    assert run.prompts[0].chat.messages[0] == {"role": "system", "content": "You are Pip."}
+    for changes, cause in [({"format_version": 2}, "Upgrade Pentimento"), ({"runs": [{}]}, "not as protect wrote it")]:
+        file.write_text(json.dumps(stored | changes))
+        with pytest.raises(InputError, match=cause):
+            read_earlier_runs([tmp_path], [1.0, 0.0], "other data")

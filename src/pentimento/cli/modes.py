@@ -146,7 +146,7 @@ def is_run(path: Path) -> bool:
 
 def is_checkpoint(path: Path) -> bool:
     """Tell whether a folder looks like a checkpoint, so that a forgotten option can be named."""
-    patterns = ("config.json", "adapter_config.json", "checkpoint-*/*config.json")
+    patterns = ("config.json", "adapter_config.json", "checkpoint-*/*config.json", "v*/checkpoint-*/*config.json")
     return path.is_dir() and any(any(path.glob(pattern)) for pattern in patterns) and not is_run(path)
 
 

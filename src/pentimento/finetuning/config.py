@@ -117,6 +117,7 @@ class PromptConfig(_Config):
         min_tokens: The number of tokens after which `end_bias` applies.
         long_share, long_tokens: The share of the replay prompts that are long, and the most tokens of one.
         max_seed_share: The largest share of them that come from the built-in seeds.
+        max_earlier_share: For `protect`, the largest share that come from earlier protected fine-tunes.
         context_share: The share of the prompts that take a training row's system prompt, tools and images.
         follow_up_share: The share of the replay prompts that follow the first exchange of a training conversation.
         n_exchanges, max_exchange_tokens: The number of those exchanges, and the most tokens of the response in one.
@@ -138,6 +139,7 @@ class PromptConfig(_Config):
     long_share: Share = 0.05
     long_tokens: Count = 96
     max_seed_share: Share = 0.28
+    max_earlier_share: Share = 2 / 3
     context_share: Share = 0.25
     follow_up_share: Share = 0.2
     n_exchanges: Count = 4

@@ -24,7 +24,7 @@ from pentimento.finetuning.data.language import read_language_data
 from pentimento.finetuning.data.options import DataConfig, Preprocessing
 from pentimento.finetuning.data.packing import PACKED_LENGTH
 from pentimento.finetuning.data.sources import Source
-from pentimento.finetuning.distill import replay_file
+from pentimento.finetuning.distill import history, replay_file
 from pentimento.finetuning.distill.reference import Reference
 from pentimento.finetuning.models.generation import TokenIds
 from pentimento.finetuning.models.predictor import Predictor
@@ -44,6 +44,7 @@ class TrainingRun(NamedTuple):
         rows: The tokens of the first training rows. Only a causal language model's are read.
         image_rows: Those of them that have images, as they were given, since their tokens do not hold the images.
         rows_per_step, total_rows: The number of rows in one step, over all processes; and in all steps.
+        earlier_dirs: The folders of the trainers from which the model may have come.
     """
 
     rows: list[TokenIds]
@@ -52,6 +53,7 @@ class TrainingRun(NamedTuple):
     total_rows: int
     output_dir: Path
     seed: int
+    earlier_dirs: list[Path]
 
     @property
     def mean_length(self) -> int:
@@ -242,6 +244,9 @@ def _get_samples(
     run = plan.run
     lm = LM.create(lambda: base, plan.preprocessing, base.model.generation_config, cache)
     task = _read_new_task(run, lm, plan.preprocessing, plan.data_config).with_scope(plan.scope)
+    data_key = cache_key(run.rows)
+    earlier_runs = history.read_earlier_runs([*run.earlier_dirs, run.output_dir], fingerprint, data_key)
+    earlier = history.list_prompts(earlier_runs, run.seed)
     notices = []
 
     def sample(n_samples: int) -> list[Row]:
@@ -252,9 +257,11 @@ def _get_samples(
             return sample_texts(lm, n_samples, length, plan.preprocessing, plan.data_config)
         if not task.prompts:
             notices.append(notice(Code.NO_NEAR_SAMPLES))
+        if earlier_runs:
+            log(f"They include prompts from earlier protected fine-tunes ({len(earlier_runs)}).")
         n_long = n_samples // config.long_every
         limits = [config.long_response_tokens] * n_long + [config.response_tokens] * (n_samples - n_long)
-        return sample_conversations(lm, limits, task, config.prompts, run.seed)
+        return sample_conversations(lm, limits, task, config.prompts, run.seed, earlier=earlier)
 
     file = _find_or_write_samples(plan, lm.is_chat, fingerprint, sample)
     read_config = replace(plan.data_config, max_tokens=_MAX_READ_TOKENS)
@@ -263,6 +270,11 @@ def _get_samples(
         return _Samples(corpus, False, None, notices)
 
     corpus = score_sampled_responses(corpus, lm)
+    inherited_texts = {prompt.text for prompt in earlier}
+    own_prompts = [prompt for prompt in read_last_prompts(corpus, lm.template) if prompt.text not in inherited_texts]
+    this_run = history.RecordedRun.create(fingerprint, data_key, task.prompts, own_prompts)
+    history.write_runs(run.output_dir, [*earlier_runs, this_run])
+
     test_prompts = read_last_prompts(_split(corpus, config)[2], lm.template)
     response_check = None
     if plan.check_responses and test_prompts:

@@ -88,7 +88,13 @@ def sample_checkpoint(
 
 
 def sample_conversations(
-    lm: LM, limits: Sequence[int], task: NewTask, config: PromptConfig, seed: int, progress: Progress | None = None
+    lm: LM,
+    limits: Sequence[int],
+    task: NewTask,
+    config: PromptConfig,
+    seed: int,
+    progress: Progress | None = None,
+    earlier: Sequence[Prompt] = (),
 ) -> list[Row]:
     """Return rows of `messages`, with the model's own prompts and its greedy responses.
 
@@ -96,7 +102,7 @@ def sample_conversations(
     """
     n_samples = len(limits)
     step = stepper(progress, 1 + math.ceil(n_samples / _PROMPTS_PER_STEP))
-    prompts = generate_replay_prompts(lm, n_samples, 0, task, config, seed).outside
+    prompts = generate_replay_prompts(lm, n_samples, 0, task, config, seed, earlier).outside
     step()
     rows = []
     for start in range(0, n_samples, _PROMPTS_PER_STEP):

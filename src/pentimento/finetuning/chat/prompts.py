@@ -19,6 +19,7 @@ from pentimento.finetuning.data.conversations import Conversation, make_single_t
 GENERAL = "general"
 IN_DOMAIN = "near"
 VARIANT = "reworded"
+EARLIER = "earlier"
 
 
 class WrittenPrompts(NamedTuple):
@@ -42,16 +43,29 @@ def generate_short_prompts(lm: LM, n_prompts: int, task: NewTask, config: Prompt
 
 
 def generate_replay_prompts(
-    lm: LM, n_prompts: int, n_variants: int, task: NewTask, config: PromptConfig, seed: int
+    lm: LM,
+    n_prompts: int,
+    n_variants: int,
+    task: NewTask,
+    config: PromptConfig,
+    seed: int,
+    earlier: Sequence[Prompt] = (),
 ) -> WrittenPrompts:
-    """Get up to `n_prompts` prompts of all kinds outside the new task, and about `n_variants` inside it."""
+    """Get up to `n_prompts` prompts of all kinds outside the new task, and about `n_variants` inside it.
+
+    Args:
+        earlier: The prompts of earlier fine-tunes, which take the place of some that the model would write.
+    """
 
     def generate() -> list[object]:
         rng = np.random.default_rng(seed)
         writer = PromptWriter(lm, config, rng)
-        written = _write_seeded(writer, round(config.max_seed_share * n_prompts), task)
-        written += _as_prompts(writer.write_long(round(config.long_share * n_prompts)), GENERAL)
-        written += _write_short(writer, max(n_prompts - len(written), 0), task)
+        inherited = earlier[: round(config.max_earlier_share * n_prompts)]
+        n_new = n_prompts - len(inherited)
+        written = _write_seeded(writer, round(config.max_seed_share * n_new), task)
+        written += _as_prompts(writer.write_long(round(config.long_share * n_new)), GENERAL)
+        written += _write_short(writer, max(n_new - len(written), 0), task)
+        written += inherited
         if task.prompts:
             task_texts = list(dict.fromkeys(prompt.text for prompt in task.prompts))
             written += _as_prompts(writer.write_variants(task_texts, n_variants), VARIANT)

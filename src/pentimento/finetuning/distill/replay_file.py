@@ -96,9 +96,11 @@ def fingerprint_model(predictor: Predictor, probe: Batch | None = None) -> list[
     return predictor.hidden_states(probe)[:4, :8].float().ravel().tolist()
 
 
-def is_same_model(stored_fingerprint: list[float], fingerprint: list[float]) -> bool:
+def is_same_model(
+    stored_fingerprint: list[float], fingerprint: list[float], tolerance: float = _FINGERPRINT_TOLERANCE
+) -> bool:
     if len(stored_fingerprint) != len(fingerprint):
         return False
     stored = torch.tensor(stored_fingerprint)
     current = torch.tensor(fingerprint)
-    return bool((stored - current).norm() <= _FINGERPRINT_TOLERANCE * current.norm())
+    return bool((stored - current).norm() <= tolerance * current.norm())

@@ -6,6 +6,7 @@ from copy import deepcopy
 from itertools import islice
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from transformers import Trainer
@@ -17,11 +18,13 @@ from pentimento.finetuning.models.generation import TokenIds
 from pentimento.finetuning.models.hooks import MODEL_ERRORS
 from pentimento.finetuning.protect import TrainingRun
 from pentimento.integrations.transformers.streams import peek_training_rows
-from pentimento.integrations.transformers.trainers import check_not_sharded, unwrap_model_for_eval
+from pentimento.integrations.transformers.trainers import check_not_sharded, get_base_model, unwrap_model_for_eval
 
 # The most of the training data that is read before training.
 _MAX_ROWS = 512
 _MAX_TOKENS = 131_072
+
+_last_output_dirs: WeakKeyDictionary[Any, Path] = WeakKeyDictionary()
 
 
 def check_can_protect(trainer: Any) -> None:
@@ -58,7 +61,9 @@ def describe_run(trainer: Any, *, read_rows: bool) -> TrainingRun:
     """Describe the training that is to come. With `read_rows`, also read its first rows as tokens."""
     args = trainer.args
     rows_per_step = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
-    run = TrainingRun([], [], rows_per_step, 0, Path(args.output_dir), args.seed)
+    output_dir = Path(args.output_dir)
+    run = TrainingRun([], [], rows_per_step, 0, output_dir, args.seed, _find_earlier_dirs(trainer))
+    _last_output_dirs[get_base_model(trainer)] = output_dir.resolve()
     if not read_rows:
         return run
 
@@ -77,6 +82,18 @@ def describe_run(trainer: Any, *, read_rows: bool) -> TrainingRun:
     if args.max_steps > 0:
         return run._replace(total_rows=args.max_steps * rows_per_step)
     return run._replace(total_rows=int(len(trainer.train_dataset) * args.num_train_epochs))
+
+
+def _find_earlier_dirs(trainer: Any) -> list[Path]:
+    """List the folder from which the model was loaded, and that of the last trainer in which it was protected."""
+    model = get_base_model(trainer)
+    folders = []
+    if getattr(model, "name_or_path", None):
+        source = Path(model.name_or_path)
+        folders += [source, source.parent]  # A checkpoint, and often a final model, lie in a subfolder.
+    if model in _last_output_dirs:
+        folders.append(_last_output_dirs[model])
+    return folders
 
 
 def _token_ids(row: Any, trainer: Any) -> TokenIds:
