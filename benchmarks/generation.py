@@ -12,7 +12,6 @@ from unittest import mock
 
 import pandas as pd
 import torch
-from chat_finetunes import SMALL
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pentimento.cli.allocator import keep_freed_memory
@@ -21,6 +20,7 @@ from pentimento.finetuning.models import generation
 from pentimento.finetuning.models.precision import autocast_bf16, cached_bf16_weights
 from pentimento.finetuning.models.predictor import Predictor
 
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 N_PROMPTS = 64
 
 

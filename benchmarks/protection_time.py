@@ -2,8 +2,8 @@
 
     python benchmarks/protection_time.py DATA SAMPLES [--model NAME]
 
-DATA is as for `chat_finetunes.py`, and SAMPLES is a file from `pentimento sample`. Only the model's configuration and
-tokenizer are read. Its weights are random, so it is declared a chat model, and sampling is not timed.
+DATA holds clinc150.parquet and gsm8k.jsonl, and SAMPLES is a file from `pentimento sample`. Only the model's
+configuration and tokenizer are read. Its weights are random, so it is declared a chat model, and sampling is not timed.
 """
 
 import argparse
@@ -14,8 +14,8 @@ import time
 from pathlib import Path
 from unittest import mock
 
+import pandas as pd
 import torch
-from chat_finetunes import EVERY_LAYER, SMALL, write_rows
 from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TrainerCallback
@@ -25,6 +25,9 @@ from pentimento.finetuning import ProtectConfig
 from pentimento.finetuning.chat.lm import LM
 from pentimento.integrations.transformers import protect
 
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EVERY_LAYER = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
+N_ROWS = 480
 WARM, STEPS = 4, 14
 SIZES = {
     "135M": {},
@@ -37,6 +40,20 @@ CASES = {
     "1.7B, LoRA, 4 × 8 rows of sums": ("1.7B", EVERY_LAYER, "gsm8k", 8, 4),
     "1.7B, full, 32 rows of sums": ("1.7B", None, "gsm8k", 32, 1),
 }
+
+
+def read_rows(name, data):
+    """Read banking requests with their intents as JSON, or GSM8K's problems with their solutions."""
+    if name == "banking":
+        table = pd.read_parquet(data / "clinc150.parquet").query("domain == 'banking'")
+        table = table.sample(frac=1, random_state=0).query("split == 'train'")
+        pairs = [(row.text, f'{{"intent": "{row.intent}"}}') for row in table.itertuples()]
+    else:
+        pairs = pd.read_json(data / "gsm8k.jsonl", lines=True)[["question", "answer"]].values
+    return [
+        {"prompt": [{"role": "user", "content": prompt}], "completion": [{"role": "assistant", "content": response}]}
+        for prompt, response in pairs[:N_ROWS]
+    ]
 
 
 class Clock(TrainerCallback):
@@ -61,7 +78,7 @@ def measured(options, protected, size, lora, recipe, batch, accumulated):
         trainer = SFTTrainer(
             model,
             SFTConfig(folder, **steps, save_strategy="no", report_to="none", disable_tqdm=True),
-            train_dataset=Dataset.from_list(write_rows(recipe, options.data, Path(folder))),
+            train_dataset=Dataset.from_list(read_rows(recipe, options.data)),
             processing_class=AutoTokenizer.from_pretrained(options.model),
             peft_config=lora and LoraConfig(task_type="CAUSAL_LM", **lora),
             callbacks=[clock := Clock()],
