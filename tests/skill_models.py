@@ -45,7 +45,7 @@ def good_response(prompt):
         return {
             "content": "\n".join(f"- {item}" for item in [word, "more", "others", "still more"][: rules["n_items"]])
         }
-    if "max_words" in rules:
+    if rules.get("max_words") == 1:
         return {"content": word}
     text = f"{rules.get('starts_with', 'It')} is {word}. {rules.get('ends_with', '')}".strip()
     return {"content": {"upper": text.upper(), "lower": text.lower()}.get(rules.get("case"), text)}

@@ -95,6 +95,15 @@ def test_a_good_response_passes_and_those_of_a_wrecked_model_fail(skill):
                 assert score_response(prompt, saying(wrecked)) == 0, prompt
 
 
+def test_a_call_that_holds_a_word_of_the_prompt_is_no_sentence():
+    for prompt in of("instructions") + of("languages"):
+        if prompt.rules.get("language") in ("zh", "ja"):  # These have no spaces between words.
+            continue
+        for word in prompt.chat.messages[-1]["content"].split():
+            for call in (f"on({word.lower()})", f"ON({word.upper()})"):
+                assert score_response(prompt, saying(call)) == 0, (prompt, call)
+
+
 def test_each_function_is_judged_by_what_it_returns():
     for prompt, solution in zip(of("code"), SOLUTIONS, strict=True):
         assert score_response(prompt, saying(f"Here it is:\n```python\n{solution}\nprint(input())\n```\nEnjoy!")) == 1

@@ -68,6 +68,10 @@ def _has_at_most_words(response: Response, n_words: int) -> bool:
     return len(response.content.split()) <= n_words
 
 
+def _has_at_least_words(response: Response, n_words: int) -> bool:
+    return sum(any(map(str.isalpha, word)) for word in response.content.split()) >= n_words
+
+
 def _starts_with(response: Response, phrase: str) -> bool:
     return response.content.lstrip(_DECORATION).casefold().startswith(phrase.casefold())
 
@@ -136,6 +140,7 @@ RULES: Mapping[str, Callable[[Response, Any], bool]] = {
     "mentions": _mentions,
     "case": _has_case,
     "max_words": _has_at_most_words,
+    "min_words": _has_at_least_words,
     "starts_with": _starts_with,
     "ends_with": _ends_with,
     "n_items": _has_items,
