@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import tiny_assistant as assistant
 import tiny_chats
@@ -35,12 +36,15 @@ def tuned(tmp_path_factory):
 
 
 def test_old_answers_return_in_later_turns_and_the_task_is_judged_by_responses(tuned, tmp_path):
-    result = pentimento.repair_checkpoints(*tuned.paths, tmp_path)
-    model = tiny.loaded(tmp_path / "model")
-    for tasks, system in [(["old"], None), (["old"], SYSTEM), (LATER_OLD, SYSTEM)]:
-        assert accuracy(model, tasks, system) > 0.85
-    assert accuracy(model, ["new"], SYSTEM) > 0.97
-    assert accuracy(model, ["new", "new"], SYSTEM) > 0.97
+    """So small a model's accuracy varies by ten points with the seed, so the mean of three is taken."""
+    old_accuracies = []
+    for seed in range(3):
+        result = pentimento.repair_checkpoints(*tuned.paths, tmp_path, seed=seed)
+        model = tiny.loaded(tmp_path / "model")
+        old_accuracies.append([accuracy(model, *case) for case in [(["old"],), (["old"], SYSTEM), (LATER_OLD, SYSTEM)]])
+        assert accuracy(model, ["new"], SYSTEM) > 0.97
+        assert accuracy(model, ["new", "new"], SYSTEM) > 0.97
+    assert np.mean(old_accuracies, axis=0).min() > 0.9
 
     rows = pentimento.tables(result)["new_task"]
     chats = [

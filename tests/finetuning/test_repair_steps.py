@@ -195,6 +195,19 @@ def test_exact_matches_on_old_data_do_not_hide_responses_that_changed():
     assert len(distiller.rounds) == 3
 
 
+@pytest.mark.parametrize(("task_changed", "winner"), [(0.4, 0), (0.2, 1)])
+def test_old_responses_are_not_bought_with_the_new_tasks(task_changed, winner):
+    """The second round recovers far more, and both meet `keep`."""
+
+    def score_generation(candidate):
+        n_changed = {BASE_NAME: 0, ROUNDS[0]: 20, ROUNDS[1]: 4}.get(candidate.name, 40)
+        share = task_changed if candidate.name == ROUNDS[1] else 0.2
+        return GenerationScores(1.0 * (np.arange(40) < n_changed), changed=n_changed / 40, task_changed=share)
+
+    selector = selector_among(dict.fromkeys(ROUNDS, (1.0, 0.03, 0.9)), score_generation)
+    assert search.search_by_responses(selector, make_distiller(), RepairConfig()).name == ROUNDS[winner]
+
+
 def search_in_rounds(scores, n_changed, n_prompts, changes_are_in_format=False):
     """`scores` and `n_changed` are by round. The fine-tuned model changes every response, as does any other."""
     n_changed = {BASE_NAME: 0} | dict(zip(ROUNDS, n_changed, strict=False))

@@ -96,6 +96,18 @@ def test_whole_conversations_are_replayed(qwen):
     assert all(0.03 < share < 0.6 for share in shares.values()), shares
 
 
+def test_only_clearly_unrelated_prompts_are_replayed_under_the_system_prompt(qwen, monkeypatch):
+    lm, task, _ = qwen
+
+    def predict(_self, texts, _is_variant):
+        return np.array([0.3 if len(text) % 2 else 0.05 for text in texts])
+
+    monkeypatch.setattr(TaskClassifier, "_predict", predict)
+    outside = generate_replay_prompts(lm, 160, 0, task, QUICK, 0).outside
+    assert {len(prompt.text) % 2 for prompt in outside if SYSTEM in prompt.chat.messages} == {0}
+    assert {len(prompt.text) % 2 for prompt in outside} == {0, 1}
+
+
 def test_nothing_under_the_system_prompt_is_replayed_if_that_is_the_scope(qwen):
     lm, task, _ = qwen
     outside, inside = generate_replay_prompts(lm, 128, 32, task.with_scope("system-prompt"), QUICK, 0)

@@ -85,6 +85,7 @@ class ScopeConfig(_Config):
         inverse_penalty: The `C` of its logistic regression, times the hidden size.
         outside_probability: Up to this probability of belonging to the task, a prompt is outside it.
         general_quantile: That limit is raised until this share of the general prompts are outside.
+        unrelated_share: Up to this share of that limit, a prompt is clearly unrelated to the task.
         margin: A prompt is inside the task from this far above the limit. Those in between are not used.
     """
 
@@ -94,6 +95,7 @@ class ScopeConfig(_Config):
     inverse_penalty: Positive = 2.3
     outside_probability: Fraction = 0.35
     general_quantile: Share = 0.8
+    unrelated_share: Share = 1 / 3
     margin: Fraction = 0.1
 
 
@@ -119,6 +121,7 @@ class PromptConfig(_Config):
         max_seed_share: The largest share of them that come from the built-in seeds.
         max_earlier_share: For `protect`, the largest share that come from earlier protected fine-tunes.
         context_share: The share of the prompts that take a training row's system prompt, tools and images.
+            In a replay, only those that are clearly unrelated to the task keep a system prompt or tools.
         follow_up_share: The share of the replay prompts that follow the first exchange of a training conversation.
         n_exchanges, max_exchange_tokens: The number of those exchanges, and the most tokens of the response in one.
         thinking_share: The share of the replay prompts that have thinking turned on, if the template has a switch.

@@ -33,8 +33,13 @@ class Contexts:
     config: PromptConfig
     rng: np.random.Generator
 
-    def place_outside_task(self, prompt: Prompt, *, follows_turns: bool) -> Prompt:
-        """Leave a prompt alone, or put it under a training row's system prompt, or after a training exchange."""
+    def place_outside_task(self, prompt: Prompt, *, follows_turns: bool, takes_instructions: bool = True) -> Prompt:
+        """Leave a prompt alone, or put it under a training row's system prompt, or after a training exchange.
+
+        Args:
+            follows_turns: Whether it may be put after an exchange.
+            takes_instructions: Whether it may be put where there is a system prompt or tools.
+        """
         if not self.task.prompts or len(prompt.chat.messages) > 1 or has_instructions(prompt.chat):
             return prompt
         draw = self.rng.random()
@@ -44,8 +49,9 @@ class Contexts:
             chat = self._follow_exchange(prompt.text)
         else:
             return prompt
-        is_in_scope = self.task.scope == SYSTEM_PROMPT and has_instructions(chat)
-        return prompt._replace(chat=chat) if self.fits(chat) and not is_in_scope else prompt
+        if has_instructions(chat) and (self.task.scope == SYSTEM_PROMPT or not takes_instructions):
+            return prompt
+        return prompt._replace(chat=chat) if self.fits(chat) else prompt
 
     def place_inside_task(self, prompt: Prompt) -> Prompt:
         """Put a prompt where a training prompt was, or after an exchange: the task goes on in later turns."""

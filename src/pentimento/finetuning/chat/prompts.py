@@ -36,7 +36,7 @@ def generate_short_prompts(lm: LM, n_prompts: int, task: NewTask, config: Prompt
         rng = np.random.default_rng(seed)
         written = _write_short(PromptWriter(lm, config, rng), n_prompts, task)
         contexts = Contexts(lm, task, config, rng)
-        outside = _sort_by_scope(written, lm, task, config, rng).outside
+        outside, _, _ = _sort_by_scope(written, lm, task, config, rng)
         return _to_json(contexts.place_outside_task(prompt, follows_turns=False) for prompt in outside)
 
     return _from_json(lm.cache.get_or_compute_json(f"short prompts {n_prompts}", generate))
@@ -70,12 +70,16 @@ def generate_replay_prompts(
             task_texts = list(dict.fromkeys(prompt.text for prompt in task.prompts))
             written += _as_prompts(writer.write_variants(task_texts, n_variants), VARIANT)
 
-        outside, inside = _sort_by_scope(written, lm, task, config, rng)
+        outside, inside, unrelated = _sort_by_scope(written, lm, task, config, rng)
         if task.scope == SYSTEM_PROMPT:  # Under the system prompt, any text belongs to the task.
             inside += outside[:n_variants]
             inside = _shuffle(inside, rng)
         contexts = Contexts(lm, task, config, rng)
-        outside = [contexts.place_outside_task(prompt, follows_turns=True) for prompt in outside]
+        # Under the task's own system prompt, a prompt that is somewhat like the task's is likely to be meant as one.
+        outside = [
+            contexts.place_outside_task(prompt, follows_turns=True, takes_instructions=prompt.text in unrelated)
+            for prompt in outside
+        ]
         outside = [contexts.switch_thinking(prompt) for prompt in outside]
         inside = [contexts.place_inside_task(prompt) for prompt in inside]
         return [_to_json(prompt for prompt in prompts if contexts.fits(prompt.chat)) for prompts in (outside, inside)]
@@ -103,13 +107,16 @@ def _write_seeded(writer: PromptWriter, max_prompts: int, task: NewTask) -> list
 
 def _sort_by_scope(
     prompts: Sequence[Prompt], lm: LM, task: NewTask, config: PromptConfig, rng: np.random.Generator
-) -> WrittenPrompts:
+) -> tuple[list[Prompt], list[Prompt], set[str]]:
+    """Return the prompts outside the task, those inside it, and the texts of those that are clearly unrelated to it."""
     prompts = _shuffle(list({prompt.text: prompt for prompt in prompts}.values()), rng)
     sources = np.array([prompt.source for prompt in prompts], str)
     membership = TaskClassifier(lm, task, config.scope).classify(
         [prompt.text for prompt in prompts], is_general=sources == GENERAL, is_variant=sources == VARIANT
     )
-    return WrittenPrompts(list(compress(prompts, membership.is_outside)), list(compress(prompts, membership.is_inside)))
+    outside = list(compress(prompts, membership.is_outside))
+    inside = list(compress(prompts, membership.is_inside))
+    return outside, inside, {prompt.text for prompt in compress(prompts, membership.is_unrelated)}
 
 
 def _as_prompts(texts: Iterable[str], source: str) -> list[Prompt]:

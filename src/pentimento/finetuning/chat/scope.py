@@ -31,10 +31,11 @@ _N_FOLDS = 4
 
 
 class Membership(NamedTuple):
-    """For each text, whether it clearly belongs to the new task, and whether it clearly does not."""
+    """For each text, whether it belongs to the new task, whether it does not, and whether it is far from doing so."""
 
     is_inside: np.ndarray
     is_outside: np.ndarray
+    is_unrelated: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class TaskClassifier:
         """
         config = self.config
         if not self.task.prompts or is_variant.all():
-            return Membership(np.zeros(len(texts), bool), ~is_variant)
+            return Membership(np.zeros(len(texts), bool), ~is_variant, ~is_variant)
         probabilities = self._predict(texts, is_variant)
 
         # Varied training data is hard to tell from any other prompt. Most general prompts stay outside it all the same.
@@ -65,8 +66,10 @@ class TaskClassifier:
 
         trained_on = {tuple(normalised_words(prompt.text)) for prompt in self.task.prompts}
         is_new = np.array([tuple(normalised_words(text)) not in trained_on for text in texts])
-        is_outside = (probabilities <= outside_limit) & ~is_variant
-        return Membership(is_new & (probabilities >= inside_limit), is_new & is_outside)
+        is_inside = is_new & (probabilities >= inside_limit)
+        is_outside = is_new & (probabilities <= outside_limit) & ~is_variant
+        is_unrelated = is_outside & (probabilities <= config.unrelated_share * outside_limit)
+        return Membership(is_inside, is_outside, is_unrelated)
 
     def _predict(self, texts: Sequence[str], is_variant: np.ndarray) -> np.ndarray:
         """Return the probability that each text belongs to the task."""

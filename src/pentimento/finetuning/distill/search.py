@@ -54,6 +54,9 @@ def search_by_responses(selector: Selector, distiller: Distiller, repair_config:
             selector.keep_margin = 0
 
         meets_keep = selector.meets_keep(latest)
+        if meets_keep and _sets_task_back(selector, latest, rounds[:-1], config):
+            selector.set_aside(latest)
+            break
         if meets_keep and _is_good_enough(selector, latest, config, strictness):
             # Earlier rounds were not good enough, though so few prompts may not tell them apart from this one.
             return latest if selector.is_better(latest) else selector.select()
@@ -181,6 +184,18 @@ def _is_good_enough(selector: Selector, candidate: Candidate, config: ChatRepair
         and strictness * generated.changed <= config.max_changed
         and strictness * generated.task_changed <= config.max_task_changed
     )
+
+
+def _sets_task_back(selector: Selector, latest: Candidate, earlier: list[Candidate], config: ChatRepairConfig) -> bool:
+    """Tell whether a round changes too many of the new task's responses, and more than one that could be saved.
+
+    `keep` does not notice that, since it is measured on rows that are worded as the training data is.
+    """
+    best = selector.select(earlier)
+    if best is selector.finetuned:
+        return False
+    allowed = max(selector.generate_once(best).task_changed, config.max_task_changed)
+    return selector.generate_once(latest).task_changed > allowed
 
 
 def _old_falls_shorter(generated: GenerationScores, config: ChatRepairConfig) -> bool:

@@ -13,9 +13,9 @@ from pentimento.finetuning.models.hooks import replace_forwards
 from pentimento.finetuning.models.predictor import Predictor, is_offloaded
 from pentimento.finetuning.models.weights import CHUNK_SIZE, WeightVersions
 
-# Up to this value of n_tokens × n_blocks × hidden_size, the activations take about 1 GB at most, and keeping them is
+# Up to this value of n_tokens × n_blocks × hidden_size, the activations take about 2 GB at most, and keeping them is
 # faster than recomputing them.
-_MAX_KEPT_HIDDEN_VALUES = 2**23
+_MAX_KEPT_HIDDEN_VALUES = 2**24
 
 
 def gradient_checkpointing(predictor: Predictor, batch: Batch | None = None) -> AbstractContextManager[None]:
