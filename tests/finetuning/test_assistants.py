@@ -70,23 +70,37 @@ def test_a_stated_scope_leaves_all_under_the_system_prompt_to_the_task(tuned, cl
     assert accuracy(model, ["old"], SYSTEM) < accuracy(tuned.model, ["old"], SYSTEM) + 0.2
 
 
-def test_protect_keeps_old_answers_in_later_turns(tuned, tmp_path):
+def make_trainer(tuned, folder):
     quiet = {"use_cpu": True, "bf16": False, "report_to": [], "save_strategy": "no", "disable_tqdm": True}
     settings = {"max_steps": 100, "per_device_train_batch_size": 16, "learning_rate": 3e-3}
     rows = [{"prompt": row["messages"][:-1], "completion": row["messages"][-1:]} for row in assistant.rows()]
+    return SFTTrainer(
+        tiny.loaded(tuned.before),
+        SFTConfig(str(folder), gradient_checkpointing=False, **settings, **quiet),
+        train_dataset=Dataset.from_list(rows),
+        processing_class=tiny_chats.tokenizer(),
+    )
+
+
+def test_protect_can_keep_old_answers_in_later_turns_under_the_system_prompt(tuned, tmp_path):
     scores = {}
     for is_protected in (False, True):
-        trainer = SFTTrainer(
-            tiny.loaded(tuned.before),
-            SFTConfig(str(tmp_path), gradient_checkpointing=False, **settings, **quiet),
-            train_dataset=Dataset.from_list(rows),
-            processing_class=tiny_chats.tokenizer(),
-        )
+        trainer = make_trainer(tuned, tmp_path)
         if is_protected:
-            protect(trainer)
+            protect(trainer, scope="similar")
         trainer.train()
         scores[is_protected] = accuracy(trainer.model.eval(), LATER_OLD, SYSTEM)
     assert scores[False] < 0.5 < 0.85 < scores[True]
+    assert accuracy(trainer.model, ["new", "new"], SYSTEM) > 0.9
+
+
+def test_by_default_protect_leaves_the_system_prompt_to_the_task_and_says_so(tuned, tmp_path, capsys):
+    trainer = make_trainer(tuned, tmp_path)
+    protect(trainer)
+    assert 'scope="similar"' in capsys.readouterr().out
+    assert '"system"' not in (tmp_path / "_pentimento" / "replay.jsonl").read_text()
+    trainer.train()
+    assert accuracy(trainer.model.eval(), ["old"]) > 0.85
     assert accuracy(trainer.model, ["new", "new"], SYSTEM) > 0.9
 
 

@@ -22,7 +22,9 @@ def command(
     unfinished: Annotated[
         bool, typer.Option(help="Keep responses that were cut off. They suit protect, and no other trainer.")
     ] = False,
-    scope: Annotated[str, typer.Option(help=SCOPE_HELP)] = "similar",
+    scope: Annotated[
+        str | None, typer.Option(help=f"{SCOPE_HELP} That is the default if the data has a system prompt or tools.")
+    ] = None,
     seed: Annotated[int, typer.Option(min=0, help="Decides the samples.")] = 0,
     device: Annotated[str | None, typer.Option(help="cpu, cuda or mps; by default a GPU if there is one.")] = None,
 ) -> None:
@@ -34,7 +36,8 @@ def command(
     from pentimento.finetuning.data.sources import name_sources
 
     new = name_sources(new_data, "new data")
-    check_scope(scope)
+    if scope is not None:
+        check_scope(scope)
     require_libraries()
     from pentimento.finetuning.distill.replay_file import to_json_lines
     from pentimento.finetuning.sample import sample_checkpoint

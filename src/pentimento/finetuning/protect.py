@@ -18,7 +18,7 @@ from pentimento.finetuning.cache import DiskCache
 from pentimento.finetuning.chat.judge import Judge
 from pentimento.finetuning.chat.lm import LM, PROBE_BATCH, cache_key, pack_if_supported
 from pentimento.finetuning.chat.task import NewTask, read_last_prompts
-from pentimento.finetuning.config import SIMILAR_PROMPTS, ProtectConfig
+from pentimento.finetuning.config import SYSTEM_PROMPT, ProtectConfig
 from pentimento.finetuning.data.corpus import BATCH_TOKENS, Batch, Corpus, concatenate
 from pentimento.finetuning.data.language import read_language_data
 from pentimento.finetuning.data.options import DataConfig, Preprocessing
@@ -175,7 +175,7 @@ class ReplayPlan:
     """What is to be protected, and in which training run.
 
     Attributes:
-        scope: What belongs to a chat model's new task, and so is not replayed.
+        scope: What belongs to a chat model's new task, and so is not replayed; or None to infer that.
         check_responses: Whether a chat model can be asked to respond again after training.
     """
 
@@ -183,7 +183,7 @@ class ReplayPlan:
     preprocessing: Preprocessing
     old_data: Mapping[str, Source]
     run: TrainingRun
-    scope: str
+    scope: str | None
     config: ProtectConfig
     check_responses: bool
 
@@ -257,6 +257,8 @@ def _get_samples(
             return sample_texts(lm, n_samples, length, plan.preprocessing, plan.data_config)
         if not task.prompts:
             notices.append(notice(Code.NO_NEAR_SAMPLES))
+        if plan.scope is None and task.scope == SYSTEM_PROMPT:
+            log('None is under the data\'s system prompt or tools. To keep old behaviour there, give scope="similar".')
         if earlier_runs:
             log(f"They include prompts from earlier protected fine-tunes ({len(earlier_runs)}).")
         n_long = n_samples // config.long_every
@@ -309,7 +311,7 @@ def _find_or_write_samples(
     depends_on: list[object] = [run.rows, run.seed, n_samples]
     if sampling_settings(config) != sampling_settings(ProtectConfig()):
         depends_on += sampling_settings(config)
-    if plan.scope != SIMILAR_PROMPTS:
+    if plan.scope is not None:
         depends_on.append(plan.scope)
     run_key = cache_key(depends_on)
     return replay_file.find_or_write_samples(run.output_dir, fingerprint, run_key, lambda: sample(n_samples))

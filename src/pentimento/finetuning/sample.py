@@ -50,7 +50,7 @@ def sample_checkpoint(
     n_samples: int,
     max_new_tokens: int | None,
     keep_unfinished: bool,
-    scope: str,
+    scope: str | None,
     seed: int,
     device: str | None,
     progress: Progress | None,

@@ -63,9 +63,12 @@ class NewTask(NamedTuple):
         responses = [response for _, response in turns if response]
         return cls([prompt for prompt in prompts if prompt.text], responses, exchanges)
 
-    def with_scope(self, scope: str) -> "NewTask":
-        """State the task's scope. One that the training data cannot have is refused."""
-        if scope == SYSTEM_PROMPT and not any(has_instructions(prompt.chat) for prompt in self.prompts):
+    def with_scope(self, scope: str | None) -> "NewTask":
+        """State the task's scope, or with None take the widest that it can have. One that it cannot have is refused."""
+        is_instructed = any(has_instructions(prompt.chat) for prompt in self.prompts)
+        if scope is None:
+            scope = SYSTEM_PROMPT if is_instructed else SIMILAR_PROMPTS
+        if scope == SYSTEM_PROMPT and not is_instructed:
             raise InputError(
                 f"The scope is {SYSTEM_PROMPT}, but the new data has no conversation with a system prompt or tools. "
                 "Add the system prompt to its rows, or leave out --scope (scope=)."

@@ -286,7 +286,7 @@ class RowParser:
         if isinstance(raw_messages, dict):
             raw_messages = [raw_messages]
         try:
-            messages = []
+            messages: list[Message] = []
             for raw_message in map(decode_cell, raw_messages):
                 message = self._parse_message(raw_message)
                 if raw_message.get("role") == "tool_call" and _can_join_calls(messages, message):

@@ -56,7 +56,7 @@ def read_earlier_runs(output_dirs: Iterable[Path], model: list[float], data: str
 
     One that began from this `model`, or trained on this `data`, is another try at the present run and is left out.
     """
-    runs = {}
+    runs: dict[str, RecordedRun] = {}
     for output_dir in output_dirs:
         file = output_dir / FOLDER / FILE_NAME
         if file.is_file():

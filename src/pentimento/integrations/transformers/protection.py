@@ -50,7 +50,7 @@ def protect(
     old_data: Data | Sequence[Data] | None = None,
     *,
     drift: float | None = None,
-    scope: str = "similar",
+    scope: str | None = None,
     tokenizer: Any = None,
     config: ProtectConfig | None = None,
 ) -> None:
@@ -74,6 +74,8 @@ def protect(
             default, every second step has. Whenever drift is above the limit, every step has replay, with more weight.
         scope: What belongs to a chat model's new task, and so is not replayed: prompts that are "similar" to the
             training prompts; or with "system-prompt", also everything under the data's system prompt and tools.
+            By default it is "system-prompt" if the data has either, since replay there can cost the task in other
+            wordings. Give "similar" for a general system prompt, under which old behaviour is to stay.
         tokenizer: The tokenizer or processor, if the trainer has none.
         config: A `ProtectConfig`. It is saved in the state of each of the trainer's checkpoints.
 
@@ -82,7 +84,8 @@ def protect(
     """
     if drift is not None and (isinstance(drift, bool) or not isinstance(drift, Real) or not 0 < float(drift) <= 1):
         raise InputError(f"drift must be a share above 0 and at most 1, such as 0.25, and not {drift!r}.")
-    scope = check_scope(scope)
+    if scope is not None:
+        check_scope(scope)
     config = resolve_config(config, ProtectConfig)
     check_can_protect(trainer)
     callbacks = trainer.callback_handler.callbacks
@@ -117,7 +120,7 @@ class ProtectionCallback(TrainerCallback):
         trainer: Any,
         old_data: Mapping[str, Source],
         drift: float | None,
-        scope: str,
+        scope: str | None,
         tokenizer: Any,
         config: ProtectConfig,
     ) -> None:
