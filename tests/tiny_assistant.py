@@ -65,16 +65,8 @@ def finetune(model):
 
 
 @torch.no_grad()
-def respond(model, chats):
-    """By plain `generate`."""
-    tokenizer = tiny_chats.tokenizer()
-    inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
-    output = model.generate(**inputs, max_new_tokens=12, do_sample=False)[:, inputs["input_ids"].shape[1] :]
-    return [text.partition("<end>")[0].strip() for text in tokenizer.batch_decode(output)]
-
-
 def accuracy(model, tasks, system=None):
     """Return the share of right responses in the last turn."""
     conversations = [conversation(tasks, 10**7 + seed, system) for seed in range(64)]
-    responses = respond(model, [messages[:-1] for messages in conversations])
+    responses = tiny_chats.respond(model, [messages[:-1] for messages in conversations])
     return np.mean([text == messages[-1]["content"] for text, messages in zip(responses, conversations, strict=True)])

@@ -85,8 +85,11 @@ def saved(model, folder):
 
 @torch.no_grad()
 def answers(model, requests, most=12):
+    return respond(model, [[{"role": "user", "content": each}] for each in requests], most)
+
+
+def respond(model, chats, most=12):
     """By plain `generate`."""
-    chats = [[{"role": "user", "content": each}] for each in requests]
     inputs = tokenizer().apply_chat_template(
         chats, add_generation_prompt=True, padding=True, return_tensors="pt", return_dict=True
     )

@@ -52,8 +52,8 @@ def test_old_answers_return_in_later_turns_and_the_task_is_judged_by_responses(t
         for text in rows["conversation"]
     ]
     assert {len(chat) for chat in chats} == {2, 4}
-    assert rows["after"].tolist() == assistant.respond(tuned.model, chats)
-    assert rows["repaired"].tolist() == assistant.respond(model, chats)
+    assert rows["after"].tolist() == tiny_chats.respond(tuned.model, chats)
+    assert rows["repaired"].tolist() == tiny_chats.respond(model, chats)
     held_out = rows[rows["kind"] == "held out"]
     report = make_report(result)
     n_same = int((held_out["after"] == held_out["repaired"]).sum())

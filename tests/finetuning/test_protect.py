@@ -178,8 +178,9 @@ def test_edited_samples_are_used_and_stale_ones_replaced(chats, tmp_path):
 def test_the_command_writes_samples_that_are_the_models_own_and_that_trl_takes(chats, tmp_path, cli):
     file = tmp_path / "replay.jsonl"
     assert cli("sample", chats.before, "--new-data", chats.new, "--out", file).code == 0
-    asked, said = zip(*([turn["content"] for turn in row["messages"]] for row in rows_in(file)), strict=True)
-    assert [*said] == tiny_chats.answers(chats.first, asked, 32)
+    asked = [row["messages"][:-1] for row in rows_in(file)]
+    assert {len(chat) for chat in asked} == {1, 3}
+    assert [row["messages"][-1]["content"] for row in rows_in(file)] == tiny_chats.respond(chats.first, asked, 32)
     args = SFTConfig(tmp_path, use_cpu=True, bf16=False, report_to=[])
     trainer = SFTTrainer(tiny.loaded(chats.before), args, train_dataset=Dataset.from_list(rows_in(file)))
     assert len(trainer.train_dataset) == len(asked) > 100
