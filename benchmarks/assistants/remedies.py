@@ -2,6 +2,7 @@
 
 import json
 import random
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ from benchmarks.assistants.finetunes import (
     make_trainer,
 )
 from benchmarks.assistants.plain import NO_THINKING, PlainModel
+from benchmarks.assistants.scores import N_TESTS
 from benchmarks.assistants.teaching import read_rows
 from pentimento.integrations.transformers import protect
 
@@ -75,9 +77,9 @@ class Case(NamedTuple):
         return [row if "messages" in row else {"messages": row["prompt"] + row["chosen"]} for row in rows]
 
 
-def repair(case, out, budget=1.0):
-    """Repair with the defaults. The suite is left out, since it only reports."""
-    arguments = (case.base, case.after, case.train_file, out.with_name("result"))
+def repair(case, out, budget=1.0, new_data=None):
+    """Repair with the defaults, by default on the training rows. The suite is left out, since it only reports."""
+    arguments = (case.base, case.after, new_data or case.train_file, out.with_name("result"))
     result = pentimento.repair_checkpoints(*arguments, budget=budget, skills=False, seed=case.seed)
     pentimento.save_result(result, out.with_name("result.nc"))
     if result.attrs["repaired"]:
@@ -86,9 +88,14 @@ def repair(case, out, budget=1.0):
         case.save(case.load_finetuned(), out)
 
 
-def train_protected(case, out):
+def repair_on_unseen_rows(case, out):
+    """Repair on rows that were not trained on, and that the new task is not scored on either."""
+    repair(case, out, new_data=read_rows(case.folder / case.name / "test.jsonl")[N_TESTS:])
+
+
+def train_protected(case, out, scope=None):
     trainer = case.make_trainer(out)
-    protect(trainer)
+    protect(trainer, scope=scope)
     trainer.train()
     trainer.save_model()
 
@@ -170,7 +177,9 @@ def distil_from_two_teachers(case, out, learning_rate=3e-4):
 
 REMEDIES = {
     "repair": repair,
+    "repair-unseen": repair_on_unseen_rows,
     "protect": train_protected,
+    "protect-similar": partial(train_protected, scope="similar"),
     "interpolation": interpolate,
     "public-replay": replay_public_prompts,
     "two-teachers": distil_from_two_teachers,

@@ -190,7 +190,8 @@ class SkillsPart(ReportPart):
         if only_in_context:
             if not lost:
                 sentences = [f"{subject} has lost no skill on prompts by themselves."]
-            sentences.append(f"In the setting of the new data, it has lost {_join(only_in_context)}.")
+            verb = "has also lost" if lost else "has lost"
+            sentences.append(f"In the setting of the new data, it {verb} {_join(only_in_context)}.")
         improved = self._find(_ALONE, model, "improved")
         if improved:
             sentences.append(f"It has improved in {_join(improved)}.")
