@@ -46,8 +46,10 @@ CALLS = {
     "weights": lambda store: simulate(Experiment(weight_decay=0.1), engine="weights", seeds=2, store=store, workers=1),
     "optimise": lambda store: optimise(seeds=2, start=START, store=store),
     "optimise learning": lambda store: optimise(budget_of="learning", store=store),
-    "mix": lambda store: mix(DATA_SETS, store=store),
-    "mix with signs": lambda store: mix(DATA_SETS, MixingSettings(whiten=True, redraw_signs=True), store=store),
+    "mix": lambda store: mix(DATA_SETS, MixingSettings(pairing="random"), store=store),
+    "mix with signs": lambda store: mix(
+        DATA_SETS, MixingSettings(pairing="random", whiten=True, redraw_signs=True), store=store
+    ),
     "lee2022": lambda store: lee_runs.run(lee_runs.Seeds(plain=9, remedies=1, marks=1), store=store),
     "anthes2023": lambda store: measure_images(anthes2023.anthes_run, store),
     "strategy trials": lambda store: measure_images(strategies.strategy_trial, store),

@@ -162,6 +162,22 @@ def test_a_lone_unit_forgets_for_a_new_task_and_not_for_the_same_one():
     np.testing.assert_allclose(result.forgetting, result.old_error[:, -1] - result.old_error[:, 0])
 
 
+def test_early_forgetting_is_that_after_one_epoch_and_leads_the_report():
+    result = run()
+    np.testing.assert_array_equal(result.early_forgetting, result.old_error[..., 1] - result.old_error[..., 0])
+    early, final = make_report(result).answer()
+    assert early.startswith("After 1 epoch ")
+    assert f"({result.early_forgetting.mean('seed').max():.3g})" in early
+    assert final.startswith("After 4 epochs ")
+    assert f"({result.forgetting.mean('seed').max():.3g})" in final
+
+
+def test_by_default_classes_are_paired_by_label_and_other_targets_at_random():
+    xr.testing.assert_identical(run(), run(pairing="label"))
+    regression = changed(1, np.linspace(0, 1, 200))
+    xr.testing.assert_identical(run(regression), run(regression, pairing="random"))
+
+
 def test_early_stopping_restores_the_best_epoch_and_never_sees_test_data():
     rng = np.random.default_rng(0)
     x, y, x_test, y_test = data_set(0, 60)
@@ -271,7 +287,7 @@ def planted(forgetting, reuse, importance, seeds=30):
             name: (("seed", f"{name}_axis"), mean + rng.normal(scale=0.3, size=(seeds, len(mean))))
             for name, mean in means.items()
         }
-    )
+    ).assign(early_forgetting=lambda run: run.forgetting)
 
 
 def test_verdicts_follow_the_data():
@@ -280,29 +296,33 @@ def test_verdicts_follow_the_data():
     assert {claim.verdict for claim in judge({"good": good})[1]} == {"holds"}
     assert {claim.verdict for claim in judge({"bad": bad})[1]} == {"does not hold"}
     claims = judge({"good": good, "bad": bad})[1]
-    assert {claim.verdict for claim in claims} == {"holds only when good"}
+    assert {claim.verdict for claim in claims} == {"holds"}
+    assert {claim.verdict for claim in judge({"bad": bad, "good": good})[1]} == {"does not hold"}
+    assert claims[0].note.startswith("Bad: -")
     assert claims[0].low < 2 < claims[0].high
     by_scipy = [spearmanr(row, range(6)).statistic for row in good.reuse.values]
-    assert claims[2].value == pytest.approx(np.mean(by_scipy))
+    assert claims[3].value == pytest.approx(np.mean(by_scipy))
 
 
 def test_picking_the_peak_makes_no_hump_out_of_noise():
     noise = np.random.default_rng(0).normal(size=(400, 20, 6))
-    estimates = np.array([estimate_hump(xr.Dataset({"forgetting": (("seed", "alpha"), one)})) for one in noise])
+    estimates = np.array([estimate_hump(one) for one in noise])
     assert (estimates[:, 1] > 0).mean() <= 0.025
 
 
 def test_the_study_can_be_saved_merged_and_drawn(idx_folder, tmp_path, monkeypatch):
-    monkeypatch.setitem(study.PRESETS, "quick", (1, (3, 2, 2, 2, 2)))
+    monkeypatch.setitem(study.PRESETS, "quick", (2, (3, 2, 2, 2)))
     seen = []
     result, claims = study.run(idx_folder, preset="quick", workers=1, progress=lambda *now: seen.append(now))
     assert seen == sorted(seen)
-    assert seen[-1] == (11, 11)
+    assert seen[-1] == (9, 9)
     assert all(name.startswith("mix_") for name in (*result.variables, *result.dims))
-    alone = mix(idx_folder, MixingSettings(epochs=1, seeds=2, seed=study.FIRST_SEED), workers=1)
-    np.testing.assert_array_equal(result.mix_reuse.sel(mix_condition="paired at random, not whitened")[:2], alone.reuse)
+    alone = mix(idx_folder, MixingSettings(epochs=2, seeds=3, seed=study.FIRST_SEED), workers=1)
+    np.testing.assert_array_equal(result.mix_reuse.isel(mix_condition=0), alone.reuse)
+    hump = result.mix_hump.isel(mix_condition=0).sel(mix_bound="value")
+    assert hump.values[1:] == pytest.approx([claims[0].value, claims[1].value])
     save_result(add_metadata(result.assign(other=("seed", [1, 2])), "lee2022", {}), tmp_path / "result.nc")
-    _, figure_4, _, table = build_sections(load_result(tmp_path / "result.nc"))[0].blocks
+    _, figure_4, _, _, table = build_sections(load_result(tmp_path / "result.nc"))[0].blocks
     assert "quick preset" in figure_4.caption
     assert figure_4.figure.axes[0].get_title("left").endswith("whitened, 3 seeds")
     assert list(table.claim) == [claim.claim for claim in claims]

@@ -1,4 +1,4 @@
-"""Figures 4 and 8 of Lee et al.: data mixing on Fashion-MNIST, under each choice the paper leaves open."""
+"""Figures 4 and 8 of Lee et al.: data mixing on Fashion-MNIST, in the paper's own set-up and three variants."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -9,20 +9,21 @@ import xarray as xr
 
 from pentimento.common import Progress
 from pentimento.papers.claims import Claim
-from pentimento.papers.lee2022.mixing_claims import judge
-from pentimento.papers.lee2022.runs import FIRST_SEED
+from pentimento.papers.lee2022.mixing_claims import estimate_hump_over_time, judge
 from pentimento.theory.mixing import MixingSettings, mix
 
-# The authors' code pairs by label. Its commit 79a36a2 whitens the second task, and later ones whiten both.
+# The first is the paper's own set-up, which alone decides the verdicts. The paper never mentions whitening, and says
+# that mixing breaks the inputs' isotropy. The authors' code pairs by label, and has options to whiten.
 CONDITIONS = {
+    "paired by label, not whitened": MixingSettings(pairing="label"),
     "paired by label, whitened": MixingSettings(pairing="label", whiten=True, redraw_signs=True),
     "paired by label, second task whitened": MixingSettings(pairing="label", whiten="second", redraw_signs=True),
-    "paired by label, not whitened": MixingSettings(pairing="label", whiten=False),
-    "paired at random, whitened": MixingSettings(pairing="random", whiten=True, redraw_signs=True),
-    "paired at random, not whitened": MixingSettings(pairing="random", whiten=False),
+    "paired at random, not whitened": MixingSettings(pairing="random"),
 }
 # Epochs per task, and the number of seeds in each condition.
-PRESETS = {"paper": (50, (100, 100, 100, 20, 20)), "quick": (5, (6, 6, 6, 6, 6))}
+PRESETS = {"paper": (50, (200, 20, 20, 20)), "quick": (5, (6, 6, 6, 6))}
+# The tests, and the epoch at which they read forgetting, were chosen on lower seeds.
+FIRST_SEED = 730_000
 
 
 def run(
@@ -46,7 +47,9 @@ def run(
     # The figures need only the mean curves.
     reduced_runs = [
         run.drop_vars("new_error").assign(
-            first_error=run.first_error.mean("seed"), old_error=run.old_error.mean("seed")
+            first_error=run.first_error.mean("seed"),
+            old_error=run.old_error.mean("seed"),
+            hump=estimate_hump_over_time(run),
         )
         for run in runs.values()
     ]

@@ -1,21 +1,22 @@
-"""The claims of Lee et al. about data mixing, each tested in every condition."""
+"""The claims of Lee et al. about data mixing, judged in the paper's own set-up and measured in its variants too."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 import xarray as xr
 from scipy import stats
 
 from pentimento.common.intervals import half_width, interval
+from pentimento.common.verdicts import judge_above
 from pentimento.papers.claims import Claim, ClaimTest, Estimate
 
 
-def estimate_hump(run: xr.Dataset) -> Estimate:
-    """Estimate forgetting at the worst inner α minus that at the worse end.
+def estimate_hump(forgetting: np.ndarray) -> Estimate:
+    """Estimate forgetting at the worst inner α minus that at the worse end, from (seed, α) values.
 
     The interval is paired by seed and widened for the choice of α (Bonferroni), so noise makes no hump.
     """
-    forgetting = run.forgetting.values
     rises = forgetting[:, 1:-1, None] - forgetting[:, None, [0, -1]]  # (seed, inner α, end)
     half = half_width(rises, miss=0.05 / rises.shape[1])
     mean_rises = rises.mean(axis=0)
@@ -24,6 +25,13 @@ def estimate_hump(run: xr.Dataset) -> Estimate:
         return float(rises.min(axis=1).max())
 
     return find_peak(mean_rises), find_peak(mean_rises - half), find_peak(mean_rises + half)
+
+
+def estimate_hump_over_time(run: xr.Dataset) -> xr.DataArray:
+    """Estimate the hump in every epoch after the switch."""
+    errors = run.old_error.transpose("epoch", "seed", "alpha").values
+    estimates = [estimate_hump(error - errors[0]) for error in errors]
+    return xr.DataArray(estimates, {"epoch": run.epoch.values, "bound": ["value", "low", "high"]})
 
 
 def estimate_dominance(run: xr.Dataset) -> Estimate:
@@ -59,11 +67,18 @@ def _compute_trend(values: np.ndarray) -> np.ndarray:
 
 
 _TESTS = (
+    # The paper's Fig. 1b reads forgetting 10,000 steps after the switch, and an epoch has 10,800.
     ClaimTest(
         "Fig. 4a: on mixed data, middling similarity is worst for forgetting",
-        "forgetting at the worst inner α minus that at the worse end",
+        "forgetting after one epoch at the worst inner α minus that at the worse end",
         0,
-        estimate_hump,
+        lambda run: estimate_hump(run.early_forgetting.values),
+    ),
+    ClaimTest(
+        "Beyond Fig. 4a: it is still worst at the end of training",
+        "the same after the last epoch",
+        0,
+        lambda run: estimate_hump(run.forgetting.values),
     ),
     ClaimTest(
         "Fig. 4b: one or two units dominate at the switch",
@@ -82,7 +97,7 @@ _TESTS = (
 
 
 def judge(runs: Mapping[str, xr.Dataset]) -> tuple[xr.Dataset, list[Claim]]:
-    """Run every test in every condition, and give one claim per test, whose value is that of the first condition."""
+    """Run every test in every condition, and give one claim per test, with the first condition's verdict."""
     names = list(runs)
     estimates = np.array([[test.estimate(run) for run in runs.values()] for test in _TESTS])
     holds = estimates[..., 1] > np.array([test.threshold for test in _TESTS])[:, None]
@@ -90,7 +105,8 @@ def judge(runs: Mapping[str, xr.Dataset]) -> tuple[xr.Dataset, list[Claim]]:
     claims = []
     for test, test_estimates in zip(_TESTS, estimates, strict=True):
         statistic = f"{test.statistic}, above {test.threshold} ({first_condition})"
-        claims.append(test.judge(names, test_estimates, statistic, number_format=".3g", separator="; or "))
+        claim = test.judge(names, test_estimates, statistic, number_format=".3g", separator="; or ")
+        claims.append(replace(claim, verdict=judge_above(claim.low, claim.high, test.threshold)))
     tests = xr.Dataset(
         {"estimate": (("test", "condition", "bound"), estimates), "holds": (("test", "condition"), holds)},
         coords={"test": [test.claim for test in _TESTS], "condition": names, "bound": ["value", "low", "high"]},

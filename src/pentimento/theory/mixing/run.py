@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from pentimento.common.results import add_metadata
 from pentimento.common.sweep import stored_as, sweep
 from pentimento.theory.mixing.network import Network, draw_weights
 from pentimento.theory.mixing.settings import MixingSettings
-from pentimento.theory.mixing.sources import pair_examples, read_arrays, read_images
+from pentimento.theory.mixing.sources import have_classes, pair_examples, read_arrays, read_images
 from pentimento.theory.mixing.tasks import Task, blend
 
 _MAX_WHITENED_INPUTS = 16_384  # Whitening decomposes a square matrix of this size.
@@ -50,6 +50,7 @@ def mix(
         `stopped` (seed): the epoch of the first task that the second starts from.
         `old_error`, `new_error` (seed, alpha, epoch): the two tasks' errors while the second is learned.
         `forgetting` (seed, alpha): the last `old_error` minus the first.
+        `early_forgetting` (seed, alpha): the same after one epoch of the second task.
         `first_importance` (seed, unit): I¹, the rise in the first error at the switch if a unit is masked.
         `second_importance` (seed, alpha, unit): I², the same for the second task at the end.
         `reuse` (seed, alpha): I¹·I².
@@ -65,6 +66,9 @@ def mix(
         fan_in = first.train.x.shape[1]
         for name in _IMAGE_SETTINGS:
             del recorded_settings[name]
+    if settings.pairing == "auto":
+        settings = replace(settings, pairing="label" if have_classes(first, second) else "random")
+        recorded_settings["pairing"] = settings.pairing
     pairs, notices = pair_examples(first, second, settings.pairing)
     _check_sizes(pairs, settings)
 
@@ -75,6 +79,7 @@ def mix(
     result = xr.concat(cell_results, "seed")
     error_at_switch = result.old_error.isel(epoch=0, drop=True)
     result["forgetting"] = result.old_error.isel(epoch=-1, drop=True) - error_at_switch
+    result["early_forgetting"] = result.old_error.isel(epoch=1, drop=True) - error_at_switch
     result["reuse"] = (result.first_importance * result.second_importance).sum("unit")
 
     error_of_predicting_mean = pairs["y_test"][0].var() / 2

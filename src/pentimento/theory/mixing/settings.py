@@ -26,7 +26,7 @@ class MixingSettings:
     Attributes:
         alpha: The first data set's shares in the second task. At 1 the first task goes on; 0 is all new.
         pairing: Which examples are blended: those with the same "label", or "random" ones, whose labels
-            may conflict.
+            may conflict. With "auto" they are paired by label, as in the paper, unless the targets are not classes.
         whiten: Whether each task's inputs are whitened by a PCA of its own training examples; or only the
             "first" or the "second" task's.
         redraw_signs: Give the principal axes new signs for each seed and α. A PCA leaves them open, and they decide
@@ -44,7 +44,7 @@ class MixingSettings:
     """
 
     alpha: Sequence[float] = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
-    pairing: Literal["label", "random"] = "random"
+    pairing: Literal["auto", "label", "random"] = "auto"
     whiten: bool | Literal["first", "second"] = False
     redraw_signs: bool = False
     hidden: int = 8
@@ -67,7 +67,7 @@ class MixingSettings:
         is_share = isinstance(self.validation, Real) and 0 <= self.validation < 1
         self._require("validation", is_share, "at least 0 and below 1")
         self._set("validation", float(self.validation))
-        self._require("pairing", self.pairing in ("label", "random"), "'label' or 'random'")
+        self._require("pairing", self.pairing in ("auto", "label", "random"), "'auto', 'label' or 'random'")
         self._set("pairing", str(self.pairing))
 
         self._require(

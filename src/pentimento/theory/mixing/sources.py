@@ -105,13 +105,18 @@ def _read_data_set(name: str, x_train: ArrayLike, y_train: ArrayLike, x_test: Ar
     return DataSet(check_examples("train", x_train, labels[0]), check_examples("test", x_test, labels[1]))
 
 
+def have_classes(first: DataSet, second: DataSet) -> bool:
+    """Tell whether both data sets' targets are classes."""
+    return all(np.isin(examples.y, (0, 1)).all() for examples in (*first, *second))
+
+
 def pair_examples(first: DataSet, second: DataSet, pairing: str) -> tuple[dict[str, np.ndarray], list[Notice]]:
     """Pair the two data sets' examples in a shuffled order that is the same for every seed.
 
     Returns:
         The arrays `x_train` and `x_test`, (2, pairs, d), and `y_train` and `y_test`, (2, pairs); and notices.
     """
-    if pairing == "label" and not all(np.isin(examples.y, (0, 1)).all() for examples in (*first, *second)):
+    if pairing == "label" and not have_classes(first, second):
         raise InputError("Pairing by label needs two classes in each data set. Use pairing='random'.")
     arrays = {}
     notices = []

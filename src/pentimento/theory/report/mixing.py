@@ -19,45 +19,50 @@ class Mixing(Report):
     headline = ("forgetting", "reuse", "old_error", "new_error")
 
     def answer(self) -> list[str]:
-        forgetting = self.result.forgetting.mean("seed").to_series()  # By α.
         n_seeds = self.result.sizes["seed"]
         seeds = "one seed" if n_seeds == 1 else f"{n_seeds} seeds"
-        if len(forgetting) == 1:
-            alpha = forgetting.index[0]
-            return [f"At α = {alpha:g} the first task's error changed by {forgetting.iloc[0]:+.3g}, over {seeds}."]
-        return [
-            f"Over {seeds}, forgetting was greatest at α = {forgetting.idxmax():g} ({forgetting.max():.3g}) "
-            f"and least at α = {forgetting.idxmin():g} ({forgetting.min():.3g})."
-        ]
+        forgetting = compute_forgetting(self.result.old_error).mean("seed")
+        sentences = []
+        for epoch in sorted({1, int(forgetting.epoch[-1])}):
+            by_alpha = forgetting.sel(epoch=epoch).to_series()
+            when = f"After {_name_epochs(epoch)} of the second task, over {seeds},"
+            if len(by_alpha) == 1:
+                sentences.append(f"{when} forgetting at α = {by_alpha.index[0]:g} was {by_alpha.iloc[0]:+.3g}.")
+            else:
+                sentences.append(
+                    f"{when} forgetting was greatest at α = {by_alpha.idxmax():g} ({by_alpha.max():.3g}) "
+                    f"and least at α = {by_alpha.idxmin():g} ({by_alpha.min():.3g})."
+                )
+        return sentences
 
     def terminal_tables(self) -> list[pd.DataFrame]:
-        return [build_summary_table(self.result)]
+        return [build_time_table(self.result), build_summary_table(self.result)]
 
     def sections(self) -> list[Section]:
         result = self.result
-        errors_figure, (curves_axis, forgetting_axis) = make_panels(1, 2)
+        errors_figure, (curves_axis, early_axis, final_axis) = make_panels(1, 3, size=(3.2, 3.0))
         draw_errors(curves_axis, result.first_error.mean("seed"), result.old_error.mean("seed"))
-        draw_mean(forgetting_axis, result.forgetting, "forgetting")
+        draw_mean(early_axis, compute_forgetting(result.old_error).sel(epoch=1), "forgetting after 1 epoch")
+        draw_mean(final_axis, result.forgetting, "forgetting at the end")
         curves_axis.legend(fontsize="small", frameon=False, ncols=2)
 
         units_figure, (importance_axis, reuse_axis) = make_panels(1, 2)
         draw_importance(importance_axis, result.first_importance[0], result.second_importance[0])
         draw_mean(reuse_axis, result.reuse, "I¹·I²")
+        errors = Plot("forgetting", errors_figure, _ERRORS_CAPTION)
         return [
-            Section(
-                "Forgetting",
-                [_PROTOCOL, Plot("forgetting", errors_figure, _ERRORS_CAPTION), build_summary_table(result)],
-            ),
+            Section("Forgetting", [_PROTOCOL, errors, build_time_table(result), build_summary_table(result)]),
             Section("Which units are used", [Plot("importance", units_figure, _UNITS_CAPTION)]),
         ]
 
     def next_steps(self) -> list[Block]:
-        return ["The shape depends on --pairing and --whiten, so try both. More --seeds narrow the intervals."]
+        return ["The paper's hump is small, and takes about 200 --seeds to show. --pairing and --whiten change it."]
 
     def tables(self) -> dict[str, pd.DataFrame]:
         start = self.result.isel(epoch=0, drop=True)
         end = self.result.isel(epoch=-1, drop=True)
         runs = end[["stopped", "forgetting", "reuse"]].assign(switch_error=start.old_error)
+        runs["early_forgetting"] = compute_forgetting(self.result.old_error).sel(epoch=1, drop=True)
         return {"records": runs.assign(end[["old_error", "new_error"]]).to_dataframe(["seed", "alpha"]).reset_index()}
 
     def record(self) -> dict[str, object]:
@@ -71,7 +76,7 @@ _PROTOCOL = (
 )
 _ERRORS_CAPTION = (
     "Left: the first task's test error, averaged over seeds. At the dotted line training goes back to the "
-    "best epoch so far and switches task. Right: mean forgetting, with a 95% interval over seeds."
+    "best epoch so far and switches task. Middle and right: mean forgetting, with a 95% interval over seeds."
 )
 _UNITS_CAPTION = (
     "A unit's importance is the rise in test error when it is masked. Left, for the first seed: bars are "
@@ -80,12 +85,32 @@ _UNITS_CAPTION = (
 )
 
 
+def compute_forgetting(old_error: xr.DataArray) -> xr.DataArray:
+    """Compute the rise in the first task's error since the switch, in every epoch."""
+    return old_error - old_error.isel(epoch=0, drop=True)
+
+
+def build_time_table(result: xr.Dataset) -> pd.DataFrame:
+    """Tabulate the mean forgetting, with a row for each of some epochs and a column for each α."""
+    last_epoch = int(result.epoch[-1])
+    epochs = [epoch for epoch in (1, 3, 10, 30, 100, 300, 1000, 3000) if epoch < last_epoch] + [last_epoch]
+    forgetting = compute_forgetting(result.old_error).mean("seed").sel(epoch=epochs)
+    columns = {"forgetting after": [_name_epochs(epoch) for epoch in epochs]}
+    for alpha in result.alpha.values:
+        columns[f"α = {alpha:g}"] = [f"{value:.5f}" for value in forgetting.sel(alpha=alpha).values]
+    return pd.DataFrame(columns)
+
+
+def _name_epochs(count: int) -> str:
+    return "1 epoch" if count == 1 else f"{count} epochs"
+
+
 def build_summary_table(result: xr.Dataset) -> pd.DataFrame:
     """Tabulate the means over seeds, one row for each α."""
     columns = {
         "error at switch": result.old_error[..., 0].mean("seed"),
         "error at end": result.old_error[..., -1].mean("seed"),
-        "forgetting": result.forgetting.mean("seed"),
+        "forgetting at end": result.forgetting.mean("seed"),
         "± 95%": _compute_half_width(result.forgetting),
         "new task's error": result.new_error[..., -1].mean("seed"),
         "I¹·I²": result.reuse.mean("seed"),
