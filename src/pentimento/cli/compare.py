@@ -15,8 +15,8 @@ def command(
         list[Path],
         typer.Argument(
             metavar="METHOD...",
-            help="A run; the --out folder or result.nc of any diagnosis; or a folder of repetitions. "
-            "Each is named after its path.",
+            help="A run; the --out folder or result.nc of any diagnosis, or of a run's repair; or a folder of "
+            "repetitions. Each is named after its path.",
         ),
     ],
     shared_head: Annotated[

@@ -47,14 +47,15 @@ def compare(
     """Set two or more methods side by side: runs over their seeds, fine-tuned checkpoints, or recordings.
 
     A method whose tasks were all learned at once is joint training. It is a reference, with only a final score.
+    A result of `realign` is a method too: its run, with the repair's scores at the last phase.
 
     Runs are paired if they have the same tasks and test examples, and the same seed where that was recorded;
     fine-tunes if they were diagnosed on the same documents; and recordings by their animals' names. Otherwise they
     are compared unpaired. Another kind, unit or number of tasks is refused.
 
     Args:
-        methods: By name, a run, any diagnosis, a saved one, a folder of these, or a list. Or just a list of paths,
-            each a method that is named after it.
+        methods: By name, a run, any diagnosis or a run's repair, a saved one, a folder of these, or a list. Or just
+            a list of paths, each a method that is named after it.
         shared_head, objective, seed, progress: As for `diagnose`, for the runs that are not diagnosed yet.
         varying: As for `diagnose`: the settings in which the runs of one method may differ.
         onsets, ignore_keys, allow_overlap, check_order, resize_heads: As for `diagnose`.
@@ -172,12 +173,17 @@ def _collect_repetitions(name: str, source: RunOrResult | Sequence[RunOrResult])
     for item in repetitions:
         if isinstance(item, xr.Dataset) and item.attrs.get("kind") not in REPETITIONS:
             kind = item.attrs.get("kind")
-            raise InputError(f"Method '{name}' has a result of the kind {kind!r}. Only diagnoses are compared.")
+            raise InputError(
+                f"Method '{name}' has a result of the kind {kind!r}. Only diagnoses, and repairs of runs, are compared."
+            )
     return [migrate_result(item) if isinstance(item, xr.Dataset) else item for item in repetitions]
 
 
 def _collect_from_path(path: Path) -> list[RunOrResult]:
-    """List what a path stands for. A folder stands for its runs, and for the saved diagnoses of any others."""
+    """List what a path stands for. A folder stands for its runs, and for the saved diagnoses of any others.
+
+    Only a folder with neither stands for the repairs in it.
+    """
     if not path.exists():
         raise InputError(f"{path} does not exist.")
     if not path.is_dir() or Store.exists(path):
@@ -187,9 +193,9 @@ def _collect_from_path(path: Path) -> list[RunOrResult]:
     run_paths = [entry for entry in entries if Store.exists(entry) or entry.suffix == ".npz"]
     result_files = [entry / "result.nc" if entry.is_dir() else entry for entry in entries]
     results = [load_result(file) for file in result_files if file.suffix == ".nc" and file.exists()]
-    diagnoses = [result for result in results if result.attrs.get("kind") in REPETITIONS]
+    diagnoses = [result for result in results if result.attrs.get("kind") in REPETITIONS.keys() - {"repair"}]
     if not run_paths:
-        return list(diagnoses or results)  # The caller explains why other results cannot be compared.
+        return list(diagnoses or results)  # The others are repairs, or the caller explains why they are refused.
 
     repetitions: list[RunOrResult] = list(run_paths)
     run_names = {run_path.name for run_path in run_paths}

@@ -8,12 +8,14 @@ from pentimento.common import InputError, Progress, notice
 from pentimento.common.checks import check_integer, check_seed
 from pentimento.common.results import add_metadata
 from pentimento.continual.diagnose import get_stream_notices
+from pentimento.continual.heads.accuracy_matrix import replace_final_scores, score_live_matrix
 from pentimento.continual.heads.class_incremental import ClassIncrementalProblem, repair_all_classes
 from pentimento.continual.heads.online_run import OnlineRun
 from pentimento.continual.heads.score import repair_run
 from pentimento.continual.heads.tracker import Tracker
 from pentimento.continual.notices import Code
 from pentimento.continual.runs.classes import has_one_head, merge_task_classes
+from pentimento.continual.runs.digests import get_training_settings, identify_run
 from pentimento.continual.runs.options import Onsets, ReadOptions
 from pentimento.continual.runs.screening import screen_run
 from pentimento.continual.runs.selection import (
@@ -66,6 +68,7 @@ def realign(
         the scores `live`, `continual`, `repaired` (within the budget), `saved` and `diagnostic`; the new head's
         share in the repair, `trust`; and `bytes_kept` and `examples_kept`. One head over all classes is
         `shared_weight` and `shared_bias`, and its mean scores over the tasks are `all_classes`.
+        `repaired_matrix` has the model's scores by (learned_task, phase), with the repair's at the last phase.
     """
     exemplars = check_integer("exemplars", exemplars)
     seed = check_seed(seed)
@@ -91,22 +94,32 @@ def realign(
     tracker = online_run.follow(Tracker(exemplars), progress)
     notices = [*scored_run.notices, *get_stand_in_notices(scored_run), *get_stream_notices([full_run])]
 
+    if scored_run.manifest:
+        shared = is_shared(scored_run, None)
+    else:
+        shared = chosen_objective.exclusive and looks_shared(scored_run)
+
     result = xr.Dataset()
     if not shared_head:  # A head for each old task.
-        if scored_run.manifest:
-            shared = is_shared(scored_run, None)
-        else:
-            shared = chosen_objective.exclusive and looks_shared(scored_run)
         result = repair_run(online_run, tracker, chosen_objective, seed, shared)
+        final_scores = result["repaired"]
         if shared or classes is not None:
             notices.append(notice(Code.REPAIRED_WITHIN_TASKS))
     if classes is not None:  # One head over all classes.
         problem = ClassIncrementalProblem(online_run, classes)
         shared_result = repair_all_classes(problem, online_run.add_last_tasks(tracker), chosen_objective, seed)
+        final_scores = shared_result["repaired"]
         if shared_head:
             result = shared_result
         else:
             result = result.assign(shared_result.drop_dims("task")).assign_attrs(shared_result.attrs)
+
+    # A comparison sets the repaired run beside other methods.
+    is_one_head = classes.one_head if classes is not None else shared
+    matrix = score_live_matrix(online_run, scored_run, shared=is_one_head, all_classes=classes is not None)
+    result["repaired_matrix"] = replace_final_scores(matrix, final_scores.to_series().to_dict())
+    result["onset"] = ("learned_task", [task.onset for task in scored_run.learned])
+    result.attrs |= identify_run(scored_run)
 
     settings = {
         "run": full_run.name,
@@ -114,5 +127,6 @@ def realign(
         "exemplars": exemplars,
         "seed": seed,
         "shared_head": bool(shared_head),
+        **get_training_settings(scored_run),
     }
     return add_metadata(result, "repair", settings, notices)

@@ -1,4 +1,4 @@
-"""Extract what a comparison needs from each kind of diagnosis.
+"""Extract what a comparison needs from each kind of diagnosis, and from the repair of a run.
 
 A *repetition* is a run, a fine-tuned model or an animal.
 """
@@ -17,7 +17,7 @@ from pentimento.common.resampling import bootstrap_ratio, pool_estimates
 from pentimento.common.results import get_settings
 from pentimento.common.terms import get_terms
 from pentimento.continual.decompose.pairing import RunIdentity
-from pentimento.continual.decompose.summary import METRICS, SHARED_PARTS, TaskCurves
+from pentimento.continual.decompose.summary import METRICS, SHARED_PARTS, TaskCurves, compute_metrics
 
 _RUN_MEASURES = (METRICS[0], "average_incremental_accuracy", *METRICS[1:], "confusion", "head_change", *PARTS)
 _CURVES = ("live", "continual", "procrustes", "diagnostic", "live_seen", "live_within", "joint")
@@ -27,7 +27,7 @@ class Repetition(NamedTuple):
     """One repetition of a method.
 
     Attributes:
-        result: Its diagnosis.
+        result: Its diagnosis, or its repair.
         numbers: Its `value` by measure, and its `source`.
         subject: What was diagnosed, in words. It must be the same for all repetitions that are compared.
         identity: What it is paired by, if that is known.
@@ -42,12 +42,26 @@ class Repetition(NamedTuple):
 
     @property
     def training_settings(self) -> dict[str, object]:
-        """The settings that its recorder was given."""
-        settings = get_settings(self.result).items()
-        return {name.removeprefix("training "): value for name, value in settings if name.startswith("training ")}
+        """The settings that its recorder was given; and for a repair, those that make it another method."""
+        settings = get_settings(self.result)
+        names = [name for name in settings if name.startswith("training ")]
+        if self.is_repair:
+            names += ["exemplars", "shared_head"]
+        return {name.removeprefix("training "): settings[name] for name in names}
+
+    @property
+    def is_repair(self) -> bool:
+        return self.result.attrs["kind"] == "repair"
+
+    @property
+    def has_one_head(self) -> bool:
+        """Whether it chooses among all tasks' classes."""
+        return "joint" in self.result or "all_classes" in self.result
 
     def is_duplicate_of(self, other: "Repetition") -> bool:
         """Tell whether both are one run: under any name, the same features and heads. Probes may differ by seed."""
+        if self.is_repair or other.is_repair:
+            return self.result.equals(other.result)
         if "importance" not in self.result:
             return self.numbers.equals(other.numbers)
         seeds = {run.identity.seed for run in (self, other) if run.identity and run.identity.seed}
@@ -119,6 +133,33 @@ def _summarize_run(run: xr.Dataset) -> xr.Dataset:
     )
 
 
+def _iter_repairs(result: xr.Dataset) -> Iterator[Repetition]:
+    """Yield the run that was repaired. It has the measures that its last scores decide, and no decomposition."""
+    name = str(get_settings(result)["run"])
+    if "repaired_matrix" not in result:
+        raise InputError(f"The repair of {name} is from version 0.1.0, and has too few scores. Repair that run again.")
+    matrix = result["repaired_matrix"].transpose("learned_task", "phase")
+    onsets = matrix["phase"].values.searchsorted(result["onset"].values)
+    sign = get_terms(result).sign
+    metrics = []
+    for scores, onset in zip(matrix.values, onsets, strict=True):
+        metrics.append(compute_metrics(scores, onset, len(scores) - 1, sign))
+    measures = dict.fromkeys([*_RUN_MEASURES, "forward_transfer"], np.nan)
+    measures |= dict(zip(METRICS, nanmean(np.array(metrics), 0), strict=True))
+
+    n_tasks = len(onsets)
+    numbers = _build_numbers(name, measures).assign(
+        jointly=0.0,
+        seen=xr.DataArray([measures["average_accuracy"]], {"tasks_learned": [n_tasks]}),
+        aligned=xr.DataArray([np.nan], {"t": [0]}),
+    )
+    attributes = result.attrs
+    identity = RunIdentity(
+        attributes["labels_digest"], attributes["examples_digest"], attributes["training_seed"], name
+    )
+    yield Repetition(result, numbers, f"{n_tasks} tasks", identity)
+
+
 def _iter_finetunes(result: xr.Dataset) -> Iterator[Repetition]:
     settings = get_settings(result)
     identity = None
@@ -146,6 +187,7 @@ def _iter_animals(result: xr.Dataset) -> Iterator[Repetition]:
 
 REPETITIONS: dict[str, Callable[[xr.Dataset], Iterator[Repetition]]] = {
     "diagnosis": _iter_runs,
+    "repair": _iter_repairs,
     "checkpoint_diagnosis": _iter_finetunes,
     "recordings": _iter_animals,
 }

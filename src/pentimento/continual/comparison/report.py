@@ -21,6 +21,7 @@ from pentimento.continual.comparison.tables import (
     drop_joint_training,
     is_score,
     rank_methods,
+    select_decomposed,
 )
 from pentimento.continual.comparison.typeset import FormattedTable
 
@@ -104,14 +105,13 @@ class Comparison(Report):
         if "seen" in result:
             caption = f"The model's own test {terms.unit}, with 95% intervals over runs."
             methods.insert(0, Plot("curves", plot_curves(result), caption))
-        split = Plot("split", plot_split(self._get_split(), terms), "True forgetting is an upper bound.")
+        sections = [Section("The methods", methods)]
+        if "split" in shown:
+            split = Plot("split", plot_split(self._get_split(), terms), "True forgetting is an upper bound.")
+            sections.append(Section("Where the loss went", [split, *shown["split"]]))
         caption = "With 95% intervals. Open dots are unpaired."
         differences = Plot("differences", plot_differences(result, self.measures), caption)
-        return [
-            Section("The methods", methods),
-            Section("Where the loss went", [split, *shown["split"]]),
-            Section("Differences", [differences, *shown["differences"]]),
-        ]
+        return [*sections, Section("Differences", [differences, *shown["differences"]])]
 
     def next_steps(self) -> list[Block]:
         best, *others = dict.fromkeys(rank_methods(self.result, measure).index[0] for measure in self.judged)
@@ -164,11 +164,10 @@ class Comparison(Report):
         defined = self.wording.defined
         if "forward_transfer" in self.measures:
             defined += _FORWARD_TRANSFER_DEFINITION
-        return {
-            "methods": tables.methods(self.measures, defined.format(unit=terms.unit, measure=terms.measure)),
-            "split": tables.split({part: NAMES[part] for part in self._get_split()["part"].values[1:]}),
-            "differences": tables.differences(self.measures),
-        }
+        formatted = {"methods": tables.methods(self.measures, defined.format(unit=terms.unit, measure=terms.measure))}
+        if select_decomposed(self.result).sizes["method_name"]:
+            formatted["split"] = tables.split({part: NAMES[part] for part in self._get_split()["part"].values[1:]})
+        return formatted | {"differences": tables.differences(self.measures)}
 
     def write_for_paper(self, folder: Path) -> None:
         """Write the tables as CSV, Markdown and LaTeX, and the figures as PDF with fonts that publishers accept."""
@@ -214,7 +213,7 @@ class Comparison(Report):
 
     def _get_split(self) -> xr.DataArray:
         """Return the whole loss and then its parts, without those about the head that no method has."""
-        parts = drop_joint_training(self.result)["value"].sel(measure=[*self.wording.parts]).rename(measure="part")
+        parts = select_decomposed(self.result)["value"].sel(measure=[*self.wording.parts]).rename(measure="part")
         empty_parts = [
             part for part in self.wording.parts if part not in _PARTS and abs(parts.sel(part=part)).max() < 1e-9
         ]

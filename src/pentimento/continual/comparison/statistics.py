@@ -44,13 +44,16 @@ def compare_diagnoses(
     single_repetition = [name for name, repetitions in runs.items() if _has_own_interval(repetitions)]
     if single_repetition:
         notices.append(notice(Code.ONE_REPETITION, single_repetition))
-    shared_head = [name for name, repetitions in runs.items() if "joint" in repetitions[0].result]
+    shared_head = [name for name, repetitions in runs.items() if repetitions[0].has_one_head]
     if 0 < len(shared_head) < len(runs):
         notices.append(notice(Code.MIXED_HEADS, shared_head))
 
     result = result.assign(differences)
     if "forward_transfer" in result["measure"] and result["value"].sel(measure="forward_transfer").isnull().all():
         result = result.drop_sel(measure="forward_transfer")
+    is_repair = [int(repetitions[0].is_repair) for repetitions in runs.values()]
+    if any(is_repair):
+        return result.assign(is_repair=("method_name", is_repair)).assign_attrs(compared="diagnosis"), notices
     first_diagnosis = next(iter(methods.values()))[0]
     return result.assign_attrs(compared=first_diagnosis.attrs["kind"]), notices
 
@@ -63,6 +66,8 @@ def _collect_distinct_repetitions(name: str, results: Sequence[xr.Dataset], vary
         for run in iter_repetitions(result):
             if not any(run.is_duplicate_of(other) for other in repetitions):
                 repetitions.append(run)
+    if len({run.is_repair for run in repetitions}) > 1:
+        raise InputError(f"Method '{name}' has both repaired and unrepaired runs. Give them apart.")
     with prefix_errors(f"Method '{name}'"):
         check_same_method([(run.numbers["source"].item(), run.training_settings) for run in repetitions], varying)
     return repetitions

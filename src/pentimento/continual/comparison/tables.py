@@ -30,6 +30,12 @@ def drop_joint_training(result: xr.Dataset) -> xr.Dataset:
     return result.isel(method_name=is_sequential) if is_sequential.any() else result
 
 
+def select_decomposed(result: xr.Dataset) -> xr.Dataset:
+    """Select the methods whose loss is split into parts, which joint training's and a repair's is not."""
+    result = drop_joint_training(result)
+    return result.isel(method_name=result["is_repair"].values == 0) if "is_repair" in result else result
+
+
 def rank_methods(result: xr.Dataset, measure: str) -> pd.Series:
     """Rank the sequential methods that have this measure from best to worst, signed so that higher is better."""
     if is_score(measure):
@@ -65,10 +71,12 @@ class TableBuilder:
         caption = f"{self._plus_or_minus} {definitions}"
         if drop_joint_training(result).sizes["method_name"] < len(table):
             caption += " Joint training is a reference."
+        if "is_repair" in result:
+            caption += " A repair is scored once, at the end, and within its budget of stored examples."
         return FormattedTable(table, 1, caption, frozenset(bold_cells))
 
     def split(self, headings: Mapping[str, str]) -> FormattedTable:
-        result = drop_joint_training(self.result)
+        result = select_decomposed(self.result)
         table = pd.DataFrame({"method": result["method_name"].values} | self._format_means(result, headings))
         return FormattedTable(table, 1, f"Where the loss went, in {get_terms(result).measure}. {self._plus_or_minus}")
 

@@ -16,7 +16,7 @@ from pentimento.continual.decompose.classes import build_lost_examples_dataset
 from pentimento.continual.decompose.layer import LayerDiagnosis, diagnose_layer
 from pentimento.continual.decompose.settings import DiagnosisConfig
 from pentimento.continual.notices import Code
-from pentimento.continual.runs.digests import hash_test_examples, hash_test_labels
+from pentimento.continual.runs.digests import get_training_settings, identify_run
 from pentimento.continual.runs.run import Run
 from pentimento.continual.runs.selection import (
     filter_by_objective,
@@ -61,9 +61,7 @@ def diagnose_runs(
         notices += get_stand_in_notices(run)
 
     run_names = [layers[0].name for layers in runs]
-    settings = asdict(config) | {"shared_head": shared, "runs": run_names}
-    if first_run.manifest:
-        settings |= {f"training {name}": value for name, value in first_run.manifest.settings.items()}
+    settings = asdict(config) | {"shared_head": shared, "runs": run_names} | get_training_settings(first_run)
     lost_examples = [table for layers in diagnoses for table in layers[readout_index].lost]
     result = _join_diagnoses(diagnoses, run_names, [run.layer for run in runs[0]])
     result = result.assign(build_lost_examples_dataset(lost_examples))
@@ -127,12 +125,8 @@ def _collect_notices(diagnoses: Sequence[Sequence[LayerDiagnosis]], readout_inde
 
 def _build_identity_dataset(runs: Sequence[Run]) -> xr.Dataset:
     """Build the variables by which a comparison pairs runs."""
-    columns = {
-        "labels_digest": [hash_test_labels(run) for run in runs],
-        "examples_digest": [hash_test_examples(run) for run in runs],
-        "training_seed": [str(run.manifest.settings.get("seed", "")) if run.manifest else "" for run in runs],
-    }
-    return xr.Dataset({name: ("run", np.array(values, object)) for name, values in columns.items()})
+    columns = pd.DataFrame([identify_run(run) for run in runs])
+    return xr.Dataset({name: ("run", values.to_numpy(object)) for name, values in columns.items()})
 
 
 def _unify_layer_names(runs: Repetitions) -> Repetitions:

@@ -27,6 +27,20 @@ _AXES = {
 }
 
 
+def compute_metrics(scores: np.ndarray, onset: int, last: int, sign: int) -> np.ndarray:
+    """Compute one task's `METRICS` along a new first axis, from its scores by phase and two indices into those.
+
+    Forgetting from onset is Avalanche's definition, and minus the backward transfer of Lopez-Paz and Ranzato.
+    Forgetting from best is that of Chaudhry et al.: the best score before the last phase, against the last.
+    """
+    final = scores[..., last]
+    if last <= onset:
+        return np.stack([final, *np.full((3, *final.shape), np.nan)])
+    best = np.fmax.reduce(sign * scores[..., :last], axis=-1)
+    from_onset = sign * scores[..., onset] - sign * final
+    return np.stack([final, -from_onset, from_onset, best - sign * final])
+
+
 @dataclass(frozen=True)
 class TaskCurves:
     """One learned task's `scores` by curve, its `floor`, and the index of its `onset` along the phases.
@@ -66,9 +80,9 @@ class TaskCurves:
             "aligned_split": self._align_to_onset(parts, times),
             "aligned": self._align_to_onset(scores, times),
             "final_accuracy": self._get_final(scores),
-            "edge": self.sign * (self.scores["diagnostic"] - self.scores["continual"])[..., self.onset],
+            "edge": self._get_at_onset(self.sign * (self.scores["diagnostic"] - self.scores["continual"])),
             "head_change": self._get_final(self.loss(within_task_curve) - self.loss("continual")),
-            "metrics": self._compute_metrics(),
+            "metrics": compute_metrics(self.scores["live"], self.onset, self.recorded[-1], self.sign),
         }
         if "joint" in self.scores:
             # The loss over all classes seen is the loss within the task, plus new confusion.
@@ -97,27 +111,18 @@ class TaskCurves:
         return {
             "floor": self._get_final(floor),
             "probe_before": self._get_final(probe_before),
-            "learning_added": self._get_final(np.broadcast_to(gain[..., self.onset, None], probe.shape)),
+            "learning_added": self._get_at_onset(gain),
             "learning_kept": self._get_final(gain),
         }
-
-    def _compute_metrics(self) -> np.ndarray:
-        """Compute `METRICS`, along a new first axis.
-
-        Forgetting from onset is Avalanche's definition, and minus the backward transfer of Lopez-Paz and Ranzato.
-        Forgetting from best is that of Chaudhry et al.: the best score before the last phase, against the last.
-        """
-        live = self.sign * self.scores["live"]
-        last = self.recorded[-1]
-        best = np.fmax.reduce(live[..., :last], axis=-1, initial=-np.inf)
-        from_onset = self._get_final(self.loss("live"))
-        from_best = self._get_final(best[..., None] - live)
-        return np.stack([self.scores["live"][..., last], -from_onset, from_onset, from_best])
 
     def _get_final(self, values: np.ndarray) -> np.ndarray:
         """Return the last value, or NaN for a task with no phase after its onset."""
         last = self.recorded[-1]
         return values[..., last] if last > self.onset else np.full(values.shape[:-1], np.nan)
+
+    def _get_at_onset(self, values: np.ndarray) -> np.ndarray:
+        """Return the value at onset, but only for the tasks that `_get_final` covers, so that their means add up."""
+        return self._get_final(np.broadcast_to(values[..., self.onset, None], values.shape))
 
     def _align_to_onset(self, values: np.ndarray, times: np.ndarray) -> np.ndarray:
         shifted = np.full((*values.shape[:-1], len(times)), np.nan)

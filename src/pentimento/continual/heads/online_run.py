@@ -79,11 +79,17 @@ class OnlineRun:
             self._fold_trackers[tracker.exemplars] = fold_trackers
         return self._fold_trackers[tracker.exemplars]
 
-    def get_live_head(self, task: LearnedTask, shared: bool = False) -> Readout:
-        """Return the task's head at the last phase, or else the probe that stands in for it."""
-        last_phase = self.run.phases[-1]
-        successor = self.run.find_successor_head(task, last_phase) if shared else None
-        return successor or self.run.live_head(task, last_phase) or self.get_onset_head(task)
+    def get_live_head(self, task: LearnedTask, shared: bool = False, phase: int | None = None) -> Readout:
+        """Return the task's head in a phase, by default the last; or else the probe that stands in for it."""
+        if phase is None:
+            phase = self.run.phases[-1]
+        successor = self.run.find_successor_head(task, phase) if shared else None
+        return successor or self.run.live_head(task, phase) or self.get_onset_head(task)
+
+    def get_live_readout(self, task: LearnedTask, shared: bool, phase: int) -> tuple[Readout, np.ndarray]:
+        """Return the model's readout and its test inputs in a phase: its own output, where the run has that."""
+        output = self.run.output(task, phase)
+        return output or (self.get_live_head(task, shared, phase), self.run.features(task, phase, "test"))
 
     def get_onset_head(self, task: LearnedTask) -> Readout:
         """Return the task's head at onset, or else the probe that stands in for it."""

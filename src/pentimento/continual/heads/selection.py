@@ -103,14 +103,7 @@ def select_task_head(online_run: OnlineRun, task: LearnedTask, tracker: Tracker,
 
 def score_live_head(online_run: OnlineRun, task: LearnedTask, shared: bool) -> ExampleScores:
     """Score the model as it is on the task's test examples: by its own output, where the run has that."""
-    run = online_run.run
-    last_phase = run.phases[-1]
-    output = run.output(task, last_phase)
-    if output is not None:
-        head, inputs = output
-    else:
-        head = online_run.get_live_head(task, shared)
-        inputs = run.features(task, last_phase, "test")
+    head, inputs = online_run.get_live_readout(task, shared, online_run.run.phases[-1])
     if shared:
         head = head.keep_classes(task.labels)
     return ExampleScores.compute(head, ValidationSet.from_held_out(task.objective, inputs, task.targets["test"]))

@@ -88,7 +88,7 @@ def _curves_section(result: xr.Dataset) -> Section:
 
 
 def _split_section(result: xr.Dataset) -> Section:
-    edge = get_terms(result).format_change(float(tables.select_readout_layer(result)["edge"]))
+    edge = get_terms(result).format_change(tables.compute_probe_edge(tables.select_readout_layer(result)))
     caption = "The parts add up to the loss. A part is negative where its step made things worse."
     text = (
         f"Brackets give {tables.describe_intervals(result)}. Each curve's loss is counted from its own value at onset, "

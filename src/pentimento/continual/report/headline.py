@@ -9,7 +9,13 @@ import xarray as xr
 from pentimento.common.report import format_percent
 from pentimento.common.report.decomposition import describe_parts, describe_recoverable, tabulate_decomposition
 from pentimento.common.terms import NEGLIGIBLE_DIFFERENCE, Terms, get_terms
-from pentimento.continual.report.tables import NEGLIGIBLE_LOSS, PARTS, get_probe_scores, select_readout_layer
+from pentimento.continual.report.tables import (
+    NEGLIGIBLE_LOSS,
+    PARTS,
+    compute_probe_edge,
+    get_probe_scores,
+    select_readout_layer,
+)
 
 
 def summarize_diagnosis(result: xr.Dataset) -> list[str]:
@@ -40,6 +46,7 @@ def _describe_loss(layer: xr.Dataset, terms: Terms) -> list[str]:
         )
     elif terms.percent:
         remainder = describe_recoverable(terms, lost, split.loc["forgotten", "value"])
+        remainder += f" {_describe_probe_change(layer, terms)}"
     else:
         remainder = _describe_probe(layer, terms)
     return [
@@ -119,6 +126,16 @@ def _describe_baselines(layer: xr.Dataset, terms: Terms) -> list[str]:
         amount = format_percent(kept / added)
     source = "that learning added" if has_score_before else "above the floor at onset"
     return [f"{text} Of the {terms.format_change(added)} {source}, {amount} is kept."]
+
+
+def _describe_probe_change(layer: xr.Dataset, terms: Terms) -> str:
+    """Give the two scores whose difference is true forgetting. The first need not be the heads' own."""
+    onset_score, end_score = (terms.format_score(float(score)) for score in get_probe_scores(layer))
+    text = f"That is measured on a linear probe, which goes from {onset_score} to {end_score}"
+    edge = compute_probe_edge(layer)
+    if abs(edge) < NEGLIGIBLE_LOSS:
+        return f"{text}."
+    return f"{text}, and at onset is {terms.format_change(abs(edge))} {'ahead of' if edge > 0 else 'behind'} the heads."
 
 
 def _describe_probe(layer: xr.Dataset, terms: Terms) -> str:

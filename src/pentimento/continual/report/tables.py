@@ -50,6 +50,14 @@ def get_probe_scores(result: xr.Dataset) -> tuple[xr.DataArray, xr.DataArray]:
     return now + get_terms(result).sign * result["final_split"].sel(part="forgotten", drop=True), now
 
 
+def compute_probe_edge(layer: xr.Dataset) -> float:
+    """Compute the probe's lead over the earlier tasks' heads at onset. In 0.1.0, `edge` counted the last task too."""
+    ends = layer["final_accuracy"].to_series()
+    parts = layer["final_split"].to_series()
+    final_lead = get_terms(layer).sign * (ends["diagnostic"] - ends["continual"])
+    return float(final_lead - parts["lost"] + parts["forgotten"])
+
+
 def records(result: xr.Dataset) -> pd.DataFrame:
     """Tabulate every run, layer, task and phase that was recorded."""
     curves = CURVES + SHARED_CURVES if "joint" in result else CURVES

@@ -1,10 +1,24 @@
-"""Hash a run's tasks and test examples, so that two runs can be seen to have the same."""
+"""Identify a run by its test examples and its settings, so that two runs can be seen to have the same."""
 
 import hashlib
 
 import numpy as np
 
 from pentimento.continual.runs.run import Run
+
+
+def identify_run(run: Run) -> dict[str, str]:
+    """Return the variables by which a comparison pairs a run with others. One that is not known is empty."""
+    return {
+        "labels_digest": hash_test_labels(run),
+        "examples_digest": hash_test_examples(run),
+        "training_seed": str(run.manifest.settings.get("seed", "")) if run.manifest else "",
+    }
+
+
+def get_training_settings(run: Run) -> dict[str, object]:
+    """Return the settings that a run's recorder was given, under the names that they have in a result."""
+    return {f"training {name}": value for name, value in run.manifest.settings.items()} if run.manifest else {}
 
 
 def hash_test_labels(run: Run) -> str:
