@@ -47,9 +47,9 @@ def _plot_figure_4(runs: dict[str, xr.Dataset]) -> Figure:
     for (name, run), row in zip(runs.items(), np.array(axes).reshape((-1, 4)), strict=True):
         draw_errors(row[0], run.first_error, run.old_error)
         if "early_forgetting" in run:
-            draw_mean(row[1], run.early_forgetting, "(a) forgetting after 1 epoch")
+            draw_mean(row[1], run.early_forgetting, "(a) after 1 epoch")
         else:
-            draw_mean(row[1], run.forgetting, "(a) forgetting at the end")
+            draw_mean(row[1], run.forgetting, "(a) at the end")
         draw_importance(row[2], run.first_importance[0], run.second_importance[0])
         draw_mean(row[3], run.reuse, "(c) I¹·I²")
         row[2].set_ylabel("(b) importance")
