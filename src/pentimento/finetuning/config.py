@@ -490,7 +490,7 @@ class ProtectConfig(_Config):
         replay_share: The tokens of a step's replay, as a share of the step's own.
         min_batch_size, max_batch_size: Limits on the number of samples in a step's replay.
         prefix_tokens: Most responses are replayed only up to this many tokens, which decide their format. That leaves
-            room for more prompts.
+            room for more prompts. Where `<think>` is not one token, the choice to think can come as late as the fifth.
         whole_every: One response in this many is replayed whole.
         drift, chat_drift: The drift that is allowed by default.
         replay_every: The period of replay, in steps. By default it is the allowed drift over the default one,
@@ -521,7 +521,7 @@ class ProtectConfig(_Config):
     replay_share: Positive = 0.25
     min_batch_size: Count = 4
     max_batch_size: Count = 32
-    prefix_tokens: Count = 4
+    prefix_tokens: Count = 8
     whole_every: Count = 6
     drift: Fraction = 0.25
     chat_drift: Fraction = 0.15
