@@ -129,16 +129,16 @@ def test_samples_are_mostly_replayed_by_their_openings_but_long_answers_and_old_
     def answered(row, count):
         return {"messages": [*row["messages"][:-1], {"role": "assistant", "content": " ".join(said[:count])}]}
 
-    lines = (json.dumps(answered(row, 40 if at % 2 else 8)) + "\n" for at, row in enumerate(rows))
+    lines = (json.dumps(answered(row, 48 if at % 2 else 12)) + "\n" for at, row in enumerate(rows))
     (tmp_path / "replay.jsonl").write_text("".join(lines))
-    protect(trainer := trainer_for(chats.before, tmp_path, False), [answered(row, 12) for row in rows])
+    protect(trainer := trainer_for(chats.before, tmp_path, False), [answered(row, 16) for row in rows])
     protection = trainer.callback_handler.callbacks[0]
     short, old, long = np.unique(counts := protection._replay.train.corpus.n_targets)
     drawn = protection._replay.draw(0, len(counts), 0)
     assert [(drawn.corpus.n_targets == each).sum() for each in (old, long)] == [
         (counts == each).sum() for each in (old, long)
     ]
-    assert 0 < (drawn.corpus.n_targets == short).sum() < (drawn.corpus.n_targets == 4).sum() / 2
+    assert 0 < (drawn.corpus.n_targets == short).sum() < (drawn.corpus.n_targets == 8).sum() / 2
     assert measure_drift(protection._student, drawn, DriftConfig()).max() < 1e-4
 
 

@@ -20,7 +20,8 @@ def test_true_forgetting_and_the_probes_edge_follow_from_the_scores_that_are_pri
     assert forgotten == pytest.approx(probe_onset - probe_end, abs=0.15)
     assert edge == pytest.approx(probe_onset - onset, abs=0.15)
     assert edge > 1
-    assert 100 * result["edge"].item() == pytest.approx(edge, abs=0.05)
+    leads = (result["diagnostic"] - result["continual"]).squeeze()
+    assert edge == pytest.approx(50 * (leads.sel(task="t0", phase=1) + leads.sel(task="t1", phase=2)).item(), abs=0.05)
 
     pentimento.write_report(result, tmp_path / "report.html")
     assert f"edge over the head is {edge} points" in (tmp_path / "report.html").read_text(encoding="utf-8")

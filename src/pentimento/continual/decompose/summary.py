@@ -80,7 +80,7 @@ class TaskCurves:
             "aligned_split": self._align_to_onset(parts, times),
             "aligned": self._align_to_onset(scores, times),
             "final_accuracy": self._get_final(scores),
-            "edge": self._get_at_onset(self.sign * (self.scores["diagnostic"] - self.scores["continual"])),
+            "edge": self.sign * (self.scores["diagnostic"] - self.scores["continual"])[..., self.onset],
             "head_change": self._get_final(self.loss(within_task_curve) - self.loss("continual")),
             "metrics": compute_metrics(self.scores["live"], self.onset, self.recorded[-1], self.sign),
         }
@@ -111,7 +111,7 @@ class TaskCurves:
         return {
             "floor": self._get_final(floor),
             "probe_before": self._get_final(probe_before),
-            "learning_added": self._get_at_onset(gain),
+            "learning_added": self._get_final(np.broadcast_to(gain[..., self.onset, None], probe.shape)),
             "learning_kept": self._get_final(gain),
         }
 
@@ -119,10 +119,6 @@ class TaskCurves:
         """Return the last value, or NaN for a task with no phase after its onset."""
         last = self.recorded[-1]
         return values[..., last] if last > self.onset else np.full(values.shape[:-1], np.nan)
-
-    def _get_at_onset(self, values: np.ndarray) -> np.ndarray:
-        """Return the value at onset, but only for the tasks that `_get_final` covers, so that their means add up."""
-        return self._get_final(np.broadcast_to(values[..., self.onset, None], values.shape))
 
     def _align_to_onset(self, values: np.ndarray, times: np.ndarray) -> np.ndarray:
         shifted = np.full((*values.shape[:-1], len(times)), np.nan)

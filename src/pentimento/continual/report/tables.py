@@ -51,7 +51,7 @@ def get_probe_scores(result: xr.Dataset) -> tuple[xr.DataArray, xr.DataArray]:
 
 
 def compute_probe_edge(layer: xr.Dataset) -> float:
-    """Compute the probe's lead over the earlier tasks' heads at onset. In 0.1.0, `edge` counted the last task too."""
+    """Compute the probe's lead over the earlier tasks' heads at onset. The variable `edge` counts the last task too."""
     ends = layer["final_accuracy"].to_series()
     parts = layer["final_split"].to_series()
     final_lead = get_terms(layer).sign * (ends["diagnostic"] - ends["continual"])
