@@ -145,8 +145,7 @@ class LM:
     ) -> list[TokenIds]:
         """Generate greedy responses. `rule_key` tells one `should_end` from another in the cache."""
 
-        def generate(indices: Sequence[int]) -> list[TokenIds]:
-            predictor = self.load()
+        def generate(predictor: Predictor, indices: Sequence[int]) -> list[TokenIds]:
             generator = BatchGenerator(predictor, stop_ids, self.generation_config, self.template.tokenizer)
             if should_end:
                 generator = replace(generator, should_end=lambda row, ids: should_end(indices[row], ids))
@@ -155,8 +154,9 @@ class LM:
 
         def generate_chunk(start: int) -> list[TokenIds]:
             indices = range(len(prompts))[start : start + _PROMPTS_PER_WRITE]
-            self._check_context_length(self.load(), [[*prompts[index], 0] for index in indices])  # One token must fit.
-            return get_processes().map(generate, indices)
+            predictor = self.load()
+            self._check_context_length(predictor, [[*prompts[index], 0] for index in indices])  # One token must fit.
+            return get_processes().map(partial(generate, predictor), indices)
 
         key = cache_key([prompts, limits, sorted(stop_ids), rule_key])
         responses = []
@@ -216,6 +216,11 @@ class LM:
             for index, margin in zip(batch.example_indices, (label_logits - best_other_logits).tolist(), strict=True):
                 margins[index].append(margin)
         return list(map(ResponseScore, losses.tolist(), margins))
+
+    @cached_property
+    def context_length(self) -> int:
+        """The most tokens that the model takes. This loads the model."""
+        return get_max_positions(self.load().model.config)
 
     def _check_context_length(self, predictor: Predictor, rows: list[TokenIds]) -> None:
         longest = max(rows, key=len)
