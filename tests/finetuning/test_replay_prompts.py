@@ -21,7 +21,7 @@ from pentimento.finetuning.chat.scope import TaskClassifier
 from pentimento.finetuning.chat.task import NewTask, Prompt
 from pentimento.finetuning.data.conversations import Conversation, make_single_turn
 from pentimento.finetuning.pair import CheckpointPair
-from pentimento.finetuning.sample import sample_conversations, score_sampled_responses
+from pentimento.finetuning.sample import retokenize_samples, sample_conversations
 from pentimento.finetuning.skills.suite import load_suite
 
 SYSTEM = {"role": "system", "content": "You are Pip."}
@@ -148,7 +148,7 @@ def test_only_the_sampled_response_is_scored_after_the_prompt_that_it_was_sample
         row["messages"][-1]["content"] = "<think>\nLet me see, this is cut" if thinks else "So it is, as I have said."
     assert any(len(row["messages"]) == 5 for row in rows)
     tokenizer = lm.template.tokenizer
-    for example in score_sampled_responses(read(rows), lm).examples:
+    for example in retokenize_samples(read(rows), lm).examples:
         *earlier, response = example.origin.messages
         prompt = tokenizer.apply_chat_template(
             earlier, add_generation_prompt=True, tokenize=False, **example.origin.template_kwargs

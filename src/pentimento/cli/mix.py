@@ -16,7 +16,9 @@ def command(
     call: Context,
     data: Annotated[Path | None, Option(help="A folder of IDX files. By default, Debian's Fashion-MNIST.")] = None,
     alpha: Annotated[str, Option(help="Shares of the first data set in the second task.")] = "0,0.2,0.4,0.6,0.8,1",
-    pairing: Annotated[str, Option(help="Blend images with the same 'label' ('auto'), or 'random' ones.")] = "auto",
+    pairing: Annotated[
+        str, Option(help="Blend images with the same 'label', or 'random' ones. For images, 'auto' means 'label'.")
+    ] = "auto",
     whiten: Annotated[bool, Option(help="Whiten each task by its own PCA.")] = False,
     whiten_only: Annotated[str | None, Option(metavar="first|second", help="Whiten that task alone.")] = None,
     redraw_signs: Annotated[bool, Option(help="Give the principal axes new signs for each seed.")] = False,

@@ -21,13 +21,13 @@ def only_when(condition: str) -> str:
     return f"{HOLDS} only when {condition}"
 
 
-def combine_verdicts(conditions: Mapping[str, str], joint: str = ", or ") -> str:
-    """Combine the verdicts under several conditions into one. `joint` goes between the conditions' names."""
+def combine_verdicts(conditions: Mapping[str, str]) -> str:
+    """Combine the verdicts under several conditions into one."""
     verdicts = set(conditions.values())
     if len(verdicts) == 1:
         return verdicts.pop()
-    holds_when = joint.join(name for name, verdict in conditions.items() if verdict == HOLDS)
-    undecided_when = joint.join(name for name, verdict in conditions.items() if verdict == UNDECIDED)
+    holds_when = ", or ".join(name for name, verdict in conditions.items() if verdict == HOLDS)
+    undecided_when = ", or ".join(name for name, verdict in conditions.items() if verdict == UNDECIDED)
     if not undecided_when:
         return only_when(holds_when)
     clauses = []

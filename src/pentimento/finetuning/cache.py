@@ -123,6 +123,7 @@ def open_cache(
 def _own_cache(
     out: Path | None, files: Iterable[Path], settings: Mapping[str, object], sample: object
 ) -> Iterator[DiskCache]:
+    """Open the cache as `open_cache` describes, in the one process that writes it."""
     if out is None:
         with tempfile.TemporaryDirectory(prefix="pentimento-") as folder:
             yield DiskCache(Path(folder))

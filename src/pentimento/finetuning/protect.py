@@ -29,7 +29,7 @@ from pentimento.finetuning.distill.reference import Reference
 from pentimento.finetuning.models.generation import TokenIds
 from pentimento.finetuning.models.predictor import Predictor
 from pentimento.finetuning.notices import Code
-from pentimento.finetuning.sample import Row, sample_conversations, sample_texts, score_sampled_responses
+from pentimento.finetuning.sample import Row, retokenize_samples, sample_conversations, sample_texts
 from pentimento.finetuning.tasks.base import PredictorKind
 from pentimento.finetuning.tasks.causal_lm import CausalLM
 
@@ -258,7 +258,7 @@ def _get_samples(
         if not task.prompts:
             notices.append(notice(Code.NO_NEAR_SAMPLES))
         if plan.scope is None and task.scope == SYSTEM_PROMPT:
-            log('None is under the data\'s system prompt or tools. To keep old behaviour there, give scope="similar".')
+            log('No sample uses your system prompt or tools. To keep old behaviour under them, give scope="similar".')
         if earlier_runs:
             log(f"They include prompts from earlier protected fine-tunes ({len(earlier_runs)}).")
         n_long = n_samples // config.long_every
@@ -271,7 +271,7 @@ def _get_samples(
     if not lm.is_chat:
         return _Samples(corpus, False, None, notices)
 
-    corpus = score_sampled_responses(corpus, lm)
+    corpus = retokenize_samples(corpus, lm)
     inherited_texts = {prompt.text for prompt in earlier}
     own_prompts = [prompt for prompt in read_last_prompts(corpus, lm.template) if prompt.text not in inherited_texts]
     this_run = history.RecordedRun.create(fingerprint, data_key, task.prompts, own_prompts)

@@ -114,7 +114,7 @@ def sample_conversations(
     return [row for row in rows if row["messages"][-1]["content"]]
 
 
-def score_sampled_responses(samples: Corpus, lm: LM) -> Corpus:
+def retokenize_samples(samples: Corpus, lm: LM) -> Corpus:
     """Tokenize each sampled response as the model wrote it, after its generation prompt.
 
     A template for training would also score what the generation prompt gives, such as an empty block of reasoning. And

@@ -1,7 +1,7 @@
 """A paper's claim, the statistic that tests it, and the verdict."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -40,17 +40,19 @@ class ClaimTest(NamedTuple):
     threshold: float
     estimate: Callable[[xr.Dataset], Estimate]
 
-    def judge(
-        self, setups: Sequence[str], estimates: np.ndarray, statistic: str, number_format: str, separator: str
-    ) -> Claim:
-        """Give the verdict from the (setups, 3) estimates. The value is the first set-up's; the note has the others."""
-        verdicts = {}
+    def judge_first(self, setups: Sequence[str], estimates: np.ndarray, statistic: str, number_format: str) -> Claim:
+        """Give the first set-up's value and verdict, from the (setups, 3) estimates. The note has the others."""
         notes = []
-        for setup, (value, low, high) in zip(setups, estimates.tolist(), strict=True):
-            verdicts[setup] = judge_above(low, high, self.threshold)
+        for setup, (value, low, high) in zip(setups[1:], estimates[1:].tolist(), strict=True):
             bounds = f"{low:{number_format}} to {high:{number_format}}"
             notes.append(f"{setup.capitalize()}: {value:{number_format}} ({bounds}).")
         value, low, high = estimates[0].tolist()
-        return Claim(
-            self.claim, statistic, value, low, high, combine_verdicts(verdicts, separator), " ".join(notes[1:])
-        )
+        return Claim(self.claim, statistic, value, low, high, judge_above(low, high, self.threshold), " ".join(notes))
+
+    def judge_all(self, setups: Sequence[str], estimates: np.ndarray, statistic: str, number_format: str) -> Claim:
+        """Do as `judge_first` does, but give a verdict that says in which set-ups the claim holds."""
+        verdicts = {}
+        for setup, (_, low, high) in zip(setups, estimates.tolist(), strict=True):
+            verdicts[setup] = judge_above(low, high, self.threshold)
+        claim = self.judge_first(setups, estimates, statistic, number_format)
+        return replace(claim, verdict=combine_verdicts(verdicts))

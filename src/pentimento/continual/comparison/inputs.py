@@ -42,7 +42,7 @@ class Repetition(NamedTuple):
 
     @property
     def training_settings(self) -> dict[str, object]:
-        """The settings that its recorder was given; and for a repair, those that make it another method."""
+        """The settings that one method's repetitions must share: the recorder's, and for a repair also its own."""
         settings = get_settings(self.result)
         names = [name for name in settings if name.startswith("training ")]
         if self.is_repair:

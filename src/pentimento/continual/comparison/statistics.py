@@ -53,9 +53,10 @@ def compare_diagnoses(
         result = result.drop_sel(measure="forward_transfer")
     is_repair = [int(repetitions[0].is_repair) for repetitions in runs.values()]
     if any(is_repair):
-        return result.assign(is_repair=("method_name", is_repair)).assign_attrs(compared="diagnosis"), notices
-    first_diagnosis = next(iter(methods.values()))[0]
-    return result.assign_attrs(compared=first_diagnosis.attrs["kind"]), notices
+        result["is_repair"] = ("method_name", is_repair)
+    first_result = next(iter(methods.values()))[0]
+    compared = "diagnosis" if any(is_repair) else first_result.attrs["kind"]  # A repair is reported as a run is.
+    return result.assign_attrs(compared=compared), notices
 
 
 def _collect_distinct_repetitions(name: str, results: Sequence[xr.Dataset], varying: Sequence[str]) -> list[Repetition]:

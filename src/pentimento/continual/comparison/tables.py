@@ -31,7 +31,7 @@ def drop_joint_training(result: xr.Dataset) -> xr.Dataset:
 
 
 def select_decomposed(result: xr.Dataset) -> xr.Dataset:
-    """Select the methods whose loss is split into parts, which joint training's and a repair's is not."""
+    """Leave out joint training and repairs, which have no decomposition."""
     result = drop_joint_training(result)
     return result.isel(method_name=result["is_repair"].values == 0) if "is_repair" in result else result
 

@@ -52,10 +52,10 @@ def get_probe_scores(result: xr.Dataset) -> tuple[xr.DataArray, xr.DataArray]:
 
 def compute_probe_edge(layer: xr.Dataset) -> float:
     """Compute the probe's lead over the earlier tasks' heads at onset. The variable `edge` counts the last task too."""
-    ends = layer["final_accuracy"].to_series()
-    parts = layer["final_split"].to_series()
-    final_lead = get_terms(layer).sign * (ends["diagnostic"] - ends["continual"])
-    return float(final_lead - parts["lost"] + parts["forgotten"])
+    sign = get_terms(layer).sign
+    probe_at_onset, _ = get_probe_scores(layer)
+    head_at_onset = layer["final_accuracy"].sel(curve="continual") + sign * layer["final_split"].sel(part="lost")
+    return sign * float(probe_at_onset - head_at_onset)
 
 
 def records(result: xr.Dataset) -> pd.DataFrame:

@@ -109,9 +109,7 @@ class ResponseComparison:
 
         self._similarities = np.full(len(items), np.nan)
         if task.prompts and items:
-            self._similarities = measure_similarity(
-                [item.prompt.text for item in items], [prompt.text for prompt in task.prompts]
-            )
+            self._similarities = measure_similarity([item.prompt.text for item in items], task.distinct_texts)
 
         self._is_probed = np.array([probe_own_prompts or item.question is not None for item in items], bool)
         self._probe = None

@@ -18,7 +18,6 @@ from pentimento.finetuning.chat.task import NewTask, Prompt, has_instructions
 from pentimento.finetuning.config import SYSTEM_PROMPT, PromptConfig
 from pentimento.finetuning.data.conversations import THINKING_SWITCHES, Conversation, make_single_turn
 from pentimento.finetuning.data.images import find_images
-from pentimento.finetuning.models.loading import get_max_positions
 
 # A prompt is used only if the model's context has room for this many tokens after it.
 _MIN_ROOM = 4
@@ -68,7 +67,7 @@ class Contexts:
     def fits(self, chat: Conversation) -> bool:
         """Tell whether the model's template and context take a prompt."""
         with suppress(InputError):
-            return len(self.lm.encode_prompt(chat)) + _MIN_ROOM <= self._context_length
+            return len(self.lm.encode_prompt(chat)) + _MIN_ROOM <= self.lm.context_length
         return False
 
     def _take_training_context(self, text: str) -> Conversation:
@@ -81,7 +80,7 @@ class Contexts:
         return replace(chat, messages=[*chat.messages[:-1], message])
 
     def _follow_exchange(self, text: str) -> Conversation:
-        return _add_user_turn(self._draw(self._exchanges), text)
+        return self._draw(self._exchanges).with_turn("user", text)
 
     def _draw(self, chats: Sequence[Conversation]) -> Conversation:
         return chats[int(self.rng.integers(len(chats)))]
@@ -108,7 +107,7 @@ class Contexts:
         *earlier, last = exchange.messages
         if not earlier or last["role"] != "assistant" or last.get("tool_calls") or not last["content"]:
             return False
-        followed = _add_user_turn(exchange, "Hello!")
+        followed = exchange.with_turn("user", "Hello!")
         if find_images(exchange.messages) or not self.fits(followed):
             return False
         prompt = replace(exchange, messages=earlier)
@@ -124,11 +123,3 @@ class Contexts:
             return self.lm.template.render_prompt(replace(make_single_turn("Hello!"), template_kwargs={switch: is_on}))
 
         return [switch for switch in THINKING_SWITCHES if render(switch, True) != render(switch, False)]
-
-    @cached_property
-    def _context_length(self) -> int:
-        return get_max_positions(self.lm.load().model.config)
-
-
-def _add_user_turn(chat: Conversation, text: str) -> Conversation:
-    return replace(chat, messages=[*chat.messages, {"role": "user", "content": text}])

@@ -43,7 +43,7 @@ def word_f1(text: str, other_text: str) -> float:
 def measure_similarity(texts: Sequence[str], training_texts: Sequence[str]) -> np.ndarray:
     """Return each text's mean cosine with the nearest training texts, by TF-IDF of those texts' character n-grams."""
     vectorizer = TfidfVectorizer(analyzer="char_wb", ngram_range=(3, 5), sublinear_tf=True)
-    training_vectors = vectorizer.fit_transform(list(dict.fromkeys(training_texts)))
+    training_vectors = vectorizer.fit_transform(training_texts)
     cosines = (vectorizer.transform(texts) @ training_vectors.T).toarray()  # (texts, training texts)
     return np.sort(cosines, 1)[:, -_N_NEIGHBOURS:].mean(1)
 

@@ -23,7 +23,7 @@ EARLIER = "earlier"
 
 
 class WrittenPrompts(NamedTuple):
-    """Different prompts, in a random order. Those of which it is unclear where they belong are in neither list."""
+    """Distinct prompts outside and inside the new task, in a random order. Borderline ones are in neither list."""
 
     outside: list[Prompt]
     inside: list[Prompt]
@@ -67,8 +67,7 @@ def generate_replay_prompts(
         written += _write_short(writer, max(n_new - len(written), 0), task)
         written += inherited
         if task.prompts:
-            task_texts = list(dict.fromkeys(prompt.text for prompt in task.prompts))
-            written += _as_prompts(writer.write_variants(task_texts, n_variants), VARIANT)
+            written += _as_prompts(writer.write_variants(task.distinct_texts, n_variants), VARIANT)
 
         outside, inside, unrelated = _sort_by_scope(written, lm, task, config, rng)
         if task.scope == SYSTEM_PROMPT:  # Under the system prompt, any text belongs to the task.

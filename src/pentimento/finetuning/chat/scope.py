@@ -73,7 +73,7 @@ class TaskClassifier:
 
     def _predict(self, texts: Sequence[str], is_variant: np.ndarray) -> np.ndarray:
         """Return the probability that each text belongs to the task."""
-        task_texts = list(dict.fromkeys(prompt.text for prompt in self.task.prompts))[: self.config.n_task_prompts]
+        task_texts = self.task.distinct_texts[: self.config.n_task_prompts]
         features = embed_prompts(self.lm, [*task_texts, *texts], self.config)
         task_features = features[: len(task_texts)]
         features = features[len(task_texts) :]
@@ -116,7 +116,10 @@ def embed_prompts(lm: LM, texts: Sequence[str], config: ScopeConfig) -> np.ndarr
 
 
 def _compute_inner_states(predictor: Predictor, batch: Batch, depth: float) -> Tensor:
-    """Run a share of the blocks, or all where fewer would be none. Return (scored positions, hidden size)."""
+    """Return the hidden states after the share `depth` of the blocks, as (scored positions, hidden size).
+
+    A model that cannot be read there gives its final hidden states.
+    """
     blocks = list(predictor.blocks.values())
     n_blocks = round(depth * len(blocks))
     if not 0 < n_blocks < len(blocks):

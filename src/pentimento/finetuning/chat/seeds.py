@@ -3,12 +3,11 @@
 import tomllib
 from functools import cache
 from importlib.resources import files
-from itertools import cycle
 from typing import Any
 
 from pentimento.finetuning.chat.lm import LM
 from pentimento.finetuning.chat.task import NewTask, has_instructions
-from pentimento.finetuning.data.conversations import Conversation
+from pentimento.finetuning.data.conversations import Conversation, make_alternating_turns
 
 # Training data with this many different sets of tools teaches tool calls in general, so all of those are the task.
 _MANY_TOOLSETS = 8
@@ -22,11 +21,11 @@ def list_openings(lm: LM) -> list[str]:
 def list_conversations(lm: LM, task: NewTask) -> list[Conversation]:
     """Return whole prompts that the model can take."""
     seeds = _load_seeds()
-    chats = [_make_chat(turns, {}) for turns in seeds["conversations"]]
+    chats = [make_alternating_turns(turns, {}) for turns in seeds["conversations"]]
     if not _teaches_tools(task):
         for toolset in seeds["toolsets"]:
             tools = [_describe_tool(**tool) for tool in toolset["tools"]]
-            chats += [_make_chat([text], {"tools": tools}) for text in toolset["prompts"]]
+            chats += [make_alternating_turns([text], {"tools": tools}) for text in toolset["prompts"]]
     takes_tools = "tools" in lm.template.source
     chats = [chat for chat in chats if takes_tools or not chat.template_kwargs]
     return [chat for chat in chats if _can_read(lm, chat.messages[-1]["content"])]
@@ -35,11 +34,6 @@ def list_conversations(lm: LM, task: NewTask) -> list[Conversation]:
 @cache
 def _load_seeds() -> dict[str, Any]:
     return tomllib.loads(files(__package__).joinpath("seeds.toml").read_text(encoding="utf-8"))
-
-
-def _make_chat(turns: list[str], template_kwargs: dict[str, Any]) -> Conversation:
-    messages = [{"role": role, "content": text} for role, text in zip(cycle(("user", "assistant")), turns)]
-    return Conversation(messages, None, template_kwargs)
 
 
 def _describe_tool(name: str, description: str, parameters: dict[str, str]) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """The new task, as its training conversations show it."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -52,7 +51,7 @@ class NewTask(NamedTuple):
         for token_ids in rows:
             row_turns = list(template.parse_exchanges(token_ids))
             turns += row_turns
-            exchanges += [_add_response(chat, response) for chat, response in row_turns[:1]]
+            exchanges += [chat.with_turn("assistant", response) for chat, response in row_turns[:1]]
         return cls._from_turns(turns, exchanges, "")
 
     @classmethod
@@ -63,8 +62,13 @@ class NewTask(NamedTuple):
         responses = [response for _, response in turns if response]
         return cls([prompt for prompt in prompts if prompt.text], responses, exchanges)
 
+    @property
+    def distinct_texts(self) -> list[str]:
+        """The texts of the training prompts, each once."""
+        return list(dict.fromkeys(prompt.text for prompt in self.prompts))
+
     def with_scope(self, scope: str | None) -> "NewTask":
-        """State the task's scope, or with None take the widest that it can have. One that it cannot have is refused."""
+        """Set the task's scope. None means "system-prompt" if the data has a system prompt or tools, else "similar"."""
         is_instructed = any(has_instructions(prompt.chat) for prompt in self.prompts)
         if scope is None:
             scope = SYSTEM_PROMPT if is_instructed else SIMILAR_PROMPTS
@@ -85,7 +89,8 @@ def read_first_exchange(example: Example, template: ChatTemplate) -> Conversatio
     """Return a row up to its second prompt: any system prompt, the first prompt, and all that responds to that."""
     row = example.origin
     if not isinstance(row, Conversation):
-        return _add_response(*_first_turn(example, template))
+        chat, response = _first_turn(example, template)
+        return chat.with_turn("assistant", response)
     prompt_positions = _find_user_turns(row)
     end = prompt_positions[1] if len(prompt_positions) > 1 else None
     return Conversation(row.messages[:end], None, row.template_kwargs)
@@ -118,10 +123,6 @@ def _read_prompts(corpus: Corpus, template: ChatTemplate, choose: Callable[[list
 
 def _find_user_turns(chat: Conversation) -> list[int]:
     return [position for position, message in enumerate(chat.messages) if message["role"] == "user"]
-
-
-def _add_response(chat: Conversation, response: str) -> Conversation:
-    return replace(chat, messages=[*chat.messages, {"role": "assistant", "content": response}])
 
 
 def _first_turn(example: Example, template: ChatTemplate) -> tuple[Conversation, str]:

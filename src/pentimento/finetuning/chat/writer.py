@@ -19,7 +19,6 @@ from torch import Tensor
 from pentimento.finetuning.chat.lm import LM
 from pentimento.finetuning.config import PromptConfig
 from pentimento.finetuning.models.generation import BatchGenerator, TokenIds, TokenSampler, sample_tokens
-from pentimento.finetuning.models.loading import get_max_positions
 
 _SENTENCE_END = re.compile(r"[.?!。？！؟\n]")
 # A mark this early is more likely part of an abbreviation or a number than the end of a sentence.
@@ -64,7 +63,7 @@ class PromptWriter:
         """Write prompts of several sentences."""
         config = self.config
         prefixes = [self.lm.template.tokenize_prompt_start("")] * n_prompts
-        max_tokens = min(config.long_tokens, self._context_length // 2)
+        max_tokens = min(config.long_tokens, self.lm.context_length // 2)
         sampler = self._make_sampler(config.temperature, varies_first_token=True, end_bias=0.0)
         return [self._read_turn([], tokens)[0] for tokens in self._sample(prefixes, max_tokens, sampler)]
 
@@ -142,10 +141,6 @@ class PromptWriter:
         """The tokens that end a sentence."""
         vocabulary = self.lm.template.tokenizer.get_vocab()
         return [vocabulary[mark] for mark in ".?!" if mark in vocabulary]
-
-    @property
-    def _context_length(self) -> int:
-        return get_max_positions(self.lm.load().model.config)
 
     def _find_tokens(self, texts: Sequence[str]) -> set[int]:
         """Return the tokens of some texts, both as typed and as names are written."""

@@ -6,9 +6,10 @@ A row may be in the format of TRL, OpenAI, ShareGPT, Alpaca, LLaMA-Factory or ms
 import json
 import re
 from ast import literal_eval
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import cycle
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -91,6 +92,10 @@ class Conversation:
     n_prompt_messages: int | None = None
     template_kwargs: dict[str, Any] = field(default_factory=dict)
 
+    def with_turn(self, role: str, text: str) -> "Conversation":
+        """Return a copy with one more message at its end."""
+        return replace(self, messages=[*self.messages, {"role": role, "content": text}])
+
 
 @dataclass(frozen=True)
 class Completion:
@@ -103,6 +108,12 @@ class Completion:
 def make_single_turn(prompt: str) -> Conversation:
     """Make a conversation of one message from the user."""
     return Conversation([{"role": "user", "content": prompt}])
+
+
+def make_alternating_turns(texts: Sequence[str], template_kwargs: dict[str, Any]) -> Conversation:
+    """Make a conversation in which the user and the assistant take turns, and the user begins."""
+    messages = [{"role": role, "content": text} for role, text in zip(cycle(("user", "assistant")), texts)]
+    return Conversation(messages, None, template_kwargs)
 
 
 class RowParser:

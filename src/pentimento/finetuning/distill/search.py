@@ -54,7 +54,7 @@ def search_by_responses(selector: Selector, distiller: Distiller, repair_config:
             selector.keep_margin = 0
 
         meets_keep = selector.meets_keep(latest)
-        if meets_keep and _sets_task_back(selector, latest, rounds[:-1], config):
+        if meets_keep and _harms_new_task(selector, latest, rounds[:-1], config):
             selector.set_aside(latest)
             break
         if meets_keep and _is_good_enough(selector, latest, config, strictness):
@@ -65,7 +65,7 @@ def search_by_responses(selector: Selector, distiller: Distiller, repair_config:
         if not meets_keep and _is_stuck(selector, rounds):
             break
 
-        leans_old = meets_keep and _old_falls_shorter(selector.generate_once(latest), config)
+        leans_old = meets_keep and _old_task_is_further_behind(selector.generate_once(latest), config)
         weight_factor *= repair_config.reweighting if leans_old else 1 / repair_config.reweighting
         is_catching_up = not meets_keep and selector.has_exact_answers
         round_config = config.catch_up_round if is_catching_up else config.later_round
@@ -186,7 +186,7 @@ def _is_good_enough(selector: Selector, candidate: Candidate, config: ChatRepair
     )
 
 
-def _sets_task_back(selector: Selector, latest: Candidate, earlier: list[Candidate], config: ChatRepairConfig) -> bool:
+def _harms_new_task(selector: Selector, latest: Candidate, earlier: list[Candidate], config: ChatRepairConfig) -> bool:
     """Tell whether a round changes too many of the new task's responses, and more than one that could be saved.
 
     `keep` does not notice that, since it is measured on rows that are worded as the training data is.
@@ -198,8 +198,8 @@ def _sets_task_back(selector: Selector, latest: Candidate, earlier: list[Candida
     return selector.generate_once(latest).task_changed > allowed
 
 
-def _old_falls_shorter(generated: GenerationScores, config: ChatRepairConfig) -> bool:
-    """Tell whether the old responses need the next round more than the new task's do."""
+def _old_task_is_further_behind(generated: GenerationScores, config: ChatRepairConfig) -> bool:
+    """Tell whether the share of changed responses exceeds its limit at least as far on old prompts as on new ones."""
     task_excess = generated.task_changed - config.max_task_changed
     return task_excess <= max(generated.changed - config.max_changed, 0)
 

@@ -107,7 +107,7 @@ class Selector:
         return self.candidates[name]
 
     def set_aside(self, candidate: Candidate) -> None:
-        """Keep a candidate's scores for the report, and spare the time that it would take to generate."""
+        """Exclude a candidate from selection, so that it need not generate. Its scores stay in the report."""
         candidate.is_set_aside = True
 
     def select(self, among: Iterable[Candidate] | None = None) -> Candidate:

@@ -3,7 +3,6 @@
 import tomllib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import cache
 from importlib.resources import files
 from itertools import cycle
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 
 from pentimento.common import InputError
 from pentimento.finetuning.chat.task import read_first_exchange
-from pentimento.finetuning.data.conversations import THINKING_SWITCHES, Conversation
+from pentimento.finetuning.data.conversations import THINKING_SWITCHES, Conversation, make_alternating_turns
 from pentimento.finetuning.data.corpus import Corpus
 from pentimento.finetuning.data.images import find_images
 from pentimento.finetuning.data.template import ChatTemplate
@@ -50,13 +49,12 @@ def load_suite() -> tuple[SkillPrompt, ...]:
 
 def _make_prompt(skill: str, entry: Mapping[str, Any], toolsets: Mapping[str, Any]) -> SkillPrompt:
     texts = [*entry.get("earlier", ()), entry["prompt"]]
-    messages = [{"role": role, "content": text} for role, text in zip(cycle(("user", "assistant")), texts)]
     # Thinking is off for the other skills. They are then quick to ask, and do not all fall with it.
     arguments: dict[str, Any] = dict.fromkeys(THINKING_SWITCHES, skill == "reasoning")
     if "toolset" in entry:
         arguments["tools"] = [{"type": "function", "function": tool} for tool in toolsets[entry["toolset"]]]
     rules = {key: value for key, value in entry.items() if key not in _PROMPT_KEYS}
-    return SkillPrompt(skill, Conversation(messages, None, arguments), rules, entry.get("is_lookalike", False))
+    return SkillPrompt(skill, make_alternating_turns(texts, arguments), rules, entry.get("is_lookalike", False))
 
 
 def find_contexts(new_data: Corpus, template: ChatTemplate, max_tokens: int) -> list[Conversation]:
@@ -74,7 +72,7 @@ def find_contexts(new_data: Corpus, template: ChatTemplate, max_tokens: int) -> 
         if not is_complete or exchange in exchanges or find_images(exchange.messages):
             continue
         with suppress(InputError):  # Some templates take a tool call only in another form than the data's.
-            if len(template.tokenize_prompt(_add_user_turn(exchange))) <= max_tokens:
+            if len(template.tokenize_prompt(exchange.with_turn("user", "Hello!"))) <= max_tokens:
                 exchanges.append(exchange)
         if len(exchanges) == _N_EXCHANGES:
             break
@@ -86,10 +84,6 @@ def find_contexts(new_data: Corpus, template: ChatTemplate, max_tokens: int) -> 
             contexts.append(Conversation(system_messages, None, exchange.template_kwargs))
         contexts.append(exchange)
     return contexts
-
-
-def _add_user_turn(chat: Conversation) -> Conversation:
-    return replace(chat, messages=[*chat.messages, {"role": "user", "content": "Hello!"}])
 
 
 def put_in_context(prompts: Sequence[SkillPrompt], contexts: Sequence[Conversation]) -> list[SkillPrompt]:

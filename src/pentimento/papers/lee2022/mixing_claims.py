@@ -1,14 +1,12 @@
 """The claims of Lee et al. about data mixing, judged in the paper's own set-up and measured in its variants too."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 import numpy as np
 import xarray as xr
 from scipy import stats
 
 from pentimento.common.intervals import half_width, interval
-from pentimento.common.verdicts import judge_above
 from pentimento.papers.claims import Claim, ClaimTest, Estimate
 
 
@@ -105,8 +103,7 @@ def judge(runs: Mapping[str, xr.Dataset]) -> tuple[xr.Dataset, list[Claim]]:
     claims = []
     for test, test_estimates in zip(_TESTS, estimates, strict=True):
         statistic = f"{test.statistic}, above {test.threshold} ({first_condition})"
-        claim = test.judge(names, test_estimates, statistic, number_format=".3g", separator="; or ")
-        claims.append(replace(claim, verdict=judge_above(claim.low, claim.high, test.threshold)))
+        claims.append(test.judge_first(names, test_estimates, statistic, number_format=".3g"))
     tests = xr.Dataset(
         {"estimate": (("test", "condition", "bound"), estimates), "holds": (("test", "condition"), holds)},
         coords={"test": [test.claim for test in _TESTS], "condition": names, "bound": ["value", "low", "high"]},

@@ -235,7 +235,7 @@ def judge(runs: xr.Dataset) -> tuple[xr.Dataset, list[Claim]]:
     claims = []
     for test, test_estimates in zip(_TESTS, estimates, strict=True):
         statistic = f"{test.statistic}; above {test.threshold}"
-        claims.append(test.judge(setups, test_estimates, statistic, number_format=".2f", separator=", or "))
+        claims.append(test.judge_all(setups, test_estimates, statistic, number_format=".2f"))
 
     # These have set-ups of their own. They go after the first claim about Fig. 7b, and after that about Fig. 3a-c.
     claims.insert(16, _judge_slowing(runs.slowing_default, "their default heads"))

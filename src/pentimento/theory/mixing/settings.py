@@ -26,7 +26,7 @@ class MixingSettings:
     Attributes:
         alpha: The first data set's shares in the second task. At 1 the first task goes on; 0 is all new.
         pairing: Which examples are blended: those with the same "label", or "random" ones, whose labels
-            may conflict. With "auto" they are paired by label, as in the paper, unless the targets are not classes.
+            may conflict. "auto" means "label" if the targets are classes, and otherwise "random".
         whiten: Whether each task's inputs are whitened by a PCA of its own training examples; or only the
             "first" or the "second" task's.
         redraw_signs: Give the principal axes new signs for each seed and α. A PCA leaves them open, and they decide
