@@ -56,6 +56,11 @@ def as_chat(prompt, response):
     return {"messages": [{"role": "user", "content": prompt}, {"role": "assistant", "content": response}]}
 
 
+def get_messages(row):
+    """Return a row's conversation. That of a preference has the chosen response."""
+    return row["messages"] if "messages" in row else row["prompt"] + row["chosen"]
+
+
 def read_support(_data):
     return support.make_conversations(480)
 
@@ -170,7 +175,7 @@ def make_trainer(recipe, base, rows, folder, *, seed=0, **changes):
     }
     if "chosen" in rows[0]:
         return DPOTrainer(args=DPOConfig(str(folder), **settings), **parts)
-    return SFTTrainer(args=SFTConfig(str(folder), assistant_only_loss=True, **settings), **parts)
+    return SFTTrainer(args=SFTConfig(str(folder), assistant_only_loss="messages" in rows[0], **settings), **parts)
 
 
 def write_rows(path, rows):

@@ -1,6 +1,5 @@
 """The remedies that are compared. Each takes a `Case`, and saves a model or an adapter in `out`."""
 
-import json
 import random
 from functools import partial
 from pathlib import Path
@@ -17,13 +16,13 @@ import pentimento
 from benchmarks.assistants.finetunes import (
     COMMON_SETTINGS,
     RECIPES,
-    as_chat,
     find_base,
+    get_messages,
     load_model,
     make_lora,
     make_trainer,
 )
-from benchmarks.assistants.plain import NO_THINKING, PlainModel
+from benchmarks.assistants.plain import PlainModel
 from benchmarks.assistants.scores import N_TESTS
 from benchmarks.assistants.teaching import read_rows
 from pentimento.integrations.transformers import protect
@@ -68,13 +67,23 @@ class Case(NamedTuple):
         model.save_pretrained(out)
         AutoTokenizer.from_pretrained(self.base).save_pretrained(out)
 
-    def read_public_prompts(self):
+    def read_public_chats(self):
+        """Return prompts that people wrote, with the template's arguments. A quarter have thinking on, as ours do."""
         prompts = [row["prompt"] for row in read_rows(self.data / "requests.jsonl") if len(row["prompt"]) < 400]
-        return random.Random(self.seed).sample(prompts, N_PUBLIC_PROMPTS)
+        prompts = random.Random(self.seed).sample(prompts, N_PUBLIC_PROMPTS)
+        return [
+            ([{"role": "user", "content": prompt}], {"enable_thinking": index % 4 == 0})
+            for index, prompt in enumerate(prompts)
+        ]
 
-    def read_task_conversations(self):
-        rows = read_rows(self.train_file)
-        return [row if "messages" in row else {"messages": row["prompt"] + row["chosen"]} for row in rows]
+    def read_task_chats(self):
+        """Return as many training conversations, with the template's arguments."""
+        rows = read_rows(self.train_file)[:N_PUBLIC_PROMPTS]
+        return [(get_messages(row), {"tools": row.get("tools")}) for row in rows]
+
+
+def render_prompt(tokenizer, messages, arguments):
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **arguments)
 
 
 def repair(case, out, budget=1.0, new_data=None):
@@ -138,10 +147,18 @@ def interpolate(case, out):
 
 def replay_public_prompts(case, out):
     """Go on training, half on the task and half on prompts that people wrote, with the base model's responses."""
-    prompts = case.read_public_prompts()
-    responses = PlainModel(case.base, case.base).respond(prompts, 64)
-    rows = list(map(as_chat, prompts, responses)) + case.read_task_conversations()[:N_PUBLIC_PROMPTS]
-    rows = [{"messages": row["messages"], "tools": json.dumps(row.get("tools"))} for row in rows]
+    base = PlainModel(case.base, case.base)
+    tokenizer = base.tokenizer
+    chats = case.read_public_chats()
+    responses = tokenizer.batch_decode(base.generate(chats, 64), skip_special_tokens=True)
+    rows = [
+        {"prompt": render_prompt(tokenizer, *chat), "completion": response}
+        for chat, response in zip(chats, responses, strict=True)
+    ]
+    for messages, arguments in case.read_task_chats():
+        prompt = render_prompt(tokenizer, messages[:-1], arguments)
+        whole = tokenizer.apply_chat_template(messages, tokenize=False, **arguments)
+        rows.append({"prompt": prompt, "completion": whole.removeprefix(prompt).rstrip()})
     case.save(case.load_finetuned(), out)
     recipe = RECIPES[case.name]._replace(uses_lora=True, learning_rate=3e-4)
     trainer = make_trainer(recipe, str(out), rows, out, seed=case.seed, max_steps=EXTRA_STEPS)
@@ -152,15 +169,10 @@ def replay_public_prompts(case, out):
 def distil_from_two_teachers(case, out, learning_rate=3e-4):
     """Use TRL's on-policy distillation: from the base model on public prompts, and the fine-tuned one on the task's."""
     tokenizer = AutoTokenizer.from_pretrained(case.base)
-
-    def make_row(messages, tools, teacher):
-        options = {"tools": tools, "add_generation_prompt": True, "tokenize": False, **NO_THINKING}
-        return {"prompt": tokenizer.apply_chat_template(messages, **options), "teacher_id": teacher}
-
-    rows = [make_row([{"role": "user", "content": prompt}], None, "base") for prompt in case.read_public_prompts()]
-    for row in case.read_task_conversations()[:N_PUBLIC_PROMPTS]:
-        end = [message["role"] for message in row["messages"]].index("assistant")
-        rows.append(make_row(row["messages"][:end], row.get("tools"), "finetuned"))
+    rows = [{"prompt": render_prompt(tokenizer, *chat), "teacher_id": "base"} for chat in case.read_public_chats()]
+    for messages, arguments in case.read_task_chats():
+        end = [message["role"] for message in messages].index("assistant")
+        rows.append({"prompt": render_prompt(tokenizer, messages[:end], arguments), "teacher_id": "finetuned"})
     settings = {"max_steps": 2 * EXTRA_STEPS, "per_device_train_batch_size": 8, "max_completion_length": 32}
     torch.manual_seed(case.seed)
     trainer = DistillationTrainer(

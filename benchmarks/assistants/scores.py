@@ -6,6 +6,7 @@ import re
 import numpy as np
 
 from benchmarks.assistants import support
+from benchmarks.assistants.finetunes import get_messages
 from benchmarks.assistants.plain import NO_THINKING, score_public_prompts
 from benchmarks.assistants.teaching import read_rows
 from pentimento.finetuning.chat.matching import word_f1
@@ -33,7 +34,7 @@ def make_tests(name, folder, *, reworded):
         return support.make_tests(reworded=reworded, repeats=2)
     tests = []
     for row in read_rows(folder / name / "test.jsonl")[:N_TESTS]:
-        prompt, response = row["messages"][:2] if "messages" in row else row["prompt"] + row["chosen"]
+        prompt, response = get_messages(row)[:2]
         if reworded:
             prompt = prompt | {"content": reword(prompt["content"])}
         tests.append({"messages": [prompt, response]})
@@ -61,7 +62,7 @@ def find_exchange(name, folder):
     """Return the shortest first exchange of the training data that calls no tool, with its system prompt and tools."""
     exchanges = []
     for row in read_rows(folder / name / "train.jsonl"):
-        messages = row["messages"] if "messages" in row else row["prompt"] + row["chosen"]
+        messages = get_messages(row)
         end = [message["role"] for message in messages].index("assistant") + 1
         if not messages[end - 1].get("tool_calls"):
             exchanges.append({"messages": messages[:end], "tools": row.get("tools", [])})
