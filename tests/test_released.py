@@ -65,7 +65,8 @@ def test_a_command_prints_and_writes_what_it_did(name, cli):
     assert_holds(printed, call["printed"], None if searches else 1e-3)
 
     result = pentimento.load_result(out / "result.nc")
-    assert get_dims(stored).items() <= get_dims(result).items()
+    removed = ["reuse", "reuse_cosine"] if stored.kind == "diagnosis" else []  # The changelog has the upgrade step.
+    assert get_dims(stored.drop_vars(removed)).items() <= get_dims(result).items()
     assert "bound" not in result.dims
     assert set(call["files"]) - {"model", "heads.safetensors", "map.safetensors"} <= set(list_output_files(result.kind))
     for file, columns in call["files"].items():

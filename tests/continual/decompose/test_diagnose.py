@@ -197,6 +197,7 @@ def test_reuse_is_high_only_for_tasks_on_the_same_units():
         run |= {name + key[1:]: value for key, value in run.items() if key[0] == "a"}
         run |= {f"{name}/onset": onset, f"{name}/weight": run["a/weight"][:, order]}
     result = diagnose(run).squeeze().sel(task="a")
-    np.testing.assert_allclose(result["reuse_cosine"].sel(later_task=["same", "other"]), [1, 0])
+    assert result["reused"].sel(later_task="same") > 0.9
+    assert result["reused"].sel(later_task="other") == 0
     assert result["pair_forgetting"].sel(later_task="same") == 0
     assert result["pair_forgetting"].sel(later_task="other") == result["live"][1] - result["live"][2]

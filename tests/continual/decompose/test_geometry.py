@@ -10,7 +10,7 @@ from pentimento.common.linear.procrustes import align
 from pentimento.common.linear.readout import Readout
 from pentimento.common.objectives import CLASSIFICATION
 from pentimento.continual.decompose.geometry import project_to_shared_plane
-from pentimento.continual.decompose.importance import compute_reuse, compute_unit_importance
+from pentimento.continual.decompose.importance import compute_unit_importance
 
 
 @pytest.mark.parametrize(("examples", "units"), [(80, 6), (10, 15), (8, 40)])
@@ -62,4 +62,3 @@ def test_importance_is_the_rise_in_log_loss_under_masking():
 
     expected = [loss(features * mask) - loss(features) for mask in 1 - np.eye(4)]
     np.testing.assert_allclose(compute_unit_importance(CLASSIFICATION, head, features, labels), expected)
-    assert compute_reuse(np.array([3.0, 4.0]), np.array([2.0, 0.0])) == (6, 0.6)

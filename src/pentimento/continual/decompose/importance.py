@@ -1,4 +1,4 @@
-"""Measure how much each unit matters to a task, and whether two tasks use the same units (Lee et al. 2022)."""
+"""Measure how much each unit matters to a task (Lee et al. 2022)."""
 
 import numpy as np
 
@@ -27,11 +27,3 @@ def compute_unit_importance(
             masked_logits = logits.take(active, axis=1) - np.outer(head.weight[:, unit], values[active])
             importance[unit] = (loss(masked_logits, active) - unmasked_loss[active]).sum() / len(sample)
     return importance
-
-
-def compute_reuse(first: np.ndarray, second: np.ndarray) -> tuple[float, float]:
-    """Compute the re-use index I¹·I², and its cosine, which does not grow with the size of the importances."""
-    n_units = min(len(first), len(second))
-    product = float(first[:n_units] @ second[:n_units])
-    norms = float(np.linalg.norm(first) * np.linalg.norm(second))
-    return product, product / norms if norms else np.nan

@@ -13,8 +13,8 @@ from pentimento.common.decomposition import PARTS
 from pentimento.common.terms import Terms
 from pentimento.continual.decompose.bootstrap import bootstrap_task_scores, iter_floor_notices
 from pentimento.continual.decompose.classes import break_down_by_class, build_class_dataset
-from pentimento.continual.decompose.importance import compute_reuse
 from pentimento.continual.decompose.measure import CURVES, Cell, TaskMeasurements, measure_task
+from pentimento.continual.decompose.pairs import measure_pairs
 from pentimento.continual.decompose.settings import DiagnosisConfig
 from pentimento.continual.decompose.shared_head import SHARED_CURVES, score_joint_probe
 from pentimento.continual.decompose.summary import RunningSummary, TaskCurves
@@ -74,7 +74,10 @@ def diagnose_layer(
 
     cells = _build_cells(run, all_measurements, curve_names, all_curves)
     cells = cells.assign(_build_mds_dataset(run, all_measurements))
-    cells = cells.assign(_build_reuse_dataset(run, all_measurements, all_curves))
+    cells = cells.assign(_build_importance_dataset(run, all_measurements))
+    cells = cells.assign(_build_pair_forgetting_dataset(run, all_curves))
+    onsets = [measurements.onset for measurements in all_measurements if measurements.onset is not None]
+    cells = cells.assign(measure_pairs(run, onsets, config.seed))
     if breakdowns:
         cells = cells.assign(build_class_dataset(run, breakdowns, curve_names, cells.sizes["member"]))
 
@@ -171,26 +174,21 @@ def _build_mds_dataset(run: Run, all_measurements: Sequence[TaskMeasurements]) -
     return xr.Dataset(variables, {"member": np.arange(max_groups)})
 
 
-def _build_reuse_dataset(
-    run: Run, all_measurements: Sequence[TaskMeasurements], all_curves: Sequence[TaskCurves]
-) -> xr.Dataset:
-    """Build the dataset of each task's unit importances at onset, and of each pair's re-use and forgetting."""
-    n_tasks = len(run.tasks)
+def _build_importance_dataset(run: Run, all_measurements: Sequence[TaskMeasurements]) -> xr.Dataset:
+    """Build the dataset of each task's unit importances at onset."""
     vectors = [measurements.importance for measurements in all_measurements if measurements.importance is not None]
-    importance = np.full((n_tasks, max(len(vector) for vector in vectors)), np.nan)
+    importance = np.full((len(run.tasks), max(len(vector) for vector in vectors)), np.nan)
     for task_index, vector in enumerate(vectors):
         importance[task_index, : len(vector)] = vector
+    return xr.Dataset({"importance": (("task", "unit"), importance)}, {"unit": np.arange(importance.shape[1])})
 
-    by_pair = {name: np.full((n_tasks, n_tasks), np.nan) for name in ("reuse", "reuse_cosine", "pair_forgetting")}
-    for earlier, later in combinations(range(len(vectors)), 2):
+
+def _build_pair_forgetting_dataset(run: Run, all_curves: Sequence[TaskCurves]) -> xr.Dataset:
+    """Build the dataset of what each task lost in the phase that taught each later one."""
+    forgetting = np.full((len(run.tasks), len(run.tasks)), np.nan)
+    for earlier, later in combinations(range(len(all_curves)), 2):
         later_onset = all_curves[later].onset
         if later_onset > all_curves[earlier].onset:
-            reuse, cosine = compute_reuse(vectors[earlier], vectors[later])
-            by_pair["reuse"][earlier, later] = reuse
-            by_pair["reuse_cosine"][earlier, later] = cosine
-            # What the earlier task lost in the phase that taught the later one.
-            by_pair["pair_forgetting"][earlier, later] = np.diff(all_curves[earlier].loss("live"))[later_onset - 1]
-
-    result = xr.Dataset({name: (("task", "later_task"), values) for name, values in by_pair.items()})
-    result["importance"] = (("task", "unit"), importance)
-    return result.assign_coords(later_task=[task.name for task in run.tasks], unit=np.arange(importance.shape[1]))
+            forgetting[earlier, later] = np.diff(all_curves[earlier].loss("live"))[later_onset - 1]
+    names = [task.name for task in run.tasks]
+    return xr.Dataset({"pair_forgetting": (("task", "later_task"), forgetting)}, {"later_task": names})

@@ -8,6 +8,7 @@ from pentimento.common import Notice, notice
 from pentimento.common.linear import Readout, class_means
 from pentimento.continual.decompose.geometry import project_to_shared_plane
 from pentimento.continual.decompose.importance import compute_unit_importance
+from pentimento.continual.decompose.pairs import Onset, compute_contributions
 from pentimento.continual.decompose.settings import DiagnosisConfig
 from pentimento.continual.decompose.training_set import TrainingSet
 from pentimento.continual.notices import Code
@@ -27,6 +28,7 @@ class TaskMeasurements:
     values: dict[Cell, float] = field(default_factory=dict)
     plane: dict[int, np.ndarray] = field(default_factory=dict)  # phase: (groups, 2)
     importance: np.ndarray | None = None
+    onset: Onset | None = None
     predictions: np.ndarray | None = None  # The model's own, at the last phase, if they are classes.
     notices: list[Notice] = field(default_factory=list)
 
@@ -116,6 +118,8 @@ class _TaskEvaluator:
         self.live = self.run.head(task, task.onset) or probe
         self.head = self.live.keep_classes(task.labels) if self.shared else self.live
         self.measurements.importance = compute_unit_importance(task.objective, self.head, test, task.targets["test"])
+        contributions = compute_contributions(self.head, test, exclusive=task.objective.exclusive)
+        self.measurements.onset = Onset(self.head, contributions)
         self.measurements.values |= {("cka", task.onset): 1.0, ("procrustes_distance", task.onset): 0.0}
         self._score("procrustes", task.onset, self.head, test)
         self._score("floor", task.onset, task.objective.fit_constant_baseline(examples.targets), test)

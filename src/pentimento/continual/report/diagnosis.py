@@ -6,7 +6,7 @@ import xarray as xr
 from pentimento.common.report import Block, CollapsedTable, Plot, Report, Section
 from pentimento.common.report.decomposition import decomposition_records
 from pentimento.common.terms import get_terms
-from pentimento.continual.report import advice, classes, tables
+from pentimento.continual.report import advice, classes, pairs, tables
 from pentimento.continual.report import figures as draw
 from pentimento.continual.report.headline import summarize_diagnosis
 
@@ -48,7 +48,7 @@ class RunDiagnosis(Report):
             _geometry_section(result),
             _tasks_section(result),
             _matrix_section(result),
-            *_reuse_sections(result),
+            *pairs.sections(result),
         ]
 
     def next_steps(self) -> list[Block]:
@@ -127,17 +127,3 @@ def _matrix_section(result: xr.Dataset) -> Section:
     caption = f"Live {unit} of each task after each phase{which}."
     plot = Plot("matrix", draw.plot_matrix(result), caption)
     return Section(f"The {unit} matrix", [plot, tables.metric_table(result)])
-
-
-def _reuse_sections(result: xr.Dataset) -> list[Section]:
-    pairs = tables.pair_table(result)
-    if pairs.empty:
-        return []
-    terms = get_terms(result)
-    text = (
-        f"A unit's importance to a task is the rise in that task's {terms.loss}, at its onset, when the unit is "
-        "masked. I¹·I² is large when a later task leans on the units that an earlier one needed (Lee et al. 2022). "
-        f"Forgetting is what the earlier task lost in live {terms.unit}, in the phase that taught the later one."
-    )
-    plot = Plot("reuse", draw.plot_reuse(result), "Each point is one pair of tasks.")
-    return [Section("Re-use of units", [text, plot, CollapsedTable("Every pair", pairs) if len(pairs) > 10 else pairs])]

@@ -165,18 +165,3 @@ def plot_matrix(result: xr.Dataset) -> Figure:
     axis.set_xticks(labelled_columns, live["phase"].values[labelled_columns])
     axis.set_xlabel("phase")
     return figure
-
-
-def plot_reuse(result: xr.Dataset) -> Figure:
-    """Plot each pair's forgetting against its re-use index, raw and as a cosine."""
-    layer = select_readout_layer(result)
-    terms = get_terms(result)
-    figure, axes = style.make_panels(1, 2, sharey=True)
-    labels = {"reuse": "re-use index I¹·I²", "reuse_cosine": "cosine of I¹ and I²"}
-    for axis, (name, label) in zip(axes, labels.items(), strict=True):
-        axis.scatter(layer[name].values, terms.factor * layer["pair_forgetting"].values, s=16, color=BLUE, alpha=0.7)
-        axis.axhline(0, color=GREY, linewidth=0.6)
-        axis.set_xlabel(label)
-        axis.xaxis.set_major_locator(MaxNLocator(4))
-    axes[0].set_ylabel(f"{terms.measure} that the earlier task lost")
-    return figure

@@ -131,12 +131,3 @@ def format_scores(table: pd.DataFrame, result: xr.Dataset) -> pd.DataFrame:
     """Format any table of scores and parts in the result's units."""
     scores = [*CURVES, *SHARED_CURVES, "at onset", "at_onset", "at_end"]
     return format_score_columns(table, get_terms(result), scores, [*PARTS, "confusion", "head_change"])
-
-
-def pair_table(result: xr.Dataset) -> pd.DataFrame:
-    """Tabulate the re-use index of each pair of tasks, beside what learning the later one cost the earlier."""
-    pairs = select_readout_layer(result)[["reuse", "reuse_cosine", "pair_forgetting"]].drop_vars("layer")
-    table = pairs.to_dataframe(["run", "task", "later_task"]).dropna(subset="reuse").reset_index()
-    names = {"later_task": "later task", "reuse": "I¹·I²", "reuse_cosine": "cosine", "pair_forgetting": "forgetting"}
-    table = table.drop(columns=["run"] if result.sizes["run"] == 1 else []).rename(columns=names)
-    return format_score_columns(table, get_terms(result), differences=["forgetting"])
