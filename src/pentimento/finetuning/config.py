@@ -113,7 +113,9 @@ class PromptConfig(_Config):
         n_first_tokens: A general prompt begins with one of this many likeliest tokens.
         first_token_temperature: The temperature of that first token. A high one varies the topics.
         temperature: The temperature of every other token.
-        variant_temperature: The temperature of the prompts that reword the new task.
+        rewording_share: The share of the prompts inside the new task that reword one training prompt. The others
+            are added to a list of training prompts,
+        variant_temperature: at this temperature.
         end_bias: What is added to the logits of the tokens that end a sentence. Without it a model writes longer
             prompts than people do, and length alone would tell them from the training prompts.
         min_tokens: The number of tokens after which `end_bias` applies.
@@ -136,6 +138,7 @@ class PromptConfig(_Config):
     n_first_tokens: Count = 200
     first_token_temperature: Positive = 1 / 0.35
     temperature: Positive = 0.7
+    rewording_share: Share = 0.75
     variant_temperature: Positive = 0.9
     end_bias: NonNegative = 3.5
     min_tokens: Count = 3
@@ -219,6 +222,8 @@ class LossConfig(_Config):
         label_weight: The share of the target distribution that goes to the data's own label, and not to the teacher.
         first_token_weight: The weight of each response's first token, beside 1 for the mean over all tokens. The
             first token decides a response's format.
+        parting_weight: The weight of the first token of each response at which the student's likeliest token is not
+            the teacher's. From there on, the student would write another response.
         max_log_odds: A cap on the teacher's log-odds for the label. Lower values penalise a shrinking margin earlier.
         score_weight: For a head that gives scores and not classes, the weight of their squared error, which is in
             units of the teacher's variance.
@@ -226,6 +231,7 @@ class LossConfig(_Config):
 
     label_weight: Share = 0.0
     first_token_weight: NonNegative = 0.25
+    parting_weight: NonNegative = 0.0
     max_log_odds: NonNegative | None = None
     score_weight: NonNegative = 0.5
 
@@ -261,11 +267,11 @@ class DistillationConfig(_Config):
 
     steps: Count = 20
     learning_rate_scale: Positive = 0.5
-    old_weight: NonNegative = 1.0
+    old_weight: NonNegative = 0.6
     old_tokens: Count = 190
     new_tokens: Count = 220
-    old_loss: LossConfig = LossConfig()
-    new_loss: LossConfig = LossConfig(label_weight=0.5)
+    old_loss: LossConfig = LossConfig(first_token_weight=0.1, parting_weight=0.5)
+    new_loss: LossConfig = LossConfig(label_weight=0.5, parting_weight=0.25)
     worst_share: Share = 0.0
     worst_tokens: Count = 12
 
@@ -358,13 +364,17 @@ class ChatRepairConfig(_Config):
         first_round: A `DistillationConfig`. It caps the log-odds, or old responses would be recovered by shrinking
             the whole update.
         later_round: The same for the rounds after it.
-        catch_up_round: The same for a round after one that lost too many of the new task's exact responses.
+        light_round: The same for a round after one that recovered enough, but missed `keep` in loss.
+        catch_up_round: The same for a round after one that missed `keep` on a task with exact answers.
+        open_label_share: On a task without exact answers, each round's `label_weight` is multiplied by this.
         usual_rounds: The most rounds, once some candidate beats the fine-tuned model.
         max_rounds: The most rounds in any case.
-        max_in_format, max_changed: A round that meets `keep` is the last, if no more than these shares of the
-            validation responses are in the fine-tuning format, and have changed. The first also limits the share of
-            exact matches that are lost on the user's old data.
-        max_task_changed: Nor may more than this share of the new task's responses have changed.
+        validation_odds_drop: A validation response has changed if one of its tokens is no longer the likeliest, and
+            its odds have fallen by this factor.
+        max_changed: A round that meets `keep` is the last, if no more than this share of the old validation responses
+            have changed,
+        max_task_changed: no more than this share of those on the new task,
+        max_lost_matches: and no more than this share of the exact matches on the user's old data are lost.
         regmean_strictness: RegMean alone is enough if it stays within those three limits, divided by this.
     """
 
@@ -387,10 +397,11 @@ class ChatRepairConfig(_Config):
     regmean_tokens: Count = 2560
     first_round: DistillationConfig = DistillationConfig(
         steps=32,
-        learning_rate_scale=1.0,
-        new_loss=LossConfig(label_weight=0.5, max_log_odds=2.0),
+        learning_rate_scale=1.3,
+        new_loss=LossConfig(label_weight=0.5, parting_weight=0.25, max_log_odds=2.0),
     )
-    later_round: DistillationConfig = DistillationConfig(worst_share=0.2)
+    later_round: DistillationConfig = DistillationConfig(learning_rate_scale=0.7, worst_share=0.2, worst_tokens=8)
+    light_round: DistillationConfig = DistillationConfig(steps=12, learning_rate_scale=0.4)
     catch_up_round: DistillationConfig = DistillationConfig(
         learning_rate_scale=0.3,
         new_tokens=440,
@@ -398,11 +409,13 @@ class ChatRepairConfig(_Config):
         worst_share=0.15,
         worst_tokens=48,
     )
+    open_label_share: Share = 0.5
     usual_rounds: Count = 3
     max_rounds: Count = 7
-    max_in_format: Share = 0.1
+    validation_odds_drop: Positive = 8.0
     max_changed: Share = 0.2
     max_task_changed: Share = 0.15
+    max_lost_matches: Share = 0.1
     regmean_strictness: Annotated[float, _Range(1, math.inf, "a number of at least 1")] = 2.0
 
     def __post_init__(self) -> None:
@@ -480,8 +493,10 @@ class ProtectConfig(_Config):
     Attributes:
         prompts, judge, loss, drift_measure: The configs of those steps.
         top_k: The number of tokens or classes whose probabilities are cached for each of the base model's predictions.
-        min_samples, max_samples: Limits on the number of samples. Between them, each row that is trained on gets one
-            conversation, or half a text.
+        min_samples, max_samples: Limits on the number of samples. Between them, there is one for every two rows that
+            are trained on.
+        n_variants: The number of prompts in which a chat model rewords the new task. They are not replayed, and keep
+            the samples away from other wordings of it.
         response_tokens, text_tokens: The length of a sampled response, and of a sampled text.
         long_every, long_response_tokens: One response in so many may have this many tokens.
         n_validation, n_test: The most samples of each source that are held out to check drift during training, and
@@ -505,11 +520,12 @@ class ProtectConfig(_Config):
 
     prompts: PromptConfig = PromptConfig()
     judge: JudgeConfig = JudgeConfig()
-    loss: LossConfig = LossConfig(first_token_weight=0.5, score_weight=4.0)
+    loss: LossConfig = LossConfig(first_token_weight=0.25, parting_weight=0.25, score_weight=4.0)
     drift_measure: DriftConfig = DriftConfig()
     top_k: Count = 64
     min_samples: Count = 256
     max_samples: Count = 2048
+    n_variants: Count = 48
     response_tokens: Count = 32
     text_tokens: Count = 128
     long_every: Count = 32
@@ -529,5 +545,5 @@ class ProtectConfig(_Config):
     max_weight_factor: Annotated[float, _Range(1, math.inf, "a number of at least 1")] = 2.0
     safe_drift_share: Share = 0.8
     far_drift_factor: Positive = 2.0
-    check_share: Positive = 0.3
+    check_share: Positive = 0.15
     momentum_bound: Positive = 3.0

@@ -26,6 +26,10 @@ class Code(Wording):
         "The generation config of {model} lacks the token that ends its turn, so generate runs on past it. Add "
         "{token_id} to eos_token_id in its generation_config.json."
     )
+    TASK_WITHOUT_THINKING = (
+        "The new data has no reasoning, and is too varied to tell from other prompts. So the repair keeps the new task "
+        "with thinking off, and has the model think again where thinking is on. Serve the task with {switch}=False."
+    )
 
     # What the data can show
     FEW_RIGHT = (

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 import xarray as xr
 
-from pentimento.common import InputError, Notice, Stages, format_list
+from pentimento.common import InputError, Notice, Stages, format_list, notice
 from pentimento.finetuning.chat.comparison import ResponseComparison, can_respond, make_lm, read_new_task
 from pentimento.finetuning.chat.judge import EvalOptions
 from pentimento.finetuning.chat.lm import LM, PROBE_BATCH, pack_if_supported
@@ -37,6 +37,7 @@ from pentimento.finetuning.models.head import LinearHead
 from pentimento.finetuning.models.loading import count_added_tokens, get_vocab_size, release_model
 from pentimento.finetuning.models.predictor import Predictor
 from pentimento.finetuning.models.weights import FINETUNED, Blend, SaveDtypes, WeightVersions, store_base_weights
+from pentimento.finetuning.notices import Code
 from pentimento.finetuning.pair import Job
 from pentimento.finetuning.save.writers import Outcome
 from pentimento.finetuning.skills.evaluate import SkillEvaluator
@@ -83,15 +84,24 @@ def repair(job: Job, goal: RepairGoal, options: EvalOptions, config: RepairConfi
     retention = None
     if base.chat:
         finetuned_lm = model.as_lm(selector.finetuned, is_chat=True)
+        thinking_off = base.chat.find_thinking_off(new_data, finetuned_lm)
+        if thinking_off:
+            notices.append(notice(Code.TASK_WITHOUT_THINKING, switch=thinking_off.switches[0]))
         retention = TaskRetention.generate(
-            finetuned_lm, base.chat.task_prompts, splits, options.max_new_tokens, config, job.data_config.seed
+            finetuned_lm,
+            base.chat.task_prompts,
+            splits,
+            thinking_off,
+            options.max_new_tokens,
+            config,
+            job.data_config.seed,
         )
 
     # 3. Make candidates on the train split, and select one on the validation split.
     distiller = _make_distiller(model, base, retention, splits, goal.budget, config, stages)
     if base.chat and retention:
         selector.score_generation = functools.partial(_score_responses, selector, model, base.chat, retention)
-        selector.generate_once(selector.base)  # The judge has its responses already, and the result shows their scores.
+        selector.generate_once(selector.base)  # That runs no model, and the result shows its scores.
         selected = search.search_by_responses(selector, distiller, config)
     else:
         selected = _search_by_loss(selector, distiller, model, base, splits, config)
@@ -341,14 +351,15 @@ def _score_responses(
     selector: Selector, model: _CandidateModel, chat: ChatReplay, retention: TaskRetention, candidate: Candidate
 ) -> GenerationScores:
     """Mark the validation prompts whose responses changed, and the exact matches on old data that were lost."""
-    judge = chat.validation_judge
-    lm = model.as_lm(candidate, is_chat=True)
-    result = judge.base if candidate is selector.base else judge.evaluate(lm, check_stopping=False)
-    task_changed = 0.0 if candidate in (selector.base, selector.finetuned) else retention.share_changed(lm)
-    is_changed = 1 - result.scores
+    if candidate is selector.base:
+        is_changed = np.zeros(len(chat.validation.prompts))
+    else:
+        is_changed = chat.validation.find_changed(model.as_lm(candidate, is_chat=True))
+    task_changed = 0.0
+    if candidate not in (selector.base, selector.finetuned):
+        task_changed = retention.share_changed(model.as_lm(candidate, is_chat=True))
     old_costs = np.concatenate([is_changed, *search.find_lost_exact_matches(selector, candidate)])
-    in_format = float(np.nan_to_num(result.in_format).mean())
-    return GenerationScores(old_costs, in_format=in_format, changed=float(is_changed.mean()), task_changed=task_changed)
+    return GenerationScores(old_costs, changed=float(is_changed.mean()), task_changed=task_changed)
 
 
 def _score_texts(model: _CandidateModel, texts: GeneratedTexts, candidate: Candidate) -> GenerationScores:

@@ -14,9 +14,10 @@ import numpy as np
 
 from pentimento.common import InputError
 from pentimento.finetuning.chat.lm import LM
-from pentimento.finetuning.chat.task import NewTask, Prompt, has_instructions
+from pentimento.finetuning.chat.task import NewTask, Prompt, has_instructions, read_instructions
+from pentimento.finetuning.chat.thinking import find_thinking_switches, set_thinking
 from pentimento.finetuning.config import SYSTEM_PROMPT, PromptConfig
-from pentimento.finetuning.data.conversations import THINKING_SWITCHES, Conversation, make_single_turn
+from pentimento.finetuning.data.conversations import Conversation
 from pentimento.finetuning.data.images import find_images
 
 # A prompt is used only if the model's context has room for this many tokens after it.
@@ -58,11 +59,14 @@ class Contexts:
             return prompt._replace(chat=self._follow_exchange(prompt.text))
         return prompt._replace(chat=self._take_training_context(prompt.text))
 
+    def is_in_scope(self, prompt: Prompt) -> bool:
+        """Tell whether a prompt has a system prompt or tools that the scope gives to the task."""
+        return self.task.scope == SYSTEM_PROMPT and read_instructions(prompt.chat) in self._task_instructions
+
     def switch_thinking(self, prompt: Prompt) -> Prompt:
         """Turn thinking on or off at random, if the template has a switch for it."""
         is_on = bool(self.rng.random() < self.config.thinking_share)
-        arguments = prompt.chat.template_kwargs | dict.fromkeys(self._thinking_switches, is_on)
-        return prompt._replace(chat=replace(prompt.chat, template_kwargs=arguments))
+        return set_thinking(prompt, self._thinking_switches, is_on)
 
     def fits(self, chat: Conversation) -> bool:
         """Tell whether the model's template and context take a prompt."""
@@ -92,6 +96,10 @@ class Contexts:
         return [chat for chat in chats if has_instructions(chat)] or chats
 
     @cached_property
+    def _task_instructions(self) -> set[str]:
+        return {read_instructions(prompt.chat) for prompt in self.task.prompts if has_instructions(prompt.chat)}
+
+    @cached_property
     def _exchanges(self) -> list[Conversation]:
         """A few whole exchanges. Prompts that follow the same one are computed together, so few are cheaper."""
         exchanges: list[Conversation] = []
@@ -117,9 +125,4 @@ class Contexts:
 
     @cached_property
     def _thinking_switches(self) -> list[str]:
-        """The arguments that change this template's prompt."""
-
-        def render(switch: str, is_on: bool) -> str:
-            return self.lm.template.render_prompt(replace(make_single_turn("Hello!"), template_kwargs={switch: is_on}))
-
-        return [switch for switch in THINKING_SWITCHES if render(switch, True) != render(switch, False)]
+        return find_thinking_switches(self.lm)

@@ -172,9 +172,7 @@ class Judge:
         different = [index for index, text in texts.items() if text and text != base_texts[index]]
         for index, margins in self._margins(lm, different).items():
             start = n_given[index] if n_given else 0
-            drops = self._base_margins[index][start:] - margins[start:]
-            lost_lead = margins[start:] < 0
-            largest_drop = drops[lost_lead].max(initial=0)
+            largest_drop = find_largest_drop(self._base_margins[index][start:], margins[start:])
 
             is_similar = word_f1(texts[index], base_texts[index]) >= self.config.similar_f1
             max_odds_drop = self.config.odds_drop_similar if is_similar else self.config.odds_drop_reworded
@@ -245,6 +243,11 @@ class Judge:
             position = self.items[index].choices.index(choice)
             margins[index] = len(choice) * (np.delete(losses, position).min(keepdims=True) - losses[position])
         return margins
+
+
+def find_largest_drop(base_margins: np.ndarray, margins: np.ndarray) -> float:
+    """Return the largest fall in the margin of a token that no longer leads, or 0 if all still do."""
+    return float((base_margins - margins)[~(margins >= 0)].max(initial=0))
 
 
 def _make_items(prompts: Sequence[Prompt], options: EvalOptions, config: JudgeConfig) -> list[EvalItem]:

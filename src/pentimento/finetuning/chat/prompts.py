@@ -23,10 +23,14 @@ EARLIER = "earlier"
 
 
 class WrittenPrompts(NamedTuple):
-    """Distinct prompts outside and inside the new task, in a random order. Borderline ones are in neither list."""
+    """Distinct prompts outside and inside the new task, in a random order. Borderline ones are in neither list.
+
+    `is_varied` tells whether the training prompts are hard to tell from any others.
+    """
 
     outside: list[Prompt]
     inside: list[Prompt]
+    is_varied: bool
 
 
 def generate_short_prompts(lm: LM, n_prompts: int, task: NewTask, config: PromptConfig, seed: int) -> list[Prompt]:
@@ -34,9 +38,9 @@ def generate_short_prompts(lm: LM, n_prompts: int, task: NewTask, config: Prompt
 
     def generate() -> list[object]:
         rng = np.random.default_rng(seed)
-        written = _write_short(PromptWriter(lm, config, rng), n_prompts, task)
+        written = _write_short(PromptWriter(lm, config, rng), n_prompts, [prompt.text for prompt in task.prompts])
         contexts = Contexts(lm, task, config, rng)
-        outside, _, _ = _sort_by_scope(written, lm, task, config, rng)
+        outside = _sort_by_scope(written, lm, task, config, rng)[0].outside
         return _to_json(contexts.place_outside_task(prompt, follows_turns=False) for prompt in outside)
 
     return _from_json(lm.cache.get_or_compute_json(f"short prompts {n_prompts}", generate))
@@ -64,12 +68,13 @@ def generate_replay_prompts(
         n_new = n_prompts - len(inherited)
         written = _write_seeded(writer, round(config.max_seed_share * n_new), task)
         written += _as_prompts(writer.write_long(round(config.long_share * n_new)), GENERAL)
-        written += _write_short(writer, max(n_new - len(written), 0), task)
-        written += inherited
-        if task.prompts:
-            written += _as_prompts(writer.write_variants(task.distinct_texts, n_variants), VARIANT)
+        variants = _write_variants(writer, n_variants, task)
+        task_texts = [prompt.text for prompt in (*task.prompts[: 2 * len(variants) or None], *variants)]
+        written += _write_short(writer, max(n_new - len(written), 0), task_texts)
 
-        outside, inside, unrelated = _sort_by_scope(written, lm, task, config, rng)
+        (outside, inside, is_varied), unrelated = _sort_by_scope(
+            [*written, *inherited, *variants], lm, task, config, rng
+        )
         if task.scope == SYSTEM_PROMPT:  # Under the system prompt, any text belongs to the task.
             inside += outside[:n_variants]
             inside = _shuffle(inside, rng)
@@ -78,21 +83,33 @@ def generate_replay_prompts(
         outside = [
             contexts.place_outside_task(prompt, follows_turns=True, takes_instructions=prompt.text in unrelated)
             for prompt in outside
+            if not contexts.is_in_scope(prompt)
         ]
         outside = [contexts.switch_thinking(prompt) for prompt in outside]
         inside = [contexts.place_inside_task(prompt) for prompt in inside]
-        return [_to_json(prompt for prompt in prompts if contexts.fits(prompt.chat)) for prompts in (outside, inside)]
+        fitting = [[prompt for prompt in prompts if contexts.fits(prompt.chat)] for prompts in (outside, inside)]
+        return [*map(_to_json, fitting), is_varied]
 
-    stored = lm.cache.get_or_compute_json(f"replay prompts {n_prompts} {n_variants}", generate)
-    return WrittenPrompts(*map(_from_json, stored))
+    outside, inside, is_varied = lm.cache.get_or_compute_json(f"replay prompts {n_prompts} {n_variants}", generate)
+    return WrittenPrompts(_from_json(outside), _from_json(inside), is_varied)
 
 
-def _write_short(writer: PromptWriter, n_prompts: int, task: NewTask) -> list[Prompt]:
-    n_in_domain = round(writer.config.in_domain_share * n_prompts) if task.prompts else 0
-    indices = writer.rng.integers(max(len(task.prompts), 1), size=n_in_domain)
+def _write_short(writer: PromptWriter, n_prompts: int, task_texts: Sequence[str]) -> list[Prompt]:
+    n_in_domain = round(writer.config.in_domain_share * n_prompts) if task_texts else 0
+    indices = writer.rng.integers(max(len(task_texts), 1), size=n_in_domain)
     general = writer.write_general(n_prompts - n_in_domain)
-    in_domain = writer.write_in_domain([task.prompts[index].text for index in indices])
+    in_domain = writer.write_in_domain([task_texts[index] for index in indices])
     return _as_prompts(general, GENERAL) + _as_prompts(in_domain, IN_DOMAIN)
+
+
+def _write_variants(writer: PromptWriter, n_prompts: int, task: NewTask) -> list[Prompt]:
+    """Write prompts that belong to the task: rewordings of single training prompts, and additions to lists of them."""
+    if not task.prompts:
+        return []
+    n_rewordings = round(writer.config.rewording_share * n_prompts)
+    rewordings = writer.write_rewordings(task.distinct_texts, n_rewordings)
+    additions = writer.write_variants(task.distinct_texts, n_prompts - n_rewordings)
+    return _as_prompts(rewordings + additions, VARIANT)
 
 
 def _write_seeded(writer: PromptWriter, max_prompts: int, task: NewTask) -> list[Prompt]:
@@ -106,8 +123,8 @@ def _write_seeded(writer: PromptWriter, max_prompts: int, task: NewTask) -> list
 
 def _sort_by_scope(
     prompts: Sequence[Prompt], lm: LM, task: NewTask, config: PromptConfig, rng: np.random.Generator
-) -> tuple[list[Prompt], list[Prompt], set[str]]:
-    """Return the prompts outside the task, those inside it, and the texts of those that are clearly unrelated to it."""
+) -> tuple[WrittenPrompts, set[str]]:
+    """Sort some prompts. Also return the texts of those that are clearly unrelated to the task."""
     prompts = _shuffle(list({prompt.text: prompt for prompt in prompts}.values()), rng)
     sources = np.array([prompt.source for prompt in prompts], str)
     membership = TaskClassifier(lm, task, config.scope).classify(
@@ -115,7 +132,8 @@ def _sort_by_scope(
     )
     outside = list(compress(prompts, membership.is_outside))
     inside = list(compress(prompts, membership.is_inside))
-    return outside, inside, {prompt.text for prompt in compress(prompts, membership.is_unrelated)}
+    unrelated = {prompt.text for prompt in compress(prompts, membership.is_unrelated)}
+    return WrittenPrompts(outside, inside, membership.is_varied), unrelated
 
 
 def _as_prompts(texts: Iterable[str], source: str) -> list[Prompt]:

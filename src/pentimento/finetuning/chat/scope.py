@@ -31,11 +31,18 @@ _N_FOLDS = 4
 
 
 class Membership(NamedTuple):
-    """For each text, whether it belongs to the new task, whether it does not, and whether it is far from doing so."""
+    """Where some texts lie.
+
+    Attributes:
+        is_inside, is_outside, is_unrelated: For each text, whether it belongs to the new task, whether it does not,
+            and whether it is far from doing so.
+        is_varied: Whether the training prompts are so varied that they are hard to tell from general ones.
+    """
 
     is_inside: np.ndarray
     is_outside: np.ndarray
     is_unrelated: np.ndarray
+    is_varied: bool = False
 
 
 @dataclass(frozen=True)
@@ -51,7 +58,8 @@ class TaskClassifier:
 
         Args:
             is_general: Marks those that were written with no sight of the training data.
-            is_variant: Marks those that were written to belong to the task. The probe is not fitted on them.
+            is_variant: Marks those that were written to belong to the task. The probe takes them as examples of it,
+                or it would learn the training prompts' wording in place of their subject.
         """
         config = self.config
         if not self.task.prompts or is_variant.all():
@@ -66,10 +74,20 @@ class TaskClassifier:
 
         trained_on = {tuple(normalised_words(prompt.text)) for prompt in self.task.prompts}
         is_new = np.array([tuple(normalised_words(text)) not in trained_on for text in texts])
-        is_inside = is_new & (probabilities >= inside_limit)
+        is_inside = is_new & (probabilities >= inside_limit) & ~is_general
         is_outside = is_new & (probabilities <= outside_limit) & ~is_variant
         is_unrelated = is_outside & (probabilities <= config.unrelated_share * outside_limit)
-        return Membership(is_inside, is_outside, is_unrelated)
+        print(
+            "SCOPE",
+            np.quantile(probabilities[is_general], [0.5, 0.8]),
+            is_inside[is_variant].sum(),
+            is_variant.sum(),
+            is_outside.sum(),
+            is_unrelated.sum(),
+            len(texts),
+            flush=True,
+        )
+        return Membership(is_inside, is_outside, is_unrelated, outside_limit > config.outside_probability)
 
     def _predict(self, texts: Sequence[str], is_variant: np.ndarray) -> np.ndarray:
         """Return the probability that each text belongs to the task."""
@@ -83,7 +101,8 @@ class TaskClassifier:
         for fold in np.unique(folds):
             others = features[(folds != fold) & ~is_variant]
             if len(others):
-                probe = self._fit_probe(task_features, others)
+                variants = features[(folds != fold) & is_variant]
+                probe = self._fit_probe(np.vstack([task_features, variants]), others)
                 probabilities[folds == fold] = probe.predict_proba(features[folds == fold])[:, 1]
         return probabilities
 

@@ -85,6 +85,12 @@ def has_instructions(chat: Conversation) -> bool:
     return chat.messages[0]["role"] in ("system", "developer") or bool(chat.template_kwargs.get("tools"))
 
 
+def read_instructions(chat: Conversation) -> str:
+    """Return a conversation's system prompt and tools as one text, by which they can be compared."""
+    system = [message["content"] for message in chat.messages[:1] if message["role"] in ("system", "developer")]
+    return str([system, chat.template_kwargs.get("tools") or None])
+
+
 def read_first_exchange(example: Example, template: ChatTemplate) -> Conversation:
     """Return a row up to its second prompt: any system prompt, the first prompt, and all that responds to that."""
     row = example.origin

@@ -2,7 +2,8 @@
 
 Given its chat template up to the start of that turn, a chat model writes it too (Magpie; Xu et al. 2024). Given also
 the first words of a training prompt, it writes one that looks like the new task and is about something else. Given a
-list of training prompts, it adds one that belongs to the task (as in Self-Instruct; Wang et al. 2023).
+list of training prompts, it adds one that belongs to the task (as in Self-Instruct; Wang et al. 2023). Given one and
+"In other words:", it rewords that one.
 """
 
 import math
@@ -18,7 +19,7 @@ from torch import Tensor
 
 from pentimento.finetuning.chat.lm import LM
 from pentimento.finetuning.config import PromptConfig
-from pentimento.finetuning.models.generation import BatchGenerator, TokenIds, TokenSampler, sample_tokens
+from pentimento.finetuning.models.generation import BatchGenerator, EndRule, TokenIds, TokenSampler, sample_tokens
 
 _SENTENCE_END = re.compile(r"[.?!。？！؟\n]")
 # A mark this early is more likely part of an abbreviation or a number than the end of a sentence.
@@ -30,6 +31,11 @@ _LIST_HEADING = "Here are some different messages from users:"
 _PROMPTS_PER_LIST = 5
 _MAX_LISTED_CHARACTERS = 200
 _VARIANTS_PER_LIST = 16
+# What stands between a training prompt and its rewording, and the ways in which a rewording begins.
+_REWORDING_CUE = " In other words:"
+_REWORDING_OPENINGS = ("I", "I'd like", "Can", "Tell me", "Do", "How", "Is", "Are", "Please", "What", "My", "Any")
+# The marks and spaces with which a prompt ends.
+_ENDING = re.compile(r"[\s.?!]*$")
 
 
 @dataclass(frozen=True)
@@ -49,7 +55,7 @@ class PromptWriter:
         return self.complete([""] * n_prompts)
 
     def write_in_domain(self, originals: Sequence[str]) -> list[str]:
-        """Write a prompt that begins with the first one or two words of each of these training prompts."""
+        """Write a prompt that begins with the first one or two words of each of these, and ends with its marks."""
         openings = []
         for original in originals:
             first_words = original.split()[: self.rng.integers(1, 3)]
@@ -57,7 +63,7 @@ class PromptWriter:
         n_unbiased = int(len(openings) * (1 - self.config.familiar_share))
         texts = self.complete(openings[:n_unbiased])
         texts += self.complete(openings[n_unbiased:], favoured_ids=self._find_tokens(originals))
-        return [self._vary_typing(text) if text else "" for text in texts]
+        return [self._vary_typing(text, original) for text, original in zip(texts, originals, strict=True)]
 
     def write_long(self, n_prompts: int) -> list[str]:
         """Write prompts of several sentences."""
@@ -74,7 +80,7 @@ class PromptWriter:
         texts = []
         for _ in range(math.ceil(n_prompts / _VARIANTS_PER_LIST)):
             listed = self.rng.permutation(len(task_texts))[:_PROMPTS_PER_LIST]
-            lines = [" ".join(task_texts[index].split())[:_MAX_LISTED_CHARACTERS] for index in listed]
+            lines = [_shorten(task_texts[index]) for index in listed]
             prefix = self.lm.template.tokenize_prompt_start("\n- ".join([_LIST_HEADING, *lines]) + "\n-")
             for tokens in self._sample([prefix] * _VARIANTS_PER_LIST, config.max_tokens, sampler):
                 turn, was_cut_off = self._read_turn([], tokens)
@@ -82,8 +88,17 @@ class PromptWriter:
                 texts.append(_finish(line, was_cut_off=was_cut_off and not line_break))
         return texts[:n_prompts]
 
-    def complete(self, openings: Sequence[str], favoured_ids: Collection[int] = ()) -> list[str]:
-        """Complete each opening to one sentence."""
+    def write_rewordings(self, task_texts: Sequence[str], n_prompts: int) -> list[str]:
+        """Reword training prompts, each from an opening that makes it leave their own wording."""
+        originals = self.rng.integers(len(task_texts), size=n_prompts)
+        cues = [_shorten(task_texts[index]) + _REWORDING_CUE + " " for index in originals]
+        openings = self.rng.choice(_REWORDING_OPENINGS, n_prompts).tolist()
+        return self.complete(openings, cues=cues)
+
+    def complete(
+        self, openings: Sequence[str], favoured_ids: Collection[int] = (), cues: Sequence[str] = ()
+    ) -> list[str]:
+        """Complete each opening to one sentence. Each follows its text from `cues`, if there are any."""
         config = self.config
         template = self.lm.template
         sampler = self._make_sampler(
@@ -92,14 +107,22 @@ class PromptWriter:
             end_bias=config.end_bias,
             favoured_ids=favoured_ids,
         )
-        prefixes = [template.tokenize_prompt_start(opening) for opening in openings]
-        n_template_tokens = len(template.tokenize_prompt_start(""))
-        texts = []
-        for prefix, tokens in zip(prefixes, self._sample(prefixes, config.max_tokens, sampler), strict=True):
-            turn, was_cut_off = self._read_turn(prefix[n_template_tokens:], tokens)
+        starts = map(str.__add__, cues, openings) if cues else openings
+        prefixes = [template.tokenize_prompt_start(start) for start in starts]
+        opening_ids = [template.tokenizer.encode(opening, add_special_tokens=False) for opening in openings]
+
+        def read_sentence(index: int, tokens: TokenIds) -> tuple[str, bool]:
+            turn, was_cut_off = self._read_turn(opening_ids[index], tokens)
             sentence_end = _SENTENCE_END.search(turn, _MIN_SENTENCE_CHARACTERS)
-            sentence = turn[: sentence_end.end()] if sentence_end else turn
-            texts.append(_finish(sentence, was_cut_off=was_cut_off and not sentence_end))
+            return (turn[: sentence_end.end()], False) if sentence_end else (turn, was_cut_off)
+
+        def has_ended(index: int, tokens: TokenIds) -> bool:
+            return not read_sentence(index, tokens)[1]
+
+        texts = []
+        for index, tokens in enumerate(self._sample(prefixes, config.max_tokens, sampler, has_ended)):
+            sentence, was_cut_off = read_sentence(index, tokens)
+            texts.append(_finish(sentence, was_cut_off=was_cut_off))
         return texts
 
     def _make_sampler(
@@ -124,8 +147,11 @@ class PromptWriter:
 
         return sample_next
 
-    def _sample(self, prefixes: Sequence[TokenIds], max_tokens: int, sampler: TokenSampler) -> list[TokenIds]:
-        return BatchGenerator(self.lm.load(), self.lm.stop_ids, sampler=sampler).generate(prefixes, max_tokens)
+    def _sample(
+        self, prefixes: Sequence[TokenIds], max_tokens: int, sampler: TokenSampler, should_end: EndRule | None = None
+    ) -> list[TokenIds]:
+        generator = BatchGenerator(self.lm.load(), self.lm.stop_ids, sampler=sampler, should_end=should_end)
+        return generator.generate(prefixes, max_tokens)
 
     def _read_turn(self, opening: TokenIds, continuation: TokenIds) -> tuple[str, bool]:
         """Decode the user's turn, and tell whether it was cut off."""
@@ -152,13 +178,18 @@ class PromptWriter:
                 )
         return token_ids
 
-    def _vary_typing(self, text: str) -> str:
-        """Vary the case and the last punctuation mark, as people do."""
-        spellings = [text, text.lower(), text[0].upper() + text[1:]]
-        text = spellings[self.rng.integers(len(spellings))]
-        if self.rng.random() < self.config.unpunctuated_share:
-            return text.rstrip(".?!") or text
-        return text
+    def _vary_typing(self, text: str, original: str) -> str:
+        """Vary the case and the last punctuation mark, as people do. Otherwise the text ends as `original` does."""
+        spellings = [text, text.lower(), text[:1].upper() + text[1:]]
+        text = _ENDING.sub("", spellings[self.rng.integers(len(spellings))])
+        if not text or self.rng.random() < self.config.unpunctuated_share:
+            return text
+        return text + original.removeprefix(_ENDING.sub("", original)).rstrip()
+
+
+def _shorten(text: str) -> str:
+    """Put a training prompt on one line of limited length."""
+    return " ".join(text.split())[:_MAX_LISTED_CHARACTERS]
 
 
 def _finish(text: str, *, was_cut_off: bool) -> str:

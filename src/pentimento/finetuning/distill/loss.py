@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -88,10 +89,30 @@ def accumulate_gradients(
 
             # The gradient is taken down to the model's outputs a chunk at a time, and then through the model once.
             detached = outputs.detach().requires_grad_()
+            has_parted = torch.zeros_like(weights, dtype=torch.bool)
             for start in range(0, len(outputs), chunk_size):
                 rows = slice(start, start + chunk_size)
                 logits = to_logits(detached[rows])
                 losses = distillation_loss(logits, token_ids[rows], teacher_values[rows], config, own.score_variance)
+                if config.parting_weight and batch.task == "tokens":
+                    has_parted[rows] = _find_parted(logits.detach(), token_ids[rows], teacher_values[rows])
+                    first_parted = _keep_first_of_each(has_parted, batch.example_indices)
+                    weights[rows] += first_parted[rows] * config.parting_weight / len(reference)
                 backward((weights[rows].to(losses.device) * losses).sum())
             if outputs.requires_grad:  # It does not if only the head is trained.
                 outputs.backward(detached.grad)
+
+
+def _find_parted(logits: Tensor, token_ids: Tensor, teacher_logprobs: Tensor) -> Tensor:
+    """Mark the positions at which the student's likeliest token is not the teacher's."""
+    teacher_choices = token_ids.gather(1, teacher_logprobs[:, :-1].argmax(1, keepdim=True))[:, 0]
+    return logits.argmax(1).to(token_ids.device) != teacher_choices
+
+
+def _keep_first_of_each(is_marked: Tensor, example_indices: np.ndarray) -> Tensor:
+    """Keep only the first marked position of each example."""
+    marked = np.flatnonzero(is_marked.cpu().numpy())
+    first_of_each = marked[np.unique(example_indices[marked], return_index=True)[1]]
+    is_first = torch.zeros_like(is_marked)
+    is_first[first_of_each] = True
+    return is_first

@@ -8,12 +8,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from pentimento.common import InputError
-from pentimento.finetuning.chat.judge import EvalOptions, Judge
 from pentimento.finetuning.chat.lm import LM, make_response_corpus, pack_if_supported
 from pentimento.finetuning.chat.prompts import generate_replay_prompts
 from pentimento.finetuning.chat.task import NewTask, Prompt
+from pentimento.finetuning.chat.thinking import ThinkingOff
 from pentimento.finetuning.config import RepairConfig
 from pentimento.finetuning.data.corpus import Corpus
+from pentimento.finetuning.distill.margins import MarginCheck
 from pentimento.finetuning.distill.scoring import Split, Splits
 from pentimento.finetuning.models.generation import TokenIds
 from pentimento.finetuning.pair import Job
@@ -40,13 +41,15 @@ class ChatReplay:
         responses: By split, the start of each response. In a held-out split only the first few prompts have one,
             since it serves only to measure the loss.
         task_prompts: The prompts that it wrote inside the new task. The fine-tuned model is their teacher.
-        validation_judge: Compares a candidate's responses to the validation prompts with the base model's.
+        validation: Tells which responses to the validation prompts a candidate changes.
+        is_task_varied: Whether the training prompts are hard to tell from any others.
     """
 
     prompts: Mapping[str, list[Prompt]]
     responses: Mapping[str, list[TokenIds]]
     task_prompts: list[Prompt]
-    validation_judge: Judge
+    validation: MarginCheck
+    is_task_varied: bool
     config: RepairConfig
 
     @classmethod
@@ -60,7 +63,7 @@ class ChatReplay:
         scale = held_out_share + budget * (1 - held_out_share)
         n_prompts = round(scale * chat_config.n_prompts)
         n_variants = round(scale * chat_config.n_variants)
-        written, task_prompts = generate_replay_prompts(
+        written, task_prompts, is_task_varied = generate_replay_prompts(
             base_lm, n_prompts, n_variants, task, config.prompts, job.data_config.seed
         )
         if len(written) < chat_config.min_prompts:
@@ -75,22 +78,32 @@ class ChatReplay:
         n_test = max(round(chat_config.test_share * len(written) / scale), 2)
         n_held_out = max(round(held_out_share * len(written) / scale), n_test + 2)
         prompts = {"train": written[n_held_out:], "validation": written[n_test:n_held_out], "test": written[:n_test]}
-        judge = Judge(base_lm, prompts["validation"], task, config.judge, EvalOptions(max_new_tokens=max_new_tokens))
 
         length = max_new_tokens or chat_config.response_tokens
         n_train = len(prompts["train"])
-        to_generate = prompts["train"] + prompts["test"][: chat_config.n_loss_prompts]
+        first_test = n_train + len(prompts["validation"])
+        to_generate = prompts["train"] + prompts["validation"] + prompts["test"][: chat_config.n_loss_prompts]
         limits = [length] * len(to_generate)
         for index in range(0, n_train, chat_config.long_every):
             limits[index] = max(length, chat_config.long_response_tokens)
         encoded = [base_lm.encode_prompt(prompt.chat) for prompt in to_generate]
         generated = base_lm.generate_until(encoded, limits, base_lm.stop_ids)
+        validation = MarginCheck.create(
+            base_lm, prompts["validation"], generated[n_train:first_test], chat_config.validation_odds_drop
+        )
         responses = {
             "train": generated[:n_train],
-            "validation": [response[:length] for response in judge.base.token_ids[: chat_config.n_loss_prompts]],
-            "test": generated[n_train:],
+            "validation": generated[n_train:first_test][: chat_config.n_loss_prompts],
+            "test": generated[first_test:],
         }
-        return cls(prompts, responses, task_prompts, judge, config)
+        return cls(prompts, responses, task_prompts, validation, is_task_varied, config)
+
+    def find_thinking_off(self, new: Corpus, lm: LM) -> ThinkingOff | None:
+        """Return the means to keep the task with thinking off, if keeping it with thinking on would cost reasoning.
+
+        A narrow task can go without reasoning while other prompts get it back. A varied one cannot.
+        """
+        return ThinkingOff.find(new, lm) if self.is_task_varied else None
 
     def split_data(self, job: Job, new: Corpus, lm: LM) -> Splits:
         """Split the user's data, and add the conversations as the last old corpus, in the chat template of `lm`."""
@@ -103,6 +116,9 @@ class ChatReplay:
             conversations.append(pack_if_supported(corpus, predictor))
         old_splits = [*(corpus.split(*_SPLIT_RATIOS) for corpus in job.old_data), conversations]
 
+        thinking_off = self.find_thinking_off(new, lm)
+        if thinking_off:
+            new = thinking_off.apply_to_corpus(new)
         config = self.config.chat
         share = min(
             config.held_out_share, config.held_out_rows / len(new), config.held_out_tokens / new.n_targets.sum()

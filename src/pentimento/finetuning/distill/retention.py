@@ -19,8 +19,10 @@ from pentimento.finetuning.chat.judge import EvalOptions, Judge
 from pentimento.finetuning.chat.lm import LM, make_response_corpus
 from pentimento.finetuning.chat.prompts import VARIANT
 from pentimento.finetuning.chat.task import NewTask, Prompt, draw_prompts
+from pentimento.finetuning.chat.thinking import ThinkingOff
 from pentimento.finetuning.config import RepairConfig
 from pentimento.finetuning.data.corpus import Corpus
+from pentimento.finetuning.distill.margins import MarginCheck
 from pentimento.finetuning.distill.scoring import Splits
 
 HELD_OUT = "held out"
@@ -34,11 +36,11 @@ class TaskRetention:
 
     Attributes:
         train: Its responses to reworded prompts, to be trained on.
-        validation_judge, test_judge: Compare another model's responses to held-out prompts with its own.
+        validation, test_judge: Compare another model's responses to held-out prompts with its own.
     """
 
     train: Corpus
-    validation_judge: Judge
+    validation: MarginCheck
     test_judge: Judge
 
     @classmethod
@@ -47,6 +49,7 @@ class TaskRetention:
         finetuned: LM,
         reworded: Sequence[Prompt],
         splits: Splits,
+        thinking_off: ThinkingOff | None,
         max_new_tokens: int | None,
         config: RepairConfig,
         seed: int,
@@ -54,25 +57,33 @@ class TaskRetention:
         """Have the fine-tuned model respond. `splits` has the new data's held-out rows."""
         chat_config = config.chat
         rng = np.random.default_rng(seed)
-        remaining = [prompt._replace(source=VARIANT) for prompt in reworded]
-        judges = []
-        for split, size in ((splits.validation, chat_config.n_task_validation), (splits.test, chat_config.n_task_test)):
-            n_reworded = min(size, len(reworded) // _HELD_OUT_EVERY)
-            held_out = draw_prompts(split.new, finetuned.template, rng)[:size]
-            prompts = [prompt._replace(source=HELD_OUT) for prompt in held_out] + remaining[:n_reworded]
-            remaining = remaining[n_reworded:]
-            judges.append(
-                Judge(finetuned, prompts, NewTask(), config.judge, EvalOptions(max_new_tokens=max_new_tokens))
-            )
+        reworded = [prompt._replace(source=VARIANT) for prompt in reworded]
+        n_validation = min(chat_config.n_task_validation, len(reworded) // _HELD_OUT_EVERY)
+        n_held_out = n_validation + min(chat_config.n_task_test, len(reworded) // _HELD_OUT_EVERY)
 
-        encoded = [finetuned.encode_prompt(prompt.chat) for prompt in remaining]
+        def draw_from_rows(corpus: Corpus, size: int) -> list[Prompt]:
+            return [prompt._replace(source=HELD_OUT) for prompt in draw_prompts(corpus, finetuned.template, rng)[:size]]
+
+        def as_served(prompts: list[Prompt]) -> list[Prompt]:
+            return list(map(thinking_off.apply_to_prompt, prompts)) if thinking_off else prompts
+
+        train = as_served(reworded[n_held_out:])
+        validation = draw_from_rows(splits.validation.new, chat_config.n_task_validation) + reworded[:n_validation]
+        validation = as_served(validation)
+        test = as_served(draw_from_rows(splits.test.new, chat_config.n_task_test) + reworded[n_validation:n_held_out])
+
+        encoded = [finetuned.encode_prompt(prompt.chat) for prompt in train + validation]
         responses = finetuned.generate(encoded, chat_config.variant_tokens)
-        return cls(make_response_corpus(VARIANT, encoded, responses), *judges)
+        return cls(
+            make_response_corpus(VARIANT, encoded[: len(train)], responses[: len(train)]),
+            MarginCheck.create(finetuned, validation, responses[len(train) :], chat_config.validation_odds_drop),
+            Judge(finetuned, test, NewTask(), config.judge, EvalOptions(max_new_tokens=max_new_tokens)),
+        )
 
     def share_changed(self, candidate: LM) -> float:
-        """Return the share of the validation prompts to which a candidate responds otherwise."""
-        scores = self.validation_judge.evaluate(candidate, check_stopping=False).scores
-        return float(1 - scores.mean()) if len(scores) else 0.0
+        """Return the share of the validation prompts to which a candidate would respond otherwise."""
+        is_changed = self.validation.find_changed(candidate)
+        return float(is_changed.mean()) if len(is_changed) else 0.0
 
     def summarise(self, repaired: LM) -> xr.Dataset:
         """Compare a repair's responses to the test prompts with the fine-tuned model's."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from pentimento.finetuning.config import ChatRepairConfig, RepairConfig
+from pentimento.finetuning.config import ChatRepairConfig, DistillationConfig, RepairConfig
 from pentimento.finetuning.distill.scoring import EXACT_MATCH
 from pentimento.finetuning.distill.select import Candidate, GenerationScores, Selector
 from pentimento.finetuning.distill.train import Distiller
@@ -45,6 +45,9 @@ def search_by_responses(selector: Selector, distiller: Distiller, repair_config:
 
     for number in range(1, config.max_rounds + 1):
         weighted = replace(round_config, old_weight=weight_factor * round_config.old_weight)
+        if not selector.has_exact_answers:  # Open-ended responses would only be memorised.
+            label_weight = config.open_label_share * weighted.new_loss.label_weight
+            weighted = replace(weighted, new_loss=replace(weighted.new_loss, label_weight=label_weight))
         blend = distiller.distil(blend, number, weighted)
         latest = selector.add(DISTILLED if number == 1 else f"{DISTILLED} in {number} rounds", DISTILLED, blend)
         rounds.append(latest)
@@ -67,8 +70,7 @@ def search_by_responses(selector: Selector, distiller: Distiller, repair_config:
 
         leans_old = meets_keep and _old_task_is_further_behind(selector.generate_once(latest), config)
         weight_factor *= repair_config.reweighting if leans_old else 1 / repair_config.reweighting
-        is_catching_up = not meets_keep and selector.has_exact_answers
-        round_config = config.catch_up_round if is_catching_up else config.later_round
+        round_config = _plan_next_round(selector, latest, config)
 
     if selector.select() is selector.finetuned:
         search_line(selector, min(rounds, key=selector.new_task_costs))
@@ -175,12 +177,20 @@ def find_lost_exact_matches(selector: Selector, candidate: Candidate) -> list[np
     return lost
 
 
+def _plan_next_round(selector: Selector, latest: Candidate, config: ChatRepairConfig) -> DistillationConfig:
+    if selector.meets_keep(latest):
+        return config.later_round
+    if selector.has_exact_answers:
+        return config.catch_up_round
+    return config.light_round if selector.generate_once(latest).changed <= config.max_changed else config.later_round
+
+
 def _is_good_enough(selector: Selector, candidate: Candidate, config: ChatRepairConfig, strictness: float) -> bool:
     """Tell whether so few responses are still lost that another round is not worth its time."""
     generated = selector.generate_once(candidate)
     lost_shares = [lost.mean() for lost in find_lost_exact_matches(selector, candidate)]
     return bool(
-        strictness * max([generated.in_format, *lost_shares]) <= config.max_in_format
+        strictness * max(lost_shares, default=0) <= config.max_lost_matches
         and strictness * generated.changed <= config.max_changed
         and strictness * generated.task_changed <= config.max_task_changed
     )

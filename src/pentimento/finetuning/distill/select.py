@@ -42,15 +42,13 @@ class GenerationScores(NamedTuple):
         old_costs: For a chat model, 1 for each response that changed, and for each exact match that it lost on the
             user's old data. For an encoder-decoder, the cost of each old text.
         new_cost: An encoder-decoder's mean cost on the new data.
-        in_format: The share of a chat model's old prompts that it answers in the fine-tuning format.
-        changed: The share of those prompts whose responses changed. Unlike `old_costs`, it leaves out the exact
+        changed: The share of a chat model's old responses that changed. Unlike `old_costs`, it leaves out the exact
             matches that were lost on the user's old data.
         task_changed: The share of the new task's prompts whose responses are no longer the fine-tuned model's.
     """
 
     old_costs: np.ndarray
     new_cost: float | None = None
-    in_format: float = 0.0
     changed: float = np.nan
     task_changed: float = 0.0
 

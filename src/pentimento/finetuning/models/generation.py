@@ -19,7 +19,7 @@ from trl.data_utils import common_prefix_length
 from pentimento.common import InputError
 from pentimento.common.errors import is_out_of_memory
 from pentimento.finetuning.data.images import compute_image_inputs, find_image_tokens
-from pentimento.finetuning.models.generation_batches import group_by_prefix, split_into_batches
+from pentimento.finetuning.models.generation_batches import group_by_length, group_by_prefix, split_into_batches
 from pentimento.finetuning.models.generation_config import is_positional, make_greedy, use_generation_config
 from pentimento.finetuning.models.hooks import MODEL_ERRORS, replace_forwards
 from pentimento.finetuning.models.loading import (
@@ -101,10 +101,8 @@ class BatchGenerator:
         can_resume = not is_positional(config)
         layout = self.layout if can_resume else "unpadded"
         horizon = _FIRST_HORIZON if can_resume else _FIRST_HORIZON * _HORIZON_GROWTH
-        tokens_per_call = _TOKENS_PER_CALL
-        if self.sampler:  # A sampler counts the tokens so far and draws for all rows, so its batches stay whole.
+        if self.sampler:  # A sampler counts the tokens so far, so its rows are not regrouped.
             horizon = context_length
-            tokens_per_call = context_length
         longest_prompt = max(map(len, prompts), default=0)
 
         with (
@@ -119,7 +117,7 @@ class BatchGenerator:
                     for row in unfinished:
                         row.output = []
                 for batch in self._plan_batches(unfinished, horizon, layout):
-                    self._generate_batch(batch, horizon, layout, tokens_per_call)
+                    self._generate_batch(batch, horizon, layout, _TOKENS_PER_CALL)
                 horizon *= _HORIZON_GROWTH
         return [row.output for row in rows]
 
@@ -149,8 +147,11 @@ class BatchGenerator:
                 padded[position] = row.token_ids
 
         groups = list(by_shape.values())
-        if padded:
-            groups += group_by_prefix(padded) if layout == "shared" else [list(padded)]
+        for group in group_by_prefix(padded) if padded and layout == "shared" else [list(padded)]:
+            if self.model.device.type == "cpu":  # On a GPU, padding costs less than the steps of one more batch.
+                groups += group_by_length({position: len(padded[position]) for position in group})
+            else:
+                groups.append(group)
         for group in groups:
             for batch in split_into_batches({position: final_lengths[position] for position in group}):
                 yield [rows[position] for position in batch]

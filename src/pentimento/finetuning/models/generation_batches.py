@@ -11,7 +11,7 @@ MAX_BATCH_SIZE = 192
 MAX_CACHED_TOKENS = 16_384
 # A prefix, such as a list of tools, earns its prompts a batch of their own if it is this share of each of them,
 _MIN_PREFIX_SHARE = 0.6
-# and if computing it only once saves this many tokens.
+# and if computing it only once saves this many tokens. Short prompts earn one by saving as many tokens of padding.
 _MIN_SAVED_TOKENS = 1024
 
 
@@ -36,6 +36,21 @@ def group_by_prefix(rows: Mapping[int, list[int]]) -> list[list[int]]:
         else:
             others += run
     return [*groups, others]
+
+
+def group_by_length(lengths: Mapping[int, int]) -> Iterator[list[int]]:
+    """Group the indices of prompts, so that few short ones are padded to the length of a long one."""
+    in_order = sorted(lengths, key=lambda index: (-lengths[index], index))
+    if not in_order:
+        return
+    longest = lengths[in_order[0]]
+    savings = [(len(in_order) - cut) * (longest - lengths[index]) for cut, index in enumerate(in_order)]
+    if max(savings) < _MIN_SAVED_TOKENS:
+        yield list(lengths)
+        return
+    cut = savings.index(max(savings))
+    for part in (in_order[:cut], in_order[cut:]):
+        yield from group_by_length({index: lengths[index] for index in part})
 
 
 def split_into_batches(lengths: Mapping[int, int]) -> Iterator[list[int]]:

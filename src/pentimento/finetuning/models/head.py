@@ -55,7 +55,8 @@ class LinearHead:
             shift = hidden_states.float() @ mean_row[:, None]  # (..., 1)
             if bias is not None:
                 shift = shift + bias
-            return functional.linear(hidden_states.to(centred_weight.dtype), centred_weight[rows]) + shift
+            differences = functional.linear(hidden_states.to(centred_weight.dtype), centred_weight[rows])
+            return differences.float().add_(shift)  # Adding tensors of two types takes three times as long.
 
     def scale_and_softcap(self, outputs: Tensor) -> Tensor:
         """Turn the linear layer's outputs into logits, by scaling and soft-capping them."""
