@@ -1,9 +1,9 @@
-"""Repair at the stated limits, in CPU seconds, beside one scikit-learn probe on the same examples.
+"""Time repair with many classes, in CPU seconds, beside one scikit-learn probe on the same examples.
 
-    python benchmarks/limits.py [--classes 100 1000] [--stimuli 100 400] [--units N] [--no-peer]
+    python benchmarks/limits.py [--classes 100 1000] [--stimuli 100 400] [--tasks N] [--units N] [--no-peer]
 
-The run has one head for all its tasks, and 50 examples a class in rectified units that drift. The recording has two
-days of 500 channels, with 10 trials a stimulus. Its repair is given one label for each.
+The run has one head for all its tasks, and 50 examples per class in rectified features that drift. The recording has
+two days of 500 channels, with 10 trials per stimulus. Its repair is given one labelled trial of each stimulus.
 """
 
 import argparse
@@ -19,40 +19,75 @@ import pentimento
 CHANNELS = 500
 
 
-def run_of(classes, tasks, units):
-    rng, run = np.random.default_rng(0), {}
-    means, turns = 5.6 / units**0.5 * rng.normal(size=(classes, units)), [np.eye(units, dtype=np.float32)]
+def run_of(classes: int, tasks: int, units: int, seed: int = 0) -> dict[str, object]:
+    """Make a class-incremental run whose features drift linearly, under the keys of the `.npz` format."""
+    rng = np.random.default_rng(seed)
+    means = 5.6 / units**0.5 * rng.normal(size=(classes, units))
+    drifts = [np.eye(units, dtype=np.float32)]
     for _ in range(tasks):
-        turns.append(turns[-1] + 1.1 / tasks**0.5 * rng.standard_normal((units, units), np.float32) / units**0.5)
-    for task, own in enumerate(np.split(np.arange(classes), tasks)):
-        seen = own[-1] + 1
-        run |= {f"{task}/onset": task + 1, f"{task}/classes": np.arange(seen)}
-        run[f"{task}/weight"] = means[:seen] @ turns[task + 1]
-        for split, each in (("train", 50), ("test", 10)):
-            run[f"{task}/labels_{split}"] = labels = np.tile(own, each)
+        drifts.append(drifts[-1] + 1.1 / tasks**0.5 * rng.standard_normal((units, units), np.float32) / units**0.5)
+
+    run: dict[str, object] = {}
+    for task, task_classes in enumerate(np.split(np.arange(classes), tasks)):
+        n_seen = task_classes[-1] + 1
+        run[f"{task}/onset"] = task + 1
+        run[f"{task}/classes"] = np.arange(n_seen)
+        run[f"{task}/weight"] = means[:n_seen] @ drifts[task + 1]
+        for split, n_per_class in (("train", 50), ("test", 10)):
+            labels = np.tile(task_classes, n_per_class)
             examples = (means[labels] + rng.normal(size=(len(labels), units))).astype(np.float32)
-            run |= {f"{task}/{at}/{split}": (examples @ turns[at]).clip(0) for at in range(task, tasks + 1)}
+            run[f"{task}/labels_{split}"] = labels
+            for phase in range(task, tasks + 1):
+                run[f"{task}/{phase}/{split}"] = (examples @ drifts[phase]).clip(0)
     return run
 
 
-def trials_of(stimuli):
-    rng, shown = np.random.default_rng(0), np.tile(np.arange(stimuli), 10)
-    tuning, drift = 0.3 * rng.normal(size=(2, stimuli, CHANNELS))
-    days = ((tuning + day * drift)[shown] + rng.normal(size=(len(shown), CHANNELS)) for day in (0, 1))
-    return pd.concat(pd.DataFrame(x).add_prefix("n").assign(day=at, stimulus=shown) for at, x in enumerate(days))
+def trials_of(stimuli: int, channels: int = CHANNELS, seed: int = 0) -> pd.DataFrame:
+    """Make a table of two days of trials, between which the tuning of every channel drifts."""
+    rng = np.random.default_rng(seed)
+    shown = np.tile(np.arange(stimuli), 10)
+    tuning, drift = 0.3 * rng.normal(size=(2, stimuli, channels))
+    days = []
+    for day in (0, 1):
+        responses = (tuning + day * drift)[shown] + rng.normal(size=(len(shown), channels))
+        days.append(pd.DataFrame(responses).add_prefix("n").assign(day=day, stimulus=shown))
+    return pd.concat(days)
 
 
-def timed(job, *arguments, **options):
+def time_shared_head(classes: int, options: argparse.Namespace) -> None:
+    run = run_of(classes, options.tasks, options.units)
     start = time.process_time()
-    return job(*arguments, **options), time.process_time() - start
+    result = pentimento.realign(run, shared_head=True, exemplars=options.exemplars)
+    seconds = time.process_time() - start
+    features = np.concatenate([run[f"{task}/{options.tasks}/train"] for task in range(options.tasks)])
+    labels = np.concatenate([run[f"{task}/labels_train"] for task in range(options.tasks)])
+    peer_seconds = time_peer(features, labels) if options.peer else np.nan
+    print_row(f"{classes} classes", seconds, peer_seconds, result["all_classes"].to_series())
 
 
-def tell(name, seconds, scores, features, labels):
-    peer = timed(LogisticRegression().fit, features, labels)[1] if options.peer else np.nan
-    print(f"{name}: {seconds:.1f} s, or {seconds / peer:.1f} of scikit-learn's fits; {scores.round(3).to_dict()}")
+def time_recalibration(stimuli: int, options: argparse.Namespace) -> None:
+    table = trials_of(stimuli)
+    start = time.process_time()
+    result = pentimento.repair_trials(table, phase_column="day", label_column="stimulus", exemplars=1)
+    seconds = time.process_time() - start
+    first_day = table[table.day == 0]
+    peer_seconds = time_peer(first_day.iloc[:, :CHANNELS], first_day.stimulus) if options.peer else np.nan
+    scores = result[["continual", "repaired", "diagnostic"]].isel(run=0, session=1).to_array().to_series()
+    print_row(f"{stimuli} stimuli", seconds, peer_seconds, scores)
 
 
-if __name__ == "__main__":
+def time_peer(features: np.ndarray, labels: np.ndarray) -> float:
+    start = time.process_time()
+    LogisticRegression().fit(features, labels)
+    return time.process_time() - start
+
+
+def print_row(name: str, seconds: float, peer_seconds: float, scores: pd.Series) -> None:
+    ratio = seconds / peer_seconds
+    print(f"{name}: {seconds:.1f} s, or {ratio:.1f} of scikit-learn's fits; {scores.round(3).to_dict()}", flush=True)
+
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--classes", type=int, nargs="*", default=[100, 1000])
     parser.add_argument("--stimuli", type=int, nargs="*", default=[100, 400])
@@ -61,21 +96,11 @@ if __name__ == "__main__":
     parser.add_argument("--peer", action=argparse.BooleanOptionalAction, default=True)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
-    for count in options.classes:
-        run = run_of(count, tasks := options.tasks, options.units)
-        result, seconds = timed(pentimento.realign, run, shared_head=True, exemplars=options.exemplars)
-        last = ([run[f"{task}/{key}"] for task in range(tasks)] for key in (f"{tasks}/train", "labels_train"))
-        tell(f"{count} classes", seconds, result["all_classes"].to_series(), *map(np.concatenate, last))
-    for count in options.stimuli:
-        table = trials_of(count)
-        result, seconds = timed(
-            pentimento.repair_trials, table, phase_column="day", label_column="stimulus", exemplars=1
-        )
-        scores = result[["continual", "repaired", "diagnostic"]].isel(run=0, session=1).to_array().to_series()
-        tell(
-            f"{count} stimuli",
-            seconds,
-            scores,
-            table[table.day == 0].iloc[:, :CHANNELS],
-            table.stimulus[table.day == 0],
-        )
+    for classes in options.classes:
+        time_shared_head(classes, options)
+    for stimuli in options.stimuli:
+        time_recalibration(stimuli, options)
+
+
+if __name__ == "__main__":
+    main()

@@ -11,6 +11,7 @@ from pentimento.common.linear.forms import (
     normalise_rows,
 )
 from pentimento.common.linear.gaussian import class_means, class_statistics, fit_lda, regularise_covariance
+from pentimento.common.linear.many_classes import MANY_CLASSES
 from pentimento.common.linear.outliers import (
     EXTREME_VARIANCE_RATIO,
     compute_damping_factors,
@@ -22,7 +23,6 @@ from pentimento.common.linear.ridge import fit_ridge
 from pentimento.common.linear.search import (
     draw_ranks_in_groups,
     draw_validation_mask,
-    fit_approximately,
     fit_with_lbfgs,
 )
 from pentimento.common.linear.softmax import SoftmaxLoss

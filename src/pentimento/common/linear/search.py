@@ -2,14 +2,15 @@
 
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import numpy as np
 
 from pentimento.common.linear.features import PreparedFeatures
-from pentimento.common.linear.gaussian import class_statistics, fit_lda, regularise_covariance
+from pentimento.common.linear.many_classes import MANY_CLASSES, ManyClassProblem
 from pentimento.common.linear.readout import Probe
 from pentimento.common.linear.softmax import SoftmaxLoss
-from pentimento.common.linear.solver import Design, Loss, minimise
+from pentimento.common.linear.solver import Design, InMemoryProblem, Loss, Problem, minimise
 
 # Candidate L2 penalties, for features scaled to a total variance of one.
 STRENGTHS = np.logspace(0, -10, 21)
@@ -25,14 +26,6 @@ _LARGE_DESIGN = 200_000
 # Validation losses that are closer than this are compared again at the finer tolerance.
 _CLOSE_CALL = 4e-3
 
-# The approximate fit starts from linear discriminant analysis, whose covariance needs shrinkage to be invertible.
-_LDA_SHRINKAGE = 0.1
-# One temperature needs only a sample of the examples.
-_TEMPERATURE_SAMPLE_SIZE = 1000
-# The approximate fit takes as many steps as compute this many logits, which bounds its time; but at least a few.
-_LOGIT_BUDGET = 3 * 10**8
-_MIN_STEPS = 6
-
 # Rows that are converted to float32 at a time, so that no second copy of the features is made.
 _BATCH_SIZE = 1024
 
@@ -47,42 +40,18 @@ def fit_with_lbfgs(
     probe is then refitted on all. Its rows are numbered from 0.
     """
     design, basis = build_principal_design(prepared)
-    start = np.zeros((len(loss.wanted), design.columns))
+    start = np.zeros((loss.n_outputs, design.columns))
     if strength is None:
         strength, start = _select_strength(design, loss, validation, start)
-    solution, converged = minimise(design, loss, strength, start, _FINAL_TOLERANCE)
+    solution, converged = minimise(_build_problem(design, loss, strength), start, _FINAL_TOLERANCE)
     weight, bias = prepared.to_original_features(solution[:, :-1] @ basis.T, solution[:, -1])
     return Probe(weight, bias, np.arange(len(bias)), strength, converged)
 
 
-def fit_approximately(prepared: PreparedFeatures, loss: SoftmaxLoss, strength: float) -> Probe:
-    """Take a bounded number of steps towards the minimum of `fit_with_lbfgs`, from the linear discriminant."""
-    design, basis = build_principal_design(prepared)
-    start = _initialise_from_lda(design, loss, strength)
-    n_steps = max(_LOGIT_BUDGET // (design.examples * loss.classes), _MIN_STEPS)
-    solution, _ = minimise(design, loss, strength, start, _COARSE_TOLERANCE, n_steps)
-    weight, bias = prepared.to_original_features(solution[:, :-1] @ basis.T, solution[:, -1])
-    return Probe(weight, bias, np.arange(len(bias)), strength)
-
-
-def _initialise_from_lda(design: Design, loss: SoftmaxLoss, strength: float) -> np.ndarray:
-    """Return the weights of linear discriminant analysis, scaled to minimise the penalised loss."""
-    means, covariance = class_statistics(design.matrix[:, :-1], loss.targets)
-    weight, bias = fit_lda(means, regularise_covariance(covariance, _LDA_SHRINKAGE))
-    log_prior = np.log(np.bincount(loss.targets))
-    weights = loss.project_gradient(np.column_stack([weight, bias + log_prior]))
-
-    # The penalty wants far less confidence than the discriminant has, and the solver would be misled on its way there.
-    sample = np.random.default_rng(0).permutation(design.examples) < _TEMPERATURE_SAMPLE_SIZE
-    logits = design.subset(sample).logits(weights)
-    sample_loss = loss.subset(sample)
-    penalty = strength * np.sum(weights[:, :-1] ** 2) / 2
-
-    def penalised_loss(scale: float) -> float:
-        return sample_loss.evaluate(scale * logits)[0] + scale**2 * penalty
-
-    weights *= min(np.geomspace(0.003, 1, 25).tolist(), key=penalised_loss)
-    return weights
+def _build_problem(design: Design, loss: Loss, strength: float) -> Problem[Any]:
+    if isinstance(loss, SoftmaxLoss) and loss.classes > MANY_CLASSES:
+        return ManyClassProblem(design, loss, strength)
+    return InMemoryProblem(design, loss, strength)
 
 
 def build_principal_design(prepared: PreparedFeatures) -> tuple[Design, np.ndarray]:
@@ -162,7 +131,8 @@ def _select_strength(design: Design, loss: Loss, validation: np.ndarray, start: 
     def evaluate(index: int, tolerance: float) -> float:
         solved_nearby = [solutions[other] for other in (index, index - 1, index + 1) if other in solutions]
         warm_start = solved_nearby[0] if solved_nearby else start
-        solutions[index], _ = minimise(train_design, train_loss, STRENGTHS[index], warm_start, tolerance)
+        problem = _build_problem(train_design, train_loss, STRENGTHS[index])
+        solutions[index], _ = minimise(problem, warm_start, tolerance)
         return validation_loss.held_out_loss(validation_design.logits(solutions[index]))
 
     tolerances = [_SEARCH_TOLERANCE]

@@ -17,6 +17,7 @@ class SoftmaxLoss:
     def __init__(self, targets: np.ndarray, classes: int) -> None:
         self.targets = targets
         self.classes = classes
+        self.n_outputs = classes
         self.curvature = 1 / classes
         # Where each example's true class is in a flattened (n_classes, n_examples) array.
         self._label_indices = targets * len(targets) + np.arange(len(targets))
@@ -25,7 +26,7 @@ class SoftmaxLoss:
     def wanted(self) -> np.ndarray:
         return (self.targets == np.arange(self.classes)[:, None]).astype(np.float32)
 
-    def subset(self, rows: np.ndarray) -> "SoftmaxLoss":
+    def subset(self, rows: np.ndarray | slice) -> "SoftmaxLoss":
         return SoftmaxLoss(self.targets[rows], self.classes)
 
     def evaluate(self, logits: np.ndarray) -> tuple[float, np.ndarray]:

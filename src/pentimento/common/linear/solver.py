@@ -2,8 +2,9 @@
 
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -24,6 +25,10 @@ _WOLFE_CURVATURE = 0.7
 
 class Loss(Protocol):
     """A loss that is bound to its examples' targets. Logits are (outputs, examples), in float32."""
+
+    @property
+    def n_outputs(self) -> int:
+        """The number of logits of an example."""
 
     @property
     def wanted(self) -> np.ndarray:
@@ -100,13 +105,34 @@ class Design:
         return self.matrix[:n_in_blocks].reshape(n_blocks, block_size, self.columns), self.matrix[n_in_blocks:]
 
 
-class _Point(NamedTuple):
-    """Some weights, with what the loss gives there. `value` includes the penalty."""
+@dataclass(frozen=True)
+class Point:
+    """Some weights, of shape (outputs, columns), and the penalised loss there."""
 
     weights: np.ndarray
-    logits: np.ndarray
-    residual: np.ndarray
     value: float
+
+
+PointT = TypeVar("PointT", bound=Point)
+
+
+class Problem(Protocol[PointT]):
+    """A penalised loss as a function of the weights. Its points carry whatever it needs to keep between calls."""
+
+    def evaluate(self, weights: np.ndarray) -> PointT:
+        """Compute the loss at `weights`."""
+
+    def gradient(self, point: PointT) -> np.ndarray:
+        """Return the derivative of the loss in the weights."""
+
+    def along(self, start: PointT, direction: np.ndarray) -> Callable[[float], tuple[PointT, float]]:
+        """Return a function from a step along `direction` to the point that it reaches and the slope there."""
+
+    def needs_preconditioner(self, iteration: int, from_zero: bool) -> bool:
+        """Tell whether to compute the preconditioner again before this iteration. It must be true for the first."""
+
+    def preconditioner(self, point: PointT) -> Operator:
+        """Approximate the inverse of the Hessian at `point`."""
 
 
 class _Update(NamedTuple):
@@ -117,29 +143,26 @@ class _Update(NamedTuple):
     inverse_curvature: float
 
 
-def minimise(
-    design: Design, loss: Loss, strength: float, start: np.ndarray, tolerance: float, steps: int = _MAX_ITERATIONS
-) -> tuple[np.ndarray, bool]:
-    """Minimise mean loss + strength/2 · ‖weights‖², without a penalty on the bias.
+def minimise(problem: Problem[PointT], start: np.ndarray, tolerance: float) -> tuple[np.ndarray, bool]:
+    """Minimise a problem's loss, starting from the weights `start`.
 
     Returns:
         The weights, of shape (outputs, columns); and whether the estimated gap to the minimum fell below `tolerance`
         times the value.
     """
-    problem = _Problem(design, loss, strength)
-    point = problem.evaluate(start, design.logits(start))
+    point = problem.evaluate(start)
     gradient = problem.gradient(point)
+    from_zero = not start.any()
     history: deque[_Update] = deque(maxlen=_HISTORY_SIZE)
-    for iteration in range(steps):
-        # The Hessian changes fastest in the first steps from zero.
-        if iteration == 0 or (iteration == 3 and not start.any()) or iteration % 20 == 19:
-            precondition = loss.preconditioner(design, point.residual, problem.penalty)
+    for iteration in range(_MAX_ITERATIONS):
+        if problem.needs_preconditioner(iteration, from_zero):
+            precondition = problem.preconditioner(point)
         direction = -_apply_inverse_hessian(gradient, history, precondition)
         slope = float(np.vdot(gradient, direction))
         if -slope <= 2 * tolerance * point.value:
             return point.weights, True
 
-        accepted = problem.search_line(point, direction, slope)
+        accepted = _search_line(problem, point, direction, slope)
         if accepted is None:
             # float32 cannot resolve the slope any more: this is the minimum, to working precision.
             return point.weights, -slope <= 1e-4 * point.value
@@ -155,43 +178,76 @@ def minimise(
     return point.weights, False
 
 
-class _Problem:
-    """The penalised loss, as a function of the weights."""
+def build_penalty(design: Design, strength: float) -> np.ndarray:
+    """Return the strength of the L2 penalty on each column's weights. The last column is the bias, which has none."""
+    return np.append(np.full(design.columns - 1, strength), 0.0)
+
+
+@dataclass(frozen=True)
+class _PointWithLogits(Point):
+    logits: np.ndarray
+    residual: np.ndarray
+
+
+class InMemoryProblem:
+    """The `Problem` of minimising mean loss + strength/2 · ‖weights‖², which keeps all examples' logits."""
 
     def __init__(self, design: Design, loss: Loss, strength: float) -> None:
         self.design = design
         self.loss = loss
-        self.penalty = np.append(np.full(design.columns - 1, strength), 0.0)  # The last column is the bias.
+        self.penalty = build_penalty(design, strength)
 
-    def evaluate(self, weights: np.ndarray, logits: np.ndarray) -> _Point:
-        value, residual = self.loss.evaluate(logits)
-        penalty = np.vdot(weights, self.penalty * weights) / 2
-        return _Point(weights, logits, residual, float(value + penalty))
+    def evaluate(self, weights: np.ndarray) -> _PointWithLogits:
+        return self._evaluate_logits(weights, self.design.logits(weights))
 
-    def gradient(self, point: _Point) -> np.ndarray:
+    def gradient(self, point: _PointWithLogits) -> np.ndarray:
         return self.loss.project_gradient(self.design.gradient(point.residual)) + self.penalty * point.weights
 
-    def search_line(self, start: _Point, direction: np.ndarray, slope: float) -> tuple[float, _Point] | None:
-        """Find a step that meets the strong Wolfe conditions, and return it with the point that it leads to.
-
-        Logits are linear in the weights, so the search needs only one pass over the features.
-        """
+    def along(
+        self, start: _PointWithLogits, direction: np.ndarray
+    ) -> Callable[[float], tuple[_PointWithLogits, float]]:
+        # Logits are linear in the weights, so a whole line search needs only one pass over the features.
         logit_change = self.design.logits(direction)
-        step = 1.0
-        too_short = 0.0
-        too_long = np.inf
-        for _ in range(_MAX_LINE_SEARCH_STEPS):
-            point = self.evaluate(start.weights + step * direction, start.logits + np.float32(step) * logit_change)
-            penalty_slope = np.vdot(self.penalty * point.weights, direction)
-            new_slope = np.vdot(point.residual, logit_change) / self.design.examples + penalty_slope
-            if new_slope < _WOLFE_CURVATURE * slope:
-                too_short = step
-            elif new_slope > -_WOLFE_CURVATURE * slope or point.value > start.value * (1 + 1e-5):
-                too_long = step
-            else:
-                return step, point
-            step = 3 * step if too_long == np.inf else (too_short + too_long) / 2
-        return None
+
+        def take_step(step: float) -> tuple[_PointWithLogits, float]:
+            weights = start.weights + step * direction
+            point = self._evaluate_logits(weights, start.logits + np.float32(step) * logit_change)
+            penalty_slope = np.vdot(self.penalty * weights, direction)
+            return point, np.vdot(point.residual, logit_change) / self.design.examples + penalty_slope
+
+        return take_step
+
+    def needs_preconditioner(self, iteration: int, from_zero: bool) -> bool:
+        # The Hessian changes fastest in the first steps from zero.
+        return iteration == 0 or (iteration == 3 and from_zero) or iteration % 20 == 19
+
+    def preconditioner(self, point: _PointWithLogits) -> Operator:
+        return self.loss.preconditioner(self.design, point.residual, self.penalty)
+
+    def _evaluate_logits(self, weights: np.ndarray, logits: np.ndarray) -> _PointWithLogits:
+        value, residual = self.loss.evaluate(logits)
+        penalty = np.vdot(weights, self.penalty * weights) / 2
+        return _PointWithLogits(weights, float(value + penalty), logits, residual)
+
+
+def _search_line(
+    problem: Problem[PointT], start: PointT, direction: np.ndarray, slope: float
+) -> tuple[float, PointT] | None:
+    """Find a step that meets the strong Wolfe conditions, and return it with the point that it leads to."""
+    take_step = problem.along(start, direction)
+    step = 1.0
+    too_short = 0.0
+    too_long = np.inf
+    for _ in range(_MAX_LINE_SEARCH_STEPS):
+        point, new_slope = take_step(step)
+        if new_slope < _WOLFE_CURVATURE * slope:
+            too_short = step
+        elif new_slope > -_WOLFE_CURVATURE * slope or point.value > start.value * (1 + 1e-5):
+            too_long = step
+        else:
+            return step, point
+        step = 3 * step if too_long == np.inf else (too_short + too_long) / 2
+    return None
 
 
 def _apply_inverse_hessian(vector: np.ndarray, history: deque[_Update], precondition: Operator) -> np.ndarray:

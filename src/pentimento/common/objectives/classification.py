@@ -6,12 +6,12 @@ import numpy as np
 from scipy.special import logit
 
 from pentimento.common.linear import (
+    MANY_CLASSES,
     PreparedFeatures,
     Probe,
     Readout,
     SoftmaxLoss,
     draw_validation_mask,
-    fit_approximately,
     fit_with_lbfgs,
     prepare_features,
 )
@@ -20,9 +20,7 @@ from pentimento.common.terms import ACCURACY
 
 # More labels than this are more likely identifiers than classes.
 MAX_CLASSES = 10_000
-# With more classes than this, an exact fit takes minutes.
-MANY_CLASSES = 200
-# The approximate probe tunes its penalty on this many of them.
+# With over `MANY_CLASSES` classes, `fit_approximate_probe` tunes its penalty on this many of them.
 _SAMPLED_CLASSES = 64
 # PyTorch's mark for an example without a label.
 _IGNORE_INDEX = -100
@@ -92,7 +90,7 @@ class Classification(Objective):
     def fit_approximate_probe(
         self, features: np.ndarray | PreparedFeatures, targets: np.ndarray, *, seed: int = 0
     ) -> Probe:
-        """Fit a probe. With many classes, tune the penalty on a sample of them, and stop the solver early."""
+        """Fit a probe to convergence. With many classes, tune its penalty on a sample of them."""
         prepared = prepare_features(features)
         classes, class_indices = np.unique(targets, return_inverse=True)
         if len(classes) <= MANY_CLASSES or not prepared.varying_columns.size:
@@ -101,8 +99,9 @@ class Classification(Objective):
         sample_probe = self.fit_probe(prepared.centred[sample], class_indices[sample], seed=seed)
         # The loss is a mean, so the same prior on the weights is a weaker penalty when there are more examples.
         strength = sample_probe.strength * sample.mean()
-        probe = fit_approximately(prepared, SoftmaxLoss(class_indices, len(classes)), strength)
-        return self._with_classes(probe, classes, class_indices)
+        if np.isnan(strength):  # No feature varies within the sample.
+            return self.fit_probe(prepared, targets, seed=seed)
+        return self.fit_probe(prepared, targets, seed=seed, strength=strength)
 
     def _with_classes(self, probe: Probe, classes: np.ndarray, class_indices: np.ndarray) -> Probe:
         """Label the probe's rows. For a balanced objective, also take the classes' frequencies out of its bias."""

@@ -103,6 +103,7 @@ class Sigmoids:
 
     def __init__(self, targets: np.ndarray) -> None:
         self.wanted = np.ascontiguousarray(targets, np.float32)
+        self.n_outputs = len(targets)
         self.curvature = float(self.wanted.var(1).mean())
         self._signs = 1 - 2 * self.wanted
 
