@@ -1,4 +1,4 @@
-"""Explain, diagnose and repair forgetting in neural networks that keep learning.
+"""Measure, repair and prevent catastrophic forgetting in neural networks.
 
 The names in `__all__` are the whole public interface. Each is imported on first use, so `import pentimento`
 is instant. Only `Recorder`, `Realigner`, `diagnose_finetuning` and the calls on checkpoints need PyTorch.

@@ -1,4 +1,4 @@
-"""The modes of `diagnose` and `repair`: named or told from the inputs, each with its own help."""
+"""The modes of `diagnose` and `repair`: named or inferred from the inputs, each with its own help."""
 
 import re
 import shutil
@@ -68,7 +68,7 @@ def test_a_folder_of_runs_does_not_hide_the_mode(cli, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("diagnose checkpoints", "Give BEFORE AFTER too"),
+        ("diagnose checkpoints", "The inputs BEFORE AFTER are missing"),
         ("diagnose runs a.npz --old-data b", "--old-data cannot be used with runs"),
         ("diagnose runs a.npz --blocks 3", "--blocks cannot be used with runs"),
         ("diagnose recordings a.csv --scaling variance", "--scaling cannot be used with recordings"),

@@ -26,8 +26,8 @@ GATE_FAILED = 3
 NOTHING_BETTER = 4
 """The exit status of a repair that found nothing better to save."""
 SCOPE_HELP = (
-    "What belongs to a chat model's new task: prompts that are similar to the new data's; or, with system-prompt, "
-    "also everything under its system prompt."
+    "Which prompts belong to a chat model's new task. With 'similar', those that resemble the fine-tuning data. With "
+    "'system-prompt', also every prompt under that data's system prompt."
 )
 QUIET_SECONDS = 10
 """A command that ends sooner than this writes no progress lines to a log."""
@@ -45,8 +45,8 @@ def folder_option(purpose: str) -> "OptionInfo":
     return typer.Option(file_okay=False, callback=writable, help=purpose)
 
 
-Out = Annotated[Path | None, folder_option("Folder for report.html, result.nc and result.csv.")]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
+Out = Annotated[Path | None, folder_option("The folder for report.html, result.nc and result.csv.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object, and nothing else.")]
 
 
 def get_typed_flags(call: Any, names: Iterable[str]) -> dict[str, str]:
@@ -127,6 +127,7 @@ def show(
     The files that the result lists as `written`, and those in `keep`, are this run's too, and stay in `out`.
     """
     from pentimento.common.report.kinds import make_report
+    from pentimento.common.report.page import summarise_advice
     from pentimento.common.results import get_warnings, save_csv, save_result
 
     report = make_report(result)
@@ -151,7 +152,7 @@ def show(
     say("\n".join(report.answer()))
     for table in report.terminal_tables():
         print_table(table)
-    say(f"Next: {report.next_steps()[0]}")
+    say(f"Next: {summarise_advice(report.next_steps())}")
 
 
 class ProgressDisplay:

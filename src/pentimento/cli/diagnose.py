@@ -30,5 +30,10 @@ _MODES = Modes([checkpoints.DIAGNOSE, runs.DIAGNOSE, recordings.DIAGNOSE], _gues
 def command(
     call: typer.Context, inputs: Annotated[list[Path], typer.Argument(metavar="[MODE] INPUT...")], **options: Any
 ) -> None:
-    """Split what was lost into rigid misalignment, deformation and true forgetting."""
+    """Measure how much a model has forgotten, and why.
+
+    The loss is decomposed into the part that realigning the features recovers (rigid misalignment), the further part
+    that a new linear probe recovers (deformation), and the rest (true forgetting). For a chat model, the report also
+    shows which skills and responses changed.
+    """
     _MODES.run(call, inputs, options)

@@ -29,7 +29,10 @@ def _print_version(asked: bool) -> None:
 def _options(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
-    """Explain, diagnose and repair forgetting in neural networks that keep learning."""
+    """Measure, repair and prevent catastrophic forgetting in neural networks.
+
+    To see an example, run "pentimento demo". For the options of a command, run "pentimento COMMAND --help".
+    """
 
 
 def main() -> None:
@@ -40,7 +43,7 @@ def main() -> None:
         app(prog_name="pentimento")
     except Exception as error:
         if is_out_of_memory(error):
-            note(f"Error: this needs more memory than there is. {error}")
+            note(f"Error: This needs more memory than there is. {error}")
         elif isinstance(error, InputError | MissingExtraError | OSError):
             note(f"Error: {error}")
         else:

@@ -23,9 +23,9 @@ def option(name: str, kind: Any, purpose: str, default: Any = None, **settings: 
 
 def declare_output_options(seeded: str, written: str = "") -> list[Parameter]:
     """Declare `--seed`, `--out` and `--json`. The help says what is `seeded`, and what else is `written`."""
-    out = Annotated[Path | None, folder_option(f"Folder for {written}report.html, result.nc and result.csv.")]
+    out = Annotated[Path | None, folder_option(f"The folder for {written}report.html, result.nc and result.csv.")]
     return [
-        option("seed", int, f"For {seeded}.", 0, min=0),
+        option("seed", int, f"The random seed for {seeded}.", 0, min=0),
         _make_parameter("out", out),
         _make_parameter("as_json", Json, False),
     ]
@@ -97,7 +97,9 @@ class Modes:
         flags = get_typed_flags(call, options)
         mode, inputs = self.choose(inputs, flags)
         if not inputs:
-            raise InputError(f"Give {mode.inputs} too. See: {call.command_path} {mode.name} --help")
+            raise InputError(
+                f"The inputs {mode.inputs} are missing. For help, run: {call.command_path} {mode.name} --help"
+            )
         foreign_flags = [flag for name, flag in flags.items() if name not in mode.option_names]
         refuse(foreign_flags, f"with {mode.name}")
         mode.run(inputs, **{name: options[name] for name in mode.option_names})
@@ -127,9 +129,9 @@ class Command(TyperCommand):
         with page.section("Modes"):
             page.write_dl([(f"{mode.name} {mode.inputs}", mode.about) for mode in modes.modes])
         page.write_paragraph()
-        page.write_text(
-            f"Without MODE, it is told from the inputs. For a mode's options: {ctx.command_path} MODE --help"
-        )
+        page.write_text("If you leave out MODE, it is inferred from the inputs. To see the options of a mode, run:")
+        for mode in modes.modes:
+            page.write(f"  {ctx.command_path} {mode.name} --help\n")
         return page.getvalue().rstrip()
 
 

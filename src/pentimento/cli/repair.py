@@ -27,5 +27,9 @@ _MODES = Modes([checkpoints.REPAIR, runs.REPAIR, recordings.REPAIR], _guess_mode
 def command(
     call: typer.Context, inputs: Annotated[list[Path], typer.Argument(metavar="[MODE] INPUT...")], **options: Any
 ) -> None:
-    """Mend a fine-tuned checkpoint, give a run's old tasks new heads, or recalibrate a decoder."""
+    """Recover what a model has forgotten.
+
+    For checkpoints, this writes a model that recovers the base model's behaviour and keeps the new task. For a recorded
+    run, it writes new heads for the earlier tasks. For neural recordings, it recalibrates the decoder for each day.
+    """
     _MODES.run(call, inputs, options)

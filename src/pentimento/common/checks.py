@@ -1,11 +1,13 @@
-"""Checks on settings and arrays."""
+"""Checks on settings and arrays. This module imports nothing heavy, so that a bad setting is refused at once."""
 
 import math
 from numbers import Integral
-
-import numpy as np
+from typing import TYPE_CHECKING
 
 from pentimento.common.errors import InputError
+
+if TYPE_CHECKING:
+    import numpy as np
 
 
 def check_integer(name: str, value: object, least: int = 0, most: float = math.inf) -> int:
@@ -21,8 +23,10 @@ def check_seed(seed: object) -> int:
     return check_integer("seed", seed)
 
 
-def describe_non_finite(array: np.ndarray) -> str | None:
+def describe_non_finite(array: "np.ndarray") -> str | None:
     """Say why `array` is not all finite real numbers, in words that follow its name. Return None if it is."""
+    import numpy as np
+
     if array.dtype.kind not in "biuf":
         return f"must hold real numbers, not {array.dtype}"
     if not np.isfinite(array).all():

@@ -108,7 +108,7 @@ class DelimitedFile:
             if is_surplus.any():
                 row = is_surplus.any(0).argmax()
                 n_cells = width + np.flatnonzero(is_surplus[:, row])[-1] + 1
-                raise InputError(f"Line {lines[row]} has {n_cells} cells, and the header {width}.")
+                raise InputError(f"Line {lines[row]} has {n_cells} cells, but the header has {width}.")
 
             # The header is dropped wherever it is, since files that were joined repeat it.
             column_names = header.take(np.arange(n_named_cells) // n_rows)

@@ -26,18 +26,18 @@ class Code(Wording):
 
     # Text files
     NOT_UTF8 = (
-        "{about} {n:is|are} not valid UTF-8, and {n:was|were} read as {encoding}. That changes no score, but names "
-        "with letters beyond ASCII may be shown wrongly."
+        "{about} {n:is|are} not valid UTF-8, and {n:was|were} read as {encoding}. This changes no score, but names "
+        "with non-ASCII letters may be shown wrongly."
     )
 
     # Theory and studies
     UNPAIRED = "{count} {split} examples had no partner in the other data set, and were left out."
     NOTHING_LEARNED = (
-        "Some networks did no better on the first task than a constant would, so they had nothing to forget. "
-        "Try more epochs or another learning rate, and inputs of about unit size."
+        "Some networks did no better on the first task than a constant prediction, so they had nothing to forget. "
+        "Try more epochs or another learning rate, and scale the inputs to about unit variance."
     )
-    NO_IMAGES = "Figures 4 and 8 are left out, for lack of their data. {source}"
-    STRENGTH_AT_EDGE = "The best strength for {strategy}, {strength:g}, is at the edge of those tried."
+    NO_IMAGES = "Figures 4 and 8 are left out, because their images were not found. {source}"
+    STRENGTH_AT_EDGE = "The best strength for {strategy}, {strength:g}, is at the edge of the range that was tried."
 
 
 @dataclass(frozen=True)

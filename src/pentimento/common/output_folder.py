@@ -50,7 +50,7 @@ def check_output_folder(
 
     Args:
         inputs: What the run reads. Those that are not paths are passed over.
-        names: The files and folders that the run may write; by default `files_of(kind)`.
+        names: The files and folders that the run may write; by default `list_output_files(kind)`.
     """
     if out is None:
         return
@@ -60,12 +60,12 @@ def check_output_folder(
     check_not_inputs(paths, inputs)
     for path in paths:
         if path.name not in written:
-            cause = "is there already, and no earlier run of this kind is known to have written it"
+            cause = "is there already, and was not written by an earlier run of this kind"
         elif _checksum(path) not in written[path.name]:
             cause = "has changed since it was written"
         else:
             continue
-        raise OccupiedError(f"{path} {cause}, so it is not replaced. Choose another folder, or move it away.")
+        raise OccupiedError(f"{path} {cause}, so it will not be replaced. Choose another folder, or move it away.")
 
 
 def check_not_inputs(paths: Iterable[Path], inputs: Iterable[object]) -> None:

@@ -58,7 +58,7 @@ def as_text(column: pd.Series) -> pd.Series:
 
 def _read_delimited(path: Path, keys: Sequence[str]) -> tuple[pd.DataFrame, list[Notice]]:
     if path.stat().st_size > MAX_BYTES:
-        raise InputError("Tables in text files are read up to 1 GiB. Save this one as Parquet.")
+        raise InputError("This text file is larger than the limit of 1 GiB. Save the table as Parquet.")
     file = DelimitedFile.detect(TextFile.detect(path, MAX_BYTES), keys, trim=True)
     names = column_names(file.header)
     parts, lines = zip(*file.chunks(), strict=True)

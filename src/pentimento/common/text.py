@@ -63,4 +63,6 @@ class TextFile:
                     file.seek(0)
                 yield file
         except UnicodeError as error:
-            raise InputError(f"It begins as {self.encoding}, and has other bytes later. Save it in UTF-8.") from error
+            raise InputError(
+                f"This file starts as {self.encoding}, but later has invalid bytes. Save it in UTF-8."
+            ) from error

@@ -1,4 +1,4 @@
-"""The demo: the theory's hump, and a real network that forgets."""
+"""The demo: a small network that forgets, and a teacher-student simulation that explains why."""
 
 from pathlib import Path
 

@@ -7,7 +7,7 @@ from sklearn.datasets import load_digits
 
 QUESTIONS = {"parity": (0, 2, 4, 6, 8), "size": (0, 1, 2, 3, 4), "loops": (0, 4, 6, 8, 9), "primes": (2, 3, 5, 7)}
 """Each task shows two digits, and asks whether they are alike in being, or not being, among these. No linear
-readout of the pixels can tell, so a probe starts near chance and what it finds later was learned."""
+function of the pixels can answer that, so a linear probe starts near chance, and what it finds later was learned."""
 
 N_EXAMPLES = {"train": 2000, "test": 1000}
 WIDTHS = (128, 256, 96)  # The pixels of two images, and then the two hidden layers.

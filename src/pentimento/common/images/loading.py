@@ -62,7 +62,7 @@ def find_cifar(root: Path) -> tuple[Path, Path | None]:
             cifar10_folders.append(child)
     for folders in (cifar100_folders, cifar10_folders):
         if len(folders) > 1:
-            raise InputError(f"{folders[0]} and {folders[1]} could both be meant. Name each data set's own folder.")
+            raise InputError(f"{folders[0]} and {folders[1]} both match. Give the folder of each data set separately.")
     if not cifar100_folders:
         return root, None
     return cifar100_folders[0], cifar10_folders[0] if cifar10_folders else None
@@ -87,7 +87,7 @@ def read_images(folder: Path) -> ImageSet:
     if (folder / "train").is_dir():
         return _read_folders(folder)
     if (folder / "data_batch_1").exists() or (folder / "meta").exists():
-        raise InputError(f"{folder} holds CIFAR's Python version, whose pickles are never opened. {CIFAR_SOURCES}")
+        raise InputError(f"{folder} holds CIFAR's Python version, whose pickles are unsafe to open. {CIFAR_SOURCES}")
     raise InputError(
         f"{folder} holds no Parquet, CIFAR binary or IDX files, and no train/<class>/ folders. {CIFAR_SOURCES}"
     )

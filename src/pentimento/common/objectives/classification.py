@@ -52,7 +52,7 @@ class Classification(Objective):
         if targets.dtype.kind == "f":
             raise TargetError(f"must hold integers or text, not fractions. {_OBJECTIVE_HINT}")
         if (train == train[0]).all():
-            raise TargetError("has only one class, so there is nothing to tell apart")
+            raise TargetError("has only one class, so there is nothing to classify")
         classes = len(np.unique(train))
         if classes > MAX_CLASSES or (classes > 2000 and len(train) < 2 * classes):
             raise TargetError(

@@ -51,7 +51,11 @@ class Report(ABC):
 
     @abstractmethod
     def next_steps(self) -> list[Block]:
-        """Say what to do next, beginning with a paragraph that can stand alone."""
+        """Say what to do next, beginning with a paragraph that can stand alone.
+
+        A command to paste goes on a line of its own, at the end of that paragraph or of the last one. The terminal
+        shows the first paragraph and the command.
+        """
 
     @abstractmethod
     def tables(self) -> dict[str, pd.DataFrame]:

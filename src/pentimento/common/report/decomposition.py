@@ -33,11 +33,11 @@ COLOURS = {
     "forgotten": "#333333",
 }
 _MEANINGS = {
-    "confusion": "in which the head prefers another task's class",
-    "misalignment": "which a new decoder wins back",
-    "rigid": "in which the features only turned and shifted",
-    "deformation": "which takes a new readout to undo",
-    "forgotten": "which no linear readout wins back",
+    "confusion": "the head prefers another task's class",
+    "misalignment": "a new decoder recovers it",
+    "rigid": "the features only rotated and shifted",
+    "deformation": "a new linear probe recovers it",
+    "forgotten": "no linear probe recovers it",
 }
 
 
@@ -92,22 +92,22 @@ def describe_parts(terms: Terms, split: pd.DataFrame, parts: Iterable[str]) -> s
     """Give the size and the meaning of each part, in one sentence."""
     clauses: list[str] = []
     for part in parts:
-        subject = f"{NAMES[part]}, {_MEANINGS[part]}," if part in _MEANINGS else NAMES[part]
+        subject = f"{NAMES[part]} ({_MEANINGS[part]})" if part in _MEANINGS else NAMES[part]
         size = split.loc[part, "value"]
-        told = f"for {terms.format_difference(size)}" if clauses else f"accounts for {terms.format_change(size)}"
-        clauses.append(f"{subject} {told}")
-    return f"{'; '.join(clauses[:-1])}; and {clauses[-1]}.".capitalize()
+        amount = f"for {terms.format_difference(size)}" if clauses else f"accounts for {terms.format_change(size)}"
+        clauses.append(f"{subject} {amount}")
+    return f"{', '.join(clauses[:-1])}, and {clauses[-1]}.".capitalize()
 
 
 def describe_recoverable(terms: Terms, lost: float, forgotten: float) -> str:
-    """Say how much of a loss a new readout recovers. A better one might recover more, so the rest is a bound."""
+    """Say how much of a loss a new linear probe recovers. A better one might recover more, so the rest is a bound."""
     if forgotten <= 0:
         return "All of that is still in the network."
     if forgotten >= lost:
-        return "A new readout wins none of that back, so all of it may be forgotten."
+        return "A new linear probe recovers none of that, so all of it may be forgotten."
     return (
-        f"A new readout finds {format_percent(1 - forgotten / lost)} of that still in the network. "
-        f"So at most {terms.format_change(forgotten)} is forgotten."
+        f"A new linear probe shows that {format_percent(1 - forgotten / lost)} of that is still in the network, "
+        f"so true forgetting is at most {terms.format_change(forgotten)}."
     )
 
 

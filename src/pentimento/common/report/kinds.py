@@ -30,12 +30,15 @@ def make_report(result: xr.Dataset) -> Report:
     """Make the report that suits a result's attribute `kind`."""
     kind = str(getattr(result, "attrs", {}).get("kind", ""))
     if kind not in REPORTS:
-        raise InputError(f"This is not a result that Pentimento can draw: its 'kind' attribute is {kind!r}.")
+        raise InputError(
+            f"Pentimento cannot make a report of this object, because its 'kind' attribute is {kind!r}. "
+            "Pass a result that a Pentimento call or load_result returned."
+        )
     return resolve_name(f"pentimento.{REPORTS[kind]}")(result)
 
 
 def summary(result: xr.Dataset) -> dict[str, float]:
-    """A result's main numbers in one flat dictionary, for an experiment tracker.
+    """Return a result's main numbers in one flat dictionary, for an experiment tracker.
 
     A key is a variable and its labels, as in `final_split/rigid`, with `_low` and `_high` for the ends of an interval.
     It has only letters, digits and `_-./`. Undefined numbers are left out, and seeds are averaged.
@@ -44,20 +47,20 @@ def summary(result: xr.Dataset) -> dict[str, float]:
 
 
 def tables(result: xr.Dataset) -> dict[str, pd.DataFrame]:
-    """The tables of any result, by name. Shares are fractions in them.
+    """Return the tables of any result, by name. Proportions in them are fractions from 0 to 1.
 
     Every diagnosis has `records`, and `split` with the columns `part`, `value`, `low`, `high` and `unit`.
-    That of a run with classes also has `classes`, `destinations` and `lost_examples`; that of checkpoints `scores`;
-    and that of recordings `runs` and `matrix`.
-    A repair has `records`, and one of a checkpoint also `shares` and `candidates`.
+    A diagnosis of a classification run also has `classes`, `destinations` and `lost_examples`.
+    A diagnosis of checkpoints also has `scores`, and a diagnosis of recordings has `runs` and `matrix`.
+    Every repair has `records`. A repair of a checkpoint also has `shares` and `candidates`.
     A comparison has `methods`, `runs` and `differences`.
-    A simulation has `curves`; and `orders`, from the best to the worst, if `order` was swept.
+    A simulation has `curves`. If `order` was swept, it also has `orders`, sorted from best to worst.
     """
     return make_report(result).tables()
 
 
 def figures(result: xr.Dataset) -> dict[str, Figure]:
-    """The figures of a result's report, by name, as Matplotlib objects to restyle or save."""
+    """Return the figures of a result's report, by name, as Matplotlib objects to restyle or save."""
     return {plot.name: plot.figure for plot in make_report(result).page().plots}
 
 

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -12,6 +13,9 @@ from matplotlib.figure import Figure
 
 from pentimento.common import PathLike, atomic_write
 from pentimento.common.report.cells import format_cell, is_numeric_column, setting_rows
+
+# A line that starts with one of our commands or Python calls.
+_COMMAND_START = re.compile(r"^(pentimento [a-z]+\b|(\w+ = )?pentimento\.\w+\()", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -70,9 +74,27 @@ class Page:
     def _rendered(self, template: str, **content: object) -> str:
         templates = jinja2.Environment(loader=jinja2.PackageLoader("pentimento.common.report", "."), autoescape=True)
         templates.filters.update(png=_png, cell=format_cell, rows=setting_rows, figures=is_numeric_column)
+        templates.filters.update(split_command=split_command, summarise_advice=summarise_advice)
         templates.tests["plot"] = lambda block: isinstance(block, Plot)
         templates.tests["folded"] = lambda block: isinstance(block, CollapsedTable)
         return templates.get_template(template).render(content, page=self)
+
+
+def split_command(advice: str) -> tuple[str, str]:
+    """Split a paragraph of advice into its prose and the command on its last lines. Either may be empty."""
+    start = _COMMAND_START.search(advice)
+    if start is None:
+        return advice, ""
+    return advice[: start.start()].rstrip(), advice[start.start() :]
+
+
+def summarise_advice(blocks: Sequence[Block]) -> str:
+    """Return the first paragraph of a report's advice, followed by the command that the advice ends with, if any."""
+    first, *others = [block for block in blocks if isinstance(block, str)]
+    command = split_command(others[-1])[1] if others else ""
+    if not command or first.endswith(command):
+        return first
+    return f"{first}\n{command}"
 
 
 def _png(figure: Figure) -> str:
