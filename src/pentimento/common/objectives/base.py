@@ -105,11 +105,11 @@ class Objective(ABC):
     def fit_approximate_probe(
         self, features: np.ndarray | PreparedFeatures, targets: np.ndarray, *, seed: int = 0
     ) -> Probe:
-        """Fit as `fit_probe` does, or approximately where that would take minutes."""
+        """Fit as `fit_probe` does, but tune the penalty on a sample where a full search would take minutes."""
         return self.fit_probe(features, targets, seed=seed)
 
     def probe(self, features: np.ndarray, targets: np.ndarray, seed: int = 0, *, quick: bool = False) -> Probe:
-        """Fit a probe on the examples that are not outliers; an approximate one if `quick`."""
+        """Fit a probe on the examples that are not outliers. If `quick`, use `fit_approximate_probe`."""
         kept, prepared = self.drop_harmful_outliers(features, targets, self.groups(targets).numbers)
         fit = self.fit_approximate_probe if quick else self.fit_probe
         return fit(prepared, targets[kept], seed=seed)
