@@ -74,3 +74,12 @@ def test_an_earlier_state_is_left_as_it_was(method):
     held, kept = tracker.state["t0"], copy.deepcopy(tracker.state["t0"])
     step(tracker, 1), tracker.readouts()
     np.testing.assert_equal(held, kept)
+
+
+@pytest.mark.parametrize("exemplars", [0, 3])
+def test_trackers_that_share_each_phases_work_end_as_they_would_alone(method, exemplars):
+    together = [Tracker(count, method) for count in (20, 0, 3)]
+    OnlineRun(RUN).follow_together(together)
+    (shared,) = [tracker for tracker in together if tracker.exemplars == exemplars]
+    alone = OnlineRun(RUN).follow(Tracker(exemplars, method))
+    np.testing.assert_equal(shared.state, alone.state)

@@ -10,7 +10,7 @@ from recorded import within_budget
 
 from pentimento import Realigner, diagnose, realign
 from pentimento.common.linear.forms import equalise_row_norms
-from pentimento.continual.heads.drift_compensation import covariance, drift
+from pentimento.continual.heads.drift_compensation import covariance, fit
 from pentimento.continual.report.advice import budget_table, next_steps
 
 
@@ -92,7 +92,7 @@ def test_working_in_the_span_of_the_examples_changes_nothing(exemplars, monkeypa
     run = drifting_layer(0, tasks=3, units=400, train=40, apart=12.0, turn=0.5, noise=0.1)
     small = within_budget(run, exemplars)
     monkeypatch.setattr(covariance.Covariance, "from_rows", lambda rows: covariance.Covariance(rows.T @ rows))
-    monkeypatch.setattr(drift, "_solve_dual_ridge", drift._solve_primal_ridge)
+    monkeypatch.setattr(fit, "_has_more_examples_than_sources", lambda *_: True)
     for name, (weight, _) in within_budget(run, exemplars).items():
         np.testing.assert_allclose(small[name][0], weight, atol=1e-2 * np.abs(weight).max())
 

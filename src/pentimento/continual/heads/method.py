@@ -1,8 +1,8 @@
 """The interface of a realignment method, which the baselines in `benchmarks/` also implement."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -13,22 +13,33 @@ State = dict[str, np.ndarray]
 """All that a method keeps of one task. The arrays hold numbers or text, never objects."""
 
 
-class OnsetData(NamedTuple):
-    """A task that has just been learned, while its training data is still at hand."""
+@dataclass(frozen=True, eq=False)
+class OnsetData:
+    """A task that has just been learned, while its training data is still at hand.
+
+    Trackers with different exemplars are given the same object. In `cache`, under itself as the key, a method can keep
+    what it has computed from the data alone.
+    """
 
     objective: Objective
     features: np.ndarray
     targets: np.ndarray
     head: Readout
     form: HeadForm = AFFINE
+    cache: dict[object, Any] = field(default_factory=dict, init=False, repr=False)
 
 
-class CurrentData(NamedTuple):
-    """The data being learned: its features (examples, units) before and after the phase, and any class labels."""
+@dataclass(frozen=True, eq=False)
+class CurrentData:
+    """The data being learned: its features (examples, units) before and after the phase, and any class labels.
+
+    `cache` is as in `OnsetData`.
+    """
 
     before: np.ndarray
     after: np.ndarray
     classes: np.ndarray | None = None
+    cache: dict[object, Any] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
     def from_task(
@@ -78,7 +89,7 @@ def stack_feature_pairs(current: CurrentData, exemplar_pairs: Sequence[FeaturePa
 
 
 class RealignmentMethod(Protocol):
-    """A way to keep old heads aligned with the features. It holds only its settings, and changes no argument."""
+    """A way to keep old heads aligned with the features. It holds only its settings, and changes only caches."""
 
     def learn(self, onset: OnsetData, rows: np.ndarray) -> State:
         """Return what to keep of a task. `rows` are the indices of the examples that become exemplars."""

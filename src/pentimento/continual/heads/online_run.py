@@ -4,6 +4,7 @@ Realignment methods never get the run. They get what this file hands out: a task
 onset, the current task's training features before and after each phase, and the exemplars.
 """
 
+from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -47,35 +48,31 @@ class OnlineRun:
 
     def follow(self, tracker: Tracker, progress: Progress | None = None, since: int | None = None) -> Tracker:
         """Take a tracker through every phase, and return it. It must be new, or up to date at the phase `since`."""
+        self.follow_together([tracker], progress, since)
+        return tracker
+
+    def follow_together(
+        self, trackers: Sequence[Tracker], progress: Progress | None = None, since: int | None = None
+    ) -> None:
+        """Do what `follow` does for several trackers at once, so that they share the work on each phase's data."""
         phases = [phase for phase in self._phases if since is None or phase > since]
         report_progress = stepper(progress, len(phases))
         for phase in phases:
-            earlier_tasks = [task for task in self.run.old_tasks if task.onset < phase]
-            if earlier_tasks:
-                exemplar_features = {
-                    task.name: self._load_exemplar_features(task, phase, tracker.get_exemplar_rows(task.name))
-                    for task in earlier_tasks
-                }
-                tracker.advance(self._load_current_data(phase), exemplar_features)
-            for task in self.run.old_tasks:
-                if task.onset == phase:
-                    tracker.learn(task.name, self._load_onset_data(task))
+            self._advance(trackers, phase)
+            self._learn(trackers, [task for task in self.run.old_tasks if task.onset == phase])
             report_progress()
-        return tracker
 
     def add_last_tasks(self, tracker: Tracker) -> Tracker:
         """Add the tasks of the last phase to a tracker that is up to date. A head over all classes needs them."""
-        for task in self.run.learned[len(self.run.old_tasks) :]:
-            tracker.learn(task.name, self._load_onset_data(task))
+        self._learn([tracker], self._last_tasks)
         return tracker
 
     def follow_folds(self, tracker: Tracker) -> list[Tracker]:
         """Follow all tasks as `tracker` did, once without each fold of the exemplars."""
         if tracker.exemplars not in self._fold_trackers:
             fold_trackers = tracker.make_fold_trackers()
-            for fold_tracker in fold_trackers:
-                self.follow(fold_tracker)
-                self.add_last_tasks(fold_tracker)
+            self.follow_together(fold_trackers)
+            self._learn(fold_trackers, self._last_tasks)
             self._fold_trackers[tracker.exemplars] = fold_trackers
         return self._fold_trackers[tracker.exemplars]
 
@@ -100,6 +97,28 @@ class OnlineRun:
             features = self._load_features(task, task.onset)
             self._stand_in_probes[task.name] = task.objective.probe(features, task.targets["train"], self._seed)
         return self._stand_in_probes[task.name]
+
+    @property
+    def _last_tasks(self) -> Sequence[LearnedTask]:
+        return self.run.learned[len(self.run.old_tasks) :]
+
+    def _advance(self, trackers: Sequence[Tracker], phase: int) -> None:
+        earlier_tasks = [task for task in self.run.old_tasks if task.onset < phase]
+        if not earlier_tasks:
+            return
+        exemplar_features: list[dict[str, np.ndarray | None]] = [{} for _ in trackers]
+        for task in earlier_tasks:
+            for tracker, features in zip(trackers, exemplar_features, strict=True):
+                features[task.name] = self._load_exemplar_features(task, phase, tracker.get_exemplar_rows(task.name))
+        current = self._load_current_data(phase)
+        for tracker, features in zip(trackers, exemplar_features, strict=True):
+            tracker.advance(current, features)
+
+    def _learn(self, trackers: Sequence[Tracker], tasks: Sequence[LearnedTask]) -> None:
+        for task in tasks:
+            onset = self._load_onset_data(task)
+            for tracker in trackers:
+                tracker.learn(task.name, onset)
 
     def _load_onset_data(self, task: LearnedTask) -> OnsetData:
         features = self._load_features(task, task.onset)

@@ -1,6 +1,6 @@
 """Score finished repairs on test data, which the repair itself never sees."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import xarray as xr
@@ -19,6 +19,8 @@ from pentimento.continual.runs.selection import filter_by_objective
 
 # The numbers of exemplars per class for which a diagnosis reports what repair recovers.
 BUDGETS = (0, 1, 5, 20)
+# In a wider layer the statistics are so large that only those of one budget are kept in memory at a time.
+_MAX_UNITS_TO_SHARE_WORK = 2048
 
 
 def score_at_last_phase(run: Run, task: LearnedTask, readout: Readout, shared: bool = False) -> float:
@@ -74,34 +76,45 @@ def score_exemplar_budgets(online_runs: Sequence[OnlineRun], objective: Objectiv
         mean bytes of a task's statistics. With a `shared` head, also the mean score of all tasks among all classes,
         before and after repair.
     """
-    problems = {}
-    if shared:
-        for online_run in online_runs:
-            problems[online_run] = ClassIncrementalProblem(online_run, merge_task_classes(online_run.run, same=True))
+    tables: dict[int, list[np.ndarray]] = {n_exemplars: [] for n_exemplars in BUDGETS}
+    all_class_scores: dict[int, list[float]] = {n_exemplars: [] for n_exemplars in BUDGETS}
+    live_scores = []
+    for online_run in online_runs:
+        problem = None
+        if shared:
+            problem = ClassIncrementalProblem(online_run, merge_task_classes(online_run.run, same=True))
+            live_scores.append(problem.score_live_model().mean())
+        for tracker in _follow_budgets(online_run):
+            tables[tracker.exemplars].append(_score_repaired_tasks(online_run, tracker, objective, shared))
+            if problem is not None:
+                head = problem.build_repaired_head(online_run.add_last_tasks(tracker))
+                all_class_scores[tracker.exemplars].append(problem.score_tasks(head).mean())
 
     summaries = []
-    all_class_scores = []  # (budgets, repetitions)
-    for n_exemplars in BUDGETS:
-        tables = []
-        scores = []
-        for online_run in online_runs:
-            tracker = online_run.follow(Tracker(n_exemplars))
-            tables.append(_score_repaired_tasks(online_run, tracker, objective, shared))
-            if shared:
-                problem = problems[online_run]
-                head = problem.build_repaired_head(online_run.add_last_tasks(tracker))
-                scores.append(problem.score_tasks(head).mean())
-        mean_score, _, mean_bytes = np.mean([table.mean(0) for table in tables], axis=0)
-        least_gain = min(table[:, 1].min() for table in tables)
+    for budget_tables in tables.values():
+        mean_score, _, mean_bytes = np.mean([table.mean(0) for table in budget_tables], axis=0)
+        least_gain = min(table[:, 1].min() for table in budget_tables)
         summaries.append({"repaired": mean_score, "repair_least_gain": least_gain, "repair_bytes": mean_bytes})
-        all_class_scores.append(scores)
 
     variables = {name: ("exemplars", [summary[name] for summary in summaries]) for name in summaries[0]}
     result = xr.Dataset(variables, {"exemplars": list(BUDGETS)})
     if shared:
-        result["repaired_all_classes"] = ("exemplars", np.mean(all_class_scores, axis=1))
-        result["live_all_classes"] = np.mean([problem.score_live_model().mean() for problem in problems.values()])
+        result["repaired_all_classes"] = ("exemplars", np.mean(list(all_class_scores.values()), axis=1))
+        result["live_all_classes"] = np.mean(live_scores)
     return result
+
+
+def _follow_budgets(online_run: OnlineRun) -> Iterator[Tracker]:
+    """Yield a tracker that is up to date for each of the `BUDGETS`."""
+    run = online_run.run
+    n_units = run.features(run.old_tasks[0], run.phases[-1], "test").shape[1]
+    if n_units > _MAX_UNITS_TO_SHARE_WORK:
+        for n_exemplars in BUDGETS:
+            yield online_run.follow(Tracker(n_exemplars))
+        return
+    trackers = [Tracker(n_exemplars) for n_exemplars in BUDGETS]
+    online_run.follow_together(trackers)
+    yield from trackers
 
 
 def _score_repaired_tasks(online_run: OnlineRun, tracker: Tracker, objective: Objective, shared: bool) -> np.ndarray:

@@ -7,8 +7,10 @@ if the dependence is gone and the features still have their structure. `benchmar
 """
 
 from dataclasses import dataclass
+from functools import cache, lru_cache
 
 import numpy as np
+from scipy.linalg import lapack
 from scipy.spatial.distance import cdist
 from scipy.stats import chi2
 
@@ -24,6 +26,8 @@ _ROWS_PER_DIRECTION = 8  # With fewer, directions would correlate by chance.
 # Dependence is measured in standard deviations above what unrelated tables show.
 _NO_DEPENDENCE = 3.0
 _CLEAR_DEPENDENCE = 10.0
+
+_MAX_CHOLESKY_CONDITION = 1e4  # Up to this condition number, a basis is orthonormal to about eight digits.
 
 _MIN_ROWS_ALONE = 80  # With fewer examples, a split that shows no dependence may just be too small.
 _N_NEIGHBOURS = 5
@@ -42,15 +46,31 @@ class _Sample:
     structured: bool
 
 
+class _SampledLabels:
+    """The rows of one split that are looked at, and their labels. Both are the same in every phase."""
+
+    def __init__(self, groups: np.ndarray, n_directions: int) -> None:
+        self.rows = np.random.default_rng(0).permutation(len(groups))[:_MAX_ROWS]
+        self._groups = np.unique(groups[self.rows], return_inverse=True)[1]
+        one_hot = np.eye(self._groups.max() + 1)[self._groups]
+        self._averaging = (one_hot / one_hot.sum(0)).T
+        self.basis = _compute_leading_basis(one_hot - one_hot.mean(0), n_directions)
+
+    def subtract_group_means(self, values: np.ndarray) -> np.ndarray:
+        """Remove from `values` (rows, columns) what the labels explain."""
+        return values - (self._averaging @ values)[self._groups]
+
+
 class OrderCheck:
     """Check the order of one task's rows. Call `add` with each of its phases in turn."""
 
     def __init__(self, run: Run, task: LearnedTask) -> None:
         self._run = run
         self._task = task
-        self._groups = {split: task.objective.groups(task.targets[split]).numbers for split in SPLITS}
-        fewest = min(len(groups) for groups in self._groups.values())
+        groups = {split: task.objective.groups(task.targets[split]).numbers for split in SPLITS}
+        fewest = min(len(numbers) for numbers in groups.values())
         self._directions = int(np.clip(fewest // _ROWS_PER_DIRECTION, 1, _MAX_DIRECTIONS))
+        self._labels = {split: _SampledLabels(groups[split], self._directions) for split in SPLITS}
         self._previous: dict[Split, _Sample] = {}
         self._previous_structured: dict[Split, _Sample] = {}
 
@@ -83,20 +103,18 @@ class OrderCheck:
         return split == "test" and _measure_dependence(self._previous[split].basis, sample.basis) < _NO_DEPENDENCE
 
     def _sample(self, split: Split, phase: int, table: np.ndarray) -> _Sample:
-        rows = np.random.default_rng(0).permutation(len(table))[:_MAX_ROWS]
-        features = table[rows].astype(float)
-        features -= features.mean(0)
-        groups = np.unique(self._groups[split][rows], return_inverse=True)[1]
-        one_hot = np.eye(groups.max() + 1)[groups]
-        basis = _compute_leading_basis(features, self._directions)
-        group_means = one_hot.T @ basis / one_hot.sum(0)[:, None]
+        labels = self._labels[split]
+        features = table[labels.rows]
+        centred = features.astype(float)
+        centred -= centred.mean(0)
+        basis = _compute_leading_basis(centred, self._directions)
         return _Sample(
             key=Key(self._task.name, split, phase),
-            features=table[rows],
-            label_basis=_compute_leading_basis(one_hot - one_hot.mean(0), self._directions),
+            features=features,
+            label_basis=labels.basis,
             basis=basis,
-            residual_basis=_orthonormalize(basis - group_means[groups], 1.0),
-            structured=_count_effective_rows(basis) >= _MIN_ROWS_ALONE / 2 and _units_correlate(features),
+            residual_basis=_orthonormalize(labels.subtract_group_means(basis), 1.0),
+            structured=_count_effective_rows(basis) >= _MIN_ROWS_ALONE / 2 and _units_correlate(centred),
         )
 
     def _error(self, key: Key, reference: Key) -> InputError:
@@ -147,14 +165,28 @@ def _measure_dependence(first: np.ndarray, second: np.ndarray) -> float:
 
 def _compute_leading_basis(table: np.ndarray, count: int) -> np.ndarray:
     """Approximate the first `count` left singular vectors, by two steps of subspace iteration."""
-    basis = _orthonormalize(table @ np.random.default_rng(0).normal(size=(table.shape[1], count)))
+    basis = _orthonormalize(table @ _draw_directions(table.shape[1], count))
     for _ in range(2):
         basis = _orthonormalize(table @ _orthonormalize(table.T @ basis))
     return basis
 
 
+@lru_cache(maxsize=4)
+def _draw_directions(n_units: int, count: int) -> np.ndarray:
+    return np.random.default_rng(0).normal(size=(n_units, count))
+
+
 def _orthonormalize(columns: np.ndarray, scale: float | None = None) -> np.ndarray:
     """Return orthonormal columns with the same span, without directions that are rounding errors beside `scale`."""
+    if columns.size:
+        # A Cholesky factorisation is much faster than an SVD, and as good if every direction is far above rounding.
+        gram = columns.T @ columns
+        factor, status = lapack.dpotrf(gram)
+        if status == 0:
+            inverse, _ = lapack.dtrtri(factor)
+            squared_scale = scale**2 if scale else np.trace(gram)
+            if squared_scale * np.vdot(inverse, inverse) < _MAX_CHOLESKY_CONDITION**2:
+                return columns @ inverse
     left, values, _ = np.linalg.svd(columns, full_matrices=False)
     return left[:, values > 1e-6 * (scale or values.max(initial=0))]
 
@@ -167,13 +199,20 @@ def _count_effective_rows(basis: np.ndarray) -> float:
 
 def _units_correlate(centred: np.ndarray) -> bool:
     """Tell whether the units are clearly correlated, as those of independent noise are not."""
-    sizes = centred.std(0)
+    sizes = np.sqrt(np.einsum("ij,ij->j", centred, centred))
     units = np.flatnonzero(sizes > 1e-6 * sizes.max())[:64]
     if len(units) < 2 or len(centred) < _MIN_ROWS_ALONE:
         return False
-    correlations = np.corrcoef(centred[:, units].T)[np.triu_indices(len(units), 1)]
-    statistic = (len(centred) - 1) * correlations @ correlations
-    return bool(statistic > max(2 * len(correlations), chi2.isf(1e-9, len(correlations))))
+    standardized = centred.take(units, axis=1) / sizes[units]
+    correlations = standardized.T @ standardized
+    sum_over_pairs = (np.vdot(correlations, correlations) - len(units)) / 2
+    n_pairs = len(units) * (len(units) - 1) // 2
+    return bool((len(centred) - 1) * sum_over_pairs > _compute_correlation_threshold(n_pairs))
+
+
+@cache
+def _compute_correlation_threshold(n_pairs: int) -> float:
+    return max(2 * n_pairs, chi2.isf(1e-9, n_pairs))
 
 
 def _measure_mixing(first: np.ndarray, second: np.ndarray) -> float:

@@ -26,15 +26,17 @@ class Covariance(NamedTuple):
         """Rebuild a covariance from the arrays of `pack`."""
         if packed.ndim == 2:
             return cls(largest * packed.astype(float), factored=True)
-        lower = np.zeros((n_columns, n_columns))
-        lower[np.tri(n_columns, dtype=bool)] = packed
-        return cls(largest * (lower + np.tril(lower, -1).T))
+        return cls(largest * unpack_triangle(packed, n_columns).astype(float))
 
     def pack(self) -> dict[str, np.ndarray]:
         """Return the rows, or the matrix's lower triangle, in float32 and divided by the `largest` value."""
-        largest = float(np.abs(self.values).max(initial=0)) or 1.0
-        kept = self.values if self.factored else self.values[np.tri(len(self.values), dtype=bool)]
-        return {"packed": (kept / largest).astype(np.float32), "largest": np.array(largest)}
+        return self.pack_values(self.values if self.factored else pack_triangle(self.values))
+
+    @staticmethod
+    def pack_values(values: np.ndarray) -> dict[str, np.ndarray]:
+        """Do what `pack` does, given the rows or the triangle."""
+        largest = float(np.abs(values).max(initial=0)) or 1.0
+        return {"packed": (values / largest).astype(np.float32), "largest": np.array(largest)}
 
     @property
     def matrix(self) -> np.ndarray:
@@ -56,6 +58,17 @@ class Covariance(NamedTuple):
         if self.factored:
             return Covariance(linear_map(self.values), factored=True)
         return Covariance(linear_map(linear_map(self.values).T))
+
+    def compute_variances_along(self, axes: np.ndarray) -> np.ndarray:
+        """Compute the variance along each row of `axes` (axes, columns)."""
+        projected = axes @ self.values.T
+        return np.einsum("ij,ij->i", projected, projected if self.factored else axes)
+
+    def embed(self, columns: np.ndarray, all_columns: np.ndarray) -> "Covariance":
+        """Extend this covariance of some sorted `columns` with zeros, to cover `all_columns`."""
+        if self.factored:
+            return Covariance(scatter_columns(self.values, columns, all_columns), factored=True)
+        return Covariance(scatter_block(self.values, (columns, columns), (all_columns, all_columns)))
 
     def solve(self, rows: np.ndarray, shrinkage: float) -> np.ndarray:
         """Multiply `rows` by the inverse, after adding about `shrinkage` times the mean variance to the diagonal.
@@ -95,3 +108,40 @@ class Covariance(NamedTuple):
         if self.factored and other.factored:
             return Covariance.from_rows(np.concatenate([self.values, np.sqrt(share) * other.values]))
         return Covariance(self.matrix + share * other.matrix)
+
+
+def pack_triangle(matrix: np.ndarray) -> np.ndarray:
+    """Return the lower triangle of a square matrix, row by row."""
+    return matrix[np.tri(len(matrix), dtype=bool)]
+
+
+def unpack_triangle(triangle: np.ndarray, size: int) -> np.ndarray:
+    """Rebuild a symmetric matrix from the output of `pack_triangle`."""
+    is_lower = np.tri(size, dtype=bool)
+    matrix = np.empty((size, size), triangle.dtype)
+    matrix[is_lower] = triangle
+    matrix.T[is_lower] = triangle
+    return matrix
+
+
+def scatter_columns(rows: np.ndarray, columns: np.ndarray, all_columns: np.ndarray) -> np.ndarray:
+    """Place `rows`, which have some sorted `columns`, in an array that has `all_columns` and is otherwise zero."""
+    if len(columns) == len(all_columns):
+        return rows
+    scattered = np.zeros((len(rows), len(all_columns)))
+    scattered[:, all_columns.searchsorted(columns)] = rows
+    return scattered
+
+
+def scatter_block(
+    block: np.ndarray, indices: tuple[np.ndarray, np.ndarray], all_indices: tuple[np.ndarray, np.ndarray]
+) -> np.ndarray:
+    """Do what `scatter_columns` does, for both the rows and the columns of a matrix."""
+    rows, columns = indices
+    all_rows, all_columns = all_indices
+    block = scatter_columns(block, columns, all_columns)
+    if len(rows) == len(all_rows):
+        return block
+    scattered = np.zeros((len(all_rows), len(all_columns)))
+    scattered[all_rows.searchsorted(rows)] = block
+    return scattered

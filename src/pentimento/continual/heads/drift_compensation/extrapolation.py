@@ -6,8 +6,7 @@ import numpy as np
 
 from pentimento.common.linear import PreparedFeatures, compute_damping_factors, fit_ridge
 from pentimento.continual.heads.drift_compensation.config import CompensationConfig
-from pentimento.continual.heads.drift_compensation.covariance import Covariance
-from pentimento.continual.heads.drift_compensation.drift import scatter_columns
+from pentimento.continual.heads.drift_compensation.covariance import Covariance, scatter_columns
 from pentimento.continual.heads.method import CurrentData
 
 # The share of the current data's mean variance that is added in every direction, to keep distances finite.
@@ -46,7 +45,7 @@ class FitRegion:
         # The task's second moments about the region's mean: along each axis, and outside the axes' span.
         offsets = np.sqrt(shares)[:, None] * (means * self._unit_scales - cloud.mean)
         within = within.transform(lambda rows: rows * self._unit_scales[units])
-        within_along_axes = np.diag(within.transform(lambda rows: rows @ axes[:, units].T).matrix)
+        within_along_axes = within.compute_variances_along(axes.take(units, axis=1))
         along_axes = within_along_axes + ((offsets @ axes.T) ** 2).sum(0)
         outside_span = max(within.trace + np.vdot(offsets, offsets) - along_axes.sum(), 0)
 

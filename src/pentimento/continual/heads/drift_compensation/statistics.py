@@ -15,13 +15,8 @@ from pentimento.common.linear import (
 )
 from pentimento.common.objectives.base import Objective
 from pentimento.continual.heads.drift_compensation.config import CompensationConfig
-from pentimento.continual.heads.drift_compensation.covariance import Covariance
-from pentimento.continual.heads.drift_compensation.drift import (
-    Drift,
-    expand_features,
-    is_original_column,
-    scatter_columns,
-)
+from pentimento.continual.heads.drift_compensation.covariance import Covariance, scatter_columns, unpack_triangle
+from pentimento.continual.heads.drift_compensation.drift import RestrictedDrift, expand_features, is_original_column
 from pentimento.continual.heads.drift_compensation.estimate import ExemplarData, FeatureEstimate, UnusedRows
 from pentimento.continual.heads.drift_compensation.extrapolation import FitRegion
 from pentimento.continual.heads.drift_compensation.rectified import measure_rectification, stabilize_variance
@@ -78,8 +73,8 @@ class TaskStatistics(NamedTuple):
     explained: np.ndarray
 
     @classmethod
-    def from_onset(cls, onset: OnsetData, rows: np.ndarray, config: CompensationConfig) -> "TaskStatistics":
-        """Measure the statistics, leaving out examples with huge features. `rows` are the indices of the exemplars."""
+    def from_onset(cls, onset: OnsetData, config: CompensationConfig) -> "TaskStatistics":
+        """Measure the statistics, leaving out examples with huge features. Every example's logits are stored."""
         n_units = onset.features.shape[1]
         if n_units > MAX_UNITS:
             raise InputError(f"The layer has {n_units} units, and repair's limit is {MAX_UNITS}. Pool it.")
@@ -116,16 +111,15 @@ class TaskStatistics(NamedTuple):
             within_cross=values.T @ logits_within_groups / (n_examples * (logits_within_groups.std() or 1.0)),
             logit_mean=logits.mean(0),
             logit_variance=np.array(used_logits.var(0).sum()),
-            stored_logits=all_logits[rows, :n_used],
+            stored_logits=all_logits[:, :n_used],
             rectified=np.array(measure_rectification(values[:, is_original_column(columns)], groups)),
             reach=np.array(1.0),
             explained=np.array(1.0),
         )
 
-    @property
-    def covariance(self) -> Covariance:
-        """The covariance of the `columns` within groups."""
-        return Covariance.unpack(self.packed, self.largest, len(self.columns))
+    def keep_exemplars(self, rows: np.ndarray) -> "TaskStatistics":
+        """Keep the stored logits of only these examples."""
+        return self._replace(stored_logits=self.stored_logits[rows])
 
     @property
     def head(self) -> Readout:
@@ -145,11 +139,13 @@ class TaskStatistics(NamedTuple):
     def get_within_covariance(self, units: np.ndarray) -> Covariance:
         """Return the covariance within groups of some `units`, which must include the task's own."""
         is_original = is_original_column(self.columns)
-
-        def select_units(rows: np.ndarray) -> np.ndarray:
-            return scatter_columns(rows.compress(is_original, axis=1), self.units, units)
-
-        return self.covariance.transform(select_units).clip_to_semidefinite()
+        is_factored = self.packed.ndim == 2
+        if is_factored:
+            values = self.packed.compress(is_original, axis=1)
+        else:
+            values = unpack_triangle(self.packed, len(self.columns))[is_original].compress(is_original, axis=1)
+        covariance = Covariance(self.largest * values.astype(float), is_factored)
+        return covariance.embed(self.units, units).clip_to_semidefinite()
 
     def get_within_cross_covariance(self, units: np.ndarray) -> np.ndarray:
         """Return the covariance within groups of the logits at onset with some `units`, (rows, units).
@@ -158,24 +154,21 @@ class TaskStatistics(NamedTuple):
         """
         return scatter_columns(self.within_cross[is_original_column(self.columns)].T, self.units, units)
 
-    def apply_drift(self, drift: Drift, region: FitRegion, config: CompensationConfig) -> "TaskStatistics":
-        """Return the statistics one phase later."""
-        columns = drift.get_output_columns(self.columns)
+    def apply_drift(self, drift: RestrictedDrift, region: FitRegion, config: CompensationConfig) -> "TaskStatistics":
+        """Return the statistics one phase later. The drift must be restricted to this task's columns."""
         distance = region.compute_distance(
             self.unit_means, self.shares, self.units, self.get_within_covariance(self.units)
         )
-        residual = drift.residual.transform(lambda rows: scatter_columns(rows, drift.targets, columns))
-        covariance = self.covariance.transform(lambda rows: drift.apply_linear_part(rows, self.columns))
         rows_are_classes = self.scale.ndim == 0
         residual_share = config.residual_share if rows_are_classes else config.output_residual_share
         return self._replace(
-            columns=columns,
-            means=drift(self.means),
-            cross=drift.apply_linear_part(self.cross.T, self.columns).T,
-            within_cross=drift.apply_linear_part(self.within_cross.T, self.columns).T,
+            columns=drift.output_columns,
+            means=drift.drift(self.means),
+            cross=drift.apply_linear_part(self.cross.T).T,
+            within_cross=drift.apply_linear_part(self.within_cross.T).T,
             reach=np.maximum(self.reach, distance),
-            explained=self.explained * drift.explained,
-            **covariance.add(residual, residual_share).pack(),
+            explained=self.explained * drift.drift.explained,
+            **drift.move_covariance(self.packed, self.largest, residual_share),
         )
 
     def estimate_features(
