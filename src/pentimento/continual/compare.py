@@ -20,6 +20,7 @@ from pentimento.continual.comparison.tables import SPREADS
 from pentimento.continual.decompose.settings import DiagnosisConfig
 from pentimento.continual.diagnose import diagnose_screened_runs
 from pentimento.continual.notices import Code
+from pentimento.continual.runs.calls import Call
 from pentimento.continual.runs.options import Onsets, ReadOptions
 from pentimento.continual.runs.screening import screen_run
 from pentimento.continual.runs.sources import Source, open_runs
@@ -44,7 +45,7 @@ def compare(
     out: PathLike | None = None,
     progress: Progress | None = None,
 ) -> xr.Dataset:
-    """Set two or more methods side by side: runs over their seeds, fine-tuned checkpoints, or recordings.
+    """Compare two or more methods: runs over their seeds, fine-tuned checkpoints, or recordings.
 
     A method whose tasks were all learned at once is joint training. It is a reference, with only a final score.
     A result of `realign` is a method too: its run, with the repair's scores at the last phase.
@@ -100,6 +101,9 @@ def compare(
     result = add_metadata(result, "comparison", {"shared_head": shared_head, "seed": seed, "spread": spread}, notices)
     first_diagnosis = next(iter(diagnoses.values()))[0]
     result = result.assign_attrs(get_terms(first_diagnosis).attributes())
+    choices = {"shared_head": shared_head, "objective": objective, "seed": seed, "spread": spread, "varying": varying}
+    call = Call.record(methods.values() if isinstance(methods, Mapping) else methods, options, **choices, out=out)
+    result = result.assign_attrs(call.attributes())
     if out is not None:
         with stage_output(Path(out), "comparison") as folder:
             Comparison(result).write_for_paper(folder)
@@ -127,7 +131,10 @@ def _name_methods(
     if isinstance(methods, Mapping):
         return {str(name): source for name, source in methods.items()}
     if not all(isinstance(path, str | os.PathLike) for path in methods):
-        raise InputError("Methods that are not paths need names: give a dictionary, as in {'replay': runs, …}.")
+        raise InputError(
+            "Methods that are not given as paths need names. Pass a dictionary, such as "
+            "{'replay': runs, 'ewc': other_runs}."
+        )
     return dict(zip(_shorten_paths([Path(os.path.abspath(path)) for path in methods]), methods, strict=True))
 
 
@@ -166,15 +173,16 @@ def _collect_repetitions(name: str, source: RunOrResult | Sequence[RunOrResult])
         raise InputError(f"Method '{name}' is a {type(source).__name__}, not a run, a result or a list of these.")
     if not repetitions:
         raise InputError(
-            f"Method '{name}' has no run or result. Give runs, .npz files, or what `diagnose --out` wrote. "
-            "Checkpoints and tables of trials are diagnosed first."
+            f"Method '{name}' has no run or result. Give recorded runs, .npz files, or a folder that `diagnose --out` "
+            "wrote. To compare checkpoints or tables of trials, diagnose them first."
         )
 
     for item in repetitions:
         if isinstance(item, xr.Dataset) and item.attrs.get("kind") not in REPETITIONS:
             kind = item.attrs.get("kind")
             raise InputError(
-                f"Method '{name}' has a result of the kind {kind!r}. Only diagnoses, and repairs of runs, are compared."
+                f"Method '{name}' has a result of the kind {kind!r}. Only diagnoses and repairs of recorded runs can "
+                "be compared."
             )
     return [migrate_result(item) if isinstance(item, xr.Dataset) else item for item in repetitions]
 

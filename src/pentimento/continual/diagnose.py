@@ -12,7 +12,8 @@ from pentimento.continual.decompose.settings import DiagnosisConfig
 from pentimento.continual.heads.method import CurrentData
 from pentimento.continual.heads.online_run import OnlineRun
 from pentimento.continual.heads.score import score_exemplar_budgets
-from pentimento.continual.notices import Code
+from pentimento.continual.notices import REPAIR_NOT_REQUESTED, Code
+from pentimento.continual.runs.calls import Call
 from pentimento.continual.runs.options import Onsets, ReadOptions
 from pentimento.continual.runs.run import Run
 from pentimento.continual.runs.screening import screen_run
@@ -37,7 +38,7 @@ def diagnose(
     resize_heads: bool = False,
     progress: Progress | None = None,
 ) -> xr.Dataset:
-    """Split what earlier tasks lost into rigid misalignment, deformation and true forgetting.
+    """Decompose the loss on earlier tasks into rigid misalignment, deformation and true forgetting.
 
     Nothing is fitted or tuned on test examples.
 
@@ -46,12 +47,12 @@ def diagnose(
             holds repetitions of one experiment.
         scaling: The Procrustes scale: `"least-squares"`, or `"variance"` to match the total variance.
         shared_head: Whether one head serves all tasks' classes, so that confusion between tasks is
-            reported apart from the loss within them. None follows what the recorder found.
+            reported separately from the loss within them. None uses what the recorder detected.
         objective: Which tasks to report on, if the earlier ones have different objectives. Scores in
             different units are never averaged. `"balanced"` scores tasks with classes by balanced accuracy.
-        repair: Also measure what `realign` wins back at each budget, where the run allows it.
+        repair: Also measure what `realign` recovers with 0, 1, 5 and 20 exemplars, if the run allows it.
         resamples: Bootstrap resamples of the test examples, for the intervals of a single run.
-        seed: For the probe's held-out examples, and the bootstrap.
+        seed: The seed for the linear probe's validation examples and for the bootstrap.
         varying: The recorded settings in which repetitions may differ, besides those with "seed" in their name.
         onsets: For tasks whose onset the run does not mark, as in a stream of snapshots: a dictionary of their
             phases, or `"best"` for the phase before the last in which each head did best on its training examples.
@@ -81,8 +82,11 @@ def diagnose(
     repetitions = [screen_run(layers, options) for layers in repetitions]
 
     result, readout_runs, chosen_objective = diagnose_screened_runs(repetitions, objective, config, progress)
+    sources = runs if isinstance(runs, list | tuple) else [runs]
+    call = Call.record(sources, options, shared_head=shared_head, objective=objective, seed=seed)
+    result = result.assign_attrs(call.attributes())
     if not repair:
-        return result.assign_attrs(repair_skipped="It was not asked for.")
+        return result.assign_attrs(repair_skipped=REPAIR_NOT_REQUESTED)
     return add_repair_scores(result, readout_runs, chosen_objective, config.seed)
 
 

@@ -50,7 +50,7 @@ def diagnose_finetuning(
     resize_heads: bool = False,
     report: PathLike | None = None,
 ) -> xr.Dataset:
-    """What fine-tuning cost an old task, layer by layer, and how much a new head wins back.
+    """Measure what fine-tuning cost an old task, layer by layer, and how much of it a new head recovers.
 
     Neither model is changed. The result is that of `diagnose`, for a run of two phases.
 
@@ -62,7 +62,7 @@ def diagnose_finetuning(
             own change cost is `head_change`. If `after` has no head of that name and shape, it has no score of its
             own, and `live` and `head_change` are NaN. Without any head, a probe stands in.
         new_data: The data that was fine-tuned on, with or without labels. With it, the result also has what
-            repair wins back at each budget, and for `save_heads` the head that `realign` would save under the
+            repair recovers at each budget, and for `save_heads` the head that `realign` would save under the
             budget `exemplars`: `saved_head` says which it is, and `saved` what it scores.
         objective: The old task's: `"classification"`, `"balanced"`, `"regression"` or `"multilabel"`.
         layers: Which modules to look at; by default up to eight blocks. What the head reads is always added.
@@ -87,7 +87,7 @@ def diagnose_finetuning(
 
     readout_run = runs[-1]
     if new_features is None:
-        result.attrs["repair_skipped"] = "It needs the data that was fine-tuned on, as new_data."
+        result.attrs["repair_skipped"] = "To measure it, pass the fine-tuning data as new_data."
     else:
         result = add_repair_scores(result, [readout_run], task_objective, seed, new_features)
     if "repaired" in result:

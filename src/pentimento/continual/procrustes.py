@@ -29,7 +29,9 @@ class RigidMap:
     def __call__(self, points: ArrayLike) -> np.ndarray:
         array = np.asarray(points, float)
         if array.shape[-1:] != self.rotation.shape[:1]:
-            raise InputError(f"The map takes points of {len(self.rotation)} units, not the shape {array.shape}.")
+            raise InputError(
+                f"The map takes points of {len(self.rotation)} units, but the array has the shape {array.shape}."
+            )
         rows = normalise_rows(array.reshape(-1, array.shape[-1])).reshape(array.shape) if self.normalised else array
         return self.scale * rows @ self.rotation + self.shift
 

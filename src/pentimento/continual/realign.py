@@ -14,6 +14,7 @@ from pentimento.continual.heads.online_run import OnlineRun
 from pentimento.continual.heads.score import repair_run
 from pentimento.continual.heads.tracker import Tracker
 from pentimento.continual.notices import Code
+from pentimento.continual.runs.calls import Call
 from pentimento.continual.runs.classes import has_one_head, merge_task_classes
 from pentimento.continual.runs.digests import get_training_settings, identify_run
 from pentimento.continual.runs.options import Onsets, ReadOptions
@@ -46,7 +47,7 @@ def realign(
     resize_heads: bool = False,
     progress: Progress | None = None,
 ) -> xr.Dataset:
-    """New readouts for the old tasks of a recorded run, fit for the network as it is at the last phase.
+    """Fit new heads for the old tasks of a recorded run, to suit the network as it is at the last phase.
 
     The repair sees each task's training features at its own onset, the current task's before and after each
     phase, and the stored examples. The new head, or the old one, then replaces the live head only if it is clearly
@@ -66,8 +67,8 @@ def realign(
     Returns:
         A dataset by task: the `weight` and `bias` to save (see `save_heads`), and which head that is, `saved_head`;
         the scores `live`, `continual`, `repaired` (within the budget), `saved` and `diagnostic`; the new head's
-        share in the repair, `trust`; and `bytes_kept` and `examples_kept`. One head over all classes is
-        `shared_weight` and `shared_bias`, and its mean scores over the tasks are `all_classes`.
+        share in the repair, `trust`; and `bytes_kept`, `examples_kept` and `test_examples`. One head over all
+        classes is `shared_weight` and `shared_bias`, and its mean scores over the tasks are `all_classes`.
         `repaired_matrix` has the model's scores by (learned_task, phase), with the repair's at the last phase.
     """
     exemplars = check_integer("exemplars", exemplars)
@@ -86,7 +87,7 @@ def realign(
     scored_run = filter_by_objective(full_run, chosen_objective)
     needs_shared_head = has_one_head(full_run) if shared_head is None else shared_head
     if same_classes is not None and not needs_shared_head:
-        raise InputError("--same-classes (same_classes=) is for one head over all tasks: add --shared-head.")
+        raise InputError("--same-classes (same_classes=) only applies to a shared head. Add --shared-head.")
 
     # Tasks with another objective are not scored, but their features still show the drift.
     online_run = OnlineRun(full_run, seed)
@@ -120,6 +121,11 @@ def realign(
     result["repaired_matrix"] = replace_final_scores(matrix, final_scores.to_series().to_dict())
     result["onset"] = ("learned_task", [task.onset for task in scored_run.learned])
     result.attrs |= identify_run(scored_run)
+
+    n_test_examples = {task.name: len(task.targets["test"]) for task in scored_run.learned}
+    result["test_examples"] = ("task", [n_test_examples[name] for name in result["task"].values])
+    choices = {"shared_head": shared_head, "same_classes": same_classes, "layer": layer, "objective": objective}
+    result.attrs |= Call.record([run], options, seed=seed, **choices).attributes()
 
     settings = {
         "run": full_run.name,

@@ -410,7 +410,7 @@ def _get_origin(experience: DatasetExperience) -> DatasetExperience:
     if not isinstance(experience, OnlineCLExperience):
         return experience
     if experience.origin_experience is None:
-        raise InputError("This online stream was not cut from experiences, so it has no tasks to record.")
+        raise InputError("This online stream was not made by splitting experiences, so it has no tasks to record.")
     return experience.origin_experience
 
 

@@ -107,7 +107,7 @@ class RecorderCallback(Callback):
     ) -> None:
         """Say which task the next `fit` learns. The arguments are those of `Recorder.task`."""
         if self._repair and head is None:
-            raise InputError(f"repair=True needs the head= of task '{name}'.")
+            raise InputError(f"repair=True needs the head of task '{name}'. Pass head= to set_task().")
         self._current_task = str(name)
         self._tasks[self._current_task] = _TaskArguments(train, test, head, classes, forward, objective)
 

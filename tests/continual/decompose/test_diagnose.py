@@ -35,7 +35,7 @@ def test_each_planted_change_lands_in_its_own_part(change, part):
 def test_nothing_is_lost_if_nothing_moved(options):
     result = diagnose(one_task(lambda x: x, **options))
     assert set(final_split(result).values()) == {0}
-    assert any("not identified" in warning for warning in get_warnings(result)) == bool(options)
+    assert any("cannot be separated reliably" in warning for warning in get_warnings(result)) == bool(options)
 
 
 def test_test_examples_never_influence_a_fit():

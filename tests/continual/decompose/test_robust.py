@@ -92,7 +92,7 @@ def test_noise_is_not_said_to_be_still_in_the_network():
     assert result["floor"].item() == pytest.approx(0.98)
     assert {"imbalanced", "probe_at_floor"} <= codes(result)
     assert "still in the network" not in " ".join(summarize_diagnosis(result))
-    assert "not clearly above the floor" in summarize_diagnosis(result)[-1]
+    assert "not clearly above the baseline" in summarize_diagnosis(result)[-1]
 
 
 def test_balanced_accuracy_is_scikit_learns_and_shows_that_loss(cli, tmp_path):
@@ -108,7 +108,7 @@ def test_balanced_accuracy_is_scikit_learns_and_shows_that_loss(cli, tmp_path):
 def test_what_was_there_before_learning_is_not_credited_to_it():
     result = diagnose(sequence(), repair=False)
     assert (result["learning_added"].item(), result["floor"].item()) == pytest.approx((0, 0.25), abs=0.01)
-    assert "was there before learning" in summarize_diagnosis(result)[-1]
+    assert "added nothing clear to what the features already held" in summarize_diagnosis(result)[-1]
     run, rng = one_task(lambda x: x * (np.arange(12) >= 2)), np.random.default_rng(0)
     run |= {f"a/-1/{split}": rng.normal(size=(600, 12)) for split in ("train", "test")}
     result = diagnose(run, repair=False).squeeze()

@@ -54,7 +54,7 @@ def test_a_live_head_that_was_trained_on_is_kept_if_it_is_better():
     assert result["live"] > result["repaired"] + 0.2
     diagnosis = diagnose(run | live)
     assert budget_table(diagnosis)["before"][0] == f"{result['live'].item():.1%}"
-    assert "leave the readouts as they are" in next_steps(diagnosis)[0]
+    assert "leave the heads as they are" in next_steps(diagnosis)[0]
 
 
 def test_rows_of_unseen_classes_follow_the_drift():
@@ -71,7 +71,7 @@ def test_advice_names_only_tools_that_suit_the_run():
     assert "Realigner" in next_steps(diagnose(run))[0]
     headless = {key: value for key, value in run.items() if not key.endswith(("weight", "bias"))}
     assert "Realigner" not in next_steps(diagnose(headless))[0]
-    assert "repair RUN --shared-head" in next_steps(diagnose(run, shared_head=True))[0]
+    assert "realign(run, shared_head=True" in next_steps(diagnose(run, shared_head=True))[0]
 
 
 @pytest.mark.parametrize("exemplars", [1, 5, 10])

@@ -48,7 +48,7 @@ def test_equal_labels_of_separate_heads_are_one_class_only_if_that_is_said():
     assert (len(apart["shared_bias"]), len(same["shared_bias"])) == (12, 4)
     with pytest.raises(pentimento.InputError, match=r"same_classes=True.*same_classes=False"):
         pentimento.realign(sequence(), shared_head=True)
-    with pytest.raises(pentimento.InputError, match="add --shared-head"):
+    with pytest.raises(pentimento.InputError, match="Add --shared-head"):
         pentimento.realign(sequence(), same_classes=True)
 
 
@@ -94,7 +94,7 @@ def test_a_diagnosis_advises_the_repair_of_the_shared_head(tmp_path):
     repaired = pentimento.realign(run, shared_head=True, exemplars=5)
     assert result["repaired_all_classes"].sel(exemplars=5) == pytest.approx(repaired["repaired"].mean())
     pentimento.write_report(result, tmp_path / "report.html")
-    assert "repair RUN --shared-head" in (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "realign(run, shared_head=True" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize("form", FORMS.values())

@@ -67,7 +67,7 @@ def test_unlabelled_examples_are_left_out(tmp_path):
     [
         ({}, "b", (torch.zeros(60_000, 1), torch.arange(60_000)), "60,000 different labels"),
         ({}, "b", (torch.zeros(4, 40_000), torch.arange(4) % 2), "the limit"),
-        ({}, "a/1", DATA, "taken for a phase of task 'a'"),
+        ({}, "a/1", DATA, "mistaken for a phase of task 'a'"),
         ({"shared_head": True, "max_examples": None}, "b", (DATA[0], np.array(["x", "y"] * 150)), "all integers"),
     ],
 )
@@ -156,7 +156,7 @@ def test_one_folder_has_one_writer(tmp_path):
     script = f"import pentimento, torch; pentimento.Recorder(torch.nn.Identity(), {str(tmp_path)!r})"
     with first.task("a", DATA, TEST):
         for resume in (False, True):
-            with pytest.raises(InputError, match="Another recorder is at work"):
+            with pytest.raises(InputError, match="Another recorder is writing to"):
                 Recorder(Net(), tmp_path, layers="body", resume=resume)
         assert b"Another recorder" in subprocess.run([sys.executable, "-c", script], capture_output=True).stderr
     Recorder(Net(), tmp_path, layers="body", resume=True).snapshot()

@@ -135,7 +135,7 @@ def test_another_heads_output_is_not_taken_for_this_ones(tmp_path):
 def test_a_head_that_never_runs_is_refused_until_a_forward_applies_it(tmp_path):
     model, head = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Flatten(0)), nn.Linear(8, 3)
     recorder = Recorder(model, tmp_path, layers=["0", "1"])
-    with pytest.raises(InputError, match="Give a forward= that applies the head"):
+    with pytest.raises(InputError, match="Pass a forward= function that applies the head"):
         recorder.begin("a", TRAIN, TEST, head=head)
     with recorder.task("a", TRAIN, TEST, head=head, forward=lambda x: head(model(x).reshape(-1, 8))):
         pass

@@ -57,7 +57,7 @@ def test_axes_are_found_by_testing(name):
 
 @pytest.mark.parametrize("model", [nn.Identity(), nn.Sequential(nn.Flatten(0, 1), nn.Linear(6, 6))])
 def test_axes_that_stay_unclear_are_refused(model):
-    with pytest.raises(InputError, match=r"which axes hold examples and units\. Pass pool="):
+    with pytest.raises(InputError, match=r"which axes hold examples and units\. Set pool="):
         FeatureExtractor(model, "output").extract([{"0": torch.randn(6, 6, 6)}])
 
 

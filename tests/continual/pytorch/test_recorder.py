@@ -143,7 +143,7 @@ def test_a_shared_head_is_recognised(tmp_path):
     [
         ("bodi", examples(0), None, "no module 'bodi'.*'body'"),
         ("heads.1", examples(0), None, "did not run"),
-        ("body", iter([examples(0)]), None, "without using it up"),
+        ("body", iter([examples(0)]), None, "iterated more than once"),
         ("body", (examples(0)[0], torch.arange(150) % 4), nn.Linear(10, 3), "label 3.*classes="),
         ("body", (examples(0)[0] * np.nan, examples(0)[1]), None, "NaN"),
         ("body", examples(0), nn.Linear(7, 3), "takes 7 features"),
@@ -182,7 +182,7 @@ def test_a_false_start_can_be_repeated_and_a_users_own_folders_are_safe(tmp_path
     assert arrays_in(recorder, "conv")["a/labels_train"].max() == 2
     assert Store(Recorder(model, tmp_path / "run", layers="body")).layers == ["body"]
     (tmp_path / "inputs").mkdir()
-    with pytest.raises(InputError, match="in the way"):
+    with pytest.raises(InputError, match="needs that name"):
         Recorder(model, tmp_path)
 
 

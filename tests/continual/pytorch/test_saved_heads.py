@@ -135,7 +135,7 @@ def test_a_model_that_has_lost_the_head_has_no_live_score(tmp_path):
     assert pentimento.tables(result)["classes"]["at_end"].mean() == pytest.approx(reattached)
     report = make_report(result)
     assert "no longer has this head" in " ".join(report.answer())
-    assert "Realign the readouts" in report.next_steps()[0]
+    assert "Repair the heads" in report.next_steps()[0]
     assert "nan" not in (tmp_path / "report.html").read_text(encoding="utf-8").split()
 
 
@@ -193,7 +193,7 @@ def test_a_released_run_with_retired_notices_opens_whole_and_resumes(released):
     np.testing.assert_allclose(result["final_split"], json.loads((released / "final_split.json").read_text()))
     assert codes(result) == {"earlier_release", "head_at_floor"}  # Task b was never trained.
     assert "had changed since phase 1" in result.warnings
-    with pytest.raises(InputError, match=r"changed twice.*snapshot\(\)"):
+    with pytest.raises(InputError, match=r"applied twice.*snapshot\(\)"):
         pentimento.save_heads(pentimento.realign(released / "run"), released / "heads.safetensors")
 
     model = Net(**MODELS["shifted"])

@@ -118,7 +118,7 @@ def test_a_state_that_does_not_fit_is_refused(tmp_path):
         learn(other, untrained, [1])
     with pytest.raises(InputError, match="between tasks"), realigner.task(1, new_classes(1), head="head"):
         realigner.save(file)
-    for write, message in ((torch.save, "not a whole file"), (save_file, "not one that")):
+    for write, message in ((torch.save, "not a complete file"), (save_file, "not one that")):
         write(model.state_dict(), file)
         with pytest.raises(InputError, match=message):
             realigner.load(file)

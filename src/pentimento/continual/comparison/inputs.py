@@ -137,7 +137,10 @@ def _iter_repairs(result: xr.Dataset) -> Iterator[Repetition]:
     """Yield the run that was repaired. It has the measures that its last scores decide, and no decomposition."""
     name = str(get_settings(result)["run"])
     if "repaired_matrix" not in result:
-        raise InputError(f"The repair of {name} is from version 0.1.0, and has too few scores. Repair that run again.")
+        raise InputError(
+            f"The repair of {name} is from version 0.1.0, which did not store the scores that a comparison needs. "
+            "Repair that run again."
+        )
     matrix = result["repaired_matrix"].transpose("learned_task", "phase")
     onsets = matrix["phase"].values.searchsorted(result["onset"].values)
     sign = get_terms(result).sign

@@ -24,9 +24,10 @@ from pentimento.continual.comparison.tables import (
     select_decomposed,
 )
 from pentimento.continual.comparison.typeset import FormattedTable
+from pentimento.continual.runs.calls import Call
 
 _FORWARD_TRANSFER_DEFINITION = (
-    " “Forward transfer” is a task's score just before it is learned, less that at the start."
+    " “Forward transfer” is a task's score just before it is learned, minus its score at the start."
 )
 _PARTS = ("rigid", "deformation", "forgotten")
 
@@ -52,8 +53,9 @@ _WORDINGS = {
         },
         {"average_accuracy": "At the end “{name}” has the best mean {unit} over all tasks, {value}."},
         ("confusion", "head_change", *_PARTS),
-        "“Final” is the mean {unit} of all tasks at the end; “average incremental” is the mean, over the tasks' "
-        "onsets, of that of the tasks so far; and “forgetting” is an earlier task's best score less its last.",
+        "“Final” is the mean {unit} of all tasks at the end. “Average incremental” is the mean {unit} of the tasks "
+        "learned so far, averaged over the steps at which a task was learned. “Forgetting” is an earlier task's best "
+        "score minus its last.",
     ),
     "checkpoint_diagnosis": _Wording(
         "fine-tunes",
@@ -63,14 +65,14 @@ _WORDINGS = {
             "gain": "On the new data “{name}” gained most: {value}.",
         },
         ("head_change", *_PARTS),
-        "Each is measured against its own old model, in {measure}.",
+        "Each fine-tune is compared with its own base model, in {measure}.",
     ),
     "recordings": _Wording(
         "animals",
         {"lost": "lost by the last day"},
         {"lost": "By the last day “{name}” lost least: {value}."},
         ("misalignment", "forgotten"),
-        "That is what the reference day's decoder lost, in {measure}.",
+        "The loss is that of the reference day's decoder, in {measure}.",
     ),
 }
 
@@ -90,7 +92,8 @@ class Comparison(Report):
 
     def answer(self) -> list[str]:
         ranking = [line for measure in self.judged for line in self._describe_ranking(measure)]
-        return [*ranking, self.format_tables()["methods"].caption.partition(". ")[0] + "."]
+        spread = self.format_tables()["methods"].caption.partition(". ")[0]
+        return [*ranking, f"The tables give {spread[0].lower()}{spread[1:]}."]
 
     def terminal_tables(self) -> list[pd.DataFrame]:
         return [formatted.table for formatted in self.format_tables().values()]
@@ -103,17 +106,31 @@ class Comparison(Report):
         }
         methods = shown["methods"]
         if "seen" in result:
-            caption = f"The model's own test {terms.unit}, with 95% intervals over runs."
+            caption = f"The curves show the model's own test {terms.unit}, with 95% intervals over runs."
             methods.insert(0, Plot("curves", plot_curves(result), caption))
         sections = [Section("The methods", methods)]
         if "split" in shown:
             split = Plot("split", plot_split(self._get_split(), terms), "True forgetting is an upper bound.")
             sections.append(Section("Where the loss went", [split, *shown["split"]]))
-        caption = "With 95% intervals. Open dots are unpaired."
+        caption = "The lines are 95% intervals. Open dots mark unpaired comparisons."
         differences = Plot("differences", plot_differences(result, self.measures), caption)
         return [*sections, Section("Differences", [differences, *shown["differences"]])]
 
     def next_steps(self) -> list[Block]:
+        return [f"{self._recommend_method()} {self._explain_how_to_write_tables()}"]
+
+    def _explain_how_to_write_tables(self) -> str:
+        call = Call.from_result(self.result)
+        out = call.options.get("out", "out/comparison")
+        if "out" in call.options:
+            purpose = f"To update the Markdown and LaTeX tables after you add {self.wording.repetitions}"
+        else:
+            purpose = "To write the tables as Markdown and LaTeX"
+        if call.paths:
+            return f"{purpose}, run:\n{call.format_command('compare', out=out)}"
+        return f"{purpose}, pass the same methods to this call:\n{call.format_python('compare', 'methods', out=out)}"
+
+    def _recommend_method(self) -> str:
         best, *others = dict.fromkeys(rank_methods(self.result, measure).index[0] for measure in self.judged)
         sequential_methods = drop_joint_training(self.result)["method_name"]
         is_sequential_pair = self.result["pair_method"].isin(sequential_methods) & self.result["pair_baseline"].isin(
@@ -121,12 +138,10 @@ class Comparison(Report):
         )
         judged = self.result.sel(measure=self.judged).isel(pair=is_sequential_pair.values)
         if not (judged["difference_low"] * judged["difference_high"] > 0).all():
-            return [
-                f"Some differences are within the uncertainty. To rank those, add {self.wording.repetitions} or data."
-            ]
+            return f"Some differences are within the uncertainty, and need more {self.wording.repetitions} or data."
         if others:
-            return [f"It is a trade: take “{best}” to keep most of the old, or “{others[0]}” to gain most on the new."]
-        return [f"By these figures, take “{best}”. With --out, tables are written as Markdown and LaTeX too."]
+            return f"There is a trade-off: “{best}” loses least on old data, and “{others[0]}” gains most on new data."
+        return f"These results favour “{best}”."
 
     def tables(self) -> dict[str, pd.DataFrame]:
         """Return every number, in long form: for each method, for each repetition, and for each pair."""
@@ -203,7 +218,7 @@ class Comparison(Report):
                 if not lead > half_width:
                     ending += ", which is within the uncertainty"
             else:
-                ending = ", which one run cannot show to be more than luck"
+                ending = ", but a single run cannot show that this is more than chance"
 
             if other in references:
                 verb = "trails" if terms.sign * (values[other] - values[best]) > 0 else "leads"

@@ -39,7 +39,7 @@ def compare_diagnoses(
         is_mixed = result["jointly"].max("repetition") != result["jointly"].min("repetition")
         if is_mixed.any():
             name = is_mixed.idxmax().item()
-            raise InputError(f"Method '{name}' has both joint and sequential runs. Give them apart.")
+            raise InputError(f"Method '{name}' has both joint and sequential runs. Give them as separate methods.")
         result["jointly"] = result["jointly"].max("repetition")
     single_repetition = [name for name, repetitions in runs.items() if _has_own_interval(repetitions)]
     if single_repetition:
@@ -68,7 +68,7 @@ def _collect_distinct_repetitions(name: str, results: Sequence[xr.Dataset], vary
             if not any(run.is_duplicate_of(other) for other in repetitions):
                 repetitions.append(run)
     if len({run.is_repair for run in repetitions}) > 1:
-        raise InputError(f"Method '{name}' has both repaired and unrepaired runs. Give them apart.")
+        raise InputError(f"Method '{name}' has both repaired and unrepaired runs. Give them as separate methods.")
     with prefix_errors(f"Method '{name}'"):
         check_same_method([(run.numbers["source"].item(), run.training_settings) for run in repetitions], varying)
     return repetitions
@@ -84,10 +84,12 @@ def _check_comparable(runs: Methods) -> None:
     for label, run in labelled_runs[1:]:
         unit = get_terms(run.result).unit
         if unit != first_unit:
-            raise InputError(f"{first_label} is scored by {first_unit} and {label} by {unit}: they cannot be compared.")
+            raise InputError(
+                f"{first_label} is scored by {first_unit} and {label} by {unit}, so they cannot be compared."
+            )
         if run.subject != first_run.subject:
             raise InputError(
-                f"{first_label} has {first_run.subject} and {label} has {run.subject}: they cannot be compared."
+                f"{first_label} has {first_run.subject} and {label} has {run.subject}, so they cannot be compared."
             )
 
 

@@ -72,7 +72,7 @@ class TableBuilder:
         if drop_joint_training(result).sizes["method_name"] < len(table):
             caption += " Joint training is a reference."
         if "is_repair" in result:
-            caption += " A repair is scored once, at the end, and within its budget of stored examples."
+            caption += " A repair is scored only at the end, and uses only its stored examples."
         return FormattedTable(table, 1, caption, frozenset(bold_cells))
 
     def split(self, headings: Mapping[str, str]) -> FormattedTable:

@@ -44,8 +44,8 @@ def diagnose_runs(
     for other in readout_runs[1:]:
         if is_shared(other, config.shared_head) != shared:
             raise InputError(
-                f"Only one of {first_run.name} and {other.name} has one head for all tasks, so they are no "
-                "repetitions. pentimento compare sets methods side by side."
+                f"Only one of {first_run.name} and {other.name} has one head for all tasks, so they are not "
+                "repetitions of one experiment. To compare different methods, use pentimento compare."
             )
 
     report_progress = stepper(progress, sum(len(run.tasks) for layers in runs for run in layers))
@@ -82,9 +82,9 @@ def check_same_method(runs: Sequence[tuple[str, Mapping[str, object]]], varying:
             second_value = second_settings.get(setting)
             if first_value != second_value and "seed" not in setting.lower() and setting not in varying:
                 raise InputError(
-                    f"{first} has {setting} = {first_value!r} and {second} has {second_value!r}, so they "
-                    "are not averaged as repetitions. To set them side by side, give each to pentimento compare as a "
-                    f"method. If the setting does not change the method, give --varying {setting} (varying=)."
+                    f"{first} has {setting} = {first_value!r} and {second} has {second_value!r}, so they are not "
+                    "averaged as repetitions. To compare them, give each to pentimento compare as a method. If the "
+                    f"setting does not change the method, pass --varying {setting} (varying= in Python)."
                 )
 
 

@@ -37,8 +37,9 @@ def explain_not_saved(run: Run, tasks: Sequence[LearnedTask]) -> str:
     """Explain why `get_module_parameters` has nothing for some of these tasks."""
     if any(_lacks_module(run, task) for task in tasks):
         return (
-            "The model changes its head's logits, and the release that recorded this run did not note how, so a saved "
-            "head would be changed twice. Resume the run with Recorder(resume=True), call snapshot(), and repair again."
+            "The model transforms its head's logits, and the release that recorded this run did not store the "
+            "transformation, so it would be applied twice to a saved head. Resume the run with "
+            "Recorder(resume=True), call snapshot(), and repair again."
         )
     return "No new head is clearly better than the model's own output, so the model's head should stay as it is."
 

@@ -42,8 +42,8 @@ class OnlineRun:
             self._require_phase(task, self._phases[-1], "to be scored at the last phase")
             if task.form.normalised != self._form.normalised:
                 raise InputError(
-                    f"{run.name}: some heads scale the features to length one, and that of task '{task.name}' does "
-                    "not. Repair needs all heads to read the same features."
+                    f"{run.name}: some heads are cosine heads, which normalise the features, but the head of task "
+                    f"'{task.name}' is not. Repair needs all heads to read the same features."
                 )
 
     def follow(self, tracker: Tracker, progress: Progress | None = None, since: int | None = None) -> Tracker:

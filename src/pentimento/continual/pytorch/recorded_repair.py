@@ -57,7 +57,7 @@ class RecordedRepair:
     def from_arguments(cls, repair: bool, folder: Path, exemplars: int) -> "RecordedRepair | None":
         """Make one from an integration's arguments, or return None if they ask for no repair."""
         if exemplars and not repair:
-            raise InputError("exemplars= is for repair. Add repair=True.")
+            raise InputError("exemplars= only applies to repair. Add repair=True.")
         return cls(folder, exemplars) if repair else None
 
     def repair(self, recorder: Recorder, modules: Mapping[str, nn.Module] | None = None) -> None:
@@ -86,7 +86,9 @@ class RecordedRepair:
     def put_back(self, model: nn.Module) -> None:
         """Undo the last repair in every parameter that still holds it. Call this before training."""
         if distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1:
-            raise InputError("repair=True is for training in one process. Record the run, and repair it afterwards.")
+            raise InputError(
+                "repair=True only supports training in one process. Record the run, and repair it afterwards."
+            )
         if not self._file.exists():
             return
         try:

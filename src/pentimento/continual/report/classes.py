@@ -71,13 +71,14 @@ def sections(result: xr.Dataset) -> list[Section]:
     if classes["head_change"].abs().max() < 1e-9:
         classes = classes.drop(columns="head_change")
     blocks: list[Block] = [
-        "The classes that lost most of the model's own accuracy. Each has few test examples, so its figures are rough.",
+        "These classes lost the most accuracy. Each class has few test examples, so its figures are noisy.",
         *_show_first_rows(format_scores(classes, result), "classes"),
     ]
     if len(examples):
         text = (
-            f"{len(examples):,} test examples were right at onset and are wrong at the end. These are the answers that "
-            "they now get most often. An example's index is its place in the test data that its task was given."
+            f"{len(examples):,} test examples were right at onset and are wrong at the end. The table shows the "
+            "predictions that they now get most often. An example's index is its position in the test data of its "
+            "task."
         )
         blocks += [text, destinations.head(_MAX_SHOWN_ROWS), _fold(examples, "lost examples")]
     return [Section("What was forgotten", blocks)]

@@ -9,12 +9,13 @@ from pentimento.common.terms import get_terms
 from pentimento.continual.report import advice, classes, pairs, tables
 from pentimento.continual.report import figures as draw
 from pentimento.continual.report.headline import summarize_diagnosis
+from pentimento.continual.report.verdict import count_examples, give_verdict
 
 _BY_CLASS = ("classes", "destinations", "lost_examples")
 
 
 class RunDiagnosis(Report):
-    title = "What was forgotten, and what was only misplaced"
+    title = "What the model forgot, and what can be recovered"
     headline = (
         *("final_split", "mean_split", "shared_split", "head_change", "final_accuracy", "metrics", "floor"),
         *("probe_before", "learning_added", "learning_kept", "repaired", "live_all_classes", "repaired_all_classes"),
@@ -27,7 +28,7 @@ class RunDiagnosis(Report):
         return tables.select_readout_layer(self.result)
 
     def answer(self) -> list[str]:
-        return summarize_diagnosis(self.result)
+        return [give_verdict(self.result), *summarize_diagnosis(self.result), *count_examples(self.result)]
 
     def terminal_tables(self) -> list[pd.DataFrame]:
         result = self.result
@@ -40,7 +41,9 @@ class RunDiagnosis(Report):
         result = self.result
         sections = [_curves_section(result), _split_section(result), *classes.sections(result)]
         if result.sizes["layer"] > 1:
-            caption = "Where the two lines part, the layer has lost information that a linear readout could use."
+            caption = (
+                "A gap between the two lines means that the layer has lost information that a linear probe could use."
+            )
             plot = Plot("layers", draw.plot_layers(result), caption)
             sections.append(Section("Layer by layer", [plot, tables.layer_table(result)]))
         return [
@@ -49,6 +52,7 @@ class RunDiagnosis(Report):
             _tasks_section(result),
             _matrix_section(result),
             *pairs.sections(result),
+            *advice.sections(result),
         ]
 
     def next_steps(self) -> list[Block]:
@@ -80,19 +84,23 @@ def _curves_section(result: xr.Dataset) -> Section:
     bands = f"standard errors over {runs} repetitions" if runs > 1 else tables.describe_intervals(result)
     caption = (
         f"Test {unit} in layer '{result.attrs['readout_layer']}', averaged over tasks after aligning them to their "
-        f"onset. Fewer tasks reach the points far from zero. Bands are {bands}."
+        f"onset. Points far from zero average over fewer tasks. The bands are {bands}."
     )
     if "shared_split" in result:
-        caption += " The live head and the probe over all classes get no hint of the task; the others do."
+        caption += (
+            " The live head and the probe over all classes are not given the task at test time, but the other curves "
+            "are."
+        )
     return Section(f"{unit[0].upper()}{unit[1:]} over time", [Plot("curves", draw.plot_curves(result), caption)])
 
 
 def _split_section(result: xr.Dataset) -> Section:
     edge = get_terms(result).format_change(tables.compute_probe_edge(tables.select_readout_layer(result)))
-    caption = "The parts add up to the loss. A part is negative where its step made things worse."
+    caption = "The parts add up to the loss. A part is negative if the step that should recover it lowered the score."
     text = (
-        f"Brackets give {tables.describe_intervals(result)}. Each curve's loss is counted from its own value at onset, "
-        f"where the probe's edge over the head is {edge}; that edge is in no part."
+        f"Brackets give {tables.describe_intervals(result)}. Each curve's loss is measured from its own value at "
+        f"onset, when the task had just been learned. At onset the probe's lead over the head is {edge}, which is not "
+        "counted in any part."
     )
     if "shared_split" in result:
         text += (
@@ -105,16 +113,17 @@ def _split_section(result: xr.Dataset) -> Section:
 
 def _geometry_section(result: xr.Dataset) -> Section:
     caption = (
-        f"The mean features of each {get_terms(result).group}, by classical multidimensional scaling. Each row shares "
-        "one space over all its phases, and grey marks where the means were at onset."
+        f"The plot shows the mean features of each {get_terms(result).group}, projected by classical multidimensional "
+        "scaling. The panels of a row share one projection, and grey marks show where the means were at onset."
     )
     return Section(f"How the {get_terms(result).subject} moved", [Plot("mds", draw.plot_mds(result), caption)])
 
 
 def _tasks_section(result: xr.Dataset) -> Section:
     text = (
-        f"At the last phase, with the parts in {get_terms(result).measure}. CKA (1 is alike) and Procrustes distance "
-        "(0 is alike) compare a task's features with those at onset."
+        f"The table describes the last phase, and gives the parts in {get_terms(result).measure}. CKA and the "
+        "Procrustes distance compare a task's features with those at onset. Unchanged features have a CKA of 1 and a "
+        "distance of 0."
     )
     by_task = tables.task_tables(result).items()
     folded = [CollapsedTable(f"{name}, phase by phase", tables.format_scores(table, result)) for name, table in by_task]
@@ -124,6 +133,6 @@ def _tasks_section(result: xr.Dataset) -> Section:
 def _matrix_section(result: xr.Dataset) -> Section:
     unit = get_terms(result).unit
     which = ", in the first run" if result.sizes["run"] > 1 else ""
-    caption = f"Live {unit} of each task after each phase{which}."
+    caption = f"The matrix shows the model's own {unit} on each task after each phase{which}."
     plot = Plot("matrix", draw.plot_matrix(result), caption)
     return Section(f"The {unit} matrix", [plot, tables.metric_table(result)])

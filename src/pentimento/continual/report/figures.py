@@ -14,7 +14,7 @@ from pentimento.common.terms import ACCURACY, Terms, get_terms
 from pentimento.continual.report.tables import get_probe_scores, select_readout_layer
 
 CURVE_STYLES = {
-    "diagnostic": ("diagnostic: a new probe", GREEN, "o"),
+    "diagnostic": ("diagnostic: a new linear probe", GREEN, "o"),
     "procrustes": ("Procrustes: old head, features realigned", BLUE, "s"),
     "continual": ("continual: the old head", VERMILION, "^"),
     "live": ("live: the head as it is now", PURPLE, "D"),
@@ -76,7 +76,7 @@ def plot_curves(result: xr.Dataset) -> Figure:
     figure, (axis,) = style.make_panels(size=(7.5, 3.8))
     if "floor" in layer:
         floor = float(layer["floor"])
-        axis.axhline(floor, color="black", linewidth=0.8, linestyle="--", label="floor: a constant answer")
+        axis.axhline(floor, color="black", linewidth=0.8, linestyle="--", label="baseline: a constant prediction")
     draw_curves(axis, values, low, high, get_terms(result))
     return figure
 

@@ -35,14 +35,14 @@ def _describe_loss(layer: xr.Dataset, terms: Terms) -> list[str]:
     onset_score = end_score + terms.sign * lost
     span = f"from {terms.format_score(onset_score)} when just learned to {terms.format_score(end_score)} at the end"
     if lost < NEGLIGIBLE_LOSS:
-        if _get_head_change(layer) >= NEGLIGIBLE_LOSS:
+        if get_head_change(layer) >= NEGLIGIBLE_LOSS:
             return [f"The features still suit the heads as they were at onset, which go {span}."]
         nothing = f"no {terms.unit}" if terms.percent else f"nothing in {terms.unit}"
-        return [f"Earlier tasks lost {nothing} under their own readouts: they went {span}."]
+        return [f"Earlier tasks lost {nothing} with their own heads. They went {span}."]
 
-    if _is_at_floor(layer, terms):
+    if is_at_floor(layer, terms):
         remainder = (
-            "Nothing of the tasks is shown to be left in the network: a new readout does no better than a constant."
+            "A new linear probe does no better than a constant, so there is no sign of the tasks in the network."
         )
     elif terms.percent:
         remainder = describe_recoverable(terms, lost, split.loc["forgotten", "value"])
@@ -60,7 +60,7 @@ def _describe_parts(split: pd.DataFrame, total: str, parts: Sequence[str], terms
     return [describe_parts(terms, split, parts), *caveats]
 
 
-def _get_head_change(layer: xr.Dataset) -> float:
+def get_head_change(layer: xr.Dataset) -> float:
     """Return what the heads' own change cost. Results of earlier releases have only the curves for it."""
     if "head_change" in layer:
         return float(layer["head_change"])
@@ -70,7 +70,7 @@ def _get_head_change(layer: xr.Dataset) -> float:
 
 def _prepend_head_change(layer: xr.Dataset, terms: Terms, sentences: list[str]) -> list[str]:
     """Put the model's own loss before the `sentences`, if its heads have changed too."""
-    change = _get_head_change(layer)
+    change = get_head_change(layer)
     if math.isnan(change):
         return [*sentences, "The model no longer has this head, so these are the old head's scores and not its own."]
     if abs(change) < NEGLIGIBLE_LOSS:
@@ -78,7 +78,7 @@ def _prepend_head_change(layer: xr.Dataset, terms: Terms, sentences: list[str]) 
     total_loss = change + float(layer["final_split"].sel(part="lost"))
     end_score = float(layer["final_accuracy"].sel(curve="live"))
     onset_score = end_score + terms.sign * total_loss
-    verb = "cost" if change > 0 else "won back"
+    verb = "cost" if change > 0 else "recovered"
     first = (
         f"The model itself went from {terms.format_score(onset_score)} to {terms.format_score(end_score)} on its "
         "earlier tasks. "
@@ -88,7 +88,7 @@ def _prepend_head_change(layer: xr.Dataset, terms: Terms, sentences: list[str]) 
     return [first, second, *sentences[1:]]
 
 
-def _is_at_floor(layer: xr.Dataset, terms: Terms) -> bool:
+def is_at_floor(layer: xr.Dataset, terms: Terms) -> bool:
     """Tell whether the last probe is within a twentieth of its way up from the floor, or below it."""
     if "floor" not in layer:
         return False
@@ -105,8 +105,9 @@ def _describe_baselines(layer: xr.Dataset, terms: Terms) -> list[str]:
     onset_score, end_score = get_probe_scores(layer)
     score_before = float(layer["probe_before"])
     has_score_before = not math.isnan(score_before)
-    constant = "chance, or the commonest class," if terms.percent else "a constant answer"
-    text = f"The floor: {constant} scores {terms.format_score(float(layer['floor']))}. A new probe scores "
+    baseline = "the majority-class baseline" if terms.percent else "a constant prediction"
+    opening = "Among a task's own classes," if "shared_split" in layer else "For comparison,"
+    text = f"{opening} {baseline} scores {terms.format_score(float(layer['floor']))}. A new linear probe scores "
     if has_score_before:
         text += f"{terms.format_score(score_before)} just before a task is learned, "
     text += f"{terms.format_score(float(onset_score))} at onset and {terms.format_score(float(end_score))} at the end."
@@ -114,8 +115,8 @@ def _describe_baselines(layer: xr.Dataset, terms: Terms) -> list[str]:
     added = float(layer["learning_added"])
     if added < 2 * NEGLIGIBLE_DIFFERENCE or float(layer["learning_added_low"]) <= 0:
         if has_score_before:
-            return [f"{text} So what it finds was there before learning, which added nothing clear."]
-        return [f"{text} So what it finds is not clearly above the floor."]
+            return [f"{text} So learning the task added nothing clear to what the features already held."]
+        return [f"{text} So the probe is not clearly above the baseline."]
 
     kept = float(layer["learning_kept"])
     if kept <= 0:
@@ -124,14 +125,14 @@ def _describe_baselines(layer: xr.Dataset, terms: Terms) -> list[str]:
         amount = "all"
     else:
         amount = format_percent(kept / added)
-    source = "that learning added" if has_score_before else "above the floor at onset"
-    return [f"{text} Of the {terms.format_change(added)} {source}, {amount} is kept."]
+    source = "that learning added" if has_score_before else "above the baseline at onset"
+    return [f"{text} Of the {terms.format_change(added)} {source}, {amount} is retained."]
 
 
 def _describe_probe_change(layer: xr.Dataset, terms: Terms) -> str:
     """Give the two scores whose difference is true forgetting. The first need not be the heads' own."""
     onset_score, end_score = (terms.format_score(float(score)) for score in get_probe_scores(layer))
-    text = f"That is measured on a linear probe, which goes from {onset_score} to {end_score}"
+    text = f"The probe itself goes from {onset_score} to {end_score}"
     edge = compute_probe_edge(layer)
     if abs(edge) < NEGLIGIBLE_LOSS:
         return f"{text}."
@@ -142,8 +143,8 @@ def _describe_probe(layer: xr.Dataset, terms: Terms) -> str:
     """Give the probe's own scores. A share of the loss would flatter a score that can fall without bound."""
     onset_score, end_score = get_probe_scores(layer)
     return (
-        f"What is still in the network gives a new readout {terms.format_score(float(end_score))}, "
-        f"against {terms.format_score(float(onset_score))} at onset."
+        f"A new linear probe still scores {terms.format_score(float(end_score))}, "
+        f"compared with {terms.format_score(float(onset_score))} at onset."
     )
 
 
@@ -157,11 +158,9 @@ def _describe_shared_head(layer: xr.Dataset, terms: Terms) -> list[str]:
     sentences = [
         f"Over all classes seen so far, earlier tasks lost {amount}, from {terms.format_score(now + lost)} when "
         "just learned "
-        f"to {terms.format_score(now)} at the end. One new probe over all classes scores "
+        f"to {terms.format_score(now)} at the end. One new linear probe over all classes scores "
         f"{terms.format_score(joint)} on them."
     ]
     if lost >= NEGLIGIBLE_LOSS:
         sentences += _describe_parts(split, "total", ["confusion", "head_change", *PARTS[1:]], terms)
-    return sentences + [
-        text.replace(":", ", among a task's own classes:", 1) for text in _describe_baselines(layer, terms)
-    ]
+    return sentences + _describe_baselines(layer, terms)

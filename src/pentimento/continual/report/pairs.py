@@ -109,15 +109,18 @@ def _describe_values(layer: xr.Dataset, name: str) -> xr.DataArray:
 
 def _describe_measures(layer: xr.Dataset) -> str:
     if layer.sizes["run"] == 1:
-        interval = "Brackets hold 95% of the shuffles. With few units they are wide, and only repetitions can decide."
+        interval = (
+            "The brackets cover 95% of the shuffles. With few units they are wide, and you need several runs for a "
+            "clear result."
+        )
     else:
-        interval = "± gives the 95% interval over the repetitions."
+        interval = "The ± values are 95% intervals over the repetitions."
     return (
         "Similarity is the correlation of the two tasks' outputs, each just after it was learned, on the earlier "
         f"task's test inputs. A task's own units are the fewest that make {USED_SHARE:.0%} of the contributions to "
         "its outputs. The later task takes one share of its contributions from the earlier task's units (re-used), "
-        "and one from units that no earlier task used (activated). Each value stands against the mean with examples "
-        f"or units shuffled. {interval}"
+        "and one from units that no earlier task used (activated). Each value is compared with its mean after "
+        f"shuffling the examples or the units. {interval}"
     )
 
 
@@ -126,7 +129,7 @@ def _describe_premise(layer: xr.Dataset) -> str:
     has_later_task = layer["pair_forgetting"].notnull().any(["run", "later_task"])
     weaker_half = layer["weaker_half"].mean("run").sel(task=has_later_task).dropna("task")
     if not weaker_half.size:
-        return "The use of units is not measured, since the run gives no head, or no more than one unit that varies."
+        return "The use of units is not measured, because the run has no head, or has at most one unit that varies."
     spread = weaker_half.sel(task=weaker_half > MAX_WEAKER_HALF)
     if not spread.size:
         return (

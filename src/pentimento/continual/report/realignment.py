@@ -11,14 +11,16 @@ from pentimento.common.report.decomposition import describe_recovery
 from pentimento.common.report.style import BLUE, GREEN, PURPLE, SKY, VERMILION, escape_label, make_panels, scale_scores
 from pentimento.common.terms import NEGLIGIBLE_DIFFERENCE
 from pentimento.continual.report.advice import describe_budget
+from pentimento.continual.runs.calls import Call
 
 _COLOURS = {"live": PURPLE, "continual": VERMILION, "repaired": BLUE, "saved": SKY, "diagnostic": GREEN}
 _FINAL = ("continual", "repaired", "diagnostic")
 _COLUMNS = (*_FINAL, "bytes_kept", "examples_kept", "live", "saved", "saved_head", "trust")
+_MIN_SUGGESTED_EXEMPLARS = 5
 
 
 class RunRepair(Report):
-    title = "What realigning the readouts wins back"
+    title = "What repairing the heads recovers"
     headline = (*_COLOURS, "all_classes")
     averaged = ("task",)
 
@@ -32,26 +34,23 @@ class RunRepair(Report):
         if "weight" in result:
             subject = "the earlier tasks, each among its own classes," if sentences else "the earlier tasks"
             sentences.append(self._describe_scores(subject, self._compute_means()))
-        return sentences
+        return [*self._give_verdict(), *sentences, *self._count_examples()]
 
     def terminal_tables(self) -> list[pd.DataFrame]:
-        return [self._task_table()[["task", *_COLOURS, "saved head"]]]
+        return [self._task_table().filter(["task", "test examples", *_COLOURS, "saved head"])]
 
     def sections(self) -> list[Section]:
         caption = (
-            f"Test {self.terms.unit} at the last phase. "
-            "The probe, fitted on all the old training examples, is the mark to reach."
+            f"The bars show the test {self.terms.unit} at the last phase. “Diagnostic” is a linear probe that was "
+            "fitted on all the old training examples, which is the score that repair aims for."
         )
         return [Section("Task by task", [Plot("repair", self._plot_scores(), caption), self._task_table()])]
 
     def next_steps(self) -> list[Block]:
-        means = self._compute_means()
-        advice = "Load the new heads from heads.safetensors, which --out and save_heads write."
+        advice = "The option --out and pentimento.save_heads write the heads to heads.safetensors, for you to load."
         if "not_saved" in self.result.attrs:
             advice = f"Not every task has a head in heads.safetensors. {self.result.attrs['not_saved']}"
-        if self.terms.sign * (means["diagnostic"] - means["repaired"]) > 2 * NEGLIGIBLE_DIFFERENCE:
-            advice += " More stored examples (--exemplars) usually close more of the gap."
-        return [advice]
+        return [f"{advice} {self._suggest_command()}"]
 
     def tables(self) -> dict[str, pd.DataFrame]:
         return {"records": self.result[[name for name in _COLUMNS if name in self.result]].to_dataframe().reset_index()}
@@ -64,6 +63,46 @@ class RunRepair(Report):
             record["all_classes"] = result["all_classes"].to_series().to_dict()
         return record | means | {"tasks": self.tables()["records"].to_dict("records")}
 
+    def _give_verdict(self) -> list[str]:
+        """Say whether any head is replaced. The first release did not check its heads."""
+        if "saved_head" not in self.result:
+            return []
+        is_replaced = (self.result["saved_head"] != "live").values
+        if not is_replaced.any():
+            return ["Repair found no head that is clearly better than the model's own."]
+        if "weight" not in self.result:
+            return ["Repair found a better shared head."]
+        noun = "task" if len(is_replaced) == 1 else "tasks"
+        return [f"Repair found a better head for {is_replaced.sum()} of {len(is_replaced)} earlier {noun}."]
+
+    def _count_examples(self) -> list[str]:
+        """Give the accuracies as counts, where the result has the sizes of its test sets."""
+        result = self.result
+        if "test_examples" not in result or self.terms.objective != "classification":
+            return []
+        counts = result["test_examples"]
+        before = round(float((counts * result["live"]).sum()))
+        after = round(float((counts * result["saved"]).sum()))
+        total = int(counts.sum())
+        return [f"The saved heads get {after:,} of {total:,} test examples right, and the model's own get {before:,}."]
+
+    def _suggest_command(self) -> str:
+        """Suggest more exemplars while a gap to the probe remains, and otherwise how to go on."""
+        call = Call.from_result(self.result)
+        exemplars = int(self.result.attrs["exemplars"])
+        means = self._compute_means()
+        if self.terms.sign * (means["diagnostic"] - means["repaired"]) > 2 * NEGLIGIBLE_DIFFERENCE:
+            exemplars = max(4 * exemplars, _MIN_SUGGESTED_EXEMPLARS)
+            advice = "More stored examples usually close more of the gap. To try that,"
+            if not call.paths:
+                return f"{advice} pass your run to:\n{call.format_python('realign', 'run', exemplars=exemplars)}"
+            out = call.name_output_folder(f"repair-{exemplars}")
+            return f"{advice} run:\n{call.format_command('repair', exemplars=exemplars, out=out)}"
+        if not call.paths:
+            return 'To write them, pass this result to:\npentimento.save_heads(result, "heads.safetensors")'
+        command = call.format_command("repair", exemplars=exemplars, out=call.name_output_folder("repair"))
+        return f"If you have not written them yet, run:\n{command}"
+
     def _compute_means(self) -> dict[str, float]:
         """Average over the earlier tasks, or over all under one head. The first release stored no `live` or `saved`."""
         return {name: float(self.result[name].mean()) for name in _COLOURS if name in self.result}
@@ -73,7 +112,7 @@ class RunRepair(Report):
         after = scores["repaired"]
         repair = f"With {describe_budget(int(self.result.attrs['exemplars']), terms)}, repair"
         span = scores.get("live", scores["continual"]), after, scores["diagnostic"]
-        text = describe_recovery(terms, repair, subject, "a probe with all the old data", span)
+        text = describe_recovery(terms, repair, subject, "a linear probe on all the old data", span)
         saved = terms.format_score(scores.get("saved", after))
         if saved != terms.format_score(after):
             text += f" After a check on the old training examples, the saved heads score {saved}."
@@ -81,6 +120,8 @@ class RunRepair(Report):
 
     def _task_table(self) -> pd.DataFrame:
         table = format_score_columns(self.tables()["records"], self.terms, _COLOURS)
+        if "test_examples" in self.result:
+            table.insert(1, "test_examples", self.result["test_examples"].values)
         if "trust" in table:
             table["trust"] = table["trust"].map(format_percent)
         return table.rename(columns=lambda name: name.replace("_", " "))

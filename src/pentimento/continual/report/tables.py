@@ -76,7 +76,7 @@ def main_split(result: xr.Dataset) -> pd.DataFrame:
         names = {part: NAMES[part] for part in split.index.drop("lost")}
         return format_decomposition_table(terms, names, {"at the last phase": split})
     if abs(split["value"].get("head_change", 0)) >= NEGLIGIBLE_LOSS:
-        names |= {"lost": "lost under the old heads", "head_change": "and from the heads' change"}
+        names |= {"lost": "lost under the old heads", "head_change": "also lost because the heads changed"}
     return format_decomposition_table(
         terms, names, {"at the last phase": split, "mean after onset": tabulate_with_interval(layer, "mean_split")}
     )

@@ -118,8 +118,9 @@ def _check_phases(arrays: Arrays, learned: Sequence[LearnedTask], phases: Sequen
     for task in learned:
         if task.phases[-1] != phases[-1]:
             problem = (
-                f"is missing, so the task has no score at the end of the run. Add it, or leave out the last phase "
-                f"with --ignore-keys '*/{phases[-1]}/*' (ignore_keys=), or the task with '{task.name}/*'"
+                "is missing, so the task has no score at the end of the run. Add it, or leave out the last phase "
+                f"with --ignore-keys '*/{phases[-1]}/*' (ignore_keys= in Python), or leave out the task with "
+                f"--ignore-keys '{task.name}/*'"
             )
             raise arrays.error(Key(task.name, "train", phases[-1]), problem)
 

@@ -34,7 +34,7 @@ class AllClasses:
 def merge_task_classes(run: Run, same: bool | None) -> AllClasses:
     """Number the classes of all tasks. Equal labels are the `same` class if that is said, or if one head has them."""
     if not all(task.objective.exclusive for task in run.learned):
-        raise InputError(f"{run.name}: one head over all tasks needs every task to have classes.")
+        raise InputError(f"{run.name}: a shared head needs every task to be a classification task.")
     labels_by_task = {task.name: task.labels for task in run.learned}
     all_labels = [label for task in run.learned for label in task.labels.tolist()]
     has_repeated_labels = len(set(all_labels)) < len(all_labels)

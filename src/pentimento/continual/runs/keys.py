@@ -90,4 +90,4 @@ def check_task_names(names: Iterable[str]) -> None:
     for name in names:
         match = re.fullmatch(r"(.*)/-?\d+", name, re.DOTALL)
         if match and match[1] in names:
-            raise InputError(f"Task '{name}' would be taken for a phase of task '{match[1]}'. Rename either.")
+            raise InputError(f"Task '{name}' would be mistaken for a phase of task '{match[1]}'. Rename one of them.")

@@ -14,7 +14,7 @@ FORMAT_VERSION = 2
 """Version 2 adds the keys `form`, `output` and `index_test`, and the notes after `named_classes` and `settings`."""
 
 _RETIRED_NOTICES = {
-    "head_not_run": "the model never called its head, so the layer that the head reads was taken from its width",
+    "head_not_run": "the model never called its head, so the layer that the head reads was inferred from its width",
     "moved_since": "the resumed model had changed since phase {phase}, and that change is counted in the next phase",
     "stream_cut": "it sampled from the first {count:,} examples only",
 }

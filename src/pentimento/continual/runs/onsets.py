@@ -16,7 +16,7 @@ def infer_onsets(
     if isinstance(onsets, Mapping):
         return _check_given_onsets(source, keys, onsets)
     if onsets not in (None, "best"):
-        raise InputError(f"onsets is {onsets!r}; give a dictionary from tasks to phases, or 'best'.")
+        raise InputError(f"onsets is {onsets!r}. Pass a dictionary from tasks to phases, or 'best'.")
     if manifest is None or not manifest.is_stream:
         if onsets is not None:
             raise InputError(f"{source} is not a stream of snapshots, so onsets='best' does not apply to it.")

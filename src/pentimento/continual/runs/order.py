@@ -119,9 +119,9 @@ class OrderCheck:
 
     def _error(self, key: Key, reference: Key) -> InputError:
         return InputError(
-            f"{self._run.name}: the rows of '{key}' and '{reference}' are not in the same order, as after a loader "
-            "that shuffles. Every phase needs the same examples in the order of their labels. If you are sure of the "
-            "order, give --no-check-order (check_order=False)."
+            f"{self._run.name}: the rows of '{key}' and '{reference}' are not in the same order, which happens when a "
+            "loader shuffles. Every phase needs the same examples, in the order of their labels. If you are sure of "
+            "the order, pass --no-check-order (check_order=False)."
         )
 
 

@@ -33,8 +33,8 @@ def find_leaked_rows(train: np.ndarray, test: np.ndarray, subject: str) -> np.nd
     leaked = test_matches > 0
     if leaked.mean() > 0.5:
         raise InputError(
-            f"{subject}: {leaked.mean():.0%} of the test examples are also training examples, so forgetting would "
-            "look too small. Give test examples that were not trained on. To score on these anyway, give "
-            "--allow-overlap (allow_overlap=True)."
+            f"{subject}: {leaked.mean():.0%} of the test examples ({leaked.sum():,} of {len(leaked):,}) are also "
+            "training examples, so forgetting would look too small. Use test examples that the model was not trained "
+            "on. To score on these anyway, pass --allow-overlap (allow_overlap=True)."
         )
     return leaked

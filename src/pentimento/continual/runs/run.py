@@ -229,6 +229,6 @@ def _why_classes_are_needed(task: Task, weight_key: Key, count: int) -> str:
             f"because the labels {task.labels[:12].tolist()} are not exactly 0 to {count - 1}"
         )
     return (
-        f"is needed to give the column that each row of '{weight_key}' answers, "
-        f"because it has {count} rows and the targets have {len(task.labels)} columns"
+        f"is needed to give the column that each row of '{weight_key}' predicts, because it has {count} rows and the "
+        f"targets have {len(task.labels)} columns"
     )

@@ -71,8 +71,8 @@ def _check_features(run: Run, options: ReadOptions) -> None:
                 raise InputError(
                     f"{run.name}: in layer '{run.layer}', '{Key(task.name, 'train', phase)}' has {units} units and "
                     f"the onset had {onset_units}, so the old head cannot read it. If units were only added or "
-                    "removed at the end, give --resize-heads (resize_heads=True). Otherwise record pruned units as "
-                    "zeros, or a layer whose width stays."
+                    "removed at the end, give --resize-heads (resize_heads=True). Otherwise, record pruned units as "
+                    "zeros, or record a layer whose width does not change."
                 )
 
 
@@ -85,7 +85,7 @@ def _check_head_at_onset(run: Run, task: LearnedTask, features: Features) -> Non
     if not output_matches_head(run, task, task.onset):
         raise InputError(
             f"{run.name}: at onset, '{key}' does not give the score of '{Key(task.name, 'output', task.onset)}'. "
-            "Check that both are the model's, with the same examples and classes in the same order, or leave the "
+            "Check that both come from the model, with the same examples and classes in the same order, or leave the "
             "wrong one out with --ignore-keys (ignore_keys=)."
         )
     targets = task.targets["train"]

@@ -75,16 +75,18 @@ def is_shared(run: Run, requested: bool | None) -> bool:
     """
     if not all(task.objective.exclusive for task in run.learned):
         if requested:
-            raise InputError(f"{run.name}: confusion between tasks under a shared head is defined only for classes.")
+            raise InputError(
+                f"{run.name}: confusion between tasks under a shared head is defined only for classification tasks."
+            )
         return False
     shared = requested
     if shared is None and run.manifest:
         shared = looks_shared(run) if run.manifest.shared_head is None else run.manifest.shared_head
     elif shared is None and looks_shared(run) and _has_outdated_head(run):
         raise InputError(
-            f"{run.name}: each task's head has rows for the earlier tasks' classes. If it is one head that grows, "
-            "it answers those tasks too: give --shared-head (shared_head=True). If every task keeps its own head, "
-            "give --no-shared-head (shared_head=False)."
+            f"{run.name}: each task's head has rows for the earlier tasks' classes. If the model has one head that "
+            "grows with each task, give --shared-head (shared_head=True). If every task keeps its own head, give "
+            "--no-shared-head (shared_head=False)."
         )
     if shared and len({task.labels.dtype.kind for task in run.learned}) > 1:
         raise InputError(f"{run.name}: with a shared head, all tasks' labels must be integers or all must be text.")

@@ -48,7 +48,7 @@ def open_runs(
         layers = _open_layers(source, name, options or ReadOptions())
         if not joint and not layers[0].old_tasks:
             raise InputError(
-                f"{name}: Every task's onset is the last phase, as in joint training, so nothing can have been "
+                f"{name}: every task was learned in the last phase, as in joint training, so nothing can have been "
                 "forgotten. Give it to pentimento compare as a reference, or record a later phase."
             )
         repetitions.append(layers)
@@ -66,7 +66,8 @@ def _open_layers(source: Source, name: str, options: ReadOptions) -> list[Run]:
         return [_open_stored_layer(store, layer, name, options) for layer in store.layers]
     if not zipfile.is_zipfile(path):
         raise InputError(
-            f"{path} is not a whole .npz file: it is truncated, or a pickle or other format, which is never loaded."
+            f"{path} is not a complete .npz file. It is truncated, or it is a pickle or another format, which is "
+            "never loaded."
         )
     try:
         return [_open_mapping(np.load(path, allow_pickle=False), name, options)]
@@ -86,6 +87,6 @@ def _open_mapping(mapping: Mapping[str, ArrayLike], name: str, options: ReadOpti
         check_version(name, version.item() if version.size == 1 else version.tolist(), FORMAT_VERSION)
     keys, unknown_keys = parse_keys((key for key in map(str, mapping) if not options.ignores(key)), name)
     if not keys:
-        raise InputError(f"{name} has no task: no key ends in '/labels_train'. Its keys begin {unknown_keys[:5]}.")
+        raise InputError(f"{name} has no task: no key ends in '/labels_train'. Its first keys are {unknown_keys[:5]}.")
     check_unknown_keys(unknown_keys, {key.task for key in keys}, name)
     return build_run(Arrays(name, keys, lambda key: mapping[keys[key]]), onsets=options.onsets)

@@ -77,7 +77,10 @@ class TaskStatistics(NamedTuple):
         """Measure the statistics, leaving out examples with huge features. Every example's logits are stored."""
         n_units = onset.features.shape[1]
         if n_units > MAX_UNITS:
-            raise InputError(f"The layer has {n_units} units, and repair's limit is {MAX_UNITS}. Pool it.")
+            raise InputError(
+                f"The layer has {n_units} units, and repair's limit is {MAX_UNITS}. Pool the layer, or choose a "
+                "narrower one."
+            )
         groups = onset.objective.groups(onset.targets).numbers
         n_used = len(onset.objective.labels(onset.targets))
         is_inlier, _ = remove_outliers(onset.features, groups)

@@ -168,8 +168,8 @@ def _as_batches(data: Data | None, name: str) -> Iterable[object]:
         ]
     if isinstance(data, Iterator) or not isinstance(data, Iterable):
         raise InputError(
-            f"{name} is a {type(data).__name__}. Give something that can be read without using it up: "
-            "a DataLoader, a Dataset, a list of batches or an (inputs, labels) pair."
+            f"{name} is a {type(data).__name__}. Pass data that can be iterated more than once, such as a DataLoader, "
+            "a Dataset, a list of batches or an (inputs, labels) pair."
         )
     return data
 

@@ -150,7 +150,8 @@ class FeatureExtractor:
         if pooled is None or pooled.ndim != 2 or len(pooled) != batch_size:
             raise InputError(
                 f"Layer '{layer}' gives shape {tuple(value.shape)} for {batch_size} examples, and running the model "
-                "does not show which axes hold examples and units. Pass pool= a function that gives (examples, units)."
+                "does not show which axes hold examples and units. Set pool= to a function that returns an array of "
+                "shape (examples, units)."
             )
         return pooled.float().cpu().numpy().copy()
 

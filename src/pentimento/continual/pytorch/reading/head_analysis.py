@@ -43,16 +43,16 @@ class HeadProblem(Enum):
     """Why a head cannot be taken to give the model's answers, and what settles that."""
 
     READS_NO_LAYER = (
-        "The head of task '{task}' does not read any of the layers {layers}. Name the module that feeds it, or "
-        "'<head name>:input'."
+        "The head of task '{task}' does not read any of the layers {layers}. In layers=, name the module that feeds "
+        "the head, or use '<head name>:input'."
     )
     UNEXPLAINED = (
-        "The head of task '{task}' does not give the model's own output. Give the module that makes the final logits, "
-        "or a forward= that returns this head's. To record without a head, leave out head=."
+        "The head of task '{task}' does not give the model's own output. Pass the module that computes the final "
+        "logits, or a forward= function that returns this head's logits. To record without a head, leave out head=."
     )
     NOT_RUN = (
-        "The model never calls the head of task '{task}', so it cannot be checked which of the layers {layers} it "
-        "reads. Give a forward= that applies the head."
+        "The model never calls the head of task '{task}', so Pentimento cannot check which of the layers {layers} it "
+        "reads. Pass a forward= function that applies the head."
     )
 
 

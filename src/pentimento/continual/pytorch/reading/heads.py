@@ -49,7 +49,9 @@ def resolve_head(model: nn.Module, head: Head) -> nn.Module | HeadArrays:
     elif callable(head) and not isinstance(head, nn.Module):
         resolved = head()
     if not isinstance(resolved, tuple | nn.Module):
-        raise InputError(f"The head is a {type(resolved).__name__}. Give a module, its name, or (weight, bias).")
+        raise InputError(
+            f"The head is a {type(resolved).__name__}. Pass a module, the name of a module, or a (weight, bias) pair."
+        )
     return resolved
 
 
@@ -67,8 +69,8 @@ def extract_linear_map(head: nn.Module | HeadArrays, input_sizes: list[int]) -> 
             if linear_map is not None:
                 return linear_map
     raise InputError(
-        f"The head is a {type(head).__name__}, which is not one linear layer or a cosine head. Give its last "
-        "nn.Linear and record that layer's input, or leave the head out so that a probe stands in for it."
+        f"The head is a {type(head).__name__}, which is not one linear layer or a cosine head. Pass its last "
+        "nn.Linear and record that layer's input. Or leave out head=, so that a linear probe is used in its place."
     )
 
 
@@ -98,7 +100,7 @@ def check_rows(
     if not objective.exclusive and (missing_labels or (n_rows != len(labels) and not classes_are_named)):
         raise InputError(
             f"The targets of task '{task}' have {len(labels)} columns, which its head's {n_rows} rows do not match. "
-            "Pass classes= with the number of the column that each row answers."
+            "Pass classes= with the number of the column that each row predicts."
         )
 
 

@@ -91,9 +91,9 @@ def cache_inputs(
 
             if limit is not None and reader.n_batches is None and n_examples > max(MAX_STREAM, 10 * limit):
                 raise InputError(
-                    f"{name} has no length and has not ended after {n_examples:,} examples. Its start may not stand "
-                    "for the rest, so give a finite sample of it, such as list(itertools.islice(loader, 100)). If it "
-                    "does end, give it a __len__, or raise max_examples to a tenth of its size."
+                    f"{name} has no length and has not ended after {n_examples:,} examples. Its first examples may "
+                    "not be representative, so pass a finite sample of it, such as list(itertools.islice(loader, "
+                    "100)). If it does end, give it a __len__, or raise max_examples to a tenth of its size."
                 )
 
     if not batches:

@@ -34,7 +34,10 @@ class OutputReader:
         """Return the predictions, (examples, rows)."""
         tensors = list(iter_tensors(output))
         if self.index >= len(tensors):
-            raise InputError("The model returns other things for some batches than for the first.")
+            raise InputError(
+                "The model's output does not have the same structure for every batch. Pass a forward= function that "
+                "always returns the same kind of output."
+            )
         predictions = as_array(tensors[self.index].float())
         predictions = predictions.reshape(len(predictions), -1)
         return np.nan_to_num(predictions, nan=np.nan, posinf=_LARGEST_LOGIT, neginf=-_LARGEST_LOGIT)

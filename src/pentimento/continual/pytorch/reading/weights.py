@@ -81,9 +81,9 @@ def check_distinct(
     two_models = isinstance(before, nn.Module) and isinstance(after, nn.Module)
     if aliased or same_file or (in_use and not two_models and _have_same_weights(*models)):
         raise InputError(
-            "'before' holds weights of the fine-tuned model itself, so no change to them can be seen. "
-            "model.state_dict() and a shallow copy go on changing with the model: keep "
-            "copy.deepcopy(model.state_dict()) before fine-tuning, or save it to a file of its own."
+            "'before' holds weights of the fine-tuned model itself, so no change can be measured. Both "
+            "model.state_dict() and a shallow copy keep changing with the model. Call "
+            "copy.deepcopy(model.state_dict()) before fine-tuning, or save the weights to a separate file."
         )
 
 
@@ -148,6 +148,6 @@ def _read_safetensors(path: Path) -> dict[str, torch.Tensor]:
         return {key: value for file in files or [path / "model.safetensors"] for key, value in load_file(file).items()}
     except (SafetensorError, OSError) as error:
         raise InputError(
-            f"{path} is not a readable safetensors file ({error}). Pickles are never opened: load other "
+            f"{path} is not a readable safetensors file ({error}). Pickles are never opened, so load other "
             "checkpoints yourself, and pass the state dict."
         ) from error

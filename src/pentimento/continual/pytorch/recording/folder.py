@@ -46,8 +46,8 @@ class FolderLock:
             lock.acquire(timeout=0)
         except Timeout:
             raise InputError(
-                f"Another recorder is at work in {self._folder}. Give each run a folder of its own, and with several "
-                "processes record on rank 0 alone."
+                f"Another recorder is writing to {self._folder}. Give each run its own folder. In distributed "
+                "training, record only on rank 0."
             ) from None
         self._lock = lock
         self._holders[self._folder] = self
@@ -83,6 +83,8 @@ def open_store(path: Path, new_manifest: Manifest, resume: bool) -> Store:
         raise InputError(f"{path} already holds a run. Choose another folder, or pass resume=True.")
     for folder in (path / "inputs", path / "arrays"):
         if folder.exists() and not existing:
-            raise InputError(f"{folder} is in the way of the recorder's own files. Choose another folder.")
+            raise InputError(
+                f"{folder} already exists, and the recorder needs that name for its own files. Choose another folder."
+            )
         shutil.rmtree(folder, ignore_errors=True)
     return Store.create(path, new_manifest)

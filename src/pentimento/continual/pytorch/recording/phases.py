@@ -183,7 +183,7 @@ class PhaseWriter:
                 if lost_forward:
                     task.own_forward = False  # The model gives the same features without it.
             elif lost_forward:
-                raise InputError(f"The resumed run needs forward= for task '{name}' again: give it with watch().")
+                raise InputError(f"The resumed run needs forward= for task '{name}' again. Pass it to watch().")
             else:
                 raise InputError(
                     f"The model does not give the features that {self.store.path} has for task '{name}' in its last "
@@ -230,7 +230,10 @@ class PhaseWriter:
     def _check_shared(self, name: str, objective: Objective) -> None:
         kinds = {self._load_train_targets(task).dtype.kind for task in self.tasks}
         if self.store.manifest.shared_head and (not objective.exclusive or len(kinds) > 1):
-            raise InputError(f"Task '{name}' cannot share a head: that needs classes, all integers or all text.")
+            raise InputError(
+                f"Task '{name}' cannot share a head. A shared head needs classification tasks whose labels are all "
+                "integers or all text."
+            )
 
     def _adopt_pool(self, name: str) -> None:
         """Pool the head's layers as the head does. That can be changed only until something has been recorded."""
@@ -301,7 +304,10 @@ class PhaseWriter:
             for layer, values in features.items():
                 n_units = values.shape[1]
                 if n_units > MAX_UNITS:
-                    raise InputError(f"Layer '{layer}' has {n_units} units, and the limit is {MAX_UNITS}. Pool it.")
+                    raise InputError(
+                        f"Layer '{layer}' has {n_units} units, and the limit is {MAX_UNITS}. Pool the layer, or "
+                        "choose a narrower one."
+                    )
                 self.store.put(layer, Key(name, split, phase), values)
 
             if reader is None or predictions is None:

@@ -82,7 +82,7 @@ class Recorder:
         if stored_pool not in (None, pool_name):  # A resumed run goes on pooling as it did.
             if _CUSTOM_POOL in (stored_pool, pool_name):
                 raise InputError(
-                    f"{self.path} was pooled by {stored_pool}, and not by {pool_name}. Give the same pool=."
+                    f"{self.path} was pooled by {stored_pool}, and not by {pool_name}. Pass the same pool= as before."
                 )
             extractor.pool = cast(Pool, stored_pool)
         if allow_overlap:
@@ -131,7 +131,10 @@ class Recorder:
         name = str(name)
         self._refuse_inside_a_task(f"Task '{name}' was started")
         if name in self.learned:
-            raise InputError(f"Task '{name}' has been learned already. To train on it again, call snapshot() after.")
+            raise InputError(
+                f"Task '{name}' has been learned already. To record more training on it, train and then call "
+                "snapshot()."
+            )
         self.begin(name, train, test, head=head, classes=classes, forward=forward, objective=objective)
         self._folder_lock.exclusive = True
         try:
@@ -266,12 +269,12 @@ class Recorder:
 
     def _refuse_inside_a_task(self, action: str) -> None:
         if self._open_task is not None:
-            raise InputError(f"{action} inside the block of task '{self._open_task}'; do that between tasks.")
+            raise InputError(f"{action} inside the block of task '{self._open_task}'. Do that between tasks.")
 
     def _check_heads_present(self) -> None:
         for name, task in self._tasks.items():
             if task.head_layers and self._writer.handles[name].head is None:
-                raise InputError(f"The resumed run needs the head of task '{name}': call watch() with head= first.")
+                raise InputError(f"The resumed run needs the head of task '{name}'. Call watch() with head= first.")
 
     def _check_resumed(self, strictly: bool) -> None:
         self._writer.check_resumed(strictly and self._must_check_model)

@@ -24,7 +24,9 @@ class ParameterBackup:
         names = {id(parameter): name for name, parameter in root.named_parameters()}
         copies = copy_parameters(head)
         if not all(id(parameter) in names for parameter, _ in copies):
-            raise InputError("The head must be a part of the model, for repair to put its weights back by name.")
+            raise InputError(
+                "The head must be a submodule of the model, so that repair can restore its weights by name."
+            )
         yield
         for parameter, copy in copies:
             if not torch.equal(parameter, copy):

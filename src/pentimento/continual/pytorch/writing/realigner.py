@@ -162,7 +162,7 @@ class Realigner:
     def save(self, path: PathLike) -> None:
         """Write the state as one safetensors file, between two tasks. Save the model's weights at the same time."""
         if self._open_task is not None:
-            raise InputError(f"save() was called inside the block of task '{self._open_task}'; do that between tasks.")
+            raise InputError(f"save() was called inside the block of task '{self._open_task}'. Call it between tasks.")
         write_state(path, self._settings, self._extractor, self._registry, self._trackers)
 
     def load(
@@ -236,8 +236,8 @@ class Realigner:
                 present_weights[name], expected, rtol=0.01, atol=1e-6
             ):
                 raise InputError(
-                    f"The model's '{name}' is not as it was when the Realigner was saved. Load the weights of that "
-                    "time before the next block; later ones can be loaded inside it."
+                    f"The model's '{name}' is not as it was when the Realigner was saved. Load the weights from that "
+                    "time before you start the next task. Later weights can be loaded inside the task's block."
                 )
         self._expected_weights = {}
 
@@ -251,7 +251,7 @@ class Realigner:
     def _resolve_module(self, name: str, head: Head) -> nn.Module:
         module = resolve_head(self._extractor.model, head)
         if not isinstance(module, nn.Module):
-            raise InputError(f"The head of task '{name}' must be a module, for repair to write to.")
+            raise InputError(f"The head of task '{name}' must be a module, so that repair can write to it.")
         return module
 
     def _resolve_module_before_training(self, name: str, head: Head) -> nn.Module | None:
@@ -278,8 +278,8 @@ class Realigner:
     def _check_form(self, name: str, head: WritableHead) -> None:
         if self._registry.tasks and head.form.normalised != self._form.normalised:
             raise InputError(
-                f"Only some heads scale the features to length one, and that of task '{name}' differs from the "
-                "earlier ones. Repair needs all heads to read the same features."
+                f"The head of task '{name}' differs from the earlier heads, because only some of them are cosine "
+                "heads, which normalise the features. Repair needs all heads to read the same features."
             )
         self._form = head.form
 

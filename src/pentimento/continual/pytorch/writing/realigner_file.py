@@ -108,7 +108,7 @@ class SavedState:
                 check_version(path, int(metadata["format_version"]), FORMAT_VERSION)
                 tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118 (no dictionary)
         except (SafetensorError, OSError) as error:
-            raise InputError(f"{path} is not a whole file from Realigner.save: {error}") from error
+            raise InputError(f"{path} is not a complete file from Realigner.save: {error}") from error
         return cls(Path(path), json.loads(metadata["notes"]), tensors)
 
     def load_tracker_state(self, held_out: int | None) -> dict[str, State]:
@@ -127,7 +127,9 @@ class SavedState:
         tasks = {}
         for task_index, (name, notes) in enumerate(self.notes["tasks"].items()):
             if notes["forward"] and name not in forwards:
-                raise InputError(f"Task '{name}' had a forward=, which cannot be saved. Give it in forwards=.")
+                raise InputError(
+                    f"Task '{name}' had a forward= function, which cannot be saved. Pass it again in forwards=."
+                )
             batches = []
             for batch_index, keys in enumerate(notes["inputs"]):
                 batches.append({key: self.tensors[f"task/{task_index}/inputs/{batch_index}/{key}"] for key in keys})
@@ -149,7 +151,7 @@ class SavedState:
             elif head is not None:
                 module = resolve_head(extractor.model, head)
             if not isinstance(module, nn.Module):
-                raise InputError(f"The head of task '{last_task}' is no part of the model. Give its module in heads=.")
+                raise InputError(f"The head of task '{last_task}' is not part of the model. Pass its module in heads=.")
 
             writable = WritableHead(
                 extractor,

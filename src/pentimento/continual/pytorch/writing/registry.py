@@ -61,11 +61,11 @@ class HeadRegistry:
             if self.shared is False:
                 raise InputError(f"{pair} share a head. With shared_head=False repair needs one for each task.")
             if not (head.objective.exclusive and entry.writable.objective.exclusive):
-                raise InputError(f"{pair} share a head, which repair can rebuild only for tasks with classes.")
+                raise InputError(f"{pair} share a head, which repair can rebuild only for classification tasks.")
             if self._is_in_model(entry) and not _share_weights(entry.writable.module, head.module):
                 raise InputError(
-                    f"{pair} have separate heads. For shared_head=True give one module that returns all their logits, "
-                    "or make one head from a recorded run with realign(shared_head=True)."
+                    f"{pair} have separate heads. With shared_head=True, pass one module that returns all their "
+                    "logits, or make one head from a recorded run with realign(shared_head=True)."
                 )
             missing_labels = self._collect_labels(other_tasks) - set(head.classes.tolist())
             if missing_labels:

@@ -1,0 +1,84 @@
+"""The call that made a result, from which its report writes a command that can be pasted."""
+
+import json
+import os
+import shlex
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from pentimento.continual.runs.options import ReadOptions
+
+_DEFAULTS = {**asdict(ReadOptions()), "ignore_keys": [], "varying": [], "seed": 0, "spread": "interval"}
+
+
+@dataclass(frozen=True)
+class Call:
+    """A call's input `paths`, which are empty if any input was in memory, and the `options` that were not defaults."""
+
+    paths: list[str]
+    options: dict[str, Any]
+
+    @classmethod
+    def record(cls, inputs: Iterable[object], read_options: ReadOptions, **options: object) -> "Call":
+        """Describe a call to `diagnose`, `realign` or `compare`."""
+        sources = list(inputs)
+        paths = [os.fspath(source) for source in sources if isinstance(source, str | os.PathLike)]
+        values = {name: _to_plain_data(value) for name, value in (vars(read_options) | options).items()}
+        given = {name: value for name, value in values.items() if value != _DEFAULTS.get(name)}
+        return cls(paths if len(paths) == len(sources) else [], given)
+
+    @classmethod
+    def from_result(cls, result: xr.Dataset) -> "Call":
+        """Read the call that a result stores. The results of earlier releases have none, so their paths are unknown."""
+        return cls(**json.loads(result.attrs["call"])) if "call" in result.attrs else cls([], {})
+
+    def attributes(self) -> dict[str, str]:
+        """Convert the call to an attribute of a result."""
+        return {"call": json.dumps(asdict(self))}
+
+    def name_output_folder(self, suffix: str) -> str:
+        """Name a folder for `--out` after the first input."""
+        return f"out/{Path(self.paths[0]).name.removesuffix('.npz') or 'run'}-{suffix}"
+
+    def format_command(self, command: str, **options: object) -> str:
+        """Write a shell command on the same paths. `options` are added to those of the call, or replace them."""
+        words = ["pentimento", command]
+        words += [f"./{path}" if path.startswith("-") else path for path in self.paths]
+        for name, value in (self.options | options).items():
+            words += _format_option(name, value)
+        return shlex.join(words)
+
+    def format_python(self, function: str, argument: str, **options: object) -> str:
+        """Write the Python call, where `argument` is the name of the variable that holds the input."""
+        keywords = [f"{name}={value!r}" for name, value in (self.options | options).items()]
+        return f"pentimento.{function}({', '.join([argument, *keywords])})"
+
+
+def _to_plain_data(value: object) -> object:
+    """Convert an option's value to the types that JSON holds."""
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping):
+        return {str(key): _to_plain_data(item) for key, item in value.items()}
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        return [_to_plain_data(item) for item in value]
+    return value
+
+
+def _format_option(name: str, value: object) -> Iterator[str]:
+    flag = name.replace("_", "-")
+    if isinstance(value, bool):
+        yield f"--{flag}" if value else f"--no-{flag}"
+        return
+    if isinstance(value, Mapping):
+        value = [f"{key}={item}" for key, item in value.items()]
+    for item in value if isinstance(value, list) else [value]:
+        yield f"--{flag}"
+        yield str(item)

@@ -1,0 +1,129 @@
+"""Reports on runs open with a verdict, give counts, and end with a command that works when it is pasted."""
+
+import html
+import shlex
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from planted import bend, one_task, rotation, sequence
+
+import pentimento
+from pentimento.cli import compare, runs, train
+from pentimento.common.linear.procrustes import SCALINGS
+from pentimento.common.objectives import OBJECTIVES
+from pentimento.common.report.kinds import make_report
+from pentimento.continual.comparison.tables import SPREADS
+
+AWKWARD_NAME = "it's <my> run.npz"
+
+
+def paste(cli, outcome):
+    """Run the last line that a command printed, and return its words."""
+    assert outcome.code == 0, outcome.err
+    program, *words = shlex.split(outcome.out.splitlines()[-1])
+    assert program == "pentimento"
+    pasted = cli(*words)
+    assert pasted.code == 0, pasted.err
+    return words
+
+
+@pytest.mark.parametrize(
+    "line", ["diagnose", "diagnose --no-repair", "diagnose --shared-head", "repair", "repair --exemplars 150"]
+)
+def test_the_last_line_can_be_pasted(line, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.savez(AWKWARD_NAME, **sequence(bend), **{"t0/biases": 0})  # This key is refused unless it is ignored.
+    command, *options = line.split()
+    outcome = cli(command, AWKWARD_NAME, *options, "--ignore-keys", "*/biases", "--out", "first")
+    words = paste(cli, outcome)
+    assert words[:2] == ["repair", AWKWARD_NAME]
+    assert (tmp_path / words[-1] / "heads.safetensors").exists()
+    page = (tmp_path / "first/report.html").read_text(encoding="utf-8")
+    assert "<my>" not in page
+    assert outcome.out.splitlines()[-1] in html.unescape(page.partition("What to do next")[2])
+
+
+def test_a_comparison_ends_with_the_command_that_writes_its_tables(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.savez(AWKWARD_NAME, **sequence(bend))
+    np.savez("other.npz", **sequence())
+    words = paste(cli, cli("compare", AWKWARD_NAME, "other.npz", "--spread", "sd"))
+    assert words == ["compare", AWKWARD_NAME, "other.npz", "--spread", "sd", "--out", "out/comparison"]
+    assert (tmp_path / "out/comparison/methods.tex").exists()
+
+
+def test_a_run_in_memory_gets_a_python_call():
+    run = sequence(bend)
+    advice = make_report(pentimento.diagnose(run, resamples=20, seed=np.int64(3))).next_steps()[0]
+    repaired = eval(advice.splitlines()[-1], {"pentimento": pentimento, "run": run})
+    assert repaired.attrs["kind"] == "repair"
+    assert "seed=3" in advice
+
+
+@pytest.mark.parametrize(
+    ("change", "verdict"),
+    [
+        (lambda x: x, "did not get worse"),
+        (lambda x: x @ rotation(12), "recovers most of the loss"),
+        (lambda x: 0 * x, "most of the loss remains"),
+    ],
+)
+def test_a_diagnosis_opens_with_a_verdict_and_counts_the_examples(change, verdict):
+    run = one_task(change)
+    answer = make_report(pentimento.diagnose(run, repair=False, resamples=20)).answer()
+    labels = run["a/labels_test"]
+    logits = [run[f"a/{phase}/test"] @ run["a/weight"].T + run.get("a/bias", 0) for phase in (0, 1)]
+    at_onset, at_end = [(values.argmax(1) == labels).sum() for values in logits]
+    assert verdict in answer[0]
+    assert f"{len(labels):,} test examples, {at_onset:,} were" in answer[-1]
+    assert f"and {at_end:,} are" in answer[-1]
+
+
+def test_a_repair_opens_with_a_verdict_and_counts_the_examples():
+    run = sequence()
+    result = pentimento.realign(run)
+    answer = make_report(result).answer()
+    n_examples = len(run["t0/labels_test"]) + len(run["t1/labels_test"])
+    assert answer[0] == "Repair found a better head for 2 of 2 earlier tasks."
+    assert f"get {round(n_examples * float(result['saved'].mean())):,} of {n_examples:,} test" in answer[-1]
+
+
+def test_the_command_lines_choices_are_the_librarys():
+    settings = pytest.importorskip("pentimento.papers.training.settings")
+    assert set(runs.SCALINGS) == set(SCALINGS)
+    assert set(runs.OBJECTIVES) == set(OBJECTIVES)
+    assert set(compare.SPREADS) == set(SPREADS)
+    known = settings._CHOICES | {"preset": settings.PRESETS}
+    assert all(set(choices) == set(known[name]) for name, choices in train.CHOICES.items())
+
+
+LIST_HEAVY_IMPORTS = """
+import atexit, sys
+atexit.register(lambda: print(*{"scipy", "pandas", "xarray", "torch"} & set(sys.modules)))
+from pentimento.cli.main import main
+main()
+"""
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("diagnose runs missing.npz", "does not exist"),
+        ("diagnose runs a.npz --scaling big", "--scaling is 'big'"),
+        ("repair runs a.npz --objective ranking", "--objective is 'ranking'"),
+        ("repair runs a.npz --onsets soon", "--onsets is 'soon'"),
+        ("compare a.npz", "at least two"),
+        ("compare a.npz missing", "does not exist"),
+        ("compare a.npz a.npz --spread wide", "--spread is 'wide'"),
+        ("train --data missing", "does not exist"),
+        ("train --data . --strategy magic", "--strategy is 'magic'"),
+    ],
+)
+def test_bad_arguments_are_refused_before_heavy_imports(line, message, tmp_path):
+    (tmp_path / "a.npz").touch()
+    command = [sys.executable, "-c", LIST_HEAVY_IMPORTS, *line.split()]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    assert (done.returncode, done.stdout.strip()) == (2, "")
+    assert message in done.stderr
