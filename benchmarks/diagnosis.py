@@ -1,12 +1,12 @@
-"""The whole diagnosis of a run, against scikit-learn's LogisticRegression with SciPy's Procrustes.
+"""Time the diagnosis of a run, compared with scikit-learn's LogisticRegression with SciPy's Procrustes.
 
     python benchmarks/diagnosis.py RUN        a run recorded by `pentimento train`
     python benchmarks/diagnosis.py --memory   peak memory on synthetic runs of growing size
     python benchmarks/diagnosis.py --many     the whole command's peak memory on 100 small tasks
     python benchmarks/diagnosis.py --wide     what repair adds to a diagnosis of few examples and many units
 
-The peer solves the same problems: the same scaled features, held-out examples, strengths and search, with warm
-starts and without dead units. Its first guess of the strength comes free, and it does not have to draw the
+The baseline solves the same problems, with the same scaled features, validation examples, penalties and search. It
+uses warm starts and drops dead units. Its first guess of the penalty is not timed, and it does not compute the
 bootstrap, CKA, MDS or unit importances. Times are CPU seconds on one thread.
 """
 

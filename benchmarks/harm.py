@@ -1,9 +1,9 @@
-"""How often repair makes an old task worse, and how often a sound run is refused, on tasks unlike each other.
+"""Count how often repair makes an old task worse, and how often the order check refuses a sound run.
 
     python benchmarks/harm.py DATA --store DIR
 
-DATA holds `text/clinc150.parquet`. Features are recorded once, into DIR. Repair and its check were tuned on the
-families marked "tuning", and the test of row order on all but the third set. Needs PyTorch, and Transformers.
+DATA must hold `text/clinc150.parquet`. The features are recorded once, into DIR. Repair and its check were tuned on the
+families marked "tuning", and the order check on all but the third set. This needs PyTorch and Transformers.
 """
 
 import argparse

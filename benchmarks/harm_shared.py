@@ -1,9 +1,10 @@
-"""How often one new head over all classes makes a model worse, on small networks that learn digits.
+"""Count how often a repaired shared head makes a model worse, on small networks that learn digits.
 
     python benchmarks/harm_shared.py
 
-A `Realigner` repairs after each of three tasks, which have new classes or new inputs. The networks train in three
-ways, and replay leaves a head that is hard to beat. The judgement was settled on "tuning"; "other" is the test.
+A `Realigner` repairs the head after each of three tasks, which bring new classes or new inputs. The networks are
+trained in three ways, of which replay leaves a head that is hard to beat. The check was tuned on the runs marked
+"tuning", and those marked "other" are held out.
 """
 
 from itertools import product

@@ -1,9 +1,9 @@
-"""How often the 95% interval of each part covers the truth, in simulation.
+"""Measure, in simulation, how often the 95% interval of each part of the decomposition covers the true value.
 
     python benchmarks/intervals.py
 
-The truth is the part's mean over fresh draws of as many training and test examples. Width is the interval's, over
-that of the central 95% of those draws if they were normal.
+The true value is the part's mean over fresh samples of the same number of training and test examples. The width is
+relative to that of the central 95% of those samples, if they were normally distributed.
 """
 
 from itertools import product

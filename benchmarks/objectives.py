@@ -1,10 +1,9 @@
-"""Diagnosis and repair of regression and multi-label tasks, in networks that really forget them.
+"""Measure diagnosis and repair on regression and multi-label tasks, in trained networks that forget them.
 
     python benchmarks/objectives.py DATA --store DIR
 
-DATA holds `cifar100/` in Parquet and `text/clinc150.parquet`. Features are recorded once, into DIR. All three networks
-had a part in choosing repair's constants for these objectives. Needs PyTorch, and
-Transformers for `MiniLM`.
+DATA must hold `cifar100/` in Parquet and `text/clinc150.parquet`. The features are recorded once, into DIR. Repair was
+tuned on all three networks. This needs PyTorch, and Transformers for `MiniLM`.
 """
 
 import argparse

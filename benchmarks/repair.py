@@ -1,9 +1,9 @@
-"""Repair against its rivals at equal budgets, as shares of the gap from continual to diagnostic accuracy.
+"""Compare repair with baselines that get the same stored examples.
 
     python benchmarks/repair.py TUNING_RUN OTHER_RUN...
 
-Each rival gets the setting that scores best on the first run's test data, so only the other runs are a
-fair test. All go through the same tracker and budget, and get the same stored examples.
+Scores are the percentage of the gap from the old heads to a linear probe that a method closes. Each baseline gets the
+setting that scores best on the first run's test data, so only the other runs are a fair test.
 """
 
 import sys

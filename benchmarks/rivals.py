@@ -1,4 +1,4 @@
-"""Other people's repairs of classifiers, written from their papers, for ours to be measured against."""
+"""Baselines for repair: published methods, implemented here from their papers."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

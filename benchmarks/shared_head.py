@@ -1,9 +1,9 @@
-"""One head over all classes, against its rivals, as shares of the gap from the model's own accuracy to a probe.
+"""Compare the repair of a shared head with baselines that get the same stored examples.
 
     python benchmarks/shared_head.py RUN...
 
-Repair runs with its defaults. Each rival gets, on each run, the setting that scores best on that run's test data,
-which favours it. All go through the same tracker and budget, and get the same stored examples.
+Scores are the percentage of the gap from the model's own accuracy to a linear probe that a method closes. Repair uses
+its defaults. Each baseline gets the setting that scores best on each run's test data, which favours the baselines.
 """
 
 import sys

@@ -1,6 +1,8 @@
-"""What each constant of the shared head is worth: the points of the gap that are no longer closed without it.
+"""Ablate the constants of the shared head's repair.
 
-python benchmarks/tuning.py RUN...
+    python benchmarks/tuning.py RUN...
+
+For each constant, this prints the percentage points of the gap that are no longer closed when it is switched off.
 """
 
 import sys

@@ -1,4 +1,4 @@
-"""Record and diagnose an Avalanche run: scikit-learn's digits, five experiences, one growing head."""
+"""Record and diagnose an Avalanche run that learns scikit-learn's digits in five experiences, with a growing head."""
 
 import torch
 from avalanche.benchmarks import nc_benchmark

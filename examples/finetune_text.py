@@ -1,4 +1,4 @@
-"""What a pretrained Transformers model forgets about topics when it is fine-tuned on mood. Needs transformers."""
+"""Measure what a pretrained model forgets about topics when it is fine-tuned on mood. This needs Transformers."""
 
 import copy
 import itertools

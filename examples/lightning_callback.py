@@ -1,4 +1,4 @@
-"""Record and diagnose three Lightning fits on scikit-learn's digits. If killed, run it again to resume."""
+"""Record and diagnose three Lightning fits on scikit-learn's digits. Run it again to resume after an interruption."""
 
 from pathlib import Path
 

@@ -17,14 +17,13 @@ with tempfile.TemporaryDirectory() as run:
     recorder = pentimento.Recorder(backbone, run)
     realigner = pentimento.Realigner(backbone)
     for first in range(0, 10, 2):
-        mine = digits // 2 == first // 2
-        x, y = pixels[mine], digits[mine] - first
-        name, train, test, head = (
-            f"{first} or {first + 1}",
-            (x[100:], y[100:]),
-            (x[:100], y[:100]),
-            nn.Linear(32, 2),
-        )
+        in_task = digits // 2 == first // 2
+        x = pixels[in_task]
+        y = digits[in_task] - first
+        name = f"{first} or {first + 1}"
+        train = (x[100:], y[100:])
+        test = (x[:100], y[:100])
+        head = nn.Linear(32, 2)
         # The recorder is outermost, so that its live accuracy is that of the repaired heads.
         with recorder.task(name, train, test, head=head), realigner.task(name, train, head=head):
             optimizer = torch.optim.Adam([*backbone.parameters(), *head.parameters()], lr=0.02)

@@ -1,4 +1,4 @@
-"""Class-incremental learning with one head: confusion between tasks, apart from loss within them."""
+"""Diagnose class-incremental learning, and separate confusion between tasks from the loss within each task."""
 
 import tempfile
 

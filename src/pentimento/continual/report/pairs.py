@@ -20,7 +20,7 @@ UNCLEAR = "not clear"
 
 _LABELS = {"similarity": "similarity", "reused": "re-used units", "activated": "activated units"}
 # A result of version 0.1.0 has these measures instead.
-_STORED_LABELS = {"reuse": "I¹·I²", "reuse_cosine": "cosine of I¹ and I²"}
+_STORED_LABELS = {"reuse": "I¹·I²", "reuse_cosine": "cosine"}
 _MAX_OPEN_ROWS = 10
 _TOLERANCE = 1e-9
 

@@ -37,7 +37,9 @@ class RunRepair(Report):
         return [*self._give_verdict(), *sentences, *self._count_examples()]
 
     def terminal_tables(self) -> list[pd.DataFrame]:
-        return [self._task_table().filter(["task", "test examples", *_COLOURS, "saved head"])]
+        table = self._task_table().rename(columns={"test examples": "examples"})
+        before = "live" if "live" in table else "continual"
+        return [table.filter(["task", "examples", before, "repaired", "saved", "diagnostic", "saved head"])]
 
     def sections(self) -> list[Section]:
         caption = (
