@@ -65,7 +65,7 @@ def measure_pairs(run: Run, onsets: Sequence[Onset], seed: int) -> xr.Dataset:
     for index, task in enumerate(run.learned):
         later = np.flatnonzero((onset_phases > task.onset) & np.isin(onset_phases, task.phases))
         if len(later):
-            later_tasks = [(run.learned[other], onsets[other].head) for other in later]
+            later_tasks = [(run.learned[other], onsets[other].head) for other in later.tolist()]
             similarity[index, later] = _measure_similarities(run, task, onsets[index].head, later_tasks, rng)
         if not is_known[index]:
             continue
@@ -78,7 +78,7 @@ def measure_pairs(run: Run, onsets: Sequence[Onset], seed: int) -> xr.Dataset:
         for other in earlier[is_known[earlier]]:
             reused[other, index] = _measure_share(shares, shuffled, is_used[other, :width])
         if len(earlier) and is_known[earlier].all():
-            activated[index] = _measure_share(shares, shuffled, ~is_used[earlier, :width].any(0))
+            activated[index] = _measure_share(shares, shuffled, is_used[earlier, :width].sum(0) == 0)
 
     result = xr.Dataset({"weaker_half": ("task", weaker_half)})
     for position, suffix in enumerate(_SUFFIXES):

@@ -72,6 +72,8 @@ class RunRepair(Report):
         is_replaced = (self.result["saved_head"] != "live").values
         if not is_replaced.any():
             return ["Repair found no head that is clearly better than the model's own."]
+        if self.terms.is_below_constant(self._compute_means()["saved"]):
+            return ["Repair did not succeed, because its heads are still worse than a constant answer."]
         if "weight" not in self.result:
             return ["Repair found a better shared head."]
         noun = "task" if len(is_replaced) == 1 else "tasks"
