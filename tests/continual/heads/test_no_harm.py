@@ -10,7 +10,7 @@ from recorded import within_budget
 
 from pentimento import Realigner, diagnose, realign
 from pentimento.common.linear.forms import equalise_row_norms
-from pentimento.continual.heads.drift_compensation import covariance, drift
+from pentimento.continual.heads.drift_compensation import covariance, fit
 from pentimento.continual.report.advice import budget_table, next_steps
 
 
@@ -54,7 +54,7 @@ def test_a_live_head_that_was_trained_on_is_kept_if_it_is_better():
     assert result["live"] > result["repaired"] + 0.2
     diagnosis = diagnose(run | live)
     assert budget_table(diagnosis)["before"][0] == f"{result['live'].item():.1%}"
-    assert "leave the readouts as they are" in next_steps(diagnosis)[0]
+    assert "leave the heads as they are" in next_steps(diagnosis)[0]
 
 
 def test_rows_of_unseen_classes_follow_the_drift():
@@ -71,7 +71,7 @@ def test_advice_names_only_tools_that_suit_the_run():
     assert "Realigner" in next_steps(diagnose(run))[0]
     headless = {key: value for key, value in run.items() if not key.endswith(("weight", "bias"))}
     assert "Realigner" not in next_steps(diagnose(headless))[0]
-    assert "repair RUN --shared-head" in next_steps(diagnose(run, shared_head=True))[0]
+    assert "realign(run, shared_head=True" in next_steps(diagnose(run, shared_head=True))[0]
 
 
 @pytest.mark.parametrize("exemplars", [1, 5, 10])
@@ -92,7 +92,7 @@ def test_working_in_the_span_of_the_examples_changes_nothing(exemplars, monkeypa
     run = drifting_layer(0, tasks=3, units=400, train=40, apart=12.0, turn=0.5, noise=0.1)
     small = within_budget(run, exemplars)
     monkeypatch.setattr(covariance.Covariance, "from_rows", lambda rows: covariance.Covariance(rows.T @ rows))
-    monkeypatch.setattr(drift, "_solve_dual_ridge", drift._solve_primal_ridge)
+    monkeypatch.setattr(fit, "_has_more_examples_than_sources", lambda *_: True)
     for name, (weight, _) in within_budget(run, exemplars).items():
         np.testing.assert_allclose(small[name][0], weight, atol=1e-2 * np.abs(weight).max())
 
