@@ -22,6 +22,10 @@ _N_PERMUTATIONS = 1999
 _N_STIMULUS_FOLDS = 10
 # A continuous target is clustered into this many regions, which stand in for stimuli.
 _N_REGIONS = 12
+# With fewer points, the general Procrustes solver takes no time either.
+_MIN_POINTS_FOR_SUBSPACES = 16
+# Below this relative singular value, the points leave the map open, which only the general solver handles.
+_RANK_TOLERANCE = 1e-8
 
 
 @dataclass(frozen=True)
@@ -81,9 +85,8 @@ def _compute_moments(
     weights = condition_weights[trials.conditions[rows]]
     mean = np.average(responses, axis=0, weights=weights)
     std = np.sqrt(np.average((responses - mean) ** 2, axis=0, weights=weights))
-    return mean, np.where(
-        find_varying_columns(responses), std, 0
-    )  # Rounding leaves a constant channel with a tiny one.
+    # Rounding gives a constant channel a tiny standard deviation.
+    return mean, np.where(find_varying_columns(responses), std, 0)
 
 
 def align_rigidly(
@@ -102,9 +105,40 @@ def align_rigidly(
             test = (source.blocks == block) & (condition_folds[source.conditions] == fold)
             train_conditions = condition_folds[conditions] != fold
             if test.any() and train_conditions.any():
-                alignment = align(source_means[train_conditions], target_means[train_conditions])
-                mapped[test] = alignment(source.responses[test])
+                mapped[test] = apply_procrustes(
+                    source_means[train_conditions], target_means[train_conditions], source.responses[test]
+                )
     return mapped
+
+
+def apply_procrustes(source: np.ndarray, target: np.ndarray, responses: np.ndarray) -> np.ndarray:
+    """Compute `align(source, target)(responses)`, in less time if there are many more channels than points.
+
+    The points then span two small subspaces, and the map has a closed form in matrices of their size.
+    """
+    n_points, n_channels = source.shape
+    if not _MIN_POINTS_FOR_SUBSPACES <= n_points < n_channels / 2:
+        return align(source, target)(responses)
+    source_centred = source - source.mean(0)
+    target_centred = target - target.mean(0)
+    # Centred points sum to zero, so the last adds no dimension. Each basis is (n_channels, n_points - 1).
+    source_basis = np.linalg.qr(source_centred[:-1].T).Q
+    target_basis = np.linalg.qr(target_centred[:-1].T).Q
+    left, singular_values, right = np.linalg.svd((source_centred @ source_basis).T @ (target_centred @ target_basis))
+    source_axes, cosines, target_axes = np.linalg.svd(source_basis.T @ target_basis)  # The principal angles.
+    if singular_values[-1] <= _RANK_TOLERANCE * singular_values[0] or cosines[-1] <= _RANK_TOLERANCE:
+        return align(source, target)(responses)
+
+    # The points decide where their own subspace goes.
+    centred = responses - source.mean(0)
+    coordinates = centred @ source_basis
+    inside = coordinates @ left @ right @ target_basis.T
+    # The rest of the space moves as little as it can: by each principal angle, in that angle's plane.
+    outside = centred - coordinates @ source_basis.T
+    shifts = outside @ target_basis @ target_axes.T / (1 + cosines)
+    outside -= shifts @ source_axes.T @ source_basis.T + shifts @ target_axes @ target_basis.T
+    scale = singular_values.sum() / np.vdot(source_centred, source_centred)
+    return scale * (inside + outside) + target.mean(0)
 
 
 def compute_geometry_p(first: ConditionedTrials, second: ConditionedTrials, seed: int) -> float:
@@ -126,7 +160,7 @@ def run_mantel_test(first_means: np.ndarray, second_means: np.ndarray, rng: np.r
     null = np.empty(_N_PERMUTATIONS)
     for draw in range(_N_PERMUTATIONS):
         order = rng.permutation(len(first_distances))
-        null[draw] = np.vdot(first_distances, second_distances[order][:, order])
+        null[draw] = np.vdot(first_distances, second_distances.take(order, 0).take(order, 1))
     n_as_large = np.sum(null >= observed * (1 - 1e-12))  # Ties count, even after rounding.
     return float(1 + n_as_large) / (1 + _N_PERMUTATIONS)
 

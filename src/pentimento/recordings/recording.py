@@ -222,8 +222,8 @@ def _build_recording(
             usable = _find_usable_trials(missing[:, detected], str(name), layout)
             left_out[trials.index[~usable]] = True
             n_gaps += int(missing[np.ix_(usable, detected)].sum())
-            filled = trials[usable].fillna(trials.mean()).fillna(0)
-            responses = filled * detected  # An undetected channel holds zeros.
+            filled = np.where(missing, trials.mean().fillna(0), trials)
+            responses = pd.DataFrame(filled * detected, trials.index)[usable]  # An undetected channel holds zeros.
         days.append(_build_day(str(name), responses.to_numpy(float), targets.loc[responses.index], detected, layout))
     if len(days) < 2:
         hint = " Name the column of days with --phase-column." if layout.phase_column == FILE_AS_DAY else ""

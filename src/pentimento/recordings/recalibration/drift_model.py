@@ -7,7 +7,7 @@ unlabelled trials join in by expectation-maximisation, and the decoder is the di
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -70,6 +70,30 @@ class _Eigenbasis(NamedTuple):
     offset_direction: np.ndarray  # In this basis, (n_stimuli,).
 
 
+class _Denoised(NamedTuple):
+    """What a kernel without its offset makes of the observed drift, in its eigenbasis, where it is diagonal."""
+
+    precisions: np.ndarray  # Of drift plus noise, (n_stimuli, n_axes).
+    twice_gain: float  # Twice the log-evidence that it gains over no drift.
+    offset_precision: np.ndarray  # How precisely the data would show an offset, (n_axes,).
+    offset_evidence: np.ndarray  # The offset that they show, times that precision, (n_axes,).
+
+
+def _denoise(basis: _Eigenbasis, size: float) -> _Denoised:
+    """Compute the terms that all kernels of this eigenbasis and size share."""
+    precisions = size * basis.drift_variances
+    precisions += 1
+    np.reciprocal(precisions, out=precisions)
+    noise = basis.observed_drift * precisions
+    twice_gain = np.vdot(basis.observed_drift, basis.observed_drift - noise) + np.log(precisions).sum()
+    return _Denoised(
+        precisions=precisions,
+        twice_gain=float(twice_gain),
+        offset_precision=basis.offset_direction**2 @ precisions,
+        offset_evidence=basis.offset_direction @ noise,
+    )
+
+
 @dataclass(frozen=True)
 class DriftModel:
     """The model, along axes in which the noise is white and the drift's variances are `spectrum` times a kernel."""
@@ -102,25 +126,32 @@ class DriftModel:
                 offset_direction=(vectors.T @ sqrt_counts)[:, 0],
             )
 
-        fits = ((*self._denoise(decompose(kernel.independent), kernel), kernel) for kernel in kernels)
-        gain, drift, kernel = max(fits, key=lambda fit: fit[0])
-        means = self.means + decompose(kernel.independent).vectors @ drift / sqrt_counts
+        @lru_cache(maxsize=1)  # Kernels that differ only in their offset come one after another.
+        def denoise(independent: float, size: float) -> _Denoised:
+            return _denoise(decompose(independent), size)
+
+        fits = []
+        for kernel in kernels:
+            gain, offsets = self._add_offset(denoise(kernel.independent, kernel.size), kernel.offset)
+            fits.append((gain, offsets, kernel))
+        gain, offsets, kernel = max(fits, key=lambda fit: fit[0])
+
+        basis = decompose(kernel.independent)
+        precisions = denoise(kernel.independent, kernel.size).precisions
+        noise = (basis.observed_drift - np.outer(basis.offset_direction, offsets)) * precisions
+        means = self.means + basis.vectors @ (basis.observed_drift - noise) / sqrt_counts
         return gain, means, kernel
 
-    def _denoise(self, basis: _Eigenbasis, kernel: Kernel) -> tuple[float, np.ndarray]:
-        """Return the log-evidence that a kernel gains over no drift, and the posterior mean drift in its eigenbasis.
+    def _add_offset(self, denoised: _Denoised, offset: float) -> tuple[float, np.ndarray]:
+        """Return the log-evidence that a whole kernel gains over no drift, and the posterior offset along each axis.
 
-        Without the offset, the covariance is diagonal there. The offset is an update of rank one (Sherman–Morrison).
+        The offset is an update of rank one to the covariance (Sherman–Morrison).
         """
-        variances = 1 + kernel.size * basis.drift_variances
-        offset_variances = kernel.offset * self.spectrum
-        noise = basis.observed_drift / variances
-        update_direction = basis.offset_direction[:, None] / variances
-        denominators = 1 + offset_variances * (basis.offset_direction @ update_direction)
-        offsets = offset_variances * (basis.offset_direction @ noise) / denominators
-        drift = basis.observed_drift - noise + update_direction * offsets
-        twice_gain = np.vdot(basis.observed_drift, drift) - np.log(variances).sum() - np.log(denominators).sum()
-        return float(twice_gain) / 2, drift
+        offset_variances = offset * self.spectrum
+        denominators = 1 + offset_variances * denoised.offset_precision
+        offsets = offset_variances * denoised.offset_evidence / denominators
+        twice_gain = denoised.twice_gain + offsets @ denoised.offset_evidence - np.log(denominators).sum()
+        return float(twice_gain) / 2, offsets
 
     def infer_responsibilities(self, means: np.ndarray, log_prior: np.ndarray, temperature: float) -> np.ndarray:
         """Compute how likely each trial is to be of each stimulus. This is the E-step."""

@@ -28,13 +28,22 @@ _MIN_TRIALS_PER_HALF = 2
 
 def recalibrate(method: str, problem: Problem, old: Probe, trainer: DecoderTrainer) -> Decoder:
     """Fit the later day's decoder by one of the methods. `old` is the reference day's."""
-    if not (find_varying_columns(problem.reference) & find_varying_columns(problem.later)).any():
+    if not _shares_varying_channels(problem):
         return Decoder.linear(old)
     if method == "adjust":
         return Decoder.linear(adjust_decoder(problem, old, trainer))
+    return _fit_new_decoder(method, problem, trainer.seed)
+
+
+def _shares_varying_channels(problem: Problem) -> bool:
+    return bool((find_varying_columns(problem.reference) & find_varying_columns(problem.later)).any())
+
+
+def _fit_new_decoder(method: str, problem: Problem, seed: int) -> Decoder:
+    """Fit a decoder by "follow" or "ignore", the two methods that do not start from the old one."""
     if method == "follow":
         return fit_on_log_scale(fit_drift_model, problem)
-    return fit_on_log_scale(partial(fit_by_self_training, seed=trainer.seed), problem)
+    return fit_on_log_scale(partial(fit_by_self_training, seed=seed), problem)
 
 
 def confirm_method(method: str, problem: Problem, old: Probe, trainer: DecoderTrainer) -> str:
@@ -58,21 +67,23 @@ def select_method(reference: Trials, exemplars: int, trainer: DecoderTrainer) ->
     if np.median(trials_per_stimulus) < 2 * _MIN_TRIALS_PER_HALF:
         return "follow"
 
-    candidates = ["follow"]
+    problems = _split_in_halves(reference, min(exemplars, 1))
+    follow_accuracy = _validate("follow", problems, trainer)
     n_channels = find_varying_columns(reference.responses).sum()
     if _MIN_CHANNELS_PER_STIMULUS * len(trials_per_stimulus) <= n_channels < len(reference.targets):
-        candidates.append("ignore")
-    accuracy = _validate_methods(candidates, reference, min(exemplars, 1), trainer)
+        needed = max(_REDUNDANT_ACCURACY, follow_accuracy - _TIE)
+        if _validate("ignore", problems, trainer, needed) >= needed:
+            return "ignore"
 
-    if accuracy.get("ignore", 0) >= max(_REDUNDANT_ACCURACY, accuracy["follow"] - _TIE):
-        return "ignore"
-    margin = -_MARGIN if accuracy["follow"] >= _SEPARABLE_ACCURACY else _MARGIN
-    return "follow" if accuracy["follow"] >= accuracy["old"] + margin else "adjust"
+    margin = -_MARGIN if follow_accuracy >= _SEPARABLE_ACCURACY else _MARGIN
+    if follow_accuracy >= 1 + margin:  # Not even a perfect old decoder would win, so it need not be fitted.
+        return "follow"
+    return "follow" if follow_accuracy >= _validate("old", problems, trainer) + margin else "adjust"
 
 
-def _validate_methods(methods: list[str], day: Trials, exemplars: int, trainer: DecoderTrainer) -> dict[str, float]:
-    """Compute each method's accuracy, and the old decoder's, with each half of a day in turn as the later day."""
-    is_correct: dict[str, list[bool]] = {method: [] for method in ("old", *methods)}
+def _split_in_halves(day: Trials, exemplars: int) -> list[tuple[Problem, np.ndarray]]:
+    """Make each half of a day in turn the later day, and pair that problem with its unlabelled trials' targets."""
+    problems = []
     halves = assign_blocks(day.strata, 2)
     for half in (0, 1):
         train = halves == half
@@ -85,8 +96,23 @@ def _validate_methods(methods: list[str], day: Trials, exemplars: int, trainer: 
             later=np.vstack([responses[labelled], responses[~labelled]]),
             later_targets=targets[labelled],
         )
-        old = trainer.fit(problem.reference, problem.reference_targets)
-        for method in is_correct:
-            decoder = Decoder.linear(old) if method == "old" else recalibrate(method, problem, old, trainer)
-            is_correct[method].extend(decoder.predict(responses[~labelled]) == targets[~labelled])
-    return {method: float(np.mean(outcomes)) for method, outcomes in is_correct.items()}
+        problems.append((problem, targets[~labelled]))
+    return problems
+
+
+def _validate(
+    method: str, problems: list[tuple[Problem, np.ndarray]], trainer: DecoderTrainer, needed: float = 0
+) -> float:
+    """Compute the accuracy of a method, or of the "old" decoder. Stop with an upper bound once it is below `needed`."""
+    n_trials = sum(len(targets) for _, targets in problems)
+    n_wrong = 0
+    for problem, targets in problems:
+        if method == "old" or not _shares_varying_channels(problem):
+            decoder = Decoder.linear(trainer.fit(problem.reference, problem.reference_targets))
+        else:
+            decoder = _fit_new_decoder(method, problem, trainer.seed)
+        unlabelled = problem.later[len(problem.later_targets) :]
+        n_wrong += int(np.sum(decoder.predict(unlabelled) != targets))
+        if (n_trials - n_wrong) / n_trials < needed:
+            break
+    return (n_trials - n_wrong) / n_trials
