@@ -1,4 +1,4 @@
-"""Trackers that are told what no repair can know, to show where the rest of the gap lies."""
+"""Oracle baselines for head repair. They see the old tasks' data, and so show which approximation costs the most."""
 
 import numpy as np
 
@@ -10,23 +10,29 @@ MAX_EXAMPLES = 10_000
 
 
 def true_drift(budget: OnlineRun) -> Tracker:
-    """Each phase's map is fitted on a sample of the old tasks' own examples, and not on the current task's."""
-    run, tracker = budget.run, Tracker()
-    for at, task in enumerate(run.learned):
-        if old := run.learned[:at]:
-            sides = ([run.features(each, phase, "train") for each in old] for phase in (old[-1].onset, task.onset))
-            before, after = map(np.concatenate, sides)
+    """Fit each phase's drift on a sample of the old tasks' own examples, instead of the current task's."""
+    run = budget.run
+    tracker = Tracker()
+    for index, task in enumerate(run.learned):
+        old_tasks = run.learned[:index]
+        if old_tasks:
+            before = np.concatenate([run.features(old, old_tasks[-1].onset, "train") for old in old_tasks])
+            after = np.concatenate([run.features(old, task.onset, "train") for old in old_tasks])
             rows = np.random.default_rng(0).permutation(len(before))[:MAX_EXAMPLES]
             tracker.advance(CurrentData(before[rows], after[rows]), {})
-        now = run.features(task, task.onset, "train")
-        tracker.learn(task.name, OnsetData(task.objective, now, task.targets["train"], budget.get_onset_head(task)))
+        features = run.features(task, task.onset, "train")
+        head = budget.get_onset_head(task)
+        tracker.learn(task.name, OnsetData(task.objective, features, task.targets["train"], head))
     return tracker
 
 
 def true_statistics(budget: OnlineRun) -> Tracker:
-    """The means and covariances are measured at the last phase, and a probe is each task's head."""
-    run, tracker = budget.run, Tracker()
+    """Measure the means and covariances at the last phase, and use a linear probe as each task's head."""
+    run = budget.run
+    tracker = Tracker()
     for task in run.learned:
-        now, targets = run.features(task, run.phases[-1], "train"), task.targets["train"]
-        tracker.learn(task.name, OnsetData(task.objective, now, targets, task.objective.probe(now, targets)))
+        features = run.features(task, run.phases[-1], "train")
+        targets = task.targets["train"]
+        probe = task.objective.probe(features, targets)
+        tracker.learn(task.name, OnsetData(task.objective, features, targets, probe))
     return tracker

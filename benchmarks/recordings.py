@@ -1,9 +1,10 @@
-"""Recalibration against z-scoring, CORAL and a probe on both days pooled, on the same folds.
+"""Compare recalibration with z-scoring, CORAL and a probe trained on both days, using the same folds.
 
     python benchmarks/recordings.py DATA
 
-DATA holds recordings/emg.parquet and recordings/gas.parquet. Each baseline is tried on raw, standardised and
-logarithmic channels, and gets whichever does best on the test trials of a row.
+DATA must contain recordings/emg.parquet, and may contain recordings/gas.parquet. docs/recordings/results.md explains
+how to make them. Each baseline is tried on raw, standardised and logarithmic channels, and is credited with the best
+of the three on the test trials.
 """
 
 import argparse
@@ -133,9 +134,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     folder = parser.parse_args().data / "recordings"
-    armband = {"phase_column": "day", "label_column": "motion", "ignore_columns": ["subject", "placement", "trial"]}
-    tables = {name: (table, armband) for name, table in pd.read_parquet(folder / "emg.parquet").groupby("subject")}
-    tables["gas"] = pd.read_parquet(folder / "gas.parquet"), {"phase_column": "batch", "label_column": "gas"}
+    emg = pd.read_parquet(folder / "emg.parquet").drop(columns=["placement", "trial"], errors="ignore")
+    armband = {"phase_column": "day", "label_column": "motion", "ignore_columns": ["subject"]}
+    tables = {name: (table, armband) for name, table in emg.groupby("subject")}
+    if (folder / "gas.parquet").exists():
+        tables["gas"] = pd.read_parquet(folder / "gas.parquet"), {"phase_column": "batch", "label_column": "gas"}
     jobs = (delayed(row)(name, *tables[name], exemplars) for exemplars in (1, 0) for name in tables)
     rows = pd.DataFrame(Parallel(-1)(jobs))
 

@@ -1,4 +1,4 @@
-"""What an optimised schedule wins over fixed replay, and how long it takes to find.
+"""Measure what an optimised schedule gains over fixed replay, and how long it takes to find.
 
 Run `python benchmarks/schedules.py`. It takes a few minutes.
 """
@@ -15,7 +15,7 @@ SHORT = Experiment(lr=1.0, time=(300, 50), noise=0.1, init_variance=0.01)
 CASES = {
     "defaults": (Experiment(), {}),
     "the rate may not rise": (Experiment(), {"max_lr": 0.1}),
-    "that, and a budget of 5%": (Experiment(), {"max_lr": 0.1, "budget": 0.05}),
+    "the same, with a budget of 5%": (Experiment(), {"max_lr": 0.1, "budget": 0.05}),
     "a short, noisy second task": (SHORT, {"max_lr": 2}),
 }
 
@@ -32,7 +32,7 @@ def main() -> None:
             progress=lambda *_, clock=clock: clock.append(time.process_time()),
             **options,
         )
-        print(f"\n## {name}: {np.median(np.diff(clock)):.1f} s a similarity, and at most {np.diff(clock).max():.1f}")
+        print(f"\n## {name}: {np.median(np.diff(clock)):.1f} s per similarity, and at most {np.diff(clock).max():.1f}")
         report = Schedule(result)
         print(*report.answer(), report.terminal_tables()[0].to_string(index=False), sep="\n", flush=True)
         errors = result.final_error.sel(engine="sgd").mean("task")
@@ -41,7 +41,7 @@ def main() -> None:
             int((errors.sel(plan="optimised") > errors.sel(plan="best period")).sum()),
         )
         print(
-            "Share replayed in each piece, as a mean:",
+            "Mean share of replay in each piece:",
             result.mix.sel(task=1).mean(["similarity", "seed"]).values.round(2),
         )
 

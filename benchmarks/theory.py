@@ -1,4 +1,4 @@
-"""The teacher-student engines beside the plain programs that they replace, on one core.
+"""Time the teacher-student engines against a PyTorch loop and an Euler solver, on one core.
 
 Run `python benchmarks/theory.py`. It needs PyTorch, and takes about three minutes. Times are process CPU time, and
 each engine's includes all of `simulate`.

@@ -3,8 +3,8 @@
     git clone https://github.com/Suguru55/Wearable_Sensor_Long-term_sEMG_Dataset armband
     python examples/recordings.py armband
 
-The data goes with the paper "Are armband sEMG devices dense enough for long-term use?" (2020), under the Apache
-licence 2.0. Each trial is reduced here to four usual features of each of the eight electrodes.
+The data accompanies the paper "Are armband sEMG devices dense enough for long-term use?" (2020), under the Apache
+licence 2.0. Each trial is reduced here to four standard EMG features for each of the eight electrodes.
 """
 
 import re
@@ -18,7 +18,7 @@ import pentimento
 
 
 def features(signal):
-    """Mean absolute value, waveform length, zero crossings and changes of slope."""
+    """Compute each electrode's mean absolute value, waveform length, zero crossings and slope sign changes."""
     slope = np.diff(signal, axis=0)
     kinds = {
         "mav": np.abs(signal).mean(0),

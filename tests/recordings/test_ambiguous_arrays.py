@@ -113,7 +113,7 @@ def test_a_day_without_its_label_file_gets_no_other(working_folder):
     result = repair_trials("{day}/frames.npy", label_column="stimulus", **EVENTS)
     Path("d2/labels.csv").rename("labels.csv")
     os.chdir(working_folder)
-    with pytest.raises(InputError, match=r"frames.npy: There is no labels.csv where"):
+    with pytest.raises(InputError, match=r"frames.npy: There is no labels.csv in the place where"):
         read(files, **BY_FILE, **EVENTS)
     with pytest.raises(InputError, match=r"There is no labels.csv beside it"):
         decode_trials(result, files[1])
@@ -163,7 +163,7 @@ def test_no_animal_gets_anothers_map():
     for animal in ("m1", "m2"):
         cell_map = save_shuffled_cells([f"{animal}/day1.mat", f"{animal}/day2.mat"], [8, 9])
     io.savemat("map.mat", {"cell_to_index_map": cell_map})
-    with pytest.raises(InputError, match="Several animals would get the cell map"):
+    with pytest.raises(InputError, match="Several animals would share the cell map"):
         read("{animal}/day{day}.mat", **BY_FILE, cell_map="map.mat")
     io.savemat("m1/map.mat", {"cell_to_index_map": cell_map})
     with pytest.raises(InputError, match=r"m2/day1.mat: There is no map.mat where"):
@@ -217,7 +217,7 @@ def test_trials_in_invalid_times_are_left_out_and_get_no_prediction():
     files = save_nwb(lambda content: content.add_invalid_time_interval(EDGES[3], EDGES[5] + 0.01))
     assert_trials(files, [0, 1, 2, *range(6, 12)])
     result = repair_trials(files, label_column="stimulus", window=(0, 0.6))
-    with pytest.warns(UserWarning, match="No prediction.*row 4, 5, 6"):
+    with pytest.warns(UserWarning, match="have no prediction: row 4, 5, 6"):
         predictions = decode_trials(result, "2.nwb").prediction
     np.testing.assert_array_equal(predictions.astype(float), np.where(np.isin(range(12), [3, 4, 5]), np.nan, LABELS))
 
@@ -299,9 +299,9 @@ def test_units_with_other_ids_need_a_map_or_the_users_word(ids):
     files = save_nwb()
     result = repair_trials(files, label_column="stimulus", window=(0, 0.6))
     save_nwb(ids=ids, days=[2])
-    with pytest.raises(InputError, match=r"not the same ids.*--cell-map.*--match-by-id"):
+    with pytest.raises(InputError, match=r"their ids differ.*--cell-map.*--match-by-id"):
         read(files, **BY_FILE, window=(0, 0.6))
-    with pytest.raises(InputError, match="not the same ids"):
+    with pytest.raises(InputError, match="their ids differ"):
         decode_trials(result, "2.nwb")
     first, second = read(files, **BY_FILE, window=(0, 0.6), match_by_id=True)[0].days
     np.testing.assert_array_equal(second.responses[:, first.detected & second.detected], COUNTS[:, :2])
@@ -310,7 +310,7 @@ def test_units_with_other_ids_need_a_map_or_the_users_word(ids):
 def test_another_subjects_file_is_decoded_only_on_request():
     result = repair_trials(save_nwb(subject="m1"), label_column="stimulus", window=(0, 0.6))
     save_nwb(subject="m2", days=[3])
-    with pytest.raises(InputError, match=r"of subject 'm2'.*--run"):
+    with pytest.raises(InputError, match=r"from subject 'm2'.*--run"):
         decode_trials(result, "3.nwb")
     assert decode_trials(result, "3.nwb", run=result.run.item()).prediction.astype(int).tolist() == LABELS.tolist()
 
@@ -323,5 +323,5 @@ def test_each_subject_has_ids_of_its_own():
     assert predictions.run.tolist() == ["m1"] * 12 + ["m2"] * 12
     assert predictions.prediction.astype(int).tolist() == LABELS.tolist() * 2
     save_nwb(subject="m2", days=[4])
-    with pytest.raises(InputError, match="not the same ids"):
+    with pytest.raises(InputError, match="their ids differ"):
         decode_trials(result, "4.nwb")

@@ -111,7 +111,7 @@ def test_files_with_names_have_no_order():
     files = save_days(["pre.csv", "post.csv", "late.csv"])
     with pytest.raises(InputError, match="--session-order"):
         read(files, **BY_FILE, reference="pre")
-    with pytest.raises(InputError, match="must have all of"):
+    with pytest.raises(InputError, match="must list all of"):
         read(files, **BY_FILE, session_order="pre,post,later")
     assert_days(read(files, **BY_FILE, session_order="pre, post, late")[0], ["pre", "post", "late"])
 
@@ -219,7 +219,7 @@ def test_gaps_do_not_pass_for_lost_information():
     many = table.copy()
     for number, name in enumerate(CLEAN.channels):
         many.loc[100 + 15 * number : 114 + 15 * number, name] = np.nan
-    with pytest.raises(InputError, match=r"75% of the trials lack some response.*--fill-gaps"):
+    with pytest.raises(InputError, match=r"75 of 100 trials \(75%\) lack some response.*--fill-gaps"):
         read(many)
     assert "on that day: 75." in read(many, fill_gaps=True)[1]
     table.loc[150, "n0"] = np.nan

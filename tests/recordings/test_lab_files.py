@@ -77,7 +77,7 @@ def test_frames_in_segments_with_labels_in_another_file(cli):
     actual, said = read("m1/events_{day}.mat", **BY_FILE, **options)
     assert_close(actual)
     assert_close(read(sorted(Path("m1").glob("events*")), **BY_FILE, **options)[0])
-    assert "left out: 4 (8 frames, 4 labels)" in said
+    assert "do not match their frames: 4 (8 frames, 4 labels)" in said
 
     flags = [word for name, value in options.items() for word in (f"--{name.replace('_', '-')}", value)]
     assert not cli(
@@ -87,7 +87,7 @@ def test_frames_in_segments_with_labels_in_another_file(cli):
         Path("m1", sidecar).unlink()
     answers = pd.DataFrame(cli("decode", "o", "m1/events_2.mat", "--json").json["predictions"]).set_index("frame")
     assert answers.prediction.loc[8:103].astype(int).tolist() == DAYS[2][1].tolist()
-    assert "30 trials were decoded as on day 2 of m1" in cli("decode", "o", "m1/events_2.mat").out
+    assert "30 trials were decoded with the decoder for day 2 of m1" in cli("decode", "o", "m1/events_2.mat").out
 
 
 @pytest.mark.parametrize("numbered", ["no map", "all ROIs", "cells alone"])
@@ -121,7 +121,11 @@ def test_a_table_of_frames_and_a_condition_on_a_table():
         assert_close(read("{day}/traces.csv", **BY_FILE, label_file=name, bin_size=4)[0])
     mixed = pd.concat([TABLE.assign(contrast=np.float32(0.8), kind="go"), TABLE.assign(contrast=0.1, kind="go")])
     assert_same(read(mixed, where=["contrast = 0.8", "kind != 'stop'"])[0], CLEAN)
-    for condition, message in (("kind == Gone", "values are 'go'"), ("kind > x", "a number"), ("a>1 and b<2", "apart")):
+    for condition, message in (
+        ("kind == Gone", "values are 'go'"),
+        ("kind > x", "a number"),
+        ("a>1 and b<2", "repeat the option"),
+    ):
         with pytest.raises(InputError, match=message):
             read(mixed, where=condition)
 
@@ -167,7 +171,7 @@ def test_some_of_a_maps_days_and_a_day_that_was_not_repaired():
         decode_trials(result, "day3.mat")
     assert_decoded(result, "day3.mat", 2, day=2)
     io.savemat("day4.mat", {"events": code.T})
-    with pytest.raises(InputError, match="It has 6 cells, and day '4' had 9"):
+    with pytest.raises(InputError, match="This file has 6 cells, but day '4' had 9"):
         decode_trials(result, "day4.mat")
 
 
@@ -180,14 +184,14 @@ def test_cells_that_did_not_go_through_the_map_are_refused():
     with pytest.raises(InputError, match="rows of a cell map"):
         decode_trials(result, trial_table(responses[1:2], days=[2]))
     assert_decoded(result, trial_table([DAYS[2][0]], days=[2]), 2, match_by_id=True)
-    with pytest.raises(InputError, match="another cell map"):
+    with pytest.raises(InputError, match="a different cell map"):
         decode_trials(result, trial_table(responses[1:2], days=[2], cell_map=MAP[::-1], map_days=[2]))
 
     unmapped = repair_trials(trial_table(responses, labels), phase_column="day", label_column="label", exemplars=2)
     assert_decoded(unmapped, trial_table(responses[1:2], days=[2]), 2)
-    with pytest.raises(InputError, match="those of the repair did not"):
+    with pytest.raises(InputError, match="used for the repair were not"):
         decode_trials(unmapped, table)
-    with pytest.raises(InputError, match="It has 7 cells, and the repaired days had 6"):
+    with pytest.raises(InputError, match="This file has 7 cells, but the repaired days had 6"):
         decode_trials(unmapped, trial_table([np.insert(responses[1], 0, 1.0, axis=1)], days=[2]))
 
 
@@ -230,7 +234,7 @@ def test_dates_are_read_as_the_repair_read_them_and_a_few_trials_may_have_a_gap(
     result, new = repair_trials(table, **KEYS, exemplars=2), table[TABLE.day == 2]
     for spelling in ("04/03/2024", "4/3/2024", "2024-03-04"):
         assert_decoded(result, new.assign(day=spelling), 2)
-    with pytest.warns(UserWarning, match="filled .*: 1"):
+    with pytest.warns(UserWarning, match=r"\(1 in all\) were filled"):
         assert len(decode_trials(result, new[:4].assign(n1=[np.nan, *new.n1[1:4]]))) == 4
 
 

@@ -44,7 +44,7 @@ def test_a_day_of_mostly_one_stimulus_and_few_labels_keeps_the_old_decoder(seed,
     result = repair_trials(with_few_labels(table, n_labels), **KEYS, exemplars=exemplars)
     np.testing.assert_array_equal(result.weight[0, 1], result.weight[0, 0])
     assert (result.way[0, 1], result.checked_trials[0, 1]) == ("old", 4 * n_labels)
-    assert "too few labelled trials to check" in get_warnings(result)[-1]
+    assert "too few labelled trials to validate" in get_warnings(result)[-1]
 
 
 def test_the_calibrations_own_trials_can_show_that_a_decoder_is_better():
@@ -147,7 +147,7 @@ def test_every_trial_has_its_row_and_only_those_with_responses_a_prediction(seed
     given = new.drop(columns=dropped)
     if saved:
         given.to_csv("new.csv", index=False)
-    with pytest.warns(UserWarning, match="No prediction"):
+    with pytest.warns(UserWarning, match="have no prediction"):
         predictions = decode_trials(DECODERS, "new.csv" if saved else given, day=10)
     np.testing.assert_array_equal(predictions.prediction.astype(float), new.stimulus.mask(lacking))
 

@@ -130,7 +130,7 @@ def test_the_old_decoder_is_kept_if_the_new_one_is_worse():
     result = repair(table, 3)
     assert last(result).saved == last(result).continual == 1
     np.testing.assert_array_equal(result.weight[0, 1], result.weight[0, 0])
-    assert "on 1 of 1 days that is the old one" in make_report(result).answer()[1]
+    assert "saved for 0 of 1 later days, and the reference decoder is kept for 1" in make_report(result).answer()[1]
 
 
 def test_a_regression_is_recalibrated():

@@ -199,7 +199,7 @@ def test_nwb_units_and_rois(cli):
     assert (decode_trials(repaired, "s-10.nwb").prediction == expected.days[2].targets).mean() == repaired.saved[0, 2]
 
     command = ["diagnose", *files, "--label-column", "stimulus"]
-    assert "needs --window" in cli(*command).err
+    assert "need --window" in cli(*command).err
     assert "from 'Fluorescence/dff', 'units'" in cli(*command, "--window", "-1", "2").err
 
 

@@ -154,10 +154,10 @@ def test_gaps_are_handled_and_told():
     assert actual.days[0].responses[3, 1] == pytest.approx(pd.concat([table.n1[:30], extra.n1[:1]]).mean())
     for told in (
         "missing on some days",
-        "that day: 1.",
+        "Missing responses (1 in all) were filled",
         "silent: 'n2'",
-        "stimulus: row 62",
-        "recorded: row 63",
+        "no stimulus were left out: row 62",
+        "recorded were left out: row 63",
     ):
         assert told in warnings
 
@@ -178,10 +178,10 @@ def with_days(first, second):
         ("", {}, "empty"),
         ("day,stimulus,n0\n", {}, "no trials"),
         (CSV, {"label_column": "stimulis"}, "no column 'stimulis'. Did you mean 'stimulus'"),
-        (CSV, {"label_column": "day"}, "a column each"),
+        (CSV, {"label_column": "day"}, "must be in different columns"),
         (CSV, {"ignore_columns": ["speed"]}, "no column 'speed'"),
         (CSV, {"ignore_columns": "n*"}, "No column holds"),
-        (CSV, {"reference": 3}, "no day '3' to take as the reference. The days are '2', '10'"),
+        (CSV, {"reference": 3}, "no day '3' to use as the reference. The days are '2', '10'"),
         (CSV, {"undetected": "zero"}, "undetected is 'zero'"),
         (CSV, {"objective": "multilabel"}, "objective is 'multilabel'"),
         (CSV, {"objective": "regression"}, "'stimulus' has '.*' in line 2"),

@@ -210,7 +210,7 @@ def test_a_day_that_shares_nothing_is_told_and_spoils_no_other():
 def test_scaling_is_scikit_learns_and_is_used_where_it_matters():
     table = trials([cloud(3, 6, 5)] * 2, repeats=20)
     loud = table.join(pd.DataFrame(1e6 * np.random.default_rng(0).normal(size=(120, 30))).add_prefix("m"))
-    assert "that matters" in " ".join(get_warnings(diagnose(loud, scale_channels=False)))
+    assert "which affects the scores" in " ".join(get_warnings(diagnose(loud, scale_channels=False)))
     assert not get_warnings(diagnose(table))
     assert not diagnose(table).scaled.item()
     scaled, (x, y) = diagnose(loud), arrays(loud, 1)
@@ -255,9 +255,10 @@ def test_two_animals_that_each_lose_are_each_said_to():
     result = diagnose(pd.concat([one.assign(mouse="a"), two.assign(mouse="b")]), group_column="mouse")
     assert result.final_split_low.sel(part="lost") < 0
     said = " ".join(make_report(result).answer())
-    assert "a clear loss in 2 of 2 recordings: a " in said
-    assert "1 of the 2 recordings allow a further split" in said
-    assert f"{100 * result.split.sel(run='a', part='rigid')[1]:.1f} is rigid change" in said
+    assert "significantly worse in 2 of 2 recordings" in said
+    assert "The losses are: a (" in said
+    assert "decomposed further in 1 of the 2 recordings" in said
+    assert f"scale) accounts for {100 * result.split.sel(run='a', part='rigid')[1]:.1f} points" in said
 
 
 def test_animals_are_decoded_apart_and_reported(tmp_path, cli):
@@ -297,7 +298,7 @@ def test_animals_are_decoded_apart_and_reported(tmp_path, cli):
     assert (refused.code, "may not be neurons: 'speed'" in refused.err) == (2, True)
     printed = cli(*command, "--group-column", "mouse", "--channels", "n*, speed")
     assert "n0 to n5, speed" in printed.out
-    assert "Used: 130 of 130 trials" in printed.out
+    assert "used 130 of 130 trials" in printed.out
 
 
 def test_long_lists_of_cells_stay_out_of_the_terminal(tmp_path, cli):
@@ -321,4 +322,4 @@ def test_the_example_reads_the_armbands_folders(tmp_path, monkeypatch):
     names = runpy.run_path(str(Path(__file__).parents[2] / "examples/recordings.py"))
     assert names["result"].final_split.sel(part="misalignment") > 0.6
     assert names["repaired"].repaired.mean() == 1
-    assert "Misalignment, which" in (tmp_path / "recordings.html").read_text(encoding="utf-8")
+    assert "Retraining the decoder recovers" in (tmp_path / "recordings.html").read_text(encoding="utf-8")

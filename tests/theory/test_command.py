@@ -1,5 +1,9 @@
 """`pentimento simulate`, as people and scripts call it."""
 
+import shlex
+import subprocess
+import sys
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -115,3 +119,35 @@ def test_only_a_call_that_compiles_says_so(monkeypatch, caplog):
         caplog.clear()
         simulate(Experiment(steps=5))
         assert caplog.text.count("Compiling") == notices
+
+
+def test_each_suggested_command_keeps_the_users_settings_and_runs(cli, tmp_path):
+    path = tmp_path / "my run.toml"
+    path.write_text("time = 2\npoints = 4")
+    outcome = cli("simulate", path, "--set", "tasks=1", "--set", "noise=0.1", "--similarity", 0.3, "--mark-diverged")
+    for added in ("--set tasks=2", "--replay-period 1,10,100", "--ewc 0,0.1,1"):
+        line = outcome.out.splitlines()[-1]
+        assert line.startswith(f"pentimento simulate {shlex.quote(str(path))} --similarity 0.3 ")
+        assert line.endswith(added)
+        assert "--set noise=0.1" in line
+        assert "--mark-diverged" in line
+        outcome = cli(*shlex.split(line)[1:])
+        assert outcome.code == 0, outcome.err
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("simulate --similarity 0,1.5", "not 1.5"),
+        ("simulate --engine euler", "engine must be one of"),
+        ("simulate --optimise --budget 2", "budget must lie in"),
+        ("mix --lr -1", "lr must be a positive number"),
+        ("mix --data nowhere", "must be a folder"),
+        ("reproduce lee2022 --data nowhere", "must be a folder"),
+    ],
+)
+def test_bad_arguments_are_refused_before_an_engine_is_imported(line, message, tmp_path):
+    command = [sys.executable, "-X", "importtime", "-m", "pentimento", *line.split()]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    assert (done.returncode, message in done.stderr) == (2, True)
+    assert not {"scipy", "xarray", "numba"} & set(done.stderr.split())

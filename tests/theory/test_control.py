@@ -103,7 +103,9 @@ def test_the_command(cli, tmp_path):
     (tmp_path / "run.toml").write_text(pieces)
     errors = np.array(cli(*common, tmp_path / "run.toml", "--json").json["runs"][0]["error"])
     assert errors[:, -1].mean() == pytest.approx(run["final_error"]["ode"]["optimised"], rel=1e-4)
-    assert "times less error than the best fixed period" in cli(*common, "--optimise", "--pieces", 1).out
+    printed = cli(*common, "--optimise", "--pieces", 1).out
+    assert "compared with the best fixed replay period" in printed
+    assert printed.endswith("--optimise --pieces 1 --budget 0.25\n")
     assert "--budget cannot be used without --optimise" in cli(*common, "--budget", 0.1).err
 
 
@@ -112,7 +114,7 @@ def test_the_command(cli, tmp_path):
     [
         ({"tasks": 1}, {}, "a single task"),
         ({"replay_period": 3}, {}, "a replay_period"),
-        ({"tasks": 3, "ewc": 1}, {}, "three or more tasks and a penalty"),
+        ({"tasks": 3, "ewc": 1}, {}, "three or more tasks together with a penalty"),
         ({"student": 20}, {}, "over 200 equations"),
         ({}, {"budget": 5000}, "a share"),
         ({}, {"max_lr": 0.01}, "max_lr must lie in"),

@@ -58,7 +58,7 @@ def test_a_start_from_order_parameters(engine):
     np.testing.assert_allclose(first.U, first.R * first.similarity, atol=1e-12)
     both = simulate(BRISK, engine=engine, start=start | {"U": [[0.3], [0.2]]})
     np.testing.assert_allclose(both.U.isel(time=0).squeeze(), [0.3, 0.2])
-    with pytest.raises(InputError, match="No student has the start's overlaps"):
+    with pytest.raises(InputError, match="No student can have the start's overlaps"):
         simulate(replace(BRISK, similarity=1), engine=engine, start=start | {"U": [[0.3], [0.2]]})
 
 
@@ -120,18 +120,18 @@ def test_a_single_task_has_no_forgetting_columns(cli, tmp_path):
     [
         ({"similarities": MATRIX}, {}, "must be 2 by 2"),
         ({"similarities": [[1, 0.2], [0.3, 1]]}, {}, "symmetric"),
-        ({"tasks": 3, "similarities": [[1, 1, 0], [1, 1, 1], [0, 1, 1]]}, {}, "No teachers have"),
+        ({"tasks": 3, "similarities": [[1, 1, 0], [1, 1, 1], [0, 1, 1]]}, {}, "No teachers can have"),
         ({"tasks": 3, "similarities": MATRIX}, {"sweep": {"similarity": [0, 1]}}, "not both"),
         ({"order": (1, 1)}, {}, "each of the numbers 1 to 2 once"),
         ({"tasks": 3, "input_similarity": 0.5}, {}, "a multiple of 3"),
-        ({"input_variances": [[1, 2], [1]]}, {}, "2 rows of one length"),
+        ({"input_variances": [[1, 2], [1]]}, {}, "2 rows of equal length"),
         ({"input_similarity": 0.5}, {"engine": "sgd"}, "The ode and weights engines can"),
-        ({"schedule": [(2, 1), (1, 1)]}, {}, "must rise"),
-        ({"schedule": [{"begin": 0}]}, {}, "has a start"),
+        ({"schedule": [(2, 1), (1, 1)]}, {}, "must increase"),
+        ({"schedule": [{"begin": 0}]}, {}, "must have a start"),
         ({"schedule": [(0, 1, (1,))]}, {}, "each of the 2 tasks"),
         ({"schedule": [(0, 1, (0, 0))]}, {}, "some task a share"),
         ({"schedule": [(1.5e6, 1)]}, {}, "the run ends at 3000"),
-        ({"schedule": [(0, 1)], "threshold": 0.1}, {}, "goes by the clock"),
+        ({"schedule": [(0, 1)], "threshold": 0.1}, {}, "has fixed start times"),
         ({}, {"start": {"Q": np.eye(2)}}, "'Q' with 'R'"),
     ],
 )

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from pentimento.cli.common import Json, folder_option, note, print_json, print_table, say, warn
+from pentimento.common import InputError
 from pentimento.common.output_folder import check_output_folder, stage_output
 
 # More predictions than this would not fit on a screen.
@@ -14,21 +15,28 @@ _MAX_ROWS_SHOWN = 20
 
 
 def command(
-    decoders: Annotated[Path, typer.Argument(help="The folder that `repair TABLE --out` wrote, or its result.nc.")],
+    decoders: Annotated[Path, typer.Argument(help="The output folder of `pentimento repair`, or its result.nc.")],
     tables: Annotated[list[Path], typer.Argument(metavar="TABLE...", help="New trials, which need no labels.")],
-    day: Annotated[str | None, typer.Option(help="Whose decoder to use, or 'latest'; by default each row's.")] = None,
-    run: Annotated[str | None, typer.Option(help="Which animal's, if the table has no column for that.")] = None,
+    day: Annotated[
+        str | None, typer.Option(help="Use this day's decoder, or 'latest'. By default, each trial's own day's.")
+    ] = None,
+    run: Annotated[str | None, typer.Option(help="Use this animal's decoder, if the table does not name it.")] = None,
     map_days: Annotated[
-        str | None, typer.Option(metavar="N,N", help="For days that were not repaired: their columns in the cell map.")
+        str | None, typer.Option(metavar="N,N", help="The cell map's columns for days that were not repaired.")
     ] = None,
     match_by_id: Annotated[
-        bool, typer.Option("--match-by-id", help="Take each column or NWB id for the decoder's cell of that name.")
+        bool, typer.Option("--match-by-id", help="Match columns or NWB ids to the decoder's cells by name.")
     ] = False,
     out: Annotated[Path | None, folder_option("Folder for predictions.csv.")] = None,
     as_json: Json = False,
 ) -> None:
     """Apply a recalibrated decoder to new trials."""
     check_output_folder(out, "predictions", [decoders, *tables], ["predictions.csv"])
+    if not decoders.exists():
+        raise InputError(f"{decoders}: There is no such file or folder. Save decoders with pentimento repair --out.")
+    from pentimento.recordings.reading.locations import locate_files
+
+    locate_files(tables)  # A missing file is refused before the slower imports.
     from pentimento.common.results import save_csv
     from pentimento.recordings.decode import decode_trials
 
@@ -45,7 +53,8 @@ def command(
         return
     warn(messages)
     for (animal, used), count in predictions.value_counts(["run", "day"], sort=False).items():
-        say(f"{count:,} trials were decoded as on day {used} of {animal}.")
+        say(f"{count:,} trials were decoded with the decoder for day {used} of {animal}.")
     print_table(predictions.head(_MAX_ROWS_SHOWN))
     if len(predictions) > _MAX_ROWS_SHOWN:
-        say(f"These are the first {_MAX_ROWS_SHOWN} of {len(predictions):,} trials. --out and --json give all.")
+        rest = "Add --out or --json to get all of them." if out is None else f"All are in {out / 'predictions.csv'}."
+        say(f"These are the first {_MAX_ROWS_SHOWN} of {len(predictions):,} trials. {rest}")

@@ -31,23 +31,30 @@ class Preset(StrEnum):
 
 def command(
     study: Annotated[Study, typer.Argument(help="A paper, or the comparison of repair with EWC, SI, LwF and replay.")],
-    preset: Annotated[Preset | None, Option(help="By default paper for lee2022, and quick for the others.")] = None,
+    preset: Annotated[
+        Preset | None, Option(help="How much to run.  [default: paper for lee2022, otherwise quick]")
+    ] = None,
     seeds: Annotated[
-        int | None, Option(min=1, help="For strategies. Fix it before you look.  [default: 24, or 5 for paper]")
+        int | None,
+        Option(
+            min=1,
+            help="Number of seeds for strategies. Choose it before seeing results.  [default: 24, or 5 for paper]",
+        ),
     ] = None,
     data: Annotated[
-        Path | None, Option(help="Fashion-MNIST for lee2022; else a folder with cifar10 and cifar100 folders.")
+        Path | None,
+        Option(help="A folder with Fashion-MNIST for lee2022, or with cifar10 and cifar100 for the others."),
     ] = None,
     out: Annotated[Path | None, folder_option("Folder for the report.  [default: out/STUDY]")] = None,
     store: Annotated[
         Path | None, folder_option("Folder for finished runs, to resume from.  [default: OUT/store]")
     ] = None,
-    workers: Annotated[int | None, Option(min=1, help="Processes.  [default: one per core or GPU]")] = None,
+    workers: Annotated[int | None, Option(min=1, help="Number of processes.  [default: one per core or GPU]")] = None,
     scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None,
     device: Annotated[str | None, Option(help="cpu, cuda (every GPU), cuda:1 or mps.  [default: cuda, if any]")] = None,
     as_json: Json = False,
 ) -> None:
-    """Redraw a paper's figures from new runs, and judge each of its claims."""
+    """Reproduce a paper's figures and test its claims."""
     out = out or Path("out", study.value)
     if preset is None:
         preset = Preset.paper if study is Study.lee2022 else Preset.quick
@@ -59,11 +66,13 @@ def command(
         keep_freed_memory()
         options["device"] = device
     elif device not in (None, "cpu"):
-        raise InputError("lee2022 runs on the CPU alone, so --device does nothing for it.")
+        raise InputError("lee2022 runs on the CPU alone, so --device cannot be used with it.")
     if seeds:
         if study is not Study.strategies:
-            raise InputError(f"--seeds is for the study strategies, and not for {study.value}.")
+            raise InputError(f"--seeds applies only to the study strategies, not to {study.value}.")
         options["seeds"] = seeds
+    if data is not None and not data.is_dir():
+        raise InputError(f"--data must be a folder, and {data} is not one.")
 
     with progress_bar("Running") as progress:
         reproduce = import_module(f"pentimento.papers.{study.value}").reproduce

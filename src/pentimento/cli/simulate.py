@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from pentimento.cli.common import Json, Out, folder_option, get_typed_flags, progress_bar, refuse, show
+from pentimento.cli.rerun import record_arguments
 from pentimento.common import InputError
 from pentimento.common.output_folder import check_output_folder
 
@@ -34,48 +35,60 @@ def _option(metavar: str, text: str) -> Any:
 def command(
     call: typer.Context,
     config: Annotated[
-        Path | None, typer.Argument(metavar="[FILE.toml]", help="Any settings. Flags override them.")
+        Path | None, typer.Argument(metavar="[FILE.toml]", help="A file of settings. Options override it.")
     ] = None,
-    engine: Annotated[str | None, _option("ode|sgd|weights", "How to run it.  [default: ode]")] = None,
+    engine: Annotated[
+        str | None, _option("ode|sgd|weights", "Solve the ODEs, or run SGD without or with weights.  [default: ode]")
+    ] = None,
     dim: Annotated[str | None, _option("D", "Input dimension.  [default: 1000]")] = None,
-    student: Annotated[str | None, _option("K", "Student units.  [default: 2]")] = None,
-    teacher: Annotated[str | None, _option("M", "Units in each teacher.  [default: 1]")] = None,
-    similarity: Annotated[str | None, _option("V", "Overlap of the teachers.  [default: 0,0.1,...,1]")] = None,
-    time: Annotated[str | None, _option("TAU", "Length of each task in steps/D.  [default: 1500]")] = None,
+    student: Annotated[str | None, _option("K", "Hidden units of the student.  [default: 2]")] = None,
+    teacher: Annotated[str | None, _option("M", "Hidden units of each teacher.  [default: 1]")] = None,
+    similarity: Annotated[str | None, _option("V", "Overlap of the teachers' weights.  [default: 0,0.1,...,1]")] = None,
+    time: Annotated[str | None, _option("TAU", "Length of each task in steps divided by D.  [default: 1500]")] = None,
     steps: Annotated[str | None, _option("N", "Length of each task in steps.")] = None,
     lr: Annotated[str | None, _option("RATE", "Learning rate of both layers.  [default: 0.1]")] = None,
-    seed: Annotated[str | None, _option("SEED", "The seed, or several.  [default: 0]")] = None,
+    seed: Annotated[str | None, _option("SEED", "One seed, or several separated by commas.  [default: 0]")] = None,
     seeds: Annotated[str | None, _option("N", "Run the seeds 0 to N-1.")] = None,
     ewc: Annotated[str | None, _option("LAMBDA", "Strength of elastic weight consolidation.")] = None,
-    fisher: Annotated[str | None, _option("model|empirical", "EWC's Fisher.  [default: model]")] = None,
+    fisher: Annotated[
+        str | None, _option("model|empirical", "The Fisher information that EWC uses.  [default: model]")
+    ] = None,
     replay_period: Annotated[str | None, _option("T", "Replay one old example after every T new ones.")] = None,
     start: Annotated[Path | None, _option("FILE.npz", "Weights or order parameters to start from.")] = None,
     others: Annotated[
         list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="Any other setting; may be repeated.")
     ] = None,
     mark_diverged: Annotated[
-        bool, typer.Option("--mark-diverged", help="Mark a run that diverges, and carry on.")
+        bool, typer.Option("--mark-diverged", help="Mark diverged runs instead of stopping.")
     ] = False,
-    optimise: Annotated[bool, typer.Option("--optimise", help="Find the best schedule of replay and rate.")] = False,
-    budget: Annotated[float, _option("SHARE", "With --optimise: the most that may be replayed.")] = 0.5,
+    optimise: Annotated[
+        bool, typer.Option("--optimise", help="Search for the best schedule of replay and learning rate.")
+    ] = False,
+    budget: Annotated[float, _option("SHARE", "With --optimise, the largest share of replay.")] = 0.5,
     budget_of: Annotated[
-        str, _option("examples|learning", "With --optimise: what that is a share of. Learning counts each by its rate.")
+        str,
+        _option(
+            "examples|learning",
+            "With --optimise, what --budget is a share of. 'learning' weights examples by learning rate.",
+        ),
     ] = "examples",
-    max_lr: Annotated[float | None, _option("RATE", "With --optimise: the highest rate; by default 10 × --lr.")] = None,
-    pieces: Annotated[int, _option("N", "With --optimise: pieces of the schedule in each later task.")] = 15,
+    max_lr: Annotated[
+        float | None, _option("RATE", "With --optimise, the highest learning rate.  [default: 10 times --lr]")
+    ] = None,
+    pieces: Annotated[int, _option("N", "With --optimise, the number of constant pieces in each later task.")] = 15,
     workers: Annotated[int | None, typer.Option(min=1, help="Processes to use.  [default: all cores]")] = None,
     scheduler: Annotated[str | None, _option("ADDRESS", "Run on this Dask cluster.")] = None,
-    store: Annotated[Path | None, folder_option("Keep finished runs here, so that a sweep resumes.")] = None,
+    store: Annotated[Path | None, folder_option("Keep finished runs here, so that a sweep can resume.")] = None,
     out: Out = None,
     as_json: Json = False,
 ) -> None:
-    """Train a student on a sequence of teachers, and show what it forgets.
+    """Simulate forgetting in a teacher-student model.
 
-    Give a setting several values to sweep it: --ewc 0,1,10 or --set activation=erf,relu.
+    A two-layer student network learns one teacher network and then another. To sweep a setting, give it several
+    values, as in --ewc 0,1,10 or --set activation=erf,relu.
     """
-    from pentimento.theory import control
+    from pentimento.theory.capabilities import check_engine, check_optimisable, check_search_options
     from pentimento.theory.config import build_arguments, parse_values, read_config
-    from pentimento.theory.simulate import simulate
 
     texts = _collect_setting_texts(call.params, others or [])
     flags = {name: parse_values(name, text) for name, text in texts.items()}
@@ -95,12 +108,20 @@ def command(
         if arguments.pop("mark_diverged", False):
             unusable_flags.append("--mark-diverged")
         refuse(unusable_flags, "with --optimise")
+        check_optimisable(arguments["experiment"])
+        check_search_options(arguments["experiment"], **search_options)
+        from pentimento.theory import control
+
         with progress_bar("Optimising") as progress:
             result = control.optimise(**arguments, **search_options, progress=progress)
     else:
         refuse(get_typed_flags(call, search_options).values(), "without --optimise")
+        check_engine(arguments.get("engine", "ode"), arguments["experiment"])
+        from pentimento.theory.simulate import simulate
+
         with progress_bar("Simulating") as progress:
             result = simulate(**arguments, progress=progress)
+    result.attrs |= record_arguments(call)
     show(result, out, as_json)
 
 

@@ -7,9 +7,10 @@ import pandas as pd
 import xarray as xr
 
 from pentimento.common import InputError, PathLike, format_list, notice, prefix_errors, warn
-from pentimento.recordings.layout import Layout, parse_map_days
+from pentimento.recordings.layout import Layout
 from pentimento.recordings.new_trials import DecodeOptions, read_new_trials
 from pentimento.recordings.notices import Code
+from pentimento.recordings.options import parse_map_days
 from pentimento.recordings.reading.locations import FileLocation, Table, locate_files
 from pentimento.recordings.reading.metadata import SourceMetadata
 from pentimento.recordings.reading.numbers import read_finite_numbers
@@ -77,7 +78,7 @@ def _decode_source(
     layout = source.layout
     table = _drop_blank_lines(source.table, layout)
     if table.empty:
-        raise InputError("There are no trials.")
+        raise InputError("There are no trials to decode.")
     row_names = table.index
     if not row_names.is_unique:  # Bins of intervals that overlap may begin at the same time.
         table = table.set_axis(pd.RangeIndex(1, len(table) + 1, name="row"))
@@ -158,7 +159,8 @@ def _predict(decoder: xr.Dataset, trials: pd.DataFrame, layout: Layout) -> pd.Da
         if absent.any():
             raise InputError(
                 f"The decoder of day {decoder.day.item()!r} needs channels that these trials lack: "
-                f"{format_list(channels[absent])}. If they are of a day of their own, repair again with that day."
+                f"{format_list(channels[absent])}. If the trials were recorded on a different day, run the repair "
+                "again with that day included."
             )
         usable = missing.sum(1) <= len(channels) / 2
         if missing[usable].any():

@@ -7,12 +7,13 @@ import numpy as np
 import xarray as xr
 
 from pentimento.common import Notice, Progress, notice, prefix_errors, stepper
-from pentimento.common.checks import check_integer, check_seed
+from pentimento.common.checks import check_seed
 from pentimento.common.results import add_metadata
 from pentimento.recordings.decomposition import add_decomposition
 from pentimento.recordings.drift import CURVES, measure_drift
 from pentimento.recordings.layout import FileOptions, Layout
 from pentimento.recordings.notices import Code
+from pentimento.recordings.options import check_blocks
 from pentimento.recordings.pairs import Trials, UnpairedError, pair_days
 from pentimento.recordings.reading.locations import Table
 from pentimento.recordings.recording import Recording, read_recordings
@@ -21,6 +22,7 @@ from pentimento.recordings.results import (
     concat_sessions,
     find_reference_days,
     merge_run_notices,
+    record_inputs,
     report_rare_stimuli,
     report_skipped_days,
 )
@@ -88,7 +90,7 @@ def diagnose_trials(
         `scaled` (run): 1 if the channels were scaled, and else 0.
         `role` (run, column): "neuron", or what else became of each column.
     """
-    blocks = check_integer("blocks", blocks, 2, 100)
+    blocks = check_blocks(blocks)
     seed = check_seed(seed)
     layout = Layout.from_options(
         label_column,
@@ -135,7 +137,7 @@ def diagnose_trials(
         "seed": seed,
     }
     result = add_metadata(add_decomposition(concat_runs(results, runs)), "recordings", settings, notices)
-    return result.assign_attrs(layout.objective.terms.attributes())
+    return result.assign_attrs(layout.objective.terms.attributes() | record_inputs(table))
 
 
 def _diagnose_animal(

@@ -22,7 +22,9 @@ from pentimento.recordings.reading.source import FILE_AS_DAY, Source, resolve_co
 from pentimento.recordings.reading.table_files import read_table_sources
 from pentimento.recordings.saved_decoders import LATEST, SavedDecoders, make_ambiguous_run_error, match_day
 
-_MATCH_BY_ID_HINT = "If each column is already the decoder's cell of that name, give --match-by-id (match_by_id=True)."
+_MATCH_BY_ID_HINT = (
+    "If the column names already identify the same cells as the decoder's, give --match-by-id (match_by_id=True)."
+)
 
 
 @dataclass(frozen=True)
@@ -68,8 +70,8 @@ def _read_array_sessions(
     if subject and options.run is None:
         if repaired.subject and subject != repaired.subject:
             raise InputError(
-                f"{location.path} is of subject {subject!r}, and the decoder was made for {repaired.subject!r}. To use "
-                f"it all the same, name it with --run (run=): {format_list(runs)}."
+                f"{location.path} was recorded from subject {subject!r}, but the decoder was made for "
+                f"{repaired.subject!r}. To use a decoder anyway, choose it with --run (run=) from {format_list(runs)}."
             )
         if len(runs) > 1 and not layout.group_column:
             runs = decoders.find_runs("", subject, None)
@@ -99,7 +101,10 @@ def _index_cells(
         columns = match_map_columns(cell_map, [session], [column_number], in_order=True)
         return build_cell_index(cell_map, columns, [session])
     if decoders.settings.get("cell_map"):
-        raise InputError("This result lacks its cell map. Repair again, or decode a pentimento.trial_table.")
+        raise InputError(
+            "This result does not contain its cell map. Run the repair again, or match the cells with "
+            "pentimento.trial_table and decode that table."
+        )
     if session.cells is not None and (options.match_by_id or decoders.layout.match_by_id):
         return None
     if repaired.cell_ids:
@@ -107,7 +112,9 @@ def _index_cells(
         repaired_ids = repaired.cell_ids.get(animal) or repaired.cell_ids.get(repaired.group, [])
         refuse_other_ids([repaired_ids, session.cells or ()])
     elif session.cells is None and repaired.cells and session.n_cells not in repaired.cells.values():
-        raise InputError(f"It has {session.n_cells} cells, and the repaired days had {max(repaired.cells.values())}.")
+        raise InputError(
+            f"This file has {session.n_cells} cells, but the repaired days had {max(repaired.cells.values())}."
+        )
     return None
 
 
@@ -125,7 +132,7 @@ def _find_map_column(
     if own_day is not None:
         n_cells = repaired.cells[raw_names[own_day]]
         if session.n_cells != n_cells:
-            raise InputError(f"It has {session.n_cells} cells, and day {names[own_day]!r} had {n_cells}.")
+            raise InputError(f"This file has {session.n_cells} cells, but day {names[own_day]!r} had {n_cells}.")
         return repaired.columns[raw_names[own_day]]
 
     candidates = find_candidate_columns(cell_map, session, taken=set(repaired.columns.values()))
@@ -139,9 +146,8 @@ def _find_map_column(
     if len(raw_names) < cell_map.shape[1]:
         raise make_unknown_columns_error(cell_map, [session])
     raise InputError(
-        f"Its cells are of none of the cell map's days, {format_list(names)}. Name its day with --day (day=), or "
-        "repair "
-        "again with a map that has it."
+        f"This file's cells match none of the cell map's days, which are {format_list(names)}. Name its day with --day "
+        "(day=), or run the repair again with a cell map that includes it."
     )
 
 
@@ -152,19 +158,26 @@ def _check_table_cells(source: Source, decoders: SavedDecoders, runs: Mapping[st
     run, repaired = next(iter(runs.items()))
     if repaired.mapped and (new.mapped is False or (repaired.cell_map and not new.mapped)):
         raise InputError(
-            "The decoder's channels are the rows of a cell map, and these trials are not known to have gone through "
-            f"it. Give the map to pentimento.trial_table, or decode the files themselves. {_MATCH_BY_ID_HINT}"
+            "The decoder's channels are the rows of a cell map, but these trials are not known to have been matched "
+            f"with that map. Pass the map to pentimento.trial_table, or decode the original files. {_MATCH_BY_ID_HINT}"
         )
     if repaired.mapped is False and new.mapped:
-        raise InputError(f"These trials went through a cell map, and those of the repair did not. {_MATCH_BY_ID_HINT}")
+        raise InputError(
+            "These trials were matched with a cell map, but the trials used for the repair were not. "
+            f"{_MATCH_BY_ID_HINT}"
+        )
     if repaired.map_digests and new.map_digests and set(repaired.map_digests).isdisjoint(new.map_digests):
-        raise InputError(f"These trials went through another cell map than those of the repair. {_MATCH_BY_ID_HINT}")
+        raise InputError(
+            f"These trials were matched with a different cell map from the one used for the repair. {_MATCH_BY_ID_HINT}"
+        )
     if repaired.mapped is False and new.mapped is False and len(runs) == 1:
         roles = decoders.result.role.sel(run=run).to_series()
         n_repaired = max(repaired.cells.values(), default=_count_cells(roles.index[roles != ""]))
         n_cells = _count_cells(source.table.columns)
         if n_cells != n_repaired:
-            raise InputError(f"It has {n_cells} cells, and the repaired days had {n_repaired}. {_MATCH_BY_ID_HINT}")
+            raise InputError(
+                f"This file has {n_cells} cells, but the repaired days had {n_repaired}. {_MATCH_BY_ID_HINT}"
+            )
 
 
 def _count_cells(columns: pd.Index) -> int:

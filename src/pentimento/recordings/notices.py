@@ -10,35 +10,46 @@ class Code(Wording):
     """What each notice says. Input that is ambiguous gets an `InputError`, and never a notice."""
 
     # What was left out or filled in
-    NO_STIMULUS = "Left out for having no stimulus: {counted_in} {about}."
-    NO_RESPONSES = "Left out because responses are missing, or were not validly recorded: {counted_in} {about}."
-    UNFIT_SEGMENTS = "On day {day}, these segments' labels do not fit their frames, and were left out: {segments}."
-    FEW_TRIALS = "Left out on some days, for having under {least} trials on that day or the reference: {about}."
+    NO_STIMULUS = "Trials that have no stimulus were left out: {counted_in} {about}."
+    NO_RESPONSES = (
+        "Trials whose responses are missing or were not validly recorded were left out: {counted_in} {about}."
+    )
+    UNFIT_SEGMENTS = (
+        "On day {day}, some segments were left out because their labels do not match their frames: {segments}."
+    )
+    FEW_TRIALS = (
+        "Some stimuli were left out on days when they had fewer than {least} trials, on that day or on the reference "
+        "day: {about}."
+    )
     NOT_COMPARED = "Day {about} could not be compared with the reference: {reason}."
-    FILLED_GAPS = "Missing responses filled with that channel's mean on that day: {gaps:,}."
+    FILLED_GAPS = "Missing responses ({gaps:,} in all) were filled with their channel's mean on that day."
 
     # What the scores mean
     MISSING_NEURONS = (
-        "Some channels are missing on some days, so each pair of days uses those that both have. If an undetected "
-        "cell was silent, the loss may be far larger: give --undetected silent (undetected='silent')."
+        "Some channels are missing on some days, so each pair of days uses the channels that both have. If undetected "
+        "cells were in fact silent, the loss may be far larger. To count them as silent, give --undetected silent "
+        "(undetected='silent')."
     )
     SILENT_NEURONS = (
-        "Constant for a whole day, and taken as silent: {about}. "
-        "If they were not recorded that day, leave their cells empty."
+        "Some channels are constant for a whole day, and were treated as silent: {about}. "
+        "If they were not recorded on that day, leave their values empty."
     )
     SORTED_TRIALS = (
-        "Trials of one stimulus come in long runs. If the table was sorted, restore the order of time. "
-        "If they were shown so, slow changes within a day can pass for a stimulus code."
+        "Trials of the same stimulus come in long runs. If the table was sorted, restore the order of time. If the "
+        "stimuli were really presented in blocks, slow changes within a day can be mistaken for a stimulus code."
     )
     SCALING_MATTERS = (
-        "The channels' spreads differ {ratio:,.0f}-fold, and that matters. With --scale-channels (scale_channels=True) "
-        "the reference day scores {scaled[0]} in place of {plain[0]}, and day {day} {scaled[1]} in place of {plain[1]}."
+        "The channels' standard deviations differ {ratio:,.0f}-fold, which affects the scores. With --scale-channels "
+        "(scale_channels=True), the reference day scores {scaled[0]} instead of {plain[0]}, and day {day} scores "
+        "{scaled[1]} instead of {plain[1]}."
     )
-    NEAR_CHANCE = "The reference day scores {scores[0]} and chance is {scores[1]}: there was little to lose."
+    NEAR_CHANCE = "The reference day scores {scores[0]} and chance is {scores[1]}, so there was little to lose."
 
     # Decoders
     TOO_FEW_TO_CHECK = (
-        "Day {about} has too few labelled trials to check a new decoder, so the old one is saved. Label more trials "
-        "of every stimulus, or accept the risk with --allow-unchecked (allow_unchecked=True)."
+        "Day {about} has too few labelled trials to validate a new decoder, so the reference decoder is saved. Label "
+        "more trials of every stimulus, or accept the risk with --allow-unchecked (allow_unchecked=True)."
     )
-    NO_PREDICTION = "No prediction, because responses are missing or were not validly recorded: {counted_in} {about}."
+    NO_PREDICTION = (
+        "Trials whose responses are missing or were not validly recorded have no prediction: {counted_in} {about}."
+    )

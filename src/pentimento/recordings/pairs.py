@@ -57,7 +57,7 @@ def find_shared_channels(first: Day, second: Day, layout: Layout) -> np.ndarray:
     shared = first.detected | second.detected if layout.undetected == "silent" else first.detected & second.detected
     varies_on_first = first.find_varying_channels()
     if not (shared & varies_on_first).any():
-        raise UnpairedError("no channel that varies was recorded on both")
+        raise UnpairedError("the two days have no channel in common whose response varies")
     return np.flatnonzero(shared & (varies_on_first | second.find_varying_channels()))
 
 

@@ -63,7 +63,7 @@ class Recording:
         index = find_day(matches[0] if len(matches) == 1 else day, names)
         if index is None:
             raise InputError(
-                f"There is no day {str(day)!r} to take as the reference. The days are {format_list(names)}."
+                f"There is no day {str(day)!r} to use as the reference. The days are {format_list(names)}."
             )
         return index
 
@@ -227,7 +227,9 @@ def _build_recording(
         days.append(_build_day(str(name), responses.to_numpy(float), targets.loc[responses.index], detected, layout))
     if len(days) < 2:
         hint = " Name the column of days with --phase-column." if layout.phase_column == FILE_AS_DAY else ""
-        raise InputError(f"Drift needs trials from two days or more, and there are trials from {len(days)}.{hint}")
+        raise InputError(
+            f"Measuring drift needs trials from two days or more, but there are trials from {len(days)}.{hint}"
+        )
 
     notices = []
     if left_out.any():
@@ -250,9 +252,9 @@ def _find_usable_trials(missing: np.ndarray, day: str, layout: Layout) -> np.nda
     complete = ~missing.any(1)
     if complete.mean() < 0.5:
         raise InputError(
-            f"On day {day}, {1 - complete.mean():.0%} of the trials lack some response. If a gap is a cell that was "
-            "silent, give --undetected silent. To fill gaps with the channel's mean, which lowers the day's scores, "
-            "give --fill-gaps (fill_gaps=True)."
+            f"On day {day}, {(~complete).sum():,} of {len(complete):,} trials ({1 - complete.mean():.0%}) lack some "
+            "response. If a missing value means that the cell was silent, give --undetected silent. To fill missing "
+            "values with the channel's mean, which lowers the day's scores, give --fill-gaps (fill_gaps=True)."
         )
     return np.asarray(complete)
 

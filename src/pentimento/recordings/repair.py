@@ -13,6 +13,7 @@ from pentimento.common.linear import Probe
 from pentimento.common.results import add_metadata
 from pentimento.recordings.layout import FileOptions, Layout
 from pentimento.recordings.notices import Code
+from pentimento.recordings.options import check_blocks
 from pentimento.recordings.pairs import Trials, UnpairedError
 from pentimento.recordings.reading.locations import Table
 from pentimento.recordings.reading.metadata import dump_metadata
@@ -26,6 +27,7 @@ from pentimento.recordings.results import (
     concat_sessions,
     find_reference_days,
     merge_run_notices,
+    record_inputs,
     report_rare_stimuli,
     report_skipped_days,
 )
@@ -75,7 +77,7 @@ def repair_trials(
         `weight @ asinh(x / knee) + bias`, with x itself where the knee is 0. Unused entries are NaN. The reference
         day has its own decoder there, and no scores.
     """
-    blocks = check_integer("blocks", blocks, 2, 100)
+    blocks = check_blocks(blocks)
     seed = check_seed(seed)
     exemplars = check_integer("exemplars", exemplars)
     layout = Layout.from_options(
@@ -117,7 +119,7 @@ def repair_trials(
     result = concat_runs(results, runs)
     result["way"] = result.way.fillna("").astype(object)
     return add_metadata(result, "recordings_repair", settings, notices).assign_attrs(
-        layout.objective.terms.attributes(),
+        layout.objective.terms.attributes() | record_inputs(table),
         layout=json.dumps(layout.settings()),
         reading=dump_metadata({name: recording.metadata for name, recording in runs.items()}),
     )
@@ -244,6 +246,6 @@ def _store_decoder(
 def _check_size(n_channels: int, n_stimuli: int) -> None:
     if n_channels > MAX_CHANNELS or n_stimuli > MAX_STIMULI:
         raise InputError(
-            f"There are {n_channels:,} channels and {n_stimuli:,} stimuli. Repair takes up to {MAX_CHANNELS:,} and "
-            f"{MAX_STIMULI:,}."
+            f"There are {n_channels:,} channels and {n_stimuli:,} stimuli. Repair supports up to {MAX_CHANNELS:,} "
+            f"channels and {MAX_STIMULI:,} stimuli."
         )

@@ -1,5 +1,7 @@
 """What the diagnosis and the repair of recordings share: their settings, and one result for all animals."""
 
+import json
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +16,14 @@ from pentimento.recordings.recording import Day, Recording
 
 # Days and animals differ in their blocks, channels and stimuli, so they are joined with NaN for what one lacks.
 _OUTER_JOIN: dict[str, Any] = {"join": "outer", "data_vars": "all", "coords": "minimal", "compat": "override"}
+
+
+def record_inputs(table: object) -> dict[str, str]:
+    """Return the attribute `inputs`, from which a report writes its next command; or nothing for tables in memory."""
+    items = table if isinstance(table, list | tuple) else [table]
+    if not all(isinstance(item, str | os.PathLike) for item in items):
+        return {}
+    return {"inputs": json.dumps([os.fspath(item) for item in items])}
 
 
 def find_reference_days(runs: Mapping[str, Recording], reference: object) -> dict[str, int]:

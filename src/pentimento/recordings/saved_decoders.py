@@ -38,7 +38,7 @@ class SavedDecoders:
             given = load_result(path / "result.nc" if path.is_dir() else path)
         if given.attrs.get("kind") != "recordings_repair":
             raise InputError(
-                "Decoders come from pentimento repair on a table of trials (repair_trials), and this is not that."
+                "This result contains no decoders. Make them with pentimento repair recordings (repair_trials)."
             )
         return cls(given)
 
@@ -97,7 +97,7 @@ class SavedDecoders:
                 raise InputError(f"There is no decoder for day {str(day)!r}. {advice}")
             return pd.Series(latest if index is None else index, rows.index)
         if layout.phase_column is None:
-            raise InputError(f"These trials do not say which day they are of. {advice}")
+            raise InputError(f"These trials do not say which day they were recorded on. {advice}")
 
         ids = pd.DataFrame({column: normalise_names(rows[column]) for column in layout.id_columns})
         sessions = _name_sessions(ids, layout)
@@ -105,7 +105,9 @@ class SavedDecoders:
         for session, first_row in ids.groupby(sessions.to_numpy()).first().iterrows():
             index = _match_session(session, first_row, names, raw_names, layout)
             if index is None and not _is_after(first_row[layout.phase_column], raw_names, layout):
-                raise InputError(f"There is no decoder for day {session!r}. Repair again with it. {advice}")
+                raise InputError(
+                    f"There is no decoder for day {session!r}. Run the repair again with that day included. {advice}"
+                )
             index_by_session[session] = latest if index is None else index
         return sessions.map(index_by_session)
 

@@ -9,7 +9,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from pentimento.common import InputError, PathLike, prefix_errors
-from pentimento.recordings.layout import parse_map_days
+from pentimento.recordings.options import parse_map_days
 from pentimento.recordings.reading.arrays import Session, as_matrix, stack_sessions
 from pentimento.recordings.reading.axes import find_common_axis, infer_axis_from_labels
 from pentimento.recordings.reading.cell_maps import (
@@ -46,7 +46,7 @@ def trial_table(
     if not n_days or len(days) != n_days or (labels is not None and len(labels) != n_days):
         raise InputError("responses, labels and days must each have one entry for every day.")
     if len(set(map(str, days))) < len(days):
-        raise InputError("days names a day twice.")
+        raise InputError("days lists the same day twice.")
     matrices = [as_matrix(matrix, f"responses[{number}]") for number, matrix in enumerate(responses)]
     if labels is not None:
         matrices = _as_trials_by_cells(matrices, labels)

@@ -36,7 +36,9 @@ def read_config(path: Path) -> dict[str, Any]:
     # A stored file may name a sampler for the `sgd` engine, which has only one.
     if content.pop("sampler", "box-muller") != "box-muller":
         logging.getLogger("pentimento").warning(
-            "%s: sampler is ignored. Examples come from the same distribution, but a seed gives other ones.", path
+            "%s: sampler is ignored. Examples come from the same distribution, but a given seed now draws different "
+            "ones.",
+            path,
         )
     check_names(content, str(path), [*SETTINGS, *_CALL_OPTIONS, "sweep"])
     _check_sweep_table(content, path)
@@ -90,6 +92,9 @@ def build_arguments(
         sweep["similarity"] = _DEFAULT_SIMILARITIES
 
     first_values = {name: values[0] for name, values in sweep.items() if values}
+    for name, values in sweep.items():
+        for value in values[1:]:
+            Experiment(**(settings | first_values | {name: value}))  # Refuse a bad value before an engine is loaded.
     return {"experiment": Experiment(**(settings | first_values)), "sweep": sweep, **options}
 
 

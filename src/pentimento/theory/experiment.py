@@ -187,7 +187,9 @@ class Experiment:
         if name not in _PER_TASK:
             raise InputError(f"{name} takes one value, not {value!r}. To run several, put them in the sweep.")
         if len(value) != self.tasks:
-            raise InputError(f"{name} has {len(value)} values for {self.tasks} tasks. Give one, or one each.")
+            raise InputError(
+                f"{name} has {len(value)} values for {self.tasks} tasks. Give a single value, or one for each task."
+            )
         return tuple(rule.check(name, item) for item in value)
 
     def _count_independent_units(self) -> int:
@@ -200,7 +202,10 @@ class Experiment:
             raise InputError("Give the length of a task as time or as steps, not both.")
         lengths = [self.count_steps(task) for task in range(self.tasks)]
         if min(lengths) < 1 or self.total_steps > MAX_STEPS:
-            raise InputError(f"Tasks of {lengths} steps cannot be run: each needs 1, and all fit in {MAX_STEPS:.0e}.")
+            raise InputError(
+                f"Tasks of {lengths} steps cannot be run. Each task needs at least 1 step, and the total must not "
+                f"exceed {MAX_STEPS:.0e}."
+            )
         # Horizons are counted from a switch, so the first task limits them only if it is the only one.
         shortest = min(lengths[1:] or lengths)
         if self.horizons and self.horizons[-1] > shortest:
@@ -215,12 +220,16 @@ class Experiment:
                 f"{self.student} in the student{anchors} and {self.teacher} in each of {self.tasks} teachers."
             )
         if self.shared_units > self.teacher:
-            raise InputError(f"shared_units is {self.shared_units}, but a teacher has {self.teacher}.")
+            raise InputError(
+                f"shared_units is {self.shared_units}, but a teacher has only {self.teacher} hidden units."
+            )
         n_frozen = max(self.get_for_task("frozen", task) for task in range(self.tasks))
         if n_frozen > self.student:
             raise InputError(f"frozen is {n_frozen}, but the student has {self.student} units.")
         if self.teacher == 1 and abs(self.readout_similarity) != 1:
-            raise InputError(f"With one teacher unit readout_similarity is 1 or -1, not {self.readout_similarity}.")
+            raise InputError(
+                f"With one teacher unit, readout_similarity must be 1 or -1, not {self.readout_similarity}."
+            )
 
     def _check_task_relations(self) -> None:
         if self.order is not None and sorted(self.order) != list(range(1, self.tasks + 1)):
@@ -235,36 +244,38 @@ class Experiment:
         lowest_eigenvalue = np.linalg.eigvalsh(matrix)[0]
         if lowest_eigenvalue < -1e-9:
             raise InputError(
-                f"No teachers have these similarities: the matrix has the eigenvalue {lowest_eigenvalue:.3g}."
+                "No teachers can have these similarities, because the matrix has the negative eigenvalue "
+                f"{lowest_eigenvalue:.3g}."
             )
 
     def _check_input_parts(self) -> None:
         if self.input_variances is not None:
             row_lengths = {len(row) for row in self.input_variances}
             if len(self.input_variances) != self.tasks or len(row_lengths) > 1:
-                raise InputError(f"input_variances needs {self.tasks} rows of one length, a row for each task.")
+                raise InputError(f"input_variances needs {self.tasks} rows of equal length, one for each task.")
             if self.input_similarity != 1:
                 raise InputError("Give input_similarity or input_variances, not both.")
         n_parts = self.n_parts
         min_dim = n_parts * self._count_independent_units()
         if self.dim % n_parts or self.dim < min_dim:
             raise InputError(
-                f"The inputs are in {n_parts} equal parts, so dim must be a multiple of {n_parts}, from {min_dim} up."
+                f"The inputs are divided into {n_parts} equal parts, so dim must be a multiple of {n_parts}, and at "
+                f"least {min_dim}."
             )
 
     def _check_schedule(self) -> None:
         if not self.schedule:
             return
         if any(earlier.start >= later.start for earlier, later in pairwise(self.schedule)):
-            raise InputError("The starts of a schedule must rise.")
+            raise InputError("The start times of a schedule's pieces must increase.")
         if any(piece.mix is not None and len(piece.mix) != self.tasks for piece in self.schedule):
             raise InputError(f"A mix in the schedule needs a share for each of the {self.tasks} tasks.")
         if self.threshold is not None:
-            raise InputError("A schedule goes by the clock, so it cannot go with a threshold.")
+            raise InputError("A schedule has fixed start times, so it cannot be combined with a threshold.")
         last_start = self.schedule[-1].start
         end = self.total_steps / self.dim
         if last_start >= end:
-            raise InputError(f"The schedule has a piece that starts at {last_start:g}, and the run ends at {end:g}.")
+            raise InputError(f"The schedule has a piece that starts at {last_start:g}, but the run ends at {end:g}.")
 
 
 def to_cell_settings(experiment: Experiment) -> dict[str, Any]:

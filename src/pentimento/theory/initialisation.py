@@ -61,7 +61,7 @@ def initialise(
     heads = start_arrays["heads"] if "heads" in start_arrays else draw_heads(experiment, seed, 0)
     if experiment.heads == "shared":
         if (heads != heads[0]).any():
-            raise InputError("The heads are to be shared, but the start gives each task a different one.")
+            raise InputError("heads is 'shared', but the start gives each task a different head.")
         heads = heads[:1]
     if "teacher_heads" in start_arrays:
         teacher_heads = start_arrays["teacher_heads"]
@@ -162,7 +162,7 @@ def _solve_for_student(start_arrays: Mapping[str, np.ndarray], teachers: np.ndar
     else:
         overlap_blocks = [start_arrays[name] for name in ("R", "U") if name in start_arrays]
     if len(overlap_blocks) > len(teachers):
-        raise InputError("The start gives U, and there is no second task.")
+        raise InputError("The start gives U, the overlap with the second teacher, but there is no second task.")
     Q = start_arrays["Q"]
     overlaps = np.hstack(overlap_blocks)
     teacher_units = np.vstack(list(teachers[: len(overlap_blocks)]))
@@ -173,8 +173,8 @@ def _solve_for_student(start_arrays: Mapping[str, np.ndarray], teachers: np.ndar
     asymmetry = np.abs(Q - Q.T).max()
     if max(-eigenvalues[0], overlap_error, asymmetry) > _OVERLAP_TOLERANCE * max(Q.max(), 1):
         raise InputError(
-            "No student has the start's overlaps with these teachers: Q, R, U and the teachers' own overlaps must make "
-            "a symmetric matrix without a negative eigenvalue. If the similarity is swept, leave U out."
+            "No student can have the start's overlaps with these teachers. Q, R, U and the teachers' own overlaps "
+            "must form a symmetric matrix without a negative eigenvalue. If the similarity is swept, leave U out."
         )
     return np.hstack([coordinates, eigenvectors * np.sqrt(eigenvalues.clip(0))])
 

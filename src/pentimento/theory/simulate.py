@@ -118,7 +118,7 @@ def resolve_arguments(
     if experiment is None:
         experiment = Experiment()
     if not isinstance(experiment, Experiment):
-        raise InputError(f"This takes an Experiment, not {type(experiment).__name__}.")
+        raise InputError(f"The first argument must be an Experiment, not {type(experiment).__name__}.")
     swept = {name: _list_swept_values(name, values) for name, values in (sweep or {}).items()}
     check_names(swept, "The sweep")
 
@@ -144,7 +144,7 @@ def list_seeds(seeds: Any) -> list[int]:
         return list(range(Range(int, 1, _MAX_RUNS).check("seeds", seeds)))
     listed = [Range(int, 0, 2**63 - 1).check("A seed", seed) for seed in seeds]
     if not listed or len(set(listed)) < len(listed):
-        raise InputError(f"seeds must list at least one seed, and none twice; not {listed}.")
+        raise InputError(f"seeds must list at least one seed, without repeats, but it is {listed}.")
     return listed
 
 
@@ -213,7 +213,9 @@ class _CompileNotice(event.Listener):
     def on_start(self, _: event.Event) -> None:
         if not self.has_warned:
             self.has_warned = True
-            logging.getLogger("pentimento").warning("Compiling the engine. It takes some seconds, and is cached.")
+            logging.getLogger("pentimento").warning(
+                "Compiling the engine. This takes a few seconds, and later runs use the cached code."
+            )
 
     def on_end(self, _: event.Event) -> None:
         """Do nothing, since nothing more needs saying."""
@@ -221,7 +223,7 @@ class _CompileNotice(event.Listener):
 
 def _list_swept_values(name: str, values: Any) -> list[Any]:
     if name == "horizons":
-        raise InputError("horizons is a list already, so set it in the experiment rather than sweep it.")
+        raise InputError("horizons already takes a list, so set it in the experiment instead of sweeping it.")
     listed = list_items(values)
     if not listed:
         raise InputError(f"The sweep needs a list of values for {name}, not {values!r}.")

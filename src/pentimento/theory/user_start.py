@@ -73,4 +73,6 @@ def _check_combination(names: set[str], where: str) -> None:
         raise InputError(f"{where} is empty. It needs 'teachers', a 'student', 'heads' or order parameters.")
     order_parameters = names & {"Q", "R", "U", "student_teacher"}
     if order_parameters and ("student" in names or order_parameters not in _COMPLETE_ORDER_PARAMETERS):
-        raise InputError(f"{where}: give a 'student'; or 'Q' with 'R', with 'R' and 'U', or with 'student_teacher'.")
+        raise InputError(
+            f"{where}: give either 'student', or 'Q' together with one of: 'R'; 'R' and 'U'; or 'student_teacher'."
+        )

@@ -75,7 +75,9 @@ class Piece(NamedTuple):
         try:
             start, lr, mix = cls(**value) if isinstance(value, Mapping) else cls(*value)
         except TypeError:
-            raise InputError(f"A piece of {name} has a start, and any of lr and mix; not {value!r}.") from None
+            raise InputError(
+                f"Each piece of {name} must have a start, and may have lr and mix, but one is {value!r}."
+            ) from None
         if mix is not None:
             mix = ListOf(Range(float, 0, 1e15)).check(f"A mix in {name}", mix)
             if not sum(mix):

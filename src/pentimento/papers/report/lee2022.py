@@ -10,13 +10,14 @@ from pentimento.papers.report import lee2022_mixing
 from pentimento.papers.report.claims import Reproduction
 
 _SETUPS = (
-    "Every teacher-student result is given for three set-ups, whose settings are at the end of this page: as the "
-    "paper states it; as in the authors' code; and started unequally, with the second unit's weights and first head "
-    "100 times smaller, so that it is idle at the switch, as the paper's argument assumes."
+    "Every teacher-student result is given for three set-ups, whose settings are listed at the end of this page. The "
+    "first follows the paper's text, and the second follows the authors' code. The third has an unequal "
+    "initialisation, with the second unit's weights and first head 100 times smaller, so that this unit is idle at the "
+    "task switch, as the paper's argument assumes."
 )
 _RULE = (
-    "A claim holds where the whole 95% interval over seeds is above its bar. The value is for the first "
-    "set-up, and the note gives the others."
+    "A claim holds if the whole 95% confidence interval over seeds is above its threshold. The value is that of the "
+    "first set-up, and the note gives the others."
 )
 _UNITS = "Solid lines are the specialised unit, dashed lines the spare one."
 _Q_CURVES = ("Q specialised", "Q spare")
@@ -34,8 +35,8 @@ class Lee2022(Reproduction):
     def sections(self) -> list[Section]:
         sections = [
             Section("Verdicts", [_SETUPS, _RULE, self.verdicts()]),
-            Section("The hump", self._plot_hump()),
-            Section("Re-use against activation", self._plot_reuse()),
+            Section("Forgetting against task similarity", self._plot_hump()),
+            Section("Node re-use and node activation", self._plot_reuse()),
             Section("Elastic weight consolidation", self._plot_ewc()),
             Section("Replay", self._plot_replay()),
             Section("Transfer", self._plot_transfer()),
@@ -46,7 +47,7 @@ class Lee2022(Reproduction):
 
     @property
     def _preset_note(self) -> str:
-        return f"Made by the {get_settings(self.result)['preset']} preset."
+        return f"These runs use the {get_settings(self.result)['preset']} preset."
 
     @property
     def _means_note(self) -> str:
@@ -118,17 +119,17 @@ class Lee2022(Reproduction):
 
 
 _JOINED = (
-    "The figure that joins the two papers. Forgetting at the end of training is split into misalignment, "
-    "which a new head would win back, and true loss."
+    "Forgetting at the end of training is decomposed, as in Anthes et al. (2023), into misalignment, which "
+    "retraining the head would recover, and true loss."
 )
 # Only some stored results have the data for this figure.
 _IDLE = (
-    "What Fig. 3e depends on. A spare unit that has grown at all during the first task overlaps the second "
-    "teacher in proportion to V, which gives it a head start. Medians over seeds of the ODE."
+    "Figure 3e depends on the initialisation. A spare unit that has grown at all during the first task "
+    "overlaps the second teacher in proportion to V, which gives it a head start. Medians over seeds of the ODE."
 )
 _APPENDIX_B = (
-    "Appendix B. How much of the importance the top M units hold after one task, by SGD, set up as stated. "
-    "Each dot is a seed, and the dotted line is the bar."
+    "Appendix B. The share of importance that the top M units hold after one task, with SGD in the stated set-up. "
+    "Each dot is a seed, and the dotted line is the threshold."
 )
 
 

@@ -17,7 +17,7 @@ def build_sections(result: xr.Dataset) -> list[Section]:
     mixing = mixing.rename({name: str(name).removeprefix("mix_") for name in mixing.variables})
     conditions = map(str, mixing.condition.values)
     runs = {name: mixing.sel(condition=name).dropna("seed", subset=["forgetting"]) for name in conditions}
-    provenance = f" Made by the {mixing.preset.item()} preset, with {int(mixing.epoch[-1])} epochs per task."
+    provenance = f" These runs use the {mixing.preset.item()} preset, with {int(mixing.epoch[-1])} epochs per task."
     blocks = [_INTRODUCTION, Plot("fig4", _plot_figure_4(runs), _FIGURE_4 + provenance)]
     if "hump" in mixing:  # Results of 0.1.0 read forgetting only at the end.
         blocks.append(Plot("hump", _plot_hump(mixing.hump.isel(condition=0)), _HUMP + provenance))
@@ -36,8 +36,8 @@ _FIGURE_4 = (
     "at the end. (c) The dot product of the two. Error bars are 95% intervals over seeds."
 )
 _HUMP = (
-    "The hump over time, in the paper's own set-up: forgetting at the worst inner α minus that at the worse end, with "
-    "a 95% interval over seeds. The verdict is read after one epoch."
+    "The height of the peak in forgetting over time, in the paper's own set-up. It is the forgetting at the worst "
+    "intermediate α minus that at the worse extreme, with a 95% interval over seeds. The verdict uses the first epoch."
 )
 _FIGURE_8 = "Figure 8. The deciles of I¹·I² over seeds, from the first (dark) to the ninth (light)."
 
@@ -64,7 +64,7 @@ def _plot_hump(hump: xr.DataArray) -> Figure:
     axis.plot(hump.epoch, hump.sel(bound="value"), ".-", color=BLUE)
     axis.fill_between(hump.epoch, hump.sel(bound="low"), hump.sel(bound="high"), color=BLUE, alpha=0.15, linewidth=0)
     axis.axhline(0, color=GREY, linewidth=0.6)
-    axis.set(xlabel="epochs after the switch", ylabel="hump", xscale="log")
+    axis.set(xlabel="epochs after the switch", ylabel="height of the peak", xscale="log")
     return figure
 
 

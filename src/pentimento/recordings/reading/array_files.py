@@ -79,7 +79,9 @@ class ArrayFile:
             names = [name for name in names if isinstance(self.variables[name], list)] or names
         if len(names) != 1:
             variables = format_list(names or self.variables)
-            raise InputError(f"Name the responses with --response-column. The variables are {variables}.")
+            raise InputError(
+                f"Name the variable that holds the responses with --response-column. The variables are {variables}."
+            )
         return names[0]
 
     @cached_property
@@ -206,7 +208,9 @@ class ArrayFile:
         if self.by_trial:
             fixed = [axis for axis in (0, 1) if len({trial.shape[axis] for trial in day.responses}) == 1]
             if not fixed or (layout.cell_axis is not None and layout.cell_axis not in fixed):
-                raise InputError(f"{self.name!r} needs a matrix of the same cells for each trial.")
+                raise InputError(
+                    f"{self.name!r} must hold one matrix for each trial, with the same cells in all of them."
+                )
             if len(fixed) == 1:
                 return fixed[0]
         elif self.name == _TABLE:
@@ -252,11 +256,15 @@ class ArrayFile:
         session = Session(day.name, matrix, day.keys, cells, used if iscell is None else used & iscell, iscell)
         if layout.event_column:
             if not layout.window:
-                raise InputError("--event-column (event_column=) needs --window here: the frames after each event.")
+                raise InputError(
+                    "--event-column (event_column=) needs --window, which gives the frames to average after each event."
+                )
             means = frames.average_windows(matrix, self._read_events(day), layout.window)
             return self._select_trials(replace(session, responses=means))
         if layout.window:
-            raise InputError("--window (window=) needs --event-column here: the frame at which each trial begins.")
+            raise InputError(
+                "--window (window=) needs --event-column, which gives the frame at which each trial begins."
+            )
         return self._bin(session) if layout.bin_size or self._segments is not None else self._select_trials(session)
 
     def _get_variable(self, name: str) -> Any:
@@ -268,7 +276,9 @@ class ArrayFile:
         n_frames = len(session.responses)
         size = layout.bin_size or 1
         if size % 1:
-            raise InputError(f"--bin-size is {size:g}. Outside NWB it is a whole number of frames, and not seconds.")
+            raise InputError(
+                f"--bin-size is {size:g}, but it must be a whole number of frames. It is in seconds only for NWB files."
+            )
         means, first_frames = frames.bin_frames(session.responses, int(size))
         middles = first_frames + int(size) // 2
         if not layout.labels:
@@ -306,7 +316,9 @@ def _find_variable(wanted: str, variables: Mapping[str, object]) -> str:
     except InputError as error:
         raise InputError(str(error).replace("column", "variable", 2)) from None
     if variables[name] is None:
-        raise InputError(f"{name!r} is a MATLAB object. Save numbers, or text as cellstr.")
+        raise InputError(
+            f"{name!r} is a MATLAB object, which cannot be read. Save it as numbers, or as cellstr if it is text."
+        )
     return name
 
 

@@ -45,7 +45,7 @@ def as_matrix(values: object, what: str) -> np.ndarray:
     except (TypeError, ValueError):
         raise InputError(f"{what} must be an array of numbers.") from None
     if array.ndim != 2 or not array.size:
-        advice = ", and so take the mean over any axis of time" if array.ndim > 2 else ""
+        advice = ", for example by averaging over time" if array.ndim > 2 else ""
         raise InputError(f"{what} has shape {array.shape}. Give one number for each trial and cell{advice}.")
     return array
 
@@ -58,7 +58,7 @@ def stack_sessions(sessions: Sequence[Session], cell_index: np.ndarray | None) -
     cell_counts = [session.n_cells for session in sessions]
     if cell_index is None and len(set(cell_counts)) > 1 and sessions[0].cells is None:
         raise InputError(
-            f"The days have {format_list(cell_counts)} cells. Say which is which with --cell-map (cell_map=)."
+            f"The days have {format_list(cell_counts)} cells. Match the cells across days with --cell-map (cell_map=)."
         )
     tables = []
     for number, session in enumerate(sessions):

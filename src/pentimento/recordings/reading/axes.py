@@ -24,7 +24,7 @@ def infer_axis_from_frames(shape: tuple[int, ...], frames: np.ndarray, what: str
         return None
     too_short = [size < np.median(frames) for size in shape]
     if all(too_short):
-        raise InputError(f"{what} has shape {shape}, but most trials are later, up to frame {frames.max():g}.")
+        raise InputError(f"{what} has shape {shape}, but most trials lie beyond its end, up to frame {frames.max():g}.")
     return _only(too_short)
 
 

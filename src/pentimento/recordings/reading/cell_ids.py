@@ -22,10 +22,9 @@ def refuse_renumbered(days: Iterable[Iterable[str]]) -> None:
         counts = [day_series.get(key) for day_series in series]
         if None not in counts and len(set(counts)) > 1:
             raise InputError(
-                f"The days have {format_list(counts)} channels, each numbered without gaps, as if they were found "
-                "anew each "
-                "day. Match them first, as pentimento.trial_table does with a cell map. If a name is the same cell on "
-                "every day, give --match-by-id (match_by_id=True)."
+                f"The days have {format_list(counts)} channels, each numbered without gaps, which suggests that cells "
+                "were detected separately on each day. Match them first, for example with pentimento.trial_table and "
+                "a cell map. If a name does mean the same cell on every day, give --match-by-id (match_by_id=True)."
             )
 
 
@@ -34,9 +33,9 @@ def refuse_other_ids(days: Iterable[Iterable[str]]) -> None:
     ids = [frozenset(names) for names in days]
     if len(set(ids)) > 1:
         raise InputError(
-            f"The files have {format_list(map(len, ids))} cells, and not the same ids. Say which is which with "
-            "--cell-map "
-            "(cell_map=). If an id is the same cell on every day, give --match-by-id (match_by_id=True)."
+            f"The files have {format_list(map(len, ids))} cells, and their ids differ. Match the cells across days "
+            "with --cell-map (cell_map=). If an id does mean the same cell on every day, give --match-by-id "
+            "(match_by_id=True)."
         )
 
 

@@ -39,7 +39,9 @@ def match_map_columns(
     n_columns = cell_map.shape[1]
     if chosen is not None:
         if len(chosen) != len(sessions) or max(chosen) > n_columns:
-            raise InputError(f"--map-days must name {len(sessions)} of the cell map's {n_columns} columns, one a day.")
+            raise InputError(
+                f"--map-days must name {len(sessions)} of the cell map's {n_columns} columns, one for each day."
+            )
         return [column - 1 for column in chosen]
     if n_columns < len(sessions):
         raise InputError(
@@ -72,9 +74,9 @@ def make_unknown_columns_error(cell_map: np.ndarray, sessions: Sequence[Session]
     return InputError(
         f"The cell map's columns count up to {format_list(cell_map.max(0).tolist(), 12)}, and the days "
         f"{format_list([session.name for session in sessions])} have "
-        f"{format_list([session.n_cells for session in sessions])} "
-        "cells, which does not show that it is their map, or which column is which. If it is theirs, give their "
-        "columns, from 1, with --map-days (map_days=)."
+        f"{format_list([session.n_cells for session in sessions])} cells. These counts do not show which column "
+        "belongs to which day, or that this is the right map. If it is, give each day's column, counted from 1, with "
+        "--map-days (map_days=)."
     )
 
 

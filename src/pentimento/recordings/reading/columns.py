@@ -48,7 +48,11 @@ def find_neurons(table: pd.DataFrame, sessions: np.ndarray, stimuli: np.ndarray)
     n_numbers = numbers.count().to_numpy()
     n_texts = is_text.sum(axis=0)
     stray_text = is_text & (n_texts <= n_numbers)
-    refuse_cells(table, stray_text | np.isinf(values), "Correct it, empty it, or ignore the column.")
+    refuse_cells(
+        table,
+        stray_text | np.isinf(values),
+        "Correct the value, leave it empty, or exclude the column with --ignore-columns.",
+    )
 
     steps = numbers.groupby(sessions).diff()
     never_falls = ~(steps < 0).any()
@@ -88,8 +92,9 @@ def refuse_doubtful_neurons(names: Sequence[str]) -> None:
             doubtful.append(name)
     if doubtful:
         raise InputError(
-            f"By their names, these columns may not be neurons: {format_list(doubtful)}. Leave them out with "
-            "--ignore-columns (ignore_columns=), or name the neurons with --channels (channels=), where '*' takes all."
+            f"Judging by their names, these columns may not be neurons: {format_list(doubtful)}. Leave them out with "
+            "--ignore-columns (ignore_columns=), or name the neurons with --channels (channels=), where '*' selects "
+            "all columns."
         )
 
 

@@ -40,7 +40,10 @@ class Condition(NamedTuple):
         """Parse a condition such as `speed > 2`, or a flag's name."""
         match = _SYNTAX.fullmatch(text.strip())
         if not match:
-            raise InputError(f"{text!r} is not a condition such as 'speed > 2' or 'quality == good'. Give each apart.")
+            raise InputError(
+                f"{text!r} is not a condition such as 'speed > 2' or 'quality == good'. To apply several conditions, "
+                "repeat the option."
+            )
         name, sign, value = match.groups()
         if sign is None:
             return cls(name.strip(), "", "0")
@@ -59,18 +62,19 @@ class Condition(NamedTuple):
         elif self.sign in _EQUALITIES:
             met = self._compare_texts(column, merge_spellings)
         else:
-            raise InputError(f"{self.sign} needs a number after it, and {self.value!r} is none.")
+            raise InputError(f"{self.sign} needs a number after it, but {self.value!r} is not a number.")
         if not met.any():
             wanted = f"{self.name} {self.sign or '!='} {self.value}"
             raise InputError(
-                f"Nothing has {wanted}. The values are {format_list(normalise_names(column).unique(), 6)}."
+                f"No row satisfies {wanted}. The column's values are "
+                f"{format_list(normalise_names(column).unique(), 6)}."
             )
         return met
 
     def _compare_numbers(self, column: pd.Series, threshold: float, table: pd.DataFrame | None) -> np.ndarray:
         numbers, is_text = _as_numbers(column, table)
         if self.sign not in _EQUALITIES:
-            refuse_cells(column.to_frame(), is_text[:, None], "Correct it, or empty it.")
+            refuse_cells(column.to_frame(), is_text[:, None], "Correct the value, or leave it empty.")
         differences = numbers - threshold
         if threshold % 1:
             # A fraction that was saved in single precision, such as 0.800000012, equals the 0.8 that was typed.
@@ -116,7 +120,7 @@ def evaluate_conditions(
             raise InputError(f"A condition needs one value of {condition.name!r} for each of the {count} rows.")
         met &= condition.evaluate(values, merge_spellings, table)
     if count and not met.any():
-        raise InputError(f"Nothing meets all of {format_list(conditions or ())}.")
+        raise InputError(f"No row satisfies all of the conditions {format_list(conditions or ())}.")
     return met
 
 

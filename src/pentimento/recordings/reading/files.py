@@ -43,7 +43,9 @@ def read_sheets(path: Path, keys: Sequence[str]) -> tuple[dict[str, pd.DataFrame
     except InputError as error:
         if suffix in (".csv", ".tsv", ".txt", ".parquet"):
             raise
-        raise InputError(f"Files of type {suffix!r} are tried as text. {error} {_SUPPORTED_FORMATS}") from None
+        raise InputError(
+            f"Files of type {suffix!r} are read as text, which failed. {error} {_SUPPORTED_FORMATS}"
+        ) from None
 
 
 def read_sheet(path: Path, keys: Sequence[str]) -> pd.DataFrame:
@@ -51,7 +53,8 @@ def read_sheet(path: Path, keys: Sequence[str]) -> pd.DataFrame:
     tables, notices = read_sheets(path, keys)
     if len(tables) > 1:
         raise InputError(
-            f"It has the sheets {format_list(tables)}. With frames or a label file, give a file for each day."
+            f"The workbook has the sheets {format_list(tables)}. With frames or a label file, give a separate file for "
+            "each day."
         )
     for finding in notices:
         warn(finding.with_place(str(path)))

@@ -51,12 +51,12 @@ def read_segments(path: Path, first_frame: int | None) -> np.ndarray:
     are_frames = (bounds % 1 == 0).all() and (bounds >= 0).all()
     are_in_order = (np.diff(bounds.ravel()) >= 0).all()
     if not (bounds.size and are_frames and are_in_order):
-        raise InputError("Its frames must be whole numbers, in order of time.")
+        raise InputError("The segments' frames must be whole numbers, in order of time.")
     if first_frame is None:
         first_frame = int(bounds.min())
     if first_frame > min(bounds.min(), 1):
         raise InputError(
-            f"Its first segment begins at frame {bounds.min():g}. Say whether it counts from 0 or from 1, with "
+            f"The first segment begins at frame {bounds.min():g}. Say whether frames count from 0 or from 1, with "
             "--first-frame (first_frame=)."
         )
     return bounds.astype(int) + np.array([0, 1]) - first_frame
@@ -67,7 +67,10 @@ def _find_frame_column(table: pd.DataFrame, pattern: re.Pattern[str]) -> str:
     matches = [name for name in table if pattern.search(name)]
     matches = [name for name in matches if "frame" in name.lower()] or matches
     if len(matches) != 1:
-        raise InputError(f"It needs one column such as first_frame, and one last_frame, and has {format_list(table)}.")
+        raise InputError(
+            "A segment file needs two columns with names such as first_frame and last_frame, but this one has "
+            f"{format_list(table)}."
+        )
     return matches[0]
 
 
@@ -115,7 +118,7 @@ def pair_with_labels(
             n_paired = min(length, stop - start)
             row_indices[start : start + n_paired] = first_row + np.arange(n_paired)
     if (row_indices < 0).all():
-        raise InputError(f"The labels fit no segment: {', '.join(unfit[:3])}.")
+        raise InputError(f"The number of labels matches the number of frames in no segment: {', '.join(unfit[:3])}.")
     notices = [notice(Code.UNFIT_SEGMENTS, day=day, segments=", ".join(unfit))] if unfit else []
     return FrameLabels(rows, row_indices, notices)
 
@@ -132,7 +135,7 @@ def bin_frames(responses: np.ndarray, bin_size: int) -> tuple[np.ndarray, pd.Ind
 def average_windows(responses: np.ndarray, events: np.ndarray, window: Sequence[float]) -> np.ndarray:
     """Average a window after each event's frame. It is NaN without an event, or if it is not all in the recording."""
     if (events % 1 > 0).any() or any(bound % 1 for bound in window):
-        raise InputError("Outside NWB, events and --window are whole numbers of frames, and not seconds.")
+        raise InputError("Events and --window must be whole numbers of frames. They are in seconds only for NWB files.")
     means = np.full((len(events), responses.shape[1]), np.nan)
     for trial, (start, stop) in enumerate(np.add.outer(events, window)):
         if start >= 0 and stop <= len(responses):

@@ -148,7 +148,7 @@ def _read_animal(items: list[FileLocation | pd.DataFrame], layout: Layout) -> li
     if all(is_plain_table(item, layout) for item in items):
         return read_and_join_tables(items, layout)
     if len(locations) < len(items) or len({location.path.suffix.lower() for location in locations}) > 1:
-        raise InputError("MATLAB, NumPy and NWB files cannot go with files of another format.")
+        raise InputError("MATLAB, NumPy and NWB files cannot be combined with files of another format.")
     files = read_files(locations, layout, SourceMetadata())
     if len(files) == 1:
         return [_join_files(files, layout)]
@@ -161,7 +161,9 @@ def _read_animal(items: list[FileLocation | pd.DataFrame], layout: Layout) -> li
     if len(with_several_sessions) == len(files) or (share_a_day and min(n_days) > 1 and not are_told_apart):
         return [_join_files([file], layout) for file in files]
     if with_several_sessions:
-        raise InputError(f"{with_several_sessions[0].location.path}: It has several days, and other files have one.")
+        raise InputError(
+            f"{with_several_sessions[0].location.path}: This file has several days, but other files have only one."
+        )
     if not layout.group_column and not files[0].metadata.subject:
         refuse_several_animals(locations)
     return [_join_files(files, layout)]
@@ -238,7 +240,7 @@ def _add_days_and_subjects(files: list[FileContents], layout: Layout) -> tuple[l
     sessions = [session for file in files for session in file.sessions]
     if len({file.metadata.subject for file in files}) > 1 and layout.group_column is None:
         if layout.cell_map:
-            raise InputError(f"The files are of several subjects, and each needs a cell map of its own. {ADVICE}")
+            raise InputError(f"The files come from several subjects, and each needs a cell map of its own. {ADVICE}")
         sessions = []
         for file in files:
             for session in file.sessions:
@@ -262,7 +264,9 @@ def _check_cell_maps(locations: list[FileLocation], template: str) -> None:
         with prefix_errors(location.path):
             paths.append(require_sidecar(location, template).path)
     if len(set(paths)) < len(paths):
-        raise InputError(f"Several animals would get the cell map {template}. Put each one's own in its folder.")
+        raise InputError(
+            f"Several animals would share the cell map {template}. Put a separate map in each animal's folder."
+        )
     if len(animals) == 1:
         typed = Path(animals[0].fill_template(template))
         if typed.is_file() and not typed.samefile(paths[0]):

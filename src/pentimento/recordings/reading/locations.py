@@ -14,7 +14,7 @@ from pentimento.common import InputError, PathLike, format_list
 
 Table: TypeAlias = pd.DataFrame | PathLike
 _FIELD = re.compile(r"\{(day|animal)\}")
-ADVICE = "Mark the day and the animal in one path, in quotes, as in 'data/{animal}/{day}/trials.mat'."
+ADVICE = "Mark the day and the animal in a single quoted path, such as 'data/{animal}/{day}/trials.mat'."
 
 
 @dataclass(frozen=True)
@@ -83,9 +83,8 @@ def refuse_several_animals(locations: Sequence[FileLocation]) -> None:
             folders.append(location.absolute.parents[location.pattern.count("/")])
     if 1 < len(set(folders)) < len(folders):
         raise InputError(
-            f"The days are grouped in the folders {format_list(map(str, dict.fromkeys(folders)), 3)}, which may "
-            "be animals. "
-            f"{ADVICE} If they are of one animal, put * for those folders."
+            f"The days are grouped in the folders {format_list(map(str, dict.fromkeys(folders)), 3)}, which may be "
+            f"animals. {ADVICE} If all the folders belong to one animal, write * in their place."
         )
 
 
@@ -103,7 +102,8 @@ def _expand_path(item: object) -> Iterator[FileLocation]:
     """Yield the file that a path names, or all the files that fit it if it has {day} or {animal} in it."""
     if not isinstance(item, str | os.PathLike):
         raise InputError(
-            f"A table is a DataFrame or a path, not a {type(item).__name__}. pentimento.trial_table takes arrays."
+            f"A table must be a DataFrame or a path, not a {type(item).__name__}. Convert arrays to a table with "
+            "pentimento.trial_table."
         )
     path = Path(item)
     if path.exists() or not _FIELD.search(path.as_posix()):
@@ -116,7 +116,7 @@ def _expand_path(item: object) -> Iterator[FileLocation]:
     escaped = str(path).replace("[", "[[]")
     matches = sorted(glob.glob(_FIELD.sub("*", escaped)))
     if not matches:
-        raise InputError(f"{item}: No file fits this pattern.")
+        raise InputError(f"{item}: No file matches this pattern.")
     for match in map(Path, matches):
         file = _resolve_file(match)
         pattern = Path(*path.parts[first_field:], file.relative_to(match)).as_posix()
@@ -135,10 +135,12 @@ def _resolve_file(path: Path) -> Path:
     combined = [file for file in traces if file.parent.name == "combined"]
     traces = combined or traces
     if not traces:
-        raise InputError(f"{path} is a folder, not a table, and has no spks.npy of suite2p's.")
+        raise InputError(f"{path} is a folder, not a table, and it does not contain suite2p's spks.npy.")
     if len(traces) > 1:
         planes = format_list(map(str, traces), 3)
-        raise InputError(f"{path} is a folder, not a table, and has several planes, {planes}. Give one.")
+        raise InputError(
+            f"{path} is a folder, not a table, and it contains several planes: {planes}. Give one of them."
+        )
     return traces[0]
 
 

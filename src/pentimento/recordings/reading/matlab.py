@@ -29,7 +29,7 @@ def read_cell_map(path: Path) -> np.ndarray:
     """Read CellReg's `cell_to_index_map`, from its own file or from one that has only the map."""
     cell_map = find_cell_map(read_variables(path))
     if cell_map is None:
-        raise InputError(f"It has no variable or field {MAP!r}.")
+        raise InputError(f"The file has no variable or field named {MAP!r}.")
     return cell_map
 
 
@@ -38,7 +38,7 @@ def find_cell_map(variables: Mapping[str, object]) -> np.ndarray | None:
     maps = {name: np.asarray(value) for name, value in variables.items() if name.endswith(MAP)}
     first = next(iter(maps.values()), None)
     if first is not None and any(not np.array_equal(first, other, equal_nan=True) for other in maps.values()):
-        raise InputError(f"It has several cell maps, {format_list(maps)}. Keep one.")
+        raise InputError(f"The file has several cell maps: {format_list(maps)}. Keep only one.")
     return first
 
 

@@ -92,7 +92,7 @@ def _is_numeric(table: pd.DataFrame) -> np.ndarray:
 def read_finite_numbers(table: pd.DataFrame, whole: pd.DataFrame | None = None) -> np.ndarray:
     """Read the cells as `read_numbers` does, and refuse any text or infinity."""
     values, is_text = read_numbers(table, whole)
-    refuse_cells(table, is_text | np.isinf(values), "Correct it, or empty it.")
+    refuse_cells(table, is_text | np.isinf(values), "Correct the value, or leave it empty.")
     return values
 
 

@@ -27,8 +27,8 @@ def read_nwb(path: Path, layout: Layout) -> tuple[Session, SourceMetadata]:
 
     if (layout.window is None) == (layout.bin_size is None):
         raise InputError(
-            "NWB needs --window START STOP (window=), the seconds from a trial's start to count in; or else "
-            "--bin-size SECONDS (bin_size=)."
+            "NWB files need --window START STOP (window=), the seconds after each trial's start in which to measure "
+            "the response, or else --bin-size SECONDS (bin_size=)."
         )
     try:
         with warnings.catch_warnings(action="ignore"):  # About the versions of cached schemas.
@@ -119,7 +119,8 @@ def _find_intervals(content: Any, layout: Layout, series: dict[str, Any]) -> tup
         matches = [name for name in tables if name.startswith(layout.intervals)]
         if len(matches) != 1:
             raise InputError(
-                f"It has no table of intervals {layout.intervals!r}, only {format_list(tables, 20) or 'none'}."
+                f"The file has no table of intervals {layout.intervals!r}. Its tables are: "
+                f"{format_list(tables, 20) or 'none'}."
             )
         return matches[0], tables[matches[0]]
 
@@ -139,13 +140,13 @@ def _find_intervals(content: Any, layout: Layout, series: dict[str, Any]) -> tup
         return candidates[0], tables[candidates[0]]
     if candidates:
         raise InputError(
-            f"Choose its table of intervals with --intervals (intervals=), from {format_list(candidates, 20)}."
+            f"Choose the table of intervals with --intervals (intervals=), from {format_list(candidates, 20)}."
         )
     available = [f"{name} has {format_list(table.colnames, 20)}" for name, table in tables.items()]
     if series:
         available.append(f"the time series are {format_list(series, 20)}")
     raise InputError(
-        f"It has no table of intervals with {format_list(needed) or 'a row'}. {'; '.join(available)}".strip()
+        f"The file has no table of intervals with {format_list(needed) or 'a row'}. {'; '.join(available)}".strip()
     )
 
 
@@ -168,7 +169,9 @@ def _make_windows(table: Any, source: Any, layout: Layout) -> tuple[np.ndarray, 
     bins_per_row = np.nan_to_num((stops - starts + TOLERANCE) / bin_size).clip(0).astype(int)
     n_bins = bins_per_row.sum()
     if not 0 < n_bins <= _MAX_BINS:
-        raise InputError(f"Bins of {bin_size:g} seconds would be {n_bins:,}. From 1 to {_MAX_BINS:,} are taken.")
+        raise InputError(
+            f"A bin size of {bin_size:g} seconds would give {n_bins:,} bins. Between 1 and {_MAX_BINS:,} are supported."
+        )
     rows = np.repeat(np.arange(len(bins_per_row)), bins_per_row)
     first_bin_of_row = bins_per_row.cumsum() - bins_per_row
     index_in_row = np.arange(n_bins) - first_bin_of_row[rows]
@@ -228,10 +231,10 @@ def _find_responses(content: Any, wanted: str | None) -> Any:
     if content.units is not None and "spike_times" in content.units.colnames:
         sources["units"] = content.units
     if not sources:
-        raise InputError("It has neither units with spike times nor a RoiResponseSeries.")
+        raise InputError("The file has neither units with spike times nor a RoiResponseSeries.")
     matches = [source for name, source in sources.items() if wanted is None or f"/{wanted}/" in f"/{name}/"]
     if len(matches) != 1:
-        raise InputError(f"Choose its responses with --response-column, from {format_list(sorted(sources))}.")
+        raise InputError(f"Choose the responses with --response-column, from {format_list(sorted(sources))}.")
     return matches[0]
 
 
@@ -273,7 +276,9 @@ def _average_signals(series: Any, windows: Spans) -> tuple[np.ndarray, Sequence[
     data = _read_frames(series)
     cells = np.asarray(series.rois.table.id[:])[series.rois.data[:]]
     if len(times) != len(data) or np.prod(data.shape[1:]) != len(cells):
-        raise InputError(f"{series.name} has shape {series.data.shape}, and not a row for each frame of its ROIs.")
+        raise InputError(
+            f"{series.name} has shape {series.data.shape}, but needs a row for each frame and a column for each ROI."
+        )
     period = np.median(np.diff(times)) if len(times) > 1 else 0
     recorded = windows.within(np.array([times[0] - period, times[-1] + period]))
     firsts = times.searchsorted(windows.starts - TOLERANCE)

@@ -57,7 +57,7 @@ def check_session_order(
     days = names[layout.phase_column]
     columns = [days] if not layout.session_column else [days, names[layout.session_column]]
     if layout.session_order and not any(set(column) <= set(layout.session_order) for column in columns):
-        raise InputError(f"--session-order (session_order=) must have all of {format_list(columns[-1].unique(), 20)}.")
+        raise InputError(f"--session-order (session_order=) must list all of {format_list(columns[-1].unique(), 20)}.")
 
     unordered = [] if calendar.days else [days]
     if layout.session_column and not infer_calendar(columns[1], layout).days:
@@ -116,6 +116,7 @@ def _find_session_starts(stamps: pd.Series, day: str, gap_minutes: float | None)
     if counts.max() < _MIN_POSSIBLE_TRIALS:
         return pd.Series(ordered.iloc[0], ordered.index)
     raise InputError(
-        f"Pauses cut day {day} into parts of {format_list(counts)} trials, which may or may not be sessions. Give the "
-        "minutes that start a new session with --session-gap (session_gap=), where 1440 keeps each day whole."
+        f"Pauses divide day {day} into parts of {format_list(counts)} trials, which may or may not be sessions. Give "
+        "the length in minutes of a pause that starts a new session with --session-gap (session_gap=). A value of "
+        "1440 keeps each day whole."
     )

@@ -40,7 +40,7 @@ def require_sidecar(location: FileLocation, template: str, highest_level: int | 
     sidecar = find_sidecar(location, template, highest_level)
     if sidecar is None:
         above = "" if highest_level == 0 else ", or in a folder above"
-        raise InputError(f"There is no {location.fill_template(template)} beside it{above}.")
+        raise InputError(f"There is no {location.fill_template(template)} beside this file{above}.")
     return sidecar
 
 
@@ -58,13 +58,13 @@ def check_sidecars(locations: Sequence[FileLocation], template: str) -> None:
     for location, sidecar in pairs:
         if sidecar.level > nearest_sidecar.level:
             raise InputError(
-                f"{location.path}: There is no {location.fill_template(template)} where {nearest_location.path} has "
-                f"its own, and {sidecar.path} may be another's. Put each in the same place. If one file is for all, "
-                "give its full path."
+                f"{location.path}: There is no {location.fill_template(template)} in the place where "
+                f"{nearest_location.path} has one, and {sidecar.path} may belong to another recording. Put each of "
+                "these files in the same relative place. If one file applies to all recordings, give its full path."
             )
         first_day = day_by_path.setdefault(sidecar.path, location.day)
         if "{day}" in template and first_day != location.day:
             raise InputError(
-                f"{sidecar.path} would go with both {first_day!r} and {location.day!r}. Mark the day "
-                "in the path of the responses too, as in 'events_{day}.mat'."
+                f"{sidecar.path} would be used for both {first_day!r} and {location.day!r}. Mark the day in the path "
+                f"of the responses too, as in 'events_{{day}}.mat'."
             )

@@ -47,5 +47,8 @@ def resolve_columns(layout: Layout, table: pd.DataFrame) -> Layout:
             columns[option] = find_column(name, table.columns)
     resolved = replace(layout, labels=tuple(labels), **columns)
     if len(set(resolved.keys)) < len(resolved.keys):
-        raise InputError(f"The day, stimulus and group need a column each, not {', '.join(map(repr, resolved.keys))}.")
+        raise InputError(
+            "The day, the stimulus and the group must be in different columns, not "
+            f"{', '.join(map(repr, resolved.keys))}."
+        )
     return resolved

@@ -111,8 +111,8 @@ def _are_repetitions(tables: list[dict[str, list[str]]], *, named: bool) -> bool
     if named:
         return False
     raise InputError(
-        "Each table has several days, and no two share one, so they could be one animal or several. Name the animals "
-        "with --group-column, or mark them in the path, as in 'data/{animal}.csv' or '{animal}/week*.csv'."
+        "Each table has several days, and no two tables share a day, so they could be one animal or several. Name the "
+        "animals with --group-column, or mark them in the path, as in 'data/{animal}.csv' or '{animal}/week*.csv'."
     )
 
 
@@ -128,9 +128,8 @@ def _join_sheets(sheets: list[Source], days: list[dict[str, list[str]]]) -> Sour
             for day in own_days:
                 if (animal, day) in title_by_session:
                     raise InputError(
-                        f"{title_by_session[animal, day]} and {sheet.title} both hold day {day!r}. Tell animals apart "
-                        "with --group-column and sessions with --session-column, or join the files. Are they in "
-                        f"folders? {ADVICE}"
+                        f"{title_by_session[animal, day]} and {sheet.title} both hold day {day!r}. Distinguish animals "
+                        f"with --group-column and sessions with --session-column, or join the files. {ADVICE}"
                     )
                 title_by_session[animal, day] = sheet.title
         table = sheet.table.rename(columns=dict(zip(sheet.layout.keys, layout.keys, strict=True)))

@@ -105,7 +105,9 @@ def _select_stimuli(reference: Day, later: Day) -> np.ndarray:
     stimuli = stimuli[counts >= MIN_TRIALS_PER_STIMULUS]
     possible = stimuli if len(later.unlabelled) else np.intersect1d(stimuli, later.targets)
     if len(possible) < 2:
-        raise UnpairedError(f"two stimuli must be on both days, with {MIN_TRIALS_PER_STIMULUS} trials on the reference")
+        raise UnpairedError(
+            f"two stimuli must occur on both days, with at least {MIN_TRIALS_PER_STIMULUS} trials on the reference day"
+        )
     return stimuli
 
 

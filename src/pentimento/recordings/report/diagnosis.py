@@ -6,40 +6,44 @@ import pandas as pd
 import xarray as xr
 
 from pentimento.common.report import Block, CollapsedTable, Plot, Report, Section
-from pentimento.common.report.decomposition import decomposition_records, describe_parts, tabulate_decomposition
+from pentimento.common.report.decomposition import decomposition_records, tabulate_decomposition
 from pentimento.common.report.style import BLUE, GREEN, ORANGE, SKY
 from pentimento.common.terms import Terms
 from pentimento.recordings.report import tables
+from pentimento.recordings.report.advice import advise_on_diagnosis
 from pentimento.recordings.report.figures import describe_omitted_runs, plot_curves_by_day, plot_transfer_matrices
 
 _CURVES = {
-    "diagnostic": ("that day's own decoder", GREEN),
-    "procrustes": ("reference, after a rigid map", ORANGE),
-    "offset_gain": ("reference, after offset and gain", SKY),
-    "continual": ("reference day's decoder", BLUE),
+    "diagnostic": ("same-day decoder", GREEN),
+    "procrustes": ("reference, after Procrustes alignment", ORANGE),
+    "offset_gain": ("reference, offsets and gains corrected", SKY),
+    "continual": ("reference decoder", BLUE),
 }
 _MAX_NAMED_RUNS = 8  # Runs that the answer gives a figure for.
 _MIN_RECOVERY = 0.8  # The control's threshold, as `_CHECKS` states it.
 _PARTS = (
-    "What is lost is misalignment plus true forgetting. Misalignment is cut in two ways: into each channel's offset "
-    "and gain, and the remapping that is left; and into rigid change and deformation. Each part is measured against "
-    "what the same steps give with no drift."
+    "The total loss is the sum of misalignment, which retraining the decoder recovers, and true forgetting, which it "
+    "does not. Misalignment is then decomposed in two alternative ways. The first separates changes in each channel's "
+    "offset and gain from the remaining remapping. The second separates rigid change (a shift, rotation and overall "
+    "scale) from deformation. Each part is measured relative to the same analysis without drift."
 )
 _CAPTION = (
-    "Scores on held-out blocks of time. The gap between green and dark blue is misalignment, and a fall in green is "
-    "lost information. Orange appears only where rigid change can be told from deformation."
+    "Scores are cross-validated over blocks of time. The gap between the green and dark blue curves is misalignment, "
+    "and a fall in the green curve is lost information. The orange curve appears only on days when rigid change can "
+    "be separated from deformation."
 )
 _CHECKS = (
-    "Trials are not paired across days, and aligning the means of all stimuli would rescue any code at all. "
-    "So each stimulus is decoded through a rigid map fitted on the other stimuli. That is used only if it wins back "
-    "at least 80% of its usual score above chance after a known rotation of the reference day, and if the day's "
-    "arrangement of stimuli matches the reference's better than shuffled ones do (p at most 0.01). Otherwise the "
-    "split is given only if a mere shift undoes nearly all of the misalignment."
+    "Trials are not paired across days, so a rotation can only be fitted to the mean responses, and one fitted to all "
+    "stimuli would align even an unrelated code. Each stimulus is therefore decoded through a Procrustes alignment "
+    "fitted on the other stimuli. The alignment is used only if it passes two checks. First, after a known rotation "
+    "of the reference day, it must recover at least 80% of its usual score above chance. Second, the distances "
+    "between stimuli must match those of the reference day (Mantel test, p at most 0.01). If either check fails, the "
+    "decomposition is given only when a shift alone removes nearly all of the misalignment."
 )
-_PAIRS = "Each day is compared with the reference alone, on all trials of the stimuli that both have."
-_SAME_CELLS = "Without a cell map, a channel with the same name or number on two days is taken to be the same cell."
-_NO_MATRIX = "The day-by-day matrix is left out, since it was not wanted or would take long. --matrix gives it."
-_MATCHED = "Every day was decoded from the same neurons and stimuli, with as many trials of each."
+_PAIRS = "Each day is compared separately with the reference day, using all trials of the stimuli that both days have."
+_SAME_CELLS = "Without a cell map, channels with the same name or number on two days are assumed to be the same cell."
+_NO_MATRIX = "The day-by-day matrix was turned off or would have taken too long. Give --matrix to compute it."
+_MATCHED = "Every day was decoded from the same neurons and stimuli, with equal numbers of trials."
 
 
 class RecordingsDiagnosis(Report):
@@ -50,14 +54,9 @@ class RecordingsDiagnosis(Report):
     def answer(self) -> list[str]:
         result = self.result
         terms = self.terms
-        split = tabulate_decomposition(result)
-        parts = describe_parts(terms, split, ["misalignment", "forgotten"])
-        if "offset_gain" in split.index:
-            recovered = terms.format_difference(split["value"]["offset_gain"])
-            parts += f" Undoing each channel's offset and gain wins back {recovered}."
         return [
             _describe_loss(result, terms),
-            parts,
+            _describe_parts(result, terms),
             _describe_rigid_change(result, terms),
             _describe_data_used(result),
         ]
@@ -66,7 +65,7 @@ class RecordingsDiagnosis(Report):
         result = self.result
         shown = [tables.format_decomposition(result)]
         if result.sizes["run"] > 1:
-            runs = tables.tabulate_runs(result).drop(columns=["reference", "last day", "high", "offset_gain"])
+            runs = tables.tabulate_runs(result)[["run", "lost", "low", "rigid", "deformation", "forgotten"]]
             shown.append(tables.format_scores(runs, result))
         else:
             days = tables.tabulate_records(result).rename(columns={"phase": "day"})
@@ -87,31 +86,26 @@ class RecordingsDiagnosis(Report):
 
         matrix: Block = _NO_MATRIX
         if "transfer" in result:
-            caption = "Each day's decoder on every day. The reference's row is the dark blue curve above."
+            caption = "The score of each day's decoder on every day. The reference day's row is the dark blue curve."
             matrix = Plot("matrix", plot_transfer_matrices(result), caption)
 
-        checks = CollapsedTable("The checks", tables.tabulate_checks(result))
+        checks = CollapsedTable("Both checks, for every day", tables.tabulate_checks(result))
         data_used: list[Block] = [
             _PAIRS if "baseline" in result else _MATCHED,  # The earliest stored results matched all days at once.
             _SAME_CELLS,
-            CollapsedTable("Every day", tables.tabulate_counts(result)),
+            CollapsedTable("Trials, neurons and stimuli on every day", tables.tabulate_counts(result)),
             tables.tabulate_column_roles(result),
         ]
         return [
-            Section("Where the score went", decomposition),
-            Section("Day by day", [curves, CollapsedTable("Every day's scores and parts", day_scores)]),
+            Section("Decomposition of the loss", decomposition),
+            Section("Day by day", [curves, CollapsedTable("Scores and decomposition for every day", day_scores)]),
             Section("Every pair of days", [matrix]),
-            Section("Can rigid change be told from deformation?", [_CHECKS, checks]),
-            Section("What was used", data_used),
+            Section("Can rigid change be separated from deformation?", [_CHECKS, checks]),
+            Section("Data used", data_used),
         ]
 
     def next_steps(self) -> list[Block]:
-        if (self.result["split_low"].sel(part="misalignment") > 0).any():
-            return [
-                "A recalibrated decoder can win back misalignment. Run “pentimento repair” with the same files and "
-                "columns, and --exemplars 1 --out DIR."
-            ]
-        return ["No day is clearly misaligned, so keep the reference day's decoder."]
+        return [advise_on_diagnosis(self.result)]
 
     def tables(self) -> dict[str, pd.DataFrame]:
         result = self.result
@@ -158,7 +152,7 @@ def _describe_data_used(result: xr.Dataset) -> str:
     neuron_range = " to ".join(f"{count:,}" for count in sorted({neurons.min(), neurons.max()}))
     n_neurons = int((result.role == "neuron").sum("column").max())
     return (
-        f"Used: {counts['trials used'].sum():,} of {counts['trials recorded'].sum():,} trials, and "
+        f"The analysis used {counts['trials used'].sum():,} of {counts['trials recorded'].sum():,} trials, and "
         f"{neuron_range} of {n_neurons:,} channels for each pair of days.{tables.describe_scaling(result)}"
     )
 
@@ -169,21 +163,41 @@ def _describe_loss(result: xr.Dataset, terms: Terms) -> str:
     significant = runs["low"] > 0
     mean = terms.format_with_metric(runs["lost"].mean())
     if len(runs) == 1:
-        opening = f"On day {runs['last day'].iloc[0]}, the decoder of day {runs['reference'].iloc[0]}"
-        return f"{opening} has lost {mean}." if significant.all() else f"{opening} shows no clear loss ({mean})."
+        run = runs.iloc[0]
+        last_day = result.isel(run=0, session=int(result["last"][0]))
+        score = float(last_day.continual.mean())
+        verdict = f"has lost {mean}" if significant.all() else f"shows no significant loss ({mean})"
+        return (
+            f"The decoder trained on day {run['reference']} {verdict} by day {run['last day']}. It scores "
+            f"{terms.format_score(score)} on that day's {int(last_day.used_trials):,} trials, against "
+            f"{terms.format_score(score + run['lost'])} without drift."
+        )
 
     if len(runs) <= _MAX_NAMED_RUNS:
         losses = []
-        for run, lost, is_significant in zip(runs["run"], runs["lost"], significant, strict=True):
-            caveat = "" if is_significant else " (not clear)"
-            losses.append(f"{run} {terms.format_difference(lost)}{caveat}")
-        listing = ", ".join(losses)
+        for name, lost, is_significant in zip(runs["run"], runs["lost"], significant, strict=True):
+            caveat = "" if is_significant else ", not significant"
+            losses.append(f"{name} ({terms.format_difference(lost)}{caveat})")
+        detail = f"The losses are: {', '.join(losses)}."
     else:
-        listing = f"{terms.format_difference(runs['lost'].min())} to {terms.format_difference(runs['lost'].max())}"
+        smallest = terms.format_difference(runs["lost"].min())
+        detail = f"The losses range from {smallest} to {terms.format_change(runs['lost'].max())}."
     return (
-        f"On the last day, the reference decoder shows a clear loss in {significant.sum()} of {len(runs)} recordings: "
-        f"{listing}. The mean is {mean}."
+        f"By the last day, the reference decoder is significantly worse in {significant.sum()} of {len(runs)} "
+        f"recordings, and has lost {mean} on average. {detail}"
     )
+
+
+def _describe_parts(result: xr.Dataset, terms: Terms) -> str:
+    """Say how much of the loss retraining recovers, and how much a correction of each channel does."""
+    parts = tabulate_decomposition(result)["value"].map(terms.format_change)
+    text = (
+        f"Retraining the decoder recovers {parts['misalignment']} (misalignment). The remaining {parts['forgotten']} "
+        "cannot be recovered by a linear decoder (true forgetting)."
+    )
+    if "offset_gain" in parts:
+        text += f" Correcting only each channel's offset and gain recovers {parts['offset_gain']}."
+    return text
 
 
 def _describe_rigid_change(result: xr.Dataset, terms: Terms) -> str:
@@ -191,33 +205,33 @@ def _describe_rigid_change(result: xr.Dataset, terms: Terms) -> str:
     runs, split = tables.find_decomposed_runs(result)
     if not runs:
         reason = _explain_missing_decomposition(result)
-        return f"These data cannot split misalignment into rigid change and deformation, since {reason}."
-    rigid = terms.format_difference(split["rigid"])
-    deformation = terms.format_difference(split["deformation"])
-    parts = f"{rigid} is rigid change and {deformation} deformation."
+        return f"Misalignment cannot be separated into rigid change and deformation for these data, because {reason}."
+    rigid = terms.format_change(split["rigid"])
+    deformation = terms.format_change(split["deformation"])
+    parts = f"rigid change (a shift, rotation and scale) accounts for {rigid} and deformation for {deformation}."
     if len(runs) == result.sizes["run"]:
         return f"Of the misalignment, {parts}"
     return (
-        f"{len(runs)} of the {result.sizes['run']} recordings allow a further split. Of their misalignment of "
-        f"{terms.format_difference(split['misalignment'])}, {parts}"
+        f"Misalignment can be decomposed further in {len(runs)} of the {result.sizes['run']} recordings. Of their "
+        f"{terms.format_change(split['misalignment'])}, {parts}"
     )
 
 
 def _explain_missing_decomposition(result: xr.Dataset) -> str:
-    """Say which check the last days failed. A day that passed the control has failed the null."""
+    """Say which check the last days failed. A day that passed the control has failed the Mantel test."""
     failed_control = result.day_recovery.isel(session=result["last"]) < _MIN_RECOVERY
     reasons = []
     if failed_control.any():
         reasons.append("aligning these stimuli does not undo even a known rotation")
     if not failed_control.all():
-        reasons.append("the stimuli's layout is not shown to match the reference day's")
+        reasons.append("the distances between stimuli do not significantly match those of the reference day")
     return ", or ".join(reasons)
 
 
 def _describe_intervals(result: xr.Dataset) -> str:
     if result.sizes["run"] > 1:
         return (
-            f"Brackets bound the mean over {result.sizes['run']} recordings, at 95%. Each recording's "
-            "own interval, below, is over its blocks of time."
+            f"Brackets give 95% confidence intervals for the mean over {result.sizes['run']} recordings. The interval "
+            "of each single recording, in the next table, is computed over its blocks of time."
         )
-    return "Brackets give a 95% interval over blocks of time. They say nothing of other animals."
+    return "Brackets give 95% confidence intervals over blocks of time. They do not generalise to other animals."

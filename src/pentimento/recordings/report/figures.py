@@ -19,7 +19,7 @@ _MAX_PANELS = 12
 
 def describe_omitted_runs(result: xr.Dataset) -> str:
     """Return a sentence to append to a caption, if some runs are not drawn."""
-    return f" The first {_MAX_PANELS} recordings are drawn." if result.sizes["run"] > _MAX_PANELS else ""
+    return f" Only the first {_MAX_PANELS} recordings are shown." if result.sizes["run"] > _MAX_PANELS else ""
 
 
 def plot_curves_by_day(result: xr.Dataset, curves: Mapping[str, tuple[str, str]]) -> Figure:

@@ -6,10 +6,12 @@ from pentimento.common.report import Block, CollapsedTable, Plot, Report, Sectio
 from pentimento.common.report.decomposition import describe_recovery
 from pentimento.common.report.style import BLUE, GREEN, VERMILION
 from pentimento.common.results import get_settings
+from pentimento.recordings.report.advice import advise_on_repair
 from pentimento.recordings.report.figures import describe_omitted_runs, plot_curves_by_day
 from pentimento.recordings.report.tables import (
     MAX_TERMINAL_NAMES,
     MAX_TERMINAL_ROWS,
+    TITLES,
     describe_scaling,
     parse_day_number,
     tabulate_column_roles,
@@ -19,22 +21,22 @@ from pentimento.recordings.report.tables import (
 _SCORES = ("continual", "repaired", "diagnostic", "saved")
 _COUNTS = ("calibration_trials", "scored_trials", "used_neurons", "checked_trials")
 _CURVES = {
-    "diagnostic": ("that day's own decoder", GREEN),
+    "diagnostic": ("same-day decoder", GREEN),
     "repaired": ("recalibrated", VERMILION),
-    "continual": ("reference day's decoder", BLUE),
+    "continual": ("reference decoder", BLUE),
 }
 _CAPTION = (
-    "Scores on the same trials, which gave no label to the calibration. Each block of time was hidden from the "
-    "recalibrated decoder and from the day's own."
+    "All three decoders are scored on the same trials, whose labels were not used for calibration. The recalibrated "
+    "and same-day decoders are cross-validated over blocks of time."
 )
 _SAVED = (
-    "The saved decoder is recalibrated on all of a day's responses. Where it is not shown to beat the old one, the "
-    "old one is saved, and the method is 'old'."
+    "The saved decoder is recalibrated on all of a day's responses. If it is not significantly better than the "
+    "reference decoder, the reference decoder is saved instead, and the method is listed as 'old'."
 )
 
 
 class RecordingsRepair(Report):
-    title = "A decoder for each later day"
+    title = "Decoder recalibration"
     headline = _SCORES
     averaged = ("session",)
 
@@ -46,41 +48,40 @@ class RecordingsRepair(Report):
         n_days = len(keeps_old)
         notes = describe_scaling(self.result)
         if get_settings(self.result).get("allow_unchecked"):
-            notes += " As asked, new decoders were saved without being shown to be better."
+            notes += " As requested, new decoders were saved without being shown to be better."
+        saved = f"A new decoder is saved for {(~keeps_old).sum()} of {n_days} later days"
+        if keeps_old.any():
+            saved += f", and the reference decoder is kept for {keeps_old.sum()}"
         if self.result.repaired.isnull().all():
-            return [
-                f"With {budget}, {(~keeps_old).sum()} of {n_days} later days get a new decoder, and the rest keep the "
-                f"old one. No labelled trials were left to score them on.{notes}"
-            ]
+            return [f"{saved}. Calibration used {budget}, and no labelled trials were left for scoring.{notes}"]
         progression = (scores["continual"], scores["repaired"], scores["diagnostic"])
-        kept = f"; on {keeps_old.sum()} of {n_days} days that is the old one" if keeps_old.any() else ""
+        n_trials = int(self.result.scored_trials.sum())
         return [
             describe_recovery(
-                terms, f"With {budget}, recalibration", "the later days", "each day's own decoder", progression
+                terms, f"With {budget}, recalibration", "the later days", "a same-day decoder", progression
             ),
-            f"The saved decoders score {terms.format_score(scores['saved'])}{kept}.{notes}",
+            f"{saved}. The saved decoders score {terms.format_score(scores['saved'])} on {n_trials:,} trials.{notes}",
         ]
 
     def terminal_tables(self) -> list[pd.DataFrame]:
         columns = tabulate_column_roles(self.result, MAX_TERMINAL_NAMES).head(MAX_TERMINAL_ROWS)
         if self.result.sizes["run"] > 1:
             return [self._run_table(), columns]
-        days = self._day_table()[["day", *_SCORES, "method", "scored trials"]]
+        days = self._day_table()[["day", *(TITLES.get(name, name) for name in _SCORES), "method", "scored trials"]]
         return [days, columns] if len(days) <= MAX_TERMINAL_ROWS else [columns]
 
     def sections(self) -> list[Section]:
         days = Plot("days", plot_curves_by_day(self.result, _CURVES), _CAPTION + describe_omitted_runs(self.result))
         return [
-            Section("What recalibration wins back", [self._run_table(), days]),
-            Section("The saved decoders", [_SAVED, CollapsedTable("Every day", self._day_table())]),
-            Section("What was used", [tabulate_column_roles(self.result)]),
+            Section("Scores before and after recalibration", [self._run_table(), days]),
+            Section(
+                "The saved decoders", [_SAVED, CollapsedTable("Scores and method for every day", self._day_table())]
+            ),
+            Section("Data used", [tabulate_column_roles(self.result)]),
         ]
 
     def next_steps(self) -> list[Block]:
-        advice = "Apply the decoders that --out saves to new trials, with “pentimento decode DIR TABLE”."
-        if not get_settings(self.result)["exemplars"]:
-            advice += " One labelled trial of each stimulus a day (--exemplars 1) usually does much better than none."
-        return [advice]
+        return [advise_on_repair(self.result)]
 
     def tables(self) -> dict[str, pd.DataFrame]:
         counts = {name: self.result[name].fillna(0).astype(int) for name in _COUNTS if name in self.result}
@@ -101,7 +102,7 @@ class RecordingsRepair(Report):
             return "no labels"
         trials = "trials" if exemplars > 1 else "trial"
         group = "stimulus" if self.terms.group == "class" else self.terms.group
-        return f"{exemplars} labelled {trials} a {group}"
+        return f"{exemplars} labelled {trials} per {group}"
 
     def _mean_scores(self) -> dict[str, float]:
         """Average each score over each run's later days, and then over runs."""
@@ -113,8 +114,9 @@ class RecordingsRepair(Report):
             self.terms.fraction_closed(row.continual, row.repaired, row.diagnostic) for row in table.itertuples()
         ]
         table["gap closed"] = [format_percent(fraction) for fraction in fractions]
-        return format_score_columns(table, self.terms, _SCORES)
+        table["trials"] = self.result.scored_trials.sum("session").values.astype(int)
+        return format_score_columns(table, self.terms, _SCORES).rename(columns=TITLES)
 
     def _day_table(self) -> pd.DataFrame:
         table = format_score_columns(self.tables()["records"], self.terms, _SCORES).rename(columns={"way": "method"})
-        return table.rename(columns=lambda name: name.replace("_", " "))
+        return table.rename(columns=lambda name: TITLES.get(name, name.replace("_", " ")))

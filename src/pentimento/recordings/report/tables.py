@@ -25,6 +25,19 @@ _ORDER = ("lost", "misalignment", "offset_gain", "remapping", "rigid", "deformat
 _NAMES = NAMES | {"offset_gain": "= offset and gain", "remapping": "+ remapping"}
 _NAMES |= {"rigid": "= rigid change", "deformation": "+ deformation"}  # Each pair adds up to the misalignment.
 _CURVES = ("continual", "offset_gain", "procrustes", "diagnostic")
+# The headings that people see. Files and JSON have the variables' own names.
+TITLES = {
+    "run": "recording",
+    "continual": "reference decoder",
+    "after offset_gain": "offset and gain corrected",
+    "procrustes": "after Procrustes",
+    "repaired": "recalibrated",
+    "diagnostic": "same-day decoder",
+    "offset_gain": "offset and gain",
+    "forgotten": "true forgetting",
+    "low": "lower 95% bound",
+    "high": "upper 95% bound",
+}
 
 
 def format_decomposition(result: xr.Dataset) -> pd.DataFrame:
@@ -35,7 +48,7 @@ def format_decomposition(result: xr.Dataset) -> pd.DataFrame:
     }
     runs, split = find_decomposed_runs(result)
     if 0 < len(runs) < result.sizes["run"]:
-        columns[f"last day, the {len(runs)} with a split"] = split.to_frame("value")
+        columns[f"last day, the {len(runs)} decomposed"] = split.to_frame("value")
     names = {part: _NAMES[part] for part in _ORDER if part in result.part}
     return format_decomposition_table(get_terms(result), names, columns)
 
@@ -43,7 +56,7 @@ def format_decomposition(result: xr.Dataset) -> pd.DataFrame:
 def format_scores(table: pd.DataFrame, result: xr.Dataset) -> pd.DataFrame:
     """Format any table of scores and parts in the result's units."""
     scores = ["continual", "after offset_gain", "procrustes", "diagnostic"]
-    return format_score_columns(table, get_terms(result), scores, [*_ORDER, "low", "high"])
+    return format_score_columns(table, get_terms(result), scores, [*_ORDER, "low", "high"]).rename(columns=TITLES)
 
 
 def tabulate_records(result: xr.Dataset) -> pd.DataFrame:
@@ -138,7 +151,7 @@ def describe_scaling(result: xr.Dataset) -> str:
 
 def tabulate_checks(result: xr.Dataset) -> pd.DataFrame:
     """Make a row for each day, with the outcomes of the control and of the permutation test."""
-    recovery = "won back after a known rotation"
+    recovery = "recovered after a known rotation"
     table = tabulate_days(result, {recovery: result.day_recovery, "p against shuffled stimuli": result.geometry_p})
     table = table.dropna().copy()
     table[recovery] = table[recovery].map(format_percent)
@@ -159,7 +172,9 @@ def tabulate_column_roles(result: xr.Dataset, max_names: int | None = None) -> p
     table = pd.DataFrame(list(runs_by_row), columns=["use", "count", "columns"])
     n_runs = result.sizes["run"]
     if any(len(runs) < n_runs for runs in runs_by_row.values()):
-        table.insert(0, "run", ["all" if len(runs) == n_runs else ", ".join(runs) for runs in runs_by_row.values()])
+        table.insert(
+            0, "recording", ["all" if len(runs) == n_runs else ", ".join(runs) for runs in runs_by_row.values()]
+        )
     return table
 
 

@@ -12,7 +12,7 @@ from pentimento.common import InputError, PathLike, Progress
 from pentimento.common.results import add_metadata
 from pentimento.common.sweep import stored_as
 from pentimento.common.sweep import sweep as run_cells
-from pentimento.theory.capabilities import check_engine, count_equations
+from pentimento.theory.capabilities import check_engine, check_optimisable, check_search_options
 from pentimento.theory.control.problem import ControlProblem
 from pentimento.theory.control.search import (
     ReplayBudget,
@@ -25,11 +25,9 @@ from pentimento.theory.experiment import Experiment, to_cell_settings
 from pentimento.theory.run import Run
 from pentimento.theory.simulate import list_seeds, resolve_arguments
 from pentimento.theory.training import load_engine, train_runs
-from pentimento.theory.validation import Range
 
 PLANS = ("no replay", "best period", "best constant", "optimised")
 _ENGINES = ("ode", "sgd")  # The first finds the plans, and the second checks them at finite D.
-_MAX_EQUATIONS = 200  # Each gradient takes exponentials of many dense matrices of this size.
 _MAX_SGD_STEPS = 10**8  # A longer run is not checked by SGD.
 
 
@@ -76,8 +74,8 @@ def optimise(
     other_swept = set(swept) - {"similarity"}
     if other_swept:
         raise InputError(f"Only similarity can be swept while optimising, not {min(other_swept)}.")
-    _check_experiment(experiment)
-    options = _check_options(experiment, budget, budget_of, max_lr, pieces)
+    check_optimisable(experiment)
+    options = check_search_options(experiment, budget, budget_of, max_lr, pieces)
     grid = [replace(experiment, similarity=similarity) for similarity in swept["similarity"]]
     seeds = list_seeds(seeds)
     if len(set(grid)) < len(grid):
@@ -104,50 +102,6 @@ def _compute_replayed_learning(result: xr.Dataset) -> xr.DataArray:
     learning = result.lr * (result.end - result.start)
     replay_shares = result.mix.where(result.task != result.current).sum("task")
     return (learning * replay_shares).sum("piece") / learning.sum("piece").clip(1e-300)
-
-
-def _check_experiment(experiment: Experiment) -> None:
-    check_engine("ode", experiment)
-    has_schedule = experiment.replay_period or experiment.schedule
-    # The adjoint is not carried through such a change, so only the first switch may make one.
-    changes_at_switches = (
-        experiment.consolidates or experiment.reinitialise or experiment.copy_head or experiment.freeze == "important"
-    )
-    changes_at_later_switches = experiment.tasks > 2 and changes_at_switches
-    n_equations = count_equations(experiment)
-    is_used = {
-        "a single task, since there is nothing to replay": experiment.tasks == 1,
-        "a replay_period or a schedule, since those are what is looked for": has_schedule,
-        "a threshold, or several cycles": experiment.threshold is not None or experiment.cycles > 1,
-        "an lr of 0": not experiment.lr,
-        "three or more tasks and a penalty, or another change to the student at each switch": changes_at_later_switches,
-        f"over {_MAX_EQUATIONS} equations; this has {n_equations:,}": n_equations > _MAX_EQUATIONS,
-    }
-    for setting, used in is_used.items():
-        if used:
-            raise InputError(f"A schedule cannot be optimised with {setting}.")
-
-
-def _check_options(
-    experiment: Experiment, budget: float, budget_of: str, max_lr: float | None, pieces: int
-) -> dict[str, Any]:
-    """Check the options of the search, and return them as a cell has them."""
-    if max_lr is None:
-        max_lr = 10 * experiment.lr
-    options = {
-        "budget": Range(float, 0, 1).check("budget, a share,", budget),
-        "max_lr": Range(float, experiment.lr, 1e7).check("max_lr", max_lr),
-        "pieces": Range(int, 1, 200).check("pieces", pieces),
-    }
-    if budget_of not in ("examples", "learning"):
-        raise InputError(f"budget_of is {budget_of!r}; choose examples or learning.")
-    if budget_of == "learning":
-        if experiment.head_lr is not None:
-            raise InputError(
-                "With a head_lr of its own, the heads learn whatever the rate, so give a budget of examples."
-            )
-        options["budget_of"] = budget_of  # The default is left out, as it is in the keys of stored cells.
-    return options
 
 
 @stored_as("pentimento.theory.control.optimise", "_cell")

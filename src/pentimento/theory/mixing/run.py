@@ -92,9 +92,12 @@ def _check_sizes(pairs: Mapping[str, np.ndarray], settings: MixingSettings) -> N
     _, n_pairs, dim = pairs["x_train"].shape
     n_validation = round(settings.validation * n_pairs)
     if settings.validation and n_validation in (0, n_pairs):
-        raise InputError(f"validation={settings.validation} holds out {n_validation} of {n_pairs} training pairs.")
+        raise InputError(
+            f"validation={settings.validation} holds out {n_validation} of {n_pairs} training pairs. Both training and "
+            "validation need at least one."
+        )
     if settings.whiten and dim > _MAX_WHITENED_INPUTS:
-        raise InputError(f"Whitening takes up to {_MAX_WHITENED_INPUTS:,} inputs, and these have {dim:,}.")
+        raise InputError(f"Whitening supports up to {_MAX_WHITENED_INPUTS:,} input features, but the data has {dim:,}.")
 
 
 def _plan_cells(settings: MixingSettings, fan_in: int) -> list[dict[str, Any]]:

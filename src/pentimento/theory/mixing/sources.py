@@ -35,7 +35,7 @@ def read_images(folder: PathLike | None, settings: MixingSettings) -> tuple[Data
     def select_examples(pixels: np.ndarray, labels: np.ndarray, classes: Sequence[int], split: str) -> Examples:
         for label in classes:
             if label not in labels:
-                raise InputError(f"No {split} image has class {label}. There are {np.unique(labels).tolist()}.")
+                raise InputError(f"No {split} image has class {label}. The classes are {np.unique(labels).tolist()}.")
         in_classes = np.isin(labels, classes)
         grey = pixels[in_classes].mean(axis=3, dtype=np.float32) / 255
         targets = (labels[in_classes] == classes[1]).astype(np.float32)

@@ -10,6 +10,7 @@ from pentimento.common.intervals import half_width
 from pentimento.common.report import Block, Plot, Report, Section
 from pentimento.common.report.style import BLUE, GREY, make_panels
 from pentimento.common.results import get_settings
+from pentimento.theory.report.advice import advise_on_mixing
 
 
 class Mixing(Report):
@@ -25,7 +26,7 @@ class Mixing(Report):
         sentences = []
         for epoch in sorted({1, int(forgetting.epoch[-1])}):
             by_alpha = forgetting.sel(epoch=epoch).to_series()
-            when = f"After {_name_epochs(epoch)} of the second task, over {seeds},"
+            when = f"After {_name_epochs(epoch)} of the second task, averaged over {seeds},"
             if len(by_alpha) == 1:
                 sentences.append(f"{when} forgetting at α = {by_alpha.index[0]:g} was {by_alpha.iloc[0]:+.3g}.")
             else:
@@ -56,7 +57,7 @@ class Mixing(Report):
         ]
 
     def next_steps(self) -> list[Block]:
-        return ["The paper's hump is small, and takes about 200 --seeds to show. --pairing and --whiten change it."]
+        return [advise_on_mixing(self.result)]
 
     def tables(self) -> dict[str, pd.DataFrame]:
         start = self.result.isel(epoch=0, drop=True)
@@ -71,17 +72,17 @@ class Mixing(Report):
 
 _PROTOCOL = (
     "A network learned the first data set. It then got a new head and learned a blend: α times the first "
-    "data set plus 1 − α times the second. Forgetting is the rise in the first task's test error, half the "
-    "mean square, under its own head."
+    "data set plus 1 − α times the second. Forgetting is the rise in the first task's test error (half the "
+    "mean squared error), measured with that task's own head."
 )
 _ERRORS_CAPTION = (
-    "Left: the first task's test error, averaged over seeds. At the dotted line training goes back to the "
-    "best epoch so far and switches task. Middle and right: mean forgetting, with a 95% interval over seeds."
+    "The left panel shows the first task's test error, averaged over seeds. At the dotted line, training returns to "
+    "the best epoch so far and switches task. The other panels show mean forgetting, with a 95% interval over seeds."
 )
 _UNITS_CAPTION = (
-    "A unit's importance is the rise in test error when it is masked. Left, for the first seed: bars are "
-    "I¹, the first task's at the switch, and lines are I², the second task's at the end, coloured by α as "
-    "above. Right: their dot product, which is high where the same units serve both tasks."
+    "A unit's importance is the rise in test error when it is masked. In the left panel, for the first seed, bars show "
+    "the importances for the first task at the switch (I¹), and lines show those for the second task at the end (I²), "
+    "coloured by α as above. The right panel shows their dot product, which is high if the same units serve both tasks."
 )
 
 

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from pentimento.common.report import Block, CollapsedTable, Plot, Report, Section, format_percent, format_setting
 from pentimento.common.report.style import BLUE, GREY, ORANGE, VERMILION, make_panels, percent_format
 from pentimento.common.results import get_settings
+from pentimento.theory.report.advice import advise_on_schedule
 from pentimento.theory.report.simulation import ERROR_FLOOR, add_similarity_colourbar
 
 _HUMP_RATIO = 1.5  # An inner similarity makes a hump if it has this many times the worse end's error.
@@ -18,19 +19,23 @@ _LATE_REPLAY_TIME = 0.55  # Replay is late if its mean time, from 0 to 1, is cle
 _LOWERED_LR_RATIO = 0.9  # The rate counts as lowered if it ends below this share of its peak.
 _SHARE_COLUMNS = {"replayed": "replayed", "replayed_learning": "of the learning"}
 _ERRORS_CAPTION = (
-    "The mean of the tasks' final errors. Lines are the ODE, and crosses are SGD from the same start. The best period "
-    "keeps the experiment's rate. The best constant plan may choose another, but changes neither it nor its mix."
+    "The final error, averaged over tasks. Lines show the ODE, and crosses show SGD from the same initialisation. "
+    "'Best period' replays at a fixed period with the experiment's learning rate. 'Best constant' may use another "
+    "learning rate, but keeps that rate and its share of replay constant."
+)
+_REUSE = (
+    "To run one of these schedules in another experiment, pass it from the --json output to Experiment(schedule=...)."
 )
 
 
 class Schedule(Report):
     """The report of `optimise`."""
 
-    title = "The best way to learn"
+    title = "Optimised schedules of replay and learning rate"
     headline = ("final_error", "replayed", "replayed_learning")
 
     def answer(self) -> list[str]:
-        """Say by how much the schedule wins, whether a hump is left, and what shape it has."""
+        """Say how much the schedule helps, whether intermediate similarity is still worst, and what its shape is."""
         errors = compute_typical_errors(self.result).sortby("similarity")
         sentences = _describe_gains(self.result, errors)
         if self.result.sizes["similarity"] > 2:
@@ -51,12 +56,12 @@ class Schedule(Report):
             **{name: pieces[name].map(format_percent) for name in pieces if name.startswith("share")}
         )
         return [
-            Section("What a schedule wins", [errors_plot, build_summary_table(result)]),
-            Section("The schedules", [schedules_plot, CollapsedTable("Every piece", pieces)]),
+            Section("Final error of each schedule", [errors_plot, build_summary_table(result)]),
+            Section("The schedules", [schedules_plot, CollapsedTable("Every piece", pieces), _REUSE]),
         ]
 
     def next_steps(self) -> list[Block]:
-        return ["To try a schedule in another set-up, give the one that --json prints to Experiment(schedule=…)."]
+        return [advise_on_schedule(self.result)]
 
     def tables(self) -> dict[str, pd.DataFrame]:
         return {"records": build_pieces_table(self.result)}
@@ -110,24 +115,24 @@ def _describe_gains(result: xr.Dataset, errors: xr.DataArray) -> list[str]:
     over_period = _format_ratios(gains.sel(plan="best period", engine="ode"))
     over_constant = _format_ratios(gains.sel(plan="best constant", engine="ode"))
     sentences = [
-        f"With replay as at most {format_percent(settings['budget'])} of the "
-        f"{settings.get('budget_of', 'examples')}, at "
-        f"rates up to {settings['max_lr']:g}, the schedule ends with {over_period} times less error than the best "
-        f"fixed period, and {over_constant} times less than the best constant rate and mix."
+        f"The optimised schedule reduces the final error by a factor of {over_period} compared with the best fixed "
+        f"replay period, and by a factor of {over_constant} compared with the best constant learning rate and replay.",
+        f"Replay was limited to {format_percent(settings['budget'])} of the {settings.get('budget_of', 'examples')}, "
+        f"and the learning rate to {settings['max_lr']:g}.",
     ]
     if "replayed_learning" in result:  # A stored result may lack it.
         optimised = result.sel(plan="optimised")
         of_examples = format_percent(float(optimised.replayed.max()))
         of_learning = format_percent(float(optimised.replayed_learning.max()))
-        sentences.append(
-            f"Replay is up to {of_examples} of its examples, and {of_learning} of its learning, "
-            "which counts each by its rate."
+        sentences[-1] += (
+            f" The schedules replay up to {of_examples} of their examples, or {of_learning} of the learning, which "
+            "weights each example by its learning rate."
         )
     sgd_gains = gains.sel(plan="best period", engine="sgd")
     if sgd_gains.notnull().all():
-        sentences.append(f"Run in SGD, it gains a factor of {_format_ratios(sgd_gains)} on the period.")
+        sentences.append(f"With SGD, it beats the best fixed period by a factor of {_format_ratios(sgd_gains)}.")
     elif result.final_error.sel(engine="sgd").notnull().any():
-        sentences.append("Run in SGD, some plans diverged. A larger dim or a lower max_lr may keep them stable.")
+        sentences.append("With SGD, some schedules diverged. A larger dim or a lower max_lr may keep them stable.")
     return sentences
 
 
@@ -138,9 +143,10 @@ def _describe_hump(errors: xr.DataArray) -> str:
     if ratio > _HUMP_RATIO:
         worst = inner.idxmax().item()
         return (
-            f"A hump is left: similarity {worst:g} ends with {_format_ratios(ratio)} times the error of the worse end."
+            f"Intermediate similarity is still worst: the final error at {worst:g} is {_format_ratios(ratio)} times "
+            "that at the worse of the two extremes."
         )
-    return "No middling similarity ends clearly worse than both ends."
+    return "No intermediate similarity has a clearly higher final error than both extremes."
 
 
 def _describe_shapes(result: xr.Dataset) -> str:
@@ -148,8 +154,8 @@ def _describe_shapes(result: xr.Dataset) -> str:
     replays_late = replays & (_compute_mean_replay_time(result) > _LATE_REPLAY_TIME)
     lowers_lr = result.lr[..., -1] < _LOWERED_LR_RATIO * result.lr.max("piece")
     return (
-        f"Schedules: {replays.size}. Replaying: {int(replays.sum())}. Doing so mostly late: {int(replays_late.sum())}. "
-        f"Lowering the rate at the end: {int(lowers_lr.sum())}."
+        f"Replay is used in {int(replays.sum())} of {replays.size} schedules, and comes mostly late in "
+        f"{int(replays_late.sum())}. The learning rate is lowered at the end in {int(lowers_lr.sum())}."
     )
 
 

@@ -18,6 +18,7 @@ from matplotlib.typing import ColorType
 from pentimento.common.report import Block, Plot, Report, Section, format_setting
 from pentimento.common.report.style import BLUE, GREY, ORANGE, VERMILION, Colours, make_panels
 from pentimento.common.results import get_settings
+from pentimento.theory.report.advice import advise_on_simulation
 from pentimento.theory.report.simulation_tables import (
     build_curves_table,
     build_orders_table,
@@ -68,9 +69,7 @@ class Simulation(Report):
         return sections
 
     def next_steps(self) -> list[Block]:
-        if self.result.sizes["task"] == 1:
-            return ["Add a second teacher, with --set tasks=2, to see what it costs the first."]
-        return ["Sweep a remedy, as in --ewc 0,0.1,1 or --replay-period 1,10,100; or find the best with --optimise."]
+        return [advise_on_simulation(self.result)]
 
     def tables(self) -> dict[str, pd.DataFrame]:
         tables = {"curves": build_curves_table(self.result)}
@@ -99,8 +98,8 @@ def plot_hump(result: xr.Dataset) -> Plot:
     axes[0].set_ylabel("rise in the first task's error")
     axes[0].legend(frameon=False, fontsize=8)
     caption = (
-        "Forgetting against the similarity of the teachers. Misalignment is what a new head for the first "
-        "task would win back; true loss is gone from the hidden layer."
+        "Forgetting against the similarity of the teachers. Misalignment is the part that retraining the first "
+        "task's head would recover. True loss is information that is gone from the hidden layer."
     )
     if result.sizes["seed"] > 1:
         caption += " Bands span the middle 80% of seeds."
@@ -129,8 +128,8 @@ def add_similarity_colourbar(figure: Figure, axes: list[Axes], similarities: np.
 
 
 _EXPLANATION = (
-    "Forgetting is the rise in the first task's error since it was learned: the sum of misalignment and true "
-    "loss. The table gives it at the end of training, beside the last task's error, as a mean over seeds."
+    "Forgetting is the rise in the first task's error since it was learned. It is the sum of misalignment and true "
+    "loss. The table gives its mean over seeds at the end of training, together with the last task's error."
 )
 
 
@@ -151,10 +150,10 @@ def _count_runs(result: xr.Dataset) -> tuple[int, int]:
 def _describe_runs(result: xr.Dataset) -> str:
     n_runs, n_diverged = _count_runs(result)
     noun = "runs" if n_runs > 1 else "run"
-    text = f"The {get_settings(result)['engine']} engine made {n_runs:,} {noun}."
+    text = f"These results come from {n_runs:,} {noun} of the {get_settings(result)['engine']} engine."
     n_settings = n_runs // result.sizes["seed"] // result.sizes["similarity"]
     if n_settings > _MAX_PLOTTED_SETTINGS:
-        text += f" The figures show the first {_MAX_PLOTTED_SETTINGS} combinations of settings, and the table all."
+        text += f" The figures show the first {_MAX_PLOTTED_SETTINGS} of the {n_settings:,} combinations of settings."
     if n_diverged:
         text += f" Of those, {n_diverged:,} diverged, and are left out of the means."
     return text
@@ -176,12 +175,12 @@ def _describe_outcome(result: xr.Dataset) -> list[str]:
     misalignment = float(worst.misalignment)
     if forgetting <= 0:
         return [f"The first task was not forgotten: its error ended at {float(worst.error):.3g}."]
-    at_most = ", at most," if end.forgetting.size > 1 else ""
     settings = ", ".join(f"{axis} {format_setting(worst[axis].item())}" for axis in list_swept_axes(result))
+    opening = f"Forgetting is worst at {settings}, where" if end.forgetting.size > 1 else f"At {settings},"
     return [
-        f"The first task's error rose by {forgetting:.3g}{at_most} with {settings}. "
-        f"Of that, {misalignment:.3g} is misalignment, which a new head would win back, and "
-        f"{forgetting - misalignment:.3g} is true loss."
+        f"{opening} the first task's error rose by {forgetting:.3g}. "
+        f"Of that, {misalignment:.3g} is misalignment, which retraining the head would recover, and "
+        f"{forgetting - misalignment:.3g} is true loss in the hidden layer."
     ]
 
 
@@ -213,7 +212,7 @@ def _plot_errors(part: xr.Dataset, suffix: str) -> Plot:
     for axis in axes[len(tasks) :]:
         axis.set_visible(False)
     axes[0].set_ylabel("generalisation error")
-    caption = f"Each task's error for seed {int(part.seed[0])}. Dashed lines are the error under the best head."
+    caption = f"Each task's error for seed {int(part.seed[0])}. Dashed lines show the error with an optimal head."
     return Plot(f"errors{suffix}", figure, caption)
 
 
@@ -247,7 +246,8 @@ def _plot_units(part: xr.Dataset, suffix: str) -> Plot:
         draw_band(axis, values, marker="o", markersize=3)
         axis.set_title(title, fontsize=10)
     caption = (
-        "Re-use against activation. I¹·I² is high when the same units matter for both tasks. The cost of "
-        "re-use is the first task's error if its specialised units became the second teacher's."
+        "The student can learn the second task by re-using its specialised unit or by activating a spare one. I¹·I², "
+        "the dot product of the units' importances for the two tasks, is high when the same units matter for both. "
+        "The cost of re-use is the first task's error if its specialised units moved onto the second teacher's."
     )
     return Plot(f"units{suffix}", figure, caption)
