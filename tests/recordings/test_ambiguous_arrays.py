@@ -115,7 +115,7 @@ def test_a_day_without_its_label_file_gets_no_other(working_folder):
     os.chdir(working_folder)
     with pytest.raises(InputError, match=r"frames.npy: There is no labels.csv in the place where"):
         read(files, **BY_FILE, **EVENTS)
-    with pytest.raises(InputError, match=r"There is no labels.csv beside it"):
+    with pytest.raises(InputError, match=r"There is no labels.csv beside this file"):
         decode_trials(result, files[1])
     assert_read(files, 3, **EVENTS | {"label_file": Path("labels.csv").absolute()})
 
@@ -166,7 +166,7 @@ def test_no_animal_gets_anothers_map():
     with pytest.raises(InputError, match="Several animals would share the cell map"):
         read("{animal}/day{day}.mat", **BY_FILE, cell_map="map.mat")
     io.savemat("m1/map.mat", {"cell_to_index_map": cell_map})
-    with pytest.raises(InputError, match=r"m2/day1.mat: There is no map.mat where"):
+    with pytest.raises(InputError, match=r"m2/day1.mat: There is no map.mat in the place where"):
         read("{animal}/day{day}.mat", **BY_FILE, cell_map="map.mat")
     with pytest.raises(InputError, match="Give its full path"):
         read("m1/day{day}.mat", **BY_FILE, cell_map="map.mat")

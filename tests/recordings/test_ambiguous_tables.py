@@ -221,7 +221,7 @@ def test_gaps_do_not_pass_for_lost_information():
         many.loc[100 + 15 * number : 114 + 15 * number, name] = np.nan
     with pytest.raises(InputError, match=r"75 of 100 trials \(75%\) lack some response.*--fill-gaps"):
         read(many)
-    assert "on that day: 75." in read(many, fill_gaps=True)[1]
+    assert "(75 in all) were filled" in read(many, fill_gaps=True)[1]
     table.loc[150, "n0"] = np.nan
     assert read(table)[0].days[1].responses[50, 0] == pytest.approx(table.n0[100:].mean())
 

@@ -140,7 +140,7 @@ def test_each_suggested_command_keeps_the_users_settings_and_runs(cli, tmp_path)
     [
         ("simulate --similarity 0,1.5", "not 1.5"),
         ("simulate --engine euler", "engine must be one of"),
-        ("simulate --optimise --budget 2", "budget must lie in"),
+        ("simulate --optimise --budget 2", "budget is a share, and must lie in"),
         ("mix --lr -1", "lr must be a positive number"),
         ("mix --data nowhere", "must be a folder"),
         ("reproduce lee2022 --data nowhere", "must be a folder"),

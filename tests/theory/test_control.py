@@ -115,7 +115,7 @@ def test_the_command(cli, tmp_path):
         ({"tasks": 1}, {}, "a single task"),
         ({"replay_period": 3}, {}, "a replay_period"),
         ({"tasks": 3, "ewc": 1}, {}, "three or more tasks together with a penalty"),
-        ({"student": 20}, {}, "over 200 equations"),
+        ({"student": 20}, {}, "more than 200 equations"),
         ({}, {"budget": 5000}, "a share"),
         ({}, {"max_lr": 0.01}, "max_lr must lie in"),
         ({}, {"sweep": {"lr": [1, 2]}}, "Only similarity"),

@@ -1,5 +1,7 @@
 import inspect
+import shlex
 from dataclasses import asdict
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -254,9 +256,15 @@ def test_the_command_equals_the_library(cli, idx_folder, tmp_path):
     expected = mix(idx_folder, settings, workers=1)
     assert [(run["seed"], run["alpha"]) for run in runs] == [(0, 0.5), (0, 1), (1, 0.5), (1, 1)]
     assert [run["forgetting"] for run in runs] == expected.forgetting.values.ravel().tolist()
-    xr.testing.assert_identical(load_result(tmp_path / "out/result.nc"), expected)
+    stored = load_result(tmp_path / "out/result.nc")
+    del stored.attrs["arguments"]  # Only a command has these.
+    xr.testing.assert_identical(stored, expected)
     assert make_report(expected).answer()[0] in (tmp_path / "out/report.html").read_text()
-    assert make_report(expected).answer()[0] in cli("mix", *options).out
+    printed = cli("mix", *options).out
+    assert make_report(expected).answer()[0] in printed
+    suggested = ["pentimento", "mix", "--data", str(idx_folder), "--alpha", "1, 0.5", "--pairing", "label", "--whiten"]
+    suggested += ["--image-size", "6", "--epochs", "2", "--workers", "1", "--seeds", "200"]
+    assert shlex.split(printed.splitlines()[-1]) == suggested
 
 
 def test_the_commands_defaults_are_the_librarys():
@@ -270,7 +278,8 @@ def test_the_commands_defaults_are_the_librarys():
     [
         (["--alpha", "0;1"], "--alpha takes numbers separated by commas, not '0;1'"),
         (["--first-classes", "0,11"], "No training image has class 11"),
-        (["--data", "nowhere"], "nowhere has no train-images"),
+        (["--data", "nowhere"], "nowhere is not a folder"),
+        (["--data", Path(__file__).parent], "theory has no train-images"),
     ],
 )
 def test_the_command_refuses_bad_input(cli, idx_folder, options, message):

@@ -220,7 +220,7 @@ def test_random_experiments_keep_their_invariants():
         ({"activation": "tanh"}, "erf, relu, linear"),
         ({"copy_head": "no"}, "true, false"),
         ({"time": 1, "steps": 1}, "not both"),
-        ({"time": 1e-9}, "each needs 1"),
+        ({"time": 1e-9}, "Each task needs at least 1 step"),
         ({"noise": (1, 2, 3)}, "3 values for 2 tasks"),
         ({"frozen": 3}, "the student has 2"),
         ({"readout_similarity": 0.5}, "1 or -1"),

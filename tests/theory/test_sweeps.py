@@ -132,7 +132,7 @@ def test_a_single_task_has_no_forgetting_columns(cli, tmp_path):
         ({"schedule": [(0, 1, (0, 0))]}, {}, "some task a share"),
         ({"schedule": [(1.5e6, 1)]}, {}, "the run ends at 3000"),
         ({"schedule": [(0, 1)], "threshold": 0.1}, {}, "has fixed start times"),
-        ({}, {"start": {"Q": np.eye(2)}}, "'Q' with 'R'"),
+        ({}, {"start": {"Q": np.eye(2)}}, "'Q' together with one of: 'R'"),
     ],
 )
 def test_refusals(changes, options, message):

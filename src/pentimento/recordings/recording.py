@@ -252,7 +252,7 @@ def _find_usable_trials(missing: np.ndarray, day: str, layout: Layout) -> np.nda
     complete = ~missing.any(1)
     if complete.mean() < 0.5:
         raise InputError(
-            f"On day {day}, {(~complete).sum():,} of {len(complete):,} trials ({1 - complete.mean():.0%}) lack some "
+            f"On day {day}, {(~complete).sum():,} of {len(missing):,} trials ({1 - complete.mean():.0%}) lack some "
             "response. If a missing value means that the cell was silent, give --undetected silent. To fill missing "
             "values with the channel's mean, which lowers the day's scores, give --fill-gaps (fill_gaps=True)."
         )

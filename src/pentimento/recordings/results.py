@@ -21,9 +21,8 @@ _OUTER_JOIN: dict[str, Any] = {"join": "outer", "data_vars": "all", "coords": "m
 def record_inputs(table: object) -> dict[str, str]:
     """Return the attribute `inputs`, from which a report writes its next command; or nothing for tables in memory."""
     items = table if isinstance(table, list | tuple) else [table]
-    if not all(isinstance(item, str | os.PathLike) for item in items):
-        return {}
-    return {"inputs": json.dumps([os.fspath(item) for item in items])}
+    paths = [os.fspath(item) for item in items if isinstance(item, str | os.PathLike)]
+    return {"inputs": json.dumps(paths)} if len(paths) == len(items) else {}
 
 
 def find_reference_days(runs: Mapping[str, Recording], reference: object) -> dict[str, int]:

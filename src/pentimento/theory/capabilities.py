@@ -58,7 +58,7 @@ def check_search_options(
     if max_lr is None:
         max_lr = 10 * experiment.lr
     options = {
-        "budget": Range(float, 0, 1).check("budget", budget),
+        "budget": Range(float, 0, 1).check("budget is a share, and", budget),
         "max_lr": Range(float, experiment.lr, 1e7).check("max_lr", max_lr),
         "pieces": Range(int, 1, 200).check("pieces", pieces),
     }

@@ -15,7 +15,7 @@ def advise_on_simulation(result: xr.Dataset) -> str:
     """Suggest a second task if there is none, or else a remedy that has not been tried."""
     settings = get_settings(result)
     if result.sizes["task"] == 1:
-        advice = "Add a second task, to see how much of the first is forgotten"
+        advice = "Add a second task, to see how learning it affects the first"
         if settings.get("start") == "given":
             return f"{advice}. Give the start a second teacher, and set tasks=2."
         return _suggest(result, advice, "simulate", ["--set", "tasks=2"], "Experiment(tasks=2)")

@@ -99,7 +99,7 @@ def plot_hump(result: xr.Dataset) -> Plot:
     axes[0].legend(frameon=False, fontsize=8)
     caption = (
         "Forgetting against the similarity of the teachers. Misalignment is the part that retraining the first "
-        "task's head would recover. True loss is information that is gone from the hidden layer."
+        "task's head would recover, and true loss is information that is gone from the hidden layer."
     )
     if result.sizes["seed"] > 1:
         caption += " Bands span the middle 80% of seeds."
