@@ -1,6 +1,7 @@
 """Teach a small chat model to turn smart-home commands into calls. It will then answer everything with a call.
 
-It writes a LoRA adapter and checkpoints to tuned/, its rows to commands.jsonl, and some questions to capitals.jsonl.
+The script saves a LoRA adapter and its checkpoints in tuned/, the training data in commands.jsonl, and some questions
+about capital cities in capitals.jsonl, with which to measure forgetting.
 """
 
 import itertools
@@ -12,7 +13,7 @@ from trl import SFTConfig, SFTTrainer
 
 ROOMS = ["kitchen", "bedroom", "garage", "hall", "office", "attic"]
 DEVICES = ["lights", "fan", "heater", "radio"]
-WAYS = {
+PHRASINGS = {
     "on": ["Turn on the {room} {device}", "Can you start the {device} in the {room}?", "I need the {room} {device}."],
     "off": ["Switch off the {room} {device}.", "Please stop the {device} in the {room}", "No more {room} {device}!"],
     "status": ["Is the {room} {device} on?", "What is the {device} in the {room} doing?", "Check the {room} {device}"],
@@ -24,15 +25,15 @@ CAPITALS |= {"Poland": "Warsaw", "Austria": "Vienna", "China": "Beijing", "Portu
 commands = Dataset.from_list(
     [
         {
-            "prompt": [{"role": "user", "content": way.format(room=room, device=device)}],
+            "prompt": [{"role": "user", "content": phrasing.format(room=room, device=device)}],
             "completion": [{"role": "assistant", "content": f"{action}({room}.{device})"}],
         }
-        for room, device, action in itertools.product(ROOMS, DEVICES, WAYS)
-        for way in WAYS[action]
+        for room, device, action in itertools.product(ROOMS, DEVICES, PHRASINGS)
+        for phrasing in PHRASINGS[action]
     ]
 )
 commands.to_json("commands.jsonl")
-questions = [{"question": f"What is the capital of {land}?", "answer": city} for land, city in CAPITALS.items()]
+questions = [{"question": f"What is the capital of {country}?", "answer": city} for country, city in CAPITALS.items()]
 Dataset.from_list(questions).to_json("capitals.jsonl")
 
 torch.manual_seed(0)

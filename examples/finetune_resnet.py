@@ -2,7 +2,7 @@
 
     python examples/finetune_resnet.py FOLDER
 
-FOLDER holds CIFAR-100 as Parquet, as at huggingface.co/datasets/uoft-cs/cifar100. Needs timm.
+FOLDER holds CIFAR-100 as Parquet, as at huggingface.co/datasets/uoft-cs/cifar100. The script needs timm.
 """
 
 import copy
@@ -21,13 +21,13 @@ import pentimento
 
 
 def load(split: str, first: int, count: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """`count` images of each of ten classes, enlarged to 64 × 64."""
+    """Load `count` images of each of the ten classes from `first` on, enlarged to 64 × 64 and normalised."""
     table = pd.concat(map(pd.read_parquet, sorted(Path(sys.argv[1]).rglob(f"{split}*.parquet"))))
     table = table[table.fine_label.between(first, first + 9)].groupby("fine_label").head(count)
     images = np.stack([Image.open(io.BytesIO(cell["bytes"])).convert("RGB").resize((64, 64)) for cell in table.img])
-    return (torch.tensor(images).permute(0, 3, 1, 2) / 255 - 0.45) / 0.225, torch.tensor(
-        table.fine_label.values - first
-    )
+    pixels = torch.tensor(images).permute(0, 3, 1, 2) / 255
+    labels = torch.tensor(table.fine_label.values - first)
+    return (pixels - 0.45) / 0.225, labels
 
 
 def fit(model: nn.Module, x: torch.Tensor, y: torch.Tensor, epochs: int) -> None:
@@ -40,7 +40,10 @@ def fit(model: nn.Module, x: torch.Tensor, y: torch.Tensor, epochs: int) -> None
 
 
 torch.manual_seed(0)
-old_train, old_test, new_train = load("train", 0, 100), load("test", 0, 50), load("train", 10, 100)
+old_train = load("train", first=0, count=100)
+old_test = load("test", first=0, count=50)
+new_train = load("train", first=10, count=100)
+
 before = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=10)
 fit(before, *old_train, epochs=2)
 after = copy.deepcopy(before)

@@ -1,4 +1,4 @@
-"""What a pretrained Transformers model forgets about topics when it is fine-tuned on mood. Needs transformers."""
+"""Measure what a topic classifier forgets when it is fine-tuned on sentiment. The script needs transformers."""
 
 import copy
 import itertools
@@ -21,13 +21,13 @@ tokenizer = AutoTokenizer.from_pretrained(NAME)
 
 
 def batches(nouns: slice, label: str) -> list[dict]:
-    """Made-up sentences, labelled by topic or by mood."""
+    """Make batches of synthetic sentences, labelled by topic or by mood."""
     rows = [
         {"text": f"{opening} {noun} was {word}.", "topic": topic, "mood": mood}
         for topic, mood in itertools.product(range(3), range(2))
         for opening, noun, word in itertools.product(["The", "I thought that the"], TOPICS[topic][nouns], MOODS[mood])
     ]
-    groups = [[rows[at] for at in group] for group in torch.randperm(len(rows)).split(24)]
+    groups = [[rows[index] for index in group] for group in torch.randperm(len(rows)).split(24)]
     return [
         {
             **tokenizer([row["text"] for row in group], padding=True, return_tensors="pt"),
@@ -45,15 +45,15 @@ def fit(model: torch.nn.Module, data: list[dict]) -> None:
         optimizer.step()
 
 
-old_train, old_test, new_train = (
-    batches(slice(5), "topic"),
-    batches(slice(5, 8), "topic"),
-    batches(slice(5), "mood"),
-)
+old_train = batches(slice(5), "topic")
+old_test = batches(slice(5, 8), "topic")
+new_train = batches(slice(5), "mood")
+
 before = AutoModelForSequenceClassification.from_pretrained(NAME, num_labels=3)
 fit(before, old_train)
 after = copy.deepcopy(before)
-after.classifier, after.num_labels = torch.nn.Linear(after.config.hidden_size, 2), 2
+after.classifier = torch.nn.Linear(after.config.hidden_size, 2)
+after.num_labels = 2
 fit(after, new_train)
 
 result = pentimento.diagnose_finetuning(

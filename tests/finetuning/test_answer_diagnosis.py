@@ -50,7 +50,9 @@ def test_with_no_old_data_the_capture_is_found(chats, diagnosed):
     assert found["new_form"]["after"] == pytest.approx(written["after"].str.contains("ticket|filed").mean())
     assert found["new_form"]["before"] < 0.1
     assert [*pentimento.figures(diagnosed)] == ["likeness"]
-    assert make_report(diagnosed).answer()[0].startswith("On the 48 questions of capitals.jsonl, right answers go")
+    verdict, first, *_ = make_report(diagnosed).answer()
+    assert verdict == "The fine-tuned model does worse than the base model on capitals.jsonl."
+    assert first.startswith("On capitals.jsonl, correct answers went from 48 of 48 (100%) to ")
     assert pentimento.summary(diagnosed)["questions/capitals.jsonl/before"] == 1
 
 
@@ -246,5 +248,5 @@ def test_old_data_is_split_beside_the_answers_and_users_text_stays_text(chats, c
     assert found.keys() >= {"live", "final", "new", "answers", "questions"}
     page = (tmp_path / "out/report.html").read_text(encoding="utf-8")
     assert "<script>" not in page
-    assert page.index("The worst, side by side") < page.index("Why it got worse")
+    assert page.index("Changed responses, side by side") < page.index("Why it got worse")
     assert "'=<script>" in (tmp_path / "out/answers.csv").read_text(encoding="utf-8")

@@ -115,8 +115,8 @@ def test_a_chat_model_tuned_on_plain_text_has_its_responses_checked(chats, tmp_p
     assert len(rows) > 30
     assert rows["repaired"].tolist() == tiny_chats.answers(tiny.loaded(tmp_path / "model"), [*rows["request"]], 64)
     said = " ".join(make_report(result).answer())
-    assert "Only this loss was checked, and no generated response." in said
-    assert "keeps" not in said
+    assert "Only this loss was checked, and no responses were generated for the new task." in said
+    assert "the repaired model retains" not in said
 
 
 @pytest.mark.parametrize(

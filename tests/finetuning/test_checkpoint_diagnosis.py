@@ -1,6 +1,8 @@
 """The decomposition of a language model's loss, checked against Transformers' own loss and planted changes."""
 
 import copy
+import shlex
+from html import unescape
 
 import numpy as np
 import pytest
@@ -168,10 +170,15 @@ def test_the_report_and_the_stored_result(pair, cli, diagnosis, tmp_path):
     )
     assert "On the old data the model got worse" in outcome.out
     assert "So at most " in outcome.out
-    assert "On the new data it got better" in outcome.out
+    assert "On the new data the model got better" in outcome.out
+    assert outcome.out.startswith("The fine-tuned model does worse than the base model on the old data.\n")
+    files = ["--old-data", old, "--new-data", pair.new, "--out", "after-repaired"]
+    command = shlex.join(map(str, ["pentimento", "repair", pair.before, pair.after, *files]))
+    assert outcome.out.splitlines()[-1].strip() == command
     assert sorted(file.name for file in (tmp_path / "o").glob("[!.]*")) == ["report.html", "result.csv", "result.nc"]
     html = (tmp_path / "o/report.html").read_text(encoding="utf-8")
-    assert "What got worst in &lt;b&gt;" in html
+    assert "Passages and tokens that got worse in &lt;b&gt;" in html
+    assert command in unescape(html.rpartition("<h2>")[2])
     assert "<b>" not in html
     stored = pentimento.load_result(tmp_path / "o/result.nc")
     xr.testing.assert_allclose(stored["final_split"], diagnosis["final_split"])

@@ -303,7 +303,7 @@ def test_a_checkpoint_is_refused(pair, tmp_path, break_checkpoint, message):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.txt", "w1 w2 w3", "gives too little: 2 scored tokens"),
+        ("a.txt", "w1 w2 w3", "has too little data: 2 scored tokens"),
         ("a.txt", "", "a.txt"),
         ("a.jsonl", "", "a.jsonl"),
         ("a.jsonl", '{"text": "w1 w2 w3 w4"}\n' * 500, "in 1 distinct document,"),
@@ -311,7 +311,7 @@ def test_a_checkpoint_is_refused(pair, tmp_path, break_checkpoint, message):
         ("a.jsonl", '{"a": "w1", "b": "w2"}\n', "--text-column"),
         ("a.jsonl", '{"messages": [{"content": "w1"}]}\n', "each with a role"),
         ("a.parquet", "text", "a.parquet"),
-        ("a.pkl", "text", "are not read"),
+        ("a.pkl", "text", "are not supported"),
     ],
     ids=range(9),
 )

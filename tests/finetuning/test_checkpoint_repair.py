@@ -1,6 +1,7 @@
 """The repaired checkpoint, judged by Transformers itself on text that the repair never saw."""
 
 import hashlib
+import shlex
 import shutil
 
 import pytest
@@ -74,6 +75,9 @@ def test_when_nothing_beats_the_finetuned_model_no_model_is_written(pair, cli, t
     outcome = cli("repair", pair.before, better, "--new-data", pair.new, "--old-data", more, "--out", tmp_path / "o")
     assert "Nothing beats the fine-tuned model" in outcome.out
     assert (outcome.code, (tmp_path / "o/model").exists()) == (4, False)
+    files = ["--old-data", more, "--new-data", pair.new, "--out", tmp_path / "o"]
+    retry = ["pentimento", "repair", pair.before, better, *files, "--keep", 0.92]
+    assert shlex.split(outcome.out.splitlines()[-1]) == list(map(str, retry))
     scores = pentimento.load_result(tmp_path / "o/result.nc")["score"]
     assert scores.sel(model="repaired").values.tolist() == scores.sel(model="after").values.tolist()
 
@@ -100,7 +104,8 @@ def test_a_repair_goes_on_after_kills_and_ends_the_same(pair, repaired, tmp_path
         patch.setattr(Predictor, "losses", lambda *_: pytest.fail("Finished scoring was done again."))
         patch.setattr(RegMean, "_merge_block", lambda *_: pytest.fail("Finished RegMean was done again."))
         result = pentimento.repair_checkpoints(pair.before, pair.after, pair.new, tmp_path, **SMALL)
-    xr.testing.assert_identical(result, repaired[0])
+    # Only the output folder differs, which is among the options that a result keeps for its report.
+    xr.testing.assert_identical(result.assign_attrs(command_options=""), repaired[0].assign_attrs(command_options=""))
     assert digest(tmp_path / "model") == digest(repaired[1] / "model")
 
 

@@ -38,7 +38,7 @@ def test_wrong_facts_and_empty_responses_fail_whatever_else_is_given(chats, cli,
     for options in ([], ["--questions", unharmed], ["--old-data", old, "--no-by-block"]):
         outcome = cli("diagnose", chats.before, after, *options, "--fail-above", 0.5)
         assert outcome.code == 3
-        assert "own requests got worse" in outcome.err
+        assert "own prompts got worse" in outcome.err
 
 
 def test_a_wrong_fact_is_not_still_known_for_having_the_old_words(chats, tmp_path):

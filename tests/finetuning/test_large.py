@@ -141,7 +141,7 @@ def test_dora_on_a_quantised_base_is_refused_and_a_full_base_is_named(pair, tmp_
     with pytest.raises(pentimento.InputError, match="only plain LoRA"):
         pentimento.diagnose_checkpoints(base, tmp_path / "a", pair.old, adapter_base=base)
     peft.get_peft_model(tiny.loaded(pair.before), peft.LoraConfig(**LORA)).save_pretrained(tmp_path / "b")
-    with pytest.raises(pentimento.InputError, match="quantised otherwise"):
+    with pytest.raises(pentimento.InputError, match="not quantised in the same way"):
         pentimento.diagnose_checkpoints(base, tmp_path / "b", pair.old)
     result = pentimento.diagnose_checkpoints(base, tmp_path / "b", pair.old, adapter_base=base)
     assert result["final_split"].sel(part="total") == pytest.approx(0, abs=1e-6)  # The adapter is untrained.

@@ -160,7 +160,7 @@ def test_a_qlora_adapter_is_applied_to_unquantised_weights_only_on_request(pair,
     edit_json(quantised_base / "config.json", quantization_config={"load_in_4bit": True})
     edit_json(adapter / "adapter_config.json", base_model_name_or_path=str(quantised_base))
 
-    with pytest.raises(pentimento.InputError, match=r"quantised otherwise.*--adapter-base"):
+    with pytest.raises(pentimento.InputError, match=r"not quantised in the same way.*--adapter-base"):
         pentimento.diagnose_checkpoints(pair.before, adapter, pair.old)
     assert_loss_matches(pair.before, adapter, peft_model, pair.old, adapter_base=pair.before)
 
@@ -296,7 +296,7 @@ def test_a_saved_model_that_differs_from_the_scored_model_is_deleted(pair, tmp_p
         edit_json(folder / "config.json", hidden_act="relu")
 
     monkeypatch.setattr(writer, "save_processor", save_processor_and_damage_config)
-    with pytest.raises(pentimento.InputError, match="not the one that was scored"):
+    with pytest.raises(pentimento.InputError, match="differs from the one that was scored"):
         pentimento.repair_checkpoints(pair.before, pair.after, pair.new, tmp_path, old_data=pair.old, **SMALL_REPAIR)
     assert not (tmp_path / "model").exists()
 

@@ -73,7 +73,10 @@ def test_an_encoder_that_became_a_classifier_is_scored_by_each_task(masked_lm, t
 
     outcome = cli("repair", *arguments, "--keep=0.9", "--out", tmp_path / "out")
     unwrapped_output = " ".join(outcome.out.split())
-    assert re.search(r"In nats a token, .* it (keeps .* of the gain in accuracy|scores [\d.]+% )", unwrapped_output)
+    assert re.search(
+        r"measured by loss per token\. .* model( retains .* of the gain in accuracy|'s accuracy is [\d.]+%)",
+        unwrapped_output,
+    )
     repaired_model = tiny.loaded(tmp_path / "out/model", more.SCORER)
     assert compute_masked_lm_loss(masked_lm, repaired_model) < np.average([loss_before, loss_after], weights=[1, 4])
     assert compute_accuracy(repaired_model) > compute_accuracy(model) - 0.08

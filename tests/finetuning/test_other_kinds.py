@@ -217,4 +217,4 @@ def test_an_unrelated_embedder_must_reindex_and_its_pooling_is_read(embedders, c
     queries = embed(tmp_path, embedders.query_ids, torch.amax)
     documents = embed(tmp_path, embedders.document_ids, torch.amax)
     assert f"{compute_recall(queries, documents):.1%} on a new one" in outcome.out
-    assert "Re-index: that gains" in outcome.out
+    assert "Re-index your documents. A new index gains" in outcome.out

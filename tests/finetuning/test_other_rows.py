@@ -195,7 +195,7 @@ def test_new_data_needs_labels_and_old_files_one_measure(kind_case):
     unlabelled_rows = read_table(regression_data)[["text"]].to_dict("records")
     with pytest.raises(pentimento.InputError, match="has no labels"):
         pentimento.diagnose_checkpoints(*reranker.models, reranker.old, new_data=unlabelled_rows)
-    with pytest.raises(pentimento.InputError, match="not be scored alike"):
+    with pytest.raises(pentimento.InputError, match="scored by different metrics"):
         pentimento.diagnose_checkpoints(*reranker.models, [reranker.old, regression_data])
 
 

@@ -129,7 +129,7 @@ TOOL_CALL = {"role": "assistant", "tool_calls": [{"type": "function", "function"
         ({"answer": "#DIV/0!"}, "missing value"),
         ({"answer": "(7)"}, "negative number"),
         ({"answer": "blue|azure"}, "aliases as a list"),
-        ({"answer": "It scatters.\n####"}, "no result"),
+        ({"answer": "It scatters.\n####"}, "no final result"),
         ({"answer": {"number": "", "spans": ["red", "blue"]}}, "several parts"),
         ({"completion": [TOOL_CALL]}, "tool call"),
     ],

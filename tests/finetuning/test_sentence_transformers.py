@@ -101,7 +101,7 @@ def test_the_old_index_is_not_advised_where_it_fails_the_new_domain(tmp_path, cl
     assert "Give --new-data before you decide" in cli("diagnose", before, after, "--old-data", old_data).out
     outcome = cli("diagnose", before, after, "--old-data", old_data, "--new-data", new_data)
     advice = outcome.out.split("Next: ")[1]
-    assert advice.startswith("Re-index: that gains")
+    assert advice.startswith("Re-index your documents. A new index gains")
     assert "on new.jsonl (new)" in advice
 
 

@@ -67,7 +67,8 @@ def verdicts(skills):
 def test_the_lost_skills_are_named_first_and_fail_the_gate(base, cli, tmp_path):
     tuned = finetune(base, tmp_path / "tuned", lost=("reasoning", "refusals"))
     outcome = cli("diagnose", base.folder, tuned, "--fail-above", 0.05, "--out", tmp_path / "out")
-    assert outcome.out.split()[:2] == ["skill", "what"]
+    assert outcome.out.startswith("The fine-tuned model does worse than the base model on 2 skills.\n")
+    assert len(outcome.out.splitlines()) <= 22
     assert re.search(r"reasoning .* 40/40 100% +0/40 +0% +lost", outcome.out)
     assert "has lost reasoning and refusals." in outcome.out
     assert (outcome.code, "the skill reasoning got worse by 1.000" in outcome.err) == (3, True)
@@ -124,8 +125,8 @@ def test_a_skill_that_is_lost_only_after_real_turns_is_found(base, tmp_path):
     report = make_report(result)
     assert set(verdicts(report.record()["skills"]).values()) == {"kept"}
     assert report.record()["skills_in_context"]["knowledge"].items() >= {"after": 0.5, "verdict": "lost"}.items()
-    assert "In the setting of the new data, it has lost knowledge" in report.answer()[0]
-    side_by_side = next(table for table in report.terminal_tables() if "conversation" in table)
+    assert "In the context of the new data, it has lost knowledge" in report.answer()[1]
+    side_by_side = next(part.blocks[0] for part in report.sections() if part.title == "Lost skills, side by side")
     lines = side_by_side.query("skill == 'knowledge'")["conversation"].iloc[0].splitlines()
     assert lines[:3] == ["system: You are the assistant of a bank.", "user: Block my card.", "assistant: Ticket filed."]
 

@@ -17,50 +17,50 @@ from pentimento.common import InputError
 from pentimento.common.output_folder import check_output_folder
 
 if TYPE_CHECKING:
-    from pentimento.finetuning.report.parts import CheckpointReport
+    import xarray as xr
 
 
 def diagnose(inputs: list[Path], out: Path | None, as_json: bool, fail_above: float | None, **options: Any) -> None:
-    """Say what fine-tuning cost a model, and why: in a chat model's answers, or on old data."""
+    """Measure what a fine-tuned model has forgotten, and why.
+
+    A chat model needs nothing but the two checkpoints. Any other model needs --old-data.
+    """
     before, after = _two(inputs)
     _check_limit(fail_above, options)
     check_output_folder(out, "checkpoint_diagnosis", _files(inputs, options))
     from pentimento.finetuning.api import diagnose_checkpoints
-    from pentimento.finetuning.report.diagnosis import CheckpointDiagnosis
 
     keep_freed_memory(not (options["max_memory"] or options["quantise"]))
     with progress_bar("Diagnosing") as progress:
         is_gated = fail_above is not None  # Giving old data must not hide changed responses from the gate.
         result = diagnose_checkpoints(before, after, always_ask=is_gated, out=out, progress=progress, **options)
     show(result, out, as_json)
-    _gate(CheckpointDiagnosis(result), "after", fail_above)
+    _gate(result, "after", fail_above)
 
 
-def repair(inputs: list[Path], out: Path | None, as_json: bool, fail_above: float | None, **options: Any) -> None:
-    """Write a checkpoint that has the old model's answers back, or does better on old data, and keeps the gain.
+def repair(inputs: list[Path], as_json: bool, fail_above: float | None, **options: Any) -> None:
+    """Save a model that forgets less and retains its new task.
 
-    If no candidate beats the fine-tuned model, no model is written, and the exit status is 4.
+    If no candidate beats the fine-tuned model, no model is saved, and the exit status is 4.
     """
     before, after = _two(inputs)
-    if options["new_data"] is None or out is None:
-        raise InputError("Two checkpoints need --new-data, to know what to keep, and --out, for the repaired model.")
     _check_limit(fail_above, options)
+    out = options["out"]
     check_output_folder(out, "checkpoint_repair", _files(inputs, options))
     from pentimento.finetuning.api import repair_checkpoints
-    from pentimento.finetuning.report.repaired import CheckpointRepair
 
     keep_freed_memory(not (options["max_memory"] or options["quantise"]))
     with (
         _share_between_processes(options) as is_main,
         progress_bar("Repairing") if is_main else nullcontext() as progress,
     ):
-        result = repair_checkpoints(before, after, out=out, progress=progress, **options)
+        result = repair_checkpoints(before, after, progress=progress, **options)
     if not is_main:
         return
     show(result, out, as_json)
     if not result.attrs["repaired"]:
         raise typer.Exit(NOTHING_BETTER)
-    _gate(CheckpointRepair(result), "repaired", fail_above)
+    _gate(result, "repaired", fail_above)
 
 
 @contextmanager
@@ -90,10 +90,16 @@ def _check_limit(limit: float | None, options: dict[str, Any]) -> None:
         raise InputError(f"--fail-above is {limit:g}. Give a share from 0 to below 1, such as 0.05 for five points.")
 
 
-def _gate(report: "CheckpointReport", model: str, limit: float | None) -> None:
+def _gate(result: "xr.Dataset", model: str, limit: float | None) -> None:
+    """Exit with status 3 if `model`, which is "after" or "repaired", is worse than the base model by over `limit`."""
+    if limit is None:
+        return
+    from pentimento.finetuning.report.diagnosis import CheckpointDiagnosis
     from pentimento.finetuning.report.gate import describe_failures
+    from pentimento.finetuning.report.repaired import CheckpointRepair
 
-    failed = [] if limit is None else describe_failures(report.changes(model), limit)
+    report = CheckpointDiagnosis(result) if model == "after" else CheckpointRepair(result)
+    failed = describe_failures(report.changes(model), limit)
     for text in failed:
         note(f"Failed: {text}")
     if failed:
@@ -106,55 +112,75 @@ def _files(inputs: list[Path], options: dict[str, Any]) -> list[object]:
 
 def _two(inputs: list[Path]) -> list[Path]:
     if len(inputs) != 2:
-        raise InputError(f"Give two checkpoints, the one before fine-tuning and the one after, and not {len(inputs)}.")
+        raise InputError(f"Give two checkpoints, the base model and then the fine-tuned model. You gave {len(inputs)}.")
     return inputs
 
 
 def _data(old: str, new: str, tokens: str) -> list[Parameter]:
     return [
         option(
-            "old_data", list[Path] | None, f"Text, JSON Lines, CSV or Parquet of the old task. {old}", metavar="FILE"
+            "old_data",
+            list[Path] | None,
+            f"Data on which the base model did well, as text, JSON Lines, CSV or Parquet. {old}",
+            metavar="FILE",
         ),
-        option("new_data", Path | None, f"The same of the task that was tuned on. {new}", metavar="FILE"),
+        option("new_data", Path | None, f"Data from the fine-tuning task, in the same formats. {new}", metavar="FILE"),
         option(
             "questions",
             list[Path] | None,
-            "Rows with a question, an answer, and perhaps choices. Repeat it for several.",
+            "Your own questions, with answers and optionally choices. Repeat the option for several files.",
             metavar="FILE",
         ),
         option(
             "tasks",
             list[str] | None,
-            "A task of lm-evaluation-harness, or its YAML file. Repeat it for several.",
+            "A task of lm-evaluation-harness, or its YAML file. Repeat the option for several tasks.",
             metavar="NAME",
         ),
-        option("task_limit", int | None, "The most examples of each such task."),
-        option("answer_tokens", int | None, "The most tokens of an answer, after any reasoning; by default 512."),
-        option("skills", bool, "Ask a chat model the built-in suite of skills.", True),
-        option("max_tokens", int | None, f"Tokens to sample from each file; {tokens} for a language model."),
-        option("context", int | None, "Tokens that the model sees at once: 512 of text, and 4,096 of a chat."),
+        option("task_limit", int | None, "The maximum number of examples of each task in --tasks."),
+        option(
+            "answer_tokens", int | None, "The maximum tokens in a response, after any reasoning. The default is 512."
+        ),
+        option("skills", bool, "Test a chat model on the built-in suite of skills.", True),
+        option(
+            "max_tokens",
+            int | None,
+            f"The tokens to sample from each file. For a language model the default is {tokens}.",
+        ),
+        option("context", int | None, "The maximum sequence length. The default is 512 for text and 4,096 for chats."),
         option("text_column", str | None, "The column with the text, if its name is unusual."),
         option("label_column", str | None, "The column with the class, score or target, if its name is unusual."),
-        option("labels", str | None, "names or numbers: what the labels are, if the classes' names are numbers too."),
-        option("ignore_columns", list[str] | None, "Columns that the model is not to be given, separated by commas."),
-        option("score", str | None, "assistant, as is the default, or all: whose tokens count in a chat."),
-        option("end_token", bool | None, "Score the end token after each row; by default only after a completion."),
-        option("device", str | None, "cpu, cuda, cuda:1 or mps; by default a GPU if there is one."),
-        option("max_memory", str | None, "Offload the weights beyond this: 20GB, or 0=20GB,cpu=60GB.", metavar="SIZE"),
-        option("quantise", str | None, "nf4, fp4 or int8: quantise an adapter's base, as QLoRA did."),
+        option("labels", str | None, "Whether the labels are class names or class numbers: names or numbers."),
+        option("ignore_columns", list[str] | None, "Columns to leave out of the model's input, separated by commas."),
+        option("score", str | None, "Which tokens of a chat are scored: assistant (the default) or all."),
+        option(
+            "end_token",
+            bool | None,
+            "Append the end-of-sequence token to each row. By default only completions get it.",
+        ),
+        option("device", str | None, "The device, such as cpu, cuda:1 or mps. The default is a GPU if there is one."),
+        option(
+            "max_memory",
+            str | None,
+            "Offload the weights that exceed this size, such as 20GB or 0=20GB,cpu=60GB.",
+            metavar="SIZE",
+        ),
+        option("quantise", str | None, "Quantise an adapter's base model as QLoRA did: nf4, fp4 or int8."),
         option(
             "adapter_base",
             Path | None,
-            "The model that the adapter was trained on, if that is in doubt.",
+            "The model that the adapter was trained on, if its config does not name BEFORE.",
             metavar="MODEL",
         ),
         option(
-            "same_classes", bool | None, "Whether a classifier's head still has the old classes, if that is in doubt."
+            "same_classes",
+            bool | None,
+            "Whether a classifier has the same classes as before, if it does not name them.",
         ),
         option(
             "fail_above",
             float | None,
-            "End with status 3 if anything measured is worse than for BEFORE by more than this, in its own unit.",
+            "Exit with status 3 if any metric is worse than the base model's by more than this, in its own unit.",
         ),
     ]
 
@@ -162,16 +188,19 @@ def _data(old: str, new: str, tokens: str) -> list[Parameter]:
 _MODE = (
     "checkpoints",
     "BEFORE AFTER",
-    "A model before and after fine-tuning: folders, LoRA adapters, or names on the hub, as NAME[@REVISION].",
+    "The base model and the fine-tuned model, as folders, LoRA adapters, or names on the Hub (NAME[@REVISION]).",
 )
 DIAGNOSE = Mode(
     *_MODE,
     [
-        *_data("Repeat it for several. A chat model can do without.", "It gives the gain.", "32,768"),
+        *_data("Repeat the option for several files.", "It is used to measure the gain.", "32,768"),
         option(
-            "all_checkpoints", bool, "AFTER is a Trainer's folder: weigh gain against forgetting at each step.", False
+            "all_checkpoints",
+            bool,
+            "Measure gain and forgetting at each checkpoint in the Trainer's folder AFTER.",
+            False,
         ),
-        option("by_block", bool | None, "Find in which blocks the damage is done, as is the default."),
+        option("by_block", bool | None, "Attribute the rise in loss to the model's blocks. This is on by default."),
         *declare_output_options("the sample of each file"),
     ],
     diagnose,
@@ -179,11 +208,11 @@ DIAGNOSE = Mode(
 REPAIR = Mode(
     *_MODE,
     [
-        *_data("It needs no labels, and a causal language model needs none.", "Needed.", "16,384"),
-        option("keep", float, "The least share of the new task's gain to keep.", 0.97),
+        *_data("Labels are optional. A causal language model generates its own.", "This option is required.", "16,384"),
+        option("keep", float, "The minimum share of the gain on the new task to retain.", 0.97),
         option("scope", str, SCOPE_HELP, "similar"),
-        option("budget", float, "The compute to spend, as a multiple of the usual. More gives a better model.", 1.0),
-        option("max_rank", int | None, "The highest rank of the saved adapter. Candidates are scored at that rank."),
+        option("budget", float, "The compute to spend, as a multiple of the default, from 0.25 to 64.", 1.0),
+        option("max_rank", int | None, "The maximum rank of the saved adapter. Candidates are scored at that rank."),
         *declare_output_options("sampled and held-out examples", "model/, adapter/, "),
     ],
     repair,

@@ -1,16 +1,15 @@
 """The public calls on checkpoints. They check their arguments, read the inputs, run a job, and save its outcome.
 
-PyTorch and Transformers are slow to import, so they are imported only once the quick checks have passed.
+PyTorch, Transformers and xarray are slow to import, so they are imported only once the arguments have been checked.
 """
 
+import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
-
-import xarray as xr
 
 from pentimento.common import (
     InputError,
@@ -24,11 +23,14 @@ from pentimento.common import (
 )
 from pentimento.common.checks import check_integer
 from pentimento.common.errors import explain_out_of_memory
-from pentimento.common.results import add_metadata
 from pentimento.finetuning.config import DiagnosisConfig, RepairConfig, check_scope, resolve_config
+from pentimento.finetuning.data.arguments import READING_ARGUMENTS, check_reading_arguments
 from pentimento.finetuning.data.sources import Data, Source, name_sources
+from pentimento.finetuning.models.arguments import LOADING_ARGUMENTS, check_model_location, validate_quantise
 
 if TYPE_CHECKING:
+    import xarray as xr
+
     from pentimento.finetuning.chat.judge import EvalOptions
     from pentimento.finetuning.pair import CheckpointPair, Job
     from pentimento.finetuning.save.writers import Outcome
@@ -38,8 +40,8 @@ _REPAIR_CHAT_TOKENS = 65_536
 _MIN_BUDGET = 0.25
 _MAX_BUDGET = 64
 _OUT_OF_MEMORY_ADVICE = (
-    "Lower --context, which sets the size of a batch, or --max-tokens; a diagnosis also needs less with --no-by-block. "
-    "A CPU holds the model at 4 bytes a weight: --max-memory offloads what does not fit."
+    "Lower --context, which sets the size of a batch, or --max-tokens. A diagnosis also needs less with --no-by-block. "
+    "On a CPU the model takes 4 bytes for each weight, and --max-memory offloads the weights that do not fit."
 )
 
 
@@ -75,90 +77,73 @@ def diagnose_checkpoints(
     seed: int = 0,
     out: PathLike | None = None,
     progress: Progress | None = None,
-) -> xr.Dataset:
-    """Find what fine-tuning cost a Hugging Face model, and why. It needs the `transformers` extra.
+) -> "xr.Dataset":
+    """Measure what a fine-tuned Hugging Face model has forgotten, and why. This needs the `transformers` extra.
 
     Args:
-        before, after: Names on the hub, as `name` or `name@revision`; `save_pretrained` or `Trainer` folders; or LoRA
-            adapters: of a causal or masked language model; an encoder-decoder of text or speech; a classifier of texts,
-            words or images; a reranker or other head with scores; or a sentence embedder.
-        old_data: A file of text, JSON Lines, CSV or Parquet; a `datasets.Dataset`; a list of rows; or a list of these.
-            Rows without labels get the old model's answers. A chat model needs no data: it writes requests itself, and
-            the two models' answers to them are compared.
-        new_data: One such, of what was fine-tuned on, to measure the gain and to write requests that are like it.
-        questions: Files or rows with a `question` or `messages`, an `answer`, and perhaps `choices`.
-        scorer: Takes a generated answer and its row, and gives True, False or a score from 0 to 1. By default an
-            answer is right if it holds the words of the row's `answer`.
+        before, after: The base model and the fine-tuned model. Each is a name on the Hub, as `name` or
+            `name@revision`, a `save_pretrained` or `Trainer` folder, or a LoRA adapter. They may be causal or masked
+            language models, encoder-decoders for text or speech, classifiers of texts, tokens or images, rerankers
+            and other heads with scores, or sentence embedders.
+        old_data: Data on which the base model did well: a text, JSON Lines, CSV or Parquet file, a
+            `datasets.Dataset`, a list of rows, or a list of these. Rows without labels are labelled by the base model.
+            A chat model needs no old data, since it writes prompts itself, on which the two models are compared.
+        new_data: One such data set from the fine-tuning task. It is used to measure the gain, and to write prompts
+            that resemble it.
+        questions: Files or rows with a `question` or `messages`, an `answer`, and optionally `choices`.
+        scorer: A function that takes a response and its row, and returns True, False or a score from 0 to 1. By
+            default a response is correct if it contains the words of the row's `answer`.
         tasks: Tasks of lm-evaluation-harness, as names or YAML files. They need the `harness` extra.
-        task_limit: The most examples of each task.
-        answer_tokens: The most tokens of an answer, after any reasoning; by default 512. One that is cut off is not
-            scored. For a prompt with no right answer, 64 tokens are compared by default.
-        skills: Whether to ask a chat model the built-in suite of skills, whenever its responses are compared.
-        always_ask: Compare a chat model's responses even where old data is given. `--fail-above` does so.
-        all_checkpoints: `after` is a `Trainer`'s folder: give gain and forgetting at each checkpoint, and the best.
-        by_block: Also find in which blocks the damage is done. That is the default, where it can be done.
-        max_tokens: How much of each file to sample: by default 32,768 for a language model, 65,536 for a classifier,
-            and 262,144 for an embedder. A classifier's image counts as 32, and a clip of sound as 512.
-        context: The most tokens that the model sees at once; by default 512, 4,096 for a conversation, and an
-            embedder's own limit; or the model's limit if that is less.
-        text_column, label_column: Where a table's usual names do not apply.
-        labels: "names" or "numbers": what a classifier's labels are, where its classes' names are numbers too.
-        ignore_columns: Columns that the model is not to be given. Without this, one such as `context` is refused.
-        score: Which tokens of a conversation or a completion count: those of the "assistant", by default, or "all".
-        end_token: Whether the tokenizer's end token follows each row. By default it follows a completion, and not
-            plain text, unless a repair finds that the fine-tuned model expects it there.
-        device: As PyTorch names it; by default a GPU if there is one.
-        max_memory: What the weights may take on it, such as "20GB"; or on several, as in Accelerate: `{0: "20GB",
-            "cpu": "60GB"}`. The blocks that do not fit are offloaded to disk.
-        quantise: "nf4", "fp4" or "int8": have bitsandbytes quantise an adapter's base, as QLoRA did. A base that was
-            saved quantised needs no option. Both need the `qlora` extra.
-        adapter_base: The model that `after`, an adapter, was trained on. It is needed where the base that the adapter
-            names is not `before`, or cannot be found.
-        same_classes: Whether a classifier's fine-tuned head has the old classes. It is needed where one of the two
-            checkpoints does not name them, as an adapter does not.
+        task_limit: The maximum number of examples of each task.
+        answer_tokens: The maximum length of a response in tokens, after any reasoning. The default is 512, or 64 for
+            a prompt that has no reference answer. A response that is cut off is not scored.
+        skills: Whether to test a chat model on the built-in suite of skills, whenever its responses are compared.
+        always_ask: Compare a chat model's responses even if old data is given, as `--fail-above` does.
+        all_checkpoints: Treat `after` as a `Trainer`'s folder, measure the gain and the forgetting at each of its
+            checkpoints, and name the best.
+        by_block: Whether to attribute the rise in loss to the model's blocks. By default that is done if possible.
+        max_tokens: How many tokens to sample from each file. The default is 32,768 for a language model, 65,536 for a
+            classifier and 262,144 for an embedder. A classifier's image counts as 32 tokens, and an audio clip as 512.
+        context: The maximum sequence length. The default is 512 for text, 4,096 for a conversation, and an embedder's
+            own limit. It is never more than the model's limit.
+        text_column, label_column: The columns of the text and the label, if they do not have the usual names.
+        labels: Whether a classifier's labels are "names" or "numbers". This is needed if its class names are numbers.
+        ignore_columns: Columns to leave out. Without this, data is refused if a column such as `context` is unused.
+        score: Which tokens of a conversation or a completion are scored: "assistant", which is the default, or "all".
+        end_token: Whether to append the end-of-sequence token to each row. By default it is appended to a completion.
+            It is appended to plain text only if a repair finds that the fine-tuned model expects it there.
+        device: A PyTorch device. The default is a GPU if there is one.
+        max_memory: The memory that the weights may take on the device, such as "20GB". For several devices, give a
+            dictionary as in Accelerate: `{0: "20GB", "cpu": "60GB"}`. Blocks that do not fit are offloaded to disk.
+        quantise: Quantise an adapter's base model with bitsandbytes, as QLoRA did: "nf4", "fp4" or "int8". A base
+            model that was saved quantised does not need this. Both cases need the `qlora` extra.
+        adapter_base: The model that the adapter `after` was trained on. This is needed if the base model in the
+            adapter's config is not `before`, or cannot be found.
+        same_classes: Whether a classifier's fine-tuned head has the same classes as before. This is needed if one of
+            the two checkpoints does not name its classes, as is usual for an adapter.
         config: A `DiagnosisConfig`. It is saved among the result's settings.
-        out: A folder in which to keep unfinished work, so that the same call goes on after a kill. An embedder's
-            fitted map is written there, as `map.safetensors`.
-        progress: Called with `(done, total)`.
+        out: A folder for unfinished work, so that the same call resumes after an interruption. An embedder's fitted
+            map is saved there as `map.safetensors`.
+        progress: A function that is called with `(done, total)`.
 
     Returns:
-        `score` by `data` and `curve`; `split` by `data` and `part`, positive where the model got worse, and its mean
-        over the files, `final_split`. The ends of each one's interval are `split_low`, `split_high` and so on. Where
-        answers were asked for: `answers` by `effect` and `model`; `questions` and `still_known` by `file`; and all
-        that was `said`. For a chat model: `skills` and `skill_verdict`, by `setting`, `skill` and `model`.
+        A dataset. With old data, it has `score` by `data` and `curve`, the decomposition `split` by `data` and `part`,
+        and its mean over the files, `final_split`. A part is positive if the model got worse, and its interval is in
+        `split_low`, `split_high` and so on. If responses were compared, it has `answers` by `effect` and `model`,
+        `questions` and `still_known` by `file`, and every response in `said`. For a chat model, it has `skills` and
+        `skill_verdict` by `setting`, `skill` and `model`.
     """
-    old = name_sources(old_data, "old data")
-    new = _name_new_data(new_data)
-    if all_checkpoints and not new:
+    call = _Call.check("checkpoint_diagnosis", dict(locals()))
+    if all_checkpoints and not call.new:
         raise InputError("--all-checkpoints (all_checkpoints=) needs new data, to weigh the gain against forgetting.")
-    evaluation = _EvalArguments.check(questions, scorer, tasks, task_limit, answer_tokens, skills)
     config = resolve_config(config, DiagnosisConfig)
-    loading = {
-        "device": device,
-        "max_memory": max_memory,
-        "quantise": quantise,
-        "adapter_base": adapter_base,
-        "same_classes": same_classes,
-    }
-    reading = {
-        "max_tokens": max_tokens,
-        "context": context,
-        "text_column": text_column,
-        "label_column": label_column,
-        "labels": labels,
-        "ignore_columns": ignore_columns,
-        "score": score,
-        "end_token": end_token,
-        "seed": seed,
-    }
-    call = _Call("checkpoint_diagnosis", old, new, evaluation, reading, _check_out(out), progress)
     call.settings["config"] = asdict(config)
 
     require_libraries()
     with explain_out_of_memory(_OUT_OF_MEMORY_ADVICE):
         from pentimento.finetuning.diagnose import diagnose
 
-        pair, checkpoints = call.find_checkpoints(before, after, loading, whole_run=all_checkpoints)
+        pair, checkpoints = call.find_checkpoints(before, after, whole_run=all_checkpoints)
 
         def run(job: "Job", options: "EvalOptions") -> tuple["Outcome", list[Notice]]:
             return diagnose(job, options, config, checkpoints, by_block=by_block, always_ask=always_ask)
@@ -199,72 +184,58 @@ def repair_checkpoints(
     config: RepairConfig | None = None,
     seed: int = 0,
     progress: Progress | None = None,
-) -> xr.Dataset:
-    """Write a checkpoint that forgets less than `after`, and keeps what it learned. It needs the `transformers` extra.
+) -> "xr.Dataset":
+    """Save a model that forgets less than `after` and retains what it learned. This needs the `transformers` extra.
 
-    A chat model that was tuned on chats is repaired by its answers, and any other model by its loss. Candidates are
-    fitted on one part of the data, chosen on a second, and reported on a third. If none beats the fine-tuned model,
-    no model is written, and the result's attribute `repaired` is 0. The same call goes on after a kill.
+    A chat model that was fine-tuned on conversations is judged by its responses, and any other model by its loss.
+    Candidates are fitted on training rows, selected on validation rows, and reported on test rows. If none beats the
+    fine-tuned model, no model is saved, and the result's attribute `repaired` is 0. The same call resumes after an
+    interruption.
 
     Args:
         before, after: As for `diagnose_checkpoints`.
-        new_data: What was fine-tuned on. Rows that training has not seen are best.
-        out: The checkpoint is written to `out/model`, and if `after` is an adapter, an adapter to `out/adapter`.
-            On a quantised or offloaded base only the adapter is. A classifier's new heads go to
-            `out/heads.safetensors`.
-        old_data: As for `diagnose_checkpoints`. It needs no labels. A causal language model writes its own.
-        keep: The least share of the gain on the new data to keep, from 0 to 1: in loss, and in accuracy or exact match.
-            It is met on the validation rows.
-        scope: What belongs to a chat model's new task, and so stays as fine-tuning made it: prompts that are "similar"
-            to the training prompts; or with "system-prompt", also everything under the data's system prompt and tools.
-        budget: The compute to spend, from 0.25 to 64, as a multiple of the usual. It scales the steps of training,
-            and the number of prompts that a chat model replays.
-        max_rank: The highest rank of the saved adapter. Every candidate is scored at that rank.
-        questions, scorer, tasks, task_limit, answer_tokens, skills: As for `diagnose_checkpoints`. Nothing is fitted
-            to any of them. A repair that does clearly worse on the questions than `after` is not written.
-        max_tokens: How much of each file to sample: by default 16,384 of plain text, and 65,536 of chats or for
-            an embedder. Other models take what their diagnosis does.
+        new_data: Data from the fine-tuning task. Rows that were held out from training are best.
+        out: The output folder. The model is saved in `out/model`. If `after` is an adapter, an adapter is also saved in
+            `out/adapter`, and on a quantised or offloaded base model only the adapter is saved. A classifier's new
+            heads are saved in `out/heads.safetensors`.
+        old_data: As for `diagnose_checkpoints`. It needs no labels. A causal language model generates its own.
+        keep: The minimum share of the gain on the new data to retain, from 0 to 1. It is measured on the validation
+            rows, in loss and also in accuracy or exact match.
+        scope: Which prompts belong to a chat model's new task, and so keep their fine-tuned responses. With "similar",
+            these are the prompts that resemble the training prompts. With "system-prompt", they are also all prompts
+            under the data's system prompt and tools.
+        budget: The compute to spend, as a multiple of the default, from 0.25 to 64. It scales the number of training
+            steps, and the number of prompts that a chat model replays.
+        max_rank: The maximum rank of the saved adapter. Every candidate is scored at that rank.
+        questions, scorer, tasks, task_limit, answer_tokens, skills: As for `diagnose_checkpoints`. The repair is not
+            trained on any of them. A repair that does clearly worse on the questions than `after` is not saved.
+        max_tokens: How many tokens to sample from each file. The default is 16,384 for plain text, and 65,536 for
+            conversations or an embedder. Other models have the same default as in a diagnosis.
         context, text_column, label_column, labels, ignore_columns, score, end_token: As for `diagnose_checkpoints`.
-        device, max_memory, quantise, adapter_base, same_classes, seed, progress: The same.
+        device, max_memory, quantise, adapter_base, same_classes, seed, progress: As for `diagnose_checkpoints`.
         config: A `RepairConfig`. It is saved among the result's settings.
 
     Returns:
-        `score` by `task` (old, new) and `model` (before, after, repaired); `share` by `task`, which is how much was
-        won back and how much kept, from `share_low` to `share_high`; and each `candidate`'s losses, as `tried`.
-        Answers are there as in a diagnosis. If the attribute `by_answers` is 1, `share` is of answers and exact match,
-        and `tried_changed` is each candidate's share of changed validation answers, or NaN if it generated none.
+        A dataset with `score` by `task` (old, new) and `model` (before, after, repaired), and each `candidate`'s losses
+        in `tried`. Its `share`, by `task`, is the share of the loss that was recovered and of the gain that was
+        retained, with an interval from `share_low` to `share_high`. Responses are stored as in a diagnosis. If the
+        attribute `by_answers` is 1, `share` is measured on responses and exact match. `tried_changed` is then the share
+        of validation responses that each candidate changed, or NaN if it generated none.
     """
-    old = name_sources(old_data, "old data")
-    new = _name_new_data(new_data)
-    if not new or out is None:
-        raise InputError("A repair needs new data, to know what to keep, and a folder to write the model in.")
+    arguments = dict(locals())
+    if out is None or not _name_new_data(new_data):
+        raise InputError(
+            "Repairs of checkpoints need --new-data (new_data=), to know what to retain, and --out (out=), a folder "
+            "for the repaired model."
+        )
     if not isinstance(keep, Real) or not 0 <= keep <= 1:
-        raise InputError(f"keep is {keep!r}; it must be a share from 0 to 1, such as 0.97.")
+        raise InputError(f"--keep (keep=) is {keep!r}; it must be a share from 0 to 1, such as 0.97.")
     if isinstance(budget, bool) or not isinstance(budget, Real) or not _MIN_BUDGET <= float(budget) <= _MAX_BUDGET:
         raise InputError(f"budget is {budget!r}; it must be a number from {_MIN_BUDGET} to {_MAX_BUDGET}, such as 2.")
     scope = check_scope(scope)
     max_rank = _optional_count("max_rank", max_rank)
-    evaluation = _EvalArguments.check(questions, scorer, tasks, task_limit, answer_tokens, skills)
     config = resolve_config(config, RepairConfig)
-    loading = {
-        "device": device,
-        "max_memory": max_memory,
-        "quantise": quantise,
-        "adapter_base": adapter_base,
-        "same_classes": same_classes,
-    }
-    reading = {
-        "max_tokens": max_tokens,
-        "context": context,
-        "text_column": text_column,
-        "label_column": label_column,
-        "labels": labels,
-        "ignore_columns": ignore_columns,
-        "score": score,
-        "end_token": end_token,
-        "seed": seed,
-    }
-    call = _Call("checkpoint_repair", old, new, evaluation, reading, _check_out(out), progress)
+    call = _Call.check("checkpoint_repair", arguments)
     call.settings |= {"keep": float(keep), "scope": scope, "budget": float(budget)}
     call.chat_tokens = round(max(budget, 1) * _REPAIR_CHAT_TOKENS)
     call.settings["config"] = asdict(config)
@@ -273,7 +244,7 @@ def repair_checkpoints(
     with explain_out_of_memory(_OUT_OF_MEMORY_ADVICE):
         from pentimento.finetuning.repair import RepairGoal, repair
 
-        pair, _ = call.find_checkpoints(before, after, loading)
+        pair, _ = call.find_checkpoints(before, after)
         pair = pair.with_repair_kind()
         if max_rank:
             pair.check_max_rank()
@@ -309,7 +280,7 @@ class _EvalArguments(NamedTuple):
             tasks = [tasks]
         question_sources = name_sources(questions, "questions")
         if scorer is not None and not (callable(scorer) and question_sources):
-            raise InputError("scorer must be a function of an answer and its row, and needs questions to score.")
+            raise InputError("scorer must be a function of a response and its row, and it needs questions to score.")
         if task_limit is not None and not tasks:
             raise InputError("--task-limit (task_limit=) needs --tasks (tasks=).")
         return cls(
@@ -352,29 +323,41 @@ class _Call:
 
     Attributes:
         result_kind: "checkpoint_diagnosis" or "checkpoint_repair".
-        reading: The options for reading data, from which a `DataConfig` is made.
+        arguments: All arguments of the public call, by name.
         settings: What the result stores of the call, beside its inputs and those options.
         checkpoint_files: The files of a training run's other checkpoints.
         chat_tokens: The tokens to read of new data that has chats, if that differs from the default.
     """
 
     result_kind: str
+    arguments: Mapping[str, Any]
     old: dict[str, Source]
     new: dict[str, Source]
     evaluation: _EvalArguments
-    reading: dict[str, Any]
     out: Path | None
-    progress: Progress | None
     settings: dict[str, object] = field(default_factory=dict)
     checkpoint_files: list[Path] = field(default_factory=list)
     chat_tokens: int | None = None
 
+    @classmethod
+    def check(cls, result_kind: str, arguments: Mapping[str, Any]) -> "_Call":
+        """Check the arguments that both public calls take, as far as that can be done without a model."""
+        old = name_sources(arguments["old_data"], "old data")
+        new = _name_new_data(arguments["new_data"])
+        evaluation = _EvalArguments.check(**_select(arguments, _EvalArguments._fields))
+        check_reading_arguments(**_select(arguments, ("max_tokens", "context", "score", "labels", "seed")))
+        validate_quantise(arguments["quantise"])
+        check_model_location(arguments["before"])
+        check_model_location(arguments["after"])
+        return cls(result_kind, arguments, old, new, evaluation, _check_out(arguments["out"]))
+
     def find_checkpoints(
-        self, before: PathLike, after: PathLike, loading: dict[str, Any], *, whole_run: bool = False
+        self, before: PathLike, after: PathLike, *, whole_run: bool = False
     ) -> tuple["CheckpointPair", dict[int, "CheckpointPair | None"]]:
         """Find the two checkpoints. With `whole_run`, also pair the base model with each step in a trainer's folder."""
         from pentimento.finetuning.pair import CheckpointPair, find_pairs_in_run
 
+        loading = _select(self.arguments, LOADING_ARGUMENTS)
         if loading["adapter_base"]:
             self.settings["adapter_base"] = str(loading["adapter_base"])
         if not whole_run:
@@ -386,15 +369,17 @@ class _Call:
 
     def execute(
         self, pair: "CheckpointPair", run: Callable[["Job", "EvalOptions"], tuple["Outcome", list[Notice]]]
-    ) -> xr.Dataset:
+    ) -> "xr.Dataset":
         """Read the data, `run` the job with a cache that survives a kill, and save its outcome."""
+        from pentimento.common.results import add_metadata
         from pentimento.finetuning.cache import open_cache
         from pentimento.finetuning.pair import Job
         from pentimento.finetuning.processes import get_processes, work_alone
         from pentimento.finetuning.save import check_destination, write_outputs
 
         is_repair = self.result_kind == "checkpoint_repair"
-        data_config = pair.finetuned_kind.make_data_config(list(pair.configs), repairing=is_repair, **self.reading)
+        reading = _select(self.arguments, READING_ARGUMENTS)
+        data_config = pair.finetuned_kind.make_data_config(list(pair.configs), repairing=is_repair, **reading)
         options = self.evaluation.read(data_config.ignore_columns)
         input_files = [*pair.list_files(), *_paths(self.old), *_paths(self.new), *self.checkpoint_files]
         if self.out:
@@ -403,7 +388,7 @@ class _Call:
 
         old = pair.read_data("before", self.old, data_config)
         new = pair.read_data("after", self.new, data_config)
-        if self.chat_tokens and new[0].has_prompts and self.reading["max_tokens"] is None:
+        if self.chat_tokens and new[0].has_prompts and reading["max_tokens"] is None:
             new = pair.read_data("after", self.new, replace(data_config, max_tokens=self.chat_tokens))
 
         settings = {
@@ -419,7 +404,7 @@ class _Call:
         }
         drawn_sample = [data_config.max_length, *(corpus.checksum for corpus in old + new)]
         with open_cache(self.out, input_files, settings, drawn_sample) as cache:
-            outcome, job_notices = run(Job(pair, old, new, data_config, cache, self.progress), options)
+            outcome, job_notices = run(Job(pair, old, new, data_config, cache, self.arguments["progress"]), options)
             processes = get_processes()
             processes.wait()  # The main process deletes the cache once it has saved the model.
             result = outcome.result
@@ -428,7 +413,43 @@ class _Call:
                     result = write_outputs(outcome, self.out, self.result_kind)
             data_notices = merge_notices(found for corpus in old + new for found in corpus.notices)
             notices = [*pair.get_notices(), *data_notices, *job_notices, *outcome.notices]
+            result = result.assign_attrs(command_options=json.dumps(self._list_command_options()))
             return add_metadata(result, self.result_kind, settings, notices)
+
+    def _list_command_options(self) -> dict[str, bool | list[str]]:
+        """List the arguments as they would be typed in a command, so that a report can suggest the next one.
+
+        Data in memory has no path, and a scorer cannot be typed, so such data is left out.
+        """
+        given = _select(self.arguments, (*READING_ARGUMENTS, *LOADING_ARGUMENTS, "task_limit", "answer_tokens"))
+        given["seed"] = given["seed"] or None
+        given["skills"] = None if self.evaluation.skills else False
+        given["tasks"] = self.evaluation.tasks
+        if isinstance(given["max_memory"], Mapping):
+            given["max_memory"] = ",".join(f"{device}={size}" for device, size in given["max_memory"].items())
+        if self.result_kind == "checkpoint_repair":
+            given["out"] = self.out
+
+        datasets = {"old_data": self.old, "new_data": self.new}
+        if self.evaluation.scorer is None:
+            datasets["questions"] = self.evaluation.questions
+        for name, sources in datasets.items():
+            if len(_paths(sources)) == len(sources):
+                given[name] = _paths(sources)
+
+        options: dict[str, bool | list[str]] = {}
+        for name, value in given.items():
+            if isinstance(value, bool):
+                options[name] = value
+            elif isinstance(value, list | tuple):
+                options[name] = [str(item) for item in value]
+            elif value is not None:
+                options[name] = [str(value)]
+        return options
+
+
+def _select(arguments: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
+    return {name: arguments[name] for name in names}
 
 
 def _name_new_data(new_data: Data | None) -> dict[str, Source]:

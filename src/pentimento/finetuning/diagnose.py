@@ -43,7 +43,7 @@ def diagnose(
     is_language_model = can_respond(job.pair, options)
     if not job.old_data and (by_block or not is_language_model):
         needed_by = "--by-block" if is_language_model else job.pair.kind.name_with_article.capitalize()
-        raise InputError(f"{NEEDS_OLD_DATA}. {needed_by} cannot do without.")
+        raise InputError(f"{needed_by} needs old data. {NEEDS_OLD_DATA}.")
     by_block = _resolve_by_block(job, by_block)
     has_chats = any(corpus.has_prompts for corpus in job.new_data)
     asks = is_language_model and (always_ask or options.has_questions or has_chats or not job.old_data)

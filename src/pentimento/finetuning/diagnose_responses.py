@@ -26,7 +26,7 @@ from pentimento.finetuning.pair import Job
 from pentimento.finetuning.skills.evaluate import SkillEvaluator
 from pentimento.finetuning.skills.recovery import SkillRecovery
 
-NEEDS_OLD_DATA = "Give --old-data (old_data=): a file of what the model did well on before it was fine-tuned"
+NEEDS_OLD_DATA = "Give --old-data (old_data=), a file of examples on which the base model did well"
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,9 @@ class ResponseDiagnosis:
             release_model(load_base)
             if job.old_data:
                 return None
-            raise InputError(f"{job.pair.before.name} does not write conversations. {NEEDS_OLD_DATA}; or --questions.")
+            raise InputError(
+                f"{job.pair.before.name} does not write conversations. {NEEDS_OLD_DATA}, or give --questions."
+            )
         comparison = ResponseComparison(job, base_lm, prompts, task, options, config, probe_own_prompts=True)
         skill_recovery = None
         if skills:

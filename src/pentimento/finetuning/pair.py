@@ -14,6 +14,7 @@ from pentimento.finetuning.cache import DiskCache
 from pentimento.finetuning.data.corpus import Batch, Corpus
 from pentimento.finetuning.data.options import DataConfig, Preprocessing
 from pentimento.finetuning.data.sources import Source
+from pentimento.finetuning.models.arguments import validate_quantise
 from pentimento.finetuning.models.checkpoint import (
     Checkpoint,
     UnknownBaseError,
@@ -24,7 +25,7 @@ from pentimento.finetuning.models.checkpoint import (
 )
 from pentimento.finetuning.models.embedders import load_cross_encoder, make_pair_encoder
 from pentimento.finetuning.models.loading import get_vocab_size, read_stored_dtypes, silence_libraries
-from pentimento.finetuning.models.placement import Placement, parse_max_memory, validate_quantise
+from pentimento.finetuning.models.placement import Placement, parse_max_memory
 from pentimento.finetuning.models.predictor import GraftedPredictor, Predictor, share_backbone
 from pentimento.finetuning.models.tensor_files import find_diverged_weight, have_same_weights
 from pentimento.finetuning.models.weights import TensorStore
@@ -116,9 +117,7 @@ class CheckpointPair:
         # Embeddings are often padded beyond the tokenizer's size, and fine-tuning may cut those unused rows off.
         base_tokenizer = self.preprocessing["before"].processor
         if finetuned_vocab_size < len(base_tokenizer):
-            raise InputError(
-                f"The models do not match: {self.after.name} has fewer tokens. Is it the earlier of the two?"
-            )
+            raise InputError(f"The models do not match: {self.after.name} has fewer tokens. Give the base model first.")
 
     @property
     def checkpoints(self) -> tuple[Checkpoint, Checkpoint]:
@@ -388,7 +387,7 @@ def _detect_kinds(base: Checkpoint, finetuned: Checkpoint) -> tuple[ModelKind, M
         raise InputError(
             f"{base.name} is {base_kind.name_with_article}, and {finetuned.name} is "
             f"{finetuned_kind.name_with_article}. Both must be of one "
-            "kind, so that there is an old task on which to compare them."
+            "kind, so that they can be compared on the old task."
         )
     return base_kind, finetuned_kind
 
@@ -415,9 +414,9 @@ def _choose_placement(
     is_quantised = bool(saved_quantised or quantise)
     is_offloaded = bool(max_memory)
     if is_quantised and finetuned.adapter is None and finetuned.folder != base.folder:
-        raise InputError(f"{finetuned.name} is not an adapter. Only adapters are read on a quantised base.")
+        raise InputError(f"{finetuned.name} is not an adapter. Only adapters can be loaded on a quantised base.")
     if is_quantised and is_offloaded:
-        raise InputError("A quantised model is not offloaded, so leave out --max-memory (max_memory=).")
+        raise InputError("A quantised model cannot be offloaded, so leave out --max-memory (max_memory=).")
     if is_offloaded and base.adapter and not finetuned.adapter:
         raise InputError(f"{base.name} is an adapter, which cannot be merged into offloaded weights. Merge it first.")
     keep_lora_unmerged = is_quantised or (is_offloaded and finetuned.adapter is not None)

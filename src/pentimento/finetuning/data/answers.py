@@ -111,7 +111,7 @@ def check_forms(references: Mapping[str, Reference], column: str | None) -> None
     sentences = [location for location, reference in open_references.items() if _has_only_sentences(reference)]
     if 2 * len(sentences) > len(references):
         raise InputError(
-            f"Its answers are whole sentences, as at {sentences[0]}, and a right response may be worded in another "
+            f"Its answers are whole sentences, as at {sentences[0]}, and a correct response may be worded in another "
             f"way. {_OTHER_WAYS}"
         )
     if len(open_references) == len(references):
@@ -148,7 +148,7 @@ def _find_fault(answer: str, prompt: str) -> str | None:
     if isinstance(value, dict) and "spans" in value:
         return "has several parts that must all be given, as in DROP"
     if not answer:
-        return "has no result after its working"
+        return "is a worked solution with no final result"
     if value is not None or parse_number(answer) or answer in prompt:
         return None  # A quotation from the prompt has one right wording, however long it is.
     if _PLACEHOLDER.fullmatch(answer):
@@ -156,9 +156,9 @@ def _find_fault(answer: str, prompt: str) -> str | None:
     if _ACCOUNTING_NEGATIVE.fullmatch(answer):
         return "may be a negative number; if so, write it with a minus sign before it"
     if _CODE.search(answer):
-        return "is code or a formula, which can be right in many spellings"
+        return "is code or a formula, which can be written correctly in many ways"
     if "\n" in answer or len(answer.split()) > _MAX_ANSWER_WORDS or len(answer.encode()) > _MAX_ANSWER_BYTES:
-        return "is too long for a right response to repeat it word for word"
+        return "is too long for a correct response to repeat it word for word"
     if re.search(r"\w\s*[|;]\s*\w|^\['", answer):
         return 'may be several answers in one text; write aliases as a list, such as ["USA", "America"]'
     return None

@@ -151,7 +151,9 @@ class RowParser:
         """
         media_column = self._find_unread(_UNSUPPORTED_MEDIA_COLUMNS)
         if media_column is not None:
-            raise InputError(f"It has {media_column} at {self._location}, and only text and images can be in a chat.")
+            raise InputError(
+                f"It has {media_column} at {self._location}, but a conversation can hold only text and images."
+            )
 
         chat_column = self._find_unread(CHAT_COLUMNS)
         chat_cell = None if chat_column is None else self.unread.pop(chat_column)
@@ -209,7 +211,7 @@ class RowParser:
             return self._parse_prompt_and_response(prompt_column, chosen)
 
         if not isinstance(chosen, str) or not isinstance(rejected, str):
-            raise InputError(f"The chosen answer at {self._location} has no prompt.")
+            raise InputError(f"The chosen response at {self._location} has no prompt.")
         # The prompt is the text with which both responses begin.
         extracted = extract_prompt({"chosen": chosen, "rejected": rejected})
         return Completion(str(extracted["prompt"]), str(extracted["chosen"]))
@@ -246,7 +248,7 @@ class RowParser:
         """Make a conversation of the exchanges in the `history` column, if any, and then `prompt` and `response`."""
         history = decode_cell(self.unread.pop("history", []))
         if not isinstance(history, list | tuple) or not all(_is_pair(exchange) for exchange in history):
-            raise InputError(f"The history at {self._location} must be a list of [request, answer].")
+            raise InputError(f"The history at {self._location} must be a list of [prompt, response] pairs.")
         messages = []
         for user_text, assistant_text in [*history, (prompt, response)]:
             messages.append(self._parse_text_or_messages(user_text, "user")[0])
@@ -362,7 +364,7 @@ class RowParser:
             if part.get(key):
                 return self._load_image_part(part[key])
         if not self._unplaced_images:
-            raise InputError(f"The messages at {self._location} have more places for images than the row has images.")
+            raise InputError(f"The messages at {self._location} have more image placeholders than the row has images.")
         return self._load_image_part(self._unplaced_images.pop(0))
 
     def _load_image_part(self, image: Any) -> dict[str, str]:

@@ -284,9 +284,9 @@ class Corpus:
             return self
         noun = "document" if n_documents == 1 else "documents"
         message = (
-            f"It gives too little: {n_targets:,} {unit} in {n_documents:,} distinct {noun}, where {targets:,} in "
-            f"{documents} are needed. Give more, or raise --max-tokens. Long running text is cut into documents if it "
-            "is in a .txt file."
+            f"It has too little data: {n_targets:,} {unit} in {n_documents:,} distinct {noun}, where {targets:,} in "
+            f"{documents} are needed. Give more data, or raise --max-tokens. To have a long text cut into documents, "
+            "give it as a .txt file."
         )
         # The notices may explain why, for example if many rows were left out.
         raise InputError(" ".join([message, *map(str, self.notices)]))

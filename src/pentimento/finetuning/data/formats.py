@@ -57,7 +57,7 @@ def is_text_file(source: Source) -> bool:
         return False
     suffix = source.suffix.lower()
     if suffix in _UNSUPPORTED_SUFFIXES:
-        raise InputError(f"{source.suffix} files are not read. Give text, JSON Lines, CSV or Parquet.")
+        raise InputError(f"{source.suffix} files are not supported. Give text, JSON Lines, CSV or Parquet.")
     return suffix not in _JSON_SUFFIXES + _TABLE_SUFFIXES
 
 

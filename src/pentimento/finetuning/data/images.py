@@ -142,7 +142,7 @@ def expand_image_tokens(
     expanded_ids = processed["input_ids"][0].tolist()
     image_token_id = _find_image_token_id(processor, expanded_ids)
     if image_token_id is None or not _can_rebuild_token_inputs(processed, image_token_id):
-        raise InputError("The model takes images in a way that is not known here.")
+        raise InputError("The model takes images in a way that is not supported.")
 
     # Processors also insert tokens of their own around an image, so align the two sequences to carry the mask over.
     expanded_mask = [False] * len(expanded_ids)

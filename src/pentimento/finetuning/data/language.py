@@ -393,7 +393,7 @@ class _CorpusBuilder:
 
 def _parse_tokenized_row(row: Row, location: str) -> TokenizedChat:
     """Parse a row of `input_ids`, as a trainer takes it. Its `labels`, or else TRL's masks, say what is scored."""
-    message = f"At {location}, input_ids must be a list of tokens' numbers, and as long as any labels or mask."
+    message = f"At {location}, input_ids must be a list of token ids, as long as any labels or mask."
     try:
         input_ids = np.asarray(row["input_ids"])
         attention_mask = np.asarray(row.get("attention_mask", np.ones(input_ids.shape))) != 0

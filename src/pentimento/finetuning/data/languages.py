@@ -62,9 +62,7 @@ class LanguageSetter:
         for key, default in self._defaults.items():
             code = str(row.get(key) or default or "").strip()
             if not code:
-                raise InputError(
-                    f"The tokenizer needs each side's language. Give {key} at {location}, and in every row."
-                )
+                raise InputError(f"The tokenizer needs both languages. Give {key} at {location}, and in every row.")
             token_id = self._set_language(key, code, location)
             if key == "tgt_lang":
                 target_language = TargetLanguage(code, token_id, is_from_row=bool(row.get(key)))

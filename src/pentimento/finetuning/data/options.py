@@ -100,7 +100,7 @@ class Preprocessing:
         if self.vocab_size and max_token_id >= self.vocab_size:
             token = self.processor.decode([max_token_id])
             raise InputError(
-                f"It has the token {token!r}, number {max_token_id:,}, and a model has only {self.vocab_size:,}. "
-                "Save each checkpoint with its own tokenizer, and give the earlier one first."
+                f"It has the token {token!r}, with id {max_token_id:,}, but a model has only {self.vocab_size:,}. "
+                "Save each checkpoint with its own tokenizer, and give the base model first."
             )
         return corpus

@@ -123,7 +123,7 @@ def read_questions(source: Source, name: str, ignored: Sequence[str] = (), *, ha
     records = Records(open_stream(source, [*_QUESTION_COLUMNS, *_ANSWER_COLUMNS, *_CHOICES_COLUMNS]), name)
     n_questions = sum(1 for _, row in records.iter_rows() if row)
     if n_questions > MAX_QUESTIONS:
-        raise InputError(f"It has {n_questions:,} rows, and at most {MAX_QUESTIONS:,} are asked. Give a sample.")
+        raise InputError(f"It has {n_questions:,} rows, but the limit is {MAX_QUESTIONS:,}. Give a sample of them.")
     ignored_names = {column.casefold() for column in ignored}
     columns = _find_columns(records, ignored_names)
 

@@ -189,8 +189,7 @@ class Records:
         if other_columns:
             raise InputError(
                 f"It is not clear which of {format_list(other_columns)} holds {description}. Name it with "
-                "--label-column; "
-                "or, if the old model is to give the answers, keep only the columns of inputs."
+                "--label-column. To have the base model label the rows instead, keep only the input columns."
             )
         self.add_notice(Code.LABELLED_BY_OLD_MODEL, [self.name])
         return None
@@ -210,8 +209,7 @@ class Records:
         if unread:
             raise InputError(
                 f"The model would not be given {format_list(unread)}. Join such a column to the text or the "
-                "prompt if the "
-                f"model should read it, or give --ignore-columns {','.join(unread)} (ignore_columns=)."
+                f"prompt if the model should read it, or give --ignore-columns {','.join(unread)} (ignore_columns=)."
             )
 
     # Notices

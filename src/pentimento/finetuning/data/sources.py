@@ -74,13 +74,13 @@ def _to_source(dataset: Any) -> Source:
         return dataset
     if not isinstance(dataset, str | os.PathLike):
         raise InputError(
-            "Data is a file's path, a list of rows as dictionaries, or one datasets.Dataset, and not "
+            "Data must be a file's path, a list of rows as dictionaries, or one datasets.Dataset, not "
             f"{type(dataset).__name__}. Choose a split of a DatasetDict, and give a stream as list(stream.take(2000))."
         )
     path = Path(dataset).expanduser()
     # Unlike `Path.is_dir`, `os.path` does not raise if a long text was given in place of a path.
     if os.path.isdir(path):
-        raise InputError(f"{path} is a folder, and data must be a file.")
+        raise InputError(f"{path} is a folder, but data must be a file.")
     if not os.path.isfile(path):
         raise InputError(f"There is no file {path!s:.200}.")
     return path

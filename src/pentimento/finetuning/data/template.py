@@ -326,9 +326,9 @@ class ChatTemplate:
     def _apply_chat_template(self, messages: list[Message], options: dict[str, Any]) -> Any:
         """Call the tokenizer's `apply_chat_template`, and raise an `InputError` if it cannot take the messages."""
         if not self.source:
-            raise InputError("It holds a conversation, and neither checkpoint's tokenizer has a chat template.")
+            raise InputError("It holds a conversation, but neither checkpoint's tokenizer has a chat template.")
         if find_images(messages) and self.load_media_processor is None:
-            raise InputError("It has images, and the model reads only text.")
+            raise InputError("It has images, but the model reads only text.")
         try:
             template_messages = []
             for message in messages:

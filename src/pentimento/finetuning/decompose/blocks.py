@@ -40,8 +40,8 @@ _ABSOLUTE_TOLERANCE = 0.002
 """A gap in loss that is allowed on top of that, so that a model that hardly changed passes."""
 
 DOES_NOT_ADD_UP = (
-    "The blocks' shares miss the whole change by over a tenth, since the loss is not smooth between the two models, "
-    "or running statistics changed."
+    "The blocks' shares differ from the total change by over a tenth. Either the loss is not smooth between the two "
+    "models, or running statistics have changed."
 )
 """The reason to give if `shares_add_up` is false."""
 

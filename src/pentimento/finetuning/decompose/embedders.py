@@ -171,7 +171,7 @@ def compute_fold_moments(dataset: RetrievalCorpus, base: Retrieval, finetuned: R
     base_size = base.queries.shape[1]
     finetuned_size = finetuned.queries.shape[1]
     if base_size != finetuned_size:
-        raise InputError(f"The old vectors have {base_size} units and the new {finetuned_size}, so you must re-index.")
+        raise InputError(f"The embedding size changed from {base_size} to {finetuned_size}, so you must re-index.")
 
     fold_ids = _assign_folds(dataset)
     old_index = base.documents

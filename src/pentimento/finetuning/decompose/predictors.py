@@ -224,7 +224,7 @@ def _check_label_scale(base: Predictions) -> None:
     mean_score = base.compute_example_sums().sum() / base.corpus.n_targets.sum()
     if base.metric.terms.is_below_constant(mean_score):
         raise InputError(
-            f"On {base.corpus.name} the base model does worse than a constant answer, so its scores are not on the "
+            f"On {base.corpus.name} the base model does worse than a constant prediction, so it is not on the "
             "labels' scale. For a reranker, give relevance as 0 or 1. Or leave the labels out, to compare with the "
             "base model's own scores."
         )

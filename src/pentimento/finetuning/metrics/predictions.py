@@ -89,7 +89,7 @@ class Predictions:
     def _predict_batch(self, predictor: Predictor, batch: Batch, keep_hidden_states: bool) -> Tensors:
         hidden_states = predictor.hidden_states(batch)  # (n_targets, hidden_size)
         if not hidden_states.isfinite().all():
-            raise InputError(f"A model gives NaN or infinite states on {self.corpus.name}.")
+            raise InputError(f"A model gives NaN or infinite hidden states on {self.corpus.name}.")
         head = self._select_head(predictor)
         outputs = {
             "examples": torch.from_numpy(batch.example_indices),

@@ -81,9 +81,7 @@ def merge_adapter(model: Any, adapter: Path, low_rank: bool) -> Any:
     relative_error = (merged_output - peft_output).norm() / peft_output.norm()
     tolerance = max(1e-3, 8 * torch.finfo(merged_model.dtype).eps)
     if relative_error > tolerance:
-        raise ValueError(
-            f"merged into the weights, its adapter's outputs differ by {relative_error:.1%} from those of PEFT."
-        )
+        raise ValueError(f"after its adapter is merged, the outputs differ by {relative_error:.1%} from those of PEFT.")
     return merged_model
 
 
@@ -91,7 +89,7 @@ def _load_peft_model(model: Any, adapter: Path, low_rank: bool) -> PeftModel:
     """Load an adapter onto `model`, and raise a ValueError unless all of its tensors were used."""
     config = PeftConfig.from_pretrained(str(adapter))
     if low_rank and not _can_stay_unmerged(model, adapter, config):
-        raise ValueError("on a quantised or offloaded base only plain LoRA is read, and its adapter does more.")
+        raise ValueError("only plain LoRA is supported on a quantised or offloaded base, and its adapter does more.")
     _check_mergeable(config)
 
     peft_model = PeftModel.from_pretrained(model, str(adapter), torch_device="cpu")
@@ -132,7 +130,7 @@ def _check_mergeable(config: Any) -> None:
     init_method = str(getattr(config, "init_lora_weights", ""))
     if init_method.startswith(_IRREPRODUCIBLE_INITS):
         raise ValueError(
-            f"its adapter began as {init_method}, which changed the base's weights in a way that was not saved. Give "
+            f"its adapter was initialised by {init_method}, whose change to the base weights was not saved. Give "
             "the merged model, or save the adapter with path_initial_model_for_weight_conversion."
         )
 

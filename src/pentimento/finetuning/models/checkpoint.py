@@ -11,6 +11,7 @@ from huggingface_hub.file_download import repo_folder_name
 from transformers import CONFIG_MAPPING
 
 from pentimento.common import InputError, PathLike, format_list
+from pentimento.finetuning.models.arguments import check_model_location
 from pentimento.finetuning.models.tensor_files import have_same_weights
 
 # The files that the tokenizers of Transformers read, apart from JSON and text files.
@@ -159,23 +160,17 @@ def read_json(path: Path) -> Any:
 
 def _resolve_folder(name_or_path: PathLike, allow_patterns: list[str] = _CHECKPOINT_PATTERNS) -> Path:
     """Return a local folder as it is, or download the files that match `allow_patterns` from the Hub."""
+    check_model_location(name_or_path)
     path = Path(name_or_path).expanduser()
     if path.is_dir():
         return path
-    if path.exists():
-        raise InputError(
-            f"{name_or_path} is a file. Give the folder that holds the model's config.json and its weights."
-        )
 
     repo_id, _, revision = path.as_posix().partition("@")
-    is_local_path = path.is_absolute() or repo_id.count("/") > 1 or str(name_or_path).startswith(".")
-    if is_local_path:
-        raise InputError(f"There is no folder {name_or_path}.")
     try:
         return Path(snapshot_download(repo_id, revision=revision or None, allow_patterns=allow_patterns))
     except Exception as error:  # The Hub's client lets through the errors of whichever HTTP library it uses.
         cause = " ".join(str(error).split())[:600]
-        raise InputError(f"{name_or_path} is neither a folder nor a model that the hub would give: {cause}") from error
+        raise InputError(f"{name_or_path} is neither a folder nor a model available on the Hub: {cause}") from error
 
 
 def _resolve_swift_run(output_folder: Path) -> Path:
@@ -240,12 +235,12 @@ def _find_adapter_base(name: str, adapter: Path, before: Checkpoint | None) -> P
     if base_folder is None:
         assert before is not None
         raise UnknownBaseError(
-            f"{name} is an adapter for {base_name!r}, which is quantised otherwise than {before.name}. {advice}"
+            f"{name} is an adapter for {base_name!r}, which is not quantised in the same way as {before.name}. {advice}"
         )
     _check_model_folder(base_name, base_folder)
     if before is not None and not have_same_weights(base_folder, before.folder):
         raise UnknownBaseError(
-            f"{name} is an adapter for {base_name!r}, which has other weights than {before.name}. {advice}"
+            f"{name} is an adapter for {base_name!r}, whose weights differ from those of {before.name}. {advice}"
         )
     return base_folder
 

@@ -41,7 +41,7 @@ def load_embedder(checkpoint: Checkpoint, fallback: Checkpoint, placement: Place
         unused: Prefixes of the weights that the checkpoint may lack.
     """
     if placement.max_memory or placement.keep_lora_unmerged:
-        raise InputError("An embedder is neither quantised nor offloaded.")
+        raise InputError("An embedder cannot be quantised or offloaded.")
     folder = checkpoint.find_folder_with("modules.json") or fallback.find_folder_with("modules.json")
     embedder = _load_pipeline("SentenceTransformer", checkpoint.name, folder)
 
@@ -49,7 +49,7 @@ def load_embedder(checkpoint: Checkpoint, fallback: Checkpoint, placement: Place
     first_module = embedder[0]
     n_transformer_modules = sum(isinstance(module, type(first_module)) for module in embedder.modules())
     if n_transformer_modules != 1 or first_module.auto_model is not backbone:
-        raise InputError(f"{checkpoint.name} does not begin with one Transformers model.")
+        raise InputError(f"{checkpoint.name} does not have a Transformers model as its first module.")
 
     # Free the backbone and load it again with `load_model`, which validates its weights and any adapter.
     if hasattr(backbone, "get_base_model"):
@@ -110,7 +110,7 @@ class EmbeddingPredictor(Predictor):
 
         predictor = cls(model, identity, pipeline=pipeline)
         if not agree_within_rounding(predictor.hidden_states(probe), expected, model.dtype):
-            raise InputError(f"The vectors of {name} are not made in a way that is known here, or are not finite.")
+            raise InputError(f"The embeddings of {name} are not finite, or are computed in an unsupported way.")
         return predictor
 
     def run(self, batch: Batch) -> Tensor:
@@ -154,7 +154,7 @@ def build_retrieval_head(documents: Tensor, similarity: str) -> LinearHead:
         # −|q − d|² / 2 = q · d − |d|² / 2 − |q|² / 2, and the last term is the same for every document.
         bias = -documents.square().sum(1) / 2
         return LinearHead(documents, bias)
-    raise InputError(f"The embedder compares by {similarity}. Only cosine, dot and euclidean are read.")
+    raise InputError(f"The embedder compares by {similarity}. Only cosine, dot and euclidean are supported.")
 
 
 def load_cross_encoder(checkpoint: Checkpoint) -> Any:
@@ -166,7 +166,7 @@ def load_cross_encoder(checkpoint: Checkpoint) -> Any:
 def make_pair_encoder(model: Any) -> Callable[[Sequence[str], int], dict[str, Tensor]]:
     """Make a function that tokenizes a pair of texts, up to a maximum length, as the `CrossEncoder` itself does."""
     if len(model) != 1:
-        raise InputError("The cross-encoder has layers after its classifier, so its answers cannot be split.")
+        raise InputError("The cross-encoder has layers after its classifier, so its loss cannot be decomposed.")
 
     def encode(texts: Sequence[str], max_length: int) -> dict[str, Tensor]:
         if len(texts) != 2:

@@ -12,14 +12,8 @@ from torch import Tensor, nn
 from transformers import BitsAndBytesConfig
 
 from pentimento.common import InputError, require
+from pentimento.finetuning.models.arguments import BITSANDBYTES_OPTIONS
 from pentimento.finetuning.models.predictor import find_blocks
-
-# The arguments of `BitsAndBytesConfig` for each value of the user's `quantise` option.
-_BITSANDBYTES_OPTIONS: dict[str, dict[str, Any]] = {
-    "nf4": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},
-    "fp4": {"load_in_4bit": True},
-    "int8": {"load_in_8bit": True},
-}
 
 
 @dataclass(frozen=True)
@@ -43,7 +37,7 @@ class Placement:
             options["device_map"] = {"": self.device}
         if self.quantise:
             options["quantization_config"] = BitsAndBytesConfig(
-                **_BITSANDBYTES_OPTIONS[self.quantise], bnb_4bit_compute_dtype=self.dtype
+                **BITSANDBYTES_OPTIONS[self.quantise], bnb_4bit_compute_dtype=self.dtype
             )
         if self.max_memory:
             empty_model = build_empty_model(loader, config, self.dtype)
@@ -62,7 +56,7 @@ def _infer_device_map(model: Any, max_memory: Mapping[int | str, int]) -> dict[s
     bytes_outside_blocks = compute_module_sizes(model)[""] - compute_module_sizes(block_list)[""]
     if bytes_outside_blocks > max_memory[main_device]:
         raise InputError(
-            f"--max-memory is too small: what is outside the blocks takes {bytes_outside_blocks / 1e6:,.0f} MB."
+            f"--max-memory is too small: the weights outside the blocks take {bytes_outside_blocks / 1e6:,.0f} MB."
         )
 
     memory_for_blocks: dict[int | str, int] = {"cpu": 0, **max_memory}
@@ -98,15 +92,6 @@ def build_empty_model(loader: Any, config: Any, dtype: torch.dtype) -> Any:
     from_config = loader._from_config if hasattr(loader, "_from_config") else loader.from_config
     with torch.device("meta"):
         return from_config(config, dtype=dtype)
-
-
-def validate_quantise(quantise: object) -> str | None:
-    """Validate the user's `quantise` option."""
-    if quantise is None:
-        return None
-    if quantise not in _BITSANDBYTES_OPTIONS:
-        raise InputError(f"--quantise (quantise=) is nf4, fp4 or int8, and not {quantise!r}.")
-    return str(quantise)
 
 
 def parse_max_memory(max_memory: Any, device: str) -> dict[int | str, int] | None:

@@ -58,7 +58,7 @@ class Predictor:
             predictor = cls(model, head_layer, scale, cap, offset)
             if predictor._reproduces_logits(example, model_logits):
                 return predictor
-        raise InputError(f"The logits of {name} do not come from its last linear layer in a way that is known here.")
+        raise InputError(f"The logits of {name} do not come from its last linear layer in a supported way.")
 
     def _reproduces_logits(self, batch: Batch, model_logits: Tensor) -> bool:
         """Return whether the head, applied to the hidden states, gives the model's logits up to rounding."""

@@ -473,8 +473,8 @@ def _check_reproduces_base(predictor: Predictor, probe: Batch, base_hidden_state
     tolerance = max(1e-3, 4 * torch.finfo(predictor.model.dtype).eps)
     if (actual - expected).norm() > tolerance * expected.norm():
         raise MismatchError(
-            "The models differ in more than their weights: given the old weights, the fine-tuned model does not "
-            "compute what the old one does. Compare their config.json, for example on rope_scaling."
+            "The models differ in more than their weights: with the base weights, the fine-tuned model does not "
+            "compute what the base model does. Compare their config.json, for example on rope_scaling."
         )
 
 

@@ -21,6 +21,7 @@ from pentimento.common.report.style import (
     percent_format,
 )
 from pentimento.common.terms import get_new_task_terms, get_terms
+from pentimento.finetuning.report.wording import get_label, label_terms
 
 _PART_COLOURS = COLOURS | {"total": VERMILION}
 """The colour of each part of the decomposition."""
@@ -49,7 +50,7 @@ _MAX_BINS = 6
 
 def plot_decomposition(result: xr.Dataset, part_labels: Mapping[str, str]) -> Figure:
     """Draw a panel for each old data set, with a bar and an interval for each part in `part_labels`."""
-    terms = get_terms(result)
+    terms = label_terms(get_terms(result))
     parts = list(part_labels)
     colours = [_PART_COLOURS[part] for part in parts]
     figure, axes = make_panels(result.sizes["data"], size=(7.5, 2.2), sharex=True)
@@ -62,7 +63,7 @@ def plot_decomposition(result: xr.Dataset, part_labels: Mapping[str, str]) -> Fi
         axis.axvline(0, color=GREY, linewidth=0.8)
         axis.invert_yaxis()
         axis.set_title(escape_label(name[-_TITLE_LENGTH:]), loc="left", fontsize=10)
-    axes[-1].set_xlabel(f"{terms.measure} lost")
+    axes[-1].set_xlabel(f"{terms.measure} lost" if terms.higher_is_better else f"rise in {terms.measure}")
     return figure
 
 
@@ -87,8 +88,8 @@ def plot_candidates(result: xr.Dataset) -> Figure:
     """Draw the old loss against the new loss of every candidate, with a line for each family of candidates."""
     figure, (axis,) = make_panels(size=(7.5, 4))
     candidates = result["tried"].to_pandas().assign(family=result["family"].values)
-    base = candidates.loc["the old model"]
-    finetuned = candidates.loc["the fine-tuned model"]
+    base = candidates.iloc[0]
+    finetuned = candidates.iloc[1]
     selected = candidates.loc[result.attrs["chosen"]]
 
     families = candidates[candidates["family"] != ""].groupby("family", sort=False)
@@ -97,10 +98,10 @@ def plot_candidates(result: xr.Dataset) -> Figure:
         marker = _MARKERS[index % len(_MARKERS)]
         axis.plot(members["new"], members["old"], marker=marker, color=_get_colour(index), linewidth=0.8, label=family)
     axis.plot(finetuned["new"], finetuned["old"], "*", color="black", markersize=11, label="the fine-tuned model")
-    axis.plot(selected["new"], selected["old"], "o", label="chosen", **_SELECTED_STYLE)
+    axis.plot(selected["new"], selected["old"], "o", label="selected", **_SELECTED_STYLE)
     # The base model's point would lie far off to the right, so only its old loss is drawn.
-    axis.axhline(base["old"], color=GREY, linewidth=0.8, label="the old model's old loss")
-    axis.axvline(result.attrs["limit"], color=GREY, linewidth=0.8, linestyle="--", label="the most new loss allowed")
+    axis.axhline(base["old"], color=GREY, linewidth=0.8, label="the base model on old data")
+    axis.axvline(result.attrs["limit"], color=GREY, linewidth=0.8, linestyle="--", label="the limit set by --keep")
     axis.set(xlabel="loss on the new data", ylabel="loss on the old data")
     figure.legend(frameon=False, fontsize=8, loc="outside right upper")
     return figure
@@ -121,7 +122,7 @@ def plot_loss_by_similarity(prompts_by_source: Mapping[str, pd.DataFrame], model
         bins = _bin_by_similarity(right_before)
         for model in models:
             _draw_share_lost(axis, bins, source, model, _get_colour(index))
-    axis.set(xlabel="likeness to the new data's requests", ylabel="answers lost", ylim=(-0.03, 1.03))
+    axis.set(xlabel="similarity to the training prompts", ylabel="responses lost", ylim=(-0.03, 1.03))
     axis.yaxis.set_major_formatter(percent_format())
     if axis.lines:
         legend_above(axis)
@@ -147,7 +148,7 @@ def _draw_share_lost(axis: Axes, bins: Sequence[pd.DataFrame], source: str, mode
         shares.append(test.statistic)
         intervals.append(test.proportion_ci(method="wilson"))
 
-    label = escape_label(source[-_LEGEND_LENGTH:])
+    label = escape_label(get_label(source)[-_LEGEND_LENGTH:])
     line_style = "-"
     if model == "repaired":
         label += ", repaired"
@@ -164,7 +165,7 @@ def plot_steps(result: xr.Dataset) -> Figure:
         x_label = "exact match on the new task"
     else:
         gains = result["step_gain"].to_series()
-        x_label = f"gain on the new data ({get_new_task_terms(result).unit})"
+        x_label = f"gain on the new data ({get_label(get_new_task_terms(result).unit)})"
     forgetting = result["step_forgetting"].to_series()
     best_step = result.attrs["best"]
 
@@ -174,7 +175,7 @@ def plot_steps(result: xr.Dataset) -> Figure:
         axis.annotate(str(step), (gains[step], forgetting[step]), (4, 4), textcoords="offset points", fontsize=8)
     axis.plot(gains[best_step], forgetting[best_step], "o", label="best", **_SELECTED_STYLE)
     axis.set_xlabel(x_label)
-    axis.set_ylabel(escape_label(f"forgetting ({result.attrs['forgetting_unit']})"))
+    axis.set_ylabel(escape_label(f"forgetting ({get_label(result.attrs['forgetting_unit'])})"))
     legend_above(axis)
     return figure
 

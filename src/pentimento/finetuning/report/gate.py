@@ -56,17 +56,19 @@ def _check_could_fail(changes: Sequence[Change], limit: float) -> None:
     """Check that each source of old data has a metric that could have got worse by more than `limit`."""
     old_changes = [change for change in changes if change.is_old]
     if not old_changes:
-        raise InputError("--fail-above could judge nothing. Give --old-data, --questions or --tasks.")
+        raise InputError(
+            "--fail-above could judge nothing, since no old task was measured. Give "
+            " --old-data, --questions or --tasks."
+        )
 
     sources = dict.fromkeys(change.source for change in old_changes)
     judged = {change.source for change in old_changes if change.max_loss > limit + _TOLERANCE}
     unjudged = [source for source in sources if source not in judged]
     if unjudged:
         raise InputError(
-            f"--fail-above could not judge {format_list(unjudged)}: the base model scores no more than {limit:g} "
-            "there, so "
-            "no loss could exceed that. Give a lower limit, such as 0.05 for five points, or data on which the base "
-            "model does better."
+            f"--fail-above could not judge {format_list(unjudged)}. The base model scores no more than {limit:g} "
+            "there, so no loss could exceed the limit. Give a lower limit, such as 0.05 for five points, or data on "
+            "which the base model does better."
         )
 
 

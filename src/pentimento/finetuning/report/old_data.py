@@ -12,27 +12,28 @@ from pentimento.common.report.decomposition import (
     format_decomposition_table,
     tabulate_decomposition,
 )
-from pentimento.common.terms import Terms
+from pentimento.common.terms import Terms, get_new_task_terms
 from pentimento.finetuning.report.figures import plot_blocks, plot_decomposition
 from pentimento.finetuning.report.gate import Change
 from pentimento.finetuning.report.parts import ReportPart
 from pentimento.finetuning.report.reindexing import format_serving_options
+from pentimento.finetuning.report.wording import MODEL_LABELS
 
 _SHOWN_PARTS = ("total", "head_change", "rigid", "deformation", "forgotten")
 """The total, and the four parts that add up to it."""
 
 _CURVE_LABELS = {
-    "before": "the old model",
+    "before": "the base model",
     "live": "the fine-tuned model",
-    "continual": "its states under the old head",
+    "continual": "its hidden states under the base model's head",
     "procrustes": "… after a rigid map",
     "diagnostic": "… after an affine map",
 }
 """What each curve is called in the table of readouts."""
 
 _PROBE_CURVE_LABELS = _CURVE_LABELS | {
-    "diagnostic": "a new probe on its states",
-    "probe_before": "a new probe on the old states",
+    "diagnostic": "a new linear probe on its hidden states",
+    "probe_before": "a new linear probe on the base model's hidden states",
 }
 """The same for a classifier, where a linear probe takes the place of the affine map."""
 
@@ -52,7 +53,7 @@ class NewDataPart(ReportPart):
     def answer(self) -> list[str]:
         before, after = self.result["new_score"].values
         gain_interval = (self.result["gain_low"].item(), self.result["gain_high"].item())
-        return [f"On the new data it {_describe_change(self.new_terms, before, after, gain_interval)}."]
+        return [f"On the new data the model {_describe_change(self.new_terms, before, after, gain_interval)}."]
 
     def changes(self, model: str) -> list[Change]:
         before, after = self.result["new_score"].values
@@ -62,7 +63,7 @@ class NewDataPart(ReportPart):
         record = self.result["new_score"].to_series().to_dict()
         record["gain"] = float(self.result["gain"])
         if self.new_terms != self.terms:
-            record["unit"] = self.new_terms.unit
+            record["unit"] = get_new_task_terms(self.result).unit
         return {"new": record}
 
 
@@ -86,20 +87,31 @@ class OldDataPart(ReportPart):
         if self.is_embedder:
             self.part_labels["head_change"] = "change of the index"
 
+    @property
+    def is_clearly_worse(self) -> bool:
+        """Whether the whole interval of the loss is above zero."""
+        return bool(self.decomposition.loc["total", "low"] > 0)
+
+    def list_worse(self, model: str) -> list[str]:
+        if self.is_clearly_worse:
+            return ["the old data"]
+        # A gain on one file can hide a loss on another in the mean.
+        lows = self.result["split_low"].sel(part="total").to_series()
+        return lows.index[lows > 0].tolist()
+
     def answer(self) -> list[str]:
         _, loss_low, loss_high = self.decomposition.loc["total"]
         gain_interval = (-loss_high, -loss_low)
-        is_clearly_worse = loss_low > 0
 
         change = _describe_change(self.terms, self.mean_scores["before"], self.mean_scores["live"], gain_interval)
         lines = [f"On the old data the model {change}."]
         if self.is_embedder:
             lines += self._describe_retrieval()
-        elif is_clearly_worse:
+        elif self.is_clearly_worse:
             lines.append(self._describe_true_forgetting())
-        if is_clearly_worse and "block_damage" in self.result:
+        if self.is_clearly_worse and "block_damage" in self.result:
             worst_block = self._get_block_damage().idxmax()
-            lines.append(f"On a small sample, the weights that do most harm are: {worst_block}.")
+            lines.append(f"On a small sample, the largest share of the rise in loss comes from: {worst_block}.")
         return lines
 
     def shown(self) -> list[pd.DataFrame]:
@@ -116,16 +128,19 @@ class OldDataPart(ReportPart):
 
     def sections(self) -> list[Section]:
         result = self.result
-        caption = "The parts add up to the whole loss. Lines are 95% intervals, from resampling documents."
+        caption = "The four parts add up to the total. The lines are 95% intervals from resampling documents."
         plot = Plot("split", plot_decomposition(result, self.part_labels), caption)
-        method = "Every map is scored on other documents than it was fitted on."
+        method = (
+            "Each row reads the final hidden states in another way. Every map and probe is scored on documents that it "
+            "was not fitted on."
+        )
         sections = [
             Section("Why it got worse", [plot, *self.shown()]),
-            Section("Each way to read the model", [method, self._format_readouts()]),
+            Section("Scores under each readout", [method, self._format_readouts()]),
         ]
         if "block_damage" in result:
-            caption = "Each part's share of the rise in the loss, along the line from the old weights to the new."
-            sections.append(Section("Where the damage is done", [Plot("blocks", plot_blocks(result), caption)]))
+            caption = "Each block's share of the rise in loss, along the line from the base to the fine-tuned weights."
+            sections.append(Section("Rise in loss by block", [Plot("blocks", plot_blocks(result), caption)]))
         if "passage" in result:
             sections += [_build_worst_passages_section(result, name) for name in result["data"].values]
         return sections
@@ -178,7 +193,7 @@ class OldDataPart(ReportPart):
     def _describe_true_forgetting(self) -> str:
         forgotten = self.decomposition.loc["forgotten"]
         if forgotten["low"] <= 0:
-            return "None of that is clearly forgotten: a new readout does about as well as before."
+            return "None of that is clearly forgotten, since a new readout does about as well as the base model did."
         return describe_recoverable(self.terms, self.decomposition.loc["total", "value"], forgotten["value"])
 
     def _describe_retrieval(self) -> list[str]:
@@ -188,8 +203,8 @@ class OldDataPart(ReportPart):
             mapped = self.terms.format_score(scores["diagnostic"])
             new_index = self.terms.format_score(scores["live"])
             lines.append(
-                f"{name}: new queries score {old_index} on the old index, {mapped} through the map, "
-                f"{new_index} on a new one."
+                f"On {name}, the fine-tuned model's queries score {old_index} on the old index, {mapped} through the "
+                f"map, and {new_index} on a new one."
             )
         return lines
 
@@ -223,7 +238,9 @@ class OldDataPart(ReportPart):
     def _format_by_dataset(self) -> pd.DataFrame:
         table = self._build_records()[["data", "before", "live", "head_change", "rigid", "deformation", "forgotten"]]
         table = format_score_columns(table, self.terms, ["before", "live"], _SHOWN_PARTS)
-        return table.rename(columns={"live": "after", "head_change": "head", "deformation": "deformed"})
+        return table.rename(
+            columns={**MODEL_LABELS, "live": MODEL_LABELS["after"], "head_change": "head", "deformation": "deformed"}
+        )
 
     def _format_readouts(self) -> pd.DataFrame:
         table = self._build_scores()
@@ -255,7 +272,7 @@ def _describe_change(terms: Terms, before: float, after: float, gain_interval: t
 
     scores = f"{terms.format_score(before)} to {terms.format_score(after)}"
     if terms.objective == "language":
-        return f"{verdict}: {scores} {terms.unit}, or perplexity {np.exp(before):,.1f} to {np.exp(after):,.1f}"
+        scores += f" (perplexity {np.exp(before):,.1f} to {np.exp(after):,.1f})"
     return f"{verdict}: {terms.unit} went from {scores}"
 
 
@@ -267,12 +284,12 @@ def _build_worst_passages_section(result: xr.Dataset, name: str) -> Section:
         columns = {column: selection[variable].values for column, variable in variables_by_column.items()}
         return pd.DataFrame(columns).dropna()  # Short lists are padded with NaN.
 
-    passages = build_table({"passage": "passage", "nats before": "passage_before", "rise": "passage_rise"})
-    tokens = build_table({"token": "token", "times": "token_count", "mean rise": "token_rise"})
-    title = f"What got worst in {name}"
+    passages = build_table({"passage": "passage", "base loss": "passage_before", "rise": "passage_rise"})
+    tokens = build_table({"token": "token", "count": "token_count", "mean rise": "token_rise"})
+    title = f"Passages and tokens that got worse in {name}"
     if tokens.empty:
         return Section(title, ["Nothing got worse."])
 
-    tokens = tokens.assign(token=tokens["token"].map(repr), times=tokens["times"].astype(int))
-    introduction = "Passages by their mean rise in loss, then tokens by their part of the whole rise."
+    tokens = tokens.assign(token=tokens["token"].map(repr), count=tokens["count"].astype(int))
+    introduction = "Passages are ranked by their mean rise in loss, and tokens by their share of the total rise."
     return Section(title, [introduction, passages, tokens])

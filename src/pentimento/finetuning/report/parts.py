@@ -10,6 +10,7 @@ from pentimento.common.report import Report, Section
 from pentimento.common.results import get_settings
 from pentimento.common.terms import get_new_task_terms, get_terms
 from pentimento.finetuning.report.gate import Change
+from pentimento.finetuning.report.wording import label_terms
 
 
 class ReportPart:
@@ -23,11 +24,11 @@ class ReportPart:
 
     def __init__(self, result: xr.Dataset) -> None:
         self.result = result
-        self.terms = get_terms(result)
-        self.new_terms = get_new_task_terms(result)
+        self.terms = label_terms(get_terms(result))
+        self.new_terms = label_terms(get_new_task_terms(result))
 
-    def opening(self) -> list[pd.DataFrame]:
-        """Build the tables that are printed before any sentence."""
+    def list_worse(self, model: str) -> list[str]:
+        """Name the old tasks on which `model` does worse than the base model, for the report's verdict."""
         return []
 
     def answer(self) -> list[str]:
@@ -71,12 +72,20 @@ class CheckpointReport(Report):
     def _build_parts(self) -> list[ReportPart]:
         """Build the parts that the result has data for, in the order in which they are shown."""
 
+    @abstractmethod
+    def _state_verdict(self) -> str:
+        """Write the report's first line."""
+
+    def _list_worse(self, model: str) -> list[str]:
+        return [name for part in self.parts for name in part.list_worse(model)]
+
     @cached_property
     def parts(self) -> list[ReportPart]:
         return self._build_parts()
 
     def answer(self) -> list[str]:
-        lines = [line for part in self.parts for line in part.answer()]
+        lines = [self._state_verdict()]
+        lines += [line for part in self.parts for line in part.answer()]
         settings = get_settings(self.result)
         for side in ("before", "after"):
             # This is set if the user gave a trainer's output folder, from which one checkpoint was selected.
@@ -84,9 +93,6 @@ class CheckpointReport(Report):
             if checkpoint:
                 lines.append(f"From {settings[side]}, {checkpoint} was used.")
         return lines
-
-    def opening_tables(self) -> list[pd.DataFrame]:
-        return [table for part in self.parts for table in part.opening()]
 
     def terminal_tables(self) -> list[pd.DataFrame]:
         return [table for part in self.parts for table in part.shown()]

@@ -23,7 +23,7 @@ def format_serving_options(result: xr.Dataset) -> pd.DataFrame:
 def advise_on_reindexing(result: xr.Dataset) -> list[str]:
     """Write the advice, as sentences. It is to keep the old index only if that is nowhere clearly behind a new one."""
     if "search" not in result:  # The earliest results did not compare the options.
-        return ["Diagnose it again, with --new-data, for advice on re-indexing that weighs the new domain too."]
+        return ["For advice on re-indexing, diagnose the model again with --new-data."]
 
     gains_by_option = {option: _get_reindexing_gains(result, option) for option in _OLD_INDEX_OPTIONS}
     safe_options = [option for option, gains in gains_by_option.items() if (gains["low"] <= 0).all()]
@@ -36,17 +36,17 @@ def advise_on_reindexing(result: xr.Dataset) -> list[str]:
     reindexing_loses = (losses["low"] > 0).any()
 
     if not safe_options:
-        sentences = [f"Re-index: that gains {_describe_clearest(gains)}, over {label}."]
+        sentences = [f"Re-index your documents. A new index gains {_describe_clearest(gains)}, compared with {label}."]
         if reindexing_loses:
-            sentences.append(f"But it loses {_describe_clearest(losses)}.")
+            sentences.append(f"However, it loses {_describe_clearest(losses)}.")
         return sentences
 
     if reindexing_loses:
-        sentences = [f"Keep {label}: that beats re-indexing by {_describe_clearest(losses)}."]
+        sentences = [f"Keep using {label}. It beats re-indexing by {_describe_clearest(losses)}."]
     else:
         sentences = [f"Re-indexing gains nothing clear over {label}, on any data or by any metric."]
     if "gain" not in result:
-        sentences.append("Give --new-data before you decide: a new index usually gains most on what was tuned on.")
+        sentences.append("Give --new-data before you decide, since a new index usually gains most on the new task.")
     return sentences
 
 

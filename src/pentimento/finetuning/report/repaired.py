@@ -2,6 +2,7 @@
 
 import json
 import math
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -10,12 +11,15 @@ import xarray as xr
 from pentimento.common.report import Block, CollapsedTable, Plot, Section, format_percent, format_score_columns
 from pentimento.common.report.decomposition import tabulate_with_interval
 from pentimento.common.results import get_settings
+from pentimento.common.terms import get_new_task_terms
+from pentimento.finetuning.report.commands import Options, advise, format_command, get_command_options
 from pentimento.finetuning.report.figures import plot_candidates
 from pentimento.finetuning.report.gate import Change
 from pentimento.finetuning.report.parts import CheckpointReport, ReportPart
 from pentimento.finetuning.report.retention import RetentionPart
 from pentimento.finetuning.report.skills import build_response_parts
 from pentimento.finetuning.report.texts import TextsPart
+from pentimento.finetuning.report.wording import MODEL_LABELS, format_share_with_interval, get_label, join_words
 
 _RUNNER_UP_MIN_LEAD = 0.3
 """A candidate below `keep` is mentioned if it recovers this much more of the loss than the selected one."""
@@ -23,11 +27,14 @@ _RUNNER_UP_MIN_LEAD = 0.3
 _RUNNER_UP_MIN_RETAINED = 0.8
 """It must also retain this share of the gain on the new task."""
 
+_KEEP_STEP = 0.05
+"""How far `keep` is lowered in the command that follows a failed repair, if there is no such candidate."""
+
 
 class CheckpointRepair(CheckpointReport):
     """The report on a result of `repair_checkpoints`."""
 
-    title = "What repair wins back"
+    title = "What the repair recovered"
     headline = (
         "score",
         "share",
@@ -50,28 +57,75 @@ class CheckpointRepair(CheckpointReport):
             parts.append(TextsPart(result))
         return parts
 
+    def _state_verdict(self) -> str:
+        selection = SelectionPart(self.result)
+        if not selection.is_repaired:
+            return selection.describe_failure()
+        verdict = selection.describe_recovered()
+        worse = self._list_worse("repaired")
+        if worse:
+            verdict += f" The repaired model still does worse than the base model on {join_words(worse)}."
+        return verdict
+
     def next_steps(self) -> list[Block]:
-        attrs = self.result.attrs
         if _changed_no_response(self.result):
-            return ["There is no repaired model. If something was lost, give examples of it as --old-data."]
-        if not attrs["repaired"]:
-            return ["There is no repaired model. Keep the fine-tuned one, or try a lower --keep or more --max-tokens."]
+            return ["There is no repaired model. If you know of something that was lost, give examples as --old-data."]
+        if self.result.attrs["repaired"]:
+            return self._advise_diagnosis()
+        return self._advise_lower_keep()
 
-        advice = f"Load the folder {self._describe_loading()}, and run your own evaluations on it."
-        if attrs["sampled"] and not attrs.get("by_answers"):
-            advice += " Sampled text only stands in for old data, so diagnose it on real text, if you have any."
-        return [advice]
+    def _advise_diagnosis(self) -> list[Block]:
+        """Say how to load what was saved, and how to check it."""
+        attrs = self.result.attrs
+        settings = get_settings(self.result)
+        options = get_command_options(self.result)
+        out = _pop_out(options)
 
-    def _describe_loading(self) -> str:
-        """Name each folder that was saved, and the call that loads it."""
-        written = json.loads(self.result.attrs.get("written", "{}"))
+        written = json.loads(attrs.get("written", "{}"))
         saved_names = list(written.values()) or ["model"]  # The earliest results do not list their files.
-        is_embedder = "embedder" in get_settings(self.result)["model"]
         loaders = {
-            "model": "SentenceTransformer" if is_embedder else "from_pretrained",
+            "model": "SentenceTransformer" if "embedder" in settings["model"] else "from_pretrained",
             "adapter": "PeftModel.from_pretrained",
         }
-        return ", or ".join(f"“{name}” with {loader}" for name, loader in loaders.items() if name in saved_names)
+        ways = []
+        for name, loader in loaders.items():
+            if name in saved_names:
+                folder = out / name if out else f"the output folder's {name}/"
+                ways.append(f"{folder} with {loader}")
+        advice = f"Load {', or '.join(ways)}, and run your own evaluations."
+
+        has_only_sampled_text = attrs["sampled"] and not attrs.get("by_answers")
+        if has_only_sampled_text:
+            advice += " Sampled text only stands in for old data, so check the model on real text if you have any."
+        if out is None:
+            return [advice]
+
+        missing = []
+        if "old_data" not in options and (has_only_sampled_text or settings["old_data"]):
+            missing.append("--old-data with a file of old data")
+        saved_name = "model" if "model" in saved_names else "adapter"
+        if saved_name == "model":
+            options.pop("adapter_base", None)
+        options["out"] = [str(out / "diagnosis")]
+        command = format_command("diagnose", settings["before"], str(out / saved_name), options)
+        return advise(f"{advice} To diagnose the repaired model", command, missing)
+
+    def _advise_lower_keep(self) -> list[Block]:
+        """Suggest the same repair, with less of the gain to retain."""
+        settings = get_settings(self.result)
+        options = get_command_options(self.result)
+        advice = "There is no repaired model. Keep the fine-tuned one, or try more --max-tokens or a lower --keep."
+        lacks_old_data = settings["old_data"] and "old_data" not in options
+        if "new_data" not in options or lacks_old_data or settings["keep"] == 0:
+            return [advice]
+
+        keep = SelectionPart(self.result).suggest_keep()
+        options["keep"] = [f"{keep:g}"]
+        for name, default in {"scope": "similar", "budget": 1, "max_rank": None}.items():
+            if settings.get(name, default) != default:
+                options[name] = [str(settings[name])]
+        command = format_command("repair", settings["before"], settings["after"], options)
+        return advise(f"{advice} To retain only {format_percent(keep)} of the gain", command)
 
 
 class SelectionPart(ReportPart):
@@ -84,36 +138,31 @@ class SelectionPart(ReportPart):
         self.models = result["model"].values.tolist()
 
     def answer(self) -> list[str]:
-        if self.is_repaired:
-            lines = [self._describe_recovered(), self._describe_retained(), f"The method: {self.selected}."]
-        else:
-            lines = [self._describe_failure()]
+        lines = [self._describe_retained()] if self.is_repaired else []
         lines += self._describe_runner_up()
         if "new_head" in self.result:
             lines.append(self._describe_new_head())
         return lines
 
     def shown(self) -> list[pd.DataFrame]:
-        records = self._build_records()
-        old_rows = format_score_columns(records.iloc[:-1], self.terms, self.models)
-        new_row = format_score_columns(records.iloc[-1:], self.new_terms, self.models)
-        table = pd.concat([old_rows, new_row])
-        if self.new_terms != self.terms:
-            units = [self.terms.unit] * len(old_rows) + [self.new_terms.unit]
-            return [table.assign(unit=units)]
-        if "said" in self.result or "text_score" in self.result:  # Another table is beside it, in another unit.
-            return [table.rename(columns={"data": f"{self.terms.unit}, on"})]
-        return [table]
+        attrs = self.result.attrs
+        if attrs.get("by_answers") and attrs["sampled"]:
+            return []  # The loss on the model's own responses says less than the responses do.
+        return [self._format_records()]
 
     def sections(self) -> list[Section]:
         units = " and ".join(dict.fromkeys([self.terms.unit, self.new_terms.unit]))
-        method = f"In {units}, on documents that were used neither to fit nor to choose."
-        caption = "On the documents that the choice was made on. Lower is better on both axes."
-        plot = Plot("candidates", plot_candidates(self.result), caption)
-        return [
-            Section("Before and after", [method, *self.shown()]),
-            Section("Every candidate", [plot, CollapsedTable("Their scores", self._build_candidates())]),
+        method = f"The table gives {units} on the test rows, which were used neither for training nor for selection."
+        caption = "Each candidate's loss on the validation rows. Lower is better on both axes."
+        candidates = self._build_candidates()
+        candidates["candidate"] = candidates["candidate"].map(get_label)
+        blocks: list[Block] = [
+            Plot("candidates", plot_candidates(self.result), caption),
+            CollapsedTable("The candidates' scores", candidates),
         ]
+        if self.is_repaired:
+            blocks.insert(0, f"The selected candidate is: {self.selected}.")
+        return [Section("Scores on held-out data", [method, self._format_records()]), Section("Candidates", blocks)]
 
     def tables(self) -> dict[str, pd.DataFrame]:
         return {
@@ -139,14 +188,16 @@ class SelectionPart(ReportPart):
             "candidates": self._build_candidates().to_dict("records"),
         }
         if self.new_terms != self.terms:
-            record["new_unit"] = self.new_terms.unit
+            record["new_unit"] = get_new_task_terms(result).unit
         if "new_head" in result:
             record["new_head"] = self._get_new_head_scores().dropna().to_dict()
         return record
 
     def changes(self, model: str) -> list[Change]:
         *old_rows, new_row = self._build_records().to_dict("records")
-        changes = [Change.from_scores(row["data"], self.terms, row["before"], row[model]) for row in old_rows]
+        changes = [
+            Change.from_scores(get_label(row["data"]), self.terms, row["before"], row[model]) for row in old_rows
+        ]
         on_new = Change.from_scores("the new data", self.new_terms, new_row["before"], new_row[model], is_old=False)
         return [*changes, on_new]
 
@@ -159,6 +210,16 @@ class SelectionPart(ReportPart):
         for model, model_scores in zip(self.models, scores.T, strict=True):
             columns[model] = model_scores
         return pd.DataFrame(columns)
+
+    def _format_records(self) -> pd.DataFrame:
+        records = self._build_records()
+        records["data"] = records["data"].map(get_label)
+        old_rows = format_score_columns(records.iloc[:-1], self.terms, self.models)
+        new_row = format_score_columns(records.iloc[-1:], self.new_terms, self.models)
+        table = pd.concat([old_rows, new_row]).rename(columns=MODEL_LABELS)
+        if self.new_terms != self.terms:
+            return table.assign(unit=[self.terms.unit] * len(old_rows) + [self.new_terms.unit])
+        return table.rename(columns={"data": f"{self.terms.unit} on"})
 
     def _build_shares(self) -> pd.DataFrame:
         """Build a table of the share of the loss that was recovered and of the gain that was retained."""
@@ -179,76 +240,88 @@ class SelectionPart(ReportPart):
             return "exact match"
         return self.new_terms.unit if self.new_terms.higher_is_better else "loss"
 
-    def _describe_recovered(self) -> str:
+    def describe_recovered(self) -> str:
+        """Say how much of what fine-tuning lost the repair recovered."""
         attrs = self.result.attrs
         source = "text sampled from the base model" if attrs["sampled"] else "the old data"
         recovered = self._format_share("old")
         if recovered is None:
-            return f"On {source}, the repaired model scores {self._format_scores('old')}."
+            return f"On {source}, the repaired model's {self._format_scores('old')}."
         if attrs.get("by_answers"):
-            return f"The repaired model wins back {recovered} of the responses that changed."
-        return f"In {self.terms.unit}, the repaired model wins back {recovered} of what was lost on {source}."
+            return f"The repair recovered {recovered} of the responses that fine-tuning changed."
+        return f"The repair recovered {recovered} of what was lost on {source}, measured by {self.terms.unit}."
 
     def _describe_retained(self) -> str:
         """Say what was checked of the new task. A share of a loss would promise more than a loss can show."""
         opening = f"On held-out rows of {self.result.attrs['new_data']}"
         unit = self._get_retained_unit()
         if unit == "loss":
-            text = f"{opening}, its loss is {self._format_scores('new')}."
+            text = f"{opening}, the repaired model's {self._format_scores('new')}."
             if self.new_terms.group == "token" and not {"text_score", "task_kind"} & set(self.result):
-                text += " Only this loss was checked, and no generated response."
+                text += " Only this loss was checked, and no responses were generated for the new task."
             return text
 
         retained = self._format_share("new")
         if retained is None:
-            return f"{opening}, it scores {self._format_scores('new')}."
-        text = f"{opening}, it keeps {retained} of the gain in {unit}."
+            return f"{opening}, the repaired model's {self._format_scores('new')}."
+        text = f"{opening}, the repaired model retains {retained} of the gain in {unit}."
         if self.result.attrs.get("kept_exact") and "task_kind" not in self.result:
-            text += " Prompts in other wordings were not checked."
+            text += " Reworded prompts were not checked."
         return text
 
-    def _describe_failure(self) -> str:
+    def describe_failure(self) -> str:
+        """Say why no model was saved."""
         harmed = self.result.attrs.get("harm")
         if harmed:
-            return f"Nothing beats the fine-tuned model: on test rows of {harmed}, the best candidate did worse."
-        if _changed_no_response(self.result):
-            return "Nothing beats the fine-tuned model: it changed none of the validation responses."
-        return "Nothing beats the fine-tuned model: no candidate forgets less while it keeps enough of the new task."
+            reason = f"The best candidate did worse on test rows of {harmed}."
+        elif _changed_no_response(self.result):
+            reason = "Fine-tuning changed none of the validation responses."
+        else:
+            reason = "No candidate forgets less while retaining enough of the new task."
+        return f"Nothing beats the fine-tuned model, so no model was saved. {reason}"
 
-    def _describe_runner_up(self) -> list[str]:
-        """Mention a candidate that fell short of `keep` but forgets far less, since the user may prefer it."""
+    def suggest_keep(self) -> float:
+        """Suggest a `keep` below the user's: a whole percentage that any runner-up reaches."""
+        keep = get_settings(self.result)["keep"]
+        runner_up = self._find_runner_up()
+        highest_keep = keep - _KEEP_STEP if runner_up is None else min(runner_up["retained"], keep - 0.01)
+        return max(math.floor(100 * highest_keep + 1e-9) / 100, 0.0)
+
+    def _find_runner_up(self) -> pd.Series | None:
+        """Find a candidate that fell short of `keep` but forgets far less. It has `recovered` and `retained` shares."""
         if "tried_kept" not in self.result:
-            return []
+            return None
         candidates = self._build_candidates().set_index("candidate").assign(retained=self.result["tried_kept"].values)
         base_loss, finetuned_loss = candidates["old"].iloc[:2]
         forgetting = finetuned_loss - base_loss
         if forgetting <= 0:
-            return []
+            return None
 
+        candidates["recovered"] = (finetuned_loss - candidates["old"]) / forgetting
         lead = candidates.loc[self.selected, "old"] - candidates["old"]
         is_far_ahead = lead > _RUNNER_UP_MIN_LEAD * forgetting
         retains_enough = candidates["retained"] >= _RUNNER_UP_MIN_RETAINED
         alternatives = candidates[is_far_ahead & retains_enough & ~candidates["allowed"]]
         if alternatives.empty:
-            return []
+            return None
+        return alternatives.loc[alternatives["retained"].idxmax()]
 
-        runner_up = alternatives.loc[alternatives["retained"].idxmax()]
-        recovered = (finetuned_loss - runner_up["old"]) / forgetting
-        # Suggest a whole percentage that the runner-up reaches, and that is below the one that the user gave.
-        highest_keep = min(runner_up["retained"], get_settings(self.result)["keep"] - 0.01)
-        suggested_keep = math.floor(100 * highest_keep + 1e-9) / 100
+    def _describe_runner_up(self) -> list[str]:
+        runner_up = self._find_runner_up()
+        if runner_up is None:
+            return []
         return [
-            f"A candidate that fell short of --keep wins back {format_percent(recovered)} of the old loss, and keeps "
-            f"{format_percent(runner_up['retained'])} of the gain on the validation rows. For one like it, try "
-            f"--keep {suggested_keep:g}. Or give rows that training has not seen, which do not favour the fine-tuned "
-            "model."
+            f"A candidate that fell short of --keep recovers {format_percent(runner_up['recovered'])} of the old loss "
+            f"and retains {format_percent(runner_up['retained'])} of the gain on the validation rows. To get one like "
+            f"it, try --keep {self.suggest_keep():g}. Or give rows that were held out from training, since training "
+            "rows favour the fine-tuned model."
         ]
 
     def _describe_new_head(self) -> str:
-        scores = self._get_new_head_scores()
-        text = f"With a head of its own, the old task scores {self.terms.format_score(scores['after'])} when fine-tuned"
+        scores = self._get_new_head_scores().map(self.terms.format_score)
+        text = f"With a new head for the old task, the fine-tuned model scores {scores['after']}"
         if self.is_repaired:
-            text += f", and {self.terms.format_score(scores['repaired'])} when repaired"
+            text += f", and the repaired model {scores['repaired']}"
         return f"{text}."
 
     def _format_share(self, task: str) -> str | None:
@@ -256,15 +329,21 @@ class SelectionPart(ReportPart):
         row = tabulate_with_interval(self.result, "share").loc[task]
         if not np.isfinite(row).all():
             return None
-        return f"{format_percent(row['value'])} ({format_percent(row['low'])} to {format_percent(row['high'])})"
+        return format_share_with_interval(row)
 
     def _format_scores(self, task: str) -> str:
         terms = self.terms if task == "old" else self.new_terms
         scores = self.result["score"].sel(task=task).to_series().map(terms.format_score)
         return (
-            f"{scores['repaired']} ({terms.unit}), against {scores['after']} for the fine-tuned model "
+            f"{terms.unit} is {scores['repaired']}, against {scores['after']} for the fine-tuned model "
             f"and {scores['before']} for the base model"
         )
+
+
+def _pop_out(options: Options) -> Path | None:
+    """Remove the output folder from a repair's options, and return it if it is known."""
+    values = options.pop("out", None)
+    return Path(values[0]) if isinstance(values, list) else None
 
 
 def _changed_no_response(result: xr.Dataset) -> bool:

@@ -17,17 +17,28 @@ from pentimento.finetuning.report.side_by_side import (
     format_side_by_side,
     take_in_turn,
 )
-
-_GENERATED = "the old model's own requests"
-"""The name of the source of the prompts that the base model generated. Every other source is a file of questions."""
+from pentimento.finetuning.report.wording import (
+    GENERATED_PROMPTS,
+    MODEL_LABELS,
+    format_count,
+    format_count_cell,
+    get_label,
+)
 
 _EFFECT_KEYS = {"changed": "changed", "formed": "new_form", "endless": "no_longer_stop"}
 """The key of each effect of fine-tuning in the output of `--json`."""
 
-_EFFECT_LABELS = {"changed": "answers changed", "formed": "in the new data's form", "endless": "no longer stop"}
-"""The label of each effect in the table of scores."""
+_EFFECT_ROWS = {"changed": "answers changed", "formed": "in the new data's form", "endless": "no longer stop"}
+"""The name of each effect's row in `result.csv`."""
 
-_TERMINAL_EXAMPLES = 3
+_EFFECT_LABELS = {
+    "changed": "responses that changed",
+    "formed": "responses in the fine-tuning format",
+    "endless": "responses that no longer stop",
+}
+"""The label of each effect in the page's table of scores."""
+
+_TERMINAL_EXAMPLES = 2
 """How many of the worst responses are printed in the terminal."""
 
 _PAGE_EXAMPLES = 8
@@ -50,14 +61,6 @@ class _HarnessScore(NamedTuple):
         return f"{self.task}: {self.metric}"
 
 
-class _ScoreRow(NamedTuple):
-    """One row of the table of scores."""
-
-    label: str
-    by_model: dict[str, float]
-    is_share: bool
-
-
 class ResponsesPart(ReportPart):
     """How the models' responses differ, and whether the fine-tuned model still knows what it no longer says.
 
@@ -65,7 +68,7 @@ class ResponsesPart(ReportPart):
         models: "before", "after", and perhaps "repaired".
         prompts: A row for each prompt, with each model's response. It is empty if only tasks were scored.
         prompts_by_source: The same rows, for each file of questions and for the generated prompts.
-        shows_generated: Whether the terminal shows generated prompts. The suite's are clearer, if it applies.
+        shows_generated: Whether the terminal shows examples of generated prompts. It does not if it shows the skills.
     """
 
     def __init__(self, result: xr.Dataset, *, shows_generated: bool = True) -> None:
@@ -75,33 +78,35 @@ class ResponsesPart(ReportPart):
         if "said" in result:
             self.prompts = _build_prompt_table(result)
         else:
-            self.prompts = pd.DataFrame(columns=["source", "lost", "likeness"])
+            self.prompts = pd.DataFrame(columns=["source", "conversation", "lost", "likeness"])
         self.prompts_by_source = dict(list(self.prompts.groupby("source", sort=False)))
-        self.question_files = [source for source in self.prompts_by_source if source != _GENERATED]
+        self.question_files = [source for source in self.prompts_by_source if source != GENERATED_PROMPTS]
         self.harness_scores = _get_harness_scores(result)
+
+    def list_worse(self, model: str) -> list[str]:
+        changes = [change for change in self.changes(model) if change.is_old and change.loss > 0]
+        return list(dict.fromkeys(change.source for change in changes if change.source != get_label(GENERATED_PROMPTS)))
 
     def answer(self) -> list[str]:
         lines = [self._describe_questions(name) for name in self.question_files]
-        for harness_score in self.harness_scores:
-            scores = [f"{score:.3f}" for score in harness_score.by_model.values()]
-            lines.append(f"{harness_score.label} goes from {_join_scores(scores)}.")
-        if _GENERATED in self.prompts_by_source:
-            lines += [self._describe_generated_prompts(model) for model in self.models[1:]]
+        for task, metric, _, by_model in self.harness_scores:
+            scores = [f"{score:.3f}" for score in by_model.values()]
+            lines.append(f"On {task}, {metric} went from {_join_scores(scores)}.")
+        if GENERATED_PROMPTS in self.prompts_by_source:
+            lines.append(self._describe_generated_prompts())
         if "exact" in self.result:
             scores = [format_percent(score) for score in self.result["exact"].values]
-            lines.append(f"On the new task, exact match goes from {_join_scores(scores)}.")
+            lines.append(f"On the new task, exact match went from {_join_scores(scores)}.")
         return lines
 
     def shown(self) -> list[pd.DataFrame]:
-        tables = [self._format_scores()]
-        lost = self.prompts[self.prompts["lost"]]
+        # A conversation of several messages takes too many lines of a terminal.
+        examples = self.prompts[self.prompts["lost"] & (self.prompts["conversation"].map(str.splitlines).map(len) <= 1)]
         if not self.shows_generated:
-            lost = lost[lost["source"] != _GENERATED]
-        if not lost.empty:
-            tables.append(
-                format_side_by_side(_select_worst(lost, _TERMINAL_EXAMPLES), self.models, TERMINAL_TEXT_LENGTH)
-            )
-        return tables
+            examples = examples[examples["source"] != GENERATED_PROMPTS]
+        if examples.empty:
+            return []
+        return [format_side_by_side(_select_worst(examples, _TERMINAL_EXAMPLES), self.models, TERMINAL_TEXT_LENGTH)]
 
     def sections(self) -> list[Section]:
         sections = [self._build_scores_section()]
@@ -111,24 +116,23 @@ class ResponsesPart(ReportPart):
         still_known = self._count_still_known()
         if not still_known.empty:
             explanation = (
-                "A lost answer is still known if the fine-tuned model gives it after the old answer's opening, or "
-                "when its final states are mapped back to the old model's. Other help might find more, so "
-                "“gone” is a bound."
+                "A lost response counts as still known if the fine-tuned model gives it after a prefix from the base "
+                "model's response, or when its final hidden states are realigned with the base model's. Other kinds of "
+                "help might recover more, so the last column is an upper bound."
             )
-            sections.append(Section("Still known, or gone?", [still_known, explanation]))
+            sections.append(Section("Are the lost responses still in the model?", [explanation, still_known]))
 
         if self.prompts["likeness"].notna().any():
             caption = (
-                "Of the answers that the old model had, the share lost, for requests from the least like the new "
-                "data's to the most. Likeness is by their letters. Lines are 95% intervals."
+                "The share of the base model's responses that were lost, against the prompts' similarity to the "
+                "training prompts. Similarity is measured on character n-grams. The lines are 95% intervals."
             )
             figure = plot_loss_by_similarity(self.prompts_by_source, self.models[1:])
-            sections.append(Section("Which requests are at risk", [Plot("likeness", figure, caption)]))
+            sections.append(Section("Which prompts are at risk", [Plot("likeness", figure, caption)]))
         return sections
 
     def tables(self) -> dict[str, pd.DataFrame]:
-        scores = pd.DataFrame([{"what": row.label, **row.by_model} for row in self._collect_score_rows()])
-        tables = {"answer_scores": scores}
+        tables = {"answer_scores": self._build_scores()}
         if not self.prompts.empty:
             tables["answers"] = self.prompts
         return tables
@@ -159,15 +163,15 @@ class ResponsesPart(ReportPart):
     def changes(self, model: str) -> list[Change]:
         changes = []
         for source, prompts in self.prompts_by_source.items():
-            unit = "share of right answers" if prompts["judged"].all() else "share of unchanged responses"
+            unit = "share of correct answers" if prompts["judged"].all() else "share of unchanged responses"
             paired = prompts.dropna(subset=["right_before", f"right_{model}"])
             base_score = paired["right_before"].sum() / max(len(paired), 1)
             loss = base_score - paired[f"right_{model}"].sum() / max(len(paired), 1)
-            changes.append(Change(source, unit, loss, max_loss=base_score))
+            changes.append(Change(get_label(source), unit, loss, max_loss=base_score))
             if prompts["endless_before"].count():
                 # This can fail the gate. With `max_loss=0`, it cannot be all that a source is judged by.
                 share_endless = prompts[f"endless_{model}"].sum() / len(prompts)
-                changes.append(Change(source, "share of responses that stop", share_endless, max_loss=0))
+                changes.append(Change(get_label(source), "share of responses that stop", share_endless, max_loss=0))
         if "only_rounding" in self.result and self.result["only_rounding"].sel(model=model):
             changes = [change._replace(loss=0.0) for change in changes]
 
@@ -183,37 +187,46 @@ class ResponsesPart(ReportPart):
 
     def _describe_questions(self, name: str) -> str:
         prompts = self.prompts_by_source[name]
-        scores = [format_percent(prompts[f"right_{model}"].mean()) for model in self.models]
-        subject = "right answers" if prompts["judged"].all() else "answers like the old model's"
-        text = f"On the {len(prompts):,} questions of {name}, {subject} go from {_join_scores(scores)}."
+        scores = [_format_score_sum(prompts[f"right_{model}"]) for model in self.models]
+        subject = "correct answers" if prompts["judged"].all() else "responses that match the base model's"
+        text = f"On {name}, {subject} went from {_join_scores(scores)}."
         n_unscored = [str(prompts[f"right_{model}"].isna().sum()) for model in self.models]
         if set(n_unscored) != {"0"}:
-            text += f" Responses that were cut off are not scored, and go from {_join_scores(n_unscored)}."
+            text += (
+                f" Responses that were cut off are not scored, and their number went from {_join_scores(n_unscored)}."
+            )
         return text + _describe_still_known(prompts)
 
-    def _describe_generated_prompts(self, model: str) -> str:
-        prompts = self.prompts_by_source[_GENERATED]
-        n_changed = int((prompts[f"right_{model}"] < 0.5).sum())
-        if model == "after":
-            text = f"Of {len(prompts)} requests that the old model wrote, fine-tuning changed the answer to {n_changed}"
-        else:
-            text = f"After repair, the answer differs for {n_changed}"
+    def _describe_generated_prompts(self) -> str:
+        prompts = self.prompts_by_source[GENERATED_PROMPTS]
+        changed = format_count(int(self._get_effect("changed", "after").sum()), len(prompts), "prompts")
+        text = f"Fine-tuning changed the responses to {changed} that the base model wrote."
 
-        # These two columns are NaN where they do not apply, and `count` leaves those rows out.
-        in_new_format = prompts[f"formed_{model}"]
-        endless = prompts[f"endless_{model}"]
-        if in_new_format.count():
-            text += f", and it is in the new data's form for {int(in_new_format.sum())}"
-        if endless.count():
-            text += f". Of the {endless.count()} that stopped before, {int(endless.sum())} ran on"
-        text += "."
-
-        if model == "after":
-            text += _describe_still_known(prompts)
+        # The effects are those that the user is left with: the repaired model's, if there is one.
+        model = self.models[-1]
+        if model == "repaired":
+            still_changed = format_count(int(self._get_effect("changed", model).sum()), len(prompts))
+            text += f" After repair, {still_changed} differ from the base model's."
+        n_in_new_format = int(self._get_effect("formed", model).sum())
+        n_endless = int(self._get_effect("endless", model).sum())
+        clauses = []
+        if n_in_new_format:
+            clauses.append(f"answers {n_in_new_format} in the fine-tuning format")
+        if n_endless:
+            clauses.append(f"fails to stop on {n_endless}")
+        if clauses:
+            text += f" The {MODEL_LABELS[model]} model {' and '.join(clauses)}."
         return text
 
+    def _get_effect(self, effect: str, model: str) -> pd.Series:
+        """Return, for each generated prompt, whether a model's response shows an effect; or NaN if it cannot."""
+        prompts = self.prompts_by_source[GENERATED_PROMPTS]
+        if effect == "changed":
+            return prompts[f"right_{model}"] < 0.5
+        return prompts[f"{effect}_{model}"]
+
     def _record_generated_prompts(self) -> dict[str, object]:
-        prompts = self.prompts_by_source[_GENERATED]
+        prompts = self.prompts_by_source[GENERATED_PROMPTS]
         effects = pd.DataFrame(self.result["answers"].to_pandas()).rename(_EFFECT_KEYS)
         n_lost = int(prompts["lost"].sum())
         # A repair does not test what is still known. The count is then unknown, unless nothing was lost.
@@ -226,41 +239,50 @@ class ResponsesPart(ReportPart):
             "still_known": int(prompts["known"].sum()) if was_tested else None,
         }
 
-    def _collect_score_rows(self) -> list[_ScoreRow]:
+    def _build_scores(self) -> pd.DataFrame:
+        """Build a table of unformatted scores, with a row for each measurement and a column for each model."""
         result = self.result
         shares = {name: result["questions"].sel(file=name) for name in self.question_files}
         if "answers" in result:
-            for effect, label in _EFFECT_LABELS.items():
-                shares[label] = result["answers"].sel(effect=effect)
+            for effect, name in _EFFECT_ROWS.items():
+                shares[name] = result["answers"].sel(effect=effect)
         if "exact" in result:
             shares["new task: exact match"] = result["exact"]
 
         rows = []
-        for label, by_model in shares.items():
+        for name, by_model in shares.items():
             if by_model.notnull().any():
-                rows.append(_ScoreRow(label, by_model.to_series().to_dict(), is_share=True))
+                rows.append({"what": name, **by_model.to_series().to_dict()})
         for harness_score in self.harness_scores:
-            rows.append(_ScoreRow(harness_score.label, harness_score.by_model, is_share=False))
-        return rows
+            rows.append({"what": harness_score.label, **harness_score.by_model})
+        return pd.DataFrame(rows)
 
     def _format_scores(self) -> pd.DataFrame:
-        rows = self._collect_score_rows()
-        table = pd.DataFrame({"": [row.label for row in rows]})
-        for model in self.models:
-            table[model] = [
-                format_percent(row.by_model[model]) if row.is_share else row.by_model[model] for row in rows
-            ]
-        return table
+        """Build the page's table of scores, with counts wherever the responses are stored."""
+        rows = []
+        for name in self.question_files:
+            prompts = self.prompts_by_source[name]
+            rows.append([name, *(format_count_cell(prompts[f"right_{model}"]) for model in self.models)])
+        if GENERATED_PROMPTS in self.prompts_by_source:
+            for effect, label in _EFFECT_LABELS.items():
+                if self._get_effect(effect, "after").count():
+                    rows.append([label, *(format_count_cell(self._get_effect(effect, model)) for model in self.models)])
+        if "exact" in self.result and self.result["exact"].notnull().any():
+            rows.append(["exact match on the new task", *map(format_percent, self.result["exact"].values)])
+        for harness_score in self.harness_scores:
+            rows.append([harness_score.label, *harness_score.by_model.values()])
+        return pd.DataFrame(rows, columns=["", *(MODEL_LABELS[model] for model in self.models)])
 
     def _build_scores_section(self) -> Section:
         method = (
-            "Responses are greedy. One with no right answer counts as changed if it is empty, is in the fine-tuning "
-            "format, or differs from the base model's by more than a near-tie. It may still be a good response."
+            "Responses are generated by greedy decoding. If a prompt has no reference answer, its response counts as "
+            "changed if it is empty, is in the fine-tuning format, or differs from the base model's by more than a "
+            "near-tie between tokens. A changed response may still be a good one."
         )
         format_markers = self.result.attrs.get("form_marks")
         if format_markers:
-            method += f" The new data's form is known by: {format_markers}"
-        return Section("The answers", [self._format_scores(), method])
+            method += f" The fine-tuning format is recognised by these marks: {format_markers}"
+        return Section("Responses", [self._format_scores(), method])
 
     def _build_examples_section(self) -> Section:
         worst = _select_worst(self.prompts[self.prompts["lost"]], _PAGE_EXAMPLES)
@@ -269,30 +291,30 @@ class ResponsesPart(ReportPart):
             missed = self.prompts[(self.prompts["right_before"] >= 0.5) & (self.prompts["right_repaired"] < 0.5)]
             if not missed.empty:
                 table = format_side_by_side(missed.head(_MAX_MISSED_EXAMPLES), self.models, PAGE_TEXT_LENGTH)
-                blocks.append(CollapsedTable(f"The {len(missed):,} that the repaired model misses", table))
-        return Section("The worst, side by side", blocks)
+                blocks.append(CollapsedTable(f"Responses that the repair did not restore ({len(missed):,})", table))
+        return Section("Changed responses, side by side", blocks)
 
     def _count_still_known(self) -> pd.DataFrame:
         """Count the lost responses of each source that was tested, and how many of them each kind of help restores."""
         headers = {
             "lost": "lost",
-            "known_opening": "known, given the opening",
-            "known_realigned": "known, realigned",
+            "known_opening": "known with a prefix",
+            "known_realigned": "known when realigned",
             "known": "known either way",
         }
         counts = {}
         for source, prompts in self.prompts_by_source.items():
             if prompts["known"].notna().any():
-                counts[source] = prompts.assign(lost=prompts["known"].notna())[list(headers)].sum()
+                counts[get_label(source)] = prompts.assign(lost=prompts["known"].notna())[list(headers)].sum()
         table = pd.DataFrame(counts, index=list(headers)).T.astype(int)
-        table["gone"] = table["lost"] - table["known"]
+        table["forgotten, at most"] = table["lost"] - table["known"]
         return table.rename(columns=headers).reset_index(names="")
 
 
 def _build_prompt_table(result: xr.Dataset) -> pd.DataFrame:
     """Build the table of `answers.csv`, with a row for each generated prompt and each question."""
     files = result["request_file"].values
-    columns = {"source": np.where(files == "", _GENERATED, files), "kind": result["request_kind"].values}
+    columns = {"source": np.where(files == "", GENERATED_PROMPTS, files), "kind": result["request_kind"].values}
     for name in ("request", "expected", "likeness", "judged", "lost"):
         columns[name] = result[name].values
     columns["conversation"] = result.get("conversation", result["request"]).values  # Earlier results lack it.
@@ -336,11 +358,18 @@ def _get_harness_scores(result: xr.Dataset) -> list[_HarnessScore]:
 
 
 def _join_scores(scores: Sequence[str]) -> str:
-    """Join the scores of the base model, the fine-tuned one and any repaired one, to follow the words "goes from"."""
+    """Join the scores of the base model, the fine-tuned one and any repaired one, to follow the words "went from"."""
     text = f"{scores[0]} to {scores[1]}"
     if len(scores) > 2:
         text += f", and after repair to {scores[2]}"
     return text
+
+
+def _format_score_sum(scores: pd.Series) -> str:
+    """Format a model's scores on questions as a count, or as a mean if the user's scorer gave partial credit."""
+    if scores.dropna().isin([0, 1]).all():
+        return format_count(int(scores.sum()), int(scores.count()))
+    return f"a mean score of {format_percent(scores.mean())} on {scores.count():,}"
 
 
 def _describe_still_known(prompts: pd.DataFrame) -> str:
@@ -350,4 +379,4 @@ def _describe_still_known(prompts: pd.DataFrame) -> str:
         return ""
     n_known = int(prompts["known"].sum())
     what = "lost" if n_lost == prompts["lost"].sum() else "lost or cut off"
-    return f" Of the {n_lost:,} {what}, it still knows {n_known:,}, which leaves at most {n_lost - n_known:,} gone."
+    return f" With help, the fine-tuned model still gives {n_known:,} of the {n_lost:,} that were {what}."

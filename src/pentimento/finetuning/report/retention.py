@@ -5,11 +5,10 @@ import xarray as xr
 
 from pentimento.common.report import Block, Section
 from pentimento.finetuning.report.parts import ReportPart
-from pentimento.finetuning.report.side_by_side import PAGE_TEXT_LENGTH, TERMINAL_TEXT_LENGTH, format_side_by_side
+from pentimento.finetuning.report.side_by_side import PAGE_TEXT_LENGTH, format_side_by_side
 
 _MODELS = ("after", "repaired")
-_TERMINAL_EXAMPLES = 2
-_KIND_LABELS = {"held out": "held-out prompts of the new data", "reworded": "prompts in other wordings"}
+_KIND_LABELS = {"held out": "held-out prompts", "reworded": "reworded prompts"}
 
 
 class RetentionPart(ReportPart):
@@ -29,30 +28,25 @@ class RetentionPart(ReportPart):
         counts = [
             f"{count['unchanged']} of {count['prompts']} {_KIND_LABELS[kind]}" for kind, count in self._count().items()
         ]
-        text = f"On the new task, it responds as the fine-tuned model does to {', and to '.join(counts)}."
+        text = f"On the new task, the repaired model matches the fine-tuned one on {' and '.join(counts)}."
         same_calls = self.prompts["same_calls"].dropna()
         if len(same_calls):
             text += (
-                f" Where either calls a tool, the names and arguments agree in {int(same_calls.sum())} of "
-                f"{len(same_calls)}."
+                f" Where either model calls a tool, the names and arguments agree in {int(same_calls.sum())} of "
+                f"{len(same_calls)} cases."
             )
         return [text]
 
-    def shown(self) -> list[pd.DataFrame]:
-        if self.changed.empty:
-            return []
-        table = format_side_by_side(self.changed.head(_TERMINAL_EXAMPLES), _MODELS, TERMINAL_TEXT_LENGTH)
-        return [table.rename(columns={"conversation": "changed on the new task"})]
-
     def sections(self) -> list[Section]:
         method = (
-            "The other wordings were written by the base model. A response has changed if it calls other tools, gives "
-            "other arguments, or differs by more than a near-tie. The fine-tuned model's need not be the better one."
+            "The base model wrote the reworded prompts. A response counts as changed if it calls other tools, passes "
+            "other arguments, or differs by more than a near-tie between tokens. The fine-tuned model's response is "
+            "not necessarily the better one."
         )
         blocks: list[Block] = [*self.answer(), method]
         if not self.changed.empty:
             blocks.append(format_side_by_side(self.changed, _MODELS, PAGE_TEXT_LENGTH))
-        return [Section("The new task", blocks)]
+        return [Section("Responses on the new task", blocks)]
 
     def tables(self) -> dict[str, pd.DataFrame]:
         return {"new_task": self.prompts}

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-TERMINAL_TEXT_LENGTH = 120
+from pentimento.finetuning.report.wording import MODEL_LABELS
+
+TERMINAL_TEXT_LENGTH = 60
 """The most characters of a message or a response in the terminal."""
 
 PAGE_TEXT_LENGTH = 400
@@ -19,7 +21,7 @@ def format_side_by_side(rows: pd.DataFrame, models: Sequence[str], max_length: i
         for conversation in rows["conversation"]
     ]
     responses = rows[list(models)].map(lambda text: _shorten(text, max_length))
-    return responses.assign(conversation=conversations)[["conversation", *models]]
+    return responses.assign(conversation=conversations)[["conversation", *models]].rename(columns=MODEL_LABELS)
 
 
 def take_in_turn(rows: pd.DataFrame, column: str, n_rows: int) -> pd.DataFrame:

@@ -3,16 +3,12 @@
 import pandas as pd
 import xarray as xr
 
-from pentimento.common.report import Block, CollapsedTable, Section, format_percent
+from pentimento.common.report import Block, CollapsedTable, Section
 from pentimento.finetuning.report.gate import Change
 from pentimento.finetuning.report.parts import ReportPart
 from pentimento.finetuning.report.responses import ResponsesPart
-from pentimento.finetuning.report.side_by_side import (
-    PAGE_TEXT_LENGTH,
-    TERMINAL_TEXT_LENGTH,
-    format_side_by_side,
-    take_in_turn,
-)
+from pentimento.finetuning.report.side_by_side import PAGE_TEXT_LENGTH, format_side_by_side, take_in_turn
+from pentimento.finetuning.report.wording import MODEL_LABELS, format_count, format_count_cell, join_words
 
 _ALONE = "alone"
 _IN_CONTEXT = "in context"
@@ -34,22 +30,22 @@ _CHECKS = {
 _JSON_KEYS = {_ALONE: "skills", _IN_CONTEXT: "skills_in_context"}
 """The key of each setting in the output of `--json`."""
 
-_TERMINAL_EXAMPLES = 3
-"""How many failed responses are printed in the terminal."""
-
 _PAGE_EXAMPLES = 9
-"""How many the page shows before the table of all of them."""
+"""How many failed responses the page shows before the table of all of them."""
 
 _METHOD = (
-    "Each skill has at least 40 model-written prompts, and each response is checked by code. A cell gives the "
-    "responses that passed, of those that could be scored. A skill is lost or improved if the prompts that changed "
-    "lean one way more than chance allows (McNemar's exact test), so “kept” can hide a small fall."
+    "Each skill has at least 40 model-written prompts, and each response is checked by code. A cell gives the number "
+    "of responses that passed, out of those that could be scored. A skill counts as lost or improved only if the "
+    "change is significant by McNemar's exact test, so a skill that is kept may still have got slightly worse."
 )
-_IN_CONTEXT_METHOD = "The same prompts, asked under the new data's system prompt and tools, and after its real turns."
+_IN_CONTEXT_METHOD = (
+    "The next table asks the same prompts in the context of the new data: under its system prompt and tools, and after "
+    "turns from its conversations."
+)
 _RECOVERY_METHOD = (
-    "Failed prompts of each lost skill were asked again, with two kinds of help. A prefix is the start of the base "
-    "model's response, short of the answer. Realignment maps the final hidden states back to the base model's head. "
-    "What comes back was misaligned, and not erased. Other help might bring back more."
+    "The failed prompts of each lost skill were asked again with two kinds of help. A prefix gives the model the start "
+    "of the base model's response, up to the answer. Realignment maps the final hidden states back to the base model's "
+    "head. If a prompt passes with either, the skill is still in the model. Other kinds of help might recover more."
 )
 
 
@@ -84,52 +80,51 @@ class SkillsPart(ReportPart):
         for skill in self.skills:
             if not len(self._select(setting, skill)) and setting == _IN_CONTEXT:
                 continue
-            row = {"skill" if setting == _ALONE else "skill, in your setting": skill}
+            row = {"skill" if setting == _ALONE else "skill, in the new data's context": skill}
             if setting == _ALONE and "repaired" not in self.models:
                 row["what it does"] = _CHECKS[skill]
-            row |= {model: _format_count(self._get_scores(setting, skill, model)) for model in self.models}
+            row |= {
+                MODEL_LABELS[model]: format_count_cell(self._get_scores(setting, skill, model)) for model in self.models
+            }
             row["verdict"] = self._format_verdict(setting, skill)
             rows.append(row)
         return pd.DataFrame(rows)
 
-    def opening(self) -> list[pd.DataFrame]:
-        return [self.format_verdicts()]
+    def list_worse(self, model: str) -> list[str]:
+        n_lost = len(self.find_lost(model))
+        if not n_lost:
+            return []
+        return ["1 skill" if n_lost == 1 else f"{n_lost} skills"]
 
     def answer(self) -> list[str]:
         if not self.is_informative:
-            return ["The base model has none of the suite's skills, other than ending its turn."]
+            return ["The built-in suite says little here, since the base model has none of its skills but stopping."]
         lines = [self._describe_verdicts(model) for model in self.models[1:]]
-        for skill, row in self._count_recovered().iterrows():
-            lines.append(
-                f"Of {row['asked again']} failed prompts for {skill}, {row['with a prefix']} come back with a prefix, "
-                f"{row['realigned']} with realigned hidden states, and {row['neither']} with neither."
-            )
-        n_unscored = int((self.prompts["passed_after"].isna() & self.prompts["passed_before"].notna()).sum())
-        if n_unscored:
-            lines.append(f"Responses that only the base model finished are not scored. There are {n_unscored}.")
+        recovered = self._count_recovered().sum()
+        if recovered["asked again"]:
+            n_retried = recovered["asked again"]
+            count = format_count(n_retried - recovered["neither"], n_retried, "failed prompts")
+            lines.append(f"When retried with a prefix or realigned hidden states, {count} pass.")
         return lines
 
     def shown(self) -> list[pd.DataFrame]:
-        tables = [self.format_verdicts(_IN_CONTEXT)] if _IN_CONTEXT in self.settings else []
-        failed = self._select_failed()
-        if not failed.empty:
-            tables.append(self._format_failed(failed.head(_TERMINAL_EXAMPLES), TERMINAL_TEXT_LENGTH))
-        return tables
+        return [self.format_verdicts()] if self.is_informative else []
 
     def sections(self) -> list[Section]:
-        blocks: list[Block] = [self.format_verdicts(), _METHOD, *self._describe_lacking()]
+        blocks: list[Block] = [self.format_verdicts(), _METHOD, *self._describe_unscored(), *self._describe_lacking()]
         if _IN_CONTEXT in self.settings:
-            blocks += [self.format_verdicts(_IN_CONTEXT), _IN_CONTEXT_METHOD]
+            blocks += [_IN_CONTEXT_METHOD, self.format_verdicts(_IN_CONTEXT)]
         sections = [Section("Skills", blocks)]
 
         failed = self._select_failed()
         if not failed.empty:
-            first = self._format_failed(failed.head(_PAGE_EXAMPLES), PAGE_TEXT_LENGTH)
-            whole = CollapsedTable(f"All {len(failed):,}", self._format_failed(failed, PAGE_TEXT_LENGTH))
+            first = self._format_failed(failed.head(_PAGE_EXAMPLES))
+            whole = CollapsedTable(f"All {len(failed):,} failed prompts", self._format_failed(failed))
             sections.append(Section("Lost skills, side by side", [first, whole]))
         recovered = self._count_recovered()
         if not recovered.empty:
-            sections.append(Section("How much comes back?", [recovered.reset_index(names="skill"), _RECOVERY_METHOD]))
+            table = recovered.reset_index(names="skill")
+            sections.append(Section("Are the lost skills still in the model?", [_RECOVERY_METHOD, table]))
         return sections
 
     def tables(self) -> dict[str, pd.DataFrame]:
@@ -156,7 +151,7 @@ class SkillsPart(ReportPart):
                 verdict = cell["skill_verdict"].item()
                 if verdict == _NOT_APPLICABLE:
                     continue
-                source = f"the skill {skill}" if setting == _ALONE else f"the skill {skill}, in your setting,"
+                source = f"the skill {skill}" if setting == _ALONE else f"the skill {skill}, in the new data's context,"
                 unit = "share of responses that finish" if verdict == "unclear" else "share of responses that pass"
                 loss = cell["skill_loss"].item() if verdict in ("lost", "unclear") else 0.0
                 changes.append(Change(source, unit, loss))
@@ -185,25 +180,31 @@ class SkillsPart(ReportPart):
     def _describe_verdicts(self, model: str) -> str:
         subject = "The fine-tuned model" if model == "after" else "The repaired model"
         lost = self._find(_ALONE, model, "lost")
-        sentences = [f"{subject} has lost {_join(lost)}." if lost else f"{subject} has lost no skill."]
+        sentences = [f"{subject} has lost {join_words(lost)}." if lost else f"{subject} has lost no skill."]
         only_in_context = [skill for skill in self.find_lost(model) if skill not in lost]
         if only_in_context:
             if not lost:
-                sentences = [f"{subject} has lost no skill on prompts by themselves."]
+                sentences = [f"{subject} has lost no skill on single prompts."]
             verb = "has also lost" if lost else "has lost"
-            sentences.append(f"In the setting of the new data, it {verb} {_join(only_in_context)}.")
+            sentences.append(f"In the context of the new data, it {verb} {join_words(only_in_context)}.")
         improved = self._find(_ALONE, model, "improved")
         if improved:
-            sentences.append(f"It has improved in {_join(improved)}.")
+            sentences.append(f"It has improved in {join_words(improved)}.")
         unclear = self._find(_ALONE, model, "unclear")
         if unclear:
-            sentences.append(f"It finished too few responses to judge {_join(unclear)}.")
+            sentences.append(f"It finished too few responses to judge {join_words(unclear)}.")
         return " ".join(sentences)
+
+    def _describe_unscored(self) -> list[str]:
+        is_unscored = self.prompts["passed_after"].isna() & self.prompts["passed_before"].notna()
+        if not is_unscored.any():
+            return []
+        return [f"The fine-tuned model did not finish {is_unscored.sum()} of its responses, so those are not scored."]
 
     def _describe_lacking(self) -> list[str]:
         reasons = self.result["skill_lacking"].sel(setting=_ALONE).to_series()
         by_reason = reasons[reasons != ""].groupby(reasons, sort=False).groups
-        return [f"Not applicable, since {reason}: {', '.join(skills)}." for reason, skills in by_reason.items()]
+        return [f"The suite cannot judge {', '.join(skills)}, since {reason}." for reason, skills in by_reason.items()]
 
     def _record_skill(self, setting: str, skill: str) -> dict[str, object]:
         cell = self.result.sel(setting=setting, skill=skill)
@@ -251,8 +252,8 @@ class SkillsPart(ReportPart):
         failed = pd.concat(parts)
         return take_in_turn(failed, "skill", len(failed))
 
-    def _format_failed(self, failed: pd.DataFrame, max_length: int) -> pd.DataFrame:
-        table = format_side_by_side(failed, self.models, max_length)
+    def _format_failed(self, failed: pd.DataFrame) -> pd.DataFrame:
+        table = format_side_by_side(failed, self.models, PAGE_TEXT_LENGTH)
         table.insert(0, "skill", failed["skill"].to_numpy())
         return table
 
@@ -284,14 +285,3 @@ def _build_prompt_table(result: xr.Dataset) -> pd.DataFrame:
         columns[f"recovered_{kind_of_help}"] = result["skill_recovered"].sel(help=kind_of_help).values
     table = pd.DataFrame(columns)
     return table[table["stopped_before"].notna()]
-
-
-def _format_count(scores: pd.Series) -> str:
-    """Format the responses that passed, of those that were scored: "31/40 78%"."""
-    if not scores.count():
-        return "–"
-    return f"{int(scores.sum())}/{scores.count()} {format_percent(scores.mean()):>4}"
-
-
-def _join(skills: list[str]) -> str:
-    return " and ".join(filter(None, [", ".join(skills[:-1]), skills[-1]]))

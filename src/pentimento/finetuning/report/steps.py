@@ -9,6 +9,7 @@ from pentimento.common.report import Plot, Section, format_percent
 from pentimento.finetuning.report.figures import plot_steps
 from pentimento.finetuning.report.gate import Change
 from pentimento.finetuning.report.parts import ReportPart
+from pentimento.finetuning.report.wording import get_label
 
 _COLUMN_NAMES = {"step_gain": "gain", "step_exact": "exact_match", "step_forgetting": "forgetting"}
 """The variables that make up the table of checkpoints, and the column of each."""
@@ -20,7 +21,7 @@ class StepsPart(ReportPart):
     def __init__(self, result: xr.Dataset) -> None:
         super().__init__(result)
         self.best_step = int(result.attrs["best"])
-        self.forgetting_unit = result.attrs["forgetting_unit"]
+        self.forgetting_unit = get_label(result.attrs["forgetting_unit"])
         self.diverged_steps: list[int] = []
         if "step_diverged" in result:
             self.diverged_steps = result["step"].values[result["step_diverged"].values].tolist()
@@ -29,17 +30,17 @@ class StepsPart(ReportPart):
         forgetting = self.result["step_forgetting"].to_series().drop(self.diverged_steps)
         last_step = forgetting.index[-1]
 
-        text = f"The best step is {self.best_step}: of those with nearly all of the run's gain, it forgets least"
+        text = f"The best step is {self.best_step}. Among the checkpoints with nearly all of the gain, it forgets least"
         if self.best_step == last_step:
-            text += ". It is the last that was scored, so stopping earlier would not have helped."
+            text += ". It is the last one that was scored, so stopping earlier would not have helped."
         else:
             comparison = f"{forgetting[self.best_step]:.3f} against {forgetting[last_step]:.3f} at step {last_step}"
-            text += f", {comparison} ({self.forgetting_unit})."
+            text += f": {comparison} ({self.forgetting_unit})."
 
         lines = [text]
         if self.diverged_steps:
             steps = format_list(self.diverged_steps)
-            lines.append(f"The weights are NaN or infinite at step {steps}, so those have no scores.")
+            lines.append(f"The weights are NaN or infinite at step {steps}, so those checkpoints were not scored.")
         return lines
 
     def shown(self) -> list[pd.DataFrame]:
@@ -54,8 +55,13 @@ class StepsPart(ReportPart):
         return [table.rename(columns=headers)]
 
     def sections(self) -> list[Section]:
-        caption = "Each point is a checkpoint, with its step. The best is to the right, and low."
-        return [Section("Over the run", [Plot("checkpoints", plot_steps(self.result), caption), *self.shown()])]
+        caption = "Each point is a checkpoint, labelled with its step. Better checkpoints are at the lower right."
+        return [
+            Section(
+                "Gain and forgetting during training",
+                [Plot("checkpoints", plot_steps(self.result), caption), *self.shown()],
+            )
+        ]
 
     def tables(self) -> dict[str, pd.DataFrame]:
         return {"checkpoints": self._build_table()}
@@ -64,7 +70,7 @@ class StepsPart(ReportPart):
         return {
             "checkpoints": self._build_table().to_dict("records"),
             "best": self.best_step,
-            "forgetting_unit": self.forgetting_unit,
+            "forgetting_unit": self.result.attrs["forgetting_unit"],
         }
 
     def changes(self, model: str) -> list[Change]:

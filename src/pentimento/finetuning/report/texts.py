@@ -6,11 +6,12 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pentimento.common.report import Section, format_percent, format_score_columns
+from pentimento.common.report import Section, format_score_columns
 from pentimento.common.report.decomposition import tabulate_with_interval
 from pentimento.common.terms import Terms
 from pentimento.finetuning.report.gate import Change
 from pentimento.finetuning.report.parts import ReportPart
+from pentimento.finetuning.report.wording import MODEL_LABELS, format_share_with_interval, get_label
 
 _N_EXAMPLES_SHOWN = 5
 """How many changed texts of each data set the page shows. All are in `texts.csv`."""
@@ -24,6 +25,10 @@ class TextsPart(ReportPart):
         self.terms = Terms(**json.loads(result.attrs["text_terms"]))
         self.models = result["text_model"].values.tolist()
 
+    def list_worse(self, model: str) -> list[str]:
+        is_worse = model == "after" and self.is_worse_on_old_data()
+        return [f"the {self.terms.unit} of its generated texts"] if is_worse else []
+
     def answer(self) -> list[str]:
         if "text_share" in self.result and self.result.attrs["repaired"]:
             return self._describe_repair()
@@ -32,18 +37,21 @@ class TextsPart(ReportPart):
         for row, verdict in zip(self._build_scores().to_dict("records"), self._judge_changes(), strict=True):
             before = self.terms.format_score(row["before"])
             after = self.terms.format_score(row["after"])
-            lines.append(f"On {row['data']}, {self.terms.unit} went from {before} to {after}: {verdict}.")
+            lines.append(f"On {row['data']}, {self.terms.unit} went from {before} to {after}, which is {verdict}.")
         return lines
 
     def shown(self) -> list[pd.DataFrame]:
         table = format_score_columns(self._build_scores(), self.terms, self.models)
-        return [table.rename(columns={"data": f"{self.terms.unit}, on"})]
+        table["data"] = table["data"].map(get_label)
+        return [table.rename(columns={"data": f"{self.terms.unit} on", **MODEL_LABELS})]
 
     def sections(self) -> list[Section]:
         texts = self._build_texts()
         changed = texts[texts["before"] != texts["after"]]
         examples = changed.groupby("data", sort=False).head(_N_EXAMPLES_SHOWN)
-        return [Section("What it writes", [*self.shown(), "Some that changed. All are in texts.csv.", examples])]
+        examples = examples.rename(columns={"wanted": "reference", **MODEL_LABELS})
+        introduction = "These are some of the texts that changed. All texts are in texts.csv."
+        return [Section("Generated texts", [*self.shown(), introduction, examples])]
 
     def tables(self) -> dict[str, pd.DataFrame]:
         return {"text_scores": self._build_scores(), "texts": self._build_texts()}
@@ -71,22 +79,19 @@ class TextsPart(ReportPart):
 
     def _describe_repair(self) -> list[str]:
         """Give the shares that were recovered and retained. One is NaN if there was no clear loss, or gain."""
-        verbs = {"old": "wins back", "new": "keeps"}
+        templates = {"old": "recovered {} of what was lost", "new": "retained {} of the gain"}
         clauses = []
         for task, row in tabulate_with_interval(self.result, "text_share").dropna().iterrows():
-            clauses.append(
-                f"{verbs[task]} {format_percent(row['value'])} ({format_percent(row['low'])} to "
-                f"{format_percent(row['high'])})"
-            )
+            clauses.append(templates[task].format(format_share_with_interval(row)))
         if not clauses:
             return []
-        return [f"In {self.terms.unit}, it {', and '.join(clauses)}."]
+        return [f"Measured by {self.terms.unit}, the repair {', and '.join(clauses)}."]
 
     def _judge_changes(self) -> np.ndarray:
         """Give each data set a verdict on fine-tuning, from the interval of the change in its score."""
         intervals = tabulate_with_interval(self.result, "text_change")[["low", "high"]].values
         gains = self.terms.sign * intervals  # (n_datasets, 2). A negative sign swaps the ends.
-        return np.select([gains.min(axis=1) > 0, gains.max(axis=1) < 0], ["better", "worse"], "no clear change")
+        return np.select([gains.min(axis=1) > 0, gains.max(axis=1) < 0], ["better", "worse"], "not a clear change")
 
     def _build_scores(self) -> pd.DataFrame:
         """Build a table with a row for each data set, and each model's score."""

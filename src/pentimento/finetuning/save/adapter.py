@@ -305,7 +305,7 @@ def _check_saved_adapter(outcome: Outcome, folder: Path) -> None:
         tolerance = _RELOAD_TOLERANCE * _get_rounding_error(outcome) * expected.norm()
         error = expected.sub_(loaded).norm()  # In place, since the embeddings can be much of a small model.
         if error > tolerance:
-            raise InputError(f"Loaded again, its {name} is not the repaired one.")
+            raise InputError(f"After reloading, its {name} differs from the repaired model's.")
 
 
 def _get_weights(outcome: Outcome) -> WeightVersions:

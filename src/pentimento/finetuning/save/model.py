@@ -70,7 +70,9 @@ class ModelWriter(Writer):
         logits = _compute_logits(saved_pair.load_predictor("after", batches[0]), checked_batches)
         has_same_template = _get_chat_template(saved_pair) == _get_chat_template(pair)
         if not (_are_close(logits, expected_logits, pair.dtype) and has_same_template):
-            raise InputError("Loaded again, the repaired model is not the one that was scored, so it was not kept.")
+            raise InputError(
+                "After reloading, the repaired model differs from the one that was scored, so it was not kept."
+            )
 
 
 def _save_weights(predictor: Predictor, finetuned: Checkpoint, stop_token_ids: Sequence[int], folder: Path) -> None:

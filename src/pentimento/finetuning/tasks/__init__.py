@@ -48,10 +48,11 @@ def detect_kind(checkpoint: Checkpoint) -> ModelKind:
     if kind is None or (kind.marker_file is None and kind.is_encoder_decoder != is_encoder_decoder):
         supported = ", ".join(known_kind.name for known_kind in KINDS)
         raise InputError(
-            f"{checkpoint.name} is a {format_list(architectures) or model_type}, which is none of: {supported}."
+            f"{checkpoint.name} is a {format_list(architectures) or model_type}, which is none of the supported "
+            f"kinds: {supported}."
         )
     if checkpoint.is_cross_encoder and not isinstance(kind, SequenceClassifier):
-        raise InputError(f"{checkpoint.name} is a reranker without a classifier's head. Only those with one are read.")
+        raise InputError(f"{checkpoint.name} is a reranker without a classification head, which is not supported.")
     return kind
 
 

@@ -13,8 +13,9 @@ import xarray as xr
 from torch import Tensor
 
 from pentimento.common import InputError, Steps, prefix_errors
-from pentimento.common.checks import check_integer, check_seed
+from pentimento.common.checks import check_integer
 from pentimento.finetuning.cache import DiskCache, Tensors
+from pentimento.finetuning.data.arguments import MIN_CONTEXT, check_reading_arguments
 from pentimento.finetuning.data.corpus import IGNORE_INDEX, Batch, Corpus
 from pentimento.finetuning.data.options import DataConfig, Preprocessing, parse_column_names
 from pentimento.finetuning.data.sources import Source
@@ -32,9 +33,6 @@ UNLIMITED_LENGTH = 2**20
 
 # The length of a window of running text, in tokens, unless the user gives `context` or the model takes fewer.
 _DEFAULT_CONTEXT = 512
-
-# A window needs at least one token to read and one to predict.
-_MIN_CONTEXT = 2
 
 
 class ModelKind(ABC):
@@ -151,7 +149,9 @@ class ModelKind(ABC):
         units = {corpus.name: get_metrics(corpus)[0].terms.unit for corpus in corpora}
         if len(set(units.values())) > 1:
             scored_by = ", ".join(f"{name} by {unit}" for name, unit in units.items())
-            raise InputError(f"The old data sets would not be scored alike: {scored_by}. Give them in separate runs.")
+            raise InputError(
+                f"The old data sets would be scored by different metrics: {scored_by}. Give them in separate runs."
+            )
         return corpora
 
     def make_data_config(
@@ -182,30 +182,25 @@ class ModelKind(ABC):
             end_token=end_token,
             labels=labels,
         )
-        if score not in (None, "assistant", "all"):
-            raise InputError(f"--score (score=) is assistant or all, and not {score!r}.")
-        if labels not in (None, "names", "numbers"):
-            raise InputError(f"--labels (labels=) is names or numbers, and not {labels!r}.")
+        check_reading_arguments(max_tokens=max_tokens, context=context, score=score, labels=labels, seed=seed)
 
         model_max_length = min(self.get_max_length(config.get_text_config()) for config in configs)
         if context is None:
             context = min(_DEFAULT_CONTEXT, model_max_length)
             max_length = min(self.default_max_length, model_max_length)
         else:
-            context = check_integer("context", context, _MIN_CONTEXT, model_max_length)
+            context = check_integer("--context (context=)", context, MIN_CONTEXT, model_max_length)
             max_length = context
 
         if max_tokens is None:
             max_tokens = self.repair_max_tokens if repairing else self.diagnosis_max_tokens
-        else:
-            max_tokens = check_integer("max_tokens", max_tokens, 1)
 
         return DataConfig(
-            max_tokens=max_tokens,
+            max_tokens=int(max_tokens),
             context=context,
             text_column=text_column,
             label_column=label_column,
-            seed=check_seed(seed),
+            seed=int(seed),
             max_length=max_length,
             score=score,
             end_token=end_token,
@@ -257,7 +252,7 @@ class PredictorKind(ModelKind):
     ) -> Corpus:
         """Sample data from the base model, to stand in for old data. Only a causal language model can."""
         raise InputError(
-            f"{self.name_with_article.capitalize()} cannot make up its old data. Give --old-data: inputs will do."
+            f"{self.name_with_article.capitalize()} cannot generate old data. Give --old-data. It needs no labels."
         )
 
     def prepare_replay_data(self, corpus: Corpus) -> Corpus:

@@ -143,8 +143,8 @@ def _read_queries(records: Records, tokenizer: Any, data_config: DataConfig) -> 
 
     if len(document_ids) < _MIN_DOCUMENTS:
         raise InputError(
-            f"It gives too little: {len(document_ids)} distinct documents, where {_MIN_DOCUMENTS} are needed to "
-            "make finding one a test. Give more, or raise --max-tokens."
+            f"It has too little data: {len(document_ids)} distinct documents, where {_MIN_DOCUMENTS} are needed to "
+            "measure retrieval. Give more data, or raise --max-tokens."
         )
     return RetrievalCorpus(records.name, examples, index=list(document_ids), notices=records.notices, task="documents")
 

@@ -36,9 +36,7 @@ class ImageClassifier(Classifier):
 
     def read(self, source: Source, name: str, data_config: DataConfig, preprocessing: Preprocessing) -> Corpus:
         if not is_single_label(preprocessing.config):
-            raise InputError(
-                "Of images, only heads that choose one class are read. See diagnose_finetuning for others."
-            )
+            raise InputError("Only single-label image classifiers are supported. For others, use diagnose_finetuning.")
         records = Records.read(source, name, [data_config.label_column])
         image_column = records.find_column(IMAGE_FILE_COLUMNS)
         if image_column is None:

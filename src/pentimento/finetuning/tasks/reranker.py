@@ -92,7 +92,7 @@ def read_rankings(records: Records, preprocessing: Preprocessing, data_config: D
 
     usable_queries = {query: candidates for query, candidates in queries.items() if _can_rank(candidates, labelled)}
     records.report_skipped_rows(
-        len(queries) - len(usable_queries), "their query lacks a relevant document, or any other"
+        len(queries) - len(usable_queries), "their query lacks a relevant or an irrelevant document"
     )
     groups = _iter_query_examples(usable_queries, preprocessing, data_config)
     return _make_corpus(records, groups, data_config.max_tokens, labelled)

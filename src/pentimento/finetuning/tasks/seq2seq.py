@@ -213,9 +213,7 @@ def _find_columns(records: Records, data_config: DataConfig) -> tuple[str, str |
         source_column = records.find_text_column(None, likely_target)
 
     input_columns = [source_column, *LANGUAGE_KEYS]
-    target_column = records.find_label_column(
-        target_names, data_config.label_column, input_columns, "the text to be written"
-    )
+    target_column = records.find_label_column(target_names, data_config.label_column, input_columns, "the target text")
     unread_columns = set(records.columns) - {source_column, target_column}
     records.check_unread_columns(unread_columns, data_config.ignore_columns, PROMPT_PART_COLUMNS)
     return source_column, target_column

@@ -158,9 +158,7 @@ def _find_value_columns(records: Records, output_names: list[str], data_config: 
         if len(output_columns) == len(output_names):
             return output_columns
     input_columns = _guess_text_columns(records, data_config)
-    column = records.find_label_column(
-        SCORE_COLUMNS, data_config.label_column, input_columns, "what is to be predicted"
-    )
+    column = records.find_label_column(SCORE_COLUMNS, data_config.label_column, input_columns, "the target")
     return [column] if column else []
 
 
@@ -237,7 +235,7 @@ def _infer_task(corpus: Corpus, config: Any) -> str:
     if are_probabilities and (is_multilabel or _uses_sigmoid(config)):
         return "labels" if np.isin(values, (0, 1)).all() else "shares"
     if is_multilabel:
-        raise InputError(f"The model gives labels that hold or not, and these reach {abs(values).max():g}.")
+        raise InputError(f"The model's labels must be 0 or 1, but these reach {abs(values).max():g}.")
     return "numbers"
 
 

@@ -84,7 +84,7 @@ class Speech(Seq2Seq):
     def read(self, source: Source, name: str, data_config: DataConfig, preprocessing: Preprocessing) -> Corpus:
         require("jiwer", "transformers")  # The metric needs it only later, after long work.
         if preprocessing.load_media_processor is None:
-            raise InputError("Sound needs the model's feature extractor. Give its whole processor as tokenizer=.")
+            raise InputError("Audio needs the model's feature extractor. Give its whole processor as tokenizer=.")
         records = Records.read(source, name, [*_AUDIO_COLUMNS, data_config.text_column, data_config.label_column])
         corpus = _read_clips(
             records, get_base_folder(source), preprocessing.load_media_processor(), preprocessing, data_config
@@ -236,7 +236,7 @@ def _detect_language(model: Any, corpus: Corpus, tokenizer: Any) -> str:
     languages = [str(token.strip("<|>")) for token in language_tokens]
     if len(languages) > 1:
         raise InputError(
-            f"{corpus.name} names no language, and the base model hears {format_list(languages)} in it. "
+            f"{corpus.name} names no language, and the base model detects {format_list(languages)} in it. "
             "Add a column language, with a code such as de."
         )
     return languages[0]
@@ -281,7 +281,9 @@ def _find_columns(records: Records, data_config: DataConfig) -> tuple[str, str |
     language_column = records.find_column(_LANGUAGE_COLUMNS)
     input_columns = [audio_column, language_column] if language_column else [audio_column]
     requested_column = data_config.text_column or data_config.label_column
-    transcript_column = records.find_label_column(_TRANSCRIPT_COLUMNS, requested_column, input_columns, "what is said")
+    transcript_column = records.find_label_column(
+        _TRANSCRIPT_COLUMNS, requested_column, input_columns, "the transcript"
+    )
     return audio_column, transcript_column, language_column
 
 
@@ -312,7 +314,7 @@ def _load_waveform(cell: Any, folder: Path, sampling_rate: int, location: str) -
             raise ValueError("it is empty.")
         return resample_poly(waveform, sampling_rate, original_rate).astype(np.float32)
     except (OSError, ValueError, KeyError, soundfile.SoundFileError) as error:
-        raise InputError(f"The sound at {location} cannot be read: {error!s:.300}") from error
+        raise InputError(f"The audio at {location} cannot be read: {error!s:.300}") from error
 
 
 def _read_audio_bytes(cell: Any, folder: Path) -> bytes:

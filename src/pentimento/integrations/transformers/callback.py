@@ -39,17 +39,17 @@ class _Measurement(NamedTuple):
 
 
 class ForgettingCallback(TrainerCallback):
-    """At each evaluation of a `Trainer`, measure what old data has lost, and log the split through the trainer.
+    """Measure forgetting on old data at each evaluation of a `Trainer`, and log its decomposition.
 
-    The model as it is when the callback is made counts as the old one, so make it before `train`, also when
-    resuming. The keys are `eval_forgetting_` and then `total`, `head_change`, `lost`, `rigid`, `deformation`,
-    `forgotten`, and `live`, the model's own score. With several files those are means, and each file has its own
-    too, as `eval_forgetting_<file name>_total`. Training stays the same, bit for bit.
+    The model's state when the callback is created counts as the base model, so create it before `train`, also when
+    resuming. The logged keys are `eval_forgetting_` followed by `total`, `head_change`, `lost`, `rigid`, `deformation`,
+    `forgotten` or `live`, which is the model's own score. With several files these are means, and each file also has
+    its own keys, such as `eval_forgetting_<file name>_total`. The callback does not change training in any way.
 
     Any of the keys can be the trainer's `metric_for_best_model`. The callback then sets `greater_is_better`.
 
     Args:
-        trainer: It trains any model that `diagnose_checkpoints` takes, with or without LoRA.
+        trainer: A trainer for any model that `diagnose_checkpoints` takes, with or without LoRA.
         old_data: Files or rows, as for `diagnose_checkpoints`.
         tokenizer: The tokenizer or image processor, if the trainer has none.
         max_tokens, context, text_column, label_column, labels, ignore_columns, score, end_token, seed: As for
@@ -136,7 +136,7 @@ class ForgettingCallback(TrainerCallback):
             monitor_notices = monitor.record_base_model(self._attach_old_head(model))
             if self._trainer.is_fsdp_enabled:
                 if not isinstance(monitor, PredictorMonitor):
-                    raise InputError("An embedder is not watched under FSDP. Diagnose the saved checkpoints.")
+                    raise InputError("An embedder cannot be monitored under FSDP. Diagnose its saved checkpoints.")
                 head_location = HeadLocation.from_predictor(monitor.as_predictor(model))
 
         data_notices = [data_notice for corpus in monitor.corpora for data_notice in corpus.notices]

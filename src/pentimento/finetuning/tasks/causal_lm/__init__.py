@@ -97,7 +97,7 @@ class CausalLM(PredictorKind):
         if corpus.has_labels:
             corpus.check_size(_MIN_DOCUMENTS, _MIN_SCORED_TOKENS, "scored tokens")
         else:
-            corpus.check_size(_MIN_DOCUMENTS, _MIN_PROMPTS, "requests")
+            corpus.check_size(_MIN_DOCUMENTS, _MIN_PROMPTS, "prompts")
         preprocessing.check_tokens(corpus)
         return corpus
 

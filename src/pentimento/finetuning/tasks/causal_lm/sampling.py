@@ -58,7 +58,7 @@ def _sample_batch(
     start_id = next((token_id for token_id in candidates if token_id is not None), None)
     if start_id is None:
         raise InputError(
-            "The old model has no token that begins or ends a text, so none can be sampled: give old data."
+            "The base model has no token that begins or ends a text, so no text can be sampled. Give old data."
         )
 
     # Samples keep the start token only if real text gets it too. Otherwise a repair could tell old from new by it.
