@@ -1,6 +1,7 @@
 """The decomposition of a language model's loss, checked against Transformers' own loss and planted changes."""
 
 import copy
+import re
 import shlex
 from html import unescape
 
@@ -169,7 +170,7 @@ def test_the_report_and_the_stored_result(pair, cli, diagnosis, tmp_path):
         "diagnose", pair.before, pair.after, "--old-data", old, "--new-data", pair.new, "--out", tmp_path / "o"
     )
     assert "On the old data the model got worse" in outcome.out
-    assert "So at most " in outcome.out
+    assert re.search(r"\d+% of that .*still in the network.* at most \d", outcome.out)
     assert "On the new data the model got better" in outcome.out
     assert outcome.out.startswith("The fine-tuned model does worse than the base model on the old data.\n")
     files = ["--old-data", old, "--new-data", pair.new, "--out", "after-repaired"]

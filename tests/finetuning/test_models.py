@@ -149,7 +149,7 @@ def test_an_adapter_whose_tensors_do_not_match_its_base_is_refused(pair, tmp_pat
 def test_an_adapter_with_an_irreproducible_initialisation_is_refused(pair, tmp_path):
     save_random_adapter(pair, tmp_path)
     edit_json(tmp_path / "adapter_config.json", init_lora_weights="pissa_niter_4")
-    with pytest.raises(pentimento.InputError, match="began as pissa_niter_4"):
+    with pytest.raises(pentimento.InputError, match="was initialised by pissa_niter_4"):
         pentimento.diagnose_checkpoints(pair.before, tmp_path, pair.old)
 
 

@@ -161,8 +161,8 @@ def test_a_reward_models_pairs_are_trls(tmp_path, conversational):
         (RERANKER, {"query": "w1", "docs": ["w2", "w3"], "labels": [1]}, "2 documents and 1"),
         (RERANKER, {"query": "w1", "passage": "w2", "good": 0}, "'good' holds the relevance"),
         (SEQ2SEQ, {"completion": "w1"}, "only the column 'completion'"),
-        (SEQ2SEQ, {"prompt": "w1", "german": "w2"}, "which of 'german' holds the text to be written"),
-        (SPEECH, {"audio": {"bytes": b"RIFF"}, "text": "w1"}, "sound at row 1 cannot be read"),
+        (SEQ2SEQ, {"prompt": "w1", "german": "w2"}, "which of 'german' holds the target text"),
+        (SPEECH, {"audio": {"bytes": b"RIFF"}, "text": "w1"}, "audio at row 1 cannot be read"),
         (SPEECH, {"audio": {"array": [0.0] * 900, "sampling_rate": 800}}, "longer than 1 seconds"),
     ],
 )

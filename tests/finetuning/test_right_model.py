@@ -58,8 +58,6 @@ def test_an_adapter_whose_base_is_certain_needs_no_option(pair, tmp_path, case):
 
 
 @pytest.mark.parametrize(("case", "message"), [("missing", "cannot be found"), ("another model", "weights differ")])
-    ("case", "message"), [("missing", "cannot be found"), ("another model", "whose weights differ")]
-)
 def test_an_adapter_whose_base_is_uncertain_is_refused_until_the_base_is_given(pair, tmp_path, case, message):
     """The adapter is a second stage of training, on top of the fine-tuned model."""
     adapter = tmp_path / "adapter"
