@@ -37,7 +37,9 @@ def test_chrf_is_sacrebleus_and_the_texts_can_be_read(kind_case, tmp_path):
     own = [[chrf(tiny.loaded(each, AUTO), task) for task in (0, 1)] for each in case.models]
     np.testing.assert_allclose(case.result["text_score"], own)
     pentimento.write_report(case.result, tmp_path / "report.html")
-    assert f"chrF went from {own[0][0]:.1%} to {own[1][0]:.1%}: worse" in (tmp_path / "report.html").read_text("utf-8")
+    assert f"chrF went from {own[0][0]:.1%} to {own[1][0]:.1%}, which is worse" in (tmp_path / "report.html").read_text(
+        "utf-8"
+    )
     assert len(pentimento.tables(case.result)["texts"]) == 240
 
 

@@ -108,7 +108,10 @@ class SkillsPart(ReportPart):
         return lines
 
     def shown(self) -> list[pd.DataFrame]:
-        return [self.format_verdicts()] if self.is_informative else []
+        if not self.is_informative:
+            return []
+        # With the descriptions, the rows would wrap in a terminal of 80 columns.
+        return [self.format_verdicts().drop(columns="what it does", errors="ignore")]
 
     def sections(self) -> list[Section]:
         blocks: list[Block] = [self.format_verdicts(), _METHOD, *self._describe_unscored(), *self._describe_lacking()]
