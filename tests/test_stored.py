@@ -77,8 +77,8 @@ def test_heads_are_still_written_as_they_were(tmp_path):
 @pytest.mark.parametrize(
     ("name", "said"),
     [
-        ("checkpoint-diagnosis", "2.103 to 4.770 nats a token"),
-        ("checkpoint-repair", "wins back 89% (87% to 91%)"),
+        ("checkpoint-diagnosis", "loss per token went from 2.103 to 4.770"),
+        ("checkpoint-repair", "recovered 89% (87% to 91%)"),
         ("embedder-diagnosis", "8.0% on the old index, 72.7% through the map"),
     ],
 )
@@ -225,7 +225,7 @@ def test_a_later_version_of_any_file_is_refused(tmp_path):
 def test_a_diagnosis_of_recordings_from_before_days_were_paired_opens_and_draws(tmp_path):
     result = pentimento.load_result(STORED / "recordings-v1.nc")
     pentimento.write_report(result, tmp_path / "report.html")
-    assert "The mean is 64.8 points of accuracy" in (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "has lost 64.8 points of accuracy on average" in (tmp_path / "report.html").read_text(encoding="utf-8")
     assert pentimento.summary(result)["final_split/forgotten"] == pytest.approx(10 / 27)
 
 

@@ -31,7 +31,7 @@ def test_outputs_are_offline_and_keep_text_as_text(cli, tmp_path):
     name = "=<script>$\\frac$[red]"
     run = {key.replace("t0", name): value for key, value in sequence().items()}
     outcome = cli("diagnose", saved(tmp_path, run), "--out", tmp_path / "out")
-    assert outcome.out.startswith("Earlier tasks lost")
+    assert outcome.out.splitlines()[1].startswith("Earlier tasks lost")
     html = (tmp_path / "out/report.html").read_text()
     assert "<script>" not in html
     assert "&lt;script&gt;" in html

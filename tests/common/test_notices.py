@@ -61,4 +61,4 @@ def test_what_holds_for_every_layer_is_said_once():
 def test_what_holds_for_every_task_and_repetition_is_said_once():
     runs = [sequence(units=30, train=20, seed=seed) for seed in range(2)]
     (few,) = get_warnings(pentimento.diagnose(runs, repair=False))
-    assert few.startswith("Tasks 't0', 't1' have fewer training examples (20)")
+    assert few.startswith("Tasks 't0', 't1' have too few training examples (20)")

@@ -33,7 +33,7 @@ def command(
     """Measure how much a model has forgotten, and why.
 
     The loss is decomposed into the part that realigning the features recovers (rigid misalignment), the further part
-    that a new linear probe recovers (deformation), and the rest (true forgetting). For a chat model, the report also
+    that a new linear readout recovers (deformation), and the rest (true forgetting). For a chat model, the report also
     shows which skills and responses changed.
     """
     _MODES.run(call, inputs, options)

@@ -173,7 +173,7 @@ def test_the_commands_speak_in_the_objectives_unit(example, objective, cli, tmp_
         page = (tmp_path / name / "report.html").read_text(encoding="utf-8")
         text = " ".join([*labels, *(line for line in page.splitlines() if "base64" not in line)])
         assert f"test {unit}" in labels
-        assert "Realign the readouts" in text or "That closes" in text
+        assert "Repair the heads" in text or "That closes" in text
         assert objective.terms.percent or not any(word in text for word in ("ccuracy", " points", "per class"))
     heads = load_file(tmp_path / "repair/heads.safetensors")
     logits = run["t0/3/test"] @ heads["t0.weight"].T + heads["t0.bias"]

@@ -96,10 +96,10 @@ def test_a_fall_far_below_zero_is_not_made_to_look_like_a_large_share():
     before, after, probe = make_report(repaired).record()["final"].values()
     assert before < -20
     assert 0.3 < probe < 0.6
-    first = make_report(diagnosed).answer()[0]
+    first = make_report(diagnosed).answer()[1]
     assert "%" not in first
-    assert f"gives a new readout {probe:.3f}, against 0.9" in first
-    assert f"closes {after / probe:.0%} of the gap from a constant answer" in make_report(repaired).answer()[0]
+    assert f"A new linear probe still scores {probe:.3f}, compared with 0.9" in first
+    assert f"closes {after / probe:.0%} of the gap from a constant answer" in make_report(repaired).answer()[1]
 
 
 def test_scores_in_different_units_are_never_averaged(cli, tmp_path):
@@ -135,7 +135,7 @@ def test_a_last_task_of_another_kind_only_moves_the_features():
         ({"a/objective": "classification"}, {}, r"shape \(600, 4\).*set the task's objective"),
         ({"a/labels_test": np.eye(600, 3)}, {}, "'a/labels_test' has 3 columns, but the training targets have 4"),
         ({"a/labels_test": np.full((600, 4), "1")}, {}, "'a/labels_test' must hold real numbers"),
-        ({}, {"shared_head": True}, "only for classes"),
+        ({}, {"shared_head": True}, "only for classification tasks"),
         ({}, {"objective": "classification"}, "has no classification task"),
     ],
 )

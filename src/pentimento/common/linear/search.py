@@ -102,6 +102,8 @@ def guess_strength_index(design: Design, loss: Loss) -> int:
     train_error = np.maximum(train_error, 1e-4 * total_variance)
     degrees_of_freedom = retained.sum(1) + 1
     gcv = train_error / np.maximum(1 - degrees_of_freedom / design.examples, 0.05) ** 2
+    # A fit that interpolates the examples has a meaningless GCV, and would start the search on a plateau.
+    gcv[degrees_of_freedom > 0.95 * design.examples] = np.inf
     return int(np.argmax(gcv <= 1.01 * gcv.min()))  # The strongest penalty that is within 1% of the best.
 
 

@@ -36,7 +36,7 @@ _MEANINGS = {
     "confusion": "the head prefers another task's class",
     "misalignment": "a new decoder recovers it",
     "rigid": "the features only rotated and shifted",
-    "deformation": "a new linear probe recovers it",
+    "deformation": "a new linear readout recovers it",
     "forgotten": "no linear probe recovers it",
 }
 
@@ -100,13 +100,13 @@ def describe_parts(terms: Terms, split: pd.DataFrame, parts: Iterable[str]) -> s
 
 
 def describe_recoverable(terms: Terms, lost: float, forgotten: float) -> str:
-    """Say how much of a loss a new linear probe recovers. A better one might recover more, so the rest is a bound."""
+    """Say how much of a loss a new linear readout recovers. A better one might recover more, so the rest is a bound."""
     if forgotten <= 0:
         return "All of that is still in the network."
     if forgotten >= lost:
-        return "A new linear probe recovers none of that, so all of it may be forgotten."
+        return "A new linear readout recovers none of that, so all of it may be forgotten."
     return (
-        f"A new linear probe shows that {format_percent(1 - forgotten / lost)} of that is still in the network, "
+        f"A new linear readout shows that {format_percent(1 - forgotten / lost)} of that is still in the network, "
         f"so true forgetting is at most {terms.format_change(forgotten)}."
     )
 

@@ -38,7 +38,7 @@ def give_verdict(result: xr.Dataset) -> str:
         loss = min(loss, terms.sign * float(get_probe_scores(layer)[0] - layer["floor"]))
     if unrecovered >= loss / 2 or is_at_floor(layer, terms):
         return f"{subject} got worse at its earlier tasks, and most of the loss remains with a new linear probe."
-    return f"{subject} got worse at its earlier tasks, but a new linear probe recovers most of the loss."
+    return f"{subject} got worse at its earlier tasks, but a new linear readout recovers most of the loss."
 
 
 def count_examples(result: xr.Dataset) -> list[str]:

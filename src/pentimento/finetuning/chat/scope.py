@@ -77,16 +77,6 @@ class TaskClassifier:
         is_inside = is_new & (probabilities >= inside_limit) & ~is_general
         is_outside = is_new & (probabilities <= outside_limit) & ~is_variant
         is_unrelated = is_outside & (probabilities <= config.unrelated_share * outside_limit)
-        print(
-            "SCOPE",
-            np.quantile(probabilities[is_general], [0.5, 0.8]),
-            is_inside[is_variant].sum(),
-            is_variant.sum(),
-            is_outside.sum(),
-            is_unrelated.sum(),
-            len(texts),
-            flush=True,
-        )
         return Membership(is_inside, is_outside, is_unrelated, outside_limit > config.outside_probability)
 
     def _predict(self, texts: Sequence[str], is_variant: np.ndarray) -> np.ndarray:
