@@ -18,10 +18,12 @@ def make_selector(score, n_examples, score_generation=None):
 
 
 def make_distiller():
-    """Every method gives the version "fitted". `rounds` records the config of each round."""
+    """Every method gives the version "fitted". `rounds` and `starts` record each round's config and weights."""
     rounds = []
+    starts = []
 
-    def distil(_start, _number, config):
+    def distil(start, _number, config):
+        starts.append(start)
         rounds.append(config)
         return {"fitted": 1.0}
 
@@ -32,4 +34,5 @@ def make_distiller():
         trainable_layers=["a layer"],
         budget=1.0,
         rounds=rounds,
+        starts=starts,
     )

@@ -2,7 +2,7 @@
 
     python -m benchmarks.assistants.finetunes DATA FOLDER [NAME ...]
 
-DATA is a folder with the files that docs/benchmarks.md lists. FOLDER gets `taught`, and for each fine-tune
+DATA is a folder with the files that docs/finetuning/results.md lists. FOLDER gets `taught`, and for each fine-tune
 `NAME/train.jsonl` and `NAME/after`. Finished work is kept.
 """
 

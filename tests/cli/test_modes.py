@@ -76,6 +76,7 @@ def test_a_folder_of_runs_does_not_hide_the_mode(cli, tmp_path, monkeypatch):
         ("diagnose recordings a.csv --no-repair", "--repair/--no-repair cannot be used with recordings"),
         ("diagnose org/base org/tuned --new-data b", "There is no file b"),
         ("repair recordings a.csv --keep 0.9", "--keep cannot be used with recordings"),
+        ("diagnose org/base ./tuned", "There is no file or folder ./tuned"),
         ("repair runs a.npz b.npz", "one run"),
         ("repair org/base org/tuned", "need --new-data"),
     ],

@@ -126,7 +126,7 @@ def test_an_input_is_never_overwritten(pair, tmp_path, linked):
 
 def test_only_an_earlier_repair_is_replaced(pair, repaired, tmp_path):
     shutil.copytree(pair.after, tmp_path / "a/model")
-    with pytest.raises(pentimento.InputError, match="no earlier run"):
+    with pytest.raises(pentimento.InputError, match="not written by an earlier run"):
         pentimento.repair_checkpoints(pair.before, pair.after, pair.new, tmp_path / "a")
     shutil.copytree(repaired[1], tmp_path / "b")
     (tmp_path / "b/model/notes.md").write_text("mine")

@@ -14,7 +14,7 @@ from pentimento.finetuning.distill.regmean import SecondMoments, make_solver
 from pentimento.finetuning.models import precision as speed
 from pentimento.finetuning.models.attention import choose_eager_attention
 from pentimento.finetuning.models.generation import BatchGenerator, sample_tokens
-from pentimento.finetuning.models.generation_batches import group_by_prefix
+from pentimento.finetuning.models.generation_batches import group_by_length, group_by_prefix
 from pentimento.finetuning.models.head import LinearHead
 from pentimento.finetuning.models.hidden_states import compute_hidden_states
 from pentimento.finetuning.models.predictor import Predictor
@@ -210,3 +210,9 @@ def test_a_model_whose_window_is_shorter_than_a_packed_row_is_not_packed():
     model = GPTNeoForCausalLM(GPTNeoConfig(vocab_size=40, hidden_size=32, **layers)).eval()
     corpus = make_response_corpus("", prompts(60), prompts(60, 1))
     assert not isinstance(pack_if_supported(corpus, Predictor.from_model(model, PROBE_BATCH, "")), PackedCorpus)
+
+
+def test_many_short_prompts_are_not_padded_to_the_length_of_a_few_long_ones():
+    lengths = dict(enumerate([20, 25] * 20 + [200, 210, 900]))
+    assert sorted(map(sorted, group_by_length(lengths))) == [list(range(40)), [40, 41], [42]]
+    assert list(group_by_length({0: 20, 1: 200})) == [[0, 1]]

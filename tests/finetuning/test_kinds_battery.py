@@ -146,7 +146,7 @@ def without_labels(case, folder):
 @only("causal language model", "masked language model", "sentence embedder")
 def test_without_labels_the_old_model_is_right_and_the_new_one_is_not(case, tmp_path):
     result = pentimento.diagnose_checkpoints(*case.models, without_labels(case, tmp_path), by_block=False)
-    assert "the old model's answers were taken as right" in " ".join(get_warnings(result))
+    assert "the base model's predictions were used as labels" in " ".join(get_warnings(result))
     before, after = result["score"].sel(curve=["before", "live"]).values[0]
     if "text_score" in result:
         assert before <= case.score(case.models[0], 0) + 1e-4 < after

@@ -116,7 +116,7 @@ def test_a_killed_run_resumes_to_the_same_result(chats, whole, tmp_path):
     assert torch.equal(weights_of(trainer), weights_of(whole))
 
     protect(trainer := trainer_for(tmp_path / "checkpoint-5", tmp_path / "other", False))
-    with pytest.raises(InputError, match="another old model"):
+    with pytest.raises(InputError, match="another base model"):
         trainer.train(resume_from_checkpoint=str(tmp_path / "checkpoint-5"))
 
 

@@ -208,15 +208,13 @@ def test_old_responses_are_not_bought_with_the_new_tasks(task_changed, winner):
     assert search.search_by_responses(selector, make_distiller(), RepairConfig()).name == ROUNDS[winner]
 
 
-def search_in_rounds(scores, n_changed, n_prompts, changes_are_in_format=False):
+def search_in_rounds(scores, n_changed, n_prompts):
     """`scores` and `n_changed` are by round. The fine-tuned model changes every response, as does any other."""
     n_changed = {BASE_NAME: 0} | dict(zip(ROUNDS, n_changed, strict=False))
 
     def score_generation(candidate):
         is_changed = np.arange(n_prompts) < n_changed.get(candidate.name, n_prompts)
-        return GenerationScores(
-            1.0 * is_changed, in_format=is_changed.mean() * changes_are_in_format, changed=is_changed.mean()
-        )
+        return GenerationScores(1.0 * is_changed, changed=is_changed.mean())
 
     selector = selector_among(dict(zip(ROUNDS, scores, strict=False)), score_generation)
     distiller = make_distiller()
@@ -226,14 +224,27 @@ def search_in_rounds(scores, n_changed, n_prompts, changes_are_in_format=False):
 def test_each_round_leans_to_the_task_that_fell_short():
     chosen, _, rounds = search_in_rounds([(1.0, 0.05, 0.7), (1.2, 0.04, 0.9), (1.3, 0.04, 0.9)], [2, 30, 4], 40)
     assert chosen.name == ROUNDS[2]
-    assert [config.old_weight for config in rounds] == [1, 0.5, 1]
-    assert [config.new_loss.label_weight for config in rounds] == [0.5, 1, 0.5]
+    assert [config.old_weight for config in rounds] == [0.4, 0.2, 0.4]
+    assert [config.new_loss.label_weight for config in rounds] == [0.4, 1, 0.4]
     assert [config.worst_share > 0 for config in rounds] == [False, True, True]
+
+
+def test_a_round_that_misses_keep_on_an_open_task_is_followed_by_a_light_one():
+    def score_generation(candidate):
+        n_changed = {BASE_NAME: 0, FINETUNED_NAME: 40}.get(candidate.name, 4)
+        return GenerationScores(1.0 * (np.arange(40) < n_changed), changed=n_changed / 40)
+
+    scores = {FINETUNED_NAME: (2, 0.03, 0), ROUNDS[0]: (1.0, 0.5, 0), ROUNDS[1]: (1.0, 0.03, 0)}
+    distiller = make_distiller()
+    chosen = search.search_by_responses(selector_among(scores, score_generation), distiller, RepairConfig())
+    assert chosen.name == ROUNDS[1]
+    assert distiller.rounds[1].steps == RepairConfig().chat.light_round.steps
+    assert distiller.starts[1] == pytest.approx({"fitted": 0.9, "after": 0.1})
 
 
 def test_a_round_that_is_good_enough_is_taken_over_one_that_was_not():
     """So few answers cannot tell the two apart surely, and the first has the lower new loss."""
-    chosen, _, _ = search_in_rounds([(1.1, 0.03, 0.9), (1.0, 0.04, 0.9)], [5, 3], 33, changes_are_in_format=True)
+    chosen, _, _ = search_in_rounds([(1.1, 0.03, 0.9), (1.0, 0.04, 0.9)], [7, 5], 33)
     assert chosen.name == ROUNDS[1]
 
 
@@ -250,10 +261,12 @@ def test_the_gradient_is_that_of_the_cross_entropy_over_the_whole_vocabulary(pai
     teacher, student = (
         Predictor.from_model(tiny.loaded(path), data.make_trial_batch(), "") for path in (pair.before, pair.after)
     )
-    config = LossConfig(label_weight=0.3, first_token_weight=0.25, max_log_odds=max_log_odds)
+    weights = {"first_token_weight": 0.25, "parting_weight": 0.4, "reverse_weight": 0.5}
+    config = LossConfig(label_weight=0.3, max_log_odds=max_log_odds, **weights)
     accumulate_gradients(student, Reference.compute(data, teacher, 10**6), config, torch.Tensor.backward)
 
     losses = []
+    parting_losses = []
     for example in data.examples:
         token_ids = example.inputs["input_ids"][None]
         is_label = torch.nn.functional.one_hot(token_ids[0, 1:], tiny.VOCABULARY)
@@ -262,8 +275,12 @@ def test_the_gradient_is_that_of_the_cross_entropy_over_the_whole_vocabulary(pai
         lowered = 0 if max_log_odds is None else is_label * (log_odds - max_log_odds).relu()
         target = 0.7 * (teacher_logits - lowered).softmax(1) + 0.3 * is_label
         logits = student.model(token_ids).logits[0, :-1] - lowered
-        losses.append(torch.nn.functional.cross_entropy(logits, target, reduction="none"))
+        reverse = (logits.softmax(1) * (logits.log_softmax(1) - (teacher_logits - lowered).log_softmax(1))).sum(1)
+        losses.append(torch.nn.functional.cross_entropy(logits, target, reduction="none") + 0.5 * reverse)
+        parting_losses += losses[-1][(logits + lowered).argmax(1) != teacher_logits.argmax(1)][:1]
+    assert parting_losses
     loss = torch.cat(losses).mean() + 0.25 * torch.stack([row[0] for row in losses]).mean()
+    loss = loss + 0.4 * sum(parting_losses) / len(data)
     parameters = list(student.model.parameters())
     expected = torch.autograd.grad(loss, parameters)
     torch.testing.assert_close([parameter.grad for parameter in parameters], list(expected), atol=1e-4, rtol=1e-3)

@@ -9,7 +9,7 @@ import tiny_chats
 import tiny_checkpoints as tiny
 import torch
 
-from pentimento.finetuning import JudgeConfig, PromptConfig, ScopeConfig
+from pentimento.finetuning import JudgeConfig, PromptConfig, ProtectConfig, ScopeConfig
 from pentimento.finetuning.cache import DiskCache
 from pentimento.finetuning.chat import judge, seeds
 from pentimento.finetuning.chat.comparison import make_lm
@@ -19,7 +19,10 @@ from pentimento.finetuning.chat.prompts import generate_replay_prompts
 from pentimento.finetuning.chat.responses import Response
 from pentimento.finetuning.chat.scope import TaskClassifier
 from pentimento.finetuning.chat.task import NewTask, Prompt
+from pentimento.finetuning.chat.thinking import ThinkingOff
+from pentimento.finetuning.chat.writer import PromptWriter
 from pentimento.finetuning.data.conversations import Conversation, make_single_turn
+from pentimento.finetuning.distill.margins import MarginCheck
 from pentimento.finetuning.pair import CheckpointPair
 from pentimento.finetuning.sample import retokenize_samples, sample_conversations
 from pentimento.finetuning.skills.suite import load_suite
@@ -110,11 +113,60 @@ def test_only_clearly_unrelated_prompts_are_replayed_under_the_system_prompt(qwe
 
 def test_nothing_under_the_system_prompt_is_replayed_if_that_is_the_scope(qwen):
     lm, task, _ = qwen
-    outside, inside = generate_replay_prompts(lm, 128, 32, task.with_scope("system-prompt"), QUICK, 0)
+    outside, inside, _ = generate_replay_prompts(lm, 128, 32, task.with_scope("system-prompt"), QUICK, 0)
     assert len(outside) > 64
     assert all(SYSTEM not in prompt.chat.messages for prompt in outside)
     assert len(inside) >= 16
     assert all(prompt.chat.messages[0] == SYSTEM for prompt in inside)
+
+
+def test_an_earlier_tasks_prompts_are_not_replayed_under_the_new_tasks_system_prompt(qwen, monkeypatch):
+    lm, task, _ = qwen
+    monkeypatch.setattr(TaskClassifier, "_predict", lambda _self, texts, _is_variant: np.zeros(len(texts)))
+    other_system = {"role": "system", "content": "You are Max."}
+    earlier = [
+        Prompt(text, "earlier", Conversation([system, {"role": "user", "content": text}]))
+        for system, text in ((SYSTEM, "Name a fruit."), (other_system, "Name a tree."))
+    ]
+    outside = generate_replay_prompts(lm, 12, 0, task.with_scope("system-prompt"), QUICK, 0, earlier).outside
+    assert [prompt.text for prompt in outside if prompt.source == "earlier"] == ["Name a tree."]
+
+
+def test_prompts_near_the_task_end_with_the_training_prompts_own_marks(chats):
+    _, lm = load_lm(chats.before)
+    writer = PromptWriter(lm, PromptConfig(unpunctuated_share=0), np.random.default_rng(0))
+    texts = [text for text in writer.write_in_domain(["what is it  ?"] * 8) if text]
+    assert texts
+    assert all(text.endswith("  ?") and not text.endswith("   ?") for text in texts)
+
+
+def test_with_thinking_off_the_empty_block_is_part_of_the_prompt_and_is_not_scored(qwen):
+    lm, _, read = qwen
+    question = {"role": "user", "content": "Hi"}
+    corpus = read([{"messages": [question, {"role": "assistant", "content": f"Hello {n}"}]} for n in range(80)])
+    thinking_off = ThinkingOff.find(corpus, lm)
+    prompt = thinking_off.apply_to_prompt(Prompt("Hi", "", make_single_turn("Hi")))
+    prompt_ids = lm.encode_prompt(prompt.chat)
+    assert lm.template.tokenizer.decode(prompt_ids).endswith("assistant\n<think>\n\n</think>\n\n")
+    for example in thinking_off.apply_to_corpus(corpus).examples:
+        assert example.inputs["input_ids"][: len(prompt_ids)].tolist() == prompt_ids
+        assert lm.template.tokenizer.decode(example.targets[example.targets >= 0]).startswith("Hello")
+
+    reasoned = {"role": "assistant", "reasoning_content": "A greeting."}
+    rows = [{"messages": [question, reasoned | {"content": f"Hello {n}"}]} for n in range(80)]
+    assert ThinkingOff.find(read(rows), lm) is None
+
+
+def test_margins_find_the_responses_that_generation_changes(chats):
+    base, finetuned = (load_lm(folder)[1] for folder in (chats.before, chats.after))
+    prompts = task_of(text for text, _ in tiny_chats.exchanges("old", 40, 2)).prompts
+    encoded = [base.encode_prompt(prompt.chat) for prompt in prompts]
+    responses = base.generate(encoded, 16)
+    is_changed = [new != old for new, old in zip(finetuned.generate(encoded, 16), responses, strict=True)]
+    check = MarginCheck.create(base, prompts, responses, max_odds_drop=1.0001)
+    assert any(is_changed)
+    assert check.find_changed(finetuned).tolist() == is_changed
+    assert not check.find_changed(base).any()
 
 
 def test_a_task_of_many_tools_gets_no_replay_of_tool_calls(qwen):
@@ -142,7 +194,7 @@ def test_no_seed_is_a_prompt_of_the_suite_or_has_its_tools(qwen):
 
 def test_only_the_sampled_response_is_scored_after_the_prompt_that_it_was_sampled_from(qwen):
     lm, task, read = qwen
-    rows = json.loads(json.dumps(sample_conversations(lm, [4] * 96, task, QUICK, 0)))
+    rows = json.loads(json.dumps(sample_conversations(lm, [4] * 96, task, ProtectConfig(prompts=QUICK), 0)))
     for row in rows:
         thinks = row["chat_template_kwargs"]["enable_thinking"]
         row["messages"][-1]["content"] = "<think>\nLet me see, this is cut" if thinks else "So it is, as I have said."

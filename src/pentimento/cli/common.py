@@ -147,8 +147,6 @@ def show(
         print_json(report.record() | {"warnings": get_warnings(result)} | unit)
         return
     warn(get_warnings(result))
-    for table in report.opening_tables():
-        print_table(table)
     say("\n".join(report.answer()))
     for table in report.terminal_tables():
         print_table(table)

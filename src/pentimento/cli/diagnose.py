@@ -28,7 +28,7 @@ _MODES = Modes([checkpoints.DIAGNOSE, runs.DIAGNOSE, recordings.DIAGNOSE], _gues
 
 @_MODES.command
 def command(
-    call: typer.Context, inputs: Annotated[list[Path], typer.Argument(metavar="[MODE] INPUT...")], **options: Any
+    call: typer.Context, inputs: Annotated[list[str], typer.Argument(metavar="[MODE] INPUT...")], **options: Any
 ) -> None:
     """Measure how much a model has forgotten, and why.
 

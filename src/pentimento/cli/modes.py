@@ -92,10 +92,13 @@ class Modes:
                 return mode, inputs[1:]
         return self.guess(inputs, typed), inputs
 
-    def run(self, call: typer.Context, inputs: list[Path], options: dict[str, Any]) -> None:
+    def run(self, call: typer.Context, words: list[str], options: dict[str, Any]) -> None:
         """Choose the mode, refuse the options of any other, and run it."""
+        for word in words:  # As a path, ./name would lose its dot, and could then be taken for a model on the Hub.
+            if word.startswith("./") and not Path(word).exists():
+                raise InputError(f"There is no file or folder {word}.")
         flags = get_typed_flags(call, options)
-        mode, inputs = self.choose(inputs, flags)
+        mode, inputs = self.choose([Path(word) for word in words], flags)
         if not inputs:
             raise InputError(
                 f"The inputs {mode.inputs} are missing. For help, run: {call.command_path} {mode.name} --help"

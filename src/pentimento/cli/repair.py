@@ -25,7 +25,7 @@ _MODES = Modes([checkpoints.REPAIR, runs.REPAIR, recordings.REPAIR], _guess_mode
 
 @_MODES.command
 def command(
-    call: typer.Context, inputs: Annotated[list[Path], typer.Argument(metavar="[MODE] INPUT...")], **options: Any
+    call: typer.Context, inputs: Annotated[list[str], typer.Argument(metavar="[MODE] INPUT...")], **options: Any
 ) -> None:
     """Recover what a model has forgotten.
 

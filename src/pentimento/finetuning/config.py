@@ -85,6 +85,8 @@ class ScopeConfig(_Config):
         inverse_penalty: The `C` of its logistic regression, times the hidden size.
         outside_probability: Up to this probability of belonging to the task, a prompt is outside it.
         general_quantile: That limit is raised until this share of the general prompts are outside.
+        variant_quantile: A reworded prompt is an example of the task if a probe that was fitted without any scores it
+            above this share of the model's other prompts.
         unrelated_share: Up to this share of that limit, a prompt is clearly unrelated to the task.
         margin: A prompt is inside the task from this far above the limit. Those in between are not used.
     """
@@ -95,6 +97,7 @@ class ScopeConfig(_Config):
     inverse_penalty: Positive = 2.3
     outside_probability: Fraction = 0.35
     general_quantile: Share = 0.8
+    variant_quantile: Share = 0.75
     unrelated_share: Share = 1 / 3
     margin: Fraction = 0.1
 
@@ -224,6 +227,8 @@ class LossConfig(_Config):
             first token decides a response's format.
         parting_weight: The weight of the first token of each response at which the student's likeliest token is not
             the teacher's. From there on, the student would write another response.
+        reverse_weight: The weight of the reverse KL divergence, beside 1 for the forward one. It presses hardest on
+            tokens that the teacher would never choose, such as those of the fine-tuning format.
         max_log_odds: A cap on the teacher's log-odds for the label. Lower values penalise a shrinking margin earlier.
         score_weight: For a head that gives scores and not classes, the weight of their squared error, which is in
             units of the teacher's variance.
@@ -232,6 +237,7 @@ class LossConfig(_Config):
     label_weight: Share = 0.0
     first_token_weight: NonNegative = 0.25
     parting_weight: NonNegative = 0.0
+    reverse_weight: NonNegative = 0.0
     max_log_odds: NonNegative | None = None
     score_weight: NonNegative = 0.5
 
@@ -267,11 +273,11 @@ class DistillationConfig(_Config):
 
     steps: Count = 20
     learning_rate_scale: Positive = 0.5
-    old_weight: NonNegative = 0.6
+    old_weight: NonNegative = 0.4
     old_tokens: Count = 190
     new_tokens: Count = 220
-    old_loss: LossConfig = LossConfig(first_token_weight=0.1, parting_weight=0.5)
-    new_loss: LossConfig = LossConfig(label_weight=0.5, parting_weight=0.25)
+    old_loss: LossConfig = LossConfig(first_token_weight=0.1, parting_weight=0.25, reverse_weight=0.5)
+    new_loss: LossConfig = LossConfig(label_weight=0.4, parting_weight=0.3)
     worst_share: Share = 0.0
     worst_tokens: Count = 12
 
@@ -364,9 +370,10 @@ class ChatRepairConfig(_Config):
         first_round: A `DistillationConfig`. It caps the log-odds, or old responses would be recovered by shrinking
             the whole update.
         later_round: The same for the rounds after it.
-        light_round: The same for a round after one that recovered enough, but missed `keep` in loss.
-        catch_up_round: The same for a round after one that missed `keep` on a task with exact answers.
-        open_label_share: On a task without exact answers, each round's `label_weight` is multiplied by this.
+        catch_up_round: The same for a round after one that missed `keep`, on a task with exact answers.
+        light_round: The same on any other task.
+        light_step_back: A light round starts this share of the way back to the fine-tuned model. That step alone would
+            meet `keep`, but undo each choice that the fine-tuned model is very sure of, such as not to think.
         usual_rounds: The most rounds, once some candidate beats the fine-tuned model.
         max_rounds: The most rounds in any case.
         validation_odds_drop: A validation response has changed if one of its tokens is no longer the likeliest, and
@@ -397,11 +404,11 @@ class ChatRepairConfig(_Config):
     regmean_tokens: Count = 2560
     first_round: DistillationConfig = DistillationConfig(
         steps=32,
-        learning_rate_scale=1.3,
-        new_loss=LossConfig(label_weight=0.5, parting_weight=0.25, max_log_odds=2.0),
+        learning_rate_scale=1.0,
+        new_loss=LossConfig(label_weight=0.4, parting_weight=0.3, max_log_odds=2.0),
     )
-    later_round: DistillationConfig = DistillationConfig(learning_rate_scale=0.7, worst_share=0.2, worst_tokens=8)
-    light_round: DistillationConfig = DistillationConfig(steps=12, learning_rate_scale=0.4)
+    later_round: DistillationConfig = DistillationConfig(worst_share=0.2, worst_tokens=8)
+    light_round: DistillationConfig = DistillationConfig(steps=12, learning_rate_scale=0.2)
     catch_up_round: DistillationConfig = DistillationConfig(
         learning_rate_scale=0.3,
         new_tokens=440,
@@ -409,7 +416,7 @@ class ChatRepairConfig(_Config):
         worst_share=0.15,
         worst_tokens=48,
     )
-    open_label_share: Share = 0.5
+    light_step_back: Share = 0.1
     usual_rounds: Count = 3
     max_rounds: Count = 7
     validation_odds_drop: Positive = 8.0
@@ -520,7 +527,7 @@ class ProtectConfig(_Config):
 
     prompts: PromptConfig = PromptConfig()
     judge: JudgeConfig = JudgeConfig()
-    loss: LossConfig = LossConfig(first_token_weight=0.25, parting_weight=0.25, score_weight=4.0)
+    loss: LossConfig = LossConfig(first_token_weight=0.5, parting_weight=0.25, score_weight=4.0)
     drift_measure: DriftConfig = DriftConfig()
     top_k: Count = 64
     min_samples: Count = 256

@@ -15,8 +15,8 @@ class Code(Wording):
         "for it. On new data, 'before' is the base model under the new head."
     )
     LABELLED_BY_OLD_MODEL = (
-        "{about} {n:has|have} no labels, so the old model's answers were taken as right. Scores there say how far a "
-        "model agrees with the old one."
+        "{about} {n:has|have} no labels, so the base model's predictions were used as labels. Scores there say how "
+        "far a model agrees with the base model."
     )
     NEGATIVES_DRAWN = "{data!r} has no negatives, so each query got {count} of the others' documents, which is easy."
     ROWS_LEFT_OUT = "{count:,} of the rows drawn from {data!r} are left out, since {reason}."
@@ -33,7 +33,7 @@ class Code(Wording):
 
     # What the data can show
     FEW_RIGHT = (
-        "The old model gets under a tenth of {about} right, so they say little about forgetting. Of its answers, "
+        "The base model gets under a tenth of {about} right, so they say little about forgetting. Of its responses, "
         "{cut:.0%} were cut off at {limit:,} tokens, and are not scored. See answers.csv, and --answer-tokens."
     )
     FEW_TOKENS = (
@@ -43,7 +43,7 @@ class Code(Wording):
     FEW_PER_CLASS = "{about} {n:has|have} under 15 examples a class, so the probes are weak, and the parts uncertain."
 
     # What a result lacks
-    GAIN_UNKNOWN = "The old model lacks tokens of the new data, so the gain is given only with --old-data."
+    GAIN_UNKNOWN = "The base model lacks tokens of the new data, so the gain is given only with --old-data."
     NO_BLOCKS = "The view by block is left out. {reason}"
     NO_ADAPTER = "The repair was saved as a merged model only, and not as an adapter. {reason}"
     LARGE_ADAPTER = (
@@ -55,8 +55,8 @@ class Code(Wording):
     NOT_MEASURED = "Forgetting was not measured at step {step}. {reason}"
     SAMPLES_CHANGED = "The samples or the old data are not those with which the checkpoint was trained."
     NO_NEAR_SAMPLES = (
-        "No chat requests were found in new data, so the samples are general conversations alone. Those protect "
-        "requests that look like the new data much less."
+        "No chat prompts were found in the new data, so the samples are only general conversations. They give much "
+        "less protection to prompts that resemble the new data."
     )
     DRIFT_EXCEEDED = (
         "Drift ended at {drift:.2f}, clearly above the {allowed:g} that was allowed. Lower the learning "

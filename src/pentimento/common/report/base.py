@@ -37,10 +37,6 @@ class Report(ABC):
     def answer(self) -> list[str]:
         """State the result in a few sentences."""
 
-    def opening_tables(self) -> list[pd.DataFrame]:
-        """Return any tables that say more than a sentence can, and so are printed before the answer."""
-        return []
-
     @abstractmethod
     def terminal_tables(self) -> list[pd.DataFrame]:
         """Return the tables that fit a terminal."""

@@ -227,7 +227,7 @@ class LM:
         context_length = get_max_positions(predictor.model.config)
         if len(longest) > context_length:
             raise InputError(
-                f"A question takes {len(longest):,} tokens with the start of its answer, and the model takes "
+                f"A question takes {len(longest):,} tokens with the start of its response, and the model takes "
                 f"{context_length:,}. It ends: {self.template.tokenizer.decode(longest[-24:-1])!r}"
             )
 

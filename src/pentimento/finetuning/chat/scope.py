@@ -86,13 +86,26 @@ class TaskClassifier:
         task_features = features[: len(task_texts)]
         features = features[len(task_texts) :]
 
-        folds = np.arange(len(texts)) % _N_FOLDS
-        probabilities = np.full(len(texts), 0.5)
+        probabilities = self._cross_validate(task_features, features, ~is_variant, np.zeros_like(is_variant))
+
+        # A model may ignore the request for a variant. So only those that stand out from its other prompts are taken.
+        limit = np.quantile(probabilities[~is_variant], self.config.variant_quantile)
+        is_example = is_variant & (probabilities > limit)
+        if is_example.any():
+            probabilities = self._cross_validate(task_features, features, ~is_variant, is_example)
+        return probabilities
+
+    def _cross_validate(
+        self, task_features: np.ndarray, features: np.ndarray, is_negative: np.ndarray, is_positive: np.ndarray
+    ) -> np.ndarray:
+        """Score each row by a probe that was fitted on the task's features, and on the marked rows of other folds."""
+        folds = np.arange(len(features)) % _N_FOLDS
+        probabilities = np.full(len(features), 0.5)
         for fold in np.unique(folds):
-            others = features[(folds != fold) & ~is_variant]
-            if len(others):
-                variants = features[(folds != fold) & is_variant]
-                probe = self._fit_probe(np.vstack([task_features, variants]), others)
+            negatives = features[(folds != fold) & is_negative]
+            if len(negatives):
+                positives = np.vstack([task_features, features[(folds != fold) & is_positive]])
+                probe = self._fit_probe(positives, negatives)
                 probabilities[folds == fold] = probe.predict_proba(features[folds == fold])[:, 1]
         return probabilities
 

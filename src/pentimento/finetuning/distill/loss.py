@@ -46,7 +46,12 @@ def distillation_loss(
         teacher = teacher - excess * is_label
 
     target = (1 - config.label_weight) * teacher.softmax(1) + config.label_weight * is_label
-    return functional.kl_div(student.log_softmax(1), target, reduction="none").sum(1)
+    student_logprobs = student.log_softmax(1)
+    losses = functional.kl_div(student_logprobs, target, reduction="none").sum(1)
+    if config.reverse_weight:
+        reverse = functional.kl_div(teacher.log_softmax(1), student_logprobs, reduction="none", log_target=True)
+        losses = losses + config.reverse_weight * reverse.sum(1)
+    return losses
 
 
 def accumulate_gradients(

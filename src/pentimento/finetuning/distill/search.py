@@ -6,10 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from pentimento.finetuning.config import ChatRepairConfig, DistillationConfig, RepairConfig
+from pentimento.finetuning.config import ChatRepairConfig, RepairConfig
 from pentimento.finetuning.distill.scoring import EXACT_MATCH
 from pentimento.finetuning.distill.select import Candidate, GenerationScores, Selector
 from pentimento.finetuning.distill.train import Distiller
+from pentimento.finetuning.models.weights import Blend
 
 # The families of candidates.
 REGMEAN = "RegMean"
@@ -45,9 +46,6 @@ def search_by_responses(selector: Selector, distiller: Distiller, repair_config:
 
     for number in range(1, config.max_rounds + 1):
         weighted = replace(round_config, old_weight=weight_factor * round_config.old_weight)
-        if not selector.has_exact_answers:  # Open-ended responses would only be memorised.
-            label_weight = config.open_label_share * weighted.new_loss.label_weight
-            weighted = replace(weighted, new_loss=replace(weighted.new_loss, label_weight=label_weight))
         blend = distiller.distil(blend, number, weighted)
         latest = selector.add(DISTILLED if number == 1 else f"{DISTILLED} in {number} rounds", DISTILLED, blend)
         rounds.append(latest)
@@ -70,7 +68,13 @@ def search_by_responses(selector: Selector, distiller: Distiller, repair_config:
 
         leans_old = meets_keep and _old_task_is_further_behind(selector.generate_once(latest), config)
         weight_factor *= repair_config.reweighting if leans_old else 1 / repair_config.reweighting
-        round_config = _plan_next_round(selector, latest, config)
+        if meets_keep:
+            round_config = config.later_round
+        elif selector.has_exact_answers:
+            round_config = config.catch_up_round
+        else:
+            round_config = config.light_round
+            blend = _mix(blend, selector.finetuned.blend, config.light_step_back)
 
     if selector.select() is selector.finetuned:
         search_line(selector, min(rounds, key=selector.new_task_costs))
@@ -160,10 +164,7 @@ def search_interpolations(selector: Selector) -> None:
 
 def add_between(selector: Selector, start: Candidate, end: Candidate, fraction: float) -> Candidate:
     """Try the weights that lie this fraction of the way from `start` to `end`."""
-    blend = {
-        version: (1 - fraction) * start.blend.get(version, 0.0) + fraction * end.blend.get(version, 0.0)
-        for version in {**start.blend, **end.blend}
-    }
+    blend = _mix(start.blend, end.blend, fraction)
     return selector.add(f"{start.name}, then {fraction:.0%} of the way to {end.name}", start.family, blend)
 
 
@@ -177,12 +178,11 @@ def find_lost_exact_matches(selector: Selector, candidate: Candidate) -> list[np
     return lost
 
 
-def _plan_next_round(selector: Selector, latest: Candidate, config: ChatRepairConfig) -> DistillationConfig:
-    if selector.meets_keep(latest):
-        return config.later_round
-    if selector.has_exact_answers:
-        return config.catch_up_round
-    return config.light_round if selector.generate_once(latest).changed <= config.max_changed else config.later_round
+def _mix(start: Blend, end: Blend, fraction: float) -> Blend:
+    versions = {**start, **end}
+    return {
+        version: (1 - fraction) * start.get(version, 0.0) + fraction * end.get(version, 0.0) for version in versions
+    }
 
 
 def _is_good_enough(selector: Selector, candidate: Candidate, config: ChatRepairConfig, strictness: float) -> bool:

@@ -299,7 +299,7 @@ class ProtectionCallback(TrainerCallback):
             raise InputError("The checkpoint was protected with other old data. To resume, give the same data.")
         if not is_same_model(saved["model"], self._replay.fingerprint):
             raise InputError(
-                "The checkpoint was protected against another old model. To resume, give the trainer the model "
+                "The checkpoint was protected against another base model. To resume, give the trainer the model "
                 "that it first had, and the checkpoint as resume_from_checkpoint."
             )
         if not has_same_data:
@@ -323,9 +323,9 @@ def _describe_outcome(metrics: Mapping[str, float], drift_limit: float, n_steps:
     """Say what was kept, and what that cost."""
     sentences = [f"Drift on held-out samples is {metrics['drift']:.2f}, where {drift_limit:g} was allowed."]
     if "requests" in metrics:
-        changes = f"Of {metrics['requests']} held-out answers, {metrics['changed']} changed"
+        changes = f"Responses changed on {metrics['changed']} of {metrics['requests']} held-out prompts"
         if "in_new_form" in metrics:
-            changes += f", and {metrics['in_new_form']} took the new data's form"
+            changes += f", and {metrics['in_new_form']} are in the fine-tuning format"
         sentences.append(changes + ".")
     sentences.append(
         f"That took replay in {metrics['replay_steps']} of {n_steps} steps, {metrics['replay_seconds']:.0f} of "

@@ -27,13 +27,10 @@ class Reproduction(Report):
         n_failing = verdicts.count(FAILS)
         n_partial = sum(map(holds_in_part, verdicts))
         n_undecided = len(verdicts) - n_holding - n_failing - n_partial
-        text = (
-            f"Claims tested: {len(verdicts)}. Holding: {n_holding}. Holding only in part: {n_partial}. "
-            f"Failing: {n_failing}."
-        )
+        text = f"Of the {len(verdicts)} claims that were tested, {n_holding} held, {n_partial} held only in part"
         if n_undecided:
-            text += f" Undecided: {n_undecided}."
-        return [text]
+            return [f"{text}, {n_failing} failed, and {n_undecided} could not be decided."]
+        return [f"{text}, and {n_failing} failed."]
 
     def terminal_tables(self) -> list[pd.DataFrame]:
         return [self.verdicts().drop(columns=["statistic", "note"])]
