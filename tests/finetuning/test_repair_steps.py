@@ -277,7 +277,8 @@ def test_the_gradient_is_that_of_the_cross_entropy_over_the_whole_vocabulary(pai
         logits = student.model(token_ids).logits[0, :-1] - lowered
         reverse = (logits.softmax(1) * (logits.log_softmax(1) - (teacher_logits - lowered).log_softmax(1))).sum(1)
         losses.append(torch.nn.functional.cross_entropy(logits, target, reduction="none") + 0.5 * reverse)
-        parting_losses += losses[-1][(logits + lowered).argmax(1) != teacher_logits.argmax(1)][:1]
+        teachers_lead = teacher_logits.amax(1) - teacher_logits.gather(1, (logits + lowered).argmax(1)[:, None])[:, 0]
+        parting_losses += losses[-1][teachers_lead.exp() > config.parting_odds][:1]
     assert parting_losses
     loss = torch.cat(losses).mean() + 0.25 * torch.stack([row[0] for row in losses]).mean()
     loss = loss + 0.4 * sum(parting_losses) / len(data)

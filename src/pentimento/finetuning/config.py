@@ -227,6 +227,7 @@ class LossConfig(_Config):
             first token decides a response's format.
         parting_weight: The weight of the first token of each response at which the student's likeliest token is not
             the teacher's. From there on, the student would write another response.
+        parting_odds: The teacher must prefer its own token there by more than these odds, so near-ties do not count.
         reverse_weight: The weight of the reverse KL divergence, beside 1 for the forward one. It presses hardest on
             tokens that the teacher would never choose, such as those of the fine-tuning format.
         max_log_odds: A cap on the teacher's log-odds for the label. Lower values penalise a shrinking margin earlier.
@@ -237,6 +238,7 @@ class LossConfig(_Config):
     label_weight: Share = 0.0
     first_token_weight: NonNegative = 0.25
     parting_weight: NonNegative = 0.0
+    parting_odds: Annotated[float, _Range(1, math.inf, "a number of at least 1")] = 3.0
     reverse_weight: NonNegative = 0.0
     max_log_odds: NonNegative | None = None
     score_weight: NonNegative = 0.5
@@ -374,6 +376,8 @@ class ChatRepairConfig(_Config):
         light_round: The same on any other task.
         light_step_back: A light round starts this share of the way back to the fine-tuned model. That step alone would
             meet `keep`, but undo each choice that the fine-tuned model is very sure of, such as not to think.
+        open_task_share: On a task without exact answers, the new data's `label_weight` and `parting_weight` are
+            multiplied by this. There they mostly memorise the wording of the rows that are trained on.
         usual_rounds: The most rounds, once some candidate beats the fine-tuned model.
         max_rounds: The most rounds in any case.
         validation_odds_drop: A validation response has changed if one of its tokens is no longer the likeliest, and
@@ -417,6 +421,7 @@ class ChatRepairConfig(_Config):
         worst_tokens=48,
     )
     light_step_back: Share = 0.1
+    open_task_share: Share = 0.5
     usual_rounds: Count = 3
     max_rounds: Count = 7
     validation_odds_drop: Positive = 8.0

@@ -1,5 +1,6 @@
 """The distillation loss, which both `repair` and `protect` train on."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -100,7 +101,9 @@ def accumulate_gradients(
                 logits = to_logits(detached[rows])
                 losses = distillation_loss(logits, token_ids[rows], teacher_values[rows], config, own.score_variance)
                 if config.parting_weight and batch.task == "tokens":
-                    has_parted[rows] = _find_parted(logits.detach(), token_ids[rows], teacher_values[rows])
+                    has_parted[rows] = _find_parted(
+                        logits.detach(), token_ids[rows], teacher_values[rows], config.parting_odds
+                    )
                     first_parted = _keep_first_of_each(has_parted, batch.example_indices)
                     weights[rows] += first_parted[rows] * config.parting_weight / len(reference)
                 backward((weights[rows].to(losses.device) * losses).sum())
@@ -108,10 +111,12 @@ def accumulate_gradients(
                 outputs.backward(detached.grad)
 
 
-def _find_parted(logits: Tensor, token_ids: Tensor, teacher_logprobs: Tensor) -> Tensor:
-    """Mark the positions at which the student's likeliest token is not the teacher's."""
-    teacher_choices = token_ids.gather(1, teacher_logprobs[:, :-1].argmax(1, keepdim=True))[:, 0]
-    return logits.argmax(1).to(token_ids.device) != teacher_choices
+def _find_parted(logits: Tensor, token_ids: Tensor, teacher_logprobs: Tensor, min_odds: float) -> Tensor:
+    """Mark the positions at which the teacher prefers its own choice to the student's by more than these odds."""
+    top_logprobs = teacher_logprobs[:, :-1]  # Without the outcome that pools all other tokens.
+    is_near_tie = top_logprobs >= top_logprobs.amax(1, keepdim=True) - math.log(min_odds)
+    is_students_choice = token_ids == logits.argmax(1, keepdim=True).to(token_ids.device)
+    return ~(is_near_tie & is_students_choice).any(1)
 
 
 def _keep_first_of_each(is_marked: Tensor, example_indices: np.ndarray) -> Tensor:

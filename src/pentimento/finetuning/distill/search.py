@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from pentimento.finetuning.config import ChatRepairConfig, RepairConfig
+from pentimento.finetuning.config import ChatRepairConfig, LossConfig, RepairConfig
 from pentimento.finetuning.distill.scoring import EXACT_MATCH
 from pentimento.finetuning.distill.select import Candidate, GenerationScores, Selector
 from pentimento.finetuning.distill.train import Distiller
@@ -46,6 +46,8 @@ def search_by_responses(selector: Selector, distiller: Distiller, repair_config:
 
     for number in range(1, config.max_rounds + 1):
         weighted = replace(round_config, old_weight=weight_factor * round_config.old_weight)
+        if not selector.has_exact_answers:
+            weighted = replace(weighted, new_loss=_soften(weighted.new_loss, config.open_task_share))
         blend = distiller.distil(blend, number, weighted)
         latest = selector.add(DISTILLED if number == 1 else f"{DISTILLED} in {number} rounds", DISTILLED, blend)
         rounds.append(latest)
@@ -176,6 +178,10 @@ def find_lost_exact_matches(selector: Selector, candidate: Candidate) -> list[np
         if EXACT_MATCH in base_scores and base_scores[EXACT_MATCH].any():
             lost.append(1 - scores[EXACT_MATCH][base_scores[EXACT_MATCH] > 0])
     return lost
+
+
+def _soften(loss: LossConfig, share: float) -> LossConfig:
+    return replace(loss, label_weight=share * loss.label_weight, parting_weight=share * loss.parting_weight)
 
 
 def _mix(start: Blend, end: Blend, fraction: float) -> Blend:
