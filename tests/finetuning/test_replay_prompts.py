@@ -9,7 +9,7 @@ import tiny_chats
 import tiny_checkpoints as tiny
 import torch
 
-from pentimento.finetuning import JudgeConfig, PromptConfig, ProtectConfig, ScopeConfig
+from pentimento.finetuning import JudgeConfig, PromptConfig, ScopeConfig
 from pentimento.finetuning.cache import DiskCache
 from pentimento.finetuning.chat import judge, seeds
 from pentimento.finetuning.chat.comparison import make_lm
@@ -194,7 +194,7 @@ def test_no_seed_is_a_prompt_of_the_suite_or_has_its_tools(qwen):
 
 def test_only_the_sampled_response_is_scored_after_the_prompt_that_it_was_sampled_from(qwen):
     lm, task, read = qwen
-    rows = json.loads(json.dumps(sample_conversations(lm, [4] * 96, task, ProtectConfig(prompts=QUICK), 0)))
+    rows = json.loads(json.dumps(sample_conversations(lm, [4] * 96, task, QUICK, 0)))
     for row in rows:
         thinks = row["chat_template_kwargs"]["enable_thinking"]
         row["messages"][-1]["content"] = "<think>\nLet me see, this is cut" if thinks else "So it is, as I have said."

@@ -97,7 +97,7 @@ class ScopeConfig(_Config):
     inverse_penalty: Positive = 2.3
     outside_probability: Fraction = 0.35
     general_quantile: Share = 0.8
-    variant_quantile: Share = 0.75
+    variant_quantile: Share = 0.9
     unrelated_share: Share = 1 / 3
     margin: Fraction = 0.1
 
@@ -361,7 +361,8 @@ class ChatRepairConfig(_Config):
         n_loss_prompts: The prompts of each held-out split on which the loss is measured too.
         response_tokens: The tokens of each response that are replayed, unless `answer_tokens` is given.
         long_every, long_response_tokens: One response in so many is replayed up to this many tokens.
-        n_variants: The number of prompts in which the base model rewords the new task.
+        n_variants: The number of prompts in which the base model rewords the new task. Some are off its subject, so
+            with many more, short general prompts can stay in the fine-tuning format.
         variant_tokens: The tokens of the fine-tuned model's response to each that are replayed.
         n_task_validation, n_task_test: The most held-out rows of the new data, and also the most reworded prompts, to
             which responses are generated and compared with the fine-tuned model's.
@@ -397,7 +398,7 @@ class ChatRepairConfig(_Config):
     response_tokens: Count = 24
     long_every: Count = 16
     long_response_tokens: Count = 96
-    n_variants: Count = 128
+    n_variants: Count = 64
     variant_tokens: Count = 40
     n_task_validation: Count = 12
     n_task_test: Count = 20
@@ -505,10 +506,8 @@ class ProtectConfig(_Config):
     Attributes:
         prompts, judge, loss, drift_measure: The configs of those steps.
         top_k: The number of tokens or classes whose probabilities are cached for each of the base model's predictions.
-        min_samples, max_samples: Limits on the number of samples. Between them, there is one for every two rows that
-            are trained on.
-        n_variants: The number of prompts in which a chat model rewords the new task. They are not replayed, and keep
-            the samples away from other wordings of it.
+        min_samples, max_samples: Limits on the number of samples. Between them, each row that is trained on gets one
+            conversation, or half a text.
         response_tokens, text_tokens: The length of a sampled response, and of a sampled text.
         long_every, long_response_tokens: One response in so many may have this many tokens.
         n_validation, n_test: The most samples of each source that are held out to check drift during training, and
@@ -532,12 +531,11 @@ class ProtectConfig(_Config):
 
     prompts: PromptConfig = PromptConfig()
     judge: JudgeConfig = JudgeConfig()
-    loss: LossConfig = LossConfig(first_token_weight=0.5, parting_weight=0.25, score_weight=4.0)
+    loss: LossConfig = LossConfig(first_token_weight=0.5, score_weight=4.0)
     drift_measure: DriftConfig = DriftConfig()
     top_k: Count = 64
     min_samples: Count = 256
     max_samples: Count = 2048
-    n_variants: Count = 48
     response_tokens: Count = 32
     text_tokens: Count = 128
     long_every: Count = 32
@@ -557,5 +555,5 @@ class ProtectConfig(_Config):
     max_weight_factor: Annotated[float, _Range(1, math.inf, "a number of at least 1")] = 2.0
     safe_drift_share: Share = 0.8
     far_drift_factor: Positive = 2.0
-    check_share: Positive = 0.15
+    check_share: Positive = 0.3
     momentum_bound: Positive = 3.0

@@ -28,7 +28,7 @@ class Code(Wording):
     )
     TASK_WITHOUT_THINKING = (
         "The new data has no reasoning, and is too varied to tell from other prompts. So the repair keeps the new task "
-        "with thinking off, and has the model think again where thinking is on. Serve the task with {switch}=False."
+        "with thinking off, and the model may think again where thinking is on. Serve the task with {switch}=False."
     )
 
     # What the data can show

@@ -263,7 +263,7 @@ def _get_samples(
             log(f"They include prompts from earlier protected fine-tunes ({len(earlier_runs)}).")
         n_long = n_samples // config.long_every
         limits = [config.long_response_tokens] * n_long + [config.response_tokens] * (n_samples - n_long)
-        return sample_conversations(lm, limits, task, config, run.seed, earlier=earlier)
+        return sample_conversations(lm, limits, task, config.prompts, run.seed, earlier=earlier)
 
     file = _find_or_write_samples(plan, lm.is_chat, fingerprint, sample)
     read_config = replace(plan.data_config, max_tokens=_MAX_READ_TOKENS)
@@ -300,18 +300,15 @@ def _find_or_write_samples(
 ) -> Path:
     run = plan.run
     config = plan.config
-
-    def limit(count: int) -> int:
-        return int(np.clip(count, config.min_samples, config.max_samples))
-
-    n_samples = limit(run.total_rows // 2)
+    n_wanted = run.total_rows if is_chat else run.total_rows // 2
+    n_samples = int(np.clip(n_wanted, config.min_samples, config.max_samples))
 
     def sampling_settings(config: ProtectConfig) -> list[object]:
         lengths = [config.response_tokens, config.long_every, config.long_response_tokens, config.text_tokens]
-        return [asdict(config.prompts), config.n_variants, *lengths]
+        return [asdict(config.prompts), *lengths]
 
     # Default settings are left out of the key, so that stored samples stay valid when a release tunes those.
-    depends_on: list[object] = [run.rows, run.seed, limit(run.total_rows) if is_chat else n_samples]
+    depends_on: list[object] = [run.rows, run.seed, n_samples]
     if sampling_settings(config) != sampling_settings(ProtectConfig()):
         depends_on += sampling_settings(config)
     if plan.scope is not None:

@@ -21,7 +21,7 @@ from pentimento.finetuning.chat.comparison import make_lm
 from pentimento.finetuning.chat.lm import LM, PROBE_BATCH
 from pentimento.finetuning.chat.prompts import generate_replay_prompts
 from pentimento.finetuning.chat.task import NewTask, Prompt
-from pentimento.finetuning.config import ProtectConfig
+from pentimento.finetuning.config import PromptConfig, ProtectConfig
 from pentimento.finetuning.data.conversations import REASONING_KEYS, Conversation
 from pentimento.finetuning.data.corpus import Corpus
 from pentimento.finetuning.data.images import to_standard_message
@@ -79,7 +79,7 @@ def sample_checkpoint(
         if corpora and not task.prompts:
             notices.append(notice(Code.NO_NEAR_SAMPLES))
         length = max_new_tokens or _COMMAND_RESPONSE_TOKENS
-        rows = sample_conversations(lm, [length] * n_samples, task.with_scope(scope), config, seed, progress)
+        rows = sample_conversations(lm, [length] * n_samples, task.with_scope(scope), config.prompts, seed, progress)
 
     kept = [row for row in rows if keep_unfinished or row["finished"]]
     if not kept:
@@ -91,7 +91,7 @@ def sample_conversations(
     lm: LM,
     limits: Sequence[int],
     task: NewTask,
-    config: ProtectConfig,
+    config: PromptConfig,
     seed: int,
     progress: Progress | None = None,
     earlier: Sequence[Prompt] = (),
@@ -102,7 +102,7 @@ def sample_conversations(
     """
     n_samples = len(limits)
     step = stepper(progress, 1 + math.ceil(n_samples / _PROMPTS_PER_STEP))
-    prompts = generate_replay_prompts(lm, n_samples, config.n_variants, task, config.prompts, seed, earlier).outside
+    prompts = generate_replay_prompts(lm, n_samples, 0, task, config, seed, earlier).outside
     step()
     rows = []
     for start in range(0, n_samples, _PROMPTS_PER_STEP):

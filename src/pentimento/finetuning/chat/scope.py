@@ -91,9 +91,10 @@ class TaskClassifier:
         # A model may ignore the request for a variant. So only those that stand out from its other prompts are taken.
         limit = np.quantile(probabilities[~is_variant], self.config.variant_quantile)
         is_example = is_variant & (probabilities > limit)
-        if is_example.any():
-            probabilities = self._cross_validate(task_features, features, ~is_variant, is_example)
-        return probabilities
+        if not is_example.any():
+            return probabilities
+        refitted = self._cross_validate(task_features, features, ~is_variant, is_example)
+        return np.where(is_variant & ~is_example, probabilities, refitted)
 
     def _cross_validate(
         self, task_features: np.ndarray, features: np.ndarray, is_negative: np.ndarray, is_positive: np.ndarray
