@@ -148,7 +148,7 @@ class PromptConfig(_Config):
     long_share: Share = 0.05
     long_tokens: Count = 96
     max_seed_share: Share = 0.28
-    max_earlier_share: Share = 2 / 3
+    max_earlier_share: Share = 0.75
     context_share: Share = 0.25
     follow_up_share: Share = 0.2
     n_exchanges: Count = 4
