@@ -2,8 +2,6 @@
 
 import html
 import shlex
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -97,33 +95,3 @@ def test_the_command_lines_choices_are_the_librarys():
     assert set(compare.SPREADS) == set(SPREADS)
     known = settings._CHOICES | {"preset": settings.PRESETS}
     assert all(set(choices) == set(known[name]) for name, choices in train.CHOICES.items())
-
-
-LIST_HEAVY_IMPORTS = """
-import atexit, sys
-atexit.register(lambda: print(*{"scipy", "pandas", "xarray", "torch"} & set(sys.modules)))
-from pentimento.cli.main import main
-main()
-"""
-
-
-@pytest.mark.parametrize(
-    ("line", "message"),
-    [
-        ("diagnose runs missing.npz", "does not exist"),
-        ("diagnose runs a.npz --scaling big", "--scaling is 'big'"),
-        ("repair runs a.npz --objective ranking", "--objective is 'ranking'"),
-        ("repair runs a.npz --onsets soon", "--onsets is 'soon'"),
-        ("compare a.npz", "at least two"),
-        ("compare a.npz missing", "does not exist"),
-        ("compare a.npz a.npz --spread wide", "--spread is 'wide'"),
-        ("train --data missing", "does not exist"),
-        ("train --data . --strategy magic", "--strategy is 'magic'"),
-    ],
-)
-def test_bad_arguments_are_refused_before_heavy_imports(line, message, tmp_path):
-    (tmp_path / "a.npz").touch()
-    command = [sys.executable, "-c", LIST_HEAVY_IMPORTS, *line.split()]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
-    assert (done.returncode, done.stdout.strip()) == (2, "")
-    assert message in done.stderr

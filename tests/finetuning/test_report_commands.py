@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import pentimento
+from pentimento.common.commands import format_command
 from pentimento.common.report.kinds import make_report
-from pentimento.finetuning.report.commands import format_command
 
 STORED = Path(__file__).parents[1] / "stored"
 
@@ -50,5 +50,5 @@ def test_an_earlier_result_gives_advice_without_made_up_paths(name):
 
 
 def test_a_model_whose_name_begins_with_a_hyphen_is_not_taken_for_an_option():
-    command = format_command("diagnose", "lab/base", "-tuned", {"tasks": ["a", "b"], "same_classes": True})
+    command = format_command("diagnose", ["lab/base", "-tuned"], {"tasks": ["a", "b"], "same_classes": True})
     assert command == "pentimento diagnose lab/base ./-tuned --tasks a --tasks b --same-classes"

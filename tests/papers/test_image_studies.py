@@ -1,3 +1,4 @@
+import shlex
 from dataclasses import replace
 
 import numpy as np
@@ -31,6 +32,9 @@ def test_anthes2023_runs_and_then_resumes_from_its_store(cli, data, monkeypatch)
     assert (data / "out/report.html").read_text().count("Preset: quick") >= 4
     monkeypatch.setattr(image_runs, "train", None)
     assert cli(*command).json == first
+    advice = shlex.split(cli(*command[:-1]).out.splitlines()[-1])
+    kept = ["pentimento", "reproduce", "anthes2023", "--data", str(data), "--workers", "1"]
+    assert advice == [*kept, "--preset", "paper", "--out", "out/anthes2023-paper"]
 
 
 def test_strategies_are_tuned_on_validation_runs_and_scored_on_others(cli, data, monkeypatch):

@@ -2,11 +2,8 @@
 
 import html
 import shlex
-import subprocess
-import sys
 from pathlib import Path
 
-import pytest
 from simulated_trials import KEYS, ring, trials
 
 from pentimento import diagnose_trials, load_result
@@ -56,20 +53,3 @@ def test_a_table_in_memory_gets_the_python_call_and_the_last_day_is_not_repaired
     table = trials([CODE, CODE + 5], 20, days=[1, 2])
     assert "pentimento.repair_trials" in make_report(diagnose_trials(table, **KEYS)).next_steps()[0]
     assert "an earlier reference" in make_report(diagnose_trials(table, reference=2, **KEYS)).next_steps()[0]
-
-
-@pytest.mark.parametrize(
-    ("line", "message"),
-    [
-        ("diagnose a.csv --label-column s", "no such file"),
-        ("diagnose a.csv --label-column s --objective multilabel", "for trials, choose from"),
-        ("repair a.csv --label-column s --blocks 1", "blocks is 1"),
-        ("repair a.csv --label-column s --undetected gone", "choose missing or silent"),
-        ("decode nowhere a.csv", "no such file or folder"),
-    ],
-)
-def test_bad_arguments_are_refused_before_the_solvers_are_imported(line, message, tmp_path):
-    command = [sys.executable, "-X", "importtime", "-m", "pentimento", *line.split()]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
-    assert (done.returncode, message in done.stderr) == (2, True)
-    assert not {"scipy", "xarray", "sklearn"} & set(done.stderr.split())

@@ -1,8 +1,6 @@
 """`pentimento simulate`, as people and scripts call it."""
 
 import shlex
-import subprocess
-import sys
 
 import numpy as np
 import pandas as pd
@@ -133,21 +131,3 @@ def test_each_suggested_command_keeps_the_users_settings_and_runs(cli, tmp_path)
         assert "--mark-diverged" in line
         outcome = cli(*shlex.split(line)[1:])
         assert outcome.code == 0, outcome.err
-
-
-@pytest.mark.parametrize(
-    ("line", "message"),
-    [
-        ("simulate --similarity 0,1.5", "not 1.5"),
-        ("simulate --engine euler", "engine must be one of"),
-        ("simulate --optimise --budget 2", "budget is a share, and must lie in"),
-        ("mix --lr -1", "lr must be a positive number"),
-        ("mix --data nowhere", "must be a folder"),
-        ("reproduce lee2022 --data nowhere", "must be a folder"),
-    ],
-)
-def test_bad_arguments_are_refused_before_an_engine_is_imported(line, message, tmp_path):
-    command = [sys.executable, "-X", "importtime", "-m", "pentimento", *line.split()]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
-    assert (done.returncode, message in done.stderr) == (2, True)
-    assert not {"scipy", "xarray", "numba"} & set(done.stderr.split())

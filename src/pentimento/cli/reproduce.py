@@ -10,7 +10,9 @@ from typer import Option
 
 from pentimento.cli.allocator import keep_freed_memory
 from pentimento.cli.common import Json, folder_option, progress_bar, show
+from pentimento.cli.rerun import record_arguments
 from pentimento.common import InputError, check_writable
+from pentimento.common.checks import check_device_name
 from pentimento.common.output_folder import check_output_folder
 
 
@@ -30,6 +32,7 @@ class Preset(StrEnum):
 
 
 def command(
+    call: typer.Context,
     study: Annotated[Study, typer.Argument(help="A paper, or the comparison of repair with EWC, SI, LwF and replay.")],
     preset: Annotated[
         Preset | None, Option(help="How much to run.  [default: paper for lee2022, otherwise quick]")
@@ -58,6 +61,7 @@ def command(
     out = out or Path("out", study.value)
     if preset is None:
         preset = Preset.paper if study is Study.lee2022 else Preset.quick
+    check_device_name(device)
     check_writable(out)
     check_output_folder(out, study.value, [data])
 
@@ -77,4 +81,5 @@ def command(
     with progress_bar("Running") as progress:
         reproduce = import_module(f"pentimento.papers.{study.value}").reproduce
         result = reproduce(preset=preset.value, data=data, progress=progress, **options)
+    result.attrs |= record_arguments(call)
     show(result, out, as_json)

@@ -1,10 +1,10 @@
 """The arguments that a command was given, stored in its result so that the report can suggest a variation."""
 
 import json
-import os
 from typing import Any
 
 from pentimento.cli.common import get_typed_flags
+from pentimento.common.commands import format_path
 
 # A suggested command must not overwrite this one's output.
 _OUTPUT_OPTIONS = ("out", "as_json")
@@ -19,7 +19,7 @@ def record_arguments(call: Any) -> dict[str, str]:
             continue
         value = call.params[parameter.name]
         if parameter.param_type_name == "argument":
-            arguments.append([os.path.join(".", value) if str(value).startswith("-") else str(value)])
+            arguments.append([format_path(value)])
         elif isinstance(value, bool):
             arguments.append(parameter.opts[:1] if value else parameter.secondary_opts[:1])
         else:

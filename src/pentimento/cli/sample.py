@@ -8,6 +8,7 @@ import typer
 from pentimento.cli.allocator import keep_freed_memory
 from pentimento.cli.common import SCOPE_HELP, note, progress_bar, warn
 from pentimento.common import check_writable, merge_notices, write_bytes_atomically
+from pentimento.common.checks import check_device_name
 from pentimento.common.output_folder import check_output_folder
 
 
@@ -45,6 +46,7 @@ def command(
     A chat model writes conversations, and any other causal language model writes text. Mix the file into the training
     data of any trainer to reduce forgetting.
     """
+    check_device_name(device)
     check_output_folder(out.parent, "samples", names=[out.name])
     check_writable(out.parent)
     from pentimento.finetuning.api import require_libraries

@@ -11,6 +11,7 @@ from pentimento.cli.allocator import keep_freed_memory
 from pentimento.cli.common import Json, folder_option, note, progress_bar, show
 from pentimento.cli.runs import check_choice, check_paths_exist
 from pentimento.common import InputError
+from pentimento.common.checks import check_device_name
 from pentimento.common.output_folder import check_output_folder
 
 # These choices are repeated here, so that a wrong one is refused before NumPy is imported. A test compares them.
@@ -75,6 +76,7 @@ def command(
             check_choice(f"--{name.replace('_', '-')}", call.params[name], choices)
     if loss_over is not None and scenario != "class":
         raise InputError("--loss-over only applies to a growing head, so it needs --scenario class.")
+    check_device_name(device)
     check_paths_exist([data, pretrain_data])
     check_output_folder(out, "diagnosis", [data, pretrain_data])
     from pentimento.papers.training.settings import PRESETS, TrainingSettings

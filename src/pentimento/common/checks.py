@@ -1,6 +1,7 @@
 """Checks on settings and arrays. This module imports nothing heavy, so that a bad setting is refused at once."""
 
 import math
+import re
 from numbers import Integral
 from typing import TYPE_CHECKING
 
@@ -8,6 +9,9 @@ from pentimento.common.errors import InputError
 
 if TYPE_CHECKING:
     import numpy as np
+
+# PyTorch's types of device, and those that the common plugins for accelerators add.
+_DEVICE_NAME = re.compile(r"(cpu|cuda|mps|xpu|hpu|xla|mtia|npu|mlu|musa)(:\d+)?")
 
 
 def check_integer(name: str, value: object, least: int = 0, most: float = math.inf) -> int:
@@ -21,6 +25,12 @@ def check_integer(name: str, value: object, least: int = 0, most: float = math.i
 def check_seed(seed: object) -> int:
     """Return a seed as an `int`, and refuse one that NumPy's generators do not take."""
     return check_integer("seed", seed)
+
+
+def check_device_name(device: object) -> None:
+    """Refuse a name that is not a device's. Only PyTorch can tell whether the machine has the device."""
+    if isinstance(device, str) and device and not _DEVICE_NAME.fullmatch(device):
+        raise InputError(f"Device '{device}' cannot be used. Give a name such as cpu, cuda, cuda:1 or mps.")
 
 
 def describe_non_finite(array: "np.ndarray") -> str | None:

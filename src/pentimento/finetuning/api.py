@@ -21,12 +21,17 @@ from pentimento.common import (
     prefix_errors,
     require,
 )
-from pentimento.common.checks import check_integer
+from pentimento.common.checks import check_device_name, check_integer
 from pentimento.common.errors import explain_out_of_memory
 from pentimento.finetuning.config import DiagnosisConfig, RepairConfig, check_scope, resolve_config
 from pentimento.finetuning.data.arguments import READING_ARGUMENTS, check_reading_arguments
 from pentimento.finetuning.data.sources import Data, Source, name_sources
-from pentimento.finetuning.models.arguments import LOADING_ARGUMENTS, check_model_location, validate_quantise
+from pentimento.finetuning.models.arguments import (
+    LOADING_ARGUMENTS,
+    check_model_location,
+    split_max_memory,
+    validate_quantise,
+)
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -347,6 +352,8 @@ class _Call:
         evaluation = _EvalArguments.check(**_select(arguments, _EvalArguments._fields))
         check_reading_arguments(**_select(arguments, ("max_tokens", "context", "score", "labels", "seed")))
         validate_quantise(arguments["quantise"])
+        check_device_name(arguments["device"])
+        split_max_memory(arguments["max_memory"])
         check_model_location(arguments["before"])
         check_model_location(arguments["after"])
         return cls(result_kind, arguments, old, new, evaluation, _check_out(arguments["out"]))

@@ -2,8 +2,7 @@
 
 import json
 import os
-import shlex
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from pentimento.common.commands import format_command
 from pentimento.continual.runs.options import ReadOptions
 
 _DEFAULTS = {**asdict(ReadOptions()), "ignore_keys": [], "varying": [], "seed": 0, "spread": "interval"}
@@ -47,11 +47,7 @@ class Call:
 
     def format_command(self, command: str, **options: object) -> str:
         """Write a shell command on the same paths. `options` are added to those of the call, or replace them."""
-        words = ["pentimento", command]
-        words += [f"./{path}" if path.startswith("-") else path for path in self.paths]
-        for name, value in (self.options | options).items():
-            words += _format_option(name, value)
-        return shlex.join(words)
+        return format_command(command, self.paths, self.options | options)
 
     def format_python(self, function: str, argument: str, **options: object) -> str:
         """Write the Python call, where `argument` is the name of the variable that holds the input."""
@@ -70,15 +66,3 @@ def _to_plain_data(value: object) -> object:
     if isinstance(value, Iterable) and not isinstance(value, str):
         return [_to_plain_data(item) for item in value]
     return value
-
-
-def _format_option(name: str, value: object) -> Iterator[str]:
-    flag = name.replace("_", "-")
-    if isinstance(value, bool):
-        yield f"--{flag}" if value else f"--no-{flag}"
-        return
-    if isinstance(value, Mapping):
-        value = [f"{key}={item}" for key, item in value.items()]
-    for item in value if isinstance(value, list) else [value]:
-        yield f"--{flag}"
-        yield str(item)

@@ -1,9 +1,12 @@
-"""The options that settle what a run itself leaves open."""
+"""The options that settle what a run itself leaves open, and the limit on its width."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import TypeAlias
+
+MAX_UNITS = 32_768
+"""The width of the widest layer that a run may have."""
 
 Onsets: TypeAlias = Mapping[str, int] | str | None
 

@@ -15,8 +15,7 @@ from pentimento.continual.runs.arrays import Arrays
 from pentimento.continual.runs.head_module import HeadModule
 from pentimento.continual.runs.keys import Key, Split
 from pentimento.continual.runs.manifest import Manifest
-
-MAX_UNITS = 32_768
+from pentimento.continual.runs.options import MAX_UNITS
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import BitsAndBytesConfig
 
 from pentimento.common import InputError, require
-from pentimento.finetuning.models.arguments import BITSANDBYTES_OPTIONS
+from pentimento.finetuning.models.arguments import BITSANDBYTES_OPTIONS, split_max_memory
 from pentimento.finetuning.models.predictor import find_blocks
 
 
@@ -111,12 +111,10 @@ def parse_max_memory(max_memory: Any, device: str) -> dict[int | str, int] | Non
     if torch_device.type != "cpu":
         main_device = torch_device.index or 0
 
-    limits = {}
-    try:
-        for device_name, size in _split_max_memory(max_memory):
-            limits[_parse_device(device_name, main_device)] = _parse_size(size)
-    except ValueError as error:
-        raise InputError(f"--max-memory is {max_memory!r}. Give a size, such as 20GB, or 0=20GB,cpu=60GB.") from error
+    limits: dict[int | str, int] = {}
+    for limited_device, size in split_max_memory(max_memory):
+        n_bytes = int(size) if size.isdecimal() else convert_file_size_to_int(size)
+        limits[main_device if limited_device is None else limited_device] = n_bytes
 
     gpu_indices = [key for key in limits if isinstance(key, int)]
     names_unusable_gpu = any(main_device == "cpu" or index >= torch.cuda.device_count() for index in gpu_indices)
@@ -125,35 +123,6 @@ def parse_max_memory(max_memory: Any, device: str) -> dict[int | str, int] | Non
 
     other_devices = sorted(limits.keys() - {main_device}, key=str)  # Digits sort before "cpu".
     return {key: limits[key] for key in (main_device, *other_devices)}
-
-
-def _split_max_memory(max_memory: Any) -> list[tuple[str, str]]:
-    """Split the option into pairs of a device and a size. The device is empty if only a size was given."""
-    if isinstance(max_memory, Mapping):
-        return [(str(device_name), str(size)) for device_name, size in max_memory.items()]
-    entries = []
-    for entry in str(max_memory).split(","):
-        device_name, _, size = entry.rpartition("=")
-        entries.append((device_name, size))
-    return entries
-
-
-def _parse_device(device_name: str, default: int | str) -> int | str:
-    """Convert a device's name to Accelerate's form, which is "cpu" or the index of a GPU."""
-    device_name = device_name.strip().removeprefix("cuda:")
-    if not device_name:
-        return default
-    if device_name == "cpu":
-        return "cpu"
-    return int(device_name)
-
-
-def _parse_size(size: str) -> int:
-    """Convert a size, such as "20GB" or "1000", to bytes."""
-    size = size.replace(" ", "")
-    if size.isdecimal():
-        return int(size)
-    return convert_file_size_to_int(size.upper())  # Accelerate would read a lower-case "b" as bits.
 
 
 def is_quantised(layer: nn.Module) -> bool:

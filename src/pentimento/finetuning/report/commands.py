@@ -1,8 +1,7 @@
 """The command with which a report ends. It has the user's own paths and options, so that it can be pasted."""
 
 import json
-import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TypeAlias
 
 import xarray as xr
@@ -20,21 +19,6 @@ def get_command_options(result: xr.Dataset) -> Options:
     stored = json.loads(result.attrs.get("command_options", "{}"))
     names = dict.fromkeys([*_DATA_OPTIONS, *stored])
     return {name: stored[name] for name in names if stored.get(name, []) != []}
-
-
-def format_command(name: str, before: str, after: str, options: Mapping[str, bool | Sequence[str]]) -> str:
-    """Write the command `pentimento NAME BEFORE AFTER` with its options, quoted for a shell."""
-    # A path that begins with a hyphen would be read as an option.
-    models = [f"./{model}" if model.startswith("-") else model for model in (before, after)]
-    words = ["pentimento", name, *models]
-    for option, values in options.items():
-        flag = option.replace("_", "-")
-        if isinstance(values, bool):
-            words.append(f"--{flag}" if values else f"--no-{flag}")
-        else:
-            for value in values:
-                words += [f"--{flag}", value]
-    return shlex.join(words)
 
 
 def advise(purpose: str, command: str, missing: Sequence[str] = ()) -> list[Block]:

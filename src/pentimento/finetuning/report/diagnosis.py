@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
+from pentimento.common.commands import format_command
 from pentimento.common.report import Block
 from pentimento.common.results import get_settings
-from pentimento.finetuning.report.commands import advise, format_command, get_command_options
+from pentimento.finetuning.report.commands import advise, get_command_options
 from pentimento.finetuning.report.old_data import NewDataPart, OldDataPart
 from pentimento.finetuning.report.parts import CheckpointReport, ReportPart
 from pentimento.finetuning.report.reindexing import advise_on_reindexing
@@ -88,7 +89,7 @@ class CheckpointDiagnosis(CheckpointReport):
 
         # Each fine-tune gets its own folder, so that one repair does not replace another.
         options["out"] = [f"{Path(settings['after']).name or 'model'}-repaired"]
-        return advise(purpose, format_command("repair", settings["before"], settings["after"], options), missing)
+        return advise(purpose, format_command("repair", [settings["before"], settings["after"]], options), missing)
 
     def _has_responses(self) -> bool:
         """Tell whether the models were prompted or run on a harness task. Only then is there a dimension `model`."""

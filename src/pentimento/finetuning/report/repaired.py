@@ -8,11 +8,12 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pentimento.common.commands import format_command
 from pentimento.common.report import Block, CollapsedTable, Plot, Section, format_percent, format_score_columns
 from pentimento.common.report.decomposition import tabulate_with_interval
 from pentimento.common.results import get_settings
 from pentimento.common.terms import get_new_task_terms
-from pentimento.finetuning.report.commands import Options, advise, format_command, get_command_options
+from pentimento.finetuning.report.commands import Options, advise, get_command_options
 from pentimento.finetuning.report.figures import plot_candidates
 from pentimento.finetuning.report.gate import Change
 from pentimento.finetuning.report.parts import CheckpointReport, ReportPart
@@ -107,7 +108,7 @@ class CheckpointRepair(CheckpointReport):
         if saved_name == "model":
             options.pop("adapter_base", None)
         options["out"] = [str(out / "diagnosis")]
-        command = format_command("diagnose", settings["before"], str(out / saved_name), options)
+        command = format_command("diagnose", [settings["before"], out / saved_name], options)
         return advise(f"{advice} To diagnose the repaired model", command, missing)
 
     def _advise_lower_keep(self) -> list[Block]:
@@ -124,7 +125,7 @@ class CheckpointRepair(CheckpointReport):
         for name, default in {"scope": "similar", "budget": 1, "max_rank": None}.items():
             if settings.get(name, default) != default:
                 options[name] = [str(settings[name])]
-        command = format_command("repair", settings["before"], settings["after"], options)
+        command = format_command("repair", [settings["before"], settings["after"]], options)
         return advise(f"{advice} To retain only {format_percent(keep)} of the gain", command)
 
 

@@ -1,8 +1,11 @@
 """What the report of every reproduction has: a verdict on each claim."""
 
+import json
+
 import pandas as pd
 import xarray as xr
 
+from pentimento.common.commands import format_command, vary_command
 from pentimento.common.report.base import Report
 from pentimento.common.report.cells import format_cell
 from pentimento.common.report.page import Block
@@ -36,9 +39,24 @@ class Reproduction(Report):
         return [self.verdicts().drop(columns=["statistic", "note"])]
 
     def next_steps(self) -> list[Block]:
+        study = self.result.attrs["kind"]
+        # A result from Python or from an earlier release does not have the arguments that were typed.
+        typed_arguments = self.result.attrs.get("arguments", json.dumps([[study]]))
+        data = dict(argument for argument in json.loads(typed_arguments) if argument[0] == "--data").get("--data")
+        addition = "" if data or study == "lee2022" else ", adding --data and the folder of CIFAR"
         if get_settings(self.result)["preset"] == "quick":
-            return ["These runs are a reduced protocol. Before you cite a verdict, run the study with --preset paper."]
-        return ["Read each verdict with its note, which says where it depends on the set-up."]
+            command = vary_command("reproduce", typed_arguments, ["--preset", "paper"], ["--out", f"out/{study}-paper"])
+            advice = "These runs are a reduced protocol. Before you cite a verdict, run the whole study"
+            return [f"{advice}{addition}:\n{command}"]
+
+        if study == "lee2022":
+            command = format_command("simulate", [], {"similarity": "0,0.25,0.5,0.75,1", "out": "out/simulation"})
+        else:
+            command = format_command("train", [], {"data": data or [], "out": "runs/train"})
+        advice = (
+            "Each verdict's note says where it depends on the set-up. To try your own set-up, begin with"
+        )
+        return [f"{advice} this command{addition}:\n{command}"]
 
     def tables(self) -> dict[str, pd.DataFrame]:
         return {"records": pd.DataFrame({name: self.result[f"claim_{name}"].values for name in _COLUMNS})}

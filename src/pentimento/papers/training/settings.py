@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from pentimento.common import InputError
-from pentimento.continual.runs.run import MAX_UNITS
+from pentimento.continual.runs.options import MAX_UNITS
 
 DEFAULT_STRENGTH = {"none": 0.0, "ewc": 100.0, "si": 0.1, "lwf": 1.0, "replay": 1.0}
 _MINIMUMS = {

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import xarray as xr
 
+from pentimento.common.commands import format_command, format_option, format_path
 from pentimento.common.results import get_settings
 
 # Settings at these values need no option.
@@ -39,49 +40,37 @@ def advise_on_repair(result: xr.Dataset) -> str:
     if "out" not in result.attrs:
         return f"{advice}To save the decoders for pentimento decode, run:\n{_format_repair_command(result)}"
 
-    out = _format_path(result.attrs["out"])
-    words = ["pentimento", "decode", out, *_list_inputs(result)]
+    out = Path(result.attrs["out"])
+    options = {}
     has_decoder = result.bias.notnull().any("output")
     if (~has_decoder & (result.day != "")).any():
-        words += ["--day", "latest"]
-    words += ["--out", str(Path(out, "predictions"))]
-    return (
-        f"{advice}Apply the decoders. This decodes the same trials, so replace them with your new ones:\n"
-        f"{shlex.join(words)}"
-    )
+        options["day"] = "latest"
+    options["out"] = str(out / "predictions")
+    command = format_command("decode", [out, *_list_inputs(result)], options)
+    return f"{advice}Apply the decoders. This decodes the same trials, so replace them with your new ones:\n{command}"
 
 
 def _format_repair_command(result: xr.Dataset, **changes: object) -> str:
     """Write the command that repairs the same files with the same options, and saves the decoders."""
     words = ["pentimento", "repair", "recordings", *_list_inputs(result)]
     for name, value in (get_settings(result) | changes).items():
-        words += _format_option(name, value)
+        words += _format_setting(name, value)
     out = Path(result.attrs.get("out", ""), "decoders")
-    return shlex.join([*words, "--out", _format_path(str(out))])
+    return shlex.join([*words, "--out", format_path(out)])
 
 
-def _format_option(name: str, value: object) -> list[str]:
-    """Convert a stored setting to the words of its option."""
-    flag = name.replace("_", "-")
-    if isinstance(value, bool):
-        if value:
-            return [f"--{flag}"]
-        return [f"--no-{flag}"] if name in _NEGATABLE else []
+def _format_setting(name: str, value: object) -> list[str]:
+    """Convert a stored setting to the words of its option, or to none if it has its default value."""
+    if value is False and name not in _NEGATABLE:
+        return []
     if value in (None, [], _DEFAULTS.get(name)):
         return []
-    if not isinstance(value, list):
-        return [f"--{flag}", str(value)]
-    if name in _REPEATED:
-        return [word for item in value for word in (f"--{flag}", item)]
-    if name == "window":
-        return [f"--{flag}", *map(str, value)]
-    return [f"--{flag}", ",".join(map(str, value))]
+    if isinstance(value, list) and name == "window":
+        return ["--window", *map(str, value)]
+    if isinstance(value, list) and name not in _REPEATED:
+        value = ",".join(map(str, value))
+    return format_option(name, value)
 
 
 def _list_inputs(result: xr.Dataset) -> list[str]:
-    return [_format_path(path) for path in json.loads(result.attrs["inputs"])]
-
-
-def _format_path(path: str) -> str:
-    """Keep a path that begins with a hyphen from being read as an option."""
-    return f"./{path}" if path.startswith("-") else path
+    return [format_path(path) for path in json.loads(result.attrs["inputs"])]

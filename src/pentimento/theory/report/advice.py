@@ -1,10 +1,8 @@
 """What to run after a simulation, a search for a schedule or a data-mixing run."""
 
-import json
-import shlex
-
 import xarray as xr
 
+from pentimento.common.commands import vary_command
 from pentimento.common.results import get_settings
 
 # The paper's effect on mixed images is small, and needs about this many seeds.
@@ -52,14 +50,4 @@ def _suggest(result: xr.Dataset, advice: str, command: str, option: list[str], p
     """Follow `advice` with the user's own command and one changed `option`; or, for a Python call, with `python`."""
     if "arguments" not in result.attrs:
         return f"{advice}. Repeat the call with {python}."
-    words = ["pentimento", command]
-    for argument in json.loads(result.attrs["arguments"]):
-        if _name_setting(argument) != _name_setting(option):
-            words += argument
-    return f"{advice}:\n{shlex.join(words + option)}"
-
-
-def _name_setting(argument: list[str]) -> str:
-    """Name the setting that an argument gives, either by its own option or by --set."""
-    name = argument[1].partition("=")[0].strip() if argument[0] == "--set" else argument[0].removeprefix("--")
-    return name.replace("-", "_")
+    return f"{advice}:\n{vary_command(command, result.attrs['arguments'], option)}"

@@ -39,8 +39,8 @@ from pentimento.continual.runs.build import read_objective
 from pentimento.continual.runs.head_module import HeadModule
 from pentimento.continual.runs.keys import MODULE_PARTS, SPLITS, Key, Split, check_task_names
 from pentimento.continual.runs.manifest import TaskEntry
+from pentimento.continual.runs.options import MAX_UNITS
 from pentimento.continual.runs.overlap import find_leaked_rows
-from pentimento.continual.runs.run import MAX_UNITS
 from pentimento.continual.runs.store import Store
 
 # A resumed model counts as the same if its features are within this distance of the stored ones. The distance is a
