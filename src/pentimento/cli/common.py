@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -31,6 +31,8 @@ SCOPE_HELP = (
 )
 QUIET_SECONDS = 10
 """A command that ends sooner than this writes no progress lines to a log."""
+_MAX_UNWRAPPED_CELL = 24
+_COLUMN_GAP = 3
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
@@ -107,16 +109,26 @@ def print_table(table: "pd.DataFrame") -> None:
 
     from pentimento.common.report.cells import format_cell, is_numeric_column
 
+    headings = [escape_control_characters(str(name)) for name in table]
+    rows = [[escape_control_characters(format_cell(cell)) for cell in row] for row in table.itertuples(index=False)]
+    columns = [[row[index] for row in rows] for index in range(len(headings))]
+    console = Console(markup=False, emoji=False, highlight=False)
+    full_width = sum(max(map(len, [heading, *cells])) for heading, cells in zip(headings, columns, strict=True))
+    fits = full_width + _COLUMN_GAP * len(headings) <= console.width
+
+    # A table that does not fit wraps its headings and its long texts, but never a number or a short name.
     shown = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    for name, column in table.items():
-        shown.add_column(
-            escape_control_characters(str(name)),
-            justify="right" if is_numeric_column(column) else "left",
-            overflow="fold",
-        )
-    for row in table.itertuples(index=False):
-        shown.add_row(*(escape_control_characters(format_cell(cell)) for cell in row))
-    Console(markup=False, emoji=False, highlight=False).print(shown)
+    least_width = 0
+    for heading, cells, (_, values) in zip(headings, columns, table.items(), strict=True):
+        width = max(map(len, [*heading.split(), *cells]), default=0)
+        is_short = width <= _MAX_UNWRAPPED_CELL
+        justify: Literal["left", "right"] = "right" if is_numeric_column(values) else "left"
+        shown.add_column(heading, justify=justify, overflow="fold", width=width if is_short and not fits else None)
+        least_width += min(width, _MAX_UNWRAPPED_CELL) + _COLUMN_GAP
+    for row in rows:
+        shown.add_row(*row)
+    console.width = max(console.width, least_width)
+    console.print(shown)
 
 
 def show(

@@ -42,6 +42,9 @@ def command(
 
     A network learns one pair of classes, and then a blend of that task with another pair. The first task's weight in
     the blend, alpha, sets the similarity.
+
+    Fashion-MNIST's classes are 0 T-shirt, 1 trouser, 2 pullover, 3 dress, 4 coat, 5 sandal, 6 shirt, 7 sneaker, 8 bag
+    and 9 ankle boot.
     """
     from pentimento.theory.mixing import MixingSettings
 

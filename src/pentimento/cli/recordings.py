@@ -76,7 +76,10 @@ def diagnose(inputs: list[Path], out: Path | None, as_json: bool, **options: Any
 
 
 def repair(inputs: list[Path], out: Path | None, as_json: bool, **options: Any) -> None:
-    """Recalibrate a decoder for each later day."""
+    """Recalibrate a decoder for each later day.
+
+    With --out, the decoders are saved in that folder's result.nc, which "pentimento decode" reads.
+    """
     keywords = _to_keywords(options)
     check_output_folder(out, "recordings_repair", [*inputs, *map(options.get, _FILES)])
     _check_arguments(inputs, keywords)

@@ -1,6 +1,7 @@
 """The arguments that a command was given, stored in its result so that the report can suggest a variation."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 from pentimento.cli.common import get_typed_flags
@@ -11,7 +12,10 @@ _OUTPUT_OPTIONS = ("out", "as_json")
 
 
 def record_arguments(call: Any) -> dict[str, str]:
-    """Return the attribute `arguments`: a JSON list with the words of each argument that the user typed."""
+    """Return the attribute `arguments`: a JSON list with the words of each argument that the user typed.
+
+    If the command has an output folder, that is the attribute `out`.
+    """
     typed = get_typed_flags(call, call.params)
     arguments = []
     for parameter in call.command.params:
@@ -25,4 +29,5 @@ def record_arguments(call: Any) -> dict[str, str]:
         else:
             values = value if parameter.multiple else [value]
             arguments += [[parameter.opts[0], str(item)] for item in values]
-    return {"arguments": json.dumps(arguments)}
+    out = {"out": str(Path(call.params["out"]))} if call.params.get("out") else {}
+    return {"arguments": json.dumps(arguments)} | out

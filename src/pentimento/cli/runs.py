@@ -41,7 +41,10 @@ def repair(inputs: list[Path], out: Path | None, as_json: bool, **options: Any) 
     The backbone is not changed, and a head is replaced only if the new one is clearly better.
     """
     if len(inputs) > 1:
-        raise InputError(f"Repair takes one run, but {len(inputs)} were given.")
+        raise InputError(
+            f"Repair takes one run, but {len(inputs)} were given. Repair each run into a subfolder of one "
+            "folder, such as out/repaired/seed0. Then pentimento compare takes that folder as one method."
+        )
     keywords = to_keywords(options)
     check_paths_exist(inputs)
     check_output_folder(out, "repair", inputs)
@@ -54,6 +57,7 @@ def repair(inputs: list[Path], out: Path | None, as_json: bool, **options: Any) 
     if out and not obstacle:
         with stage_output(out, "repair") as folder:
             save_heads(result, folder / _HEADS_FILE)
+        result.attrs["heads_file"] = str(out / _HEADS_FILE)
         note(f"Heads: {out / _HEADS_FILE}")
     if obstacle:
         note(f"No heads were written. {obstacle}")

@@ -43,7 +43,9 @@ def command(
     dim: Annotated[str | None, _option("D", "Input dimension.  [default: 1000]")] = None,
     student: Annotated[str | None, _option("K", "Hidden units of the student.  [default: 2]")] = None,
     teacher: Annotated[str | None, _option("M", "Hidden units of each teacher.  [default: 1]")] = None,
-    similarity: Annotated[str | None, _option("V", "Overlap of the teachers' weights.  [default: 0,0.1,...,1]")] = None,
+    similarity: Annotated[
+        str | None, _option("V", "Overlap of the teachers' weights.  [default: 0 to 1, in tenths]")
+    ] = None,
     time: Annotated[str | None, _option("TAU", "Length of each task in steps divided by D.  [default: 1500]")] = None,
     steps: Annotated[str | None, _option("N", "Length of each task in steps.")] = None,
     lr: Annotated[str | None, _option("RATE", "Learning rate of both layers.  [default: 0.1]")] = None,
@@ -53,10 +55,13 @@ def command(
     fisher: Annotated[
         str | None, _option("model|empirical", "The Fisher information that EWC uses.  [default: model]")
     ] = None,
-    replay_period: Annotated[str | None, _option("T", "Replay one old example after every T new ones.")] = None,
+    replay_period: Annotated[
+        str | None, _option("T", "Replay one old example after every T new ones, or none.")
+    ] = None,
     start: Annotated[Path | None, _option("FILE.npz", "Weights or order parameters to start from.")] = None,
     others: Annotated[
-        list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="Any other setting; may be repeated.")
+        list[str] | None,
+        typer.Option("--set", metavar="NAME=VALUE", help="Any other setting, as in --set l2=0.1. Repeatable."),
     ] = None,
     mark_diverged: Annotated[
         bool, typer.Option("--mark-diverged", help="Mark diverged runs instead of stopping.")

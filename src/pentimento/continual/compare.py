@@ -15,7 +15,7 @@ from pentimento.common.results import add_metadata, get_warnings, load_result
 from pentimento.common.terms import get_terms
 from pentimento.continual.comparison.inputs import REPETITIONS
 from pentimento.continual.comparison.report import Comparison
-from pentimento.continual.comparison.statistics import compare_diagnoses
+from pentimento.continual.comparison.statistics import collect_distinct_repetitions, compare_diagnoses
 from pentimento.continual.comparison.tables import SPREADS
 from pentimento.continual.decompose.settings import DiagnosisConfig
 from pentimento.continual.diagnose import diagnose_screened_runs
@@ -86,6 +86,10 @@ def compare(
     for source in all_sources:
         if not isinstance(source, xr.Dataset):
             open_runs(source, options, joint=True)  # Bad input is found before minutes are spent on the rest.
+    varying_settings = [varying] if isinstance(varying, str) else varying
+    for name, sources in repetitions.items():
+        saved_results = [source for source in sources if isinstance(source, xr.Dataset)]
+        collect_distinct_repetitions(name, saved_results, varying_settings)
 
     report_progress = stepper(progress, len(all_sources))
     diagnoses: dict[str, list[xr.Dataset]] = {name: [] for name in repetitions}
@@ -94,7 +98,7 @@ def compare(
             diagnoses[name].append(_diagnose_if_needed(source, options, shared_head, objective, seed))
             report_progress()
 
-    result, notices = compare_diagnoses(diagnoses, [varying] if isinstance(varying, str) else varying)
+    result, notices = compare_diagnoses(diagnoses, varying_settings)
     for name, method_diagnoses in diagnoses.items():
         for diagnosis in method_diagnoses:
             notices += [notice(Code.OF_METHOD, text=text).with_place(name) for text in get_warnings(diagnosis)]

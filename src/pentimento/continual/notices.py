@@ -74,9 +74,9 @@ class Code(Wording):
 
     # Repair
     REPAIRED_WITHIN_TASKS = (
-        "The tasks share a head. A head that is named after a task only separates that task's classes, so do not "
-        "load it as the shared head. Pass --shared-head (shared_head=True) to get only the head over all classes, "
-        "with its score on each task."
+        "The tasks share a head, and the new one is called 'shared'. A head that is named after a task only separates "
+        "that task's classes, so do not load it as the shared head. Pass --shared-head (shared_head=True) to get only "
+        "the head over all classes, with its score on each task."
     )
     REPAIR_IN_STREAM = (
         "The run has only snapshots, so repair measures the drift on the watched examples themselves. It therefore "

@@ -22,6 +22,11 @@ from pentimento.recordings.saved_decoders import SavedDecoders, make_ambiguous_r
 
 _GAPS_ALWAYS_FILLED = 3
 """A channel may lack this many responses, however few the trials are."""
+_MAX_DEVIATIONS = 5
+"""New trials are on another scale if their median channel lies this many standard deviations from its mean."""
+_MAX_SHRINKAGE = 20
+"""They are also if its standard deviation is this many times smaller, over at least `_TRIALS_FOR_SPREAD` trials."""
+_TRIALS_FOR_SPREAD = 20
 
 
 def decode_trials(
@@ -49,6 +54,7 @@ def decode_trials(
         A row for each trial, in order: its `file` if there are several; its `line` or `row` there, or a bin's first
         `frame` or `time`; the `run` and `day` whose decoder was used; and the `prediction`, or a column
         `prediction <target>` for each target of a regression. These are missing for a trial without responses.
+        A predicted stimulus is text, such as "45". If your labels are numbers, convert it with `pandas.to_numeric`.
     """
     saved = SavedDecoders.open(decoders)
     items = locate_files(table)
@@ -93,7 +99,7 @@ def _decode_source(
     for run, rows in _split_by_run(table[recorded], runs, layout, chosen=options.run is not None):
         for session, trials in rows.groupby(saved.assign_sessions(run, rows, layout, options.day)):
             decoder = saved.select_run(run).isel(session=session)
-            predictions = _predict(decoder, trials, layout)
+            predictions = _predict(decoder, trials, layout, day_was_chosen=options.day is not None)
             predictions.insert(0, "run", run)
             predictions.insert(1, "day", decoder.day.item())
             parts.append(predictions)
@@ -144,7 +150,7 @@ def _split_by_run(
     return parts
 
 
-def _predict(decoder: xr.Dataset, trials: pd.DataFrame, layout: Layout) -> pd.DataFrame:
+def _predict(decoder: xr.Dataset, trials: pd.DataFrame, layout: Layout, *, day_was_chosen: bool) -> pd.DataFrame:
     """Decode the trials that have at least half of the decoder's channels, with their gaps filled."""
     decoder = decoder.dropna("channel", subset=["knee"]).dropna("output", subset=["bias"])
     decoder = decoder.isel(channel=(decoder.weight != 0).any("output").values)
@@ -167,7 +173,34 @@ def _predict(decoder: xr.Dataset, trials: pd.DataFrame, layout: Layout) -> pd.Da
             warn(notice(Code.FILLED_GAPS, gaps=int(missing[usable].sum())))
 
     responses = np.where(missing, decoder.fill.values, values)[usable]
+    reason = _describe_change_of_scale(decoder, responses)
+    if reason and not day_was_chosen:
+        raise InputError(
+            f"{reason} Check their units and preprocessing, or run the repair again with these trials included. To "
+            f"decode them anyway, give --day {decoder.day.item()} (day=)."
+        )
+    if reason:
+        warn(notice(Code.OTHER_SCALE, reason=reason))
+
     outputs = compress(responses, decoder.knee.values) @ decoder.weight.values.T + decoder.bias.values
     if layout.objective.exclusive:
         return pd.DataFrame({"prediction": decoder.output.values[outputs.argmax(1)]}, trials.index[usable])
     return pd.DataFrame(outputs, trials.index[usable], [f"prediction {name}" for name in decoder.output.values])
+
+
+def _describe_change_of_scale(decoder: xr.Dataset, responses: np.ndarray) -> str | None:
+    """Say how the responses' scale differs from that of the decoder's day, or return None if it is similar."""
+    if "response_std" not in decoder:  # The results of earlier releases do not describe the day.
+        return None
+    varies = decoder.response_std.values > 0
+    if not varies.any() or not len(responses):
+        return None
+    z_scores = (responses - decoder.response_mean.values)[:, varies] / decoder.response_std.values[varies]
+    opening = f"These trials are not on the scale of day {decoder.day.item()!r}"
+    distance = np.median(np.sqrt(np.square(z_scores).mean(0)))
+    if distance > _MAX_DEVIATIONS:
+        return f"{opening}: a typical channel lies {distance:,.0f} standard deviations from that day's mean."
+    spread = np.median(z_scores.std(0))
+    if len(responses) >= _TRIALS_FOR_SPREAD and 0 < spread < 1 / _MAX_SHRINKAGE:
+        return f"{opening}: a typical channel varies {1 / spread:,.0f} times less than on that day."
+    return None

@@ -15,10 +15,12 @@ from pentimento.recordings.reading.cell_maps import (
     make_unknown_columns_error,
     match_map_columns,
 )
+from pentimento.recordings.reading.columns import list_animals
 from pentimento.recordings.reading.loading import get_animal, get_day, is_plain_table, read_files
 from pentimento.recordings.reading.locations import FileLocation
 from pentimento.recordings.reading.metadata import SourceMetadata
 from pentimento.recordings.reading.source import FILE_AS_DAY, Source, resolve_columns
+from pentimento.recordings.reading.spellings import spelling_key
 from pentimento.recordings.reading.table_files import read_table_sources
 from pentimento.recordings.saved_decoders import LATEST, SavedDecoders, make_ambiguous_run_error, match_day
 
@@ -49,6 +51,9 @@ def read_new_trials(
             runs = decoders.find_runs(source.title, item.animal, options.run)
         else:
             runs = decoders.find_runs("", "", options.run)
+        if options.run is None and len(runs) == 1:
+            for subject in list_animals(source.table):
+                _check_subject(source.title, subject, runs)
         if not options.match_by_id:
             with prefix_errors(source.title):
                 _check_table_cells(source, decoders, runs)
@@ -68,11 +73,7 @@ def _read_array_sessions(
 
     subject = file.metadata.subject
     if subject and options.run is None:
-        if repaired.subject and subject != repaired.subject:
-            raise InputError(
-                f"{location.path} was recorded from subject {subject!r}, but the decoder was made for "
-                f"{repaired.subject!r}. To use a decoder anyway, choose it with --run (run=) from {format_list(runs)}."
-            )
+        _check_subject(str(location.path), subject, runs)
         if len(runs) > 1 and not layout.group_column:
             runs = decoders.find_runs("", subject, None)
             repaired = next(iter(runs.values()))
@@ -86,6 +87,16 @@ def _read_array_sessions(
         if session.rows is not None:
             table = table.set_axis(session.rows)
         yield Source(str(location.path), table, resolve_columns(layout_with_day, table)), runs
+
+
+def _check_subject(title: str, subject: str, runs: Mapping[str, SourceMetadata]) -> None:
+    """Refuse trials of another subject than the one that the decoders were made for, if that is known."""
+    repaired_subject = next(iter(runs.values())).subject
+    if repaired_subject and spelling_key(subject) != spelling_key(repaired_subject):
+        raise InputError(
+            f"{title} was recorded from subject {subject!r}, but the decoder was made for {repaired_subject!r}. To use "
+            f"a decoder anyway, choose it with --run (run=) from {format_list(runs)}."
+        )
 
 
 def _index_cells(

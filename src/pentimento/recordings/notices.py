@@ -21,7 +21,7 @@ class Code(Wording):
         "Some stimuli were left out on days when they had fewer than {least} trials, on that day or on the reference "
         "day: {about}."
     )
-    NOT_COMPARED = "Day {about} could not be compared with the reference: {reason}."
+    NOT_COMPARED = "{n:Day|Days} {about} could not be compared with the reference: {reason}."
     FILLED_GAPS = "Missing responses ({gaps:,} in all) were filled with their channel's mean on that day."
 
     # What the scores mean
@@ -47,9 +47,11 @@ class Code(Wording):
 
     # Decoders
     TOO_FEW_TO_CHECK = (
-        "Day {about} has too few labelled trials to validate a new decoder, so the reference decoder is saved. Label "
-        "more trials of every stimulus, or accept the risk with --allow-unchecked (allow_unchecked=True)."
+        "{n:Day|Days} {about} {n:has|have} too few labelled trials to validate a new decoder, so the reference decoder "
+        "is saved. Label about 40 trials a day besides those that --exemplars takes, with every stimulus among them. "
+        "Or accept the risk with --allow-unchecked (allow_unchecked=True)."
     )
+    OTHER_SCALE = "{reason} The predictions are probably wrong."
     NO_PREDICTION = (
         "Trials whose responses are missing or were not validly recorded have no prediction: {counted_in} {about}."
     )

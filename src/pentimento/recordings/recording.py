@@ -122,12 +122,15 @@ def _read_animals(source: Source, unlabelled: bool) -> tuple[dict[str, Recording
 
     sessions = _find_sessions_by_animal(names, source)
     neurons, roles = _read_neurons(source.table[rows], sessions, targets, layout)
+    # A table of one animal may name it without --group-column. Decoding then refuses another animal's trials.
+    named_animals = [] if layout.group_column else columns.list_animals(source.table)
+    subject = source.metadata.subject or (named_animals[0] if len(named_animals) == 1 else "")
     recordings = {}
     for animal, days in sessions.items():
         with prefix_errors(f"{layout.group_column} {animal!r}") if animal else nullcontext():
             recording = _build_recording(neurons.loc[days.index], targets.loc[days.index], days, roles, layout)
         raw_names = names[layout.phase_column][days.index].groupby(days.astype(str)).first().to_dict()
-        metadata = replace(source.metadata, source=source.title, group=animal, days=raw_names)
+        metadata = replace(source.metadata, source=source.title, group=animal, days=raw_names, subject=subject)
         recordings[animal] = replace(recording, metadata=metadata)
     return recordings, notices
 

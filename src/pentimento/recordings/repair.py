@@ -227,7 +227,10 @@ def _repair_day(
 def _store_decoder(
     decoder: Decoder, reference: Trials, day_responses: np.ndarray, recording: Recording, layout: Layout
 ) -> xr.Dataset:
-    """Convert a decoder to the result's variables. `fill` is what stands in for a missing response in a new trial."""
+    """Convert a decoder to the result's variables. `fill` is what stands in for a missing response in a new trial.
+
+    `response_mean` and `response_std` describe the day, so that new trials on another scale can be recognised.
+    """
     outputs = decoder.readout.classes if layout.objective.exclusive else recording.outputs
     channels = np.array(recording.channels, object)[reference.channels]
     fill = day_responses.mean(0) if layout.undetected == "missing" else np.zeros(len(channels))
@@ -236,6 +239,8 @@ def _store_decoder(
         "bias": ("output", decoder.readout.bias),
         "knee": ("channel", decoder.knee),
         "fill": ("channel", fill),
+        "response_mean": ("channel", day_responses.mean(0)),
+        "response_std": ("channel", day_responses.std(0)),
         "used_neurons": float(len(channels)),
     }
     return xr.Dataset(

@@ -15,6 +15,8 @@ from pentimento.theory.user_start import read_start
 FORMAT_VERSION = 1
 _CALL_OPTIONS = ("engine", "seed", "seeds", "start", "mark_diverged")
 """The names that go to `simulate` itself and not to the `Experiment`, and so cannot be swept."""
+_COMMAND_OPTIONS = ("workers", "scheduler", "store", "out", "optimise", "budget", "pieces")
+"""Options of the command that a settings file cannot hold."""
 _ALTERNATIVES = ({"time", "steps"}, {"seed", "seeds"})
 """Pairs of names for one thing. A flag for either overrides both in the file."""
 _LIST_SETTINGS = ("seed", "horizons", "order")
@@ -40,6 +42,9 @@ def read_config(path: Path) -> dict[str, Any]:
             "ones.",
             path,
         )
+    for name in _COMMAND_OPTIONS:
+        if name in content:
+            raise InputError(f"{path}: {name} is not a setting of the experiment. Give it as the option --{name}.")
     check_names(content, str(path), [*SETTINGS, *_CALL_OPTIONS, "sweep"])
     _check_sweep_table(content, path)
     if "start" in content:
@@ -138,7 +143,7 @@ def _override(config: Mapping[str, Any], flags: Mapping[str, list[Any]]) -> tupl
         elif len(values) == 1:
             settings[name] = values[0]
         elif name in _CALL_OPTIONS:
-            raise InputError(f"{name} takes one value, not {len(values)}.")
+            raise InputError(f"{name} takes one value, not {len(values)}. Run the command once for each.")
         else:
             sweep[name] = values
     for alternatives in _ALTERNATIVES:

@@ -175,6 +175,8 @@ class Experiment:
         """Check one setting alone, and return it as plain Python numbers, words and tuples."""
         if isinstance(value, np.ndarray | np.generic):
             value = value.tolist()
+        if name == "replay_period" and value == 0:
+            raise InputError("replay_period must be at least 1, not 0. For no replay, give none (None in Python).")
         rule = _RULES[name]
         if isinstance(rule, ListOf):
             return rule.check(name, value)

@@ -39,7 +39,7 @@ def format_cell(value: object) -> str:
 
 def is_numeric_column(column: Iterable[object]) -> bool:
     """Tell whether a column holds numbers, and so is to be aligned on the right."""
-    return all(re.fullmatch(r"([-−–+\d.,e%±()/ ]|to)+", format_cell(value)) for value in column)
+    return all(re.fullmatch(r"([-−–+\d.,e%±()/ ]|to|all)+", format_cell(value)) for value in column)
 
 
 def setting_rows(settings: Mapping[str, object], owner: str = "") -> Iterator[tuple[str, str]]:

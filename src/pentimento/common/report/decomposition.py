@@ -36,7 +36,7 @@ _MEANINGS = {
     "confusion": "the head prefers another task's class",
     "misalignment": "a new decoder recovers it",
     "rigid": "the features only rotated and shifted",
-    "deformation": "a new linear readout recovers it",
+    "deformation": "a new linear probe recovers it",
     "forgotten": "no linear probe recovers it",
 }
 
@@ -104,9 +104,9 @@ def describe_recoverable(terms: Terms, lost: float, forgotten: float) -> str:
     if forgotten <= 0:
         return "All of that is still in the network."
     if forgotten >= lost:
-        return "A new linear readout recovers none of that, so all of it may be forgotten."
+        return "A new linear probe recovers none of that, so all of it may be forgotten."
     return (
-        f"A new linear readout shows that {format_percent(1 - forgotten / lost)} of that is still in the network, "
+        f"A new linear probe shows that {format_percent(1 - forgotten / lost)} of that is still in the network, "
         f"so true forgetting is at most {terms.format_change(forgotten)}."
     )
 
@@ -120,9 +120,17 @@ def describe_recovery(terms: Terms, repair: str, subject: str, goal: str, scores
     if terms.is_below_constant(after):
         return f"{text} That is still worse than a constant answer."
     closed = terms.fraction_closed(before, after, best)
+    if closed is not None and closed > 1:
+        return f"{text} That closes the whole {gap_name(terms, before)}."
     if closed is not None and closed >= 0:
         return f"{text} That closes {format_percent(closed)} of the {gap_name(terms, before)}."
     return text
+
+
+def format_gap_closed(terms: Terms, before: float, after: float, goal: float) -> str:
+    """Format the share of a gap that a repair closed. Beyond the goal, a share would only show how small the gap is."""
+    closed = terms.fraction_closed(before, after, goal)
+    return "all" if closed is not None and closed > 1 else format_percent(closed)
 
 
 def gap_name(terms: Terms, before: float) -> str:

@@ -28,6 +28,8 @@ def plot_curves(result: xr.Dataset) -> Figure:
             marker = _MARKERS[index % len(_MARKERS)]
             axis.plot(result[x_name], mean, color=colour, marker=marker, markersize=4, label=escape_label(method[:40]))
             axis.fill_between(result[x_name].values, low, high, color=colour, alpha=0.15, linewidth=0)
+            if np.isfinite(mean).sum() == 1:  # A repair has only its last point, where a band would have no width.
+                axis.vlines(result[x_name].values, low, high, color=colour, alpha=0.5)
         axis.set_xlabel(x_label)
         axis.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     if terms.percent:

@@ -106,7 +106,8 @@ class Comparison(Report):
         }
         methods = shown["methods"]
         if "seen" in result:
-            caption = f"The curves show the model's own test {terms.unit}, with 95% intervals over runs."
+            intervals = ", with 95% intervals over runs" if result["seen_high"].notnull().any() else ""
+            caption = f"The curves show the model's own test {terms.unit}{intervals}."
             methods.insert(0, Plot("curves", plot_curves(result), caption))
         sections = [Section("The methods", methods)]
         if "split" in shown:

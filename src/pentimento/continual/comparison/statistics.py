@@ -26,7 +26,7 @@ def compare_diagnoses(
 
     The runs of one method may differ in their seeds, and in the settings that are `varying`.
     """
-    runs = {name: _collect_distinct_repetitions(name, results, varying) for name, results in methods.items()}
+    runs = {name: collect_distinct_repetitions(name, results, varying) for name, results in methods.items()}
     _check_comparable(runs)
     by_method = [_stack([run.numbers for run in repetitions], "repetition") for repetitions in runs.values()]
     # The axis is not called `method`, which `sel` would take for its own argument.
@@ -54,12 +54,14 @@ def compare_diagnoses(
     is_repair = [int(repetitions[0].is_repair) for repetitions in runs.values()]
     if any(is_repair):
         result["is_repair"] = ("method_name", is_repair)
+        exemplars = [max(run.result.attrs.get("exemplars", 0) for run in method) for method in runs.values()]
+        result["repair_exemplars"] = ("method_name", exemplars)
     first_result = next(iter(methods.values()))[0]
     compared = "diagnosis" if any(is_repair) else first_result.attrs["kind"]  # A repair is reported as a run is.
     return result.assign_attrs(compared=compared), notices
 
 
-def _collect_distinct_repetitions(name: str, results: Sequence[xr.Dataset], varying: Sequence[str]) -> list[Repetition]:
+def collect_distinct_repetitions(name: str, results: Sequence[xr.Dataset], varying: Sequence[str]) -> list[Repetition]:
     """List a method's repetitions, once each, and check that they are of one method."""
     repetitions: list[Repetition] = []
     for result in results:
@@ -69,8 +71,10 @@ def _collect_distinct_repetitions(name: str, results: Sequence[xr.Dataset], vary
                 repetitions.append(run)
     if len({run.is_repair for run in repetitions}) > 1:
         raise InputError(f"Method '{name}' has both repaired and unrepaired runs. Give them as separate methods.")
+    prefix = "the repair of " if repetitions and repetitions[0].is_repair else ""
+    described = [(f"{prefix}{run.numbers['source'].item()}", run.training_settings) for run in repetitions]
     with prefix_errors(f"Method '{name}'"):
-        check_same_method([(run.numbers["source"].item(), run.training_settings) for run in repetitions], varying)
+        check_same_method(described, varying)
     return repetitions
 
 

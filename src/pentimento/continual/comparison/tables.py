@@ -72,7 +72,7 @@ class TableBuilder:
         if drop_joint_training(result).sizes["method_name"] < len(table):
             caption += " Joint training is a reference."
         if "is_repair" in result:
-            caption += " A repair is scored only at the end, and uses only its stored examples."
+            caption += f" A repair is scored only at the end. {self._describe_repair_memory()}"
         return FormattedTable(table, 1, caption, frozenset(bold_cells))
 
     def split(self, headings: Mapping[str, str]) -> FormattedTable:
@@ -83,11 +83,13 @@ class TableBuilder:
     def differences(self, headings: Mapping[str, str]) -> FormattedTable:
         result = self.result
         pairs = {"method": result["pair_method"].values, "minus": result["pair_baseline"].values}
-        pairs[self.repetitions] = np.where(result["paired"], "paired", "unpaired")
+        pairs["pairing"] = np.where(result["paired"], "paired", "unpaired")
         cells = self._format_cells(
             result["difference"], result["difference_high"] - result["difference"], headings, False
         )
         caption = f"Differences of means, in {get_terms(result).measure}, ± {SPREADS['interval']}."
+        if result["difference_high"].isnull().all():
+            caption = f"Differences, in {get_terms(result).measure}."
         return FormattedTable(pd.DataFrame(pairs | cells), 3, caption)
 
     @property
@@ -96,7 +98,18 @@ class TableBuilder:
 
     @property
     def _plus_or_minus(self) -> str:
+        if self.result["value_high"].isnull().all():
+            return f"Scores of single {self.repetitions}, with no intervals."
         return f"Means over {self.repetitions}, ± {SPREADS[self._spread]}."
+
+    def _describe_repair_memory(self) -> str:
+        """Say what the repairs store, so that a reader can set that beside the memory of the other methods."""
+        text = "It keeps statistics of each task's features"
+        if "repair_exemplars" not in self.result:
+            return f"{text}, and its stored examples."
+        repairs = self.result["repair_exemplars"].isel(method_name=self.result["is_repair"].values == 1).to_series()
+        counts = ", ".join(f"{count} for {name}" for name, count in repairs.items())
+        return f"{text}, and old examples of each {get_terms(self.result).group} ({counts})."
 
     def _format_means(self, result: xr.Dataset, headings: Mapping[str, str]) -> dict[str, list[str]]:
         deviations = [

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pentimento.common.report import Block, Section, format_percent, format_score_columns
-from pentimento.common.report.decomposition import gap_name
+from pentimento.common.report import Block, Section, format_score_columns
+from pentimento.common.report.decomposition import format_gap_closed, gap_name
 from pentimento.common.terms import NEGLIGIBLE_DIFFERENCE, Terms, get_terms
 from pentimento.continual.notices import REPAIR_NOT_REQUESTED
 from pentimento.continual.report.tables import get_final_score, select_readout_layer
@@ -53,11 +53,12 @@ def budget_table(result: xr.Dataset) -> pd.DataFrame:
     before, repaired, probe = _get_scores_by_budget(result)
     scores = {"before": before, "repaired": repaired, "probe": probe}
     table = pd.DataFrame({f"stored examples per {terms.group}": result["exemplars"].values} | scores)
-    table[f"{gap_name(terms, before)} closed"] = [
-        format_percent(terms.fraction_closed(before, score, probe)) for score in repaired
-    ]
+    table[f"{gap_name(terms, before)} closed"] = [format_gap_closed(terms, before, score, probe) for score in repaired]
     table["kB of statistics per task"] = np.ceil(result["repair_bytes"].values / 1000).astype(int)
-    return format_score_columns(table, terms, scores)
+    table = format_score_columns(table, terms, scores)
+    if "repaired_all_classes" in result:  # The other figures of a diagnosis leave out the last task.
+        table = table.rename(columns={"before": "all tasks, before"})
+    return table
 
 
 def describe_budget(exemplars: int, terms: Terms) -> str:
@@ -96,10 +97,15 @@ def _recommend_budget(result: xr.Dataset) -> tuple[str, int]:
     if terms.is_below_constant(score):
         advice = f"The best repair scores {terms.format_score(score)}, which is still worse than a constant answer."
         return f"{advice} Fit new heads, or store more examples. For the latter, {_introduce(result)}", _MANY_EXEMPLARS
+    most_tried = int(result["exemplars"][-1])
+    if n_exemplars == most_tried:
+        outlook = "More were not tried, and may recover more."
+    else:
+        outlook = f"Storing up to {most_tried} adds at most {terms.format_change(2 * NEGLIGIBLE_DIFFERENCE)}."
     sentences = [
         f"Repair the heads with {describe_budget(n_exemplars, terms)}.",
-        f"On this run that recovers {terms.format_change(gains[index])}, and storing more examples adds at most "
-        f"{terms.format_difference(2 * NEGLIGIBLE_DIFFERENCE)}.",
+        f"On this run that recovers {terms.format_change(gains[index])}.",
+        outlook,
         *_describe_limits(result, n_exemplars),
         f"To get the new {'head' if 'repaired_all_classes' in result else 'heads'}, {_introduce(result)}",
     ]

@@ -9,7 +9,7 @@ from pentimento.common.terms import get_terms
 from pentimento.continual.report import advice, classes, pairs, tables
 from pentimento.continual.report import figures as draw
 from pentimento.continual.report.headline import summarize_diagnosis
-from pentimento.continual.report.verdict import count_examples, give_verdict
+from pentimento.continual.report.verdict import count_examples, describe_repetitions, give_verdict
 
 _BY_CLASS = ("classes", "destinations", "lost_examples")
 
@@ -28,7 +28,13 @@ class RunDiagnosis(Report):
         return tables.select_readout_layer(self.result)
 
     def answer(self) -> list[str]:
-        return [give_verdict(self.result), *summarize_diagnosis(self.result), *count_examples(self.result)]
+        result = self.result
+        return [
+            give_verdict(result),
+            *summarize_diagnosis(result),
+            *count_examples(result),
+            *describe_repetitions(result),
+        ]
 
     def terminal_tables(self) -> list[pd.DataFrame]:
         result = self.result
@@ -114,7 +120,8 @@ def _split_section(result: xr.Dataset) -> Section:
 def _geometry_section(result: xr.Dataset) -> Section:
     caption = (
         f"The plot shows the mean features of each {get_terms(result).group}, projected by classical multidimensional "
-        "scaling. The panels of a row share one projection, and grey marks show where the means were at onset."
+        "scaling. Each of the first two tasks has a row of panels, which share one projection. Grey marks show where "
+        "the means were at onset."
     )
     return Section(f"How the {get_terms(result).subject} moved", [Plot("mds", draw.plot_mds(result), caption)])
 

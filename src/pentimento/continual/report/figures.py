@@ -134,8 +134,14 @@ def plot_mds(result: xr.Dataset, tasks: int = 2) -> Figure:
         for axis, step in zip(axes[row * columns :], steps, strict=False):
             draw_means(axis, plane.values[0], plane.values[step], names)
             axis.set_title(f"{style.escape_label(name[:30])}, phase {int(plane['phase'][step])}", fontsize=9)
-        if len(names) <= 12:
-            axis.legend(frameon=False, fontsize=7, loc="center left", bbox_to_anchor=(1, 0.5))
+        if len(names) <= 24:
+            axis.legend(
+                frameon=False,
+                fontsize=7,
+                ncols=1 if len(names) <= 12 else 2,
+                loc="center left",
+                bbox_to_anchor=(1, 0.5),
+            )
     return figure
 
 

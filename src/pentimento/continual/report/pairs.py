@@ -21,6 +21,10 @@ UNCLEAR = "not clear"
 _LABELS = {"similarity": "similarity", "reused": "re-used units", "activated": "activated units"}
 # A result of version 0.1.0 has these measures instead.
 _STORED_LABELS = {"reuse": "I¹·I²", "reuse_cosine": "cosine"}
+_CONTRIBUTION = (
+    "This section tests whether a later task took over the hidden units of an earlier one. A unit's contribution to a "
+    "task is the variance of its term in that task's outputs."
+)
 _MAX_OPEN_ROWS = 10
 _TOLERANCE = 1e-9
 
@@ -53,7 +57,7 @@ def sections(result: xr.Dataset) -> list[Section]:
         f"Forgetting is what the earlier task lost in live {get_terms(result).unit} while the later was learned."
     )
     if "similarity" in layer:
-        blocks: list[Block] = [_describe_premise(layer), _describe_measures(layer), forgetting]
+        blocks: list[Block] = [_CONTRIBUTION, _describe_premise(layer), _describe_measures(layer), forgetting]
     else:
         blocks = ["This result has no shuffled baseline. Diagnose the run again to get one.", forgetting]
     blocks.append(CollapsedTable("Every pair", table) if len(table) > _MAX_OPEN_ROWS else table)

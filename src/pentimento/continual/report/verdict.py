@@ -36,9 +36,18 @@ def give_verdict(result: xr.Dataset) -> str:
     if not terms.percent and "floor" in layer:
         # R² can fall without bound, and any probe would recover most of a huge loss.
         loss = min(loss, terms.sign * float(get_probe_scores(layer)[0] - layer["floor"]))
+    probe = "a new linear probe over all classes" if is_shared else "a new linear probe"
     if unrecovered >= loss / 2 or is_at_floor(layer, terms):
-        return f"{subject} got worse at its earlier tasks, and most of the loss remains with a new linear probe."
-    return f"{subject} got worse at its earlier tasks, but a new linear readout recovers most of the loss."
+        return f"{subject} got worse at its earlier tasks, and most of the loss remains with {probe}."
+    return f"{subject} got worse at its earlier tasks, but {probe} recovers most of the loss."
+
+
+def describe_repetitions(result: xr.Dataset) -> list[str]:
+    """Say that several runs were averaged. Runs without recorded settings may be of different methods."""
+    n_runs = result.sizes["run"]
+    if n_runs == 1:
+        return []
+    return [f"These are means over {n_runs} repetitions of one method. For different methods, use pentimento compare."]
 
 
 def count_examples(result: xr.Dataset) -> list[str]:

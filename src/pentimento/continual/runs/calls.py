@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ import xarray as xr
 from pentimento.common.commands import format_command
 from pentimento.continual.runs.options import ReadOptions
 
+_REPETITION_NAME = re.compile(r"(seed|rep|repetition)?[-_=]?\d+", re.IGNORECASE)
 _DEFAULTS = {**asdict(ReadOptions()), "ignore_keys": [], "varying": [], "seed": 0, "spread": "interval"}
 
 
@@ -41,9 +43,27 @@ class Call:
         """Convert the call to an attribute of a result."""
         return {"call": json.dumps(asdict(self))}
 
+    def get_read_options(self) -> dict[str, Any]:
+        """Return the options that say how to read the run and how to score it, which every command on runs takes."""
+        names = [*asdict(ReadOptions()), "objective"]
+        return {name: value for name, value in self.options.items() if name in names}
+
     def name_output_folder(self, suffix: str) -> str:
-        """Name a folder for `--out` after the first input."""
-        return f"out/{Path(self.paths[0]).name.removesuffix('.npz') or 'run'}-{suffix}"
+        """Name a folder for `--out` after the first input, so that different runs get different folders.
+
+        The repetitions of a method share a parent folder, which `compare` takes as one method. For example,
+        runs/naive/seed0 gets out/naive-repair/seed0.
+        """
+        path = Path(self.paths[0].removesuffix(".npz"))
+        is_repetition = _REPETITION_NAME.fullmatch(path.name) is not None
+        parts = list(path.parts)
+        if path.is_absolute() or ".." in parts:
+            parts = [part for part in parts[-2 if is_repetition else -1 :] if part not in ("..", path.anchor)]
+        elif len(parts) > 1 and parts[0] in ("runs", "out"):
+            parts = parts[1:]
+        parts = parts or ["run"]
+        parts[-2 if is_repetition and len(parts) > 1 else -1] += f"-{suffix}"
+        return "/".join(["out", *parts])
 
     def format_command(self, command: str, **options: object) -> str:
         """Write a shell command on the same paths. `options` are added to those of the call, or replace them."""

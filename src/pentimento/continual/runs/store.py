@@ -26,6 +26,12 @@ class Store:
     def __init__(self, path: PathLike) -> None:
         self.path = Path(path)
         if not self.exists(path):
+            runs = sorted(manifest.parent for manifest in self.path.glob(f"*/{_MANIFEST}"))
+            if runs:
+                raise InputError(
+                    f"{self.path} is not a recorded run, but a folder of runs. Give a run, such as {runs[0]}. To "
+                    f"diagnose them all as repetitions, give {self.path / '*'}."
+                )
             raise InputError(f"{self.path} is not a recorded run: it has no {_MANIFEST}.")
         self._file = self.path / _MANIFEST
         self._committed = self._file.read_bytes()

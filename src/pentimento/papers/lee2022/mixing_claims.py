@@ -6,23 +6,9 @@ import numpy as np
 import xarray as xr
 from scipy import stats
 
-from pentimento.common.intervals import half_width, interval
+from pentimento.common.intervals import interval
 from pentimento.papers.claims import Claim, ClaimTest, Estimate
-
-
-def estimate_hump(forgetting: np.ndarray) -> Estimate:
-    """Estimate forgetting at the worst inner α minus that at the worse end, from (seed, α) values.
-
-    The interval is paired by seed and widened for the choice of α (Bonferroni), so noise makes no hump.
-    """
-    rises = forgetting[:, 1:-1, None] - forgetting[:, None, [0, -1]]  # (seed, inner α, end)
-    half = half_width(rises, miss=0.05 / rises.shape[1])
-    mean_rises = rises.mean(axis=0)
-
-    def find_peak(rises: np.ndarray) -> float:
-        return float(rises.min(axis=1).max())
-
-    return find_peak(mean_rises), find_peak(mean_rises - half), find_peak(mean_rises + half)
+from pentimento.theory.mixing.peak import estimate_hump
 
 
 def estimate_hump_over_time(run: xr.Dataset) -> xr.DataArray:

@@ -53,9 +53,7 @@ class Reproduction(Report):
             command = format_command("simulate", [], {"similarity": "0,0.25,0.5,0.75,1", "out": "out/simulation"})
         else:
             command = format_command("train", [], {"data": data or [], "out": "runs/train"})
-        advice = (
-            "Each verdict's note says where it depends on the set-up. To try your own set-up, begin with"
-        )
+        advice = "Each verdict's note says where it depends on the set-up. To try your own set-up, begin with"
         return [f"{advice} this command{addition}:\n{command}"]
 
     def tables(self) -> dict[str, pd.DataFrame]:

@@ -26,9 +26,15 @@ _BEHAVIOUR = re.compile(
 
 
 def match_columns(patterns: Sequence[str], names: Sequence[str], *, required: bool = True) -> set[str]:
-    """Return the columns that `patterns` name, outright or with wildcards. If `required`, each must name one."""
+    """Return the columns that `patterns` name, outright or with wildcards. If `required`, each must name one.
+
+    Commas separate patterns, unless the whole text is a column's name.
+    """
+    split_patterns = []
+    for text in patterns:
+        split_patterns += [text] if text in names else [part.strip() for part in text.split(",")]
     matched: set[str] = set()
-    for pattern in patterns:
+    for pattern in split_patterns:
         matches = [pattern] if pattern in names else [name for name in names if fnmatchcase(name, pattern)]
         try:
             matched.update(matches or [find_column(pattern, names)])
@@ -96,6 +102,14 @@ def refuse_doubtful_neurons(names: Sequence[str]) -> None:
             "--ignore-columns (ignore_columns=), or name the neurons with --channels (channels=), where '*' selects "
             "all columns."
         )
+
+
+def list_animals(table: pd.DataFrame) -> list[str]:
+    """List the values of the first column whose name suggests an animal or subject, if there is one."""
+    for name in table.columns:
+        if ANIMAL_COLUMN.fullmatch(name.casefold()):
+            return [animal for animal in normalise_names(table[name]).unique() if animal]
+    return []
 
 
 def refuse_pooling(table: pd.DataFrame, name_pattern: re.Pattern[str], parts: Iterable[object], option: str) -> None:

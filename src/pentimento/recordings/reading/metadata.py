@@ -21,7 +21,8 @@ class SourceMetadata:
         source, group: The title of the table that the animal was in, and its name there.
         pattern: That of the files' `FileLocation`.
         days: For each day's name in the result, its raw name.
-        subject, intervals: Of NWB files.
+        subject: The animal that an NWB file names, or the one that a table's column of animals has.
+        intervals: The table of NWB files that held the trials.
         responses: The variable that held them.
         by_trial: Whether that was a list with a matrix for each trial, and not for each day.
         turned: Whether the cells were along the first axis.

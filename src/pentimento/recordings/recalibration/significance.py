@@ -13,6 +13,8 @@ from pentimento.recordings.training import DecoderTrainer
 _STANDARD_ERRORS = 2
 # With fewer trials than this, a gain that is not significant says nothing, and the user is told to label more.
 _FEW_TRIALS = 10
+# The user is also told so if the trials cannot rule out a gain of this size.
+_LARGE_GAIN = 0.1
 # The folds in which the calibration's own trials are cross-validated.
 _CALIBRATION_FOLDS = 5
 
@@ -49,13 +51,17 @@ def check_decoder(
     if trainer.objective.balanced:
         _, stimuli, counts = np.unique(targets, return_inverse=True, return_counts=True)
         gains *= counts.mean() / counts[stimuli]
-    significant = gains.sum() > _STANDARD_ERRORS * np.linalg.norm(gains)
+    margin = _STANDARD_ERRORS * np.linalg.norm(gains)
+    significant = gains.sum() > margin
     # Of a stimulus that no trial here has, the new decoder might lose every trial. The gain must outweigh that.
     unseen = np.mean(~np.isin(folds.reference.targets, targets)) if trainer.objective.exclusive else 0
     outweighs = (1 - unseen) * gains.mean() > unseen
     if significant:
         return Comparison(n_trials, is_better=bool(outweighs), too_few=not outweighs)
-    return Comparison(n_trials, is_better=False, too_few=n_trials < _FEW_TRIALS)
+    may_be_large = (gains.sum() + margin) / n_trials > _LARGE_GAIN
+    # Cross-validation hides a stimulus's only label from the new decoder, so by itself it rules out no gain.
+    too_few = n_trials < _FEW_TRIALS or may_be_large or not folds.scored.any()
+    return Comparison(n_trials, is_better=False, too_few=bool(too_few))
 
 
 def _score_trials(decoder: Decoder, folds: Folds, rows: np.ndarray, trainer: DecoderTrainer) -> np.ndarray:

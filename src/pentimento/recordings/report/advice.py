@@ -15,6 +15,8 @@ _DEFAULTS = {"objective": "classification", "undetected": "missing", "blocks": 5
 _NEGATABLE = ("scale_channels", "merge_spellings")
 # These options are repeated for each value. Other lists are joined by commas.
 _REPEATED = ("where", "cells_where")
+# Validation needs five trials that only the new decoder gets right. A gain of 20 points gives eight in this many.
+_TRIALS_TO_VALIDATE = 40
 
 
 def advise_on_diagnosis(result: xr.Dataset) -> str:
@@ -32,8 +34,10 @@ def advise_on_diagnosis(result: xr.Dataset) -> str:
 
 def advise_on_repair(result: xr.Dataset) -> str:
     """Say how to apply the decoders, or how to save them if they were not saved."""
+    if (result.way != "").any() and result.way.isin(["old", ""]).all():
+        return _advise_without_new_decoder(result)
     advice = ""
-    if not get_settings(result)["exemplars"]:
+    if not get_settings(result)["exemplars"] and result.scored_trials.median() >= _TRIALS_TO_VALIDATE:
         advice = "One labelled trial per stimulus and day (--exemplars 1) usually works much better than none. "
     if "inputs" not in result.attrs:
         return f"{advice}Apply the decoders to new trials with pentimento.decode_trials(result, new_trials)."
@@ -48,6 +52,24 @@ def advise_on_repair(result: xr.Dataset) -> str:
     options["out"] = str(out / "predictions")
     command = format_command("decode", [out, *_list_inputs(result)], options)
     return f"{advice}Apply the decoders. This decodes the same trials, so replace them with your new ones:\n{command}"
+
+
+def _advise_without_new_decoder(result: xr.Dataset) -> str:
+    """Say what to try when every day has kept the reference decoder."""
+    settings = get_settings(result)
+    if result.scored_trials.median() < _TRIALS_TO_VALIDATE and not settings.get("allow_unchecked"):
+        advice = (
+            f"Label about {_TRIALS_TO_VALIDATE} more trials a day, so that new decoders can be validated. Or save them "
+            "without validation, at the risk that they are worse"
+        )
+        changes: dict[str, object] = {"allow_unchecked": True}
+    else:
+        advice = "Keep using the reference decoder, or try more labelled trials for calibration"
+        changes = {"exemplars": 2 * settings["exemplars"] or 1}
+    if "inputs" not in result.attrs:
+        ((keyword, value),) = changes.items()
+        return f"{advice}. To do so, repeat the call with {keyword}={value}."
+    return f"{advice}:\n{_format_repair_command(result, **changes)}"
 
 
 def _format_repair_command(result: xr.Dataset, **changes: object) -> str:

@@ -29,8 +29,8 @@ _PARTS = (
 )
 _CAPTION = (
     "Scores are cross-validated over blocks of time. The gap between the green and dark blue curves is misalignment, "
-    "and a fall in the green curve is lost information. The orange curve appears only on days when rigid change can "
-    "be separated from deformation."
+    "and a fall in the green curve is lost information. On days when rigid change can be separated from "
+    "deformation, the reference decoder is also scored after Procrustes alignment, in orange."
 )
 _CHECKS = (
     "Trials are not paired across days, so a rotation can only be fitted to the mean responses, and one fitted to all "
@@ -69,7 +69,8 @@ class RecordingsDiagnosis(Report):
             shown.append(tables.format_scores(runs, result))
         else:
             days = tables.tabulate_records(result).rename(columns={"phase": "day"})
-            days = days[["day", "continual", "diagnostic", "lost", "forgotten", "trials", "neurons"]]
+            days["without drift"] = days["continual"] + days["lost"]
+            days = days[["day", "without drift", "continual", "diagnostic", "lost", "forgotten", "trials", "neurons"]]
             if len(days) <= tables.MAX_TERMINAL_ROWS:
                 shown.append(tables.format_scores(days, result))
         roles = tables.tabulate_column_roles(result, tables.MAX_TERMINAL_NAMES)
@@ -169,8 +170,9 @@ def _describe_loss(result: xr.Dataset, terms: Terms) -> str:
         verdict = f"has lost {mean}" if significant.all() else f"shows no significant loss ({mean})"
         return (
             f"The decoder trained on day {run['reference']} {verdict} by day {run['last day']}. It scores "
-            f"{terms.format_score(score)} on that day's {int(last_day.used_trials):,} trials, against "
-            f"{terms.format_score(score + run['lost'])} without drift."
+            f"{terms.format_score(score)} on that day's {int(last_day.used_trials):,} trials, averaged over blocks of "
+            f"time. Without drift, on the channels and stimuli that both days have, it scores "
+            f"{terms.format_score(score + run['lost'])}."
         )
 
     if len(runs) <= _MAX_NAMED_RUNS:
@@ -190,11 +192,13 @@ def _describe_loss(result: xr.Dataset, terms: Terms) -> str:
 
 def _describe_parts(result: xr.Dataset, terms: Terms) -> str:
     """Say how much of the loss retraining recovers, and how much a correction of each channel does."""
-    parts = tabulate_decomposition(result)["value"].map(terms.format_change)
-    text = (
-        f"Retraining the decoder recovers {parts['misalignment']} (misalignment). The remaining {parts['forgotten']} "
-        "cannot be recovered by a linear decoder (true forgetting)."
-    )
+    decomposition = tabulate_decomposition(result)
+    parts = decomposition["value"].map(terms.format_change)
+    text = f"Retraining the decoder recovers {parts['misalignment']} (misalignment)."
+    if decomposition.loc["forgotten", "low"] <= 0:
+        text += f" The rest, {parts['forgotten']}, is too small to show any loss of information (true forgetting)."
+    else:
+        text += f" The remaining {parts['forgotten']} cannot be recovered by a linear decoder (true forgetting)."
     if "offset_gain" in parts:
         text += f" Correcting only each channel's offset and gain recovers {parts['offset_gain']}."
     return text
@@ -222,7 +226,7 @@ def _explain_missing_decomposition(result: xr.Dataset) -> str:
     failed_control = result.day_recovery.isel(session=result["last"]) < _MIN_RECOVERY
     reasons = []
     if failed_control.any():
-        reasons.append("aligning these stimuli does not undo even a known rotation")
+        reasons.append("the stimuli are too few or too unrelated to fit a rotation, as a test with a known one shows")
     if not failed_control.all():
         reasons.append("the distances between stimuli do not significantly match those of the reference day")
     return ", or ".join(reasons)

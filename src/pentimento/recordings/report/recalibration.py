@@ -2,8 +2,8 @@
 
 import pandas as pd
 
-from pentimento.common.report import Block, CollapsedTable, Plot, Report, Section, format_percent, format_score_columns
-from pentimento.common.report.decomposition import describe_recovery
+from pentimento.common.report import Block, CollapsedTable, Plot, Report, Section, format_score_columns
+from pentimento.common.report.decomposition import describe_recovery, format_gap_closed
 from pentimento.common.report.style import BLUE, GREEN, VERMILION
 from pentimento.common.results import get_settings
 from pentimento.recordings.report.advice import advise_on_repair
@@ -29,9 +29,18 @@ _CAPTION = (
     "All three decoders are scored on the same trials, whose labels were not used for calibration. The recalibrated "
     "and same-day decoders are cross-validated over blocks of time."
 )
+_SAME_DAY = (
+    "The same-day decoder is a linear probe that is trained on that day's labelled trials alone. Recalibration can "
+    "beat it, because it also uses the reference day and the unlabelled trials, and may use another kind of decoder."
+)
 _SAVED = (
     "The saved decoder is recalibrated on all of a day's responses. If it is not significantly better than the "
-    "reference decoder, the reference decoder is saved instead, and the method is listed as 'old'."
+    "reference decoder, the reference decoder is saved instead, and the method is listed as 'old'. The saved "
+    "decoder's score is slightly optimistic, because the same trials decided whether to save it."
+)
+_METHODS = (
+    "The method 'follow' models the drift of each stimulus's mean response. The method 'ignore' self-trains on the "
+    "directions that drift has spared. The method 'adjust' corrects offsets and gains, and updates the old weights."
 )
 
 
@@ -56,11 +65,13 @@ class RecordingsRepair(Report):
             return [f"{saved}. Calibration used {budget}, and no labelled trials were left for scoring.{notes}"]
         progression = (scores["continual"], scores["repaired"], scores["diagnostic"])
         n_trials = int(self.result.scored_trials.sum())
+        n_labelled = int((self.result.scored_trials + self.result.calibration_trials).median())
+        same_day = f"a same-day decoder with about {n_labelled:,} labelled trials"
         return [
-            describe_recovery(
-                terms, f"With {budget}, recalibration", "the later days", "a same-day decoder", progression
-            ),
+            describe_recovery(terms, f"With {budget}, recalibration", "the later days", same_day, progression),
             f"{saved}. The saved decoders score {terms.format_score(scores['saved'])} on {n_trials:,} trials.{notes}",
+            "Cite the recalibrated score, which is cross-validated. The saved decoders have seen the responses of the "
+            "trials that score them, though not their labels.",
         ]
 
     def terminal_tables(self) -> list[pd.DataFrame]:
@@ -71,12 +82,14 @@ class RecordingsRepair(Report):
         return [days, columns] if len(days) <= MAX_TERMINAL_ROWS else [columns]
 
     def sections(self) -> list[Section]:
-        days = Plot("days", plot_curves_by_day(self.result, _CURVES), _CAPTION + describe_omitted_runs(self.result))
+        scores: list[Block] = ["No labelled trials were left for scoring."]
+        if self.result.repaired.notnull().any():
+            days = Plot("days", plot_curves_by_day(self.result, _CURVES), _CAPTION + describe_omitted_runs(self.result))
+            scores = [self._run_table(), days, _SAME_DAY]
+        every_day = CollapsedTable("Scores and method for every day", self._day_table())
         return [
-            Section("Scores before and after recalibration", [self._run_table(), days]),
-            Section(
-                "The saved decoders", [_SAVED, CollapsedTable("Scores and method for every day", self._day_table())]
-            ),
+            Section("Scores before and after recalibration", scores),
+            Section("The saved decoders", [_SAVED, _METHODS, every_day]),
             Section("Data used", [tabulate_column_roles(self.result)]),
         ]
 
@@ -110,10 +123,9 @@ class RecordingsRepair(Report):
 
     def _run_table(self) -> pd.DataFrame:
         table = self.result[list(_SCORES)].mean("session").to_dataframe().reset_index()
-        fractions = [
-            self.terms.fraction_closed(row.continual, row.repaired, row.diagnostic) for row in table.itertuples()
+        table["gap closed"] = [
+            format_gap_closed(self.terms, row.continual, row.repaired, row.diagnostic) for row in table.itertuples()
         ]
-        table["gap closed"] = [format_percent(fraction) for fraction in fractions]
         table["trials"] = self.result.scored_trials.sum("session").values.astype(int)
         return format_score_columns(table, self.terms, _SCORES).rename(columns=TITLES)
 

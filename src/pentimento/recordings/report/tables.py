@@ -55,7 +55,7 @@ def format_decomposition(result: xr.Dataset) -> pd.DataFrame:
 
 def format_scores(table: pd.DataFrame, result: xr.Dataset) -> pd.DataFrame:
     """Format any table of scores and parts in the result's units."""
-    scores = ["continual", "after offset_gain", "procrustes", "diagnostic"]
+    scores = ["without drift", "continual", "after offset_gain", "procrustes", "diagnostic"]
     return format_score_columns(table, get_terms(result), scores, [*_ORDER, "low", "high"]).rename(columns=TITLES)
 
 

@@ -10,6 +10,7 @@ from pentimento.common.intervals import half_width
 from pentimento.common.report import Block, Plot, Report, Section
 from pentimento.common.report.style import BLUE, GREY, make_panels
 from pentimento.common.results import get_settings
+from pentimento.theory.mixing.peak import estimate_hump
 from pentimento.theory.report.advice import advise_on_mixing
 
 
@@ -32,7 +33,7 @@ class Mixing(Report):
             else:
                 sentences.append(
                     f"{when} forgetting was greatest at α = {by_alpha.idxmax():g} ({by_alpha.max():.3g}) "
-                    f"and least at α = {by_alpha.idxmin():g} ({by_alpha.min():.3g})."
+                    f"and least at α = {by_alpha.idxmin():g} ({by_alpha.min():.3g}).{_judge_peak(self.result, epoch)}"
                 )
         return sentences
 
@@ -100,6 +101,21 @@ def build_time_table(result: xr.Dataset) -> pd.DataFrame:
     for alpha in result.alpha.values:
         columns[f"α = {alpha:g}"] = [f"{value:.5f}" for value in forgetting.sel(alpha=alpha).values]
     return pd.DataFrame(columns)
+
+
+def _judge_peak(result: xr.Dataset, epoch: int) -> str:
+    """Return a sentence to append, on whether an intermediate α forgets clearly more than both extremes."""
+    if result.sizes["alpha"] < 3:
+        return ""
+    if result.sizes["seed"] == 1:
+        return " One seed cannot show a peak at intermediate α."
+    forgetting = compute_forgetting(result.old_error).sel(epoch=epoch).sortby("alpha").transpose("seed", "alpha")
+    height, low, high = estimate_hump(forgetting.values)
+    verdict = "There is a clear peak" if low > 0 else "There is no clear peak"
+    return (
+        f" {verdict} at intermediate α: the worst intermediate α minus the worse extreme is {height:.2g} "
+        f"({low:.2g} to {high:.2g}, paired by seed)."
+    )
 
 
 def _name_epochs(count: int) -> str:

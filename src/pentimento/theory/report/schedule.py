@@ -17,14 +17,19 @@ _HUMP_RATIO = 1.5  # An inner similarity makes a hump if it has this many times 
 _MIN_REPLAY_SHARE = 1e-3  # A schedule with less is said not to replay.
 _LATE_REPLAY_TIME = 0.55  # Replay is late if its mean time, from 0 to 1, is clearly past the middle.
 _LOWERED_LR_RATIO = 0.9  # The rate counts as lowered if it ends below this share of its peak.
-_SHARE_COLUMNS = {"replayed": "replayed", "replayed_learning": "of the learning"}
+_SHARE_COLUMNS = {"replayed": "examples replayed", "replayed_learning": "learning replayed"}
 _ERRORS_CAPTION = (
     "The final error, averaged over tasks. Lines show the ODE, and crosses show SGD from the same initialisation. "
     "'Best period' replays at a fixed period with the experiment's learning rate. 'Best constant' may use another "
     "learning rate, but keeps that rate and its share of replay constant."
 )
 _REUSE = (
-    "To run one of these schedules in another experiment, pass it from the --json output to Experiment(schedule=...)."
+    "To run one of these schedules again, pass it from the --json output to Experiment(schedule=...). Its start times "
+    "count from the beginning of the run, so keep the tasks' lengths as they are."
+)
+_TUNED = (
+    "Each schedule is tuned to the initial weights of its own seed, and from other weights it may be no better than "
+    "a fixed period. The table gives final errors."
 )
 
 
@@ -40,21 +45,20 @@ class Schedule(Report):
         sentences = _describe_gains(self.result, errors)
         if self.result.sizes["similarity"] > 2:
             sentences.append(_describe_hump(errors.sel(plan="optimised", engine="ode")))
-        sentences.append(_describe_shapes(self.result))
-        return sentences
+        return [*sentences, _describe_shapes(self.result), _TUNED]
 
     def terminal_tables(self) -> list[pd.DataFrame]:
-        return [build_summary_table(self.result)]
+        if self.result.sizes["similarity"] * self.result.sizes["seed"] > 1:
+            return [build_summary_table(self.result)]
+        pieces = _format_pieces(self.result).drop(columns=["similarity", "seed"])
+        return [build_summary_table(self.result), pieces]
 
     def sections(self) -> list[Section]:
         result = self.result
         schedules_caption = f"The optimised schedules of seed {int(result.seed[0])}."
         schedules_plot = Plot("schedules", _plot_schedules(result), schedules_caption)
         errors_plot = Plot("errors", _plot_errors(result), _ERRORS_CAPTION)
-        pieces = build_pieces_table(result)
-        pieces = pieces.assign(
-            **{name: pieces[name].map(format_percent) for name in pieces if name.startswith("share")}
-        )
+        pieces = _format_pieces(result)
         return [
             Section("Final error of each schedule", [errors_plot, build_summary_table(result)]),
             Section("The schedules", [schedules_plot, CollapsedTable("Every piece", pieces), _REUSE]),
@@ -92,9 +96,11 @@ def compute_typical_errors(result: xr.Dataset) -> xr.DataArray:
 
 
 def build_summary_table(result: xr.Dataset) -> pd.DataFrame:
-    """Make a row for each similarity, with every plan's error by the ODE, and the optimised one's by SGD."""
+    """Make a row for each similarity, with every plan's error by the ODE, and two plans' errors by SGD."""
     errors = compute_typical_errors(result)
-    table = errors.sel(engine="ode").to_pandas().assign(**{"in SGD": errors.sel(plan="optimised", engine="sgd")})
+    table = errors.sel(engine="ode").to_pandas()
+    for plan in ("best period", "optimised"):
+        table[f"{plan}, SGD"] = errors.sel(plan=plan, engine="sgd")
     table = table.map(lambda error: "–" if np.isnan(error) else f"{error:.1e}").rename(index=format_setting)
     for name, column in _SHARE_COLUMNS.items():
         if name in result:
@@ -107,6 +113,11 @@ def build_pieces_table(result: xr.Dataset) -> pd.DataFrame:
     shares = {f"share of task {task}": result.mix.sel(task=task, drop=True) for task in result.task.values}
     table = xr.Dataset({"lr": result.lr} | shares).to_dataframe(["similarity", "seed", "piece"]).reset_index()
     return table[["similarity", "seed", "start", "end", "lr", *shares]]
+
+
+def _format_pieces(result: xr.Dataset) -> pd.DataFrame:
+    pieces = build_pieces_table(result)
+    return pieces.assign(**{name: pieces[name].map(format_percent) for name in pieces if name.startswith("share")})
 
 
 def _describe_gains(result: xr.Dataset, errors: xr.DataArray) -> list[str]:
@@ -130,7 +141,8 @@ def _describe_gains(result: xr.Dataset, errors: xr.DataArray) -> list[str]:
         )
     sgd_gains = gains.sel(plan="best period", engine="sgd")
     if sgd_gains.notnull().all():
-        sentences.append(f"With SGD, it beats the best fixed period by a factor of {_format_ratios(sgd_gains)}.")
+        sgd_factors = _format_ratios(sgd_gains)
+        sentences.append(f"In one run of SGD from each seed, the factor over the best fixed period is {sgd_factors}.")
     elif result.final_error.sel(engine="sgd").notnull().any():
         sentences.append("With SGD, some schedules diverged. A larger dim or a lower max_lr may keep them stable.")
     return sentences
@@ -153,9 +165,13 @@ def _describe_shapes(result: xr.Dataset) -> str:
     replays = result.replayed.sel(plan="optimised") > _MIN_REPLAY_SHARE
     replays_late = replays & (_compute_mean_replay_time(result) > _LATE_REPLAY_TIME)
     lowers_lr = result.lr[..., -1] < _LOWERED_LR_RATIO * result.lr.max("piece")
+    if replays.size == 1:
+        replay = "puts most of its replay late" if replays_late.all() else "does not save its replay for the end"
+        rate = "lowers" if lowers_lr.all() else "does not lower"
+        return f"The schedule {replay if replays.all() else 'uses no replay'}, and {rate} the learning rate at the end."
     return (
-        f"Replay is used in {int(replays.sum())} of {replays.size} schedules, and comes mostly late in "
-        f"{int(replays_late.sum())}. The learning rate is lowered at the end in {int(lowers_lr.sum())}."
+        f"Of the {replays.size} schedules, {int(replays.sum())} used replay, {int(replays_late.sum())} put most of it "
+        f"late, and {int(lowers_lr.sum())} lowered the learning rate at the end."
     )
 
 

@@ -15,7 +15,7 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.typing import ColorType
 
-from pentimento.common.report import Block, Plot, Report, Section, format_setting
+from pentimento.common.report import Block, Plot, Report, Section
 from pentimento.common.report.style import BLUE, GREY, ORANGE, VERMILION, Colours, make_panels
 from pentimento.common.results import get_settings
 from pentimento.theory.report.advice import advise_on_simulation
@@ -25,11 +25,14 @@ from pentimento.theory.report.simulation_tables import (
     build_run_records,
     build_summary_table,
     describe_orders,
+    format_swept_value,
     list_swept_axes,
+    name_settings,
 )
 
 ERROR_FLOOR = 1e-12  # Log axes stop here: smaller errors are at the limit of what the overlaps resolve.
 _MAX_PLOTTED_SETTINGS = 8  # Each combination of settings gets a section of figures.
+_UNLEARNED_SHARE = 0.9  # A task that keeps more of its initial error has hardly been learned.
 _MAX_PRINTED_ORDERS = 24  # All those of four tasks. Of more, the five best and the five worst are printed.
 
 
@@ -41,7 +44,9 @@ class Simulation(Report):
     files = (("result.csv", "curves"),)
 
     def answer(self) -> list[str]:
-        return [*describe_orders(self.result), *_describe_outcome(self.result), _describe_runs(self.result)]
+        result = self.result
+        verdicts = [*_check_learning(result), *describe_orders(result), *_describe_best_setting(result)]
+        return [*verdicts, *_describe_outcome(result), _describe_runs(result)]
 
     def terminal_tables(self) -> list[pd.DataFrame]:
         if not describe_orders(self.result):
@@ -138,7 +143,8 @@ def _iterate_settings(result: xr.Dataset) -> Iterator[tuple[str, xr.Dataset]]:
     axes = list_swept_axes(result)[:-1]
     for values in islice(product(*(result[axis].values.tolist() for axis in axes)), _MAX_PLOTTED_SETTINGS):
         chosen = dict(zip(axes, values, strict=True))
-        yield ", ".join(f"{axis} = {format_setting(value)}" for axis, value in chosen.items()), result.sel(chosen)
+        name = ", ".join(f"{axis} = {format_swept_value(axis, value)}" for axis, value in chosen.items())
+        yield name, result.sel(chosen)
 
 
 def _count_runs(result: xr.Dataset) -> tuple[int, int]:
@@ -153,10 +159,41 @@ def _describe_runs(result: xr.Dataset) -> str:
     text = f"These results come from {n_runs:,} {noun} of the {get_settings(result)['engine']} engine."
     n_settings = n_runs // result.sizes["seed"] // result.sizes["similarity"]
     if n_settings > _MAX_PLOTTED_SETTINGS:
-        text += f" The figures show the first {_MAX_PLOTTED_SETTINGS} of the {n_settings:,} combinations of settings."
+        text += f" The report plots the first {_MAX_PLOTTED_SETTINGS} of the {n_settings:,} combinations of settings."
     if n_diverged:
         text += f" Of those, {n_diverged:,} diverged, and are left out of the means."
     return text
+
+
+def _check_learning(result: xr.Dataset) -> list[str]:
+    """Say so if the first task was hardly learned in any run, since there is then little to forget."""
+    if result.sizes["task"] == 1:
+        return []
+    first_task = result.sel(task=1)
+    at_switch = (first_task.error - first_task.forgetting).isel(time=-1)
+    remaining = float((at_switch / first_task.error.isel(time=0)).min())
+    if math.isnan(remaining) or remaining <= _UNLEARNED_SHARE:
+        return []
+    return [
+        f"The student hardly learned the first task, which kept {remaining:.0%} of its initial error, so it had little "
+        "to forget. Raise time or lr. One unit of time is dim steps."
+    ]
+
+
+def _describe_best_setting(result: xr.Dataset) -> list[str]:
+    """Name the swept setting that does best on all tasks. Least forgetting would favour not learning the last one."""
+    axes = [axis for axis in list_swept_axes(result)[:-1] if result.sizes[axis] > 1]
+    if not axes or "order" in axes or "tasks" in axes or result.sizes["task"] == 1:
+        return []
+    final_errors = result.error.isel(time=-1).mean("task", skipna=False).mean("seed")
+    errors = final_errors.mean([axis for axis in final_errors.dims if axis not in axes], skipna=False)
+    if errors.isnull().all():
+        return []
+    best = errors.isel(errors.argmin(...))
+    return [
+        f"The best setting is {name_settings(best, axes)}. Its final error is {float(best):.3g}, averaged over tasks "
+        f"and similarities, and that of the worst setting is {float(errors.max()):.3g}."
+    ]
 
 
 def _describe_outcome(result: xr.Dataset) -> list[str]:
@@ -169,13 +206,12 @@ def _describe_outcome(result: xr.Dataset) -> list[str]:
         extremes = dict.fromkeys(f"{float(error):.3g}" for error in (end.error.min(), end.error.max()))
         return [f"The error ended at {' to '.join(extremes)}."]
 
-    worst_index = np.unravel_index(np.nanargmax(end.forgetting.values), end.forgetting.shape)
-    worst = end.isel(dict(zip(end.forgetting.dims, worst_index, strict=True)))
+    worst = end.isel(end.forgetting.argmax(...))
     forgetting = float(worst.forgetting)
     misalignment = float(worst.misalignment)
     if forgetting <= 0:
         return [f"The first task was not forgotten: its error ended at {float(worst.error):.3g}."]
-    settings = ", ".join(f"{axis} {format_setting(worst[axis].item())}" for axis in list_swept_axes(result))
+    settings = name_settings(worst, list_swept_axes(result))
     opening = f"Forgetting is worst at {settings}, where" if end.forgetting.size > 1 else f"At {settings},"
     return [
         f"{opening} the first task's error rose by {forgetting:.3g}. "
@@ -246,7 +282,8 @@ def _plot_units(part: xr.Dataset, suffix: str) -> Plot:
         draw_band(axis, values, marker="o", markersize=3)
         axis.set_title(title, fontsize=10)
     caption = (
-        "The student can learn the second task by re-using its specialised unit or by activating a spare one. I¹·I², "
+        "The student can learn the second task by re-using its specialised unit or by activating a spare one. Q is a "
+        "unit's squared norm. I¹·I², "
         "the dot product of the units' importances for the two tasks, is high when the same units matter for both. "
         "The cost of re-use is the first task's error if its specialised units moved onto the second teacher's."
     )

@@ -1,5 +1,6 @@
 """A simulation's result as tables and plain records."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,16 @@ from pentimento.common.results import get_settings
 def list_swept_axes(result: xr.Dataset) -> list[str]:
     """List the axes that stand for settings, `similarity` last."""
     return [str(axis) for axis in result.error.dims if axis not in ("seed", "task", "time")]
+
+
+def format_swept_value(axis: str, value: object) -> str:
+    """Format a value on a swept axis as it is typed. The axis of replay periods has 0 for no replay."""
+    return "none" if axis == "replay_period" and value == 0 else format_setting(value)
+
+
+def name_settings(point: xr.Dataset | xr.DataArray, axes: list[str]) -> str:
+    """Name the settings at one point of a sweep, as in "ewc 0.1, similarity 0.5"."""
+    return ", ".join(f"{axis} {format_swept_value(axis, point[axis].item())}" for axis in axes)
 
 
 def build_run_records(result: xr.Dataset) -> list[dict[str, Any]]:
@@ -60,7 +71,9 @@ def build_summary_table(result: xr.Dataset) -> pd.DataFrame:
     means = xr.Dataset({name: values.reset_coords(drop=True).mean("seed") for name, values in columns.items()})
     table = means.to_dataframe(list_swept_axes(result)).reset_index()
     for column in table:
-        table[column] = table[column].map(_format_error if column in error_columns else format_setting)
+        table[column] = table[column].map(
+            _format_error if column in error_columns else partial(format_swept_value, column)
+        )
     return table
 
 

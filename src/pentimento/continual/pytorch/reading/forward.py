@@ -69,7 +69,22 @@ class ModelRunner:
         }
         positional = [keywords.pop(key) for key in sorted(filter(str.isdigit, keywords), key=int)]
         with self.context():
-            return (self.forward or self.model)(*positional, **keywords)
+            try:
+                return (self.forward or self.model)(*positional, **keywords)
+            except Exception as error:
+                error.add_note(self._describe_call(positional, keywords))
+                raise
+
+    def _describe_call(self, positional: list[torch.Tensor], keywords: Inputs) -> str:
+        """Say how the model was called, for the user who reads its error."""
+        arguments = [f"<{value.dtype} {list(value.shape)}>" for value in positional]
+        arguments += [f"{name}=<{value.dtype} {list(value.shape)}>" for name, value in keywords.items()]
+        if self.forward:
+            return f"Pentimento called your forward({', '.join(arguments)})."
+        return (
+            f"Pentimento called model({', '.join(arguments)}). If the model needs another argument, such as the task, "
+            "or another dtype, pass a function that calls it, as in forward=lambda x: model(x.float(), task)."
+        )
 
     def _name_inputs(self, inputs: Inputs) -> Inputs:
         """Return all inputs but a positional first, under the names of their arguments where those are known."""

@@ -95,7 +95,8 @@ def check_rows(
     if objective.exclusive and missing_labels:
         raise InputError(
             f"Task '{task}' has label {min(missing_labels)!r}, but its head's rows stand for {row_classes[0]!r} to "
-            f"{row_classes[-1]!r}. Pass classes= with the label of each row, or objective= if these are not classes."
+            f"{row_classes[-1]!r}. Pass classes= with the label of each row, written as in your data, or objective= if "
+            "these are not classes. To show names in reports, use the names both as labels and in classes=."
         )
     if not objective.exclusive and (missing_labels or (n_rows != len(labels) and not classes_are_named)):
         raise InputError(
