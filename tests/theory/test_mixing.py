@@ -15,10 +15,11 @@ from pentimento.common.errors import InputError
 from pentimento.common.report.kinds import make_report
 from pentimento.common.results import add_metadata, get_warnings, load_result, save_result
 from pentimento.papers.lee2022 import mixing as study
-from pentimento.papers.lee2022.mixing_claims import estimate_hump, judge
+from pentimento.papers.lee2022.mixing_claims import judge
 from pentimento.papers.report.lee2022_mixing import build_sections
 from pentimento.theory.mixing import MixingSettings, mix
 from pentimento.theory.mixing.network import Examples, Network, draw_weights
+from pentimento.theory.mixing.peak import estimate_hump
 from pentimento.theory.mixing.sources import FASHION_MNIST, pair_examples, read_arrays, read_images, resize_images
 from pentimento.theory.mixing.tasks import blend
 

@@ -41,7 +41,8 @@ def diagnose(inputs: list[Path], out: Path | None, as_json: bool, fail_above: fl
 def repair(inputs: list[Path], as_json: bool, fail_above: float | None, **options: Any) -> None:
     """Save a model that forgets less and retains its new task.
 
-    If no candidate beats the fine-tuned model, no model is saved, and the exit status is 4.
+    The options --new-data and --out are required. If no candidate beats the fine-tuned model, no
+    model is saved, and the exit status is 4.
     """
     before, after = _two(inputs)
     _check_limit(fail_above, options)
@@ -200,7 +201,11 @@ DIAGNOSE = Mode(
             "Measure gain and forgetting at each checkpoint in the Trainer's folder AFTER.",
             False,
         ),
-        option("by_block", bool | None, "Attribute the rise in loss to the model's blocks. This is on by default."),
+        option(
+            "by_block",
+            bool | None,
+            "Attribute the rise in loss to the model's blocks. This is on by default, and is slow.",
+        ),
         *declare_output_options("the sample of each file"),
     ],
     diagnose,
@@ -208,7 +213,11 @@ DIAGNOSE = Mode(
 REPAIR = Mode(
     *_MODE,
     [
-        *_data("Labels are optional. A causal language model generates its own.", "This option is required.", "16,384"),
+        *_data(
+            "Labels are optional. A causal language model generates its own.",
+            "This option is required. The repair trains on part of it, so keep another file for your own tests.",
+            "16,384",
+        ),
         option("keep", float, "The minimum share of the gain on the new task to retain.", 0.97),
         option("scope", str, SCOPE_HELP, "similar"),
         option("budget", float, "The compute to spend, as a multiple of the default, from 0.25 to 64.", 1.0),

@@ -1,6 +1,7 @@
 """The `pentimento` command. Each subcommand is the function `command` in the module of its name."""
 
 import io
+import logging
 import sys
 from importlib import import_module
 from typing import Annotated
@@ -39,6 +40,8 @@ def main() -> None:
     """Run the command. Bad input ends with one message and exit status 2."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    # PEFT imports bitsandbytes, which on some CPUs asks users to trust remote code for a kernel that is not needed.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     try:
         app(prog_name="pentimento")
     except Exception as error:

@@ -2,7 +2,7 @@
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import stats
+from scipy.special import stdtrit  # Importing scipy.stats would add a third of a second to every command.
 
 
 def nanmean(values: np.ndarray, axis: int = -1) -> np.ndarray:
@@ -19,7 +19,7 @@ def standard_error(sample: np.ndarray) -> np.ndarray:
 
 def t_critical_value(freedom: ArrayLike, miss: float = 0.05) -> np.ndarray:
     """Return the two-sided critical value of Student's t, for these degrees of `freedom` at significance `miss`."""
-    return stats.t.ppf(1 - miss / 2, freedom)
+    return stdtrit(freedom, 1 - miss / 2)
 
 
 def half_width(sample: np.ndarray, miss: float = 0.05) -> np.ndarray:

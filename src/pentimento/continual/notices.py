@@ -63,8 +63,8 @@ class Code(Wording):
         "{n:it is|they are} compared unpaired. Diagnose them again to pair them."
     )
     ONE_REPETITION = (
-        "The intervals of {about} come from the data of a single model or animal, so they do not show how much "
-        "another one would differ."
+        "The intervals of {about} come from the data of one fine-tune or recording, so they do not show how much "
+        "a repetition would differ."
     )
     MIXED_HEADS = (
         "Only {about} {n:predicts|predict} among the classes of all tasks with one head. The other methods are given "

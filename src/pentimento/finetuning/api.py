@@ -380,6 +380,7 @@ class _Call:
         """Read the data, `run` the job with a cache that survives a kill, and save its outcome."""
         from pentimento.common.results import add_metadata
         from pentimento.finetuning.cache import open_cache
+        from pentimento.finetuning.models.loading import freeze_existing_objects
         from pentimento.finetuning.pair import Job
         from pentimento.finetuning.processes import get_processes, work_alone
         from pentimento.finetuning.save import check_destination, write_outputs
@@ -410,7 +411,7 @@ class _Call:
             **self.settings,
         }
         drawn_sample = [data_config.max_length, *(corpus.checksum for corpus in old + new)]
-        with open_cache(self.out, input_files, settings, drawn_sample) as cache:
+        with open_cache(self.out, input_files, settings, drawn_sample) as cache, freeze_existing_objects():
             outcome, job_notices = run(Job(pair, old, new, data_config, cache, self.arguments["progress"]), options)
             processes = get_processes()
             processes.wait()  # The main process deletes the cache once it has saved the model.

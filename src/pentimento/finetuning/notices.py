@@ -38,7 +38,7 @@ class Code(Wording):
     )
     FEW_TOKENS = (
         "{about} {n:has|have} under {enough:,} scored tokens or examples, which is few to fit a map on. The bound on "
-        "true forgetting is then loose."
+        "true forgetting is then loose. If the file has more, raise --max-tokens."
     )
     FEW_PER_CLASS = "{about} {n:has|have} under 15 examples a class, so the probes are weak, and the parts uncertain."
 

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy.spatial.distance import pdist, squareform
-from sklearn.cluster import KMeans
 
 from pentimento.common.linear import class_means, find_varying_columns
 from pentimento.common.linear.procrustes import align
@@ -42,6 +41,8 @@ def assign_conditions(reference: Trials, other: Trials, seed: int) -> tuple[Cond
     reference_conditions = reference.strata
     other_conditions = other.strata
     if reference.targets.ndim == 2:
+        from sklearn.cluster import KMeans  # It is slow to import, and only a regression needs it.
+
         targets = np.vstack([reference.targets, other.targets])
         with warnings.catch_warnings(action="ignore"):  # About targets with fewer values than regions.
             regions = KMeans(_N_REGIONS, n_init=3, random_state=seed % 2**32).fit_predict(targets / targets.std(0))

@@ -105,9 +105,10 @@ def describe_recoverable(terms: Terms, lost: float, forgotten: float) -> str:
         return "All of that is still in the network."
     if forgotten >= lost:
         return "A new linear probe recovers none of that, so all of it may be forgotten."
+    bound = terms.format_change(forgotten) if terms.percent else terms.format_with_metric(forgotten)
     return (
         f"A new linear probe shows that {format_percent(1 - forgotten / lost)} of that is still in the network, "
-        f"so true forgetting is at most {terms.format_change(forgotten)}."
+        f"so true forgetting is at most {bound}."
     )
 
 

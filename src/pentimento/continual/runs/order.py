@@ -12,7 +12,7 @@ from functools import cache, lru_cache
 import numpy as np
 from scipy.linalg import lapack
 from scipy.spatial.distance import cdist
-from scipy.stats import chi2
+from scipy.special import chdtri
 
 from pentimento.common import InputError
 from pentimento.continual.runs.keys import SPLITS, Key, Split
@@ -212,7 +212,7 @@ def _units_correlate(centred: np.ndarray) -> bool:
 
 @cache
 def _compute_correlation_threshold(n_pairs: int) -> float:
-    return max(2 * n_pairs, chi2.isf(1e-9, n_pairs))
+    return max(2 * n_pairs, chdtri(n_pairs, 1e-9))  # The upper 1e-9 point of chi-squared.
 
 
 def _measure_mixing(first: np.ndarray, second: np.ndarray) -> float:

@@ -2,7 +2,6 @@
 
 import numpy as np
 from scipy.spatial import KDTree
-from scipy.stats import hypergeom
 
 from pentimento.common import InputError
 
@@ -26,8 +25,12 @@ def find_leaked_rows(train: np.ndarray, test: np.ndarray, subject: str) -> np.nd
 
     observed = np.sum(test_matches == 1)
     natural = np.sum(train_matches == 1)
-    p_value = hypergeom.sf(observed - 1, len(train) + len(test), observed + natural, len(test))
-    if observed / len(test) <= _NEGLIGIBLE_SHARE + 2 * natural / len(train) or p_value > _SIGNIFICANCE:
+    if observed / len(test) <= _NEGLIGIBLE_SHARE + 2 * natural / len(train):
+        return np.zeros(len(test), bool)
+
+    from scipy.stats import hypergeom  # It is slow to import, and most runs have no matches.
+
+    if hypergeom.sf(observed - 1, len(train) + len(test), observed + natural, len(test)) > _SIGNIFICANCE:
         return np.zeros(len(test), bool)
 
     leaked = test_matches > 0

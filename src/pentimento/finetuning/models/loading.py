@@ -253,6 +253,23 @@ def _attach_empty_updates(model: Any) -> None:
                 LowRankUpdate.attach(layer, down, up)
 
 
+@contextmanager
+def freeze_existing_objects() -> Iterator[None]:
+    """Make `release_model` quick, by hiding all older objects from the garbage collector until the block ends.
+
+    A collection would otherwise go through everything that the libraries have imported, in a third of a second.
+    """
+    if gc.get_freeze_count():  # The program has frozen objects itself, and they must stay frozen.
+        yield
+        return
+    gc.collect()  # A model that the user has deleted may still hold memory.
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
 def release_model(*cached_loaders: Any) -> None:
     """Free the models that some `functools.cache` functions hold, so that the next model fits in memory."""
     for loader in cached_loaders:

@@ -59,7 +59,9 @@ class CheckpointDiagnosis(CheckpointReport):
         if "recall" in result:
             advice = " ".join(advise_on_reindexing(result))
             if self._is_worse_on_old_data():
-                return self._advise_repair(f"{advice} To recover what the model lost")
+                return self._advise_repair(
+                    f"{advice} A repair changes the embeddings, so index after it. To repair the model"
+                )
             return [advice]
 
         has_lost_skills = "skills" in result and SkillsPart(result).find_lost("after")
@@ -70,8 +72,8 @@ class CheckpointDiagnosis(CheckpointReport):
             if "text_score" in result and TextsPart(result).is_worse_on_old_data():
                 return self._advise_repair("To repair the texts that the model generates")
             if not self._has_worse_responses():
-                option = "--questions" if self._has_responses() else "--old-data"
-                return [f"This data shows nothing to repair. Test the tasks that matter most to you with {option}."]
+                means = "with --questions" if self._has_responses() else "by giving other files as --old-data"
+                return [f"This data shows nothing to repair. Test the tasks that matter most to you {means}."]
 
         advice = "If you can fine-tune again, the quickest remedy is to mix in some old data."
         if self.terms.objective == "language":

@@ -135,7 +135,9 @@ class OldDataPart(ReportPart):
             "was not fitted on."
         )
         sections = [
-            Section("Why it got worse", [plot, *self.shown()]),
+            Section(
+                "Why it got worse" if self.is_clearly_worse else "The change on the old data", [plot, *self.shown()]
+            ),
             Section("Scores under each readout", [method, self._format_readouts()]),
         ]
         if "block_damage" in result:

@@ -62,5 +62,5 @@ def _describe_clearest(intervals: pd.DataFrame) -> str:
     domain, metric = intervals["low"].idxmax()
     low, high = intervals.loc[(domain, metric)]
     if metric == "MRR":
-        return f"{low:.3f} to {high:.3f} in MRR on {domain}"
-    return f"{ACCURACY.format_difference(low)} to {ACCURACY.format_change(high)} of {metric} on {domain}"
+        return f"between {low:.3f} and {high:.3f} in MRR on {domain}"
+    return f"between {ACCURACY.format_difference(low)} and {ACCURACY.format_change(high)} of {metric} on {domain}"

@@ -28,8 +28,17 @@ _RUNNER_UP_MIN_LEAD = 0.3
 _RUNNER_UP_MIN_RETAINED = 0.8
 """It must also retain this share of the gain on the new task."""
 
+_NOTABLE_EXTRA_GAIN = 0.1
+"""The report explains a repaired model that beats the fine-tuned one by this share of the gain."""
+
 _KEEP_STEP = 0.05
 """How far `keep` is lowered in the command that follows a failed repair, if there is no such candidate."""
+
+_CANDIDATES = (
+    "A candidate meets --keep if it retains that share of the gain on the validation rows, both in loss and in the new "
+    "task's own metric. The selected one is the candidate that forgets least among those. On the test rows, it can "
+    "retain more or less."
+)
 
 
 class CheckpointRepair(CheckpointReport):
@@ -109,6 +118,8 @@ class CheckpointRepair(CheckpointReport):
             options.pop("adapter_base", None)
         options["out"] = [str(out / "diagnosis")]
         command = format_command("diagnose", [settings["before"], out / saved_name], options)
+        if "old_data" in options or "new_data" in options:
+            advice += " The repair trained on part of your data files, so only other files give an independent check."
         return advise(f"{advice} To diagnose the repaired model", command, missing)
 
     def _advise_lower_keep(self) -> list[Block]:
@@ -153,13 +164,16 @@ class SelectionPart(ReportPart):
 
     def sections(self) -> list[Section]:
         units = " and ".join(dict.fromkeys([self.terms.unit, self.new_terms.unit]))
-        method = f"The table gives {units} on the test rows, which were used neither for training nor for selection."
+        method = f"The table gives {units} on the test rows, which the repair neither trained nor selected on."
+        if "embedder" in get_settings(self.result)["model"]:
+            method += (
+                " Each query is ranked among only the test rows' documents, so scores are higher than a diagnosis's."
+            )
         caption = "Each candidate's loss on the validation rows. Lower is better on both axes."
-        candidates = self._build_candidates()
-        candidates["candidate"] = candidates["candidate"].map(get_label)
         blocks: list[Block] = [
             Plot("candidates", plot_candidates(self.result), caption),
-            CollapsedTable("The candidates' scores", candidates),
+            _CANDIDATES,
+            CollapsedTable("The candidates' scores", self._format_candidates()),
         ]
         if self.is_repaired:
             blocks.insert(0, f"The selected candidate is: {self.selected}.")
@@ -233,6 +247,14 @@ class SelectionPart(ReportPart):
             scores = scores.assign(changed=self.result["tried_changed"].values)
         return scores.assign(allowed=self.result["allowed"].values).reset_index()
 
+    def _format_candidates(self) -> pd.DataFrame:
+        table = self._build_candidates()
+        table["candidate"] = table["candidate"].map(get_label)
+        if "tried_kept" in self.result:
+            retained = [format_percent(share) for share in self.result["tried_kept"].values]
+            table.insert(table.columns.get_loc("allowed"), "gain retained", retained)
+        return table.rename(columns={"old": "loss on old data", "new": "loss on new data", "allowed": "meets --keep"})
+
     def _get_new_head_scores(self) -> pd.Series:
         return self.result["new_head"].mean("data").to_series()
 
@@ -254,10 +276,13 @@ class SelectionPart(ReportPart):
 
     def _describe_retained(self) -> str:
         """Say what was checked of the new task. A share of a loss would promise more than a loss can show."""
-        opening = f"On held-out rows of {self.result.attrs['new_data']}"
+        opening = f"On rows of {self.result.attrs['new_data']} that the repair held out"
         unit = self._get_retained_unit()
         if unit == "loss":
             text = f"{opening}, the repaired model's {self._format_scores('new')}."
+            scores = self.new_terms.sign * self.result["score"].sel(task="new").to_series()
+            if scores["repaired"] - scores["after"] > _NOTABLE_EXTRA_GAIN * abs(scores["after"] - scores["before"]):
+                text += " It can beat the fine-tuned model there, because the repair trains on other rows of that file."
             if self.new_terms.group == "token" and not {"text_score", "task_kind"} & set(self.result):
                 text += " Only this loss was checked, and no responses were generated for the new task."
             return text
@@ -266,6 +291,8 @@ class SelectionPart(ReportPart):
         if retained is None:
             return f"{opening}, the repaired model's {self._format_scores('new')}."
         text = f"{opening}, the repaired model retains {retained} of the gain in {unit}."
+        if self.result["share"].sel(task="new") < get_settings(self.result)["keep"]:
+            text += " It met --keep on the validation rows, which are other rows."
         if self.result.attrs.get("kept_exact") and "task_kind" not in self.result:
             text += " Reworded prompts were not checked."
         return text
@@ -312,10 +339,11 @@ class SelectionPart(ReportPart):
         if runner_up is None:
             return []
         return [
-            f"A candidate that fell short of --keep recovers {format_percent(runner_up['recovered'])} of the old loss "
-            f"and retains {format_percent(runner_up['retained'])} of the gain on the validation rows. To get one like "
-            f"it, try --keep {self.suggest_keep():g}. Or give rows that were held out from training, since training "
-            "rows favour the fine-tuned model."
+            f"Another candidate fell short of --keep. On the validation rows, it recovers "
+            f"{format_percent(runner_up['recovered'])} of what was lost, and retains "
+            f"{format_percent(runner_up['retained'])} of the gain. To get one like it, try --keep "
+            f"{self.suggest_keep():g}. If the model was fine-tuned on these very rows, they favour it, so give "
+            "rows that were held out from training."
         ]
 
     def _describe_new_head(self) -> str:

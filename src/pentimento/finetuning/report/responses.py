@@ -379,4 +379,7 @@ def _describe_still_known(prompts: pd.DataFrame) -> str:
         return ""
     n_known = int(prompts["known"].sum())
     what = "lost" if n_lost == prompts["lost"].sum() else "lost or cut off"
-    return f" With help, the fine-tuned model still gives {n_known:,} of the {n_lost:,} that were {what}."
+    return (
+        f" Given the start of the response or realigned hidden states, the fine-tuned model still gives {n_known:,} of "
+        f"the {n_lost:,} that were {what}."
+    )

@@ -36,7 +36,7 @@ _PAGE_EXAMPLES = 9
 _METHOD = (
     "Each skill has at least 40 model-written prompts, and each response is checked by code. A cell gives the number "
     "of responses that passed, out of those that could be scored. A skill counts as lost or improved only if the "
-    "change is significant by McNemar's exact test, so a skill that is kept may still have got slightly worse."
+    "change is significant by McNemar's exact test, so a skill with no clear change may still have got worse."
 )
 _IN_CONTEXT_METHOD = (
     "The next table asks the same prompts in the context of the new data: under its system prompt and tools, and after "
@@ -175,7 +175,7 @@ class SkillsPart(ReportPart):
     def _format_verdict(self, setting: str, skill: str) -> str:
         after, *repaired = self.result["skill_verdict"].sel(setting=setting, skill=skill).values[1:]
         if not repaired or repaired[0] == after == "kept" or after == _NOT_APPLICABLE:
-            return str(after)
+            return "no clear change" if after == "kept" else str(after)
         if after == "lost":
             return {"lost": "still lost", "unclear": "lost, then unclear"}.get(repaired[0], "recovered")
         return f"{after}, then {repaired[0]}" if repaired[0] != after else str(after)
