@@ -51,7 +51,8 @@ def test_a_report_ends_with_advice_and_shows_no_python_and_no_bare_share(results
         blocks = [getattr(block, "table", block) for section in report.sections() for block in section.blocks]
         tables = [block for block in (*blocks, *report.terminal_tables()) if isinstance(block, pd.DataFrame)]
         fractions = {column for table in tables for column in table.dropna(how="all", axis=1).select_dtypes(float)}
-        not_shares = {"CKA", "cka", "Procrustes distance", "procrustes_distance", "I¹·I²", "cosine", "old", "new"}
+        not_shares = {"CKA", "cka", "Procrustes distance", "procrustes_distance", "I¹·I²", "cosine"}
+        not_shares |= {"loss on old data", "loss on new data"}
         assert fractions <= not_shares | {"p against shuffled stimuli"}
         assert "%" in text
 

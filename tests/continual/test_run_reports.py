@@ -5,6 +5,7 @@ import shlex
 
 import numpy as np
 import pytest
+import torch
 from planted import bend, one_task, rotation, sequence
 
 import pentimento
@@ -13,6 +14,7 @@ from pentimento.common.linear.procrustes import SCALINGS
 from pentimento.common.objectives import OBJECTIVES
 from pentimento.common.report.kinds import make_report
 from pentimento.continual.comparison.tables import SPREADS
+from pentimento.continual.runs.calls import Call
 
 AWKWARD_NAME = "it's <my> run.npz"
 
@@ -27,9 +29,7 @@ def paste(cli, outcome):
     return words
 
 
-@pytest.mark.parametrize(
-    "line", ["diagnose", "diagnose --no-repair", "diagnose --shared-head", "repair", "repair --exemplars 150"]
-)
+@pytest.mark.parametrize("line", ["diagnose", "diagnose --no-repair", "diagnose --shared-head"])
 def test_the_last_line_can_be_pasted(line, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     np.savez(AWKWARD_NAME, **sequence(bend), **{"t0/biases": 0})  # This key is refused unless it is ignored.
@@ -41,6 +41,22 @@ def test_the_last_line_can_be_pasted(line, cli, tmp_path, monkeypatch):
     page = (tmp_path / "first/report.html").read_text(encoding="utf-8")
     assert "<my>" not in page
     assert outcome.out.splitlines()[-1] in html.unescape(page.partition("What to do next")[2])
+
+
+@pytest.mark.parametrize("exemplars", [0, 150])
+def test_a_repair_leads_to_its_heads_and_then_to_a_comparison(exemplars, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.savez(AWKWARD_NAME, **sequence(bend), **{"t0/biases": 0})
+    command = ["repair", AWKWARD_NAME, "--exemplars", exemplars, "--ignore-keys", "*/biases"]
+    words = paste(cli, cli(*command))
+    assert words[:2] == ["repair", AWKWARD_NAME]
+    assert (tmp_path / words[-1] / "heads.safetensors").exists()
+
+    saved = cli(*command, "--out", "first")
+    assert paste(cli, saved)[:3] == ["compare", AWKWARD_NAME, "first"]
+    page = (tmp_path / "first/report.html").read_text(encoding="utf-8")
+    assert "<my>" not in page
+    assert saved.out.splitlines()[-1] in html.unescape(page.partition("What to do next")[2])
 
 
 def test_a_comparison_ends_with_the_command_that_writes_its_tables(cli, tmp_path, monkeypatch):
@@ -95,3 +111,52 @@ def test_the_command_lines_choices_are_the_librarys():
     assert set(compare.SPREADS) == set(SPREADS)
     known = settings._CHOICES | {"preset": settings.PRESETS}
     assert all(set(choices) == set(known[name]) for name, choices in train.CHOICES.items())
+
+
+@pytest.mark.parametrize(
+    ("path", "folder"),
+    [
+        ("runs/digits", "out/digits-repair"),
+        ("features.npz", "out/features-repair"),
+        ("runs/naive/seed0", "out/naive-repair/seed0"),
+        ("runs/class/naive/seed0.npz", "out/class/naive-repair/seed0"),
+        ("runs/a/naive", "out/a/naive-repair"),
+        ("/data/replay/3", "out/replay-repair/3"),
+        ("../elsewhere/run.npz", "out/run-repair"),
+        (".", "out/run-repair"),
+    ],
+)
+def test_each_method_and_seed_gets_its_own_suggested_folder(path, folder):
+    assert Call([path], {}).name_output_folder("repair") == folder
+
+
+@pytest.mark.parametrize(
+    ("gains", "outlook"), [([0, 0.05, 0.1, 0.2], "More were not tried"), ([0, 0.2, 0.2, 0.2], "up to 20 adds at most")]
+)
+def test_advice_bounds_only_the_numbers_of_exemplars_that_were_tried(gains, outlook):
+    result = pentimento.diagnose(sequence(bend), resamples=20)
+    result["repaired"].values[:] = result["final_accuracy"].sel(curve="live").item() + np.array(gains)
+    assert outlook in make_report(result).next_steps()[0]
+
+
+def test_a_comparison_says_what_a_repair_stores_and_promises_no_missing_interval():
+    run = sequence(bend)
+    result = pentimento.compare({"naive": run, "repaired": pentimento.realign(run, exemplars=3)})
+    caption = make_report(result).format_tables()["methods"].caption
+    assert "statistics" in caption
+    assert "(3 for repaired)" in caption
+    assert "±" not in caption
+
+
+def test_a_folder_of_runs_is_named_as_such(tmp_path):
+    (tmp_path / "seed0").mkdir()
+    (tmp_path / "seed0/manifest.json").touch()
+    with pytest.raises(pentimento.InputError, match=r"a folder of runs.*seed0"):
+        pentimento.realign(tmp_path)
+
+
+def test_an_error_of_the_model_says_how_it_was_called(tmp_path):
+    recorder = pentimento.Recorder(torch.nn.Linear(4, 3), tmp_path / "run")
+    train, test = [(torch.randn(20, 4, dtype=torch.float64), torch.arange(20) % 2) for _ in range(2)]
+    with pytest.raises(RuntimeError, match=r"model\(<torch.float64.*forward="), recorder.task("a", train, test):
+        pass

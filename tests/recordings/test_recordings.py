@@ -73,7 +73,7 @@ def test_the_trap_is_real_and_avoided():
     split = result.final_split.to_series()
     assert split[["rigid", "deformation"]].isna().all()
     assert split.misalignment > 0.7
-    assert "does not undo even a known rotation" in make_report(result).answer()[2]
+    assert "too few or too unrelated to fit a rotation" in make_report(result).answer()[2]
 
 
 @pytest.mark.parametrize(("stimuli", "neurons"), [(2, 5), (4, 3), (6, 2), (12, 10)])

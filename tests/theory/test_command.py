@@ -123,7 +123,12 @@ def test_each_suggested_command_keeps_the_users_settings_and_runs(cli, tmp_path)
     path = tmp_path / "my run.toml"
     path.write_text("time = 2\npoints = 4")
     outcome = cli("simulate", path, "--set", "tasks=1", "--set", "noise=0.1", "--similarity", 0.3, "--mark-diverged")
-    for added in ("--set tasks=2", "--replay-period 1,10,100", "--ewc 0,0.1,1"):
+    for added in (
+        "--set tasks=2",
+        "--replay-period none,1,10,100",
+        "--replay-period none --ewc 0,0.1,1",
+        "--engine sgd",
+    ):
         line = outcome.out.splitlines()[-1]
         assert line.startswith(f"pentimento simulate {shlex.quote(str(path))} --similarity 0.3 ")
         assert line.endswith(added)
@@ -131,3 +136,17 @@ def test_each_suggested_command_keeps_the_users_settings_and_runs(cli, tmp_path)
         assert "--mark-diverged" in line
         outcome = cli(*shlex.split(line)[1:])
         assert outcome.code == 0, outcome.err
+
+
+def test_a_sweep_names_the_setting_with_the_least_error_on_all_tasks(cli):
+    line = "simulate --lr 0.5 --time 100 --similarity 0.5 --ewc 0,0.3,1000 --workers 1"
+    runs = cli(*line.split(), "--json").json["runs"]
+    best = min(runs, key=lambda run: run["error"][0][-1] + run["error"][1][-1])
+    assert best["ewc"] != min(runs, key=lambda run: run["error"][0][-1])["ewc"]
+    assert cli(*line.split()).out.startswith(f"The best setting is ewc {best['ewc']:g}.")
+
+
+@pytest.mark.parametrize(("length", "is_learned"), [("--steps 600", False), ("--time 600", True)])
+def test_a_task_that_was_not_learned_is_named_first(length, is_learned, cli):
+    outcome = cli("simulate", "--similarity", 0.5, "--workers", 1, *length.split())
+    assert outcome.out.startswith("The student hardly learned") != is_learned

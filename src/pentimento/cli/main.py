@@ -1,5 +1,7 @@
 """The `pentimento` command. Each subcommand is the function `command` in the module of its name."""
 
+import atexit
+import gc
 import io
 import logging
 import sys
@@ -42,6 +44,7 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     # PEFT imports bitsandbytes, which on some CPUs asks users to trust remote code for a kernel that is not needed.
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    atexit.register(gc.freeze)  # This spares the last garbage collection, which takes up to a second.
     try:
         app(prog_name="pentimento")
     except Exception as error:

@@ -23,9 +23,9 @@ from pentimento.recordings.saved_decoders import SavedDecoders, make_ambiguous_r
 _GAPS_ALWAYS_FILLED = 3
 """A channel may lack this many responses, however few the trials are."""
 _MAX_DEVIATIONS = 5
-"""New trials are on another scale if their median channel lies this many standard deviations from its mean."""
+"""New trials are on another scale if their median channel and trial lie this many deviations from the mean."""
 _MAX_SHRINKAGE = 20
-"""They are also if its standard deviation is this many times smaller, over at least `_TRIALS_FOR_SPREAD` trials."""
+"""So are at least `_TRIALS_FOR_SPREAD` trials whose median channel varies this many times less."""
 _TRIALS_FOR_SPREAD = 20
 
 
@@ -197,7 +197,10 @@ def _describe_change_of_scale(decoder: xr.Dataset, responses: np.ndarray) -> str
         return None
     z_scores = (responses - decoder.response_mean.values)[:, varies] / decoder.response_std.values[varies]
     opening = f"These trials are not on the scale of day {decoder.day.item()!r}"
-    distance = np.median(np.sqrt(np.square(z_scores).mean(0)))
+    # A few unusual trials, or a few unusual channels, do not change the scale.
+    by_channel = np.sqrt(np.square(z_scores).mean(0))
+    by_trial = np.sqrt(np.square(z_scores).mean(1))
+    distance = min(np.median(by_channel), np.median(by_trial))
     if distance > _MAX_DEVIATIONS:
         return f"{opening}: a typical channel lies {distance:,.0f} standard deviations from that day's mean."
     spread = np.median(z_scores.std(0))

@@ -18,6 +18,7 @@ from pentimento.finetuning.data.corpus import BATCH_TOKENS, Corpus
 from pentimento.finetuning.metrics import get_metrics
 from pentimento.finetuning.models.gradients import compute_blend_gradients
 from pentimento.finetuning.models.head import LinearHead
+from pentimento.finetuning.models.onednn import onednn_linear_layers
 from pentimento.finetuning.models.predictor import Predictor
 from pentimento.finetuning.models.weights import WeightVersions
 
@@ -112,7 +113,8 @@ def _integrate_gradients(
     passes += [partial(compute_gradients, fraction) for fraction in fractions]
     values = []
     for index, run_pass in enumerate(passes):
-        cached = weights.store.cache.get_or_compute(f"{cache_key} {index}", run_pass)
+        with onednn_linear_layers(weights.predictor.model):
+            cached = weights.store.cache.get_or_compute(f"{cache_key} {index}", run_pass)
         values.append(cached["value"].numpy().copy())
         advance()
 

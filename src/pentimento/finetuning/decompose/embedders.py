@@ -30,6 +30,7 @@ from pentimento.finetuning.metrics.ranking import compute_ranks
 from pentimento.finetuning.models.embedders import build_retrieval_head, embed_texts
 from pentimento.finetuning.models.head import LinearHead
 from pentimento.finetuning.models.loading import release_model
+from pentimento.finetuning.models.onednn import onednn_linear_layers
 from pentimento.finetuning.pair import SIDES, Job
 
 ScoreFunction: TypeAlias = Callable[[LinearHead, Tensor, Tensor], Tensor]
@@ -147,7 +148,8 @@ def embed_retrieval_texts(
 
     def embed_batch(corpus: Corpus, indices: list[int], are_queries: bool) -> Tensors:
         batch_texts = [corpus.examples[index].inputs for index in indices]
-        return {"vectors": embed_texts(load_model(), batch_texts, max_length, queries=are_queries)}
+        with onednn_linear_layers(load_model()):
+            return {"vectors": embed_texts(load_model(), batch_texts, max_length, queries=are_queries)}
 
     def embed_corpus(corpus: Corpus, *, are_queries: bool) -> Tensor:
         batches = corpus.plan_batches()

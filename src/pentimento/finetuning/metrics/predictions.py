@@ -13,6 +13,7 @@ from pentimento.finetuning.cache import DiskCache, Tensors
 from pentimento.finetuning.data.corpus import Batch, Corpus
 from pentimento.finetuning.metrics.base import Metric
 from pentimento.finetuning.models.head import LinearHead
+from pentimento.finetuning.models.onednn import onednn_linear_layers
 from pentimento.finetuning.models.predictor import Predictor
 
 
@@ -87,7 +88,8 @@ class Predictions:
 
     @torch.no_grad()
     def _predict_batch(self, predictor: Predictor, batch: Batch, keep_hidden_states: bool) -> Tensors:
-        hidden_states = predictor.hidden_states(batch)  # (n_targets, hidden_size)
+        with onednn_linear_layers(predictor.model):
+            hidden_states = predictor.hidden_states(batch)  # (n_targets, hidden_size)
         if not hidden_states.isfinite().all():
             raise InputError(f"A model gives NaN or infinite hidden states on {self.corpus.name}.")
         head = self._select_head(predictor)

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from pentimento.common.objectives import CLASSIFICATION
 from pentimento.finetuning.cache import DiskCache, Tensors
 from pentimento.finetuning.data.corpus import BATCH_TOKENS
+from pentimento.finetuning.models import onednn
 
 # The head is applied this many rows at a time, so that their logits stay in the CPU's cache.
 _ROWS_PER_TILE = 2048
@@ -46,7 +47,7 @@ class LinearHead:
         hidden_states = hidden_states.clone(memory_format=torch.contiguous_format)
         device_type = hidden_states.device.type
         if not torch.is_autocast_enabled(device_type):
-            return functional.linear(hidden_states.to(self.weight.dtype), self.weight[rows], bias)
+            return onednn.linear(hidden_states.to(self.weight.dtype), self.weight[rows], bias)
 
         # GPT-2's logits lie near −100, where bfloat16 has steps of 0.5. So the part that all labels have in common
         # is computed in float32, and only each label's difference from it in bfloat16.

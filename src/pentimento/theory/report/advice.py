@@ -7,7 +7,7 @@ from pentimento.common.results import get_settings
 
 # The paper's effect on mixed images is small, and needs about this many seeds.
 _SEEDS_FOR_MIXING = 200
-_SWEEP_REPLAY = "sweep=dict(replay_period=[None, 1, 10, 100])"
+_SWEEP_REPLAY = "sweep=dict(replay_period=[1, 10, 100])"
 _SWEEP_EWC = "sweep=dict(ewc=[0, 0.1, 1]) and no replay_period"
 
 

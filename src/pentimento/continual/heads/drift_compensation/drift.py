@@ -69,15 +69,15 @@ class RestrictedDrift:
             return covariance.transform(self.apply_linear_part).add(self._residual, residual_share).pack()
 
         # With A = gain · I + F, AᵀSA = gain² · S + M + Mᵀ, where M = Fᵀ (gain · S + SF / 2). F has rows only for the
-        # sources, so only those rows of S are multiplied. S is stored in float32, so the products are too.
+        # sources, so only those rows of S are multiplied.
         gain = self.drift.gain
-        source_rows = unpack_triangle(packed, len(self.columns))[self._in_columns]
+        source_rows = unpack_triangle(packed, len(self.columns))[self._in_columns].astype(float)
         inner = source_rows.take(self._in_columns, axis=1) @ self._output_factor
         inner /= 2
         inner += gain * self._to_output_columns(source_rows)
         product = self._output_factor.T @ inner
 
-        triangle = pack_triangle(product + product.T).astype(float)
+        triangle = pack_triangle(product) + pack_triangle(product.T)
         triangle += gain**2 * self._to_output_triangle(packed).astype(float)
         triangle *= largest
         triangle += residual_share * self._residual_triangle
@@ -97,8 +97,8 @@ class RestrictedDrift:
 
     @cached_property
     def _output_factor(self) -> np.ndarray:
-        """F, (sources, output columns), in float32."""
-        return scatter_columns(self._factors[0], self.drift.targets, self.output_columns).astype(np.float32)
+        """F, (sources, output columns)."""
+        return scatter_columns(self._factors[0], self.drift.targets, self.output_columns)
 
     @cached_property
     def _residual(self) -> Covariance:

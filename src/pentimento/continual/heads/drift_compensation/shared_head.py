@@ -113,7 +113,7 @@ def _fit_discriminant(pooled: _PooledStatistics, estimate: FeatureEstimate, conf
     """Solve for each task's rows under a covariance that leans towards that task's own."""
     cross_covariance = np.concatenate([task.get_within_cross_covariance(pooled.units) for task in pooled.tasks])
     class_means = estimate.to_subspace(estimate.means)
-    prototypes = stabilize_variance(class_means, np.diag(estimate.covariance), estimate.rectified)
+    prototypes = stabilize_variance(class_means, np.diag(estimate.covariance).clip(min=0), estimate.rectified)
     prototypes += config.logit_covariance_weight * pooled.average_by_class(cross_covariance)
     prototypes = prototypes - prototypes.mean(0)
 
