@@ -61,7 +61,10 @@ def finetune(model):
         return _encode([conversations[index] for index in drawn], lambda message: message["role"] == "assistant")
 
     lora = {"r": 8, "lora_alpha": 16, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
-    return tiny.trained(tiny.add_lora(model, **lora), batch, 120, 1e-2)
+    model = tiny.trained(tiny.add_lora(model, **lora), batch, 120, 1e-2)
+    if accuracy(model, ["new"], SYSTEM) < 1:  # This depends on the initial weights, which differ between versions.
+        model = tiny.trained(model, batch, 120, 5e-3)
+    return model
 
 
 @torch.no_grad()

@@ -26,7 +26,7 @@ def test_a_quick_command_logs_no_progress(capsys):
 
 
 def test_a_terminal_shows_the_stage_beside_the_label(capsys, monkeypatch):
-    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
     with progress_bar("Repairing") as progress:
         progress(1, 2, "sampling")

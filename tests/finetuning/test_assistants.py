@@ -31,6 +31,7 @@ def tuned(tmp_path_factory):
     before = tiny_chats.saved(base, folder / "before")
     model = assistant.finetune(tiny.loaded(before))
     assert accuracy(base, LATER_OLD, SYSTEM) > 0.9 > 0.2 > accuracy(model, LATER_OLD, SYSTEM)
+    assert accuracy(model, ["new"], SYSTEM) > 0.97
     data = tiny.write_rows(folder / "new.jsonl", assistant.rows())
     return SimpleNamespace(model=model, before=before, paths=(before, tiny_chats.saved(model, folder / "after"), data))
 

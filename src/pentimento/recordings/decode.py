@@ -27,6 +27,8 @@ _MAX_DEVIATIONS = 5
 _MAX_SHRINKAGE = 20
 """So are at least `_TRIALS_FOR_SPREAD` trials whose median channel varies this many times less."""
 _TRIALS_FOR_SPREAD = 20
+_TRIALS_FOR_SCALE = 2000
+"""The scale is judged on at most this many trials, which are evenly spaced."""
 
 
 def decode_trials(
@@ -195,6 +197,7 @@ def _describe_change_of_scale(decoder: xr.Dataset, responses: np.ndarray) -> str
     varies = decoder.response_std.values > 0
     if not varies.any() or not len(responses):
         return None
+    responses = responses[:: 1 + len(responses) // _TRIALS_FOR_SCALE]
     z_scores = (responses - decoder.response_mean.values)[:, varies] / decoder.response_std.values[varies]
     opening = f"These trials are not on the scale of day {decoder.day.item()!r}"
     # A few unusual trials, or a few unusual channels, do not change the scale.

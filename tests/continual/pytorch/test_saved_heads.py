@@ -117,7 +117,7 @@ def test_a_regression_whose_outputs_are_rescaled(options, tmp_path):
     after = drift(copy.deepcopy(before))
     result = diagnose_finetuning(before, after, train, test, head="heads.0", new_data=NEW[0], objective="regression")
     load(result, "old task", after.heads[0], tmp_path)
-    score = r2_score(test[1], logits_of(after(test[0])).detach())
+    score = r2_score(test[1].numpy(), logits_of(after(test[0])).detach().numpy())
     assert (score, result["saved"].item()) == pytest.approx((1, 1), abs=1e-3)
 
 

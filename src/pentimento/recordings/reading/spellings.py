@@ -14,9 +14,12 @@ _MISSING_MARKS = ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "<NA>")
 
 def normalise_names(column: pd.Series) -> pd.Series:
     """Convert a column of names to text. Files from different machines may write 45 as 45.0, or an accent apart."""
-    names = as_text(column).str.normalize("NFC")
+    texts = as_text(column)
+    codes, distinct_texts = pd.factorize(texts, use_na_sentinel=False)  # A column of days or stimuli has few names.
+    names = pd.Series(distinct_texts, dtype=texts.dtype, name=column.name).str.normalize("NFC")
     without_zeros = names.str.replace(r"^(-?\d+)[.,]0+$", r"\1", regex=True)
-    return without_zeros.mask(names.str.endswith(",000"), names)  # That comma may mark thousands.
+    names = without_zeros.mask(names.str.endswith(",000"), names)  # That comma may mark thousands.
+    return names.take(codes).set_axis(column.index)
 
 
 def read_labels(column: pd.Series) -> pd.Series:
