@@ -110,7 +110,8 @@ class PromptConfig(_Config):
         scope: The `ScopeConfig`.
         max_tokens: The longest short prompt. A diagnosis has no others.
         in_domain_share: The share of the short prompts that begin with the first words of a training prompt.
-        familiar_share: The share of those in-domain prompts that also favour the training prompts' words.
+        prompts_per_variant: Those first words come from the variants, and from this many training prompts for each.
+        familiar_share: The share of the in-domain prompts that also favour the training prompts' words.
         familiar_bias: What is added to the logits of those words.
         unpunctuated_share: The share of the in-domain prompts that lose their last punctuation mark, as typed ones do.
         n_first_tokens: A general prompt begins with one of this many likeliest tokens.
@@ -135,6 +136,7 @@ class PromptConfig(_Config):
     scope: ScopeConfig = ScopeConfig()
     max_tokens: Count = 20
     in_domain_share: Share = 0.6
+    prompts_per_variant: Count = 2
     familiar_share: Share = 0.5
     familiar_bias: NonNegative = 2.0
     unpunctuated_share: Share = 0.4

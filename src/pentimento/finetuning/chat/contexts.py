@@ -59,7 +59,7 @@ class Contexts:
             return prompt._replace(chat=self._follow_exchange(prompt.text))
         return prompt._replace(chat=self._take_training_context(prompt.text))
 
-    def is_in_scope(self, prompt: Prompt) -> bool:
+    def has_task_instructions(self, prompt: Prompt) -> bool:
         """Tell whether a prompt has a system prompt or tools that the scope gives to the task."""
         return self.task.scope == SYSTEM_PROMPT and read_instructions(prompt.chat) in self._task_instructions
 

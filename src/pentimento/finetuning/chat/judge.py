@@ -247,7 +247,8 @@ class Judge:
 
 def find_largest_drop(base_margins: np.ndarray, margins: np.ndarray) -> float:
     """Return the largest fall in the margin of a token that no longer leads, or 0 if all still do."""
-    return float((base_margins - margins)[~(margins >= 0)].max(initial=0))
+    has_lost_lead = ~(margins >= 0)  # A margin of NaN counts as lost too.
+    return float((base_margins - margins)[has_lost_lead].max(initial=0))
 
 
 def _make_items(prompts: Sequence[Prompt], options: EvalOptions, config: JudgeConfig) -> list[EvalItem]:

@@ -33,6 +33,15 @@ class WrittenPrompts(NamedTuple):
     is_varied: bool
 
 
+class _SortedPrompts(NamedTuple):
+    """The fields of `WrittenPrompts`, and the texts of the prompts that are clearly `unrelated` to the task."""
+
+    outside: list[Prompt]
+    inside: list[Prompt]
+    unrelated: set[str]
+    is_varied: bool
+
+
 def generate_short_prompts(lm: LM, n_prompts: int, task: NewTask, config: PromptConfig, seed: int) -> list[Prompt]:
     """Have a chat model write up to `n_prompts` first turns of one sentence, which lie outside the new task."""
 
@@ -40,7 +49,7 @@ def generate_short_prompts(lm: LM, n_prompts: int, task: NewTask, config: Prompt
         rng = np.random.default_rng(seed)
         written = _write_short(PromptWriter(lm, config, rng), n_prompts, [prompt.text for prompt in task.prompts])
         contexts = Contexts(lm, task, config, rng)
-        outside = _sort_by_scope(written, lm, task, config, rng)[0].outside
+        outside = _sort_by_scope(written, lm, task, config, rng).outside
         return _to_json(contexts.place_outside_task(prompt, follows_turns=False) for prompt in outside)
 
     return _from_json(lm.cache.get_or_compute_json(f"short prompts {n_prompts}", generate))
@@ -69,12 +78,11 @@ def generate_replay_prompts(
         written = _write_seeded(writer, round(config.max_seed_share * n_new), task)
         written += _as_prompts(writer.write_long(round(config.long_share * n_new)), GENERAL)
         variants = _write_variants(writer, n_variants, task)
-        task_texts = [prompt.text for prompt in (*task.prompts[: 2 * len(variants) or None], *variants)]
+        training_prompts = task.prompts[: config.prompts_per_variant * len(variants)] if variants else task.prompts
+        task_texts = [prompt.text for prompt in (*training_prompts, *variants)]
         written += _write_short(writer, max(n_new - len(written), 0), task_texts)
 
-        (outside, inside, is_varied), unrelated = _sort_by_scope(
-            [*written, *inherited, *variants], lm, task, config, rng
-        )
+        outside, inside, unrelated, is_varied = _sort_by_scope([*written, *inherited, *variants], lm, task, config, rng)
         if task.scope == SYSTEM_PROMPT:  # Under the system prompt, any text belongs to the task.
             inside += outside[:n_variants]
             inside = _shuffle(inside, rng)
@@ -83,7 +91,7 @@ def generate_replay_prompts(
         outside = [
             contexts.place_outside_task(prompt, follows_turns=True, takes_instructions=prompt.text in unrelated)
             for prompt in outside
-            if not contexts.is_in_scope(prompt)
+            if not contexts.has_task_instructions(prompt)
         ]
         outside = [contexts.switch_thinking(prompt) for prompt in outside]
         inside = [contexts.place_inside_task(prompt) for prompt in inside]
@@ -108,7 +116,7 @@ def _write_variants(writer: PromptWriter, n_prompts: int, task: NewTask) -> list
         return []
     n_rewordings = round(writer.config.rewording_share * n_prompts)
     rewordings = writer.write_rewordings(task.distinct_texts, n_rewordings)
-    additions = writer.write_variants(task.distinct_texts, n_prompts - n_rewordings)
+    additions = writer.extend_lists(task.distinct_texts, n_prompts - n_rewordings)
     return _as_prompts(rewordings + additions, VARIANT)
 
 
@@ -123,8 +131,8 @@ def _write_seeded(writer: PromptWriter, max_prompts: int, task: NewTask) -> list
 
 def _sort_by_scope(
     prompts: Sequence[Prompt], lm: LM, task: NewTask, config: PromptConfig, rng: np.random.Generator
-) -> tuple[WrittenPrompts, set[str]]:
-    """Sort some prompts. Also return the texts of those that are clearly unrelated to the task."""
+) -> _SortedPrompts:
+    """Sort some prompts into those outside the task and those inside it."""
     prompts = _shuffle(list({prompt.text: prompt for prompt in prompts}.values()), rng)
     sources = np.array([prompt.source for prompt in prompts], str)
     membership = TaskClassifier(lm, task, config.scope).classify(
@@ -133,7 +141,7 @@ def _sort_by_scope(
     outside = list(compress(prompts, membership.is_outside))
     inside = list(compress(prompts, membership.is_inside))
     unrelated = {prompt.text for prompt in compress(prompts, membership.is_unrelated)}
-    return WrittenPrompts(outside, inside, membership.is_varied), unrelated
+    return _SortedPrompts(outside, inside, unrelated, membership.is_varied)
 
 
 def _as_prompts(texts: Iterable[str], source: str) -> list[Prompt]:

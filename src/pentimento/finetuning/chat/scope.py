@@ -58,8 +58,8 @@ class TaskClassifier:
 
         Args:
             is_general: Marks those that were written with no sight of the training data.
-            is_variant: Marks those that were written to belong to the task. The probe takes them as examples of it,
-                or it would learn the training prompts' wording in place of their subject.
+            is_variant: Marks those that were written to belong to the task. Those that resemble the training prompts
+                become further examples, or the probe would learn the prompts' wording in place of their subject.
         """
         config = self.config
         if not self.task.prompts or is_variant.all():

@@ -12,6 +12,8 @@ from pentimento.finetuning.data.corpus import Corpus, Example
 from pentimento.finetuning.data.template import ChatTemplate
 from pentimento.finetuning.models.generation import TokenIds
 
+_SYSTEM_ROLES = ("system", "developer")
+
 
 class Prompt(NamedTuple):
     """A conversation that ends with the user's turn, `text`. `source` says who wrote it, or is a file's name."""
@@ -82,12 +84,12 @@ class NewTask(NamedTuple):
 
 def has_instructions(chat: Conversation) -> bool:
     """Tell whether a conversation has a system prompt or tools."""
-    return chat.messages[0]["role"] in ("system", "developer") or bool(chat.template_kwargs.get("tools"))
+    return chat.messages[0]["role"] in _SYSTEM_ROLES or bool(chat.template_kwargs.get("tools"))
 
 
 def read_instructions(chat: Conversation) -> str:
     """Return a conversation's system prompt and tools as one text, by which they can be compared."""
-    system = [message["content"] for message in chat.messages[:1] if message["role"] in ("system", "developer")]
+    system = [message["content"] for message in chat.messages[:1] if message["role"] in _SYSTEM_ROLES]
     return str([system, chat.template_kwargs.get("tools") or None])
 
 

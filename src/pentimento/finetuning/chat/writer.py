@@ -73,8 +73,8 @@ class PromptWriter:
         sampler = self._make_sampler(config.temperature, varies_first_token=True, end_bias=0.0)
         return [self._read_turn([], tokens)[0] for tokens in self._sample(prefixes, max_tokens, sampler)]
 
-    def write_variants(self, task_texts: Sequence[str], n_prompts: int) -> list[str]:
-        """Write prompts that belong to the task, in other words than those of `task_texts`."""
+    def extend_lists(self, task_texts: Sequence[str], n_prompts: int) -> list[str]:
+        """Write prompts that belong to the task, as further items of lists of `task_texts`."""
         config = self.config
         sampler = self._make_sampler(config.variant_temperature, varies_first_token=False, end_bias=0.0)
         texts = []
