@@ -21,6 +21,7 @@ from pentimento.integrations.transformers import protect
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch", "ignore::UserWarning:peft", "ignore:Drift ended")
 
 LATER_OLD = ["new", "old"]
+OLD_CASES = [(["old"],), (["old"], SYSTEM), (LATER_OLD, SYSTEM)]
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +43,7 @@ def test_old_answers_return_in_later_turns_and_the_task_is_judged_by_responses(t
     for seed in range(3):
         result = pentimento.repair_checkpoints(*tuned.paths, tmp_path, seed=seed)
         model = tiny.loaded(tmp_path / "model")
-        old_accuracies.append([accuracy(model, *case) for case in [(["old"],), (["old"], SYSTEM), (LATER_OLD, SYSTEM)]])
+        old_accuracies.append([accuracy(model, *case) for case in OLD_CASES])
         assert accuracy(model, ["new"], SYSTEM) > 0.97
         assert accuracy(model, ["new", "new"], SYSTEM) > 0.97
     assert np.mean(old_accuracies, axis=0).min() > 0.9
@@ -114,16 +115,18 @@ def test_more_budget_trains_longer_on_more_prompts_and_forgets_less(tuned, tmp_p
         train(self, old_reference, new_reference, round_config, rng)
 
     monkeypatch.setattr(Distiller, "_train", record)
-    first_rounds, losses = [], []
+    first_rounds, accuracies = [], []
     for budget in (0.25, 2):
         rounds.clear()
-        result = pentimento.repair_checkpoints(*tuned.paths, tmp_path / str(budget), budget=budget, keep=0.5)
+        pentimento.repair_checkpoints(*tuned.paths, tmp_path / str(budget), budget=budget, keep=0.5)
         first_rounds.append(rounds[0])
-        losses.append(float(result["score"].sel(task="old", model="repaired")))
+        # Each budget writes its own test prompts, so the two results' scores cannot be compared.
+        model = tiny.loaded(tmp_path / str(budget) / "model")
+        accuracies.append(np.mean([accuracy(model, *case) for case in OLD_CASES]))
     (few_steps, few_prompts), (steps, prompts) = first_rounds
     assert (few_steps, steps) == (8, 64)
     assert prompts > 3 * few_prompts
-    assert losses[1] < losses[0]
+    assert accuracies[1] > max(accuracies[0], 0.95)
 
 
 def test_nothing_is_trained_where_regmean_is_enough(chats, tmp_path, monkeypatch):

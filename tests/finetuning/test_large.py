@@ -147,6 +147,7 @@ def test_dora_on_a_quantised_base_is_refused_and_a_full_base_is_named(pair, tmp_
     assert result["final_split"].sel(part="total") == pytest.approx(0, abs=1e-6)  # The adapter is untrained.
 
 
+@pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="This PyTorch cannot run FSDP on CPUs.")
 def test_under_fsdp_protection_and_the_callback_agree_with_one_process(chats, tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     launch = [

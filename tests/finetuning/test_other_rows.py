@@ -85,7 +85,7 @@ def test_one_score_goes_through_a_sigmoid_unless_it_is_a_regression(kind_case, t
     rows = table.assign(label=probabilities).to_dict("records")
     model = tiny.loaded(case.models[0], more.SCORER)
     input_ids, _ = more.marked(0, 200, 1000)
-    logits = model(input_ids).logits.detach()[:, 0]
+    logits = model(input_ids).logits.detach()[:, 0].numpy()
 
     model.config.problem_type = None
     with_sigmoid = tiny.saved(model, tmp_path / "sigmoid")
