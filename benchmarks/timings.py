@@ -38,7 +38,7 @@ from timing_cases import CASES, SLOW_CASES, Workload, continual, finetuning, rec
 import pentimento
 
 # A quick call is repeated until it has taken this long in all, and its least time counts.
-MIN_SECONDS = 0.2
+MIN_SECONDS = 1.0
 MAX_REPEATS = 20
 
 
