@@ -207,6 +207,7 @@ def _describe_change_of_scale(decoder: xr.Dataset, responses: np.ndarray) -> str
     if distance > _MAX_DEVIATIONS:
         return f"{opening}: a typical channel lies {distance:,.0f} standard deviations from that day's mean."
     spread = np.median(z_scores.std(0))
-    if len(responses) >= _TRIALS_FOR_SPREAD and 0 < spread < 1 / _MAX_SHRINKAGE:
+    can_judge_spread = len(responses) >= _TRIALS_FOR_SPREAD and np.median(np.ptp(z_scores, axis=0)) > 0
+    if can_judge_spread and spread < 1 / _MAX_SHRINKAGE:
         return f"{opening}: a typical channel varies {1 / spread:,.0f} times less than on that day."
     return None

@@ -292,7 +292,7 @@ class SelectionPart(ReportPart):
             return f"{opening}, the repaired model's {self._format_scores('new')}."
         text = f"{opening}, the repaired model retains {retained} of the gain in {unit}."
         if self.result["share"].sel(task="new") < get_settings(self.result)["keep"]:
-            text += " It met --keep on the validation rows, which are other rows."
+            text += " That is below --keep, which the model met on the separate validation rows."
         if self.result.attrs.get("kept_exact") and "task_kind" not in self.result:
             text += " Reworded prompts were not checked."
         return text

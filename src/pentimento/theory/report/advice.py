@@ -1,5 +1,7 @@
 """What to run after a simulation, a search for a schedule or a data-mixing run."""
 
+import math
+
 import xarray as xr
 
 from pentimento.common.commands import format_option, vary_command
@@ -7,6 +9,8 @@ from pentimento.common.results import get_settings
 
 # The paper's effect on mixed images is small, and needs about this many seeds.
 _SEEDS_FOR_MIXING = 200
+# The time of the sgd engine grows with the steps, and so with the input dimension.
+_MAX_DIM_FOR_SGD = 10_000
 _SWEEP_REPLAY = "sweep=dict(replay_period=[1, 10, 100])"
 _SWEEP_EWC = "sweep=dict(ewc=[0, 0.1, 1]) and no replay_period"
 
@@ -26,7 +30,8 @@ def advise_on_simulation(result: xr.Dataset) -> str:
     if used == {"replay_period"}:
         advice = "See how much EWC reduces the forgetting, without replay"
         return _suggest(result, advice, "simulate", {"replay_period": "none", "ewc": "0,0.1,1"}, _SWEEP_EWC)
-    if settings.get("engine") == "ode":
+    has_equal_variances = settings.get("input_similarity") == 1 and not settings.get("input_variances")
+    if settings.get("engine") == "ode" and has_equal_variances and settings.get("dim", math.inf) <= _MAX_DIM_FOR_SGD:
         advice = "Check the ODE against SGD. Single seeds can differ much, so compare means over seeds"
         return _suggest(result, advice, "simulate", {"engine": "sgd"}, "engine='sgd'")
     return "To search for the best schedule of replay and learning rate, use --optimise (pentimento.optimise)."
