@@ -44,15 +44,18 @@ def test_the_last_line_can_be_pasted(line, cli, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("exemplars", [0, 150])
-def test_a_repair_leads_to_its_heads_and_then_to_a_comparison(exemplars, cli, tmp_path, monkeypatch):
+def test_a_repair_without_a_folder_leads_to_saved_heads(exemplars, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     np.savez(AWKWARD_NAME, **sequence(bend), **{"t0/biases": 0})
-    command = ["repair", AWKWARD_NAME, "--exemplars", exemplars, "--ignore-keys", "*/biases"]
-    words = paste(cli, cli(*command))
+    words = paste(cli, cli("repair", AWKWARD_NAME, "--exemplars", exemplars, "--ignore-keys", "*/biases"))
     assert words[:2] == ["repair", AWKWARD_NAME]
     assert (tmp_path / words[-1] / "heads.safetensors").exists()
 
-    saved = cli(*command, "--out", "first")
+
+def test_a_saved_repair_that_closed_the_gap_leads_to_a_comparison(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.savez(AWKWARD_NAME, **sequence(bend), **{"t0/biases": 0})
+    saved = cli("repair", AWKWARD_NAME, "--exemplars", 150, "--ignore-keys", "*/biases", "--out", "first")
     assert paste(cli, saved)[:3] == ["compare", AWKWARD_NAME, "first"]
     page = (tmp_path / "first/report.html").read_text(encoding="utf-8")
     assert "<my>" not in page

@@ -258,7 +258,7 @@ def test_the_command_equals_the_library(cli, idx_folder, tmp_path):
     assert [(run["seed"], run["alpha"]) for run in runs] == [(0, 0.5), (0, 1), (1, 0.5), (1, 1)]
     assert [run["forgetting"] for run in runs] == expected.forgetting.values.ravel().tolist()
     stored = load_result(tmp_path / "out/result.nc")
-    del stored.attrs["arguments"]  # Only a command has these.
+    del stored.attrs["arguments"], stored.attrs["out"]  # Only a command has these.
     xr.testing.assert_identical(stored, expected)
     assert make_report(expected).answer()[0] in (tmp_path / "out/report.html").read_text()
     printed = cli("mix", *options).out

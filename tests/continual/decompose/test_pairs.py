@@ -97,7 +97,7 @@ def test_repetitions_decide_where_one_run_of_few_units_cannot():
 @pytest.mark.parametrize(("head", "claim"), [(on_units(0, 1), "are specialised"), (np.ones(UNITS), "not specialised")])
 def test_the_report_says_whether_the_units_are_specialised(head, claim):
     (section,) = sections(diagnose(linear_run({"a": head, "b": on_units(2)})))
-    assert claim in section.blocks[0]
+    assert claim in section.blocks[1]
 
 
 def test_units_are_not_judged_by_a_probe_that_stands_in_for_the_head():
