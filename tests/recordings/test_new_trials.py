@@ -3,7 +3,7 @@
 import pytest
 from simulated_trials import KEYS, ring, rotation, trials
 
-from pentimento import InputError, decode_trials, diagnose_trials, repair_trials
+from pentimento import InputError, decode_trials, diagnose_trials, repair_trials, save_result
 from pentimento.common.report.kinds import make_report
 from pentimento.common.results import get_warnings
 
@@ -42,6 +42,12 @@ def test_another_animal_is_refused_unless_the_run_is_chosen(decoders, new):
     with pytest.raises(InputError, match="subject 'm2', but the decoder was made for 'M1'"):
         decode_trials(decoders, new.assign(mouse="m2"))
     assert len(decode_trials(decoders, new.assign(mouse="m2"), run=decoders.run.item())) == len(new)
+
+
+def test_missing_channels_are_named_as_plain_text(decoders, new, tmp_path):
+    save_result(decoders, tmp_path / "result.nc")
+    with pytest.raises(InputError, match="channels, 'n0', 'n1'"):
+        decode_trials(tmp_path, new.rename(columns={name: name.upper() for name in CHANNELS}))
 
 
 def test_a_day_with_only_calibration_labels_says_why_it_has_no_new_decoder():
