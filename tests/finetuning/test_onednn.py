@@ -10,9 +10,12 @@ from pentimento.finetuning.models import onednn
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="This build of PyTorch has no oneDNN.")
-@pytest.mark.parametrize("shape", [(3, 40, 256), (64, 256), (2, 256)])
+@pytest.mark.parametrize("shape", [(3, 50, 256), (128, 256), (2, 256)])
 def test_outputs_and_gradients_are_pytorchs(shape, monkeypatch):
     monkeypatch.setattr(onednn, "_is_mkl_slow", lambda: True)
+    calls = []
+    original = onednn._linear_with_onednn
+    monkeypatch.setattr(onednn, "_linear_with_onednn", lambda *arguments: calls.append(1) or original(*arguments))
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(256, 300), nn.Tanh(), Conv1D(256, 300), nn.Linear(256, 256, bias=False))
     inputs = torch.randn(shape)
@@ -25,5 +28,5 @@ def test_outputs_and_gradients_are_pytorchs(shape, monkeypatch):
     with onednn.onednn_linear_layers(model):
         actual = run()
     torch.testing.assert_close(actual, expected)
-    assert ("Dense" in actual[0].grad_fn.name()) == (shape != (2, 256))
+    assert bool(calls) == (shape != (2, 256))
     assert not any("forward" in vars(module) for module in model.modules())

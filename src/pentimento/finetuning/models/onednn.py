@@ -16,8 +16,11 @@ from transformers.pytorch_utils import Conv1D
 from pentimento.finetuning.models.hooks import replace_forwards
 
 # For a smaller product, converting the inputs and the outputs costs as much as oneDNN saves.
-_MIN_ROWS = 64
+_MIN_ROWS = 128
 _MIN_FEATURES = 256
+
+# oneDNN caches a kernel for each shape, and many of those fragment the heap. So the rows are padded to a multiple.
+_ROW_MULTIPLE = 128
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -25,8 +28,16 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     is_large = min(weight.shape) >= _MIN_FEATURES and inputs.shape[:-1].numel() >= _MIN_ROWS
     is_float32 = inputs.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     if is_large and is_float32 and inputs.is_cpu and _is_mkl_slow():
-        return functional.linear(inputs.to_mkldnn(), weight, bias).to_dense()
+        return _linear_with_onednn(inputs, weight, bias)
     return functional.linear(inputs, weight, bias)
+
+
+def _linear_with_onednn(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    rows = inputs.flatten(0, -2)
+    n_rows = len(rows)
+    padded = functional.pad(rows, (0, 0, 0, -n_rows % _ROW_MULTIPLE))
+    outputs = functional.linear(padded.to_mkldnn(), weight, bias).to_dense()
+    return outputs[:n_rows].unflatten(0, inputs.shape[:-1])
 
 
 def onednn_linear_layers(model: nn.Module) -> AbstractContextManager[None]:
