@@ -32,6 +32,7 @@ COLOURS = {
     "deformation": ORANGE,
     "forgotten": "#333333",
 }
+_WHOLE_GAP = 1.005  # A share above this would be printed as more than 100%.
 _MEANINGS = {
     "confusion": "the head prefers another task's class",
     "misalignment": "a new decoder recovers it",
@@ -121,7 +122,7 @@ def describe_recovery(terms: Terms, repair: str, subject: str, goal: str, scores
     if terms.is_below_constant(after):
         return f"{text} That is still worse than a constant answer."
     closed = terms.fraction_closed(before, after, best)
-    if closed is not None and closed > 1:
+    if closed is not None and closed > _WHOLE_GAP:
         return f"{text} That closes the whole {gap_name(terms, before)}."
     if closed is not None and closed >= 0:
         return f"{text} That closes {format_percent(closed)} of the {gap_name(terms, before)}."
@@ -131,7 +132,7 @@ def describe_recovery(terms: Terms, repair: str, subject: str, goal: str, scores
 def format_gap_closed(terms: Terms, before: float, after: float, goal: float) -> str:
     """Format the share of a gap that a repair closed. Beyond the goal, a share would only show how small the gap is."""
     closed = terms.fraction_closed(before, after, goal)
-    return "all" if closed is not None and closed > 1 else format_percent(closed)
+    return "all" if closed is not None and closed > _WHOLE_GAP else format_percent(closed)
 
 
 def gap_name(terms: Terms, before: float) -> str:
