@@ -32,7 +32,9 @@ SCOPE_HELP = (
 QUIET_SECONDS = 10
 """A command that ends sooner than this writes no progress lines to a log."""
 _MAX_UNWRAPPED_CELL = 24
+"""A column whose cells have at most this many characters is never wrapped."""
 _COLUMN_GAP = 3
+"""The characters that Rich puts between two columns."""
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 

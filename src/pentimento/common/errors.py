@@ -63,8 +63,7 @@ def explain_out_of_memory(advice: str) -> Iterator[None]:
 
 def format_list(items: Iterable[object], most: int = 8) -> str:
     """Join the first `most` items with commas, for a message, and count the rest."""
-    texts = [
-        repr(str(item)) if isinstance(item, str) else str(item) for item in items
-    ]  # NumPy's text has its own repr.
+    # A NumPy string is converted first, or it would be shown as np.str_('a').
+    texts = [repr(str(item)) if isinstance(item, str) else str(item) for item in items]
     shown = ", ".join(texts[:most])
     return f"{shown} and {len(texts) - most} more" if len(texts) > most else shown

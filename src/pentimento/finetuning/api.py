@@ -353,7 +353,7 @@ class _Call:
         check_reading_arguments(**_select(arguments, ("max_tokens", "context", "score", "labels", "seed")))
         validate_quantise(arguments["quantise"])
         check_device_name(arguments["device"])
-        split_max_memory(arguments["max_memory"])
+        split_max_memory(arguments["max_memory"])  # This refuses a malformed limit before PyTorch is imported.
         check_model_location(arguments["before"])
         check_model_location(arguments["after"])
         return cls(result_kind, arguments, old, new, evaluation, _check_out(arguments["out"]))

@@ -23,10 +23,11 @@ from pentimento.recordings.saved_decoders import SavedDecoders, make_ambiguous_r
 _GAPS_ALWAYS_FILLED = 3
 """A channel may lack this many responses, however few the trials are."""
 _MAX_DEVIATIONS = 5
-"""New trials are on another scale if their median channel and trial lie this many deviations from the mean."""
+"""New trials are on another scale if their typical z-score, by channel and by trial, is larger than this."""
 _MAX_SHRINKAGE = 20
-"""So are at least `_TRIALS_FOR_SPREAD` trials whose median channel varies this many times less."""
+"""They are also on another scale if the median channel's standard deviation is this many times smaller."""
 _TRIALS_FOR_SPREAD = 20
+"""That standard deviation is judged only on at least this many trials."""
 _TRIALS_FOR_SCALE = 2000
 """The scale is judged on at most this many trials, which are evenly spaced."""
 

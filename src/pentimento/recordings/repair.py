@@ -233,13 +233,14 @@ def _store_decoder(
     """
     outputs = decoder.readout.classes if layout.objective.exclusive else recording.outputs
     channels = np.array(recording.channels, object)[reference.channels]
-    fill = day_responses.mean(0) if layout.undetected == "missing" else np.zeros(len(channels))
+    response_mean = day_responses.mean(0)
+    fill = response_mean if layout.undetected == "missing" else np.zeros(len(channels))
     variables = {
         "weight": (("output", "channel"), decoder.readout.weight),
         "bias": ("output", decoder.readout.bias),
         "knee": ("channel", decoder.knee),
         "fill": ("channel", fill),
-        "response_mean": ("channel", day_responses.mean(0)),
+        "response_mean": ("channel", response_mean),
         "response_std": ("channel", day_responses.std(0)),
         "used_neurons": float(len(channels)),
     }

@@ -57,12 +57,15 @@ class Call:
         path = Path(self.paths[0].removesuffix(".npz"))
         is_repetition = _REPETITION_NAME.fullmatch(path.name) is not None
         parts = list(path.parts)
-        if path.is_absolute() or ".." in parts:
-            parts = [part for part in parts[-2 if is_repetition else -1 :] if part not in ("..", path.anchor)]
+        if path.is_absolute() or ".." in parts:  # Of a path outside the working folder, only the end is kept.
+            n_kept = 2 if is_repetition else 1
+            parts = [part for part in parts[-n_kept:] if part not in ("..", path.anchor)]
         elif len(parts) > 1 and parts[0] in ("runs", "out"):
             parts = parts[1:]
         parts = parts or ["run"]
-        parts[-2 if is_repetition and len(parts) > 1 else -1] += f"-{suffix}"
+
+        method_index = -2 if is_repetition and len(parts) > 1 else -1
+        parts[method_index] += f"-{suffix}"
         return "/".join(["out", *parts])
 
     def format_command(self, command: str, **options: object) -> str:

@@ -42,8 +42,8 @@ class Reproduction(Report):
         study = self.result.attrs["kind"]
         # A result from Python or from an earlier release does not have the arguments that were typed.
         typed_arguments = self.result.attrs.get("arguments", json.dumps([[study]]))
-        data = dict(argument for argument in json.loads(typed_arguments) if argument[0] == "--data").get("--data")
-        addition = "" if data or study == "lee2022" else ", adding --data and the folder of CIFAR"
+        data_folders = [words[1] for words in json.loads(typed_arguments) if words[0] == "--data"]
+        addition = "" if data_folders or study == "lee2022" else ", adding --data and the folder of CIFAR"
         if get_settings(self.result)["preset"] == "quick":
             command = vary_command("reproduce", typed_arguments, ["--preset", "paper"], ["--out", f"out/{study}-paper"])
             advice = "These runs are a reduced protocol. Before you cite a verdict, run the whole study"
@@ -52,7 +52,7 @@ class Reproduction(Report):
         if study == "lee2022":
             command = format_command("simulate", [], {"similarity": "0,0.25,0.5,0.75,1", "out": "out/simulation"})
         else:
-            command = format_command("train", [], {"data": data or [], "out": "runs/train"})
+            command = format_command("train", [], {"data": data_folders, "out": "runs/train"})
         advice = "Each verdict's note says where it depends on the set-up. To try your own set-up, begin with"
         return [f"{advice} this command{addition}:\n{command}"]
 

@@ -62,14 +62,15 @@ def _advise_without_new_decoder(result: xr.Dataset) -> str:
             f"Label about {_TRIALS_TO_VALIDATE} more trials a day, so that new decoders can be validated. Or save them "
             "without validation, at the risk that they are worse"
         )
-        changes: dict[str, object] = {"allow_unchecked": True}
+        keyword = "allow_unchecked"
+        value: bool | int = True
     else:
         advice = "Keep using the reference decoder, or try more labelled trials for calibration"
-        changes = {"exemplars": 2 * settings["exemplars"] or 1}
+        keyword = "exemplars"
+        value = max(2 * settings["exemplars"], 1)
     if "inputs" not in result.attrs:
-        ((keyword, value),) = changes.items()
         return f"{advice}. To do so, repeat the call with {keyword}={value}."
-    return f"{advice}:\n{_format_repair_command(result, **changes)}"
+    return f"{advice}:\n{_format_repair_command(result, **{keyword: value})}"
 
 
 def _format_repair_command(result: xr.Dataset, **changes: object) -> str:

@@ -11,8 +11,6 @@ from pentimento.common.results import get_settings
 _SEEDS_FOR_MIXING = 200
 # The time of the sgd engine grows with the steps, and so with the input dimension.
 _MAX_DIM_FOR_SGD = 10_000
-_SWEEP_REPLAY = "sweep=dict(replay_period=[1, 10, 100])"
-_SWEEP_EWC = "sweep=dict(ewc=[0, 0.1, 1]) and no replay_period"
 
 
 def advise_on_simulation(result: xr.Dataset) -> str:
@@ -26,10 +24,12 @@ def advise_on_simulation(result: xr.Dataset) -> str:
     used = {name for name in ("replay_period", "ewc") if name in settings.get("sweep", {}) or settings.get(name)}
     if not used:
         advice = "See how much replay reduces the forgetting"
-        return _suggest(result, advice, "simulate", {"replay_period": "none,1,10,100"}, _SWEEP_REPLAY)
+        python = "sweep=dict(replay_period=[1, 10, 100])"
+        return _suggest(result, advice, "simulate", {"replay_period": "none,1,10,100"}, python)
     if used == {"replay_period"}:
         advice = "See how much EWC reduces the forgetting, without replay"
-        return _suggest(result, advice, "simulate", {"replay_period": "none", "ewc": "0,0.1,1"}, _SWEEP_EWC)
+        python = "sweep=dict(ewc=[0, 0.1, 1]) and no replay_period"
+        return _suggest(result, advice, "simulate", {"replay_period": "none", "ewc": "0,0.1,1"}, python)
     has_equal_variances = settings.get("input_similarity") == 1 and not settings.get("input_variances")
     if settings.get("engine") == "ode" and has_equal_variances and settings.get("dim", math.inf) <= _MAX_DIM_FOR_SGD:
         advice = "Check the ODE against SGD. Single seeds can differ much, so compare means over seeds"
