@@ -315,6 +315,13 @@ def test_another_subjects_file_is_decoded_only_on_request():
     assert decode_trials(result, "3.nwb", run=result.run.item()).prediction.astype(int).tolist() == LABELS.tolist()
 
 
+def test_subjects_whose_ids_are_spelled_alike_are_not_the_same():
+    result = repair_trials(save_nwb(subject="7"), label_column="stimulus", window=(0, 0.6))
+    save_nwb(subject="07", days=[3])
+    with pytest.raises(InputError, match="from subject '07'"):
+        decode_trials(result, "3.nwb")
+
+
 def test_each_subject_has_ids_of_its_own():
     save_nwb(subject="m1")
     save_nwb(subject="m2", ids=(0, 1), days=[3, 4])

@@ -20,7 +20,6 @@ from pentimento.recordings.reading.loading import get_animal, get_day, is_plain_
 from pentimento.recordings.reading.locations import FileLocation
 from pentimento.recordings.reading.metadata import SourceMetadata
 from pentimento.recordings.reading.source import FILE_AS_DAY, Source, resolve_columns
-from pentimento.recordings.reading.spellings import spelling_key
 from pentimento.recordings.reading.table_files import read_table_sources
 from pentimento.recordings.saved_decoders import LATEST, SavedDecoders, make_ambiguous_run_error, match_day
 
@@ -53,7 +52,7 @@ def read_new_trials(
             runs = decoders.find_runs("", "", options.run)
         if options.run is None and len(runs) == 1:
             for subject in list_animals(source.table):
-                _check_subject(source.title, subject, runs)
+                _check_subject(source.title, subject, runs, ignores_case=True)  # People type a table's names.
         if not options.match_by_id:
             with prefix_errors(source.title):
                 _check_table_cells(source, decoders, runs)
@@ -89,10 +88,11 @@ def _read_array_sessions(
         yield Source(str(location.path), table, resolve_columns(layout_with_day, table)), runs
 
 
-def _check_subject(title: str, subject: str, runs: Mapping[str, SourceMetadata]) -> None:
+def _check_subject(title: str, subject: str, runs: Mapping[str, SourceMetadata], *, ignores_case: bool = False) -> None:
     """Refuse trials of another subject than the one that the decoders were made for, if that is known."""
     repaired_subject = next(iter(runs.values())).subject
-    if repaired_subject and spelling_key(subject) != spelling_key(repaired_subject):
+    is_same = subject == repaired_subject or (ignores_case and subject.casefold() == repaired_subject.casefold())
+    if repaired_subject and not is_same:
         raise InputError(
             f"{title} was recorded from subject {subject!r}, but the decoder was made for {repaired_subject!r}. To use "
             f"a decoder anyway, choose it with --run (run=) from {format_list(runs)}."

@@ -4,6 +4,9 @@ from enum import unique
 
 from pentimento.common.notices import Wording
 
+# Validation needs five trials that only the new decoder gets right. A gain of 20 points gives eight in this many.
+TRIALS_TO_VALIDATE = 40
+
 
 @unique
 class Code(Wording):
@@ -48,8 +51,8 @@ class Code(Wording):
     # Decoders
     TOO_FEW_TO_CHECK = (
         "{n:Day|Days} {about} {n:has|have} too few labelled trials to validate a new decoder, so the reference decoder "
-        "is saved. Label about 40 trials a day besides those that --exemplars takes, with every stimulus among them. "
-        "Or accept the risk with --allow-unchecked (allow_unchecked=True)."
+        f"is saved. Label about {TRIALS_TO_VALIDATE} trials a day besides those that --exemplars takes, with every "
+        "stimulus among them. Or accept the risk with --allow-unchecked (allow_unchecked=True)."
     )
     OTHER_SCALE = "{reason} The predictions are probably wrong."
     NO_PREDICTION = (

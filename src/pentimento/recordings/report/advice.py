@@ -8,6 +8,7 @@ import xarray as xr
 
 from pentimento.common.commands import format_command, format_option, format_path
 from pentimento.common.results import get_settings
+from pentimento.recordings.notices import TRIALS_TO_VALIDATE
 
 # Settings at these values need no option.
 _DEFAULTS = {"objective": "classification", "undetected": "missing", "blocks": 5, "seed": 0, "exemplars": 0}
@@ -15,8 +16,6 @@ _DEFAULTS = {"objective": "classification", "undetected": "missing", "blocks": 5
 _NEGATABLE = ("scale_channels", "merge_spellings")
 # These options are repeated for each value. Other lists are joined by commas.
 _REPEATED = ("where", "cells_where")
-# Validation needs five trials that only the new decoder gets right. A gain of 20 points gives eight in this many.
-_TRIALS_TO_VALIDATE = 40
 
 
 def advise_on_diagnosis(result: xr.Dataset) -> str:
@@ -37,7 +36,7 @@ def advise_on_repair(result: xr.Dataset) -> str:
     if (result.way != "").any() and result.way.isin(["old", ""]).all():
         return _advise_without_new_decoder(result)
     advice = ""
-    if not get_settings(result)["exemplars"] and result.scored_trials.median() >= _TRIALS_TO_VALIDATE:
+    if not get_settings(result)["exemplars"] and result.scored_trials.median() >= TRIALS_TO_VALIDATE:
         advice = "One labelled trial per stimulus and day (--exemplars 1) usually works much better than none. "
     if "inputs" not in result.attrs:
         return f"{advice}Apply the decoders to new trials with pentimento.decode_trials(result, new_trials)."
@@ -57,9 +56,9 @@ def advise_on_repair(result: xr.Dataset) -> str:
 def _advise_without_new_decoder(result: xr.Dataset) -> str:
     """Say what to try when every day has kept the reference decoder."""
     settings = get_settings(result)
-    if result.scored_trials.median() < _TRIALS_TO_VALIDATE and not settings.get("allow_unchecked"):
+    if result.scored_trials.median() < TRIALS_TO_VALIDATE and not settings.get("allow_unchecked"):
         advice = (
-            f"Label about {_TRIALS_TO_VALIDATE} more trials a day, so that new decoders can be validated. Or save them "
+            f"Label about {TRIALS_TO_VALIDATE} more trials a day, so that new decoders can be validated. Or save them "
             "without validation, at the risk that they are worse"
         )
         keyword = "allow_unchecked"
