@@ -336,3 +336,13 @@ def test_the_study_can_be_saved_merged_and_drawn(idx_folder, tmp_path, monkeypat
     assert "quick preset" in figure_4.caption
     assert figure_4.figure.axes[0].get_title("left").endswith("whitened, 3 seeds")
     assert list(table.claim) == [claim.claim for claim in claims]
+
+
+@pytest.mark.parametrize(("middle", "verdict"), [(0.5, "There is a clear peak"), (0.15, "There is no clear peak")])
+def test_the_report_says_whether_an_intermediate_mixture_forgets_most(middle, verdict):
+    """The extremes forget 0.1 and 0.2, with a little noise for each seed."""
+    result = run(alpha=[0, 0.5, 1], seeds=4)
+    forgetting = xr.DataArray([0.1, middle, 0.2], coords={"alpha": result["alpha"]})
+    noise = xr.DataArray(np.random.default_rng(0).normal(0, 0.005, (4, 3)), dims=("seed", "alpha"))
+    result["old_error"] = xr.zeros_like(result["old_error"]) + (result["epoch"] > 0) * (forgetting + noise)
+    assert verdict in " ".join(make_report(result).answer())

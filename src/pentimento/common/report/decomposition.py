@@ -100,15 +100,15 @@ def describe_parts(terms: Terms, split: pd.DataFrame, parts: Iterable[str]) -> s
     return f"{', '.join(clauses[:-1])}, and {clauses[-1]}.".capitalize()
 
 
-def describe_recoverable(terms: Terms, lost: float, forgotten: float) -> str:
+def describe_recoverable(terms: Terms, lost: float, forgotten: float, readout: str = "A new linear probe") -> str:
     """Say how much of a loss a new linear readout recovers. A better one might recover more, so the rest is a bound."""
     if forgotten <= 0:
         return "All of that is still in the network."
     if forgotten >= lost:
-        return "A new linear probe recovers none of that, so all of it may be forgotten."
+        return f"{readout} recovers none of that, so all of it may be forgotten."
     bound = terms.format_change(forgotten) if terms.percent else terms.format_with_metric(forgotten)
     return (
-        f"A new linear probe shows that {format_percent(1 - forgotten / lost)} of that is still in the network, "
+        f"{readout} shows that {format_percent(1 - forgotten / lost)} of that is still in the network, "
         f"so true forgetting is at most {bound}."
     )
 

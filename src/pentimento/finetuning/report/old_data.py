@@ -196,7 +196,8 @@ class OldDataPart(ReportPart):
         forgotten = self.decomposition.loc["forgotten"]
         if forgotten["low"] <= 0:
             return "None of that is clearly forgotten, since a new readout does about as well as the base model did."
-        return describe_recoverable(self.terms, self.decomposition.loc["total", "value"], forgotten["value"])
+        readout = "A new linear probe" if "probe_before" in self.mean_scores else "An affine map of the hidden states"
+        return describe_recoverable(self.terms, self.decomposition.loc["total", "value"], forgotten["value"], readout)
 
     def _describe_retrieval(self) -> list[str]:
         lines = []
