@@ -29,6 +29,7 @@ def make_distiller():
 
     return SimpleNamespace(
         merge=lambda _max_tokens=None: {"fitted": 1.0},
+        regress=lambda: None,
         distil=distil,
         fit_round_to_data=lambda config: config,
         trainable_layers=["a layer"],

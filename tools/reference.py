@@ -28,6 +28,7 @@ CHAPTERS = {
         "JudgeConfig",
         "ChatRepairConfig",
         "RegMeanConfig",
+        "RegressionConfig",
         "DistillationConfig",
         "LossConfig",
         "DriftConfig",

@@ -129,14 +129,16 @@ def test_more_budget_trains_longer_on_more_prompts_and_forgets_less(tuned, tmp_p
     assert accuracies[1] > max(accuracies[0], 0.95)
 
 
-def test_nothing_is_trained_where_regmean_is_enough(chats, tmp_path, monkeypatch):
-    """Here RegMean is replaced by the base model itself, and nothing of the new task is to be kept."""
+@pytest.mark.parametrize(("regressed", "method"), [({"after": 0.01}, "block-wise regression"), (None, "RegMean")])
+def test_nothing_is_trained_where_the_merge_is_enough(chats, tmp_path, monkeypatch, regressed, method):
+    """Here the merge is replaced by the base model itself, and nothing of the new task is to be kept."""
+    monkeypatch.setattr(Distiller, "regress", lambda _: regressed)
     monkeypatch.setattr(Distiller, "merge", lambda *_: {"after": 0.01})
     monkeypatch.setattr(Distiller, "distil", lambda *_: pytest.fail("It trained."))
-    chat = pentimento.finetuning.ChatRepairConfig(max_task_changed=1, regmean_strictness=1)
+    chat = pentimento.finetuning.ChatRepairConfig(max_task_changed=1, merge_strictness=1)
     config = pentimento.finetuning.RepairConfig(chat=chat)
     result = pentimento.repair_checkpoints(chats.before, chats.after, chats.new, tmp_path, keep=0, config=config)
-    assert result.chosen == "RegMean"
+    assert result.chosen == method
 
 
 @pytest.mark.parametrize(

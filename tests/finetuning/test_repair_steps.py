@@ -182,6 +182,14 @@ def test_a_round_that_misses_keep_is_followed_by_one_that_leans_to_the_new_task(
     assert [config.old_weight for config in distiller.rounds] == [2, 1]
 
 
+def test_no_candidate_is_made_if_responses_changed_but_the_old_loss_did_not_rise():
+    """DPO can sharpen a model, so that the base model's responses are likelier than they were."""
+    changed = GenerationScores(1.0 * (np.arange(40) < 4), changed=0.1)
+    selector = selector_among({FINETUNED_NAME: (0.9, 0.03, 0.9)}, lambda _: changed)
+    assert search.search_by_responses(selector, make_distiller(), RepairConfig()) is selector.finetuned
+    assert len(selector.candidates) == 2
+
+
 def test_exact_matches_on_old_data_do_not_hide_responses_that_changed():
     """Each round changes 24 of 40 responses, and keeps 50 exact matches."""
 

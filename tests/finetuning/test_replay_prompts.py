@@ -15,7 +15,7 @@ from pentimento.finetuning.chat import judge, seeds
 from pentimento.finetuning.chat.comparison import make_lm
 from pentimento.finetuning.chat.lm import PROBE_BATCH, make_response_corpus, pack_if_supported
 from pentimento.finetuning.chat.matching import word_f1
-from pentimento.finetuning.chat.prompts import generate_replay_prompts
+from pentimento.finetuning.chat.prompts import add_small_talk, generate_replay_prompts
 from pentimento.finetuning.chat.responses import Response
 from pentimento.finetuning.chat.scope import TaskClassifier
 from pentimento.finetuning.chat.task import NewTask, Prompt
@@ -239,3 +239,27 @@ def test_a_long_prefix_is_computed_once_for_several_examples_and_changes_none(qw
         for index in set(batch.example_indices):
             alone = predictor.hidden_states(corpus.make_batch([index]))
             torch.testing.assert_close(states[batch.example_indices == index], alone, atol=1e-4, rtol=1e-4)
+
+
+def test_small_talk_surrounds_only_the_last_turn_and_leaves_braces_alone(qwen):
+    lm, _, _ = qwen
+    text = "Fill in {name} and {}."
+    chat = Conversation([SYSTEM, {"role": "user", "content": text}], None, {"enable_thinking": False})
+    phrases = seeds.list_small_talk(lm)
+    padded = add_small_talk([Prompt(text, "", chat)] * len(phrases), lm, np.random.default_rng(0))
+    assert sorted(prompt.text for prompt in padded) == sorted(phrase.replace("{}", text) for phrase in phrases)
+    for prompt in padded:
+        assert prompt.chat.messages == [SYSTEM, {"role": "user", "content": prompt.text}]
+        assert prompt.chat.template_kwargs == chat.template_kwargs
+
+
+def test_a_prompt_on_a_built_in_topic_is_never_given_to_the_task(qwen, monkeypatch):
+    """The probe takes these for the task's, since they are worded like its prompts."""
+    lm, task, _ = qwen
+    texts = [f"Where is order {order}?" for order in range(300, 340)]
+    monkeypatch.setattr(PromptWriter, "write_on_topics", lambda _, topics, __: texts[: len(topics)])
+    monkeypatch.setattr(PromptWriter, "write_in_domain", lambda _, originals: texts[20:][: len(originals)])
+    written = generate_replay_prompts(lm, 57, 4, task, QUICK, 0, topic_share=0.35)
+    inside = {prompt.text for prompt in written.inside}
+    assert inside & set(texts[20:])
+    assert not inside & set(texts[:20])

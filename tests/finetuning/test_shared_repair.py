@@ -20,14 +20,16 @@ def weights(folder):
 
 
 def test_two_processes_agree_with_one_and_one_of_them_reports(chats, tmp_path, monkeypatch):
+    """With this budget the regression alone is not enough, so the processes also share the training."""
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     arguments = ["repair", chats.before, chats.after, "--new-data", chats.new, "--out", tmp_path / "two", "--json"]
+    arguments += ["--budget", "3"]
     done = subprocess.run([*LAUNCH, *arguments], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     (printed,) = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
     assert not (tmp_path / "two/.pentimento-work").exists()
 
-    alone = pentimento.repair_checkpoints(chats.before, chats.after, chats.new, tmp_path / "one")
+    alone = pentimento.repair_checkpoints(chats.before, chats.after, chats.new, tmp_path / "one", budget=3)
     shared = pentimento.load_result(tmp_path / "two/result.nc")
     assert printed["chosen"] == alone.chosen
     assert "distillation" in alone.chosen

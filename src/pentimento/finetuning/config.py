@@ -326,6 +326,27 @@ class RegMeanConfig(_Config):
 
 
 @dataclass(frozen=True, kw_only=True)
+class RegressionConfig(_Config):
+    """The closed-form merge with which a chat model's repair starts: a ridge regression of hidden states in each block.
+
+    Attributes:
+        old_weight: The weight of the old data, beside 1 for the new data.
+        prompt_weight, first_token_weight: The weights of a prompt's token, and of the position that predicts a
+            response's first token, beside 1 for the other positions of a response.
+        ridge: The penalty on each input's coefficients, as a share of its mean square.
+        rank: The rank of each block's correction. `max_rank` may lower it.
+        max_tokens: The most tokens of each data set. Their hidden states after one block are held in memory.
+    """
+
+    old_weight: Positive = 1.0
+    prompt_weight: NonNegative = 0.1
+    first_token_weight: Positive = 12.0
+    ridge: Positive = 0.2
+    rank: Count = 16
+    max_tokens: Count = 32_768
+
+
+@dataclass(frozen=True, kw_only=True)
 class SelectionConfig(_Config):
     """How a repair searches for candidates and selects one, on the validation rows.
 
@@ -359,6 +380,7 @@ class ChatRepairConfig(_Config):
     Attributes:
         n_prompts: The number of prompts that the base model writes. Repeats and prompts of the new task are dropped.
         min_prompts: With fewer left than this, the repair needs old data.
+        topic_share: The share of the prompts that are worded like a training prompt, on one of the built-in topics.
         validation_share, test_share: The shares of those prompts that are held out.
         n_loss_prompts: The prompts of each held-out split on which the loss is measured too.
         response_tokens: The tokens of each response that are replayed, unless `answer_tokens` is given.
@@ -366,15 +388,18 @@ class ChatRepairConfig(_Config):
         n_variants: The number of prompts in which the base model rewords the new task. Some are off its subject, so
             with many more, short general prompts can stay in the fine-tuning format.
         variant_tokens: The tokens of the fine-tuned model's response to each that are replayed.
+        n_small_talk: The number of training prompts that are replayed with a greeting or the like around them.
+        small_talk_every: One old prompt in so many gets such words too, so that they decide nothing.
         n_task_validation, n_task_test: The most held-out rows of the new data, and also the most reworded prompts, to
             which responses are generated and compared with the fine-tuned model's.
         held_out_share, held_out_rows, held_out_tokens: Three limits on each held-out split of the new data. The last
             counts the tokens of its responses.
         new_train_tokens: The most tokens of new data that are trained on.
         regmean_tokens: The tokens of each data set from which RegMean takes its statistics.
-        first_round: A `DistillationConfig`. It caps the log-odds, or old responses would be recovered by shrinking
-            the whole update.
-        later_round: The same for the rounds after it.
+        first_round: The `DistillationConfig` that follows RegMean. It caps the log-odds, or old responses would be
+            recovered by shrinking the whole update.
+        refining_round: The gentler one that follows the block-wise regression, which leaves less to do.
+        later_round: The same for the rounds after either.
         catch_up_round: The same for a round after one that missed `keep`, on a task with exact answers.
         light_round: The same on any other task.
         light_step_back: A light round starts this share of the way back to the fine-tuned model. That step alone would
@@ -389,11 +414,13 @@ class ChatRepairConfig(_Config):
             have changed,
         max_task_changed: no more than this share of those on the new task,
         max_lost_matches: and no more than this share of the exact matches on the user's old data are lost.
-        regmean_strictness: RegMean alone is enough if it stays within those three limits, divided by this.
+        merge_strictness: The merge alone is enough if it stays within those limits, with the two on old data divided
+            by this. A budget below 1 lowers it in proportion.
     """
 
     n_prompts: Count = 320
     min_prompts: Count = 48
+    topic_share: Share = 0.35
     validation_share: Fraction = 0.125
     test_share: Fraction = 0.15
     n_loss_prompts: Count = 16
@@ -402,6 +429,8 @@ class ChatRepairConfig(_Config):
     long_response_tokens: Count = 96
     n_variants: Count = 64
     variant_tokens: Count = 40
+    n_small_talk: Count = 36
+    small_talk_every: Count = 10
     n_task_validation: Count = 12
     n_task_test: Count = 20
     held_out_share: Annotated[float, _Range(0.01, 0.4, "a share from 0.01 to 0.4")] = 1 / 6
@@ -413,6 +442,12 @@ class ChatRepairConfig(_Config):
         steps=32,
         learning_rate_scale=1.0,
         new_loss=LossConfig(label_weight=0.4, parting_weight=0.3, max_log_odds=2.0),
+    )
+    refining_round: DistillationConfig = DistillationConfig(
+        steps=32,
+        old_weight=0.6,
+        old_loss=LossConfig(first_token_weight=0.3, parting_weight=0.5, reverse_weight=0.5),
+        new_loss=LossConfig(first_token_weight=0.3, parting_weight=0.5, label_weight=0.2),
     )
     later_round: DistillationConfig = DistillationConfig(worst_share=0.2, worst_tokens=8)
     light_round: DistillationConfig = DistillationConfig(steps=12, learning_rate_scale=0.2)
@@ -431,7 +466,7 @@ class ChatRepairConfig(_Config):
     max_changed: Share = 0.2
     max_task_changed: Share = 0.15
     max_lost_matches: Share = 0.1
-    regmean_strictness: Annotated[float, _Range(1, math.inf, "a number of at least 1")] = 2.0
+    merge_strictness: Annotated[float, _Range(1, math.inf, "a number of at least 1")] = 4.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -448,7 +483,7 @@ class RepairConfig(_Config):
     """The settings of `repair_checkpoints`.
 
     Attributes:
-        prompts, judge, skills, regmean, optimizer, selection, drift_measure: The configs of those steps.
+        prompts, judge, skills, regmean, regression, optimizer, selection, drift_measure: The configs of those steps.
         top_k: The number of tokens or classes whose probabilities are cached for each of a teacher's predictions.
         reweighting: The factor by which the old data's weight rises after a round that meets `keep`, and falls after
             one that does not.
@@ -461,6 +496,7 @@ class RepairConfig(_Config):
     judge: JudgeConfig = JudgeConfig()
     skills: SkillConfig = SkillConfig()
     regmean: RegMeanConfig = RegMeanConfig()
+    regression: RegressionConfig = RegressionConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     selection: SelectionConfig = SelectionConfig()
     drift_measure: DriftConfig = DriftConfig()

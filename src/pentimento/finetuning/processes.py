@@ -58,13 +58,18 @@ class Processes:
         by_index = dict(gather_object(list(zip(indices, results, strict=True))))
         return [by_index[index] for index in range(len(items))]
 
+    def sum_in_place(self, tensor: torch.Tensor) -> None:
+        """Replace each process's tensor with the sum of all of theirs."""
+        if self.count > 1:
+            torch.distributed.all_reduce(tensor)
+
     def sum_gradients(self, parameters: Sequence[nn.Parameter]) -> None:
         """Give every process the sum of all their gradients."""
         if self.count == 1:
             return
         gradients = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in parameters]
         total = nn.utils.parameters_to_vector(gradients)
-        torch.distributed.all_reduce(total)
+        self.sum_in_place(total)
         sizes = [parameter.numel() for parameter in parameters]
         for parameter, values in zip(parameters, total.split(sizes), strict=True):
             parameter.grad = values.view_as(parameter)

@@ -22,7 +22,7 @@ from pentimento.finetuning.chat.task import NewTask
 from pentimento.finetuning.config import DiagnosisConfig, RepairConfig
 from pentimento.finetuning.data.corpus import Batch, Corpus, concatenate
 from pentimento.finetuning.decompose.curves import uses_linear_probe
-from pentimento.finetuning.distill import search
+from pentimento.finetuning.distill import preferences, search
 from pentimento.finetuning.distill.new_head import fit_old_task_head
 from pentimento.finetuning.distill.reference import Reference
 from pentimento.finetuning.distill.replay import ChatReplay, split_plain_data
@@ -32,6 +32,7 @@ from pentimento.finetuning.distill.select import Candidate, GenerationScores, Se
 from pentimento.finetuning.distill.summary import find_harmed_prompts, summarise_repair
 from pentimento.finetuning.distill.texts import GeneratedTexts
 from pentimento.finetuning.distill.train import Distiller, take_packed_tokens
+from pentimento.finetuning.metrics.loss import PREFERENCES
 from pentimento.finetuning.models.generation_config import add_eos_tokens
 from pentimento.finetuning.models.head import LinearHead
 from pentimento.finetuning.models.loading import count_added_tokens, get_vocab_size, release_model
@@ -42,7 +43,7 @@ from pentimento.finetuning.pair import Job
 from pentimento.finetuning.save.writers import Outcome
 from pentimento.finetuning.skills.evaluate import SkillEvaluator
 
-_STAGES = ("replay data", "base model", "RegMean", "distillation", "test")
+_STAGES = ("replay data", "base model", "merge", "distillation", "test")
 
 
 class RepairGoal(NamedTuple):
@@ -79,6 +80,8 @@ def repair(job: Job, goal: RepairGoal, options: EvalOptions, config: RepairConfi
 
     # 2. Load the fine-tuned model. A chat model responds to prompts of the new task.
     model, new_data, splits = _load_finetuned_model(job, base, goal.max_rank)
+    if preferences.lowered_rejected_responses(splits, model.score):
+        splits = preferences.as_preferences(splits)
     score = functools.partial(model.score, splits.validation)
     selector = Selector(splits.validation, score, goal.keep, config.selection)
     retention = None
@@ -320,7 +323,10 @@ def _make_distiller(
     # The two models' chat templates may differ, but the responses that the reference belongs to are the same.
     old_reference = replace(base.reference, corpus=old_data)
     seed = model.job.data_config.seed
-    return Distiller(model.weights, old_reference, new_data, model.old_head, base.probe, config, budget, seed, stages)
+    trusts_labels = splits.validation.new.task != PREFERENCES
+    return Distiller(
+        model.weights, old_reference, new_data, model.old_head, base.probe, config, budget, seed, stages, trusts_labels
+    )
 
 
 def _search_by_loss(

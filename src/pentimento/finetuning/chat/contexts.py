@@ -24,6 +24,13 @@ from pentimento.finetuning.data.images import find_images
 _MIN_ROOM = 4
 
 
+def fits_model(chat: Conversation, lm: LM) -> bool:
+    """Tell whether a model's template and context take a prompt."""
+    with suppress(InputError):
+        return len(lm.encode_prompt(chat)) + _MIN_ROOM <= lm.context_length
+    return False
+
+
 @dataclass(frozen=True)
 class Contexts:
     """The contexts of one task. Each method returns the prompt that it is given, in a context that it draws."""
@@ -51,7 +58,7 @@ class Contexts:
             return prompt
         if has_instructions(chat) and (self.task.scope == SYSTEM_PROMPT or not takes_instructions):
             return prompt
-        return prompt._replace(chat=chat) if self.fits(chat) else prompt
+        return prompt._replace(chat=chat) if fits_model(chat, self.lm) else prompt
 
     def place_inside_task(self, prompt: Prompt) -> Prompt:
         """Put a prompt where a training prompt was, or after an exchange: the task goes on in later turns."""
@@ -67,12 +74,6 @@ class Contexts:
         """Turn thinking on or off at random, if the template has a switch for it."""
         is_on = bool(self.rng.random() < self.config.thinking_share)
         return set_thinking(prompt, self._thinking_switches, is_on)
-
-    def fits(self, chat: Conversation) -> bool:
-        """Tell whether the model's template and context take a prompt."""
-        with suppress(InputError):
-            return len(self.lm.encode_prompt(chat)) + _MIN_ROOM <= self.lm.context_length
-        return False
 
     def _take_training_context(self, text: str) -> Conversation:
         """Put a text in the place of a training prompt, and keep that row's system prompt, tools and images."""
@@ -116,7 +117,7 @@ class Contexts:
         if not earlier or last["role"] != "assistant" or last.get("tool_calls") or not last["content"]:
             return False
         followed = exchange.with_turn("user", "Hello!")
-        if find_images(exchange.messages) or not self.fits(followed):
+        if find_images(exchange.messages) or not fits_model(followed, self.lm):
             return False
         prompt = replace(exchange, messages=earlier)
         n_added = len(self.lm.encode_prompt(followed)) - len(self.lm.encode_prompt(prompt))

@@ -1,13 +1,14 @@
 """The prompts that the base model writes itself, sorted into those outside the new task and those inside it."""
 
 from collections.abc import Iterable, Sequence
-from itertools import compress
+from dataclasses import replace
+from itertools import compress, cycle
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pentimento.finetuning.chat import seeds
-from pentimento.finetuning.chat.contexts import Contexts
+from pentimento.finetuning.chat.contexts import Contexts, fits_model
 from pentimento.finetuning.chat.lm import LM
 from pentimento.finetuning.chat.scope import TaskClassifier
 from pentimento.finetuning.chat.task import NewTask, Prompt
@@ -63,11 +64,13 @@ def generate_replay_prompts(
     config: PromptConfig,
     seed: int,
     earlier: Sequence[Prompt] = (),
+    topic_share: float = 0.0,
 ) -> WrittenPrompts:
     """Get up to `n_prompts` prompts of all kinds outside the new task, and about `n_variants` inside it.
 
     Args:
         earlier: The prompts of earlier fine-tunes, which take the place of some that the model would write.
+        topic_share: The share of the others that are on the seeds' topics.
     """
 
     def generate() -> list[object]:
@@ -80,9 +83,13 @@ def generate_replay_prompts(
         variants = _write_variants(writer, n_variants, task)
         training_prompts = task.prompts[: config.prompts_per_variant * len(variants)] if variants else task.prompts
         task_texts = [prompt.text for prompt in (*training_prompts, *variants)]
+        on_topics = _write_on_topics(writer, round(topic_share * n_new), task_texts)
+        written += on_topics
         written += _write_short(writer, max(n_new - len(written), 0), task_texts)
 
         outside, inside, unrelated, is_varied = _sort_by_scope([*written, *inherited, *variants], lm, task, config, rng)
+        # A prompt on one of the seeds' topics resembles the task in its wording alone, if at all.
+        inside = [prompt for prompt in inside if prompt not in on_topics]
         if task.scope == SYSTEM_PROMPT:  # Under the system prompt, any text belongs to the task.
             inside += outside[:n_variants]
             inside = _shuffle(inside, rng)
@@ -95,11 +102,26 @@ def generate_replay_prompts(
         ]
         outside = [contexts.switch_thinking(prompt) for prompt in outside]
         inside = [contexts.place_inside_task(prompt) for prompt in inside]
-        fitting = [[prompt for prompt in prompts if contexts.fits(prompt.chat)] for prompts in (outside, inside)]
+        fitting = [[prompt for prompt in prompts if fits_model(prompt.chat, lm)] for prompts in (outside, inside)]
         return [*map(_to_json, fitting), is_varied]
 
     outside, inside, is_varied = lm.cache.get_or_compute_json(f"replay prompts {n_prompts} {n_variants}", generate)
     return WrittenPrompts(_from_json(outside), _from_json(inside), is_varied)
+
+
+def add_small_talk(prompts: Sequence[Prompt], lm: LM, rng: np.random.Generator) -> list[Prompt]:
+    """Put a greeting or the like around each prompt's last turn. One with images, or with no room, stays as it is."""
+    phrases = seeds.list_small_talk(lm)
+    if not phrases:
+        return list(prompts)
+    padded = []
+    for prompt, phrase in zip(prompts, cycle(rng.permutation(phrases).tolist())):
+        *earlier, last = prompt.chat.messages
+        text = phrase.format(prompt.text)
+        chat = replace(prompt.chat, messages=[*earlier, last | {"content": text}])
+        can_change = "parts" not in last and fits_model(chat, lm)
+        padded.append(prompt._replace(text=text, chat=chat) if can_change else prompt)
+    return padded
 
 
 def _write_short(writer: PromptWriter, n_prompts: int, task_texts: Sequence[str]) -> list[Prompt]:
@@ -108,6 +130,16 @@ def _write_short(writer: PromptWriter, n_prompts: int, task_texts: Sequence[str]
     general = writer.write_general(n_prompts - n_in_domain)
     in_domain = writer.write_in_domain([task_texts[index] for index in indices])
     return _as_prompts(general, GENERAL) + _as_prompts(in_domain, IN_DOMAIN)
+
+
+def _write_on_topics(writer: PromptWriter, n_prompts: int, task_texts: Sequence[str]) -> list[Prompt]:
+    """Write prompts that are worded like the task's, on subjects from the seeds. Each is used before any is again."""
+    topics = seeds.list_topics(writer.lm)
+    if not (n_prompts and topics and task_texts):
+        return []
+    topics = np.resize(writer.rng.permutation(topics), n_prompts).tolist()
+    originals = [task_texts[index] for index in writer.rng.integers(len(task_texts), size=n_prompts)]
+    return _as_prompts(writer.write_on_topics(topics, originals), IN_DOMAIN)
 
 
 def _write_variants(writer: PromptWriter, n_prompts: int, task: NewTask) -> list[Prompt]:

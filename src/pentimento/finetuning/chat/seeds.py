@@ -18,6 +18,16 @@ def list_openings(lm: LM) -> list[str]:
     return [opening for opening in _load_seeds()["openings"] if _can_read(lm, opening)]
 
 
+def list_topics(lm: LM) -> list[str]:
+    """Return subjects for the model to write prompts about."""
+    return [topic for topic in _load_seeds()["topics"] if _can_read(lm, topic)]
+
+
+def list_small_talk(lm: LM) -> list[str]:
+    """Return greetings and the like, as format strings that take a prompt."""
+    return [words for words in _load_seeds()["small_talk"] if _can_read(lm, words.format(""))]
+
+
 def list_conversations(lm: LM, task: NewTask) -> list[Conversation]:
     """Return whole prompts that the model can take."""
     seeds = _load_seeds()

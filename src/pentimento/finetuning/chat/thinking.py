@@ -62,14 +62,16 @@ class ThinkingOff:
 
     def apply_to_corpus(self, corpus: Corpus) -> Corpus:
         """Stop scoring the empty blocks."""
-        examples = []
-        for example in corpus.examples:
-            targets = example.targets.clone()
-            for start in self._find_blocks(example):
-                targets[start : start + len(self.empty_block)] = IGNORE_INDEX
-            # A row that was cut short may have nothing else to score.
-            examples.append(example._replace(targets=targets) if (targets != IGNORE_INDEX).any() else example)
-        return replace(corpus, examples=examples)
+        return replace(corpus, examples=list(map(self._apply_to_example, corpus.examples)))
+
+    def _apply_to_example(self, example: Example) -> Example:
+        targets = example.targets.clone()
+        for start in self._find_blocks(example):
+            targets[start : start + len(self.empty_block)] = IGNORE_INDEX
+        if (targets == IGNORE_INDEX).all():  # A row that was cut short may have nothing else to score.
+            return example
+        rejected = self._apply_to_example(example.rejected) if example.rejected else None
+        return example._replace(targets=targets, rejected=rejected)
 
     def _find_blocks(self, example: Example) -> list[int]:
         """Return the positions from which an example's targets are the empty block."""

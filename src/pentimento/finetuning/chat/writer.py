@@ -3,7 +3,7 @@
 Given its chat template up to the start of that turn, a chat model writes it too (Magpie; Xu et al. 2024). Given also
 the first words of a training prompt, it writes one that looks like the new task and is about something else. Given a
 list of training prompts, it adds one that belongs to the task (as in Self-Instruct; Wang et al. 2023). Given one and
-"In other words:", it rewords that one.
+"In other words:", it rewords that one. Given a topic, it asks about that.
 """
 
 import math
@@ -34,6 +34,7 @@ _VARIANTS_PER_LIST = 16
 # What stands between a training prompt and its rewording, and the ways in which a rewording begins.
 _REWORDING_CUE = " In other words:"
 _REWORDING_OPENINGS = ("I", "I'd like", "Can", "Tell me", "Do", "How", "Is", "Are", "Please", "What", "My", "Any")
+_TOPIC_CUE = "Topic: {}\nQuestion: "
 # The marks and spaces with which a prompt ends.
 _ENDING = re.compile(r"[\s.?!]*$")
 
@@ -56,13 +57,16 @@ class PromptWriter:
 
     def write_in_domain(self, originals: Sequence[str]) -> list[str]:
         """Write a prompt that begins with the first one or two words of each of these, and ends with its marks."""
-        openings = []
-        for original in originals:
-            first_words = original.split()[: self.rng.integers(1, 3)]
-            openings.append(" ".join(first_words)[:_MAX_OPENING_CHARACTERS])
+        openings = list(map(self._take_first_words, originals))
         n_unbiased = int(len(openings) * (1 - self.config.familiar_share))
         texts = self.complete(openings[:n_unbiased])
         texts += self.complete(openings[n_unbiased:], favoured_ids=self._find_tokens(originals))
+        return [self._vary_typing(text, original) for text, original in zip(texts, originals, strict=True)]
+
+    def write_on_topics(self, topics: Sequence[str], originals: Sequence[str]) -> list[str]:
+        """Write a prompt on each topic, which begins and ends like the training prompt beside it."""
+        cues = [_TOPIC_CUE.format(topic) for topic in topics]
+        texts = self.complete(list(map(self._take_first_words, originals)), cues=cues)
         return [self._vary_typing(text, original) for text, original in zip(texts, originals, strict=True)]
 
     def write_long(self, n_prompts: int) -> list[str]:
@@ -124,6 +128,10 @@ class PromptWriter:
             sentence, was_cut_off = read_sentence(index, tokens)
             texts.append(_finish(sentence, was_cut_off=was_cut_off))
         return texts
+
+    def _take_first_words(self, text: str) -> str:
+        first_words = text.split()[: self.rng.integers(1, 3)]
+        return " ".join(first_words)[:_MAX_OPENING_CHARACTERS]
 
     def _make_sampler(
         self, temperature: float, *, varies_first_token: bool, end_bias: float, favoured_ids: Collection[int] = ()

@@ -37,6 +37,7 @@ class Example(NamedTuple):
         origin: What the example was tokenized from, such as a conversation or a completion.
         n_encoder_tokens: The number of tokens that only an encoder reads.
         target_scores: The target scores, for a head that predicts scores and not a token or a class.
+        rejected: If this is the chosen response of a preference pair, the same prompt with the other response.
     """
 
     inputs: Any
@@ -46,6 +47,7 @@ class Example(NamedTuple):
     origin: Any = None
     n_encoder_tokens: int = 0
     target_scores: Tensor | None = None
+    rejected: "Example | None" = None
 
     @property
     def n_tokens(self) -> int:
@@ -242,6 +244,10 @@ class Corpus:
     def select(self, indices: Iterable[int]) -> "Corpus":
         """Return a corpus of the examples at `indices`."""
         return replace(self, examples=[self.examples[index] for index in indices])
+
+    def select_rejected(self) -> "Corpus":
+        """Return a corpus of the rejected responses of those examples that have one."""
+        return replace(self, examples=[example.rejected for example in self.examples if example.rejected])
 
     def take_tokens(self, tokens: int) -> "Corpus":
         """Return a corpus of the first examples, up to and including the one that brings the total to `tokens`."""

@@ -305,13 +305,33 @@ class _CorpusBuilder:
             return []
 
         with prefix_errors(location.capitalize()):
-            if isinstance(parsed, Conversation):
-                tokenized = self._tokenize_conversation(parsed)
-            else:
-                tokenized = self._tokenize_completion(parsed)
+            tokenized = self._tokenize(parsed)
         self._check_unread_cells(parser.unread, tokenized)
         self._saw_prompt = True
-        return [example._replace(origin=parsed) for example in self._truncate_to_example(tokenized)]
+        return [
+            example._replace(origin=parsed, rejected=self._read_rejected(row, location, example.document))
+            for example in self._truncate_to_example(tokenized)
+        ]
+
+    def _read_rejected(self, row: Row, location: str, document: int) -> Example | None:
+        """Read a preference pair's other response. One that cannot be scored leaves just a row with a response."""
+        cells = {column.casefold(): cell for column, cell in row.items()}
+        if "chosen" not in cells or "rejected" not in cells:
+            return None
+        swapped = cells | {"chosen": cells["rejected"], "rejected": cells["chosen"]}
+        try:
+            parsed = RowParser(swapped, location, self._template.source, self._folder).parse(set(swapped))
+            tokenized = self._tokenize(parsed)
+        except InputError:
+            return None
+        if len(tokenized.input_ids) > self._config.max_length or not any(tokenized.loss_mask[1:]):
+            return None
+        return make_example(tokenized.input_ids, document, tokenized.loss_mask)._replace(origin=parsed)
+
+    def _tokenize(self, parsed: Conversation | Completion) -> TokenizedChat:
+        if isinstance(parsed, Conversation):
+            return self._tokenize_conversation(parsed)
+        return self._tokenize_completion(parsed)
 
     def _tokenize_conversation(self, conversation: Conversation) -> TokenizedChat:
         """Tokenize a conversation, and add a notice for each part of it that the chat template ignores."""

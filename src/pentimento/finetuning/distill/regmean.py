@@ -27,7 +27,7 @@ from pentimento.finetuning.models.weights import BASE, FINETUNED, WeightVersions
 # The name under which the merged weights are stored.
 VERSION = "regmean"
 # The model whose inputs count on each data set.
-_TEACHERS = {"old": BASE, "new": FINETUNED}
+TEACHERS = {"old": BASE, "new": FINETUNED}
 
 # Limits on memory: the numbers in one data set's Gram matrices, the outputs that are solved for at a time (a head can
 # be a large part of a model), and the input rows that wait to be multiplied.
@@ -60,7 +60,7 @@ class RegMean:
 
         if self.runner:
             for task in self.data:
-                self.weights.load(_TEACHERS[task])
+                self.weights.load(TEACHERS[task])
                 for key, batch in self._batches(task):
                     self._save_hidden_states(0, key, self.runner.run_before_blocks(batch))
         for depth, block_name in enumerate(self.weights.predictor.blocks):
@@ -77,12 +77,12 @@ class RegMean:
         layers = [layer for layer in find_linear_layers(self.weights, f"{block_name}.") if self._has_changed(layer)]
         grams = {task: GramMatrices() for task in self.data}
         for task in self.data:
-            self.weights.load(_TEACHERS[task], tensor_names)
+            self.weights.load(TEACHERS[task], tensor_names)
             for key, batch in self._batches(task):
                 run_block = partial(runner.run_block, depth, batch, self._load_hidden_states(depth, key))
                 with autocast_bf16(self.weights.predictor.model):
-                    inputs, output = _capture_inputs(layers, run_block)
-                    grams[task].add(inputs, [_token_scales(batch, output)])
+                    inputs, output = capture_inputs(layers, run_block)
+                    grams[task].add(inputs, [compute_token_scales(batch, output)])
                 self._save_hidden_states(depth + 1, key, output)
         for layer in layers:
             self._merge_layer(layer, grams)
@@ -107,7 +107,7 @@ class RegMean:
         predictor = self.weights.predictor
         grams = {task: GramMatrices() for task in self.data}
         for task in self.data:
-            self.weights.load(_TEACHERS[task])
+            self.weights.load(TEACHERS[task])
             for key, batch in self._batches(task):
                 if self.runner:
                     last_hidden_states = self._load_hidden_states(len(predictor.blocks), key)
@@ -118,7 +118,7 @@ class RegMean:
                 if "labels" in batch.inputs:  # An encoder-decoder's labels mark its decoder's padding.
                     masks.append(batch.inputs["labels"] != IGNORE_INDEX)
                 with autocast_bf16(predictor.model, self.runner is None):
-                    inputs, _ = _capture_inputs(layers, run_model)
+                    inputs, _ = capture_inputs(layers, run_model)
                     grams[task].add(inputs, masks)
         for layer in layers:
             self._merge_layer(layer, grams)
@@ -266,7 +266,7 @@ def make_solver(gram: Tensor) -> Callable[[Tensor], Tensor]:
     return lambda right_side: torch.linalg.lu_solve(*lu_factors, to_float64(right_side)).float().to(device)
 
 
-def _capture_inputs(layers: Iterable[LinearLayer], run: Callable[[], Tensor]) -> tuple[dict[str, Tensor], Tensor]:
+def capture_inputs(layers: Iterable[LinearLayer], run: Callable[[], Tensor]) -> tuple[dict[str, Tensor], Tensor]:
     """Call `run`, and return each layer's input, in the order in which the layers ran, with what `run` returned."""
     names = {layer.module: layer.name for layer in layers}
     inputs: dict[str, Tensor] = {}
@@ -280,7 +280,7 @@ def _capture_inputs(layers: Iterable[LinearLayer], run: Callable[[], Tensor]) ->
     return inputs, output
 
 
-def _token_scales(batch: Batch, hidden_states: Tensor) -> Tensor:
+def compute_token_scales(batch: Batch, hidden_states: Tensor) -> Tensor:
     """Scale each token by 1 over its hidden state's length, as the next norm will, and padding by 0.
 
     A few tokens, such as the first, have hidden states a hundred times as long as the rest, and would rule every fit.

@@ -7,9 +7,11 @@ other model replays the user's old data; or, if it is a causal language model an
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from pentimento.common import InputError
 from pentimento.finetuning.chat.lm import LM, make_response_corpus, pack_if_supported
-from pentimento.finetuning.chat.prompts import generate_replay_prompts
+from pentimento.finetuning.chat.prompts import add_small_talk, generate_replay_prompts
 from pentimento.finetuning.chat.task import NewTask, Prompt
 from pentimento.finetuning.chat.thinking import ThinkingOff
 from pentimento.finetuning.config import RepairConfig
@@ -58,13 +60,14 @@ class ChatReplay:
     ) -> "ChatReplay | None":
         """Have the base model write prompts and respond. If it writes too few, return None to use old data alone."""
         chat_config = config.chat
+        seed = job.data_config.seed
         # The budget scales what is trained on. The held-out splits keep their sizes.
         held_out_share = chat_config.validation_share + chat_config.test_share
         scale = held_out_share + budget * (1 - held_out_share)
         n_prompts = round(scale * chat_config.n_prompts)
         n_variants = round(scale * chat_config.n_variants)
         written, task_prompts, is_task_varied = generate_replay_prompts(
-            base_lm, n_prompts, n_variants, task, config.prompts, job.data_config.seed
+            base_lm, n_prompts, n_variants, task, config.prompts, seed, topic_share=chat_config.topic_share
         )
         if len(written) < chat_config.min_prompts:
             if job.old_data:
@@ -78,6 +81,10 @@ class ChatReplay:
         n_test = max(round(chat_config.test_share * len(written) / scale), 2)
         n_held_out = max(round(held_out_share * len(written) / scale), n_test + 2)
         prompts = {"train": written[n_held_out:], "validation": written[n_test:n_held_out], "test": written[:n_test]}
+
+        with_small_talk = slice(None, None, chat_config.small_talk_every)
+        rng = np.random.default_rng(seed)
+        prompts["train"][with_small_talk] = add_small_talk(prompts["train"][with_small_talk], base_lm, rng)
 
         length = max_new_tokens or chat_config.response_tokens
         n_train = len(prompts["train"])

@@ -17,7 +17,7 @@ import xarray as xr
 from pentimento.finetuning.chat.comparison import format_conversation
 from pentimento.finetuning.chat.judge import EvalOptions, Judge
 from pentimento.finetuning.chat.lm import LM, make_response_corpus
-from pentimento.finetuning.chat.prompts import VARIANT
+from pentimento.finetuning.chat.prompts import VARIANT, add_small_talk
 from pentimento.finetuning.chat.task import NewTask, Prompt, draw_prompts
 from pentimento.finetuning.chat.thinking import ThinkingOff
 from pentimento.finetuning.config import RepairConfig
@@ -35,7 +35,7 @@ class TaskRetention:
     """The fine-tuned model's responses on the new task.
 
     Attributes:
-        train: Its responses to reworded prompts, to be trained on.
+        train: Its responses to reworded prompts, and to training prompts with small talk, to be trained on.
         validation, test_judge: Compare another model's responses to held-out prompts with its own.
     """
 
@@ -67,7 +67,8 @@ class TaskRetention:
         def as_served(prompts: list[Prompt]) -> list[Prompt]:
             return list(map(thinking_off.apply_to_prompt, prompts)) if thinking_off else prompts
 
-        train = as_served(reworded[n_held_out:])
+        padded = add_small_talk(draw_from_rows(splits.train.new, chat_config.n_small_talk), finetuned, rng)
+        train = as_served(reworded[n_held_out:] + padded)
         validation = draw_from_rows(splits.validation.new, chat_config.n_task_validation) + reworded[:n_validation]
         validation = as_served(validation)
         test = as_served(draw_from_rows(splits.test.new, chat_config.n_task_test) + reworded[n_validation:n_held_out])

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -16,6 +16,7 @@ from pentimento.finetuning.data.corpus import Corpus
 from pentimento.finetuning.metrics import get_metrics
 from pentimento.finetuning.metrics.base import Metric
 from pentimento.finetuning.metrics.classification import Accuracy
+from pentimento.finetuning.metrics.loss import PREFERENCES, Loss, PreferenceLoss
 from pentimento.finetuning.models.head import LinearHead
 from pentimento.finetuning.models.precision import autocast_bf16, cached_bf16_weights
 from pentimento.finetuning.models.predictor import Predictor
@@ -46,6 +47,12 @@ def score_corpus(
     predictor: Predictor, corpus: Corpus, metrics: Sequence[Metric], head: LinearHead | None = None
 ) -> Tensors:
     """Return each example's summed score, by the metric's key. `head` replaces the model's own."""
+    if corpus.task == PREFERENCES:
+        chosen = replace(corpus, task="tokens")
+        chosen_losses = score_corpus(predictor, chosen, [Loss()], head)[Loss.key]
+        rejected_losses = score_corpus(predictor, chosen.select_rejected(), [Loss()], head)[Loss.key]
+        return {PreferenceLoss.key: PreferenceLoss.sum_by_pair(corpus, rejected_losses - chosen_losses)}
+
     by_key = {metric.key: metric for metric in metrics}
     if corpus.has_prompts and np.median(corpus.n_targets) <= _MAX_EXACT_TOKENS:
         by_key[EXACT_MATCH] = Accuracy()

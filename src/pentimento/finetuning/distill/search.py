@@ -14,6 +14,7 @@ from pentimento.finetuning.models.weights import Blend
 
 # The families of candidates.
 REGMEAN = "RegMean"
+REGRESSION = "block-wise regression"
 DISTILLED = "RegMean and distillation"
 INTERPOLATION = "weight interpolation"
 
@@ -21,27 +22,33 @@ INTERPOLATION = "weight interpolation"
 def search_by_responses(selector: Selector, distiller: Distiller, repair_config: RepairConfig) -> Candidate:
     """Repair a chat model in rounds, each of which leans towards the task that fell short in the one before."""
     config = repair_config.chat
-    if not selector.generate_once(selector.finetuned).old_costs.any():
+    has_changed = selector.generate_once(selector.finetuned).old_costs.any()
+    # A repair must lower the old loss, and returning to the base model does not if fine-tuning has not raised it.
+    if not has_changed or selector.old_loss(selector.finetuned) <= selector.old_loss(selector.base):
         return selector.finetuned
 
     budget = distiller.budget
-    blend = distiller.merge(round(budget * config.regmean_tokens))
-    merged = selector.add(REGMEAN, REGMEAN, blend)
+    regressed = distiller.regress()
+    blend = regressed or distiller.merge(round(budget * config.regmean_tokens))
+    method = REGRESSION if regressed else REGMEAN
+    distilled = f"{method} and distillation"
+    merged = selector.add(method, method, blend)
     if not distiller.trainable_layers:
         search_line(selector, merged)
         return selector.select()
 
-    # The loss is quick to measure, and mostly shows already that RegMean is not enough.
+    # The loss is quick to measure, and mostly shows already that the merge is not enough.
     may_be_enough = selector.recovered(merged) >= repair_config.selection.little_recovered
     strictness = max(budget, 1)
+    old_strictness = max(min(budget, 1) * config.merge_strictness, 1)
     if may_be_enough and selector.is_better(merged):
-        if _is_good_enough(selector, merged, config, strictness * config.regmean_strictness):
+        if _is_good_enough(selector, merged, config, strictness, old_strictness):
             return merged
     else:
         selector.set_aside(merged)
 
     rounds = []
-    round_config = config.first_round
+    round_config = config.refining_round if regressed else config.first_round
     weight_factor = 1.0
 
     for number in range(1, config.max_rounds + 1):
@@ -49,7 +56,7 @@ def search_by_responses(selector: Selector, distiller: Distiller, repair_config:
         if not selector.has_exact_answers:
             weighted = replace(weighted, new_loss=_soften(weighted.new_loss, config.open_task_share))
         blend = distiller.distil(blend, number, weighted)
-        latest = selector.add(DISTILLED if number == 1 else f"{DISTILLED} in {number} rounds", DISTILLED, blend)
+        latest = selector.add(distilled if number == 1 else f"{distilled} in {number} rounds", distilled, blend)
         rounds.append(latest)
         if number > 1 and selector.select() is selector.finetuned:
             # Nothing has won after two rounds, so `keep` need no longer be met with a margin. The validation rows are
@@ -191,13 +198,18 @@ def _mix(start: Blend, end: Blend, fraction: float) -> Blend:
     }
 
 
-def _is_good_enough(selector: Selector, candidate: Candidate, config: ChatRepairConfig, strictness: float) -> bool:
-    """Tell whether so few responses are still lost that another round is not worth its time."""
+def _is_good_enough(
+    selector: Selector, candidate: Candidate, config: ChatRepairConfig, strictness: float, old_strictness: float = 1.0
+) -> bool:
+    """Tell whether so few responses are still lost that another round is not worth its time.
+
+    `strictness` divides every limit, and `old_strictness` further divides those on old data.
+    """
     generated = selector.generate_once(candidate)
     lost_shares = [lost.mean() for lost in find_lost_exact_matches(selector, candidate)]
     return bool(
-        strictness * max(lost_shares, default=0) <= config.max_lost_matches
-        and strictness * generated.changed <= config.max_changed
+        strictness * old_strictness * max(lost_shares, default=0) <= config.max_lost_matches
+        and strictness * old_strictness * generated.changed <= config.max_changed
         and strictness * generated.task_changed <= config.max_task_changed
     )
 

@@ -22,7 +22,7 @@ from transformers.pytorch_utils import Conv1D
 from pentimento.common import Stages
 from pentimento.finetuning.config import DistillationConfig, RepairConfig
 from pentimento.finetuning.data.corpus import Batch, Corpus
-from pentimento.finetuning.distill import regmean
+from pentimento.finetuning.distill import regmean, regression
 from pentimento.finetuning.distill.drift import measure_drift
 from pentimento.finetuning.distill.layers import LinearLayer, find_linear_layers
 from pentimento.finetuning.distill.loss import accumulate_gradients
@@ -46,6 +46,7 @@ class Distiller:
         old_head: The base model's head, which is used on old data if the fine-tuned head has other classes.
         probe: A batch on which to check that the model can be run one block at a time.
         budget: The multiple of each round's usual number of steps.
+        trusts_labels: Whether the new data's own responses may be taught. Those of preference pairs may not.
     """
 
     weights: WeightVersions
@@ -57,23 +58,64 @@ class Distiller:
     budget: float
     seed: int
     stages: Stages
+    trusts_labels: bool = True
 
     def merge(self, max_tokens: int | None = None) -> Blend:
         """Merge by RegMean, with statistics from all the training data, or from `max_tokens` of each data set."""
         cache = self.weights.store.cache
         if not cache.has(f"{regmean.VERSION} done"):
-            old_data = self.old_reference.corpus
-            new_data = self.new_data
-            if max_tokens is not None:
-                rng = np.random.default_rng(self.seed)
-                old_data = take_packed_tokens(old_data.select(rng.permutation(len(old_data))), max_tokens)
-                new_data = take_packed_tokens(new_data.select(rng.permutation(len(new_data))), max_tokens)
             predictor = self.weights.predictor
-            runner = BlockRunner.from_predictor(predictor, self.probe)
-            step = self.stages.steps("RegMean")(len(predictor.blocks) + 1)
-            regmean.RegMean(self.weights, {"old": old_data, "new": new_data}, runner, self.config.regmean).run(step)
+            step = self.stages.steps("merge")(len(predictor.blocks) + 1)
+            regmean.RegMean(self.weights, self._sample_data(max_tokens), self._runner, self.config.regmean).run(step)
             cache.put(f"{regmean.VERSION} done", {})
         return {regmean.VERSION: 1.0}
+
+    def regress(self) -> Blend | None:
+        """Merge by regression on hidden states, or return None if the model's blocks do not allow that."""
+        weights = self.weights
+        runner = self._runner
+        layers = self._output_layers
+        if not (runner and layers):
+            return None
+        for layer in layers:
+            weights.mark_changed(layer.weight_name)
+        cache = weights.store.cache
+        if not cache.has(f"{regression.VERSION} done"):
+            config = self.config.regression
+            step = self.stages.steps("merge")(len(layers))
+            regression.Regression(weights, self._sample_data(config.max_tokens), runner, layers, config).run(step)
+            cache.put(f"{regression.VERSION} done", {})
+        return {regression.VERSION: 1.0}
+
+    @cached_property
+    def _runner(self) -> BlockRunner | None:
+        return BlockRunner.from_predictor(self.weights.predictor, self.probe)
+
+    @cached_property
+    def _output_layers(self) -> list[LinearLayer]:
+        """The layers that the regression corrects. There are none if it does not apply."""
+        if not (self._runner and self.trainable_layers):
+            return []
+        return regression.find_output_layers(self.weights, self._runner, self.probe)
+
+    @property
+    def _layers_to_train(self) -> list[LinearLayer]:
+        """The trainable layers, less those that the regression has corrected.
+
+        Its corrections are far larger than a fine-tune's update, so no one learning rate would suit both.
+        """
+        was_regressed = self.weights.store.cache.has(f"{regression.VERSION} done")
+        corrected = {layer.name for layer in self._output_layers} if was_regressed else set()
+        return [layer for layer in self.trainable_layers if layer.name not in corrected]
+
+    def _sample_data(self, max_tokens: int | None) -> dict[str, Corpus]:
+        """Return the old and the new training data, or a random `max_tokens` of each."""
+        data = {"old": self.old_reference.corpus, "new": self.new_data}
+        if max_tokens is None:
+            return data
+        rng = np.random.default_rng(self.seed)
+        shuffled = {task: corpus.select(rng.permutation(len(corpus))) for task, corpus in data.items()}
+        return {task: take_packed_tokens(corpus, max_tokens) for task, corpus in shuffled.items()}
 
     @cached_property
     def trainable_layers(self) -> list[LinearLayer]:
@@ -105,6 +147,8 @@ class Distiller:
             if round_config.worst_share:
                 references = [self._focus_on_worst(reference, round_config, rng) for reference in references]
             old_reference, new_reference = references
+            if not self.trusts_labels:
+                round_config = replace(round_config, new_loss=replace(round_config.new_loss, label_weight=0.0))
             steps = math.ceil(self.budget * round_config.steps)
             self._train(old_reference, new_reference, replace(round_config, steps=steps), rng)
             for name in weights.changed:
@@ -152,9 +196,10 @@ class Distiller:
             (round_config.old_weight * loss).backward()
 
         rank = min(settings.rank, self.weights.max_rank or settings.rank)
-        factors = _extract_main_directions(self.trainable_layers, rank, self.seed)
+        layers = self._layers_to_train
+        factors = _extract_main_directions(layers, rank, self.seed)
         longest = max(old_reference.corpus.max_length, new_reference.corpus.max_length)
-        with cached_bf16_weights(predictor, longest), _lora_layers(predictor.model, self.trainable_layers, factors):
+        with cached_bf16_weights(predictor, longest), _lora_layers(predictor.model, layers, factors):
             optimizer, scheduler = self._make_optimizer(factors, round_config)
             for _ in range(round_config.steps):
                 with torch.enable_grad(), autocast_bf16(predictor.model):
@@ -181,7 +226,7 @@ class Distiller:
                 scheduler.step()
                 optimizer.zero_grad()
                 step()
-        for layer, (lora_a, lora_b) in zip(self.trainable_layers, factors, strict=True):
+        for layer, (lora_a, lora_b) in zip(layers, factors, strict=True):
             layer.add_to_loaded(lora_a.detach().T, lora_b.detach().T)
 
     def _make_optimizer(

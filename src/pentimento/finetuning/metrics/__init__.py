@@ -7,7 +7,7 @@ targets stand for.
 from pentimento.finetuning.data.corpus import Corpus
 from pentimento.finetuning.metrics.base import Metric
 from pentimento.finetuning.metrics.classification import Accuracy, EntityF1, MatthewsCorrelation, R2Score
-from pentimento.finetuning.metrics.loss import BinaryLoss, Loss, SquaredError
+from pentimento.finetuning.metrics.loss import BinaryLoss, Loss, PreferenceLoss, SquaredError
 from pentimento.finetuning.metrics.ranking import RankingLoss, RecallAtK, ReciprocalRank
 
 # The order matters. Of the metrics that suit a corpus, results are reported in the first. A repair searches by the
@@ -20,6 +20,7 @@ METRICS: list[Metric] = [
     R2Score(),
     MatthewsCorrelation(),
     Loss(),
+    PreferenceLoss(),
     BinaryLoss(),
     SquaredError(),
     RankingLoss(),

@@ -1,6 +1,6 @@
 """Mixed precision: matrix products in bfloat16 where that is faster, while weights and sums stay in float32."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -37,17 +37,18 @@ def autocast_bf16(model: Any, wanted: bool = True) -> AbstractContextManager[obj
 
 
 @contextmanager
-def cached_bf16_weights(predictor: Predictor, max_length: int) -> Iterator[None]:
+def cached_bf16_weights(predictor: Predictor, max_length: int, block_names: Sequence[str] = ()) -> Iterator[None]:
     """Speed up many forward passes under `autocast_bf16` on a CPU, by casting the weights only once.
 
     Args:
         predictor: The model. Its weights must not change inside the `with` block.
         max_length: The length in tokens of the longest sequence that it will be given.
+        block_names: The blocks that will run, if not all of them will.
     """
     model = predictor.model
     with ExitStack() as stack:
         if model.device.type == "cpu" and _is_bf16_faster(model):
-            stack.enter_context(replace_forwards(_make_bf16_forwards(predictor)))
+            stack.enter_context(replace_forwards(_make_bf16_forwards(predictor, block_names or predictor.blocks)))
             for name, module in model.named_modules():
                 if name.endswith("rotary_emb"):
                     stack.enter_context(module.register_forward_hook(_cast_rotary_embeddings))
@@ -69,14 +70,16 @@ def fastest_attention(model: Any, max_length: int) -> Iterator[None]:
         yield
 
 
-def _make_bf16_forwards(predictor: Predictor) -> dict[nn.Module, Callable[..., Tensor]]:
+def _make_bf16_forwards(predictor: Predictor, block_names: Iterable[str]) -> dict[nn.Module, Callable[..., Tensor]]:
     """Make forward functions that hold a bfloat16 weight, for as many of the blocks' linear layers as memory allows."""
     if is_offloaded(predictor.model) or isinstance(predictor, ShardedPredictor):
         return {}  # Their weights are in memory only while a layer runs.
 
     linear_layers: list[Any] = []
-    for block in predictor.blocks.values():
-        linear_layers.extend(module for module in block.modules() if type(module) in (nn.Linear, Conv1D))
+    for name in block_names:
+        linear_layers.extend(
+            module for module in predictor.blocks[name].modules() if type(module) in (nn.Linear, Conv1D)
+        )
 
     forwards: dict[nn.Module, Callable[..., Tensor]] = {}
     n_weights = 0

@@ -34,6 +34,8 @@ _NOTABLE_EXTRA_GAIN = 0.1
 _KEEP_STEP = 0.05
 """How far `keep` is lowered in the command that follows a failed repair, if there is no such candidate."""
 
+_LOSS_DID_NOT_RISE = "Some responses changed, but fine-tuning did not raise the loss on the base model's responses."
+
 _CANDIDATES = (
     "A candidate meets --keep if it retains that share of the gain on the validation rows, both in loss and in the new "
     "task's own metric. The selected one is the candidate that forgets least among those. On the test rows, it can "
@@ -78,7 +80,7 @@ class CheckpointRepair(CheckpointReport):
         return verdict
 
     def next_steps(self) -> list[Block]:
-        if _changed_no_response(self.result):
+        if _found_nothing_to_undo(self.result):
             return ["There is no repaired model. If you know of something that was lost, give examples as --old-data."]
         if self.result.attrs["repaired"]:
             return self._advise_diagnosis()
@@ -302,8 +304,9 @@ class SelectionPart(ReportPart):
         harmed = self.result.attrs.get("harm")
         if harmed:
             reason = f"The best candidate did worse on test rows of {harmed}."
-        elif _changed_no_response(self.result):
-            reason = "Fine-tuning changed none of the validation responses."
+        elif _found_nothing_to_undo(self.result):
+            share_changed = self._build_candidates().get("changed", [0, 0])[1]
+            reason = _LOSS_DID_NOT_RISE if share_changed else "Fine-tuning changed none of the validation responses."
         else:
             reason = "No candidate forgets less while retaining enough of the new task."
         return f"Nothing beats the fine-tuned model, so no model was saved. {reason}"
@@ -375,6 +378,6 @@ def _pop_out(options: Options) -> Path | None:
     return Path(values[0]) if isinstance(values, list) else None
 
 
-def _changed_no_response(result: xr.Dataset) -> bool:
+def _found_nothing_to_undo(result: xr.Dataset) -> bool:
     """Tell whether a chat repair found nothing to undo, and so tried no candidate beside the two given models."""
     return bool(result.attrs.get("by_answers")) and result.sizes["candidate"] == 2
