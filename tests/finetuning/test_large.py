@@ -73,6 +73,17 @@ def test_qlora_is_diagnosed_and_repaired_to_an_adapter_on_the_quantised_base(pai
     assert result["share"][0] == pytest.approx((after - tiny.own_loss(repaired, pair.old)) / (after - old), abs=0.08)
 
 
+@pytest.mark.parametrize("option", [{"quantise": "nf4"}, {"max_memory": "120KB"}, {"max_rank": 8}], ids=str)
+def test_a_chat_adapter_is_repaired_by_regression_within_limits_on_memory_or_rank(chats, tmp_path, option):
+    result = pentimento.repair_checkpoints(chats.before, chats.after, chats.new, tmp_path, skills=False, **option)
+    assert result.chosen.startswith("block-wise regression")
+    base = quantised(chats.before) if "quantise" in option else tiny.loaded(chats.before)
+    repaired = peft.PeftModel.from_pretrained(base, tmp_path / "adapter")
+    assert repaired.peft_config["default"].r <= option.get("max_rank", 48)
+    assert tiny_chats.accuracy(repaired, "old") > 0.9
+    assert tiny_chats.accuracy(repaired, "new") > 0.95
+
+
 def test_qlora_is_protected(chats, tmp_path):
     model = quantised(chats.before)
     for each in model.modules():

@@ -16,6 +16,7 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor, nn
 
+from pentimento.common.pytorch.device import to_float64
 from pentimento.finetuning.config import RegressionConfig
 from pentimento.finetuning.data.corpus import IGNORE_INDEX, Batch, Corpus
 from pentimento.finetuning.distill.layers import LinearLayer, find_linear_layers
@@ -202,7 +203,7 @@ class Regression:
         # The best correction of a low rank is its projection on the directions in which it explains most.
         explained = cross.T @ correction  # (outputs, outputs)
         rank = min(self.config.rank, self.weights.max_rank or self.config.rank)
-        directions = torch.linalg.eigh(explained).eigenvectors[:, -rank:]  # (outputs, rank)
+        directions = torch.linalg.eigh(to_float64(explained)).eigenvectors[:, -rank:].float().to(cross.device)
         return correction @ directions, directions.T
 
     def _sum_products(self, layer: LinearLayer, states: Sequence[_BatchState]) -> tuple[Tensor, Tensor]:
