@@ -52,6 +52,17 @@ def test_a_repair_without_a_folder_leads_to_saved_heads(exemplars, cli, tmp_path
     assert (tmp_path / words[-1] / "heads.safetensors").exists()
 
 
+def test_a_saved_repair_that_left_a_gap_leads_to_more_exemplars_in_another_folder(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.savez(AWKWARD_NAME, **sequence(bend))
+    saved = cli("repair", AWKWARD_NAME, "--exemplars", 1, "--out", "first")
+    first_heads = (tmp_path / "first/heads.safetensors").read_bytes()
+    words = paste(cli, saved)
+    assert int(words[words.index("--exemplars") + 1]) > 1
+    assert (tmp_path / words[-1] / "heads.safetensors").read_bytes() != first_heads
+    assert (tmp_path / "first/heads.safetensors").read_bytes() == first_heads
+
+
 def test_a_saved_repair_that_closed_the_gap_leads_to_a_comparison(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     np.savez(AWKWARD_NAME, **sequence(bend), **{"t0/biases": 0})

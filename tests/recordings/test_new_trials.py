@@ -3,7 +3,7 @@
 import pytest
 from simulated_trials import KEYS, ring, rotation, trials
 
-from pentimento import InputError, decode_trials, diagnose_trials, repair_trials, save_result
+from pentimento import InputError, decode_trials, diagnose_trials, load_result, repair_trials, save_result
 from pentimento.common.report.kinds import make_report
 from pentimento.common.results import get_warnings
 
@@ -70,4 +70,14 @@ def test_a_stable_day_with_many_labels_is_not_told_to_label_more():
 def test_commas_separate_columns_in_python_unless_a_name_has_them():
     table = trials(CODES, 6).assign(speed=1, pupil=2, **{"x, y": 3})
     roles = diagnose_trials(table, ignore_columns=["speed, pupil", "x, y"], **KEYS).role.squeeze().to_series()
+    assert set(roles.index[roles == "was ignored"]) == {"speed", "pupil", "x, y"}
+
+
+@pytest.mark.parametrize("others", ["speed, pupil", "speed,pupil,", "spe*, pupil"])
+def test_the_command_ignores_a_name_with_a_comma_and_a_column_that_selects_rows(others, cli, tmp_path):
+    trials(CODES, 6).assign(speed=3, pupil=2, **{"x, y": 3}).to_csv(tmp_path / "trials.csv", index=False)
+    options = ["--label-column", "stimulus", "--phase-column", "day", "--where", "speed > 2", "--out", tmp_path]
+    outcome = cli("diagnose", tmp_path / "trials.csv", *options, "--ignore-columns", others, "--ignore-columns", "x, y")
+    assert outcome.code == 0, outcome.err
+    roles = load_result(tmp_path / "result.nc").role.squeeze().to_series()
     assert set(roles.index[roles == "was ignored"]) == {"speed", "pupil", "x, y"}

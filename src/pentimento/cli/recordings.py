@@ -99,7 +99,7 @@ def _to_keywords(options: dict[str, Any]) -> dict[str, Any]:
             "Recordings need --label-column, the column with each trial's stimulus. Most also need --phase-column, "
             "the column with the day."
         )
-    columns = {name: _split_at_commas(options[name]) for name in ("ignore_columns", "channels")}
+    columns = {name: list(filter(None, options[name] or ())) for name in ("ignore_columns", "channels")}
     return options | columns | {"objective": options["objective"] or "classification"}
 
 
@@ -112,11 +112,6 @@ def _check_arguments(inputs: list[Path], keywords: dict[str, Any]) -> None:
     check_objective(keywords["objective"])
     parse_options(keywords)
     locate_files(inputs)
-
-
-def _split_at_commas(texts: list[str] | None) -> list[str]:
-    names = (name.strip() for name in ",".join(texts or ()).split(","))
-    return [name for name in names if name]
 
 
 _MODE = "recordings", "TABLE...", "CSV, Parquet, Excel, MATLAB, suite2p or NWB files, or a 'path/{animal}/{day}.mat'."

@@ -45,7 +45,13 @@ class RunRepair(Report):
         if "weight" in result:
             subject = "the earlier tasks, each among its own classes," if sentences else "the earlier tasks"
             sentences.append(self._describe_scores(subject, self._compute_means()))
-        return [*self._give_verdict(), *sentences, *self._count_examples()]
+        if self._has_both_kinds_of_head:  # The result scores the shared head only as a mean over tasks.
+            sentences.append(
+                "The table gives each task's score among its own classes, and not that of the shared head."
+            )
+        else:
+            sentences += self._count_examples()
+        return [*self._give_verdict(), *sentences]
 
     def terminal_tables(self) -> list[pd.DataFrame]:
         table = self._task_table().rename(columns={"test examples": "examples"})
@@ -112,8 +118,6 @@ class RunRepair(Report):
         result = self.result
         if "test_examples" not in result or self.terms.objective != "classification":
             return []
-        if self._has_both_kinds_of_head:  # The result scores the shared head only as a mean over tasks.
-            return ["The table gives each task's score among its own classes, and not that of the shared head."]
         counts = result["test_examples"]
         before = round(float((counts * result["live"]).sum()))
         after = round(float((counts * result["saved"]).sum()))

@@ -34,7 +34,7 @@ def match_columns(patterns: Sequence[str], names: Sequence[str], *, required: bo
     for text in patterns:
         split_patterns += [text] if text in names else [part.strip() for part in text.split(",")]
     matched: set[str] = set()
-    for pattern in split_patterns:
+    for pattern in filter(None, split_patterns):
         matches = [pattern] if pattern in names else [name for name in names if fnmatchcase(name, pattern)]
         try:
             matched.update(matches or [find_column(pattern, names)])

@@ -9,6 +9,7 @@ from pentimento.common import InputError, prefix_errors
 from pentimento.common.tables import find_column, read_table
 from pentimento.recordings.layout import Layout
 from pentimento.recordings.reading.cell_ids import refuse_renumbered
+from pentimento.recordings.reading.columns import match_columns
 from pentimento.recordings.reading.conditions import evaluate_conditions, list_condition_names
 from pentimento.recordings.reading.files import read_sheets
 from pentimento.recordings.reading.locations import ADVICE, FileLocation, refuse_several_animals
@@ -81,7 +82,8 @@ def _select_rows(table: pd.DataFrame, layout: Layout) -> pd.DataFrame:
     met = evaluate_conditions(
         layout.where, lambda name: table[columns[name]], len(table), layout.merge_spellings, table
     )
-    needed = {*layout.keys, *layout.ignore_columns, layout.channel_column}
+    ignored = match_columns(layout.ignore_columns, list(table), required=False)
+    needed = {*layout.keys, *ignored, layout.channel_column}
     return table[met].drop(columns=list(set(columns.values()) - needed))
 
 
