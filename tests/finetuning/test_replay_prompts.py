@@ -99,21 +99,45 @@ def test_whole_conversations_are_replayed(qwen):
     assert all(0.03 < share < 0.6 for share in shares.values()), shares
 
 
-def test_only_clearly_unrelated_prompts_are_replayed_under_the_system_prompt(qwen, monkeypatch):
-    lm, task, _ = qwen
-
+@pytest.fixture
+def odd_texts_are_borderline(monkeypatch):
     def predict(_self, texts, _is_variant):
         return np.array([0.3 if len(text) % 2 else 0.05 for text in texts])
 
     monkeypatch.setattr(TaskClassifier, "_predict", predict)
-    outside = generate_replay_prompts(lm, 160, 0, task, QUICK, 0).outside
+
+
+@pytest.mark.usefixtures("odd_texts_are_borderline")
+def test_under_the_system_prompt_only_clearly_unrelated_prompts_are_outside_the_task(qwen):
+    lm, task, _ = qwen
+    outside, _, borderline, _ = generate_replay_prompts(lm, 160, 0, task, QUICK, 0)
     assert {len(prompt.text) % 2 for prompt in outside if SYSTEM in prompt.chat.messages} == {0}
     assert {len(prompt.text) % 2 for prompt in outside} == {0, 1}
+    assert {len(prompt.text) % 2 for prompt in borderline} == {1}
+    assert all(prompt.chat.messages[0] == SYSTEM for prompt in borderline)
+
+
+@pytest.mark.usefixtures("odd_texts_are_borderline")
+def test_without_a_system_prompt_no_borderline_prompt_gets_a_second_teacher(qwen):
+    lm, task, _ = qwen
+    written = generate_replay_prompts(lm, 41, 0, task_of(task.distinct_texts), QUICK, 0)
+    assert {len(prompt.text) % 2 for prompt in written.outside} == {0, 1}
+    assert not written.borderline
+
+
+def test_beside_varied_data_no_borderline_prompt_is_given_to_the_task(qwen, monkeypatch):
+    lm, task, _ = qwen
+    monkeypatch.setattr(TaskClassifier, "_predict", lambda _self, texts, _is_variant: np.full(len(texts), 0.6))
+    written = generate_replay_prompts(lm, 42, 0, task, QUICK, 0)
+    assert written.is_varied
+    assert written.outside
+    assert not written.borderline
 
 
 def test_nothing_under_the_system_prompt_is_replayed_if_that_is_the_scope(qwen):
     lm, task, _ = qwen
-    outside, inside, _ = generate_replay_prompts(lm, 128, 32, task.with_scope("system-prompt"), QUICK, 0)
+    outside, inside, borderline, _ = generate_replay_prompts(lm, 128, 32, task.with_scope("system-prompt"), QUICK, 0)
+    assert not borderline  # They would repeat prompts that are held out from `inside`.
     assert len(outside) > 64
     assert all(SYSTEM not in prompt.chat.messages for prompt in outside)
     assert len(inside) >= 16

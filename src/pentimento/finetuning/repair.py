@@ -93,6 +93,7 @@ def repair(job: Job, goal: RepairGoal, options: EvalOptions, config: RepairConfi
         retention = TaskRetention.generate(
             finetuned_lm,
             base.chat.task_prompts,
+            base.chat.borderline_prompts,
             splits,
             thinking_off,
             options.max_new_tokens,

@@ -66,6 +66,16 @@ class Contexts:
             return prompt._replace(chat=self._follow_exchange(prompt.text))
         return prompt._replace(chat=self._take_training_context(prompt.text))
 
+    def place_borderline(self, prompts: Sequence[Prompt]) -> list[Prompt]:
+        """Put single prompts under the task's system prompt or tools. Return none if it has neither.
+
+        If the scope gives everything under those to the task, its other prompts already include texts of any kind.
+        """
+        if not self._task_instructions or self.task.scope == SYSTEM_PROMPT:
+            return []
+        placed = [self.place_inside_task(prompt) for prompt in prompts if len(prompt.chat.messages) == 1]
+        return [prompt for prompt in placed if has_instructions(prompt.chat)]
+
     def has_task_instructions(self, prompt: Prompt) -> bool:
         """Tell whether a prompt has a system prompt or tools that the scope gives to the task."""
         return self.task.scope == SYSTEM_PROMPT and read_instructions(prompt.chat) in self._task_instructions

@@ -24,13 +24,18 @@ EARLIER = "earlier"
 
 
 class WrittenPrompts(NamedTuple):
-    """Distinct prompts outside and inside the new task, in a random order. Borderline ones are in neither list.
+    """Distinct prompts, in a random order.
 
-    `is_varied` tells whether the training prompts are hard to tell from any others.
+    Attributes:
+        outside, inside: Those outside the new task, and those inside it.
+        borderline: Those that are somewhat like the task's, put under its system prompt or tools. There they are
+            likely to be meant as the task's, although the same text alone may be outside it.
+        is_varied: Whether the training prompts are hard to tell from any others.
     """
 
     outside: list[Prompt]
     inside: list[Prompt]
+    borderline: list[Prompt]
     is_varied: bool
 
 
@@ -39,6 +44,7 @@ class _SortedPrompts(NamedTuple):
 
     outside: list[Prompt]
     inside: list[Prompt]
+    borderline: list[Prompt]
     unrelated: set[str]
     is_varied: bool
 
@@ -87,9 +93,11 @@ def generate_replay_prompts(
         written += on_topics
         written += _write_short(writer, max(n_new - len(written), 0), task_texts)
 
-        outside, inside, unrelated, is_varied = _sort_by_scope([*written, *inherited, *variants], lm, task, config, rng)
+        candidates = [*written, *inherited, *variants]
+        outside, inside, borderline, unrelated, is_varied = _sort_by_scope(candidates, lm, task, config, rng)
         # A prompt on one of the seeds' topics resembles the task in its wording alone, if at all.
         inside = [prompt for prompt in inside if prompt not in on_topics]
+        borderline = [prompt for prompt in borderline if prompt not in on_topics]
         if task.scope == SYSTEM_PROMPT:  # Under the system prompt, any text belongs to the task.
             inside += outside[:n_variants]
             inside = _shuffle(inside, rng)
@@ -102,11 +110,14 @@ def generate_replay_prompts(
         ]
         outside = [contexts.switch_thinking(prompt) for prompt in outside]
         inside = [contexts.place_inside_task(prompt) for prompt in inside]
-        fitting = [[prompt for prompt in prompts if fits_model(prompt.chat, lm)] for prompts in (outside, inside)]
+        # Beside varied training data, most prompts are borderline, and too little would be left to repair.
+        borderline = [] if is_varied else contexts.place_borderline(borderline)
+        groups = (outside, inside, borderline)
+        fitting = [[prompt for prompt in prompts if fits_model(prompt.chat, lm)] for prompts in groups]
         return [*map(_to_json, fitting), is_varied]
 
-    outside, inside, is_varied = lm.cache.get_or_compute_json(f"replay prompts {n_prompts} {n_variants}", generate)
-    return WrittenPrompts(_from_json(outside), _from_json(inside), is_varied)
+    outside, inside, borderline, is_varied = lm.cache.get_or_compute_json(f"prompts {n_prompts} {n_variants}", generate)
+    return WrittenPrompts(_from_json(outside), _from_json(inside), _from_json(borderline), is_varied)
 
 
 def add_small_talk(prompts: Sequence[Prompt], lm: LM, rng: np.random.Generator) -> list[Prompt]:
@@ -172,8 +183,9 @@ def _sort_by_scope(
     )
     outside = list(compress(prompts, membership.is_outside))
     inside = list(compress(prompts, membership.is_inside))
+    borderline = list(compress(prompts, membership.is_borderline))
     unrelated = {prompt.text for prompt in compress(prompts, membership.is_unrelated)}
-    return _SortedPrompts(outside, inside, unrelated, membership.is_varied)
+    return _SortedPrompts(outside, inside, borderline, unrelated, membership.is_varied)
 
 
 def _as_prompts(texts: Iterable[str], source: str) -> list[Prompt]:

@@ -36,12 +36,14 @@ class Membership(NamedTuple):
     Attributes:
         is_inside, is_outside, is_unrelated: For each text, whether it belongs to the new task, whether it does not,
             and whether it is far from doing so.
+        is_borderline: For each text, whether it neither belongs to the task nor is far from doing so.
         is_varied: Whether the training prompts are so varied that they are hard to tell from general ones.
     """
 
     is_inside: np.ndarray
     is_outside: np.ndarray
     is_unrelated: np.ndarray
+    is_borderline: np.ndarray
     is_varied: bool = False
 
 
@@ -63,7 +65,8 @@ class TaskClassifier:
         """
         config = self.config
         if not self.task.prompts or is_variant.all():
-            return Membership(np.zeros(len(texts), bool), ~is_variant, ~is_variant)
+            nowhere = np.zeros(len(texts), bool)
+            return Membership(nowhere, ~is_variant, ~is_variant, nowhere)
         probabilities = self._predict(texts, is_variant)
 
         # Varied training data is hard to tell from any other prompt. Most general prompts stay outside it all the same.
@@ -77,7 +80,9 @@ class TaskClassifier:
         is_inside = is_new & (probabilities >= inside_limit) & ~is_general
         is_outside = is_new & (probabilities <= outside_limit) & ~is_variant
         is_unrelated = is_outside & (probabilities <= config.unrelated_share * outside_limit)
-        return Membership(is_inside, is_outside, is_unrelated, outside_limit > config.outside_probability)
+        is_borderline = is_new & ~is_inside & ~is_unrelated
+        is_varied = outside_limit > config.outside_probability
+        return Membership(is_inside, is_outside, is_unrelated, is_borderline, is_varied)
 
     def _predict(self, texts: Sequence[str], is_variant: np.ndarray) -> np.ndarray:
         """Return the probability that each text belongs to the task."""

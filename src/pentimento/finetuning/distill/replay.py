@@ -43,6 +43,7 @@ class ChatReplay:
         responses: By split, the start of each response. In a held-out split only the first few prompts have one,
             since it serves only to measure the loss.
         task_prompts: The prompts that it wrote inside the new task. The fine-tuned model is their teacher.
+        borderline_prompts: Those that are somewhat like the task's, under its system prompt. It teaches them too.
         validation: Tells which responses to the validation prompts a candidate changes.
         is_task_varied: Whether the training prompts are hard to tell from any others.
     """
@@ -50,6 +51,7 @@ class ChatReplay:
     prompts: Mapping[str, list[Prompt]]
     responses: Mapping[str, list[TokenIds]]
     task_prompts: list[Prompt]
+    borderline_prompts: list[Prompt]
     validation: MarginCheck
     is_task_varied: bool
     config: RepairConfig
@@ -66,7 +68,7 @@ class ChatReplay:
         scale = held_out_share + budget * (1 - held_out_share)
         n_prompts = round(scale * chat_config.n_prompts)
         n_variants = round(scale * chat_config.n_variants)
-        written, task_prompts, is_task_varied = generate_replay_prompts(
+        written, task_prompts, borderline, is_task_varied = generate_replay_prompts(
             base_lm, n_prompts, n_variants, task, config.prompts, seed, topic_share=chat_config.topic_share
         )
         if len(written) < chat_config.min_prompts:
@@ -103,7 +105,7 @@ class ChatReplay:
             "validation": generated[n_train:first_test][: chat_config.n_loss_prompts],
             "test": generated[first_test:],
         }
-        return cls(prompts, responses, task_prompts, validation, is_task_varied, config)
+        return cls(prompts, responses, task_prompts, borderline, validation, is_task_varied, config)
 
     def find_thinking_off(self, new: Corpus, lm: LM) -> ThinkingOff | None:
         """Return the means to keep the task with thinking off, if keeping it with thinking on would cost reasoning.

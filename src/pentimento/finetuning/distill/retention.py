@@ -35,7 +35,7 @@ class TaskRetention:
     """The fine-tuned model's responses on the new task.
 
     Attributes:
-        train: Its responses to reworded prompts, and to training prompts with small talk, to be trained on.
+        train: Its responses to reworded and borderline prompts, and to training prompts with small talk.
         validation, test_judge: Compare another model's responses to held-out prompts with its own.
     """
 
@@ -48,13 +48,19 @@ class TaskRetention:
         cls,
         finetuned: LM,
         reworded: Sequence[Prompt],
+        borderline: Sequence[Prompt],
         splits: Splits,
         thinking_off: ThinkingOff | None,
         max_new_tokens: int | None,
         config: RepairConfig,
         seed: int,
     ) -> "TaskRetention":
-        """Have the fine-tuned model respond. `splits` has the new data's held-out rows."""
+        """Have the fine-tuned model respond.
+
+        Args:
+            borderline: Prompts that may belong to the task. They are all trained on, since they are no fair test.
+            splits: Has the new data's held-out rows.
+        """
         chat_config = config.chat
         rng = np.random.default_rng(seed)
         reworded = [prompt._replace(source=VARIANT) for prompt in reworded]
@@ -68,7 +74,7 @@ class TaskRetention:
             return list(map(thinking_off.apply_to_prompt, prompts)) if thinking_off else prompts
 
         padded = add_small_talk(draw_from_rows(splits.train.new, chat_config.n_small_talk), finetuned, rng)
-        train = as_served(reworded[n_held_out:] + padded)
+        train = as_served([*reworded[n_held_out:], *borderline, *padded])
         validation = draw_from_rows(splits.validation.new, chat_config.n_task_validation) + reworded[:n_validation]
         validation = as_served(validation)
         test = as_served(draw_from_rows(splits.test.new, chat_config.n_task_test) + reworded[n_validation:n_held_out])
