@@ -204,6 +204,11 @@ def test_an_adapter_names_a_base_from_the_hub_by_its_name_and_not_by_its_cache(p
 
 
 def test_a_chat_model_that_writes_too_few_prompts_is_not_repaired_as_plain_text(chats, tmp_path, monkeypatch):
-    monkeypatch.setattr(own_prompts, "_sort_by_scope", lambda written, *_: (written[:10], [], set(), False))
+    sort_by_scope = own_prompts._sort_by_scope
+
+    def leave_ten_outside(written, *arguments):
+        return sort_by_scope(written, *arguments)._replace(outside=written[:10])
+
+    monkeypatch.setattr(own_prompts, "_sort_by_scope", leave_ten_outside)
     with pytest.raises(InputError, match="wrote only 10 different prompts"):
         pentimento.repair_checkpoints(chats.before, chats.after, tiny_chats.rows("new", 200, 1), tmp_path)
