@@ -8,8 +8,12 @@ import pytest
 from pentimento.cli.main import main
 
 
-def pytest_collection_finish():
-    """Each model that is given up costs a collection, which would go through all that the libraries have imported."""
+def pytest_runtest_logstart():
+    """Hide from the garbage collector whatever has outlived the earlier tests, such as the modules that they imported.
+
+    Each model that is released costs a collection, which would otherwise go through all of that.
+    """
+    gc.collect()
     gc.freeze()
 
 
